@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.25)
+project(bitsift VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/Options.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(base)
+add_subdirectory(kernels)
+add_subdirectory(proto)
+add_subdirectory(clients/cpp)
+add_subdirectory(server)
+
+if(BITSIFT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

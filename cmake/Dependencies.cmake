@@ -1,0 +1,7 @@
+# Libraries that several folders use. One that a single folder uses is found there.
+
+find_package(absl REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(Threads REQUIRED)

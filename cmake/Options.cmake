@@ -1,0 +1,53 @@
+# Build options, languages and compiler flags.
+
+include(CheckLanguage)
+include(GNUInstallDirs)
+
+option(BITSIFT_CUDA "Build the CUDA back end, if a CUDA 13 compiler is found" ON)
+option(BITSIFT_TESTS "Build the tests and benchmarks" ON)
+set(BITSIFT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# A compiler that fuses a multiply and an add where it likes would round the same sum differently
+# in kernels of different tile sizes, and results would then depend on the batch.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+
+if(BITSIFT_SANITIZE)
+  add_compile_options(-fsanitize=${BITSIFT_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${BITSIFT_SANITIZE})
+endif()
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+endif()
+
+set(BITSIFT_HAS_CUDA OFF)
+if(BITSIFT_CUDA)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES "80;89;90a" CACHE STRING "GPU architectures")
+    set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+      set(BITSIFT_HAS_CUDA ON)
+      # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
+      add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-lineinfo>")
+    else()
+      message(WARNING "CUDA ${CMAKE_CUDA_COMPILER_VERSION} is older than 13: building without it")
+    endif()
+  endif()
+endif()
+message(STATUS "CUDA back end: ${BITSIFT_HAS_CUDA}")

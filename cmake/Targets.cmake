@@ -1,0 +1,22 @@
+# bitsift_library(NAME SOURCES file... [PUBLIC target...] [PRIVATE target...])
+#
+# Adds the static library bitsift_NAME. Its headers are included by their path from the root.
+function(bitsift_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(bitsift_${name} STATIC ${arg_SOURCES})
+  target_include_directories(bitsift_${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(bitsift_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# bitsift_test(NAME SOURCES file... LIBRARIES target... [LABELS label...])
+#
+# Adds the GoogleTest program NAME_test, and each of its cases as a CTest test.
+function(bitsift_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} bitsift_testing GTest::gmock_main)
+  # Optimizing GoogleTest's macros doubles the build time and buys nothing.
+  target_compile_options(${name}_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                       PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
+endfunction()

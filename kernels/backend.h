@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/operations.h"
+#include "kernels/quant/quant_matrix.h"
+
+namespace bitsift {
+
+// Memory that a back end allocated, freed with the object. It must not outlive the back end, nor be
+// freed while queued work uses it.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+template <typename T>
+T* As(const Buffer& buffer) {
+  return reinterpret_cast<T*>(buffer.get());
+}
+
+struct DeviceInfo {
+  std::string name;         // as --device takes it: "cpu", "cuda:0", "reference"
+  std::string description;  // for people: "AVX2, 8 threads", "NVIDIA H100, sm_90"
+  bool shares_host_memory = true;
+};
+
+struct MemoryInfo {
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+};
+
+// The largest arguments that the operations will be given.
+struct Limits {
+  int tokens = 0;       // in a batch, or in a linear operation
+  int sequences = 0;    // in a batch
+  int context = 0;      // positions in a sequence
+  int64_t columns = 0;  // of a matrix
+  // All the rows of a linear operation's matrices. One with at most `sample_rows` tokens may have
+  // `vocabulary` rows instead.
+  int64_t rows = 0;
+  AttentionShape attention;
+  int sample_rows = 0;
+  int vocabulary = 0;
+};
+
+// A point in a back end's queue of work.
+using Fence = uint64_t;
+
+// A device, and the operations on it. One thread at a time may use it.
+//
+// Copies and operations are queued, run in order, and never allocate or wait for the device. They
+// report nothing themselves: the first failure comes out of the next Wait, and of all later ones.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual DeviceInfo device() const = 0;
+  virtual MemoryInfo memory() const = 0;
+
+  // Uninitialized device memory, aligned to 256 bytes. Fails with RESOURCE_EXHAUSTED.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+
+  // Host memory that Upload and Download can use without waiting.
+  virtual absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) = 0;
+
+  // Copies a matrix to the device. The argument is not needed afterwards.
+  virtual absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix) = 0;
+
+  // Allocates the scratch memory that operations within `limits` need, in place of what an earlier
+  // call did, and returns its size in bytes. Call it before any operation.
+  virtual absl::StatusOr<int64_t> Reserve(const Limits& limits) = 0;
+
+  // The size of one layer's page of keys and values, whose layout is the back end's own.
+  virtual int64_t KvPageBytes(const AttentionShape& shape) const = 0;
+
+  // `host` must stay as it is, or unread, until a later fence has been waited for.
+  virtual void Upload(void* device, const void* host, int64_t bytes) = 0;
+  virtual void Download(void* host, const void* device, int64_t bytes) = 0;
+
+  virtual void RecordTokens(const RecordTokensOp& op) = 0;
+  virtual void GatherRows(const GatherRowsOp& op) = 0;
+  virtual void Linear(const LinearOp& op) = 0;
+  virtual void Attention(const AttentionOp& op) = 0;
+  virtual void Sample(const SampleOp& op) = 0;
+
+  // Marks the end of the work queued so far, and waits for such a mark.
+  virtual Fence Mark() = 0;
+  virtual absl::Status Wait(Fence fence) = 0;
+
+  absl::Status Finish() { return Wait(Mark()); }
+};
+
+}  // namespace bitsift

@@ -1,0 +1,1 @@
+bitsift_library(cuda SOURCES no_cuda.cc PUBLIC bitsift_backend)

@@ -1,0 +1,11 @@
+// Linked in place of the CUDA back end, in a build without it.
+
+#include "kernels/cuda/cuda_backend.h"
+
+namespace bitsift {
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int /*index*/) {
+  return absl::FailedPreconditionError("this build of bitsift has no CUDA back end");
+}
+
+}  // namespace bitsift

@@ -1,0 +1,51 @@
+#include "kernels/host_backend.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "absl/strings/str_format.h"
+
+namespace bitsift {
+
+absl::StatusOr<Buffer> AllocateHostPages(int64_t bytes) {
+  const size_t size = std::max<int64_t>(bytes, 1);
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("out of memory: cannot allocate %d MiB", CeilDiv(bytes, 1 << 20)));
+  }
+  return Buffer(static_cast<std::byte*>(pages), [size](std::byte* start) { munmap(start, size); });
+}
+
+MemoryInfo HostBackend::memory() const {
+  const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // Only this file counts the page cache that the kernel would give up.
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    if (int64_t kilobytes = 0; word == "MemAvailable:" && meminfo >> kilobytes) {
+      return {total, kilobytes * 1024};
+    }
+  }
+  return {total, total};
+}
+
+void HostBackend::Upload(void* device, const void* host, int64_t bytes) {
+  std::copy_n(static_cast<const std::byte*>(host), bytes, static_cast<std::byte*>(device));
+}
+
+void HostBackend::Download(void* host, const void* device, int64_t bytes) {
+  Upload(host, device, bytes);
+}
+
+void HostBackend::RecordTokens(const RecordTokensOp& op) {
+  for (int i = 0; i < op.batch.tokens; ++i) {
+    int32_t& token = op.tokens[i];
+    if (token < 0) token = std::max(op.previous[PendingToken(token)].token, 0);
+    op.history[SlotOf(op.batch, op.batch.token_sequences[i], op.batch.positions[i])] = token;
+  }
+}
+
+}  // namespace bitsift

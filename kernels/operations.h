@@ -1,0 +1,154 @@
+// The arguments of the operations that a model is made of. Every pointer is to device memory, and
+// every array is dense and row-major. Callers keep sizes within the Limits that they reserved.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/quant/codec.h"
+#include "kernels/sampling.h"
+
+namespace bitsift {
+
+// A matrix on a device, in the order that the device's kernels read. Made by Backend::Pack.
+class Weights {
+ public:
+  Weights(QuantFormat format, int64_t rows, int64_t columns)
+      : format_(format), rows_(rows), columns_(columns) {}
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+  virtual ~Weights() = default;
+
+  QuantFormat format() const { return format_; }
+  int64_t rows() const { return rows_; }
+  int64_t columns() const { return columns_; }
+
+ private:
+  QuantFormat format_;
+  int64_t rows_;
+  int64_t columns_;
+};
+
+// Tokens in a page of the KV cache.
+inline constexpr int kPageTokens = 16;
+
+// The tokens of one step. Each sequence gives a run of tokens at consecutive positions: a chunk of
+// its prompt, or the one token that it sampled last. Position p of sequence s lives in slot
+// p % kPageTokens of page pages[page_starts[s] + p / kPageTokens]. Sequences may share the full
+// pages before their runs.
+struct Batch {
+  int tokens = 0;
+  int sequences = 0;
+  int longest_run = 0;                       // the most tokens that one sequence gives
+  int longest_context = 0;                   // the highest position, plus one
+  const int32_t* positions = nullptr;        // [tokens]
+  const int32_t* token_sequences = nullptr;  // [tokens]
+  const int32_t* run_starts = nullptr;       // [sequences + 1], indexes of tokens
+  const int32_t* page_starts = nullptr;      // [sequences], indexes into `pages`
+  const int32_t* pages = nullptr;
+};
+
+// A token id that stands for row `row` of the previous step's samples, which the host has not seen.
+constexpr int32_t PendingToken(int32_t row) { return -1 - row; }
+
+// Replaces each pending token by the one that was sampled (0 for kNoToken), and records every token
+// in `history`. That is paged like the KV cache, so it follows it through sharing and preemption.
+struct RecordTokensOp {
+  Batch batch;
+  int32_t* tokens = nullptr;  // [batch.tokens]
+  const SampleResult* previous = nullptr;
+  int32_t* history = nullptr;  // [pages][kPageTokens]
+};
+
+// Decodes the chosen rows of a table, and no others.
+struct GatherRowsOp {
+  const Weights* table = nullptr;
+  int count = 0;
+  const int32_t* indexes = nullptr;  // [count], each below table->rows()
+  bool accumulate = false;           // add to `output`
+  float* output = nullptr;           // [count][table->columns()]
+};
+
+enum class NormKind { kNone, kRms, kLayer };
+
+struct Norm {
+  NormKind kind = NormKind::kNone;
+  float epsilon = 0;
+  const float* weight = nullptr;  // [width]
+  const float* bias = nullptr;    // [width], optional
+};
+
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+inline constexpr int kMaxFusedMatrices = 3;
+
+// With x = norm(input), and y_i = weights[i] * x + its part of `bias`, gives
+//   activation(y_0) * y_1                 if `gated`, for two matrices of one shape,
+//   activation(y_0, y_1, ...)             side by side, otherwise.
+// The matrices have the same number of columns, and may differ in format.
+struct LinearOp {
+  int tokens = 0;
+  const float* input = nullptr;         // [any][columns]
+  const int32_t* input_rows = nullptr;  // [tokens], optional: the rows of `input` to take
+  Norm norm;
+  std::span<const Weights* const> weights;  // 1 to kMaxFusedMatrices; on the host
+  const float* bias = nullptr;              // [all rows], optional
+  Activation activation = Activation::kNone;
+  bool gated = false;
+  bool accumulate = false;  // add to `output`: the residual connection
+  float* output = nullptr;  // [tokens][output_width()], apart from `input`
+
+  int64_t columns() const { return weights.front()->columns(); }
+  int64_t output_width() const {
+    int64_t rows = 0;
+    for (const Weights* matrix : weights) rows += matrix->rows();
+    return gated ? rows / 2 : rows;
+  }
+};
+
+enum class KvType { kF16, kF32 };
+
+inline constexpr int kHeadSizeQuantum = 8;
+inline constexpr int kMaxHeadSize = 256;
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;   // divides `heads`; neighbouring query heads share one
+  int head_size = 0;  // a multiple of kHeadSizeQuantum, up to kMaxHeadSize
+  KvType kv_type = KvType::kF16;
+
+  int64_t qkv_width() const { return int64_t{heads + 2 * kv_heads} * head_size; }
+};
+
+// Norms and rotates each head of the queries and keys, writes keys and values to the cache, and
+// attends from each token to all positions of its sequence up to its own.
+struct AttentionOp {
+  Batch batch;
+  AttentionShape shape;
+  // [tokens][shape.qkv_width()]: queries, keys, values. The operation may overwrite it.
+  float* qkv = nullptr;
+  Norm query_norm;  // over one head: kNone or kRms, with no bias
+  Norm key_norm;
+  // [positions][head_size], optional: head_size / 2 cosines, then as many sines. Element i of a
+  // head turns with element i + head_size / 2.
+  const float* rope = nullptr;
+  float scale = 1;  // of the dot products
+  // [pages][Backend::KvPageBytes], one layer's. Slots that were never written may hold anything.
+  std::byte* cache = nullptr;
+  float* output = nullptr;  // [tokens][heads * head_size]
+};
+
+// Picks a token from each row of logits, as kernels/sampling.h says.
+struct SampleOp {
+  Batch batch;
+  int rows = 0;
+  int vocabulary = 0;
+  float* logits = nullptr;                  // [rows][vocabulary]; penalties are applied in place
+  const int32_t* row_tokens = nullptr;      // [rows]: the token of the batch that each row follows
+  const SampleRequest* requests = nullptr;  // [rows]
+  const int32_t* history = nullptr;         // as RecordTokensOp left it
+  SampleResult* results = nullptr;          // [rows]
+};
+
+}  // namespace bitsift

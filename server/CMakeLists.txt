@@ -1,0 +1,7 @@
+add_subdirectory(checkpoint)
+add_subdirectory(text)
+add_subdirectory(model)
+add_subdirectory(engine)
+add_subdirectory(quantize)
+add_subdirectory(api)
+add_subdirectory(cli)

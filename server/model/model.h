@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/progress.h"
+#include "kernels/backend.h"
+#include "server/model/step_runner.h"
+
+namespace bitsift {
+
+struct WeightOptions {
+  // The format of the layers' matrices; without one they stay as the checkpoint has them.
+  std::optional<QuantFormat> quantize;
+  // The format of the embedding and the head. By default 8 bits if `quantize` is quantized.
+  std::optional<QuantFormat> quantize_head;
+  // Makes seeded packed weights, and reads nothing but config.json.
+  bool random = false;
+};
+
+struct ModelOptions {
+  WeightOptions weights;
+  KvType kv_type = KvType::kF16;
+  int threads = 1;             // for converting weights
+  int context = 0;             // 0: the model's own, or as much as the KV cache holds
+  int max_batch = 64;          // sequences in a step
+  int step_tokens = 0;         // tokens in a step; 0 picks for the device
+  int64_t kv_cache_bytes = 0;  // 0: what `memory_fraction` leaves
+  // The share of the device's free memory that the model may take; 0 picks for the device.
+  double memory_fraction = 0;
+  Progress progress;
+};
+
+struct ModelInfo {
+  std::string architecture;  // "llama", "qwen2", "qwen3", "gpt2"
+  std::string format;        // of the layers' matrices: "int4g32", "bf16"
+  DeviceInfo device;
+  int64_t parameters = 0;
+  int trained_context = 0;
+  int64_t weight_bytes = 0;
+  int64_t kv_cache_bytes = 0;
+  int64_t scratch_bytes = 0;  // activations, logits and the back end's own
+};
+
+// A model on a device, with all the memory that it will ever use.
+class Model : public StepRunner {
+ public:
+  virtual const ModelInfo& info() const = 0;
+
+  // The most samples that a step may have for ReadLogits to work.
+  virtual int logit_rows() const = 0;
+
+  // Copies out the logits of the last step, [samples][vocabulary], once it has been collected.
+  virtual absl::Status ReadLogits(std::span<float> logits) = 0;
+};
+
+// Loads the folder's config.json and safetensors onto `backend`.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
+                                                 std::unique_ptr<Backend> backend,
+                                                 const ModelOptions& options);
+
+// Fails if LoadModel would refuse the folder's config.json; needs no other file.
+absl::Status CheckModelConfig(const std::filesystem::path& folder);
+
+struct TensorSummary {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::string stored;  // its type in the checkpoint
+  std::string format;  // its format once loaded
+  int64_t parameters = 0;
+  int64_t bytes = 0;  // once loaded
+};
+
+struct ModelSummary {
+  std::string architecture;
+  int layers = 0;
+  int trained_context = 0;
+  int vocabulary = 0;
+  std::vector<TensorSummary> tensors;
+};
+
+// What LoadModel would load, with the same checks of names and shapes, converting nothing.
+absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
+                                          const WeightOptions& options);
+
+}  // namespace bitsift

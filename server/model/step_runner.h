@@ -1,0 +1,60 @@
+// What the engine needs of a model: to run steps over KV pages that the engine hands out.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/operations.h"
+
+namespace bitsift {
+
+// One step's work, as flat arrays that keep their capacity from step to step.
+struct StepPlan {
+  // A sequence's part: `length` consecutive tokens, the first at `position`.
+  struct Run {
+    int32_t position = 0;
+    int32_t length = 0;
+  };
+
+  std::vector<Run> runs;
+  // All runs' tokens, in order. One that the previous step samples is a PendingToken.
+  std::vector<int32_t> tokens;
+  // Each run's page table, in order: exactly the pages up to that of its last token.
+  std::vector<int32_t> pages;
+  // For each sample: the index in `tokens` of the token that it follows, and how to pick it. A
+  // token has at most one sample, and a step may have none.
+  std::vector<int32_t> sample_tokens;
+  std::vector<SampleRequest> samples;
+};
+
+// Fixed when a model is loaded.
+struct StepLimits {
+  int tokens = 0;      // in a step; at least `sequences`
+  int sequences = 0;   // in a step
+  int context = 0;     // positions in a sequence
+  int pages = 0;       // in the KV cache; enough for one sequence of `context` tokens
+  int vocabulary = 0;  // token ids are below this
+  // Whether Submit returns before the step is done, so that planning one ahead hides the host.
+  bool asynchronous = false;
+};
+
+// One thread at a time may use it.
+class StepRunner {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  virtual ~StepRunner() = default;
+
+  virtual const StepLimits& limits() const = 0;
+
+  // Queues a step of at least one token. Steps run in order. The plan is not needed afterwards.
+  virtual void Submit(const StepPlan& plan) = 0;
+
+  // Waits for the oldest step in flight, and returns a result for each of its samples, valid until
+  // the next Submit. An error is the device's, and final.
+  virtual absl::StatusOr<std::span<const SampleResult>> Collect() = 0;
+};
+
+}  // namespace bitsift

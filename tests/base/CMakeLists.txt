@@ -1,0 +1,1 @@
+bitsift_test(base SOURCES json_test.cc LIBRARIES bitsift_base)
