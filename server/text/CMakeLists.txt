@@ -1,0 +1,2 @@
+add_library(bitsift_text INTERFACE)
+target_link_libraries(bitsift_text INTERFACE bitsift_base)

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace bitsift {
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+}  // namespace bitsift

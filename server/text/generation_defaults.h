@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+// What a model's authors ask for where a request is silent. A setting they leave out is empty.
+struct GenerationDefaults {
+  std::vector<int32_t> eos_ids;  // Any of them ends a reply. Sorted, without repeats.
+  // 0 (greedy) unless the file says "do_sample": true, as in transformers. The next three are then
+  // empty.
+  std::optional<float> temperature;
+  std::optional<float> top_p;
+  std::optional<int32_t> top_k;  // 0 is no limit.
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+};
+
+// Reads generation_config.json, or config.json without it. Neither has to exist.
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder);
+
+}  // namespace bitsift

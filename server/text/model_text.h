@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/chat_message.h"
+#include "server/text/generation_defaults.h"
+#include "server/text/tokenizer.h"
+
+namespace bitsift {
+
+class ChatTemplate;
+
+// All that a model's folder says about text. Copies are cheap, and all methods are thread-safe.
+class ModelText {
+ public:
+  // Needs tokenizer.json, and reads tokenizer_config.json, special_tokens_map.json,
+  // chat_template.jinja, generation_config.json and config.json where they exist. A chat template
+  // that is missing or cannot be parsed fails only EncodeChat.
+  static absl::StatusOr<ModelText> Load(const std::filesystem::path& folder);
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+  // Its eos_ids include the tokenizer's own end-of-text token.
+  const GenerationDefaults& defaults() const { return defaults_; }
+
+  // OK if the model can chat, or else the FAILED_PRECONDITION that EncodeChat returns.
+  const absl::Status& chat_status() const { return chat_template_.status(); }
+
+  // The prompt for the assistant's next turn. Nothing in a message becomes a special token.
+  // Messages that are absent, not UTF-8, too long, or refused by the template are INVALID_ARGUMENT.
+  absl::StatusOr<std::vector<int32_t>> EncodeChat(std::span<const ChatMessage> messages) const;
+
+ private:
+  explicit ModelText(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
+  Tokenizer tokenizer_;
+  GenerationDefaults defaults_;
+  absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template_;
+};
+
+}  // namespace bitsift

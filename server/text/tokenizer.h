@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+class Detokenizer;
+
+// The bytes [begin, end) of a text.
+struct ByteRange {
+  size_t begin = 0;
+  size_t end = 0;
+
+  bool operator==(const ByteRange&) const = default;
+};
+
+struct EncodeOptions {
+  // Adds what the post-processor asks for, such as a beginning-of-text token.
+  bool add_special_tokens = true;
+  // Parts of the text that are only ever text: no special token may overlap one. They are sorted,
+  // and do not overlap each other.
+  std::span<const ByteRange> plain_text;
+};
+
+struct DecodeOptions {
+  bool skip_special_tokens = false;
+};
+
+// A tokenizer.json: byte-level BPE, or BPE with byte fallback. It gives the ids that the
+// `tokenizers` library gives. Copies share their tables, and all methods are thread-safe.
+class Tokenizer {
+ public:
+  static constexpr size_t kMaxTextBytes = size_t{64} << 20;
+
+  // A part of the format that is not supported is UNIMPLEMENTED, and named.
+  static absl::StatusOr<Tokenizer> Load(const std::filesystem::path& path);
+  static absl::StatusOr<Tokenizer> Parse(std::string_view json);
+
+  // Special tokens written in the text become their ids. Text that is not UTF-8, or is longer than
+  // kMaxTextBytes, is INVALID_ARGUMENT.
+  absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
+                                              const EncodeOptions& options = {}) const;
+
+  // Always valid UTF-8: bytes that form no character become U+FFFD. An id outside [0, size()) is
+  // INVALID_ARGUMENT.
+  absl::StatusOr<std::string> Decode(std::span<const int32_t> ids,
+                                     const DecodeOptions& options = {}) const;
+
+  // The id of a token as tokenizer.json spells it.
+  std::optional<int32_t> FindToken(std::string_view token) const;
+
+  // One more than the highest id. A model's vocabulary may be padded beyond it.
+  int32_t size() const;
+
+ private:
+  friend class Detokenizer;
+  struct Parts;
+
+  explicit Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace bitsift
