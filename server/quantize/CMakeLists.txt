@@ -1,0 +1,2 @@
+add_library(bitsift_quantize INTERFACE)
+target_link_libraries(bitsift_quantize INTERFACE bitsift_backend)

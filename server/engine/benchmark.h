@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/progress.h"
+#include "server/engine/engine.h"
+
+namespace bitsift {
+
+struct BenchmarkOptions {
+  int prompt_tokens = 512;  // of each stream
+  int new_tokens = 128;     // of each stream
+  int streams = 1;
+  int repeat = 3;  // timed runs, after a warm-up
+  Progress progress;
+};
+
+// Tokens a second, over all streams.
+struct Throughput {
+  double median = 0;
+  std::vector<double> runs;
+};
+
+struct BenchmarkResult {
+  Throughput prefill;
+  Throughput decode;
+};
+
+// Times an otherwise idle engine on new random prompts. Prefill and decode are separate passes, so
+// no step holds both. Options that do not fit the engine's context, batch or KV cache all at once
+// are INVALID_ARGUMENT.
+absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOptions& options);
+
+}  // namespace bitsift

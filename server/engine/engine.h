@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/engine/reply.h"
+#include "server/engine/request.h"
+#include "server/model/step_runner.h"
+
+namespace bitsift {
+
+class ModelText;
+
+struct EngineOptions {
+  // How many unfinished requests there may be beyond those that fit in a batch.
+  int max_queue = 256;
+  // Called once, on the engine's thread, if the device fails. It must not block.
+  std::function<void(const absl::Status&)> on_failure;
+};
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int total_pages = 0;
+  int used_pages = 0;    // held by requests
+  int cached_pages = 0;  // held only by the prefix cache, and evictable
+
+  // Totals since the start.
+  int64_t steps = 0;
+  int64_t preemptions = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t completion_tokens = 0;
+};
+
+// Runs requests in continuous batches on a thread of its own, which sleeps while there are none.
+// All methods are thread-safe.
+class Engine {
+ public:
+  // `runner` and `text` must outlive the engine, and nothing else may use the runner meanwhile.
+  // With no `text`, requests and replies have only token ids.
+  Engine(StepRunner& runner, const ModelText* text, EngineOptions options = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  // Drains, with no time to spare.
+  ~Engine();
+
+  // Checks and tokenizes the request on the caller's thread, and queues it. Fails with
+  //   INVALID_ARGUMENT     for a bad field, or an input that does not fit the context,
+  //   FAILED_PRECONDITION  if it needs a tokenizer or chat template that the model lacks,
+  //   RESOURCE_EXHAUSTED   if the queue is full,
+  //   UNAVAILABLE          if health() is not OK.
+  absl::StatusOr<Reply> Submit(const Request& request);
+
+  // Refuses new requests, and returns once every reply has finished. Those that are still running
+  // at `deadline` finish with UNAVAILABLE. Another call may bring the deadline forward.
+  void Drain(absl::Time deadline);
+
+  // UNAVAILABLE, for good, once the device has failed or Drain has been called.
+  absl::Status health() const;
+
+  // As of the last step.
+  EngineStats stats() const;
+
+  const StepLimits& limits() const;
+
+ private:
+  class Loop;
+
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,84 @@
+// What every API asks of an engine, and what it gets back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/text/chat_message.h"
+
+namespace bitsift {
+
+enum class Task {
+  kGenerate,
+  // Gives the input's tokens, and the log-probability of each after the first. It uses only the
+  // request's input and deadline.
+  kScore,
+};
+
+// As kernels/sampling.h defines them. The model's generation defaults fill the gaps.
+struct SamplingOptions {
+  static constexpr float kMaxPenalty = 100;
+
+  std::optional<float> temperature;         // finite, and at least 0
+  std::optional<int64_t> top_k;             // at least 0
+  std::optional<float> top_p;               // 0 to 1
+  std::optional<float> min_p;               // 0 to 1
+  std::optional<float> repetition_penalty;  // 1 / kMaxPenalty to kMaxPenalty
+  std::optional<float> presence_penalty;    // -kMaxPenalty to kMaxPenalty
+  std::optional<float> frequency_penalty;   // -kMaxPenalty to kMaxPenalty
+  std::optional<uint64_t> seed;             // random if unset
+};
+
+struct Request {
+  // Text, token ids, or a chat for the model's own template.
+  using Input = std::variant<std::string, std::vector<int32_t>, std::vector<ChatMessage>>;
+
+  static constexpr size_t kMaxStopStrings = 64;
+  static constexpr size_t kMaxStopStringBytes = 1024;
+
+  Input input;
+  Task task = Task::kGenerate;
+  // At least 1. The reply also ends when it and the prompt fill the context.
+  std::optional<int64_t> max_tokens;
+  SamplingOptions sampling;
+  std::vector<std::string> stop;
+  bool logprobs = false;
+  bool ignore_eos = false;
+  absl::Time deadline = absl::InfiniteFuture();
+};
+
+enum class FinishReason {
+  kStop,    // an end-of-text token or a stop string; also the end of a score
+  kLength,  // max_tokens, or the end of the context
+};
+
+struct Usage {
+  int prompt_tokens = 0;
+  int cached_tokens = 0;  // of the prompt's, those that came from the prefix cache
+  int completion_tokens = 0;
+};
+
+// A part of a reply. The parts add up to the whole, however they happen to be cut.
+struct Output {
+  std::string text;  // whole UTF-8, with no part of a stop string
+  // The tokens that ended the reply are included, though they give no text. A score comes in one
+  // part, the last, which has all the input's tokens and one log-probability fewer.
+  std::vector<int32_t> token_ids;
+  std::vector<float> logprobs;  // one for each token, if asked for
+
+  // The fields below count only in the last part.
+  bool finished = false;
+  // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (shutdown, or a device error) or INTERNAL (logits
+  // that are not finite). The part still holds what came before the error.
+  absl::Status status;
+  FinishReason finish_reason = FinishReason::kStop;
+  Usage usage;
+};
+
+}  // namespace bitsift
