@@ -1,0 +1,3 @@
+bitsift_library(checkpoint
+  SOURCES checkpoint.cc mapped_file.cc model_files.cc safetensors.cc
+  PUBLIC bitsift_base)

@@ -1,0 +1,26 @@
+// From the MODEL that a user names to a folder that holds its files.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "base/progress.h"
+
+namespace bitsift {
+
+// What is wanted besides config.json. Resolve with neither first and check the configuration, so
+// that nobody downloads gigabytes of a model that cannot run.
+struct ResolveOptions {
+  bool text = false;     // The tokenizer, chat template and generation settings, where they exist.
+  bool weights = false;  // model.safetensors, or its index and shards.
+  Progress progress;     // Told of each download, in bytes.
+};
+
+// `model` is a folder, which is returned as it is, or a Hugging Face name with an optional
+// @revision, whose snapshot folder in the hub cache is returned once it holds what is wanted.
+// Threads and processes may do this at the same time, beside huggingface_hub.
+absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
+                                                   const ResolveOptions& options);
+
+}  // namespace bitsift

@@ -1,0 +1,39 @@
+// The files of a model folder, by the names that transformers gives them.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+inline constexpr std::array kPickleFiles = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
+
+// The names of the tensors in each shard, by the shard's file name.
+using ShardIndex = std::map<std::string, std::vector<std::string>>;
+
+// Every shard in the result is a plain name, so it lies in the index's folder. Links are not
+// resolved to check this, because a snapshot in the hub cache is made of links that lead out of it.
+absl::StatusOr<ShardIndex> ReadShardIndex(const std::filesystem::path& path);
+
+// Whether `name` is one printable step down from a folder.
+bool IsPlainName(std::string_view name);
+
+// Whether anything has this name, even a link that leads nowhere.
+bool HasEntry(const std::filesystem::path& path);
+
+// The refusal of a model whose only weights are in `file`, one of kPickleFiles.
+absl::Status PickleError(const std::string& model, const char* file);
+
+// Text from a file or a server, made fit for a message: quoted, escaped and short.
+std::string Quoted(std::string_view text);
+
+}  // namespace bitsift
