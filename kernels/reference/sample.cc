@@ -21,7 +21,7 @@ void Penalize(const SampleOp& op, int row, std::span<float> logits) {
     const int32_t id = op.history[SlotOf(op.batch, op.batch.token_sequences[token], position)];
     uses_in_reply[id] += position >= request.prompt_tokens ? 1 : 0;
   }
-  for (const auto [id, uses] : uses_in_reply) {
+  for (const auto& [id, uses] : uses_in_reply) {
     float& logit = logits[id];
     logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
     if (uses > 0) logit -= settings.presence_penalty + settings.frequency_penalty * uses;

@@ -1,0 +1,227 @@
+#include "tests/kernels/cases.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace bitsift {
+namespace {
+
+constexpr QuantFormat kInt4{Codec::kInt4, 32};
+constexpr QuantFormat kInt4g128{Codec::kInt4, 128};
+constexpr QuantFormat kInt8{Codec::kInt8, 32};
+constexpr QuantFormat kFp8{Codec::kFp8, 128};
+constexpr QuantFormat kBf16{Codec::kBf16, 0};
+
+// The ways in which a model uses the operation.
+std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
+  return {
+      {.name = "qkv",
+       .tokens = tokens,
+       .columns = 96,
+       .matrices = {{format, 72}, {format, 24}, {format, 24}},
+       .norm = NormKind::kRms,
+       .bias = true},
+      {.name = "gated",
+       .tokens = tokens,
+       .columns = 80,
+       .matrices = {{format, 53}, {format, 53}},
+       .norm = NormKind::kRms,
+       .bias = true,
+       .activation = Activation::kSilu,
+       .gated = true},
+      {.name = "gelu",
+       .tokens = tokens,
+       .columns = 72,
+       .matrices = {{format, 45}},
+       .norm = NormKind::kLayer,
+       .bias = true,
+       .activation = Activation::kGeluTanh},
+      {.name = "residual",
+       .tokens = tokens,
+       .columns = 160,
+       .matrices = {{format, 37}},
+       .bias = true,
+       .accumulate = true},
+      {.name = "head",
+       .tokens = tokens,
+       .columns = 64,
+       .matrices = {{format, 331}},
+       .norm = NormKind::kRms,
+       .chosen_rows = true},
+      {.name = "mixed",
+       .tokens = tokens,
+       .columns = 192,
+       .matrices = {{format, 19}, {kFp8, 33}, {kInt8, 7}},
+       .bias = true},
+      {.name = "mixed_gated",
+       .tokens = tokens,
+       .columns = 64,
+       .matrices = {{format, 21}, {kInt8, 21}},
+       .activation = Activation::kSilu,
+       .gated = true},
+      {.name = "beyond_f16",
+       .tokens = tokens,
+       .columns = 128,
+       .matrices = {{format, 32}},
+       .input_exponent = 18},
+      {.name = "below_f16",
+       .tokens = tokens,
+       .columns = 128,
+       .matrices = {{format, 32}},
+       .input_exponent = -26},
+  };
+}
+
+void AddNamed(LinearCase added, std::vector<LinearCase>& cases) {
+  absl::StrAppend(&added.name, "_", FormatName(added.matrices[0].format), "_", added.tokens, "x",
+                  added.columns, "x", added.matrices[0].rows);
+  cases.push_back(std::move(added));
+}
+
+}  // namespace
+
+std::vector<QuantFormat> TestedFormats() {
+  std::vector<QuantFormat> formats = {
+      kInt4g128, {Codec::kInt4, 96}, {Codec::kInt8, 4096}, {Codec::kFp8, 32}};
+  for (const CodecInfo& codec : AllCodecs())
+    formats.push_back({codec.codec, codec.default_group_size});
+  return formats;
+}
+
+std::vector<LinearCase> LinearCases() {
+  struct Size {
+    int tokens;
+    int64_t columns;
+    int64_t rows;
+  };
+  std::vector<LinearCase> cases;
+  for (const QuantFormat format : TestedFormats()) {
+    for (const Size size : {Size{1, 1, 1},
+                            {1, 576, 200},
+                            {2, 10944, 17},
+                            {7, 131, 65},
+                            {9, 896, 48},
+                            {19, 2880, 16},
+                            {34, 200, 33},
+                            {131, 297, 70}}) {
+      AddNamed({"plain", size.tokens, size.columns, {{format, size.rows}}}, cases);
+    }
+  }
+  for (const QuantFormat format : {kInt4, kBf16}) {
+    for (const int tokens : {1, 13, 133}) {
+      for (const LinearCase& fused : FusedCases(format, tokens)) AddNamed(fused, cases);
+    }
+  }
+  AddNamed({"tall", 2, 40, {{kInt8, 50257}}}, cases);
+  return cases;
+}
+
+std::vector<AttentionCase> AttentionCases() {
+  const std::vector<AttentionCase> shapes = {
+      {"first_token", {2, 1, 16}, {{0, 1}}},
+      {"prefill", {9, 3, 64}, {{0, 37}}},
+      {"page_edges", {4, 2, 32}, {{15, 1}, {16, 1}, {17, 1}, {31, 2}, {16, 16}}},
+      {"mixed_batch", {7, 1, 24}, {{40, 1}, {0, 19}, {5, 1}, {70, 21}}},
+      {"no_rope", {3, 3, 80}, {{3, 20}, {9, 1}}, false},
+      {"head_norms", {4, 1, 128}, {{20, 5}, {33, 1}}, true, true},
+      {"long_context", {2, 1, 8}, {{1100, 1}, {3, 1}}},
+      {"long_chunk", {2, 2, 16}, {{250, 70}}},
+      {"widest_head", {2, 1, 256}, {{18, 3}}},
+      {"large_group", {20, 1, 16}, {{35, 1}, {2, 3}}},
+  };
+  std::vector<AttentionCase> cases;
+  for (const KvType type : {KvType::kF16, KvType::kF32}) {
+    for (AttentionCase added : shapes) {
+      added.shape.kv_type = type;
+      added.name += type == KvType::kF16 ? "_f16" : "_f32";
+      cases.push_back(added);
+    }
+  }
+  return cases;
+}
+
+std::vector<SampleCase> SampleCases() {
+  return {
+      {"greedy", 5, 331, {.temperature = 0}},
+      {"greedy_ties", 5, 2000, {.temperature = 0}, false, true},
+      {"one_token", 2, 1, {}},
+      {"plain", 16, 331, {}},
+      {"hot", 8, 1000, {.temperature = 1.7F}},
+      {"coldest", 4, 331, {.temperature = 1e-44F}},
+      {"hottest", 4, 331, {.temperature = 3e38F}},
+      {"top_k", 16, 1000, {.temperature = 2, .top_k = 5}},
+      {"top_k_ties", 16, 1000, {.top_k = 3}, false, true},
+      {"top_k_of_all", 4, 331, {.top_k = 1 << 30}},
+      {"top_p", 16, 1000, {.temperature = 1.3F, .top_p = 0.6F}},
+      {"top_p_ties", 16, 1000, {.top_p = 0.3F}, false, true},
+      {"top_p_least", 4, 331, {.top_p = 1e-9F}},
+      {"min_p", 16, 1000, {.min_p = 0.2F}},
+      {"min_p_most", 4, 331, {.min_p = 1}},
+      {"all_filters", 3, 50257, {.temperature = 0.8F, .top_k = 40, .top_p = 0.9F, .min_p = 0.02F}},
+      {"repetition", 16, 50, {.repetition_penalty = 1.8F, .temperature = 0}},
+      {"presence", 16, 50, {.presence_penalty = 1.5F, .temperature = 0}},
+      {"frequency", 16, 50, {.frequency_penalty = -0.9F, .temperature = 0}},
+      {"all_penalties", 16, 50, {1.3F, 0.5F, 0.4F, 0.9F, 10}},
+      {"forced", 3, 50257, {.presence_penalty = 1}, true},
+  };
+}
+
+std::vector<LinearCase> ModelSizedLinearCases() {
+  struct Layer {
+    const char* model;
+    int64_t hidden;
+    int64_t kv;
+    int64_t inner;
+  };
+  std::vector<LinearCase> cases;
+  for (const auto [model, hidden, kv, inner] :
+       {Layer{"smollm2_135m", 576, 192, 1536}, {"llama3_8b", 4096, 1024, 14336}}) {
+    for (const QuantFormat f : {kInt4, kInt4g128, kInt8, kFp8}) {
+      for (const int tokens : {1, 8, 16, 64, 512}) {
+        const std::string name = model;
+        AddNamed({name + "_qkv", tokens, hidden, {{f, hidden}, {f, kv}, {f, kv}}, NormKind::kRms},
+                 cases);
+        AddNamed({.name = name + "_out",
+                  .tokens = tokens,
+                  .columns = hidden,
+                  .matrices = {{f, hidden}},
+                  .accumulate = true},
+                 cases);
+        AddNamed({.name = name + "_up",
+                  .tokens = tokens,
+                  .columns = hidden,
+                  .matrices = {{f, inner}, {f, inner}},
+                  .norm = NormKind::kRms,
+                  .activation = Activation::kSilu,
+                  .gated = true},
+                 cases);
+        AddNamed({.name = name + "_down",
+                  .tokens = tokens,
+                  .columns = inner,
+                  .matrices = {{f, hidden}},
+                  .accumulate = true},
+                 cases);
+      }
+    }
+  }
+  return cases;
+}
+
+std::vector<AttentionCase> ModelSizedAttentionCases() {
+  return {
+      {"smollm2_135m_prefill_512", {9, 3, 64}, {{0, 512}}},
+      {"smollm2_135m_decode_4096", {9, 3, 64}, {{4095, 1}}},
+      {"llama3_8b_prefill_512", {32, 8, 128}, {{0, 512}}},
+      {"llama3_8b_decode_8192", {32, 8, 128}, {{8191, 1}}},
+      {"llama3_8b_decode_64x256", {32, 8, 128}, std::vector<RunCase>(64, {255, 1})},
+  };
+}
+
+std::vector<SampleCase> ModelSizedSampleCases() {
+  return {
+      {"llama3_greedy", 1, 128256, {.temperature = 0}},
+      {"llama3_top_p", 1, 128256, {.temperature = 0.6F, .top_p = 0.9F}},
+      {"llama3_all_filters_64", 64, 128256, {.top_k = 40, .top_p = 0.9F, .min_p = 0.02F}},
+  };
+}
+
+}  // namespace bitsift

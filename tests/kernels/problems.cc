@@ -1,0 +1,156 @@
+#include "tests/kernels/problems.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/quant/float_formats.h"
+#include "kernels/random.h"
+
+namespace bitsift {
+namespace {
+
+constexpr int kFillChunk = 512;
+
+std::vector<float> ExactInputs(int64_t rows, const LinearCase& spec) {
+  std::vector<float> inputs = RandomFloats(rows * spec.columns, 1, -100, 127);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool largest = i % spec.columns % 32 == 0;
+    const float integer = largest ? std::copysign(127.0F, inputs[i]) : std::round(inputs[i]);
+    inputs[i] = std::ldexp(integer, spec.input_exponent - 6);
+  }
+  return inputs;
+}
+
+Norm PutNorm(DeviceData& data, NormKind kind, int64_t width, uint64_t seed) {
+  if (kind == NormKind::kNone) return {};
+  // An epsilon this large shows if it is left out.
+  return {
+      kind, 0.25F, data.Put(RandomFloats(width, seed, 0.5F, 1.5F)),
+      kind == NormKind::kLayer ? data.Put(RandomFloats(width, seed + 1, -0.3F, 0.3F)) : nullptr};
+}
+
+std::vector<float> RandomRope(int positions, int head_size) {
+  const int half = head_size / 2;
+  std::vector<float> table = RandomFloats(int64_t{positions} * head_size, 2, -3, 3);
+  for (float* row = table.data(); row != table.data() + table.size(); row += head_size) {
+    for (int i = 0; i < half; ++i) {
+      row[half + i] = std::sin(row[i]);
+      row[i] = std::cos(row[i]);
+    }
+  }
+  return table;
+}
+
+// A few hundred tokens have nearly all the probability, so that a draw seldom falls within
+// rounding error of the edge between two.
+std::vector<float> RandomLogits(const SampleCase& spec) {
+  std::vector<float> logits = RandomFloats(int64_t{spec.rows} * spec.vocabulary, 3, -4, 4);
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (spec.ties) logits[i] = std::round(logits[i]);
+    if (RandomBits(4, i) % spec.vocabulary >= 300) logits[i] -= 40;
+  }
+  return logits;
+}
+
+}  // namespace
+
+LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(backend) {
+  int64_t rows = 0;
+  for (const MatrixCase& matrix : spec.matrices) {
+    owned_.push_back(Require(backend.Pack(QuantMatrix::Random(
+        matrix.format, matrix.rows, spec.columns, 1 / std::sqrt(spec.columns), 10 * rows))));
+    weights_.push_back(owned_.back().get());
+    rows += matrix.rows;
+  }
+  Require(backend.Reserve({.tokens = spec.tokens, .columns = spec.columns, .rows = rows}));
+
+  const int input_rows = spec.chosen_rows ? 2 * spec.tokens + 1 : spec.tokens;
+  op_ = {.tokens = spec.tokens,
+         .input = data_.Put(ExactInputs(input_rows, spec)),
+         .norm = PutNorm(data_, spec.norm, spec.columns, 5),
+         .weights = weights_,
+         .bias = spec.bias ? data_.Put(RandomFloats(rows, 7)) : nullptr,
+         .activation = spec.activation,
+         .gated = spec.gated,
+         .accumulate = spec.accumulate};
+  if (spec.chosen_rows) {
+    std::vector<int32_t> chosen(spec.tokens);
+    for (int i = 0; i < spec.tokens; ++i) chosen[i] = input_rows - 1 - 2 * i;
+    op_.input_rows = data_.Put(chosen);
+  }
+  const int64_t outputs = spec.tokens * op_.output_width();
+  op_.output = data_.Put(spec.accumulate ? RandomFloats(outputs, 8) : std::vector(outputs, kNan));
+}
+
+AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) : data_(backend) {
+  Limits limits{.sequences = static_cast<int>(spec.runs.size()), .attention = spec.shape};
+  for (const RunCase& run : spec.runs) {
+    limits.tokens += run.length;
+    limits.context = std::max(limits.context, run.position + run.length);
+  }
+  limits.tokens = std::max(limits.tokens, std::min(kFillChunk, limits.context));
+  Require(backend.Reserve(limits));
+
+  const int size = spec.shape.head_size;
+  const NormKind norm = spec.head_norms ? NormKind::kRms : NormKind::kNone;
+  const int64_t cache_bytes = PagesOf(spec.runs) * backend.KvPageBytes(spec.shape);
+  op_ = {.shape = spec.shape,
+         .query_norm = PutNorm(data_, norm, size, 11),
+         .key_norm = PutNorm(data_, norm, size, 13),
+         .rope = spec.rope ? data_.Put(RandomRope(limits.context, size)) : nullptr,
+         // Scores then have a deviation of about 2: far from an even average.
+         .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),
+         .cache = data_.Put(std::vector(cache_bytes, std::byte{0xFF}))};
+
+  const std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
+  for (size_t i = 0; i < spec.runs.size(); ++i) {
+    for (int done = 0; done < spec.runs[i].position; done += kFillChunk) {
+      SetStep({{done, std::min(kFillChunk, spec.runs[i].position - done)}}, {tables[i]},
+              100 + i + done);
+      Run();
+    }
+  }
+  SetStep(spec.runs, tables, 15);
+}
+
+void AttentionProblem::SetStep(const std::vector<RunCase>& runs,
+                               const std::vector<std::vector<int32_t>>& tables, uint64_t seed) {
+  op_.batch = data_.PutBatch(runs, tables);
+  const int64_t tokens = op_.batch.tokens;
+  op_.qkv = data_.Put(RandomFloats(tokens * op_.shape.qkv_width(), seed));
+  op_.output = data_.Put(std::vector(tokens * op_.shape.heads * op_.shape.head_size, kNan));
+}
+
+SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(backend) {
+  std::vector<RunCase> runs;
+  std::vector<int32_t> row_tokens;
+  std::vector<SampleRequest> requests;
+  std::vector<int32_t> tokens;
+  for (int row = 0; row < spec.rows; ++row) {
+    const int length = 20 + 7 * (row % 5);
+    runs.push_back({0, length});
+    for (int i = 0; i < length; ++i) tokens.push_back(RandomBits(row, i) % spec.vocabulary);
+    row_tokens.push_back(static_cast<int32_t>(tokens.size()) - 1);
+    requests.push_back({spec.settings, 3 + row % 11, spec.forced ? tokens.back() : kNoToken,
+                        spec.forced || row % 4 != 3});
+    requests.back().settings.seed = RandomBits(17, row);
+  }
+  const Batch batch = data_.PutBatch(runs, ShuffledTables(runs));
+  Require(backend.Reserve({.tokens = batch.tokens,
+                           .sequences = batch.sequences,
+                           .context = batch.longest_context,
+                           .sample_rows = spec.rows,
+                           .vocabulary = spec.vocabulary}));
+  int32_t* history = data_.Put(std::vector<int32_t>(PagesOf(runs) * kPageTokens, -1));
+  backend.RecordTokens({.batch = batch, .tokens = data_.Put(tokens), .history = history});
+  op_ = {.batch = batch,
+         .rows = spec.rows,
+         .vocabulary = spec.vocabulary,
+         .logits = data_.Put(RandomLogits(spec)),
+         .row_tokens = data_.Put(row_tokens),
+         .requests = data_.Put(requests),
+         .history = history,
+         .results = data_.Put(std::vector(spec.rows, SampleResult{-7, kNan}))};
+}
+
+}  // namespace bitsift

@@ -1,0 +1,67 @@
+// A case with seeded data on a back end, ready to run. The data depends only on the case. Making
+// one reserves the back end's scratch memory for it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "tests/kernels/cases.h"
+#include "tests/kernels/device_data.h"
+
+namespace bitsift {
+
+// Weights have a deviation of about 1 / sqrt(columns), so products are the size of the inputs.
+// Inputs are integers times a power of two, with 127 in every 32, so they are exact in f16, bf16
+// and int8.
+class LinearProblem {
+ public:
+  LinearProblem(Backend& backend, const LinearCase& spec);
+
+  const LinearOp& op() const { return op_; }
+  void Run() { data_.backend().Linear(op_); }
+  std::vector<float> Output() const {
+    return data_.Get(op_.output, op_.tokens * op_.output_width());
+  }
+
+ private:
+  DeviceData data_;
+  std::vector<std::unique_ptr<Weights>> owned_;
+  std::vector<const Weights*> weights_;
+  LinearOp op_;
+};
+
+// Earlier steps have filled the cache up to each run's position; its other slots hold NaN. Values
+// are within [-1, 1].
+class AttentionProblem {
+ public:
+  AttentionProblem(Backend& backend, const AttentionCase& spec);
+
+  const AttentionOp& op() const { return op_; }
+  void Run() { data_.backend().Attention(op_); }
+  std::vector<float> Output() const {
+    return data_.Get(op_.output, int64_t{op_.batch.tokens} * op_.shape.heads * op_.shape.head_size);
+  }
+
+ private:
+  void SetStep(const std::vector<RunCase>& runs, const std::vector<std::vector<int32_t>>& tables,
+               uint64_t seed);
+
+  DeviceData data_;
+  AttentionOp op_;
+};
+
+// Each row follows the last token of a sequence of its own, whose history is recorded.
+class SampleProblem {
+ public:
+  SampleProblem(Backend& backend, const SampleCase& spec);
+
+  const SampleOp& op() const { return op_; }
+  void Run() { data_.backend().Sample(op_); }
+  std::vector<SampleResult> Output() const { return data_.Get(op_.results, op_.rows); }
+
+ private:
+  DeviceData data_;
+  SampleOp op_;
+};
+
+}  // namespace bitsift
