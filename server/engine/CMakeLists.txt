@@ -1,2 +1,4 @@
-add_library(bitsift_engine INTERFACE)
-target_link_libraries(bitsift_engine INTERFACE bitsift_backend bitsift_text absl::time)
+bitsift_library(engine
+  SOURCES benchmark.cc check_request.cc engine.cc page_pool.cc reply.cc reply_channel.cc
+          responder.cc scheduler.cc sequence.cc
+  PUBLIC bitsift_backend bitsift_text absl::flat_hash_map absl::time)

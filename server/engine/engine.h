@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -8,6 +7,7 @@
 #include "absl/time/time.h"
 #include "server/engine/reply.h"
 #include "server/engine/request.h"
+#include "server/engine/stats.h"
 #include "server/model/step_runner.h"
 
 namespace bitsift {
@@ -19,21 +19,6 @@ struct EngineOptions {
   int max_queue = 256;
   // Called once, on the engine's thread, if the device fails. It must not block.
   std::function<void(const absl::Status&)> on_failure;
-};
-
-struct EngineStats {
-  int running = 0;
-  int waiting = 0;
-  int total_pages = 0;
-  int used_pages = 0;    // held by requests
-  int cached_pages = 0;  // held only by the prefix cache, and evictable
-
-  // Totals since the start.
-  int64_t steps = 0;
-  int64_t preemptions = 0;
-  int64_t prompt_tokens = 0;
-  int64_t cached_tokens = 0;
-  int64_t completion_tokens = 0;
 };
 
 // Runs requests in continuous batches on a thread of its own, which sleeps while there are none.

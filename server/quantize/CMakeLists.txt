@@ -1,2 +1,1 @@
-add_library(bitsift_quantize INTERFACE)
-target_link_libraries(bitsift_quantize INTERFACE bitsift_backend)
+bitsift_library(quantize SOURCES evaluate.cc PUBLIC bitsift_backend)

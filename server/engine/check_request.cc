@@ -1,0 +1,164 @@
+#include "server/engine/check_request.h"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+#include <string_view>
+
+#include "base/status.h"
+#include "server/text/model_text.h"
+
+namespace bitsift {
+namespace {
+
+absl::Status NeedsTokenizer(std::string_view what) {
+  return absl::FailedPreconditionError(
+      absl::StrFormat("this model has no tokenizer, so it takes token ids and no %s", what));
+}
+
+absl::Status CheckTextSize(size_t bytes, int context) {
+  const size_t most = kMaxBytesPerToken * context;
+  if (bytes <= most) return absl::OkStatus();
+  return Invalid("the prompt has %d bytes, but a context of %d tokens takes at most %d", bytes,
+                 context, most);
+}
+
+absl::Status CheckLength(size_t tokens, Task task, int context) {
+  if (tokens == 0) return Invalid("the prompt is empty");
+  if (tokens > static_cast<size_t>(context)) {
+    return Invalid("the prompt has %d tokens, but the context holds %d", tokens, context);
+  }
+  if (tokens == static_cast<size_t>(context) && task == Task::kGenerate) {
+    return Invalid("the prompt's %d tokens fill the context, and leave no room for a reply",
+                   tokens);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int context,
+                                              const ModelText* text) {
+  if (const auto* ids = std::get_if<std::vector<int32_t>>(&request.input)) return *ids;
+
+  if (const auto* prompt = std::get_if<std::string>(&request.input)) {
+    // Decided here, as only some tokenizers would add a first token to it.
+    if (prompt->empty()) return Invalid("the prompt is empty");
+    if (text == nullptr) return NeedsTokenizer("text");
+    RETURN_IF_ERROR(CheckTextSize(prompt->size(), context));
+    return text->tokenizer().Encode(*prompt);
+  }
+
+  const auto& messages = std::get<std::vector<ChatMessage>>(request.input);
+  if (text == nullptr) return NeedsTokenizer("chat");
+  if (std::ssize(messages) > context) {
+    return Invalid("the chat has %d messages, but the context holds %d tokens", messages.size(),
+                   context);
+  }
+  size_t bytes = 0;
+  for (const ChatMessage& message : messages) bytes += message.role.size() + message.content.size();
+  RETURN_IF_ERROR(CheckTextSize(bytes, context));
+  return text->EncodeChat(messages);
+}
+
+absl::Status CheckIds(std::span<const int32_t> ids, int vocabulary) {
+  const auto bad =
+      std::ranges::find_if(ids, [&](int32_t id) { return id < 0 || id >= vocabulary; });
+  if (bad == ids.end()) return absl::OkStatus();
+  return Invalid("token id %d, at index %d of the prompt, is out of range: expected 0 to %d", *bad,
+                 bad - ids.begin(), vocabulary - 1);
+}
+
+absl::Status CheckStopStrings(std::span<const std::string> stop, const ModelText* text) {
+  if (!stop.empty() && text == nullptr) return NeedsTokenizer("stop strings");
+  if (stop.size() > Request::kMaxStopStrings) {
+    return Invalid("stop must have at most %d strings, but has %d", Request::kMaxStopStrings,
+                   stop.size());
+  }
+  for (size_t i = 0; i < stop.size(); ++i) {
+    if (stop[i].empty() || stop[i].size() > Request::kMaxStopStringBytes) {
+      return Invalid("stop[%d] must have 1 to %d bytes, but has %d", i,
+                     Request::kMaxStopStringBytes, stop[i].size());
+    }
+  }
+  return absl::OkStatus();
+}
+
+uint64_t RandomSeed() {
+  thread_local std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
+                                                 const GenerationDefaults& defaults,
+                                                 int vocabulary) {
+  constexpr float kUnbounded = std::numeric_limits<float>::max();
+  constexpr float kPenalty = SamplingOptions::kMaxPenalty;
+  SamplingSettings settings;
+  const struct {
+    std::string_view name;
+    float& setting;
+    std::optional<float> asked;
+    std::optional<float> fallback;
+    float least;
+    float most;
+  } fields[] = {
+      {"temperature", settings.temperature, asked.temperature, defaults.temperature, 0, kUnbounded},
+      {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
+      {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
+      {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
+       defaults.repetition_penalty, 1 / kPenalty, kPenalty},
+      {"presence_penalty",
+       settings.presence_penalty,
+       asked.presence_penalty,
+       {},
+       -kPenalty,
+       kPenalty},
+      {"frequency_penalty",
+       settings.frequency_penalty,
+       asked.frequency_penalty,
+       {},
+       -kPenalty,
+       kPenalty},
+  };
+  for (const auto& field : fields) {
+    field.setting = field.asked.value_or(field.fallback.value_or(field.setting));
+    // Written so that NaN fails.
+    if (field.setting >= field.least && field.setting <= field.most) continue;
+    const std::string range = field.most == kUnbounded
+                                  ? absl::StrFormat("finite and at least %g", field.least)
+                                  : absl::StrFormat("from %g to %g", field.least, field.most);
+    return Invalid("%s must be %s, but %s %g", field.name, range,
+                   field.asked ? "is" : "the model's default is", field.setting);
+  }
+
+  const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
+  if (top_k < 0) return Invalid("top_k must be at least 0, but is %d", top_k);
+  settings.top_k = top_k < vocabulary ? static_cast<int32_t>(top_k) : 0;
+  settings.seed = asked.seed ? *asked.seed : RandomSeed();
+  return settings;
+}
+
+}  // namespace
+
+absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
+                                 const ModelText* text) {
+  Job job{.task = request.task, .logprobs = request.logprobs, .deadline = request.deadline};
+  int64_t max_tokens = 0;
+  // The cheap checks come before the tokenizer's work.
+  if (request.task == Task::kGenerate) {
+    max_tokens = request.max_tokens.value_or(limits.context);
+    if (max_tokens < 1) return Invalid("max_tokens must be at least 1, but is %d", max_tokens);
+    RETURN_IF_ERROR(CheckStopStrings(request.stop, text));
+    const GenerationDefaults none;
+    ASSIGN_OR_RETURN(job.settings,
+                     ResolveSampling(request.sampling, text != nullptr ? text->defaults() : none,
+                                     limits.vocabulary));
+  }
+  ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
+  RETURN_IF_ERROR(CheckLength(job.prompt.size(), request.task, limits.context));
+  // A tokenizer's ids too: it may have more tokens than the model.
+  RETURN_IF_ERROR(CheckIds(job.prompt, limits.vocabulary));
+  job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
+  return job;
+}
+
+}  // namespace bitsift

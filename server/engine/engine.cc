@@ -1,0 +1,213 @@
+#include "server/engine/engine.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "server/engine/check_request.h"
+#include "server/engine/responder.h"
+#include "server/engine/scheduler.h"
+
+namespace bitsift {
+
+class Engine::Loop {
+ public:
+  Loop(StepRunner& runner, const ModelText* text, EngineOptions options)
+      : limits_(runner.limits()),
+        text_(text),
+        options_(std::move(options)),
+        runner_(runner),
+        scheduler_(limits_),
+        stats_(scheduler_.stats()),
+        thread_([this] { Run(); }) {}
+
+  const StepLimits& limits() const { return limits_; }
+  absl::StatusOr<Reply> Submit(const Request& request);
+  void Drain(absl::Time deadline);
+  absl::Status health() const;
+  EngineStats stats() const;
+
+ private:
+  struct Arrival {
+    Job job;
+    std::unique_ptr<Responder> responder;
+  };
+
+  absl::Status CheckRoom() const;  // needs `mutex_`
+
+  // On the engine's thread.
+  void Run();
+  bool AwaitWork();
+  absl::Status Step();
+  void Deliver();
+  void Fail(const absl::Status& error);
+
+  const StepLimits limits_;
+  const ModelText* const text_;
+  const EngineOptions options_;
+
+  // Only the engine's thread uses these.
+  StepRunner& runner_;
+  Scheduler scheduler_;
+  std::vector<std::unique_ptr<Responder>> responders_;
+
+  mutable std::mutex mutex_;  // guards all below
+  std::condition_variable work_arrived_;
+  std::condition_variable has_stopped_;
+  std::vector<Arrival> arrivals_;
+  int64_t unfinished_ = 0;
+  EngineStats stats_;
+  absl::Status health_;
+  absl::Time drain_deadline_ = absl::InfiniteFuture();
+  bool stopped_ = false;
+
+  std::jthread thread_;  // last, so that it starts last and is joined first
+};
+
+absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
+  {
+    // Asked twice, so that an overloaded server spends no time on tokenizing what it will refuse.
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(CheckRoom());
+  }
+  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
+  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder, Responder::Create(request, job, text_));
+  Reply reply = responder->MakeReply();
+
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckRoom());
+  arrivals_.push_back({std::move(job), std::move(responder)});
+  ++unfinished_;
+  work_arrived_.notify_one();
+  return reply;
+}
+
+void Engine::Loop::Drain(absl::Time deadline) {
+  std::unique_lock lock(mutex_);
+  if (health_.ok()) health_ = absl::UnavailableError("the server is shutting down");
+  drain_deadline_ = std::min(drain_deadline_, deadline);
+  work_arrived_.notify_one();
+  has_stopped_.wait(lock, [this] { return stopped_; });
+}
+
+absl::Status Engine::Loop::health() const {
+  const std::lock_guard lock(mutex_);
+  return health_;
+}
+
+EngineStats Engine::Loop::stats() const {
+  const std::lock_guard lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting = static_cast<int>(unfinished_ - stats.running);  // with the arrivals
+  return stats;
+}
+
+absl::Status Engine::Loop::CheckRoom() const {
+  RETURN_IF_ERROR(health_);
+  if (unfinished_ - limits_.sequences < options_.max_queue) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("the queue is full: the server takes a batch of %d requests and %d more",
+                      limits_.sequences, options_.max_queue));
+}
+
+void Engine::Loop::Run() {
+  absl::Status device;
+  while (AwaitWork()) {
+    device = Step();
+    if (!device.ok()) Fail(device);
+  }
+  // Leaves nothing running on the device, whose memory the owner may now free.
+  for (int left = scheduler_.steps_in_flight(); left > 0 && device.ok(); --left) {
+    device = runner_.Collect().status();
+  }
+  scheduler_.Abort(health());
+  Deliver();
+
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  has_stopped_.notify_all();
+}
+
+// Sleeps while there is nothing to do, and takes in the arrivals. Returns false when it is time to
+// stop, after which none can come.
+bool Engine::Loop::AwaitWork() {
+  std::unique_lock lock(mutex_);
+  // Pages that the last step freed have yet to be reported.
+  const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
+  work_arrived_.wait(lock, [&] { return unfinished_ > 0 || !settled || !health_.ok(); });
+  for (Arrival& arrival : arrivals_) {
+    scheduler_.Add(std::move(arrival.job), *arrival.responder);
+    responders_.push_back(std::move(arrival.responder));
+  }
+  arrivals_.clear();
+  return health_.ok() || (unfinished_ > 0 && absl::Now() < drain_deadline_);
+}
+
+absl::Status Engine::Loop::Step() {
+  const StepPlan* plan = scheduler_.Plan(absl::Now());
+  // Readers are served while the device works, or before it keeps this thread for a whole step.
+  if (!limits_.asynchronous) Deliver();
+  if (plan != nullptr) runner_.Submit(*plan);
+  if (limits_.asynchronous) Deliver();
+
+  const int in_flight = scheduler_.steps_in_flight();
+  const bool may_plan_ahead =
+      limits_.asynchronous && plan != nullptr && in_flight < StepRunner::kMaxStepsInFlight;
+  if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::span<const SampleResult> samples, runner_.Collect());
+  scheduler_.Complete(samples);
+  return absl::OkStatus();
+}
+
+void Engine::Loop::Deliver() {
+  {
+    // The counts change first, so that whoever sees a reply finish finds its place free.
+    const std::lock_guard lock(mutex_);
+    const EngineStats before = std::exchange(stats_, scheduler_.stats());
+    stats_.prompt_tokens = before.prompt_tokens;
+    stats_.cached_tokens = before.cached_tokens;
+    stats_.completion_tokens = before.completion_tokens;
+    for (const auto& responder : responders_) {
+      if (!responder->finished()) continue;
+      --unfinished_;
+      stats_.prompt_tokens += responder->usage().prompt_tokens;
+      stats_.cached_tokens += responder->usage().cached_tokens;
+      stats_.completion_tokens += responder->usage().completion_tokens;
+    }
+  }
+  for (const auto& responder : responders_) responder->Send();
+  std::erase_if(responders_, [](const auto& responder) { return responder->finished(); });
+}
+
+void Engine::Loop::Fail(const absl::Status& error) {
+  const absl::Status failure =
+      absl::UnavailableError(absl::StrFormat("the device failed: %s", error.message()));
+  {
+    const std::lock_guard lock(mutex_);
+    health_ = failure;
+    drain_deadline_ = absl::InfinitePast();
+  }
+  if (options_.on_failure) options_.on_failure(failure);
+}
+
+Engine::Engine(StepRunner& runner, const ModelText* text, EngineOptions options)
+    : loop_(std::make_unique<Loop>(runner, text, std::move(options))) {}
+
+Engine::~Engine() { Drain(absl::InfinitePast()); }
+
+absl::StatusOr<Reply> Engine::Submit(const Request& request) { return loop_->Submit(request); }
+
+void Engine::Drain(absl::Time deadline) { loop_->Drain(deadline); }
+
+absl::Status Engine::health() const { return loop_->health(); }
+
+EngineStats Engine::stats() const { return loop_->stats(); }
+
+const StepLimits& Engine::limits() const { return loop_->limits(); }
+
+}  // namespace bitsift

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "server/engine/job.h"
+#include "server/engine/reply.h"
+#include "server/engine/reply_channel.h"
+#include "server/text/model_text.h"
+#include "server/text/text_stream.h"
+
+namespace bitsift {
+
+// Turns a job's tokens into its reply, and decides where the text ends. That happens between steps,
+// so the number of tokens never depends on how fast anybody reads.
+class Responder final : public JobListener {
+ public:
+  // `job` is what CheckRequest made of `request`. `text` may be null.
+  static absl::StatusOr<std::unique_ptr<Responder>> Create(const Request& request, const Job& job,
+                                                           const ModelText* text);
+
+  Reply MakeReply() const { return Reply(channel_); }
+
+  bool cancelled() const override { return channel_->cancelled(); }
+  bool OnToken(const SampleResult& sample) override;
+  void OnEnd(const absl::Status& status, const Usage& usage) override;
+
+  bool finished() const { return unsent_.finished; }
+  const Usage& usage() const { return unsent_.usage; }
+
+  // Hands the reader what has come since the last call.
+  void Send();
+
+ private:
+  void Append(const TextStream::Chunk& chunk);
+
+  std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
+  bool scoring_ = false;
+  bool logprobs_ = false;
+  std::span<const int32_t> eos_ids_;  // sorted
+  std::optional<TextStream> stream_;
+  bool stopped_ = false;
+  Output unsent_;
+};
+
+}  // namespace bitsift
