@@ -1,0 +1,60 @@
+// A blocking client of bitsift.v1.Inference, whose callers need no gRPC header.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bitsift/v1/inference.pb.h"
+
+namespace bitsift {
+
+struct CallOptions {
+  // For the whole call, a stream's last message included. The server stops working when it passes.
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
+// A reply that is being generated. Destroying it before its end cancels the call.
+class ReplyStream {
+ public:
+  virtual ~ReplyStream() = default;
+
+  // Waits for the next piece. Returns nothing once the call has ended, well or badly.
+  virtual std::optional<v1::GenerateResponse> Next() = 0;
+
+  // How the call ended, once Next has returned nothing.
+  virtual absl::Status status() const = 0;
+
+  // Ends the call with CANCELLED, unless it has ended already. Any thread may call it.
+  virtual void Cancel() = 0;
+};
+
+// Adds the next piece to a reply, so that one message holds all of it.
+void AppendPiece(const v1::GenerateResponse& piece, v1::GenerateResponse& reply);
+
+// Thread-safe. Errors have the server's code and message; where no server answers, calls fail at
+// once with UNAVAILABLE.
+class Client {
+ public:
+  // `address` is HOST:PORT. The first call makes the connection.
+  explicit Client(const std::string& address);
+  ~Client();
+
+  std::unique_ptr<ReplyStream> Generate(const v1::GenerateRequest& request,
+                                        const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ScoreResponse> Score(const v1::ScoreRequest& request,
+                                          const CallOptions& options = {}) const;
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request,
+                                                const CallOptions& options = {}) const;
+  absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request,
+                                                    const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ListModelsResponse> ListModels(const CallOptions& options = {}) const;
+
+ private:
+  struct Connection;
+  std::unique_ptr<Connection> connection_;
+};
+
+}  // namespace bitsift

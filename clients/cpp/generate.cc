@@ -1,0 +1,50 @@
+#include <google/protobuf/util/json_util.h>
+
+#include "base/status.h"
+#include "clients/cpp/client.h"
+#include "clients/cpp/commands.h"
+#include "clients/cpp/replies.h"
+#include "clients/cpp/utf8.h"
+
+namespace bitsift {
+namespace {
+
+// Prints the whole reply as one GenerateResponse, or nothing if it fails.
+absl::Status PrintAsJson(ReplyStream& stream) {
+  v1::GenerateResponse reply;
+  while (const std::optional<v1::GenerateResponse> piece = stream.Next()) AppendPiece(*piece, reply);
+  RETURN_IF_ERROR(stream.status());
+
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = true;
+  std::string json;
+  const auto printed = google::protobuf::util::MessageToJsonString(reply, &json, options);
+  if (!printed.ok()) return absl::InternalError(printed.ToString());
+  absl::PrintF("%s\n", json);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunGenerate(const GenerateFlags& flags) {
+  RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt));
+  ASSIGN_OR_RETURN(v1::GenerateRequest request, MakeRequest(flags.reply));
+  request.set_logprobs(flags.logprobs);
+  const Client client(flags.reply.server);
+  ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
+
+  // An instruct model that is given a bare question often ends its turn without a word.
+  if (flags.chat || flags.reply.system || (model.has_chat_template() && !flags.raw)) {
+    AddMessage("user", flags.prompt, request);
+  } else {
+    request.set_prompt(flags.prompt);
+  }
+
+  const std::unique_ptr<ReplyStream> stream = client.Generate(request);
+  if (flags.json) return PrintAsJson(*stream);
+  NoteIfContextFilled(PrintReply(*stream), model);
+  return stream->status();
+}
+
+}  // namespace bitsift

@@ -1,0 +1,28 @@
+// What `generate` and `chat` share.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bitsift/v1/inference.pb.h"
+#include "clients/cpp/client.h"
+#include "clients/cpp/commands.h"
+
+namespace bitsift {
+
+// A request with the flags' settings, whose only input is the system message, if there is one.
+absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags);
+
+void AddMessage(const std::string& role, const std::string& content, v1::GenerateRequest& request);
+
+// The server's description of the model that the flags name. If no server answers, the error says
+// how to start one.
+absl::StatusOr<v1::Model> FindModel(const Client& client, const ReplyFlags& flags);
+
+// Prints the text as it comes, and ends its line. Returns all that came, however the stream ended.
+v1::GenerateResponse PrintReply(ReplyStream& stream);
+
+// Says on standard error if the context, and not the model or the user, ended the reply.
+void NoteIfContextFilled(const v1::GenerateResponse& reply, const v1::Model& model);
+
+}  // namespace bitsift

@@ -1,0 +1,8 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+    - COMMENTS
+  except:
+    # Clients depend on the name bitsift.v1.Inference.
+    - SERVICE_SUFFIX
