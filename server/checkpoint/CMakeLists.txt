@@ -1,3 +1,8 @@
+find_package(CURL 7.87 REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+
 bitsift_library(checkpoint
-  SOURCES checkpoint.cc mapped_file.cc model_files.cc safetensors.cc
-  PUBLIC bitsift_base)
+  SOURCES checkpoint.cc download.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_name.cc
+          hub_settings.cc mapped_file.cc model_files.cc safetensors.cc
+  PUBLIC bitsift_base
+  PRIVATE CURL::libcurl OpenSSL::Crypto)

@@ -10,9 +10,10 @@
 namespace bitsift {
 
 // What is wanted besides config.json. Resolve with neither first and check the configuration, so
-// that nobody downloads gigabytes of a model that cannot run.
+// that nobody downloads gigabytes of a model that cannot run. Only that call asks the hub whether
+// a cached branch has moved: those after it stay on the commit that it found.
 struct ResolveOptions {
-  bool text = false;     // The tokenizer, chat template and generation settings, where they exist.
+  bool text = false;     // tokenizer.json, and any chat template and generation settings.
   bool weights = false;  // model.safetensors, or its index and shards.
   Progress progress;     // Told of each download, in bytes.
 };

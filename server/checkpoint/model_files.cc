@@ -46,7 +46,8 @@ absl::Status PickleError(const std::string& model, const char* file) {
 
 std::string Quoted(std::string_view text) {
   constexpr size_t kMaxLength = 200;
-  return absl::StrFormat("\"%s\"", absl::CHexEscape(std::string(text.substr(0, kMaxLength))));
+  return absl::StrFormat("\"%s\"",
+                         absl::Utf8SafeCHexEscape(std::string(text.substr(0, kMaxLength))));
 }
 
 }  // namespace bitsift

@@ -1,0 +1,46 @@
+// One model's part of the cache that bitsift shares with huggingface_hub:
+//
+//   models--OWNER--NAME/blobs/ETAG              contents, stored once
+//                      /snapshots/COMMIT/FILE   a relative link to its blob
+//                      /refs/REVISION           the commit of a branch or tag
+//                      /.no_exist/COMMIT/FILE   empty; says that the commit has no such file
+//   .locks/models--OWNER--NAME/ETAG.lock
+//
+// Each entry appears whole or not at all, so readers take no lock.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/download.h"
+
+namespace bitsift {
+
+class HubCache {
+ public:
+  HubCache(const std::filesystem::path& root, const std::string& repository);
+
+  // The commit that `revision` is, or last stood for.
+  std::optional<std::string> FindCommit(const std::string& revision) const;
+  absl::Status RememberCommit(const std::string& revision, const std::string& commit) const;
+
+  std::filesystem::path Snapshot(const std::string& commit) const;
+  bool Has(const std::string& commit, const std::string& name) const;
+
+  bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
+  // Only saves a request next time, so a cache that is read-only is no error.
+  void RememberAbsent(const std::string& commit, const std::string& name) const;
+
+  // Where to download `file`. Makes the folders.
+  absl::StatusOr<BlobPaths> PrepareBlob(const RemoteFile& file) const;
+  // Puts `file`, whose blob is whole, into its commit's snapshot.
+  absl::Status Link(const RemoteFile& file) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path locks_;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace bitsift {
+
+// A model on the hub. Both parts are safe to use in a path.
+struct HubName {
+  // Parses "[owner/]name[@revision]".
+  static std::optional<HubName> Parse(std::string_view text);
+
+  std::string repository;
+  std::string revision;  // A branch, a tag, "refs/pr/N" or a commit.
+};
+
+// Whether `text` is a Git commit's full hash.
+bool IsCommit(std::string_view text);
+
+// Whether `text` is a SHA-256 digest in hexadecimal.
+bool IsSha256(std::string_view text);
+
+}  // namespace bitsift

@@ -1,0 +1,112 @@
+#include "tests/server/checkpoint/mock_hub.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <sstream>
+#include <stdexcept>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace bitsift {
+namespace {
+
+MockServer::Request ReadRequest(const FileDescriptor& connection) {
+  std::string text;
+  std::array<char, 4096> buffer;
+  while (!text.ends_with("\r\n\r\n")) {
+    const ssize_t size = read(connection.get(), buffer.data(), buffer.size());
+    if (size <= 0) break;
+    text.append(buffer.data(), size);
+  }
+  const auto rest_of_line = [&text](const std::string& start) {
+    const size_t at = text.find(start);
+    if (at == std::string::npos) return std::string();
+    return text.substr(at + start.size(), text.find('\r', at) - at - start.size());
+  };
+  MockServer::Request request = {.authorization = rest_of_line("Authorization: ")};
+  std::istringstream(text) >> request.method >> request.path;
+  std::istringstream(rest_of_line("Range: bytes=")) >> request.range_start;
+  return request;
+}
+
+}  // namespace
+
+MockServer::MockServer() : listener_(socket(AF_INET, SOCK_STREAM, 0)) {
+  sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof(address);
+  if (bind(listener_.get(), generic, size) != 0 || listen(listener_.get(), SOMAXCONN) != 0 ||
+      getsockname(listener_.get(), generic, &size) != 0) {
+    throw std::runtime_error("cannot listen on the loopback interface");
+  }
+  url_ = absl::StrFormat("http://127.0.0.1:%d", ntohs(address.sin_port));
+  thread_ = std::thread([this] {
+    while (true) {
+      const FileDescriptor connection(accept(listener_.get(), nullptr, nullptr));
+      if (!connection.is_open()) return;
+      Answer(connection);
+    }
+  });
+}
+
+MockServer::~MockServer() {
+  shutdown(listener_.get(), SHUT_RDWR);
+  thread_.join();
+}
+
+void MockServer::SetHandler(Handler handler) {
+  const std::scoped_lock lock(mutex_);
+  handler_ = std::move(handler);
+}
+
+std::vector<MockServer::Request> MockServer::TakeRequests() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(requests_, {});
+}
+
+void MockServer::Answer(const FileDescriptor& connection) {
+  const Request request = ReadRequest(connection);
+  Reply reply;
+  {
+    const std::scoped_lock lock(mutex_);
+    requests_.push_back(request);
+    reply = handler_(request);
+  }
+  if (reply.is_silent) {
+    ReadRequest(connection);
+    return;
+  }
+  reply.headers.emplace("Content-Length", std::to_string(reply.body.size()));
+  std::string text = absl::StrFormat("HTTP/1.1 %d Mock\r\nConnection: close\r\n", reply.status);
+  for (const auto& [name, value] : reply.headers)
+    text += absl::StrFormat("%s: %s\r\n", name, value);
+  text += "\r\n";
+  if (request.method != "HEAD") text += reply.body;
+  send(connection.get(), text.data(), text.size(), MSG_NOSIGNAL);
+}
+
+MockServer::Reply MockModel::Serve(const MockServer::Request& request) const {
+  if (!request.path.starts_with("/owner/model/resolve/")) return {.status = 401};
+  const auto file = files.find(request.path.substr(request.path.rfind('/') + 1));
+  if (file == files.end()) return {.status = 404};
+  const std::string& contents = file->second;
+  MockServer::Reply reply = {
+      .headers = {{"X-Repo-Commit", commit}, {"ETag", "W/\"" + EtagOf(contents) + "\""}},
+      .body = contents.substr(request.range_start),
+  };
+  if (request.range_start > 0) {
+    reply.status = 206;
+    reply.headers["Content-Range"] = absl::StrFormat("bytes %d-%d/%d", request.range_start,
+                                                     contents.size() - 1, contents.size());
+  }
+  return reply;
+}
+
+std::string EtagOf(const std::string& contents) {
+  return absl::StrFormat("%040x", std::hash<std::string>()(contents));
+}
+
+}  // namespace bitsift
