@@ -2,7 +2,6 @@
 find_package(Protobuf MODULE REQUIRED)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
 
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(inference ${out}/bitsift/v1/inference)
@@ -15,8 +14,9 @@ add_custom_command(
   DEPENDS bitsift/v1/inference.proto)
 add_custom_command(
   OUTPUT ${health}.pb.cc ${health}.pb.h
-  COMMAND protobuf::protoc -I ${GRPC_PROTO_DIR} --cpp_out=${out} grpc/health/v1/health.proto
-  DEPENDS ${GRPC_PROTO_DIR}/grpc/health/v1/health.proto)
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out}
+          grpc/health/v1/health.proto
+  DEPENDS grpc/health/v1/health.proto)
 
 bitsift_library(proto
   SOURCES ${inference}.pb.cc ${inference}.grpc.pb.cc ${health}.pb.cc

@@ -6,3 +6,6 @@ lint:
   except:
     # Clients depend on the name bitsift.v1.Inference.
     - SERVICE_SUFFIX
+  # Its names are gRPC's.
+  ignore:
+    - grpc
