@@ -26,7 +26,7 @@ std::optional<std::string> ReadTurn(bool interactive) {
     if (!std::getline(std::cin, line)) return std::nullopt;
     // A piped file may have a byte order mark, and CRLF.
     const absl::string_view turn =
-        absl::StripTrailingAsciiWhitespace(absl::StripPrefix(line, "\xEF\xBB\xBF"));
+        absl::StripTrailingAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark));
     if (!turn.empty()) return std::string(turn);
   }
 }

@@ -68,6 +68,10 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   grpc::ChannelArguments arguments;
   // The tokens of a large text are far more than the 4 MiB that gRPC takes by default.
   arguments.SetMaxReceiveMessageSize(-1);
+  // gRPC sends even these through $http_proxy, where they would name the proxy's own machine.
+  for (const char* local : {"127.", "localhost:", "[::1]:", "0.0.0.0:", "[::]:"}) {
+    if (address.starts_with(local)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  }
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 

@@ -33,9 +33,7 @@ struct ReplyFlags {
 struct GenerateFlags {
   ReplyFlags reply;
   std::string prompt;
-  // With neither, the prompt is a user's message if the model has a chat template.
-  bool raw = false;
-  bool chat = false;
+  bool raw = false;  // otherwise the prompt is a user's message, if the model has a chat template
   bool logprobs = false;
   bool json = false;
 };

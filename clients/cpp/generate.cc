@@ -12,7 +12,9 @@ namespace {
 // Prints the whole reply as one GenerateResponse, or nothing if it fails.
 absl::Status PrintAsJson(ReplyStream& stream) {
   v1::GenerateResponse reply;
-  while (const std::optional<v1::GenerateResponse> piece = stream.Next()) AppendPiece(*piece, reply);
+  while (const std::optional<v1::GenerateResponse> piece = stream.Next()) {
+    AppendPiece(*piece, reply);
+  }
   RETURN_IF_ERROR(stream.status());
 
   google::protobuf::util::JsonPrintOptions options;
@@ -35,7 +37,7 @@ absl::Status RunGenerate(const GenerateFlags& flags) {
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
 
   // An instruct model that is given a bare question often ends its turn without a word.
-  if (flags.chat || flags.reply.system || (model.has_chat_template() && !flags.raw)) {
+  if (flags.reply.system || (model.has_chat_template() && !flags.raw)) {
     AddMessage("user", flags.prompt, request);
   } else {
     request.set_prompt(flags.prompt);

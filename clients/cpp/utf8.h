@@ -6,8 +6,11 @@
 
 namespace bitsift {
 
-// Protobuf sends any bytes as a string, but the other side refuses the whole message, and cannot
-// say why. `what` names the text in the error.
+// What some editors put at the start of a UTF-8 file.
+inline constexpr const char* kByteOrderMark = "\xEF\xBB\xBF";
+
+// Refuses a user's text if it is not UTF-8, or has NUL bytes, which UTF-16 passes off as UTF-8.
+// `what` names the text in the error.
 absl::Status CheckUtf8(std::string_view what, std::string_view text);
 
 }  // namespace bitsift

@@ -1,0 +1,170 @@
+#include "server/api/messages.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "base/status.h"
+#include "server/api/limits.h"
+#include "server/engine/check_request.h"
+
+namespace bitsift {
+namespace {
+
+std::vector<int32_t> ToIds(const v1::Tokens& tokens) {
+  return {tokens.ids().begin(), tokens.ids().end()};
+}
+
+std::vector<ChatMessage> ToMessages(const v1::Chat& chat) {
+  std::vector<ChatMessage> messages;
+  messages.reserve(chat.messages_size());
+  for (const v1::ChatMessage& message : chat.messages()) {
+    messages.push_back({.role = message.role(), .content = message.content()});
+  }
+  return messages;
+}
+
+SamplingOptions ToSampling(const v1::GenerateRequest& message) {
+  SamplingOptions options;
+  if (message.has_temperature()) options.temperature = message.temperature();
+  if (message.has_top_k()) options.top_k = message.top_k();
+  if (message.has_top_p()) options.top_p = message.top_p();
+  if (message.has_min_p()) options.min_p = message.min_p();
+  if (message.has_repetition_penalty()) options.repetition_penalty = message.repetition_penalty();
+  if (message.has_presence_penalty()) options.presence_penalty = message.presence_penalty();
+  if (message.has_frequency_penalty()) options.frequency_penalty = message.frequency_penalty();
+  if (message.has_seed()) options.seed = message.seed();
+  return options;
+}
+
+absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model, const std::string& name) {
+  RETURN_IF_ERROR(CheckModelName(model, name));
+  if (model.text() == nullptr) {
+    return absl::FailedPreconditionError("the model has no tokenizer: it takes only token ids");
+  }
+  return &model.text()->tokenizer();
+}
+
+// A byte of ids can stand for a hundred of text, so the text is measured a slice at a time before
+// it is made.
+absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> ids) {
+  constexpr size_t kSlice = 1 << 16;
+  size_t bytes = 0;
+  for (size_t first = 0; first < ids.size(); first += kSlice) {
+    const auto text = tokenizer.Decode(ids.subspan(first, std::min(kSlice, ids.size() - first)));
+    if (!text.ok()) break;  // Decoding the whole names the bad id's true position.
+    bytes += text->size();
+    if (bytes > kMaxMessageBytes) {
+      return Invalid("the text of these %d ids is over the limit of %d MiB", ids.size(),
+                     kMaxMessageBytes >> 20);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckModelName(const ServedModel& model, const std::string& name) {
+  if (name.empty() || name == model.name()) return absl::OkStatus();
+  constexpr size_t kShownBytes = 200;
+  return absl::NotFoundError(absl::StrFormat("no model is named \"%s\"; this server has \"%s\"",
+                                             absl::CHexEscape(name.substr(0, kShownBytes)),
+                                             model.name()));
+}
+
+absl::Status CheckRequestSize(const ServedModel& model, size_t bytes) {
+  constexpr size_t kOtherFieldsBytes = size_t{1} << 20;
+  const int context = model.limits().context;
+  // Twice the most text leaves room for the framing of a chat's messages.
+  if (bytes <= 2 * kMaxBytesPerToken * context + kOtherFieldsBytes) return absl::OkStatus();
+  return Invalid("the request has %d bytes, far more than fits in the context of %d tokens", bytes,
+                 context);
+}
+
+absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
+  Request request;
+  switch (message.input_case()) {
+    case v1::GenerateRequest::kPrompt: request.input = message.prompt(); break;
+    case v1::GenerateRequest::kTokens: request.input = ToIds(message.tokens()); break;
+    case v1::GenerateRequest::kChat: request.input = ToMessages(message.chat()); break;
+    case v1::GenerateRequest::INPUT_NOT_SET:
+      return Invalid("the request has no input: set one of prompt, tokens and chat");
+  }
+  if (message.has_max_tokens()) request.max_tokens = message.max_tokens();
+  request.sampling = ToSampling(message);
+  request.stop.assign(message.stop().begin(), message.stop().end());
+  request.logprobs = message.logprobs();
+  request.ignore_eos = message.ignore_eos();
+  return request;
+}
+
+absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message) {
+  Request request;
+  request.task = Task::kScore;
+  switch (message.input_case()) {
+    case v1::ScoreRequest::kPrompt: request.input = message.prompt(); break;
+    case v1::ScoreRequest::kTokens: request.input = ToIds(message.tokens()); break;
+    case v1::ScoreRequest::INPUT_NOT_SET:
+      return Invalid("the request has no input: set prompt or tokens");
+  }
+  return request;
+}
+
+v1::GenerateResponse ToGenerateResponse(Output output) {
+  v1::GenerateResponse message;
+  message.set_text(std::move(output.text));
+  message.mutable_token_ids()->Add(output.token_ids.begin(), output.token_ids.end());
+  message.mutable_logprobs()->Add(output.logprobs.begin(), output.logprobs.end());
+  if (!output.finished || !output.status.ok()) return message;
+  message.set_finish_reason(output.finish_reason == FinishReason::kStop ? v1::FINISH_REASON_STOP
+                                                                        : v1::FINISH_REASON_LENGTH);
+  v1::Usage& usage = *message.mutable_usage();
+  usage.set_prompt_tokens(output.usage.prompt_tokens);
+  usage.set_cached_tokens(output.usage.cached_tokens);
+  usage.set_completion_tokens(output.usage.completion_tokens);
+  return message;
+}
+
+v1::ScoreResponse ToScoreResponse(const Output& output) {
+  v1::ScoreResponse message;
+  message.mutable_token_ids()->Assign(output.token_ids.begin(), output.token_ids.end());
+  message.mutable_logprobs()->Assign(output.logprobs.begin(), output.logprobs.end());
+  return message;
+}
+
+absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
+                                            const v1::TokenizeRequest& request) {
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, tokenizer->Encode(request.text()));
+  v1::TokenizeResponse response;
+  response.mutable_ids()->Assign(ids.begin(), ids.end());
+  return response;
+}
+
+absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
+                                              const v1::DetokenizeRequest& request) {
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
+  const std::span<const int32_t> ids(request.ids().data(), request.ids().size());
+  RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids));
+  v1::DetokenizeResponse response;
+  ASSIGN_OR_RETURN(*response.mutable_text(), tokenizer->Decode(ids));
+  return response;
+}
+
+absl::StatusOr<v1::ListModelsResponse> Answer(const ServedModel& model,
+                                              const v1::ListModelsRequest& /*request*/) {
+  v1::ListModelsResponse response;
+  v1::Model& entry = *response.add_models();
+  entry.set_name(model.name());
+  entry.set_architecture(model.info().architecture);
+  entry.set_format(model.info().format);
+  entry.set_device(model.info().device.name);
+  entry.set_context_length(model.limits().context);
+  entry.set_vocabulary_size(model.limits().vocabulary);
+  entry.set_has_chat_template(model.text() != nullptr && model.text()->chat_status().ok());
+  return response;
+}
+
+}  // namespace bitsift
