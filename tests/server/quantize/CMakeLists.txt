@@ -1,0 +1,1 @@
+bitsift_test(evaluate SOURCES evaluate_test.cc LIBRARIES bitsift_quantize)
