@@ -21,7 +21,8 @@ struct GenerationDefaults {
   std::optional<float> repetition_penalty;
 };
 
-// Reads generation_config.json, or config.json without it. Neither has to exist.
+// Reads generation_config.json, or else config.json, which also gives the eos ids if the first has
+// none. Neither has to exist.
 absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder);
 
 }  // namespace bitsift

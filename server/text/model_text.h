@@ -31,7 +31,7 @@ class ModelText {
   // OK if the model can chat, or else the FAILED_PRECONDITION that EncodeChat returns.
   const absl::Status& chat_status() const { return chat_template_.status(); }
 
-  // The prompt for the assistant's next turn. Nothing in a message becomes a special token.
+  // The prompt for the assistant's next turn. Nothing in a message becomes a control token.
   // Messages that are absent, not UTF-8, too long, or refused by the template are INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> EncodeChat(std::span<const ChatMessage> messages) const;
 
@@ -41,6 +41,9 @@ class ModelText {
   Tokenizer tokenizer_;
   GenerationDefaults defaults_;
   absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template_;
+  // Added tokens that the template writes. They are control tokens even if the file does not call
+  // them special, as DeepSeek's does not for its turn markers.
+  std::vector<int32_t> template_tags_;
 };
 
 }  // namespace bitsift

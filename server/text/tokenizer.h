@@ -10,25 +10,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/text/marked_text.h"
 
 namespace bitsift {
 
 class Detokenizer;
 
-// The bytes [begin, end) of a text.
-struct ByteRange {
-  size_t begin = 0;
-  size_t end = 0;
-
-  bool operator==(const ByteRange&) const = default;
-};
-
 struct EncodeOptions {
   // Adds what the post-processor asks for, such as a beginning-of-text token.
   bool add_special_tokens = true;
-  // Parts of the text that are only ever text: no special token may overlap one. They are sorted,
-  // and do not overlap each other.
-  std::span<const ByteRange> plain_text;
 };
 
 struct DecodeOptions {
@@ -49,6 +39,14 @@ class Tokenizer {
   // kMaxTextBytes, is INVALID_ARGUMENT.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                               const EncodeOptions& options = {}) const;
+
+  // The same for a rendered chat: nothing is added, and neither a special token nor one of `tags`
+  // (sorted) is recognised where it would overlap a mark.
+  absl::StatusOr<std::vector<int32_t>> EncodeMarked(const MarkedText& text,
+                                                    std::span<const int32_t> tags = {}) const;
+
+  // The added tokens in brackets, such as <think> or [INST], that `text` spells. Sorted.
+  std::vector<int32_t> FindTags(std::string_view text) const;
 
   // Always valid UTF-8: bytes that form no character become U+FFFD. An id outside [0, size()) is
   // INVALID_ARGUMENT.

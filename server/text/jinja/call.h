@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "server/text/jinja/limits.h"
+#include "server/text/jinja/value.h"
+
+namespace bitsift::jinja {
+
+// One use of a filter, test, method or function.
+struct Call {
+  struct Parameter {
+    std::string_view name;
+    Value fallback;
+  };
+
+  // The arguments in the order of `parameters`. One that fits none of them is an error, so that no
+  // option is silently ignored.
+  template <size_t kCount>
+  std::array<Value, kCount> Bind(const Parameter (&parameters)[kCount]) const {
+    if (positional.size() > kCount) {
+      Unsupported(absl::StrFormat("argument %d of", kCount + 1), name);
+    }
+    std::array<Value, kCount> bound;
+    for (size_t i = 0; i < kCount; ++i) {
+      bound[i] = i < positional.size() ? positional[i] : parameters[i].fallback;
+    }
+    for (const auto& [keyword, value] : named) {
+      const Parameter* found = std::ranges::find(parameters, keyword, &Parameter::name);
+      if (found == std::end(parameters)) Unsupported("argument", keyword);
+      bound[found - parameters] = value;
+    }
+    return bound;
+  }
+
+  // `subject`, for what takes no arguments.
+  const Value& Alone() const {
+    if (!positional.empty() || !named.empty()) Unsupported("argument of", name);
+    return subject;
+  }
+
+  std::string_view name;
+  Value subject;  // What stands before the `|`, `is`, `.` or `(`.
+  std::vector<Value> positional;
+  std::vector<std::pair<std::string_view, Value>> named;
+  Budget& budget;
+};
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,30 @@
+// Inside this folder an error unwinds as an exception, which keeps the recursive code plain.
+// Template turns it into a status, so none leaves the folder.
+#pragma once
+
+#include <exception>
+#include <string_view>
+#include <utility>
+
+#include "base/status.h"
+
+namespace bitsift::jinja {
+
+struct Error : std::exception {
+  explicit Error(absl::Status cause) : status(std::move(cause)) {}
+
+  absl::Status status;
+};
+
+template <typename... Args>
+[[noreturn]] void Fail(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  throw Error(Invalid(format, args...));
+}
+
+// For what may be good Jinja, but is not part of ours.
+[[noreturn]] inline void Unsupported(std::string_view kind, std::string_view name) {
+  throw Error(
+      absl::UnimplementedError(absl::StrFormat("the %s '%.60s' is not supported", kind, name)));
+}
+
+}  // namespace bitsift::jinja

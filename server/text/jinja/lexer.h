@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace bitsift::jinja {
+
+struct Token {
+  enum class Kind { kText, kName, kString, kNumber, kSymbol, kEnd };
+
+  Kind kind = Kind::kEnd;
+  std::string text;  // A string's escapes are resolved. "{{", "}}", "{%" and "%}" are symbols.
+  int line = 0;
+};
+
+// Cuts valid UTF-8 into tokens, the last of which is kEnd. White space around tags is removed as
+// with trim_blocks and lstrip_blocks, which transformers sets. `line` follows the work, and so says
+// where an error is.
+std::vector<Token> Lex(std::string_view source, int& line);
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,26 @@
+// Values as text. What is written for a marked character, an escape included, is marked.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "server/text/jinja/limits.h"
+#include "server/text/jinja/value.h"
+
+namespace bitsift::jinja {
+
+// Appends what Python's str() gives.
+void Print(const Value& value, MarkedText& text, Budget& budget);
+Value ToString(const Value& value, Budget& budget);
+
+// The options of Python's json.dumps.
+struct JsonStyle {
+  bool ensure_ascii = false;
+  std::optional<int64_t> indent;
+  MarkedText comma{", "};
+  MarkedText colon{": "};
+};
+
+Value ToJson(const Value& value, const JsonStyle& style, Budget& budget);
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,122 @@
+#include "server/text/jinja/strings.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "server/text/utf8.h"
+
+namespace bitsift::jinja {
+namespace {
+
+constexpr size_t kNowhere = std::string_view::npos;
+
+// Python also counts the four ASCII separators.
+bool IsSpace(char32_t code) { return IsWhiteSpace(code) || (code >= 0x1C && code <= 0x1F); }
+
+// The first offset from `offset` on whose character fails `skipped`.
+template <typename Predicate>
+size_t Skip(std::string_view text, size_t offset, Predicate skipped) {
+  while (offset < text.size() && skipped(CharacterAt(text, offset).code)) {
+    offset += CharacterLength(text[offset]);
+  }
+  return offset;
+}
+
+std::vector<Value> SplitAtSpaces(const MarkedText& text, int64_t most_cuts, Budget& budget) {
+  std::vector<Value> words;
+  for (size_t begin = Skip(text.view(), 0, IsSpace); begin < text.size();) {
+    const size_t end = std::ssize(words) == most_cuts
+                           ? text.size()
+                           : Skip(text.view(), begin, std::not_fn(IsSpace));
+    words.push_back(Substring(text, {begin, end}, budget));
+    begin = Skip(text.view(), end, IsSpace);
+  }
+  return words;
+}
+
+}  // namespace
+
+ByteRange Stripped(std::string_view text, Sides sides, std::optional<std::string_view> characters) {
+  absl::flat_hash_set<char32_t> codes;
+  for (size_t i = 0; characters && i < characters->size(); i += CharacterLength((*characters)[i])) {
+    codes.insert(CharacterAt(*characters, i).code);
+  }
+  const auto stripped = [&](char32_t code) {
+    return characters ? codes.contains(code) : IsSpace(code);
+  };
+  ByteRange range{sides == Sides::kRight ? 0 : Skip(text, 0, stripped), text.size()};
+  while (sides != Sides::kLeft && range.size() > 0) {
+    const Character last = CharacterBefore(text, range.end);
+    if (!stripped(last.code)) break;
+    range.end -= last.length;
+  }
+  return range;
+}
+
+int64_t CountCharacters(std::string_view text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+Value Substring(const MarkedText& text, ByteRange range, Budget& budget) {
+  budget.SpendSteps(2);  // For the value and its string.
+  MarkedText part;
+  budget.Append(part, text, range);
+  return Value::String(std::move(part));
+}
+
+std::vector<Value> Split(const MarkedText& text, std::optional<std::string_view> separator,
+                         int64_t most_cuts, Budget& budget) {
+  if (!separator) return SplitAtSpaces(text, most_cuts, budget);
+  if (separator->empty()) Fail("cannot split at an empty string");
+  std::vector<Value> parts;
+  size_t begin = 0;
+  while (std::ssize(parts) != most_cuts) {
+    const size_t end = FindText(text.view(), *separator, begin);
+    if (end == kNowhere) break;
+    parts.push_back(Substring(text, {begin, end}, budget));
+    begin = end + separator->size();
+  }
+  parts.push_back(Substring(text, {begin, text.size()}, budget));
+  return parts;
+}
+
+Value Replace(const MarkedText& text, std::string_view from, const MarkedText& to, int64_t most,
+              Budget& budget) {
+  if (from.empty()) Unsupported("call", "replace of an empty string");
+  MarkedText result;
+  size_t copied = 0;
+  for (int64_t count = 0; count != most; ++count) {
+    const size_t begin = FindText(text.view(), from, copied);
+    if (begin == kNowhere) break;
+    budget.SpendSteps(1);
+    budget.Append(result, text, {copied, begin});
+    copied = begin + from.size();
+    if (text.AnyMarked({begin, copied})) {
+      budget.Append(result, to.view(), /*marked=*/true);
+    } else {
+      budget.Append(result, to);
+    }
+  }
+  budget.Append(result, text, {copied, text.size()});
+  return Value::String(std::move(result));
+}
+
+Value ChangeCase(const MarkedText& text, Case wanted, Budget& budget) {
+  MarkedText result;
+  bool after_cased = false;
+  for (size_t offset = 0; offset < text.size();) {
+    const auto [character, length] = CharacterAt(text.view(), offset);
+    const auto code = static_cast<utf8proc_int32_t>(character);
+    const bool upper = wanted == Case::kUpper || (wanted == Case::kCapitalized && offset == 0) ||
+                       (wanted == Case::kTitle && !after_cased);
+    budget.Append(result, ToUtf8(upper ? utf8proc_toupper(code) : utf8proc_tolower(code)),
+                  text.AnyMarked({offset, offset + length}));
+    after_cased = utf8proc_toupper(code) != utf8proc_tolower(code);
+    offset += length;
+  }
+  return Value::String(std::move(result));
+}
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/jinja/value.h"
+#include "server/text/marked_text.h"
+
+namespace bitsift::jinja {
+
+// The part of Jinja that chat templates use, set up as transformers sets it up. Thread-safe.
+//
+// Errors give the line. What Jinja has and this lacks is UNIMPLEMENTED, and named. All else is
+// INVALID_ARGUMENT: bad syntax, wrong types, raise_exception, and passing one of limits.h.
+class Template {
+ public:
+  static absl::StatusOr<Template> Parse(std::string_view source);
+
+  // Marked text among the variables is still marked in the output, whatever was done to it.
+  absl::StatusOr<MarkedText> Render(Variables variables) const;
+
+ private:
+  explicit Template(std::shared_ptr<const std::vector<Statement>> statements)
+      : statements_(std::move(statements)) {}
+
+  std::shared_ptr<const std::vector<Statement>> statements_;
+};
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/text/marked_text.h"
+
+namespace bitsift::jinja {
+
+class Value;
+struct Statement;
+
+using Variables = std::map<std::string, Value, std::less<>>;
+
+// A Python object, as far as templates need one. Copies are cheap, and only a namespace can change.
+// Asking for the contents of another type than it has is an error that names both types.
+class Value {
+ public:
+  enum class Type {
+    kUndefined,
+    kNone,
+    kBool,
+    kInt,
+    kFloat,
+    kString,
+    kList,
+    kDict,
+    kNamespace,
+    kMacro,
+    kFunction
+  };
+
+  Value() = default;
+
+  // `name`, and what the last three are given, must outlive the value.
+  static Value Undefined(std::string_view name);
+  static Value None();
+  static Value Bool(bool value);
+  static Value Int(int64_t value);
+  static Value Float(double value);
+  static Value String(MarkedText text);
+  static Value String(std::string_view text) { return String(MarkedText(text)); }
+  static Value List(std::vector<Value> items);
+  // The keys differ from each other.
+  static Value Dict(std::vector<Value> keys, std::vector<Value> values);
+  static Value Namespace(Variables* members);
+  static Value Macro(const Statement* definition);
+  static Value Function(std::string_view name);
+
+  Type type() const { return type_; }
+  bool is(Type type) const { return type_ == type; }
+  bool is_integer() const { return is(Type::kBool) || is(Type::kInt); }
+  bool is_number() const { return is_integer() || is(Type::kFloat); }
+  bool is_true() const;
+
+  // For a message: "a list", or "undefined ('tools')".
+  std::string Describe() const;
+
+  int64_t integer() const;
+  double number() const;
+  const MarkedText& text() const;
+  std::string_view view() const { return text().view(); }
+  std::span<const Value> items() const;  // Of a list.
+  std::span<const Value> keys() const;
+  std::span<const Value> values() const;
+  Variables& members() const;
+  const Statement& macro() const;
+  std::string_view function_name() const;
+
+ private:
+  struct Container;
+
+  explicit Value(Type type) : type_(type) {}
+
+  static Value Containing(Type type, std::vector<Value> keys, std::vector<Value> values);
+  void Expect(Type type) const;
+  const Container& container(Type type) const;
+
+  Type type_ = Type::kUndefined;
+  int depth_ = 0;  // Of containers within containers, which bounds all recursion over a value.
+  union {
+    std::string_view name_ = {};
+    int64_t integer_;
+    double float_;
+    Variables* members_;
+    const Statement* macro_;
+  };
+  std::shared_ptr<const void> contents_;  // A MarkedText or a Container.
+};
+
+}  // namespace bitsift::jinja

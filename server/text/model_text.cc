@@ -1,0 +1,62 @@
+#include "server/text/model_text.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "server/text/chat_template.h"
+#include "server/text/tokenizer_config.h"
+
+namespace bitsift {
+namespace {
+
+absl::Status CannotChat(const std::string& reason) {
+  return absl::FailedPreconditionError(reason + "; send `prompt` instead of `chat`");
+}
+
+absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const TokenizerConfig& config) {
+  if (!config.chat_template) return CannotChat("this model has no chat template");
+  absl::StatusOr<ChatTemplate> parsed =
+      ChatTemplate::Parse(*config.chat_template, config.special_tokens);
+  if (!parsed.ok()) {
+    return CannotChat(absl::StrFormat("this model's chat template cannot be read (%s)",
+                                      parsed.status().message()));
+  }
+  return std::make_shared<const ChatTemplate>(*std::move(parsed));
+}
+
+}  // namespace
+
+absl::StatusOr<ModelText> ModelText::Load(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
+  ModelText text(std::move(tokenizer));
+  ASSIGN_OR_RETURN(text.defaults_, ReadGenerationDefaults(folder));
+
+  if (const auto eos = config.special_tokens.find("eos_token");
+      eos != config.special_tokens.end()) {
+    std::vector<int32_t>& ids = text.defaults_.eos_ids;
+    const std::optional<int32_t> id = text.tokenizer_.FindToken(eos->second);
+    if (id && !std::ranges::binary_search(ids, *id)) {
+      ids.insert(std::ranges::lower_bound(ids, *id), *id);
+    }
+  }
+
+  text.chat_template_ = ParseTemplate(config);
+  std::string markup = config.chat_template.value_or("");
+  for (const auto& [name, token] : config.special_tokens) markup += token;
+  text.template_tags_ = text.tokenizer_.FindTags(markup);
+  return text;
+}
+
+absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(
+    std::span<const ChatMessage> messages) const {
+  RETURN_IF_ERROR(chat_status());
+  const absl::StatusOr<MarkedText> prompt = (*chat_template_)->Render(messages);
+  if (absl::IsUnimplemented(prompt.status())) {
+    return CannotChat(std::string(prompt.status().message()));
+  }
+  RETURN_IF_ERROR(prompt.status());
+  return tokenizer_.EncodeMarked(*prompt, template_tags_);
+}
+
+}  // namespace bitsift

@@ -1,0 +1,143 @@
+#include "server/text/tokenizer.h"
+
+#include <algorithm>
+
+#include "base/files.h"
+#include "base/status.h"
+#include "server/text/tokenizer/detokenizer.h"
+#include "server/text/tokenizer/parts.h"
+#include "server/text/tokenizer/tokenizer_file.h"
+#include "server/text/utf8.h"
+
+namespace bitsift {
+namespace {
+
+// As in `tokenizers`, the ids written beside added tokens do not count: one that the vocabulary has
+// keeps that id, and the others follow the vocabulary in order.
+absl::flat_hash_map<std::string, int32_t> AssignIds(const Vocabulary& vocabulary,
+                                                    std::span<AddedToken> tokens) {
+  absl::flat_hash_map<std::string, int32_t> ids;
+  int32_t next_id = vocabulary.count();
+  for (AddedToken& token : tokens) {
+    const auto [entry, is_new] = ids.try_emplace(token.content);
+    if (is_new) entry->second = vocabulary.Find(token.content).value_or(next_id);
+    token.id = entry->second;
+    next_id = std::max(next_id, token.id + 1);
+  }
+  return ids;
+}
+
+absl::Status CheckIds(std::span<const int32_t> ids, int32_t size) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= size) {
+      return Invalid("token id %d is out of range: expected 0 to %d", id, size - 1);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLength(std::string_view text) {
+  if (text.size() <= Tokenizer::kMaxTextBytes) return absl::OkStatus();
+  return Invalid("the text has %d bytes, and at most %d can be tokenized", text.size(),
+                 Tokenizer::kMaxTextBytes);
+}
+
+}  // namespace
+
+absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string json, ReadFile(path));
+  absl::StatusOr<Tokenizer> tokenizer = Parse(json);
+  RETURN_IF_ERROR(WithContext(tokenizer.status(), path.string()));
+  return tokenizer;
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
+  ASSIGN_OR_RETURN(TokenizerFile file, ParseTokenizerFile(json));
+  std::vector<AddedToken> added_tokens = std::move(file.pipeline.added_tokens);
+  auto added_ids = AssignIds(file.vocabulary, added_tokens);
+  int32_t size = file.vocabulary.size();
+  absl::flat_hash_set<int32_t> special_ids;
+  for (const AddedToken& token : added_tokens) {
+    size = std::max(size, token.id + 1);
+    if (token.special) special_ids.insert(token.id);
+  }
+  RETURN_IF_ERROR(WithContext(CheckIds(file.pipeline.prefix_ids, size), "post_processor"));
+  RETURN_IF_ERROR(WithContext(CheckIds(file.pipeline.suffix_ids, size), "post_processor"));
+  ASSIGN_OR_RETURN(Bpe bpe, Bpe::Create(std::move(file.vocabulary), file.merges, file.pipeline.bpe,
+                                        std::move(special_ids)));
+
+  auto parts = std::make_shared<Parts>(
+      Parts{std::move(file.pipeline), std::move(bpe), size, std::move(added_ids)});
+  for (AddedToken& token : added_tokens) {
+    if (token.normalized) {
+      ASSIGN_OR_RETURN(const MarkedText content,
+                       parts->pipeline.normalizer.Apply(MarkedText(token.content)));
+      token.content = content.view();
+    }
+    (token.normalized ? parts->normalized_matcher : parts->raw_matcher).Add(token);
+    parts->added_tokens[token.id] = token;
+  }
+  return Tokenizer(std::move(parts));
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
+                                                       const EncodeOptions& options) const {
+  RETURN_IF_ERROR(CheckLength(text));
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeMarked(MarkedText(text)));
+  if (options.add_special_tokens) {
+    const Pipeline& pipeline = parts_->pipeline;
+    ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
+    ids.insert(ids.end(), pipeline.suffix_ids.begin(), pipeline.suffix_ids.end());
+  }
+  return ids;
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeMarked(const MarkedText& text,
+                                                             std::span<const int32_t> tags) const {
+  RETURN_IF_ERROR(CheckLength(text.view()));
+  if (const std::optional<size_t> offset = FindInvalidUtf8(text.view())) {
+    return Invalid("the text is not valid UTF-8 at byte %d", *offset);
+  }
+  const Parts& parts = *parts_;
+  std::vector<int32_t> ids;
+  Bpe::Workspace workspace;
+  const auto encode_word = [&](std::string_view word) { parts.bpe.Encode(word, workspace, ids); };
+  const auto encode_between_raw_tokens = [&](ByteRange raw) -> absl::Status {
+    ASSIGN_OR_RETURN(const MarkedText normal, parts.pipeline.normalizer.Apply(text.Substring(raw)));
+    return parts.normalized_matcher.Split(normal, tags, ids, [&](ByteRange piece) {
+      const bool at_start = raw.begin == 0 && piece.begin == 0;
+      return parts.pipeline.pre_tokenizer.ForEachWord(normal.view(piece), at_start, encode_word);
+    });
+  };
+  RETURN_IF_ERROR(parts.raw_matcher.Split(text, tags, ids, encode_between_raw_tokens));
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::FindTags(std::string_view text) const {
+  std::vector<int32_t> tags;
+  for (const auto& [content, id] : parts_->added_ids) {
+    const bool bracketed = content.starts_with('<') || content.starts_with('[');
+    if (bracketed && FindText(text, content) != std::string_view::npos) tags.push_back(id);
+  }
+  std::ranges::sort(tags);
+  return tags;
+}
+
+absl::StatusOr<std::string> Tokenizer::Decode(std::span<const int32_t> ids,
+                                              const DecodeOptions& options) const {
+  RETURN_IF_ERROR(CheckIds(ids, size()));
+  Detokenizer detokenizer(*this, options.skip_special_tokens);
+  std::string text;
+  for (const int32_t id : ids) detokenizer.Push(id, text);
+  detokenizer.Flush(text);
+  return text;
+}
+
+std::optional<int32_t> Tokenizer::FindToken(std::string_view token) const {
+  const auto added = parts_->added_ids.find(std::string(token));
+  return added == parts_->added_ids.end() ? parts_->bpe.vocabulary().Find(token) : added->second;
+}
+
+int32_t Tokenizer::size() const { return parts_->size; }
+
+}  // namespace bitsift

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/marked_text.h"
+#include "server/text/tokenizer/pattern.h"
+
+namespace bitsift {
+
+// Rewrites text before it is split. What is made from marked bytes is marked.
+struct Normalizer {
+  // NFC, NFD, NFKC or NFKD.
+  struct NormalForm {
+    bool compose = false;
+    bool compatibility = false;
+  };
+  struct Prepend {
+    std::string prefix;
+  };
+  struct Replace {
+    Pattern pattern;
+    std::string content;
+  };
+
+  absl::StatusOr<MarkedText> Apply(MarkedText text) const;
+
+  std::vector<std::variant<NormalForm, Prepend, Replace>> steps;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/text/tokenizer.h"
+#include "server/text/tokenizer/added_tokens.h"
+#include "server/text/tokenizer/bpe.h"
+#include "server/text/tokenizer/pipeline.h"
+
+namespace bitsift {
+
+struct Tokenizer::Parts {
+  Pipeline pipeline;
+  Bpe bpe;
+  int32_t size = 0;
+  absl::flat_hash_map<std::string, int32_t> added_ids;
+  // The content of one that is looked for in normalized text is normalized too.
+  absl::flat_hash_map<int32_t, AddedToken> added_tokens;
+  AddedTokenMatcher raw_matcher;
+  AddedTokenMatcher normalized_matcher;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,132 @@
+#include "server/text/tokenizer/pattern.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "base/status.h"
+#include "server/text/tokenizer/stand_ins.h"
+#include "server/text/utf8.h"
+
+namespace bitsift {
+namespace {
+
+// One match may backtrack over the whole text a few times, as `\s*[\r\n]+` does on a run of spaces.
+constexpr size_t kBacktracksPerByte = 32;
+constexpr size_t kLeastBacktracks = 1'000'000;
+
+std::string ErrorText(int code) {
+  std::array<PCRE2_UCHAR, 256> message{};
+  pcre2_get_error_message(code, message.data(), message.size());
+  return reinterpret_cast<const char*>(message.data());
+}
+
+// The first construct that PCRE2 would accept with another meaning than Oniguruma gives it.
+std::optional<std::string> FindForeignSyntax(std::string_view expression) {
+  bool in_class = false;
+  for (size_t i = 0; i < expression.size(); ++i) {
+    const std::string_view pair = expression.substr(i, 2);
+    if (pair[0] == '\\') {
+      if (pair.find_first_of("wWbBhHvK") != std::string_view::npos) return std::string(pair);
+      ++i;
+    } else if (in_class && (pair[0] == '[' || pair == "&&")) {
+      return "a nested or intersected character class";
+    } else if (pair[0] == '[' || pair[0] == ']') {
+      in_class = pair[0] == '[';
+    }
+  }
+  return std::nullopt;
+}
+
+// A copy of the text with stand-ins for the characters that need one, or nothing if none does.
+std::string WithStandIns(std::string_view text) {
+  std::string copy;
+  for (size_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {
+    if (CharacterLength(text[offset]) < 3) continue;
+    const auto [code, length] = CharacterAt(text, offset);
+    const auto* range = std::ranges::lower_bound(kStandIns, code, {}, &StandIn::last);
+    if (range == std::end(kStandIns) || code < range->first) continue;
+    if (copy.empty()) copy = text;
+    copy.replace(offset, length, ToUtf8(range->stand_in));
+  }
+  return copy;
+}
+
+}  // namespace
+
+Pattern Pattern::Literal(std::string text) {
+  Pattern pattern;
+  pattern.literal_ = std::move(text);
+  return pattern;
+}
+
+absl::StatusOr<Pattern> Pattern::Regex(const std::string& expression) {
+  if (const std::optional<std::string> foreign = FindForeignSyntax(expression)) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "%s in the regular expression %.200s is not supported", *foreign, expression));
+  }
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  pcre2_code* code = pcre2_compile(
+      reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(),
+      PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
+  if (code == nullptr) {
+    return Invalid("%s at byte %d of the regular expression %.200s", ErrorText(error), offset,
+                   expression);
+  }
+  // Where this fails, as it does without executable memory, pcre2_match interprets.
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  Pattern pattern;
+  pattern.regex_.reset(code, pcre2_code_free);
+  return pattern;
+}
+
+absl::Status Pattern::ForEachMatch(std::string_view text, Visitor visit) const {
+  if (regex_ != nullptr) {
+    const std::string copy = WithStandIns(text);
+    return ForEachRegexMatch(copy.empty() ? text : copy, visit);
+  }
+  for (size_t begin = FindText(text, literal_); begin != std::string_view::npos;
+       begin = FindText(text, literal_, begin + literal_.size())) {
+    RETURN_IF_ERROR(visit({begin, begin + literal_.size()}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Pattern::ForEachRegexMatch(std::string_view text, Visitor visit) const {
+  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data(
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  const std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context(
+      pcre2_match_context_create(nullptr), pcre2_match_context_free);
+  pcre2_set_match_limit(
+      context.get(),
+      std::min<size_t>(UINT32_MAX, kLeastBacktracks + kBacktracksPerByte * text.size()));
+
+  std::optional<size_t> previous_end;
+  for (size_t from = 0; from <= text.size();) {
+    const int result =
+        pcre2_match(regex_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
+                    PCRE2_NO_UTF_CHECK, data.get(), context.get());
+    if (result == PCRE2_ERROR_NOMATCH) break;
+    if (result < 0) {
+      return Invalid("the tokenizer's regular expression failed on this text: %s",
+                     ErrorText(result));
+    }
+    const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data.get());
+    const ByteRange match{offsets[0], offsets[1]};
+    if (match.end == previous_end) {  // An empty match counts once, and not right after another.
+      from += from < text.size() ? CharacterLength(text[from]) : 1;
+      continue;
+    }
+    RETURN_IF_ERROR(visit(match));
+    previous_end = match.end;
+    from = match.end;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bitsift

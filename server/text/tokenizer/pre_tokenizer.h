@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "server/text/tokenizer/pattern.h"
+
+namespace bitsift {
+
+// Cuts text into words, which no merge crosses. Each step cuts or rewrites the pieces of the one
+// before. The format's ByteLevel, Digits and Metaspace are all combinations of these two.
+struct PreTokenizer {
+  // Cuts at each match of a pattern.
+  struct Split {
+    // What becomes of the matches.
+    enum class Behavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
+
+    Pattern pattern;
+    Behavior behavior = Behavior::kIsolated;
+    bool invert = false;  // What lies between matches counts as the matches.
+  };
+
+  // Writes each space as `space`, and puts one before pieces that start without.
+  struct Spaces {
+    enum class Prepend { kNever, kFirst, kAlways };
+
+    std::string space;
+    Prepend prepend = Prepend::kAlways;
+  };
+
+  using Visitor = absl::FunctionRef<void(std::string_view word)>;
+
+  // `at_start` says that nothing, not even an added token, comes before this text.
+  absl::Status ForEachWord(std::string_view text, bool at_start, Visitor visit) const;
+
+  std::vector<std::variant<Split, Spaces>> steps;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+// What the files beside tokenizer.json add to it.
+struct TokenizerConfig {
+  // By the name that a template knows them by, such as "eos_token".
+  std::map<std::string, std::string> special_tokens;
+  std::optional<std::string> chat_template;
+};
+
+// Reads tokenizer_config.json, special_tokens_map.json and chat_template.jinja, where they exist.
+absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const std::filesystem::path& folder);
+
+}  // namespace bitsift

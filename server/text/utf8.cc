@@ -1,0 +1,81 @@
+#include "server/text/utf8.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace bitsift {
+namespace {
+
+utf8proc_ssize_t Iterate(std::string_view text, size_t offset, utf8proc_int32_t* code) {
+  return utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data() + offset),
+                          static_cast<utf8proc_ssize_t>(text.size() - offset), code);
+}
+
+bool IsAscii(char byte) { return static_cast<unsigned char>(byte) < 0x80; }
+
+}  // namespace
+
+std::optional<size_t> FindInvalidUtf8(std::string_view text) {
+  for (size_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {
+    utf8proc_int32_t code = 0;
+    if (!IsAscii(text[offset]) && Iterate(text, offset, &code) < 0) return offset;
+  }
+  return std::nullopt;
+}
+
+size_t ValidPrefixLength(std::string_view bytes) {
+  const auto lead = static_cast<unsigned char>(bytes[0]);
+  if (lead < 0x80) return 1;
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  // The second byte's range rules out overlong forms, surrogates and codes past U+10FFFF.
+  int low = lead == 0xE0 ? 0xA0 : (lead == 0xF0 ? 0x90 : 0x80);
+  int high = lead == 0xED ? 0x9F : (lead == 0xF4 ? 0x8F : 0xBF);
+  size_t length = 1;
+  for (; length < std::min(bytes.size(), CharacterLength(bytes[0])); ++length) {
+    const auto byte = static_cast<unsigned char>(bytes[length]);
+    if (byte < low || byte > high) break;
+    low = 0x80;
+    high = 0xBF;
+  }
+  return length;
+}
+
+Character CharacterAt(std::string_view text, size_t offset) {
+  if (IsAscii(text[offset])) return {static_cast<char32_t>(text[offset]), 1};
+  utf8proc_int32_t code = 0;
+  const utf8proc_ssize_t length = Iterate(text, offset, &code);
+  return {static_cast<char32_t>(code), static_cast<size_t>(length)};
+}
+
+Character CharacterBefore(std::string_view text, size_t offset) {
+  do {
+    --offset;
+  } while ((text[offset] & 0xC0) == 0x80);
+  return CharacterAt(text, offset);
+}
+
+std::string ToUtf8(char32_t code) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const utf8proc_ssize_t length =
+      utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());
+  return {bytes.begin(), bytes.begin() + length};
+}
+
+bool IsWhiteSpace(char32_t code) {
+  if ((code >= '\t' && code <= '\r') || code == 0x85) return true;
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  return category == UTF8PROC_CATEGORY_ZS || category == UTF8PROC_CATEGORY_ZL ||
+         category == UTF8PROC_CATEGORY_ZP;
+}
+
+size_t FindText(std::string_view text, std::string_view needle, size_t from) {
+  if (needle.empty()) return from;
+  if (from >= text.size()) return std::string_view::npos;
+  const void* found = memmem(text.data() + from, text.size() - from, needle.data(), needle.size());
+  return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
+}
+
+}  // namespace bitsift

@@ -1,0 +1,40 @@
+// Characters in UTF-8. All but FindInvalidUtf8 and ValidPrefixLength expect valid text.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace bitsift {
+
+struct Character {
+  char32_t code = 0;
+  size_t length = 0;  // In bytes.
+};
+
+// The offset of the first byte that is part of no character.
+std::optional<size_t> FindInvalidUtf8(std::string_view text);
+
+// How many bytes the character that starts with `lead` has.
+inline size_t CharacterLength(char lead) {
+  const auto byte = static_cast<unsigned char>(lead);
+  return 1 + (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0);
+}
+
+// How many of the first bytes could belong to one character: CharacterLength(bytes[0]) if it is
+// whole, fewer if it is cut short, and 0 if no character starts so.
+size_t ValidPrefixLength(std::string_view bytes);
+
+Character CharacterAt(std::string_view text, size_t offset);
+Character CharacterBefore(std::string_view text, size_t offset);
+
+std::string ToUtf8(char32_t code);
+
+// Unicode's White_Space property.
+bool IsWhiteSpace(char32_t code);
+
+// As std::string_view::find, but in linear time whatever the needle.
+size_t FindText(std::string_view text, std::string_view needle, size_t from = 0);
+
+}  // namespace bitsift
