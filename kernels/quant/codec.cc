@@ -12,29 +12,38 @@ namespace {
 
 constexpr int64_t kMaxGroupSize = 1 << 20;
 
-template <int Bits>
-constexpr CodecInfo IntegerCodec(Codec codec, std::string_view name, int default_group_size) {
-  constexpr float kZero = 1 << (Bits - 1);
-  return {
-      codec,
-      name,
-      Bits,
-      default_group_size,
-      [](uint32_t code) { return static_cast<float>(code) - kZero; },
-      [](float value) {
-        return static_cast<uint32_t>(std::clamp(std::nearbyint(value), -kZero, kZero - 1) + kZero);
-      }};
+template <int Bits, float (*Decode)(uint32_t)>
+void DecodeRun(const std::byte* codes, std::span<float> values) {
+  for (size_t i = 0; i < values.size(); ++i) values[i] = Decode(ReadCode(codes, Bits, i));
 }
 
-template <auto Decode, auto Encode>
-constexpr CodecInfo FloatCodec(Codec codec, std::string_view name, int default_group_size) {
-  using Code = decltype(Encode(0.0F));
+template <int Bits>
+struct Integer {
+  static constexpr int kBits = Bits;
+  static constexpr float kZero = 1 << (Bits - 1);
+  static float Decode(uint32_t code) { return static_cast<float>(code) - kZero; }
+  static uint32_t Encode(float value) {
+    return static_cast<uint32_t>(std::clamp(std::nearbyint(value), -kZero, kZero - 1) + kZero);
+  }
+};
+
+template <auto ToFloat, auto FromFloat>
+struct Float {
+  using Code = decltype(FromFloat(0.0F));
+  static constexpr int kBits = 8 * sizeof(Code);
+  static float Decode(uint32_t code) { return ToFloat(static_cast<Code>(code)); }
+  static uint32_t Encode(float value) { return FromFloat(value); }
+};
+
+template <typename Type>
+constexpr CodecInfo Describe(Codec codec, std::string_view name, int default_group_size) {
   return {codec,
           name,
-          8 * sizeof(Code),
+          Type::kBits,
           default_group_size,
-          [](uint32_t code) { return Decode(static_cast<Code>(code)); },
-          [](float value) -> uint32_t { return Encode(value); }};
+          Type::Decode,
+          Type::Encode,
+          DecodeRun<Type::kBits, Type::Decode>};
 }
 
 float BitsToFloat(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -42,12 +51,12 @@ uint32_t FloatToBits(float value) { return std::bit_cast<uint32_t>(value); }
 
 // In the order of the enumeration.
 constexpr std::array kCodecs = {
-    FloatCodec<BitsToFloat, FloatToBits>(Codec::kF32, "f32", 0),
-    FloatCodec<F16ToFloat, FloatToF16>(Codec::kF16, "f16", 0),
-    FloatCodec<Bf16ToFloat, FloatToBf16>(Codec::kBf16, "bf16", 0),
-    IntegerCodec<8>(Codec::kInt8, "int8", 32),
-    IntegerCodec<4>(Codec::kInt4, "int4", 32),
-    FloatCodec<E4m3ToFloat, FloatToE4m3>(Codec::kFp8, "fp8", 128),
+    Describe<Float<BitsToFloat, FloatToBits>>(Codec::kF32, "f32", 0),
+    Describe<Float<F16ToFloat, FloatToF16>>(Codec::kF16, "f16", 0),
+    Describe<Float<Bf16ToFloat, FloatToBf16>>(Codec::kBf16, "bf16", 0),
+    Describe<Integer<8>>(Codec::kInt8, "int8", 32),
+    Describe<Integer<4>>(Codec::kInt4, "int4", 32),
+    Describe<Float<E4m3ToFloat, FloatToE4m3>>(Codec::kFp8, "fp8", 128),
 };
 
 }  // namespace

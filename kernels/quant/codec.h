@@ -1,7 +1,9 @@
 // The definition of every weight format.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,11 +23,21 @@ struct CodecInfo {
   int default_group_size;  // 0 for the unquantized codecs, which have no scales
   float (*decode)(uint32_t code);
   uint32_t (*encode)(float value);  // the nearest code
+  // Fills `values` from codes that are packed as in a row of a QuantMatrix.
+  void (*decode_run)(const std::byte* codes, std::span<float> values);
 };
 
 std::span<const CodecInfo> AllCodecs();
 const CodecInfo& InfoOf(Codec codec);
 inline bool IsQuantized(Codec codec) { return InfoOf(codec).default_group_size != 0; }
+
+// Code number `index` of those that are packed from `codes` on, little-endian.
+inline uint32_t ReadCode(const std::byte* codes, int bits, size_t index) {
+  const int skipped = index * bits % 8;
+  uint64_t word = 0;
+  std::memcpy(&word, codes + index * bits / 8, (skipped + bits + 7) / 8);
+  return (word >> skipped) & ((uint64_t{1} << bits) - 1);
+}
 
 // Group sizes are multiples of this, so that no kernel's unit of work spans two scales.
 inline constexpr int64_t kGroupQuantum = 32;

@@ -21,6 +21,20 @@ int64_t RowBytesOf(QuantFormat format, int64_t columns) {
 // Uniform in [-1, 1).
 float RandomSigned(uint64_t seed, uint64_t index) { return 2 * RandomUnit(seed, index) - 1; }
 
+// A band of rows at a time, so that both sides use whole cache lines.
+template <int Bytes>
+void TransposeCodes(const std::byte* from, int64_t rows, int64_t columns, std::byte* to) {
+  constexpr int64_t kBand = 32;
+  for (int64_t band = 0; band < rows; band += kBand) {
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = band; row < std::min(rows, band + kBand); ++row) {
+        std::memcpy(to + (column * rows + row) * Bytes, from + (row * columns + column) * Bytes,
+                    Bytes);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 QuantMatrix::QuantMatrix(QuantFormat format, int64_t rows, int64_t columns, const std::byte* codes)
@@ -82,11 +96,7 @@ int64_t QuantMatrix::BytesOf(QuantFormat format, int64_t rows, int64_t columns) 
 }
 
 uint32_t QuantMatrix::Code(int64_t row, int64_t column) const {
-  const int bits = InfoOf(format_.codec).bits;
-  const int64_t first_bit = column * bits;
-  uint64_t word = 0;
-  std::memcpy(&word, &codes(row)[first_bit / 8], CeilDiv(first_bit % 8 + bits, 8));
-  return (word >> first_bit % 8) & ((uint64_t{1} << bits) - 1);
+  return ReadCode(codes(row).data(), InfoOf(format_.codec).bits, column);
 }
 
 void QuantMatrix::SetCode(int64_t row, int64_t column, uint32_t code) {
@@ -101,11 +111,21 @@ void QuantMatrix::SetCode(int64_t row, int64_t column, uint32_t code) {
 }
 
 void QuantMatrix::DecodeRow(int64_t row, std::span<float> values) const {
-  const CodecInfo& codec = InfoOf(format_.codec);
-  for (int64_t column = 0; column < columns_; ++column) {
-    const float scale = groups_ > 0 ? F16ToFloat(scales(row)[column / format_.group_size]) : 1;
-    values[column] = codec.decode(Code(row, column)) * scale * row_factor(row);
+  InfoOf(format_.codec).decode_run(codes(row).data(), values.first(columns_));
+  for (int64_t group = 0; group < groups_; ++group) {
+    const float scale = F16ToFloat(scales(row)[group]);
+    const int64_t first = group * format_.group_size;
+    for (float& value : values.subspan(first, std::min(format_.group_size, columns_ - first))) {
+      value = value * scale * row_factors_[row];
+    }
   }
+}
+
+QuantMatrix QuantMatrix::Transposed() const {
+  QuantMatrix result(format_, columns_, rows_);
+  const auto transpose = InfoOf(format_.codec).bits == 16 ? TransposeCodes<2> : TransposeCodes<4>;
+  transpose(codes_, rows_, columns_, result.storage_.data());
+  return result;
 }
 
 QuantMatrix QuantMatrix::Rows(int64_t first, int64_t count) const {

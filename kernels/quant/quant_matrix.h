@@ -67,6 +67,9 @@ class QuantMatrix {
   // Writes the row's weights to `values`, which holds columns().
   void DecodeRow(int64_t row, std::span<float> values) const;
 
+  // A copy of an unquantized matrix, with rows and columns exchanged.
+  QuantMatrix Transposed() const;
+
   // A copy of `count` rows from `first`.
   QuantMatrix Rows(int64_t first, int64_t count) const;
 

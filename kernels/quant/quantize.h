@@ -1,0 +1,19 @@
+// Converting weights to another format, with no calibration data.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "base/thread_pool.h"
+#include "kernels/quant/quant_matrix.h"
+
+namespace bitsift {
+
+// Rounds each weight to its nearest code, under the scale that gave its group the least squared
+// error in a short search. The result is the same on every processor and for any number of threads.
+// Fails if a weight is not finite, or would not be in `format`.
+absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
+                                     ThreadPool& pool);
+
+// Fails if a weight is not finite.
+absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool);
+
+}  // namespace bitsift

@@ -1,0 +1,173 @@
+// The formats' definitions, and conversion to them.
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/quant/float_formats.h"
+#include "kernels/quant/quantize.h"
+#include "tests/kernels/device_data.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+using absl::StatusCode;
+using ::testing::ElementsAre;
+
+QuantMatrix ViewOf(const std::vector<float>& weights, int64_t rows) {
+  return QuantMatrix::View(Codec::kF32, rows, std::ssize(weights) / rows,
+                           std::as_bytes(std::span(weights)).data());
+}
+
+std::vector<float> Decoded(const QuantMatrix& matrix) {
+  std::vector<float> weights(matrix.rows() * matrix.columns());
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    matrix.DecodeRow(row, std::span(weights).subspan(row * matrix.columns(), matrix.columns()));
+  }
+  return weights;
+}
+
+absl::StatusOr<QuantMatrix> Quantized(const std::vector<float>& weights, int64_t rows,
+                                      const char* format, int threads = 2) {
+  ThreadPool pool(threads);
+  return Quantize(ViewOf(weights, rows), ParseFormat(format).value(), pool);
+}
+
+// Roughly normal.
+std::vector<float> BellShaped(int64_t count, float size = 1) {
+  std::vector<float> weights(count);
+  for (int seed = 0; seed < 6; ++seed) {
+    std::ranges::transform(weights, RandomFloats(count, seed, -size, size), weights.begin(),
+                           std::plus());
+  }
+  return weights;
+}
+
+double RelativeError(const std::vector<float>& weights, const std::vector<float>& rounded) {
+  double error = 0;
+  double total = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    error += std::pow(double{weights[i]} - rounded[i], 2);
+    total += std::pow(double{weights[i]}, 2);
+  }
+  return std::sqrt(error / total);
+}
+
+TEST(Codecs, HaveTheStandardValues) {
+  EXPECT_EQ(F16ToFloat(0x0001), 0x1p-24F);
+  EXPECT_EQ(F16ToFloat(0xFBFF), -65504);
+  EXPECT_EQ(FloatToF16(65520), 0x7C00);
+  EXPECT_EQ(Bf16ToFloat(0xC049), -3.140625F);
+  EXPECT_EQ(E4m3ToFloat(0x01), 0x1p-9F);
+  EXPECT_EQ(E4m3ToFloat(0x7E), 448);
+  EXPECT_EQ(FloatToE4m3(-1e9F), 0xFE);
+  EXPECT_EQ(InfoOf(Codec::kInt4).decode(0), -8);
+  EXPECT_EQ(InfoOf(Codec::kInt8).decode(255), 127);
+}
+
+TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (codec.bits == 32) continue;
+    for (uint32_t code = 0; code + 1 < 1U << codec.bits; ++code) {
+      const float low = codec.decode(code);
+      const float high = codec.decode(code + 1);
+      if (!std::isfinite(low) || !std::isfinite(high)) continue;
+      const float middle = low + (high - low) / 2;
+      ASSERT_EQ(codec.encode(low), code) << codec.name;
+      ASSERT_EQ(codec.encode(std::nextafter(middle, low)), code) << codec.name;
+      ASSERT_EQ(codec.encode(std::nextafter(middle, high)), code + 1) << codec.name;
+      ASSERT_EQ(codec.encode(middle), code + code % 2) << codec.name;
+    }
+  }
+}
+
+TEST(Formats, ParseAndPrint) {
+  EXPECT_EQ(FormatName(ParseFormat("int4").value()), "int4g32");
+  EXPECT_EQ(FormatName(ParseFormat("fp8g64").value()), "fp8g64");
+  EXPECT_EQ(FormatName(ParseFormat("bf16").value()), "bf16");
+  EXPECT_THAT(ParseFormat("q4"), IsError(StatusCode::kInvalidArgument, "int4"));
+  EXPECT_THAT(ParseFormat("f16g32"), IsError(StatusCode::kInvalidArgument, "no groups"));
+  for (const char* text : {"int4g", "int4g0", "int4g-32", "int4g48", "int4g99999999999999999999"}) {
+    EXPECT_THAT(ParseFormat(text), IsError(StatusCode::kInvalidArgument, "multiple of 32")) << text;
+  }
+}
+
+TEST(QuantMatrix, AWeightIsItsCodeTimesItsScaleAndFactor) {
+  QuantMatrix matrix({Codec::kInt4, 32}, 2, 33);
+  matrix.mutable_codes(1)[0] = std::byte{0xF1};
+  matrix.SetCode(1, 32, 11);
+  std::ranges::copy(std::array{FloatToF16(0.5F), FloatToF16(-1)}, matrix.mutable_scales(1).begin());
+  matrix.set_row_factor(1, 10);
+  const std::vector<float> row = Decoded(matrix.Rows(1, 1));
+  EXPECT_THAT((std::array{row[0], row[1], row[2], row[32]}), ElementsAre(-35, 35, -40, -30));
+  EXPECT_EQ(matrix.bytes(), 2 * (17 + 4 + 4));
+}
+
+TEST(QuantMatrix, Transposes) {
+  const std::vector<float> weights = {1, 2, 3, 4, 5, 6};
+  EXPECT_THAT(Decoded(ViewOf(weights, 2).Transposed()), ElementsAre(1, 4, 2, 5, 3, 6));
+  EXPECT_THAT(Decoded(Quantized(weights, 3, "f16")->Transposed()), ElementsAre(1, 3, 5, 2, 4, 6));
+}
+
+// Without a search, a group's largest weight lands on the end of the grid.
+TEST(Quantize, LosesLessThanScalingToTheLargestWeight) {
+  const std::vector<float> weights = BellShaped(size_t{16} * 256);
+  for (const char* name : {"int8", "int4", "int4g128", "fp8"}) {
+    const QuantFormat format = ParseFormat(name).value();
+    const CodecInfo& codec = InfoOf(format.codec);
+    std::vector<float> plain = weights;
+    for (size_t first = 0; first < plain.size(); first += format.group_size) {
+      const std::span<float> group = std::span(plain).subspan(first, format.group_size);
+      const float extreme = std::ranges::max(group, {}, [](float w) { return std::abs(w); });
+      const float scale = extreme / codec.decode(codec.encode(-1e9F));
+      for (float& weight : group) weight = scale * codec.decode(codec.encode(weight / scale));
+    }
+    EXPECT_LT(RelativeError(weights, Decoded(Quantized(weights, 16, name).value())),
+              0.98 * RelativeError(weights, plain))
+        << name;
+  }
+}
+
+TEST(Quantize, WorksAtAnyShapeAndMagnitude) {
+  const std::pair<const char*, double> bounds[] = {
+      {"int8", 0.007}, {"int4", 0.1}, {"int4g4096", 0.12}, {"fp8", 0.03}, {"bf16", 0.002}};
+  for (const auto& [name, bound] : bounds) {
+    for (const int64_t columns : {1, 31, 33, 161}) {
+      for (const float size : {1e-30F, 1.0F, 1e30F}) {
+        const std::vector<float> weights = BellShaped(200 * columns, size);
+        EXPECT_LT(RelativeError(weights, Decoded(Quantized(weights, 200, name).value())), bound)
+            << name << " " << columns << " " << size;
+      }
+    }
+  }
+}
+
+TEST(Quantize, KeepsZerosAndSurvivesExtremes) {
+  std::vector<float> weights(size_t{3} * 64);
+  weights[64] = std::numeric_limits<float>::denorm_min();
+  weights[128] = -1e38F;
+  weights[191] = 1e-38F;
+  for (const char* name : {"int8", "int4", "fp8g32"}) {
+    std::vector<float> rounded = Decoded(Quantized(weights, 3, name).value());
+    EXPECT_FLOAT_EQ(std::exchange(rounded[128], 0), weights[128]) << name;
+    EXPECT_THAT(rounded, testing::Each(0)) << name;
+  }
+}
+
+TEST(Quantize, DoesNotDependOnTheThreads) {
+  const std::vector<float> weights = BellShaped(size_t{500} * 100);
+  EXPECT_EQ(Decoded(Quantized(weights, 500, "int4", 1).value()),
+            Decoded(Quantized(weights, 500, "int4", 3).value()));
+}
+
+TEST(Quantize, RefusesWeightsThatAreOrBecomeInfinite) {
+  EXPECT_THAT(Quantized({1, 2, kNan}, 1, "int4").status(),
+              IsError(StatusCode::kInvalidArgument, "NaN or infinite"));
+  EXPECT_THAT(Quantized({1, -kInfinity}, 2, "fp8").status(),
+              IsError(StatusCode::kInvalidArgument, "NaN or infinite"));
+  EXPECT_THAT(Quantized({1e5F}, 1, "f16").status(),
+              IsError(StatusCode::kInvalidArgument, "too large for f16"));
+}
+
+}  // namespace
+}  // namespace bitsift
