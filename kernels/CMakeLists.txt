@@ -3,4 +3,10 @@ add_subdirectory(quant)
 bitsift_library(backend SOURCES host_backend.cc PUBLIC bitsift_quant)
 
 add_subdirectory(reference)
+add_subdirectory(cpu)
 add_subdirectory(cuda)
+
+bitsift_library(devices
+  SOURCES devices.cc
+  PUBLIC bitsift_backend
+  PRIVATE bitsift_cpu bitsift_cuda bitsift_reference)

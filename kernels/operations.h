@@ -144,7 +144,7 @@ struct SampleOp {
   Batch batch;
   int rows = 0;
   int vocabulary = 0;
-  float* logits = nullptr;                  // [rows][vocabulary]; penalties are applied in place
+  float* logits = nullptr;                  // [rows][vocabulary]; penalties may be applied in place
   const int32_t* row_tokens = nullptr;      // [rows]: the token of the batch that each row follows
   const SampleRequest* requests = nullptr;  // [rows]
   const int32_t* history = nullptr;         // as RecordTokensOp left it

@@ -1,0 +1,23 @@
+# bitsift_vector_code(NAME LANES flag...)
+#
+# Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
+function(bitsift_vector_code name lanes)
+  set(sources attention.cc entries.cc linear.cc sample.cc)
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
+  bitsift_library(cpu_${name} SOURCES ${sources} PUBLIC bitsift_backend)
+  target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
+  # Optimized in every build type: simd.h says why nothing may be left out of line.
+  target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})
+endfunction()
+
+bitsift_library(cpu SOURCES cpu_backend.cc instruction_sets.cc panels.cc PUBLIC bitsift_backend)
+
+bitsift_vector_code(portable 4)
+target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_portable)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  bitsift_vector_code(avx2 8 -march=x86-64-v3)
+  # GCC 12's own AVX-512 header sets off this warning.
+  bitsift_vector_code(avx512 16 -march=x86-64-v4 -mavx512vnni
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_avx2 bitsift_cpu_avx512)
+endif()

@@ -1,0 +1,94 @@
+// What the CPU back end asks of its vector code, which is compiled once for each instruction set.
+//
+// An output is summed in an order that depends only on its own token and row, never on the tile,
+// batch or thread that it falls in. That is why results do not depend on company.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/operations.h"
+
+namespace bitsift::cpu {
+
+inline constexpr int kBlockColumns = kGroupQuantum;
+
+constexpr bool MultipliesInIntegers(Codec codec) {
+  return codec == Codec::kInt4 || codec == Codec::kInt8;
+}
+
+// A matrix cut into panels of Kernels::panel_rows rows, padded to whole panels and to whole blocks
+// of kBlockColumns. A panel is one stream: for each group, its rows' f16 scales, then its blocks.
+// A block interleaves the rows, a unit at a time, so that one load feeds a vector of outputs and
+// nothing is summed across lanes. A float codec's unit is one code. An integer codec's is four
+// bytes: four int8 codes, or eight int4 codes with the first four in the low nibbles.
+struct PanelMatrix {
+  Codec codec;
+  int64_t rows;
+  int64_t columns;
+  int64_t blocks;        // in a row
+  int64_t group_blocks;  // `blocks` for an unquantized codec, which has no scales
+  int64_t panel_bytes;
+  const std::byte* panels;
+  const float* row_factors;  // [padded rows]
+};
+
+// 32 inputs of one token, rounded to multiples of `scale`.
+struct InputBlock {
+  std::array<int8_t, kBlockColumns> values;
+  float scale;
+  int32_t sum;  // of `values`, to take the codes' bias out
+};
+
+// A linear operation with its inputs as the kernels read them, zero in the padding.
+struct LinearWork {
+  const LinearOp* op;
+  std::array<const PanelMatrix*, kMaxFusedMatrices> matrices;
+  int64_t output_width;
+  int64_t blocks;
+  float* floats;         // [tokens][blocks * kBlockColumns], if a matrix has a float codec
+  InputBlock* integers;  // [tokens][blocks], if one has an integer codec
+};
+
+// The most tokens that go through a panel at once. Their inputs should stay in the L2 cache.
+inline constexpr int kTokensPerPass = 96;
+
+struct LinearTile {
+  int matrix;  // of a gated pair, the first
+  int64_t panel;
+  int64_t first_row;  // the matrix's, among all rows of the operation
+  int first_token;
+  int tokens;
+};
+
+// The query heads that share one KV head are numbered token by token within a run. A tile is a few
+// neighbours, which read each key and value once.
+inline constexpr int kQueriesPerTile = 6;
+
+struct AttentionTile {
+  int sequence;
+  int first_query;
+  int queries;
+};
+
+// Scratch rows are padded to a multiple of this many floats.
+inline constexpr int kScratchQuantum = 64;
+
+struct Kernels {
+  int panel_rows;
+
+  // Norms and quantizes one token's input. `row` is scratch for its padded length.
+  void (*prepare_input)(const LinearWork& work, int token, float* row);
+  void (*multiply)(const LinearWork& work, const LinearTile& tile);
+
+  int64_t (*kv_page_bytes)(const AttentionShape& shape);
+  // Norms and rotates one token's heads, and writes its keys and values.
+  void (*prepare_heads)(const AttentionOp& op, int token);
+  void (*attend)(const AttentionOp& op, const AttentionTile& tile, int kv_head);
+
+  // `scratch` holds the padded vocabulary.
+  SampleResult (*sample)(const SampleOp& op, int row, float* scratch);
+};
+
+}  // namespace bitsift::cpu

@@ -1,0 +1,243 @@
+// Paged attention. A page holds, for each KV head, its keys as [head_size][kPageTokens] and then
+// its values as [kPageTokens][padded head_size]. Both products then run down the lanes.
+
+#include "kernels/cpu/vector/entries.h"
+#include "kernels/cpu/vector/math.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+namespace {
+
+// Positions whose scores are held at once. Chunks start at multiples of this for every query, so a
+// query's sums do not depend on the others in its tile.
+constexpr int kChunk = 256;
+
+Floats LoadCached(const float* from) { return Load(from); }
+Floats LoadCached(const uint16_t* from) { return LoadF16(from); }
+void StoreCached(Floats values, float* to) { Store(values, to); }
+void StoreCached(Floats values, uint16_t* to) { StoreF16(values, to); }
+
+int64_t PaddedSize(const AttentionShape& shape) {
+  return int64_t{shape.head_size + kStrip - 1} / kStrip * kStrip;
+}
+
+int64_t HeadElements(const AttentionShape& shape) {
+  return kPageTokens * (shape.head_size + PaddedSize(shape));
+}
+
+// One KV head of one sequence.
+template <typename Element>
+class HeadCache {
+ public:
+  HeadCache(const AttentionOp& op, int sequence, int kv_head)
+      : head_size(op.shape.head_size),
+        padded_size(PaddedSize(op.shape)),
+        pages_(op.batch.pages + op.batch.page_starts[sequence]),
+        page_elements_(op.shape.kv_heads * HeadElements(op.shape)),
+        start_(reinterpret_cast<Element*>(op.cache) + kv_head * HeadElements(op.shape)) {}
+
+  // The key's first element. The next is kPageTokens further.
+  Element* Key(unsigned position) const { return Page(position) + position % kPageTokens; }
+  Element* Value(unsigned position) const {
+    return Page(position) + kPageTokens * head_size + position % kPageTokens * padded_size;
+  }
+
+  const int64_t head_size;
+  const int64_t padded_size;
+
+ private:
+  Element* Page(unsigned position) const {
+    return start_ + pages_[position / kPageTokens] * page_elements_;
+  }
+
+  const int32_t* pages_;
+  int64_t page_elements_;
+  Element* start_;
+};
+
+void Rotate(const float* cosines, int half, float* head) {
+  for (int i = 0; i < half; i += kLanes) {
+    const Floats cosine = LoadUpTo(cosines + i, half - i);
+    const Floats sine = LoadUpTo(cosines + half + i, half - i);
+    const Floats first = LoadUpTo(head + i, half - i);
+    const Floats second = LoadUpTo(head + half + i, half - i);
+    StoreUpTo(first * cosine - second * sine, head + i, half - i);
+    StoreUpTo(second * cosine + first * sine, head + half + i, half - i);
+  }
+}
+
+template <typename Element>
+void WriteCache(const AttentionOp& op, int token, const float* keys) {
+  const int64_t size = op.shape.head_size;
+  const int position = op.batch.positions[token];
+  const float* values = keys + op.shape.kv_heads * size;
+  for (int head = 0; head < op.shape.kv_heads; ++head, keys += size, values += size) {
+    const HeadCache<Element> cache(op, op.batch.token_sequences[token], head);
+    Element key[kMaxHeadSize];
+    for (int i = 0; i < cache.padded_size; i += kLanes) {
+      StoreCached(LoadUpTo(keys + i, size - i), key + i);
+      StoreCached(LoadUpTo(values + i, size - i), cache.Value(position) + i);
+    }
+    Element* column = cache.Key(position);
+    for (int64_t i = 0; i < size; ++i) column[i * kPageTokens] = key[i];
+  }
+}
+
+// One query's softmax so far: `sums` and `total` are weighted by exp(score - best).
+struct Query {
+  alignas(Floats) float vector[kMaxHeadSize];  // times the scale
+  alignas(Floats) float sums[kMaxHeadSize];
+  alignas(Floats) float weights[kChunk];  // the chunk's scores, and then their exponentials
+  float best;
+  float total;
+  int context;  // the positions that it sees
+  float* output;
+};
+
+// Scores positions [start, end) and, up to a whole strip, whatever lies after them in their page.
+template <int Queries, typename Element>
+void ScoreChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
+  for (int position = start; position < end; position += kStrip) {
+    const Element* keys[kStripVectors] = {
+        cache.Key(position), cache.Key(position + kLanes < end ? position + kLanes : position)};
+    // Pages are scattered, so the hardware cannot guess what comes next.
+    const Element* next_keys = cache.Key(position + kStrip < end ? position + kStrip : position);
+    const Element* values = cache.Value(position);
+    Floats scores[Queries][kStripVectors] = {};
+    for (int64_t i = 0; i < cache.head_size; ++i) {
+      __builtin_prefetch(next_keys + i * kPageTokens);
+      __builtin_prefetch(values + i * kPageTokens, 0, 2);
+      const Strip key = {LoadCached(keys[0] + i * kPageTokens),
+                         LoadCached(keys[1] + i * kPageTokens)};
+#pragma GCC unroll 8
+      for (int q = 0; q < Queries; ++q) {
+        const Floats element = Splat(queries[q].vector[i]);
+        for (int v = 0; v < kStripVectors; ++v)
+          scores[q][v] = MulAdd(key[v], element, scores[q][v]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int q = 0; q < Queries; ++q) {
+      Store(scores[q][0], queries[q].weights + position - start);
+      Store(scores[q][1], queries[q].weights + position - start + kLanes);
+    }
+  }
+}
+
+// Turns the chunk's scores into weights, and returns the factor for the sums of earlier chunks. A
+// position that the query does not see weighs exactly 0, so it changes nothing.
+float SoftenChunk(int start, int end, Query& query) {
+  Floats bests = Splat(query.best);
+  for (int i = 0; i < end - start; i += kLanes) {
+    const Floats scores =
+        LaneIndexes() < query.context - start - i ? Load(query.weights + i) : Splat(kMinusInfinity);
+    Store(scores, query.weights + i);
+    bests = Max(bests, scores);
+  }
+  const float best = MaxOfLanes(bests);
+  Floats totals{};
+  for (int i = 0; i < end - start; i += kLanes) {
+    const Floats weights = Exp(Load(query.weights + i) - best);
+    Store(weights, query.weights + i);
+    totals += weights;
+  }
+  const float fade = Exp(Splat(query.best - best))[0];
+  query.total = query.total * fade + SumOfLanes(totals);
+  query.best = best;
+  return fade;
+}
+
+template <int Queries, typename Element>
+void AddChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
+  float fades[Queries];
+  for (int q = 0; q < Queries; ++q) fades[q] = SoftenChunk(start, end, queries[q]);
+  for (int i = 0; i < cache.padded_size; i += kStrip) {
+    Floats sums[Queries][kStripVectors];
+#pragma GCC unroll 8
+    for (int q = 0; q < Queries; ++q) {
+      sums[q][0] = Load(queries[q].sums + i) * fades[q];
+      sums[q][1] = Load(queries[q].sums + i + kLanes) * fades[q];
+    }
+    for (int page = start; page < end; page += kPageTokens) {
+      const Element* values = cache.Value(page) + i;
+      const int64_t page_end = std::min(end, page + kPageTokens) - start;
+      for (int64_t slot = page - start; slot < page_end; ++slot, values += cache.padded_size) {
+        const Strip value = {LoadCached(values), LoadCached(values + kLanes)};
+#pragma GCC unroll 8
+        for (int q = 0; q < Queries; ++q) {
+          const Floats weight = Splat(queries[q].weights[slot]);
+          for (int v = 0; v < kStripVectors; ++v) sums[q][v] = MulAdd(value[v], weight, sums[q][v]);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int q = 0; q < Queries; ++q) {
+      Store(sums[q][0], queries[q].sums + i);
+      Store(sums[q][1], queries[q].sums + i + kLanes);
+    }
+  }
+}
+
+template <typename Element>
+void AttendAs(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
+  const HeadCache<Element> cache(op, tile.sequence, kv_head);
+  const int64_t size = op.shape.head_size;
+  const int group = op.shape.heads / op.shape.kv_heads;
+  Query queries[kQueriesPerTile];
+  int context = 0;
+  for (int q = 0; q < tile.queries; ++q) {
+    const int64_t token = op.batch.run_starts[tile.sequence] + (tile.first_query + q) / group;
+    const int head = kv_head * group + (tile.first_query + q) % group;
+    const float* vector = op.qkv + token * op.shape.qkv_width() + head * size;
+    Query& query = queries[q];
+    for (int i = 0; i < cache.padded_size; i += kLanes) {
+      Store(LoadUpTo(vector + i, size - i) * op.scale, query.vector + i);
+      Store(Floats{}, query.sums + i);
+    }
+    query.best = kMinusInfinity;
+    query.total = 0;
+    query.context = context = op.batch.positions[token] + 1;
+    query.output = op.output + (token * op.shape.heads + head) * size;
+  }
+
+  for (int start = 0; start < context; start += kChunk) {
+    const int end = std::min(context, start + kChunk);
+    WithConstant<kQueriesPerTile>(tile.queries, [&]<int Queries> {
+      ScoreChunk<Queries>(cache, start, end, queries);
+      AddChunk<Queries>(cache, start, end, queries);
+    });
+  }
+
+  for (int q = 0; q < tile.queries; ++q) {
+    for (int i = 0; i < size; i += kLanes) {
+      StoreUpTo(Load(queries[q].sums + i) / queries[q].total, queries[q].output + i, size - i);
+    }
+  }
+}
+
+}  // namespace
+
+int64_t KvPageBytes(const AttentionShape& shape) {
+  return shape.kv_heads * HeadElements(shape) * (shape.kv_type == KvType::kF16 ? 2 : 4);
+}
+
+void PrepareHeads(const AttentionOp& op, int token) {
+  const AttentionShape& shape = op.shape;
+  const int64_t size = shape.head_size;
+  float* qkv = op.qkv + token * shape.qkv_width();
+  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
+    float* values = qkv + head * size;
+    const Norm& norm = head < shape.heads ? op.query_norm : op.key_norm;
+    if (norm.kind != NormKind::kNone) Normalize(norm, values, size, values);
+    if (op.rope != nullptr)
+      Rotate(op.rope + op.batch.positions[token] * size, shape.head_size / 2, values);
+  }
+  const auto write = shape.kv_type == KvType::kF16 ? WriteCache<uint16_t> : WriteCache<float>;
+  write(op, token, qkv + shape.heads * size);
+}
+
+void Attend(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
+  const auto attend = op.shape.kv_type == KvType::kF16 ? AttendAs<uint16_t> : AttendAs<float>;
+  attend(op, tile, kv_head);
+}
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

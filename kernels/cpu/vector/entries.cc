@@ -1,0 +1,10 @@
+#include "kernels/cpu/vector/entries.h"
+
+#include "kernels/cpu/vector/simd.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply, KvPageBytes,
+                                 PrepareHeads, Attend,       Sample};
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

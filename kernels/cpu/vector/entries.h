@@ -1,0 +1,15 @@
+// This instruction set's members of Kernels.
+#pragma once
+
+#include "kernels/cpu/kernels.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+void PrepareInput(const LinearWork& work, int token, float* row);
+void Multiply(const LinearWork& work, const LinearTile& tile);
+int64_t KvPageBytes(const AttentionShape& shape);
+void PrepareHeads(const AttentionOp& op, int token);
+void Attend(const AttentionOp& op, const AttentionTile& tile, int kv_head);
+SampleResult Sample(const SampleOp& op, int row, float* scratch);
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

@@ -1,0 +1,118 @@
+// Functions of vectors, and of arrays of any length.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/cpu/vector/simd.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+template <typename Vector>
+Vector Max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+inline Ints LaneIndexes() {
+  Ints indexes;
+  for (int i = 0; i < kLanes; ++i) indexes[i] = i;
+  return indexes;
+}
+
+template <int Distance, typename Vector, int... Lane>
+Vector SwapLanes(Vector values, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (Lane ^ Distance)...);
+}
+
+template <int Distance = kLanes / 2, typename Vector>
+auto Reduce(Vector values, const auto& combine) {
+  if constexpr (Distance == 0) {
+    return values[0];
+  } else {
+    const Vector swapped = SwapLanes<Distance>(values, std::make_integer_sequence<int, kLanes>());
+    return Reduce<Distance / 2>(combine(values, swapped), combine);
+  }
+}
+
+template <typename Vector>
+auto SumOfLanes(Vector values) {
+  return Reduce(values, [](Vector a, Vector b) { return a + b; });
+}
+
+template <typename Vector>
+auto MaxOfLanes(Vector values) {
+  return Reduce(values, [](Vector a, Vector b) { return Max(a, b); });
+}
+
+// Reads `count` floats if that is less than a vector, and gives the other lanes `rest`.
+inline Floats LoadUpTo(const float* from, int64_t count, float rest = 0) {
+  if (count >= kLanes) [[likely]]
+    return Load(from);
+  Floats values = Splat(rest);
+  for (int i = 0; i < count; ++i) values[i] = from[i];
+  return values;
+}
+
+inline void StoreUpTo(Floats values, float* to, int64_t count) {
+  if (count >= kLanes) [[likely]]
+    return Store(values, to);
+  for (int i = 0; i < count; ++i) to[i] = values[i];
+}
+
+// Adding this rounds a small float to an integer, which the low bits of the sum then hold.
+inline constexpr float kRounder = 0x1.8p23F;
+
+// Within about one unit in the last place. Exactly 1 at 0, and 0 where it would be subnormal.
+inline Floats Exp(Floats x) {
+  const Floats bounded = x > 88.0F ? Splat(88.0F) : x;
+  const Floats shifted = MulAdd(bounded, Splat(1.44269504F), Splat(kRounder));
+  const Floats power = shifted - kRounder;
+  // ln 2 in two parts, the first short enough that its product is exact.
+  Floats rest = MulAdd(power, Splat(-0.693359375F), bounded);
+  rest = MulAdd(power, Splat(2.12194440e-4F), rest);
+  Floats series = Splat(1.0F / 5040);
+#pragma GCC unroll 7
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = MulAdd(series, rest, Splat(term));
+  }
+  const auto two_to_power = Floats(((Ints(shifted) + 127) & 0xFF) << 23);
+  return x < -87.0F ? Floats{} : series * two_to_power;
+}
+
+inline Floats Activate(Activation activation, Floats x) {
+  // (1 + tanh(u)) / 2 is the logistic function of 2u.
+  constexpr float kGeluLinear = 2 * 0.7978845608F;
+  constexpr float kGeluCubic = kGeluLinear * 0.044715F;
+  switch (activation) {
+    case Activation::kSilu: return x / (1 + Exp(-x));
+    case Activation::kGeluTanh: return x / (1 + Exp(-x * (kGeluLinear + kGeluCubic * x * x)));
+    case Activation::kNone: break;
+  }
+  return x;
+}
+
+// `to` may be `from`.
+inline void Normalize(const Norm& norm, const float* from, int64_t width, float* to) {
+  float mean = 0;
+  if (norm.kind == NormKind::kLayer) {
+    Floats sums{};
+    for (int64_t i = 0; i < width; i += kLanes) sums += LoadUpTo(from + i, width - i);
+    mean = SumOfLanes(sums) / width;
+  }
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats centered = LoadUpTo(from + i, width - i, mean) - mean;
+    squares = MulAdd(centered, centered, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(SumOfLanes(squares) / width + norm.epsilon);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Floats values =
+        (LoadUpTo(from + i, width - i) - mean) * factor * LoadUpTo(norm.weight + i, width - i);
+    if (norm.bias != nullptr) values += LoadUpTo(norm.bias + i, width - i);
+    StoreUpTo(values, to + i, width - i);
+  }
+}
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

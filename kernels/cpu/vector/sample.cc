@@ -1,0 +1,152 @@
+// Sampling in passes over a padded copy of the logits, with no sort.
+
+#include "kernels/cpu/vector/entries.h"
+#include "kernels/cpu/vector/math.h"
+#include "kernels/host_backend.h"
+#include "kernels/random.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+namespace {
+
+// The sum of term(vector) over one stretch of kScratchQuantum values.
+float StretchSum(const float* values, const auto& term) {
+  Floats sums{};
+#pragma GCC unroll 16
+  for (int i = 0; i < kScratchQuantum; i += kLanes) sums += term(Load(values + i));
+  return SumOfLanes(sums);
+}
+
+// Stretches are added in double, where a long tail of small terms is not lost.
+double Sum(const float* values, int count, const auto& term) {
+  double sum = 0;
+  for (int i = 0; i < count; i += kScratchQuantum) sum += StretchSum(values + i, term);
+  return sum;
+}
+
+float Largest(const float* values, int count) {
+  Strip bests = {Load(values), Load(values)};
+  for (int i = 0; i < count; i += kStrip) {
+    bests = {Max(bests[0], Load(values + i)), Max(bests[1], Load(values + i + kLanes))};
+  }
+  return MaxOfLanes(Max(bests[0], bests[1]));
+}
+
+int32_t IndexOf(const float* values, float wanted) {
+  int index = 0;
+  while (MaxOfLanes((Load(values + index) == wanted) & 1) == 0) index += kLanes;
+  while (values[index] != wanted) ++index;
+  return index;
+}
+
+// Pads with minus infinity, and says whether all the logits are finite.
+bool CopyLogits(const float* logits, int vocabulary, int padded, float* copy) {
+  Ints magnitudes{};
+  for (int i = 0; i < padded; i += kLanes) {
+    magnitudes = Max(magnitudes, Ints(LoadUpTo(logits + i, vocabulary - i)) & 0x7FFFFFFF);
+    Store(LoadUpTo(logits + i, vocabulary - i, kMinusInfinity), copy + i);
+  }
+  return MaxOfLanes(magnitudes) < 0x7F800000;
+}
+
+// Assigning from the untouched logits counts a token once, however often it occurs.
+void Penalize(const SampleOp& op, int row, const float* logits, float* copy) {
+  const SampleRequest& request = op.requests[row];
+  const SamplingSettings& settings = request.settings;
+  if (settings.repetition_penalty == 1 && settings.presence_penalty == 0 &&
+      settings.frequency_penalty == 0)
+    return;
+  const int sequence = op.batch.token_sequences[op.row_tokens[row]];
+  const int last = op.batch.positions[op.row_tokens[row]];
+  for (int position = 0; position <= last; ++position) {
+    const int32_t id = op.history[SlotOf(op.batch, sequence, position)];
+    copy[id] = logits[id] > 0 ? logits[id] / settings.repetition_penalty
+                              : logits[id] * settings.repetition_penalty;
+    if (position >= request.prompt_tokens) copy[id] -= settings.presence_penalty;
+  }
+  for (int position = request.prompt_tokens; position <= last; ++position) {
+    copy[op.history[SlotOf(op.batch, sequence, position)]] -= settings.frequency_penalty;
+  }
+}
+
+// The greatest threshold from `least` to 1 at which the weights that reach it measure up to
+// `target`. Positive floats are ordered as their bits are, so this bisects those.
+float Threshold(const float* weights, int count, float least, double target, const auto& measure) {
+  auto low = __builtin_bit_cast(int32_t, least);
+  auto high = __builtin_bit_cast(int32_t, 1.0F);
+  while (low < high) {
+    const int32_t middle = high - (high - low) / 2;
+    const auto kept = [&](Floats values) {
+      return Ints(values) >= middle ? measure(values) : Floats{};
+    };
+    if (Sum(weights, count, kept) >= target) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return __builtin_bit_cast(float, low);
+}
+
+// Overwrites the logits with their weights.
+int32_t Draw(const SamplingSettings& settings, float draw, float* weights, int count) {
+  const float best = Largest(weights, count);
+  if (!__builtin_isfinite(best)) return kNoToken;  // a penalty overflowed
+  if (settings.temperature == 0) return IndexOf(weights, best);
+  for (int i = 0; i < count; i += kLanes)
+    Store(Exp((Load(weights + i) - best) / settings.temperature), weights + i);
+
+  float least = 0;
+  const auto kept = [&least](Floats values) { return values >= least ? values : Floats{}; };
+  if (settings.top_k > 0) {
+    least = Threshold(weights, count, least, settings.top_k, [](Floats) { return Splat(1.0F); });
+  }
+  if (settings.top_p < 1) {
+    least = Threshold(weights, count, least, settings.top_p * Sum(weights, count, kept),
+                      [](Floats values) { return values; });
+  }
+  least = std::max(least, settings.min_p);
+
+  const double target = draw * Sum(weights, count, kept);
+  double sum = 0;
+  int start = 0;
+  for (;; start += kScratchQuantum) {
+    const float stretch = StretchSum(weights + start, kept);
+    if (sum + stretch > target) break;
+    sum += stretch;
+  }
+  // Added one by one the stretch may round a little short; its last kept token then stands.
+  int32_t token = start;
+  for (int i = start; i < start + kScratchQuantum && sum <= target; ++i) {
+    if (weights[i] < least || weights[i] == 0) continue;
+    sum += weights[i];
+    token = i;
+  }
+  return token;
+}
+
+}  // namespace
+
+SampleResult Sample(const SampleOp& op, int row, float* scratch) {
+  const SampleRequest& request = op.requests[row];
+  const float* logits = op.logits + int64_t{row} * op.vocabulary;
+  const int padded = (op.vocabulary + kScratchQuantum - 1) / kScratchQuantum * kScratchQuantum;
+  if (!CopyLogits(logits, op.vocabulary, padded, scratch)) return {};
+
+  double log_total = 0;
+  if (request.want_logprob) {
+    const float best = Largest(scratch, padded);
+    log_total = best + __builtin_log(Sum(scratch, padded,
+                                         [best](Floats values) { return Exp(values - best); }));
+  }
+  SampleResult result{request.forced_token};
+  if (result.token == kNoToken) {
+    Penalize(op, row, logits, scratch);
+    const float draw = RandomUnit(request.settings.seed, op.batch.positions[op.row_tokens[row]]);
+    result.token = Draw(request.settings, draw, scratch, padded);
+  }
+  if (request.want_logprob && result.token != kNoToken)
+    result.logprob = logits[result.token] - log_total;
+  return result;
+}
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

@@ -1,0 +1,82 @@
+// Vectors of one instruction set. The build defines BITSIFT_ISA, a namespace for it, and
+// BITSIFT_LANES, and compiles this folder once for each.
+//
+// Code here must not leave a function outside that namespace in its object file, such as a library
+// template that was not inlined: the linker might choose that copy for processors that cannot run
+// it. A test checks this.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "kernels/cpu/kernels.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+inline constexpr int kLanes = BITSIFT_LANES;
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+using Shorts [[gnu::vector_size(4 * kLanes)]] = int16_t;
+
+// Kernels work on two vectors side by side, so that each broadcast value is used twice.
+inline constexpr int kStripVectors = 2;
+inline constexpr int kStrip = kStripVectors * kLanes;
+using Strip = std::array<Floats, kStripVectors>;
+
+template <typename T = Floats>
+T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
+void Store(T value, void* to) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+inline Floats Splat(float value) { return value - Floats{}; }
+inline Ints Splat(int32_t value) { return value - Ints{}; }
+
+// Pins a running integer sum to a register. Otherwise the compiler reorders the additions so that
+// all the products come first, and spills them.
+inline void KeepInRegister([[maybe_unused]] Ints& sums) {
+#if (BITSIFT_LANES == 8 && defined(__AVX2__)) || (BITSIFT_LANES == 16 && defined(__AVX512F__))
+  asm("" : "+v"(sums));
+#endif
+}
+
+// An E4M3 code, sign-extended, shifted left by 7 and masked, is an f16 of 1/256 of its value.
+inline constexpr auto kE4m3InF16 = static_cast<int16_t>(0xBF80);
+inline constexpr int kE4m3OverF16 = 256;
+
+// Calls body.operator()<count>(), for a count from 1 to Most.
+template <int Most>
+void WithConstant(int count, const auto& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return WithConstant<Most - 1>(count, body);
+  }
+  body.template operator()<Most>();
+}
+
+}  // namespace bitsift::cpu::BITSIFT_ISA
+
+// Each of these defines:
+//   kFloatTileTokens, kIntegerTileTokens   the tokens whose sums stay in registers together
+//   MulAdd                                 a * b + c
+//   LoadF16, StoreF16, LoadBf16            a vector in a narrow type
+//   LoadE4m3AsF16                          a vector of E4M3, divided by kE4m3OverF16
+//   StoreBytes                             kBlockColumns integers, each within an int8
+//   NibbleDot, ByteDot                     Add: in each lane, four codes times four int8 inputs,
+//                                          onto sums that start at zero, for one block at most
+//                                          Finish: those sums as int32, less the codes' bias
+#if BITSIFT_LANES == 16
+#include "kernels/cpu/vector/simd_avx512.h"
+#elif BITSIFT_LANES == 8
+#include "kernels/cpu/vector/simd_avx2.h"
+#else
+#include "kernels/cpu/vector/simd_portable.h"
+#endif

@@ -1,0 +1,47 @@
+// AVX-512 with VNNI. Include simd.h, which says what each function does.
+#pragma once
+
+#include <immintrin.h>
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+// Of 32 registers, a token takes two for floats and four for integers.
+inline constexpr int kFloatTileTokens = 8;
+inline constexpr int kIntegerTileTokens = 6;
+
+inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline Floats LoadF16(const void* from) { return _mm512_cvtph_ps(Load<__m256i>(from)); }
+
+inline void StoreF16(Floats values, void* to) {
+  Store(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
+}
+
+inline Floats LoadBf16(const void* from) {
+  return Floats(Ints(_mm512_cvtepu16_epi32(Load<__m256i>(from))) << 16);
+}
+
+inline Floats LoadE4m3AsF16(const void* from) {
+  const __m256i wide = _mm256_cvtepi8_epi16(Load<__m128i>(from));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(kE4m3InF16));
+}
+
+inline void StoreBytes(const Ints* values, int8_t* to) {
+  Store(_mm512_cvtsepi32_epi8(__m512i(values[0])), to);
+  Store(_mm512_cvtsepi32_epi8(__m512i(values[1])), to + kLanes);
+}
+
+template <int Bits>
+struct VnniDot {
+  static Ints Add(Ints sums, Ints codes, Ints inputs) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
+  }
+  static Ints Finish(Ints sums, int32_t input_sum) {
+    return sums - (Splat(input_sum) << (Bits - 1));
+  }
+};
+
+using NibbleDot = VnniDot<4>;
+using ByteDot = VnniDot<8>;
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

@@ -1,0 +1,110 @@
+#include <vector>
+
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/kernels/backend_suite.h"
+#include "tests/kernels/problems.h"
+
+namespace bitsift {
+
+namespace cpu::emulated_avx512 {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+Subject SubjectOf(const cpu::InstructionSet& set) {
+  const auto create = [set]() -> absl::StatusOr<std::unique_ptr<Backend>> {
+    if (!set.supported) return absl::UnavailableError("this processor lacks the instruction set");
+    return CreateCpuBackend(set, 3);
+  };
+  return {std::string(set.name), create, Arithmetic::kInt8OrF32};
+}
+
+std::vector<cpu::InstructionSet> TestedSets() {
+  std::vector sets(cpu::InstructionSets().begin(), cpu::InstructionSets().end());
+#ifdef __x86_64__
+  sets.push_back({"emulated_avx512", "", __builtin_cpu_supports("x86-64-v3") != 0,
+                  &cpu::emulated_avx512::kKernels});
+#endif
+  return sets;
+}
+
+std::vector<Subject> Subjects() {
+  std::vector<Subject> subjects;
+  for (const cpu::InstructionSet& set : TestedSets()) subjects.push_back(SubjectOf(set));
+  return subjects;
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, BackendTest, testing::ValuesIn(Subjects()), SubjectName);
+
+TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
+  for (const cpu::InstructionSet& set : TestedSets()) {
+    if (!set.supported) continue;
+    const auto many_threads = CreateCpuBackend(set, 3);
+    const auto one_thread = CreateCpuBackend(set, 1);
+    for (const LinearCase& spec : LinearCases()) {
+      if (spec.tokens == 1) continue;
+      LinearProblem together(*many_threads, spec);
+      together.Run();
+      const LinearProblem alone(*one_thread, spec);
+      for (int token = 0; token < spec.tokens; ++token) {
+        LinearOp op = alone.op();
+        op.tokens = 1;
+        op.input_rows = spec.chosen_rows ? op.input_rows + token : &token;
+        op.output += token * op.output_width();
+        one_thread->Linear(op);
+      }
+      EXPECT_TRUE(together.Output() == alone.Output()) << set.name << " " << spec.name;
+    }
+  }
+}
+
+TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
+  constexpr int kLength = 300;
+  const AttentionShape shape{4, 2, 24};
+  const auto tables = ShuffledTables({{0, kLength}});
+  const auto attend = [&](Backend& backend, int chunk) {
+    Require(backend.Reserve(
+        {.tokens = kLength, .sequences = 1, .context = kLength, .attention = shape}));
+    DeviceData data(backend);
+    std::vector<float> qkv = RandomFloats(kLength * shape.qkv_width(), 1);
+    std::vector<std::byte> cache(PagesOf({{0, kLength}}) * backend.KvPageBytes(shape),
+                                 std::byte{0xFF});
+    const int64_t width = int64_t{shape.heads} * shape.head_size;
+    std::vector<float> output(kLength * width);
+    for (int done = 0; done < kLength; done += chunk) {
+      backend.Attention({.batch = data.PutBatch({{done, std::min(chunk, kLength - done)}}, tables),
+                         .shape = shape,
+                         .qkv = &qkv[done * shape.qkv_width()],
+                         .cache = cache.data(),
+                         .output = &output[done * width]});
+    }
+    return output;
+  };
+  for (const cpu::InstructionSet& set : TestedSets()) {
+    if (!set.supported) continue;
+    const auto backend = CreateCpuBackend(set, 2);
+    const std::vector<float> whole = attend(*backend, kLength);
+    for (const int chunk : {1, 7, 100})
+      EXPECT_TRUE(attend(*backend, chunk) == whole) << set.name << " " << chunk;
+  }
+}
+
+TEST(CpuBackend, ANanInputReachesOnlyItsOwnTokensOutputs) {
+  const auto backend = CreateCpuBackend(Require(cpu::ChooseInstructionSet("")), 1);
+  LinearProblem problem(*backend, {"", 2, 64, {{{Codec::kInt4, 32}, 3}}});
+  const float nan = std::nanf("");
+  backend->Upload(const_cast<float*>(problem.op().input) + 37, &nan, sizeof(nan));
+  problem.Run();
+  const auto number = testing::Not(testing::IsNan());
+  EXPECT_THAT(problem.Output(), testing::ElementsAre(testing::IsNan(), testing::IsNan(),
+                                                     testing::IsNan(), number, number, number));
+}
+
+TEST(InstructionSets, AnUnknownNameIsRefusedWithTheKnownOnes) {
+  EXPECT_THAT(cpu::ChooseInstructionSet("mmx").status(),
+              IsError(absl::StatusCode::kInvalidArgument, "portable, not \"mmx\""));
+}
+
+}  // namespace
+}  // namespace bitsift
