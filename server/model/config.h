@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/model/family.h"
+
+namespace bitsift {
+
+// What config.json says, in the same terms for every family.
+struct ModelConfig {
+  const Family* family = nullptr;
+  int vocabulary = 0;
+  int hidden_size = 0;
+  int mlp_size = 0;
+  int layers = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int context = 0;
+  float norm_epsilon = 0;
+  Activation activation = Activation::kNone;
+  bool tied_head = false;
+  bool qkv_bias = false;
+  bool attention_output_bias = false;
+  bool mlp_bias = false;
+  bool scale_by_head_size = false;
+  bool scale_by_layer = false;
+  std::vector<float> rope_frequencies;  // empty if positions are learned
+
+  int64_t query_width() const { return int64_t{heads} * head_size; }
+  int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
+  float AttentionScale(int layer) const;
+};
+
+// A setting that would change the mathematics and that we do not follow is UNIMPLEMENTED.
+absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
+
+}  // namespace bitsift

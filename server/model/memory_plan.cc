@@ -1,0 +1,137 @@
+#include "server/model/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "server/model/step_inputs.h"
+
+namespace bitsift {
+namespace {
+
+constexpr int kMaxSequences = 1 << 10;
+constexpr int kMaxStepTokens = 1 << 14;
+constexpr int64_t kMaxPages = 1 << 26;  // so that a token's slot fits 31 bits
+
+struct DeviceDefaults {
+  // Enough to use the device well, and few enough that a long prompt stalls no other stream.
+  int step_tokens;
+  int logit_rows;
+};
+constexpr DeviceDefaults kHostDefaults = {.step_tokens = 192, .logit_rows = 96};
+constexpr DeviceDefaults kGpuDefaults = {.step_tokens = 2048, .logit_rows = 256};
+
+int64_t MiB(int64_t bytes) { return CeilDiv(bytes, 1 << 20); }
+
+absl::Status CheckOptions(const ModelConfig& config, const ModelOptions& options) {
+  if (options.context < 0 || options.context > config.context) {
+    return Invalid("the context must be from 1 to the model's own %d tokens, but is %d",
+                   config.context, options.context);
+  }
+  if (options.max_batch < 1 || options.max_batch > kMaxSequences) {
+    return Invalid("a batch must have from 1 to %d sequences, but has %d", kMaxSequences,
+                   options.max_batch);
+  }
+  if (options.step_tokens < 0 || options.step_tokens > kMaxStepTokens) {
+    return Invalid("a step must have from 1 to %d tokens, but has %d", kMaxStepTokens,
+                   options.step_tokens);
+  }
+  if (options.kv_cache_bytes < 0) return Invalid("the KV cache's size must not be negative");
+  if (!(options.memory_fraction >= 0 && options.memory_fraction <= 1)) {
+    return Invalid("the memory fraction must be from 0 to 1, but is %g", options.memory_fraction);
+  }
+  return absl::OkStatus();
+}
+
+MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, bool on_host) {
+  const DeviceDefaults defaults = on_host ? kHostDefaults : kGpuDefaults;
+  const int tokens = std::max(options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens,
+                              options.max_batch);
+  MemoryPlan plan{.limits = {.tokens = tokens,
+                             .sequences = options.max_batch,
+                             .context = options.context > 0 ? options.context : config.context,
+                             .vocabulary = config.vocabulary,
+                             .asynchronous = !on_host},
+                  .attention = {config.heads, config.kv_heads, config.head_size, options.kv_type},
+                  .logit_rows = std::min(tokens, defaults.logit_rows)};
+  constexpr int64_t kFloat = sizeof(float);
+  plan.step_inputs = MaxStepInputBytes(plan.limits);
+  plan.residual = kFloat * tokens * config.hidden_size;
+  plan.projected = kFloat * tokens * std::max<int64_t>(plan.attention.qkv_width(), config.mlp_size);
+  plan.attended = kFloat * tokens * config.query_width();
+  plan.logits = kFloat * plan.logit_rows * config.vocabulary;
+  plan.samples = int64_t{sizeof(SampleResult)} * tokens;
+  plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
+                       plan.logits + StepRunner::kMaxStepsInFlight * plan.samples +
+                       kFloat * plan.limits.context * 2 * std::ssize(config.rope_frequencies);
+  return plan;
+}
+
+Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
+  const int64_t hidden = config.hidden_size;
+  const int64_t mlp_rows = config.mlp_size * std::ssize(config.family->tensors.mlp_input);
+  return {.tokens = plan.limits.tokens,
+          .sequences = plan.limits.sequences,
+          .context = plan.limits.context,
+          .columns = std::max<int64_t>({hidden, config.query_width(), config.mlp_size}),
+          .rows = std::max({hidden, plan.attention.qkv_width(), mlp_rows}),
+          .attention = plan.attention,
+          .sample_rows = plan.logit_rows,
+          .vocabulary = config.vocabulary};
+}
+
+// The bytes for the KV cache, given that the rest of the model takes `used` of `free`.
+absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, int64_t free,
+                                    int64_t used, int64_t context_bytes) {
+  constexpr double kDefaultFraction = 0.9;
+  const double fraction = options.memory_fraction > 0  ? options.memory_fraction
+                          : options.kv_cache_bytes > 0 ? 1
+                                                       : kDefaultFraction;
+  const int64_t left = static_cast<int64_t>(fraction * free) - used;
+  if (left < std::max<int64_t>(options.kv_cache_bytes, 1)) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the model needs %d MiB%s, and may use %g%% of the %d MiB that are free",
+                        MiB(used) + (options.kv_cache_bytes >> 20),
+                        options.kv_cache_bytes > 0 ? " with its KV cache" : " before any KV cache",
+                        100 * fraction, MiB(free)));
+  }
+  if (options.kv_cache_bytes > 0) return options.kv_cache_bytes;
+  if (options.memory_fraction > 0) return left;
+  // Other programs need the host's memory too, so take a quarter, or one whole context.
+  const int64_t share = on_host ? std::max(left / 4, std::min(left, context_bytes)) : left;
+  return std::min(share, options.max_batch * context_bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, int64_t weight_bytes,
+                                      const ModelOptions& options, Backend& backend) {
+  RETURN_IF_ERROR(CheckOptions(config, options));
+  const bool on_host = backend.device().shares_host_memory;
+  const int64_t free = backend.memory().free_bytes;
+  MemoryPlan plan = PlanSteps(config, options, on_host);
+  ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
+  plan.total_scratch += reserved;
+
+  constexpr int64_t kPageHistory = kPageTokens * sizeof(int32_t);
+  const int64_t layer_page = backend.KvPageBytes(plan.attention);
+  const int64_t page = config.layers * layer_page + kPageHistory;
+  const int64_t context_pages = CeilDiv(plan.limits.context, kPageTokens);
+  ASSIGN_OR_RETURN(
+      const int64_t budget,
+      CacheBudget(options, on_host, free, weight_bytes + plan.total_scratch, context_pages * page));
+  const int64_t pages = std::min(budget / page, kMaxPages);
+  const int64_t least_pages = options.context > 0 ? context_pages : 1;
+  if (pages < least_pages) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
+        std::max(options.context, kPageTokens), MiB(least_pages * page), budget >> 20));
+  }
+  plan.limits.pages = static_cast<int>(pages);
+  plan.limits.context = std::min(plan.limits.context, plan.limits.pages * kPageTokens);
+  plan.layer_cache = pages * layer_page;
+  plan.history = pages * kPageHistory;
+  plan.total_cache = pages * page;
+  return plan;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "server/model/config.h"
+#include "server/model/model.h"
+
+namespace bitsift {
+
+// All the device memory that a model will use besides its weights, in bytes.
+struct MemoryPlan {
+  StepLimits limits;
+  AttentionShape attention;
+  int logit_rows = 0;
+
+  int64_t step_inputs = 0;
+  int64_t residual = 0;
+  int64_t projected = 0;  // queries, keys and values, and then the MLP's hidden values
+  int64_t attended = 0;
+  int64_t logits = 0;
+  int64_t samples = 0;  // of one step
+  int64_t layer_cache = 0;
+  int64_t history = 0;
+
+  int64_t total_scratch = 0;  // with the back end's own, and the RoPE table
+  int64_t total_cache = 0;
+};
+
+// Checks the options, and divides the free memory before any weight is loaded, so that a model
+// that cannot fit fails at once. Reserves the back end's scratch memory.
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, int64_t weight_bytes,
+                                      const ModelOptions& options, Backend& backend);
+
+}  // namespace bitsift

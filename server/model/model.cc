@@ -1,0 +1,32 @@
+#include "server/model/model.h"
+
+#include "base/status.h"
+#include "server/model/transformer.h"
+#include "server/model/weight_source.h"
+
+namespace bitsift {
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
+                                                 std::unique_ptr<Backend> backend,
+                                                 const ModelOptions& options) {
+  ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
+  return Transformer::Load(source, std::move(backend), options);
+}
+
+absl::Status CheckModelConfig(const std::filesystem::path& folder) {
+  return ReadModelConfig(folder).status();
+}
+
+absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
+                                          const WeightOptions& options) {
+  ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options));
+  const ModelConfig& config = source.config();
+  ModelSummary summary{.architecture = std::string(config.family->name),
+                       .layers = config.layers,
+                       .trained_context = config.context,
+                       .vocabulary = config.vocabulary};
+  for (const TensorSpec& spec : source.tensors()) summary.tensors.push_back(source.Summarize(spec));
+  return summary;
+}
+
+}  // namespace bitsift

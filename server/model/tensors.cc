@@ -1,0 +1,108 @@
+#include "server/model/tensors.h"
+
+#include "absl/strings/str_format.h"
+
+namespace bitsift {
+namespace {
+
+// Loads the modules whose names start with one prefix.
+class Modules {
+ public:
+  Modules(const ModelConfig& config, const TensorLoaders& load, std::string prefix)
+      : config_(config), load_(load), prefix_(std::move(prefix)) {}
+
+  const Weights* Matrix(std::string_view module, TensorRole role, int64_t rows,
+                        int64_t columns) const {
+    return load_.matrix({Name(module, "weight"), role, rows, columns});
+  }
+
+  Norm NormOf(std::string_view module, int64_t width) const {
+    if (module.empty()) return {};
+    Norm norm{config_.family->norm, config_.norm_epsilon, Vector(module, "weight", width)};
+    if (norm.kind == NormKind::kLayer) norm.bias = Vector(module, "bias", width);
+    return norm;
+  }
+
+  // Module i has rows[i] outputs.
+  Projection Project(std::string_view norm, const std::vector<std::string_view>& modules,
+                     const std::vector<int64_t>& rows, int64_t columns, bool has_bias) const {
+    Projection projection{.norm = NormOf(norm, columns)};
+    std::vector<TensorSpec> biases;
+    for (size_t i = 0; i < modules.size(); ++i) {
+      projection.matrices.push_back(Matrix(modules[i], TensorRole::kLayerMatrix, rows[i], columns));
+      biases.push_back({Name(modules[i], "bias"), TensorRole::kVector, 1, rows[i]});
+    }
+    if (has_bias) projection.bias = load_.vectors(biases);
+    return projection;
+  }
+
+ private:
+  std::string Name(std::string_view module, std::string_view part) const {
+    return absl::StrFormat("%s%s.%s", prefix_, module, part);
+  }
+
+  const float* Vector(std::string_view module, std::string_view part, int64_t size) const {
+    const TensorSpec spec{Name(module, part), TensorRole::kVector, 1, size};
+    return load_.vectors({&spec, 1});
+  }
+
+  const ModelConfig& config_;
+  const TensorLoaders& load_;
+  std::string prefix_;
+};
+
+LayerWeights AssembleLayer(const ModelConfig& config, const Modules& modules) {
+  const TensorNames& names = config.family->tensors;
+  const int64_t hidden = config.hidden_size;
+  const int64_t mlp = config.mlp_size;
+  std::vector qkv_rows = {config.query_width(), config.kv_width(), config.kv_width()};
+  if (names.qkv.size() == 1) qkv_rows = {config.query_width() + 2 * config.kv_width()};
+  return {
+      .qkv = modules.Project(names.attention_norm, names.qkv, qkv_rows, hidden, config.qkv_bias),
+      .query_norm = modules.NormOf(names.query_norm, config.head_size),
+      .key_norm = modules.NormOf(names.key_norm, config.head_size),
+      .attention_output = modules.Project("", {names.attention_output}, {hidden},
+                                          config.query_width(), config.attention_output_bias),
+      .mlp_input =
+          modules.Project(names.mlp_norm, names.mlp_input, {mlp, mlp}, hidden, config.mlp_bias),
+      .mlp_output = modules.Project("", {names.mlp_output}, {hidden}, mlp, config.mlp_bias),
+  };
+}
+
+}  // namespace
+
+ModelWeights AssembleWeights(const ModelConfig& config, const TensorLoaders& load) {
+  const TensorNames& names = config.family->tensors;
+  const Modules body(config, load, std::string(names.body));
+  const auto vocabulary_matrix = [&](const Modules& modules, std::string_view name) {
+    return modules.Matrix(name, TensorRole::kVocabularyMatrix, config.vocabulary,
+                          config.hidden_size);
+  };
+
+  ModelWeights weights{.embedding = vocabulary_matrix(body, names.embedding)};
+  if (!names.positions.empty()) {
+    weights.positions = body.Matrix(names.positions, TensorRole::kPositionMatrix, config.context,
+                                    config.hidden_size);
+  }
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const std::string prefix = absl::StrFormat("%s%s.%d.", names.body, names.layers, layer);
+    weights.layers.push_back(AssembleLayer(config, Modules(config, load, prefix)));
+  }
+  weights.head.norm = body.NormOf(names.final_norm, config.hidden_size);
+  weights.head.matrices = {config.tied_head
+                               ? weights.embedding
+                               : vocabulary_matrix(Modules(config, load, ""), names.head)};
+  return weights;
+}
+
+std::vector<TensorSpec> ListTensors(const ModelConfig& config) {
+  std::vector<TensorSpec> specs;
+  const auto list = [&](std::span<const TensorSpec> more) {
+    specs.insert(specs.end(), more.begin(), more.end());
+    return nullptr;
+  };
+  AssembleWeights(config, {[&](const TensorSpec& spec) { return list({&spec, 1}); }, list});
+  return specs;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,70 @@
+// The one forward pass.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "server/model/device_weights.h"
+#include "server/model/memory_plan.h"
+#include "server/model/model.h"
+#include "server/model/step_inputs.h"
+
+namespace bitsift {
+
+class Transformer final : public Model {
+ public:
+  static absl::StatusOr<std::unique_ptr<Model>> Load(const WeightSource& source,
+                                                     std::unique_ptr<Backend> backend,
+                                                     const ModelOptions& options);
+  ~Transformer() override;
+
+  const ModelInfo& info() const override { return info_; }
+  const StepLimits& limits() const override { return plan_.limits; }
+  int logit_rows() const override { return plan_.logit_rows; }
+
+  void Submit(const StepPlan& plan) override;
+  absl::StatusOr<std::span<const SampleResult>> Collect() override;
+  absl::Status ReadLogits(std::span<float> logits) override;
+
+ private:
+  // What a step keeps to itself while it is in flight.
+  struct Step {
+    Buffer staged_inputs;
+    Buffer samples;
+    Buffer downloaded_samples;
+    int sample_count = 0;
+    Fence done = 0;
+  };
+
+  Transformer(ModelConfig config, std::unique_ptr<Backend> backend)
+      : backend_(std::move(backend)), config_(std::move(config)) {}
+
+  absl::Status AllocateBuffers();
+  Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
+
+  void Embed(const StepInputs& inputs, const SampleResult* previous);
+  void Attend(int layer, const Batch& batch);
+  void FinishLayer(int layer, int tokens);
+  void Sample(const StepInputs& inputs, SampleResult* results);
+  void Project(const Projection& projection, LinearOp op);
+
+  std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
+  ModelConfig config_;
+  ModelInfo info_;
+  MemoryPlan plan_;
+  DeviceWeights weights_;
+
+  Buffer inputs_;
+  Buffer residual_;
+  Buffer projected_;
+  Buffer attended_;
+  Buffer logits_;
+  Buffer history_;
+  Buffer cache_;
+
+  std::array<Step, kMaxStepsInFlight> steps_;
+  int64_t submitted_ = 0;
+  int64_t collected_ = 0;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,41 @@
+// The seeded models in tests/fixtures/models, and ways to run them. A failure throws.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "server/model/model.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+
+inline constexpr std::array kFixtureFamilies = {"llama", "qwen2", "qwen3", "gpt2"};
+
+std::filesystem::path ModelFixture(const std::string& family);
+
+// A text, and what `transformers` gives each token after the first.
+struct Expected {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+};
+Expected ExpectedOf(const std::string& family);
+
+absl::StatusOr<std::unique_ptr<Model>> TryLoad(const std::filesystem::path& folder,
+                                               std::string_view device,
+                                               const ModelOptions& options = {});
+std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_view device,
+                            const ModelOptions& options = {});
+
+// The log-probability of each token after the first, from steps of `chunk` tokens. Each step also
+// runs another sequence, whose pages lie between this one's.
+std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk);
+
+// Draws `count` tokens after the prompt, with penalties. If `ahead`, each step is submitted before
+// the one before it is collected.
+std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, int count,
+                              bool ahead);
+
+double MeanDifference(const std::vector<float>& a, const std::vector<float>& b);
+
+}  // namespace bitsift

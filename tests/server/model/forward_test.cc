@@ -1,0 +1,83 @@
+#include <cmath>
+#include <set>
+
+#include "tests/server/model/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+using ::testing::FloatNear;
+using ::testing::Pointwise;
+
+class ForwardTest : public testing::TestWithParam<const char*> {
+ protected:
+  const std::filesystem::path folder = ModelFixture(GetParam());
+  const Expected expected = ExpectedOf(GetParam());
+};
+
+INSTANTIATE_TEST_SUITE_P(Families, ForwardTest, testing::ValuesIn(kFixtureFamilies),
+                         [](const auto& info) { return info.param; });
+
+// The longest chunk has more samples than the logits have rows.
+TEST_P(ForwardTest, ScoresAsTransformersDoes) {
+  for (const char* device : {"reference", "cpu"}) {
+    const auto model = Load(folder, device, {.kv_type = KvType::kF32});
+    ASSERT_LT(model->logit_rows(), 149);
+    for (const int chunk : {1, 37, 149}) {
+      EXPECT_THAT(Score(*model, expected.tokens, chunk),
+                  Pointwise(FloatNear(1e-4), expected.logprobs))
+          << device << ", chunks of " << chunk;
+    }
+  }
+}
+
+TEST_P(ForwardTest, LosesLessWithMoreBits) {
+  const auto loss = [&](const char* format) {
+    const auto model = Load(folder, "reference", {.weights = {*ParseFormat(format)}});
+    return MeanDifference(Score(*model, expected.tokens, 149), expected.logprobs);
+  };
+  // Over a group of normal weights, rounding to these loses about 0.5%, 2.5% and 8%.
+  const double int8 = loss("int8");
+  EXPECT_LT(loss("f32"), int8 / 4);
+  EXPECT_LT(int8, 0.04);
+  EXPECT_LT(int8, loss("fp8") / 2);
+  EXPECT_LT(loss("fp8"), loss("int4") / 2);
+}
+
+// Activations lose to int8 about what weights do.
+TEST_P(ForwardTest, TheCpuFollowsTheReferenceOnQuantizedWeights) {
+  for (const char* format : {"int8", "int4", "int4g64", "fp8"}) {
+    const ModelOptions options{.weights = {*ParseFormat(format)}};
+    EXPECT_LT(MeanDifference(Score(*Load(folder, "cpu", options), expected.tokens, 50),
+                             Score(*Load(folder, "reference", options), expected.tokens, 50)),
+              0.04)
+        << format;
+  }
+}
+
+TEST_P(ForwardTest, TheCpusScoresDoNotDependOnTheChunks) {
+  const auto model = Load(folder, "cpu", {.weights = {*ParseFormat("int4")}});
+  EXPECT_EQ(Score(*model, expected.tokens, 1), Score(*model, expected.tokens, 149));
+}
+
+TEST_P(ForwardTest, AStepCanFollowATokenThatTheHostHasNotSeen) {
+  const auto model = Load(folder, "cpu");
+  const std::vector<int32_t> reply = Continue(*model, expected.tokens, 20, false);
+  EXPECT_GT(std::set(reply.begin(), reply.end()).size(), 10);
+  EXPECT_EQ(Continue(*model, expected.tokens, 20, true), reply);
+}
+
+// The cache is filled by a step with no sample, which skips the end of the last layer.
+TEST_P(ForwardTest, ReadsOutTheLogitsOfTheLastStep) {
+  const auto model = Load(folder, "cpu", {.kv_type = KvType::kF32});
+  Continue(*model, {expected.tokens.begin(), expected.tokens.end() - 1}, 1, false);
+  std::vector<float> logits(model->limits().vocabulary);
+  ASSERT_OK(model->ReadLogits(logits));
+  // The penalty touches only tokens of the prompt, and the CPU applies it to a copy.
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit);
+  EXPECT_NEAR(logits[expected.tokens.back()] - std::log(total), expected.logprobs.back(), 1e-4);
+}
+
+}  // namespace
+}  // namespace bitsift
