@@ -99,7 +99,7 @@ class Transfer {
     } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
       std::string value(line.substr(colon + 1));
       absl::StripAsciiWhitespace(&value);
-      response_.headers[absl::AsciiStrToLower({line.data(), colon})] = value;
+      response_.headers[absl::AsciiStrToLower(std::string(line.substr(0, colon)))] = value;
     } else {
       // The empty line, after all of an answer's headers.
       offset_ = response_.status == 206 ? NumberAfterSpace(response_.Header("content-range")) : 0;

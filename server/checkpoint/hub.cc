@@ -55,8 +55,9 @@ class SnapshotFetcher {
     commit_ = cache_.FindCommit(name_.revision).value_or("");
     if (commit_.empty() || !Has(kConfigFile)) {
       ASSIGN_OR_RETURN(const auto config, client_.Find(name_.revision, kConfigFile));
-      if (!config)
+      if (!config) {
         return absl::NotFoundError("no such model or revision, or it has no config.json");
+      }
       return MoveTo(*config);
     }
     if (options_.text || options_.weights || IsCommit(name_.revision)) return absl::OkStatus();

@@ -1,0 +1,126 @@
+// On the real CPU back end, a seeded request's reply does not depend on what else is running.
+#include <mutex>
+#include <string>
+#include <tuple>
+
+#include "kernels/devices.h"
+#include "server/engine/engine.h"
+#include "server/model/model.h"
+#include "tests/server/engine/fake_runner.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+constexpr int kRequests = 16;
+constexpr int kContext = 96;
+constexpr int kReplyTokens = 24;
+
+// Prompts of 1 to 61 tokens, in four families that share a prefix, with every kind of sampling.
+std::vector<Request> SeededRequests(int vocabulary) {
+  std::vector<Request> requests;
+  for (int i = 0; i < kRequests; ++i) {
+    Tokens prompt = RandomTokens(i % 4, 1 + 4 * i);
+    for (int32_t& token : prompt) token %= vocabulary;
+    SamplingOptions sampling = {.temperature = 0.5F * (i % 5), .seed = i};
+    if (i % 2 == 1) sampling.top_p = 0.9F;
+    if (i % 3 == 1) sampling.top_k = 20;
+    if (i % 3 == 2) sampling.repetition_penalty = 1.3F;
+    if (i % 4 == 3) sampling.frequency_penalty = 0.5F;
+    requests.push_back(
+        {.input = prompt, .max_tokens = kReplyTokens, .sampling = sampling, .logprobs = true});
+  }
+  return requests;
+}
+
+// An engine that runs no step until a whole group of requests is in, so that they surely meet.
+class GroupEngine final : private StepRunner {
+ public:
+  explicit GroupEngine(Model& model) : model_(model), engine_(*this, nullptr) {}
+
+  std::vector<Output> Run(std::span<const Request> requests) {
+    std::vector<Reply> replies;
+    {
+      const std::lock_guard hold(gate_);
+      for (const Request& request : requests) replies.push_back(engine_.Submit(request).value());
+    }
+    std::vector<Output> outputs;
+    outputs.reserve(replies.size());
+    for (Reply& reply : replies) outputs.push_back(reply.WaitUntilFinished());
+    return outputs;
+  }
+
+  int64_t preemptions() const { return engine_.stats().preemptions; }
+
+ private:
+  const StepLimits& limits() const override { return model_.limits(); }
+  void Submit(const StepPlan& plan) override {
+    const std::lock_guard pass(gate_);
+    model_.Submit(plan);
+  }
+  absl::StatusOr<std::span<const SampleResult>> Collect() override { return model_.Collect(); }
+
+  Model& model_;
+  std::mutex gate_;
+  Engine engine_;
+};
+
+// Log-probabilities must match to the bit: they show a changed sum long before a token does.
+void ExpectSame(std::span<const Output> outputs, std::span<const Output> alone, const char* how) {
+  for (int i = 0; i < kRequests; ++i) {
+    SCOPED_TRACE(testing::Message() << "request " << i << ", " << how);
+    EXPECT_OK(outputs[i].status);
+    EXPECT_EQ(outputs[i].token_ids, alone[i].token_ids);
+    EXPECT_EQ(outputs[i].logprobs, alone[i].logprobs);
+  }
+}
+
+// The parameters are a fixture and a format.
+class CompanyTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  static std::unique_ptr<Model> Load(int threads, ModelOptions options) {
+    const auto& [family, format] = GetParam();
+    if (format != "stored") options.weights.quantize = ParseFormat(format).value();
+    options.context = kContext;
+    options.max_batch = kRequests;
+    return LoadModel(FixturePath("models/" + family), OpenDevice("cpu", threads).value().backend,
+                     options)
+        .value();
+  }
+};
+
+TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
+  const std::unique_ptr<Model> model = Load(/*threads=*/2, {});
+  const std::vector<Request> requests = SeededRequests(model->limits().vocabulary);
+  std::vector<Output> alone;
+  for (const Request& request : requests) {
+    alone.push_back(GroupEngine(*model).Run({&request, 1})[0]);  // with an empty cache
+    ASSERT_EQ(alone.back().logprobs.size(), kReplyTokens);
+  }
+
+  GroupEngine engine(*model);
+  ExpectSame(engine.Run(requests), alone, "together");
+  const std::vector<Output> cached = engine.Run(requests);
+  ExpectSame(cached, alone, "from the prefix cache");
+  for (const Output& output : cached) {
+    const Usage& usage = output.usage;
+    EXPECT_EQ(usage.cached_tokens, (usage.prompt_tokens - 1) / kPageTokens * kPageTokens);
+  }
+
+  const int64_t page_bytes = model->info().kv_cache_bytes / model->limits().pages;
+  const std::unique_ptr<Model> cramped =
+      Load(/*threads=*/1, {.step_tokens = 19, .kv_cache_bytes = 8 * page_bytes});
+  GroupEngine cramped_engine(*cramped);
+  ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
+  EXPECT_GT(cramped_engine.preemptions(), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, CompanyTest,
+                         testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2"),
+                                          testing::Values("stored", "int8", "int4", "fp8")),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+                         });
+
+}  // namespace
+}  // namespace bitsift
