@@ -1,1 +1,25 @@
-bitsift_library(cuda SOURCES no_cuda.cc PUBLIC bitsift_backend)
+if(NOT BITSIFT_HAS_CUDA)
+  bitsift_library(cuda SOURCES no_cuda.cc PUBLIC bitsift_backend)
+  return()
+endif()
+
+# Global, so that the benchmarks and the install rules see the toolkit's targets too.
+find_package(CUDAToolkit REQUIRED GLOBAL)
+
+bitsift_library(cuda
+  SOURCES
+    attention.cc attention_f16.cu attention_f32.cu attention_merge.cu cublas_lt.cc cuda_backend.cc
+    decode.cu fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu packed_weights.cc
+    repack.cu sample.cu
+  PUBLIC bitsift_backend CUDA::cudart
+  PRIVATE ${CMAKE_DL_LIBS})
+# Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.
+set_target_properties(bitsift_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
+target_compile_options(bitsift_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+
+# PTX for sm_90a runs on no other GPU. Newer ones compile the PTX of a plain architecture.
+set(portable_architectures ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER portable_architectures INCLUDE REGEX "^[0-9]+(-virtual)?$|^all")
+if(NOT portable_architectures)
+  set_property(TARGET bitsift_cuda APPEND PROPERTY CUDA_ARCHITECTURES 80-virtual)
+endif()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -7,7 +8,15 @@
 
 namespace bitsift {
 
+struct CudaOptions {
+  // Whether large batches go to cuBLASLt, where it is installed.
+  bool use_cublas = true;
+  // The scratch memory for the weights that cuBLASLt is given at once, and again for their sums.
+  int64_t slice_bytes = 64 << 20;
+};
+
 // Opens a GPU. If there is none that can be used, or the build has no CUDA, the error says why.
-absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int index);
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int index,
+                                                           const CudaOptions& options = {});
 
 }  // namespace bitsift

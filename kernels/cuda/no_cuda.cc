@@ -4,7 +4,8 @@
 
 namespace bitsift {
 
-absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int /*index*/) {
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int /*index*/,
+                                                           const CudaOptions& /*options*/) {
   return absl::FailedPreconditionError("this build of bitsift has no CUDA back end");
 }
 

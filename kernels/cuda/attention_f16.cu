@@ -1,0 +1,246 @@
+// Attention over an f16 cache, on the tensor cores, for prompts and for decoding alike.
+//
+// The queries of a sequence that share a KV head are numbered by token, then by head, and a warp
+// takes a tile of 16 of them. So a page is read once for all the heads that share it.
+
+#include <cmath>
+
+#include "kernels/cuda/kv_cache.cuh"
+#include "kernels/cuda/reduce.cuh"
+
+namespace bitsift::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+
+// Sequence s has the tiles from FirstTile(run_starts[s], s) on. That leaves each sequence enough of
+// them and at most one to spare, and needs no table.
+constexpr int FirstTile(int tokens_before, int sequence, int group) {
+  return tokens_before * group / kWarpQueries + sequence;
+}
+
+__device__ int SequenceOfTile(const Batch& batch, int group, int tile) {
+  int started = 0;
+  for (int sequence = threadIdx.x; sequence < batch.sequences; sequence += kWarpSize) {
+    started += FirstTile(batch.run_starts[sequence], sequence, group) <= tile ? 1 : 0;
+  }
+  return __reduce_add_sync(kAllLanes, started) - 1;
+}
+
+// One of the two queries that a lane has a share of.
+struct Query {
+  int token;
+  int head;
+  int position;
+  bool present;  // if not, the others repeat the sequence's last query
+};
+
+template <int Units>
+__device__ void LoadQuery(const AttentionOp& op, const Query& query, uint4 (&octets)[Units]) {
+  const AttentionShape& shape = op.shape;
+  const float* head =
+      op.qkv +
+      (int64_t{query.token} * (shape.heads + 2 * shape.kv_heads) + query.head) * shape.head_size;
+#pragma unroll
+  for (int unit = 0; unit < Units; ++unit) {
+    const int first = unit * kHeadUnit + threadIdx.x % 4 * 8;
+    const auto narrow = [](float a, float b) {
+      return AsPair({SaturateToHalf(a), SaturateToHalf(b)});
+    };
+    octets[unit] = {};
+    if (first >= shape.head_size) continue;
+    const float4 a = *reinterpret_cast<const float4*>(head + first);
+    const float4 b = *reinterpret_cast<const float4*>(head + first + 4);
+    octets[unit] = {narrow(a.x, a.y), narrow(a.z, a.w), narrow(b.x, b.y), narrow(b.z, b.w)};
+  }
+}
+
+// A tile's softmax so far. A lane has a quarter of rows g and g + 8, as Mma lays them out.
+template <int Units>
+class OnlineSoftmax {
+ public:
+  // Turns a page's scores into weights, and shrinks the earlier sums if a peak has risen.
+  __device__ void Weigh(const float (&scores)[2][4], Pair (&weights)[4]) {
+    float shrink[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float* early = &scores[0][2 * row];
+      const float* late = &scores[1][2 * row];
+      const float own_peak = max(max(early[0], early[1]), max(late[0], late[1]));
+      const float peak = max(peaks_[row], WarpReduce<4>(own_peak, Max()));
+      // A query that has seen nothing yet must not compute infinity minus infinity.
+      const float origin = peak == -INFINITY ? 0 : peak;
+      shrink[row] = __expf(peaks_[row] - origin);
+      peaks_[row] = peak;
+      weights[row] =
+          AsPair(__floats2half2_rn(__expf(early[0] - origin), __expf(early[1] - origin)));
+      weights[2 + row] =
+          AsPair(__floats2half2_rn(__expf(late[0] - origin), __expf(late[1] - origin)));
+    }
+    if (__all_sync(kAllLanes, shrink[0] == 1 && shrink[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      totals_[i] *= shrink[i / 2];
+#pragma unroll
+      for (auto& sums : sums_) sums[i] *= shrink[i / 2];
+    }
+  }
+
+  __device__ void Add(const Pair (&weights)[4], const uint4 (&values)[2 * Units]) {
+    // A product with ones adds up the weights as they were rounded, across the lanes.
+    constexpr Pair kOnes = 0x3C003C00;
+    Mma<__half>(weights, kOnes, kOnes, totals_);
+#pragma unroll
+    for (int i = 0; i < 2 * Units; ++i) {
+      Mma<__half>(weights, values[i].x, values[i].y, sums_[2 * i]);
+      Mma<__half>(weights, values[i].z, values[i].w, sums_[2 * i + 1]);
+    }
+  }
+
+  __device__ void Store(const AttentionOp& op, const ContextParts& parts, int part,
+                        const Query (&queries)[2]) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!queries[row].present) continue;
+      const int64_t query = int64_t{queries[row].token} * op.shape.heads + queries[row].head;
+      const auto [values, factor] =
+          BeginResult(op, parts, query, part, {peaks_[row], totals_[2 * row]}, t == 0);
+#pragma unroll
+      for (int i = 0; i < 4 * Units; ++i) {
+        if (8 * i >= op.shape.head_size) break;
+        reinterpret_cast<float2*>(values)[4 * i + t] = {sums_[i][2 * row] * factor,
+                                                        sums_[i][2 * row + 1] * factor};
+      }
+    }
+  }
+
+ private:
+  float peaks_[2] = {-INFINITY, -INFINITY};
+  float totals_[4] = {};
+  float sums_[4 * Units][4] = {};
+};
+
+// A slot that was never written may hold NaN, which a weight of zero would not hide.
+template <int Count>
+__device__ void ClearSlotsAfter(int last_slot, uint4 (&values)[Count]) {
+  const auto mask = [last_slot](int slot) -> Pair {
+    return slot < last_slot ? 0xFFFFFFFF : slot == last_slot ? 0xFFFF : 0;
+  };
+  const Pair early = mask(threadIdx.x % 4 * 2);
+  const Pair late = mask(threadIdx.x % 4 * 2 + 8);
+#pragma unroll
+  for (uint4& four : values) four = {four.x & early, four.y & late, four.z & early, four.w & late};
+}
+
+// Adds a page, whose first position is `start`, to the softmax.
+template <int Units>
+__device__ void AttendToPage(const uint4* lane_page, int start, int last_position, float scale,
+                             const Query (&queries)[2], const uint4 (&octets)[2][Units],
+                             OnlineSoftmax<Units>& softmax) {
+  uint4 keys[2 * Units];
+  uint4 values[2 * Units];
+  const auto load = [](const uint4* from, uint4(&to)[2 * Units]) {
+#pragma unroll
+    for (int i = 0; i < 2 * Units; ++i) to[i] = __ldg(from + i * kWarpSize);
+  };
+  // The widest heads have no registers for both at once.
+  constexpr bool kLoadTogether = Units <= 4;
+  load(lane_page, keys);
+  if (kLoadTogether) load(lane_page + 2 * Units * kWarpSize, values);
+
+  float scores[2][4] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int unit = 0; unit < Units; ++unit) {
+      MmaOctets<__half>(octets[0][unit], octets[1][unit], keys[2 * unit + half], scores[half]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int position = start + 8 * half + threadIdx.x % 4 * 2 + i % 2;
+      scores[half][i] = position <= queries[i / 2].position ? scores[half][i] * scale : -INFINITY;
+    }
+  }
+  Pair weights[4];
+  softmax.Weigh(scores, weights);
+
+  if (!kLoadTogether) load(lane_page + 2 * Units * kWarpSize, values);
+  if (last_position - start < kPageTokens - 1) ClearSlotsAfter(last_position - start, values);
+  softmax.Add(weights, values);
+}
+
+// Warps are numbered by KV head, then part, then tile: the warps of a block read the same pages of
+// a prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
+template <int Units>
+__global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
+    const __grid_constant__ AttentionOp op, ContextParts parts, int tiles) {
+  const Batch& batch = op.batch;
+  const int warp = blockIdx.x * kWarps + threadIdx.y;
+  const int tile = tiles - 1 - warp % tiles;
+  const int part = warp / tiles % parts.count;
+  const int kv_head = warp / tiles / parts.count;
+  if (kv_head >= op.shape.kv_heads) return;
+
+  const int group = op.shape.heads / op.shape.kv_heads;
+  const int sequence = SequenceOfTile(batch, group, tile);
+  const int first_token = batch.run_starts[sequence];
+  const int last_query = (batch.run_starts[sequence + 1] - first_token) * group - 1;
+  const int first_query = (tile - FirstTile(first_token, sequence, group)) * kWarpQueries;
+  if (first_query > last_query) return;
+
+  const int first_position = batch.positions[first_token];
+  Query queries[2];
+  uint4 octets[2][Units];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int wanted = first_query + 8 * row + threadIdx.x / 4;
+    const int query = min(wanted, last_query);
+    queries[row] = {first_token + query / group, kv_head * group + query % group,
+                    first_position + query / group, wanted <= last_query};
+    LoadQuery(op, queries[row], octets[row]);
+  }
+
+  const int last_position = __shfl_sync(kAllLanes, queries[1].position, kWarpSize - 1);
+  const Span span(last_position / kPageTokens + 1, part, parts.count);
+  const int32_t* table = PageTable(batch, sequence);
+  OnlineSoftmax<Units> softmax;
+  int page = span.begin < span.end ? table[span.begin] : 0;
+#pragma unroll 1
+  for (int i = span.begin; i < span.end; ++i) {
+    const auto* keys = PageKeys<const __half>(op, Units * kHeadUnit, page, kv_head);
+    // Looked up a page ahead, so that a page costs one trip to memory and not two.
+    page = table[min(i + 1, span.end - 1)];
+    AttendToPage(reinterpret_cast<const uint4*>(keys) + threadIdx.x, i * kPageTokens, last_position,
+                 op.scale, queries, octets, softmax);
+  }
+  softmax.Store(op, parts, part, queries);
+}
+
+int TileCount(const AttentionOp& op) {
+  return FirstTile(op.batch.tokens, op.batch.sequences, op.shape.heads / op.shape.kv_heads);
+}
+
+auto* KernelFor(const AttentionShape& shape) {
+  switch (CachedHeadSize(shape) / kHeadUnit) {
+    case 1: return F16Attention<1>;
+    case 2: return F16Attention<2>;
+    case 3: return F16Attention<3>;
+    case 4: return F16Attention<4>;
+    default: return F16Attention<kMaxHeadSize / kHeadUnit>;
+  }
+}
+
+}  // namespace
+
+int64_t F16AttentionWarps(const AttentionOp& op) {
+  return int64_t{TileCount(op)} * op.shape.kv_heads;
+}
+
+void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
+  const int blocks = CeilDiv(F16AttentionWarps(op) * parts.count, kWarps);
+  KernelFor(op.shape)<<<blocks, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op, parts,
+                                                                            TileCount(op));
+}
+
+}  // namespace bitsift::gpu

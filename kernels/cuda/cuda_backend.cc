@@ -1,0 +1,215 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/status.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/linear.h"
+#include "kernels/cuda/sample.h"
+
+namespace bitsift {
+namespace gpu {
+namespace {
+
+// cp.async and the 16 x 8 x 16 matrix instruction came with sm_80.
+constexpr int kOldestMajorVersion = 8;
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int index, const CudaOptions& options) : index_(index), options_(options) {}
+
+  ~CudaBackend() override {
+    Enter();
+    if (queue_.stream == nullptr) return;
+    cudaStreamSynchronize(queue_.stream);
+    for (cudaEvent_t event : events_) {
+      if (event != nullptr) cudaEventDestroy(event);
+    }
+    cudaStreamDestroy(queue_.stream);
+  }
+
+  absl::Status Start() {
+    cudaDeviceProp properties{};
+    RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, index_), "querying the GPU"));
+    description_ =
+        absl::StrFormat("%s, sm_%d%d", properties.name, properties.major, properties.minor);
+    if (properties.major < kOldestMajorVersion) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "cuda:%d (%s) is too old: expected sm_80 (Ampere) or newer", index_, description_));
+    }
+    RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index_), "opening the GPU"));
+    RETURN_IF_ERROR(WithContext(CudaStatus(ConfigureFusedLinear(), "loading this build's kernels"),
+                                description_));
+    queue_.multiprocessors = properties.multiProcessorCount;
+    RETURN_IF_ERROR(CudaStatus(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking),
+                               "creating a stream"));
+    for (cudaEvent_t& event : events_) {
+      RETURN_IF_ERROR(CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+                                 "creating an event"));
+    }
+    if (!options_.use_cublas) return absl::OkStatus();
+    if (auto opened = CublasLt::Open(); opened.ok()) {
+      cublas_ = *std::move(opened);
+    } else {
+      absl::StrAppendFormat(&description_, ", without cuBLASLt (%s)", opened.status().message());
+    }
+    return absl::OkStatus();
+  }
+
+  DeviceInfo device() const override {
+    return {absl::StrFormat("cuda:%d", index_), description_, false};
+  }
+
+  MemoryInfo memory() const override {
+    Enter();
+    size_t free = 0;
+    size_t total = 0;
+    cudaMemGetInfo(&free, &total);
+    return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
+  }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    Enter();
+    return AllocateOnDevice(bytes);
+  }
+
+  absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) override {
+    Enter();
+    void* memory = nullptr;
+    RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&memory, std::max<int64_t>(bytes, 1)),
+                               "allocating pinned host memory"));
+    return Buffer(static_cast<std::byte*>(memory), cudaFreeHost);
+  }
+
+  absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix) override {
+    Enter();
+    return PackedWeights::Create(queue_, matrix);
+  }
+
+  absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
+    if (limits.vocabulary > kMaxVocabulary) {
+      return Invalid("a vocabulary on the GPU has at most %d tokens, got %d", kMaxVocabulary,
+                     limits.vocabulary);
+    }
+    RETURN_IF_ERROR(Finish());
+    scratch_ = {};
+    linear_ = LinearRunner(queue_, cublas_.get(), options_.slice_bytes, limits, scratch_);
+    attention_ = AttentionRunner(queue_, limits, scratch_);
+    sample_scratch_ = scratch_.Allocate<uint32_t>(SampleScratchWords(queue_, limits));
+    RETURN_IF_ERROR(scratch_.status());
+    RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "clearing scratch memory"));
+    return scratch_.bytes();
+  }
+
+  int64_t KvPageBytes(const AttentionShape& shape) const override { return CachedPageBytes(shape); }
+
+  void Upload(void* device, const void* host, int64_t bytes) override {
+    Enqueue(bytes, "copying to the GPU",
+            [&] { cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue_.stream); });
+  }
+
+  void Download(void* host, const void* device, int64_t bytes) override {
+    Enqueue(bytes, "copying from the GPU",
+            [&] { cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue_.stream); });
+  }
+
+  void RecordTokens(const RecordTokensOp& op) override {
+    Enqueue(op.batch.tokens, "recording tokens", [&] { LaunchRecordTokens(queue_, op); });
+  }
+
+  void GatherRows(const GatherRowsOp& op) override {
+    Enqueue(op.count, "gathering rows", [&] { LaunchGatherRows(queue_, op); });
+  }
+
+  void Linear(const LinearOp& op) override {
+    Enqueue(op.tokens, "starting a product", [&] { status_.Update(linear_.Run(op)); });
+  }
+
+  void Attention(const AttentionOp& op) override {
+    Enqueue(op.batch.tokens, "starting attention", [&] { attention_.Run(op); });
+  }
+
+  void Sample(const SampleOp& op) override {
+    Enqueue(op.rows, "starting to sample", [&] { LaunchSample(queue_, op, sample_scratch_); });
+  }
+
+  Fence Mark() override {
+    ++marks_;
+    Enqueue(1, "marking the queue", [&] { cudaEventRecord(EventOf(marks_), queue_.stream); });
+    return marks_;
+  }
+
+  absl::Status Wait(Fence fence) override {
+    Enter();
+    // After a failure nothing is marked, and the caller is about to free what earlier work uses.
+    const cudaError_t error =
+        status_.ok() ? cudaEventSynchronize(EventOf(fence)) : cudaStreamSynchronize(queue_.stream);
+    status_.Update(CudaStatus(error, "running queued work"));
+    return status_;
+  }
+
+ private:
+  // The current device belongs to the thread, and threads may take turns with a back end.
+  void Enter() const { cudaSetDevice(index_); }
+
+  // Queues work of this size, unless it is empty or something has failed.
+  template <typename Work>
+  void Enqueue(int64_t size, const char* doing, Work work) {
+    if (size == 0 || !status_.ok()) return;
+    Enter();
+    work();
+    status_.Update(CudaStatus(cudaGetLastError(), doing));
+  }
+
+  // An old fence shares its event with a later one, and waiting for that is only safer.
+  cudaEvent_t EventOf(Fence fence) const { return events_[fence % events_.size()]; }
+
+  int index_;
+  CudaOptions options_;
+  std::string description_;
+  Queue queue_;
+  std::array<cudaEvent_t, 8> events_{};
+  Fence marks_ = 0;
+  absl::Status status_;
+  std::unique_ptr<CublasLt> cublas_;
+  ScratchAllocator scratch_;
+  LinearRunner linear_;
+  AttentionRunner attention_;
+  uint32_t* sample_scratch_ = nullptr;
+};
+
+absl::Status CheckDeviceExists(int index) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return absl::FailedPreconditionError("no NVIDIA driver is installed");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("the NVIDIA driver supports CUDA %d.%d, expected %d.0 or newer",
+                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000));
+  }
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaErrorNoDevice) {
+    return absl::FailedPreconditionError(
+        "the NVIDIA driver sees no GPU (check nvidia-smi and CUDA_VISIBLE_DEVICES)");
+  }
+  RETURN_IF_ERROR(CudaStatus(error, "looking for GPUs"));
+  if (index < 0 || index >= count) {
+    return Invalid("there is no cuda:%d: this machine's GPUs are numbered from 0 to %d", index,
+                   count - 1);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace gpu
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int index, const CudaOptions& options) {
+  RETURN_IF_ERROR(gpu::CheckDeviceExists(index));
+  auto backend = std::make_unique<gpu::CudaBackend>(index, options);
+  RETURN_IF_ERROR(backend->Start());
+  return backend;
+}
+
+}  // namespace bitsift

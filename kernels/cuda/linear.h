@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/cuda/cublas_lt.h"
+#include "kernels/cuda/product.h"
+
+namespace bitsift::gpu {
+
+// From this many tokens, weights are decoded into scratch memory and cuBLASLt multiplies them.
+inline constexpr int kLeastDenseTokens = 70;
+
+// The linear operation: its scratch memory, and the choice of its kernels.
+class LinearRunner {
+ public:
+  LinearRunner() = default;
+
+  // Without `cublas`, the fused kernel serves every batch. A slice's decoded weights take at most
+  // `slice_bytes`, and so do its sums, unless a single pair of strips needs more.
+  LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_bytes, const Limits& limits,
+               ScratchAllocator& scratch);
+
+  absl::Status Run(const LinearOp& op) const;
+
+ private:
+  // Prepares the operands for the matrices of `op`, which have one format, and multiplies.
+  absl::Status RunOneFormat(const LinearOp& op, int64_t output_stride,
+                            const float* gates = nullptr) const;
+  absl::Status RunSideBySide(const LinearOp& op) const;
+  absl::Status RunMixedGate(const LinearOp& op) const;
+  absl::Status MultiplyInSlices(const Product& product) const;
+
+  Queue queue_;
+  CublasLt* cublas_ = nullptr;
+  Operands operands_;
+  SplitScratch split_;
+  float* gates_ = nullptr;
+  int64_t gate_capacity_ = 0;
+  Slice slice_;
+  int64_t slice_weight_capacity_ = 0;
+  int64_t slice_sum_capacity_ = 0;
+  std::byte* workspace_ = nullptr;
+};
+
+}  // namespace bitsift::gpu

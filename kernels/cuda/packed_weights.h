@@ -1,0 +1,78 @@
+// The order in which the GPU keeps a matrix.
+#pragma once
+
+#include <vector_types.h>
+
+#include <memory>
+
+#include "kernels/cuda/gpu.h"
+
+namespace bitsift::gpu {
+
+// A matrix is cut into strips of 16 rows, the height of a tensor-core operand, and a strip into
+// tiles of 64 columns. A tile is two units wide, and a unit has one scale in each row.
+inline constexpr int kStripRows = 16;
+inline constexpr int kUnitColumns = kGroupQuantum;
+inline constexpr int kTileUnits = 2;
+inline constexpr int kTileColumns = kTileUnits * kUnitColumns;
+
+// An octet is eight neighbouring codes of a row. Lane 4g + t of a warp holds four octets of a
+// tile: columns 8t to 8t + 7 of rows g and g + 8 in the first unit, then the same in the second.
+inline constexpr int kOctet = 8;
+inline constexpr int kLaneOctets = 4;
+inline constexpr int kHalfStrip = kStripRows / 2;
+
+// Rows and columns are padded to whole tiles with codes, scales and factors whose bits are zero.
+struct PackedMatrix {
+  // [strips][tiles][bits / 4][32 lanes]: each load of a warp reads 512 bytes in a row.
+  uint4* codes = nullptr;
+  // [strips][groups][8]: the f16 scales of rows g and g + 8. Null for the unquantized codecs.
+  uint32_t* scales = nullptr;
+  float* factors = nullptr;  // [strips * kStripRows]
+  int rows = 0;
+  int strips = 0;
+  int tiles = 0;   // in a strip
+  int groups = 0;  // in a padded row
+  // 2^31 / (units in a group), rounded up: a multiplication finds the group of a unit.
+  uint32_t group_reciprocal = 0;
+};
+
+class PackedWeights final : public Weights {
+ public:
+  // Copies and reorders the matrix, and waits for that. f32 weights are narrowed to f16, under a
+  // factor for each row that keeps them in its range.
+  static absl::StatusOr<std::unique_ptr<Weights>> Create(const Queue& queue,
+                                                         const QuantMatrix& source);
+
+  static const PackedMatrix& Of(const Weights* weights) {
+    return static_cast<const PackedWeights*>(weights)->matrix_;
+  }
+
+  PackedWeights(const QuantMatrix& source, Buffer memory, const PackedMatrix& matrix)
+      : Weights(source.format(), source.rows(), source.columns()),
+        memory_(std::move(memory)),
+        matrix_(matrix) {}
+
+ private:
+  Buffer memory_;
+  PackedMatrix matrix_;
+};
+
+// Some rows of a QuantMatrix in device memory, as that class lays them out.
+struct SourceRows {
+  const std::byte* codes = nullptr;
+  const uint16_t* scales = nullptr;
+  int first = 0;  // a multiple of kStripRows
+  int count = 0;
+  int columns = 0;
+  int groups = 0;
+  int64_t row_bytes = 0;
+};
+
+// Writes the strips of these rows. The matrix's factors must be in place.
+void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
+                  const PackedMatrix& matrix);
+
+void LaunchGatherRows(const Queue& queue, const GatherRowsOp& op);
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,68 @@
+// A linear operation as the kernels see it, and the kernels that it is made of.
+#pragma once
+
+#include "kernels/cuda/packed_weights.h"
+
+namespace bitsift::gpu {
+
+// Normed inputs in the operand type. Each token is divided by a power of two that brings its
+// largest value just under 2^14, so no outlier overflows f16 and no quiet token underflows it.
+struct Operands {
+  uint16_t* values = nullptr;  // [tokens][tiles * kTileColumns], padded with zeros
+  float* scales = nullptr;     // [tokens]: those powers of two
+};
+
+// Matrices of one format times operands. The unit of work is a pair of strips: if `gated`, the
+// same strip of both matrices; otherwise two neighbours among the strips of all the matrices.
+struct Product {
+  QuantFormat format;
+  PackedMatrix matrices[kMaxFusedMatrices];
+  int matrix_count = 0;
+  int pairs = 0;
+  int tokens = 0;
+  Operands operands;
+  const float* bias = nullptr;  // [all rows], optional
+  Activation activation = Activation::kNone;
+  bool gated = false;
+  bool accumulate = false;
+  const float* gates = nullptr;  // shaped like `output`, optional: multiplies each result
+  float* output = nullptr;       // [tokens][output_stride]
+  int64_t output_stride = 0;
+
+  constexpr int tiles() const { return matrices[0].tiles; }
+};
+
+inline constexpr int kPairRows = 2 * kStripRows;
+
+inline bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
+
+// Reads the tokens, input, input rows and norm of `op`.
+void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, bool bf16,
+                           const Operands& operands);
+
+// Where blocks that share the columns of a product leave their sums for the last of them.
+struct SplitScratch {
+  float* sums = nullptr;
+  unsigned* arrivals = nullptr;  // [multiprocessors], all zero between launches
+};
+
+int64_t SplitScratchFloats(const Queue& queue, int tokens);
+
+// Lets the fused kernels have their shared memory on the current device. Fails with
+// cudaErrorNoKernelImageForDevice if the build has no code for it.
+cudaError_t ConfigureFusedLinear();
+
+void LaunchFusedLinear(const Queue& queue, const Product& product, const SplitScratch& scratch);
+
+// Some pairs of a product, on their way through a dense matrix multiplication.
+struct Slice {
+  int first_pair = 0;
+  int pairs = 0;
+  uint16_t* weights = nullptr;  // [pairs * kPairRows][tiles * kTileColumns], without row factors
+  float* sums = nullptr;        // [tokens][pairs * kPairRows]
+};
+
+void LaunchDecodeSlice(const Queue& queue, const Product& product, const Slice& slice);
+void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice);
+
+}  // namespace bitsift::gpu

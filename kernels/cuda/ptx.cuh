@@ -1,0 +1,95 @@
+// The instructions that CUDA C++ has no plain name for.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace bitsift::gpu {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Two 16-bit numbers in a register, the first in the low half.
+using Pair = uint32_t;
+
+__device__ inline __half2 AsHalves(Pair pair) { return reinterpret_cast<const __half2&>(pair); }
+__device__ inline Pair AsPair(__half2 halves) { return reinterpret_cast<const Pair&>(halves); }
+
+template <typename Operand>
+__device__ float2 Widen(Pair pair) {
+  if constexpr (std::is_same_v<Operand, __half>) {
+    return __half22float2(AsHalves(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  }
+}
+
+// The nearest finite f16, so that one huge value does not turn a sum into NaN. NaN stays NaN.
+__device__ inline __half SaturateToHalf(float value) {
+  constexpr float kLargest = 65504;
+  return __float2half_rn(fabsf(value) > kLargest ? copysignf(kLargest, value) : value);
+}
+
+// (bits & mask) | fill. The compiler would spend two instructions on two constants.
+__device__ inline uint32_t MaskAndFill(uint32_t bits, uint32_t mask, uint32_t fill) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(fill));
+  return result;
+}
+
+// sums += a * b on the tensor cores, for a of 16 x 16 and b of 16 x 8. With g = lane / 4 and
+// t = lane % 4, and in units of pairs along the inner dimension, a lane holds
+//   a:     (row g, t), (row g + 8, t), (row g, t + 4), (row g + 8, t + 4)
+//   b:     (t, column g), (t + 4, column g)
+//   sums:  columns 2t and 2t + 1 of row g, then of row g + 8.
+template <typename Operand>
+__device__ void Mma(const Pair (&a)[4], Pair b0, Pair b1, float (&sums)[4]) {
+#define BITSIFT_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<Operand, __half>) {
+    BITSIFT_MMA("f16");
+  } else {
+    BITSIFT_MMA("bf16");
+  }
+#undef BITSIFT_MMA
+}
+
+// The same over an inner dimension of 32, where a lane holds elements 8t to 8t + 7 of rows g and
+// g + 8 of a, and of column g of b. A sum does not care about the order of its terms, so both
+// operands come straight from 16-byte loads of row-major data.
+template <typename Operand>
+__device__ void MmaOctets(uint4 upper, uint4 lower, uint4 b, float (&sums)[4]) {
+  Mma<Operand>({upper.x, lower.x, upper.y, lower.y}, b.x, b.y, sums);
+  Mma<Operand>({upper.z, lower.z, upper.w, lower.w}, b.z, b.w, sums);
+}
+
+// Starts a copy from global to shared memory, which takes no register while it is in flight.
+// Copies of 16 bytes bypass the L1 cache.
+template <typename T>
+__device__ void CopyAsync(T* shared, const T* global) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
+  } else {
+    static_assert(sizeof(T) == 4);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global) : "memory");
+  }
+}
+
+// Closes a group of this thread's copies, which may be empty.
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest `Pending` groups. Other threads see the data only after
+// a barrier that follows the wait.
+template <int Pending>
+__device__ void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace bitsift::gpu
