@@ -81,7 +81,9 @@ float Extreme(std::span<const float> weights) {
 }
 
 // Each lane tries one candidate. For the codes q that it gives the weights w, the best scale is
-// sum(wq) / sum(qq), which leaves an error of sum(ww) - sum(wq)^2 / sum(qq).
+// sum(wq) / sum(qq), which leaves an error of sum(ww) - sum(wq)^2 / sum(qq). In these sums the
+// largest weight counts five times as much as a zero: models suffer more from a clipped large
+// weight than its squared error says.
 template <typename Grid>
 float BestScale(std::span<const float> weights) {
   const float extreme = Extreme(weights);
@@ -93,11 +95,13 @@ float BestScale(std::span<const float> weights) {
   std::array<Floats, kVectors> squares{};
   for (const float weight : weights) {
     const Floats unit = Splat(weight * to_unit);
+    const Floats importance = 1 + 4 * unit * unit;
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v) {
       const Floats rounded = Grid::Round(unit * Grid::kTargets[v]);
-      products[v] += unit * rounded;
-      squares[v] += rounded * rounded;
+      const Floats counted = importance * rounded;
+      products[v] += counted * unit;
+      squares[v] += counted * rounded;
     }
   }
 

@@ -7,9 +7,9 @@
 
 namespace bitsift {
 
-// Rounds each weight to its nearest code, under the scale that gave its group the least squared
-// error in a short search. The result is the same on every processor and for any number of threads.
-// Fails if a weight is not finite, or would not be in `format`.
+// Rounds each weight to its nearest code, under the scale that gave its group the least weighted
+// squared error in a short search. The result is the same on every processor and for any number of
+// threads. Fails if a weight is not finite, or would not be in `format`.
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
                                      ThreadPool& pool);
 
