@@ -18,7 +18,7 @@ MATCHER(IsOk, "is OK") {
 
 // Matches a Status or StatusOr with this code, whose message contains `text`.
 MATCHER_P2(IsError, code, text, "") {
-  const absl::Status& status = StatusOf(arg);
+  const absl::Status status = StatusOf(arg);
   *result_listener << status;
   return status.code() == code && status.message().find(text) != absl::string_view::npos;
 }
