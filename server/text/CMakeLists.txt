@@ -10,7 +10,7 @@ bitsift_library(text
           tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/byte_tokens.cc
           tokenizer/detokenizer.cc tokenizer/merge_queue.cc tokenizer/normalizer.cc
           tokenizer/pattern.cc tokenizer/pipeline.cc tokenizer/pre_tokenizer.cc
-          tokenizer/tokenizer_file.cc tokenizer/vocabulary.cc
+          tokenizer/tokenizer_file.cc tokenizer/unicode_versions.cc tokenizer/vocabulary.cc
   PUBLIC bitsift_base
   PRIVATE absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json PkgConfig::PCRE2
           PkgConfig::UTF8PROC)

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/text/chat_template.h"
 #include "server/text/tokenizer_config.h"
+#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {
@@ -13,8 +15,20 @@ absl::Status CannotChat(const std::string& reason) {
   return absl::FailedPreconditionError(reason + "; send `prompt` instead of `chat`");
 }
 
-absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const TokenizerConfig& config) {
+absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const TokenizerConfig& config,
+                                                                  const Tokenizer& tokenizer) {
   if (!config.chat_template) return CannotChat("this model has no chat template");
+  if (absl::StripAsciiWhitespace(*config.chat_template).empty()) {
+    return CannotChat("this model's chat template is empty");
+  }
+  for (const std::string& token : config.added_tokens) {
+    // transformers would add it, so spelling it out would give the model other ids than it knows.
+    if (!tokenizer.FindToken(token) &&
+        FindText(*config.chat_template, token) != std::string::npos) {
+      return CannotChat(absl::StrFormat(
+          "this model's chat template uses \"%.60s\", which tokenizer.json lacks", token));
+    }
+  }
   absl::StatusOr<ChatTemplate> parsed =
       ChatTemplate::Parse(*config.chat_template, config.special_tokens);
   if (!parsed.ok()) {
@@ -41,7 +55,7 @@ absl::StatusOr<ModelText> ModelText::Load(const std::filesystem::path& folder) {
     }
   }
 
-  text.chat_template_ = ParseTemplate(config);
+  text.chat_template_ = ParseTemplate(config, text.tokenizer_);
   std::string markup = config.chat_template.value_or("");
   for (const auto& [name, token] : config.special_tokens) markup += token;
   text.template_tags_ = text.tokenizer_.FindTags(markup);

@@ -125,7 +125,7 @@ std::vector<int32_t> Tokenizer::FindTags(std::string_view text) const {
 
 absl::StatusOr<std::string> Tokenizer::Decode(std::span<const int32_t> ids,
                                               const DecodeOptions& options) const {
-  RETURN_IF_ERROR(CheckIds(ids, size()));
+  RETURN_IF_ERROR(CheckIds(ids, std::max(size(), options.padded_size)));
   Detokenizer detokenizer(*this, options.skip_special_tokens);
   std::string text;
   for (const int32_t id : ids) detokenizer.Push(id, text);

@@ -23,6 +23,8 @@ struct EncodeOptions {
 
 struct DecodeOptions {
   bool skip_special_tokens = false;
+  // The model's vocabulary, which may be padded past the tokenizer's with ids that have no text.
+  int32_t padded_size = 0;
 };
 
 // A tokenizer.json: byte-level BPE, or BPE with byte fallback. It gives the ids that the
@@ -48,8 +50,8 @@ class Tokenizer {
   // The added tokens in brackets, such as <think> or [INST], that `text` spells. Sorted.
   std::vector<int32_t> FindTags(std::string_view text) const;
 
-  // Always valid UTF-8: bytes that form no character become U+FFFD. An id outside [0, size()) is
-  // INVALID_ARGUMENT.
+  // Always valid UTF-8: bytes that form no character become U+FFFD. An id that is negative, or
+  // past both size() and the padding, is INVALID_ARGUMENT.
   absl::StatusOr<std::string> Decode(std::span<const int32_t> ids,
                                      const DecodeOptions& options = {}) const;
 

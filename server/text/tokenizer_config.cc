@@ -25,6 +25,17 @@ absl::Status AddSpecialTokens(const Json& file, TokenizerConfig& config) {
   return absl::OkStatus();
 }
 
+absl::Status AddAddedTokens(const Json& file, TokenizerConfig& config) {
+  const Json* tokens = FindMember(file, "added_tokens_decoder");
+  if (tokens == nullptr) return absl::OkStatus();
+  for (const Json& token : *tokens) {
+    absl::StatusOr<std::string> content = GetMember<std::string>(token, "content");
+    RETURN_IF_ERROR(WithContext(content.status(), "added_tokens_decoder"));
+    config.added_tokens.push_back(*std::move(content));
+  }
+  return absl::OkStatus();
+}
+
 // "chat_template" is a string, or a list of named templates of which "default" is for plain chat.
 std::optional<std::string> FindChatTemplate(const Json& file) {
   const Json* found = FindMember(file, "chat_template");
@@ -57,6 +68,7 @@ absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const std::filesystem::path&
     if (absl::IsNotFound(file.status())) continue;
     RETURN_IF_ERROR(file.status());
     RETURN_IF_ERROR(WithContext(AddSpecialTokens(*file, config), (folder / name).string()));
+    RETURN_IF_ERROR(WithContext(AddAddedTokens(*file, config), (folder / name).string()));
     if (!config.chat_template) config.chat_template = FindChatTemplate(*file);
   }
   return config;

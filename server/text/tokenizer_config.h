@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -13,6 +14,7 @@ namespace bitsift {
 struct TokenizerConfig {
   // By the name that a template knows them by, such as "eos_token".
   std::map<std::string, std::string> special_tokens;
+  std::vector<std::string> added_tokens;  // Normally a copy of those in tokenizer.json.
   std::optional<std::string> chat_template;
 };
 

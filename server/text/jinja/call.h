@@ -38,9 +38,13 @@ struct Call {
     return bound;
   }
 
+  void ExpectNoArguments() const {
+    if (!positional.empty() || !named.empty()) Unsupported("argument of", name);
+  }
+
   // `subject`, for what takes no arguments.
   const Value& Alone() const {
-    if (!positional.empty() || !named.empty()) Unsupported("argument of", name);
+    ExpectNoArguments();
     return subject;
   }
 

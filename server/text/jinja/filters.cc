@@ -118,6 +118,27 @@ std::string_view OperatorOf(std::string_view test) {
   return "";
 }
 
+bool PassesPlainTest(std::string_view name, const Value& value) {
+  if (name == "defined") return !value.is(Type::kUndefined);
+  if (name == "undefined") return value.is(Type::kUndefined);
+  if (name == "none") return value.is(Type::kNone);
+  if (name == "boolean") return value.is(Type::kBool);
+  if (name == "true") return value.is(Type::kBool) && value.is_true();
+  if (name == "false") return value.is(Type::kBool) && !value.is_true();
+  if (name == "integer") return value.is(Type::kInt);
+  if (name == "float") return value.is(Type::kFloat);
+  if (name == "number") return value.is_number();
+  if (name == "even") return value.integer() % 2 == 0;
+  if (name == "odd") return value.integer() % 2 != 0;
+  if (name == "string") return value.is(Type::kString);
+  if (name == "mapping") return value.is(Type::kDict);
+  if (name == "iterable" || name == "sequence") {
+    return value.is(Type::kString) || value.is(Type::kList) || value.is(Type::kDict) ||
+           value.is(Type::kUndefined);
+  }
+  Unsupported("test", name);
+}
+
 }  // namespace
 
 Value ApplyFilter(const Call& call) {
@@ -153,25 +174,9 @@ bool ApplyTest(const Call& call) {
     const auto [other] = call.Bind({{"other", {}}});
     return ApplyOperator(symbol, call.subject, other, call.budget).is_true();
   }
-  const Value& value = call.Alone();
-  if (name == "defined") return !value.is(Type::kUndefined);
-  if (name == "undefined") return value.is(Type::kUndefined);
-  if (name == "none") return value.is(Type::kNone);
-  if (name == "boolean") return value.is(Type::kBool);
-  if (name == "true") return value.is(Type::kBool) && value.is_true();
-  if (name == "false") return value.is(Type::kBool) && !value.is_true();
-  if (name == "integer") return value.is(Type::kInt);
-  if (name == "float") return value.is(Type::kFloat);
-  if (name == "number") return value.is_number();
-  if (name == "even") return value.integer() % 2 == 0;
-  if (name == "odd") return value.integer() % 2 != 0;
-  if (name == "string") return value.is(Type::kString);
-  if (name == "mapping") return value.is(Type::kDict);
-  if (name == "iterable" || name == "sequence") {
-    return value.is(Type::kString) || value.is(Type::kList) || value.is(Type::kDict) ||
-           value.is(Type::kUndefined);
-  }
-  Unsupported("test", name);
+  const bool passes = PassesPlainTest(name, call.subject);
+  call.ExpectNoArguments();
+  return passes;
 }
 
 }  // namespace bitsift::jinja

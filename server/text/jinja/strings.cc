@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "absl/container/flat_hash_set.h"
 #include "server/text/utf8.h"
@@ -60,7 +61,7 @@ int64_t CountCharacters(std::string_view text) {
 }
 
 Value Substring(const MarkedText& text, ByteRange range, Budget& budget) {
-  budget.SpendSteps(2);  // For the value and its string.
+  budget.SpendSteps(4);  // For the value, its string and its marks.
   MarkedText part;
   budget.Append(part, text, range);
   return Value::String(std::move(part));

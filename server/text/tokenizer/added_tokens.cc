@@ -5,16 +5,25 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "server/text/tokenizer/unicode_versions.h"
 #include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {
 
+// Circled and squared Latin letters are symbols by category, but alphabetic.
+bool IsEnclosedLetter(char32_t code) {
+  return (code >= 0x24B6 && code <= 0x24E9) || (code >= 0x1F130 && code <= 0x1F149) ||
+         (code >= 0x1F150 && code <= 0x1F169) || (code >= 0x1F170 && code <= 0x1F189);
+}
+
 // Letters, marks, decimal digits, letter numbers, connectors and the two joiners, as in `\w`.
 bool IsWordCharacter(char32_t code) {
-  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  const utf8proc_category_t category =
+      utf8proc_category(static_cast<utf8proc_int32_t>(StandInFor(code)));
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-         category == UTF8PROC_CATEGORY_PC || code == 0x200C || code == 0x200D;
+         category == UTF8PROC_CATEGORY_PC || code == 0x200C || code == 0x200D ||
+         IsEnclosedLetter(code);
 }
 
 bool TouchesWord(std::string_view text, ByteRange range) {

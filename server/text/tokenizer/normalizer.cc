@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/status.h"
+#include "server/text/tokenizer/unicode_versions.h"
 #include "server/text/utf8.h"
 
 namespace bitsift {
@@ -52,12 +53,20 @@ std::string ToNormalForm(std::string_view text, const Normalizer::NormalForm& fo
 // Where the stretch that starts at `begin` ends: at a character that nothing before it affects.
 size_t EndOfStretch(std::string_view text, size_t begin) {
   size_t end = begin + CharacterLength(text[begin]);
+  if (EscapesNormalization(CharacterAt(text, begin).code)) return end;
   while (end < text.size()) {
     const auto [code, length] = CharacterAt(text, end);
-    if (code < 0x80 || code == kHangulOYae) break;
+    if (code < 0x80 || code == kHangulOYae || EscapesNormalization(code)) break;
     end += length;
   }
   return end;
+}
+
+// In bytes, of whole characters.
+size_t CommonPrefix(std::string_view a, std::string_view b) {
+  size_t size = std::ranges::mismatch(a, b).in1 - a.begin();
+  while (size < a.size() && (a[size] & 0xC0) == 0x80) --size;
+  return size;
 }
 
 absl::StatusOr<MarkedText> ApplyStep(const Normalizer::NormalForm& form, const MarkedText& text) {
@@ -66,10 +75,14 @@ absl::StatusOr<MarkedText> ApplyStep(const Normalizer::NormalForm& form, const M
   for (ByteRange stretch; stretch.end < text.size();) {
     stretch = {stretch.end, EndOfStretch(text.view(), stretch.end)};
     if (stretch.size() == 1) continue;
+    if (EscapesNormalization(CharacterAt(text.view(), stretch.begin).code)) continue;
     const std::string normal = ToNormalForm(text.view(stretch), form);
     if (normal == text.view(stretch)) continue;
-    result.Append(text, {copied, stretch.begin});
-    result.Append(normal, text.AnyMarked(stretch));
+    // The stretch may start with the end of a control token, which a message must not mark.
+    const size_t kept = CommonPrefix(normal, text.view(stretch));
+    result.Append(text, {copied, stretch.begin + kept});
+    result.Append(std::string_view(normal).substr(kept),
+                  text.AnyMarked({stretch.begin + kept, stretch.end}));
     copied = stretch.end;
     RETURN_IF_ERROR(CheckSize(result));
   }

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "base/status.h"
-#include "server/text/tokenizer/stand_ins.h"
+#include "server/text/tokenizer/unicode_versions.h"
 #include "server/text/utf8.h"
 
 namespace bitsift {
@@ -48,10 +48,10 @@ std::string WithStandIns(std::string_view text) {
   for (size_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {
     if (CharacterLength(text[offset]) < 3) continue;
     const auto [code, length] = CharacterAt(text, offset);
-    const auto* range = std::ranges::lower_bound(kStandIns, code, {}, &StandIn::last);
-    if (range == std::end(kStandIns) || code < range->first) continue;
+    const char32_t stand_in = StandInFor(code);
+    if (stand_in == code) continue;
     if (copy.empty()) copy = text;
-    copy.replace(offset, length, ToUtf8(range->stand_in));
+    copy.replace(offset, length, ToUtf8(stand_in));
   }
   return copy;
 }

@@ -19,6 +19,9 @@ constexpr size_t kMaxSequence = 32;
 constexpr const char* kByteLevelRegex =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+// Digits asks Rust, which unlike the regular expressions knows the numerals of Unicode 17.
+constexpr const char* kDigitRegex = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
+
 absl::Status Unsupported(std::string_view what) {
   return absl::UnimplementedError(absl::StrFormat("%.100s is not supported", what));
 }
@@ -198,7 +201,8 @@ class PipelineReader {
     }
     if (type == "Digits") {
       ASSIGN_OR_RETURN(const bool individual, GetMember<bool>(step, "individual_digits"));
-      return AddSplit(Pattern::Regex(individual ? R"(\p{N})" : R"(\p{N}+)"), Behavior::kIsolated);
+      return AddSplit(Pattern::Regex(kDigitRegex),
+                      individual ? Behavior::kIsolated : Behavior::kContiguous);
     }
     if (type == "Metaspace") {
       ASSIGN_OR_RETURN(const PreTokenizer::Spaces spaces, ReadMetaspace(step));

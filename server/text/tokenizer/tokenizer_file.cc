@@ -140,6 +140,9 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json) {
   if (json.size() > kMaxFileBytes) {
     return Invalid("expected at most %d bytes, got %d", kMaxFileBytes, json.size());
   }
+  if (json.starts_with("version https://git-lfs")) {
+    return Invalid("this is a Git LFS pointer and not the file: run `git lfs pull`");
+  }
   Json settings;
   Reader reader(&settings);
   if (!Json::sax_parse(json, &reader)) return reader.status;

@@ -1,0 +1,69 @@
+"""Small templates that between them use all of our Jinja."""
+
+TEMPLATES = [
+    # White space.
+    "a\n",
+    "a\r\n\rb\n\n",
+    "  {% if true %}\n  a\n  {% endif %}\n  {{ 1 }}\n b {% if true %} c {% endif %} \n",
+    "a \n {%- if true -%} \n b \n {{- 1 -}} \n {#- c -#} \n d {%- endif %}",
+    "  {%+ if true +%}\n a\n\t{# b #}\n{#+ c +#}\n {% endif %}{#-#} { x } {",
+    "{{ 1 }}  {% if true %}a{% endif %}  {% if true %}b{% endif %}\n\n  {% set x = 1 %}c",
+    # Literals.
+    r"""{{ 'a\n\t\\\'"' "b\"\x41\u00e9\U0001F600\101\q" }} {{ '}} %}' }}""",
+    "{{ [1, 2.5, none, true, False, 'a',] }} {{ {'a': {'b': []}, 1: {}, 'a': 2}}}",
+    r"""{{ ["it's", 'say "x"', '\'"', '\n\x01\x7f\u00e9\u200b\U000e0001'] }}""",
+    # Operators.
+    "{{ 1 + 2 * 3 - -4 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ (1 + 2) * 3 }} {{ true + 1 }}",
+    "{{ 7 / 2 }} {{ 4 / 2 }} {{ 1 / 3 }} {{ 1 / 100000 }} {{ 1.5 * 2 - 1 }} {{ 1 == 1.0 }}",
+    "{{ 'a' + 'b' }} {{ 1 ~ none ~ x ~ 2 * 3 }} {{ 'ab' * 2 }} {{ 2 * [0] + [1] }} {{ 'a' * -1 }}",
+    "{{ 1 < 2 }} {{ 'b' <= 'a' }} {{ 2 > 2 }} {{ 2 >= 2 }} {{ [1] != [1] }} {{ '1' == 1 }}",
+    "{{ {'a': 1, 'b': 2} == {'b': 2, 'a': 1} }} {{ x == y }} {{ x == none }}",
+    "{{ 'b' in 'abc' }} {{ 2 not in [1] }} {{ 'a' in {'a': 1} }} {{ 1 in x }} {{ not 1 in [1] }}",
+    "{{ 0 or 'a' }} {{ 1 and [] }} {{ not 1 or not 0 and 5 }} {{ false and x.y }} {{ 1 or x.y }}",
+    "{{ 'a' if 0 else 'b' if 1 else 'c' }}{{ 'd' if none }} {{ 'a' + ' b ' | trim + 'c' }}",
+    # Indexes and slices.
+    "{{ messages[0].role }} {{ messages[-1]['content'] }} {{ messages.0.role }}{{ messages[9] }}",
+    "{{ [1, 2, 3, 4][1:] }} {{ [1, 2, 3][::-1] }} {{ [1, 2, 3][-9:9:2] }} {{ [1, 2, 3][:-1] }}",
+    "{{ 'h\u00e9llo'[1] }} {{ 'h\u00e9llo'[1:-1] }} {{ 'h\u00e9llo'[3::-2] }} {{ 'ab'[2:1] }}",
+    "{{ none.a is defined }} {{ 'text'.a is defined }} {{ [][::-1] }} {{ [[1, 2]].0.1 }}",
+    # Statements.
+    "{% for x in 'ab' %}{{ [loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first,"
+    " loop.last, loop.length] }}{{ loop.previtem }}{{ loop.nextitem }}{% endfor %}",
+    "{% for k, v in {'a': 1, 'b': 2}.items() if v > 1 %}{{ k }}{{ loop.length }}{% endfor %}",
+    "{% for x in nothing %}a{% else %}b{% endfor %}{% for k in {'c': 1} %}{{ k }}{% endfor %}",
+    "{% for i in range(9) %}{% if i == 1 %}{% continue %}{% elif i == 3 %}{% break %}{% endif %}"
+    "{% for j in range(i, 0, -1) %}{{ loop.index }}{% endfor %}{{ loop.index }};{% endfor %}",
+    "{% set x = 1 %}{% for i in [1, 2] %}{{ x }}{% set x = 5 %}{{ x }}{% endfor %}{{ x }}{{ i }}",
+    "{% if true %}{% set a, b = 1, 2 %}{% endif %}{% set c %}{{ a }}-{{ b }}{% endset %}{{ c }}",
+    "{% set n = namespace(a=0) %}{% for i in [1, 2] %}{% set n.a = n.a + i %}{% endfor %}{{ n.a }}",
+    "{% macro m(a, b=a ~ '!') %}{{ a }}{{ b }}{{ g }}{% endmacro %}{% set g = 0 %}"
+    "{{ m(1) }} {{ m(1, 2) }} {{ m(b=3) }} {% for g in [7] %}{{ m(g) }}{% endfor %}",
+    "{% macro down(n) %}{{ n }}{{ down(n - 1) if n }}{% endmacro %}{{ down(3) }}",
+    "{% generation %}a{% endgeneration %}{{ tools }} {{ documents }} {{ add_generation_prompt }}",
+    # Methods.
+    "{{ [' \\x1c\u3000a b\\n'.strip(), 'xya'.lstrip('yx'), 'a\u00e9\u00e8'.rstrip('\u00e8')] }}",
+    "{{ ' a  b c '.split() }} {{ ' a  b c '.split(none, 1) }} {{ ',a,,b'.split(',') }}",
+    "{{ 'a--b--c'.split('--', maxsplit=1) }} {{ ''.split(',') }} {{ '-'.join(['a', 'b']) }}",
+    "{{ 'abc'.startswith('ab') }} {{ 'abc'.endswith(('x', 'c')) }}",
+    "{{ 'aaa'.replace('a', 'b', 2) }} {{ 'aB c'.title() }}",
+    "{{ '\u00e9a B'.upper() }} {{ '\u00c9A'.lower() }} {{ 'aB c'.capitalize() }}",
+    "{% set d = {'a': 1} %}{{ [d.get('a'), d.get('b'), d.get('b', 2)] }}"
+    "{{ d.keys() | list }}{{ d.values() | list }}{% for k, v in d | items %}{{ k }}{% endfor %}",
+    # Filters and tests.
+    "{{ 'h\u00e9' | length }} {{ x | count }} {{ [1, 2] | first }} {{ [1, 2] | last }}",
+    "{{ 'ab' | list }} {{ [1, 2] | reverse | list }} {{ 'ab' | reverse }} {{ 1 | string | safe }}",
+    "{{ x | default('a') }} {{ '' | d('b') }} {{ '' | default('c', true) }} {{ none | d(1) }}",
+    "{{ 'aB' | upper }} {{ 'aB' | lower }} {{ 'aB' | capitalize }} {{ 121 | replace('1', '') }}",
+    "{{ [0, 1, 2] | select | join(', ') }} {{ [1, 2, 3] | reject('even') | list }}",
+    "{{ messages | selectattr('role', 'in', ['user']) | map(attribute='role')"
+    " | map('upper') | list }}",
+    "{{ [{'a': {'b': 1}}, {'a': {}}] | map(attribute='a.b', default=0) | list }}",
+    "{{ messages | tojson }} {{ messages | tojson(ensure_ascii=true, separators=(',', ':')) }}",
+    r"{{ {'a': [1, none, {}], 2: '<\b\f\x01\x7f>', true: 0.5} | tojson(indent=2) }}",
+    "{% for v in [x, none, true, 1, 1.5, 'a', [], {}] %}"
+    "{{ [v is defined, v is undefined, v is none,"
+    " v is boolean, v is true, v is false, v is integer, v is float, v is number, v is string,"
+    " v is mapping, v is iterable, v is not sequence] }}\n{% endfor %}",
+    "{{ 3 is odd and 1 is ne 2 }} {{ 1 is in [1] }} {{ 1 is eq(1) }} {{ not x is defined }}",
+    "{{ strftime_now is defined }} {{ strftime_now('%Y') | length }} {{ strftime_now('%%') }}",
+]

@@ -1,0 +1,88 @@
+// Agreement with `tokenizers` and `transformers`, whose answers tests/oracles wrote down.
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_replace.h"
+#include "base/json.h"
+#include "server/text/chat_template.h"
+#include "server/text/model_text.h"
+#include "server/text/text_stream.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+std::vector<ChatMessage> ToMessages(const Json& list) {
+  std::vector<ChatMessage> messages;
+  for (const Json& message : list) messages.push_back({message["role"], message["content"]});
+  return messages;
+}
+
+// Listed and not named, since check_text.py puts others there.
+std::vector<std::string> ModelFolders() {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(FixturePath("text"))) {
+    if (entry.is_directory()) names.push_back(entry.path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void ExpectText(const Tokenizer& tokenizer, const Json& expected) {
+  const std::string text = expected["text"];
+  SCOPED_TRACE(text.substr(0, 200));
+  ASSERT_OK_AND_ASSIGN(const std::vector<int32_t> ids, tokenizer.Encode(text));
+  ASSERT_EQ(ids, expected["ids"].get<std::vector<int32_t>>());
+
+  ASSERT_OK_AND_ASSIGN(const std::string decoded,
+                       tokenizer.Decode(ids, {.skip_special_tokens = true}));
+  ASSERT_EQ(decoded, expected.value("decoded", text));
+
+  ASSERT_OK_AND_ASSIGN(TextStream stream, TextStream::Create(tokenizer));
+  std::string streamed;
+  for (const int32_t id : ids) streamed += stream.Push(id).text;
+  ASSERT_EQ(streamed + stream.Flush().text, decoded);
+}
+
+void ExpectChat(const ModelText& model, const Json& expected) {
+  SCOPED_TRACE(expected["messages"].dump());
+  const auto ids = model.EncodeChat(ToMessages(expected["messages"]));
+  if (expected["ids"].is_null()) {
+    ASSERT_THAT(ids, IsError(absl::StatusCode::kInvalidArgument, "the chat template"));
+    return;
+  }
+  ASSERT_OK(ids);
+  ASSERT_EQ(*ids, expected["ids"].get<std::vector<int32_t>>());
+}
+
+using OracleTest = testing::TestWithParam<std::string>;
+
+TEST_P(OracleTest, GivesTheSameIdsAndText) {
+  const std::filesystem::path folder = FixturePath("text") / GetParam();
+  ASSERT_OK_AND_ASSIGN(const ModelText model, ModelText::Load(folder));
+  ASSERT_OK_AND_ASSIGN(const Json expected, ReadJsonObject(folder / "expected.json"));
+  ASSERT_GT(expected["texts"].size() + expected["chats"].size(), 0);
+  for (const Json& text : expected["texts"]) {
+    ASSERT_NO_FATAL_FAILURE(ExpectText(model.tokenizer(), text));
+  }
+  for (const Json& chat : expected["chats"]) ASSERT_NO_FATAL_FAILURE(ExpectChat(model, chat));
+}
+
+INSTANTIATE_TEST_SUITE_P(Folders, OracleTest, testing::ValuesIn(ModelFolders()),
+                         [](const auto& folder) {
+                           return absl::StrReplaceAll(folder.param, {{"-", "_"}, {".", "_"}});
+                         });
+
+TEST(JinjaOracleTest, RendersTheSameText) {
+  ASSERT_OK_AND_ASSIGN(const Json expected, ReadJsonObject(FixturePath("text/renderings.json")));
+  ASSERT_FALSE(expected["renderings"].empty());
+  for (const Json& rendering : expected["renderings"]) {
+    const std::string source = rendering["template"];
+    SCOPED_TRACE(source);
+    ASSERT_OK_AND_ASSIGN(const ChatTemplate parsed, ChatTemplate::Parse(source, {}));
+    ASSERT_OK_AND_ASSIGN(const MarkedText output, parsed.Render(ToMessages(expected["messages"])));
+    EXPECT_EQ(output.view(), rendering["output"].get<std::string>());
+  }
+}
+
+}  // namespace
+}  // namespace bitsift

@@ -1,0 +1,135 @@
+#include "server/text/text_stream.h"
+
+#include <random>
+
+#include "server/text/utf8.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+using testing::ElementsAre;
+
+Tokenizer TokenizerOf(const std::string& style) {
+  return Tokenizer::Load(FixturePath("text/" + style + "/tokenizer.json")).value();
+}
+
+std::vector<int32_t> Ids(const Tokenizer& tokenizer, std::string_view text) {
+  return tokenizer.Encode(text, {.add_special_tokens = false}).value();
+}
+
+struct Output {
+  std::vector<std::string> chunks;  // One for each id, and one for the end.
+  std::string text;
+  bool stopped = false;
+};
+
+Output Stream(const Tokenizer& tokenizer, const std::vector<int32_t>& ids,
+              const TextStreamOptions& options = {}) {
+  TextStream stream = TextStream::Create(tokenizer, options).value();
+  Output output;
+  for (size_t i = 0; i <= ids.size(); ++i) {
+    const TextStream::Chunk chunk = i < ids.size() ? stream.Push(ids[i]) : stream.Flush();
+    EXPECT_EQ(FindInvalidUtf8(chunk.text), std::nullopt);
+    output.chunks.push_back(chunk.text);
+    output.text += chunk.text;
+    output.stopped = chunk.stopped;
+  }
+  return output;
+}
+
+// What comes before the first stop string to be completed, the longest where several end together.
+std::optional<std::string> BeforeStop(const std::string& text, std::span<const std::string> stops) {
+  for (size_t end = 1; end <= text.size(); ++end) {
+    size_t longest = 0;
+    for (const std::string& stop : stops) {
+      if (text.substr(0, end).ends_with(stop)) longest = std::max(longest, stop.size());
+    }
+    if (longest > 0) return text.substr(0, end - longest);
+  }
+  return std::nullopt;
+}
+
+TEST(TextStreamTest, HoldsACharacterUntilItIsWhole) {
+  for (const char* style : {"tiny", "llama2"}) {
+    const Tokenizer tokenizer = TokenizerOf(style);
+    std::vector<int32_t> ids = Ids(tokenizer, "\U0001F600");
+    ids.erase(ids.begin(), ids.end() - 4);
+    EXPECT_THAT(Stream(tokenizer, ids).chunks, ElementsAre("", "", "", "\U0001F600", ""));
+    ids.resize(1);
+    EXPECT_THAT(Stream(tokenizer, ids).chunks, ElementsAre("", "\uFFFD"));
+  }
+}
+
+TEST(TextStreamTest, HoldsOnlyWhatMayStartAStopString) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const std::vector<std::string> stop = {"XYZ"};
+  EXPECT_THAT(Stream(tokenizer, Ids(tokenizer, "QXYQXY"), {.stop = stop}).chunks,
+              ElementsAre("Q", "", "", "XYQ", "", "", "XY"));
+  const Output stopped = Stream(tokenizer, Ids(tokenizer, "XXYZQ"), {.stop = stop});
+  EXPECT_THAT(stopped.chunks, ElementsAre("", "X", "", "", "", ""));
+  EXPECT_TRUE(stopped.stopped);
+}
+
+TEST(TextStreamTest, StopsWhereAPlainSearchDoes) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  std::mt19937 random(3);
+  const auto random_text = [&](size_t most) {
+    constexpr std::array kPieces = {"t", "h", "e", " ", "the", "\u00e9", "\u00e8"};
+    std::string text;
+    for (size_t count = 1 + random() % most; count > 0; --count) {
+      text += kPieces[random() % kPieces.size()];
+    }
+    return text;
+  };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const std::string text = random_text(30);
+    const std::vector<std::string> stop = {random_text(3) + "e", random_text(5), random_text(8)};
+    const Output output = Stream(tokenizer, Ids(tokenizer, text), {.stop = stop});
+    const std::optional<std::string> before = BeforeStop(text, stop);
+    ASSERT_EQ(output.text, before.value_or(text)) << testing::PrintToString(stop);
+    ASSERT_EQ(output.stopped, before.has_value());
+  }
+}
+
+TEST(TextStreamTest, AnyIdsGiveWholeCharactersThatAddUpToDecode) {
+  std::mt19937 random(4);
+  for (const char* style : {"tiny", "llama2", "odd_options"}) {
+    const Tokenizer tokenizer = TokenizerOf(style);
+    const int32_t padded_size = tokenizer.size() + 11;
+    std::vector<int32_t> ids(5000);
+    for (int32_t& id : ids) id = static_cast<int32_t>(random() % padded_size);
+    EXPECT_EQ(
+        Stream(tokenizer, ids).text,
+        tokenizer.Decode(ids, {.skip_special_tokens = true, .padded_size = padded_size}).value());
+  }
+}
+
+TEST(TextStreamTest, KeepsTheSpaceAfterAPrompt) {
+  const Tokenizer tokenizer = TokenizerOf("llama2");
+  const std::vector<int32_t> word = Ids(tokenizer, "the");
+  EXPECT_EQ(Stream(tokenizer, word).text, "the");
+  EXPECT_EQ(Stream(tokenizer, word, {.prompt = word}).text, " the");
+}
+
+TEST(TextStreamTest, WritesSpecialTokensOnlyWhenAsked) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const std::vector<int32_t> ids = Ids(tokenizer, "a<|im_end|>b");
+  EXPECT_EQ(Stream(tokenizer, ids).text, "ab");
+  EXPECT_EQ(Stream(tokenizer, ids, {.skip_special_tokens = false}).text, "a<|im_end|>b");
+}
+
+TEST(TextStreamTest, RefusesBadStopStrings) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const auto create = [&](const std::string& second) {
+    const std::vector<std::string> stop = {"a", second};
+    return TextStream::Create(tokenizer, {.stop = stop}).status();
+  };
+  constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+  EXPECT_THAT(create(""), IsError(kInvalid, "stop string 1 is empty"));
+  EXPECT_THAT(create("\xC3"), IsError(kInvalid, "UTF-8"));
+  EXPECT_THAT(create(std::string(TextStream::kMaxStopBytes, 'a')), IsError(kInvalid, "at most"));
+}
+
+}  // namespace
+}  // namespace bitsift

@@ -1,0 +1,169 @@
+#include "server/text/tokenizer.h"
+
+#include <random>
+
+#include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "server/text/tokenizer/merge_queue.h"
+#include "server/text/utf8.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+using testing::ElementsAre;
+
+constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+
+std::string FileOf(const std::string& style) {
+  return ReadFile(FixturePath("text/" + style + "/tokenizer.json")).value();
+}
+
+Tokenizer TokenizerOf(const std::string& style) { return Tokenizer::Parse(FileOf(style)).value(); }
+
+// A tokenizer of "a", "b" and "ab", with one edit to its file.
+absl::StatusOr<Tokenizer> Edited(const std::string& from, const std::string& to) {
+  const std::string file = R"({"normalizer": null, "pre_tokenizer": null, "post_processor": null,
+      "decoder": {"type": "Fuse"},
+      "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}})";
+  return Tokenizer::Parse(absl::StrReplaceAll(file, {{from, to}}));
+}
+
+absl::StatusOr<Tokenizer> WithStage(const std::string& stage, const std::string& json) {
+  return Edited('"' + stage + "\": null", '"' + stage + "\": " + json);
+}
+
+absl::StatusOr<Tokenizer> SplittingOn(const std::string& regex) {
+  return WithStage("pre_tokenizer", R"({"type": "Split", "behavior": "Isolated",
+                                        "pattern": {"Regex": ")" +
+                                        regex + "\"}}");
+}
+
+TEST(TokenizerTest, ReadsMergesAsPairsOrAsStrings) {
+  for (const char* merges : {R"([["a", "b"]])", R"(["a b"])"}) {
+    ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Edited(R"([["a", "b"]])", merges));
+    EXPECT_THAT(tokenizer.Encode("baab").value(), ElementsAre(1, 0, 2));
+  }
+}
+
+TEST(TokenizerTest, AddsTheFirstTokenOnlyWhenAsked) {
+  const Tokenizer tokenizer = TokenizerOf("llama3");
+  const int32_t a = *tokenizer.FindToken("a");
+  EXPECT_THAT(tokenizer.Encode("a").value(),
+              ElementsAre(*tokenizer.FindToken("<|begin_of_text|>"), a));
+  EXPECT_THAT(tokenizer.Encode("a", {.add_special_tokens = false}).value(), ElementsAre(a));
+}
+
+TEST(TokenizerTest, RefusesWhatItLacksByName) {
+  const auto names = [](const char* name) {
+    return IsError(absl::StatusCode::kUnimplemented, name);
+  };
+  EXPECT_THAT(Edited("BPE", "WordPiece"), names("model: WordPiece"));
+  EXPECT_THAT(Tokenizer::Parse(R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})"),
+              names("model: Unigram"));
+  EXPECT_THAT(Edited(R"("BPE")", R"("BPE", "dropout": 0.1)"), names("dropout"));
+  EXPECT_THAT(Edited(R"("BPE")", R"("BPE", "end_of_word_suffix": "</w>")"), names("end_of_word"));
+  EXPECT_THAT(Edited("Fuse", "CTC"), names("decoder: CTC"));
+  EXPECT_THAT(WithStage("normalizer", R"({"type": "Lowercase"})"), names("normalizer: Lowercase"));
+  EXPECT_THAT(WithStage("pre_tokenizer", R"({"type": "Whitespace"})"), names("Whitespace"));
+  EXPECT_THAT(WithStage("post_processor", R"({"type": "BertProcessing"})"), names("Bert"));
+  EXPECT_THAT(SplittingOn(R"(\\h+)"), names("\\h"));
+  EXPECT_THAT(SplittingOn("[a-z&&b]"), names("character class"));
+}
+
+TEST(TokenizerTest, NamesTheDamageInAFile) {
+  EXPECT_THAT(Tokenizer::Parse(""), IsError(kInvalid, "not valid JSON"));
+  EXPECT_THAT(Tokenizer::Parse(FileOf("tiny").substr(0, 2000)), IsError(kInvalid, "end of input"));
+  EXPECT_THAT(Tokenizer::Parse("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
+              IsError(kInvalid, "Git LFS"));
+  EXPECT_THAT(Tokenizer::Parse(std::string(100'000, '[')), IsError(kInvalid, "nested"));
+  EXPECT_THAT(Tokenizer::Parse("[]"), IsError(kInvalid, "model: it is missing"));
+  EXPECT_THAT(Edited(R"("b": 1)", R"("b": -1)"), IsError(kInvalid, "the id of token \"b\""));
+  EXPECT_THAT(Edited(R"("b": 1)", R"("b": 4000000000)"), IsError(kInvalid, "got 4000000000"));
+  EXPECT_THAT(Edited(R"("ab")", R"("c")"), IsError(kInvalid, "not in the vocabulary"));
+  EXPECT_THAT(Edited(R"(["a", "b"])", R"(["a"])"), IsError(kInvalid, "merge 0 has 1 tokens"));
+  EXPECT_THAT(SplittingOn("(a"), IsError(kInvalid, "regular expression (a"));
+}
+
+TEST(TokenizerTest, SurvivesSeededDamage) {
+  std::mt19937 random(1);
+  int loaded = 0;
+  for (const char* style : {"llama3", "llama2_legacy", "odd_options"}) {
+    const std::string good = FileOf(style);
+    for (int trial = 0; trial < 300; ++trial) {
+      std::string file = good;
+      // Most of the file is vocabulary, so half of the trials aim at the settings before it.
+      file[random() % (trial % 2 == 0 ? file.size() : 1500)] = "019a \"[{,-\xFF"[random() % 11];
+      const absl::StatusOr<Tokenizer> tokenizer = Tokenizer::Parse(file);
+      if (!tokenizer.ok()) continue;
+      ++loaded;
+      ASSERT_OK_AND_ASSIGN(const auto ids, tokenizer->Encode("the <s> caf\u00e9 word 12,\n"));
+      ASSERT_OK_AND_ASSIGN(const std::string text, tokenizer->Decode(ids));
+      EXPECT_EQ(FindInvalidUtf8(text), std::nullopt);
+    }
+  }
+  EXPECT_GT(loaded, 0);
+}
+
+TEST(TokenizerTest, RefusesBadText) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  for (const char* text :
+       {"ab\xFF", "ab\xC3", "ab\xC0\x80", "ab\xED\xA0\x80", "ab\xF4\x90\x80\x80"}) {
+    EXPECT_THAT(tokenizer.Encode(text), IsError(kInvalid, "UTF-8 at byte 2"));
+  }
+  EXPECT_THAT(tokenizer.Encode(std::string(Tokenizer::kMaxTextBytes + 1, 'a')),
+              IsError(kInvalid, "at most"));
+}
+
+TEST(TokenizerTest, DecodesPaddingAsNothingAndRefusesIdsPastIt) {
+  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const int32_t a = *tokenizer.FindToken("a");
+  const DecodeOptions padded = {.padded_size = 331};
+  EXPECT_EQ(tokenizer.Decode(std::array{a, 320, 330, a}, padded).value(), "aa");
+  EXPECT_THAT(tokenizer.Decode(std::array{331}, padded), IsError(kInvalid, "expected 0 to 330"));
+  EXPECT_THAT(tokenizer.Decode(std::array{-1}), IsError(kInvalid, "token id -1"));
+}
+
+// Quadratic time on any of these would take hours.
+TEST(TokenizerTest, RoundTripsHugeWords) {
+  for (const char* style : {"tiny", "llama3", "qwen2", "llama2"}) {
+    const Tokenizer tokenizer = TokenizerOf(style);
+    for (const std::string unit : {"a", "the", " ", "\n ", "7", "<|", "\u0316\u0301"}) {
+      std::string text = "0";
+      while (text.size() < 1 << 19) text += unit;
+      text += "x";
+      ASSERT_OK_AND_ASSIGN(const auto ids, tokenizer.Encode(text, {.add_special_tokens = false}));
+      ASSERT_OK_AND_ASSIGN(std::string decoded, tokenizer.Decode(ids));
+      const bool reordered = style == std::string("qwen2") && unit.size() == 4;  // By NFC.
+      EXPECT_EQ(decoded.size(), text.size()) << style << " " << unit;
+      EXPECT_EQ(decoded == text, !reordered) << style << " " << unit;
+    }
+  }
+}
+
+TEST(TokenizerTest, StopsARegexThatBacktracksWithoutEnd) {
+  ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, SplittingOn("(a|aa)+$"));
+  EXPECT_THAT(tokenizer.Encode(std::string(100, 'a') + "b"), IsError(kInvalid, "match limit"));
+}
+
+TEST(MergeQueueTest, OrdersALongWordAsAShortOne) {
+  std::mt19937 random(2);
+  MergeQueue heap;
+  MergeQueue sweeps;
+  heap.Start(1);
+  sweeps.Start(1 << 20);
+  for (int step = 0; step < 30'000; ++step) {
+    if (step < 2000 || (step < 20'000 && random() % 2 == 0)) {
+      const MergeQueue::Merge merge{static_cast<uint32_t>(random() % 50),
+                                    static_cast<int32_t>(random() % 1000)};
+      heap.Push(merge);
+      sweeps.Push(merge);
+    } else {
+      ASSERT_EQ(sweeps.Pop(), heap.Pop());
+    }
+  }
+  EXPECT_EQ(sweeps.Pop(), std::nullopt);
+}
+
+}  // namespace
+}  // namespace bitsift
