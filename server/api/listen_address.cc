@@ -44,10 +44,9 @@ absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
     return Invalid("expected HOST:PORT, such as 127.0.0.1:50051 or [::]:50051, got \"%s\"", text);
   }
   const std::string_view digits = text.substr(colon + 1);
-  const char* const digits_end = digits.data() + digits.size();
   uint16_t port = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits_end, port);
-  if (error != std::errc() || end != digits_end) {
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
+  if (error != std::errc() || end != digits.data() + digits.size()) {
     return Invalid("expected a port from 0 to 65535, got \"%s\"", digits);
   }
   return ListenAddress{.host = std::string(host), .port = port};

@@ -49,11 +49,13 @@ absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model, const s
 
 // A byte of ids can stand for a hundred of text, so the text is measured a slice at a time before
 // it is made.
-absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> ids) {
+absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> ids,
+                           const DecodeOptions& options) {
   constexpr size_t kSlice = 1 << 16;
   size_t bytes = 0;
   for (size_t first = 0; first < ids.size(); first += kSlice) {
-    const auto text = tokenizer.Decode(ids.subspan(first, std::min(kSlice, ids.size() - first)));
+    const auto text =
+        tokenizer.Decode(ids.subspan(first, std::min(kSlice, ids.size() - first)), options);
     if (!text.ok()) break;  // Decoding the whole names the bad id's true position.
     bytes += text->size();
     if (bytes > kMaxMessageBytes) {
@@ -147,9 +149,10 @@ absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
                                               const v1::DetokenizeRequest& request) {
   ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
   const std::span<const int32_t> ids(request.ids().data(), request.ids().size());
-  RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids));
+  const DecodeOptions options = {.padded_size = model.limits().vocabulary};
+  RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids, options));
   v1::DetokenizeResponse response;
-  ASSIGN_OR_RETURN(*response.mutable_text(), tokenizer->Decode(ids));
+  ASSIGN_OR_RETURN(*response.mutable_text(), tokenizer->Decode(ids, options));
   return response;
 }
 

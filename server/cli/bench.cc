@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <utility>
+
+#include "base/status.h"
+#include "server/cli/commands.h"
+#include "server/cli/loading.h"
+#include "server/cli/progress_display.h"
+#include "server/cli/report.h"
+#include "server/engine/benchmark.h"
+
+namespace bitsift {
+namespace {
+
+void PrintAsJson(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
+  PrintJson({{"model", flags.model.model},
+             {"architecture", info.architecture},
+             {"format", info.format},
+             {"device", info.device.name},
+             {"device_description", info.device.description},
+             {"weight_bytes", info.weight_bytes},
+             {"prompt_tokens", flags.prompt_tokens},
+             {"new_tokens", flags.new_tokens},
+             {"streams", flags.streams},
+             {"prefill_tokens_per_s", result.prefill.median},
+             {"decode_tokens_per_s", result.decode.median},
+             {"prefill_runs", result.prefill.runs},
+             {"decode_runs", result.decode.runs}});
+}
+
+std::string Describe(const Throughput& throughput, int streams, int tokens) {
+  const auto [slowest, fastest] = std::ranges::minmax(throughput.runs);
+  return absl::StrFormat("%.1f tokens/s (%d x %d tokens; median of %d, from %.1f to %.1f)",
+                         throughput.median, streams, tokens, throughput.runs.size(), slowest,
+                         fastest);
+}
+
+void PrintAsText(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
+  PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
+  PrintRow(stdout, "Device", DescribeDevice(info.device));
+  PrintRow(stdout, "Prefill", Describe(result.prefill, flags.streams, flags.prompt_tokens));
+  PrintRow(stdout, "Decode", Describe(result.decode, flags.streams, flags.new_tokens));
+}
+
+}  // namespace
+
+absl::Status RunBench(const BenchFlags& flags) {
+  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.model));
+  ProgressDisplay display;
+  const Progress progress = display.AsProgress();
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   FetchModel(flags.model, Files::kWeights, progress));
+
+  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
+  const int context = flags.prompt_tokens + flags.new_tokens;
+  if (context > summary.trained_context) {
+    return Invalid("--prompt-tokens and --new-tokens add up to %d, but the model's context is %d",
+                   context, summary.trained_context);
+  }
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<Model> model,
+      LoadModel(flags.model, folder, std::move(device.backend),
+                {.context = context, .max_batch = flags.streams, .progress = progress}));
+
+  Engine engine(*model, /*text=*/nullptr);
+  ASSIGN_OR_RETURN(const BenchmarkResult result,
+                   RunBenchmark(engine, {.prompt_tokens = flags.prompt_tokens,
+                                         .new_tokens = flags.new_tokens,
+                                         .streams = flags.streams,
+                                         .repeat = flags.repeat,
+                                         .progress = progress}));
+  if (flags.json) {
+    PrintAsJson(flags, model->info(), result);
+  } else {
+    PrintAsText(flags, model->info(), result);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bitsift

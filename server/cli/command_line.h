@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+using Command = std::function<absl::Status()>;
+
+// The command that the arguments ask for, which may be to print the help or the version. Errors
+// name the flag.
+absl::StatusOr<Command> ParseCommandLine(int argc, const char* const* argv);
+
+}  // namespace bitsift

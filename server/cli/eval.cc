@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "base/files.h"
+#include "base/status.h"
+#include "clients/cpp/utf8.h"
+#include "server/cli/commands.h"
+#include "server/cli/loading.h"
+#include "server/cli/progress_display.h"
+#include "server/cli/report.h"
+#include "server/quantize/evaluate.h"
+#include "server/text/tokenizer.h"
+
+namespace bitsift {
+namespace {
+
+// A byte order mark and line ends are the editor's doing, and would change the score.
+absl::StatusOr<std::string> ReadText(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  RETURN_IF_ERROR(CheckUtf8(path, bytes));
+  std::string text =
+      absl::StrReplaceAll(absl::StripPrefix(bytes, kByteOrderMark), {{"\r\n", "\n"}, {"\r", "\n"}});
+  if (!text.empty() && !text.ends_with('\n')) text += '\n';
+  return text;
+}
+
+// A model that is checked and on disk, but not yet loaded.
+struct Candidate {
+  ModelFlags flags;
+  std::unique_ptr<Backend> backend;
+  std::filesystem::path folder;
+  int trained_context = 0;
+};
+
+absl::StatusOr<Candidate> Find(const ModelFlags& flags, Files files, const Progress& progress) {
+  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags));
+  ASSIGN_OR_RETURN(std::filesystem::path folder, FetchModel(flags, files, progress));
+  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.weights));
+  return Candidate{flags, std::move(device.backend), std::move(folder), summary.trained_context};
+}
+
+absl::StatusOr<std::unique_ptr<Model>> Load(Candidate candidate, int context,
+                                            const Progress& progress) {
+  return LoadModel(candidate.flags, candidate.folder, std::move(candidate.backend),
+                   {.context = context, .max_batch = 1, .progress = progress});
+}
+
+// The same device and cache type, with the weights as they are stored.
+ModelFlags BaselineFlags(const EvalFlags& flags) {
+  ModelFlags baseline = flags.model;
+  baseline.model = *flags.baseline;
+  baseline.weights = {};
+  return baseline;
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folder,
+                                              const std::string& path, const std::string& text) {
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
+  absl::StatusOr<std::vector<int32_t>> tokens = tokenizer.Encode(text);
+  RETURN_IF_ERROR(WithContext(tokens.status(), path));
+  if (tokens->size() < 2) {
+    return Invalid("%s is too short to score: expected 2 tokens or more, got %d", path,
+                   tokens->size());
+  }
+  return tokens;
+}
+
+void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
+                 const Evaluation& result) {
+  nlohmann::ordered_json report = {{"model", flags.model.model},
+                                   {"format", info.format},
+                                   {"device", info.device.name},
+                                   {"context", context},
+                                   {"windows", result.windows},
+                                   {"tokens", result.tokens},
+                                   {"perplexity", result.perplexity},
+                                   {"baseline_perplexity", nullptr},
+                                   {"kl", nullptr},
+                                   {"top1_agreement", nullptr}};
+  if (result.baseline) {
+    report["baseline_perplexity"] = result.baseline->perplexity;
+    report["kl"] = result.baseline->kl;
+    report["top1_agreement"] = result.baseline->top1_agreement;
+  }
+  PrintJson(report);
+}
+
+void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
+                 const Evaluation& result) {
+  PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
+  PrintRow(stdout, "Device", DescribeDevice(info.device));
+  PrintRow(
+      stdout, "Tokens",
+      absl::StrFormat("%d scored, in %d windows of %d", result.tokens, result.windows, context));
+  if (!result.baseline) {
+    PrintRow(stdout, "Perplexity", absl::StrFormat("%.4f", result.perplexity));
+    return;
+  }
+  const BaselineComparison& baseline = *result.baseline;
+  PrintRow(
+      stdout, "Perplexity",
+      absl::StrFormat("%.4f, %+.2f%% on the baseline's %.4f", result.perplexity,
+                      100 * (result.perplexity / baseline.perplexity - 1), baseline.perplexity));
+  PrintRow(stdout, "KL", absl::StrFormat("%.5f nats a token", baseline.kl));
+  PrintRow(stdout, "Top-1", absl::StrFormat("%.2f%% agree", 100 * baseline.top1_agreement));
+}
+
+}  // namespace
+
+absl::Status RunEval(const EvalFlags& flags) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(flags.text));
+  ProgressDisplay display;
+  const Progress progress = display.AsProgress();
+  ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, Files::kWeightsAndText, progress));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, Tokenize(subject.folder, flags.text, text));
+
+  int longest = subject.trained_context;
+  std::optional<Candidate> rival;
+  if (flags.baseline) {
+    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), Files::kWeights, progress));
+    longest = std::min(longest, rival->trained_context);
+  }
+  if (flags.context > longest) {
+    return Invalid("--context: expected at most the model's own %d, got %d", longest,
+                   flags.context);
+  }
+  const int wanted =
+      flags.context > 0 ? flags.context : std::min(EvalFlags::kUsualContext, longest);
+  const int context = std::min<int64_t>(wanted, std::ssize(tokens));
+
+  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, Load(std::move(subject), context, progress));
+  std::unique_ptr<Model> baseline;
+  if (rival) {
+    ASSIGN_OR_RETURN(baseline, Load(*std::move(rival), context, progress));
+  }
+  ASSIGN_OR_RETURN(const Evaluation result,
+                   Evaluate(*model, baseline.get(), tokens,
+                            {.context = context, .windows = flags.windows, .progress = progress}));
+  if (flags.json) {
+    PrintAsJson(flags, model->info(), context, result);
+  } else {
+    PrintAsText(flags, model->info(), context, result);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bitsift

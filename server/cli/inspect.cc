@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "server/cli/commands.h"
+#include "server/cli/loading.h"
+#include "server/cli/progress_display.h"
+#include "server/cli/report.h"
+
+namespace bitsift {
+namespace {
+
+struct Totals {
+  explicit Totals(const ModelSummary& summary) {
+    for (const TensorSummary& tensor : summary.tensors) {
+      parameters += tensor.parameters;
+      bytes += tensor.bytes;
+    }
+  }
+
+  int64_t parameters = 0;
+  int64_t bytes = 0;
+};
+
+// Scales and row factors count too.
+double BitsPerWeight(int64_t bytes, int64_t parameters) { return 8.0 * bytes / parameters; }
+
+void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary) {
+  nlohmann::ordered_json tensors = nlohmann::ordered_json::array();
+  for (const TensorSummary& tensor : summary.tensors) {
+    tensors.push_back({{"name", tensor.name},
+                       {"shape", tensor.shape},
+                       {"stored", tensor.stored},
+                       {"format", tensor.format},
+                       {"bytes", tensor.bytes},
+                       {"bits_per_weight", BitsPerWeight(tensor.bytes, tensor.parameters)}});
+  }
+  const Totals totals(summary);
+  PrintJson({{"model", flags.model.model},
+             {"architecture", summary.architecture},
+             {"layers", summary.layers},
+             {"context_length", summary.trained_context},
+             {"vocabulary_size", summary.vocabulary},
+             {"parameters", totals.parameters},
+             {"bytes", totals.bytes},
+             {"bits_per_weight", BitsPerWeight(totals.bytes, totals.parameters)},
+             {"tensors", tensors}});
+}
+
+void PrintAsText(const InspectFlags& flags, const ModelSummary& summary) {
+  int width = 0;
+  for (const TensorSummary& tensor : summary.tensors) {
+    width = std::max<int>(width, tensor.name.size());
+  }
+  absl::PrintF("%-*s  %-14s %-6s %-9s %10s %6s\n", width, "Tensor", "Shape", "Stored", "Loaded",
+               "Size", "Bits");
+  for (const TensorSummary& tensor : summary.tensors) {
+    absl::PrintF("%-*s  %-14s %-6s %-9s %10s %6.2f\n", width, tensor.name,
+                 absl::StrJoin(tensor.shape, " x "), tensor.stored, tensor.format,
+                 DescribeBytes(tensor.bytes), BitsPerWeight(tensor.bytes, tensor.parameters));
+  }
+  const Totals totals(summary);
+  absl::PrintF("\n");
+  PrintRow(stdout, "Model",
+           absl::StrFormat("%s (%s, %d layers, context %d, vocabulary %d)", flags.model.model,
+                           summary.architecture, summary.layers, summary.trained_context,
+                           summary.vocabulary));
+  PrintRow(
+      stdout, "Weights",
+      absl::StrFormat("%d in %s, %.2f bits each", totals.parameters, DescribeBytes(totals.bytes),
+                      BitsPerWeight(totals.bytes, totals.parameters)));
+}
+
+}  // namespace
+
+absl::Status RunInspect(const InspectFlags& flags) {
+  RETURN_IF_ERROR(OpenDevice(flags.model).status());
+  ProgressDisplay display;
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   FetchModel(flags.model, Files::kWeights, display.AsProgress()));
+  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
+  if (flags.json) {
+    PrintAsJson(flags, summary);
+  } else {
+    PrintAsText(flags, summary);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bitsift

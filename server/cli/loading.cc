@@ -1,0 +1,46 @@
+#include "server/cli/loading.h"
+
+#include <malloc.h>
+
+#include <utility>
+
+#include "base/status.h"
+#include "server/checkpoint/hub.h"
+
+namespace bitsift {
+namespace {
+
+int ThreadCount(const ModelFlags& flags) {
+  return flags.threads > 0 ? flags.threads : DefaultThreadCount();
+}
+
+}  // namespace
+
+absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
+  return OpenDevice(flags.device, ThreadCount(flags));
+}
+
+absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
+                                                 const Progress& progress) {
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   ResolveModel(flags.model, {.progress = progress}));
+  RETURN_IF_ERROR(CheckModelConfig(folder));
+  return ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
+                                    .weights = !flags.weights.random,
+                                    .progress = progress});
+}
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
+                                                 const std::filesystem::path& folder,
+                                                 std::unique_ptr<Backend> backend,
+                                                 ModelOptions options) {
+  options.weights = flags.weights;
+  options.kv_type = flags.kv_type;
+  options.threads = ThreadCount(flags);
+  absl::StatusOr<std::unique_ptr<Model>> model = LoadModel(folder, std::move(backend), options);
+  // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
+  malloc_trim(0);
+  return model;
+}
+
+}  // namespace bitsift

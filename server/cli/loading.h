@@ -1,0 +1,30 @@
+// From a command's flags to a model on a device, in an order that finds quick faults first: the
+// device, then the configuration, the download, the tokenizer, and last the weights.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "base/progress.h"
+#include "kernels/devices.h"
+#include "server/cli/model_flags.h"
+#include "server/model/model.h"
+
+namespace bitsift {
+
+absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
+
+enum class Files { kWeights, kWeightsAndText };
+
+// The model's folder, downloaded if need be. Random weights need no weight files.
+absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
+                                                 const Progress& progress);
+
+// Loads with the flags' weights, cache type and threads, and with the rest of `options`.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
+                                                 const std::filesystem::path& folder,
+                                                 std::unique_ptr<Backend> backend,
+                                                 ModelOptions options);
+
+}  // namespace bitsift

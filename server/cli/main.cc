@@ -1,0 +1,32 @@
+#include <cstdio>
+
+#include "absl/strings/str_format.h"
+#include "absl/synchronization/mutex.h"
+#include "server/cli/command_line.h"
+
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitBadUsage = 2;
+
+int Fail(absl::string_view message, int exit_status) {
+  absl::FPrintF(stderr, "bitsift: error: %s\n", message);
+  return exit_status;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // Debian's Abseil leaves it on, at four times the cost of a lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+
+  const absl::StatusOr<bitsift::Command> command = bitsift::ParseCommandLine(argc, argv);
+  if (!command.ok()) return Fail(command.status().message(), kExitBadUsage);
+  if (const absl::Status status = (*command)(); !status.ok()) {
+    return Fail(status.message(), kExitFailure);
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    return Fail("could not write to standard output", kExitFailure);
+  }
+  return 0;
+}

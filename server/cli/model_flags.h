@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "server/model/model.h"
+
+namespace bitsift {
+
+// What every command that loads a model takes.
+struct ModelFlags {
+  std::string model;  // a folder, or a Hugging Face name
+  std::string device = "auto";
+  int threads = 0;  // 0: one for each core
+  WeightOptions weights;
+  KvType kv_type = KvType::kF16;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,172 @@
+#include <csignal>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "clients/cpp/signal_watcher.h"
+#include "clients/cpp/utf8.h"
+#include "server/api/grpc_server.h"
+#include "server/cli/commands.h"
+#include "server/cli/loading.h"
+#include "server/cli/progress_display.h"
+#include "server/cli/report.h"
+#include "server/engine/served_model.h"
+
+namespace bitsift {
+namespace {
+
+// Why the server should stop: OK for a signal, or the device's fault. Thread-safe.
+class StopCause {
+ public:
+  // The first fault is kept, even if it comes after a signal.
+  void Report(const absl::Status& status) {
+    const absl::MutexLock lock(&mutex_);
+    reported_ = true;
+    status_.Update(status);
+  }
+
+  absl::Status Await() {
+    const absl::MutexLock lock(&mutex_, absl::Condition(&reported_));
+    return status_;
+  }
+
+ private:
+  absl::Mutex mutex_;
+  bool reported_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+};
+
+std::string ModelName(const ServeFlags& flags) {
+  if (!flags.name.empty()) return flags.name;
+  std::error_code error;
+  if (!std::filesystem::is_directory(flags.model.model, error)) return flags.model.model;
+  // The empty last part makes "a/b", "a/b/" and "a/b/." end alike.
+  const std::filesystem::path folder = std::filesystem::absolute(flags.model.model, error) / "";
+  return folder.lexically_normal().parent_path().filename();
+}
+
+absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
+                                                  std::unique_ptr<Backend> backend,
+                                                  StopCause& stop) {
+  std::string name = ModelName(flags);
+  RETURN_IF_ERROR(CheckUtf8("the model's name (see --name)", name));
+  ProgressDisplay display;
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   FetchModel(flags.model, Files::kWeightsAndText, display.AsProgress()));
+
+  std::optional<ModelText> text;
+  std::error_code error;
+  if (!flags.model.weights.random || std::filesystem::exists(folder / "tokenizer.json", error)) {
+    ASSIGN_OR_RETURN(text, ModelText::Load(folder));
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   LoadModel(flags.model, folder, std::move(backend),
+                             {.context = flags.context,
+                              .max_batch = flags.max_batch,
+                              .kv_cache_bytes = flags.kv_cache_mb << 20,
+                              .memory_fraction = flags.memory_fraction,
+                              .progress = display.AsProgress()}));
+  EngineOptions options = {
+      .max_queue = flags.max_queue,
+      .on_failure = [&stop](const absl::Status& fault) { stop.Report(fault); }};
+  return std::make_unique<ServedModel>(std::move(name), std::move(model), std::move(text),
+                                       std::move(options));
+}
+
+std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
+  const StepLimits& limits = model.limits();
+  std::string text = absl::StrFormat("%d tokens", limits.context);
+  if (flags.context == 0 && limits.context < model.info().trained_context) {
+    absl::StrAppendFormat(&text, ", shortened from %d to fit in memory (see --kv-cache-mb)",
+                          model.info().trained_context);
+  }
+  absl::StrAppendFormat(&text, "; %d requests at once, and %d waiting", limits.sequences,
+                        flags.max_queue);
+  return text;
+}
+
+void PrintSummary(const ServeFlags& flags, const ServedModel& model,
+                  const std::string& why_not_gpu) {
+  const ModelInfo& info = model.info();
+  PrintRow(stderr, "Model", absl::StrFormat("%s (%s)", model.name(), DescribeModel(info)));
+  PrintRow(stderr, "Device", DescribeDevice(info.device));
+  if (!why_not_gpu.empty()) PrintRow(stderr, "No GPU", why_not_gpu);
+  PrintRow(stderr, "Memory",
+           absl::StrFormat("%s of weights, up to %s of KV cache, %s of scratch",
+                           DescribeBytes(info.weight_bytes), DescribeBytes(info.kv_cache_bytes),
+                           DescribeBytes(info.scratch_bytes)));
+  PrintRow(stderr, "Context", DescribeContext(flags, model));
+  if (model.text() == nullptr) {
+    PrintRow(stderr, "No text", "there is no tokenizer.json, so requests must give token ids");
+  } else if (const absl::Status& chat = model.text()->chat_status(); !chat.ok()) {
+    PrintRow(stderr, "No chat", std::string(chat.message()));
+  }
+}
+
+// As one word of a shell command.
+std::string ShellWord(const std::string& text) {
+  for (const char c : text) {
+    if (!absl::ascii_isalnum(c) && std::string_view("/._-:").find(c) == std::string_view::npos) {
+      return "'" + absl::StrReplaceAll(text, {{"'", "'\\''"}}) + "'";
+    }
+  }
+  return text;
+}
+
+void PrintCallsToTry(const ServeFlags& flags, const ServedModel& model,
+                     const ListenAddress& address) {
+  const std::string program = ShellWord(flags.program);
+  const std::string server = ShellWord(address.ToString());
+  const std::string server_flag = server == kDefaultGrpcAddress ? "" : " --server " + server;
+  const char* input = R"("prompt": "Once upon a time")";
+  absl::FPrintF(stderr, "\nTry, in another terminal:\n");
+  if (model.text() == nullptr) {
+    input = R"("tokens": {"ids": [1, 2, 3]})";
+  } else if (model.text()->chat_status().ok()) {
+    absl::FPrintF(stderr, "  %s generate%s 'Why is the sky blue?'\n", program, server_flag);
+    absl::FPrintF(stderr, "  %s chat%s\n", program, server_flag);
+  } else {
+    absl::FPrintF(stderr, "  %s generate%s --max-tokens 32 'Once upon a time'\n", program,
+                  server_flag);
+  }
+  absl::FPrintF(stderr,
+                "  grpcurl -plaintext -d '{%s, \"max_tokens\": 16}' %s "
+                "bitsift.v1.Inference/Generate\n\n",
+                input, server);
+}
+
+}  // namespace
+
+absl::Status RunServe(const ServeFlags& flags) {
+  const absl::Time start = absl::Now();
+  // A log reader that goes away must not take the server with it.
+  std::signal(SIGPIPE, SIG_IGN);
+  RETURN_IF_ERROR(WithContext(CheckCanListen(flags.grpc), "--grpc"));
+  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.model));
+  StopCause stop;
+  ASSIGN_OR_RETURN(const std::unique_ptr<ServedModel> model,
+                   Load(flags, std::move(device.backend), stop));
+
+  const SignalWatcher watcher({SIGINT, SIGTERM}, [&stop] { stop.Report(absl::OkStatus()); });
+  PrintSummary(flags, *model, device.why_not_gpu);
+  ASSIGN_OR_RETURN(const std::unique_ptr<GrpcServer> server, GrpcServer::Start(flags.grpc, *model));
+  PrintCallsToTry(flags, *model, server->address());
+  absl::FPrintF(stderr, "Ready in %.2f s, listening on %s\n",
+                absl::ToDoubleSeconds(absl::Now() - start), server->address().ToString());
+
+  if (stop.Await().ok()) {
+    absl::FPrintF(stderr, "Stopping: live requests have %g s, or until a second signal\n",
+                  flags.grace_seconds);
+    server->Stop(absl::Seconds(flags.grace_seconds));
+  }
+  return stop.Await();
+}
+
+}  // namespace bitsift
