@@ -1,0 +1,57 @@
+#include <cstring>
+
+#include "kernels/cuda/cublas_lt.h"
+#include "tests/bench/workload.h"
+#include "tests/kernels/device_data.h"
+
+namespace bitsift {
+namespace {
+
+// Random values, since tensor cores draw less power on zeros, and then run faster.
+std::vector<uint16_t> RandomHalves(int64_t rows, int64_t columns) {
+  const QuantMatrix matrix = QuantMatrix::Random({Codec::kF16, 0}, rows, columns, 0.1F, 1);
+  std::vector<uint16_t> halves(rows * columns);
+  std::memcpy(halves.data(), matrix.codes(0).data(), matrix.bytes());
+  return halves;
+}
+
+// Runs on the default stream of the device that the back end has made current.
+class CublasBaseline final : public Workload {
+ public:
+  CublasBaseline(Backend& gpu, const LinearCase& spec, int copies)
+      : data_(gpu),
+        product_{.tokens = spec.tokens,
+                 .rows = TotalRows(spec),
+                 .columns = spec.columns,
+                 .operands = data_.Put(RandomHalves(spec.tokens, spec.columns)),
+                 .sums = data_.Put(std::vector<float>(spec.tokens * TotalRows(spec))),
+                 .workspace = data_.Put(std::vector<std::byte>(gpu::CublasLt::kWorkspaceBytes))},
+        cublas_(Require(gpu::CublasLt::Open())) {
+    const std::vector<uint16_t> weights = RandomHalves(product_.rows, product_.columns);
+    for (int i = 0; i < copies; ++i) weights_.push_back(data_.Put(weights));
+  }
+
+  void Run() override {
+    product_.weights = weights_[runs_++ % weights_.size()];
+    Require(cublas_->Multiply(nullptr, product_));
+  }
+
+  void Finish() override {
+    Require(gpu::CudaStatus(cudaStreamSynchronize(nullptr), "running the baseline"));
+  }
+
+ private:
+  DeviceData data_;
+  gpu::DenseProduct product_;
+  std::unique_ptr<gpu::CublasLt> cublas_;
+  std::vector<const uint16_t*> weights_;
+  size_t runs_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> MakeCublasBaseline(Backend& gpu, const LinearCase& spec, int copies) {
+  return std::make_unique<CublasBaseline>(gpu, spec, copies);
+}
+
+}  // namespace bitsift

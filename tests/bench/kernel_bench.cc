@@ -1,0 +1,206 @@
+// Times a back end's operations at the sizes of real models.
+//
+// A time is that of one operation in a queue of many, by the host's clock, so it includes the cost
+// of launching it, as a model's step does.
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "kernels/devices.h"
+#include "tests/bench/workload.h"
+#include "tests/kernels/problems.h"
+
+namespace bitsift {
+namespace {
+
+constexpr char kUsage[] =
+    "kernel_bench [--device=auto|cpu|cuda[:N]] [--threads=N] [--once] [--benchmark_...]\n"
+    "  --once  runs each case a single time, for a profiler or a simulator\n";
+
+// Runs take turns over copies of their data, to about three times an H100's L2 cache. The smallest
+// cases stop short of that, and are limited by latency anyway.
+constexpr int64_t kRotatedBytes = 160 << 20;
+constexpr int64_t kMostCopies = 32;
+// Enough operations that the one wait after them does not count.
+constexpr int kQueuedOnAGpu = 64;
+
+struct Options {
+  std::string device = "auto";
+  int threads = DefaultThreadCount();
+  bool once = false;
+};
+
+template <typename Problem>
+class Rotation final : public Workload {
+ public:
+  Rotation(Backend& backend, const auto& spec, int copies) : backend_(backend) {
+    for (int i = 0; i < copies; ++i) problems_.push_back(std::make_unique<Problem>(backend, spec));
+  }
+
+  void Run() override { problems_[runs_++ % problems_.size()]->Run(); }
+  void Finish() override { Require(backend_.Finish()); }
+
+ private:
+  Backend& backend_;
+  std::vector<std::unique_ptr<Problem>> problems_;
+  size_t runs_ = 0;
+};
+
+struct Case {
+  std::string name;
+  int64_t bytes = 0;  // of the weights, cache or logits that it must read
+  double flops = 0;
+  std::string baseline;  // the name of the case to compare it with
+  std::function<std::unique_ptr<Workload>(int copies)> make;
+};
+
+template <typename Problem>
+auto Maker(Backend& backend, const auto& spec) {
+  return [&backend, spec](int copies) -> std::unique_ptr<Workload> {
+    return std::make_unique<Rotation<Problem>>(backend, spec, copies);
+  };
+}
+
+// On a GPU, the formats of a shape follow its baseline.
+void AddLinearCases(Backend& backend, std::vector<Case>& cases) {
+  std::vector<LinearCase> specs = ModelSizedLinearCases();
+  std::ranges::stable_sort(specs, {}, [](const LinearCase& spec) {
+    return std::tuple(spec.name.substr(0, spec.name.find('_')), spec.tokens, spec.columns,
+                      TotalRows(spec));
+  });
+  std::string last_baseline;
+  for (const LinearCase& spec : specs) {
+    const int64_t rows = TotalRows(spec);
+    const double flops = 2.0 * spec.tokens * rows * spec.columns;
+    const QuantFormat format = spec.matrices[0].format;
+    std::string baseline = "linear/" + spec.name;
+    baseline.replace(baseline.find(FormatName(format)), FormatName(format).size(), "cublaslt_f16");
+    if (!backend.device().shares_host_memory &&
+        std::exchange(last_baseline, baseline) != baseline) {
+      cases.push_back({baseline, 2 * rows * spec.columns, flops, "", [&backend, spec](int copies) {
+                         return MakeCublasBaseline(backend, spec, copies);
+                       }});
+    }
+    cases.push_back({"linear/" + spec.name, QuantMatrix::BytesOf(format, rows, spec.columns), flops,
+                     baseline, Maker<LinearProblem>(backend, spec)});
+  }
+}
+
+std::vector<Case> AllCases(Backend& backend) {
+  std::vector<Case> cases;
+  AddLinearCases(backend, cases);
+  for (const AttentionCase& spec : ModelSizedAttentionCases()) {
+    double scores = 0;
+    for (const RunCase& run : spec.runs) {
+      scores += run.length * (run.position + (run.length + 1) / 2.0);
+    }
+    cases.push_back({"attention/" + spec.name, PagesOf(spec.runs) * backend.KvPageBytes(spec.shape),
+                     4 * scores * spec.shape.heads * spec.shape.head_size, "",
+                     Maker<AttentionProblem>(backend, spec)});
+  }
+  for (const SampleCase& spec : ModelSizedSampleCases()) {
+    cases.push_back({"sample/" + spec.name, int64_t{4} * spec.rows * spec.vocabulary, 0, "",
+                     Maker<SampleProblem>(backend, spec)});
+  }
+  return cases;
+}
+
+class Timer {
+ public:
+  Timer(bool on_gpu, bool once) : queued_(on_gpu && !once ? kQueuedOnAGpu : 1), once_(once) {}
+
+  bool failed() const { return failed_; }
+
+  void Time(benchmark::State& state, const Case& timed) {
+    try {
+      Prepare(timed);
+      Measure(state, timed);
+    } catch (const std::exception& error) {
+      state.SkipWithError(error.what());
+      failed_ = true;
+    }
+  }
+
+ private:
+  // The library calls a benchmark several times while it settles on a number of iterations.
+  void Prepare(const Case& timed) {
+    if (prepared_ == timed.name) return;
+    prepared_.clear();
+    workload_.reset();
+    const int copies = once_ ? 1 : std::min(CeilDiv(kRotatedBytes, timed.bytes), kMostCopies);
+    workload_ = timed.make(copies);
+    for (int i = 0; i < copies && !once_; ++i) workload_->Run();
+    workload_->Finish();
+    prepared_ = timed.name;
+  }
+
+  void Measure(benchmark::State& state, const Case& timed) {
+    const auto start = std::chrono::steady_clock::now();
+    while (state.KeepRunningBatch(queued_)) {
+      for (int i = 0; i < queued_; ++i) workload_->Run();
+      workload_->Finish();
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const double seconds = seconds_[timed.name] = elapsed.count() / state.iterations();
+    state.counters["GB/s"] = timed.bytes / seconds / 1e9;
+    if (timed.flops > 0) state.counters["TFLOP/s"] = timed.flops / seconds / 1e12;
+    if (seconds_.contains(timed.baseline)) {
+      state.counters["vs_cublaslt"] = seconds_[timed.baseline] / seconds;
+    }
+  }
+
+  int queued_;
+  bool once_;
+  bool failed_ = false;
+  std::string prepared_;
+  std::unique_ptr<Workload> workload_;
+  std::map<std::string, double> seconds_;
+};
+
+absl::StatusOr<Options> ParseOptions(std::span<char*> arguments) {
+  Options options;
+  for (const std::string argument : arguments) {
+    const std::string value = argument.substr(argument.find('=') + 1);
+    if (argument == "--once") {
+      options.once = true;
+    } else if (argument.starts_with("--device=")) {
+      options.device = value;
+    } else if (!argument.starts_with("--threads=") || !absl::SimpleAtoi(value, &options.threads) ||
+               options.threads < 1) {
+      return Invalid("unexpected argument \"%s\". Usage:\n%s", argument, kUsage);
+    }
+  }
+  return options;
+}
+
+absl::Status RunBenchmarks(std::span<char*> arguments) {
+  ASSIGN_OR_RETURN(const Options options, ParseOptions(arguments));
+  ASSIGN_OR_RETURN(const OpenedDevice opened, OpenDevice(options.device, options.threads));
+  const DeviceInfo device = opened.backend->device();
+  benchmark::AddCustomContext("device", device.name + " (" + device.description + ")");
+
+  Timer timer(!device.shares_host_memory, options.once);
+  for (const Case& timed : AllCases(*opened.backend)) {
+    auto* registered = benchmark::RegisterBenchmark(
+        timed.name.c_str(), [&timer, timed](benchmark::State& state) { timer.Time(state, timed); });
+    registered->UseRealTime()->Unit(benchmark::kMicrosecond);
+    if (options.once) registered->Iterations(1);
+  }
+  if (benchmark::RunSpecifiedBenchmarks() == 0) return Invalid("no benchmark matches the filter");
+  return timer.failed() ? absl::InternalError("a benchmark failed") : absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace bitsift
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv, [] { std::cout << bitsift::kUsage; });
+  const absl::Status status = bitsift::RunBenchmarks({argv + 1, argv + argc});
+  if (!status.ok()) std::cerr << "kernel_bench: " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}
