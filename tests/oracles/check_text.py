@@ -35,7 +35,7 @@ def write_tokenizers(root: Path, text: str, more_texts: Sequence[str]) -> None:
     for model in MODELS:
         folder = root / Path(model).name
         folder.mkdir(parents=True)
-        for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(hf_hub_download(model, name), folder / name)
     corpus = [*text.splitlines(keepends=True)[:1500], *AWKWARD]
     for name, train in STYLES.items():

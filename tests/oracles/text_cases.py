@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 
 def chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
@@ -41,7 +41,7 @@ def write_cases(path: Path, lists: Mapping[str, Sequence[object]]) -> None:
 
 
 def write_config(folder: Path, bos: str | None, eos: str) -> None:
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": bos, "eos_token": eos}
+    config = {"bos_token": bos, "eos_token": eos}
     write(folder / "tokenizer_config.json", json.dumps(config))
 
 
@@ -58,7 +58,8 @@ def text_cases(folder: Path, texts: Sequence[str]) -> list[object]:
 
 def chat_cases(folder: Path) -> list[object]:
     """`ids` is null where the template refuses the chat."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    # AutoTokenizer may pick a class that overrides tokenizer.json: it drops SmolLM2's Digits step.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     cases: list[object] = []
     for messages in CHATS if tokenizer.chat_template else []:
         try:

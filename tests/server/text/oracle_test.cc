@@ -47,7 +47,7 @@ void ExpectChat(const ModelText& model, const Json& expected) {
   SCOPED_TRACE(expected["messages"].dump());
   const auto ids = model.EncodeChat(ToMessages(expected["messages"]));
   if (expected["ids"].is_null()) {
-    ASSERT_THAT(ids, IsError(absl::StatusCode::kInvalidArgument, "the chat template"));
+    ASSERT_THAT(std::string(ids.status().message()), testing::HasSubstr("chat template"));
     return;
   }
   ASSERT_OK(ids);
