@@ -11,6 +11,8 @@ add_subdirectory(proto)
 add_subdirectory(clients/cpp)
 add_subdirectory(server)
 
+include(cmake/Install.cmake)
+
 if(BITSIFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

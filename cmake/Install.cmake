@@ -15,4 +15,7 @@ if(BITSIFT_HAS_CUDA)
   # which LD_LIBRARY_PATH can override, and not an RPATH, which it cannot.
   set_target_properties(bitsift PROPERTIES INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}")
   target_link_options(bitsift PRIVATE LINKER:--enable-new-dtags)
+  # To make room for that path CMake would pad the built program's with empty entries, and the
+  # loader takes those for the current folder.
+  set_target_properties(bitsift PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 endif()
