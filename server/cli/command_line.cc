@@ -63,6 +63,12 @@ absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   return Invalid("expected f16 or f32, got \"%s\"", text);
 }
 
+// gRPC would take a name with no port to mean port 443.
+absl::StatusOr<std::string> ParseServer(const std::string& text) {
+  RETURN_IF_ERROR(ListenAddress::Parse(text).status());
+  return text;
+}
+
 void AddModelFlags(CLI::App& app, ModelFlags& flags) {
   app.add_option("MODEL", flags.model, "A folder, or a Hugging Face name[@revision]")
       ->required()
@@ -90,7 +96,9 @@ void AddJsonFlag(CLI::App& app, bool& json) {
 void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
   constexpr float kMaxPenalty = SamplingOptions::kMaxPenalty;
   constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
-  app.add_option("--server", flags.server, "")->type_name("HOST:PORT")->capture_default_str();
+  AddParsed(app, "--server", flags.server, ParseServer, "")
+      ->type_name("HOST:PORT")
+      ->default_str(flags.server);
   app.add_option("--model", flags.model, "Refuse to use any other model")->type_name("NAME");
   app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
   AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
