@@ -1,0 +1,1 @@
+bitsift_test(clients SOURCES clients_test.cc LIBRARIES bitsift_client_commands absl::synchronization)

@@ -1,0 +1,1 @@
+bitsift_test(api SOURCES api_test.cc LIBRARIES bitsift_api bitsift_client)

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "server/model/model.h"
+
+namespace bitsift {
+
+// A model that follows each token with the next higher one, and whose steps a test can hold back.
+class CountingModel final : public Model {
+ public:
+  static constexpr int kContext = 1 << 16;
+  static constexpr int kVocabulary = 1 << 30;
+  static constexpr int kBatch = 4;
+  static constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+
+  // From now on, only this many steps may end. Any thread may call it.
+  void AllowSteps(int64_t steps) {
+    const absl::MutexLock lock(&mutex_);
+    steps_allowed_ = steps;
+  }
+
+  // Lets the next step end, with a fault of the device.
+  void Break() {
+    const absl::MutexLock lock(&mutex_);
+    broken_ = true;
+    steps_allowed_ = kNoLimit;
+  }
+
+  const StepLimits& limits() const override { return limits_; }
+  const ModelInfo& info() const override { return info_; }
+  int logit_rows() const override { return 0; }
+  absl::Status ReadLogits(std::span<float> /*logits*/) override {
+    return absl::UnimplementedError("no logits");
+  }
+
+  void Submit(const StepPlan& plan) override {
+    results_.clear();
+    for (size_t i = 0; i < plan.samples.size(); ++i) {
+      const int32_t next = plan.tokens[plan.sample_tokens[i]] + 1;
+      const int32_t forced = plan.samples[i].forced_token;
+      const int32_t token = forced == kNoToken ? next : forced;
+      results_.push_back({.token = token, .logprob = token == next ? -1.0F : -9.0F});
+    }
+  }
+
+  absl::StatusOr<std::span<const SampleResult>> Collect() override {
+    const auto allowed = [this] { return steps_allowed_ > 0; };
+    const absl::MutexLock lock(&mutex_, absl::Condition(&allowed));
+    --steps_allowed_;
+    if (broken_) return absl::InternalError("it fell off the bus");
+    return results_;
+  }
+
+ private:
+  const StepLimits limits_ = {.tokens = 256,
+                              .sequences = kBatch,
+                              .context = kContext,
+                              .pages = kBatch * kContext / kPageTokens,
+                              .vocabulary = kVocabulary};
+  const ModelInfo info_;
+  std::vector<SampleResult> results_;
+
+  absl::Mutex mutex_;
+  int64_t steps_allowed_ ABSL_GUARDED_BY(mutex_) = kNoLimit;
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace bitsift
