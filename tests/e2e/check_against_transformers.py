@@ -10,9 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from harness import FIXTURES, SMOL, Server, pb
+from transformers.utils import cached_file
 
 TOLERANCE = 0.002
 MOST_TOKENS = 2048
@@ -20,7 +22,7 @@ MOST_TOKENS = 2048
 
 def check(name, model, text):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer.encode(text).ids
+    ids = tokenizers.Tokenizer.from_file(cached_file(model, "tokenizer.json")).encode(text).ids
     window = ids[: min(MOST_TOKENS, oracle.config.max_position_embeddings)]
     with Server(model, "--kv-cache", "f32") as server:
         same_ids = list(server.stub.Tokenize(pb.TokenizeRequest(text=text)).ids) == ids
