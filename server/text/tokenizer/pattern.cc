@@ -15,10 +15,6 @@
 namespace bitsift {
 namespace {
 
-// One match may backtrack over the whole text a few times, as `\s*[\r\n]+` does on a run of spaces.
-constexpr size_t kBacktracksPerByte = 32;
-constexpr size_t kLeastBacktracks = 1'000'000;
-
 std::string ErrorText(int code) {
   std::array<PCRE2_UCHAR, 256> message{};
   pcre2_get_error_message(code, message.data(), message.size());
@@ -55,6 +51,46 @@ std::string WithStandIns(std::string_view text) {
   }
   return copy;
 }
+
+// Searches one text again and again, and bounds the backtracking of all searches together. PCRE2
+// can only limit each, and does not say how much it did, so a search that needs much is repeated
+// with doubling limits, which it pays for.
+class Searcher {
+ public:
+  Searcher(const pcre2_code* regex, std::string_view text)
+      : regex_(regex), text_(text), budget_(kLeastBudget + kBudgetPerByte * text.size()) {}
+
+  // Returns what pcre2_match does.
+  int Search(size_t from) {
+    for (size_t limit = kFreeLimit;; limit *= 2) {
+      pcre2_set_match_limit(context_.get(), std::min<size_t>(limit, UINT32_MAX));
+      const int result =
+          pcre2_match(regex_, reinterpret_cast<PCRE2_SPTR>(text_.data()), text_.size(), from,
+                      PCRE2_NO_UTF_CHECK, data_.get(), context_.get());
+      if (result != PCRE2_ERROR_MATCHLIMIT || limit > budget_) return result;
+      budget_ -= limit;
+    }
+  }
+
+  ByteRange match() const {
+    const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data_.get());
+    return {offsets[0], offsets[1]};
+  }
+
+ private:
+  static constexpr size_t kFreeLimit = 256;
+  // A search may cross the whole text a few times, as `\s*[\r\n]+` does on a run of spaces.
+  static constexpr size_t kBudgetPerByte = 64;
+  static constexpr size_t kLeastBudget = 1'000'000;
+
+  const pcre2_code* regex_;
+  std::string_view text_;
+  size_t budget_;
+  std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data_{
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
+  std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context_{
+      pcre2_match_context_create(nullptr), pcre2_match_context_free};
+};
 
 }  // namespace
 
@@ -98,26 +134,16 @@ absl::Status Pattern::ForEachMatch(std::string_view text, Visitor visit) const {
 }
 
 absl::Status Pattern::ForEachRegexMatch(std::string_view text, Visitor visit) const {
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data(
-      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  const std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context(
-      pcre2_match_context_create(nullptr), pcre2_match_context_free);
-  pcre2_set_match_limit(
-      context.get(),
-      std::min<size_t>(UINT32_MAX, kLeastBacktracks + kBacktracksPerByte * text.size()));
-
+  Searcher searcher(regex_.get(), text);
   std::optional<size_t> previous_end;
   for (size_t from = 0; from <= text.size();) {
-    const int result =
-        pcre2_match(regex_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
-                    PCRE2_NO_UTF_CHECK, data.get(), context.get());
+    const int result = searcher.Search(from);
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) {
       return Invalid("the tokenizer's regular expression failed on this text: %s",
                      ErrorText(result));
     }
-    const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data.get());
-    const ByteRange match{offsets[0], offsets[1]};
+    const ByteRange match = searcher.match();
     if (match.end == previous_end) {  // An empty match counts once, and not right after another.
       from += from < text.size() ? CharacterLength(text[from]) : 1;
       continue;

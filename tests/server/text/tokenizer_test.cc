@@ -146,6 +146,12 @@ TEST(TokenizerTest, StopsARegexThatBacktracksWithoutEnd) {
   EXPECT_THAT(tokenizer.Encode(std::string(100, 'a') + "b"), IsError(kInvalid, "match limit"));
 }
 
+TEST(TokenizerTest, StopsARegexThatRereadsTheTextForEachMatch) {
+  ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, SplittingOn("[ab]*[bc]|a"));
+  EXPECT_OK(tokenizer.Encode(std::string(500, 'a')));
+  EXPECT_THAT(tokenizer.Encode(std::string(50'000, 'a')), IsError(kInvalid, "match limit"));
+}
+
 TEST(MergeQueueTest, OrdersALongWordAsAShortOne) {
   std::mt19937 random(2);
   MergeQueue heap;
