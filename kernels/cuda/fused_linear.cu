@@ -25,6 +25,8 @@ struct Tiling {
   static constexpr int kPairs = Pairs;
   static constexpr int kTokenGroups = Tokens / kMmaTokens;
   static constexpr int kStepTiles = kWarps / Pairs;
+  // Whether two blocks have enough registers on one multiprocessor.
+  static constexpr bool kSmall = Tokens <= 16;
   // At the end a thread takes a RowPair, for every kTokenStride-th token.
   static constexpr int kTokenStride = kThreads / (Pairs * kStripRows);
 };
@@ -66,76 +68,88 @@ struct Place {
   int first_token = blockIdx.z * Tile::kTokens;
 };
 
+// A thread's place in every stage, given the one in the first. A stage is named by its offset.
+template <typename T>
+class StageSlot {
+ public:
+  __device__ explicit StageSlot(T* in_first_stage)
+      : address_(Opaque<uint32_t>(__cvta_generic_to_shared(in_first_stage))) {}
+
+  __device__ T* In(uint32_t stage) const {
+    return static_cast<T*>(__cvta_shared_to_generic(address_ + stage));
+  }
+
+ private:
+  uint32_t address_;
+};
+
 // Copies a warp's tiles into stages, one after the other.
 template <typename Decoder, typename Tile>
 class Loader {
  public:
-  __device__ Loader(const Product& product, Place<Tile> place, int first_tile, int end_tile)
-      : place_(place),
-        tile_(first_tile),
-        end_tile_(end_tile),
-        group_reciprocal_(product.matrices[0].group_reciprocal) {
+  __device__ Loader(const Product& product, Place<Tile> place, int tile,
+                    Stage<Decoder, Tile>& first)
+      : codes_slot_(&first.codes[place.warp][0][0][place.lane]),
+        scales_slot_(&first.scales[place.warp][0][0][0] + place.lane),
+        operands_slot_(&first.operands[place.tile][TokenOf(place)]
+                                      [place.lane % kTileOctets ^ TokenOf(place) % 2 * 4]),
+        unit_(tile * kTileUnits + place.lane % 2),
+        group_reciprocal_(product.matrices[0].group_reciprocal),
+        tokens_left_(Opaque(product.tokens - place.first_token - TokenOf(place))),
+        token_octets_(product.tiles() * kTileOctets) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Strip strip = StripOf(product, blockIdx.x * Tile::kPairs + place.pair, side);
       const PackedMatrix& matrix = product.matrices[strip.matrix];
-      codes_[side] = TileCodes<Decoder>(matrix, strip.index, 0) + place.lane;
+      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, tile) + place.lane);
       if (side == place.lane / 2 % 2) scales_ = GroupScales(matrix, strip.index, 0, place.lane / 4);
     }
-    token_ = place.pair * kCopyTokens + place.lane / kTileOctets;
-    tokens_ = product.tokens - place.first_token;
-    token_octets_ = product.tiles() * kTileOctets;
-    operands_ = reinterpret_cast<const uint4*>(product.operands.values) +
-                int64_t{place.first_token + token_} * token_octets_ + place.lane % kTileOctets;
+    operands_ = Opaque(reinterpret_cast<const uint4*>(product.operands.values) +
+                       int64_t{place.first_token + TokenOf(place)} * token_octets_ +
+                       tile * kTileOctets + place.lane % kTileOctets);
   }
 
-  __device__ void LoadNext(Stage<Decoder, Tile>& stage) {
-    if (tile_ < end_tile_) {
-      LoadWeights(stage);
-      LoadOperands(stage);
+  __device__ void LoadNext(uint32_t stage) {
+    constexpr int kTileQuads = Decoder::kTileLoads * kWarpSize;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int i = 0; i < kTileQuads; i += kWarpSize) {
+        CopyAsync(codes_slot_.In(stage) + side * kTileQuads + i, codes_[side] + i);
+      }
+      codes_[side] += Tile::kStepTiles * kTileQuads;
     }
-    CommitCopies();
-    tile_ += Tile::kStepTiles;
+    if constexpr (Decoder::kScaled) {
+      CopyAsync(scales_slot_.In(stage),
+                scales_ + GroupOfUnit(group_reciprocal_, unit_) * kHalfStrip);
+      unit_ += Tile::kStepTiles * kTileUnits;
+    }
+    // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens; i += Tile::kPairs * kCopyTokens) {
+      if (i >= tokens_left_) break;
+      CopyAsync(operands_slot_.In(stage) + i * kTileOctets, operands_ + i * token_octets_);
+    }
+    operands_ += Tile::kStepTiles * kTileOctets;
   }
 
  private:
   static constexpr int kCopyTokens = kWarpSize / kTileOctets;
 
-  __device__ void LoadWeights(Stage<Decoder, Tile>& stage) const {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const uint4* codes = codes_[side] + tile_ * (Decoder::kTileLoads * kWarpSize);
-#pragma unroll
-      for (int i = 0; i < Decoder::kTileLoads; ++i) {
-        CopyAsync(&stage.codes[place_.warp][side][i][place_.lane], codes + i * kWarpSize);
-      }
-    }
-    if constexpr (Decoder::kScaled) {
-      const uint32_t group = GroupOfUnit(group_reciprocal_, tile_ * kTileUnits + place_.lane % 2);
-      CopyAsync(&stage.scales[place_.warp][0][0][0] + place_.lane, scales_ + group * kHalfStrip);
-    }
+  // The first token that a thread copies, in its block.
+  __device__ static int TokenOf(Place<Tile> place) {
+    return place.pair * kCopyTokens + place.lane / kTileOctets;
   }
 
-  // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
-  __device__ void LoadOperands(Stage<Decoder, Tile>& stage) const {
-    const int octet = place_.lane % kTileOctets ^ token_ % 2 * 4;
-#pragma unroll
-    for (int i = 0; i < Tile::kTokens; i += Tile::kPairs * kCopyTokens) {
-      if (token_ + i >= tokens_) continue;
-      CopyAsync(&stage.operands[place_.tile][token_ + i][octet],
-                operands_ + (i * token_octets_ + tile_ * kTileOctets));
-    }
-  }
-
-  Place<Tile> place_;
-  int tile_;
-  int end_tile_;
-  uint32_t group_reciprocal_;
+  StageSlot<uint4> codes_slot_;
+  StageSlot<Pair> scales_slot_;
+  StageSlot<uint4> operands_slot_;
   const uint4* codes_[2];
   const Pair* scales_;
   const uint4* operands_;
-  int token_;
-  int tokens_;
+  uint32_t unit_;
+  uint32_t group_reciprocal_;
+  int tokens_left_;
   int token_octets_;
 };
 
@@ -143,62 +157,83 @@ class Loader {
 template <typename Tile>
 using Sums = float[2][Tile::kTokenGroups][4];
 
-// Multiplies a warp's tiles of a stage. The codes go in unscaled, which is exact, and scales are
-// applied to the sums of every `ScaleUnits` units.
-template <int ScaleUnits, typename Decoder, typename Tile>
-__device__ void Multiply(const Stage<Decoder, Tile>& stage, Place<Tile> place, Sums<Tile>& sums) {
-  using Operand = typename Decoder::Operand;
-  const int g = place.lane / 4;
-  uint4 weights[2][kLaneOctets];
-  DecodeTile<Decoder>(&stage.codes[place.warp][0][0][place.lane], weights[0]);
-  DecodeTile<Decoder>(&stage.codes[place.warp][1][0][place.lane], weights[1]);
-  const uint4 loaded = *reinterpret_cast<const uint4*>(stage.scales[place.warp][g]);
-  const Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+// Multiplies a warp's tiles of a stage.
+template <typename Decoder, typename Tile>
+class Multiplier {
+ public:
+  __device__ Multiplier(Place<Tile> place, Stage<Decoder, Tile>& first)
+      : codes_(&first.codes[place.warp][0][0][place.lane]),
+        scales_(reinterpret_cast<uint4*>(first.scales[place.warp][place.lane / 4])),
+        operands_{StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8]),
+                  StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8 ^ 4])} {}
 
+  // The codes go in unscaled, which is exact, and scales are applied to the sums of every
+  // `ScaleUnits` units.
+  template <int ScaleUnits>
+  __device__ void Add(uint32_t stage, Sums<Tile>& sums) const {
+    const uint4 loaded = *scales_.In(stage);
+    const Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+    uint4 weights[2][kLaneOctets];
+    DecodeTile<Decoder>(codes_.In(stage), weights[0]);
+    DecodeTile<Decoder>(codes_.In(stage) + Decoder::kTileLoads * kWarpSize, weights[1]);
 #pragma unroll
-  for (int group = 0; group < Tile::kTokenGroups; ++group) {
-    const uint4* token = stage.operands[place.tile][group * kMmaTokens + g];
-    const int octet = place.lane % 4 + g % 2 * 4;
-    const uint4 operands[kTileUnits] = {token[octet], token[octet ^ 4]};
+    for (int group = 0; group < Tile::kTokenGroups; ++group) {
+      const int skipped = group * kMmaTokens * kTileOctets;
+      const uint4 operands[] = {operands_[0].In(stage)[skipped], operands_[1].In(stage)[skipped]};
+      AddTile<ScaleUnits>(weights[0], scales[0], operands, sums[0][group]);
+      AddTile<ScaleUnits>(weights[1], scales[1], operands, sums[1][group]);
+    }
+  }
+
+ private:
+  template <int ScaleUnits>
+  __device__ static void AddTile(const uint4 (&weights)[kLaneOctets],
+                                 const Pair (&scales)[kTileUnits],
+                                 const uint4 (&operands)[kTileUnits], float (&sums)[4]) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int first = 0; first < kTileUnits; first += ScaleUnits) {
+      float unscaled[4] = {};
 #pragma unroll
-      for (int first = 0; first < kTileUnits; first += ScaleUnits) {
-        float unscaled[4] = {};
+      for (int unit = first; unit < first + ScaleUnits; ++unit) {
+        MmaOctets<typename Decoder::Operand>(weights[2 * unit], weights[2 * unit + 1],
+                                             operands[unit], Decoder::kScaled ? unscaled : sums);
+      }
+      if constexpr (Decoder::kScaled) {
+        const float2 scale = Widen<__half>(scales[first]);
 #pragma unroll
-        for (int unit = first; unit < first + ScaleUnits; ++unit) {
-          MmaOctets<Operand>(weights[side][2 * unit], weights[side][2 * unit + 1], operands[unit],
-                             Decoder::kScaled ? unscaled : sums[side][group]);
-        }
-        if constexpr (Decoder::kScaled) {
-          const float2 scale = Widen<__half>(scales[side][first]);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            sums[side][group][i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
-          }
-        }
+        for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
       }
     }
   }
-}
+
+  StageSlot<uint4> codes_;
+  StageSlot<uint4> scales_;
+  StageSlot<uint4> operands_[kTileUnits];
+};
 
 // Runs the pipeline over the block's columns: while one stage is multiplied, all others fill.
 template <typename Decoder, typename Tile>
 __device__ void Stream(const Product& product, Shared<Decoder, Tile>& shared, Place<Tile> place,
                        int split_tiles, Sums<Tile>& sums) {
-  constexpr int kStages = Shared<Decoder, Tile>::kStages;
+  constexpr int kAhead = Shared<Decoder, Tile>::kStages - 1;
+  constexpr uint32_t kStageBytes = sizeof(Stage<Decoder, Tile>);
   const int first_tile = blockIdx.y * split_tiles;
-  const int end_tile = min(first_tile + split_tiles, product.tiles());
+  const int tiles = min(split_tiles, product.tiles() - first_tile);
   const bool one_scale_a_tile = product.format.group_size % kTileColumns == 0;
 
-  Loader<Decoder, Tile> loader(product, place, first_tile + place.tile, end_tile);
+  Loader<Decoder, Tile> loader(product, place, first_tile + place.tile, shared.stages[0]);
 #pragma unroll
-  for (int i = 0; i < kStages - 1; ++i) loader.LoadNext(shared.stages[i]);
-  Stage<Decoder, Tile>* spent = &shared.stages[kStages - 1];
-  Stage<Decoder, Tile>* stage = &shared.stages[0];
+  for (int i = 0; i < kAhead; ++i) {
+    if (i * Tile::kStepTiles + place.tile < tiles) loader.LoadNext(i * kStageBytes);
+    CommitCopies();
+  }
+  const Multiplier<Decoder, Tile> multiplier(place, shared.stages[0]);
+  const int own_tile = Opaque(place.tile);
+  uint32_t spent = kAhead * kStageBytes;
+  uint32_t stage = 0;
 #pragma unroll 1
-  for (int tile = first_tile; tile < end_tile; tile += Tile::kStepTiles) {
-    WaitForCopies<kStages - 2>();
+  for (int left = tiles; left > 0; left -= Tile::kStepTiles) {
+    WaitForCopies<kAhead - 1>();
     // After this barrier everyone's copies into `stage` are visible, and nobody reads `spent`.
     // Warps that have their own columns share nothing.
     if constexpr (Tile::kPairs == 1) {
@@ -206,16 +241,16 @@ __device__ void Stream(const Product& product, Shared<Decoder, Tile>& shared, Pl
     } else {
       __syncthreads();
     }
-    loader.LoadNext(*spent);
-    if (tile + place.tile < end_tile) {
-      if (!Decoder::kScaled || one_scale_a_tile) {
-        Multiply<kTileUnits>(*stage, place, sums);
-      } else {
-        Multiply<1>(*stage, place, sums);
-      }
+    if (kAhead * Tile::kStepTiles + own_tile < left) loader.LoadNext(spent);
+    CommitCopies();
+    if (own_tile >= left) continue;
+    if (!Decoder::kScaled || one_scale_a_tile) {
+      multiplier.template Add<kTileUnits>(stage, sums);
+    } else {
+      multiplier.template Add<1>(stage, sums);
     }
     spent = stage;
-    stage = stage == &shared.stages[kStages - 1] ? &shared.stages[0] : stage + 1;
+    stage = stage == kAhead * kStageBytes ? 0 : stage + kStageBytes;
   }
 }
 
@@ -253,7 +288,7 @@ __device__ bool ArrivesLast(unsigned* arrivals) {
 
 // The grid is [pairs / Tile::kPairs][splits of the columns][tokens / Tile::kTokens].
 template <typename Decoder, typename Tile>
-__global__ __launch_bounds__(kThreads, Tile::kTokens < 64 ? 2 : 1) void FusedLinear(
+__global__ __launch_bounds__(kThreads, Tile::kSmall ? 2 : 1) void FusedLinear(
     const __grid_constant__ Product product, int split_tiles, SplitScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   auto& shared = *reinterpret_cast<Shared<Decoder, Tile>*>(shared_memory);
@@ -262,11 +297,16 @@ __global__ __launch_bounds__(kThreads, Tile::kTokens < 64 ? 2 : 1) void FusedLin
   const int row = threadIdx.x % kStripRows;
   const int pair = threadIdx.x / kStripRows % Tile::kPairs;
   const int first_token = threadIdx.x / (kStripRows * Tile::kPairs);
-  RowPair rows;
-  if (first_token < tokens) rows = RowPair(product, blockIdx.x * Tile::kPairs + pair, row);
 
+  // A small batch is over quickly, so the wait for the rows' constants would count at its end.
+  RowPair rows;
+  const auto load_rows = [&] {
+    if (first_token < tokens) rows = RowPair(product, blockIdx.x * Tile::kPairs + pair, row);
+  };
   Sums<Tile> sums = {};
+  if (Tile::kSmall) load_rows();
   Stream(product, shared, place, split_tiles, sums);
+  if (!Tile::kSmall) load_rows();
   ShareSums(sums, place, shared);
 
   const int outputs = blockIdx.z * gridDim.x + blockIdx.x;

@@ -8,78 +8,107 @@
 namespace bitsift::gpu {
 namespace {
 
-// A thread keeps this many values of a token in registers, and reads any others again each pass.
-constexpr int kHeldValues = 16;
 constexpr int kMaxThreads = 1024;
 
-// A block's view of one token.
-class TokenValues {
- public:
-  __device__ TokenValues(const float* values, int count) : values_(values), count_(count) {
-#pragma unroll
-    for (int i = 0; i < kHeldValues; ++i) {
-      const int column = threadIdx.x + i * blockDim.x;
-      held_[i] = column < count ? values[column] : 0;
-    }
+// Four neighbouring values of a row, with zeros past its end. Real models have aligned rows.
+__device__ float4 LoadQuad(const float* row, int column, int columns) {
+  if (column + 4 <= columns && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
+    return __ldg(reinterpret_cast<const float4*>(row + column));
   }
+  const auto at = [&](int i) { return column + i < columns ? __ldg(row + column + i) : 0; };
+  return {at(0), at(1), at(2), at(3)};
+}
 
-  // Calls visit(column, value) for this thread's share.
+template <typename Function>
+__device__ float4 Map(float4 a, float4 b, Function function) {
+  return {function(a.x, b.x), function(a.y, b.y), function(a.z, b.z), function(a.w, b.w)};
+}
+
+__device__ float Peak(float4 a) {
+  return max(max(fabsf(a.x), fabsf(a.y)), max(fabsf(a.z), fabsf(a.w)));
+}
+
+// A token's values, of which each thread of a block takes some quads. Later passes over them find
+// them in the L1 cache.
+struct Token {
+  const float* values;
+  int columns;
+  Norm norm;
+  float mean = 0;
+
   template <typename Visitor>
-  __device__ void ForEach(Visitor visit) const {
-    int column = threadIdx.x;
-#pragma unroll
-    for (int i = 0; i < kHeldValues; ++i, column += blockDim.x) {
-      if (column < count_) visit(column, held_[i]);
-    }
-    for (; column < count_; column += blockDim.x) visit(column, values_[column]);
+  __device__ void ForEachQuad(int end, Visitor visit) const {
+#pragma unroll 1
+    for (int column = 4 * threadIdx.x; column < end; column += 4 * blockDim.x) visit(column);
   }
 
- private:
-  const float* values_;
-  int count_;
-  float held_[kHeldValues];
+  __device__ float4 Centered(int column) const {
+    const float4 x = LoadQuad(values, column, columns);
+    if (norm.kind != NormKind::kLayer) return x;
+    const auto center = [&](float value, int i) { return column + i < columns ? value - mean : 0; };
+    return {center(x.x, 0), center(x.y, 1), center(x.z, 2), center(x.w, 3)};
+  }
+
+  __device__ float4 Weighted(float4 centered, int column) const {
+    if (norm.kind == NormKind::kNone) return centered;
+    return Map(centered, LoadQuad(norm.weight, column, columns),
+               [](float a, float b) { return a * b; });
+  }
+
+  __device__ float4 Bias(int column) const {
+    const bool present = norm.kind != NormKind::kNone && norm.bias != nullptr;
+    return present ? LoadQuad(norm.bias, column, columns) : float4{};
+  }
 };
+
+__device__ Pair Narrow(float first, float second, bool bf16) {
+  if (!bf16) return AsPair(__floats2half2_rn(first, second));
+  const __nv_bfloat162 both = __floats2bfloat162_rn(first, second);
+  return reinterpret_cast<const Pair&>(both);
+}
 
 // A block prepares a token.
 __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const float* input,
                                                                const int32_t* input_rows,
                                                                int columns, Norm norm, bool bf16,
                                                                Operands operands) {
-  const int64_t token = blockIdx.x;
-  const TokenValues values(input + (input_rows != nullptr ? input_rows[token] : token) * columns,
-                           columns);
-  float mean = 0;
+  const int64_t index = blockIdx.x;
+  Token token{input + (input_rows != nullptr ? input_rows[index] : index) * columns, columns, norm};
   if (norm.kind == NormKind::kLayer) {
-    values.ForEach([&](int, float value) { mean += value; });
-    mean = BlockReduce(mean, Sum()) / columns;
+    float sum = 0;
+    token.ForEachQuad(columns, [&](int column) {
+      const float4 x = token.Centered(column);
+      sum += (x.x + x.y) + (x.z + x.w);
+    });
+    token.mean = BlockReduce(sum, Sum()) / columns;
   }
-  float gain = 1;
-  if (norm.kind != NormKind::kNone) {
-    float squares = 0;
-    values.ForEach([&](int, float value) { squares += (value - mean) * (value - mean); });
-    gain = rsqrtf(BlockReduce(squares, Sum()) / columns + norm.epsilon);
-  }
-  const auto normed = [&](int column, float value) {
-    if (norm.kind == NormKind::kNone) return value;
-    const float bias = norm.bias != nullptr ? __ldg(norm.bias + column) : 0;
-    return (value - mean) * gain * __ldg(norm.weight + column) + bias;
-  };
 
+  float squares = 0;
   float peak = 0;
-  values.ForEach([&](int column, float value) { peak = max(peak, fabsf(normed(column, value))); });
-  // Biased exponents, of which the scale and its inverse both stay normal numbers.
-  const int exponent = max((__float_as_int(BlockReduce(peak, Max())) >> 23) - 13, 1);
+  float bias_peak = 0;
+  token.ForEachQuad(columns, [&](int column) {
+    const float4 x = token.Centered(column);
+    squares += (x.x * x.x + x.y * x.y) + (x.z * x.z + x.w * x.w);
+    peak = max(peak, Peak(token.Weighted(x, column)));
+    bias_peak = max(bias_peak, Peak(token.Bias(column)));
+  });
+  const float gain = norm.kind == NormKind::kNone
+                         ? 1
+                         : rsqrtf(BlockReduce(squares, Sum()) / columns + norm.epsilon);
+  const float bound = BlockReduce(peak * gain + bias_peak, Max());
+  // A biased exponent, such that the scale and its inverse are both normal numbers.
+  const int exponent = max((__float_as_int(bound) >> 23) - 13, 1);
   const float inverse_scale = __int_as_float((254 - exponent) << 23);
-  if (threadIdx.x == 0) operands.scales[token] = __int_as_float(exponent << 23);
+  if (threadIdx.x == 0) operands.scales[index] = __int_as_float(exponent << 23);
 
   const int padded_columns = RoundUp(columns, kTileColumns);
-  uint16_t* output = operands.values + token * padded_columns;
-  values.ForEach([&](int column, float value) {
-    const float scaled = normed(column, value) * inverse_scale;
-    output[column] = bf16 ? __bfloat16_as_ushort(__float2bfloat16_rn(scaled))
-                          : __half_as_ushort(__float2half_rn(scaled));
+  uint16_t* output = operands.values + index * padded_columns;
+  token.ForEachQuad(padded_columns, [&](int column) {
+    const float4 x =
+        Map(token.Weighted(token.Centered(column), column), token.Bias(column),
+            [&](float value, float bias) { return (value * gain + bias) * inverse_scale; });
+    *reinterpret_cast<uint2*>(output + column) = {Narrow(x.x, x.y, bf16), Narrow(x.z, x.w, bf16)};
   });
-  for (int i = columns + threadIdx.x; i < padded_columns; i += blockDim.x) output[i] = 0;
 }
 
 constexpr int kFinishThreads = 256;
@@ -103,8 +132,10 @@ __global__ void FinishSlice(const __grid_constant__ Product product, Slice slice
 
 void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, bool bf16,
                            const Operands& operands) {
+  // Few tokens cannot fill the device, so each is spread over as many threads as it has quads.
+  const int thread_values = op.tokens <= queue.multiprocessors ? 4 : 16;
   const int threads =
-      std::min<int64_t>(RoundUp(CeilDiv(op.columns(), kHeldValues), kWarpSize), kMaxThreads);
+      std::min<int64_t>(RoundUp(CeilDiv(op.columns(), thread_values), kWarpSize), kMaxThreads);
   PrepareOperands<<<op.tokens, threads, 0, queue.stream>>>(op.input, op.input_rows, op.columns(),
                                                            op.norm, bf16, operands);
 }

@@ -46,11 +46,11 @@ __device__ inline uint32_t MaskAndFill(uint32_t bits, uint32_t mask, uint32_t fi
 //   sums:  columns 2t and 2t + 1 of row g, then of row g + 8.
 template <typename Operand>
 __device__ void Mma(const Pair (&a)[4], Pair b0, Pair b1, float (&sums)[4]) {
-#define BITSIFT_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define BITSIFT_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Operand, __half>) {
     BITSIFT_MMA("f16");
   } else {
@@ -66,6 +66,18 @@ template <typename Operand>
 __device__ void MmaOctets(uint4 upper, uint4 lower, uint4 b, float (&sums)[4]) {
   Mma<Operand>({upper.x, lower.x, upper.y, lower.y}, b.x, b.y, sums);
   Mma<Operand>({upper.z, lower.z, upper.w, lower.w}, b.z, b.w, sums);
+}
+
+// Hides how a value was worked out, so that it stays in a register. The compiler would otherwise
+// work it out again in every turn of a loop.
+template <typename T>
+__device__ T Opaque(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
 }
 
 // Starts a copy from global to shared memory, which takes no register while it is in flight.

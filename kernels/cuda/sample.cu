@@ -14,7 +14,7 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kThreads = kWarpSize * kWarpSize;  // a warp for each lane
 constexpr int kDigitBits = 8;
 constexpr int kDigits = 1 << kDigitBits;
 
@@ -33,34 +33,40 @@ __global__ void RecordTokens(RecordTokensOp op) {
 // An integer that orders as the logit does. Adding zero makes -0 equal to 0.
 __device__ uint32_t RankOf(float logit) {
   const uint32_t bits = __float_as_uint(logit + 0.0f);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000);
+}
+
+__device__ float LogitOf(uint32_t rank) {
+  return __uint_as_float(rank ^ (~static_cast<int32_t>(rank) >> 31 | 0x80000000));
 }
 
 struct Row {
   const float* logits;
   int size;
 
-  // Calls visit(id, logit) for the ids from `first` to `end`, `stride` apart. Loads are issued in
+  // Calls visit(id, logit) for the ids from `first` to `end`, `Stride` apart. Loads are issued in
   // batches, as one block has few threads to hide their latency with.
-  template <typename Visitor>
-  __device__ void Visit(int first, int end, int stride, Visitor visit) const {
+  template <int Stride, typename Visitor>
+  __device__ void Visit(int first, int end, Visitor visit) const {
     constexpr int kBatch = 8;
     int id = first;
-    for (; id + (kBatch - 1) * stride < end; id += kBatch * stride) {
+#pragma unroll 1
+    for (; id + (kBatch - 1) * Stride < end; id += kBatch * Stride) {
+      const float* first_logit = logits + id;
       float batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = logits[id + i * stride];
+      for (int i = 0; i < kBatch; ++i) batch[i] = first_logit[i * Stride];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) visit(id + i * stride, batch[i]);
+      for (int i = 0; i < kBatch; ++i) visit(id + i * Stride, batch[i]);
     }
 #pragma unroll 1
-    for (; id < end; id += stride) visit(id, logits[id]);
+    for (; id < end; id += Stride) visit(id, logits[id]);
   }
 
   // The same for this thread's share of the row.
   template <typename Visitor>
   __device__ void ForEach(Visitor visit) const {
-    Visit(threadIdx.x, size, blockDim.x, visit);
+    Visit<kThreads>(threadIdx.x, size, visit);
   }
 };
 
@@ -68,14 +74,14 @@ struct Row {
 __device__ int BestToken(Row row) {
   float best = -INFINITY;
   uint32_t best_id = 0;
-  bool finite = true;
+  float zero_if_finite = 0;
   row.ForEach([&](int id, float logit) {
-    finite &= isfinite(logit);
+    zero_if_finite += logit * 0;
     if (logit > best) best_id = id;
     best = max(best, logit);
   });
   const Mass winner = BlockReduce(Mass{RankOf(best)} << 32 | ~best_id, Max());
-  return __syncthreads_and(finite) != 0 ? static_cast<int>(~winner) : kNoToken;
+  return __syncthreads_and(zero_if_finite == 0) != 0 ? static_cast<int>(~winner) : kNoToken;
 }
 
 // Returns the penalized logits, which it writes to `scratch`.
@@ -83,10 +89,10 @@ __device__ Row Penalize(const SampleOp& op, int token, const SampleRequest& requ
                         uint32_t* scratch) {
   // Until then, a word counts its token's uses in the reply, and has this bit for the prompt.
   constexpr uint32_t kInPrompt = 0x80000000;
-  for (int id = threadIdx.x; id < row.size; id += blockDim.x) scratch[id] = 0;
+  for (int id = threadIdx.x; id < row.size; id += kThreads) scratch[id] = 0;
   __syncthreads();
   const int32_t* table = PageTable(op.batch, op.batch.token_sequences[token]);
-  for (int position = threadIdx.x; position <= op.batch.positions[token]; position += blockDim.x) {
+  for (int position = threadIdx.x; position <= op.batch.positions[token]; position += kThreads) {
     uint32_t* uses = &scratch[op.history[PagedIndex(table, position)]];
     if (position < request.prompt_tokens) {
       atomicOr(uses, kInPrompt);
@@ -116,11 +122,11 @@ __device__ Row Penalize(const SampleOp& op, int token, const SampleRequest& requ
 struct Distribution {
   float best;
   float temperature;
-  uint32_t least_rank = 0;
+  float least_logit = -INFINITY;
   float least_weight = 0;
 
   __device__ Mass operator()(float logit) const {
-    if (RankOf(logit) < least_rank) return 0;
+    if (logit < least_logit) return 0;
     const float weight = expf((logit - best) / temperature);
     return weight < least_weight ? 0 : __float2ull_rn(weight * 0x1p40f);
   }
@@ -149,7 +155,7 @@ __device__ Crossing FindCrossing(Mass own, Mass goal) {
 class Histogram {
  public:
   __device__ void Clear() {
-    for (int i = threadIdx.x; i < kDigits * kCopies; i += blockDim.x) low_[i] = high_[i] = 0;
+    for (int i = threadIdx.x; i < kDigits * kCopies; i += kThreads) low_[i] = high_[i] = 0;
     __syncthreads();
   }
 
@@ -162,7 +168,7 @@ class Histogram {
 
   __device__ void Close() {
     __syncthreads();
-    for (int digit = threadIdx.x; digit < kDigits; digit += blockDim.x) {
+    for (int digit = threadIdx.x; digit < kDigits; digit += kThreads) {
       Mass mass = 0;
       for (int i = 0; i < kCopies; ++i) {
         const int index = digit * kCopies + (i + digit / 2) % kCopies;  // each lane in its own bank
@@ -205,10 +211,10 @@ class Histogram {
   Mass descending_[kDigits];
 };
 
-// The highest rank such that the logits from it up have a mass of needed(total mass), which is
+// The highest logit such that the logits from it up have a mass of needed(total mass), which is
 // from 1 to that total.
 template <typename Measure, typename Needed>
-__device__ uint32_t SelectRank(Row row, Histogram& histogram, Measure measure, Needed needed) {
+__device__ float SelectLogit(Row row, Histogram& histogram, Measure measure, Needed needed) {
   uint32_t rank = 0;
   uint32_t known_bits = 0;
   Mass goal = 0;
@@ -224,7 +230,7 @@ __device__ uint32_t SelectRank(Row row, Histogram& histogram, Measure measure, N
     rank |= static_cast<uint32_t>(histogram.Find(goal)) << shift;
     known_bits |= uint32_t{kDigits - 1} << shift;
   }
-  return rank;
+  return LogitOf(rank);
 }
 
 // The first token at which the weights add up to more than `unit` of their total. Each round gives
@@ -233,18 +239,17 @@ __device__ int Draw(Row row, const Distribution& weigh, float unit) {
   __shared__ Mass of_warps[kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
-  const int warps = blockDim.x / kWarpSize;
   int first = 0;
   Mass goal = 0;
   for (int count = row.size; count > 1;) {
-    const int piece = (count + warps - 1) / warps;
+    const int piece = (count + kWarpSize - 1) / kWarpSize;
     Mass mass = 0;
-    row.Visit(first + warp * piece + lane, first + min((warp + 1) * piece, count), kWarpSize,
-              [&](int, float logit) { mass += weigh(logit); });
+    row.Visit<kWarpSize>(first + warp * piece + lane, first + min((warp + 1) * piece, count),
+                         [&](int, float logit) { mass += weigh(logit); });
     mass = WarpReduce(mass, Sum());
     if (lane == 0) of_warps[warp] = mass;
     __syncthreads();
-    mass = lane < warps ? of_warps[lane] : 0;
+    mass = of_warps[lane];
     __syncthreads();
 
     if (count == row.size) goal = __umul64hi(WarpReduce(mass, Sum()), unit * 0x1p64f);
@@ -260,12 +265,12 @@ __device__ int FilterAndDraw(Row row, float best, const SamplingSettings& settin
   __shared__ Histogram histogram;
   Distribution kept{best, settings.temperature};
   if (settings.top_k > 0 && settings.top_k < row.size) {
-    kept.least_rank = SelectRank(
+    kept.least_logit = SelectLogit(
         row, histogram, [](float) { return Mass{1}; },
         [&](Mass) { return static_cast<Mass>(settings.top_k); });
   }
   if (settings.top_p < 1) {
-    kept.least_rank = SelectRank(row, histogram, kept, [&](Mass total) {
+    kept.least_logit = SelectLogit(row, histogram, kept, [&](Mass total) {
       return max(__double2ull_ru(static_cast<double>(total) * settings.top_p), Mass{1});
     });
   }
@@ -304,8 +309,8 @@ __device__ SampleResult SampleRow(const SampleOp& op, int index, uint32_t* scrat
   return {token, request.want_logprob ? row.logits[token] - best - logf(total) : 0};
 }
 
-__global__ __launch_bounds__(kMaxThreads) void Sample(const __grid_constant__ SampleOp op,
-                                                      uint32_t* scratch) {
+__global__ __launch_bounds__(kThreads) void Sample(const __grid_constant__ SampleOp op,
+                                                   uint32_t* scratch) {
   for (int row = blockIdx.x; row < op.rows; row += gridDim.x) {
     const SampleResult result = SampleRow(op, row, scratch + int64_t{blockIdx.x} * op.vocabulary);
     if (threadIdx.x == 0) op.results[row] = result;
@@ -316,7 +321,6 @@ __global__ __launch_bounds__(kMaxThreads) void Sample(const __grid_constant__ Sa
 }  // namespace
 
 void LaunchRecordTokens(const Queue& queue, const RecordTokensOp& op) {
-  constexpr int kThreads = 128;
   RecordTokens<<<CeilDiv(op.batch.tokens, kThreads), kThreads, 0, queue.stream>>>(op);
 }
 
@@ -325,10 +329,7 @@ int64_t SampleScratchWords(const Queue& queue, const Limits& limits) {
 }
 
 void LaunchSample(const Queue& queue, const SampleOp& op, uint32_t* scratch) {
-  // Draw needs two warps to halve its range.
-  const int threads =
-      std::clamp<int64_t>(RoundUp(op.vocabulary / 16, kWarpSize), 2 * kWarpSize, kMaxThreads);
-  Sample<<<std::min(op.rows, queue.multiprocessors), threads, 0, queue.stream>>>(op, scratch);
+  Sample<<<std::min(op.rows, queue.multiprocessors), kThreads, 0, queue.stream>>>(op, scratch);
 }
 
 }  // namespace bitsift::gpu
