@@ -23,8 +23,9 @@ std::optional<std::string> ReadTurn(bool interactive) {
   while (true) {
     if (interactive) absl::FPrintF(stderr, "\n> ");
     std::string line;
-    if (!std::getline(std::cin, line)) return std::nullopt;
-    // A piped file may have a byte order mark, and CRLF.
+    // A piped file may have a byte order mark, and CR or CRLF line ends.
+    for (char c = 0; std::cin.get(c) && c != '\n' && c != '\r';) line += c;
+    if (line.empty() && !std::cin) return std::nullopt;
     const absl::string_view turn =
         absl::StripTrailingAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark));
     if (!turn.empty()) return std::string(turn);

@@ -89,7 +89,7 @@ def test_chat_reads_files_as_editors_save_them(smol):
     def replies(text):
         return output("chat", *briefly(smol), stdin=text.encode())
 
-    assert replies("\ufeffHé!\r\n\r\nWhy?") == replies("Hé!\nWhy?\n")
+    assert replies("\ufeffHé!\r\n\r\nWhy?") == replies("Hé!\rWhy?\r") == replies("Hé!\nWhy?\n")
     for encoding in ("utf-16", "utf-16-le", "utf-16-be"):
         assert "UTF-16" in error("chat", *briefly(smol), stdin="Hi\nWhy?\n".encode(encoding))
 
