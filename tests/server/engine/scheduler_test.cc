@@ -311,8 +311,8 @@ void AddRandomJob(Rig& rig, std::mt19937& random) {
   const int context = rig.runner.limits().context;
   Job job{.settings = {.seed = random() % 2}};
   if (!rig.clients.empty() && random() % 4 != 0) {
-    const Client& earlier =
-        rig.clients.rbegin()[random() % std::min<size_t>(rig.clients.size(), 6)];
+    const size_t age = random() % std::min<size_t>(rig.clients.size(), 6);
+    const Client& earlier = rig.clients[rig.clients.size() - 1 - age];
     job.prompt = Join(earlier.job.prompt, earlier.tokens);
     if (random() % 2 == 0) job.prompt.resize(1 + random() % job.prompt.size());
   }
