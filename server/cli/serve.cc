@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
@@ -92,6 +93,27 @@ std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
   return text;
 }
 
+// What is odd in the model's files, and would otherwise show only in replies.
+void PrintWarnings(const ModelText& text, int vocabulary) {
+  const GenerationDefaults& defaults = text.defaults();
+  if (text.tokenizer().size() > vocabulary) {
+    PrintRow(stderr, "Warning",
+             absl::StrFormat("tokenizer.json has %d tokens but the model has %d: prompts that use "
+                             "the rest will fail",
+                             text.tokenizer().size(), vocabulary));
+  }
+  if (!defaults.eos_ids.empty() && defaults.eos_ids.back() >= vocabulary) {
+    PrintRow(stderr, "Warning",
+             absl::StrFormat("the end-of-text id %d is beyond the model's %d tokens",
+                             defaults.eos_ids.back(), vocabulary));
+  }
+  if (!defaults.ignored.empty()) {
+    PrintRow(
+        stderr, "Warning",
+        "these generation settings are not followed: " + absl::StrJoin(defaults.ignored, ", "));
+  }
+}
+
 void PrintSummary(const ServeFlags& flags, const ServedModel& model,
                   const std::string& why_not_gpu) {
   const ModelInfo& info = model.info();
@@ -105,9 +127,12 @@ void PrintSummary(const ServeFlags& flags, const ServedModel& model,
   PrintRow(stderr, "Context", DescribeContext(flags, model));
   if (model.text() == nullptr) {
     PrintRow(stderr, "No text", "there is no tokenizer.json, so requests must give token ids");
-  } else if (const absl::Status& chat = model.text()->chat_status(); !chat.ok()) {
+    return;
+  }
+  if (const absl::Status& chat = model.text()->chat_status(); !chat.ok()) {
     PrintRow(stderr, "No chat", std::string(chat.message()));
   }
+  PrintWarnings(*model.text(), model.limits().vocabulary);
 }
 
 // As one word of a shell command.

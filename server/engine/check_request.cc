@@ -93,6 +93,8 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
   constexpr float kUnbounded = std::numeric_limits<float>::max();
   constexpr float kPenalty = SamplingOptions::kMaxPenalty;
   SamplingSettings settings;
+  // A filter or a seed would do nothing to a greedy reply, so it is taken as asking to sample.
+  const bool sample = defaults.sample || asked.top_k || asked.top_p || asked.min_p || asked.seed;
   const struct {
     std::string_view name;
     float& setting;
@@ -101,7 +103,8 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     float least;
     float most;
   } fields[] = {
-      {"temperature", settings.temperature, asked.temperature, defaults.temperature, 0, kUnbounded},
+      {"temperature", settings.temperature, asked.temperature, sample ? defaults.temperature : 0, 0,
+       kUnbounded},
       {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
       {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
       {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
@@ -118,8 +121,7 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     const std::string range = field.most == kUnbounded
                                   ? absl::StrFormat("finite and at least %g", field.least)
                                   : absl::StrFormat("from %g to %g", field.least, field.most);
-    return Invalid("%s must be %s, but %s %g", field.name, range,
-                   field.asked ? "is" : "the model's default is", field.setting);
+    return Invalid("%s must be %s, but is %g", field.name, range, field.setting);
   }
 
   const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
@@ -140,7 +142,7 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
     max_tokens = request.max_tokens.value_or(limits.context);
     if (max_tokens < 1) return Invalid("max_tokens must be at least 1, but is %d", max_tokens);
     RETURN_IF_ERROR(CheckStopStrings(request.stop, text));
-    const GenerationDefaults none;
+    const GenerationDefaults none{.sample = true};
     ASSIGN_OR_RETURN(job.settings,
                      ResolveSampling(request.sampling, text != nullptr ? text->defaults() : none,
                                      limits.vocabulary));

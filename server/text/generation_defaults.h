@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,13 +13,13 @@ namespace bitsift {
 // What a model's authors ask for where a request is silent. A setting they leave out is empty.
 struct GenerationDefaults {
   std::vector<int32_t> eos_ids;  // Any of them ends a reply. Sorted, without repeats.
-  // 0 (greedy) unless the file says "do_sample": true, as in transformers. The next three are then
-  // empty.
+  bool sample = false;  // greedy unless the file says "do_sample": true, as in transformers
   std::optional<float> temperature;
   std::optional<float> top_p;
   std::optional<int32_t> top_k;  // 0 is no limit.
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
+  std::vector<std::string> ignored;  // keys that would change replies, and that we do not follow
 };
 
 // Reads generation_config.json, or else config.json, which also gives the eos ids if the first has

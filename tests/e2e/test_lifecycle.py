@@ -138,3 +138,11 @@ def test_a_reader_that_stalls_holds_up_neither_others_nor_the_exit(tiny):
         assert len(pieces) < 200  # What did not fit the window has waited, and comes as one.
         server.process.terminate()
         assert server.wait() == 0
+
+
+def test_warns_of_generation_settings_that_cannot_work(tiny):
+    settings = '{"eos_token_id": 9999, "suppress_tokens": [40], "num_beams": 1}'
+    (tiny / "generation_config.json").write_text(settings)
+    with Server(tiny) as server:
+        assert "id 9999 is beyond" in server.log
+        assert "not followed: suppress_tokens\n" in server.log

@@ -134,6 +134,21 @@ TEST_F(RequestTest, TheModelsDefaultsFillOnlyTheGaps) {
             Check({.input = "a"}).value().settings.seed);
 }
 
+TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
+  const TempFolder folder;
+  folder.Write("tokenizer.json", ReadFile(FixturePath("text/tiny/tokenizer.json")).value());
+  folder.Write("generation_config.json", R"({"temperature": 0.5, "top_k": 9})");
+  ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
+  const auto settings = [&](const SamplingOptions& asked) {
+    return Check({.input = "a", .sampling = asked}).value().settings;
+  };
+  EXPECT_EQ(settings({}).temperature, 0);
+  EXPECT_EQ(settings({.seed = 1}).temperature, 0.5);
+  EXPECT_EQ(settings({.top_p = 0.9}).temperature, 0.5);
+  EXPECT_EQ(settings({.temperature = 0, .seed = 1}).temperature, 0);
+  EXPECT_EQ(settings({.temperature = 1}).top_k, 9);
+}
+
 TEST_F(RequestTest, EndOfTextReleasesWhatWasHeldBack) {
   const Tokens script = ThenEos(Encode("Привет 🙂 ST"));
   const Output output = Say(script, {.stop = {"STOP"}});

@@ -206,13 +206,15 @@ TEST(GenerationDefaultsTest, IsGreedyWithoutDoSampleAndFindsTheEndInTheConfig) {
   ASSERT_OK_AND_ASSIGN(const ModelText model,
                        LoadWith({{"generation_config.json", R"({"temperature": 0.5})"},
                                  {"config.json", R"({"eos_token_id": 5})"}}));
-  EXPECT_EQ(model.defaults().temperature, 0.0F);
+  EXPECT_FALSE(model.defaults().sample);
+  EXPECT_EQ(model.defaults().temperature, 0.5F);
   EXPECT_THAT(model.defaults().eos_ids, ElementsAre(5));
 }
 
 TEST(GenerationDefaultsTest, RefusesSettingsOutOfRange) {
-  for (const std::string setting : {R"("temperature": -1)", R"("top_p": 2)", R"("top_k": "5")",
-                                    R"("repetition_penalty": 0)", R"("eos_token_id": [-1])"}) {
+  for (const std::string setting :
+       {R"("temperature": -1)", R"("top_p": 2)", R"("top_k": "5")", R"("repetition_penalty": 0)",
+        R"("repetition_penalty": 200)", R"("eos_token_id": [-1])"}) {
     EXPECT_THAT(LoadWith({{"generation_config.json", "{\"do_sample\": true, " + setting + "}"}}),
                 IsError(kInvalid, setting.substr(0, setting.find(':'))));
   }
