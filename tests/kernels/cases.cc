@@ -149,6 +149,7 @@ std::vector<SampleCase> SampleCases() {
       {"coldest", 4, 331, {.temperature = 1e-44F}},
       {"hottest", 4, 331, {.temperature = 3e38F}},
       {"top_k", 16, 1000, {.temperature = 2, .top_k = 5}},
+      {"top_k_hot", 8, 331, {.temperature = 1e9F, .top_k = 2}},
       {"top_k_ties", 16, 1000, {.top_k = 3}, false, true},
       {"top_k_of_all", 4, 331, {.top_k = 1 << 30}},
       {"top_p", 16, 1000, {.temperature = 1.3F, .top_p = 0.6F}},

@@ -68,23 +68,27 @@ void Penalize(const SampleOp& op, int row, const float* logits, float* copy) {
   }
 }
 
-// The greatest threshold from `least` to 1 at which the weights that reach it measure up to
-// `target`. Positive floats are ordered as their bits are, so this bisects those.
-float Threshold(const float* weights, int count, float least, double target, const auto& measure) {
-  auto low = __builtin_bit_cast(int32_t, least);
-  auto high = __builtin_bit_cast(int32_t, 1.0F);
+// Integers in the order of the floats whose bits they come from, and back.
+int32_t Ordered(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+
+// The greatest threshold from `least` to `most` at which the values that reach it measure up to
+// `target`, by bisection over all floats.
+float Threshold(const float* values, int count, float least, float most, double target,
+                const auto& measure) {
+  const auto to_float = [](int64_t key) { return __builtin_bit_cast(float, Ordered(key)); };
+  int64_t low = Ordered(__builtin_bit_cast(int32_t, least));
+  int64_t high = Ordered(__builtin_bit_cast(int32_t, most));
   while (low < high) {
-    const int32_t middle = high - (high - low) / 2;
-    const auto kept = [&](Floats values) {
-      return Ints(values) >= middle ? measure(values) : Floats{};
-    };
-    if (Sum(weights, count, kept) >= target) {
+    const int64_t middle = high - (high - low) / 2;
+    const float threshold = to_float(middle);
+    const auto kept = [&](Floats some) { return some >= threshold ? measure(some) : Floats{}; };
+    if (Sum(values, count, kept) >= target) {
       low = middle;
     } else {
       high = middle - 1;
     }
   }
-  return __builtin_bit_cast(float, low);
+  return to_float(low);
 }
 
 // Overwrites the logits with their weights.
@@ -92,16 +96,21 @@ int32_t Draw(const SamplingSettings& settings, float draw, float* weights, int c
   const float best = Largest(weights, count);
   if (!__builtin_isfinite(best)) return kNoToken;  // a penalty overflowed
   if (settings.temperature == 0) return IndexOf(weights, best);
-  for (int i = 0; i < count; i += kLanes)
-    Store(Exp((Load(weights + i) - best) / settings.temperature), weights + i);
+  // Found among the logits: at a high temperature, different ones have the same weight.
+  const auto one = [](Floats) { return Splat(1.0F); };
+  const float least_logit =
+      settings.top_k > 0 ? Threshold(weights, count, kMinusInfinity, best, settings.top_k, one)
+                         : kMinusInfinity;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats logits = Load(weights + i);
+    Store(logits >= least_logit ? Exp((logits - best) / settings.temperature) : Floats{},
+          weights + i);
+  }
 
   float least = 0;
   const auto kept = [&least](Floats values) { return values >= least ? values : Floats{}; };
-  if (settings.top_k > 0) {
-    least = Threshold(weights, count, least, settings.top_k, [](Floats) { return Splat(1.0F); });
-  }
   if (settings.top_p < 1) {
-    least = Threshold(weights, count, least, settings.top_p * Sum(weights, count, kept),
+    least = Threshold(weights, count, 0, 1, settings.top_p * Sum(weights, count, kept),
                       [](Floats values) { return values; });
   }
   least = std::max(least, settings.min_p);
