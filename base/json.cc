@@ -39,6 +39,9 @@ std::pair<bool, const char*> HasType(const Json& value) {
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
+  if (text.find('\0') != std::string_view::npos) {
+    return Invalid("not valid JSON: it has NUL bytes, as UTF-16 does; expected UTF-8");
+  }
   Json document;
   try {
     document = Json::parse(text);

@@ -22,7 +22,7 @@ namespace {
 // Far beyond any use, and small enough that sums and products of flags do not overflow.
 constexpr int kMaxTokens = 1 << 24;
 constexpr int kMaxCount = 1 << 20;
-constexpr int kMaxBatch = 4096;
+constexpr int kMaxBatch = ModelOptions::kMaxBatch;
 constexpr int kMaxThreads = 1024;
 
 // Adds a flag whose value `parse` turns into a StatusOr of what `target` takes.
@@ -205,15 +205,25 @@ class Parser {
       return Print(absl::StrCat(version.what(), "\n"));
     } catch (const CLI::CallForHelp&) {
       return Print(app_.help());
+    } catch (const CLI::ExtrasError&) {
+      // Its own message lists them backwards.
+      const std::string first = app_.remaining(true).at(0);
+      if (first.starts_with('-')) return Mistake("unknown option " + first);
+      if (app_.get_subcommands().empty()) return Mistake("unknown command " + first);
+      return Mistake(absl::StrFormat("unexpected \"%s\"; text with spaces needs quotes", first));
     } catch (const CLI::ParseError& error) {
-      const std::vector<CLI::App*> given = app_.get_subcommands();
-      return Invalid("%s (see `bitsift %s--help`)", error.what(),
-                     given.empty() ? "" : given[0]->get_name() + " ");
+      return Mistake(error.what());
     }
     return chosen_ ? chosen_ : Print(app_.help());
   }
 
  private:
+  absl::Status Mistake(const std::string& message) const {
+    const std::vector<CLI::App*> given = app_.get_subcommands();
+    return Invalid("%s (see `bitsift %s--help`)", message,
+                   given.empty() ? "" : given[0]->get_name() + " ");
+  }
+
   static Command Print(const std::string& text) {
     return [text] {
       absl::PrintF("%s", text);

@@ -96,9 +96,8 @@ void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
                  const Evaluation& result) {
   PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
   PrintRow(stdout, "Device", DescribeDevice(info.device));
-  PrintRow(
-      stdout, "Tokens",
-      absl::StrFormat("%d scored, in %d windows of %d", result.tokens, result.windows, context));
+  PrintRow(stdout, "Tokens",
+           absl::StrFormat("%d scored, in %d x %d", result.tokens, result.windows, context));
   if (!result.baseline) {
     PrintRow(stdout, "Perplexity", absl::StrFormat("%.4f", result.perplexity));
     return;
@@ -124,7 +123,11 @@ absl::Status RunEval(const EvalFlags& flags) {
   int longest = subject.trained_context;
   std::optional<Candidate> rival;
   if (flags.baseline) {
-    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), Files::kWeights, progress));
+    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), Files::kWeightsAndText, progress));
+    ASSIGN_OR_RETURN(const std::vector<int32_t> rival_tokens,
+                     Tokenize(rival->folder, flags.text, text));
+    if (rival_tokens != tokens)
+      return Invalid("--baseline: its tokenizer gives other ids for %s", flags.text);
     longest = std::min(longest, rival->trained_context);
   }
   if (flags.context > longest) {

@@ -96,6 +96,8 @@ absl::Status RefuseUnsupported(const Json& json) {
   }
   ASSIGN_OR_RETURN(const bool sliding, GetMember<bool>(json, "use_sliding_window", false));
   if (sliding) return Unsupported("\"use_sliding_window\" is not supported");
+  ASSIGN_OR_RETURN(const bool causal, GetMember<bool>(json, "is_causal", true));
+  if (!causal) return Unsupported("\"is_causal\": false is not supported");
   if (const Json* types = FindMember(json, "layer_types")) {
     const auto is_full = [](const Json& type) { return type == "full_attention"; };
     if (!std::ranges::all_of(*types, is_full)) {

@@ -1,7 +1,5 @@
 #include "server/model/device_weights.h"
 
-#include <malloc.h>
-
 #include "base/status.h"
 #include "server/model/rope.h"
 
@@ -86,9 +84,7 @@ class Loader {
 
 absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context, Backend& backend,
                                           int threads, const Progress& progress) {
-  absl::StatusOr<DeviceWeights> weights = Loader(source, backend, threads, progress).Load(context);
-  malloc_trim(0);  // the allocator would keep the conversions' buffers resident
-  return weights;
+  return Loader(source, backend, threads, progress).Load(context);
 }
 
 }  // namespace bitsift

@@ -8,7 +8,6 @@
 namespace bitsift {
 namespace {
 
-constexpr int kMaxSequences = 1 << 10;
 constexpr int kMaxStepTokens = 1 << 14;
 constexpr int64_t kMaxPages = 1 << 26;  // so that a token's slot fits 31 bits
 
@@ -27,8 +26,8 @@ absl::Status CheckOptions(const ModelConfig& config, const ModelOptions& options
     return Invalid("the context must be from 1 to the model's own %d tokens, but is %d",
                    config.context, options.context);
   }
-  if (options.max_batch < 1 || options.max_batch > kMaxSequences) {
-    return Invalid("a batch must have from 1 to %d sequences, but has %d", kMaxSequences,
+  if (options.max_batch < 1 || options.max_batch > ModelOptions::kMaxBatch) {
+    return Invalid("a batch must have from 1 to %d sequences, but has %d", ModelOptions::kMaxBatch,
                    options.max_batch);
   }
   if (options.step_tokens < 0 || options.step_tokens > kMaxStepTokens) {
@@ -42,13 +41,14 @@ absl::Status CheckOptions(const ModelConfig& config, const ModelOptions& options
   return absl::OkStatus();
 }
 
-MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, bool on_host) {
+MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
+                     bool on_host) {
   const DeviceDefaults defaults = on_host ? kHostDefaults : kGpuDefaults;
   const int tokens = std::max(options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens,
                               options.max_batch);
   MemoryPlan plan{.limits = {.tokens = tokens,
                              .sequences = options.max_batch,
-                             .context = options.context > 0 ? options.context : config.context,
+                             .context = context,
                              .vocabulary = config.vocabulary,
                              .asynchronous = !on_host},
                   .attention = {config.heads, config.kv_heads, config.head_size, options.kv_type},
@@ -108,24 +108,28 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, int64_t weight_
   RETURN_IF_ERROR(CheckOptions(config, options));
   const bool on_host = backend.device().shares_host_memory;
   const int64_t free = backend.memory().free_bytes;
-  MemoryPlan plan = PlanSteps(config, options, on_host);
+  constexpr int64_t kPageHistory = kPageTokens * sizeof(int32_t);
+  const int64_t layer_page =
+      backend.KvPageBytes({config.heads, config.kv_heads, config.head_size, options.kv_type});
+  const int64_t page = config.layers * layer_page + kPageHistory;
+  const int wanted = options.context > 0 ? options.context : config.context;
+  const auto pages_beside = [&](int64_t used) -> absl::StatusOr<int64_t> {
+    ASSIGN_OR_RETURN(const int64_t budget, CacheBudget(options, on_host, free, used,
+                                                       CeilDiv(wanted, kPageTokens) * page));
+    const int least = std::max(options.context, 1);
+    if (budget / page >= CeilDiv(least, kPageTokens)) return std::min(budget / page, kMaxPages);
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
+                        least, MiB(CeilDiv(least, kPageTokens) * page), budget >> 20));
+  };
+
+  // Scratch memory grows with the context, so that is first cut to what the cache could hold.
+  ASSIGN_OR_RETURN(const int64_t most_pages, pages_beside(weight_bytes));
+  MemoryPlan plan =
+      PlanSteps(config, options, std::min<int64_t>(wanted, most_pages * kPageTokens), on_host);
   ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
   plan.total_scratch += reserved;
-
-  constexpr int64_t kPageHistory = kPageTokens * sizeof(int32_t);
-  const int64_t layer_page = backend.KvPageBytes(plan.attention);
-  const int64_t page = config.layers * layer_page + kPageHistory;
-  const int64_t context_pages = CeilDiv(plan.limits.context, kPageTokens);
-  ASSIGN_OR_RETURN(
-      const int64_t budget,
-      CacheBudget(options, on_host, free, weight_bytes + plan.total_scratch, context_pages * page));
-  const int64_t pages = std::min(budget / page, kMaxPages);
-  const int64_t least_pages = options.context > 0 ? context_pages : 1;
-  if (pages < least_pages) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
-        std::max(options.context, kPageTokens), MiB(least_pages * page), budget >> 20));
-  }
+  ASSIGN_OR_RETURN(const int64_t pages, pages_beside(weight_bytes + plan.total_scratch));
   plan.limits.pages = static_cast<int>(pages);
   plan.limits.context = std::min(plan.limits.context, plan.limits.pages * kPageTokens);
   plan.layer_cache = pages * layer_page;

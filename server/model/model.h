@@ -25,6 +25,8 @@ struct WeightOptions {
 };
 
 struct ModelOptions {
+  static constexpr int kMaxBatch = 1024;
+
   WeightOptions weights;
   KvType kv_type = KvType::kF16;
   int threads = 1;             // for converting weights

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numbers>
+#include <utility>
 
 #include "base/status.h"
 
@@ -41,13 +42,16 @@ absl::Status ScaleAsLlama3(const Json& settings, std::vector<float>& frequencies
 }  // namespace
 
 absl::StatusOr<std::vector<float>> RopeFrequencies(const Json& config, int head_size) {
-  const Json* found = FindMember(config, "rope_scaling");
-  if (found == nullptr) found = FindMember(config, "rope_parameters");
-  const Json settings = found != nullptr ? *found : Json::object();
-  if (!settings.is_object()) {
-    return Invalid("the RoPE settings must be an object, but are of type %s", settings.type_name());
+  // People add the old key to a file that has the new one, to lengthen its context.
+  Json settings = Json::object();
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    const Json* found = FindMember(config, key);
+    if (found == nullptr) continue;
+    if (!found->is_object()) return Invalid("\"%s\" must be an object", key);
+    if (FindMember(*found, "type") != nullptr) settings.erase("rope_type");
+    settings.update(*found);
   }
-  for (const Json* place : {&config, &settings}) {
+  for (const Json* place : {&config, &std::as_const(settings)}) {
     ASSIGN_OR_RETURN(const double share, GetMember<double>(*place, "partial_rotary_factor", 1));
     if (share != 1) {
       return absl::UnimplementedError("a \"partial_rotary_factor\" other than 1 is not supported");

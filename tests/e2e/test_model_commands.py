@@ -50,6 +50,11 @@ def test_names_a_bad_argument(arguments, cause):
     assert cause in error(*arguments.split(), status=2)
 
 
+def test_names_the_first_argument_that_makes_no_sense(tiny):
+    assert "unknown option --quantise" in error("inspect", tiny, "--quantise", "int4", status=2)
+    assert '"is"; text with spaces needs quotes' in error("generate", "why", "is", "it", status=2)
+
+
 def test_names_an_unknown_device(tiny):
     assert "tpu" in error("bench", tiny, "--device", "tpu")
 
@@ -88,6 +93,10 @@ def test_eval_cuts_windows_and_finds_a_model_equal_to_itself(tiny, text):
     result = report(*command, "--baseline", tiny)
     assert (result["tokens"], result["kl"], result["top1_agreement"]) == (21, 0, 1)
     assert f"{result['perplexity']:.4f}" in output(*command)
+
+
+def test_eval_refuses_a_baseline_with_another_tokenizer(tiny, text):
+    assert "other ids" in error("eval", tiny, *CPU, "--text", text, "--baseline", SMOL)
 
 
 def test_eval_reads_files_as_editors_save_them(tiny, text):

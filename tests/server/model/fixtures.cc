@@ -56,7 +56,8 @@ std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int c
       plan.samples.push_back({.forced_token = tokens[done + i], .want_logprob = true});
     }
     model.Submit(plan);
-    for (const SampleResult& result : Require(model.Collect())) logprobs.push_back(result.logprob);
+    const std::span<const SampleResult> results = Require(model.Collect());
+    for (const SampleResult& result : results) logprobs.push_back(result.logprob);
   }
   return logprobs;
 }

@@ -88,6 +88,24 @@ TEST(Loading, ReadsRopeSettingsUnderTheirOldKeys) {
   copy.ExpectOriginalScores();
 }
 
+TEST(Loading, RopeSettingsUnderTheOldKeyAddToThoseUnderTheNew) {
+  Copy copy("llama");
+  Json scaling = copy.config["rope_parameters"];
+  copy.config["rope_scaling"] = Json::object();
+  copy.ExpectOriginalScores();
+  copy.config["rope_parameters"] = {{"rope_type", "default"},
+                                    {"rope_theta", scaling["rope_theta"]}};
+  scaling.merge_patch({{"rope_theta", nullptr}, {"rope_type", nullptr}, {"type", "llama3"}});
+  copy.config["rope_scaling"] = scaling;
+  copy.ExpectOriginalScores();
+}
+
+TEST(Loading, NamesAConfigInUtf16) {
+  const TempFolder folder;
+  folder.Write("config.json", std::string_view("\xFF\xFE{\0}\0", 6));
+  EXPECT_THAT(CheckModelConfig(folder.path()), IsError(StatusCode::kInvalidArgument, "UTF-16"));
+}
+
 TEST(Loading, ReadsAConfigAsWindowsSavesIt) {
   const Copy copy("qwen2");
   const TempFolder folder;
@@ -176,6 +194,7 @@ TEST(Loading, RefusesSettingsByName) {
       {R"({"use_sliding_window": true})", StatusCode::kUnimplemented, "use_sliding_window"},
       {R"({"layer_types": ["sliding_attention"]})", StatusCode::kUnimplemented, "layer_types"},
       {R"({"quantization_config": {"quant_method": "awq"}})", StatusCode::kUnimplemented, "awq"},
+      {R"({"is_causal": false})", StatusCode::kUnimplemented, "is_causal"},
       {R"({"head_dim": 12})", StatusCode::kUnimplemented, "multiple of 8"},
       {R"({"hidden_size": null})", StatusCode::kInvalidArgument, "\"hidden_size\" is missing"},
       {R"({"hidden_size": "48"})", StatusCode::kInvalidArgument, "\"hidden_size\" must be"},
@@ -232,6 +251,14 @@ TEST(MemoryPlan, TheContextShrinksToTheCacheUnlessItWasAskedFor) {
   EXPECT_EQ(Load(folder, "cpu", {.kv_cache_bytes = five_pages})->limits().context, 80);
   EXPECT_THAT(TryLoad(folder, "cpu", {.context = 81, .kv_cache_bytes = five_pages}).status(),
               IsError(StatusCode::kResourceExhausted, "a context of 81 tokens needs"));
+}
+
+TEST(MemoryPlan, ScratchMemoryFollowsTheShortenedContext) {
+  Copy copy("qwen3");
+  copy.config["max_position_embeddings"] = 1 << 24;
+  const auto shortened = Load(copy.Save(), "cpu", {.kv_cache_bytes = 1 << 20});
+  const auto asked = Load(copy.Save(), "cpu", {.context = shortened->limits().context});
+  EXPECT_EQ(shortened->info().scratch_bytes, asked->info().scratch_bytes);
 }
 
 TEST(MemoryPlan, RefusesWhatCannotFitBeforeLoadingIt) {
