@@ -11,6 +11,7 @@ namespace {
 constexpr char kLibraryName[] = "libcublasLt.so.13";
 
 // A member that calls the library's function of the same name.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name being declared
 #define BITSIFT_IMPORT(name) decltype(&::name) name = Find<decltype(::name)>(#name)
 
 class Functions {
