@@ -1,6 +1,7 @@
 """How `serve` starts, refuses to start, and stops."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import PATIENCE, SMOL, Server, error, join, pb, services
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+WHY_NO_GPU = "no CUDA back end|no NVIDIA driver|NVIDIA driver s(ees no GPU|upports CUDA)"
 ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
 
@@ -25,7 +27,7 @@ def test_says_what_it_uses_and_suggests_a_call_that_works():
         rows = {line[:12].strip(): line[12:] for line in server.log.splitlines()}
         assert "int4" in rows["Model"]
         assert rows["Device"].startswith("cpu")
-        assert "CUDA" in rows["No GPU"]
+        assert re.search(WHY_NO_GPU, rows["No GPU"])
         assert "MiB of weights" in rows["Memory"]
         (call,) = [line for line in server.log.splitlines() if " generate " in line]
         call = [*shlex.split(call), "--max-tokens", "8"]
@@ -47,7 +49,7 @@ def test_names_a_model_after_its_folder_and_refuses_its_port_to_another(tiny):
 
 
 def test_refuses_cuda_with_no_gpu(tiny):
-    assert "CUDA" in refusal(tiny, "--device", "cuda", env=NO_GPU)
+    assert re.search(WHY_NO_GPU, refusal(tiny, "--device", "cuda", env=NO_GPU))
 
 
 def test_refuses_a_missing_folder(tmp_path):
