@@ -17,6 +17,7 @@ SampleResult SampleOnce(const SampleRequest& request) {
   const auto backend = CreateReferenceBackend();
   DeviceData data(*backend);
   std::vector<float> logits;
+  logits.reserve(kProbabilities.size());
   for (const float probability : kProbabilities) logits.push_back(std::log(probability));
   const std::array<int32_t, kPageTokens> history = {1, 3, 3};
   const int32_t row_token = 0;
