@@ -19,3 +19,27 @@ if(BITSIFT_HAS_CUDA)
   # loader takes those for the current folder.
   set_target_properties(bitsift PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 endif()
+
+# The kernel library, as the package bitsift.
+add_library(kernels INTERFACE)
+target_link_libraries(kernels INTERFACE bitsift_devices)
+target_compile_features(kernels INTERFACE cxx_std_20)
+set(kernel_targets kernels bitsift_backend bitsift_base bitsift_cpu bitsift_cpu_portable
+                   bitsift_cuda bitsift_devices bitsift_quant bitsift_reference)
+if(TARGET bitsift_cpu_avx2)
+  list(APPEND kernel_targets bitsift_cpu_avx2 bitsift_cpu_avx512)
+endif()
+set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/bitsift)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitsift)
+install(TARGETS ${kernel_targets} EXPORT bitsift-targets ARCHIVE COMPONENT kernels
+        INCLUDES DESTINATION ${include_folder})
+install(EXPORT bitsift-targets NAMESPACE bitsift:: DESTINATION ${package_folder} COMPONENT kernels)
+configure_file(cmake/bitsift-config.cmake.in bitsift-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/bitsift-config.cmake DESTINATION ${package_folder}
+        COMPONENT kernels)
+foreach(header IN ITEMS base/status.h base/thread_pool.h kernels/backend.h kernels/devices.h
+                        kernels/operations.h kernels/sampling.h kernels/quant/codec.h
+                        kernels/quant/quant_matrix.h kernels/quant/quantize.h)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION ${include_folder}/${folder} COMPONENT kernels)
+endforeach()

@@ -4,7 +4,7 @@
 function(bitsift_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
   add_library(bitsift_${name} STATIC ${arg_SOURCES})
-  target_include_directories(bitsift_${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(bitsift_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(bitsift_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
 
@@ -18,5 +18,6 @@ function(bitsift_test name)
   # Optimizing GoogleTest's macros doubles the build time and buys nothing.
   target_compile_options(${name}_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                       TEST_FILTER -*DISABLED_*
                        PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
 endfunction()

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -44,7 +45,15 @@ struct Limits {
   AttentionShape attention;
   int sample_rows = 0;
   int vocabulary = 0;
+  // For mixtures of experts. `columns` covers the experts' inputs and their hidden values too.
+  int experts = 0;  // in a layer
+  int expert_choices = 0;
+  int64_t expert_inputs = 0;
+  int64_t expert_size = 0;  // an expert's hidden values
 };
+
+// Where packed weights live. A GPU can read the host's pinned memory, but slowly.
+enum class Residence { kDevice, kHost };
 
 // A point in a back end's queue of work.
 using Fence = uint64_t;
@@ -70,7 +79,18 @@ class Backend {
   virtual absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) = 0;
 
   // Copies a matrix to the device. The argument is not needed afterwards.
-  virtual absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix) = 0;
+  absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix);
+
+  // The same for a stack of one or more matrices, which must agree in format and shape.
+  absl::StatusOr<std::unique_ptr<Weights>> Pack(std::span<const QuantMatrix* const> slices,
+                                                Residence residence = Residence::kDevice);
+
+  // Gives these layers' experts, which reside on the host and are all alike, a cache of the most
+  // recently used ones in at most `bytes` of device memory, and returns how many it holds. Experts
+  // operations then fill it on their own, and read from the host what finds no place. A device that
+  // shares the host's memory has no use for one, and says FAILED_PRECONDITION.
+  virtual absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers,
+                                           int64_t bytes) = 0;
 
   // Allocates the scratch memory that operations within `limits` need, in place of what an earlier
   // call did, and returns its size in bytes. Call it before any operation.
@@ -85,8 +105,13 @@ class Backend {
 
   virtual void RecordTokens(const RecordTokensOp& op) = 0;
   virtual void GatherRows(const GatherRowsOp& op) = 0;
+  virtual void Dequantize(const DequantizeOp& op) = 0;  // needs no Reserve
   virtual void Linear(const LinearOp& op) = 0;
+  virtual void ChosenRows(const ChosenRowsOp& op) = 0;
+  virtual void Route(const RouteOp& op) = 0;
+  virtual void Experts(const ExpertsOp& op) = 0;
   virtual void Attention(const AttentionOp& op) = 0;
+  virtual void Shortlist(const ShortlistOp& op) = 0;
   virtual void Sample(const SampleOp& op) = 0;
 
   // Marks the end of the work queued so far, and waits for such a mark.
@@ -94,6 +119,11 @@ class Backend {
   virtual absl::Status Wait(Fence fence) = 0;
 
   absl::Status Finish() { return Wait(Mark()); }
+
+ private:
+  // Pack, once it has checked the slices.
+  virtual absl::StatusOr<std::unique_ptr<Weights>> PackSlices(
+      std::span<const QuantMatrix* const> slices, Residence residence) = 0;
 };
 
 }  // namespace bitsift

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "absl/strings/str_format.h"
+#include "kernels/quant/float_formats.h"
 
 namespace bitsift {
 
@@ -20,7 +21,7 @@ absl::StatusOr<Buffer> AllocateHostPages(int64_t bytes) {
   return Buffer(static_cast<std::byte*>(pages), [size](std::byte* start) { munmap(start, size); });
 }
 
-MemoryInfo HostBackend::memory() const {
+MemoryInfo HostMemory() {
   const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   // Only this file counts the page cache that the kernel would give up.
   std::ifstream meminfo("/proc/meminfo");
@@ -40,11 +41,31 @@ void HostBackend::Download(void* host, const void* device, int64_t bytes) {
   Upload(host, device, bytes);
 }
 
+absl::StatusOr<int> HostBackend::CacheExperts(std::span<const ExpertWeights> /*layers*/,
+                                              int64_t /*bytes*/) {
+  return absl::FailedPreconditionError("only a GPU has a cache of experts");
+}
+
 void HostBackend::RecordTokens(const RecordTokensOp& op) {
   for (int i = 0; i < op.batch.tokens; ++i) {
     int32_t& token = op.tokens[i];
     if (token < 0) token = std::max(op.previous[PendingToken(token)].token, 0);
     op.history[SlotOf(op.batch, op.batch.token_sequences[i], op.batch.positions[i])] = token;
+  }
+}
+
+void CountRejected(const DequantizeOp& op) {
+  for (int i = 0; i < op.count; ++i) {
+    if (!IsSlice(*op.stack, op.indexes[i])) ++*op.rejected;
+  }
+}
+
+void StoreDequantized(const DequantizeOp& op, int64_t first, std::span<const float> values) {
+  if (op.type == Codec::kF32) {
+    std::ranges::copy(values, static_cast<float*>(op.output) + first);
+  } else {
+    std::ranges::transform(values, static_cast<uint16_t*>(op.output) + first,
+                           op.type == Codec::kF16 ? FloatToF16 : FloatToBf16);
   }
 }
 

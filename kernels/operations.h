@@ -11,23 +11,26 @@
 
 namespace bitsift {
 
-// A matrix on a device, in the order that the device's kernels read. Made by Backend::Pack.
+// A stack of matrices of one format and shape on a device, in the order that the device's kernels
+// read. Made by Backend::Pack. Operations that take no index of a slice need a stack of one.
 class Weights {
  public:
-  Weights(QuantFormat format, int64_t rows, int64_t columns)
-      : format_(format), rows_(rows), columns_(columns) {}
+  Weights(QuantFormat format, int64_t rows, int64_t columns, int slices = 1)
+      : format_(format), rows_(rows), columns_(columns), slices_(slices) {}
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
   virtual ~Weights() = default;
 
   QuantFormat format() const { return format_; }
-  int64_t rows() const { return rows_; }
+  int64_t rows() const { return rows_; }  // of a slice
   int64_t columns() const { return columns_; }
+  int slices() const { return slices_; }
 
  private:
   QuantFormat format_;
   int64_t rows_;
   int64_t columns_;
+  int slices_;
 };
 
 // Tokens in a page of the KV cache.
@@ -68,6 +71,20 @@ struct GatherRowsOp {
   const int32_t* indexes = nullptr;  // [count], each below table->rows()
   bool accumulate = false;           // add to `output`
   float* output = nullptr;           // [count][table->columns()]
+  float scale = 1;                   // of the decoded rows
+  int coarse_count = 0;              // the first rows, which are decoded at Precision::kCoarse
+};
+
+// Decodes the chosen slices of a stack, and no others, in one launch. Each value is what
+// QuantMatrix::DecodeRow gives, rounded to the nearest of the output's type.
+struct DequantizeOp {
+  const Weights* stack = nullptr;
+  int count = 0;
+  const int32_t* indexes = nullptr;  // [count], in any order, with repeats
+  Codec type = Codec::kF32;          // of the output: kF32, kF16 or kBf16
+  void* output = nullptr;            // [count][stack->rows()][stack->columns()]
+  // Rises by one for each index that names no slice. That part of the output is left as it was.
+  int32_t* rejected = nullptr;
 };
 
 enum class NormKind { kNone, kRms, kLayer };
@@ -98,6 +115,8 @@ struct LinearOp {
   bool gated = false;
   bool accumulate = false;  // add to `output`: the residual connection
   float* output = nullptr;  // [tokens][output_width()], apart from `input`
+  float scale = 1;          // of the result, before it is added
+  int coarse_tokens = 0;    // the first tokens, which read the weights at Precision::kCoarse
 
   int64_t columns() const { return weights.front()->columns(); }
   int64_t output_width() const {
@@ -107,7 +126,71 @@ struct LinearOp {
   }
 };
 
-enum class KvType { kF16, kF32 };
+// A product with the chosen rows of one matrix, which differ from token to token. The outputs of
+// all other rows become minus infinity, and their weights are not decoded.
+struct ChosenRowsOp {
+  LinearOp linear;                  // one matrix; no bias, activation or accumulation
+  int most_rows = 0;                // that any token has
+  const int32_t* starts = nullptr;  // [linear.tokens + 1], indexes into `rows`
+  const int32_t* rows = nullptr;    // each token's, ascending and without repeats
+};
+
+inline constexpr int kMaxShortlist = 1024;
+
+// Lists the ids of the `count` highest logits of each row, the lowest ids among equals. If a row
+// holds a NaN, its ids are still distinct and in range.
+struct ShortlistOp {
+  int rows = 0;
+  int vocabulary = 0;
+  const float* logits = nullptr;  // [rows][vocabulary]
+  int count = 0;                  // at most kMaxShortlist, and the vocabulary
+  int32_t* ids = nullptr;         // [rows][count], ascending
+};
+
+inline constexpr int kMaxExperts = 1024;
+inline constexpr int kMaxChosenExperts = 32;
+
+// The experts that tokens go to.
+struct Routes {
+  int choices = 0;             // for each token; at most kMaxChosenExperts
+  int32_t* experts = nullptr;  // [tokens][choices], distinct for a token
+  float* weights = nullptr;    // [tokens][choices]
+};
+
+// Chooses each token's experts by their logits, the best first and the lowest among equals, and
+// weighs them by the softmax over all. A NaN reaches the weights, and leaves the experts valid.
+struct RouteOp {
+  int tokens = 0;
+  int experts = 0;                // at most kMaxExperts
+  const float* logits = nullptr;  // [tokens][experts]
+  bool renormalize = false;       // so that a token's weights add up to 1
+  Routes routes;
+};
+
+// One layer's experts: three stacks with a slice for each. `gate` and `up` have one format.
+struct ExpertWeights {
+  const Weights* gate = nullptr;
+  const Weights* up = nullptr;
+  const Weights* down = nullptr;
+};
+
+// With x = norm(residual), adds to each token's residual, for each of its experts in order,
+//   scale * weight * down * (activation(gate * x) * (up * x)).
+// Experts that no token goes to are not read.
+struct ExpertsOp {
+  int tokens = 0;
+  float* residual = nullptr;  // [tokens][weights.gate->columns()]
+  Norm norm;
+  Routes routes;
+  ExpertWeights weights;
+  Activation activation = Activation::kNone;
+  float scale = 1;
+  int coarse_tokens = 0;  // as in LinearOp
+};
+
+// With kInt8 and kFp8 (E4M3), each head's key, and its value, is divided by a scale of its own that
+// brings its largest magnitude to 127 or 448, and is then rounded to nearest.
+enum class KvType { kF16, kF32, kInt8, kFp8 };
 
 inline constexpr int kHeadSizeQuantum = 8;
 inline constexpr int kMaxHeadSize = 256;
@@ -128,8 +211,9 @@ struct AttentionOp {
   AttentionShape shape;
   // [tokens][shape.qkv_width()]: queries, keys, values. The operation may overwrite it.
   float* qkv = nullptr;
-  Norm query_norm;  // over one head: kNone or kRms, with no bias
+  Norm query_norm;  // kNone or kRms, with no bias
   Norm key_norm;
+  bool norms_span_heads = false;  // all the queries as one vector, and all the keys; or each head
   // [positions][head_size], optional: head_size / 2 cosines, then as many sines. Element i of a
   // head turns with element i + head_size / 2.
   const float* rope = nullptr;

@@ -36,7 +36,8 @@ struct SampleRequest {
 };
 
 struct SampleResult {
-  // kNoToken if a logit was NaN or infinite.
+  // kNoToken if a logit was NaN or plus infinity, or none was finite. A token whose logit is minus
+  // infinity is never drawn.
   int32_t token = kNoToken;
   // Under the model's own distribution, before any setting. 0 unless it was asked for.
   float logprob = 0;

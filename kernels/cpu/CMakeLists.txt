@@ -2,7 +2,8 @@
 #
 # Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
 function(bitsift_vector_code name lanes)
-  set(sources attention.cc entries.cc linear.cc sample.cc)
+  set(sources attention.cc entries.cc float_products.cc integer_products.cc linear.cc sample.cc
+              shortlist.cc)
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   bitsift_library(cpu_${name} SOURCES ${sources} PUBLIC bitsift_backend)
   target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
@@ -10,7 +11,12 @@ function(bitsift_vector_code name lanes)
   target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})
 endfunction()
 
-bitsift_library(cpu SOURCES cpu_backend.cc instruction_sets.cc panels.cc PUBLIC bitsift_backend)
+bitsift_library(cpu
+  SOURCES cpu_backend.cc experts.cc instruction_sets.cc panels.cc products.cc
+  PUBLIC bitsift_backend)
+
+# Its plain loops are worth vectorising.
+target_compile_options(bitsift_cpu PRIVATE -O3)
 
 bitsift_vector_code(portable 4)
 target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_portable)

@@ -1,24 +1,26 @@
-// Cuts each operation into tiles for the threads. The arithmetic is in vector/.
+// Shares each operation among the threads. The arithmetic is in vector/.
 
 #include "kernels/cpu/cpu_backend.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "base/status.h"
-#include "base/thread_pool.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/panels.h"
-#include "kernels/host_backend.h"
 
 namespace bitsift {
 namespace cpu {
 namespace {
 
-// Handing work to another core takes about as long as a pass over this many floats.
-constexpr int64_t kFloatsWorthAThread = 4096;
-
-const PanelWeights& Panels(const Weights* weights) {
-  return *static_cast<const PanelWeights*>(weights);
+// Calls use(first column, values) for each block of a row.
+void DecodeRow(const Weights* weights, int slice, int64_t row, Precision precision,
+               const auto& use) {
+  for (int64_t column = 0; column < weights->columns(); column += kBlockColumns) {
+    const auto values =
+        PanelWeights::Of(weights).DecodeBlock(slice, row, column / kBlockColumns, precision);
+    use(column,
+        std::span(values).first(std::min<int64_t>(kBlockColumns, weights->columns() - column)));
+  }
 }
 
 class CpuBackend final : public HostBackend {
@@ -26,29 +28,22 @@ class CpuBackend final : public HostBackend {
   CpuBackend(const InstructionSet& instruction_set, int threads)
       : description_(instruction_set.description),
         kernels_(*instruction_set.kernels),
-        pool_(threads) {}
+        workers_(kernels_, threads) {}
 
   DeviceInfo device() const override {
-    return {"cpu", absl::StrFormat("%s, %d thread%s", description_, pool_.threads(),
-                                   pool_.threads() == 1 ? "" : "s")};
-  }
-
-  absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix) override {
-    return PanelWeights::Pack(matrix, kernels_.panel_rows, arena_, pool_);
+    const int threads = workers_.pool.threads();
+    return {"cpu",
+            absl::StrFormat("%s, %d thread%s", description_, threads, threads == 1 ? "" : "s")};
   }
 
   absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
-    const int64_t blocks = limits.tokens * CeilDiv(limits.columns, kBlockColumns);
-    const int64_t float_bytes = blocks * kBlockColumns * sizeof(float);
-    const int64_t integer_bytes = blocks * sizeof(InputBlock);
-    row_floats_ = RoundUp(std::max<int64_t>(limits.columns, limits.vocabulary), kScratchQuantum);
-    const int64_t row_bytes = pool_.threads() * row_floats_ * sizeof(float);
-    ASSIGN_OR_RETURN(float_inputs_, Allocate(float_bytes));
-    ASSIGN_OR_RETURN(integer_inputs_, Allocate(integer_bytes));
-    ASSIGN_OR_RETURN(thread_rows_, Allocate(row_bytes));
     attention_tiles_.reserve(int64_t{limits.tokens} * limits.attention.heads / kQueriesPerTile +
                              limits.sequences);
-    return float_bytes + integer_bytes + row_bytes;
+    ASSIGN_OR_RETURN(const int64_t rows,
+                     workers_.ReserveRows(std::max<int64_t>(limits.columns, limits.vocabulary)));
+    ASSIGN_OR_RETURN(const int64_t inputs, products_.Reserve(limits));
+    ASSIGN_OR_RETURN(const int64_t visits, mixture_.Reserve(limits));
+    return rows + inputs + visits;
   }
 
   int64_t KvPageBytes(const AttentionShape& shape) const override {
@@ -56,46 +51,44 @@ class CpuBackend final : public HostBackend {
   }
 
   void GatherRows(const GatherRowsOp& op) override {
-    ForEach(op.count, 1, [&](int64_t i, int /*thread*/) {
-      Panels(op.table).DecodeRow(op.indexes[i], op.accumulate, op.output + i * op.table->columns());
+    workers_.ForEach(op.count, kFloatsWorthAThread, [&](int64_t i, int /*thread*/) {
+      const auto store = [&](int64_t column, std::span<const float> values) {
+        float* output = op.output + i * op.table->columns() + column;
+        for (const float value : values) {
+          *output = op.accumulate ? *output + op.scale * value : op.scale * value;
+          ++output;
+        }
+      };
+      DecodeRow(op.table, 0, op.indexes[i], PrecisionOf(i, op.coarse_count), store);
+    });
+  }
+
+  void Dequantize(const DequantizeOp& op) override {
+    CountRejected(op);
+    const int64_t rows = op.stack->rows();
+    const int64_t columns = op.stack->columns();
+    workers_.ForEach(op.count * rows, columns, [&](int64_t i, int /*thread*/) {
+      const int32_t slice = op.indexes[i / rows];
+      if (!IsSlice(*op.stack, slice)) return;
+      DecodeRow(op.stack, slice, i % rows, Precision::kFull,
+                [&](int64_t column, std::span<const float> values) {
+                  StoreDequantized(op, i * columns + column, values);
+                });
     });
   }
 
   void Linear(const LinearOp& op) override {
-    LinearWork work{.op = &op,
-                    .output_width = op.output_width(),
-                    .blocks = CeilDiv(op.columns(), kBlockColumns)};
-    int64_t panels = 0;
-    for (size_t i = 0; i < op.weights.size(); ++i) {
-      const PanelWeights& weights = Panels(op.weights[i]);
-      work.matrices[i] = &weights.matrix();
-      if (i == 0 || !op.gated) panels += weights.panels();
-      if (MultipliesInIntegers(weights.format().codec)) {
-        work.integers = As<InputBlock>(integer_inputs_);
-      } else {
-        work.floats = As<float>(float_inputs_);
-      }
-    }
-    ForEach(op.tokens, CeilDiv(kFloatsWorthAThread, op.columns()), [&](int64_t token, int thread) {
-      kernels_.prepare_input(work, token, ThreadRow(thread));
-    });
-
-    ForEach(CeilDiv(op.tokens, kTokensPerPass) * panels, 1, [&](int64_t index, int /*thread*/) {
-      const int first_token = index / panels * kTokensPerPass;
-      LinearTile tile{.panel = index % panels,
-                      .first_token = first_token,
-                      .tokens = std::min(kTokensPerPass, op.tokens - first_token)};
-      while (tile.panel >= Panels(op.weights[tile.matrix]).panels()) {
-        tile.panel -= Panels(op.weights[tile.matrix]).panels();
-        tile.first_row += op.weights[tile.matrix++]->rows();
-      }
-      kernels_.multiply(work, tile);
-    });
+    products_.Linear(
+        op, std::array{TokenGroup{.tokens = op.tokens, .coarse_tokens = op.coarse_tokens}});
   }
 
+  void ChosenRows(const ChosenRowsOp& op) override { products_.ChosenRows(op); }
+  void Route(const RouteOp& op) override { mixture_.Route(op); }
+  void Experts(const ExpertsOp& op) override { mixture_.Experts(op); }
+
   void Attention(const AttentionOp& op) override {
-    ForEach(op.batch.tokens, CeilDiv(kFloatsWorthAThread, op.shape.qkv_width()),
-            [&](int64_t token, int /*thread*/) { kernels_.prepare_heads(op, token); });
+    workers_.ForEach(op.batch.tokens, op.shape.qkv_width(),
+                     [&](int64_t token, int /*thread*/) { kernels_.prepare_heads(op, token); });
 
     attention_tiles_.clear();
     for (int sequence = 0; sequence < op.batch.sequences; ++sequence) {
@@ -106,34 +99,36 @@ class CpuBackend final : public HostBackend {
       }
     }
     const int64_t tiles = std::ssize(attention_tiles_);
-    ForEach(op.shape.kv_heads * tiles, 1, [&](int64_t index, int /*thread*/) {
-      kernels_.attend(op, attention_tiles_[index % tiles], index / tiles);
+    workers_.ForEach(op.shape.kv_heads * tiles, kFloatsWorthAThread,
+                     [&](int64_t index, int /*thread*/) {
+                       kernels_.attend(op, attention_tiles_[index % tiles], index / tiles);
+                     });
+  }
+
+  void Shortlist(const ShortlistOp& op) override {
+    workers_.ForEach(op.rows, op.vocabulary, [&](int64_t row, int thread) {
+      kernels_.shortlist(op, row, workers_.Row(thread));
     });
   }
 
   void Sample(const SampleOp& op) override {
-    ForEach(op.rows, 1, [&](int64_t row, int thread) {
-      op.results[row] = kernels_.sample(op, row, ThreadRow(thread));
+    workers_.ForEach(op.rows, op.vocabulary, [&](int64_t row, int thread) {
+      op.results[row] = kernels_.sample(op, row, workers_.Row(thread));
     });
   }
 
  private:
-  void ForEach(int64_t count, int64_t grain, const auto& body) {
-    pool_.ParallelFor(count, grain, [&](int64_t begin, int64_t end, int thread) {
-      for (int64_t i = begin; i < end; ++i) body(i, thread);
-    });
+  absl::StatusOr<std::unique_ptr<Weights>> PackSlices(std::span<const QuantMatrix* const> slices,
+                                                      Residence /*residence*/) override {
+    return PanelWeights::Pack(slices, kernels_.panel_rows, arena_, workers_.pool);
   }
-
-  float* ThreadRow(int thread) const { return As<float>(thread_rows_) + thread * row_floats_; }
 
   std::string_view description_;
   const Kernels& kernels_;
-  ThreadPool pool_;
+  Workers workers_;
   WeightArena arena_;
-  Buffer float_inputs_;
-  Buffer integer_inputs_;
-  Buffer thread_rows_;
-  int64_t row_floats_ = 0;
+  Products products_{workers_};
+  Mixture mixture_{workers_, products_};
   std::vector<AttentionTile> attention_tiles_;
 };
 

@@ -12,33 +12,61 @@
 
 namespace bitsift::cpu {
 
-inline constexpr int kBlockColumns = kGroupQuantum;
+inline constexpr int kBlockColumns = 32;
 
+// Those whose values, or twice their values, fit an int8.
 constexpr bool MultipliesInIntegers(Codec codec) {
-  return codec == Codec::kInt4 || codec == Codec::kInt8;
+  switch (codec) {
+    case Codec::kInt2:
+    case Codec::kInt3:
+    case Codec::kInt4:
+    case Codec::kInt5:
+    case Codec::kInt6:
+    case Codec::kInt8:
+    case Codec::kInt4Plus4:
+    case Codec::kFp4: return true;
+    default: return false;
+  }
+}
+
+// A code is cut into planes, whose widths are the binary digits of its own, the widest for its low
+// bits: 6 = 4 + 2. Only a float of whole bytes stays in one piece.
+constexpr bool HasPlanes(Codec codec, int bits) {
+  return MultipliesInIntegers(codec) || bits % 8 != 0;
 }
 
 // A matrix cut into panels of Kernels::panel_rows rows, padded to whole panels and to whole blocks
 // of kBlockColumns. A panel is one stream: for each group, its rows' f16 scales, then its blocks.
 // A block interleaves the rows, a unit at a time, so that one load feeds a vector of outputs and
-// nothing is summed across lanes. A float codec's unit is one code. An integer codec's is four
-// bytes: four int8 codes, or eight int4 codes with the first four in the low nibbles.
+// nothing is summed across lanes.
+//
+// Without planes, a unit is one code. With them it is a word of four bytes, and a plane of width w
+// has w units, one plane after another. A quad is four neighbouring codes, one in each byte of a
+// word: quad q lies in its plane's unit q * w / 8, from bit q * w % 8 of each byte.
+//
+// kInt4Plus4's stream holds its upper plane. The lower one is a second stream, with no scales.
 struct PanelMatrix {
   Codec codec;
   int64_t rows;
   int64_t columns;
   int64_t blocks;        // in a row
   int64_t group_blocks;  // `blocks` for an unquantized codec, which has no scales
+  bool half_groups;      // each block has two sets of scales, for 16 columns each
+  int64_t panel_count;   // in a slice
   int64_t panel_bytes;
-  const std::byte* panels;
-  const float* row_factors;  // [padded rows]
+  int64_t lower_panel_bytes;
+  const std::byte* panels;        // [slices][panel_count]
+  const std::byte* lower_panels;  // the same
+  const float* row_factors;       // [slices][padded rows]
 };
 
 // 32 inputs of one token, rounded to multiples of `scale`.
 struct InputBlock {
   std::array<int8_t, kBlockColumns> values;
   float scale;
-  int32_t sum;  // of `values`, to take the codes' bias out
+  // Of all the values and of the first 16, to take the codes' bias out.
+  float sum;
+  float half_sum;
 };
 
 // A linear operation with its inputs as the kernels read them, zero in the padding.
@@ -60,6 +88,8 @@ struct LinearTile {
   int64_t first_row;  // the matrix's, among all rows of the operation
   int first_token;
   int tokens;
+  int coarse_tokens;  // the first of them
+  int slice;
 };
 
 // The query heads that share one KV head are numbered token by token within a run. A tile is a few
@@ -88,6 +118,7 @@ struct Kernels {
   void (*attend)(const AttentionOp& op, const AttentionTile& tile, int kv_head);
 
   // `scratch` holds the padded vocabulary.
+  void (*shortlist)(const ShortlistOp& op, int row, float* scratch);
   SampleResult (*sample)(const SampleOp& op, int row, float* scratch);
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "base/status.h"
@@ -16,40 +17,47 @@ namespace {
 constexpr int64_t kSlabBytes = 64 << 20;
 constexpr int64_t kAlignment = 64;
 
-// One row's codes for one block.
-using BlockCodes = std::array<std::byte, kBlockColumns * sizeof(float)>;
+constexpr int kWordBytes = 4;
+constexpr int kQuads = kBlockColumns / 4;
 
-// Exchanges the bits under `mask` with those `distance` above them.
-uint32_t SwapBits(uint32_t word, uint32_t mask, int distance) {
-  const uint32_t difference = (word ^ word >> distance) & mask;
-  return word ^ difference ^ difference << distance;
+// Writes `width` bits of each code, from bit `low` on, as units that lie `step` bytes apart.
+void WritePlane(std::span<const uint32_t, kBlockColumns> codes, int low, int width,
+                std::byte* units, int64_t step) {
+  std::array<uint8_t, kBlockColumns> parts;
+  for (int i = 0; i < kBlockColumns; ++i) parts[i] = codes[i] >> low & ((1 << width) - 1);
+  const auto quads = std::bit_cast<std::array<uint32_t, kQuads>>(parts);
+  for (int quad = 0; quad < kQuads; units += step) {
+    uint32_t word = 0;
+    for (int shift = 0; shift < 8; shift += width) word |= quads[quad++] << shift;
+    std::memcpy(units, &word, kWordBytes);
+  }
 }
 
-// Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7.
-uint32_t InterleaveNibbles(uint32_t word) {
-  return SwapBits(SwapBits(word, 0xFF00, 8), 0x00F000F0, 4);
-}
-uint32_t SeparateNibbles(uint32_t word) {
-  return SwapBits(SwapBits(word, 0x00F000F0, 4), 0xFF00, 8);
-}
-
-template <typename Unit>
-void CopyUnitsAs(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
-                 int64_t count) {
-  for (int64_t i = 0; i < count; ++i)
-    std::memcpy(to + i * to_step, from + i * from_step, sizeof(Unit));
+void ReadPlane(const std::byte* units, int64_t step, int low, int width,
+               std::span<uint32_t, kBlockColumns> codes) {
+  std::array<uint32_t, kQuads> quads;
+  for (int quad = 0; quad < kQuads; units += step) {
+    uint32_t word = 0;
+    std::memcpy(&word, units, kWordBytes);
+    for (int shift = 0; shift < 8; shift += width) quads[quad++] = word >> shift;
+  }
+  const auto parts = std::bit_cast<std::array<uint8_t, kBlockColumns>>(quads);
+  for (int i = 0; i < kBlockColumns; ++i) codes[i] |= (parts[i] & ((1U << width) - 1)) << low;
 }
 
-auto UnitCopier(int64_t unit_bytes) {
-  if (unit_bytes == 1) return &CopyUnitsAs<uint8_t>;
-  return unit_bytes == 2 ? &CopyUnitsAs<uint16_t> : &CopyUnitsAs<uint32_t>;
+// Calls visit(low, width) for each plane of a code, in their order. `low` also counts the units
+// before the plane.
+void ForEachPlane(int bits, const auto& visit) {
+  for (int low = 0; low < bits; low += std::bit_floor(static_cast<unsigned>(bits - low))) {
+    visit(low, std::bit_floor(static_cast<unsigned>(bits - low)));
+  }
 }
 
-void ReorderNibbles(BlockCodes& codes, uint32_t (*reorder)(uint32_t)) {
-  std::array<uint32_t, kBlockColumns / 8> words;
-  std::memcpy(words.data(), codes.data(), sizeof(words));
-  std::ranges::transform(words, words.begin(), reorder);
-  std::memcpy(codes.data(), words.data(), sizeof(words));
+// A constant size turns each copy into one move.
+void WithUnitBytes(int bits, const auto& visit) {
+  if (bits == 8) return visit(std::integral_constant<int, 1>());
+  if (bits == 16) return visit(std::integral_constant<int, 2>());
+  visit(std::integral_constant<int, 4>());
 }
 
 }  // namespace
@@ -67,87 +75,148 @@ absl::StatusOr<std::shared_ptr<std::byte>> WeightArena::Allocate(int64_t bytes) 
   return std::shared_ptr<std::byte>(slab_, slab_.get() + used_ - bytes);
 }
 
-PanelWeights::PanelWeights(const QuantMatrix& source, int panel_rows)
-    : Weights(source.format(), source.rows(), source.columns()),
-      panel_rows_(panel_rows),
-      unit_bytes_(MultipliesInIntegers(format().codec) ? 4 : InfoOf(format().codec).bits / 8),
-      block_bytes_(kBlockColumns * InfoOf(format().codec).bits / 8),
-      scale_bytes_(source.groups() > 0 ? 2 : 0) {
-  const int64_t blocks = CeilDiv(columns(), kBlockColumns);
-  matrix_ = {.codec = format().codec,
+PanelWeights::PanelWeights(std::span<const QuantMatrix* const> slices, int panel_rows)
+    : Weights(slices[0]->format(), slices[0]->rows(), slices[0]->columns(),
+              static_cast<int>(slices.size())),
+      panel_rows_(panel_rows) {
+  const auto [codec, group_size] = format();
+  const int lower_bits = codec == Codec::kInt4Plus4 ? 4 : 0;
+  bits_ = InfoOf(codec).bits - lower_bits;
+  has_planes_ = HasPlanes(codec, bits_);
+  matrix_ = {.codec = codec,
              .rows = rows(),
              .columns = columns(),
-             .blocks = blocks,
-             .group_blocks = source.groups() > 0 ? format().group_size / kBlockColumns : blocks,
-             .panel_bytes = panel_rows * (blocks * block_bytes_ + source.groups() * scale_bytes_)};
+             .blocks = CeilDiv(columns(), kBlockColumns),
+             .half_groups = group_size % kBlockColumns != 0,
+             .panel_count = CeilDiv(rows(), panel_rows)};
+  scale_bytes_ = !IsQuantized(codec) ? 0 : matrix_.half_groups ? 4 : 2;
+  matrix_.group_blocks = !IsQuantized(codec)   ? matrix_.blocks
+                         : matrix_.half_groups ? 1
+                                               : group_size / kBlockColumns;
+  const int64_t plane_bytes = matrix_.blocks * kBlockColumns / 8;  // of a row, for each bit
+  matrix_.panel_bytes = panel_rows * (plane_bytes * bits_ +
+                                      CeilDiv(matrix_.blocks, matrix_.group_blocks) * scale_bytes_);
+  matrix_.lower_panel_bytes = panel_rows * plane_bytes * lower_bits;
 }
 
-absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(const QuantMatrix& source,
-                                                            int panel_rows, WeightArena& arena,
-                                                            ThreadPool& pool) {
-  std::unique_ptr<PanelWeights> packed(new PanelWeights(source, panel_rows));
-  const int64_t panel_bytes = packed->panels() * packed->matrix_.panel_bytes;
+absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(
+    std::span<const QuantMatrix* const> slices, int panel_rows, WeightArena& arena,
+    ThreadPool& pool) {
+  std::unique_ptr<PanelWeights> packed(new PanelWeights(slices, panel_rows));
+  PanelMatrix& matrix = packed->matrix_;
+  const int64_t panels = packed->slices() * matrix.panel_count;
+  const int64_t lower_start = panels * matrix.panel_bytes;
+  const int64_t factors_start = lower_start + panels * matrix.lower_panel_bytes;
   ASSIGN_OR_RETURN(packed->storage_,
-                   arena.Allocate(panel_bytes + packed->panels() * panel_rows * sizeof(float)));
-  auto* factors = reinterpret_cast<float*>(packed->storage_.get() + panel_bytes);
-  packed->matrix_.panels = packed->storage_.get();
-  packed->matrix_.row_factors = factors;
-  pool.ParallelFor(source.rows(), panel_rows, [&](int64_t begin, int64_t end, int /*thread*/) {
-    for (int64_t row = begin; row < end; ++row) {
-      packed->PackRow(source, row);
-      factors[row] = source.row_factor(row);
-    }
-  });
+                   arena.Allocate(factors_start + panels * panel_rows * sizeof(float)));
+  auto* factors = reinterpret_cast<float*>(packed->storage_.get() + factors_start);
+  matrix.panels = packed->storage_.get();
+  matrix.lower_panels = matrix.panels + lower_start;
+  matrix.row_factors = factors;
+  const int64_t padded_rows = matrix.panel_count * panel_rows;
+  pool.ParallelFor(panels * panel_rows, panel_rows,
+                   [&](int64_t begin, int64_t end, int /*thread*/) {
+                     for (int64_t i = begin; i < end; ++i) {
+                       const auto [slice, row] = std::div(i, padded_rows);
+                       if (row >= matrix.rows) continue;
+                       packed->PackRow(*slices[slice], slice, row);
+                       factors[i] = slices[slice]->row_factor(row);
+                     }
+                   });
   return packed;
 }
 
-std::byte* PanelWeights::Scale(int64_t row, int64_t group) const {
-  const int64_t before = group * (scale_bytes_ + matrix_.group_blocks * block_bytes_);
-  return storage_.get() + row / panel_rows_ * matrix_.panel_bytes + before * panel_rows_ +
-         row % panel_rows_ * scale_bytes_;
+PanelWeights::Place PanelWeights::PlaceOf(int slice, int64_t row, int64_t block) const {
+  const auto [panel_in_slice, lane] = std::div(row, panel_rows_);
+  const int64_t panel = slice * matrix_.panel_count + panel_in_slice;
+  const int64_t group = block / matrix_.group_blocks;
+  const int64_t block_bytes = panel_rows_ * kBlockColumns / 8 * bits_;
+  std::byte* start =
+      storage_.get() + panel * matrix_.panel_bytes + group * scale_bytes_ * panel_rows_;
+  std::byte* lower_start =
+      storage_.get() + (matrix_.lower_panels - matrix_.panels) + panel * matrix_.lower_panel_bytes;
+  return {.scale = start + group * matrix_.group_blocks * block_bytes + 2 * lane,
+          .units = start + scale_bytes_ * panel_rows_ + block * block_bytes +
+                   lane * (has_planes_ ? kWordBytes : bits_ / 8),
+          .lower_units = matrix_.lower_panel_bytes > 0
+                             ? lower_start + block * block_bytes + lane * kWordBytes
+                             : nullptr};
 }
 
-std::byte* PanelWeights::FirstUnit(int64_t row, int64_t block) const {
-  const int64_t before = (block / matrix_.group_blocks + 1) * scale_bytes_ + block * block_bytes_;
-  return storage_.get() + row / panel_rows_ * matrix_.panel_bytes + before * panel_rows_ +
-         row % panel_rows_ * unit_bytes_;
-}
-
-void PanelWeights::PackRow(const QuantMatrix& source, int64_t row) {
-  for (int64_t group = 0; group < source.groups(); ++group) {
-    std::memcpy(Scale(row, group), &source.scales(row)[group], sizeof(uint16_t));
+void PanelWeights::WriteCodes(const BlockCodes& codes, const Place& place) const {
+  const int64_t step = kWordBytes * panel_rows_;
+  if (place.lower_units != nullptr) {
+    WritePlane(codes, 4, 4, place.units, step);
+    WritePlane(codes, 0, 4, place.lower_units, step);
+  } else if (has_planes_) {
+    ForEachPlane(bits_, [&](int low, int width) {
+      WritePlane(codes, low, width, place.units + low * step, step);
+    });
+  } else {
+    WithUnitBytes(bits_, [&](auto bytes) {
+      for (int i = 0; i < kBlockColumns; ++i)
+        std::memcpy(place.units + i * panel_rows_ * bytes, &codes[i], bytes);
+    });
   }
-  const auto copy_units = UnitCopier(unit_bytes_);
-  for (int64_t block = 0; block < matrix_.blocks; ++block) {
-    const std::span<const std::byte> rest = source.codes(row).subspan(block * block_bytes_);
-    BlockCodes codes{};
-    std::copy_n(rest.begin(), std::min(std::ssize(rest), block_bytes_), codes.begin());
-    if (format().codec == Codec::kInt4) ReorderNibbles(codes, InterleaveNibbles);
-    copy_units(codes.data(), unit_bytes_, FirstUnit(row, block), unit_bytes_ * panel_rows_,
-               block_bytes_ / unit_bytes_);
-  }
 }
 
-void PanelWeights::DecodeRow(int64_t row, bool accumulate, float* output) const {
+PanelWeights::BlockCodes PanelWeights::ReadCodes(const Place& place, Precision precision) const {
+  const int64_t step = kWordBytes * panel_rows_;
+  BlockCodes codes{};
+  if (place.lower_units != nullptr) {
+    ReadPlane(place.units, step, 4, 4, codes);
+    if (precision == Precision::kFull) ReadPlane(place.lower_units, step, 0, 4, codes);
+  } else if (has_planes_) {
+    ForEachPlane(bits_, [&](int low, int width) {
+      ReadPlane(place.units + low * step, step, low, width, codes);
+    });
+  } else {
+    WithUnitBytes(bits_, [&](auto bytes) {
+      for (int i = 0; i < kBlockColumns; ++i)
+        std::memcpy(&codes[i], place.units + i * panel_rows_ * bytes, bytes);
+    });
+  }
+  return codes;
+}
+
+void PanelWeights::PackRow(const QuantMatrix& source, int slice, int64_t row) {
   const CodecInfo& codec = InfoOf(format().codec);
-  const auto copy_units = UnitCopier(unit_bytes_);
   for (int64_t block = 0; block < matrix_.blocks; ++block) {
-    BlockCodes codes;
-    copy_units(FirstUnit(row, block), unit_bytes_ * panel_rows_, codes.data(), unit_bytes_,
-               block_bytes_ / unit_bytes_);
-    if (codec.codec == Codec::kInt4) ReorderNibbles(codes, SeparateNibbles);
-    uint16_t scale_bits = FloatToF16(1);
-    std::memcpy(&scale_bits, Scale(row, block / matrix_.group_blocks), scale_bytes_);
-    const float scale = F16ToFloat(scale_bits);
-
-    std::array<float, kBlockColumns> values;
-    codec.decode_run(codes.data(), values);
-    const int64_t count = std::min<int64_t>(kBlockColumns, columns() - block * kBlockColumns);
-    for (int64_t i = 0; i < count; ++i, ++output) {
-      const float weight = values[i] * scale * matrix_.row_factors[row];
-      *output = accumulate ? *output + weight : weight;
+    const int64_t column = block * kBlockColumns;
+    const Place place = PlaceOf(slice, row, block);
+    BlockCodes codes{};
+    codec.unpack_run(&source.codes(row)[column / 8 * codec.bits],
+                     std::span(codes).first(std::min<int64_t>(kBlockColumns, columns() - column)));
+    WriteCodes(codes, place);
+    for (int64_t half = 0; 2 * half < scale_bytes_; ++half) {
+      const int64_t group =
+          std::min(column + half * kGroupQuantum, columns() - 1) / format().group_size;
+      std::memcpy(place.scale + 2 * half * panel_rows_, &source.scales(row)[group], 2);
     }
   }
+}
+
+PanelWeights::BlockValues PanelWeights::DecodeBlock(int slice, int64_t row, int64_t block,
+                                                    Precision precision) const {
+  const Place place = PlaceOf(slice, row, block);
+  const BlockCodes codes = ReadCodes(place, precision);
+  BlockValues values;
+  if (place.lower_units != nullptr && precision == Precision::kCoarse) {
+    std::ranges::transform(codes, values.begin(), CoarseValue);
+  } else {
+    std::ranges::transform(codes, values.begin(), InfoOf(format().codec).decode);
+  }
+  if (scale_bytes_ == 0) return values;
+
+  const float factor = matrix_.row_factors[slice * matrix_.panel_count * panel_rows_ + row];
+  for (int64_t half = 0; half < 2; ++half) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, place.scale + (matrix_.half_groups ? 2 * half * panel_rows_ : 0), 2);
+    const float scale = F16ToFloat(bits);
+    for (float& value : std::span(values).subspan(half * kGroupQuantum, kGroupQuantum))
+      value = value * scale * factor;
+  }
+  return values;
 }
 
 }  // namespace bitsift::cpu

@@ -23,26 +23,42 @@ class WeightArena {
 
 class PanelWeights final : public Weights {
  public:
-  static absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& source, int panel_rows,
-                                                       WeightArena& arena, ThreadPool& pool);
+  static absl::StatusOr<std::unique_ptr<Weights>> Pack(std::span<const QuantMatrix* const> slices,
+                                                       int panel_rows, WeightArena& arena,
+                                                       ThreadPool& pool);
+
+  static const PanelWeights& Of(const Weights* weights) {
+    return *static_cast<const PanelWeights*>(weights);
+  }
 
   const PanelMatrix& matrix() const { return matrix_; }
-  int64_t panels() const { return CeilDiv(rows(), panel_rows_); }
 
-  // Writes the row's weights to `output`, or adds them to it.
-  void DecodeRow(int64_t row, bool accumulate, float* output) const;
+  using BlockValues = std::array<float, kBlockColumns>;
+
+  // A row's weights in one block. Those past its last column are padding.
+  BlockValues DecodeBlock(int slice, int64_t row, int64_t block, Precision precision) const;
 
  private:
-  PanelWeights(const QuantMatrix& source, int panel_rows);
+  using BlockCodes = std::array<uint32_t, kBlockColumns>;
 
-  void PackRow(const QuantMatrix& source, int64_t row);
-  std::byte* Scale(int64_t row, int64_t group) const;
-  std::byte* FirstUnit(int64_t row, int64_t block) const;
+  // Where one row's share of one block lies. Its next unit is `panel_rows_` units on.
+  struct Place {
+    std::byte* scale;
+    std::byte* units;
+    std::byte* lower_units;
+  };
+
+  PanelWeights(std::span<const QuantMatrix* const> slices, int panel_rows);
+
+  Place PlaceOf(int slice, int64_t row, int64_t block) const;
+  void PackRow(const QuantMatrix& source, int slice, int64_t row);
+  void WriteCodes(const BlockCodes& codes, const Place& place) const;
+  BlockCodes ReadCodes(const Place& place, Precision precision) const;
 
   int64_t panel_rows_;
-  int64_t unit_bytes_;
-  int64_t block_bytes_;  // of one row
-  int64_t scale_bytes_;  // of one row
+  int bits_;  // of a code, in the first stream
+  bool has_planes_;
+  int64_t scale_bytes_;  // of one row, before a group's blocks
   PanelMatrix matrix_;
   std::shared_ptr<std::byte> storage_;
 };

@@ -9,8 +9,8 @@ find_package(CUDAToolkit REQUIRED GLOBAL)
 bitsift_library(cuda
   SOURCES
     attention.cc attention_f16.cu attention_f32.cu attention_merge.cu cublas_lt.cc cuda_backend.cc
-    decode.cu fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu packed_weights.cc
-    repack.cu sample.cu
+    decode.cu experts.cc fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu
+    packed_weights.cc repack.cu routing.cu rows.cu sample.cu shortlist.cu
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.

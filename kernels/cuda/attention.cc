@@ -25,7 +25,7 @@ AttentionRunner::AttentionRunner(const Queue& queue, const Limits& limits,
 }
 
 void AttentionRunner::Run(const AttentionOp& op) const {
-  const bool f16 = op.shape.kv_type == KvType::kF16;
+  const bool f16 = op.shape.kv_type != KvType::kF32;
   const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
   const int64_t to_fill_device =
       queue_.multiprocessors * kWarpsForAMultiprocessor / (f16 ? F16AttentionWarps(op) : queries);

@@ -10,16 +10,25 @@ inline constexpr int kHeadUnit = 32;
 // Its warps each take this many queries, the height of a tensor-core operand.
 inline constexpr int kWarpQueries = 16;
 
-// The size of a head in the cache. With f16 it is padded with zeros to a size that has a kernel.
+// The size of a head in the cache. For the tensor cores it is padded with zeros to a size that has
+// a kernel.
 constexpr int CachedHeadSize(const AttentionShape& shape) {
   if (shape.kv_type == KvType::kF32) return shape.head_size;
   return shape.head_size > 4 * kHeadUnit ? kMaxHeadSize : RoundUp(shape.head_size, kHeadUnit);
 }
 
-// A page holds, for each KV head, the keys of its tokens and then their values.
+constexpr bool HasScales(KvType type) { return type == KvType::kInt8 || type == KvType::kFp8; }
+
+// A page holds, for each KV head, the keys of its tokens and then their values. With 8-bit
+// elements, the float scales of the keys and of the values follow.
+constexpr int CachedHeadBytes(KvType type, int cached_size) {
+  const int token_bytes =
+      HasScales(type) ? cached_size + 4 : cached_size * (type == KvType::kF32 ? 4 : 2);
+  return 2 * kPageTokens * token_bytes;
+}
+
 constexpr int64_t CachedPageBytes(const AttentionShape& shape) {
-  const int64_t element_bytes = shape.kv_type == KvType::kF32 ? 4 : 2;
-  return element_bytes * shape.kv_heads * 2 * kPageTokens * CachedHeadSize(shape);
+  return int64_t{shape.kv_heads} * CachedHeadBytes(shape.kv_type, CachedHeadSize(shape));
 }
 
 // Where there are too few queries to fill the device, each one's context is cut into parts that

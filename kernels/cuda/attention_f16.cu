@@ -1,10 +1,12 @@
-// Attention over an f16 cache, on the tensor cores, for prompts and for decoding alike.
+// Attention in f16, on the tensor cores, for prompts and for decoding alike. An 8-bit cache is
+// decoded in registers.
 //
 // The queries of a sequence that share a KV head are numbered by token, then by head, and a warp
 // takes a tile of 16 of them. So a page is read once for all the heads that share it.
 
 #include <cmath>
 
+#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/kv_cache.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -133,21 +135,84 @@ __device__ void ClearSlotsAfter(int last_slot, uint4 (&values)[Count]) {
   for (uint4& four : values) four = {four.x & early, four.y & late, four.z & early, four.w & late};
 }
 
+// A lane's share of one head of a page.
+template <int Units, typename Element>
+class LanePage {
+ public:
+  static constexpr bool kScaled = sizeof(Element) == 1;
+
+  __device__ LanePage(const AttentionOp& op, int page, int kv_head)
+      : head_(PageKeys<const Element>(op, Units * kHeadUnit, page, kv_head)),
+        fp8_(op.shape.kv_type == KvType::kFp8) {}
+
+  // Unscaled.
+  __device__ void LoadKeys(uint4 (&keys)[2 * Units]) const { Load(head_, keys); }
+
+  // The scales of keys 2t and 2t + 1 in a half of the page.
+  __device__ float2 KeyScales(int half) const { return kScaled ? Scales(8 * half) : float2{1, 1}; }
+
+  __device__ void LoadValues(uint4 (&values)[2 * Units]) const {
+    Load(head_ + kElements, values);
+    if constexpr (kScaled) {
+      // A scale alone might be too small for f16, so it takes a power of two from the codes.
+      constexpr Pair kTwo128ths = 0x20002000;
+      const auto narrow = [](float2 two) {
+        return AsPair({SaturateToHalf(128 * two.x), SaturateToHalf(128 * two.y)});
+      };
+      const Pair early = narrow(Scales(kPageTokens));
+      const Pair late = narrow(Scales(kPageTokens + 8));
+#pragma unroll
+      for (uint4& four : values) {
+        four = Multiply(four, kTwo128ths);
+        four = {Multiply(four.x, early), Multiply(four.y, late), Multiply(four.z, early),
+                Multiply(four.w, late)};
+      }
+    }
+  }
+
+ private:
+  static constexpr int kElements = kPageTokens * Units * kHeadUnit;  // of the keys
+
+  __device__ float2 Scales(int first) const {
+    return __ldg(reinterpret_cast<const float2*>(head_ + 2 * kElements) + first / 2 +
+                 threadIdx.x % 4);
+  }
+
+  __device__ void Load(const Element* from, uint4 (&to)[2 * Units]) const {
+    if constexpr (kScaled) {
+      uint32_t words[4 * Units];
+#pragma unroll
+      for (int i = 0; i < 2 * Units; ++i) {
+        const uint2 codes =
+            __ldg(reinterpret_cast<const uint2*>(from) + i * kWarpSize + threadIdx.x);
+        words[2 * i] = codes.x;
+        words[2 * i + 1] = codes.y;
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * Units; ++i)
+        to[i] = fp8_ ? Fp8Decoder::Decode(words, i) : Int8Decoder::Decode(words, i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * Units; ++i)
+        to[i] = __ldg(reinterpret_cast<const uint4*>(from) + i * kWarpSize + threadIdx.x);
+    }
+  }
+
+  const Element* head_;
+  bool fp8_;
+};
+
 // Adds a page, whose first position is `start`, to the softmax.
-template <int Units>
-__device__ void AttendToPage(const uint4* lane_page, int start, int last_position, float scale,
-                             const Query (&queries)[2], const uint4 (&octets)[2][Units],
-                             OnlineSoftmax<Units>& softmax) {
+template <int Units, typename Element>
+__device__ void AttendToPage(LanePage<Units, Element> page, int start, int last_position,
+                             float scale, const Query (&queries)[2],
+                             const uint4 (&octets)[2][Units], OnlineSoftmax<Units>& softmax) {
   uint4 keys[2 * Units];
   uint4 values[2 * Units];
-  const auto load = [](const uint4* from, uint4(&to)[2 * Units]) {
-#pragma unroll
-    for (int i = 0; i < 2 * Units; ++i) to[i] = __ldg(from + i * kWarpSize);
-  };
   // The widest heads have no registers for both at once.
   constexpr bool kLoadTogether = Units <= 4;
-  load(lane_page, keys);
-  if (kLoadTogether) load(lane_page + 2 * Units * kWarpSize, values);
+  page.LoadKeys(keys);
+  if (kLoadTogether) page.LoadValues(values);
 
   float scores[2][4] = {};
 #pragma unroll
@@ -156,23 +221,25 @@ __device__ void AttendToPage(const uint4* lane_page, int start, int last_positio
     for (int unit = 0; unit < Units; ++unit) {
       MmaOctets<__half>(octets[0][unit], octets[1][unit], keys[2 * unit + half], scores[half]);
     }
+    const float2 key_scales = page.KeyScales(half);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      const float score = scores[half][i] * (i % 2 == 0 ? key_scales.x : key_scales.y) * scale;
       const int position = start + 8 * half + threadIdx.x % 4 * 2 + i % 2;
-      scores[half][i] = position <= queries[i / 2].position ? scores[half][i] * scale : -INFINITY;
+      scores[half][i] = position <= queries[i / 2].position ? score : -INFINITY;
     }
   }
   Pair weights[4];
   softmax.Weigh(scores, weights);
 
-  if (!kLoadTogether) load(lane_page + 2 * Units * kWarpSize, values);
+  if (!kLoadTogether) page.LoadValues(values);
   if (last_position - start < kPageTokens - 1) ClearSlotsAfter(last_position - start, values);
   softmax.Add(weights, values);
 }
 
 // Warps are numbered by KV head, then part, then tile: the warps of a block read the same pages of
 // a prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
-template <int Units>
+template <int Units, typename Element>
 __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
     const __grid_constant__ AttentionOp op, ContextParts parts, int tiles) {
   const Batch& batch = op.batch;
@@ -208,11 +275,10 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
   int page = span.begin < span.end ? table[span.begin] : 0;
 #pragma unroll 1
   for (int i = span.begin; i < span.end; ++i) {
-    const auto* keys = PageKeys<const __half>(op, Units * kHeadUnit, page, kv_head);
+    const LanePage<Units, Element> current(op, page, kv_head);
     // Looked up a page ahead, so that a page costs one trip to memory and not two.
     page = table[min(i + 1, span.end - 1)];
-    AttendToPage(reinterpret_cast<const uint4*>(keys) + threadIdx.x, i * kPageTokens, last_position,
-                 op.scale, queries, octets, softmax);
+    AttendToPage(current, i * kPageTokens, last_position, op.scale, queries, octets, softmax);
   }
   softmax.Store(op, parts, part, queries);
 }
@@ -221,13 +287,14 @@ int TileCount(const AttentionOp& op) {
   return FirstTile(op.batch.tokens, op.batch.sequences, op.shape.heads / op.shape.kv_heads);
 }
 
+template <typename Element>
 auto* KernelFor(const AttentionShape& shape) {
   switch (CachedHeadSize(shape) / kHeadUnit) {
-    case 1: return F16Attention<1>;
-    case 2: return F16Attention<2>;
-    case 3: return F16Attention<3>;
-    case 4: return F16Attention<4>;
-    default: return F16Attention<kMaxHeadSize / kHeadUnit>;
+    case 1: return F16Attention<1, Element>;
+    case 2: return F16Attention<2, Element>;
+    case 3: return F16Attention<3, Element>;
+    case 4: return F16Attention<4, Element>;
+    default: return F16Attention<kMaxHeadSize / kHeadUnit, Element>;
   }
 }
 
@@ -239,8 +306,9 @@ int64_t F16AttentionWarps(const AttentionOp& op) {
 
 void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
   const int blocks = CeilDiv(F16AttentionWarps(op) * parts.count, kWarps);
-  KernelFor(op.shape)<<<blocks, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op, parts,
-                                                                            TileCount(op));
+  auto* kernel =
+      HasScales(op.shape.kv_type) ? KernelFor<uint8_t>(op.shape) : KernelFor<__half>(op.shape);
+  kernel<<<blocks, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op, parts, TileCount(op));
 }
 
 }  // namespace bitsift::gpu

@@ -5,7 +5,9 @@
 
 #include "base/status.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/experts.h"
 #include "kernels/cuda/linear.h"
+#include "kernels/cuda/rows.h"
 #include "kernels/cuda/sample.h"
 
 namespace bitsift {
@@ -76,15 +78,12 @@ class CudaBackend final : public Backend {
 
   absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) override {
     Enter();
-    void* memory = nullptr;
-    RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&memory, std::max<int64_t>(bytes, 1)),
-                               "allocating pinned host memory"));
-    return Buffer(static_cast<std::byte*>(memory), cudaFreeHost);
+    return AllocatePinned(bytes);
   }
 
-  absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix) override {
+  absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) override {
     Enter();
-    return PackedWeights::Create(queue_, matrix);
+    return experts_.Cache(queue_, layers, bytes);
   }
 
   absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
@@ -96,6 +95,7 @@ class CudaBackend final : public Backend {
     scratch_ = {};
     linear_ = LinearRunner(queue_, cublas_.get(), options_.slice_bytes, limits, scratch_);
     attention_ = AttentionRunner(queue_, limits, scratch_);
+    experts_.Reserve(queue_, limits, scratch_);
     sample_scratch_ = scratch_.Allocate<uint32_t>(SampleScratchWords(queue_, limits));
     RETURN_IF_ERROR(scratch_.status());
     RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "clearing scratch memory"));
@@ -120,6 +120,26 @@ class CudaBackend final : public Backend {
 
   void GatherRows(const GatherRowsOp& op) override {
     Enqueue(op.count, "gathering rows", [&] { LaunchGatherRows(queue_, op); });
+  }
+
+  void Dequantize(const DequantizeOp& op) override {
+    Enqueue(op.count, "dequantizing", [&] { LaunchDequantize(queue_, op); });
+  }
+
+  void ChosenRows(const ChosenRowsOp& op) override {
+    Enqueue(op.linear.tokens, "starting a product", [&] { linear_.RunChosenRows(op); });
+  }
+
+  void Route(const RouteOp& op) override {
+    Enqueue(op.tokens, "routing", [&] { LaunchRoute(queue_, op); });
+  }
+
+  void Experts(const ExpertsOp& op) override {
+    Enqueue(op.tokens, "starting experts", [&] { experts_.Run(op, linear_); });
+  }
+
+  void Shortlist(const ShortlistOp& op) override {
+    Enqueue(op.rows, "shortlisting", [&] { LaunchShortlist(queue_, op); });
   }
 
   void Linear(const LinearOp& op) override {
@@ -150,6 +170,12 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  absl::StatusOr<std::unique_ptr<Weights>> PackSlices(std::span<const QuantMatrix* const> slices,
+                                                      Residence residence) override {
+    Enter();
+    return PackedWeights::Create(queue_, slices, residence);
+  }
+
   // The current device belongs to the thread, and threads may take turns with a back end.
   void Enter() const { cudaSetDevice(index_); }
 
@@ -175,6 +201,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<CublasLt> cublas_;
   ScratchAllocator scratch_;
   LinearRunner linear_;
+  ExpertsRunner experts_;
   AttentionRunner attention_;
   uint32_t* sample_scratch_ = nullptr;
 };

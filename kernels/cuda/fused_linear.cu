@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/product.cuh"
+#include "kernels/cuda/tiles.cuh"
 
 namespace bitsift::gpu {
 namespace {
@@ -42,8 +42,11 @@ void WithTiling(int tokens, Visitor visit) {
 // What a block reads in one step.
 template <typename Decoder, typename Tile>
 struct Stage {
-  uint4 codes[kWarps][2][Decoder::kTileLoads][kWarpSize];
-  Pair scales[kWarps][kHalfStrip][2][kTileUnits];
+  static constexpr int kTileQuads = Decoder::kBits * kQuadsForABit;
+
+  uint4 codes[kWarps][2][kTileQuads];
+  // With half groups, the second set is for the second halves of units.
+  Pair scales[Decoder::kScaled ? 2 : 1][kWarps][kHalfStrip][2][kTileUnits];
   // Odd tokens have their two units swapped, so that a load of two tokens' units uses all banks.
   uint4 operands[Tile::kStepTiles][Tile::kTokens][kTileOctets];
 };
@@ -65,7 +68,6 @@ struct Place {
   int warp = threadIdx.x / kWarpSize;
   int pair = warp % Tile::kPairs;
   int tile = warp / Tile::kPairs;
-  int first_token = blockIdx.z * Tile::kTokens;
 };
 
 // A thread's place in every stage, given the one in the first. A stage is named by its offset.
@@ -87,41 +89,45 @@ class StageSlot {
 template <typename Decoder, typename Tile>
 class Loader {
  public:
-  __device__ Loader(const Product& product, Place<Tile> place, int tile,
+  __device__ Loader(const Product& product, const Pass& pass, Place<Tile> place, int tile,
                     Stage<Decoder, Tile>& first)
-      : codes_slot_(&first.codes[place.warp][0][0][place.lane]),
-        scales_slot_(&first.scales[place.warp][0][0][0] + place.lane),
+      : codes_slot_(&first.codes[place.warp][0][0] + place.lane),
+        scales_slot_(&first.scales[0][place.warp][0][0][0] + place.lane),
         operands_slot_(&first.operands[place.tile][TokenOf(place)]
                                       [place.lane % kTileOctets ^ TokenOf(place) % 2 * 4]),
         unit_(tile * kTileUnits + place.lane % 2),
         group_reciprocal_(product.matrices[0].group_reciprocal),
-        tokens_left_(Opaque(product.tokens - place.first_token - TokenOf(place))),
+        tokens_left_(Opaque(pass.tokens - TokenOf(place))),
+        half_groups_(product.matrices[0].half_groups),
         token_octets_(product.tiles() * kTileOctets) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Strip strip = StripOf(product, blockIdx.x * Tile::kPairs + place.pair, side);
-      const PackedMatrix& matrix = product.matrices[strip.matrix];
+      const PackedMatrix matrix =
+          product.matrices[strip.matrix].Moved(OffsetOf(product, pass, side));
       codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, tile) + place.lane);
       if (side == place.lane / 2 % 2) scales_ = GroupScales(matrix, strip.index, 0, place.lane / 4);
     }
     operands_ = Opaque(reinterpret_cast<const uint4*>(product.operands.values) +
-                       int64_t{place.first_token + TokenOf(place)} * token_octets_ +
+                       int64_t{pass.first_token + TokenOf(place)} * token_octets_ +
                        tile * kTileOctets + place.lane % kTileOctets);
   }
 
   __device__ void LoadNext(uint32_t stage) {
-    constexpr int kTileQuads = Decoder::kTileLoads * kWarpSize;
+    constexpr int kTileQuads = Stage<Decoder, Tile>::kTileQuads;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
 #pragma unroll
       for (int i = 0; i < kTileQuads; i += kWarpSize) {
+        if (i + kWarpSize > kTileQuads && i + threadIdx.x % kWarpSize >= kTileQuads) break;
         CopyAsync(codes_slot_.In(stage) + side * kTileQuads + i, codes_[side] + i);
       }
-      codes_[side] += Tile::kStepTiles * kTileQuads;
+      codes_[side] += Tile::kStepTiles * Decoder::kStoredBits * kQuadsForABit;
     }
     if constexpr (Decoder::kScaled) {
-      CopyAsync(scales_slot_.In(stage),
-                scales_ + GroupOfUnit(group_reciprocal_, unit_) * kHalfStrip);
+      const Pair* scales = scales_ + GroupOfUnit(group_reciprocal_, unit_) * kHalfStrip;
+      CopyAsync(scales_slot_.In(stage), scales);
+      if (half_groups_) CopyAsync(scales_slot_.In(stage) + kThreads, scales + kHalfStrip);
       unit_ += Tile::kStepTiles * kTileUnits;
     }
     // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
@@ -150,6 +156,7 @@ class Loader {
   uint32_t unit_;
   uint32_t group_reciprocal_;
   int tokens_left_;
+  bool half_groups_;
   int token_octets_;
 };
 
@@ -161,21 +168,36 @@ using Sums = float[2][Tile::kTokenGroups][4];
 template <typename Decoder, typename Tile>
 class Multiplier {
  public:
-  __device__ Multiplier(Place<Tile> place, Stage<Decoder, Tile>& first)
-      : codes_(&first.codes[place.warp][0][0][place.lane]),
-        scales_(reinterpret_cast<uint4*>(first.scales[place.warp][place.lane / 4])),
+  __device__ Multiplier(Place<Tile> place, bool half_groups, Stage<Decoder, Tile>& first)
+      : half_groups_(half_groups),
+        codes_(&first.codes[place.warp][0][0] + place.lane),
+        scales_(reinterpret_cast<uint4*>(
+            first.scales[half_groups ? place.lane / 2 % 2 : 0][place.warp][place.lane / 4])),
         operands_{StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8]),
                   StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8 ^ 4])} {}
 
   // The codes go in unscaled, which is exact, and scales are applied to the sums of every
-  // `ScaleUnits` units.
+  // `ScaleUnits` units. Half groups do not line up with the instruction's sums, so their weights
+  // are scaled first, and they come here as if a tile had one scale.
   template <int ScaleUnits>
   __device__ void Add(uint32_t stage, Sums<Tile>& sums) const {
     const uint4 loaded = *scales_.In(stage);
-    const Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+    Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
     uint4 weights[2][kLaneOctets];
-    DecodeTile<Decoder>(codes_.In(stage), weights[0]);
-    DecodeTile<Decoder>(codes_.In(stage) + Decoder::kTileLoads * kWarpSize, weights[1]);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      DecodeTile<Decoder>(codes_.In(stage) + side * Stage<Decoder, Tile>::kTileQuads,
+                          threadIdx.x % kWarpSize, weights[side]);
+    }
+    if (Decoder::kScaled && ScaleUnits == kTileUnits && half_groups_) {
+      constexpr Pair kOnes = 0x3C003C00;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        ScaleOctets(scales[side][0], weights[side][0], weights[side][1]);
+        ScaleOctets(scales[side][1], weights[side][2], weights[side][3]);
+        scales[side][0] = kOnes;
+      }
+    }
 #pragma unroll
     for (int group = 0; group < Tile::kTokenGroups; ++group) {
       const int skipped = group * kMmaTokens * kTileOctets;
@@ -206,6 +228,7 @@ class Multiplier {
     }
   }
 
+  bool half_groups_;
   StageSlot<uint4> codes_;
   StageSlot<uint4> scales_;
   StageSlot<uint4> operands_[kTileUnits];
@@ -213,21 +236,22 @@ class Multiplier {
 
 // Runs the pipeline over the block's columns: while one stage is multiplied, all others fill.
 template <typename Decoder, typename Tile>
-__device__ void Stream(const Product& product, Shared<Decoder, Tile>& shared, Place<Tile> place,
-                       int split_tiles, Sums<Tile>& sums) {
+__device__ void Stream(const Product& product, const Pass& pass, Shared<Decoder, Tile>& shared,
+                       Place<Tile> place, int split_tiles, Sums<Tile>& sums) {
   constexpr int kAhead = Shared<Decoder, Tile>::kStages - 1;
   constexpr uint32_t kStageBytes = sizeof(Stage<Decoder, Tile>);
   const int first_tile = blockIdx.y * split_tiles;
   const int tiles = min(split_tiles, product.tiles() - first_tile);
-  const bool one_scale_a_tile = product.format.group_size % kTileColumns == 0;
+  const bool half_groups = product.matrices[0].half_groups;
+  const bool one_scale_a_tile = half_groups || product.format.group_size % kTileColumns == 0;
 
-  Loader<Decoder, Tile> loader(product, place, first_tile + place.tile, shared.stages[0]);
+  Loader<Decoder, Tile> loader(product, pass, place, first_tile + place.tile, shared.stages[0]);
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) {
     if (i * Tile::kStepTiles + place.tile < tiles) loader.LoadNext(i * kStageBytes);
     CommitCopies();
   }
-  const Multiplier<Decoder, Tile> multiplier(place, shared.stages[0]);
+  const Multiplier<Decoder, Tile> multiplier(place, half_groups, shared.stages[0]);
   const int own_tile = Opaque(place.tile);
   uint32_t spent = kAhead * kStageBytes;
   uint32_t stage = 0;
@@ -286,14 +310,19 @@ __device__ bool ArrivesLast(unsigned* arrivals) {
   return __syncthreads_or(last) != 0;
 }
 
-// The grid is [pairs / Tile::kPairs][splits of the columns][tokens / Tile::kTokens].
+// The grid is [pairs / Tile::kPairs][splits of the columns][passes].
 template <typename Decoder, typename Tile>
 __global__ __launch_bounds__(kThreads, Tile::kSmall ? 2 : 1) void FusedLinear(
     const __grid_constant__ Product product, int split_tiles, SplitScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   auto& shared = *reinterpret_cast<Shared<Decoder, Tile>*>(shared_memory);
   const Place<Tile> place;
-  const int tokens = min(product.tokens - place.first_token, Tile::kTokens);
+  const int next_token = blockIdx.z * Tile::kTokens;
+  const Pass pass = product.passes.list != nullptr
+                        ? product.passes.list[blockIdx.z]
+                        : Pass{next_token, min(product.tokens - next_token, Tile::kTokens)};
+  const int tokens = pass.tokens;
+  if (tokens == 0) return;
   const int row = threadIdx.x % kStripRows;
   const int pair = threadIdx.x / kStripRows % Tile::kPairs;
   const int first_token = threadIdx.x / (kStripRows * Tile::kPairs);
@@ -301,11 +330,11 @@ __global__ __launch_bounds__(kThreads, Tile::kSmall ? 2 : 1) void FusedLinear(
   // A small batch is over quickly, so the wait for the rows' constants would count at its end.
   RowPair rows;
   const auto load_rows = [&] {
-    if (first_token < tokens) rows = RowPair(product, blockIdx.x * Tile::kPairs + pair, row);
+    if (first_token < tokens) rows = RowPair(product, blockIdx.x * Tile::kPairs + pair, row, pass);
   };
   Sums<Tile> sums = {};
   if (Tile::kSmall) load_rows();
-  Stream(product, shared, place, split_tiles, sums);
+  Stream(product, pass, shared, place, split_tiles, sums);
   if (!Tile::kSmall) load_rows();
   ShareSums(sums, place, shared);
 
@@ -324,7 +353,7 @@ __global__ __launch_bounds__(kThreads, Tile::kSmall ? 2 : 1) void FusedLinear(
       total = {total.x + of_warp[row], total.y + of_warp[kStripRows + row]};
     }
     if (gridDim.y == 1) {
-      rows.Finish(product, place.first_token + token, total);
+      rows.Finish(product, pass.first_token + token, total);
     } else {
       *split_sums(blockIdx.y, token) = total;
     }
@@ -340,7 +369,7 @@ __global__ __launch_bounds__(kThreads, Tile::kSmall ? 2 : 1) void FusedLinear(
       const float2 part = __ldcg(split_sums(split, token));
       total = {total.x + part.x, total.y + part.y};
     }
-    rows.Finish(product, place.first_token + token, total);
+    rows.Finish(product, pass.first_token + token, total);
   }
 }
 
@@ -350,6 +379,7 @@ void Launch(const Queue& queue, const Product& product, const SplitScratch& scra
   // as each is left enough steps to be worth the sums that it hands over.
   constexpr int kLeastSteps = 2;
   dim3 grid(CeilDiv(product.pairs, Tile::kPairs), 1, CeilDiv(product.tokens, Tile::kTokens));
+  if (product.passes.list != nullptr) grid.z = product.passes.count;
   const int steps = CeilDiv(product.tiles(), Tile::kStepTiles);
   const int wanted = CeilDiv(CeilDiv(queue.multiprocessors * 7, 8), int64_t{grid.x} * grid.z);
   const int split_steps = std::max<int>(CeilDiv(steps, wanted), kLeastSteps);
@@ -359,6 +389,11 @@ void Launch(const Queue& queue, const Product& product, const SplitScratch& scra
 }
 
 }  // namespace
+
+int FusedBlockTokens(int tokens) {
+  WithTiling(tokens, [&]<typename Tile>(Tile) { tokens = Tile::kTokens; });
+  return tokens;
+}
 
 int64_t SplitScratchFloats(const Queue& queue, int tokens) {
   int64_t block_floats = 0;
@@ -370,23 +405,24 @@ int64_t SplitScratchFloats(const Queue& queue, int tokens) {
 
 cudaError_t ConfigureFusedLinear() {
   cudaError_t error = cudaSuccess;
-  for (const CodecInfo& codec : AllCodecs()) {
+  const auto configure = [&]<typename Decoder>(Decoder) {
     for (int tokens = kMmaTokens; tokens <= 64 && error == cudaSuccess; tokens *= 2) {
-      WithDecoder(codec.codec, [&]<typename Decoder>(Decoder) {
-        WithTiling(tokens, [&]<typename Tile>(Tile) {
-          error = cudaFuncSetAttribute(FusedLinear<Decoder, Tile>,
-                                       cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                       sizeof(Shared<Decoder, Tile>));
-        });
+      WithTiling(tokens, [&]<typename Tile>(Tile) {
+        error = cudaFuncSetAttribute(FusedLinear<Decoder, Tile>,
+                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     sizeof(Shared<Decoder, Tile>));
       });
     }
-  }
+  };
+  for (const CodecInfo& codec : AllCodecs()) WithDecoder(codec.codec, Precision::kFull, configure);
+  configure(UpperPlaneDecoder());
   return error;
 }
 
 void LaunchFusedLinear(const Queue& queue, const Product& product, const SplitScratch& scratch) {
-  WithDecoder(product.format.codec, [&]<typename Decoder>(Decoder) {
-    WithTiling(product.tokens,
+  const int tokens = product.passes.list != nullptr ? product.passes.most_tokens : product.tokens;
+  WithDecoder(product.format.codec, product.precision, [&]<typename Decoder>(Decoder) {
+    WithTiling(tokens,
                [&]<typename Tile>(Tile) { Launch<Decoder, Tile>(queue, product, scratch); });
   });
 }

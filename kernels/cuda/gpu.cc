@@ -25,4 +25,12 @@ absl::StatusOr<Buffer> AllocateOnDevice(int64_t bytes) {
   return Buffer(static_cast<std::byte*>(memory), cudaFree);
 }
 
+absl::StatusOr<Buffer> AllocatePinned(int64_t bytes) {
+  void* memory = nullptr;
+  if (const cudaError_t error = cudaMallocHost(&memory, std::max<int64_t>(bytes, 1))) {
+    return CudaStatus(error, "allocating pinned host memory");
+  }
+  return Buffer(static_cast<std::byte*>(memory), cudaFreeHost);
+}
+
 }  // namespace bitsift::gpu

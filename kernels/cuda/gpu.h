@@ -25,6 +25,9 @@ absl::Status CudaStatus(cudaError_t error, const char* doing);
 // Memory on the calling thread's current device.
 absl::StatusOr<Buffer> AllocateOnDevice(int64_t bytes);
 
+// Host memory that kernels can read and write at the same address.
+absl::StatusOr<Buffer> AllocatePinned(int64_t bytes);
+
 // Allocates the arrays of a scratch memory, and adds up their sizes and their first failure. Each
 // is an allocation of its own, so that a memory checker sees an overrun.
 class ScratchAllocator {

@@ -18,12 +18,15 @@ __device__ inline int64_t PagedIndex(const int32_t* table, int position) {
 // The keys of a head in a page. Its values follow, kPageTokens * `cached_size` elements on.
 template <typename Element>
 __device__ Element* PageKeys(const AttentionOp& op, int cached_size, int page, int kv_head) {
-  return reinterpret_cast<Element*>(op.cache) +
-         (int64_t{page} * op.shape.kv_heads + kv_head) * (2 * kPageTokens * cached_size);
+  constexpr KvType kLike = sizeof(Element) == 4   ? KvType::kF32
+                           : sizeof(Element) == 2 ? KvType::kF16
+                                                  : KvType::kInt8;
+  return reinterpret_cast<Element*>(op.cache + (int64_t{page} * op.shape.kv_heads + kv_head) *
+                                                   CachedHeadBytes(kLike, cached_size));
 }
 
-// In f32, keys and values are [slot][element]. In f16 they are in the order of the tensor cores'
-// second operand, so that a warp loads them 512 bytes at a time straight into its registers.
+// In f32, keys and values are [slot][element]. Otherwise they are in the order of the tensor cores'
+// second operand, so that a warp loads them straight into its registers.
 
 // Keys are [unit][slot][element of the unit], as MmaOctets takes them.
 __device__ inline int F16KeyIndex(int slot, int element) {

@@ -1,5 +1,7 @@
 // The first step of attention: head norms, RoPE, and the write to the cache.
 
+#include <cuda_fp8.h>
+
 #include "kernels/cuda/kv_cache.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -36,6 +38,35 @@ __device__ void TransformHead(const float* head, int size, const Norm& norm, con
   }
 }
 
+// A warp norms all the queries of a token as one vector, or all its keys.
+__global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
+  const bool keys = threadIdx.y == 1;
+  const Norm& norm = keys ? op.key_norm : op.query_norm;
+  if (norm.kind == NormKind::kNone) return;
+  const AttentionShape& shape = op.shape;
+  float* values = op.qkv + (int64_t{blockIdx.x} * (shape.heads + 2 * shape.kv_heads) +
+                            (keys ? shape.heads : 0)) *
+                               shape.head_size;
+  TransformHead(values, (keys ? shape.kv_heads : shape.heads) * shape.head_size, norm, nullptr,
+                [&](int i, float x) { values[i] = x; });
+}
+
+// Writes a finished head with store(element, code), and returns its scale.
+template <typename Store>
+__device__ float QuantizeHead(const float* head, const AttentionShape& shape, Store store) {
+  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+  uint32_t largest = 0;
+  for (int i = threadIdx.x; i < shape.head_size; i += kWarpSize)
+    largest = max(largest, __float_as_uint(head[i]) & 0x7FFFFFFF);
+  const bool fp8 = shape.kv_type == KvType::kFp8;
+  const float scale = __uint_as_float(WarpReduce(largest, Max())) / (fp8 ? 448 : 127);
+  for (int i = threadIdx.x; i < CachedHeadSize(shape); i += kWarpSize) {
+    const float x = i < shape.head_size && scale > 1e-36f ? head[i] / scale : 0;
+    store(i, fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128);
+  }
+  return scale;
+}
+
 // A warp takes a head of a token: a query, a key or a value.
 __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
   const AttentionShape& shape = op.shape;
@@ -57,6 +88,18 @@ __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
   const int slot = position % kPageTokens;
   const int cached_size = CachedHeadSize(shape);
   const int start = is_value ? kPageTokens * cached_size : 0;
+  if (HasScales(shape.kv_type)) {
+    if (!is_value)
+      TransformHead(source, size, op.key_norm, rope, [&](int i, float x) { source[i] = x; });
+    __syncwarp();
+    uint8_t* codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
+    const float scale = QuantizeHead(source, shape, [&](int i, uint8_t code) {
+      codes[start + (is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i))] = code;
+    });
+    auto* scales = reinterpret_cast<float*>(codes + 2 * kPageTokens * cached_size);
+    if (threadIdx.x == 0) scales[(is_value ? kPageTokens : 0) + slot] = scale;
+    return;
+  }
   const auto store = [&](int i, float x) {
     if (shape.kv_type == KvType::kF32) {
       PageKeys<float>(op, cached_size, page, kv_head)[start + slot * size + i] = x;
@@ -74,8 +117,13 @@ __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
 }  // namespace
 
 void LaunchKvWrite(const Queue& queue, const AttentionOp& op) {
+  AttentionOp rest = op;
+  if (op.norms_span_heads) {
+    NormAcrossHeads<<<op.batch.tokens, dim3(kWarpSize, 2), 0, queue.stream>>>(op);
+    rest.query_norm = rest.key_norm = {};
+  }
   const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads + 2 * op.shape.kv_heads, kWarps));
-  KvWrite<<<grid, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op);
+  KvWrite<<<grid, dim3(kWarpSize, kWarps), 0, queue.stream>>>(rest);
 }
 
 }  // namespace bitsift::gpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/cuda/rows.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -18,6 +19,19 @@ size_t LeadingFormatCount(std::span<const Weights* const> weights) {
   return std::ranges::find_if(weights, differs) - weights.begin();
 }
 
+// The operation for `count` of its tokens, from `first`.
+LinearOp TokensOf(LinearOp op, int64_t first, int count) {
+  op.tokens = count;
+  op.coarse_tokens = std::clamp<int>(op.coarse_tokens - first, 0, count);
+  op.output += first * op.output_width();
+  if (op.input_rows != nullptr) {
+    op.input_rows += first;
+  } else {
+    op.input += first * op.columns();
+  }
+  return op;
+}
+
 }  // namespace
 
 LinearRunner::LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_bytes,
@@ -26,8 +40,12 @@ LinearRunner::LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_b
   const int64_t tokens = std::max(limits.tokens, limits.sample_rows);
   const int64_t columns = RoundUp(limits.columns, kTileColumns);
   const int64_t most_rows = std::max<int64_t>(limits.rows, limits.vocabulary);
-  operands_ = {scratch.Allocate<uint16_t>(tokens * columns), scratch.Allocate<float>(tokens)};
-  split_ = {scratch.Allocate<float>(SplitScratchFloats(queue, tokens)),
+  const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
+  const int64_t visit_columns =
+      RoundUp(std::max(limits.expert_inputs, limits.expert_size), kTileColumns);
+  operands_ = {scratch.Allocate<uint16_t>(std::max(tokens * columns, visits * visit_columns)),
+               scratch.Allocate<float>(std::max(tokens, visits))};
+  split_ = {scratch.Allocate<float>(SplitScratchFloats(queue, std::max(tokens, 2 * visits))),
             scratch.Allocate<unsigned>(queue.multiprocessors)};
   if (split_.arrivals != nullptr) {
     cudaMemsetAsync(split_.arrivals, 0, queue.multiprocessors * sizeof(unsigned), queue.stream);
@@ -49,6 +67,27 @@ LinearRunner::LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_b
 }
 
 absl::Status LinearRunner::Run(const LinearOp& op) const {
+  const auto has_planes = [](const Weights* matrix) {
+    return matrix->format().codec == Codec::kInt4Plus4;
+  };
+  const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
+  if (coarse > 0) RETURN_IF_ERROR(RunOnePrecision(TokensOf(op, 0, coarse)));
+  if (coarse == op.tokens) return absl::OkStatus();
+  return RunOnePrecision(TokensOf(op, coarse, op.tokens - coarse));
+}
+
+void LinearRunner::RunChosenRows(const ChosenRowsOp& op) const {
+  LaunchChosenRows(queue_, op, Prepare(op.linear, 0).operands);
+}
+
+void LinearRunner::RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const {
+  Product product = Prepare(op, op.output_width());
+  product.precision = precision;
+  product.passes = passes;
+  LaunchFusedLinear(queue_, product, split_);
+}
+
+absl::Status LinearRunner::RunOnePrecision(const LinearOp& op) const {
   if (LeadingFormatCount(op.weights) == op.weights.size()) {
     return RunOneFormat(op, op.output_width());
   }
@@ -70,40 +109,34 @@ absl::Status LinearRunner::RunMixedGate(const LinearOp& op) const {
   const int64_t width = op.output_width();
   const int64_t chunk = gate_capacity_ / width;
   for (int64_t first = 0; first < op.tokens; first += chunk) {
-    LinearOp gate = op;
-    gate.tokens = std::min(chunk, op.tokens - first);
+    LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
     gate.gated = false;
-    if (op.input_rows != nullptr) {
-      gate.input_rows += first;
-    } else {
-      gate.input += first * op.columns();
-    }
     LinearOp partner = gate;
 
     gate.weights = op.weights.first(1);
     gate.accumulate = false;
+    gate.scale = 1;
     gate.output = gates_;
     RETURN_IF_ERROR(RunOneFormat(gate, width));
 
     partner.weights = op.weights.last(1);
     partner.activation = Activation::kNone;
     if (op.bias != nullptr) partner.bias += width;
-    partner.output += first * width;
     RETURN_IF_ERROR(RunOneFormat(partner, width, gates_));
   }
   return absl::OkStatus();
 }
 
-absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_stride,
-                                        const float* gates) const {
+Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride) const {
   Product product{.format = op.weights[0]->format(),
+                  .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
                   .tokens = op.tokens,
                   .operands = operands_,
                   .bias = op.bias,
                   .activation = op.activation,
                   .gated = op.gated,
                   .accumulate = op.accumulate,
-                  .gates = gates,
+                  .scale = op.scale,
                   .output = op.output,
                   .output_stride = output_stride};
   int strips = 0;
@@ -114,6 +147,13 @@ absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_strid
   product.pairs = CeilDiv(strips, 2);
 
   LaunchPrepareOperands(queue_, op, MultipliesInBf16(product.format.codec), operands_);
+  return product;
+}
+
+absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_stride,
+                                        const float* gates) const {
+  Product product = Prepare(op, output_stride);
+  product.gates = gates;
   if (cublas_ != nullptr && op.tokens >= kLeastDenseTokens) return MultiplyInSlices(product);
   LaunchFusedLinear(queue_, product, split_);
   return absl::OkStatus();

@@ -19,9 +19,16 @@ class LinearRunner {
                ScratchAllocator& scratch);
 
   absl::Status Run(const LinearOp& op) const;
+  void RunChosenRows(const ChosenRowsOp& op) const;
+
+  // For stacks of one format. The passes cover the operation's tokens.
+  void RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const;
 
  private:
-  // Prepares the operands for the matrices of `op`, which have one format, and multiplies.
+  // These take all of the operation's tokens as coarse, if any is.
+  absl::Status RunOnePrecision(const LinearOp& op) const;
+  // Prepares the operands for the matrices of `op`, which have one format.
+  Product Prepare(const LinearOp& op, int64_t output_stride) const;
   absl::Status RunOneFormat(const LinearOp& op, int64_t output_stride,
                             const float* gates = nullptr) const;
   absl::Status RunSideBySide(const LinearOp& op) const;

@@ -11,12 +11,13 @@ namespace bitsift::gpu {
 namespace {
 
 // Up to here, PackedMatrix::group_reciprocal is exact for every group size.
-constexpr int64_t kMaxColumns = 1 << 21;
+constexpr int64_t kMaxColumns = 1 << 20;
 // The rows of a fused projection are counted in an int.
 constexpr int64_t kMaxRows = 1 << 28;
 // A matrix crosses to the device in pieces of about this size, so loading needs little spare
 // memory.
 constexpr int64_t kPieceBytes = 32 << 20;
+constexpr int64_t kSliceAlignment = 128;  // a cache line
 
 // The power of two that brings a row of f32 weights just under 2^14.
 float NarrowingFactor(std::span<const std::byte> row) {
@@ -30,7 +31,7 @@ float NarrowingFactor(std::span<const std::byte> row) {
 }
 
 absl::Status Upload(const Queue& queue, void* device, const void* host, int64_t bytes) {
-  return CudaStatus(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue.stream),
+  return CudaStatus(cudaMemcpyAsync(device, host, bytes, cudaMemcpyDefault, queue.stream),
                     "copying weights");
 }
 
@@ -63,6 +64,7 @@ absl::Status Fill(const Queue& queue, const QuantMatrix& source, const PackedMat
                   .count = static_cast<int>(count),
                   .columns = static_cast<int>(source.columns()),
                   .groups = static_cast<int>(source.groups()),
+                  .group_size = static_cast<int>(source.format().group_size),
                   .row_bytes = source.row_bytes()},
                  matrix);
     RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "repacking weights"));
@@ -72,8 +74,9 @@ absl::Status Fill(const Queue& queue, const QuantMatrix& source, const PackedMat
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(const Queue& queue,
-                                                               const QuantMatrix& source) {
+absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
+    const Queue& queue, std::span<const QuantMatrix* const> slices, Residence residence) {
+  const QuantMatrix& source = *slices[0];
   if (source.rows() < 1 || source.rows() > kMaxRows || source.columns() < 1 ||
       source.columns() > kMaxColumns) {
     return Invalid("a matrix on the GPU has 1 to %d rows and 1 to %d columns, got %d x %d",
@@ -86,17 +89,24 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(const Queue& queu
                       .strips = static_cast<int>(rows / kStripRows),
                       .tiles = static_cast<int>(columns / kTileColumns)};
   if (IsQuantized(format.codec)) {
-    matrix.groups = CeilDiv(columns, format.group_size);
-    matrix.group_reciprocal = CeilDiv(int64_t{1} << 31, format.group_size / kUnitColumns);
+    matrix.half_groups = format.group_size % kUnitColumns != 0;
+    const int64_t group_size = matrix.half_groups ? kUnitColumns / 2 : format.group_size;
+    matrix.groups = CeilDiv(columns, group_size);
+    matrix.group_reciprocal = CeilDiv((int64_t{1} << 30) * kUnitColumns, group_size);
   }
 
   const int64_t code_bytes = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
   const int64_t scale_bytes = rows * matrix.groups * 2;
-  ASSIGN_OR_RETURN(Buffer memory, AllocateOnDevice(code_bytes + scale_bytes + rows * 4));
+  matrix.slices = static_cast<int>(slices.size());
+  matrix.slice_bytes = RoundUp(code_bytes + scale_bytes + rows * 4, kSliceAlignment);
+  const auto allocate = residence == Residence::kHost ? AllocatePinned : AllocateOnDevice;
+  ASSIGN_OR_RETURN(Buffer memory, allocate(matrix.slices * matrix.slice_bytes));
   matrix.codes = As<uint4>(memory);
-  if (scale_bytes > 0) matrix.scales = reinterpret_cast<uint32_t*>(memory.get() + code_bytes);
+  matrix.scales = reinterpret_cast<uint32_t*>(memory.get() + code_bytes);
   matrix.factors = reinterpret_cast<float*>(memory.get() + code_bytes + scale_bytes);
-  RETURN_IF_ERROR(Fill(queue, source, matrix));
+  for (int i = 0; i < matrix.slices; ++i) {
+    RETURN_IF_ERROR(Fill(queue, *slices[i], matrix.Moved(i * matrix.slice_bytes)));
+  }
   return std::make_unique<PackedWeights>(source, std::move(memory), matrix);
 }
 

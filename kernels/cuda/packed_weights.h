@@ -6,13 +6,15 @@
 #include <memory>
 
 #include "kernels/cuda/gpu.h"
+#include "kernels/random.h"
 
 namespace bitsift::gpu {
 
 // A matrix is cut into strips of 16 rows, the height of a tensor-core operand, and a strip into
-// tiles of 64 columns. A tile is two units wide, and a unit has one scale in each row.
+// tiles of 64 columns. A tile is two units wide, and a unit has one scale in each row, or one for
+// each half.
 inline constexpr int kStripRows = 16;
-inline constexpr int kUnitColumns = kGroupQuantum;
+inline constexpr int kUnitColumns = 32;
 inline constexpr int kTileUnits = 2;
 inline constexpr int kTileColumns = kTileUnits * kUnitColumns;
 
@@ -23,33 +25,53 @@ inline constexpr int kLaneOctets = 4;
 inline constexpr int kHalfStrip = kStripRows / 2;
 
 // Rows and columns are padded to whole tiles with codes, scales and factors whose bits are zero.
+// The pointers are those of the first slice of a stack. A slice is one block of memory.
 struct PackedMatrix {
-  // [strips][tiles][bits / 4][32 lanes]: each load of a warp reads 512 bytes in a row.
+  // [strips][tiles][bits * 32 words], in the order that WordIndex and the codec's decoder give.
   uint4* codes = nullptr;
-  // [strips][groups][8]: the f16 scales of rows g and g + 8. Null for the unquantized codecs.
+  // [strips][groups][8]: the f16 scales of rows g and g + 8. None for the unquantized codecs.
   uint32_t* scales = nullptr;
   float* factors = nullptr;  // [strips * kStripRows]
   int rows = 0;
   int strips = 0;
   int tiles = 0;   // in a strip
   int groups = 0;  // in a padded row
-  // 2^31 / (units in a group), rounded up: a multiplication finds the group of a unit.
+  // If the format's groups are not whole units, each half of a unit is a group of its own here.
+  bool half_groups = false;
+  // 2^30 / (units in a group), rounded up: a multiplication finds the group of a unit.
   uint32_t group_reciprocal = 0;
+  int slices = 0;
+  int64_t slice_bytes = 0;
+
+  // The slice that starts this many bytes from the first, perhaps in other memory.
+  BITSIFT_HOST_DEVICE PackedMatrix Moved(int64_t bytes) const {
+    PackedMatrix moved = *this;
+    moved.codes = Offset(codes, bytes);
+    moved.scales = Offset(scales, bytes);
+    moved.factors = Offset(factors, bytes);
+    return moved;
+  }
+
+  template <typename T>
+  BITSIFT_HOST_DEVICE static T* Offset(T* pointer, int64_t bytes) {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(pointer) + bytes);
+  }
 };
 
 class PackedWeights final : public Weights {
  public:
-  // Copies and reorders the matrix, and waits for that. f32 weights are narrowed to f16, under a
+  // Copies and reorders the slices, and waits for that. f32 weights are narrowed to f16, under a
   // factor for each row that keeps them in its range.
   static absl::StatusOr<std::unique_ptr<Weights>> Create(const Queue& queue,
-                                                         const QuantMatrix& source);
+                                                         std::span<const QuantMatrix* const> slices,
+                                                         Residence residence);
 
   static const PackedMatrix& Of(const Weights* weights) {
     return static_cast<const PackedWeights*>(weights)->matrix_;
   }
 
   PackedWeights(const QuantMatrix& source, Buffer memory, const PackedMatrix& matrix)
-      : Weights(source.format(), source.rows(), source.columns()),
+      : Weights(source.format(), source.rows(), source.columns(), matrix.slices),
         memory_(std::move(memory)),
         matrix_(matrix) {}
 
@@ -66,13 +88,12 @@ struct SourceRows {
   int count = 0;
   int columns = 0;
   int groups = 0;
+  int group_size = 0;
   int64_t row_bytes = 0;
 };
 
 // Writes the strips of these rows. The matrix's factors must be in place.
 void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
                   const PackedMatrix& matrix);
-
-void LaunchGatherRows(const Queue& queue, const GatherRowsOp& op);
 
 }  // namespace bitsift::gpu

@@ -30,6 +30,10 @@ __device__ inline Strip StripOf(const Product& product, int pair, int side) {
   return {strip.matrix, min(strip.index, last), strip.first_row, strip.index <= last};
 }
 
+__device__ inline int64_t OffsetOf(const Product& product, const Pass& pass, int side) {
+  return product.gated && side == 1 ? pass.offsets[1] : pass.offsets[0];
+}
+
 __device__ inline float Activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
   // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
@@ -43,7 +47,7 @@ class RowPair {
  public:
   RowPair() = default;
 
-  __device__ RowPair(const Product& product, int pair, int row_in_strip) {
+  __device__ RowPair(const Product& product, int pair, int row_in_strip, const Pass& pass = {}) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Strip strip = StripOf(product, pair, side);
@@ -51,7 +55,7 @@ class RowPair {
       const int row = strip.index * kStripRows + row_in_strip;
       if (!strip.present || row >= matrix.rows) continue;
       rows_[side] = strip.first_row + row;
-      factors_[side] = matrix.factors[row];
+      factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(product, pass, side))[row];
       if (product.bias != nullptr) biases_[side] = product.bias[rows_[side]];
     }
   }
@@ -70,6 +74,7 @@ class RowPair {
   __device__ static void Store(const Product& product, int token, int row, float value) {
     if (row == kPadding) return;
     const int64_t index = token * product.output_stride + row;
+    value *= product.scale;
     if (product.gates != nullptr) value *= product.gates[index];
     product.output[index] = product.accumulate ? product.output[index] + value : value;
   }

@@ -12,19 +12,36 @@ struct Operands {
   float* scales = nullptr;     // [tokens]: those powers of two
 };
 
+// Neighbouring tokens that go through the same slice of a product's stacks.
+struct Pass {
+  int first_token;
+  int tokens;
+  int64_t offsets[2];  // for each matrix, as PackedMatrix::Moved takes them
+};
+
+// A list in device memory, which the device itself fills. Unused passes have no tokens.
+struct Passes {
+  const Pass* list = nullptr;
+  int count = 0;
+  int most_tokens = 0;  // a result of FusedBlockTokens
+};
+
 // Matrices of one format times operands. The unit of work is a pair of strips: if `gated`, the
 // same strip of both matrices; otherwise two neighbours among the strips of all the matrices.
 struct Product {
   QuantFormat format;
+  Precision precision = Precision::kFull;
   PackedMatrix matrices[kMaxFusedMatrices];
   int matrix_count = 0;
   int pairs = 0;
   int tokens = 0;
+  Passes passes;  // optional, for one matrix or a gated pair; only the fused kernel takes them
   Operands operands;
   const float* bias = nullptr;  // [all rows], optional
   Activation activation = Activation::kNone;
   bool gated = false;
   bool accumulate = false;
+  float scale = 1;
   const float* gates = nullptr;  // shaped like `output`, optional: multiplies each result
   float* output = nullptr;       // [tokens][output_stride]
   int64_t output_stride = 0;
@@ -45,6 +62,9 @@ struct SplitScratch {
   float* sums = nullptr;
   unsigned* arrivals = nullptr;  // [multiprocessors], all zero between launches
 };
+
+// The tokens that a block of the fused kernel takes, in a product of this many.
+int FusedBlockTokens(int tokens);
 
 int64_t SplitScratchFloats(const Queue& queue, int tokens);
 

@@ -20,6 +20,12 @@ struct Max {
   }
 };
 
+// An integer that orders as the logit does. Adding zero makes -0 equal to 0.
+__device__ inline uint32_t RankOf(float logit) {
+  const uint32_t bits = __float_as_uint(logit + 0.0f);
+  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000);
+}
+
 // Over each run of `Lanes` neighbouring lanes. The whole warp must call it.
 template <int Lanes = kWarpSize, typename T, typename Combine>
 __device__ T WarpReduce(T value, Combine combine) {

@@ -1,6 +1,6 @@
 // Reorders a QuantMatrix into a PackedMatrix, once, at load.
 
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/tiles.cuh"
 
 namespace bitsift::gpu {
 namespace {
@@ -15,10 +15,26 @@ __device__ uint32_t SourceCode(const std::byte* row, int column, float narrowing
     return __half_as_ushort(
         __float2half_rn(reinterpret_cast<const float*>(row)[column] * narrowing));
   } else {
-    static_assert(8 % Bits == 0);
     const unsigned bit = column * Bits;
-    return static_cast<uint32_t>(row[bit / 8]) >> bit % 8 & ((1 << Bits) - 1);
+    auto bits = static_cast<uint32_t>(row[bit / 8]);
+    if (bit % 8 + Bits > 8) bits |= static_cast<uint32_t>(row[bit / 8 + 1]) << 8;
+    return bits >> bit % 8 & ((1 << Bits) - 1);
   }
+}
+
+// Writes one of a lane's codes, from bit `Low` on, a run of neighbouring bits at a time.
+template <typename Decoder, int Low = 0>
+__device__ void PlaceCode(uint32_t code, int index, uint32_t* words) {
+  constexpr int kRun = [] {
+    int run = 1;
+    while (Low + run < Decoder::kBits &&
+           Decoder::Place(0, Low + run) == Decoder::Place(0, Low) + run)
+      ++run;
+    return run;
+  }();
+  const int bit = Decoder::Place(index, Low);
+  words[bit / 32] |= (code >> Low & ((1 << kRun) - 1)) << bit % 32;
+  if constexpr (Low + kRun < Decoder::kBits) PlaceCode<Decoder, Low + kRun>(code, index, words);
 }
 
 // A block writes a strip, and a warp a tile at a time.
@@ -27,7 +43,7 @@ __global__ void RepackCodes(SourceRows source, PackedMatrix matrix, bool from_f3
   const int lane = threadIdx.x % kWarpSize;
   const int strip = source.first / kStripRows + blockIdx.x;
   for (int tile = threadIdx.x / kWarpSize; tile < matrix.tiles; tile += kThreads / kWarpSize) {
-    uint32_t words[Decoder::kTileLoads * 4] = {};
+    uint32_t words[Decoder::kBits] = {};
 #pragma unroll
     for (int octet = 0; octet < kLaneOctets; ++octet) {
       const int row = blockIdx.x * kStripRows + octet % 2 * kHalfStrip + lane / 4;
@@ -37,16 +53,15 @@ __global__ void RepackCodes(SourceRows source, PackedMatrix matrix, bool from_f3
       const int column = tile * kTileColumns + octet / 2 * kUnitColumns + lane % 4 * kOctet;
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
-        const int bit = (octet * kOctet + Decoder::Place(i)) * Decoder::kBits;
         if (column + i >= source.columns) continue;
-        words[bit / 32] |= SourceCode<Decoder::kBits>(codes, column + i, narrowing) << bit % 32;
+        PlaceCode<Decoder>(SourceCode<Decoder::kBits>(codes, column + i, narrowing),
+                           octet * kOctet + i, words);
       }
     }
+    auto* tile_words = reinterpret_cast<uint32_t*>(TileCodes<Decoder>(matrix, strip, tile));
 #pragma unroll
-    for (int i = 0; i < Decoder::kTileLoads; ++i) {
-      TileCodes<Decoder>(matrix, strip, tile)[i * kWarpSize + lane] = {
-          words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
+    for (int i = 0; i < Decoder::kBits; ++i)
+      tile_words[WordIndex<Decoder::kBits>(lane, i)] = words[i];
   }
 }
 
@@ -56,9 +71,10 @@ __global__ void RepackScales(SourceRows source, PackedMatrix matrix) {
   const int row = blockIdx.x * kStripRows + g;
   for (int group = threadIdx.x / kHalfStrip; group < matrix.groups;
        group += kThreads / kHalfStrip) {
+    const int own = matrix.half_groups ? group * (kUnitColumns / 2) / source.group_size : group;
     const auto scale = [&](int64_t of_row) -> uint32_t {
-      const bool present = of_row < source.count && group < source.groups;
-      return present ? source.scales[of_row * source.groups + group] : 0;
+      const bool present = of_row < source.count && own < source.groups;
+      return present ? source.scales[of_row * source.groups + own] : 0;
     };
     *GroupScales(matrix, source.first / kStripRows + blockIdx.x, group, g) =
         scale(row) | scale(row + kHalfStrip) << 16;
@@ -70,11 +86,11 @@ __global__ void RepackScales(SourceRows source, PackedMatrix matrix) {
 void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
                   const PackedMatrix& matrix) {
   const int strips = CeilDiv(source.count, kStripRows);
-  WithDecoder(codec, [&]<typename Decoder>(Decoder) {
+  WithDecoder(codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
     RepackCodes<Decoder>
         <<<strips, kThreads, 0, queue.stream>>>(source, matrix, codec == Codec::kF32);
   });
-  if (matrix.scales != nullptr) RepackScales<<<strips, kThreads, 0, queue.stream>>>(source, matrix);
+  if (matrix.groups > 0) RepackScales<<<strips, kThreads, 0, queue.stream>>>(source, matrix);
 }
 
 }  // namespace bitsift::gpu

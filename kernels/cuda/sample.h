@@ -12,6 +12,7 @@ void LaunchRecordTokens(const Queue& queue, const RecordTokensOp& op);
 // The words of scratch memory that LaunchSample needs.
 int64_t SampleScratchWords(const Queue& queue, const Limits& limits);
 
+void LaunchShortlist(const Queue& queue, const ShortlistOp& op);
 void LaunchSample(const Queue& queue, const SampleOp& op, uint32_t* scratch);
 
 }  // namespace bitsift::gpu

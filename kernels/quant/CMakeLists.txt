@@ -1,1 +1,1 @@
-bitsift_library(quant SOURCES codec.cc quant_matrix.cc quantize.cc PUBLIC bitsift_base)
+bitsift_library(quant SOURCES codec.cc quant_matrix.cc quantize.cc stochastic.cc PUBLIC bitsift_base)

@@ -10,20 +10,24 @@
 namespace bitsift {
 namespace {
 
-constexpr int64_t kMaxGroupSize = 1 << 20;
-
 template <int Bits, float (*Decode)(uint32_t)>
 void DecodeRun(const std::byte* codes, std::span<float> values) {
   for (size_t i = 0; i < values.size(); ++i) values[i] = Decode(ReadCode(codes, Bits, i));
 }
 
 template <int Bits>
+void UnpackRun(const std::byte* codes, std::span<uint32_t> unpacked) {
+  for (size_t i = 0; i < unpacked.size(); ++i) unpacked[i] = ReadCode(codes, Bits, i);
+}
+
+template <int Bits, int Zero = 1 << (Bits - 1)>
 struct Integer {
   static constexpr int kBits = Bits;
-  static constexpr float kZero = 1 << (Bits - 1);
+  static constexpr float kZero = Zero;
   static float Decode(uint32_t code) { return static_cast<float>(code) - kZero; }
   static uint32_t Encode(float value) {
-    return static_cast<uint32_t>(std::clamp(std::nearbyint(value), -kZero, kZero - 1) + kZero);
+    return static_cast<uint32_t>(
+        std::clamp(std::nearbyint(value), -kZero, (1 << Bits) - 1 - kZero) + kZero);
   }
 };
 
@@ -35,6 +39,25 @@ struct Float {
   static uint32_t Encode(float value) { return FromFloat(value); }
 };
 
+// Every code is a number.
+template <int ExponentBits, int MantissaBits>
+struct FiniteFloat {
+  using Type = Minifloat<ExponentBits, MantissaBits>;
+  static constexpr int kBits = 1 + ExponentBits + MantissaBits;
+  static float Decode(uint32_t code) { return Type::Decode(code); }
+  static uint32_t Encode(float value) { return Type::Encode(value, Type::kSign - 1); }
+};
+
+struct Nf4 {
+  static constexpr int kBits = 4;
+  static float Decode(uint32_t code) { return kNf4Values[code]; }
+  static uint32_t Encode(float value) {
+    uint32_t code = 0;
+    while (code < 15 && value > (kNf4Values[code] + kNf4Values[code + 1]) / 2) ++code;
+    return code;
+  }
+};
+
 template <typename Type>
 constexpr CodecInfo Describe(Codec codec, std::string_view name, int default_group_size) {
   return {codec,
@@ -43,7 +66,8 @@ constexpr CodecInfo Describe(Codec codec, std::string_view name, int default_gro
           default_group_size,
           Type::Decode,
           Type::Encode,
-          DecodeRun<Type::kBits, Type::Decode>};
+          DecodeRun<Type::kBits, Type::Decode>,
+          UnpackRun<Type::kBits>};
 }
 
 float BitsToFloat(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -57,6 +81,16 @@ constexpr std::array kCodecs = {
     Describe<Integer<8>>(Codec::kInt8, "int8", 32),
     Describe<Integer<4>>(Codec::kInt4, "int4", 32),
     Describe<Float<E4m3ToFloat, FloatToE4m3>>(Codec::kFp8, "fp8", 128),
+    Describe<Integer<2>>(Codec::kInt2, "int2", 16),
+    Describe<Integer<3>>(Codec::kInt3, "int3", 32),
+    Describe<Integer<5>>(Codec::kInt5, "int5", 32),
+    Describe<Integer<6>>(Codec::kInt6, "int6", 32),
+    Describe<Integer<8, kInt4Plus4Zero>>(Codec::kInt4Plus4, "int4+4", 32),
+    Describe<Nf4>(Codec::kNf4, "nf4", 32),
+    Describe<FiniteFloat<2, 1>>(Codec::kFp4, "fp4", 32),
+    Describe<FiniteFloat<3, 2>>(Codec::kFp6, "fp6", 128),
+    Describe<Float<E5m2ToFloat, FloatToE5m2>>(Codec::kFp8E5m2, "fp8e5m2", 128),
+    Describe<FiniteFloat<4, 7>>(Codec::kFp12, "fp12", 128),
 };
 
 }  // namespace
@@ -66,7 +100,7 @@ std::span<const CodecInfo> AllCodecs() { return kCodecs; }
 const CodecInfo& InfoOf(Codec codec) { return kCodecs[static_cast<size_t>(codec)]; }
 
 absl::StatusOr<QuantFormat> ParseFormat(std::string_view text) {
-  const std::string_view name = text.substr(0, text.find('g'));
+  const std::string_view name = text.substr(0, text.find_first_of("gr"));
   const auto info = std::ranges::find(kCodecs, name, &CodecInfo::name);
   if (info == kCodecs.end()) {
     std::string known;
@@ -77,17 +111,32 @@ absl::StatusOr<QuantFormat> ParseFormat(std::string_view text) {
   QuantFormat format{info->codec, info->default_group_size};
   if (name == text) return format;
   if (!IsQuantized(format.codec)) return Invalid("%s has no groups, got \"%s\"", name, text);
-  if (!absl::SimpleAtoi(std::string(text.substr(name.size() + 1)), &format.group_size) ||
-      format.group_size <= 0 || format.group_size > kMaxGroupSize ||
+  const std::string group(text.substr(name.size()));
+  if (group == "row") return QuantFormat{format.codec, kWholeRow};
+  if (group[0] != 'g' || !absl::SimpleAtoi(group.substr(1), &format.group_size) ||
+      format.group_size <= 0 || format.group_size > kWholeRow ||
       format.group_size % kGroupQuantum != 0) {
-    return Invalid("a group size is a multiple of %d up to %d, got \"%s\"", kGroupQuantum,
-                   kMaxGroupSize, text);
+    return Invalid("a group size is a multiple of %d up to %d, or \"row\", got \"%s\"",
+                   kGroupQuantum, kWholeRow, text);
   }
   return format;
 }
 
+absl::StatusOr<Precision> PrecisionFor(std::optional<int64_t> weight_bits, Codec codec) {
+  const CodecInfo& info = InfoOf(codec);
+  if (weight_bits.value_or(info.bits) == info.bits) return Precision::kFull;
+  if (codec != Codec::kInt4Plus4) {
+    return Invalid(
+        "weight_bits must be %d for a model in %s, but is %d: only int4+4 gives a choice",
+        info.bits, info.name, *weight_bits);
+  }
+  if (weight_bits != 4) return Invalid("weight_bits must be 4 or 8, but is %d", *weight_bits);
+  return Precision::kCoarse;
+}
+
 std::string FormatName(QuantFormat format) {
   const std::string name(InfoOf(format.codec).name);
+  if (format.group_size == kWholeRow) return name + "row";
   return IsQuantized(format.codec) ? absl::StrCat(name, "g", format.group_size) : name;
 }
 

@@ -1,9 +1,11 @@
 // The definition of every weight format.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,8 +15,60 @@
 namespace bitsift {
 
 // What a code means. A signed integer is stored with half its range added, so code 8 of int4 and
-// code 128 of int8 are zero. kFp8 is E4M3.
-enum class Codec { kF32, kF16, kBf16, kInt8, kInt4, kFp8 };
+// code 128 of int8 are zero. kInt4Plus4 is an 8-bit integer whose upper and lower four bits the
+// back ends keep apart, so that a product may read only the upper plane.
+enum class Codec {
+  kF32,
+  kF16,
+  kBf16,
+  kInt8,
+  kInt4,
+  kFp8,  // E4M3
+  kInt2,
+  kInt3,
+  kInt5,
+  kInt6,
+  kInt4Plus4,
+  kNf4,
+  kFp4,  // E2M1
+  kFp6,  // E3M2
+  kFp8E5m2,
+  kFp12,  // E4M7
+};
+
+// QLoRA's NormalFloat: quantiles of a normal distribution, with an exact zero.
+inline constexpr std::array<float, 16> kNf4Values = {-1.0F,
+                                                     -0.6961928009986877F,
+                                                     -0.5250730514526367F,
+                                                     -0.39491748809814453F,
+                                                     -0.28444138169288635F,
+                                                     -0.18477343022823334F,
+                                                     -0.09105003625154495F,
+                                                     0.0F,
+                                                     0.07958029955625534F,
+                                                     0.16093020141124725F,
+                                                     0.24611230194568634F,
+                                                     0.33791524171829224F,
+                                                     0.44070982933044434F,
+                                                     0.5626170039176941F,
+                                                     0.7229568362236023F,
+                                                     1.0F};
+
+// Zero lies in the middle of an interval of the upper plane. At 128 it would lie between two, and
+// every small weight would be read as half a step.
+inline constexpr int kInt4Plus4Zero = 136;
+
+// The upper plane of kInt4Plus4 leaves sixteen values open, and stands for the middle of them:
+// kCoarseStep * (upper four bits - kCoarseZero).
+inline constexpr float kCoarseStep = 16;
+inline constexpr float kCoarseZero = (kInt4Plus4Zero - 7.5F) / kCoarseStep;
+
+inline float CoarseValue(uint32_t code) {
+  return kCoarseStep * (static_cast<float>(code >> 4) - kCoarseZero);
+}
+
+// Which planes of kInt4Plus4 are read. For every other codec the two are the same.
+enum class Precision { kFull, kCoarse };
 
 struct CodecInfo {
   Codec codec;
@@ -23,8 +77,9 @@ struct CodecInfo {
   int default_group_size;  // 0 for the unquantized codecs, which have no scales
   float (*decode)(uint32_t code);
   uint32_t (*encode)(float value);  // the nearest code
-  // Fills `values` from codes that are packed as in a row of a QuantMatrix.
+  // Fill their spans from codes that are packed as in a row of a QuantMatrix.
   void (*decode_run)(const std::byte* codes, std::span<float> values);
+  void (*unpack_run)(const std::byte* codes, std::span<uint32_t> unpacked);
 };
 
 std::span<const CodecInfo> AllCodecs();
@@ -39,8 +94,10 @@ inline uint32_t ReadCode(const std::byte* codes, int bits, size_t index) {
   return (word >> skipped) & ((uint64_t{1} << bits) - 1);
 }
 
-// Group sizes are multiples of this, so that no kernel's unit of work spans two scales.
-inline constexpr int64_t kGroupQuantum = 32;
+// Group sizes are multiples of this.
+inline constexpr int64_t kGroupQuantum = 16;
+// The largest group size. No model's rows are longer.
+inline constexpr int64_t kWholeRow = 1 << 20;
 
 struct QuantFormat {
   Codec codec = Codec::kF32;
@@ -49,8 +106,11 @@ struct QuantFormat {
   bool operator==(const QuantFormat&) const = default;
 };
 
-// Parses a codec's name with an optional group size: "int4", "int4g128", "bf16".
+// Parses a codec's name with an optional group size: "int4", "int4g128", "int8row", "bf16".
 absl::StatusOr<QuantFormat> ParseFormat(std::string_view text);
+
+// How to read the codec for a request for these many bits. With no request, all are read.
+absl::StatusOr<Precision> PrecisionFor(std::optional<int64_t> weight_bits, Codec codec);
 
 // The name with the group size written out: "int4g32", "bf16".
 std::string FormatName(QuantFormat format);

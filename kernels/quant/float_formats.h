@@ -70,4 +70,11 @@ inline uint8_t FloatToE4m3(float value) {
   return std::isnan(value) ? 0x7F : Minifloat<4, 3>::Encode(value, 0x7E);
 }
 
+// FP8 E5M2 is the upper byte of an f16. Conversion saturates at 57,344, as the hardware's does.
+inline float E5m2ToFloat(uint8_t bits) { return F16ToFloat(bits << 8); }
+
+inline uint8_t FloatToE5m2(float value) {
+  return std::isnan(value) ? 0x7E : Minifloat<5, 2>::Encode(value, 0x7B);
+}
+
 }  // namespace bitsift

@@ -110,8 +110,13 @@ void QuantMatrix::SetCode(int64_t row, int64_t column, uint32_t code) {
   std::memcpy(place, &word, touched);
 }
 
-void QuantMatrix::DecodeRow(int64_t row, std::span<float> values) const {
+void QuantMatrix::DecodeRow(int64_t row, std::span<float> values, Precision precision) const {
   InfoOf(format_.codec).decode_run(codes(row).data(), values.first(columns_));
+  if (precision == Precision::kCoarse && format_.codec == Codec::kInt4Plus4) {
+    for (int64_t column = 0; column < columns_; ++column) {
+      values[column] = CoarseValue(Code(row, column));
+    }
+  }
   for (int64_t group = 0; group < groups_; ++group) {
     const float scale = F16ToFloat(scales(row)[group]);
     const int64_t first = group * format_.group_size;

@@ -65,7 +65,8 @@ class QuantMatrix {
   uint32_t Code(int64_t row, int64_t column) const;
 
   // Writes the row's weights to `values`, which holds columns().
-  void DecodeRow(int64_t row, std::span<float> values) const;
+  void DecodeRow(int64_t row, std::span<float> values,
+                 Precision precision = Precision::kFull) const;
 
   // A copy of an unquantized matrix, with rows and columns exchanged.
   QuantMatrix Transposed() const;

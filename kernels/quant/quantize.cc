@@ -7,19 +7,19 @@
 #include <vector>
 
 #include "base/status.h"
-#include "kernels/quant/float_formats.h"
+#include "kernels/quant/grids.h"
+#include "kernels/quant/stochastic.h"
+#include "kernels/random.h"
 
 namespace bitsift {
 namespace {
 
-// Every 64-bit processor has vectors of this size, so one copy of the code serves all.
-constexpr int kLanes = 4;
-using Floats [[gnu::vector_size(4 * kLanes)]] = float;
-using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
-
-Floats Splat(float value) { return value - Floats{}; }
-Floats Max(Floats a, Floats b) { return a > b ? a : b; }
-Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+using grids::Floats;
+using grids::Ints;
+using grids::kLanes;
+using grids::Max;
+using grids::Min;
+using grids::Splat;
 
 Floats Load(const float* from) {
   Floats values;
@@ -27,48 +27,8 @@ Floats Load(const float* from) {
   return values;
 }
 
-// A grid is a codec's values. It gives
-//   Round      the nearest values
-//   Encode     their codes
-//   kTargets   the candidates: where a group's largest weight should land. One beyond the grid's
-//              end clips that weight, for finer steps among the rest.
-template <int Bits>
-struct IntegerGrid {
-  static constexpr int kBits = Bits;
-  static constexpr float kZero = 1 << (Bits - 1);
-
-  // Adding and subtracting this rounds a small float to an integer.
-  static constexpr float kRounder = 0x1.8p23F;
-  static Floats Round(Floats x) {
-    return Min(Max(x, Splat(-kZero)), Splat(kZero - 1)) + kRounder - kRounder;
-  }
-  static Ints Encode(Floats x) { return __builtin_convertvector(Round(x) + kZero, Ints); }
-
-  // The negative end, which is one step longer.
-  static constexpr std::array kTargets = {Floats{1.0F, 0.75F, 0.5F, 0.25F} - kZero,
-                                          Floats{0.0F, -0.25F, -0.5F, -0.8F} - kZero};
-};
-
-struct E4m3Grid {
-  static constexpr int kBits = 8;
-  static constexpr float kLargest = 448;
-
-  static Floats Round(Floats x) {
-    const Floats bounded = Min(Max(x, Splat(-kLargest)), Splat(kLargest));
-    const Floats octave = Max(Floats(Ints(bounded) & 0x7F800000), Splat(0x1p-6F));
-    const Floats rounder = octave * 0x1.8p20F;  // its last bit is worth an eighth of the octave
-    return bounded + rounder - rounder;
-  }
-  static Ints Encode(Floats x) {
-    return Ints{FloatToE4m3(x[0]), FloatToE4m3(x[1]), FloatToE4m3(x[2]), FloatToE4m3(x[3])};
-  }
-
-  // Each value of the top octave: the largest weight is exact, and the rest fall differently.
-  static constexpr std::array kTargets = {Floats{448, 416, 384, 352}, Floats{320, 288, 256, 240}};
-};
-
-// The weight of the largest magnitude, with its sign.
-float Extreme(std::span<const float> weights) {
+// The weight of the largest magnitude, and the farthest on the other side of zero, or zero.
+std::pair<float, float> Extremes(std::span<const float> weights) {
   Floats low{};
   Floats high{};
   for (size_t i = 0; i < weights.size(); i += kLanes) {
@@ -77,18 +37,25 @@ float Extreme(std::span<const float> weights) {
   }
   const float lowest = std::min({low[0], low[1], low[2], low[3]});
   const float highest = std::max({high[0], high[1], high[2], high[3]});
-  return highest > -lowest ? highest : lowest;
+  return highest > -lowest ? std::pair(highest, lowest) : std::pair(lowest, highest);
 }
 
-// Each lane tries one candidate. For the codes q that it gives the weights w, the best scale is
-// sum(wq) / sum(qq), which leaves an error of sum(ww) - sum(wq)^2 / sum(qq). In these sums the
-// largest weight counts five times as much as a zero: models suffer more from a clipped large
-// weight than its squared error says.
+// Each lane tries one candidate, which gives the weights w the values q. A scale s then leaves an
+// error of sum(ww) - s (2 sum(wq) - s sum(qq)), which is least at s = sum(wq) / sum(qq). In these
+// sums the largest weight counts five times as much as a zero: models suffer more from a clipped
+// large weight than its squared error says.
 template <typename Grid>
 float BestScale(std::span<const float> weights) {
-  const float extreme = Extreme(weights);
+  const auto [extreme, opposite] = Extremes(weights);
   if (std::abs(extreme) < std::numeric_limits<float>::min()) return 0;
   const float to_unit = 1 / extreme;
+
+  constexpr bool kMayClip = !requires { Grid::kTop; };
+  std::array targets = Grid::kTargets;
+  if constexpr (!kMayClip) {
+    const float limit = -Grid::kTop / std::max(-opposite * to_unit, 0.5F);
+    for (Floats& target : targets) target = Max(target, Splat(limit));
+  }
 
   constexpr size_t kVectors = Grid::kTargets.size();
   std::array<Floats, kVectors> products{};
@@ -98,7 +65,7 @@ float BestScale(std::span<const float> weights) {
     const Floats importance = 1 + 4 * unit * unit;
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v) {
-      const Floats rounded = Grid::Round(unit * Grid::kTargets[v]);
+      const Floats rounded = Grid::Round(unit * targets[v]);
       const Floats counted = importance * rounded;
       products[v] += counted * unit;
       squares[v] += counted * rounded;
@@ -108,8 +75,8 @@ float BestScale(std::span<const float> weights) {
   float best_gain = 0;
   float best_scale = 0;
   for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scales = products[v] / squares[v];
-    const Floats gains = scales * products[v];
+    const Floats scales = kMayClip ? products[v] / squares[v] : 1 / targets[v];
+    const Floats gains = scales * (2 * products[v] - scales * squares[v]);
     for (int lane = 0; lane < kLanes; ++lane) {
       best_scale = gains[lane] > best_gain ? scales[lane] : best_scale;
       best_gain = std::max(best_gain, gains[lane]);
@@ -125,64 +92,94 @@ struct Row {
         scales(groups),
         codes(weights.size() * sizeof(float)) {}
 
+  int64_t index = 0;
   std::vector<float> weights;
   std::vector<float> scales;
   std::vector<std::byte> codes;
 };
 
 // Eight codes fill a whole number of bytes, whatever their width.
-template <typename Grid>
-void EncodeGroup(std::span<const float> weights, float scale, std::byte* codes) {
-  const Floats divisor = Splat(scale != 0 ? scale : kInfinity);
-  for (size_t i = 0; i < weights.size(); i += 8, codes += Grid::kBits) {
-    const Ints low = Grid::Encode(Load(&weights[i]) / divisor);
-    const Ints high = Grid::Encode(Load(&weights[i + kLanes]) / divisor);
-    uint64_t word = 0;
+void PackEight(Ints low, Ints high, int bits, std::byte* codes) {
+  uint64_t halves[2] = {};
 #pragma GCC unroll 4
-    for (int lane = 0; lane < kLanes; ++lane) {
-      word |= static_cast<uint64_t>(low[lane]) << lane * Grid::kBits;
-      word |= static_cast<uint64_t>(high[lane]) << (kLanes + lane) * Grid::kBits;
-    }
-    std::memcpy(codes, &word, Grid::kBits);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    halves[0] |= static_cast<uint64_t>(low[lane]) << lane * bits;
+    halves[1] |= static_cast<uint64_t>(high[lane]) << lane * bits;
   }
+  const __uint128_t eight = halves[0] | __uint128_t{halves[1]} << kLanes * bits;
+  std::memcpy(codes, &eight, bits);
 }
 
-template <typename Grid>
-void QuantizeRow(Row& row, int64_t index, QuantMatrix& result) {
+// encode(values, column) gives the codes of four weights, divided by their scale, from that column.
+void QuantizeRow(Row& row, int bits, const auto& choose_scale, const auto& encode,
+                 QuantMatrix& result) {
   const int64_t size = result.format().group_size;
-  const auto group_weights = [&](int64_t group) {
-    const std::span<const float> rest = std::span(row.weights).subspan(group * size);
-    return rest.first(std::min(size, std::ssize(rest)));
+  const auto end_of = [&](int64_t group) {
+    return std::min((group + 1) * size, std::ssize(row.weights));
   };
   float factor = 0;
   for (int64_t group = 0; group < result.groups(); ++group) {
-    row.scales[group] = BestScale<Grid>(group_weights(group));
+    row.scales[group] =
+        choose_scale(std::span(row.weights).first(end_of(group)).subspan(group * size));
     factor = std::max(factor, std::abs(row.scales[group]));
   }
-  result.set_row_factor(index, factor);
+  result.set_row_factor(row.index, factor);
   for (int64_t group = 0; group < result.groups(); ++group) {
-    const uint16_t scale = factor > 0 ? FloatToF16(row.scales[group] / factor) : 0;
-    result.mutable_scales(index)[group] = scale;
-    EncodeGroup<Grid>(group_weights(group), F16ToFloat(scale) * factor,
-                      &row.codes[group * size * Grid::kBits / 8]);
+    const uint16_t stored = factor > 0 ? FloatToF16(row.scales[group] / factor) : 0;
+    result.mutable_scales(row.index)[group] = stored;
+    const float scale = F16ToFloat(stored) * factor;
+    const auto four = [&](int64_t column) {
+      return encode(Load(&row.weights[column]) / (scale != 0 ? scale : kInfinity), column);
+    };
+    for (int64_t column = group * size; column < end_of(group); column += 8) {
+      PackEight(four(column), four(column + kLanes), bits, &row.codes[column / 8 * bits]);
+    }
   }
-  std::copy_n(row.codes.begin(), result.row_bytes(), result.mutable_codes(index).begin());
+  std::copy_n(row.codes.begin(), result.row_bytes(), result.mutable_codes(row.index).begin());
 }
 
-void ConvertRow(Row& row, int64_t index, QuantMatrix& result) {
+template <typename Grid>
+[[gnu::flatten]] void RoundToNearest(Row& row, QuantMatrix& result) {
+  const auto encode = [](Floats values, int64_t /*column*/) { return Grid::Encode(values); };
+  QuantizeRow(row, Grid::kBits, BestScale<Grid>, encode, result);
+}
+
+void RoundAtRandom(const StochasticRounder& rounder, uint64_t seed, Row& row, QuantMatrix& result) {
+  const uint64_t row_seed = RandomBits(seed, row.index);
+  const auto encode = [&](Floats values, int64_t column) {
+    Ints codes{};
+    for (int i = 0; i < kLanes; ++i)
+      codes[i] = rounder.Encode(values[i], RandomUnit(row_seed, column + i));
+    return codes;
+  };
+  const auto choose_scale = [&](std::span<const float> group) { return rounder.ScaleFor(group); };
+  QuantizeRow(row, InfoOf(result.format().codec).bits, choose_scale, encode, result);
+}
+
+void ConvertRow(Row& row, QuantMatrix& result) {
   const CodecInfo& codec = InfoOf(result.format().codec);
   for (int64_t column = 0; column < result.columns(); ++column) {
     const uint32_t code = codec.encode(row.weights[column]);
     std::memcpy(&row.codes[column * codec.bits / 8], &code, sizeof(code));
   }
-  std::copy_n(row.codes.begin(), result.row_bytes(), result.mutable_codes(index).begin());
+  std::copy_n(row.codes.begin(), result.row_bytes(), result.mutable_codes(row.index).begin());
 }
 
 auto RowEncoder(Codec codec) {
   switch (codec) {
-    case Codec::kInt8: return &QuantizeRow<IntegerGrid<8>>;
-    case Codec::kInt4: return &QuantizeRow<IntegerGrid<4>>;
-    case Codec::kFp8: return &QuantizeRow<E4m3Grid>;
+    case Codec::kInt2: return &RoundToNearest<grids::Integer<2>>;
+    case Codec::kInt3: return &RoundToNearest<grids::Integer<3>>;
+    case Codec::kInt4: return &RoundToNearest<grids::Integer<4>>;
+    case Codec::kInt5: return &RoundToNearest<grids::Integer<5>>;
+    case Codec::kInt6: return &RoundToNearest<grids::Integer<6>>;
+    case Codec::kInt8: return &RoundToNearest<grids::Integer<8>>;
+    case Codec::kInt4Plus4: return &RoundToNearest<grids::Int4Plus4>;
+    case Codec::kNf4: return &RoundToNearest<grids::Nf4>;
+    case Codec::kFp4: return &RoundToNearest<grids::Float<2, 1, 6, 16>>;
+    case Codec::kFp6: return &RoundToNearest<grids::Float<3, 2, 28>>;
+    case Codec::kFp8: return &RoundToNearest<grids::Float<4, 3, 448>>;
+    case Codec::kFp8E5m2: return &RoundToNearest<grids::Float<5, 2, 57344>>;
+    case Codec::kFp12: return &RoundToNearest<grids::Float<4, 7, 510>>;
     case Codec::kF32:
     case Codec::kF16:
     case Codec::kBf16: break;
@@ -200,16 +197,16 @@ bool AllFinite(std::span<const float> weights) {
 
 // Decodes each row and hands it to `use`, unless it holds a weight that is not finite.
 absl::Status ForEachRow(const QuantMatrix& source, int64_t groups, ThreadPool& pool,
-                        absl::FunctionRef<void(Row&, int64_t)> use) {
+                        absl::FunctionRef<void(Row&)> use) {
   constexpr int64_t kWeightsWorthAThread = 8192;
   std::atomic<bool> finite = true;
   pool.ParallelFor(source.rows(), CeilDiv(kWeightsWorthAThread, source.columns()),
                    [&](int64_t begin, int64_t end, int /*thread*/) {
                      Row row(source, groups);
-                     for (int64_t index = begin; index < end && finite; ++index) {
-                       source.DecodeRow(index, row.weights);
+                     for (row.index = begin; row.index < end && finite; ++row.index) {
+                       source.DecodeRow(row.index, row.weights);
                        if (AllFinite(row.weights)) {
-                         use(row, index);
+                         use(row);
                        } else {
                          finite = false;
                        }
@@ -221,18 +218,30 @@ absl::Status ForEachRow(const QuantMatrix& source, int64_t groups, ThreadPool& p
 }  // namespace
 
 absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool) {
-  return ForEachRow(matrix, 0, pool, [](Row& /*row*/, int64_t /*index*/) {});
+  return ForEachRow(matrix, 0, pool, [](Row& /*row*/) {});
 }
 
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
                                      ThreadPool& pool) {
   QuantMatrix result(format, source.rows(), source.columns());
   const auto encode = RowEncoder(format.codec);
-  RETURN_IF_ERROR(ForEachRow(source, result.groups(), pool,
-                             [&](Row& row, int64_t index) { encode(row, index, result); }));
+  RETURN_IF_ERROR(
+      ForEachRow(source, result.groups(), pool, [&](Row& row) { encode(row, result); }));
   if (!IsQuantized(format.codec) && !CheckFinite(result, pool).ok()) {
     return Invalid("a weight is too large for %s", FormatName(format));
   }
+  return result;
+}
+
+absl::StatusOr<QuantMatrix> QuantizeStochastically(const QuantMatrix& source, QuantFormat format,
+                                                   uint64_t seed, ThreadPool& pool) {
+  if (!IsQuantized(format.codec)) {
+    return Invalid("stochastic rounding needs a quantized format, got %s", FormatName(format));
+  }
+  QuantMatrix result(format, source.rows(), source.columns());
+  const StochasticRounder rounder(format.codec);
+  RETURN_IF_ERROR(ForEachRow(source, result.groups(), pool,
+                             [&](Row& row) { RoundAtRandom(rounder, seed, row, result); }));
   return result;
 }
 

@@ -13,6 +13,11 @@ namespace bitsift {
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
                                      ThreadPool& pool);
 
+// Clips nothing, and rounds each weight up or down by a draw that depends only on the seed and the
+// weight's place. That loses more than Quantize, but without bias.
+absl::StatusOr<QuantMatrix> QuantizeStochastically(const QuantMatrix& source, QuantFormat format,
+                                                   uint64_t seed, ThreadPool& pool);
+
 // Fails if a weight is not finite.
 absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool);
 

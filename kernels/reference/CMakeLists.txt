@@ -1,1 +1,1 @@
-bitsift_library(reference SOURCES reference_backend.cc sample.cc PUBLIC bitsift_backend)
+bitsift_library(reference SOURCES attention.cc experts.cc linear.cc reference_backend.cc sample.cc PUBLIC bitsift_backend)

@@ -1,5 +1,3 @@
-#include "kernels/reference/sample.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -7,9 +5,11 @@
 #include <vector>
 
 #include "kernels/host_backend.h"
+#include "kernels/quant/float_formats.h"
 #include "kernels/random.h"
+#include "kernels/reference/reference.h"
 
-namespace bitsift {
+namespace bitsift::reference {
 namespace {
 
 void Penalize(const SampleOp& op, int row, std::span<float> logits) {
@@ -59,10 +59,11 @@ int32_t Draw(const SamplingSettings& settings, std::span<const float> logits, in
 
 }  // namespace
 
-SampleResult ReferenceSample(const SampleOp& op, int row) {
+SampleResult Sample(const SampleOp& op, int row) {
   const SampleRequest& request = op.requests[row];
   const std::span<float> logits(op.logits + int64_t{row} * op.vocabulary, op.vocabulary);
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return {};
+  if (!std::ranges::all_of(logits, [](float logit) { return logit < kInfinity; })) return {};
+  if (std::ranges::max(logits) == -kInfinity) return {};
   const std::vector<double> original(logits.begin(), logits.end());
 
   SampleResult result{request.forced_token};
@@ -79,4 +80,23 @@ SampleResult ReferenceSample(const SampleOp& op, int row) {
   return result;
 }
 
-}  // namespace bitsift
+std::vector<int32_t> Best(std::span<const float> values, int count) {
+  std::vector<int32_t> ids(values.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::stable_sort(ids, std::greater(), [&](int32_t id) {
+    return std::isnan(values[id]) ? kInfinity : values[id];
+  });
+  ids.resize(count);
+  return ids;
+}
+
+void Shortlist(const ShortlistOp& op) {
+  for (int64_t row = 0; row < op.rows; ++row) {
+    std::vector<int32_t> ids =
+        Best(std::span(op.logits + row * op.vocabulary, op.vocabulary), op.count);
+    std::ranges::sort(ids);
+    std::ranges::copy(ids, op.ids + row * op.count);
+  }
+}
+
+}  // namespace bitsift::reference

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <iostream>
 #include <map>
 
@@ -94,6 +95,18 @@ void AddLinearCases(Backend& backend, std::vector<Case>& cases) {
 std::vector<Case> AllCases(Backend& backend) {
   std::vector<Case> cases;
   AddLinearCases(backend, cases);
+  for (const ExpertsCase& spec : ModelSizedExpertsCases()) {
+    // Routes are random, so this many experts are visited on average.
+    const double visited =
+        spec.experts * (1 - std::pow(1 - 1.0 * spec.choices / spec.experts, spec.tokens));
+    const int64_t bytes = 3 * QuantMatrix::BytesOf(spec.format, spec.size, spec.width);
+    // One copy, as a layer of experts is large. The same few are visited in every run, so a
+    // single token may find them in a cache.
+    cases.push_back(
+        {"experts/" + spec.name, static_cast<int64_t>(visited * bytes),
+         6.0 * spec.tokens * spec.choices * spec.size * spec.width, "",
+         [make = Maker<ExpertsProblem>(backend, spec)](int /*copies*/) { return make(1); }});
+  }
   for (const AttentionCase& spec : ModelSizedAttentionCases()) {
     double scores = 0;
     for (const RunCase& run : spec.runs) {

@@ -2,7 +2,7 @@ bitsift_library(kernel_cases SOURCES cases.cc device_data.cc problems.cc PUBLIC 
 target_compile_options(bitsift_kernel_cases PRIVATE -O1)
 
 # An object library, since nothing refers to the tests that it registers.
-add_library(bitsift_backend_suite OBJECT backend_suite.cc)
+add_library(bitsift_backend_suite OBJECT backend_suite.cc selective_suite.cc)
 target_link_libraries(bitsift_backend_suite
   PUBLIC bitsift_kernel_cases bitsift_reference bitsift_testing)
 target_compile_options(bitsift_backend_suite PRIVATE -O0)
@@ -27,5 +27,17 @@ if(TARGET bitsift_cpu_avx512)
 endif()
 
 bitsift_test(gpu SOURCES gpu_test.cc LIBRARIES bitsift_backend_suite bitsift_cuda LABELS gpu)
+
+# Built here too, so that the linter knows how.
+add_executable(dequantize_example ${PROJECT_SOURCE_DIR}/examples/dequantize/dequantize.cc)
+target_link_libraries(dequantize_example PRIVATE bitsift_devices)
+if(NOT BITSIFT_SANITIZE)
+  add_test(NAME KernelLibrary.TheExampleBuildsAgainstAnInstallation
+           COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
+                   -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/dequantize
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_install.cmake)
+  set_tests_properties(KernelLibrary.TheExampleBuildsAgainstAnInstallation PROPERTIES
+    PASS_REGULAR_EXPRESSION "5.00 2.00 5.00 and 1 rejected")
+endif()
 
 add_subdirectory(cuda)

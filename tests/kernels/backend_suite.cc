@@ -2,55 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/quant/float_formats.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/problems.h"
+#include "tests/kernels/tolerance.h"
 
 namespace bitsift {
-namespace {
-
-// Rounding errors are independent, so an output is allowed this many of their deviations.
-constexpr double kDeviations = 6;
-
-// A bound on the deviation of a product's error, relative to that of the product.
-double RelativeError(Arithmetic arithmetic, const LinearCase& spec) {
-  // Each of the additions rounds, and so do the scales, the norm and the activation.
-  double error = 0x1p-24 * (std::sqrt(spec.columns) + 4);
-  for (const MatrixCase& matrix : spec.matrices) {
-    const Codec codec = matrix.format.codec;
-    if (arithmetic == Arithmetic::k16Bit) {
-      error = std::max(error, codec == Codec::kBf16 ? 0x1p-9 : 0x1p-11);
-    } else if ((codec == Codec::kInt4 || codec == Codec::kInt8) && spec.norm != NormKind::kNone) {
-      // Only a norm makes the inputs inexact. The largest of 32 is then under three deviations,
-      // and is 127 steps; rounding to a step has a deviation of 1 / sqrt(12) of it.
-      error = std::max(error, 3.0 / 127 / std::sqrt(12.0));
-    }
-  }
-  return error;
-}
-
-testing::AssertionResult AllNear(const std::vector<float>& actual,
-                                 const std::vector<float>& expected,
-                                 const std::function<double(size_t)>& tolerance) {
-  for (size_t i = 0; i < expected.size(); ++i) {
-    if (!(std::abs(actual.at(i) - expected[i]) <= tolerance(i))) {
-      return testing::AssertionFailure()
-             << "element " << i << " of " << expected.size() << " is " << actual[i] << ", expected "
-             << expected[i] << " within " << tolerance(i);
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
-template <typename Problem, typename Case>
-auto Solve(Backend& backend, const Case& spec) {
-  Problem problem(backend, spec);
-  problem.Run();
-  return problem.Output();
-}
-
-}  // namespace
 
 void BackendTest::SetUp() {
   auto created = GetParam().create();
@@ -59,12 +18,13 @@ void BackendTest::SetUp() {
   reference = CreateReferenceBackend();
 }
 
-TEST_P(BackendTest, LinearMatchesTheReference) {
+void CheckLinearCases(Backend& backend, Arithmetic arithmetic, int least_tokens) {
+  const std::unique_ptr<Backend> reference = CreateReferenceBackend();
   constexpr double kSteepestActivation = 1.13;
   for (const LinearCase& spec : LinearCases()) {
+    if (spec.tokens < least_tokens) continue;
     const double product_deviation = std::ldexp(1.4, spec.input_exponent);
-    const double tolerance =
-        kDeviations * product_deviation * RelativeError(GetParam().arithmetic, spec);
+    const double tolerance = kDeviations * product_deviation * RelativeError(arithmetic, spec);
     LinearCase ungated = spec;
     ungated.gated = false;
     ungated.activation = Activation::kNone;
@@ -72,25 +32,30 @@ TEST_P(BackendTest, LinearMatchesTheReference) {
         spec.gated ? Solve<LinearProblem>(*reference, ungated) : std::vector<float>();
     const size_t width = spec.matrices[0].rows;
 
-    EXPECT_TRUE(
-        AllNear(Solve<LinearProblem>(*backend, spec), Solve<LinearProblem>(*reference, spec),
-                [&](size_t i) {
-                  if (!spec.gated) return tolerance * kSteepestActivation;
-                  // The error of each factor is multiplied by the other.
-                  const size_t gate = i / width * 2 * width + i % width;
-                  return tolerance * (std::abs(factors[gate]) + tolerance +
-                                      kSteepestActivation * std::abs(factors[gate + width]));
-                }))
+    EXPECT_TRUE(AllNear(Solve<LinearProblem>(backend, spec), Solve<LinearProblem>(*reference, spec),
+                        [&](size_t i) {
+                          if (!spec.gated) return tolerance * kSteepestActivation;
+                          // The error of each factor is multiplied by the other.
+                          const size_t gate = i / width * 2 * width + i % width;
+                          return tolerance *
+                                 (std::abs(factors[gate]) + tolerance +
+                                  kSteepestActivation * std::abs(factors[gate + width]));
+                        }))
         << spec.name;
   }
+}
+
+TEST_P(BackendTest, LinearMatchesTheReference) {
+  CheckLinearCases(*backend, GetParam().arithmetic);
 }
 
 TEST_P(BackendTest, AttentionMatchesTheReference) {
   for (const AttentionCase& spec : AttentionCases()) {
     // Scores have a deviation of 2 and values of at most 1, so the output's error has about twice
     // the deviation of one rounding. In float32 the sums round as well.
+    // The reference rounds to 8 bits as the others do, so that costs nothing more.
     const double rounding =
-        spec.shape.kv_type == KvType::kF16 ? 0x1p-12 : 0x1p-24 * std::sqrt(spec.shape.head_size);
+        spec.shape.kv_type != KvType::kF32 ? 0x1p-12 : 0x1p-24 * std::sqrt(spec.shape.head_size);
     EXPECT_TRUE(AllNear(Solve<AttentionProblem>(*backend, spec),
                         Solve<AttentionProblem>(*reference, spec),
                         [&](size_t) { return kDeviations * 2 * rounding; }))
@@ -111,14 +76,15 @@ TEST_P(BackendTest, SampleMatchesTheReference) {
   }
 }
 
-TEST_P(BackendTest, ALogitThatIsNotFiniteFailsOnlyItsRow) {
+TEST_P(BackendTest, UnusableLogitsFailOnlyTheirRow) {
   const SampleCase spec{"", 5, 700, {.top_k = 9, .top_p = 0.9F}};
   const std::vector<SampleResult> clean = Solve<SampleProblem>(*backend, spec);
   SampleProblem problem(*backend, spec);
-  const std::vector<float> faults = {kNan, kInfinity, -kInfinity};
-  for (int64_t i = 0; i < 3; ++i) {
-    backend->Upload(problem.op().logits + (i + 2) * 700 - 1 - 300 * i, &faults[i], sizeof(float));
-  }
+  const std::vector<float> faults = {kNan, kInfinity};
+  const std::vector<float> nothing_allowed(700, -kInfinity);
+  backend->Upload(problem.op().logits + 1399, &faults[0], sizeof(float));
+  backend->Upload(problem.op().logits + 1799, &faults[1], sizeof(float));
+  backend->Upload(problem.op().logits + 2100, nothing_allowed.data(), 700 * sizeof(float));
   problem.Run();
   const std::vector<SampleResult> results = problem.Output();
   for (int row = 0; row < 5; ++row) {
@@ -140,7 +106,7 @@ TEST_P(BackendTest, GatherRowsDecodesTheChosenRows) {
         Require(device.Reserve({.tokens = 6, .columns = kColumns}));
         float* output =
             data.Put(accumulate ? RandomFloats(6 * kColumns, 2) : std::vector(6 * kColumns, kNan));
-        device.GatherRows({table.get(), 6, data.Put(indexes), accumulate, output});
+        device.GatherRows({table.get(), 6, data.Put(indexes), accumulate, output, 0.75F, 2});
         return data.Get(output, 6 * kColumns);
       };
       EXPECT_TRUE(AllNear(gather(*backend), gather(*reference), [&](size_t) {
@@ -150,25 +116,45 @@ TEST_P(BackendTest, GatherRowsDecodesTheChosenRows) {
   }
 }
 
+// A product with a token that is 1 in one column alone shows what its own decoder makes of a code.
 TEST_P(BackendTest, EveryCodeDecodesAsDefined) {
+  constexpr int kColumns = 64;
   for (const CodecInfo& codec : AllCodecs()) {
     if (!IsQuantized(codec.codec)) continue;
-    QuantMatrix matrix({codec.codec, 256}, 1, 256);
-    matrix.mutable_scales(0)[0] = FloatToF16(-0.5F);
-    matrix.set_row_factor(0, 4);
-    std::vector<float> expected(256);
-    for (uint32_t i = 0; i < 256; ++i) {
+    const int rows = std::max(4, (1 << codec.bits) / kColumns);
+    QuantMatrix matrix({codec.codec, kColumns}, rows, kColumns);
+    std::vector<float> expected(size_t{kColumns} * rows);
+    for (int i = 0; i < rows * kColumns; ++i) {
       const uint32_t code = i % (1U << codec.bits);
-      const uint32_t finite_code = std::isnan(codec.decode(code)) ? 0 : code;
-      matrix.SetCode(0, i, finite_code);
+      const uint32_t finite_code = std::isfinite(codec.decode(code)) ? code : 0;
+      matrix.mutable_scales(i / kColumns)[0] = FloatToF16(-1);
+      matrix.set_row_factor(i / kColumns, 2);
+      matrix.SetCode(i / kColumns, i % kColumns, finite_code);
       expected[i] = -2 * codec.decode(finite_code);
     }
     DeviceData data(*backend);
     const auto table = Require(backend->Pack(matrix));
-    Require(backend->Reserve({.tokens = 1, .columns = 256}));
-    float* output = data.Put(std::vector(256, kNan));
-    backend->GatherRows({table.get(), 1, data.Put(std::vector{0}), false, output});
-    EXPECT_EQ(data.Get(output, 256), expected) << codec.name;
+    Require(backend->Reserve({.tokens = kColumns, .columns = kColumns, .rows = rows}));
+    std::vector<int32_t> all_rows(rows);
+    std::iota(all_rows.begin(), all_rows.end(), 0);
+    float* output = data.Put(std::vector(expected.size(), kNan));
+    backend->GatherRows({table.get(), rows, data.Put(all_rows), false, output});
+    EXPECT_EQ(data.Get(output, std::ssize(expected)), expected) << codec.name;
+
+    std::vector<float> identity(size_t{kColumns} * kColumns);
+    for (int i = 0; i < kColumns; ++i) identity[i * kColumns + i] = 1;
+    const std::array<const Weights*, 1> weights = {table.get()};
+    backend->Linear(
+        {.tokens = kColumns, .input = data.Put(identity), .weights = weights, .output = output});
+    const std::vector<float> products = data.Get(output, std::ssize(expected));
+    std::vector<float> decoded(expected.size());
+    for (size_t i = 0; i < decoded.size(); ++i)
+      decoded[i] = products[i % kColumns * rows + i / kColumns];
+    // Only nf4's values are not exact in f16.
+    const bool rounds = codec.codec == Codec::kNf4 && GetParam().arithmetic == Arithmetic::k16Bit;
+    EXPECT_TRUE(AllNear(decoded, expected, [&](size_t i) {
+      return std::abs(expected[i]) * (rounds ? 0x1p-11 : 0x1p-22);
+    })) << codec.name;
   }
 }
 

@@ -38,4 +38,10 @@ class BackendTest : public testing::TestWithParam<Subject> {
   std::unique_ptr<Backend> reference;
 };
 
+// The linear cases of at least this many tokens.
+void CheckLinearCases(Backend& backend, Arithmetic arithmetic, int least_tokens = 0);
+
+// Dequantizes the far end of a stack of over 2^31 weights, which takes over a gigabyte.
+void CheckHugeStack(Backend& backend);
+
 }  // namespace bitsift

@@ -8,6 +8,7 @@ namespace {
 constexpr QuantFormat kInt4{Codec::kInt4, 32};
 constexpr QuantFormat kInt4g128{Codec::kInt4, 128};
 constexpr QuantFormat kInt8{Codec::kInt8, 32};
+constexpr QuantFormat kInt4Plus4{Codec::kInt4Plus4, 32};
 constexpr QuantFormat kFp8{Codec::kFp8, 128};
 constexpr QuantFormat kBf16{Codec::kBf16, 0};
 
@@ -40,7 +41,8 @@ std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
        .columns = 160,
        .matrices = {{format, 37}},
        .bias = true,
-       .accumulate = true},
+       .accumulate = true,
+       .scale = 0.75F},
       {.name = "head",
        .tokens = tokens,
        .columns = 64,
@@ -80,8 +82,12 @@ void AddNamed(LinearCase added, std::vector<LinearCase>& cases) {
 }  // namespace
 
 std::vector<QuantFormat> TestedFormats() {
-  std::vector<QuantFormat> formats = {
-      kInt4g128, {Codec::kInt4, 96}, {Codec::kInt8, 4096}, {Codec::kFp8, 32}};
+  std::vector<QuantFormat> formats = {kInt4g128,
+                                      {Codec::kInt4, 96},
+                                      {Codec::kInt4, 16},
+                                      {Codec::kInt4Plus4, 48},
+                                      {Codec::kInt8, kWholeRow},
+                                      {Codec::kFp6, 16}};
   for (const CodecInfo& codec : AllCodecs())
     formats.push_back({codec.codec, codec.default_group_size});
   return formats;
@@ -103,6 +109,9 @@ std::vector<LinearCase> LinearCases() {
                             {19, 2880, 16},
                             {34, 200, 33},
                             {131, 297, 70}}) {
+      // Long rows try the loops, which all codecs share.
+      if (size.columns > 1000 && format.codec != Codec::kInt4 && format.codec != Codec::kBf16)
+        continue;
       AddNamed({"plain", size.tokens, size.columns, {{format, size.rows}}}, cases);
     }
   }
@@ -111,7 +120,33 @@ std::vector<LinearCase> LinearCases() {
       for (const LinearCase& fused : FusedCases(format, tokens)) AddNamed(fused, cases);
     }
   }
+  for (const auto& [tokens, coarse] : {std::pair{1, 1}, {2, 1}, {13, 5}, {170, 99}}) {
+    for (LinearCase fused : FusedCases(kInt4Plus4, tokens)) {
+      if (tokens > 13 && fused.name != "gated" && fused.name != "head") continue;
+      fused.name += "_coarse";
+      fused.coarse_tokens = coarse;
+      AddNamed(fused, cases);
+    }
+  }
   AddNamed({"tall", 2, 40, {{kInt8, 50257}}}, cases);
+  return cases;
+}
+
+std::vector<ExpertsCase> ExpertsCases() {
+  std::vector<ExpertsCase> cases = {
+      {"one_of_one", kInt4, 1, 1, 1, 32, 16},
+      {"one_token", kInt4, 1, 64, 2, 200, 72},
+      {"long_rows", kInt4, 2, 4, 2, 1100, 24},
+      {"all_experts", kInt8, 3, 5, 5, 48, 88},
+      {"many_experts", kInt4, 9, 300, 8, 32, 16},
+      {"prompt", kInt4, 150, 7, 2, 72, 40},
+      {"crowded", kBf16, 131, 6, 2, 40, 24, 0, true},
+      {"coarse", kInt4Plus4, 1, 4, 2, 96, 40, 1},
+      {"mixed_precision", kInt4Plus4, 21, 4, 2, 96, 40, 9},
+  };
+  for (const QuantFormat format : TestedFormats()) {
+    cases.push_back({FormatName(format), format, 5, 4, 2, 104, 49});
+  }
   return cases;
 }
 
@@ -123,16 +158,20 @@ std::vector<AttentionCase> AttentionCases() {
       {"mixed_batch", {7, 1, 24}, {{40, 1}, {0, 19}, {5, 1}, {70, 21}}},
       {"no_rope", {3, 3, 80}, {{3, 20}, {9, 1}}, false},
       {"head_norms", {4, 1, 128}, {{20, 5}, {33, 1}}, true, true},
+      {"norms_span_heads", {6, 2, 24}, {{7, 3}, {0, 1}}, true, true, true},
       {"long_context", {2, 1, 8}, {{1100, 1}, {3, 1}}},
       {"long_chunk", {2, 2, 16}, {{250, 70}}},
       {"widest_head", {2, 1, 256}, {{18, 3}}},
       {"large_group", {20, 1, 16}, {{35, 1}, {2, 3}}},
   };
   std::vector<AttentionCase> cases;
-  for (const KvType type : {KvType::kF16, KvType::kF32}) {
+  for (const auto& [type, suffix] : {std::pair{KvType::kF16, "_f16"},
+                                     {KvType::kF32, "_f32"},
+                                     {KvType::kInt8, "_int8"},
+                                     {KvType::kFp8, "_fp8"}}) {
     for (AttentionCase added : shapes) {
       added.shape.kv_type = type;
-      added.name += type == KvType::kF16 ? "_f16" : "_f32";
+      added.name += suffix;
       cases.push_back(added);
     }
   }
@@ -162,6 +201,8 @@ std::vector<SampleCase> SampleCases() {
       {"presence", 16, 50, {.presence_penalty = 1.5F, .temperature = 0}},
       {"frequency", 16, 50, {.frequency_penalty = -0.9F, .temperature = 0}},
       {"all_penalties", 16, 50, {1.3F, 0.5F, 0.4F, 0.9F, 10}},
+      {"masked", 16, 1000, {1.3F, 0.5F, 0.4F, 0.9F, 400, 0.95F}, false, false, true},
+      {"masked_hottest", 16, 331, {.temperature = 3e38F}, false, false, true},
       {"forced", 3, 50257, {.presence_penalty = 1}, true},
   };
 }
@@ -203,6 +244,14 @@ std::vector<LinearCase> ModelSizedLinearCases() {
                  cases);
       }
     }
+  }
+  return cases;
+}
+
+std::vector<ExpertsCase> ModelSizedExpertsCases() {
+  std::vector<ExpertsCase> cases;
+  for (const int tokens : {1, 16, 512}) {
+    cases.push_back({absl::StrCat("qwen3_30b_int4g32_", tokens), kInt4, tokens, 128, 8, 2048, 768});
   }
   return cases;
 }

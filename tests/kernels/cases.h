@@ -26,6 +26,20 @@ struct LinearCase {
   bool accumulate = false;
   bool chosen_rows = false;  // through LinearOp::input_rows
   int input_exponent = 0;    // inputs are within twice this power of two
+  float scale = 1;
+  int coarse_tokens = 0;
+};
+
+struct ExpertsCase {
+  std::string name;
+  QuantFormat format;
+  int tokens = 0;
+  int experts = 0;
+  int choices = 0;
+  int64_t width = 0;  // of the residual
+  int64_t size = 0;   // of an expert's hidden values
+  int coarse_tokens = 0;
+  bool crowded = false;  // every token goes to the same experts
 };
 
 struct RunCase {
@@ -39,6 +53,7 @@ struct AttentionCase {
   std::vector<RunCase> runs;
   bool rope = true;
   bool head_norms = false;
+  bool norms_span_heads = false;
 };
 
 struct SampleCase {
@@ -47,7 +62,8 @@ struct SampleCase {
   int vocabulary = 0;
   SamplingSettings settings;  // each row gets a seed of its own
   bool forced = false;
-  bool ties = false;  // many logits are equal
+  bool ties = false;    // many logits are equal
+  bool masked = false;  // most logits are minus infinity
 };
 
 // Every codec, and each quantized one at other group sizes too.
@@ -55,11 +71,13 @@ std::vector<QuantFormat> TestedFormats();
 
 // Small cases with awkward sizes.
 std::vector<LinearCase> LinearCases();
+std::vector<ExpertsCase> ExpertsCases();
 std::vector<AttentionCase> AttentionCases();
 std::vector<SampleCase> SampleCases();
 
 // The sizes of real models, too slow for the reference.
 std::vector<LinearCase> ModelSizedLinearCases();
+std::vector<ExpertsCase> ModelSizedExpertsCases();
 std::vector<AttentionCase> ModelSizedAttentionCases();
 std::vector<SampleCase> ModelSizedSampleCases();
 

@@ -51,11 +51,33 @@ TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
         LinearOp op = alone.op();
         op.tokens = 1;
         op.input_rows = spec.chosen_rows ? op.input_rows + token : &token;
+        op.coarse_tokens = token < spec.coarse_tokens ? 1 : 0;
         op.output += token * op.output_width();
         one_thread->Linear(op);
       }
       EXPECT_TRUE(together.Output() == alone.Output()) << set.name << " " << spec.name;
     }
+  }
+}
+
+TEST(CpuBackend, ATokensExpertsDoNotDependOnTheBatchOrTheThreads) {
+  const cpu::InstructionSet set = Require(cpu::ChooseInstructionSet(""));
+  const auto many_threads = CreateCpuBackend(set, 3);
+  const auto one_thread = CreateCpuBackend(set, 1);
+  for (const ExpertsCase& spec : ExpertsCases()) {
+    ExpertsProblem together(*many_threads, spec);
+    together.Run();
+    const ExpertsProblem alone(*one_thread, spec);
+    for (int64_t token = 0; token < spec.tokens; ++token) {
+      ExpertsOp op = alone.op();
+      op.tokens = 1;
+      op.coarse_tokens = token < spec.coarse_tokens ? 1 : 0;
+      op.residual += token * spec.width;
+      op.routes.experts += token * spec.choices;
+      op.routes.weights += token * spec.choices;
+      one_thread->Experts(op);
+    }
+    EXPECT_TRUE(together.Output() == alone.Output()) << spec.name;
   }
 }
 
@@ -99,6 +121,10 @@ TEST(CpuBackend, ANanInputReachesOnlyItsOwnTokensOutputs) {
   const auto number = testing::Not(testing::IsNan());
   EXPECT_THAT(problem.Output(), testing::ElementsAre(testing::IsNan(), testing::IsNan(),
                                                      testing::IsNan(), number, number, number));
+}
+
+TEST(CpuBackend, DequantizesFromAHugeStack) {
+  CheckHugeStack(*CreateCpuBackend(Require(cpu::ChooseInstructionSet("")), 2));
 }
 
 TEST(InstructionSets, AnUnknownNameIsRefusedWithTheKnownOnes) {

@@ -51,6 +51,25 @@ Lanes<T, Count> EachLane(const auto& value_of) {
   }));
 }
 
+[[gnu::noinline]] inline __m512i SignExtendBytes(__m128i bytes) {
+  return __m512i(EachLane<int32_t, 16>([&](int i) { return Lanes<int8_t, 16>(bytes)[i]; }));
+}
+
+[[gnu::noinline]] inline __m512i RepeatQuarter(__m128i quarter) {
+  return __m512i(EachLane<int32_t, 16>([&](int i) { return Lanes<int32_t, 4>(quarter)[i % 4]; }));
+}
+
+[[gnu::noinline]] inline __m512i ShuffleBytesInQuarters(__m512i table, __m512i indexes) {
+  return __m512i(EachLane<uint8_t, 64>([&](int i) {
+    const uint8_t index = Lanes<uint8_t, 64>(indexes)[i];
+    return index >= 128 ? 0 : Lanes<uint8_t, 64>(table)[i / 16 * 16 + index % 16];
+  }));
+}
+
+[[gnu::noinline]] inline __m512 PermuteFloats(__m512i indexes, __m512 table) {
+  return EachLane<float, 16>([&](int i) { return table[Lanes<uint32_t, 16>(indexes)[i] % 16]; });
+}
+
 }  // namespace bitsift::cpu::emulated_avx512
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -61,4 +80,8 @@ Lanes<T, Count> EachLane(const auto& value_of) {
 #define _mm512_cvtepu16_epi32 ZeroExtendShorts
 #define _mm512_cvtsepi32_epi8 SaturateToBytes
 #define _mm512_dpbusd_epi32 DotUnsignedBySignedBytes
+#define _mm512_cvtepi8_epi32 SignExtendBytes
+#define _mm512_broadcast_i32x4 RepeatQuarter
+#define _mm512_shuffle_epi8 ShuffleBytesInQuarters
+#define _mm512_permutexvar_ps PermuteFloats
 // NOLINTEND(bugprone-reserved-identifier)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/quant/float_formats.h"
 #include "kernels/random.h"
@@ -48,6 +49,7 @@ std::vector<float> RandomLogits(const SampleCase& spec) {
   for (size_t i = 0; i < logits.size(); ++i) {
     if (spec.ties) logits[i] = std::round(logits[i]);
     if (RandomBits(4, i) % spec.vocabulary >= 300) logits[i] -= 40;
+    if (spec.masked && RandomBits(5, i) % 20 != 0) logits[i] = -kInfinity;
   }
   return logits;
 }
@@ -72,7 +74,9 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
          .bias = spec.bias ? data_.Put(RandomFloats(rows, 7)) : nullptr,
          .activation = spec.activation,
          .gated = spec.gated,
-         .accumulate = spec.accumulate};
+         .accumulate = spec.accumulate,
+         .scale = spec.scale,
+         .coarse_tokens = spec.coarse_tokens};
   if (spec.chosen_rows) {
     std::vector<int32_t> chosen(spec.tokens);
     for (int i = 0; i < spec.tokens; ++i) chosen[i] = input_rows - 1 - 2 * i;
@@ -80,6 +84,56 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
   }
   const int64_t outputs = spec.tokens * op_.output_width();
   op_.output = data_.Put(spec.accumulate ? RandomFloats(outputs, 8) : std::vector(outputs, kNan));
+}
+
+std::vector<QuantMatrix> RandomSlices(QuantFormat format, int count, int64_t rows, int64_t columns,
+                                      uint64_t seed) {
+  const QuantMatrix all =
+      QuantMatrix::Random(format, count * rows, columns, 1 / std::sqrt(columns), seed);
+  std::vector<QuantMatrix> slices;
+  slices.reserve(count);
+  for (int i = 0; i < count; ++i) slices.push_back(all.Rows(i * rows, rows));
+  return slices;
+}
+
+std::unique_ptr<Weights> PackStack(Backend& backend, const std::vector<QuantMatrix>& slices,
+                                   Residence residence) {
+  std::vector<const QuantMatrix*> pointers;
+  pointers.reserve(slices.size());
+  for (const QuantMatrix& slice : slices) pointers.push_back(&slice);
+  return Require(backend.Pack(pointers, residence));
+}
+
+ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Residence residence)
+    : data_(backend) {
+  const auto stack = [&](int64_t rows, int64_t columns) {
+    const auto slices = RandomSlices(spec.format, spec.experts, rows, columns, 10 * stacks_.size());
+    return stacks_.emplace_back(PackStack(backend, slices, residence)).get();
+  };
+  std::vector<int32_t> chosen;
+  std::vector<int32_t> experts(spec.experts);
+  for (int token = 0; token < spec.tokens; ++token) {
+    std::iota(experts.begin(), experts.end(), 0);
+    std::ranges::sort(experts, {},
+                      [&](int32_t id) { return RandomBits(spec.crowded ? 0 : token, id); });
+    chosen.insert(chosen.end(), experts.begin(), experts.begin() + spec.choices);
+  }
+  Require(backend.Reserve({.tokens = spec.tokens,
+                           .columns = std::max(spec.width, spec.size),
+                           .experts = spec.experts,
+                           .expert_choices = spec.choices,
+                           .expert_inputs = spec.width,
+                           .expert_size = spec.size}));
+  op_ = {.tokens = spec.tokens,
+         .residual = data_.Put(RandomFloats(spec.tokens * spec.width, 1)),
+         .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
+         .routes = {spec.choices, data_.Put(chosen),
+                    data_.Put(RandomFloats(std::ssize(chosen), 2, 0.2F, 0.6F))},
+         .weights = {stack(spec.size, spec.width), stack(spec.size, spec.width),
+                     stack(spec.width, spec.size)},
+         .activation = Activation::kSilu,
+         .scale = 1.5F,
+         .coarse_tokens = spec.coarse_tokens};
 }
 
 AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) : data_(backend) {
@@ -95,8 +149,11 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
   const NormKind norm = spec.head_norms ? NormKind::kRms : NormKind::kNone;
   const int64_t cache_bytes = PagesOf(spec.runs) * backend.KvPageBytes(spec.shape);
   op_ = {.shape = spec.shape,
-         .query_norm = PutNorm(data_, norm, size, 11),
-         .key_norm = PutNorm(data_, norm, size, 13),
+         .query_norm =
+             PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.heads * size : size, 11),
+         .key_norm =
+             PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.kv_heads * size : size, 13),
+         .norms_span_heads = spec.norms_span_heads,
          .rope = spec.rope ? data_.Put(RandomRope(limits.context, size)) : nullptr,
          // Scores then have a deviation of about 2: far from an even average.
          .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),

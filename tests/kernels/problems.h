@@ -30,6 +30,30 @@ class LinearProblem {
   LinearOp op_;
 };
 
+// Routes are seeded, with weights within [0.2, 0.6).
+class ExpertsProblem {
+ public:
+  ExpertsProblem(Backend& backend, const ExpertsCase& spec,
+                 Residence residence = Residence::kDevice);
+
+  const ExpertsOp& op() const { return op_; }
+  void Run() { data_.backend().Experts(op_); }
+  std::vector<float> Output() const {
+    return data_.Get(op_.residual, op_.tokens * op_.weights.gate->columns());
+  }
+
+ private:
+  DeviceData data_;
+  std::vector<std::unique_ptr<Weights>> stacks_;
+  ExpertsOp op_;
+};
+
+// A seeded stack, whose products are the size of their inputs.
+std::vector<QuantMatrix> RandomSlices(QuantFormat format, int count, int64_t rows, int64_t columns,
+                                      uint64_t seed);
+std::unique_ptr<Weights> PackStack(Backend& backend, const std::vector<QuantMatrix>& slices,
+                                   Residence residence = Residence::kDevice);
+
 // Earlier steps have filled the cache up to each run's position; its other slots hold NaN. Values
 // are within [-1, 1].
 class AttentionProblem {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "kernels/quant/float_formats.h"
 #include "kernels/quant/quantize.h"
 #include "tests/kernels/device_data.h"
@@ -65,17 +67,60 @@ TEST(Codecs, HaveTheStandardValues) {
   EXPECT_EQ(InfoOf(Codec::kInt8).decode(255), 127);
 }
 
+TEST(Codecs, EveryCodeHasTheValueThatOutsideLibrariesGiveIt) {
+  const Json tables = ReadJsonObject(FixturePath("codecs.json")).value();
+  EXPECT_EQ(tables.size(), 5);
+  for (const auto& [name, values] : tables.items()) {
+    const CodecInfo& codec = InfoOf(ParseFormat(name).value().codec);
+    ASSERT_EQ(values.size(), 1U << codec.bits) << name;
+    for (uint32_t code = 0; code < values.size(); ++code) {
+      const float expected = std::stof(values[code].get<std::string>());
+      const float value = codec.decode(code);
+      EXPECT_TRUE(std::isnan(expected)
+                      ? std::isnan(value)
+                      : std::bit_cast<uint32_t>(value) == std::bit_cast<uint32_t>(expected))
+          << name << " code " << code << " is " << value;
+    }
+  }
+}
+
+TEST(Codecs, Fp12IsE4m7WithNoSpecialValues) {
+  for (uint32_t code = 0; code < 4096; ++code) {
+    const int exponent = code >> 7 & 15;
+    const float mantissa = (code & 127) / 128.0F;
+    const float magnitude = exponent == 0 ? mantissa / 64 : std::ldexp(1 + mantissa, exponent - 7);
+    ASSERT_EQ(InfoOf(Codec::kFp12).decode(code), code < 2048 ? magnitude : -magnitude);
+  }
+}
+
+TEST(Codecs, IntegersAreTheirCodeLessAZero) {
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (!codec.name.starts_with("int")) continue;
+    const int zero = codec.codec == Codec::kInt4Plus4 ? 136 : 1 << (codec.bits - 1);
+    for (int code = 0; code < 1 << codec.bits; ++code)
+      ASSERT_EQ(codec.decode(code), code - zero) << codec.name;
+  }
+}
+
+TEST(Codecs, AnUpperPlaneStandsForTheMiddleOfItsInterval) {
+  const auto full = InfoOf(Codec::kInt4Plus4).decode;
+  for (uint32_t code = 0; code < 256; ++code)
+    ASSERT_EQ(CoarseValue(code), (full(code & 0xF0) + full(code | 0x0F)) / 2);
+}
+
 TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
   for (const CodecInfo& codec : AllCodecs()) {
     if (codec.bits == 32) continue;
     for (uint32_t code = 0; code + 1 < 1U << codec.bits; ++code) {
       const float low = codec.decode(code);
       const float high = codec.decode(code + 1);
-      if (!std::isfinite(low) || !std::isfinite(high)) continue;
+      if (!std::isfinite(low) || !std::isfinite(high) || (high == 0 && std::signbit(high)))
+        continue;
       const float middle = low + (high - low) / 2;
       ASSERT_EQ(codec.encode(low), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, low)), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, high)), code + 1) << codec.name;
+      if (codec.codec == Codec::kNf4) continue;  // a table has no even codes
       ASSERT_EQ(codec.encode(middle), code + code % 2) << codec.name;
     }
   }
@@ -85,10 +130,13 @@ TEST(Formats, ParseAndPrint) {
   EXPECT_EQ(FormatName(ParseFormat("int4").value()), "int4g32");
   EXPECT_EQ(FormatName(ParseFormat("fp8g64").value()), "fp8g64");
   EXPECT_EQ(FormatName(ParseFormat("bf16").value()), "bf16");
+  EXPECT_EQ(FormatName(ParseFormat("int4+4g16").value()), "int4+4g16");
+  EXPECT_EQ(FormatName(ParseFormat("fp8e5m2row").value()), "fp8e5m2row");
   EXPECT_THAT(ParseFormat("q4"), IsError(StatusCode::kInvalidArgument, "int4"));
   EXPECT_THAT(ParseFormat("f16g32"), IsError(StatusCode::kInvalidArgument, "no groups"));
-  for (const char* text : {"int4g", "int4g0", "int4g-32", "int4g48", "int4g99999999999999999999"}) {
-    EXPECT_THAT(ParseFormat(text), IsError(StatusCode::kInvalidArgument, "multiple of 32")) << text;
+  for (const char* text :
+       {"int4g", "int4g0", "int4g-32", "int4g24", "int4r32", "int4g99999999999999999999"}) {
+    EXPECT_THAT(ParseFormat(text), IsError(StatusCode::kInvalidArgument, "multiple of 16")) << text;
   }
 }
 
@@ -112,7 +160,8 @@ TEST(QuantMatrix, Transposes) {
 // Without a search, a group's largest weight lands on the end of the grid.
 TEST(Quantize, LosesLessThanScalingToTheLargestWeight) {
   const std::vector<float> weights = BellShaped(size_t{16} * 256);
-  for (const char* name : {"int8", "int4", "int4g128", "fp8"}) {
+  for (const char* name : {"int2", "int3", "int4", "int4g128", "int5", "int6", "int8", "fp4", "nf4",
+                           "fp6", "fp8", "fp8e5m2", "fp12"}) {
     const QuantFormat format = ParseFormat(name).value();
     const CodecInfo& codec = InfoOf(format.codec);
     std::vector<float> plain = weights;
@@ -130,7 +179,8 @@ TEST(Quantize, LosesLessThanScalingToTheLargestWeight) {
 
 TEST(Quantize, WorksAtAnyShapeAndMagnitude) {
   const std::pair<const char*, double> bounds[] = {
-      {"int8", 0.007}, {"int4", 0.1}, {"int4g4096", 0.12}, {"fp8", 0.03}, {"bf16", 0.002}};
+      {"int8", 0.007},  {"int4", 0.1},     {"int4row", 0.12}, {"int4g16", 0.1}, {"fp12", 0.002},
+      {"int3g48", 0.2}, {"int4+4", 0.007}, {"fp8", 0.03},     {"bf16", 0.002}};
   for (const auto& [name, bound] : bounds) {
     for (const int64_t columns : {1, 31, 33, 161}) {
       for (const float size : {1e-30F, 1.0F, 1e30F}) {
@@ -142,12 +192,60 @@ TEST(Quantize, WorksAtAnyShapeAndMagnitude) {
   }
 }
 
+TEST(Quantize, GivesEachWeightItsNearestCode) {
+  const std::vector<float> weights = BellShaped(size_t{8} * 256);
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (!IsQuantized(codec.codec)) continue;
+    const QuantMatrix matrix = Quantized(weights, 8, std::string(codec.name).c_str()).value();
+    for (int i = 0; i < std::ssize(weights); ++i) {
+      const auto [row, column] = std::div(i, 256);
+      const float scale = F16ToFloat(matrix.scales(row)[column / codec.default_group_size]) *
+                          matrix.row_factor(row);
+      ASSERT_EQ(codec.decode(matrix.Code(row, column)),
+                codec.decode(codec.encode(weights[i] / scale)))
+          << codec.name;
+    }
+  }
+}
+
+TEST(Quantize, TheUpperPlaneLosesAboutWhatInt4Does) {
+  const std::vector<float> weights = BellShaped(4096);
+  std::vector<float> coarse(weights.size());
+  Quantized(weights, 1, "int4+4")->DecodeRow(0, coarse, Precision::kCoarse);
+  EXPECT_LT(RelativeError(weights, coarse),
+            1.1 * RelativeError(weights, Decoded(Quantized(weights, 1, "int4").value())));
+}
+
+// Unbiased errors average out as the square root of their number; a bias would stay.
+TEST(Quantize, StochasticRoundingIsUnbiasedAndFollowsItsSeed) {
+  constexpr int kSeeds = 64;
+  const std::vector<float> weights = BellShaped(size_t{4} * 130);
+  ThreadPool pool(2);
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (!IsQuantized(codec.codec)) continue;
+    const auto rounded = [&](uint64_t seed) {
+      return Decoded(
+          QuantizeStochastically(ViewOf(weights, 4), {codec.codec, 32}, seed, pool).value());
+    };
+    std::vector<float> mean(weights.size());
+    for (int seed = 0; seed < kSeeds; ++seed) {
+      std::ranges::transform(mean, rounded(seed), mean.begin(),
+                             [](float sum, float weight) { return sum + weight / kSeeds; });
+    }
+    EXPECT_LT(RelativeError(weights, mean),
+              1.5 * RelativeError(weights, rounded(0)) / std::sqrt(kSeeds))
+        << codec.name;
+    EXPECT_EQ(rounded(1), rounded(1));
+  }
+}
+
 TEST(Quantize, KeepsZerosAndSurvivesExtremes) {
   std::vector<float> weights(size_t{3} * 64);
   weights[64] = std::numeric_limits<float>::denorm_min();
   weights[128] = -1e38F;
   weights[191] = 1e-38F;
-  for (const char* name : {"int8", "int4", "fp8g32"}) {
+  for (const char* name :
+       {"int8", "int4", "int2", "nf4", "fp4", "fp6g32", "fp8g32", "fp8e5m2g32", "fp12g32"}) {
     std::vector<float> rounded = Decoded(Quantized(weights, 3, name).value());
     EXPECT_FLOAT_EQ(std::exchange(rounded[128], 0), weights[128]) << name;
     EXPECT_THAT(rounded, testing::Each(0)) << name;

@@ -1,8 +1,7 @@
-// Paged attention. A page holds, for each KV head, its keys as [head_size][kPageTokens] and then
-// its values as [kPageTokens][padded head_size]. Both products then run down the lanes.
+// Paged, grouped-query attention, with an online softmax.
 
 #include "kernels/cpu/vector/entries.h"
-#include "kernels/cpu/vector/math.h"
+#include "kernels/cpu/vector/kv_cache.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
@@ -10,49 +9,6 @@ namespace {
 // Positions whose scores are held at once. Chunks start at multiples of this for every query, so a
 // query's sums do not depend on the others in its tile.
 constexpr int kChunk = 256;
-
-Floats LoadCached(const float* from) { return Load(from); }
-Floats LoadCached(const uint16_t* from) { return LoadF16(from); }
-void StoreCached(Floats values, float* to) { Store(values, to); }
-void StoreCached(Floats values, uint16_t* to) { StoreF16(values, to); }
-
-int64_t PaddedSize(const AttentionShape& shape) {
-  return int64_t{shape.head_size + kStrip - 1} / kStrip * kStrip;
-}
-
-int64_t HeadElements(const AttentionShape& shape) {
-  return kPageTokens * (shape.head_size + PaddedSize(shape));
-}
-
-// One KV head of one sequence.
-template <typename Element>
-class HeadCache {
- public:
-  HeadCache(const AttentionOp& op, int sequence, int kv_head)
-      : head_size(op.shape.head_size),
-        padded_size(PaddedSize(op.shape)),
-        pages_(op.batch.pages + op.batch.page_starts[sequence]),
-        page_elements_(op.shape.kv_heads * HeadElements(op.shape)),
-        start_(reinterpret_cast<Element*>(op.cache) + kv_head * HeadElements(op.shape)) {}
-
-  // The key's first element. The next is kPageTokens further.
-  Element* Key(unsigned position) const { return Page(position) + position % kPageTokens; }
-  Element* Value(unsigned position) const {
-    return Page(position) + kPageTokens * head_size + position % kPageTokens * padded_size;
-  }
-
-  const int64_t head_size;
-  const int64_t padded_size;
-
- private:
-  Element* Page(unsigned position) const {
-    return start_ + pages_[position / kPageTokens] * page_elements_;
-  }
-
-  const int32_t* pages_;
-  int64_t page_elements_;
-  Element* start_;
-};
 
 void Rotate(const float* cosines, int half, float* head) {
   for (int i = 0; i < half; i += kLanes) {
@@ -73,9 +29,11 @@ void WriteCache(const AttentionOp& op, int token, const float* keys) {
   for (int head = 0; head < op.shape.kv_heads; ++head, keys += size, values += size) {
     const HeadCache<Element> cache(op, op.batch.token_sequences[token], head);
     Element key[kMaxHeadSize];
-    for (int i = 0; i < cache.padded_size; i += kLanes) {
-      StoreCached(LoadUpTo(keys + i, size - i), key + i);
-      StoreCached(LoadUpTo(values + i, size - i), cache.Value(position) + i);
+    const float key_scale = StoreHead(keys, size, cache.padded_size, key);
+    const float value_scale = StoreHead(values, size, cache.padded_size, cache.Value(position));
+    if constexpr (kScaled<Element>) {
+      *cache.KeyScale(position) = key_scale;
+      *cache.ValueScale(position) = value_scale;
     }
     Element* column = cache.Key(position);
     for (int64_t i = 0; i < size; ++i) column[i * kPageTokens] = key[i];
@@ -97,8 +55,8 @@ struct Query {
 template <int Queries, typename Element>
 void ScoreChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
   for (int position = start; position < end; position += kStrip) {
-    const Element* keys[kStripVectors] = {
-        cache.Key(position), cache.Key(position + kLanes < end ? position + kLanes : position)};
+    const int second = position + kLanes < end ? position + kLanes : position;
+    const Element* keys[kStripVectors] = {cache.Key(position), cache.Key(second)};
     // Pages are scattered, so the hardware cannot guess what comes next.
     const Element* next_keys = cache.Key(position + kStrip < end ? position + kStrip : position);
     const Element* values = cache.Value(position);
@@ -117,6 +75,10 @@ void ScoreChunk(const HeadCache<Element>& cache, int start, int end, Query* quer
     }
 #pragma GCC unroll 8
     for (int q = 0; q < Queries; ++q) {
+      if constexpr (kScaled<Element>) {
+        scores[q][0] *= Load(cache.KeyScale(position));
+        scores[q][1] *= Load(cache.KeyScale(second));
+      }
       Store(scores[q][0], queries[q].weights + position - start);
       Store(scores[q][1], queries[q].weights + position - start + kLanes);
     }
@@ -150,6 +112,11 @@ template <int Queries, typename Element>
 void AddChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
   float fades[Queries];
   for (int q = 0; q < Queries; ++q) fades[q] = SoftenChunk(start, end, queries[q]);
+  for (int i = 0; kScaled<Element> && i < end - start; i += kLanes) {
+    const Floats scales = Load(cache.ValueScale(start + i));
+    for (int q = 0; q < Queries; ++q)
+      Store(Load(queries[q].weights + i) * scales, queries[q].weights + i);
+  }
   for (int i = 0; i < cache.padded_size; i += kStrip) {
     Floats sums[Queries][kStripVectors];
 #pragma GCC unroll 8
@@ -217,27 +184,36 @@ void AttendAs(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
 }  // namespace
 
 int64_t KvPageBytes(const AttentionShape& shape) {
-  return shape.kv_heads * HeadElements(shape) * (shape.kv_type == KvType::kF16 ? 2 : 4);
+  int64_t head_bytes = 0;
+  WithElement(shape.kv_type, [&]<typename Element>(Element) {
+    head_bytes = HeadElements<Element>(shape) * sizeof(Element);
+  });
+  return shape.kv_heads * head_bytes;
 }
 
 void PrepareHeads(const AttentionOp& op, int token) {
   const AttentionShape& shape = op.shape;
   const int64_t size = shape.head_size;
-  float* qkv = op.qkv + token * shape.qkv_width();
-  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
-    float* values = qkv + head * size;
-    const Norm& norm = head < shape.heads ? op.query_norm : op.key_norm;
-    if (norm.kind != NormKind::kNone) Normalize(norm, values, size, values);
-    if (op.rope != nullptr)
-      Rotate(op.rope + op.batch.positions[token] * size, shape.head_size / 2, values);
-  }
-  const auto write = shape.kv_type == KvType::kF16 ? WriteCache<uint16_t> : WriteCache<float>;
-  write(op, token, qkv + shape.heads * size);
+  float* queries = op.qkv + token * shape.qkv_width();
+  float* keys = queries + shape.heads * size;
+  const auto prepare = [&](const Norm& norm, float* heads, int count) {
+    const int64_t span = op.norms_span_heads ? count * size : size;
+    for (int64_t i = 0; norm.kind != NormKind::kNone && i < count * size; i += span) {
+      Normalize(norm, heads + i, span, heads + i);
+    }
+    for (int head = 0; op.rope != nullptr && head < count; ++head) {
+      Rotate(op.rope + op.batch.positions[token] * size, shape.head_size / 2, heads + head * size);
+    }
+  };
+  prepare(op.query_norm, queries, shape.heads);
+  prepare(op.key_norm, keys, shape.kv_heads);
+  WithElement(shape.kv_type,
+              [&]<typename Element>(Element) { WriteCache<Element>(op, token, keys); });
 }
 
 void Attend(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
-  const auto attend = op.shape.kv_type == KvType::kF16 ? AttendAs<uint16_t> : AttendAs<float>;
-  attend(op, tile, kv_head);
+  WithElement(op.shape.kv_type,
+              [&]<typename Element>(Element) { AttendAs<Element>(op, tile, kv_head); });
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

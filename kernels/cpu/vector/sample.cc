@@ -38,14 +38,15 @@ int32_t IndexOf(const float* values, float wanted) {
   return index;
 }
 
-// Pads with minus infinity, and says whether all the logits are finite.
+// Pads with minus infinity, and says whether no logit is NaN or plus infinity.
 bool CopyLogits(const float* logits, int vocabulary, int padded, float* copy) {
-  Ints magnitudes{};
+  Ints usable = Splat(1);
   for (int i = 0; i < padded; i += kLanes) {
-    magnitudes = Max(magnitudes, Ints(LoadUpTo(logits + i, vocabulary - i)) & 0x7FFFFFFF);
-    Store(LoadUpTo(logits + i, vocabulary - i, kMinusInfinity), copy + i);
+    const Floats values = LoadUpTo(logits + i, vocabulary - i, kMinusInfinity);
+    usable &= values < -kMinusInfinity;
+    Store(values, copy + i);
   }
-  return MaxOfLanes(magnitudes) < 0x7F800000;
+  return SumOfLanes(usable) == kLanes;
 }
 
 // Assigning from the untouched logits counts a token once, however often it occurs.
@@ -94,7 +95,7 @@ float Threshold(const float* values, int count, float least, float most, double 
 // Overwrites the logits with their weights.
 int32_t Draw(const SamplingSettings& settings, float draw, float* weights, int count) {
   const float best = Largest(weights, count);
-  if (!__builtin_isfinite(best)) return kNoToken;  // a penalty overflowed
+  if (!__builtin_isfinite(best)) return kNoToken;  // no token is allowed, or a penalty overflowed
   if (settings.temperature == 0) return IndexOf(weights, best);
   // Found among the logits: at a high temperature, different ones have the same weight.
   const auto one = [](Floats) { return Splat(1.0F); };

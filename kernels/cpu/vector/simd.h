@@ -41,10 +41,20 @@ void Store(T value, void* to) {
 inline Floats Splat(float value) { return value - Floats{}; }
 inline Ints Splat(int32_t value) { return value - Ints{}; }
 
+#if (BITSIFT_LANES == 8 && defined(__AVX2__)) || (BITSIFT_LANES == 16 && defined(__AVX512F__))
+#define BITSIFT_TUNED_ISA 1
+#else
+#define BITSIFT_TUNED_ISA 0
+#endif
+
+// How far to unroll loops that decode. That makes their shifts constants, and takes long to
+// compile.
+inline constexpr int kDecodeUnroll = BITSIFT_TUNED_ISA ? 16 : 1;
+
 // Pins a running integer sum to a register. Otherwise the compiler reorders the additions so that
 // all the products come first, and spills them.
 inline void KeepInRegister([[maybe_unused]] Ints& sums) {
-#if (BITSIFT_LANES == 8 && defined(__AVX2__)) || (BITSIFT_LANES == 16 && defined(__AVX512F__))
+#if BITSIFT_TUNED_ISA
   asm("" : "+v"(sums));
 #endif
 }
@@ -69,10 +79,15 @@ void WithConstant(int count, const auto& body) {
 //   MulAdd                                 a * b + c
 //   LoadF16, StoreF16, LoadBf16            a vector in a narrow type
 //   LoadE4m3AsF16                          a vector of E4M3, divided by kE4m3OverF16
+//   LoadE5m2, LoadInt8                     a vector of bytes, as floats
 //   StoreBytes                             kBlockColumns integers, each within an int8
-//   NibbleDot, ByteDot                     Add: in each lane, four codes times four int8 inputs,
-//                                          onto sums that start at zero, for one block at most
-//                                          Finish: those sums as int32, less the codes' bias
+//   LookUpBytes, LookUpFloats              entries of a table of 16, by indexes below 16 in each
+//                                          byte, or in each lane
+//   Dot<Bits>                              for codes of at most that many bits:
+//     Add                                  in each lane, four codes times four int8 inputs, onto
+//                                          sums that start at zero, for one block at most
+//     Widen                                those sums as int32
+//     kRemovedBias                         what Add subtracts from each code
 #if BITSIFT_LANES == 16
 #include "kernels/cpu/vector/simd_avx512.h"
 #elif BITSIFT_LANES == 8

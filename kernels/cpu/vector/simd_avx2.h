@@ -34,26 +34,59 @@ inline void StoreBytes(const Ints* values, int8_t* to) {
   Store(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order), to);
 }
 
+inline Floats LoadE5m2(const void* from) {
+  return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(from)));
+}
+
+inline Floats LoadInt8(const void* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+inline Ints LookUpBytes(const uint8_t* table, Ints indexes) {
+  return Ints(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load<__m128i>(table)), __m256i(indexes)));
+}
+
+inline Floats LookUpFloats(const float* table, Ints indexes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(Load(table), __m256i(indexes)),
+                          _mm256_permutevar8x32_ps(Load(table + kLanes), __m256i(indexes)),
+                          Floats(indexes << 28));
+}
+
+inline Ints AddPairs(__m256i shorts) {
+  return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
+}
+
 // A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
 struct NibbleDot {
+  static constexpr int kRemovedBias = 0;
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return Ints(Shorts(sums) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
   }
-  static Ints Finish(Ints sums, int32_t input_sum) {
-    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))) - (Splat(input_sum) << 3);
+  static Ints Widen(Ints sums) { return AddPairs(__m256i(sums)); }
+};
+
+struct SevenBitDot {
+  static constexpr int kRemovedBias = 0;
+  static Ints Add(Ints sums, Ints codes, Ints inputs) {
+    return sums + AddPairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
   }
+  static Ints Widen(Ints sums) { return sums; }
 };
 
 // Two products of 255 * 127 would saturate, so the bias comes off first, and the weight's sign
 // moves to the input.
-struct ByteDot {
+struct ByteDot : SevenBitDot {
+  static constexpr int kRemovedBias = 128;
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     const __m256i weights = __m256i(codes) ^ _mm256_set1_epi8(-128);
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(__m256i(inputs), weights));
-    return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    return SevenBitDot::Add(sums, Ints(_mm256_abs_epi8(weights)),
+                            Ints(_mm256_sign_epi8(__m256i(inputs), weights)));
   }
-  static Ints Finish(Ints sums, int32_t /*input_sum*/) { return sums; }
 };
+
+template <int Bits>
+using Dot =
+    std::conditional_t<Bits <= 4, NibbleDot, std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -31,17 +31,31 @@ inline void StoreBytes(const Ints* values, int8_t* to) {
   Store(_mm512_cvtsepi32_epi8(__m512i(values[1])), to + kLanes);
 }
 
-template <int Bits>
+inline Floats LoadE5m2(const void* from) {
+  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(Load<__m128i>(from)), 8));
+}
+
+inline Floats LoadInt8(const void* from) {
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(Load<__m128i>(from))), Floats);
+}
+
+inline Ints LookUpBytes(const uint8_t* table, Ints indexes) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(table)), __m512i(indexes)));
+}
+
+inline Floats LookUpFloats(const float* table, Ints indexes) {
+  return _mm512_permutexvar_ps(__m512i(indexes), Load(table));
+}
+
 struct VnniDot {
+  static constexpr int kRemovedBias = 0;
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
   }
-  static Ints Finish(Ints sums, int32_t input_sum) {
-    return sums - (Splat(input_sum) << (Bits - 1));
-  }
+  static Ints Widen(Ints sums) { return sums; }
 };
 
-using NibbleDot = VnniDot<4>;
-using ByteDot = VnniDot<8>;
+template <int Bits>
+using Dot = VnniDot;
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -7,8 +7,8 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/reference/reference_backend.h"
-#include "tests/kernels/backend_suite.h"
 #include "tests/kernels/problems.h"
+#include "tests/kernels/tolerance.h"
 
 namespace bitsift {
 namespace {
@@ -19,15 +19,7 @@ constexpr QuantFormat kF32{Codec::kF32, 0};
 
 bool GpuRequired() { return std::getenv("BITSIFT_REQUIRE_GPU") != nullptr; }
 
-Subject WithOptions(const std::string& name, CudaOptions options) {
-  return {name, [options] { return CreateCudaBackend(0, options); }, Arithmetic::k16Bit,
-          GpuRequired()};
-}
-
-INSTANTIATE_TEST_SUITE_P(Gpu, BackendTest,
-                         testing::Values(WithOptions("without_cublas", {.use_cublas = false}),
-                                         WithOptions("smallest_slices", {.slice_bytes = 1})),
-                         SubjectName);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(BackendTest);
 
 // Six deviations of rounding both operands to f16, relative to the typical size of the results.
 constexpr double kTolerance = 6 * 0x1p-11;
@@ -43,13 +35,6 @@ double WorstError(const std::vector<float>& actual, const std::vector<float>& ex
     squares += double{expected[i]} * expected[i];
   }
   return worst / std::sqrt(squares / expected.size());
-}
-
-template <typename Problem>
-auto Solve(Backend& backend, const auto& spec) {
-  Problem problem(backend, spec);
-  problem.Run();
-  return problem.Output();
 }
 
 std::vector<float> Multiply(Backend& backend, const QuantMatrix& matrix,
@@ -216,6 +201,40 @@ TEST_F(CudaTest, ABlockSamplesSeveralRows) {
   const std::vector<SampleResult> expected = Solve<SampleProblem>(*reference, spec);
   for (int row = 0; row < spec.rows; ++row)
     EXPECT_EQ(actual[row].token, expected[row].token) << row;
+}
+
+TEST_F(CudaTest, LargeBatchesWorkWithoutCublas) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.use_cublas = false})), Arithmetic::k16Bit, 70);
+}
+
+TEST_F(CudaTest, LargeBatchesWorkInTheSmallestSlices) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.slice_bytes = 1})), Arithmetic::k16Bit, 70);
+}
+
+// Packing it takes minutes under a simulator. gpu-check runs it on a real GPU.
+TEST_F(CudaTest, DISABLED_DequantizesFromAHugeStack) { CheckHugeStack(*gpu); }
+
+// Each run visits more experts than there are slots, and those of one layer evict the other's.
+TEST_F(CudaTest, CachedExpertsGiveTheSameBitsAsResidentOnes) {
+  const ExpertsCase spec{"", kInt4, 3, 8, 2, 64, 64};
+  for (const int slots : {1, 3, 16}) {
+    const auto cached = Require(CreateCudaBackend(0));
+    ExpertsProblem first(*cached, spec, Residence::kHost);
+    ExpertsProblem second(*cached, spec, Residence::kHost);
+    const std::array layers = {first.op().weights, second.op().weights};
+    const int64_t expert_bytes = 3 * QuantMatrix::BytesOf(kInt4, 64, 64);
+    EXPECT_THAT(cached->CacheExperts(layers, expert_bytes - 1).status(),
+                IsError(absl::StatusCode::kInvalidArgument, "at least one expert"));
+    ASSERT_EQ(Require(cached->CacheExperts(layers, slots * expert_bytes)), slots);
+    ExpertsProblem expected(*gpu, spec);
+    for (int round = 0; round < 2; ++round) {
+      expected.Run();
+      first.Run();
+      second.Run();
+      EXPECT_EQ(first.Output(), expected.Output()) << slots;
+      EXPECT_EQ(second.Output(), expected.Output()) << slots;
+    }
+  }
 }
 
 }  // namespace

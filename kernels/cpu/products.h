@@ -1,0 +1,37 @@
+// Cuts products into tiles for the threads.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/workers.h"
+
+namespace bitsift::cpu {
+
+// Neighbouring tokens of a product that use the same slice of its matrices.
+struct TokenGroup {
+  int slice = 0;
+  int first_token = 0;
+  int tokens = 0;
+  int coarse_tokens = 0;
+};
+
+class Products {
+ public:
+  explicit Products(Workers& workers) : workers_(workers) {}
+
+  absl::StatusOr<int64_t> Reserve(const Limits& limits);
+
+  // The groups cover the operation's tokens, and stand in for its `coarse_tokens`.
+  void Linear(const LinearOp& op, std::span<const TokenGroup> groups);
+  void ChosenRows(const ChosenRowsOp& op);
+
+ private:
+  LinearWork PrepareInputs(const LinearOp& op);
+
+  Workers& workers_;
+  Buffer float_inputs_;
+  Buffer integer_inputs_;
+  std::vector<LinearTile> passes_;
+};
+
+}  // namespace bitsift::cpu

@@ -1,0 +1,111 @@
+// The values of each codec, as the quantizer's vector code sees them. A grid gives
+//
+//   Round      the nearest values
+//   Encode     their codes
+//   kTargets   the candidates: where a group's largest weight should land. One beyond the grid's
+//              end clips that weight, for finer steps among the rest.
+//   kTop       only if it must never clip: its largest value. The scale is then not fitted further.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/quant/codec.h"
+#include "kernels/quant/float_formats.h"
+
+namespace bitsift::grids {
+
+// Every 64-bit processor has vectors of this size, so one copy of the code serves all.
+inline constexpr int kLanes = 4;
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+
+inline Floats Splat(float value) { return value - Floats{}; }
+inline Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats Clamp(Floats x, float low, float high) {
+  return Min(Max(x, Splat(low)), Splat(high));
+}
+inline Ints Truncate(Floats x) { return __builtin_convertvector(x, Ints); }
+
+// Adding and subtracting this rounds a small float to an integer.
+inline constexpr float kRounder = 0x1.8p23F;
+
+constexpr std::array<Floats, 2> Spaced(float first, float step) {
+  return {first + step * Floats{0, 1, 2, 3}, first + step * Floats{4, 5, 6, 7}};
+}
+
+template <int Bits>
+struct Integer {
+  static constexpr int kBits = Bits;
+  static constexpr float kZero = 1 << (Bits - 1);
+  // The negative end, which is one step longer.
+  static constexpr std::array kTargets = Spaced(1 - kZero, -0.25F);
+
+  static Floats Round(Floats x) { return Clamp(x, -kZero, kZero - 1) + kRounder - kRounder; }
+  static Ints Encode(Floats x) { return Truncate(Round(x) + kZero); }
+};
+
+// The scale is chosen for the upper plane, whose error is sixteen times the other's. It must never
+// clip, which would cost the full codes most of their precision.
+struct Int4Plus4 {
+  static constexpr int kBits = 8;
+  static constexpr float kZero = kInt4Plus4Zero;
+  static constexpr float kTop = 255 - kZero;
+  static constexpr std::array kTargets = Spaced(1 - kZero, 3.25F);
+
+  static Ints Encode(Floats x) {
+    return Truncate(Clamp(x, -kZero, kTop) + kRounder - kRounder + kZero);
+  }
+
+  static Floats Round(Floats x) {
+    const Floats upper = Clamp(x / kCoarseStep + kCoarseZero, 0, 15) + kRounder - kRounder;
+    return (upper - kCoarseZero) * kCoarseStep;
+  }
+};
+
+// The targets step down through the top octave from `Top` fourteenths of the largest value.
+template <int ExponentBits, int MantissaBits, int Largest, int Top = 14>
+struct Float {
+  using Type = Minifloat<ExponentBits, MantissaBits>;
+  static constexpr int kBits = 1 + ExponentBits + MantissaBits;
+  static constexpr std::array kTargets = Spaced(Largest * Top / 14.0F, Largest / -14.0F);
+
+  static Floats Round(Floats x) {
+    const Floats bounded = Clamp(x, -Largest, Largest);
+    const Floats octave = Max(Floats(Ints(bounded) & 0x7F800000), Splat(Type::kSmallestNormal));
+    const Floats rounder = octave * (kRounder / (1 << MantissaBits));
+    return bounded + rounder - rounder;
+  }
+
+  static Ints Encode(Floats x) {
+    const Floats rounded = Round(x);
+    const auto magnitude = Floats(Ints(rounded) & 0x7FFFFFFF);
+    const Ints normal = (Ints(magnitude) - int32_t{Type::kRebias}) >> Type::kShift;
+    const Ints subnormal =
+        Truncate(Min(magnitude, Splat(Type::kSmallestNormal)) / Type::kSubnormalStep);
+    return (magnitude < Type::kSmallestNormal ? subnormal : normal) |
+           ((rounded < 0) & int32_t{Type::kSign});
+  }
+};
+
+struct Nf4 {
+  static constexpr int kBits = 4;
+  // The positive side has one more value.
+  static constexpr std::array kTargets = Spaced(1.15F, -0.045F);
+
+  static Ints Encode(Floats x) {
+    Ints code{};
+#pragma GCC unroll 15
+    for (int i = 0; i < 15; ++i) code -= x > (kNf4Values[i] + kNf4Values[i + 1]) / 2;
+    return code;
+  }
+
+  static Floats Round(Floats x) {
+    const Ints code = Encode(x);
+    return Floats{kNf4Values[code[0]], kNf4Values[code[1]], kNf4Values[code[2]],
+                  kNf4Values[code[3]]};
+  }
+};
+
+}  // namespace bitsift::grids

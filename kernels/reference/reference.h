@@ -1,0 +1,27 @@
+// The reference's operations, and what they share.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/operations.h"
+
+namespace bitsift::reference {
+
+std::vector<float> RowOf(const Weights& weights, int slice, int64_t row, Precision precision);
+double Dot(std::span<const float> a, const float* b);
+void Normalize(const Norm& norm, std::span<float> values);
+double Activate(Activation activation, double x);
+
+// The indexes of the `count` highest values, from the best down, the lowest among equals.
+std::vector<int32_t> Best(std::span<const float> values, int count);
+
+void Linear(const LinearOp& op);
+void ChosenRows(const ChosenRowsOp& op);
+void Route(const RouteOp& op);
+void Experts(const ExpertsOp& op);
+void Attention(const AttentionOp& op);
+void Shortlist(const ShortlistOp& op);
+SampleResult Sample(const SampleOp& op, int row);
+
+}  // namespace bitsift::reference
