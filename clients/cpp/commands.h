@@ -28,6 +28,7 @@ struct ReplyFlags {
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   bool ignore_eos = false;
+  std::optional<int32_t> weight_bits;
 };
 
 struct GenerateFlags {

@@ -23,6 +23,7 @@ absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags) {
   if (flags.repetition_penalty) request.set_repetition_penalty(*flags.repetition_penalty);
   if (flags.presence_penalty) request.set_presence_penalty(*flags.presence_penalty);
   if (flags.frequency_penalty) request.set_frequency_penalty(*flags.frequency_penalty);
+  if (flags.weight_bits) request.set_weight_bits(*flags.weight_bits);
   if (flags.seed) request.set_seed(*flags.seed);
   for (const std::string& stop : flags.stop) {
     RETURN_IF_ERROR(CheckUtf8("--stop", stop));

@@ -99,12 +99,16 @@ absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
   request.stop.assign(message.stop().begin(), message.stop().end());
   request.logprobs = message.logprobs();
   request.ignore_eos = message.ignore_eos();
+  if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
+  request.allowed_token_ids.assign(message.allowed_token_ids().begin(),
+                                   message.allowed_token_ids().end());
   return request;
 }
 
 absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message) {
   Request request;
   request.task = Task::kScore;
+  if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
   switch (message.input_case()) {
     case v1::ScoreRequest::kPrompt: request.input = message.prompt(); break;
     case v1::ScoreRequest::kTokens: request.input = ToIds(message.tokens()); break;

@@ -70,6 +70,7 @@ absl::Status RunBench(const BenchFlags& flags) {
                                          .new_tokens = flags.new_tokens,
                                          .streams = flags.streams,
                                          .repeat = flags.repeat,
+                                         .weight_bits = flags.weight_bits,
                                          .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), result);

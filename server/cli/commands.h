@@ -34,6 +34,7 @@ struct BenchFlags {
   int new_tokens = 128;
   int streams = 1;
   int repeat = 3;
+  std::optional<int64_t> weight_bits;
   bool json = false;
 };
 
@@ -47,6 +48,8 @@ struct EvalFlags {
   int context = 0;   // 0: kUsualContext, or a model's own if that is shorter
   int windows = 0;   // 0: all
   std::optional<std::string> baseline;
+  std::optional<int64_t> weight_bits;
+  bool check_head = false;
   bool json = false;
 };
 

@@ -52,11 +52,12 @@ absl::StatusOr<std::unique_ptr<Model>> Load(Candidate candidate, int context,
                    {.context = context, .max_batch = 1, .progress = progress});
 }
 
-// The same device and cache type, with the weights as they are stored.
+// The same device, with the weights as they are stored and a KV cache that is not quantized.
 ModelFlags BaselineFlags(const EvalFlags& flags) {
   ModelFlags baseline = flags.model;
   baseline.model = *flags.baseline;
   baseline.weights = {};
+  if (baseline.kv_type != KvType::kF32) baseline.kv_type = KvType::kF16;
   return baseline;
 }
 
@@ -89,6 +90,10 @@ void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
     report["kl"] = result.baseline->kl;
     report["top1_agreement"] = result.baseline->top1_agreement;
   }
+  if (result.head_agreement) {
+    report["head_agreement"] = {{"greedy", result.head_agreement->greedy},
+                                {"top_k", result.head_agreement->top_k}};
+  }
   PrintJson(report);
 }
 
@@ -98,6 +103,12 @@ void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
   PrintRow(stdout, "Device", DescribeDevice(info.device));
   PrintRow(stdout, "Tokens",
            absl::StrFormat("%d scored, in %d x %d", result.tokens, result.windows, context));
+  if (result.head_agreement) {
+    PrintRow(
+        stdout, "Head",
+        absl::StrFormat("%.4f%% of greedy picks agree, and %.4f%% of top-k draws",
+                        100 * result.head_agreement->greedy, 100 * result.head_agreement->top_k));
+  }
   if (!result.baseline) {
     PrintRow(stdout, "Perplexity", absl::StrFormat("%.4f", result.perplexity));
     return;
@@ -143,9 +154,12 @@ absl::Status RunEval(const EvalFlags& flags) {
   if (rival) {
     ASSIGN_OR_RETURN(baseline, Load(*std::move(rival), context, progress));
   }
-  ASSIGN_OR_RETURN(const Evaluation result,
-                   Evaluate(*model, baseline.get(), tokens,
-                            {.context = context, .windows = flags.windows, .progress = progress}));
+  ASSIGN_OR_RETURN(const Evaluation result, Evaluate(*model, baseline.get(), tokens,
+                                                     {.context = context,
+                                                      .windows = flags.windows,
+                                                      .weight_bits = flags.weight_bits,
+                                                      .check_head = flags.check_head,
+                                                      .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), context, result);
   } else {

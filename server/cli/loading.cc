@@ -36,6 +36,8 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
                                                  ModelOptions options) {
   options.weights = flags.weights;
   options.kv_type = flags.kv_type;
+  options.expert_cache_bytes = flags.expert_cache_mb << 20;
+  options.full_head = flags.full_head;
   options.threads = ThreadCount(flags);
   absl::StatusOr<std::unique_ptr<Model>> model = LoadModel(folder, std::move(backend), options);
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.

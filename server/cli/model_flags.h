@@ -13,6 +13,8 @@ struct ModelFlags {
   int threads = 0;  // 0: one for each core
   WeightOptions weights;
   KvType kv_type = KvType::kF16;
+  int64_t expert_cache_mb = 0;
+  bool full_head = false;
 };
 
 }  // namespace bitsift

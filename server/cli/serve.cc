@@ -124,6 +124,11 @@ void PrintSummary(const ServeFlags& flags, const ServedModel& model,
            absl::StrFormat("%s of weights, up to %s of KV cache, %s of scratch",
                            DescribeBytes(info.weight_bytes), DescribeBytes(info.kv_cache_bytes),
                            DescribeBytes(info.scratch_bytes)));
+  if (info.cached_experts > 0) {
+    PrintRow(stderr, "Experts",
+             absl::StrFormat("%s of the weights stay on the host; the GPU holds %d of %d",
+                             DescribeBytes(info.expert_bytes), info.cached_experts, info.experts));
+  }
   PrintRow(stderr, "Context", DescribeContext(flags, model));
   if (model.text() == nullptr) {
     PrintRow(stderr, "No text", "there is no tokenizer.json, so requests must give token ids");

@@ -55,14 +55,16 @@ Prompts RandomPrompts(uint64_t seed, int streams, int length, int vocabulary) {
 }
 
 // Runs all the prompts at once, and returns how many seconds that took.
-absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens) {
+absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens,
+                                std::optional<int64_t> weight_bits) {
   const auto start = std::chrono::steady_clock::now();
   std::vector<Reply> replies;
   for (std::vector<int32_t>& prompt : prompts) {
     ASSIGN_OR_RETURN(Reply reply, engine.Submit({.input = std::move(prompt),
                                                  .max_tokens = new_tokens,
                                                  .sampling = {.temperature = 0},
-                                                 .ignore_eos = true}));
+                                                 .ignore_eos = true,
+                                                 .weight_bits = weight_bits}));
     replies.push_back(std::move(reply));
   }
   for (Reply& reply : replies) RETURN_IF_ERROR(reply.WaitUntilFinished().status);
@@ -89,10 +91,11 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
     const auto prompts = [&](int length) {
       return RandomPrompts(seed, options.streams, length, limits.vocabulary);
     };
-    ASSIGN_OR_RETURN(const double prefill, TimePass(engine, prompts(options.prompt_tokens), 1));
-    ASSIGN_OR_RETURN(
-        const double decode,
-        TimePass(engine, prompts(DecodeStart(options, limits.context) + 1), options.new_tokens));
+    ASSIGN_OR_RETURN(const double prefill,
+                     TimePass(engine, prompts(options.prompt_tokens), 1, options.weight_bits));
+    ASSIGN_OR_RETURN(const double decode,
+                     TimePass(engine, prompts(DecodeStart(options, limits.context) + 1),
+                              options.new_tokens, options.weight_bits));
     if (run == 0) continue;  // the warm-up
     result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
     result.decode.runs.push_back(options.new_tokens / decode * options.streams);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -13,6 +14,7 @@ struct BenchmarkOptions {
   int new_tokens = 128;     // of each stream
   int streams = 1;
   int repeat = 3;  // timed runs, after a warm-up
+  std::optional<int64_t> weight_bits;
   Progress progress;
 };
 

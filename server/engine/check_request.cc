@@ -59,12 +59,23 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
   return text->EncodeChat(messages);
 }
 
-absl::Status CheckIds(std::span<const int32_t> ids, int vocabulary) {
+absl::Status CheckIds(std::span<const int32_t> ids, std::string_view field, int vocabulary) {
   const auto bad =
       std::ranges::find_if(ids, [&](int32_t id) { return id < 0 || id >= vocabulary; });
   if (bad == ids.end()) return absl::OkStatus();
-  return Invalid("token id %d, at index %d of the prompt, is out of range: expected 0 to %d", *bad,
-                 bad - ids.begin(), vocabulary - 1);
+  return Invalid("token id %d, at index %d of %s, is out of range: expected 0 to %d", *bad,
+                 bad - ids.begin(), field, vocabulary - 1);
+}
+
+absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, int vocabulary) {
+  if (ids.size() > kMaxAllowedTokens) {
+    return Invalid("allowed_token_ids must have at most %d ids, but has %d", kMaxAllowedTokens,
+                   ids.size());
+  }
+  RETURN_IF_ERROR(CheckIds(ids, "allowed_token_ids", vocabulary));
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  return ids;
 }
 
 absl::Status CheckStopStrings(std::span<const std::string> stop, const ModelText* text) {
@@ -138,7 +149,10 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
   Job job{.task = request.task, .logprobs = request.logprobs, .deadline = request.deadline};
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
+  ASSIGN_OR_RETURN(job.precision, PrecisionFor(request.weight_bits, limits.codec));
   if (request.task == Task::kGenerate) {
+    ASSIGN_OR_RETURN(job.allowed_tokens,
+                     ResolveAllowed(request.allowed_token_ids, limits.vocabulary));
     max_tokens = request.max_tokens.value_or(limits.context);
     if (max_tokens < 1) return Invalid("max_tokens must be at least 1, but is %d", max_tokens);
     RETURN_IF_ERROR(CheckStopStrings(request.stop, text));
@@ -150,7 +164,7 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
   ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
   RETURN_IF_ERROR(CheckLength(job.prompt.size(), request.task, limits.context));
   // A tokenizer's ids too: it may have more tokens than the model.
-  RETURN_IF_ERROR(CheckIds(job.prompt, limits.vocabulary));
+  RETURN_IF_ERROR(CheckIds(job.prompt, "the prompt", limits.vocabulary));
   job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
   return job;
 }

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
 #include "server/engine/request.h"
 
@@ -18,6 +19,8 @@ struct Job {
   SamplingSettings settings;
   bool logprobs = false;
   absl::Time deadline = absl::InfiniteFuture();
+  Precision precision = Precision::kFull;
+  std::vector<int32_t> allowed_tokens;  // as StepPlan::Run has them
 };
 
 // Hears what becomes of a job. It must not call the scheduler.

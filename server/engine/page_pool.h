@@ -15,6 +15,12 @@ namespace bitsift {
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
+// The parent of a sequence's first page. Keys and values depend on the precision that made them, so
+// each has a tree of prefixes to itself.
+constexpr PageId RootOf(Precision precision) {
+  return precision == Precision::kFull ? kNoPage : kNoPage - 1;
+}
+
 using PageTokens = std::span<const int32_t, kPageTokens>;
 
 constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
@@ -35,7 +41,7 @@ class PagePool {
   // Takes a page to write, evicting one if none is free. One must be available.
   PageId Allocate();
 
-  // Takes the cached page that follows `parent` (kNoPage at the start) with `tokens`, if any.
+  // Takes the cached page that follows `parent` (a root at the start) with `tokens`, if any.
   std::optional<PageId> Share(PageId parent, PageTokens tokens);
 
   // Caches a page from Allocate that is now full. Share must have found none like it.

@@ -17,7 +17,7 @@ namespace bitsift {
 enum class Task {
   kGenerate,
   // Gives the input's tokens, and the log-probability of each after the first. It uses only the
-  // request's input and deadline.
+  // request's input, weight_bits and deadline.
   kScore,
 };
 
@@ -51,6 +51,10 @@ struct Request {
   bool logprobs = false;
   bool ignore_eos = false;
   absl::Time deadline = absl::InfiniteFuture();
+  // The width of the model's codes, or 4 to read only the upper plane of int4+4.
+  std::optional<int64_t> weight_bits;
+  // If not empty, the only tokens that the reply may have, in any order.
+  std::vector<int32_t> allowed_token_ids;
 };
 
 enum class FinishReason {

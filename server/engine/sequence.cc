@@ -12,6 +12,8 @@ Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
       listener_(&listener),
       scoring_(job.task == Task::kScore),
       deadline_(job.deadline),
+      precision_(job.precision),
+      allowed_tokens_(std::move(job.allowed_tokens)),
       tokens_(std::move(job.prompt)),
       positions_(size() + job.max_tokens - 1),
       sample_{.settings = job.settings,
@@ -73,7 +75,7 @@ void Sequence::Preempt() {
 
 void Sequence::PlanRun(int length, StepPlan& plan) {
   const int end = planned_ + length;
-  plan.runs.push_back({.position = planned_, .length = length});
+  plan.runs.push_back({planned_, length, precision_, allowed_tokens_});
   plan.pages.insert(plan.pages.end(), pages_.begin(), pages_.begin() + PagesFor(end));
   for (int position = planned_; position < end; ++position) {
     plan.tokens.push_back(position < size() ? tokens_[position] : PendingToken(pending_row_));
@@ -115,7 +117,7 @@ PageTokens Sequence::TokensOfPage(int index) const {
 }
 
 PageId Sequence::last_cached_page() const {
-  return cached_pages_ == 0 ? kNoPage : pages_[cached_pages_ - 1];
+  return cached_pages_ == 0 ? RootOf(precision_) : pages_[cached_pages_ - 1];
 }
 
 void Sequence::Accept(const SampleResult& sample) {

@@ -66,6 +66,8 @@ class Sequence {
   JobListener* listener_;
   const bool scoring_;
   const absl::Time deadline_;
+  const Precision precision_;
+  const std::vector<int32_t> allowed_tokens_;
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
   const int positions_;          // the most that it will run; nothing follows its last token
   const SampleRequest sample_;

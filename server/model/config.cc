@@ -87,7 +87,50 @@ absl::StatusOr<Activation> ReadActivation(const Json& json, const ConfigKeys& ke
   return Unsupported("the activation \"%s\" is not supported: expected silu or gelu_new", name);
 }
 
-absl::Status RefuseUnsupported(const Json& json) {
+absl::StatusOr<ExpertsConfig> ReadExperts(const Json& json, const ExpertKeys& keys, int layers) {
+  ExpertsConfig experts;
+  if (keys.count == 0) return experts;
+  // `transformers` takes either name in every family.
+  const char* count_key =
+      FindMember(json, "num_experts") != nullptr ? "num_experts" : "num_local_experts";
+  ASSIGN_OR_RETURN(experts.count, GetSize(json, count_key, kMaxExperts, keys.count));
+  ASSIGN_OR_RETURN(experts.choices,
+                   GetSize(json, keys.choices, std::min(experts.count, kMaxChosenExperts)));
+  ASSIGN_OR_RETURN(experts.size, GetSize(json, keys.size, kMaxWidth));
+  ASSIGN_OR_RETURN(experts.renormalize, Get<bool>(json, keys.renormalize));
+  ASSIGN_OR_RETURN(const int step, GetSize(json, keys.layer_step, kMaxLayers));
+  const Json* dense = keys.dense_layers.empty() ? nullptr : FindMember(json, keys.dense_layers);
+  const auto is_number = [](const Json& layer) { return layer.is_number_integer(); };
+  if (dense != nullptr &&
+      !(dense->is_array() && std::all_of(dense->begin(), dense->end(), is_number))) {
+    return Invalid("\"%s\" must be a list of layers' numbers", keys.dense_layers);
+  }
+  for (int layer = 0; layer < layers; ++layer) {
+    const bool listed =
+        dense != nullptr && std::find(dense->begin(), dense->end(), layer) != dense->end();
+    experts.in_layer.push_back((layer + 1) % step == 0 && !listed);
+  }
+  return experts;
+}
+
+absl::Status ReadMultipliers(const Json& json, const ConfigKeys& keys, ModelConfig& config) {
+  for (const auto& [setting, value] :
+       {std::pair{keys.embedding_multiplier, &config.embedding_multiplier},
+        {keys.attention_multiplier, &config.attention_multiplier},
+        {keys.residual_multiplier, &config.residual_multiplier},
+        {keys.logit_divisor, &config.logit_divisor}}) {
+    ASSIGN_OR_RETURN(const double given, Get<double>(json, setting));
+    *value = static_cast<float>(given);
+    if (!std::isnormal(*value) || given < 0)
+      return Invalid("\"%s\" must be a positive number, but is %g", setting.key, given);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RefuseUnsupported(const Json& json, const ConfigKeys& keys) {
+  for (const std::string_view key : keys.unsupported) {
+    if (FindMember(json, key) != nullptr) return Unsupported("\"%s\" is not supported", key);
+  }
   if (const Json* quantization = FindMember(json, "quantization_config")) {
     return Unsupported(
         "the checkpoint is already quantized (\"quantization_config\": %s), which is not "
@@ -111,8 +154,10 @@ absl::StatusOr<ModelConfig> ParseConfig(const Json& json) {
   ModelConfig config;
   ASSIGN_OR_RETURN(config.family, FindFamily(json));
   const ConfigKeys& keys = config.family->keys;
-  RETURN_IF_ERROR(RefuseUnsupported(json));
+  RETURN_IF_ERROR(RefuseUnsupported(json, keys));
   RETURN_IF_ERROR(ReadSizes(json, keys, config));
+  RETURN_IF_ERROR(ReadMultipliers(json, keys, config));
+  ASSIGN_OR_RETURN(config.experts, ReadExperts(json, keys.experts, config.layers));
   ASSIGN_OR_RETURN(config.activation, ReadActivation(json, keys));
   ASSIGN_OR_RETURN(const double epsilon, Get<double>(json, keys.norm_epsilon));
   if (epsilon < 0 || epsilon > 1) {
@@ -126,7 +171,8 @@ absl::StatusOr<ModelConfig> ParseConfig(const Json& json) {
   ASSIGN_OR_RETURN(config.scale_by_head_size, Get<bool>(json, keys.scale_by_head_size));
   ASSIGN_OR_RETURN(config.scale_by_layer, Get<bool>(json, keys.scale_by_layer));
   if (config.family->tensors.positions.empty()) {
-    ASSIGN_OR_RETURN(config.rope_frequencies, RopeFrequencies(json, config.head_size));
+    ASSIGN_OR_RETURN(config.rope_frequencies,
+                     RopeFrequencies(json, config.head_size, keys.rope_base));
   }
   return config;
 }
@@ -134,7 +180,7 @@ absl::StatusOr<ModelConfig> ParseConfig(const Json& json) {
 }  // namespace
 
 float ModelConfig::AttentionScale(int layer) const {
-  const double scale = scale_by_head_size ? 1 / std::sqrt(head_size) : 1;
+  const double scale = attention_multiplier / (scale_by_head_size ? std::sqrt(head_size) : 1);
   return static_cast<float>(scale_by_layer ? scale / (layer + 1) : scale);
 }
 

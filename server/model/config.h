@@ -8,6 +8,14 @@
 
 namespace bitsift {
 
+struct ExpertsConfig {
+  int count = 0;  // in a layer that has any
+  int choices = 0;
+  int size = 0;
+  bool renormalize = false;
+  std::vector<bool> in_layer;  // empty in a model that has none
+};
+
 // What config.json says, in the same terms for every family.
 struct ModelConfig {
   const Family* family = nullptr;
@@ -28,7 +36,13 @@ struct ModelConfig {
   bool scale_by_head_size = false;
   bool scale_by_layer = false;
   std::vector<float> rope_frequencies;  // empty if positions are learned
+  float embedding_multiplier = 1;
+  float attention_multiplier = 1;
+  float residual_multiplier = 1;
+  float logit_divisor = 1;
+  ExpertsConfig experts;
 
+  bool HasExperts(int layer) const { return !experts.in_layer.empty() && experts.in_layer[layer]; }
   int64_t query_width() const { return int64_t{heads} * head_size; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
   float AttentionScale(int layer) const;

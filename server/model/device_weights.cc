@@ -1,5 +1,7 @@
 #include "server/model/device_weights.h"
 
+#include <deque>
+
 #include "base/status.h"
 #include "server/model/rope.h"
 
@@ -8,8 +10,8 @@ namespace {
 
 class Loader {
  public:
-  Loader(const WeightSource& source, Backend& backend, int threads, const Progress& progress)
-      : source_(source), backend_(backend), pool_(threads), progress_(progress) {
+  Loader(const WeightSource& source, const ModelOptions& options, Backend& backend)
+      : source_(source), options_(options), backend_(backend), pool_(options.threads) {
     for (const TensorSpec& spec : source.tensors()) parameters_ += spec.rows * spec.columns;
   }
 
@@ -23,42 +25,61 @@ class Loader {
       return result.value_or(nullptr);
     };
     weights_.model = AssembleWeights(
-        config, {[&](const auto& spec) { return attempt(&Loader::LoadMatrix, spec); },
+        config, {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
                  [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
     RETURN_IF_ERROR(status);
     if (!config.rope_frequencies.empty()) {
       ASSIGN_OR_RETURN(weights_.rope, Upload(RopeTable(config.rope_frequencies, context, pool_)));
     }
+    if (options_.expert_cache_bytes > 0) {
+      ASSIGN_OR_RETURN(weights_.cached_experts, CacheExperts());
+    }
     return std::move(weights_);
   }
 
  private:
-  absl::StatusOr<QuantMatrix> Read(const TensorSpec& spec) {
-    absl::StatusOr<QuantMatrix> matrix = source_.Read(spec, pool_);
-    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + spec.name));
+  absl::StatusOr<QuantMatrix> Read(const TensorPart& part) {
+    absl::StatusOr<QuantMatrix> matrix = source_.Read(part, pool_);
+    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
     return matrix;
   }
 
-  void Finish(const TensorSpec& spec) {
-    source_.Release(spec);
-    loaded_ += spec.rows * spec.columns;
-    if (progress_) progress_("Loading weights", loaded_, parameters_);
+  void Finish(const TensorPart& part) {
+    source_.Release(part);
+    loaded_ += part.rows * part.tensor.columns;
+    if (options_.progress) options_.progress("Loading weights", loaded_, parameters_);
   }
 
-  absl::StatusOr<const Weights*> LoadMatrix(const TensorSpec& spec) {
-    ASSIGN_OR_RETURN(const QuantMatrix matrix, Read(spec));
-    ASSIGN_OR_RETURN(weights_.matrices.emplace_back(), backend_.Pack(matrix));
-    Finish(spec);
+  absl::StatusOr<const Weights*> LoadStack(std::span<const TensorPart> parts) {
+    std::deque<QuantMatrix> matrices;
+    std::vector<const QuantMatrix*> slices;
+    for (const TensorPart& part : parts) {
+      ASSIGN_OR_RETURN(QuantMatrix matrix, Read(part));
+      slices.push_back(&matrices.emplace_back(std::move(matrix)));
+    }
+    const bool on_host =
+        parts[0].tensor.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
+    ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
+                     backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
+    for (const TensorPart& part : parts) Finish(part);
     return weights_.matrices.back().get();
+  }
+
+  absl::StatusOr<int> CacheExperts() {
+    std::vector<ExpertWeights> layers;
+    for (const LayerWeights& layer : weights_.model.layers) {
+      if (layer.experts.gate != nullptr) layers.push_back(layer.experts);
+    }
+    return backend_.CacheExperts(layers, options_.expert_cache_bytes);
   }
 
   absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {
     std::vector<float> values;
     for (const TensorSpec& spec : specs) {
-      ASSIGN_OR_RETURN(const QuantMatrix vector, Read(spec));
+      ASSIGN_OR_RETURN(const QuantMatrix vector, Read({spec}));
       values.resize(values.size() + spec.columns);
       vector.DecodeRow(0, std::span(values).last(spec.columns));
-      Finish(spec);
+      Finish({spec});
     }
     return Upload(values);
   }
@@ -72,9 +93,9 @@ class Loader {
   }
 
   const WeightSource& source_;
+  const ModelOptions& options_;
   Backend& backend_;
   ThreadPool pool_;
-  const Progress& progress_;
   int64_t parameters_ = 0;
   int64_t loaded_ = 0;
   DeviceWeights weights_;
@@ -82,9 +103,9 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context, Backend& backend,
-                                          int threads, const Progress& progress) {
-  return Loader(source, backend, threads, progress).Load(context);
+absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context,
+                                          const ModelOptions& options, Backend& backend) {
+  return Loader(source, options, backend).Load(context);
 }
 
 }  // namespace bitsift

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/progress.h"
 #include "kernels/backend.h"
 #include "server/model/weight_source.h"
 
@@ -14,13 +13,14 @@ namespace bitsift {
 struct DeviceWeights {
   ModelWeights model;
   const float* rope = nullptr;
+  int cached_experts = 0;  // the most that the device holds, if they reside on the host
   std::vector<std::unique_ptr<Weights>> matrices;
   std::vector<Buffer> vectors;
 };
 
-// Converts and uploads one tensor at a time, so that the host holds no more than one besides. The
-// RoPE table covers `context` positions.
-absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context, Backend& backend,
-                                          int threads, const Progress& progress);
+// Converts and uploads one tensor or stack at a time, so that the host holds no more than one
+// besides. The RoPE table covers `context` positions.
+absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context,
+                                          const ModelOptions& options, Backend& backend);
 
 }  // namespace bitsift

@@ -59,6 +59,63 @@ Family Qwen3() {
   return family;
 }
 
+Family Mixtral() {
+  Family family = Llama();
+  family.name = "mixtral";
+  family.keys.context.fallback = 131072;
+  family.keys.norm_epsilon.fallback = 1e-5;
+  family.keys.qkv_bias = family.keys.attention_output_bias = family.keys.mlp_bias = {};
+  family.keys.rope_base = 1e6;
+  family.keys.unsupported = {"sliding_window"};
+  family.keys.experts = {8, {"num_experts_per_tok", 2}, {"intermediate_size", 14336}};
+  family.tensors.experts = {
+      "block_sparse_moe.gate", "block_sparse_moe.experts", {"w1", "w3"}, "w2"};
+  return family;
+}
+
+Family Qwen3Moe() {
+  Family family = Qwen3();
+  family.name = "qwen3_moe";
+  family.keys.head_size.fallback = 0;
+  family.keys.mlp_size.fallback = 6144;
+  family.keys.experts = {.count = 128,
+                         .choices = {"num_experts_per_tok", 8},
+                         .size = {"moe_intermediate_size", 768},
+                         .renormalize = {"norm_topk_prob", false},
+                         .layer_step = {"decoder_sparse_step", 1},
+                         .dense_layers = "mlp_only_layers"};
+  family.tensors.experts = {"mlp.gate", "mlp.experts", {"gate_proj", "up_proj"}, "down_proj"};
+  return family;
+}
+
+Family Olmoe() {
+  Family family = Qwen3Moe();
+  family.name = "olmoe";
+  family.keys.context.fallback = 4096;
+  family.keys.norm_epsilon.fallback = 1e-5;
+  family.keys.unsupported = {"clip_qkv"};
+  family.keys.experts = {
+      64, {"num_experts_per_tok", 8}, {"intermediate_size", 2048}, {"norm_topk_prob", false}};
+  family.tensors.norms_span_heads = true;
+  return family;
+}
+
+Family GraniteMoe() {
+  Family family = Llama();
+  family.name = "granitemoe";
+  family.keys.mlp_bias = {};
+  family.keys.scale_by_head_size = {};
+  family.keys.embedding_multiplier.key = "embedding_multiplier";
+  family.keys.attention_multiplier.key = "attention_multiplier";
+  family.keys.residual_multiplier.key = "residual_multiplier";
+  family.keys.logit_divisor.key = "logits_scaling";
+  family.keys.experts = {8, {"num_experts_per_tok", 2}, {"intermediate_size", 11008}};
+  family.tensors.experts = {.router = "block_sparse_moe.router.layer",
+                            .input = {"block_sparse_moe.input_linear"},
+                            .output = "block_sparse_moe.output_linear"};
+  return family;
+}
+
 Family Gpt2() {
   return {
       .name = "gpt2",
@@ -96,7 +153,8 @@ Family Gpt2() {
 }  // namespace
 
 std::span<const Family> Families() {
-  static const std::array families = {Llama(), Qwen2(), Qwen3(), Gpt2()};
+  static const std::array families = {Llama(),   Qwen2(),    Qwen3(), Gpt2(),
+                                      Mixtral(), Qwen3Moe(), Olmoe(), GraniteMoe()};
   return families;
 }
 

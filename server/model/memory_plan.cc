@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/host_backend.h"
 #include "server/model/step_inputs.h"
 
 namespace bitsift {
@@ -56,12 +57,17 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   constexpr int64_t kFloat = sizeof(float);
   plan.step_inputs = MaxStepInputBytes(plan.limits);
   plan.residual = kFloat * tokens * config.hidden_size;
-  plan.projected = kFloat * tokens * std::max<int64_t>(plan.attention.qkv_width(), config.mlp_size);
+  plan.projected =
+      kFloat * tokens *
+      std::max<int64_t>({plan.attention.qkv_width(), config.mlp_size, config.experts.count});
   plan.attended = kFloat * tokens * config.query_width();
+  plan.routes = kFloat * tokens * config.experts.choices;
+  plan.shortlists = int64_t{sizeof(int32_t)} * plan.logit_rows * kTopKShortlist;
   plan.logits = kFloat * plan.logit_rows * config.vocabulary;
   plan.samples = int64_t{sizeof(SampleResult)} * tokens;
   plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
-                       plan.logits + StepRunner::kMaxStepsInFlight * plan.samples +
+                       2 * plan.routes + plan.shortlists + plan.logits +
+                       StepRunner::kMaxStepsInFlight * plan.samples +
                        kFloat * plan.limits.context * 2 * std::ssize(config.rope_frequencies);
   return plan;
 }
@@ -69,14 +75,43 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
 Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
   const int64_t hidden = config.hidden_size;
   const int64_t mlp_rows = config.mlp_size * std::ssize(config.family->tensors.mlp_input);
-  return {.tokens = plan.limits.tokens,
-          .sequences = plan.limits.sequences,
-          .context = plan.limits.context,
-          .columns = std::max<int64_t>({hidden, config.query_width(), config.mlp_size}),
-          .rows = std::max({hidden, plan.attention.qkv_width(), mlp_rows}),
-          .attention = plan.attention,
-          .sample_rows = plan.logit_rows,
-          .vocabulary = config.vocabulary};
+  return {
+      .tokens = plan.limits.tokens,
+      .sequences = plan.limits.sequences,
+      .context = plan.limits.context,
+      .columns =
+          std::max<int64_t>({hidden, config.query_width(), config.mlp_size, config.experts.size}),
+      .rows =
+          std::max<int64_t>({hidden, plan.attention.qkv_width(), mlp_rows, config.experts.count}),
+      .attention = plan.attention,
+      .sample_rows = plan.logit_rows,
+      .vocabulary = config.vocabulary,
+      .experts = config.experts.count,
+      .expert_choices = config.experts.choices,
+      .expert_inputs = hidden,
+      .expert_size = config.experts.size};
+}
+
+// The device memory that the weights take.
+absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOptions& options,
+                                     bool on_host) {
+  if (options.expert_cache_bytes == 0) return weights.weight_bytes;
+  if (options.expert_cache_bytes < 0)
+    return Invalid("the expert cache's size must not be negative");
+  if (weights.experts == 0) return Invalid("this model has no experts to cache");
+  if (on_host)
+    return Invalid("only a GPU has an expert cache: the CPU reads experts where they are");
+  if (const int64_t expert = weights.expert_bytes / weights.experts;
+      options.expert_cache_bytes < expert) {
+    return Invalid("an expert cache must hold at least one expert, of %d MiB", MiB(expert));
+  }
+  if (const int64_t free = HostMemory().free_bytes; weights.expert_bytes > free) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the experts need %d MiB of the host's memory, and %d MiB are free",
+                        MiB(weights.expert_bytes), MiB(free)));
+  }
+  return weights.weight_bytes - weights.expert_bytes +
+         std::min(options.expert_cache_bytes, weights.expert_bytes);
 }
 
 // The bytes for the KV cache, given that the rest of the model takes `used` of `free`.
@@ -103,10 +138,11 @@ absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, i
 
 }  // namespace
 
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, int64_t weight_bytes,
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo& weights,
                                       const ModelOptions& options, Backend& backend) {
   RETURN_IF_ERROR(CheckOptions(config, options));
   const bool on_host = backend.device().shares_host_memory;
+  ASSIGN_OR_RETURN(const int64_t weight_bytes, WeightBudget(weights, options, on_host));
   const int64_t free = backend.memory().free_bytes;
   constexpr int64_t kPageHistory = kPageTokens * sizeof(int32_t);
   const int64_t layer_page =

@@ -17,9 +17,12 @@ struct MemoryPlan {
 
   int64_t step_inputs = 0;
   int64_t residual = 0;
-  int64_t projected = 0;  // queries, keys and values, and then the MLP's hidden values
+  int64_t projected =
+      0;  // queries, keys and values, then the MLP's hidden values or the router's logits
   int64_t attended = 0;
+  int64_t routes = 0;  // their experts, and as much again for their weights
   int64_t logits = 0;
+  int64_t shortlists = 0;
   int64_t samples = 0;  // of one step
   int64_t layer_cache = 0;
   int64_t history = 0;
@@ -30,7 +33,7 @@ struct MemoryPlan {
 
 // Checks the options, and divides the free memory before any weight is loaded, so that a model
 // that cannot fit fails at once. Reserves the back end's scratch memory.
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, int64_t weight_bytes,
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo& weights,
                                       const ModelOptions& options, Backend& backend);
 
 }  // namespace bitsift

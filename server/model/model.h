@@ -22,6 +22,8 @@ struct WeightOptions {
   std::optional<QuantFormat> quantize_head;
   // Makes seeded packed weights, and reads nothing but config.json.
   bool random = false;
+  // If set, weights are rounded stochastically, from this seed, and not to nearest.
+  std::optional<uint64_t> rounding_seed;
 };
 
 struct ModelOptions {
@@ -36,11 +38,14 @@ struct ModelOptions {
   int64_t kv_cache_bytes = 0;  // 0: what `memory_fraction` leaves
   // The share of the device's free memory that the model may take; 0 picks for the device.
   double memory_fraction = 0;
+  // If not 0, experts reside on the host, and a GPU caches them in this much of its own memory.
+  int64_t expert_cache_bytes = 0;
+  bool full_head = false;  // never finds the best tokens from the head's upper plane
   Progress progress;
 };
 
 struct ModelInfo {
-  std::string architecture;  // "llama", "qwen2", "qwen3", "gpt2"
+  std::string architecture;  // model_type in config.json
   std::string format;        // of the layers' matrices: "int4g32", "bf16"
   DeviceInfo device;
   int64_t parameters = 0;
@@ -48,6 +53,10 @@ struct ModelInfo {
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
   int64_t scratch_bytes = 0;  // activations, logits and the back end's own
+  int experts = 0;            // in all layers
+  int64_t expert_bytes = 0;   // their share of `weight_bytes`
+  int cached_experts = 0;     // the most that fit the expert cache, if there is one
+  bool selective_head = false;
 };
 
 // A model on a device, with all the memory that it will ever use.
@@ -59,6 +68,7 @@ class Model : public StepRunner {
   virtual int logit_rows() const = 0;
 
   // Copies out the logits of the last step, [samples][vocabulary], once it has been collected.
+  // Its samples must all have asked for log-probabilities, at one precision, over all tokens.
   virtual absl::Status ReadLogits(std::span<float> logits) = 0;
 };
 

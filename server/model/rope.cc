@@ -41,7 +41,8 @@ absl::Status ScaleAsLlama3(const Json& settings, std::vector<float>& frequencies
 
 }  // namespace
 
-absl::StatusOr<std::vector<float>> RopeFrequencies(const Json& config, int head_size) {
+absl::StatusOr<std::vector<float>> RopeFrequencies(const Json& config, int head_size,
+                                                   double default_base) {
   // People add the old key to a file that has the new one, to lengthen its context.
   Json settings = Json::object();
   for (const char* key : {"rope_parameters", "rope_scaling"}) {
@@ -58,7 +59,7 @@ absl::StatusOr<std::vector<float>> RopeFrequencies(const Json& config, int head_
     }
   }
 
-  ASSIGN_OR_RETURN(const double old_base, GetPositive(config, "rope_theta", 10000));
+  ASSIGN_OR_RETURN(const double old_base, GetPositive(config, "rope_theta", default_base));
   ASSIGN_OR_RETURN(const double base, GetPositive(settings, "rope_theta", old_base));
   std::vector<float> frequencies(head_size / 2);
   for (size_t i = 0; i < frequencies.size(); ++i) {

@@ -1,7 +1,6 @@
 #include "server/model/step_inputs.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "kernels/quant/quant_matrix.h"
 
@@ -15,8 +14,25 @@ int64_t ArrayBytes(int64_t count) {
   return RoundUp(count * sizeof(T), kAlignment);
 }
 
+HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample, bool selective) {
+  const bool coarse = run.precision == Precision::kCoarse;
+  if (!run.allowed_tokens.empty()) return coarse ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
+  if (coarse) return HeadMode::kCoarse;
+  // A penalty could lift any token from outside the shortlist.
+  const SamplingSettings& settings = sample.settings;
+  const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
+                         settings.frequency_penalty != 0;
+  if (!selective || penalized || sample.want_logprob || sample.forced_token != kNoToken)
+    return HeadMode::kWhole;
+  if (settings.temperature == 0 || settings.top_k == 1) return HeadMode::kGreedy;
+  return settings.top_k > 0 && settings.top_k <= kMaxShortlistedTopK ? HeadMode::kTopK
+                                                                     : HeadMode::kWhole;
+}
+
+}  // namespace
+
 // Lays arrays out one after another, at the same offsets on both sides.
-class Block {
+class StepStager::Block {
  public:
   template <typename T>
   struct Array {
@@ -48,53 +64,102 @@ class Block {
   int64_t bytes_ = 0;
 };
 
-Batch StageBatch(const StepPlan& plan, Block& block) {
-  Batch batch{.tokens = static_cast<int>(plan.tokens.size()),
-              .sequences = static_cast<int>(plan.runs.size())};
+int64_t MaxStepInputBytes(const StepLimits& limits) {
+  // Sequences that share pages each list them.
+  const int64_t pages = limits.sequences * CeilDiv(limits.context, kPageTokens);
+  const int64_t allowed =
+      int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxAllowedTokens);
+  return 4 * ArrayBytes<int32_t>(limits.tokens) + 3 * ArrayBytes<int32_t>(limits.sequences + 1) +
+         ArrayBytes<int32_t>(pages) + ArrayBytes<int32_t>(allowed) +
+         ArrayBytes<SampleRequest>(limits.tokens);
+}
+
+StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
+                             std::vector<int32_t>& rows, std::byte* staging, std::byte* device) {
+  Block block(staging, device);
+  StepInputs inputs;
+  StageRuns(plan, previous_rows, block, inputs);
+  StageSamples(plan, rows, block, inputs);
+  inputs.bytes = block.bytes();
+  return inputs;
+}
+
+void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previous_rows,
+                           Block& block, StepInputs& inputs) {
+  Batch& batch = inputs.batch;
+  batch = {.tokens = static_cast<int>(plan.tokens.size()),
+           .sequences = static_cast<int>(plan.runs.size())};
+  const auto tokens = block.Add<int32_t>(batch.tokens);
   const auto positions = block.Add<int32_t>(batch.tokens);
   const auto token_sequences = block.Add<int32_t>(batch.tokens);
   const auto run_starts = block.Add<int32_t>(batch.sequences + 1);
   const auto page_starts = block.Add<int32_t>(batch.sequences);
-  int32_t token = 0;
-  int32_t page = 0;
-  for (int sequence = 0; sequence < batch.sequences; ++sequence) {
-    const auto [position, length] = plan.runs[sequence];
-    std::iota(positions.host + token, positions.host + token + length, position);
-    std::fill_n(token_sequences.host + token, length, sequence);
-    run_starts.host[sequence] = token;
-    page_starts.host[sequence] = page;
-    token += length;
-    page += CeilDiv(position + length, kPageTokens);
-    batch.longest_run = std::max(batch.longest_run, length);
-    batch.longest_context = std::max(batch.longest_context, position + length);
-  }
-  run_starts.host[batch.sequences] = token;
+  moves_.resize(batch.tokens);
 
+  int32_t sequence = 0;
+  int32_t token = 0;
+  for (const Precision precision : {Precision::kCoarse, Precision::kFull}) {
+    inputs.coarse_tokens = token;
+    int32_t planned_token = 0;
+    int32_t page = 0;
+    for (const StepPlan::Run& run : plan.runs) {
+      if (run.precision == precision) {
+        run_starts.host[sequence] = token;
+        page_starts.host[sequence] = page;
+        for (int i = 0; i < run.length; ++i, ++token) {
+          const int32_t id = plan.tokens[planned_token + i];
+          tokens.host[token] = id >= 0 ? id : PendingToken(previous_rows[PendingToken(id)]);
+          positions.host[token] = run.position + i;
+          token_sequences.host[token] = sequence;
+          moves_[planned_token + i] = {&run, token};
+        }
+        ++sequence;
+        batch.longest_run = std::max(batch.longest_run, run.length);
+        batch.longest_context = std::max(batch.longest_context, run.position + run.length);
+      }
+      planned_token += run.length;
+      page += CeilDiv(run.position + run.length, kPageTokens);
+    }
+  }
+  run_starts.host[sequence] = token;
+
+  inputs.tokens = tokens.device;
   batch.positions = positions.device;
   batch.token_sequences = token_sequences.device;
   batch.run_starts = run_starts.device;
   batch.page_starts = page_starts.device;
   batch.pages = block.Copy(plan.pages);
-  return batch;
 }
 
-}  // namespace
-
-int64_t MaxStepInputBytes(const StepLimits& limits) {
-  // Sequences that share pages each list them.
-  const int64_t pages = limits.sequences * CeilDiv(limits.context, kPageTokens);
-  return 4 * ArrayBytes<int32_t>(limits.tokens) + 2 * ArrayBytes<int32_t>(limits.sequences + 1) +
-         ArrayBytes<int32_t>(pages) + ArrayBytes<SampleRequest>(limits.tokens);
-}
-
-StepInputs StageInputs(const StepPlan& plan, std::byte* staging, std::byte* device) {
-  Block block(staging, device);
-  return {.batch = StageBatch(plan, block),
-          .tokens = block.Copy(plan.tokens),
-          .samples = static_cast<int>(plan.samples.size()),
-          .sample_tokens = block.Copy(plan.sample_tokens),
-          .sample_requests = block.Copy(plan.samples),
-          .bytes = block.bytes()};
+void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
+                              StepInputs& inputs) {
+  const int count = static_cast<int>(plan.samples.size());
+  const auto move_of = [&](int sample) { return moves_[plan.sample_tokens[sample]]; };
+  const auto sample_tokens = block.Add<int32_t>(count);
+  const auto requests = block.Add<SampleRequest>(count);
+  rows.resize(count);
+  allowed_.clear();
+  allowed_starts_.assign(1, 0);
+  int32_t row = 0;
+  for (int mode = 0; mode < kHeadModes; ++mode) {
+    for (int i = 0; i < count; ++i) {
+      const auto [run, token] = move_of(i);
+      if (ModeOf(*run, plan.samples[i], selective_head_) != static_cast<HeadMode>(mode)) continue;
+      sample_tokens.host[row] = token;
+      requests.host[row] = plan.samples[i];
+      rows[i] = row++;
+      if (run->allowed_tokens.empty()) continue;
+      allowed_.insert(allowed_.end(), run->allowed_tokens.begin(), run->allowed_tokens.end());
+      allowed_starts_.push_back(static_cast<int32_t>(allowed_.size()));
+      inputs.most_allowed = std::max<int>(inputs.most_allowed, run->allowed_tokens.size());
+    }
+    inputs.mode_starts[mode + 1] = row;
+  }
+  inputs.samples = count;
+  inputs.sample_tokens = sample_tokens.device;
+  inputs.sample_requests = requests.device;
+  inputs.allowed = block.Copy(allowed_);
+  inputs.allowed_starts = block.Copy(allowed_starts_);
 }
 
 }  // namespace bitsift

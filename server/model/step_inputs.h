@@ -1,27 +1,82 @@
 // A step's plan as one block of memory, so that one copy takes it to the device.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "server/model/step_runner.h"
 
 namespace bitsift {
 
-// Pointers into the block on the device.
+// How much of the head a sample reads. It depends on nothing but the sample's own request.
+enum class HeadMode {
+  kCoarse,  // all rows of the upper plane
+  kGreedy,  // those, and then both planes of a shortlist
+  kTopK,    // the same, with a longer list
+  kWhole,
+  kAllowedCoarse,  // only the rows of its allowed tokens
+  kAllowed,
+};
+inline constexpr int kHeadModes = 6;
+
+// docs/selective.md says how often these find what the whole head does.
+inline constexpr int kGreedyShortlist = 64;
+inline constexpr int kTopKShortlist = 256;
+inline constexpr int kMaxShortlistedTopK = 20;
+
+// Pointers into the block on the device. Coarse runs come first, and samples are in the order of
+// their modes, so that each kind is one range.
 struct StepInputs {
   Batch batch;
   int32_t* tokens = nullptr;
+  int coarse_tokens = 0;
+
   int samples = 0;
+  std::array<int, kHeadModes + 1> mode_starts = {};
   const int32_t* sample_tokens = nullptr;
   const SampleRequest* sample_requests = nullptr;
+  // ChosenRowsOp's arguments for the samples of the last two modes.
+  const int32_t* allowed_starts = nullptr;
+  const int32_t* allowed = nullptr;
+  int most_allowed = 0;
+
   int64_t bytes = 0;  // of the block
 };
 
 // The size of the largest block. It does not depend on limits.pages.
 int64_t MaxStepInputBytes(const StepLimits& limits);
 
-// Writes the block to `staging`, for the caller to upload to `device`.
-StepInputs StageInputs(const StepPlan& plan, std::byte* staging, std::byte* device);
+class StepStager {
+ public:
+  explicit StepStager(bool selective_head) : selective_head_(selective_head) {}
+
+  // Writes the block to `staging`, for the caller to upload to `device`. Sets `rows` to the place
+  // of each of the plan's samples, as `previous_rows` has them for the step before.
+  StepInputs Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
+                   std::vector<int32_t>& rows, std::byte* staging, std::byte* device);
+
+ private:
+  class Block;
+
+  // Where a token of the plan came from, and went.
+  struct Move {
+    const StepPlan::Run* run;
+    int32_t token;
+  };
+
+  void StageRuns(const StepPlan& plan, std::span<const int32_t> previous_rows, Block& block,
+                 StepInputs& inputs);
+  void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
+                    StepInputs& inputs);
+
+  bool selective_head_;
+  // Members only so that they keep their capacity.
+  std::vector<Move> moves_;
+  std::vector<int32_t> allowed_;
+  std::vector<int32_t> allowed_starts_;
+};
 
 }  // namespace bitsift

@@ -10,12 +10,18 @@
 
 namespace bitsift {
 
+inline constexpr int kMaxAllowedTokens = 1 << 15;
+
 // One step's work, as flat arrays that keep their capacity from step to step.
 struct StepPlan {
   // A sequence's part: `length` consecutive tokens, the first at `position`.
   struct Run {
     int32_t position = 0;
     int32_t length = 0;
+    Precision precision = Precision::kFull;
+    // If not empty, the only tokens that its sample may be: ascending, and at most
+    // kMaxAllowedTokens. Such a run has at most one sample.
+    std::span<const int32_t> allowed_tokens;
   };
 
   std::vector<Run> runs;
@@ -24,7 +30,7 @@ struct StepPlan {
   // Each run's page table, in order: exactly the pages up to that of its last token.
   std::vector<int32_t> pages;
   // For each sample: the index in `tokens` of the token that it follows, and how to pick it. A
-  // token has at most one sample, and a step may have none.
+  // step has at most StepLimits::tokens samples, and may have none.
   std::vector<int32_t> sample_tokens;
   std::vector<SampleRequest> samples;
 };
@@ -38,6 +44,7 @@ struct StepLimits {
   int vocabulary = 0;  // token ids are below this
   // Whether Submit returns before the step is done, so that planning one ahead hides the host.
   bool asynchronous = false;
+  Codec codec = Codec::kF32;  // of the layers. Only with kInt4Plus4 may a run be coarse.
 };
 
 // One thread at a time may use it.
@@ -53,7 +60,7 @@ class StepRunner {
   virtual void Submit(const StepPlan& plan) = 0;
 
   // Waits for the oldest step in flight, and returns a result for each of its samples, valid until
-  // the next Submit. An error is the device's, and final.
+  // the next Submit or Collect. An error is the device's, and final.
   virtual absl::StatusOr<std::span<const SampleResult>> Collect() = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "server/model/tensors.h"
 
+#include <array>
+
 #include "absl/strings/str_format.h"
 
 namespace bitsift {
@@ -13,7 +15,26 @@ class Modules {
 
   const Weights* Matrix(std::string_view module, TensorRole role, int64_t rows,
                         int64_t columns) const {
-    return load_.matrix({Name(module, "weight"), role, rows, columns});
+    return load_.stack(std::array{TensorPart{{Name(module, "weight"), role, rows, columns}}});
+  }
+
+  // Each expert's matrix, which is share number `share` of those that its module holds.
+  const Weights* Experts(std::string_view module, int share, int shares, int64_t rows,
+                         int64_t columns) const {
+    const std::string_view each = config_.family->tensors.experts.each;
+    const int count = config_.experts.count;
+    std::vector<TensorPart> parts;
+    for (int64_t expert = 0; expert < count; ++expert) {
+      if (each.empty()) {
+        const TensorSpec all{Name(module, "weight"), TensorRole::kExpertMatrix,
+                             rows * shares * count, columns, count};
+        parts.push_back({all, (expert * shares + share) * rows, rows});
+      } else {
+        const std::string own = absl::StrFormat("%s.%d.%s", each, expert, module);
+        parts.push_back({{Name(own, "weight"), TensorRole::kExpertMatrix, rows, columns}});
+      }
+    }
+    return load_.stack(parts);
   }
 
   Norm NormOf(std::string_view module, int64_t width) const {
@@ -51,22 +72,42 @@ class Modules {
   std::string prefix_;
 };
 
-LayerWeights AssembleLayer(const ModelConfig& config, const Modules& modules) {
+void AssembleExperts(const ModelConfig& config, const Modules& modules, LayerWeights& layer) {
+  const ExpertNames& names = config.family->tensors.experts;
+  const int64_t hidden = config.hidden_size;
+  const int64_t size = config.experts.size;
+  const int shares = names.input.size() == 1 ? 2 : 1;
+  layer.router = {
+      modules.NormOf(config.family->tensors.mlp_norm, hidden),
+      {modules.Matrix(names.router, TensorRole::kRouterMatrix, config.experts.count, hidden)}};
+  layer.experts = {.gate = modules.Experts(names.input.front(), 0, shares, size, hidden),
+                   .up = modules.Experts(names.input.back(), shares - 1, shares, size, hidden),
+                   .down = modules.Experts(names.output, 0, 1, hidden, size)};
+}
+
+LayerWeights AssembleLayer(const ModelConfig& config, const Modules& modules, bool has_experts) {
   const TensorNames& names = config.family->tensors;
   const int64_t hidden = config.hidden_size;
   const int64_t mlp = config.mlp_size;
   std::vector qkv_rows = {config.query_width(), config.kv_width(), config.kv_width()};
   if (names.qkv.size() == 1) qkv_rows = {config.query_width() + 2 * config.kv_width()};
-  return {
+  const bool span = names.norms_span_heads;
+  LayerWeights layer{
       .qkv = modules.Project(names.attention_norm, names.qkv, qkv_rows, hidden, config.qkv_bias),
-      .query_norm = modules.NormOf(names.query_norm, config.head_size),
-      .key_norm = modules.NormOf(names.key_norm, config.head_size),
+      .query_norm =
+          modules.NormOf(names.query_norm, span ? config.query_width() : config.head_size),
+      .key_norm = modules.NormOf(names.key_norm, span ? config.kv_width() : config.head_size),
       .attention_output = modules.Project("", {names.attention_output}, {hidden},
                                           config.query_width(), config.attention_output_bias),
-      .mlp_input =
-          modules.Project(names.mlp_norm, names.mlp_input, {mlp, mlp}, hidden, config.mlp_bias),
-      .mlp_output = modules.Project("", {names.mlp_output}, {hidden}, mlp, config.mlp_bias),
   };
+  if (has_experts) {
+    AssembleExperts(config, modules, layer);
+  } else {
+    layer.mlp_input =
+        modules.Project(names.mlp_norm, names.mlp_input, {mlp, mlp}, hidden, config.mlp_bias);
+    layer.mlp_output = modules.Project("", {names.mlp_output}, {hidden}, mlp, config.mlp_bias);
+  }
+  return layer;
 }
 
 }  // namespace
@@ -86,7 +127,8 @@ ModelWeights AssembleWeights(const ModelConfig& config, const TensorLoaders& loa
   }
   for (int layer = 0; layer < config.layers; ++layer) {
     const std::string prefix = absl::StrFormat("%s%s.%d.", names.body, names.layers, layer);
-    weights.layers.push_back(AssembleLayer(config, Modules(config, load, prefix)));
+    weights.layers.push_back(
+        AssembleLayer(config, Modules(config, load, prefix), config.HasExperts(layer)));
   }
   weights.head.norm = body.NormOf(names.final_norm, config.hidden_size);
   weights.head.matrices = {config.tied_head
@@ -97,11 +139,17 @@ ModelWeights AssembleWeights(const ModelConfig& config, const TensorLoaders& loa
 
 std::vector<TensorSpec> ListTensors(const ModelConfig& config) {
   std::vector<TensorSpec> specs;
-  const auto list = [&](std::span<const TensorSpec> more) {
-    specs.insert(specs.end(), more.begin(), more.end());
+  const auto list_stack = [&](std::span<const TensorPart> parts) {
+    for (const TensorPart& part : parts) {
+      if (part.first_row == 0) specs.push_back(part.tensor);
+    }
     return nullptr;
   };
-  AssembleWeights(config, {[&](const TensorSpec& spec) { return list({&spec, 1}); }, list});
+  const auto list_vectors = [&](std::span<const TensorSpec> vectors) {
+    specs.insert(specs.end(), vectors.begin(), vectors.end());
+    return nullptr;
+  };
+  AssembleWeights(config, {list_stack, list_vectors});
   return specs;
 }
 

@@ -11,13 +11,28 @@
 
 namespace bitsift {
 
-enum class TensorRole { kLayerMatrix, kVocabularyMatrix, kPositionMatrix, kVector };
+enum class TensorRole {
+  kLayerMatrix,
+  kExpertMatrix,
+  kVocabularyMatrix,
+  kRouterMatrix,
+  kPositionMatrix,
+  kVector
+};
 
 struct TensorSpec {
   std::string name;
   TensorRole role;
   int64_t rows;  // outputs; 1 for a vector
   int64_t columns;
+  int slices = 0;  // if not 0, its rows are stored as that many matrices, one for each expert
+};
+
+// Neighbouring rows of a tensor.
+struct TensorPart {
+  TensorSpec tensor;
+  int64_t first_row = 0;
+  int64_t rows = tensor.rows;
 };
 
 // The weights of one LinearOp.
@@ -32,8 +47,11 @@ struct LayerWeights {
   Norm query_norm;
   Norm key_norm;
   Projection attention_output;
+  // Either these two, or the next two.
   Projection mlp_input;
   Projection mlp_output;
+  Projection router;  // whose norm is also the experts'
+  ExpertWeights experts;
 };
 
 // Points to device memory that it does not own.
@@ -45,11 +63,11 @@ struct ModelWeights {
 };
 
 struct TensorLoaders {
-  std::function<const Weights*(const TensorSpec&)> matrix;
+  std::function<const Weights*(std::span<const TensorPart>)> stack;
   std::function<const float*(std::span<const TensorSpec>)> vectors;  // end to end
 };
 
-// Asks for each tensor once, in the order of use.
+// Asks for each row of each tensor once, in the order of use.
 ModelWeights AssembleWeights(const ModelConfig& config, const TensorLoaders& load);
 
 // What AssembleWeights asks for.

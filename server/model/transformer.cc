@@ -15,7 +15,10 @@ ModelInfo DescribeWeights(const WeightSource& source) {
     info.parameters += tensor.parameters;
     info.weight_bytes += tensor.bytes;
     if (spec.role == TensorRole::kLayerMatrix) info.format = tensor.format;
+    if (spec.role == TensorRole::kExpertMatrix) info.expert_bytes += tensor.bytes;
   }
+  const ExpertsConfig& experts = source.config().experts;
+  info.experts = experts.count * std::count(experts.in_layer.begin(), experts.in_layer.end(), true);
   return info;
 }
 
@@ -27,13 +30,19 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
   std::unique_ptr<Transformer> model(new Transformer(source.config(), std::move(backend)));
   ModelInfo& info = model->info_;
   info = DescribeWeights(source);
-  ASSIGN_OR_RETURN(model->plan_,
-                   PlanMemory(source.config(), info.weight_bytes, options, *model->backend_));
+  ASSIGN_OR_RETURN(model->plan_, PlanMemory(source.config(), info, options, *model->backend_));
   info.device = model->backend_->device();
   info.kv_cache_bytes = model->plan_.total_cache;
   info.scratch_bytes = model->plan_.total_scratch;
-  ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, model->limits().context, *model->backend_,
-                                                options.threads, options.progress));
+  ASSIGN_OR_RETURN(model->weights_,
+                   LoadWeights(source, model->limits().context, options, *model->backend_));
+  const ModelWeights& weights = model->weights_.model;
+  model->plan_.limits.codec = weights.layers[0].qkv.matrices[0]->format().codec;
+  info.cached_experts = model->weights_.cached_experts;
+  info.selective_head = !options.full_head && Head::CanShortlist(*weights.head.matrices[0]);
+  model->stager_.emplace(info.selective_head);
+  ASSIGN_OR_RETURN(model->head_, Head::Create(*model->backend_, weights.head,
+                                              1 / source.config().logit_divisor, model->plan_));
   RETURN_IF_ERROR(model->AllocateBuffers());
   return model;
 }
@@ -45,7 +54,8 @@ absl::Status Transformer::AllocateBuffers() {
   ASSIGN_OR_RETURN(residual_, backend_->Allocate(plan_.residual));
   ASSIGN_OR_RETURN(projected_, backend_->Allocate(plan_.projected));
   ASSIGN_OR_RETURN(attended_, backend_->Allocate(plan_.attended));
-  ASSIGN_OR_RETURN(logits_, backend_->Allocate(plan_.logits));
+  ASSIGN_OR_RETURN(routed_experts_, backend_->Allocate(plan_.routes));
+  ASSIGN_OR_RETURN(routed_weights_, backend_->Allocate(plan_.routes));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
   ASSIGN_OR_RETURN(cache_, backend_->Allocate(config_.layers * plan_.layer_cache));
   for (Step& step : steps_) {
@@ -59,32 +69,36 @@ absl::Status Transformer::AllocateBuffers() {
 void Transformer::Submit(const StepPlan& plan) {
   const Step& previous = StepNumber(submitted_ + kMaxStepsInFlight - 1);
   Step& step = StepNumber(submitted_++);
-  const StepInputs inputs = StageInputs(plan, step.staged_inputs.get(), inputs_.get());
+  const StepInputs inputs =
+      stager_->Stage(plan, previous.rows, step.rows, step.staged_inputs.get(), inputs_.get());
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
   Embed(inputs, As<SampleResult>(previous.samples));
   for (int layer = 0; layer < config_.layers; ++layer) {
-    Attend(layer, inputs.batch);
+    Attend(layer, inputs);
     // A step that samples nothing is only there to fill the cache.
-    if (inputs.samples > 0 || layer + 1 < config_.layers) FinishLayer(layer, inputs.batch.tokens);
+    if (inputs.samples > 0 || layer + 1 < config_.layers) FinishLayer(layer, inputs);
   }
   if (inputs.samples > 0) {
-    Sample(inputs, As<SampleResult>(step.samples));
+    head_->Sample(inputs, As<float>(residual_), As<int32_t>(history_),
+                  As<SampleResult>(step.samples));
     backend_->Download(step.downloaded_samples.get(), step.samples.get(),
                        inputs.samples * sizeof(SampleResult));
   }
-  step.sample_count = inputs.samples;
   step.done = backend_->Mark();
 }
 
 absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
   const Step& step = StepNumber(collected_++);
   RETURN_IF_ERROR(backend_->Wait(step.done));
-  return std::span(As<const SampleResult>(step.downloaded_samples), step.sample_count);
+  results_.clear();
+  for (const int32_t row : step.rows)
+    results_.push_back(As<SampleResult>(step.downloaded_samples)[row]);
+  return results_;
 }
 
 absl::Status Transformer::ReadLogits(std::span<float> logits) {
-  backend_->Download(logits.data(), logits_.get(), logits.size_bytes());
+  backend_->Download(logits.data(), head_->logits(), logits.size_bytes());
   return backend_->Finish();
 }
 
@@ -94,7 +108,9 @@ void Transformer::Embed(const StepInputs& inputs, const SampleResult* previous) 
   backend_->GatherRows({.table = weights_.model.embedding,
                         .count = batch.tokens,
                         .indexes = inputs.tokens,
-                        .output = As<float>(residual_)});
+                        .output = As<float>(residual_),
+                        .scale = config_.embedding_multiplier,
+                        .coarse_count = inputs.coarse_tokens});
   if (weights_.model.positions == nullptr) return;
   backend_->GatherRows({.table = weights_.model.positions,
                         .count = batch.tokens,
@@ -103,57 +119,59 @@ void Transformer::Embed(const StepInputs& inputs, const SampleResult* previous) 
                         .output = As<float>(residual_)});
 }
 
-void Transformer::Attend(int layer, const Batch& batch) {
+void Transformer::Attend(int layer, const StepInputs& inputs) {
   const LayerWeights& weights = weights_.model.layers[layer];
-  Project(weights.qkv,
-          {.tokens = batch.tokens, .input = As<float>(residual_), .output = As<float>(projected_)});
-  backend_->Attention({.batch = batch,
+  Project(weights.qkv, inputs, {.input = As<float>(residual_), .output = As<float>(projected_)});
+  backend_->Attention({.batch = inputs.batch,
                        .shape = plan_.attention,
                        .qkv = As<float>(projected_),
                        .query_norm = weights.query_norm,
                        .key_norm = weights.key_norm,
+                       .norms_span_heads = config_.family->tensors.norms_span_heads,
                        .rope = weights_.rope,
                        .scale = config_.AttentionScale(layer),
                        .cache = cache_.get() + layer * plan_.layer_cache,
                        .output = As<float>(attended_)});
 }
 
-void Transformer::FinishLayer(int layer, int tokens) {
+void Transformer::FinishLayer(int layer, const StepInputs& inputs) {
   const LayerWeights& weights = weights_.model.layers[layer];
-  auto* residual = As<float>(residual_);
-  auto* hidden = As<float>(projected_);
-  Project(
-      weights.attention_output,
-      {.tokens = tokens, .input = As<float>(attended_), .accumulate = true, .output = residual});
-  Project(weights.mlp_input, {.tokens = tokens,
-                              .input = residual,
-                              .activation = config_.activation,
-                              .gated = weights.mlp_input.matrices.size() == 2,
-                              .output = hidden});
-  Project(weights.mlp_output,
-          {.tokens = tokens, .input = hidden, .accumulate = true, .output = residual});
+  const auto add_to_residual = [&](const Projection& projection, const Buffer& input) {
+    Project(projection, inputs,
+            {.input = As<float>(input),
+             .accumulate = true,
+             .output = As<float>(residual_),
+             .scale = config_.residual_multiplier});
+  };
+  add_to_residual(weights.attention_output, attended_);
+  if (config_.HasExperts(layer)) return RunExperts(weights, inputs);
+  Project(weights.mlp_input, inputs,
+          {.input = As<float>(residual_),
+           .activation = config_.activation,
+           .gated = weights.mlp_input.matrices.size() == 2,
+           .output = As<float>(projected_)});
+  add_to_residual(weights.mlp_output, projected_);
 }
 
-// A slice of rows at a time: a whole prompt's logits would take more memory than its KV cache.
-void Transformer::Sample(const StepInputs& inputs, SampleResult* results) {
-  for (int first = 0; first < inputs.samples; first += plan_.logit_rows) {
-    const int rows = std::min(plan_.logit_rows, inputs.samples - first);
-    Project(weights_.model.head, {.tokens = rows,
-                                  .input = As<float>(residual_),
-                                  .input_rows = inputs.sample_tokens + first,
-                                  .output = As<float>(logits_)});
-    backend_->Sample({.batch = inputs.batch,
-                      .rows = rows,
-                      .vocabulary = config_.vocabulary,
-                      .logits = As<float>(logits_),
-                      .row_tokens = inputs.sample_tokens + first,
-                      .requests = inputs.sample_requests + first,
-                      .history = As<int32_t>(history_),
-                      .results = results + first});
-  }
+void Transformer::RunExperts(const LayerWeights& weights, const StepInputs& inputs) {
+  const ExpertsConfig& experts = config_.experts;
+  const Routes routes{experts.choices, As<int32_t>(routed_experts_), As<float>(routed_weights_)};
+  Project(weights.router, inputs, {.input = As<float>(residual_), .output = As<float>(projected_)});
+  backend_->Route(
+      {inputs.batch.tokens, experts.count, As<float>(projected_), experts.renormalize, routes});
+  backend_->Experts({.tokens = inputs.batch.tokens,
+                     .residual = As<float>(residual_),
+                     .norm = weights.router.norm,
+                     .routes = routes,
+                     .weights = weights.experts,
+                     .activation = config_.activation,
+                     .scale = config_.residual_multiplier,
+                     .coarse_tokens = inputs.coarse_tokens});
 }
 
-void Transformer::Project(const Projection& projection, LinearOp op) {
+void Transformer::Project(const Projection& projection, const StepInputs& inputs, LinearOp op) {
+  op.tokens = inputs.batch.tokens;
+  op.coarse_tokens = inputs.coarse_tokens;
   op.norm = projection.norm;
   op.weights = projection.matrices;
   op.bias = projection.bias;

@@ -3,8 +3,11 @@
 
 #include <array>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "server/model/device_weights.h"
+#include "server/model/head.h"
 #include "server/model/memory_plan.h"
 #include "server/model/model.h"
 #include "server/model/step_inputs.h"
@@ -32,7 +35,7 @@ class Transformer final : public Model {
     Buffer staged_inputs;
     Buffer samples;
     Buffer downloaded_samples;
-    int sample_count = 0;
+    std::vector<int32_t> rows;  // where each of the plan's samples is among them
     Fence done = 0;
   };
 
@@ -43,10 +46,10 @@ class Transformer final : public Model {
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void Embed(const StepInputs& inputs, const SampleResult* previous);
-  void Attend(int layer, const Batch& batch);
-  void FinishLayer(int layer, int tokens);
-  void Sample(const StepInputs& inputs, SampleResult* results);
-  void Project(const Projection& projection, LinearOp op);
+  void Attend(int layer, const StepInputs& inputs);
+  void FinishLayer(int layer, const StepInputs& inputs);
+  void RunExperts(const LayerWeights& weights, const StepInputs& inputs);
+  void Project(const Projection& projection, const StepInputs& inputs, LinearOp op);
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelConfig config_;
@@ -58,10 +61,14 @@ class Transformer final : public Model {
   Buffer residual_;
   Buffer projected_;
   Buffer attended_;
-  Buffer logits_;
+  Buffer routed_experts_;
+  Buffer routed_weights_;
   Buffer history_;
   Buffer cache_;
 
+  std::optional<Head> head_;
+  std::optional<StepStager> stager_;
+  std::vector<SampleResult> results_;  // in the plan's order
   std::array<Step, kMaxStepsInFlight> steps_;
   int64_t submitted_ = 0;
   int64_t collected_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -45,18 +46,29 @@ bool Tie(const Checkpoint& checkpoint, const TensorNames& names, TensorsByName& 
   return same;
 }
 
-QuantMatrix RandomTensor(const TensorSpec& spec, QuantFormat format) {
-  uint64_t seed = 0;
-  for (const char letter : spec.name) seed = RandomBits(seed, letter);
+uint64_t SeedOf(const TensorPart& part, uint64_t seed) {
+  for (const char letter : part.tensor.name) seed = RandomBits(seed, letter);
+  return RandomBits(seed, part.first_row);
+}
+
+QuantMatrix RandomPart(const TensorPart& part, QuantFormat format) {
+  const TensorSpec& spec = part.tensor;
   // Products then have about the size of their inputs, through any number of layers.
   const float deviation = spec.role == TensorRole::kVector ? 1 : 1 / std::sqrt(spec.columns);
-  return QuantMatrix::Random(format, spec.rows, spec.columns, deviation, seed);
+  return QuantMatrix::Random(format, part.rows, spec.columns, deviation, SeedOf(part, 0));
 }
 
 }  // namespace
 
 absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& folder,
                                                 const WeightOptions& options) {
+  const auto quantizes = [](std::optional<QuantFormat> format) {
+    return format && IsQuantized(format->codec);
+  };
+  if (options.rounding_seed &&
+      (options.random || !(quantizes(options.quantize) || quantizes(options.quantize_head)))) {
+    return Invalid("stochastic rounding needs real weights, and a format to quantize them to");
+  }
   ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
   WeightSource source(std::move(config), options);
   if (options.random) {
@@ -77,6 +89,16 @@ absl::Status WeightSource::MatchCheckpoint() {
     const auto tensor = unused.extract(spec.name);
     if (!tensor) return Invalid("the tensor %s is missing", spec.name);
     ASSIGN_OR_RETURN(stored_[spec.name], Match(spec, *tensor.mapped()));
+  }
+  const auto is_expert = [](const TensorSpec& spec) {
+    return spec.role == TensorRole::kExpertMatrix;
+  };
+  const auto first_expert = std::ranges::find_if(tensors_, is_expert);
+  for (const TensorSpec& spec : tensors_ | std::views::filter(is_expert)) {
+    if (FormatOf(spec) != FormatOf(*first_expert)) {
+      return Invalid("the experts %s and %s differ in type: choose one with --quantize",
+                     first_expert->name, spec.name);
+    }
   }
   if (!unused.empty()) {
     return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
@@ -105,6 +127,7 @@ bool WeightSource::IsTransposed(const TensorSpec& spec) const {
 
 std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
   if (spec.role == TensorRole::kVector) return {spec.columns};
+  if (spec.slices > 0) return {spec.slices, spec.rows / spec.slices, spec.columns};
   if (IsTransposed(spec)) return {spec.columns, spec.rows};
   return {spec.rows, spec.columns};
 }
@@ -112,11 +135,13 @@ std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
 QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
   const QuantFormat stored{checkpoint_ ? stored_.at(spec.name).codec : Codec::kBf16};
   const QuantFormat layers = options_.quantize.value_or(stored);
-  constexpr QuantFormat kEightBits{Codec::kInt8, 32};
+  constexpr QuantFormat kEightBits{Codec::kInt4Plus4, 32};
   switch (spec.role) {
-    case TensorRole::kLayerMatrix: return layers;
+    case TensorRole::kLayerMatrix:
+    case TensorRole::kExpertMatrix: return layers;
     case TensorRole::kVocabularyMatrix:
       return options_.quantize_head.value_or(IsQuantized(layers.codec) ? kEightBits : layers);
+    case TensorRole::kRouterMatrix:
     case TensorRole::kPositionMatrix: return stored;
     case TensorRole::kVector: break;
   }
@@ -124,29 +149,42 @@ QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
 }
 
 TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
+  // The fast back ends repeat the scales of a group that is no multiple of 32, for each 16 weights.
+  QuantFormat packed = FormatOf(spec);
+  if (packed.group_size % (2 * kGroupQuantum) != 0) packed.group_size = kGroupQuantum;
   return {.name = spec.name,
           .shape = StoredShape(spec),
           .stored = checkpoint_ ? FormatName({stored_.at(spec.name).codec}) : "random",
           .format = FormatName(FormatOf(spec)),
           .parameters = spec.rows * spec.columns,
-          .bytes = QuantMatrix::BytesOf(FormatOf(spec), spec.rows, spec.columns)};
+          .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns)};
 }
 
-absl::StatusOr<QuantMatrix> WeightSource::Read(const TensorSpec& spec, ThreadPool& pool) const {
+std::span<const std::byte> WeightSource::DataOf(const TensorPart& part) const {
+  const std::span<const std::byte> data = stored_.at(part.tensor.name).data;
+  const int64_t row_bytes = std::ssize(data) / part.tensor.rows;
+  return data.subspan(part.first_row * row_bytes, part.rows * row_bytes);
+}
+
+absl::StatusOr<QuantMatrix> WeightSource::Read(const TensorPart& part, ThreadPool& pool) const {
+  const TensorSpec& spec = part.tensor;
   const QuantFormat format = FormatOf(spec);
-  if (!checkpoint_) return RandomTensor(spec, format);
-  const auto [codec, data] = stored_.at(spec.name);
-  QuantMatrix matrix =
-      IsTransposed(spec)
-          ? QuantMatrix::View(codec, spec.columns, spec.rows, data.data()).Transposed()
-          : QuantMatrix::View(codec, spec.rows, spec.columns, data.data());
+  if (!checkpoint_) return RandomPart(part, format);
+  const Codec codec = stored_.at(spec.name).codec;
+  const std::byte* data = DataOf(part).data();
+  QuantMatrix matrix = IsTransposed(spec)
+                           ? QuantMatrix::View(codec, spec.columns, part.rows, data).Transposed()
+                           : QuantMatrix::View(codec, part.rows, spec.columns, data);
+  if (options_.rounding_seed && IsQuantized(format.codec)) {
+    return QuantizeStochastically(matrix, format, SeedOf(part, *options_.rounding_seed), pool);
+  }
   if (format != matrix.format()) return Quantize(matrix, format, pool);
   RETURN_IF_ERROR(CheckFinite(matrix, pool));
   return matrix;
 }
 
-void WeightSource::Release(const TensorSpec& spec) const {
-  if (checkpoint_) checkpoint_->Evict(stored_.at(spec.name).data);
+void WeightSource::Release(const TensorPart& part) const {
+  if (checkpoint_) checkpoint_->Evict(DataOf(part));
 }
 
 }  // namespace bitsift

@@ -30,8 +30,8 @@ class WeightSource {
   TensorSummary Summarize(const TensorSpec& spec) const;
 
   // The result may point into the checkpoint. Call Release once it has been used.
-  absl::StatusOr<QuantMatrix> Read(const TensorSpec& spec, ThreadPool& pool) const;
-  void Release(const TensorSpec& spec) const;
+  absl::StatusOr<QuantMatrix> Read(const TensorPart& part, ThreadPool& pool) const;
+  void Release(const TensorPart& part) const;
 
  private:
   struct Stored {
@@ -44,6 +44,7 @@ class WeightSource {
 
   absl::Status MatchCheckpoint();
   absl::StatusOr<Stored> Match(const TensorSpec& spec, const StoredTensor& tensor) const;
+  std::span<const std::byte> DataOf(const TensorPart& part) const;
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 

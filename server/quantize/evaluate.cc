@@ -1,11 +1,13 @@
 #include "server/quantize/evaluate.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <vector>
 
 #include "base/status.h"
+#include "server/model/step_inputs.h"
 
 namespace bitsift {
 namespace {
@@ -13,12 +15,17 @@ namespace {
 // Scores windows with one model, a chunk at a time.
 class Scorer {
  public:
-  Scorer(Model& model, const char* name) : model_(model), name_(name) {}
+  // With `check_head`, each position has this many samples.
+  static constexpr int kCheckedSamples = 5;
+
+  Scorer(Model& model, const char* name, Precision precision = Precision::kFull,
+         bool check_head = false)
+      : model_(model), name_(name), precision_(precision), check_head_(check_head) {}
 
   // Scores the tokens that follow positions [begin, end). Those before must have been run.
   absl::Status Run(std::span<const int32_t> window, int begin, int end) {
     const int length = end - begin;
-    plan_.runs = {{.position = begin, .length = length}};
+    plan_.runs = {{.position = begin, .length = length, .precision = precision_}};
     plan_.tokens.assign(window.begin() + begin, window.begin() + end);
     plan_.pages.resize((end + kPageTokens - 1) / kPageTokens);
     std::iota(plan_.pages.begin(), plan_.pages.end(), 0);
@@ -28,14 +35,24 @@ class Scorer {
     for (const int32_t next : window.subspan(begin + 1, length)) {
       plan_.samples.push_back({.forced_token = next, .want_logprob = true});
     }
+    // Each is drawn twice. Asking for a log-probability makes a sample read the whole head.
+    for (int i = 0; check_head_ && i < 4 * length; ++i) {
+      const SamplingSettings top_k = {.top_k = kMaxShortlistedTopK, .seed = checks_++ / 4};
+      plan_.sample_tokens.push_back(i / 4);
+      plan_.samples.push_back({.settings = i % 4 < 2 ? SamplingSettings{.temperature = 0} : top_k,
+                               .want_logprob = i % 2 == 0});
+    }
 
     model_.Submit(plan_);
     ASSIGN_OR_RETURN(const std::span<const SampleResult> results, model_.Collect());
-    for (const SampleResult& result : results) {
+    for (const SampleResult& result : results.first(length)) {
       if (result.token == kNoToken) {
         return absl::InternalError(absl::StrFormat("the %s's logits are not finite", name_));
       }
       total_logprob_ += result.logprob;
+    }
+    for (size_t i = length; i < results.size(); i += 2) {
+      if (results[i].token == results[i + 1].token) ++head_agreements_[(i - length) / 2 % 2];
     }
     return absl::OkStatus();
   }
@@ -48,10 +65,17 @@ class Scorer {
   }
 
   double Perplexity(int64_t tokens) const { return std::exp(-total_logprob_ / tokens); }
+  HeadAgreement Agreement(double tokens) const {
+    return {head_agreements_[0] / tokens, head_agreements_[1] / tokens};
+  }
 
  private:
   Model& model_;
   const char* name_;
+  Precision precision_;
+  bool check_head_;
+  uint64_t checks_ = 0;
+  std::array<int64_t, 2> head_agreements_ = {};
   StepPlan plan_;
   std::vector<float> logits_;
   double total_logprob_ = 0;
@@ -142,15 +166,23 @@ absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<con
   const int positions = static_cast<int>(width) - 1;
   const int64_t scored = windows * positions;
 
-  Scorer scorer(model, "model");
+  ASSIGN_OR_RETURN(const Precision precision, PrecisionFor(options.weight_bits, limits.codec));
+  const int chunk = options.check_head ? limits.tokens / Scorer::kCheckedSamples : limits.tokens;
+  if (options.check_head && (!model.info().selective_head || precision != Precision::kFull ||
+                             baseline != nullptr || chunk == 0)) {
+    return Invalid(
+        "checking the head needs a selective one, in int4+4 at full precision, and no baseline");
+  }
+
+  Scorer scorer(model, "model", precision, options.check_head);
   std::optional<Scorer> baseline_scorer;
   if (baseline != nullptr) baseline_scorer.emplace(*baseline, "baseline");
   Divergence divergence;
   for (int64_t index = 0; index < windows; ++index) {
     const std::span<const int32_t> window = tokens.subspan(index * width, width);
-    for (int begin = 0; begin < positions; begin += limits.tokens) {
+    for (int begin = 0; begin < positions; begin += chunk) {
       if (options.progress) options.progress("Evaluating", index * positions + begin, scored);
-      const int end = std::min(begin + limits.tokens, positions);
+      const int end = std::min(begin + chunk, positions);
       RETURN_IF_ERROR(scorer.Run(window, begin, end));
       if (!baseline_scorer) continue;
       RETURN_IF_ERROR(baseline_scorer->Run(window, begin, end));
@@ -162,6 +194,7 @@ absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<con
   Evaluation evaluation{.windows = static_cast<int>(windows),
                         .tokens = scored,
                         .perplexity = scorer.Perplexity(scored)};
+  if (options.check_head) evaluation.head_agreement = scorer.Agreement(scored);
   if (baseline_scorer) {
     evaluation.baseline = {.perplexity = baseline_scorer->Perplexity(scored),
                            .kl = divergence.kl / scored,

@@ -13,6 +13,8 @@ namespace bitsift {
 struct EvaluateOptions {
   int context = 0;  // tokens in a window; 0: as many as the models' contexts hold
   int windows = 0;  // at most this many, from the start; 0: all
+  std::optional<int64_t> weight_bits;  // for the model, as a request gives them
+  bool check_head = false;             // not with a baseline
   Progress progress;
 };
 
@@ -22,11 +24,18 @@ struct BaselineComparison {
   double top1_agreement = 0;  // the share of positions at which both like the same token best
 };
 
+// The shares of positions at which the selective head gives the whole head's token.
+struct HeadAgreement {
+  double greedy = 0;
+  double top_k = 0;  // for the same draw among the most tokens that a shortlist serves
+};
+
 struct Evaluation {
   int windows = 0;
   int64_t tokens = 0;  // scored: all but the first of each window
   double perplexity = 0;
   std::optional<BaselineComparison> baseline;
+  std::optional<HeadAgreement> head_agreement;
 };
 
 // Cuts `tokens` into windows that do not overlap, and scores each from an empty context. A part of

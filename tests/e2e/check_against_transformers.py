@@ -1,6 +1,8 @@
 """Compares the running program with `transformers` in float32, and with `tokenizers`.
 
-Usage: check_against_transformers.py TEXT_FILE
+Usage: check_against_transformers.py TEXT_FILE [MODEL...]
+
+It checks SmolLM2, GPT-2, these models, and the seeded model of each family.
 
 It needs torch, transformers and grpcio-tools, so it is not among the tests that CI runs.
 """
@@ -41,7 +43,9 @@ def check(name, model, text):
 
 def main():
     text = Path(sys.argv[1]).read_text(encoding="utf-8")
-    results = [check(model, model, text) for model in (SMOL, "openai-community/gpt2")]
+    results = [
+        check(model, model, text) for model in (SMOL, "openai-community/gpt2", *sys.argv[2:])
+    ]
     for fixture in sorted((FIXTURES / "models").iterdir()):
         with tempfile.TemporaryDirectory() as folder:
             shutil.copytree(fixture, folder, dirs_exist_ok=True)

@@ -125,7 +125,7 @@ def test_inspect_adds_up_a_real_model():
     packed = report("inspect", SMOL, "--quantize", "int4")
     formats = {tensor["name"]: tensor["format"] for tensor in packed["tensors"]}
     assert formats["model.layers.0.mlp.up_proj.weight"] == "int4g32"
-    assert formats["model.embed_tokens.weight"].startswith("int8")
+    assert formats["model.embed_tokens.weight"] == "int4+4g32"
     assert packed["bytes"] == sum(tensor["bytes"] for tensor in packed["tensors"])
     assert 5 < packed["bits_per_weight"] < 6
     assert "model.embed_tokens.weight" in output("inspect", SMOL)

@@ -22,6 +22,14 @@ DECODER: dict[str, Any] = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 512,
 }
+MIXTURE = DECODER | {
+    "intermediate_size": 24,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "num_experts_per_tok": 2,
+    "pad_token_id": None,
+    "tie_word_embeddings": True,
+}
 MODELS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "llama": (
         torch.bfloat16,
@@ -62,6 +70,31 @@ MODELS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
             "head_dim": 24,
             "attention_bias": True,
             "tie_word_embeddings": True,
+        },
+    ),
+    "mixtral": (torch.float16, MIXTURE | {"num_local_experts": 4}),
+    "qwen3_moe": (
+        torch.bfloat16,
+        MIXTURE
+        | {
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [1],
+            "num_experts": 5,
+            "moe_intermediate_size": 40,
+            "norm_topk_prob": True,
+        },
+    ),
+    "olmoe": (torch.float16, MIXTURE | {"num_experts": 8, "num_experts_per_tok": 3}),
+    "granitemoe": (
+        torch.float16,
+        MIXTURE
+        | {
+            "num_local_experts": 5,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
         },
     ),
     "gpt2": (

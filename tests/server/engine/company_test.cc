@@ -3,6 +3,7 @@
 #include <string>
 #include <tuple>
 
+#include "absl/strings/str_replace.h"
 #include "kernels/devices.h"
 #include "server/engine/engine.h"
 #include "server/model/model.h"
@@ -17,7 +18,8 @@ constexpr int kContext = 96;
 constexpr int kReplyTokens = 24;
 
 // Prompts of 1 to 61 tokens, in four families that share a prefix, with every kind of sampling.
-std::vector<Request> SeededRequests(int vocabulary) {
+std::vector<Request> SeededRequests(const StepLimits& limits) {
+  const int vocabulary = limits.vocabulary;
   std::vector<Request> requests;
   for (int i = 0; i < kRequests; ++i) {
     Tokens prompt = RandomTokens(i % 4, 1 + 4 * i);
@@ -29,6 +31,9 @@ std::vector<Request> SeededRequests(int vocabulary) {
     if (i % 4 == 3) sampling.frequency_penalty = 0.5F;
     requests.push_back(
         {.input = prompt, .max_tokens = kReplyTokens, .sampling = sampling, .logprobs = true});
+    // Each family then has both precisions, which must not share their prefix.
+    if (limits.codec == Codec::kInt4Plus4 && i / 4 % 2 == 1) requests.back().weight_bits = 4;
+    if (i % 5 == 2) requests.back().allowed_token_ids = {i, 300, 7, 300};
   }
   return requests;
 }
@@ -91,7 +96,7 @@ class CompanyTest : public testing::TestWithParam<std::tuple<std::string, std::s
 
 TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   const std::unique_ptr<Model> model = Load(/*threads=*/2, {});
-  const std::vector<Request> requests = SeededRequests(model->limits().vocabulary);
+  const std::vector<Request> requests = SeededRequests(model->limits());
   std::vector<Output> alone;
   for (const Request& request : requests) {
     alone.push_back(GroupEngine(*model).Run({&request, 1})[0]);  // with an empty cache
@@ -115,12 +120,14 @@ TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   EXPECT_GT(cramped_engine.preemptions(), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, CompanyTest,
-                         testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2"),
-                                          testing::Values("stored", "int8", "int4", "fp8")),
-                         [](const auto& info) {
-                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Cpu, CompanyTest,
+    testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2", "olmoe"),
+                     testing::Values("stored", "int8", "int4", "fp8", "int4+4")),
+    [](const auto& info) {
+      return std::get<0>(info.param) + "_" +
+             absl::StrReplaceAll(std::get<1>(info.param), {{"+", "plus"}});
+    });
 
 }  // namespace
 }  // namespace bitsift

@@ -149,6 +149,26 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
   EXPECT_EQ(settings({.temperature = 1}).top_k, 9);
 }
 
+TEST_F(RequestTest, OnlyTwoPlanesGiveAChoiceOfPrecision) {
+  limits_.codec = Codec::kInt4;
+  EXPECT_EQ(Check({.input = "a", .weight_bits = 4}).value().precision, Precision::kFull);
+  ExpectInvalid({.input = "a", .weight_bits = 8}, "must be 4 for a model in int4, but is 8");
+  limits_.codec = Codec::kInt4Plus4;
+  EXPECT_EQ(Check({.input = "a"}).value().precision, Precision::kFull);
+  EXPECT_EQ(Check({.input = "a", .weight_bits = 8}).value().precision, Precision::kFull);
+  EXPECT_EQ(Check({.input = "a", .task = Task::kScore, .weight_bits = 4}).value().precision,
+            Precision::kCoarse);
+  ExpectInvalid({.input = "a", .weight_bits = 0}, "must be 4 or 8, but is 0");
+}
+
+TEST_F(RequestTest, AllowedTokensComeInAnyOrderAndAreChecked) {
+  EXPECT_THAT(Check({.input = "a", .allowed_token_ids = {9, 2, 9}}).value().allowed_tokens,
+              testing::ElementsAre(2, 9));
+  ExpectInvalid({.input = "a", .allowed_token_ids = {9, -1}}, "index 1 of allowed_token_ids");
+  ExpectInvalid({.input = "a", .allowed_token_ids = Tokens(kMaxAllowedTokens + 1)},
+                "at most 32768");
+}
+
 TEST_F(RequestTest, EndOfTextReleasesWhatWasHeldBack) {
   const Tokens script = ThenEos(Encode("Привет 🙂 ST"));
   const Output output = Say(script, {.stop = {"STOP"}});

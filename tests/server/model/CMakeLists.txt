@@ -3,6 +3,7 @@ bitsift_library(model_fixtures
   PUBLIC bitsift_devices bitsift_model bitsift_testing)
 target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 
-bitsift_test(model SOURCES forward_test.cc loading_test.cc
+bitsift_test(model SOURCES forward_test.cc loading_test.cc selective_test.cc
              LIBRARIES bitsift_checkpoint bitsift_model_fixtures)
-bitsift_test(gpu_model SOURCES gpu_model_test.cc LIBRARIES bitsift_model_fixtures LABELS gpu)
+bitsift_test(gpu_model SOURCES gpu_model_test.cc gpu_counts_test.cc
+             LIBRARIES bitsift_kernel_cases bitsift_model_fixtures LABELS gpu)

@@ -43,7 +43,8 @@ std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_vie
   return Require(TryLoad(folder, device, options));
 }
 
-std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk) {
+std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk,
+                         Precision precision) {
   const int inputs = static_cast<int>(tokens.size()) - 1;
   std::vector<float> logprobs;
   for (int done = 0; done < inputs; done += chunk) {
@@ -51,6 +52,7 @@ std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int c
     StepPlan plan;
     AddRun(1, done / chunk, std::array{7}, plan);
     AddRun(0, done, std::span(tokens).subspan(done, length), plan);
+    plan.runs.back().precision = precision;
     for (int i = 1; i <= length; ++i) {
       plan.sample_tokens.push_back(i);
       plan.samples.push_back({.forced_token = tokens[done + i], .want_logprob = true});
@@ -82,6 +84,34 @@ std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, 
   }
   if (ahead) collect();
   return reply;
+}
+
+std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int first,
+                                                    bool ahead) {
+  std::vector<std::vector<int32_t>> replies(count);
+  const auto collect = [&] {
+    const std::span<const SampleResult> results = Require(model.Collect());
+    for (int i = 0; i < count; ++i) replies[i].push_back(results[i].token);
+  };
+  for (int position = 0; position < 3; ++position) {
+    StepPlan plan;
+    for (int i = 0; i < count; ++i) {
+      const int number = first + i;
+      StepPlan::Run run{position, 1, number % 2 == 0 ? Precision::kFull : Precision::kCoarse};
+      if (number / 2 % 4 == 0) run.allowed_tokens = std::span(kSomeTokens).first(2 + number % 3);
+      plan.runs.push_back(run);
+      plan.tokens.push_back(position == 0 ? number : ahead ? PendingToken(i) : replies[i].back());
+      plan.pages.push_back(i);
+      plan.sample_tokens.push_back(i);
+      plan.samples.push_back({{.temperature = number / 2 % 4 == 1 ? 0.0F : 1.0F,
+                               .top_k = number / 2 % 4 == 2 ? 9 : 0,
+                               .seed = static_cast<uint64_t>(number)}});
+    }
+    model.Submit(plan);
+    if (!ahead || position > 0) collect();
+  }
+  if (ahead) collect();
+  return replies;
 }
 
 double MeanDifference(const std::vector<float>& a, const std::vector<float>& b) {

@@ -11,6 +11,7 @@
 namespace bitsift {
 
 inline constexpr std::array kFixtureFamilies = {"llama", "qwen2", "qwen3", "gpt2"};
+inline constexpr std::array kMixtureFamilies = {"mixtral", "qwen3_moe", "olmoe", "granitemoe"};
 
 std::filesystem::path ModelFixture(const std::string& family);
 
@@ -29,12 +30,20 @@ std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_vie
 
 // The log-probability of each token after the first, from steps of `chunk` tokens. Each step also
 // runs another sequence, whose pages lie between this one's.
-std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk);
+std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk,
+                         Precision precision = Precision::kFull);
 
 // Draws `count` tokens after the prompt, with penalties. If `ahead`, each step is submitted before
 // the one before it is collected.
 std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, int count,
                               bool ahead);
+
+inline constexpr std::array kSomeTokens = {2, 40, 41, 300};
+
+// Runs `count` sequences together, from number `first`, and returns three tokens of each. Their
+// numbers give them, in turn, every precision and way of reading the head; some, 0 among them,
+// allow only kSomeTokens.
+std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int first, bool ahead);
 
 double MeanDifference(const std::vector<float>& a, const std::vector<float>& b);
 

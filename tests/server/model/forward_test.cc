@@ -18,8 +18,16 @@ class ForwardTest : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(Families, ForwardTest, testing::ValuesIn(kFixtureFamilies),
                          [](const auto& info) { return info.param; });
 
+// Rounding can send a token to another expert, so mixtures are compared only as they are stored.
+class ExactTest : public ForwardTest {};
+
+INSTANTIATE_TEST_SUITE_P(Families, ExactTest, testing::ValuesIn(kFixtureFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Mixtures, ExactTest, testing::ValuesIn(kMixtureFamilies),
+                         [](const auto& info) { return info.param; });
+
 // The longest chunk has more samples than the logits have rows.
-TEST_P(ForwardTest, ScoresAsTransformersDoes) {
+TEST_P(ExactTest, ScoresAsTransformersDoes) {
   for (const char* device : {"reference", "cpu"}) {
     const auto model = Load(folder, device, {.kv_type = KvType::kF32});
     ASSERT_LT(model->logit_rows(), 149);
@@ -46,7 +54,7 @@ TEST_P(ForwardTest, LosesLessWithMoreBits) {
 
 // Activations lose to int8 about what weights do.
 TEST_P(ForwardTest, TheCpuFollowsTheReferenceOnQuantizedWeights) {
-  for (const char* format : {"int8", "int4", "int4g64", "fp8"}) {
+  for (const char* format : {"int8", "int4", "int4g16", "int3", "nf4", "fp6", "fp8"}) {
     const ModelOptions options{.weights = {*ParseFormat(format)}};
     EXPECT_LT(MeanDifference(Score(*Load(folder, "cpu", options), expected.tokens, 50),
                              Score(*Load(folder, "reference", options), expected.tokens, 50)),
@@ -55,7 +63,7 @@ TEST_P(ForwardTest, TheCpuFollowsTheReferenceOnQuantizedWeights) {
   }
 }
 
-TEST_P(ForwardTest, TheCpusScoresDoNotDependOnTheChunks) {
+TEST_P(ExactTest, TheCpusScoresDoNotDependOnTheChunks) {
   const auto model = Load(folder, "cpu", {.weights = {*ParseFormat("int4")}});
   EXPECT_EQ(Score(*model, expected.tokens, 1), Score(*model, expected.tokens, 149));
 }

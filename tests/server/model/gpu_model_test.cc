@@ -24,6 +24,45 @@ INSTANTIATE_TEST_SUITE_P(Families, GpuModelTest, testing::ValuesIn(kFixtureFamil
 // The GPU multiplies in 16 bits, and bf16 keeps only 8 of a value's.
 constexpr double kMeanError = 0.02;
 
+class GpuMixtureTest : public GpuModelTest {};
+
+INSTANTIATE_TEST_SUITE_P(Families, GpuMixtureTest, testing::ValuesIn(kMixtureFamilies),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(GpuMixtureTest, ScoresAsTransformersDoes) {
+  const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 41);
+  const auto model = Load(folder, "cuda", {.max_batch = 2});
+  EXPECT_LT(MeanDifference(Score(*model, tokens, 34), expected.logprobs), kMeanError);
+}
+
+// The prompt needs more experts at once than there are slots.
+TEST_P(GpuMixtureTest, GivesTheSameTokensWithAQuarterOfItsExpertsCached) {
+  ModelOptions options{.weights = {*ParseFormat("int4")}, .max_batch = 2};
+  const auto resident = Load(folder, "cuda", options);
+  options.expert_cache_bytes = 1 << 17;
+  const int experts = Load(folder, "cuda", options)->info().cached_experts;
+  ASSERT_EQ(experts, resident->info().experts);
+  // The device pads these tiny experts, so their true size is found by halving.
+  std::unique_ptr<Model> cached;
+  do {
+    options.expert_cache_bytes /= 2;
+    cached = Load(folder, "cuda", options);
+  } while (4 * cached->info().cached_experts > experts);
+  const std::vector prompt(expected.tokens.begin(), expected.tokens.begin() + 14);
+  EXPECT_EQ(Continue(*cached, prompt, 4, true), Continue(*resident, prompt, 4, true));
+}
+
+class GpuSelectiveTest : public GpuModelTest {};
+
+INSTANTIATE_TEST_SUITE_P(Families, GpuSelectiveTest, testing::Values("mixtral"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(GpuSelectiveTest, EveryKindOfSampleSharesAStepAndFollowsTheReference) {
+  const ModelOptions options{.weights = {*ParseFormat("int4+4")}, .max_batch = 8};
+  EXPECT_EQ(ContinueEveryKind(*Load(folder, "cuda", options), 8, 0, true),
+            ContinueEveryKind(*Load(folder, "reference", options), 8, 0, false));
+}
+
 TEST_P(GpuModelTest, ScoresAsTransformersDoes) {
   const auto model = Load(folder, "cuda", {.max_batch = 2});
   EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 100), expected.logprobs), kMeanError);

@@ -212,6 +212,37 @@ TEST(Loading, RefusesSettingsByName) {
   }
 }
 
+TEST(Loading, RefusesMixturesThatItCannotRun) {
+  const std::tuple<const char*, const char*, const char*> cases[] = {
+      {"mixtral", R"({"sliding_window": 64})", "\"sliding_window\" is not supported"},
+      {"qwen3_moe", R"({"mlp_only_layers": "1"})", "must be a list"},
+      {"olmoe", R"({"clip_qkv": 8})", "\"clip_qkv\" is not supported"},
+      {"mixtral", R"({"num_experts_per_tok": 5})", "from 1 to 4, but is 5"},
+      {"mixtral", R"({"num_local_experts": 5})", "[4, 48], but config.json calls for [5, 48]"},
+      {"granitemoe", R"({"intermediate_size": 12})",
+       "[5, 48, 48], but config.json calls for [5, 24, 48]"},
+      {"granitemoe", R"({"logits_scaling": 0})", "\"logits_scaling\" must be a positive"},
+  };
+  for (const auto& [family, patch, message] : cases) {
+    Copy copy(family);
+    copy.config.merge_patch(Json::parse(patch));
+    EXPECT_THAT(std::string(copy.LoadStatus().message()), testing::HasSubstr(message));
+  }
+}
+
+TEST(Loading, StochasticRoundingFollowsItsSeed) {
+  const auto scores = [](uint64_t seed) {
+    const ModelOptions options{
+        .weights = {.quantize = *ParseFormat("int6"), .rounding_seed = seed}};
+    return Score(*Load(ModelFixture("granitemoe"), "cpu", options), ExpectedOf("granitemoe").tokens,
+                 149);
+  };
+  EXPECT_EQ(scores(1), scores(1));
+  EXPECT_NE(scores(1), scores(2));
+  EXPECT_THAT(Copy("llama").LoadStatus({.weights = {.rounding_seed = 1}}),
+              IsError(StatusCode::kInvalidArgument, "a format to quantize"));
+}
+
 TEST(Loading, RandomWeightsNeedOnlyAConfig) {
   for (const char* family : kFixtureFamilies) {
     const TempFolder folder;
@@ -237,8 +268,16 @@ TEST(Inspecting, TheEmbeddingAndHeadStayAtEightBitsByDefault) {
   };
   EXPECT_EQ(formats({}), "bf16 bf16 bf16");
   EXPECT_EQ(formats({*ParseFormat("f32")}), "f32 f32 f32");
-  EXPECT_EQ(formats({*ParseFormat("int4")}), "int8g32 int4g32 int8g32");
+  EXPECT_EQ(formats({*ParseFormat("int4")}), "int4+4g32 int4g32 int4+4g32");
   EXPECT_EQ(formats({*ParseFormat("fp8"), *ParseFormat("f16")}), "f16 fp8g128 f16");
+}
+
+TEST(MemoryPlan, CountsTheScalesThatBackEndsRepeat) {
+  const auto bytes = [](const char* format) {
+    return Load(ModelFixture("llama"), "cpu", {{*ParseFormat(format)}})->info().weight_bytes;
+  };
+  EXPECT_EQ(bytes("int4g48"), bytes("int4g16"));
+  EXPECT_LT(bytes("int4g32"), bytes("int4g16"));
 }
 
 TEST(MemoryPlan, TheContextShrinksToTheCacheUnlessItWasAskedFor) {
@@ -275,6 +314,8 @@ TEST(MemoryPlan, RefusesOptionsOutOfRange) {
   const Copy copy("gpt2");
   const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };
   EXPECT_THAT(copy.LoadStatus({.context = 257}), invalid("own 256 tokens, but is 257"));
+  EXPECT_THAT(copy.LoadStatus({.expert_cache_bytes = 1}), invalid("has no experts"));
+  EXPECT_THAT(Copy("olmoe").LoadStatus({.expert_cache_bytes = 1}), invalid("only a GPU"));
   EXPECT_THAT(copy.LoadStatus({.max_batch = 0}), invalid("sequences, but has 0"));
   EXPECT_THAT(copy.LoadStatus({.step_tokens = -1}), invalid("tokens, but has -1"));
   EXPECT_THAT(copy.LoadStatus({.memory_fraction = std::nan("")}), invalid("but is nan"));

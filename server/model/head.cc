@@ -1,0 +1,84 @@
+#include "server/model/head.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace bitsift {
+namespace {
+
+constexpr std::array kShortlists = {std::pair{HeadMode::kGreedy, kGreedyShortlist},
+                                    std::pair{HeadMode::kTopK, kTopKShortlist}};
+
+}  // namespace
+
+absl::StatusOr<Head> Head::Create(Backend& backend, const Projection& weights, float scale,
+                                  const MemoryPlan& plan) {
+  Head head(backend, weights, scale, plan.logit_rows);
+  std::vector<int32_t> starts;
+  for (const auto& [mode, length] : kShortlists) {
+    for (int row = 0; row <= plan.logit_rows; ++row) starts.push_back(row * length);
+  }
+  const int64_t bytes = std::span(starts).size_bytes();
+  ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
+  ASSIGN_OR_RETURN(head.shortlists_, backend.Allocate(plan.shortlists));
+  ASSIGN_OR_RETURN(head.shortlist_starts_, backend.Allocate(bytes));
+  backend.Upload(head.shortlist_starts_.get(), starts.data(), bytes);
+  RETURN_IF_ERROR(backend.Finish());
+  return head;
+}
+
+// A slice of rows at a time: a whole prompt's logits would take more memory than its KV cache.
+void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
+                  SampleResult* results) {
+  for (int first = 0; first < inputs.samples; first += rows_) {
+    const int rows = std::min(rows_, inputs.samples - first);
+    ComputeLogits(inputs, residual, first, first + rows);
+    backend_->Sample({.batch = inputs.batch,
+                      .rows = rows,
+                      .vocabulary = vocabulary(),
+                      .logits = As<float>(logits_),
+                      .row_tokens = inputs.sample_tokens + first,
+                      .requests = inputs.sample_requests + first,
+                      .history = history,
+                      .results = results + first});
+  }
+}
+
+void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end) {
+  const auto start_of = [&](HeadMode mode, int later = 0) {
+    return std::clamp(inputs.mode_starts[static_cast<int>(mode) + later], first, end);
+  };
+  // For the samples in [begin, stop), of which those before `full` are coarse.
+  const auto product = [&](int begin, int full, int stop) {
+    return LinearOp{.tokens = stop - begin,
+                    .input = residual,
+                    .input_rows = inputs.sample_tokens + begin,
+                    .norm = weights_->norm,
+                    .weights = weights_->matrices,
+                    .output = As<float>(logits_) + int64_t{begin - first} * vocabulary(),
+                    .scale = scale_,
+                    .coarse_tokens = full - begin};
+  };
+
+  const int allowed = start_of(HeadMode::kAllowedCoarse);
+  if (first < allowed) backend_->Linear(product(first, start_of(HeadMode::kWhole), allowed));
+
+  const int32_t* starts = As<int32_t>(shortlist_starts_);
+  for (const auto& [mode, length] : kShortlists) {
+    const LinearOp rescoring = product(start_of(mode), start_of(mode), start_of(mode, 1));
+    if (rescoring.tokens > 0) {
+      backend_->Shortlist(
+          {rescoring.tokens, vocabulary(), rescoring.output, length, As<int32_t>(shortlists_)});
+      backend_->ChosenRows({rescoring, length, starts, As<int32_t>(shortlists_)});
+    }
+    starts += rows_ + 1;
+  }
+
+  if (allowed == end) return;
+  const int done = allowed - inputs.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];
+  backend_->ChosenRows({product(allowed, start_of(HeadMode::kAllowed), end), inputs.most_allowed,
+                        inputs.allowed_starts + done, inputs.allowed});
+}
+
+}  // namespace bitsift

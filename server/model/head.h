@@ -1,0 +1,43 @@
+// From the residual stream to tokens, reading no more of the head than each sample needs.
+#pragma once
+
+#include "server/model/memory_plan.h"
+#include "server/model/step_inputs.h"
+#include "server/model/tensors.h"
+
+namespace bitsift {
+
+class Head {
+ public:
+  // `scale` multiplies the logits. The back end and the weights must outlive it.
+  static absl::StatusOr<Head> Create(Backend& backend, const Projection& weights, float scale,
+                                     const MemoryPlan& plan);
+
+  // Whether samples may use HeadMode::kGreedy and kTopK with this matrix.
+  static bool CanShortlist(const Weights& matrix) {
+    return matrix.format().codec == Codec::kInt4Plus4 && matrix.rows() > kTopKShortlist;
+  }
+
+  void Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
+              SampleResult* results);
+
+  // Those of the last MemoryPlan::logit_rows samples at most.
+  const float* logits() const { return As<float>(logits_); }
+
+ private:
+  Head(Backend& backend, const Projection& weights, float scale, int rows)
+      : backend_(&backend), weights_(&weights), scale_(scale), rows_(rows) {}
+
+  void ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end);
+  int vocabulary() const { return static_cast<int>(weights_->matrices[0]->rows()); }
+
+  Backend* backend_;
+  const Projection* weights_;
+  float scale_;
+  int rows_;
+  Buffer logits_;
+  Buffer shortlists_;
+  Buffer shortlist_starts_;  // [2][rows_ + 1], for the two lengths
+};
+
+}  // namespace bitsift

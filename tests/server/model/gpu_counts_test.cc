@@ -1,0 +1,164 @@
+// Proves from ptxsim's counts of bytes that kernels read only what a step touches.
+//
+// The simulator writes its counts when a process ends. So each scenario is a disabled test, which
+// the real ones run in a process of its own.
+
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "kernels/devices.h"
+#include "tests/kernels/problems.h"
+#include "tests/server/model/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+struct Counts {
+  int64_t read = 0;  // distinct bytes of each launch, from the device's memory
+  int64_t written = 0;
+  int64_t host = 0;
+  int64_t requested = 0;  // by all loads and stores of the products, so with every rereading
+};
+
+// Over all kernels but those that pack weights at load.
+Counts CountsOf(const std::string& scenario) {
+  const TempFolder folder;
+  const std::filesystem::path profile = folder.path() / "counts";
+  setenv("PTXSIM_PROFILE", profile.c_str(), 1);
+  setenv("PROGRAM", std::filesystem::read_symlink("/proc/self/exe").c_str(), 1);
+  const std::string command =
+      "\"$PROGRAM\" --gtest_brief=1 --gtest_also_run_disabled_tests "
+      "--gtest_filter=Scenario.DISABLED_" +
+      scenario;
+  EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
+  Counts counts;
+  std::ifstream lines(profile);
+  for (std::string line; std::getline(lines, line);) {
+    const Json kernel = Require(ParseJsonObject(line));
+    const std::string name = kernel.at("kernel");
+    if (name.find("Repack") != std::string::npos) continue;
+    counts.read += kernel.at("distinct_bytes_read").get<int64_t>();
+    counts.written += kernel.at("distinct_bytes_written").get<int64_t>();
+    if (name.find("FusedLinear") != std::string::npos)
+      counts.requested += kernel.at("requested_bytes").get<int64_t>();
+    counts.host += kernel.at("host_bytes").get<int64_t>();
+  }
+  std::printf("%s: %ld bytes read, %ld written, %ld from the host\n", scenario.c_str(), counts.read,
+              counts.written, counts.host);
+  return counts;
+}
+
+// Every token goes to the same two experts.
+const ExpertsCase kTwoOf64 = {"", {Codec::kInt4, 32}, 1, 64, 2, 512, 256, 0, true};
+
+int64_t RoutedBytes() {
+  const auto [format, width, size] = std::tuple(kTwoOf64.format, kTwoOf64.width, kTwoOf64.size);
+  return 2 * (2 * QuantMatrix::BytesOf(format, size, width) +
+              QuantMatrix::BytesOf(format, width, size));
+}
+
+std::unique_ptr<Backend> Gpu() { return Require(OpenDevice("cuda", 1)).backend; }
+
+// One token through a model of random weights, `steps` times.
+void RunSteps(const Json& changes, const ModelOptions& options, const StepPlan::Run& run,
+              bool want_logprob, int steps = 1) {
+  Json config = {{"model_type", "llama"},        {"vocab_size", 1024},
+                 {"hidden_size", 256},           {"intermediate_size", 512},
+                 {"num_hidden_layers", 2},       {"num_attention_heads", 4},
+                 {"max_position_embeddings", 16}};
+  config.update(changes);
+  const TempFolder folder;
+  folder.Write("config.json", config.dump());
+  ModelOptions small = options;
+  small.weights = {.quantize = *ParseFormat("int4+4"), .random = true};
+  small.max_batch = small.step_tokens = 1;
+  const auto model = Load(folder.path(), "cuda", small);
+  for (int step = 0; step < steps; ++step) {
+    model->Submit(
+        {{run}, {7}, {0}, {0}, {{.settings = {.temperature = 0}, .want_logprob = want_logprob}}});
+    ASSERT_NE(Require(model->Collect())[0].token, kNoToken);
+  }
+}
+
+const Json kSame = Json::object();
+const Json kMixture = {
+    {"model_type", "mixtral"}, {"num_local_experts", 8}, {"intermediate_size", 64}};
+const Json kLargeHead = {
+    {"vocab_size", 16384}, {"num_hidden_layers", 1}, {"intermediate_size", 64}};
+constexpr int64_t kHeadRows = 16384;
+
+ModelOptions QuarterCached() {
+  constexpr QuantFormat kFormat{Codec::kInt4Plus4, 32};
+  return {.expert_cache_bytes = 4 * (2 * QuantMatrix::BytesOf(kFormat, 64, 256) +
+                                     QuantMatrix::BytesOf(kFormat, 256, 64))};
+}
+
+void RunTwoOf64(int tokens) {
+  ExpertsCase spec = kTwoOf64;
+  spec.tokens = tokens;
+  const auto gpu = Gpu();
+  ExpertsProblem problem(*gpu, spec);
+  problem.Run();
+  ASSERT_OK(gpu->Finish());
+}
+
+TEST(Scenario, DISABLED_TwoOf64) { RunTwoOf64(1); }
+TEST(Scenario, DISABLED_TwoOf64ForSixteen) { RunTwoOf64(16); }
+TEST(Scenario, DISABLED_EightBits) { RunSteps(kSame, {}, {0, 1}, true); }
+TEST(Scenario, DISABLED_FourBits) { RunSteps(kSame, {}, {0, 1, Precision::kCoarse}, true); }
+TEST(Scenario, DISABLED_CachedOnce) { RunSteps(kMixture, QuarterCached(), {0, 1}, true); }
+TEST(Scenario, DISABLED_CachedTwice) { RunSteps(kMixture, QuarterCached(), {0, 1}, true, 2); }
+TEST(Scenario, DISABLED_WholeHead) { RunSteps(kLargeHead, {}, {0, 1}, true); }
+TEST(Scenario, DISABLED_SelectiveHead) { RunSteps(kLargeHead, {}, {0, 1}, false); }
+
+TEST(Scenario, DISABLED_AllowedTokens) {
+  RunSteps(kLargeHead, {}, {0, 1, Precision::kFull, std::array{3, 900, 16000}}, true);
+}
+
+class CountsTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    const absl::StatusOr<OpenedDevice> gpu = OpenDevice("cuda", 1);
+    if (!gpu.ok() || gpu->backend->device().description.find("ptxsim") == std::string::npos) {
+      GTEST_SKIP() << "only ptxsim counts bytes";
+    }
+  }
+};
+
+TEST_F(CountsTest, ExpertsReadOnlyTheRoutedOnesAndWriteNoDenseWeights) {
+  const Counts counts = CountsOf("TwoOf64");
+  EXPECT_GE(counts.read, RoutedBytes());
+  EXPECT_LE(counts.read, 1.05 * RoutedBytes());
+  // Even one matrix in f16 would be more than half of the packed bytes.
+  EXPECT_LE(counts.written, 0.05 * RoutedBytes());
+}
+
+// For each 64 rows, a block also loads 16 tokens' inputs, which are 8/9 as large, and stores sums.
+// That leaves no room for a second reading.
+TEST_F(CountsTest, ASmallBatchReadsEachRoutedExpertOnce) {
+  const int64_t requested = CountsOf("TwoOf64ForSixteen").requested;
+  EXPECT_GT(requested, (1 + 8.0 / 9) * 0.95 * RoutedBytes());
+  EXPECT_LT(requested, (2 + 8.0 / 9) * 0.95 * RoutedBytes());
+}
+
+TEST_F(CountsTest, AFourBitStepReadsLittleOverHalfOfAnEightBitOne) {
+  EXPECT_LT(CountsOf("FourBits").read, 0.6 * CountsOf("EightBits").read);
+}
+
+TEST_F(CountsTest, ARepeatedStepReadsNoExpertFromTheHost) {
+  const int64_t first_step = CountsOf("CachedOnce").host;
+  EXPECT_EQ(first_step, QuarterCached().expert_cache_bytes);
+  EXPECT_EQ(CountsOf("CachedTwice").host, first_step);
+}
+
+TEST_F(CountsTest, TheHeadIsReadOnlyAsFarAsASampleNeedsIt) {
+  const int64_t head = QuantMatrix::BytesOf({Codec::kInt4Plus4, 32}, kHeadRows, 256);
+  const int64_t whole = CountsOf("WholeHead").read;
+  EXPECT_GT(whole - CountsOf("SelectiveHead").read, 0.4 * head);
+  EXPECT_GT(whole - CountsOf("AllowedTokens").read, 0.99 * head);
+}
+
+}  // namespace
+}  // namespace bitsift

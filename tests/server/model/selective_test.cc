@@ -1,0 +1,109 @@
+// Precision for each run, and the ways of reading less of the head.
+
+#include <cmath>
+#include <numeric>
+
+#include "tests/kernels/device_data.h"
+#include "tests/server/model/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+using ::testing::AnyOfArray;
+
+class SelectiveTest : public testing::Test {
+ protected:
+  static std::unique_ptr<Model> LoadPlanes(ModelOptions options = {}, const char* device = "cpu") {
+    options.weights.quantize = *ParseFormat("int4+4");
+    return Load(ModelFixture("llama"), device, options);
+  }
+
+  // A sample after each of the first `count` tokens.
+  std::vector<int32_t> Picks(Model& model, const SampleRequest& request, int count = 140) const {
+    StepPlan plan{.runs = {{0, count}}, .tokens = {tokens.begin(), tokens.begin() + count}};
+    plan.pages.resize(CeilDiv(count, kPageTokens));
+    std::iota(plan.pages.begin(), plan.pages.end(), 0);
+    plan.sample_tokens.resize(count);
+    std::iota(plan.sample_tokens.begin(), plan.sample_tokens.end(), 0);
+    plan.samples.assign(count, request);
+    model.Submit(plan);
+    const std::span<const SampleResult> results = Require(model.Collect());
+    std::vector<int32_t> picks;
+    for (const SampleResult& result : results) picks.push_back(result.token);
+    return picks;
+  }
+
+  const std::vector<int32_t> tokens = ExpectedOf("llama").tokens;
+};
+
+TEST_F(SelectiveTest, TheTwoPrecisionsLoseAboutWhatInt8AndInt4Do) {
+  const auto loss = [&](Model& model, Precision precision) {
+    return MeanDifference(Score(model, tokens, 149, precision), ExpectedOf("llama").logprobs);
+  };
+  const auto plain = [&](const char* format) {
+    const ModelOptions options{.weights = {*ParseFormat(format), *ParseFormat(format)}};
+    return loss(*Load(ModelFixture("llama"), "reference", options), Precision::kFull);
+  };
+  const auto model = LoadPlanes({}, "reference");
+  EXPECT_NEAR(loss(*model, Precision::kFull) / plain("int8"), 1, 0.5);
+  EXPECT_NEAR(loss(*model, Precision::kCoarse) / plain("int4"), 1, 0.5);
+}
+
+TEST_F(SelectiveTest, AShortlistFindsWhatTheWholeHeadDoes) {
+  const auto selective = LoadPlanes();
+  const auto whole = LoadPlanes({.full_head = true});
+  EXPECT_TRUE(selective->info().selective_head);
+  EXPECT_FALSE(whole->info().selective_head);
+  for (const SamplingSettings settings :
+       {SamplingSettings{.temperature = 0}, {.top_k = 20, .top_p = 0.9F, .seed = 3}}) {
+    EXPECT_EQ(Picks(*selective, {settings}), Picks(*whole, {settings}));
+  }
+}
+
+// What is left of the logits shows which rows were decoded.
+TEST_F(SelectiveTest, OnlyGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesAreShortlisted) {
+  const auto model = LoadPlanes();
+  const auto decoded_rows = [&](const SampleRequest& request) {
+    Picks(*model, request, 1);
+    std::vector<float> logits(model->limits().vocabulary);
+    Require(model->ReadLogits(logits));
+    return std::ranges::count_if(logits, [](float logit) { return std::isfinite(logit); });
+  };
+  EXPECT_EQ(decoded_rows({{.temperature = 0}}), 64);
+  EXPECT_EQ(decoded_rows({{.top_k = 20}}), 256);
+  EXPECT_EQ(decoded_rows({{.top_k = 21}}), 331);
+  EXPECT_EQ(decoded_rows({{.top_p = 0.5F}}), 331);
+  EXPECT_EQ(decoded_rows({{.presence_penalty = 1, .temperature = 0}}), 331);
+  EXPECT_EQ(decoded_rows({.settings = {.temperature = 0}, .want_logprob = true}), 331);
+}
+
+TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
+  const auto model = LoadPlanes();
+  const std::array allowed = {5, 200, 330};
+  const auto probability = [&](std::span<const int32_t> among, int32_t token) {
+    model->Submit({{{0, 1, Precision::kFull, among}},
+                   {7},
+                   {0},
+                   {0},
+                   {{.forced_token = token, .want_logprob = true}}});
+    return std::exp(Require(model->Collect())[0].logprob);
+  };
+  const double total = probability({}, 5) + probability({}, 200) + probability({}, 330);
+  for (const int32_t token : allowed)
+    EXPECT_NEAR(probability(allowed, token), probability({}, token) / total, 1e-5);
+  EXPECT_EQ(probability(allowed, 6), 0);
+}
+
+TEST_F(SelectiveTest, EveryKindOfSampleSharesAStepAndGetsWhatItWouldAlone) {
+  const auto model = LoadPlanes();
+  // More than a slice of logits.
+  const auto large = LoadPlanes({.max_batch = 150});
+  const std::vector<std::vector<int32_t>> together = ContinueEveryKind(*large, 150, 0, true);
+  for (int sequence = 0; sequence < 150; ++sequence) {
+    ASSERT_EQ(together[sequence], ContinueEveryKind(*model, 1, sequence, false)[0]) << sequence;
+  }
+  EXPECT_THAT(together[0], testing::Each(AnyOfArray(kSomeTokens)));
+}
+
+}  // namespace
+}  // namespace bitsift
