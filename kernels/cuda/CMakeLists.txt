@@ -15,7 +15,8 @@ bitsift_library(cuda
   PRIVATE ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.
 set_target_properties(bitsift_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
-target_compile_options(bitsift_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+target_compile_options(bitsift_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
 
 # PTX for sm_90a runs on no other GPU. Newer ones compile the PTX of a plain architecture.
 set(portable_architectures ${CMAKE_CUDA_ARCHITECTURES})

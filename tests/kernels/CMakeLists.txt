@@ -26,6 +26,8 @@ if(TARGET bitsift_cpu_avx512)
   endif()
 endif()
 
+# Other folders add their GPU tests to this program: each program holds a copy of all the kernels,
+# and the bundle has little room.
 bitsift_test(gpu SOURCES gpu_test.cc LIBRARIES bitsift_backend_suite bitsift_cuda LABELS gpu)
 
 # Built here too, so that the linter knows how.

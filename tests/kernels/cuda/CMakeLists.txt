@@ -1,1 +1,1 @@
-bitsift_test(cuda SOURCES cuda_test.cc LIBRARIES bitsift_backend_suite bitsift_cuda LABELS gpu)
+target_sources(gpu_test PRIVATE cuda_test.cc)

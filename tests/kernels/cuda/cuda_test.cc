@@ -19,8 +19,6 @@ constexpr QuantFormat kF32{Codec::kF32, 0};
 
 bool GpuRequired() { return std::getenv("BITSIFT_REQUIRE_GPU") != nullptr; }
 
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(BackendTest);
-
 // Six deviations of rounding both operands to f16, relative to the typical size of the results.
 constexpr double kTolerance = 6 * 0x1p-11;
 

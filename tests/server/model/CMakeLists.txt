@@ -5,5 +5,5 @@ target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 
 bitsift_test(model SOURCES forward_test.cc loading_test.cc selective_test.cc
              LIBRARIES bitsift_checkpoint bitsift_model_fixtures)
-bitsift_test(gpu_model SOURCES gpu_model_test.cc gpu_counts_test.cc
-             LIBRARIES bitsift_kernel_cases bitsift_model_fixtures LABELS gpu)
+target_sources(gpu_test PRIVATE gpu_model_test.cc gpu_counts_test.cc)
+target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)
