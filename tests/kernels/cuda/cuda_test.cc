@@ -209,7 +209,7 @@ TEST_F(CudaTest, LargeBatchesWorkInTheSmallestSlices) {
   CheckLinearCases(*Require(CreateCudaBackend(0, {.slice_bytes = 1})), Arithmetic::k16Bit, 70);
 }
 
-// Packing it takes minutes under a simulator. gpu-check runs it on a real GPU.
+// Packing it is slow under a simulator. gpu-check runs it on a real GPU.
 TEST_F(CudaTest, DISABLED_DequantizesFromAHugeStack) { CheckHugeStack(*gpu); }
 
 // Each run visits more experts than there are slots, and those of one layer evict the other's.
