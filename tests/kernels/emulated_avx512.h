@@ -16,7 +16,8 @@ using Lanes [[gnu::vector_size(sizeof(T) * Count)]] = T;
 template <typename T, int Count>
 Lanes<T, Count> EachLane(const auto& value_of) {
   Lanes<T, Count> lanes{};
-  for (int i = 0; i < Count; ++i) lanes[i] = static_cast<T>(value_of(i));
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): some instructions extend a byte's sign.
+  for (int i = 0; i < Count; ++i) lanes[i] = value_of(i);
   return lanes;
 }
 
