@@ -72,7 +72,8 @@ absl::StatusOr<std::string> ParseServer(const std::string& text) {
 }
 
 void AddModelFlags(CLI::App& app, ModelFlags& flags) {
-  app.add_option("MODEL", flags.model, "A folder, or a Hugging Face name[@revision]")
+  app.add_option("MODEL", flags.model,
+                 "A folder, a .gguf file, or owner/name[:QUANT][@revision] on the hub")
       ->required()
       ->type_name("");
   AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,

@@ -53,6 +53,16 @@ std::string ModelName(const ServeFlags& flags) {
   return folder.lexically_normal().parent_path().filename();
 }
 
+// Random weights may go without a tokenizer.
+absl::StatusOr<std::optional<ModelText>> LoadText(const ServeFlags& flags,
+                                                  const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const TextDocuments documents, TextDocuments::Read(folder));
+  if (flags.model.weights.random && documents.Find("tokenizer.json") == nullptr) {
+    return std::nullopt;
+  }
+  return ModelText::Parse(documents);
+}
+
 absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
                                                   std::unique_ptr<Backend> backend,
                                                   StopCause& stop) {
@@ -62,11 +72,7 @@ absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    FetchModel(flags.model, Files::kWeightsAndText, display.AsProgress()));
 
-  std::optional<ModelText> text;
-  std::error_code error;
-  if (!flags.model.weights.random || std::filesystem::exists(folder / "tokenizer.json", error)) {
-    ASSIGN_OR_RETURN(text, ModelText::Load(folder));
-  }
+  ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(flags, folder));
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                    LoadModel(flags.model, folder, std::move(backend),
                              {.context = flags.context,

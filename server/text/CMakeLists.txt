@@ -3,7 +3,7 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(text
   SOURCES chat_template.cc generation_defaults.cc marked_text.cc model_text.cc stop_filter.cc
-          text_stream.cc tokenizer.cc tokenizer_config.cc utf8.cc
+          text_documents.cc text_stream.cc tokenizer.cc tokenizer_config.cc utf8.cc
           jinja/expression_parser.cc jinja/filters.cc jinja/lexer.cc jinja/methods.cc
           jinja/operators.cc jinja/printing.cc jinja/renderer.cc jinja/statement_parser.cc
           jinja/strings.cc jinja/template.cc jinja/value.cc

@@ -83,14 +83,14 @@ absl::StatusOr<GenerationDefaults> ReadSettings(const Json& config) {
 
 }  // namespace
 
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder) {
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const TextDocuments& documents) {
   std::optional<GenerationDefaults> defaults;
   for (const char* name : {"generation_config.json", "config.json"}) {
-    const absl::StatusOr<Json> config = ReadJsonObject(folder / name);
+    const absl::StatusOr<Json> config = documents.ParseJson(name);
     if (absl::IsNotFound(config.status())) continue;
     RETURN_IF_ERROR(config.status());
     const absl::StatusOr<GenerationDefaults> settings = ReadSettings(*config);
-    RETURN_IF_ERROR(WithContext(settings.status(), (folder / name).string()));
+    RETURN_IF_ERROR(WithContext(settings.status(), documents.Describe(name)));
     if (!defaults) defaults = *settings;
     defaults->eos_ids = settings->eos_ids;
     if (!defaults->eos_ids.empty()) break;

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/text/text_documents.h"
 
 namespace bitsift {
 
@@ -24,6 +24,6 @@ struct GenerationDefaults {
 
 // Reads generation_config.json, or else config.json, which also gives the eos ids if the first has
 // none. Neither has to exist.
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder);
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const TextDocuments& documents);
 
 }  // namespace bitsift

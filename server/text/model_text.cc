@@ -41,10 +41,15 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const Tokenize
 }  // namespace
 
 absl::StatusOr<ModelText> ModelText::Load(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
-  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(folder));
+  ASSIGN_OR_RETURN(const TextDocuments documents, TextDocuments::Read(folder));
+  return Parse(documents);
+}
+
+absl::StatusOr<ModelText> ModelText::Parse(const TextDocuments& documents) {
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Parse(documents));
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(documents));
   ModelText text(std::move(tokenizer));
-  ASSIGN_OR_RETURN(text.defaults_, ReadGenerationDefaults(folder));
+  ASSIGN_OR_RETURN(text.defaults_, ReadGenerationDefaults(documents));
 
   if (const auto eos = config.special_tokens.find("eos_token");
       eos != config.special_tokens.end()) {

@@ -9,18 +9,19 @@
 #include "absl/status/statusor.h"
 #include "server/text/chat_message.h"
 #include "server/text/generation_defaults.h"
+#include "server/text/text_documents.h"
 #include "server/text/tokenizer.h"
 
 namespace bitsift {
 
 class ChatTemplate;
 
-// All that a model's folder says about text. Copies are cheap, and all methods are thread-safe.
+// All that a model's files say about text. Copies are cheap, and all methods are thread-safe.
 class ModelText {
  public:
-  // Needs tokenizer.json, and reads tokenizer_config.json, special_tokens_map.json,
-  // chat_template.jinja, generation_config.json and config.json where they exist. A chat template
-  // that is missing or cannot be parsed fails only EncodeChat.
+  // Needs only tokenizer.json. A chat template that is missing or cannot be parsed fails only
+  // EncodeChat. Keeps no reference to the documents.
+  static absl::StatusOr<ModelText> Parse(const TextDocuments& documents);
   static absl::StatusOr<ModelText> Load(const std::filesystem::path& folder);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }

@@ -1,9 +1,11 @@
 #include "server/text/tokenizer.h"
 
 #include <algorithm>
+#include <cerrno>
 
 #include "base/files.h"
 #include "base/status.h"
+#include "server/text/text_documents.h"
 #include "server/text/tokenizer/detokenizer.h"
 #include "server/text/tokenizer/parts.h"
 #include "server/text/tokenizer/tokenizer_file.h"
@@ -48,6 +50,15 @@ absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path));
   absl::StatusOr<Tokenizer> tokenizer = Parse(json);
   RETURN_IF_ERROR(WithContext(tokenizer.status(), path.string()));
+  return tokenizer;
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::Parse(const TextDocuments& documents) {
+  const std::string name = documents.Describe("tokenizer.json");
+  const std::string* json = documents.Find("tokenizer.json");
+  if (json == nullptr) return absl::ErrnoToStatus(ENOENT, "cannot read " + name);
+  absl::StatusOr<Tokenizer> tokenizer = Parse(*json);
+  RETURN_IF_ERROR(WithContext(tokenizer.status(), name));
   return tokenizer;
 }
 

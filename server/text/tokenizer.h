@@ -15,6 +15,7 @@
 namespace bitsift {
 
 class Detokenizer;
+struct TextDocuments;
 
 struct EncodeOptions {
   // Adds what the post-processor asks for, such as a beginning-of-text token.
@@ -35,6 +36,7 @@ class Tokenizer {
 
   // A part of the format that is not supported is UNIMPLEMENTED, and named.
   static absl::StatusOr<Tokenizer> Load(const std::filesystem::path& path);
+  static absl::StatusOr<Tokenizer> Parse(const TextDocuments& documents);
   static absl::StatusOr<Tokenizer> Parse(std::string_view json);
 
   // Special tokens written in the text become their ids. Text that is not UTF-8, or is longer than

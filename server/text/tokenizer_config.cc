@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/files.h"
 #include "base/json.h"
 #include "base/status.h"
 
@@ -52,23 +51,20 @@ std::optional<std::string> FindChatTemplate(const Json& file) {
 
 }  // namespace
 
-absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const std::filesystem::path& folder) {
+absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents) {
   TokenizerConfig config;
-  absl::StatusOr<std::string> source = ReadFile(folder / "chat_template.jinja");
-  if (source.ok()) {
+  if (const std::string* source = documents.Find("chat_template.jinja")) {
     // An editor's byte order mark would otherwise start every prompt.
     constexpr std::string_view kByteOrderMark = "\uFEFF";
     config.chat_template =
         source->substr(source->starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
-  } else if (!absl::IsNotFound(source.status())) {
-    return source.status();
   }
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const absl::StatusOr<Json> file = ReadJsonObject(folder / name);
+    const absl::StatusOr<Json> file = documents.ParseJson(name);
     if (absl::IsNotFound(file.status())) continue;
     RETURN_IF_ERROR(file.status());
-    RETURN_IF_ERROR(WithContext(AddSpecialTokens(*file, config), (folder / name).string()));
-    RETURN_IF_ERROR(WithContext(AddAddedTokens(*file, config), (folder / name).string()));
+    RETURN_IF_ERROR(WithContext(AddSpecialTokens(*file, config), documents.Describe(name)));
+    RETURN_IF_ERROR(WithContext(AddAddedTokens(*file, config), documents.Describe(name)));
     if (!config.chat_template) config.chat_template = FindChatTemplate(*file);
   }
   return config;

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/text/text_documents.h"
 
 namespace bitsift {
 
@@ -19,6 +19,6 @@ struct TokenizerConfig {
 };
 
 // Reads tokenizer_config.json, special_tokens_map.json and chat_template.jinja, where they exist.
-absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const std::filesystem::path& folder);
+absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents);
 
 }  // namespace bitsift

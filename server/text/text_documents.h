@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "base/json.h"
+
+namespace bitsift {
+
+// The files that describe a model's text, in memory: read from a folder, or made from the metadata
+// of a GGUF file.
+struct TextDocuments {
+  // Holds a file NAME.jinja for each chat template but the default one.
+  static constexpr char kTemplateFolder[] = "additional_chat_templates";
+
+  // Reads those of the files in docs/text.md that `folder` has.
+  static absl::StatusOr<TextDocuments> Read(const std::filesystem::path& folder);
+
+  // The bytes of a document, or nullptr if there is none.
+  const std::string* Find(const std::string& name) const;
+
+  // A document that is absent is NOT_FOUND. Errors name it.
+  absl::StatusOr<Json> ParseJson(const std::string& name) const;
+
+  // What errors call a document.
+  std::string Describe(const std::string& name) const { return (origin / name).string(); }
+
+  std::filesystem::path origin;
+  std::map<std::string, std::string> files;  // By their path in a folder, such as "tokenizer.json".
+};
+
+}  // namespace bitsift
