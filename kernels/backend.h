@@ -111,6 +111,8 @@ class Backend {
   virtual void Route(const RouteOp& op) = 0;
   virtual void Experts(const ExpertsOp& op) = 0;
   virtual void Attention(const AttentionOp& op) = 0;
+  virtual void AddNormed(const AddNormedOp& op) = 0;
+  virtual void SoftCap(const SoftCapOp& op) = 0;
   virtual void Shortlist(const ShortlistOp& op) = 0;
   virtual void Sample(const SampleOp& op) = 0;
 

@@ -96,7 +96,25 @@ struct Norm {
   const float* bias = nullptr;    // [width], optional
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh };
+// Adds the norm of each token's input to its output: the residual connection of a block that is
+// normed at its end.
+struct AddNormedOp {
+  int tokens = 0;
+  int64_t width = 0;
+  float* input = nullptr;   // [tokens][width]; the operation may overwrite it
+  Norm norm;                // kRms, with no bias
+  float* output = nullptr;  // [tokens][width], apart from `input`
+};
+
+// Replaces each x by cap * tanh(x / cap). Infinities stay, so what was masked is still masked.
+struct SoftCapOp {
+  int64_t count = 0;
+  float* values = nullptr;
+  float cap = 0;  // positive
+};
+
+// kGelu is x times the normal distribution's integral up to x, which kGeluTanh approximates.
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu };
 
 inline constexpr int kMaxFusedMatrices = 3;
 
@@ -205,7 +223,7 @@ struct AttentionShape {
 };
 
 // Norms and rotates each head of the queries and keys, writes keys and values to the cache, and
-// attends from each token to all positions of its sequence up to its own.
+// attends from each token to the positions of its sequence up to its own.
 struct AttentionOp {
   Batch batch;
   AttentionShape shape;
@@ -214,13 +232,23 @@ struct AttentionOp {
   Norm query_norm;  // kNone or kRms, with no bias
   Norm key_norm;
   bool norms_span_heads = false;  // all the queries as one vector, and all the keys; or each head
-  // [positions][head_size], optional: head_size / 2 cosines, then as many sines. Element i of a
-  // head turns with element i + head_size / 2.
+  // [positions][rope_size()], optional: rope_size() / 2 cosines, then as many sines. Element i of a
+  // head turns with element i + rope_size() / 2.
   const float* rope = nullptr;
-  float scale = 1;  // of the dot products
+  int unrotated = 0;    // the last elements of a head, which do not turn; an even number
+  float scale = 1;      // of the dot products
+  float score_cap = 0;  // if not 0, the scaled products are then capped as by SoftCapOp
+  // If not 0, a token sees only this many positions, its own included. Pages that no token of a run
+  // sees are not read.
+  int window = 0;
   // [pages][Backend::KvPageBytes], one layer's. Slots that were never written may hold anything.
   std::byte* cache = nullptr;
   float* output = nullptr;  // [tokens][heads * head_size]
+
+  constexpr int rope_size() const { return shape.head_size - unrotated; }
+  constexpr int FirstSeenFrom(int position) const {
+    return window > 0 && position >= window ? position + 1 - window : 0;
+  }
 };
 
 // Picks a token from each row of logits, as kernels/sampling.h says.

@@ -105,6 +105,18 @@ class CpuBackend final : public HostBackend {
                      });
   }
 
+  void AddNormed(const AddNormedOp& op) override {
+    workers_.ForEach(op.tokens, op.width,
+                     [&](int64_t token, int /*thread*/) { kernels_.add_normed(op, token); });
+  }
+
+  void SoftCap(const SoftCapOp& op) override {
+    workers_.pool.ParallelFor(op.count, kFloatsWorthAThread,
+                              [&](int64_t begin, int64_t end, int /*thread*/) {
+                                kernels_.soft_cap({end - begin, op.values + begin, op.cap});
+                              });
+  }
+
   void Shortlist(const ShortlistOp& op) override {
     workers_.ForEach(op.rows, op.vocabulary, [&](int64_t row, int thread) {
       kernels_.shortlist(op, row, workers_.Row(thread));

@@ -117,6 +117,9 @@ struct Kernels {
   void (*prepare_heads)(const AttentionOp& op, int token);
   void (*attend)(const AttentionOp& op, const AttentionTile& tile, int kv_head);
 
+  void (*add_normed)(const AddNormedOp& op, int token);
+  void (*soft_cap)(const SoftCapOp& op);
+
   // `scratch` holds the padded vocabulary.
   void (*shortlist)(const ShortlistOp& op, int row, float* scratch);
   SampleResult (*sample)(const SampleOp& op, int row, float* scratch);

@@ -9,7 +9,7 @@ find_package(CUDAToolkit REQUIRED GLOBAL)
 bitsift_library(cuda
   SOURCES
     attention.cc attention_f16.cu attention_f32.cu attention_merge.cu cublas_lt.cc cuda_backend.cc
-    decode.cu experts.cc fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu
+    decode.cu elementwise.cu experts.cc fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu
     packed_weights.cc repack.cu routing.cu rows.cu sample.cu shortlist.cu
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE ${CMAKE_DL_LIBS})

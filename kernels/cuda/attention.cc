@@ -29,9 +29,10 @@ void AttentionRunner::Run(const AttentionOp& op) const {
   const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
   const int64_t to_fill_device =
       queue_.multiprocessors * kWarpsForAMultiprocessor / (f16 ? F16AttentionWarps(op) : queries);
+  const int seen = op.batch.longest_context - op.FirstSeenFrom(op.batch.longest_context - 1);
   ContextParts parts = parts_;
-  parts.count = std::max<int64_t>(
-      std::min({to_fill_device, MostParts(op.batch.longest_context), part_capacity_ / queries}), 1);
+  parts.count =
+      std::max<int64_t>(std::min({to_fill_device, MostParts(seen), part_capacity_ / queries}), 1);
 
   LaunchKvWrite(queue_, op);
   (f16 ? LaunchF16Attention : LaunchF32Attention)(queue_, op, parts);

@@ -4,6 +4,7 @@
 // The queries of a sequence that share a KV head are numbered by token, then by head, and a warp
 // takes a tile of 16 of them. So a page is read once for all the heads that share it.
 
+#include <climits>
 #include <cmath>
 
 #include "kernels/cuda/decoders.cuh"
@@ -204,8 +205,8 @@ class LanePage {
 
 // Adds a page, whose first position is `start`, to the softmax.
 template <int Units, typename Element>
-__device__ void AttendToPage(LanePage<Units, Element> page, int start, int last_position,
-                             float scale, const Query (&queries)[2],
+__device__ void AttendToPage(const AttentionOp& op, LanePage<Units, Element> page, int start,
+                             int last_position, const Query (&queries)[2],
                              const uint4 (&octets)[2][Units], OnlineSoftmax<Units>& softmax) {
   uint4 keys[2 * Units];
   uint4 values[2 * Units];
@@ -223,11 +224,20 @@ __device__ void AttendToPage(LanePage<Units, Element> page, int start, int last_
     }
     const float2 key_scales = page.KeyScales(half);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float score = scores[half][i] * (i % 2 == 0 ? key_scales.x : key_scales.y) * scale;
-      const int position = start + 8 * half + threadIdx.x % 4 * 2 + i % 2;
-      scores[half][i] = position <= queries[i / 2].position ? score : -INFINITY;
-    }
+    for (int i = 0; i < 4; ++i)
+      scores[half][i] *= (i % 2 == 0 ? key_scales.x : key_scales.y) * op.scale;
+  }
+  // One branch for the page, and not one for each score.
+  if (op.score_cap > 0) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] = CappedScore(op, scores[i / 4][i % 4]);
+  }
+  // A later position is further back than any, once the distance is unsigned.
+  const unsigned window = op.window > 0 ? op.window : INT_MAX;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const unsigned position = start + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    if (queries[i / 2 % 2].position - position >= window) scores[i / 4][i % 4] = -INFINITY;
   }
   Pair weights[4];
   softmax.Weigh(scores, weights);
@@ -269,7 +279,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
   }
 
   const int last_position = __shfl_sync(kAllLanes, queries[1].position, kWarpSize - 1);
-  const Span span(last_position / kPageTokens + 1, part, parts.count);
+  const int first_seen = op.FirstSeenFrom(first_position + first_query / group);
+  const Span span(first_seen / kPageTokens, last_position / kPageTokens, part, parts.count);
   const int32_t* table = PageTable(batch, sequence);
   OnlineSoftmax<Units> softmax;
   int page = span.begin < span.end ? table[span.begin] : 0;
@@ -278,7 +289,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
     const LanePage<Units, Element> current(op, page, kv_head);
     // Looked up a page ahead, so that a page costs one trip to memory and not two.
     page = table[min(i + 1, span.end - 1)];
-    AttendToPage(current, i * kPageTokens, last_position, op.scale, queries, octets, softmax);
+    AttendToPage(op, current, i * kPageTokens, last_position, queries, octets, softmax);
   }
   softmax.Store(op, parts, part, queries);
 }

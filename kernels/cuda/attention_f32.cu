@@ -40,7 +40,8 @@ __global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextPart
   const float4* query = reinterpret_cast<const float4*>(op.qkv) +
                         (int64_t{token} * (shape.heads + 2 * shape.kv_heads) + head) * quads;
   const int32_t* table = PageTable(op.batch, op.batch.token_sequences[token]);
-  const Span span(op.batch.positions[token] + 1, blockIdx.z, parts.count);
+  const int last = op.batch.positions[token];
+  const Span span(op.FirstSeenFrom(last), last, blockIdx.z, parts.count);
 
   float peak = -INFINITY;
   float total = 0;
@@ -51,7 +52,8 @@ __global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextPart
     const float* page =
         PageKeys<float>(op, shape.head_size, table[position / kPageTokens], kv_head);
     const float4* key = reinterpret_cast<const float4*>(page) + position % kPageTokens * quads;
-    const float score = lane < count ? op.scale * Dot(query, key, quads) : -INFINITY;
+    const float score =
+        lane < count ? CappedScore(op, op.scale * Dot(query, key, quads)) : -INFINITY;
 
     const float new_peak = max(peak, WarpReduce(score, Max()));
     const float shrink = expf(peak - new_peak);

@@ -8,8 +8,8 @@
 namespace bitsift::gpu {
 namespace {
 
-// A warp takes 32 elements of a query. The first part is never empty, so the peak is finite, and
-// an empty part gets the weight e^-infinity = 0.
+// A warp takes 32 elements of a query. Some part holds its own position, so the peak is finite,
+// and an empty part gets the weight e^-infinity = 0.
 __global__ void MergeParts(ContextParts parts, int head_size, float* output) {
   const int64_t query = blockIdx.x;
   const float2* weights = parts.weights + query * parts.count;

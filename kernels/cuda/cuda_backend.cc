@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/rows.h"
@@ -148,6 +149,14 @@ class CudaBackend final : public Backend {
 
   void Attention(const AttentionOp& op) override {
     Enqueue(op.batch.tokens, "starting attention", [&] { attention_.Run(op); });
+  }
+
+  void AddNormed(const AddNormedOp& op) override {
+    Enqueue(op.tokens, "adding to the residual", [&] { LaunchAddNormed(queue_, op); });
+  }
+
+  void SoftCap(const SoftCapOp& op) override {
+    Enqueue(op.count, "capping", [&] { LaunchSoftCap(queue_, op); });
   }
 
   void Sample(const SampleOp& op) override {

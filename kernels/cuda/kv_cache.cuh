@@ -40,17 +40,21 @@ __device__ inline int F16ValueIndex(int slot, int element) {
   return (element / 16 * kWarpSize + lane) * 8 + element / 8 % 2 * 4 + slot / 8 * 2 + slot % 2;
 }
 
-// A part's share of `total` steps along a context. It may be empty.
+// A part's share of the steps from `first` to `last` along a context. It may be empty.
 struct Span {
-  __device__ Span(int total, int part, int parts) {
-    const int share = (total + parts - 1) / parts;
-    begin = part * share;
-    end = min(begin + share, total);
+  __device__ Span(int first, int last, int part, int parts) {
+    const int share = (last - first + parts) / parts;
+    begin = first + part * share;
+    end = min(begin + share, last + 1);
   }
 
   int begin;
   int end;
 };
+
+__device__ inline float CappedScore(const AttentionOp& op, float score) {
+  return op.score_cap > 0 ? op.score_cap * tanhf(__fdividef(score, op.score_cap)) : score;
+}
 
 // Where a warp puts its sums for a query, and what it multiplies them by.
 struct QueryResult {

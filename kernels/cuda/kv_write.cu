@@ -10,10 +10,16 @@ namespace {
 
 constexpr int kWarps = 4;
 
+// One position's row of AttentionOp::rope. With no pairs, nothing turns.
+struct Rotation {
+  const float* cosines = nullptr;
+  int pairs = 0;
+};
+
 // Calls store(element, value) once for each element of a head, normed and rotated. A lane has read
 // an element before it stores it, and no other lane reads it later, so `store` may write in place.
 template <typename Store>
-__device__ void TransformHead(const float* head, int size, const Norm& norm, const float* rope,
+__device__ void TransformHead(const float* head, int size, const Norm& norm, Rotation rope,
                               Store store) {
   const int lane = threadIdx.x;
   float gain = 1;
@@ -23,19 +29,18 @@ __device__ void TransformHead(const float* head, int size, const Norm& norm, con
     gain = rsqrtf(WarpReduce(squares, Sum()) / size + norm.epsilon);
     __syncwarp();
   }
-  const int half = size / 2;
-  for (int i = lane; i < half; i += kWarpSize) {
-    float first = head[i];
-    float second = head[half + i];
-    if (norm.kind != NormKind::kNone) {
-      first *= gain * norm.weight[i];
-      second *= gain * norm.weight[half + i];
-    }
-    const float cosine = rope != nullptr ? rope[i] : 1;
-    const float sine = rope != nullptr ? rope[half + i] : 0;
+  const auto normed = [&](int i) {
+    return norm.kind != NormKind::kNone ? head[i] * (gain * norm.weight[i]) : head[i];
+  };
+  for (int i = lane; i < rope.pairs; i += kWarpSize) {
+    const float first = normed(i);
+    const float second = normed(rope.pairs + i);
+    const float cosine = rope.cosines[i];
+    const float sine = rope.cosines[rope.pairs + i];
     store(i, first * cosine - second * sine);
-    store(half + i, second * cosine + first * sine);
+    store(rope.pairs + i, second * cosine + first * sine);
   }
+  for (int i = 2 * rope.pairs + lane; i < size; i += kWarpSize) store(i, normed(i));
 }
 
 // A warp norms all the queries of a token as one vector, or all its keys.
@@ -47,7 +52,7 @@ __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
   float* values = op.qkv + (int64_t{blockIdx.x} * (shape.heads + 2 * shape.kv_heads) +
                             (keys ? shape.heads : 0)) *
                                shape.head_size;
-  TransformHead(values, (keys ? shape.kv_heads : shape.heads) * shape.head_size, norm, nullptr,
+  TransformHead(values, (keys ? shape.kv_heads : shape.heads) * shape.head_size, norm, {},
                 [&](int i, float x) { values[i] = x; });
 }
 
@@ -76,7 +81,8 @@ __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
   if (head >= shape.heads + 2 * shape.kv_heads) return;
   const int position = op.batch.positions[token];
   float* source = op.qkv + (int64_t{token} * (shape.heads + 2 * shape.kv_heads) + head) * size;
-  const float* rope = op.rope != nullptr ? op.rope + int64_t{position} * size : nullptr;
+  Rotation rope;
+  if (op.rope != nullptr) rope = {op.rope + int64_t{position} * op.rope_size(), op.rope_size() / 2};
   if (head < shape.heads) {
     TransformHead(source, size, op.query_norm, rope, [&](int i, float x) { source[i] = x; });
     return;

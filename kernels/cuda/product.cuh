@@ -36,6 +36,7 @@ __device__ inline int64_t OffsetOf(const Product& product, const Pass& pass, int
 
 __device__ inline float Activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
+  if (activation == Activation::kGelu) return 0.5f * x * (1 + erff(0.70710678f * x));
   // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
   const float gate = activation == Activation::kSilu ? x : 1.5957691f * (x + 0.044715f * x * x * x);
   return x / (1 + __expf(-gate));

@@ -47,7 +47,8 @@ void PrepareToken(const AttentionOp& op, int token) {
   for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
     const std::span<float> values = qkv.subspan(head * size, size);
     if (!op.norms_span_heads) Normalize(head < shape.heads ? op.query_norm : op.key_norm, values);
-    if (op.rope != nullptr) Rotate(op.rope + position * size, values);
+    if (op.rope == nullptr) continue;
+    Rotate(op.rope + int64_t{position} * op.rope_size(), values.first(op.rope_size()));
   }
   for (int head = shape.heads; head < shape.heads + 2 * shape.kv_heads; ++head) {
     RoundToCache(shape.kv_type, qkv.subspan(head * size, size));
@@ -63,15 +64,18 @@ void Attend(const AttentionOp& op, int64_t token, int head) {
   const int kv_head = head / (shape.heads / shape.kv_heads);
   const std::span<const float> query(op.qkv + token * shape.qkv_width() + head * size, size);
 
+  const int last = op.batch.positions[token];
+  const int first = op.FirstSeenFrom(last);
   std::vector<double> scores;
-  for (int position = 0; position <= op.batch.positions[token]; ++position) {
-    scores.push_back(op.scale * Dot(query, CacheSlot(op, sequence, position) + kv_head * size));
+  for (int position = first; position <= last; ++position) {
+    const double score = op.scale * Dot(query, CacheSlot(op, sequence, position) + kv_head * size);
+    scores.push_back(op.score_cap > 0 ? Capped(score, op.score_cap) : score);
   }
   const double best = std::ranges::max(scores);
   double total = 0;
   std::vector<double> sums(size);
-  for (int position = 0; position <= op.batch.positions[token]; ++position) {
-    const double weight = std::exp(scores[position] - best);
+  for (int position = first; position <= last; ++position) {
+    const double weight = std::exp(scores[position - first] - best);
     const float* value = CacheSlot(op, sequence, position) + (shape.kv_heads + kv_head) * size;
     total += weight;
     for (size_t i = 0; i < size; ++i) sums[i] += weight * value[i];

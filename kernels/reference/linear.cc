@@ -65,6 +65,7 @@ double Activate(Activation activation, double x) {
     case Activation::kSilu: return x / (1 + std::exp(-x));
     case Activation::kGeluTanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case Activation::kGelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);
     case Activation::kNone: break;
   }
   return x;

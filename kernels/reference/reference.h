@@ -12,6 +12,7 @@ std::vector<float> RowOf(const Weights& weights, int slice, int64_t row, Precisi
 double Dot(std::span<const float> a, const float* b);
 void Normalize(const Norm& norm, std::span<float> values);
 double Activate(Activation activation, double x);
+double Capped(double x, double cap);
 
 // The indexes of the `count` highest values, from the best down, the lowest among equals.
 std::vector<int32_t> Best(std::span<const float> values, int count);
@@ -21,6 +22,8 @@ void ChosenRows(const ChosenRowsOp& op);
 void Route(const RouteOp& op);
 void Experts(const ExpertsOp& op);
 void Attention(const AttentionOp& op);
+void AddNormed(const AddNormedOp& op);
+void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op);
 SampleResult Sample(const SampleOp& op, int row);
 

@@ -57,6 +57,8 @@ class ReferenceBackend final : public HostBackend {
   void Route(const RouteOp& op) override { reference::Route(op); }
   void Experts(const ExpertsOp& op) override { reference::Experts(op); }
   void Attention(const AttentionOp& op) override { reference::Attention(op); }
+  void AddNormed(const AddNormedOp& op) override { reference::AddNormed(op); }
+  void SoftCap(const SoftCapOp& op) override { reference::SoftCap(op); }
   void Shortlist(const ShortlistOp& op) override { reference::Shortlist(op); }
 
   void Sample(const SampleOp& op) override {

@@ -63,6 +63,66 @@ TEST_P(BackendTest, AttentionMatchesTheReference) {
   }
 }
 
+TEST_P(BackendTest, AddNormedMatchesTheReference) {
+  for (const ElementwiseCase& spec : ElementwiseCases()) {
+    // The sum of squares rounds at each addition, and a few more roundings follow.
+    const double tolerance = 4 * 0x1p-24 * (std::sqrt(spec.width) + 4);
+    EXPECT_TRUE(AllNear(Solve<AddNormedProblem>(*backend, spec),
+                        Solve<AddNormedProblem>(*reference, spec),
+                        [&](size_t) { return tolerance; }))
+        << spec.name;
+  }
+}
+
+std::vector<float> CapAt30(Backend& backend, const std::vector<float>& values) {
+  DeviceData data(backend);
+  const SoftCapOp op{std::ssize(values), data.Put(values), 30};
+  backend.SoftCap(op);
+  return data.Get(op.values, op.count);
+}
+
+TEST_P(BackendTest, SoftCapMatchesTheReference) {
+  for (const ElementwiseCase& spec : ElementwiseCases()) {
+    std::vector<float> values = RandomFloats(spec.tokens * spec.width, 1, -7, 7);
+    for (float& value : values) value *= value * value;
+    const std::vector<float> expected = CapAt30(*reference, values);
+    EXPECT_TRUE(AllNear(CapAt30(*backend, values), expected, [&](size_t i) {
+      return 8 * 0x1p-24 * std::abs(expected[i]);
+    })) << spec.name;
+  }
+}
+
+TEST_P(BackendTest, SoftCapKeepsMasksAndFaults) {
+  EXPECT_THAT(CapAt30(*backend, {-kInfinity, kInfinity, kNan, 0, 3e38F, -3e38F}),
+              testing::ElementsAre(-kInfinity, kInfinity, testing::IsNan(), 0, 30, -30));
+}
+
+// The two GELUs differ by up to 5e-4, which the rounding of a product's inputs would hide.
+TEST_P(BackendTest, ActivationsFollowTheirDefinitions) {
+  constexpr int kRows = 999;
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu}) {
+    const std::vector<float> bias = RandomFloats(kRows, 1, -12, 12);
+    const auto activate = [&](Backend& device) {
+      DeviceData data(device);
+      const auto matrix = Require(device.Pack(QuantMatrix::Random({Codec::kBf16}, kRows, 1, 1, 1)));
+      Require(device.Reserve({.tokens = 1, .columns = 1, .rows = kRows}));
+      const std::array<const Weights*, 1> weights = {matrix.get()};
+      float* output = data.Put(std::vector(kRows, kNan));
+      device.Linear({.tokens = 1,
+                     .input = data.Put(std::vector{0.0F}),
+                     .weights = weights,
+                     .bias = data.Put(bias),
+                     .activation = activation,
+                     .output = output});
+      return data.Get(output, kRows);
+    };
+    EXPECT_TRUE(AllNear(activate(*backend), activate(*reference), [&](size_t i) {
+      return 8 * 0x1p-24 * std::abs(bias[i]);
+    })) << static_cast<int>(activation);
+  }
+}
+
 TEST_P(BackendTest, SampleMatchesTheReference) {
   for (const SampleCase& spec : SampleCases()) {
     const std::vector<SampleResult> actual = Solve<SampleProblem>(*backend, spec);

@@ -36,6 +36,12 @@ std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
        .norm = NormKind::kLayer,
        .bias = true,
        .activation = Activation::kGeluTanh},
+      {.name = "exact_gelu",
+       .tokens = tokens,
+       .columns = 72,
+       .matrices = {{format, 45}},
+       .bias = true,
+       .activation = Activation::kGelu},
       {.name = "residual",
        .tokens = tokens,
        .columns = 160,
@@ -163,6 +169,20 @@ std::vector<AttentionCase> AttentionCases() {
       {"long_chunk", {2, 2, 16}, {{250, 70}}},
       {"widest_head", {2, 1, 256}, {{18, 3}}},
       {"large_group", {20, 1, 16}, {{35, 1}, {2, 3}}},
+      {"partial_rope", {4, 2, 80}, {{3, 20}, {9, 1}}, true, true, false, 60},
+      {"one_pair_turns", {2, 1, 16}, {{17, 2}}, true, false, false, 14},
+      {.name = "capped", .shape = {4, 2, 32}, .runs = {{0, 21}, {90, 1}}, .score_cap = 3},
+      {.name = "window_of_one", .shape = {2, 1, 16}, .runs = {{0, 19}, {32, 1}}, .window = 1},
+      {.name = "window_edges",
+       .shape = {4, 2, 32},
+       .runs = {{30, 1}, {31, 1}, {32, 1}, {46, 3}, {0, 70}},
+       .window = 32},
+      {.name = "window_across_chunks", .shape = {2, 2, 16}, .runs = {{250, 40}}, .window = 5},
+      {.name = "capped_window_in_parts",
+       .shape = {2, 1, 8},
+       .runs = {{700, 9}, {3, 1}},
+       .score_cap = 50,
+       .window = 301},
   };
   std::vector<AttentionCase> cases;
   for (const auto& [type, suffix] : {std::pair{KvType::kF16, "_f16"},
@@ -176,6 +196,10 @@ std::vector<AttentionCase> AttentionCases() {
     }
   }
   return cases;
+}
+
+std::vector<ElementwiseCase> ElementwiseCases() {
+  return {{"one", 1, 1}, {"odd", 7, 131}, {"prompt", 150, 72}, {"wide", 2, 5376}};
 }
 
 std::vector<SampleCase> SampleCases() {

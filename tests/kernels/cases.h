@@ -54,6 +54,15 @@ struct AttentionCase {
   bool rope = true;
   bool head_norms = false;
   bool norms_span_heads = false;
+  int unrotated = 0;
+  float score_cap = 0;
+  int window = 0;  // the step's tables name no page before it
+};
+
+struct ElementwiseCase {
+  std::string name;
+  int tokens = 0;
+  int64_t width = 0;
 };
 
 struct SampleCase {
@@ -73,6 +82,7 @@ std::vector<QuantFormat> TestedFormats();
 std::vector<LinearCase> LinearCases();
 std::vector<ExpertsCase> ExpertsCases();
 std::vector<AttentionCase> AttentionCases();
+std::vector<ElementwiseCase> ElementwiseCases();
 std::vector<SampleCase> SampleCases();
 
 // The sizes of real models, too slow for the reference.

@@ -85,7 +85,7 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
   constexpr int kLength = 300;
   const AttentionShape shape{4, 2, 24};
   const auto tables = ShuffledTables({{0, kLength}});
-  const auto attend = [&](Backend& backend, int chunk) {
+  const auto attend = [&](Backend& backend, int chunk, int window) {
     Require(backend.Reserve(
         {.tokens = kLength, .sequences = 1, .context = kLength, .attention = shape}));
     DeviceData data(backend);
@@ -98,6 +98,8 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
       backend.Attention({.batch = data.PutBatch({{done, std::min(chunk, kLength - done)}}, tables),
                          .shape = shape,
                          .qkv = &qkv[done * shape.qkv_width()],
+                         .score_cap = window > 0 ? 2.0F : 0,
+                         .window = window,
                          .cache = cache.data(),
                          .output = &output[done * width]});
     }
@@ -106,9 +108,13 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
   for (const cpu::InstructionSet& set : TestedSets()) {
     if (!set.supported) continue;
     const auto backend = CreateCpuBackend(set, 2);
-    const std::vector<float> whole = attend(*backend, kLength);
-    for (const int chunk : {1, 7, 100})
-      EXPECT_TRUE(attend(*backend, chunk) == whole) << set.name << " " << chunk;
+    for (const int window : {0, 23}) {
+      const std::vector<float> whole = attend(*backend, kLength, window);
+      for (const int chunk : {1, 7, 100}) {
+        EXPECT_TRUE(attend(*backend, chunk, window) == whole)
+            << set.name << " " << chunk << " " << window;
+      }
+    }
   }
 }
 

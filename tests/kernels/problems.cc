@@ -11,6 +11,7 @@ namespace bitsift {
 namespace {
 
 constexpr int kFillChunk = 512;
+constexpr int32_t kNoPage = 1 << 30;  // far outside any cache
 
 std::vector<float> ExactInputs(int64_t rows, const LinearCase& spec) {
   std::vector<float> inputs = RandomFloats(rows * spec.columns, 1, -100, 127);
@@ -30,10 +31,10 @@ Norm PutNorm(DeviceData& data, NormKind kind, int64_t width, uint64_t seed) {
       kind == NormKind::kLayer ? data.Put(RandomFloats(width, seed + 1, -0.3F, 0.3F)) : nullptr};
 }
 
-std::vector<float> RandomRope(int positions, int head_size) {
-  const int half = head_size / 2;
-  std::vector<float> table = RandomFloats(int64_t{positions} * head_size, 2, -3, 3);
-  for (float* row = table.data(); row != table.data() + table.size(); row += head_size) {
+std::vector<float> RandomRope(int positions, int size) {
+  const int half = size / 2;
+  std::vector<float> table = RandomFloats(int64_t{positions} * size, 2, -3, 3);
+  for (float* row = table.data(); row != table.data() + table.size(); row += size) {
     for (int i = 0; i < half; ++i) {
       row[half + i] = std::sin(row[i]);
       row[i] = std::cos(row[i]);
@@ -154,18 +155,22 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
          .key_norm =
              PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.kv_heads * size : size, 13),
          .norms_span_heads = spec.norms_span_heads,
-         .rope = spec.rope ? data_.Put(RandomRope(limits.context, size)) : nullptr,
+         .rope = spec.rope ? data_.Put(RandomRope(limits.context, size - spec.unrotated)) : nullptr,
+         .unrotated = spec.unrotated,
          // Scores then have a deviation of about 2: far from an even average.
          .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),
+         .score_cap = spec.score_cap,
+         .window = spec.window,
          .cache = data_.Put(std::vector(cache_bytes, std::byte{0xFF}))};
 
-  const std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
+  std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
   for (size_t i = 0; i < spec.runs.size(); ++i) {
     for (int done = 0; done < spec.runs[i].position; done += kFillChunk) {
       SetStep({{done, std::min(kFillChunk, spec.runs[i].position - done)}}, {tables[i]},
               100 + i + done);
       Run();
     }
+    std::fill_n(tables[i].begin(), op_.FirstSeenFrom(spec.runs[i].position) / kPageTokens, kNoPage);
   }
   SetStep(spec.runs, tables, 15);
 }
@@ -177,6 +182,14 @@ void AttentionProblem::SetStep(const std::vector<RunCase>& runs,
   op_.qkv = data_.Put(RandomFloats(tokens * op_.shape.qkv_width(), seed));
   op_.output = data_.Put(std::vector(tokens * op_.shape.heads * op_.shape.head_size, kNan));
 }
+
+AddNormedProblem::AddNormedProblem(Backend& backend, const ElementwiseCase& spec)
+    : data_(backend),
+      op_{.tokens = spec.tokens,
+          .width = spec.width,
+          .input = data_.Put(RandomFloats(spec.tokens * spec.width, 1, -2, 2)),
+          .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
+          .output = data_.Put(RandomFloats(spec.tokens * spec.width, 2))} {}
 
 SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(backend) {
   std::vector<RunCase> runs;

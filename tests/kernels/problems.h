@@ -74,6 +74,19 @@ class AttentionProblem {
   AttentionOp op_;
 };
 
+// Results are within [-4, 4].
+class AddNormedProblem {
+ public:
+  AddNormedProblem(Backend& backend, const ElementwiseCase& spec);
+
+  void Run() { data_.backend().AddNormed(op_); }
+  std::vector<float> Output() const { return data_.Get(op_.output, op_.tokens * op_.width); }
+
+ private:
+  DeviceData data_;
+  AddNormedOp op_;
+};
+
 // Each row follows the last token of a sequence of its own, whose history is recorded.
 class SampleProblem {
  public:

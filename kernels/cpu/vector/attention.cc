@@ -6,7 +6,7 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
-// Positions whose scores are held at once. Chunks start at multiples of this for every query, so a
+// Positions whose scores are held at once. Chunks end at multiples of this for every query, so a
 // query's sums do not depend on the others in its tile.
 constexpr int kChunk = 256;
 
@@ -47,7 +47,8 @@ struct Query {
   alignas(Floats) float weights[kChunk];  // the chunk's scores, and then their exponentials
   float best;
   float total;
-  int context;  // the positions that it sees
+  int first;  // it sees the positions [first, context)
+  int context;
   float* output;
 };
 
@@ -85,24 +86,32 @@ void ScoreChunk(const HeadCache<Element>& cache, int start, int end, Query* quer
   }
 }
 
+void CapChunk(int positions, float cap, Query& query) {
+  for (int i = 0; i < positions; i += kLanes)
+    Store(Capped(Load(query.weights + i), cap), query.weights + i);
+}
+
 // Turns the chunk's scores into weights, and returns the factor for the sums of earlier chunks. A
 // position that the query does not see weighs exactly 0, so it changes nothing.
 float SoftenChunk(int start, int end, Query& query) {
   Floats bests = Splat(query.best);
   for (int i = 0; i < end - start; i += kLanes) {
-    const Floats scores =
-        LaneIndexes() < query.context - start - i ? Load(query.weights + i) : Splat(kMinusInfinity);
+    const Ints positions = LaneIndexes() + (start + i);
+    const Ints seen = (positions >= query.first) & (positions < query.context);
+    const Floats scores = seen ? Load(query.weights + i) : Splat(kMinusInfinity);
     Store(scores, query.weights + i);
     bests = Max(bests, scores);
   }
   const float best = MaxOfLanes(bests);
+  // A query whose window starts in a later chunk must not compute infinity minus infinity.
+  const float origin = query.first < end ? best : 0;
   Floats totals{};
   for (int i = 0; i < end - start; i += kLanes) {
-    const Floats weights = Exp(Load(query.weights + i) - best);
+    const Floats weights = Exp(Load(query.weights + i) - origin);
     Store(weights, query.weights + i);
     totals += weights;
   }
-  const float fade = Exp(Splat(query.best - best))[0];
+  const float fade = Exp(Splat(query.best - origin))[0];
   query.total = query.total * fade + SumOfLanes(totals);
   query.best = best;
   return fade;
@@ -149,6 +158,7 @@ void AttendAs(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
   const HeadCache<Element> cache(op, tile.sequence, kv_head);
   const int64_t size = op.shape.head_size;
   const int group = op.shape.heads / op.shape.kv_heads;
+  const int first_token = op.batch.run_starts[tile.sequence] + tile.first_query / group;
   Query queries[kQueriesPerTile];
   int context = 0;
   for (int q = 0; q < tile.queries; ++q) {
@@ -163,13 +173,17 @@ void AttendAs(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
     query.best = kMinusInfinity;
     query.total = 0;
     query.context = context = op.batch.positions[token] + 1;
+    query.first = op.FirstSeenFrom(context - 1);
     query.output = op.output + (token * op.shape.heads + head) * size;
   }
 
-  for (int start = 0; start < context; start += kChunk) {
-    const int end = std::min(context, start + kChunk);
+  const int first_page = op.FirstSeenFrom(op.batch.positions[first_token]) / kPageTokens;
+  for (int start = first_page * kPageTokens, end; start < context; start = end) {
+    end = std::min(context, (start / kChunk + 1) * kChunk);
     WithConstant<kQueriesPerTile>(tile.queries, [&]<int Queries> {
       ScoreChunk<Queries>(cache, start, end, queries);
+      for (int q = 0; op.score_cap > 0 && q < Queries; ++q)
+        CapChunk(end - start, op.score_cap, queries[q]);
       AddChunk<Queries>(cache, start, end, queries);
     });
   }
@@ -194,6 +208,7 @@ int64_t KvPageBytes(const AttentionShape& shape) {
 void PrepareHeads(const AttentionOp& op, int token) {
   const AttentionShape& shape = op.shape;
   const int64_t size = shape.head_size;
+  const int64_t rope_size = op.rope_size();
   float* queries = op.qkv + token * shape.qkv_width();
   float* keys = queries + shape.heads * size;
   const auto prepare = [&](const Norm& norm, float* heads, int count) {
@@ -202,7 +217,7 @@ void PrepareHeads(const AttentionOp& op, int token) {
       Normalize(norm, heads + i, span, heads + i);
     }
     for (int head = 0; op.rope != nullptr && head < count; ++head) {
-      Rotate(op.rope + op.batch.positions[token] * size, shape.head_size / 2, heads + head * size);
+      Rotate(op.rope + op.batch.positions[token] * rope_size, rope_size / 2, heads + head * size);
     }
   };
   prepare(op.query_norm, queries, shape.heads);

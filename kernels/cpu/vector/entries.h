@@ -10,6 +10,8 @@ void Multiply(const LinearWork& work, const LinearTile& tile);
 int64_t KvPageBytes(const AttentionShape& shape);
 void PrepareHeads(const AttentionOp& op, int token);
 void Attend(const AttentionOp& op, const AttentionTile& tile, int kv_head);
+void AddNormed(const AddNormedOp& op, int token);
+void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op, int row, float* scratch);
 SampleResult Sample(const SampleOp& op, int row, float* scratch);
 

@@ -81,6 +81,34 @@ inline Floats Exp(Floats x) {
   return x < -87.0F ? Floats{} : series * two_to_power;
 }
 
+inline Floats Abs(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
+
+// cap * tanh(x / cap), for finite x.
+inline Floats Capped(Floats x, float cap) {
+  const Floats ratio = Abs(x) / cap;
+  const Floats fade = Exp(-2 * ratio);
+  const Floats far = cap * (1 - fade) / (1 + fade);
+  // Near 0 that difference has few digits left, and Taylor's series needs few terms.
+  Floats series = Splat(62.0F / 2835);
+#pragma GCC unroll 4
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = MulAdd(series, ratio * ratio, Splat(term));
+  }
+  return ratio < 0.25F ? x * series : x < 0 ? -far : far;
+}
+
+// The normal distribution's integral up to x, within 1e-7: Abramowitz and Stegun's 7.1.26.
+inline Floats NormalIntegral(Floats x) {
+  const Floats t = 1 / MulAdd(Abs(x), Splat(0.23164189F), Splat(1.0F));
+  Floats series = Splat(1.061405429F);
+#pragma GCC unroll 4
+  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
+    series = MulAdd(series, t, Splat(term));
+  }
+  const Floats tail = 0.5F * t * series * Exp(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 inline Floats Activate(Activation activation, Floats x) {
   // (1 + tanh(u)) / 2 is the logistic function of 2u.
   constexpr float kGeluLinear = 2 * 0.7978845608F;
@@ -88,6 +116,7 @@ inline Floats Activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::kSilu: return x / (1 + Exp(-x));
     case Activation::kGeluTanh: return x / (1 + Exp(-x * (kGeluLinear + kGeluCubic * x * x)));
+    case Activation::kGelu: return x * NormalIntegral(x);
     case Activation::kNone: break;
   }
   return x;
