@@ -1,6 +1,6 @@
 add_subdirectory(quant)
 
-bitsift_library(backend SOURCES backend.cc host_backend.cc PUBLIC bitsift_quant)
+bitsift_library(backend SOURCES backend.cc host_backend.cc weights.cc PUBLIC bitsift_quant)
 
 add_subdirectory(reference)
 add_subdirectory(cpu)

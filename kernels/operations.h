@@ -8,30 +8,9 @@
 
 #include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
+#include "kernels/weights.h"
 
 namespace bitsift {
-
-// A stack of matrices of one format and shape on a device, in the order that the device's kernels
-// read. Made by Backend::Pack. Operations that take no index of a slice need a stack of one.
-class Weights {
- public:
-  Weights(QuantFormat format, int64_t rows, int64_t columns, int slices = 1)
-      : format_(format), rows_(rows), columns_(columns), slices_(slices) {}
-  Weights(const Weights&) = delete;
-  Weights& operator=(const Weights&) = delete;
-  virtual ~Weights() = default;
-
-  QuantFormat format() const { return format_; }
-  int64_t rows() const { return rows_; }  // of a slice
-  int64_t columns() const { return columns_; }
-  int slices() const { return slices_; }
-
- private:
-  QuantFormat format_;
-  int64_t rows_;
-  int64_t columns_;
-  int slices_;
-};
 
 // Tokens in a page of the KV cache.
 inline constexpr int kPageTokens = 16;
@@ -121,7 +100,7 @@ inline constexpr int kMaxFusedMatrices = 3;
 // With x = norm(input), and y_i = weights[i] * x + its part of `bias`, gives
 //   activation(y_0) * y_1                 if `gated`, for two matrices of one shape,
 //   activation(y_0, y_1, ...)             side by side, otherwise.
-// The matrices have the same number of columns, and may differ in format.
+// The matrices have the same number of columns, and may differ in format and input map.
 struct LinearOp {
   int tokens = 0;
   const float* input = nullptr;         // [any][columns]
@@ -185,7 +164,8 @@ struct RouteOp {
   Routes routes;
 };
 
-// One layer's experts: three stacks with a slice for each. `gate` and `up` have one format.
+// One layer's experts: three stacks with a slice for each. `gate` and `up` have one format, and
+// the same input maps.
 struct ExpertWeights {
   const Weights* gate = nullptr;
   const Weights* up = nullptr;

@@ -12,17 +12,6 @@ namespace bitsift {
 namespace cpu {
 namespace {
 
-// Calls use(first column, values) for each block of a row.
-void DecodeRow(const Weights* weights, int slice, int64_t row, Precision precision,
-               const auto& use) {
-  for (int64_t column = 0; column < weights->columns(); column += kBlockColumns) {
-    const auto values =
-        PanelWeights::Of(weights).DecodeBlock(slice, row, column / kBlockColumns, precision);
-    use(column,
-        std::span(values).first(std::min<int64_t>(kBlockColumns, weights->columns() - column)));
-  }
-}
-
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const InstructionSet& instruction_set, int threads)
@@ -51,15 +40,16 @@ class CpuBackend final : public HostBackend {
   }
 
   void GatherRows(const GatherRowsOp& op) override {
-    workers_.ForEach(op.count, kFloatsWorthAThread, [&](int64_t i, int /*thread*/) {
-      const auto store = [&](int64_t column, std::span<const float> values) {
-        float* output = op.output + i * op.table->columns() + column;
-        for (const float value : values) {
-          *output = op.accumulate ? *output + op.scale * value : op.scale * value;
-          ++output;
-        }
-      };
-      DecodeRow(op.table, 0, op.indexes[i], PrecisionOf(i, op.coarse_count), store);
+    const int64_t columns = op.table->columns();
+    workers_.ForEach(op.count, kFloatsWorthAThread, [&](int64_t i, int thread) {
+      const std::span<float> values(workers_.Row(thread), columns);
+      PanelWeights::Of(op.table).DecodeRow(0, op.indexes[i], values,
+                                           PrecisionOf(i, op.coarse_count));
+      float* output = op.output + i * columns;
+      for (const float value : values) {
+        *output = op.accumulate ? *output + op.scale * value : op.scale * value;
+        ++output;
+      }
     });
   }
 
@@ -70,10 +60,11 @@ class CpuBackend final : public HostBackend {
     workers_.ForEach(op.count * rows, columns, [&](int64_t i, int /*thread*/) {
       const int32_t slice = op.indexes[i / rows];
       if (!IsSlice(*op.stack, slice)) return;
-      DecodeRow(op.stack, slice, i % rows, Precision::kFull,
-                [&](int64_t column, std::span<const float> values) {
-                  StoreDequantized(op, i * columns + column, values);
-                });
+      // This operation has no reserved memory.
+      thread_local std::vector<float> values;
+      values.resize(columns);
+      PanelWeights::Of(op.stack).DecodeRow(slice, i % rows, values, Precision::kFull);
+      StoreDequantized(op, i * columns, values);
     });
   }
 

@@ -9,10 +9,11 @@
 #include <cstdint>
 
 #include "kernels/operations.h"
+#include "kernels/quant/term_bands.h"
 
 namespace bitsift::cpu {
 
-inline constexpr int kBlockColumns = 32;
+inline constexpr int kBlockColumns = kTermColumns;
 
 // Those whose values, or twice their values, fit an int8.
 constexpr bool MultipliesInIntegers(Codec codec) {
@@ -24,6 +25,7 @@ constexpr bool MultipliesInIntegers(Codec codec) {
     case Codec::kInt6:
     case Codec::kInt8:
     case Codec::kInt4Plus4:
+    case Codec::kIq4:
     case Codec::kFp4: return true;
     default: return false;
   }
@@ -36,7 +38,7 @@ constexpr bool HasPlanes(Codec codec, int bits) {
 }
 
 // A matrix cut into panels of Kernels::panel_rows rows, padded to whole panels and to whole blocks
-// of kBlockColumns. A panel is one stream: for each group, its rows' f16 scales, then its blocks.
+// of kBlockColumns. A panel is a stream of blocks, and a band of terms.
 // A block interleaves the rows, a unit at a time, so that one load feeds a vector of outputs and
 // nothing is summed across lanes.
 //
@@ -44,19 +46,19 @@ constexpr bool HasPlanes(Codec codec, int bits) {
 // has w units, one plane after another. A quad is four neighbouring codes, one in each byte of a
 // word: quad q lies in its plane's unit q * w / 8, from bit q * w % 8 of each byte.
 //
-// kInt4Plus4's stream holds its upper plane. The lower one is a second stream, with no scales.
+// kInt4Plus4's stream holds its upper plane. The lower one is a second stream.
 struct PanelMatrix {
   Codec codec;
   int64_t rows;
   int64_t columns;
-  int64_t blocks;        // in a row
-  int64_t group_blocks;  // `blocks` for an unquantized codec, which has no scales
-  bool half_groups;      // each block has two sets of scales, for 16 columns each
-  int64_t panel_count;   // in a slice
+  int64_t blocks;  // in a row
+  TermBands terms;
+  int64_t panel_count;  // in a slice
   int64_t panel_bytes;
   int64_t lower_panel_bytes;
   const std::byte* panels;        // [slices][panel_count]
   const std::byte* lower_panels;  // the same
+  const std::byte* bands;         // the same
   const float* row_factors;       // [slices][padded rows]
 };
 
@@ -69,14 +71,27 @@ struct InputBlock {
   float half_sum;
 };
 
-// A linear operation with its inputs as the kernels read them, zero in the padding.
+// Inputs as the kernels read them, zero in the padding.
+struct PreparedInputs {
+  float* floats;         // [tokens][blocks * kBlockColumns], for a float codec or an input map
+  InputBlock* integers;  // [tokens][blocks], for an integer codec
+};
+
+// One token's input, on its way into a product.
+struct InputWork {
+  const LinearOp* op;
+  int token;
+  const int32_t* order;  // as in InputMap, or null
+  const float* scales;
+  PreparedInputs prepared;
+};
+
 struct LinearWork {
   const LinearOp* op;
   std::array<const PanelMatrix*, kMaxFusedMatrices> matrices;
+  std::array<PreparedInputs, kMaxFusedMatrices> inputs;  // shared, where input maps are equal
   int64_t output_width;
   int64_t blocks;
-  float* floats;         // [tokens][blocks * kBlockColumns], if a matrix has a float codec
-  InputBlock* integers;  // [tokens][blocks], if one has an integer codec
 };
 
 // The most tokens that go through a panel at once. Their inputs should stay in the L2 cache.
@@ -108,8 +123,8 @@ inline constexpr int kScratchQuantum = 64;
 struct Kernels {
   int panel_rows;
 
-  // Norms and quantizes one token's input. `row` is scratch for its padded length.
-  void (*prepare_input)(const LinearWork& work, int token, float* row);
+  // Norms, maps and quantizes. `row` is scratch for the input's padded length.
+  void (*prepare_input)(const InputWork& work, int64_t columns, float* row);
   void (*multiply)(const LinearWork& work, const LinearTile& tile);
 
   int64_t (*kv_page_bytes)(const AttentionShape& shape);

@@ -9,7 +9,6 @@
 
 #include "base/status.h"
 #include "kernels/host_backend.h"
-#include "kernels/quant/float_formats.h"
 
 namespace bitsift::cpu {
 namespace {
@@ -76,10 +75,8 @@ absl::StatusOr<std::shared_ptr<std::byte>> WeightArena::Allocate(int64_t bytes) 
 }
 
 PanelWeights::PanelWeights(std::span<const QuantMatrix* const> slices, int panel_rows)
-    : Weights(slices[0]->format(), slices[0]->rows(), slices[0]->columns(),
-              static_cast<int>(slices.size())),
-      panel_rows_(panel_rows) {
-  const auto [codec, group_size] = format();
+    : Weights(slices), panel_rows_(panel_rows) {
+  const Codec codec = format().codec;
   const int lower_bits = codec == Codec::kInt4Plus4 ? 4 : 0;
   bits_ = InfoOf(codec).bits - lower_bits;
   has_planes_ = HasPlanes(codec, bits_);
@@ -87,15 +84,10 @@ PanelWeights::PanelWeights(std::span<const QuantMatrix* const> slices, int panel
              .rows = rows(),
              .columns = columns(),
              .blocks = CeilDiv(columns(), kBlockColumns),
-             .half_groups = group_size % kBlockColumns != 0,
+             .terms = {format(), panel_rows, RoundUp(columns(), kBlockColumns)},
              .panel_count = CeilDiv(rows(), panel_rows)};
-  scale_bytes_ = !IsQuantized(codec) ? 0 : matrix_.half_groups ? 4 : 2;
-  matrix_.group_blocks = !IsQuantized(codec)   ? matrix_.blocks
-                         : matrix_.half_groups ? 1
-                                               : group_size / kBlockColumns;
   const int64_t plane_bytes = matrix_.blocks * kBlockColumns / 8;  // of a row, for each bit
-  matrix_.panel_bytes = panel_rows * (plane_bytes * bits_ +
-                                      CeilDiv(matrix_.blocks, matrix_.group_blocks) * scale_bytes_);
+  matrix_.panel_bytes = panel_rows * plane_bytes * bits_;
   matrix_.lower_panel_bytes = panel_rows * plane_bytes * lower_bits;
 }
 
@@ -106,12 +98,14 @@ absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(
   PanelMatrix& matrix = packed->matrix_;
   const int64_t panels = packed->slices() * matrix.panel_count;
   const int64_t lower_start = panels * matrix.panel_bytes;
-  const int64_t factors_start = lower_start + panels * matrix.lower_panel_bytes;
+  const int64_t bands_start = lower_start + panels * matrix.lower_panel_bytes;
+  const int64_t factors_start = bands_start + panels * matrix.terms.band_bytes;
   ASSIGN_OR_RETURN(packed->storage_,
                    arena.Allocate(factors_start + panels * panel_rows * sizeof(float)));
   auto* factors = reinterpret_cast<float*>(packed->storage_.get() + factors_start);
   matrix.panels = packed->storage_.get();
   matrix.lower_panels = matrix.panels + lower_start;
+  matrix.bands = matrix.panels + bands_start;
   matrix.row_factors = factors;
   const int64_t padded_rows = matrix.panel_count * panel_rows;
   pool.ParallelFor(panels * panel_rows, panel_rows,
@@ -129,18 +123,19 @@ absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(
 PanelWeights::Place PanelWeights::PlaceOf(int slice, int64_t row, int64_t block) const {
   const auto [panel_in_slice, lane] = std::div(row, panel_rows_);
   const int64_t panel = slice * matrix_.panel_count + panel_in_slice;
-  const int64_t group = block / matrix_.group_blocks;
   const int64_t block_bytes = panel_rows_ * kBlockColumns / 8 * bits_;
-  std::byte* start =
-      storage_.get() + panel * matrix_.panel_bytes + group * scale_bytes_ * panel_rows_;
+  std::byte* start = storage_.get() + panel * matrix_.panel_bytes;
   std::byte* lower_start =
       storage_.get() + (matrix_.lower_panels - matrix_.panels) + panel * matrix_.lower_panel_bytes;
-  return {.scale = start + group * matrix_.group_blocks * block_bytes + 2 * lane,
-          .units = start + scale_bytes_ * panel_rows_ + block * block_bytes +
-                   lane * (has_planes_ ? kWordBytes : bits_ / 8),
+  return {.units = start + block * block_bytes + lane * (has_planes_ ? kWordBytes : bits_ / 8),
           .lower_units = matrix_.lower_panel_bytes > 0
                              ? lower_start + block * block_bytes + lane * kWordBytes
                              : nullptr};
+}
+
+std::byte* PanelWeights::BandOf(int slice, int64_t row) const {
+  const int64_t panel = slice * matrix_.panel_count + row / panel_rows_;
+  return storage_.get() + (matrix_.bands - matrix_.panels) + panel * matrix_.terms.band_bytes;
 }
 
 void PanelWeights::WriteCodes(const BlockCodes& codes, const Place& place) const {
@@ -183,40 +178,31 @@ void PanelWeights::PackRow(const QuantMatrix& source, int slice, int64_t row) {
   const CodecInfo& codec = InfoOf(format().codec);
   for (int64_t block = 0; block < matrix_.blocks; ++block) {
     const int64_t column = block * kBlockColumns;
-    const Place place = PlaceOf(slice, row, block);
     BlockCodes codes{};
     codec.unpack_run(&source.codes(row)[column / 8 * codec.bits],
                      std::span(codes).first(std::min<int64_t>(kBlockColumns, columns() - column)));
-    WriteCodes(codes, place);
-    for (int64_t half = 0; 2 * half < scale_bytes_; ++half) {
-      const int64_t group =
-          std::min(column + half * kGroupQuantum, columns() - 1) / format().group_size;
-      std::memcpy(place.scale + 2 * half * panel_rows_, &source.scales(row)[group], 2);
-    }
+    WriteCodes(codes, PlaceOf(slice, row, block));
   }
+  matrix_.terms.WriteLane(source, row, BandOf(slice, row), row % panel_rows_);
 }
 
-PanelWeights::BlockValues PanelWeights::DecodeBlock(int slice, int64_t row, int64_t block,
-                                                    Precision precision) const {
-  const Place place = PlaceOf(slice, row, block);
-  const BlockCodes codes = ReadCodes(place, precision);
-  BlockValues values;
-  if (place.lower_units != nullptr && precision == Precision::kCoarse) {
-    std::ranges::transform(codes, values.begin(), CoarseValue);
-  } else {
-    std::ranges::transform(codes, values.begin(), InfoOf(format().codec).decode);
-  }
-  if (scale_bytes_ == 0) return values;
-
+void PanelWeights::DecodeRow(int slice, int64_t row, std::span<float> values,
+                             Precision precision) const {
+  static const InputMap direct;
+  const InputMap& map = input_maps().empty() ? direct : input_maps()[slice];
+  const bool coarse = matrix_.codec == Codec::kInt4Plus4 && precision == Precision::kCoarse;
+  const auto decode = coarse ? CoarseValue : InfoOf(matrix_.codec).decode;
   const float factor = matrix_.row_factors[slice * matrix_.panel_count * panel_rows_ + row];
-  for (int64_t half = 0; half < 2; ++half) {
-    uint16_t bits = 0;
-    std::memcpy(&bits, place.scale + (matrix_.half_groups ? 2 * half * panel_rows_ : 0), 2);
-    const float scale = F16ToFloat(bits);
-    for (float& value : std::span(values).subspan(half * kGroupQuantum, kGroupQuantum))
-      value = value * scale * factor;
+  BlockCodes codes{};
+  GroupTerms terms;
+  for (int64_t column = 0; column < columns(); ++column) {
+    if (column % kBlockColumns == 0)
+      codes = ReadCodes(PlaceOf(slice, row, column / kBlockColumns), precision);
+    if (column % kGroupQuantum == 0 && matrix_.terms.groups > 0)
+      terms = matrix_.terms.ReadLane(BandOf(slice, row), row % panel_rows_, column);
+    values[map.InputOf(column)] =
+        terms.Apply(decode(codes[column % kBlockColumns])) * factor * map.ScaleOf(column);
   }
-  return values;
 }
 
 }  // namespace bitsift::cpu

@@ -33,17 +33,14 @@ class PanelWeights final : public Weights {
 
   const PanelMatrix& matrix() const { return matrix_; }
 
-  using BlockValues = std::array<float, kBlockColumns>;
-
-  // A row's weights in one block. Those past its last column are padding.
-  BlockValues DecodeBlock(int slice, int64_t row, int64_t block, Precision precision) const;
+  // As QuantMatrix::DecodeRow.
+  void DecodeRow(int slice, int64_t row, std::span<float> values, Precision precision) const;
 
  private:
   using BlockCodes = std::array<uint32_t, kBlockColumns>;
 
   // Where one row's share of one block lies. Its next unit is `panel_rows_` units on.
   struct Place {
-    std::byte* scale;
     std::byte* units;
     std::byte* lower_units;
   };
@@ -51,6 +48,7 @@ class PanelWeights final : public Weights {
   PanelWeights(std::span<const QuantMatrix* const> slices, int panel_rows);
 
   Place PlaceOf(int slice, int64_t row, int64_t block) const;
+  std::byte* BandOf(int slice, int64_t row) const;
   void PackRow(const QuantMatrix& source, int slice, int64_t row);
   void WriteCodes(const BlockCodes& codes, const Place& place) const;
   BlockCodes ReadCodes(const Place& place, Precision precision) const;
@@ -58,7 +56,6 @@ class PanelWeights final : public Weights {
   int64_t panel_rows_;
   int bits_;  // of a code, in the first stream
   bool has_planes_;
-  int64_t scale_bytes_;  // of one row, before a group's blocks
   PanelMatrix matrix_;
   std::shared_ptr<std::byte> storage_;
 };

@@ -9,8 +9,9 @@ namespace bitsift::cpu {
 
 absl::StatusOr<int64_t> Products::Reserve(const Limits& limits) {
   const int64_t routed = int64_t{limits.tokens} * limits.expert_choices;
+  // Each matrix of a product may have its own input map. Memory that none needs is never touched.
   const int64_t blocks =
-      std::max(limits.tokens * CeilDiv(limits.columns, kBlockColumns),
+      std::max(kMaxFusedMatrices * (limits.tokens * CeilDiv(limits.columns, kBlockColumns)),
                routed * CeilDiv(std::max(limits.expert_inputs, limits.expert_size), kBlockColumns));
   const int64_t float_bytes = blocks * kBlockColumns * sizeof(float);
   const int64_t integer_bytes = blocks * sizeof(InputBlock);
@@ -21,25 +22,45 @@ absl::StatusOr<int64_t> Products::Reserve(const Limits& limits) {
   return float_bytes + integer_bytes;
 }
 
-LinearWork Products::PrepareInputs(const LinearOp& op) {
+LinearWork Products::PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups) {
   LinearWork work{
       .op = &op, .output_width = op.output_width(), .blocks = CeilDiv(op.columns(), kBlockColumns)};
+  // The first matrix with each one's input maps. Its inputs serve them all.
+  std::array<size_t, kMaxFusedMatrices> leaders{};
   for (size_t i = 0; i < op.weights.size(); ++i) {
+    const auto& maps = op.weights[i]->input_maps();
+    // Stacks in one product always have equal maps, which would take long to compare.
+    while (leaders[i] < i && op.weights[i]->slices() == 1 &&
+           op.weights[leaders[i]]->input_maps() != maps)
+      ++leaders[i];
     work.matrices[i] = &PanelWeights::Of(op.weights[i]).matrix();
-    if (MultipliesInIntegers(work.matrices[i]->codec)) {
-      work.integers = As<InputBlock>(integer_inputs_);
-    } else {
-      work.floats = As<float>(float_inputs_);
-    }
+    const bool in_integers = MultipliesInIntegers(work.matrices[i]->codec);
+    const int64_t first_block = leaders[i] * op.tokens * work.blocks;
+    PreparedInputs& inputs = work.inputs[leaders[i]];
+    if (in_integers) inputs.integers = As<InputBlock>(integer_inputs_) + first_block;
+    if (!in_integers || !maps.empty())
+      inputs.floats = As<float>(float_inputs_) + first_block * kBlockColumns;
   }
+  for (size_t i = 0; i < op.weights.size(); ++i) work.inputs[i] = work.inputs[leaders[i]];
+
   workers_.ForEach(op.tokens, op.columns(), [&](int64_t token, int thread) {
-    workers_.kernels.prepare_input(work, token, workers_.Row(thread));
+    for (size_t i = 0; i < op.weights.size(); ++i) {
+      if (leaders[i] != i) continue;
+      InputWork input{.op = &op, .token = static_cast<int>(token), .prepared = work.inputs[i]};
+      if (const auto& maps = op.weights[i]->input_maps(); !maps.empty()) {
+        const auto after = std::ranges::upper_bound(groups, token, {}, &TokenGroup::first_token);
+        const InputMap& map = maps[std::prev(after)->slice];
+        if (!map.order.empty()) input.order = map.order.data();
+        if (!map.scales.empty()) input.scales = map.scales.data();
+      }
+      workers_.kernels.prepare_input(input, op.columns(), workers_.Row(thread));
+    }
   });
   return work;
 }
 
 void Products::Linear(const LinearOp& op, std::span<const TokenGroup> groups) {
-  const LinearWork work = PrepareInputs(op);
+  const LinearWork work = PrepareInputs(op, groups);
   passes_.clear();
   for (const TokenGroup& group : groups) {
     for (int done = 0; done < group.tokens; done += kTokensPerPass) {
@@ -69,7 +90,7 @@ void Products::Linear(const LinearOp& op, std::span<const TokenGroup> groups) {
 // Rows are interleaved, so a panel is the least that can be read. The first chosen row of a panel
 // multiplies it, and erases its other outputs and those since the panel before.
 void Products::ChosenRows(const ChosenRowsOp& op) {
-  const LinearWork work = PrepareInputs(op.linear);
+  const LinearWork work = PrepareInputs(op.linear, std::array{TokenGroup{}});
   const int64_t width = work.output_width;
   const int64_t panel_rows = workers_.kernels.panel_rows;
   // One more item for each token erases the outputs after its last panel.

@@ -26,7 +26,7 @@ class Products {
   void ChosenRows(const ChosenRowsOp& op);
 
  private:
-  LinearWork PrepareInputs(const LinearOp& op);
+  LinearWork PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups);
 
   Workers& workers_;
   Buffer float_inputs_;

@@ -107,7 +107,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   for (int i = 0; i < matrix.slices; ++i) {
     RETURN_IF_ERROR(Fill(queue, *slices[i], matrix.Moved(i * matrix.slice_bytes)));
   }
-  return std::make_unique<PackedWeights>(source, std::move(memory), matrix);
+  return std::make_unique<PackedWeights>(slices, std::move(memory), matrix);
 }
 
 }  // namespace bitsift::gpu

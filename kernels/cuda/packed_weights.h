@@ -70,10 +70,9 @@ class PackedWeights final : public Weights {
     return static_cast<const PackedWeights*>(weights)->matrix_;
   }
 
-  PackedWeights(const QuantMatrix& source, Buffer memory, const PackedMatrix& matrix)
-      : Weights(source.format(), source.rows(), source.columns(), matrix.slices),
-        memory_(std::move(memory)),
-        matrix_(matrix) {}
+  PackedWeights(std::span<const QuantMatrix* const> slices, Buffer memory,
+                const PackedMatrix& matrix)
+      : Weights(slices), memory_(std::move(memory)), matrix_(matrix) {}
 
  private:
   Buffer memory_;

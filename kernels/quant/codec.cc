@@ -48,13 +48,16 @@ struct FiniteFloat {
   static uint32_t Encode(float value) { return Type::Encode(value, Type::kSign - 1); }
 };
 
-struct Nf4 {
+template <const std::array<float, 16>& Values>
+struct Table {
   static constexpr int kBits = 4;
-  static float Decode(uint32_t code) { return kNf4Values[code]; }
+  static float Decode(uint32_t code) { return Values[code]; }
   static uint32_t Encode(float value) {
-    uint32_t code = 0;
-    while (code < 15 && value > (kNf4Values[code] + kNf4Values[code + 1]) / 2) ++code;
-    return code;
+    static constexpr std::array kAscending = AscendingCodes(Values);
+    int rank = 0;
+    while (rank < 15 && value > (Values[kAscending[rank]] + Values[kAscending[rank + 1]]) / 2)
+      ++rank;
+    return kAscending[rank];
   }
 };
 
@@ -86,11 +89,13 @@ constexpr std::array kCodecs = {
     Describe<Integer<5>>(Codec::kInt5, "int5", 32),
     Describe<Integer<6>>(Codec::kInt6, "int6", 32),
     Describe<Integer<8, kInt4Plus4Zero>>(Codec::kInt4Plus4, "int4+4", 32),
-    Describe<Nf4>(Codec::kNf4, "nf4", 32),
+    Describe<Table<kNf4Values>>(Codec::kNf4, "nf4", 32),
     Describe<FiniteFloat<2, 1>>(Codec::kFp4, "fp4", 32),
     Describe<FiniteFloat<3, 2>>(Codec::kFp6, "fp6", 128),
     Describe<Float<E5m2ToFloat, FloatToE5m2>>(Codec::kFp8E5m2, "fp8e5m2", 128),
     Describe<FiniteFloat<4, 7>>(Codec::kFp12, "fp12", 128),
+    Describe<Table<kIq4Values>>(Codec::kIq4, "iq4", 32),
+    Describe<Table<kBnbFp4Values>>(Codec::kBnbFp4, "bnbfp4", 64),
 };
 
 }  // namespace
@@ -134,10 +139,43 @@ absl::StatusOr<Precision> PrecisionFor(std::optional<int64_t> weight_bits, Codec
   return Precision::kCoarse;
 }
 
+absl::Status CheckFormat(QuantFormat format) {
+  constexpr std::array kIntegers = {Codec::kInt2, Codec::kInt3, Codec::kInt4,
+                                    Codec::kInt5, Codec::kInt6, Codec::kInt8};
+  const auto refuse = [&](std::string_view reason) {
+    return Invalid("%s is no format: %s", FormatName(format), reason);
+  };
+  if (!IsQuantized(format.codec)) {
+    return format == QuantFormat{format.codec} ? absl::OkStatus() : refuse("it has no scales");
+  }
+  if (format.group_size <= 0 || format.group_size > kWholeRow ||
+      format.group_size % kGroupQuantum != 0) {
+    return refuse(absl::StrFormat("a group's size is a multiple of %d", kGroupQuantum));
+  }
+  if (format.shift != Shift::kNone && std::ranges::count(kIntegers, format.codec) == 0) {
+    return refuse("only integers have zero points and offsets");
+  }
+  const bool two_level = format.scale_type == ScaleType::kTwoLevel;
+  if (format.shift == Shift::kOffset && format.scale_type != ScaleType::kF16 && !two_level) {
+    return refuse("offsets need f16 or two-level scales");
+  }
+  if (two_level && kSpanColumns % format.group_size != 0) {
+    return refuse(absl::StrFormat("its groups must divide %d", kSpanColumns));
+  }
+  return absl::OkStatus();
+}
+
 std::string FormatName(QuantFormat format) {
-  const std::string name(InfoOf(format.codec).name);
-  if (format.group_size == kWholeRow) return name + "row";
-  return IsQuantized(format.codec) ? absl::StrCat(name, "g", format.group_size) : name;
+  constexpr std::array kScaleNames = {"", "_bf16", "_f32", "_e4m3", "_two_level"};
+  constexpr std::array kShiftNames = {"", "_zero", "_offset"};
+  std::string name(InfoOf(format.codec).name);
+  if (format.group_size == kWholeRow) {
+    name += "row";
+  } else if (format.group_size != 0) {
+    absl::StrAppend(&name, "g", format.group_size);
+  }
+  return absl::StrCat(name, kScaleNames[static_cast<size_t>(format.scale_type)],
+                      kShiftNames[static_cast<size_t>(format.shift)]);
 }
 
 }  // namespace bitsift

@@ -34,6 +34,8 @@ enum class Codec {
   kFp6,  // E3M2
   kFp8E5m2,
   kFp12,  // E4M7
+  kIq4,
+  kBnbFp4,
 };
 
 // QLoRA's NormalFloat: quantiles of a normal distribution, with an exact zero.
@@ -53,6 +55,31 @@ inline constexpr std::array<float, 16> kNf4Values = {-1.0F,
                                                      0.5626170039176941F,
                                                      0.7229568362236023F,
                                                      1.0F};
+
+// The table of GGUF's IQ4_NL and IQ4_XS.
+inline constexpr std::array<float, 16> kIq4Values = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                                     1,    13,   25,  38,  53,  69,  89,  113};
+
+// What bitsandbytes calls FP4. It is not E2M1.
+inline constexpr std::array<float, 16> kBnbFp4Values = [] {
+  std::array<float, 16> values = {0, 0.0625F,  8,  12,  4,  6,  2,  3,
+                                  0, -0.0625F, -8, -12, -4, -6, -2, -3};
+  for (float& value : values) value /= 12;
+  return values;
+}();
+
+// The codes of a table in the order of their values.
+constexpr std::array<int, 16> AscendingCodes(const std::array<float, 16>& values) {
+  std::array<int, 16> codes{};
+  for (int code = 0; code < 16; ++code) {
+    int rank = 0;
+    for (int other = 0; other < 16; ++other)
+      rank +=
+          values[other] < values[code] || (values[other] == values[code] && other < code) ? 1 : 0;
+    codes[rank] = code;
+  }
+  return codes;
+}
 
 // Zero lies in the middle of an interval of the upper plane. At 128 it would lie between two, and
 // every small weight would be read as half a step.
@@ -99,12 +126,47 @@ inline constexpr int64_t kGroupQuantum = 16;
 // The largest group size. No model's rows are longer.
 inline constexpr int64_t kWholeRow = 1 << 20;
 
+// How a group's scale is stored. kTwoLevel is an int8, times an f16 that the groups of a span
+// share.
+enum class ScaleType { kF16, kBf16, kF32, kE4m3, kTwoLevel };
+
+inline constexpr int64_t kSpanColumns = 256;
+
+// What moves a group's values. With either kind, codes are read as unsigned integers.
+enum class Shift {
+  kNone,
+  kZeroPoint,  // (code - zero) * scale, with a byte for the zero
+  kOffset,     // code * scale + offset, with an offset that is stored as the scale is
+};
+
 struct QuantFormat {
   Codec codec = Codec::kF32;
   int64_t group_size = 0;  // inputs that share a scale; 0 if and only if unquantized
+  ScaleType scale_type = ScaleType::kF16;
+  Shift shift = Shift::kNone;
+
+  // Of one group.
+  constexpr int scale_bytes() const {
+    if (group_size == 0) return 0;
+    if (scale_type == ScaleType::kF32) return 4;
+    return scale_type == ScaleType::kF16 || scale_type == ScaleType::kBf16 ? 2 : 1;
+  }
+  constexpr int shift_bytes() const {
+    return shift == Shift::kNone ? 0 : shift == Shift::kZeroPoint ? 1 : scale_bytes();
+  }
+  // The f16 numbers of a span: none, one for its scales, or also one for its offsets.
+  constexpr int span_factors() const {
+    return scale_type != ScaleType::kTwoLevel ? 0 : shift == Shift::kOffset ? 2 : 1;
+  }
+  // Only the form that bitsift's own quantizer makes.
+  constexpr bool is_plain() const { return scale_type == ScaleType::kF16 && shift == Shift::kNone; }
 
   bool operator==(const QuantFormat&) const = default;
 };
+
+// Fails unless the parts go together: a shift needs one of int2 to int8, an offset needs f16 or
+// two-level scales, and the groups of those divide a span.
+absl::Status CheckFormat(QuantFormat format);
 
 // Parses a codec's name with an optional group size: "int4", "int4g128", "int8row", "bf16".
 absl::StatusOr<QuantFormat> ParseFormat(std::string_view text);
@@ -112,7 +174,7 @@ absl::StatusOr<QuantFormat> ParseFormat(std::string_view text);
 // How to read the codec for a request for these many bits. With no request, all are read.
 absl::StatusOr<Precision> PrecisionFor(std::optional<int64_t> weight_bits, Codec codec);
 
-// The name with the group size written out: "int4g32", "bf16".
+// The name with the group size written out: "int4g32", "bf16", "int4g128_bf16_zero".
 std::string FormatName(QuantFormat format);
 
 }  // namespace bitsift

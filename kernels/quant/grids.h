@@ -89,22 +89,24 @@ struct Float {
   }
 };
 
-struct Nf4 {
+// The targets lie around the value `End`, which is on the side that has more values.
+template <const std::array<float, 16>& Values, int End>
+struct Table {
   static constexpr int kBits = 4;
-  // The positive side has one more value.
-  static constexpr std::array kTargets = Spaced(1.15F, -0.045F);
+  static constexpr std::array kTargets = Spaced(1.15F * End, -0.045F * End);
+  static constexpr std::array kAscending = AscendingCodes(Values);
 
   static Ints Encode(Floats x) {
-    Ints code{};
+    Ints rank{};
 #pragma GCC unroll 15
-    for (int i = 0; i < 15; ++i) code -= x > (kNf4Values[i] + kNf4Values[i + 1]) / 2;
-    return code;
+    for (int i = 0; i < 15; ++i)
+      rank -= x > (Values[kAscending[i]] + Values[kAscending[i + 1]]) / 2;
+    return Ints{kAscending[rank[0]], kAscending[rank[1]], kAscending[rank[2]], kAscending[rank[3]]};
   }
 
   static Floats Round(Floats x) {
     const Ints code = Encode(x);
-    return Floats{kNf4Values[code[0]], kNf4Values[code[1]], kNf4Values[code[2]],
-                  kNf4Values[code[3]]};
+    return Floats{Values[code[0]], Values[code[1]], Values[code[2]], Values[code[3]]};
   }
 };
 

@@ -1,11 +1,8 @@
 #include "kernels/quant/quant_matrix.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
-
-#include "kernels/quant/float_formats.h"
-#include "kernels/random.h"
+#include <numeric>
 
 namespace bitsift {
 namespace {
@@ -17,9 +14,6 @@ int64_t GroupsOf(QuantFormat format, int64_t columns) {
 int64_t RowBytesOf(QuantFormat format, int64_t columns) {
   return CeilDiv(columns * InfoOf(format.codec).bits, 8);
 }
-
-// Uniform in [-1, 1).
-float RandomSigned(uint64_t seed, uint64_t index) { return 2 * RandomUnit(seed, index) - 1; }
 
 // A band of rows at a time, so that both sides use whole cache lines.
 template <int Bytes>
@@ -49,50 +43,22 @@ QuantMatrix::QuantMatrix(QuantFormat format, int64_t rows, int64_t columns)
     : QuantMatrix(format, rows, columns, nullptr) {
   storage_.resize(rows * row_bytes_);
   codes_ = storage_.data();
-  scales_.resize(rows * groups_);
-  if (IsQuantized(format.codec)) row_factors_.resize(rows);
+  scales_ = Plane(rows, groups_ * format.scale_bytes());
+  shifts_ = Plane(rows, groups_ * format.shift_bytes());
+  span_factors_ = Plane(rows, spans() * format.span_factors() * 2);
+  if (IsQuantized(format.codec)) row_factors_.resize(rows, 1);
 }
 
 QuantMatrix QuantMatrix::View(Codec codec, int64_t rows, int64_t columns, const std::byte* codes) {
   return {{codec, 0}, rows, columns, codes};
 }
 
-QuantMatrix QuantMatrix::Random(QuantFormat format, int64_t rows, int64_t columns, float deviation,
-                                uint64_t seed) {
-  // Rows are windows, at random places, on one pool of valid codes. Billions of weights then take
-  // as long as a copy.
-  constexpr int64_t kPlaces = 1 << 16;
-  const CodecInfo& codec = InfoOf(format.codec);
-  const float bound = deviation * std::sqrt(3.0F);
-  const float range = IsQuantized(format.codec) ? codec.decode(codec.encode(1e30F)) : bound;
-  QuantMatrix pool(format, 1, columns + kPlaces);
-  for (int64_t i = 0; i < pool.columns(); ++i) {
-    pool.SetCode(0, i, codec.encode(range * RandomSigned(seed, i)));
-  }
-  std::array<uint16_t, 256> scales;
-  for (size_t i = 0; i < scales.size(); ++i) {
-    const float magnitude = 0.5F + RandomUnit(seed + 1, i) / 2;
-    scales[i] = FloatToF16(i % 2 == 0 ? magnitude : -magnitude);
-  }
-
-  QuantMatrix matrix(format, rows, columns);
-  for (int64_t row = 0; row < rows; ++row) {
-    const uint64_t row_seed = RandomBits(seed + 2, row);
-    const auto place = static_cast<int64_t>(row_seed % (kPlaces / 8));
-    std::ranges::copy(pool.codes(0).subspan(place * codec.bits, matrix.row_bytes_),
-                      matrix.mutable_codes(row).begin());
-    if (!IsQuantized(format.codec)) continue;
-    for (int64_t group = 0; group < matrix.groups_; ++group) {
-      matrix.mutable_scales(row)[group] = scales[RandomBits(row_seed, group) % scales.size()];
-    }
-    matrix.set_row_factor(row, bound / range * (1 + RandomUnit(seed + 3, row) / 2));
-  }
-  return matrix;
-}
-
 int64_t QuantMatrix::BytesOf(QuantFormat format, int64_t rows, int64_t columns) {
   const int64_t factor_bytes = IsQuantized(format.codec) ? 4 : 0;
-  return rows * (RowBytesOf(format, columns) + 2 * GroupsOf(format, columns) + factor_bytes);
+  const int64_t term_bytes =
+      GroupsOf(format, columns) * (format.scale_bytes() + format.shift_bytes()) +
+      CeilDiv(columns, kSpanColumns) * format.span_factors() * 2;
+  return rows * (RowBytesOf(format, columns) + term_bytes + factor_bytes);
 }
 
 uint32_t QuantMatrix::Code(int64_t row, int64_t column) const {
@@ -110,6 +76,40 @@ void QuantMatrix::SetCode(int64_t row, int64_t column, uint32_t code) {
   std::memcpy(place, &word, touched);
 }
 
+void QuantMatrix::SetCodes(int64_t row, std::span<const uint8_t> codes) {
+  const int bits = InfoOf(format_.codec).bits;
+  const std::span<std::byte> packed = mutable_codes(row);
+  // Eight codes fill a whole number of bytes. Neighbours close up, in twos, fours and eights.
+  const auto close_up = [bits](uint64_t eight) {
+    constexpr uint64_t kBytes = 0x00FF00FF00FF00FF;
+    constexpr uint64_t kShorts = 0x0000FFFF0000FFFF;
+    eight = (eight & kBytes) | (eight >> 8 & kBytes) << bits;
+    eight = (eight & kShorts) | (eight >> 16 & kShorts) << 2 * bits;
+    return (eight & 0xFFFFFFFF) | eight >> 32 << 4 * bits;
+  };
+  int64_t column = 0;
+  int64_t done = 0;
+  // A copy of a constant size is one move, so all but the last few write too much.
+  for (; done + 8 <= row_bytes_ && column + 8 <= columns_; column += 8, done += bits) {
+    uint64_t eight = 0;
+    std::memcpy(&eight, &codes[column], 8);
+    eight = close_up(eight);
+    std::memcpy(&packed[done], &eight, 8);
+  }
+  for (; column < columns_; ++column) SetCode(row, column, codes[column]);
+}
+
+GroupTerms QuantMatrix::Terms(int64_t row, int64_t group) const {
+  GroupTerms::Places places{scales<std::byte>(row).data() + group * format_.scale_bytes(),
+                            shifts<std::byte>(row).data() + group * format_.shift_bytes()};
+  if (const int factors = format_.span_factors(); factors > 0) {
+    const int64_t span = group * format_.group_size / kSpanColumns;
+    places.span_scale = std::as_bytes(span_factors(row).subspan(span * factors)).data();
+    places.span_offset = places.span_scale + 2;
+  }
+  return GroupTerms::Read(format_, places);
+}
+
 void QuantMatrix::DecodeRow(int64_t row, std::span<float> values, Precision precision) const {
   InfoOf(format_.codec).decode_run(codes(row).data(), values.first(columns_));
   if (precision == Precision::kCoarse && format_.codec == Codec::kInt4Plus4) {
@@ -118,11 +118,16 @@ void QuantMatrix::DecodeRow(int64_t row, std::span<float> values, Precision prec
     }
   }
   for (int64_t group = 0; group < groups_; ++group) {
-    const float scale = F16ToFloat(scales(row)[group]);
+    const GroupTerms terms = Terms(row, group);
     const int64_t first = group * format_.group_size;
     for (float& value : values.subspan(first, std::min(format_.group_size, columns_ - first))) {
-      value = value * scale * row_factors_[row];
+      value = terms.Apply(value) * row_factors_[row];
     }
+  }
+  if (input_map_.empty()) return;
+  const std::vector<float> by_column(values.begin(), values.begin() + columns_);
+  for (int64_t column = 0; column < columns_; ++column) {
+    values[input_map_.InputOf(column)] = by_column[column] * input_map_.ScaleOf(column);
   }
 }
 
@@ -134,11 +139,27 @@ QuantMatrix QuantMatrix::Transposed() const {
 }
 
 QuantMatrix QuantMatrix::Rows(int64_t first, int64_t count) const {
-  QuantMatrix part(format_, count, columns_);
-  std::copy_n(codes_ + first * row_bytes_, part.storage_.size(), part.storage_.begin());
-  std::copy_n(scales_.begin() + first * groups_, part.scales_.size(), part.scales_.begin());
-  if (groups_ > 0) std::copy_n(row_factors_.begin() + first, count, part.row_factors_.begin());
+  std::vector<int64_t> rows(count);
+  std::iota(rows.begin(), rows.end(), first);
+  return Rows(rows);
+}
+
+QuantMatrix QuantMatrix::Rows(std::span<const int64_t> rows) const {
+  QuantMatrix part(format_, std::ssize(rows), columns_);
+  part.input_map_ = input_map_;
+  for (int64_t i = 0; i < part.rows_; ++i) part.CopyRow(i, *this, rows[i]);
   return part;
+}
+
+void QuantMatrix::CopyRow(int64_t row, const QuantMatrix& source, int64_t source_row) {
+  std::ranges::copy(source.codes(source_row), mutable_codes(row).begin());
+  if (groups_ == 0) return;
+  for (const auto plane :
+       {&QuantMatrix::scales_, &QuantMatrix::shifts_, &QuantMatrix::span_factors_}) {
+    std::ranges::copy((source.*plane).Row<std::byte>(source_row),
+                      (this->*plane).Row<std::byte>(row).begin());
+  }
+  row_factors_[row] = source.row_factors_[source_row];
 }
 
 }  // namespace bitsift

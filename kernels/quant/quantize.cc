@@ -174,7 +174,9 @@ auto RowEncoder(Codec codec) {
     case Codec::kInt6: return &RoundToNearest<grids::Integer<6>>;
     case Codec::kInt8: return &RoundToNearest<grids::Integer<8>>;
     case Codec::kInt4Plus4: return &RoundToNearest<grids::Int4Plus4>;
-    case Codec::kNf4: return &RoundToNearest<grids::Nf4>;
+    case Codec::kNf4: return &RoundToNearest<grids::Table<kNf4Values, 1>>;
+    case Codec::kIq4: return &RoundToNearest<grids::Table<kIq4Values, -127>>;
+    case Codec::kBnbFp4: return &RoundToNearest<grids::Table<kBnbFp4Values, 1>>;
     case Codec::kFp4: return &RoundToNearest<grids::Float<2, 1, 6, 16>>;
     case Codec::kFp6: return &RoundToNearest<grids::Float<3, 2, 28>>;
     case Codec::kFp8: return &RoundToNearest<grids::Float<4, 3, 448>>;
@@ -215,14 +217,48 @@ absl::Status ForEachRow(const QuantMatrix& source, int64_t groups, ThreadPool& p
   return finite ? absl::OkStatus() : Invalid("a weight is NaN or infinite");
 }
 
+// Whether a row has a code that is no number. Only the 8-bit floats have any.
+bool HasSpecialCodes(Codec codec, std::span<const std::byte> codes) {
+  if (codec != Codec::kFp8 && codec != Codec::kFp8E5m2) return false;
+  const std::byte special{codec == Codec::kFp8 ? uint8_t{0x7F} : uint8_t{0x7C}};
+  return std::ranges::any_of(codes, [&](std::byte code) { return (code & special) == special; });
+}
+
+// Looks at the scales, and decodes nothing.
+absl::Status CheckQuantized(const QuantMatrix& matrix, ThreadPool& pool) {
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  std::atomic<bool> finite_scales = std::ranges::all_of(matrix.input_map().scales, is_finite);
+  std::atomic<bool> finite_codes = true;
+  pool.ParallelFor(matrix.rows(), 64, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t group = 0; group < matrix.groups(); ++group) {
+        const GroupTerms terms = matrix.Terms(row, group);
+        if (!is_finite((terms.scale + terms.offset) * matrix.row_factor(row)))
+          finite_scales = false;
+      }
+      if (HasSpecialCodes(matrix.format().codec, matrix.codes(row))) finite_codes = false;
+    }
+  });
+  if (!finite_scales) return Invalid("a scale is NaN or infinite");
+  return finite_codes ? absl::OkStatus() : Invalid("a weight is NaN or infinite");
+}
+
+absl::Status CheckTarget(QuantFormat format) {
+  RETURN_IF_ERROR(CheckFormat(format));
+  if (format.is_plain()) return absl::OkStatus();
+  return Invalid("%s can be imported, but not made", FormatName(format));
+}
+
 }  // namespace
 
 absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool) {
+  if (IsQuantized(matrix.format().codec)) return CheckQuantized(matrix, pool);
   return ForEachRow(matrix, 0, pool, [](Row& /*row*/) {});
 }
 
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
                                      ThreadPool& pool) {
+  RETURN_IF_ERROR(CheckTarget(format));
   QuantMatrix result(format, source.rows(), source.columns());
   const auto encode = RowEncoder(format.codec);
   RETURN_IF_ERROR(
@@ -238,6 +274,7 @@ absl::StatusOr<QuantMatrix> QuantizeStochastically(const QuantMatrix& source, Qu
   if (!IsQuantized(format.codec)) {
     return Invalid("stochastic rounding needs a quantized format, got %s", FormatName(format));
   }
+  RETURN_IF_ERROR(CheckTarget(format));
   QuantMatrix result(format, source.rows(), source.columns());
   const StochasticRounder rounder(format.codec);
   RETURN_IF_ERROR(ForEachRow(source, result.groups(), pool,

@@ -18,7 +18,7 @@ absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat form
 absl::StatusOr<QuantMatrix> QuantizeStochastically(const QuantMatrix& source, QuantFormat format,
                                                    uint64_t seed, ThreadPool& pool);
 
-// Fails if a weight is not finite.
+// Fails if a weight or a scale is not finite.
 absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool);
 
 }  // namespace bitsift

@@ -10,9 +10,7 @@ namespace reference {
 namespace {
 
 struct ReferenceWeights final : Weights {
-  explicit ReferenceWeights(std::span<const QuantMatrix* const> sources)
-      : Weights(sources[0]->format(), sources[0]->rows(), sources[0]->columns(),
-                static_cast<int>(sources.size())) {
+  explicit ReferenceWeights(std::span<const QuantMatrix* const> sources) : Weights(sources) {
     for (const QuantMatrix* source : sources) matrices.push_back(source->Rows(0, rows()));
   }
 

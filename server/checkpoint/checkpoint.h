@@ -1,40 +1,31 @@
-// The weights of a model folder, as they are stored.
+// A model's configuration and weights, in the same terms whatever its files are.
 #pragma once
 
-#include <cstddef>
 #include <filesystem>
-#include <map>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/json.h"
 #include "server/checkpoint/mapped_file.h"
-#include "server/checkpoint/safetensors.h"
+#include "server/checkpoint/stored_weight.h"
 
 namespace bitsift {
 
-// Immutable, so threads may share it. Tensors' data lives as long as it does, also across a move.
-class Checkpoint {
- public:
-  // Maps model.safetensors, or else the shards that model.safetensors.index.json names. Reads only
-  // their headers. A missing file is NOT_FOUND, and a cut-off one is DATA_LOSS.
-  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+// The model's config.json. Fails if it shows that the weights are in a layout that we cannot read.
+absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model);
 
-  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+// Threads may share it. The weights' data lives as long as it does, also across a move.
+struct Checkpoint {
+  // Reads only headers, and checks that each weight's tensors agree with one another.
+  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& model);
 
-  // Drops the pages under part of a tensor's data from resident memory. They stay readable.
-  // Memory that is not this checkpoint's is left alone.
-  void Evict(std::span<const std::byte> data) const;
+  // Drops the pages under a weight's data from resident memory. They stay readable.
+  void Evict(const StoredWeight& weight) const;
 
- private:
-  Checkpoint() = default;
-
-  absl::Status AddFile(const std::filesystem::path& path);
-  absl::Status AddShards(const std::filesystem::path& index_path);
-
-  std::vector<MappedFile> files_;
-  std::map<std::string, StoredTensor> tensors_;
+  std::vector<MappedFile> files;
+  StoredWeights weights;
+  std::vector<std::string> notes;  // for the log, a line each: what is stored and goes unused
 };
 
 }  // namespace bitsift

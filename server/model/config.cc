@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/status.h"
+#include "server/checkpoint/checkpoint.h"
 #include "server/model/rope.h"
 
 namespace bitsift {
@@ -131,12 +132,6 @@ absl::Status RefuseUnsupported(const Json& json, const ConfigKeys& keys) {
   for (const std::string_view key : keys.unsupported) {
     if (FindMember(json, key) != nullptr) return Unsupported("\"%s\" is not supported", key);
   }
-  if (const Json* quantization = FindMember(json, "quantization_config")) {
-    return Unsupported(
-        "the checkpoint is already quantized (\"quantization_config\": %s), which is not "
-        "supported: serve the original with --quantize",
-        GetMember<std::string>(*quantization, "quant_method").value_or("unknown method"));
-  }
   ASSIGN_OR_RETURN(const bool sliding, GetMember<bool>(json, "use_sliding_window", false));
   if (sliding) return Unsupported("\"use_sliding_window\" is not supported");
   ASSIGN_OR_RETURN(const bool causal, GetMember<bool>(json, "is_causal", true));
@@ -185,10 +180,10 @@ float ModelConfig::AttentionScale(int layer) const {
 }
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "config.json";
-  ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path));
+  ASSIGN_OR_RETURN(const Json json, ReadCheckpointConfig(folder));
   absl::StatusOr<ModelConfig> config = ParseConfig(json);
-  RETURN_IF_ERROR(WithContext(config.status(), path));
+  RETURN_IF_ERROR(
+      WithContext(config.status(), is_directory(folder) ? folder / "config.json" : folder));
   return config;
 }
 

@@ -1,6 +1,6 @@
 #include "server/model/device_weights.h"
 
-#include <deque>
+#include <array>
 
 #include "base/status.h"
 #include "server/model/rope.h"
@@ -28,6 +28,7 @@ class Loader {
         config, {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
                  [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
     RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(CheckGatedExperts());
     if (!config.rope_frequencies.empty()) {
       ASSIGN_OR_RETURN(weights_.rope, Upload(RopeTable(config.rope_frequencies, context, pool_)));
     }
@@ -38,24 +39,22 @@ class Loader {
   }
 
  private:
-  absl::StatusOr<QuantMatrix> Read(const TensorPart& part) {
-    absl::StatusOr<QuantMatrix> matrix = source_.Read(part, pool_);
-    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
-    return matrix;
-  }
-
   void Finish(const TensorPart& part) {
-    source_.Release(part);
+    source_.Release(part.tensor);
     loaded_ += part.rows * part.tensor.columns;
     if (options_.progress) options_.progress("Loading weights", loaded_, parameters_);
   }
 
   absl::StatusOr<const Weights*> LoadStack(std::span<const TensorPart> parts) {
-    std::deque<QuantMatrix> matrices;
+    ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
     std::vector<const QuantMatrix*> slices;
-    for (const TensorPart& part : parts) {
-      ASSIGN_OR_RETURN(QuantMatrix matrix, Read(part));
-      slices.push_back(&matrices.emplace_back(std::move(matrix)));
+    for (const QuantMatrix& matrix : matrices) {
+      if (matrix.format() != matrices[0].format()) {
+        return Invalid("the experts %s and %s differ in type: %s and %s", parts[0].tensor.name,
+                       parts[slices.size()].tensor.name, FormatName(matrices[0].format()),
+                       FormatName(matrix.format()));
+      }
+      slices.push_back(&matrix);
     }
     const bool on_host =
         parts[0].tensor.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
@@ -63,6 +62,22 @@ class Loader {
                      backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
     for (const TensorPart& part : parts) Finish(part);
     return weights_.matrices.back().get();
+  }
+
+  // What ExpertWeights asks for.
+  absl::Status CheckGatedExperts() const {
+    for (const LayerWeights& layer : weights_.model.layers) {
+      const auto [gate, up, down] = layer.experts;
+      if (gate == nullptr) continue;
+      if (gate->format() != up->format() || gate->input_maps() != up->input_maps()) {
+        return absl::UnimplementedError(absl::StrFormat(
+            "an expert's gate and up matrices must have one type and one order of inputs, but "
+            "those of layer %d (%s and %s) differ",
+            &layer - weights_.model.layers.data(), FormatName(gate->format()),
+            FormatName(up->format())));
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<int> CacheExperts() {
@@ -76,9 +91,10 @@ class Loader {
   absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {
     std::vector<float> values;
     for (const TensorSpec& spec : specs) {
-      ASSIGN_OR_RETURN(const QuantMatrix vector, Read({spec}));
+      ASSIGN_OR_RETURN(const auto vector, source_.Read(std::array{TensorPart{spec}}, pool_));
       values.resize(values.size() + spec.columns);
-      vector.DecodeRow(0, std::span(values).last(spec.columns));
+      vector[0].DecodeRow(0, std::span(values).last(spec.columns));
+      for (float& value : std::span(values).last(spec.columns)) value += spec.added;
       Finish({spec});
     }
     return Upload(values);

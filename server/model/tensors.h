@@ -25,14 +25,19 @@ struct TensorSpec {
   TensorRole role;
   int64_t rows;  // outputs; 1 for a vector
   int64_t columns;
-  int slices = 0;  // if not 0, its rows are stored as that many matrices, one for each expert
+  int slices = 0;   // if not 0, its rows are stored as that many matrices, one for each expert
+  float added = 0;  // to each value of a vector
 };
 
-// Neighbouring rows of a tensor.
+// Some rows of a tensor: runs of neighbours, whose starts are `stride` rows apart.
 struct TensorPart {
   TensorSpec tensor;
   int64_t first_row = 0;
   int64_t rows = tensor.rows;
+  int64_t run = rows;
+  int64_t stride = run;
+
+  int64_t RowOf(int64_t index) const { return first_row + index / run * stride + index % run; }
 };
 
 // The weights of one LinearOp.

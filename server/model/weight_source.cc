@@ -3,23 +3,22 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <ranges>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "kernels/quant/quantize.h"
+#include "kernels/quant/term_bands.h"
 #include "kernels/random.h"
 
 namespace bitsift {
 namespace {
 
-using TensorsByName = std::map<std::string, const StoredTensor*>;
+using TensorsByName = std::map<std::string, const StoredWeight*>;
 
 // The checkpoint's weights, by their names in a model with a head.
 absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const TensorNames& names) {
   TensorsByName weights;
-  for (const auto& [name, tensor] : checkpoint.tensors()) {
+  for (const auto& [name, tensor] : checkpoint.weights) {
     const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
     if (std::ranges::any_of(names.buffers, ends_name)) continue;
     const bool is_whole = name.starts_with(names.body) || name.starts_with(names.head);
@@ -36,11 +35,13 @@ bool Tie(const Checkpoint& checkpoint, const TensorNames& names, TensorsByName& 
   const auto head = weights.find(absl::StrFormat("%s.weight", names.head));
   if (head == weights.end()) return true;
   const std::string embedding = absl::StrFormat("%s%s.weight", names.body, names.embedding);
-  const std::span<const std::byte> ours = head->second->data;
-  const std::span<const std::byte> theirs =
-      weights.emplace(embedding, head->second).first->second->data;
+  const StoredWeight& ours = *head->second;
+  const StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
+  const auto same_bytes = [](std::span<const std::byte> a, std::span<const std::byte> b) {
+    return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
+  };
   const bool same =
-      ours.size() == theirs.size() && std::memcmp(ours.data(), theirs.data(), ours.size()) == 0;
+      ours.type == theirs.type && std::ranges::equal(ours.data, theirs.data, same_bytes);
   checkpoint.Evict(ours);
   if (same) weights.erase(head);
   return same;
@@ -56,6 +57,17 @@ QuantMatrix RandomPart(const TensorPart& part, QuantFormat format) {
   // Products then have about the size of their inputs, through any number of layers.
   const float deviation = spec.role == TensorRole::kVector ? 1 : 1 / std::sqrt(spec.columns);
   return QuantMatrix::Random(format, part.rows, spec.columns, deviation, SeedOf(part, 0));
+}
+
+// Neighbouring rows of a view are a view again.
+QuantMatrix RowsOf(const QuantMatrix& whole, const TensorPart& part) {
+  if (whole.is_view() && part.run == part.rows) {
+    return QuantMatrix::View(whole.format().codec, part.rows, whole.columns(),
+                             whole.codes(part.first_row).data());
+  }
+  std::vector<int64_t> rows(part.rows);
+  for (int64_t i = 0; i < part.rows; ++i) rows[i] = part.RowOf(i);
+  return whole.Rows(rows);
 }
 
 }  // namespace
@@ -88,17 +100,8 @@ absl::Status WeightSource::MatchCheckpoint() {
   for (const TensorSpec& spec : tensors_) {
     const auto tensor = unused.extract(spec.name);
     if (!tensor) return Invalid("the tensor %s is missing", spec.name);
-    ASSIGN_OR_RETURN(stored_[spec.name], Match(spec, *tensor.mapped()));
-  }
-  const auto is_expert = [](const TensorSpec& spec) {
-    return spec.role == TensorRole::kExpertMatrix;
-  };
-  const auto first_expert = std::ranges::find_if(tensors_, is_expert);
-  for (const TensorSpec& spec : tensors_ | std::views::filter(is_expert)) {
-    if (FormatOf(spec) != FormatOf(*first_expert)) {
-      return Invalid("the experts %s and %s differ in type: choose one with --quantize",
-                     first_expert->name, spec.name);
-    }
+    stored_[spec.name] = tensor.mapped();
+    RETURN_IF_ERROR(Match(spec, *tensor.mapped()));
   }
   if (!unused.empty()) {
     return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
@@ -107,22 +110,35 @@ absl::Status WeightSource::MatchCheckpoint() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<WeightSource::Stored> WeightSource::Match(const TensorSpec& spec,
-                                                         const StoredTensor& tensor) const {
-  const absl::StatusOr<QuantFormat> format = ParseFormat(absl::AsciiStrToLower(tensor.dtype));
-  if (!format.ok() || IsQuantized(format->codec)) {
+absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& weight) const {
+  if (!weight.import) {
     return absl::UnimplementedError(absl::StrFormat(
-        "the tensor %s has the type %s: expected F32, F16 or BF16", spec.name, tensor.dtype));
+        "the tensor %s has the type %s: expected F32, F16 or BF16, or quantization settings that "
+        "say how to read it",
+        spec.name, weight.type));
   }
-  if (tensor.shape != StoredShape(spec)) {
+  if (weight.shape != StoredShape(spec)) {
     return Invalid("the tensor %s has the shape [%s], but config.json calls for [%s]", spec.name,
-                   absl::StrJoin(tensor.shape, ", "), absl::StrJoin(StoredShape(spec), ", "));
+                   absl::StrJoin(weight.shape, ", "), absl::StrJoin(StoredShape(spec), ", "));
   }
-  return Stored{format->codec, tensor.data};
+  const QuantFormat wanted = FormatOf(spec);
+  if (IsQuantized(weight.format.codec) && IsQuantized(wanted.codec) && wanted != weight.format) {
+    return Invalid(
+        "the tensor %s is already quantized (%s), and rounding it again would lose more: leave out "
+        "%s, or start from the original model",
+        spec.name, weight.type,
+        spec.role == TensorRole::kVocabularyMatrix ? "--quantize-head" : "--quantize");
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> WeightSource::notes() const {
+  return checkpoint_ ? checkpoint_->notes : std::vector<std::string>();
 }
 
 bool WeightSource::IsTransposed(const TensorSpec& spec) const {
-  return spec.role == TensorRole::kLayerMatrix && config_.family->tensors.transposed;
+  return spec.role == TensorRole::kLayerMatrix && config_.family->tensors.transposed &&
+         !(checkpoint_ && stored_.at(spec.name)->upright);
 }
 
 std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
@@ -133,13 +149,15 @@ std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
 }
 
 QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
-  const QuantFormat stored{checkpoint_ ? stored_.at(spec.name).codec : Codec::kBf16};
+  const QuantFormat stored =
+      checkpoint_ ? stored_.at(spec.name)->format : QuantFormat{Codec::kBf16};
   const QuantFormat layers = options_.quantize.value_or(stored);
   constexpr QuantFormat kEightBits{Codec::kInt4Plus4, 32};
   switch (spec.role) {
     case TensorRole::kLayerMatrix:
     case TensorRole::kExpertMatrix: return layers;
     case TensorRole::kVocabularyMatrix:
+      if (IsQuantized(stored.codec)) return options_.quantize_head.value_or(stored);
       return options_.quantize_head.value_or(IsQuantized(layers.codec) ? kEightBits : layers);
     case TensorRole::kRouterMatrix:
     case TensorRole::kPositionMatrix: return stored;
@@ -149,42 +167,58 @@ QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
 }
 
 TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
-  // The fast back ends repeat the scales of a group that is no multiple of 32, for each 16 weights.
-  QuantFormat packed = FormatOf(spec);
-  if (packed.group_size % (2 * kGroupQuantum) != 0) packed.group_size = kGroupQuantum;
+  const QuantFormat packed = BandedFormat(FormatOf(spec));
   return {.name = spec.name,
           .shape = StoredShape(spec),
-          .stored = checkpoint_ ? FormatName({stored_.at(spec.name).codec}) : "random",
+          .stored = checkpoint_ ? stored_.at(spec.name)->type : "random",
           .format = FormatName(FormatOf(spec)),
           .parameters = spec.rows * spec.columns,
           .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns)};
 }
 
-std::span<const std::byte> WeightSource::DataOf(const TensorPart& part) const {
-  const std::span<const std::byte> data = stored_.at(part.tensor.name).data;
-  const int64_t row_bytes = std::ssize(data) / part.tensor.rows;
-  return data.subspan(part.first_row * row_bytes, part.rows * row_bytes);
-}
-
-absl::StatusOr<QuantMatrix> WeightSource::Read(const TensorPart& part, ThreadPool& pool) const {
-  const TensorSpec& spec = part.tensor;
-  const QuantFormat format = FormatOf(spec);
-  if (!checkpoint_) return RandomPart(part, format);
-  const Codec codec = stored_.at(spec.name).codec;
-  const std::byte* data = DataOf(part).data();
-  QuantMatrix matrix = IsTransposed(spec)
-                           ? QuantMatrix::View(codec, spec.columns, part.rows, data).Transposed()
-                           : QuantMatrix::View(codec, part.rows, spec.columns, data);
-  if (options_.rounding_seed && IsQuantized(format.codec)) {
-    return QuantizeStochastically(matrix, format, SeedOf(part, *options_.rounding_seed), pool);
-  }
-  if (format != matrix.format()) return Quantize(matrix, format, pool);
-  RETURN_IF_ERROR(CheckFinite(matrix, pool));
+absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadPool& pool) const {
+  ASSIGN_OR_RETURN(QuantMatrix matrix, stored_.at(spec.name)->import(pool));
+  if (IsTransposed(spec)) return matrix.Transposed();
   return matrix;
 }
 
-void WeightSource::Release(const TensorPart& part) const {
-  if (checkpoint_) checkpoint_->Evict(DataOf(part));
+absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantMatrix matrix,
+                                                  ThreadPool& pool) const {
+  const QuantFormat format = FormatOf(part.tensor);
+  if (format == matrix.format()) {
+    RETURN_IF_ERROR(CheckFinite(matrix, pool));
+    return matrix;
+  }
+  if (options_.rounding_seed && IsQuantized(format.codec)) {
+    return QuantizeStochastically(matrix, format, SeedOf(part, *options_.rounding_seed), pool);
+  }
+  return Quantize(matrix, format, pool);
+}
+
+absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const TensorPart> parts,
+                                                            ThreadPool& pool) const {
+  // Neighbouring parts of one tensor share its import.
+  std::optional<QuantMatrix> whole;
+  const auto read = [&](size_t i) -> absl::StatusOr<QuantMatrix> {
+    const TensorPart& part = parts[i];
+    if (!checkpoint_) return RandomPart(part, FormatOf(part.tensor));
+    if (i == 0 || part.tensor.name != parts[i - 1].tensor.name) {
+      ASSIGN_OR_RETURN(whole, Import(part.tensor, pool));
+    }
+    return Convert(part, part.run == whole->rows() ? std::move(*whole) : RowsOf(*whole, part),
+                   pool);
+  };
+  std::vector<QuantMatrix> matrices;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    absl::StatusOr<QuantMatrix> matrix = read(i);
+    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + parts[i].tensor.name));
+    matrices.push_back(*std::move(matrix));
+  }
+  return matrices;
+}
+
+void WeightSource::Release(const TensorSpec& spec) const {
+  if (checkpoint_) checkpoint_->Evict(*stored_.at(spec.name));
 }
 
 }  // namespace bitsift

@@ -26,33 +26,34 @@ class WeightSource {
   const ModelConfig& config() const { return config_; }
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
 
+  // What the checkpoint holds and the model does not use, a line each.
+  std::vector<std::string> notes() const;
+
   QuantFormat FormatOf(const TensorSpec& spec) const;
   TensorSummary Summarize(const TensorSpec& spec) const;
 
-  // The result may point into the checkpoint. Call Release once it has been used.
-  absl::StatusOr<QuantMatrix> Read(const TensorPart& part, ThreadPool& pool) const;
-  void Release(const TensorPart& part) const;
+  // A matrix for each part. They may point into the checkpoint: call Release once they are used.
+  absl::StatusOr<std::vector<QuantMatrix>> Read(std::span<const TensorPart> parts,
+                                                ThreadPool& pool) const;
+  void Release(const TensorSpec& spec) const;
 
  private:
-  struct Stored {
-    Codec codec;
-    std::span<const std::byte> data;
-  };
-
   WeightSource(ModelConfig config, const WeightOptions& options)
       : config_(std::move(config)), options_(options) {}
 
   absl::Status MatchCheckpoint();
-  absl::StatusOr<Stored> Match(const TensorSpec& spec, const StoredTensor& tensor) const;
-  std::span<const std::byte> DataOf(const TensorPart& part) const;
+  absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
+  absl::StatusOr<QuantMatrix> Import(const TensorSpec& spec, ThreadPool& pool) const;
+  absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix,
+                                      ThreadPool& pool) const;
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 
   ModelConfig config_;
   WeightOptions options_;
   std::vector<TensorSpec> tensors_;
-  std::optional<Checkpoint> checkpoint_;  // none for random weights
-  std::map<std::string, Stored> stored_;  // by the names in `tensors_`
+  std::optional<Checkpoint> checkpoint_;               // none for random weights
+  std::map<std::string, const StoredWeight*> stored_;  // by the names in `tensors_`
 };
 
 }  // namespace bitsift

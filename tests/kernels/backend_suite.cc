@@ -210,8 +210,9 @@ TEST_P(BackendTest, EveryCodeDecodesAsDefined) {
     std::vector<float> decoded(expected.size());
     for (size_t i = 0; i < decoded.size(); ++i)
       decoded[i] = products[i % kColumns * rows + i / kColumns];
-    // Only nf4's values are not exact in f16.
-    const bool rounds = codec.codec == Codec::kNf4 && GetParam().arithmetic == Arithmetic::k16Bit;
+    // Only two tables have values that are not exact in f16.
+    const bool rounds = (codec.codec == Codec::kNf4 || codec.codec == Codec::kBnbFp4) &&
+                        GetParam().arithmetic == Arithmetic::k16Bit;
     EXPECT_TRUE(AllNear(decoded, expected, [&](size_t i) {
       return std::abs(expected[i]) * (rounds ? 0x1p-11 : 0x1p-22);
     })) << codec.name;

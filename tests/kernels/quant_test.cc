@@ -120,7 +120,9 @@ TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
       ASSERT_EQ(codec.encode(low), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, low)), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, high)), code + 1) << codec.name;
-      if (codec.codec == Codec::kNf4) continue;  // a table has no even codes
+      // A table has no even codes.
+      if (codec.codec == Codec::kNf4 || codec.codec == Codec::kIq4 || codec.codec == Codec::kBnbFp4)
+        continue;
       ASSERT_EQ(codec.encode(middle), code + code % 2) << codec.name;
     }
   }

@@ -5,7 +5,7 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
-void PrepareInput(const LinearWork& work, int token, float* row);
+void PrepareInput(const InputWork& work, int64_t columns, float* row);
 void Multiply(const LinearWork& work, const LinearTile& tile);
 int64_t KvPageBytes(const AttentionShape& shape);
 void PrepareHeads(const AttentionOp& op, int token);

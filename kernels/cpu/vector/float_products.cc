@@ -9,7 +9,7 @@ template <int Bits, Floats (*LoadVector)(const void*), int Unit = 1>
 struct WholeBytes {
   static constexpr bool kScaled = Bits == 8;
   static constexpr float kUnit = Unit;
-  using Reader = PanelReader<Bits, 0, kScaled>;
+  using Reader = PanelReader<Bits>;
   static Floats Value(const std::byte* codes, int v, int column) {
     return LoadVector(codes + (column * kStripVectors + v) * kLanes * Bits / 8);
   }
@@ -32,9 +32,10 @@ struct Planes {
   }
 };
 
-struct Nf4 : Planes<4> {
+template <const std::array<float, 16>& Values>
+struct Table : Planes<4> {
   static Floats Value(const std::byte* codes, int v, int column) {
-    return LookUpFloats(kNf4Values.data(), Code(codes, v, column) & 15);
+    return LookUpFloats(Values.data(), Code(codes, v, column) & 15);
   }
 };
 
@@ -57,13 +58,14 @@ struct FiniteFloat : Planes<1 + ExponentBits + MantissaBits> {
 
 // Calls use(column, weights) for each column of a block, in order.
 template <typename Codec>
-[[gnu::always_inline]] inline void DecodeBlock(const Block& block, const auto& use) {
+[[gnu::always_inline]] inline void DecodeBlock(const Block& block, const BlockTerms& terms,
+                                               bool half_groups, const auto& use) {
   constexpr int kHalf = kBlockColumns / 2;
 #pragma GCC unroll kDecodeUnroll
   for (int half = 0; half < 2; ++half) {
     Strip scales{};
     if constexpr (Codec::kScaled)
-      scales = {block.Scales(half, 0) * Codec::kUnit, block.Scales(half, 1) * Codec::kUnit};
+      scales = {terms.scales[half_groups ? half : 0][0], terms.scales[half_groups ? half : 0][1]};
 #pragma GCC unroll kDecodeUnroll
     for (int column = half * kHalf; column < (half + 1) * kHalf; ++column) {
       Strip weights = {Codec::Value(block.codes, 0, column), Codec::Value(block.codes, 1, column)};
@@ -97,30 +99,36 @@ template <int Tokens>
 }
 
 template <typename Codec>
-void MultiplyAs(const PanelProduct& product, const float* inputs) {
+[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const float* inputs) {
   const int64_t columns = product.matrix.blocks * kBlockColumns;
+  const bool half_groups = product.matrix.terms.half_groups();
   typename Codec::Reader reader(product);
-  if (product.tokens == 1) {
-    Strip totals{};
-    for (int64_t first = 0; first < columns; first += kBlockColumns) {
-      DecodeBlock<Codec>(reader.Next(), [&](int column, const Strip& weights) {
+  TermReader term_reader(product.matrix, product.panel, {.step = Codec::kUnit});
+  for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
+
+  constexpr int64_t kHeldBlocks = 3;
+  constexpr int64_t kHeldColumns = kHeldBlocks * kBlockColumns;
+  BlockTerms terms[kHeldBlocks];
+  Strip decoded[kHeldColumns];
+  for (int64_t first = 0; first < columns; first += kHeldColumns) {
+    const int64_t count = std::min(kHeldColumns, columns - first);
+    if constexpr (Codec::kScaled) term_reader.Read(count / kBlockColumns, terms);
+    const auto decode = [&](const auto& use) {
+      for (int64_t i = 0; i < count; i += kBlockColumns) {
+        DecodeBlock<Codec>(reader.Next(), terms[i / kBlockColumns], half_groups,
+                           [&](int column, const Strip& weights) { use(i + column, weights); });
+      }
+    };
+    if (product.tokens == 1) {
+      Strip totals = product.results[0];
+      decode([&](int64_t column, const Strip& weights) {
         const Floats input = Splat(inputs[first + column]);
         totals = {MulAdd(weights[0], input, totals[0]), MulAdd(weights[1], input, totals[1])};
       });
+      product.results[0] = totals;
+      continue;
     }
-    product.results[0] = totals;
-    return;
-  }
-
-  constexpr int64_t kHeldColumns = int64_t{3} * kBlockColumns;
-  Strip decoded[kHeldColumns];
-  for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
-  for (int64_t first = 0; first < columns; first += kHeldColumns) {
-    const int64_t count = std::min(kHeldColumns, columns - first);
-    for (int64_t i = 0; i < count; i += kBlockColumns) {
-      DecodeBlock<Codec>(reader.Next(),
-                         [&](int column, const Strip& weights) { decoded[i + column] = weights; });
-    }
+    decode([&](int64_t column, const Strip& weights) { decoded[column] = weights; });
     for (int done = 0; done < product.tokens; done += kFloatTileTokens) {
       WithConstant<kFloatTileTokens>(product.tokens - done, [&]<int Tokens> {
         AddDecoded<Tokens>(decoded, count, inputs + done * columns + first, columns,
@@ -132,7 +140,8 @@ void MultiplyAs(const PanelProduct& product, const float* inputs) {
 
 auto ChooseKernel(Codec codec) {
   switch (codec) {
-    case Codec::kNf4: return &MultiplyAs<Nf4>;
+    case Codec::kNf4: return &MultiplyAs<Table<kNf4Values>>;
+    case Codec::kBnbFp4: return &MultiplyAs<Table<kBnbFp4Values>>;
     case Codec::kFp6: return &MultiplyAs<FiniteFloat<3, 2>>;
     case Codec::kFp12: return &MultiplyAs<FiniteFloat<4, 7>>;
     case Codec::kFp8: return &MultiplyAs<WholeBytes<8, LoadE4m3AsF16, kE4m3OverF16>>;

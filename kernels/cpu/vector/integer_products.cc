@@ -44,27 +44,44 @@ struct Fp4 {
   }
 };
 
+struct Iq4 : Integer<8> {
+  using Reader = PanelReader<4>;
+  static constexpr std::array kCodes = [] {
+    std::array<uint8_t, kIq4Values.size()> codes{};
+    for (size_t i = 0; i < codes.size(); ++i)
+      codes[i] = static_cast<uint8_t>(kIq4Values[i] + kZero);
+    return codes;
+  }();
+  static Ints Quad(const Block& block, int v, int quad) {
+    return LookUpBytes(kCodes.data(), WholeQuad<4>(block.codes, v, quad));
+  }
+};
+
 // A block as it comes from the stream.
 template <typename Codec>
 struct PackedBlock {
   Ints Quad(int v, int quad) const { return Codec::Quad(block, v, quad); }
-  Floats Scales(int half, int v) const { return block.Scales(half, v) * Codec::kStep; }
 
   Block block;
 };
 
 struct DecodedBlock {
   Ints Quad(int v, int quad) const { return quads[quad][v]; }
-  Floats Scales(int half, int v) const { return scales[half][v]; }
 
   Ints quads[kQuads][kStripVectors];
-  Floats scales[2][kStripVectors];
 };
 
-// Adds the products of one of a block's `Parts`, each of which has its own scales. `inputs` is the
-// first token's block, and the next token's is `stride` further.
+// Some neighbouring blocks of a product. The next token's inputs are `stride` further.
+struct Run {
+  int64_t blocks;
+  const BlockTerms* terms;
+  const InputBlock* inputs;
+  int64_t stride;
+};
+
+// Adds the products of one of a block's `Parts`, each of which has its own terms.
 template <typename Dot, int Tokens, int Parts>
-[[gnu::always_inline]] inline void AddPart(const auto& block, int part, Floats minus_zero,
+[[gnu::always_inline]] inline void AddPart(const auto& block, int part, const BlockTerms& terms,
                                            const InputBlock* inputs, int64_t stride,
                                            Floats (&totals)[Tokens][kStripVectors]) {
   Ints sums[Tokens][kStripVectors] = {};
@@ -90,70 +107,69 @@ template <typename Dot, int Tokens, int Parts>
                                         : input.sum - input.half_sum;
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
-      const Floats biased = __builtin_convertvector(Dot::Widen(sums[t][v]), Floats);
-      const Floats sum = MulAdd(minus_zero, Splat(input_sum), biased);
-      totals[t][v] = MulAdd(sum, block.Scales(part, v) * input.scale, totals[t][v]);
+      const Floats products = __builtin_convertvector(Dot::Widen(sums[t][v]), Floats);
+      const Floats sum =
+          MulAdd(products, terms.scales[part][v], terms.offsets[part][v] * input_sum);
+      totals[t][v] = MulAdd(sum, Splat(input.scale), totals[t][v]);
     }
   }
 }
 
-// Adds `count` blocks, which `next` gives, onto the results.
+// Adds the run's blocks, which `next` gives, onto the results.
 template <typename Dot, int Tokens, int Parts>
-[[gnu::always_inline]] inline void AddBlocks(const auto& next, int64_t count, float zero,
-                                             const InputBlock* inputs, int64_t stride,
-                                             Strip* results) {
-  const Floats minus_zero = Splat(Dot::kRemovedBias - zero);
+[[gnu::always_inline]] inline void AddBlocks(const auto& next, Run run, Strip* results) {
   Floats totals[Tokens][kStripVectors];
 #pragma GCC unroll 8
   for (int t = 0; t < Tokens; ++t) {
     totals[t][0] = results[t][0];
     totals[t][1] = results[t][1];
   }
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < run.blocks; ++i) {
     const auto& block = next();
 #pragma GCC unroll 2
     for (int part = 0; part < Parts; ++part)
-      AddPart<Dot, Tokens, Parts>(block, part, minus_zero, inputs + i, stride, totals);
+      AddPart<Dot, Tokens, Parts>(block, part, run.terms[i], run.inputs + i, run.stride, totals);
   }
 #pragma GCC unroll 8
   for (int t = 0; t < Tokens; ++t) results[t] = {totals[t][0], totals[t][1]};
 }
 
 template <typename Dot, int Tokens, int Parts>
-[[gnu::noinline]] void AddDecoded(const DecodedBlock* blocks, int64_t count, float zero,
-                                  const InputBlock* inputs, int64_t stride, Strip* results) {
+[[gnu::noinline]] void AddDecoded(const DecodedBlock* blocks, const Run& run, Strip* results) {
   const auto next = [&blocks]() -> const DecodedBlock& { return *blocks++; };
-  AddBlocks<Dot, Tokens, Parts>(next, count, zero, inputs, stride, results);
+  AddBlocks<Dot, Tokens, Parts>(next, run, results);
 }
 
 template <typename Codec, int Parts>
 [[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const InputBlock* inputs) {
   using CodecDot = Dot<Codec::kBits>;
+  constexpr int64_t kHeldBlocks = 6;
   const int64_t blocks = product.matrix.blocks;
   typename Codec::Reader reader(product);
+  TermReader term_reader(product.matrix, product.panel,
+                         {Codec::kStep, Codec::kZero, CodecDot::kRemovedBias});
   const auto next = [&reader] { return PackedBlock<Codec>{reader.Next()}; };
   for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
-  if (product.tokens == 1)
-    return AddBlocks<CodecDot, 1, Parts>(next, blocks, Codec::kZero, inputs, 0, product.results);
 
-  constexpr int64_t kHeldBlocks = 6;
+  BlockTerms terms[kHeldBlocks];
   DecodedBlock decoded[kHeldBlocks];
   for (int64_t first = 0; first < blocks; first += kHeldBlocks) {
-    const int64_t count = std::min(kHeldBlocks, blocks - first);
-    for (int64_t i = 0; i < count; ++i) {
+    Run run{std::min(kHeldBlocks, blocks - first), terms, inputs + first, blocks};
+    term_reader.Read(run.blocks, terms);
+    if (product.tokens == 1) {
+      AddBlocks<CodecDot, 1, Parts>(next, run, product.results);
+      continue;
+    }
+    for (int64_t i = 0; i < run.blocks; ++i) {
       const PackedBlock<Codec> block = next();
 #pragma GCC unroll kDecodeUnroll
       for (int j = 0; j < kQuads * kStripVectors; ++j)
         decoded[i].quads[j / 2][j % 2] = block.Quad(j % 2, j / 2);
-#pragma GCC unroll 4
-      for (int j = 0; j < Parts * kStripVectors; ++j)
-        decoded[i].scales[j / 2][j % 2] = block.Scales(j / 2, j % 2);
     }
     for (int done = 0; done < product.tokens; done += kIntegerTileTokens) {
+      run.inputs = inputs + done * blocks + first;
       WithConstant<kIntegerTileTokens>(product.tokens - done, [&]<int Tokens> {
-        AddDecoded<CodecDot, Tokens, Parts>(decoded, count, Codec::kZero,
-                                            inputs + done * blocks + first, blocks,
-                                            product.results + done);
+        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, product.results + done);
       });
     }
   }
@@ -161,7 +177,7 @@ template <typename Codec, int Parts>
 
 template <typename Codec>
 auto KernelOf(const PanelMatrix& matrix) {
-  return matrix.half_groups ? &MultiplyAs<Codec, 2> : &MultiplyAs<Codec, 1>;
+  return matrix.terms.half_groups() ? &MultiplyAs<Codec, 2> : &MultiplyAs<Codec, 1>;
 }
 
 auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
@@ -173,6 +189,7 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
     case Codec::kInt6: return KernelOf<Integer<6>>(matrix);
     case Codec::kInt8: return KernelOf<Integer<8>>(matrix);
     case Codec::kFp4: return KernelOf<Fp4>(matrix);
+    case Codec::kIq4: return KernelOf<Iq4>(matrix);
     default:
       return precision == Precision::kCoarse ? KernelOf<UpperPlane>(matrix)
                                              : KernelOf<BothPlanes>(matrix);

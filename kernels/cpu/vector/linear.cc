@@ -19,7 +19,7 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
   const int64_t first_block = tile.first_token * work.blocks;
   if (MultipliesInIntegers(matrix.codec)) {
     const int coarse = matrix.codec == Codec::kInt4Plus4 ? tile.coarse_tokens : 0;
-    const InputBlock* inputs = work.integers + first_block;
+    const InputBlock* inputs = work.inputs[tile.matrix].integers + first_block;
     if (coarse > 0) MultiplyIntegers({matrix, panel, coarse, products}, Precision::kCoarse, inputs);
     if (coarse < tile.tokens) {
       MultiplyIntegers({matrix, panel, tile.tokens - coarse, products + coarse}, Precision::kFull,
@@ -27,7 +27,7 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
     }
   } else {
     MultiplyFloats({matrix, panel, tile.tokens, products},
-                   work.floats + first_block * kBlockColumns);
+                   work.inputs[tile.matrix].floats + first_block * kBlockColumns);
   }
   for (int v = 0; v < kStripVectors; ++v) {
     const int64_t row = tile.panel * kStrip + int64_t{v} * kLanes;
@@ -66,22 +66,33 @@ void QuantizeBlock(const float* values, InputBlock& block) {
 
 }  // namespace
 
-void PrepareInput(const LinearWork& work, int token, float* row) {
+void PrepareInput(const InputWork& work, int64_t columns, float* row) {
   const LinearOp& op = *work.op;
-  const int64_t columns = work.matrices[0]->columns;
-  const int64_t padded = work.blocks * kBlockColumns;
+  const auto [floats, integers] = work.prepared;
+  const int64_t blocks = (columns + kBlockColumns - 1) / kBlockColumns;
+  const int64_t padded = blocks * kBlockColumns;
   const float* input =
-      op.input + (op.input_rows != nullptr ? op.input_rows[token] : token) * columns;
-  if (work.floats != nullptr) row = work.floats + token * padded;
+      op.input + (op.input_rows != nullptr ? op.input_rows[work.token] : work.token) * columns;
+  float* values = floats != nullptr ? floats + work.token * padded : row;
+  float* normed = work.order != nullptr ? row : values;
   if (op.norm.kind == NormKind::kNone) {
-    std::memcpy(row, input, columns * sizeof(float));
+    std::memcpy(normed, input, columns * sizeof(float));
   } else {
-    Normalize(op.norm, input, columns, row);
+    Normalize(op.norm, input, columns, normed);
   }
-  std::memset(row + columns, 0, (padded - columns) * sizeof(float));
-  if (work.integers == nullptr) return;
-  for (int64_t block = 0; block < work.blocks; ++block) {
-    QuantizeBlock(row + block * kBlockColumns, work.integers[token * work.blocks + block]);
+  if (work.order != nullptr) {
+    for (int64_t column = 0; column < columns; ++column)
+      values[column] = normed[work.order[column]];
+  }
+  if (work.scales != nullptr) {
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      Store(LoadUpTo(values + i, columns - i) * LoadUpTo(work.scales + i, columns - i), values + i);
+    }
+  }
+  std::memset(values + columns, 0, (padded - columns) * sizeof(float));
+  if (integers == nullptr) return;
+  for (int64_t block = 0; block < blocks; ++block) {
+    QuantizeBlock(values + block * kBlockColumns, integers[work.token * blocks + block]);
   }
 }
 

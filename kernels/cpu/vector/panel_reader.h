@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cpu/vector/simd.h"
+#include "kernels/cpu/vector/term_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
@@ -26,9 +26,6 @@ void MultiplyFloats(const PanelProduct& product, const float* inputs);
 struct Block {
   const std::byte* codes;
   const std::byte* lower_codes;
-  const std::byte* scales[2];  // for each half of its columns
-
-  Floats Scales(int half, int v) const { return LoadF16(scales[half] + ptrdiff_t{2} * kLanes * v); }
 };
 
 // Quad `quad` of the plane that starts at unit `Unit`, moved to bit `To` of each byte.
@@ -51,49 +48,36 @@ template <int Bits, int Low = 0>
 }
 
 // Steps through a panel whose streams have these many bits of each code.
-template <int Bits, int LowerBits = 0, bool Scaled = true>
+template <int Bits, int LowerBits = 0>
 class PanelReader {
  public:
   explicit PanelReader(const PanelProduct& product)
       : stream_(product.matrix.panels + product.panel * product.matrix.panel_bytes),
         lower_stream_(product.matrix.lower_panels +
-                      product.panel * product.matrix.lower_panel_bytes),
-        second_scales_(product.matrix.half_groups ? kScaleBytes : 0),
-        group_blocks_(product.matrix.group_blocks) {}
+                      product.panel * product.matrix.lower_panel_bytes) {}
 
   [[gnu::always_inline]] Block Next() {
-    if (Scaled && left_in_group_-- == 0) {
-      scales_ = stream_;
-      stream_ += kScaleBytes + second_scales_;
-      left_in_group_ = group_blocks_ - 1;
-    }
-    const Block block = {stream_, lower_stream_, {scales_, scales_ + second_scales_}};
-    Advance<Bits, kScaleBytes>(stream_);
-    Advance<LowerBits, 0>(lower_stream_);
+    const Block block = {stream_, lower_stream_};
+    Advance<Bits>(stream_);
+    Advance<LowerBits>(lower_stream_);
     return block;
   }
 
  private:
-  static constexpr int kScaleBytes = 2 * kStrip;
-
-  template <int StreamBits, int ExtraBytes>
+  template <int StreamBits>
   [[gnu::always_inline]] static void Advance(const std::byte*& stream) {
     constexpr int kCacheLine = 64;
     constexpr int kBytes = kStrip * kBlockColumns / 8 * StreamBits;
     // Far enough to cover the latency of memory. The hardware's prefetcher stops at each page.
     constexpr int kAhead = std::max(2048, kBytes);
-#pragma GCC unroll 65
-    for (int line = 0; line < kBytes + ExtraBytes; line += kCacheLine)
+#pragma GCC unroll 64
+    for (int line = 0; line < kBytes; line += kCacheLine)
       __builtin_prefetch(stream + kAhead + line);
     stream += kBytes;
   }
 
   const std::byte* stream_;
   const std::byte* lower_stream_;
-  const std::byte* scales_ = nullptr;
-  int64_t second_scales_;
-  int64_t group_blocks_;
-  int64_t left_in_group_ = 0;
 };
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

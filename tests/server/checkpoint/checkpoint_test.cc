@@ -1,4 +1,4 @@
-#include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/tensor_files.h"
 
 #include <sys/stat.h>
 
@@ -58,14 +58,14 @@ int64_t ResidentKilobytes(const void* address) {
 
 class CheckpointTest : public ::testing::Test {
  protected:
-  absl::StatusOr<Checkpoint> Open() { return Checkpoint::Open(folder_.path()); }
+  absl::StatusOr<TensorFiles> Open() { return TensorFiles::Open(folder_.path()); }
 
-  absl::StatusOr<Checkpoint> OpenFile(const std::string& contents) {
+  absl::StatusOr<TensorFiles> OpenFile(const std::string& contents) {
     folder_.Write("model.safetensors", contents);
     return Open();
   }
 
-  absl::StatusOr<Checkpoint> OpenShards(const std::string& weight_map) {
+  absl::StatusOr<TensorFiles> OpenShards(const std::string& weight_map) {
     folder_.Write("model.safetensors.index.json", R"({"weight_map":)" + weight_map + "}");
     return Open();
   }
@@ -74,14 +74,14 @@ class CheckpointTest : public ::testing::Test {
 };
 
 TEST_F(CheckpointTest, ReadsTensorsScalarsAndEmptyTensors) {
-  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, OpenFile(Safetensors(kHeader, kData)));
-  ASSERT_THAT(checkpoint.tensors(), ElementsAre(Key("a"), Key("empty"), Key("scalar")));
-  const StoredTensor& a = checkpoint.tensors().at("a");
+  ASSERT_OK_AND_ASSIGN(const TensorFiles checkpoint, OpenFile(Safetensors(kHeader, kData)));
+  ASSERT_THAT(checkpoint.tensors, ElementsAre(Key("a"), Key("empty"), Key("scalar")));
+  const StoredTensor& a = checkpoint.tensors.at("a");
   EXPECT_EQ(a.dtype, "BF16");
   EXPECT_THAT(a.shape, ElementsAre(2, 3));
   EXPECT_EQ(Text(a.data), "456789abcdef");
-  EXPECT_EQ(Text(checkpoint.tensors().at("scalar").data), "0123");
-  EXPECT_THAT(checkpoint.tensors().at("empty").data, IsEmpty());
+  EXPECT_EQ(Text(checkpoint.tensors.at("scalar").data), "0123");
+  EXPECT_THAT(checkpoint.tensors.at("empty").data, IsEmpty());
 }
 
 TEST_F(CheckpointTest, SaysThatAFileIsCutOffWhereverItEnds) {
@@ -162,9 +162,9 @@ TEST_F(CheckpointTest, ReadsShardsThroughLinks) {
   const TempFolder blobs;
   folder_.Write("one", OneTensor("x", "first"));
   create_symlink(blobs.Write("blob", OneTensor("y", "second")), folder_.path() / "two");
-  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, OpenShards(R"({"x":"one","y":"two"})"));
-  EXPECT_EQ(Text(checkpoint.tensors().at("x").data), "first");
-  EXPECT_EQ(Text(checkpoint.tensors().at("y").data), "second");
+  ASSERT_OK_AND_ASSIGN(const TensorFiles checkpoint, OpenShards(R"({"x":"one","y":"two"})"));
+  EXPECT_EQ(Text(checkpoint.tensors.at("x").data), "first");
+  EXPECT_EQ(Text(checkpoint.tensors.at("y").data), "second");
 }
 
 TEST_F(CheckpointTest, RefusesShardsThatDisagreeWithTheirIndex) {
@@ -190,13 +190,13 @@ TEST_F(CheckpointTest, KeepsShardsInTheirFolder) {
 
 TEST_F(CheckpointTest, EvictsItsOwnPagesAndNoOthers) {
   const std::string contents(size_t{4} << 20, 'w');
-  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, OpenFile(OneTensor("x", contents)));
-  const std::span<const std::byte> data = checkpoint.tensors().at("x").data;
+  ASSERT_OK_AND_ASSIGN(const TensorFiles checkpoint, OpenFile(OneTensor("x", contents)));
+  const std::span<const std::byte> data = checkpoint.tensors.at("x").data;
   ASSERT_TRUE(Text(data) == contents);
   EXPECT_GE(ResidentKilobytes(data.data()), 4096);
 
-  checkpoint.Evict(data);
-  checkpoint.Evict(std::as_bytes(std::span(contents)));
+  checkpoint.files[0].Evict(data);
+  checkpoint.files[0].Evict(std::as_bytes(std::span(contents)));
   EXPECT_EQ(ResidentKilobytes(data.data()), 0);
   EXPECT_TRUE(Text(data) == contents);
 }

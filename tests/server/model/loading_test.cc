@@ -5,7 +5,7 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/tensor_files.h"
 #include "tests/server/model/fixtures.h"
 
 namespace bitsift {
@@ -30,8 +30,8 @@ class Copy {
 
   explicit Copy(const std::string& family)
       : config(ReadJsonObject(ModelFixture(family) / "config.json").value()), family_(family) {
-    const Checkpoint checkpoint = Checkpoint::Open(ModelFixture(family)).value();
-    for (const auto& [name, stored] : checkpoint.tensors()) {
+    const TensorFiles checkpoint = TensorFiles::Open(ModelFixture(family)).value();
+    for (const auto& [name, stored] : checkpoint.tensors) {
       tensors[name] = {stored.dtype,
                        stored.shape,
                        {reinterpret_cast<const char*>(stored.data.data()), stored.data.size()}};
