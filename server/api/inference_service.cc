@@ -6,8 +6,13 @@
 // and answer one that is malformed with UNIMPLEMENTED and no word of why.
 #include "server/api/inference_service.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "base/status.h"
@@ -31,6 +36,18 @@ absl::Status Parse(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
   }
   return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
                  message.GetTypeName());
+}
+
+// Whether a message that is not yet parsed has this field.
+bool HasField(grpc::ByteBuffer bytes, int number) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  grpc::ProtoBufferReader reader(&bytes);
+  google::protobuf::io::CodedInputStream input(&reader);
+  for (uint32_t tag = input.ReadTag(); tag != 0; tag = input.ReadTag()) {
+    if (Wire::GetTagFieldNumber(tag) == number) return true;
+    if (!Wire::SkipField(&input, tag)) break;
+  }
+  return false;
 }
 
 grpc::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes) {
@@ -81,6 +98,10 @@ class PlainCall final : public Call<grpc::ServerUnaryReactor> {
   template <typename Message>
   PlainCall* Start(grpc::ByteBuffer& response) {
     Begin([this, &response] {
+      if (std::is_same_v<Message, v1::TokenizeRequest> &&
+          HasField(scope().request, v1::TokenizeRequest::kChatFieldNumber)) {
+        RETURN_IF_ERROR(CheckRequestSize(scope().model, scope().request.Length()));
+      }
       Message message;
       RETURN_IF_ERROR(Parse(scope().request, message));
       ASSIGN_OR_RETURN(const auto answer, Answer(scope().model, message));

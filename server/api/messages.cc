@@ -17,13 +17,21 @@ std::vector<int32_t> ToIds(const v1::Tokens& tokens) {
   return {tokens.ids().begin(), tokens.ids().end()};
 }
 
-std::vector<ChatMessage> ToMessages(const v1::Chat& chat) {
-  std::vector<ChatMessage> messages;
-  messages.reserve(chat.messages_size());
-  for (const v1::ChatMessage& message : chat.messages()) {
-    messages.push_back({.role = message.role(), .content = message.content()});
+Chat ToChat(const v1::Chat& source) {
+  Chat chat;
+  chat.messages.reserve(source.messages_size());
+  for (const v1::ChatMessage& message : source.messages()) {
+    chat.messages.push_back({.role = message.role(),
+                             .content = message.content(),
+                             .tool_call_id = message.tool_call_id()});
+    for (const v1::ToolCall& call : message.tool_calls()) {
+      chat.messages.back().tool_calls.push_back({call.id(), call.name(), call.arguments()});
+    }
   }
-  return messages;
+  for (const v1::Tool& tool : source.tools()) {
+    chat.tools.push_back({tool.name(), tool.description(), tool.parameters()});
+  }
+  return chat;
 }
 
 SamplingOptions ToSampling(const v1::GenerateRequest& message) {
@@ -90,7 +98,7 @@ absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
   switch (message.input_case()) {
     case v1::GenerateRequest::kPrompt: request.input = message.prompt(); break;
     case v1::GenerateRequest::kTokens: request.input = ToIds(message.tokens()); break;
-    case v1::GenerateRequest::kChat: request.input = ToMessages(message.chat()); break;
+    case v1::GenerateRequest::kChat: request.input = ToChat(message.chat()); break;
     case v1::GenerateRequest::INPUT_NOT_SET:
       return Invalid("the request has no input: set one of prompt, tokens and chat");
   }
@@ -143,7 +151,9 @@ v1::ScoreResponse ToScoreResponse(const Output& output) {
 absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
                                             const v1::TokenizeRequest& request) {
   ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
-  ASSIGN_OR_RETURN(const std::vector<int32_t> ids, tokenizer->Encode(request.text()));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
+                   request.has_chat() ? model.text()->EncodeChat(ToChat(request.chat()))
+                                      : tokenizer->Encode(request.text()));
   v1::TokenizeResponse response;
   response.mutable_ids()->Assign(ids.begin(), ids.end());
   return response;

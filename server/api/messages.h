@@ -14,8 +14,8 @@ namespace bitsift {
 // NOT_FOUND unless `name` is empty or the model's.
 absl::Status CheckModelName(const ServedModel& model, const std::string& name);
 
-// Refuses a request to the engine that is too large to hold an input that fits the context. Parsed,
-// a message of many tiny fields takes over twenty times its size.
+// Refuses a request to the engine, or with a chat, that is too large to hold an input that fits the
+// context. Parsed, a message of many tiny fields takes over twenty times its size.
 absl::Status CheckRequestSize(const ServedModel& model, size_t bytes);
 
 // These check only that there is an input. The engine checks the values, for every API alike.

@@ -141,6 +141,9 @@ void AddServeFlags(CLI::App& app, ServeFlags& flags) {
       ->type_name("HOST:PORT")
       ->default_str(kDefaultGrpcAddress);
   app.add_option("--name", flags.name, "What clients call the model")->type_name("NAME");
+  app.add_option("--chat-template", flags.chat_template,
+                 "A Jinja file, in place of the model's own")
+      ->type_name("FILE");
   AddNumber(app, "--context", flags.context, 2, kMaxTokens,
             "Tokens in a request (default: the model's)");
   AddNumber(app, "--max-batch", flags.max_batch, 1, kMaxBatch, "Requests that run at once");

@@ -16,8 +16,9 @@ struct ServeFlags {
   ModelFlags model;
   std::string program;  // how this program was called, for the calls that it suggests
   ListenAddress grpc = *ListenAddress::Parse(kDefaultGrpcAddress);
-  std::string name;  // empty: the Hugging Face name, or the folder's
-  int context = 0;   // this and the two memory settings: 0 as in ModelOptions
+  std::string name;                          // empty: the Hugging Face name, or the folder's
+  std::optional<std::string> chat_template;  // a path
+  int context = 0;  // this and the two memory settings: 0 as in ModelOptions
   int max_batch = 64;
   int max_queue = 256;
   int64_t kv_cache_mb = 0;

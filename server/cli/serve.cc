@@ -19,6 +19,7 @@
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/engine/served_model.h"
+#include "server/text/chat_template.h"
 
 namespace bitsift {
 namespace {
@@ -53,10 +54,24 @@ std::string ModelName(const ServeFlags& flags) {
   return folder.lexically_normal().parent_path().filename();
 }
 
+absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& flags) {
+  if (!flags.chat_template) return std::nullopt;
+  absl::StatusOr<std::string> source = ReadChatTemplateFile(*flags.chat_template);
+  RETURN_IF_ERROR(WithContext(source.status(), "--chat-template"));
+  return *std::move(source);
+}
+
 // Random weights may go without a tokenizer.
 absl::StatusOr<std::optional<ModelText>> LoadText(const ServeFlags& flags,
-                                                  const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const TextDocuments documents, TextDocuments::Read(folder));
+                                                  const std::filesystem::path& folder,
+                                                  const std::optional<std::string>& chat_template) {
+  ASSIGN_OR_RETURN(TextDocuments documents, TextDocuments::Read(folder));
+  if (chat_template) {
+    documents.SetChatTemplate(*chat_template);
+    ASSIGN_OR_RETURN(ModelText text, ModelText::Parse(documents));
+    RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
+    return text;
+  }
   if (flags.model.weights.random && documents.Find("tokenizer.json") == nullptr) {
     return std::nullopt;
   }
@@ -68,11 +83,12 @@ absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
                                                   StopCause& stop) {
   std::string name = ModelName(flags);
   RETURN_IF_ERROR(CheckUtf8("the model's name (see --name)", name));
+  ASSIGN_OR_RETURN(const std::optional<std::string> chat_template, ReadTemplateFlag(flags));
   ProgressDisplay display;
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    FetchModel(flags.model, Files::kWeightsAndText, display.AsProgress()));
 
-  ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(flags, folder));
+  ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(flags, folder, chat_template));
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                    LoadModel(flags.model, folder, std::move(backend),
                              {.context = flags.context,

@@ -47,16 +47,14 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
     return text->tokenizer().Encode(*prompt);
   }
 
-  const auto& messages = std::get<std::vector<ChatMessage>>(request.input);
+  const auto& chat = std::get<Chat>(request.input);
   if (text == nullptr) return NeedsTokenizer("chat");
-  if (std::ssize(messages) > context) {
-    return Invalid("the chat has %d messages, but the context holds %d tokens", messages.size(),
-                   context);
+  if (std::ssize(chat.messages) > context) {
+    return Invalid("the chat has %d messages, but the context holds %d tokens",
+                   chat.messages.size(), context);
   }
-  size_t bytes = 0;
-  for (const ChatMessage& message : messages) bytes += message.role.size() + message.content.size();
-  RETURN_IF_ERROR(CheckTextSize(bytes, context));
-  return text->EncodeChat(messages);
+  RETURN_IF_ERROR(CheckTextSize(chat.Bytes(), context));
+  return text->EncodeChat(chat);
 }
 
 absl::Status CheckIds(std::span<const int32_t> ids, std::string_view field, int vocabulary) {

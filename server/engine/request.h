@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "server/text/chat_message.h"
+#include "server/text/chat.h"
 
 namespace bitsift {
 
@@ -37,7 +37,7 @@ struct SamplingOptions {
 
 struct Request {
   // Text, token ids, or a chat for the model's own template.
-  using Input = std::variant<std::string, std::vector<int32_t>, std::vector<ChatMessage>>;
+  using Input = std::variant<std::string, std::vector<int32_t>, Chat>;
 
   static constexpr size_t kMaxStopStrings = 64;
   static constexpr size_t kMaxStopStringBytes = 1024;

@@ -2,10 +2,12 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(text
-  SOURCES chat_template.cc generation_defaults.cc marked_text.cc model_text.cc stop_filter.cc
-          text_documents.cc text_stream.cc tokenizer.cc tokenizer_config.cc utf8.cc
-          jinja/expression_parser.cc jinja/filters.cc jinja/lexer.cc jinja/methods.cc
-          jinja/operators.cc jinja/printing.cc jinja/renderer.cc jinja/statement_parser.cc
+  SOURCES chat.cc chat_template.cc chat_variables.cc generation_defaults.cc marked_text.cc
+          model_text.cc stop_filter.cc text_documents.cc text_stream.cc tokenizer.cc
+          tokenizer_config.cc utf8.cc
+          jinja/conversions.cc jinja/expression_parser.cc jinja/filters.cc jinja/json_reader.cc
+          jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/printing.cc jinja/renderer.cc
+          jinja/sorting.cc jinja/statement_parser.cc
           jinja/strings.cc jinja/template.cc jinja/value.cc
           tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/byte_tokens.cc
           tokenizer/detokenizer.cc tokenizer/merge_queue.cc tokenizer/normalizer.cc

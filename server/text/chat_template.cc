@@ -1,38 +1,69 @@
 #include "server/text/chat_template.h"
 
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "base/files.h"
+#include "base/json.h"
 #include "base/status.h"
-#include "server/text/utf8.h"
+#include "server/text/chat_variables.h"
+#include "server/text/jinja/limits.h"
 
 namespace bitsift {
 namespace {
 
 using jinja::Value;
 
-// These choose a turn and are not free text, so a template may build a control token from one, as
-// with '<|' + role + '|>'.
-bool IsStandardRole(std::string_view role) {
-  return role == "system" || role == "developer" || role == "user" || role == "assistant" ||
-         role == "tool";
+// A part of a chat that many templates know nothing of.
+struct ToolPart {
+  const char* name;
+  // The strings of this part that a template which knows it is sure to write.
+  std::vector<std::string*> (*texts)(Chat& chat);
+};
+
+std::vector<std::string*> ToolNames(Chat& chat) {
+  std::vector<std::string*> texts;
+  texts.reserve(chat.tools.size());
+  for (Tool& tool : chat.tools) texts.push_back(&tool.name);
+  return texts;
 }
 
-absl::Status CheckMessages(std::span<const ChatMessage> messages) {
-  if (messages.empty() || messages.size() > ChatTemplate::kMaxMessages) {
-    return Invalid("a chat must have 1 to %d messages, got %d", ChatTemplate::kMaxMessages,
-                   messages.size());
+std::vector<std::string*> CallNames(Chat& chat) {
+  std::vector<std::string*> texts;
+  for (ChatMessage& message : chat.messages) {
+    for (ToolCall& call : message.tool_calls) texts.push_back(&call.name);
   }
-  size_t bytes = 0;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    const auto& [role, content] = messages[i];
-    bytes += role.size() + content.size();
-    if (bytes > ChatTemplate::kMaxMessageBytes) {
-      return Invalid("the messages must have at most %d bytes together",
-                     ChatTemplate::kMaxMessageBytes);
-    }
-    if (role.empty()) return Invalid("message %d has no role, such as \"user\"", i);
-    if (FindInvalidUtf8(role) || FindInvalidUtf8(content)) {
-      return Invalid("message %d is not valid UTF-8", i);
-    }
+  return texts;
+}
+
+std::vector<std::string*> Results(Chat& chat) {
+  std::vector<std::string*> texts;
+  for (ChatMessage& message : chat.messages) {
+    if (message.role == "tool") texts.push_back(&message.content);
   }
+  return texts;
+}
+
+constexpr auto kToolParts = std::to_array<ToolPart>({
+    {"`tools`", ToolNames},
+    {"`tool_calls`", CallNames},
+    {"messages in the role \"tool\"", Results},
+});
+
+bool UsesTools(const Chat& chat) {
+  return !chat.tools.empty() || std::ranges::any_of(chat.messages, [](const ChatMessage& message) {
+    return !message.tool_calls.empty() || message.role == "tool";
+  });
+}
+
+absl::Status CheckIsChatTemplate(const std::string& source) {
+  ASSIGN_OR_RETURN(const ChatTemplate parsed, ChatTemplate::Parse(source, {}));
+  if (ParseJsonObject(source).ok()) return Invalid("it is JSON; expected the Jinja text alone");
+  // Other failures may come of this chat, or of the special tokens that it goes without.
+  const absl::StatusOr<MarkedText> prompt = parsed.Render({.messages = {{"user", "Hello"}}});
+  if (absl::IsUnimplemented(prompt.status())) return prompt.status();
+  if (prompt.ok() && prompt->marks().empty()) return Invalid("it does not write a user's message");
   return absl::OkStatus();
 }
 
@@ -40,28 +71,68 @@ absl::Status CheckMessages(std::span<const ChatMessage> messages) {
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Parse(
     std::string_view source, std::map<std::string, std::string> special_tokens) {
+  // An editor's mark would otherwise start every prompt.
+  constexpr std::string_view kByteOrderMark = "\uFEFF";
+  if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
+  if (source.find('\0') != std::string_view::npos) {
+    return Invalid("it has NUL bytes, as UTF-16 does; expected UTF-8");
+  }
+  if (std::ranges::all_of(source, absl::ascii_isspace)) return Invalid("it is empty");
   ASSIGN_OR_RETURN(jinja::Template parsed, jinja::Template::Parse(source));
   return ChatTemplate(std::move(parsed), std::move(special_tokens));
 }
 
-absl::StatusOr<MarkedText> ChatTemplate::Render(std::span<const ChatMessage> messages) const {
-  RETURN_IF_ERROR(CheckMessages(messages));
-  const std::vector<Value> keys = {Value::String("role"), Value::String("content")};
-  std::vector<Value> list;
-  list.reserve(messages.size());
-  for (const auto& [role, content] : messages) {
-    list.push_back(Value::Dict(keys, {Value::String(MarkedText(role, !IsStandardRole(role))),
-                                      Value::String(MarkedText(content, /*marked=*/true))}));
-  }
-  jinja::Variables variables = {{"messages", Value::List(std::move(list))},
-                                {"add_generation_prompt", Value::Bool(true)},
-                                {"tools", Value::None()},
-                                {"documents", Value::None()}};
-  for (const auto& [name, text] : special_tokens_) variables[name] = Value::String(text);
-
+absl::StatusOr<MarkedText> ChatTemplate::Run(const Chat& chat, bool add_generation_prompt) const {
+  ASSIGN_OR_RETURN(jinja::Variables variables, ToVariables(chat));
+  variables["add_generation_prompt"] = Value::Bool(add_generation_prompt);
+  variables["documents"] = Value::None();
+  for (const auto& [name, text] : special_tokens_) variables.emplace(name, Value::String(text));
   absl::StatusOr<MarkedText> prompt = template_.Render(std::move(variables));
   RETURN_IF_ERROR(WithContext(prompt.status(), "the chat template"));
   return prompt;
+}
+
+absl::StatusOr<MarkedText> ChatTemplate::Render(const Chat& chat) const {
+  ASSIGN_OR_RETURN(MarkedText prompt, Run(chat));
+  if (!UsesTools(chat)) return prompt;
+  // A part is left out if changing it changes nothing. The source cannot tell: a template may
+  // name `tools` and never write them, or write them only in some chats.
+  for (const ToolPart& part : kToolParts) {
+    Chat changed = chat;
+    const std::vector<std::string*> texts = part.texts(changed);
+    if (texts.empty()) continue;
+    for (std::string* text : texts) *text = std::string(1, *text == "a" ? 'b' : 'a');
+    const absl::StatusOr<MarkedText> other = Run(changed);
+    if (other.ok() && other->view() == prompt.view()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "the chat template ignores %s, so the model would not see them; leave them out, or give "
+          "the server another with --chat-template",
+          part.name));
+    }
+  }
+  return prompt;
+}
+
+std::string ChatTemplate::EndOfTurn() const {
+  const std::string reply = "That is all.";
+  const absl::StatusOr<MarkedText> text =
+      Run({.messages = {{"user", "Hello"}, {"assistant", reply}}}, /*add_generation_prompt=*/false);
+  const size_t start = text.ok() ? text->view().rfind(reply) : std::string::npos;
+  if (start == std::string::npos) return "";
+  return std::string(text->view().substr(start + reply.size()));
+}
+
+absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path) {
+  // A model's weights, named by mistake, are not read to the end.
+  std::error_code error;
+  if (const uintmax_t size = std::filesystem::file_size(path, error);
+      !error && size > jinja::kMaxSourceBytes) {
+    return Invalid("%s: expected at most %d bytes, got %d", path.string(), jinja::kMaxSourceBytes,
+                   size);
+  }
+  ASSIGN_OR_RETURN(std::string source, ReadFile(path));
+  RETURN_IF_ERROR(WithContext(CheckIsChatTemplate(source), path.string()));
+  return source;
 }
 
 }  // namespace bitsift

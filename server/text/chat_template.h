@@ -1,12 +1,12 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
-#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/text/chat_message.h"
+#include "server/text/chat.h"
 #include "server/text/jinja/template.h"
 #include "server/text/marked_text.h"
 
@@ -15,22 +15,29 @@ namespace bitsift {
 // A model's chat template, given the variables that transformers gives it. Thread-safe.
 class ChatTemplate {
  public:
-  static constexpr size_t kMaxMessages = 10'000;
-  static constexpr size_t kMaxMessageBytes = size_t{16} << 20;  // Of all messages together.
-
-  // `special_tokens` maps names such as "eos_token" to their text.
+  // `special_tokens` maps names such as "eos_token" to their text. A byte order mark is skipped.
   static absl::StatusOr<ChatTemplate> Parse(std::string_view source,
                                             std::map<std::string, std::string> special_tokens);
 
-  // The prompt for the assistant's next turn, with all that came from a message marked.
-  absl::StatusOr<MarkedText> Render(std::span<const ChatMessage> messages) const;
+  // The prompt for the assistant's next turn, with all that came from the chat marked. Tools, tool
+  // calls or tool results that the template would leave out are FAILED_PRECONDITION.
+  absl::StatusOr<MarkedText> Render(const Chat& chat) const;
+
+  // What follows the assistant's text in a finished turn. Empty if the template does not show it.
+  std::string EndOfTurn() const;
 
  private:
   ChatTemplate(jinja::Template parsed, std::map<std::string, std::string> special_tokens)
       : template_(std::move(parsed)), special_tokens_(std::move(special_tokens)) {}
 
+  absl::StatusOr<MarkedText> Run(const Chat& chat, bool add_generation_prompt = true) const;
+
   jinja::Template template_;
   std::map<std::string, std::string> special_tokens_;
 };
+
+// The source in a file that a user has named as a chat template. Errors name the file, and say why
+// it could serve no model.
+absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path);
 
 }  // namespace bitsift

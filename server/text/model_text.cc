@@ -12,30 +12,39 @@ namespace bitsift {
 namespace {
 
 absl::Status CannotChat(const std::string& reason) {
-  return absl::FailedPreconditionError(reason + "; send `prompt` instead of `chat`");
+  return absl::FailedPreconditionError(
+      reason + "; send `prompt` instead of `chat`, or start the server with --chat-template");
 }
 
-absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const TokenizerConfig& config,
+absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const std::string& name,
+                                                                  const TokenizerConfig& config,
                                                                   const Tokenizer& tokenizer) {
-  if (!config.chat_template) return CannotChat("this model has no chat template");
-  if (absl::StripAsciiWhitespace(*config.chat_template).empty()) {
-    return CannotChat("this model's chat template is empty");
+  if (config.chat_templates.empty()) return CannotChat("this model has no chat template");
+  const auto found = config.chat_templates.find(name);
+  if (found == config.chat_templates.end()) {
+    return CannotChat("this model has no chat template named \"" + name + "\"");
   }
+  const std::string& source = found->second;
+  const std::string title = name == "default" ? "chat template" : name + " chat template";
   for (const std::string& token : config.added_tokens) {
     // transformers would add it, so spelling it out would give the model other ids than it knows.
-    if (!tokenizer.FindToken(token) &&
-        FindText(*config.chat_template, token) != std::string::npos) {
-      return CannotChat(absl::StrFormat(
-          "this model's chat template uses \"%.60s\", which tokenizer.json lacks", token));
+    if (!tokenizer.FindToken(token) && FindText(source, token) != std::string::npos) {
+      return CannotChat(
+          absl::StrFormat("the %s uses \"%.60s\", which tokenizer.json lacks", title, token));
     }
   }
-  absl::StatusOr<ChatTemplate> parsed =
-      ChatTemplate::Parse(*config.chat_template, config.special_tokens);
+  absl::StatusOr<ChatTemplate> parsed = ChatTemplate::Parse(source, config.special_tokens);
   if (!parsed.ok()) {
-    return CannotChat(absl::StrFormat("this model's chat template cannot be read (%s)",
-                                      parsed.status().message()));
+    return CannotChat(
+        absl::StrFormat("this model's %s cannot be read (%s)", title, parsed.status().message()));
   }
   return std::make_shared<const ChatTemplate>(*std::move(parsed));
+}
+
+void AddEosId(std::optional<int32_t> id, std::vector<int32_t>& ids) {
+  if (id && !std::ranges::binary_search(ids, *id)) {
+    ids.insert(std::ranges::lower_bound(ids, *id), *id);
+  }
 }
 
 }  // namespace
@@ -51,26 +60,38 @@ absl::StatusOr<ModelText> ModelText::Parse(const TextDocuments& documents) {
   ModelText text(std::move(tokenizer));
   ASSIGN_OR_RETURN(text.defaults_, ReadGenerationDefaults(documents));
 
-  if (const auto eos = config.special_tokens.find("eos_token");
-      eos != config.special_tokens.end()) {
-    std::vector<int32_t>& ids = text.defaults_.eos_ids;
-    const std::optional<int32_t> id = text.tokenizer_.FindToken(eos->second);
-    if (id && !std::ranges::binary_search(ids, *id)) {
-      ids.insert(std::ranges::lower_bound(ids, *id), *id);
-    }
-  }
-
-  text.chat_template_ = ParseTemplate(config, text.tokenizer_);
-  std::string markup = config.chat_template.value_or("");
+  text.chat_template_ = ParseTemplate("default", config, text.tokenizer_);
+  text.tool_template_ = config.chat_templates.contains("tool_use")
+                            ? ParseTemplate("tool_use", config, text.tokenizer_)
+                            : text.chat_template_;
+  std::string markup;
+  for (const auto& [name, source] : config.chat_templates) markup += source;
   for (const auto& [name, token] : config.special_tokens) markup += token;
   text.template_tags_ = text.tokenizer_.FindTags(markup);
+
+  if (const auto eos = config.special_tokens.find("eos_token");
+      eos != config.special_tokens.end()) {
+    AddEosId(text.tokenizer_.FindToken(eos->second), text.defaults_.eos_ids);
+  }
+  AddEosId(text.FindEndOfTurn(), text.defaults_.eos_ids);
   return text;
 }
 
-absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(
-    std::span<const ChatMessage> messages) const {
-  RETURN_IF_ERROR(chat_status());
-  const absl::StatusOr<MarkedText> prompt = (*chat_template_)->Render(messages);
+std::optional<int32_t> ModelText::FindEndOfTurn() const {
+  if (!chat_template_.ok()) return std::nullopt;
+  std::string ending = (*chat_template_)->EndOfTurn();
+  absl::StripLeadingAsciiWhitespace(&ending);
+  const auto ids = tokenizer_.Encode(ending, {.add_special_tokens = false});
+  if (!ids.ok() || ids->empty() || !std::ranges::binary_search(template_tags_, ids->front())) {
+    return std::nullopt;
+  }
+  return ids->front();
+}
+
+absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(const Chat& chat) const {
+  const Template& chosen = chat.tools.empty() ? chat_template_ : tool_template_;
+  RETURN_IF_ERROR(chosen.status());
+  const absl::StatusOr<MarkedText> prompt = (*chosen)->Render(chat);
   if (absl::IsUnimplemented(prompt.status())) {
     return CannotChat(std::string(prompt.status().message()));
   }

@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/text/chat_message.h"
+#include "server/text/chat.h"
 #include "server/text/generation_defaults.h"
 #include "server/text/text_documents.h"
 #include "server/text/tokenizer.h"
@@ -26,22 +26,30 @@ class ModelText {
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
-  // Its eos_ids include the tokenizer's own end-of-text token.
+  // Its eos_ids include the tokenizer's own end-of-text token, and the one with which the chat
+  // template ends the assistant's turn.
   const GenerationDefaults& defaults() const { return defaults_; }
 
   // OK if the model can chat, or else the FAILED_PRECONDITION that EncodeChat returns.
   const absl::Status& chat_status() const { return chat_template_.status(); }
 
-  // The prompt for the assistant's next turn. Nothing in a message becomes a control token.
-  // Messages that are absent, not UTF-8, too long, or refused by the template are INVALID_ARGUMENT.
-  absl::StatusOr<std::vector<int32_t>> EncodeChat(std::span<const ChatMessage> messages) const;
+  // The prompt for the assistant's next turn. Nothing in a chat becomes a control token. One
+  // that is malformed, too long, or refused by the template is INVALID_ARGUMENT. Tools that the
+  // template would leave out are FAILED_PRECONDITION.
+  absl::StatusOr<std::vector<int32_t>> EncodeChat(const Chat& chat) const;
 
  private:
+  using Template = absl::StatusOr<std::shared_ptr<const ChatTemplate>>;
+
   explicit ModelText(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
+  // Gemma's <end_of_turn> and Phi-3's <|end|> are missing from some of their models' settings.
+  std::optional<int32_t> FindEndOfTurn() const;
 
   Tokenizer tokenizer_;
   GenerationDefaults defaults_;
-  absl::StatusOr<std::shared_ptr<const ChatTemplate>> chat_template_;
+  Template chat_template_;
+  Template tool_template_;  // For a chat that has tools. Often the same.
   // Added tokens that the template writes. They are control tokens even if the file does not call
   // them special, as DeepSeek's does not for its turn markers.
   std::vector<int32_t> template_tags_;

@@ -29,6 +29,11 @@ absl::StatusOr<TextDocuments> TextDocuments::Read(const std::filesystem::path& f
   return documents;
 }
 
+void TextDocuments::SetChatTemplate(std::string source) {
+  std::erase_if(files, [](const auto& file) { return file.first.starts_with(kTemplateFolder); });
+  files["chat_template.jinja"] = std::move(source);
+}
+
 const std::string* TextDocuments::Find(const std::string& name) const {
   const auto file = files.find(name);
   return file == files.end() ? nullptr : &file->second;

@@ -18,6 +18,9 @@ struct TextDocuments {
   // Reads those of the files in docs/text.md that `folder` has.
   static absl::StatusOr<TextDocuments> Read(const std::filesystem::path& folder);
 
+  // Makes `source` the only chat template.
+  void SetChatTemplate(std::string source);
+
   // The bytes of a document, or nullptr if there is none.
   const std::string* Find(const std::string& name) const;
 

@@ -1,5 +1,7 @@
 #include "server/text/tokenizer_config.h"
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -8,20 +10,26 @@
 namespace bitsift {
 namespace {
 
+using Templates = std::map<std::string, std::string>;
+
+constexpr auto kStandardTokens = std::to_array<std::string_view>(
+    {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"});
+
 // Each is a string, or an object whose "content" is. Those already known stay as they are.
 absl::Status AddSpecialTokens(const Json& file, TokenizerConfig& config) {
-  for (const char* name : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
-                           "cls_token", "mask_token"}) {
-    const Json* token = FindMember(file, name);
-    if (token == nullptr) continue;
-    const Json* content = token->is_object() ? FindMember(*token, "content") : token;
-    if (content == nullptr || !content->is_string()) {
+  for (const auto& [name, token] : file.items()) {
+    if (!name.ends_with("_token") || token.is_null()) continue;
+    const Json* content = token.is_object() ? FindMember(token, "content") : &token;
+    if (content != nullptr && content->is_string()) {
+      config.special_tokens.try_emplace(name, content->get<std::string>());
+    } else if (std::ranges::count(kStandardTokens, name) > 0) {  // Not so add_bos_token.
       return Invalid("\"%s\" must be a string or an object with \"content\", got %.60s", name,
-                     token->dump());
+                     token.dump());
     }
-    config.special_tokens.try_emplace(name, content->get<std::string>());
   }
-  return absl::OkStatus();
+  const Json* extra = FindMember(file, "extra_special_tokens");
+  return extra != nullptr && extra->is_object() ? AddSpecialTokens(*extra, config)
+                                                : absl::OkStatus();
 }
 
 absl::Status AddAddedTokens(const Json& file, TokenizerConfig& config) {
@@ -35,37 +43,48 @@ absl::Status AddAddedTokens(const Json& file, TokenizerConfig& config) {
   return absl::OkStatus();
 }
 
-// "chat_template" is a string, or a list of named templates of which "default" is for plain chat.
-std::optional<std::string> FindChatTemplate(const Json& file) {
-  const Json* found = FindMember(file, "chat_template");
-  if (found == nullptr) return std::nullopt;
-  if (found->is_string()) return found->get<std::string>();
-  for (const Json& entry : *found) {
-    const absl::StatusOr<std::string> source = GetMember<std::string>(entry, "template");
-    if (source.ok() && GetMember<std::string>(entry, "name").value_or("") == "default") {
-      return *source;
+Templates TemplatesInFiles(const TextDocuments& documents) {
+  Templates templates;
+  for (const auto& [name, source] : documents.files) {
+    const std::filesystem::path path = name;
+    if (name == "chat_template.jinja") {
+      templates.try_emplace("default", source);
+    } else if (path.parent_path() == TextDocuments::kTemplateFolder) {
+      templates[path.stem()] = source;
     }
   }
-  return std::nullopt;
+  return templates;
+}
+
+// "chat_template" is a string, a list of {"name", "template"}, or an object of templates by name.
+Templates TemplatesInJson(const Json& file) {
+  const Json* found = FindMember(file, "chat_template");
+  if (found == nullptr) return {};
+  if (found->is_string()) return {{"default", found->get<std::string>()}};
+  Templates templates;
+  for (const auto& [key, entry] : found->items()) {
+    const Json* source = entry.is_object() ? FindMember(entry, "template") : &entry;
+    if (source == nullptr || !source->is_string()) continue;
+    templates[GetMember<std::string>(entry, "name").value_or(key)] = source->get<std::string>();
+  }
+  return templates;
 }
 
 }  // namespace
 
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents) {
-  TokenizerConfig config;
-  if (const std::string* source = documents.Find("chat_template.jinja")) {
-    // An editor's byte order mark would otherwise start every prompt.
-    constexpr std::string_view kByteOrderMark = "\uFEFF";
-    config.chat_template =
-        source->substr(source->starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
-  }
+  TokenizerConfig config = {.chat_templates = TemplatesInFiles(documents)};
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const absl::StatusOr<Json> file = documents.ParseJson(name);
-    if (absl::IsNotFound(file.status())) continue;
-    RETURN_IF_ERROR(file.status());
-    RETURN_IF_ERROR(WithContext(AddSpecialTokens(*file, config), documents.Describe(name)));
-    RETURN_IF_ERROR(WithContext(AddAddedTokens(*file, config), documents.Describe(name)));
-    if (!config.chat_template) config.chat_template = FindChatTemplate(*file);
+    if (documents.Find(name) == nullptr) continue;
+    ASSIGN_OR_RETURN(const Json file, documents.ParseJson(name));
+    RETURN_IF_ERROR(WithContext(AddSpecialTokens(file, config), documents.Describe(name)));
+    RETURN_IF_ERROR(WithContext(AddAddedTokens(file, config), documents.Describe(name)));
+    if (config.chat_templates.empty()) config.chat_templates = TemplatesInJson(file);
+  }
+  // In transformers only the processors of models that also take images read this one.
+  if (config.chat_templates.empty() && documents.Find("chat_template.json") != nullptr) {
+    ASSIGN_OR_RETURN(const Json file, documents.ParseJson("chat_template.json"));
+    config.chat_templates = TemplatesInJson(file);
   }
   return config;
 }

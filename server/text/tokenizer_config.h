@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,11 +13,11 @@ namespace bitsift {
 struct TokenizerConfig {
   // By the name that a template knows them by, such as "eos_token".
   std::map<std::string, std::string> special_tokens;
-  std::vector<std::string> added_tokens;  // Normally a copy of those in tokenizer.json.
-  std::optional<std::string> chat_template;
+  std::vector<std::string> added_tokens;              // Normally a copy of those in tokenizer.json.
+  std::map<std::string, std::string> chat_templates;  // By name. A lone one is "default".
 };
 
-// Reads tokenizer_config.json, special_tokens_map.json and chat_template.jinja, where they exist.
+// Reads tokenizer_config.json, special_tokens_map.json and the chat templates, where they exist.
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents);
 
 }  // namespace bitsift

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from text_cases import write, write_config, write_expected
+from text_cases import write, write_chats, write_config, write_expected
 from text_styles import AWKWARD, QWEN2_SPLIT, STYLES, random_texts, train_byte_level
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
@@ -47,7 +47,7 @@ def write_tokenizers(root: Path, text: str, more_texts: Sequence[str]) -> None:
 
 def write_template(root: Path, template: Path) -> None:
     """Pairs a template with a tokenizer that has the control tokens which it spells."""
-    folder = root / template.stem
+    folder = root / re.sub(r"\W", "_", f"{template.parent.name}_{template.stem}")
     control = sorted(set(re.findall(r"<\|\w+\|>", template.read_text(encoding="utf-8"))))
     tokenizer = train_byte_level(AWKWARD, 500, QWEN2_SPLIT, ["<s>", "</s>", *control])
     write(folder / "tokenizer.json", tokenizer.to_str())
@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("test", type=Path, help="the text_test program")
     parser.add_argument("--text", type=Path, help="a long text, such as WikiText-2")
     parser.add_argument("--every-character", action="store_true", help="add all of Unicode to it")
-    parser.add_argument("--templates", type=Path, nargs="+", default=[], help=".jinja files")
+    parser.add_argument(
+        "--templates", type=Path, nargs="+", default=[], help=".jinja files, or folders of them"
+    )
     args = parser.parse_args()
     if not args.text and not args.templates:
         parser.error("expected --text or --templates")
@@ -72,8 +74,10 @@ def main() -> None:
             texts = [*AWKWARD, *random_texts(5000, seed=2)]
             texts += every_character() if args.every_character else []
             write_tokenizers(root, args.text.read_text(encoding="utf-8"), texts)
-        for template in args.templates:
-            write_template(root, template)
+        for path in args.templates:
+            for template in sorted(path.glob("*.jinja")) if path.is_dir() else [path]:
+                write_template(root, template)
+        write_chats(root)
         command = [args.test, "--gtest_filter=Folders/*"]
         result = subprocess.run(command, env=os.environ | {"BITSIFT_FIXTURES": fixtures})
     sys.exit(result.returncode)

@@ -1,5 +1,7 @@
 """Small templates that between them use all of our Jinja."""
 
+from text_cases import FORECAST, chat
+
 TEMPLATES = [
     # White space.
     "a\n",
@@ -21,6 +23,8 @@ TEMPLATES = [
     "{{ 'b' in 'abc' }} {{ 2 not in [1] }} {{ 'a' in {'a': 1} }} {{ 1 in x }} {{ not 1 in [1] }}",
     "{{ 0 or 'a' }} {{ 1 and [] }} {{ not 1 or not 0 and 5 }} {{ false and x.y }} {{ 1 or x.y }}",
     "{{ 'a' if 0 else 'b' if 1 else 'c' }}{{ 'd' if none }} {{ 'a' + ' b ' | trim + 'c' }}",
+    "{{ 1 <= 2 <= 2 }} {{ 1 < 3 < 2 }} {{ 2 < 1 < x.y }} {{ 1 < 2 in [2] not in [3] and 3 > 2 }}",
+    "{{ '<a>' + '&' | safe + '\\'\"&' }} {{ '<' | safe ~ '>' + '<' }} {{ '<' | safe + '>' | safe }}",
     # Indexes and slices.
     "{{ messages[0].role }} {{ messages[-1]['content'] }} {{ messages.0.role }}{{ messages[9] }}",
     "{{ [1, 2, 3, 4][1:] }} {{ [1, 2, 3][::-1] }} {{ [1, 2, 3][-9:9:2] }} {{ [1, 2, 3][:-1] }}",
@@ -66,4 +70,36 @@ TEMPLATES = [
     " v is mapping, v is iterable, v is not sequence] }}\n{% endfor %}",
     "{{ 3 is odd and 1 is ne 2 }} {{ 1 is in [1] }} {{ 1 is eq(1) }} {{ not x is defined }}",
     "{{ strftime_now is defined }} {{ strftime_now('%Y') | length }} {{ strftime_now('%%') }}",
+    "{% for v in [none, true, false, 0, 1] %}{{ [v is sameas true, v is sameas false,"
+    " v is sameas none] }}{% endfor %}",
+    # Order.
+    "{% set d = {'b': 1, 'C': 3, 'a': 2, 'B': 2} %}{% for sorted in [d | dictsort,"
+    " d | dictsort(true), d | dictsort(by='value', reverse=true), {} | dictsort] %}"
+    "{% for k, v in sorted %}{{ k }}{{ v }}{% endfor %};{% endfor %}",
+    "{{ [2, 1.5, 3] | min }} {{ ['a', 'B', 'b'] | max }} {{ ['a', 'B'] | max(true) }}",
+    "{{ [] | min is defined }}",
+    "{{ {'b': [{'z': 1, 'y': 2}, 0], 'a': {10: 0, 9: 0}, 'B': 1} | tojson(sort_keys=true) }}",
+    "{{ ['b', 'A', 'a', 1, 'b', 1.0] | unique | list }} {{ 'aAa' | unique(true) | join }}",
+    # Conversions.
+    r"{% set t = 'a\n\nb\n' %}{{ [t | indent, t | indent(1, true), t | indent('>', blank=true)] }}",
+    "{% for v in ['12', ' -3 ', '+4', '+-4', '2.9', '1e3', 'x', '', '0x1', 'nan', -2.9, true, none,"
+    " []] %}{{ v | int }},{{ v | float }} {% endfor %}{{ 'x' | int(7) }} {{ 'x' | float(none) }}",
+    "{{ '9007199254740993' | int }} {{ ['inf', '-inf', 'nan'] | map('float') | list | tojson }}",
+    "{{ '<{}|{}>'.format('a', [1]) }} {{ '{1}{0}{{{x}}}'.format(1, none, x=2.0) }}",
+]
+
+NUMBERS = """{"z": [0, -0, -0.0, 1.0, 1.50, 1E2, 1e15, 1e16, 0.0001, 1e-5, 0.1, 5e-324, 1.5e300],
+    "long": [9223372036854775807, 18446744073709551615, -123456789012345678901234567890],
+    "a": 1, "\\u00e9\\ud83d\\ude00": "\\u0000\\/", "a": [[], {}]}"""
+JSON_CHAT = chat(("user", "a"), tools=[FORECAST, {**FORECAST, "parameters": NUMBERS}])
+
+TOOL_TEMPLATES = [
+    "{{ tools | tojson }}",
+    "{{ tools }}",
+    "{{ tools[1] | tojson(indent=1, ensure_ascii=true, sort_keys=true) }}",
+    "{% for name, field in tools[0].function.parameters.properties | items %}"
+    "{{ tools[0].function.name }}.{{ name }} {{ field.items is mapping }}"
+    " {{ field.keys is defined }}"
+    " {{ field['items'] is mapping }} {{ field['items'] is defined }} {{ field['items'].type }}\n"
+    "{% endfor %}",
 ]

@@ -1,13 +1,22 @@
 """Writes tests/fixtures/text, with what `tokenizers` and `transformers` make of each case.
 
-The chat_template.jinja files there are inputs.
+The .jinja files there are inputs.
 """
 
 import json
 from pathlib import Path
 
-from jinja_cases import TEMPLATES
-from text_cases import CHATS, write, write_cases, write_config, write_expected
+from jinja_cases import JSON_CHAT, TEMPLATES, TOOL_TEMPLATES
+from text_cases import (
+    CHATS,
+    Chat,
+    to_transformers,
+    write,
+    write_cases,
+    write_chats,
+    write_config,
+    write_expected,
+)
 from text_styles import AWKWARD, CHATML_TOKENS, STYLES, random_texts, train_byte_level
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -33,14 +42,15 @@ def write_tiny(folder: Path) -> None:
     write(folder / "generation_config.json", json.dumps({"eos_token_id": 2}, indent=2))
 
 
-def write_renderings(path: Path) -> None:
+def write_renderings(path: Path, chat: Chat, templates: list[str]) -> None:
+    messages, tools = to_transformers(chat)
     cases = []
-    for template in TEMPLATES:
+    for template in templates:
         outputs, _ = render_jinja_template(
-            [CHATS[1]], chat_template=template, add_generation_prompt=True
+            [messages], tools, chat_template=template, add_generation_prompt=True
         )
         cases.append({"template": template, "output": outputs[0]})
-    write_cases(path, {"messages": CHATS[1], "renderings": cases})
+    write_cases(path, {"chats": [chat], "renderings": cases})
 
 
 def main() -> None:
@@ -50,9 +60,14 @@ def main() -> None:
     write_config(FIXTURES / "llama3", "<|begin_of_text|>", "<|eot_id|>")
     write_config(FIXTURES / "qwen2", None, "<|im_end|>")
     write_config(FIXTURES / "llama2", "<s>", "</s>")
+    write_config(FIXTURES / "gemma", "<bos>", "<eos>")
+    write_config(FIXTURES / "phi3", "<s>", "<|endoftext|>")
+    write_config(FIXTURES / "tekken", "<s>", "</s>")
     for name in ["tiny", *STYLES]:
         write_expected(FIXTURES / name, [PROSE, *AWKWARD, *random_texts(12, seed=1)])
-    write_renderings(FIXTURES / "renderings.json")
+    write_chats(FIXTURES)
+    write_renderings(FIXTURES / "renderings.json", CHATS[1], TEMPLATES)
+    write_renderings(FIXTURES / "tool_renderings.json", JSON_CHAT, TOOL_TEMPLATES)
 
 
 if __name__ == "__main__":

@@ -3,24 +3,74 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+# A chat in the shape of bitsift.v1.Chat, where schemas and arguments are JSON text.
+Chat = dict[str, Any]
 
-def chat(*turns: tuple[str, str]) -> list[dict[str, str]]:
-    return [{"role": role, "content": content} for role, content in turns]
 
+def chat(*turns: tuple[str, str] | dict[str, Any], tools: Sequence[object] = ()) -> Chat:
+    messages = [{"role": t[0], "content": t[1]} if isinstance(t, tuple) else t for t in turns]
+    return {"messages": messages} | ({"tools": list(tools)} if tools else {})
+
+
+def calls(content: str, *arguments: str) -> dict[str, Any]:
+    made = [
+        {"id": f"call0000{i}", "name": "forecast", "arguments": text}
+        for i, text in enumerate(arguments)
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": made}
+
+
+def result(index: int, content: str) -> dict[str, Any]:
+    return {"role": "tool", "content": content, "tool_call_id": f"call0000{index}"}
+
+
+FORECAST = {
+    "name": "forecast",
+    "description": 'The "weather" <soon>, in \u00b0C & more.\n',
+    "parameters": """{"type": "object", "required": ["city"], "properties": {
+        "unit": {"type": "string", "enum": ["K", "\u00b0C"], "description": "It's\\tone"},
+        "city": {"description": "Where", "type": "string"},
+        "Days": {"type": "array", "items": {"type": "integer"}, "description": "When"},
+        "risk": {"type": "number", "minimum": 1e-7, "default": 1.0, "description": "How"}}}""",
+}
+CLOCK = {
+    "name": "read_clock",
+    "description": "The time",
+    "parameters": '{"type": "object", "properties": {}}',
+}
+TOOLS = [FORECAST, CLOCK]
+OSLO = (
+    '{"unit": "\u00b0C", "city": "Oslo", "Days": [1, 2], "risk": 0.50, "x": {"b": null, "a": true}}'
+)
+# For the tools, the calls and the results: a word that only they have.
+TRACES = ["read_clock", "Oslo", "drizzle"]
 
 CHATS = [
     chat(("user", "Hello!")),
     chat(("system", " Be brief.\n"), ("user", '\n  cafe\u0301 "\u4f60\u597d" \\ \U0001f600 \n')),
     chat(("user", "a"), ("assistant", "<think>\nhm\n</think>\n\nb"), ("user", "{{ c }} <b>")),
     chat(("system", "s"), ("user", "1"), ("assistant", " 2"), ("user", "")),
-    chat(("user", "a"), ("assistant", "b"), ("tool", '{"r": "\u00e9\n"}'), ("tool", "2")),
+    chat(("user", "a"), ("assistant", "b"), ("tool", '{"drizzle": "\u00e9\n"}'), ("tool", "2")),
     chat(("user", "a"), ("assistant", "<think>t</think>u")),
     chat(("narrator", "x")),
+    chat(("user", "Rain?"), tools=TOOLS),
+    chat(("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c"), tools=TOOLS),
+    chat(("user", "Rain?"), calls("", OSLO), result(0, "drizzle"), tools=TOOLS),
+    chat(
+        ("system", "s"),
+        ("user", "a"),
+        calls("Wait.", OSLO, "{}"),
+        result(0, '{"sky": "drizzle"}'),
+        result(1, "7"),
+        ("assistant", "b"),
+        ("user", "c"),
+    ),
 ]
 
 
@@ -56,18 +106,50 @@ def text_cases(folder: Path, texts: Sequence[str]) -> list[object]:
     return cases
 
 
+def to_transformers(source: Chat) -> tuple[list[Any], list[Any] | None]:
+    """The messages and tools that apply_chat_template takes."""
+
+    def convert(message: dict[str, Any]) -> dict[str, Any]:
+        made = [
+            {
+                "id": call["id"],
+                "type": "function",
+                "function": {"name": call["name"], "arguments": json.loads(call["arguments"])},
+            }
+            for call in message.get("tool_calls", [])
+        ]
+        return message | ({"tool_calls": made} if made else {})
+
+    tools = [
+        {"type": "function", "function": tool | {"parameters": json.loads(tool["parameters"])}}
+        for tool in source.get("tools", [])
+    ]
+    return [convert(message) for message in source["messages"]], tools or None
+
+
+def chat_case(tokenizer: PreTrainedTokenizerFast, source: Chat) -> dict[str, object]:
+    """The ids of the prompt; or, where there should be none, words of our refusal."""
+    messages, tools = to_transformers(source)
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tools, add_generation_prompt=True, tokenize=False
+        )
+    except (TemplateError, TypeError):
+        return {"refusal": "chat template"}
+    if any(trace in json.dumps(source) and trace not in text for trace in TRACES):
+        return {"refusal": "chat template ignores"}
+    return {"ids": tokenizer.encode(text, add_special_tokens=False)}
+
+
 def chat_cases(folder: Path) -> list[object]:
-    """`ids` is null where the template refuses the chat."""
+    """One for each of CHATS."""
     # AutoTokenizer may pick a class that overrides tokenizer.json: it drops SmolLM2's Digits step.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    cases: list[object] = []
-    for messages in CHATS if tokenizer.chat_template else []:
-        try:
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        except (TemplateError, TypeError):
-            ids = None
-        cases.append({"messages": messages, "ids": ids})
-    return cases
+    return [chat_case(tokenizer, source) for source in CHATS if tokenizer.chat_template]
+
+
+def write_chats(root: Path) -> None:
+    write_cases(root / "chats.json", {"chats": CHATS})
 
 
 def write_expected(folder: Path, texts: Sequence[str]) -> None:

@@ -14,6 +14,11 @@ LLAMA3_SPLIT = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2_SPLIT = LLAMA3_SPLIT.replace(r"\p{N}{1,3}", r"\p{N}")
+TEKKEN_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 SPACE = "\u2581"
 
@@ -139,6 +144,48 @@ def llama2_legacy(corpus: Sequence[str], size: int) -> Tokenizer:
     return tokenizer
 
 
+def gemma(corpus: Sequence[str], size: int) -> Tokenizer:
+    """No space is put before a text, and runs of white space are added tokens."""
+    tokenizer = llama2(corpus, size)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.add_special_tokens(["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"])
+    runs = [unit * count for unit in ("\n", "\t", SPACE) for count in (2, 3)]
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ["\n", "<b>", *runs]])
+    tokenizer.post_processor = start_with(tokenizer, "<bos>")
+    return tokenizer
+
+
+def phi3(corpus: Sequence[str], size: int) -> Tokenizer:
+    """Its turn markers swallow the white space after them."""
+    tokenizer = llama2_legacy(corpus, size)
+    markers = ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
+    tokenizer.add_special_tokens(
+        ["<|endoftext|>", *(AddedToken(text, rstrip=True, normalized=False) for text in markers)]
+    )
+    return tokenizer
+
+
+def tekken(corpus: Sequence[str], size: int) -> Tokenizer:
+    """Mistral's since Nemo. It parts words where their case changes."""
+    control = ["<s>", "</s>", "[INST]", "[/INST]", "[TOOLS]", "[CALL]", "[RESULT]"]
+    tokenizer = train_byte_level(corpus, size, TEKKEN_SPLIT, control)
+    tokenizer.post_processor = start_with(tokenizer, "<s>")
+    return tokenizer
+
+
+def neox(corpus: Sequence[str], size: int) -> Tokenizer:
+    """GPT-2's, which GPT-Neo shares, with NFC and added tokens for runs of spaces."""
+    tokenizer = train_byte_level(corpus, size, None, ["<|endoftext|>", "<|padding|>"])
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens([" " * count for count in range(24, 1, -1)])
+    tokenizer.post_processor = processors.ByteLevel()
+    return tokenizer
+
+
 def odd_options(corpus: Sequence[str], size: int) -> Tokenizer:
     """No family's style: it has the options that the others leave unused."""
     tokenizer = Tokenizer(BPE(unk_token="<unk>", fuse_unk=True))
@@ -169,5 +216,6 @@ def odd_options(corpus: Sequence[str], size: int) -> Tokenizer:
 
 
 STYLES: dict[str, Callable[[Sequence[str], int], Tokenizer]] = {
-    style.__name__: style for style in (llama3, qwen2, llama2, llama2_legacy, odd_options)
+    style.__name__: style
+    for style in (llama3, qwen2, llama2, llama2_legacy, gemma, phi3, tekken, neox, odd_options)
 }

@@ -50,6 +50,14 @@ Expression Node(Kind kind, std::string_view name, Operands... operands) {
   return node;
 }
 
+// Makes `a < b` into `a < b < c`.
+void ExtendChain(Expression& comparison, std::string_view name, Expression right) {
+  comparison.kind = Kind::kChain;
+  comparison.operands[1].keyword = comparison.name;
+  right.keyword = name;
+  AddOperand(comparison, std::move(right));
+}
+
 template <typename T>
 T ToNumber(std::string_view digits) {
   T number = 0;
@@ -96,11 +104,13 @@ class Parser {
       const auto [name, precedence] = *found;
       tokens_.Take();
       if (name == "not") tokens_.Expect("in");
+      const std::string_view spelling = name == "not" ? "not in" : name;
       if (precedence == kComparison && std::exchange(compared, true)) {
-        Unsupported("chained comparison", name);
+        ExtendChain(left, spelling, Binary(precedence + 1));
+        continue;
       }
       const Kind kind = name == "or" ? Kind::kOr : (name == "and" ? Kind::kAnd : Kind::kOperator);
-      left = Node(kind, name == "not" ? "not in" : name, std::move(left), Binary(precedence + 1));
+      left = Node(kind, spelling, std::move(left), Binary(precedence + 1));
     }
   }
 

@@ -1,7 +1,9 @@
 // Filters and tests.
 #include "server/text/jinja/builtins.h"
+#include "server/text/jinja/conversions.h"
 #include "server/text/jinja/operators.h"
 #include "server/text/jinja/printing.h"
+#include "server/text/jinja/sorting.h"
 #include "server/text/jinja/strings.h"
 
 namespace bitsift::jinja {
@@ -80,8 +82,7 @@ Value Join(const Call& call) {
 Value Json(const Call& call) {
   const auto [ensure_ascii, indent, separators, sort_keys] = call.Bind(
       {{"ensure_ascii", {}}, {"indent", Value::None()}, {"separators", {}}, {"sort_keys", {}}});
-  if (sort_keys.is_true()) Unsupported("argument", "sort_keys");
-  JsonStyle style{.ensure_ascii = ensure_ascii.is_true()};
+  JsonStyle style{.ensure_ascii = ensure_ascii.is_true(), .sort_keys = sort_keys.is_true()};
   if (!indent.is(Type::kNone)) {
     style.indent = indent.integer();
     style.comma = MarkedText(",");
@@ -92,6 +93,24 @@ Value Json(const Call& call) {
     call.budget.Append(style.colon, Index(separators, Value::Int(1), call.budget).text());
   }
   return ToJson(call.subject, style, call.budget);
+}
+
+Value Indent(const Call& call) {
+  const auto [width, first, blank] =
+      call.Bind({{"width", Value::Int(4)}, {"first", {}}, {"blank", {}}});
+  Budget& budget = call.budget;
+  const Value margin =
+      width.is(Type::kString) ? width : ApplyOperator("*", Value::String(" "), width, budget);
+  const std::vector<Value> lines = Split(call.subject.text(), "\n", -1, budget);
+  MarkedText text;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (i > 0) budget.Append(text, "\n", /*marked=*/!call.subject.text().marks().empty());
+    if (i == 0 ? first.is_true() : blank.is_true() || lines[i].is_true()) {
+      budget.Append(text, margin.text());
+    }
+    budget.Append(text, lines[i].text());
+  }
+  return Value::String(std::move(text));
 }
 
 Value Default(const Call& call) {
@@ -116,6 +135,13 @@ std::string_view OperatorOf(std::string_view test) {
     if (test == name) return name;
   }
   return "";
+}
+
+// Of Python's objects only none, true and false have an identity that a template can rely on.
+bool IsSame(const Call& call) {
+  const auto [other] = call.Bind({{"other", {}}});
+  if (!other.is(Type::kNone) && !other.is(Type::kBool)) Unsupported("operand of", call.name);
+  return call.subject.is(other.type()) && call.subject.is_true() == other.is_true();
 }
 
 bool PassesPlainTest(std::string_view name, const Value& value) {
@@ -148,7 +174,9 @@ Value ApplyFilter(const Call& call) {
   if (name == "lower" || name == "upper" || name == "capitalize" || name == "replace") {
     return CallOnString(call, name);
   }
-  if (name == "string" || name == "safe") return ToString(call.Alone(), budget);
+  if (name == "string") return ToString(call.Alone(), budget);
+  if (name == "safe") return ToString(call.Alone(), budget).AsSafe();
+  if (name == "indent") return Indent(call);
   if (name == "length" || name == "count") return Value::Int(Length(call.Alone(), budget));
   if (name == "list") return ToList(call.Alone(), budget);
   if (name == "first") return Index(ToList(call.Alone(), budget), Value::Int(0), budget);
@@ -159,6 +187,11 @@ Value ApplyFilter(const Call& call) {
   if (name == "items")
     return call.subject.is(Type::kUndefined) ? Value::List({}) : CallMethod(call);
   if (name == "default" || name == "d") return Default(call);
+  if (name == "dictsort") return DictSort(call);
+  if (name == "min" || name == "max") return Extreme(call);
+  if (name == "unique") return Unique(call);
+  if (name == "int") return ToInt(call);
+  if (name == "float") return ToFloat(call);
   if (name == "join") return Join(call);
   if (name == "map") return Map(call);
   if (name == "tojson") return Json(call);
@@ -174,6 +207,7 @@ bool ApplyTest(const Call& call) {
     const auto [other] = call.Bind({{"other", {}}});
     return ApplyOperator(symbol, call.subject, other, call.budget).is_true();
   }
+  if (name == "sameas") return IsSame(call);
   const bool passes = PassesPlainTest(name, call.subject);
   call.ExpectNoArguments();
   return passes;

@@ -2,6 +2,7 @@
 #include <ctime>
 
 #include "server/text/jinja/builtins.h"
+#include "server/text/jinja/conversions.h"
 #include "server/text/jinja/operators.h"
 #include "server/text/jinja/printing.h"
 #include "server/text/jinja/strings.h"
@@ -49,6 +50,7 @@ Value CallStringMethod(const Call& call) {
   if (name == "upper") return ChangeCase(call.Alone().text(), Case::kUpper, budget);
   if (name == "capitalize") return ChangeCase(call.Alone().text(), Case::kCapitalized, budget);
   if (name == "title") return ChangeCase(call.Alone().text(), Case::kTitle, budget);
+  if (name == "format") return Format(call);
   if (name == "split") {
     const auto [separator, most] =
         call.Bind({{"sep", Value::None()}, {"maxsplit", Value::Int(-1)}});
@@ -118,10 +120,19 @@ Value CallMethod(const Call& call) {
   Fail("cannot call '%.60s' on %s", call.name, call.subject.Describe());
 }
 
+std::optional<Value> FindMethod(const Value& object, const Value& name) {
+  if (!object.is(Type::kDict) || !name.is(Type::kString)) return std::nullopt;
+  for (const std::string_view method : {"get", "items", "keys", "values"}) {
+    if (name.view() == method) return Value::Function(method);
+  }
+  return std::nullopt;
+}
+
 Value CallFunction(const Call& call) {
   const std::string_view name = call.subject.function_name();
   if (name == "range") return Range(call);
   if (name == "strftime_now") return FormatNow(call);
+  if (name != "raise_exception") Unsupported("detached method", name);
   const auto [message] = call.Bind({{"message", {}}});
   const Value text = ToString(message, call.budget);
   Fail("%s", Slice(text, Value::None(), Value::Int(500), Value::None(), call.budget).view());

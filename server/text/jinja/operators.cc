@@ -69,6 +69,16 @@ Value Concatenate(std::initializer_list<Value> parts, int64_t times, Budget& bud
   return is_text ? Value::String(std::move(text)) : Value::List(std::move(items));
 }
 
+Value EscapedUnlessSafe(Value text, Budget& budget) {
+  if (text.is_safe()) return text;
+  constexpr std::pair<std::string_view, std::string_view> kEntities[] = {
+      {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};
+  for (const auto& [character, entity] : kEntities) {
+    text = Replace(text.text(), character, MarkedText(entity), -1, budget);
+  }
+  return text;
+}
+
 Value IntegerArithmetic(std::string_view name, __int128 left, __int128 right) {
   __int128 result = 0;
   if (name == "+") {
@@ -123,6 +133,11 @@ Value ApplyOperator(std::string_view name, const Value& left, const Value& right
   if (name == "in") return Value::Bool(Contains(right, left, budget));
   if (name == "not in") return Value::Bool(!Contains(right, left, budget));
   if (name == "~") return Concatenate({ToString(left, budget), ToString(right, budget)}, 1, budget);
+  if (name == "+" && (left.is_safe() || right.is_safe())) {
+    return Concatenate({EscapedUnlessSafe(left, budget), EscapedUnlessSafe(right, budget)}, 1,
+                       budget)
+        .AsSafe();
+  }
   if (name == "+" && IsSequence(left)) return Concatenate({left, right}, 1, budget);
   if (name == "*" && IsSequence(left)) return Concatenate({left}, right.integer(), budget);
   if (name == "*" && IsSequence(right)) return Concatenate({right}, left.integer(), budget);

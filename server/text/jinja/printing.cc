@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "server/text/jinja/sorting.h"
 #include "server/text/utf8.h"
 
 namespace bitsift::jinja {
@@ -13,7 +14,9 @@ namespace {
 
 using Type = Value::Type;
 
-std::string FloatText(double number) {
+std::string FloatText(double number, bool json) {
+  if (std::isnan(number)) return json ? "NaN" : "nan";
+  if (std::isinf(number) && json) return number > 0 ? "Infinity" : "-Infinity";
   const bool plain = number == 0 || (std::abs(number) >= 1e-4 && std::abs(number) < 1e16);
   std::array<char, 32> buffer{};
   const auto format = plain ? std::chars_format::fixed : std::chars_format::scientific;
@@ -41,7 +44,8 @@ class Writer {
         if (json_) return Put(value.is_true() ? "true" : "false");
         return Put(value.is_true() ? "True" : "False");
       case Type::kInt: return Put(std::to_string(value.integer()));
-      case Type::kFloat: return Put(FloatText(value.number()));
+      case Type::kFloat:
+        return value.digits().empty() ? Put(FloatText(value.number(), json_)) : Put(value.digits());
       case Type::kString: return WriteQuoted(value.text());
       case Type::kList: return WriteContainer("[]", {}, value.items());
       case Type::kDict: return WriteContainer("{}", value.keys(), value.values());
@@ -66,8 +70,11 @@ class Writer {
     if (values.empty()) return Put(brackets);
     Put(brackets.substr(0, 1));
     ++depth_;
-    for (size_t i = 0; i < values.size(); ++i) {
-      if (i > 0) budget_.Append(text_, style_.comma);
+    std::vector<size_t> order;
+    if (style_.sort_keys) order = SortedOrder(keys, /*reverse=*/false, budget_);
+    for (size_t written = 0; written < values.size(); ++written) {
+      const size_t i = order.empty() ? written : order[written];
+      if (written > 0) budget_.Append(text_, style_.comma);
       StartLine();
       if (!keys.empty()) {
         const bool needs_quotes = json_ && !keys[i].is(Type::kString);

@@ -16,6 +16,7 @@ Value ToString(const Value& value, Budget& budget);
 // The options of Python's json.dumps.
 struct JsonStyle {
   bool ensure_ascii = false;
+  bool sort_keys = false;
   std::optional<int64_t> indent;
   MarkedText comma{", "};
   MarkedText colon{": "};

@@ -161,12 +161,23 @@ class Renderer {
         const Value left = operand(0);
         return left.is_true() == (expression.kind == Kind::kOr) ? left : operand(1);
       }
+      case Kind::kChain: return Value::Bool(ChainHolds(expression, scope));
       case Kind::kFilter: return ApplyFilter(MakeCall(expression, scope));
       case Kind::kTest: return Value::Bool(ApplyTest(MakeCall(expression, scope)));
       case Kind::kMethod: return CallMethod(MakeCall(expression, scope));
       case Kind::kCall: return Invoke(MakeCall(expression, scope));
       default: return Combine(expression, scope);
     }
+  }
+
+  bool ChainHolds(const Expression& chain, const Scope& scope) {
+    Value left = Evaluate(chain.operands[0], scope);
+    for (const Expression& operand : std::span(chain.operands).subspan(1)) {
+      Value right = Evaluate(operand, scope);
+      if (!ApplyOperator(operand.keyword, left, right, budget_).is_true()) return false;
+      left = std::move(right);
+    }
+    return true;
   }
 
   // The expressions that need all their operands.
@@ -181,11 +192,18 @@ class Renderer {
       case Kind::kDict: return MakeDict(values);
       case Kind::kSlice: return Slice(values[0], values[1], values[2], values[3], budget_);
       case Kind::kOperator: return ApplyOperator(expression.name, values[0], values[1], budget_);
-      default: {
-        const Value found = Index(values[0], values[1], budget_);
-        return found.is(Type::kUndefined) ? Value::Undefined(expression.name) : found;
-      }
+      default: return Member(values[0], values[1], expression.name);
     }
+  }
+
+  // `a.b` prefers a method to a key, and `a['b']`, which has no `name`, a key to a method. It shows
+  // in JSON Schemas, which have the key "items".
+  Value Member(const Value& object, const Value& key, std::string_view name) {
+    const Value found = Index(object, key, budget_);
+    const bool missing = found.is(Type::kUndefined);
+    const std::optional<Value> method = FindMethod(object, key);
+    if (method && (missing || !name.empty())) return *method;
+    return missing ? Value::Undefined(name) : found;
   }
 
   Value MakeDict(std::span<const Value> keys_and_values) {

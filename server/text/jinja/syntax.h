@@ -21,6 +21,7 @@ struct Expression {
     kOr,           // operands[0] or operands[1]
     kConditional,  // operands[0] if operands[1] else operands[2]
     kOperator,     // operands[0] `name` operands[1]
+    kChain,        // operands[0] < operands[1] <= ..., each operator in its right side's `keyword`
     kCall,         // operands[0](operands[1]...)
     kMethod,       // operands[0].`name`(operands[1]...)
     kFilter,       // operands[0] | `name`(operands[1]...)

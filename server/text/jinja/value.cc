@@ -48,6 +48,12 @@ Value Value::Float(double value) {
   return result;
 }
 
+Value Value::LongInt(double nearest, std::string_view digits) {
+  Value result = Float(nearest);
+  result.contents_ = std::make_shared<MarkedText>(digits);
+  return result;
+}
+
 Value Value::String(MarkedText text) {
   Value result(Type::kString);
   result.contents_ = std::make_shared<MarkedText>(std::move(text));
@@ -96,6 +102,13 @@ bool Value::is_true() const {
   return !is(Type::kUndefined) && !is(Type::kNone);
 }
 
+Value Value::AsSafe() const {
+  Expect(Type::kString);
+  Value result = *this;
+  result.safe_ = true;
+  return result;
+}
+
 std::string Value::Describe() const {
   if (!is(Type::kUndefined) || name_.empty()) return NameOf(type_);
   return absl::StrFormat("undefined ('%.60s')", name_);
@@ -114,6 +127,11 @@ double Value::number() const {
   if (is_integer()) return static_cast<double>(integer_);
   Expect(Type::kFloat);
   return float_;
+}
+
+std::string_view Value::digits() const {
+  if (!is(Type::kFloat) || contents_ == nullptr) return {};
+  return static_cast<const MarkedText*>(contents_.get())->view();
 }
 
 const MarkedText& Value::text() const {

@@ -22,7 +22,7 @@ using Variables = std::map<std::string, Value, std::less<>>;
 // Asking for the contents of another type than it has is an error that names both types.
 class Value {
  public:
-  enum class Type {
+  enum class Type : uint8_t {
     kUndefined,
     kNone,
     kBool,
@@ -44,6 +44,8 @@ class Value {
   static Value Bool(bool value);
   static Value Int(int64_t value);
   static Value Float(double value);
+  // An integer past 64 bits. It counts as the fraction `nearest`, but prints as its digits.
+  static Value LongInt(double nearest, std::string_view digits);
   static Value String(MarkedText text);
   static Value String(std::string_view text) { return String(MarkedText(text)); }
   static Value List(std::vector<Value> items);
@@ -59,11 +61,16 @@ class Value {
   bool is_number() const { return is_integer() || is(Type::kFloat); }
   bool is_true() const;
 
+  // Jinja's Markup: a string that has passed the filter `safe`. Text added to it is HTML-escaped.
+  Value AsSafe() const;
+  bool is_safe() const { return safe_; }
+
   // For a message: "a list", or "undefined ('tools')".
   std::string Describe() const;
 
   int64_t integer() const;
   double number() const;
+  std::string_view digits() const;  // Of a LongInt; empty for other numbers.
   const MarkedText& text() const;
   std::string_view view() const { return text().view(); }
   std::span<const Value> items() const;  // Of a list.
@@ -83,6 +90,7 @@ class Value {
   const Container& container(Type type) const;
 
   Type type_ = Type::kUndefined;
+  bool safe_ = false;
   int depth_ = 0;  // Of containers within containers, which bounds all recursion over a value.
   union {
     std::string_view name_ = {};

@@ -13,7 +13,6 @@ namespace bitsift {
 namespace {
 
 using absl::StatusCode;
-using Chat = std::vector<ChatMessage>;
 using Strings = std::vector<std::string>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -88,11 +87,12 @@ TEST_F(RequestTest, RefusesInputsThatCannotRun) {
   ExpectInvalid({.input = Tokens(257)}, "has 257 tokens, but the context holds 256");
   ExpectInvalid({.input = Tokens(256)}, "no room for a reply");
   ExpectInvalid({.input = "\xff"}, "UTF-8");
-  ExpectInvalid({.input = Chat(257)}, "257 messages");
+  ExpectInvalid({.input = Chat{std::vector<ChatMessage>(257)}}, "257 messages");
   // Not UTF-8, so the tokenizer would have said something else.
   const std::string huge(256 * kMaxBytesPerToken + 1, '\xff');
   ExpectInvalid({.input = huge}, "16385 bytes, but a context of 256 tokens takes at most 16384");
-  ExpectInvalid({.input = Chat{{"user", huge}}}, "16389 bytes");
+  ExpectInvalid({.input = Chat{{{"user", huge}}}}, "16389 bytes");
+  ExpectInvalid({.input = Chat{{{"user", ""}}, {{"f", huge}}}}, "16390 bytes");
   limits_.vocabulary = 1;
   ExpectInvalid({.input = "some text"}, "out of range: expected 0 to 0");
 }
@@ -105,7 +105,7 @@ TEST_F(RequestTest, RefusesStopStringsPastTheLimits) {
 }
 
 TEST_F(RequestTest, AModelWithNoTokenizerTakesOnlyIds) {
-  for (const Request& request : {Request{.input = "a"}, Request{.input = Chat{{"user", "a"}}},
+  for (const Request& request : {Request{.input = "a"}, Request{.input = Chat{{{"user", "a"}}}},
                                  Request{.input = Tokens{1}, .stop = {"x"}}}) {
     EXPECT_THAT(CheckRequest(request, limits_, nullptr).status(),
                 IsError(StatusCode::kFailedPrecondition, "no tokenizer"));
@@ -113,7 +113,7 @@ TEST_F(RequestTest, AModelWithNoTokenizerTakesOnlyIds) {
 }
 
 TEST_F(RequestTest, AChatGoesThroughTheTemplate) {
-  const Chat chat = {{"user", "Hello"}};
+  const Chat chat = {{{"user", "Hello"}}};
   EXPECT_EQ(Check({.input = chat}).value().prompt, text_.EncodeChat(chat).value());
 }
 

@@ -11,10 +11,20 @@
 namespace bitsift {
 namespace {
 
-std::vector<ChatMessage> ToMessages(const Json& list) {
-  std::vector<ChatMessage> messages;
-  for (const Json& message : list) messages.push_back({message["role"], message["content"]});
-  return messages;
+Chat ToChat(const Json& source) {
+  Chat chat;
+  for (const Json& message : source["messages"]) {
+    chat.messages.push_back({.role = message["role"],
+                             .content = message["content"],
+                             .tool_call_id = message.value("tool_call_id", "")});
+    for (const Json& call : message.value("tool_calls", Json::array())) {
+      chat.messages.back().tool_calls.push_back({call["id"], call["name"], call["arguments"]});
+    }
+  }
+  for (const Json& tool : source.value("tools", Json::array())) {
+    chat.tools.push_back({tool["name"], tool["description"], tool["parameters"]});
+  }
+  return chat;
 }
 
 // Listed and not named, since check_text.py puts others there.
@@ -43,15 +53,19 @@ void ExpectText(const Tokenizer& tokenizer, const Json& expected) {
   ASSERT_EQ(streamed + stream.Flush().text, decoded);
 }
 
-void ExpectChat(const ModelText& model, const Json& expected) {
-  SCOPED_TRACE(expected["messages"].dump());
-  const auto ids = model.EncodeChat(ToMessages(expected["messages"]));
-  if (expected["ids"].is_null()) {
-    ASSERT_THAT(std::string(ids.status().message()), testing::HasSubstr("chat template"));
+void ExpectChat(const ModelText& model, const Json& chat, const Json& expected) {
+  SCOPED_TRACE(chat["messages"].dump());
+  const auto ids = model.EncodeChat(ToChat(chat));
+  if (expected.contains("refusal")) {
+    ASSERT_THAT(std::string(ids.status().message()),
+                testing::HasSubstr(expected["refusal"].get<std::string>()));
     return;
   }
   ASSERT_OK(ids);
-  ASSERT_EQ(*ids, expected["ids"].get<std::vector<int32_t>>());
+  const std::vector<int32_t> wanted = expected["ids"];
+  // A difference is easier to read as text.
+  ASSERT_EQ(model.tokenizer().Decode(*ids).value(), model.tokenizer().Decode(wanted).value());
+  ASSERT_EQ(*ids, wanted);
 }
 
 using OracleTest = testing::TestWithParam<std::string>;
@@ -64,7 +78,10 @@ TEST_P(OracleTest, GivesTheSameIdsAndText) {
   for (const Json& text : expected["texts"]) {
     ASSERT_NO_FATAL_FAILURE(ExpectText(model.tokenizer(), text));
   }
-  for (const Json& chat : expected["chats"]) ASSERT_NO_FATAL_FAILURE(ExpectChat(model, chat));
+  ASSERT_OK_AND_ASSIGN(const Json shared, ReadJsonObject(FixturePath("text/chats.json")));
+  for (size_t i = 0; i < expected["chats"].size(); ++i) {
+    ExpectChat(model, shared["chats"].at(i), expected["chats"][i]);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Folders, OracleTest, testing::ValuesIn(ModelFolders()),
@@ -72,17 +89,21 @@ INSTANTIATE_TEST_SUITE_P(Folders, OracleTest, testing::ValuesIn(ModelFolders()),
                            return absl::StrReplaceAll(folder.param, {{"-", "_"}, {".", "_"}});
                          });
 
-TEST(JinjaOracleTest, RendersTheSameText) {
-  ASSERT_OK_AND_ASSIGN(const Json expected, ReadJsonObject(FixturePath("text/renderings.json")));
+void ExpectRenderings(const std::string& name) {
+  ASSERT_OK_AND_ASSIGN(const Json expected, ReadJsonObject(FixturePath("text") / name));
   ASSERT_FALSE(expected["renderings"].empty());
   for (const Json& rendering : expected["renderings"]) {
     const std::string source = rendering["template"];
     SCOPED_TRACE(source);
     ASSERT_OK_AND_ASSIGN(const ChatTemplate parsed, ChatTemplate::Parse(source, {}));
-    ASSERT_OK_AND_ASSIGN(const MarkedText output, parsed.Render(ToMessages(expected["messages"])));
+    ASSERT_OK_AND_ASSIGN(const MarkedText output, parsed.Render(ToChat(expected["chats"][0])));
     EXPECT_EQ(output.view(), rendering["output"].get<std::string>());
   }
 }
+
+TEST(JinjaOracleTest, RendersTheSameText) { ExpectRenderings("renderings.json"); }
+
+TEST(JinjaOracleTest, ReadsAndWritesJsonAsPythonDoes) { ExpectRenderings("tool_renderings.json"); }
 
 }  // namespace
 }  // namespace bitsift

@@ -1,0 +1,74 @@
+#include "server/text/jinja/sorting.h"
+
+#include <numeric>
+
+#include "server/text/jinja/operators.h"
+#include "server/text/jinja/strings.h"
+
+namespace bitsift::jinja {
+namespace {
+
+std::vector<Value> SortKeys(std::span<const Value> items, const Value& case_sensitive,
+                            Budget& budget) {
+  budget.SpendSteps(4 * items.size());
+  std::vector<Value> keys;
+  keys.reserve(items.size());
+  for (const Value& item : items) {
+    const bool folded = item.is(Value::Type::kString) && !case_sensitive.is_true();
+    keys.push_back(folded ? ChangeCase(item.text(), Case::kLower, budget) : item);
+  }
+  return keys;
+}
+
+}  // namespace
+
+std::vector<size_t> SortedOrder(std::span<const Value> keys, bool reverse, Budget& budget) {
+  std::vector<size_t> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
+    budget.SpendSteps(1);
+    return ApplyOperator(reverse ? ">" : "<", keys[a], keys[b], budget).is_true();
+  });
+  return order;
+}
+
+Value DictSort(const Call& call) {
+  const auto [case_sensitive, by, reverse] =
+      call.Bind({{"case_sensitive", {}}, {"by", Value::String("key")}, {"reverse", {}}});
+  if (by.view() != "key" && by.view() != "value") Fail("'dictsort' sorts by 'key' or 'value'");
+  const std::span<const Value> keys = call.subject.keys();
+  const std::span<const Value> values = call.subject.values();
+  const std::vector<Value> sort_keys =
+      SortKeys(by.view() == "key" ? keys : values, case_sensitive, call.budget);
+  std::vector<Value> pairs;
+  for (const size_t i : SortedOrder(sort_keys, reverse.is_true(), call.budget)) {
+    pairs.push_back(Value::List({keys[i], values[i]}));
+  }
+  return Value::List(std::move(pairs));
+}
+
+Value Extreme(const Call& call) {
+  const auto [case_sensitive] = call.Bind({{"case_sensitive", {}}});
+  const Value all = ToList(call.subject, call.budget);
+  const std::vector<Value> keys = SortKeys(all.items(), case_sensitive, call.budget);
+  if (keys.empty()) return {};
+  size_t best = 0;
+  for (size_t i = 1; i < keys.size(); ++i) {
+    const char* beats = call.name == "min" ? "<" : ">";
+    if (ApplyOperator(beats, keys[i], keys[best], call.budget).is_true()) best = i;
+  }
+  return all.items()[best];
+}
+
+Value Unique(const Call& call) {
+  const auto [case_sensitive] = call.Bind({{"case_sensitive", {}}});
+  const Value all = ToList(call.subject, call.budget);
+  const std::vector<Value> keys = SortKeys(all.items(), case_sensitive, call.budget);
+  std::vector<Value> firsts;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (!Find(std::span(keys).first(i), keys[i], call.budget)) firsts.push_back(all.items()[i]);
+  }
+  return Value::List(std::move(firsts));
+}
+
+}  // namespace bitsift::jinja
