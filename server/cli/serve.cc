@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <memory>
@@ -78,6 +79,16 @@ absl::StatusOr<std::optional<ModelText>> LoadText(const ServeFlags& flags,
   return ModelText::Parse(documents);
 }
 
+// Ids past the tokenizer's have no text, so the rows that pad a model's vocabulary are left out.
+ModelFlags WithoutPadding(ModelFlags flags, const std::optional<ModelText>& text) {
+  if (flags.weights.random || !text) return flags;
+  flags.weights.vocabulary = text->tokenizer().size();
+  for (const int32_t id : text->defaults().eos_ids) {
+    if (id < INT32_MAX) flags.weights.vocabulary = std::max(flags.weights.vocabulary, id + 1);
+  }
+  return flags;
+}
+
 absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
                                                   std::unique_ptr<Backend> backend,
                                                   StopCause& stop) {
@@ -90,7 +101,7 @@ absl::StatusOr<std::unique_ptr<ServedModel>> Load(const ServeFlags& flags,
 
   ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(flags, folder, chat_template));
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                   LoadModel(flags.model, folder, std::move(backend),
+                   LoadModel(WithoutPadding(flags.model, text), folder, std::move(backend),
                              {.context = flags.context,
                               .max_batch = flags.max_batch,
                               .kv_cache_bytes = flags.kv_cache_mb << 20,

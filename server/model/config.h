@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/model/family.h"
+#include "server/model/rope.h"
 
 namespace bitsift {
 
@@ -20,6 +21,7 @@ struct ExpertsConfig {
 struct ModelConfig {
   const Family* family = nullptr;
   int vocabulary = 0;
+  int padding_tokens = 0;  // rows of the embedding and the head after those, which are not loaded
   int hidden_size = 0;
   int mlp_size = 0;
   int layers = 0;
@@ -35,17 +37,22 @@ struct ModelConfig {
   bool mlp_bias = false;
   bool scale_by_head_size = false;
   bool scale_by_layer = false;
-  std::vector<float> rope_frequencies;  // empty if positions are learned
+  bool parallel_residual = false;  // the MLP reads the layer's input, and not attention's result
+  std::vector<int> windows;        // each layer's AttentionOp::window
+  std::vector<Rope> ropes;         // as ReadRopes gives them; none if positions are learned
   float embedding_multiplier = 1;
   float attention_multiplier = 1;
   float residual_multiplier = 1;
   float logit_divisor = 1;
+  float score_cap = 0;  // 0: none
+  float logit_cap = 0;
   ExpertsConfig experts;
 
   bool HasExperts(int layer) const { return !experts.in_layer.empty() && experts.in_layer[layer]; }
   int64_t query_width() const { return int64_t{heads} * head_size; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
   float AttentionScale(int layer) const;
+  size_t RopeIndex(int layer) const { return ropes.size() > 1 && windows[layer] > 0 ? 1 : 0; }
 };
 
 // A setting that would change the mathematics and that we do not follow is UNIMPLEMENTED.

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/status.h"
-#include "server/model/rope.h"
 
 namespace bitsift {
 namespace {
@@ -15,7 +14,7 @@ class Loader {
     for (const TensorSpec& spec : source.tensors()) parameters_ += spec.rows * spec.columns;
   }
 
-  absl::StatusOr<DeviceWeights> Load(int context) && {
+  absl::StatusOr<DeviceWeights> Load() && {
     const ModelConfig& config = source_.config();
     absl::Status status;
     // After a failure, the remaining tensors are passed over.
@@ -29,9 +28,6 @@ class Loader {
                  [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
     RETURN_IF_ERROR(status);
     RETURN_IF_ERROR(CheckGatedExperts());
-    if (!config.rope_frequencies.empty()) {
-      ASSIGN_OR_RETURN(weights_.rope, Upload(RopeTable(config.rope_frequencies, context, pool_)));
-    }
     if (options_.expert_cache_bytes > 0) {
       ASSIGN_OR_RETURN(weights_.cached_experts, CacheExperts());
     }
@@ -92,9 +88,11 @@ class Loader {
     std::vector<float> values;
     for (const TensorSpec& spec : specs) {
       ASSIGN_OR_RETURN(const auto vector, source_.Read(std::array{TensorPart{spec}}, pool_));
-      values.resize(values.size() + spec.columns);
-      vector[0].DecodeRow(0, std::span(values).last(spec.columns));
-      for (float& value : std::span(values).last(spec.columns)) value += spec.added;
+      std::vector<float> stored(spec.columns);
+      vector[0].DecodeRow(0, stored);
+      for (int64_t i = 0; i < spec.columns; ++i) {
+        values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
+      }
       Finish({spec});
     }
     return Upload(values);
@@ -119,9 +117,9 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context,
-                                          const ModelOptions& options, Backend& backend) {
-  return Loader(source, options, backend).Load(context);
+absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
+                                          Backend& backend) {
+  return Loader(source, options, backend).Load();
 }
 
 }  // namespace bitsift

@@ -12,15 +12,14 @@ namespace bitsift {
 // A model's weights on a device, and the memory that they point to.
 struct DeviceWeights {
   ModelWeights model;
-  const float* rope = nullptr;
   int cached_experts = 0;  // the most that the device holds, if they reside on the host
   std::vector<std::unique_ptr<Weights>> matrices;
   std::vector<Buffer> vectors;
 };
 
 // Converts and uploads one tensor or stack at a time, so that the host holds no more than one
-// besides. The RoPE table covers `context` positions.
-absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, int context,
-                                          const ModelOptions& options, Backend& backend);
+// besides.
+absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
+                                          Backend& backend);
 
 }  // namespace bitsift

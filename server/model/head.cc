@@ -12,9 +12,9 @@ constexpr std::array kShortlists = {std::pair{HeadMode::kGreedy, kGreedyShortlis
 
 }  // namespace
 
-absl::StatusOr<Head> Head::Create(Backend& backend, const Projection& weights, float scale,
-                                  const MemoryPlan& plan) {
-  Head head(backend, weights, scale, plan.logit_rows);
+absl::StatusOr<Head> Head::Create(Backend& backend, const Projection& weights,
+                                  const ModelConfig& config, const MemoryPlan& plan) {
+  Head head(backend, weights, config, plan.logit_rows);
   std::vector<int32_t> starts;
   for (const auto& [mode, length] : kShortlists) {
     for (int row = 0; row <= plan.logit_rows; ++row) starts.push_back(row * length);
@@ -34,6 +34,8 @@ void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t
   for (int first = 0; first < inputs.samples; first += rows_) {
     const int rows = std::min(rows_, inputs.samples - first);
     ComputeLogits(inputs, residual, first, first + rows);
+    // Capping keeps the order, so the shortlists could do without it.
+    if (cap_ > 0) backend_->SoftCap({int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
     backend_->Sample({.batch = inputs.batch,
                       .rows = rows,
                       .vocabulary = vocabulary(),

@@ -9,9 +9,9 @@ namespace bitsift {
 
 class Head {
  public:
-  // `scale` multiplies the logits. The back end and the weights must outlive it.
-  static absl::StatusOr<Head> Create(Backend& backend, const Projection& weights, float scale,
-                                     const MemoryPlan& plan);
+  // The back end and the weights must outlive it.
+  static absl::StatusOr<Head> Create(Backend& backend, const Projection& weights,
+                                     const ModelConfig& config, const MemoryPlan& plan);
 
   // Whether samples may use HeadMode::kGreedy and kTopK with this matrix.
   static bool CanShortlist(const Weights& matrix) {
@@ -25,8 +25,12 @@ class Head {
   const float* logits() const { return As<float>(logits_); }
 
  private:
-  Head(Backend& backend, const Projection& weights, float scale, int rows)
-      : backend_(&backend), weights_(&weights), scale_(scale), rows_(rows) {}
+  Head(Backend& backend, const Projection& weights, const ModelConfig& config, int rows)
+      : backend_(&backend),
+        weights_(&weights),
+        scale_(1 / config.logit_divisor),
+        cap_(config.logit_cap),
+        rows_(rows) {}
 
   void ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end);
   int vocabulary() const { return static_cast<int>(weights_->matrices[0]->rows()); }
@@ -34,6 +38,7 @@ class Head {
   Backend* backend_;
   const Projection* weights_;
   float scale_;
+  float cap_;
   int rows_;
   Buffer logits_;
   Buffer shortlists_;

@@ -61,20 +61,24 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
       kFloat * tokens *
       std::max<int64_t>({plan.attention.qkv_width(), config.mlp_size, config.experts.count});
   plan.attended = kFloat * tokens * config.query_width();
+  const TensorNames& names = config.family->tensors;
+  const bool norms_outputs = !names.attention_output_norm.empty() || !names.mlp_output_norm.empty();
+  plan.unnormed = norms_outputs ? plan.residual : 0;
   plan.routes = kFloat * tokens * config.experts.choices;
   plan.shortlists = int64_t{sizeof(int32_t)} * plan.logit_rows * kTopKShortlist;
   plan.logits = kFloat * plan.logit_rows * config.vocabulary;
   plan.samples = int64_t{sizeof(SampleResult)} * tokens;
   plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
-                       2 * plan.routes + plan.shortlists + plan.logits +
-                       StepRunner::kMaxStepsInFlight * plan.samples +
-                       kFloat * plan.limits.context * 2 * std::ssize(config.rope_frequencies);
+                       plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
+                       StepRunner::kMaxStepsInFlight * plan.samples;
+  for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
   return plan;
 }
 
 Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
   const int64_t hidden = config.hidden_size;
-  const int64_t mlp_rows = config.mlp_size * std::ssize(config.family->tensors.mlp_input);
+  const TensorNames& names = config.family->tensors;
+  const int64_t mlp_rows = config.mlp_size * (names.fused_gate ? 2 : std::ssize(names.mlp_input));
   return {
       .tokens = plan.limits.tokens,
       .sequences = plan.limits.sequences,

@@ -17,17 +17,18 @@ struct MemoryPlan {
 
   int64_t step_inputs = 0;
   int64_t residual = 0;
-  int64_t projected =
-      0;  // queries, keys and values, then the MLP's hidden values or the router's logits
+  // Queries, keys and values, then the MLP's hidden values or the router's logits.
+  int64_t projected = 0;
   int64_t attended = 0;
-  int64_t routes = 0;  // their experts, and as much again for their weights
+  int64_t unnormed = 0;  // a block's output, if it is normed before it joins the residual
+  int64_t routes = 0;    // their experts, and as much again for their weights
   int64_t logits = 0;
   int64_t shortlists = 0;
   int64_t samples = 0;  // of one step
   int64_t layer_cache = 0;
   int64_t history = 0;
 
-  int64_t total_scratch = 0;  // with the back end's own, and the RoPE table
+  int64_t total_scratch = 0;  // with the back end's own, and the RoPE tables
   int64_t total_cache = 0;
 };
 

@@ -24,6 +24,9 @@ struct WeightOptions {
   bool random = false;
   // If set, weights are rounded stochastically, from this seed, and not to nearest.
   std::optional<uint64_t> rounding_seed;
+  // If not 0, the tokens that there are. Any further rows of the embedding and the head are
+  // padding.
+  int vocabulary = 0;
 };
 
 struct ModelOptions {

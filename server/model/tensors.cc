@@ -15,7 +15,9 @@ class Modules {
 
   const Weights* Matrix(std::string_view module, TensorRole role, int64_t rows,
                         int64_t columns) const {
-    return load_.stack(std::array{TensorPart{{Name(module, "weight"), role, rows, columns}}});
+    TensorSpec spec{Name(module, "weight"), role, rows, columns};
+    if (role == TensorRole::kVocabularyMatrix) spec.padding = config_.padding_tokens;
+    return load_.stack(std::array{TensorPart{spec}});
   }
 
   // Each expert's matrix, which is share number `share` of those that its module holds.
@@ -39,8 +41,12 @@ class Modules {
 
   Norm NormOf(std::string_view module, int64_t width) const {
     if (module.empty()) return {};
-    Norm norm{config_.family->norm, config_.norm_epsilon, Vector(module, "weight", width)};
-    if (norm.kind == NormKind::kLayer) norm.bias = Vector(module, "bias", width);
+    TensorSpec weight = Vector(module, "weight", width);
+    weight.added = config_.family->tensors.norm_offset;
+    Norm norm{config_.family->norm, config_.norm_epsilon, load_.vectors({&weight, 1})};
+    if (norm.kind == NormKind::kLayer) {
+      norm.bias = load_.vectors(std::array{Vector(module, "bias", width)});
+    }
     return norm;
   }
 
@@ -51,9 +57,25 @@ class Modules {
     std::vector<TensorSpec> biases;
     for (size_t i = 0; i < modules.size(); ++i) {
       projection.matrices.push_back(Matrix(modules[i], TensorRole::kLayerMatrix, rows[i], columns));
-      biases.push_back({Name(modules[i], "bias"), TensorRole::kVector, 1, rows[i]});
+      biases.push_back(Vector(modules[i], "bias", rows[i]));
     }
     if (has_bias) projection.bias = load_.vectors(biases);
+    return projection;
+  }
+
+  // One module that holds `count` matrices of `rows` outputs: `run` rows of each in turn.
+  Projection Split(std::string_view norm, std::string_view module, int count, int64_t rows,
+                   int64_t run, bool has_bias) const {
+    const int64_t columns = config_.hidden_size;
+    const TensorSpec all{Name(module, "weight"), TensorRole::kLayerMatrix, count * rows, columns};
+    Projection projection{.norm = NormOf(norm, columns)};
+    TensorSpec bias = Vector(module, "bias", all.rows);
+    for (int i = 0; i < count; ++i) {
+      const TensorPart part{all, i * run, rows, run, count * run};
+      projection.matrices.push_back(load_.stack({&part, 1}));
+      for (int64_t row = 0; has_bias && row < rows; ++row) bias.order.push_back(part.RowOf(row));
+    }
+    if (has_bias) projection.bias = load_.vectors({&bias, 1});
     return projection;
   }
 
@@ -62,9 +84,8 @@ class Modules {
     return absl::StrFormat("%s%s.%s", prefix_, module, part);
   }
 
-  const float* Vector(std::string_view module, std::string_view part, int64_t size) const {
-    const TensorSpec spec{Name(module, part), TensorRole::kVector, 1, size};
-    return load_.vectors({&spec, 1});
+  TensorSpec Vector(std::string_view module, std::string_view part, int64_t size) const {
+    return {Name(module, part), TensorRole::kVector, 1, size};
   }
 
   const ModelConfig& config_;
@@ -85,28 +106,44 @@ void AssembleExperts(const ModelConfig& config, const Modules& modules, LayerWei
                    .down = modules.Experts(names.output, 0, 1, hidden, size)};
 }
 
-LayerWeights AssembleLayer(const ModelConfig& config, const Modules& modules, bool has_experts) {
+Projection AssembleQkv(const ModelConfig& config, const Modules& modules) {
+  const TensorNames& names = config.family->tensors;
+  if (names.qkv_by_head) {
+    return modules.Split(names.attention_norm, names.qkv[0], 3, config.query_width(),
+                         config.head_size, config.qkv_bias);
+  }
+  std::vector rows = {config.query_width(), config.kv_width(), config.kv_width()};
+  if (names.qkv.size() == 1) rows = {config.query_width() + 2 * config.kv_width()};
+  return modules.Project(names.attention_norm, names.qkv, rows, config.hidden_size,
+                         config.qkv_bias);
+}
+
+void AssembleMlp(const ModelConfig& config, const Modules& modules, LayerWeights& layer) {
   const TensorNames& names = config.family->tensors;
   const int64_t hidden = config.hidden_size;
   const int64_t mlp = config.mlp_size;
-  std::vector qkv_rows = {config.query_width(), config.kv_width(), config.kv_width()};
-  if (names.qkv.size() == 1) qkv_rows = {config.query_width() + 2 * config.kv_width()};
+  layer.mlp_input =
+      names.fused_gate
+          ? modules.Split(names.mlp_norm, names.mlp_input[0], 2, mlp, mlp, config.mlp_bias)
+          : modules.Project(names.mlp_norm, names.mlp_input, {mlp, mlp}, hidden, config.mlp_bias);
+  layer.mlp_output = modules.Project("", {names.mlp_output}, {hidden}, mlp, config.mlp_bias);
+  layer.mlp_output.output_norm = modules.NormOf(names.mlp_output_norm, hidden);
+}
+
+LayerWeights AssembleLayer(const ModelConfig& config, const Modules& modules, bool has_experts) {
+  const TensorNames& names = config.family->tensors;
+  const int64_t hidden = config.hidden_size;
   const bool span = names.norms_span_heads;
   LayerWeights layer{
-      .qkv = modules.Project(names.attention_norm, names.qkv, qkv_rows, hidden, config.qkv_bias),
+      .qkv = AssembleQkv(config, modules),
       .query_norm =
           modules.NormOf(names.query_norm, span ? config.query_width() : config.head_size),
       .key_norm = modules.NormOf(names.key_norm, span ? config.kv_width() : config.head_size),
       .attention_output = modules.Project("", {names.attention_output}, {hidden},
                                           config.query_width(), config.attention_output_bias),
   };
-  if (has_experts) {
-    AssembleExperts(config, modules, layer);
-  } else {
-    layer.mlp_input =
-        modules.Project(names.mlp_norm, names.mlp_input, {mlp, mlp}, hidden, config.mlp_bias);
-    layer.mlp_output = modules.Project("", {names.mlp_output}, {hidden}, mlp, config.mlp_bias);
-  }
+  layer.attention_output.output_norm = modules.NormOf(names.attention_output_norm, hidden);
+  (has_experts ? AssembleExperts : AssembleMlp)(config, modules, layer);
   return layer;
 }
 

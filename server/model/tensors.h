@@ -25,8 +25,10 @@ struct TensorSpec {
   TensorRole role;
   int64_t rows;  // outputs; 1 for a vector
   int64_t columns;
-  int slices = 0;   // if not 0, its rows are stored as that many matrices, one for each expert
-  float added = 0;  // to each value of a vector
+  int slices = 0;       // if not 0, its rows are stored as that many matrices, one for each expert
+  float added = 0;      // to each value of a vector
+  int64_t padding = 0;  // rows that are stored after `rows`, and not loaded
+  std::vector<int64_t> order;  // if not empty, the stored index of each value of a vector
 };
 
 // Some rows of a tensor: runs of neighbours, whose starts are `stride` rows apart.
@@ -45,6 +47,7 @@ struct Projection {
   Norm norm;
   std::vector<const Weights*> matrices;
   const float* bias = nullptr;
+  Norm output_norm;  // between the result and the residual
 };
 
 struct LayerWeights {

@@ -34,16 +34,16 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
   info.device = model->backend_->device();
   info.kv_cache_bytes = model->plan_.total_cache;
   info.scratch_bytes = model->plan_.total_scratch;
-  ASSIGN_OR_RETURN(model->weights_,
-                   LoadWeights(source, model->limits().context, options, *model->backend_));
+  ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, *model->backend_));
   const ModelWeights& weights = model->weights_.model;
   model->plan_.limits.codec = weights.layers[0].qkv.matrices[0]->format().codec;
   info.cached_experts = model->weights_.cached_experts;
   info.selective_head = !options.full_head && Head::CanShortlist(*weights.head.matrices[0]);
   model->stager_.emplace(info.selective_head);
-  ASSIGN_OR_RETURN(model->head_, Head::Create(*model->backend_, weights.head,
-                                              1 / source.config().logit_divisor, model->plan_));
+  ASSIGN_OR_RETURN(model->head_,
+                   Head::Create(*model->backend_, weights.head, source.config(), model->plan_));
   RETURN_IF_ERROR(model->AllocateBuffers());
+  RETURN_IF_ERROR(model->UploadRopes(options));
   return model;
 }
 
@@ -54,6 +54,7 @@ absl::Status Transformer::AllocateBuffers() {
   ASSIGN_OR_RETURN(residual_, backend_->Allocate(plan_.residual));
   ASSIGN_OR_RETURN(projected_, backend_->Allocate(plan_.projected));
   ASSIGN_OR_RETURN(attended_, backend_->Allocate(plan_.attended));
+  ASSIGN_OR_RETURN(unnormed_, backend_->Allocate(plan_.unnormed));
   ASSIGN_OR_RETURN(routed_experts_, backend_->Allocate(plan_.routes));
   ASSIGN_OR_RETURN(routed_weights_, backend_->Allocate(plan_.routes));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
@@ -62,6 +63,20 @@ absl::Status Transformer::AllocateBuffers() {
     ASSIGN_OR_RETURN(step.staged_inputs, backend_->AllocateStaging(plan_.step_inputs));
     ASSIGN_OR_RETURN(step.samples, backend_->Allocate(plan_.samples));
     ASSIGN_OR_RETURN(step.downloaded_samples, backend_->AllocateStaging(plan_.samples));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transformer::UploadRopes(const ModelOptions& options) {
+  // The context as it was asked for, so that scores do not depend on how much memory is free.
+  const int context = options.context > 0 ? options.context : config_.context;
+  ThreadPool pool(options.threads);
+  for (const Rope& rope : config_.ropes) {
+    const std::vector<float> table = RopeTable(rope, context, plan_.limits.context, pool);
+    const int64_t bytes = std::span(table).size_bytes();
+    ASSIGN_OR_RETURN(ropes_.emplace_back(), backend_->Allocate(bytes));
+    backend_->Upload(ropes_.back().get(), table.data(), bytes);
+    RETURN_IF_ERROR(backend_->Finish());
   }
   return absl::OkStatus();
 }
@@ -122,35 +137,48 @@ void Transformer::Embed(const StepInputs& inputs, const SampleResult* previous) 
 void Transformer::Attend(int layer, const StepInputs& inputs) {
   const LayerWeights& weights = weights_.model.layers[layer];
   Project(weights.qkv, inputs, {.input = As<float>(residual_), .output = As<float>(projected_)});
-  backend_->Attention({.batch = inputs.batch,
-                       .shape = plan_.attention,
-                       .qkv = As<float>(projected_),
-                       .query_norm = weights.query_norm,
-                       .key_norm = weights.key_norm,
-                       .norms_span_heads = config_.family->tensors.norms_span_heads,
-                       .rope = weights_.rope,
-                       .scale = config_.AttentionScale(layer),
-                       .cache = cache_.get() + layer * plan_.layer_cache,
-                       .output = As<float>(attended_)});
+  AttentionOp op{.batch = inputs.batch,
+                 .shape = plan_.attention,
+                 .qkv = As<float>(projected_),
+                 .query_norm = weights.query_norm,
+                 .key_norm = weights.key_norm,
+                 .norms_span_heads = config_.family->tensors.norms_span_heads,
+                 .scale = config_.AttentionScale(layer),
+                 .score_cap = config_.score_cap,
+                 .window = config_.windows[layer],
+                 .cache = cache_.get() + layer * plan_.layer_cache,
+                 .output = As<float>(attended_)};
+  if (!ropes_.empty()) {
+    op.rope = As<float>(ropes_[config_.RopeIndex(layer)]);
+    op.unrotated = config_.head_size - config_.ropes[config_.RopeIndex(layer)].size();
+  }
+  backend_->Attention(op);
 }
 
 void Transformer::FinishLayer(int layer, const StepInputs& inputs) {
   const LayerWeights& weights = weights_.model.layers[layer];
-  const auto add_to_residual = [&](const Projection& projection, const Buffer& input) {
-    Project(projection, inputs,
-            {.input = As<float>(input),
-             .accumulate = true,
-             .output = As<float>(residual_),
-             .scale = config_.residual_multiplier});
-  };
-  add_to_residual(weights.attention_output, attended_);
+  if (!config_.parallel_residual) AddToResidual(weights.attention_output, attended_, inputs);
   if (config_.HasExperts(layer)) return RunExperts(weights, inputs);
   Project(weights.mlp_input, inputs,
           {.input = As<float>(residual_),
            .activation = config_.activation,
            .gated = weights.mlp_input.matrices.size() == 2,
            .output = As<float>(projected_)});
-  add_to_residual(weights.mlp_output, projected_);
+  if (config_.parallel_residual) AddToResidual(weights.attention_output, attended_, inputs);
+  AddToResidual(weights.mlp_output, projected_, inputs);
+}
+
+void Transformer::AddToResidual(const Projection& projection, const Buffer& input,
+                                const StepInputs& inputs) {
+  const bool normed = projection.output_norm.kind != NormKind::kNone;
+  Project(projection, inputs,
+          {.input = As<float>(input),
+           .accumulate = !normed,
+           .output = As<float>(normed ? unnormed_ : residual_),
+           .scale = config_.residual_multiplier});
+  if (!normed) return;
+  backend_->AddNormed({inputs.batch.tokens, config_.hidden_size, As<float>(unnormed_),
+                       projection.output_norm, As<float>(residual_)});
 }
 
 void Transformer::RunExperts(const LayerWeights& weights, const StepInputs& inputs) {

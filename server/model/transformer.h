@@ -43,11 +43,13 @@ class Transformer final : public Model {
       : backend_(std::move(backend)), config_(std::move(config)) {}
 
   absl::Status AllocateBuffers();
+  absl::Status UploadRopes(const ModelOptions& options);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void Embed(const StepInputs& inputs, const SampleResult* previous);
   void Attend(int layer, const StepInputs& inputs);
   void FinishLayer(int layer, const StepInputs& inputs);
+  void AddToResidual(const Projection& projection, const Buffer& input, const StepInputs& inputs);
   void RunExperts(const LayerWeights& weights, const StepInputs& inputs);
   void Project(const Projection& projection, const StepInputs& inputs, LinearOp op);
 
@@ -61,10 +63,12 @@ class Transformer final : public Model {
   Buffer residual_;
   Buffer projected_;
   Buffer attended_;
+  Buffer unnormed_;
   Buffer routed_experts_;
   Buffer routed_weights_;
   Buffer history_;
   Buffer cache_;
+  std::vector<Buffer> ropes_;
 
   std::optional<Head> head_;
   std::optional<StepStager> stager_;

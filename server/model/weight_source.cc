@@ -15,14 +15,27 @@ namespace {
 
 using TensorsByName = std::map<std::string, const StoredWeight*>;
 
+bool IsWeight(const std::string& name, const TensorNames& names) {
+  const auto starts_name = [&](std::string_view start) { return name.starts_with(start); };
+  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+  return std::ranges::none_of(names.other_parts, starts_name) &&
+         std::ranges::none_of(names.buffers, ends_name);
+}
+
+std::string OurName(const std::string& name, const TensorNames& names) {
+  for (const auto& [stored, ours] : names.renamings) {
+    if (name.starts_with(stored)) return std::string(ours) + name.substr(stored.size());
+  }
+  const bool is_whole = name.starts_with(names.body) || name.starts_with(names.head);
+  return is_whole ? name : std::string(names.body) + name;
+}
+
 // The checkpoint's weights, by their names in a model with a head.
 absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const TensorNames& names) {
   TensorsByName weights;
   for (const auto& [name, tensor] : checkpoint.weights) {
-    const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
-    if (std::ranges::any_of(names.buffers, ends_name)) continue;
-    const bool is_whole = name.starts_with(names.body) || name.starts_with(names.head);
-    if (!weights.emplace(is_whole ? name : std::string(names.body) + name, &tensor).second) {
+    if (!IsWeight(name, names)) continue;
+    if (!weights.emplace(OurName(name, names), &tensor).second) {
       return Invalid("the tensor %s is stored under two names", name);
     }
   }
@@ -82,6 +95,10 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     return Invalid("stochastic rounding needs real weights, and a format to quantize them to");
   }
   ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
+  if (options.vocabulary > 0 && options.vocabulary < config.vocabulary) {
+    config.padding_tokens = config.vocabulary - options.vocabulary;
+    config.vocabulary = options.vocabulary;
+  }
   WeightSource source(std::move(config), options);
   if (options.random) {
     source.tensors_ = ListTensors(source.config_);
@@ -145,7 +162,7 @@ std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
   if (spec.role == TensorRole::kVector) return {spec.columns};
   if (spec.slices > 0) return {spec.slices, spec.rows / spec.slices, spec.columns};
   if (IsTransposed(spec)) return {spec.columns, spec.rows};
-  return {spec.rows, spec.columns};
+  return {spec.rows + spec.padding, spec.columns};
 }
 
 QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {

@@ -24,15 +24,17 @@ MOST_TOKENS = 2048
 
 def check(name, model, text):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    ids = tokenizers.Tokenizer.from_file(cached_file(model, "tokenizer.json")).encode(text).ids
-    window = ids[: min(MOST_TOKENS, oracle.config.max_position_embeddings)]
+    tokenizer = tokenizers.Tokenizer.from_file(cached_file(model, "tokenizer.json"))
+    ids = tokenizer.encode(text).ids
+    window = ids[: min(MOST_TOKENS, oracle.config.get_text_config().max_position_embeddings)]
     with Server(model, "--kv-cache", "f32") as server:
         same_ids = list(server.stub.Tokenize(pb.TokenizeRequest(text=text)).ids) == ids
         scores = server.stub.Score(pb.ScoreRequest(tokens={"ids": window})).logprobs
 
     tokens = torch.tensor(window)
     with torch.no_grad():
-        logprobs = oracle(tokens[None]).logits[0, :-1].log_softmax(-1)
+        # A server leaves out the rows that pad the vocabulary.
+        logprobs = oracle(tokens[None]).logits[0, :-1, : tokenizer.get_vocab_size()].log_softmax(-1)
     worst = (logprobs.gather(1, tokens[1:, None])[:, 0] - torch.tensor(scores)).abs().max().item()
     print(
         f"{name}: {len(ids)} ids {'equal' if same_ids else 'DIFFER'}; "

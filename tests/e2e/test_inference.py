@@ -264,3 +264,12 @@ def test_a_model_with_no_tokenizer_takes_only_ids(family):
             lambda: server.stub.Tokenize(pb.TokenizeRequest(text="Hi")),
         ):
             assert_refused(server, call, StatusCode.FAILED_PRECONDITION, "no tokenizer")
+
+
+def test_never_samples_the_padding_of_a_vocabulary(tiny):
+    """The model has 331 rows, and its tokenizer 320 tokens."""
+    with Server(tiny) as server:
+        reply = server.generate(prompt="a", temperature=100, max_tokens=400, ignore_eos=True)
+        assert len(reply.token_ids) == 400
+        assert 310 < max(reply.token_ids) < 320
+        assert server.stub.ListModels(pb.ListModelsRequest()).models[0].vocabulary_size == 320

@@ -11,6 +11,8 @@
 namespace bitsift {
 
 inline constexpr std::array kFixtureFamilies = {"llama", "qwen2", "qwen3", "gpt2"};
+inline constexpr std::array kOtherDenseFamilies = {"mistral", "gemma2",  "gemma3_text", "gemma3",
+                                                   "phi3",    "gpt_neo", "gpt_neox"};
 inline constexpr std::array kMixtureFamilies = {"mixtral", "qwen3_moe", "olmoe", "granitemoe"};
 
 std::filesystem::path ModelFixture(const std::string& family);

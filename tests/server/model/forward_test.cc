@@ -23,6 +23,8 @@ class ExactTest : public ForwardTest {};
 
 INSTANTIATE_TEST_SUITE_P(Families, ExactTest, testing::ValuesIn(kFixtureFamilies),
                          [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(OtherFamilies, ExactTest, testing::ValuesIn(kOtherDenseFamilies),
+                         [](const auto& info) { return info.param; });
 INSTANTIATE_TEST_SUITE_P(Mixtures, ExactTest, testing::ValuesIn(kMixtureFamilies),
                          [](const auto& info) { return info.param; });
 
@@ -85,6 +87,20 @@ TEST_P(ForwardTest, ReadsOutTheLogitsOfTheLastStep) {
   double total = 0;
   for (const float logit : logits) total += std::exp(logit);
   EXPECT_NEAR(logits[expected.tokens.back()] - std::log(total), expected.logprobs.back(), 1e-4);
+}
+
+// Mixtures of precisions, shortlists and allowed tokens, under a cap on the logits.
+TEST(Capping, LeavesMaskedTokensOutAndTheSelectiveHeadRight) {
+  ModelOptions options{.weights = {*ParseFormat("int4+4")}};
+  const auto selective = Load(ModelFixture("gemma2"), "cpu", options);
+  ASSERT_TRUE(selective->info().selective_head);
+  const auto replies = ContinueEveryKind(*selective, 32, 0, false);
+  for (const int allowing : {0, 1, 8, 9, 16, 17, 24, 25}) {
+    EXPECT_THAT(replies[allowing], testing::Each(testing::AnyOfArray(kSomeTokens))) << allowing;
+  }
+  options.full_head = true;
+  EXPECT_EQ(ContinueEveryKind(*Load(ModelFixture("gemma2"), "cpu", options), 32, 0, false),
+            replies);
 }
 
 }  // namespace

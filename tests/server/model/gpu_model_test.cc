@@ -24,6 +24,18 @@ INSTANTIATE_TEST_SUITE_P(Families, GpuModelTest, testing::ValuesIn(kFixtureFamil
 // The GPU multiplies in 16 bits, and bf16 keeps only 8 of a value's.
 constexpr double kMeanError = 0.02;
 
+class GpuFamilyTest : public GpuModelTest {};
+
+INSTANTIATE_TEST_SUITE_P(Families, GpuFamilyTest, testing::ValuesIn(kOtherDenseFamilies),
+                         [](const auto& info) { return info.param; });
+
+// Two chunks and a single step, of which the last two start past a page that a window leaves out.
+TEST_P(GpuFamilyTest, ScoresAsTransformersDoes) {
+  const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 78);
+  const auto model = Load(folder, "cuda", {.max_batch = 2});
+  EXPECT_LT(MeanDifference(Score(*model, tokens, 38), expected.logprobs), kMeanError);
+}
+
 class GpuMixtureTest : public GpuModelTest {};
 
 INSTANTIATE_TEST_SUITE_P(Families, GpuMixtureTest, testing::ValuesIn(kMixtureFamilies),

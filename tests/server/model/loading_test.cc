@@ -19,6 +19,12 @@ constexpr const char* kEmbedding = "model.embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
 constexpr const char* kUp = "model.layers.1.mlp.up_proj.weight";
 
+std::string AsWindowsSavesIt(const Json& json) {
+  std::string text = "\xEF\xBB\xBF";
+  for (const char letter : json.dump(2)) text += letter == '\n' ? "\r\n" : std::string{letter};
+  return text;
+}
+
 // A fixture to alter and then load.
 class Copy {
  public:
@@ -42,15 +48,23 @@ class Copy {
     return TryLoad(Save(), "cpu", options).status();
   }
 
-  std::vector<float> Scores() const {
-    return Score(*Load(Save(), "cpu", {.kv_type = KvType::kF32}), ExpectedOf(family_).tokens, 149);
+  std::vector<float> Scores(ModelOptions options = {}) const {
+    options.kv_type = KvType::kF32;
+    return Score(*Load(Save(), "cpu", options), ExpectedOf(family_).tokens, 149);
   }
 
   void ExpectOriginalScores() const {
     EXPECT_THAT(Scores(), Pointwise(FloatNear(1e-4), ExpectedOf(family_).logprobs));
   }
 
-  const std::filesystem::path& Save() const {
+  void Rename(std::string_view from, std::string_view to) {
+    for (const auto& [name, tensor] : std::exchange(tensors, {})) {
+      tensors[name.starts_with(from) ? std::string(to) + name.substr(from.size()) : name] = tensor;
+    }
+  }
+
+  // The data starts at an odd address, which nothing in the format forbids.
+  static std::string Serialize(const std::map<std::string, Tensor>& tensors) {
     Json header = Json::object();
     std::string data;
     for (const auto& [name, tensor] : tensors) {
@@ -59,10 +73,14 @@ class Copy {
                       {"data_offsets", {data.size(), data.size() + tensor.data.size()}}};
       data += tensor.data;
     }
-    const std::string text = header.dump();
+    std::string text = header.dump();
+    if (text.size() % 2 == 0) text += ' ';
     const uint64_t length = text.size();
-    folder_.Write("model.safetensors",
-                  std::string(reinterpret_cast<const char*>(&length), 8) + text + data);
+    return std::string(reinterpret_cast<const char*>(&length), 8) + text + data;
+  }
+
+  const std::filesystem::path& Save() const {
+    folder_.Write("model.safetensors", Serialize(tensors));
     folder_.Write("config.json", config.dump());
     return folder_.path();
   }
@@ -74,6 +92,111 @@ class Copy {
   std::string family_;
   TempFolder folder_;
 };
+
+TEST(Loading, FollowsTransformersThroughOtherSettings) {
+  const Json variants = ReadJsonObject(FixturePath("model_variants.json")).value().at("variants");
+  ASSERT_FALSE(variants.empty());
+  for (const Json& variant : variants) {
+    Copy copy(variant.at("family"));
+    copy.config.update(variant.at("changes"));
+    for (const Json& key : variant.at("removed")) copy.config.erase(key.get<std::string>());
+    EXPECT_THAT(copy.Scores({.context = variant.at("context")}),
+                Pointwise(FloatNear(1e-4), variant.at("logprobs").get<std::vector<float>>()))
+        << variant.at("family") << " " << variant.at("name");
+  }
+}
+
+TEST(Loading, LongRopeFollowsTheContextAskedForAndNotTheMemory) {
+  Copy copy("phi3");
+  copy.config["original_max_position_embeddings"] = 400;
+  const auto whole = Load(copy.Save(), "cpu", {.kv_type = KvType::kF32});
+  const ModelOptions cramped{
+      .kv_type = KvType::kF32,
+      .kv_cache_bytes = 24 * whole->info().kv_cache_bytes / whole->limits().pages};
+  ASSERT_EQ(Load(copy.Save(), "cpu", cramped)->limits().context, 384);
+  EXPECT_EQ(copy.Scores(cramped), copy.Scores());
+  EXPECT_EQ(copy.Scores({.context = 401}), copy.Scores());
+  EXPECT_GT(MeanDifference(copy.Scores({.context = 400}), copy.Scores()), 0.1);
+}
+
+TEST(Loading, YarnStretchesTheContextAndTakesAnExtraFactor) {
+  Copy copy("qwen2");
+  copy.config["rope_scaling"] = {{"type", "yarn"}, {"factor", 4}, {"attn_factor", 0.5}};
+  EXPECT_EQ(Load(copy.Save(), "cpu")->limits().context, 2048);
+  const std::vector<float> halved = copy.Scores();
+  copy.config["rope_scaling"] = {
+      {"type", "yarn"}, {"factor", 4}, {"attention_factor", 0.5 + 0.05 * std::log(4.0)}};
+  EXPECT_THAT(copy.Scores(), Pointwise(FloatNear(1e-4), halved));
+}
+
+TEST(Loading, ReadsTheTextOfAMultimodalModelUnderEachPrefix) {
+  Copy copy("gemma3");
+  copy.tensors["language_model.lm_head.weight"] =
+      copy.tensors.at("language_model.model.embed_tokens.weight");
+  copy.ExpectOriginalScores();
+  copy.tensors.erase("language_model.lm_head.weight");
+  copy.Rename("language_model.model.", "language_model.");
+  copy.ExpectOriginalScores();
+  copy.Rename("", "model.");
+  copy.ExpectOriginalScores();
+}
+
+TEST(Loading, ReadsNeoXWithItsBuffersAndEitherNameOfItsHead) {
+  Copy copy("gpt_neox");
+  for (const char* buffer : {"bias", "masked_bias", "rotary_emb.inv_freq"}) {
+    copy.tensors[std::string("gpt_neox.layers.0.attention.") + buffer] = {"U8", {2}, "10"};
+  }
+  copy.Rename("embed_out", "lm_head");
+  copy.ExpectOriginalScores();
+}
+
+// Each layer lies in all three shards, and each file is a link to a blob that Windows saved.
+TEST(Loading, ReadsASnapshotOfLinksWithLayersSplitOverShards) {
+  const Copy copy("gemma2");
+  const TempFolder cache;
+  const std::filesystem::path snapshot = cache.path() / "snapshots" / "main";
+  std::filesystem::create_directories(snapshot);
+  int blobs = 0;
+  const auto link = [&](const std::string& name, const std::string& contents) {
+    const std::string blob = "blobs/" + std::to_string(++blobs);
+    cache.Write(blob, contents);
+    std::filesystem::create_symlink("../../" + blob, snapshot / name);
+  };
+  std::map<std::string, std::map<std::string, Copy::Tensor>> shards;
+  Json index;
+  for (const auto& [name, tensor] : copy.tensors) {
+    const std::string shard =
+        "part" + std::to_string(index["weight_map"].size() % 3) + ".safetensors";
+    shards[shard][name] = tensor;
+    index["weight_map"][name] = shard;
+  }
+  for (const auto& [name, tensors] : shards) link(name, Copy::Serialize(tensors));
+  link("model.safetensors.index.json", AsWindowsSavesIt(index));
+  link("config.json", AsWindowsSavesIt(copy.config));
+  EXPECT_EQ(
+      Score(*Load(snapshot, "cpu", {.kv_type = KvType::kF32}), ExpectedOf("gemma2").tokens, 149),
+      copy.Scores());
+}
+
+// The padding is NaN, so any use of it would show.
+TEST(Loading, APaddedVocabularyGivesWhatTheCleanOneDoes) {
+  for (const char* family : {"llama", "qwen3"}) {
+    const Copy clean(family);
+    Copy padded(family);
+    padded.config["vocab_size"] = 384;
+    for (auto& [name, tensor] : padded.tensors) {
+      if (name != kEmbedding && name != kHead) continue;
+      tensor.data.resize(tensor.data.size() / tensor.shape[0] * 384, '\xFF');
+      tensor.shape[0] = 384;
+    }
+    for (const char* format : {"bf16", "int4"}) {
+      const ModelOptions options{.weights = {.quantize = *ParseFormat(format), .vocabulary = 331}};
+      EXPECT_EQ(padded.Scores(options), clean.Scores(options)) << family << " " << format;
+      EXPECT_EQ(Load(padded.Save(), "cpu", options)->limits().vocabulary, 331);
+    }
+    EXPECT_EQ(clean.Scores({.weights = {.vocabulary = 400}}), clean.Scores());
+  }
+}
 
 TEST(Loading, ReadsRopeSettingsUnderTheirOldKeys) {
   Copy copy("llama");
@@ -106,21 +229,9 @@ TEST(Loading, NamesAConfigInUtf16) {
   EXPECT_THAT(CheckModelConfig(folder.path()), IsError(StatusCode::kInvalidArgument, "UTF-16"));
 }
 
-TEST(Loading, ReadsAConfigAsWindowsSavesIt) {
-  const Copy copy("qwen2");
-  const TempFolder folder;
-  std::string text = "\xEF\xBB\xBF";
-  for (const char letter : copy.config.dump(2))
-    text += letter == '\n' ? "\r\n" : std::string{letter};
-  folder.Write("config.json", text);
-  EXPECT_OK(CheckModelConfig(folder.path()));
-}
-
 TEST(Loading, ReadsABareModelWithItsMasks) {
   Copy copy("gpt2");
-  for (const auto& [name, tensor] : std::exchange(copy.tensors, {})) {
-    copy.tensors[name.substr(std::string_view("transformer.").size())] = tensor;
-  }
+  copy.Rename("transformer.", "");
   copy.tensors["h.0.attn.bias"] = {"BOOL", {1, 1, 2, 2}, "1011"};
   copy.tensors["h.0.attn.masked_bias"] = {"F32", {}, "1234"};
   copy.ExpectOriginalScores();
@@ -188,11 +299,12 @@ TEST(Loading, RefusesSettingsByName) {
     const char* message;
   } cases[] = {
       {R"({"model_type": "mamba"})", StatusCode::kUnimplemented, "architecture \"mamba\""},
-      {R"({"hidden_act": "gelu"})", StatusCode::kUnimplemented, "activation \"gelu\""},
-      {R"({"rope_scaling": {"type": "yarn"}})", StatusCode::kUnimplemented, "\"yarn\""},
+      {R"({"hidden_act": "relu"})", StatusCode::kUnimplemented, "activation \"relu\""},
+      {R"({"rope_scaling": {"type": "dynamic"}})", StatusCode::kUnimplemented, "\"dynamic\""},
       {R"({"partial_rotary_factor": 0.5})", StatusCode::kUnimplemented, "partial_rotary_factor"},
       {R"({"use_sliding_window": true})", StatusCode::kUnimplemented, "use_sliding_window"},
-      {R"({"layer_types": ["sliding_attention"]})", StatusCode::kUnimplemented, "layer_types"},
+      {R"({"layer_types": ["full_attention", "sliding_attention"]})", StatusCode::kUnimplemented,
+       "layer_types"},
       {R"({"quantization_config": {"quant_method": "awq"}})", StatusCode::kUnimplemented, "awq"},
       {R"({"is_causal": false})", StatusCode::kUnimplemented, "is_causal"},
       {R"({"head_dim": 12})", StatusCode::kUnimplemented, "multiple of 8"},
@@ -212,9 +324,26 @@ TEST(Loading, RefusesSettingsByName) {
   }
 }
 
-TEST(Loading, RefusesMixturesThatItCannotRun) {
+TEST(Loading, RefusesWhatAFamilyCannotRun) {
   const std::tuple<const char*, const char*, const char*> cases[] = {
-      {"mixtral", R"({"sliding_window": 64})", "\"sliding_window\" is not supported"},
+      {"mistral", R"({"sliding_window": -1})", "\"sliding_window\" must be from 0"},
+      {"mistral", R"({"layer_types": ["full_attention"]})", "describes 1 layers, but there are 2"},
+      {"mistral", R"({"layer_types": ["chunked_attention", 3]})", "type \"chunked_attention\""},
+      {"mistral", R"({"rope_scaling": {"mrope_section": [4]}})", "setting \"mrope_section\""},
+      {"mistral", R"({"per_layer_config": {"1": {"head_dim": 8}}})", "\"per_layer_config\" is not"},
+      {"qwen2", R"({"layer_types": ["sliding_attention", "full_attention"]})",
+       "\"use_sliding_window\" turns it off"},
+      {"gemma2", R"({"use_bidirectional_attention": true})", "\"use_bidirectional_attention\" is"},
+      {"gemma2", R"({"query_pre_attn_scalar": 0})", "\"query_pre_attn_scalar\" must be"},
+      {"gemma2", R"({"final_logit_softcapping": -3})", "\"final_logit_softcapping\" must be"},
+      {"gemma3_text", R"({"attn_logit_softcapping": 50})", "\"attn_logit_softcapping\" is not"},
+      {"gemma3_text", R"({"rope_parameters": {"factor": 2}})", "by type of layer"},
+      {"gemma3", R"({"text_config": null})", "\"text_config\" must be an object"},
+      {"phi3", R"({"rope_parameters": {"long_factor": [1]}})", "list of 6 positive numbers"},
+      {"phi3", R"({"rope_parameters": {"long_mscale": 1.2}})", "setting \"long_mscale\""},
+      {"gpt_neo", R"({"attention_types": [[["local"], 99999999999]]})", "over 1024 layers"},
+      {"gpt_neo", R"({"attention_types": [[[], 99999999999]]})", "list of [[types], repeats]"},
+      {"gpt_neox", R"({"rope_parameters": {"partial_rotary_factor": 2}})", "from 2 to all 24"},
       {"qwen3_moe", R"({"mlp_only_layers": "1"})", "must be a list"},
       {"olmoe", R"({"clip_qkv": 8})", "\"clip_qkv\" is not supported"},
       {"mixtral", R"({"num_experts_per_tok": 5})", "from 1 to 4, but is 5"},
