@@ -85,7 +85,7 @@ class Backend {
   absl::StatusOr<std::unique_ptr<Weights>> Pack(std::span<const QuantMatrix* const> slices,
                                                 Residence residence = Residence::kDevice);
 
-  // Gives these layers' experts, which reside on the host and are all alike, a cache of the most
+  // Gives these layers' experts, which reside on the host and have one shape, a cache of the most
   // recently used ones in at most `bytes` of device memory, and returns how many it holds. Experts
   // operations then fill it on their own, and read from the host what finds no place. A device that
   // shares the host's memory has no use for one, and says FAILED_PRECONDITION.

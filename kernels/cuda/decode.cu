@@ -29,7 +29,7 @@ __global__ void DecodeSlice(const __grid_constant__ Product product, Slice slice
       uint4 upper = octets[2 * i];
       uint4 lower = octets[2 * i + 1];
       if constexpr (Decoder::kScaled)
-        ScaleOctets(LaneScales(matrix, strip.index, unit, lane), upper, lower);
+        LaneTerms<Decoder>(matrix, strip.index, unit, lane).Narrow().Apply(upper, lower);
       upper_row[4 * unit] = upper;
       upper_row[4 * unit + kHalfStrip * row_octets] = lower;
     }

@@ -159,7 +159,6 @@ struct Fp8Decoder : BasicDecoder<8> {
     return {Two(words[0]), Two(words[0] >> 16), Two(words[1]), Two(words[1] >> 16)};
   }
 
- private:
   __device__ static Pair Two(uint16_t codes) {
 #if __CUDA_ARCH__ >= 890
     return AsPair(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
@@ -174,7 +173,12 @@ struct Fp8Decoder : BasicDecoder<8> {
 
 // The table lives in registers, as the low and the high bytes of its values in f16. A nibble of a
 // byte permutation's selector is then a code.
-struct Nf4Decoder : BasicDecoder<4> {
+template <Codec Table>
+struct TableDecoder : BasicDecoder<4> {
+  static constexpr std::array<float, 16> kTable = Table == Codec::kNf4   ? kNf4Values
+                                                  : Table == Codec::kIq4 ? kIq4Values
+                                                                         : kBnbFp4Values;
+
   __device__ static uint4 Decode(const uint32_t* words, int octet) {
     const uint2 first = Four(words[octet]);
     const uint2 second = Four(words[octet] >> 16);
@@ -182,7 +186,7 @@ struct Nf4Decoder : BasicDecoder<4> {
   }
 
   __device__ static float Exact(const uint32_t* words, int code) {
-    static constexpr std::array<float, 16> kValues = kNf4Values;
+    static constexpr std::array<float, 16> kValues = kTable;
     return kValues[words[code / kOctet] >> code % kOctet * 4 & 15];
   }
 
@@ -201,7 +205,7 @@ struct Nf4Decoder : BasicDecoder<4> {
   }
 
   template <int First, int Byte>
-  static constexpr uint32_t kTableWord = TableWord(kNf4Values, First, Byte);
+  static constexpr uint32_t kTableWord = TableWord(kTable, First, Byte);
 
   template <int Byte>
   __device__ static uint32_t Bytes(uint32_t codes) {
@@ -233,7 +237,9 @@ void WithDecoder(Codec codec, Precision precision, Visitor visit) {
     case Codec::kInt4Plus4:
       return precision == Precision::kCoarse ? visit(UpperPlaneDecoder())
                                              : visit(BothPlanesDecoder());
-    case Codec::kNf4: return visit(Nf4Decoder());
+    case Codec::kNf4: return visit(TableDecoder<Codec::kNf4>());
+    case Codec::kIq4: return visit(TableDecoder<Codec::kIq4>());
+    case Codec::kBnbFp4: return visit(TableDecoder<Codec::kBnbFp4>());
     case Codec::kFp4: return visit(FloatDecoder<2, 1>());
     case Codec::kFp6: return visit(FloatDecoder<3, 2>());
     case Codec::kFp8: return visit(Fp8Decoder());

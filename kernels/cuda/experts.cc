@@ -40,8 +40,13 @@ absl::StatusOr<int> ExpertsRunner::Cache(const Queue& queue, std::span<const Exp
   first_experts_.clear();
   cache_memory_ = {};
   cache_ = {};
-  for (const Weights* stack : StacksOf(layers[0]))
-    cache_.slot_bytes += PackedWeights::Of(stack).slice_bytes;
+  // Layers may differ in format, and a slot holds any of their experts.
+  for (const ExpertWeights& layer : layers) {
+    int64_t expert_bytes = 0;
+    for (const Weights* stack : StacksOf(layer))
+      expert_bytes += PackedWeights::Of(stack).slice_bytes;
+    cache_.slot_bytes = std::max(cache_.slot_bytes, expert_bytes);
+  }
   const int experts = layers[0].gate->slices();
   const int64_t all_experts = experts * std::ssize(layers);
   cache_.slots = std::min(bytes / cache_.slot_bytes, all_experts);

@@ -39,14 +39,27 @@ void WithTiling(int tokens, Visitor visit) {
   return visit(Tiling<64, 4>());
 }
 
+// With this decoder, codes go into the tensor cores unscaled, which is exact, and scales are
+// applied to the sums. For few tokens that is also less work. It needs plain formats with whole
+// units in their groups. Without it, terms of any format are applied to the weights, in f16.
+template <typename Decoder>
+struct ScalingSums : Decoder {
+  using Unscaled = Decoder;
+};
+
+template <typename Decoder>
+constexpr bool kScalesSums = requires { typename Decoder::Unscaled; };
+template <typename Decoder>
+constexpr bool kScalesWeights = Decoder::kScaled && !kScalesSums<Decoder>;
+
 // What a block reads in one step.
 template <typename Decoder, typename Tile>
 struct Stage {
   static constexpr int kTileQuads = Decoder::kBits * kQuadsForABit;
 
   uint4 codes[kWarps][2][kTileQuads];
-  // With half groups, the second set is for the second halves of units.
-  Pair scales[Decoder::kScaled ? 2 : 1][kWarps][kHalfStrip][2][kTileUnits];
+  // A thread's words, for each half of its unit. Those of plain scales are one.
+  uint32_t terms[kScalesWeights<Decoder> ? 2 * kTermWords : 1][kWarps][kHalfStrip][2][kTileUnits];
   // Odd tokens have their two units swapped, so that a load of two tokens' units uses all banks.
   uint4 operands[Tile::kStepTiles][Tile::kTokens][kTileOctets];
 };
@@ -92,13 +105,12 @@ class Loader {
   __device__ Loader(const Product& product, const Pass& pass, Place<Tile> place, int tile,
                     Stage<Decoder, Tile>& first)
       : codes_slot_(&first.codes[place.warp][0][0] + place.lane),
-        scales_slot_(&first.scales[0][place.warp][0][0][0] + place.lane),
+        terms_slot_(&first.terms[0][place.warp][0][0][0] + place.lane),
         operands_slot_(&first.operands[place.tile][TokenOf(place)]
                                       [place.lane % kTileOctets ^ TokenOf(place) % 2 * 4]),
         unit_(tile * kTileUnits + place.lane % 2),
-        group_reciprocal_(product.matrices[0].group_reciprocal),
+        layout_(product.matrices[0]),
         tokens_left_(Opaque(pass.tokens - TokenOf(place))),
-        half_groups_(product.matrices[0].half_groups),
         token_octets_(product.tiles() * kTileOctets) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -106,8 +118,9 @@ class Loader {
       const PackedMatrix matrix =
           product.matrices[strip.matrix].Moved(OffsetOf(product, pass, side));
       codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, tile) + place.lane);
-      if (side == place.lane / 2 % 2) scales_ = GroupScales(matrix, strip.index, 0, place.lane / 4);
+      if (side == place.lane / 2 % 2) band_ = BandOf(matrix, strip.index);
     }
+    if constexpr (kScalesSums<Decoder>) band_ += place.lane / 4 * sizeof(Pair);
     operands_ = Opaque(reinterpret_cast<const uint4*>(product.operands.values) +
                        int64_t{pass.first_token + TokenOf(place)} * token_octets_ +
                        tile * kTileOctets + place.lane % kTileOctets);
@@ -124,12 +137,21 @@ class Loader {
       }
       codes_[side] += Tile::kStepTiles * Decoder::kStoredBits * kQuadsForABit;
     }
-    if constexpr (Decoder::kScaled) {
-      const Pair* scales = scales_ + GroupOfUnit(group_reciprocal_, unit_) * kHalfStrip;
-      CopyAsync(scales_slot_.In(stage), scales);
-      if (half_groups_) CopyAsync(scales_slot_.In(stage) + kThreads, scales + kHalfStrip);
-      unit_ += Tile::kStepTiles * kTileUnits;
+    if constexpr (kScalesSums<Decoder>) {
+      CopyAsync(terms_slot_.In(stage),
+                reinterpret_cast<const Pair*>(band_) +
+                    GroupOfUnit(layout_.group_reciprocal, unit_) * kHalfStrip);
+    } else if constexpr (Decoder::kScaled) {
+#pragma unroll 1
+      for (int half = 0; half <= layout_.bands.half_groups(); ++half) {
+        ForEachTermWord(layout_, band_, unit_, half, threadIdx.x % kWarpSize / 4,
+                        [&](int index, const uint32_t* word) {
+                          CopyAsync(terms_slot_.In(stage) + (half * kTermWords + index) * kThreads,
+                                    word);
+                        });
+      }
     }
+    unit_ += Tile::kStepTiles * kTileUnits;
     // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
 #pragma unroll
     for (int i = 0; i < Tile::kTokens; i += Tile::kPairs * kCopyTokens) {
@@ -148,15 +170,14 @@ class Loader {
   }
 
   StageSlot<uint4> codes_slot_;
-  StageSlot<Pair> scales_slot_;
+  StageSlot<uint32_t> terms_slot_;
   StageSlot<uint4> operands_slot_;
   const uint4* codes_[2];
-  const Pair* scales_;
+  const std::byte* band_;
   const uint4* operands_;
   uint32_t unit_;
-  uint32_t group_reciprocal_;
+  const PackedMatrix& layout_;  // of the terms, which is the same in all the matrices
   int tokens_left_;
-  bool half_groups_;
   int token_octets_;
 };
 
@@ -168,35 +189,34 @@ using Sums = float[2][Tile::kTokenGroups][4];
 template <typename Decoder, typename Tile>
 class Multiplier {
  public:
-  __device__ Multiplier(Place<Tile> place, bool half_groups, Stage<Decoder, Tile>& first)
-      : half_groups_(half_groups),
+  __device__ Multiplier(Place<Tile> place, const TermBands& bands, Stage<Decoder, Tile>& first)
+      : bands_(bands),
         codes_(&first.codes[place.warp][0][0] + place.lane),
-        scales_(reinterpret_cast<uint4*>(
-            first.scales[half_groups ? place.lane / 2 % 2 : 0][place.warp][place.lane / 4])),
+        own_terms_(&first.terms[0][place.warp][0][0][0] + place.lane),
+        terms_(reinterpret_cast<uint4*>(first.terms[kScalesWeights<Decoder> && bands.half_groups()
+                                                        ? place.lane / 2 % 2 * kTermWords
+                                                        : 0][place.warp][place.lane / 4])),
         operands_{StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8]),
                   StageSlot(&first.operands[place.tile][place.lane / 4][place.lane % 8 ^ 4])} {}
 
-  // The codes go in unscaled, which is exact, and scales are applied to the sums of every
-  // `ScaleUnits` units. Half groups do not line up with the instruction's sums, so their weights
-  // are scaled first, and they come here as if a tile had one scale.
+  // Scales that are applied to sums are the same for every `ScaleUnits` units.
   template <int ScaleUnits>
   __device__ void Add(uint32_t stage, Sums<Tile>& sums) const {
-    const uint4 loaded = *scales_.In(stage);
-    Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+    if constexpr (kScalesWeights<Decoder>) NarrowTerms(stage);
+    const uint4 loaded = *terms_.In(stage);
+    const Pair scales[2][kTileUnits] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
     uint4 weights[2][kLaneOctets];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       DecodeTile<Decoder>(codes_.In(stage) + side * Stage<Decoder, Tile>::kTileQuads,
                           threadIdx.x % kWarpSize, weights[side]);
     }
-    if (Decoder::kScaled && ScaleUnits == kTileUnits && half_groups_) {
-      constexpr Pair kOnes = 0x3C003C00;
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        ScaleOctets(scales[side][0], weights[side][0], weights[side][1]);
-        ScaleOctets(scales[side][1], weights[side][2], weights[side][3]);
-        scales[side][0] = kOnes;
-      }
+    if constexpr (kScalesWeights<Decoder>) {
+      const uint4 offsets = terms_.In(stage)[kThreads / 4];
+      OperandTerms{loaded.x, offsets.x}.Apply(weights[0][0], weights[0][1]);
+      OperandTerms{loaded.y, offsets.y}.Apply(weights[0][2], weights[0][3]);
+      OperandTerms{loaded.z, offsets.z}.Apply(weights[1][0], weights[1][1]);
+      OperandTerms{loaded.w, offsets.w}.Apply(weights[1][2], weights[1][3]);
     }
 #pragma unroll
     for (int group = 0; group < Tile::kTokenGroups; ++group) {
@@ -208,6 +228,21 @@ class Multiplier {
   }
 
  private:
+  // Each thread decodes the words that it copied, and leaves OperandTerms in the first two for the
+  // four lanes that share its rows.
+  __device__ void NarrowTerms(uint32_t stage) const {
+#pragma unroll 1
+    for (int half = 0; half <= bands_.half_groups(); ++half) {
+      uint32_t* own = own_terms_.In(stage) + half * kTermWords * kThreads;
+      const uint32_t words[] = {own[0], own[kThreads], own[2 * kThreads], own[3 * kThreads]};
+      const OperandTerms terms =
+          TermPair(bands_.format, Decoder::kBits, threadIdx.x % kWarpSize / 4, words).Narrow();
+      own[0] = terms.scales;
+      own[kThreads] = terms.offsets;
+    }
+    __syncwarp();
+  }
+
   template <int ScaleUnits>
   __device__ static void AddTile(const uint4 (&weights)[kLaneOctets],
                                  const Pair (&scales)[kTileUnits],
@@ -218,9 +253,10 @@ class Multiplier {
 #pragma unroll
       for (int unit = first; unit < first + ScaleUnits; ++unit) {
         MmaOctets<typename Decoder::Operand>(weights[2 * unit], weights[2 * unit + 1],
-                                             operands[unit], Decoder::kScaled ? unscaled : sums);
+                                             operands[unit],
+                                             kScalesSums<Decoder> ? unscaled : sums);
       }
-      if constexpr (Decoder::kScaled) {
+      if constexpr (kScalesSums<Decoder>) {
         const float2 scale = Widen<__half>(scales[first]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
@@ -228,9 +264,10 @@ class Multiplier {
     }
   }
 
-  bool half_groups_;
+  const TermBands& bands_;
   StageSlot<uint4> codes_;
-  StageSlot<uint4> scales_;
+  StageSlot<uint32_t> own_terms_;
+  StageSlot<uint4> terms_;
   StageSlot<uint4> operands_[kTileUnits];
 };
 
@@ -242,8 +279,7 @@ __device__ void Stream(const Product& product, const Pass& pass, Shared<Decoder,
   constexpr uint32_t kStageBytes = sizeof(Stage<Decoder, Tile>);
   const int first_tile = blockIdx.y * split_tiles;
   const int tiles = min(split_tiles, product.tiles() - first_tile);
-  const bool half_groups = product.matrices[0].half_groups;
-  const bool one_scale_a_tile = half_groups || product.format.group_size % kTileColumns == 0;
+  const bool one_scale_a_tile = product.format.group_size % kTileColumns == 0;
 
   Loader<Decoder, Tile> loader(product, pass, place, first_tile + place.tile, shared.stages[0]);
 #pragma unroll
@@ -251,7 +287,7 @@ __device__ void Stream(const Product& product, const Pass& pass, Shared<Decoder,
     if (i * Tile::kStepTiles + place.tile < tiles) loader.LoadNext(i * kStageBytes);
     CommitCopies();
   }
-  const Multiplier<Decoder, Tile> multiplier(place, half_groups, shared.stages[0]);
+  const Multiplier<Decoder, Tile> multiplier(place, product.matrices[0].bands, shared.stages[0]);
   const int own_tile = Opaque(place.tile);
   uint32_t spent = kAhead * kStageBytes;
   uint32_t stage = 0;
@@ -268,7 +304,7 @@ __device__ void Stream(const Product& product, const Pass& pass, Shared<Decoder,
     if (kAhead * Tile::kStepTiles + own_tile < left) loader.LoadNext(spent);
     CommitCopies();
     if (own_tile >= left) continue;
-    if (!Decoder::kScaled || one_scale_a_tile) {
+    if (!kScalesSums<Decoder> || one_scale_a_tile) {
       multiplier.template Add<kTileUnits>(stage, sums);
     } else {
       multiplier.template Add<1>(stage, sums);
@@ -388,6 +424,20 @@ void Launch(const Queue& queue, const Product& product, const SplitScratch& scra
       product, split_steps * Tile::kStepTiles, scratch);
 }
 
+// Calls visit(decoder, tiling) with the kernel's template arguments.
+template <typename Visitor>
+void WithKernel(QuantFormat format, Precision precision, int tokens, Visitor visit) {
+  WithDecoder(format.codec, precision, [&]<typename Decoder>(Decoder decoder) {
+    WithTiling(tokens, [&]<typename Tile>(Tile tiling) {
+      if constexpr (Decoder::kScaled && Tile::kSmall) {
+        if (format.is_plain() && format.group_size % kUnitColumns == 0)
+          return visit(ScalingSums<Decoder>(), tiling);
+      }
+      visit(decoder, tiling);
+    });
+  });
+}
+
 }  // namespace
 
 int FusedBlockTokens(int tokens) {
@@ -405,26 +455,28 @@ int64_t SplitScratchFloats(const Queue& queue, int tokens) {
 
 cudaError_t ConfigureFusedLinear() {
   cudaError_t error = cudaSuccess;
-  const auto configure = [&]<typename Decoder>(Decoder) {
-    for (int tokens = kMmaTokens; tokens <= 64 && error == cudaSuccess; tokens *= 2) {
-      WithTiling(tokens, [&]<typename Tile>(Tile) {
-        error = cudaFuncSetAttribute(FusedLinear<Decoder, Tile>,
-                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     sizeof(Shared<Decoder, Tile>));
-      });
-    }
+  const auto configure = [&]<typename Decoder, typename Tile>(Decoder, Tile) {
+    if (error != cudaSuccess) return;
+    error = cudaFuncSetAttribute(FusedLinear<Decoder, Tile>,
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 sizeof(Shared<Decoder, Tile>));
   };
-  for (const CodecInfo& codec : AllCodecs()) WithDecoder(codec.codec, Precision::kFull, configure);
-  configure(UpperPlaneDecoder());
+  for (int tokens = kMmaTokens; tokens <= 64; tokens *= 2) {
+    for (const int64_t group_size : {kUnitColumns / 2, kUnitColumns}) {
+      for (const CodecInfo& codec : AllCodecs())
+        WithKernel({codec.codec, group_size}, Precision::kFull, tokens, configure);
+      WithKernel({Codec::kInt4Plus4, group_size}, Precision::kCoarse, tokens, configure);
+    }
+  }
   return error;
 }
 
 void LaunchFusedLinear(const Queue& queue, const Product& product, const SplitScratch& scratch) {
   const int tokens = product.passes.list != nullptr ? product.passes.most_tokens : product.tokens;
-  WithDecoder(product.format.codec, product.precision, [&]<typename Decoder>(Decoder) {
-    WithTiling(tokens,
-               [&]<typename Tile>(Tile) { Launch<Decoder, Tile>(queue, product, scratch); });
-  });
+  WithKernel(product.format, product.precision, tokens,
+             [&]<typename Decoder, typename Tile>(Decoder, Tile) {
+               Launch<Decoder, Tile>(queue, product, scratch);
+             });
 }
 
 }  // namespace bitsift::gpu

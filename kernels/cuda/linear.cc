@@ -11,10 +11,12 @@ namespace {
 // A gate whose format differs from its partner's is worked out first, for this many tokens at once.
 constexpr int kGateTokens = 64;
 
-// How many of the first matrices have the same format.
+// How many of the first matrices have the same format and input map, and so share operands.
 size_t LeadingFormatCount(std::span<const Weights* const> weights) {
   const auto differs = [&](const Weights* other) {
-    return other->format() != weights[0]->format();
+    if (other == weights[0]) return false;
+    return other->format() != weights[0]->format() ||
+           other->input_maps() != weights[0]->input_maps();
   };
   return std::ranges::find_if(weights, differs) - weights.begin();
 }
@@ -81,9 +83,8 @@ void LinearRunner::RunChosenRows(const ChosenRowsOp& op) const {
 }
 
 void LinearRunner::RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const {
-  Product product = Prepare(op, op.output_width());
+  Product product = Prepare(op, op.output_width(), passes);
   product.precision = precision;
-  product.passes = passes;
   LaunchFusedLinear(queue_, product, split_);
 }
 
@@ -127,10 +128,12 @@ absl::Status LinearRunner::RunMixedGate(const LinearOp& op) const {
   return absl::OkStatus();
 }
 
-Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride) const {
+Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride,
+                              const Passes& passes) const {
   Product product{.format = op.weights[0]->format(),
                   .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
                   .tokens = op.tokens,
+                  .passes = passes,
                   .operands = operands_,
                   .bias = op.bias,
                   .activation = op.activation,
@@ -146,7 +149,7 @@ Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride) const {
   }
   product.pairs = CeilDiv(strips, 2);
 
-  LaunchPrepareOperands(queue_, op, MultipliesInBf16(product.format.codec), operands_);
+  LaunchPrepareOperands(queue_, op, product);
   return product;
 }
 

@@ -28,7 +28,7 @@ class LinearRunner {
   // These take all of the operation's tokens as coarse, if any is.
   absl::Status RunOnePrecision(const LinearOp& op) const;
   // Prepares the operands for the matrices of `op`, which have one format.
-  Product Prepare(const LinearOp& op, int64_t output_stride) const;
+  Product Prepare(const LinearOp& op, int64_t output_stride, const Passes& passes = {}) const;
   absl::Status RunOneFormat(const LinearOp& op, int64_t output_stride,
                             const float* gates = nullptr) const;
   absl::Status RunSideBySide(const LinearOp& op) const;

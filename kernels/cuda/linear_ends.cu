@@ -24,6 +24,10 @@ __device__ float4 Map(float4 a, float4 b, Function function) {
   return {function(a.x, b.x), function(a.y, b.y), function(a.z, b.z), function(a.w, b.w)};
 }
 
+__device__ float4 Times(float4 a, float4 b) {
+  return Map(a, b, [](float x, float y) { return x * y; });
+}
+
 __device__ float Peak(float4 a) {
   return max(max(fabsf(a.x), fabsf(a.y)), max(fabsf(a.z), fabsf(a.w)));
 }
@@ -34,7 +38,21 @@ struct Token {
   const float* values;
   int columns;
   Norm norm;
+  DeviceInputMap map;
   float mean = 0;
+
+  // The values of a vector over the inputs, for four columns.
+  __device__ float4 Load(const float* vector, int column) const {
+    if (map.order == nullptr) return LoadQuad(vector, column, columns);
+    const auto at = [&](int i) {
+      return column + i < columns ? __ldg(vector + map.order[column + i]) : 0;
+    };
+    return {at(0), at(1), at(2), at(3)};
+  }
+
+  __device__ float4 Scaled(float4 quad, int column) const {
+    return map.scales != nullptr ? Times(quad, LoadQuad(map.scales, column, columns)) : quad;
+  }
 
   template <typename Visitor>
   __device__ void ForEachQuad(int end, Visitor visit) const {
@@ -43,21 +61,21 @@ struct Token {
   }
 
   __device__ float4 Centered(int column) const {
-    const float4 x = LoadQuad(values, column, columns);
+    const float4 x = Load(values, column);
     if (norm.kind != NormKind::kLayer) return x;
     const auto center = [&](float value, int i) { return column + i < columns ? value - mean : 0; };
     return {center(x.x, 0), center(x.y, 1), center(x.z, 2), center(x.w, 3)};
   }
 
   __device__ float4 Weighted(float4 centered, int column) const {
-    if (norm.kind == NormKind::kNone) return centered;
-    return Map(centered, LoadQuad(norm.weight, column, columns),
-               [](float a, float b) { return a * b; });
+    return Scaled(
+        norm.kind == NormKind::kNone ? centered : Times(centered, Load(norm.weight, column)),
+        column);
   }
 
   __device__ float4 Bias(int column) const {
     const bool present = norm.kind != NormKind::kNone && norm.bias != nullptr;
-    return present ? LoadQuad(norm.bias, column, columns) : float4{};
+    return present ? Scaled(Load(norm.bias, column), column) : float4{};
   }
 };
 
@@ -67,13 +85,27 @@ __device__ Pair Narrow(float first, float second, bool bf16) {
   return reinterpret_cast<const Pair&>(both);
 }
 
+// The input map of the slice that this block's token goes through.
+__device__ DeviceInputMap MapOfToken(const Product& product) {
+  const PackedMatrix& matrix = product.matrices[0];
+  if (matrix.input_map.empty() || product.passes.list == nullptr) return matrix.input_map;
+  __shared__ int64_t offset;
+  for (int i = threadIdx.x; i < product.passes.count; i += blockDim.x) {
+    const Pass& pass = product.passes.list[i];
+    if (pass.tokens > 0 && blockIdx.x - pass.first_token < pass.tokens) offset = pass.offsets[0];
+  }
+  __syncthreads();
+  return matrix.Moved(offset).input_map;
+}
+
 // A block prepares a token.
-__global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const float* input,
-                                                               const int32_t* input_rows,
-                                                               int columns, Norm norm, bool bf16,
-                                                               Operands operands) {
+__global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
+    const float* input, const int32_t* input_rows, int columns, Norm norm, bool bf16,
+    const __grid_constant__ Product product) {
+  const Operands& operands = product.operands;
   const int64_t index = blockIdx.x;
-  Token token{input + (input_rows != nullptr ? input_rows[index] : index) * columns, columns, norm};
+  Token token{input + (input_rows != nullptr ? input_rows[index] : index) * columns, columns, norm,
+              MapOfToken(product)};
   if (norm.kind == NormKind::kLayer) {
     float sum = 0;
     token.ForEachQuad(columns, [&](int column) {
@@ -130,14 +162,14 @@ __global__ void FinishSlice(const __grid_constant__ Product product, Slice slice
 
 }  // namespace
 
-void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, bool bf16,
-                           const Operands& operands) {
+void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, const Product& product) {
   // Few tokens cannot fill the device, so each is spread over as many threads as it has quads.
   const int thread_values = op.tokens <= queue.multiprocessors ? 4 : 16;
   const int threads =
       std::min<int64_t>(RoundUp(CeilDiv(op.columns(), thread_values), kWarpSize), kMaxThreads);
-  PrepareOperands<<<op.tokens, threads, 0, queue.stream>>>(op.input, op.input_rows, op.columns(),
-                                                           op.norm, bf16, operands);
+  PrepareOperands<<<op.tokens, threads, 0, queue.stream>>>(
+      op.input, op.input_rows, op.columns(), op.norm, MultipliesInBf16(product.format.codec),
+      product);
 }
 
 void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice) {

@@ -1,6 +1,8 @@
 #include "kernels/cuda/packed_weights.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -35,36 +37,76 @@ absl::Status Upload(const Queue& queue, void* device, const void* host, int64_t 
                     "copying weights");
 }
 
-absl::Status Fill(const Queue& queue, const QuantMatrix& source, const PackedMatrix& matrix) {
-  const Codec codec = source.format().codec;
+// Divides the f32 or bf16 scales of a lane by the power of two that brings them within [-1, 1], and
+// returns it. No weight changes, and the kernels can scale in f16.
+float NormalizeScales(const TermBands& bands, std::byte* band, int lane) {
+  // Both types are the upper bytes of a float.
+  const int bytes = bands.format.scale_bytes();
+  const auto update_each = [&](const auto& update) {
+    for (int group = 0; group < bands.groups; ++group) {
+      std::byte* place = band + bands.GroupStart(group, 0) + ptrdiff_t{lane} * bytes;
+      std::array<std::byte, sizeof(float)> scale{};
+      std::copy_n(place, bytes, scale.end() - bytes);
+      scale = std::bit_cast<decltype(scale)>(update(std::bit_cast<float>(scale)));
+      std::copy_n(scale.end() - bytes, bytes, place);
+    }
+  };
+  float largest = 0;
+  update_each([&](float scale) {
+    largest = std::max(largest, std::abs(scale));
+    return scale;
+  });
+  const float power = std::ldexp(1.0F, std::clamp(std::ilogb(largest), -100, 126) + 1);
+  update_each([&](float scale) { return scale / power; });
+  return power;
+}
+
+// Everything but the codes. A copy from pageable memory has read its source when it returns.
+absl::Status UploadTerms(const Queue& queue, const QuantMatrix& source,
+                         const PackedMatrix& matrix) {
+  const QuantFormat format = source.format();
+  const bool wide_scales =
+      format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
+  std::vector<std::byte> terms(matrix.strips * matrix.bands.band_bytes);
   std::vector<float> factors(int64_t{matrix.strips} * kStripRows);
   for (int row = 0; row < matrix.rows; ++row) {
+    std::byte* band = terms.data() + row / kStripRows * matrix.bands.band_bytes;
+    const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
+    matrix.bands.WriteLane(source, row, band, lane);
     factors[row] =
-        codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
+        format.codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
+    if (wide_scales) factors[row] *= NormalizeScales(matrix.bands, band, lane);
   }
-  RETURN_IF_ERROR(Upload(queue, matrix.factors, factors.data(), std::ssize(factors) * 4));
+  std::vector<int32_t> order;
+  std::vector<float> scales;
+  for (int64_t column = 0; column < source.columns(); ++column) {
+    if (matrix.input_map.order != nullptr) order.push_back(source.input_map().InputOf(column));
+    if (matrix.input_map.scales != nullptr) scales.push_back(source.input_map().ScaleOf(column));
+  }
+  const auto upload = [&](void* device, const auto& host) {
+    if (host.empty()) return absl::OkStatus();
+    return Upload(queue, device, host.data(), std::span(host).size_bytes());
+  };
+  RETURN_IF_ERROR(upload(matrix.terms, terms));
+  RETURN_IF_ERROR(upload(matrix.input_map.order, order));
+  RETURN_IF_ERROR(upload(matrix.input_map.scales, scales));
+  return upload(matrix.factors, factors);
+}
 
+absl::Status Fill(const Queue& queue, const QuantMatrix& source, const PackedMatrix& matrix) {
+  RETURN_IF_ERROR(UploadTerms(queue, source, matrix));
   const int64_t piece_rows =
       std::min(source.rows(), RoundUp(CeilDiv(kPieceBytes, source.row_bytes()), kStripRows));
-  const int64_t scale_bytes = source.groups() * 2;
   ASSIGN_OR_RETURN(const Buffer codes, AllocateOnDevice(piece_rows * source.row_bytes()));
-  ASSIGN_OR_RETURN(const Buffer scales, AllocateOnDevice(piece_rows * scale_bytes));
   for (int64_t first = 0; first < source.rows(); first += piece_rows) {
     const int64_t count = std::min(piece_rows, source.rows() - first);
     RETURN_IF_ERROR(
         Upload(queue, codes.get(), source.codes(first).data(), count * source.row_bytes()));
-    if (IsQuantized(codec)) {
-      RETURN_IF_ERROR(
-          Upload(queue, scales.get(), source.scales(first).data(), count * scale_bytes));
-    }
-    LaunchRepack(queue, codec,
+    LaunchRepack(queue, source.format().codec,
                  {.codes = codes.get(),
-                  .scales = As<uint16_t>(scales),
                   .first = static_cast<int>(first),
                   .count = static_cast<int>(count),
                   .columns = static_cast<int>(source.columns()),
-                  .groups = static_cast<int>(source.groups()),
-                  .group_size = static_cast<int>(source.format().group_size),
                   .row_bytes = source.row_bytes()},
                  matrix);
     RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "repacking weights"));
@@ -85,25 +127,36 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   const QuantFormat format = source.format();
   const int64_t rows = RoundUp(source.rows(), kStripRows);
   const int64_t columns = RoundUp(source.columns(), kTileColumns);
-  PackedMatrix matrix{.rows = static_cast<int>(source.rows()),
+  PackedMatrix matrix{.bands = {format, kStripRows, columns},
+                      .rows = static_cast<int>(source.rows()),
                       .strips = static_cast<int>(rows / kStripRows),
                       .tiles = static_cast<int>(columns / kTileColumns)};
   if (IsQuantized(format.codec)) {
-    matrix.half_groups = format.group_size % kUnitColumns != 0;
-    const int64_t group_size = matrix.half_groups ? kUnitColumns / 2 : format.group_size;
-    matrix.groups = CeilDiv(columns, group_size);
-    matrix.group_reciprocal = CeilDiv((int64_t{1} << 30) * kUnitColumns, group_size);
+    matrix.group_reciprocal =
+        CeilDiv((int64_t{1} << 30) * kUnitColumns, matrix.bands.format.group_size);
   }
 
-  const int64_t code_bytes = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
-  const int64_t scale_bytes = rows * matrix.groups * 2;
+  // Room for a part of the input map, if any slice has it.
+  const auto map_bytes = [&](auto part) {
+    const auto lacks = [&](const QuantMatrix* slice) { return (slice->input_map().*part).empty(); };
+    return std::ranges::all_of(slices, lacks) ? 0 : 4 * source.columns();
+  };
+  const int64_t terms_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
+  const int64_t factors_start = terms_start + matrix.strips * matrix.bands.band_bytes;
+  const int64_t order_start = factors_start + rows * 4;
+  const int64_t scales_start = order_start + map_bytes(&InputMap::order);
+  const int64_t end = scales_start + map_bytes(&InputMap::scales);
   matrix.slices = static_cast<int>(slices.size());
-  matrix.slice_bytes = RoundUp(code_bytes + scale_bytes + rows * 4, kSliceAlignment);
+  matrix.slice_bytes = RoundUp(end, kSliceAlignment);
   const auto allocate = residence == Residence::kHost ? AllocatePinned : AllocateOnDevice;
   ASSIGN_OR_RETURN(Buffer memory, allocate(matrix.slices * matrix.slice_bytes));
   matrix.codes = As<uint4>(memory);
-  matrix.scales = reinterpret_cast<uint32_t*>(memory.get() + code_bytes);
-  matrix.factors = reinterpret_cast<float*>(memory.get() + code_bytes + scale_bytes);
+  matrix.terms = memory.get() + terms_start;
+  matrix.factors = reinterpret_cast<float*>(memory.get() + factors_start);
+  if (order_start < scales_start)
+    matrix.input_map.order = reinterpret_cast<int32_t*>(memory.get() + order_start);
+  if (scales_start < end)
+    matrix.input_map.scales = reinterpret_cast<float*>(memory.get() + scales_start);
   for (int i = 0; i < matrix.slices; ++i) {
     RETURN_IF_ERROR(Fill(queue, *slices[i], matrix.Moved(i * matrix.slice_bytes)));
   }

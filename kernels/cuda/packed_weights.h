@@ -6,15 +6,16 @@
 #include <memory>
 
 #include "kernels/cuda/gpu.h"
+#include "kernels/quant/term_bands.h"
 #include "kernels/random.h"
 
 namespace bitsift::gpu {
 
 // A matrix is cut into strips of 16 rows, the height of a tensor-core operand, and a strip into
-// tiles of 64 columns. A tile is two units wide, and a unit has one scale in each row, or one for
-// each half.
+// tiles of 64 columns. A tile is two units wide, and a unit has one set of terms in each row, or
+// one for each half.
 inline constexpr int kStripRows = 16;
-inline constexpr int kUnitColumns = 32;
+inline constexpr int kUnitColumns = kTermColumns;
 inline constexpr int kTileUnits = 2;
 inline constexpr int kTileColumns = kTileUnits * kUnitColumns;
 
@@ -24,20 +25,29 @@ inline constexpr int kOctet = 8;
 inline constexpr int kLaneOctets = 4;
 inline constexpr int kHalfStrip = kStripRows / 2;
 
+// An InputMap on the device. Either part may be null.
+struct DeviceInputMap {
+  int32_t* order = nullptr;
+  float* scales = nullptr;
+
+  constexpr bool empty() const { return order == nullptr && scales == nullptr; }
+  constexpr int InputOf(int column) const { return order != nullptr ? order[column] : column; }
+  constexpr float ScaleOf(int column) const { return scales != nullptr ? scales[column] : 1; }
+};
+
 // Rows and columns are padded to whole tiles with codes, scales and factors whose bits are zero.
 // The pointers are those of the first slice of a stack. A slice is one block of memory.
 struct PackedMatrix {
   // [strips][tiles][bits * 32 words], in the order that WordIndex and the codec's decoder give.
   uint4* codes = nullptr;
-  // [strips][groups][8]: the f16 scales of rows g and g + 8. None for the unquantized codecs.
-  uint32_t* scales = nullptr;
+  // A band for each strip, in which rows g and g + 8 have the lanes 2g and 2g + 1.
+  std::byte* terms = nullptr;
+  TermBands bands;
+  DeviceInputMap input_map;
   float* factors = nullptr;  // [strips * kStripRows]
   int rows = 0;
   int strips = 0;
-  int tiles = 0;   // in a strip
-  int groups = 0;  // in a padded row
-  // If the format's groups are not whole units, each half of a unit is a group of its own here.
-  bool half_groups = false;
+  int tiles = 0;  // in a strip
   // 2^30 / (units in a group), rounded up: a multiplication finds the group of a unit.
   uint32_t group_reciprocal = 0;
   int slices = 0;
@@ -47,7 +57,9 @@ struct PackedMatrix {
   BITSIFT_HOST_DEVICE PackedMatrix Moved(int64_t bytes) const {
     PackedMatrix moved = *this;
     moved.codes = Offset(codes, bytes);
-    moved.scales = Offset(scales, bytes);
+    moved.terms = Offset(terms, bytes);
+    if (input_map.order != nullptr) moved.input_map.order = Offset(input_map.order, bytes);
+    if (input_map.scales != nullptr) moved.input_map.scales = Offset(input_map.scales, bytes);
     moved.factors = Offset(factors, bytes);
     return moved;
   }
@@ -60,8 +72,8 @@ struct PackedMatrix {
 
 class PackedWeights final : public Weights {
  public:
-  // Copies and reorders the slices, and waits for that. f32 weights are narrowed to f16, under a
-  // factor for each row that keeps them in its range.
+  // Copies and reorders the slices, and waits for that. f32 weights are narrowed to f16. A power of
+  // two moves into each row's factor, to keep them, and f32 and bf16 scales, in the range of f16.
   static absl::StatusOr<std::unique_ptr<Weights>> Create(const Queue& queue,
                                                          std::span<const QuantMatrix* const> slices,
                                                          Residence residence);
@@ -79,15 +91,12 @@ class PackedWeights final : public Weights {
   PackedMatrix matrix_;
 };
 
-// Some rows of a QuantMatrix in device memory, as that class lays them out.
+// The codes of some rows of a QuantMatrix in device memory, as that class lays them out.
 struct SourceRows {
   const std::byte* codes = nullptr;
-  const uint16_t* scales = nullptr;
   int first = 0;  // a multiple of kStripRows
   int count = 0;
   int columns = 0;
-  int groups = 0;
-  int group_size = 0;
   int64_t row_bytes = 0;
 };
 

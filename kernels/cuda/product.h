@@ -26,8 +26,9 @@ struct Passes {
   int most_tokens = 0;  // a result of FusedBlockTokens
 };
 
-// Matrices of one format times operands. The unit of work is a pair of strips: if `gated`, the
-// same strip of both matrices; otherwise two neighbours among the strips of all the matrices.
+// Matrices of one format and input map times operands. The unit of work is a pair of strips: if
+// `gated`, the same strip of both matrices; otherwise two neighbours among the strips of all the
+// matrices.
 struct Product {
   QuantFormat format;
   Precision precision = Precision::kFull;
@@ -53,9 +54,8 @@ inline constexpr int kPairRows = 2 * kStripRows;
 
 inline bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
 
-// Reads the tokens, input, input rows and norm of `op`.
-void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, bool bf16,
-                           const Operands& operands);
+// Reads the input, input rows and norm of `op`, and fills the product's operands.
+void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, const Product& product);
 
 // Where blocks that share the columns of a product leave their sums for the last of them.
 struct SplitScratch {

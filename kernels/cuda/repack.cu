@@ -65,22 +65,6 @@ __global__ void RepackCodes(SourceRows source, PackedMatrix matrix, bool from_f3
   }
 }
 
-// A block writes the scales of a strip.
-__global__ void RepackScales(SourceRows source, PackedMatrix matrix) {
-  const int g = threadIdx.x % kHalfStrip;
-  const int row = blockIdx.x * kStripRows + g;
-  for (int group = threadIdx.x / kHalfStrip; group < matrix.groups;
-       group += kThreads / kHalfStrip) {
-    const int own = matrix.half_groups ? group * (kUnitColumns / 2) / source.group_size : group;
-    const auto scale = [&](int64_t of_row) -> uint32_t {
-      const bool present = of_row < source.count && own < source.groups;
-      return present ? source.scales[of_row * source.groups + own] : 0;
-    };
-    *GroupScales(matrix, source.first / kStripRows + blockIdx.x, group, g) =
-        scale(row) | scale(row + kHalfStrip) << 16;
-  }
-}
-
 }  // namespace
 
 void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
@@ -90,7 +74,6 @@ void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
     RepackCodes<Decoder>
         <<<strips, kThreads, 0, queue.stream>>>(source, matrix, codec == Codec::kF32);
   });
-  if (matrix.groups > 0) RepackScales<<<strips, kThreads, 0, queue.stream>>>(source, matrix);
 }
 
 }  // namespace bitsift::gpu

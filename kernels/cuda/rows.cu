@@ -30,16 +30,18 @@ __global__ void GatherRows(GatherRowsOp op, PackedMatrix table, int columns, int
   if (tile >= table.tiles) return;
   const int64_t index = first + blockIdx.x;
   float* output = op.output + index * columns;
-  VisitRowOctets<Decoder>(table, op.indexes[index], tile, threadIdx.x % kRowLanes,
-                          [&](int column, const float (&weights)[kOctet]) {
+  VisitRowOctets<Decoder>(
+      table, op.indexes[index], tile, threadIdx.x % kRowLanes,
+      [&](int column, const float (&weights)[kOctet]) {
 #pragma unroll
-                            for (int i = 0; i < kOctet; ++i) {
-                              if (column + i >= columns) break;
-                              const float value = __fmul_rn(op.scale, weights[i]);
-                              output[column + i] =
-                                  op.accumulate ? output[column + i] + value : value;
-                            }
-                          });
+        for (int i = 0; i < kOctet; ++i) {
+          if (column + i >= columns) break;
+          const float value =
+              __fmul_rn(op.scale, __fmul_rn(weights[i], table.input_map.ScaleOf(column + i)));
+          float& place = output[table.input_map.InputOf(column + i)];
+          place = op.accumulate ? place + value : value;
+        }
+      });
 }
 
 // Stores the first `count` values. A whole octet at an aligned address goes 16 bytes at a time.
@@ -57,6 +59,22 @@ __device__ void StoreOctet(const Element (&values)[kOctet], int count, Element* 
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     if (i < count) to[i] = values[i];
+  }
+}
+
+__device__ uint16_t Narrow(float value, Codec type) {
+  return type == Codec::kF16 ? __half_as_ushort(__float2half_rn(value))
+                             : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+
+// Stores a column's weight as that of its input, in the row that starts at element `start`.
+__device__ __noinline__ void StoreMapped(void* output, Codec type, int64_t start,
+                                         DeviceInputMap map, int column, float weight) {
+  const float value = __fmul_rn(weight, map.ScaleOf(column));
+  if (type == Codec::kF32) {
+    static_cast<float*>(output)[start + map.InputOf(column)] = value;
+  } else {
+    static_cast<uint16_t*>(output)[start + map.InputOf(column)] = Narrow(value, type);
   }
 }
 
@@ -81,16 +99,20 @@ __global__ void Dequantize(DequantizeOp op, PackedMatrix stack, int columns) {
       VisitRowOctets<Decoder>(
           slice, row, half_tile / 2, lane % kRowLanes,
           [&](int column, const float (&weights)[kOctet]) {
+            if (!slice.input_map.empty()) {
+#pragma unroll
+              for (int i = 0; i < kOctet; ++i) {
+                if (column + i < columns)
+                  StoreMapped(op.output, op.type, start, slice.input_map, column + i, weights[i]);
+              }
+              return;
+            }
             if (op.type == Codec::kF32)
               return StoreOctet(weights, columns - column,
                                 static_cast<float*>(op.output) + start + column);
             uint16_t narrow[kOctet];
 #pragma unroll
-            for (int i = 0; i < kOctet; ++i) {
-              narrow[i] = op.type == Codec::kF16
-                              ? __half_as_ushort(__float2half_rn(weights[i]))
-                              : __bfloat16_as_ushort(__float2bfloat16_rn(weights[i]));
-            }
+            for (int i = 0; i < kOctet; ++i) narrow[i] = Narrow(weights[i], op.type);
             StoreOctet(narrow, columns - column,
                        static_cast<uint16_t*>(op.output) + start + column);
           });

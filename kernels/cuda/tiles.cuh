@@ -1,7 +1,7 @@
 // Finding and decoding the tiles of a PackedMatrix.
 #pragma once
 
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/terms.cuh"
 
 namespace bitsift::gpu {
 
@@ -54,30 +54,8 @@ __device__ void DecodeTile(const uint4* lane_codes, int lane, uint4 (&octets)[kL
   for (int i = 0; i < kLaneOctets; ++i) octets[i] = Decoder::Decode(loaded.words, i);
 }
 
-// The group of a unit, or of its first half.
-__device__ inline uint32_t GroupOfUnit(uint32_t group_reciprocal, uint32_t unit) {
-  return __umulhi(4 * unit, group_reciprocal);
-}
-
-// The scales of rows g and g + 8 of a strip, in a group.
-__device__ inline Pair* GroupScales(const PackedMatrix& matrix, int strip, int group, int g) {
-  return matrix.scales + (int64_t{strip} * matrix.groups + group) * kHalfStrip + g;
-}
-
-// Those of a lane's octets in a unit.
-__device__ inline Pair LaneScales(const PackedMatrix& matrix, int strip, int unit, int lane) {
-  const int half = matrix.half_groups ? lane / 2 % 2 : 0;
-  return *GroupScales(matrix, strip, GroupOfUnit(matrix.group_reciprocal, unit) + half, lane / 4);
-}
-
-// Scales the octets of rows g and g + 8, which rounds them to f16.
-__device__ inline void ScaleOctets(Pair scales, uint4& upper, uint4& lower) {
-  upper = Multiply(upper, AsPair(__low2half2(AsHalves(scales))));
-  lower = Multiply(lower, AsPair(__high2half2(AsHalves(scales))));
-}
-
 // Calls visit(column, weights) for the two octets of a row in a tile that lane `t` of its four has.
-// The weights are those of QuantMatrix::DecodeRow, bit for bit.
+// The weights are those of QuantMatrix::DecodeRow before its input map, bit for bit.
 template <typename Decoder, typename Visitor>
 __device__ void VisitRowOctets(const PackedMatrix& matrix, int row, int tile, int t,
                                Visitor visit) {
@@ -103,14 +81,13 @@ __device__ void VisitRowOctets(const PackedMatrix& matrix, int row, int tile, in
         weights[i] = i % 2 == 0 ? two.x : two.y;
       }
     }
-    float scale = 1;
     if constexpr (Decoder::kScaled) {
-      const float2 scales =
-          Widen<__half>(LaneScales(matrix, strip, tile * kTileUnits + unit, lane));
-      scale = lower ? scales.y : scales.x;
+      const TermPair terms = LaneTerms<Decoder>(matrix, strip, tile * kTileUnits + unit, lane);
+#pragma unroll
+      for (float& weight : weights) weight = terms.Apply(weight, lower);
     }
 #pragma unroll
-    for (float& weight : weights) weight = __fmul_rn(__fmul_rn(weight, scale), factor);
+    for (float& weight : weights) weight = __fmul_rn(weight, factor);
     visit(tile * kTileColumns + unit * kUnitColumns + t * kOctet, weights);
   }
 }

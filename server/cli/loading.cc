@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "server/checkpoint/hub.h"
+#include "server/cli/report.h"
 
 namespace bitsift {
 namespace {
@@ -42,6 +43,9 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
   absl::StatusOr<std::unique_ptr<Model>> model = LoadModel(folder, std::move(backend), options);
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
+  if (model.ok()) {
+    for (const std::string& note : (*model)->info().notes) PrintRow(stderr, "Note", note);
+  }
   return model;
 }
 

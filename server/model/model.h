@@ -49,7 +49,7 @@ struct ModelOptions {
 
 struct ModelInfo {
   std::string architecture;  // model_type in config.json
-  std::string format;        // of the layers' matrices: "int4g32", "bf16"
+  std::string format;        // of the layers' matrices, the most used first: "int4g32", "Q4_K, Q6_K"
   DeviceInfo device;
   int64_t parameters = 0;
   int trained_context = 0;
@@ -60,6 +60,7 @@ struct ModelInfo {
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one
   bool selective_head = false;
+  std::vector<std::string> notes;  // for the log: what the checkpoint holds and goes unused
 };
 
 // A model on a device, with all the memory that it will ever use.
@@ -90,6 +91,7 @@ struct TensorSummary {
   std::string format;  // its format once loaded
   int64_t parameters = 0;
   int64_t bytes = 0;  // once loaded
+  bool imported = false;  // it is stored quantized, and stays so
 };
 
 struct ModelSummary {

@@ -1,6 +1,7 @@
 #include "server/model/transformer.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/status.h"
 
@@ -9,14 +10,19 @@ namespace {
 
 ModelInfo DescribeWeights(const WeightSource& source) {
   ModelInfo info{.architecture = std::string(source.config().family->name),
-                 .trained_context = source.config().context};
+                 .trained_context = source.config().context, .notes = source.notes()};
+  std::map<std::string, int64_t> format_bytes;
   for (const TensorSpec& spec : source.tensors()) {
     const TensorSummary tensor = source.Summarize(spec);
     info.parameters += tensor.parameters;
     info.weight_bytes += tensor.bytes;
-    if (spec.role == TensorRole::kLayerMatrix) info.format = tensor.format;
+    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kExpertMatrix)
+      format_bytes[tensor.imported ? tensor.stored : tensor.format] += tensor.bytes;
     if (spec.role == TensorRole::kExpertMatrix) info.expert_bytes += tensor.bytes;
   }
+  std::multimap<int64_t, std::string, std::greater<>> formats;
+  for (const auto& [format, bytes] : format_bytes) formats.emplace(bytes, format);
+  for (const auto& [bytes, format] : formats) info.format += (info.format.empty() ? "" : ", ") + format;
   const ExpertsConfig& experts = source.config().experts;
   info.experts = experts.count * std::count(experts.in_layer.begin(), experts.in_layer.end(), true);
   return info;

@@ -190,7 +190,8 @@ TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
           .stored = checkpoint_ ? stored_.at(spec.name)->type : "random",
           .format = FormatName(FormatOf(spec)),
           .parameters = spec.rows * spec.columns,
-          .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns)};
+          .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns),
+.imported = checkpoint_ && IsQuantized(stored_.at(spec.name)->format.codec) && IsQuantized(packed.codec)};
 }
 
 absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadPool& pool) const {

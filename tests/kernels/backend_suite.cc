@@ -162,7 +162,9 @@ TEST_P(BackendTest, GatherRowsDecodesTheChosenRows) {
     for (const bool accumulate : {false, true}) {
       const auto gather = [&](Backend& device) {
         DeviceData data(device);
-        const auto table = Require(device.Pack(QuantMatrix::Random(format, 77, kColumns, 0.4F, 1)));
+        QuantMatrix matrix = QuantMatrix::Random(format, 77, kColumns, 0.4F, 1);
+        if (format.shift == Shift::kZeroPoint) matrix.set_input_map(RandomInputMap(kColumns, 3));
+        const auto table = Require(device.Pack(matrix));
         Require(device.Reserve({.tokens = 6, .columns = kColumns}));
         float* output =
             data.Put(accumulate ? RandomFloats(6 * kColumns, 2) : std::vector(6 * kColumns, kNan));

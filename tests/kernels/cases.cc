@@ -11,6 +11,8 @@ constexpr QuantFormat kInt8{Codec::kInt8, 32};
 constexpr QuantFormat kInt4Plus4{Codec::kInt4Plus4, 32};
 constexpr QuantFormat kFp8{Codec::kFp8, 128};
 constexpr QuantFormat kBf16{Codec::kBf16, 0};
+constexpr QuantFormat kGptq{Codec::kInt4, 128, ScaleType::kF16, Shift::kZeroPoint};
+constexpr QuantFormat kQ4K{Codec::kInt4, 32, ScaleType::kTwoLevel, Shift::kOffset};
 
 // The ways in which a model uses the operation.
 std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
@@ -88,12 +90,26 @@ void AddNamed(LinearCase added, std::vector<LinearCase>& cases) {
 }  // namespace
 
 std::vector<QuantFormat> TestedFormats() {
-  std::vector<QuantFormat> formats = {kInt4g128,
-                                      {Codec::kInt4, 96},
-                                      {Codec::kInt4, 16},
-                                      {Codec::kInt4Plus4, 48},
-                                      {Codec::kInt8, kWholeRow},
-                                      {Codec::kFp6, 16}};
+  std::vector<QuantFormat> formats = {
+      kInt4g128,
+      {Codec::kInt4, 96},
+      {Codec::kInt4, 16},
+      {Codec::kInt4Plus4, 48},
+      {Codec::kInt8, kWholeRow},
+      {Codec::kFp6, 16},
+      kGptq,
+      {Codec::kInt8, 48, ScaleType::kF32, Shift::kZeroPoint},
+      {Codec::kInt3, kWholeRow, ScaleType::kBf16, Shift::kZeroPoint},
+      {Codec::kInt5, 32, ScaleType::kF16, Shift::kOffset},
+      {Codec::kInt8, 32, ScaleType::kF16, Shift::kOffset},
+      kQ4K,
+      {Codec::kInt2, 16, ScaleType::kTwoLevel, Shift::kOffset},
+      {Codec::kInt6, 16, ScaleType::kTwoLevel},
+      {Codec::kIq4, 32, ScaleType::kTwoLevel},
+      {Codec::kFp4, 16, ScaleType::kE4m3},
+      {Codec::kFp4, 32, ScaleType::kBf16},
+      {Codec::kNf4, 64, ScaleType::kF32},
+      {Codec::kFp8, 128, ScaleType::kF32}};
   for (const CodecInfo& codec : AllCodecs())
     formats.push_back({codec.codec, codec.default_group_size});
   return formats;
@@ -134,6 +150,14 @@ std::vector<LinearCase> LinearCases() {
       AddNamed(fused, cases);
     }
   }
+  // Matrices with the same input map, and with one each.
+  for (const auto& [tokens, step] : {std::pair{1, 0}, {2, 1}, {21, 1}, {101, 1}}) {
+    for (LinearCase fused : FusedCases(kGptq, tokens)) {
+      fused.name += "_mapped";
+      for (size_t i = 0; i < fused.matrices.size(); ++i) fused.matrices[i].input_map = 3 + i * step;
+      AddNamed(fused, cases);
+    }
+  }
   AddNamed({"tall", 2, 40, {{kInt8, 50257}}}, cases);
   return cases;
 }
@@ -147,6 +171,7 @@ std::vector<ExpertsCase> ExpertsCases() {
       {"many_experts", kInt4, 9, 300, 8, 32, 16},
       {"prompt", kInt4, 150, 7, 2, 72, 40},
       {"crowded", kBf16, 131, 6, 2, 40, 24, 0, true},
+      {"mapped", kGptq, 23, 5, 2, 136, 72, 0, false, true},
       {"coarse", kInt4Plus4, 1, 4, 2, 96, 40, 1},
       {"mixed_precision", kInt4Plus4, 21, 4, 2, 96, 40, 9},
   };

@@ -12,6 +12,7 @@ namespace bitsift {
 struct MatrixCase {
   QuantFormat format;
   int64_t rows = 0;
+  uint64_t input_map = 0;  // the seed of one, as RandomInputMap takes it
 };
 
 struct LinearCase {
@@ -39,7 +40,8 @@ struct ExpertsCase {
   int64_t width = 0;  // of the residual
   int64_t size = 0;   // of an expert's hidden values
   int coarse_tokens = 0;
-  bool crowded = false;  // every token goes to the same experts
+  bool crowded = false;     // every token goes to the same experts
+  bool input_maps = false;  // that differ from expert to expert
 };
 
 struct RunCase {
@@ -75,7 +77,7 @@ struct SampleCase {
   bool masked = false;  // most logits are minus infinity
 };
 
-// Every codec, and each quantized one at other group sizes too.
+// Every codec, and each quantized one at other group sizes too, and every kind of scale and shift.
 std::vector<QuantFormat> TestedFormats();
 
 // Small cases with awkward sizes.

@@ -60,8 +60,10 @@ std::vector<float> RandomLogits(const SampleCase& spec) {
 LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(backend) {
   int64_t rows = 0;
   for (const MatrixCase& matrix : spec.matrices) {
-    owned_.push_back(Require(backend.Pack(QuantMatrix::Random(
-        matrix.format, matrix.rows, spec.columns, 1 / std::sqrt(spec.columns), 10 * rows))));
+    QuantMatrix weights = QuantMatrix::Random(matrix.format, matrix.rows, spec.columns,
+                                              1 / std::sqrt(spec.columns), 10 * rows);
+    weights.set_input_map(RandomInputMap(spec.columns, matrix.input_map));
+    owned_.push_back(Require(backend.Pack(weights)));
     weights_.push_back(owned_.back().get());
     rows += matrix.rows;
   }
@@ -87,6 +89,17 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
   op_.output = data_.Put(spec.accumulate ? RandomFloats(outputs, 8) : std::vector(outputs, kNan));
 }
 
+InputMap RandomInputMap(int64_t columns, uint64_t seed) {
+  InputMap map;
+  if ((seed & 1) != 0) {
+    map.order.resize(columns);
+    std::iota(map.order.begin(), map.order.end(), 0);
+    std::ranges::sort(map.order, {}, [&](int32_t input) { return RandomBits(seed, input); });
+  }
+  if ((seed & 2) != 0) map.scales = RandomFloats(columns, seed, 0.5F, 1.25F);
+  return map;
+}
+
 std::vector<QuantMatrix> RandomSlices(QuantFormat format, int count, int64_t rows, int64_t columns,
                                       uint64_t seed) {
   const QuantMatrix all =
@@ -108,7 +121,9 @@ std::unique_ptr<Weights> PackStack(Backend& backend, const std::vector<QuantMatr
 ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Residence residence)
     : data_(backend) {
   const auto stack = [&](int64_t rows, int64_t columns) {
-    const auto slices = RandomSlices(spec.format, spec.experts, rows, columns, 10 * stacks_.size());
+    auto slices = RandomSlices(spec.format, spec.experts, rows, columns, 10 * stacks_.size());
+    for (int i = 0; spec.input_maps && i < spec.experts; ++i)
+      slices[i].set_input_map(RandomInputMap(columns, i));
     return stacks_.emplace_back(PackStack(backend, slices, residence)).get();
   };
   std::vector<int32_t> chosen;

@@ -48,6 +48,9 @@ class ExpertsProblem {
   ExpertsOp op_;
 };
 
+// Bit 0 of the seed gives it an order, and bit 1 scales.
+InputMap RandomInputMap(int64_t columns, uint64_t seed);
+
 // A seeded stack, whose products are the size of their inputs.
 std::vector<QuantMatrix> RandomSlices(QuantFormat format, int count, int64_t rows, int64_t columns,
                                       uint64_t seed);

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "kernels/quant/float_formats.h"
 #include "kernels/quant/quantize.h"
+#include "kernels/random.h"
 #include "tests/kernels/device_data.h"
 #include "tests/testing.h"
 
@@ -110,7 +111,8 @@ TEST(Codecs, AnUpperPlaneStandsForTheMiddleOfItsInterval) {
 
 TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
   for (const CodecInfo& codec : AllCodecs()) {
-    if (codec.bits == 32) continue;
+    // The codes of bnbfp4 are in no order.
+    if (codec.bits == 32 || codec.codec == Codec::kBnbFp4) continue;
     for (uint32_t code = 0; code + 1 < 1U << codec.bits; ++code) {
       const float low = codec.decode(code);
       const float high = codec.decode(code + 1);
@@ -121,10 +123,18 @@ TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
       ASSERT_EQ(codec.encode(std::nextafter(middle, low)), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, high)), code + 1) << codec.name;
       // A table has no even codes.
-      if (codec.codec == Codec::kNf4 || codec.codec == Codec::kIq4 || codec.codec == Codec::kBnbFp4)
-        continue;
+      if (codec.codec == Codec::kNf4 || codec.codec == Codec::kIq4) continue;
       ASSERT_EQ(codec.encode(middle), code + code % 2) << codec.name;
     }
+  }
+}
+
+TEST(Codecs, AnUnorderedTableEncodesToTheNearestValue) {
+  const CodecInfo& codec = InfoOf(Codec::kBnbFp4);
+  for (int i = -1200; i <= 1200; ++i) {
+    const auto distance = [&](float value) { return std::abs(value - (i + 0.3F) / 1000); };
+    ASSERT_EQ(codec.decode(codec.encode((i + 0.3F) / 1000)),
+              std::ranges::min(kBnbFp4Values, {}, distance));
   }
 }
 
@@ -153,6 +163,51 @@ TEST(QuantMatrix, AWeightIsItsCodeTimesItsScaleAndFactor) {
   EXPECT_EQ(matrix.bytes(), 2 * (17 + 4 + 4));
 }
 
+TEST(QuantMatrix, AZeroPointReplacesTheCodecsZero) {
+  QuantMatrix matrix({Codec::kInt8, 16, ScaleType::kF32, Shift::kZeroPoint}, 1, 17);
+  matrix.SetCode(0, 0, 255);
+  matrix.SetCode(0, 16, 3);
+  std::ranges::copy(std::array{0.1F, -2.0F}, matrix.mutable_scales<float>(0).begin());
+  matrix.mutable_shifts<uint8_t>(0)[1] = 200;
+  const std::vector<float> row = Decoded(matrix);
+  EXPECT_THAT((std::array{row[0], row[1], row[16]}), ElementsAre(255 * 0.1F, 0, 394));
+}
+
+TEST(QuantMatrix, TwoLevelsShareFactorsWithinASpan) {
+  QuantMatrix matrix({Codec::kInt4, 128, ScaleType::kTwoLevel, Shift::kOffset}, 2, 257);
+  matrix.SetCodes(1, std::vector<uint8_t>(257, 3));
+  std::ranges::copy(std::array{1, -2, 5}, matrix.mutable_scales<int8_t>(1).begin());
+  std::ranges::copy(std::array{0, 7, 1}, matrix.mutable_shifts<int8_t>(1).begin());
+  std::ranges::transform(std::array{0.5F, -1.0F, 10.0F, 100.0F},
+                         matrix.mutable_span_factors(1).begin(), FloatToF16);
+  const std::vector<float> row = Decoded(matrix.Rows(std::array<int64_t, 1>{1}));
+  EXPECT_THAT((std::array{row[127], row[128], row[256]}), ElementsAre(1.5, -10, 250));
+  EXPECT_EQ(matrix.bytes(), 2 * (129 + 3 + 3 + 8 + 4));
+}
+
+TEST(QuantMatrix, AnInputMapMovesAndScalesColumns) {
+  QuantMatrix matrix({Codec::kInt4, 16}, 1, 3);
+  matrix.SetCodes(0, std::array<uint8_t, 3>{9, 10, 11});
+  matrix.mutable_scales(0)[0] = FloatToF16(1);
+  matrix.set_input_map({{2, 0, 1}, {10, 100, 1000}});
+  EXPECT_THAT(Decoded(matrix.Rows(0, 1)), ElementsAre(200, 3000, 10));
+}
+
+TEST(QuantMatrix, SetsARowOfCodesAndNoOther) {
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (codec.bits > 8) continue;
+    for (const int columns : {1, 8, 15, 64, 77}) {
+      QuantMatrix matrix({codec.codec, 32}, 2, columns);
+      std::vector<uint8_t> codes(columns);
+      for (int i = 0; i < columns; ++i) codes[i] = RandomBits(1, i) % (1 << codec.bits);
+      matrix.SetCodes(1, codes);
+      matrix.SetCodes(0, codes);
+      for (int i = 0; i < 2 * columns; ++i)
+        ASSERT_EQ(matrix.Code(i / columns, i % columns), codes[i % columns]) << codec.name;
+    }
+  }
+}
+
 TEST(QuantMatrix, Transposes) {
   const std::vector<float> weights = {1, 2, 3, 4, 5, 6};
   EXPECT_THAT(Decoded(ViewOf(weights, 2).Transposed()), ElementsAre(1, 4, 2, 5, 3, 6));
@@ -163,7 +218,7 @@ TEST(QuantMatrix, Transposes) {
 TEST(Quantize, LosesLessThanScalingToTheLargestWeight) {
   const std::vector<float> weights = BellShaped(size_t{16} * 256);
   for (const char* name : {"int2", "int3", "int4", "int4g128", "int5", "int6", "int8", "fp4", "nf4",
-                           "fp6", "fp8", "fp8e5m2", "fp12"}) {
+                           "iq4", "bnbfp4", "fp6", "fp8", "fp8e5m2", "fp12"}) {
     const QuantFormat format = ParseFormat(name).value();
     const CodecInfo& codec = InfoOf(format.codec);
     std::vector<float> plain = weights;

@@ -98,7 +98,9 @@ TEST_P(BackendTest, DequantizingByIndexEqualsAFullDecodeAndAGather) {
     // Such a back end keeps f32 weights in its operand type.
     if (format.codec == Codec::kF32 && GetParam().arithmetic == Arithmetic::k16Bit) continue;
     for (const int64_t columns : {77, 136}) {
-      const std::vector<QuantMatrix> slices = RandomSlices(format, 5, 19, columns, 1);
+      std::vector<QuantMatrix> slices = RandomSlices(format, 5, 19, columns, 1);
+      for (int i = 0; i < 5 && columns == 77 && format.shift == Shift::kZeroPoint; ++i)
+        slices[i].set_input_map(RandomInputMap(columns, i + 3));
       CheckDequantize<uint32_t>(*backend, slices, Codec::kF32);
       CheckDequantize<uint16_t>(*backend, slices, Codec::kF16);
       CheckDequantize<uint16_t>(*backend, slices, Codec::kBf16);
@@ -115,6 +117,19 @@ TEST_P(BackendTest, AStackOfUnlikeSlicesIsRefused) {
               IsError(absl::StatusCode::kInvalidArgument, "this has 0"));
 }
 
+TEST_P(BackendTest, AFormatOrInputMapThatMakesNoSenseIsRefused) {
+  EXPECT_THAT(
+      backend->Pack(QuantMatrix({Codec::kNf4, 32, ScaleType::kF16, Shift::kOffset}, 1, 3)).status(),
+      IsError(absl::StatusCode::kInvalidArgument, "nf4g32_offset is no format"));
+  for (const InputMap& map :
+       {InputMap{{0, 2, 2}}, InputMap{{0, 1}}, InputMap{{1, 2, 3}}, InputMap{{}, {1, 1}}}) {
+    QuantMatrix matrix({Codec::kInt4, 32}, 1, 3);
+    matrix.set_input_map(map);
+    EXPECT_THAT(backend->Pack(matrix).status(),
+                IsError(absl::StatusCode::kInvalidArgument, "an input map"));
+  }
+}
+
 TEST_P(BackendTest, ChosenRowsAreThoseOfTheWholeProduct) {
   constexpr int kRows = 331;
   std::vector<int32_t> rows = {330, 0, 15, 16, 31, 32, 200};
@@ -123,7 +138,7 @@ TEST_P(BackendTest, ChosenRowsAreThoseOfTheWholeProduct) {
   for (const QuantFormat format : TestedFormats()) {
     const LinearCase spec{.tokens = 4,
                           .columns = 200,
-                          .matrices = {{format, kRows}},
+                          .matrices = {{format, kRows, format.shift == Shift::kZeroPoint ? 3U : 0}},
                           .norm = NormKind::kRms,
                           .chosen_rows = true,
                           .scale = 0.75F,

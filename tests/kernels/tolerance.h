@@ -21,9 +21,10 @@ inline double RelativeError(Arithmetic arithmetic, const LinearCase& spec) {
     const Codec codec = matrix.format.codec;
     if (arithmetic == Arithmetic::k16Bit) {
       error = std::max(error, codec == Codec::kBf16 ? 0x1p-9 : 0x1p-11);
-    } else if (cpu::MultipliesInIntegers(codec) && spec.norm != NormKind::kNone) {
-      // Only a norm makes the inputs inexact. The largest of 32 is then under three deviations,
-      // and is 127 steps; rounding to a step has a deviation of 1 / sqrt(12) of it.
+    } else if (cpu::MultipliesInIntegers(codec) &&
+               (spec.norm != NormKind::kNone || matrix.input_map != 0)) {
+      // Only a norm or an input map makes the inputs inexact. The largest of 32 is then under three
+      // deviations, and is 127 steps; rounding to a step has a deviation of 1 / sqrt(12) of it.
       error = std::max(error, 3.0 / 127 / std::sqrt(12.0));
     }
   }

@@ -120,7 +120,9 @@ TEST_F(CudaTest, EveryTilingMatchesTheReferenceAndRepeatsExactly) {
 TEST_F(CudaTest, ThePipelineWrapsAround) {
   for (const LinearCase& spec :
        {LinearCase{"", 3, 3100, {{kInt4, 4096}}}, LinearCase{"", 12, 1600, {{kInt8g64, 8192}}},
-        LinearCase{"", 17, 800, {{kInt4, 16384}}}}) {
+        LinearCase{"", 17, 800, {{kInt4, 16384}}},
+        LinearCase{
+            "", 2, 2600, {{{Codec::kInt2, 16, ScaleType::kTwoLevel, Shift::kOffset}, 4096}}}}) {
     EXPECT_LT(WorstError(Solve<LinearProblem>(*gpu, spec), Solve<LinearProblem>(*reference, spec)),
               kTolerance)
         << spec.tokens;
