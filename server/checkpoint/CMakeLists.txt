@@ -6,5 +6,8 @@ bitsift_library(checkpoint
           hub_settings.cc mapped_file.cc model_files.cc safetensors.cc stored_weight.cc
           tensor_files.cc
           importers/importers.cc
+          hub_gguf.cc gguf/architectures.cc gguf/blocks.cc gguf/config.cc gguf/file_names.cc
+          gguf/gguf.cc gguf/header.cc gguf/merges.cc gguf/metadata.cc gguf/text.cc
+          gguf/tokenizer_json.cc gguf/vocabulary.cc gguf/weights.cc gguf/word_rules.cc
   PUBLIC bitsift_quant
-  PRIVATE CURL::libcurl OpenSSL::Crypto)
+  PRIVATE absl::flat_hash_set CURL::libcurl OpenSSL::Crypto)

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "base/status.h"
+#include "server/checkpoint/gguf/config.h"
+#include "server/checkpoint/gguf/file_names.h"
+#include "server/checkpoint/gguf/weights.h"
 #include "server/checkpoint/importers/importers.h"
 #include "server/checkpoint/model_files.h"
 #include "server/checkpoint/tensor_files.h"
@@ -11,12 +14,14 @@
 namespace bitsift {
 
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model) {
+  if (IsGgufPath(model)) return ReadGgufConfig(model);
   ASSIGN_OR_RETURN(Json config, ReadJsonObject(model / kConfigFile));
   RETURN_IF_ERROR(WithContext(CheckQuantization(model, config), model));
   return config;
 }
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& model) {
+  if (IsGgufPath(model)) return OpenGgufCheckpoint(model);
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
   ASSIGN_OR_RETURN(TensorFiles stored, TensorFiles::Open(model));
   Checkpoint checkpoint{.files = std::move(stored.files)};

@@ -1,4 +1,5 @@
-// A model's configuration and weights, in the same terms whatever its files are.
+// A model's configuration and weights, in the same terms whatever its files are. `model` is a
+// folder or a GGUF file.
 #pragma once
 
 #include <filesystem>

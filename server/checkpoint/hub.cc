@@ -5,15 +5,16 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <chrono>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 
 #include "base/status.h"
-#include "server/checkpoint/download.h"
+#include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/hub_cache.h"
 #include "server/checkpoint/hub_client.h"
+#include "server/checkpoint/hub_gguf.h"
 #include "server/checkpoint/hub_name.h"
 #include "server/checkpoint/hub_settings.h"
 #include "server/checkpoint/model_files.h"
@@ -24,11 +25,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr std::array kOptionalTextFiles = {"generation_config.json", "tokenizer_config.json",
-                                           "special_tokens_map.json", "chat_template.jinja"};
-
-// How long the hub may keep waiting a model that could start from the cache.
-constexpr std::chrono::milliseconds kQuickAnswer(1000);
+constexpr std::array kOptionalTextFiles = {
+    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
 
 // Fills one snapshot. Files are asked for by name, since a mirror may not list them, and by
 // commit, so that they belong together even if the branch moves meanwhile.
@@ -50,7 +49,7 @@ class SnapshotFetcher {
  private:
   bool Has(const std::string& file) const { return cache_.Has(commit_, file); }
 
-  // Also settles the commit.
+  // Also settles the commit, and fetches what a quantizer may have added to the configuration.
   absl::Status FetchConfig() {
     commit_ = cache_.FindCommit(name_.revision).value_or("");
     if (commit_.empty() || !Has(kConfigFile)) {
@@ -58,14 +57,17 @@ class SnapshotFetcher {
       if (!config) {
         return absl::NotFoundError("no such model or revision, or it has no config.json");
       }
-      return MoveTo(*config);
+      RETURN_IF_ERROR(MoveTo(*config));
+      return FetchOptional(kQuantizationFiles, /*can_start=*/false);
     }
-    if (options_.text || options_.weights || IsCommit(name_.revision)) return absl::OkStatus();
-    // If the hub is slow, or the cache read-only, the cached commit serves.
-    const auto config =
-        client_.Find(name_.revision, kConfigFile, kQuickAnswer).value_or(std::nullopt);
-    if (config && config->commit != commit_) MoveTo(*config).IgnoreError();
-    return absl::OkStatus();
+    if (options_.text || options_.weights) return absl::OkStatus();
+    if (!IsCommit(name_.revision)) {
+      // If the hub is slow, or the cache read-only, the cached commit serves.
+      const auto config = client_.Find(name_.revision, kConfigFile, kQuickAnswer);
+      if (!config.ok()) return absl::OkStatus();
+      if (*config && (*config)->commit != commit_) MoveTo(**config).IgnoreError();
+    }
+    return FetchOptional(kQuantizationFiles, /*can_start=*/true);
   }
 
   absl::Status MoveTo(const RemoteFile& config) {
@@ -75,12 +77,10 @@ class SnapshotFetcher {
     return absl::OkStatus();
   }
 
-  // The tokenizer comes last, so a run that was interrupted never leaves it without the others.
-  // Another program may, and need not record which files do not exist: then the hub is asked, but
-  // the model starts without its answer.
-  absl::Status FetchText() const {
-    const bool can_start = Has(kTokenizerFile) && (!options_.weights || HasWeights());
-    for (const char* name : kOptionalTextFiles) {
+  // Another program may have filled the cache, and need not record which files do not exist. Then
+  // the hub is asked, but a model that `can_start` does so without its answer.
+  absl::Status FetchOptional(std::span<const char* const> names, bool can_start) const {
+    for (const char* name : names) {
       if (Has(name) || cache_.IsKnownAbsent(commit_, name)) continue;
       const auto file =
           client_.Find(commit_, name, can_start ? std::optional(kQuickAnswer) : std::nullopt);
@@ -91,11 +91,19 @@ class SnapshotFetcher {
       }
       RETURN_IF_ERROR(Store(**file));
     }
+    return absl::OkStatus();
+  }
+
+  // The tokenizer comes last, so a run that was interrupted never leaves it without the others.
+  absl::Status FetchText() const {
+    const bool can_start = Has(kTokenizerFile) && (!options_.weights || HasWeights());
+    RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles, can_start));
     return Require(kTokenizerFile);
   }
 
   bool HasWeights() const {
     if (Has(kWeightsFile)) return true;
+    if (!Has(kShardIndexFile)) return FindLoneWeights(cache_.List(commit_)).has_value();
     const auto index = ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile);
     return index.ok() &&
            std::ranges::all_of(*index, [this](const auto& shard) { return Has(shard.first); });
@@ -103,16 +111,22 @@ class SnapshotFetcher {
 
   absl::Status FetchWeights() const {
     if (HasWeights()) return absl::OkStatus();
+    RETURN_IF_ERROR(FetchOptional(kQuantizationFiles, /*can_start=*/false));
     if (!Has(kShardIndexFile)) {
       ASSIGN_OR_RETURN(const bool is_single, FetchIfExists(kWeightsFile));
       if (is_single) return absl::OkStatus();
       ASSIGN_OR_RETURN(const bool is_sharded, FetchIfExists(kShardIndexFile));
-      if (!is_sharded) return NoWeightsError();
+      if (!is_sharded) return FetchLoneWeights();
     }
     ASSIGN_OR_RETURN(const ShardIndex index,
                      ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile));
     for (const auto& [shard, tensors] : index) RETURN_IF_ERROR(Require(shard));
     return absl::OkStatus();
+  }
+
+  absl::Status FetchLoneWeights() const {
+    const auto name = FindLoneWeights(client_.List(commit_).value_or(Listing{}).files);
+    return name ? Require(*name) : NoWeightsError();
   }
 
   absl::Status NoWeightsError() const {
@@ -139,10 +153,7 @@ class SnapshotFetcher {
   }
 
   absl::Status Store(const RemoteFile& file) const {
-    if (cache_.Has(file.commit, file.name)) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const BlobPaths paths, cache_.PrepareBlob(file));
-    RETURN_IF_ERROR(Download(client_, file, paths, options_.progress));
-    return cache_.Link(file);
+    return cache_.Store(client_, file, options_.progress);
   }
 
   const HubName& name_;
@@ -152,11 +163,27 @@ class SnapshotFetcher {
   std::string commit_;
 };
 
-absl::StatusOr<fs::path> CheckFolder(const fs::path& path) {
+// A clone of a repository of GGUF files may have a config.json too.
+absl::StatusOr<fs::path> CheckPath(const fs::path& path) {
+  if (IsGgufPath(path)) return path;
   std::error_code error;
   if (!fs::is_directory(path, error)) {
-    return Invalid("%s is not a folder: give the one that holds config.json and the safetensors",
-                   path.string());
+    return Invalid(
+        "%s is not a folder or a GGUF file: give the folder that holds config.json and the "
+        "safetensors",
+        path.string());
+  }
+  const std::vector<std::string> files = ListFolder(path);
+  const auto is_safetensors = [](const std::string& name) {
+    return name.ends_with(".safetensors");
+  };
+  if (!HasEntry(path / kConfigFile) || std::ranges::none_of(files, is_safetensors)) {
+    const GgufChoices choices(files);
+    if (choices.models().size() == 1) return path / choices.models()[0];
+    if (choices.models().size() > 1) {
+      return Invalid("%s holds %d GGUF models (%s): give the path of one", path.string(),
+                     choices.models().size(), choices.Describe());
+    }
   }
   if (access((path / kConfigFile).c_str(), R_OK) != 0) {
     return absl::ErrnoToStatus(errno, "cannot read " + (path / kConfigFile).string());
@@ -164,23 +191,47 @@ absl::StatusOr<fs::path> CheckFolder(const fs::path& path) {
   return path;
 }
 
+// One that ends in .gguf and has no tag is a mistyped path.
+std::optional<HubName> ParseName(std::string_view model) {
+  std::optional<HubName> name = HubName::Parse(model);
+  return name && name->repository.ends_with(".gguf") && name->tag.empty() ? std::nullopt : name;
+}
+
 }  // namespace
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  if (HasEntry(model)) return CheckFolder(model);
-  const std::optional<HubName> name = HubName::Parse(model);
+  if (HasEntry(model)) return CheckPath(model);
+  const std::optional<HubName> name = ParseName(model);
   if (!name) {
-    return absl::NotFoundError(absl::StrFormat(
-        "there is no folder %s, and that is not a Hugging Face name such as owner/name@revision",
-        Quoted(model)));
+    return absl::NotFoundError(
+        absl::StrFormat("there is no folder or file %s, and that is not a Hugging Face name such "
+                        "as owner/name, owner/name@revision or owner/name:Q4_K_M",
+                        Quoted(model)));
   }
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
-  absl::StatusOr<fs::path> folder = SnapshotFetcher(*name, settings, options).Fetch();
+  absl::StatusOr<fs::path> path = name->tag.empty()
+                                      ? SnapshotFetcher(*name, settings, options).Fetch()
+                                      : FetchGguf(*name, settings, options);
   // "models/llama" may as well be a mistyped path.
   RETURN_IF_ERROR(WithContext(
-      folder.status(),
+      path.status(),
       absl::StrFormat("%s (no such folder, so taken as a Hugging Face name)", std::string(model))));
-  return folder;
+  return path;
+}
+
+absl::Status WithGgufChoices(const absl::Status& failure, std::string_view model) {
+  const std::optional<HubName> name = ParseName(model);
+  const absl::StatusOr<HubSettings> settings = HubSettings::FromEnvironment();
+  const bool is_refusal = absl::IsNotFound(failure) || absl::IsInvalidArgument(failure) ||
+                          absl::IsUnimplemented(failure);
+  if (!is_refusal || HasEntry(model) || !name || !name->tag.empty() || !settings.ok()) {
+    return failure;
+  }
+  const GgufChoices choices = FindGgufChoices(*name, *settings);
+  if (choices.models().empty()) return failure;
+  return {failure.code(),
+          absl::StrFormat("%s. It has GGUF files: name one as %s:TAG, with a TAG from %s",
+                          failure.message(), name->repository, choices.Describe())};
 }
 
 }  // namespace bitsift

@@ -1,4 +1,4 @@
-// From the MODEL that a user names to a folder that holds its files.
+// From the MODEL that a user names to its folder or GGUF file.
 #pragma once
 
 #include <filesystem>
@@ -18,10 +18,14 @@ struct ResolveOptions {
   Progress progress;     // Told of each download, in bytes.
 };
 
-// `model` is a folder, which is returned as it is, or a Hugging Face name with an optional
-// @revision, whose snapshot folder in the hub cache is returned once it holds what is wanted.
+// `model` is a folder or a GGUF file, or a Hugging Face name with an optional @revision, whose
+// snapshot folder in the hub cache is returned once it holds what is wanted. A name with a :tag, or
+// a folder that has one GGUF model and no other, gives that file, whatever is wanted.
 // Threads and processes may do this at the same time, beside huggingface_hub.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const ResolveOptions& options);
+
+// Adds to the refusal of a name without a tag the GGUF files that it has, if any.
+absl::Status WithGgufChoices(const absl::Status& failure, std::string_view model);
 
 }  // namespace bitsift

@@ -76,12 +76,35 @@ bool HubCache::Has(const std::string& commit, const std::string& name) const {
   return fs::exists(Snapshot(commit) / name, ignored);
 }
 
+std::vector<std::string> HubCache::List(const std::string& commit) const {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(Snapshot(commit), error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::string name = entry->path().lexically_relative(Snapshot(commit));
+    if (Has(commit, name)) names.push_back(std::move(name));
+  }
+  return names;
+}
+
 bool HubCache::IsKnownAbsent(const std::string& commit, const std::string& name) const {
   return HasEntry(folder_ / ".no_exist" / commit / name);
 }
 
 void HubCache::RememberAbsent(const std::string& commit, const std::string& name) const {
   PublishText(folder_ / ".no_exist" / commit / name, "").IgnoreError();
+}
+
+bool HubCache::HasBlob(const RemoteFile& file) const {
+  return HasEntry(folder_ / "blobs" / file.etag);
+}
+
+absl::Status HubCache::Store(const HubClient& client, const RemoteFile& file,
+                             const Progress& progress) const {
+  if (Has(file.commit, file.name)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const BlobPaths paths, PrepareBlob(file));
+  RETURN_IF_ERROR(Download(client, file, paths, progress));
+  return Link(file);
 }
 
 absl::StatusOr<BlobPaths> HubCache::PrepareBlob(const RemoteFile& file) const {
@@ -96,8 +119,9 @@ absl::StatusOr<BlobPaths> HubCache::PrepareBlob(const RemoteFile& file) const {
 }
 
 absl::Status HubCache::Link(const RemoteFile& file) const {
-  const fs::path blob = fs::path("../../blobs") / file.etag;
-  return Publish(Snapshot(file.commit) / file.name, [&blob](const fs::path& temporary) {
+  const fs::path link = Snapshot(file.commit) / file.name;
+  const fs::path blob = (folder_ / "blobs" / file.etag).lexically_relative(link.parent_path());
+  return Publish(link, [&blob](const fs::path& temporary) {
     return symlink(blob.c_str(), temporary.c_str()) == 0;
   });
 }

@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/download.h"
@@ -28,17 +29,24 @@ class HubCache {
 
   std::filesystem::path Snapshot(const std::string& commit) const;
   bool Has(const std::string& commit, const std::string& name) const;
+  // The paths of a snapshot's files, at any depth.
+  std::vector<std::string> List(const std::string& commit) const;
 
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
   // Only saves a request next time, so a cache that is read-only is no error.
   void RememberAbsent(const std::string& commit, const std::string& name) const;
 
-  // Where to download `file`. Makes the folders.
-  absl::StatusOr<BlobPaths> PrepareBlob(const RemoteFile& file) const;
-  // Puts `file`, whose blob is whole, into its commit's snapshot.
-  absl::Status Link(const RemoteFile& file) const;
+  // Whether the contents of `file` are here, perhaps from another commit.
+  bool HasBlob(const RemoteFile& file) const;
+  // Puts `file` into its commit's snapshot, and downloads it if need be.
+  absl::Status Store(const HubClient& client, const RemoteFile& file,
+                     const Progress& progress) const;
 
  private:
+  // Where to download `file`. Makes the folders.
+  absl::StatusOr<BlobPaths> PrepareBlob(const RemoteFile& file) const;
+  absl::Status Link(const RemoteFile& file) const;
+
   std::filesystem::path folder_;
   std::filesystem::path locks_;
 };

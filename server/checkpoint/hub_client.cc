@@ -1,8 +1,11 @@
 #include "server/checkpoint/hub_client.h"
 
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "base/json.h"
 #include "base/status.h"
 #include "server/checkpoint/hub_name.h"
 #include "server/checkpoint/model_files.h"
@@ -43,6 +46,18 @@ absl::StatusOr<RemoteFile> Describe(const std::string& name, const HttpResponse&
   return file;
 }
 
+absl::StatusOr<Listing> ParseListing(const std::string& body) {
+  const Json answer = ParseJsonObject(body).value_or(Json());
+  Listing listing = {.commit = GetMember<std::string>(answer, "sha").value_or("")};
+  if (!IsCommit(listing.commit)) return BadHeader("commit", listing.commit);
+  const Json* files = FindMember(answer, "siblings");
+  if (files == nullptr) return BadHeader("list of files", "");
+  for (const Json& file : *files) {
+    ASSIGN_OR_RETURN(listing.files.emplace_back(), GetMember<std::string>(file, "rfilename"));
+  }
+  return listing;
+}
+
 // A mirror may give no reason for a 404.
 bool SaysNoSuchFile(const HttpResponse& response) {
   const std::string reason = response.Header("x-error-code");
@@ -61,8 +76,17 @@ absl::StatusOr<std::optional<RemoteFile>> HubClient::Find(
   }
 }
 
+absl::StatusOr<Listing> HubClient::List(const std::string& revision,
+                                        std::optional<std::chrono::milliseconds> time_limit) const {
+  if (time_limit) return ListOnce(revision, *time_limit);
+  for (Backoff backoff;;) {
+    absl::StatusOr<Listing> listing = ListOnce(revision, {});
+    if (!backoff.WaitToRetry(listing.status())) return listing;
+  }
+}
+
 absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) const {
-  ASSIGN_OR_RETURN(const HttpRequest request, MakeRequest(file.commit, file.name));
+  ASSIGN_OR_RETURN(const HttpRequest request, MakeFileRequest(file.commit, file.name));
   ASSIGN_OR_RETURN(const HttpResponse response, HttpGet(request, offset, sink));
   return response.status == 200 || response.status == 206 ? absl::OkStatus() : Explain(response);
 }
@@ -70,7 +94,7 @@ absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteS
 absl::StatusOr<std::optional<RemoteFile>> HubClient::FindOnce(
     const std::string& revision, const std::string& name,
     std::chrono::milliseconds time_limit) const {
-  ASSIGN_OR_RETURN(HttpRequest request, MakeRequest(revision, name));
+  ASSIGN_OR_RETURN(HttpRequest request, MakeFileRequest(revision, name));
   request.time_limit = time_limit;
   const absl::StatusOr<HttpResponse> response = HttpHead(request, kLinkedSize);
   RETURN_IF_ERROR(WithContext(response.status(), "cannot reach " + settings_.endpoint));
@@ -81,15 +105,42 @@ absl::StatusOr<std::optional<RemoteFile>> HubClient::FindOnce(
   return file;
 }
 
-absl::StatusOr<HttpRequest> HubClient::MakeRequest(const std::string& revision,
-                                                   const std::string& name) const {
+absl::StatusOr<Listing> HubClient::ListOnce(const std::string& revision,
+                                            std::chrono::milliseconds time_limit) const {
+  constexpr size_t kMaxListingBytes = size_t{32} << 20;
+  const std::string path =
+      absl::StrFormat("api/models/%s/revision/%s", repository_, UrlEncode(revision));
+  ASSIGN_OR_RETURN(HttpRequest request, MakeRequest(path, "the model's files"));
+  request.time_limit = time_limit;
+  std::string body;
+  const absl::StatusOr<HttpResponse> response =
+      HttpGet(request, 0, [&body](int64_t /*offset*/, std::string_view bytes) {
+        body += bytes;
+        return body.size() <= kMaxListingBytes ? absl::OkStatus()
+                                               : Invalid("its list of files does not end");
+      });
+  RETURN_IF_ERROR(WithContext(response.status(), "cannot reach " + settings_.endpoint));
+  if (response->status != 200) {
+    return WithContext(Explain(*response), "cannot list the model's files");
+  }
+  return ParseListing(body);
+}
+
+absl::StatusOr<HttpRequest> HubClient::MakeFileRequest(const std::string& revision,
+                                                       const std::string& name) const {
+  const std::string path = absl::StrReplaceAll(UrlEncode(name), {{"%2F", "/"}});
+  return MakeRequest(absl::StrFormat("%s/resolve/%s/%s", repository_, UrlEncode(revision), path),
+                     name);
+}
+
+absl::StatusOr<HttpRequest> HubClient::MakeRequest(const std::string& path,
+                                                   const std::string& wanted) const {
   if (settings_.offline) {
     return absl::NotFoundError(absl::StrFormat(
-        "HF_HUB_OFFLINE is set, and the cache in %s lacks %s", settings_.cache.string(), name));
+        "HF_HUB_OFFLINE is set, and the cache in %s lacks %s", settings_.cache.string(), wanted));
   }
   return HttpRequest{
-      .url = absl::StrFormat("%s/%s/resolve/%s/%s", settings_.endpoint, repository_,
-                             UrlEncode(revision), UrlEncode(name)),
+      .url = settings_.endpoint + "/" + path,
       .bearer_token = settings_.token,
       .stall_limit = settings_.stall_limit,
   };

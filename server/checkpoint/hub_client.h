@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/http.h"
@@ -21,6 +22,14 @@ struct RemoteFile {
   int64_t size = 0;
 };
 
+struct Listing {
+  std::string commit;              // Safe to use in a path.
+  std::vector<std::string> files;  // As the hub spells them.
+};
+
+// How long the hub may keep waiting a model that could start from the cache.
+inline constexpr std::chrono::milliseconds kQuickAnswer(1000);
+
 // An error says what the user can do about it. Those that may pass are UNAVAILABLE.
 class HubClient {
  public:
@@ -33,6 +42,11 @@ class HubClient {
       const std::string& revision, const std::string& name,
       std::optional<std::chrono::milliseconds> time_limit = std::nullopt) const;
 
+  // All files at `revision`. A mirror may not list them. `time_limit` is as for Find.
+  absl::StatusOr<Listing> List(
+      const std::string& revision,
+      std::optional<std::chrono::milliseconds> time_limit = std::nullopt) const;
+
   // Makes one try at the contents of `file`, as HttpGet does.
   absl::Status Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) const;
 
@@ -40,8 +54,12 @@ class HubClient {
   absl::StatusOr<std::optional<RemoteFile>> FindOnce(const std::string& revision,
                                                      const std::string& name,
                                                      std::chrono::milliseconds time_limit) const;
-  absl::StatusOr<HttpRequest> MakeRequest(const std::string& revision,
-                                          const std::string& name) const;
+  absl::StatusOr<Listing> ListOnce(const std::string& revision,
+                                   std::chrono::milliseconds time_limit) const;
+  // `wanted` is for the error of a client that is offline.
+  absl::StatusOr<HttpRequest> MakeRequest(const std::string& path, const std::string& wanted) const;
+  absl::StatusOr<HttpRequest> MakeFileRequest(const std::string& revision,
+                                              const std::string& name) const;
   absl::Status Explain(const HttpResponse& refusal) const;
 
   HubSettings settings_;

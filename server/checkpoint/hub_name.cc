@@ -31,15 +31,22 @@ bool IsHex(std::string_view text, size_t length) {
 }  // namespace
 
 std::optional<HubName> HubName::Parse(std::string_view text) {
-  const size_t at = text.find('@');
+  // Git allows no colon in a revision.
+  const auto part_after = [text](char mark, const char* ends) -> std::optional<std::string> {
+    const size_t start = text.find(mark);
+    if (start == std::string_view::npos) return std::nullopt;
+    return std::string(text.substr(start + 1, text.find_first_of(ends, start) - start - 1));
+  };
+  const std::optional<std::string> tag = part_after(':', "@");
   HubName name = {
-      .repository = std::string(text.substr(0, at)),
-      .revision = at == std::string_view::npos ? "main" : std::string(text.substr(at + 1)),
+      .repository = std::string(text.substr(0, text.find_first_of("@:"))),
+      .revision = part_after('@', ":").value_or("main"),
+      .tag = tag.value_or(""),
   };
   const std::vector<std::string> parts = absl::StrSplit(name.repository, '/');
   if (parts.size() > 2 || !std::ranges::all_of(parts, IsRepositoryPart)) return std::nullopt;
-  const std::vector<std::string> steps = absl::StrSplit(name.revision, '/');
-  if (!std::ranges::all_of(steps, IsPlainName)) return std::nullopt;
+  if (!IsPlainPath(name.revision) || (tag && !IsPlainPath(*tag))) return std::nullopt;
+  if (std::ranges::count(text, ':') > 1) return std::nullopt;
   return name;
 }
 

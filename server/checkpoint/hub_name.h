@@ -6,13 +6,14 @@
 
 namespace bitsift {
 
-// A model on the hub. Both parts are safe to use in a path.
+// A model on the hub. All parts are safe to use in a path.
 struct HubName {
-  // Parses "[owner/]name[@revision]".
+  // Parses "[owner/]name[:tag][@revision]". The tag may also come last.
   static std::optional<HubName> Parse(std::string_view text);
 
   std::string repository;
   std::string revision;  // A branch, a tag, "refs/pr/N" or a commit.
+  std::string tag;       // Picks a GGUF file, as Q4_K_M does. Empty for a safetensors model.
 };
 
 // Whether `text` is a Git commit's full hash.

@@ -5,6 +5,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "base/json.h"
 #include "base/status.h"
 
@@ -30,6 +32,32 @@ absl::StatusOr<ShardIndex> ReadShardIndex(const std::filesystem::path& path) {
 bool IsPlainName(std::string_view name) {
   if (name.empty() || name == "." || name == "..") return false;
   return std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
+}
+
+bool IsPlainPath(std::string_view path) {
+  const std::vector<std::string> steps = absl::StrSplit(std::string(path), '/');
+  return std::ranges::all_of(steps, IsPlainName);
+}
+
+std::vector<std::string> ListFolder(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  return names;
+}
+
+std::optional<std::string> FindLoneWeights(const std::vector<std::string>& files) {
+  std::optional<std::string> found;
+  for (const std::string& name : files) {
+    if (!name.ends_with(".safetensors") || !IsPlainName(name) || name.starts_with('.')) continue;
+    const bool is_shard = absl::StrContains(name, "-of-0");
+    if (found || is_shard || name.starts_with("adapter_")) return std::nullopt;
+    found = name;
+  }
+  return found;
 }
 
 bool HasEntry(const std::filesystem::path& path) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 inline constexpr std::array kPickleFiles = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
+// Where some quantizers keep their settings, in place of config.json's "quantization_config".
+inline constexpr std::array kQuantizationFiles = {"quantize_config.json", "quant_config.json",
+                                                  "hf_quant_config.json"};
 
 // The names of the tensors in each shard, by the shard's file name.
 using ShardIndex = std::map<std::string, std::vector<std::string>>;
@@ -26,6 +30,16 @@ absl::StatusOr<ShardIndex> ReadShardIndex(const std::filesystem::path& path);
 
 // Whether `name` is one printable step down from a folder.
 bool IsPlainName(std::string_view name);
+
+// Whether `path` is one or more such steps.
+bool IsPlainPath(std::string_view path);
+
+// The names in a folder; none if it cannot be read.
+std::vector<std::string> ListFolder(const std::filesystem::path& folder);
+
+// Of a folder's files, the only one that holds a whole model as safetensors, whatever its name:
+// AutoGPTQ writes gptq_model-4bit-128g.safetensors.
+std::optional<std::string> FindLoneWeights(const std::vector<std::string>& files);
 
 // Whether anything has this name, even a link that leads nowhere.
 bool HasEntry(const std::filesystem::path& path);

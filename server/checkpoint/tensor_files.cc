@@ -53,6 +53,8 @@ absl::StatusOr<TensorFiles> TensorFiles::Open(const std::filesystem::path& folde
     RETURN_IF_ERROR(AddFile(folder / kWeightsFile, opened));
   } else if (HasEntry(folder / kShardIndexFile)) {
     RETURN_IF_ERROR(AddShards(folder / kShardIndexFile, opened));
+  } else if (const std::optional<std::string> name = FindLoneWeights(ListFolder(folder))) {
+    RETURN_IF_ERROR(AddFile(folder / *name, opened));
   } else {
     return NoWeightsError(folder);
   }

@@ -15,8 +15,9 @@ namespace bitsift {
 using StoredTensors = std::map<std::string, StoredTensor>;
 
 struct TensorFiles {
-  // Maps model.safetensors, or else the shards that model.safetensors.index.json names. Reads only
-  // their headers. A missing file is NOT_FOUND, and a cut-off one is DATA_LOSS.
+  // Maps model.safetensors, or else the shards that model.safetensors.index.json names, or else
+  // the folder's only such file. Reads only their headers. A missing file is NOT_FOUND, and a
+  // cut-off one is DATA_LOSS.
   static absl::StatusOr<TensorFiles> Open(const std::filesystem::path& folder);
 
   std::vector<MappedFile> files;

@@ -63,7 +63,8 @@ ModelFlags BaselineFlags(const EvalFlags& flags) {
 
 absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folder,
                                               const std::string& path, const std::string& text) {
-  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(const TextDocuments documents, ReadTextDocuments(folder));
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Parse(documents));
   absl::StatusOr<std::vector<int32_t>> tokens = tokenizer.Encode(text);
   RETURN_IF_ERROR(WithContext(tokens.status(), path));
   if (tokens->size() < 2) {

@@ -50,15 +50,21 @@ void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary) {
 }
 
 void PrintAsText(const InspectFlags& flags, const ModelSummary& summary) {
-  int width = 0;
+  const auto widest = [&](std::string TensorSummary::* column) {
+    size_t width = std::string_view("Stored").size();
+    for (const TensorSummary& tensor : summary.tensors) {
+      width = std::max(width, (tensor.*column).size());
+    }
+    return static_cast<int>(width);
+  };
+  const int names = widest(&TensorSummary::name);
+  const int stored = widest(&TensorSummary::stored);
+  const int loaded = widest(&TensorSummary::format);
+  absl::PrintF("%-*s  %-16s %-*s %-*s %10s %6s\n", names, "Tensor", "Shape", stored, "Stored",
+               loaded, "Loaded", "Size", "Bits");
   for (const TensorSummary& tensor : summary.tensors) {
-    width = std::max<int>(width, tensor.name.size());
-  }
-  absl::PrintF("%-*s  %-14s %-6s %-9s %10s %6s\n", width, "Tensor", "Shape", "Stored", "Loaded",
-               "Size", "Bits");
-  for (const TensorSummary& tensor : summary.tensors) {
-    absl::PrintF("%-*s  %-14s %-6s %-9s %10s %6.2f\n", width, tensor.name,
-                 absl::StrJoin(tensor.shape, " x "), tensor.stored, tensor.format,
+    absl::PrintF("%-*s  %-16s %-*s %-*s %10s %6.2f\n", names, tensor.name,
+                 absl::StrJoin(tensor.shape, " x "), stored, tensor.stored, loaded, tensor.format,
                  DescribeBytes(tensor.bytes), BitsPerWeight(tensor.bytes, tensor.parameters));
   }
   const Totals totals(summary);

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/status.h"
+#include "server/checkpoint/gguf/file_names.h"
+#include "server/checkpoint/gguf/text.h"
 #include "server/checkpoint/hub.h"
 #include "server/cli/report.h"
 
@@ -15,6 +17,16 @@ int ThreadCount(const ModelFlags& flags) {
   return flags.threads > 0 ? flags.threads : DefaultThreadCount();
 }
 
+absl::StatusOr<std::filesystem::path> CheckAndFetch(const ModelFlags& flags, Files files,
+                                                    const Progress& progress) {
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   ResolveModel(flags.model, {.progress = progress}));
+  RETURN_IF_ERROR(CheckModelConfig(folder));
+  return ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
+                                    .weights = !flags.weights.random,
+                                    .progress = progress});
+}
+
 }  // namespace
 
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
@@ -23,12 +35,16 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
 
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
                                                  const Progress& progress) {
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   ResolveModel(flags.model, {.progress = progress}));
-  RETURN_IF_ERROR(CheckModelConfig(folder));
-  return ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
-                                    .weights = !flags.weights.random,
-                                    .progress = progress});
+  absl::StatusOr<std::filesystem::path> path = CheckAndFetch(flags, files, progress);
+  if (!path.ok()) return WithGgufChoices(path.status(), flags.model);
+  return path;
+}
+
+absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path) {
+  if (!IsGgufPath(path)) return TextDocuments::Read(path);
+  TextDocuments documents = {.origin = path};
+  ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
+  return documents;
 }
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,

@@ -10,6 +10,7 @@
 #include "kernels/devices.h"
 #include "server/cli/model_flags.h"
 #include "server/model/model.h"
+#include "server/text/text_documents.h"
 
 namespace bitsift {
 
@@ -17,9 +18,12 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
 
 enum class Files { kWeights, kWeightsAndText };
 
-// The model's folder, downloaded if need be. Random weights need no weight files.
+// The model's folder or GGUF file, downloaded if need be. Random weights need no weight files.
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
                                                  const Progress& progress);
+
+// `path` is what FetchModel gave.
+absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
 
 // Loads with the flags' weights, cache type and threads, and with the rest of `options`.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,

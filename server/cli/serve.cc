@@ -49,7 +49,9 @@ class StopCause {
 std::string ModelName(const ServeFlags& flags) {
   if (!flags.name.empty()) return flags.name;
   std::error_code error;
-  if (!std::filesystem::is_directory(flags.model.model, error)) return flags.model.model;
+  const std::filesystem::path path = flags.model.model;
+  if (is_regular_file(path, error)) return path.filename();
+  if (!is_directory(path, error)) return flags.model.model;
   // The empty last part makes "a/b", "a/b/" and "a/b/." end alike.
   const std::filesystem::path folder = std::filesystem::absolute(flags.model.model, error) / "";
   return folder.lexically_normal().parent_path().filename();
@@ -66,7 +68,7 @@ absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& fl
 absl::StatusOr<std::optional<ModelText>> LoadText(const ServeFlags& flags,
                                                   const std::filesystem::path& folder,
                                                   const std::optional<std::string>& chat_template) {
-  ASSIGN_OR_RETURN(TextDocuments documents, TextDocuments::Read(folder));
+  ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(folder));
   if (chat_template) {
     documents.SetChatTemplate(*chat_template);
     ASSIGN_OR_RETURN(ModelText text, ModelText::Parse(documents));

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 
 namespace bitsift {
 namespace {
@@ -89,8 +90,15 @@ void MockServer::Answer(const FileDescriptor& connection) {
 }
 
 MockServer::Reply MockModel::Serve(const MockServer::Request& request) const {
-  if (!request.path.starts_with("/owner/model/resolve/")) return {.status = 401};
-  const auto file = files.find(request.path.substr(request.path.rfind('/') + 1));
+  if (request.path.starts_with("/api/models/owner/model/revision/")) {
+    const std::string names = absl::StrJoin(files, ",", [](std::string* out, const auto& file) {
+      absl::StrAppendFormat(out, R"({"rfilename":"%s"})", file.first);
+    });
+    return {.body = absl::StrFormat(R"({"sha":"%s","siblings":[%s]})", commit, names)};
+  }
+  constexpr std::string_view kStart = "/owner/model/resolve/";
+  if (!request.path.starts_with(kStart)) return {.status = 401};
+  const auto file = files.find(request.path.substr(request.path.find('/', kStart.size()) + 1));
   if (file == files.end()) return {.status = 404};
   const std::string& contents = file->second;
   MockServer::Reply reply = {

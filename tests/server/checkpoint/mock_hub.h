@@ -56,7 +56,7 @@ class MockServer {
 
 // The model "owner/model" at one commit, which is also its every branch.
 struct MockModel {
-  // Answers as the hub does for a small file. ETags come from EtagOf().
+  // Answers as the hub does for a small file, and lists them. ETags come from EtagOf().
   MockServer::Reply Serve(const MockServer::Request& request) const;
 
   std::string commit;

@@ -1,0 +1,51 @@
+// What the names of GGUF files say: which of them are one model, and how that is quantized.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift {
+
+// Whether a model's path is a GGUF file, and not a folder. One that ends otherwise than in .gguf
+// must start as the format does.
+bool IsGgufPath(const std::filesystem::path& path);
+
+// The name STEM-00002-of-00003.gguf, of one part of a split model.
+struct ShardName {
+  static std::optional<ShardName> Parse(std::string_view name);
+
+  // Of all the parts, in order.
+  std::vector<std::string> AllNames() const;
+
+  std::string stem;
+  int count = 0;
+};
+
+// The models among the files of a folder or a repository, by their paths in it.
+class GgufChoices {
+ public:
+  // Leaves out what is no language model, such as a projector for images.
+  explicit GgufChoices(const std::vector<std::string>& files);
+
+  // Each model's file, or its first shard.
+  const std::vector<std::string>& models() const { return models_; }
+
+  // The files of the one model that `tag` picks, in any case: its name, or a part such as Q4_K_M.
+  // An error lists the choices.
+  absl::StatusOr<std::vector<std::string>> Pick(std::string_view tag) const;
+
+  // A tag for each model, with commas between them.
+  std::string Describe() const;
+
+ private:
+  std::vector<std::string> Matches(std::string_view tag) const;
+
+  std::vector<std::string> models_;
+};
+
+}  // namespace bitsift

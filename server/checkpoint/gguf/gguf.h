@@ -1,0 +1,35 @@
+// A model in GGUF files. The headers beside this one present it as a Hugging Face checkpoint:
+// config.h as a config.json, weights.h as its tensors, and text.h as its tokenizer's files.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/gguf/header.h"
+#include "server/checkpoint/mapped_file.h"
+
+namespace bitsift {
+
+// Names, strings and data point into `files`, and stay where they are when those are moved.
+struct Gguf {
+  struct Tensor {
+    const BlockType* type = nullptr;
+    std::vector<int64_t> shape;  // slowest first
+    std::span<const std::byte> data;
+  };
+
+  // Maps a whole model, or all shards of a split one from the path of any. Reads only their
+  // headers. A missing file is NOT_FOUND, and a cut-off one is DATA_LOSS.
+  static absl::StatusOr<Gguf> Open(const std::filesystem::path& path);
+
+  std::vector<MappedFile> files;
+  GgufMetadata metadata;
+  std::map<std::string_view, Tensor> tensors;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,106 @@
+#include "server/checkpoint/gguf/text.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "server/checkpoint/gguf/gguf.h"
+#include "server/checkpoint/gguf/tokenizer_json.h"
+#include "server/checkpoint/gguf/vocabulary.h"
+#include "server/checkpoint/model_files.h"
+
+namespace bitsift {
+namespace {
+
+using Files = std::map<std::string, std::string>;
+
+// A chat model's file gives the end of a turn as its one EOS token, but these end a reply too.
+constexpr std::array<std::string_view, 4> kEndsOfText = {"<|endoftext|>", "<|end_of_text|>",
+                                                         "<|eom_id|>", "<eos>"};
+
+std::string MakeTokenizerConfig(const GgufVocabulary& vocabulary) {
+  std::vector<std::string> members;
+  for (const auto& [role, id] : {std::pair{"bos", vocabulary.bos},
+                                 {"eos", vocabulary.eos},
+                                 {"unk", vocabulary.unknown},
+                                 {"pad", vocabulary.padding}}) {
+    if (!id) continue;
+    members.push_back(absl::StrFormat("\"%s_token\":", role));
+    AppendJsonString(vocabulary.tokens[*id], members.back());
+  }
+  return "{" + absl::StrJoin(members, ",") + "}";
+}
+
+std::vector<int64_t> EndingIds(const GgufVocabulary& vocabulary) {
+  std::vector<int64_t> ids;
+  for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
+    const bool ends_text = vocabulary.kinds[id] == GgufVocabulary::kControl &&
+                           std::ranges::count(kEndsOfText, vocabulary.tokens[id]) > 0;
+    if (ends_text || id == vocabulary.eos || id == vocabulary.eot || id == vocabulary.eom) {
+      ids.push_back(id);
+    }
+  }
+  return ids;
+}
+
+// The converter copies the settings of generation_config.json, but not "do_sample".
+absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
+                                                 const GgufVocabulary& vocabulary) {
+  std::string json = "{\"eos_token_id\":[" + absl::StrJoin(EndingIds(vocabulary), ",") + "]";
+  bool samples = false;
+  for (const auto& [name, member] : {std::pair<std::string, const char*>{"temp", "temperature"},
+                                     {"top_k", "top_k"},
+                                     {"top_p", "top_p"},
+                                     {"min_p", "min_p"},
+                                     {"penalty_repeat", "repetition_penalty"}}) {
+    const std::string key = "general.sampling." + name;
+    if (!metadata.Has(key)) continue;
+    ASSIGN_OR_RETURN(const double value, metadata.Get<double>(key));
+    if (!std::isfinite(value)) return Invalid("\"%s\" must be finite", key);
+    absl::StrAppendFormat(&json, ",\"%s\":%.9g", member, value);
+    samples = samples || name != "penalty_repeat";
+  }
+  return json + (samples ? ",\"do_sample\":true}" : "}");
+}
+
+absl::Status AddTemplates(const GgufMetadata& metadata, Files& files) {
+  constexpr std::string_view kNamed = "tokenizer.chat_template.";
+  for (const auto& [key, value] : metadata.values()) {
+    std::string name;
+    if (key == "tokenizer.chat_template") {
+      name = "chat_template.jinja";
+    } else if (key.starts_with(kNamed) && IsPlainName(key.substr(kNamed.size()))) {
+      name = absl::StrFormat("additional_chat_templates/%s.jinja", key.substr(kNamed.size()));
+    } else {
+      continue;
+    }
+    ASSIGN_OR_RETURN(files[name], metadata.Get<std::string_view>(key));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Files> MakeFiles(const GgufMetadata& metadata) {
+  Files files;
+  ASSIGN_OR_RETURN(const auto model,
+                   metadata.Get<std::string_view>("tokenizer.ggml.model", "none"));
+  if (model == "none" || model == "no_vocab") return files;
+  ASSIGN_OR_RETURN(const GgufVocabulary vocabulary, GgufVocabulary::Read(metadata));
+  ASSIGN_OR_RETURN(files["tokenizer.json"], MakeTokenizerJson(metadata, vocabulary));
+  files["tokenizer_config.json"] = MakeTokenizerConfig(vocabulary);
+  ASSIGN_OR_RETURN(files["generation_config.json"], MakeGenerationConfig(metadata, vocabulary));
+  RETURN_IF_ERROR(AddTemplates(metadata, files));
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<Files> ReadGgufTextFiles(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const Gguf gguf, Gguf::Open(path));
+  absl::StatusOr<Files> files = MakeFiles(gguf.metadata);
+  RETURN_IF_ERROR(WithContext(files.status(), path.string()));
+  return files;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,33 @@
+// The seeded models in tests/fixtures/gguf.
+#pragma once
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "base/json.h"
+#include "server/checkpoint/hub.h"
+#include "tests/kernels/device_data.h"
+#include "tests/server/model/fixtures.h"
+
+namespace bitsift {
+
+// "llama" has every type of tensor, and "qwen2" is split.
+inline constexpr std::array kGgufFixtures = {
+    "llama",      "mistral", "mixtral", "qwen2", "qwen3",   "qwen3moe", "olmoe",
+    "granitemoe", "gemma2",  "gemma3",  "phi3",  "gptneox", "gpt2"};
+
+struct GgufFixture {
+  explicit GgufFixture(const std::string& name)
+      : path(Require(ResolveModel(FixturePath("gguf/" + name).string(), {}))),
+        expected(Require(ReadJsonObject(path.parent_path() / "expected.json"))),
+        tokens(expected.at("tokens").get<std::vector<int32_t>>()),
+        logprobs(expected.at("logprobs").get<std::vector<float>>()) {}
+
+  std::filesystem::path path;
+  Json expected;
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;  // of each token after the first, from `transformers`
+};
+
+}  // namespace bitsift

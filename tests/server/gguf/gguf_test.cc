@@ -1,0 +1,328 @@
+#include "server/checkpoint/gguf/gguf.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "base/files.h"
+#include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/gguf/text.h"
+#include "server/text/model_text.h"
+#include "tests/server/gguf/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+namespace fs = std::filesystem;
+using absl::StatusCode;
+using ::testing::ElementsAre;
+using ::testing::FloatNear;
+using ::testing::Pointwise;
+
+// As in make_gguf_fixtures.py. Adding 0 makes -0 equal to it.
+uint64_t Checksum(const QuantMatrix& matrix) {
+  std::vector<float> values(matrix.columns());
+  uint64_t sum = 0;
+  uint64_t factor = 1;
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    matrix.DecodeRow(row, values);
+    for (const float value : values) {
+      sum += std::bit_cast<uint32_t>(value + 0.0F) * factor;
+      factor += 2;
+    }
+  }
+  return sum;
+}
+
+absl::StatusOr<ModelText> TextOf(const fs::path& path) {
+  TextDocuments documents = {.origin = path};
+  ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
+  return ModelText::Parse(documents);
+}
+
+class GgufTest : public testing::TestWithParam<const char*> {
+ protected:
+  const GgufFixture fixture{GetParam()};
+};
+
+INSTANTIATE_TEST_SUITE_P(Files, GgufTest, testing::ValuesIn(kGgufFixtures),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(GgufTest, DecodesAsTheGgufPackageDoesInHuggingFacesOrder) {
+  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, Checkpoint::Open(fixture.path));
+  ThreadPool pool(2);
+  std::map<std::string, uint64_t> checksums;
+  for (const auto& [name, weight] : checkpoint.weights) {
+    ASSERT_OK_AND_ASSIGN(const QuantMatrix matrix, weight.import(pool));
+    EXPECT_EQ(matrix.format(), weight.format) << name;
+    checksums[name] = Checksum(matrix);
+  }
+  EXPECT_THAT(checksums,
+              testing::ContainerEq(fixture.expected.at("checksums").get<decltype(checksums)>()));
+}
+
+TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
+  const auto score = [&](const char* device) {
+    return Score(*Load(fixture.path, device, {.kv_type = KvType::kF32}), fixture.tokens, 37);
+  };
+  EXPECT_THAT(score("reference"), Pointwise(FloatNear(1e-4), fixture.logprobs));
+  // The CPU rounds the inputs of quantized weights to int8. In a mixture that sends a few tokens to
+  // other experts, whose scores then lie far off, so there the median is taken.
+  std::vector<float> errors = score("cpu");
+  const double mean = MeanDifference(errors, fixture.logprobs);
+  for (size_t i = 0; i < errors.size(); ++i) errors[i] = std::abs(errors[i] - fixture.logprobs[i]);
+  std::ranges::sort(errors);
+  const bool is_mixture =
+      Require(ReadCheckpointConfig(fixture.path)).contains("num_experts_per_tok");
+  EXPECT_LT(is_mixture ? errors[errors.size() / 2] : mean, 0.04);
+}
+
+TEST(GgufFixturesTest, HaveEveryType) {
+  ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture("llama").path));
+  std::set<const BlockType*> types;
+  for (const auto& [name, tensor] : gguf.tensors) types.insert(tensor.type);
+  for (uint32_t id = 0; id < 100; ++id) {
+    const absl::StatusOr<const BlockType*> type = FindBlockType(id);
+    EXPECT_TRUE(!type.ok() || types.contains(*type)) << id;
+  }
+}
+
+TEST(GgufTextTest, GivesTheIdsOfTheOriginalTokenizer) {
+  for (const char* name : {"llama", "mistral", "qwen2", "olmoe", "granitemoe", "gemma2", "gpt2"}) {
+    const GgufFixture fixture(name);
+    ASSERT_OK_AND_ASSIGN(const ModelText text, TextOf(fixture.path));
+    const Tokenizer& tokenizer = text.tokenizer();
+    for (const Json& pair : fixture.expected.at("encodings")) {
+      EXPECT_EQ(Require(tokenizer.Encode(pair[0].get<std::string>())),
+                pair[1].get<std::vector<int32_t>>())
+          << name << ": " << pair[0];
+    }
+    const std::string sample = " the caf\u00e9   \"of\" \\ \U0001F600\n";
+    EXPECT_EQ(
+        Require(tokenizer.Decode(Require(tokenizer.Encode(sample)), {.skip_special_tokens = true})),
+        sample);
+  }
+}
+
+TEST(GgufTextTest, HasItsTemplateItsEndingsAndNoTextForPadding) {
+  ASSERT_OK_AND_ASSIGN(const ModelText text, TextOf(GgufFixture("qwen2").path));
+  const Tokenizer& tokenizer = text.tokenizer();
+  const Chat chat = {.messages = {{.role = "user", .content = "Hello"}}};
+  EXPECT_EQ(
+      Require(text.EncodeChat(chat)),
+      Require(tokenizer.Encode("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")));
+  EXPECT_THAT(text.defaults().eos_ids,
+              ElementsAre(tokenizer.FindToken("<|endoftext|>"), tokenizer.FindToken("<|im_end|>")));
+  EXPECT_EQ(tokenizer.FindToken("</think>"), tokenizer.size() - 1);
+}
+
+template <typename T>
+std::string BytesOf(T number) {
+  return {reinterpret_cast<const char*>(&number), sizeof(number)};
+}
+
+std::string Counted(const std::string& text) { return BytesOf<uint64_t>(text.size()) + text; }
+
+// Values, each after its type.
+std::string Number(uint32_t number) { return BytesOf(GgufValueType::kU32) + BytesOf(number); }
+std::string Real(float number) { return BytesOf(GgufValueType::kF32) + BytesOf(number); }
+std::string Text(const std::string& text) {
+  return BytesOf(GgufValueType::kString) + Counted(text);
+}
+
+// A copy of a fixture, to change.
+class Edited {
+ public:
+  explicit Edited(const std::string& name) : bytes_(Require(ReadFile(GgufFixture(name).path))) {}
+
+  Edited& Overwrite(size_t at, const std::string& bytes) {
+    bytes_.replace(at, bytes.size(), bytes);
+    return *this;
+  }
+
+  // Overwrites what lies `skip` bytes after a key or a tensor's name.
+  Edited& After(const std::string& name, size_t skip, const std::string& bytes) {
+    return Overwrite(bytes_.find(Counted(name)) + Counted(name).size() + skip, bytes);
+  }
+
+  Edited& Rename(const std::string& name, const std::string& other) {
+    return Overwrite(bytes_.find(Counted(name)), Counted(other));
+  }
+
+  // Hides any such key under another name. A second key keeps the data aligned.
+  Edited& Set(const std::string& key, const std::string& value) {
+    constexpr size_t kKeyCount = 16;
+    if (bytes_.find(Counted(key)) != std::string::npos) Rename(key, "_" + key.substr(1));
+    std::string added = Counted(key) + value + Counted("padding." + key);
+    added += Text(std::string(32 - (added.size() + Text("").size()) % 32, ' '));
+    bytes_.insert(kKeyCount + 8, added);
+    bytes_[kKeyCount] += 2;
+    return *this;
+  }
+
+  const std::string& bytes() const { return bytes_; }
+  fs::path path() const { return folder_.Write("model.gguf", bytes_); }
+  absl::Status Load() const { return TryLoad(path(), "reference").status(); }
+  Json Config() const { return Require(ReadCheckpointConfig(path())); }
+
+ private:
+  TempFolder folder_;
+  std::string bytes_;
+};
+
+auto IsInvalid(const char* text) { return IsError(StatusCode::kInvalidArgument, text); }
+auto IsUnsupported(const char* text) { return IsError(StatusCode::kUnimplemented, text); }
+
+TEST(GgufContainerTest, NamesWhatIsNoFileThatWeRead) {
+  const auto start_with = [](size_t at, const std::string& bytes) {
+    return Edited("gpt2").Overwrite(at, bytes).Load();
+  };
+  EXPECT_OK(start_with(4, BytesOf(2)));
+  EXPECT_THAT(start_with(0, "version https://git-lfs.github.com"), IsInvalid("Git LFS"));
+  EXPECT_THAT(start_with(0, "<!DOCTYPE html>"), IsInvalid("not a GGUF file"));
+  EXPECT_THAT(start_with(0, "tjgg"), IsInvalid("GGML"));
+  EXPECT_THAT(start_with(4, BytesOf(1)), IsUnsupported("version 1"));
+  EXPECT_THAT(start_with(4, BytesOf(3 << 24)), IsUnsupported("big-endian"));
+  EXPECT_THAT(start_with(8, BytesOf(INT64_MAX)), IsInvalid("tensors"));
+  EXPECT_THAT(start_with(16, BytesOf(INT64_MAX)), IsInvalid("keys"));
+  EXPECT_THAT(start_with(24, BytesOf(UINT64_MAX)), IsError(StatusCode::kDataLoss, "cut off"));
+}
+
+TEST(GgufContainerTest, SaysThatAFileIsCutOffWhereverItIs) {
+  const std::string whole = Edited("gpt2").bytes();
+  const TempFolder folder;
+  for (size_t size = 0; size < whole.size() - 32; size += 1 + size / 50) {
+    EXPECT_THAT(Gguf::Open(folder.Write("cut.gguf", whole.substr(0, size))),
+                IsError(StatusCode::kDataLoss, "cut off"))
+        << size;
+  }
+}
+
+TEST(GgufContainerTest, ChecksEachTensor) {
+  // A matrix's name is followed by its rank, two dimensions, its type and its offset.
+  const auto with = [](size_t skip, const std::string& bytes) {
+    return Edited("gpt2").After("token_embd.weight", skip, bytes).Load();
+  };
+  EXPECT_THAT(with(0, BytesOf(5)), IsInvalid("dimensions"));
+  EXPECT_THAT(with(4, BytesOf<int64_t>(33)), IsInvalid("Q8_0 blocks"));
+  EXPECT_THAT(with(4, BytesOf<int64_t>(0)), IsInvalid("empty"));
+  EXPECT_THAT(with(4, BytesOf(1L << 32) + BytesOf(1L << 32)), IsInvalid("too large"));
+  EXPECT_THAT(with(20, BytesOf(16)), IsUnsupported("\"token_embd.weight\": the type IQ2_XXS"));
+  EXPECT_THAT(with(20, BytesOf(35)), IsUnsupported("TQ2_0"));
+  EXPECT_THAT(with(24, BytesOf<int64_t>(-32)), IsInvalid("offset"));
+  EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).Load(), IsInvalid("alignment"));
+  const std::string up = "blk.0.ffn_up.weight";
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.1.ffn_up.weight").Load(), IsInvalid("twice"));
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.0.ssm_in.weight").Load(), IsUnsupported("ssm_in"));
+}
+
+TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
+  ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture("llama").path));
+  for (const auto& [name, tensor] : gguf.tensors) {
+    if (tensor.shape.size() == 1) continue;
+    const size_t at = tensor.data.data() - gguf.files[0].bytes().data();
+    EXPECT_THAT(Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).Load(),
+                IsInvalid("the tensor model."))
+        << tensor.type->name;
+  }
+}
+
+TEST(GgufContainerTest, OpensASplitModelFromAnyShardAndNamesOneThatIsWrong) {
+  const TempFolder folder;
+  fs::copy(FixturePath("gguf/qwen2"), folder.path());
+  const auto shard = [&](int number) {
+    return folder.path() / absl::StrFormat("model-%05d-of-00003.gguf", number);
+  };
+  EXPECT_OK(TryLoad(shard(2), "reference"));
+  fs::rename(shard(3), folder.path() / "other.gguf");
+  EXPECT_THAT(Gguf::Open(shard(1)), IsError(StatusCode::kNotFound, shard(3).string()));
+  EXPECT_THAT(Gguf::Open(folder.path() / "other.gguf"), IsInvalid("one of 3 shards"));
+  fs::rename(shard(2), shard(3));
+  fs::rename(folder.path() / "other.gguf", shard(2));
+  EXPECT_THAT(Gguf::Open(shard(1)), IsInvalid("is not shard 2 of 3"));
+}
+
+TEST(GgufContainerTest, TakesAFileOfAnyNameOrAFoldersOnlyModel) {
+  const TempFolder folder;
+  const std::string bytes = Edited("gpt2").bytes();
+  const auto resolve = [](const fs::path& path) { return ResolveModel(path.string(), {}); };
+  EXPECT_OK(TryLoad(Require(resolve(folder.Write("sha256-0123", bytes))), "reference"));
+  const fs::path model = folder.Write("m-Q8_0.gguf", bytes);
+  folder.Write("mmproj-F16.gguf", "");
+  folder.Write("config.json", "{}");
+  EXPECT_EQ(Require(resolve(folder.path())), model);
+  folder.Write("m-Q4_0.gguf", bytes);
+  EXPECT_THAT(resolve(folder.path()), IsInvalid("(Q4_0, Q8_0)"));
+  folder.Write("model.safetensors", "");
+  EXPECT_EQ(Require(resolve(folder.path())), folder.path());
+}
+
+TEST(GgufConfigTest, RefusesWhatWouldChangeTheMathematics) {
+  const auto with = [](const std::string& key, const std::string& value) {
+    return Edited("mistral").Set(key, value).Load();
+  };
+  EXPECT_THAT(with("general.architecture", Text("mamba")), IsUnsupported("\"mamba\""));
+  EXPECT_THAT(with("general.type", Text("adapter")), IsInvalid("\"adapter\""));
+  for (const char* key : {"llama.attention.max_alibi_bias", "llama.logit_scale",
+                          "llama.rope.scaling.attn_factor", "prism.hadamard.version"}) {
+    EXPECT_THAT(with(key, Real(8)), IsUnsupported(key));
+  }
+  EXPECT_OK(with("llama.attention.max_alibi_bias", Real(0)));
+  EXPECT_OK(with("llama.expert_count", Number(0)));
+  EXPECT_OK(with("someone.comment", Text("made by someone")));
+  EXPECT_THAT(with("llama.attention.causal", Number(0)), IsUnsupported("causal"));
+  EXPECT_THAT(with("llama.attention.value_length", Number(8)), IsUnsupported("values of 8"));
+  EXPECT_THAT(with("llama.rope.scaling.type", Text("ntk")), IsUnsupported("\"ntk\""));
+  EXPECT_THAT(with("llama.rope.scaling.type", Text("longrope")), IsInvalid("rope_factors_short"));
+  EXPECT_THAT(with("llama.rope.dimension_count", Number(8)), IsInvalid("dimension_count"));
+  EXPECT_THAT(with("llama.attention.head_count", Number(0)), IsInvalid("head_count"));
+  EXPECT_THAT(with("llama.block_count", Text("2")), IsInvalid("block_count"));
+  EXPECT_THAT(with("llama.rope.freq_base", Real(NAN)), IsInvalid("freq_base"));
+}
+
+TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
+  Edited llama("mistral");
+  llama.Set("llama.attention.sliding_window", Number(16)).Set("llama.rope.scale_linear", Real(2));
+  EXPECT_OK(llama.Load());
+  EXPECT_EQ(llama.Config()["model_type"], "mistral");
+  EXPECT_EQ(llama.Config()["rope_scaling"]["factor"], 2);
+  Edited gemma("gemma3");
+  gemma.Set("gemma3.attention.sliding_window_pattern", Number(2));
+  EXPECT_EQ(gemma.Config()["layer_types"][1], "full_attention");
+  gemma.Set("gemma3.block_count", Number(62)).Set("gemma3.embedding_length", Number(336));
+  EXPECT_EQ(gemma.Config()["query_pre_attn_scalar"], 168);
+}
+
+TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
+  const auto with = [](const char* name, const std::string& key, const std::string& value) {
+    return TextOf(Edited(name).Set(key, value).path());
+  };
+  EXPECT_THAT(with("olmoe", "tokenizer.ggml.pre", Text("viking")), IsUnsupported("\"viking\""));
+  EXPECT_THAT(with("olmoe", "tokenizer.ggml.pre", Text("default")), IsUnsupported("convert"));
+  EXPECT_THAT(with("olmoe", "tokenizer.ggml.model", Text("bert")), IsUnsupported("\"bert\""));
+  EXPECT_THAT(with("olmoe", "tokenizer.ggml.eos_token_id", Number(9999)), IsInvalid("eos_token"));
+  for (const char* rules : {"tekken", "gpt-4o", "dbrx", "deepseek-coder"}) {
+    const Tokenizer tokenizer =
+        Require(with("llama", "tokenizer.ggml.pre", Text(rules))).tokenizer();
+    const std::vector ids = Require(tokenizer.Encode("It's 1234", {.add_special_tokens = false}));
+    EXPECT_EQ(Require(tokenizer.Decode(ids)), "It's 1234") << rules;
+  }
+
+  const auto encode = [&](const std::string& key, const std::string& value) {
+    const ModelText text = Require(with("mistral", "tokenizer.ggml." + key, value));
+    return Require(text.tokenizer().Decode(Require(text.tokenizer().Encode("a</s>b"))));
+  };
+  EXPECT_EQ(encode("add_bos_token", Number(0)), "a</s> b");
+  EXPECT_EQ(encode("add_eos_token", Number(1)), "<s> a</s> b</s>");
+  EXPECT_EQ(encode("add_space_prefix", Number(0)), "<s>a</s>b");
+  EXPECT_EQ(encode("metaspace.prepend_scheme", Text("first")), "<s> a</s>b");
+
+  const GenerationDefaults defaults =
+      Require(with("mistral", "general.sampling.temp", Real(0.6F))).defaults();
+  EXPECT_TRUE(defaults.sample);
+  EXPECT_EQ(defaults.temperature, 0.6F);
+}
+
+}  // namespace
+}  // namespace bitsift
