@@ -96,6 +96,18 @@ def test_the_flag_wins_over_a_template_for_tools(tiny, template):
         assert rendered(server, CHAT) == PROMPT
 
 
+def test_a_reply_stops_at_the_token_that_ends_a_turn(tiny, template):
+    def finish_reason(*flags):
+        with Server(tiny, *flags) as server:
+            only = tokenize(server, text="<|endoftext|>")
+            reply = server.generate(chat=user("a"), allowed_token_ids=only, max_tokens=3)
+            return reply.finish_reason
+
+    template.write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
+    assert finish_reason() == pb.FINISH_REASON_LENGTH
+    assert finish_reason("--chat-template", template) == pb.FINISH_REASON_STOP
+
+
 def test_reads_a_template_as_windows_saves_it(tiny, template):
     template.write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
     with Server(tiny, "--chat-template", template) as server:

@@ -18,7 +18,13 @@ from huggingface_hub import hf_hub_download
 from text_cases import write, write_chats, write_config, write_expected
 from text_styles import AWKWARD, QWEN2_SPLIT, STYLES, random_texts, train_byte_level
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+MODELS = [
+    "EleutherAI/gpt-neo-125m",
+    "EleutherAI/pythia-70m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "openai-community/gpt2",
+]
 
 
 def every_character() -> list[str]:

@@ -24,7 +24,8 @@ TEMPLATES = [
     "{{ 0 or 'a' }} {{ 1 and [] }} {{ not 1 or not 0 and 5 }} {{ false and x.y }} {{ 1 or x.y }}",
     "{{ 'a' if 0 else 'b' if 1 else 'c' }}{{ 'd' if none }} {{ 'a' + ' b ' | trim + 'c' }}",
     "{{ 1 <= 2 <= 2 }} {{ 1 < 3 < 2 }} {{ 2 < 1 < x.y }} {{ 1 < 2 in [2] not in [3] and 3 > 2 }}",
-    "{{ '<a>' + '&' | safe + '\\'\"&' }} {{ '<' | safe ~ '>' + '<' }} {{ '<' | safe + '>' | safe }}",
+    "{{ '<a>' + '&' | safe + '\\'\"&' }} {{ '<' | safe ~ '>' + '<' }}"
+    " {{ '<' | safe + '>' | safe }}",
     # Indexes and slices.
     "{{ messages[0].role }} {{ messages[-1]['content'] }} {{ messages.0.role }}{{ messages[9] }}",
     "{{ [1, 2, 3, 4][1:] }} {{ [1, 2, 3][::-1] }} {{ [1, 2, 3][-9:9:2] }} {{ [1, 2, 3][:-1] }}",
