@@ -83,8 +83,10 @@ void RunSteps(const Json& changes, const ModelOptions& options, const StepPlan::
 }
 
 const Json kSame = Json::object();
-const Json kMixture = {
-    {"model_type", "mixtral"}, {"num_local_experts", 8}, {"intermediate_size", 64}};
+const Json kMixture = {{"model_type", "mixtral"},
+                       {"num_key_value_heads", 4},
+                       {"num_local_experts", 8},
+                       {"intermediate_size", 64}};
 const Json kLargeHead = {
     {"vocab_size", 16384}, {"num_hidden_layers", 1}, {"intermediate_size", 64}};
 constexpr int64_t kHeadRows = 16384;
