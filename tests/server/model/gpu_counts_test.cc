@@ -64,10 +64,10 @@ std::unique_ptr<Backend> Gpu() { return Require(OpenDevice("cuda", 1)).backend; 
 // One token through a model of random weights, `steps` times.
 void RunSteps(const Json& changes, const ModelOptions& options, const StepPlan::Run& run,
               bool want_logprob, int steps = 1) {
-  Json config = {{"model_type", "llama"},        {"vocab_size", 1024},
-                 {"hidden_size", 256},           {"intermediate_size", 512},
-                 {"num_hidden_layers", 2},       {"num_attention_heads", 4},
-                 {"max_position_embeddings", 16}};
+  Json config = {{"model_type", "llama"},    {"vocab_size", 1024},
+                 {"hidden_size", 256},       {"intermediate_size", 512},
+                 {"num_hidden_layers", 2},   {"num_attention_heads", 4},
+                 {"num_key_value_heads", 4}, {"max_position_embeddings", 16}};
   config.update(changes);
   const TempFolder folder;
   folder.Write("config.json", config.dump());
