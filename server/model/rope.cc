@@ -124,10 +124,14 @@ absl::Status ScaleAsLongRope(const Json& settings, const Unscaled& unscaled, Rop
 }
 
 absl::Status Scale(const Json& settings, const Unscaled& unscaled, Rope& rope) {
+  const auto has = [&](std::string_view key) { return FindMember(settings, key) != nullptr; };
+  if ((has("factor") || has("long_factor")) && !has("rope_type") && !has("type")) {
+    return Invalid("it has a factor, but no \"rope_type\" to say how it applies");
+  }
   ASSIGN_OR_RETURN(const std::string old_kind, GetMember<std::string>(settings, "type", "default"));
   ASSIGN_OR_RETURN(const std::string kind, GetMember<std::string>(settings, "rope_type", old_kind));
   // The first Phi-3 checkpoints call LongRoPE "su" or "yarn".
-  if (kind == "longrope" || kind == "su" || (kind == "yarn" && settings.contains("long_factor"))) {
+  if (kind == "longrope" || kind == "su" || (kind == "yarn" && has("long_factor"))) {
     return ScaleAsLongRope(settings, unscaled, rope);
   }
   if (kind == "yarn") return ScaleAsYarn(settings, unscaled, rope);

@@ -315,6 +315,8 @@ TEST(Loading, RefusesSettingsByName) {
       {R"({"vocab_size": 4294967627})", StatusCode::kInvalidArgument, "\"vocab_size\" must be"},
       {R"({"rms_norm_eps": -1})", StatusCode::kInvalidArgument, "\"rms_norm_eps\" must be"},
       {R"({"rope_parameters": {"factor": 0}})", StatusCode::kInvalidArgument, "\"factor\" must"},
+      {R"({"rope_parameters": {"rope_type": null}})", StatusCode::kInvalidArgument,
+       "no \"rope_type\""},
       {R"({"rope_parameters": 3})", StatusCode::kInvalidArgument, "must be an object"},
   };
   for (const auto& [patch, code, message] : cases) {
