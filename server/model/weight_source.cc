@@ -120,6 +120,12 @@ absl::Status WeightSource::MatchCheckpoint() {
     stored_[spec.name] = tensor.mapped();
     RETURN_IF_ERROR(Match(spec, *tensor.mapped()));
   }
+  // AutoGPTQ gives a bias of zeros to layers that have none.
+  std::erase_if(unused, [](const auto& tensor) {
+    const std::span<const std::byte> data = tensor.second->data.front();
+    return tensor.first.ends_with(".bias") &&
+           std::ranges::count(data, std::byte{0}) == std::ssize(data);
+  });
   if (!unused.empty()) {
     return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
                    unused.begin()->first, config_.family->name, unused.size());

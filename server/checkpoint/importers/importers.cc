@@ -1,23 +1,105 @@
 #include "server/checkpoint/importers/importers.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "server/checkpoint/importers/methods.h"
+#include "server/checkpoint/importers/settings.h"
+#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
+namespace {
 
-absl::Status CheckQuantization(const std::filesystem::path& /*folder*/, const Json& config) {
-  const Json* quantization = FindMember(config, "quantization_config");
-  if (quantization == nullptr) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrFormat(
-      "the checkpoint is already quantized (\"quantization_config\": %s), which is not "
-      "supported: serve the original with --quantize",
-      GetMember<std::string>(*quantization, "quant_method").value_or("unknown method")));
+struct Method {
+  const char* name;
+  absl::StatusOr<Importer> (*make)(const Json& settings);
+};
+
+constexpr std::array kMethods = {
+    Method{"awq", AwqImporter},
+    Method{"bitsandbytes", BitsandbytesImporter},
+    Method{"compressed-tensors", CompressedTensorsImporter},
+    Method{"fbgemm_fp8", Fp8Importer},
+    Method{"fp8", Fp8Importer},
+    Method{"gptq", GptqImporter},
+    Method{"modelopt", ModelOptImporter},
+};
+
+// What serves only to round activations, or the KV cache.
+constexpr std::array kActivationTensors = {
+    ".activation_scale", ".input_global_scale", ".input_scale",
+    ".input_scale_ub",   ".input_zero_point",   ".k_bias",
+    ".k_scale",          ".k_zero_point",       ".kv_scale",
+    ".output_scale",     ".output_zero_point",  ".prob_scale",
+    ".q_scale",          ".q_zero_point",       ".v_bias",
+    ".v_scale",          ".v_zero_point"};
+
+absl::StatusOr<std::optional<Importer>> FindImporter(const std::filesystem::path& folder,
+                                                     const Json& config) {
+  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(folder, config));
+  if (settings.method.empty()) return std::nullopt;
+  const auto* method = std::ranges::find(kMethods, settings.method, &Method::name);
+  if (method == kMethods.end()) {
+    const auto name = [](std::string* text, const Method& known) { *text += known.name; };
+    return absl::UnimplementedError(
+        absl::StrFormat("the quantization method %s is not supported: expected %s",
+                        Quoted(settings.method), absl::StrJoin(kMethods, ", ", name)));
+  }
+  absl::StatusOr<Importer> importer = method->make(*settings.json);
+  RETURN_IF_ERROR(WithContext(importer.status(), settings.method + " settings"));
+  return *std::move(importer);
+}
+
+std::set<std::string> QuantizedModules(const Importer& importer, const StoredTensors& tensors) {
+  std::set<std::string> modules;
+  for (const std::string_view mark : importer.marks) {
+    const std::string ending = "." + std::string(mark);
+    for (const auto& [name, tensor] : tensors) {
+      if (name.ends_with(ending)) modules.insert(name.substr(0, name.size() - ending.size()));
+    }
+  }
+  return modules;
+}
+
+absl::Status ImportModule(const Importer& importer, Module module, Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(Layout layout, importer.take(module));
+  if (!layout.note.empty() && std::ranges::count(checkpoint.notes, layout.note) == 0) {
+    checkpoint.notes.push_back(layout.note);
+  }
+  ASSIGN_OR_RETURN(checkpoint.weights[module.name() + ".weight"],
+                   WeightOf(std::move(layout), module));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckQuantization(const std::filesystem::path& folder, const Json& config) {
+  return FindImporter(folder, config).status();
 }
 
 absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& config,
-                             StoredTensors& /*tensors*/, Checkpoint& /*checkpoint*/) {
-  return CheckQuantization(folder, config);
+                             StoredTensors& tensors, Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const std::optional<Importer> importer, FindImporter(folder, config));
+  if (!importer) return absl::OkStatus();
+  for (const std::string& name : QuantizedModules(*importer, tensors)) {
+    RETURN_IF_ERROR(WithContext(ImportModule(*importer, {name, tensors}, checkpoint),
+                                "the module " + Quoted(name)));
+  }
+  const size_t unused = std::erase_if(tensors, [](const auto& tensor) {
+    return std::ranges::any_of(kActivationTensors,
+                               [&](const char* ending) { return tensor.first.ends_with(ending); });
+  });
+  if (unused > 0 || importer->quantizes_activations) {
+    checkpoint.notes.push_back(absl::StrFormat(
+        "the checkpoint's rounding of activations or the KV cache goes unused (%d stored scales): "
+        "bitsift's own scales are dynamic",
+        unused));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace bitsift

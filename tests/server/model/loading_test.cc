@@ -305,7 +305,7 @@ TEST(Loading, RefusesSettingsByName) {
       {R"({"use_sliding_window": true})", StatusCode::kUnimplemented, "use_sliding_window"},
       {R"({"layer_types": ["full_attention", "sliding_attention"]})", StatusCode::kUnimplemented,
        "layer_types"},
-      {R"({"quantization_config": {"quant_method": "awq"}})", StatusCode::kUnimplemented, "awq"},
+      {R"({"quantization_config": {"quant_method": "aqlm"}})", StatusCode::kUnimplemented, "aqlm"},
       {R"({"is_causal": false})", StatusCode::kUnimplemented, "is_causal"},
       {R"({"head_dim": 12})", StatusCode::kUnimplemented, "multiple of 8"},
       {R"({"hidden_size": null})", StatusCode::kInvalidArgument, "\"hidden_size\" is missing"},

@@ -1,0 +1,233 @@
+// GPTQ, as AutoGPTQ and GPTQModel write it. With b bits, N outputs and K inputs:
+//
+//   qweight  [K * b / word][N]       each column is a stream of codes
+//   qzeros   [groups][N * b / word]  each row is a stream of zero points, less 1 in version 1
+//   scales   [groups][N]
+//   g_idx    [K]                     the group of each input
+//
+// GPTQModel's "dynamic" gives modules their own bits and groups, by the first expression that
+// matches. Saving config.json sorts the expressions, so we go by the shapes instead.
+#include <algorithm>
+#include <array>
+
+#include "base/status.h"
+#include "server/checkpoint/importers/methods.h"
+#include "server/checkpoint/importers/settings.h"
+#include "server/checkpoint/model_files.h"
+
+namespace bitsift {
+namespace {
+
+constexpr std::array kWidths = {2, 3, 4, 8};
+constexpr int64_t kAny = Module::kAny;
+
+// How a writer took 1 from each zero point, which shows only where one was 0.
+enum class Decrement {
+  kNone,
+  kByWord,   // GPTQModel subtracts from the whole word, which borrows from the next field
+  kByField,  // modulo the field's range
+};
+
+struct GptqSettings {
+  int bits;
+  int64_t group_size;
+  bool symmetric;
+  bool version_1;
+  bool by_gptqmodel;
+  bool needs_indices;
+};
+
+struct ZeroPoints {
+  std::vector<uint8_t> Read(Decrement decrement) const;
+
+  StoredTensor tensor;
+  int bits;
+  int word_bytes;
+  int64_t rows;
+};
+
+std::vector<uint8_t> ZeroPoints::Read(Decrement decrement) const {
+  const int mask = (1 << bits) - 1;
+  std::vector<std::byte> stream(tensor.shape[1] * word_bytes);
+  std::vector<uint8_t> zeros(tensor.shape[0] * rows);
+  for (int64_t group = 0; group < tensor.shape[0]; ++group) {
+    std::ranges::copy(tensor.data.subspan(group * stream.size(), stream.size()), stream.begin());
+    for (size_t at = 0; decrement == Decrement::kByWord && at < stream.size(); at += word_bytes) {
+      int carry = 0;
+      for (std::byte& fields : std::span(stream).subspan(at, word_bytes)) {
+        const int sum = std::to_integer<int>(fields) + 0xFF / mask + carry;
+        fields = static_cast<std::byte>(sum);
+        carry = sum >> 8;
+      }
+    }
+    UnpackCodes(stream, bits, std::span(zeros).subspan(group * rows, rows));
+  }
+  if (decrement == Decrement::kByField) {
+    for (uint8_t& zero : zeros) zero = (zero + 1) & mask;
+  }
+  return zeros;
+}
+
+// Symmetric matrices need no zero points, so they get the kernels of our own formats.
+void SetZeros(const GptqSettings& settings, const ZeroPoints& points, Layout& layout) {
+  const std::vector<uint8_t> stored = points.Read(Decrement::kNone);
+  const auto all_are = [&](int value) {
+    return std::ranges::count(stored, value) == std::ssize(stored);
+  };
+  const int middle = 1 << (points.bits - 1);
+  if (all_are(settings.version_1 ? middle - 1 : middle)) return;
+  if (settings.symmetric && all_are(settings.version_1 ? middle : middle - 1)) {
+    layout.note = absl::StrFormat(
+        "the GPTQ zero points are labelled v%d, but those of a symmetric model show them to be v%d",
+        settings.version_1 ? 1 : 2, settings.version_1 ? 2 : 1);
+    return;
+  }
+  if (settings.version_1 && !settings.by_gptqmodel &&
+      std::ranges::count(stored, 2 * middle - 1) > 0) {
+    layout.note =
+        "some GPTQ zero points are 0, which AutoGPTQ cannot store without damaging their "
+        "neighbours: if the output is poor, quantize the model again with GPTQModel";
+  }
+  const bool by_word = settings.by_gptqmodel && points.bits != 3;
+  const Decrement decrement = !settings.version_1 ? Decrement::kNone
+                              : by_word           ? Decrement::kByWord
+                                                  : Decrement::kByField;
+  layout.zeros = [=] { return points.Read(decrement); };
+}
+
+// A cache line of each row at a time. A row may end within its last word.
+template <int WordBytes>
+Layout::Filler TransposedWords(std::span<const std::byte> words) {
+  return [=](int64_t first, int64_t end, QuantMatrix& matrix) {
+    const int64_t rows = matrix.rows();
+    const int64_t whole = matrix.row_bytes() / WordBytes * WordBytes;
+    for (int64_t line = 0; line < whole; line += 64) {
+      for (int64_t row = first; row < end; ++row) {
+        std::byte* codes = matrix.mutable_codes(row).data();
+        for (int64_t at = line; at < std::min(line + 64, whole); at += WordBytes) {
+          std::memcpy(codes + at, &words[at * rows + row * WordBytes], WordBytes);
+        }
+      }
+    }
+    for (int64_t row = first; whole < matrix.row_bytes() && row < end; ++row) {
+      std::memcpy(&matrix.mutable_codes(row)[whole], &words[whole * rows + row * WordBytes],
+                  matrix.row_bytes() - whole);
+    }
+  };
+}
+
+absl::StatusOr<int> BitsOf(int stated, int64_t inputs, int64_t words, int word_bits) {
+  const auto fits = [&](int bits) {
+    return CeilDiv(inputs * bits, word_bits) == words && (bits != 3 || word_bits == 32);
+  };
+  if (fits(stated)) return stated;
+  const auto* bits = std::ranges::find_if(kWidths, fits);
+  if (bits != kWidths.end()) return *bits;
+  return Invalid("qweight has %d words of %d bits for %d inputs: expected 2, 3, 4 or 8 bits each",
+                 words, word_bits, inputs);
+}
+
+// The stated size, unless the module has its own.
+int64_t GroupSizeOf(int64_t stated, const StoredTensor& zeros, const Layout& layout) {
+  const int64_t groups = zeros.shape[0];
+  if (groups == 1) return layout.columns;
+  if (CeilDiv(layout.columns, stated) == groups || !layout.group_indices) return stated;
+  int64_t members = 0;
+  for (int64_t input = 0; input < layout.columns; ++input) {
+    members += ElementAt<int32_t>(layout.group_indices->data, input) == 0 ? 1 : 0;
+  }
+  return members;
+}
+
+absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings, Module& module) {
+  if (module.IsEmbedding()) {
+    return absl::UnimplementedError(
+        "a GPTQ embedding is not supported, as its groups run across tokens");
+  }
+  ASSIGN_OR_RETURN(const StoredTensor codes,
+                   module.Take("qweight", {"I32", "I16", "I8"}, {kAny, kAny}));
+  const auto word_bytes = static_cast<int>(std::ssize(codes.data) / ElementsOf(codes));
+  const int word_bits = 8 * word_bytes;
+  Layout layout{.rows = codes.shape[1], .columns = codes.shape[0] * word_bits / settings.bits};
+  if (settings.needs_indices || module.Find("g_idx") != nullptr) {
+    ASSIGN_OR_RETURN(layout.group_indices, module.Take("g_idx", {"I32"}, {kAny}));
+    layout.columns = layout.group_indices->shape[0];
+  }
+  ASSIGN_OR_RETURN(const int bits,
+                   BitsOf(settings.bits, layout.columns, codes.shape[0], word_bits));
+  layout.type = absl::StrFormat("GPTQ %d-bit", bits);
+  layout.format.codec = IntegerCodec(bits);
+  layout.codes = word_bytes == 4   ? TransposedWords<4>(codes.data)
+                 : word_bytes == 2 ? TransposedWords<2>(codes.data)
+                                   : TransposedWords<1>(codes.data);
+
+  ASSIGN_OR_RETURN(
+      const StoredTensor zeros,
+      module.Take("qzeros", {codes.dtype}, {kAny, CeilDiv(layout.rows * bits, word_bits)}));
+  const int64_t group_size = GroupSizeOf(settings.group_size, zeros, layout);
+  RETURN_IF_ERROR(TakeScales(module, "scales", {1, group_size}, layout, 1, ScaleOrder::kByGroup));
+  if (CeilDiv(layout.columns, group_size) != zeros.shape[0]) {
+    return Invalid("qzeros has %d groups: expected %d", zeros.shape[0],
+                   CeilDiv(layout.columns, group_size));
+  }
+  SetZeros(settings, {zeros, bits, word_bytes, layout.rows}, layout);
+  return layout;
+}
+
+// For the whole model, or for the modules of one override.
+absl::StatusOr<int> CheckedBits(const Json& json, std::optional<int64_t> fallback) {
+  RETURN_IF_ERROR(RefuseIfSet(json, "rotation", "a rotation of the activations"));
+  RETURN_IF_ERROR(RefuseIfSet(json, "adapter", "a low-rank adapter"));
+  ASSIGN_OR_RETURN(const int64_t bits, GetMember<int64_t>(json, "bits", fallback));
+  if (std::ranges::count(kWidths, bits) > 0) return static_cast<int>(bits);
+  return absl::UnimplementedError(
+      absl::StrFormat("\"bits\": %d is not supported: expected 2, 3, 4 or 8", bits));
+}
+
+absl::StatusOr<bool> IsVersion1(const Json& json) {
+  RETURN_IF_ERROR(RefuseIfSet(json, "is_marlin_format", "the marlin layout"));
+  ASSIGN_OR_RETURN(const std::string old,
+                   GetChoice(json, "checkpoint_format", {"gptq", "gptq_v2"}));
+  ASSIGN_OR_RETURN(const std::string format, GetChoice(json, "format", {"gptq", "gptq_v2"}));
+  if (!old.empty() && !format.empty() && old != format) {
+    return Invalid("\"checkpoint_format\" is %s, but \"format\" is %s", old, format);
+  }
+  return old != "gptq_v2" && format != "gptq_v2";
+}
+
+absl::StatusOr<bool> IsByGptqModel(const Json& json) {
+  const Json* meta = FindMember(json, "meta");
+  if (meta == nullptr) return false;
+  const auto names_it = [](const std::string& tool) { return tool.starts_with("gptqmodel:"); };
+  // Its first releases name one tool, and later ones a list.
+  if (const auto tool = GetMember<std::string>(*meta, "quantizer"); tool.ok()) {
+    return names_it(*tool);
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> tools, GetList<std::string>(*meta, "quantizer"));
+  return std::ranges::any_of(tools, names_it);
+}
+
+}  // namespace
+
+absl::StatusOr<Importer> GptqImporter(const Json& settings) {
+  GptqSettings gptq{};
+  ASSIGN_OR_RETURN(gptq.version_1, IsVersion1(settings));
+  ASSIGN_OR_RETURN(gptq.bits, CheckedBits(settings, std::nullopt));
+  ASSIGN_OR_RETURN(gptq.group_size, GetGroupSize(settings, "group_size"));
+  ASSIGN_OR_RETURN(gptq.symmetric, GetMember<bool>(settings, "sym", true));
+  ASSIGN_OR_RETURN(gptq.by_gptqmodel, IsByGptqModel(settings));
+  ASSIGN_OR_RETURN(const auto overrides, GetObjects(settings, "dynamic"));
+  // The oldest files have no g_idx. With one group, the order of the inputs does not matter.
+  gptq.needs_indices =
+      !overrides.empty() || (IsSet(settings, "desc_act") && gptq.group_size != kWholeRow);
+  for (const auto& [pattern, own] : overrides) {
+    const std::string context = "the override " + Quoted(pattern);
+    RETURN_IF_ERROR(WithContext(CheckedBits(*own, gptq.bits).status(), context));
+    RETURN_IF_ERROR(WithContext(GetGroupSize(*own, "group_size").status(), context));
+  }
+  return Importer{.marks = {"qweight"},
+                  .take = [gptq](Module& module) { return TakeGptq(gptq, module); },
+                  .quantizes_activations = IsSet(settings, "activation")};
+}
+
+}  // namespace bitsift

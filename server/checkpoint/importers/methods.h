@@ -1,0 +1,31 @@
+// An importer for each "quant_method". Each function refuses the settings that we cannot run.
+//
+// The tensors, and not the settings' lists of names, say which modules are quantized. Tools spell
+// those lists in many ways, and a module that they leave out simply has no scales.
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/json.h"
+#include "server/checkpoint/importers/layout.h"
+#include "server/checkpoint/importers/module.h"
+
+namespace bitsift {
+
+struct Importer {
+  std::vector<std::string_view> marks;  // a quantized module has a tensor with one of these names
+  std::function<absl::StatusOr<Layout>(Module&)> take;
+  bool quantizes_activations = false;  // or the KV cache, by the checkpoint's settings
+};
+
+absl::StatusOr<Importer> AwqImporter(const Json& settings);
+absl::StatusOr<Importer> BitsandbytesImporter(const Json& settings);
+absl::StatusOr<Importer> CompressedTensorsImporter(const Json& settings);
+absl::StatusOr<Importer> Fp8Importer(const Json& settings);
+absl::StatusOr<Importer> GptqImporter(const Json& settings);
+absl::StatusOr<Importer> ModelOptImporter(const Json& settings);
+
+}  // namespace bitsift

@@ -1,0 +1,76 @@
+#include "server/checkpoint/importers/module.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/quant/float_formats.h"
+
+namespace bitsift {
+namespace {
+
+std::string ShapeText(const std::vector<int64_t>& shape) {
+  return absl::StrJoin(shape, ", ", [](std::string* text, int64_t size) {
+    *text += size == Module::kAny ? "any" : std::to_string(size);
+  });
+}
+
+}  // namespace
+
+float FloatAt(const StoredTensor& tensor, int64_t index) {
+  if (tensor.dtype == "F32") return ElementAt<float>(tensor.data, index);
+  const auto bits = ElementAt<uint16_t>(tensor.data, index);
+  return tensor.dtype == "F16" ? F16ToFloat(bits) : Bf16ToFloat(bits);
+}
+
+int64_t ElementsOf(const StoredTensor& tensor) {
+  // The other sizes of an empty tensor are not bounded by its data.
+  if (tensor.data.empty()) return 0;
+  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
+}
+
+bool Module::IsEmbedding() const {
+  const std::string_view last = std::string_view(name_).substr(name_.rfind('.') + 1);
+  return last == "embed_tokens" || last == "embed_in" || last == "wte" || last == "wpe";
+}
+
+const StoredTensor* Module::Find(std::string_view part) const {
+  const auto tensor = tensors_.find(name_ + "." + std::string(part));
+  return tensor == tensors_.end() ? nullptr : &tensor->second;
+}
+
+absl::StatusOr<StoredTensor> Module::Take(std::string_view part, Types types,
+                                          const std::vector<int64_t>& shape) {
+  const std::string label(part);
+  const auto node = tensors_.extract(name_ + "." + label);
+  if (!node) return Invalid("the tensor %s is missing", label);
+  const StoredTensor& tensor = node.mapped();
+  if (std::ranges::count(types, tensor.dtype) == 0) {
+    return Invalid("the tensor %s has the type %s: expected %s", label, tensor.dtype,
+                   absl::StrJoin(types, " or ", absl::StreamFormatter()));
+  }
+  const auto fits = [](int64_t size, int64_t wanted) {
+    return size > 0 && (wanted == kAny || wanted == size);
+  };
+  if (!std::ranges::equal(tensor.shape, shape, fits)) {
+    return Invalid("the tensor %s has the shape [%.100s]: expected [%.100s]", label,
+                   ShapeText(tensor.shape), ShapeText(shape));
+  }
+  taken_.push_back(tensor.data);
+  return tensor;
+}
+
+absl::StatusOr<StoredTensor> Module::TakeVector(std::string_view part, Types types, int64_t count) {
+  const StoredTensor* tensor = Find(part);
+  const bool fits = tensor != nullptr && ElementsOf(*tensor) == count &&
+                    (count == 1 || std::ranges::count(tensor->shape, count) == 1);
+  return Take(part, types, fits ? std::vector(tensor->shape) : std::vector{count});
+}
+
+Module Module::Sibling(std::string_view name) const {
+  return {name_.substr(0, name_.rfind('.') + 1) + std::string(name), tensors_};
+}
+
+}  // namespace bitsift

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/tensor_files.h"
+
+namespace bitsift {
+
+// Element `index` of data that may have any alignment.
+template <typename T>
+T ElementAt(std::span<const std::byte> data, int64_t index) {
+  T value;
+  std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+// An element of an F32, F16 or BF16 tensor.
+float FloatAt(const StoredTensor& tensor, int64_t index);
+
+int64_t ElementsOf(const StoredTensor& tensor);
+
+// The tensors of one module, such as model.layers.0.mlp.up_proj, by the rest of their names.
+class Module {
+ public:
+  using Types = std::initializer_list<std::string_view>;
+  // In an expected shape, any size above 0.
+  static constexpr int64_t kAny = -1;
+
+  Module(std::string name, StoredTensors& tensors) : name_(std::move(name)), tensors_(tensors) {}
+
+  const std::string& name() const { return name_; }
+  bool IsEmbedding() const;
+
+  // The tensor if it is there and has not been taken, or nullptr.
+  const StoredTensor* Find(std::string_view part) const;
+
+  // Removes a tensor from the checkpoint's. It must have one of these types, and this shape.
+  absl::StatusOr<StoredTensor> Take(std::string_view part, Types types,
+                                    const std::vector<int64_t>& shape);
+
+  // The same for `count` elements in a row or a column, or as a scalar.
+  absl::StatusOr<StoredTensor> TakeVector(std::string_view part, Types types, int64_t count);
+
+  // Another module with the same parent.
+  Module Sibling(std::string_view name) const;
+
+  // The data of all that was taken.
+  const std::vector<std::span<const std::byte>>& taken() const { return taken_; }
+
+ private:
+  std::string name_;
+  StoredTensors& tensors_;
+  std::vector<std::span<const std::byte>> taken_;
+};
+
+inline const Module::Types kFloatTypes = {"F32", "F16", "BF16"};
+
+}  // namespace bitsift

@@ -1,0 +1,345 @@
+// Checkpoints that other tools quantized, against what those tools decode.
+
+#include <bit>
+#include <cstring>
+
+#include "absl/strings/str_replace.h"
+#include "base/files.h"
+#include "kernels/quant/float_formats.h"
+#include "server/checkpoint/checkpoint.h"
+#include "tests/server/model/fixtures.h"
+#include "tests/server/model/model_copy.h"
+#include "tests/server/model/quantized_fixtures.h"
+
+namespace bitsift {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::FloatNear;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Pointwise;
+
+constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+constexpr auto kUnsupported = absl::StatusCode::kUnimplemented;
+
+std::filesystem::path FolderOf(const std::string& fixture) {
+  return ModelFixture(Quantized(fixture));
+}
+
+// The CRC-32 of the weights as floats, with no sign on a zero.
+uint32_t Checksum(const QuantMatrix& matrix, bool in_bf16) {
+  uint32_t crc = ~0U;
+  std::vector<float> values(matrix.columns());
+  for (int64_t row = 0; row < matrix.rows(); ++row) {
+    matrix.DecodeRow(row, values);
+    for (const float value : values) {
+      crc ^= std::bit_cast<uint32_t>((in_bf16 ? Bf16ToFloat(FloatToBf16(value)) : value) + 0.0F);
+      for (int bit = 0; bit < 32; ++bit) crc = crc >> 1 ^ (crc & 1) * 0xEDB88320;
+    }
+  }
+  return ~crc;
+}
+
+// The same for each quantized module.
+Json Checksums(const std::filesystem::path& folder, bool in_bf16 = false) {
+  const Checkpoint checkpoint = Checkpoint::Open(folder).value();
+  ThreadPool pool(2);
+  Json checksums;
+  for (const auto& [name, weight] : checkpoint.weights) {
+    if (!IsQuantized(weight.format.codec)) continue;
+    const QuantMatrix matrix = weight.import(pool).value();
+    EXPECT_EQ(matrix.format(), weight.format);
+    checksums[name.substr(0, name.rfind('.'))] = Checksum(matrix, in_bf16);
+  }
+  return checksums;
+}
+
+void ExpectWeightsOf(const std::string& fixture, const std::filesystem::path& folder) {
+  const Json expected = ReadJsonObject(FolderOf(fixture) / "expected.json").value();
+  EXPECT_EQ(Checksums(folder, expected["compared_in"] == "bf16").dump(1),
+            expected["checksums"].dump(1));
+}
+
+std::vector<std::string> Notes(const std::filesystem::path& folder) {
+  return Checkpoint::Open(folder).value().notes;
+}
+
+class Copy : public ModelCopy {
+ public:
+  explicit Copy(const std::string& fixture) : ModelCopy(FolderOf(fixture)) {
+    for (const char* file : {"quantize_config.json", "hf_quant_config.json"}) {
+      if (config.contains("quantization_config")) break;
+      if (const auto text = ReadFile(FolderOf(fixture) / file); text.ok())
+        folder.Write(file, *text);
+    }
+  }
+
+  Json& settings() { return config["quantization_config"]; }
+  Tensor& Down(const std::string& part) { return tensors["model.layers.0.mlp.down_proj." + part]; }
+  void Erase(const std::string& part) { tensors.erase("model.layers.0.mlp.down_proj." + part); }
+  absl::Status LoadStatus() const { return TryLoad(Save(), "cpu").status(); }
+
+  template <typename T>
+  void Set(const std::string& part, int index, T value) {
+    std::memcpy(&Down(part).data.at(index * sizeof(T)), &value, sizeof(T));
+  }
+};
+
+class ImportTest : public testing::TestWithParam<const char*> {};
+
+INSTANTIATE_TEST_SUITE_P(Formats, ImportTest, testing::ValuesIn(kQuantizedFixtures),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(ImportTest, DecodesAsItsOwnLibraryDoes) {
+  ExpectWeightsOf(GetParam(), FolderOf(GetParam()));
+}
+
+// The CPU rounds activations to 8 bits, and has the bound that it has on our own formats.
+TEST_P(ImportTest, ScoresAsTheDecodedWeightsDo) {
+  const Expected expected = ExpectedOf(Quantized(GetParam()));
+  const ModelOptions options{.kv_type = KvType::kF32};
+  EXPECT_THAT(Score(*Load(FolderOf(GetParam()), "reference", options), expected.tokens, 42),
+              Pointwise(FloatNear(1e-4), expected.logprobs));
+  const auto cpu = Load(FolderOf(GetParam()), "cpu", options);
+  for (const int chunk : {1, 42}) {
+    EXPECT_LT(MeanDifference(Score(*cpu, expected.tokens, chunk), expected.logprobs), 0.04);
+  }
+}
+
+TEST_P(ImportTest, ReadsModulesThatAreUnalignedAndSplitOverShards) {
+  ExpectWeightsOf(GetParam(), Copy(GetParam()).Save(3));
+}
+
+// Each has half its data and a shape to match, or is gone.
+TEST_P(ImportTest, RefusesAModuleWithATensorThatIsShortOrMissing) {
+  Copy copy(GetParam());
+  const Checkpoint checkpoint = Checkpoint::Open(FolderOf(GetParam())).value();
+  const auto is_quantized = [](const auto& entry) {
+    return IsQuantized(entry.second.format.codec);
+  };
+  const std::string weight = std::ranges::find_if(checkpoint.weights, is_quantized)->first;
+  const std::string module = weight.substr(0, weight.rfind('.') + 1);
+  int damaged = 0;
+  for (const auto& [name, whole] : std::map(copy.tensors)) {
+    const std::string part = name.starts_with(module) ? name.substr(module.size()) : "bias";
+    if (part == "bias" || part.starts_with("input_")) continue;
+    for (size_t axis = 0; axis < whole.shape.size(); ++axis) {
+      if (whole.shape[axis] % 2 != 0) continue;
+      copy.tensors[name].shape[axis] /= 2;
+      copy.tensors[name].data.resize(whole.data.size() / 2);
+      EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "")) << name << ", axis " << axis;
+      copy.tensors[name] = whole;
+      ++damaged;
+    }
+    if (part == "pre_quant_scale") continue;
+    copy.tensors.erase(name);
+    EXPECT_TRUE(part == "g_idx" || !copy.LoadStatus().ok()) << name;
+    copy.tensors[name] = whole;
+  }
+  EXPECT_GE(damaged, 2);
+}
+
+TEST(Importers, TheListOfFixturesIsWhole) {
+  EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(FixturePath("quantized"))),
+            kQuantizedFixtures.size());
+}
+
+TEST(Importers, RefuseFromTheSettingsAlone) {
+  struct Case {
+    const char* fixture;
+    const char* patch;
+    const char* named;
+  };
+  const Case cases[] = {
+      {"gptq_4bit", R"({"quant_method": "exl2", "method": null})", "\"exl2\""},
+      {"gptq_4bit", R"({"quant_method": "aqlm"})", "\"aqlm\""},
+      {"gptq_4bit", R"({"checkpoint_format": "marlin"})", "\"marlin\""},
+      {"gptq_4bit", R"({"format": "BITBLAS"})", "\"BITBLAS\""},
+      {"gptq_4bit", R"({"format": "gptq_p"})", "\"gptq_p\""},
+      {"gptq_4bit", R"({"is_marlin_format": true})", "marlin"},
+      {"gptq_4bit", R"({"rotation": "hadamard"})", "rotation"},
+      {"gptq_4bit", R"({"adapter": {"rank": 8}})", "adapter"},
+      {"gptq_4bit", R"({"bits": 5})", "\"bits\": 5"},
+      {"gptq_4bit", R"({"group_size": 8})", "groups of 8"},
+      {"gptq_4bit", R"({"dynamic": {".*up_proj": {"bits": 6}}})", "up_proj\": \"bits\": 6"},
+      {"awq", R"({"version": "GEMV"})", "\"GEMV\""},
+      {"awq", R"({"version": "gemv_fast"})", "\"gemv_fast\""},
+      {"awq", R"({"backend": "llm-awq"})", "llm-awq"},
+      {"awq", R"({"bits": 8})", "\"bits\": 8"},
+      {"ct_nvfp4", R"({"config_groups": {"group_0": {"format": "marlin-24"}}})", "marlin-24"},
+      {"ct_nvfp4", R"({"config_groups": {"group_0": {"format": "dense"}}})", "\"dense\""},
+      {"ct_nvfp4", R"({"config_groups": {"group_0": {"weights": {"num_bits": 6}}}})", "6 bits"},
+      {"ct_nvfp4", R"({"config_groups": {"group_0": {"weights": {"type": "codebook"}}}})",
+       "codebook"},
+      {"ct_nvfp4", R"({"sparsity_config": {"format": "sparse-24-bitmask"}})", "sparse-24-bitmask"},
+      {"ct_nvfp4", R"({"transform_config": {"config_groups": {"u": {}}}})", "rotation"},
+      {"fp8_block", R"({"expert_dtype": "fp4"})", "\"fp4\""},
+      {"fp8_block", R"({"weight_scale_semantics": "inverse"})", "dividing"},
+      {"modelopt_nvfp4", R"({"quant_algo": "NVFP4_SVD"})", "NVFP4_SVD"},
+      {"modelopt_nvfp4", R"({"quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}})", "W4A8_AWQ"},
+      {"modelopt_nvfp4", R"({"has_zero_point": true})", "zero points"},
+      {"bnb_fp4", R"({"load_in_8bit": true})", "LLM.int8"},
+  };
+  for (const auto& [fixture, patch, named] : cases) {
+    Json config = ReadJsonObject(FolderOf(fixture) / "config.json").value();
+    config["quantization_config"].merge_patch(Json::parse(patch));
+    const TempFolder folder;
+    folder.Write("config.json", config.dump());
+    EXPECT_THAT(CheckModelConfig(folder.path()), IsError(kUnsupported, named)) << patch;
+  }
+}
+
+TEST(Importers, NameMlxWhichStatesNoMethod) {
+  Copy copy("awq");
+  copy.config["quantization"] = copy.settings() = {{"bits", 4}, {"group_size", 64}};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "\"mlx\""));
+}
+
+TEST(Importers, RefuseScalesThatAreNoNumbers) {
+  // Bytes of all ones are NaN in every type.
+  const std::pair<const char*, const char*> cases[] = {{"gptq_4bit", "scales"},
+                                                       {"awq", "scales"},
+                                                       {"ct_int4", "weight_scale"},
+                                                       {"ct_mxfp4", "weight_scale"},
+                                                       {"ct_nvfp4", "weight_scale"},
+                                                       {"ct_nvfp4", "weight_global_scale"},
+                                                       {"fp8_block", "weight"},
+                                                       {"fp8_block", "weight_scale_inv"},
+                                                       {"fp8_tensor", "weight_scale"},
+                                                       {"modelopt_nvfp4", "weight_scale_2"},
+                                                       {"modelopt_int8_smooth", "pre_quant_scale"},
+                                                       {"bnb_fp4", "weight.absmax"},
+                                                       {"bnb_nf4_nested", "weight.nested_absmax"}};
+  for (const auto& [fixture, part] : cases) {
+    Copy copy(fixture);
+    copy.Set(part, 0, ~0U);
+    EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "down_proj")) << fixture << " " << part;
+  }
+}
+
+TEST(Importers, GiveOneNoteForUnusedScales) {
+  EXPECT_THAT(Notes(FolderOf("fp8_tensor")), ElementsAre(HasSubstr("unused (9 stored scales)")));
+  EXPECT_THAT(Notes(FolderOf("modelopt_fp8")), ElementsAre(HasSubstr("unused (9 stored scales)")));
+  EXPECT_THAT(Notes(FolderOf("fp8_block")), ElementsAre(HasSubstr("activations")));
+  for (const char* fixture : {"gptq_act_order", "autogptq", "awq", "ct_int4", "bnb_fp4"}) {
+    EXPECT_THAT(Notes(FolderOf(fixture)), IsEmpty()) << fixture;
+  }
+}
+
+TEST(Importers, ReadSideFilesAsWindowsSavesThem) {
+  for (const auto& [fixture, file] : {std::pair("autogptq", "quantize_config.json"),
+                                      std::pair("modelopt_fp8", "hf_quant_config.json")}) {
+    const Copy copy(fixture);
+    const std::string text = ReadFile(FolderOf(fixture) / file).value();
+    copy.folder.Write(file, "\xEF\xBB\xBF" + absl::StrReplaceAll(text, {{"\n", "\r\n"}}));
+    ExpectWeightsOf(fixture, copy.Save());
+  }
+}
+
+TEST(Importers, ReadSettingsUnderTheirOldNames) {
+  Copy awq("awq");
+  awq.config.erase("quantization_config");
+  awq.folder.Write("quant_config.json",
+                   R"({"zero_point": true, "q_group_size": 32, "w_bit": 4, "version": "GEMM"})");
+  ExpectWeightsOf("awq", awq.Save());
+
+  Copy compressed("ct_int8");
+  compressed.config["compression_config"] = Json(compressed.settings());
+  compressed.config.erase("quantization_config");
+  compressed.folder.Write("quantize_config.json", R"({"bits": 5})");
+  ExpectWeightsOf("ct_int8", compressed.Save());
+}
+
+TEST(Gptq, RefusesSettingsThatDisagreeOnTheVersion) {
+  const Copy copy("gptq_3bit");
+  copy.folder.Write("quantize_config.json", R"({"checkpoint_format": "gptq_v2"})");
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "\"gptq_v2\", but \"gptq\" in config.json"));
+}
+
+TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
+  Copy copy("gptq_4bit");
+  copy.settings()["format"] = copy.settings()["checkpoint_format"] = "gptq_v2";
+  ExpectWeightsOf("gptq_4bit", copy.Save());
+  EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v2")));
+
+  copy.settings()["format"] = copy.settings()["checkpoint_format"] = "gptq";
+  for (auto& [name, tensor] : copy.tensors) {
+    if (name.ends_with("qzeros")) std::ranges::fill(tensor.data, '\x88');
+  }
+  ExpectWeightsOf("gptq_4bit", copy.Save());
+  EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v1")));
+  EXPECT_EQ(Load(copy.Save(), "cpu")->info().format, "int4g32");
+}
+
+// GPTQModel and AutoGPTQ write the zero points 5, 0, 7, 3, 9, 8, 8, 8 differently.
+TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
+  Copy copy("gptq_act_order");
+  const auto first_zeros = [&](uint32_t word) {
+    copy.Set("qzeros", 0, word);
+    const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
+    ThreadPool pool(1);
+    const QuantMatrix matrix =
+        checkpoint.weights.at("model.layers.0.mlp.down_proj.weight").import(pool).value();
+    std::vector<int> zeros(8);
+    for (int row = 0; row < 8; ++row) zeros[row] = matrix.shifts<uint8_t>(row)[0];
+    return zeros;
+  };
+  EXPECT_THAT(first_zeros(0x777825F4), ElementsAre(5, 0, 7, 3, 9, 8, 8, 8));
+  copy.settings().erase("meta");
+  EXPECT_THAT(first_zeros(0xFFFFFFF4), ElementsAre(5, 0, 0, 0, 0, 0, 0, 0));
+  EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("AutoGPTQ cannot store")));
+}
+
+TEST(Gptq, ChecksTheGroupOfEachInput) {
+  Copy copy("gptq_4bit");
+  for (const int32_t group : {-1, 5}) {
+    copy.Set("g_idx", 7, group);
+    EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "expected 0 to 4"));
+  }
+  copy.Set("g_idx", 7, 1);
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "more than 32 inputs in group 1"));
+  copy.Erase("g_idx");
+  ExpectWeightsOf("gptq_4bit", copy.Save());
+}
+
+TEST(Gptq, RefusesActivationOrderWithoutItsIndices) {
+  Copy copy("gptq_act_order");
+  copy.Erase("g_idx");
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "g_idx is missing"));
+}
+
+TEST(Gptq, IgnoresOnlyABiasOfZeros) {
+  Copy copy("autogptq");
+  copy.Set("bias", 63, FloatToF16(1));
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "down_proj.bias is no part"));
+}
+
+TEST(CompressedTensors, ReadsUnpackedZeroPointsAndUnsetIndices) {
+  Copy copy("ct_int4");
+  copy.Down("weight_g_idx") = {"I32", {160}, std::string(640, '\xFF')};
+  copy.Down("weight_zero_point") = {"I8", {64, 5}, std::string(320, 0)};
+  ExpectWeightsOf("ct_int4", copy.Save());
+  copy.Set("weight_zero_point", 3, int8_t{8});
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "holds 8: expected -8 to 7"));
+}
+
+TEST(CompressedTensors, RefusesTargetsThatAreMalformedSlowOrAbsent) {
+  Copy copy("ct_odd_widths");
+  Json& targets = copy.settings()["config_groups"]["group_0"]["targets"];
+  targets = {"re:(unclosed"};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "not a regular expression"));
+  targets = {"re:(.*)*(.*)*\\d{9}"};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "takes too long"));
+  for (Json& group : copy.settings()["config_groups"]) group["targets"] = {"Conv2d"};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "the target of none"));
+}
+
+TEST(Bitsandbytes, RefusesAnotherTable) {
+  Copy copy("bnb_nf4_nested");
+  copy.Set("weight.quant_map", 3, 0.5F);
+  EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "gives code 3 the value 0.5"));
+}
+
+}  // namespace
+}  // namespace bitsift
