@@ -85,7 +85,13 @@ absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& co
                              StoredTensors& tensors, Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(const std::optional<Importer> importer, FindImporter(folder, config));
   if (!importer) return absl::OkStatus();
-  for (const std::string& name : QuantizedModules(*importer, tensors)) {
+  const std::set<std::string> modules = QuantizedModules(*importer, tensors);
+  if (modules.empty()) {
+    checkpoint.notes.emplace_back(
+        "the checkpoint has quantization settings, but no weight is stored that way: they run "
+        "unrounded, unless --quantize is given");
+  }
+  for (const std::string& name : modules) {
     RETURN_IF_ERROR(WithContext(ImportModule(*importer, {name, tensors}, checkpoint),
                                 "the module " + Quoted(name)));
   }

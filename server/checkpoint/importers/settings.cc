@@ -64,7 +64,7 @@ absl::StatusOr<QuantizationSettings> ReadQuantizationSettings(const std::filesys
     RETURN_IF_ERROR(WithContext(named.status(), key));
     method = *named;
   }
-  for (const char* file : {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}) {
+  for (const char* file : kQuantizationFiles) {
     if (!HasEntry(folder / file)) continue;
     ASSIGN_OR_RETURN(const Json document, ReadJsonObject(folder / file));
     const bool is_modelopt = IsSet(document, "quantization");

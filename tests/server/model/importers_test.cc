@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "kernels/quant/float_formats.h"
 #include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/model_files.h"
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 #include "tests/server/model/quantized_fixtures.h"
@@ -20,6 +21,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Pointwise;
 
+constexpr const char* kDown = "model.layers.0.mlp.down_proj.weight";
 constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr auto kUnsupported = absl::StatusCode::kUnimplemented;
 
@@ -68,7 +70,7 @@ std::vector<std::string> Notes(const std::filesystem::path& folder) {
 class Copy : public ModelCopy {
  public:
   explicit Copy(const std::string& fixture) : ModelCopy(FolderOf(fixture)) {
-    for (const char* file : {"quantize_config.json", "hf_quant_config.json"}) {
+    for (const char* file : kQuantizationFiles) {
       if (config.contains("quantization_config")) break;
       if (const auto text = ReadFile(FolderOf(fixture) / file); text.ok())
         folder.Write(file, *text);
@@ -227,6 +229,12 @@ TEST(Importers, GiveOneNoteForUnusedScales) {
   }
 }
 
+TEST(Importers, NoteSettingsThatNoWeightFollows) {
+  ModelCopy copy(ModelFixture("llama"));
+  copy.config["quantization_config"] = {{"load_in_4bit", true}};
+  EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("no weight is stored that way")));
+}
+
 TEST(Importers, ReadSideFilesAsWindowsSavesThem) {
   for (const auto& [fixture, file] : {std::pair("autogptq", "quantize_config.json"),
                                       std::pair("modelopt_fp8", "hf_quant_config.json")}) {
@@ -269,7 +277,8 @@ TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
   }
   ExpectWeightsOf("gptq_4bit", copy.Save());
   EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v1")));
-  EXPECT_EQ(Load(copy.Save(), "cpu")->info().format, "int4g32");
+  const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
+  EXPECT_EQ(FormatName(checkpoint.weights.at(kDown).format), "int4g32");
 }
 
 // GPTQModel and AutoGPTQ write the zero points 5, 0, 7, 3, 9, 8, 8, 8 differently.
@@ -279,8 +288,7 @@ TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
     copy.Set("qzeros", 0, word);
     const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
     ThreadPool pool(1);
-    const QuantMatrix matrix =
-        checkpoint.weights.at("model.layers.0.mlp.down_proj.weight").import(pool).value();
+    const QuantMatrix matrix = checkpoint.weights.at(kDown).import(pool).value();
     std::vector<int> zeros(8);
     for (int row = 0; row < 8; ++row) zeros[row] = matrix.shifts<uint8_t>(row)[0];
     return zeros;
