@@ -2,8 +2,8 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(text
-  SOURCES chat.cc chat_template.cc chat_variables.cc generation_defaults.cc marked_text.cc
-          model_text.cc stop_filter.cc text_documents.cc text_stream.cc tokenizer.cc
+  SOURCES chat.cc chat_template.cc chat_variables.cc generation_defaults.cc gpt2_files.cc
+          marked_text.cc model_text.cc stop_filter.cc text_documents.cc text_stream.cc tokenizer.cc
           tokenizer_config.cc utf8.cc
           jinja/conversions.cc jinja/expression_parser.cc jinja/filters.cc jinja/json_reader.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/printing.cc jinja/renderer.cc

@@ -19,7 +19,7 @@ class ChatTemplate;
 // All that a model's files say about text. Copies are cheap, and all methods are thread-safe.
 class ModelText {
  public:
-  // Needs only tokenizer.json. A chat template that is missing or cannot be parsed fails only
+  // Needs only a tokenizer. A chat template that is missing or cannot be parsed fails only
   // EncodeChat. Keeps no reference to the documents.
   static absl::StatusOr<ModelText> Parse(const TextDocuments& documents);
   static absl::StatusOr<ModelText> Load(const std::filesystem::path& folder);

@@ -20,6 +20,9 @@ absl::StatusOr<TextDocuments> TextDocuments::Read(const std::filesystem::path& f
       names.push_back(kTemplateFolder / entry->path().filename());
     }
   }
+  if (!exists(symlink_status(folder / "tokenizer.json", error))) {
+    names.insert(names.end(), {"vocab.json", "merges.txt", "added_tokens.json"});
+  }
   TextDocuments documents = {.origin = folder};
   for (const std::string& name : names) {
     absl::StatusOr<std::string> bytes = ReadFile(folder / name);

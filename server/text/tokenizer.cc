@@ -5,6 +5,7 @@
 
 #include "base/files.h"
 #include "base/status.h"
+#include "server/text/gpt2_files.h"
 #include "server/text/text_documents.h"
 #include "server/text/tokenizer/detokenizer.h"
 #include "server/text/tokenizer/parts.h"
@@ -56,6 +57,13 @@ absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& path) {
 absl::StatusOr<Tokenizer> Tokenizer::Parse(const TextDocuments& documents) {
   const std::string name = documents.Describe("tokenizer.json");
   const std::string* json = documents.Find("tokenizer.json");
+  if (json == nullptr && documents.Find("vocab.json") != nullptr) {
+    ASSIGN_OR_RETURN(const std::string converted, ConvertGpt2Files(documents));
+    absl::StatusOr<Tokenizer> tokenizer = Parse(converted);
+    RETURN_IF_ERROR(
+        WithContext(tokenizer.status(), documents.Describe("vocab.json and merges.txt")));
+    return tokenizer;
+  }
   if (json == nullptr) return absl::ErrnoToStatus(ENOENT, "cannot read " + name);
   absl::StatusOr<Tokenizer> tokenizer = Parse(*json);
   RETURN_IF_ERROR(WithContext(tokenizer.status(), name));

@@ -1,6 +1,7 @@
 // Agreement with `tokenizers` and `transformers`, whose answers tests/oracles wrote down.
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "base/json.h"
 #include "server/text/chat_template.h"
@@ -104,6 +105,28 @@ void ExpectRenderings(const std::string& name) {
 TEST(JinjaOracleTest, RendersTheSameText) { ExpectRenderings("renderings.json"); }
 
 TEST(JinjaOracleTest, ReadsAndWritesJsonAsPythonDoes) { ExpectRenderings("tool_renderings.json"); }
+
+TEST(Gpt2FilesTest, GiveTheIdsOfTheirTokenizerJson) {
+  const Json file = ReadJsonObject(FixturePath("text/tiny/tokenizer.json")).value();
+  const Json expected = ReadJsonObject(FixturePath("text/tiny/expected.json")).value();
+  for (const auto& [start, line_end] : {std::pair{"", "\n"}, {"\xEF\xBB\xBF", "\r\n"}}) {
+    std::string merges = absl::StrCat(start, "#version: 0.2", line_end);
+    for (const std::array<std::string, 2> pair : file["model"]["merges"])
+      absl::StrAppend(&merges, pair[0], " ", pair[1], line_end);
+    const TempFolder folder;
+    folder.Write("vocab.json", start + file["model"]["vocab"].dump());
+    folder.Write("merges.txt", merges);
+    folder.Write("config.json", R"({"model_type": "gpt_neo"})");
+    folder.Write("tokenizer_config.json", R"({"eos_token": "<|im_end|>",
+        "added_tokens_decoder": {"1": {"content": "<|im_start|>", "special": true}}})");
+    ASSERT_OK_AND_ASSIGN(const ModelText model, ModelText::Load(folder.path()));
+    for (const Json& text : expected["texts"]) ExpectText(model.tokenizer(), text);
+
+    folder.Write("tokenizer_config.json", R"({"tokenizer_class": "Qwen2Tokenizer"})");
+    EXPECT_THAT(ModelText::Load(folder.path()),
+                IsError(absl::StatusCode::kNotFound, "this one is Qwen2Tokenizer"));
+  }
+}
 
 }  // namespace
 }  // namespace bitsift
