@@ -5,8 +5,8 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "server/checkpoint/tensor_files.h"
 #include "tests/server/model/fixtures.h"
+#include "tests/server/model/model_copy.h"
 
 namespace bitsift {
 namespace {
@@ -26,23 +26,9 @@ std::string AsWindowsSavesIt(const Json& json) {
 }
 
 // A fixture to alter and then load.
-class Copy {
+class Copy : public ModelCopy {
  public:
-  struct Tensor {
-    std::string dtype;
-    std::vector<int64_t> shape;
-    std::string data;
-  };
-
-  explicit Copy(const std::string& family)
-      : config(ReadJsonObject(ModelFixture(family) / "config.json").value()), family_(family) {
-    const TensorFiles checkpoint = TensorFiles::Open(ModelFixture(family)).value();
-    for (const auto& [name, stored] : checkpoint.tensors) {
-      tensors[name] = {stored.dtype,
-                       stored.shape,
-                       {reinterpret_cast<const char*>(stored.data.data()), stored.data.size()}};
-    }
-  }
+  explicit Copy(const std::string& family) : ModelCopy(ModelFixture(family)), family_(family) {}
 
   absl::Status LoadStatus(const ModelOptions& options = {}) const {
     return TryLoad(Save(), "cpu", options).status();
@@ -63,34 +49,8 @@ class Copy {
     }
   }
 
-  // The data starts at an odd address, which nothing in the format forbids.
-  static std::string Serialize(const std::map<std::string, Tensor>& tensors) {
-    Json header = Json::object();
-    std::string data;
-    for (const auto& [name, tensor] : tensors) {
-      header[name] = {{"dtype", tensor.dtype},
-                      {"shape", tensor.shape},
-                      {"data_offsets", {data.size(), data.size() + tensor.data.size()}}};
-      data += tensor.data;
-    }
-    std::string text = header.dump();
-    if (text.size() % 2 == 0) text += ' ';
-    const uint64_t length = text.size();
-    return std::string(reinterpret_cast<const char*>(&length), 8) + text + data;
-  }
-
-  const std::filesystem::path& Save() const {
-    folder_.Write("model.safetensors", Serialize(tensors));
-    folder_.Write("config.json", config.dump());
-    return folder_.path();
-  }
-
-  Json config;
-  std::map<std::string, Tensor> tensors;
-
  private:
   std::string family_;
-  TempFolder folder_;
 };
 
 TEST(Loading, FollowsTransformersThroughOtherSettings) {
@@ -150,32 +110,23 @@ TEST(Loading, ReadsNeoXWithItsBuffersAndEitherNameOfItsHead) {
   copy.ExpectOriginalScores();
 }
 
-// Each layer lies in all three shards, and each file is a link to a blob that Windows saved.
+// Each layer lies in all three shards, each file is a link, and Windows saved the JSON.
 TEST(Loading, ReadsASnapshotOfLinksWithLayersSplitOverShards) {
   const Copy copy("gemma2");
   const TempFolder cache;
   const std::filesystem::path snapshot = cache.path() / "snapshots" / "main";
   std::filesystem::create_directories(snapshot);
   int blobs = 0;
-  const auto link = [&](const std::string& name, const std::string& contents) {
+  for (const std::filesystem::path& file : std::filesystem::directory_iterator(copy.Save(3))) {
     const std::string blob = "blobs/" + std::to_string(++blobs);
-    cache.Write(blob, contents);
-    std::filesystem::create_symlink("../../" + blob, snapshot / name);
-  };
-  std::map<std::string, std::map<std::string, Copy::Tensor>> shards;
-  Json index;
-  for (const auto& [name, tensor] : copy.tensors) {
-    const std::string shard =
-        "part" + std::to_string(index["weight_map"].size() % 3) + ".safetensors";
-    shards[shard][name] = tensor;
-    index["weight_map"][name] = shard;
+    cache.Write(blob, file.extension() == ".json" ? AsWindowsSavesIt(ReadJsonObject(file).value())
+                                                  : ReadFile(file).value());
+    std::filesystem::create_symlink("../../" + blob, snapshot / file.filename());
   }
-  for (const auto& [name, tensors] : shards) link(name, Copy::Serialize(tensors));
-  link("model.safetensors.index.json", AsWindowsSavesIt(index));
-  link("config.json", AsWindowsSavesIt(copy.config));
+  ASSERT_EQ(blobs, 5);
   EXPECT_EQ(
       Score(*Load(snapshot, "cpu", {.kv_type = KvType::kF32}), ExpectedOf("gemma2").tokens, 149),
-      copy.Scores());
+      Copy("gemma2").Scores());
 }
 
 // The padding is NaN, so any use of it would show.
