@@ -122,7 +122,7 @@ absl::Status TakeZeros(const Scheme& scheme, std::optional<Packing> packing, Mod
   if (scheme.is_float) return absl::UnimplementedError("zero points of floats are not supported");
   const int half = 1 << (InfoOf(layout.format.codec).bits - 1);
   for (const std::byte zero : zeros.data) {
-    const int value = std::to_integer<int8_t>(zero);
+    const auto value = std::to_integer<int8_t>(zero);
     if (value >= -half && value < half) continue;
     return Invalid("%s holds %d: expected %d to %d", kPart, value, -half, half - 1);
   }

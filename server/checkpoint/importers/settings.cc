@@ -88,7 +88,8 @@ absl::StatusOr<std::shared_ptr<const Json>> ParseSettings(std::string_view text)
 
 bool IsSet(const Json& object, std::string_view key) {
   const Json* member = FindMember(object, key);
-  return member != nullptr && !member->empty() && *member != false && *member != "";
+  if (member == nullptr || member->empty() || *member == false) return false;
+  return !member->is_string() || !member->get_ref<const std::string&>().empty();
 }
 
 template <typename T>
