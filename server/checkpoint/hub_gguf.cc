@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "base/status.h"
-#include "server/checkpoint/gguf/architectures.h"
+#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/header.h"
+#include "server/checkpoint/gguf/text.h"
 #include "server/checkpoint/hub_cache.h"
 #include "server/checkpoint/hub_client.h"
 
@@ -20,7 +21,9 @@ constexpr size_t kMaxPreviewBytes = size_t{64} << 20;
 
 absl::Status CheckHeader(std::string_view start, bool has_metadata) {
   ASSIGN_OR_RETURN(const GgufHeader header, ParseGgufHeader(start));
-  return has_metadata ? FindGgufArchitecture(header.metadata).status() : absl::OkStatus();
+  if (!has_metadata) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckGgufSettings(header.metadata));
+  return CheckGgufText(header.metadata);
 }
 
 // Reads until the header is whole. If that fails, the download and the load will tell why.

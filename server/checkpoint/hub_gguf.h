@@ -12,7 +12,8 @@
 namespace bitsift {
 
 // The file that the name's tag picks, or its first shard, once all of it is in the cache. An
-// architecture or a type of tensor that we cannot run is refused after only the headers.
+// architecture, setting, tokenizer or type of tensor that we cannot run is refused after only the
+// headers.
 absl::StatusOr<std::filesystem::path> FetchGguf(const HubName& name, const HubSettings& settings,
                                                 const ResolveOptions& options);
 

@@ -31,6 +31,10 @@ bool IsHex(std::string_view text, size_t length) {
 }  // namespace
 
 std::optional<HubName> HubName::Parse(std::string_view text) {
+  // As Ollama spells a name on the hub.
+  if (constexpr std::string_view kHost = "hf.co/"; text.starts_with(kHost)) {
+    text.remove_prefix(kHost.size());
+  }
   // Git allows no colon in a revision.
   const auto part_after = [text](char mark, const char* ends) -> std::optional<std::string> {
     const size_t start = text.find(mark);

@@ -113,7 +113,7 @@ GgufArchitecture Gemma3() {
   gemma.model_type = "gemma3_text";
   gemma.numbers.erase("attn_logit_softcapping");
   gemma.numbers["rope.freq_base_swa"] = "rope_local_base_freq";
-  gemma.defaults = R"({"rope_local_base_freq": 10000})";
+  gemma.defaults = R"({"rope_theta": 1e6, "rope_local_base_freq": 10000})";
   gemma.full_attention_period = 6;
   gemma.layers_of_largest_gemma = 62;
   return gemma;

@@ -32,7 +32,9 @@ constexpr std::pair<std::string_view, double> kNeutralValues[] = {
     {"expert_count", 0},
     {"expert_gating_func", 1},  // softmax
     {"expert_group_count", 0},
+    {"expert_group_count", 1},
     {"expert_group_used_count", 0},
+    {"expert_group_used_count", 1},
     {"expert_shared_feed_forward_length", 0},
     {"expert_used_count", 0},
     {"expert_weights_scale", 1},
@@ -45,6 +47,10 @@ constexpr std::pair<std::string_view, double> kNeutralValues[] = {
 // Keys outside the architecture's that rotate the weights, and so call for rotating their inputs.
 constexpr std::string_view kRotationKeys = "prism.hadamard.";
 
+// Ollama's own conversion of Gemma 3 leaves out the RoPE scaling and the chat template.
+constexpr const char* kOllamaGemmaKey = "gemma3.rope.global.freq_base";
+
+// Given no tensors, it checks only the keys.
 class ConfigMaker {
  public:
   ConfigMaker(const Gguf& gguf, const GgufArchitecture& architecture)
@@ -54,8 +60,12 @@ class ConfigMaker {
         config_(Json::parse(architecture.defaults)) {}
 
   absl::StatusOr<Json> Make() && {
+    if (gguf_.metadata.Has(kOllamaGemmaKey)) {
+      return absl::UnimplementedError(
+          "Ollama's conversion of Gemma 3 is not supported: use a file made by llama.cpp");
+    }
     RETURN_IF_ERROR(CopyKeys());
-    RETURN_IF_ERROR(AddWhatTensorsShow());
+    if (!gguf_.tensors.empty()) RETURN_IF_ERROR(AddWhatTensorsShow());
     RETURN_IF_ERROR(AddHeads());
     if (!architecture_.rope_base.empty()) RETURN_IF_ERROR(AddRope());
     if (architecture_.full_attention_period > 0) RETURN_IF_ERROR(AddLayerTypes());
@@ -156,7 +166,8 @@ class ConfigMaker {
   }
 
   absl::Status AddRope() {
-    ASSIGN_OR_RETURN(base_, Get<double>("rope.freq_base", 10000));
+    ASSIGN_OR_RETURN(base_,
+                     Get<double>("rope.freq_base", config_.value(architecture_.rope_base, 1e4)));
     config_[architecture_.rope_base] = base_;
     ASSIGN_OR_RETURN(const int64_t turned, Get<int64_t>("rope.dimension_count", head_size_));
     if (turned != head_size_ && architecture_.pairs_rope_rows) {
@@ -179,6 +190,10 @@ class ConfigMaker {
       return absl::UnimplementedError(absl::StrFormat(
           "RoPE scaling of type %s is not supported: expected linear, yarn or longrope",
           Quoted(kind)));
+    }
+    if (gguf_.tensors.empty() && kind != "yarn") {
+      followed_.insert(FullKey("rope.scaling.attn_factor"));
+      return Json();
     }
     const bool has_factors = std::ranges::any_of(
         kRopeTensors, [this](std::string_view name) { return gguf_.tensors.contains(name); });
@@ -284,8 +299,13 @@ absl::StatusOr<Json> MakeConfig(const Gguf& gguf) {
 
 }  // namespace
 
+absl::Status CheckGgufSettings(const GgufMetadata& metadata) {
+  return MakeConfig({.metadata = metadata}).status();
+}
+
 absl::StatusOr<Json> ReadGgufConfig(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Gguf gguf, Gguf::Open(path));
+  if (gguf.tensors.empty()) return Invalid("%s has no tensors", path.string());
   absl::StatusOr<Json> config = MakeConfig(gguf);
   RETURN_IF_ERROR(WithContext(config.status(), path.string()));
   return config;

@@ -38,7 +38,7 @@ class Reader {
   absl::StatusOr<T> Number() {
     ASSIGN_OR_RETURN(const std::string_view bytes, Bytes(sizeof(T)));
     T number;
-    std::memcpy(&number, bytes.data(), sizeof(T));
+    std::memcpy(&number, bytes.data(), bytes.size());
     return number;
   }
 

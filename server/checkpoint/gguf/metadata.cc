@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <type_traits>
 
 #include "base/status.h"
@@ -16,7 +15,7 @@ using enum GgufValueType;
 template <typename T>
 T Take(std::string_view& items) {
   T item;
-  std::memcpy(&item, items.data(), sizeof(item));
+  items.copy(reinterpret_cast<char*>(&item), sizeof(item));
   items.remove_prefix(sizeof(item));
   return item;
 }
@@ -106,13 +105,15 @@ absl::StatusOr<std::vector<T>> GgufMetadata::GetArray(std::string_view key) cons
   return array;
 }
 
-#define BITSIFT_INSTANTIATE(T)                                                            \
-  template absl::StatusOr<T> GgufMetadata::Get(std::string_view, std::optional<T>) const; \
-  template absl::StatusOr<std::vector<T>> GgufMetadata::GetArray(std::string_view) const
-
-BITSIFT_INSTANTIATE(bool);
-BITSIFT_INSTANTIATE(int64_t);
-BITSIFT_INSTANTIATE(double);
-BITSIFT_INSTANTIATE(std::string_view);
+using Key = std::string_view;
+template absl::StatusOr<bool> GgufMetadata::Get(Key, std::optional<bool>) const;
+template absl::StatusOr<std::vector<bool>> GgufMetadata::GetArray(Key) const;
+template absl::StatusOr<int64_t> GgufMetadata::Get(Key, std::optional<int64_t>) const;
+template absl::StatusOr<std::vector<int64_t>> GgufMetadata::GetArray(Key) const;
+template absl::StatusOr<double> GgufMetadata::Get(Key, std::optional<double>) const;
+template absl::StatusOr<std::vector<double>> GgufMetadata::GetArray(Key) const;
+template absl::StatusOr<std::string_view> GgufMetadata::Get(Key,
+                                                            std::optional<std::string_view>) const;
+template absl::StatusOr<std::vector<std::string_view>> GgufMetadata::GetArray(Key) const;
 
 }  // namespace bitsift

@@ -96,6 +96,8 @@ absl::StatusOr<Files> MakeFiles(const GgufMetadata& metadata) {
 
 }  // namespace
 
+absl::Status CheckGgufText(const GgufMetadata& metadata) { return MakeFiles(metadata).status(); }
+
 absl::StatusOr<Files> ReadGgufTextFiles(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Gguf gguf, Gguf::Open(path));
   absl::StatusOr<Files> files = MakeFiles(gguf.metadata);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/checkpoint/gguf/metadata.h"
 
 namespace bitsift {
 
@@ -13,5 +14,8 @@ namespace bitsift {
 // tokenizer.
 absl::StatusOr<std::map<std::string, std::string>> ReadGgufTextFiles(
     const std::filesystem::path& path);
+
+// What that would refuse.
+absl::Status CheckGgufText(const GgufMetadata& metadata);
 
 }  // namespace bitsift

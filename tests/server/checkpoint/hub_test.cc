@@ -246,7 +246,7 @@ TEST_F(GgufHubTest, ATagPicksOneFileInAnyCase) {
   EXPECT_EQ(Pick("owner/model@refs/pr/1:F16"), "m-F16.gguf");
   EXPECT_EQ(Contents(cache_ / "refs/v1") + Contents(cache_ / "refs/refs/pr/1"),
             std::string(kCommit) + kCommit);
-  EXPECT_EQ(Pick("owner/model:UD-Q2_K"), "m-UD-Q2_K.gguf");
+  EXPECT_EQ(Pick("hf.co/owner/model:UD-Q2_K"), "m-UD-Q2_K.gguf");
   EXPECT_EQ(Pick("owner/model:m-Q2_K.gguf"), "m-Q2_K.gguf");
 }
 
@@ -299,10 +299,14 @@ TEST_F(GgufHubTest, FollowsABranchAndReusesAnUnchangedFile) {
 }
 
 TEST_F(GgufHubTest, RefusesAfterOnlyTheHeader) {
-  std::string& file = model_.files["m-F16.gguf"];
-  file.replace(file.find("gpt2"), 4, "rwkv");
-  Serve();
-  EXPECT_THAT(Resolve("owner/model:F16"), IsError(StatusCode::kUnimplemented, "\"rwkv\""));
+  for (const auto& [old_text, text] : {std::pair<std::string, std::string>{"gpt2", "rwkv"},
+                                       {"smollm", "viking"},
+                                       {"norm_epsilon", "norm_upsilon"}}) {
+    model_.files["m-F16.gguf"] =
+        std::string(gguf_).replace(gguf_.find(old_text), text.size(), text);
+    Serve();
+    EXPECT_THAT(Resolve("owner/model:F16"), IsError(StatusCode::kUnimplemented, text));
+  }
   EXPECT_FALSE(exists(cache_ / "blobs"));
 }
 

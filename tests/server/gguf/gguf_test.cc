@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/text.h"
 #include "server/text/model_text.h"
 #include "tests/server/gguf/fixtures.h"
@@ -60,6 +61,12 @@ TEST_P(GgufTest, DecodesAsTheGgufPackageDoesInHuggingFacesOrder) {
   }
   EXPECT_THAT(checksums,
               testing::ContainerEq(fixture.expected.at("checksums").get<decltype(checksums)>()));
+}
+
+TEST_P(GgufTest, PassesTheChecksThatComeBeforeADownload) {
+  ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(fixture.path));
+  EXPECT_OK(CheckGgufSettings(gguf.metadata));
+  EXPECT_OK(CheckGgufText(gguf.metadata));
 }
 
 TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
@@ -292,6 +299,9 @@ TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   EXPECT_EQ(gemma.Config()["layer_types"][1], "full_attention");
   gemma.Set("gemma3.block_count", Number(62)).Set("gemma3.embedding_length", Number(336));
   EXPECT_EQ(gemma.Config()["query_pre_attn_scalar"], 168);
+  gemma.Rename("gemma3.rope.freq_base", "_emma3.rope.freq_base");
+  EXPECT_EQ(gemma.Config()["rope_theta"], 1e6);
+  EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).Load(), IsUnsupported("Ollama"));
 }
 
 TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
