@@ -13,7 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from harness import FIXTURES, SMOL, Server, join, pb, services, user
 
-FRANCE = user("What is the capital of France?")
+# The model is all but sure where its answer to this ends, so rounding does not decide that.
+FRANCE = user("Name the capital of France in one short sentence.")
 VOCABULARY = 49152
 
 
