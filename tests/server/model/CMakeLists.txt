@@ -8,5 +8,5 @@ bitsift_test(model SOURCES forward_test.cc loading_test.cc selective_test.cc
 target_sources(gpu_test PRIVATE gpu_model_test.cc gpu_counts_test.cc)
 target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)
 
-target_sources(model_test PRIVATE importers_test.cc)
+target_sources(model_test PRIVATE every_format_test.cc importers_test.cc)
 target_sources(gpu_test PRIVATE gpu_importers_test.cc)
