@@ -1,5 +1,6 @@
 #include "server/checkpoint/checkpoint.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -20,6 +21,13 @@ absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model) {
   return config;
 }
 
+bool MayBeQuantized(const std::filesystem::path& model) {
+  const auto is_there = [&](const char* file) { return HasEntry(model / file); };
+  if (IsGgufPath(model) || std::ranges::any_of(kQuantizationFiles, is_there)) return true;
+  const absl::StatusOr<Json> config = ReadJsonObject(model / kConfigFile);
+  return config.ok() && FindMember(*config, "quantization_config") != nullptr;
+}
+
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& model) {
   if (IsGgufPath(model)) return OpenGgufCheckpoint(model);
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
@@ -30,6 +38,12 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& model) 
     if (!checkpoint.weights.emplace(name, StoredWeight::Plain(tensor)).second) {
       return Invalid("%s: %s is stored both quantized and plain", model.string(), Quoted(name));
     }
+  }
+  if (HasEntry(model / "adapter_config.json")) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "%s holds an adapter (adapter_config.json), which is not supported: merge it into the "
+        "weights, or move it away to serve the model without it",
+        model.string()));
   }
   return checkpoint;
 }

@@ -16,6 +16,9 @@ namespace bitsift {
 // The model's config.json. Fails if it shows that the weights are in a layout that we cannot read.
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model);
 
+// Whether the model is a GGUF file, or has quantization settings.
+bool MayBeQuantized(const std::filesystem::path& model);
+
 // Threads may share it. The weights' data lives as long as it does, also across a move.
 struct Checkpoint {
   // Reads only headers, and checks that each weight's tensors agree with one another.

@@ -219,7 +219,11 @@ absl::Status ReadMultipliers(const Json& json, const ConfigKeys& keys, ModelConf
 }
 
 absl::Status RefuseUnsupported(const Json& json, const ConfigKeys& keys) {
-  for (const std::string_view key : keys.unsupported) {
+  // Models add these to any family, for their own code or another server's to follow.
+  std::vector<std::string_view> unsupported = {"dual_chunk_attention_config", "rope_interleaved",
+                                               "use_bidirectional_attention"};
+  unsupported.insert(unsupported.end(), keys.unsupported.begin(), keys.unsupported.end());
+  for (const std::string_view key : unsupported) {
     const Json* value = FindMember(json, key);
     if (value != nullptr && *value != false) return Unsupported("\"%s\" is not supported", key);
   }

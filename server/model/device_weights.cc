@@ -44,14 +44,8 @@ class Loader {
   absl::StatusOr<const Weights*> LoadStack(std::span<const TensorPart> parts) {
     ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
     std::vector<const QuantMatrix*> slices;
-    for (const QuantMatrix& matrix : matrices) {
-      if (matrix.format() != matrices[0].format()) {
-        return Invalid("the experts %s and %s differ in type: %s and %s", parts[0].tensor.name,
-                       parts[slices.size()].tensor.name, FormatName(matrices[0].format()),
-                       FormatName(matrix.format()));
-      }
-      slices.push_back(&matrix);
-    }
+    slices.reserve(matrices.size());
+    for (const QuantMatrix& matrix : matrices) slices.push_back(&matrix);
     const bool on_host =
         parts[0].tensor.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
     ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
@@ -65,12 +59,11 @@ class Loader {
     for (const LayerWeights& layer : weights_.model.layers) {
       const auto [gate, up, down] = layer.experts;
       if (gate == nullptr) continue;
-      if (gate->format() != up->format() || gate->input_maps() != up->input_maps()) {
+      if (gate->input_maps() != up->input_maps()) {
         return absl::UnimplementedError(absl::StrFormat(
-            "an expert's gate and up matrices must have one type and one order of inputs, but "
-            "those of layer %d (%s and %s) differ",
-            &layer - weights_.model.layers.data(), FormatName(gate->format()),
-            FormatName(up->format())));
+            "an expert's gate and up matrices must order and scale their inputs alike, but those "
+            "of layer %d differ",
+            &layer - weights_.model.layers.data()));
       }
     }
     return absl::OkStatus();

@@ -92,7 +92,6 @@ Family Gemma2() {
   keys.scale_embedding = true;
   keys.score_cap = {"attn_logit_softcapping", 50};
   keys.logit_cap = {"final_logit_softcapping", 30};
-  keys.unsupported = {"use_bidirectional_attention"};
   keys.window = {.size = {"sliding_window", 4096}, .period = {.fallback = 2}};
   family.tensors.attention_output_norm = "post_attention_layernorm";
   family.tensors.mlp_norm = "pre_feedforward_layernorm";

@@ -49,7 +49,7 @@ struct ModelOptions {
 
 struct ModelInfo {
   std::string architecture;  // model_type in config.json
-  std::string format;        // of the layers' matrices, the most used first: "int4g32", "Q4_K, Q6_K"
+  std::string format;  // of the layers' matrices, the most used first: "int4g32", "Q4_K, Q6_K"
   DeviceInfo device;
   int64_t parameters = 0;
   int trained_context = 0;
@@ -90,7 +90,7 @@ struct TensorSummary {
   std::string stored;  // its type in the checkpoint
   std::string format;  // its format once loaded
   int64_t parameters = 0;
-  int64_t bytes = 0;  // once loaded
+  int64_t bytes = 0;      // once loaded
   bool imported = false;  // it is stored quantized, and stays so
 };
 

@@ -10,7 +10,8 @@ namespace {
 
 ModelInfo DescribeWeights(const WeightSource& source) {
   ModelInfo info{.architecture = std::string(source.config().family->name),
-                 .trained_context = source.config().context, .notes = source.notes()};
+                 .trained_context = source.config().context,
+                 .notes = source.notes()};
   std::map<std::string, int64_t> format_bytes;
   for (const TensorSpec& spec : source.tensors()) {
     const TensorSummary tensor = source.Summarize(spec);
@@ -22,7 +23,8 @@ ModelInfo DescribeWeights(const WeightSource& source) {
   }
   std::multimap<int64_t, std::string, std::greater<>> formats;
   for (const auto& [format, bytes] : format_bytes) formats.emplace(bytes, format);
-  for (const auto& [bytes, format] : formats) info.format += (info.format.empty() ? "" : ", ") + format;
+  for (const auto& [bytes, format] : formats)
+    info.format += (info.format.empty() ? "" : ", ") + format;
   const ExpertsConfig& experts = source.config().experts;
   info.experts = experts.count * std::count(experts.in_layer.begin(), experts.in_layer.end(), true);
   return info;

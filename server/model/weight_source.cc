@@ -60,6 +60,17 @@ bool Tie(const Checkpoint& checkpoint, const TensorNames& names, TensorsByName& 
   return same;
 }
 
+absl::Status MissingError(const std::string& name, const TensorsByName& weights) {
+  for (const char* packed : {"qweight", "weight_packed"}) {
+    if (!weights.contains(name.substr(0, name.rfind('.') + 1) + packed)) continue;
+    return Invalid(
+        "the tensor %s is stored quantized, as %s, but config.json has no "
+        "\"quantization_config\" that says how to read it",
+        name, packed);
+  }
+  return Invalid("the tensor %s is missing", name);
+}
+
 uint64_t SeedOf(const TensorPart& part, uint64_t seed) {
   for (const char letter : part.tensor.name) seed = RandomBits(seed, letter);
   return RandomBits(seed, part.first_row);
@@ -101,6 +112,10 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
   }
   WeightSource source(std::move(config), options);
   if (options.random) {
+    if (!options.quantize && MayBeQuantized(folder)) {
+      return Invalid(
+          "random weights do not follow a quantized model's own format: name one with --quantize");
+    }
     source.tensors_ = ListTensors(source.config_);
   } else {
     ASSIGN_OR_RETURN(source.checkpoint_, Checkpoint::Open(folder));
@@ -116,7 +131,7 @@ absl::Status WeightSource::MatchCheckpoint() {
   tensors_ = ListTensors(config_);
   for (const TensorSpec& spec : tensors_) {
     const auto tensor = unused.extract(spec.name);
-    if (!tensor) return Invalid("the tensor %s is missing", spec.name);
+    if (!tensor) return MissingError(spec.name, unused);
     stored_[spec.name] = tensor.mapped();
     RETURN_IF_ERROR(Match(spec, *tensor.mapped()));
   }
@@ -130,7 +145,29 @@ absl::Status WeightSource::MatchCheckpoint() {
     return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
                    unused.begin()->first, config_.family->name, unused.size());
   }
-  return absl::OkStatus();
+  return CheckExpertFormats();
+}
+
+// A layer's stacks come as gate, up and down. The first two share one format, and the last has one.
+absl::Status WeightSource::CheckExpertFormats() const {
+  absl::Status status;
+  TensorSpec leader;
+  int stacks = 0;
+  const auto check = [&](std::span<const TensorPart> parts) {
+    if (parts[0].tensor.role != TensorRole::kExpertMatrix) return nullptr;
+    if (stacks++ % 3 != 1) leader = parts[0].tensor;
+    for (const TensorPart& part : parts) {
+      if (!status.ok() || FormatOf(part.tensor) == FormatOf(leader)) continue;
+      status = absl::UnimplementedError(absl::StrFormat(
+          "%s is %s, but %s is %s: a layer's experts need one type for their gate and up matrices, "
+          "and one for their down matrices",
+          leader.name, FormatName(FormatOf(leader)), part.tensor.name,
+          FormatName(FormatOf(part.tensor))));
+    }
+    return nullptr;
+  };
+  AssembleWeights(config_, {check, [](const auto& /*vectors*/) { return nullptr; }});
+  return status;
 }
 
 absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& weight) const {
@@ -145,7 +182,7 @@ absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& wei
                    absl::StrJoin(weight.shape, ", "), absl::StrJoin(StoredShape(spec), ", "));
   }
   const QuantFormat wanted = FormatOf(spec);
-  if (IsQuantized(weight.format.codec) && IsQuantized(wanted.codec) && wanted != weight.format) {
+  if (IsQuantized(weight.format.codec) && wanted != weight.format && wanted.codec != Codec::kF32) {
     return Invalid(
         "the tensor %s is already quantized (%s), and rounding it again would lose more: leave out "
         "%s, or start from the original model",
@@ -197,7 +234,8 @@ TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
           .format = FormatName(FormatOf(spec)),
           .parameters = spec.rows * spec.columns,
           .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns),
-.imported = checkpoint_ && IsQuantized(stored_.at(spec.name)->format.codec) && IsQuantized(packed.codec)};
+          .imported = checkpoint_ && IsQuantized(stored_.at(spec.name)->format.codec) &&
+                      IsQuantized(packed.codec)};
 }
 
 absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadPool& pool) const {

@@ -42,6 +42,7 @@ class WeightSource {
       : config_(std::move(config)), options_(options) {}
 
   absl::Status MatchCheckpoint();
+  absl::Status CheckExpertFormats() const;
   absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
   absl::StatusOr<QuantMatrix> Import(const TensorSpec& spec, ThreadPool& pool) const;
   absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix,

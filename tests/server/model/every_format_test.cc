@@ -17,17 +17,24 @@ Tensor Tabulate(const char* dtype, std::vector<int64_t> shape, const auto& eleme
   for (const int64_t size : shape) count *= size;
   std::vector<T> values(count);
   for (int64_t i = 0; i < count; ++i) values[i] = element(i);
-  return {dtype, std::move(shape), {reinterpret_cast<const char*>(values.data()), count * sizeof(T)}};
+  return {
+      dtype, std::move(shape), {reinterpret_cast<const char*>(values.data()), count * sizeof(T)}};
 }
 
 // Four-bit codes and a scale for each row, which every method can store.
 struct Matrix {
-  uint32_t Code(int64_t row, int64_t column) const { return RandomBits(seed, row * columns + column) % 16; }
-  int Value(int64_t index) const { return static_cast<int>(Code(index / columns, index % columns)) - 8; }
+  uint32_t Code(int64_t row, int64_t column) const {
+    return RandomBits(seed, row * columns + column) % 16;
+  }
+  int Value(int64_t index) const {
+    return static_cast<int>(Code(index / columns, index % columns)) - 8;
+  }
   static float Scale(int64_t row) { return static_cast<float>(4 + row % 5) / 128; }
   static float InputScale(int64_t column) { return static_cast<float>(3 + column % 3) / 4; }
 
-  Tensor Scales(std::vector<int64_t> shape) const { return Tabulate<float>("F32", std::move(shape), Scale); }
+  Tensor Scales(std::vector<int64_t> shape) const {
+    return Tabulate<float>("F32", std::move(shape), Scale);
+  }
   Tensor Bytes() const {
     return Tabulate<int8_t>("I8", {rows, columns}, [&](int64_t i) { return Value(i); });
   }
@@ -46,7 +53,8 @@ Parts Words(const Matrix& matrix, std::vector<int64_t> shape, const auto& code) 
     return codes;
   };
   return {{"qweight", Tabulate<uint32_t>("I32", std::move(shape), word)},
-          {"qzeros", Tabulate<uint32_t>("I32", {1, matrix.rows / 8}, [](int64_t) { return 0x88888888; })},
+          {"qzeros",
+           Tabulate<uint32_t>("I32", {1, matrix.rows / 8}, [](int64_t) { return 0x88888888; })},
           {"scales", matrix.Scales({1, matrix.rows})}};
 }
 
@@ -80,13 +88,19 @@ Parts ModelOpt(const Matrix& m) {
 constexpr float kAbsmax = 0.25F;
 
 Parts Bitsandbytes(const Matrix& m) {
-  const std::string state =
-      Json{{"quant_type", "nf4"}, {"blocksize", 32}, {"dtype", "float32"}, {"shape", {m.rows, m.columns}}}.dump();
+  const std::string state = Json{
+      {"quant_type", "nf4"},
+      {"blocksize", 32},
+      {"dtype", "float32"},
+      {"shape",
+       {m.rows, m.columns}}}.dump();
   const auto pair = [&](int64_t i) { return (m.Value(2 * i) + 8) << 4 | (m.Value(2 * i + 1) + 8); };
-  return {{"weight", Tabulate<uint8_t>("U8", {m.rows * m.columns / 2, 1}, pair)},
-          {"weight.absmax", Tabulate<float>("F32", {m.rows * m.columns / 32}, [](int64_t) { return kAbsmax; })},
-          {"weight.quant_map", Tabulate<float>("F32", {16}, [](int64_t i) { return kNf4Values[i]; })},
-          {"weight.quant_state.bitsandbytes__nf4", {"U8", {std::ssize(state)}, state}}};
+  return {
+      {"weight", Tabulate<uint8_t>("U8", {m.rows * m.columns / 2, 1}, pair)},
+      {"weight.absmax",
+       Tabulate<float>("F32", {m.rows * m.columns / 32}, [](int64_t) { return kAbsmax; })},
+      {"weight.quant_map", Tabulate<float>("F32", {16}, [](int64_t i) { return kNf4Values[i]; })},
+      {"weight.quant_state.bitsandbytes__nf4", {"U8", {std::ssize(state)}, state}}};
 }
 
 struct Method {
@@ -115,7 +129,10 @@ constexpr std::array kMethods = {
 // The family's configuration with rows that are whole groups, and no tensors.
 void Empty(ModelCopy& model) {
   Json& text = model.config.contains("text_config") ? model.config["text_config"] : model.config;
-  for (const auto& [key, size] : {std::pair{"intermediate_size", 32}, {"moe_intermediate_size", 32}, {"n_inner", 32}, {"head_dim", 16}}) {
+  for (const auto& [key, size] : {std::pair{"intermediate_size", 32},
+                                  {"moe_intermediate_size", 32},
+                                  {"n_inner", 32},
+                                  {"head_dim", 16}}) {
     if (text.contains(key)) text[key] = size;
   }
   model.tensors.clear();
@@ -135,8 +152,8 @@ void CheckFamily(const std::string& family, const Method& method) {
     const bool in_layer = name.find_first_of("0123456789") != std::string::npos;
     const bool routes = name.ends_with(".gate.weight") || name.ends_with("router.layer.weight");
     if (!in_layer || routes || tensor.shape.size() != 2) {
-      quantized.tensors[name] = plain.tensors[name] =
-          Tabulate<float>("F32", tensor.shape, [&](int64_t i) { return RandomUnit(seed, i) - 0.5F; });
+      quantized.tensors[name] = plain.tensors[name] = Tabulate<float>(
+          "F32", tensor.shape, [&](int64_t i) { return RandomUnit(seed, i) - 0.5F; });
       continue;
     }
     const bool transposed = family == "gpt2";

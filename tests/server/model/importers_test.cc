@@ -349,5 +349,44 @@ TEST(Bitsandbytes, RefusesAnotherTable) {
   EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "gives code 3 the value 0.5"));
 }
 
+TEST(ImportedModelTest, SaysWhenItsSettingsAreLost) {
+  for (const char* fixture : {"awq", "ct_int4"}) {
+    ModelCopy copy(FolderOf(fixture));
+    copy.config.erase("quantization_config");
+    EXPECT_THAT(InspectModel(copy.Save(), {}), IsError(kInvalid, "no \"quantization_config\""));
+  }
+}
+
+TEST(ImportedModelTest, IsNeverRoundedAgain) {
+  for (const char* format : {"int8", "bf16", "f16"}) {
+    EXPECT_THAT(InspectModel(FolderOf("awq"), {*ParseFormat(format)}),
+                IsError(kInvalid, "already quantized"));
+  }
+  EXPECT_OK(InspectModel(FolderOf("awq"), {*ParseFormat("f32")}));
+}
+
+TEST(ImportedModelTest, RandomWeightsNeedAFormat) {
+  EXPECT_THAT(InspectModel(FolderOf("awq"), {.random = true}), IsError(kInvalid, "--quantize"));
+  EXPECT_OK(InspectModel(FolderOf("awq"), {.quantize = *ParseFormat("int4"), .random = true}));
+}
+
+TEST(ImportedModelTest, AnAdapterIsNotPassedOver) {
+  const Copy copy("awq");
+  copy.folder.Write("adapter_config.json", "{}");
+  EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "adapter_config.json"));
+}
+
+TEST(ImportedModelTest, ExpertsOfUnlikeTypesAreRefusedBeforeAnyIsRead) {
+  for (const std::string module : {"gate_proj", "up_proj", "down_proj"}) {
+    Copy copy("gptq_experts");
+    const std::string name = "model.layers.0.mlp.experts.1." + module;
+    const std::vector<int64_t> shape =
+        Checkpoint::Open(copy.Save()).value().weights.at(name + ".weight").shape;
+    std::erase_if(copy.tensors, [&](const auto& tensor) { return tensor.first.starts_with(name); });
+    copy.tensors[name + ".weight"] = {"F16", shape, std::string(2 * shape[0] * shape[1], '\0')};
+    EXPECT_THAT(InspectModel(copy.Save(), {}), IsError(kUnsupported, name + ".weight is f16"));
+  }
+}
+
 }  // namespace
 }  // namespace bitsift
