@@ -17,7 +17,17 @@ void DecodeRun(const std::byte* codes, std::span<float> values) {
 
 template <int Bits>
 void UnpackRun(const std::byte* codes, std::span<uint32_t> unpacked) {
-  for (size_t i = 0; i < unpacked.size(); ++i) unpacked[i] = ReadCode(codes, Bits, i);
+  size_t i = 0;
+  // Eight codes fill a whole number of bytes, and a copy of a constant size is one move.
+  if constexpr (Bits <= 8) {
+    for (; i + 8 <= unpacked.size(); i += 8) {
+      uint64_t eight = 0;
+      std::memcpy(&eight, codes + i / 8 * Bits, Bits);
+#pragma GCC unroll 8
+      for (int j = 0; j < 8; ++j) unpacked[i + j] = eight >> j * Bits & ((1 << Bits) - 1);
+    }
+  }
+  for (; i < unpacked.size(); ++i) unpacked[i] = ReadCode(codes, Bits, i);
 }
 
 template <int Bits, int Zero = 1 << (Bits - 1)>
