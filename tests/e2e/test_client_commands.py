@@ -80,9 +80,11 @@ def test_chat_remembers_until_it_is_reset(smol):
     def replies(*turns):
         return output("chat", *briefly(smol), stdin="\n".join(turns).encode())
 
-    assert "Zelda" in replies("My name is Zelda.", "What is my name?").splitlines()[-1]
-    forgotten = replies("My name is Zelda.", "/reset", "What is my name?", "/exit", "Hi")
-    assert forgotten.endswith(replies("What is my name?"))
+    assert "Felix" in replies("My cat is called Felix.", "What is my cat called?").splitlines()[-1]
+    forgotten = replies(
+        "My cat is called Felix.", "/reset", "What is my cat called?", "/exit", "Hi"
+    )
+    assert forgotten.endswith(replies("What is my cat called?"))
 
 
 def test_chat_reads_files_as_editors_save_them(smol):

@@ -74,7 +74,7 @@ def test_refuses_an_unknown_architecture_before_it_downloads_weights(tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.add(self.path.rpartition("/")[2])
-            self.send_response(200)
+            self.send_response(200 if self.path.endswith("/config.json") else 404)
             self.send_header("X-Repo-Commit", "c" * 40)
             self.send_header("ETag", '"e"')
             self.send_header("Content-Length", str(len(config)))
@@ -96,7 +96,9 @@ def test_refuses_an_unknown_architecture_before_it_downloads_weights(tmp_path):
         }
         assert "mamba" in refusal("some/model", env=env).lower()
         hub.shutdown()
-    assert asked == {"config.json"}
+    # Quantizers' settings, and the list of files in case there is a GGUF.
+    others = {"quantize_config.json", "quant_config.json", "hf_quant_config.json", "main"}
+    assert asked - others == {"config.json"}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

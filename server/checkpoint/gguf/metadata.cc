@@ -14,7 +14,7 @@ using enum GgufValueType;
 
 template <typename T>
 T Take(std::string_view& items) {
-  T item;
+  T item{};
   items.copy(reinterpret_cast<char*>(&item), sizeof(item));
   items.remove_prefix(sizeof(item));
   return item;
