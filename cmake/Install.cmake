@@ -40,7 +40,7 @@ install(FILES ${PROJECT_BINARY_DIR}/bitsift-config.cmake DESTINATION ${package_f
 foreach(header IN ITEMS base/status.h base/thread_pool.h kernels/backend.h kernels/devices.h
                         kernels/operations.h kernels/sampling.h kernels/quant/codec.h
                         kernels/quant/group_terms.h kernels/quant/quant_matrix.h
-                        kernels/quant/quantize.h kernels/weights.h)
+                        kernels/quant/quantize.h kernels/gpu_options.h kernels/weights.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${include_folder}/${folder} COMPONENT kernels)
 endforeach()

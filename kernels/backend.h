@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/operations.h"
 #include "kernels/quant/quant_matrix.h"
@@ -115,6 +116,11 @@ class Backend {
   virtual void SoftCap(const SoftCapOp& op) = 0;
   virtual void Shortlist(const ShortlistOp& op) = 0;
   virtual void Sample(const SampleOp& op) = 0;
+
+  // Queues what `work` queues, which is only operations. A back end may record them, and repeat
+  // them later without calling it, so a key must stand for the same operations with the same
+  // arguments until the next Reserve. Each key may keep some memory.
+  virtual void Repeat(uint64_t /*key*/, absl::FunctionRef<void()> work) { work(); }
 
   // Marks the end of the work queued so far, and waits for such a mark.
   virtual Fence Mark() = 0;

@@ -24,7 +24,12 @@ absl::StatusOr<OpenedDevice> OpenCpu(int threads, std::string why_not_gpu) {
 
 }  // namespace
 
-absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads) {
+absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
+                                        const GpuOptions& options) {
+  const bool needs_gpu = options.activations != Activations::k16Bit;
+  if (needs_gpu && (name == "cpu" || name == "reference")) {
+    return Invalid("only a GPU has a choice of activations, but the device is %s", name);
+  }
   if (name == "cpu") return OpenCpu(threads, "the CPU was asked for");
   if (name == "reference") {
     return OpenedDevice{CreateReferenceBackend(), "the reference back end was asked for"};
@@ -35,8 +40,9 @@ absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads) {
   if (name != "auto" && name != "cuda" && !numbered) {
     return Invalid("unknown device \"%s\": expected auto, cpu, cuda, cuda:N or reference", name);
   }
-  absl::StatusOr<std::unique_ptr<Backend>> gpu = CreateCudaBackend(index);
+  absl::StatusOr<std::unique_ptr<Backend>> gpu = CreateCudaBackend(index, {.gpu = options});
   if (gpu.ok()) return OpenedDevice{*std::move(gpu), ""};
+  if (name == "auto" && needs_gpu) return WithContext(gpu.status(), "8-bit activations need a GPU");
   if (name == "auto") return OpenCpu(threads, std::string(gpu.status().message()));
   return WithContext(gpu.status(), absl::StrFormat("cannot use the device %s", name));
 }

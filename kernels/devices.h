@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/gpu_options.h"
 
 namespace bitsift {
 
@@ -14,8 +15,10 @@ struct OpenedDevice {
   std::string why_not_gpu;  // empty on a GPU
 };
 
-// Opens "auto", "cpu", "cuda", "cuda:N" or "reference". Only "auto" falls back, to the CPU.
-absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads);
+// Opens "auto", "cpu", "cuda", "cuda:N" or "reference". Only "auto" falls back, to the CPU,
+// and not if 8-bit activations are asked for.
+absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
+                                        const GpuOptions& options = {});
 
 // One for each physical core that this process may run on.
 int DefaultThreadCount();

@@ -23,7 +23,7 @@ struct Batch {
   int tokens = 0;
   int sequences = 0;
   int longest_run = 0;                       // the most tokens that one sequence gives
-  int longest_context = 0;                   // the highest position, plus one
+  int longest_context = 0;                   // above every position
   const int32_t* positions = nullptr;        // [tokens]
   const int32_t* token_sequences = nullptr;  // [tokens]
   const int32_t* run_starts = nullptr;       // [sequences + 1], indexes of tokens

@@ -8,15 +8,21 @@ find_package(CUDAToolkit REQUIRED GLOBAL)
 
 bitsift_library(cuda
   SOURCES
-    attention.cc attention_f16.cu attention_f32.cu attention_merge.cu cublas_lt.cc cuda_backend.cc
-    decode.cu elementwise.cu experts.cc fused_linear.cu gpu.cc kv_write.cu linear.cc linear_ends.cu
-    packed_weights.cc repack.cu routing.cu rows.cu sample.cu shortlist.cu
+    narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
+    attention.cc attention_decode.cu attention_f16.cu attention_f32.cu attention_merge.cu
+    cublas_lt.cc cuda_backend.cc decode.cu elementwise.cu experts.cc gpu.cc graphs.cc
+    kernel_choice.cc kv_write.cu linear.cc linear_ends.cu packed_weights.cc repack.cu routing.cu
+    rows.cu sample.cu shortlist.cu
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.
 set_target_properties(bitsift_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
 target_compile_options(bitsift_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
+if(BITSIFT_FORBID_SPILLS)
+  set_source_files_properties(narrow_linear.cu wide_linear.cu hopper_linear.cu PROPERTIES
+    COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
+endif()
 
 # PTX for sm_90a runs on no other GPU. Newer ones compile the PTX of a plain architecture.
 set(portable_architectures ${CMAKE_CUDA_ARCHITECTURES})

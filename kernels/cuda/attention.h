@@ -40,7 +40,12 @@ struct ContextParts {
   // [tokens * heads][count]: the peak score, which is -infinity for an empty part, and the sum of
   // e^(score - peak).
   float2* weights = nullptr;
+  unsigned* arrivals = nullptr;  // [sequences][KV heads], zero between launches
 };
+
+// This one kernel is the whole operation, where it fits.
+bool FitsDecodeAttention(const AttentionOp& op);
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
 
 // Norms and rotates queries in place, and keys on their way to the cache with the values.
 void LaunchKvWrite(const Queue& queue, const AttentionOp& op);

@@ -3,6 +3,9 @@
 #include <cublasLt.h>
 #include <dlfcn.h>
 
+#include <array>
+#include <map>
+
 #include "base/status.h"
 
 namespace bitsift::gpu {
@@ -86,12 +89,37 @@ class OpenedCublasLt final : public CublasLt {
   }
 
   absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) override {
-    const cudaDataType type = product.bf16 ? CUDA_R_16BF : CUDA_R_16F;
-    ASSIGN_OR_RETURN(const Layout weights, Describe(type, product.columns, product.rows));
-    ASSIGN_OR_RETURN(const Layout operands, Describe(type, product.columns, product.tokens));
-    ASSIGN_OR_RETURN(const Layout sums, Describe(CUDA_R_32F, product.rows, product.tokens));
+    ASSIGN_OR_RETURN(const Plan* plan, PlanFor(product));
+    const float one = 1;
+    const float zero = 0;
+    return Check(lt_.cublasLtMatmul(handle_, operation_, &one, product.weights, plan->weights.get(),
+                                    product.operands, plan->operands.get(), &zero, product.sums,
+                                    plan->sums.get(), product.sums, plan->sums.get(),
+                                    &plan->algorithm, product.workspace, kWorkspaceBytes, stream),
+                 "multiplying");
+  }
 
-    // The library keeps a cache of these choices.
+ private:
+  using Layout =
+      std::unique_ptr<cublasLtMatrixLayoutOpaque_t, decltype(&::cublasLtMatrixLayoutDestroy)>;
+
+  struct Plan {
+    Layout weights;
+    Layout operands;
+    Layout sums;
+    cublasLtMatmulAlgo_t algorithm;
+  };
+
+  // Every layer of a step has the same few shapes, but the next step may have other tokens.
+  static constexpr size_t kMostPlans = 1024;
+
+  absl::StatusOr<const Plan*> PlanFor(const DenseProduct& product) {
+    const Shape shape = {product.tokens, product.rows, product.columns, product.bf16 ? 1 : 0};
+    if (const auto known = plans_.find(shape); known != plans_.end()) return &known->second;
+    const cudaDataType type = product.bf16 ? CUDA_R_16BF : CUDA_R_16F;
+    ASSIGN_OR_RETURN(Layout weights, Describe(type, product.columns, product.rows));
+    ASSIGN_OR_RETURN(Layout operands, Describe(type, product.columns, product.tokens));
+    ASSIGN_OR_RETURN(Layout sums, Describe(CUDA_R_32F, product.rows, product.tokens));
     cublasLtMatmulHeuristicResult_t choice{};
     int choices = 0;
     RETURN_IF_ERROR(Check(lt_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_, weights.get(),
@@ -99,19 +127,10 @@ class OpenedCublasLt final : public CublasLt {
                                                              preference_, 1, &choice, &choices),
                           "choosing a kernel"));
     if (choices == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED, "choosing a kernel");
-
-    const float one = 1;
-    const float zero = 0;
-    return Check(lt_.cublasLtMatmul(handle_, operation_, &one, product.weights, weights.get(),
-                                    product.operands, operands.get(), &zero, product.sums,
-                                    sums.get(), product.sums, sums.get(), &choice.algo,
-                                    product.workspace, kWorkspaceBytes, stream),
-                 "multiplying");
+    if (plans_.size() == kMostPlans) plans_.clear();
+    Plan plan{std::move(weights), std::move(operands), std::move(sums), choice.algo};
+    return &plans_.emplace(shape, std::move(plan)).first->second;
   }
-
- private:
-  using Layout =
-      std::unique_ptr<cublasLtMatrixLayoutOpaque_t, decltype(&::cublasLtMatrixLayoutDestroy)>;
 
   absl::StatusOr<Layout> Describe(cudaDataType type, int64_t inner, int64_t outer) const {
     cublasLtMatrixLayout_t layout = nullptr;
@@ -120,7 +139,10 @@ class OpenedCublasLt final : public CublasLt {
     return Layout(layout, lt_.cublasLtMatrixLayoutDestroy);
   }
 
+  using Shape = std::array<int64_t, 4>;
+
   Functions lt_;
+  std::map<Shape, Plan> plans_;
   cublasLtHandle_t handle_ = nullptr;
   cublasLtMatmulDesc_t operation_ = nullptr;
   cublasLtMatmulPreference_t preference_ = nullptr;

@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
+#include "kernels/cuda/graphs.h"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/sample.h"
@@ -17,6 +18,7 @@ namespace {
 
 // cp.async and the 16 x 8 x 16 matrix instruction came with sm_80.
 constexpr int kOldestMajorVersion = 8;
+constexpr int kOldestFp8Architecture = 89;
 
 class CudaBackend final : public Backend {
  public:
@@ -42,9 +44,7 @@ class CudaBackend final : public Backend {
           "cuda:%d (%s) is too old: expected sm_80 (Ampere) or newer", index_, description_));
     }
     RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index_), "opening the GPU"));
-    RETURN_IF_ERROR(WithContext(CudaStatus(ConfigureFusedLinear(), "loading this build's kernels"),
-                                description_));
-    queue_.multiprocessors = properties.multiProcessorCount;
+    RETURN_IF_ERROR(ChooseKernels(properties));
     RETURN_IF_ERROR(CudaStatus(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking),
                                "creating a stream"));
     for (cudaEvent_t& event : events_) {
@@ -84,6 +84,7 @@ class CudaBackend final : public Backend {
 
   absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) override {
     Enter();
+    graphs_ = {};
     return experts_.Cache(queue_, layers, bytes);
   }
 
@@ -93,6 +94,7 @@ class CudaBackend final : public Backend {
                      limits.vocabulary);
     }
     RETURN_IF_ERROR(Finish());
+    graphs_ = {};
     scratch_ = {};
     linear_ = LinearRunner(queue_, cublas_.get(), options_.slice_bytes, limits, scratch_);
     attention_ = AttentionRunner(queue_, limits, scratch_);
@@ -163,6 +165,10 @@ class CudaBackend final : public Backend {
     Enqueue(op.rows, "starting to sample", [&] { LaunchSample(queue_, op, sample_scratch_); });
   }
 
+  void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
+    Enqueue(1, "repeating a step", [&] { status_.Update(graphs_.Launch(queue_, key, work)); });
+  }
+
   Fence Mark() override {
     ++marks_;
     Enqueue(1, "marking the queue", [&] { cudaEventRecord(EventOf(marks_), queue_.stream); });
@@ -183,6 +189,29 @@ class CudaBackend final : public Backend {
                                                       Residence residence) override {
     Enter();
     return PackedWeights::Create(queue_, slices, residence);
+  }
+
+  absl::Status ChooseKernels(const cudaDeviceProp& properties) {
+    LoadedCode code;
+    RETURN_IF_ERROR(WithContext(CudaStatus(FindLoadedCode(&code), "loading this build's kernels"),
+                                description_));
+    const GpuOptions& options = options_.gpu;
+    queue_ = {.multiprocessors = properties.multiProcessorCount,
+              .options = options,
+              .hopper = code.has_wgmma && !options.portable,
+              .least_dense_tokens = options_.least_dense_tokens};
+    if (options.activations == Activations::kFp8 && code.architecture < kOldestFp8Architecture) {
+      return absl::FailedPreconditionError(
+          absl::StrFormat("fp8 activations need code for sm_89 or newer, but cuda:%d (%s) runs "
+                          "code for sm_%d: use int8",
+                          index_, description_, code.architecture));
+    }
+    if (code.has_wgmma && options.portable) description_ += ", portable kernels";
+    if (options.deterministic) description_ += ", deterministic";
+    if (options.activations != Activations::k16Bit)
+      description_ +=
+          options.activations == Activations::kFp8 ? ", fp8 activations" : ", int8 activations";
+    return absl::OkStatus();
   }
 
   // The current device belongs to the thread, and threads may take turns with a back end.
@@ -209,6 +238,7 @@ class CudaBackend final : public Backend {
   absl::Status status_;
   std::unique_ptr<CublasLt> cublas_;
   ScratchAllocator scratch_;
+  Graphs graphs_;
   LinearRunner linear_;
   ExpertsRunner experts_;
   AttentionRunner attention_;

@@ -5,12 +5,16 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/gpu_options.h"
 
 namespace bitsift {
 
 struct CudaOptions {
+  GpuOptions gpu;
   // Whether large batches go to cuBLASLt, where it is installed.
   bool use_cublas = true;
+  // If not 0, the batch from which they do.
+  int least_dense_tokens = 0;
   // The scratch memory for the weights that cuBLASLt is given at once, and again for their sums.
   int64_t slice_bytes = 64 << 20;
 };

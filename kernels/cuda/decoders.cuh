@@ -4,6 +4,7 @@
 //   kBits                  the bits of a code that it reads: a lane's words of a tile
 //   kStoredBits            those that a tile holds
 //   kScaled                whether the codec has scales
+//   kCommon                whether it is worth the build time of a second, faster narrow kernel
 //   Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its words
 //   Decode(words, octet)   the values of an octet as operands, in the order of its columns
 //   Exact(words, code)     one value as a float, where an operand cannot hold it
@@ -23,6 +24,7 @@ struct BasicDecoder {
   static constexpr int kBits = Bits;
   static constexpr int kStoredBits = Bits;
   static constexpr bool kScaled = Bits < 16;
+  static constexpr bool kCommon = false;
 
   static constexpr int Place(int code, int bit) { return code * Bits + bit; }
 };
@@ -91,6 +93,8 @@ struct IntegerDecoder : PlanarDecoder<IntegerDecoder<Bits>, Bits> {
 };
 
 struct Int4Decoder : PlanarDecoder<Int4Decoder, 4> {
+  static constexpr bool kCommon = true;
+
   __device__ static Pair Two(const uint32_t* words, int pair) {
     if (pair % 2 == 0) return IntegerDecoder<4>::Two(words, pair);
     // Leaving the code four bits up saves a shift: (1024 + 16 code) / 16 - 72.
@@ -103,6 +107,8 @@ struct Int4Decoder : PlanarDecoder<Int4Decoder, 4> {
 
 // A tile of int4+4 holds its upper plane, and then its lower one.
 struct BothPlanesDecoder : PlanarDecoder<BothPlanesDecoder, 8> {
+  static constexpr bool kCommon = true;
+
   static constexpr int Place(int code, int bit) {
     return (bit < 4 ? 128 : 0) + Int4Decoder::Place(code, bit % 4);
   }
@@ -115,6 +121,7 @@ struct BothPlanesDecoder : PlanarDecoder<BothPlanesDecoder, 8> {
 };
 
 struct UpperPlaneDecoder : PlanarDecoder<UpperPlaneDecoder, 4> {
+  static constexpr bool kCommon = true;
   static constexpr int kStoredBits = 8;
 
   // The last bit of 512 is worth a half: (512 + 16 code) - 640.5.
@@ -141,6 +148,8 @@ struct FloatDecoder
 };
 
 struct Int8Decoder : BasicDecoder<8> {
+  static constexpr bool kCommon = true;
+
   __device__ static uint4 Decode(const uint32_t* words, int octet) {
     words += 2 * octet;
     return {Two(words[0], 0x5150), Two(words[0], 0x5352), Two(words[1], 0x5150),
@@ -154,6 +163,8 @@ struct Int8Decoder : BasicDecoder<8> {
 };
 
 struct Fp8Decoder : BasicDecoder<8> {
+  static constexpr bool kCommon = true;
+
   __device__ static uint4 Decode(const uint32_t* words, int octet) {
     words += 2 * octet;
     return {Two(words[0]), Two(words[0] >> 16), Two(words[1]), Two(words[1] >> 16)};

@@ -28,7 +28,8 @@ void ExpertsRunner::Reserve(const Queue& queue, const Limits& limits, ScratchAll
   visits_ = {.tokens = scratch.Allocate<int32_t>(visits),
              .places = scratch.Allocate<int32_t>(visits),
              .passes = scratch.Allocate<Pass>(
-                 int64_t{2} * MostPasses(visits, limits.experts, FusedBlockTokens(1)))};
+                 int64_t{2} *
+                 MostPasses(visits, limits.experts, ChoosePassKernel(queue, 1).block_tokens))};
   hidden_ = scratch.Allocate<float>(visits * limits.expert_size);
   outputs_ = scratch.Allocate<float>(visits * limits.expert_inputs);
 }
@@ -102,8 +103,11 @@ void ExpertsRunner::RunOnePrecision(const ExpertsOp& op, Precision precision,
   const int count = op.tokens * op.routes.choices;
   Visits visits = visits_;
   // Routes are uneven, so a pass has room for twice an expert's share.
-  visits.pass_tokens = FusedBlockTokens(
-      op.tokens <= kSmallBatch ? op.tokens : std::max(kSmallBatch, 2 * count / layer.experts()));
+  visits.pass_tokens =
+      ChoosePassKernel(queue_, op.tokens <= kSmallBatch
+                                   ? op.tokens
+                                   : std::max(kSmallBatch, 2 * count / layer.experts()))
+          .block_tokens;
   visits.most_passes = MostPasses(count, layer.experts(), visits.pass_tokens);
   LaunchGroupVisits(queue_, op, layer, visits);
 

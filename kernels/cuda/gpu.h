@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/gpu_options.h"
 
 namespace bitsift::gpu {
 
@@ -17,6 +18,9 @@ inline constexpr int kWarpSize = 32;
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  GpuOptions options;
+  bool hopper = false;         // whether to use wgmma, bulk copies and dependent launches
+  int least_dense_tokens = 0;  // if not 0, in place of the table's
 };
 
 // OK, or an error that says what was being done.
@@ -40,6 +44,12 @@ class ScratchAllocator {
     if (!buffer.ok()) return nullptr;
     bytes_ += count * sizeof(T);
     return As<T>(buffers_.emplace_back(*std::move(buffer)));
+  }
+
+  unsigned* AllocateZeros(const Queue& queue, int64_t count) {
+    auto* zeros = Allocate<unsigned>(count);
+    if (zeros != nullptr) cudaMemsetAsync(zeros, 0, count * sizeof(unsigned), queue.stream);
+    return zeros;
   }
 
   const absl::Status& status() const { return status_; }

@@ -1,47 +1,11 @@
 // The first step of attention: head norms, RoPE, and the write to the cache.
 
-#include <cuda_fp8.h>
-
-#include "kernels/cuda/kv_cache.cuh"
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/heads.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
 constexpr int kWarps = 4;
-
-// One position's row of AttentionOp::rope. With no pairs, nothing turns.
-struct Rotation {
-  const float* cosines = nullptr;
-  int pairs = 0;
-};
-
-// Calls store(element, value) once for each element of a head, normed and rotated. A lane has read
-// an element before it stores it, and no other lane reads it later, so `store` may write in place.
-template <typename Store>
-__device__ void TransformHead(const float* head, int size, const Norm& norm, Rotation rope,
-                              Store store) {
-  const int lane = threadIdx.x;
-  float gain = 1;
-  if (norm.kind != NormKind::kNone) {
-    float squares = 0;
-    for (int i = lane; i < size; i += kWarpSize) squares += head[i] * head[i];
-    gain = rsqrtf(WarpReduce(squares, Sum()) / size + norm.epsilon);
-    __syncwarp();
-  }
-  const auto normed = [&](int i) {
-    return norm.kind != NormKind::kNone ? head[i] * (gain * norm.weight[i]) : head[i];
-  };
-  for (int i = lane; i < rope.pairs; i += kWarpSize) {
-    const float first = normed(i);
-    const float second = normed(rope.pairs + i);
-    const float cosine = rope.cosines[i];
-    const float sine = rope.cosines[rope.pairs + i];
-    store(i, first * cosine - second * sine);
-    store(rope.pairs + i, second * cosine + first * sine);
-  }
-  for (int i = 2 * rope.pairs + lane; i < size; i += kWarpSize) store(i, normed(i));
-}
 
 // A warp norms all the queries of a token as one vector, or all its keys.
 __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
@@ -56,68 +20,15 @@ __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
                 [&](int i, float x) { values[i] = x; });
 }
 
-// Writes a finished head with store(element, code), and returns its scale.
-template <typename Store>
-__device__ float QuantizeHead(const float* head, const AttentionShape& shape, Store store) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
-  uint32_t largest = 0;
-  for (int i = threadIdx.x; i < shape.head_size; i += kWarpSize)
-    largest = max(largest, __float_as_uint(head[i]) & 0x7FFFFFFF);
-  const bool fp8 = shape.kv_type == KvType::kFp8;
-  const float scale = __uint_as_float(WarpReduce(largest, Max())) / (fp8 ? 448 : 127);
-  for (int i = threadIdx.x; i < CachedHeadSize(shape); i += kWarpSize) {
-    const float x = i < shape.head_size && scale > 1e-36f ? head[i] / scale : 0;
-    store(i, fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128);
-  }
-  return scale;
-}
-
 // A warp takes a head of a token: a query, a key or a value.
 __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
-  const AttentionShape& shape = op.shape;
-  const int size = shape.head_size;
   const int token = blockIdx.x;
   const int head = blockIdx.y * kWarps + threadIdx.y;
-  if (head >= shape.heads + 2 * shape.kv_heads) return;
-  const int position = op.batch.positions[token];
-  float* source = op.qkv + (int64_t{token} * (shape.heads + 2 * shape.kv_heads) + head) * size;
-  Rotation rope;
-  if (op.rope != nullptr) rope = {op.rope + int64_t{position} * op.rope_size(), op.rope_size() / 2};
-  if (head < shape.heads) {
-    TransformHead(source, size, op.query_norm, rope, [&](int i, float x) { source[i] = x; });
-    return;
-  }
-
-  const bool is_value = head >= shape.heads + shape.kv_heads;
-  const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
-  const int page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
-  const int slot = position % kPageTokens;
-  const int cached_size = CachedHeadSize(shape);
-  const int start = is_value ? kPageTokens * cached_size : 0;
-  if (HasScales(shape.kv_type)) {
-    if (!is_value)
-      TransformHead(source, size, op.key_norm, rope, [&](int i, float x) { source[i] = x; });
-    __syncwarp();
-    uint8_t* codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
-    const float scale = QuantizeHead(source, shape, [&](int i, uint8_t code) {
-      codes[start + (is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i))] = code;
-    });
-    auto* scales = reinterpret_cast<float*>(codes + 2 * kPageTokens * cached_size);
-    if (threadIdx.x == 0) scales[(is_value ? kPageTokens : 0) + slot] = scale;
-    return;
-  }
-  const auto store = [&](int i, float x) {
-    if (shape.kv_type == KvType::kF32) {
-      PageKeys<float>(op, cached_size, page, kv_head)[start + slot * size + i] = x;
-    } else {
-      const int index = is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i);
-      PageKeys<__half>(op, cached_size, page, kv_head)[start + index] = SaturateToHalf(x);
-    }
-  };
-  if (!is_value) TransformHead(source, size, op.key_norm, rope, store);
-  for (int i = (is_value ? 0 : size) + threadIdx.x; i < cached_size; i += kWarpSize) {
-    store(i, i < size ? source[i] : 0);
-  }
+  if (head >= op.shape.heads + 2 * op.shape.kv_heads) return;
+  if (head >= op.shape.heads) return CacheHead(op, token, head);
+  float* query = HeadOf(op, token, head);
+  TransformHead(query, op.shape.head_size, op.query_norm, RotationAt(op, op.batch.positions[token]),
+                [&](int i, float x) { query[i] = x; });
 }
 
 }  // namespace

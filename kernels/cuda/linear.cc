@@ -45,17 +45,16 @@ LinearRunner::LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_b
   const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
   const int64_t visit_columns =
       RoundUp(std::max(limits.expert_inputs, limits.expert_size), kTileColumns);
-  operands_ = {scratch.Allocate<uint16_t>(std::max(tokens * columns, visits * visit_columns)),
+  operands_ = {scratch.Allocate<std::byte>(
+                   2 * std::max(RoundUp(tokens, 8) * columns, visits * visit_columns)),
                scratch.Allocate<float>(std::max(tokens, visits))};
-  split_ = {scratch.Allocate<float>(SplitScratchFloats(queue, std::max(tokens, 2 * visits))),
-            scratch.Allocate<unsigned>(queue.multiprocessors)};
-  if (split_.arrivals != nullptr) {
-    cudaMemsetAsync(split_.arrivals, 0, queue.multiprocessors * sizeof(unsigned), queue.stream);
-  }
+  teamwork_ = {scratch.Allocate<float>(TeamworkFloats(queue, tokens)),
+               scratch.AllocateZeros(queue, queue.multiprocessors),
+               scratch.AllocateZeros(queue, kGateCounts)};
   gate_capacity_ = std::max(std::min<int64_t>(tokens, kGateTokens) * limits.rows, most_rows) / 2;
   gates_ = scratch.Allocate<float>(gate_capacity_);
 
-  if (cublas == nullptr || tokens < kLeastDenseTokens) return;
+  if (ChooseKernel(queue, Codec::kF16, tokens, cublas != nullptr).kernel != Kernel::kDense) return;
   const int64_t padded_rows = most_rows + int64_t{kMaxFusedMatrices + 1} * kStripRows;
   const auto capacity = [&](int64_t row_elements, int64_t element_bytes) {
     return std::clamp(slice_bytes / element_bytes, kPairRows * row_elements,
@@ -73,19 +72,34 @@ absl::Status LinearRunner::Run(const LinearOp& op) const {
     return matrix->format().codec == Codec::kInt4Plus4;
   };
   const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
-  if (coarse > 0) RETURN_IF_ERROR(RunOnePrecision(TokensOf(op, 0, coarse)));
-  if (coarse == op.tokens) return absl::OkStatus();
-  return RunOnePrecision(TokensOf(op, coarse, op.tokens - coarse));
+  // With one block of tokens in a launch, how the columns are split depends on the matrix alone.
+  const int most =
+      queue_.options.deterministic ? ChoosePassKernel(queue_, op.tokens).block_tokens : op.tokens;
+  for (int first = 0, count = 0; first < op.tokens; first += count) {
+    count = std::min(most, (first < coarse ? coarse : op.tokens) - first);
+    RETURN_IF_ERROR(RunOnePrecision(TokensOf(op, first, count)));
+  }
+  return absl::OkStatus();
 }
 
 void LinearRunner::RunChosenRows(const ChosenRowsOp& op) const {
-  LaunchChosenRows(queue_, op, Prepare(op.linear, 0).operands);
+  LaunchPrepareOperands(queue_, Describe(op.linear, 0));
+  LaunchChosenRows(queue_, op, operands_);
 }
 
 void LinearRunner::RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const {
-  Product product = Prepare(op, op.output_width(), passes);
+  Product product = Describe(op, op.output_width());
   product.precision = precision;
-  LaunchFusedLinear(queue_, product, split_);
+  product.choice = ChoosePassKernel(queue_, passes.most_tokens);
+  product.passes = passes;
+  Launch(product);
+}
+
+void LinearRunner::Launch(const Product& product) const {
+  if (product.choice.kernel == Kernel::kNarrow)
+    return LaunchNarrowLinear(queue_, product, teamwork_);
+  if (product.choice.kernel == Kernel::kWide) return LaunchWideLinear(queue_, product, teamwork_);
+  LaunchHopperLinear(queue_, product, teamwork_);
 }
 
 absl::Status LinearRunner::RunOnePrecision(const LinearOp& op) const {
@@ -128,12 +142,11 @@ absl::Status LinearRunner::RunMixedGate(const LinearOp& op) const {
   return absl::OkStatus();
 }
 
-Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride,
-                              const Passes& passes) const {
+Product LinearRunner::Describe(const LinearOp& op, int64_t output_stride) const {
   Product product{.format = op.weights[0]->format(),
                   .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
                   .tokens = op.tokens,
-                  .passes = passes,
+                  .inputs = {op.input, op.input_rows, static_cast<int>(op.columns()), op.norm},
                   .operands = operands_,
                   .bias = op.bias,
                   .activation = op.activation,
@@ -148,21 +161,21 @@ Product LinearRunner::Prepare(const LinearOp& op, int64_t output_stride,
     strips += PackedWeights::Of(weights).strips;
   }
   product.pairs = CeilDiv(strips, 2);
-
-  LaunchPrepareOperands(queue_, op, product);
   return product;
 }
 
 absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_stride,
                                         const float* gates) const {
-  Product product = Prepare(op, output_stride);
+  Product product = Describe(op, output_stride);
+  product.choice = ChooseKernel(queue_, product.format.codec, op.tokens, cublas_ != nullptr);
   product.gates = gates;
-  if (cublas_ != nullptr && op.tokens >= kLeastDenseTokens) return MultiplyInSlices(product);
-  LaunchFusedLinear(queue_, product, split_);
+  if (product.choice.kernel == Kernel::kDense) return MultiplyInSlices(product);
+  Launch(product);
   return absl::OkStatus();
 }
 
 absl::Status LinearRunner::MultiplyInSlices(const Product& product) const {
+  LaunchPrepareOperands(queue_, product);
   const int64_t columns = int64_t{product.tiles()} * kTileColumns;
   const int64_t most_pairs =
       std::min(slice_weight_capacity_ / columns, slice_sum_capacity_ / product.tokens) / kPairRows;
@@ -171,15 +184,15 @@ absl::Status LinearRunner::MultiplyInSlices(const Product& product) const {
   for (Slice slice = slice_; slice.first_pair < product.pairs; slice.first_pair += even_pairs) {
     slice.pairs = std::min(even_pairs, product.pairs - slice.first_pair);
     LaunchDecodeSlice(queue_, product, slice);
-    RETURN_IF_ERROR(
-        cublas_->Multiply(queue_.stream, {.tokens = product.tokens,
-                                          .rows = int64_t{slice.pairs} * kPairRows,
-                                          .columns = columns,
-                                          .bf16 = MultipliesInBf16(product.format.codec),
-                                          .weights = slice.weights,
-                                          .operands = operands_.values,
-                                          .sums = slice.sums,
-                                          .workspace = workspace_}));
+    RETURN_IF_ERROR(cublas_->Multiply(
+        queue_.stream, {.tokens = product.tokens,
+                        .rows = int64_t{slice.pairs} * kPairRows,
+                        .columns = columns,
+                        .bf16 = MultipliesInBf16(product.format.codec),
+                        .weights = slice.weights,
+                        .operands = reinterpret_cast<const uint16_t*>(operands_.values),
+                        .sums = slice.sums,
+                        .workspace = workspace_}));
     LaunchFinishSlice(queue_, product, slice);
   }
   return absl::OkStatus();

@@ -5,15 +5,12 @@
 
 namespace bitsift::gpu {
 
-// From this many tokens, weights are decoded into scratch memory and cuBLASLt multiplies them.
-inline constexpr int kLeastDenseTokens = 70;
-
 // The linear operation: its scratch memory, and the choice of its kernels.
 class LinearRunner {
  public:
   LinearRunner() = default;
 
-  // Without `cublas`, the fused kernel serves every batch. A slice's decoded weights take at most
+  // Without `cublas`, the fused kernels serve every batch. A slice's decoded weights take at most
   // `slice_bytes`, and so do its sums, unless a single pair of strips needs more.
   LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_bytes, const Limits& limits,
                ScratchAllocator& scratch);
@@ -27,8 +24,9 @@ class LinearRunner {
  private:
   // These take all of the operation's tokens as coarse, if any is.
   absl::Status RunOnePrecision(const LinearOp& op) const;
-  // Prepares the operands for the matrices of `op`, which have one format.
-  Product Prepare(const LinearOp& op, int64_t output_stride, const Passes& passes = {}) const;
+  // For matrices of one format.
+  Product Describe(const LinearOp& op, int64_t output_stride) const;
+  void Launch(const Product& product) const;
   absl::Status RunOneFormat(const LinearOp& op, int64_t output_stride,
                             const float* gates = nullptr) const;
   absl::Status RunSideBySide(const LinearOp& op) const;
@@ -38,7 +36,7 @@ class LinearRunner {
   Queue queue_;
   CublasLt* cublas_ = nullptr;
   Operands operands_;
-  SplitScratch split_;
+  Teamwork teamwork_;
   float* gates_ = nullptr;
   int64_t gate_capacity_ = 0;
   Slice slice_;

@@ -1,7 +1,11 @@
 // What comes before a matrix multiplication, and what comes after cuBLASLt's.
 
+#include <cuda_fp8.h>
+
 #include <algorithm>
 
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/operands.cuh"
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -13,23 +17,15 @@ constexpr int kMaxThreads = 1024;
 // Four neighbouring values of a row, with zeros past its end. Real models have aligned rows.
 __device__ float4 LoadQuad(const float* row, int column, int columns) {
   if (column + 4 <= columns && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
-    return __ldg(reinterpret_cast<const float4*>(row + column));
+    return *reinterpret_cast<const float4*>(row + column);
   }
-  const auto at = [&](int i) { return column + i < columns ? __ldg(row + column + i) : 0; };
+  const auto at = [&](int i) { return column + i < columns ? row[column + i] : 0; };
   return {at(0), at(1), at(2), at(3)};
 }
 
 template <typename Function>
 __device__ float4 Map(float4 a, float4 b, Function function) {
   return {function(a.x, b.x), function(a.y, b.y), function(a.z, b.z), function(a.w, b.w)};
-}
-
-__device__ float4 Times(float4 a, float4 b) {
-  return Map(a, b, [](float x, float y) { return x * y; });
-}
-
-__device__ float Peak(float4 a) {
-  return max(max(fabsf(a.x), fabsf(a.y)), max(fabsf(a.z), fabsf(a.w)));
 }
 
 // A token's values, of which each thread of a block takes some quads. Later passes over them find
@@ -44,9 +40,7 @@ struct Token {
   // The values of a vector over the inputs, for four columns.
   __device__ float4 Load(const float* vector, int column) const {
     if (map.order == nullptr) return LoadQuad(vector, column, columns);
-    const auto at = [&](int i) {
-      return column + i < columns ? __ldg(vector + map.order[column + i]) : 0;
-    };
+    const auto at = [&](int i) { return column + i < columns ? vector[map.order[column + i]] : 0; };
     return {at(0), at(1), at(2), at(3)};
   }
 
@@ -79,10 +73,29 @@ struct Token {
   }
 };
 
-__device__ Pair Narrow(float first, float second, bool bf16) {
-  if (!bf16) return AsPair(__floats2half2_rn(first, second));
-  const __nv_bfloat162 both = __floats2bfloat162_rn(first, second);
-  return reinterpret_cast<const Pair&>(both);
+__device__ void StoreQuad(const Product& product, int token, int column, float4 x) {
+  const auto word = [&](int first) -> uint32_t& {
+    return *reinterpret_cast<uint32_t*>(product.operands.values +
+                                        OperandOffset(product, token, first));
+  };
+  const Activations type = product.choice.activations;
+  if (type == Activations::k16Bit) {
+    const bool bf16 = MultipliesInBf16(product.format.codec);
+    const uint2 pairs = {NarrowPair(x.x, x.y, bf16), NarrowPair(x.z, x.w, bf16)};
+    if (product.choice.kernel != Kernel::kHopper) {
+      reinterpret_cast<uint2&>(word(column)) = pairs;
+      return;
+    }
+    word(column) = pairs.x;
+    word(column + 2) = pairs.y;
+  } else if (type == Activations::kFp8) {
+    word(column) = __nv_fp8x4_e4m3(x).__x;
+  } else {
+    const auto two = [](float a, float b) {
+      return __byte_perm(__float2int_rn(a), __float2int_rn(b), 0x40);
+    };
+    word(column) = __byte_perm(two(x.x, x.y), two(x.z, x.w), 0x5410);
+  }
 }
 
 // The input map of the slice that this block's token goes through.
@@ -100,12 +113,11 @@ __device__ DeviceInputMap MapOfToken(const Product& product) {
 
 // A block prepares a token.
 __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
-    const float* input, const int32_t* input_rows, int columns, Norm norm, bool bf16,
     const __grid_constant__ Product product) {
-  const Operands& operands = product.operands;
-  const int64_t index = blockIdx.x;
-  Token token{input + (input_rows != nullptr ? input_rows[index] : index) * columns, columns, norm,
-              MapOfToken(product)};
+  AwaitEarlierKernels();
+  const int columns = product.inputs.columns;
+  const Norm& norm = product.inputs.norm;
+  Token token{InputOf(product.inputs, blockIdx.x), columns, norm, MapOfToken(product)};
   if (norm.kind == NormKind::kLayer) {
     float sum = 0;
     token.ForEachQuad(columns, [&](int column) {
@@ -124,22 +136,17 @@ __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
     peak = max(peak, Peak(token.Weighted(x, column)));
     bias_peak = max(bias_peak, Peak(token.Bias(column)));
   });
-  const float gain = norm.kind == NormKind::kNone
-                         ? 1
-                         : rsqrtf(BlockReduce(squares, Sum()) / columns + norm.epsilon);
-  const float bound = BlockReduce(peak * gain + bias_peak, Max());
-  // A biased exponent, such that the scale and its inverse are both normal numbers.
-  const int exponent = max((__float_as_int(bound) >> 23) - 13, 1);
-  const float inverse_scale = __int_as_float((254 - exponent) << 23);
-  if (threadIdx.x == 0) operands.scales[index] = __int_as_float(exponent << 23);
+  squares = BlockReduce(squares, Sum());
+  const float gain = norm.kind == NormKind::kNone ? 1 : rsqrtf(squares / columns + norm.epsilon);
+  const TokenScale scale(BlockReduce(peak * gain + bias_peak, Max()), product.choice.activations);
+  // An integer has no NaN, so the scale carries it to the outputs.
+  if (threadIdx.x == 0)
+    product.operands.scales[blockIdx.x] = isnan(squares) ? squares : scale.scale;
 
-  const int padded_columns = RoundUp(columns, kTileColumns);
-  uint16_t* output = operands.values + index * padded_columns;
-  token.ForEachQuad(padded_columns, [&](int column) {
-    const float4 x =
-        Map(token.Weighted(token.Centered(column), column), token.Bias(column),
-            [&](float value, float bias) { return (value * gain + bias) * inverse_scale; });
-    *reinterpret_cast<uint2*>(output + column) = {Narrow(x.x, x.y, bf16), Narrow(x.z, x.w, bf16)};
+  token.ForEachQuad(RoundUp(columns, kTileColumns), [&](int column) {
+    StoreQuad(product, blockIdx.x, column,
+              Map(token.Weighted(token.Centered(column), column), token.Bias(column),
+                  [&](float value, float bias) { return (value * gain + bias) * scale.inverse; }));
   });
 }
 
@@ -156,20 +163,19 @@ __global__ void FinishSlice(const __grid_constant__ Product product, Slice slice
   const int first = blockIdx.x * kFinishTokens;
   for (int token = first; token < min(first + kFinishTokens, product.tokens); ++token) {
     const float* sums = slice.sums + (int64_t{token} * slice.pairs + pair) * kPairRows + row;
-    rows.Finish(product, token, {sums[0], sums[kStripRows]});
+    rows.Finish(product, token, {sums[0], sums[kStripRows]},
+                rows.Fetch(product, product.operands.scales, token));
   }
 }
 
 }  // namespace
 
-void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, const Product& product) {
+void LaunchPrepareOperands(const Queue& queue, const Product& product) {
   // Few tokens cannot fill the device, so each is spread over as many threads as it has quads.
-  const int thread_values = op.tokens <= queue.multiprocessors ? 4 : 16;
-  const int threads =
-      std::min<int64_t>(RoundUp(CeilDiv(op.columns(), thread_values), kWarpSize), kMaxThreads);
-  PrepareOperands<<<op.tokens, threads, 0, queue.stream>>>(
-      op.input, op.input_rows, op.columns(), op.norm, MultipliesInBf16(product.format.codec),
-      product);
+  const bool spread = product.tokens <= queue.multiprocessors || queue.options.deterministic;
+  const int threads = std::min<int64_t>(
+      RoundUp(CeilDiv(product.inputs.columns, spread ? 4 : 16), kWarpSize), kMaxThreads);
+  Launch(queue, {dim3(product.tokens), dim3(threads)}, PrepareOperands, product);
 }
 
 void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "kernels/cuda/kernel_choice.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -61,6 +62,24 @@ float NormalizeScales(const TermBands& bands, std::byte* band, int lane) {
   return power;
 }
 
+// What stretches all the weights that a row could hold over the range of an 8-bit type. It has a
+// sign, so that a row of int8 with one scale keeps its codes.
+float ByteGain(const QuantMatrix& source, int64_t row, Activations type) {
+  const CodecInfo& codec = InfoOf(source.format().codec);
+  const std::array ends = {codec.decode(codec.encode(-1e9F)), codec.decode(codec.encode(1e9F))};
+  float below = 1e-30F;
+  float above = 1e-30F;
+  for (int64_t group = 0; group < source.groups(); ++group) {
+    const GroupTerms terms = source.Terms(row, group);
+    for (const float end : ends) {
+      below = std::max(below, -terms.Apply(end));
+      above = std::max(above, terms.Apply(end));
+    }
+  }
+  if (type == Activations::kFp8) return 448 / std::max(below, above);
+  return below >= above ? std::min(128 / below, 127 / above) : -std::min(128 / above, 127 / below);
+}
+
 // Everything but the codes. A copy from pageable memory has read its source when it returns.
 absl::Status UploadTerms(const Queue& queue, const QuantMatrix& source,
                          const PackedMatrix& matrix) {
@@ -69,13 +88,16 @@ absl::Status UploadTerms(const Queue& queue, const QuantMatrix& source,
       format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
   std::vector<std::byte> terms(matrix.strips * matrix.bands.band_bytes);
   std::vector<float> factors(int64_t{matrix.strips} * kStripRows);
+  std::vector<float> gains(matrix.gains != nullptr ? factors.size() : 0, 1);
   for (int row = 0; row < matrix.rows; ++row) {
     std::byte* band = terms.data() + row / kStripRows * matrix.bands.band_bytes;
     const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
     matrix.bands.WriteLane(source, row, band, lane);
     factors[row] =
         format.codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
-    if (wide_scales) factors[row] *= NormalizeScales(matrix.bands, band, lane);
+    const float power = wide_scales ? NormalizeScales(matrix.bands, band, lane) : 1;
+    factors[row] *= power;
+    if (!gains.empty()) gains[row] = ByteGain(source, row, queue.options.activations) * power;
   }
   std::vector<int32_t> order;
   std::vector<float> scales;
@@ -90,6 +112,7 @@ absl::Status UploadTerms(const Queue& queue, const QuantMatrix& source,
   RETURN_IF_ERROR(upload(matrix.terms, terms));
   RETURN_IF_ERROR(upload(matrix.input_map.order, order));
   RETURN_IF_ERROR(upload(matrix.input_map.scales, scales));
+  RETURN_IF_ERROR(upload(matrix.gains, gains));
   return upload(matrix.factors, factors);
 }
 
@@ -143,7 +166,9 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   };
   const int64_t terms_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
   const int64_t factors_start = terms_start + matrix.strips * matrix.bands.band_bytes;
-  const int64_t order_start = factors_start + rows * 4;
+  const bool has_gains =
+      queue.options.activations != Activations::k16Bit && HasByteKernels(format.codec);
+  const int64_t order_start = factors_start + rows * (has_gains ? 8 : 4);
   const int64_t scales_start = order_start + map_bytes(&InputMap::order);
   const int64_t end = scales_start + map_bytes(&InputMap::scales);
   matrix.slices = static_cast<int>(slices.size());
@@ -153,6 +178,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   matrix.codes = As<uint4>(memory);
   matrix.terms = memory.get() + terms_start;
   matrix.factors = reinterpret_cast<float*>(memory.get() + factors_start);
+  if (has_gains) matrix.gains = matrix.factors + rows;
   if (order_start < scales_start)
     matrix.input_map.order = reinterpret_cast<int32_t*>(memory.get() + order_start);
   if (scales_start < end)

@@ -45,6 +45,9 @@ struct PackedMatrix {
   TermBands bands;
   DeviceInputMap input_map;
   float* factors = nullptr;  // [strips * kStripRows]
+  // The same, if the matrix is multiplied in 8 bits: what brings each row's weights, without their
+  // factor, to the range of that type.
+  float* gains = nullptr;
   int rows = 0;
   int strips = 0;
   int tiles = 0;  // in a strip
@@ -61,6 +64,7 @@ struct PackedMatrix {
     if (input_map.order != nullptr) moved.input_map.order = Offset(input_map.order, bytes);
     if (input_map.scales != nullptr) moved.input_map.scales = Offset(input_map.scales, bytes);
     moved.factors = Offset(factors, bytes);
+    if (gains != nullptr) moved.gains = Offset(gains, bytes);
     return moved;
   }
 

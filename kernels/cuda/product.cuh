@@ -57,27 +57,50 @@ class RowPair {
       if (!strip.present || row >= matrix.rows) continue;
       rows_[side] = strip.first_row + row;
       factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(product, pass, side))[row];
+      if (product.choice.activations != Activations::k16Bit) factors_[side] /= matrix.gains[row];
       if (product.bias != nullptr) biases_[side] = product.bias[rows_[side]];
     }
   }
 
-  __device__ void Finish(const Product& product, int token, float2 sums) const {
-    const float scale = product.operands.scales[token];
-    const float first = Activate(product.activation, sums.x * factors_[0] * scale + biases_[0]);
-    const float second = sums.y * factors_[1] * scale + biases_[1];
-    Store(product, token, rows_[0], product.gated ? first * second : first);
-    if (!product.gated) Store(product, token, rows_[1], Activate(product.activation, second));
+  // What a token's outputs need from memory. Fetching that for several tokens before any is stored
+  // makes it one wait.
+  struct Fetched {
+    float scale;
+    float multipliers[2];
+    float addends[2];
+  };
+
+  // `scales` stands in for those of the product's operands.
+  __device__ Fetched Fetch(const Product& product, const float* scales, int token) const {
+    Fetched fetched{scales[token], {product.scale, product.scale}, {}};
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (!IsStored(product, side)) continue;
+      const int64_t index = token * product.output_stride + rows_[side];
+      if (product.gates != nullptr) fetched.multipliers[side] *= product.gates[index];
+      if (product.accumulate) fetched.addends[side] = product.output[index];
+    }
+    return fetched;
+  }
+
+  __device__ void Finish(const Product& product, int token, float2 sums,
+                         const Fetched& fetched) const {
+    const float first =
+        Activate(product.activation, fmaf(sums.x * factors_[0], fetched.scale, biases_[0]));
+    const float second = fmaf(sums.y * factors_[1], fetched.scale, biases_[1]);
+    float* output = product.output + token * product.output_stride;
+    const auto store = [&](int side, float value) {
+      output[rows_[side]] = fmaf(value, fetched.multipliers[side], fetched.addends[side]);
+    };
+    if (IsStored(product, 0)) store(0, product.gated ? first * second : first);
+    if (IsStored(product, 1)) store(1, Activate(product.activation, second));
   }
 
  private:
   static constexpr int kPadding = -1;
 
-  __device__ static void Store(const Product& product, int token, int row, float value) {
-    if (row == kPadding) return;
-    const int64_t index = token * product.output_stride + row;
-    value *= product.scale;
-    if (product.gates != nullptr) value *= product.gates[index];
-    product.output[index] = product.accumulate ? product.output[index] + value : value;
+  __device__ bool IsStored(const Product& product, int side) const {
+    return rows_[side] != kPadding && !(side == 1 && product.gated);
   }
 
   int rows_[2] = {kPadding, kPadding};

@@ -1,15 +1,32 @@
 // A linear operation as the kernels see it, and the kernels that it is made of.
 #pragma once
 
+#include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/packed_weights.h"
 
 namespace bitsift::gpu {
 
-// Normed inputs in the operand type. Each token is divided by a power of two that brings its
-// largest value just under 2^14, so no outlier overflows f16 and no quiet token underflows it.
+// Normed inputs in the operand type. In 16 bits, each token is divided by a power of two that
+// brings its largest value just under 2^14, so no outlier overflows f16 and no quiet token
+// underflows it. In 8 bits, its largest value becomes the type's.
 struct Operands {
-  uint16_t* values = nullptr;  // [tokens][tiles * kTileColumns], padded with zeros
-  float* scales = nullptr;     // [tokens]: those powers of two
+  std::byte* values = nullptr;  // as OperandOffset says, padded with zeros to whole tiles
+  float* scales = nullptr;      // [tokens]: what they were divided by
+};
+
+// What operands are made from. The fields are those of LinearOp.
+struct Inputs {
+  const float* values = nullptr;
+  const int32_t* rows = nullptr;
+  int columns = 0;
+  Norm norm;
+};
+
+// Who makes a product's operands.
+enum class Preparer {
+  kEarlierKernel,
+  kEveryBlock,   // of the narrow kernel, for one token, in its own shared memory
+  kFirstBlocks,  // of the narrow kernel, a token each, while the others fetch weights
 };
 
 // Neighbouring tokens that go through the same slice of a product's stacks.
@@ -23,7 +40,7 @@ struct Pass {
 struct Passes {
   const Pass* list = nullptr;
   int count = 0;
-  int most_tokens = 0;  // a result of FusedBlockTokens
+  int most_tokens = 0;  // as ChoosePassKernel takes it
 };
 
 // Matrices of one format and input map times operands. The unit of work is a pair of strips: if
@@ -32,11 +49,14 @@ struct Passes {
 struct Product {
   QuantFormat format;
   Precision precision = Precision::kFull;
+  KernelChoice choice;
   PackedMatrix matrices[kMaxFusedMatrices];
   int matrix_count = 0;
   int pairs = 0;
   int tokens = 0;
-  Passes passes;  // optional, for one matrix or a gated pair; only the fused kernel takes them
+  Passes passes;  // optional, for one matrix or a gated pair; not for wgmma or cuBLASLt
+  Inputs inputs;
+  Preparer preparer = Preparer::kEarlierKernel;
   Operands operands;
   const float* bias = nullptr;  // [all rows], optional
   Activation activation = Activation::kNone;
@@ -52,27 +72,36 @@ struct Product {
 
 inline constexpr int kPairRows = 2 * kStripRows;
 
-inline bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
+constexpr bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
 
-// Reads the input, input rows and norm of `op`, and fills the product's operands.
-void LaunchPrepareOperands(const Queue& queue, const LinearOp& op, const Product& product);
+void LaunchPrepareOperands(const Queue& queue, const Product& product);
 
-// Where blocks that share the columns of a product leave their sums for the last of them.
-struct SplitScratch {
+// How the blocks of one launch work together. All counts are zero between launches.
+struct Teamwork {
+  // Where blocks that share the columns of a product leave their sums for the last of them.
   float* sums = nullptr;
-  unsigned* arrivals = nullptr;  // [multiprocessors], all zero between launches
+  unsigned* arrivals = nullptr;  // [multiprocessors]
+  unsigned* gate = nullptr;      // [kGateCounts], for Preparer::kFirstBlocks
 };
 
-// The tokens that a block of the fused kernel takes, in a product of this many.
-int FusedBlockTokens(int tokens);
+inline constexpr int kGateCounts = 3;
 
-int64_t SplitScratchFloats(const Queue& queue, int tokens);
+// For products of up to this many tokens.
+int64_t TeamworkFloats(const Queue& queue, int64_t tokens);
 
-// Lets the fused kernels have their shared memory on the current device. Fails with
-// cudaErrorNoKernelImageForDevice if the build has no code for it.
-cudaError_t ConfigureFusedLinear();
+// Each of these queues LaunchPrepareOperands too, if it needs that.
+void LaunchNarrowLinear(const Queue& queue, Product product, const Teamwork& teamwork);
+void LaunchWideLinear(const Queue& queue, const Product& product, const Teamwork& teamwork);
+void LaunchHopperLinear(const Queue& queue, const Product& product, const Teamwork& teamwork);
 
-void LaunchFusedLinear(const Queue& queue, const Product& product, const SplitScratch& scratch);
+// Which of the build's code the current device runs.
+struct LoadedCode {
+  int architecture = 0;  // that it was compiled for: 80 for sm_80
+  bool has_wgmma = false;
+};
+
+// Fails if there is none.
+cudaError_t FindLoadedCode(LoadedCode* code);
 
 // Some pairs of a product, on their way through a dense matrix multiplication.
 struct Slice {

@@ -68,6 +68,28 @@ __device__ void MmaOctets(uint4 upper, uint4 lower, uint4 b, float (&sums)[4]) {
   Mma<Operand>({upper.z, lower.z, upper.w, lower.w}, b.z, b.w, sums);
 }
 
+// The same in 8 bits, for a of 16 x 32 and b of 32 x 8, with four elements in place of each pair:
+// int8 for integer sums, and E4M3, which came with sm_89, for floats.
+__device__ inline void MmaBytes(uint4 a, uint32_t b0, uint32_t b1, int (&sums)[4]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+__device__ inline void MmaBytes(uint4 a, uint32_t b0, uint32_t b1, float (&sums)[4]) {
+#if __CUDA_ARCH__ >= 890
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+  __trap();
+#endif
+}
+
 // Hides how a value was worked out, so that it stays in a register. The compiler would otherwise
 // work it out again in every turn of a loop.
 template <typename T>
@@ -77,6 +99,12 @@ __device__ T Opaque(T value) {
   } else {
     asm volatile("" : "+r"(value));
   }
+  return value;
+}
+
+__device__ inline unsigned LoadAcquire(const unsigned* address) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
 

@@ -134,7 +134,8 @@ __global__ void ChosenRows(const __grid_constant__ ChosenRowsOp op, PackedMatrix
   const int place = op.starts[token] + blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   if (place >= op.starts[token + 1]) return;
   const int row = op.rows[place];
-  const uint16_t* inputs = operands.values + token * matrix.tiles * kTileColumns;
+  const uint16_t* inputs =
+      reinterpret_cast<const uint16_t*>(operands.values) + token * matrix.tiles * kTileColumns;
   float sum = 0;
   for (int tile = lane / kRowLanes; tile < matrix.tiles; tile += kWarpSize / kRowLanes) {
     VisitRowOctets<Decoder>(matrix, row, tile, lane % kRowLanes,

@@ -95,6 +95,11 @@ struct TermPair {
     return __fadd_rn(__fmul_rn(lifted, lower ? scales.y : scales.x), lower ? offsets.y : offsets.x);
   }
 
+  __device__ void Amplify(float2 gains) {
+    scales = {scales.x * gains.x, scales.y * gains.y};
+    offsets = {offsets.x * gains.x, offsets.y * gains.y};
+  }
+
   __device__ OperandTerms Narrow() const {
     return {
         AsPair(__float22half2_rn(scales)),

@@ -65,6 +65,18 @@ absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   return Invalid("expected f16, f32, int8 or fp8, got \"%s\"", text);
 }
 
+absl::StatusOr<Activations> ParseActivations(const std::string& text) {
+  if (text == "f16") return Activations::k16Bit;
+  if (text == "int8") return Activations::kInt8;
+  if (text == "fp8") return Activations::kFp8;
+  return Invalid("expected f16, int8 or fp8, got \"%s\"", text);
+}
+
+absl::StatusOr<bool> ParsePortable(const std::string& text) {
+  if (text == "best" || text == "portable") return text == "portable";
+  return Invalid("expected best or portable, got \"%s\"", text);
+}
+
 // gRPC would take a name with no port to mean port 443.
 absl::StatusOr<std::string> ParseServer(const std::string& text) {
   RETURN_IF_ERROR(ListenAddress::Parse(text).status());
@@ -89,6 +101,16 @@ void AddModelFlags(CLI::App& app, ModelFlags& flags) {
   AddParsed(app, "--kv-cache", flags.kv_type, ParseKvType, "f16, f32, int8 or fp8")
       ->type_name("TYPE")
       ->default_str("f16");
+  AddParsed(app, "--activations", flags.gpu.activations, ParseActivations,
+            "f16, int8 or fp8, for a GPU's large batches")
+      ->type_name("TYPE")
+      ->default_str("f16");
+  AddParsed(app, "--cuda-kernels", flags.gpu.portable, ParsePortable,
+            "best, or portable to leave out sm_90's")
+      ->type_name("KIND")
+      ->default_str("best");
+  app.add_flag("--deterministic", flags.gpu.deterministic,
+               "Make a GPU's results independent of the batch");
   AddNumber(app, "--stochastic-rounding", flags.weights.rounding_seed, uint64_t{0},
             std::numeric_limits<uint64_t>::max(), "Quantize with random rounding, from this seed");
   AddNumber(app, "--expert-cache-mb", flags.expert_cache_mb, 1, kMaxTokens,

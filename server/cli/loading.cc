@@ -30,7 +30,7 @@ absl::StatusOr<std::filesystem::path> CheckAndFetch(const ModelFlags& flags, Fil
 }  // namespace
 
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
-  return OpenDevice(flags.device, ThreadCount(flags));
+  return OpenDevice(flags.device, ThreadCount(flags), flags.gpu);
 }
 
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,

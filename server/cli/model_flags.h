@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "kernels/gpu_options.h"
 #include "server/model/model.h"
 
 namespace bitsift {
@@ -10,6 +11,7 @@ namespace bitsift {
 struct ModelFlags {
   std::string model;  // a folder, or a Hugging Face name
   std::string device = "auto";
+  GpuOptions gpu;
   int threads = 0;  // 0: one for each core
   WeightOptions weights;
   KvType kv_type = KvType::kF16;

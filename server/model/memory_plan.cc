@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "kernels/host_backend.h"
+#include "server/model/decode_buckets.h"
 #include "server/model/step_inputs.h"
 
 namespace bitsift {
@@ -70,7 +71,7 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   plan.samples = int64_t{sizeof(SampleResult)} * tokens;
   plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
                        plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
-                       StepRunner::kMaxStepsInFlight * plan.samples;
+                       plan.samples;
   for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
   return plan;
 }
@@ -168,12 +169,13 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo
   MemoryPlan plan =
       PlanSteps(config, options, std::min<int64_t>(wanted, most_pages * kPageTokens), on_host);
   ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
-  plan.total_scratch += reserved;
+  const int64_t padding_pages = on_host ? 0 : kMostPaddingSequences;
+  plan.total_scratch += reserved + padding_pages * page;
   ASSIGN_OR_RETURN(const int64_t pages, pages_beside(weight_bytes + plan.total_scratch));
   plan.limits.pages = static_cast<int>(pages);
   plan.limits.context = std::min(plan.limits.context, plan.limits.pages * kPageTokens);
-  plan.layer_cache = pages * layer_page;
-  plan.history = pages * kPageHistory;
+  plan.layer_cache = (pages + padding_pages) * layer_page;
+  plan.history = (pages + padding_pages) * kPageHistory;
   plan.total_cache = pages * page;
   return plan;
 }

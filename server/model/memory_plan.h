@@ -24,7 +24,7 @@ struct MemoryPlan {
   int64_t routes = 0;    // their experts, and as much again for their weights
   int64_t logits = 0;
   int64_t shortlists = 0;
-  int64_t samples = 0;  // of one step
+  int64_t samples = 0;
   int64_t layer_cache = 0;
   int64_t history = 0;
 

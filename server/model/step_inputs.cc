@@ -80,6 +80,10 @@ StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> prev
   StepInputs inputs;
   StageRuns(plan, previous_rows, block, inputs);
   StageSamples(plan, rows, block, inputs);
+  // What varies in length comes last, so that steps of one size agree in the places of the rest.
+  inputs.batch.pages = block.Copy(plan.pages);
+  inputs.allowed = block.Copy(allowed_);
+  inputs.allowed_starts = block.Copy(allowed_starts_);
   inputs.bytes = block.bytes();
   return inputs;
 }
@@ -128,7 +132,6 @@ void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previo
   batch.token_sequences = token_sequences.device;
   batch.run_starts = run_starts.device;
   batch.page_starts = page_starts.device;
-  batch.pages = block.Copy(plan.pages);
 }
 
 void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
@@ -158,8 +161,6 @@ void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, 
   inputs.samples = count;
   inputs.sample_tokens = sample_tokens.device;
   inputs.sample_requests = requests.device;
-  inputs.allowed = block.Copy(allowed_);
-  inputs.allowed_starts = block.Copy(allowed_starts_);
 }
 
 }  // namespace bitsift

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "server/model/decode_buckets.h"
 
 namespace bitsift {
 namespace {
@@ -65,11 +66,11 @@ absl::Status Transformer::AllocateBuffers() {
   ASSIGN_OR_RETURN(unnormed_, backend_->Allocate(plan_.unnormed));
   ASSIGN_OR_RETURN(routed_experts_, backend_->Allocate(plan_.routes));
   ASSIGN_OR_RETURN(routed_weights_, backend_->Allocate(plan_.routes));
+  ASSIGN_OR_RETURN(samples_, backend_->Allocate(plan_.samples));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
   ASSIGN_OR_RETURN(cache_, backend_->Allocate(config_.layers * plan_.layer_cache));
   for (Step& step : steps_) {
     ASSIGN_OR_RETURN(step.staged_inputs, backend_->AllocateStaging(plan_.step_inputs));
-    ASSIGN_OR_RETURN(step.samples, backend_->Allocate(plan_.samples));
     ASSIGN_OR_RETURN(step.downloaded_samples, backend_->AllocateStaging(plan_.samples));
   }
   return absl::OkStatus();
@@ -92,23 +93,40 @@ absl::Status Transformer::UploadRopes(const ModelOptions& options) {
 void Transformer::Submit(const StepPlan& plan) {
   const Step& previous = StepNumber(submitted_ + kMaxStepsInFlight - 1);
   Step& step = StepNumber(submitted_++);
-  const StepInputs inputs =
-      stager_->Stage(plan, previous.rows, step.rows, step.staged_inputs.get(), inputs_.get());
+  const bool repeats = limits().asynchronous && IsRepeatable(plan);
+  if (repeats) PadToBucket(plan, limits(), padded_);
+  StepInputs inputs = stager_->Stage(repeats ? padded_ : plan, previous.rows, step.rows,
+                                     step.staged_inputs.get(), inputs_.get());
+  step.rows.resize(plan.samples.size());
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
-  Embed(inputs, As<SampleResult>(previous.samples));
+  const auto sample = [&] {
+    head_->Sample(inputs, As<float>(residual_), As<int32_t>(history_), As<SampleResult>(samples_));
+  };
+  if (repeats) {
+    inputs.batch.longest_context = limits().context;
+    const StepKey key(inputs);
+    backend_->Repeat(key.key, [&] {
+      RunLayers(inputs);
+      if (key.includes_head) sample();
+    });
+    if (!key.includes_head) sample();
+  } else {
+    RunLayers(inputs);
+    sample();
+  }
+  backend_->Download(step.downloaded_samples.get(), samples_.get(),
+                     inputs.samples * sizeof(SampleResult));
+  step.done = backend_->Mark();
+}
+
+void Transformer::RunLayers(const StepInputs& inputs) {
+  Embed(inputs);
   for (int layer = 0; layer < config_.layers; ++layer) {
     Attend(layer, inputs);
     // A step that samples nothing is only there to fill the cache.
     if (inputs.samples > 0 || layer + 1 < config_.layers) FinishLayer(layer, inputs);
   }
-  if (inputs.samples > 0) {
-    head_->Sample(inputs, As<float>(residual_), As<int32_t>(history_),
-                  As<SampleResult>(step.samples));
-    backend_->Download(step.downloaded_samples.get(), step.samples.get(),
-                       inputs.samples * sizeof(SampleResult));
-  }
-  step.done = backend_->Mark();
 }
 
 absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
@@ -125,9 +143,9 @@ absl::Status Transformer::ReadLogits(std::span<float> logits) {
   return backend_->Finish();
 }
 
-void Transformer::Embed(const StepInputs& inputs, const SampleResult* previous) {
+void Transformer::Embed(const StepInputs& inputs) {
   const Batch& batch = inputs.batch;
-  backend_->RecordTokens({batch, inputs.tokens, previous, As<int32_t>(history_)});
+  backend_->RecordTokens({batch, inputs.tokens, As<SampleResult>(samples_), As<int32_t>(history_)});
   backend_->GatherRows({.table = weights_.model.embedding,
                         .count = batch.tokens,
                         .indexes = inputs.tokens,

@@ -33,7 +33,6 @@ class Transformer final : public Model {
   // What a step keeps to itself while it is in flight.
   struct Step {
     Buffer staged_inputs;
-    Buffer samples;
     Buffer downloaded_samples;
     std::vector<int32_t> rows;  // where each of the plan's samples is among them
     Fence done = 0;
@@ -46,7 +45,8 @@ class Transformer final : public Model {
   absl::Status UploadRopes(const ModelOptions& options);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
-  void Embed(const StepInputs& inputs, const SampleResult* previous);
+  void RunLayers(const StepInputs& inputs);
+  void Embed(const StepInputs& inputs);
   void Attend(int layer, const StepInputs& inputs);
   void FinishLayer(int layer, const StepInputs& inputs);
   void AddToResidual(const Projection& projection, const Buffer& input, const StepInputs& inputs);
@@ -66,12 +66,14 @@ class Transformer final : public Model {
   Buffer unnormed_;
   Buffer routed_experts_;
   Buffer routed_weights_;
+  Buffer samples_;  // a step reads those of the one before, and then writes its own
   Buffer history_;
   Buffer cache_;
   std::vector<Buffer> ropes_;
 
   std::optional<Head> head_;
   std::optional<StepStager> stager_;
+  StepPlan padded_;
   std::vector<SampleResult> results_;  // in the plan's order
   std::array<Step, kMaxStepsInFlight> steps_;
   int64_t submitted_ = 0;

@@ -12,3 +12,10 @@ target_link_libraries(kernel_bench
 add_test(NAME KernelBench.RunsOnTheCpu
          COMMAND kernel_bench --device=cpu --once
                  "--benchmark_filter=smollm2.*(int4g32_8x|prefill)|greedy")
+
+if(BITSIFT_HAS_CUDA)
+  add_test(NAME GpuCounts.StayWithinTheirLimits
+           COMMAND ${BITSIFT_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_counts.py
+                   $<TARGET_FILE:kernel_bench>)
+  set_tests_properties(GpuCounts.StayWithinTheirLimits PROPERTIES LABELS counts SKIP_RETURN_CODE 77)
+endif()

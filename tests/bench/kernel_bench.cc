@@ -1,7 +1,7 @@
 // Times a back end's operations at the sizes of real models.
 //
-// A time is that of one operation in a queue of many, by the host's clock, so it includes the cost
-// of launching it, as a model's step does.
+// A time is that of one operation in a queue of many, by the host's clock. A GPU repeats the queue
+// as a graph, as it does a model's step.
 
 #include <benchmark/benchmark.h>
 
@@ -10,6 +10,7 @@
 #include <cmath>
 #include <iostream>
 #include <map>
+#include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "kernels/devices.h"
@@ -20,7 +21,8 @@ namespace bitsift {
 namespace {
 
 constexpr char kUsage[] =
-    "kernel_bench [--device=auto|cpu|cuda[:N]] [--threads=N] [--once] [--benchmark_...]\n"
+    "kernel_bench [--device=auto|cpu|cuda[:N]] [--threads=N] [--once]\n"
+    "             [--activations=int8|fp8] [--portable] [--deterministic] [--benchmark_...]\n"
     "  --once  runs each case a single time, for a profiler or a simulator\n";
 
 // Runs take turns over copies of their data, to about three times an H100's L2 cache. The smallest
@@ -34,6 +36,7 @@ struct Options {
   std::string device = "auto";
   int threads = DefaultThreadCount();
   bool once = false;
+  GpuOptions gpu;
 };
 
 template <typename Problem>
@@ -43,13 +46,46 @@ class Rotation final : public Workload {
     for (int i = 0; i < copies; ++i) problems_.push_back(std::make_unique<Problem>(backend, spec));
   }
 
-  void Run() override { problems_[runs_++ % problems_.size()]->Run(); }
+  // Making a problem has made the back end forget what it repeated for others.
+  void Run(int times) override {
+    backend_.Repeat(times, [&] {
+      for (int i = 0; i < times; ++i) problems_[i % problems_.size()]->Run();
+    });
+  }
   void Finish() override { Require(backend_.Finish()); }
 
  private:
   Backend& backend_;
   std::vector<std::unique_ptr<Problem>> problems_;
-  size_t runs_ = 0;
+};
+
+// Turns every slice of an FP8 stack into bf16, the last first.
+class DequantizeProblem {
+ public:
+  static constexpr QuantFormat kFormat{Codec::kFp8, 128};
+  static constexpr int kSlices = 8;
+
+  DequantizeProblem(Backend& backend, int64_t side)
+      : data_(backend), stack_(PackStack(backend, RandomSlices(kFormat, kSlices, side, side, 1))) {
+    std::vector<int32_t> indexes(kSlices);
+    std::iota(indexes.rbegin(), indexes.rend(), 0);
+    op_ = {stack_.get(),
+           kSlices,
+           data_.Put(indexes),
+           Codec::kBf16,
+           data_.Put(std::vector<uint16_t>(kSlices * side * side)),
+           data_.Put(std::vector{0})};
+  }
+
+  static int64_t BytesMoved(int64_t side) {
+    return kSlices * (QuantMatrix::BytesOf(kFormat, side, side) + 2 * side * side);
+  }
+  void Run() { data_.backend().Dequantize(op_); }
+
+ private:
+  DeviceData data_;
+  std::unique_ptr<Weights> stack_;
+  DequantizeOp op_;
 };
 
 struct Case {
@@ -80,7 +116,7 @@ void AddLinearCases(Backend& backend, std::vector<Case>& cases) {
     const double flops = 2.0 * spec.tokens * rows * spec.columns;
     const QuantFormat format = spec.matrices[0].format;
     std::string baseline = "linear/" + spec.name;
-    baseline.replace(baseline.find(FormatName(format)), FormatName(format).size(), "cublaslt_f16");
+    baseline.replace(baseline.find(FormatName(format)), FormatName(format).size(), "cublaslt_bf16");
     if (!backend.device().shares_host_memory &&
         std::exchange(last_baseline, baseline) != baseline) {
       cases.push_back({baseline, 2 * rows * spec.columns, flops, "", [&backend, spec](int copies) {
@@ -92,7 +128,7 @@ void AddLinearCases(Backend& backend, std::vector<Case>& cases) {
   }
 }
 
-std::vector<Case> AllCases(Backend& backend) {
+std::vector<Case> AllCases(Backend& backend, bool once) {
   std::vector<Case> cases;
   AddLinearCases(backend, cases);
   for (const ExpertsCase& spec : ModelSizedExpertsCases()) {
@@ -107,7 +143,12 @@ std::vector<Case> AllCases(Backend& backend) {
          6.0 * spec.tokens * spec.choices * spec.size * spec.width, "",
          [make = Maker<ExpertsProblem>(backend, spec)](int /*copies*/) { return make(1); }});
   }
-  for (const AttentionCase& spec : ModelSizedAttentionCases()) {
+  for (const auto& [name, side] : {std::pair{"smollm2_135m", 576}, {"llama3_8b", 4096}}) {
+    cases.push_back({std::string("dequantize/") + name, DequantizeProblem::BytesMoved(side), 0, "",
+                     Maker<DequantizeProblem>(backend, side)});
+  }
+  for (AttentionCase& spec : ModelSizedAttentionCases()) {
+    spec.empty_cache = once;
     double scores = 0;
     for (const RunCase& run : spec.runs) {
       scores += run.length * (run.position + (run.length + 1) / 2.0);
@@ -140,22 +181,28 @@ class Timer {
   }
 
  private:
+  // Whole turns over the copies.
+  int Queued() const { return RoundUp(queued_, copies_); }
+
   // The library calls a benchmark several times while it settles on a number of iterations.
   void Prepare(const Case& timed) {
     if (prepared_ == timed.name) return;
     prepared_.clear();
     workload_.reset();
-    const int copies = once_ ? 1 : std::min(CeilDiv(kRotatedBytes, timed.bytes), kMostCopies);
-    workload_ = timed.make(copies);
-    for (int i = 0; i < copies && !once_; ++i) workload_->Run();
+    // Work that takes this many operations for each byte gains nothing from a cache.
+    constexpr int kFlopsForAByte = 1000;
+    const bool one_copy = once_ || timed.flops > 1.0 * kFlopsForAByte * timed.bytes;
+    copies_ = one_copy ? 1 : std::min(CeilDiv(kRotatedBytes, timed.bytes), kMostCopies);
+    workload_ = timed.make(copies_);
+    if (!once_) workload_->Run(Queued());
     workload_->Finish();
     prepared_ = timed.name;
   }
 
   void Measure(benchmark::State& state, const Case& timed) {
     const auto start = std::chrono::steady_clock::now();
-    while (state.KeepRunningBatch(queued_)) {
-      for (int i = 0; i < queued_; ++i) workload_->Run();
+    while (state.KeepRunningBatch(Queued())) {
+      workload_->Run(Queued());
       workload_->Finish();
     }
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
@@ -168,6 +215,7 @@ class Timer {
   }
 
   int queued_;
+  int copies_ = 1;
   bool once_;
   bool failed_ = false;
   std::string prepared_;
@@ -181,6 +229,12 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> arguments) {
     const std::string value = argument.substr(argument.find('=') + 1);
     if (argument == "--once") {
       options.once = true;
+    } else if (argument == "--deterministic") {
+      options.gpu.deterministic = true;
+    } else if (argument == "--portable") {
+      options.gpu.portable = true;
+    } else if (argument == "--activations=int8" || argument == "--activations=fp8") {
+      options.gpu.activations = value == "fp8" ? Activations::kFp8 : Activations::kInt8;
     } else if (argument.starts_with("--device=")) {
       options.device = value;
     } else if (!argument.starts_with("--threads=") || !absl::SimpleAtoi(value, &options.threads) ||
@@ -193,12 +247,13 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> arguments) {
 
 absl::Status RunBenchmarks(std::span<char*> arguments) {
   ASSIGN_OR_RETURN(const Options options, ParseOptions(arguments));
-  ASSIGN_OR_RETURN(const OpenedDevice opened, OpenDevice(options.device, options.threads));
+  ASSIGN_OR_RETURN(const OpenedDevice opened,
+                   OpenDevice(options.device, options.threads, options.gpu));
   const DeviceInfo device = opened.backend->device();
   benchmark::AddCustomContext("device", device.name + " (" + device.description + ")");
 
   Timer timer(!device.shares_host_memory, options.once);
-  for (const Case& timed : AllCases(*opened.backend)) {
+  for (const Case& timed : AllCases(*opened.backend, options.once)) {
     auto* registered = benchmark::RegisterBenchmark(
         timed.name.c_str(), [&timer, timed](benchmark::State& state) { timer.Time(state, timed); });
     registered->UseRealTime()->Unit(benchmark::kMicrosecond);

@@ -12,13 +12,13 @@ class Workload {
  public:
   virtual ~Workload() = default;
 
-  // Queues the operation once.
-  virtual void Run() = 0;
+  // Queues the operation this many times.
+  virtual void Run(int times) = 0;
   // Waits for everything that was queued.
   virtual void Finish() = 0;
 };
 
-// What a server without quantization would run in place of the case: one cuBLASLt product of f16
+// What a server without quantization would run in place of the case: one cuBLASLt product of bf16
 // weights and inputs, with nothing before or after it. Each run takes the next of `copies` sets of
 // weights. `gpu` is a CUDA back end.
 std::unique_ptr<Workload> MakeCublasBaseline(Backend& gpu, const LinearCase& spec, int copies);

@@ -14,7 +14,6 @@ from pathlib import Path
 from harness import SMOL, Server, pb, user
 
 MOST_MEAN_DIFFERENCE = 0.02
-LEAST_CUBLAS_TOKENS = 70
 
 SHORT_TEXT = "The ferry leaves at nine, but in winter the crossing is often cancelled by fog."
 LONG_TEXT = (
@@ -24,28 +23,28 @@ LONG_TEXT = (
     "Electric lamps and automatic timers made the job unnecessary during the twentieth century, "
     "and most of the cottages have since been sold, or opened to visitors as small museums."
 )
+TEXTS = {"sentence": SHORT_TEXT, "paragraph": LONG_TEXT, "page": " ".join([LONG_TEXT] * 3)}
 
 
 def ask(device, env=None):
     """The server's log, a reply, and the log-probabilities of each kind of batch."""
-    flags = ["--device", device, "--quantize", "int4", "--context", 256, "--max-batch", 2]
+    flags = ["--device", device, "--quantize", "int4", "--context", 512, "--max-batch", 2]
     with Server(SMOL, *flags, env=env) as server:
-        question = user("What is the capital of France?")
+        question = user("Name the capital of France in one short sentence.")
         reply = server.generate(chat=question, temperature=0, max_tokens=8, logprobs=True)
-        short, long = (
-            server.stub.Score(pb.ScoreRequest(prompt=text)).logprobs
-            for text in (SHORT_TEXT, LONG_TEXT)
-        )
-    assert len(short) + 1 < LEAST_CUBLAS_TOKENS <= len(long)
-    return server.log, reply, {"reply": reply.logprobs, "short text": short, "long text": long}
+        logprobs = {"reply": reply.logprobs}
+        for name, text in TEXTS.items():
+            logprobs[name] = server.stub.Score(pb.ScoreRequest(prompt=text)).logprobs
+    return server.log, reply, logprobs
 
 
-def check_paths(profile):
+def check_paths(profile, log):
     kernels = [json.loads(line) for line in profile.read_text().splitlines()]
     # A slice is finished once cuBLASLt has multiplied it.
-    for path, name in {"fused": "FusedLinear", "cuBLASLt": "FinishSlice"}.items():
+    larger = ["HopperLinear"] if "sm_90" in log else ["WideLinear", "FinishSlice"]
+    for name in ["NarrowLinear", "DecodeAttention", *larger]:
         launches = sum(kernel["launches"] for kernel in kernels if name in kernel["kernel"])
-        print(f"{path} path: {launches} launches of {name}")
+        print(f"{launches} launches of {name}")
         assert launches > 0
 
 
@@ -56,7 +55,7 @@ def main():
         print(re.search(r".*cuda:0.*", log)[0])
         assert "without cuBLASLt" not in log
         if "ptxsim" in log:
-            check_paths(profile)
+            check_paths(profile, log)
     print(f"reply: {reply.text!r}")
     assert "Paris" in reply.text
 

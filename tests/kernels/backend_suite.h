@@ -16,6 +16,8 @@ namespace bitsift {
 enum class Arithmetic {
   kInt8OrF32,  // int8 activations with integer codecs; float32 otherwise
   k16Bit,      // f16 operands, or bf16 with bf16 weights
+  kInt8,       // a GPU's 8-bit activations, with weights rounded to the same type
+  kFp8,
 };
 
 struct Subject {

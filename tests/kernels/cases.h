@@ -58,7 +58,8 @@ struct AttentionCase {
   bool norms_span_heads = false;
   int unrotated = 0;
   float score_cap = 0;
-  int window = 0;  // the step's tables name no page before it
+  int window = 0;            // the step's tables name no page before it
+  bool empty_cache = false;  // no earlier step runs, which would take long under a simulator
 };
 
 struct ElementwiseCase {

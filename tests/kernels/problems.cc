@@ -176,11 +176,12 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
          .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),
          .score_cap = spec.score_cap,
          .window = spec.window,
-         .cache = data_.Put(std::vector(cache_bytes, std::byte{0xFF}))};
+         .cache = data_.Put(
+             std::vector(cache_bytes, spec.empty_cache ? std::byte{0} : std::byte{0xFF}))};
 
   std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
   for (size_t i = 0; i < spec.runs.size(); ++i) {
-    for (int done = 0; done < spec.runs[i].position; done += kFillChunk) {
+    for (int done = 0; done < spec.runs[i].position && !spec.empty_cache; done += kFillChunk) {
       SetStep({{done, std::min(kFillChunk, spec.runs[i].position - done)}}, {tables[i]},
               100 + i + done);
       Run();

@@ -19,7 +19,14 @@ inline double RelativeError(Arithmetic arithmetic, const LinearCase& spec) {
   double error = 0x1p-24 * (std::sqrt(spec.columns) + 4);
   for (const MatrixCase& matrix : spec.matrices) {
     const Codec codec = matrix.format.codec;
-    if (arithmetic == Arithmetic::k16Bit) {
+    const bool in_bytes = codec == Codec::kInt4 || codec == Codec::kInt8 || codec == Codec::kFp8;
+    if (in_bytes && arithmetic == Arithmetic::kInt8) {
+      // As below, for both operands. One scale serves a whole token, and a whole row of weights.
+      error = std::max(error, std::sqrt(2.0) * 3.0 / 127 / std::sqrt(12.0));
+    } else if (in_bytes && arithmetic == Arithmetic::kFp8) {
+      // Both are rounded to steps of an eighth of their size at most.
+      error = std::max(error, std::sqrt(2.0) / 8 / std::sqrt(12.0));
+    } else if (arithmetic != Arithmetic::kInt8OrF32) {
       error = std::max(error, codec == Codec::kBf16 ? 0x1p-9 : 0x1p-11);
     } else if (cpu::MultipliesInIntegers(codec) &&
                (spec.norm != NormKind::kNone || matrix.input_map != 0)) {

@@ -9,7 +9,7 @@ namespace {
 
 // Random values, since tensor cores draw less power on zeros, and then run faster.
 std::vector<uint16_t> RandomHalves(int64_t rows, int64_t columns) {
-  const QuantMatrix matrix = QuantMatrix::Random({Codec::kF16, 0}, rows, columns, 0.1F, 1);
+  const QuantMatrix matrix = QuantMatrix::Random({Codec::kBf16, 0}, rows, columns, 0.1F, 1);
   std::vector<uint16_t> halves(rows * columns);
   std::memcpy(halves.data(), matrix.codes(0).data(), matrix.bytes());
   return halves;
@@ -23,6 +23,7 @@ class CublasBaseline final : public Workload {
         product_{.tokens = spec.tokens,
                  .rows = TotalRows(spec),
                  .columns = spec.columns,
+                 .bf16 = true,
                  .operands = data_.Put(RandomHalves(spec.tokens, spec.columns)),
                  .sums = data_.Put(std::vector<float>(spec.tokens * TotalRows(spec))),
                  .workspace = data_.Put(std::vector<std::byte>(gpu::CublasLt::kWorkspaceBytes))},
@@ -31,9 +32,11 @@ class CublasBaseline final : public Workload {
     for (int i = 0; i < copies; ++i) weights_.push_back(data_.Put(weights));
   }
 
-  void Run() override {
-    product_.weights = weights_[runs_++ % weights_.size()];
-    Require(cublas_->Multiply(nullptr, product_));
+  void Run(int times) override {
+    for (int i = 0; i < times; ++i) {
+      product_.weights = weights_[i % weights_.size()];
+      Require(cublas_->Multiply(nullptr, product_));
+    }
   }
 
   void Finish() override {
@@ -45,7 +48,6 @@ class CublasBaseline final : public Workload {
   gpu::DenseProduct product_;
   std::unique_ptr<gpu::CublasLt> cublas_;
   std::vector<const uint16_t*> weights_;
-  size_t runs_ = 0;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/problems.h"
@@ -104,7 +105,7 @@ TEST_F(CudaTest, AnOldFenceCanBeWaitedForOnAnotherThread) {
 
 // The columns are many steps long and split among blocks, and the rows fill several.
 TEST_F(CudaTest, EveryTilingMatchesTheReferenceAndRepeatsExactly) {
-  for (const int tokens : {8, 9, 16, 17, 32, 33, 64, 69, 70}) {
+  for (const int tokens : {1, 8, 9, 16, 17, 32, 33, 64, 65, 129}) {
     const QuantFormat format = tokens % 2 == 0 ? kInt4 : kInt8g64;
     const LinearCase spec{"", tokens, 1650, {{format, 100}, {format, 9}, {format, 41}}};
     LinearProblem problem(*gpu, spec);
@@ -120,7 +121,7 @@ TEST_F(CudaTest, EveryTilingMatchesTheReferenceAndRepeatsExactly) {
 TEST_F(CudaTest, ThePipelineWrapsAround) {
   for (const LinearCase& spec :
        {LinearCase{"", 3, 3100, {{kInt4, 4096}}}, LinearCase{"", 12, 1600, {{kInt8g64, 8192}}},
-        LinearCase{"", 17, 800, {{kInt4, 16384}}},
+        LinearCase{"", 1, 3100, {{kInt4, 4096}}}, LinearCase{"", 17, 1700, {{kInt4, 14848}}},
         LinearCase{
             "", 2, 2600, {{{Codec::kInt2, 16, ScaleType::kTwoLevel, Shift::kOffset}, 4096}}}}) {
     EXPECT_LT(WorstError(Solve<LinearProblem>(*gpu, spec), Solve<LinearProblem>(*reference, spec)),
@@ -203,12 +204,90 @@ TEST_F(CudaTest, ABlockSamplesSeveralRows) {
     EXPECT_EQ(actual[row].token, expected[row].token) << row;
 }
 
-TEST_F(CudaTest, LargeBatchesWorkWithoutCublas) {
-  CheckLinearCases(*Require(CreateCudaBackend(0, {.use_cublas = false})), Arithmetic::k16Bit, 70);
+TEST_F(CudaTest, FiltersAVocabularyOfQwensSize) {
+  const SampleCase spec{"", 3, 151936, {.top_k = 200, .top_p = 0.95F, .min_p = 0.01F}};
+  const std::vector<SampleResult> actual = Solve<SampleProblem>(*gpu, spec);
+  const std::vector<SampleResult> expected = Solve<SampleProblem>(*reference, spec);
+  for (int row = 0; row < spec.rows; ++row)
+    EXPECT_EQ(actual[row].token, expected[row].token) << row;
 }
 
-TEST_F(CudaTest, LargeBatchesWorkInTheSmallestSlices) {
-  CheckLinearCases(*Require(CreateCudaBackend(0, {.slice_bytes = 1})), Arithmetic::k16Bit, 70);
+TEST_F(CudaTest, ThePortableKernelsMatchTheReference) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {{.portable = true}})), Arithmetic::k16Bit, 17);
+}
+
+TEST_F(CudaTest, CublasMatchesTheReference) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.least_dense_tokens = 70})), Arithmetic::k16Bit,
+                   70);
+}
+
+TEST_F(CudaTest, CublasWorksInTheSmallestSlices) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.least_dense_tokens = 70, .slice_bytes = 1})),
+                   Arithmetic::k16Bit, 70);
+}
+
+TEST_F(CudaTest, TheLargestBatchesWorkWithCublasAndWithout) {
+  const LinearCase spec{"", 1030, 70, {{kInt4, 40}}};
+  for (const bool use_cublas : {false, true}) {
+    EXPECT_LT(WorstError(Solve<LinearProblem>(
+                             *Require(CreateCudaBackend(0, {.use_cublas = use_cublas})), spec),
+                         Solve<LinearProblem>(*reference, spec)),
+              kTolerance);
+  }
+}
+
+TEST_F(CudaTest, DeterministicKernelsMatchTheReference) {
+  CheckLinearCases(*Require(CreateCudaBackend(0, {{.deterministic = true}})), Arithmetic::k16Bit);
+}
+
+TEST_F(CudaTest, Int8ActivationsMatchTheReference) {
+  for (const bool portable : {false, true}) {
+    const GpuOptions options{.activations = Activations::kInt8, .portable = portable};
+    CheckLinearCases(*Require(CreateCudaBackend(0, {options})), Arithmetic::kInt8, 17);
+  }
+}
+
+TEST_F(CudaTest, Fp8ActivationsMatchTheReferenceOrAreRefused) {
+  for (const bool portable : {false, true}) {
+    const auto backend =
+        CreateCudaBackend(0, {{.activations = Activations::kFp8, .portable = portable}});
+    if (absl::StrContains(gpu->device().description, "sm_80") ||
+        absl::StrContains(gpu->device().description, "sm_86")) {
+      EXPECT_THAT(backend, IsError(absl::StatusCode::kFailedPrecondition, "sm_89 or newer"));
+    } else if (backend.ok() || !absl::StrContains(gpu->device().description, "sm_89")) {
+      // A build with no code for sm_89 refuses it there too.
+      ASSERT_OK(backend);
+      CheckLinearCases(**backend, Arithmetic::kFp8, 17);
+    }
+  }
+}
+
+// The inputs are integers, with 127 in every token, so only the outputs are rounded. Weights in
+// groups are rounded again, which shows that 8 bits are used at all.
+TEST_F(CudaTest, Int8WithOneScaleForARowIsMultipliedExactly) {
+  const auto bytes = Require(CreateCudaBackend(0, {{.activations = Activations::kInt8}}));
+  const auto error = [&](QuantFormat format) {
+    const LinearCase spec{"", 70, 1000, {{format, 50}}};
+    return WorstError(Solve<LinearProblem>(*bytes, spec), Solve<LinearProblem>(*reference, spec));
+  };
+  EXPECT_LT(error({Codec::kInt8, kWholeRow}), 0x1p-20);
+  EXPECT_GT(error(kInt8g64), kTolerance);
+}
+
+// A long context is cut into parts, and a short one beside it is not.
+TEST_F(CudaTest, DecodeAttentionMatchesTheReference) {
+  for (const KvType type : {KvType::kF16, KvType::kInt8}) {
+    for (const AttentionShape& shape :
+         {AttentionShape{8, 2, 128, type}, {16, 1, 72, type}, {2, 2, 256, type}}) {
+      AttentionCase spec{"", shape, {{400, 1}, {0, 1}, {15, 1}, {128, 1}}, true, true};
+      spec.window = shape.heads == 16 ? 300 : 0;
+      AttentionProblem problem(*gpu, spec);
+      problem.Run();
+      EXPECT_THAT(problem.Output(), testing::Pointwise(testing::FloatNear(kTolerance),
+                                                       Solve<AttentionProblem>(*reference, spec)))
+          << shape.head_size;
+    }
+  }
 }
 
 // Packing it is slow under a simulator. gpu-check runs it on a real GPU.

@@ -10,3 +10,10 @@ target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)
 
 target_sources(model_test PRIVATE every_format_test.cc importers_test.cc)
 target_sources(gpu_test PRIVATE gpu_importers_test.cc)
+
+if(BITSIFT_HAS_CUDA)
+  target_sources(gpu_test PRIVATE cuda/steps_test.cc)
+  foreach(counted cudaGraphLaunch cudaLaunchKernelExC cudaMemcpyAsync __cudaPushCallConfiguration)
+    target_link_options(gpu_test PRIVATE LINKER:--wrap=${counted})
+  endforeach()
+endif()

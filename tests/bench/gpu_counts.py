@@ -1,0 +1,123 @@
+"""Counts what the GPU kernels do on a Llama-3-8B layer, and fails if a count is past its limit.
+
+ptxsim/run python tests/bench/gpu_counts.py KERNEL_BENCH [MATRIX...]
+
+The matrices are qkv, out, up and down; all by default. A bound is the least time that one resource
+of an H100 would allow, as in ptxsim's own report. It is no measurement.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+MULTIPROCESSORS, CLOCK, BYTES_A_SECOND, FLOPS = 132, 1.755e9, 3.0e12, 8.0e14
+SKIPPED = 77
+# Rows, columns, and the floats of a token that are read and written.
+MATRICES = {
+    "qkv": (6144, 4096, 4096 + 6144),
+    "out": (4096, 4096, 4096 + 2 * 4096),
+    "up": (28672, 4096, 4096 + 14336),
+    "down": (4096, 14336, 14336 + 2 * 4096),
+}
+# Bits and group size.
+FORMATS = {"int4g128": (4, 128), "int8g32": (8, 32), "fp8g128": (8, 128)}
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    limit: float
+    is_floor: bool = False
+
+    def holds(self) -> bool:
+        return self.value >= self.limit if self.is_floor else self.value <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.value:.3f}" + ("" if self.holds() else f" (LIMIT {self.limit})")
+
+
+def count(program: str, case: str, kernels: str) -> Counter[str]:
+    """Adds up the kernels of one run. Bounds are in microseconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        profile = Path(folder) / "profile"
+        settings = {"PTXSIM_PROFILE": str(profile), "PTXSIM_ARCH": "90", "PTXSIM_RACES": "0"}
+        command = [program, "--device=cuda", "--once", f"--benchmark_filter=/llama3_8b_{case}"]
+        subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
+        launched = [json.loads(line) for line in profile.read_text().splitlines()]
+    total: Counter[str] = Counter()
+    for kernel in launched:
+        if not re.search(kernels, kernel.pop("kernel")):
+            continue
+        busy = min(MULTIPROCESSORS, kernel["blocks"])
+        moved = kernel["distinct_bytes_read"] + kernel["distinct_bytes_written"]
+        total.update(
+            kernel
+            | {
+                "moved": moved,
+                "memory": 1e6 * moved / BYTES_A_SECOND,
+                "issue": 1e6 * kernel["warp_instructions"] / (4 * busy * CLOCK),
+                "shared": 1e6 * kernel["shared_wavefronts"] / (busy * CLOCK),
+                "tensor": 1e6 * kernel["matrix_flops"] / (FLOPS * busy / MULTIPROCESSORS),
+            }
+        )
+    return total
+
+
+def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[Figure]:
+    total = count(program, f"{matrix}_{form}_{tokens}x", "Linear|PrepareOperands")
+    figures = [Figure("local bytes", total["local_bytes"], 0)]
+    if tokens > 8:
+        largest = max(total["tensor"], total["memory"])
+        return figures + [
+            Figure(f"{bound}/largest", total[bound] / largest, 1) for bound in ("issue", "shared")
+        ]
+    rows, columns, floats = MATRICES[matrix]
+    bits, group = FORMATS[form]
+    needed = rows * (columns * bits // 8 + 2 * columns // group + 4) + 4 * tokens * floats
+    return figures + [
+        Figure("moved/needed", total["moved"] / needed, 1.03),
+        Figure("issue/memory", total["issue"] / total["memory"], 0.6),
+        Figure("sectors", total["sector_bytes"] / total["requested_bytes"], 1.05),
+        Figure("banks", total["shared_wavefronts"] / total["shared_wavefronts_ideal"], 1.05),
+    ]
+
+
+def all_figures(program: str, matrices: list[str]) -> Iterator[tuple[str, list[Figure]]]:
+    for tokens in (1, 8, 128):
+        for matrix in matrices:
+            for form in FORMATS:
+                yield f"{matrix} {form} x {tokens}", product_figures(program, matrix, form, tokens)
+    total = count(program, "decode_8192", "Attention|KvWrite|MergeParts")
+    cache_bytes = 8192 * 2 * 8 * 128 * 2
+    yield (
+        "attention at 8,192",
+        [
+            Figure("requested/cache", total["requested_bytes"] / cache_bytes, 1.1),
+            Figure("blocks/multiprocessors", total["blocks"] / MULTIPROCESSORS, 1, is_floor=True),
+        ],
+    )
+
+
+def main() -> int:
+    program, *matrices = sys.argv[1:]
+    probe = [program, "--device=cuda", "--once", "--benchmark_filter=smollm2.*out_int4g32_1x"]
+    if "ptxsim" not in subprocess.run(probe, capture_output=True, text=True).stderr:
+        print("These counts come from ptxsim, which is not in use.")
+        return SKIPPED
+    missed = False
+    for case, figures in all_figures(program, matrices or list(MATRICES)):
+        print(f"{case:22}", *figures, sep="  ", flush=True)
+        missed |= not all(figure.holds() for figure in figures)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,165 @@
+// What a decode step asks of the CUDA runtime, and that graphs and padding change no result. The
+// linker sends the runtime's calls through the functions at the end.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdlib>
+
+#include "kernels/devices.h"
+#include "tests/kernels/device_data.h"
+#include "tests/server/model/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+struct Calls {
+  int kernels = 0;
+  int graphs = 0;
+  int uploads = 0;
+  int downloads = 0;
+
+  bool operator==(const Calls&) const = default;
+};
+
+Calls calls;
+
+class GpuStepTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    const absl::Status gpu = OpenDevice("cuda", 1).status();
+    if (!gpu.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr) GTEST_SKIP() << gpu;
+    ASSERT_OK(gpu);
+  }
+};
+
+std::unique_ptr<Model> LoadWith(const std::filesystem::path& folder, const GpuOptions& gpu,
+                                const ModelOptions& options) {
+  return Require(LoadModel(folder, Require(OpenDevice("cuda", 1, gpu)).backend, options));
+}
+
+std::unique_ptr<Model> RandomLlama(int layers) {
+  const TempFolder folder;
+  folder.Write("config.json",
+               absl::StrFormat(R"({"model_type": "llama", "vocab_size": 300, "hidden_size": 64,
+      "intermediate_size": 96, "num_hidden_layers": %d, "num_attention_heads": 2, "max_position_embeddings": 32})",
+                               layers));
+  return LoadWith(folder.path(), {},
+                  {.weights = {.quantize = *ParseFormat("int4"), .random = true},
+                   .max_batch = 16,
+                   .step_tokens = 16});
+}
+
+Calls Decode(Model& model, int sequences, int position) {
+  StepPlan plan;
+  for (int i = 0; i < sequences; ++i) {
+    plan.runs.push_back({position, 1});
+    plan.tokens.push_back(i);
+    plan.pages.push_back(i);
+    plan.sample_tokens.push_back(i);
+    plan.samples.push_back({{.temperature = 0}});
+  }
+  calls = {};
+  model.Submit(plan);
+  Require(model.Collect());
+  return calls;
+}
+
+TEST_F(GpuStepTest, ASteadyStepIsOneGraphAndOneCopyEachWay) {
+  const auto model = RandomLlama(2);
+  EXPECT_GT(Decode(*model, 8, 0).kernels, 0);
+  for (int position = 1; position <= 4; ++position) {
+    EXPECT_EQ(Decode(*model, 9 - position, position),
+              (Calls{.graphs = 1, .uploads = 1, .downloads = 1}));
+  }
+}
+
+TEST_F(GpuStepTest, ALlamaLayerIsFiveKernels) {
+  const auto shallow = RandomLlama(1);
+  const auto deep = RandomLlama(2);
+  for (const int sequences : {1, 3, 16}) {
+    const int one_layer = Decode(*shallow, sequences, 0).kernels;
+    EXPECT_EQ(Decode(*deep, sequences, 0).kernels - one_layer, 5) << sequences;
+  }
+}
+
+// Scores `count` copies of the text together, a token at a time, and returns those of the last.
+std::vector<float> ScoreTogether(Model& model, const std::vector<int32_t>& tokens, int count) {
+  std::vector<float> logprobs;
+  for (int position = 0; position + 1 < std::ssize(tokens); ++position) {
+    StepPlan plan;
+    for (int i = 0; i < count; ++i) {
+      plan.runs.push_back({position, 1});
+      plan.tokens.push_back(tokens[position]);
+      for (int page = 0; page <= position / kPageTokens; ++page)
+        plan.pages.push_back(page * count + i);
+      plan.sample_tokens.push_back(i);
+      plan.samples.push_back({.forced_token = tokens[position + 1], .want_logprob = true});
+    }
+    model.Submit(plan);
+    const std::span<const SampleResult> results = Require(model.Collect());
+    EXPECT_EQ(results.size(), count);
+    logprobs.push_back(results.back().logprob);
+  }
+  return logprobs;
+}
+
+TEST_F(GpuStepTest, RepeatedAndPaddedStepsScoreAsTransformersDoes) {
+  for (const char* family : {"qwen3", "gemma2", "mixtral"}) {
+    const Expected expected = ExpectedOf(family);
+    const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 26);
+    const auto model = LoadWith(ModelFixture(family), {}, {.max_batch = 4});
+    // As in gpu_model_test.cc.
+    EXPECT_LT(MeanDifference(ScoreTogether(*model, tokens, 3), expected.logprobs), 0.02) << family;
+  }
+}
+
+TEST_F(GpuStepTest, DeterministicResultsDoNotDependOnTheBatch) {
+  for (const char* family : {"mistral", "qwen3_moe"}) {
+    const Expected expected = ExpectedOf(family);
+    const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 81);
+    const auto model = LoadWith(ModelFixture(family), {.deterministic = true},
+                                {.weights = {*ParseFormat("int4")}, .max_batch = 4});
+    std::vector<float> whole = Score(*model, tokens, 80);
+    EXPECT_EQ(Score(*model, tokens, 13), whole) << family;
+    whole.resize(18);
+    EXPECT_EQ(ScoreTogether(*model, {tokens.begin(), tokens.begin() + 19}, 3), whole) << family;
+  }
+}
+
+}  // namespace
+}  // namespace bitsift
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" {
+
+decltype(cudaGraphLaunch) __real_cudaGraphLaunch;
+decltype(cudaLaunchKernelExC) __real_cudaLaunchKernelExC;
+decltype(cudaMemcpyAsync) __real_cudaMemcpyAsync;
+unsigned __real___cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t);
+
+cudaError_t __wrap_cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  ++bitsift::calls.graphs;
+  return __real_cudaGraphLaunch(graph, stream);
+}
+
+cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                       void** arguments) {
+  ++bitsift::calls.kernels;
+  return __real_cudaLaunchKernelExC(config, kernel, arguments);
+}
+
+// What <<<...>>> calls.
+unsigned __wrap___cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared,
+                                            cudaStream_t stream) {
+  ++bitsift::calls.kernels;
+  return __real___cudaPushCallConfiguration(grid, block, shared, stream);
+}
+
+cudaError_t __wrap_cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                                   cudaStream_t stream) {
+  ++(kind == cudaMemcpyDeviceToHost ? bitsift::calls.downloads : bitsift::calls.uploads);
+  return __real_cudaMemcpyAsync(to, from, bytes, kind, stream);
+}
+
+}  // extern "C"
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
