@@ -42,7 +42,8 @@ absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
   }
   absl::StatusOr<std::unique_ptr<Backend>> gpu = CreateCudaBackend(index, {.gpu = options});
   if (gpu.ok()) return OpenedDevice{*std::move(gpu), ""};
-  if (name == "auto" && needs_gpu) return WithContext(gpu.status(), "8-bit activations need a GPU");
+  if (name == "auto" && needs_gpu)
+    return WithContext(gpu.status(), "8-bit activations rule out the CPU");
   if (name == "auto") return OpenCpu(threads, std::string(gpu.status().message()));
   return WithContext(gpu.status(), absl::StrFormat("cannot use the device %s", name));
 }

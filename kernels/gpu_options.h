@@ -1,9 +1,16 @@
 #pragma once
 
+#include "kernels/quant/codec.h"
+
 namespace bitsift {
 
 // What a GPU multiplies large batches in.
 enum class Activations { k16Bit, kInt8, kFp8 };
+
+// Whether its matrices may be multiplied in 8 bits.
+constexpr bool HasByteKernels(Codec codec) {
+  return codec == Codec::kInt4 || codec == Codec::kInt8 || codec == Codec::kFp8;
+}
 
 struct GpuOptions {
   Activations activations = Activations::k16Bit;

@@ -13,18 +13,26 @@ constexpr int64_t kLeastPartTokens = int64_t{4} * kPageTokens;
 
 int64_t MostParts(int context) { return CeilDiv(context, kLeastPartTokens); }
 
+// The parts of a deterministic context, and the most of a long one in a batch that fills the
+// device.
+constexpr int kFixedParts = 8;
+
+int64_t PartCapacity(const Queue& queue, const Limits& limits) {
+  const int64_t queries = int64_t{limits.tokens} * limits.attention.heads;
+  if (queue.options.deterministic) return queries * kFixedParts;
+  return std::min(queue.multiprocessors * kWarpsForAMultiprocessor * kWarpQueries,
+                  queries * MostParts(limits.context));
+}
+
 }  // namespace
 
 AttentionRunner::AttentionRunner(const Queue& queue, const Limits& limits,
                                  ScratchAllocator& scratch)
-    : queue_(queue),
-      part_capacity_(
-          std::min(queue.multiprocessors * kWarpsForAMultiprocessor * kWarpQueries,
-                   int64_t{limits.tokens} * limits.attention.heads * MostParts(limits.context))) {
+    : queue_(queue), part_capacity_(PartCapacity(queue, limits)) {
   parts_.values = scratch.Allocate<float>(part_capacity_ * limits.attention.head_size);
   parts_.weights = scratch.Allocate<float2>(part_capacity_);
   parts_.arrivals =
-      scratch.AllocateZeros(queue, kDecodeBlocksForAMultiprocessor * queue.multiprocessors);
+      scratch.AllocateZeros(queue, int64_t{limits.sequences} * limits.attention.kv_heads);
 }
 
 void AttentionRunner::Run(const AttentionOp& op) const {
@@ -36,13 +44,15 @@ void AttentionRunner::Run(const AttentionOp& op) const {
     parts.count =
         std::max<int64_t>(std::min({wanted, MostParts(seen), part_capacity_ / queries}), 1);
   };
-  // Where a context is cut would depend on the batch.
-  if (!queue_.options.deterministic) {
-    if (FitsDecodeAttention(op)) {
-      cut_into(CeilDiv(kDecodeBlocksForAMultiprocessor * queue_.multiprocessors,
-                       int64_t{op.batch.sequences} * op.shape.kv_heads));
-      return LaunchDecodeAttention(queue_, op, parts);
-    }
+  if (queue_.options.deterministic) {
+    parts.interleaved = true;
+    parts.count = f16 ? kFixedParts : 1;
+  } else if (FitsDecodeAttention(op)) {
+    parts.filling = CeilDiv(kDecodeBlocksForAMultiprocessor * queue_.multiprocessors,
+                            int64_t{op.batch.sequences} * op.shape.kv_heads);
+    cut_into(std::max(parts.filling, kFixedParts));
+    return LaunchDecodeAttention(queue_, op, parts);
+  } else {
     cut_into(queue_.multiprocessors * kWarpsForAMultiprocessor /
              (f16 ? F16AttentionWarps(op) : queries));
   }

@@ -35,6 +35,11 @@ constexpr int64_t CachedPageBytes(const AttentionShape& shape) {
 // different warps take. A part leaves its softmax unfinished, for the merge.
 struct ContextParts {
   int count = 1;  // with 1, the kernel writes the output itself
+  // Whether part i has every count-th page from page i, and not a run of them. That does not depend
+  // on where a batch's queries end.
+  bool interleaved = false;
+  // For decoding: how many fill the device. Only a long context is cut into more.
+  int filling = 1;
   // [tokens * heads][count][head_size]: the sum of the values, each times e^(score - peak).
   float* values = nullptr;
   // [tokens * heads][count]: the peak score, which is -infinity for an empty part, and the sum of

@@ -18,6 +18,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 // A block with fewer would write nearly as much as it reads.
 constexpr int kLeastBlockPages = 2 * kWarps;
+// One with more would still be at work when the rest of a batch is done.
+constexpr int kMostBlockPages = 64;
 // It keeps the rows of different queries in different banks.
 constexpr int kRowPadding = 8;
 
@@ -106,7 +108,9 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
   const int position = op.batch.positions[token];
   const int first_page = op.FirstSeenFrom(position) / kPageTokens;
   const int pages = position / kPageTokens + 1 - first_page;
-  const int blocks = min(gridDim.x, (pages + kLeastBlockPages - 1) / kLeastBlockPages);
+  const int wanted = max(min(parts.filling, (pages + kLeastBlockPages - 1) / kLeastBlockPages),
+                         (pages + kMostBlockPages - 1) / kMostBlockPages);
+  const int blocks = min(gridDim.x, wanted);
   if (blockIdx.x >= blocks) return;
 
   for (int query = warp; query < group; query += kWarps) {
@@ -138,9 +142,9 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
   };
   const int share = blockIdx.x * kWarps + warp;
   OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Element, true>>(op, PageTable(op.batch, token), start_of(share),
-                                                start_of(share + 1), kv_head, position, queries,
-                                                octets, softmax);
+  AttendToPages<LanePage<Units, Element, true>>(op, PageTable(op.batch, token),
+                                                {start_of(share), start_of(share + 1), 1}, kv_head,
+                                                position, queries, octets, softmax);
   auto* values = reinterpret_cast<float*>(warp_values);
   softmax.Store(op, queries, [&](const Query& query, float2 weights, bool leader) {
     if (leader) warp_weights[warp][query.head] = weights;

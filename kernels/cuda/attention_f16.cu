@@ -77,11 +77,17 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
 
   const int last_position = __shfl_sync(kAllLanes, queries[1].position, kWarpSize - 1);
   const int first_seen = op.FirstSeenFrom(first_position + first_query / group);
-  const Span span(first_seen / kPageTokens, last_position / kPageTokens, part, parts.count);
+  const int first_page = first_seen / kPageTokens;
+  const int last_page = last_position / kPageTokens;
+  const Span span(first_page, last_page, part, parts.count);
+  PageRange range{span.begin, span.end, 1};
+  if (parts.interleaved) {
+    const int skipped = (part + parts.count - first_page % parts.count) % parts.count;
+    range = {first_page + skipped, last_page + 1, parts.count};
+  }
   OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Element, false>>(op, PageTable(batch, sequence), span.begin,
-                                                 span.end, kv_head, last_position, queries, octets,
-                                                 softmax);
+  AttendToPages<LanePage<Units, Element, false>>(op, PageTable(batch, sequence), range, kv_head,
+                                                 last_position, queries, octets, softmax);
   softmax.Store(op, queries, [&](const Query& query, float2 weights, bool leader) {
     return BeginResult(op, parts, int64_t{query.token} * op.shape.heads + query.head, part, weights,
                        leader);

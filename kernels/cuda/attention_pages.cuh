@@ -214,17 +214,22 @@ __device__ void AttendToPage(const AttentionOp& op, Page page, int start, int la
   softmax.Add(weights, values);
 }
 
-// Adds the pages of `table` from `begin` to `end`.
+struct PageRange {
+  int begin;
+  int end;
+  int stride;
+};
+
 template <typename Page, int Units>
-__device__ void AttendToPages(const AttentionOp& op, const int32_t* table, int begin, int end,
+__device__ void AttendToPages(const AttentionOp& op, const int32_t* table, PageRange range,
                               int kv_head, int last_position, const Query (&queries)[2],
                               const uint4 (&octets)[2][Units], OnlineSoftmax<Units>& softmax) {
-  int page = begin < end ? table[begin] : 0;
+  int page = range.begin < range.end ? table[range.begin] : 0;
 #pragma unroll 1
-  for (int i = begin; i < end; ++i) {
+  for (int i = range.begin; i < range.end; i += range.stride) {
     const Page current(op, page, kv_head);
     // Looked up a page ahead, so that a page costs one trip to memory and not two.
-    page = table[min(i + 1, end - 1)];
+    page = table[min(i + range.stride, range.end - 1)];
     AttendToPage(op, current, i * kPageTokens, last_position, queries, octets, softmax);
   }
 }

@@ -64,6 +64,7 @@ class HopperPipeline {
     if (threadIdx.x < kStages * Tile::kStepTiles) (&shared_.landed[0][0])[threadIdx.x].Initialize();
     __syncthreads();
     AwaitEarlierKernels();
+    FenceBeforeBulkCopies();
 #pragma unroll 1
     for (int stage = 0; stage < min(kAhead, steps_); ++stage) LoadOperands(stage);
   }

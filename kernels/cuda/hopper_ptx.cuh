@@ -9,6 +9,12 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Ordinary stores are in the generic proxy and bulk copies in the async one, so a copy of what such
+// stores wrote needs a fence between the two (PTX manual, async proxy).
+__device__ inline void FenceBeforeBulkCopies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // Tells when one bulk copy after another has landed.
 class CopyBarrier {
  public:

@@ -20,11 +20,6 @@ struct KernelChoice {
 
 inline constexpr int kMostBlockTokens = 128;
 
-// Whether its matrices may be multiplied in 8 bits.
-constexpr bool HasByteKernels(Codec codec) {
-  return codec == Codec::kInt4 || codec == Codec::kInt8 || codec == Codec::kFp8;
-}
-
 KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_cublas);
 
 // For passes of up to this many tokens through experts.

@@ -193,8 +193,7 @@ void LaunchNarrowLinear(const Queue& queue, Product product, const Teamwork& tea
   };
   WithDecoder(product.format.codec, product.precision, [&]<typename Decoder>(Decoder decoder) {
     if constexpr (Decoder::kScaled && Decoder::kCommon) {
-      if (product.format.is_plain() && product.format.group_size % kUnitColumns == 0)
-        return launch(ScalingSums<Decoder>());
+      if (product.has_plain_terms()) return launch(ScalingSums<Decoder>());
     }
     launch(decoder);
   });

@@ -67,6 +67,11 @@ struct Product {
   float* output = nullptr;       // [tokens][output_stride]
   int64_t output_stride = 0;
 
+  // Whether the stored scales are all that a kernel needs, one for each unit.
+  constexpr bool has_plain_terms() const {
+    return format.is_plain() && format.group_size % kUnitColumns == 0 &&
+           choice.activations == Activations::k16Bit;
+  }
   constexpr int tiles() const { return matrices[0].tiles; }
 };
 

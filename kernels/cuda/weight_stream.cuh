@@ -99,6 +99,7 @@ class WeightStream {
   __device__ WeightStream(const Product& product, const Share<Tile>& share, Place<Tile> place,
                           WeightStage<Decoder>& first)
       : layout_(product.matrices[0]),
+        plain_(kScalesSums<Decoder> || product.has_plain_terms()),
         codes_slot_(&first.codes[place.warp][0][0] + place.lane),
         own_terms_(&first.terms[0][place.warp][0][0][0] + place.lane),
         row_terms_(reinterpret_cast<uint4*>(
@@ -118,7 +119,7 @@ class WeightStream {
         gains_ = {gains[0], gains[kHalfStrip]};
       }
     }
-    if constexpr (kScalesSums<Decoder>) band_ += place.lane / 4 * sizeof(Pair);
+    if (plain_) band_ += place.lane / 4 * sizeof(Pair);
   }
 
   // Starts to copy the warp's next tiles into a stage.
@@ -132,11 +133,11 @@ class WeightStream {
       }
       codes_[side] += Tile::kStepTiles * Decoder::kStoredBits * kQuadsForABit;
     }
-    if constexpr (kScalesSums<Decoder>) {
+    if (Decoder::kScaled && plain_) {
       CopyAsync(own_terms_.In(stage),
                 reinterpret_cast<const Pair*>(band_) +
                     GroupOfUnit(layout_.group_reciprocal, unit_) * kHalfStrip);
-    } else if constexpr (Decoder::kScaled) {
+    } else if constexpr (kScalesWeights<Decoder>) {
 #pragma unroll 1
       for (int half = 0; half <= layout_.bands.half_groups(); ++half) {
         uint32_t* own = own_terms_.In(stage) + half * kTermWords * kBlockThreads;
@@ -150,7 +151,11 @@ class WeightStream {
 
   // The warp's copies into the stage must have ended, with a barrier since.
   __device__ TilePair Decode(uint32_t stage) const {
-    if constexpr (kScalesWeights<Decoder>) NarrowTerms(stage);
+    uint4 offsets = {};
+    if (kScalesWeights<Decoder> && !plain_) {
+      NarrowTerms(stage);
+      offsets = row_terms_.In(stage)[kBlockThreads / 4];
+    }
     const uint4 scales = *row_terms_.In(stage);
     TilePair tiles{.scales = {{scales.x, scales.y}, {scales.z, scales.w}}};
 #pragma unroll
@@ -159,7 +164,6 @@ class WeightStream {
                           tiles.octets[side]);
     }
     if constexpr (kScalesWeights<Decoder>) {
-      const uint4 offsets = row_terms_.In(stage)[kBlockThreads / 4];
       OperandTerms{scales.x, offsets.x}.Apply(tiles.octets[0][0], tiles.octets[0][1]);
       OperandTerms{scales.y, offsets.y}.Apply(tiles.octets[0][2], tiles.octets[0][3]);
       OperandTerms{scales.z, offsets.z}.Apply(tiles.octets[1][0], tiles.octets[1][1]);
@@ -194,6 +198,7 @@ class WeightStream {
   }
 
   const PackedMatrix& layout_;  // of the terms, which is the same in all the matrices
+  const bool plain_;
   StageSlot<uint4> codes_slot_;
   StageSlot<uint32_t> own_terms_;
   StageSlot<uint4> row_terms_;

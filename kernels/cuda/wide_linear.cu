@@ -32,7 +32,7 @@ void LaunchAs(const Queue& queue, const Product& product, const Teamwork& teamwo
 
 int64_t TeamworkFloats(const Queue& queue, int64_t tokens) {
   constexpr int64_t kMostBlockRows = 4 * kPairRows;
-  // Splitting stops at the first multiple of the blocks that fills the multiprocessors.
+  // SplitSteps makes at most two blocks for each multiprocessor.
   return 2 * queue.multiprocessors * kMostBlockRows * (tokens <= 64 ? 64 : kMostBlockTokens);
 }
 

@@ -61,6 +61,12 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
   malloc_trim(0);
   if (model.ok()) {
     for (const std::string& note : (*model)->info().notes) PrintRow(stderr, "Note", note);
+    const bool all_in_bytes =
+        HasByteKernels((*model)->limits().codec) && (*model)->info().experts == 0;
+    if (flags.gpu.activations != Activations::k16Bit && !all_in_bytes) {
+      PrintRow(stderr, "Note",
+               "--activations applies only to int4, int8 and fp8 weights, and not to experts");
+    }
   }
   return model;
 }

@@ -54,17 +54,21 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
         launched = [json.loads(line) for line in profile.read_text().splitlines()]
     total: Counter[str] = Counter()
     for kernel in launched:
-        if not re.search(kernels, kernel.pop("kernel")):
+        name = kernel.pop("kernel")
+        if not re.search(kernels, name):
             continue
         busy = min(MULTIPROCESSORS, kernel["blocks"])
         moved = kernel["distinct_bytes_read"] + kernel["distinct_bytes_written"]
+        # ptxsim leaves out what the bulk copies write to shared memory and wgmma reads: with blocks
+        # of 128 rows, one wavefront and two for each 16,384 operations.
+        unseen = 3 * kernel["matrix_flops"] / 16384 if "HopperLinear" in name else 0
         total.update(
             kernel
             | {
                 "moved": moved,
                 "memory": 1e6 * moved / BYTES_A_SECOND,
                 "issue": 1e6 * kernel["warp_instructions"] / (4 * busy * CLOCK),
-                "shared": 1e6 * kernel["shared_wavefronts"] / (busy * CLOCK),
+                "shared": 1e6 * (kernel["shared_wavefronts"] + unseen) / (busy * CLOCK),
                 "tensor": 1e6 * kernel["matrix_flops"] / (FLOPS * busy / MULTIPROCESSORS),
             }
         )
@@ -74,14 +78,15 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
 def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[Figure]:
     total = count(program, f"{matrix}_{form}_{tokens}x", "Linear|PrepareOperands")
     figures = [Figure("local bytes", total["local_bytes"], 0)]
-    if tokens > 8:
-        largest = max(total["tensor"], total["memory"])
-        return figures + [
-            Figure(f"{bound}/largest", total[bound] / largest, 1) for bound in ("issue", "shared")
-        ]
     rows, columns, floats = MATRICES[matrix]
     bits, group = FORMATS[form]
     needed = rows * (columns * bits // 8 + 2 * columns // group + 4) + 4 * tokens * floats
+    if tokens > 8:
+        # Not the bytes that were moved, or waste would raise the limit.
+        largest = max(total["tensor"], 1e6 * needed / BYTES_A_SECOND)
+        return figures + [
+            Figure(f"{bound}/largest", total[bound] / largest, 1) for bound in ("issue", "shared")
+        ]
     return figures + [
         Figure("moved/needed", total["moved"] / needed, 1.03),
         Figure("issue/memory", total["issue"] / total["memory"], 0.6),
@@ -97,19 +102,20 @@ def all_figures(program: str, matrices: list[str]) -> Iterator[tuple[str, list[F
                 yield f"{matrix} {form} x {tokens}", product_figures(program, matrix, form, tokens)
     total = count(program, "decode_8192", "Attention|KvWrite|MergeParts")
     cache_bytes = 8192 * 2 * 8 * 128 * 2
+    # A block with work leaves the sums of four queries. The output and the new token take the rest.
+    working = (total["distinct_bytes_written"] - (64 << 10)) // (4 * (128 + 2) * 4)
     yield (
         "attention at 8,192",
         [
             Figure("requested/cache", total["requested_bytes"] / cache_bytes, 1.1),
-            Figure("blocks/multiprocessors", total["blocks"] / MULTIPROCESSORS, 1, is_floor=True),
+            Figure("blocks/multiprocessors", working / MULTIPROCESSORS, 1, is_floor=True),
         ],
     )
 
 
 def main() -> int:
     program, *matrices = sys.argv[1:]
-    probe = [program, "--device=cuda", "--once", "--benchmark_filter=smollm2.*out_int4g32_1x"]
-    if "ptxsim" not in subprocess.run(probe, capture_output=True, text=True).stderr:
+    if "ptxsim" not in os.environ.get("LD_LIBRARY_PATH", ""):
         print("These counts come from ptxsim, which is not in use.")
         return SKIPPED
     missed = False

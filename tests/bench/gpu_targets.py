@@ -15,8 +15,8 @@ from collections import defaultdict
 from typing import Any
 
 # By tokens: how many times as fast as cuBLASLt in bf16 a layer's products should be.
-PRODUCT_TARGETS = {1: 3.0, 8: 3.0, 16: 3.0, 32: 1.0, 64: 1.0, 128: 1.0}
-PRODUCT_TARGETS |= {256: 0.75, 1024: 0.75, 4096: 0.9}
+PRODUCT_TARGETS = {1: 3.0, 8: 3.0, 16: 3.0, 17: 1.0, 64: 1.0, 65: 1.0, 128: 1.0}
+PRODUCT_TARGETS |= {129: 0.75, 256: 0.75, 512: 0.75, 1024: 0.75, 4096: 0.9}
 BYTE_TARGETS = {256: 1.2, 1024: 1.2, 4096: 1.2}
 LAYER_SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROTATED_BYTES = 160 << 20
@@ -80,15 +80,20 @@ def torch_layer_time(tokens: int) -> float:
 
 
 def check_model(program: str, shape: str, rehearse: bool) -> None:
-    bench = [program, "bench", shape, "--device", "cuda", "--random-weights", "--json"]
-    length = "4" if rehearse else "128"
-    bench += ["--quantize", "int4g128", "--prompt-tokens", length, "--new-tokens", length]
-    for streams, target in ((1, 450), (64, 10_000)):
-        command = [*bench, "--streams", str(streams), "--repeat", "1" if rehearse else "3"]
-        speed = run(*command)["decode_tokens_per_s"]
-        show(f"decoding, {streams} streams, tokens a second", speed, target)
-        share = run(*command, "--deterministic")["decode_tokens_per_s"] / speed
-        print(f"  with --deterministic, {share:.2f} of that")
+    def bench(streams: int, prompt: int, *flags: str) -> Any:
+        prompt, new, repeat = (4, 4, 1) if rehearse else (prompt, 128, 2)
+        sizes = f"--streams {streams} --prompt-tokens {prompt} --new-tokens {new} --repeat {repeat}"
+        weights = "--device cuda --random-weights --quantize int4g128"
+        return run(program, "bench", shape, "--json", *weights.split(), *sizes.split(), *flags)
+
+    show("decoding one stream, tokens a second", bench(1, 128)["decode_tokens_per_s"], 450)
+    many = bench(64, 128)
+    show("decoding 64 streams, tokens a second", many["decode_tokens_per_s"], 10_000)
+    for sizes, usual in (((64, 128), many), ((1, 8000), bench(1, 8000))):
+        steady = bench(*sizes, "--deterministic")
+        for phase in ("prefill", "decode"):
+            share = steady[f"{phase}_tokens_per_s"] / usual[f"{phase}_tokens_per_s"]
+            print(f"--deterministic keeps {share:.2f} of {phase} at {sizes[0]} x {sizes[1]} tokens")
 
 
 def main() -> None:

@@ -39,6 +39,12 @@ struct Options {
   GpuOptions gpu;
 };
 
+// The first of a range of keys for Backend::Repeat that nothing has used.
+uint64_t NewKeys() {
+  static uint64_t ranges = 0;
+  return ++ranges << 32;
+}
+
 template <typename Problem>
 class Rotation final : public Workload {
  public:
@@ -46,9 +52,8 @@ class Rotation final : public Workload {
     for (int i = 0; i < copies; ++i) problems_.push_back(std::make_unique<Problem>(backend, spec));
   }
 
-  // Making a problem has made the back end forget what it repeated for others.
   void Run(int times) override {
-    backend_.Repeat(times, [&] {
+    backend_.Repeat(key_ + times, [&] {
       for (int i = 0; i < times; ++i) problems_[i % problems_.size()]->Run();
     });
   }
@@ -56,6 +61,7 @@ class Rotation final : public Workload {
 
  private:
   Backend& backend_;
+  uint64_t key_ = NewKeys();
   std::vector<std::unique_ptr<Problem>> problems_;
 };
 

@@ -114,6 +114,7 @@ std::string DamageDocument(Document& document, Dice& dice) {
 std::string DamageTensor(Document& header, std::string& data, Dice& dice) {
   header.erase("__metadata__");
   const auto entry = std::next(header.begin(), static_cast<ptrdiff_t>(dice.Below(header.size())));
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the entry may be erased
   const std::string name = entry.key();
   const size_t begin = (*entry)["data_offsets"][0];
   const size_t end = (*entry)["data_offsets"][1];
@@ -125,9 +126,9 @@ std::string DamageTensor(Document& header, std::string& data, Dice& dice) {
       return name + " exchanged with " + other;
     }
     case 1: {
-      const Document moved = *entry;
+      Document moved = std::move(*entry);
       header.erase(name);
-      header[name.substr(0, name.size() - 1)] = moved;
+      header[name.substr(0, name.size() - 1)] = std::move(moved);
       return name + " renamed";
     }
     case 2: {

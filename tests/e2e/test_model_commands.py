@@ -34,6 +34,8 @@ def test_help_lists_every_command():
         ("serve m --bogus", "--bogus"),
         ("serve m --quantize int99", "int99"),
         ("serve m --kv-cache f64", "f64"),
+        ("serve m --activations int4", "f16, int8 or fp8"),
+        ("serve m --cuda-kernels fast", "best or portable"),
         ("serve m --grpc 50051", "HOST:PORT"),
         ("serve m --context -1", "--context"),
         ("serve m --memory-fraction nan", "--memory-fraction"),
@@ -53,6 +55,12 @@ def test_names_a_bad_argument(arguments, cause):
 def test_names_the_first_argument_that_makes_no_sense(tiny):
     assert "unknown option --quantise" in error("inspect", tiny, "--quantise", "int4", status=2)
     assert '"is"; text with spaces needs quotes' in error("generate", "why", "is", "it", status=2)
+
+
+def test_only_a_gpu_takes_8_bit_activations_and_the_other_gpu_flags_do_no_harm(tiny):
+    assert "only a GPU" in error("bench", tiny, *CPU, "--activations", "int8")
+    flags = ["--deterministic", "--cuda-kernels", "portable", "--activations", "f16"]
+    assert report("bench", tiny, *SHORT_BENCH, *flags)["device"] == "cpu"
 
 
 def test_names_an_unknown_device(tiny):

@@ -267,7 +267,7 @@ std::vector<LinearCase> ModelSizedLinearCases() {
   for (const auto [model, hidden, kv, inner] :
        {Layer{"smollm2_135m", 576, 192, 1536}, {"llama3_8b", 4096, 1024, 14336}}) {
     for (const QuantFormat f : {kInt4, kInt4g128, kInt8, kFp8}) {
-      for (const int tokens : {1, 8, 16, 32, 64, 128, 256, 1024, 4096}) {
+      for (const int tokens : {1, 8, 16, 17, 64, 65, 128, 129, 256, 512, 1024, 4096}) {
         // The middle and the largest batches only as the GPU's targets have them.
         if (tokens > 16 && tokens != 128 && f != kInt4g128) continue;
         const std::string name = model;

@@ -24,7 +24,8 @@ template <ScaleType Type>
 
 template <ScaleType Type, int Parts>
 [[gnu::flatten]] void TermReader::ReadAs(int64_t count, BlockTerms* terms) {
-  constexpr ptrdiff_t kScaleBytes = kStrip * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
+  constexpr ptrdiff_t kScaleBytes =
+      ptrdiff_t{kStrip} * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
   constexpr int kAhead = 1024;
   constexpr int kCacheLine = 64;
   // Copies, which the stores below cannot alias.

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "kernels/cuda/cublas_lt.h"
+#include "kernels/cuda/graphs.h"
 #include "tests/bench/workload.h"
 #include "tests/kernels/device_data.h"
 
@@ -15,7 +16,7 @@ std::vector<uint16_t> RandomHalves(int64_t rows, int64_t columns) {
   return halves;
 }
 
-// Runs on the default stream of the device that the back end has made current.
+// Runs as a graph, as our own operations do, on the device that the back end has made current.
 class CublasBaseline final : public Workload {
  public:
   CublasBaseline(Backend& gpu, const LinearCase& spec, int copies)
@@ -30,20 +31,31 @@ class CublasBaseline final : public Workload {
         cublas_(Require(gpu::CublasLt::Open())) {
     const std::vector<uint16_t> weights = RandomHalves(product_.rows, product_.columns);
     for (int i = 0; i < copies; ++i) weights_.push_back(data_.Put(weights));
+    Require(gpu::CudaStatus(cudaStreamCreate(&queue_.stream), "creating a stream"));
+    // The library sets itself up on its first use, which is best not captured.
+    Multiply(0);
   }
 
+  ~CublasBaseline() override { cudaStreamDestroy(queue_.stream); }
+
   void Run(int times) override {
-    for (int i = 0; i < times; ++i) {
-      product_.weights = weights_[i % weights_.size()];
-      Require(cublas_->Multiply(nullptr, product_));
-    }
+    Require(graphs_.Launch(queue_, times, [&] {
+      for (int i = 0; i < times; ++i) Multiply(i);
+    }));
   }
 
   void Finish() override {
-    Require(gpu::CudaStatus(cudaStreamSynchronize(nullptr), "running the baseline"));
+    Require(gpu::CudaStatus(cudaStreamSynchronize(queue_.stream), "running the baseline"));
   }
 
  private:
+  void Multiply(int turn) {
+    product_.weights = weights_[turn % weights_.size()];
+    Require(cublas_->Multiply(queue_.stream, product_));
+  }
+
+  gpu::Queue queue_;
+  gpu::Graphs graphs_;
   DeviceData data_;
   gpu::DenseProduct product_;
   std::unique_ptr<gpu::CublasLt> cublas_;

@@ -204,6 +204,26 @@ TEST_F(CudaTest, ABlockSamplesSeveralRows) {
     EXPECT_EQ(actual[row].token, expected[row].token) << row;
 }
 
+TEST_F(CudaTest, DecodeAttentionCutsALongContextInAFullBatch) {
+  std::vector<RunCase> runs(140, {3, 1});
+  runs[7] = {1100, 1};
+  const AttentionCase spec{"", {2, 2, 8}, runs};
+  EXPECT_THAT(Solve<AttentionProblem>(*gpu, spec),
+              testing::Pointwise(testing::FloatNear(kTolerance),
+                                 Solve<AttentionProblem>(*reference, spec)));
+}
+
+TEST_F(CudaTest, DeterministicAttentionMatchesTheReference) {
+  const auto deterministic = Require(CreateCudaBackend(0, {{.deterministic = true}}));
+  for (const int window : {0, 170}) {
+    const AttentionCase spec{
+        .shape = {4, 2, 32}, .runs = {{300, 1}, {0, 5}, {190, 20}}, .window = window};
+    EXPECT_THAT(Solve<AttentionProblem>(*deterministic, spec),
+                testing::Pointwise(testing::FloatNear(kTolerance),
+                                   Solve<AttentionProblem>(*reference, spec)));
+  }
+}
+
 TEST_F(CudaTest, FiltersAVocabularyOfQwensSize) {
   const SampleCase spec{"", 3, 151936, {.top_k = 200, .top_p = 0.95F, .min_p = 0.01F}};
   const std::vector<SampleResult> actual = Solve<SampleProblem>(*gpu, spec);
