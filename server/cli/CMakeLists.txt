@@ -1,8 +1,8 @@
 find_package(CLI11 REQUIRED)
 
 bitsift_library(cli
-  SOURCES bench.cc command_line.cc eval.cc inspect.cc loading.cc progress_display.cc report.cc
-          serve.cc
+  SOURCES bench.cc client_flags.cc command_line.cc eval.cc inspect.cc loading.cc
+          progress_display.cc report.cc serve.cc
   PUBLIC bitsift_base absl::synchronization absl::time
   PRIVATE bitsift_api bitsift_checkpoint bitsift_client_commands bitsift_devices bitsift_engine
           bitsift_model bitsift_quantize bitsift_text CLI11::CLI11)
