@@ -1,8 +1,17 @@
 pkg_check_modules(CLIENT_UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
-bitsift_library(client SOURCES client.cc PUBLIC bitsift_proto absl::status absl::statusor)
+bitsift_library(client
+  SOURCES channel.cc client.cc
+  PUBLIC bitsift_proto absl::status absl::statusor
+  PRIVATE absl::str_format absl::strings)
+
+# Users' text and files, with no gRPC.
+bitsift_library(prompts
+  SOURCES loadtest/prompts.cc utf8.cc
+  PUBLIC bitsift_base
+  PRIVATE PkgConfig::CLIENT_UTF8PROC)
 
 bitsift_library(client_commands
-  SOURCES chat.cc generate.cc replies.cc signal_watcher.cc utf8.cc
-  PUBLIC bitsift_base
-  PRIVATE bitsift_client PkgConfig::CLIENT_UTF8PROC)
+  SOURCES chat.cc connect.cc generate.cc manage.cc replies.cc signal_watcher.cc
+  PUBLIC bitsift_base bitsift_prompts
+  PRIVATE bitsift_client absl::synchronization)

@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "clients/cpp/client.h"
 #include "clients/cpp/commands.h"
+#include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
 #include "clients/cpp/signal_watcher.h"
 #include "clients/cpp/utf8.h"
@@ -59,7 +60,7 @@ absl::Status TakeTurn(const Client& client, const v1::Model& model, const std::s
 
 absl::Status RunChat(const ReplyFlags& flags) {
   ASSIGN_OR_RETURN(const v1::GenerateRequest opening, MakeRequest(flags));
-  const Client client(flags.server);
+  ASSIGN_OR_RETURN(const Client client, Connect(flags.server, flags.access));
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags));
   if (!model.has_chat_template()) {
     return absl::FailedPreconditionError(absl::StrFormat(

@@ -1,4 +1,4 @@
-// A blocking client of bitsift.v1.Inference, whose callers need no gRPC header.
+// A blocking client of a bitsift server, whose callers need no gRPC header.
 #pragma once
 
 #include <chrono>
@@ -7,7 +7,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "bitsift/v1/admin.pb.h"
 #include "bitsift/v1/inference.pb.h"
+#include "clients/cpp/client_options.h"
 
 namespace bitsift {
 
@@ -34,13 +36,22 @@ class ReplyStream {
 // Adds the next piece to a reply, so that one message holds all of it.
 void AppendPiece(const v1::GenerateResponse& piece, v1::GenerateResponse& reply);
 
+// Whether HOST:PORT plainly names this machine.
+bool IsLocalAddress(const std::string& address);
+
+enum class Probe { kReadiness, kLiveness };
+
 // Thread-safe. Errors have the server's code and message; where no server answers, calls fail at
 // once with UNAVAILABLE.
 class Client {
  public:
   // `address` is HOST:PORT. The first call makes the connection.
   explicit Client(const std::string& address);
+  Client(Client&&) noexcept;
   ~Client();
+
+  // The same with TLS or a key. Fails on a key that no header can hold, and on half a key pair.
+  static absl::StatusOr<Client> Create(const std::string& address, const ClientOptions& options);
 
   std::unique_ptr<ReplyStream> Generate(const v1::GenerateRequest& request,
                                         const CallOptions& options = {}) const;
@@ -52,8 +63,20 @@ class Client {
                                                     const CallOptions& options = {}) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels(const CallOptions& options = {}) const;
 
+  // Whether the server says yes, through gRPC's standard health service.
+  absl::StatusOr<bool> CheckHealth(Probe probe, const CallOptions& options = {}) const;
+
+  // A server without the admin service answers these with UNIMPLEMENTED.
+  absl::StatusOr<v1::LoadModelResponse> LoadModel(const v1::LoadModelRequest& request,
+                                                  const CallOptions& options = {}) const;
+  absl::StatusOr<v1::UnloadModelResponse> UnloadModel(const v1::UnloadModelRequest& request,
+                                                      const CallOptions& options = {}) const;
+
  private:
   struct Connection;
+
+  Client(const std::string& address, const ClientOptions& options);
+
   std::unique_ptr<Connection> connection_;
 };
 

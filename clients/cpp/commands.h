@@ -12,7 +12,19 @@ namespace bitsift {
 
 inline constexpr const char* kDefaultGrpcAddress = "127.0.0.1:50051";
 
-// Whom to ask, and how. All but `server` and `system` are the fields of v1::GenerateRequest.
+// How to be let in. Each of the three paths implies `tls`.
+struct AccessFlags {
+  std::string api_key;
+  bool tls = false;
+  std::string tls_ca;
+  std::string tls_cert;
+  std::string tls_key;
+
+  bool UsesTls() const { return tls || !tls_ca.empty() || !tls_cert.empty() || !tls_key.empty(); }
+};
+
+// Whom to ask, and how. All but `server`, `system` and `access` are the fields of
+// v1::GenerateRequest.
 struct ReplyFlags {
   std::string server = kDefaultGrpcAddress;
   std::string model;
@@ -29,6 +41,7 @@ struct ReplyFlags {
   std::vector<std::string> stop;
   bool ignore_eos = false;
   std::optional<int32_t> weight_bits;
+  AccessFlags access;
 };
 
 struct GenerateFlags {
@@ -44,5 +57,46 @@ absl::Status RunGenerate(const GenerateFlags& flags);
 
 // Holds a conversation, a line of standard input a turn.
 absl::Status RunChat(const ReplyFlags& flags);
+
+struct HealthFlags {
+  std::string server = kDefaultGrpcAddress;
+  AccessFlags access;
+  bool live = false;
+  double timeout = 2;  // seconds
+};
+
+// Succeeds if the server is ready, or with `live`, alive. It works in the server's own environment,
+// where `access` holds the server's keys and certificate.
+absl::Status RunHealth(const HealthFlags& flags);
+
+struct ModelsFlags {
+  std::string server = kDefaultGrpcAddress;
+  AccessFlags access;
+  bool json = false;
+};
+
+absl::Status RunModels(const ModelsFlags& flags);
+
+// From `path` on, the fields of v1::LoadModelRequest.
+struct LoadFlags {
+  std::string server = kDefaultGrpcAddress;
+  AccessFlags access;
+  bool json = false;
+  std::string path;
+  std::string name;
+  std::optional<std::string> quantize;
+  std::optional<int32_t> context;
+  std::optional<int32_t> kv_cache_mb;
+};
+
+absl::Status RunLoad(const LoadFlags& flags);
+
+struct UnloadFlags {
+  std::string server = kDefaultGrpcAddress;
+  AccessFlags access;
+  std::string name;
+};
+
+absl::Status RunUnload(const UnloadFlags& flags);
 
 }  // namespace bitsift

@@ -1,8 +1,7 @@
-#include <google/protobuf/util/json_util.h>
-
 #include "base/status.h"
 #include "clients/cpp/client.h"
 #include "clients/cpp/commands.h"
+#include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
 #include "clients/cpp/utf8.h"
 
@@ -16,15 +15,7 @@ absl::Status PrintAsJson(ReplyStream& stream) {
     AppendPiece(*piece, reply);
   }
   RETURN_IF_ERROR(stream.status());
-
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
-  std::string json;
-  const auto printed = google::protobuf::util::MessageToJsonString(reply, &json, options);
-  if (!printed.ok()) return absl::InternalError(printed.ToString());
-  absl::PrintF("%s\n", json);
-  return absl::OkStatus();
+  return PrintMessageAsJson(reply);
 }
 
 }  // namespace
@@ -33,7 +24,7 @@ absl::Status RunGenerate(const GenerateFlags& flags) {
   RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt));
   ASSIGN_OR_RETURN(v1::GenerateRequest request, MakeRequest(flags.reply));
   request.set_logprobs(flags.logprobs);
-  const Client client(flags.reply.server);
+  ASSIGN_OR_RETURN(const Client client, Connect(flags.reply.server, flags.reply.access));
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
 
   // An instruct model that is given a bare question often ends its turn without a word.

@@ -1,9 +1,11 @@
 #include "clients/cpp/replies.h"
 
-#include <chrono>
+#include <google/protobuf/util/json_util.h>
+
 #include <cstdio>
 
 #include "base/status.h"
+#include "clients/cpp/connect.h"
 #include "clients/cpp/utf8.h"
 
 namespace bitsift {
@@ -39,20 +41,28 @@ void AddMessage(const std::string& role, const std::string& content, v1::Generat
   message.set_content(content);
 }
 
+absl::Status PrintMessageAsJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = true;
+  std::string json;
+  const auto printed = google::protobuf::util::MessageToJsonString(message, &json, options);
+  if (!printed.ok()) return absl::InternalError(printed.ToString());
+  absl::PrintF("%s\n", json);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Model> FindModel(const Client& client, const ReplyFlags& flags) {
-  const absl::StatusOr<v1::ListModelsResponse> list =
-      client.ListModels({.timeout = std::chrono::seconds(10)});
-  if (absl::IsUnavailable(list.status()) || absl::IsDeadlineExceeded(list.status())) {
-    return absl::UnavailableError(absl::StrFormat(
-        "no server answers at %s; start one with `bitsift serve MODEL`, or give --server HOST:PORT",
-        flags.server));
-  }
-  RETURN_IF_ERROR(WithContext(list.status(), flags.server + " did not list its models"));
+  ASSIGN_OR_RETURN(const v1::ListModelsResponse list,
+                   ListModels(client, flags.server, flags.access));
+  if (list.models().empty()) return absl::NotFoundError("the server has no model loaded");
+  if (flags.model.empty() && list.models_size() == 1) return list.models(0);
   std::string names;
-  for (const v1::Model& model : list->models()) {
-    if (flags.model.empty() || flags.model == model.name()) return model;
-    absl::StrAppendFormat(&names, " \"%s\"", model.name());
+  for (const v1::Model& model : list.models()) {
+    if (flags.model == model.name()) return model;
+    absl::StrAppendFormat(&names, " \"%s\"", Printable(model.name()));
   }
+  if (flags.model.empty()) return Invalid("give --model NAME, as the server has several:%s", names);
   return absl::NotFoundError(
       absl::StrFormat("no model is named \"%s\"; the server has%s", flags.model, names));
 }

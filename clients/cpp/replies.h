@@ -1,4 +1,4 @@
-// What `generate` and `chat` share.
+// What the commands share of requests and replies.
 #pragma once
 
 #include <string>
@@ -14,6 +14,9 @@ namespace bitsift {
 absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags);
 
 void AddMessage(const std::string& role, const std::string& content, v1::GenerateRequest& request);
+
+// Prints one line, with the field names of the .proto file.
+absl::Status PrintMessageAsJson(const google::protobuf::Message& message);
 
 // The server's description of the model that the flags name. If no server answers, the error says
 // how to start one.

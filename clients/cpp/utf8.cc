@@ -2,6 +2,9 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 
 namespace bitsift {
@@ -23,6 +26,11 @@ absl::Status CheckUtf8(std::string_view what, std::string_view text) {
     offset += length;
   }
   return absl::OkStatus();
+}
+
+std::string Printable(std::string text) {
+  std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
+  return text;
 }
 
 }  // namespace bitsift
