@@ -2,10 +2,12 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <set>
 
 #include "absl/strings/numbers.h"
+#include "base/cgroup.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "kernels/cpu/cpu_backend.h"
@@ -59,7 +61,10 @@ int DefaultThreadCount() {
         absl::StrFormat("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
     cores.insert(ReadFile(path).value_or(path));
   }
-  return static_cast<int>(cores.size());
+  // Rounded down: a group that overruns its quota is stopped for the rest of the period, and every
+  // stream with it.
+  const auto count = static_cast<double>(cores.size());
+  return std::max(1, static_cast<int>(std::min(count, CgroupCpuLimit().value_or(count))));
 }
 
 }  // namespace bitsift

@@ -20,7 +20,7 @@ struct OpenedDevice {
 absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
                                         const GpuOptions& options = {});
 
-// One for each physical core that this process may run on.
+// One for each physical core that this process may run on, within its cgroup's quota.
 int DefaultThreadCount();
 
 }  // namespace bitsift

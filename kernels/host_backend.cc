@@ -5,11 +5,28 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
 
 #include "absl/strings/str_format.h"
+#include "base/cgroup.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift {
+namespace {
+
+MemoryInfo MachineMemory() {
+  const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // Only this file counts the page cache that the kernel would give up.
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    if (int64_t kilobytes = 0; word == "MemAvailable:" && meminfo >> kilobytes) {
+      return {total, kilobytes * 1024};
+    }
+  }
+  return {total, total};
+}
+
+}  // namespace
 
 absl::StatusOr<Buffer> AllocateHostPages(int64_t bytes) {
   const size_t size = std::max<int64_t>(bytes, 1);
@@ -22,15 +39,11 @@ absl::StatusOr<Buffer> AllocateHostPages(int64_t bytes) {
 }
 
 MemoryInfo HostMemory() {
-  const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  // Only this file counts the page cache that the kernel would give up.
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    if (int64_t kilobytes = 0; word == "MemAvailable:" && meminfo >> kilobytes) {
-      return {total, kilobytes * 1024};
-    }
-  }
-  return {total, total};
+  const MemoryInfo machine = MachineMemory();
+  const std::optional<CgroupMemory> group = CgroupMemoryLimit();
+  if (!group) return machine;
+  return {std::min(machine.total_bytes, group->limit_bytes),
+          std::min(machine.free_bytes, group->free_bytes)};
 }
 
 void HostBackend::Upload(void* device, const void* host, int64_t bytes) {

@@ -1,1 +1,1 @@
-bitsift_test(base SOURCES json_test.cc thread_pool_test.cc LIBRARIES bitsift_base)
+bitsift_test(base SOURCES cgroup_test.cc json_test.cc thread_pool_test.cc LIBRARIES bitsift_base)
