@@ -12,6 +12,7 @@ add_subdirectory(clients/cpp)
 add_subdirectory(server)
 
 include(cmake/Install.cmake)
+include(cmake/Package.cmake)
 
 if(BITSIFT_TESTS)
   enable_testing()

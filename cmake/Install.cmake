@@ -1,19 +1,25 @@
 # What `cmake --install` copies.
 
-install(TARGETS bitsift RUNTIME)
-install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/bitsift/proto
+install(TARGETS bitsift RUNTIME COMPONENT program)
+install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/bitsift/proto COMPONENT program
         FILES_MATCHING PATTERN "*.proto")
-install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} COMPONENT program)
 
 if(BITSIFT_HAS_CUDA)
-  # With the CUDA runtime beside it, the program starts on machines that have no toolkit.
+  # With its own copy of the CUDA runtime, the program starts on machines that have no toolkit.
+  # The copy is in a folder where no other program finds it.
   find_package(CUDAToolkit REQUIRED)
+  set(private_folder lib/bitsift)
   file(REAL_PATH ${CUDA_cudart_LIBRARY} cuda_runtime)
-  install(FILES ${cuda_runtime} TYPE BIN RENAME libcudart.so.${CUDAToolkit_VERSION_MAJOR})
+  install(FILES ${cuda_runtime} DESTINATION ${private_folder} COMPONENT program
+          RENAME libcudart.so.${CUDAToolkit_VERSION_MAJOR})
+  file(RELATIVE_PATH from_program ${CMAKE_INSTALL_FULL_BINDIR}
+       ${CMAKE_INSTALL_PREFIX}/${private_folder})
 
   # cuBLASLt is too large to copy, and is opened from the toolkit. New tags make this a RUNPATH,
   # which LD_LIBRARY_PATH can override, and not an RPATH, which it cannot.
-  set_target_properties(bitsift PROPERTIES INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}")
+  set_target_properties(bitsift PROPERTIES
+    INSTALL_RPATH "$ORIGIN/${from_program};${CUDAToolkit_LIBRARY_DIR}")
   target_link_options(bitsift PRIVATE LINKER:--enable-new-dtags)
   # To make room for that path CMake would pad the built program's with empty entries, and the
   # loader takes those for the current folder.
