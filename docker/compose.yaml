@@ -1,0 +1,40 @@
+# bitsift on the CPU, and a Prometheus that watches it. Both are published on loopback only.
+#
+#   docker compose --file docker/compose.yaml up --build
+name: bitsift
+
+services:
+  bitsift:
+    image: bitsift:cpu
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: cpu
+    environment:
+      BITSIFT_MODEL: ${BITSIFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      BITSIFT_QUANTIZE: ${BITSIFT_QUANTIZE-int8}
+      HF_TOKEN:
+    ports:
+      - 127.0.0.1:50051:50051
+      - 127.0.0.1:8000:8000
+    volumes:
+      - models:/var/cache/bitsift
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    restart: unless-stopped
+    # Longer than --grace-seconds.
+    stop_grace_period: 30s
+
+  prometheus:
+    image: docker.io/prom/prometheus:v2.53.4
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    restart: unless-stopped
+
+volumes:
+  models:
+  metrics:

@@ -1,0 +1,16 @@
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: smollm
+spec:
+  predictor:
+    # Services named bitsift* would otherwise set BITSIFT_* variables, which are the flags' names.
+    enableServiceLinks: false
+    model:
+      runtime: bitsift
+      modelFormat:
+        name: huggingface
+      storageUri: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+      env:
+        - name: BITSIFT_QUANTIZE
+          value: int8
