@@ -13,5 +13,9 @@ bitsift_library(prompts
 
 bitsift_library(client_commands
   SOURCES chat.cc connect.cc generate.cc manage.cc replies.cc signal_watcher.cc
+          loadtest/driver.cc loadtest/loadtest.cc loadtest/page.cc loadtest/report.cc
+          loadtest/results.cc loadtest/schedule.cc loadtest/sweep.cc loadtest/workload.cc
   PUBLIC bitsift_base bitsift_prompts
   PRIVATE bitsift_client absl::synchronization)
+# Optimizing the JSON library doubles the time to compile it, for one report.
+set_source_files_properties(loadtest/report.cc PROPERTIES COMPILE_OPTIONS -Og)

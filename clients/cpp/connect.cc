@@ -57,7 +57,8 @@ absl::StatusOr<std::string> ReadPem(const char* flag, const std::string& path, c
 std::string Diagnose(const std::string& evidence, const AccessFlags& access) {
   const auto has = [&evidence](const char* text) { return absl::StrContains(evidence, text); };
   if (!access.UsesTls()) {
-    return "closed the connection; if it uses TLS, give --tls or --tls-ca FILE";
+    return "closed the connection; if that is its gRPC port and uses TLS, give --tls or --tls-ca "
+           "FILE";
   }
   if (has("wrong version number")) return "does not use TLS; leave out the --tls flags";
   if (has("is not in peer certificate")) {

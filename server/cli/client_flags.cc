@@ -4,6 +4,7 @@
 #include <string>
 
 #include "clients/cpp/commands.h"
+#include "clients/cpp/loadtest/loadtest.h"
 #include "server/api/listen_address.h"
 #include "server/cli/flag_kinds.h"
 #include "server/engine/request.h"
@@ -28,15 +29,22 @@ void AddServerFlags(CLI::App& app, std::string& server, AccessFlags& access) {
   app.add_option("--tls-key", access.tls_key, "The private key of --tls-cert")->type_name("FILE");
 }
 
+void AddModelNameFlag(CLI::App& app, std::string& model) {
+  app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
+}
+
+void AddTemperatureFlag(CLI::App& app, std::optional<float>& temperature) {
+  AddNumber(app, "--temperature", temperature, 0.0F, 1e6F, "0 takes the likeliest token");
+}
+
 void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
   constexpr float kMaxPenalty = SamplingOptions::kMaxPenalty;
   constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
   AddServerFlags(app, flags.server, flags.access);
-  app.add_option("--model", flags.model, "Which model, if the server has several")
-      ->type_name("NAME");
+  AddModelNameFlag(app, flags.model);
   app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
   AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
-  AddNumber(app, "--temperature", flags.temperature, 0.0F, 1e6F, "0 takes the likeliest token");
+  AddTemperatureFlag(app, flags.temperature);
   AddNumber(app, "--top-p", flags.top_p, 0.0F, 1.0F, "Keep this much of the probability");
   AddNumber(app, "--top-k", flags.top_k, 0, kMaxInt, "Keep this many tokens; 0 keeps all");
   AddNumber(app, "--min-p", flags.min_p, 0.0F, 1.0F, "Drop tokens below this share of the best");
@@ -66,6 +74,66 @@ void AddGenerateFlags(CLI::App& app, GenerateFlags& flags) {
       ->excludes("--system");
   AddJsonFlag(app, flags.json);
   app.add_flag("--logprobs", flags.logprobs, "Add each token's log-probability")->needs("--json");
+}
+
+absl::StatusOr<int> ParsePercentile(const std::string& text) {
+  if (text == "50" || text == "90" || text == "99") return std::stoi(text);
+  return Invalid("expected 50, 90 or 99, got \"%s\"", text);
+}
+
+void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
+  constexpr double kLeastMs = 0.001;
+  constexpr double kMostMs = 1e8;
+  CLI::Option* sweep =
+      app.add_flag("--sweep", flags.sweep, "Find the highest rate within a latency target")
+          ->excludes("--concurrency")
+          ->excludes("--requests");
+  Target& target = flags.target;
+  for (CLI::Option* option :
+       {AddNumber(app, "--target-ttft-ms", target.ttft_ms, kLeastMs, kMostMs,
+                  "Time to the first token"),
+        AddNumber(app, "--target-itl-ms", target.itl_ms, kLeastMs, kMostMs, "Time between tokens"),
+        AddNumber(app, "--target-total-ms", target.total_ms, kLeastMs, kMostMs, "Time to the end"),
+        AddParsed(app, "--percentile", target.percentile, ParsePercentile,
+                  "Of the targets: 50, 90 or 99")
+            ->type_name("N")
+            ->default_str("99"),
+        AddNumber(app, "--steps", flags.steps, 1, 64, "The most rates to try"),
+        app.add_option("--html", flags.html, "Draw latency against throughput")
+            ->type_name("FILE")}) {
+    option->needs(sweep);
+  }
+}
+
+void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
+  constexpr double kWeek = 7 * 86400;
+  AddServerFlags(app, flags.reply.server, flags.reply.access);
+  AddModelNameFlag(app, flags.reply.model);
+  AddNumber(app, "--concurrency", flags.concurrency, 1, LoadTestFlags::kMaxConcurrency,
+            "Keep this many requests open");
+  AddNumber(app, "--rate", flags.rate, 0.001, kMaxRate,
+            "Poisson arrivals a second; a sweep's first")
+      ->excludes("--concurrency");
+  AddNumber(app, "--requests", flags.requests, 1, 1 << 30, "Send this many");
+  AddNumber(app, "--duration", flags.duration, 0.001, kWeek, "Send for this many seconds");
+  AddNumber(app, "--warmup", flags.warmup, 0, kMaxCount, "Requests before those that count");
+  AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds that a request may take");
+  AddNumber(app, "--connections", flags.connections, 1, 256, "Spread the requests over this many");
+  AddNumber(app, "--seed", flags.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+            "Of the prompts and arrivals (default: a new one)");
+  AddNumber(app, "--prompt-tokens", flags.prompt_tokens, 1, kMaxTokens, "In each random prompt");
+  AddNumber(app, "--new-tokens", flags.new_tokens, 1, kMaxTokens, "In each reply");
+  app.add_option("--prompts", flags.prompts, "A prompt on each line, as text or JSON")
+      ->type_name("FILE")
+      ->excludes("--prompt-tokens");
+  app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
+      ->needs("--prompts");
+  app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
+  AddTemperatureFlag(app, flags.reply.temperature);
+  AddWeightBitsFlag(app, flags.reply.weight_bits);
+  AddSweepFlags(app, flags);
+  AddJsonFlag(app, flags.json);
+  app.footer("Without --requests or --duration it sends for 10 s, or each of --prompts once.");
 }
 
 void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
@@ -115,6 +183,7 @@ void AddUnloadFlags(CLI::App& app, UnloadFlags& flags) {
 void AddClientCommands(CLI::App& app, Command& chosen) {
   AddCommand(app, chosen, "generate", "Ask a server for one reply", AddGenerateFlags, RunGenerate);
   AddCommand(app, chosen, "chat", "Hold a conversation with a server", AddReplyFlags, RunChat);
+  AddCommand(app, chosen, "loadtest", "Measure a server under load", AddLoadTestFlags, RunLoadTest);
   AddCommand(app, chosen, "health", "Ask whether a server is ready", AddHealthFlags, RunHealth);
   AddCommand(app, chosen, "models", "List a server's models", AddModelsFlags, RunModels);
   AddCommand(app, chosen, "load", "Have a server load or replace a model", AddLoadFlags, RunLoad);

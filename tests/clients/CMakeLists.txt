@@ -1,1 +1,2 @@
-bitsift_test(clients SOURCES clients_test.cc LIBRARIES bitsift_client_commands absl::synchronization)
+bitsift_test(clients SOURCES clients_test.cc loadtest_test.cc
+             LIBRARIES bitsift_client_commands absl::synchronization)

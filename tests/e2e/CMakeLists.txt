@@ -1,7 +1,7 @@
 set(BITSIFT_TEST_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH
     "A Python that has the packages of requirements/test.txt")
 
-foreach(name IN ITEMS gguf inference chat_templates lifecycle client_commands model_commands selective)
+foreach(name IN ITEMS gguf inference chat_templates lifecycle client_commands loadtest model_commands selective)
   add_test(NAME e2e.${name}
            COMMAND ${BITSIFT_TEST_PYTHON} -m pytest --quiet -p no:cacheprovider test_${name}.py
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})

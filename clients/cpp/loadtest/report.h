@@ -1,0 +1,29 @@
+// The results of a load test, for a terminal and for a program. Each text ends in a line feed.
+#pragma once
+
+#include <string>
+
+#include "clients/cpp/loadtest/results.h"
+#include "clients/cpp/loadtest/schedule.h"
+#include "clients/cpp/loadtest/sweep.h"
+
+namespace bitsift {
+
+// To about three digits: "0.42", "31.5", "1250".
+std::string DescribeNumber(double value);
+
+// "8 concurrent requests" or "2.5 requests/s".
+std::string DescribeLoad(const Load& load);
+
+// A line for each code.
+std::string DescribeFailures(const Results& results);
+
+std::string RunAsText(const Results& results);
+std::string RunAsJson(const Subject& subject, const Load& load, const Results& results);
+
+// A table that grows as a sweep goes on.
+std::string StepHeading(const Target& target);
+std::string StepAsText(const Step& step, const Target& target);
+std::string SweepAsJson(const Sweep& sweep);
+
+}  // namespace bitsift

@@ -1,0 +1,69 @@
+#include "clients/cpp/loadtest/results.h"
+
+#include <algorithm>
+
+namespace bitsift {
+namespace {
+
+constexpr double kMs = 1000;
+
+}  // namespace
+
+Trace Results::Start(double intended, double now, int64_t planned) {
+  if (sent < planned) {
+    Third& third = thirds[sent * 3 / planned];
+    ++third.arrivals;
+    third.open += Open();
+  }
+  ++sent;
+  peak_open = std::max(peak_open, Open());
+  send_lag.Add((now - intended) * kMs);
+  return {.start = intended};
+}
+
+void Results::AddTokens(Trace& trace, int count, double now) {
+  if (count == 0) return;
+  if (trace.new_tokens == 0) {
+    ttft.Add((now - trace.start) * kMs);
+  } else {
+    const double pause = (now - trace.last_token) * kMs;
+    itl.Add(pause / count, count);
+    longest_pause = std::max(longest_pause, pause);
+  }
+  trace.new_tokens += count;
+  trace.last_token = now;
+}
+
+void Results::End(const Trace& trace, const absl::Status& status, double now) {
+  seconds = std::max(seconds, now);
+  if (status.ok() && trace.finished) {
+    ++completed;
+    total.Add((now - trace.start) * kMs);
+    new_tokens += trace.new_tokens;
+    prompt_tokens += trace.prompt_tokens;
+    cached_tokens += trace.cached_tokens;
+  } else if (absl::IsResourceExhausted(status) && trace.new_tokens == 0) {
+    ++rejected;
+    refusal.Add((now - trace.start) * kMs);
+  } else if (absl::IsCancelled(status) && interrupted) {
+    ++cancelled;
+    new_tokens += trace.new_tokens;
+  } else {
+    ++failed;
+    const absl::Status cause =
+        status.ok() ? absl::DataLossError("the stream ended with no finish reason") : status;
+    Failures& alike = failures[cause.code()];
+    if (alike.count++ == 0) alike.first_message = std::string(cause.message());
+  }
+}
+
+bool Results::FellBehind() const {
+  constexpr double kNoise = 4;  // requests
+  const Third& middle = thirds[1];
+  const Third& last = thirds[2];
+  if (middle.arrivals == 0 || last.arrivals == 0) return false;
+  const double growth = 1.0 * last.open / last.arrivals - 1.0 * middle.open / middle.arrivals;
+  return growth > std::max(kNoise, 0.1 * last.arrivals);
+}
+
+}  // namespace bitsift

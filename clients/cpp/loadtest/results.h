@@ -1,0 +1,71 @@
+// What a run measures. Times come in as seconds since its start; nothing here reads a clock.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "absl/status/status.h"
+#include "clients/cpp/loadtest/histogram.h"
+
+namespace bitsift {
+
+// One request so far.
+struct Trace {
+  double start = 0;  // the intended one
+  double last_token = 0;
+  int64_t new_tokens = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  bool finished = false;  // a finish reason has come
+};
+
+struct Results {
+  struct Failures {
+    int64_t count = 0;
+    std::string first_message;
+  };
+
+  // `planned` is the number of requests in a run at a rate, and 0 in any other.
+  Trace Start(double intended, double now, int64_t planned);
+  // A message with `count` tokens has come.
+  void AddTokens(Trace& trace, int count, double now);
+  void End(const Trace& trace, const absl::Status& status, double now);
+
+  int64_t Open() const { return sent - completed - rejected - failed - cancelled; }
+  double PerSecond(int64_t count) const { return seconds > 0 ? count / seconds : 0; }
+
+  // Whether the open requests grew, from the middle third of the arrivals to the last, by more than
+  // a tenth of what arrived meanwhile. A queue can hide too high a rate for the length of a run.
+  bool FellBehind() const;
+
+  int64_t sent = 0;
+  int64_t completed = 0;
+  int64_t rejected = 0;   // RESOURCE_EXHAUSTED, before any token
+  int64_t cancelled = 0;  // by an interruption
+  int64_t failed = 0;     // all the others
+  std::map<absl::StatusCode, Failures> failures;
+  int64_t peak_open = 0;
+  bool interrupted = false;
+  double seconds = 0;
+
+  int64_t new_tokens = 0;  // of requests that did not fail
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+
+  Histogram ttft;
+  Histogram itl;             // the wait for a message is shared evenly among its tokens
+  double longest_pause = 0;  // between two messages of a stream, not shared
+  Histogram total;           // of completed requests
+  Histogram refusal;
+  Histogram send_lag;  // from the intended start to the real one
+
+  struct Third {
+    int64_t arrivals = 0;
+    int64_t open = 0;  // summed over the arrivals
+  };
+  std::array<Third, 3> thirds;
+};
+
+}  // namespace bitsift
