@@ -24,20 +24,4 @@ absl::Status Dispatcher::Prepare(size_t request_bytes, std::function<void()> wor
   return absl::OkStatus();
 }
 
-void Dispatcher::CallStarted() {
-  const absl::MutexLock lock(&mutex_);
-  ++live_calls_;
-}
-
-void Dispatcher::CallEnded() {
-  const absl::MutexLock lock(&mutex_);
-  --live_calls_;
-}
-
-void Dispatcher::AwaitIdle(absl::Time deadline) {
-  const auto idle = [this] { return live_calls_ == 0; };
-  const absl::MutexLock lock(&mutex_);
-  mutex_.AwaitWithDeadline(absl::Condition(&idle), deadline);
-}
-
 }  // namespace bitsift

@@ -7,14 +7,13 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "server/api/limits.h"
 #include "server/api/worker_pool.h"
 
 namespace bitsift {
 
-// Decides on which thread each part of a call runs, and knows how many calls are live. All calls
-// share gRPC's few threads and the engine's one, so no call may keep either for long. Thread-safe.
+// Decides on which thread each part of a call runs. All calls share gRPC's few threads and the
+// engine's one, so no call may keep either for long. Thread-safe.
 class Dispatcher {
  public:
   // Tokenizing this much takes about a millisecond.
@@ -29,16 +28,9 @@ class Dispatcher {
   // Runs `work`, which must be brief, on the thread that sends replies.
   void Send(std::function<void()> work) { sender_.Post(std::move(work)); }
 
-  void CallStarted();
-  void CallEnded();
-
-  // Returns when no call is live, or at `deadline`.
-  void AwaitIdle(absl::Time deadline);
-
  private:
   absl::Mutex mutex_;
   size_t backlog_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  int live_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   WorkerPool sender_{1};
   WorkerPool preparers_{2};  // last, so that it stops before what its tasks use
 };

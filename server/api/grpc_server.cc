@@ -1,17 +1,22 @@
 #include "server/api/grpc_server.h"
 
+#include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <mutex>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "grpc/health/v1/health.pb.h"
+#include "server/api/admin_service.h"
 #include "server/api/inference_service.h"
 #include "server/api/limits.h"
 
@@ -26,52 +31,109 @@ void EnableHealthAndReflection() {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
 }
 
-void SetTransportOptions(grpc::ServerBuilder& builder) {
+void SetTransportOptions(grpc::ServerBuilder& builder, int max_calls) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // Or a second server would silently take half of the first one's connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxHeaderBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxReceivingBytes));
+  // Past this a client waits in silence, so our own limit, which says why, must come first.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * max_calls + 64);
   // A long prompt is a long silence, and gRPC by default drops a client that pings during one.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  // So that the calls of a client whose machine has vanished end in minutes, and not in hours.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5 * 60 * 1000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60 * 1000);
+}
+
+std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const std::optional<Tls>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls->client_authorities.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls->client_authorities;
+  options.pem_key_cert_pairs = {{tls->key, tls->certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+// The libraries take plain functions, with no argument of ours.
+std::mutex library_log_mutex;
+Log* library_log = nullptr;
+
+void LogForLibrary(const char* library, const std::string& message) {
+  const std::lock_guard lock(library_log_mutex);
+  if (library_log != nullptr)
+    library_log->Event(LogLevel::kWarning, library, {{"message", message}});
+}
+
+void SetLibraryLog(Log* log) {
+  const std::lock_guard lock(library_log_mutex);
+  library_log = log;
 }
 
 }  // namespace
 
-GrpcServer::GrpcServer(ListenAddress address, ServedModel& model)
-    : address_(std::move(address)),
-      model_(model),
-      service_(MakeInferenceService(model, dispatcher_)) {}
+GrpcServer::GrpcServer(ServerState& state, ModelAdmin* admin)
+    : state_(state),
+      admin_(admin),
+      inference_service_(MakeInferenceService(state)),
+      admin_service_(MakeAdminService(state, admin)) {}
 
 GrpcServer::~GrpcServer() { Stop(absl::ZeroDuration()); }
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const ListenAddress& address,
-                                                              ServedModel& model) {
-  RETURN_IF_ERROR(CheckCanListen(address));
-  std::unique_ptr<GrpcServer> self(new GrpcServer(address, model));
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions& options,
+                                                              ServerState& state) {
+  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+  std::unique_ptr<GrpcServer> self(new GrpcServer(state, options.admin));
   EnableHealthAndReflection();
   grpc::ServerBuilder builder;
-  SetTransportOptions(builder);
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(),
-                           &self->address_.port);
-  builder.RegisterService(self->service_.get());
+  SetTransportOptions(builder, state.live_calls.limits().calls);
+  const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      MakeCredentials(options.tls));
+  builder.RegisterService(self->inference_service_.get());
+  builder.RegisterService(self->admin_service_.get());
   self->server_ = builder.BuildAndStart();
-  if (self->server_ == nullptr) {
-    return absl::UnavailableError("cannot listen on " + address.ToString());
-  }
-  self->server_->GetHealthCheckService()->SetServingStatus("bitsift.v1.Inference", true);
+  if (self->server_ == nullptr) return absl::InternalError("gRPC did not start");
+  self->PublishHealth();
+  ASSIGN_OR_RETURN(self->listener_, Listener::Start(options.address, [acceptor](int socket) {
+                     Acceptor::NewConnectionParameters connection = {.fd = socket};
+                     acceptor->HandleNewConnection(&connection);
+                   }));
+  self->address_ = self->listener_->address();
   return self;
+}
+
+void GrpcServer::PublishHealth() {
+  state_.health.Watch([service = server_->GetHealthCheckService()](const Health::Report& health) {
+    service->SetServingStatus("", health.ready.ok());
+    service->SetServingStatus("bitsift.v1.Inference", health.ready.ok());
+    service->SetServingStatus("liveness", health.live.ok());
+  });
 }
 
 void GrpcServer::Stop(absl::Duration grace) {
   if (server_ == nullptr) return;
   const absl::Time deadline = absl::Now() + grace;
-  server_->GetHealthCheckService()->Shutdown();
-  model_.engine().Drain(deadline);
+  state_.health.Advance(Health::Phase::kStopping);
+  if (admin_ != nullptr) admin_->Abandon();
+  state_.models.Drain(deadline);
   // Shutdown would do this wait too, but would also spend all the grace on calls that never end,
   // such as a watch on health.
-  dispatcher_.AwaitIdle(deadline);
+  state_.live_calls.AwaitNone(deadline);
+  listener_.reset();
+  state_.health.Watch(nullptr);
   constexpr absl::Duration kTimeToSendLastBytes = absl::Milliseconds(500);
   server_->Shutdown(absl::ToChronoTime(absl::Now() + kTimeToSendLastBytes));
   server_.reset();
+}
+
+std::shared_ptr<void> CaptureLibraryLogs(Log& log) {
+  SetLibraryLog(&log);
+  gpr_set_log_function([](gpr_log_func_args* entry) { LogForLibrary("grpc", entry->message); });
+  google::protobuf::SetLogHandler(
+      [](google::protobuf::LogLevel, const char*, int, const std::string& message) {
+        LogForLibrary("protobuf", message);
+      });
+  return {nullptr, [](void*) { SetLibraryLog(nullptr); }};
 }
 
 }  // namespace bitsift

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/api/dispatcher.h"
-#include "server/api/listen_address.h"
-#include "server/engine/served_model.h"
+#include "server/api/listener.h"
+#include "server/api/model_admin.h"
+#include "server/api/server_state.h"
+#include "server/api/tls.h"
 
 namespace grpc {
 class Server;
@@ -15,30 +17,43 @@ class Service;
 
 namespace bitsift {
 
-// A port that serves bitsift.v1.Inference, gRPC's health service and reflection.
+struct GrpcOptions {
+  ListenAddress address;
+  std::optional<Tls> tls;
+  ModelAdmin* admin = nullptr;  // It must outlive the server.
+};
+
+// A port that serves bitsift.v1.Inference and Admin, gRPC's health service and reflection.
 class GrpcServer {
  public:
-  // `model` must outlive the server.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const ListenAddress& address,
-                                                           ServedModel& model);
+  // `state` must outlive the server.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const GrpcOptions& options,
+                                                           ServerState& state);
   // Stops, with no grace.
   ~GrpcServer();
 
   // With the real port, where 0 was asked for.
   const ListenAddress& address() const { return address_; }
 
-  // Turns health to NOT_SERVING and drains the model's engine: new requests get UNAVAILABLE, and so
-  // do those that have not finished within `grace`. Then closes the port. One thread may call it.
+  // Turns readiness off and drains the models: new requests get UNAVAILABLE, and so do those that
+  // have not finished within `grace`. Then closes the port. One thread may call it.
   void Stop(absl::Duration grace);
 
  private:
-  GrpcServer(ListenAddress address, ServedModel& model);
+  GrpcServer(ServerState& state, ModelAdmin* admin);
 
+  void PublishHealth();
+
+  ServerState& state_;
+  ModelAdmin* const admin_;
   ListenAddress address_;
-  ServedModel& model_;
-  Dispatcher dispatcher_;
-  std::unique_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Service> inference_service_;
+  std::unique_ptr<grpc::Service> admin_service_;
   std::unique_ptr<grpc::Server> server_;  // null once stopped
+  std::unique_ptr<Listener> listener_;
 };
+
+// Sends what gRPC and Protobuf would print to `log`, for as long as the result lives.
+[[nodiscard]] std::shared_ptr<void> CaptureLibraryLogs(Log& log);
 
 }  // namespace bitsift

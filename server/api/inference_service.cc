@@ -1,9 +1,3 @@
-// Each call is one chain of steps, in which a step starts the next, on whatever thread, and then
-// touches the call no more. Only the last step calls Finish, after which gRPC deletes the call. A
-// cancel finishes nothing itself: it only hurries the chain, so it cannot race with completion.
-//
-// Messages come and go as bytes. gRPC would parse even the largest on one of its own few threads,
-// and answer one that is malformed with UNIMPLEMENTED and no word of why.
 #include "server/api/inference_service.h"
 
 #include <google/protobuf/io/coded_stream.h>
@@ -11,32 +5,16 @@
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include <optional>
-#include <string>
 #include <type_traits>
 #include <utility>
 
 #include "base/status.h"
 #include "bitsift/v1/inference.grpc.pb.h"
+#include "server/api/grpc_call.h"
 #include "server/api/messages.h"
 
 namespace bitsift {
 namespace {
-
-// The two libraries number their codes alike.
-grpc::Status ToGrpc(const absl::Status& status) {
-  // Clients refuse trailers over 8 KiB, code and all, and a byte may travel as three.
-  constexpr size_t kMaxErrorBytes = 2000;
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kMaxErrorBytes))};
-}
-
-absl::Status Parse(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
-  if (grpc::SerializationTraits<google::protobuf::Message>::Deserialize(&bytes, &message).ok()) {
-    return absl::OkStatus();
-  }
-  return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
-                 message.GetTypeName());
-}
 
 // Whether a message that is not yet parsed has this field.
 bool HasField(grpc::ByteBuffer bytes, int number) {
@@ -50,46 +28,6 @@ bool HasField(grpc::ByteBuffer bytes, int number) {
   return false;
 }
 
-grpc::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes) {
-  bytes.Clear();
-  bool owned = false;
-  return grpc::SerializationTraits<google::protobuf::Message>::Serialize(message, &bytes, &owned);
-}
-
-// What a call works with. gRPC keeps the context and the request until the call is done.
-struct CallScope {
-  ServedModel& model;
-  Dispatcher& dispatcher;
-  grpc::CallbackServerContext& context;
-  const grpc::ByteBuffer& request;
-};
-
-template <typename Reactor>
-class Call : public Reactor {
- public:
-  explicit Call(CallScope scope) : scope_(scope) { scope_.dispatcher.CallStarted(); }
-  ~Call() override { scope_.dispatcher.CallEnded(); }
-
-  void OnDone() final { delete this; }
-
- protected:
-  const CallScope& scope() const { return scope_; }
-
-  // The first step. If `work` fails, the call ends; otherwise `work` has started the next step.
-  void Begin(std::function<absl::Status()> work) {
-    const absl::Status accepted =
-        scope_.dispatcher.Prepare(scope_.request.Length(), [this, work = std::move(work)] {
-          const absl::Status status =
-              scope_.context.IsCancelled() ? absl::CancelledError() : work();
-          if (!status.ok()) this->Finish(ToGrpc(status));
-        });
-    if (!accepted.ok()) this->Finish(ToGrpc(accepted));
-  }
-
- private:
-  CallScope scope_;
-};
-
 // A call that needs no engine.
 class PlainCall final : public Call<grpc::ServerUnaryReactor> {
  public:
@@ -97,22 +35,26 @@ class PlainCall final : public Call<grpc::ServerUnaryReactor> {
 
   template <typename Message>
   PlainCall* Start(grpc::ByteBuffer& response) {
-    Begin([this, &response] {
+    Begin(Right::kUse, [this, &response] {
       if (std::is_same_v<Message, v1::TokenizeRequest> &&
           HasField(scope().request, v1::TokenizeRequest::kChatFieldNumber)) {
-        RETURN_IF_ERROR(CheckRequestSize(scope().model, scope().request.Length()));
+        RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
       }
       Message message;
-      RETURN_IF_ERROR(Parse(scope().request, message));
-      ASSIGN_OR_RETURN(const auto answer, Answer(scope().model, message));
-      Finish(Serialize(answer, response));
+      RETURN_IF_ERROR(Parse(message));
+      if constexpr (std::is_same_v<Message, v1::ListModelsRequest>) {
+        End<v1::ListModelsResponse>(ListModels(server().models), response);
+      } else {
+        ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(message.model()));
+        End(Answer(*model, message), response);
+      }
       return absl::OkStatus();
     });
     return this;
   }
 };
 
-// A call that runs a request on the engine.
+// A call that runs a request on an engine.
 template <typename Reactor>
 class EngineCall : public Call<Reactor> {
  public:
@@ -120,15 +62,16 @@ class EngineCall : public Call<Reactor> {
 
   template <typename Message>
   EngineCall* Start() {
-    this->Begin([this] {
+    this->Begin(Right::kUse, [this] {
       const CallScope& scope = this->scope();
-      RETURN_IF_ERROR(CheckRequestSize(scope.model, scope.request.Length()));
+      RETURN_IF_ERROR(CheckRequestSize(scope.server.models, scope.request.Length()));
       Message message;
-      RETURN_IF_ERROR(Parse(scope.request, message));
-      RETURN_IF_ERROR(CheckModelName(scope.model, message.model()));
+      RETURN_IF_ERROR(this->Parse(message));
+      ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(message.model()));
       ASSIGN_OR_RETURN(Request request, ToRequest(message));
       request.deadline = absl::FromChrono(scope.context.deadline());
-      ASSIGN_OR_RETURN(Reply reply, scope.model.engine().Submit(request));
+      request.tenant = this->record().key;
+      ASSIGN_OR_RETURN(Reply reply, model->engine().Submit(request));
       Adopt(std::move(reply));
       AwaitOutput();
       return absl::OkStatus();
@@ -145,8 +88,13 @@ class EngineCall : public Call<Reactor> {
 
  protected:
   void AwaitOutput() {
-    reply_->OnReady(
-        [this] { this->scope().dispatcher.Send([this] { OnOutput(reply_->Take()); }); });
+    reply_->OnReady([this] {
+      this->server().dispatcher.Send([this] {
+        Output output = reply_->Take();
+        if (output.finished) this->record().usage = output.usage;
+        OnOutput(std::move(output));
+      });
+    });
   }
 
  private:
@@ -165,13 +113,14 @@ class EngineCall : public Call<Reactor> {
 
 class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
  public:
-  ScoreCall(CallScope scope, grpc::ByteBuffer& response) : EngineCall(scope), response_(response) {}
+  ScoreCall(const CallScope& scope, grpc::ByteBuffer& response)
+      : EngineCall(scope), response_(response) {}
 
  private:
   // A score comes in one part.
   void OnOutput(Output output) override {
-    Finish(output.status.ok() ? Serialize(ToScoreResponse(output), response_)
-                              : ToGrpc(output.status));
+    if (!output.status.ok()) return End(output.status);
+    End<v1::ScoreResponse>(ToScoreResponse(output), response_);
   }
 
   grpc::ByteBuffer& response_;
@@ -184,30 +133,36 @@ class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::Byte
   using EngineCall::EngineCall;
 
   void OnWriteDone(bool ok) override {
+    StopSending();
     if (!ok) {
-      Finish(grpc::Status::CANCELLED);
-    } else if (ending_) {
-      Finish(ToGrpc(*ending_));
-    } else {
-      AwaitOutput();
+      // The log still wants the usage, which comes with the reply's end.
+      reader_left_ = true;
+      OnCancel();
     }
+    Continue();
   }
 
  private:
   void OnOutput(Output output) override {
     if (output.finished) ending_ = output.status;
-    if (!output.status.ok() && output.token_ids.empty() && output.text.empty()) {
-      Finish(ToGrpc(output.status));
-    } else if (grpc::Status status = Serialize(ToGenerateResponse(std::move(output)), message_);
-               !status.ok()) {
-      Finish(std::move(status));
-    } else {
-      StartWrite(&message_);
-    }
+    if (!output.token_ids.empty() && !record().first_token) record().first_token = absl::Now();
+    const bool is_bare_error =
+        !output.status.ok() && output.token_ids.empty() && output.text.empty();
+    if (reader_left_ || is_bare_error) return Continue();
+    const absl::Status status = Serialize(ToGenerateResponse(std::move(output)), message_);
+    if (!status.ok()) return End(status);
+    StartSending(message_.Length());
+    StartWrite(&message_);
+  }
+
+  void Continue() {
+    if (!ending_) return AwaitOutput();
+    End(reader_left_ ? absl::CancelledError() : *ending_);
   }
 
   grpc::ByteBuffer message_;
   std::optional<absl::Status> ending_;
+  bool reader_left_ = false;
 };
 
 using RawService = v1::Inference::WithRawCallbackMethod_Generate<
@@ -220,46 +175,45 @@ class InferenceService final : public RawService {
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;
 
-  InferenceService(ServedModel& model, Dispatcher& dispatcher)
-      : model_(model), dispatcher_(dispatcher) {}
+  explicit InferenceService(ServerState& server) : server_(server) {}
 
   grpc::ServerWriteReactor<Bytes>* Generate(Context* context, const Bytes* request) override {
-    return (new GenerateCall(Scope(context, request)))->Start<v1::GenerateRequest>();
+    auto* call = new GenerateCall({server_, *context, *request, "Generate"});
+    return call->Start<v1::GenerateRequest>();
   }
 
   grpc::ServerUnaryReactor* Score(Context* context, const Bytes* request,
                                   Bytes* response) override {
-    return (new ScoreCall(Scope(context, request), *response))->Start<v1::ScoreRequest>();
+    auto* call = new ScoreCall({server_, *context, *request, "Score"}, *response);
+    return call->Start<v1::ScoreRequest>();
   }
 
   grpc::ServerUnaryReactor* Tokenize(Context* context, const Bytes* request,
                                      Bytes* response) override {
-    return (new PlainCall(Scope(context, request)))->Start<v1::TokenizeRequest>(*response);
+    auto* call = new PlainCall({server_, *context, *request, "Tokenize"});
+    return call->Start<v1::TokenizeRequest>(*response);
   }
 
   grpc::ServerUnaryReactor* Detokenize(Context* context, const Bytes* request,
                                        Bytes* response) override {
-    return (new PlainCall(Scope(context, request)))->Start<v1::DetokenizeRequest>(*response);
+    auto* call = new PlainCall({server_, *context, *request, "Detokenize"});
+    return call->Start<v1::DetokenizeRequest>(*response);
   }
 
   grpc::ServerUnaryReactor* ListModels(Context* context, const Bytes* request,
                                        Bytes* response) override {
-    return (new PlainCall(Scope(context, request)))->Start<v1::ListModelsRequest>(*response);
+    auto* call = new PlainCall({server_, *context, *request, "ListModels"});
+    return call->Start<v1::ListModelsRequest>(*response);
   }
 
  private:
-  CallScope Scope(Context* context, const Bytes* request) {
-    return {model_, dispatcher_, *context, *request};
-  }
-
-  ServedModel& model_;
-  Dispatcher& dispatcher_;
+  ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(ServedModel& model, Dispatcher& dispatcher) {
-  return std::make_unique<InferenceService>(model, dispatcher);
+std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server) {
+  return std::make_unique<InferenceService>(server);
 }
 
 }  // namespace bitsift

@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "server/api/dispatcher.h"
-#include "server/engine/served_model.h"
+#include "server/api/server_state.h"
 
 namespace grpc {
 class Service;
@@ -11,7 +10,7 @@ class Service;
 
 namespace bitsift {
 
-// bitsift.v1.Inference on gRPC's callback API. Both arguments must outlive all its calls.
-std::unique_ptr<grpc::Service> MakeInferenceService(ServedModel& model, Dispatcher& dispatcher);
+// bitsift.v1.Inference on gRPC's callback API. `server` must outlive all its calls.
+std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server);
 
 }  // namespace bitsift

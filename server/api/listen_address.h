@@ -17,8 +17,4 @@ struct ListenAddress {
   std::string ToString() const;
 };
 
-// Says why the address cannot be listened on, which gRPC does not, and says it before a long load.
-// It accepts no connection, so clients that wait for the port still wait for the server.
-absl::Status CheckCanListen(const ListenAddress& address);
-
 }  // namespace bitsift

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/escaping.h"
 #include "base/status.h"
 #include "server/api/limits.h"
 #include "server/engine/check_request.h"
@@ -47,8 +46,7 @@ SamplingOptions ToSampling(const v1::GenerateRequest& message) {
   return options;
 }
 
-absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model, const std::string& name) {
-  RETURN_IF_ERROR(CheckModelName(model, name));
+absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model) {
   if (model.text() == nullptr) {
     return absl::FailedPreconditionError("the model has no tokenizer: it takes only token ids");
   }
@@ -76,17 +74,11 @@ absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> 
 
 }  // namespace
 
-absl::Status CheckModelName(const ServedModel& model, const std::string& name) {
-  if (name.empty() || name == model.name()) return absl::OkStatus();
-  constexpr size_t kShownBytes = 200;
-  return absl::NotFoundError(absl::StrFormat("no model is named \"%s\"; this server has \"%s\"",
-                                             absl::CHexEscape(name.substr(0, kShownBytes)),
-                                             model.name()));
-}
-
-absl::Status CheckRequestSize(const ServedModel& model, size_t bytes) {
+absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
   constexpr size_t kOtherFieldsBytes = size_t{1} << 20;
-  const int context = model.limits().context;
+  if (bytes <= kOtherFieldsBytes) return absl::OkStatus();
+  int context = 0;
+  for (const auto& model : models.List()) context = std::max(context, model->limits().context);
   // Twice the most text leaves room for the framing of a chat's messages.
   if (bytes <= 2 * kMaxBytesPerToken * context + kOtherFieldsBytes) return absl::OkStatus();
   return Invalid("the request has %d bytes, far more than fits in the context of %d tokens", bytes,
@@ -150,7 +142,7 @@ v1::ScoreResponse ToScoreResponse(const Output& output) {
 
 absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
                                             const v1::TokenizeRequest& request) {
-  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
   ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
                    request.has_chat() ? model.text()->EncodeChat(ToChat(request.chat()))
                                       : tokenizer->Encode(request.text()));
@@ -161,7 +153,7 @@ absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
 
 absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
                                               const v1::DetokenizeRequest& request) {
-  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model, request.model()));
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
   const std::span<const int32_t> ids(request.ids().data(), request.ids().size());
   const DecodeOptions options = {.padded_size = model.limits().vocabulary};
   RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids, options));
@@ -170,10 +162,14 @@ absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
   return response;
 }
 
-absl::StatusOr<v1::ListModelsResponse> Answer(const ServedModel& model,
-                                              const v1::ListModelsRequest& /*request*/) {
+v1::ListModelsResponse ListModels(const ModelRegistry& models) {
   v1::ListModelsResponse response;
-  v1::Model& entry = *response.add_models();
+  for (const auto& model : models.List()) *response.add_models() = ToMessage(*model);
+  return response;
+}
+
+v1::Model ToMessage(const ServedModel& model) {
+  v1::Model entry;
   entry.set_name(model.name());
   entry.set_architecture(model.info().architecture);
   entry.set_format(model.info().format);
@@ -181,7 +177,7 @@ absl::StatusOr<v1::ListModelsResponse> Answer(const ServedModel& model,
   entry.set_context_length(model.limits().context);
   entry.set_vocabulary_size(model.limits().vocabulary);
   entry.set_has_chat_template(model.text() != nullptr && model.text()->chat_status().ok());
-  return response;
+  return entry;
 }
 
 }  // namespace bitsift

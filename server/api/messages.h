@@ -2,21 +2,17 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "bitsift/v1/inference.pb.h"
+#include "server/engine/model_registry.h"
 #include "server/engine/request.h"
-#include "server/engine/served_model.h"
 
 namespace bitsift {
 
-// NOT_FOUND unless `name` is empty or the model's.
-absl::Status CheckModelName(const ServedModel& model, const std::string& name);
-
 // Refuses a request to the engine, or with a chat, that is too large to hold an input that fits the
-// context. Parsed, a message of many tiny fields takes over twenty times its size.
-absl::Status CheckRequestSize(const ServedModel& model, size_t bytes);
+// longest context. Parsed, a message of many tiny fields takes over twenty times its size.
+absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes);
 
 // These check only that there is an input. The engine checks the values, for every API alike.
 absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message);
@@ -30,7 +26,8 @@ absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
                                             const v1::TokenizeRequest& request);
 absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
                                               const v1::DetokenizeRequest& request);
-absl::StatusOr<v1::ListModelsResponse> Answer(const ServedModel& model,
-                                              const v1::ListModelsRequest& request);
+v1::ListModelsResponse ListModels(const ModelRegistry& models);
+
+v1::Model ToMessage(const ServedModel& model);
 
 }  // namespace bitsift

@@ -1,17 +1,22 @@
 // CLI11 reports errors by throwing, and they end here.
 #include "server/cli/command_line.h"
 
+#include <cstdlib>
 #include <limits>
 #include <string>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "server/cli/commands.h"
 #include "server/cli/flag_kinds.h"
+#include "server/cli/serve.h"
 
 namespace bitsift {
 namespace {
 
 constexpr int kMaxBatch = ModelOptions::kMaxBatch;
 constexpr int kMaxThreads = 1024;
+constexpr const char* kModelHelp = "A folder, a .gguf file, or owner/name[:QUANT][@revision]";
 
 absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   if (text == "f16") return KvType::kF16;
@@ -33,11 +38,31 @@ absl::StatusOr<bool> ParsePortable(const std::string& text) {
   return Invalid("expected best or portable, got \"%s\"", text);
 }
 
-void AddModelFlags(CLI::App& app, ModelFlags& flags) {
-  app.add_option("MODEL", flags.model,
-                 "A folder, a .gguf file, or owner/name[:QUANT][@revision] on the hub")
-      ->required()
-      ->type_name("");
+absl::StatusOr<HttpFlag> ParseHttp(const std::string& text) {
+  if (text == "off") return HttpFlag{.address = std::nullopt, .given = true};
+  ASSIGN_OR_RETURN(const ListenAddress address, ListenAddress::Parse(text));
+  return HttpFlag{.address = address, .given = true};
+}
+
+absl::StatusOr<bool> ParseIsJson(const std::string& text) {
+  if (text == "text" || text == "json") return text == "json";
+  return Invalid("expected text or json, got \"%s\"", text);
+}
+
+absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
+  if (text == "info") return LogLevel::kInfo;
+  if (text == "warning") return LogLevel::kWarning;
+  if (text == "error") return LogLevel::kError;
+  return Invalid("expected info, warning or error, got \"%s\"", text);
+}
+
+// A script's unset variable must not turn a protection off.
+absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
+  if (text.empty()) return Invalid("expected a value, got an empty one");
+  return text;
+}
+
+void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
   AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,
             "int4, int8, int4+4, fp8 and more; int4g128 sets the group")
       ->type_name("FORMAT");
@@ -69,26 +94,78 @@ void AddModelFlags(CLI::App& app, ModelFlags& flags) {
   app.add_flag("--random-weights", flags.weights.random, "Make up weights from config.json alone");
 }
 
-void AddServeFlags(CLI::App& app, ServeFlags& flags) {
-  AddModelFlags(app, flags.model);
+void AddModelFlags(CLI::App& app, ModelFlags& flags) {
+  app.add_option("MODEL", flags.model, kModelHelp)->required()->type_name("");
+  AddLoadingFlags(app, flags);
+}
+
+void AddPortFlags(CLI::App& app, ServeFlags& flags) {
+  const auto add = [&app](const char* name, auto& target, const char* type, const char* help) {
+    AddParsed(app, name, target, ParseNotEmpty, help)->type_name(type);
+  };
   AddParsed(app, "--grpc", flags.grpc, ListenAddress::Parse, "Port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultGrpcAddress);
+  AddParsed(app, "--http", flags.http, ParseHttp, "For probes and metrics; or off")
+      ->type_name("HOST:PORT")
+      ->default_str(kDefaultHttpAddress);
+  SecurityFlags& security = flags.security;
+  add("--tls-cert", security.tls_certificate, "FILE", "Serve both ports with TLS");
+  add("--tls-key", security.tls_key, "FILE", "The certificate's private key");
+  add("--tls-client-ca", security.tls_client_authorities, "FILE",
+      "Require client certificates from this authority");
+  add("--api-key", security.user.keys, "KEY,...", "Require one of these bearer keys");
+  add("--api-keys-file", security.user.file, "FILE", "The same, with a key on each line");
+  add("--admin-dir", flags.admin_folder, "DIR", "Let clients load models from here");
+  add("--admin-key", security.admin.keys, "KEY,...", "The keys that may do that");
+  add("--admin-keys-file", security.admin.file, "FILE", "The same, with a key on each line");
+}
+
+void AddOperatingFlags(CLI::App& app, ServeFlags& flags) {
+  constexpr double kDay = 86400;
+  AddNumber(app, "--max-batch", flags.max_batch, 1, kMaxBatch,
+            "Requests that a model runs at once");
+  AddNumber(app, "--max-queue", flags.max_queue, 0, kMaxCount,
+            "Requests that may wait for a model");
+  AddNumber(app, "--max-streams", flags.max_streams, 1, kMaxCount, "Calls that may be open");
+  AddNumber(app, "--max-unread-kb", flags.max_unread_kb, 1, kMaxCount,
+            "Output held for a slow reader, in KiB");
+  AddNumber(app, "--drain-delay-seconds", flags.drain_delay_seconds, 0.0, kDay,
+            "How long new requests are taken after SIGTERM");
+  AddNumber(app, "--grace-seconds", flags.grace_seconds, 0.0, kDay,
+            "How long live requests get after that");
+  AddParsed(app, "--log-format", flags.log.json, ParseIsJson, "text or json")
+      ->type_name("FORMAT")
+      ->default_str("text");
+  AddParsed(app, "--log-level", flags.log.level, ParseLogLevel, "info, warning or error")
+      ->type_name("LEVEL")
+      ->default_str("info");
+}
+
+void AddServeFlags(CLI::App& app, ServeFlags& flags) {
+  app.add_option("MODEL", flags.models, absl::StrCat(kModelHelp, "; NAME=MODEL names it"))
+      ->take_all()
+      ->type_name("");
+  app.parse_complete_callback([&flags] {
+    if (flags.models.empty() && flags.admin_folder.empty()) throw CLI::RequiredError("MODEL");
+    if (flags.models.size() != 1 && !flags.name.empty()) {
+      throw CLI::ValidationError("--name", "it is for one model; give several as NAME=MODEL");
+    }
+  });
+  AddLoadingFlags(app, flags.model);
   app.add_option("--name", flags.name, "What clients call the model")->type_name("NAME");
   app.add_option("--chat-template", flags.chat_template,
                  "A Jinja file, in place of the model's own")
       ->type_name("FILE");
   AddNumber(app, "--context", flags.context, 2, kMaxTokens,
             "Tokens in a request (default: the model's)");
-  AddNumber(app, "--max-batch", flags.max_batch, 1, kMaxBatch, "Requests that run at once");
-  AddNumber(app, "--max-queue", flags.max_queue, 0, kMaxCount, "Requests that may wait");
   CLI::Option* cache = AddNumber(app, "--kv-cache-mb", flags.kv_cache_mb, 1, kMaxTokens,
                                  "The size of the KV cache, in MiB");
   AddNumber(app, "--memory-fraction", flags.memory_fraction, 0.001, 1.0,
             "The share of free memory to use")
       ->excludes(cache);
-  AddNumber(app, "--grace-seconds", flags.grace_seconds, 0.0, 86400.0,
-            "How long live requests get after SIGTERM");
+  AddPortFlags(app, flags);
+  AddOperatingFlags(app, flags);
 }
 
 void AddBenchFlags(CLI::App& app, BenchFlags& flags) {
@@ -121,6 +198,25 @@ void AddInspectFlags(CLI::App& app, InspectFlags& flags) {
   AddJsonFlag(app, flags.json);
 }
 
+// Empty for what no variable can set.
+std::string VariableFor(const CLI::Option& option) {
+  const std::string name = option.get_name();
+  if (name == "MODEL") return "BITSIFT_MODEL";
+  // In a server's container, the one above is a path.
+  if (name == "--model") return "BITSIFT_MODEL_NAME";
+  if (name == "--help" || !name.starts_with("--")) return "";
+  return "BITSIFT_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
+}
+
+// Help says once how variables are named, and not beside every flag.
+class HelpFormatter : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    return absl::StrReplaceAll(Formatter::make_option_opts(option),
+                               {{" (Env:" + option->get_envname() + ")", ""}});
+  }
+};
+
 // The subcommands, and which of them was chosen.
 class Parser {
  public:
@@ -128,7 +224,10 @@ class Parser {
       : app_("Serves quantized language models over gRPC.", "bitsift") {
     app_.set_version_flag("--version", "bitsift " BITSIFT_VERSION);
     app_.require_subcommand(0, 1);
-    app_.footer("`bitsift SUBCOMMAND --help` lists a subcommand's options.");
+    app_.formatter(std::make_shared<HelpFormatter>());
+    app_.footer(
+        "`bitsift SUBCOMMAND --help` lists a subcommand's options. Each is also a variable:\n"
+        "BITSIFT_MAX_BATCH=8 is --max-batch 8.");
     // The last of a repeated flag wins, so that a script's defaults can be overridden.
     app_.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
 
@@ -140,6 +239,9 @@ class Parser {
                RunEval);
     AddCommand(app_, chosen_, "inspect", "List a model's tensors and their formats",
                AddInspectFlags, RunInspect);
+    for (CLI::App* subcommand : app_.get_subcommands({})) {
+      for (CLI::Option* option : subcommand->get_options()) option->envname(VariableFor(*option));
+    }
   }
 
   absl::StatusOr<Command> Parse(int argc, const char* const* argv) {
@@ -164,8 +266,16 @@ class Parser {
  private:
   absl::Status Mistake(const std::string& message) const {
     const std::vector<CLI::App*> given = app_.get_subcommands();
-    return Invalid("%s (see `bitsift %s--help`)", message,
-                   given.empty() ? "" : given[0]->get_name() + " ");
+    if (given.empty()) return Invalid("%s (see `bitsift --help`)", message);
+    // The flag at fault may be one that the user never typed.
+    std::string variables;
+    for (const CLI::Option* option : given[0]->get_options()) {
+      const char* value = std::getenv(option->get_envname().c_str());
+      if (value != nullptr && message.find(option->get_name()) != std::string::npos) {
+        absl::StrAppend(&variables, option->get_envname(), " is set; ");
+      }
+    }
+    return Invalid("%s (%ssee `bitsift %s --help`)", message, variables, given[0]->get_name());
   }
 
   static Command Print(const std::string& text) {

@@ -1,4 +1,4 @@
-// The commands that load a model. Each takes its flags as plain, checked values.
+// The commands that load a model to examine it. Each takes its flags as plain, checked values.
 #pragma once
 
 #include <cstdint>
@@ -6,28 +6,9 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "clients/cpp/commands.h"
-#include "server/api/listen_address.h"
 #include "server/cli/model_flags.h"
 
 namespace bitsift {
-
-struct ServeFlags {
-  ModelFlags model;
-  std::string program;  // how this program was called, for the calls that it suggests
-  ListenAddress grpc = *ListenAddress::Parse(kDefaultGrpcAddress);
-  std::string name;                          // empty: the Hugging Face name, or the folder's
-  std::optional<std::string> chat_template;  // a path
-  int context = 0;  // this and the two memory settings: 0 as in ModelOptions
-  int max_batch = 64;
-  int max_queue = 256;
-  int64_t kv_cache_mb = 0;
-  double memory_fraction = 0;
-  double grace_seconds = 25;  // Kubernetes kills after 30
-};
-
-// Serves until SIGINT or SIGTERM, which is success, or until the device fails.
-absl::Status RunServe(const ServeFlags& flags);
 
 struct BenchFlags {
   ModelFlags model;

@@ -47,10 +47,12 @@ absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& pat
   return documents;
 }
 
+void PrintNote(const std::string& note) { PrintRow(stderr, "Note", note); }
+
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
                                                  const std::filesystem::path& folder,
                                                  std::unique_ptr<Backend> backend,
-                                                 ModelOptions options) {
+                                                 ModelOptions options, const NoteTaker& note) {
   options.weights = flags.weights;
   options.kv_type = flags.kv_type;
   options.expert_cache_bytes = flags.expert_cache_mb << 20;
@@ -60,12 +62,11 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
   if (model.ok()) {
-    for (const std::string& note : (*model)->info().notes) PrintRow(stderr, "Note", note);
+    for (const std::string& remark : (*model)->info().notes) note(remark);
     const bool all_in_bytes =
         HasByteKernels((*model)->limits().codec) && (*model)->info().experts == 0;
     if (flags.gpu.activations != Activations::k16Bit && !all_in_bytes) {
-      PrintRow(stderr, "Note",
-               "--activations applies only to int4, int8 and fp8 weights, and not to experts");
+      note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
     }
   }
   return model;

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "base/progress.h"
@@ -25,10 +27,15 @@ absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files 
 // `path` is what FetchModel gave.
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
 
+// Takes a remark on what a model leaves unused.
+using NoteTaker = std::function<void(const std::string&)>;
+void PrintNote(const std::string& note);
+
 // Loads with the flags' weights, cache type and threads, and with the rest of `options`.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
                                                  const std::filesystem::path& folder,
                                                  std::unique_ptr<Backend> backend,
-                                                 ModelOptions options);
+                                                 ModelOptions options,
+                                                 const NoteTaker& note = PrintNote);
 
 }  // namespace bitsift

@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "server/cli/command_line.h"
+#include "server/cli/report.h"
 
 namespace {
 
@@ -10,7 +11,7 @@ constexpr int kExitFailure = 1;
 constexpr int kExitBadUsage = 2;
 
 int Fail(absl::string_view message, int exit_status) {
-  absl::FPrintF(stderr, "bitsift: error: %s\n", message);
+  if (!message.empty()) absl::FPrintF(stderr, "%s", bitsift::FormatError(std::string(message)));
   return exit_status;
 }
 

@@ -32,8 +32,14 @@ std::string DescribeDevice(const DeviceInfo& device) {
 }
 
 void PrintRow(std::FILE* out, std::string_view label, std::string_view value) {
-  absl::FPrintF(out, "%-12s%s\n", label, value);
+  absl::FPrintF(out, "%s", FormatRow(label, value));
 }
+
+std::string FormatRow(std::string_view label, std::string_view value) {
+  return absl::StrFormat("%-12s%s\n", label, value);
+}
+
+std::string FormatError(const std::string& message) { return "bitsift: error: " + message + "\n"; }
 
 void PrintJson(const nlohmann::ordered_json& report) {
   // A path need not be UTF-8, and by default that would throw.

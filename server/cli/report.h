@@ -23,6 +23,10 @@ std::string DescribeDevice(const DeviceInfo& device);
 
 // Prints one line of a report, with the values of all lines in one column.
 void PrintRow(std::FILE* out, std::string_view label, std::string_view value);
+std::string FormatRow(std::string_view label, std::string_view value);
+
+// The line with which a command fails.
+std::string FormatError(const std::string& message);
 
 // Prints one line on standard output.
 void PrintJson(const nlohmann::ordered_json& report);

@@ -144,7 +144,10 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
 
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
                                  const ModelText* text) {
-  Job job{.task = request.task, .logprobs = request.logprobs, .deadline = request.deadline};
+  Job job{.task = request.task,
+          .logprobs = request.logprobs,
+          .deadline = request.deadline,
+          .tenant = request.tenant};
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
   ASSIGN_OR_RETURN(job.precision, PrecisionFor(request.weight_bits, limits.codec));

@@ -23,12 +23,13 @@ class Engine::Loop {
         options_(std::move(options)),
         runner_(runner),
         scheduler_(limits_),
-        stats_(scheduler_.stats()),
+        stats_{scheduler_.stats()},
         thread_([this] { Run(); }) {}
 
   const StepLimits& limits() const { return limits_; }
   absl::StatusOr<Reply> Submit(const Request& request);
-  void Drain(absl::Time deadline);
+  void StartDraining(absl::Time deadline);
+  void AwaitStop();
   absl::Status health() const;
   EngineStats stats() const;
 
@@ -70,13 +71,15 @@ class Engine::Loop {
 };
 
 absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
+  const absl::Time arrival = absl::Now();
   {
     // Asked twice, so that an overloaded server spends no time on tokenizing what it will refuse.
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(CheckRoom());
   }
   ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
-  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder, Responder::Create(request, job, text_));
+  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder,
+                   Responder::Create(request, job, {text_, arrival, options_.max_unread_bytes}));
   Reply reply = responder->MakeReply();
 
   const std::lock_guard lock(mutex_);
@@ -87,11 +90,15 @@ absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
   return reply;
 }
 
-void Engine::Loop::Drain(absl::Time deadline) {
-  std::unique_lock lock(mutex_);
+void Engine::Loop::StartDraining(absl::Time deadline) {
+  const std::lock_guard lock(mutex_);
   if (health_.ok()) health_ = absl::UnavailableError("the server is shutting down");
   drain_deadline_ = std::min(drain_deadline_, deadline);
   work_arrived_.notify_one();
+}
+
+void Engine::Loop::AwaitStop() {
+  std::unique_lock lock(mutex_);
   has_stopped_.wait(lock, [this] { return stopped_; });
 }
 
@@ -110,9 +117,9 @@ EngineStats Engine::Loop::stats() const {
 absl::Status Engine::Loop::CheckRoom() const {
   RETURN_IF_ERROR(health_);
   if (unfinished_ - limits_.sequences < options_.max_queue) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("the queue is full: the server takes a batch of %d requests and %d more",
-                      limits_.sequences, options_.max_queue));
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the queue is full: the server takes a batch of %d requests and %d more (see --max-queue)",
+      limits_.sequences, options_.max_queue));
 }
 
 void Engine::Loop::Run() {
@@ -151,9 +158,16 @@ bool Engine::Loop::AwaitWork() {
 absl::Status Engine::Loop::Step() {
   const StepPlan* plan = scheduler_.Plan(absl::Now());
   // Readers are served while the device works, or before it keeps this thread for a whole step.
-  if (!limits_.asynchronous) Deliver();
-  if (plan != nullptr) runner_.Submit(*plan);
-  if (limits_.asynchronous) Deliver();
+  if (limits_.asynchronous) {
+    if (plan != nullptr) runner_.Submit(*plan);
+    Deliver();
+  } else {
+    Deliver();
+    if (plan != nullptr) {
+      const std::lock_guard turn(*options_.turns);
+      runner_.Submit(*plan);
+    }
+  }
 
   const int in_flight = scheduler_.steps_in_flight();
   const bool may_plan_ahead =
@@ -168,16 +182,12 @@ void Engine::Loop::Deliver() {
   {
     // The counts change first, so that whoever sees a reply finish finds its place free.
     const std::lock_guard lock(mutex_);
-    const EngineStats before = std::exchange(stats_, scheduler_.stats());
-    stats_.prompt_tokens = before.prompt_tokens;
-    stats_.cached_tokens = before.cached_tokens;
-    stats_.completion_tokens = before.completion_tokens;
+    static_cast<SchedulerStats&>(stats_) = scheduler_.stats();
+    stats_.decoded_bytes = runner_.decoded_bytes();
+    const absl::Time now = absl::Now();
     for (const auto& responder : responders_) {
-      if (!responder->finished()) continue;
-      --unfinished_;
-      stats_.prompt_tokens += responder->usage().prompt_tokens;
-      stats_.cached_tokens += responder->usage().cached_tokens;
-      stats_.completion_tokens += responder->usage().completion_tokens;
+      responder->Count(now, stats_);
+      if (responder->finished()) --unfinished_;
     }
   }
   for (const auto& responder : responders_) responder->Send();
@@ -202,7 +212,12 @@ Engine::~Engine() { Drain(absl::InfinitePast()); }
 
 absl::StatusOr<Reply> Engine::Submit(const Request& request) { return loop_->Submit(request); }
 
-void Engine::Drain(absl::Time deadline) { loop_->Drain(deadline); }
+void Engine::Drain(absl::Time deadline) {
+  StartDraining(deadline);
+  loop_->AwaitStop();
+}
+
+void Engine::StartDraining(absl::Time deadline) { loop_->StartDraining(deadline); }
 
 absl::Status Engine::health() const { return loop_->health(); }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
+#include <limits>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -8,6 +10,7 @@
 #include "server/engine/reply.h"
 #include "server/engine/request.h"
 #include "server/engine/stats.h"
+#include "server/engine/turns.h"
 #include "server/model/step_runner.h"
 
 namespace bitsift {
@@ -17,6 +20,10 @@ class ModelText;
 struct EngineOptions {
   // How many unfinished requests there may be beyond those that fit in a batch.
   int max_queue = 256;
+  // A reply with more than this that its reader has not taken ends with RESOURCE_EXHAUSTED.
+  size_t max_unread_bytes = std::numeric_limits<size_t>::max();
+  // Engines on the CPU that share this take turns at steps, as each step uses every core.
+  std::shared_ptr<Turns> turns = std::make_shared<Turns>();
   // Called once, on the engine's thread, if the device fails. It must not block.
   std::function<void(const absl::Status&)> on_failure;
 };
@@ -43,6 +50,9 @@ class Engine {
   // Refuses new requests, and returns once every reply has finished. Those that are still running
   // at `deadline` finish with UNAVAILABLE. Another call may bring the deadline forward.
   void Drain(absl::Time deadline);
+
+  // The same, without the wait.
+  void StartDraining(absl::Time deadline);
 
   // UNAVAILABLE, for good, once the device has failed or Drain has been called.
   absl::Status health() const;

@@ -21,6 +21,7 @@ struct Job {
   absl::Time deadline = absl::InfiniteFuture();
   Precision precision = Precision::kFull;
   std::vector<int32_t> allowed_tokens;  // as StepPlan::Run has them
+  int32_t tenant = 0;
 };
 
 // Hears what becomes of a job. It must not call the scheduler.
@@ -28,8 +29,8 @@ class JobListener {
  public:
   virtual ~JobListener() = default;
 
-  // Asked before every step.
-  virtual bool cancelled() const = 0;
+  // Asked before every step. An error ends the job.
+  virtual absl::Status CheckWanted() const = 0;
 
   // The next token of a reply or a score. Returns whether the job should go on.
   virtual bool OnToken(const SampleResult& sample) = 0;

@@ -16,9 +16,9 @@ using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
 // The parent of a sequence's first page. Keys and values depend on the precision that made them, so
-// each has a tree of prefixes to itself.
-constexpr PageId RootOf(Precision precision) {
-  return precision == Precision::kFull ? kNoPage : kNoPage - 1;
+// each has a tree of prefixes to itself, for each tenant.
+constexpr PageId RootOf(Precision precision, int32_t tenant) {
+  return kNoPage - 2 * tenant - (precision == Precision::kFull ? 0 : 1);
 }
 
 using PageTokens = std::span<const int32_t, kPageTokens>;

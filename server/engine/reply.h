@@ -13,7 +13,8 @@ class ReplyChannel;
 // The caller's end of a request. One reader at a time may use it, and any thread may Cancel. It may
 // outlive its engine. Destroying it cancels the request.
 //
-// The engine never waits for a reader: what is not taken piles up here, at most a context's worth.
+// The engine never waits for a reader: what is not taken piles up here, up to
+// EngineOptions::max_unread_bytes.
 class Reply {
  public:
   explicit Reply(std::shared_ptr<ReplyChannel> channel) : channel_(std::move(channel)) {}

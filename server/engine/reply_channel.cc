@@ -25,6 +25,8 @@ void ReplyChannel::Send(Output& part) {
     unread_.status = part.status;
     unread_.finish_reason = part.finish_reason;
     unread_.usage = part.usage;
+    unread_bytes_ = unread_.text.size() + sizeof(int32_t) * unread_.token_ids.size() +
+                    sizeof(float) * unread_.logprobs.size();
     wake.swap(wake_);
   }
   ClearContents(part);
@@ -48,6 +50,7 @@ Output ReplyChannel::Take() {
   const std::lock_guard lock(mutex_);
   Output output = unread_;
   ClearContents(unread_);
+  unread_bytes_ = 0;
   return output;
 }
 

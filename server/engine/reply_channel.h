@@ -15,6 +15,7 @@ class ReplyChannel {
   // The engine's end: moves what `part` holds into the channel, and wakes the reader.
   void Send(Output& part);
   bool cancelled() const { return cancelled_.load(std::memory_order_relaxed); }
+  size_t unread_bytes() const { return unread_bytes_.load(std::memory_order_relaxed); }
 
   // The reader's end.
   void OnReady(std::function<void()> wake);
@@ -28,6 +29,7 @@ class ReplyChannel {
   bool ready() const { return unread_.finished || !unread_.token_ids.empty(); }
 
   std::atomic<bool> cancelled_ = false;
+  std::atomic<size_t> unread_bytes_ = 0;
 
   std::mutex mutex_;  // guards all below
   // Two, so that a reader who wants only the end is not woken by every token.

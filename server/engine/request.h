@@ -55,6 +55,8 @@ struct Request {
   std::optional<int64_t> weight_bits;
   // If not empty, the only tokens that the reply may have, in any order.
   std::vector<int32_t> allowed_token_ids;
+  // From 0 to 2^29. Tenants share no cached prefix, so none can tell what another has asked.
+  int32_t tenant = 0;
 };
 
 enum class FinishReason {
@@ -78,8 +80,9 @@ struct Output {
 
   // The fields below count only in the last part.
   bool finished = false;
-  // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (shutdown, or a device error) or INTERNAL (logits
-  // that are not finite). The part still holds what came before the error.
+  // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (shutdown, or a device error), RESOURCE_EXHAUSTED
+  // (too much is unread) or INTERNAL (logits that are not finite). The part still holds what came
+  // before the error.
   absl::Status status;
   FinishReason finish_reason = FinishReason::kStop;
   Usage usage;

@@ -9,8 +9,10 @@ namespace bitsift {
 static_assert(Request::kMaxStopStrings * Request::kMaxStopStringBytes <= TextStream::kMaxStopBytes);
 
 absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& request, const Job& job,
-                                                             const ModelText* text) {
+                                                             const Options& options) {
+  const ModelText* text = options.text;
   auto responder = std::make_unique<Responder>();
+  responder->options_ = options;
   responder->scoring_ = job.task == Task::kScore;
   responder->logprobs_ = job.logprobs || responder->scoring_;
   if (responder->scoring_) {
@@ -22,6 +24,14 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
         TextStream::Create(text->tokenizer(), {.prompt = job.prompt, .stop = request.stop}));
   }
   return responder;
+}
+
+absl::Status Responder::CheckWanted() const {
+  if (channel_->cancelled()) return absl::CancelledError("the request was cancelled");
+  if (channel_->unread_bytes() <= options_.max_unread_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the reply is read too slowly: over %d KiB of it were waiting (see --max-unread-kb)",
+      options_.max_unread_bytes >> 10));
 }
 
 bool Responder::OnToken(const SampleResult& sample) {
@@ -43,6 +53,19 @@ void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
   unsent_.status = status;
   unsent_.finish_reason = stopped_ || scoring_ ? FinishReason::kStop : FinishReason::kLength;
   unsent_.usage = usage;
+}
+
+void Responder::Count(absl::Time now, ReplyStats& stats) {
+  if (!scoring_ && !unsent_.token_ids.empty()) {
+    stats.completion_tokens += std::ssize(unsent_.token_ids);
+    (last_token_ ? stats.between_tokens : stats.first_token)
+        .Add(now - last_token_.value_or(options_.arrival));
+    last_token_ = now;
+  }
+  if (!finished()) return;
+  stats.prompt_tokens += unsent_.usage.prompt_tokens;
+  stats.cached_tokens += unsent_.usage.cached_tokens;
+  if (unsent_.status.ok()) stats.whole_request.Add(now - options_.arrival);
 }
 
 void Responder::Send() {

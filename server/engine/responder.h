@@ -9,6 +9,7 @@
 #include "server/engine/job.h"
 #include "server/engine/reply.h"
 #include "server/engine/reply_channel.h"
+#include "server/engine/stats.h"
 #include "server/text/model_text.h"
 #include "server/text/text_stream.h"
 
@@ -18,18 +19,26 @@ namespace bitsift {
 // so the number of tokens never depends on how fast anybody reads.
 class Responder final : public JobListener {
  public:
-  // `job` is what CheckRequest made of `request`. `text` may be null.
+  struct Options {
+    const ModelText* text = nullptr;
+    absl::Time arrival;
+    size_t max_unread_bytes = 0;
+  };
+
+  // `job` is what CheckRequest made of `request`.
   static absl::StatusOr<std::unique_ptr<Responder>> Create(const Request& request, const Job& job,
-                                                           const ModelText* text);
+                                                           const Options& options);
 
   Reply MakeReply() const { return Reply(channel_); }
 
-  bool cancelled() const override { return channel_->cancelled(); }
+  absl::Status CheckWanted() const override;
   bool OnToken(const SampleResult& sample) override;
   void OnEnd(const absl::Status& status, const Usage& usage) override;
 
   bool finished() const { return unsent_.finished; }
-  const Usage& usage() const { return unsent_.usage; }
+
+  // Adds what the next Send will hand over.
+  void Count(absl::Time now, ReplyStats& stats);
 
   // Hands the reader what has come since the last call.
   void Send();
@@ -38,6 +47,8 @@ class Responder final : public JobListener {
   void Append(const TextStream::Chunk& chunk);
 
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
+  Options options_;
+  std::optional<absl::Time> last_token_;
   bool scoring_ = false;
   bool logprobs_ = false;
   std::span<const int32_t> eos_ids_;  // sorted

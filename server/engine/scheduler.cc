@@ -62,7 +62,7 @@ void Scheduler::Abort(const absl::Status& status) {
   planned_steps_ = completed_steps_;
 }
 
-EngineStats Scheduler::stats() const {
+SchedulerStats Scheduler::stats() const {
   const auto ended = std::ranges::count_if(running_, &Sequence::ended);
   return {.running = static_cast<int>(std::ssize(running_) - ended),
           .waiting = static_cast<int>(waiting_.size()),

@@ -42,8 +42,7 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(planned_steps_ - completed_steps_); }
 
-  // All but the totals of tokens, which the listeners hear.
-  EngineStats stats() const;
+  SchedulerStats stats() const;
 
  private:
   struct Run {

@@ -13,6 +13,7 @@ Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
       scoring_(job.task == Task::kScore),
       deadline_(job.deadline),
       precision_(job.precision),
+      root_(RootOf(job.precision, job.tenant)),
       allowed_tokens_(std::move(job.allowed_tokens)),
       tokens_(std::move(job.prompt)),
       positions_(size() + job.max_tokens - 1),
@@ -101,8 +102,8 @@ void Sequence::CompleteRun(int end, std::span<const SampleResult> samples,
 
 void Sequence::EndIfCancelledOrLate(absl::Time now) {
   if (ended()) return;
-  if (listener_->cancelled()) {
-    End(absl::CancelledError("the request was cancelled"));
+  if (const absl::Status wanted = listener_->CheckWanted(); !wanted.ok()) {
+    End(wanted);
   } else if (now >= deadline_) {
     End(absl::DeadlineExceededError("the request's deadline passed"));
   }
@@ -117,7 +118,7 @@ PageTokens Sequence::TokensOfPage(int index) const {
 }
 
 PageId Sequence::last_cached_page() const {
-  return cached_pages_ == 0 ? RootOf(precision_) : pages_[cached_pages_ - 1];
+  return cached_pages_ == 0 ? root_ : pages_[cached_pages_ - 1];
 }
 
 void Sequence::Accept(const SampleResult& sample) {

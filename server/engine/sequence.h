@@ -67,6 +67,7 @@ class Sequence {
   const bool scoring_;
   const absl::Time deadline_;
   const Precision precision_;
+  const PageId root_;
   const std::vector<int32_t> allowed_tokens_;
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
   const int positions_;          // the most that it will run; nothing follows its last token

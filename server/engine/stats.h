@@ -1,10 +1,31 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+
+#include "absl/time/time.h"
 
 namespace bitsift {
 
-struct EngineStats {
+// Counts durations by size.
+struct Histogram {
+  // In seconds, from a GPU's step to a CPU's long reply.
+  static constexpr std::array kUpperBounds = {0.001, 0.0025, 0.005, 0.01,  0.025, 0.05,
+                                              0.1,   0.25,   0.5,   1.0,   2.5,   5.0,
+                                              10.0,  25.0,   50.0,  100.0, 250.0};
+
+  void Add(absl::Duration duration) {
+    const double value = absl::ToDoubleSeconds(duration);
+    ++counts[std::ranges::lower_bound(kUpperBounds, value) - kUpperBounds.begin()];
+    seconds += value;
+  }
+
+  std::array<int64_t, kUpperBounds.size() + 1> counts = {};  // the last has no upper bound
+  double seconds = 0;
+};
+
+struct SchedulerStats {
   int running = 0;
   int waiting = 0;
   int total_pages = 0;
@@ -14,10 +35,22 @@ struct EngineStats {
   // Totals since the start.
   int64_t steps = 0;
   int64_t preemptions = 0;
-  // Totals of the usage of the requests that have finished, well or not.
+};
+
+// Totals since the start. Times run from Submit until a part is ready for its reader.
+struct ReplyStats {
+  // Of the requests that have finished, well or not.
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+
   int64_t completion_tokens = 0;
+  Histogram first_token;
+  Histogram between_tokens;
+  Histogram whole_request;  // of those that finished well
+};
+
+struct EngineStats : SchedulerStats, ReplyStats {
+  int64_t decoded_bytes = 0;
 };
 
 }  // namespace bitsift

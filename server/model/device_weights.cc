@@ -42,6 +42,9 @@ class Loader {
   }
 
   absl::StatusOr<const Weights*> LoadStack(std::span<const TensorPart> parts) {
+    if (options_.abandoned != nullptr && *options_.abandoned) {
+      return absl::CancelledError("the load was abandoned");
+    }
     ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
     std::vector<const QuantMatrix*> slices;
     slices.reserve(matrices.size());

@@ -119,25 +119,42 @@ absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOption
          std::min(options.expert_cache_bytes, weights.expert_bytes);
 }
 
-// The bytes for the KV cache, given that the rest of the model takes `used` of `free`.
-absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, int64_t free,
+// The most of `left` that this model's KV cache may take, if the others are to have theirs.
+int64_t FairShare(const MemorySharing& sharing, int64_t left, int64_t used, int64_t context_bytes) {
+  if (sharing.may_be_replaced) {
+    const int64_t share = (left - used) / (sharing.later_models + 2);
+    if (share >= context_bytes) return share;
+  }
+  return left / (sharing.later_models + 1);
+}
+
+// The bytes for the KV cache, given that the rest of the model takes `used` of `free_now`.
+absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, int64_t free_now,
                                     int64_t used, int64_t context_bytes) {
   constexpr double kDefaultFraction = 0.9;
   const double fraction = options.memory_fraction > 0  ? options.memory_fraction
                           : options.kv_cache_bytes > 0 ? 1
                                                        : kDefaultFraction;
-  const int64_t left = static_cast<int64_t>(fraction * free) - used;
+  const MemorySharing& sharing = options.sharing;
+  // Other programs may have taken memory since the start.
+  const int64_t free = sharing.free_at_start > 0
+                           ? std::min(sharing.free_at_start, free_now + sharing.taken)
+                           : free_now;
+  const int64_t others = sharing.taken + sharing.later_weight_bytes;
+  const int64_t left = static_cast<int64_t>(fraction * free) - others - used;
   if (left < std::max<int64_t>(options.kv_cache_bytes, 1)) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("the model needs %d MiB%s, and may use %g%% of the %d MiB that are free",
-                        MiB(used) + (options.kv_cache_bytes >> 20),
-                        options.kv_cache_bytes > 0 ? " with its KV cache" : " before any KV cache",
-                        100 * fraction, MiB(free)));
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the model needs %d MiB%s, and may use %g%% of the %d MiB that are free%s",
+        MiB(used) + (options.kv_cache_bytes >> 20),
+        options.kv_cache_bytes > 0 ? " with its KV cache" : " before any KV cache", 100 * fraction,
+        MiB(free),
+        others > 0 ? absl::StrFormat(", less %d MiB for other models", MiB(others)) : ""));
   }
   if (options.kv_cache_bytes > 0) return options.kv_cache_bytes;
-  if (options.memory_fraction > 0) return left;
+  const int64_t fair = FairShare(sharing, left, used, context_bytes);
+  if (options.memory_fraction > 0) return fair;
   // Other programs need the host's memory too, so take a quarter, or one whole context.
-  const int64_t share = on_host ? std::max(left / 4, std::min(left, context_bytes)) : left;
+  const int64_t share = on_host ? std::min(fair, std::max(left / 4, context_bytes)) : fair;
   return std::min(share, options.max_batch * context_bytes);
 }
 
@@ -177,6 +194,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo
   plan.layer_cache = (pages + padding_pages) * layer_page;
   plan.history = (pages + padding_pages) * kPageHistory;
   plan.total_cache = pages * page;
+  plan.total = weight_bytes + plan.total_scratch + plan.total_cache;
   return plan;
 }
 

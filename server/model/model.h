@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -29,6 +30,17 @@ struct WeightOptions {
   int vocabulary = 0;
 };
 
+// How a model shares its device's memory with the other models of a server.
+struct MemorySharing {
+  int64_t free_at_start = 0;  // before any model was loaded; 0 takes what is free now
+  int64_t taken = 0;          // by the models that are loaded, whether they have touched it or not
+  // The models to be loaded after this one. Each gets as much KV cache, if none is asked for.
+  int later_models = 0;
+  int64_t later_weight_bytes = 0;
+  // The same for a replacement of this size, unless that leaves either less than one context.
+  bool may_be_replaced = false;
+};
+
 struct ModelOptions {
   static constexpr int kMaxBatch = 1024;
 
@@ -44,7 +56,9 @@ struct ModelOptions {
   // If not 0, experts reside on the host, and a GPU caches them in this much of its own memory.
   int64_t expert_cache_bytes = 0;
   bool full_head = false;  // never finds the best tokens from the head's upper plane
+  MemorySharing sharing;
   Progress progress;
+  const std::atomic<bool>* abandoned = nullptr;  // once it is true, loading fails with CANCELLED
 };
 
 struct ModelInfo {
@@ -56,6 +70,7 @@ struct ModelInfo {
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
   int64_t scratch_bytes = 0;  // activations, logits and the back end's own
+  int64_t device_bytes = 0;   // those three, less the experts that stay on the host
   int experts = 0;            // in all layers
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one

@@ -62,6 +62,9 @@ class StepRunner {
   // Waits for the oldest step in flight, and returns a result for each of its samples, valid until
   // the next Submit or Collect. An error is the device's, and final.
   virtual absl::StatusOr<std::span<const SampleResult>> Collect() = 0;
+
+  // The bytes of packed weights that all steps so far have needed.
+  virtual int64_t decoded_bytes() const { return 0; }
 };
 
 }  // namespace bitsift

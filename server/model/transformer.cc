@@ -36,13 +36,14 @@ ModelInfo DescribeWeights(const WeightSource& source) {
 absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& source,
                                                          std::unique_ptr<Backend> backend,
                                                          const ModelOptions& options) {
-  std::unique_ptr<Transformer> model(new Transformer(source.config(), std::move(backend)));
+  std::unique_ptr<Transformer> model(new Transformer(source, std::move(backend)));
   ModelInfo& info = model->info_;
   info = DescribeWeights(source);
   ASSIGN_OR_RETURN(model->plan_, PlanMemory(source.config(), info, options, *model->backend_));
   info.device = model->backend_->device();
   info.kv_cache_bytes = model->plan_.total_cache;
   info.scratch_bytes = model->plan_.total_scratch;
+  info.device_bytes = model->plan_.total;
   ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, *model->backend_));
   const ModelWeights& weights = model->weights_.model;
   model->plan_.limits.codec = weights.layers[0].qkv.matrices[0]->format().codec;
@@ -98,6 +99,7 @@ void Transformer::Submit(const StepPlan& plan) {
   StepInputs inputs = stager_->Stage(repeats ? padded_ : plan, previous.rows, step.rows,
                                      step.staged_inputs.get(), inputs_.get());
   step.rows.resize(plan.samples.size());
+  decoded_bytes_ += reads_.OfStep(inputs, static_cast<int>(plan.tokens.size()));
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
   const auto sample = [&] {

@@ -11,6 +11,7 @@
 #include "server/model/memory_plan.h"
 #include "server/model/model.h"
 #include "server/model/step_inputs.h"
+#include "server/model/weight_reads.h"
 
 namespace bitsift {
 
@@ -27,6 +28,7 @@ class Transformer final : public Model {
 
   void Submit(const StepPlan& plan) override;
   absl::StatusOr<std::span<const SampleResult>> Collect() override;
+  int64_t decoded_bytes() const override { return decoded_bytes_; }
   absl::Status ReadLogits(std::span<float> logits) override;
 
  private:
@@ -38,8 +40,8 @@ class Transformer final : public Model {
     Fence done = 0;
   };
 
-  Transformer(ModelConfig config, std::unique_ptr<Backend> backend)
-      : backend_(std::move(backend)), config_(std::move(config)) {}
+  Transformer(const WeightSource& source, std::unique_ptr<Backend> backend)
+      : backend_(std::move(backend)), config_(source.config()), reads_(source) {}
 
   absl::Status AllocateBuffers();
   absl::Status UploadRopes(const ModelOptions& options);
@@ -55,6 +57,7 @@ class Transformer final : public Model {
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelConfig config_;
+  WeightReads reads_;
   ModelInfo info_;
   MemoryPlan plan_;
   DeviceWeights weights_;
@@ -78,6 +81,7 @@ class Transformer final : public Model {
   std::array<Step, kMaxStepsInFlight> steps_;
   int64_t submitted_ = 0;
   int64_t collected_ = 0;
+  int64_t decoded_bytes_ = 0;
 };
 
 }  // namespace bitsift

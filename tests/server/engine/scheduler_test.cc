@@ -13,7 +13,9 @@ using absl::StatusCode;
 using ::testing::ElementsAre;
 
 struct Client final : JobListener {
-  bool cancelled() const override { return cancel; }
+  absl::Status CheckWanted() const override {
+    return cancel ? absl::CancelledError("cancelled") : absl::OkStatus();
+  }
   bool OnToken(const SampleResult& sample) override {
     EXPECT_FALSE(end);
     tokens.push_back(sample.token);

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "server/api/log.h"
+#include "server/engine/request.h"
+
+namespace bitsift {
+
+// What is kept of a call. It has no error message, since one may quote the request's text.
+struct CallRecord {
+  std::string id;
+  const char* method = "";
+  std::string peer;
+  int32_t key = 0;    // its number, as Keys gives it
+  std::string model;  // empty unless there is such a model
+  absl::StatusCode code = absl::StatusCode::kOk;
+  std::optional<Usage> usage;
+  absl::Time start = absl::Now();
+  std::optional<absl::Time> first_token;
+};
+
+// The id that a client offers, if it is short and plain, or else a random one.
+std::string ChooseCallId(std::string_view offered);
+
+// Logs and counts the calls that have ended. Thread-safe.
+class CallLog {
+ public:
+  using Kind = std::tuple<std::string, std::string, absl::StatusCode>;  // model, method and code
+
+  explicit CallLog(Log& log) : log_(log) {}
+
+  void Add(const CallRecord& call);
+
+  std::map<Kind, int64_t> counts() const;
+
+ private:
+  Log& log_;
+  mutable absl::Mutex mutex_;
+  std::map<Kind, int64_t> counts_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace bitsift

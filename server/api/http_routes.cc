@@ -1,0 +1,40 @@
+#include "server/api/http_routes.h"
+
+#include "absl/strings/str_cat.h"
+#include "server/api/metrics.h"
+
+namespace bitsift {
+namespace {
+
+HttpResponse AnswerProbe(const absl::Status& status) {
+  if (status.ok()) return {.body = "ok\n"};
+  return {.status = 503, .body = absl::StrCat(status.message(), "\n")};
+}
+
+HttpResponse AnswerMetrics(const ServerState& server, const HttpRequest& request) {
+  if (request.lacks_certificate) {
+    return {.status = 403, .body = "this server needs a client certificate\n"};
+  }
+  if (const auto key = server.keys.Check(request.authorization, Right::kUse); !key.ok()) {
+    return {.status = 401,
+            .body = absl::StrCat(key.status().message(), "\n"),
+            .headers = {{"WWW-Authenticate", "Bearer"}}};
+  }
+  return {.body = RenderMetrics(server), .content_type = kMetricsContentType};
+}
+
+}  // namespace
+
+HttpResponse AnswerHttp(const ServerState& server, const HttpRequest& request) {
+  if (request.path != "/livez" && request.path != "/readyz" && request.path != "/metrics") {
+    return {.status = 404, .body = "this port has /livez, /readyz and /metrics\n"};
+  }
+  if (request.method != "GET" && request.method != "HEAD") {
+    return {.status = 405, .body = "expected GET or HEAD\n", .headers = {{"Allow", "GET, HEAD"}}};
+  }
+  if (request.path == "/metrics") return AnswerMetrics(server, request);
+  const Health::Report health = server.health.report();
+  return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
+}
+
+}  // namespace bitsift

@@ -1,0 +1,75 @@
+#include "server/api/keys.h"
+
+#include <openssl/sha.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/status.h"
+
+namespace bitsift {
+namespace {
+
+absl::Status CheckKey(absl::string_view key) {
+  if (key.size() > kMaxKeyBytes) {
+    return Invalid("a key has at most %d bytes, but this has %d", kMaxKeyBytes, key.size());
+  }
+  if (key.find_first_of("\"'") != key.npos) return Invalid("a key is written without quotes");
+  if (!std::ranges::all_of(key, absl::ascii_isgraph)) {
+    return Invalid("a key has only ASCII letters, digits and punctuation, and no spaces");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text) {
+  if (text.find('\0') != text.npos)
+    return Invalid("expected UTF-8 text, got UTF-16 or binary data");
+  const absl::string_view rest = absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF");
+  std::vector<std::string> keys;
+  for (const absl::string_view line : absl::StrSplit(rest, absl::ByAnyChar("\r\n"))) {
+    if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(line), "#")) continue;
+    for (const absl::string_view key : absl::StrSplit(line, ',', absl::SkipWhitespace())) {
+      keys.emplace_back(absl::StripAsciiWhitespace(key));
+      RETURN_IF_ERROR(WithContext(CheckKey(keys.back()), absl::StrFormat("key %d", keys.size())));
+    }
+  }
+  if (keys.empty()) return Invalid("expected at least one key, got none");
+  return keys;
+}
+
+Keys::Keys(std::span<const std::string> user_keys, std::span<const std::string> admin_keys)
+    : guard_use_(!user_keys.empty()), guard_admin_(!admin_keys.empty()) {
+  int32_t number = 0;
+  for (const std::string& key : user_keys) holders_.emplace(DigestOf(key), Holder{++number});
+  for (const std::string& key : admin_keys) holders_[DigestOf(key)] = {++number, true};
+}
+
+absl::StatusOr<int32_t> Keys::Check(std::string_view authorization, Right right) const {
+  if (!guard(right)) return 0;
+  constexpr absl::string_view kScheme = "Bearer ";
+  absl::string_view key(authorization.data(), authorization.size());
+  if (!absl::StartsWithIgnoreCase(key, kScheme)) {
+    return absl::UnauthenticatedError(
+        "this server needs a key, in the header \"authorization: Bearer KEY\"");
+  }
+  key = absl::StripAsciiWhitespace(key.substr(kScheme.size()));
+  const auto found = holders_.find(DigestOf({key.data(), key.size()}));
+  if (found == holders_.end()) return absl::UnauthenticatedError("the key is not known here");
+  if (right == Right::kAdminister && !found->second.is_admin) {
+    return absl::PermissionDeniedError("this call needs an admin key");
+  }
+  return found->second.number;
+}
+
+Keys::Digest Keys::DigestOf(std::string_view key) {
+  Digest digest;
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
+  return digest;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <utility>
+
+#include "server/api/call_log.h"
+#include "server/api/dispatcher.h"
+#include "server/api/health.h"
+#include "server/api/keys.h"
+#include "server/api/live_calls.h"
+#include "server/api/log.h"
+#include "server/engine/model_registry.h"
+
+namespace bitsift {
+
+// What all the ports and services of a server share. Each part is thread-safe.
+struct ServerState {
+  explicit ServerState(Log& log, Keys keys = {}, const CallLimits& limits = {})
+      : log(log), keys(std::move(keys)), live_calls(limits) {}
+
+  Log& log;
+  const Keys keys;
+  Health health;
+  CallLog call_log{log};
+  LiveCalls live_calls;
+  Dispatcher dispatcher;
+  ModelRegistry models;  // last, so that the engines stop before what they call
+};
+
+}  // namespace bitsift

@@ -1,0 +1,63 @@
+#include "server/cli/security.h"
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "base/status.h"
+#include "server/api/listener.h"
+#include "server/cli/serve_report.h"
+
+namespace bitsift {
+namespace {
+
+// `flag` is that of the keys themselves.
+absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyFlags& flags, const std::string& flag) {
+  std::vector<std::string> keys;
+  const auto add = [&keys](const absl::StatusOr<std::string>& text) {
+    RETURN_IF_ERROR(text.status());
+    ASSIGN_OR_RETURN(const std::vector<std::string> more, ParseKeys(*text));
+    keys.insert(keys.end(), more.begin(), more.end());
+    return absl::OkStatus();
+  };
+  if (flags.keys) RETURN_IF_ERROR(WithContext(add(*flags.keys), flag));
+  if (flags.file) RETURN_IF_ERROR(WithContext(add(ReadFile(*flags.file)), flag + "s-file"));
+  return keys;
+}
+
+}  // namespace
+
+absl::StatusOr<Security> ReadSecurity(const ServeFlags& flags) {
+  const SecurityFlags& given = flags.security;
+  ASSIGN_OR_RETURN(const auto user_keys, ReadKeys(given.user, "--api-key"));
+  ASSIGN_OR_RETURN(const auto admin_keys, ReadKeys(given.admin, "--admin-key"));
+  const bool has_strangers = !user_keys.empty() || !IsLoopback(flags.grpc);
+  if (!flags.admin_folder.empty() && admin_keys.empty() && has_strangers) {
+    return Invalid(
+        "--admin-dir needs --admin-key or --admin-keys-file, on a server that has other keys or "
+        "listens beyond loopback");
+  }
+  Security security = {.keys = Keys(user_keys, admin_keys)};
+  if (!(given.tls_certificate + given.tls_key + given.tls_client_authorities).empty()) {
+    if (given.tls_certificate.empty() || given.tls_key.empty()) {
+      return Invalid("TLS needs both --tls-cert and --tls-key");
+    }
+    ASSIGN_OR_RETURN(security.tls,
+                     Tls::Read(given.tls_certificate, given.tls_key, given.tls_client_authorities));
+  }
+  return security;
+}
+
+void WarnIfOpen(Log& log, const Security& security, const char* flag,
+                const ListenAddress& address) {
+  if (IsLoopback(address)) return;
+  const std::string port = absl::StrFormat("%s %s", flag, address.ToString());
+  const bool needs_certificates = security.tls && !security.tls->client_authorities.empty();
+  if (!security.keys.guard(Right::kUse) && !needs_certificates) {
+    LogWarning(log, port + " has no key, so anyone who can reach it can use it (see --api-key)");
+  } else if (!security.tls) {
+    LogWarning(log, port + " has no TLS, so keys cross the network in the clear (see --tls-cert)");
+  }
+}
+
+}  // namespace bitsift

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "server/model/step_inputs.h"
+#include "server/model/weight_source.h"
+
+namespace bitsift {
+
+// Works out on the host how many bytes of packed weights a step needs, each counted once.
+class WeightReads {
+ public:
+  explicit WeightReads(const WeightSource& source);
+
+  // Only the device learns which experts are chosen, so this takes a step's tokens to choose
+  // different ones. For one token it is exact. `tokens` leaves out any padding.
+  int64_t OfStep(const StepInputs& inputs, int tokens) const;
+
+ private:
+  int64_t OfHead(const StepInputs& inputs) const;
+
+  int64_t layer_bytes_ = 0;
+  int64_t expert_bytes_ = 0;
+  int64_t head_bytes_ = 0;
+  int64_t vocabulary_;
+  int64_t experts_;
+  int64_t choices_;
+};
+
+}  // namespace bitsift
