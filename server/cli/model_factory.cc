@@ -185,6 +185,9 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelFactory::Load(Plan plan) {
     device_.backend = std::move(again.backend);
   }
   plan.options.sharing.taken = server_.models.device_bytes();
+  if (const auto old = server_.models.Find(plan.name); old.ok()) {
+    plan.options.sharing.replaced = (*old)->info().device_bytes;
+  }
   const auto note = [this](const std::string& remark) { LogRow(server_.log, "Note", remark); };
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                    LoadModel(WithoutPadding(plan.flags, text), plan.path,

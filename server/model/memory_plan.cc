@@ -122,8 +122,9 @@ absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOption
 // The most of `left` that this model's KV cache may take, if the others are to have theirs.
 int64_t FairShare(const MemorySharing& sharing, int64_t left, int64_t used, int64_t context_bytes) {
   if (sharing.may_be_replaced) {
-    const int64_t share = (left - used) / (sharing.later_models + 2);
-    if (share >= context_bytes) return share;
+    // The memory of a model that this one replaces is where its own replacement will go.
+    const int64_t share = (left + sharing.replaced - used) / (sharing.later_models + 2);
+    if (share >= context_bytes) return std::min(share, left);
   }
   return left / (sharing.later_models + 1);
 }

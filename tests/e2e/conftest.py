@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -21,3 +22,11 @@ def tiny(tmp_path):
     shutil.copytree(FIXTURES / "models/llama", folder)
     shutil.copytree(FIXTURES / "text/tiny", folder, dirs_exist_ok=True)
     return folder
+
+
+@pytest.fixture
+def roomy(tiny):
+    """The same, with a context for replies that take a while."""
+    config = json.loads((tiny / "config.json").read_text())
+    (tiny / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 16}))
+    return tiny

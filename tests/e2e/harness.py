@@ -5,6 +5,10 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import grpc
@@ -18,6 +22,7 @@ PATIENCE = 300
 
 sys.path.append(str(ROOT / "proto"))
 pb, services = grpc.protos_and_services("bitsift/v1/inference.proto")
+admin_pb, admin_services = grpc.protos_and_services("bitsift/v1/admin.proto")
 
 
 def run(*arguments, stdin=b"", env=None):
@@ -55,21 +60,48 @@ def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
-class Server:
-    """`bitsift serve` on a free port of loopback, for the length of a `with` block."""
+def eventually(condition):
+    limit = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.01)
 
-    def __init__(self, *arguments, env=None):
+
+def failure(call, *arguments, **options):
+    """The code and message with which a call fails."""
+    try:
+        call(*arguments, **options)
+    except grpc.RpcError as ending:
+        return ending.code().name, ending.details()
+    raise AssertionError("the call succeeded")
+
+
+def bearer(key):
+    return [("authorization", f"Bearer {key}")]
+
+
+class Server:
+    """`bitsift serve` on free ports of loopback, for the length of a `with` block."""
+
+    def __init__(self, *arguments, env=None, launcher=()):
+        ports = ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
         self.process = subprocess.Popen(
-            [PROGRAM, "serve", "--grpc", "127.0.0.1:0", "--device", "cpu", *map(str, arguments)],
+            [*launcher, PROGRAM, "serve", *ports, "--device", "cpu", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | (env or {}),
         )
-        self.log = ""
-        self.address = self.await_line(r"listening on (\S+)")[1]
+        self.lines = []
+        self.reading = threading.Event()
+        self.reading.set()
+        self.reader = threading.Thread(target=self.read_log, daemon=True)
+        self.reader.start()
+        self.address = self.await_line(r'(?:listening on |"grpc":")([^"\s]+)')[1]
+        self.url = (re.search(r"https?://\S+(?= has /livez)", self.log) or [None])[0]
         self.channel = self.connect(("grpc.max_receive_message_length", -1))
         self.stub = services.InferenceStub(self.channel)
+        self.admin = admin_services.AdminStub(self.channel)
 
     def __enter__(self):
         return self
@@ -78,25 +110,53 @@ class Server:
         self.channel.close()
         if failure is None and self.process.returncode is None:
             self.process.terminate()
-            assert self.wait() == 0, self.log
+            assert self.wait() == 0, self.log[-5000:]
         self.process.kill()
+
+    @property
+    def log(self):
+        return "".join(self.lines)
+
+    def read_log(self):
+        for line in self.process.stderr:
+            self.lines.append(line)
+            self.reading.wait()
 
     def connect(self, *options):
         return grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0), *options])
 
     def await_line(self, pattern):
-        for line in self.process.stderr:
-            self.log += line
-            if match := re.search(pattern, line):
-                return match
-        raise AssertionError(f"the server ended without printing {pattern!r}:\n{self.log}")
+        eventually(lambda: not self.reader.is_alive() or re.search(pattern, self.log))
+        match = re.search(pattern, self.log)
+        assert match, f"the server ended without printing {pattern!r}:\n{self.log}"
+        return match
 
     def wait(self):
-        self.log += self.process.communicate(timeout=PATIENCE)[1]
+        self.process.wait(timeout=PATIENCE)
+        self.reading.set()
+        self.reader.join()
         return self.process.returncode
 
-    def stream(self, timeout=PATIENCE, **fields):
-        return self.stub.Generate(pb.GenerateRequest(**fields), timeout=timeout)
+    def get(self, path, headers=(), tls=None):
+        """The status and body of an HTTP request."""
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        request = urllib.request.Request(self.url + path, headers=dict(headers))
+        try:
+            response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return response.status, response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)
+        assert series, name
+        return sum(float(value) for has, value in series if all(one in has for one in wanted))
+
+    def stream(self, timeout=PATIENCE, metadata=None, **fields):
+        return self.stub.Generate(pb.GenerateRequest(**fields), timeout=timeout, metadata=metadata)
 
     def generate(self, **fields):
         return join(self.stream(**fields))

@@ -19,7 +19,7 @@ ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
 
 def refusal(*arguments, **options):
-    return error("serve", "--grpc", "127.0.0.1:0", *arguments, **options)
+    return error("serve", "--grpc", "127.0.0.1:0", "--http", "off", *arguments, **options)
 
 
 def test_says_what_it_uses_and_suggests_a_call_that_works():
@@ -126,12 +126,10 @@ def test_a_reply_that_outlasts_the_grace_is_told_why_it_ends():
         assert server.wait() == 0
 
 
-def test_a_reader_that_stalls_holds_up_neither_others_nor_the_exit(tiny):
-    config = json.loads((tiny / "config.json").read_text())
-    (tiny / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
+def test_a_reader_that_stalls_holds_up_neither_others_nor_the_exit(roomy):
     request = {**ENDLESS, "max_tokens": 2000, "logprobs": True, "seed": 1}
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    with Server(tiny, "--grace-seconds", 0.1) as server, server.connect(*small_window) as channel:
+    with Server(roomy, "--grace-seconds", 0.1) as server, server.connect(*small_window) as channel:
         stub = services.InferenceStub(channel)
         late, never = (stub.Generate(pb.GenerateRequest(**request)) for _ in range(2))
         first = next(late)

@@ -1,1 +1,2 @@
-bitsift_test(api SOURCES api_test.cc LIBRARIES bitsift_api bitsift_client)
+bitsift_test(api SOURCES api_test.cc serving_test.cc
+             LIBRARIES bitsift_api bitsift_client bitsift_http)

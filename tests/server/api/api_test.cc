@@ -59,7 +59,8 @@ void ExpectCount(ReplyStream& stream, int tokens) {
 class GrpcServerTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_OK_AND_ASSIGN(server, GrpcServer::Start({.host = "127.0.0.1"}, served));
+    ASSERT_OK(state.models.Install(std::unique_ptr<ServedModel>(&served)));
+    ASSERT_OK_AND_ASSIGN(server, GrpcServer::Start({{.host = "127.0.0.1"}}, state));
     client = std::make_unique<Client>(server->address().ToString());
   }
   void TearDown() override { model->AllowSteps(CountingModel::kNoLimit); }
@@ -83,7 +84,10 @@ class GrpcServerTest : public ::testing::Test {
   }
 
   CountingModel* const model = new CountingModel;
-  ServedModel served{"counter", std::unique_ptr<Model>(model), {}, {.max_queue = kMaxQueue}};
+  ServedModel& served =
+      *new ServedModel("counter", std::unique_ptr<Model>(model), {}, {.max_queue = kMaxQueue});
+  Log log{{.level = LogLevel::kError}};
+  ServerState state{log};
   std::unique_ptr<GrpcServer> server;
   std::unique_ptr<Client> client;
 };
@@ -194,8 +198,34 @@ TEST_F(GrpcServerTest, ReportsAFaultOfTheDevice) {
   EXPECT_THAT(ReadAll(*live), IsError(StatusCode::kUnavailable, "fell off the bus"));
 }
 
+TEST_F(GrpcServerTest, AReplacedModelFinishesItsRequestsWhileTheNewOneTakesOthers) {
+  model->AllowSteps(0);
+  const auto live = client->Generate(CountTo(50));
+  ASSERT_TRUE(AwaitRequests(1));
+  ASSERT_OK_AND_ASSIGN(const bool replaced,
+                       state.models.Install(std::make_unique<ServedModel>(
+                           "counter", std::make_unique<CountingModel>(), std::nullopt)));
+  EXPECT_TRUE(replaced);
+  ExpectCount(*client->Generate(CountTo(3)), 3);
+  model->AllowSteps(CountingModel::kNoLimit);
+  ExpectCount(*live, 50);
+}
+
+TEST_F(GrpcServerTest, EveryCallIsCountedOnceAndLeavesNoneOpen) {
+  ExpectCount(*client->Generate(CountTo(3)), 3);
+  EXPECT_FALSE(ReadAll(*client->Generate(CountTo(0))).ok());
+  model->AllowSteps(0);
+  EXPECT_FALSE(ReadAll(*client->Generate(CountTo(9), {.timeout = std::chrono::seconds(1)})).ok());
+  EXPECT_TRUE(AwaitFreedEngine());
+  EXPECT_TRUE(Eventually([&] { return state.live_calls.count() == 0; }));
+  const auto counts = state.call_log.counts();
+  ASSERT_EQ(counts.size(), 3);
+  EXPECT_EQ(counts.at({"counter", "Generate", StatusCode::kOk}), 1);
+  EXPECT_EQ(counts.at({"counter", "Generate", StatusCode::kInvalidArgument}), 1);
+}
+
 TEST_F(GrpcServerTest, RefusesAPortInUse) {
-  EXPECT_THAT(GrpcServer::Start(server->address(), served),
+  EXPECT_THAT(GrpcServer::Start({server->address()}, state),
               IsError(StatusCode::kUnavailable, "already in use"));
 }
 

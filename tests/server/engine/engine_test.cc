@@ -117,6 +117,25 @@ TEST_P(EngineTest, AReaderThatNeverReadsHoldsNoPagesAndNoPlace) {
   EXPECT_EQ(stalled.Take().token_ids, HashedReply({1}, 7, 100));
 }
 
+TEST_P(EngineTest, AReplyThatIsLeftUnreadEndsAtItsLimitAndLosesNothing) {
+  Engine engine(runner_, nullptr, {.max_unread_bytes = 40});
+  const Output output = engine.Submit(Generate({1}, 200))->WaitUntilFinished();
+  EXPECT_THAT(output.status, IsError(StatusCode::kResourceExhausted, "read too slowly"));
+  EXPECT_THAT(output.token_ids.size(), testing::AllOf(testing::Gt(10), testing::Lt(14)));
+  EXPECT_EQ(output.token_ids, HashedReply({1}, 7, output.token_ids.size()));
+}
+
+TEST_P(EngineTest, TenantsShareNoPrefix) {
+  Engine engine(runner_, nullptr);
+  const auto cached_for = [&](int32_t tenant) {
+    Request request = Generate(RandomTokens(1, 40), 1);
+    request.tenant = tenant;
+    return engine.Submit(request)->WaitUntilFinished().usage.cached_tokens;
+  };
+  EXPECT_THAT((std::array{cached_for(0), cached_for(1), cached_for(2), cached_for(1)}),
+              testing::ElementsAre(0, 0, 0, 32));
+}
+
 TEST_P(EngineTest, AFullQueueRefusesAtOnceAndThenRecovers) {
   Gate gate(runner_, 0);
   Engine engine(runner_, nullptr, {.max_queue = 2});

@@ -395,6 +395,31 @@ TEST(MemoryPlan, RefusesWhatCannotFitBeforeLoadingIt) {
               IsError(StatusCode::kResourceExhausted, "before any KV cache"));
 }
 
+TEST(MemoryPlan, ModelsShareOneBudget) {
+  constexpr int64_t kBudget = 64 << 20;
+  const auto load = [](MemorySharing sharing) {
+    sharing.free_at_start = kBudget;
+    return TryLoad(ModelFixture("qwen3"), "cpu", {.memory_fraction = 1, .sharing = sharing});
+  };
+  const auto bytes = [&](const MemorySharing& sharing) {
+    return static_cast<double>(load(sharing).value()->info().device_bytes);
+  };
+  EXPECT_NEAR(bytes({}), kBudget, kBudget / 100.0);
+  EXPECT_NEAR(bytes({.later_models = 1, .later_weight_bytes = 32 << 20}), kBudget / 4.0, kBudget / 20.0);
+
+  const int64_t first = bytes({.may_be_replaced = true});
+  EXPECT_NEAR(first, kBudget / 2.0, kBudget / 100.0);
+  EXPECT_THAT(load({.taken = kBudget}).status(), IsError(StatusCode::kResourceExhausted, "less 64 MiB for other models"));
+  const double second = bytes({.taken = first, .replaced = first, .may_be_replaced = true});
+  EXPECT_LE(first + second, kBudget);
+  EXPECT_NEAR(second, first, kBudget / 100.0);
+}
+
+TEST(Loading, CanBeAbandoned) {
+  const std::atomic<bool> abandoned = true;
+  EXPECT_THAT(Copy("llama").LoadStatus({.abandoned = &abandoned}), IsError(StatusCode::kCancelled, "abandoned"));
+}
+
 TEST(MemoryPlan, RefusesOptionsOutOfRange) {
   const Copy copy("gpt2");
   const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };

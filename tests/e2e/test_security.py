@@ -1,0 +1,126 @@
+"""TLS, client certificates and keys, on both ports."""
+
+import ssl
+import subprocess
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from harness import PATIENCE, Server, bearer, error, failure, pb, services
+
+ASK = {"tokens": {"ids": [5] * 40}, "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """An authority, its certificates for a server and a client, and a stranger's own."""
+    folder = tmp_path_factory.mktemp("pki")
+    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
+    for name, options in {
+        "ca": "-addext keyUsage=keyCertSign",
+        "stranger": "",
+        "server": signed + " -addext subjectAltName=IP:127.0.0.1",
+        "client": signed,
+    }.items():
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
+        command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def tls_flags(pki):
+    return ["--tls-cert", pki / "server.crt", "--tls-key", pki / "server.key"]
+
+
+def list_models(server, pki, holder=None):
+    own = [(pki / f"{holder}.{part}").read_bytes() for part in ("key", "crt") if holder]
+    credentials = grpc.ssl_channel_credentials((pki / "ca.crt").read_bytes(), *own)
+    with grpc.secure_channel(server.address, credentials, [("grpc.enable_http_proxy", 0)]) as line:
+        return services.InferenceStub(line).ListModels(pb.ListModelsRequest(), PATIENCE).models
+
+
+def context(pki, holder=None):
+    tls = ssl.create_default_context(cafile=pki / "ca.crt")
+    if holder:
+        tls.load_cert_chain(pki / f"{holder}.crt", pki / f"{holder}.key")
+    return tls
+
+
+@pytest.mark.parametrize("from_windows", [False, True])
+def test_tls_covers_both_ports(tiny, pki, tmp_path, from_windows):
+    for name in ("server.crt", "server.key"):
+        pem = (pki / name).read_bytes()
+        saved = b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n") if from_windows else pem
+        (tmp_path / name).write_bytes(saved)
+    with Server(tiny, *tls_flags(tmp_path)) as server:
+        assert list_models(server, pki)
+        assert server.get("/metrics", tls=context(pki))[0] == 200
+        assert failure(server.generate, **ASK)[0] == "UNAVAILABLE"
+        server.url = server.url.replace("https", "http")
+        with pytest.raises(OSError):
+            server.get("/metrics")
+
+
+def test_client_certificates_guard_all_but_the_probes(tiny, pki):
+    with Server(tiny, *tls_flags(pki), "--tls-client-ca", pki / "ca.crt") as server:
+        assert list_models(server, pki, "client")
+        assert failure(list_models, server, pki)[0] == "UNAVAILABLE"
+        assert failure(list_models, server, pki, "stranger")[0] == "UNAVAILABLE"
+        assert server.get("/metrics", tls=context(pki, "client"))[0] == 200
+        assert server.get("/metrics", tls=context(pki))[0] == 403
+        assert server.get("/readyz", tls=context(pki))[0] == 200
+        with pytest.raises(OSError):
+            server.get("/metrics", tls=context(pki, "stranger"))
+
+
+def test_says_what_is_wrong_with_a_certificate(tiny, pki):
+    def refusal(certificate, key):
+        return error("serve", tiny, "--tls-cert", pki / certificate, "--tls-key", pki / key)
+
+    assert "is not the key of" in refusal("server.crt", "client.key")
+    assert "expected a certificate in PEM" in refusal("server.key", "server.key")
+    assert "expected a private key in PEM" in refusal("server.crt", "server.crt")
+    assert "absent" in refusal("absent", "server.key")
+    assert "needs both" in error("serve", tiny, "--tls-client-ca", pki / "ca.crt")
+
+
+def test_keys_guard_every_call_but_health(tiny, tmp_path):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbffrom-file\r\n# not-a-key\r\n")
+    env = {"BITSIFT_API_KEY": "first,second"}
+    with Server(tiny, "--api-keys-file", tmp_path / "keys", env=env) as server:
+        for key in ("first", "second", "from-file"):
+            assert server.generate(**ASK, metadata=bearer(key)).token_ids
+            assert server.get("/metrics", bearer(key))[0] == 200
+        for wrong in ([], bearer("not-a-key"), bearer("first,second")):
+            assert failure(server.generate, **ASK, metadata=wrong)[0] == "UNAUTHENTICATED"
+            for method in ("Score", "Tokenize", "Detokenize", "ListModels"):
+                request = getattr(pb, f"{method}Request")()
+                call = getattr(server.stub, method)
+                assert failure(call, request, metadata=wrong)[0] == "UNAUTHENTICATED"
+            assert server.get("/metrics", wrong)[0] == 401
+        assert server.get("/readyz")[0] == 200
+        health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
+        assert health.status == health_pb2.HealthCheckResponse.SERVING
+    assert "from-file" not in server.log and "not-a-key" not in server.log
+
+
+def test_no_keys_where_some_were_meant_is_an_error(tiny, tmp_path):
+    (tmp_path / "keys").write_text("\n")
+    assert "at least one key" in error("serve", tiny, "--api-keys-file", tmp_path / "keys")
+    assert "empty" in error("serve", tiny, "--api-key", "", status=2)
+
+
+def test_keys_share_no_cached_prefix(tiny):
+    with Server(tiny, "--api-key", "a,b") as server:
+        replies = [server.generate(**ASK, metadata=bearer(key)) for key in "aba"]
+        assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 32]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"), [([], "has no key"), (["--api-key", "a"], "has no TLS")]
+)
+def test_warns_of_a_port_that_is_open(tiny, flags, warning):
+    with Server(tiny, *flags) as server:
+        assert "Warning" not in server.log
+    with Server(tiny, "--grpc", "0.0.0.0:0", *flags) as server:
+        assert f"--grpc {server.address} {warning}" in server.log

@@ -1,0 +1,32 @@
+# Programs whose concurrent parts are sanitized, and that take the rest from the ordinary build.
+# They build in a fraction of the time of the asan and tsan presets. scripts/soak runs them.
+
+# sanitized_program(NAME SANITIZER name SOURCES file... REBUILD target... LIBRARIES target...)
+function(sanitized_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" SANITIZER "SOURCES;REBUILD;LIBRARIES")
+  add_executable(${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
+  # The linker then needs nothing from these targets' own archives.
+  foreach(target IN LISTS arg_REBUILD)
+    get_target_property(sources ${target} SOURCES)
+    get_target_property(folder ${target} SOURCE_DIR)
+    list(TRANSFORM sources PREPEND ${folder}/)
+    target_sources(${name} PRIVATE ${sources})
+  endforeach()
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_REBUILD})
+  target_compile_options(${name} PRIVATE -fsanitize=${arg_SANITIZER} -O0 -g1)
+  target_link_options(${name} PRIVATE -fsanitize=${arg_SANITIZER})
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()
+
+sanitized_program(bitsift_asan
+  SANITIZER address
+  SOURCES ${PROJECT_SOURCE_DIR}/server/cli/main.cc
+  REBUILD bitsift_api bitsift_engine bitsift_http bitsift_serving
+  LIBRARIES bitsift_cli)
+
+sanitized_program(engine_tsan
+  SANITIZER thread
+  SOURCES ../server/engine/engine_test.cc ../server/engine/fake_runner.cc
+          ../server/engine/soak_test.cc
+  REBUILD bitsift_engine
+  LIBRARIES bitsift_testing GTest::gmock_main)

@@ -1,0 +1,99 @@
+// Threads that submit, cancel, abandon and replace at random, for ThreadSanitizer to watch.
+#include <atomic>
+#include <random>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "server/engine/model_registry.h"
+#include "tests/server/engine/fake_runner.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+class FakeModel final : public Model {
+ public:
+  explicit FakeModel(const StepLimits& limits) : runner_(limits) {}
+
+  const StepLimits& limits() const override { return runner_.limits(); }
+  void Submit(const StepPlan& plan) override { runner_.Submit(plan); }
+  absl::StatusOr<std::span<const SampleResult>> Collect() override { return runner_.Collect(); }
+  const ModelInfo& info() const override { return info_; }
+  int logit_rows() const override { return 0; }
+  absl::Status ReadLogits(std::span<float> /*logits*/) override {
+    return absl::UnimplementedError("no logits");
+  }
+
+ private:
+  FakeRunner runner_;
+  ModelInfo info_;
+};
+
+void AskAtRandom(const ModelRegistry& models, std::mt19937& random) {
+  Tokens prompt = RandomTokens(random() % 4, 1 + random() % 60);
+  const int length = 1 + random() % 40;
+  Request request = {.input = prompt, .max_tokens = length, .sampling = {.seed = random()}};
+  request.tenant = random() % 2;
+  const unsigned ending = random() % 5;
+  if (ending == 0) request.deadline = absl::Now() + absl::Microseconds(random() % 2000);
+  ASSERT_OK_AND_ASSIGN(Reply reply, models.Find(random() % 2 == 0 ? "a" : "b").value()->engine().Submit(request));
+  if (ending == 1) return;
+  if (ending == 2) {
+    const Output first = reply.Wait();
+    reply.Cancel();
+    EXPECT_EQ(first.token_ids, HashedReply(prompt, *request.sampling.seed, first.token_ids.size()));
+    return;
+  }
+  const Output output = reply.WaitUntilFinished();
+  if (ending == 0 && absl::IsDeadlineExceeded(output.status)) return;
+  EXPECT_OK(output.status);
+  EXPECT_EQ(output.token_ids, HashedReply(prompt, *request.sampling.seed, length));
+}
+
+TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
+  constexpr int kCallers = 8;
+  constexpr int kRequestsEach = 250;
+  const EngineOptions options = {.max_queue = kCallers * kRequestsEach};
+  ModelRegistry models;
+  const auto install = [&](const char* name, bool asynchronous) {
+    StepLimits limits = kFakeLimits;
+    limits.pages = limits.context / kPageTokens;  // few enough for preemptions
+    limits.asynchronous = asynchronous;
+    EXPECT_OK(models.Install(std::make_unique<ServedModel>(name, std::make_unique<FakeModel>(limits), std::nullopt, options)));
+    models.FreeRetired();
+  };
+  install("a", false);
+  install("b", false);
+
+  std::atomic<int> asked = 0;
+  std::vector<std::jthread> callers;
+  callers.reserve(kCallers);
+  for (int seed = 0; seed < kCallers; ++seed) {
+    callers.emplace_back([&, seed] {
+      std::mt19937 random(seed);
+      for (int i = 0; i < kRequestsEach; ++i, ++asked) AskAtRandom(models, random);
+    });
+  }
+  for (int round = 1; round < 10; ++round) {
+    while (asked < round * kCallers * kRequestsEach / 10) {
+      for (const auto& model : models.List()) EXPECT_GE(model->engine().stats().waiting, 0);
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    install("b", round % 2 == 1);
+  }
+  callers.clear();
+
+  for (const auto& model : models.List()) {
+    // Not Drain, which frees pages whether or not requests have.
+    const absl::Time limit = absl::Now() + absl::Seconds(60);
+    const auto held = [&] {
+      const EngineStats stats = model->engine().stats();
+      return stats.running + stats.waiting + stats.used_pages;
+    };
+    while (held() > 0 && absl::Now() < limit) absl::SleepFor(absl::Milliseconds(1));
+    EXPECT_EQ(held(), 0);
+  }
+}
+
+}  // namespace
+}  // namespace bitsift
