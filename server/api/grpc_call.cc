@@ -11,7 +11,7 @@
 namespace bitsift {
 namespace {
 
-using Codec = grpc::SerializationTraits<google::protobuf::Message>;
+using Wire = grpc::SerializationTraits<google::protobuf::Message>;
 
 constexpr const char* kIdHeader = "x-request-id";
 
@@ -32,7 +32,7 @@ std::string PeerAddress(const grpc::CallbackServerContext& context) {
 absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes) {
   bytes.Clear();
   bool owned = false;
-  const grpc::Status status = Codec::Serialize(message, &bytes, &owned);
+  const grpc::Status status = Wire::Serialize(message, &bytes, &owned);
   return status.ok() ? absl::OkStatus() : absl::InternalError(status.error_message());
 }
 
@@ -64,7 +64,7 @@ absl::Status CallBase::Admit(Right right) {
 
 absl::Status CallBase::Parse(google::protobuf::Message& message) const {
   grpc::ByteBuffer bytes = scope_.request;
-  if (Codec::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
+  if (Wire::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
   return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
                  message.GetTypeName());
 }

@@ -127,7 +127,8 @@ absl::Status CheckCanListen(const ListenAddress& address) {
 
 bool IsLoopback(const ListenAddress& address) {
   const absl::StatusOr<std::vector<Endpoint>> endpoints = Resolve(address);
-  return endpoints.ok() && std::ranges::all_of(*endpoints, &Endpoint::is_loopback);
+  return endpoints.ok() &&
+         std::ranges::all_of(*endpoints, [](const Endpoint& one) { return one.is_loopback(); });
 }
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenAddress& address,

@@ -17,6 +17,7 @@
 #include "server/api/grpc_server.h"
 #include "server/api/http_routes.h"
 #include "server/cli/model_factory.h"
+#include "server/cli/report.h"
 #include "server/cli/security.h"
 #include "server/cli/serve_report.h"
 

@@ -34,7 +34,7 @@ struct WeightOptions {
 struct MemorySharing {
   int64_t free_at_start = 0;  // before any model was loaded; 0 takes what is free now
   int64_t taken = 0;          // by the models that are loaded, whether they have touched it or not
-  int64_t replaced = 0;  // of that, by the model that this one replaces
+  int64_t replaced = 0;       // of that, by the model that this one replaces
   // The models to be loaded after this one. Each gets as much KV cache, if none is asked for.
   int later_models = 0;
   int64_t later_weight_bytes = 0;

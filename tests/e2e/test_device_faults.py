@@ -37,7 +37,9 @@ def test_liveness_fails_with_the_device(tiny):
 
 def test_a_device_that_is_too_small_is_named_at_the_start(tiny):
     ports = ["--grpc", "127.0.0.1:0", "--http", "off"]
-    message = error("serve", tiny, *ports, *SMALL, "--kv-cache-mb", 64, env={"PTXSIM_MEMORY_MB": "48"})
+    message = error(
+        "serve", tiny, *ports, *SMALL, "--kv-cache-mb", 64, env={"PTXSIM_MEMORY_MB": "48"}
+    )
     assert re.search(r"needs \d+ MiB with its KV cache, and may use 100% of the 48 MiB", message)
 
 

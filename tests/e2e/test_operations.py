@@ -124,7 +124,16 @@ def test_every_line_of_a_json_log_is_json(tiny, tmp_path):
     assert {event["event"] for event in events} == kinds
     assert [event["completion_tokens"] for event in events if event.get("code") == "OK"] == [4]
 
-    ending = error("serve", tmp_path / "absent", "--http", "off", "--grpc", "127.0.0.1:0", "--log-format", "json")
+    ending = error(
+        "serve",
+        tmp_path / "absent",
+        "--http",
+        "off",
+        "--grpc",
+        "127.0.0.1:0",
+        "--log-format",
+        "json",
+    )
     assert json.loads(ending)["level"] == "error"
 
 
@@ -146,8 +155,12 @@ def test_every_flag_is_also_a_variable(tiny):
         assert (model.name, model.context_length) == ("mine", 40)
         env |= {"BITSIFT_SERVER": server.address, "BITSIFT_JSON": "1", "BITSIFT_MAX_TOKENS": "1"}
         assert len(json.loads(output("generate", "--raw", "Hi", env=env))["token_ids"]) == 1
-    assert "parameters" in output("inspect", env={"BITSIFT_MODEL": str(tiny), "BITSIFT_JSON": "false"})
-    assert "BITSIFT_MAX_BATCH is set" in error("serve", tiny, env={"BITSIFT_MAX_BATCH": "x"}, status=2)
+    assert "parameters" in output(
+        "inspect", env={"BITSIFT_MODEL": str(tiny), "BITSIFT_JSON": "false"}
+    )
+    assert "BITSIFT_MAX_BATCH is set" in error(
+        "serve", tiny, env={"BITSIFT_MAX_BATCH": "x"}, status=2
+    )
 
 
 def test_refuses_an_http_port_that_is_taken(tiny):

@@ -58,7 +58,9 @@ async def ask(stub, dice, ending):
         await stub.Score(pb.ScoreRequest(tokens=prompt(dice)), timeout=PATIENCE)
         return
     tokens = dice.randrange(1, 24 if ending == "read" else 100)
-    request = pb.GenerateRequest(tokens=prompt(dice), max_tokens=tokens, ignore_eos=True, logprobs=True)
+    request = pb.GenerateRequest(
+        tokens=prompt(dice), max_tokens=tokens, ignore_eos=True, logprobs=True
+    )
     call = stub.Generate(request, timeout=dice.random() / 50 if ending == "deadline" else PATIENCE)
     if ending in ("read", "deadline"):
         assert len(join([piece async for piece in call]).token_ids) == tokens
@@ -101,7 +103,9 @@ async def client(address, seed, requests, outcomes):
 async def soak(server, requests, first_seed, outcomes):
     """Returns the server's resident memory, once it is idle again."""
     each = -(-requests // CLIENTS)
-    await asyncio.gather(*(client(server.address, first_seed + i, each, outcomes) for i in range(CLIENTS)))
+    await asyncio.gather(
+        *(client(server.address, first_seed + i, each, outcomes) for i in range(CLIENTS))
+    )
     held = ("open_calls", "requests_running", "requests_waiting", "kv_cache_usage_ratio")
     eventually(lambda: not any(server.metric(f"bitsift_{name}") for name in held))
     return server.metric("process_resident_memory_bytes")

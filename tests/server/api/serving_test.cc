@@ -41,7 +41,10 @@ std::string ReadToEnd(int descriptor) {
 }
 
 TEST(KeysTest, ReadsAFileHoweverItWasSaved) {
-  for (const char* text : {"a\nb\n", "a\r\nb", "\xEF\xBB\xBF" "a\rb\r", "# x, y\n\n  a \n\tb\n", "a, b,"}) {
+  for (const char* text : {"a\nb\n", "a\r\nb",
+                           "\xEF\xBB\xBF"
+                           "a\rb\r",
+                           "# x, y\n\n  a \n\tb\n", "a, b,"}) {
     EXPECT_THAT(ParseKeys(text).value(), ElementsAre("a", "b")) << text;
   }
 }
@@ -50,7 +53,10 @@ TEST(KeysTest, NamesWhatIsWrongAndNotTheKey) {
   const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };
   EXPECT_THAT(ParseKeys("# none\n"), invalid("at least one key"));
   EXPECT_THAT(ParseKeys("\"a\""), invalid("without quotes"));
-  EXPECT_THAT(ParseKeys(std::string("\xFF\xFE" "a\0", 4)), invalid("UTF-16"));
+  EXPECT_THAT(ParseKeys(std::string("\xFF\xFE"
+                                    "a\0",
+                                    4)),
+              invalid("UTF-16"));
   EXPECT_THAT(ParseKeys(std::string(kMaxKeyBytes + 1, 'a')), invalid("at most 4096 bytes"));
   const absl::Status spaced = ParseKeys("a\nsecret # mine").status();
   EXPECT_THAT(spaced, invalid("key 2: "));
@@ -62,7 +68,8 @@ TEST(KeysTest, GiveEachTheirOwnRights) {
   EXPECT_EQ(keys.Check("Bearer u2", Right::kUse).value(), 2);
   EXPECT_EQ(keys.Check("bearer  root", Right::kUse).value(), 3);
   EXPECT_OK(keys.Check("Bearer root", Right::kAdminister));
-  EXPECT_THAT(keys.Check("Bearer u1", Right::kAdminister), IsError(StatusCode::kPermissionDenied, "admin"));
+  EXPECT_THAT(keys.Check("Bearer u1", Right::kAdminister),
+              IsError(StatusCode::kPermissionDenied, "admin"));
   for (const char* header : {"", "u1", "Bearer ", "Bearer u", "Bearer u11", "Basic u1"}) {
     EXPECT_THAT(keys.Check(header, Right::kUse), IsError(StatusCode::kUnauthenticated, "key"));
   }
@@ -99,7 +106,8 @@ TEST(LiveCallsTest, BoundsWhatAllReadersLeaveUnread) {
   Member second;
   ASSERT_OK(calls.Admit(first, absl::UnixEpoch()));
   calls.StartSending(first, 2 << 20, absl::UnixEpoch());
-  EXPECT_THAT(calls.Admit(second, absl::UnixEpoch()), IsError(StatusCode::kResourceExhausted, "1 MiB of replies"));
+  EXPECT_THAT(calls.Admit(second, absl::UnixEpoch()),
+              IsError(StatusCode::kResourceExhausted, "1 MiB of replies"));
   calls.Remove(first);
   EXPECT_OK(calls.Admit(second, absl::UnixEpoch()));
 }
@@ -120,9 +128,11 @@ std::string Logged(bool json, const Log::Fields& fields) {
 TEST(LogTest, TextStaysWithinItsField) {
   const Log::Fields fields = {{"a", "plain"}, {"b", "x\n\"y\" z=\x1b\xFF"}, {"c", 3}};
   EXPECT_THAT(Logged(false, fields).substr(24),
-              R"( warning shown a=plain b="x\n\"y\" z=\u001b\ufffd" c=3)" "\n");
+              R"( warning shown a=plain b="x\n\"y\" z=\u001b\ufffd" c=3)"
+              "\n");
   EXPECT_THAT(Logged(true, fields),
-              EndsWith(R"("event":"shown","a":"plain","b":"x\n\"y\" z=\u001b\ufffd","c":3})" "\n"));
+              EndsWith(R"("event":"shown","a":"plain","b":"x\n\"y\" z=\u001b\ufffd","c":3})"
+                       "\n"));
 }
 
 TEST(CallIdTest, IsTheClientsOnlyIfPlain) {
@@ -167,9 +177,12 @@ TEST_F(ServerStateTest, MetricsCountTokensAndEscapeNames) {
   ASSERT_OK(state.models.Install(Counter("a\"\\")));
   state.models.Find("").value()->engine().Submit(CountTo(7))->WaitUntilFinished();
   const std::string page = RenderMetrics(state);
-  EXPECT_THAT(page, HasSubstr(R"(bitsift_generated_tokens_total{model="a\"\\"} 7)" "\n"));
-  EXPECT_THAT(page, HasSubstr(R"(first_token_seconds_count{model="a\"\\"} 1)" "\n"));
-  EXPECT_THAT(page, HasSubstr(R"(latency_seconds_bucket{model="a\"\\",le="+Inf"} 6)" "\n"));
+  EXPECT_THAT(page, HasSubstr(R"(bitsift_generated_tokens_total{model="a\"\\"} 7)"
+                              "\n"));
+  EXPECT_THAT(page, HasSubstr(R"(first_token_seconds_count{model="a\"\\"} 1)"
+                              "\n"));
+  EXPECT_THAT(page, HasSubstr(R"(latency_seconds_bucket{model="a\"\\",le="+Inf"} 6)"
+                              "\n"));
 }
 
 TEST_F(ServerStateTest, StoppingAbandonsALoadAndThoseBehindIt) {
@@ -179,15 +192,18 @@ TEST_F(ServerStateTest, StoppingAbandonsALoadAndThoseBehindIt) {
   std::atomic<int> refused = 0;
   const auto done = [&](const auto& loaded) { refused += absl::IsUnavailable(loaded.status()); };
   {
-    ModelAdmin admin(state, canonical(folder.path()), [&](const LoadOrder& order, const auto& abandoned) {
-      loading.Notify();
-      while (!abandoned) std::this_thread::yield();
-      return Counter(order.name);
-    });
+    ModelAdmin admin(state, canonical(folder.path()),
+                     [&](const LoadOrder& order, const auto& abandoned) {
+                       loading.Notify();
+                       while (!abandoned) std::this_thread::yield();
+                       return Counter(order.name);
+                     });
     ASSERT_OK(admin.Load({.path = "m"}, done));
     loading.WaitForNotification();
-    for (int i = 0; i < ModelAdmin::kMaxWaitingChanges; ++i) ASSERT_OK(admin.Load({.path = "m"}, done));
-    EXPECT_THAT(admin.Load({.path = "m"}, done), IsError(StatusCode::kResourceExhausted, "waiting"));
+    for (int i = 0; i < ModelAdmin::kMaxWaitingChanges; ++i)
+      ASSERT_OK(admin.Load({.path = "m"}, done));
+    EXPECT_THAT(admin.Load({.path = "m"}, done),
+                IsError(StatusCode::kResourceExhausted, "waiting"));
   }
   EXPECT_EQ(refused, 1 + ModelAdmin::kMaxWaitingChanges);
   EXPECT_TRUE(state.models.List().empty());
@@ -206,7 +222,8 @@ TEST(HealthTest, AFaultIsNotForgottenByAStop) {
 }
 
 TEST(ListenerTest, KnowsLoopback) {
-  for (const char* host : {"127.0.0.1", "127.1.2.3", "::1", "localhost"}) EXPECT_TRUE(IsLoopback({host})) << host;
+  for (const char* host : {"127.0.0.1", "127.1.2.3", "::1", "localhost"})
+    EXPECT_TRUE(IsLoopback({host})) << host;
   for (const char* host : {"0.0.0.0", "::", "192.0.2.1"}) EXPECT_FALSE(IsLoopback({host})) << host;
 }
 
@@ -241,7 +258,8 @@ TEST_F(HttpServerTest, AnswersPipelinedRequestsInOrder) {
 
 TEST_F(HttpServerTest, NeverTakesABodyForARequest) {
   Start();
-  EXPECT_THAT(Ask("POST /a HTTP/1.1\r\nContent-Length: 19\r\n\r\nGET /b HTTP/1.1\r\n\r\n"), EndsWith("</a>"));
+  EXPECT_THAT(Ask("POST /a HTTP/1.1\r\nContent-Length: 19\r\n\r\nGET /b HTTP/1.1\r\n\r\n"),
+              EndsWith("</a>"));
 }
 
 TEST_F(HttpServerTest, RefusesNonsenseAndLargeHeaders) {

@@ -36,7 +36,8 @@ void AskAtRandom(const ModelRegistry& models, std::mt19937& random) {
   request.tenant = random() % 2;
   const unsigned ending = random() % 5;
   if (ending == 0) request.deadline = absl::Now() + absl::Microseconds(random() % 2000);
-  ASSERT_OK_AND_ASSIGN(Reply reply, models.Find(random() % 2 == 0 ? "a" : "b").value()->engine().Submit(request));
+  ASSERT_OK_AND_ASSIGN(
+      Reply reply, models.Find(random() % 2 == 0 ? "a" : "b").value()->engine().Submit(request));
   if (ending == 1) return;
   if (ending == 2) {
     const Output first = reply.Wait();
@@ -59,7 +60,8 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
     StepLimits limits = kFakeLimits;
     limits.pages = limits.context / kPageTokens;  // few enough for preemptions
     limits.asynchronous = asynchronous;
-    EXPECT_OK(models.Install(std::make_unique<ServedModel>(name, std::make_unique<FakeModel>(limits), std::nullopt, options)));
+    EXPECT_OK(models.Install(std::make_unique<ServedModel>(
+        name, std::make_unique<FakeModel>(limits), std::nullopt, options)));
     models.FreeRetired();
   };
   install("a", false);

@@ -405,11 +405,13 @@ TEST(MemoryPlan, ModelsShareOneBudget) {
     return static_cast<double>(load(sharing).value()->info().device_bytes);
   };
   EXPECT_NEAR(bytes({}), kBudget, kBudget / 100.0);
-  EXPECT_NEAR(bytes({.later_models = 1, .later_weight_bytes = 32 << 20}), kBudget / 4.0, kBudget / 20.0);
+  EXPECT_NEAR(bytes({.later_models = 1, .later_weight_bytes = 32 << 20}), kBudget / 4.0,
+              kBudget / 20.0);
 
   const int64_t first = bytes({.may_be_replaced = true});
   EXPECT_NEAR(first, kBudget / 2.0, kBudget / 100.0);
-  EXPECT_THAT(load({.taken = kBudget}).status(), IsError(StatusCode::kResourceExhausted, "less 64 MiB for other models"));
+  EXPECT_THAT(load({.taken = kBudget}).status(),
+              IsError(StatusCode::kResourceExhausted, "less 64 MiB for other models"));
   const double second = bytes({.taken = first, .replaced = first, .may_be_replaced = true});
   EXPECT_LE(first + second, kBudget);
   EXPECT_NEAR(second, first, kBudget / 100.0);
@@ -417,7 +419,8 @@ TEST(MemoryPlan, ModelsShareOneBudget) {
 
 TEST(Loading, CanBeAbandoned) {
   const std::atomic<bool> abandoned = true;
-  EXPECT_THAT(Copy("llama").LoadStatus({.abandoned = &abandoned}), IsError(StatusCode::kCancelled, "abandoned"));
+  EXPECT_THAT(Copy("llama").LoadStatus({.abandoned = &abandoned}),
+              IsError(StatusCode::kCancelled, "abandoned"));
 }
 
 TEST(MemoryPlan, RefusesOptionsOutOfRange) {
