@@ -82,7 +82,7 @@ def test_a_replacement_that_fails_or_does_not_fit_leaves_the_old_model(shelf):
     with Server(shelf / "tiny", "--admin-dir", shelf) as server:
         before = server.generate(**ASK)
         for fields, code, cause in [
-            ({"path": "broken"}, "INVALID_ARGUMENT", weights.name),
+            ({"path": "broken"}, "DATA_LOSS", weights.name),
             ({"path": "absent"}, "NOT_FOUND", "absent"),
             ({"path": "other", "quantize": "int9"}, "INVALID_ARGUMENT", "int9"),
             ({"path": "other", "kv_cache_mb": -1}, "INVALID_ARGUMENT", "negative"),

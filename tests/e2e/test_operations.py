@@ -155,7 +155,7 @@ def test_every_flag_is_also_a_variable(tiny):
         assert (model.name, model.context_length) == ("mine", 40)
         env |= {"BITSIFT_SERVER": server.address, "BITSIFT_JSON": "1", "BITSIFT_MAX_TOKENS": "1"}
         assert len(json.loads(output("generate", "--raw", "Hi", env=env))["token_ids"]) == 1
-    assert "parameters" in output(
+    assert "2 layers" in output(
         "inspect", env={"BITSIFT_MODEL": str(tiny), "BITSIFT_JSON": "false"}
     )
     assert "BITSIFT_MAX_BATCH is set" in error(

@@ -1,6 +1,7 @@
 """Many requests that end in every way leave nothing behind. SOAK_REQUESTS sets how many."""
 
 import asyncio
+import json
 import os
 import random
 from collections import Counter
@@ -118,7 +119,10 @@ def test_leaves_no_page_no_call_and_no_memory_behind(tiny):
         warm = await soak(server, REQUESTS // 10, 0, outcomes)
         return warm, await soak(server, REQUESTS, CLIENTS, outcomes)
 
-    limits = ["--kv-cache-mb", 1, "--max-batch", 64, "--threads", 1, "--kv-cache", "f32"]
+    # With these layers the cache holds few requests, so that they preempt each other.
+    config = json.loads((tiny / "config.json").read_text())
+    (tiny / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 6}))
+    limits = ["--random-weights", "--kv-cache-mb", 1, "--kv-cache", "f32", "--threads", 1]
     with Server(tiny, *limits, "--log-level", "error") as server:
         probe = {"tokens": {"ids": [3] * 40}, "max_tokens": 20, "ignore_eos": True}
         before = server.generate(**probe).token_ids
