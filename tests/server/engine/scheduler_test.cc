@@ -73,7 +73,7 @@ class Rig {
   // Runs to the end, and checks every job against the trivial model.
   void Finish() {
     for (int steps = 0; Step(); ++steps) ASSERT_LT(steps, 100'000) << "no progress";
-    const EngineStats stats = scheduler.stats();
+    const SchedulerStats stats = scheduler.stats();
     EXPECT_EQ(stats.running + stats.waiting + stats.used_pages, 0);
     for (const Client& client : clients) Check(client);
   }
