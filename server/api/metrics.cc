@@ -56,7 +56,7 @@ constexpr Number kNumbers[] = {
 struct Latency {
   const char* name;
   const char* help;
-  Histogram ReplyStats::* histogram;
+  Durations ReplyStats::* histogram;
 };
 
 constexpr Latency kLatencies[] = {
@@ -86,11 +86,11 @@ class Page {
                           labels.empty() ? "" : "{" + labels + "}", value);
   }
 
-  void Add(const std::string& labels, const Histogram& histogram) {
+  void Add(const std::string& labels, const Durations& histogram) {
     int64_t count = 0;
     for (size_t i = 0; i < histogram.counts.size(); ++i) {
-      const bool bounded = i < Histogram::kUpperBounds.size();
-      const std::string bound = bounded ? absl::StrCat(Histogram::kUpperBounds[i]) : "+Inf";
+      const bool bounded = i < Durations::kUpperBounds.size();
+      const std::string bound = bounded ? absl::StrCat(Durations::kUpperBounds[i]) : "+Inf";
       count += histogram.counts[i];
       Add(labels + "," + Label("le", bound), count, "_bucket");
     }

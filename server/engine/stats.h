@@ -8,8 +8,8 @@
 
 namespace bitsift {
 
-// Counts durations by size.
-struct Histogram {
+// A histogram.
+struct Durations {
   // In seconds, from a GPU's step to a CPU's long reply.
   static constexpr std::array kUpperBounds = {0.001, 0.0025, 0.005, 0.01,  0.025, 0.05,
                                               0.1,   0.25,   0.5,   1.0,   2.5,   5.0,
@@ -44,9 +44,9 @@ struct ReplyStats {
   int64_t cached_tokens = 0;
 
   int64_t completion_tokens = 0;
-  Histogram first_token;
-  Histogram between_tokens;
-  Histogram whole_request;  // of those that finished well
+  Durations first_token;
+  Durations between_tokens;
+  Durations whole_request;  // of those that finished well
 };
 
 struct EngineStats : SchedulerStats, ReplyStats {
