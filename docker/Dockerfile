@@ -10,12 +10,12 @@ ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 FROM ${BASE_IMAGE} AS sources
 WORKDIR /src
+ENV CCACHE_DIR=/var/cache/ccache
 # The packages come first, so that a change to the code does not install them again. There is
 # nothing to configure yet, so CMake is asked only for its version.
 COPY scripts/setup scripts/setup
 RUN scripts/setup run --version && apt-get install --yes --no-install-recommends dpkg-dev file
 COPY . .
-ENV CCACHE_DIR=/var/cache/ccache
 
 FROM sources AS build-cpu
 RUN --mount=type=cache,target=/var/cache/ccache \
@@ -45,7 +45,7 @@ VOLUME /var/cache/bitsift
 EXPOSE 50051 8000
 # The first start may have to download a large model.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["bitsift", "health"]
-# Process 1 ignores the signals that it does not handle, so without tini a download could not be
+# Process 1 ignores the signals that it does not handle, so without tini some commands could not be
 # interrupted.
 ENTRYPOINT ["tini", "--", "bitsift"]
 CMD ["serve"]
