@@ -1,3 +1,4 @@
+find_package(CURL REQUIRED)
 pkg_check_modules(CLIENT_UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(client
@@ -12,10 +13,10 @@ bitsift_library(prompts
   PRIVATE PkgConfig::CLIENT_UTF8PROC)
 
 bitsift_library(client_commands
-  SOURCES chat.cc connect.cc generate.cc manage.cc replies.cc signal_watcher.cc
+  SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc signal_watcher.cc
           loadtest/driver.cc loadtest/loadtest.cc loadtest/page.cc loadtest/report.cc
           loadtest/results.cc loadtest/schedule.cc loadtest/sweep.cc loadtest/workload.cc
   PUBLIC bitsift_base bitsift_prompts
-  PRIVATE bitsift_client absl::synchronization)
+  PRIVATE bitsift_client absl::synchronization CURL::libcurl)
 # Optimizing the JSON library doubles the time to compile it, for one report.
 set_source_files_properties(loadtest/report.cc PROPERTIES COMPILE_OPTIONS -Og)

@@ -59,7 +59,7 @@ absl::Status RunGenerate(const GenerateFlags& flags);
 absl::Status RunChat(const ReplyFlags& flags);
 
 struct HealthFlags {
-  std::string server = kDefaultGrpcAddress;
+  std::string server;  // empty: the one that this environment would start
   AccessFlags access;
   bool live = false;
   double timeout = 2;  // seconds

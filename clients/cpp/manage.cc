@@ -1,6 +1,5 @@
-// `health`, `models`, `load` and `unload`.
+// `models`, `load` and `unload`.
 #include <algorithm>
-#include <chrono>
 
 #include "base/status.h"
 #include "clients/cpp/commands.h"
@@ -36,31 +35,6 @@ void PrintModels(const v1::ListModelsResponse& list) {
 }
 
 }  // namespace
-
-absl::Status RunHealth(const HealthFlags& flags) {
-  AccessFlags access = flags.access;
-  access.api_key.clear();
-  ASSIGN_OR_RETURN(ClientOptions options, ReadAccess(access));
-  // A server's certificate seldom lists loopback, and its issuer's is seldom in the container.
-  if (!access.tls_cert.empty() && access.tls_ca.empty() && IsLocalAddress(flags.server)) {
-    options.tls->verify_server = false;
-  }
-  ASSIGN_OR_RETURN(const Client client, Client::Create(flags.server, options));
-  const auto timeout =
-      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(flags.timeout));
-  const absl::StatusOr<bool> healthy =
-      client.CheckHealth(flags.live ? Probe::kLiveness : Probe::kReadiness, {.timeout = timeout});
-  if (absl::IsDeadlineExceeded(healthy.status())) {
-    return absl::DeadlineExceededError(
-        absl::StrFormat("%s did not answer within %g s", flags.server, flags.timeout));
-  }
-  RETURN_IF_ERROR(Explain(healthy.status(), flags.server, access));
-  const char* const state = flags.live ? "alive" : "ready";
-  if (!*healthy)
-    return absl::UnavailableError(absl::StrFormat("%s is not %s", flags.server, state));
-  absl::PrintF("%s\n", state);
-  return absl::OkStatus();
-}
 
 absl::Status RunModels(const ModelsFlags& flags) {
   ASSIGN_OR_RETURN(const Client client, Connect(flags.server, flags.access));

@@ -1,5 +1,4 @@
 // The flags of the commands that talk to a server.
-#include <cstdlib>
 #include <limits>
 #include <string>
 
@@ -11,6 +10,8 @@
 
 namespace bitsift {
 namespace {
+
+constexpr double kWeek = 7 * 86400;
 
 // gRPC would take a name with no port to mean port 443.
 absl::StatusOr<std::string> ParseServer(const std::string& text) {
@@ -106,7 +107,6 @@ void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
 }
 
 void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
-  constexpr double kWeek = 7 * 86400;
   AddServerFlags(app, flags.reply.server, flags.reply.access);
   AddModelNameFlag(app, flags.reply.model);
   AddNumber(app, "--concurrency", flags.concurrency, 1, LoadTestFlags::kMaxConcurrency,
@@ -137,16 +137,12 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
 }
 
 void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
-  // A container's health check follows its server to another port.
-  if (const char* own = std::getenv("BITSIFT_GRPC"); own != nullptr && ParseServer(own).ok()) {
-    flags.server = own;
-  }
   AddServerFlags(app, flags.server, flags.access);
   app.add_flag("--live", flags.live, "Ask whether it is alive, and not whether it is ready");
-  AddNumber(app, "--timeout", flags.timeout, 0.001, 3600.0, "Seconds to wait for the answer");
+  AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds to wait for the answer");
   app.footer(
-      "No key is sent. With --tls-cert and no --tls-ca, the certificate of a server on this\n"
-      "machine is not verified, so that the check works in the server's own environment.");
+      "It works in a server's own environment: without --server it follows BITSIFT_GRPC, it sends\n"
+      "no key, and with --tls-cert and no --tls-ca it does not verify that server's certificate.");
 }
 
 void AddModelsFlags(CLI::App& app, ModelsFlags& flags) {

@@ -184,14 +184,16 @@ def test_refuses_what_grpc_would_abort_on(pem, closed_port):
     assert "cannot read missing.pem" in error(*flags, "--tls-ca", "missing.pem")
 
 
-def test_health_works_in_the_servers_own_environment(tiny, pem):
-    env = {
+@pytest.mark.parametrize("more", [{}, {"BITSIFT_TLS_CLIENT_CA": "other.pem"}])
+def test_health_works_in_the_servers_own_environment(tiny, pem, more):
+    env = more | {
         "BITSIFT_TLS_CERT": "client.pem",  # which lists no address
         "BITSIFT_TLS_KEY": "client.key",
         "BITSIFT_API_KEY": "one,two",
     }
     with Server(tiny, "--drain-delay-seconds", PATIENCE, env=env) as server:
         env["BITSIFT_GRPC"] = server.address.replace("127.0.0.1", "0.0.0.0")
+        env["BITSIFT_HTTP"] = server.url.removeprefix("https://")
         assert output("health", env=env) == "ready\n"
         assert "did not sign" in error("health", "--tls-ca", "other.pem", env=env)
         server.process.terminate()
@@ -200,6 +202,7 @@ def test_health_works_in_the_servers_own_environment(tiny, pem):
         assert output("health", "--live", env=env) == "alive\n"
         server.process.kill()
         server.wait()
+        assert "no server answers" in error("health", "--live", env=env)
 
 
 def test_health_gives_up_on_a_silent_server():
