@@ -6,6 +6,7 @@ include(GNUInstallDirs)
 option(BITSIFT_CUDA "Build the CUDA back end, if a CUDA 13 compiler is found" ON)
 option(BITSIFT_TESTS "Build the tests and benchmarks" ON)
 option(BITSIFT_FORBID_SPILLS "Fail if a product kernel spills or uses local memory" OFF)
+option(BITSIFT_FUZZ "Instrument for libFuzzer and build its targets; needs Clang" OFF)
 set(BITSIFT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -27,6 +28,15 @@ add_compile_options(
 if(BITSIFT_SANITIZE)
   add_compile_options(-fsanitize=${BITSIFT_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${BITSIFT_SANITIZE})
+endif()
+
+if(BITSIFT_FUZZ)
+  # Higher levels take much longer to compile with this much instrumentation.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+  add_compile_options(-fsanitize=fuzzer-no-link
+                      -fsanitize-coverage-ignorelist=${PROJECT_SOURCE_DIR}/tests/fuzz/unguided.txt)
+  # The library's own checks see an index past size() that is still within the allocation.
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
 endif()
 
 find_program(CCACHE_PROGRAM ccache)

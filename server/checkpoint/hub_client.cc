@@ -33,7 +33,15 @@ absl::Status BadHeader(const char* name, std::string_view value) {
       value.empty() ? "missing" : Quoted(value)));
 }
 
-absl::StatusOr<RemoteFile> Describe(const std::string& name, const HttpResponse& response) {
+// A mirror may give no reason for a 404.
+bool SaysNoSuchFile(const HttpResponse& response) {
+  const std::string reason = response.Header("x-error-code");
+  return response.status == 404 && (reason.empty() || reason == "EntryNotFound");
+}
+
+}  // namespace
+
+absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpResponse& response) {
   RemoteFile file = {
       .name = name,
       .commit = response.Header("x-repo-commit"),
@@ -57,14 +65,6 @@ absl::StatusOr<Listing> ParseListing(const std::string& body) {
   }
   return listing;
 }
-
-// A mirror may give no reason for a 404.
-bool SaysNoSuchFile(const HttpResponse& response) {
-  const std::string reason = response.Header("x-error-code");
-  return response.status == 404 && (reason.empty() || reason == "EntryNotFound");
-}
-
-}  // namespace
 
 absl::StatusOr<std::optional<RemoteFile>> HubClient::Find(
     const std::string& revision, const std::string& name,
@@ -100,7 +100,7 @@ absl::StatusOr<std::optional<RemoteFile>> HubClient::FindOnce(
   RETURN_IF_ERROR(WithContext(response.status(), "cannot reach " + settings_.endpoint));
   if (SaysNoSuchFile(*response)) return std::nullopt;
   if (response->status >= 400) return Explain(*response);
-  ASSIGN_OR_RETURN(RemoteFile file, Describe(name, *response));
+  ASSIGN_OR_RETURN(RemoteFile file, ParseFileHeaders(name, *response));
   if (IsCommit(revision) && file.commit != revision) return BadHeader("X-Repo-Commit", file.commit);
   return file;
 }

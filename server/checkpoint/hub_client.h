@@ -27,6 +27,10 @@ struct Listing {
   std::vector<std::string> files;  // As the hub spells them.
 };
 
+// What the hub's answers say: to a HEAD request for the file `name`, and to one for the listing.
+absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpResponse& response);
+absl::StatusOr<Listing> ParseListing(const std::string& body);
+
 // How long the hub may keep waiting a model that could start from the cache.
 inline constexpr std::chrono::milliseconds kQuickAnswer(1000);
 

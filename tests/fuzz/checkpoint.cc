@@ -1,0 +1,196 @@
+// A model folder's files, one at a time: config.json, a quantizer's settings with the tensors of
+// one module, a safetensors file, and an index of shards. An input has a section for each.
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/match.h"
+#include "server/checkpoint/importers/importers.h"
+#include "server/checkpoint/model_files.h"
+#include "tests/fuzz/properties.h"
+#include "tests/fuzz/target.h"
+
+namespace bitsift::fuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMostTensorBytes = 1 << 16;
+// A tensor whose every value counts, such as a table or an order, is no longer.
+constexpr size_t kExampleBytes = 1024;
+
+std::span<const std::byte> BytesOf(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+std::string Safetensors(const std::string& header, const std::string& data) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header + data;
+}
+
+// Of a type such as "F8_E4M3" or "BF16", and a shape. Wraps round where it overflows.
+uint64_t SizeOf(const std::string& dtype, const std::vector<int64_t>& shape) {
+  const size_t digit = dtype.find_first_of("123468");
+  uint64_t bits = digit == std::string::npos ? 8 : std::strtoul(&dtype[digit], nullptr, 10);
+  for (const int64_t size : shape) bits *= size;
+  return bits / 8;
+}
+
+bool CheckSafetensors(const std::string& file) {
+  const auto tensors = ParseSafetensors(BytesOf(file));
+  if (!Accepted(tensors)) return false;
+  uint64_t length = 0;
+  std::memcpy(&length, file.data(), sizeof(length));
+  std::string owners(file.size() - sizeof(length) - length, '-');
+  for (const auto& [name, tensor] : *tensors) {
+    const size_t begin = tensor.data.data() - BytesOf(file).last(owners.size()).data();
+    const size_t size = tensor.data.size();
+    REQUIRE(size == SizeOf(tensor.dtype, tensor.shape) && begin <= owners.size());
+    REQUIRE(owners.substr(begin, size) == std::string(size, '-'));
+    owners.replace(begin, size, size, '+');
+    CheckWeight(StoredWeight::Plain(tensor));
+  }
+  REQUIRE(!absl::StrContains(owners, '-'));
+  const size_t cut = Dice(file).Below(file.size());
+  REQUIRE(absl::IsDataLoss(ParseSafetensors(BytesOf(file).first(cut)).status()));
+  return true;
+}
+
+bool CheckIndex(const std::string& text) {
+  const fs::path folder = WriteFolder({{kShardIndexFile, text}});
+  const absl::StatusOr<ShardIndex> index = ReadShardIndex(folder / kShardIndexFile);
+  if (!Accepted(index)) return false;
+  for (const auto& [shard, tensors] : *index) {
+    REQUIRE((folder / shard).lexically_normal().parent_path() == folder && !tensors.empty());
+    REQUIRE((folder / shard).lexically_normal().filename() == shard.c_str());
+  }
+  return true;
+}
+
+// "tensors" gives each one's type and shape, and a section of its name gives bytes to repeat. Each
+// gets a file of its own in `files`, so that AddressSanitizer sees a read past its end.
+StoredTensors MakeTensors(Sections& sections, std::vector<std::string>& files) {
+  const Json list = ParseJsonObject(sections["tensors"]).value_or(Json::object());
+  files.reserve(list.size());
+  StoredTensors tensors;
+  for (auto [name, entry] : list.get<std::map<std::string, Json>>()) {
+    const Json* shape = FindMember(entry, "shape");
+    const auto is_size = [](const Json& size) { return size.is_number_unsigned(); };
+    if (!shape || !shape->is_array() || !std::all_of(shape->begin(), shape->end(), is_size))
+      continue;
+    const uint64_t size = SizeOf(GetMember<std::string>(entry, "dtype").value_or(""), *shape);
+    if (size > kMostTensorBytes) continue;
+    std::string data = sections[name].empty() ? "\x11\x3C" : sections[name];
+    while (data.size() < size) data += data;
+    entry["data_offsets"] = {0, size};
+    files.push_back(Safetensors(Json{{name, entry}}.dump(), data.substr(0, size)));
+    files.back().shrink_to_fit();
+    tensors.merge(ParseSafetensors(BytesOf(files.back())).value_or(StoredTensors()));
+  }
+  return tensors;
+}
+
+bool CheckImport(const fs::path& folder, Sections& sections) {
+  const absl::StatusOr<Json> config = ParseJsonObject(sections[kConfigFile]);
+  if (!Accepted(config)) return false;
+  std::vector<std::string> files;
+  StoredTensors tensors = MakeTensors(sections, files);
+  Checkpoint checkpoint;
+  if (!Accepted(ImportQuantized(folder, *config, tensors, checkpoint))) return false;
+  // That one is asked before the weights are downloaded.
+  REQUIRE(CheckQuantization(folder, *config).ok());
+  for (const auto& [name, weight] : checkpoint.weights) CheckWeight(weight);
+  return !checkpoint.weights.empty();
+}
+
+bool CheckConfig(Sections files) {
+  const absl::StatusOr<ModelConfig> config = ReadModelConfig(WriteFolder(files));
+  if (!Accepted(config)) return false;
+  CheckModelConfig(*config);
+  for (auto& [name, contents] : files) contents = AsOnWindows(contents);
+  const absl::StatusOr<ModelConfig> again = ReadModelConfig(WriteFolder(files));
+  REQUIRE(again.ok() && again->family == config->family && again->windows == config->windows);
+  return true;
+}
+
+bool Check(std::string_view input) {
+  Sections sections = SplitSections(input);
+  if (sections.contains("header")) {
+    return CheckSafetensors(Safetensors(sections["header"], sections["data"]));
+  }
+  if (sections.contains("index")) return CheckIndex(sections["index"]);
+  if (!sections.contains(kConfigFile)) return CheckSafetensors(std::string(input));
+  Sections files;
+  for (const char* name : kQuantizationFiles) {
+    if (sections.contains(name)) files[name] = sections[name];
+  }
+  if (sections.contains("tensors")) return CheckImport(WriteFolder(files), sections);
+  files[kConfigFile] = sections[kConfigFile];
+  return CheckConfig(files);
+}
+
+// The settings of a quantized fixture, with the module whose name has `module` in it.
+std::string ImportExample(Sections files, const std::string& module) {
+  const std::string weights = files.extract(kWeightsFile).mapped();
+  const StoredTensors tensors = ParseSafetensors(BytesOf(weights)).value();
+  Json list = Json::object();
+  for (const auto& [name, tensor] : tensors) {
+    if (!absl::StrContains(name, module)) continue;
+    list[name] = {{"dtype", tensor.dtype}, {"shape", tensor.shape}};
+    const bool is_bulk = tensor.data.size() > kExampleBytes || name.ends_with("weight") ||
+                         name.ends_with("packed") || absl::StrContains(name, "scale");
+    files[name].assign(reinterpret_cast<const char*>(tensor.data.data()),
+                       std::min(tensor.data.size(), is_bulk ? 16 : kExampleBytes));
+  }
+  files["tensors"] = list.dump();
+  Json config = Json::parse(files[kConfigFile]);
+  files[kConfigFile] = Json{{"model_type", config["model_type"]},
+                            {"quantization_config", config["quantization_config"]}}
+                           .dump();
+  return JoinSections(files);
+}
+
+std::vector<std::string> Examples() {
+  const std::string header = R"({"__metadata__":{"format":"pt"},
+      "a":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]},
+      "b":{"dtype":"F4","shape":[4],"data_offsets":[8,10]},
+      "c":{"dtype":"F32","shape":[0,3],"data_offsets":[10,10]}})";
+  std::vector<std::string> examples = {
+      Safetensors(header, "0123456789"), JoinSections({{"header", header}, {"data", "0123456789"}}),
+      JoinSections({{"index", R"({"weight_map":{"a":"one.safetensors","b":"two"}})"}})};
+  for (const std::string& folder : ListFixtures("models")) {
+    const Json config = Json::parse(ReadFixtureFile(folder + "/" + kConfigFile));
+    examples.push_back(JoinSections({{kConfigFile, config.dump()}}));
+  }
+  const Json variants = Json::parse(ReadFixtureFile("model_variants.json"));
+  for (const Json& variant : variants["variants"]) {
+    const std::string family = variant["family"];
+    Json config = Json::parse(ReadFixtureFile("models/" + family + "/" + kConfigFile));
+    for (const Json& key : variant["removed"]) config.erase(key.get<std::string>());
+    config.update(variant["changes"]);
+    examples.push_back(JoinSections({{kConfigFile, config.dump()}}));
+  }
+  for (const std::string& folder : ListFixtures("quantized")) {
+    const Sections files = ReadFixture(folder);
+    for (const char* module :
+         {"0.self_attn.q_proj", "0.mlp.down_proj", "0.attention.dense.", "0.attn.c_proj"}) {
+      const std::string example = ImportExample(files, module);
+      if (Check(example)) examples.push_back(example);
+    }
+  }
+  return examples;
+}
+
+}  // namespace
+
+const Target kCheckpoint = {"checkpoint", Check, Examples, R"(
+    BOOL U8 I8 I16 I32 I64 F16 BF16 F32 F8_E4M3 F8_E5M2 F8_E8M0 F6_E2M3 .. / g_idx qzeros
+    weight_g_idx weight_zero_point weight_global_scale weight_scale_inv pre_quant_scale bits w_bit
+    group_size q_group_size zero_point sym desc_act dynamic checkpoint_format gptq_v2 awq gemm fp8
+    fbgemm_fp8 weight_block_size block_structure num_bits strategy channel block tensor group
+    tensor_group symmetric actorder re:.* re:(.*)*x Linear Embedding -:.* +:.* mixed_precision
+    quantized_layers quant_algo w4a16_awq nvfp4_awq w8a16 blocksize nested_offset compression_config
+    rope_scaling rope_parameters rope_theta rope_type yarn longrope llama3 linear factor beta_fast
+    beta_slow mscale mscale_all_dim attention_factor truncate original_max_position_embeddings
+    partial_rotary_factor head_dim layer_types sliding_window sliding_window_pattern mlp_only_layers
+    decoder_sparse_step query_pre_attn_scalar attention_multiplier attn_logit_softcapping)"};
+
+}  // namespace bitsift::fuzz
