@@ -25,6 +25,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
+// What older models have in its place.
+constexpr const char* kVocabularyFile = "vocab.json";
+constexpr const char* kMergesFile = "merges.txt";
+constexpr std::array kAddedTokensFiles = {"added_tokens.json"};
 constexpr std::array kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
@@ -96,9 +100,22 @@ class SnapshotFetcher {
 
   // The tokenizer comes last, so a run that was interrupted never leaves it without the others.
   absl::Status FetchText() const {
-    const bool can_start = Has(kTokenizerFile) && (!options_.weights || HasWeights());
+    const bool has_tokenizer = Has(kTokenizerFile) || (Has(kVocabularyFile) && Has(kMergesFile));
+    const bool can_start = has_tokenizer && (!options_.weights || HasWeights());
     RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles, can_start));
-    return Require(kTokenizerFile);
+    if (Has(kTokenizerFile)) return absl::OkStatus();
+    // Another program may have cached the older files of a model that has the newer one too.
+    const auto tokenizer = client_.Find(commit_, kTokenizerFile,
+                                        can_start ? std::optional(kQuickAnswer) : std::nullopt);
+    if (!tokenizer.ok()) return can_start ? absl::OkStatus() : tokenizer.status();
+    if (tokenizer->has_value()) return Store(**tokenizer);
+    ASSIGN_OR_RETURN(const bool has_merges, FetchIfExists(kMergesFile));
+    if (!has_merges) {
+      return absl::NotFoundError(absl::StrFormat("the model has no %s, nor %s and %s",
+                                                 kTokenizerFile, kVocabularyFile, kMergesFile));
+    }
+    RETURN_IF_ERROR(FetchOptional(kAddedTokensFiles, can_start));
+    return Require(kVocabularyFile);
   }
 
   bool HasWeights() const {

@@ -216,6 +216,27 @@ TEST_F(HubTest, FetchesAQuantizersSettingsFirstAndWeightsOfAnyName) {
   EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
 }
 
+TEST_F(HubTest, FetchesGpt2sTokenizerFilesOnlyInPlaceOfTokenizerJson) {
+  model_.files.erase("tokenizer.json");
+  Serve();
+  EXPECT_THAT(Resolve(), IsError(StatusCode::kNotFound, "no tokenizer.json, nor vocab.json"));
+  const auto older = {"vocab.json", "merges.txt", "added_tokens.json"};
+  for (const char* name : older) model_.files[name] = name;
+  Serve();
+  ASSERT_OK(Resolve());
+  for (const char* name : older) EXPECT_EQ(Contents(snapshot_ / name), name);
+  AnswerAllWith({.status = 503});
+  EXPECT_OK(Resolve());
+
+  model_.files["tokenizer.json"] = "tokenizer";
+  Serve();
+  ASSERT_OK(Resolve());
+  EXPECT_EQ(Contents(snapshot_ / "tokenizer.json"), "tokenizer");
+  remove_all(cache_);
+  ASSERT_OK(Resolve());
+  for (const char* name : older) EXPECT_FALSE(exists(snapshot_ / name)) << name;
+}
+
 class GgufHubTest : public HubTest {
  protected:
   GgufHubTest() {
