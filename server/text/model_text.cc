@@ -13,7 +13,8 @@ namespace {
 
 absl::Status CannotChat(const std::string& reason) {
   return absl::FailedPreconditionError(
-      reason + "; send `prompt` instead of `chat`, or start the server with --chat-template");
+      WholeCharacters(reason) +
+      "; send `prompt` instead of `chat`, or start the server with --chat-template");
 }
 
 absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const std::string& name,

@@ -26,6 +26,15 @@ std::optional<size_t> FindInvalidUtf8(std::string_view text) {
   return std::nullopt;
 }
 
+std::string WholeCharacters(std::string_view text) {
+  std::string whole;
+  while (const std::optional<size_t> invalid = FindInvalidUtf8(text)) {
+    whole += text.substr(0, *invalid);
+    text.remove_prefix(*invalid + 1);
+  }
+  return whole.append(text);
+}
+
 size_t ValidPrefixLength(std::string_view bytes) {
   const auto lead = static_cast<unsigned char>(bytes[0]);
   if (lead < 0x80) return 1;

@@ -1,4 +1,5 @@
-// Characters in UTF-8. All but FindInvalidUtf8 and ValidPrefixLength expect valid text.
+// Characters in UTF-8. All but FindInvalidUtf8, WholeCharacters and ValidPrefixLength expect valid
+// text.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +16,9 @@ struct Character {
 
 // The offset of the first byte that is part of no character.
 std::optional<size_t> FindInvalidUtf8(std::string_view text);
+
+// The text without such bytes, which are left where a message cuts what it quotes short.
+std::string WholeCharacters(std::string_view text);
 
 // How many bytes the character that starts with `lead` has.
 inline size_t CharacterLength(char lead) {

@@ -183,6 +183,7 @@ Value Index(const Value& object, const Value& key, Budget& budget) {
     return position ? object.values()[*position] : Value();
   }
   if (object.is(Type::kNamespace) && key.is(Type::kString)) {
+    budget.SpendBytes(key.view().size());
     const auto member = object.members().find(key.view());
     return member == object.members().end() ? Value() : member->second;
   }

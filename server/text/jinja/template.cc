@@ -9,7 +9,8 @@ namespace bitsift::jinja {
 namespace {
 
 absl::Status AtLine(const Error& error, int line) {
-  return WithContext(error.status, absl::StrFormat("line %d", line));
+  return {error.status.code(),
+          WholeCharacters(absl::StrFormat("line %d: %s", line, error.status.message()))};
 }
 
 }  // namespace

@@ -143,6 +143,10 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json) {
   if (json.starts_with("version https://git-lfs")) {
     return Invalid("this is a Git LFS pointer and not the file: run `git lfs pull`");
   }
+  // The parser would take one for the end of the file.
+  if (json.find('\0') != std::string_view::npos) {
+    return Invalid("not valid JSON: it has NUL bytes, as UTF-16 does; expected UTF-8");
+  }
   Json settings;
   Reader reader(&settings);
   if (!Json::sax_parse(json, &reader)) return reader.status;

@@ -357,6 +357,15 @@ TEST(JinjaTest, ErrorsGiveTheLineAndTheCause) {
   }
 }
 
+TEST(JinjaTest, ErrorsQuoteOnlyWholeCharacters) {
+  // The 60 bytes that are quoted end within a character.
+  const std::string name = "a" + Repeated("\u00e9", 40);
+  const std::string quoted = "'" + name.substr(0, 59) + "'";
+  EXPECT_THAT(Render("{{ 1 '" + name + "' }}"), IsError(kInvalid, quoted));
+  EXPECT_THAT(Render("{{ [1] | map('" + name + "') }}"),
+              IsError(absl::StatusCode::kUnimplemented, quoted));
+}
+
 TEST(JinjaTest, RefusesWhatItLacksByName) {
   for (const auto& [source, name] : std::map<std::string, std::string>{
            {"{% include 'other' %}", "tag 'include'"},
@@ -392,6 +401,9 @@ TEST(JinjaTest, LimitsStepsDepthAndOutput) {
            {growing("'a'", "'{0}{0}'.format(n.x)", 99), "bytes of text"},
            {"{% set r = range(9999) %}{% for a in r %}{{ r | max }}{% endfor %}", "steps"},
            {"{{ range(99999) | unique }}", "steps"},
+           {"{% set n = namespace() %}{% set key = 'k' * 99999 %}"
+            "{% for i in range(9999) %}{{ n[key] }}{% endfor %}",
+            "steps"},
            {"{{ ('a\\n' * 9999) | indent(9999) }}", "bytes of text"},
            {growing("[]", "[n.x]", 999), "deep"},
            {"{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "deep"},

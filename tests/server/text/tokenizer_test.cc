@@ -77,12 +77,23 @@ TEST(TokenizerTest, NamesTheDamageInAFile) {
   EXPECT_THAT(Tokenizer::Parse("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
               IsError(kInvalid, "Git LFS"));
   EXPECT_THAT(Tokenizer::Parse(std::string(100'000, '[')), IsError(kInvalid, "nested"));
+  EXPECT_THAT(Tokenizer::Parse(FileOf("tiny") + '\0' + "more"), IsError(kInvalid, "UTF-16"));
   EXPECT_THAT(Tokenizer::Parse("[]"), IsError(kInvalid, "model: it is missing"));
   EXPECT_THAT(Edited(R"("b": 1)", R"("b": -1)"), IsError(kInvalid, "the id of token \"b\""));
   EXPECT_THAT(Edited(R"("b": 1)", R"("b": 4000000000)"), IsError(kInvalid, "got 4000000000"));
   EXPECT_THAT(Edited(R"("ab")", R"("c")"), IsError(kInvalid, "not in the vocabulary"));
   EXPECT_THAT(Edited(R"(["a", "b"])", R"(["a"])"), IsError(kInvalid, "merge 0 has 1 tokens"));
   EXPECT_THAT(SplittingOn("(a"), IsError(kInvalid, "regular expression (a"));
+}
+
+TEST(TokenizerTest, LimitsTheStepsOfAStage) {
+  const auto with_steps = [](int count) {
+    std::string json = R"({"type": "Sequence", "normalizers": [{"type": "NFC"})";
+    for (int step = 2; step < count; ++step) json += R"(, {"type": "NFC"})";
+    return WithStage("normalizer", json + "]}");
+  };
+  EXPECT_OK(with_steps(32));
+  EXPECT_THAT(with_steps(33), IsError(kInvalid, "normalizer: more than 32 steps"));
 }
 
 TEST(TokenizerTest, SurvivesSeededDamage) {
