@@ -177,10 +177,11 @@ absl::StatusOr<Rope> ReadRope(const Json& config, const Json& settings, const Ro
       return Unsupported("the RoPE setting \"%s\" is not supported", key);
     }
   }
-  const auto is_finite = [](float frequency) { return std::isfinite(frequency); };
+  // At any position that an int can hold. The cosine of an infinite angle is NaN.
+  const auto is_finite = [](float frequency) { return std::isfinite(frequency * 0x1p31F); };
   if (!std::ranges::all_of(rope.frequencies, is_finite) ||
       !std::ranges::all_of(rope.long_frequencies, is_finite)) {
-    return Invalid("the RoPE settings give a frequency that is not finite");
+    return Invalid("the RoPE settings give an angle that is not finite");
   }
   return rope;
 }

@@ -271,6 +271,8 @@ TEST(Loading, RefusesSettingsByName) {
       {R"({"rope_parameters": {"factor": 0}})", StatusCode::kInvalidArgument, "\"factor\" must"},
       {R"({"rope_parameters": {"rope_type": null}})", StatusCode::kInvalidArgument,
        "no \"rope_type\""},
+      {R"({"rope_scaling": {"type": "linear", "factor": 1e-37}})", StatusCode::kInvalidArgument,
+       "an angle that is not finite"},
       {R"({"rope_parameters": 3})", StatusCode::kInvalidArgument, "must be an object"},
   };
   for (const auto& [patch, code, message] : cases) {
