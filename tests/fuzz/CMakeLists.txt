@@ -2,12 +2,12 @@ bitsift_library(fuzz_targets
   SOURCES chat.cc checkpoint.cc gguf.cc mutator.cc properties.cc strings.cc target.cc text.cc
           tokenizer.cc
   PUBLIC bitsift_base
-  PRIVATE bitsift_checkpoint bitsift_model bitsift_testing bitsift_text)
+  PRIVATE bitsift_checkpoint bitsift_model bitsift_prompts bitsift_testing bitsift_text)
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
 foreach(target chat checkpoint gguf strings text tokenizer)
-  add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 1000)
+  add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 3000)
 endforeach()
 
 # Every build compiles it, so that it cannot rot.
@@ -15,17 +15,20 @@ add_library(bitsift_libfuzzer OBJECT libfuzzer.cc)
 target_link_libraries(bitsift_libfuzzer PUBLIC bitsift_fuzz_targets)
 
 if(BITSIFT_FUZZ)
-  # The libraries that hold these need gRPC, which is slow to compile and has nothing to fuzz.
+  # The rest of their library would bring the whole engine into this slow build.
+  find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
   bitsift_library(fuzz_borrowed
-    SOURCES ../../server/api/listen_address.cc
-    PUBLIC bitsift_base)
+    SOURCES ../../server/api/keys.cc ../../server/api/listen_address.cc
+    PUBLIC bitsift_base
+    PRIVATE OpenSSL::Crypto)
   target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_fuzz_borrowed)
   # Only the product's branches guide the fuzzer, and count as coverage.
-  target_compile_options(bitsift_fuzz_targets PUBLIC -fno-sanitize=fuzzer-no-link)
+  target_compile_options(bitsift_fuzz_targets
+    PUBLIC -fno-sanitize=fuzzer-no-link -Wno-unused-command-line-argument)
   add_executable(bitsift_fuzz)
   target_link_libraries(bitsift_fuzz PRIVATE bitsift_libfuzzer)
   target_link_options(bitsift_fuzz PRIVATE -fsanitize=fuzzer)
 else()
-  target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_api)
+  target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_serving)
   target_compile_options(bitsift_fuzz_targets PUBLIC -O0)
 endif()

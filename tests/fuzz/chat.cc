@@ -128,6 +128,7 @@ const Target kChat = {"chat", Check, Examples, R"dictionary(
     .format(messages) .join(messages[0].content) .lstrip() .replace('a','b',1) .rstrip('a') .split()
     .split('a',1) .startswith(('a','b')) .strip() .title() .upper() .get('role') .items() .keys()
     .values() '{}{0}{a}' '\x41\u00e9\101' strftime_now('%d') sameas mapping iterable sequence
+    'aééééééééééééééééééééééééééééééé'
     )dictionary"};
 
 }  // namespace bitsift::fuzz

@@ -170,11 +170,13 @@ std::vector<std::string> Examples() {
   }
   for (const std::string& folder : ListFixtures("quantized")) {
     const Sections files = ReadFixture(folder);
+    const size_t before = examples.size();
     for (const char* module :
          {"0.self_attn.q_proj", "0.mlp.down_proj", "0.attention.dense.", "0.attn.c_proj"}) {
       const std::string example = ImportExample(files, module);
       if (Check(example)) examples.push_back(example);
     }
+    REQUIRE(examples.size() > before);
   }
   return examples;
 }

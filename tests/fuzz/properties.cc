@@ -53,6 +53,7 @@ std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view tex
   CheckDefaults(model.defaults());
   const auto chat = model.EncodeChat({.messages = {{"user", std::string(text)}}});
   if (Accepted(chat)) CheckIds(model.tokenizer(), *chat);
+  REQUIRE(!FindInvalidUtf8(std::string(chat.status().message())));
   const auto ids = model.tokenizer().Encode(text);
   if (!Accepted(ids)) return {};
   REQUIRE(!FindInvalidUtf8(text));
@@ -74,6 +75,7 @@ void CheckModelConfig(const ModelConfig& config) {
   REQUIRE(IsWithin(config.norm_epsilon, 0, 1) && config.score_cap >= 0 && config.logit_cap >= 0);
   for (const Rope& rope : config.ropes) {
     REQUIRE(rope.size() >= 2 && rope.size() <= config.head_size);
+    for (const float frequency : rope.frequencies) REQUIRE(IsFinite(frequency * config.context));
     REQUIRE(std::ranges::all_of(RopeTable(rope, config.context, 3, OneThread()), IsFinite));
   }
   if (config.layers * std::max(config.experts.count, 1) > 16) return;

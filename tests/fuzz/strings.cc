@@ -2,14 +2,21 @@
 // Nothing here opens a connection.
 
 #include <algorithm>
+#include <cmath>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/cgroup.h"
+#include "clients/cpp/loadtest/prompts.h"
 #include "kernels/quant/codec.h"
+#include "server/api/keys.h"
 #include "server/api/listen_address.h"
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/hub_client.h"
 #include "server/checkpoint/hub_name.h"
 #include "server/checkpoint/model_files.h"
+#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {
@@ -88,6 +95,81 @@ bool CheckAddress(const std::string& text) {
   return true;
 }
 
+bool CheckKeysFile(const std::string& text) {
+  const absl::StatusOr<std::vector<std::string>> keys = ParseKeys(text);
+  REQUIRE(ParseKeys(AsOnWindows(text)) == keys);
+  if (!Accepted(keys)) {
+    // Errors go to the log.
+    REQUIRE(!absl::StrContains(keys.status().message(), "secret"));
+    return false;
+  }
+  REQUIRE(!keys->empty() && ParseKeys("," + absl::StrJoin(*keys, ",")) == keys);
+  const Keys guard(*keys, {});
+  for (const std::string& key : *keys) {
+    const absl::StatusOr<int32_t> number = guard.Check("Bearer " + key, Right::kUse);
+    REQUIRE(number.ok() && keys->at(*number - 1) == key);
+  }
+  return true;
+}
+
+bool CheckAuthorization(const std::string& header) {
+  static const std::string secrets[] = {"secret-1", "secret-2"};
+  static const Keys keys({&secrets[0], 1}, {&secrets[1], 1});
+  const std::vector<std::string> words =
+      absl::StrSplit(header, absl::ByAnyChar(" \t\n\v\f\r"), absl::SkipEmpty());
+  const absl::StatusOr<int32_t> number = keys.Check(header, Right::kUse);
+  REQUIRE(keys.Check(header, Right::kAdminister).ok() == (number.value_or(0) == 2));
+  if (!Accepted(number)) {
+    REQUIRE(!absl::StrContains(number.status().message(), "secret"));
+    return false;
+  }
+  REQUIRE(*number == 1 || *number == 2);
+  REQUIRE(words.size() == 2 && absl::EqualsIgnoreCase(words[0], "bearer") &&
+          words[1] == secrets[*number - 1]);
+  return true;
+}
+
+bool CheckPrompts(const std::string& text) {
+  const absl::StatusOr<std::vector<Prompt>> prompts = ParsePrompts(text);
+  if (!Accepted(prompts)) return false;
+  REQUIRE(!prompts->empty() && ParsePrompts(AsOnWindows(text) + "\r\n\r\n") == prompts);
+  for (const Prompt& prompt : *prompts) {
+    REQUIRE(prompt.text.empty() != prompt.messages.empty() && prompt.max_tokens.value_or(1) > 0);
+    REQUIRE(!FindInvalidUtf8(prompt.text));
+  }
+  return true;
+}
+
+// The contents of these files, with a bar between them.
+bool CheckCgroup(const std::string& text) {
+  constexpr const char* kNames[] = {"proc/self/cgroup",
+                                    "proc/self/mountinfo",
+                                    "g/a/memory.stat",
+                                    "g/cpu.max",
+                                    "g/memory.max",
+                                    "g/a/memory.high",
+                                    "g/a/memory.current",
+                                    "g/a/cpu.cfs_quota_us",
+                                    "g/a/cpu.cfs_period_us",
+                                    "g/a/memory.limit_in_bytes",
+                                    "g/a/memory.usage_in_bytes"};
+  // Two dots, also in octal or hexadecimal, would lead out of the temporary folder.
+  for (const char* dots : {"..", "\\56", "\\056", "\\x", "\\X", "\\u", "\\U"}) {
+    if (absl::StrContains(text, dots)) return false;
+  }
+  const std::vector<std::string> contents = absl::StrSplit(text, '|');
+  Sections files;
+  for (size_t i = 0; i < std::min(contents.size(), std::size(kNames)); ++i) {
+    if (!contents[i].empty()) files[kNames[i]] = contents[i];
+  }
+  const std::filesystem::path root = WriteFolder(files);
+  const std::optional<double> processors = CgroupCpuLimit(root);
+  REQUIRE(!processors || (std::isfinite(*processors) && *processors >= 0));
+  const std::optional<CgroupMemory> memory = CgroupMemoryLimit(root);
+  REQUIRE(!memory || (memory->free_bytes >= 0 && memory->free_bytes <= memory->limit_bytes));
+  return processors && memory;
+}
+
 struct Parser {
   const char* section;
   bool (*check)(const std::string& text);
@@ -109,6 +191,18 @@ const std::vector<Parser>& Parsers() {
         "x-repo-commit " + commit + "\nx-linked-etag \"abc\"\nx-linked-size 12"}},
       {"format", CheckFormatName, {"int4g128", "int4+4", "fp8e5m2row", "bf16"}},
       {"address", CheckAddress, {"127.0.0.1:50051", "[::1]:0", "localhost:65535"}},
+      {"keys", CheckKeysFile, {"# The team's\n secret-1, secret-2\n\nsecret-1"}},
+      {"authorization", CheckAuthorization, {"Bearer secret-1", "bearer  secret-2\t"}},
+      {"prompts",
+       CheckPrompts,
+       {"Caf\u00e9?\n\n [1] {a}\n", R"({"prompt": "a\u00e9", "max_tokens": 16.0}
+           {"messages": [{"role": "user", "content": "b"}]}
+           {"text": "c"})"}},
+      {"cgroup",
+       CheckCgroup,
+       {"0::/p q/a|1 2 0:3 /p\\040q /g rw - cgroup2 none rw|active_file 5|15 10|900|max|70",
+        "4:cpu,memory:/a\n0::/|1 2 0:3 / /g rw shared:1 - cgroup none rw,cpu,memory|"
+        "total_inactive_file 5\nhierarchical_memory_limit 80|||||15|10|900|70"}},
   };
   return parsers;
 }
@@ -136,6 +230,6 @@ std::vector<std::string> Examples() {
 
 const Target kStrings = {"strings", Check, Examples, R"(
     . .. / /.. @ : -- [ ] + - .gguf .GGUF -00001-of-00003 .safetensors adapter_ IQ4_XS mxfp4 g row
-    int2 int8 nf4 fp12 f32)"};
+    int2 int8 nf4 fp12 f32 # , ' " Bearer secret-1 prompt text messages max_tokens max slab_reclaimable)"};
 
 }  // namespace bitsift::fuzz

@@ -49,7 +49,7 @@ std::string CheckUtf8(std::string_view bytes) {
     at += length;
     REQUIRE(CharacterBefore(bytes, at).code == character.code);
   }
-  REQUIRE(FindInvalidUtf8(bytes) == first_invalid);
+  REQUIRE(FindInvalidUtf8(bytes) == first_invalid && WholeCharacters(bytes) == text);
   return text;
 }
 

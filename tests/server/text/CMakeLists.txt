@@ -1,3 +1,6 @@
 bitsift_test(text
   SOURCES chat_test.cc oracle_test.cc text_stream_test.cc tokenizer_test.cc
   LIBRARIES bitsift_text)
+
+add_executable(tokenize_bench tokenize_bench.cc)
+target_link_libraries(tokenize_bench PRIVATE bitsift_text)
