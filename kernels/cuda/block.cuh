@@ -71,9 +71,16 @@ class StageSlot {
 template <typename Tile, typename Sum = float>
 using Sums = Sum[2][Tile::kTokenGroups][4];
 
-// The padding puts the four tokens that a warp stores at once in different banks.
+// The padding of a token puts the four that a warp stores at once in different banks, and that of
+// a warp does the same for the two warps' sums that it loads at once.
 template <typename Tile>
-using SharedSums = float[kBlockWarps][Tile::kTokens][kPairRows + 4];
+struct WarpSums {
+  float of_token[Tile::kTokens][kPairRows + 4];
+  float padding[kStripRows];
+};
+
+template <typename Tile>
+using SharedSums = WarpSums<Tile>[kBlockWarps];
 
 // Adds up the sums of the warps, and of the blocks that share the columns, and makes outputs of
 // them. A thread takes a RowPair, for every kTokenStride-th token.
@@ -94,7 +101,7 @@ class Finisher {
       float2 total = {};
 #pragma unroll
       for (int tile = 0; tile < Tile::kStepTiles; ++tile) {
-        const float* of_warp = shared[tile * Tile::kPairs + pair_][token];
+        const float* of_warp = shared[tile * Tile::kPairs + pair_].of_token[token];
         total = {total.x + of_warp[row_], total.y + of_warp[kStripRows + row_]};
       }
       return total;
@@ -158,7 +165,7 @@ class Finisher {
         for (int i = 0; i < 4; ++i) {
           const int token = group * kMmaTokens + place.lane % 4 * 2 + i % 2;
           const int row = side * kStripRows + i / 2 * kHalfStrip + place.lane / 4;
-          shared[place.warp][token][row] = static_cast<float>(sums[side][group][i]);
+          shared[place.warp].of_token[token][row] = static_cast<float>(sums[side][group][i]);
         }
       }
     }

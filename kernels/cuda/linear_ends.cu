@@ -171,10 +171,12 @@ __global__ void FinishSlice(const __grid_constant__ Product product, Slice slice
 }  // namespace
 
 void LaunchPrepareOperands(const Queue& queue, const Product& product) {
-  // Few tokens cannot fill the device, so each is spread over as many threads as it has quads.
-  const bool spread = product.tokens <= queue.multiprocessors || queue.options.deterministic;
+  // Few tokens cannot fill the device, so each is spread over as many threads as it has quads. With
+  // more, a thread takes several, and less of its work is the block's reductions.
+  const int filling = CeilDiv(2 * product.tokens, queue.multiprocessors);
+  const int quads = queue.options.deterministic ? 1 : std::min(filling, 4);
   const int threads = std::min<int64_t>(
-      RoundUp(CeilDiv(product.inputs.columns, spread ? 4 : 16), kWarpSize), kMaxThreads);
+      RoundUp(CeilDiv(product.inputs.columns, 4 * quads), kWarpSize), kMaxThreads);
   Launch(queue, {dim3(product.tokens), dim3(threads)}, PrepareOperands, product);
 }
 
