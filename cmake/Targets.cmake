@@ -1,11 +1,31 @@
-# bitsift_library(NAME SOURCES file... [PUBLIC target...] [PRIVATE target...])
+# bitsift_unite(TARGET)
 #
-# Adds the static library bitsift_NAME. Its headers are included by their path from the root.
+# Compiles the target's C++ files of each folder as one unit. Most of the time to compile or lint a
+# file goes on the same few headers, so this saves most of it. The files must not give two
+# things one name, even in unnamed namespaces.
+function(bitsift_unite target)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "in_${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${BITSIFT_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+# bitsift_library(NAME [APART] SOURCES file... [PUBLIC target...] [PRIVATE target...])
+#
+# Adds the static library bitsift_NAME. Its headers are included by their path from the root. With
+# APART, each file is compiled by itself.
 function(bitsift_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg APART "" "SOURCES;PUBLIC;PRIVATE")
   add_library(bitsift_${name} STATIC ${arg_SOURCES})
   target_include_directories(bitsift_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(bitsift_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  if(NOT arg_APART)
+    bitsift_unite(bitsift_${name})
+  endif()
 endfunction()
 
 # bitsift_test(NAME SOURCES file... LIBRARIES target... [LABELS label...])

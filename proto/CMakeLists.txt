@@ -23,7 +23,7 @@ add_custom_command(
           grpc/health/v1/health.proto
   DEPENDS grpc/health/v1/health.proto)
 
-bitsift_library(proto
+bitsift_library(proto APART
   SOURCES ${generated} ${health}.pb.cc
   PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
 target_include_directories(bitsift_proto SYSTEM PUBLIC ${out})

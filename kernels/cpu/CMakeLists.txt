@@ -5,7 +5,7 @@ function(bitsift_vector_code name lanes)
   set(sources attention.cc elementwise.cc entries.cc float_products.cc integer_products.cc linear.cc
               sample.cc shortlist.cc term_reader.cc)
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
-  bitsift_library(cpu_${name} SOURCES ${sources} PUBLIC bitsift_backend)
+  bitsift_library(cpu_${name} APART SOURCES ${sources} PUBLIC bitsift_backend)
   target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
   # Optimized in every build type: simd.h says why nothing may be left out of line.
   target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})

@@ -64,10 +64,10 @@ class AdminCall final : public Call<grpc::ServerUnaryReactor> {
   grpc::ByteBuffer& response_;
 };
 
-using RawService = v1::Admin::WithRawCallbackMethod_LoadModel<
+using RawAdminService = v1::Admin::WithRawCallbackMethod_LoadModel<
     v1::Admin::WithRawCallbackMethod_UnloadModel<v1::Admin::Service>>;
 
-class AdminService final : public RawService {
+class AdminService final : public RawAdminService {
  public:
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;

@@ -6,12 +6,12 @@
 namespace bitsift {
 namespace {
 
-HttpResponse AnswerProbe(const absl::Status& status) {
+HttpAnswer AnswerProbe(const absl::Status& status) {
   if (status.ok()) return {.body = "ok\n"};
   return {.status = 503, .body = absl::StrCat(status.message(), "\n")};
 }
 
-HttpResponse AnswerMetrics(const ServerState& server, const HttpRequest& request) {
+HttpAnswer AnswerMetrics(const ServerState& server, const HttpCall& request) {
   if (request.lacks_certificate) {
     return {.status = 403, .body = "this server needs a client certificate\n"};
   }
@@ -25,7 +25,7 @@ HttpResponse AnswerMetrics(const ServerState& server, const HttpRequest& request
 
 }  // namespace
 
-HttpResponse AnswerHttp(const ServerState& server, const HttpRequest& request) {
+HttpAnswer AnswerHttp(const ServerState& server, const HttpCall& request) {
   if (request.path != "/livez" && request.path != "/readyz" && request.path != "/metrics") {
     return {.status = 404, .body = "this port has /livez, /readyz and /metrics\n"};
   }

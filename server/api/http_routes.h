@@ -6,6 +6,6 @@
 namespace bitsift {
 
 // Answers /livez, /readyz and /metrics.
-HttpResponse AnswerHttp(const ServerState& server, const HttpRequest& request);
+HttpAnswer AnswerHttp(const ServerState& server, const HttpCall& request);
 
 }  // namespace bitsift

@@ -29,7 +29,7 @@ using Tcp = asio::ip::tcp;
 // One type for every handler, so that each of Asio's operations is compiled once.
 using Completion = std::function<void(Error, size_t)>;
 
-std::string Serialize(const HttpResponse& response, bool with_body, bool keep_alive) {
+std::string Serialize(const HttpAnswer& response, bool with_body, bool keep_alive) {
   std::string text = absl::StrFormat(
       "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %d\r\nConnection: %s\r\n",
       response.status, std::string(http::obsolete_reason(http::int_to_status(response.status))),
@@ -40,7 +40,7 @@ std::string Serialize(const HttpResponse& response, bool with_body, bool keep_al
   return text + "\r\n" + (with_body ? response.body : "");
 }
 
-HttpResponse Refusal(const Error& error) {
+HttpAnswer Refusal(const Error& error) {
   if (error == http::error::header_limit) {
     return {.status = 431,
             .body = absl::StrFormat("the headers are over the limit of %d KiB\n",
@@ -104,7 +104,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     socket_.async_read_some(asio::buffer(chunk_), Then(next));
   }
 
-  void Write(const HttpResponse& response, bool with_body, bool keep_alive) {
+  void Write(const HttpAnswer& response, bool with_body, bool keep_alive) {
     RestartTimer();
     sending_ = Serialize(response, with_body, keep_alive);
     Completion next = Then(keep_alive ? &Connection::OnWritten : &Connection::OnLastWritten);
@@ -139,7 +139,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     site_.connections.splice(site_.connections.end(), site_.connections, place_);
     const auto target = message.target();
     const bool wants_certificate = tls_ && !site_.options.tls->client_authorities.empty();
-    const HttpRequest request = {
+    const HttpCall request = {
         .method = std::string(message.method_string()),
         .path = std::string(target.substr(0, target.find('?'))),
         .authorization = std::string(message[http::field::authorization]),

@@ -14,7 +14,7 @@
 
 namespace bitsift {
 
-struct HttpRequest {
+struct HttpCall {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
@@ -23,7 +23,7 @@ struct HttpRequest {
   bool lacks_certificate = false;
 };
 
-struct HttpResponse {
+struct HttpAnswer {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
@@ -42,7 +42,7 @@ struct HttpOptions {
 class HttpServer {
  public:
   // Runs on that thread, so it must be brief.
-  using Handler = std::function<HttpResponse(const HttpRequest&)>;
+  using Handler = std::function<HttpAnswer(const HttpCall&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const HttpOptions& options,
                                                            Handler handler);

@@ -165,12 +165,12 @@ class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::Byte
   bool reader_left_ = false;
 };
 
-using RawService = v1::Inference::WithRawCallbackMethod_Generate<
+using RawInferenceService = v1::Inference::WithRawCallbackMethod_Generate<
     v1::Inference::WithRawCallbackMethod_Score<v1::Inference::WithRawCallbackMethod_Tokenize<
         v1::Inference::WithRawCallbackMethod_Detokenize<
             v1::Inference::WithRawCallbackMethod_ListModels<v1::Inference::Service>>>>>;
 
-class InferenceService final : public RawService {
+class InferenceService final : public RawInferenceService {
  public:
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;

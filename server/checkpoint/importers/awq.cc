@@ -31,7 +31,8 @@ void TransposeNibbles(std::array<uint32_t, 8>& words) {
 }
 
 // A cache line of each row at a time.
-void FillCodes(std::span<const std::byte> stored, int64_t first, int64_t end, QuantMatrix& matrix) {
+void FillAwqCodes(std::span<const std::byte> stored, int64_t first, int64_t end,
+                  QuantMatrix& matrix) {
   constexpr int64_t kLineColumns = 128;
   const int64_t stride = matrix.rows() / 8;
   const int64_t columns = matrix.columns();
@@ -69,7 +70,7 @@ absl::StatusOr<Layout> TakeAwq(Module& module) {
                 .rows = 8 * codes.shape[1],
                 .columns = codes.shape[0],
                 .format = {Codec::kInt4},
-                .codes = std::bind_front(FillCodes, codes.data),
+                .codes = std::bind_front(FillAwqCodes, codes.data),
                 .zeros = std::bind_front(ReadZeros, zeros.data)};
   const int64_t groups = zeros.shape[0];
   if (layout.columns % (8 * groups) != 0) {

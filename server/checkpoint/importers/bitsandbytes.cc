@@ -29,7 +29,8 @@ struct BlockScales {
   float offset = 0;
 };
 
-void FillCodes(std::span<const std::byte> stored, int64_t first, int64_t end, QuantMatrix& matrix) {
+void FillNibbles(std::span<const std::byte> stored, int64_t first, int64_t end,
+                 QuantMatrix& matrix) {
   for (int64_t row = first; row < end; ++row) {
     std::ranges::transform(stored.subspan(row * matrix.row_bytes(), matrix.row_bytes()),
                            matrix.mutable_codes(row).begin(),
@@ -107,7 +108,7 @@ absl::StatusOr<Layout> TakeBitsandbytes(Module& module) {
                 .columns = shape[1],
                 .format = {is_fp4 ? Codec::kBnbFp4 : Codec::kNf4, std::gcd(shape[1], blocks.size),
                            ScaleType::kF32},
-                .codes = std::bind_front(FillCodes, codes.data),
+                .codes = std::bind_front(FillNibbles, codes.data),
                 .scales = std::bind_front(FillScales, blocks)};
 }
 

@@ -18,7 +18,6 @@
 namespace bitsift {
 namespace {
 
-constexpr int64_t kAny = Module::kAny;
 constexpr int64_t kAll = std::numeric_limits<int32_t>::max();
 
 // The "weights" of one of "config_groups".
@@ -140,7 +139,8 @@ absl::Status TakeZeros(const Scheme& scheme, std::optional<Packing> packing, Mod
 }
 
 absl::StatusOr<Layout> TakePackedIntegers(const Scheme& scheme, Module& module) {
-  ASSIGN_OR_RETURN(const StoredTensor codes, module.Take("weight_packed", {"I32"}, {kAny, kAny}));
+  ASSIGN_OR_RETURN(const StoredTensor codes,
+                   module.Take("weight_packed", {"I32"}, {Module::kAny, Module::kAny}));
   ASSIGN_OR_RETURN(const StoredTensor shape, module.Take("weight_shape", {"I64", "I32"}, {2}));
   const auto size = [&](int axis) -> int64_t {
     return shape.dtype == "I64" ? ElementAt<int64_t>(shape.data, axis)

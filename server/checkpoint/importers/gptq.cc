@@ -19,7 +19,6 @@ namespace bitsift {
 namespace {
 
 constexpr std::array kWidths = {2, 3, 4, 8};
-constexpr int64_t kAny = Module::kAny;
 
 // How a writer took 1 from each zero point, which shows only where one was 0.
 enum class Decrement {
@@ -145,12 +144,12 @@ absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings, Module& module) {
         "a GPTQ embedding is not supported, as its groups run across tokens");
   }
   ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("qweight", {"I32", "I16", "I8"}, {kAny, kAny}));
+                   module.Take("qweight", {"I32", "I16", "I8"}, {Module::kAny, Module::kAny}));
   const auto word_bytes = static_cast<int>(std::ssize(codes.data) / ElementsOf(codes));
   const int word_bits = 8 * word_bytes;
   Layout layout{.rows = codes.shape[1], .columns = codes.shape[0] * word_bits / settings.bits};
   if (settings.needs_indices || module.Find("g_idx") != nullptr) {
-    ASSIGN_OR_RETURN(layout.group_indices, module.Take("g_idx", {"I32"}, {kAny}));
+    ASSIGN_OR_RETURN(layout.group_indices, module.Take("g_idx", {"I32"}, {Module::kAny}));
     layout.columns = layout.group_indices->shape[0];
   }
   ASSIGN_OR_RETURN(const int bits,
@@ -163,7 +162,7 @@ absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings, Module& module) {
 
   ASSIGN_OR_RETURN(
       const StoredTensor zeros,
-      module.Take("qzeros", {codes.dtype}, {kAny, CeilDiv(layout.rows * bits, word_bits)}));
+      module.Take("qzeros", {codes.dtype}, {Module::kAny, CeilDiv(layout.rows * bits, word_bits)}));
   const int64_t group_size = GroupSizeOf(settings.group_size, zeros, layout);
   RETURN_IF_ERROR(TakeScales(module, "scales", {1, group_size}, layout, 1, ScaleOrder::kByGroup));
   if (CeilDiv(layout.columns, group_size) != zeros.shape[0]) {

@@ -9,8 +9,6 @@
 namespace bitsift::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 // From the loosest to the tightest.
 enum Precedence { kOr, kAnd, kNot, kComparison, kSum, kConcatenation, kProduct, kPower };
 
@@ -44,7 +42,7 @@ void AddOperand(Expression& parent, Expression operand) {
 }
 
 template <typename... Operands>
-Expression Node(Kind kind, std::string_view name, Operands... operands) {
+Expression Node(Expression::Kind kind, std::string_view name, Operands... operands) {
   Expression node{kind, std::string(name)};
   (AddOperand(node, std::move(operands)), ...);
   return node;
@@ -52,7 +50,7 @@ Expression Node(Kind kind, std::string_view name, Operands... operands) {
 
 // Makes `a < b` into `a < b < c`.
 void ExtendChain(Expression& comparison, std::string_view name, Expression right) {
-  comparison.kind = Kind::kChain;
+  comparison.kind = Expression::Kind::kChain;
   comparison.operands[1].keyword = comparison.name;
   right.keyword = name;
   AddOperand(comparison, std::move(right));
@@ -67,14 +65,14 @@ T ToNumber(std::string_view digits) {
   return number;
 }
 
-class Parser {
+class ExpressionParser {
  public:
-  explicit Parser(TokenReader& tokens) : tokens_(tokens) {}
+  explicit ExpressionParser(TokenReader& tokens) : tokens_(tokens) {}
 
   Expression Tuple() {
     Expression first = Conditional();
     if (!tokens_.At(",")) return first;
-    Expression tuple = Node(Kind::kList, "", std::move(first));
+    Expression tuple = Node(Expression::Kind::kList, "", std::move(first));
     while (tokens_.Accept(",") && !tokens_.At(")")) AddOperand(tuple, Conditional());
     return tuple;
   }
@@ -85,7 +83,7 @@ class Parser {
     while (tokens_.Accept("if")) {
       Expression condition = Binary(kOr);
       Expression otherwise = tokens_.Accept("else") ? Conditional() : Literal({});
-      result = Node(Kind::kConditional, "", std::move(result), std::move(condition),
+      result = Node(Expression::Kind::kConditional, "", std::move(result), std::move(condition),
                     std::move(otherwise));
     }
     return result;
@@ -94,8 +92,9 @@ class Parser {
   // Takes the operators that bind at least as tightly as `loosest`.
   Expression Binary(int loosest) {
     const Nesting nesting(depth_);
-    Expression left = loosest <= kNot && tokens_.Accept("not") ? Node(Kind::kNot, "", Binary(kNot))
-                                                               : Filtered(Signed());
+    Expression left = loosest <= kNot && tokens_.Accept("not")
+                          ? Node(Expression::Kind::kNot, "", Binary(kNot))
+                          : Filtered(Signed());
     bool compared = false;
     while (true) {
       const auto* found = std::ranges::find_if(
@@ -109,7 +108,9 @@ class Parser {
         ExtendChain(left, spelling, Binary(precedence + 1));
         continue;
       }
-      const Kind kind = name == "or" ? Kind::kOr : (name == "and" ? Kind::kAnd : Kind::kOperator);
+      const Expression::Kind kind =
+          name == "or" ? Expression::Kind::kOr
+                       : (name == "and" ? Expression::Kind::kAnd : Expression::Kind::kOperator);
       left = Node(kind, spelling, std::move(left), Binary(precedence + 1));
     }
   }
@@ -119,7 +120,7 @@ class Parser {
     if (!tokens_.At("-") && !tokens_.At("+")) return Postfixed(Primary());
     const Nesting nesting(depth_);
     const std::string& sign = tokens_.Take().text;
-    return Node(Kind::kOperator, sign, Literal(Value::Int(0)), Signed());
+    return Node(Expression::Kind::kOperator, sign, Literal(Value::Int(0)), Signed());
   }
 
   Expression Primary() {
@@ -135,7 +136,7 @@ class Parser {
     if (name == "true" || name == "True") return Literal(Value::Bool(true));
     if (name == "false" || name == "False") return Literal(Value::Bool(false));
     if (name == "none" || name == "None") return Literal(Value::None());
-    return Node(Kind::kVariable, name);
+    return Node(Expression::Kind::kVariable, name);
   }
 
   static Expression Number(const std::string& digits) {
@@ -150,14 +151,14 @@ class Parser {
   }
 
   Expression Bracketed() {
-    Expression result = Node(Kind::kList, "");
+    Expression result = Node(Expression::Kind::kList, "");
     if (tokens_.Accept("(")) {
       if (!tokens_.At(")")) result = Tuple();
       tokens_.Expect(")");
     } else if (tokens_.Accept("[")) {
       ForEachUntil("]", [&] { AddOperand(result, Conditional()); });
     } else if (tokens_.Accept("{")) {
-      result.kind = Kind::kDict;
+      result.kind = Expression::Kind::kDict;
       ForEachUntil("}", [&] {
         AddOperand(result, Conditional());
         tokens_.Expect(":");
@@ -177,7 +178,7 @@ class Parser {
         value = Subscript(std::move(value));
         tokens_.Expect("]");
       } else if (tokens_.At("(")) {
-        value = WithArguments(Node(Kind::kCall, "", std::move(value)));
+        value = WithArguments(Node(Expression::Kind::kCall, "", std::move(value)));
       } else {
         return value;
       }
@@ -186,11 +187,12 @@ class Parser {
 
   Expression Member(Expression object) {
     if (tokens_.Peek().kind == Token::Kind::kNumber) {
-      return Node(Kind::kIndex, "", std::move(object), Primary());
+      return Node(Expression::Kind::kIndex, "", std::move(object), Primary());
     }
     const std::string name = tokens_.TakeName();
-    if (tokens_.At("(")) return WithArguments(Node(Kind::kMethod, name, std::move(object)));
-    return Node(Kind::kIndex, name, std::move(object), Literal(Value::String(name)));
+    if (tokens_.At("("))
+      return WithArguments(Node(Expression::Kind::kMethod, name, std::move(object)));
+    return Node(Expression::Kind::kIndex, name, std::move(object), Literal(Value::String(name)));
   }
 
   Expression Subscript(Expression object) {
@@ -198,8 +200,10 @@ class Parser {
       return tokens_.At(":") || tokens_.At("]") ? Literal(Value::None()) : Conditional();
     };
     Expression first = tokens_.At(":") ? bound() : Conditional();
-    if (!tokens_.Accept(":")) return Node(Kind::kIndex, "", std::move(object), std::move(first));
-    Expression slice = Node(Kind::kSlice, "", std::move(object), std::move(first), bound());
+    if (!tokens_.Accept(":"))
+      return Node(Expression::Kind::kIndex, "", std::move(object), std::move(first));
+    Expression slice =
+        Node(Expression::Kind::kSlice, "", std::move(object), std::move(first), bound());
     tokens_.Accept(":");
     AddOperand(slice, bound());
     return slice;
@@ -208,7 +212,8 @@ class Parser {
   Expression Filtered(Expression value) {
     while (true) {
       if (tokens_.Accept("|")) {
-        value = WithArguments(Node(Kind::kFilter, tokens_.TakeName(), std::move(value)));
+        value =
+            WithArguments(Node(Expression::Kind::kFilter, tokens_.TakeName(), std::move(value)));
       } else if (tokens_.Accept("is")) {
         value = Tested(std::move(value));
       } else {
@@ -219,7 +224,7 @@ class Parser {
 
   Expression Tested(Expression value) {
     const bool negated = tokens_.Accept("not");
-    Expression test = Node(Kind::kTest, tokens_.TakeName(), std::move(value));
+    Expression test = Node(Expression::Kind::kTest, tokens_.TakeName(), std::move(value));
     const bool ends = tokens_.Peek().kind == Token::Kind::kSymbol
                           ? !tokens_.At("[") && !tokens_.At("{")
                           : tokens_.At("else") || tokens_.At("or") || tokens_.At("and");
@@ -228,7 +233,7 @@ class Parser {
     } else {  // One argument needs no brackets, as in "x is equalto 3".
       AddOperand(test, Postfixed(Primary()));
     }
-    return negated ? Node(Kind::kNot, "", std::move(test)) : std::move(test);
+    return negated ? Node(Expression::Kind::kNot, "", std::move(test)) : std::move(test);
   }
 
   // Adds the arguments in brackets, if any follow.
@@ -258,8 +263,8 @@ class Parser {
 
 }  // namespace
 
-Expression ParseExpression(TokenReader& tokens) { return Parser(tokens).Conditional(); }
-Expression ParseUnconditional(TokenReader& tokens) { return Parser(tokens).Binary(kOr); }
-Expression ParseTuple(TokenReader& tokens) { return Parser(tokens).Tuple(); }
+Expression ParseExpression(TokenReader& tokens) { return ExpressionParser(tokens).Conditional(); }
+Expression ParseUnconditional(TokenReader& tokens) { return ExpressionParser(tokens).Binary(kOr); }
+Expression ParseTuple(TokenReader& tokens) { return ExpressionParser(tokens).Tuple(); }
 
 }  // namespace bitsift::jinja

@@ -79,7 +79,7 @@ Value Join(const Call& call) {
 }
 
 // As transformers defines it, which unlike Jinja's own does not escape HTML.
-Value Json(const Call& call) {
+Value AsJson(const Call& call) {
   const auto [ensure_ascii, indent, separators, sort_keys] = call.Bind(
       {{"ensure_ascii", {}}, {"indent", Value::None()}, {"separators", {}}, {"sort_keys", {}}});
   JsonStyle style{.ensure_ascii = ensure_ascii.is_true(), .sort_keys = sort_keys.is_true()};
@@ -194,7 +194,7 @@ Value ApplyFilter(const Call& call) {
   if (name == "float") return ToFloat(call);
   if (name == "join") return Join(call);
   if (name == "map") return Map(call);
-  if (name == "tojson") return Json(call);
+  if (name == "tojson") return AsJson(call);
   if (name == "select" || name == "reject" || name == "selectattr" || name == "rejectattr") {
     return Select(call);
   }

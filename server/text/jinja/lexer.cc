@@ -12,8 +12,6 @@
 namespace bitsift::jinja {
 namespace {
 
-using Kind = Token::Kind;
-
 constexpr size_t kNowhere = std::string_view::npos;
 
 class Lexer {
@@ -31,14 +29,14 @@ class Lexer {
         LexTag("{%", "%}");
       }
     }
-    Emit(Kind::kEnd, "");
+    Emit(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
  private:
   std::string_view rest() const { return source_.substr(offset_); }
   char Peek(size_t ahead = 0) const { return ahead < rest().size() ? rest()[ahead] : '\0'; }
-  void Emit(Kind kind, std::string_view text) {
+  void Emit(Token::Kind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
 
@@ -73,7 +71,7 @@ class Lexer {
     } else if (strips_indent && visible <= last_line && (last_line > 0 || starts_line)) {
       text = text.substr(0, last_line);
     }
-    if (!text.empty()) Emit(Kind::kText, text);
+    if (!text.empty()) Emit(Token::Kind::kText, text);
   }
 
   void SkipComment() {
@@ -94,7 +92,7 @@ class Lexer {
   }
 
   void LexTag(const std::string& open, const std::string& close) {
-    Emit(Kind::kSymbol, open);
+    Emit(Token::Kind::kSymbol, open);
     if (!Accept("-")) Accept("+");
     int braces = 0;  // Within a mapping, "}}" does not end the tag.
     for (SkipSpace(); braces > 0 || !AcceptClose(close); SkipSpace()) {
@@ -102,7 +100,7 @@ class Lexer {
       braces += (Peek() == '{') - (Peek() == '}');
       LexToken();
     }
-    Emit(Kind::kSymbol, close);
+    Emit(Token::Kind::kSymbol, close);
   }
 
   void LexToken() {
@@ -110,11 +108,11 @@ class Lexer {
     if (absl::ascii_isdigit(Peek())) return LexNumber();
     size_t size = 0;
     while (absl::ascii_isalnum(Peek(size)) || Peek(size) == '_') ++size;
-    if (size > 0) return Emit(Kind::kName, Take(size));
+    if (size > 0) return Emit(Token::Kind::kName, Take(size));
     for (const char* pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (Accept(pair)) return Emit(Kind::kSymbol, pair);
+      if (Accept(pair)) return Emit(Token::Kind::kSymbol, pair);
     }
-    Emit(Kind::kSymbol, Take(CharacterLength(Peek())));
+    Emit(Token::Kind::kSymbol, Take(CharacterLength(Peek())));
   }
 
   void LexNumber() {
@@ -127,7 +125,7 @@ class Lexer {
     if (!is_index && Peek(size) == '.' && absl::ascii_isdigit(Peek(size + 1))) {
       size = skip_digits(size + 1);
     }
-    Emit(Kind::kNumber, Take(size));
+    Emit(Token::Kind::kNumber, Take(size));
   }
 
   void LexString() {
@@ -137,7 +135,7 @@ class Lexer {
       if (rest().empty()) Fail("a string is not closed");
       text += Accept("\\") ? TakeEscape() : std::string(Take(1));
     }
-    Emit(Kind::kString, text);
+    Emit(Token::Kind::kString, text);
   }
 
   // What follows a backslash, by Python's rules.

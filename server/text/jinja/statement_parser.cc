@@ -8,12 +8,10 @@
 namespace bitsift::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 // Each function for a tag starts after the tag's name, and stops before the last "%}".
-class Parser {
+class StatementParser {
  public:
-  explicit Parser(TokenReader& tokens) : tokens_(tokens) {}
+  explicit StatementParser(TokenReader& tokens) : tokens_(tokens) {}
 
   // Up to the end, or to a tag that ends or divides a block.
   Block Statements() {
@@ -67,16 +65,16 @@ class Parser {
     if (name == "set") return Set(statement);
     if (name == "macro") return Macro(statement);
     if (name == "generation") {  // With it, transformers marks the assistant's text for training.
-      statement.kind = Kind::kScope;
+      statement.kind = Statement::Kind::kScope;
       return LastBody(statement, "endgeneration");
     }
     if (name != "break" && name != "continue") Unsupported("tag", name);
     if (!place_.in_loop) Fail("'%s' is outside a loop", name);
-    statement.kind = name == "break" ? Kind::kBreak : Kind::kContinue;
+    statement.kind = name == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
   }
 
   void If(Statement& statement) {
-    statement.kind = Kind::kIf;
+    statement.kind = Statement::Kind::kIf;
     do {
       statement.expressions.push_back(ParseExpression(tokens_));
       statement.blocks.push_back(Body(place_, "endif"));
@@ -86,7 +84,7 @@ class Parser {
   }
 
   void For(Statement& statement) {
-    statement.kind = Kind::kFor;
+    statement.kind = Statement::Kind::kFor;
     statement.names = Targets();
     tokens_.Expect("in");
     statement.expressions.push_back(ParseUnconditional(tokens_));
@@ -97,7 +95,7 @@ class Parser {
   }
 
   void Set(Statement& statement) {
-    statement.kind = Kind::kSet;
+    statement.kind = Statement::Kind::kSet;
     if (tokens_.At(".", 1)) {
       statement.name = tokens_.TakeName();
       tokens_.Expect(".");
@@ -110,7 +108,7 @@ class Parser {
   }
 
   void Macro(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = Statement::Kind::kMacro;
     statement.name = tokens_.TakeName();
     // A macro sees only its arguments and the template's own variables, so it needs no closure.
     if (place_.in_scope) Unsupported("nested macro", statement.name);
@@ -141,7 +139,7 @@ class Parser {
 }  // namespace
 
 Block ParseStatements(TokenReader& tokens) {
-  Block block = Parser(tokens).Statements();
+  Block block = StatementParser(tokens).Statements();
   if (tokens.Accept("{%")) Fail("'%.60s' belongs to no block", tokens.Take().text);
   return block;
 }

@@ -11,8 +11,6 @@
 namespace bitsift::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 // Python also counts the four ASCII separators.
 bool IsSpace(char32_t code) { return IsWhiteSpace(code) || (code >= 0x1C && code <= 0x1F); }
 
@@ -75,7 +73,7 @@ std::vector<Value> Split(const MarkedText& text, std::optional<std::string_view>
   size_t begin = 0;
   while (std::ssize(parts) != most_cuts) {
     const size_t end = FindText(text.view(), *separator, begin);
-    if (end == kNowhere) break;
+    if (end == std::string_view::npos) break;
     parts.push_back(Substring(text, {begin, end}, budget));
     begin = end + separator->size();
   }
@@ -90,7 +88,7 @@ Value Replace(const MarkedText& text, std::string_view from, const MarkedText& t
   size_t copied = 0;
   for (int64_t count = 0; count != most; ++count) {
     const size_t begin = FindText(text.view(), from, copied);
-    if (begin == kNowhere) break;
+    if (begin == std::string_view::npos) break;
     budget.SpendSteps(1);
     budget.Append(result, text, {copied, begin});
     copied = begin + from.size();

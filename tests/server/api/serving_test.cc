@@ -231,8 +231,8 @@ class HttpServerTest : public testing::Test {
  protected:
   void Start(HttpOptions options = {}) {
     options.address = {"127.0.0.1"};
-    server_ = HttpServer::Start(options, [](const HttpRequest& request) {
-                return HttpResponse{.body = "<" + request.path + ">"};
+    server_ = HttpServer::Start(options, [](const HttpCall& request) {
+                return HttpAnswer{.body = "<" + request.path + ">"};
               }).value();
   }
 
