@@ -1,6 +1,7 @@
 #include "server/api/grpc_server.h"
 
 #include <google/protobuf/stubs/logging.h>
+#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
@@ -10,6 +11,8 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <chrono>
+#include <future>
 #include <mutex>
 #include <utility>
 
@@ -86,6 +89,9 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
   EnableHealthAndReflection();
   grpc::ServerBuilder builder;
   SetTransportOptions(builder, state.live_calls.limits().calls);
+  for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
+    builder.SetCompressionAlgorithmSupportStatus(algorithm, options.accepts_compressed);
+  }
   const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       MakeCredentials(options.tls));
@@ -110,19 +116,33 @@ void GrpcServer::PublishHealth() {
   });
 }
 
-void GrpcServer::Stop(absl::Duration grace) {
+void GrpcServer::Stop(absl::Duration grace, Closing closing) {
   if (server_ == nullptr) return;
   const absl::Time deadline = absl::Now() + grace;
   state_.health.Advance(Health::Phase::kStopping);
   if (admin_ != nullptr) admin_->Abandon();
+
+  // Shutdown sends GOAWAY, and then waits even for calls that never end, such as a watch on health.
+  std::future<void> shut_down;
+  const auto close_port = [&] {
+    listener_.reset();
+    shut_down = std::async(std::launch::async, [this] { server_->Shutdown(); });
+  };
+  if (closing == Closing::kFirst) {
+    close_port();
+    // The engines still take the requests that were on their way.
+    state_.live_calls.AwaitNone(deadline);
+  }
   state_.models.Drain(deadline);
-  // Shutdown would do this wait too, but would also spend all the grace on calls that never end,
-  // such as a watch on health.
   state_.live_calls.AwaitNone(deadline);
-  listener_.reset();
+  if (closing == Closing::kLast) close_port();
+
+  constexpr std::chrono::milliseconds kTimeToSendLastBytes(500);
+  if (shut_down.wait_for(kTimeToSendLastBytes) == std::future_status::timeout) {
+    grpc_server_cancel_all_calls(server_->c_server());
+  }
+  shut_down.wait();
   state_.health.Watch(nullptr);
-  constexpr absl::Duration kTimeToSendLastBytes = absl::Milliseconds(500);
-  server_->Shutdown(absl::ToChronoTime(absl::Now() + kTimeToSendLastBytes));
   server_.reset();
 }
 

@@ -21,6 +21,8 @@ struct GrpcOptions {
   ListenAddress address;
   std::optional<Tls> tls;
   ModelAdmin* admin = nullptr;  // It must outlive the server.
+  // gRPC 1.51 inflates a request before it checks its size, and before we can check its key.
+  bool accepts_compressed = true;
 };
 
 // A port that serves bitsift.v1.Inference and Admin, gRPC's health service and reflection.
@@ -35,9 +37,14 @@ class GrpcServer {
   // With the real port, where 0 was asked for.
   const ListenAddress& address() const { return address_; }
 
-  // Turns readiness off and drains the models: new requests get UNAVAILABLE, and so do those that
-  // have not finished within `grace`. Then closes the port. One thread may call it.
-  void Stop(absl::Duration grace);
+  enum class Closing {
+    kLast,   // New requests get UNAVAILABLE, and health can be asked until the end.
+    kFirst,  // Clients are told to go away, so that they take new requests to another replica.
+  };
+
+  // Turns readiness off, drains the models and closes the port. Requests that have not finished
+  // within `grace` get UNAVAILABLE. One thread may call it.
+  void Stop(absl::Duration grace, Closing closing = Closing::kLast);
 
  private:
   GrpcServer(ServerState& state, ModelAdmin* admin);

@@ -17,6 +17,9 @@ absl::Status CheckKey(absl::string_view key) {
   if (key.size() > kMaxKeyBytes) {
     return Invalid("a key has at most %d bytes, but this has %d", kMaxKeyBytes, key.size());
   }
+  if (absl::StrContains(key, ',')) return Invalid("a file has one key on each line, and no comma");
+  // As after `--api-key=$UNSET`, which takes the next flag for its value.
+  if (absl::StartsWith(key, "--")) return Invalid("a key does not start with \"--\"");
   if (key.find_first_of("\"'") != key.npos) return Invalid("a key is written without quotes");
   if (!std::ranges::all_of(key, absl::ascii_isgraph)) {
     return Invalid("a key has only ASCII letters, digits and punctuation, and no spaces");
@@ -24,22 +27,30 @@ absl::Status CheckKey(absl::string_view key) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text) {
+absl::StatusOr<std::vector<std::string>> SplitKeys(std::string_view text, char separator) {
   if (text.find('\0') != text.npos)
     return Invalid("expected UTF-8 text, got UTF-16 or binary data");
   const absl::string_view rest = absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF");
   std::vector<std::string> keys;
   for (const absl::string_view line : absl::StrSplit(rest, absl::ByAnyChar("\r\n"))) {
     if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(line), "#")) continue;
-    for (const absl::string_view key : absl::StrSplit(line, ',', absl::SkipWhitespace())) {
+    for (const absl::string_view key : absl::StrSplit(line, separator, absl::SkipWhitespace())) {
       keys.emplace_back(absl::StripAsciiWhitespace(key));
       RETURN_IF_ERROR(WithContext(CheckKey(keys.back()), absl::StrFormat("key %d", keys.size())));
     }
   }
   if (keys.empty()) return Invalid("expected at least one key, got none");
   return keys;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text) {
+  return SplitKeys(text, ',');
+}
+
+absl::StatusOr<std::vector<std::string>> ParseKeysFile(std::string_view text) {
+  return SplitKeys(text, '\n');
 }
 
 Keys::Keys(std::span<const std::string> user_keys, std::span<const std::string> admin_keys)

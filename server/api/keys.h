@@ -19,6 +19,9 @@ inline constexpr size_t kMaxKeyBytes = 4096;
 // There must be at least one.
 absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text);
 
+// The same, but a comma is an error: in a file it could as well part a name from its key.
+absl::StatusOr<std::vector<std::string>> ParseKeysFile(std::string_view text);
+
 enum class Right { kUse, kAdminister };
 
 // Who may do what. Thread-safe.

@@ -34,9 +34,14 @@ int LiveCalls::count() const {
 }
 
 void LiveCalls::AwaitNone(absl::Time deadline) {
-  const auto none = [this] { return calls_.empty(); };
+  const auto none = [this] { return calls_.empty() || !awaiting_; };
   const absl::MutexLock lock(&mutex_);
   mutex_.AwaitWithDeadline(absl::Condition(&none), deadline);
+}
+
+void LiveCalls::StopAwaiting() {
+  const absl::MutexLock lock(&mutex_);
+  awaiting_ = false;
 }
 
 absl::Status LiveCalls::CheckRoom() const {

@@ -45,8 +45,9 @@ class LiveCalls {
 
   int count() const;
 
-  // Returns when no call is live, or at `deadline`.
+  // Returns when no call is live, at `deadline`, or once StopAwaiting has been called.
   void AwaitNone(absl::Time deadline);
+  void StopAwaiting();
 
  private:
   struct Sending {
@@ -61,6 +62,7 @@ class LiveCalls {
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<Member*, Sending> calls_ ABSL_GUARDED_BY(mutex_);
   size_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool awaiting_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 }  // namespace bitsift

@@ -137,6 +137,13 @@ void Log::Announce(LogLevel level, const char* event, const Fields& fields,
   writer_->Add(json() ? JsonLine(level, event, fields) : text);
 }
 
+void Log::Remark(LogLevel level, const char* topic, const std::string& message,
+                 const std::string& row) {
+  const Fields fields = {{"topic", topic}, {"message", message}};
+  if (started_) return Event(level, "remark", fields);
+  Announce(level, "remark", fields, row);
+}
+
 void Log::Flush() { writer_->AwaitWritten(); }
 
 int64_t Log::dropped_lines() const { return writer_->dropped(); }

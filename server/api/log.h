@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -40,6 +41,11 @@ class Log {
   // starts and stops, so every level has it.
   void Announce(LogLevel level, const char* event, const Fields& fields, const std::string& text);
 
+  // Says something about a model or a port: as `row` until EndStart, and then as any other event.
+  void Remark(LogLevel level, const char* topic, const std::string& message,
+              const std::string& row);
+  void EndStart() { started_ = true; }
+
   // Waits until all is written, or for a second.
   void Flush();
 
@@ -49,6 +55,7 @@ class Log {
   class Writer;
 
   const LogOptions options_;
+  std::atomic<bool> started_ = false;
   std::shared_ptr<Writer> writer_;
 };
 

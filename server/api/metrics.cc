@@ -142,6 +142,9 @@ std::string RenderMetrics(const ServerState& server) {
   }
   page.Begin("bitsift_open_calls", "Calls that have not ended, those of slow readers included.");
   page.Add("", server.live_calls.count());
+  page.Begin("bitsift_retired_memory_bytes",
+             "Device memory of models that are still finishing requests.");
+  page.Add("", server.models.memory().retired);
   page.Begin("bitsift_log_lines_dropped_total", "Log lines lost because their reader was behind.");
   page.Add("", server.log.dropped_lines());
   page.Begin("process_resident_memory_bytes", "Resident memory.");

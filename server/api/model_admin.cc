@@ -67,8 +67,10 @@ absl::Status ModelAdmin::Enqueue(std::function<void()> change) {
   worker_.Post([this, change = std::move(change)] {
     --waiting_;
     change();
-    server_.models.FreeRetired();
-    malloc_trim(0);
+    reaper_.Post([this] {
+      server_.models.FreeRetired();
+      malloc_trim(0);
+    });
   });
   return absl::OkStatus();
 }
@@ -101,7 +103,13 @@ absl::StatusOr<fs::path> ModelAdmin::Locate(const fs::path& path) const {
 
 absl::StatusOr<ModelAdmin::Loaded> ModelAdmin::LoadNow(const LoadOrder& order) {
   RETURN_IF_ERROR(CheckRunning());
+  const bool has_retired = server_.models.memory().retired > 0;
   absl::StatusOr<std::unique_ptr<ServedModel>> model = loader_(order, abandoned_);
+  if (has_retired && absl::IsResourceExhausted(model.status())) {
+    server_.log.Event(LogLevel::kInfo, "waiting_for_memory", {{"model", order.name}});
+    server_.models.FreeRetired();
+    model = loader_(order, abandoned_);
+  }
   RETURN_IF_ERROR(CheckRunning());
   RETURN_IF_ERROR(model.status());
   ASSIGN_OR_RETURN(const bool replaced, server_.models.Install(*std::move(model)));

@@ -61,7 +61,9 @@ class ModelAdmin {
   const ModelLoader loader_;
   std::atomic<bool> abandoned_ = false;
   std::atomic<int> waiting_ = 0;
-  WorkerPool worker_{1};  // last, so that it stops before what its tasks use
+  // Last, so that they stop before what their tasks use.
+  WorkerPool reaper_{1};  // waits for retired models, which a long reply can keep for minutes
+  WorkerPool worker_{1};
 };
 
 }  // namespace bitsift

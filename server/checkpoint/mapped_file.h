@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -9,27 +10,42 @@
 
 namespace bitsift {
 
-// A whole file, mapped read-only. Its bytes keep their address when it is moved.
+// A whole file, mapped read-only. Its bytes keep their address when it is moved. If the file
+// is cut short meanwhile, they read as zeros, and the process carries on: see FileChangeWatch.
 class MappedFile {
  public:
   // Errors name the path; a missing file is NOT_FOUND.
   static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
 
-  std::span<const std::byte> bytes() const { return {start_.get(), start_.get_deleter().size}; }
+  MappedFile(MappedFile&&) noexcept;
+  MappedFile& operator=(MappedFile&&) noexcept;
+  ~MappedFile();
+
+  std::span<const std::byte> bytes() const;
 
   // Drops the pages under `part` from resident memory, if it lies in this file. The next read
   // brings them back.
   void Evict(std::span<const std::byte> part) const;
 
  private:
-  struct Unmap {
-    void operator()(std::byte* start) const;
-    size_t size;
-  };
+  struct Mapping;
 
-  MappedFile(std::byte* start, size_t size) : start_(start, Unmap{size}) {}
+  explicit MappedFile(std::unique_ptr<Mapping> mapping);
 
-  std::unique_ptr<std::byte, Unmap> start_;
+  std::unique_ptr<Mapping> mapping_;  // null for an empty file
+};
+
+// Tells whether what was read from mapped files can be trusted.
+class FileChangeWatch {
+ public:
+  FileChangeWatch();
+
+  // ABORTED if a mapped file could not be read since this was made, or if one that has been closed
+  // since then was written to while it was open.
+  absl::Status Check() const;
+
+ private:
+  int64_t changes_before_;
 };
 
 }  // namespace bitsift

@@ -5,10 +5,9 @@
 #include <limits>
 #include <string>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
 #include "server/cli/commands.h"
 #include "server/cli/flag_kinds.h"
+#include "server/cli/flag_variables.h"
 #include "server/cli/serve.h"
 
 namespace bitsift {
@@ -42,6 +41,11 @@ absl::StatusOr<HttpFlag> ParseHttp(const std::string& text) {
   if (text == "off") return HttpFlag{.address = std::nullopt, .given = true};
   ASSIGN_OR_RETURN(const ListenAddress address, ListenAddress::Parse(text));
   return HttpFlag{.address = address, .given = true};
+}
+
+absl::StatusOr<bool> ParseOnOrOff(const std::string& text) {
+  if (text == "on" || text == "off") return text == "on";
+  return Invalid("expected on or off, got \"%s\"", text);
 }
 
 absl::StatusOr<bool> ParseIsJson(const std::string& text) {
@@ -109,6 +113,9 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
   AddParsed(app, "--http", flags.http, ParseHttp, "For probes and metrics; or off")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultHttpAddress);
+  AddParsed(app, "--compression", flags.compression, ParseOnOrOff,
+            "Accept compressed requests (default: on, unless there are keys)")
+      ->type_name("on|off");
   SecurityFlags& security = flags.security;
   add("--tls-cert", security.tls_certificate, "FILE", "Serve both ports with TLS");
   add("--tls-key", security.tls_key, "FILE", "The certificate's private key");
@@ -146,7 +153,9 @@ void AddServeFlags(CLI::App& app, ServeFlags& flags) {
   app.add_option("MODEL", flags.models, absl::StrCat(kModelHelp, "; NAME=MODEL names it"))
       ->take_all()
       ->type_name("");
-  app.parse_complete_callback([&flags] {
+  app.parse_complete_callback([&app, &flags] {
+    RefuseEmptyVariables(app, {"--api-key", "--api-keys-file", "--admin-key", "--admin-keys-file",
+                               "--tls-cert", "--tls-key", "--tls-client-ca"});
     if (flags.models.empty() && flags.admin_folder.empty()) throw CLI::RequiredError("MODEL");
     if (flags.models.size() != 1 && !flags.name.empty()) {
       throw CLI::ValidationError("--name", "it is for one model; give several as NAME=MODEL");
@@ -198,25 +207,6 @@ void AddInspectFlags(CLI::App& app, InspectFlags& flags) {
   AddJsonFlag(app, flags.json);
 }
 
-// Empty for what no variable can set.
-std::string VariableFor(const CLI::Option& option) {
-  const std::string name = option.get_name();
-  if (name == "MODEL") return "BITSIFT_MODEL";
-  // In a server's container, the one above is a path.
-  if (name == "--model") return "BITSIFT_MODEL_NAME";
-  if (name == "--help" || !name.starts_with("--")) return "";
-  return "BITSIFT_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
-}
-
-// Help says once how variables are named, and not beside every flag.
-class HelpFormatter : public CLI::Formatter {
- public:
-  std::string make_option_opts(const CLI::Option* option) const override {
-    return absl::StrReplaceAll(Formatter::make_option_opts(option),
-                               {{" (Env:" + option->get_envname() + ")", ""}});
-  }
-};
-
 // The subcommands, and which of them was chosen.
 class Parser {
  public:
@@ -224,7 +214,6 @@ class Parser {
       : app_("Serves quantized language models over gRPC.", "bitsift") {
     app_.set_version_flag("--version", "bitsift " BITSIFT_VERSION);
     app_.require_subcommand(0, 1);
-    app_.formatter(std::make_shared<HelpFormatter>());
     app_.footer(
         "`bitsift SUBCOMMAND --help` lists a subcommand's options. Each is also a variable:\n"
         "BITSIFT_MAX_BATCH=8 is --max-batch 8.");
@@ -239,12 +228,10 @@ class Parser {
                RunEval);
     AddCommand(app_, chosen_, "inspect", "List a model's tensors and their formats",
                AddInspectFlags, RunInspect);
-    for (CLI::App* subcommand : app_.get_subcommands({})) {
-      for (CLI::Option* option : subcommand->get_options()) option->envname(VariableFor(*option));
-    }
   }
 
   absl::StatusOr<Command> Parse(int argc, const char* const* argv) {
+    ReadFlagsFromVariables(app_, {argv, argv + argc});
     try {
       app_.parse(argc, argv);
     } catch (const CLI::CallForVersion& version) {

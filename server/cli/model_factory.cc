@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "clients/cpp/utf8.h"
+#include "server/checkpoint/mapped_file.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/serve_report.h"
@@ -148,7 +149,8 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelFactory::LoadLater(
   absl::StatusOr<std::unique_ptr<ServedModel>> model = Load(std::move(plan));
   // A CUDA fault spoils the whole process, and the other models would only find out by failing.
   if (absl::IsInternal(model.status()) && device_.why_not_gpu.empty()) {
-    engine_options_.on_failure(WithContext(model.status(), "the device failed"));
+    engine_options_.on_failure(
+        absl::UnavailableError(absl::StrFormat("the device failed: %s", model.status().message())));
   }
   return model;
 }
@@ -176,7 +178,9 @@ absl::StatusOr<ModelFactory::Plan> ModelFactory::MakePlan(const LoadOrder& order
 }
 
 absl::StatusOr<std::unique_ptr<ServedModel>> ModelFactory::Load(Plan plan) {
+  const FileChangeWatch watch;
   ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(plan.flags, plan.path, chat_template_));
+  RETURN_IF_ERROR(watch.Check());
   if (device_.backend == nullptr) {
     // "auto" has chosen by now, and all models share one device.
     if (plan.flags.device == "auto")
@@ -184,7 +188,9 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelFactory::Load(Plan plan) {
     ASSIGN_OR_RETURN(OpenedDevice again, OpenDevice(plan.flags));
     device_.backend = std::move(again.backend);
   }
-  plan.options.sharing.taken = server_.models.device_bytes();
+  const ModelRegistry::Memory memory = server_.models.memory();
+  plan.options.sharing.taken = memory.served;
+  plan.options.sharing.retiring = memory.retired;
   if (const auto old = server_.models.Find(plan.name); old.ok()) {
     plan.options.sharing.replaced = (*old)->info().device_bytes;
   }

@@ -14,14 +14,20 @@ namespace {
 // `flag` is that of the keys themselves.
 absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyFlags& flags, const std::string& flag) {
   std::vector<std::string> keys;
-  const auto add = [&keys](const absl::StatusOr<std::string>& text) {
-    RETURN_IF_ERROR(text.status());
-    ASSIGN_OR_RETURN(const std::vector<std::string> more, ParseKeys(*text));
-    keys.insert(keys.end(), more.begin(), more.end());
-    return absl::OkStatus();
+  const auto add = [&keys](const absl::StatusOr<std::vector<std::string>>& more) {
+    if (more.ok()) keys.insert(keys.end(), more->begin(), more->end());
+    return more.status();
   };
-  if (flags.keys) RETURN_IF_ERROR(WithContext(add(*flags.keys), flag));
-  if (flags.file) RETURN_IF_ERROR(WithContext(add(ReadFile(*flags.file)), flag + "s-file"));
+  if (flags.keys) {
+    // The key after the space would be taken for a model, and named in the log.
+    if (flags.keys->ends_with(',')) return Invalid("%s: expected no space after a comma", flag);
+    RETURN_IF_ERROR(WithContext(add(ParseKeys(*flags.keys)), flag));
+  }
+  if (flags.file) {
+    const absl::StatusOr<std::string> text = ReadFile(*flags.file);
+    RETURN_IF_ERROR(
+        WithContext(text.ok() ? add(ParseKeysFile(*text)) : text.status(), flag + "s-file"));
+  }
   return keys;
 }
 
@@ -55,7 +61,9 @@ void WarnIfOpen(Log& log, const Security& security, const char* flag,
   const bool needs_certificates = security.tls && !security.tls->client_authorities.empty();
   if (!security.keys.guard(Right::kUse) && !needs_certificates) {
     LogWarning(log, port + " has no key, so anyone who can reach it can use it (see --api-key)");
-  } else if (!security.tls) {
+  }
+  if (!security.tls &&
+      (security.keys.guard(Right::kUse) || security.keys.guard(Right::kAdminister))) {
     LogWarning(log, port + " has no TLS, so keys cross the network in the clear (see --tls-cert)");
   }
 }

@@ -7,10 +7,12 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "clients/cpp/signal_watcher.h"
@@ -23,6 +25,10 @@
 
 namespace bitsift {
 namespace {
+
+void LogFailure(Log& log, const std::string& message) {
+  log.Announce(LogLevel::kError, "failed", {{"message", message}}, FormatError(message));
+}
 
 // Why the server should stop: OK for a signal, or the device's fault. Thread-safe.
 class StopCause {
@@ -50,6 +56,28 @@ class StopCause {
   absl::Mutex mutex_;
   bool reported_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+};
+
+// Ends a process that cannot finish stopping, as when a disk or a device hangs.
+class Watchdog {
+ public:
+  explicit Watchdog(Log& log) : log_(log) {}
+  ~Watchdog() { stopped_.Notify(); }
+
+  void Arm(absl::Duration expected) {
+    constexpr absl::Duration kMargin = absl::Seconds(10);
+    thread_ = std::jthread([this, limit = expected + kMargin] {
+      if (stopped_.WaitForNotificationWithTimeout(limit)) return;
+      LogFailure(log_, "the server did not stop in time: a step or a load is stuck");
+      log_.Flush();
+      std::_Exit(1);
+    });
+  }
+
+ private:
+  Log& log_;
+  absl::Notification stopped_;
+  std::jthread thread_;
 };
 
 // The usual soft limit of 1,024 is for programs that call select, and each client takes one.
@@ -81,11 +109,16 @@ class Serving {
   absl::Status Run() {
     const SignalWatcher watcher({SIGINT, SIGTERM}, [this] { OnSignal(); });
     RETURN_IF_ERROR(Start());
-    if (stop_.Await().ok()) {
+    const bool signalled = stop_.Await().ok();
+    watchdog_.Arm(absl::Seconds(signalled ? flags_.drain_delay_seconds + flags_.grace_seconds : 0));
+    if (signalled) {
       AnnounceStop();
       stop_.Sleep(absl::Seconds(flags_.drain_delay_seconds));
     }
-    grpc_->Stop(stop_.Await().ok() ? absl::Seconds(flags_.grace_seconds) : absl::ZeroDuration());
+    // A delay means that there is a balancer, and that it has had its time to ask for health.
+    grpc_->Stop(absl::Seconds(flags_.grace_seconds), flags_.drain_delay_seconds > 0
+                                                         ? GrpcServer::Closing::kFirst
+                                                         : GrpcServer::Closing::kLast);
     return stop_.Await();
   }
 
@@ -101,11 +134,16 @@ class Serving {
       LogRow(log_, "Admin", "models may be loaded from " + admin_folder.string());
     }
     state_.health.SetHasModels(!flags_.models.empty());
-    ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(
-                                {flags_.grpc, security_.tls, admin_ ? &*admin_ : nullptr}, state_));
+    const GrpcOptions options = {
+        .address = flags_.grpc,
+        .tls = security_.tls,
+        .admin = admin_ ? &*admin_ : nullptr,
+        .accepts_compressed = flags_.compression.value_or(!security_.keys.guard(Right::kUse))};
+    ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, state_));
     state_.health.Advance(Health::Phase::kServing);
     WarnIfOpen(log_, security_, "--grpc", grpc_->address());
     AnnounceReady(absl::Now() - start);
+    log_.EndStart();
     return absl::OkStatus();
   }
 
@@ -166,12 +204,15 @@ class Serving {
 
   void OnFault(const absl::Status& fault) {
     state_.health.Advance(Health::Phase::kFailed);
+    state_.models.Abort(fault);
+    state_.live_calls.StopAwaiting();
     stop_.Report(fault);
   }
 
   const ServeFlags& flags_;
   const Security& security_;
   Log& log_;
+  Watchdog watchdog_{log_};  // before all that may be slow to stop
   StopCause stop_;
   ServerState state_;
   ModelFactory factory_;
@@ -195,8 +236,7 @@ absl::Status RunServe(const ServeFlags& flags) {
   const std::shared_ptr<void> capture = CaptureLibraryLogs(log);
   const absl::Status status = Serve(flags, log);
   if (status.ok()) return absl::OkStatus();
-  const std::string message(status.message());
-  log.Announce(LogLevel::kError, "failed", {{"message", message}}, FormatError(message));
+  LogFailure(log, std::string(status.message()));
   return {status.code(), ""};
 }
 

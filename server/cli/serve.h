@@ -45,6 +45,7 @@ struct ServeFlags {
 
   ListenAddress grpc = *ListenAddress::Parse(kDefaultGrpcAddress);
   HttpFlag http;
+  std::optional<bool> compression;  // unset: accepted unless there are keys
   SecurityFlags security;
   std::string admin_folder;
   LogOptions log;

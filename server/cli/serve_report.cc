@@ -54,13 +54,11 @@ std::string ShellWord(const std::string& text) {
 }  // namespace
 
 void LogRow(Log& log, const char* label, const std::string& message) {
-  log.Announce(LogLevel::kInfo, "start", {{"topic", label}, {"message", message}},
-               FormatRow(label, message));
+  log.Remark(LogLevel::kInfo, label, message, FormatRow(label, message));
 }
 
 void LogWarning(Log& log, const std::string& message) {
-  log.Announce(LogLevel::kWarning, "start", {{"topic", "Warning"}, {"message", message}},
-               FormatRow("Warning", message));
+  log.Remark(LogLevel::kWarning, "Warning", message, FormatRow("Warning", message));
 }
 
 void LogSummary(Log& log, const ServeFlags& flags, const ServedModel& model,

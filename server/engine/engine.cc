@@ -29,6 +29,7 @@ class Engine::Loop {
   const StepLimits& limits() const { return limits_; }
   absl::StatusOr<Reply> Submit(const Request& request);
   void StartDraining(absl::Time deadline);
+  void Abort(const absl::Status& cause);
   void AwaitStop();
   absl::Status health() const;
   EngineStats stats() const;
@@ -94,6 +95,13 @@ void Engine::Loop::StartDraining(absl::Time deadline) {
   const std::lock_guard lock(mutex_);
   if (health_.ok()) health_ = absl::UnavailableError("the server is shutting down");
   drain_deadline_ = std::min(drain_deadline_, deadline);
+  work_arrived_.notify_one();
+}
+
+void Engine::Loop::Abort(const absl::Status& cause) {
+  const std::lock_guard lock(mutex_);
+  health_ = cause;
+  drain_deadline_ = absl::InfinitePast();
   work_arrived_.notify_one();
 }
 
@@ -197,11 +205,7 @@ void Engine::Loop::Deliver() {
 void Engine::Loop::Fail(const absl::Status& error) {
   const absl::Status failure =
       absl::UnavailableError(absl::StrFormat("the device failed: %s", error.message()));
-  {
-    const std::lock_guard lock(mutex_);
-    health_ = failure;
-    drain_deadline_ = absl::InfinitePast();
-  }
+  Abort(failure);
   if (options_.on_failure) options_.on_failure(failure);
 }
 
@@ -218,6 +222,8 @@ void Engine::Drain(absl::Time deadline) {
 }
 
 void Engine::StartDraining(absl::Time deadline) { loop_->StartDraining(deadline); }
+
+void Engine::Abort(const absl::Status& cause) { loop_->Abort(cause); }
 
 absl::Status Engine::health() const { return loop_->health(); }
 

@@ -54,6 +54,9 @@ class Engine {
   // The same, without the wait.
   void StartDraining(absl::Time deadline);
 
+  // Makes all requests, now and later, fail with `cause`. It does not wait.
+  void Abort(const absl::Status& cause);
+
   // UNAVAILABLE, for good, once the device has failed or Drain has been called.
   absl::Status health() const;
 

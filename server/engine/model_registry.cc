@@ -21,7 +21,8 @@ std::string QuotedNames(const std::map<std::string, ModelRegistry::Lease>& model
 }  // namespace
 
 struct ModelRegistry::Entry {
-  std::unique_ptr<ServedModel> model;
+  std::shared_ptr<ServedModel> model;  // null while it is being freed
+  int64_t device_bytes = 0;
   std::shared_future<void> last_lease_ended;
   bool retired = false;
 };
@@ -50,7 +51,8 @@ std::vector<ModelRegistry::Lease> ModelRegistry::List() const {
 
 absl::StatusOr<bool> ModelRegistry::Install(std::unique_ptr<ServedModel> model) {
   std::promise<void> ended;
-  const auto entry = std::make_shared<Entry>(Entry{std::move(model), ended.get_future()});
+  const int64_t bytes = model->info().device_bytes;
+  const auto entry = std::make_shared<Entry>(Entry{std::move(model), bytes, ended.get_future()});
   Lease lease(entry->model.get(),
               [ended = std::move(ended)](ServedModel*) mutable { ended.set_value(); });
 
@@ -68,35 +70,50 @@ absl::Status ModelRegistry::Remove(const std::string& name) {
 }
 
 void ModelRegistry::FreeRetired() {
+  const std::lock_guard only_one(freeing_);
+  std::unique_lock lock(mutex_);
   std::vector<std::shared_ptr<Entry>> retired;
-  {
-    const std::lock_guard lock(mutex_);
-    std::ranges::copy_if(entries_, std::back_inserter(retired), &Entry::retired);
-  }
+  std::ranges::copy_if(entries_, std::back_inserter(retired), &Entry::retired);
   for (const std::shared_ptr<Entry>& entry : retired) {
+    lock.unlock();
     entry->last_lease_ended.wait();
     entry->model->engine().Drain(absl::InfiniteFuture());
-    const std::lock_guard lock(mutex_);
+    lock.lock();
+    std::shared_ptr<ServedModel> last_owner = std::move(entry->model);
+    lock.unlock();
+    last_owner.reset();
+    lock.lock();
     std::erase(entries_, entry);
   }
 }
 
-int64_t ModelRegistry::device_bytes() const {
+ModelRegistry::Memory ModelRegistry::memory() const {
   const std::lock_guard lock(mutex_);
-  int64_t bytes = 0;
-  for (const auto& entry : entries_) bytes += entry->model->info().device_bytes;
-  return bytes;
+  Memory memory;
+  for (const auto& entry : entries_)
+    (entry->retired ? memory.retired : memory.served) += entry->device_bytes;
+  return memory;
 }
 
 void ModelRegistry::Drain(absl::Time deadline) {
-  std::vector<std::shared_ptr<Entry>> entries;
+  std::vector<std::shared_ptr<ServedModel>> models;
   {
     const std::lock_guard lock(mutex_);
     draining_ = true;
-    entries = entries_;
+    for (const auto& entry : entries_) {
+      if (entry->model != nullptr) models.push_back(entry->model);
+    }
   }
-  for (const auto& entry : entries) entry->model->engine().StartDraining(deadline);
-  for (const auto& entry : entries) entry->model->engine().Drain(deadline);
+  for (const auto& model : models) model->engine().StartDraining(deadline);
+  for (const auto& model : models) model->engine().Drain(deadline);
+}
+
+void ModelRegistry::Abort(const absl::Status& cause) {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+  for (const auto& entry : entries_) {
+    if (entry->model != nullptr) entry->model->engine().Abort(cause);
+  }
 }
 
 absl::Status ModelRegistry::NoSuchModel(const std::string& name) const {
@@ -108,7 +125,8 @@ absl::Status ModelRegistry::NoSuchModel(const std::string& name) const {
 
 bool ModelRegistry::Retire(const std::string& name) {
   if (served_.erase(name) == 0) return false;
-  for (const auto& entry : entries_) entry->retired |= entry->model->name() == name;
+  for (const auto& entry : entries_)
+    entry->retired = entry->retired || entry->model->name() == name;
   return true;
 }
 

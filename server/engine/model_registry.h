@@ -39,11 +39,18 @@ class ModelRegistry {
   // Waits for the retired models to finish their requests, and frees them.
   void FreeRetired();
 
-  // The device memory that all the models have planned on, the retired ones too.
-  int64_t device_bytes() const;
+  // The device memory that the models have planned on.
+  struct Memory {
+    int64_t served = 0;
+    int64_t retired = 0;
+  };
+  Memory memory() const;
 
   // As Engine::Drain, for all the models at once.
   void Drain(absl::Time deadline);
+
+  // Makes every request end with `cause`, and does not wait. An engine's thread may call it.
+  void Abort(const absl::Status& cause);
 
  private:
   struct Entry;
@@ -52,6 +59,7 @@ class ModelRegistry {
   absl::Status NoSuchModel(const std::string& name) const;
   bool Retire(const std::string& name);
 
+  std::mutex freeing_;        // held throughout FreeRetired
   mutable std::mutex mutex_;  // guards all below
   std::map<std::string, Lease> served_;
   std::vector<std::shared_ptr<Entry>> entries_;  // served and retired

@@ -1,6 +1,7 @@
 #include "server/model/memory_plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/status.h"
 #include "kernels/host_backend.h"
@@ -138,9 +139,10 @@ absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, i
                                                        : kDefaultFraction;
   const MemorySharing& sharing = options.sharing;
   // Other programs may have taken memory since the start.
-  const int64_t free = sharing.free_at_start > 0
-                           ? std::min(sharing.free_at_start, free_now + sharing.taken)
-                           : free_now;
+  const int64_t free =
+      sharing.free_at_start > 0
+          ? std::min(sharing.free_at_start, free_now + sharing.taken + sharing.retiring)
+          : free_now;
   const int64_t others = sharing.taken + sharing.later_weight_bytes;
   const int64_t left = static_cast<int64_t>(fraction * free) - others - used;
   if (left < std::max<int64_t>(options.kv_cache_bytes, 1)) {
@@ -149,14 +151,31 @@ absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, i
         MiB(used) + (options.kv_cache_bytes >> 20),
         options.kv_cache_bytes > 0 ? " with its KV cache" : " before any KV cache", 100 * fraction,
         MiB(free),
-        others > 0 ? absl::StrFormat(", less %d MiB for other models", MiB(others)) : ""));
+        others > 0 ? absl::StrFormat(
+                         ", less %d MiB for other models: unload one, or ask for less KV cache",
+                         MiB(others))
+                   : ""));
   }
-  if (options.kv_cache_bytes > 0) return options.kv_cache_bytes;
-  const int64_t fair = FairShare(sharing, left, used, context_bytes);
-  if (options.memory_fraction > 0) return fair;
-  // Other programs need the host's memory too, so take a quarter, or one whole context.
-  const int64_t share = on_host ? std::min(fair, std::max(left / 4, context_bytes)) : fair;
-  return std::min(share, options.max_batch * context_bytes);
+  int64_t budget = options.kv_cache_bytes;
+  if (budget == 0) budget = FairShare(sharing, left, used, context_bytes);
+  if (options.kv_cache_bytes == 0 && options.memory_fraction == 0) {
+    // Other programs need the host's memory too, so take a quarter, or one whole context.
+    if (on_host) budget = std::min(budget, std::max(left / 4, context_bytes));
+    budget = std::min(budget, options.max_batch * context_bytes);
+  }
+  if (budget <= left - sharing.retiring) return budget;
+  return absl::ResourceExhaustedError("the model needs memory that a retired one has yet to free");
+}
+
+// Whether a model like that of `plan` could load beside it, with as long a context.
+bool TwinFits(const MemoryPlan& plan, ModelOptions options, bool on_host, int64_t free_now,
+              int64_t context_bytes) {
+  MemorySharing& sharing = options.sharing;
+  const int64_t freed = sharing.replaced + std::exchange(sharing.retiring, 0);
+  sharing.taken += plan.total - std::exchange(sharing.replaced, plan.total);
+  return CacheBudget(options, on_host, free_now + freed - plan.total, plan.total - plan.total_cache,
+                     context_bytes)
+             .value_or(0) >= context_bytes;
 }
 
 }  // namespace
@@ -196,6 +215,8 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo
   plan.history = (pages + padding_pages) * kPageHistory;
   plan.total_cache = pages * page;
   plan.total = weight_bytes + plan.total_scratch + plan.total_cache;
+  plan.twin_fits =
+      TwinFits(plan, options, on_host, free, CeilDiv(plan.limits.context, kPageTokens) * page);
   return plan;
 }
 

@@ -30,7 +30,8 @@ struct MemoryPlan {
 
   int64_t total_scratch = 0;  // with the back end's own, and the RoPE tables
   int64_t total_cache = 0;
-  int64_t total = 0;  // both, and the weights
+  int64_t total = 0;       // both, and the weights
+  bool twin_fits = false;  // a replacement of the same size, beside it
 };
 
 // Checks the options, and divides the free memory before any weight is loaded, so that a model

@@ -1,6 +1,7 @@
 #include "server/model/model.h"
 
 #include "base/status.h"
+#include "server/checkpoint/mapped_file.h"
 #include "server/model/transformer.h"
 #include "server/model/weight_source.h"
 
@@ -9,8 +10,14 @@ namespace bitsift {
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
                                                  std::unique_ptr<Backend> backend,
                                                  const ModelOptions& options) {
-  ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
-  return Transformer::Load(source, std::move(backend), options);
+  const FileChangeWatch watch;
+  auto model = [&]() -> absl::StatusOr<std::unique_ptr<Model>> {
+    ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
+    return Transformer::Load(source, std::move(backend), options);
+  }();
+  // It comes first, as the cause of any other failure.
+  RETURN_IF_ERROR(watch.Check());
+  return model;
 }
 
 absl::Status CheckModelConfig(const std::filesystem::path& folder) {

@@ -35,6 +35,9 @@ struct MemorySharing {
   int64_t free_at_start = 0;  // before any model was loaded; 0 takes what is free now
   int64_t taken = 0;          // by the models that are loaded, whether they have touched it or not
   int64_t replaced = 0;       // of that, by the model that this one replaces
+  // By models that are about to be freed. A plan counts on that memory, and fails with
+  // RESOURCE_EXHAUSTED if it would need it now.
+  int64_t retiring = 0;
   // The models to be loaded after this one. Each gets as much KV cache, if none is asked for.
   int later_models = 0;
   int64_t later_weight_bytes = 0;

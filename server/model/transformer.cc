@@ -44,6 +44,10 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
   info.kv_cache_bytes = model->plan_.total_cache;
   info.scratch_bytes = model->plan_.total_scratch;
   info.device_bytes = model->plan_.total;
+  if (options.sharing.may_be_replaced && !model->plan_.twin_fits) {
+    info.notes.emplace_back(
+        "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");
+  }
   ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, *model->backend_));
   const ModelWeights& weights = model->weights_.model;
   model->plan_.limits.codec = weights.layers[0].qkv.matrices[0]->format().codec;

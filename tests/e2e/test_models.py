@@ -1,6 +1,8 @@
 """Several models in one server, and changing them while it serves."""
 
 import itertools
+import os
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -136,3 +138,45 @@ def test_no_request_fails_while_its_model_is_replaced(shelf):
         # Each reply is wholly one model's.
         assert set().union(*(asker.result() for asker in askers)) == expected
         assert len(expected) == 2
+
+
+def test_a_long_reply_on_a_retired_model_holds_up_only_a_load_that_needs_its_memory(roomy):
+    # A large one plans on 40% of the memory, and touches next to none of it.
+    flags = ["--admin-dir", roomy.parent, "--kv-cache-mb", 1]
+    with Server(roomy, *flags, "--grace-seconds", 0) as server, ThreadPoolExecutor(1) as pool:
+        refusal = failure(load, server, path="tiny", kv_cache_mb=1 << 30)[1]
+        large = {
+            "path": "tiny",
+            "kv_cache_mb": int(re.search(r"the (\d+) MiB", refusal)[1]) * 2 // 5,
+        }
+        load(server, **large)
+        stream = server.stream(prompt="Hi", ignore_eos=True)
+        next(stream)
+        load(server, path="tiny")
+        load(server, **large)
+        assert server.metric("bitsift_retired_memory_bytes") > large["kv_cache_mb"] << 20
+        waiting = pool.submit(load, server, **large)
+        server.await_line("waiting_for_memory")
+        stream.cancel()
+        assert waiting.result().replaced
+
+
+def test_says_at_the_start_if_a_replacement_would_not_fit(tiny):
+    with Server(tiny, "--admin-dir", tiny.parent) as server:
+        assert "would not fit" not in server.log
+        refusal = failure(load, server, path="tiny", kv_cache_mb=1 << 30)[1]
+    most = int(re.search(r"the (\d+) MiB", refusal)[1]) * 2 // 3
+    with Server(tiny, "--admin-dir", tiny.parent, "--kv-cache-mb", most) as server:
+        assert "would not fit" in server.log
+
+
+def test_a_load_that_is_stuck_does_not_keep_the_process_alive(shelf):
+    (shelf / "other/tokenizer.json").unlink()
+    os.mkfifo(shelf / "other/tokenizer.json")
+    with Server("--admin-dir", shelf, "--grace-seconds", 0) as server:
+        loading = server.admin.LoadModel.future(admin_pb.LoadModelRequest(path="other"))
+        with (shelf / "other/tokenizer.json").open("w"):
+            server.process.terminate()
+            assert server.wait() == 1
+        assert "a step or a load is stuck" in server.log
+        assert loading.exception() is not None

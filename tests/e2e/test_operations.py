@@ -120,7 +120,7 @@ def test_every_line_of_a_json_log_is_json(tiny, tmp_path):
         # Text that is not UTF-8 makes Protobuf complain.
         failure(server.channel.unary_unary("/bitsift.v1.Inference/Tokenize"), b"\x12\x01\xff")
     events = [json.loads(line) for line in server.lines]
-    kinds = {"start", "ready", "request", "protobuf", "stopping"}
+    kinds = {"remark", "ready", "request", "protobuf", "stopping"}
     assert {event["event"] for event in events} == kinds
     assert [event["completion_tokens"] for event in events if event.get("code") == "OK"] == [4]
 
@@ -209,3 +209,31 @@ def test_outlives_more_connections_than_it_has_descriptors(tiny):
             connection.close()
         with server.connect(("grpc.use_local_subchannel_pool", 1)) as channel:
             grpc.channel_ready_future(channel).result(PATIENCE)
+
+
+def test_variables_yield_to_typed_flags_and_touch_only_their_own_command(tiny):
+    env = {"BITSIFT_KV_CACHE_MB": "8", "BITSIFT_SERVER": "no port", "BITSIFT_JSON": "maybe"}
+    with Server(tiny, "--memory-fraction", 0.01, env=env) as server:
+        assert "up to 8.0 MiB" not in server.log
+        env = {"BITSIFT_LOGPROBS": "0", "BITSIFT_CONTEXT": "x"}
+        output("generate", "--server", server.address, "--raw", "--max-tokens", 1, "Hi", env=env)
+
+
+def test_after_the_delay_clients_take_new_requests_to_another_replica(roomy):
+    flags = [roomy, "--drain-delay-seconds", 0.01, "--grace-seconds", PATIENCE]
+    with Server(*flags) as first, Server(*flags) as second:
+        both = f"ipv4:{first.address},{second.address}"
+        with grpc.insecure_channel(both, [("grpc.enable_http_proxy", 0)]) as channel:
+            stub = services.InferenceStub(channel)
+            live = stub.Generate(pb.GenerateRequest(**ENDLESS))
+            next(live)
+            leaving, staying = (
+                (first, second) if first.metric("bitsift_open_calls") else (second, first)
+            )
+            leaving.process.terminate()
+            short = pb.GenerateRequest(**ENDLESS, max_tokens=1)
+            while not staying.metric("bitsift_generated_tokens_total"):
+                assert join(stub.Generate(short, wait_for_ready=True)).token_ids
+            assert leaving.metric("bitsift_requests_running") == 1
+            live.cancel()
+            assert leaving.wait() == 0

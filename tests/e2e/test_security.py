@@ -1,7 +1,9 @@
 """TLS, client certificates and keys, on both ports."""
 
+import re
 import ssl
 import subprocess
+from pathlib import Path
 
 import grpc
 import pytest
@@ -108,6 +110,27 @@ def test_no_keys_where_some_were_meant_is_an_error(tiny, tmp_path):
     (tmp_path / "keys").write_text("\n")
     assert "at least one key" in error("serve", tiny, "--api-keys-file", tmp_path / "keys")
     assert "empty" in error("serve", tiny, "--api-key", "", status=2)
+    for name in ("BITSIFT_API_KEY", "BITSIFT_API_KEYS_FILE", "BITSIFT_TLS_CLIENT_CA"):
+        assert f"{name} is set" in error("serve", tiny, env={name: ""}, status=2)
+    assert "second" not in error("serve", tiny, "--api-key", "first,", "second")
+
+
+def test_a_server_with_keys_inflates_nothing(tiny):
+    def peak_kilobytes():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    def tokenize(text):
+        request = pb.TokenizeRequest(text=text)
+        return server.stub.Tokenize(request, compression=grpc.Compression.Gzip)
+
+    with Server(tiny) as server:
+        assert tokenize("a" * 1000).ids
+    with Server(tiny, "--api-key", "a") as server:
+        before = peak_kilobytes()
+        code, message = failure(tokenize, "a" * (100 << 20))
+        assert code == "UNIMPLEMENTED" and "gzip" in message
+        assert peak_kilobytes() - before < 20 << 10
 
 
 def test_keys_share_no_cached_prefix(tiny):

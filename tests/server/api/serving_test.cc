@@ -1,4 +1,5 @@
 // The parts of a server that need no gRPC.
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -51,6 +52,8 @@ TEST(KeysTest, ReadsAFileHoweverItWasSaved) {
 
 TEST(KeysTest, NamesWhatIsWrongAndNotTheKey) {
   const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };
+  EXPECT_THAT(ParseKeysFile("name,key\nalice,123\n"), invalid("no comma"));
+  EXPECT_THAT(ParseKeys("--log-format=json"), invalid("does not start"));
   EXPECT_THAT(ParseKeys("# none\n"), invalid("at least one key"));
   EXPECT_THAT(ParseKeys("\"a\""), invalid("without quotes"));
   EXPECT_THAT(ParseKeys(std::string("\xFF\xFE"
@@ -144,7 +147,8 @@ TEST(CallIdTest, IsTheClientsOnlyIfPlain) {
 
 class ServerStateTest : public testing::Test {
  protected:
-  Log log{{.level = LogLevel::kError}};
+  const FileDescriptor nowhere{open("/dev/null", O_WRONLY | O_CLOEXEC)};
+  Log log{{.descriptor = nowhere.get()}};
   ServerState state{log};
 };
 
@@ -171,6 +175,18 @@ TEST_F(ServerStateTest, ARequestThatHasFoundAModelOutlivesItsRemoval) {
   const Output output = reply->Take();
   EXPECT_OK(output.status);
   EXPECT_EQ(output.token_ids.size(), 5000);
+}
+
+TEST_F(ServerStateTest, AFaultEndsTheRequestsOfEveryModelWithItsCause) {
+  auto model = std::make_unique<CountingModel>();
+  CountingModel& counting = *model;
+  counting.AllowSteps(0);
+  ASSERT_OK(
+      state.models.Install(std::make_unique<ServedModel>("a", std::move(model), std::nullopt)));
+  ASSERT_OK_AND_ASSIGN(Reply reply, state.models.Find("a").value()->engine().Submit(CountTo(9)));
+  state.models.Abort(absl::UnavailableError("the device failed"));
+  counting.AllowSteps(CountingModel::kNoLimit);
+  EXPECT_THAT(reply.WaitUntilFinished().status, IsError(StatusCode::kUnavailable, "device failed"));
 }
 
 TEST_F(ServerStateTest, MetricsCountTokensAndEscapeNames) {

@@ -419,6 +419,23 @@ TEST(MemoryPlan, ModelsShareOneBudget) {
   EXPECT_NEAR(second, first, kBudget / 100.0);
 }
 
+TEST(Loading, SurvivesAndRefusesFilesThatChangeUnderIt) {
+  for (const bool cut_short : {true, false}) {
+    const TempFolder folder;
+    std::filesystem::copy(ModelFixture("qwen3"), folder.path());
+    bool changed = false;
+    const auto change = [&](std::string_view /*task*/, int64_t /*done*/, int64_t /*total*/) {
+      if (std::exchange(changed, true)) return;
+      for (const auto& file : std::filesystem::directory_iterator(folder.path())) {
+        if (cut_short) resize_file(file, 0);
+        last_write_time(file, last_write_time(file) + std::chrono::seconds(1));
+      }
+    };
+    EXPECT_THAT(TryLoad(folder.path(), "cpu", {.progress = change}).status(),
+                IsError(StatusCode::kAborted, "changed"));
+  }
+}
+
 TEST(Loading, CanBeAbandoned) {
   const std::atomic<bool> abandoned = true;
   EXPECT_THAT(Copy("llama").LoadStatus({.abandoned = &abandoned}),
