@@ -12,6 +12,8 @@ function(bitsift_unite target)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${BITSIFT_UNITY} UNITY_BUILD_MODE GROUP)
+  # GCC takes an included file for a header, whose unnamed namespace would be a mistake.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endfunction()
 
 # bitsift_library(NAME [APART] SOURCES file... [PUBLIC target...] [PRIVATE target...])
@@ -35,6 +37,7 @@ function(bitsift_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} bitsift_testing GTest::gmock_main)
+  bitsift_unite(${name}_test)
   # Optimizing GoogleTest's macros doubles the build time and buys nothing.
   target_compile_options(${name}_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES

@@ -11,6 +11,8 @@
 
 namespace bitsift {
 
+inline constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+
 MATCHER(IsOk, "is OK") {
   *result_listener << StatusOf(arg);
   return arg.ok();

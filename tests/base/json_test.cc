@@ -7,8 +7,6 @@
 namespace bitsift {
 namespace {
 
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
-
 TEST(Json, ReadsAFileSavedOnWindows) {
   const TempFolder folder;
   const auto path = folder.Write("config.json", "\xEF\xBB\xBF{\r\n  \"layers\": 3\r\n}\r\n");

@@ -12,8 +12,6 @@
 namespace bitsift {
 namespace {
 
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
-
 TEST(CheckUtf8Test, NamesTheLineAndTheByte) {
   EXPECT_OK(CheckUtf8("it", ""));
   EXPECT_OK(CheckUtf8("it", "Größe\n大小 🦩"));

@@ -19,8 +19,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
-
 std::vector<Prompt> Parsed(std::string_view bytes) {
   const absl::StatusOr<std::vector<Prompt>> prompts = ParsePrompts(bytes);
   EXPECT_OK(prompts.status());

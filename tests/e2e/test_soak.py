@@ -13,7 +13,7 @@ REQUESTS = int(os.environ.get("SOAK_REQUESTS", "2000"))
 # A shorter run is all warm-up.
 REQUESTS_FOR_MEMORY = 50_000
 CLIENTS = 24
-ENDINGS = {"read": 40, "score": 10, "cancel": 20, "deadline": 20, "stall": 5, "drop": 5}
+ENDINGS = {"read": 40, "score": 10, "cancel": 20, "deadline": 20, "stall": 5, "drop": 5, "burst": 1}
 CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -58,12 +58,12 @@ async def ask(stub, dice, ending):
     if ending == "score":
         await stub.Score(pb.ScoreRequest(tokens=prompt(dice)), timeout=PATIENCE)
         return
-    tokens = dice.randrange(1, 24 if ending == "read" else 100)
+    tokens = dice.randrange(1, {"read": 24, "burst": 300}.get(ending, 100))
     request = pb.GenerateRequest(
         tokens=prompt(dice), max_tokens=tokens, ignore_eos=True, logprobs=True
     )
     call = stub.Generate(request, timeout=dice.random() / 50 if ending == "deadline" else PATIENCE)
-    if ending in ("read", "deadline"):
+    if ending in ("read", "burst", "deadline"):
         assert len(join([piece async for piece in call]).token_ids) == tokens
         return
     for _ in range(dice.randrange(3) if ending == "cancel" else 1):
@@ -93,6 +93,8 @@ async def client(address, seed, requests, outcomes):
                     stalled.append(await ask(stub, dice, ending))
                     if len(stalled) > 4:
                         stalled.pop(0).cancel()
+                elif ending == "burst":
+                    await asyncio.gather(*(ask(stub, dice, ending) for _ in range(12)))
                 else:
                     await ask(stub, dice, ending)
                 outcomes[ending, "OK"] += 1

@@ -6,6 +6,7 @@ add_library(bitsift_backend_suite OBJECT backend_suite.cc selective_suite.cc)
 target_link_libraries(bitsift_backend_suite
   PUBLIC bitsift_kernel_cases bitsift_reference bitsift_testing)
 target_compile_options(bitsift_backend_suite PRIVATE -O0)
+bitsift_unite(bitsift_backend_suite)
 
 bitsift_test(quant SOURCES quant_test.cc reference_test.cc
              LIBRARIES bitsift_kernel_cases bitsift_reference)

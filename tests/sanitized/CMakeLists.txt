@@ -16,6 +16,7 @@ function(sanitized_program name)
   target_compile_options(${name} PRIVATE -fsanitize=${arg_SANITIZER} -O0 -g1)
   target_link_options(${name} PRIVATE -fsanitize=${arg_SANITIZER})
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  bitsift_unite(${name})
 endfunction()
 
 sanitized_program(bitsift_asan

@@ -30,7 +30,9 @@ std::unique_ptr<ServedModel> Counter(const std::string& name) {
   return std::make_unique<ServedModel>(name, std::make_unique<CountingModel>(), std::nullopt);
 }
 
-Request CountTo(int tokens) { return {.input = std::vector<int32_t>{0}, .max_tokens = tokens}; }
+Request RequestToCount(int tokens) {
+  return {.input = std::vector<int32_t>{0}, .max_tokens = tokens};
+}
 
 std::string ReadToEnd(int descriptor) {
   std::string text;
@@ -168,7 +170,7 @@ TEST_F(ServerStateTest, ARequestThatHasFoundAModelOutlivesItsRemoval) {
   ASSERT_OK(state.models.Remove("a"));
   std::jthread freeing([&] { state.models.FreeRetired(); });
   absl::SleepFor(absl::Milliseconds(20));  // time for a wrong one to stop the engine
-  absl::StatusOr<Reply> reply = lease->engine().Submit(CountTo(5000));
+  absl::StatusOr<Reply> reply = lease->engine().Submit(RequestToCount(5000));
   lease.reset();
   freeing.join();
   ASSERT_OK(reply);
@@ -183,7 +185,8 @@ TEST_F(ServerStateTest, AFaultEndsTheRequestsOfEveryModelWithItsCause) {
   counting.AllowSteps(0);
   ASSERT_OK(
       state.models.Install(std::make_unique<ServedModel>("a", std::move(model), std::nullopt)));
-  ASSERT_OK_AND_ASSIGN(Reply reply, state.models.Find("a").value()->engine().Submit(CountTo(9)));
+  ASSERT_OK_AND_ASSIGN(Reply reply,
+                       state.models.Find("a").value()->engine().Submit(RequestToCount(9)));
   state.models.Abort(absl::UnavailableError("the device failed"));
   counting.AllowSteps(CountingModel::kNoLimit);
   EXPECT_THAT(reply.WaitUntilFinished().status, IsError(StatusCode::kUnavailable, "device failed"));
@@ -191,7 +194,7 @@ TEST_F(ServerStateTest, AFaultEndsTheRequestsOfEveryModelWithItsCause) {
 
 TEST_F(ServerStateTest, MetricsCountTokensAndEscapeNames) {
   ASSERT_OK(state.models.Install(Counter("a\"\\")));
-  state.models.Find("").value()->engine().Submit(CountTo(7))->WaitUntilFinished();
+  state.models.Find("").value()->engine().Submit(RequestToCount(7))->WaitUntilFinished();
   const std::string page = RenderMetrics(state);
   EXPECT_THAT(page, HasSubstr(R"(bitsift_generated_tokens_total{model="a\"\\"} 7)"
                               "\n"));

@@ -22,7 +22,6 @@ using ::testing::IsEmpty;
 using ::testing::Pointwise;
 
 constexpr const char* kDown = "model.layers.0.mlp.down_proj.weight";
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr auto kUnsupported = absl::StatusCode::kUnimplemented;
 
 std::filesystem::path FolderOf(const std::string& fixture) {
@@ -67,9 +66,9 @@ std::vector<std::string> Notes(const std::filesystem::path& folder) {
   return Checkpoint::Open(folder).value().notes;
 }
 
-class Copy : public ModelCopy {
+class ImportedCopy : public ModelCopy {
  public:
-  explicit Copy(const std::string& fixture) : ModelCopy(FolderOf(fixture)) {
+  explicit ImportedCopy(const std::string& fixture) : ModelCopy(FolderOf(fixture)) {
     for (const char* file : kQuantizationFiles) {
       if (config.contains("quantization_config")) break;
       if (const auto text = ReadFile(FolderOf(fixture) / file); text.ok())
@@ -110,12 +109,12 @@ TEST_P(ImportTest, ScoresAsTheDecodedWeightsDo) {
 }
 
 TEST_P(ImportTest, ReadsModulesThatAreUnalignedAndSplitOverShards) {
-  ExpectWeightsOf(GetParam(), Copy(GetParam()).Save(3));
+  ExpectWeightsOf(GetParam(), ImportedCopy(GetParam()).Save(3));
 }
 
 // Each has half its data and a shape to match, or is gone.
 TEST_P(ImportTest, RefusesAModuleWithATensorThatIsShortOrMissing) {
-  Copy copy(GetParam());
+  ImportedCopy copy(GetParam());
   const Checkpoint checkpoint = Checkpoint::Open(FolderOf(GetParam())).value();
   const auto is_quantized = [](const auto& entry) {
     return IsQuantized(entry.second.format.codec);
@@ -193,7 +192,7 @@ TEST(Importers, RefuseFromTheSettingsAlone) {
 }
 
 TEST(Importers, NameMlxWhichStatesNoMethod) {
-  Copy copy("awq");
+  ImportedCopy copy("awq");
   copy.config["quantization"] = copy.settings() = {{"bits", 4}, {"group_size", 64}};
   EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "\"mlx\""));
 }
@@ -214,7 +213,7 @@ TEST(Importers, RefuseScalesThatAreNoNumbers) {
                                                        {"bnb_fp4", "weight.absmax"},
                                                        {"bnb_nf4_nested", "weight.nested_absmax"}};
   for (const auto& [fixture, part] : cases) {
-    Copy copy(fixture);
+    ImportedCopy copy(fixture);
     copy.Set(part, 0, ~0U);
     EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "down_proj")) << fixture << " " << part;
   }
@@ -238,7 +237,7 @@ TEST(Importers, NoteSettingsThatNoWeightFollows) {
 TEST(Importers, ReadSideFilesAsWindowsSavesThem) {
   for (const auto& [fixture, file] : {std::pair("autogptq", "quantize_config.json"),
                                       std::pair("modelopt_fp8", "hf_quant_config.json")}) {
-    const Copy copy(fixture);
+    const ImportedCopy copy(fixture);
     const std::string text = ReadFile(FolderOf(fixture) / file).value();
     copy.folder.Write(file, "\xEF\xBB\xBF" + absl::StrReplaceAll(text, {{"\n", "\r\n"}}));
     ExpectWeightsOf(fixture, copy.Save());
@@ -246,13 +245,13 @@ TEST(Importers, ReadSideFilesAsWindowsSavesThem) {
 }
 
 TEST(Importers, ReadSettingsUnderTheirOldNames) {
-  Copy awq("awq");
+  ImportedCopy awq("awq");
   awq.config.erase("quantization_config");
   awq.folder.Write("quant_config.json",
                    R"({"zero_point": true, "q_group_size": 32, "w_bit": 4, "version": "GEMM"})");
   ExpectWeightsOf("awq", awq.Save());
 
-  Copy compressed("ct_int8");
+  ImportedCopy compressed("ct_int8");
   compressed.config["compression_config"] = Json(compressed.settings());
   compressed.config.erase("quantization_config");
   compressed.folder.Write("quantize_config.json", R"({"bits": 5})");
@@ -260,13 +259,13 @@ TEST(Importers, ReadSettingsUnderTheirOldNames) {
 }
 
 TEST(Gptq, RefusesSettingsThatDisagreeOnTheVersion) {
-  const Copy copy("gptq_3bit");
+  const ImportedCopy copy("gptq_3bit");
   copy.folder.Write("quantize_config.json", R"({"checkpoint_format": "gptq_v2"})");
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "\"gptq_v2\", but \"gptq\" in config.json"));
 }
 
 TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
-  Copy copy("gptq_4bit");
+  ImportedCopy copy("gptq_4bit");
   copy.settings()["format"] = copy.settings()["checkpoint_format"] = "gptq_v2";
   ExpectWeightsOf("gptq_4bit", copy.Save());
   EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v2")));
@@ -283,7 +282,7 @@ TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
 
 // GPTQModel and AutoGPTQ write the zero points 5, 0, 7, 3, 9, 8, 8, 8 differently.
 TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
-  Copy copy("gptq_act_order");
+  ImportedCopy copy("gptq_act_order");
   const auto first_zeros = [&](uint32_t word) {
     copy.Set("qzeros", 0, word);
     const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
@@ -300,7 +299,7 @@ TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
 }
 
 TEST(Gptq, ChecksTheGroupOfEachInput) {
-  Copy copy("gptq_4bit");
+  ImportedCopy copy("gptq_4bit");
   for (const int32_t group : {-1, 5}) {
     copy.Set("g_idx", 7, group);
     EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "expected 0 to 4"));
@@ -312,19 +311,19 @@ TEST(Gptq, ChecksTheGroupOfEachInput) {
 }
 
 TEST(Gptq, RefusesActivationOrderWithoutItsIndices) {
-  Copy copy("gptq_act_order");
+  ImportedCopy copy("gptq_act_order");
   copy.Erase("g_idx");
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "g_idx is missing"));
 }
 
 TEST(Gptq, IgnoresOnlyABiasOfZeros) {
-  Copy copy("autogptq");
+  ImportedCopy copy("autogptq");
   copy.Set("bias", 63, FloatToF16(1));
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "down_proj.bias is no part"));
 }
 
 TEST(CompressedTensors, ReadsUnpackedZeroPointsAndUnsetIndices) {
-  Copy copy("ct_int4");
+  ImportedCopy copy("ct_int4");
   copy.Down("weight_g_idx") = {"I32", {160}, std::string(640, '\xFF')};
   copy.Down("weight_zero_point") = {"I8", {64, 5}, std::string(320, 0)};
   ExpectWeightsOf("ct_int4", copy.Save());
@@ -333,7 +332,7 @@ TEST(CompressedTensors, ReadsUnpackedZeroPointsAndUnsetIndices) {
 }
 
 TEST(CompressedTensors, RefusesTargetsThatAreMalformedSlowOrAbsent) {
-  Copy copy("ct_odd_widths");
+  ImportedCopy copy("ct_odd_widths");
   Json& targets = copy.settings()["config_groups"]["group_0"]["targets"];
   targets = {"re:(unclosed"};
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "not a regular expression"));
@@ -344,7 +343,7 @@ TEST(CompressedTensors, RefusesTargetsThatAreMalformedSlowOrAbsent) {
 }
 
 TEST(Bitsandbytes, RefusesAnotherTable) {
-  Copy copy("bnb_nf4_nested");
+  ImportedCopy copy("bnb_nf4_nested");
   copy.Set("weight.quant_map", 3, 0.5F);
   EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "gives code 3 the value 0.5"));
 }
@@ -371,14 +370,14 @@ TEST(ImportedModelTest, RandomWeightsNeedAFormat) {
 }
 
 TEST(ImportedModelTest, AnAdapterIsNotPassedOver) {
-  const Copy copy("awq");
+  const ImportedCopy copy("awq");
   copy.folder.Write("adapter_config.json", "{}");
   EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "adapter_config.json"));
 }
 
 TEST(ImportedModelTest, ExpertsOfUnlikeTypesAreRefusedBeforeAnyIsRead) {
   for (const std::string module : {"gate_proj", "up_proj", "down_proj"}) {
-    Copy copy("gptq_experts");
+    ImportedCopy copy("gptq_experts");
     const std::string name = "model.layers.0.mlp.experts.1." + module;
     const std::vector<int64_t> shape =
         Checkpoint::Open(copy.Save()).value().weights.at(name + ".weight").shape;

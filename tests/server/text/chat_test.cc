@@ -16,7 +16,6 @@ namespace {
 using testing::ElementsAre;
 using Messages = std::vector<ChatMessage>;
 
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr auto kCannotChat = absl::StatusCode::kFailedPrecondition;
 
 std::string Fixture(const std::string& name) {

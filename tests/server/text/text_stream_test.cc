@@ -10,7 +10,7 @@ namespace {
 
 using testing::ElementsAre;
 
-Tokenizer TokenizerOf(const std::string& style) {
+Tokenizer LoadTokenizer(const std::string& style) {
   return Tokenizer::Load(FixturePath("text/" + style + "/tokenizer.json")).value();
 }
 
@@ -52,7 +52,7 @@ std::optional<std::string> BeforeStop(const std::string& text, std::span<const s
 
 TEST(TextStreamTest, HoldsACharacterUntilItIsWhole) {
   for (const char* style : {"tiny", "llama2"}) {
-    const Tokenizer tokenizer = TokenizerOf(style);
+    const Tokenizer tokenizer = LoadTokenizer(style);
     std::vector<int32_t> ids = Ids(tokenizer, "\U0001F600");
     ids.erase(ids.begin(), ids.end() - 4);
     EXPECT_THAT(Stream(tokenizer, ids).chunks, ElementsAre("", "", "", "\U0001F600", ""));
@@ -62,7 +62,7 @@ TEST(TextStreamTest, HoldsACharacterUntilItIsWhole) {
 }
 
 TEST(TextStreamTest, HoldsOnlyWhatMayStartAStopString) {
-  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
   const std::vector<std::string> stop = {"XYZ"};
   EXPECT_THAT(Stream(tokenizer, Ids(tokenizer, "QXYQXY"), {.stop = stop}).chunks,
               ElementsAre("Q", "", "", "XYQ", "", "", "XY"));
@@ -72,7 +72,7 @@ TEST(TextStreamTest, HoldsOnlyWhatMayStartAStopString) {
 }
 
 TEST(TextStreamTest, StopsWhereAPlainSearchDoes) {
-  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
   std::mt19937 random(3);
   const auto random_text = [&](size_t most) {
     constexpr std::array kPieces = {"t", "h", "e", " ", "the", "\u00e9", "\u00e8"};
@@ -95,7 +95,7 @@ TEST(TextStreamTest, StopsWhereAPlainSearchDoes) {
 TEST(TextStreamTest, AnyIdsGiveWholeCharactersThatAddUpToDecode) {
   std::mt19937 random(4);
   for (const char* style : {"tiny", "llama2", "odd_options"}) {
-    const Tokenizer tokenizer = TokenizerOf(style);
+    const Tokenizer tokenizer = LoadTokenizer(style);
     const int32_t padded_size = tokenizer.size() + 11;
     std::vector<int32_t> ids(5000);
     for (int32_t& id : ids) id = static_cast<int32_t>(random() % padded_size);
@@ -106,26 +106,25 @@ TEST(TextStreamTest, AnyIdsGiveWholeCharactersThatAddUpToDecode) {
 }
 
 TEST(TextStreamTest, KeepsTheSpaceAfterAPrompt) {
-  const Tokenizer tokenizer = TokenizerOf("llama2");
+  const Tokenizer tokenizer = LoadTokenizer("llama2");
   const std::vector<int32_t> word = Ids(tokenizer, "the");
   EXPECT_EQ(Stream(tokenizer, word).text, "the");
   EXPECT_EQ(Stream(tokenizer, word, {.prompt = word}).text, " the");
 }
 
 TEST(TextStreamTest, WritesSpecialTokensOnlyWhenAsked) {
-  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
   const std::vector<int32_t> ids = Ids(tokenizer, "a<|im_end|>b");
   EXPECT_EQ(Stream(tokenizer, ids).text, "ab");
   EXPECT_EQ(Stream(tokenizer, ids, {.skip_special_tokens = false}).text, "a<|im_end|>b");
 }
 
 TEST(TextStreamTest, RefusesBadStopStrings) {
-  const Tokenizer tokenizer = TokenizerOf("tiny");
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
   const auto create = [&](const std::string& second) {
     const std::vector<std::string> stop = {"a", second};
     return TextStream::Create(tokenizer, {.stop = stop}).status();
   };
-  constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
   EXPECT_THAT(create(""), IsError(kInvalid, "stop string 1 is empty"));
   EXPECT_THAT(create("\xC3"), IsError(kInvalid, "UTF-8"));
   EXPECT_THAT(create(std::string(TextStream::kMaxStopBytes, 'a')), IsError(kInvalid, "at most"));

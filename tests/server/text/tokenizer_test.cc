@@ -13,8 +13,6 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
-
 std::string FileOf(const std::string& style) {
   return ReadFile(FixturePath("text/" + style + "/tokenizer.json")).value();
 }
