@@ -3,6 +3,8 @@ if(NOT BITSIFT_HAS_CUDA)
   return()
 endif()
 
+# Debian 12's CMake fails unless it finds this library, which CUDA 13 has dropped.
+set(CUDA_nvToolsExt_LIBRARY unused CACHE INTERNAL "")
 # Global, so that the benchmarks and the install rules see the toolkit's targets too.
 find_package(CUDAToolkit REQUIRED GLOBAL)
 
