@@ -1,12 +1,32 @@
 #include "server/text/tokenizer/bpe.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
 
 #include "base/status.h"
 #include "server/text/tokenizer/byte_tokens.h"
 #include "server/text/utf8.h"
 
 namespace bitsift {
+namespace {
+
+// The allocator gets memory for a huge word fresh from the kernel, each time. Taking that in pages
+// of 4 KiB would cost a good part of the time of merging.
+template <typename T>
+void ReserveInHugePages(std::vector<T>& items, size_t count) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (count <= items.capacity() || count * sizeof(T) < 2 * kHugePage) return;
+  items.reserve(std::max(count, 2 * items.capacity()));
+  void* start = items.data();
+  size_t bytes = items.capacity() * sizeof(T);
+  if (std::align(kHugePage, kHugePage, start, bytes)) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<Bpe> Bpe::Create(Vocabulary vocabulary, const StringList& merges, BpeOptions options,
                                 absl::flat_hash_set<int32_t> special_ids) {
@@ -119,11 +139,13 @@ void Bpe::Encode(std::string_view word, Workspace& workspace, std::vector<int32_
     }
   }
   const size_t first = ids.size();
+  ReserveInHugePages(ids, first + word.size());
   AppendUnmerged(word, ids);
   const auto count = static_cast<int32_t>(ids.size() - first);
   if (count < 2) return;
 
   std::vector<Workspace::Symbol>& symbols = workspace.symbols_;
+  ReserveInHugePages(symbols, count);
   symbols.resize(count);
   for (int32_t i = 0; i < count; ++i) symbols[i] = {ids[first + i], i - 1, i + 1, kNoMerge};
   symbols.back().next = -1;

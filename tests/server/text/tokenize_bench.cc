@@ -4,6 +4,7 @@
 // longer one takes more than 15 times as long.
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 #include <string>
 #include <vector>
@@ -55,16 +56,11 @@ std::string MakeText(const Kind& kind, size_t bytes) {
   return text;
 }
 
-// In milliseconds of processor time.
-absl::StatusOr<double> BestTime(const Tokenizer& tokenizer, const std::string& text) {
-  std::clock_t best = 0;
-  for (int round = 0; round < kRounds; ++round) {
-    const std::clock_t start = std::clock();
-    RETURN_IF_ERROR(tokenizer.Encode(text).status());
-    const std::clock_t time = std::clock() - start;
-    best = round == 0 ? time : std::min(best, time);
-  }
-  return 1000.0 * best / CLOCKS_PER_SEC;
+// Of one call, in milliseconds of processor time.
+absl::StatusOr<double> MeanTime(const Tokenizer& tokenizer, const std::string& text, int calls) {
+  const std::clock_t start = std::clock();
+  for (int call = 0; call < calls; ++call) RETURN_IF_ERROR(tokenizer.Encode(text).status());
+  return 1000.0 * (std::clock() - start) / CLOCKS_PER_SEC / calls;
 }
 
 absl::Status Measure(const std::string& folder) {
@@ -72,8 +68,17 @@ absl::Status Measure(const std::string& folder) {
   absl::PrintF("%s\n", folder);
   double worst = 0;
   for (const Kind& kind : kKinds) {
-    ASSIGN_OR_RETURN(const double one, BestTime(model.tokenizer(), MakeText(kind, kMegabyte)));
-    ASSIGN_OR_RETURN(const double ten, BestTime(model.tokenizer(), MakeText(kind, 10 * kMegabyte)));
+    const std::string shorter = MakeText(kind, kMegabyte);
+    const std::string longer = MakeText(kind, 10 * kMegabyte);
+    double one = INFINITY;
+    double ten = INFINITY;
+    // Samples of equal length take turns, as a short one would more often find the machine quiet.
+    for (int round = 0; round < kRounds; ++round) {
+      ASSIGN_OR_RETURN(const double short_time, MeanTime(model.tokenizer(), shorter, 10));
+      ASSIGN_OR_RETURN(const double long_time, MeanTime(model.tokenizer(), longer, 1));
+      one = std::min(one, short_time);
+      ten = std::min(ten, long_time);
+    }
     absl::PrintF("  %-15s 1 MB %6.1f ms   10 MB %7.1f ms   %4.1f times\n", kind.name, one, ten,
                  ten / one);
     worst = std::max(worst, ten / one);
