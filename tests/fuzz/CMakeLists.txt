@@ -6,9 +6,11 @@ bitsift_library(fuzz_targets APART
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
-foreach(target chat checkpoint gguf strings text tokenizer)
+foreach(target chat checkpoint gguf text tokenizer)
   add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 3000)
 endforeach()
+# This one has many parsers, and quick ones.
+add_test(NAME ParserProperties.strings COMMAND check_parsers strings 20000)
 
 # Every build compiles it, so that it cannot rot.
 add_library(bitsift_libfuzzer OBJECT libfuzzer.cc)

@@ -95,6 +95,12 @@ std::vector<std::string> Examples() {
   const std::string json = R"({"type": "object", "required": ["city"], "properties": {
       "city": {"type": "string", "enum": ["\ud83d\ude00", 1.0, -2, 18446744073709551616, null]}}})";
   std::vector<std::string> sources;
+  // Every way in which a message's text can reach the prompt.
+  for (const char* operation : {"|upper|lower", ".title()|capitalize", "|trim|indent",
+                                ".replace('a', 'b').split()|join", "[::-1]|list|unique|max",
+                                "|tojson", "|safe + m.content", " ~ '{}'.format(m.content) * 2"}) {
+    sources.push_back(absl::StrFormat("{%% set m = messages[1] %%}{{ m.content%s }}", operation));
+  }
   for (const char* file : {"text/renderings.json", "text/tool_renderings.json"}) {
     const Json cases = Json::parse(ReadFixtureFile(file));
     for (const Json& rendering : cases["renderings"]) sources.push_back(rendering["template"]);

@@ -49,6 +49,12 @@ bool CheckSafetensors(const std::string& file) {
     CheckWeight(StoredWeight::Plain(tensor));
   }
   REQUIRE(!absl::StrContains(owners, '-'));
+  if (!owners.empty() && !tensors->contains("extra")) {
+    const std::string extra = R"({"extra":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},)";
+    const std::string overlapping = Safetensors(extra + file.substr(sizeof(length) + 1, length - 1),
+                                                file.substr(sizeof(length) + length));
+    REQUIRE(!ParseSafetensors(BytesOf(overlapping)).ok());
+  }
   const size_t cut = Dice(file).Below(file.size());
   REQUIRE(absl::IsDataLoss(ParseSafetensors(BytesOf(file).first(cut)).status()));
   return true;
