@@ -28,12 +28,10 @@ FROM sources AS build-cuda
 ARG CUDA_FOLDER=/usr/local/cuda-13.0
 ARG CUDA_ARCHITECTURES="80;89;90a"
 ARG CUDA_CMAKE_OPTIONS=""
-# Debian 12's CMake fails unless it finds nvToolsExt, which CUDA 13 has dropped.
 RUN --mount=type=cache,target=/var/cache/ccache \
     --mount=type=bind,from=toolkit,source=${CUDA_FOLDER},target=/usr/local/cuda \
     cmake --preset release -DBITSIFT_TESTS=OFF -DCMAKE_CUDA_COMPILER=/usr/local/cuda/bin/nvcc \
-      "-DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" -DCUDA_nvToolsExt_LIBRARY=unused \
-      ${CUDA_CMAKE_OPTIONS} \
+      "-DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}" ${CUDA_CMAKE_OPTIONS} \
     && cp /usr/local/cuda/lib64/libcublasLt.so.13 build/ \
     && cmake --build build --target package
 

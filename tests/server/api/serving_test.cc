@@ -44,10 +44,7 @@ std::string ReadToEnd(int descriptor) {
 }
 
 TEST(KeysTest, ReadsAFileHoweverItWasSaved) {
-  for (const char* text : {"a\nb\n", "a\r\nb",
-                           "\xEF\xBB\xBF"
-                           "a\rb\r",
-                           "# x, y\n\n  a \n\tb\n", "a, b,"}) {
+  for (const char* text : {"a\nb\n", "a\r\nb", "\uFEFFa\rb\r", "# x, y\n\n  a \n\tb\n", "a, b,"}) {
     EXPECT_THAT(ParseKeys(text).value(), ElementsAre("a", "b")) << text;
   }
 }
