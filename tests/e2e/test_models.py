@@ -180,3 +180,17 @@ def test_a_load_that_is_stuck_does_not_keep_the_process_alive(shelf):
             assert server.wait() == 1
         assert "a step or a load is stuck" in server.log
         assert loading.exception() is not None
+
+
+def test_a_load_goes_on_after_its_call_is_cancelled(shelf):
+    tokenizer = shelf / "other/tokenizer.json"
+    contents = tokenizer.read_bytes()
+    tokenizer.unlink()
+    os.mkfifo(tokenizer)
+    with Server("--admin-dir", shelf) as server:
+        loading = server.admin.LoadModel.future(admin_pb.LoadModelRequest(path="other"))
+        with tokenizer.open("wb") as pipe:
+            assert loading.cancel()
+            pipe.write(contents)
+        server.await_line("loaded model=other")
+        assert served(server) == {"other": "qwen3"}

@@ -237,3 +237,30 @@ def test_after_the_delay_clients_take_new_requests_to_another_replica(roomy):
             assert leaving.metric("bitsift_requests_running") == 1
             live.cancel()
             assert leaving.wait() == 0
+
+
+def test_calls_of_every_kind_may_be_cancelled_time_out_or_meet_a_stop(tiny):
+    requests = {
+        "Score": pb.ScoreRequest(prompt="Hi there"),
+        "Tokenize": pb.TokenizeRequest(text="large enough for another thread " * 1000),
+        "Detokenize": pb.DetokenizeRequest(ids=[5] * 20000),
+        "ListModels": pb.ListModelsRequest(),
+    }
+    with Server(tiny) as server:
+
+        def start_many(timeouts):
+            return [
+                getattr(server.stub, method).future(request, timeout=timeout)
+                for timeout in timeouts
+                for method, request in requests.items()
+            ]
+
+        for call in start_many([PATIENCE] * 20):
+            call.cancel()
+        late = {call.code().name for call in start_many([i / 2000 for i in range(20)])}
+        assert late - {"OK"} == {"DEADLINE_EXCEEDED"}
+        eventually(lambda: server.metric("bitsift_open_calls") == 0)
+        last = start_many([PATIENCE] * 20)
+        server.process.terminate()
+        assert {call.code().name for call in last} <= {"OK", "UNAVAILABLE", "CANCELLED"}
+        assert server.wait() == 0

@@ -131,6 +131,24 @@ TEST_F(GrpcServerTest, DeadlineFreesTheEngine) {
   EXPECT_LT(Stats().completion_tokens, kEndless);
 }
 
+TEST_F(GrpcServerTest, AScoreEndsAtItsDeadlineAndAtAStop) {
+  v1::ScoreRequest request;
+  request.mutable_tokens()->mutable_ids()->Resize(kEndless, 1);
+  model->AllowSteps(0);
+  EXPECT_THAT(client->Score(request, {.timeout = std::chrono::seconds(1)}),
+              IsError(StatusCode::kDeadlineExceeded, ""));
+  EXPECT_TRUE(AwaitFreedEngine());
+
+  model->AllowSteps(0);
+  const std::jthread scorer([&] {
+    EXPECT_THAT(client->Score(request), IsError(StatusCode::kUnavailable, "shutting down"));
+  });
+  ASSERT_TRUE(AwaitRequests(1));
+  const std::jthread stopper([&] { server->Stop(absl::ZeroDuration()); });
+  EXPECT_TRUE(Eventually([&] { return !served.engine().health().ok(); }));
+  model->AllowSteps(CountingModel::kNoLimit);
+}
+
 TEST_F(GrpcServerTest, SurvivesCancelsThatRaceWithCompletion) {
   std::vector<std::jthread> callers;
   callers.reserve(CountingModel::kBatch);
