@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
+#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {
@@ -93,7 +94,7 @@ void CallBase::End(const absl::Status& status) {
   constexpr size_t kMaxErrorBytes = 2000;
   // The two libraries number their codes alike.
   SendStatus({static_cast<grpc::StatusCode>(status.code()),
-              std::string(status.message().substr(0, kMaxErrorBytes))});
+              WholeCharacters(std::string(status.message().substr(0, kMaxErrorBytes)))});
 }
 
 }  // namespace bitsift

@@ -75,7 +75,8 @@ absl::StatusOr<std::optional<ModelText>> LoadText(const ModelFlags& flags,
     RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
     return text;
   }
-  if (flags.weights.random && documents.Find("tokenizer.json") == nullptr) {
+  if (flags.weights.random && documents.Find("tokenizer.json") == nullptr &&
+      documents.Find("vocab.json") == nullptr) {
     return std::nullopt;
   }
   return ModelText::Parse(documents);
