@@ -8,6 +8,11 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
+// Debian's Abseil counts a status's references in code that ThreadSanitizer cannot see, so freeing
+// one looks like a race with its last reader.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" const char* __tsan_default_suppressions() { return "race:Status::UnrefNonInlined\n"; }
+
 namespace bitsift {
 namespace {
 
