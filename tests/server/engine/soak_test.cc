@@ -8,10 +8,14 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-// Debian's Abseil counts a status's references in code that ThreadSanitizer cannot see, so freeing
-// one looks like a race with its last reader.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
-extern "C" const char* __tsan_default_suppressions() { return "race:Status::UnrefNonInlined\n"; }
+// Debian's Abseil drops a status's references in code that ThreadSanitizer cannot see, so freeing
+// one would look like a race with its last reader. This takes that code's place.
+#if defined(__SANITIZE_THREAD__) && ABSL_LTS_RELEASE_VERSION == 20220623
+void absl::Status::UnrefNonInlined(uintptr_t rep) {
+  auto* const shared = RepToPointer(rep);
+  if (shared->ref.fetch_sub(1, std::memory_order_acq_rel) == 1) delete shared;
+}
+#endif
 
 namespace bitsift {
 namespace {
