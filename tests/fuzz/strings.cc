@@ -98,6 +98,10 @@ bool CheckAddress(const std::string& text) {
 bool CheckKeysFile(const std::string& text) {
   const absl::StatusOr<std::vector<std::string>> keys = ParseKeys(text);
   REQUIRE(ParseKeys(AsOnWindows(text)) == keys);
+  // A file differs from a flag only in refusing commas.
+  const absl::StatusOr<std::vector<std::string>> in_file = ParseKeysFile(text);
+  REQUIRE(in_file == keys || (!Accepted(in_file) && absl::StrContains(text, ',')));
+  REQUIRE(!absl::StrContains(in_file.status().message(), "secret"));
   if (!Accepted(keys)) {
     // Errors go to the log.
     REQUIRE(!absl::StrContains(keys.status().message(), "secret"));
