@@ -1,5 +1,6 @@
 """What an operator sees and sets: probes, metrics, logs, variables and limits."""
 
+import contextlib
 import json
 import os
 import re
@@ -233,7 +234,12 @@ def test_after_the_delay_clients_take_new_requests_to_another_replica(roomy):
             leaving.process.terminate()
             short = pb.GenerateRequest(**ENDLESS, max_tokens=1)
             while not staying.metric("bitsift_generated_tokens_total"):
-                assert join(stub.Generate(short, wait_for_ready=True)).token_ids
+                # gRPC cancels a call that crosses its GOAWAY on the wire.
+                call = stub.Generate(short, wait_for_ready=True)
+                with contextlib.suppress(grpc.RpcError):
+                    join(call)
+                assert call.code() in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED)
+            assert join(stub.Generate(short)).token_ids
             assert leaving.metric("bitsift_requests_running") == 1
             live.cancel()
             assert leaving.wait() == 0
