@@ -186,7 +186,9 @@ def test_a_sweep_draws_a_page_that_stands_alone(flags, tmp_path):
     assert "Load test of <b>&tiny" in page.text
     assert "is 40 requests/s" in page.text
     assert "svg" in page.tags
-    assert page.tags.count("circle") == page.tags.count("svg") * 3 * 3
+    # A reply that comes in one piece has no time between tokens.
+    latencies = [step[key] for step in result["steps"] for key in ("ttft_ms", "itl_ms", "total_ms")]
+    assert page.tags.count("circle") == 3 * sum(times["count"] > 0 for times in latencies) >= 18
     assert "script" not in page.tags
     assert not {"src", "href"} & page.attributes
     assert not re.search(r"url\(|@import", page.text)
