@@ -24,7 +24,7 @@ bool SpinBriefly(const auto& ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads) : threads_(threads), parts_(threads) {
   for (int thread = 1; thread < threads; ++thread) {
     workers_.emplace_back([this, thread] { Work(thread); });
   }
@@ -41,42 +41,61 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain, Body body) {
     body(0, count, 0);
     return;
   }
-  const Loop loop{count, grain, body};
+  grain *= count / grain / INT32_MAX + 1;  // so that their number fits 32 bits
   const int64_t grains = (count + grain - 1) / grain;
-  loop_ = &loop;
+  const auto start_of = [&](int thread) {
+    return static_cast<int32_t>((grains * thread + threads_ - 1) / threads_);
+  };
   unfinished_.store(grains, std::memory_order_relaxed);
-  unclaimed_ = grains;
-  if (sleepers_ > 0) {
+  for (int thread = threads_ - 1; thread >= 0; --thread) {
+    parts_[thread].loop.emplace(Loop{count, grain, body});
+    parts_[thread].unclaimed.store({start_of(thread), start_of(thread + 1)},
+                                   std::memory_order_release);
+  }
+  // A worker that is falling asleep either sees its part, or is counted here: adding 0 orders
+  // the two as a fence would.
+  if (sleepers_.fetch_add(0) > 0) {
     ++wakeups_;
     wakeups_.notify_all();
   }
-  while (RunShare(0)) {
-  }
+  RunLoop(0);
   while (!SpinBriefly([this] { return unfinished_ == 0; })) {
   }
 }
 
-// Shares shrink as the loop runs out: long runs of memory first, and an even finish.
-bool ThreadPool::RunShare(int thread) {
-  int64_t left = unclaimed_;
-  int64_t share = 0;
-  do {
-    if (left == 0) return false;
-    share = std::max<int64_t>(1, 2 * left / (int64_t{3} * threads_));
-  } while (!unclaimed_.compare_exchange_weak(left, left - share));
+// Shares shrink as a part runs out: long runs of memory first, and an even finish.
+int64_t ThreadPool::RunPart(Part& part, int thread) {
+  const bool own = &part == &parts_[thread];
+  int64_t done = 0;
+  for (Grains left = part.unclaimed; left.begin < left.end;) {
+    const int32_t count = (left.end - left.begin) / 2 + (left.end - left.begin) % 2;
+    const int32_t cut = own ? left.begin + count : left.end - count;
+    const Grains front{left.begin, cut};
+    const Grains back{cut, left.end};
+    if (!part.unclaimed.compare_exchange_weak(left, own ? back : front)) continue;
+    const auto [items, grain, body] = *part.loop;
+    const Grains share = own ? front : back;
+    body(share.begin * grain, std::min(items, share.end * grain), thread);
+    done += count;
+    left = part.unclaimed;
+  }
+  return done;
+}
 
-  const auto [count, grain, body] = *loop_;
-  const int64_t first = (count + grain - 1) / grain - left;
-  body(first * grain, std::min(count, (first + share) * grain), thread);
-  unfinished_ -= share;
-  return true;
+void ThreadPool::RunLoop(int thread) {
+  for (int i = 0; i < threads_; ++i) {
+    if (const int64_t done = RunPart(parts_[(thread + i) % threads_], thread); done > 0)
+      unfinished_ -= done;
+  }
 }
 
 void ThreadPool::Work(int thread) {
-  const auto needed = [this] { return unclaimed_ > 0 || stopping_; };
+  const auto needed = [&] {
+    const Grains own = parts_[thread].unclaimed;
+    return own.begin < own.end || stopping_;
+  };
   while (!stopping_) {
-    while (RunShare(thread)) {
-    }
+    RunLoop(thread);
     const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
     while (!SpinBriefly(needed)) {
       if (std::chrono::steady_clock::now() < bedtime) continue;

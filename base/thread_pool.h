@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -25,7 +26,8 @@ class ThreadPool {
   int threads() const { return threads_; }
 
   // Covers [0, count) with calls of `body`, and returns when all are done. Ranges start at
-  // multiples of `grain`, the fewest items that are worth a thread's while.
+  // multiples of `grain`, the fewest items that are worth a thread's while. Thread i goes through
+  // the i-th part of the items in order, and then helps the others from the ends of theirs.
   void ParallelFor(int64_t count, int64_t grain, Body body);
 
  private:
@@ -35,15 +37,26 @@ class ThreadPool {
     Body body;
   };
 
+  struct alignas(8) Grains {
+    int32_t begin;
+    int32_t end;
+  };
+
+  // A thread's part of the loop, on a cache line that others touch only when they have run out.
+  struct alignas(64) Part {
+    std::atomic<Grains> unclaimed;
+    // Read only by a thread that has claimed grains, which keeps the loop alive. So a worker that
+    // is asleep or descheduled between loops holds nobody up.
+    std::optional<Loop> loop;
+  };
+
   void Work(int thread);
-  bool RunShare(int thread);
+  void RunLoop(int thread);
+  int64_t RunPart(Part& part, int thread);
 
   const int threads_;
-  // Read only by a thread that has claimed grains, which keeps the loop alive. So a worker that is
-  // asleep or descheduled between loops holds nobody up.
-  const Loop* loop_ = nullptr;
-  std::atomic<int64_t> unclaimed_ = 0;  // grains
-  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  std::vector<Part> parts_;
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;  // grains
   alignas(64) std::atomic<int> sleepers_ = 0;
   std::atomic<uint32_t> wakeups_ = 0;
   std::atomic<bool> stopping_ = false;

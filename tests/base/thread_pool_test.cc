@@ -38,5 +38,28 @@ TEST(ThreadPool, WakesWorkersThatFellAsleep) {
   }
 }
 
+// The first item waits for the last of its thread's part, which only the other thread can then do.
+TEST(ThreadPool, AThreadThatFinishesTakesOverAnothersItems) {
+  ThreadPool pool(2);
+  std::latch last_is_done(1);
+  std::vector<int> threads(16);
+  pool.ParallelFor(16, 1, [&](int64_t begin, int64_t end, int thread) {
+    for (int64_t i = begin; i < end; ++i) {
+      threads[i] = thread;
+      if (i == 0) last_is_done.wait();
+      if (i == 7) last_is_done.count_down();
+    }
+  });
+  EXPECT_TRUE(threads[0] == 1 || threads[7] == 1);
+}
+
+TEST(ThreadPool, CountsMoreItemsThanFit32Bits) {
+  constexpr int64_t kCount = int64_t{5} << 32;
+  std::atomic<int64_t> done = 0;
+  ThreadPool(2).ParallelFor(
+      kCount, 1, [&](int64_t begin, int64_t end, int /*thread*/) { done += end - begin; });
+  EXPECT_EQ(done, kCount);
+}
+
 }  // namespace
 }  // namespace bitsift
