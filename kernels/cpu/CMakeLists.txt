@@ -2,8 +2,8 @@
 #
 # Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
 function(bitsift_vector_code name lanes)
-  set(sources attention.cc elementwise.cc entries.cc float_products.cc integer_products.cc linear.cc
-              sample.cc shortlist.cc term_reader.cc)
+  set(sources attention.cc elementwise.cc entries.cc float_products.cc heads.cc
+              integer_products.cc linear.cc sample.cc shortlist.cc term_reader.cc)
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   bitsift_library(cpu_${name} APART SOURCES ${sources} PUBLIC bitsift_backend)
   target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
@@ -12,7 +12,7 @@ function(bitsift_vector_code name lanes)
 endfunction()
 
 bitsift_library(cpu
-  SOURCES cpu_backend.cc experts.cc instruction_sets.cc panels.cc products.cc
+  SOURCES attention.cc cpu_backend.cc experts.cc instruction_sets.cc panels.cc products.cc
   PUBLIC bitsift_backend)
 
 # Its plain loops are worth vectorising.

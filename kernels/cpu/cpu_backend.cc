@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/panels.h"
 
@@ -26,13 +27,12 @@ class CpuBackend final : public HostBackend {
   }
 
   absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
-    attention_tiles_.reserve(int64_t{limits.tokens} * limits.attention.heads / kQueriesPerTile +
-                             limits.sequences);
     ASSIGN_OR_RETURN(const int64_t rows,
                      workers_.ReserveRows(std::max<int64_t>(limits.columns, limits.vocabulary)));
     ASSIGN_OR_RETURN(const int64_t inputs, products_.Reserve(limits));
     ASSIGN_OR_RETURN(const int64_t visits, mixture_.Reserve(limits));
-    return rows + inputs + visits;
+    ASSIGN_OR_RETURN(const int64_t parts, attention_.Reserve(limits));
+    return rows + inputs + visits + parts;
   }
 
   int64_t KvPageBytes(const AttentionShape& shape) const override {
@@ -77,24 +77,7 @@ class CpuBackend final : public HostBackend {
   void Route(const RouteOp& op) override { mixture_.Route(op); }
   void Experts(const ExpertsOp& op) override { mixture_.Experts(op); }
 
-  void Attention(const AttentionOp& op) override {
-    workers_.ForEach(op.batch.tokens, op.shape.qkv_width(),
-                     [&](int64_t token, int /*thread*/) { kernels_.prepare_heads(op, token); });
-
-    attention_tiles_.clear();
-    for (int sequence = 0; sequence < op.batch.sequences; ++sequence) {
-      const int tokens = op.batch.run_starts[sequence + 1] - op.batch.run_starts[sequence];
-      const int queries = tokens * op.shape.heads / op.shape.kv_heads;
-      for (int first = 0; first < queries; first += kQueriesPerTile) {
-        attention_tiles_.push_back({sequence, first, std::min(kQueriesPerTile, queries - first)});
-      }
-    }
-    const int64_t tiles = std::ssize(attention_tiles_);
-    workers_.ForEach(op.shape.kv_heads * tiles, kFloatsWorthAThread,
-                     [&](int64_t index, int /*thread*/) {
-                       kernels_.attend(op, attention_tiles_[index % tiles], index / tiles);
-                     });
-  }
+  void Attention(const AttentionOp& op) override { attention_.Run(op); }
 
   void AddNormed(const AddNormedOp& op) override {
     workers_.ForEach(op.tokens, op.width,
@@ -132,7 +115,7 @@ class CpuBackend final : public HostBackend {
   WeightArena arena_;
   Products products_{workers_};
   Mixture mixture_{workers_, products_};
-  std::vector<AttentionTile> attention_tiles_;
+  TiledAttention attention_{workers_};
 };
 
 }  // namespace

@@ -62,19 +62,27 @@ struct PanelMatrix {
   const float* row_factors;       // [slices][padded rows]
 };
 
-// 32 inputs of one token, rounded to multiples of `scale`.
+// 32 inputs of one token, rounded to multiples of `scale`. The sums take a bias out of the codes.
 struct InputBlock {
+  static constexpr int kBias = 128;
+
   std::array<int8_t, kBlockColumns> values;
   float scale;
-  // Of all the values and of the first 16, to take the codes' bias out.
-  float sum;
-  float half_sum;
+  // Of all the values, and of the first 16.
+  int32_t minus_bias_sum;  // times -kBias
+  int32_t minus_bias_half_sum;
+  float scaled_sum;  // times `scale`
+  float scaled_half_sum;
 };
 
-// Inputs as the kernels read them, zero in the padding.
+// A product takes this many blocks at a time through all its tokens, so that the weights stay in
+// the L1 cache. Inputs lie in that order, as one stream.
+inline constexpr int64_t kRunBlocks = 16;
+
+// Inputs as the kernels read them, zero in the padding of a block.
 struct PreparedInputs {
   float* floats;         // [tokens][blocks * kBlockColumns], for a float codec or an input map
-  InputBlock* integers;  // [tokens][blocks], for an integer codec
+  InputBlock* integers;  // [runs][tokens][kRunBlocks], for an integer codec
 };
 
 // One token's input, on its way into a product.
@@ -111,10 +119,22 @@ struct LinearTile {
 // neighbours, which read each key and value once.
 inline constexpr int kQueriesPerTile = 6;
 
+// Chunks end at multiples of this for every query, so that its sums do not depend on its tile.
+inline constexpr int kChunkPositions = 256;
+
+// The floats in one query's softmax over one chunk: its best score, its total and its sums.
+[[gnu::always_inline]] constexpr int64_t PartFloats(const AttentionShape& shape) {
+  return shape.head_size + 2;
+}
+
 struct AttentionTile {
   int sequence;
+  int kv_head;
   int first_query;
   int queries;
+  int start;  // of the positions, at the start of a page
+  int end;
+  float* parts;  // [chunks][queries][PartFloats], if threads share the positions; otherwise null
 };
 
 // Scratch rows are padded to a multiple of this many floats.
@@ -130,7 +150,9 @@ struct Kernels {
   int64_t (*kv_page_bytes)(const AttentionShape& shape);
   // Norms and rotates one token's heads, and writes its keys and values.
   void (*prepare_heads)(const AttentionOp& op, int token);
-  void (*attend)(const AttentionOp& op, const AttentionTile& tile, int kv_head);
+  // Writes the tile's parts if it has any, and otherwise its outputs.
+  void (*attend)(const AttentionOp& op, const AttentionTile& tile);
+  void (*merge_parts)(const AttentionOp& op, const AttentionTile& tile);
 
   void (*add_normed)(const AddNormedOp& op, int token);
   void (*soft_cap)(const SoftCapOp& op);

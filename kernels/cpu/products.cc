@@ -6,13 +6,21 @@
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift::cpu {
+namespace {
+
+// The room that one token's input takes.
+int64_t PaddedBlocks(int64_t columns) {
+  return RoundUp(CeilDiv(columns, kBlockColumns), kRunBlocks);
+}
+
+}  // namespace
 
 absl::StatusOr<int64_t> Products::Reserve(const Limits& limits) {
   const int64_t routed = int64_t{limits.tokens} * limits.expert_choices;
   // Each matrix of a product may have its own input map. Memory that none needs is never touched.
   const int64_t blocks =
-      std::max(kMaxFusedMatrices * (limits.tokens * CeilDiv(limits.columns, kBlockColumns)),
-               routed * CeilDiv(std::max(limits.expert_inputs, limits.expert_size), kBlockColumns));
+      std::max(kMaxFusedMatrices * (limits.tokens * PaddedBlocks(limits.columns)),
+               routed * PaddedBlocks(std::max(limits.expert_inputs, limits.expert_size)));
   const int64_t float_bytes = blocks * kBlockColumns * sizeof(float);
   const int64_t integer_bytes = blocks * sizeof(InputBlock);
   ASSIGN_OR_RETURN(float_inputs_, AllocateHostPages(float_bytes));
@@ -35,7 +43,7 @@ LinearWork Products::PrepareInputs(const LinearOp& op, std::span<const TokenGrou
       ++leaders[i];
     work.matrices[i] = &PanelWeights::Of(op.weights[i]).matrix();
     const bool in_integers = MultipliesInIntegers(work.matrices[i]->codec);
-    const int64_t first_block = leaders[i] * op.tokens * work.blocks;
+    const int64_t first_block = leaders[i] * op.tokens * PaddedBlocks(op.columns());
     PreparedInputs& inputs = work.inputs[leaders[i]];
     if (in_integers) inputs.integers = As<InputBlock>(integer_inputs_) + first_block;
     if (!in_integers || !maps.empty())

@@ -158,6 +158,14 @@ std::vector<LinearCase> LinearCases() {
       AddNamed(fused, cases);
     }
   }
+  // Long rows and many tokens at once, where the CPU keeps its inputs in several pieces.
+  AddNamed({"long_mapped", 101, 600, {{kGptq, 9, 3}, {kGptq, 5, 4}}}, cases);
+  AddNamed({.name = "long_coarse",
+            .tokens = 101,
+            .columns = 600,
+            .matrices = {{kInt4Plus4, 9}},
+            .coarse_tokens = 7},
+           cases);
   AddNamed({"tall", 2, 40, {{kInt8, 50257}}}, cases);
   return cases;
 }

@@ -81,9 +81,9 @@ TEST(CpuBackend, ATokensExpertsDoNotDependOnTheBatchOrTheThreads) {
   }
 }
 
-TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
-  constexpr int kLength = 300;
-  const AttentionShape shape{4, 2, 24};
+TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
+  constexpr int kLength = 800;
+  AttentionShape shape{2, 1, 24};
   const auto tables = ShuffledTables({{0, kLength}});
   const auto attend = [&](Backend& backend, int chunk, int window) {
     Require(backend.Reserve(
@@ -107,9 +107,12 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCut) {
   };
   for (const cpu::InstructionSet& set : TestedSets()) {
     if (!set.supported) continue;
-    const auto backend = CreateCpuBackend(set, 2);
-    for (const int window : {0, 23}) {
-      const std::vector<float> whole = attend(*backend, kLength, window);
+    const auto one_thread = CreateCpuBackend(set, 1);
+    const auto backend = CreateCpuBackend(set, 3);
+    for (const auto& [window, type] :
+         {std::pair{0, KvType::kF16}, {23, KvType::kF16}, {301, KvType::kInt8}}) {
+      shape.kv_type = type;
+      const std::vector<float> whole = attend(*one_thread, kLength, window);
       for (const int chunk : {1, 7, 100}) {
         EXPECT_TRUE(attend(*backend, chunk, window) == whole)
             << set.name << " " << chunk << " " << window;

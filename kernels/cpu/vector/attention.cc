@@ -1,4 +1,5 @@
-// Paged, grouped-query attention, with an online softmax.
+// Paged, grouped-query attention. Each chunk of positions has a softmax of its own, and these are
+// merged in order, so the result is the same whether one thread did the chunks or several.
 
 #include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/kv_cache.h"
@@ -6,229 +7,228 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
-// Positions whose scores are held at once. Chunks end at multiples of this for every query, so a
-// query's sums do not depend on the others in its tile.
-constexpr int kChunk = 256;
-
-void Rotate(const float* cosines, int half, float* head) {
-  for (int i = 0; i < half; i += kLanes) {
-    const Floats cosine = LoadUpTo(cosines + i, half - i);
-    const Floats sine = LoadUpTo(cosines + half + i, half - i);
-    const Floats first = LoadUpTo(head + i, half - i);
-    const Floats second = LoadUpTo(head + half + i, half - i);
-    StoreUpTo(first * cosine - second * sine, head + i, half - i);
-    StoreUpTo(second * cosine + first * sine, head + half + i, half - i);
-  }
-}
-
-template <typename Element>
-void WriteCache(const AttentionOp& op, int token, const float* keys) {
-  const int64_t size = op.shape.head_size;
-  const int position = op.batch.positions[token];
-  const float* values = keys + op.shape.kv_heads * size;
-  for (int head = 0; head < op.shape.kv_heads; ++head, keys += size, values += size) {
-    const HeadCache<Element> cache(op, op.batch.token_sequences[token], head);
-    Element key[kMaxHeadSize];
-    const float key_scale = StoreHead(keys, size, cache.padded_size, key);
-    const float value_scale = StoreHead(values, size, cache.padded_size, cache.Value(position));
-    if constexpr (kScaled<Element>) {
-      *cache.KeyScale(position) = key_scale;
-      *cache.ValueScale(position) = value_scale;
-    }
-    Element* column = cache.Key(position);
-    for (int64_t i = 0; i < size; ++i) column[i * kPageTokens] = key[i];
-  }
-}
-
-// One query's softmax so far: `sums` and `total` are weighted by exp(score - best).
-struct Query {
-  alignas(Floats) float vector[kMaxHeadSize];  // times the scale
-  alignas(Floats) float sums[kMaxHeadSize];
-  alignas(Floats) float weights[kChunk];  // the chunk's scores, and then their exponentials
+// A softmax over some positions: `sums` and `total` are weighted by exp(score - best). Its first
+// PartFloats are what AttentionTile::parts holds.
+struct Softmax {
   float best;
   float total;
+  float sums[kMaxHeadSize];
+};
+static_assert(offsetof(Softmax, sums) == PartFloats({}) * sizeof(float));
+
+struct Query {
+  bool Sees(int start, int end) const { return first < end && start < context; }
+
+  alignas(Floats) float vector[kMaxHeadSize];      // times the scale
+  alignas(Floats) float weights[kChunkPositions];  // scores, and then their exponentials
+  Softmax chunk;
+  Softmax merged;
   int first;  // it sees the positions [first, context)
   int context;
   float* output;
 };
 
-// Scores positions [start, end) and, up to a whole strip, whatever lies after them in their page.
+// Positions [start, end) of one chunk, from the start of a page. The cache goes on to `context`.
+struct Chunk {
+  int start;
+  int end;
+  int context;
+};
+
+// Scores the chunk and, up to a whole strip, whatever lies after it in its last page. Pages are
+// scattered, so the hardware cannot guess what comes next: this fetches the next keys, and the
+// values.
 template <int Queries, typename Element>
-void ScoreChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
-  for (int position = start; position < end; position += kStrip) {
-    const int second = position + kLanes < end ? position + kLanes : position;
-    const Element* keys[kStripVectors] = {cache.Key(position), cache.Key(second)};
-    // Pages are scattered, so the hardware cannot guess what comes next.
-    const Element* next_keys = cache.Key(position + kStrip < end ? position + kStrip : position);
-    const Element* values = cache.Value(position);
+void ScoreChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
+  constexpr int kRowsInLine = kCacheLine / (kPageTokens * sizeof(Element));
+  constexpr int kPagesInStrip = std::max(1, kStrip / kPageTokens);
+  for (int position = chunk.start; position < chunk.end; position += kStrip) {
+    const auto after = [&](int step) {
+      return position + step < chunk.end ? position + step : position;
+    };
+    const Element* keys[kStripVectors] = {cache.Key(position), cache.Key(after(kLanes))};
+    const Element* next_keys[kStripVectors] = {cache.Key(after(kStrip)),
+                                               cache.Key(after(kStrip + kLanes))};
+    const Element* values[kStripVectors] = {cache.Value(position), cache.Value(after(kLanes))};
     Floats scores[Queries][kStripVectors] = {};
-    for (int64_t i = 0; i < cache.head_size; ++i) {
-      __builtin_prefetch(next_keys + i * kPageTokens);
-      __builtin_prefetch(values + i * kPageTokens, 0, 2);
-      const Strip key = {LoadCached(keys[0] + i * kPageTokens),
-                         LoadCached(keys[1] + i * kPageTokens)};
+    for (int64_t line = 0; line < cache.head_size; line += kRowsInLine) {
+#pragma GCC unroll 2
+      for (int page = 0; page < kPagesInStrip; ++page) {
+        FetchToL2(next_keys[page] + line * kPageTokens);
+        FetchToL2(values[page] + line * kPageTokens);
+      }
+#pragma GCC unroll 4
+      for (int row = 0; row < kRowsInLine; ++row) {
+        const int64_t i = line + row;
+        const Strip key = {LoadCached(keys[0] + i * kPageTokens),
+                           LoadCached(keys[1] + i * kPageTokens)};
 #pragma GCC unroll 8
-      for (int q = 0; q < Queries; ++q) {
-        const Floats element = Splat(queries[q].vector[i]);
-        for (int v = 0; v < kStripVectors; ++v)
-          scores[q][v] = MulAdd(key[v], element, scores[q][v]);
+        for (int q = 0; q < Queries; ++q) {
+          const Floats element = Splat(queries[q].vector[i]);
+          scores[q][0] = MulAdd(key[0], element, scores[q][0]);
+          scores[q][1] = MulAdd(key[1], element, scores[q][1]);
+        }
       }
     }
 #pragma GCC unroll 8
     for (int q = 0; q < Queries; ++q) {
       if constexpr (kScaled<Element>) {
         scores[q][0] *= Load(cache.KeyScale(position));
-        scores[q][1] *= Load(cache.KeyScale(second));
+        scores[q][1] *= Load(cache.KeyScale(after(kLanes)));
       }
-      Store(scores[q][0], queries[q].weights + position - start);
-      Store(scores[q][1], queries[q].weights + position - start + kLanes);
+      Store(scores[q][0], queries[q].weights + position - chunk.start);
+      Store(scores[q][1], queries[q].weights + position - chunk.start + kLanes);
     }
   }
 }
 
-void CapChunk(int positions, float cap, Query& query) {
-  for (int i = 0; i < positions; i += kLanes)
-    Store(Capped(Load(query.weights + i), cap), query.weights + i);
-}
-
-// Turns the chunk's scores into weights, and returns the factor for the sums of earlier chunks. A
-// position that the query does not see weighs exactly 0, so it changes nothing.
-float SoftenChunk(int start, int end, Query& query) {
-  Floats bests = Splat(query.best);
-  for (int i = 0; i < end - start; i += kLanes) {
-    const Ints positions = LaneIndexes() + (start + i);
-    const Ints seen = (positions >= query.first) & (positions < query.context);
-    const Floats scores = seen ? Load(query.weights + i) : Splat(kMinusInfinity);
-    Store(scores, query.weights + i);
+// Turns the chunk's scores into weights. A position that the query does not see weighs exactly 0,
+// so it changes nothing.
+[[gnu::flatten, gnu::noinline]] void SoftenChunk(Chunk chunk, float cap, Query& query) {
+  const int positions = chunk.end - chunk.start;
+  Floats bests = Splat(kMinusInfinity);
+  for (int i = 0; i < positions; i += kLanes) {
+    Floats scores = Load(query.weights + i);
+    if (cap > 0) Store(scores = Capped(scores, cap), query.weights + i);
+    if (const int first = chunk.start + i; first < query.first || first + kLanes > query.context) {
+      const Ints lanes = LaneIndexes() + first;
+      scores = (lanes >= query.first) & (lanes < query.context) ? scores : Splat(kMinusInfinity);
+      Store(scores, query.weights + i);
+    }
     bests = Max(bests, scores);
   }
-  const float best = MaxOfLanes(bests);
-  // A query whose window starts in a later chunk must not compute infinity minus infinity.
-  const float origin = query.first < end ? best : 0;
+  // A query that sees none of the chunk must not compute infinity minus infinity.
+  const float best = query.Sees(chunk.start, chunk.end) ? MaxOfLanes(bests) : 0;
   Floats totals{};
-  for (int i = 0; i < end - start; i += kLanes) {
-    const Floats weights = Exp(Load(query.weights + i) - origin);
+  for (int i = 0; i < positions; i += kLanes) {
+    const Floats weights = Exp(Load(query.weights + i) - best);
     Store(weights, query.weights + i);
     totals += weights;
   }
-  const float fade = Exp(Splat(query.best - origin))[0];
-  query.total = query.total * fade + SumOfLanes(totals);
-  query.best = best;
-  return fade;
+  query.chunk.best = best;
+  query.chunk.total = SumOfLanes(totals);
 }
 
+// Sums the chunk's values by their weights, and fetches the next chunk's keys.
 template <int Queries, typename Element>
-void AddChunk(const HeadCache<Element>& cache, int start, int end, Query* queries) {
-  float fades[Queries];
-  for (int q = 0; q < Queries; ++q) fades[q] = SoftenChunk(start, end, queries[q]);
-  for (int i = 0; kScaled<Element> && i < end - start; i += kLanes) {
-    const Floats scales = Load(cache.ValueScale(start + i));
+void AddChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
+  for (int i = 0; kScaled<Element> && i < chunk.end - chunk.start; i += kLanes) {
+    const Floats scales = Load(cache.ValueScale(chunk.start + i));
     for (int q = 0; q < Queries; ++q)
       Store(Load(queries[q].weights + i) * scales, queries[q].weights + i);
   }
   for (int i = 0; i < cache.padded_size; i += kStrip) {
-    Floats sums[Queries][kStripVectors];
-#pragma GCC unroll 8
-    for (int q = 0; q < Queries; ++q) {
-      sums[q][0] = Load(queries[q].sums + i) * fades[q];
-      sums[q][1] = Load(queries[q].sums + i + kLanes) * fades[q];
-    }
-    for (int page = start; page < end; page += kPageTokens) {
+    Floats sums[Queries][kStripVectors] = {};
+    for (int page = chunk.start; page < chunk.end; page += kPageTokens) {
       const Element* values = cache.Value(page) + i;
-      const int64_t page_end = std::min(end, page + kPageTokens) - start;
-      for (int64_t slot = page - start; slot < page_end; ++slot, values += cache.padded_size) {
+      const Element* next_keys = page + kChunkPositions < chunk.context
+                                     ? cache.Key(page + kChunkPositions) + i * kPageTokens
+                                     : values;
+      const int64_t page_end = std::min(chunk.end, page + kPageTokens) - chunk.start;
+      for (int64_t slot = page - chunk.start; slot < page_end;
+           ++slot, values += cache.padded_size, next_keys += kStrip) {
+        FetchToL2(next_keys);
         const Strip value = {LoadCached(values), LoadCached(values + kLanes)};
 #pragma GCC unroll 8
         for (int q = 0; q < Queries; ++q) {
           const Floats weight = Splat(queries[q].weights[slot]);
-          for (int v = 0; v < kStripVectors; ++v) sums[q][v] = MulAdd(value[v], weight, sums[q][v]);
+          sums[q][0] = MulAdd(value[0], weight, sums[q][0]);
+          sums[q][1] = MulAdd(value[1], weight, sums[q][1]);
         }
       }
     }
 #pragma GCC unroll 8
     for (int q = 0; q < Queries; ++q) {
-      Store(sums[q][0], queries[q].sums + i);
-      Store(sums[q][1], queries[q].sums + i + kLanes);
+      Store(sums[q][0], queries[q].chunk.sums + i);
+      Store(sums[q][1], queries[q].chunk.sums + i + kLanes);
     }
   }
 }
 
-template <typename Element>
-void AttendAs(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
-  const HeadCache<Element> cache(op, tile.sequence, kv_head);
+// `part` is laid out as a Softmax.
+void Merge(const float* part, int64_t size, Softmax& merged) {
+  const float best = std::max(merged.best, part[0]);
+  const Floats fades = Exp(Floats{merged.best - best, part[0] - best});
+  merged.best = best;
+  merged.total = merged.total * fades[0] + part[1] * fades[1];
+  for (int i = 0; i < size; i += kLanes) {
+    Store(
+        MulAdd(LoadUpTo(part + 2 + i, size - i), Splat(fades[1]), Load(merged.sums + i) * fades[0]),
+        merged.sums + i);
+  }
+}
+
+void StartQueries(const AttentionOp& op, const AttentionTile& tile, Query* queries) {
   const int64_t size = op.shape.head_size;
   const int group = op.shape.heads / op.shape.kv_heads;
-  const int first_token = op.batch.run_starts[tile.sequence] + tile.first_query / group;
-  Query queries[kQueriesPerTile];
-  int context = 0;
   for (int q = 0; q < tile.queries; ++q) {
     const int64_t token = op.batch.run_starts[tile.sequence] + (tile.first_query + q) / group;
-    const int head = kv_head * group + (tile.first_query + q) % group;
+    const int head = tile.kv_head * group + (tile.first_query + q) % group;
     const float* vector = op.qkv + token * op.shape.qkv_width() + head * size;
     Query& query = queries[q];
-    for (int i = 0; i < cache.padded_size; i += kLanes) {
+    for (int i = 0; i < size; i += kLanes) {
       Store(LoadUpTo(vector + i, size - i) * op.scale, query.vector + i);
-      Store(Floats{}, query.sums + i);
+      Store(Floats{}, query.merged.sums + i);
     }
-    query.best = kMinusInfinity;
-    query.total = 0;
-    query.context = context = op.batch.positions[token] + 1;
-    query.first = op.FirstSeenFrom(context - 1);
+    query.merged.best = kMinusInfinity;
+    query.merged.total = 0;
+    query.context = op.batch.positions[token] + 1;
+    query.first = op.FirstSeenFrom(query.context - 1);
     query.output = op.output + (token * op.shape.heads + head) * size;
   }
+}
 
-  const int first_page = op.FirstSeenFrom(op.batch.positions[first_token]) / kPageTokens;
-  for (int start = first_page * kPageTokens, end; start < context; start = end) {
-    end = std::min(context, (start / kChunk + 1) * kChunk);
-    WithConstant<kQueriesPerTile>(tile.queries, [&]<int Queries> {
-      ScoreChunk<Queries>(cache, start, end, queries);
-      for (int q = 0; op.score_cap > 0 && q < Queries; ++q)
-        CapChunk(end - start, op.score_cap, queries[q]);
-      AddChunk<Queries>(cache, start, end, queries);
-    });
-  }
+void WriteOutput(const Query& query, int64_t size) {
+  for (int i = 0; i < size; i += kLanes)
+    StoreUpTo(Load(query.merged.sums + i) / query.merged.total, query.output + i, size - i);
+}
 
-  for (int q = 0; q < tile.queries; ++q) {
-    for (int i = 0; i < size; i += kLanes) {
-      StoreUpTo(Load(queries[q].sums + i) / queries[q].total, queries[q].output + i, size - i);
-    }
+void ForEachChunk(const AttentionTile& tile, const auto& visit) {
+  for (int start = tile.start, end; start < tile.end; start = end) {
+    end = std::min(tile.end, (start / kChunkPositions + 1) * kChunkPositions);
+    visit(start, end);
   }
 }
 
 }  // namespace
 
-int64_t KvPageBytes(const AttentionShape& shape) {
-  int64_t head_bytes = 0;
-  WithElement(shape.kv_type, [&]<typename Element>(Element) {
-    head_bytes = HeadElements<Element>(shape) * sizeof(Element);
+void Attend(const AttentionOp& op, const AttentionTile& tile) {
+  const int64_t size = op.shape.head_size;
+  Query queries[kQueriesPerTile];
+  StartQueries(op, tile, queries);
+  float* part = tile.parts;
+  ForEachChunk(tile, [&](int start, int end) {
+    const Chunk chunk{start, end, queries[tile.queries - 1].context};
+    WithElement(op.shape.kv_type, [&]<typename Element>(Element) {
+      const HeadCache<Element> cache(op, tile.sequence, tile.kv_head);
+      WithConstant<kQueriesPerTile>(tile.queries, [&]<int Queries> {
+        ScoreChunk<Queries>(cache, chunk, queries);
+        for (int q = 0; q < Queries; ++q) SoftenChunk(chunk, op.score_cap, queries[q]);
+        AddChunk<Queries>(cache, chunk, queries);
+      });
+    });
+    for (int q = 0; q < tile.queries; ++q) {
+      if (part != nullptr) {
+        std::memcpy(part, &queries[q].chunk, PartFloats(op.shape) * sizeof(float));
+        part += PartFloats(op.shape);
+      } else if (queries[q].Sees(start, end)) {
+        Merge(reinterpret_cast<const float*>(&queries[q].chunk), size, queries[q].merged);
+      }
+    }
   });
-  return shape.kv_heads * head_bytes;
+  for (int q = 0; part == nullptr && q < tile.queries; ++q) WriteOutput(queries[q], size);
 }
 
-void PrepareHeads(const AttentionOp& op, int token) {
-  const AttentionShape& shape = op.shape;
-  const int64_t size = shape.head_size;
-  const int64_t rope_size = op.rope_size();
-  float* queries = op.qkv + token * shape.qkv_width();
-  float* keys = queries + shape.heads * size;
-  const auto prepare = [&](const Norm& norm, float* heads, int count) {
-    const int64_t span = op.norms_span_heads ? count * size : size;
-    for (int64_t i = 0; norm.kind != NormKind::kNone && i < count * size; i += span) {
-      Normalize(norm, heads + i, span, heads + i);
+void MergeParts(const AttentionOp& op, const AttentionTile& tile) {
+  Query queries[kQueriesPerTile];
+  StartQueries(op, tile, queries);
+  const float* part = tile.parts;
+  ForEachChunk(tile, [&](int start, int end) {
+    for (int q = 0; q < tile.queries; ++q, part += PartFloats(op.shape)) {
+      if (queries[q].Sees(start, end)) Merge(part, op.shape.head_size, queries[q].merged);
     }
-    for (int head = 0; op.rope != nullptr && head < count; ++head) {
-      Rotate(op.rope + op.batch.positions[token] * rope_size, rope_size / 2, heads + head * size);
-    }
-  };
-  prepare(op.query_norm, queries, shape.heads);
-  prepare(op.key_norm, keys, shape.kv_heads);
-  WithElement(shape.kv_type,
-              [&]<typename Element>(Element) { WriteCache<Element>(op, token, keys); });
-}
-
-void Attend(const AttentionOp& op, const AttentionTile& tile, int kv_head) {
-  WithElement(op.shape.kv_type,
-              [&]<typename Element>(Element) { AttendAs<Element>(op, tile, kv_head); });
+  });
+  for (int q = 0; q < tile.queries; ++q) WriteOutput(queries[q], op.shape.head_size);
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

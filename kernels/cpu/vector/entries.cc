@@ -4,7 +4,8 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
-extern const Kernels kKernels = {kStrip, PrepareInput, Multiply, KvPageBytes, PrepareHeads,
-                                 Attend, AddNormed,    SoftCap,  Shortlist,   Sample};
+extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,   KvPageBytes,
+                                 PrepareHeads, Attend,       MergeParts, AddNormed,
+                                 SoftCap,      Shortlist,    Sample};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

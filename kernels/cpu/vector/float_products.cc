@@ -1,4 +1,4 @@
-// Weights times float inputs. A codec gives each lane one value at a time, divided by kUnit.
+// Weights times float inputs. A codec gives a strip of values at a time, divided by kUnit.
 
 #include "kernels/cpu/vector/panel_reader.h"
 
@@ -10,49 +10,63 @@ struct WholeBytes {
   static constexpr bool kScaled = Bits == 8;
   static constexpr float kUnit = Unit;
   using Reader = PanelReader<Bits>;
-  static Floats Value(const std::byte* codes, int v, int column) {
-    return LoadVector(codes + (column * kStripVectors + v) * kLanes * Bits / 8);
+  static Strip Values(const std::byte* codes, int column) {
+    codes += column * kStrip * Bits / 8;
+    return {LoadVector(codes), LoadVector(codes + kLanes * Bits / 8)};
   }
 };
 
-template <int Bits>
-struct Planes {
+template <const std::array<float, 16>& Entries>
+struct FloatTable {
   static constexpr bool kScaled = true;
   static constexpr float kUnit = 1;
-  using Reader = PanelReader<Bits>;
-
-  // The code is in the low bits, and anything may be above it.
-  static Ints Code(const std::byte* codes, int v, int column) {
-    const Ints low = WholeQuad<std::min(Bits, 8)>(codes, v, column / 4) >> 8 * (column % 4);
-    if constexpr (Bits <= 8)
-      return low;
-    else
-      return (low & 0xFF) | PlaneQuad<8, Bits - 8, 0>(codes, v, column / 4) >> 8 * (column % 4)
-                                                                                   << 8;
+  using Reader = PanelReader<4>;
+  static Strip Values(const std::byte* codes, int column) {
+    const auto* words = codes + column / 8 * sizeof(Strip);
+    const int bit = column % 4 * 8 + column / 4 % 2 * 4;
+    return {LookUpFloats(Entries.data(), Load<Ints>(words) >> bit),
+            LookUpFloats(Entries.data(), Load<Ints>(words + sizeof(Ints)) >> bit)};
   }
 };
 
-template <const std::array<float, 16>& Values>
-struct Table : Planes<4> {
-  static Floats Value(const std::byte* codes, int v, int column) {
-    return LookUpFloats(Values.data(), Code(codes, v, column) & 15);
-  }
-};
+// The low or the high 16 bits of each row's word.
+template <int... Row>
+Shorts HalfWords(const std::byte* words, bool high, std::integer_sequence<int, Row...> /*rows*/) {
+  const auto first = Load<Shorts>(words);
+  const auto second = Load<Shorts>(words + sizeof(Shorts));
+  return high ? __builtin_shufflevector(first, second, (2 * Row + 1)...)
+              : __builtin_shufflevector(first, second, (2 * Row)...);
+}
 
+// A column of the plane that starts at unit `Unit`, moved to bit `To`, among other bits.
+template <int Unit, int Width, int To>
+[[gnu::always_inline]] inline Shorts PlaneColumn(const std::byte* codes, int column) {
+  const int quad = column / 4;
+  const Shorts bits = HalfWords(codes + (Unit + quad * Width / 8) * sizeof(Strip), column % 4 >= 2,
+                                std::make_integer_sequence<int, kStrip>());
+  const int up = To - column % 2 * 8 - quad * Width % 8;
+  return up >= 0 ? bits << up : bits >> -up;
+}
+
+// A float of two planes becomes an f16 with the same fields, which the processor widens at full
+// speed, subnormals included. In 16 bits, one vector holds a whole strip.
 template <int ExponentBits, int MantissaBits>
-struct FiniteFloat : Planes<1 + ExponentBits + MantissaBits> {
-  static constexpr int kSignBit = ExponentBits + MantissaBits;
-  static constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
-
-  // Read as if it were normal, a subnormal x comes out as (x + smallest normal) / 2. Processors are
-  // slow to multiply subnormal floats, so this undoes that without making one.
-  static Floats Value(const std::byte* codes, int v, int column) {
-    const Ints code = FiniteFloat::Code(codes, v, column);
-    const auto normal =
-        Floats(((code & ((1 << kSignBit) - 1)) << (23 - MantissaBits)) + ((127 - kBias) << 23));
-    const Floats subnormal = MulAdd(normal, Splat(2.0F), Splat(-2.0F / (1 << kBias)));
-    return Floats(Ints(subnormal < normal ? subnormal : normal) |
-                  (code << (31 - kSignBit) & INT32_MIN));
+struct FiniteFloat {
+  static constexpr int kBits = 1 + ExponentBits + MantissaBits;
+  static constexpr bool kScaled = true;
+  static constexpr float kUnit = 1 << (16 - (1 << (ExponentBits - 1)));
+  using Reader = PanelReader<kBits>;
+  static Strip Values(const std::byte* codes, int column) {
+    constexpr int kLow = std::bit_floor(unsigned{kBits});
+    constexpr int kHigh = kBits - kLow;
+    constexpr int kFirstBit = 10 - MantissaBits;
+    constexpr int16_t kLowMask = ((1 << kLow) - 1) << kFirstBit;
+    constexpr int16_t kHighMask = INT16_MIN | ((1 << (kHigh - 1)) - 1) << (kFirstBit + kLow);
+    // The shift to the right leaves a copy of the sign where it was.
+    const Shorts high = PlaneColumn<kLow, kHigh, 16 - kHigh>(codes, column) >> (5 - ExponentBits);
+    const Shorts halves =
+        (PlaneColumn<0, kLow, kFirstBit>(codes, column) & kLowMask) | (high & kHighMask);
+    return {LoadF16(&halves), LoadF16(reinterpret_cast<const int16_t*>(&halves) + kLanes)};
   }
 };
 
@@ -68,7 +82,7 @@ template <typename Codec>
       scales = {terms.scales[half_groups ? half : 0][0], terms.scales[half_groups ? half : 0][1]};
 #pragma GCC unroll kDecodeUnroll
     for (int column = half * kHalf; column < (half + 1) * kHalf; ++column) {
-      Strip weights = {Codec::Value(block.codes, 0, column), Codec::Value(block.codes, 1, column)};
+      Strip weights = Codec::Values(block.codes, column);
       if constexpr (Codec::kScaled) weights = {weights[0] * scales[0], weights[1] * scales[1]};
       use(column, weights);
     }
@@ -140,8 +154,8 @@ template <typename Codec>
 
 auto ChooseKernel(Codec codec) {
   switch (codec) {
-    case Codec::kNf4: return &MultiplyAs<Table<kNf4Values>>;
-    case Codec::kBnbFp4: return &MultiplyAs<Table<kBnbFp4Values>>;
+    case Codec::kNf4: return &MultiplyAs<FloatTable<kNf4Values>>;
+    case Codec::kBnbFp4: return &MultiplyAs<FloatTable<kBnbFp4Values>>;
     case Codec::kFp6: return &MultiplyAs<FiniteFloat<3, 2>>;
     case Codec::kFp12: return &MultiplyAs<FiniteFloat<4, 7>>;
     case Codec::kFp8: return &MultiplyAs<WholeBytes<8, LoadE4m3AsF16, kE4m3OverF16>>;

@@ -1,5 +1,5 @@
-// Small integers times int8 inputs. A codec gives each lane four codes at a time, one to a byte, of
-// kBits at most. Their values are kStep * (code - kZero).
+// Small integers times int8 inputs. A codec gives each lane four numbers at a time, one to a byte,
+// of kBits at most. Their values are kStep * (number - kZero).
 
 #include "kernels/cpu/vector/panel_reader.h"
 
@@ -12,16 +12,18 @@ template <int Bits>
 struct Integer {
   using Reader = PanelReader<Bits>;
   static constexpr int kBits = Bits;
-  static constexpr float kZero = 1 << (Bits - 1);
-  static constexpr float kStep = 1;
+  static constexpr int kLowBit = Dot<Bits>::kCodesAtTop ? 8 - Bits : 0;
+  static constexpr int kOne = 1 << kLowBit;
+  static constexpr float kZero = kOne << (Bits - 1);
+  static constexpr float kStep = 1.0F / kOne;
   static Ints Quad(const Block& block, int v, int quad) {
-    return WholeQuad<Bits>(block.codes, v, quad);
+    return WholeQuad<Bits, kLowBit>(block.codes, v, quad);
   }
 };
 
 struct UpperPlane : Integer<4> {
-  static constexpr float kZero = kCoarseZero;
-  static constexpr float kStep = kCoarseStep;
+  static constexpr float kZero = kCoarseZero * kOne;
+  static constexpr float kStep = kCoarseStep / kOne;
 };
 
 struct BothPlanes : Integer<8> {
@@ -33,29 +35,24 @@ struct BothPlanes : Integer<8> {
   }
 };
 
-struct Fp4 {
+// Four-bit codes for values that, times `Multiple`, are integers of `Bits` bits.
+template <const std::array<float, 16>& Values, int Multiple, int Bits>
+struct Table : Integer<Bits> {
   using Reader = PanelReader<4>;
-  static constexpr int kBits = 5;
-  static constexpr float kZero = 12;
-  static constexpr float kStep = 0.5F;
+  static constexpr float kStep = Integer<Bits>::kStep / Multiple;
+  static constexpr std::array kNumbers = [] {
+    std::array<uint8_t, Values.size()> numbers{};
+    for (size_t i = 0; i < numbers.size(); ++i)
+      numbers[i] = static_cast<uint8_t>(Values[i] / kStep + Integer<Bits>::kZero);
+    return numbers;
+  }();
   static Ints Quad(const Block& block, int v, int quad) {
-    static constexpr uint8_t kCodes[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    return LookUpBytes(kCodes, WholeQuad<4>(block.codes, v, quad));
+    return LookUpBytes(kNumbers.data(), WholeQuad<4>(block.codes, v, quad));
   }
 };
 
-struct Iq4 : Integer<8> {
-  using Reader = PanelReader<4>;
-  static constexpr std::array kCodes = [] {
-    std::array<uint8_t, kIq4Values.size()> codes{};
-    for (size_t i = 0; i < codes.size(); ++i)
-      codes[i] = static_cast<uint8_t>(kIq4Values[i] + kZero);
-    return codes;
-  }();
-  static Ints Quad(const Block& block, int v, int quad) {
-    return LookUpBytes(kCodes.data(), WholeQuad<4>(block.codes, v, quad));
-  }
-};
+constexpr std::array<float, 16> kFp4Values = {0, 0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                              0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
 // A block as it comes from the stream.
 template <typename Codec>
@@ -65,33 +62,42 @@ struct PackedBlock {
   Block block;
 };
 
+// The stream of int8 has this form already.
 struct DecodedBlock {
   Ints Quad(int v, int quad) const { return quads[quad][v]; }
 
   Ints quads[kQuads][kStripVectors];
 };
 
-// Some neighbouring blocks of a product. The next token's inputs are `stride` further.
+// Up to kRunBlocks neighbouring blocks of a product.
 struct Run {
   int64_t blocks;
   const BlockTerms* terms;
-  const InputBlock* inputs;
-  int64_t stride;
+  bool has_offsets;
+  const InputBlock* inputs;  // [tokens][kRunBlocks]
 };
 
 // Adds the products of one of a block's `Parts`, each of which has its own terms.
 template <typename Dot, int Tokens, int Parts>
 [[gnu::always_inline]] inline void AddPart(const auto& block, int part, const BlockTerms& terms,
-                                           const InputBlock* inputs, int64_t stride,
+                                           bool has_offsets, const InputBlock* inputs,
                                            Floats (&totals)[Tokens][kStripVectors]) {
-  Ints sums[Tokens][kStripVectors] = {};
+  const auto of_part = [part](auto whole, auto half) {
+    return Parts == 1 ? Splat(whole) : part == 0 ? Splat(half) : Splat(whole) - Splat(half);
+  };
+  Ints sums[Tokens][kStripVectors];
+#pragma GCC unroll 8
+  for (int t = 0; t < Tokens; ++t) {
+    const InputBlock& input = inputs[t * kRunBlocks];
+    sums[t][0] = sums[t][1] = Dot::Start(of_part(input.minus_bias_sum, input.minus_bias_half_sum));
+  }
 #pragma GCC unroll kDecodeUnroll
   for (int i = 0; i < kQuads / Parts; ++i) {
     const int quad = part * kQuads / Parts + i;
     const Ints weights[kStripVectors] = {block.Quad(0, quad), block.Quad(1, quad)};
 #pragma GCC unroll 8
     for (int t = 0; t < Tokens; ++t) {
-      const Ints four = Splat(Load<int32_t>(&inputs[t * stride].values[size_t{4} * quad]));
+      const Ints four = Splat(Load<int32_t>(&inputs[t * kRunBlocks].values[size_t{4} * quad]));
 #pragma GCC unroll 2
       for (int v = 0; v < kStripVectors; ++v) {
         sums[t][v] = Dot::Add(sums[t][v], weights[v], four);
@@ -101,17 +107,21 @@ template <typename Dot, int Tokens, int Parts>
   }
 #pragma GCC unroll 8
   for (int t = 0; t < Tokens; ++t) {
-    const InputBlock& input = inputs[t * stride];
-    const float input_sum = Parts == 1  ? input.sum
-                            : part == 0 ? input.half_sum
-                                        : input.sum - input.half_sum;
+    const Floats scale = Splat(inputs[t * kRunBlocks].scale);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
       const Floats products = __builtin_convertvector(Dot::Widen(sums[t][v]), Floats);
-      const Floats sum =
-          MulAdd(products, terms.scales[part][v], terms.offsets[part][v] * input_sum);
-      totals[t][v] = MulAdd(sum, Splat(input.scale), totals[t][v]);
+      totals[t][v] = MulAdd(products, terms.scales[part][v] * scale, totals[t][v]);
     }
+  }
+  if (Dot::kRemovedBias != 0 && !has_offsets) return;
+#pragma GCC unroll 8
+  for (int t = 0; t < Tokens; ++t) {
+    const InputBlock& input = inputs[t * kRunBlocks];
+    const Floats sum = of_part(input.scaled_sum, input.scaled_half_sum);
+#pragma GCC unroll 2
+    for (int v = 0; v < kStripVectors; ++v)
+      totals[t][v] = MulAdd(terms.offsets[part][v], sum, totals[t][v]);
   }
 }
 
@@ -128,48 +138,63 @@ template <typename Dot, int Tokens, int Parts>
     const auto& block = next();
 #pragma GCC unroll 2
     for (int part = 0; part < Parts; ++part)
-      AddPart<Dot, Tokens, Parts>(block, part, run.terms[i], run.inputs + i, run.stride, totals);
+      AddPart<Dot, Tokens, Parts>(block, part, run.terms[i], run.has_offsets, run.inputs + i,
+                                  totals);
   }
 #pragma GCC unroll 8
   for (int t = 0; t < Tokens; ++t) results[t] = {totals[t][0], totals[t][1]};
 }
 
 template <typename Dot, int Tokens, int Parts>
-[[gnu::noinline]] void AddDecoded(const DecodedBlock* blocks, const Run& run, Strip* results) {
-  const auto next = [&blocks]() -> const DecodedBlock& { return *blocks++; };
+[[gnu::noinline]] void AddDecoded(const DecodedBlock* blocks, const Run& run, Lookahead& lookahead,
+                                  Strip* results) {
+  Lookahead ahead = lookahead;
+  const auto next = [&]() -> const DecodedBlock& {
+    ahead.Step();
+    return *blocks++;
+  };
   AddBlocks<Dot, Tokens, Parts>(next, run, results);
+  lookahead = ahead;
 }
 
 template <typename Codec, int Parts>
-[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const InputBlock* inputs) {
+[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, IntegerInputs inputs) {
   using CodecDot = Dot<Codec::kBits>;
-  constexpr int64_t kHeldBlocks = 6;
+  using Reader = typename Codec::Reader;
   const int64_t blocks = product.matrix.blocks;
-  typename Codec::Reader reader(product);
+  Reader reader(product);
   TermReader term_reader(product.matrix, product.panel,
                          {Codec::kStep, Codec::kZero, CodecDot::kRemovedBias});
   const auto next = [&reader] { return PackedBlock<Codec>{reader.Next()}; };
   for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
+  const int tiles = (product.tokens + kIntegerTileTokens - 1) / kIntegerTileTokens;
 
-  BlockTerms terms[kHeldBlocks];
-  DecodedBlock decoded[kHeldBlocks];
-  for (int64_t first = 0; first < blocks; first += kHeldBlocks) {
-    Run run{std::min(kHeldBlocks, blocks - first), terms, inputs + first, blocks};
+  BlockTerms terms[kRunBlocks];
+  DecodedBlock storage[kRunBlocks];
+  for (int64_t first = 0; first < blocks; first += kRunBlocks, inputs.first += inputs.run_stride) {
+    Run run{std::min(kRunBlocks, blocks - first), terms, term_reader.has_offsets(), inputs.first};
     term_reader.Read(run.blocks, terms);
     if (product.tokens == 1) {
       AddBlocks<CodecDot, 1, Parts>(next, run, product.results);
       continue;
     }
-    for (int64_t i = 0; i < run.blocks; ++i) {
-      const PackedBlock<Codec> block = next();
+    Lookahead lookahead(reader.position() + kRunBlocks * Reader::kBlockBytes, Reader::kBlockBytes,
+                        tiles);
+    const DecodedBlock* decoded = storage;
+    if constexpr (std::is_same_v<Codec, Integer<8>>) {
+      decoded = reinterpret_cast<const DecodedBlock*>(reader.Skip(run.blocks));
+    } else {
+      for (int64_t i = 0; i < run.blocks; ++i) {
+        const PackedBlock<Codec> block{reader.NextUnfetched()};
 #pragma GCC unroll kDecodeUnroll
-      for (int j = 0; j < kQuads * kStripVectors; ++j)
-        decoded[i].quads[j / 2][j % 2] = block.Quad(j % 2, j / 2);
+        for (int j = 0; j < kQuads * kStripVectors; ++j)
+          storage[i].quads[j / 2][j % 2] = block.Quad(j % 2, j / 2);
+      }
     }
     for (int done = 0; done < product.tokens; done += kIntegerTileTokens) {
-      run.inputs = inputs + done * blocks + first;
+      run.inputs = inputs.first + done * kRunBlocks;
       WithConstant<kIntegerTileTokens>(product.tokens - done, [&]<int Tokens> {
-        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, product.results + done);
+        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, lookahead, product.results + done);
       });
     }
   }
@@ -188,8 +213,8 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
     case Codec::kInt5: return KernelOf<Integer<5>>(matrix);
     case Codec::kInt6: return KernelOf<Integer<6>>(matrix);
     case Codec::kInt8: return KernelOf<Integer<8>>(matrix);
-    case Codec::kFp4: return KernelOf<Fp4>(matrix);
-    case Codec::kIq4: return KernelOf<Iq4>(matrix);
+    case Codec::kFp4: return KernelOf<Table<kFp4Values, 2, 5>>(matrix);
+    case Codec::kIq4: return KernelOf<Table<kIq4Values, 1, 8>>(matrix);
     default:
       return precision == Precision::kCoarse ? KernelOf<UpperPlane>(matrix)
                                              : KernelOf<BothPlanes>(matrix);
@@ -198,7 +223,7 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
 
 }  // namespace
 
-void MultiplyIntegers(const PanelProduct& product, Precision precision, const InputBlock* inputs) {
+void MultiplyIntegers(const PanelProduct& product, Precision precision, IntegerInputs inputs) {
   ChooseKernel(product.matrix, precision)(product, inputs);
 }
 

@@ -16,18 +16,22 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
   const float* row_factors = matrix.row_factors + panel * kStrip;
   __builtin_prefetch(row_factors);
   __builtin_prefetch(row_factors + kStrip - 1);
-  const int64_t first_block = tile.first_token * work.blocks;
+  const PreparedInputs& inputs = work.inputs[tile.matrix];
   if (MultipliesInIntegers(matrix.codec)) {
     const int coarse = matrix.codec == Codec::kInt4Plus4 ? tile.coarse_tokens : 0;
-    const InputBlock* inputs = work.inputs[tile.matrix].integers + first_block;
-    if (coarse > 0) MultiplyIntegers({matrix, panel, coarse, products}, Precision::kCoarse, inputs);
+    const auto from_token = [&](int token) {
+      return IntegerInputs{inputs.integers + (tile.first_token + token) * kRunBlocks,
+                           work.op->tokens * kRunBlocks};
+    };
+    if (coarse > 0)
+      MultiplyIntegers({matrix, panel, coarse, products}, Precision::kCoarse, from_token(0));
     if (coarse < tile.tokens) {
       MultiplyIntegers({matrix, panel, tile.tokens - coarse, products + coarse}, Precision::kFull,
-                       inputs + coarse * work.blocks);
+                       from_token(coarse));
     }
   } else {
     MultiplyFloats({matrix, panel, tile.tokens, products},
-                   work.inputs[tile.matrix].floats + first_block * kBlockColumns);
+                   inputs.floats + tile.first_token * work.blocks * kBlockColumns);
   }
   for (int v = 0; v < kStripVectors; ++v) {
     const int64_t row = tile.panel * kStrip + int64_t{v} * kLanes;
@@ -60,8 +64,11 @@ void QuantizeBlock(const float* values, InputBlock& block) {
   // Each half's sum fits 16 bits, so one pass across the lanes finds both.
   const int32_t both = SumOfLanes(half_sums[0] + (half_sums[0] + half_sums[1]) * 65536);
   const auto half_sum = static_cast<int16_t>(both);
-  block.half_sum = half_sum;
-  block.sum = (both - half_sum) >> 16;
+  const int32_t sum = (both - half_sum) >> 16;
+  block.minus_bias_sum = -InputBlock::kBias * sum;
+  block.minus_bias_half_sum = -InputBlock::kBias * half_sum;
+  block.scaled_sum = block.scale * sum;
+  block.scaled_half_sum = block.scale * half_sum;
 }
 
 }  // namespace
@@ -92,7 +99,9 @@ void PrepareInput(const InputWork& work, int64_t columns, float* row) {
   std::memset(values + columns, 0, (padded - columns) * sizeof(float));
   if (integers == nullptr) return;
   for (int64_t block = 0; block < blocks; ++block) {
-    QuantizeBlock(values + block * kBlockColumns, integers[work.token * blocks + block]);
+    QuantizeBlock(
+        values + block * kBlockColumns,
+        integers[(block / kRunBlocks * op.tokens + work.token) * kRunBlocks + block % kRunBlocks]);
   }
 }
 

@@ -20,7 +20,12 @@ struct PanelProduct {
   Strip* results;  // [tokens], before the row factors
 };
 
-void MultiplyIntegers(const PanelProduct& product, Precision precision, const InputBlock* inputs);
+struct IntegerInputs {
+  const InputBlock* first;  // the first token's
+  int64_t run_stride;
+};
+
+void MultiplyIntegers(const PanelProduct& product, Precision precision, IntegerInputs inputs);
 void MultiplyFloats(const PanelProduct& product, const float* inputs);
 
 struct Block {
@@ -38,14 +43,32 @@ template <int Unit, int Width, int To>
   return (up >= 0 ? word << up : word >> -up) & static_cast<int32_t>(kMask);
 }
 
-// Four whole codes of up to eight bits in each lane, one to a byte.
-template <int Bits, int Low = 0>
+// Four whole codes of up to eight bits in each lane, one to a byte, from its bit `To`.
+template <int Bits, int To = 0, int Low = 0>
 [[gnu::always_inline]] inline Ints WholeQuad(const std::byte* codes, int v, int quad) {
   constexpr int kWidth = std::bit_floor(unsigned{Bits - Low});
-  const Ints plane = PlaneQuad<Low, kWidth, Low>(codes, v, quad);
-  if constexpr (Low + kWidth < Bits) return plane | WholeQuad<Bits, Low + kWidth>(codes, v, quad);
+  const Ints plane = PlaneQuad<Low, kWidth, To + Low>(codes, v, quad);
+  if constexpr (Low + kWidth < Bits)
+    return plane | WholeQuad<Bits, To, Low + kWidth>(codes, v, quad);
   return plane;
 }
+
+// Fetches coming weights into the L2 cache while those before them are multiplied, a little at each
+// step. Asked for all at once, they would stall the arithmetic.
+class Lookahead {
+ public:
+  // Each `steps` steps cover at least `bytes`.
+  Lookahead(const std::byte* start, int bytes, int steps)
+      : next_(start), lines_((bytes / kCacheLine + steps - 1) / steps) {}
+
+  [[gnu::always_inline]] void Step() {
+    for (int line = 0; line < lines_; ++line, next_ += kCacheLine) FetchToL2(next_);
+  }
+
+ private:
+  const std::byte* next_;
+  int lines_;
+};
 
 // Steps through a panel whose streams have these many bits of each code.
 template <int Bits, int LowerBits = 0>
@@ -57,24 +80,40 @@ class PanelReader {
                       product.panel * product.matrix.lower_panel_bytes) {}
 
   [[gnu::always_inline]] Block Next() {
+    FetchAhead<Bits>(stream_);
+    return NextUnfetched();
+  }
+
+  // For a caller that fetches the first stream with a Lookahead.
+  [[gnu::always_inline]] Block NextUnfetched() {
+    FetchAhead<LowerBits>(lower_stream_);
     const Block block = {stream_, lower_stream_};
-    Advance<Bits>(stream_);
-    Advance<LowerBits>(lower_stream_);
+    stream_ += kBlockBytes;
+    lower_stream_ += kBlockBytes / Bits * LowerBits;
     return block;
   }
 
+  // Returns where they start, and fetches nothing.
+  const std::byte* Skip(int64_t blocks) {
+    stream_ += blocks * kBlockBytes;
+    return stream_ - blocks * kBlockBytes;
+  }
+
+  // Where the next block starts.
+  const std::byte* position() const { return stream_; }
+
+  static constexpr int kBlockBytes = kStrip * kBlockColumns / 8 * Bits;
+
  private:
   template <int StreamBits>
-  [[gnu::always_inline]] static void Advance(const std::byte*& stream) {
-    constexpr int kCacheLine = 64;
-    constexpr int kBytes = kStrip * kBlockColumns / 8 * StreamBits;
-    // Far enough to cover the latency of memory. The hardware's prefetcher stops at each page.
-    constexpr int kAhead = std::max(2048, kBytes);
+  [[gnu::always_inline]] static void FetchAhead(const std::byte* stream) {
 #pragma GCC unroll 64
-    for (int line = 0; line < kBytes; line += kCacheLine)
-      __builtin_prefetch(stream + kAhead + line);
-    stream += kBytes;
+    for (int line = 0; line < kBlockBytes / Bits * StreamBits; line += kCacheLine)
+      FetchToL2(stream + kAhead + line);
   }
+
+  // Far enough to cover the latency of memory that is read at its limit.
+  static constexpr int kAhead = 8192;
 
   const std::byte* stream_;
   const std::byte* lower_stream_;

@@ -16,6 +16,7 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 
 inline constexpr int kLanes = BITSIFT_LANES;
+inline constexpr int kCacheLine = 64;
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
@@ -59,9 +60,20 @@ inline void KeepInRegister([[maybe_unused]] Ints& sums) {
 #endif
 }
 
+// A core can await far more lines for its L2 cache than for its L1, so streams from memory go
+// there.
+inline void FetchToL2(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // An E4M3 code, sign-extended, shifted left by 7 and masked, is an f16 of 1/256 of its value.
 inline constexpr auto kE4m3InF16 = static_cast<int16_t>(0xBF80);
 inline constexpr int kE4m3OverF16 = 256;
+
+// What most kinds of Dot, which is described below, have in common.
+struct PlainDot {
+  static constexpr bool kCodesAtTop = false;
+  static constexpr int kRemovedBias = 0;
+  static Ints Start(Ints /*minus_bias_sums*/) { return Ints{}; }
+};
 
 // Calls body.operator()<count>(), for a count from 1 to Most.
 template <int Most>
@@ -82,12 +94,14 @@ void WithConstant(int count, const auto& body) {
 //   LoadE5m2, LoadInt8                     a vector of bytes, as floats
 //   StoreBytes                             kBlockColumns integers, each within an int8
 //   LookUpBytes, LookUpFloats              entries of a table of 16, by indexes below 16 in each
-//                                          byte, or in each lane
+//                                          byte, or by the low four bits of each lane
 //   Dot<Bits>                              for codes of at most that many bits:
+//     kCodesAtTop                          whether a code is to lie in the high bits of its byte
+//     Start                                the first sums, given InputBlock::minus_bias_sum
 //     Add                                  in each lane, four codes times four int8 inputs, onto
-//                                          sums that start at zero, for one block at most
+//                                          the sums, for one block at most
 //     Widen                                those sums as int32
-//     kRemovedBias                         what Add subtracts from each code
+//     kRemovedBias                         what all that has subtracted from each byte
 #if BITSIFT_LANES == 16
 #include "kernels/cpu/vector/simd_avx512.h"
 #elif BITSIFT_LANES == 8

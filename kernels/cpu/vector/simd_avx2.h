@@ -58,16 +58,14 @@ inline Ints AddPairs(__m256i shorts) {
 }
 
 // A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
-struct NibbleDot {
-  static constexpr int kRemovedBias = 0;
+struct NibbleDot : PlainDot {
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return Ints(Shorts(sums) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
   }
   static Ints Widen(Ints sums) { return AddPairs(__m256i(sums)); }
 };
 
-struct SevenBitDot {
-  static constexpr int kRemovedBias = 0;
+struct SevenBitDot : PlainDot {
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return sums + AddPairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
   }

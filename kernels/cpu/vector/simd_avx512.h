@@ -47,8 +47,11 @@ inline Floats LookUpFloats(const float* table, Ints indexes) {
   return _mm512_permutexvar_ps(__m512i(indexes), Load(table));
 }
 
+// At the top of its byte, the middle code of every width is the bias, so that comes off for free.
 struct VnniDot {
-  static constexpr int kRemovedBias = 0;
+  static constexpr bool kCodesAtTop = true;
+  static constexpr int kRemovedBias = InputBlock::kBias;
+  static Ints Start(Ints minus_bias_sums) { return minus_bias_sums; }
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
   }

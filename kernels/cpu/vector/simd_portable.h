@@ -52,6 +52,7 @@ inline Ints LookUpBytes(const uint8_t* table, Ints indexes) {
 }
 
 inline Floats LookUpFloats(const float* table, Ints indexes) {
+  indexes &= 15;
   return Floats{table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 
@@ -61,8 +62,7 @@ inline void StoreBytes(const Ints* values, int8_t* to) {
 
 // Multiplies in 16 bits, which every vector unit can: a product is at most 255 * 127.
 template <bool PairsFit>
-struct ShortDot {
-  static constexpr int kRemovedBias = 0;
+struct ShortDot : PlainDot {
   static Ints AddPairs(Shorts values) { return (Ints(values) << 16 >> 16) + (Ints(values) >> 16); }
 
   static Ints Add(Ints sums, Ints codes, Ints inputs) {

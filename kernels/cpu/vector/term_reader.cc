@@ -26,8 +26,7 @@ template <ScaleType Type, int Parts>
 [[gnu::flatten]] void TermReader::ReadAs(int64_t count, BlockTerms* terms) {
   constexpr ptrdiff_t kScaleBytes =
       ptrdiff_t{kStrip} * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
-  constexpr int kAhead = 1024;
-  constexpr int kCacheLine = 64;
+  constexpr int kAhead = 2048;
   // Copies, which the stores below cannot alias.
   const auto [step, zero, bias] = numbering_;
   const Shift shift = bands_.format.shift;
@@ -44,19 +43,19 @@ template <ScaleType Type, int Parts>
       if (Type == ScaleType::kTwoLevel && column % kSpanColumns == 0) {
         span_ = stream;
         stream += bands_.span_bytes;
-        __builtin_prefetch(span_ + kAhead);
-        __builtin_prefetch(span_ + kAhead + kCacheLine);
+        FetchToL2(span_ + kAhead);
+        FetchToL2(span_ + kAhead + kCacheLine);
       }
-      for (int line = 0; line < group_bytes; line += kCacheLine)
-        __builtin_prefetch(stream + kAhead + line);
+      for (int line = 0; line < group_bytes; line += kCacheLine) FetchToL2(stream + kAhead + line);
       const std::byte* shifts = stream + kScaleBytes;
 #pragma GCC unroll 2
       for (ptrdiff_t v = 0; v < kStripVectors; ++v) {
-        scales[v] = LoadNumbers<Type>(stream, span_, v) * step;
+        const Floats stored = LoadNumbers<Type>(stream, span_, v);
+        scales[v] = stored * step;
         if (shift == Shift::kNone) {
           offsets[v] = scales[v] * (bias - zero);
         } else if (shift == Shift::kZeroPoint) {
-          offsets[v] = scales[v] * (bias - LoadZeroPoints(shifts + v * kLanes));
+          offsets[v] = stored * (bias * step - LoadZeroPoints(shifts + v * kLanes));
         } else {
           const std::byte* span =
               Type == ScaleType::kTwoLevel ? span_ + ptrdiff_t{2} * kStrip : nullptr;

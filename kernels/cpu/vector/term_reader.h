@@ -29,6 +29,11 @@ class TermReader {
         stream_(matrix.bands + panel * matrix.terms.band_bytes),
         numbering_(numbering) {}
 
+  // If not, every offset is zero.
+  bool has_offsets() const {
+    return bands_.format.shift != Shift::kNone || numbering_.bias != numbering_.zero;
+  }
+
   // Those of the next `count` blocks.
   void Read(int64_t count, BlockTerms* terms);
 
