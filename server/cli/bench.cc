@@ -15,19 +15,23 @@ namespace bitsift {
 namespace {
 
 void PrintAsJson(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
-  PrintJson({{"model", flags.model.model},
-             {"architecture", info.architecture},
-             {"format", info.format},
-             {"device", info.device.name},
-             {"device_description", info.device.description},
-             {"weight_bytes", info.weight_bytes},
-             {"prompt_tokens", flags.prompt_tokens},
-             {"new_tokens", flags.new_tokens},
-             {"streams", flags.streams},
-             {"prefill_tokens_per_s", result.prefill.median},
-             {"decode_tokens_per_s", result.decode.median},
-             {"prefill_runs", result.prefill.runs},
-             {"decode_runs", result.decode.runs}});
+  nlohmann::ordered_json report = {{"model", flags.model.model},
+                                   {"architecture", info.architecture},
+                                   {"format", info.format},
+                                   {"device", info.device.name},
+                                   {"device_description", info.device.description},
+                                   {"weight_bytes", info.weight_bytes},
+                                   {"prompt_tokens", flags.prompt_tokens},
+                                   {"new_tokens", flags.new_tokens},
+                                   {"streams", flags.streams},
+                                   {"prefill_tokens_per_s", result.prefill.median},
+                                   {"decode_tokens_per_s", result.decode.median},
+                                   {"prefill_runs", result.prefill.runs},
+                                   {"decode_runs", result.decode.runs},
+                                   {"decode_start", result.decode_start},
+                                   {"decode_weight_bytes_per_step", result.weight_bytes_per_step}};
+  if (flags.decode_only) report["prefill_tokens_per_s"] = nullptr;
+  PrintJson(report);
 }
 
 std::string Describe(const Throughput& throughput, int streams, int tokens) {
@@ -40,7 +44,8 @@ std::string Describe(const Throughput& throughput, int streams, int tokens) {
 void PrintAsText(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
   PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
   PrintRow(stdout, "Device", DescribeDevice(info.device));
-  PrintRow(stdout, "Prefill", Describe(result.prefill, flags.streams, flags.prompt_tokens));
+  if (!flags.decode_only)
+    PrintRow(stdout, "Prefill", Describe(result.prefill, flags.streams, flags.prompt_tokens));
   PrintRow(stdout, "Decode", Describe(result.decode, flags.streams, flags.new_tokens));
 }
 
@@ -54,11 +59,13 @@ absl::Status RunBench(const BenchFlags& flags) {
                    FetchModel(flags.model, Files::kWeights, progress));
 
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
-  const int context = flags.prompt_tokens + flags.new_tokens;
-  if (context > summary.trained_context) {
+  const int tokens = flags.prompt_tokens + flags.new_tokens;
+  if (tokens > summary.trained_context) {
     return Invalid("--prompt-tokens and --new-tokens add up to %d, but the model's context is %d",
-                   context, summary.trained_context);
+                   tokens, summary.trained_context);
   }
+  // With one more, decoding can start where the prompt ends, and not a page earlier.
+  const int context = std::min<int>(tokens + 1, summary.trained_context);
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Model> model,
       LoadModel(flags.model, folder, std::move(device.backend),
@@ -70,6 +77,7 @@ absl::Status RunBench(const BenchFlags& flags) {
                                          .new_tokens = flags.new_tokens,
                                          .streams = flags.streams,
                                          .repeat = flags.repeat,
+                                         .decode_only = flags.decode_only,
                                          .weight_bits = flags.weight_bits,
                                          .progress = progress}));
   if (flags.json) {

@@ -16,6 +16,7 @@ struct BenchFlags {
   int new_tokens = 128;
   int streams = 1;
   int repeat = 3;
+  bool decode_only = false;
   std::optional<int64_t> weight_bits;
   bool json = false;
 };

@@ -82,26 +82,32 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
   const StepLimits& limits = engine.limits();
   RETURN_IF_ERROR(CheckOptions(options, limits));
 
-  BenchmarkResult result;
+  BenchmarkResult result{.decode_start = DecodeStart(options, limits.context)};
   const int64_t runs = int64_t{options.repeat} + 1;
+  uint64_t seed = 0;
+  const auto time_pass = [&](int length, int new_tokens) {
+    return TimePass(engine, RandomPrompts(seed, options.streams, length, limits.vocabulary),
+                    new_tokens, options.weight_bits);
+  };
   for (int64_t run = 0; run < runs; ++run) {
     if (options.progress) options.progress("Benchmarking", run, runs);
-    // No two runs on one engine have the same seed, so none finds its prompts in the cache.
-    const uint64_t seed = engine.stats().steps;
-    const auto prompts = [&](int length) {
-      return RandomPrompts(seed, options.streams, length, limits.vocabulary);
-    };
-    ASSIGN_OR_RETURN(const double prefill,
-                     TimePass(engine, prompts(options.prompt_tokens), 1, options.weight_bits));
-    ASSIGN_OR_RETURN(const double decode,
-                     TimePass(engine, prompts(DecodeStart(options, limits.context) + 1),
-                              options.new_tokens, options.weight_bits));
-    if (run == 0) continue;  // the warm-up
-    result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
-    result.decode.runs.push_back(options.new_tokens / decode * options.streams);
+    const bool warm_up = run == 0;
+    if (warm_up || !options.decode_only) {
+      // No two passes on one engine have the same seed, so none finds its prompts in the cache.
+      seed = engine.stats().steps;
+      ASSIGN_OR_RETURN(const double prefill, time_pass(options.prompt_tokens, 1));
+      if (!warm_up)
+        result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
+    }
+    const EngineStats before = engine.stats();
+    ASSIGN_OR_RETURN(const double decode, time_pass(result.decode_start + 1, options.new_tokens));
+    if (!warm_up) result.decode.runs.push_back(options.new_tokens / decode * options.streams);
+    const EngineStats after = engine.stats();
+    result.weight_bytes_per_step =
+        (after.decoded_bytes - before.decoded_bytes) / (after.steps - before.steps);
   }
   if (options.progress) options.progress("Benchmarking", runs, runs);
-  result.prefill.median = Median(result.prefill.runs);
+  if (!options.decode_only) result.prefill.median = Median(result.prefill.runs);
   result.decode.median = Median(result.decode.runs);
   return result;
 }

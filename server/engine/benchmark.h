@@ -13,7 +13,8 @@ struct BenchmarkOptions {
   int prompt_tokens = 512;  // of each stream
   int new_tokens = 128;     // of each stream
   int streams = 1;
-  int repeat = 3;  // timed runs, after a warm-up
+  int repeat = 3;            // timed runs, after a warm-up
+  bool decode_only = false;  // reads one set of prompts, untimed, for all the runs
   std::optional<int64_t> weight_bits;
   Progress progress;
 };
@@ -25,8 +26,10 @@ struct Throughput {
 };
 
 struct BenchmarkResult {
-  Throughput prefill;
+  Throughput prefill;  // no runs with `decode_only`
   Throughput decode;
+  int decode_start = 0;               // the position of the first token that is decoded
+  int64_t weight_bytes_per_step = 0;  // that decoding needs
 };
 
 // Times an otherwise idle engine on new random prompts. Prefill and decode are separate passes, so

@@ -81,6 +81,16 @@ def test_bench_prints_for_people(tiny):
     assert output("bench", tiny, *SHORT_BENCH).count("tokens/s") == 2
 
 
+def test_bench_can_time_only_decoding_from_the_end_of_the_prompt(tiny):
+    flags = [*CPU, "--prompt-tokens", 16, "--new-tokens", 4, "--decode-only"]
+    assert "Prefill" not in output("bench", tiny, *flags)
+    one, many = (report("bench", tiny, *flags, "--streams", streams) for streams in (1, 8))
+    assert (one["prefill_tokens_per_s"], one["prefill_runs"], one["decode_start"]) == (None, [], 16)
+    step_bytes = one["decode_weight_bytes_per_step"]
+    assert 0 < step_bytes <= one["weight_bytes"]
+    assert many["decode_weight_bytes_per_step"] == pytest.approx(step_bytes, rel=0.03)
+
+
 def test_bench_refuses_more_than_the_context(tiny):
     assert "context" in error("bench", tiny, *CPU, "--prompt-tokens", 1_000_000)
 

@@ -274,6 +274,19 @@ TEST_P(EngineTest, TheBenchmarkRunsEachPromptOnceAndThenOnlyDecodes) {
   }
 }
 
+TEST_P(EngineTest, TheBenchmarkOfDecodingAloneReadsItsPromptsOnce) {
+  FakeRunner runner(Limits());
+  Engine engine(runner, nullptr);
+  const BenchmarkOptions options{
+      .prompt_tokens = 64, .new_tokens = 16, .streams = 4, .repeat = 3, .decode_only = true};
+  ASSERT_OK_AND_ASSIGN(const BenchmarkResult result, RunBenchmark(engine, options));
+  EXPECT_EQ(result.prefill.runs.size(), 0);
+  EXPECT_EQ(result.decode.runs.size(), 3);
+  const EngineStats stats = engine.stats();
+  EXPECT_EQ(stats.prompt_tokens - stats.cached_tokens, 4 * (64 + 4));
+  EXPECT_EQ(stats.completion_tokens, 4 * (1 + 4 * 16));
+}
+
 TEST_P(EngineTest, TheBenchmarkRefusesWhatDoesNotFitAtOnce) {
   FakeRunner runner(Limits(16));
   Engine engine(runner, nullptr);
