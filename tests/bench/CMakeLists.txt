@@ -13,6 +13,12 @@ add_test(NAME KernelBench.RunsOnTheCpu
          COMMAND kernel_bench --device=cpu --once
                  "--benchmark_filter=smollm2.*(int4g32_8x|prefill)|greedy")
 
+add_executable(machine_limits machine_limits.cc)
+target_link_libraries(machine_limits PRIVATE bitsift_backend)
+add_test(NAME MachineLimits.PrintsBoth COMMAND machine_limits 2 1)
+set_tests_properties(MachineLimits.PrintsBoth PROPERTIES PASS_REGULAR_EXPRESSION
+                     "read_bytes_per_s\": [1-9][0-9]*, \"int8_operations_per_s\": [0-9]+}")
+
 if(BITSIFT_HAS_CUDA)
   add_test(NAME GpuCounts.StayWithinTheirLimits
            COMMAND ${BITSIFT_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_counts.py

@@ -1,10 +1,7 @@
-"""Writes a Llama shape as GPTQ, AWQ and GGUF Q4_K with seeded codes, to time imported formats.
+"""Writes a Llama shape in other programs' formats, with seeded codes, to time them."""
 
-make_imported_models.py SHAPE OUTPUT
-"""
-
+import argparse
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,14 @@ from safetensors.numpy import save_file
 GROUP = 128
 RANDOM = np.random.default_rng(0)
 Config = dict[str, Any]
+FORMATS = ("gptq", "awq", "q4_k", "q4_0", "q8_0")
+# Where a block of each GGUF type has its f16 factors, and values that keep activations moderate.
+FACTORS = {
+    "Q4_0": {0: 2**-8},
+    "Q8_0": {0: 2**-12},
+    "Q4_K": {0: 2**-14, 1: 2**-11},
+    "Q6_K": {-1: 2**-14},
+}
 
 
 def modules(config: Config) -> Iterator[tuple[str, int, int]]:
@@ -62,13 +67,14 @@ def write_safetensors(config: Config, method: str, folder: Path) -> None:
     settings = {"quant_method": method, "bits": 4, "group_size": GROUP}
     if method == "gptq":
         settings |= {"desc_act": True, "sym": False, "checkpoint_format": "gptq_v2"}
-    folder.mkdir(parents=True)
+    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     save_file(tensors, folder / "model.safetensors")
 
 
-def write_gguf(config: Config, path: Path) -> None:
-    """Q4_K with a head of Q6_K, as llama-quantize's Q4_K_S mostly is."""
+def write_gguf(config: Config, layers: str, path: Path) -> None:
+    """The head has the type that llama-quantize gives it."""
+    head = "Q6_K" if layers != "Q8_0" and config["hidden_size"] % 256 == 0 else "Q8_0"
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -77,6 +83,8 @@ def write_gguf(config: Config, path: Path) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("no_vocab")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     embedding = ("model.embed_tokens", config["vocab_size"], config["hidden_size"])
     for name, outputs, inputs in (embedding, *modules(config)):
@@ -84,13 +92,11 @@ def write_gguf(config: Config, path: Path) -> None:
         if outputs == 0:
             writer.add_tensor(stored, np.ones(inputs, np.float32))
             continue
-        kind = gguf.GGMLQuantizationType["Q6_K" if name == embedding[0] else "Q4_K"]
+        kind = gguf.GGMLQuantizationType[head if name == embedding[0] else layers]
         columns, size = gguf.GGML_QUANT_SIZES[kind]
         blocks = RANDOM.integers(0, 256, (outputs, inputs // columns, size), dtype=np.uint8)
-        factors = blocks.view("f2")
-        factors[..., -1 if name == embedding[0] else 0] = 2**-14
-        if name != embedding[0]:
-            factors[..., 1] = 2**-11
+        for place, factor in FACTORS[kind.name].items():
+            blocks.view("f2")[..., place] = factor * RANDOM.choice((-1, 1), blocks.shape[:2])
         writer.add_tensor(stored, blocks.reshape(outputs, -1), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -99,11 +105,18 @@ def write_gguf(config: Config, path: Path) -> None:
 
 
 def main() -> None:
-    shape, output = map(Path, sys.argv[1:])
-    config = json.loads((shape / "config.json").read_text()) | {"tie_word_embeddings": True}
-    for method in ("gptq", "awq"):
-        write_safetensors(config, method, output / method)
-    write_gguf(config, output / "q4_k.gguf")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", type=Path, help="a folder with a config.json")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS[:3])
+    flags = parser.parse_args()
+    config = json.loads((flags.shape / "config.json").read_bytes()) | {"tie_word_embeddings": True}
+    flags.output.mkdir(parents=True, exist_ok=True)
+    for name in flags.formats:
+        if name.upper() in FACTORS:
+            write_gguf(config, name.upper(), flags.output / f"{name}.gguf")
+        else:
+            write_safetensors(config, name, flags.output / name)
 
 
 if __name__ == "__main__":
