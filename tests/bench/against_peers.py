@@ -1,7 +1,7 @@
 """Runs bitsift, llama.cpp and ik_llama.cpp in turns on the CPU, and prints the ratios of speeds.
 
-Each round also measures the machine's limits. The exit status is 1 if a target is missed. The targets
-assume each peer's best flags, such as -rtr for ik_llama.cpp.
+Each round also measures the machine's limits. The exit status is 1 if a target is missed. The
+targets assume each peer's best flags, such as -rtr for ik_llama.cpp.
 """
 
 import argparse

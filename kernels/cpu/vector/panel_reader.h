@@ -80,16 +80,16 @@ class PanelReader {
                       product.panel * product.matrix.lower_panel_bytes) {}
 
   [[gnu::always_inline]] Block Next() {
-    FetchAhead<Bits>(stream_);
+    FetchAhead<kBlockBytes>(stream_);
     return NextUnfetched();
   }
 
   // For a caller that fetches the first stream with a Lookahead.
   [[gnu::always_inline]] Block NextUnfetched() {
-    FetchAhead<LowerBits>(lower_stream_);
+    FetchAhead<kLowerBlockBytes>(lower_stream_);
     const Block block = {stream_, lower_stream_};
     stream_ += kBlockBytes;
-    lower_stream_ += kBlockBytes / Bits * LowerBits;
+    lower_stream_ += kLowerBlockBytes;
     return block;
   }
 
@@ -105,11 +105,12 @@ class PanelReader {
   static constexpr int kBlockBytes = kStrip * kBlockColumns / 8 * Bits;
 
  private:
-  template <int StreamBits>
+  static constexpr int kLowerBlockBytes = kStrip * kBlockColumns / 8 * LowerBits;
+
+  template <int Bytes>
   [[gnu::always_inline]] static void FetchAhead(const std::byte* stream) {
 #pragma GCC unroll 64
-    for (int line = 0; line < kBlockBytes / Bits * StreamBits; line += kCacheLine)
-      FetchToL2(stream + kAhead + line);
+    for (int line = 0; line < Bytes; line += kCacheLine) FetchToL2(stream + kAhead + line);
   }
 
   // Far enough to cover the latency of memory that is read at its limit.
