@@ -113,8 +113,8 @@ class PanelReader {
     for (int line = 0; line < Bytes; line += kCacheLine) FetchToL2(stream + kAhead + line);
   }
 
-  // Far enough to cover the latency of memory that is read at its limit.
-  static constexpr int kAhead = 8192;
+  // Far enough to cover the latency of memory that is read at its limit. These measured best.
+  static constexpr int kAhead = Bits < 8 ? 6144 : 4096;
 
   const std::byte* stream_;
   const std::byte* lower_stream_;

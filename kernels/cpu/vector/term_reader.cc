@@ -26,7 +26,7 @@ template <ScaleType Type, int Parts>
 [[gnu::flatten]] void TermReader::ReadAs(int64_t count, BlockTerms* terms) {
   constexpr ptrdiff_t kScaleBytes =
       ptrdiff_t{kStrip} * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
-  constexpr int kAhead = 2048;
+  constexpr int kAhead = 4096;
   // Copies, which the stores below cannot alias.
   const auto [step, zero, bias] = numbering_;
   const Shift shift = bands_.format.shift;
