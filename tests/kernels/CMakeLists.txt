@@ -23,6 +23,10 @@ if(TARGET bitsift_cpu_avx512)
                COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
                        -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>
                        -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+      add_test(NAME InstructionSets.The_${isa}_ProductsKeepTheirPrefetches
+               COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP}
+                       -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>
+                       -P ${CMAKE_CURRENT_SOURCE_DIR}/check_prefetches.cmake)
     endforeach()
   endif()
 endif()

@@ -62,7 +62,8 @@ inline void KeepInRegister([[maybe_unused]] Ints& sums) {
 
 // A core can await far more lines for its L2 cache than for its L1, so streams from memory go
 // there.
-inline void FetchToL2(const void* line) { __builtin_prefetch(line, 0, 2); }
+// GCC sees no effect in this, and drops a call that it has not inlined.
+[[gnu::always_inline]] inline void FetchToL2(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 // An E4M3 code, sign-extended, shifted left by 7 and masked, is an f16 of 1/256 of its value.
 inline constexpr auto kE4m3InF16 = static_cast<int16_t>(0xBF80);

@@ -1,0 +1,12 @@
+# cmake -DOBJDUMP=objdump -DLIBRARY=file -P check_prefetches.cmake
+#
+# Fails if the compiler has dropped the prefetches of the integer or the float products. No result
+# would change, but decoding would be far slower.
+execute_process(COMMAND ${OBJDUMP} --disassemble ${LIBRARY}
+                COMMAND grep --only-matching --extended-regexp "^[a-z_]+[.]cc[.]o:|prefetcht1"
+                OUTPUT_VARIABLE found COMMAND_ERROR_IS_FATAL ANY)
+foreach(kernels integer_products float_products)
+  if(NOT found MATCHES "${kernels}.cc.o:\nprefetcht1")
+    message(FATAL_ERROR "${kernels} in ${LIBRARY} prefetches nothing")
+  endif()
+endforeach()
