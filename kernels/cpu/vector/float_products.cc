@@ -1,4 +1,6 @@
-// Weights times float inputs. A codec gives a strip of values at a time, divided by kUnit.
+// Weights times float inputs. A codec gives a strip of values at a time, divided by kUnit. With
+// scales, each half of a block is summed on its own and then scaled: that saves a product for each
+// weight, and one half need not wait for the other.
 
 #include "kernels/cpu/vector/panel_reader.h"
 
@@ -70,83 +72,101 @@ struct FiniteFloat {
   }
 };
 
-// Calls use(column, weights) for each column of a block, in order.
-template <typename Codec>
-[[gnu::always_inline]] inline void DecodeBlock(const Block& block, const BlockTerms& terms,
-                                               bool half_groups, const auto& use) {
-  constexpr int kHalf = kBlockColumns / 2;
-#pragma GCC unroll kDecodeUnroll
-  for (int half = 0; half < 2; ++half) {
-    Strip scales{};
-    if constexpr (Codec::kScaled)
-      scales = {terms.scales[half_groups ? half : 0][0], terms.scales[half_groups ? half : 0][1]};
-#pragma GCC unroll kDecodeUnroll
-    for (int column = half * kHalf; column < (half + 1) * kHalf; ++column) {
-      Strip weights = Codec::Values(block.codes, column);
-      if constexpr (Codec::kScaled) weights = {weights[0] * scales[0], weights[1] * scales[1]};
-      use(column, weights);
-    }
-  }
+constexpr int kHalf = kBlockColumns / 2;
+constexpr int64_t kHeldBlocks = 3;
+constexpr int64_t kHeldColumns = kHeldBlocks * kBlockColumns;
+
+Strip MulAddStrip(const Strip& values, float input, const Strip& sums) {
+  return {MulAdd(values[0], Splat(input), sums[0]), MulAdd(values[1], Splat(input), sums[1])};
 }
 
-// The next token's inputs are `stride` further.
-template <int Tokens>
-[[gnu::noinline]] void AddDecoded(const Strip* weights, int64_t columns, const float* inputs,
-                                  int64_t stride, Strip* results) {
-  Floats totals[Tokens][kStripVectors];
-#pragma GCC unroll 8
-  for (int t = 0; t < Tokens; ++t) {
-    totals[t][0] = results[t][0];
-    totals[t][1] = results[t][1];
-  }
-#pragma GCC unroll 2
-  for (int64_t column = 0; column < columns; ++column) {
-#pragma GCC unroll 8
-    for (int t = 0; t < Tokens; ++t) {
-      const Floats input = Splat(inputs[t * stride + column]);
-      totals[t][0] = MulAdd(weights[column][0], input, totals[t][0]);
-      totals[t][1] = MulAdd(weights[column][1], input, totals[t][1]);
+Strip AddScaled(const Strip& sums, const Floats* scales, const Strip& totals) {
+  return {MulAdd(sums[0], scales[0], totals[0]), MulAdd(sums[1], scales[1], totals[1])};
+}
+
+// One token's totals after one more block.
+template <typename Codec>
+[[gnu::always_inline]] inline Strip AddBlock(const std::byte* codes, const BlockTerms& terms,
+                                             bool half_groups, const float* inputs, Strip totals) {
+  if constexpr (Codec::kScaled) {
+    Strip first{};
+    Strip second{};
+#pragma GCC unroll kDecodeUnroll
+    for (int column = 0; column < kHalf; ++column) {
+      first = MulAddStrip(Codec::Values(codes, column), inputs[column], first);
+      second = MulAddStrip(Codec::Values(codes, kHalf + column), inputs[kHalf + column], second);
     }
+    return AddScaled(second, terms.scales[half_groups ? 1 : 0],
+                     AddScaled(first, terms.scales[0], totals));
   }
+#pragma GCC unroll kDecodeUnroll
+  for (int column = 0; column < kBlockColumns; ++column)
+    totals = MulAddStrip(Codec::Values(codes, column), inputs[column], totals);
+  return totals;
+}
+
+struct Decoded {
+  Strip values[kHeldColumns];
+  BlockTerms terms[kHeldBlocks];
+  int64_t columns;
+  bool half_groups;
+};
+
+// The next token's inputs are `stride` further.
+template <int Tokens, bool Scaled>
+[[gnu::noinline, gnu::flatten]] void AddDecoded(const Decoded& decoded, const float* inputs,
+                                                int64_t stride, Strip* results) {
+  const int64_t run = Scaled ? kHalf : decoded.columns;
+  for (int64_t first = 0; first < decoded.columns; first += run) {
+    Strip sums[Tokens];
 #pragma GCC unroll 8
-  for (int t = 0; t < Tokens; ++t) results[t] = {totals[t][0], totals[t][1]};
+    for (int t = 0; t < Tokens; ++t) sums[t] = Scaled ? Strip{} : results[t];
+#pragma GCC unroll 2
+    for (int64_t column = first; column < first + run; ++column) {
+#pragma GCC unroll 8
+      for (int t = 0; t < Tokens; ++t)
+        sums[t] = MulAddStrip(decoded.values[column], inputs[t * stride + column], sums[t]);
+    }
+    const Floats* scales =
+        decoded.terms[first / kBlockColumns].scales[decoded.half_groups ? first / kHalf % 2 : 0];
+#pragma GCC unroll 8
+    for (int t = 0; t < Tokens; ++t)
+      results[t] = Scaled ? AddScaled(sums[t], scales, results[t]) : sums[t];
+  }
 }
 
 template <typename Codec>
 [[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const float* inputs) {
   const int64_t columns = product.matrix.blocks * kBlockColumns;
-  const bool half_groups = product.matrix.terms.half_groups();
   typename Codec::Reader reader(product);
   TermReader term_reader(product.matrix, product.panel, {.step = Codec::kUnit});
   for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
 
-  constexpr int64_t kHeldBlocks = 3;
-  constexpr int64_t kHeldColumns = kHeldBlocks * kBlockColumns;
-  BlockTerms terms[kHeldBlocks];
-  Strip decoded[kHeldColumns];
+  Decoded decoded;
+  decoded.half_groups = product.matrix.terms.half_groups();
   for (int64_t first = 0; first < columns; first += kHeldColumns) {
-    const int64_t count = std::min(kHeldColumns, columns - first);
-    if constexpr (Codec::kScaled) term_reader.Read(count / kBlockColumns, terms);
-    const auto decode = [&](const auto& use) {
-      for (int64_t i = 0; i < count; i += kBlockColumns) {
-        DecodeBlock<Codec>(reader.Next(), terms[i / kBlockColumns], half_groups,
-                           [&](int column, const Strip& weights) { use(i + column, weights); });
-      }
-    };
+    const int64_t blocks = std::min(kHeldColumns, columns - first) / kBlockColumns;
+    if constexpr (Codec::kScaled) term_reader.Read(blocks, decoded.terms);
     if (product.tokens == 1) {
       Strip totals = product.results[0];
-      decode([&](int64_t column, const Strip& weights) {
-        const Floats input = Splat(inputs[first + column]);
-        totals = {MulAdd(weights[0], input, totals[0]), MulAdd(weights[1], input, totals[1])};
-      });
+      for (int64_t i = 0; i < blocks; ++i) {
+        totals = AddBlock<Codec>(reader.Next().codes, decoded.terms[i], decoded.half_groups,
+                                 inputs + first + i * kBlockColumns, totals);
+      }
       product.results[0] = totals;
       continue;
     }
-    decode([&](int64_t column, const Strip& weights) { decoded[column] = weights; });
+    decoded.columns = blocks * kBlockColumns;
+    for (int64_t i = 0; i < decoded.columns; i += kBlockColumns) {
+      const std::byte* codes = reader.Next().codes;
+#pragma GCC unroll kDecodeUnroll
+      for (int column = 0; column < kBlockColumns; ++column)
+        decoded.values[i + column] = Codec::Values(codes, column);
+    }
     for (int done = 0; done < product.tokens; done += kFloatTileTokens) {
       WithConstant<kFloatTileTokens>(product.tokens - done, [&]<int Tokens> {
-        AddDecoded<Tokens>(decoded, count, inputs + done * columns + first, columns,
-                           product.results + done);
+        AddDecoded<Tokens, Codec::kScaled>(decoded, inputs + done * columns + first, columns,
+                                           product.results + done);
       });
     }
   }

@@ -50,7 +50,7 @@ inline Ints Splat(int32_t value) { return value - Ints{}; }
 
 // How far to unroll loops that decode. That makes their shifts constants, and takes long to
 // compile.
-inline constexpr int kDecodeUnroll = BITSIFT_TUNED_ISA ? 16 : 1;
+inline constexpr int kDecodeUnroll = BITSIFT_TUNED_ISA ? 32 : 1;
 
 // Pins a running integer sum to a register. Otherwise the compiler reorders the additions so that
 // all the products come first, and spills them.
