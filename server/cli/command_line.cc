@@ -135,6 +135,8 @@ void AddOperatingFlags(CLI::App& app, ServeFlags& flags) {
   AddNumber(app, "--max-queue", flags.max_queue, 0, kMaxCount,
             "Requests that may wait for a model");
   AddNumber(app, "--max-streams", flags.max_streams, 1, kMaxCount, "Calls that may be open");
+  AddNumber(app, "--stream-interval-ms", flags.stream_interval_ms, 0, 1000,
+            "Least time between two messages of a reply; faster tokens share one");
   AddNumber(app, "--max-unread-kb", flags.max_unread_kb, 1, kMaxCount,
             "Output held for a slow reader, in KiB");
   AddNumber(app, "--drain-delay-seconds", flags.drain_delay_seconds, 0.0, kDay,

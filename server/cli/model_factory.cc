@@ -107,6 +107,7 @@ ModelFactory::ModelFactory(const ServeFlags& flags, ServerState& server,
       server_(server),
       engine_options_{.max_queue = flags.max_queue,
                       .max_unread_bytes = static_cast<size_t>(flags.max_unread_kb) << 10,
+                      .send_interval = absl::Milliseconds(flags.stream_interval_ms),
                       .on_failure = std::move(on_fault)} {}
 
 absl::Status ModelFactory::LoadFirstModels() {

@@ -79,8 +79,10 @@ absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
     RETURN_IF_ERROR(CheckRoom());
   }
   ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
-  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder,
-                   Responder::Create(request, job, {text_, arrival, options_.max_unread_bytes}));
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Responder> responder,
+      Responder::Create(request, job,
+                        {text_, arrival, options_.max_unread_bytes, options_.send_interval}));
   Reply reply = responder->MakeReply();
 
   const std::lock_guard lock(mutex_);
@@ -187,18 +189,18 @@ absl::Status Engine::Loop::Step() {
 }
 
 void Engine::Loop::Deliver() {
+  const absl::Time now = absl::Now();
   {
     // The counts change first, so that whoever sees a reply finish finds its place free.
     const std::lock_guard lock(mutex_);
     static_cast<SchedulerStats&>(stats_) = scheduler_.stats();
     stats_.decoded_bytes = runner_.decoded_bytes();
-    const absl::Time now = absl::Now();
     for (const auto& responder : responders_) {
       responder->Count(now, stats_);
       if (responder->finished()) --unfinished_;
     }
   }
-  for (const auto& responder : responders_) responder->Send();
+  for (const auto& responder : responders_) responder->Send(now);
   std::erase_if(responders_, [](const auto& responder) { return responder->finished(); });
 }
 

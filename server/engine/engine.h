@@ -22,6 +22,8 @@ struct EngineOptions {
   int max_queue = 256;
   // A reply with more than this that its reader has not taken ends with RESOURCE_EXHAUSTED.
   size_t max_unread_bytes = std::numeric_limits<size_t>::max();
+  // The least time between two parts of a reply, but for its last. Faster tokens share a part.
+  absl::Duration send_interval;
   // Engines on the CPU that share this take turns at steps, as each step uses every core.
   std::shared_ptr<Turns> turns = std::make_shared<Turns>();
   // Called once, on the engine's thread, if the device fails. It must not block.

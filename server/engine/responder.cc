@@ -1,6 +1,7 @@
 #include "server/engine/responder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/status.h"
 
@@ -38,6 +39,7 @@ bool Responder::OnToken(const SampleResult& sample) {
   if (logprobs_) unsent_.logprobs.push_back(sample.logprob);
   if (scoring_) return true;
   unsent_.token_ids.push_back(sample.token);
+  ++uncounted_tokens_;
   if (std::ranges::binary_search(eos_ids_, sample.token)) {
     stopped_ = true;
   } else if (stream_) {
@@ -56,8 +58,8 @@ void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
 }
 
 void Responder::Count(absl::Time now, ReplyStats& stats) {
-  if (!scoring_ && !unsent_.token_ids.empty()) {
-    stats.completion_tokens += std::ssize(unsent_.token_ids);
+  if (uncounted_tokens_ > 0) {
+    stats.completion_tokens += std::exchange(uncounted_tokens_, 0);
     (last_token_ ? stats.between_tokens : stats.first_token)
         .Add(now - last_token_.value_or(options_.arrival));
     last_token_ = now;
@@ -68,8 +70,11 @@ void Responder::Count(absl::Time now, ReplyStats& stats) {
   if (unsent_.status.ok()) stats.whole_request.Add(now - options_.arrival);
 }
 
-void Responder::Send() {
-  if (finished() || (!scoring_ && !unsent_.token_ids.empty())) channel_->Send(unsent_);
+void Responder::Send(absl::Time now) {
+  const bool due = !scoring_ && !unsent_.token_ids.empty() && now >= next_send_;
+  if (!due && !finished()) return;
+  channel_->Send(unsent_);
+  next_send_ = now + options_.send_interval;
 }
 
 void Responder::Append(const TextStream::Chunk& chunk) {

@@ -23,6 +23,7 @@ class Responder final : public JobListener {
     const ModelText* text = nullptr;
     absl::Time arrival;
     size_t max_unread_bytes = 0;
+    absl::Duration send_interval;
   };
 
   // `job` is what CheckRequest made of `request`.
@@ -37,11 +38,11 @@ class Responder final : public JobListener {
 
   bool finished() const { return unsent_.finished; }
 
-  // Adds what the next Send will hand over.
+  // Adds what has come since the last call.
   void Count(absl::Time now, ReplyStats& stats);
 
-  // Hands the reader what has come since the last call.
-  void Send();
+  // Hands the reader what it has not had, unless the last part went within the send interval.
+  void Send(absl::Time now);
 
  private:
   void Append(const TextStream::Chunk& chunk);
@@ -49,6 +50,8 @@ class Responder final : public JobListener {
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
   Options options_;
   std::optional<absl::Time> last_token_;
+  int uncounted_tokens_ = 0;
+  absl::Time next_send_ = absl::InfinitePast();
   bool scoring_ = false;
   bool logprobs_ = false;
   std::span<const int32_t> eos_ids_;  // sorted

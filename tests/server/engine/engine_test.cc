@@ -83,6 +83,22 @@ TEST_P(EngineTest, PartsAddUpToTheReply) {
   EXPECT_TRUE(part.finished && part.token_ids.empty());
 }
 
+TEST_P(EngineTest, TokensWithinTheSendIntervalShareAPart) {
+  Gate gate(runner_, 10);
+  Engine engine(runner_, nullptr, {.send_interval = absl::Hours(1)});
+  ASSERT_OK_AND_ASSIGN(Reply reply, engine.Submit(Generate({1}, 30)));
+  gate.AwaitEngine();
+  Tokens tokens = reply.Take().token_ids;
+  EXPECT_EQ(tokens.size(), 1);
+  EXPECT_GT(engine.stats().completion_tokens, 5);
+  gate.Open();
+  const Output rest = reply.Wait();
+  EXPECT_TRUE(rest.finished);
+  tokens.insert(tokens.end(), rest.token_ids.begin(), rest.token_ids.end());
+  EXPECT_EQ(tokens, HashedReply({1}, 7, 30));
+  EXPECT_EQ(engine.stats().completion_tokens, 30);
+}
+
 TEST_P(EngineTest, AReplyEndsWithTheContext) {
   Engine engine(runner_, nullptr);
   for (const std::optional<int64_t> max_tokens : {std::optional<int64_t>(), {INT64_MAX}}) {
