@@ -110,4 +110,30 @@ struct Table {
   }
 };
 
+// Returns use.operator()<Grid>() for the codec's grid, or `otherwise` if it is not quantized.
+template <typename Result>
+Result WithGrid(Codec codec, const auto& use, Result otherwise) {
+  switch (codec) {
+    case Codec::kInt2: return use.template operator()<Integer<2>>();
+    case Codec::kInt3: return use.template operator()<Integer<3>>();
+    case Codec::kInt4: return use.template operator()<Integer<4>>();
+    case Codec::kInt5: return use.template operator()<Integer<5>>();
+    case Codec::kInt6: return use.template operator()<Integer<6>>();
+    case Codec::kInt8: return use.template operator()<Integer<8>>();
+    case Codec::kInt4Plus4: return use.template operator()<Int4Plus4>();
+    case Codec::kNf4: return use.template operator()<Table<kNf4Values, 1>>();
+    case Codec::kIq4: return use.template operator()<Table<kIq4Values, -127>>();
+    case Codec::kBnbFp4: return use.template operator()<Table<kBnbFp4Values, 1>>();
+    case Codec::kFp4: return use.template operator()<Float<2, 1, 6, 16>>();
+    case Codec::kFp6: return use.template operator()<Float<3, 2, 28>>();
+    case Codec::kFp8: return use.template operator()<Float<4, 3, 448>>();
+    case Codec::kFp8E5m2: return use.template operator()<Float<5, 2, 57344>>();
+    case Codec::kFp12: return use.template operator()<Float<4, 7, 510>>();
+    case Codec::kF32:
+    case Codec::kF16:
+    case Codec::kBf16: break;
+  }
+  return otherwise;
+}
+
 }  // namespace bitsift::grids

@@ -166,27 +166,7 @@ void ConvertRow(Row& row, QuantMatrix& result) {
 }
 
 auto RowEncoder(Codec codec) {
-  switch (codec) {
-    case Codec::kInt2: return &RoundToNearest<grids::Integer<2>>;
-    case Codec::kInt3: return &RoundToNearest<grids::Integer<3>>;
-    case Codec::kInt4: return &RoundToNearest<grids::Integer<4>>;
-    case Codec::kInt5: return &RoundToNearest<grids::Integer<5>>;
-    case Codec::kInt6: return &RoundToNearest<grids::Integer<6>>;
-    case Codec::kInt8: return &RoundToNearest<grids::Integer<8>>;
-    case Codec::kInt4Plus4: return &RoundToNearest<grids::Int4Plus4>;
-    case Codec::kNf4: return &RoundToNearest<grids::Table<kNf4Values, 1>>;
-    case Codec::kIq4: return &RoundToNearest<grids::Table<kIq4Values, -127>>;
-    case Codec::kBnbFp4: return &RoundToNearest<grids::Table<kBnbFp4Values, 1>>;
-    case Codec::kFp4: return &RoundToNearest<grids::Float<2, 1, 6, 16>>;
-    case Codec::kFp6: return &RoundToNearest<grids::Float<3, 2, 28>>;
-    case Codec::kFp8: return &RoundToNearest<grids::Float<4, 3, 448>>;
-    case Codec::kFp8E5m2: return &RoundToNearest<grids::Float<5, 2, 57344>>;
-    case Codec::kFp12: return &RoundToNearest<grids::Float<4, 7, 510>>;
-    case Codec::kF32:
-    case Codec::kF16:
-    case Codec::kBf16: break;
-  }
-  return &ConvertRow;
+  return grids::WithGrid(codec, []<typename Grid> { return &RoundToNearest<Grid>; }, &ConvertRow);
 }
 
 bool AllFinite(std::span<const float> weights) {

@@ -4,8 +4,8 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 
 bitsift_library(checkpoint
   SOURCES checkpoint.cc download.cc http.cc hub.cc hub_cache.cc hub_client.cc hub_name.cc
-          hub_settings.cc mapped_file.cc model_files.cc safetensors.cc stored_weight.cc
-          tensor_files.cc
+          hub_settings.cc mapped_file.cc model_files.cc native.cc safetensors.cc sha256.cc
+          stored_weight.cc tensor_files.cc writing.cc
           importers/awq.cc importers/bitsandbytes.cc importers/compressed_tensors.cc
           importers/fp8.cc importers/gptq.cc importers/importers.cc importers/layout.cc
           importers/modelopt.cc importers/module.cc importers/settings.cc importers/targets.cc

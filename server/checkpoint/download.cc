@@ -1,7 +1,6 @@
 #include "server/checkpoint/download.h"
 
 #include <fcntl.h>
-#include <openssl/evp.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
@@ -10,11 +9,10 @@
 #include <memory>
 #include <thread>
 
-#include "absl/strings/escaping.h"
 #include "base/status.h"
 #include "server/checkpoint/file_descriptor.h"
 #include "server/checkpoint/hub_name.h"
-#include "server/checkpoint/mapped_file.h"
+#include "server/checkpoint/sha256.h"
 
 namespace bitsift {
 namespace {
@@ -33,23 +31,6 @@ absl::Status WriteError(const fs::path& path) {
 
 FileDescriptor OpenToAppend(const fs::path& path) {
   return FileDescriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-}
-
-absl::StatusOr<std::string> Sha256Of(const fs::path& path) {
-  constexpr size_t kSliceBytes = size_t{16} << 20;
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash(EVP_MD_CTX_new(),
-                                                                     &EVP_MD_CTX_free);
-  EVP_DigestInit(hash.get(), EVP_sha256());
-  for (std::span<const std::byte> rest = file.bytes(); !rest.empty();) {
-    const std::span<const std::byte> slice = rest.first(std::min(rest.size(), kSliceBytes));
-    EVP_DigestUpdate(hash.get(), slice.data(), slice.size());
-    file.Evict(slice);
-    rest = rest.subspan(slice.size());
-  }
-  std::string digest(EVP_MD_get_size(EVP_sha256()), '\0');
-  EVP_DigestFinal(hash.get(), reinterpret_cast<unsigned char*>(digest.data()), nullptr);
-  return absl::BytesToHexString(digest);
 }
 
 class BlobDownload {

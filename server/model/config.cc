@@ -260,6 +260,9 @@ absl::StatusOr<ModelConfig> ParseConfig(const Json& whole) {
   }
   config.norm_epsilon = static_cast<float>(epsilon);
   ASSIGN_OR_RETURN(config.tied_head, Get<bool>(json, keys.tied_head));
+  if (const Json* quantization = FindMember(whole, "quantization_config")) {
+    ASSIGN_OR_RETURN(config.head_mixer, GetMember<bool>(*quantization, "head_mixer", false));
+  }
   ASSIGN_OR_RETURN(config.qkv_bias, Get<bool>(json, keys.qkv_bias));
   ASSIGN_OR_RETURN(config.attention_output_bias, Get<bool>(json, keys.attention_output_bias));
   ASSIGN_OR_RETURN(config.mlp_bias, Get<bool>(json, keys.mlp_bias));

@@ -32,6 +32,7 @@ struct ModelConfig {
   float norm_epsilon = 0;
   Activation activation = Activation::kNone;
   bool tied_head = false;
+  bool head_mixer = false;  // a square matrix lies between the final norm and the head
   bool qkv_bias = false;
   bool attention_output_bias = false;
   bool mlp_bias = false;

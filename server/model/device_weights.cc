@@ -1,7 +1,5 @@
 #include "server/model/device_weights.h"
 
-#include <array>
-
 #include "base/status.h"
 
 namespace bitsift {
@@ -81,16 +79,8 @@ class Loader {
   }
 
   absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {
-    std::vector<float> values;
-    for (const TensorSpec& spec : specs) {
-      ASSIGN_OR_RETURN(const auto vector, source_.Read(std::array{TensorPart{spec}}, pool_));
-      std::vector<float> stored(spec.columns);
-      vector[0].DecodeRow(0, stored);
-      for (int64_t i = 0; i < spec.columns; ++i) {
-        values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
-      }
-      Finish({spec});
-    }
+    ASSIGN_OR_RETURN(const std::vector<float> values, source_.ReadVectors(specs, pool_));
+    for (const TensorSpec& spec : specs) Finish({spec});
     return Upload(values);
   }
 

@@ -12,7 +12,7 @@ constexpr std::array kShortlists = {std::pair{HeadMode::kGreedy, kGreedyShortlis
 
 }  // namespace
 
-absl::StatusOr<Head> Head::Create(Backend& backend, const Projection& weights,
+absl::StatusOr<Head> Head::Create(Backend& backend, const ModelWeights& weights,
                                   const ModelConfig& config, const MemoryPlan& plan) {
   Head head(backend, weights, config, plan.logit_rows);
   std::vector<int32_t> starts;
@@ -20,6 +20,7 @@ absl::StatusOr<Head> Head::Create(Backend& backend, const Projection& weights,
     for (int row = 0; row <= plan.logit_rows; ++row) starts.push_back(row * length);
   }
   const int64_t bytes = std::span(starts).size_bytes();
+  ASSIGN_OR_RETURN(head.mixed_, backend.Allocate(plan.mixed));
   ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
   ASSIGN_OR_RETURN(head.shortlists_, backend.Allocate(plan.shortlists));
   ASSIGN_OR_RETURN(head.shortlist_starts_, backend.Allocate(bytes));
@@ -51,11 +52,22 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
   const auto start_of = [&](HeadMode mode, int later = 0) {
     return std::clamp(inputs.mode_starts[static_cast<int>(mode) + later], first, end);
   };
+  const bool mixes = !mixer_->matrices.empty();
+  if (mixes) {
+    backend_->Linear({.tokens = end - first,
+                      .input = residual,
+                      .input_rows = inputs.sample_tokens + first,
+                      .norm = mixer_->norm,
+                      .weights = mixer_->matrices,
+                      .bias = mixer_->bias,
+                      .output = As<float>(mixed_)});
+  }
+  const int64_t hidden = weights_->matrices[0]->columns();
   // For the samples in [begin, stop), of which those before `full` are coarse.
   const auto product = [&](int begin, int full, int stop) {
     return LinearOp{.tokens = stop - begin,
-                    .input = residual,
-                    .input_rows = inputs.sample_tokens + begin,
+                    .input = mixes ? As<float>(mixed_) + (begin - first) * hidden : residual,
+                    .input_rows = mixes ? nullptr : inputs.sample_tokens + begin,
                     .norm = weights_->norm,
                     .weights = weights_->matrices,
                     .output = As<float>(logits_) + int64_t{begin - first} * vocabulary(),

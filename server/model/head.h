@@ -10,7 +10,7 @@ namespace bitsift {
 class Head {
  public:
   // The back end and the weights must outlive it.
-  static absl::StatusOr<Head> Create(Backend& backend, const Projection& weights,
+  static absl::StatusOr<Head> Create(Backend& backend, const ModelWeights& weights,
                                      const ModelConfig& config, const MemoryPlan& plan);
 
   // Whether samples may use HeadMode::kGreedy and kTopK with this matrix.
@@ -25,9 +25,10 @@ class Head {
   const float* logits() const { return As<float>(logits_); }
 
  private:
-  Head(Backend& backend, const Projection& weights, const ModelConfig& config, int rows)
+  Head(Backend& backend, const ModelWeights& weights, const ModelConfig& config, int rows)
       : backend_(&backend),
-        weights_(&weights),
+        mixer_(&weights.head_mixer),
+        weights_(&weights.head),
         scale_(1 / config.logit_divisor),
         cap_(config.logit_cap),
         rows_(rows) {}
@@ -36,10 +37,12 @@ class Head {
   int vocabulary() const { return static_cast<int>(weights_->matrices[0]->rows()); }
 
   Backend* backend_;
+  const Projection* mixer_;
   const Projection* weights_;
   float scale_;
   float cap_;
   int rows_;
+  Buffer mixed_;
   Buffer logits_;
   Buffer shortlists_;
   Buffer shortlist_starts_;  // [2][rows_ + 1], for the two lengths

@@ -44,60 +44,6 @@ absl::Status CheckOptions(const ModelConfig& config, const ModelOptions& options
   return absl::OkStatus();
 }
 
-MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
-                     bool on_host) {
-  const DeviceDefaults defaults = on_host ? kHostDefaults : kGpuDefaults;
-  const int tokens = std::max(options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens,
-                              options.max_batch);
-  MemoryPlan plan{.limits = {.tokens = tokens,
-                             .sequences = options.max_batch,
-                             .context = context,
-                             .vocabulary = config.vocabulary,
-                             .asynchronous = !on_host},
-                  .attention = {config.heads, config.kv_heads, config.head_size, options.kv_type},
-                  .logit_rows = std::min(tokens, defaults.logit_rows)};
-  constexpr int64_t kFloat = sizeof(float);
-  plan.step_inputs = MaxStepInputBytes(plan.limits);
-  plan.residual = kFloat * tokens * config.hidden_size;
-  plan.projected =
-      kFloat * tokens *
-      std::max<int64_t>({plan.attention.qkv_width(), config.mlp_size, config.experts.count});
-  plan.attended = kFloat * tokens * config.query_width();
-  const TensorNames& names = config.family->tensors;
-  const bool norms_outputs = !names.attention_output_norm.empty() || !names.mlp_output_norm.empty();
-  plan.unnormed = norms_outputs ? plan.residual : 0;
-  plan.routes = kFloat * tokens * config.experts.choices;
-  plan.shortlists = int64_t{sizeof(int32_t)} * plan.logit_rows * kTopKShortlist;
-  plan.logits = kFloat * plan.logit_rows * config.vocabulary;
-  plan.samples = int64_t{sizeof(SampleResult)} * tokens;
-  plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
-                       plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
-                       plan.samples;
-  for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
-  return plan;
-}
-
-Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
-  const int64_t hidden = config.hidden_size;
-  const TensorNames& names = config.family->tensors;
-  const int64_t mlp_rows = config.mlp_size * (names.fused_gate ? 2 : std::ssize(names.mlp_input));
-  return {
-      .tokens = plan.limits.tokens,
-      .sequences = plan.limits.sequences,
-      .context = plan.limits.context,
-      .columns =
-          std::max<int64_t>({hidden, config.query_width(), config.mlp_size, config.experts.size}),
-      .rows =
-          std::max<int64_t>({hidden, plan.attention.qkv_width(), mlp_rows, config.experts.count}),
-      .attention = plan.attention,
-      .sample_rows = plan.logit_rows,
-      .vocabulary = config.vocabulary,
-      .experts = config.experts.count,
-      .expert_choices = config.experts.choices,
-      .expert_inputs = hidden,
-      .expert_size = config.experts.size};
-}
-
 // The device memory that the weights take.
 absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOptions& options,
                                      bool on_host) {
@@ -179,6 +125,61 @@ bool TwinFits(const MemoryPlan& plan, ModelOptions options, bool on_host, int64_
 }
 
 }  // namespace
+
+MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
+                     bool on_host) {
+  const DeviceDefaults defaults = on_host ? kHostDefaults : kGpuDefaults;
+  const int tokens = std::max(options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens,
+                              options.max_batch);
+  MemoryPlan plan{.limits = {.tokens = tokens,
+                             .sequences = options.max_batch,
+                             .context = context,
+                             .vocabulary = config.vocabulary,
+                             .asynchronous = !on_host},
+                  .attention = {config.heads, config.kv_heads, config.head_size, options.kv_type},
+                  .logit_rows = std::min(tokens, defaults.logit_rows)};
+  constexpr int64_t kFloat = sizeof(float);
+  plan.step_inputs = MaxStepInputBytes(plan.limits);
+  plan.residual = kFloat * tokens * config.hidden_size;
+  plan.projected =
+      kFloat * tokens *
+      std::max<int64_t>({plan.attention.qkv_width(), config.mlp_size, config.experts.count});
+  plan.attended = kFloat * tokens * config.query_width();
+  const TensorNames& names = config.family->tensors;
+  const bool norms_outputs = !names.attention_output_norm.empty() || !names.mlp_output_norm.empty();
+  plan.unnormed = norms_outputs ? plan.residual : 0;
+  plan.routes = kFloat * tokens * config.experts.choices;
+  plan.shortlists = int64_t{sizeof(int32_t)} * plan.logit_rows * kTopKShortlist;
+  plan.logits = kFloat * plan.logit_rows * config.vocabulary;
+  plan.mixed = config.head_mixer ? kFloat * plan.logit_rows * config.hidden_size : 0;
+  plan.samples = int64_t{sizeof(SampleResult)} * tokens;
+  plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
+                       plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
+                       plan.mixed + plan.samples;
+  for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
+  return plan;
+}
+
+Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
+  const int64_t hidden = config.hidden_size;
+  const TensorNames& names = config.family->tensors;
+  const int64_t mlp_rows = config.mlp_size * (names.fused_gate ? 2 : std::ssize(names.mlp_input));
+  return {
+      .tokens = plan.limits.tokens,
+      .sequences = plan.limits.sequences,
+      .context = plan.limits.context,
+      .columns =
+          std::max<int64_t>({hidden, config.query_width(), config.mlp_size, config.experts.size}),
+      .rows =
+          std::max<int64_t>({hidden, plan.attention.qkv_width(), mlp_rows, config.experts.count}),
+      .attention = plan.attention,
+      .sample_rows = plan.logit_rows,
+      .vocabulary = config.vocabulary,
+      .experts = config.experts.count,
+      .expert_choices = config.experts.choices,
+      .expert_inputs = hidden,
+      .expert_size = config.experts.size};
+}
 
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo& weights,
                                       const ModelOptions& options, Backend& backend) {

@@ -22,6 +22,7 @@ struct MemoryPlan {
   int64_t attended = 0;
   int64_t unnormed = 0;  // a block's output, if it is normed before it joins the residual
   int64_t routes = 0;    // their experts, and as much again for their weights
+  int64_t mixed = 0;     // the head's inputs, if it has a mixer
   int64_t logits = 0;
   int64_t shortlists = 0;
   int64_t samples = 0;
@@ -33,6 +34,13 @@ struct MemoryPlan {
   int64_t total = 0;       // both, and the weights
   bool twin_fits = false;  // a replacement of the same size, beside it
 };
+
+// The part of a plan that does not depend on the free memory: all but the KV cache and the totals.
+MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
+                     bool on_host);
+
+// What the back end must reserve for such steps.
+Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan);
 
 // Checks the options, and divides the free memory before any weight is loaded, so that a model
 // that cannot fit fails at once. Reserves the back end's scratch memory.

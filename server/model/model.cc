@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "server/checkpoint/mapped_file.h"
+#include "server/checkpoint/native.h"
 #include "server/model/transformer.h"
 #include "server/model/weight_source.h"
 
@@ -13,6 +14,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& fo
   const FileChangeWatch watch;
   auto model = [&]() -> absl::StatusOr<std::unique_ptr<Model>> {
     ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
+    if (!options.weights.random) RETURN_IF_ERROR(VerifyChecksums(folder, options.threads));
     return Transformer::Load(source, std::move(backend), options);
   }();
   // It comes first, as the cause of any other failure.

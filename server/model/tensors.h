@@ -1,46 +1,14 @@
-// The tensors that a configuration calls for, and where each goes in the forward pass.
+// Where each tensor goes in the forward pass.
 #pragma once
 
 #include <functional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "kernels/operations.h"
-#include "server/model/config.h"
+#include "server/model/layout.h"
 
 namespace bitsift {
-
-enum class TensorRole {
-  kLayerMatrix,
-  kExpertMatrix,
-  kVocabularyMatrix,
-  kRouterMatrix,
-  kPositionMatrix,
-  kVector
-};
-
-struct TensorSpec {
-  std::string name;
-  TensorRole role;
-  int64_t rows;  // outputs; 1 for a vector
-  int64_t columns;
-  int slices = 0;       // if not 0, its rows are stored as that many matrices, one for each expert
-  float added = 0;      // to each value of a vector
-  int64_t padding = 0;  // rows that are stored after `rows`, and not loaded
-  std::vector<int64_t> order;  // if not empty, the stored index of each value of a vector
-};
-
-// Some rows of a tensor: runs of neighbours, whose starts are `stride` rows apart.
-struct TensorPart {
-  TensorSpec tensor;
-  int64_t first_row = 0;
-  int64_t rows = tensor.rows;
-  int64_t run = rows;
-  int64_t stride = run;
-
-  int64_t RowOf(int64_t index) const { return first_row + index / run * stride + index % run; }
-};
 
 // The weights of one LinearOp.
 struct Projection {
@@ -67,6 +35,7 @@ struct ModelWeights {
   const Weights* embedding = nullptr;
   const Weights* positions = nullptr;
   std::vector<LayerWeights> layers;
+  Projection head_mixer;  // it has no matrix in most models
   Projection head;
 };
 
@@ -74,6 +43,26 @@ struct TensorLoaders {
   std::function<const Weights*(std::span<const TensorPart>)> stack;
   std::function<const float*(std::span<const TensorSpec>)> vectors;  // end to end
 };
+
+// `load` is like TensorLoaders, for the module's own kinds of stack and vector.
+template <typename Module>
+Projection AssembleModule(const ModelConfig& config, const Module& module, const auto& load) {
+  const auto vector = [&](const auto& values) {
+    return values.empty() ? nullptr : load.vectors(values);
+  };
+  const auto norm = [&](const auto& weight) {
+    return weight.empty() ? Norm{} : Norm{config.family->norm, config.norm_epsilon, vector(weight)};
+  };
+  Projection projection{.norm = norm(module.norm_weight)};
+  projection.norm.bias = vector(module.norm_bias);
+  for (const auto& stack : module.stacks) projection.matrices.push_back(load.stack(stack));
+  projection.bias = vector(module.bias);
+  projection.output_norm = norm(module.output_norm);
+  return projection;
+}
+
+// From a layer's modules, in the order of their slots.
+LayerWeights AssembleLayer(std::span<const Projection> modules);
 
 // Asks for each row of each tensor once, in the order of use.
 ModelWeights AssembleWeights(const ModelConfig& config, const TensorLoaders& load);

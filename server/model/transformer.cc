@@ -55,9 +55,10 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
   info.selective_head = !options.full_head && Head::CanShortlist(*weights.head.matrices[0]);
   model->stager_.emplace(info.selective_head);
   ASSIGN_OR_RETURN(model->head_,
-                   Head::Create(*model->backend_, weights.head, source.config(), model->plan_));
+                   Head::Create(*model->backend_, weights, source.config(), model->plan_));
   RETURN_IF_ERROR(model->AllocateBuffers());
-  RETURN_IF_ERROR(model->UploadRopes(options));
+  ASSIGN_OR_RETURN(model->pass_,
+                   LayerPass::Create(*model->backend_, model->config_, model->plan_, options));
   return model;
 }
 
@@ -65,32 +66,12 @@ Transformer::~Transformer() { backend_->Finish().IgnoreError(); }
 
 absl::Status Transformer::AllocateBuffers() {
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(plan_.step_inputs));
-  ASSIGN_OR_RETURN(residual_, backend_->Allocate(plan_.residual));
-  ASSIGN_OR_RETURN(projected_, backend_->Allocate(plan_.projected));
-  ASSIGN_OR_RETURN(attended_, backend_->Allocate(plan_.attended));
-  ASSIGN_OR_RETURN(unnormed_, backend_->Allocate(plan_.unnormed));
-  ASSIGN_OR_RETURN(routed_experts_, backend_->Allocate(plan_.routes));
-  ASSIGN_OR_RETURN(routed_weights_, backend_->Allocate(plan_.routes));
   ASSIGN_OR_RETURN(samples_, backend_->Allocate(plan_.samples));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
   ASSIGN_OR_RETURN(cache_, backend_->Allocate(config_.layers * plan_.layer_cache));
   for (Step& step : steps_) {
     ASSIGN_OR_RETURN(step.staged_inputs, backend_->AllocateStaging(plan_.step_inputs));
     ASSIGN_OR_RETURN(step.downloaded_samples, backend_->AllocateStaging(plan_.samples));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Transformer::UploadRopes(const ModelOptions& options) {
-  // The context as it was asked for, so that scores do not depend on how much memory is free.
-  const int context = options.context > 0 ? options.context : config_.context;
-  ThreadPool pool(options.threads);
-  for (const Rope& rope : config_.ropes) {
-    const std::vector<float> table = RopeTable(rope, context, plan_.limits.context, pool);
-    const int64_t bytes = std::span(table).size_bytes();
-    ASSIGN_OR_RETURN(ropes_.emplace_back(), backend_->Allocate(bytes));
-    backend_->Upload(ropes_.back().get(), table.data(), bytes);
-    RETURN_IF_ERROR(backend_->Finish());
   }
   return absl::OkStatus();
 }
@@ -107,7 +88,7 @@ void Transformer::Submit(const StepPlan& plan) {
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
   const auto sample = [&] {
-    head_->Sample(inputs, As<float>(residual_), As<int32_t>(history_), As<SampleResult>(samples_));
+    head_->Sample(inputs, pass_->residual(), As<int32_t>(history_), As<SampleResult>(samples_));
   };
   if (repeats) {
     inputs.batch.longest_context = limits().context;
@@ -129,9 +110,10 @@ void Transformer::Submit(const StepPlan& plan) {
 void Transformer::RunLayers(const StepInputs& inputs) {
   Embed(inputs);
   for (int layer = 0; layer < config_.layers; ++layer) {
-    Attend(layer, inputs);
+    const LayerWeights& weights = weights_.model.layers[layer];
+    pass_->Attend(layer, weights, cache_.get() + layer * plan_.layer_cache, inputs);
     // A step that samples nothing is only there to fill the cache.
-    if (inputs.samples > 0 || layer + 1 < config_.layers) FinishLayer(layer, inputs);
+    if (inputs.samples > 0 || layer + 1 < config_.layers) pass_->Finish(weights, inputs);
   }
 }
 
@@ -155,7 +137,7 @@ void Transformer::Embed(const StepInputs& inputs) {
   backend_->GatherRows({.table = weights_.model.embedding,
                         .count = batch.tokens,
                         .indexes = inputs.tokens,
-                        .output = As<float>(residual_),
+                        .output = pass_->residual(),
                         .scale = config_.embedding_multiplier,
                         .coarse_count = inputs.coarse_tokens});
   if (weights_.model.positions == nullptr) return;
@@ -163,79 +145,7 @@ void Transformer::Embed(const StepInputs& inputs) {
                         .count = batch.tokens,
                         .indexes = batch.positions,
                         .accumulate = true,
-                        .output = As<float>(residual_)});
-}
-
-void Transformer::Attend(int layer, const StepInputs& inputs) {
-  const LayerWeights& weights = weights_.model.layers[layer];
-  Project(weights.qkv, inputs, {.input = As<float>(residual_), .output = As<float>(projected_)});
-  AttentionOp op{.batch = inputs.batch,
-                 .shape = plan_.attention,
-                 .qkv = As<float>(projected_),
-                 .query_norm = weights.query_norm,
-                 .key_norm = weights.key_norm,
-                 .norms_span_heads = config_.family->tensors.norms_span_heads,
-                 .scale = config_.AttentionScale(layer),
-                 .score_cap = config_.score_cap,
-                 .window = config_.windows[layer],
-                 .cache = cache_.get() + layer * plan_.layer_cache,
-                 .output = As<float>(attended_)};
-  if (!ropes_.empty()) {
-    op.rope = As<float>(ropes_[config_.RopeIndex(layer)]);
-    op.unrotated = config_.head_size - config_.ropes[config_.RopeIndex(layer)].size();
-  }
-  backend_->Attention(op);
-}
-
-void Transformer::FinishLayer(int layer, const StepInputs& inputs) {
-  const LayerWeights& weights = weights_.model.layers[layer];
-  if (!config_.parallel_residual) AddToResidual(weights.attention_output, attended_, inputs);
-  if (config_.HasExperts(layer)) return RunExperts(weights, inputs);
-  Project(weights.mlp_input, inputs,
-          {.input = As<float>(residual_),
-           .activation = config_.activation,
-           .gated = weights.mlp_input.matrices.size() == 2,
-           .output = As<float>(projected_)});
-  if (config_.parallel_residual) AddToResidual(weights.attention_output, attended_, inputs);
-  AddToResidual(weights.mlp_output, projected_, inputs);
-}
-
-void Transformer::AddToResidual(const Projection& projection, const Buffer& input,
-                                const StepInputs& inputs) {
-  const bool normed = projection.output_norm.kind != NormKind::kNone;
-  Project(projection, inputs,
-          {.input = As<float>(input),
-           .accumulate = !normed,
-           .output = As<float>(normed ? unnormed_ : residual_),
-           .scale = config_.residual_multiplier});
-  if (!normed) return;
-  backend_->AddNormed({inputs.batch.tokens, config_.hidden_size, As<float>(unnormed_),
-                       projection.output_norm, As<float>(residual_)});
-}
-
-void Transformer::RunExperts(const LayerWeights& weights, const StepInputs& inputs) {
-  const ExpertsConfig& experts = config_.experts;
-  const Routes routes{experts.choices, As<int32_t>(routed_experts_), As<float>(routed_weights_)};
-  Project(weights.router, inputs, {.input = As<float>(residual_), .output = As<float>(projected_)});
-  backend_->Route(
-      {inputs.batch.tokens, experts.count, As<float>(projected_), experts.renormalize, routes});
-  backend_->Experts({.tokens = inputs.batch.tokens,
-                     .residual = As<float>(residual_),
-                     .norm = weights.router.norm,
-                     .routes = routes,
-                     .weights = weights.experts,
-                     .activation = config_.activation,
-                     .scale = config_.residual_multiplier,
-                     .coarse_tokens = inputs.coarse_tokens});
-}
-
-void Transformer::Project(const Projection& projection, const StepInputs& inputs, LinearOp op) {
-  op.tokens = inputs.batch.tokens;
-  op.coarse_tokens = inputs.coarse_tokens;
-  op.norm = projection.norm;
-  op.weights = projection.matrices;
-  op.bias = projection.bias;
-  backend_->Linear(op);
+                        .output = pass_->residual()});
 }
 
 }  // namespace bitsift

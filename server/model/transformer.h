@@ -8,6 +8,7 @@
 
 #include "server/model/device_weights.h"
 #include "server/model/head.h"
+#include "server/model/layer_pass.h"
 #include "server/model/memory_plan.h"
 #include "server/model/model.h"
 #include "server/model/step_inputs.h"
@@ -44,16 +45,10 @@ class Transformer final : public Model {
       : backend_(std::move(backend)), config_(source.config()), reads_(source) {}
 
   absl::Status AllocateBuffers();
-  absl::Status UploadRopes(const ModelOptions& options);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void RunLayers(const StepInputs& inputs);
   void Embed(const StepInputs& inputs);
-  void Attend(int layer, const StepInputs& inputs);
-  void FinishLayer(int layer, const StepInputs& inputs);
-  void AddToResidual(const Projection& projection, const Buffer& input, const StepInputs& inputs);
-  void RunExperts(const LayerWeights& weights, const StepInputs& inputs);
-  void Project(const Projection& projection, const StepInputs& inputs, LinearOp op);
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelConfig config_;
@@ -63,17 +58,11 @@ class Transformer final : public Model {
   DeviceWeights weights_;
 
   Buffer inputs_;
-  Buffer residual_;
-  Buffer projected_;
-  Buffer attended_;
-  Buffer unnormed_;
-  Buffer routed_experts_;
-  Buffer routed_weights_;
   Buffer samples_;  // a step reads those of the one before, and then writes its own
   Buffer history_;
   Buffer cache_;
-  std::vector<Buffer> ropes_;
 
+  std::optional<LayerPass> pass_;
   std::optional<Head> head_;
   std::optional<StepStager> stager_;
   StepPlan padded_;

@@ -10,7 +10,8 @@ WeightReads::WeightReads(const WeightSource& source)
       choices_(source.config().experts.choices) {
   for (const TensorSpec& spec : source.tensors()) {
     const int64_t bytes = source.Summarize(spec).bytes;
-    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kRouterMatrix) {
+    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kRouterMatrix ||
+        spec.role == TensorRole::kMixerMatrix) {
       layer_bytes_ += bytes;
     } else if (spec.role == TensorRole::kExpertMatrix) {
       expert_bytes_ += bytes;

@@ -1,6 +1,7 @@
 #include "server/model/weight_source.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -220,6 +221,7 @@ QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
       if (IsQuantized(stored.codec)) return options_.quantize_head.value_or(stored);
       return options_.quantize_head.value_or(IsQuantized(layers.codec) ? kEightBits : layers);
     case TensorRole::kRouterMatrix:
+    case TensorRole::kMixerMatrix:
     case TensorRole::kPositionMatrix: return stored;
     case TensorRole::kVector: break;
   }
@@ -277,6 +279,20 @@ absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const Tens
     matrices.push_back(*std::move(matrix));
   }
   return matrices;
+}
+
+absl::StatusOr<std::vector<float>> WeightSource::ReadVectors(std::span<const TensorSpec> specs,
+                                                             ThreadPool& pool) const {
+  std::vector<float> values;
+  for (const TensorSpec& spec : specs) {
+    ASSIGN_OR_RETURN(const auto vector, Read(std::array{TensorPart{spec}}, pool));
+    std::vector<float> stored(spec.columns);
+    vector[0].DecodeRow(0, stored);
+    for (int64_t i = 0; i < spec.columns; ++i) {
+      values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
+    }
+  }
+  return values;
 }
 
 void WeightSource::Release(const TensorSpec& spec) const {

@@ -35,6 +35,9 @@ class WeightSource {
   // A matrix for each part. They may point into the checkpoint: call Release once they are used.
   absl::StatusOr<std::vector<QuantMatrix>> Read(std::span<const TensorPart> parts,
                                                 ThreadPool& pool) const;
+  // Their values, end to end, as the forward pass uses them.
+  absl::StatusOr<std::vector<float>> ReadVectors(std::span<const TensorSpec> specs,
+                                                 ThreadPool& pool) const;
   void Release(const TensorSpec& spec) const;
 
  private:

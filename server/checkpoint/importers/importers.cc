@@ -10,6 +10,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 #include "server/checkpoint/model_files.h"
+#include "server/checkpoint/native.h"
 
 namespace bitsift {
 namespace {
@@ -38,9 +39,7 @@ constexpr std::array kActivationTensors = {
     ".q_scale",          ".q_zero_point",       ".v_bias",
     ".v_scale",          ".v_zero_point"};
 
-absl::StatusOr<std::optional<Importer>> FindImporter(const std::filesystem::path& folder,
-                                                     const Json& config) {
-  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(folder, config));
+absl::StatusOr<std::optional<Importer>> FindImporter(const QuantizationSettings& settings) {
   if (settings.method.empty()) return std::nullopt;
   const auto* method = std::ranges::find(kMethods, settings.method, &Method::name);
   if (method == kMethods.end()) {
@@ -78,12 +77,16 @@ absl::Status ImportModule(const Importer& importer, Module module, Checkpoint& c
 }  // namespace
 
 absl::Status CheckQuantization(const std::filesystem::path& folder, const Json& config) {
-  return FindImporter(folder, config).status();
+  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(folder, config));
+  if (settings.method == kNativeMethod) return CheckNativeVersion(*settings.json);
+  return FindImporter(settings).status();
 }
 
 absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& config,
                              StoredTensors& tensors, Checkpoint& checkpoint) {
-  ASSIGN_OR_RETURN(const std::optional<Importer> importer, FindImporter(folder, config));
+  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(folder, config));
+  if (settings.method == kNativeMethod) return ImportNative(*settings.json, tensors, checkpoint);
+  ASSIGN_OR_RETURN(const std::optional<Importer> importer, FindImporter(settings));
   if (!importer) return absl::OkStatus();
   const std::set<std::string> modules = QuantizedModules(*importer, tensors);
   if (modules.empty()) {

@@ -1,0 +1,40 @@
+#include "server/checkpoint/sha256.h"
+
+#include <openssl/evp.h>
+
+#include <algorithm>
+
+#include "absl/strings/escaping.h"
+#include "base/status.h"
+#include "server/checkpoint/mapped_file.h"
+
+namespace bitsift {
+
+Sha256::Sha256() : context_(EVP_MD_CTX_new(), &EVP_MD_CTX_free) {
+  EVP_DigestInit(context_.get(), EVP_sha256());
+}
+
+void Sha256::Add(std::span<const std::byte> bytes) {
+  EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+}
+
+std::string Sha256::Finish() && {
+  std::string digest(EVP_MD_get_size(EVP_sha256()), '\0');
+  EVP_DigestFinal(context_.get(), reinterpret_cast<unsigned char*>(digest.data()), nullptr);
+  return absl::BytesToHexString(digest);
+}
+
+absl::StatusOr<std::string> Sha256Of(const std::filesystem::path& path) {
+  constexpr size_t kSliceBytes = size_t{4} << 20;
+  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  Sha256 hash;
+  for (std::span<const std::byte> rest = file.bytes(); !rest.empty();) {
+    const std::span<const std::byte> slice = rest.first(std::min(rest.size(), kSliceBytes));
+    hash.Add(slice);
+    file.Evict(slice);
+    rest = rest.subspan(slice.size());
+  }
+  return std::move(hash).Finish();
+}
+
+}  // namespace bitsift
