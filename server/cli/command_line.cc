@@ -14,8 +14,6 @@ namespace bitsift {
 namespace {
 
 constexpr int kMaxBatch = ModelOptions::kMaxBatch;
-constexpr int kMaxThreads = 1024;
-constexpr const char* kModelHelp = "A folder, a .gguf file, or owner/name[:QUANT][@revision]";
 
 absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   if (text == "f16") return KvType::kF16;
@@ -60,12 +58,6 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
   return Invalid("expected info, warning or error, got \"%s\"", text);
 }
 
-// A script's unset variable must not turn a protection off.
-absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
-  if (text.empty()) return Invalid("expected a value, got an empty one");
-  return text;
-}
-
 void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
   AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,
             "int4, int8, int4+4, fp8 and more; int4g128 sets the group")
@@ -73,10 +65,7 @@ void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
   AddParsed(app, "--quantize-head", flags.weights.quantize_head, ParseFormat,
             "For the embedding and head (default: 8 bits)")
       ->type_name("FORMAT");
-  app.add_option("--device", flags.device, "auto, cpu, cuda, cuda:N or reference")
-      ->type_name("NAME")
-      ->capture_default_str();
-  AddNumber(app, "--threads", flags.threads, 1, kMaxThreads, "CPU threads (default: one a core)");
+  AddDeviceFlags(app, flags);
   AddParsed(app, "--kv-cache", flags.kv_type, ParseKvType, "f16, f32, int8 or fp8")
       ->type_name("TYPE")
       ->default_str("f16");
@@ -226,6 +215,7 @@ class Parser {
     AddCommand(app_, chosen_, "serve", "Serve models over gRPC", AddServeFlags, RunServe,
                {.program = program});
     AddClientCommands(app_, chosen_);
+    AddQuantizeCommand(app_, chosen_);
     AddCommand(app_, chosen_, "bench", "Measure a model's speed", AddBenchFlags, RunBench);
     AddCommand(app_, chosen_, "eval", "Measure a model's perplexity on a text", AddEvalFlags,
                RunEval);

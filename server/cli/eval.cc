@@ -6,30 +6,17 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
-#include "base/files.h"
 #include "base/status.h"
-#include "clients/cpp/utf8.h"
 #include "server/cli/commands.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
+#include "server/cli/scoring.h"
 #include "server/quantize/evaluate.h"
 #include "server/text/tokenizer.h"
 
 namespace bitsift {
 namespace {
-
-// A byte order mark and line ends are the editor's doing, and would change the score.
-absl::StatusOr<std::string> ReadText(const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  RETURN_IF_ERROR(CheckUtf8(path, bytes));
-  std::string text =
-      absl::StrReplaceAll(absl::StripPrefix(bytes, kByteOrderMark), {{"\r\n", "\n"}, {"\r", "\n"}});
-  if (!text.empty() && !text.ends_with('\n')) text += '\n';
-  return text;
-}
 
 // A model that is checked and on disk, but not yet loaded.
 struct Candidate {
@@ -65,13 +52,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folde
                                               const std::string& path, const std::string& text) {
   ASSIGN_OR_RETURN(const TextDocuments documents, ReadTextDocuments(folder));
   ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Parse(documents));
-  absl::StatusOr<std::vector<int32_t>> tokens = tokenizer.Encode(text);
-  RETURN_IF_ERROR(WithContext(tokens.status(), path));
-  if (tokens->size() < 2) {
-    return Invalid("%s is too short to score: expected 2 tokens or more, got %d", path,
-                   tokens->size());
-  }
-  return tokens;
+  return TokenizeToScore(tokenizer, path, text);
 }
 
 void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
@@ -110,17 +91,7 @@ void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
         absl::StrFormat("%.4f%% of greedy picks agree, and %.4f%% of top-k draws",
                         100 * result.head_agreement->greedy, 100 * result.head_agreement->top_k));
   }
-  if (!result.baseline) {
-    PrintRow(stdout, "Perplexity", absl::StrFormat("%.4f", result.perplexity));
-    return;
-  }
-  const BaselineComparison& baseline = *result.baseline;
-  PrintRow(
-      stdout, "Perplexity",
-      absl::StrFormat("%.4f, %+.2f%% on the baseline's %.4f", result.perplexity,
-                      100 * (result.perplexity / baseline.perplexity - 1), baseline.perplexity));
-  PrintRow(stdout, "KL", absl::StrFormat("%.5f nats a token", baseline.kl));
-  PrintRow(stdout, "Top-1", absl::StrFormat("%.2f%% agree", 100 * baseline.top1_agreement));
+  PrintScores(result);
 }
 
 }  // namespace

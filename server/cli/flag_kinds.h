@@ -13,12 +13,16 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/cli/command_line.h"
+#include "server/cli/model_flags.h"
 
 namespace bitsift {
 
 // Far beyond any use, and small enough that sums and products of flags do not overflow.
 inline constexpr int kMaxTokens = 1 << 24;
 inline constexpr int kMaxCount = 1 << 20;
+inline constexpr int kMaxThreads = 1024;
+inline constexpr const char* kModelHelp =
+    "A folder, a .gguf file, or owner/name[:QUANT][@revision]";
 
 // Adds a flag whose value `parse` turns into a StatusOr of what `target` takes.
 template <typename Target, typename Parse>
@@ -52,6 +56,19 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, Target& target, N
   return option;
 }
 
+// A script's unset variable must not turn a protection off.
+inline absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
+  if (text.empty()) return Invalid("expected a value, got an empty one");
+  return text;
+}
+
+inline void AddDeviceFlags(CLI::App& app, ModelFlags& flags) {
+  app.add_option("--device", flags.device, "auto, cpu, cuda, cuda:N or reference")
+      ->type_name("NAME")
+      ->capture_default_str();
+  AddNumber(app, "--threads", flags.threads, 1, kMaxThreads, "CPU threads (default: one a core)");
+}
+
 void AddWeightBitsFlag(CLI::App& app, auto& weight_bits) {
   AddNumber(app, "--weight-bits", weight_bits, 1, 32, "4 reads only the upper plane of int4+4");
 }
@@ -74,5 +91,7 @@ void AddCommand(CLI::App& app, Command& chosen, const char* name, const char* he
 
 // The subcommands that talk to a server.
 void AddClientCommands(CLI::App& app, Command& chosen);
+
+void AddQuantizeCommand(CLI::App& app, Command& chosen);
 
 }  // namespace bitsift

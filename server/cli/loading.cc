@@ -13,10 +13,6 @@
 namespace bitsift {
 namespace {
 
-int ThreadCount(const ModelFlags& flags) {
-  return flags.threads > 0 ? flags.threads : DefaultThreadCount();
-}
-
 absl::StatusOr<std::filesystem::path> CheckAndFetch(const ModelFlags& flags, Files files,
                                                     const Progress& progress) {
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
@@ -28,6 +24,10 @@ absl::StatusOr<std::filesystem::path> CheckAndFetch(const ModelFlags& flags, Fil
 }
 
 }  // namespace
+
+int ThreadCount(const ModelFlags& flags) {
+  return flags.threads > 0 ? flags.threads : DefaultThreadCount();
+}
 
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
   return OpenDevice(flags.device, ThreadCount(flags), flags.gpu);

@@ -16,6 +16,8 @@
 
 namespace bitsift {
 
+int ThreadCount(const ModelFlags& flags);
+
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
 
 enum class Files { kWeights, kWeightsAndText };

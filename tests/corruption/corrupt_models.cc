@@ -47,7 +47,7 @@ struct Fixture {
 
 std::vector<Fixture> FindFixtures() {
   std::map<fs::path, std::vector<fs::path>> folders;
-  for (const char* kind : {"models", "quantized", "gguf"}) {
+  for (const char* kind : {"models", "quantized", "gguf", "native"}) {
     for (const auto& entry : fs::recursive_directory_iterator(FixturePath(kind))) {
       const fs::path& file = entry.path();
       if (is_regular_file(file) && !file.filename().string().starts_with("expected"))

@@ -1,0 +1,154 @@
+#include "server/quantize/calibration.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/status.h"
+#include "kernels/random.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+struct Passage {
+  int64_t line = 0;  // of a record
+  std::string text;
+  Chat chat;  // in place of the text, if it has messages
+};
+
+// About two windows, so that a long text is sampled all through.
+void AddPlainText(absl::string_view text, std::vector<Passage>& passages) {
+  constexpr size_t kPassageBytes = 16 << 10;
+  while (!text.empty()) {
+    const absl::string_view most = text.substr(0, 2 * kPassageBytes);
+    size_t end = std::min(most.find('\n', kPassageBytes), most.size() - 1) + 1;
+    while (end < text.size() && (text[end] & 0xC0) == 0x80) ++end;  // the rest of a character
+    passages.push_back({.text = std::string(text.substr(0, end))});
+    text.remove_prefix(end);
+  }
+}
+
+// True of an array and of Python's notation too, so that they are refused and not read as prose.
+bool StartsAsJson(absl::string_view text) {
+  const absl::string_view rest = absl::StripLeadingAsciiWhitespace(text.substr(1));
+  return (text[0] == '{' || text[0] == '[') && !rest.empty() &&
+         absl::StrContains("\"'{", rest[0]) && !absl::StartsWith(text, "{{");
+}
+
+absl::Status AddRecord(absl::string_view line, int64_t number, std::vector<Passage>& passages) {
+  if (line.front() != '{' || line.back() != '}') {
+    return Invalid("expected one whole JSON object on each line, as the file starts like JSON");
+  }
+  ASSIGN_OR_RETURN(const Json record, ParseJsonObject({line.data(), line.size()}));
+  const Json* messages = FindMember(record, "messages");
+  if (messages == nullptr) {
+    if (!record.contains("text")) return Invalid("expected \"text\" or \"messages\"");
+    ASSIGN_OR_RETURN(const std::string text, GetMember<std::string>(record, "text", ""));
+    if (!text.empty()) AddPlainText(text + "\n\n", passages);
+    return absl::OkStatus();
+  }
+  if (!messages->is_array()) return Invalid("\"messages\" must be a list");
+  Passage passage{.line = number};
+  for (const Json& message : *messages) {
+    ASSIGN_OR_RETURN(std::string role, GetMember<std::string>(message, "role"));
+    ASSIGN_OR_RETURN(std::string content, GetMember<std::string>(message, "content", ""));
+    passage.chat.messages.push_back({std::move(role), std::move(content)});
+  }
+  if (!messages->empty()) passages.push_back(std::move(passage));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Passage>> SplitPassages(absl::string_view text) {
+  std::vector<Passage> passages;
+  const absl::string_view content = absl::StripAsciiWhitespace(text);
+  if (content.empty()) return passages;
+  if (!StartsAsJson(content)) {
+    AddPlainText(content, passages);
+    return passages;
+  }
+  int64_t number = 0;
+  for (absl::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    // Files that were joined have a byte order mark in the middle.
+    line = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\xEF\xBB\xBF"));
+    if (line.empty()) continue;
+    RETURN_IF_ERROR(
+        WithContext(AddRecord(line, number, passages), absl::StrFormat("line %d", number)));
+  }
+  return passages;
+}
+
+absl::StatusOr<std::vector<int32_t>> TokensOf(const Passage& passage, const ModelText& model) {
+  if (passage.chat.messages.empty()) {
+    return model.tokenizer().Encode(passage.text, {.add_special_tokens = false});
+  }
+  absl::StatusOr<std::vector<int32_t>> tokens = model.EncodeChat(passage.chat);
+  RETURN_IF_ERROR(WithContext(tokens.status(), absl::StrFormat("line %d", passage.line)));
+  return tokens;
+}
+
+// What the tokenizer puts before every prompt. Some models talk nonsense without it.
+absl::StatusOr<std::vector<int32_t>> PromptStart(const Tokenizer& tokenizer) {
+  ASSIGN_OR_RETURN(std::vector<int32_t> marked, tokenizer.Encode("a"));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> bare,
+                   tokenizer.Encode("a", {.add_special_tokens = false}));
+  marked.erase(std::ranges::search(marked, bare).begin(), marked.end());
+  return marked;
+}
+
+// At most `total` tokens, in windows that each begin with `start`.
+TokenWindows CutWindows(std::span<const int32_t> tokens, const std::vector<int32_t>& start,
+                        int64_t total, int64_t width) {
+  TokenWindows windows;
+  while (total > 0 && !tokens.empty()) {
+    const int64_t length = std::min(width, total);
+    std::vector<int32_t>& window = windows.emplace_back();
+    if (std::ssize(start) < length) window = start;
+    const size_t taken = std::min(length - window.size(), tokens.size());
+    window.insert(window.end(), tokens.begin(), tokens.begin() + taken);
+    tokens = tokens.subspan(taken);
+    total -= std::ssize(window);
+  }
+  return windows;
+}
+
+}  // namespace
+
+int64_t CountTokens(const TokenWindows& windows) {
+  int64_t tokens = 0;
+  for (const std::vector<int32_t>& window : windows) tokens += std::ssize(window);
+  return tokens;
+}
+
+absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelText& model,
+                                            const CalibrationOptions& options) {
+  ASSIGN_OR_RETURN(std::vector<Passage> passages, SplitPassages({text.data(), text.size()}));
+  const int64_t most_held_out = int64_t{options.held_out_windows} * options.window;
+  const int64_t wanted = options.tokens + most_held_out;
+  std::vector<int32_t> tokens;
+  for (size_t i = 0; i < passages.size() && std::ssize(tokens) < wanted; ++i) {
+    std::swap(passages[i], passages[i + RandomBits(options.seed, i) % (passages.size() - i)]);
+    ASSIGN_OR_RETURN(const std::vector<int32_t> more, TokensOf(passages[i], model));
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  }
+  if (tokens.size() < 2) return Invalid("expected text, but it has %d tokens", tokens.size());
+
+  const int64_t held_out =
+      std::ssize(tokens) >= wanted
+          ? most_held_out
+          : std::min(most_held_out,
+                     std::max(std::ssize(tokens) / 8, std::ssize(tokens) - options.tokens));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> start, PromptStart(model.tokenizer()));
+  const std::span<const int32_t> all(tokens);
+  Calibration calibration{
+      CutWindows(all.first(all.size() - held_out), start, options.tokens, options.window)};
+  for (const auto& window : CutWindows(all.last(held_out), start, held_out, options.window))
+    calibration.held_out.insert(calibration.held_out.end(), window.begin(), window.end());
+  return calibration;
+}
+
+}  // namespace bitsift::quantizer

@@ -1,0 +1,34 @@
+// From a user's text to windows of tokens.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/model_text.h"
+
+namespace bitsift::quantizer {
+
+using TokenWindows = std::vector<std::vector<int32_t>>;
+
+int64_t CountTokens(const TokenWindows& windows);
+
+struct CalibrationOptions {
+  int64_t tokens = 0;
+  int window = 0;
+  int held_out_windows = 0;  // a short text gives fewer: they take at most an eighth of it
+  uint64_t seed = 0;
+};
+
+struct Calibration {
+  TokenWindows windows;           // with fewer tokens than were asked for, if the text is short
+  std::vector<int32_t> held_out;  // further windows, end to end
+};
+
+// `text` is UTF-8 whose lines end in "\n": JSON Lines if it starts as JSON does, and otherwise
+// plain. Its passages are shuffled, and only those that are needed are tokenized.
+absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelText& model,
+                                            const CalibrationOptions& options);
+
+}  // namespace bitsift::quantizer

@@ -1,0 +1,108 @@
+#include "server/quantize/compressed_tensors.h"
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "base/status.h"
+#include "kernels/quant/float_formats.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+Json GroupOf(QuantFormat format, const Json& targets) {
+  const bool is_float = format.codec == Codec::kFp8;
+  const bool by_row = format.group_size == kWholeRow;
+  return {{"targets", targets},
+          {"format", is_float ? "float-quantized" : "pack-quantized"},
+          {"weights",
+           {{"type", is_float ? "float" : "int"},
+            {"num_bits", InfoOf(format.codec).bits},
+            {"symmetric", true},
+            {"dynamic", false},
+            {"strategy", by_row ? "channel" : "group"},
+            {"group_size", by_row ? Json() : Json(format.group_size)}}}};
+}
+
+}  // namespace
+
+absl::Status CheckExportable(const ModelConfig& config) {
+  const Family& family = *config.family;
+  const auto refuse = [&](const char* reason) {
+    return absl::UnimplementedError(
+        absl::StrFormat("--export: a %s model cannot be exported, as %s", family.name, reason));
+  };
+  if (family.tensors.transposed) return refuse("its matrices are not Linear modules");
+  if (!family.keys.section.empty()) return refuse("bitsift reads only its text model");
+  if (config.experts.count > 0 && family.tensors.experts.each.empty())
+    return refuse("its experts are not Linear modules");
+  return absl::OkStatus();
+}
+
+absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
+  if (!IsQuantized(format.codec)) return absl::OkStatus();
+  const auto refuse = [&](const std::string& reason) {
+    return Invalid("--export: %s cannot be %s: %s", spec.name, FormatName(format), reason);
+  };
+  if (spec.role != TensorRole::kLayerMatrix && spec.role != TensorRole::kExpertMatrix)
+    return refuse("only the layers' matrices are exported quantized");
+  if (format.codec != Codec::kInt4 && format.codec != Codec::kInt8 && format.codec != Codec::kFp8)
+    return refuse("expected int4, int8 or fp8");
+  if (format.group_size != kWholeRow && spec.columns % format.group_size != 0) {
+    return refuse(
+        absl::StrFormat("give --quantize a group size that divides its %d inputs, or %srow",
+                        spec.columns, InfoOf(format.codec).name));
+  }
+  return absl::OkStatus();
+}
+
+// Its integers are packed as ours are, but that rows end on a word.
+void AddCompressed(const std::string& module, const QuantMatrix& matrix, TensorBundle& bundle) {
+  const std::array<int64_t, 2> shape = {matrix.rows(), matrix.columns()};
+  const auto [rows, columns] = shape;
+  std::span<std::byte> codes;
+  if (matrix.format().codec == Codec::kFp8) {
+    codes = bundle.Add(module + ".weight", "F8_E4M3", 1, {rows, columns});
+  } else {
+    codes = bundle.Add(module + ".weight_packed", "I32", 4, {rows, CeilDiv(matrix.row_bytes(), 4)});
+    std::memcpy(bundle.Add(module + ".weight_shape", "I64", 8, {2}).data(), &shape, sizeof(shape));
+  }
+  std::byte* scales =
+      bundle.Add(module + ".weight_scale", "BF16", 2, {rows, matrix.groups()}).data();
+  for (int64_t row = 0; row < rows; ++row) {
+    std::ranges::copy(matrix.codes(row), &codes[row * (std::ssize(codes) / rows)]);
+    for (int64_t group = 0; group < matrix.groups(); ++group, scales += sizeof(uint16_t)) {
+      const uint16_t scale = FloatToBf16(matrix.Terms(row, group).scale * matrix.row_factor(row));
+      std::memcpy(scales, &scale, sizeof(scale));
+    }
+  }
+}
+
+Json CompressedSettings(const Catalog& catalog) {
+  std::map<std::string, std::vector<std::string>> modules;  // by format
+  Json ignored = Json::array({"lm_head"});                  // a tied one is not in the catalog
+  for (const auto& [name, entry] : catalog.matrices) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    if (IsQuantized(ParseFormat(entry.format)->codec)) {
+      modules[entry.format].push_back(module);
+    } else if (entry.is_linear && module != "lm_head") {
+      ignored.push_back(module);
+    }
+  }
+  if (modules.empty()) return {};
+  Json groups;
+  Json layout;
+  for (const auto& [format, names] : modules) {
+    const Json group =
+        GroupOf(*ParseFormat(format), modules.size() == 1 ? Json::array({"Linear"}) : Json(names));
+    layout =
+        layout.is_null() || layout == group["format"] ? group["format"] : Json("mixed-precision");
+    groups.emplace(absl::StrFormat("group_%d", groups.size()), group);
+  }
+  return {{"quant_method", "compressed-tensors"},
+          {"quantization_status", "compressed"},
+          {"format", layout},
+          {"config_groups", groups},
+          {"ignore", ignored}};
+}
+
+}  // namespace bitsift::quantizer

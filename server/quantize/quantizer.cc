@@ -1,0 +1,202 @@
+#include "server/quantize/quantizer.h"
+
+#include <malloc.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/status.h"
+#include "kernels/host_backend.h"
+#include "server/checkpoint/model_files.h"
+#include "server/checkpoint/native.h"
+#include "server/checkpoint/sha256.h"
+#include "server/checkpoint/writing.h"
+#include "server/quantize/compressed_tensors.h"
+#include "server/quantize/layer_by_layer.h"
+#include "server/quantize/output_config.h"
+#include "server/quantize/rotation.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+absl::Status CheckSource(const WeightSource& source) {
+  for (const TensorSpec& spec : source.tensors()) {
+    if (!IsQuantized(source.FormatOf(spec).codec) && spec.role != TensorRole::kMixerMatrix)
+      continue;
+    return Invalid("the model is already quantized (%s is %s): start from the original", spec.name,
+                   source.Summarize(spec).stored);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWindows(const Job& job, const ModelConfig& config) {
+  int32_t most = job.held_out.empty() ? 0 : std::ranges::max(job.held_out);
+  for (const auto& window : job.windows) most = std::max(most, std::ranges::max(window));
+  if (most >= config.vocabulary) {
+    return Invalid("the tokenizer gives the id %d, but the model has only %d tokens", most,
+                   config.vocabulary);
+  }
+  const int64_t streams = (job.recipe.stages.distill ? 2 : 1) * (config.parallel_residual ? 2 : 1);
+  const int64_t tables = int64_t{config.tied_head ? 2 : 3} * config.vocabulary * config.hidden_size;
+  const int64_t bytes =
+      int64_t{sizeof(float)} *
+      (tables + CountTokens(job.windows) * (streams * config.hidden_size + config.query_width()));
+  if (const int64_t free = HostMemory().free_bytes; bytes > free) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the activations and the embedding need %d MiB, and %d MiB are free: lower "
+                        "--calibration-tokens",
+                        bytes >> 20, free >> 20));
+  }
+  return absl::OkStatus();
+}
+
+// With the text that it was given.
+Json DescribeRecipe(const Job& job) {
+  Json recipe = job.recipe.ToJson();
+  Sha256 hash;
+  for (const std::vector<int32_t>& window : job.windows) hash.Add(std::as_bytes(std::span(window)));
+  recipe["calibration"] = job.windows.empty() ? Json()
+                                              : Json{{"tokens", CountTokens(job.windows)},
+                                                     {"window", job.window},
+                                                     {"sha256", std::move(hash).Finish()}};
+  recipe["bitsift_version"] = BITSIFT_VERSION;
+  return recipe;
+}
+
+// It reads every weight, so one that is not finite is found before any work.
+absl::StatusOr<std::string> Fingerprint(const WeightSource& source, const Json& settings,
+                                        ThreadPool& pool) {
+  Sha256 hash;
+  const std::string text = settings.dump();
+  hash.Add(std::as_bytes(std::span(text)));
+  for (const TensorSpec& spec : source.tensors()) {
+    ASSIGN_OR_RETURN(const auto tensor, source.Read(std::array{TensorPart{spec}}, pool));
+    for (int64_t row = 0; row < spec.rows; ++row) hash.Add(tensor[0].codes(row));
+    source.Release(spec);
+  }
+  return std::move(hash).Finish();
+}
+
+absl::Status WriteJson(const std::filesystem::path& path, const Json& json) {
+  return WriteWhole(path, json.dump(2) + "\n");
+}
+
+// All but the shards and the report.
+absl::Status WriteDocuments(const Job& job, const Json& config, const Catalog& catalog,
+                            const std::filesystem::path& folder) {
+  for (const auto& [name, contents] : job.documents.files) {
+    if (name == kConfigFile) continue;
+    std::error_code ignored;
+    create_directories((folder / name).parent_path(), ignored);
+    RETURN_IF_ERROR(WriteWhole(folder / name, contents));
+  }
+  RETURN_IF_ERROR(WriteJson(folder / kShardIndexFile, ShardIndexOf(catalog)));
+  return WriteJson(folder / kConfigFile, config);
+}
+
+absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbench& bench,
+                                       const WorkFolder& work) {
+  ASSIGN_OR_RETURN(std::optional<RunState> saved, work.Load());
+  if (saved) {
+    job.note(absl::StrFormat("resuming after %d of %d layers", saved->finished_layers,
+                             saved->plan.layers.size()));
+    return *std::move(saved);
+  }
+  RunState state{.warnings = job.warnings};
+  ASSIGN_OR_RETURN(state.plan, std::move(planner).Finish(job.windows, bench, job.progress));
+  if (job.recipe.stages.rotate && !CanRotateResidual(bench.config())) {
+    state.warnings.emplace_back(
+        "this model has norms after its blocks, so only attention's values were rotated");
+  }
+  RETURN_IF_ERROR(work.Save(state));
+  return state;
+}
+
+// Fills the work folder with a model that loads.
+absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
+                                 std::optional<WorkFolder>& work) {
+  ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(job.model, {}));
+  ASSIGN_OR_RETURN(const Json original, ReadCheckpointConfig(job.model));
+  RETURN_IF_ERROR(CheckSource(source));
+  RETURN_IF_ERROR(VerifyChecksums(job.model, job.threads));
+  RETURN_IF_ERROR(CheckWindows(job, source.config()));
+  ThreadPool pool(job.threads);
+  const HostModel model(source, job.recipe, pool);
+  ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, job.recipe));
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Workbench> bench,
+                   Workbench::Create(std::move(backend), model.config(), job.window, pool));
+  ASSIGN_OR_RETURN(const std::string fingerprint,
+                   Fingerprint(source, Json::array({original, recipe}), pool));
+  ASSIGN_OR_RETURN(WorkFolder opened, WorkFolder::Open(job.output, fingerprint));
+  work.emplace(std::move(opened));
+
+  ASSIGN_OR_RETURN(RunState state, StartOrResume(job, std::move(planner), *bench, *work));
+  RETURN_IF_ERROR(
+      QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress}, state));
+  Json config = ShrinkConfig(original, PrunedConfig(model.config(), job.recipe.pruned_share),
+                             state.plan.layers);
+  const Json settings = job.recipe.container == Container::kNative
+                            ? NativeSettings(state.catalog, recipe, model.config().head_mixer)
+                            : CompressedSettings(state.catalog);
+  if (!settings.is_null()) config["quantization_config"] = settings;
+  RETURN_IF_ERROR(WriteDocuments(job, config, state.catalog, work->model()));
+
+  Report report{.architecture = std::string(source.config().family->name),
+                .layers = state.plan.layers,
+                .original_layers = source.config().layers,
+                .bytes = state.catalog.bytes,
+                .calibration_tokens = CountTokens(job.windows),
+                .matrices = std::move(state.matrices),
+                .warnings = std::move(state.warnings)};
+  for (const TensorSpec& spec : source.tensors())
+    report.original_bytes += source.Summarize(spec).bytes;
+  return report;
+}
+
+// Loads both as `serve` would.
+absl::StatusOr<Evaluation> Compare(const Job& job, const std::filesystem::path& quantized) {
+  const int context = static_cast<int>(std::min<int64_t>(job.window, std::ssize(job.held_out)));
+  const auto load =
+      [&](const std::filesystem::path& path) -> absl::StatusOr<std::unique_ptr<Model>> {
+    ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
+    return LoadModel(
+        path, std::move(backend),
+        {.threads = job.threads, .context = context, .max_batch = 1, .progress = job.progress});
+  };
+  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, load(quantized));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Model> original, load(job.model));
+  return Evaluate(*model, original.get(), job.held_out,
+                  {.context = context, .progress = job.progress});
+}
+
+}  // namespace
+
+absl::StatusOr<Outcome> QuantizeModel(const Job& job) {
+  RETURN_IF_ERROR(WorkFolder::CheckVacant(job.output));
+  const Json recipe = DescribeRecipe(job);
+  const FileChangeWatch watch;
+  std::optional<WorkFolder> work;
+  absl::StatusOr<Report> report = MakeModel(job, recipe, work);
+  RETURN_IF_ERROR(watch.Check());
+  RETURN_IF_ERROR(report.status());
+  RETURN_IF_ERROR(InspectModel(work->model(), {}).status());
+
+  malloc_trim(0);  // The activations were freed in pieces that the allocator would keep.
+  if (job.held_out.size() >= 2) {
+    const absl::StatusOr<Evaluation> scores = Compare(job, work->model());
+    // A machine that can quantize a model need not have room to run the original.
+    if (scores.ok()) {
+      report->evaluation = *scores;
+    } else {
+      report->warnings.push_back("the model was not scored: " +
+                                 std::string(scores.status().message()));
+    }
+  }
+  const Json json = ReportAsJson(*report, recipe);
+  RETURN_IF_ERROR(WriteJson(work->model() / "report.json", json));
+  RETURN_IF_ERROR(WriteWhole(work->model() / "report.html", ReportAsPage(*report, recipe)));
+  RETURN_IF_ERROR(work->Commit());
+  return Outcome{*std::move(report), json.dump()};
+}
+
+}  // namespace bitsift::quantizer

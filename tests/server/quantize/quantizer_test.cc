@@ -1,0 +1,187 @@
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "tests/server/quantize/jobs.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<const char*> AllFamilies() {
+  std::vector<const char*> families(kFixtureFamilies.begin(), kFixtureFamilies.end());
+  families.insert(families.end(), kOtherDenseFamilies.begin(), kOtherDenseFamilies.end());
+  families.insert(families.end(), kMixtureFamilies.begin(), kMixtureFamilies.end());
+  return families;
+}
+
+std::map<std::string, std::string> FilesIn(const fs::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : fs::directory_iterator(folder))
+    files[entry.path().filename()] = ReadFile(entry.path()).value();
+  return files;
+}
+
+Job DefaultJob(const char* family) {
+  Job job = SeededJob(family, "default", nullptr);
+  job.recipe.bits_per_weight = 5;
+  return job;
+}
+
+class QuantizeFamilyTest : public testing::TestWithParam<const char*> {};
+
+INSTANTIATE_TEST_SUITE_P(All, QuantizeFamilyTest, testing::ValuesIn(AllFamilies()),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(QuantizeFamilyTest, RotationAndDistillationLeaveTheScoresOfTransformers) {
+  const TempFolder folder;
+  Job job = SeededJob(GetParam(), "rotate,distill", nullptr, 2);
+  job.recipe.rules = {ParseRule("*=f32").value()};
+  job.output = folder.path() / "model";
+  ASSERT_OK(QuantizeModel(job));
+  const Expected expected = ExpectedOf(GetParam());
+  const auto model = Load(job.output, "cpu", {.kv_type = KvType::kF32, .max_batch = 2});
+  EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 42), expected.logprobs), 1e-4);
+}
+
+TEST_P(QuantizeFamilyTest, RescalingLeavesTheFunction) {
+  Job job = SeededJob(GetParam(), "smoothquant,awq", "fp12", 2);
+  job.recipe.rules = {ParseRule("*=fp12").value()};
+  EXPECT_LT(DivergenceOf(job), 2e-3);
+}
+
+TEST_P(QuantizeFamilyTest, CalibrationBeatsRounding) {
+  EXPECT_LT(DivergenceOf(SeededJob(GetParam(), "gptq,distill", "int3", 48)),
+            DivergenceOf(SeededJob(GetParam(), "round", "int3", 48)));
+}
+
+TEST_P(QuantizeFamilyTest, ASmallerModelLoadsAndDistillationHelpsIt) {
+  Job job = SeededJob(GetParam(), "distill", nullptr, 48);
+  job.recipe.pruned_share = 0.25;
+  if (job.model.filename() != "gpt2") job.recipe.layers = ParseKeptLayers("1,").value();
+  const Report distilled = ReportOf(job);
+  job.recipe.stages.distill = false;
+  EXPECT_LT(distilled.evaluation->baseline->kl, DivergenceOf(job));
+  EXPECT_LT(distilled.bytes, distilled.original_bytes);
+}
+
+TEST_P(QuantizeFamilyTest, TheBudgetIsSpentAndNotPassed) {
+  EXPECT_THAT(ReportOf(DefaultJob(GetParam())).BitsPerWeight(),
+              testing::AllOf(testing::Gt(4.8), testing::Le(5)));
+}
+
+TEST(QuantizerTest, RulesOverrideTheBudgetAndTheLastCounts) {
+  Job job = DefaultJob("llama");
+  job.recipe.embedding_format = ParseFormat("int6").value();
+  for (const char* rule : {"v_proj=int8", "layers.1.self_attn.[kv]_proj=keep"})
+    job.recipe.rules.push_back(ParseRule(rule).value());
+  const Report report = ReportOf(job);
+  std::map<std::string, std::string> formats;
+  for (const MatrixReport& matrix : report.matrices) formats[matrix.name] = matrix.format;
+  EXPECT_EQ(formats["model.layers.0.self_attn.v_proj.weight"], "int8g32");
+  EXPECT_EQ(formats["model.layers.1.self_attn.v_proj.weight"], "bf16");
+  EXPECT_EQ(formats["model.embed_tokens.weight"], "int6g32");
+  EXPECT_EQ(formats["lm_head.weight"], "int4+4g32");
+  EXPECT_LE(report.BitsPerWeight(), 5);
+}
+
+TEST(QuantizerTest, ACountKeepsTheLayerThatMattersMore) {
+  Job job = SeededJob("llama", "none", nullptr);
+  std::array<double, 2> losses{};
+  for (const int layer : {0, 1}) {
+    job.recipe.layers = {1, {layer}};
+    losses[layer] = DivergenceOf(job);
+  }
+  job.recipe.layers = {.count = 1};
+  EXPECT_THAT(ReportOf(job).layers, testing::ElementsAre(losses[0] < losses[1] ? 0 : 1));
+}
+
+TEST(QuantizerTest, AnExpertWithNoTokensIsRoundedWithAWarning) {
+  Job job = SeededJob("mixtral", "gptq,awq,distill", "int8");
+  job.windows = {{7}};
+  const Report report = ReportOf(job);
+  EXPECT_THAT(report.warnings,
+              testing::Contains(testing::HasSubstr("layer 0: calibration routed no")));
+  EXPECT_LT(report.evaluation->baseline->kl, 0.02);
+}
+
+TEST(QuantizerTest, AnExportLoadsAndScoresAsOurOwnFormatDoes) {
+  for (const char* format : {"int4g16", "int8row", "fp8row"}) {
+    Job job = SeededJob("llama", "gptq", format);
+    job.recipe.head_format = ParseFormat("bf16").value();
+    job.recipe.rules = {ParseRule("down_proj=int4row").value()};
+    const double native = ReportOf(job).evaluation->perplexity;
+    job.recipe.container = Container::kCompressedTensors;
+    EXPECT_NEAR(ReportOf(job).evaluation->perplexity / native, 1, 0.005) << format;
+  }
+}
+
+TEST(QuantizerTest, ThreadsAndInterruptionsChangeNoByte) {
+  const TempFolder folder;
+  Job job = DefaultJob("qwen3_moe");
+  job.output = folder.path() / "whole";
+  ASSERT_OK(QuantizeModel(job));
+
+  job.output = folder.path() / "resumed";
+  job.threads = 3;
+  Job killed = job;
+  killed.progress = [](std::string_view task, int64_t done, int64_t /*total*/) {
+    if (task == "Quantizing" && done == 6) throw std::runtime_error("killed in the second layer");
+  };
+  EXPECT_THROW(QuantizeModel(killed).IgnoreError(), std::runtime_error);
+  EXPECT_FALSE(exists(job.output));
+  Job other = job;
+  other.recipe.seed = 1;
+  EXPECT_THAT(QuantizeModel(other),
+              IsError(absl::StatusCode::kFailedPrecondition, "unfinished run"));
+
+  std::string notes;
+  job.note = [&](const std::string& note) { notes += note; };
+  ASSERT_OK(QuantizeModel(job));
+  EXPECT_THAT(notes, testing::StartsWith("resuming after 1 of"));
+  EXPECT_TRUE(FilesIn(job.output) == FilesIn(folder.path() / "whole"));
+  EXPECT_FALSE(exists(folder.path() / "resumed.partial"));
+}
+
+TEST(QuantizerTest, RecipesParseAsPeopleTypeThem) {
+  EXPECT_TRUE(ParseMethod("gptq, rotate")->stages.rotate);
+  EXPECT_THAT(ParseMethod("gptq,"), IsError(kInvalid, "unknown stage"));
+  EXPECT_THAT(ParseKeptLayers("7, 0-2,1")->list, testing::ElementsAre(0, 1, 2, 7));
+  EXPECT_TRUE(ParseKeptLayers("7")->list.empty());
+  for (const char* text : {"", "0", "-1", "3-1", "1-2-3", "a", "0-99999999"})
+    EXPECT_THAT(ParseKeptLayers(text), IsError(kInvalid, "expected a count")) << text;
+  EXPECT_TRUE(ParseRule("layers.1=keep")->Matches("model.layers.1.mlp.up_proj.weight"));
+  EXPECT_FALSE(ParseRule("layers.1=keep")->Matches("model.layers.10.mlp.up_proj.weight"));
+}
+
+// Every release must open these folders, so they are never made again.
+constexpr std::array kWrittenFolders = {"../native/v1_gpt2", "../native/v1_granitemoe"};
+
+TEST(NativeFormatTest, EveryVersionScoresAsItsDefinitionSays) {
+  for (const char* folder : kWrittenFolders) {
+    const Expected expected = ExpectedOf(folder);
+    const auto model =
+        Load(ModelFixture(folder), "reference", {.kv_type = KvType::kF32, .max_batch = 2});
+    EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 42), expected.logprobs), 1e-4)
+        << folder;
+  }
+}
+
+TEST(NativeFormatTest, DamageAndNewerVersionsAreRefused) {
+  const TempFolder folder;
+  auto files = FilesIn(ModelFixture(kWrittenFolders[0]));
+  for (const auto& [name, contents] : files) folder.Write(name, contents);
+  auto& [name, shard] = *files.lower_bound("model-");
+  shard.back() ^= 1;
+  folder.Write(name, shard);
+  EXPECT_THAT(TryLoad(folder.path(), "cpu"), IsError(absl::StatusCode::kDataLoss, name));
+
+  Json config = Json::parse(files["config.json"]);
+  config["quantization_config"]["format_version"] = 999;
+  folder.Write("config.json", config.dump());
+  EXPECT_THAT(TryLoad(folder.path(), "cpu"), IsError(absl::StatusCode::kUnimplemented, "newer"));
+}
+
+}  // namespace
+}  // namespace bitsift::quantizer
