@@ -90,7 +90,7 @@ class Fitter {
 
   // What it would cost to lose each input alone, once the others have made up for it.
   absl::StatusOr<Row> Saliences(bool refits) const {
-    const Row sizes = weights_[0].colwise().squaredNorm();
+    Row sizes = weights_[0].colwise().squaredNorm();
     if (moments_.tokens == 0) return sizes;
     if (!refits) return Row(sizes.cwiseProduct(moments_.hessian.diagonal().transpose()));
     ASSIGN_OR_RETURN(const Cholesky hessian, Cholesky::Of(DampedHessian()));

@@ -35,11 +35,12 @@ absl::Status CheckWindows(const Job& job, const ModelConfig& config) {
     return Invalid("the tokenizer gives the id %d, but the model has only %d tokens", most,
                    config.vocabulary);
   }
-  const int64_t streams = (job.recipe.stages.distill ? 2 : 1) * (config.parallel_residual ? 2 : 1);
+  const int streams = (job.recipe.stages.distill ? 2 : 1) * (config.parallel_residual ? 2 : 1);
   const int64_t tables = int64_t{config.tied_head ? 2 : 3} * config.vocabulary * config.hidden_size;
   const int64_t bytes =
       int64_t{sizeof(float)} *
-      (tables + CountTokens(job.windows) * (streams * config.hidden_size + config.query_width()));
+      (tables +
+       CountTokens(job.windows) * (int64_t{streams} * config.hidden_size + config.query_width()));
   if (const int64_t free = HostMemory().free_bytes; bytes > free) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the activations and the embedding need %d MiB, and %d MiB are free: lower "

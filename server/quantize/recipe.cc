@@ -75,7 +75,7 @@ absl::StatusOr<Rule> ParseRule(const std::string& text) {
 
 absl::StatusOr<KeptLayers> ParseKeptLayers(const std::string& text) {
   constexpr int kMostLayers = 1 << 16;
-  const absl::Status mistake =
+  absl::Status mistake =
       Invalid("expected a count, or a list from 0 such as 0-4,7,9, got \"%s\"", text);
   if (int count = 0; absl::SimpleAtoi(text, &count)) {
     if (count < 1) return mistake;

@@ -47,7 +47,7 @@ absl::StatusOr<double> RoundingLoss(std::span<const RowSample> samples, const Ro
 absl::StatusOr<Row> ChooseDivisors(const Stages& stages, std::span<const RowSample> samples,
                                    const Row& peak, const Matrix& hessian, const Indexes& channels,
                                    ThreadPool& pool) {
-  const Row start = stages.smooth ? Smooth(samples, peak, channels) : Row::Ones(peak.size());
+  Row start = stages.smooth ? Smooth(samples, peak, channels) : Row::Ones(peak.size());
   if (!stages.awq) return start;
   // AWQ gives finer steps to the columns of large inputs, by whichever power of their size does
   // best.

@@ -33,7 +33,7 @@ def decode(tensors: dict[str, torch.Tensor], module: str, name: str, columns: in
 
 def load(folder: Path) -> torch.nn.Module:
     config = json.loads((folder / "config.json").read_text())
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for shard in folder.glob("*.safetensors"):
         tensors |= safetensors.torch.load_file(shard)
     is_gpt2 = config["model_type"] == "gpt2"
