@@ -115,6 +115,9 @@ class Backend {
   virtual void AddNormed(const AddNormedOp& op) = 0;
   virtual void SoftCap(const SoftCapOp& op) = 0;
   virtual void Shortlist(const ShortlistOp& op) = 0;
+  virtual void Mask(const MaskOp& op) = 0;
+  virtual void Bias(const BiasOp& op) = 0;
+  virtual void Logprobs(const LogprobsOp& op) = 0;
   virtual void Sample(const SampleOp& op) = 0;
 
   // Queues what `work` queues, which is only operations. A back end may record them, and repeat

@@ -144,6 +144,38 @@ struct ShortlistOp {
   int32_t* ids = nullptr;         // [rows][count], ascending
 };
 
+inline constexpr int32_t kNoMask = -1;
+
+constexpr int MaskWords(int vocabulary) { return (vocabulary + 31) / 32; }
+
+// Makes logit i of a row minus infinity, unless bit i % 32 of word i / 32 of its mask is set.
+struct MaskOp {
+  int rows = 0;
+  int vocabulary = 0;
+  float* logits = nullptr;             // [rows][vocabulary]
+  const int32_t* row_masks = nullptr;  // [rows], each an index into `masks`, or kNoMask
+  const uint32_t* masks = nullptr;     // [any][MaskWords(vocabulary)]
+};
+
+// Adds to some logits of each row.
+struct BiasOp {
+  int rows = 0;
+  int vocabulary = 0;
+  float* logits = nullptr;            // [rows][vocabulary]
+  const int32_t* starts = nullptr;    // [rows + 1], indexes into `biases`
+  const LogitBias* biases = nullptr;  // a row's have distinct tokens
+};
+
+// Gives the log-softmax of each row of logits at some of its tokens.
+struct LogprobsOp {
+  int rows = 0;
+  int vocabulary = 0;
+  const float* logits = nullptr;    // [rows][vocabulary]
+  int count = 0;                    // at most kMaxShortlist
+  const int32_t* ids = nullptr;     // [rows][count]
+  TokenLogprob* results = nullptr;  // [rows][count]
+};
+
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxChosenExperts = 32;
 

@@ -43,4 +43,14 @@ struct SampleResult {
   float logprob = 0;
 };
 
+struct LogitBias {
+  int32_t token = 0;
+  float bias = 0;
+};
+
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
 }  // namespace bitsift

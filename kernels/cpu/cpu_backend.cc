@@ -97,6 +97,12 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  void Logprobs(const LogprobsOp& op) override {
+    workers_.ForEach(op.rows, op.vocabulary, [&](int64_t row, int thread) {
+      kernels_.logprobs(op, row, workers_.Row(thread));
+    });
+  }
+
   void Sample(const SampleOp& op) override {
     workers_.ForEach(op.rows, op.vocabulary, [&](int64_t row, int thread) {
       op.results[row] = kernels_.sample(op, row, workers_.Row(thread));

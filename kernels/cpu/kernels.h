@@ -159,6 +159,7 @@ struct Kernels {
 
   // `scratch` holds the padded vocabulary.
   void (*shortlist)(const ShortlistOp& op, int row, float* scratch);
+  void (*logprobs)(const LogprobsOp& op, int row, float* scratch);
   SampleResult (*sample)(const SampleOp& op, int row, float* scratch);
 };
 

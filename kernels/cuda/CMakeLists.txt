@@ -13,8 +13,8 @@ bitsift_library(cuda
     narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
     attention.cc attention_decode.cu attention_f16.cu attention_f32.cu attention_merge.cu
     cublas_lt.cc cuda_backend.cc decode.cu elementwise.cu experts.cc gpu.cc graphs.cc
-    kernel_choice.cc kv_write.cu linear.cc linear_ends.cu packed_weights.cc repack.cu routing.cu
-    rows.cu sample.cu shortlist.cu
+    kernel_choice.cc kv_write.cu linear.cc linear_ends.cu logits.cu
+    packed_weights.cc repack.cu routing.cu rows.cu sample.cu shortlist.cu
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.

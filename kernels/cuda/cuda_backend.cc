@@ -161,6 +161,18 @@ class CudaBackend final : public Backend {
     Enqueue(op.count, "capping", [&] { LaunchSoftCap(queue_, op); });
   }
 
+  void Mask(const MaskOp& op) override {
+    Enqueue(op.rows, "masking", [&] { LaunchMask(queue_, op); });
+  }
+
+  void Bias(const BiasOp& op) override {
+    Enqueue(op.rows, "adding biases", [&] { LaunchBias(queue_, op); });
+  }
+
+  void Logprobs(const LogprobsOp& op) override {
+    Enqueue(op.rows, "finding log-probabilities", [&] { LaunchLogprobs(queue_, op); });
+  }
+
   void Sample(const SampleOp& op) override {
     Enqueue(op.rows, "starting to sample", [&] { LaunchSample(queue_, op, sample_scratch_); });
   }

@@ -25,6 +25,7 @@ void Attention(const AttentionOp& op);
 void AddNormed(const AddNormedOp& op);
 void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op);
+void Logprobs(const LogprobsOp& op);
 SampleResult Sample(const SampleOp& op, int row);
 
 }  // namespace bitsift::reference

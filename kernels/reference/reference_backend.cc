@@ -58,6 +58,7 @@ class ReferenceBackend final : public HostBackend {
   void AddNormed(const AddNormedOp& op) override { reference::AddNormed(op); }
   void SoftCap(const SoftCapOp& op) override { reference::SoftCap(op); }
   void Shortlist(const ShortlistOp& op) override { reference::Shortlist(op); }
+  void Logprobs(const LogprobsOp& op) override { reference::Logprobs(op); }
 
   void Sample(const SampleOp& op) override {
     for (int row = 0; row < op.rows; ++row) op.results[row] = reference::Sample(op, row);

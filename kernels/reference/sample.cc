@@ -57,26 +57,38 @@ int32_t Draw(const SamplingSettings& settings, std::span<const float> logits, in
   return std::ranges::upper_bound(weights, draw) - weights.begin();
 }
 
+double LogTotal(std::span<const float> logits) {
+  const double best = std::ranges::max(logits);
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit - best);
+  return best + std::log(total);
+}
+
 }  // namespace
+
+void Logprobs(const LogprobsOp& op) {
+  for (int64_t row = 0; row < op.rows; ++row) {
+    const std::span logits(op.logits + row * op.vocabulary, op.vocabulary);
+    const double log_total = LogTotal(logits);
+    for (int64_t i = row * op.count; i < (row + 1) * op.count; ++i) {
+      op.results[i] = {op.ids[i], static_cast<float>(logits[op.ids[i]] - log_total)};
+    }
+  }
+}
 
 SampleResult Sample(const SampleOp& op, int row) {
   const SampleRequest& request = op.requests[row];
   const std::span<float> logits(op.logits + int64_t{row} * op.vocabulary, op.vocabulary);
   if (!std::ranges::all_of(logits, [](float logit) { return logit < kInfinity; })) return {};
   if (std::ranges::max(logits) == -kInfinity) return {};
-  const std::vector<double> original(logits.begin(), logits.end());
+  const std::vector<float> original(logits.begin(), logits.end());
 
   SampleResult result{request.forced_token};
   if (result.token == kNoToken) {
     Penalize(op, row, logits);
     result.token = Draw(request.settings, logits, op.batch.positions[op.row_tokens[row]]);
   }
-  if (request.want_logprob) {
-    const double best = std::ranges::max(original);
-    double total = 0;
-    for (const double logit : original) total += std::exp(logit - best);
-    result.logprob = original[result.token] - best - std::log(total);
-  }
+  if (request.want_logprob) result.logprob = original[result.token] - LogTotal(original);
   return result;
 }
 

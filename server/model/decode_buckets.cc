@@ -38,8 +38,9 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
 StepKey::StepKey(const StepInputs& inputs) {
   int mode = 0;
   while (inputs.mode_starts[mode + 1] == 0) ++mode;
-  // The lists of allowed tokens change their lengths from step to step.
-  includes_head = inputs.mode_starts[mode + 1] == inputs.samples && inputs.most_allowed == 0;
+  // Lists of allowed tokens, masks and biases change their lengths from step to step.
+  includes_head = inputs.mode_starts[mode + 1] == inputs.samples && inputs.most_allowed == 0 &&
+                  inputs.masks == nullptr && inputs.biases == nullptr && !inputs.wants_alternatives;
   const int coarse = inputs.coarse_tokens > 0 ? 1 : 0;
   key = (inputs.samples * 2 + coarse) * (kHeadModes + 1) + (includes_head ? mode : kHeadModes);
 }

@@ -22,6 +22,7 @@ absl::StatusOr<Head> Head::Create(Backend& backend, const ModelWeights& weights,
   const int64_t bytes = std::span(starts).size_bytes();
   ASSIGN_OR_RETURN(head.mixed_, backend.Allocate(plan.mixed));
   ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
+  ASSIGN_OR_RETURN(head.alternatives_, backend.Allocate(plan.alternatives));
   ASSIGN_OR_RETURN(head.shortlists_, backend.Allocate(plan.shortlists));
   ASSIGN_OR_RETURN(head.shortlist_starts_, backend.Allocate(bytes));
   backend.Upload(head.shortlist_starts_.get(), starts.data(), bytes);
@@ -37,6 +38,16 @@ void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t
     ComputeLogits(inputs, residual, first, first + rows);
     // Capping keeps the order, so the shortlists could do without it.
     if (cap_ > 0) backend_->SoftCap({int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
+    if (inputs.biases != nullptr) {
+      backend_->Bias(
+          {rows, vocabulary(), As<float>(logits_), inputs.bias_starts + first, inputs.biases});
+    }
+    if (inputs.wants_alternatives) {
+      const int count = alternative_count();
+      backend_->Shortlist({rows, vocabulary(), logits(), count, As<int32_t>(shortlists_)});
+      backend_->Logprobs({rows, vocabulary(), logits(), count, As<int32_t>(shortlists_),
+                          As<TokenLogprob>(alternatives_) + int64_t{first} * count});
+    }
     backend_->Sample({.batch = inputs.batch,
                       .rows = rows,
                       .vocabulary = vocabulary(),
@@ -77,6 +88,11 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
 
   const int allowed = start_of(HeadMode::kAllowedCoarse);
   if (first < allowed) backend_->Linear(product(first, start_of(HeadMode::kWhole), allowed));
+  // Before the shortlists, so that they hold only tokens that are allowed.
+  if (inputs.masks != nullptr) {
+    backend_->Mask({allowed - first, vocabulary(), As<float>(logits_), inputs.row_masks + first,
+                    inputs.masks});
+  }
 
   const int32_t* starts = As<int32_t>(shortlist_starts_);
   for (const auto& [mode, length] : kShortlists) {

@@ -1,6 +1,8 @@
 // From the residual stream to tokens, reading no more of the head than each sample needs.
 #pragma once
 
+#include <algorithm>
+
 #include "server/model/memory_plan.h"
 #include "server/model/step_inputs.h"
 #include "server/model/tensors.h"
@@ -20,6 +22,10 @@ class Head {
 
   void Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
               SampleResult* results);
+
+  // [samples][alternative_count()], if the last step wanted them.
+  const TokenLogprob* alternatives() const { return As<TokenLogprob>(alternatives_); }
+  int alternative_count() const { return std::min(vocabulary(), kMaxAlternatives); }
 
   // Those of the last MemoryPlan::logit_rows samples at most.
   const float* logits() const { return As<float>(logits_); }
@@ -44,6 +50,7 @@ class Head {
   int rows_;
   Buffer mixed_;
   Buffer logits_;
+  Buffer alternatives_;
   Buffer shortlists_;
   Buffer shortlist_starts_;  // [2][rows_ + 1], for the two lengths
 };

@@ -153,9 +153,10 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   plan.logits = kFloat * plan.logit_rows * config.vocabulary;
   plan.mixed = config.head_mixer ? kFloat * plan.logit_rows * config.hidden_size : 0;
   plan.samples = int64_t{sizeof(SampleResult)} * tokens;
+  plan.alternatives = int64_t{sizeof(Alternatives)} * tokens;
   plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
                        plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
-                       plan.mixed + plan.samples;
+                       plan.mixed + plan.samples + plan.alternatives;
   for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
   return plan;
 }

@@ -25,6 +25,7 @@ struct MemoryPlan {
   int64_t mixed = 0;     // the head's inputs, if it has a mixer
   int64_t logits = 0;
   int64_t shortlists = 0;
+  int64_t alternatives = 0;
   int64_t samples = 0;
   int64_t layer_cache = 0;
   int64_t history = 0;

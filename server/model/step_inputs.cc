@@ -16,12 +16,13 @@ int64_t ArrayBytes(int64_t count) {
 
 HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample, bool selective) {
   const bool coarse = run.precision == Precision::kCoarse;
-  if (!run.allowed_tokens.empty()) return coarse ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
+  if (!run.allowed_tokens.empty() && sample.forced_token == kNoToken)
+    return coarse ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
   if (coarse) return HeadMode::kCoarse;
-  // A penalty could lift any token from outside the shortlist.
+  // A penalty or a bias could lift any token from outside the shortlist.
   const SamplingSettings& settings = sample.settings;
   const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-                         settings.frequency_penalty != 0;
+                         settings.frequency_penalty != 0 || !run.biases.empty();
   if (!selective || penalized || sample.want_logprob || sample.forced_token != kNoToken)
     return HeadMode::kWhole;
   if (settings.temperature == 0 || settings.top_k == 1) return HeadMode::kGreedy;
@@ -69,9 +70,13 @@ int64_t MaxStepInputBytes(const StepLimits& limits) {
   const int64_t pages = limits.sequences * CeilDiv(limits.context, kPageTokens);
   const int64_t allowed =
       int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxAllowedTokens);
-  return 4 * ArrayBytes<int32_t>(limits.tokens) + 3 * ArrayBytes<int32_t>(limits.sequences + 1) +
-         ArrayBytes<int32_t>(pages) + ArrayBytes<int32_t>(allowed) +
-         ArrayBytes<SampleRequest>(limits.tokens);
+  const int64_t steering =
+      2 * ArrayBytes<int32_t>(limits.tokens + 1) +
+      ArrayBytes<uint32_t>(int64_t{limits.sequences} * MaskWords(limits.vocabulary)) +
+      ArrayBytes<LogitBias>(int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxBiases));
+  return steering + 4 * ArrayBytes<int32_t>(limits.tokens) +
+         3 * ArrayBytes<int32_t>(limits.sequences + 1) + ArrayBytes<int32_t>(pages) +
+         ArrayBytes<int32_t>(allowed) + ArrayBytes<SampleRequest>(limits.tokens);
 }
 
 StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
@@ -84,6 +89,7 @@ StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> prev
   inputs.batch.pages = block.Copy(plan.pages);
   inputs.allowed = block.Copy(allowed_);
   inputs.allowed_starts = block.Copy(allowed_starts_);
+  StageSteering(plan, rows, block, inputs);
   inputs.bytes = block.bytes();
   return inputs;
 }
@@ -151,7 +157,7 @@ void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, 
       sample_tokens.host[row] = token;
       requests.host[row] = plan.samples[i];
       rows[i] = row++;
-      if (run->allowed_tokens.empty()) continue;
+      if (static_cast<HeadMode>(mode) < HeadMode::kAllowedCoarse) continue;
       allowed_.insert(allowed_.end(), run->allowed_tokens.begin(), run->allowed_tokens.end());
       allowed_starts_.push_back(static_cast<int32_t>(allowed_.size()));
       inputs.most_allowed = std::max<int>(inputs.most_allowed, run->allowed_tokens.size());
@@ -161,6 +167,45 @@ void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, 
   inputs.samples = count;
   inputs.sample_tokens = sample_tokens.device;
   inputs.sample_requests = requests.device;
+}
+
+void StepStager::StageSteering(const StepPlan& plan, std::span<const int32_t> rows, Block& block,
+                               StepInputs& inputs) {
+  steering_.assign(rows.size(), nullptr);
+  int64_t mask_words = 0;
+  int64_t bias_count = 0;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const StepPlan::Run& run = *moves_[plan.sample_tokens[i]].run;
+    inputs.wants_alternatives = inputs.wants_alternatives || run.wants_alternatives;
+    if (plan.samples[i].forced_token != kNoToken) continue;
+    steering_[rows[i]] = &run;
+    mask_words += std::ssize(run.mask);
+    bias_count += std::ssize(run.biases);
+  }
+  if (mask_words > 0) {
+    auto row_masks = block.Add<int32_t>(inputs.samples);
+    auto masks = block.Add<uint32_t>(mask_words);
+    int32_t count = 0;
+    for (const StepPlan::Run* run : steering_) {
+      const bool masked = run != nullptr && !run->mask.empty();
+      *row_masks.host++ = masked ? count++ : kNoMask;
+      if (masked) masks.host = std::ranges::copy(run->mask, masks.host).out;
+    }
+    inputs.row_masks = row_masks.device;
+    inputs.masks = masks.device;
+  }
+  if (bias_count > 0) {
+    auto starts = block.Add<int32_t>(inputs.samples + 1);
+    const auto biases = block.Add<LogitBias>(bias_count);
+    LogitBias* end = biases.host;
+    *starts.host = 0;
+    for (const StepPlan::Run* run : steering_) {
+      if (run != nullptr) end = std::ranges::copy(run->biases, end).out;
+      *++starts.host = static_cast<int32_t>(end - biases.host);
+    }
+    inputs.bias_starts = starts.device;
+    inputs.biases = biases.device;
+  }
 }
 
 }  // namespace bitsift

@@ -42,6 +42,12 @@ struct StepInputs {
   const int32_t* allowed_starts = nullptr;
   const int32_t* allowed = nullptr;
   int most_allowed = 0;
+  // MaskOp's and BiasOp's arguments for all samples. Null if no sample has a mask, or a bias.
+  const int32_t* row_masks = nullptr;
+  const uint32_t* masks = nullptr;
+  const int32_t* bias_starts = nullptr;
+  const LogitBias* biases = nullptr;
+  bool wants_alternatives = false;
 
   int64_t bytes = 0;  // of the block
 };
@@ -71,12 +77,15 @@ class StepStager {
                  StepInputs& inputs);
   void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
                     StepInputs& inputs);
+  void StageSteering(const StepPlan& plan, std::span<const int32_t> rows, Block& block,
+                     StepInputs& inputs);
 
   bool selective_head_;
   // Members only so that they keep their capacity.
   std::vector<Move> moves_;
   std::vector<int32_t> allowed_;
   std::vector<int32_t> allowed_starts_;
+  std::vector<const StepPlan::Run*> steering_;  // for each row of samples; null if it is forced
 };
 
 }  // namespace bitsift

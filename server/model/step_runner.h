@@ -1,6 +1,7 @@
 // What the engine needs of a model: to run steps over KV pages that the engine hands out.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -11,6 +12,11 @@
 namespace bitsift {
 
 inline constexpr int kMaxAllowedTokens = 1 << 15;
+inline constexpr int kMaxBiases = 1024;
+inline constexpr int kMaxAlternatives = 20;
+
+// The likeliest tokens at a sample, in no order. A smaller vocabulary leaves the rest impossible.
+using Alternatives = std::array<TokenLogprob, kMaxAlternatives>;
 
 // One step's work, as flat arrays that keep their capacity from step to step.
 struct StepPlan {
@@ -19,9 +25,13 @@ struct StepPlan {
     int32_t position = 0;
     int32_t length = 0;
     Precision precision = Precision::kFull;
-    // If not empty, the only tokens that its sample may be: ascending, and at most
-    // kMaxAllowedTokens. Such a run has at most one sample.
+    // These three, unless empty, steer the one sample of the run that is not forced.
+    // The only tokens that it may be: ascending, and at most kMaxAllowedTokens.
     std::span<const int32_t> allowed_tokens;
+    // The same as MaskOp takes it, for more than kTopKShortlist tokens.
+    std::span<const uint32_t> mask;
+    std::span<const LogitBias> biases;  // at most kMaxBiases, of distinct tokens
+    bool wants_alternatives = false;    // for its samples, which must want their log-probability
   };
 
   std::vector<Run> runs;
@@ -62,6 +72,9 @@ class StepRunner {
   // Waits for the oldest step in flight, and returns a result for each of its samples, valid until
   // the next Submit or Collect. An error is the device's, and final.
   virtual absl::StatusOr<std::span<const SampleResult>> Collect() = 0;
+
+  // For each of those samples, if a run of the step wanted them, and otherwise empty.
+  virtual std::span<const Alternatives> alternatives() const { return {}; }
 
   // The bytes of packed weights that all steps so far have needed.
   virtual int64_t decoded_bytes() const { return 0; }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "kernels/quant/float_formats.h"
 #include "server/model/decode_buckets.h"
 
 namespace bitsift {
@@ -72,6 +73,7 @@ absl::Status Transformer::AllocateBuffers() {
   for (Step& step : steps_) {
     ASSIGN_OR_RETURN(step.staged_inputs, backend_->AllocateStaging(plan_.step_inputs));
     ASSIGN_OR_RETURN(step.downloaded_samples, backend_->AllocateStaging(plan_.samples));
+    ASSIGN_OR_RETURN(step.downloaded_alternatives, backend_->AllocateStaging(plan_.alternatives));
   }
   return absl::OkStatus();
 }
@@ -104,6 +106,11 @@ void Transformer::Submit(const StepPlan& plan) {
   }
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
                      inputs.samples * sizeof(SampleResult));
+  step.has_alternatives = inputs.wants_alternatives;
+  if (step.has_alternatives) {
+    backend_->Download(step.downloaded_alternatives.get(), head_->alternatives(),
+                       sizeof(TokenLogprob) * inputs.samples * head_->alternative_count());
+  }
   step.done = backend_->Mark();
 }
 
@@ -123,6 +130,13 @@ absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
   results_.clear();
   for (const int32_t row : step.rows)
     results_.push_back(As<SampleResult>(step.downloaded_samples)[row]);
+  alternatives_.resize(step.has_alternatives ? step.rows.size() : 0);
+  const int64_t count = head_->alternative_count();
+  for (size_t i = 0; i < alternatives_.size(); ++i) {
+    alternatives_[i].fill({.logprob = -kInfinity});
+    std::copy_n(As<TokenLogprob>(step.downloaded_alternatives) + step.rows[i] * count, count,
+                alternatives_[i].begin());
+  }
   return results_;
 }
 

@@ -29,6 +29,7 @@ class Transformer final : public Model {
 
   void Submit(const StepPlan& plan) override;
   absl::StatusOr<std::span<const SampleResult>> Collect() override;
+  std::span<const Alternatives> alternatives() const override { return alternatives_; }
   int64_t decoded_bytes() const override { return decoded_bytes_; }
   absl::Status ReadLogits(std::span<float> logits) override;
 
@@ -37,6 +38,8 @@ class Transformer final : public Model {
   struct Step {
     Buffer staged_inputs;
     Buffer downloaded_samples;
+    Buffer downloaded_alternatives;
+    bool has_alternatives = false;
     std::vector<int32_t> rows;  // where each of the plan's samples is among them
     Fence done = 0;
   };
@@ -67,6 +70,7 @@ class Transformer final : public Model {
   std::optional<StepStager> stager_;
   StepPlan padded_;
   std::vector<SampleResult> results_;  // in the plan's order
+  std::vector<Alternatives> alternatives_;
   std::array<Step, kMaxStepsInFlight> steps_;
   int64_t submitted_ = 0;
   int64_t collected_ = 0;

@@ -6,6 +6,6 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,   KvPageBytes,
                                  PrepareHeads, Attend,       MergeParts, AddNormed,
-                                 SoftCap,      Shortlist,    Sample};
+                                 SoftCap,      Shortlist,    Logprobs,   Sample};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

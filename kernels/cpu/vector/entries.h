@@ -14,6 +14,7 @@ void MergeParts(const AttentionOp& op, const AttentionTile& tile);
 void AddNormed(const AddNormedOp& op, int token);
 void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op, int row, float* scratch);
+void Logprobs(const LogprobsOp& op, int row, float* scratch);
 SampleResult Sample(const SampleOp& op, int row, float* scratch);
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

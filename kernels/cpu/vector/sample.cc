@@ -134,20 +134,34 @@ int32_t Draw(const SamplingSettings& settings, float draw, float* weights, int c
   return token;
 }
 
+int Padded(int vocabulary) {
+  return (vocabulary + kScratchQuantum - 1) / kScratchQuantum * kScratchQuantum;
+}
+
+double LogTotal(const float* logits, int padded) {
+  const float best = Largest(logits, padded);
+  return best +
+         __builtin_log(Sum(logits, padded, [best](Floats values) { return Exp(values - best); }));
+}
+
 }  // namespace
+
+void Logprobs(const LogprobsOp& op, int row, float* scratch) {
+  const int padded = Padded(op.vocabulary);
+  CopyLogits(op.logits + int64_t{row} * op.vocabulary, op.vocabulary, padded, scratch);
+  const double log_total = LogTotal(scratch, padded);
+  for (int i = row * op.count; i < (row + 1) * op.count; ++i) {
+    op.results[i] = {op.ids[i], static_cast<float>(scratch[op.ids[i]] - log_total)};
+  }
+}
 
 SampleResult Sample(const SampleOp& op, int row, float* scratch) {
   const SampleRequest& request = op.requests[row];
   const float* logits = op.logits + int64_t{row} * op.vocabulary;
-  const int padded = (op.vocabulary + kScratchQuantum - 1) / kScratchQuantum * kScratchQuantum;
+  const int padded = Padded(op.vocabulary);
   if (!CopyLogits(logits, op.vocabulary, padded, scratch)) return {};
 
-  double log_total = 0;
-  if (request.want_logprob) {
-    const float best = Largest(scratch, padded);
-    log_total = best + __builtin_log(Sum(scratch, padded,
-                                         [best](Floats values) { return Exp(values - best); }));
-  }
+  const double log_total = request.want_logprob ? LogTotal(scratch, padded) : 0;
   SampleResult result{request.forced_token};
   if (result.token == kNoToken) {
     Penalize(op, row, logits, scratch);

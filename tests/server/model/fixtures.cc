@@ -89,6 +89,8 @@ std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, 
 std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int first,
                                                     bool ahead) {
   std::vector<std::vector<int32_t>> replies(count);
+  const std::vector<uint32_t> mask(MaskWords(model.limits().vocabulary), 0xFEFEFEFE);
+  const std::vector<LogitBias> biases = {{41, 3}, {77, 4}};
   const auto collect = [&] {
     const std::span<const SampleResult> results = Require(model.Collect());
     for (int i = 0; i < count; ++i) replies[i].push_back(results[i].token);
@@ -99,6 +101,9 @@ std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int
       const int number = first + i;
       StepPlan::Run run{position, 1, number % 2 == 0 ? Precision::kFull : Precision::kCoarse};
       if (number / 2 % 4 == 0) run.allowed_tokens = std::span(kSomeTokens).first(2 + number % 3);
+      // In one step only, so that the others can still be replayed whole.
+      if (position == 1 && run.allowed_tokens.empty() && number % 3 != 1) run.mask = mask;
+      if (position == 1 && number % 3 == 1) run.biases = biases;
       plan.runs.push_back(run);
       plan.tokens.push_back(position == 0 ? number : ahead ? PendingToken(i) : replies[i].back());
       plan.pages.push_back(i);

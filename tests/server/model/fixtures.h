@@ -43,8 +43,8 @@ std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, 
 inline constexpr std::array kSomeTokens = {2, 40, 41, 300};
 
 // Runs `count` sequences together, from number `first`, and returns three tokens of each. Their
-// numbers give them, in turn, every precision and way of reading the head; some, 0 among them,
-// allow only kSomeTokens.
+// numbers give them, in turn, every precision, way of reading the head, mask and bias; some, 0
+// among them, allow only kSomeTokens.
 std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int first, bool ahead);
 
 double MeanDifference(const std::vector<float>& a, const std::vector<float>& b);

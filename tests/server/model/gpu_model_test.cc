@@ -75,6 +75,20 @@ TEST_P(GpuSelectiveTest, EveryKindOfSampleSharesAStepAndFollowsTheReference) {
             ContinueEveryKind(*Load(folder, "reference", options), 8, 0, false));
 }
 
+TEST_P(GpuSelectiveTest, AGreedySampleIsTheLikeliestOfItsAlternatives) {
+  const auto model = Load(folder, "cuda", {.max_batch = 2});
+  const SampleRequest greedy = {.settings = {.temperature = 0}, .want_logprob = true};
+  const StepPlan::Run run = {.length = 1, .wants_alternatives = true};
+  model->Submit({{run, run}, {7, 9}, {0, 1}, {0, 1}, {greedy, greedy}});
+  ASSERT_OK_AND_ASSIGN(const std::span<const SampleResult> samples, model->Collect());
+  for (const int i : {0, 1}) {
+    const TokenLogprob best =
+        std::ranges::max(model->alternatives()[i], {}, &TokenLogprob::logprob);
+    EXPECT_EQ(best.token, samples[i].token);
+    EXPECT_NEAR(best.logprob, samples[i].logprob, 1e-5);
+  }
+}
+
 TEST_P(GpuModelTest, ScoresAsTransformersDoes) {
   const auto model = Load(folder, "cuda", {.max_batch = 2});
   EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 100), expected.logprobs), kMeanError);

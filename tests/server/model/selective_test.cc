@@ -80,18 +80,41 @@ TEST_F(SelectiveTest, OnlyGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesAreShortl
 TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
   const auto model = LoadPlanes();
   const std::array allowed = {5, 200, 330};
-  const auto probability = [&](std::span<const int32_t> among, int32_t token) {
-    model->Submit({{{0, 1, Precision::kFull, among}},
-                   {7},
-                   {0},
-                   {0},
-                   {{.forced_token = token, .want_logprob = true}}});
+  const auto probability = [&](int32_t token) {
+    model->Submit({{{0, 1}}, {7}, {0}, {0}, {{.forced_token = token, .want_logprob = true}}});
     return std::exp(Require(model->Collect())[0].logprob);
   };
-  const double total = probability({}, 5) + probability({}, 200) + probability({}, 330);
-  for (const int32_t token : allowed)
-    EXPECT_NEAR(probability(allowed, token), probability({}, token) / total, 1e-5);
-  EXPECT_EQ(probability(allowed, 6), 0);
+  const double total = probability(5) + probability(200) + probability(330);
+  model->Submit({{{.length = 1, .allowed_tokens = allowed, .wants_alternatives = true}},
+                 {7},
+                 {0},
+                 {0},
+                 {{.want_logprob = true}}});
+  Require(model->Collect());
+  std::vector<int32_t> possible;
+  for (const auto [token, logprob] : Alternatives(model->alternatives()[0])) {
+    if (std::isinf(logprob)) continue;
+    possible.push_back(token);
+    EXPECT_NEAR(std::exp(logprob), probability(token) / total, 1e-5);
+  }
+  EXPECT_THAT(possible, testing::UnorderedElementsAreArray(allowed));
+}
+
+TEST_F(SelectiveTest, AShortlistHonoursAMaskAndABias) {
+  const auto model = LoadPlanes();
+  const auto pick = [&](const StepPlan::Run& run) {
+    model->Submit({{run}, {7}, {0}, {0}, {{{.temperature = 0}}}});
+    return Require(model->Collect())[0].token;
+  };
+  const int32_t best = pick({.length = 1});
+  std::vector<uint32_t> mask(MaskWords(model->limits().vocabulary), ~0U);
+  mask[best / 32] -= 1U << best % 32;
+  const int32_t second = pick({.length = 1, .mask = mask});
+  EXPECT_NE(second, best);
+  EXPECT_EQ(pick({.length = 1, .biases = {{{best, -100}}}}), second);
+  for (int32_t token = 0; token < 10; ++token) {
+    EXPECT_EQ(pick({.length = 1, .biases = {{{token, 100}}}}), token);
+  }
 }
 
 TEST_F(SelectiveTest, EveryKindOfSampleSharesAStepAndGetsWhatItWouldAlone) {

@@ -1,0 +1,78 @@
+// More tests of every back end: what a request may do to its logits, or ask of them.
+
+#include <cmath>
+
+#include "kernels/quant/float_formats.h"
+#include "kernels/random.h"
+#include "tests/kernels/problems.h"
+
+namespace bitsift {
+namespace {
+
+constexpr int kLogitRows = 3;
+
+std::vector<float> RandomLogits(int vocabulary) {
+  std::vector<float> logits(size_t{kLogitRows} * vocabulary);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = 20 * RandomUnit(vocabulary, i) - 10;
+  return logits;
+}
+
+}  // namespace
+
+TEST_P(BackendTest, AMaskLeavesOnlyItsTokens) {
+  for (const int vocabulary : {1, 64, 331}) {
+    const int words = MaskWords(vocabulary);
+    std::vector<uint32_t> masks(size_t{2} * words);
+    for (size_t i = 0; i < masks.size(); ++i) masks[i] = RandomBits(3, i);
+    const std::vector<int32_t> row_masks = {1, kNoMask, 0};
+    std::vector<float> expected = RandomLogits(vocabulary);
+    DeviceData data(*backend);
+    float* logits = data.Put(expected);
+    backend->Mask({kLogitRows, vocabulary, logits, data.Put(row_masks), data.Put(masks)});
+    for (const int row : {0, 2}) {
+      for (int token = 0; token < vocabulary; ++token) {
+        const uint32_t word = masks[row_masks[row] * words + token / 32];
+        if ((word >> token % 32 & 1) == 0) expected[row * vocabulary + token] = -kInfinity;
+      }
+    }
+    EXPECT_EQ(data.Get(logits, std::ssize(expected)), expected);
+  }
+}
+
+TEST_P(BackendTest, BiasesGoToTheirOwnRows) {
+  constexpr int kVocabulary = 1031;
+  const std::vector<int32_t> starts = {5, 6, 6, 1030};
+  std::vector<LogitBias> biases(starts.back());
+  for (int i = 0; i < starts.back(); ++i) biases[i] = {7 * i % kVocabulary, 0.125F * i - 60};
+  std::vector<float> expected = RandomLogits(kVocabulary);
+  DeviceData data(*backend);
+  float* logits = data.Put(expected);
+  backend->Bias({kLogitRows, kVocabulary, logits, data.Put(starts), data.Put(biases)});
+  for (int i = starts[0]; i < starts.back(); ++i) {
+    expected[(i == starts[0] ? 0 : 2 * kVocabulary) + biases[i].token] += biases[i].bias;
+  }
+  EXPECT_EQ(data.Get(logits, std::ssize(expected)), expected);
+}
+
+TEST_P(BackendTest, LogprobsAreTheLogSoftmaxOfWhatIsAllowed) {
+  for (const int vocabulary : {3, 331, 5003}) {
+    std::vector<float> logits = RandomLogits(vocabulary);
+    logits[1] = -kInfinity;
+    logits.back() = 200;  // whose exponential no float holds
+    const std::vector<int32_t> ids = {0, 1, 1, 2, 0, vocabulary - 1};
+    DeviceData data(*backend);
+    Require(backend->Reserve({.sample_rows = kLogitRows, .vocabulary = vocabulary}));
+    TokenLogprob* results = data.Put(std::vector<TokenLogprob>(ids.size()));
+    backend->Logprobs({kLogitRows, vocabulary, data.Put(logits), 2, data.Put(ids), results});
+    const std::vector<TokenLogprob> actual = data.Get(results, std::ssize(ids));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const auto row = std::span(logits).subspan(i / 2 * vocabulary, vocabulary);
+      double total = 0;
+      for (const double logit : row) total += std::exp(logit);
+      EXPECT_EQ(actual[i].token, ids[i]);
+      EXPECT_THAT(actual[i].logprob, testing::FloatNear(row[ids[i]] - std::log(total), 2e-5F));
+    }
+  }
+}
+
+}  // namespace bitsift
