@@ -21,6 +21,12 @@ bool NestsTooDeeply(const Json& value, int depth) {
                      [depth](const Json& child) { return NestsTooDeeply(child, depth + 1); });
 }
 
+bool HasWideObject(const Json& value) {
+  if (!value.is_structured()) return false;
+  return (value.is_object() && value.size() > kMaxOrderedMembers) ||
+         std::any_of(value.begin(), value.end(), HasWideObject);
+}
+
 template <typename T>
 std::pair<bool, const char*> HasType(const Json& value) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -52,6 +58,16 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
   if (!document.is_object()) return Invalid("expected a JSON object, got %s", document.type_name());
   if (NestsTooDeeply(document, 0)) return Invalid("JSON nested more than %d deep", kMaxDepth);
   return document;
+}
+
+absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text) {
+  {
+    ASSIGN_OR_RETURN(const Json document, ParseJsonObject(text));
+    if (HasWideObject(document)) {
+      return Invalid("a JSON object must have at most %d members", kMaxOrderedMembers);
+    }
+  }
+  return OrderedJson::parse(text);
 }
 
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {

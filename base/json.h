@@ -13,11 +13,16 @@
 namespace bitsift {
 
 using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;  // keeps the order of an object's members
 
 // Parses a document whose top level is an object. Errors give the line and column.
 absl::StatusOr<Json> ParseJsonObject(std::string_view text);
 
-// The same, from a file that errors name.
+// The same, in order. Finding a member then takes a search, so an object may have only this many.
+inline constexpr size_t kMaxOrderedMembers = 1024;
+absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text);
+
+// As ParseJsonObject, from a file that errors name.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
 
 // The member `key`, or nullptr if it is absent or null, or if `object` is no object.

@@ -1,6 +1,7 @@
 #include "server/engine/check_request.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <random>
 #include <string_view>
@@ -76,6 +77,28 @@ absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, in
   return ids;
 }
 
+absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> biases,
+                                                     int vocabulary) {
+  constexpr float kMost = SamplingOptions::kMaxPenalty;
+  if (biases.size() > kMaxBiases) {
+    return Invalid("logit_bias must have at most %d tokens, but has %d", kMaxBiases, biases.size());
+  }
+  std::ranges::sort(biases, {}, &LogitBias::token);
+  int32_t previous = kNoToken;
+  for (const auto [token, bias] : biases) {
+    if (token < 0 || token >= vocabulary) {
+      return Invalid("logit_bias: token id %d is out of range: expected 0 to %d", token,
+                     vocabulary - 1);
+    }
+    if (token == std::exchange(previous, token))
+      return Invalid("logit_bias has token %d twice", token);
+    if (!(std::abs(bias) <= kMost)) {
+      return Invalid("logit_bias must be from %g to %g, but is %g", -kMost, kMost, bias);
+    }
+  }
+  return biases;
+}
+
 absl::Status CheckStopStrings(std::span<const std::string> stop, const ModelText* text) {
   if (!stop.empty() && text == nullptr) return NeedsTokenizer("stop strings");
   if (stop.size() > Request::kMaxStopStrings) {
@@ -144,14 +167,21 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
 
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
                                  const ModelText* text) {
-  Job job{.task = request.task,
-          .logprobs = request.logprobs,
+  if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
+    return Invalid("top_logprobs must be from 0 to %d, but is %d", kMaxAlternatives,
+                   request.alternatives);
+  }
+  Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
+          .logprobs = request.logprobs || request.alternatives > 0,
           .deadline = request.deadline,
-          .tenant = request.tenant};
+          .tenant = request.tenant,
+          .alternatives = static_cast<int>(request.alternatives)};
+  job.scores_prompt = request.echo && job.logprobs;
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
   ASSIGN_OR_RETURN(job.precision, PrecisionFor(request.weight_bits, limits.codec));
-  if (request.task == Task::kGenerate) {
+  if (job.task == Task::kGenerate) {
+    ASSIGN_OR_RETURN(job.biases, ResolveBiases(request.logit_bias, limits.vocabulary));
     ASSIGN_OR_RETURN(job.allowed_tokens,
                      ResolveAllowed(request.allowed_token_ids, limits.vocabulary));
     max_tokens = request.max_tokens.value_or(limits.context);
@@ -163,7 +193,7 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
                                      limits.vocabulary));
   }
   ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
-  RETURN_IF_ERROR(CheckLength(job.prompt.size(), request.task, limits.context));
+  RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));
   // A tokenizer's ids too: it may have more tokens than the model.
   RETURN_IF_ERROR(CheckIds(job.prompt, "the prompt", limits.vocabulary));
   job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));

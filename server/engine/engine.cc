@@ -24,6 +24,7 @@ class Engine::Loop {
         runner_(runner),
         scheduler_(limits_),
         stats_{scheduler_.stats()},
+        guides_(text, limits_.vocabulary, [this] { OnMask(); }),
         thread_([this] { Run(); }) {}
 
   const StepLimits& limits() const { return limits_; }
@@ -42,6 +43,8 @@ class Engine::Loop {
 
   absl::Status CheckRoom() const;  // needs `mutex_`
 
+  void OnMask();
+
   // On the engine's thread.
   void Run();
   bool AwaitWork();
@@ -57,6 +60,7 @@ class Engine::Loop {
   StepRunner& runner_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Responder>> responders_;
+  bool found_no_work_ = false;
 
   mutable std::mutex mutex_;  // guards all below
   std::condition_variable work_arrived_;
@@ -67,7 +71,9 @@ class Engine::Loop {
   absl::Status health_;
   absl::Time drain_deadline_ = absl::InfiniteFuture();
   bool stopped_ = false;
+  bool mask_arrived_ = false;
 
+  Guides guides_;        // thread-safe
   std::jthread thread_;  // last, so that it starts last and is joined first
 };
 
@@ -79,10 +85,11 @@ absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
     RETURN_IF_ERROR(CheckRoom());
   }
   ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<Responder> responder,
-      Responder::Create(request, job,
-                        {text_, arrival, options_.max_unread_bytes, options_.send_interval}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder,
+                   Responder::Create(request, job,
+                                     {text_, arrival, options_.max_unread_bytes,
+                                      options_.send_interval, &guides_}));
+  job.guided = responder->guided();
   Reply reply = responder->MakeReply();
 
   const std::lock_guard lock(mutex_);
@@ -132,6 +139,12 @@ absl::Status Engine::Loop::CheckRoom() const {
       limits_.sequences, options_.max_queue));
 }
 
+void Engine::Loop::OnMask() {
+  const std::lock_guard lock(mutex_);
+  mask_arrived_ = true;
+  work_arrived_.notify_one();
+}
+
 void Engine::Loop::Run() {
   absl::Status device;
   while (AwaitWork()) {
@@ -154,6 +167,13 @@ void Engine::Loop::Run() {
 // stop, after which none can come.
 bool Engine::Loop::AwaitWork() {
   std::unique_lock lock(mutex_);
+  if (found_no_work_ && !responders_.empty()) {
+    // They all wait for masks. Cancels and deadlines do not wake this thread, so it looks for them.
+    constexpr std::chrono::milliseconds kLongestWait(10);
+    work_arrived_.wait_for(lock, kLongestWait,
+                           [this] { return mask_arrived_ || !arrivals_.empty(); });
+  }
+  mask_arrived_ = false;
   // Pages that the last step freed have yet to be reported.
   const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
   work_arrived_.wait(lock, [&] { return unfinished_ > 0 || !settled || !health_.ok(); });
@@ -180,11 +200,12 @@ absl::Status Engine::Loop::Step() {
   }
 
   const int in_flight = scheduler_.steps_in_flight();
+  found_no_work_ = in_flight == 0;
   const bool may_plan_ahead =
       limits_.asynchronous && plan != nullptr && in_flight < StepRunner::kMaxStepsInFlight;
   if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::span<const SampleResult> samples, runner_.Collect());
-  scheduler_.Complete(samples);
+  scheduler_.Complete(samples, runner_.alternatives());
   return absl::OkStatus();
 }
 

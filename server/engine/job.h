@@ -9,8 +9,13 @@
 #include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
 #include "server/engine/request.h"
+#include "server/model/step_runner.h"
 
 namespace bitsift {
+
+namespace grammar {
+struct TokenMask;
+}  // namespace grammar
 
 struct Job {
   Task task = Task::kGenerate;
@@ -22,6 +27,10 @@ struct Job {
   Precision precision = Precision::kFull;
   std::vector<int32_t> allowed_tokens;  // as StepPlan::Run has them
   int32_t tenant = 0;
+  std::vector<LogitBias> biases;  // as StepPlan::Run has them
+  int alternatives = 0;
+  bool scores_prompt = false;  // as a score does, before it generates
+  bool guided = false;         // by its listener's masks
 };
 
 // Hears what becomes of a job. It must not call the scheduler.
@@ -31,6 +40,12 @@ class JobListener {
 
   // Asked before every step. An error ends the job.
   virtual absl::Status CheckWanted() const = 0;
+
+  // For a guided job: what its next token may be, or null until that is known. Valid until OnToken.
+  virtual const grammar::TokenMask* NextMask() const { return nullptr; }
+
+  // Comes before each OnToken of a job that wants them.
+  virtual void OnAlternatives(const Alternatives& /*alternatives*/) {}
 
   // The next token of a reply or a score. Returns whether the job should go on.
   virtual bool OnToken(const SampleResult& sample) = 0;

@@ -10,14 +10,16 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "kernels/sampling.h"
 #include "server/text/chat.h"
+#include "server/text/output_format.h"
 
 namespace bitsift {
 
 enum class Task {
   kGenerate,
   // Gives the input's tokens, and the log-probability of each after the first. It uses only the
-  // request's input, weight_bits and deadline.
+  // request's input, alternatives, weight_bits and deadline.
   kScore,
 };
 
@@ -57,11 +59,20 @@ struct Request {
   std::vector<int32_t> allowed_token_ids;
   // From 0 to 2^29. Tenants share no cached prefix, so none can tell what another has asked.
   int32_t tenant = 0;
+  // Added to the logits before anything else. Each is within SamplingOptions::kMaxPenalty of 0.
+  std::vector<LogitBias> logit_bias;
+  // How many of the likeliest tokens to give beside each log-probability. It implies `logprobs`.
+  int64_t alternatives = 0;
+  // Whether the reply has Output::prompt. `max_tokens` may then be 0.
+  bool echo = false;
+  OutputFormat format;
+  ToolChoice tool_choice;
 };
 
 enum class FinishReason {
-  kStop,    // an end-of-text token or a stop string; also the end of a score
-  kLength,  // max_tokens, or the end of the context
+  kStop,       // an end-of-text token or a stop string; also the end of a score
+  kLength,     // max_tokens, or the end of the context
+  kToolCalls,  // as kStop, in a reply that has called a tool
 };
 
 struct Usage {
@@ -70,19 +81,34 @@ struct Usage {
   int completion_tokens = 0;
 };
 
-// A part of a reply. The parts add up to the whole, however they happen to be cut.
-struct Output {
-  std::string text;  // whole UTF-8, with no part of a stop string
-  // The tokens that ended the reply are included, though they give no text. A score comes in one
-  // part, the last, which has all the input's tokens and one log-probability fewer.
+struct ScoredTokens {
   std::vector<int32_t> token_ids;
-  std::vector<float> logprobs;  // one for each token, if asked for
+  // If asked for, one for each token. The first of a prompt has none.
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> alternatives;  // the likeliest first
+};
 
-  // The fields below count only in the last part.
+// A part of a reply. The parts add up to the whole, however they happen to be cut.
+//
+// The tokens that ended the reply are included, though they give no text. A score comes in one
+// part, the last, which has all the input's tokens.
+struct Output : ScoredTokens {
+  // Moves the next part's contents in, and takes on its ending.
+  void Append(Output& next);
+  // Removes the contents, and keeps the capacity, so that the engine need not allocate for a token.
+  void Clear();
+  // What the contents take, apart from the prompt.
+  size_t Bytes() const;
+
+  std::string text;  // whole UTF-8, with no part of a stop string or of a call
+  std::vector<ToolCallPart> tool_calls;
+  std::optional<ScoredTokens> prompt;  // in the first part, if asked for
+
+  // The fields below count only in the last part, but for usage.prompt_tokens.
   bool finished = false;
   // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (shutdown, or a device error), RESOURCE_EXHAUSTED
-  // (too much is unread) or INTERNAL (logits that are not finite). The part still holds what came
-  // before the error.
+  // (too much is unread), INTERNAL (logits that are not finite), or why a format cannot be kept
+  // to. The part still holds what came before the error.
   absl::Status status;
   FinishReason finish_reason = FinishReason::kStop;
   Usage usage;

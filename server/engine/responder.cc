@@ -1,6 +1,7 @@
 #include "server/engine/responder.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/status.h"
@@ -15,29 +16,76 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
   auto responder = std::make_unique<Responder>();
   responder->options_ = options;
   responder->scoring_ = job.task == Task::kScore;
-  responder->logprobs_ = job.logprobs || responder->scoring_;
-  if (responder->scoring_) {
+  responder->logprobs_ = job.logprobs || request.task == Task::kScore;
+  responder->unsent_.usage.prompt_tokens = std::ssize(job.prompt);
+  responder->alternatives_ = job.alternatives;
+  if (responder->scoring_ || job.scores_prompt)
+    responder->prompt_scores_due_ = std::ssize(job.prompt) - 1;
+  if (request.task == Task::kScore) {
     responder->unsent_.token_ids = job.prompt;
-  } else if (text != nullptr) {
-    if (!request.ignore_eos) responder->eos_ids_ = text->defaults().eos_ids;
-    ASSIGN_OR_RETURN(
-        responder->stream_,
-        TextStream::Create(text->tokenizer(), {.prompt = job.prompt, .stop = request.stop}));
+    responder->stopped_ = true;
+  } else if (request.echo) {
+    responder->unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
   }
+  if (responder->scoring_) return responder;
+
+  RETURN_IF_ERROR(responder->FollowRules(request));
+  if (text == nullptr) return responder;
+  if (!request.ignore_eos) responder->eos_ids_ = text->defaults().eos_ids;
+  TextStreamOptions streaming = {.prompt = job.prompt, .stop = request.stop};
+  if (responder->guide_ || responder->calls_) streaming.exact_with = text->tool_tags();
+  ASSIGN_OR_RETURN(responder->stream_, TextStream::Create(text->tokenizer(), streaming));
   return responder;
+}
+
+absl::Status Responder::FollowRules(const Request& request) {
+  const ModelText* text = options_.text;
+  std::span<const Tool> tools;
+  if (const Chat* chat = std::get_if<Chat>(&request.input)) tools = chat->tools;
+  const ToolNotation* notation = text != nullptr ? text->tool_notation() : nullptr;
+  ASSIGN_OR_RETURN(const ReplyRules rules,
+                   ReplyRules::Create(request.format, tools, request.tool_choice, notation));
+  if (rules.finds_calls()) {
+    std::vector<std::string> names;
+    for (const Tool& tool : tools) names.push_back(tool.name);
+    calls_.emplace(*notation, std::move(names), request.tool_choice.one_call);
+  }
+  if (!rules.needs_grammar()) return absl::OkStatus();
+  if (text == nullptr || text->defaults().eos_ids.empty()) {
+    return absl::FailedPreconditionError(
+        "a format needs a model that has a tokenizer and an end-of-text token");
+  }
+  if (request.ignore_eos || !request.allowed_token_ids.empty()) {
+    return Invalid("a format, or a call that is enforced, cannot go with %s",
+                   request.ignore_eos ? "ignore_eos" : "allowed_token_ids");
+  }
+  ASSIGN_OR_RETURN(guide_, options_.guides->Start(rules, request.tenant));
+  return absl::OkStatus();
 }
 
 absl::Status Responder::CheckWanted() const {
   if (channel_->cancelled()) return absl::CancelledError("the request was cancelled");
+  if (guide_) RETURN_IF_ERROR(guide_->status());
   if (channel_->unread_bytes() <= options_.max_unread_bytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the reply is read too slowly: over %d KiB of it were waiting (see --max-unread-kb)",
       options_.max_unread_bytes >> 10));
 }
 
+void Responder::OnAlternatives(const Alternatives& alternatives) {
+  std::vector<TokenLogprob>& best = Scores().alternatives.emplace_back(alternatives_);
+  std::ranges::partial_sort_copy(alternatives, best, [](TokenLogprob one, TokenLogprob other) {
+    return std::pair(-one.logprob, one.token) < std::pair(-other.logprob, other.token);
+  });
+  std::erase_if(best, [](TokenLogprob one) { return std::isinf(one.logprob); });
+}
+
 bool Responder::OnToken(const SampleResult& sample) {
-  if (logprobs_) unsent_.logprobs.push_back(sample.logprob);
-  if (scoring_) return true;
+  if (logprobs_) Scores().logprobs.push_back(sample.logprob);
+  if (prompt_scores_due_ > 0) {
+    --prompt_scores_due_;
+    return true;
+  }
   unsent_.token_ids.push_back(sample.token);
   ++uncounted_tokens_;
   if (std::ranges::binary_search(eos_ids_, sample.token)) {
@@ -45,15 +93,18 @@ bool Responder::OnToken(const SampleResult& sample) {
   } else if (stream_) {
     Append(stream_->Push(sample.token));
   }
+  if (guide_ && !stopped_) guide_->Accept(sample.token);
   return !stopped_;
 }
 
 void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
   // After an error, what is held back may yet be half a character, or the start of a stop string.
   if (stream_ && status.ok()) Append(stream_->Flush());
+  if (calls_ && status.ok()) calls_->Flush(unsent_.text, unsent_.tool_calls);
   unsent_.finished = true;
   unsent_.status = status;
-  unsent_.finish_reason = stopped_ || scoring_ ? FinishReason::kStop : FinishReason::kLength;
+  unsent_.finish_reason = stopped_ ? FinishReason::kStop : FinishReason::kLength;
+  if (stopped_ && calls_ && calls_->count() > 0) unsent_.finish_reason = FinishReason::kToolCalls;
   unsent_.usage = usage;
 }
 
@@ -78,8 +129,12 @@ void Responder::Send(absl::Time now) {
 }
 
 void Responder::Append(const TextStream::Chunk& chunk) {
-  unsent_.text += chunk.text;
-  stopped_ = stopped_ || chunk.stopped;
+  if (calls_) {
+    calls_->Push(chunk.text, unsent_.text, unsent_.tool_calls);
+  } else {
+    unsent_.text += chunk.text;
+  }
+  stopped_ = stopped_ || chunk.stopped || (calls_ && calls_->over());
 }
 
 }  // namespace bitsift

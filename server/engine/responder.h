@@ -6,12 +6,14 @@
 #include <span>
 
 #include "absl/status/statusor.h"
+#include "server/engine/guide.h"
 #include "server/engine/job.h"
 #include "server/engine/reply.h"
 #include "server/engine/reply_channel.h"
 #include "server/engine/stats.h"
 #include "server/text/model_text.h"
 #include "server/text/text_stream.h"
+#include "server/text/tool_call_parser.h"
 
 namespace bitsift {
 
@@ -24,6 +26,7 @@ class Responder final : public JobListener {
     absl::Time arrival;
     size_t max_unread_bytes = 0;
     absl::Duration send_interval;
+    Guides* guides = nullptr;
   };
 
   // `job` is what CheckRequest made of `request`.
@@ -33,9 +36,12 @@ class Responder final : public JobListener {
   Reply MakeReply() const { return Reply(channel_); }
 
   absl::Status CheckWanted() const override;
+  const grammar::TokenMask* NextMask() const override { return guide_->mask(); }
+  void OnAlternatives(const Alternatives& alternatives) override;
   bool OnToken(const SampleResult& sample) override;
   void OnEnd(const absl::Status& status, const Usage& usage) override;
 
+  bool guided() const { return guide_ != nullptr; }
   bool finished() const { return unsent_.finished; }
 
   // Adds what has come since the last call.
@@ -45,6 +51,10 @@ class Responder final : public JobListener {
   void Send(absl::Time now);
 
  private:
+  absl::Status FollowRules(const Request& request);
+  ScoredTokens& Scores() {
+    return prompt_scores_due_ > 0 && unsent_.prompt ? *unsent_.prompt : unsent_;
+  }
   void Append(const TextStream::Chunk& chunk);
 
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
@@ -54,8 +64,12 @@ class Responder final : public JobListener {
   absl::Time next_send_ = absl::InfinitePast();
   bool scoring_ = false;
   bool logprobs_ = false;
+  int alternatives_ = 0;
+  int prompt_scores_due_ = 0;
   std::span<const int32_t> eos_ids_;  // sorted
   std::optional<TextStream> stream_;
+  std::shared_ptr<Guide> guide_;
+  std::optional<ToolCallParser> calls_;
   bool stopped_ = false;
   Output unsent_;
 };

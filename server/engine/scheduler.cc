@@ -10,8 +10,8 @@ void Scheduler::Add(Job job, JobListener& listener) {
 }
 
 const StepPlan* Scheduler::Plan(absl::Time now) {
-  for (const auto& sequence : running_) sequence->EndIfCancelledOrLate(now);
-  for (const auto& sequence : waiting_) sequence->EndIfCancelledOrLate(now);
+  for (const auto& sequence : running_) sequence->Poll(now);
+  for (const auto& sequence : waiting_) sequence->Poll(now);
   RemoveEnded();
   if (!GrowRunning()) return nullptr;
   AdmitWaiting();
@@ -41,13 +41,16 @@ const StepPlan* Scheduler::Plan(absl::Time now) {
   return &plan_;
 }
 
-void Scheduler::Complete(std::span<const SampleResult> samples) {
+void Scheduler::Complete(std::span<const SampleResult> samples,
+                         std::span<const Alternatives> alternatives) {
   Step& step = StepAt(completed_steps_++);
   // The step planned ahead has the page tables from before any swap, so it inherits the duplicates.
   Step& last_reader = StepAt(planned_steps_ - 1);
   for (const Run& run : step.runs) {
-    run.sequence->CompleteRun(run.end, samples.first(run.samples), last_reader.duplicates);
+    run.sequence->CompleteRun(run.end, samples.first(run.samples), alternatives,
+                              last_reader.duplicates);
     samples = samples.subspan(run.samples);
+    if (!alternatives.empty()) alternatives = alternatives.subspan(run.samples);
   }
   ReleaseDuplicates(step);
   RemoveEnded();

@@ -30,12 +30,14 @@ class Scheduler {
   void Add(Job job, JobListener& listener);
 
   // Ends the jobs that are cancelled or late, and plans the next step, which is then in flight.
-  // Null if there is nothing to run before a step completes, or a job is added. The plan is valid
-  // until the next call. Fewer than StepRunner::kMaxStepsInFlight steps must be in flight.
+  // Null if there is nothing to run before a step completes, a job is added or a mask comes. The
+  // plan is valid until the next call. Fewer than StepRunner::kMaxStepsInFlight steps must be in
+  // flight.
   const StepPlan* Plan(absl::Time now);
 
   // Takes the results of the oldest step in flight.
-  void Complete(std::span<const SampleResult> samples);
+  void Complete(std::span<const SampleResult> samples,
+                std::span<const Alternatives> alternatives = {});
 
   // Ends every job with `status`, and forgets the steps in flight.
   void Abort(const absl::Status& status);

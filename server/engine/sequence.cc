@@ -4,8 +4,12 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "server/model/step_inputs.h"
+#include "server/text/grammar/matcher.h"
 
 namespace bitsift {
+
+static_assert(grammar::TokenMask::kMostListed >= kTopKShortlist);
 
 Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
     : pool_(pool),
@@ -15,18 +19,22 @@ Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
       precision_(job.precision),
       root_(RootOf(job.precision, job.tenant)),
       allowed_tokens_(std::move(job.allowed_tokens)),
+      biases_(std::move(job.biases)),
+      wants_alternatives_(job.alternatives > 0),
+      guided_(job.guided),
       tokens_(std::move(job.prompt)),
       positions_(size() + job.max_tokens - 1),
       sample_{.settings = job.settings,
               .prompt_tokens = size(),
               .want_logprob = job.logprobs || scoring_},
       usage_{.prompt_tokens = size()},
-      next_sample_(scoring_ ? 0 : size() - 1) {
+      next_sample_(scoring_ || job.scores_prompt ? 0 : size() - 1) {
   if (positions_ == 0) End(absl::OkStatus());  // a score of one token
 }
 
 int Sequence::runnable() const {
   if (ended()) return 0;
+  if (guided_ && mask_ == nullptr) return std::max(size() - 1 - planned_, 0);
   // Once every known token is planned, the next is the one that the step in flight samples.
   return std::min(std::max(size(), planned_ + 1), positions_) - planned_;
 }
@@ -76,7 +84,12 @@ void Sequence::Preempt() {
 
 void Sequence::PlanRun(int length, StepPlan& plan) {
   const int end = planned_ + length;
-  plan.runs.push_back({planned_, length, precision_, allowed_tokens_});
+  StepPlan::Run& run = plan.runs.emplace_back(StepPlan::Run{
+      planned_, length, precision_, allowed_tokens_, {}, biases_, wants_alternatives_});
+  if (const grammar::TokenMask* mask = std::exchange(mask_, nullptr)) {
+    run.allowed_tokens = mask->listed;
+    if (mask->listed.empty()) run.mask = mask->bits;
+  }
   plan.pages.insert(plan.pages.end(), pages_.begin(), pages_.begin() + PagesFor(end));
   for (int position = planned_; position < end; ++position) {
     plan.tokens.push_back(position < size() ? tokens_[position] : PendingToken(pending_row_));
@@ -84,28 +97,34 @@ void Sequence::PlanRun(int length, StepPlan& plan) {
     pending_row_ = static_cast<int32_t>(plan.samples.size());
     plan.sample_tokens.push_back(static_cast<int32_t>(plan.tokens.size()) - 1);
     plan.samples.push_back(sample_);
-    if (scoring_) plan.samples.back().forced_token = tokens_[position + 1];
+    if (position + 1 < usage_.prompt_tokens)
+      plan.samples.back().forced_token = tokens_[position + 1];
   }
   planned_ = end;
   ++steps_in_flight_;
 }
 
 void Sequence::CompleteRun(int end, std::span<const SampleResult> samples,
+                           std::span<const Alternatives> alternatives,
                            std::vector<PageId>& duplicates) {
   --steps_in_flight_;
-  for (const SampleResult& sample : samples) {
-    if (!ended()) Accept(sample);
+  for (size_t i = 0; i < samples.size() && !ended(); ++i) {
+    if (wants_alternatives_ && samples[i].token != kNoToken)
+      listener_->OnAlternatives(alternatives[i]);
+    Accept(samples[i]);
   }
   // A run that was planned ahead of the sequence's end had a token that was never accepted.
   if (!scoring_) CachePages(std::min(end, size()), duplicates);
 }
 
-void Sequence::EndIfCancelledOrLate(absl::Time now) {
+void Sequence::Poll(absl::Time now) {
   if (ended()) return;
   if (const absl::Status wanted = listener_->CheckWanted(); !wanted.ok()) {
     End(wanted);
   } else if (now >= deadline_) {
     End(absl::DeadlineExceededError("the request's deadline passed"));
+  } else if (guided_) {
+    mask_ = planned_ < size() ? listener_->NextMask() : nullptr;
   }
 }
 
@@ -127,8 +146,7 @@ void Sequence::Accept(const SampleResult& sample) {
         absl::StrFormat("the model's logits at position %d are not finite", next_sample_)));
     return;
   }
-  ++next_sample_;
-  if (!scoring_) {
+  if (++next_sample_ >= usage_.prompt_tokens) {
     tokens_.push_back(sample.token);
     ++usage_.completion_tokens;
   }

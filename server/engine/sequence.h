@@ -49,9 +49,11 @@ class Sequence {
 
   // Takes the results of its oldest run in flight, which reached `end`, and caches the pages that
   // it filled. One that the cache has already is swapped for that, and added to `duplicates`.
-  void CompleteRun(int end, std::span<const SampleResult> samples, std::vector<PageId>& duplicates);
+  void CompleteRun(int end, std::span<const SampleResult> samples,
+                   std::span<const Alternatives> alternatives, std::vector<PageId>& duplicates);
 
-  void EndIfCancelledOrLate(absl::Time now);
+  // Before each step: ends it if it is cancelled or late, and looks for the mask that it awaits.
+  void Poll(absl::Time now);
   void End(const absl::Status& status);
 
  private:
@@ -69,6 +71,12 @@ class Sequence {
   const Precision precision_;
   const PageId root_;
   const std::vector<int32_t> allowed_tokens_;
+  const std::vector<LogitBias> biases_;
+  const bool wants_alternatives_;
+  const bool guided_;
+  // Its last token waits for this. Only Poll sets it, so it does not change while a step is
+  // planned.
+  const grammar::TokenMask* mask_ = nullptr;
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
   const int positions_;          // the most that it will run; nothing follows its last token
   const SampleRequest sample_;

@@ -4,7 +4,10 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 bitsift_library(text
   SOURCES chat.cc chat_template.cc chat_variables.cc generation_defaults.cc gpt2_files.cc
           marked_text.cc model_text.cc stop_filter.cc text_documents.cc text_stream.cc tokenizer.cc
-          tokenizer_config.cc utf8.cc
+          reply_grammar.cc tokenizer_config.cc tool_call_parser.cc utf8.cc
+          grammar/automaton.cc grammar/characters.cc grammar/conjunction.cc grammar/grammar.cc
+          grammar/json_text.cc grammar/matcher.cc grammar/number_range.cc grammar/regex.cc
+          grammar/schema.cc grammar/schema_grammar.cc grammar/token_trie.cc
           jinja/conversions.cc jinja/expression_parser.cc jinja/filters.cc jinja/json_reader.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/printing.cc jinja/renderer.cc
           jinja/sorting.cc jinja/statement_parser.cc
@@ -14,5 +17,5 @@ bitsift_library(text
           tokenizer/pattern.cc tokenizer/pipeline.cc tokenizer/pre_tokenizer.cc
           tokenizer/tokenizer_file.cc tokenizer/unicode_versions.cc tokenizer/vocabulary.cc
   PUBLIC bitsift_base
-  PRIVATE absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json PkgConfig::PCRE2
-          PkgConfig::UTF8PROC)
+  PRIVATE absl::flat_hash_map absl::flat_hash_set absl::node_hash_map nlohmann_json::nlohmann_json
+          PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -10,10 +10,20 @@ size_t Chat::Bytes() const {
       bytes += id.size() + name.size() + arguments.size();
     }
   }
-  for (const auto& [name, description, parameters] : tools) {
-    bytes += name.size() + description.size() + parameters.size();
+  for (const Tool& tool : tools) {
+    bytes += tool.name.size() + tool.description.size() + tool.parameters.size();
   }
   return bytes;
+}
+
+void AppendParts(const std::vector<ToolCallPart>& parts, std::vector<ToolCallPart>& earlier) {
+  for (const ToolCallPart& part : parts) {
+    if (!earlier.empty() && earlier.back().index == part.index) {
+      earlier.back().arguments += part.arguments;
+    } else {
+      earlier.push_back(part);
+    }
+  }
 }
 
 }  // namespace bitsift

@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "server/text/chat_template.h"
 #include "server/text/tokenizer_config.h"
+#include "server/text/tool_notation.h"
 #include "server/text/utf8.h"
 
 namespace bitsift {
@@ -69,6 +70,12 @@ absl::StatusOr<ModelText> ModelText::Parse(const TextDocuments& documents) {
   for (const auto& [name, source] : config.chat_templates) markup += source;
   for (const auto& [name, token] : config.special_tokens) markup += token;
   text.template_tags_ = text.tokenizer_.FindTags(markup);
+  text.tool_notation_ = ToolNotation::OfTemplate(markup);
+  if (const ToolNotation* notation = text.tool_notation_) {
+    for (const std::string_view tag : {notation->opening_tag, notation->closing_tag}) {
+      if (const auto id = text.tokenizer_.FindToken(tag)) text.tool_tags_.push_back(*id);
+    }
+  }
 
   if (const auto eos = config.special_tokens.find("eos_token");
       eos != config.special_tokens.end()) {

@@ -15,6 +15,7 @@
 namespace bitsift {
 
 class ChatTemplate;
+struct ToolNotation;
 
 // All that a model's files say about text. Copies are cheap, and all methods are thread-safe.
 class ModelText {
@@ -38,6 +39,10 @@ class ModelText {
   // template would leave out are FAILED_PRECONDITION.
   absl::StatusOr<std::vector<int32_t>> EncodeChat(const Chat& chat) const;
 
+  // How the model writes calls, or null if we cannot tell; and the tokens that spell its tags.
+  const ToolNotation* tool_notation() const { return tool_notation_; }
+  std::span<const int32_t> tool_tags() const { return tool_tags_; }
+
  private:
   using Template = absl::StatusOr<std::shared_ptr<const ChatTemplate>>;
 
@@ -53,6 +58,8 @@ class ModelText {
   // Added tokens that the template writes. They are control tokens even if the file does not call
   // them special, as DeepSeek's does not for its turn markers.
   std::vector<int32_t> template_tags_;
+  const ToolNotation* tool_notation_ = nullptr;
+  std::vector<int32_t> tool_tags_;
 };
 
 }  // namespace bitsift

@@ -25,9 +25,10 @@ absl::StatusOr<TextStream> TextStream::Create(const Tokenizer& tokenizer,
     if (stop.empty()) return Invalid("stop string %d is empty", i);
     if (FindInvalidUtf8(stop)) return Invalid("stop string %d is not valid UTF-8", i);
   }
-  return TextStream(std::make_unique<State>(
-      State{Detokenizer(tokenizer, options.skip_special_tokens, options.prompt),
-            StopFilter(options.stop)}));
+  Detokenizer detokenizer(tokenizer, options.skip_special_tokens, options.prompt);
+  if (options.exact_with) detokenizer.ShowExactly(*options.exact_with);
+  return TextStream(
+      std::make_unique<State>(State{std::move(detokenizer), StopFilter(options.stop)}));
 }
 
 TextStream::TextStream(std::unique_ptr<State> state) : state_(std::move(state)) {}

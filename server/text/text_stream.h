@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -17,6 +18,8 @@ struct TextStreamOptions {
   // The output ends before the first of these to be completed.
   std::span<const std::string> stop;
   bool skip_special_tokens = true;
+  // If set, the text is what Tokenizer::TokenBytes gives with these tokens shown.
+  std::optional<std::span<const int32_t>> exact_with;
 };
 
 // Turns the tokens of one reply into text as they come. Each chunk is whole, valid UTF-8 that holds

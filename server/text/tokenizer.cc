@@ -152,6 +152,16 @@ absl::StatusOr<std::string> Tokenizer::Decode(std::span<const int32_t> ids,
   return text;
 }
 
+std::vector<std::string> Tokenizer::TokenBytes(std::span<const int32_t> ids,
+                                               std::span<const int32_t> shown) const {
+  Detokenizer detokenizer(*this, /*skip_special_tokens=*/true);
+  detokenizer.ShowExactly(shown);
+  std::vector<std::string> bytes;
+  bytes.reserve(ids.size());
+  for (const int32_t id : ids) bytes.push_back(detokenizer.BytesOf(id));
+  return bytes;
+}
+
 std::optional<int32_t> Tokenizer::FindToken(std::string_view token) const {
   const auto added = parts_->added_ids.find(std::string(token));
   return added == parts_->added_ids.end() ? parts_->bpe.vocabulary().Find(token) : added->second;

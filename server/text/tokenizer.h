@@ -57,6 +57,10 @@ class Tokenizer {
   absl::StatusOr<std::string> Decode(std::span<const int32_t> ids,
                                      const DecodeOptions& options = {}) const;
 
+  // What each of `ids` adds in the middle of a text. A special token adds nothing unless `shown`.
+  std::vector<std::string> TokenBytes(std::span<const int32_t> ids,
+                                      std::span<const int32_t> shown) const;
+
   // The id of a token as tokenizer.json spells it.
   std::optional<int32_t> FindToken(std::string_view token) const;
 

@@ -17,6 +17,12 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens,
           std::ranges::all_of(prompt, [&](int32_t id) { return Spelling(id).empty(); })),
       spaces_to_drop_(at_first_token_ ? parts_->pipeline.decoder.leading_spaces_dropped : 0) {}
 
+void Detokenizer::ShowExactly(std::span<const int32_t> special_tokens) {
+  shown_.assign(special_tokens.begin(), special_tokens.end());
+  at_first_token_ = false;
+  spaces_to_drop_ = 0;
+}
+
 void Detokenizer::Push(int32_t id, std::string& text) {
   const std::string_view spelling = Spelling(id);
   if (spelling.empty()) return;
@@ -30,7 +36,8 @@ void Detokenizer::Flush(std::string& text) { Drain(/*at_end=*/true, text); }
 std::string_view Detokenizer::Spelling(int32_t id) const {
   const auto added = parts_->added_tokens.find(id);
   if (added == parts_->added_tokens.end()) return parts_->bpe.vocabulary().Spelling(id);
-  if (added->second.special && skip_special_tokens_) return {};
+  if (added->second.special && skip_special_tokens_ && std::ranges::count(shown_, id) == 0)
+    return {};
   return added->second.content;
 }
 

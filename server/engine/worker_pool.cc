@@ -1,4 +1,4 @@
-#include "server/api/worker_pool.h"
+#include "server/engine/worker_pool.h"
 
 #include <utility>
 

@@ -1,0 +1,54 @@
+// Sets of characters, and the bytes that spell them.
+#pragma once
+
+#include <compare>
+#include <initializer_list>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "server/text/grammar/grammar.h"
+
+namespace bitsift::grammar {
+
+struct CodeRange {
+  char32_t first = 0;
+  char32_t last = 0;
+
+  auto operator<=>(const CodeRange&) const = default;
+};
+
+class CharSet {
+ public:
+  static constexpr char32_t kLastCode = 0x10FFFF;
+
+  CharSet() = default;
+  explicit CharSet(std::vector<CodeRange> ranges);
+  CharSet(std::initializer_list<CodeRange> ranges) : CharSet(std::vector(ranges)) {}
+
+  static CharSet Of(char32_t code) { return {{code, code}}; }
+  static CharSet All() { return {{0, kLastCode}}; }
+
+  CharSet operator~() const;
+  CharSet operator&(const CharSet& other) const;
+  auto operator<=>(const CharSet&) const = default;
+
+  bool empty() const { return ranges_.empty(); }
+  // Ascending, and none touches the next.
+  const std::vector<CodeRange>& ranges() const { return ranges_; }
+
+ private:
+  std::vector<CodeRange> ranges_;
+};
+
+// Matches one digit from a range. Places count from 0 at the last digit.
+using DigitSpelling = absl::FunctionRef<NodeId(int place, CodeRange digits, NodeId next)>;
+
+// Matches a number from the range, written as `count` digits of `bits` bits each. The first digit
+// takes any bits that are left.
+NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitSpelling spell,
+              NodeId next);
+
+// Matches one of the characters in UTF-8, which has no surrogates.
+NodeId Utf8Character(Builder& builder, const CharSet& characters, NodeId next);
+
+}  // namespace bitsift::grammar

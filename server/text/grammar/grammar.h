@@ -1,0 +1,72 @@
+// A language of byte strings, as a graph whose rules may call each other.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace bitsift::grammar {
+
+using NodeId = int32_t;
+
+inline constexpr NodeId kNever = 0;  // matches nothing
+inline constexpr NodeId kEnd = 1;    // of a rule, or of the text if no rule was called
+
+struct Node {
+  enum class Kind : uint8_t {
+    kEither,  // goes on at `next`, or at `other`
+    kByte,    // takes a byte from `first` to `last`, and goes on at `next`
+    kCall,    // matches the rule that starts at `other`, and goes on at `next`
+    kEnd,
+  };
+
+  Kind kind = Kind::kEither;
+  uint8_t first = 0;
+  uint8_t last = 0;
+  NodeId next = kNever;
+  NodeId other = kNever;
+};
+
+// It has no dead ends: whatever takes a byte can also be finished.
+struct Grammar {
+  std::vector<Node> nodes;
+  NodeId start = kNever;
+};
+
+// Builds from the end of the text to its start: each piece is given what follows it. After a
+// failure every piece is kNever, and Finish says why.
+class Builder {
+ public:
+  // A node costs one step, so this bounds both memory and the time to compile.
+  static constexpr int64_t kMaxSteps = 1 << 19;
+
+  NodeId Byte(uint8_t first, uint8_t last, NodeId next);
+  NodeId Text(std::string_view text, NodeId next);
+  NodeId Either(NodeId one, NodeId other);
+  NodeId Call(NodeId rule, NodeId next);
+
+  // A choice whose options come later, as those of a loop or a recursive rule must.
+  NodeId Open() { return Make({}); }
+  void AddOption(NodeId open, NodeId option);
+
+  // Counts work that makes no node. Returns whether to go on.
+  bool Spend(int64_t steps = 1);
+
+  // Only the first error is kept.
+  NodeId Fail(const absl::Status& error);
+  bool ok() const { return status_.ok(); }
+  const absl::Status& status() const { return status_; }
+
+  absl::StatusOr<Grammar> Finish(NodeId start) &&;
+
+ private:
+  NodeId Make(const Node& node);
+
+  std::vector<Node> nodes_ = {Node(), Node{.kind = Node::Kind::kEnd}};
+  int64_t steps_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace bitsift::grammar

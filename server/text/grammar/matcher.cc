@@ -1,0 +1,98 @@
+#include "server/text/grammar/matcher.h"
+
+#include <bit>
+#include <span>
+#include <utility>
+
+#include "absl/types/span.h"
+#include "base/status.h"
+
+namespace bitsift::grammar {
+namespace {
+
+std::vector<int32_t> ListIfFew(std::span<const uint32_t> bits) {
+  std::vector<int32_t> tokens;
+  for (size_t word = 0; word < bits.size(); ++word) {
+    for (uint32_t left = bits[word]; left != 0; left &= left - 1) {
+      if (tokens.size() == TokenMask::kMostListed) return {};
+      tokens.push_back(32 * word + std::countr_zero(left));
+    }
+  }
+  return tokens;
+}
+
+}  // namespace
+
+struct Language::Cache {
+  explicit Cache(std::shared_ptr<const Grammar> grammar) : automaton(std::move(grammar)) {}
+
+  // Many states have one mask, as those of a string do that are far from its greatest length.
+  std::shared_ptr<const TokenMask> Keep(State state, std::vector<uint32_t> bits) {
+    auto found = distinct.find(bits);
+    if (found == distinct.end()) {
+      const auto mask = std::make_shared<TokenMask>(TokenMask{.bits = std::move(bits)});
+      mask->listed = ListIfFew(mask->bits);
+      mask_bytes += sizeof(int32_t) * (mask->bits.size() + mask->listed.capacity());
+      found = distinct.emplace(mask->bits, mask).first;
+    }
+    return masks[state] = found->second;
+  }
+
+  Automaton automaton;
+  absl::flat_hash_map<State, std::shared_ptr<const TokenMask>> masks;
+  absl::flat_hash_map<absl::Span<const uint32_t>, std::shared_ptr<const TokenMask>> distinct;
+  size_t mask_bytes = 0;
+};
+
+Language::Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes)
+    : grammar_(std::make_shared<const Grammar>(std::move(grammar))),
+      tokens_(std::move(tokens)),
+      cache_bytes_(cache_bytes),
+      cache_(std::make_shared<Cache>(grammar_)) {}
+
+void Matcher::CatchUp() {
+  if (cache_ == nullptr) {
+    cache_ = language_->cache_;
+    state_ = cache_->automaton.start();
+  }
+  if (!unread_token_) return;
+  // The walk that made the last mask has filled in this part of the table.
+  for (const char byte : language_->tokens_->Bytes(*std::exchange(unread_token_, std::nullopt))) {
+    state_ = cache_->automaton.Next(state_, byte);
+  }
+}
+
+std::shared_ptr<const TokenMask> Matcher::FindMask() {
+  const std::unique_lock lock(language_->mutex_, std::try_to_lock);
+  if (!lock) return nullptr;
+  CatchUp();
+  const auto found = cache_->masks.find(state_);
+  return found == cache_->masks.end() ? nullptr : found->second;
+}
+
+absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
+  const std::lock_guard lock(language_->mutex_);
+  CatchUp();
+  std::shared_ptr<Language::Cache>& newest = language_->cache_;
+  if (newest->automaton.bytes() + newest->mask_bytes > language_->cache_bytes_) {
+    newest = std::make_shared<Language::Cache>(language_->grammar_);
+  }
+  Automaton& automaton = newest->automaton;
+  automaton.AllowSteps(kMaxSteps);
+  if (cache_ != newest) state_ = automaton.Import(std::exchange(cache_, newest)->automaton, state_);
+  if (const auto found = cache_->masks.find(state_); found != cache_->masks.end()) {
+    return found->second;
+  }
+
+  std::vector<uint32_t> bits = language_->tokens_->Allowed(automaton, state_);
+  if (automaton.exhausted()) {
+    return Invalid("the format is too ambiguous: the text so far can be read in too many ways");
+  }
+  if (std::ranges::count(bits, 0U) == std::ssize(bits)) {
+    return absl::FailedPreconditionError(
+        "no token of this model spells what the format needs next");
+  }
+  return cache_->Keep(state_, std::move(bits));
+}
+
+}  // namespace bitsift::grammar

@@ -1,0 +1,123 @@
+#include "server/text/grammar/number_range.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+
+namespace bitsift::grammar {
+namespace {
+
+// A number that is not negative.
+struct Decimal {
+  // A fraction gets the fewest digits that read as the same double, as its author wrote it.
+  explicit Decimal(long double value) {
+    if (value == std::floor(value)) {
+      digits = absl::StrFormat("%.0f", std::abs(value));
+    } else {
+      std::array<char, 400> text{};
+      std::to_chars(text.begin(), text.end(), static_cast<double>(value), std::chars_format::fixed);
+      digits = text.data();
+    }
+    whole = static_cast<int>(std::min(digits.find('.'), digits.size()));
+    std::erase(digits, '.');
+    digits.erase(digits.find_last_not_of('0') + 1);
+  }
+
+  char At(int index) const { return index < std::ssize(digits) ? digits[index] : '0'; }
+
+  std::string digits;  // without the point, or zeros at the end
+  int whole = 0;       // how many come before the point
+};
+
+// Compares a number with both bounds, a digit at a time.
+class Magnitudes {
+ public:
+  Magnitudes(Builder& builder, NumberRange range, Fractions fractions, NodeId next)
+      : builder_(builder), least_(range.least), fractions_(fractions), next_(next) {
+    if (std::isfinite(range.most)) most_.emplace(range.most);
+  }
+
+  NodeId Build() {
+    NodeId options = kNever;
+    const int longest = most_ ? most_->whole : least_.whole + 1;
+    for (whole_ = least_.whole; whole_ <= longest && builder_.ok(); ++whole_) {
+      places_.clear();
+      options =
+          builder_.Either(options, Digit({0, whole_ == least_.whole, most_ && whole_ == longest}));
+    }
+    return options;
+  }
+
+ private:
+  // How many digits have been read, and whether they equal those of the least and of the most.
+  using Place = std::tuple<int, bool, bool>;
+
+  NodeId Digit(Place place) {
+    const auto [index, at_least, at_most] = place;
+    const char low = at_least ? least_.At(index) : '0';
+    const char high = at_most ? most_->At(index) : '9';
+    const char first = index == 0 && whole_ > 1 ? std::max(low, '1') : low;
+    NodeId options = kNever;
+    for (char digit = first, last = 0; digit <= high; digit = last + 1) {
+      const bool stays_least = at_least && digit == low;
+      const bool stays_most = at_most && digit == high;
+      last = stays_least || stays_most ? digit : high - (at_most ? 1 : 0);
+      const NodeId rest = After({index + 1, stays_least, stays_most});
+      options = builder_.Either(options, builder_.Byte(digit, last, rest));
+    }
+    return options;
+  }
+
+  NodeId After(Place place) {
+    auto& [index, at_least, at_most] = place;
+    // Any digits keep a number at or above a bound that has run out.
+    at_least = at_least && index < std::ssize(least_.digits);
+    // Past the digits of the bounds that still matter, all places in a fraction are alike.
+    if (!at_least) {
+      index = std::min<int>(index, std::max<int>(whole_ + 1, at_most ? most_->digits.size() : 0));
+    }
+    const auto [entry, is_new] = places_.try_emplace(place, kNever);
+    if (!is_new || !builder_.ok()) return entry->second;
+    const NodeId node = entry->second = builder_.Open();
+    if (index >= whole_ && !at_least) builder_.AddOption(node, next_);
+    if (index != whole_) {
+      builder_.AddOption(node, Digit(place));
+      return node;
+    }
+    if (fractions_ == Fractions::kAllowed)
+      builder_.AddOption(node, builder_.Text(".", Digit(place)));
+    if (!most_ && whole_ > least_.whole) builder_.AddOption(node, builder_.Byte('0', '9', node));
+    return node;
+  }
+
+  Builder& builder_;
+  Decimal least_;
+  std::optional<Decimal> most_;
+  Fractions fractions_;
+  NodeId next_;
+  int whole_ = 0;  // digits before the point, in the numbers that are being built
+  std::map<Place, NodeId> places_;
+};
+
+}  // namespace
+
+NodeId MatchNumberIn(Builder& builder, NumberRange range, Fractions fractions, NodeId next) {
+  if (fractions == Fractions::kRefused) range = {std::ceil(range.least), std::floor(range.most)};
+  const auto magnitudes = [&](long double least, long double most) {
+    least = std::max(least, 0.0L);
+    if (least > most || std::isinf(least)) return kNever;
+    return Magnitudes(builder, {least, most}, fractions, next).Build();
+  };
+  const NodeId negative =
+      range.least < 0 ? builder.Text("-", magnitudes(-range.most, -range.least)) : kNever;
+  return builder.Either(magnitudes(range.least, range.most), negative);
+}
+
+}  // namespace bitsift::grammar

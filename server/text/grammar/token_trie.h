@@ -1,0 +1,40 @@
+// Which tokens of a vocabulary a grammar allows.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "server/text/grammar/automaton.h"
+
+namespace bitsift::grammar {
+
+// Tokens by their bytes, so that one byte that a grammar refuses rules out all that start so.
+// Thread-safe.
+class TokenTrie {
+ public:
+  // A token with no bytes is never allowed, unless it ends a text: then it is where the text may.
+  TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> ending_tokens);
+
+  std::string_view Bytes(int32_t token) const { return token_bytes_[token]; }
+
+  // Bit i % 32 of word i / 32 says whether token i may come in this state.
+  std::vector<uint32_t> Allowed(Automaton& automaton, State state) const;
+
+ private:
+  struct Entry {
+    int32_t token;  // the vocabulary's size if none ends here
+    int32_t end;    // the index after all the entries that go on from this one
+    uint16_t depth;
+    uint8_t byte;
+  };
+
+  std::vector<std::string> token_bytes_;
+  std::vector<int32_t> ending_tokens_;
+  std::vector<Entry> entries_;  // depth first, so that a walk reads them in order
+  size_t longest_ = 0;
+};
+
+}  // namespace bitsift::grammar

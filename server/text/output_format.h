@@ -1,0 +1,39 @@
+// What a reply's text must look like.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace bitsift {
+
+struct OneOfTexts {
+  std::vector<std::string> texts;
+};
+
+// The whole reply matches it.
+struct MatchingRegex {
+  std::string pattern;
+};
+
+// The text of a JSON Schema. "{}" takes any JSON.
+struct MatchingSchema {
+  std::string schema;
+};
+
+using OutputFormat = std::variant<std::monostate, OneOfTexts, MatchingRegex, MatchingSchema>;
+
+// Whether the model must, may or may not call the tools of its chat.
+struct ToolChoice {
+  enum class Mode { kAuto, kNone, kRequired };
+
+  Mode mode = Mode::kAuto;
+  std::string name;  // If not empty, it must call this tool, once.
+  bool one_call = false;
+};
+
+// Of a format, with the names and schemas of the tools that are enforced.
+inline constexpr size_t kMaxFormatBytes = size_t{256} << 10;
+
+}  // namespace bitsift

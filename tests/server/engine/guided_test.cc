@@ -1,0 +1,73 @@
+// Replies that have a format, on the real CPU back end.
+#include <regex>
+
+#include "kernels/devices.h"
+#include "server/engine/engine.h"
+#include "server/model/model.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+// Claims to be a device that runs behind the host, so that the engine plans a step ahead.
+class PlannedAhead final : public StepRunner {
+ public:
+  explicit PlannedAhead(Model& model) : model_(model), limits_(model.limits()) {
+    limits_.asynchronous = true;
+  }
+
+  const StepLimits& limits() const override { return limits_; }
+  void Submit(const StepPlan& plan) override { model_.Submit(plan); }
+  absl::StatusOr<std::span<const SampleResult>> Collect() override { return model_.Collect(); }
+  std::span<const Alternatives> alternatives() const override { return model_.alternatives(); }
+
+ private:
+  Model& model_;
+  StepLimits limits_;
+};
+
+TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
+  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
+  const auto load = [](const ModelOptions& options) {
+    return LoadModel(FixturePath("models/llama"), OpenDevice("cpu", 1).value().backend, options)
+        .value();
+  };
+  const char* patterns[] = {"[a-z]{20}", "(yes|no)(, (yes|no)){5}", "\\d{3}-[ -~]{9}"};
+  std::vector<Request> requests;
+  for (int i = 0; i < 12; ++i) {
+    requests.push_back({.input = std::vector<int32_t>(1 + 3 * i, 9),
+                        .max_tokens = 40,
+                        .sampling = {.seed = i},
+                        .alternatives = i % 3,
+                        .echo = i % 5 == 0});
+    if (i % 4 < 3) requests.back().format = MatchingRegex{patterns[i % 4]};
+  }
+
+  const auto model = load({.context = 96});
+  const int64_t page_bytes = model->info().kv_cache_bytes / model->limits().pages;
+  const auto cramped =
+      load({.context = 96, .max_batch = 12, .step_tokens = 19, .kv_cache_bytes = 8 * page_bytes});
+  PlannedAhead ahead(*cramped);
+  Engine together(ahead, &text);
+  std::vector<Reply> replies;
+  replies.reserve(requests.size());
+  for (const Request& request : requests) replies.push_back(together.Submit(request).value());
+
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Output alone = Engine(*model, &text).Submit(requests[i]).value().WaitUntilFinished();
+    const Output output = replies[i].WaitUntilFinished();
+    ASSERT_OK(output.status);
+    EXPECT_EQ(output.token_ids, alone.token_ids);
+    EXPECT_EQ(output.logprobs, alone.logprobs);
+    EXPECT_EQ(output.alternatives.size(), output.logprobs.size());
+    if (requests[i].echo) {
+      EXPECT_EQ(output.prompt.value().logprobs, alone.prompt.value().logprobs);
+    }
+    if (i % 4 == 3) continue;
+    EXPECT_EQ(output.finish_reason, FinishReason::kStop);
+    EXPECT_TRUE(std::regex_match(output.text, std::regex(patterns[i % 4]))) << output.text;
+  }
+}
+
+}  // namespace
+}  // namespace bitsift
