@@ -5,7 +5,7 @@ find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(generated "")
-foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin)
+foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin inference/kserve)
   set(stem ${out}/${name})
   add_custom_command(
     OUTPUT ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h
@@ -14,6 +14,11 @@ foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin)
     DEPENDS ${name}.proto)
   list(APPEND generated ${stem}.pb.cc ${stem}.grpc.pb.cc)
 endforeach()
+
+# Apart, since a program that links our client may have KServe's own copy of these names.
+set(kserve ${generated})
+list(FILTER kserve INCLUDE REGEX "/kserve\\.[a-z.]+$")
+list(REMOVE_ITEM generated ${kserve})
 
 # gRPC has the service, and lacks only its messages.
 set(health ${out}/grpc/health/v1/health)
@@ -26,4 +31,7 @@ add_custom_command(
 bitsift_library(proto APART
   SOURCES ${generated} ${health}.pb.cc
   PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
-target_include_directories(bitsift_proto SYSTEM PUBLIC ${out})
+target_include_directories(bitsift_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
+
+bitsift_library(kserve_proto APART SOURCES ${kserve} PUBLIC bitsift_proto)
+target_compile_options(bitsift_kserve_proto PRIVATE -O1)

@@ -6,6 +6,10 @@ lint:
   except:
     # Clients depend on the name bitsift.v1.Inference.
     - SERVICE_SUFFIX
-  # Its names are gRPC's.
+  # Their names are gRPC's and KServe's.
   ignore:
     - grpc
+    - inference
+breaking:
+  use:
+    - FILE

@@ -8,6 +8,7 @@ spec:
     enableServiceLinks: false
     model:
       runtime: bitsift
+      protocolVersion: grpc-v2
       modelFormat:
         name: huggingface
       storageUri: hf://HuggingFaceTB/SmolLM2-135M-Instruct

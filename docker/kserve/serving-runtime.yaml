@@ -1,6 +1,5 @@
-# KServe fetches the model and runs the pods. Clients call bitsift.v1.Inference: bitsift serves
-# neither of KServe's own inference protocols, so no protocolVersions are listed, and the runtime
-# is never picked automatically.
+# KServe fetches the model and runs the pods. The runtime is never picked automatically, since its
+# v2 is over gRPC alone.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -14,6 +13,7 @@ spec:
       autoSelect: false
     - name: gguf
       autoSelect: false
+  protocolVersions: [grpc-v2]
   containers:
     - name: kserve-container
       image: bitsift:cuda

@@ -4,17 +4,27 @@ find_path(BOOST_HEADERS boost/beast/http/parser.hpp REQUIRED)
 
 # The parts that need neither gRPC nor Boost.
 bitsift_library(serving
-  SOURCES call_log.cc dispatcher.cc health.cc http_routes.cc keys.cc listen_address.cc listener.cc
-          live_calls.cc log.cc metrics.cc model_admin.cc tls.cc worker_pool.cc
+  SOURCES call_log.cc dispatcher.cc health.cc keys.cc listen_address.cc listener.cc live_calls.cc
+          log.cc metrics.cc model_admin.cc request_size.cc tls.cc
   PUBLIC bitsift_engine absl::flat_hash_map absl::synchronization absl::time
   PRIVATE OpenSSL::Crypto)
 
-bitsift_library(http SOURCES http_server.cc PUBLIC bitsift_serving PRIVATE OpenSSL::SSL)
+# Optimizing Asio or the JSON library doubles the time to compile it, and a request spends its time
+# in the engine.
+bitsift_library(json_api
+  SOURCES http_routes.cc json_fields.cc json_settings.cc openai/completion_call.cc openai/request.cc
+          openai/response.cc openai/routes.cc
+  PUBLIC bitsift_serving)
+target_compile_options(bitsift_json_api PRIVATE -Og)
+
+bitsift_library(http SOURCES http_server.cc PUBLIC bitsift_json_api PRIVATE OpenSSL::SSL)
 target_include_directories(bitsift_http SYSTEM PRIVATE ${BOOST_HEADERS})
-# Probes and scrapes are rare, and optimizing Asio doubles the time to compile it.
 target_compile_options(bitsift_http PRIVATE -Og)
 
 bitsift_library(api
   SOURCES admin_service.cc grpc_call.cc grpc_server.cc inference_service.cc messages.cc
+          kserve/generation.cc kserve/service.cc kserve/stream.cc kserve/tensors.cc
   PUBLIC bitsift_proto bitsift_serving
-  PRIVATE ${GRPC_REFLECTION_LIBRARY})
+  PRIVATE bitsift_json_api bitsift_kserve_proto ${GRPC_REFLECTION_LIBRARY})
+target_compile_options(bitsift_api PRIVATE -O1)
+target_compile_definitions(bitsift_api PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")

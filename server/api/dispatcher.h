@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "server/api/limits.h"
-#include "server/api/worker_pool.h"
+#include "server/engine/worker_pool.h"
 
 namespace bitsift {
 

@@ -37,14 +37,36 @@ absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffe
   return status.ok() ? absl::OkStatus() : absl::InternalError(status.error_message());
 }
 
-CallBase::CallBase(const CallScope& scope)
-    : scope_(scope),
-      record_{.id = ChooseCallId(Header(scope.context, kIdHeader)),
-              .method = scope.method,
-              .peer = PeerAddress(scope.context)} {
-  // A trailer, because clients do not retry a call that has had headers.
-  scope.context.AddTrailingMetadata(kIdHeader, record_.id);
+absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
+  if (Wire::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
+  return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
+                 message.GetTypeName());
 }
+
+CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
+  CallRecord record = {.id = ChooseCallId(Header(context, kIdHeader)),
+                       .method = method,
+                       .peer = PeerAddress(context)};
+  // A trailer, because clients do not retry a call that has had headers.
+  context.AddTrailingMetadata(kIdHeader, record.id);
+  return record;
+}
+
+absl::StatusOr<int32_t> CheckKey(const Keys& keys, const grpc::CallbackServerContext& context,
+                                 Right right) {
+  return keys.Check(Header(context, "authorization"), right);
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // Clients refuse trailers over 8 KiB, code and all, and a byte may travel as three.
+  constexpr size_t kMaxErrorBytes = 2000;
+  // The two libraries number their codes alike.
+  return {static_cast<grpc::StatusCode>(status.code()),
+          WholeCharacters(std::string(status.message().substr(0, kMaxErrorBytes)))};
+}
+
+CallBase::CallBase(const CallScope& scope)
+    : scope_(scope), record_(StartRecord(scope.context, scope.method)) {}
 
 void CallBase::Begin(Right right, std::function<absl::Status()> work) {
   absl::Status accepted = Admit(right);
@@ -58,16 +80,8 @@ void CallBase::Begin(Right right, std::function<absl::Status()> work) {
 }
 
 absl::Status CallBase::Admit(Right right) {
-  ASSIGN_OR_RETURN(record_.key,
-                   server().keys.Check(Header(scope_.context, "authorization"), right));
+  ASSIGN_OR_RETURN(record_.key, CheckKey(server().keys, scope_.context, right));
   return server().live_calls.Admit(*this, record_.start);
-}
-
-absl::Status CallBase::Parse(google::protobuf::Message& message) const {
-  grpc::ByteBuffer bytes = scope_.request;
-  if (Wire::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
-  return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
-                 message.GetTypeName());
 }
 
 absl::StatusOr<ModelRegistry::Lease> CallBase::FindModel(const std::string& name) {
@@ -90,11 +104,7 @@ void CallBase::End(const absl::Status& status) {
   }
   server().call_log.Add(record_);
   StartSending(response_bytes_);
-  // Clients refuse trailers over 8 KiB, code and all, and a byte may travel as three.
-  constexpr size_t kMaxErrorBytes = 2000;
-  // The two libraries number their codes alike.
-  SendStatus({static_cast<grpc::StatusCode>(status.code()),
-              WholeCharacters(std::string(status.message().substr(0, kMaxErrorBytes)))});
+  SendStatus(ToGrpc(status));
 }
 
 }  // namespace bitsift

@@ -29,6 +29,13 @@ struct CallScope {
 };
 
 absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes);
+absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message);
+
+// The record of a call that starts now. The client gets its id.
+CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method);
+absl::StatusOr<int32_t> CheckKey(const Keys& keys, const grpc::CallbackServerContext& context,
+                                 Right right);
+grpc::Status ToGrpc(const absl::Status& status);
 
 // The part of a call that does not depend on how it replies.
 class CallBase : private LiveCalls::Member {
@@ -48,7 +55,9 @@ class CallBase : private LiveCalls::Member {
   // has started the next step.
   void Begin(Right right, std::function<absl::Status()> work);
 
-  absl::Status Parse(google::protobuf::Message& message) const;
+  absl::Status Parse(google::protobuf::Message& message) const {
+    return Deserialize(scope_.request, message);
+  }
   absl::StatusOr<ModelRegistry::Lease> FindModel(const std::string& name);
 
   // To be called around a write, which takes as long as the client likes.

@@ -21,6 +21,7 @@
 #include "grpc/health/v1/health.pb.h"
 #include "server/api/admin_service.h"
 #include "server/api/inference_service.h"
+#include "server/api/kserve/service.h"
 #include "server/api/limits.h"
 
 namespace bitsift {
@@ -78,7 +79,8 @@ GrpcServer::GrpcServer(ServerState& state, ModelAdmin* admin)
     : state_(state),
       admin_(admin),
       inference_service_(MakeInferenceService(state)),
-      admin_service_(MakeAdminService(state, admin)) {}
+      admin_service_(MakeAdminService(state, admin)),
+      kserve_service_(kserve::MakeService(state)) {}
 
 GrpcServer::~GrpcServer() { Stop(absl::ZeroDuration()); }
 
@@ -97,6 +99,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
       MakeCredentials(options.tls));
   builder.RegisterService(self->inference_service_.get());
   builder.RegisterService(self->admin_service_.get());
+  builder.RegisterService(self->kserve_service_.get());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) return absl::InternalError("gRPC did not start");
   self->PublishHealth();

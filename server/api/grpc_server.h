@@ -25,7 +25,8 @@ struct GrpcOptions {
   bool accepts_compressed = true;
 };
 
-// A port that serves bitsift.v1.Inference and Admin, gRPC's health service and reflection.
+// A port that serves bitsift.v1.Inference and Admin, KServe's protocol, gRPC's health service and
+// reflection.
 class GrpcServer {
  public:
   // `state` must outlive the server.
@@ -56,6 +57,7 @@ class GrpcServer {
   ListenAddress address_;
   std::unique_ptr<grpc::Service> inference_service_;
   std::unique_ptr<grpc::Service> admin_service_;
+  std::unique_ptr<grpc::Service> kserve_service_;
   std::unique_ptr<grpc::Server> server_;  // null once stopped
   std::unique_ptr<Listener> listener_;
 };

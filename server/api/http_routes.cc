@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/api/metrics.h"
+#include "server/api/openai/routes.h"
 
 namespace bitsift {
 namespace {
@@ -23,11 +24,12 @@ HttpAnswer AnswerMetrics(const ServerState& server, const HttpCall& request) {
   return {.body = RenderMetrics(server), .content_type = kMetricsContentType};
 }
 
-}  // namespace
-
-HttpAnswer AnswerHttp(const ServerState& server, const HttpCall& request) {
-  if (request.path != "/livez" && request.path != "/readyz" && request.path != "/metrics") {
-    return {.status = 404, .body = "this port has /livez, /readyz and /metrics\n"};
+HttpAnswer AnswerOperator(const ServerState& server, const HttpCall& request) {
+  // Tools that are made for vLLM ask /health.
+  if (request.path != "/livez" && request.path != "/readyz" && request.path != "/health" &&
+      request.path != "/metrics") {
+    return {.status = 404,
+            .body = "this port has /livez, /readyz, /metrics, and the OpenAI API under /v1\n"};
   }
   if (request.method != "GET" && request.method != "HEAD") {
     return {.status = 405, .body = "expected GET or HEAD\n", .headers = {{"Allow", "GET, HEAD"}}};
@@ -35,6 +37,13 @@ HttpAnswer AnswerHttp(const ServerState& server, const HttpCall& request) {
   if (request.path == "/metrics") return AnswerMetrics(server, request);
   const Health::Report health = server.health.report();
   return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
+}
+
+}  // namespace
+
+HttpRoute RouteHttp(ServerState& server, const HttpCall& request) {
+  if (request.path.starts_with("/v1/")) return openai::Route(server, request);
+  return AnswerOperator(server, request);
 }
 
 }  // namespace bitsift

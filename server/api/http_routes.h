@@ -5,7 +5,7 @@
 
 namespace bitsift {
 
-// Answers /livez, /readyz and /metrics.
-HttpAnswer AnswerHttp(const ServerState& server, const HttpCall& request);
+// Routes the probes, /metrics and the OpenAI API.
+HttpRoute RouteHttp(ServerState& server, const HttpCall& request);
 
 }  // namespace bitsift

@@ -9,11 +9,13 @@
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/write.hpp>
-#include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
 #include <list>
+#include <mutex>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "server/api/limits.h"
@@ -29,15 +31,21 @@ using Tcp = asio::ip::tcp;
 // One type for every handler, so that each of Asio's operations is compiled once.
 using Completion = std::function<void(Error, size_t)>;
 
-std::string Serialize(const HttpAnswer& response, bool with_body, bool keep_alive) {
-  std::string text = absl::StrFormat(
-      "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %d\r\nConnection: %s\r\n",
-      response.status, std::string(http::obsolete_reason(http::int_to_status(response.status))),
-      response.content_type, response.body.size(), keep_alive ? "keep-alive" : "close");
+std::string Head(const HttpAnswer& response, std::string_view framing, bool keep_alive) {
+  std::string text =
+      absl::StrFormat("HTTP/1.1 %d %s\r\nContent-Type: %s\r\n%sConnection: %s\r\n", response.status,
+                      std::string(http::obsolete_reason(http::int_to_status(response.status))),
+                      response.content_type, framing, keep_alive ? "keep-alive" : "close");
   for (const auto& [name, value] : response.headers) {
     absl::StrAppendFormat(&text, "%s: %s\r\n", name, value);
   }
-  return text + "\r\n" + (with_body ? response.body : "");
+  return text + "\r\n";
+}
+
+std::string Whole(const HttpAnswer& response, bool with_body, bool keep_alive) {
+  return Head(response, absl::StrFormat("Content-Length: %d\r\n", response.body.size()),
+              keep_alive) +
+         (with_body ? response.body : "");
 }
 
 HttpAnswer Refusal(const Error& error) {
@@ -51,10 +59,24 @@ HttpAnswer Refusal(const Error& error) {
 
 class Connection;
 
+// Takes work to the server's thread, for as long as there is one.
+struct Mailbox {
+  void Post(std::function<void()> work) {
+    const std::lock_guard lock(mutex);
+    if (io != nullptr) asio::post(*io, std::move(work));
+  }
+
+  std::mutex mutex;
+  asio::io_context* io = nullptr;
+};
+
 struct Site {
   HttpOptions options;
   HttpServer::Handler handler;
-  std::list<Connection*> connections;  // the one that has gone longest without a request first
+  std::list<Connection*> idle;  // the one that has gone longest without a request first
+  std::list<Connection*> busy;  // with an exchange
+  size_t receiving_bytes = 0;
+  std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
 };
 
 // It lives for as long as one of its operations is under way.
@@ -62,7 +84,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Tcp::socket socket, asio::ssl::context* tls, Site& site)
       : site_(site),
-        place_(site.connections.insert(site.connections.end(), this)),
+        place_(site.idle.insert(site.idle.end(), this)),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()) {
     if (tls != nullptr) tls_.emplace(socket_, *tls);
@@ -80,12 +102,40 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Close() {
     if (!socket_.is_open()) return;
-    site_.connections.erase(place_);
+    list_->erase(place_);
+    CountBody(0);
     Error ignored;
     std::ignore = socket_.close(ignored);
+    if (const HttpUpload::OnGone on_gone = std::exchange(on_gone_, nullptr)) on_gone();
   }
 
  private:
+  enum class Phase { kReceiving, kAnswering, kClosing };
+
+  class Exchange final : public HttpExchange {
+   public:
+    explicit Exchange(Connection& connection)
+        : mailbox_(connection.site_.mailbox), connection_(connection.weak_from_this()) {}
+
+    void Send(HttpAnswer part, bool last, std::function<void()> sent) override {
+      mailbox_->Post([weak = connection_, part = std::move(part), last, sent = std::move(sent)] {
+        const auto connection = weak.lock();
+        connection && connection->socket_.is_open() ? connection->SendPart(part, last, sent)
+                                                    : sent();
+      });
+    }
+
+    void Close() override {
+      mailbox_->Post([weak = connection_] {
+        if (const auto connection = weak.lock()) connection->Close();
+      });
+    }
+
+   private:
+    std::shared_ptr<Mailbox> mailbox_;
+    std::weak_ptr<Connection> connection_;
+  };
+
   void RestartTimer() {
     timer_.expires_after(site_.options.patience);
     timer_.async_wait([weak = weak_from_this()](Error error) {
@@ -93,83 +143,195 @@ class Connection : public std::enable_shared_from_this<Connection> {
     });
   }
 
-  Completion Then(void (Connection::*next)(size_t)) {
-    return [self = shared_from_this(), next](Error error, size_t bytes) {
-      if (!error && self->socket_.is_open()) (*self.*next)(bytes);
+  void MoveTo(std::list<Connection*>& list) {
+    list.splice(list.end(), *std::exchange(list_, &list), place_);
+  }
+
+  void CountBody(size_t bytes) {
+    site_.receiving_bytes += bytes - std::exchange(body_bytes_, bytes);
+  }
+
+  void Read() {
+    if (std::exchange(reading_, true)) return;
+    Completion next = [self = shared_from_this()](Error error, size_t bytes) {
+      self->reading_ = false;
+      error || !self->socket_.is_open() ? self->Close() : self->OnRead(bytes);
     };
+    if (tls_) return tls_->async_read_some(asio::buffer(chunk_), std::move(next));
+    socket_.async_read_some(asio::buffer(chunk_), std::move(next));
   }
 
-  void Read(void (Connection::*next)(size_t)) {
-    if (tls_) return tls_->async_read_some(asio::buffer(chunk_), Then(next));
-    socket_.async_read_some(asio::buffer(chunk_), Then(next));
-  }
-
-  void Write(const HttpAnswer& response, bool with_body, bool keep_alive) {
+  // Calls `done` even if the write fails.
+  void Write(std::string bytes, std::function<void()> done) {
     RestartTimer();
-    sending_ = Serialize(response, with_body, keep_alive);
-    Completion next = Then(keep_alive ? &Connection::OnWritten : &Connection::OnLastWritten);
+    sending_ = std::move(bytes);
+    Completion next = [self = shared_from_this(), done = std::move(done)](Error error, size_t) {
+      self->sending_ = std::string();
+      if (error) self->Close();
+      done();
+    };
     if (tls_) return asio::async_write(*tls_, asio::buffer(sending_), std::move(next));
     asio::async_write(socket_, asio::buffer(sending_), std::move(next));
   }
 
   void AwaitRequest() {
     RestartTimer();
+    phase_ = Phase::kReceiving;
+    header_bytes_ = 0;
     parser_.emplace();
     parser_->header_limit(kMaxHeaderBytes);
-    OnRead(0);
+    parser_->body_limit(UINT64_MAX);  // Each route has its own.
+    Parse();
   }
 
   void OnRead(size_t bytes) {
-    received_.append(chunk_.data(), bytes);
-    Error error = http::error::need_more;
-    if (!received_.empty()) {
+    if (phase_ != Phase::kClosing) received_.append(chunk_.data(), bytes);
+    if (phase_ == Phase::kReceiving) return Parse();
+    // Reading goes on during an answer, since that is how a client is seen to go.
+    constexpr size_t kMaxPipelinedBytes = size_t{256} << 10;
+    received_.size() > kMaxPipelinedBytes ? Close() : Read();
+  }
+
+  void Parse() {
+    Error error;
+    while (!error && !received_.empty() && !parser_->is_done()) {
       const size_t parsed = parser_->put(asio::buffer(received_), error);
       received_.erase(0, parsed);
-      header_bytes_ += parsed;
+      if (upload_) continue;
+      // Beast counts only what it is given at one time.
+      if ((header_bytes_ += parsed) > kMaxHeaderBytes) error = http::error::header_limit;
+      if (!error && parser_->is_header_done()) return Route();
     }
-    // Beast counts only what it is given at one time.
-    if (header_bytes_ > kMaxHeaderBytes) error = http::error::header_limit;
-    if (error == http::error::need_more) return Read(&Connection::OnRead);
-    if (error) return Write(Refusal(error), /*with_body=*/true, /*keep_alive=*/false);
-    header_bytes_ = 0;
-    Answer(parser_->get());
+    if (error == http::error::need_more) error = {};
+    if (!upload_) return error ? Answer(Refusal(error), /*keep_alive=*/false) : Read();
+    if (const absl::Status fits = CheckBody(error); !fits.ok()) {
+      return Answer(upload_->refuse(fits), /*keep_alive=*/false);
+    }
+    parser_->is_done() ? Serve() : Read();
   }
 
-  void Answer(const http::request<http::empty_body>& message) {
-    site_.connections.splice(site_.connections.end(), site_.connections, place_);
+  void Route() {
+    MoveTo(site_.idle);
+    const auto& message = parser_->get();
     const auto target = message.target();
     const bool wants_certificate = tls_ && !site_.options.tls->client_authorities.empty();
-    const HttpCall request = {
-        .method = std::string(message.method_string()),
-        .path = std::string(target.substr(0, target.find('?'))),
-        .authorization = std::string(message[http::field::authorization]),
-        .lacks_certificate =
-            wants_certificate && SSL_get0_peer_certificate(tls_->native_handle()) == nullptr};
-    // No route reads a body, and what follows one that is unread is no request.
-    Write(site_.handler(request), request.method != "HEAD",
-          message.keep_alive() && parser_->is_done());
+    HttpRoute route = site_.handler(
+        {.method = std::string(message.method_string()),
+         .path = std::string(target.substr(0, target.find('?'))),
+         .authorization = std::string(message[http::field::authorization]),
+         .request_id = std::string(message["x-request-id"]),
+         .peer = Peer(),
+         .lacks_certificate =
+             wants_certificate && SSL_get0_peer_certificate(tls_->native_handle()) == nullptr});
+    if (const auto* answer = std::get_if<HttpAnswer>(&route)) {
+      // What follows a body that is unread is no request.
+      return Answer(*answer, message.keep_alive() && parser_->is_done());
+    }
+    upload_ = std::get<HttpUpload>(std::move(route));
+    // Before the parser sets room aside for all that is announced.
+    if (const absl::Status fits = CheckBody({}); !fits.ok()) {
+      return Answer(upload_->refuse(fits), /*keep_alive=*/false);
+    }
+    if (!absl::EqualsIgnoreCase(std::string(message[http::field::expect]), "100-continue"))
+      return Parse();
+    Write("HTTP/1.1 100 Continue\r\n\r\n", [this] {
+      if (socket_.is_open()) Parse();
+    });
   }
 
-  void OnWritten(size_t /*bytes*/) { AwaitRequest(); }
+  std::string Peer() const {
+    Error error;
+    const Tcp::endpoint peer = socket_.remote_endpoint(error);
+    return error ? "" : ListenAddress{peer.address().to_string(), peer.port()}.ToString();
+  }
 
-  // Closing with bytes unread would reset the connection, and the client might lose the response.
-  void OnLastWritten(size_t /*bytes*/) {
+  absl::Status CheckBody(const Error& error) {
+    if (error) return Invalid("the request's body is malformed: %s", error.message());
+    CountBody(parser_->get().body().size() + (parser_->is_done() ? 0 : received_.size()));
+    if (parser_->content_length().value_or(body_bytes_) > upload_->max_bytes) {
+      return absl::OutOfRangeError(
+          absl::StrFormat("the request is over the limit of %d KiB", upload_->max_bytes >> 10));
+    }
+    if (site_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
+    return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
+  }
+
+  void Answer(const HttpAnswer& answer, bool keep_alive) {
+    phase_ = Phase::kAnswering;
+    upload_.reset();
+    std::string().swap(parser_->get().body());
+    CountBody(0);
+    Write(Whole(answer, parser_->get().method() != http::verb::head, keep_alive),
+          [this, keep_alive] { EndAnswer(keep_alive); });
+  }
+
+  void Serve() {
+    phase_ = Phase::kAnswering;
+    timer_.cancel();
+    MoveTo(site_.busy);
+    CountBody(0);
+    sent_head_ = false;
+    on_gone_ = std::exchange(upload_, std::nullopt)
+                   ->serve(std::move(parser_->get().body()), std::make_shared<Exchange>(*this));
+    Read();
+  }
+
+  void SendPart(const HttpAnswer& part, bool last, const std::function<void()>& sent) {
+    const bool first = !std::exchange(sent_head_, true);
+    // HTTP/1.0 has no chunks, so its stream ends with the connection.
+    const bool has_chunks = parser_->get().version() > 10;
+    const bool keep_alive = parser_->get().keep_alive() && has_chunks;
+    std::string bytes;
+    if (first && last) {
+      bytes = Whole(part, /*with_body=*/true, keep_alive);
+    } else {
+      if (first) bytes = Head(part, has_chunks ? "Transfer-Encoding: chunked\r\n" : "", keep_alive);
+      if (!has_chunks) {
+        bytes += part.body;
+      } else if (!part.body.empty()) {
+        absl::StrAppendFormat(&bytes, "%x\r\n%s\r\n", part.body.size(), part.body);
+      }
+      if (has_chunks && last) bytes += "0\r\n\r\n";
+    }
+    Write(std::move(bytes), [this, last, keep_alive, sent] {
+      timer_.cancel();
+      sent();
+      if (last) EndAnswer(keep_alive);
+    });
+  }
+
+  void EndAnswer(bool keep_alive) {
+    if (!socket_.is_open()) return;
+    on_gone_ = nullptr;
+    MoveTo(site_.idle);
+    if (keep_alive) return AwaitRequest();
+    // Closing with bytes unread would reset the connection, and the client might lose the response.
+    phase_ = Phase::kClosing;
+    received_.clear();
+    RestartTimer();
     Error ignored;
     std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, ignored);
-    Discard(0);
+    Read();
   }
 
-  void Discard(size_t /*bytes*/) { Read(&Connection::Discard); }
-
   Site& site_;
-  const std::list<Connection*>::iterator place_;  // valid while the socket is open
+  std::list<Connection*>* list_ = &site_.idle;
+  const std::list<Connection*>::iterator place_;  // in that list, while the socket is open
   Tcp::socket socket_;
   std::optional<asio::ssl::stream<Tcp::socket&>> tls_;
   asio::steady_timer timer_;
-  std::optional<http::request_parser<http::empty_body>> parser_;
+  Phase phase_ = Phase::kReceiving;
+
+  bool reading_ = false;
   std::array<char, 4096> chunk_{};
   std::string received_;
+  std::optional<http::request_parser<http::string_body>> parser_;
   size_t header_bytes_ = 0;
+  std::optional<HttpUpload> upload_;  // while its body arrives
+  size_t body_bytes_ = 0;
+
+  HttpUpload::OnGone on_gone_;
+  bool sent_head_ = false;
   std::string sending_;
 };
 
@@ -193,11 +355,14 @@ class AsioServer final : public HttpServer {
  public:
   AsioServer(const HttpOptions& options, Handler handler) : site_{options, std::move(handler)} {
     if (options.tls) tls_.emplace(MakeTlsContext(*options.tls));
+    site_.mailbox->io = &io_;
     thread_ = std::jthread([this] { io_.run(); });
   }
 
   ~AsioServer() override {
     listener_.reset();
+    const std::lock_guard lock(site_.mailbox->mutex);
+    site_.mailbox->io = nullptr;
     io_.stop();
   }
 
@@ -218,9 +383,12 @@ class AsioServer final : public HttpServer {
       close(descriptor);
       return;
     }
+    // A stream's parts are small, and each should go at once.
+    Error ignored;
+    std::ignore = socket.set_option(Tcp::no_delay(true), ignored);
     // Refusing the newcomer would let idle clients keep a probe out.
-    if (std::ssize(site_.connections) >= site_.options.max_connections) {
-      site_.connections.front()->Close();
+    if (std::ssize(site_.idle) >= site_.options.max_connections) {
+      site_.idle.front()->Close();
     }
     std::make_shared<Connection>(std::move(socket), tls_ ? &*tls_ : nullptr, site_)->Start();
   }

@@ -12,6 +12,7 @@
 #include "bitsift/v1/inference.grpc.pb.h"
 #include "server/api/grpc_call.h"
 #include "server/api/messages.h"
+#include "server/api/request_size.h"
 
 namespace bitsift {
 namespace {

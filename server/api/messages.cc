@@ -7,7 +7,6 @@
 
 #include "base/status.h"
 #include "server/api/limits.h"
-#include "server/engine/check_request.h"
 
 namespace bitsift {
 namespace {
@@ -28,9 +27,36 @@ Chat ToChat(const v1::Chat& source) {
     }
   }
   for (const v1::Tool& tool : source.tools()) {
-    chat.tools.push_back({tool.name(), tool.description(), tool.parameters()});
+    chat.tools.push_back({tool.name(), tool.description(), tool.parameters(), tool.strict()});
   }
   return chat;
+}
+
+OutputFormat ToFormat(const v1::OutputFormat& format) {
+  switch (format.kind_case()) {
+    case v1::OutputFormat::kChoices:
+      return OneOfTexts{{format.choices().texts().begin(), format.choices().texts().end()}};
+    case v1::OutputFormat::kRegex: return MatchingRegex{format.regex()};
+    case v1::OutputFormat::kJsonSchema: return MatchingSchema{format.json_schema()};
+    case v1::OutputFormat::KIND_NOT_SET: break;
+  }
+  return {};
+}
+
+absl::StatusOr<ToolChoice> ToToolChoice(const v1::ToolChoice& message) {
+  ToolChoice choice = {.name = message.name(), .one_call = message.one_call()};
+  switch (message.mode()) {
+    case v1::TOOL_MODE_UNSPECIFIED: break;
+    case v1::TOOL_MODE_NONE: choice.mode = ToolChoice::Mode::kNone; break;
+    case v1::TOOL_MODE_REQUIRED: choice.mode = ToolChoice::Mode::kRequired; break;
+    default: return Invalid("tool_choice: there is no mode %d", message.mode());
+  }
+  return choice;
+}
+
+v1::FinishReason ToMessage(FinishReason reason) {
+  if (reason == FinishReason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
+  return reason == FinishReason::kStop ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH;
 }
 
 SamplingOptions ToSampling(const v1::GenerateRequest& message) {
@@ -74,17 +100,6 @@ absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> 
 
 }  // namespace
 
-absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
-  constexpr size_t kOtherFieldsBytes = size_t{1} << 20;
-  if (bytes <= kOtherFieldsBytes) return absl::OkStatus();
-  int context = 0;
-  for (const auto& model : models.List()) context = std::max(context, model->limits().context);
-  // Twice the most text leaves room for the framing of a chat's messages.
-  if (bytes <= 2 * kMaxBytesPerToken * context + kOtherFieldsBytes) return absl::OkStatus();
-  return Invalid("the request has %d bytes, far more than fits in the context of %d tokens", bytes,
-                 context);
-}
-
 absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
   Request request;
   switch (message.input_case()) {
@@ -102,6 +117,11 @@ absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
   if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
   request.allowed_token_ids.assign(message.allowed_token_ids().begin(),
                                    message.allowed_token_ids().end());
+  request.format = ToFormat(message.format());
+  ASSIGN_OR_RETURN(request.tool_choice, ToToolChoice(message.tool_choice()));
+  for (const auto& [token, bias] : message.logit_bias())
+    request.logit_bias.push_back({token, bias});
+  request.alternatives = message.top_logprobs();
   return request;
 }
 
@@ -123,9 +143,21 @@ v1::GenerateResponse ToGenerateResponse(Output output) {
   message.set_text(std::move(output.text));
   message.mutable_token_ids()->Add(output.token_ids.begin(), output.token_ids.end());
   message.mutable_logprobs()->Add(output.logprobs.begin(), output.logprobs.end());
+  for (const std::vector<TokenLogprob>& alternatives : output.alternatives) {
+    v1::TopLogprobs& top = *message.add_top_logprobs();
+    for (const auto [token, logprob] : alternatives) {
+      top.add_token_ids(token);
+      top.add_logprobs(logprob);
+    }
+  }
+  for (ToolCallPart& part : output.tool_calls) {
+    v1::ToolCall& call = *message.add_tool_calls();
+    call.set_id(std::move(part.id));
+    call.set_name(std::move(part.name));
+    call.set_arguments(std::move(part.arguments));
+  }
   if (!output.finished || !output.status.ok()) return message;
-  message.set_finish_reason(output.finish_reason == FinishReason::kStop ? v1::FINISH_REASON_STOP
-                                                                        : v1::FINISH_REASON_LENGTH);
+  message.set_finish_reason(ToMessage(output.finish_reason));
   v1::Usage& usage = *message.mutable_usage();
   usage.set_prompt_tokens(output.usage.prompt_tokens);
   usage.set_cached_tokens(output.usage.cached_tokens);

@@ -1,18 +1,12 @@
 // What the messages of bitsift.v1 mean for a model, apart from how they travel.
 #pragma once
 
-#include <cstddef>
-
 #include "absl/status/statusor.h"
 #include "bitsift/v1/inference.pb.h"
 #include "server/engine/model_registry.h"
 #include "server/engine/request.h"
 
 namespace bitsift {
-
-// Refuses a request to the engine, or with a chat, that is too large to hold an input that fits the
-// longest context. Parsed, a message of many tiny fields takes over twenty times its size.
-absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes);
 
 // These check only that there is an input. The engine checks the values, for every API alike.
 absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message);

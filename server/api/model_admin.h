@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/api/server_state.h"
-#include "server/api/worker_pool.h"
+#include "server/engine/worker_pool.h"
 
 namespace bitsift {
 

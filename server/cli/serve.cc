@@ -119,6 +119,8 @@ class Serving {
     grpc_->Stop(absl::Seconds(flags_.grace_seconds), flags_.drain_delay_seconds > 0
                                                          ? GrpcServer::Closing::kFirst
                                                          : GrpcServer::Closing::kLast);
+    // Lets replies over HTTP that were cut short say so.
+    state_.live_calls.AwaitNone(absl::Now() + absl::Milliseconds(500));
     return stop_.Await();
   }
 
@@ -153,7 +155,7 @@ class Serving {
     const bool is_grpc_port = flags_.http.address->port == flags_.grpc.port;
     if (!flags_.http.given && is_grpc_port) return absl::OkStatus();
     auto started = HttpServer::Start({*flags_.http.address, security_.tls},
-                                     std::bind_front(AnswerHttp, std::cref(state_)));
+                                     std::bind_front(RouteHttp, std::ref(state_)));
     if (!flags_.http.given && absl::IsUnavailable(started.status())) {
       LogRow(log_, "No HTTP", absl::StrCat(started.status().message(), " (see --http)"));
       return absl::OkStatus();
@@ -161,7 +163,7 @@ class Serving {
     ASSIGN_OR_RETURN(http_, std::move(started));
     LogRow(log_, "HTTP",
            absl::StrCat(security_.tls ? "https://" : "http://", http_->address().ToString(),
-                        " has /livez, /readyz and /metrics"));
+                        " has /livez, /readyz, /metrics and the OpenAI API at /v1"));
     WarnIfOpen(log_, security_, "--http", http_->address());
     return absl::OkStatus();
   }

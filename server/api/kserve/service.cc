@@ -1,0 +1,184 @@
+#include "server/api/kserve/service.h"
+
+#include <optional>
+#include <utility>
+
+#include "base/status.h"
+#include "inference/kserve.grpc.pb.h"
+#include "server/api/kserve/generation.h"
+#include "server/api/kserve/stream.h"
+#include "server/api/kserve/tensors.h"
+#include "server/api/request_size.h"
+#include "server/engine/reply_group.h"
+
+namespace bitsift::kserve {
+namespace {
+
+using Bytes = grpc::ByteBuffer;
+using Context = grpc::CallbackServerContext;
+
+// A call that asks about the server or a model, and needs no engine.
+class Inquiry final : public Call<grpc::ServerUnaryReactor> {
+ public:
+  using Call::Call;
+
+  // `answer` gets the name of the model that the request names, or why there is none. The three
+  // requests about a model have the same fields, and that about the server has none.
+  template <typename Response>
+  Inquiry* Start(
+      Bytes& response,
+      std::function<absl::StatusOr<Response>(const absl::StatusOr<std::string>&)> answer) {
+    Begin(Right::kUse, [this, &response, answer = std::move(answer)] {
+      inference::ModelMetadataRequest request;
+      RETURN_IF_ERROR(Parse(request));
+      End(answer(NameOfModel(request)), response);
+      return absl::OkStatus();
+    });
+    return this;
+  }
+
+ private:
+  absl::StatusOr<std::string> NameOfModel(const inference::ModelMetadataRequest& request) {
+    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(request.name()));
+    RETURN_IF_ERROR(CheckVersion(request.version()));
+    return model->name();
+  }
+};
+
+class InferCall final : public Call<grpc::ServerUnaryReactor> {
+ public:
+  InferCall(const CallScope& scope, Bytes& response) : Call(scope), response_(response) {}
+
+  InferCall* Start() {
+    Begin(Right::kUse, [this] {
+      RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
+      inference::ModelInferRequest message;
+      RETURN_IF_ERROR(Parse(message));
+      generation_.emplace(record(), /*can_stream=*/false);
+      auto replies = generation_->Submit(message, server().models,
+                                         absl::FromChrono(scope().context.deadline()));
+      record() = generation_->record();
+      RETURN_IF_ERROR(replies.status());
+      ReplyGroup::Key choice = 0;
+      for (Reply& reply : *replies) replies_.Add(choice++, std::move(reply));
+      AwaitOutput();
+      return absl::OkStatus();
+    });
+    return this;
+  }
+
+  void OnCancel() override { replies_.Cancel(); }
+
+ private:
+  void AwaitOutput() {
+    replies_.OnReady([this] { server().dispatcher.Send([this] { OnOutput(); }); });
+  }
+
+  void OnOutput() {
+    for (auto& [choice, part] : replies_.Take()) generation_->Add(choice, part);
+    if (!generation_->status().ok()) replies_.Cancel();
+    if (!generation_->finished()) return AwaitOutput();
+    record() = generation_->record();
+    if (!generation_->status().ok()) return End(generation_->status());
+    End<inference::ModelInferResponse>(generation_->TakeResponse(), response_);
+  }
+
+  Bytes& response_;
+  std::optional<Generation> generation_;
+  ReplyGroup replies_;
+};
+
+using Protocol = inference::GRPCInferenceService;
+using RawService =
+    Protocol::WithRawCallbackMethod_ServerLive<Protocol::WithRawCallbackMethod_ServerReady<
+        Protocol::WithRawCallbackMethod_ModelReady<Protocol::WithRawCallbackMethod_ServerMetadata<
+            Protocol::WithRawCallbackMethod_ModelMetadata<
+                Protocol::WithRawCallbackMethod_ModelInfer<
+                    Protocol::WithRawCallbackMethod_ModelStreamInfer<
+                        Protocol::WithRawCallbackMethod_ModelConfig<Protocol::Service>>>>>>>>;
+
+class KserveService final : public RawService {
+ public:
+  using Reactor = grpc::ServerUnaryReactor;
+  using Name = absl::StatusOr<std::string>;
+
+  explicit KserveService(ServerState& server) : server_(server) {}
+
+  Reactor* ServerLive(Context* context, const Bytes* /*request*/, Bytes* response) override {
+    inference::ServerLiveResponse answer;
+    answer.set_live(server_.health.report().live.ok());
+    return AnswerProbe(*context, answer, *response);
+  }
+
+  Reactor* ServerReady(Context* context, const Bytes* /*request*/, Bytes* response) override {
+    inference::ServerReadyResponse answer;
+    answer.set_ready(server_.health.report().ready.ok());
+    return AnswerProbe(*context, answer, *response);
+  }
+
+  Reactor* ModelReady(Context* context, const Bytes* request, Bytes* response) override {
+    auto* call = new Inquiry({server_, *context, *request, "ModelReady"});
+    return call->Start<inference::ModelReadyResponse>(*response, [this](const Name& model) {
+      inference::ModelReadyResponse answer;
+      answer.set_ready(model.ok() && server_.health.report().ready.ok());
+      return answer;
+    });
+  }
+
+  Reactor* ServerMetadata(Context* context, const Bytes* request, Bytes* response) override {
+    auto* call = new Inquiry({server_, *context, *request, "ServerMetadata"});
+    return call->Start<inference::ServerMetadataResponse>(*response, [](const Name& /*model*/) {
+      inference::ServerMetadataResponse answer;
+      answer.set_name("bitsift");
+      answer.set_version(BITSIFT_VERSION);
+      answer.add_extensions("model_configuration");
+      answer.add_extensions("parameters");
+      return answer;
+    });
+  }
+
+  Reactor* ModelMetadata(Context* context, const Bytes* request, Bytes* response) override {
+    return Describe({server_, *context, *request, "ModelMetadata"}, *response, Metadata);
+  }
+
+  Reactor* ModelConfig(Context* context, const Bytes* request, Bytes* response) override {
+    return Describe({server_, *context, *request, "ModelConfig"}, *response, Configuration);
+  }
+
+  Reactor* ModelInfer(Context* context, const Bytes* request, Bytes* response) override {
+    return (new InferCall({server_, *context, *request, "ModelInfer"}, *response))->Start();
+  }
+
+  StreamReactor* ModelStreamInfer(Context* context) override {
+    return StartStream(server_, *context);
+  }
+
+ private:
+  // As gRPC's own health service does: with no key, and no line in the log.
+  static Reactor* AnswerProbe(Context& context, const google::protobuf::Message& answer,
+                              Bytes& response) {
+    Reactor* reactor = context.DefaultReactor();
+    reactor->Finish(ToGrpc(Serialize(answer, response)));
+    return reactor;
+  }
+
+  template <typename Response>
+  static Reactor* Describe(const CallScope& scope, Bytes& response,
+                           Response (*describe)(const std::string&)) {
+    return (new Inquiry(scope))
+        ->Start<Response>(response, [describe](const Name& model) -> absl::StatusOr<Response> {
+          RETURN_IF_ERROR(model.status());
+          return describe(*model);
+        });
+  }
+
+  ServerState& server_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeService(ServerState& server) {
+  return std::make_unique<KserveService>(server);
+}
+
+}  // namespace bitsift::kserve

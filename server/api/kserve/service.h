@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "server/api/server_state.h"
+
+namespace grpc {
+class Service;
+}  // namespace grpc
+
+namespace bitsift::kserve {
+
+// inference.GRPCInferenceService. `server` must outlive it.
+std::unique_ptr<grpc::Service> MakeService(ServerState& server);
+
+}  // namespace bitsift::kserve

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "server/api/grpc_call.h"
+
+namespace bitsift::kserve {
+
+using StreamReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+// Serves one call of ModelStreamInfer. The reactor frees itself.
+StreamReactor* StartStream(ServerState& server, grpc::CallbackServerContext& context);
+
+}  // namespace bitsift::kserve

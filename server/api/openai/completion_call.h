@@ -1,0 +1,16 @@
+#pragma once
+
+#include "server/api/http_server.h"
+#include "server/api/openai/request.h"
+#include "server/api/server_state.h"
+
+namespace bitsift::openai {
+
+// Logs a call that ends here, and gives its answer the call's id.
+HttpAnswer EndCall(ServerState& server, CallRecord record, const absl::Status& status,
+                   HttpAnswer answer);
+
+// Runs a completion for a caller whose key has been checked.
+HttpUpload StartCompletion(ServerState& server, Endpoint endpoint, const CallRecord& record);
+
+}  // namespace bitsift::openai

@@ -1,0 +1,239 @@
+#include "server/api/openai/response.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "server/api/json_settings.h"
+#include "server/text/utf8.h"
+
+namespace bitsift::openai {
+namespace {
+
+constexpr const char* kDoneEvent = "data: [DONE]\n\n";
+
+struct ErrorKind {
+  int status;
+  const char* type;
+  const char* code = nullptr;
+};
+
+ErrorKind KindOf(absl::StatusCode code) {
+  using enum absl::StatusCode;
+  constexpr const char* kTheirs = "invalid_request_error";
+  switch (code) {
+    case kInvalidArgument:
+    case kFailedPrecondition: return {400, kTheirs};
+    case kUnauthenticated: return {401, kTheirs, "invalid_api_key"};
+    case kPermissionDenied: return {403, kTheirs};
+    case kNotFound: return {404, kTheirs, "model_not_found"};
+    case kUnimplemented: return {404, kTheirs, "unknown_url"};
+    case kOutOfRange: return {413, kTheirs};
+    case kResourceExhausted: return {429, "rate_limit_error", "rate_limit_exceeded"};
+    case kUnavailable: return {503, "server_error"};
+    default: return {500, "server_error"};
+  }
+}
+
+std::string AsEvent(const std::string& json) { return absl::StrCat("data: ", json, "\n\n"); }
+
+// How OpenAI shows a token that is only part of a character.
+std::string Shown(const std::string& bytes) {
+  if (!FindInvalidUtf8(bytes)) return bytes;
+  std::string shown = "bytes:";
+  for (const char byte : bytes)
+    absl::StrAppendFormat(&shown, "\\x%02x", static_cast<uint8_t>(byte));
+  return shown;
+}
+
+std::span<const TokenLogprob> AlternativesAt(const ScoredTokens& tokens, size_t index) {
+  if (tokens.alternatives.empty()) return {};
+  return tokens.alternatives[index];
+}
+
+}  // namespace
+
+HttpAnswer JsonAnswer(const OrderedJson& body) {
+  return {.body = ToJsonText(body), .content_type = "application/json"};
+}
+
+HttpAnswer ErrorAnswer(const absl::Status& error) {
+  const ErrorKind kind = KindOf(error.code());
+  HttpAnswer answer =
+      JsonAnswer({{"error",
+                   {{"message", WholeCharacters(std::string(error.message()))},
+                    {"type", kind.type},
+                    {"param", nullptr},
+                    {"code", kind.code != nullptr ? OrderedJson(kind.code) : OrderedJson()}}}});
+  answer.status = kind.status;
+  if (absl::IsUnauthenticated(error)) answer.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return answer;
+}
+
+std::string ErrorEvents(const absl::Status& error) {
+  return AsEvent(ErrorAnswer(error).body) + kDoneEvent;
+}
+
+ResponseWriter::ResponseWriter(const CompletionRequest& request, const ServedModel& model,
+                               const std::string& id)
+    : id_((request.endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-") + id),
+      model_(model.name()),
+      created_(absl::ToUnixSeconds(absl::Now())),
+      chat_(request.endpoint == Endpoint::kChat),
+      stream_(request.stream),
+      streams_usage_(request.streams_usage),
+      logprobs_(request.settings.logprobs),
+      choices_per_input_(request.choices),
+      progress_(request.inputs.size() * request.choices) {
+  if (model.text() != nullptr) tokenizer_ = model.text()->tokenizer();
+  for (const Request::Input& input : request.inputs) {
+    const auto* text = std::get_if<std::string>(&input);
+    if (text != nullptr && request.settings.echo) echoed_texts_.push_back(*text);
+  }
+}
+
+void ResponseWriter::Count(int choice, const Usage& usage) {
+  usage_.completion_tokens += usage.completion_tokens;
+  if (choice % choices_per_input_ != 0) return;
+  usage_.prompt_tokens += usage.prompt_tokens;
+  usage_.cached_tokens += usage.cached_tokens;
+}
+
+std::string ResponseWriter::Event(int choice, const Output& part) {
+  const bool is_silent = part.text.empty() && part.tool_calls.empty() && part.logprobs.empty();
+  if (is_silent && !part.finished && progress_[choice].started) return "";
+  OrderedJson event = Envelope();
+  event["choices"].push_back(Choice(choice, part));
+  if (streams_usage_) event["usage"] = nullptr;
+  return AsEvent(ToJsonText(event));
+}
+
+std::string ResponseWriter::LastEvents() const {
+  if (!streams_usage_) return kDoneEvent;
+  OrderedJson event = Envelope();
+  event["usage"] = UsageJson();
+  return AsEvent(ToJsonText(event)) + kDoneEvent;
+}
+
+HttpAnswer ResponseWriter::Whole(std::span<const Output> choices) {
+  OrderedJson response = Envelope();
+  response["usage"] = UsageJson();
+  for (int i = 0; i < std::ssize(choices); ++i)
+    response["choices"].push_back(Choice(i, choices[i]));
+  return JsonAnswer(response);
+}
+
+OrderedJson ResponseWriter::Envelope() const {
+  const char* chat_object = stream_ ? "chat.completion.chunk" : "chat.completion";
+  return {{"id", id_},
+          {"object", chat_ ? chat_object : "text_completion"},
+          {"created", created_},
+          {"model", model_},
+          {"choices", OrderedJson::array()}};
+}
+
+OrderedJson ResponseWriter::UsageJson() const {
+  return {{"prompt_tokens", usage_.prompt_tokens},
+          {"completion_tokens", usage_.completion_tokens},
+          {"total_tokens", usage_.prompt_tokens + usage_.completion_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", usage_.cached_tokens}}}};
+}
+
+OrderedJson ResponseWriter::Choice(int choice, const Output& part) {
+  Progress& progress = progress_[choice];
+  const bool first = !std::exchange(progress.started, true);
+  OrderedJson json = {{"index", choice}};
+  OrderedJson logprobs;
+  if (chat_) {
+    json[stream_ ? "delta" : "message"] = Message(part, first);
+    if (logprobs_) logprobs["content"] = ChatLogprobs(part);
+  } else {
+    json["text"] = (part.prompt ? Echo(choice, part.prompt->token_ids) : "") + part.text;
+    if (logprobs_) {
+      for (const char* list : {"tokens", "token_logprobs", "top_logprobs", "text_offset"}) {
+        logprobs[list] = OrderedJson::array();
+      }
+      if (part.prompt) AddTextLogprobs(*part.prompt, progress, logprobs);
+      AddTextLogprobs(part, progress, logprobs);
+    }
+  }
+  const bool ended_well = part.finished && part.status.ok();
+  json["finish_reason"] = ended_well ? OrderedJson(NameOf(part.finish_reason)) : OrderedJson();
+  json["logprobs"] = std::move(logprobs);
+  return json;
+}
+
+OrderedJson ResponseWriter::Message(const Output& part, bool first) const {
+  OrderedJson message = OrderedJson::object();
+  if (first) message["role"] = "assistant";
+  if (first || !part.text.empty()) {
+    const bool only_calls = part.text.empty() && !part.tool_calls.empty();
+    message["content"] = only_calls ? OrderedJson() : OrderedJson(part.text);
+  }
+  for (const ToolCallPart& call : part.tool_calls) {
+    OrderedJson json;
+    if (stream_) json["index"] = call.index;
+    if (!call.name.empty()) {
+      json["id"] = call.id;
+      json["type"] = "function";
+      json["function"]["name"] = call.name;
+    }
+    json["function"]["arguments"] = call.arguments;
+    message["tool_calls"].push_back(std::move(json));
+  }
+  return message;
+}
+
+OrderedJson ResponseWriter::ChatLogprobs(const ScoredTokens& tokens) const {
+  const auto describe = [this](TokenLogprob one) {
+    const std::string bytes = BytesOf(one.token);
+    return OrderedJson{{"token", Shown(bytes)},
+                       {"logprob", one.logprob},
+                       {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+  };
+  OrderedJson list = OrderedJson::array();
+  for (size_t i = 0; i < tokens.logprobs.size(); ++i) {
+    list.push_back(describe({tokens.token_ids[i], tokens.logprobs[i]}));
+    OrderedJson& top = list.back()["top_logprobs"] = OrderedJson::array();
+    for (const TokenLogprob other : AlternativesAt(tokens, i)) top.push_back(describe(other));
+  }
+  return list;
+}
+
+void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progress,
+                                     OrderedJson& lists) const {
+  const size_t unscored = tokens.token_ids.size() - tokens.logprobs.size();
+  for (size_t i = 0; i < tokens.token_ids.size(); ++i) {
+    const std::string bytes = BytesOf(tokens.token_ids[i]);
+    OrderedJson logprob;
+    OrderedJson top;
+    if (i >= unscored) {
+      logprob = tokens.logprobs[i - unscored];
+      // Two tokens may read alike. The likelier then stands, and the chosen one above all.
+      for (const TokenLogprob other : AlternativesAt(tokens, i - unscored)) {
+        top.emplace(Shown(BytesOf(other.token)), other.logprob);
+      }
+      top[Shown(bytes)] = logprob;
+    }
+    lists["tokens"].push_back(Shown(bytes));
+    lists["token_logprobs"].push_back(std::move(logprob));
+    lists["top_logprobs"].push_back(std::move(top));
+    lists["text_offset"].push_back(progress.characters);
+    progress.characters +=
+        std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
+  }
+}
+
+std::string ResponseWriter::Echo(int choice, std::span<const int32_t> prompt) const {
+  if (!echoed_texts_.empty()) return echoed_texts_[choice / choices_per_input_];
+  return tokenizer_ ? tokenizer_->Decode(prompt, {.padded_size = INT32_MAX}).value_or("") : "";
+}
+
+std::string ResponseWriter::BytesOf(int32_t token) const {
+  if (!tokenizer_) return absl::StrCat("token_id:", token);
+  return tokenizer_->TokenBytes({&token, 1}, {&token, 1}).front();
+}
+
+}  // namespace bitsift::openai

@@ -1,0 +1,77 @@
+#include "server/api/openai/routes.h"
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_replace.h"
+#include "base/status.h"
+#include "server/api/openai/completion_call.h"
+#include "server/api/openai/response.h"
+
+namespace bitsift::openai {
+namespace {
+
+constexpr std::string_view kModelsPath = "/v1/models";
+
+absl::Status Admit(const ServerState& server, const HttpCall& request, CallRecord& record) {
+  if (request.lacks_certificate)
+    return absl::PermissionDeniedError("this server needs a client certificate");
+  ASSIGN_OR_RETURN(record.key, server.keys.Check(request.authorization, Right::kUse));
+  // This port opens first, for the probes.
+  const bool starting = server.health.phase() == Health::Phase::kStarting;
+  return starting ? server.health.report().ready : absl::OkStatus();
+}
+
+OrderedJson Describe(const ServedModel& model) {
+  return {{"id", model.name()},
+          {"object", "model"},
+          {"created", 0},
+          {"owned_by", "bitsift"},
+          {"max_model_len", model.limits().context}};
+}
+
+absl::StatusOr<OrderedJson> DescribeModels(const ModelRegistry& models, const std::string& path) {
+  if (path.size() > kModelsPath.size() + 1) {
+    const std::string name = absl::StrReplaceAll(path.substr(kModelsPath.size() + 1),
+                                                 {{"%2F", "/"}, {"%40", "@"}, {"%3A", ":"}});
+    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(name));
+    return Describe(*model);
+  }
+  OrderedJson list = {{"object", "list"}, {"data", OrderedJson::array()}};
+  for (const auto& model : models.List()) list["data"].push_back(Describe(*model));
+  return list;
+}
+
+HttpAnswer WrongMethod(const std::string& allowed) {
+  HttpAnswer answer = ErrorAnswer(Invalid("expected the method %s", allowed));
+  answer.status = 405;
+  answer.headers.emplace_back("Allow", allowed);
+  return answer;
+}
+
+}  // namespace
+
+HttpRoute Route(ServerState& server, const HttpCall& request) {
+  const bool is_models = request.path == kModelsPath || request.path.starts_with("/v1/models/");
+  const bool is_chat = request.path == "/v1/chat/completions";
+  if (!is_models && !is_chat && request.path != "/v1/completions") {
+    return ErrorAnswer(absl::UnimplementedError(
+        "this server has /v1/models, /v1/completions and /v1/chat/completions"));
+  }
+  if (const char* method = is_models ? "GET" : "POST"; request.method != method)
+    return WrongMethod(method);
+
+  const char* completions = is_chat ? "ChatCompletions" : "Completions";
+  CallRecord record = {.id = ChooseCallId(request.request_id),
+                       .method = is_models ? "Models" : completions,
+                       .peer = request.peer};
+  if (const absl::Status admitted = Admit(server, request, record); !admitted.ok()) {
+    return EndCall(server, record, admitted, ErrorAnswer(admitted));
+  }
+  if (!is_models)
+    return StartCompletion(server, is_chat ? Endpoint::kChat : Endpoint::kCompletions, record);
+  const absl::StatusOr<OrderedJson> models = DescribeModels(server.models, request.path);
+  return EndCall(server, record, models.status(),
+                 models.ok() ? JsonAnswer(*models) : ErrorAnswer(models.status()));
+}
+
+}  // namespace bitsift::openai

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "server/api/http_server.h"
+#include "server/api/server_state.h"
+
+namespace bitsift::openai {
+
+// Routes a request whose path starts with /v1/.
+HttpRoute Route(ServerState& server, const HttpCall& request);
+
+}  // namespace bitsift::openai
