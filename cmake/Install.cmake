@@ -50,3 +50,18 @@ foreach(header IN ITEMS base/status.h base/thread_pool.h kernels/backend.h kerne
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${include_folder}/${folder} COMPONENT kernels)
 endforeach()
+
+# The client library, as the package bitsift-client. It needs neither the kernels nor CUDA.
+set(client_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitsift-client)
+set_target_properties(bitsift_client PROPERTIES EXPORT_NAME client)
+target_compile_features(bitsift_client INTERFACE cxx_std_20)
+install(TARGETS bitsift_client bitsift_proto EXPORT bitsift-client-targets ARCHIVE COMPONENT client
+        INCLUDES DESTINATION ${include_folder})
+install(EXPORT bitsift-client-targets NAMESPACE bitsift:: DESTINATION ${client_folder}
+        COMPONENT client)
+install(FILES cmake/bitsift-client-config.cmake DESTINATION ${client_folder} COMPONENT client)
+install(FILES clients/cpp/client.h clients/cpp/client_options.h
+        DESTINATION ${include_folder}/clients/cpp COMPONENT client)
+install(FILES ${PROJECT_BINARY_DIR}/proto/bitsift/v1/admin.pb.h
+              ${PROJECT_BINARY_DIR}/proto/bitsift/v1/inference.pb.h
+        DESTINATION ${include_folder}/bitsift/v1 COMPONENT client)

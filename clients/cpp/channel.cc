@@ -56,6 +56,8 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Cli
                                            grpc::ChannelArguments arguments) {
   // The tokens of a large text are far more than the 4 MiB that gRPC takes by default.
   arguments.SetMaxReceiveMessageSize(-1);
+  // gRPC would wait a second before it connects again, and a retry until then would fail unheard.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   // gRPC sends even these through $http_proxy, where they would name the proxy's own machine.
   if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return grpc::CreateCustomChannel(address, Credentials(options.tls), arguments);

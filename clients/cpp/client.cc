@@ -3,12 +3,16 @@
 #include <arpa/inet.h>
 #include <grpcpp/impl/client_unary_call.h>
 
+#include <condition_variable>
+#include <mutex>
+#include <thread>
 #include <utility>
 
 #include "base/status.h"
 #include "bitsift/v1/admin.grpc.pb.h"
 #include "bitsift/v1/inference.grpc.pb.h"
 #include "clients/cpp/channel.h"
+#include "clients/cpp/retries.h"
 #include "grpc/health/v1/health.pb.h"
 
 namespace bitsift {
@@ -30,38 +34,73 @@ struct HealthStub {
   std::shared_ptr<grpc::Channel> channel;
 };
 
-void Apply(const std::string& api_key, const CallOptions& options, grpc::ClientContext& context) {
+void Apply(const std::string& api_key, const Retries& retries, grpc::ClientContext& context) {
   AddKey(api_key, context);
-  if (options.timeout) context.set_deadline(std::chrono::system_clock::now() + *options.timeout);
+  context.set_deadline(retries.deadline());
 }
 
 class GrpcReplyStream final : public ReplyStream {
  public:
-  GrpcReplyStream(Stub& stub, const v1::GenerateRequest& request, const std::string& api_key,
-                  const CallOptions& options) {
-    Apply(api_key, options, context_);
-    reader_ = stub.Generate(&context_, request);
+  GrpcReplyStream(Stub stub, v1::GenerateRequest request, std::string api_key, Retries retries)
+      : stub_(std::move(stub)),
+        request_(std::move(request)),
+        api_key_(std::move(api_key)),
+        retries_(retries) {
+    Attempt(Retries::Clock::now());
   }
 
   ~GrpcReplyStream() override {
-    if (!ended_) context_.TryCancel();
+    if (!ended_) context_->TryCancel();
   }
 
   std::optional<v1::GenerateResponse> Next() override {
-    if (ended_) return std::nullopt;
-    if (v1::GenerateResponse piece; reader_->Read(&piece)) return piece;
-    ended_ = true;
-    status_ = FromGrpc(reader_->Finish());
+    while (!ended_) {
+      if (v1::GenerateResponse piece; reader_->Read(&piece)) {
+        begun_ = true;
+        return piece;
+      }
+      status_ = FromGrpc(reader_->Finish());
+      const auto again = begun_ ? std::nullopt : retries_.After(status_);
+      ended_ = !again;
+      if (again) Attempt(*again);
+    }
     return std::nullopt;
   }
 
   absl::Status status() const override { return status_; }
 
-  void Cancel() override { context_.TryCancel(); }
+  void Cancel() override {
+    const std::lock_guard lock(mutex_);
+    cancelled_ = true;
+    context_->TryCancel();
+    was_cancelled_.notify_all();
+  }
 
  private:
-  grpc::ClientContext context_;
+  void Attempt(Retries::Clock::time_point start) {
+    reader_.reset();
+    {
+      std::unique_lock lock(mutex_);
+      was_cancelled_.wait_until(lock, start, [this] { return cancelled_; });
+      context_.emplace();
+      if (cancelled_) context_->TryCancel();
+    }
+    Apply(api_key_, retries_, *context_);
+    reader_ = stub_.Generate(&*context_, request_);
+  }
+
+  Stub stub_;
+  const v1::GenerateRequest request_;
+  const std::string api_key_;
+  Retries retries_;
+
+  std::mutex mutex_;  // guards the flag, and the making of a context
+  std::condition_variable was_cancelled_;
+  bool cancelled_ = false;
+  std::optional<grpc::ClientContext> context_;
+
   std::unique_ptr<grpc::ClientReader<v1::GenerateResponse>> reader_;
+  bool begun_ = false;
   bool ended_ = false;
   absl::Status status_;
 };
@@ -71,7 +110,13 @@ class GrpcReplyStream final : public ReplyStream {
 void AppendPiece(const v1::GenerateResponse& piece, v1::GenerateResponse& reply) {
   // Merging appends to repeated fields, but replaces a string.
   std::string text = std::move(*reply.mutable_text());
+  auto& calls = *reply.mutable_tool_calls();
+  const int earlier_calls = calls.size();
   reply.MergeFrom(piece);
+  if (earlier_calls > 0 && calls.size() > earlier_calls && calls[earlier_calls].name().empty()) {
+    *calls[earlier_calls - 1].mutable_arguments() += calls[earlier_calls].arguments();
+    calls.DeleteSubrange(earlier_calls, 1);
+  }
   text += piece.text();
   reply.set_text(std::move(text));
 }
@@ -85,32 +130,42 @@ bool IsLocalAddress(const std::string& address) {
 }
 
 struct Client::Connection {
-  Connection(const std::shared_ptr<grpc::Channel>& channel, std::string api_key)
-      : inference(channel), admin(channel), health{channel}, api_key(std::move(api_key)) {}
+  Connection(const std::shared_ptr<grpc::Channel>& channel, const ClientOptions& options)
+      : inference(channel),
+        admin(channel),
+        health{channel},
+        api_key(options.api_key),
+        retries(options.retries) {}
 
   template <typename Service, typename Request, typename Response>
   absl::StatusOr<Response> Call(Service& stub,
                                 grpc::Status (Service::*method)(grpc::ClientContext*,
                                                                 const Request&, Response*),
                                 const Request& request, const CallOptions& options) const {
-    grpc::ClientContext context;
-    Apply(api_key, options, context);
-    Response response;
-    const grpc::Status status = (stub.*method)(&context, request, &response);
-    if (!status.ok()) return FromGrpc(status);
-    return response;
+    Retries attempts(std::is_same_v<Service, Stub> ? retries : 0, options.timeout);
+    while (true) {
+      grpc::ClientContext context;
+      Apply(api_key, attempts, context);
+      Response response;
+      const absl::Status status = FromGrpc((stub.*method)(&context, request, &response));
+      if (status.ok()) return response;
+      const auto again = attempts.After(status);
+      if (!again) return status;
+      std::this_thread::sleep_until(*again);
+    }
   }
 
   Stub inference;
   v1::Admin::Stub admin;
   HealthStub health;
   std::string api_key;
+  int retries;
 };
 
 Client::Client(const std::string& address) : Client(address, ClientOptions()) {}
 
 Client::Client(const std::string& address, const ClientOptions& options)
-    : connection_(std::make_unique<Connection>(OpenChannel(address, options), options.api_key)) {}
+    : connection_(std::make_unique<Connection>(OpenChannel(address, options), options)) {}
 
 Client::Client(Client&&) noexcept = default;
 
@@ -124,7 +179,7 @@ absl::StatusOr<Client> Client::Create(const std::string& address, const ClientOp
 std::unique_ptr<ReplyStream> Client::Generate(const v1::GenerateRequest& request,
                                               const CallOptions& options) const {
   return std::make_unique<GrpcReplyStream>(connection_->inference, request, connection_->api_key,
-                                           options);
+                                           Retries(connection_->retries, options.timeout));
 }
 
 absl::StatusOr<v1::ScoreResponse> Client::Score(const v1::ScoreRequest& request,

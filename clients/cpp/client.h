@@ -41,8 +41,8 @@ bool IsLocalAddress(const std::string& address);
 
 enum class Probe { kReadiness, kLiveness };
 
-// Thread-safe. Errors have the server's code and message; where no server answers, calls fail at
-// once with UNAVAILABLE.
+// Thread-safe. Errors have the server's code and message; where no server answers, calls fail
+// with UNAVAILABLE, after ClientOptions::retries.
 class Client {
  public:
   // `address` is HOST:PORT. The first call makes the connection.

@@ -16,6 +16,10 @@ struct TlsOptions {
 struct ClientOptions {
   std::optional<TlsOptions> tls;
   std::string api_key;  // sent with every call as a bearer key, unless it is empty
+  // How many more times to try a call that fails with UNAVAILABLE or RESOURCE_EXHAUSTED, after a
+  // growing pause and within its timeout. A reply that has begun is never tried again, and neither
+  // is a probe or a change of models.
+  int retries = 2;
 };
 
 }  // namespace bitsift

@@ -108,7 +108,9 @@ absl::StatusOr<ClientOptions> ReadAccess(const AccessFlags& access) {
 
 absl::StatusOr<Client> Connect(const std::string& server, const AccessFlags& access) {
   ASSIGN_OR_RETURN(const ClientOptions options, ReadAccess(access));
-  return Client::Create(server, options);
+  ClientOptions once = options;
+  once.retries = 0;  // Somebody is waiting, and can try again.
+  return Client::Create(server, once);
 }
 
 absl::Status Explain(const absl::Status& status, const std::string& server,

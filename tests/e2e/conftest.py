@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -30,3 +31,20 @@ def roomy(tiny):
     config = json.loads((tiny / "config.json").read_text())
     (tiny / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 16}))
     return tiny
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """An authority, its certificates for a server and a client, and a stranger's own."""
+    folder = tmp_path_factory.mktemp("pki")
+    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
+    for name, options in {
+        "ca": "-addext keyUsage=keyCertSign",
+        "stranger": "",
+        "server": signed + " -addext subjectAltName=IP:127.0.0.1",
+        "client": signed,
+    }.items():
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
+        command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder

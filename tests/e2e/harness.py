@@ -56,6 +56,13 @@ def error(*arguments, status=1, **options):
     return result.stderr
 
 
+def check(*command, **options):
+    """What a command prints when it succeeds."""
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 

@@ -11,17 +11,10 @@ import kubernetes_validate
 import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, PROGRAM, ROOT, Server, bearer, output
+from harness import PATIENCE, PROGRAM, ROOT, Server, bearer, check, output
 
 DOCKER = ROOT / "docker"
 BUILD = Path(PROGRAM).parent
-
-
-def check(*command, **options):
-    """What a command prints when it succeeds."""
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def packaged_program(name, *packages):
@@ -121,3 +114,16 @@ def test_the_packages_hold_a_program_that_serves(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(harness, "PROGRAM", program)
         with Server(tiny) as server:
             assert len(server.generate(prompt="Hi", max_tokens=4, ignore_eos=True).token_ids) == 4
+
+
+def test_the_gateway_routes_on_our_gauges_and_pods(tiny):
+    (picker,) = manifests("gateway/endpoint-picker.yaml")
+    (engine,) = picker["plugins"][-1]["parameters"]["engineConfigs"]
+    with Server(tiny) as server:
+        for gauge in ("queuedRequestsSpec", "runningRequestsSpec", "kvUsageSpec"):
+            assert f"# TYPE {engine[gauge]} gauge" in server.get("/metrics")[1]
+    (pool,) = manifests("gateway/inference-pool.yaml")
+    (pod,) = (one["spec"]["template"] for one in manifests("deployment.yaml") if "template" in one["spec"])
+    assert pool["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    ports = {port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
+    assert pool["spec"]["targetPorts"] == [{"number": ports["http"]}]

@@ -2,7 +2,6 @@
 
 import re
 import ssl
-import subprocess
 from pathlib import Path
 
 import grpc
@@ -11,23 +10,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import PATIENCE, Server, bearer, error, failure, pb, services
 
 ASK = {"tokens": {"ids": [5] * 40}, "max_tokens": 1}
-
-
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory):
-    """An authority, its certificates for a server and a client, and a stranger's own."""
-    folder = tmp_path_factory.mktemp("pki")
-    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
-    for name, options in {
-        "ca": "-addext keyUsage=keyCertSign",
-        "stranger": "",
-        "server": signed + " -addext subjectAltName=IP:127.0.0.1",
-        "client": signed,
-    }.items():
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
-        command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def tls_flags(pki):

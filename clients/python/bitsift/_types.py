@@ -1,0 +1,111 @@
+"""What calls take and give. The server's inference.proto documents each field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+@dataclass
+class ToolCall:
+    """In a piece of a stream, one with no name has more of the arguments of the call before."""
+
+    id: str
+    name: str
+    arguments: str
+    """The text of a JSON object."""
+
+
+class Message(TypedDict):
+    role: str
+    content: NotRequired[str]
+    tool_calls: NotRequired[Sequence[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+class Tool(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[Mapping[str, Any]]
+    strict: NotRequired[bool]
+
+
+Prompt = str | Sequence[int]
+Input = Prompt | Sequence[Message]
+
+
+class Settings(TypedDict, total=False):
+    model: str
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int
+    stop: str | Sequence[str]
+    logprobs: bool
+    top_logprobs: int
+    logit_bias: Mapping[int, float]
+    ignore_eos: bool
+    weight_bits: int
+    allowed_token_ids: Sequence[int]
+    # At most one of these three.
+    choices: Sequence[str]
+    regex: str
+    json_schema: Mapping[str, Any]
+    tools: Sequence[Tool]
+    tool_choice: str
+    """`auto`, `none`, `required`, or the name of a tool."""
+    one_call: bool
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass
+class Reply:
+    """A whole reply, or a piece of one. Only the last piece has a finish reason and the usage."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    usage: Usage | None = None
+
+    def append(self, piece: "Reply") -> None:
+        self.text += piece.text
+        self.token_ids += piece.token_ids
+        self.logprobs += piece.logprobs
+        self.top_logprobs += piece.top_logprobs
+        for call in piece.tool_calls:
+            if call.name:
+                self.tool_calls.append(ToolCall(call.id, call.name, ""))
+            self.tool_calls[-1].arguments += call.arguments
+        self.finish_reason = piece.finish_reason
+        self.usage = piece.usage
+
+
+@dataclass
+class Score:
+    token_ids: list[int]
+    logprobs: list[float]
+    """One for each token after the first."""
+
+
+@dataclass
+class Model:
+    name: str
+    architecture: str
+    format: str
+    device: str
+    context_length: int
+    vocabulary_size: int
+    has_chat_template: bool

@@ -1,0 +1,161 @@
+"""The Python package and the C++ one, as they are installed."""
+
+import asyncio
+import importlib
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+from harness import PROGRAM, ROOT, SMOL, Server, check, eventually, pb, services, user
+from test_openai import ADD, TOOL_TEMPLATE
+
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
+
+
+@pytest.fixture(scope="module")
+def bitsift(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    check(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT / "clients/python")
+    check(*PIP, "install", *OFFLINE, "--target", folder / "site", *folder.glob("*.whl"))
+    assert (folder / "site/bitsift/py.typed").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder / "site")
+        # The harness has the proto's modules under the same name.
+        patch.delitem(sys.modules, "bitsift")
+        yield importlib.import_module("bitsift")
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("example")
+    check("cmake", "--install", Path(PROGRAM).parent, "--prefix", folder, "--component", "client")
+    source = ROOT / "examples/generate"
+    check("cmake", "-GNinja", "-S", source, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={folder}")
+    check("cmake", "--build", folder / "build")
+    return folder / "build/generate"
+
+
+@contextmanager
+def flaky_server(*attempts):
+    """For each call in turn: the text that it gives, and the code with which it then fails."""
+    left = list(attempts)
+
+    class Flaky(services.InferenceServicer):
+        def Generate(self, request, context):
+            text, code = left.pop(0)
+            if text:
+                yield pb.GenerateResponse(text=text)
+            if code:
+                context.abort(grpc.StatusCode[code], "flaky")
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    services.add_InferenceServicer_to_server(Flaky(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    server.stop(None)
+    assert left == [("unreached", None)]
+
+
+async def generate_async(bitsift, address, *arguments, **settings):
+    async with bitsift.AsyncClient(address) as client:
+        return await client.generate(*arguments, **settings)
+
+
+def test_installs_from_a_git_url(tmp_path, smol):
+    for folder in ("clients/python", "proto"):
+        shutil.copytree(ROOT / folder, tmp_path / "origin" / folder)
+    git = ["git", "-C", tmp_path / "origin", "-c", "user.name=test", "-c", "user.email="]
+    for command in (["init"], ["add", "."], ["commit", "--message", "A copy"]):
+        check(*git, *command)
+    url = f"git+file://{tmp_path}/origin#subdirectory=clients/python"
+    check(*PIP, "install", *OFFLINE, "--target", tmp_path / "site", url)
+    program = f"import bitsift; print(bitsift.Client('{smol.address}').models()[0].name)"
+    assert check(sys.executable, "-c", program, cwd=tmp_path / "site") == f"{SMOL}\n"
+
+
+def test_both_python_clients_give_what_the_rpc_does(bitsift, smol):
+    settings = {"max_tokens": 12, "seed": 3, "top_logprobs": 2}
+    expected = smol.generate(chat=user("Hello"), **settings)
+    messages = user("Hello")["messages"]
+    with bitsift.Client(smol.address) as client:
+        for reply in (
+            client.generate(messages, **settings),
+            asyncio.run(generate_async(bitsift, smol.address, messages, **settings)),
+        ):
+            assert (reply.text, reply.logprobs) == (expected.text, list(expected.logprobs))
+            assert list(reply.top_logprobs[0]) == expected.top_logprobs[0].token_ids
+            assert reply.usage.completion_tokens == len(reply.token_ids)
+        ids = client.tokenize("Größe 🦩")
+        assert client.detokenize(ids) == "Größe 🦩"
+        assert client.score(ids) == client.score("Größe 🦩")
+        assert client.generate("1 + 1 =", json_schema={"enum": [2]}).text == "2"
+        with pytest.raises(bitsift.Error, match="INVALID_ARGUMENT: top_p"):
+            client.generate("A", top_p=2)
+        with pytest.raises(TypeError, match="no setting max_token"):
+            client.generate("A", max_token=1)
+
+
+def test_python_joins_the_pieces_of_a_call(bitsift, tiny, tmp_path):
+    (tmp_path / "template").write_text(TOOL_TEMPLATE.replace("MARK", "<tool_call>"))
+    flags = ["--chat-template", tmp_path / "template", "--stream-interval-ms", 0]
+    with Server(tiny, *flags) as server, bitsift.Client(server.address) as client:
+        reply = client.generate(user("Sum")["messages"], tools=[ADD["function"]], tool_choice="add")
+    (call,) = reply.tool_calls
+    assert (reply.finish_reason, call.name) == ("tool_calls", "add")
+    assert call.arguments[0] + call.arguments[-1] == "{}" and '"b"' in call.arguments
+
+
+def test_python_has_tls_keys_deadlines_and_large_messages(bitsift, roomy, pki, tmp_path):
+    (tmp_path / "keys").write_text("secret\n")
+    flags = ["--tls-cert", pki / "server.crt", "--tls-key", pki / "server.key", "--context", 1 << 16]
+    flags += ["--tls-client-ca", pki / "ca.crt", "--api-keys-file", tmp_path / "keys"]
+    tls = bitsift.Tls(pki / "ca.crt", pki / "client.crt", pki / "client.key")
+    with Server(roomy, *flags) as server:
+        with bitsift.Client(server.address, tls=tls, api_key="secret") as client:
+            # Each of these bytes is a token that takes two in the response.
+            assert len(client.tokenize("大" * 800_000)) >= 2_400_000
+            with pytest.raises(bitsift.Error, match="DEADLINE_EXCEEDED"):
+                client.generate("a", ignore_eos=True, timeout=0.05)
+        with pytest.raises(bitsift.Error, match="UNAUTHENTICATED"):
+            bitsift.Client(server.address, tls=tls).models()
+
+
+def test_closing_a_python_stream_cancels_it(bitsift, roomy):
+    with Server(roomy, "--context", 1 << 16) as server, bitsift.Client(server.address) as client:
+        stream = client.stream("a", ignore_eos=True)
+        next(stream)
+        stream.close()
+        eventually(lambda: "CANCELLED" in server.log)
+
+
+def test_the_cpp_example_streams_a_reply(example, smol):
+    assert check(example, smol.address, "1, 2,") == smol.generate(prompt="1, 2,", max_tokens=32).text
+
+
+@pytest.mark.parametrize(
+    ("attempts", "expected"),
+    [
+        ([("", "UNAVAILABLE"), ("", "RESOURCE_EXHAUSTED"), ("whole", None)], "whole"),
+        ([("", "UNAVAILABLE")] * 3, "UNAVAILABLE"),
+        ([("begun", "UNAVAILABLE")], "UNAVAILABLE"),
+        ([("", "INTERNAL")], "INTERNAL"),
+    ],
+)
+def test_clients_retry_only_before_the_first_token(bitsift, example, attempts, expected):
+    for generate in (
+        lambda address: bitsift.Client(address).generate("a").text,
+        lambda address: asyncio.run(generate_async(bitsift, address, "a")).text,
+        lambda address: check(example, address, "a"),
+    ):
+        with flaky_server(*attempts, ("unreached", None)) as address:
+            if expected.islower():
+                assert generate(address) == expected
+            else:
+                with pytest.raises((bitsift.Error, AssertionError), match=expected):
+                    generate(address)
