@@ -16,7 +16,7 @@ class HostBackend : public Backend {
   MemoryInfo memory() const final { return HostMemory(); }
   absl::StatusOr<Buffer> Allocate(int64_t bytes) final { return AllocateHostPages(bytes); }
   absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) final { return AllocateHostPages(bytes); }
-  void Upload(void* device, const void* host, int64_t bytes) final;
+  void Upload(void* device, const void* host, int64_t bytes) override;
   void Download(void* host, const void* device, int64_t bytes) final;
   absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) final;
   void RecordTokens(const RecordTokensOp& op) final;

@@ -39,6 +39,16 @@ class CpuBackend final : public HostBackend {
     return kernels_.kv_page_bytes(shape);
   }
 
+  void Upload(void* device, const void* host, int64_t bytes) override {
+    constexpr int64_t kPart = 1 << 17;
+    if (bytes <= kPart) return HostBackend::Upload(device, host, bytes);
+    workers_.ForEach(CeilDiv(bytes, kPart), kPart / sizeof(float), [&](int64_t i, int /*thread*/) {
+      HostBackend::Upload(static_cast<std::byte*>(device) + i * kPart,
+                          static_cast<const std::byte*>(host) + i * kPart,
+                          std::min(kPart, bytes - i * kPart));
+    });
+  }
+
   void GatherRows(const GatherRowsOp& op) override {
     const int64_t columns = op.table->columns();
     workers_.ForEach(op.count, kFloatsWorthAThread, [&](int64_t i, int thread) {

@@ -11,7 +11,7 @@
 namespace bitsift {
 
 struct QuantizeFlags {
-  static constexpr int kUsualWindow = 2048;
+  static constexpr int kUsualWindow = 512;
   static constexpr int kLongestWindow = 16384;
 
   ModelFlags model;  // only its name, device and threads
@@ -23,7 +23,7 @@ struct QuantizeFlags {
   int calibration_tokens = 262144;
   int window = 0;         // 0: kUsualWindow, or the model's context if that is shorter
   std::string eval_text;  // a path; if it is empty, some of the calibration text is held out
-  int eval_windows = 8;
+  int eval_windows = 32;
   bool json = false;
 };
 

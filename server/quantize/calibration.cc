@@ -20,7 +20,7 @@ struct Passage {
   Chat chat;  // in place of the text, if it has messages
 };
 
-// About two windows, so that a long text is sampled all through.
+// A few windows, so that a long text is sampled all through.
 void AddPlainText(absl::string_view text, std::vector<Passage>& passages) {
   constexpr size_t kPassageBytes = 16 << 10;
   while (!text.empty()) {

@@ -156,14 +156,18 @@ template <typename Codec>
       product.results[0] = totals;
       continue;
     }
+    constexpr int kHeldBytes = kHeldBlocks * Codec::Reader::kBlockBytes;
+    Lookahead lookahead(reader.position() + blocks * Codec::Reader::kBlockBytes, kHeldBytes,
+                        (product.tokens + kFloatTileTokens - 1) / kFloatTileTokens);
     decoded.columns = blocks * kBlockColumns;
     for (int64_t i = 0; i < decoded.columns; i += kBlockColumns) {
-      const std::byte* codes = reader.Next().codes;
+      const std::byte* codes = reader.NextUnfetched().codes;
 #pragma GCC unroll kDecodeUnroll
       for (int column = 0; column < kBlockColumns; ++column)
         decoded.values[i + column] = Codec::Values(codes, column);
     }
     for (int done = 0; done < product.tokens; done += kFloatTileTokens) {
+      lookahead.Step();
       WithConstant<kFloatTileTokens>(product.tokens - done, [&]<int Tokens> {
         AddDecoded<Tokens, Codec::kScaled>(decoded, inputs + done * columns + first, columns,
                                            product.results + done);

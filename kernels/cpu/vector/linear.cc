@@ -110,6 +110,13 @@ void Multiply(const LinearWork& work, const LinearTile& tile) {
   const int64_t rows = work.matrices[tile.matrix]->rows;
   Strip products[kTokensPerPass];
   Strip gated[kTokensPerPass];
+  // Each token's outputs are far from the last one's, where the processor does not look ahead.
+  for (int t = 0; t < tile.tokens; ++t) {
+    const auto* strip =
+        reinterpret_cast<const std::byte*>(op.output + (tile.first_token + t) * work.output_width +
+                                           tile.first_row + tile.panel * kStrip);
+    for (size_t line = 0; line < sizeof(Strip); line += kCacheLine) FetchToL2(strip + line);
+  }
   Project(work, tile, products);
   if (op.gated) {
     LinearTile partner = tile;
