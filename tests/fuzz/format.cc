@@ -1,0 +1,101 @@
+// Schemas, regular expressions, and calls in a reply. An input has a section for any of them.
+
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "server/text/grammar/automaton.h"
+#include "server/text/reply_grammar.h"
+#include "server/text/tool_call_parser.h"
+#include "server/text/utf8.h"
+#include "tests/fuzz/target.h"
+
+namespace bitsift::fuzz {
+namespace {
+
+// Takes random bytes that the grammar allows. It must never be stuck, and what it accepts is text.
+bool CheckFormat(const OutputFormat& format, Dice& dice) {
+  const absl::StatusOr<ReplyRules> rules = ReplyRules::Create(format, {}, {}, nullptr);
+  if (!Accepted(rules)) return false;
+  absl::StatusOr<grammar::Grammar> compiled = rules->Compile();
+  REQUIRE(!FindInvalidUtf8(std::string(compiled.status().message())));
+  if (!Accepted(compiled)) return false;
+  grammar::Automaton automaton(std::make_shared<grammar::Grammar>(*std::move(compiled)));
+  automaton.AllowSteps(1 << 18);
+  std::string text;
+  for (grammar::State state = automaton.start(); text.size() < 80;) {
+    if (automaton.Accepts(state)) {
+      REQUIRE(!FindInvalidUtf8(text));
+      // The library refuses a number that no double holds, which JSON does not.
+      REQUIRE(std::holds_alternative<MatchingRegex>(format) || Json::accept(text) ||
+              text.find_first_of("eE") != std::string::npos);
+    }
+    std::string allowed;
+    for (int byte = 0; byte < 256; ++byte) {
+      if (automaton.Next(state, byte) != grammar::kDead) allowed += static_cast<char>(byte);
+    }
+    if (allowed.empty()) {
+      REQUIRE(automaton.Accepts(state) || automaton.exhausted());
+      break;
+    }
+    text += dice.Among(allowed);
+    state = automaton.Next(state, text.back());
+  }
+  return true;
+}
+
+bool CheckCalls(std::string_view reply) {
+  bool found = false;
+  for (const ToolNotation& notation : {kHermesNotation, kLlama3Notation, kMistralNotation}) {
+    const auto parse = [&](size_t piece) {
+      ToolCallParser parser(notation, {"add"}, /*one_call=*/false);
+      std::string text;
+      std::vector<ToolCallPart> calls;
+      for (size_t at = 0; at < reply.size(); at += piece)
+        parser.Push(reply.substr(at, piece), text, calls);
+      parser.Flush(text, calls);
+      REQUIRE(!calls.empty() || text == reply);
+      found = found || !calls.empty();
+      for (const ToolCallPart& call : calls) text += call.name + call.arguments;
+      return text;
+    };
+    REQUIRE(parse(1) == parse(reply.size()));
+  }
+  return found;
+}
+
+bool Check(std::string_view input) {
+  Dice dice(input);
+  bool used = false;
+  for (const auto& [name, text] : SplitSections(input)) {
+    if (name == "schema") used = CheckFormat(MatchingSchema{text}, dice) || used;
+    if (name == "regex") used = CheckFormat(MatchingRegex{text}, dice) || used;
+    if (name == "reply") used = CheckCalls(text) || used;
+  }
+  return used;
+}
+
+std::vector<std::string> Examples() {
+  std::vector<std::string> examples;
+  for (const OrderedJson& one : OrderedJson::parse(ReadFixtureFile("schemas.json"))) {
+    examples.push_back(JoinSections({{"schema", one["schema"].dump()}}));
+  }
+  for (const char* regex : {R"(^(yes|no)+[^\s\d]{2,3}\.?$)", R"((?:é|\ud83e\udda9|[a-f\x41-]).*)"})
+    examples.push_back(JoinSections({{"regex", regex}}));
+  for (const ToolNotation& notation : {kHermesNotation, kLlama3Notation, kMistralNotation}) {
+    const std::string reply =
+        absl::StrFormat(R"(%s{"name": "add", "%s": {"a": ["}\""]}}%s)", notation.before,
+                        notation.arguments_key, notation.after);
+    examples.push_back(JoinSections({{"reply", reply}}));
+  }
+  return examples;
+}
+
+}  // namespace
+
+const Target kFormat = {"format", Check, Examples, R"dictionary(
+    "$ref":"#", "allOf":[{}], "anyOf":[true,false], "items":{}, "minItems":3, "maxLength":0,
+    "minimum":-1e300, "exclusiveMaximum":1e-300, "required":["é"], "const":{}, "format":"time",
+    "format":"date-time", "pattern":"\\W$", (?<n> {0} {,2} \w \S \uD800 \\ <tool_call> <|python_tag|>
+    )dictionary"};
+
+}  // namespace bitsift::fuzz
