@@ -21,11 +21,85 @@ bool NestsTooDeeply(const Json& value, int depth) {
                      [depth](const Json& child) { return NestsTooDeeply(child, depth + 1); });
 }
 
-bool HasWideObject(const Json& value) {
-  if (!value.is_structured()) return false;
-  return (value.is_object() && value.size() > kMaxOrderedMembers) ||
-         std::any_of(value.begin(), value.end(), HasWideObject);
+absl::Status CheckNoNul(std::string_view text) {
+  if (text.find('\0') == std::string_view::npos) return absl::OkStatus();
+  return Invalid("not valid JSON: it has NUL bytes, as UTF-16 does; expected UTF-8");
 }
+
+absl::Status SyntaxError(const std::string& message) {
+  return Invalid("not valid JSON: %.300s", message.substr(message.find("] ") + 2));
+}
+
+// The library's own builder copies an ordered object's values, at any depth, each time that it
+// grows.
+class OrderedBuilder final : public OrderedJson::json_sax_t {
+ public:
+  absl::StatusOr<OrderedJson> Parse(std::string_view text) && {
+    if (!OrderedJson::sax_parse(text, this)) return error_;
+    return std::move(open_[0].values[0]);
+  }
+
+  bool null() override { return Add(nullptr); }
+  bool boolean(bool value) override { return Add(value); }
+  bool number_integer(int64_t value) override { return Add(value); }
+  bool number_unsigned(uint64_t value) override { return Add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
+  bool string(std::string& value) override { return Add(std::move(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }  // JSON has none
+  bool start_object(size_t size) override { return start_array(size); }
+
+  bool start_array(size_t /*size*/) override {
+    open_.emplace_back();
+    return open_.size() <= kMaxDepth + 1 ||
+           Fail(Invalid("JSON nested more than %d deep", kMaxDepth));
+  }
+
+  bool key(std::string& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return open_.back().keys.size() <= kMaxOrderedMembers ||
+           Fail(Invalid("a JSON object must have at most %d members", kMaxOrderedMembers));
+  }
+
+  bool end_array() override { return Add(Close().values); }
+
+  bool end_object() override {
+    auto [keys, values] = Close();
+    OrderedJson::object_t object;
+    object.reserve(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) object[keys[i]] = std::move(values[i]);
+    return Add(std::move(object));
+  }
+
+  bool parse_error(size_t /*at*/, const std::string& /*token*/,
+                   const OrderedJson::exception& error) override {
+    return Fail(SyntaxError(error.what()));
+  }
+
+ private:
+  struct Members {
+    std::vector<std::string> keys;
+    OrderedJson::array_t values;
+  };
+
+  bool Add(OrderedJson value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  Members Close() {
+    Members members = std::move(open_.back());
+    open_.pop_back();
+    return members;
+  }
+
+  bool Fail(absl::Status error) {
+    error_ = std::move(error);
+    return false;
+  }
+
+  std::vector<Members> open_{1};
+  absl::Status error_;
+};
 
 template <typename T>
 std::pair<bool, const char*> HasType(const Json& value) {
@@ -45,15 +119,12 @@ std::pair<bool, const char*> HasType(const Json& value) {
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos) {
-    return Invalid("not valid JSON: it has NUL bytes, as UTF-16 does; expected UTF-8");
-  }
+  RETURN_IF_ERROR(CheckNoNul(text));
   Json document;
   try {
     document = Json::parse(text);
   } catch (const Json::exception& error) {
-    const std::string message = error.what();
-    return Invalid("not valid JSON: %.300s", message.substr(message.find("] ") + 2));
+    return SyntaxError(error.what());
   }
   if (!document.is_object()) return Invalid("expected a JSON object, got %s", document.type_name());
   if (NestsTooDeeply(document, 0)) return Invalid("JSON nested more than %d deep", kMaxDepth);
@@ -61,13 +132,10 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
 }
 
 absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text) {
-  {
-    ASSIGN_OR_RETURN(const Json document, ParseJsonObject(text));
-    if (HasWideObject(document)) {
-      return Invalid("a JSON object must have at most %d members", kMaxOrderedMembers);
-    }
-  }
-  return OrderedJson::parse(text);
+  RETURN_IF_ERROR(CheckNoNul(text));
+  ASSIGN_OR_RETURN(OrderedJson document, OrderedBuilder().Parse(text));
+  if (!document.is_object()) return Invalid("expected a JSON object, got %s", document.type_name());
+  return document;
 }
 
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {

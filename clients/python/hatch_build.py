@@ -17,6 +17,7 @@ class DescriptorHook(BuildHookInterface):  # type: ignore[misc]
         self.folder = tempfile.TemporaryDirectory()
         descriptor = f"{self.folder.name}/inference.binpb"
         protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--descriptor_set_out={descriptor}"]
-        protos = Path(self.root).parents[1] / "proto"
+        in_sdist = Path(self.root, "proto")
+        protos = in_sdist if in_sdist.exists() else Path(self.root).parents[1] / "proto"
         subprocess.run([*protoc, "-I.", "bitsift/v1/inference.proto"], cwd=protos, check=True)
         build_data["force_include"][descriptor] = "bitsift/inference.binpb"

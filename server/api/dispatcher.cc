@@ -24,4 +24,9 @@ absl::Status Dispatcher::Prepare(size_t request_bytes, std::function<void()> wor
   return absl::OkStatus();
 }
 
+void Dispatcher::AwaitPrepared() {
+  const auto is_idle = [this] { return backlog_bytes_ == 0; };
+  const absl::MutexLock lock(&mutex_, absl::Condition(&is_idle));
+}
+
 }  // namespace bitsift

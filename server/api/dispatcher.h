@@ -25,6 +25,9 @@ class Dispatcher {
   // on another thread. If the backlog is full, fails with RESOURCE_EXHAUSTED and runs nothing.
   absl::Status Prepare(size_t request_bytes, std::function<void()> work);
 
+  // Waits until no work from Prepare is left on another thread.
+  void AwaitPrepared();
+
   // Runs `work`, which must be brief, on the thread that sends replies.
   void Send(std::function<void()> work) { sender_.Post(std::move(work)); }
 

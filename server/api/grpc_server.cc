@@ -122,7 +122,7 @@ void GrpcServer::PublishHealth() {
 void GrpcServer::Stop(absl::Duration grace, Closing closing) {
   if (server_ == nullptr) return;
   const absl::Time deadline = absl::Now() + grace;
-  state_.health.Advance(Health::Phase::kStopping);
+  state_.health.Advance(Health::Phase::kClosing);
   if (admin_ != nullptr) admin_->Abandon();
 
   // Shutdown sends GOAWAY, and then waits even for calls that never end, such as a watch on health.

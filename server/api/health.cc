@@ -39,7 +39,7 @@ Health::Report Health::MakeReport() const {
     return {failure, failure};
   }
   if (phase_ == Phase::kStarting) return {.ready = absl::UnavailableError("loading")};
-  if (phase_ == Phase::kStopping) return {.ready = absl::UnavailableError("shutting down")};
+  if (phase_ != Phase::kServing) return {.ready = absl::UnavailableError("shutting down")};
   return {.ready = has_models_ ? absl::OkStatus() : absl::UnavailableError("no model is loaded")};
 }
 

@@ -11,7 +11,8 @@ namespace bitsift {
 // What a server tells probes, on both ports. Thread-safe.
 class Health {
  public:
-  enum class Phase { kStarting, kServing, kStopping, kFailed };
+  // While it is stopping, a server still takes requests. Once it is closing, it does not.
+  enum class Phase { kStarting, kServing, kStopping, kClosing, kFailed };
 
   struct Report {
     absl::Status live;   // If not, the process should be restarted.

@@ -68,14 +68,15 @@ class EngineCall : public Call<Reactor> {
       RETURN_IF_ERROR(CheckRequestSize(scope.server.models, scope.request.Length()));
       Message message;
       RETURN_IF_ERROR(this->Parse(message));
-      ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(message.model()));
+      RETURN_IF_ERROR(this->FindModel(message.model()).status());
       ASSIGN_OR_RETURN(Request request, ToRequest(message));
       request.deadline = absl::FromChrono(scope.context.deadline());
       request.tenant = this->record().key;
-      ASSIGN_OR_RETURN(Reply reply, model->engine().Submit(request));
-      Adopt(std::move(reply));
-      AwaitOutput();
-      return absl::OkStatus();
+      const size_t cost = CostToSubmit(request, 0);  // Begin has seen to its size.
+      return scope.server.dispatcher.Prepare(
+          cost, [this, model = message.model(), request = std::move(request)] {
+            if (const absl::Status status = Submit(model, request); !status.ok()) this->End(status);
+          });
     });
     return this;
   }
@@ -100,6 +101,14 @@ class EngineCall : public Call<Reactor> {
 
  private:
   virtual void OnOutput(Output output) = 0;
+
+  absl::Status Submit(const std::string& name, const Request& request) {
+    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(name));
+    ASSIGN_OR_RETURN(Reply reply, model->engine().Submit(request));
+    Adopt(std::move(reply));
+    AwaitOutput();
+    return absl::OkStatus();
+  }
 
   void Adopt(Reply reply) {
     const absl::MutexLock lock(&mutex_);

@@ -22,6 +22,14 @@ void RefuseUnsupported(const JsonFields& fields) {
       fields.Fail(name, "is not supported");
     }
   }
+  // vLLM's defaults for these are what we always do.
+  const bool is_chat = fields.Find("messages") != nullptr;
+  for (const auto& [name, usual] : {std::pair("add_generation_prompt", true),
+                                    {"add_special_tokens", !is_chat},
+                                    {"skip_special_tokens", true}}) {
+    if (fields.Get<bool>(name).value_or(usual) != usual) fields.Fail(name, "is not supported");
+  }
+  if (is_chat && fields.Get<bool>("echo").value_or(false)) fields.Fail("echo", "needs a prompt");
 }
 
 SamplingOptions ReadSampling(const JsonFields& fields) {
@@ -154,7 +162,7 @@ size_t CountLogprobs(const Output& output) {
 
 absl::Status CheckHeldLogprobs(size_t count) {
   if (count <= kMaxHeldLogprobs) return absl::OkStatus();
-  return Invalid("one response may have at most %d log-probabilities: ask for fewer, or stream",
+  return Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
                  kMaxHeldLogprobs);
 }
 

@@ -31,4 +31,11 @@ absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
                  LongestContext(models));
 }
 
+size_t CostToSubmit(const Request& request, size_t bytes) {
+  const Chat* chat = std::get_if<Chat>(&request.input);
+  const bool may_compile = !std::holds_alternative<std::monostate>(request.format) ||
+                           (chat != nullptr && !chat->tools.empty());
+  return may_compile ? std::max(bytes, kMaxFormatBytes) : bytes;
+}
+
 }  // namespace bitsift

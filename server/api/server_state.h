@@ -16,6 +16,8 @@ namespace bitsift {
 struct ServerState {
   explicit ServerState(Log& log, Keys keys = {}, const CallLimits& limits = {})
       : log(log), keys(std::move(keys)), live_calls(limits) {}
+  // Unlike gRPC, the HTTP port does not wait for its calls, and one may still be using a model.
+  ~ServerState() { dispatcher.AwaitPrepared(); }
 
   Log& log;
   const Keys keys;

@@ -31,7 +31,15 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, in
   std::shared_ptr<grammar::Language> language = Find(key);
   if (language == nullptr) {
     ASSIGN_OR_RETURN(grammar::Grammar compiled, rules.Compile());
-    language = std::make_shared<grammar::Language>(std::move(compiled), Tokens());
+    const size_t bytes = std::span(compiled.nodes).size_bytes();
+    language.reset(new grammar::Language(std::move(compiled), Tokens()),
+                   [total = grammar_bytes_, bytes](grammar::Language* unused) {
+                     *total -= bytes;
+                     delete unused;
+                   });
+    if ((*grammar_bytes_ += bytes) > kMaxGrammarBytes) {
+      return absl::ResourceExhaustedError("too many large formats are in use; try again later");
+    }
     const std::lock_guard lock(mutex_);
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();

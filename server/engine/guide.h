@@ -61,6 +61,9 @@ class Guides {
   friend class Guide;
 
   static constexpr size_t kCachedLanguages = 32;
+  static constexpr size_t kMaxGrammarBytes = size_t{256} << 20;
+  static_assert(kMaxGrammarBytes >
+                (kCachedLanguages + 1) * grammar::Builder::kMaxSteps * sizeof(grammar::Node));
 
   std::shared_ptr<grammar::Language> Find(const std::string& key);
   std::shared_ptr<const grammar::TokenTrie> Tokens();
@@ -71,6 +74,10 @@ class Guides {
 
   std::once_flag made_tokens_;  // at the first use, since most servers never need them
   std::shared_ptr<const grammar::TokenTrie> tokens_;
+
+  // Of all the languages that are alive, which may outlive this.
+  const std::shared_ptr<std::atomic<size_t>> grammar_bytes_ =
+      std::make_shared<std::atomic<size_t>>();
 
   std::mutex mutex_;
   // By key, the last used first. The mutex guards it.

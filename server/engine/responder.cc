@@ -55,9 +55,10 @@ absl::Status Responder::FollowRules(const Request& request) {
     return absl::FailedPreconditionError(
         "a format needs a model that has a tokenizer and an end-of-text token");
   }
-  if (request.ignore_eos || !request.allowed_token_ids.empty()) {
-    return Invalid("a format, or a call that is enforced, cannot go with %s",
-                   request.ignore_eos ? "ignore_eos" : "allowed_token_ids");
+  for (const auto& [is_set, name] : {std::pair(request.ignore_eos, "ignore_eos"),
+                                     {!request.stop.empty(), "stop"},
+                                     {!request.allowed_token_ids.empty(), "allowed_token_ids"}}) {
+    if (is_set) return Invalid("a format, or a call that is enforced, cannot go with %s", name);
   }
   ASSIGN_OR_RETURN(guide_, options_.guides->Start(rules, request.tenant));
   return absl::OkStatus();

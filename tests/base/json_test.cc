@@ -29,6 +29,22 @@ TEST(Json, RefusesDeepNesting) {
   EXPECT_THAT(ParseJsonObject(deep).status(), IsError(kInvalid, "nested"));
 }
 
+TEST(Json, AnOrderedObjectKeepsItsOrderAndTheLastOfEachKey) {
+  EXPECT_EQ(ParseOrderedJsonObject(R"({"b": 1, "a": [{}, [], -2, 0.5, null], "b": "x"})")->dump(),
+            R"({"b":"x","a":[{},[],-2,0.5,null]})");
+}
+
+TEST(Json, ARepeatedKeyHidesNothingFromTheLimits) {
+  const auto replaced = [](const std::string& value) {
+    return ParseOrderedJsonObject(R"({"a":)" + value + R"(,"b":0,"a":0})").status();
+  };
+  EXPECT_THAT(replaced(std::string(400000, '[') + std::string(400000, ']')),
+              IsError(kInvalid, "nested"));
+  std::string wide = "{";
+  for (size_t i = 0; i < kMaxOrderedMembers; ++i) wide += '"' + std::to_string(i) + "\":0,";
+  EXPECT_THAT(replaced(wide + R"("last":0})"), IsError(kInvalid, "members"));
+}
+
 TEST(Json, MembersAreCheckedForType) {
   ASSERT_OK_AND_ASSIGN(
       const Json object,

@@ -20,7 +20,9 @@ OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
 @pytest.fixture(scope="module")
 def bitsift(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    check(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT / "clients/python")
+    hatchling = [sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory"]
+    check(*hatchling, folder, cwd=ROOT / "clients/python")
+    check(*PIP, "wheel", *OFFLINE, "--no-cache-dir", "--wheel-dir", folder, *folder.glob("*.tar.gz"))
     check(*PIP, "install", *OFFLINE, "--target", folder / "site", *folder.glob("*.whl"))
     assert (folder / "site/bitsift/py.typed").exists()
     with pytest.MonkeyPatch.context() as patch:
@@ -105,7 +107,7 @@ def test_python_joins_the_pieces_of_a_call(bitsift, tiny, tmp_path):
     (tmp_path / "template").write_text(TOOL_TEMPLATE.replace("MARK", "<tool_call>"))
     flags = ["--chat-template", tmp_path / "template", "--stream-interval-ms", 0]
     with Server(tiny, *flags) as server, bitsift.Client(server.address) as client:
-        reply = client.generate(user("Sum")["messages"], tools=[ADD["function"]], tool_choice="add")
+        reply = client.generate(user("Sum")["messages"], tools=[ADD["function"]], tool_name="add")
     (call,) = reply.tool_calls
     assert (reply.finish_reason, call.name) == ("tool_calls", "add")
     assert call.arguments[0] + call.arguments[-1] == "{}" and '"b"' in call.arguments

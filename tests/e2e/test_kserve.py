@@ -122,6 +122,13 @@ def test_says_what_is_wrong(client, model, inputs, status, cause):
     assert cause in refusal.value.message()
 
 
+def test_a_request_that_is_too_large_to_read_keeps_its_id(smol):
+    request = triton.service_pb2.ModelInferRequest(id="large", raw_input_contents=[bytes(2 << 20)])
+    stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(smol.channel)
+    (response,) = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE)
+    assert response.infer_response.id == "large" and "far more" in response.error_message
+
+
 def test_cancelling_a_stream_cancels_its_requests(roomy):
     with Server(roomy, "--context", 1 << 16) as server, connect(server) as client:
         client.start_stream(lambda result, error: None)
@@ -140,6 +147,9 @@ def test_keys_guard_all_but_the_probes(tiny, tmp_path):
         for call in (lambda: client.infer("tiny", tensors()), lambda: client.get_model_config("tiny")):
             with pytest.raises(triton.InferenceServerException, match="UNAUTHENTICATED"):
                 call()
+        stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
+        for _ in range(200):
+            stub.ModelStreamInfer(iter([])).cancel()  # as the server refuses it
         errors = queue.Queue()
         client.start_stream(lambda result, error: errors.put(error))
         assert errors.get(timeout=PATIENCE).status() == "StatusCode.UNAUTHENTICATED"

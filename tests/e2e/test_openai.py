@@ -10,6 +10,9 @@ import pydantic
 import pytest
 from harness import PATIENCE, SMOL, Server, eventually, pb, user
 
+# The package calls completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 QUESTION = user("What is the capital of France?")
 ADD = {
     "type": "function",
@@ -183,6 +186,7 @@ def test_a_call_is_enforced_streamed_and_answered(tiny, tmp_path, mark):
         ({"logit_bias": {"x": 1}}, 400, "logit_bias.x is not a token id"),
         ({"logit_bias": {"999999": 1}}, 400, "out of range"),
         ({"stop_token_ids": [1]}, 400, "stop_token_ids is not supported"),
+        ({"skip_special_tokens": False}, 400, "skip_special_tokens is not supported"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content is missing"),
         (user([{"type": "image_url"}]), 400, "messages[0].content[0].type"),
         (user("word " * 600), 400, "512"),
@@ -214,6 +218,18 @@ def test_a_closed_connection_cancels_its_request(roomy, stream):
             eventually(lambda: server.metric("bitsift_requests_running") == 1)
         eventually(lambda: server.metric("bitsift_requests_running") == 0)
         eventually(lambda: "CANCELLED" in server.log)
+
+
+def test_a_stopping_server_finishes_its_requests_and_takes_no_more(roomy):
+    body = json.dumps({"prompt": "a", "max_tokens": 60000, "ignore_eos": True})
+    flags = ["--context", 1 << 16, "--drain-delay-seconds", 0.01, "--grace-seconds", PATIENCE]
+    with Server(roomy, *flags) as server:
+        with send(server, f"Content-Length: {len(body)}", body.encode()):
+            eventually(lambda: server.metric("bitsift_requests_running") == 1)
+            server.process.terminate()
+            eventually(lambda: post(server, b'{"prompt": "a", "max_tokens": 1}')[0] == 503)
+            assert server.metric("bitsift_requests_running") == 1
+        assert server.wait() == 0
 
 
 def test_needs_the_same_keys_as_grpc(tiny, tmp_path):

@@ -92,8 +92,13 @@ def generate(given: Input, settings: Settings) -> Call[Reply]:
         raise ValueError(f"expected one format, got {' and '.join(chosen)}")
 
     choice = request.pop("tool_choice", "auto")
-    how = {"mode": _TOOL_MODES[choice]} if choice in _TOOL_MODES else {"name": choice}
-    tool_choice = {**how, "one_call": request.pop("one_call", False)}
+    if choice not in _TOOL_MODES:
+        raise ValueError(f"tool_choice must be auto, none or required; tool_name takes {choice!r}")
+    tool_choice = {
+        "mode": _TOOL_MODES[choice],
+        "name": request.pop("tool_name", ""),
+        "one_call": request.pop("one_call", False),
+    }
     return _call("Generate", request | {"format": chosen, "tool_choice": tool_choice}, _reply)
 
 

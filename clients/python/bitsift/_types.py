@@ -56,8 +56,9 @@ class Settings(TypedDict, total=False):
     regex: str
     json_schema: Mapping[str, Any]
     tools: Sequence[Tool]
-    tool_choice: str
-    """`auto`, `none`, `required`, or the name of a tool."""
+    tool_choice: Literal["auto", "none", "required"]
+    tool_name: str
+    """The reply is one call of this tool."""
     one_call: bool
 
 

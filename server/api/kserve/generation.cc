@@ -8,6 +8,8 @@
 #include "base/status.h"
 #include "server/api/json_settings.h"
 #include "server/api/kserve/tensors.h"
+#include "server/api/limits.h"
+#include "server/api/request_size.h"
 
 namespace bitsift::kserve {
 namespace {
@@ -71,12 +73,10 @@ std::vector<std::string> ChooseOutputs(const inference::ModelInferRequest& messa
 
 }  // namespace
 
-absl::StatusOr<std::vector<Reply>> Generation::Submit(const inference::ModelInferRequest& message,
-                                                      const ModelRegistry& models,
-                                                      absl::Time deadline) {
+absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& message,
+                                        absl::Time deadline) {
   id_ = message.id();
-  ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(message.model_name()));
-  record_.model = model->name();
+  model_ = message.model_name();
   RETURN_IF_ERROR(CheckVersion(message.model_version()));
   ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(message));
   const bool asks_stream = Flag(inputs, "stream").value_or(false);
@@ -90,22 +90,27 @@ absl::StatusOr<std::vector<Reply>> Generation::Submit(const inference::ModelInfe
   ASSIGN_OR_RETURN(const OrderedJson settings, SettingsOf(message, inputs));
   absl::Status status;
   const JsonFields fields(settings, status);
-  Request request = {.input = std::string(inputs.at("text_input")),
-                     .max_tokens = kDefaultCompletionTokens,
-                     .logprobs = std::ranges::count(outputs_, "logprobs") +
-                                     std::ranges::count(outputs_, "cumulative_logprob") >
-                                 0,
-                     .deadline = deadline,
-                     .tenant = record_.key};
-  const int count = ReadSettings(fields, request);
-  if (request.logprobs) request.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
+  request_ = {.input = std::string(inputs.at("text_input")),
+              .max_tokens = kDefaultCompletionTokens,
+              .logprobs = std::ranges::count(outputs_, "logprobs") +
+                              std::ranges::count(outputs_, "cumulative_logprob") >
+                          0,
+              .deadline = deadline,
+              .tenant = record_.key};
+  choices_.resize(ReadSettings(fields, request_));
+  if (request_.logprobs) request_.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
   RETURN_IF_ERROR(status);
+  return CostToSubmit(request_,
+                      std::min(message.ByteSizeLong() * choices_.size(), kMaxMessageBytes));
+}
 
+absl::StatusOr<std::vector<Reply>> Generation::Submit(const ModelRegistry& models) {
+  ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(model_));
+  record_.model = model->name();
   std::vector<Reply> replies;
-  RETURN_IF_ERROR(SubmitChoices(model->engine(), std::move(request), count, replies));
+  RETURN_IF_ERROR(SubmitChoices(model->engine(), std::move(request_), choices_.size(), replies));
   tokenizer_ = model->text()->tokenizer();  // It has one, as the engine took a text.
-  choices_.resize(count);
-  unfinished_ = count;
+  unfinished_ = choices_.size();
   return replies;
 }
 

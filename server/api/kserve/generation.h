@@ -15,12 +15,13 @@ namespace bitsift::kserve {
 class Generation {
  public:
   // `record` has the caller's key. A call that cannot stream answers once, whatever is asked.
-  Generation(CallRecord record, bool can_stream)
-      : record_(std::move(record)), can_stream_(can_stream) {}
+  Generation(CallRecord record, bool can_stream, std::string id = "")
+      : record_(std::move(record)), can_stream_(can_stream), id_(std::move(id)) {}
 
-  // Gives a reply for each choice.
-  absl::StatusOr<std::vector<Reply>> Submit(const inference::ModelInferRequest& message,
-                                            const ModelRegistry& models, absl::Time deadline);
+  // These come in turn. The first gives Dispatcher::Prepare's cost of the second, and that a reply
+  // for each choice.
+  absl::StatusOr<size_t> Read(const inference::ModelInferRequest& message, absl::Time deadline);
+  absl::StatusOr<std::vector<Reply>> Submit(const ModelRegistry& models);
 
   void Add(int choice, Output& part);
 
@@ -51,6 +52,8 @@ class Generation {
   CallRecord record_;
   bool can_stream_;
   std::string id_;
+  std::string model_;
+  Request request_;  // until it is submitted
   bool streams_ = false;
   std::string echoed_prompt_;
   std::vector<std::string> outputs_;

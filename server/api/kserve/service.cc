@@ -55,14 +55,9 @@ class InferCall final : public Call<grpc::ServerUnaryReactor> {
       inference::ModelInferRequest message;
       RETURN_IF_ERROR(Parse(message));
       generation_.emplace(record(), /*can_stream=*/false);
-      auto replies = generation_->Submit(message, server().models,
-                                         absl::FromChrono(scope().context.deadline()));
-      record() = generation_->record();
-      RETURN_IF_ERROR(replies.status());
-      ReplyGroup::Key choice = 0;
-      for (Reply& reply : *replies) replies_.Add(choice++, std::move(reply));
-      AwaitOutput();
-      return absl::OkStatus();
+      const absl::Time deadline = absl::FromChrono(scope().context.deadline());
+      ASSIGN_OR_RETURN(const size_t cost, generation_->Read(message, deadline));
+      return server().dispatcher.Prepare(cost, [this] { Submit(); });
     });
     return this;
   }
@@ -70,6 +65,15 @@ class InferCall final : public Call<grpc::ServerUnaryReactor> {
   void OnCancel() override { replies_.Cancel(); }
 
  private:
+  void Submit() {
+    absl::StatusOr<std::vector<Reply>> replies = generation_->Submit(server().models);
+    record() = generation_->record();
+    if (!replies.ok()) return End(replies.status());
+    ReplyGroup::Key choice = 0;
+    for (Reply& reply : *replies) replies_.Add(choice++, std::move(reply));
+    AwaitOutput();
+  }
+
   void AwaitOutput() {
     replies_.OnReady([this] { server().dispatcher.Send([this] { OnOutput(); }); });
   }

@@ -1,5 +1,9 @@
 #include "server/api/kserve/stream.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
 #include <deque>
 #include <map>
 #include <memory>
@@ -15,6 +19,22 @@
 
 namespace bitsift::kserve {
 namespace {
+
+// A request that is refused unread still needs its id. Clients write that among the first fields.
+std::string PeekId(grpc::ByteBuffer request) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  constexpr int kId = inference::ModelInferRequest::kIdFieldNumber;
+  grpc::ProtoBufferReader reader(&request);
+  google::protobuf::io::CodedInputStream input(&reader);
+  for (int field = 0; field < kId; ++field) {
+    const uint32_t tag = input.ReadTag();
+    if (std::string id; tag == Wire::MakeTag(kId, Wire::WIRETYPE_LENGTH_DELIMITED)) {
+      return Wire::ReadString(&input, &id) && !FindInvalidUtf8(id) ? id : "";
+    }
+    if (!Wire::SkipField(&input, tag)) break;
+  }
+  return "";
+}
 
 // Reads, writes and replies overlap, so each event goes to the dispatcher's one sending thread,
 // which alone touches the stream's state. Each request is logged as a call of its own.
@@ -33,6 +53,7 @@ class Stream final : public StreamReactor,
       return Post([] {});
     }
     Log(record_, key.status());
+    finished_ = true;  // before gRPC can report a cancel
     Finish(ToGrpc(key.status()));
   }
 
@@ -40,15 +61,9 @@ class Stream final : public StreamReactor,
     if (!ok) return Post([this] { reader_ = Reader::kEnded; });
     CallRecord record = record_;
     record.start = absl::Now();
-    const auto arrival =
-        std::make_shared<Arrival>(Arrival{{std::move(record), /*can_stream=*/true}});
-    const auto adopt = [this, arrival](absl::StatusOr<std::vector<Reply>> replies) {
-      arrival->replies = std::move(replies);
-      Post([this, arrival] { Adopt(*arrival); });
-    };
-    const absl::Status taken = server_.dispatcher.Prepare(
-        request_.Length(), [this, arrival, adopt] { adopt(Submit(arrival->generation)); });
-    if (!taken.ok()) adopt(taken);
+    const auto arrival = std::make_shared<Arrival>(
+        Arrival{{std::move(record), /*can_stream=*/true, PeekId(request_)}});
+    Prepare(arrival, request_.Length(), [this, arrival] { Read(arrival); });
   }
 
   void OnWriteDone(bool ok) override {
@@ -73,8 +88,8 @@ class Stream final : public StreamReactor,
     absl::StatusOr<std::vector<Reply>> replies = std::vector<Reply>();
   };
 
-  // A client that sends and never reads is not read from either, once this many responses wait.
-  static constexpr size_t kMaxWaitingResponses = 64;
+  // A client that sends and never reads is not read from either, once this many requests wait.
+  static constexpr size_t kMaxWaitingRequests = 512;
 
   void Evict() override { context_.TryCancel(); }
 
@@ -90,12 +105,27 @@ class Stream final : public StreamReactor,
     server_.call_log.Add(record);
   }
 
-  // On any thread, while the reader is busy.
-  absl::StatusOr<std::vector<Reply>> Submit(Generation& generation) {
-    RETURN_IF_ERROR(CheckRequestSize(server_.models, request_.Length()));
+  // These three run on any thread, while the reader is busy. Each passes the arrival on.
+  void Prepare(const std::shared_ptr<Arrival>& arrival, size_t cost, std::function<void()> work) {
+    const absl::Status taken = server_.dispatcher.Prepare(cost, std::move(work));
+    if (!taken.ok()) Deliver(arrival, taken);
+  }
+
+  void Read(const std::shared_ptr<Arrival>& arrival) {
     inference::ModelInferRequest message;
-    RETURN_IF_ERROR(Deserialize(request_, message));
-    return generation.Submit(message, server_.models, absl::FromChrono(context_.deadline()));
+    absl::Status status = CheckRequestSize(server_.models, request_.Length());
+    if (status.ok()) status = Deserialize(request_, message);
+    if (!status.ok()) return Deliver(arrival, status);
+    const auto cost = arrival->generation.Read(message, absl::FromChrono(context_.deadline()));
+    if (!cost.ok()) return Deliver(arrival, cost.status());
+    Prepare(arrival, *cost,
+            [this, arrival] { Deliver(arrival, arrival->generation.Submit(server_.models)); });
+  }
+
+  void Deliver(const std::shared_ptr<Arrival>& arrival,
+               absl::StatusOr<std::vector<Reply>> replies) {
+    arrival->replies = std::move(replies);
+    Post([this, arrival] { Adopt(*arrival); });
   }
 
   void Adopt(Arrival& arrival) {
@@ -158,7 +188,8 @@ class Stream final : public StreamReactor,
 
   void Advance() {
     if (!writing_) WriteNext();
-    if (reader_ == Reader::kPaused && outbox_.size() < kMaxWaitingResponses) {
+    const bool is_full = writing_ && generations_.size() + outbox_.size() >= kMaxWaitingRequests;
+    if (reader_ == Reader::kPaused && !is_full) {
       reader_ = abandoned_ ? Reader::kEnded : Reader::kBusy;
       if (!abandoned_) StartRead(&request_);
     }

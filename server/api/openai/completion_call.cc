@@ -57,7 +57,8 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
 
   absl::Status Parse(const std::string& body) {
     ASSIGN_OR_RETURN(CompletionRequest request, CompletionRequest::Parse(endpoint_, body));
-    const size_t bytes = body.size() * request.choices;
+    request.settings.input = request.inputs.front();
+    const size_t bytes = CostToSubmit(request.settings, body.size() * request.choices);
     Step(bytes, [this, request = std::move(request)] { return Submit(request); });
     return absl::OkStatus();
   }
@@ -95,7 +96,10 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
       held_logprobs_ += CountLogprobs(part);
       held_[choice].Append(part);
     }
-    if (!stream_) ending_.Update(CheckHeldLogprobs(held_logprobs_));
+    if (const absl::Status fits = CheckHeldLogprobs(held_logprobs_); !fits.ok()) {
+      ending_.Update(fits);
+      std::ranges::fill(held_, Output());
+    }
     // The log still wants the usage, which comes with the replies' ends.
     if (!ending_.ok()) replies_.Cancel();
     const bool last = replies_.empty();

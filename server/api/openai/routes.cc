@@ -16,9 +16,10 @@ absl::Status Admit(const ServerState& server, const HttpCall& request, CallRecor
   if (request.lacks_certificate)
     return absl::PermissionDeniedError("this server needs a client certificate");
   ASSIGN_OR_RETURN(record.key, server.keys.Check(request.authorization, Right::kUse));
-  // This port opens first, for the probes.
-  const bool starting = server.health.phase() == Health::Phase::kStarting;
-  return starting ? server.health.report().ready : absl::OkStatus();
+  // This port opens first and closes last, for the probes.
+  const Health::Phase phase = server.health.phase();
+  const bool is_open = phase == Health::Phase::kServing || phase == Health::Phase::kStopping;
+  return is_open ? absl::OkStatus() : server.health.report().ready;
 }
 
 OrderedJson Describe(const ServedModel& model) {

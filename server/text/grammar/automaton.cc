@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <map>
 
 namespace bitsift::grammar {
 
@@ -14,7 +15,8 @@ Automaton::Automaton(std::shared_ptr<const Grammar> grammar) : grammar_(std::mov
     classes_[byte] = classes_[byte - 1] + (starts_class[byte] ? 1 : 0);
   }
   class_count_ = classes_.back() + 1;
-  Settle();  // kDead
+  StackOf({kNoCall});  // kEmpty
+  Settle();            // kDead
   unvisited_ = {{grammar_->start, kEmpty}};
   start_ = Settle();
 }
@@ -49,17 +51,18 @@ State Automaton::Settle() {
     if (node.kind == Node::Kind::kEither) {
       unvisited_.insert(unvisited_.end(), {{node.next, stack}, {node.other, stack}});
     } else if (node.kind == Node::Kind::kCall) {
-      unvisited_.emplace_back(node.other, Push({node.next, stack}));
-    } else if (node.kind == Node::Kind::kEnd && stack != kEmpty) {
-      unvisited_.push_back(stacks_[stack]);
+      unvisited_.emplace_back(node.other, StackOf({{node.next, stack}}));
+    } else if (node.kind == Node::Kind::kEnd) {
+      if (stacks_[stack]->front() == kNoCall) settled.emplace_back(kEnd, kEmpty);
+      unvisited_.insert(unvisited_.end(), stacks_[stack]->begin(), stacks_[stack]->end());
     } else {
       settled.emplace_back(id, stack);
     }
   }
   unvisited_.clear();
+  Merge(settled);
   if (exhausted()) return kDead;
 
-  std::ranges::sort(settled);
   const auto [entry, is_new] = states_.try_emplace(std::move(settled), readings_.size());
   if (is_new) {
     readings_.push_back(&entry->first);
@@ -70,33 +73,62 @@ State Automaton::Settle() {
   return entry->second;
 }
 
-Automaton::Stack Automaton::Push(Reading after_call) {
-  const auto [entry, is_new] = stack_ids_.try_emplace(after_call, stacks_.size());
-  if (is_new) stacks_.push_back(after_call);
+Automaton::Stack Automaton::StackOf(std::vector<Reading> returns) {
+  const auto [entry, is_new] = stack_ids_.try_emplace(std::move(returns), stacks_.size());
+  if (is_new) {
+    stacks_.push_back(&entry->first);
+    reading_count_ += entry->first.capacity();
+  }
   return entry->second;
 }
 
-State Automaton::Import(const Automaton& other, State state) {
-  absl::flat_hash_map<Stack, Stack> ours = {{kEmpty, kEmpty}};
-  for (const auto& [id, stack] : *other.readings_[state]) {
-    std::vector<Stack> lacking;
-    for (Stack theirs = stack; !ours.contains(theirs); theirs = other.stacks_[theirs].second) {
-      lacking.push_back(theirs);
+void Automaton::Merge(std::vector<Reading>& readings, int depth) {
+  constexpr int kMaxDepth = 1000;  // of this recursion
+  if (depth == kMaxDepth) steps_left_ = -1;
+  steps_left_ -= std::ssize(readings);
+  std::ranges::sort(readings);
+  size_t kept = 0;
+  for (size_t i = 0; i < readings.size() && !exhausted(); ++i) {
+    if (kept == 0 || readings[kept - 1].first != readings[i].first) {
+      readings[kept++] = readings[i];
+      continue;
     }
-    for (; !lacking.empty(); lacking.pop_back()) {
-      const auto [next, below] = other.stacks_[lacking.back()];
-      const Stack pushed = Push({next, ours[below]});
-      ours[lacking.back()] = pushed;
+    Stack& merged = readings[kept - 1].second;
+    const std::pair both(merged, readings[i].second);
+    if (both.first == both.second) continue;
+    if (!unions_.contains(both)) {
+      std::vector<Reading> returns = *stacks_[both.first];
+      returns.insert(returns.end(), stacks_[both.second]->begin(), stacks_[both.second]->end());
+      Merge(returns, depth + 1);
+      if (exhausted()) return;
+      unions_[both] = StackOf(std::move(returns));
     }
-    unvisited_.emplace_back(id, ours[stack]);
+    merged = unions_[both];
   }
+  readings.resize(kept);
+}
+
+State Automaton::Import(const Automaton& other, State state) {
+  std::map<Stack, Stack> ours;
+  for (std::vector<Reading> left = *other.readings_[state]; !left.empty();) {
+    const Stack stack = left.back().second;
+    left.pop_back();
+    if (!ours.emplace(stack, kEmpty).second) continue;
+    left.insert(left.end(), other.stacks_[stack]->begin(), other.stacks_[stack]->end());
+  }
+  const auto translated = [&ours](std::vector<Reading> readings) {
+    for (auto& [id, stack] : readings) stack = ours[stack];
+    return readings;
+  };
+  for (auto& [theirs, stack] : ours) stack = StackOf(translated(*other.stacks_[theirs]));
+  unvisited_ = translated(*other.readings_[state]);
   return Settle();
 }
 
 size_t Automaton::bytes() const {
-  constexpr size_t kStateOverhead = 64;
-  return sizeof(State) * table_.size() + kStateOverhead * readings_.size() +
-         sizeof(Reading) * (reading_count_ + 3 * stacks_.size());
+  constexpr size_t kSetOverhead = 64;
+  return sizeof(State) * table_.size() + kSetOverhead * (readings_.size() + stacks_.size()) +
+         sizeof(Reading) * (reading_count_ + 2 * unions_.size());
 }
 
 }  // namespace bitsift::grammar

@@ -19,8 +19,9 @@ using State = int32_t;
 
 inline constexpr State kDead = 0;  // The text can no longer match.
 
-// A state is every way to read the text so far: a node, and the calls that are open. Not
-// thread-safe.
+// A state is every way to read the text so far: each node that it may have reached, with the calls
+// that may be open there. Stacks of calls are merged into a graph, since a recursive union whose
+// options start alike has exponentially many. Not thread-safe.
 class Automaton {
  public:
   explicit Automaton(std::shared_ptr<const Grammar> grammar);
@@ -45,16 +46,20 @@ class Automaton {
   size_t bytes() const;
 
  private:
+  // A set of stacks: each place where an innermost call may go on, with the set below that.
   using Stack = int32_t;
   using Reading = std::pair<NodeId, Stack>;
 
   static constexpr State kUnknown = -1;
   static constexpr Stack kEmpty = 0;
+  static constexpr Reading kNoCall = {kNever, kEmpty};  // in a set that has the empty stack
 
   State Explore(State state, uint8_t byte);
   // The state of the readings in `unvisited_`, once each has gone on to a byte or the text's end.
   State Settle();
-  Stack Push(Reading after_call);
+  Stack StackOf(std::vector<Reading> returns);
+  // Sorts them, and leaves one for each node.
+  void Merge(std::vector<Reading>& readings, int depth = 0);
 
   std::shared_ptr<const Grammar> grammar_;
   // Bytes that no node tells apart share a class.
@@ -65,9 +70,9 @@ class Automaton {
   absl::node_hash_map<std::vector<Reading>, State> states_;  // each sorted
   std::vector<const std::vector<Reading>*> readings_;
   size_t reading_count_ = 0;
-  // Where each stack's innermost call goes on, with the stack below it.
-  std::vector<Reading> stacks_ = {{kNever, kEmpty}};
-  absl::flat_hash_map<Reading, Stack> stack_ids_;
+  absl::node_hash_map<std::vector<Reading>, Stack> stack_ids_;  // each merged
+  std::vector<const std::vector<Reading>*> stacks_;             // each after those below it
+  absl::flat_hash_map<std::pair<Stack, Stack>, Stack> unions_;
   State start_ = kDead;
   int64_t steps_left_ = INT64_MAX;
 

@@ -10,9 +10,18 @@ namespace {
 // Comparing is far cheaper than making a node.
 constexpr int64_t kComparisonsInAStep = 16;
 
+// The most comparisons that it takes to tell the value from another.
+int64_t SizeOf(const OrderedJson& value) {
+  int64_t size = 1;
+  if (value.is_string()) return size + std::ssize(value.get_ref<const std::string&>()) / 16;
+  if (!value.is_structured()) return size;
+  for (const auto& [key, member] : value.items()) size += std::ssize(key) / 16 + SizeOf(member);
+  return size;
+}
+
 bool HasValue(Builder& builder, const std::vector<const OrderedJson*>& list,
               const OrderedJson& value) {
-  return builder.Spend(1 + std::ssize(list) / kComparisonsInAStep) &&
+  return builder.Spend(1 + (1 + std::ssize(list)) * SizeOf(value) / kComparisonsInAStep) &&
          std::ranges::any_of(list, [&](const OrderedJson* one) { return *one == value; });
 }
 
@@ -74,8 +83,9 @@ std::optional<std::vector<const OrderedJson*>> Conjunction::Values() const {
       values = part->values;
       continue;
     }
-    std::erase_if(*values,
-                  [&](const auto* one) { return !HasValue(*builder_, *part->values, *one); });
+    std::erase_if(*values, [&](const auto* one) {
+      return !builder_->ok() || !HasValue(*builder_, *part->values, *one);
+    });
   }
   if (!values) return std::nullopt;
   const auto within = [](const auto& bounds, auto size) {
@@ -85,6 +95,8 @@ std::optional<std::vector<const OrderedJson*>> Conjunction::Values() const {
                 [&, types = Types(), numbers = Numbers(), length = Tightest(&Schema::length),
                  items = Tightest(&Schema::item_count)](const OrderedJson* value) {
                   if ((TypeOf(*value) & types) == 0) return true;
+                  if (value->is_string() && !builder_->Spend(SizeOf(*value) / kComparisonsInAStep))
+                    return true;
                   if (value->is_number()) return !within(numbers, value->get<long double>());
                   if (value->is_array()) return !within(items, std::ssize(*value));
                   return value->is_string() &&

@@ -81,6 +81,7 @@ NodeId Builder::Make(const Node& node) {
 absl::StatusOr<Grammar> Builder::Finish(NodeId start) && {
   RETURN_IF_ERROR(status_);
   if (!RemoveDeadEnds(nodes_, start)) return Invalid("no text can match it");
+  nodes_.shrink_to_fit();
   return Grammar{std::move(nodes_), start};
 }
 

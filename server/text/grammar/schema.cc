@@ -155,6 +155,7 @@ class SchemaReader {
       schema.other_properties = At(value, place);
     } else if (keyword == "properties") {
       RETURN_IF_ERROR(Expected(value.is_object(), "an object"));
+      schema.lists_properties = true;
       for (const auto& [name, member] : value.get_ref<const OrderedJson::object_t&>()) {
         schema.properties.emplace_back(name, At(member, absl::StrCat(place, "/", name)));
       }

@@ -59,6 +59,7 @@ struct Schema {
   std::vector<const Schema*> first_items;
   const Schema* other_items = nullptr;
 
+  bool lists_properties = false;  // even if it lists none
   std::vector<std::pair<std::string_view, const Schema*>> properties;
   std::vector<std::string_view> required;
   const Schema* other_properties = nullptr;

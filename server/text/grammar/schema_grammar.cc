@@ -205,7 +205,8 @@ class SchemaCompiler {
   NodeId OtherMember(const Conjunction& schemas, std::span<const Conjunction::Property> declared,
                      NodeId next) {
     const Conjunction others = schemas.OfProperty(std::nullopt);
-    const bool closed = options_.arguments && !declared.empty() && others.parts().empty();
+    const bool closed = options_.arguments && others.parts().empty() &&
+                        std::ranges::any_of(schemas.parts(), &Schema::lists_properties);
     if (closed || others.Types() == 0) return kNever;
     std::vector<std::string_view> names;
     for (const Conjunction::Property& property : declared) names.push_back(property.name);

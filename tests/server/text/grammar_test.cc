@@ -212,15 +212,29 @@ TEST_F(MaskTest, ASecondReplyFindsTheFirstOnesMasks) {
   EXPECT_EQ(Matcher(language).FindMask(), mask);
 }
 
-TEST_F(MaskTest, GivesUpOnAGrammarWhoseReadingsDoubleWithEachToken) {
-  Matcher matcher(LanguageOf(MatchingSchema{R"({"anyOf": [
-      {"items": {"$ref": "#"}}, {"items": {"$ref": "#"}, "minItems": 1}]})"}));
-  absl::Status status;
-  for (int depth = 0; depth < 40 && status.ok(); ++depth) {
-    status = matcher.BuildMask().status();
-    matcher.Accept(Encode("[")[0]);
+// Until an operator comes, each level may be any of four classes.
+TEST_F(MaskTest, FollowsARecursiveUnionWhoseOptionsStartAlike) {
+  OrderedJson schema = OrderedJson::parse(R"({"anyOf": [{"type": "integer"}]})");
+  for (const char* name : {"+", "-", "*", "/"}) {
+    schema["anyOf"].push_back(OrderedJson::parse(absl::StrFormat(
+        R"({"type": "object", "required": ["left", "op"], "additionalProperties": false,
+            "properties": {"left": {"$ref": "#"}, "op": {"const": "%s"}}})",
+        name)));
   }
-  EXPECT_THAT(status, IsError(kInvalid, "too ambiguous"));
+  std::string text = "1";
+  for (int depth = 0; depth < 40; ++depth) {
+    text = absl::StrFormat(R"({"left":%s,"op":"%c"})", text, "+-*/"[depth % 4]);
+  }
+  for (const size_t cache : {1 << 14, 1 << 20}) {
+    const auto language = LanguageOf(MatchingSchema{schema.dump()}, cache);
+    EXPECT_TRUE(LetsThrough(language, text));
+    EXPECT_FALSE(LetsThrough(language, text.substr(0, text.size() - 1)));
+  }
+}
+
+TEST_F(MaskTest, GivesUpOnATextThatHasTooManyReadings) {
+  Matcher matcher(LanguageOf(MatchingRegex{"(a?b?c?d?e?f?g?h?i?j?k?l?m?n?o?p?q?r?s?t?){4500}"}));
+  EXPECT_THAT(matcher.BuildMask().status(), IsError(kInvalid, "too ambiguous"));
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ TEST(ToolCallParserTest, CanStopAfterOneCall) {
 bool MayReply(const ToolNotation& notation, const ToolChoice& choice, std::string_view reply) {
   const Tool tools[] = {
       {"add", "", R"({"properties": {"a": {"type": "integer"}}, "required": ["a"]})", true},
-      {"now"}};
+      {"now", "", R"({"properties": {}})"}};
   const OutputFormat format;
   grammar::Automaton automaton(std::make_shared<grammar::Grammar>(
       ReplyRules::Create(format, tools, choice, &notation).value().Compile().value()));
@@ -84,6 +84,7 @@ TEST(ToolGrammarTest, CallsKeepToTheirNotationAndSchema) {
       EXPECT_EQ(MayReply(notation, choice, call("now", "{}")), choice.name.empty());
       EXPECT_FALSE(MayReply(notation, choice, call("add", R"({"a": "1"})")));
       EXPECT_FALSE(MayReply(notation, choice, call("add", R"({"a": 1, "b": 2})")));
+      EXPECT_FALSE(MayReply(notation, choice, call("now", R"({"a": 1})")));
       EXPECT_FALSE(MayReply(notation, choice, call("other", "{}")));
     }
     EXPECT_TRUE(MayReply(notation, {}, "No <tool> [is] needed"));
