@@ -22,7 +22,9 @@ def bitsift(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     hatchling = [sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory"]
     check(*hatchling, folder, cwd=ROOT / "clients/python")
-    check(*PIP, "wheel", *OFFLINE, "--no-cache-dir", "--wheel-dir", folder, *folder.glob("*.tar.gz"))
+    check(
+        *PIP, "wheel", *OFFLINE, "--no-cache-dir", "--wheel-dir", folder, *folder.glob("*.tar.gz")
+    )
     check(*PIP, "install", *OFFLINE, "--target", folder / "site", *folder.glob("*.whl"))
     assert (folder / "site/bitsift/py.typed").exists()
     with pytest.MonkeyPatch.context() as patch:
@@ -115,7 +117,14 @@ def test_python_joins_the_pieces_of_a_call(bitsift, tiny, tmp_path):
 
 def test_python_has_tls_keys_deadlines_and_large_messages(bitsift, roomy, pki, tmp_path):
     (tmp_path / "keys").write_text("secret\n")
-    flags = ["--tls-cert", pki / "server.crt", "--tls-key", pki / "server.key", "--context", 1 << 16]
+    flags = [
+        "--tls-cert",
+        pki / "server.crt",
+        "--tls-key",
+        pki / "server.key",
+        "--context",
+        1 << 16,
+    ]
     flags += ["--tls-client-ca", pki / "ca.crt", "--api-keys-file", tmp_path / "keys"]
     tls = bitsift.Tls(pki / "ca.crt", pki / "client.crt", pki / "client.key")
     with Server(roomy, *flags) as server:
@@ -137,7 +146,9 @@ def test_closing_a_python_stream_cancels_it(bitsift, roomy):
 
 
 def test_the_cpp_example_streams_a_reply(example, smol):
-    assert check(example, smol.address, "1, 2,") == smol.generate(prompt="1, 2,", max_tokens=32).text
+    assert (
+        check(example, smol.address, "1, 2,") == smol.generate(prompt="1, 2,", max_tokens=32).text
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -123,7 +122,9 @@ def test_the_gateway_routes_on_our_gauges_and_pods(tiny):
         for gauge in ("queuedRequestsSpec", "runningRequestsSpec", "kvUsageSpec"):
             assert f"# TYPE {engine[gauge]} gauge" in server.get("/metrics")[1]
     (pool,) = manifests("gateway/inference-pool.yaml")
-    (pod,) = (one["spec"]["template"] for one in manifests("deployment.yaml") if "template" in one["spec"])
+    (pod,) = (
+        one["spec"]["template"] for one in manifests("deployment.yaml") if "template" in one["spec"]
+    )
     assert pool["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     ports = {port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
     assert pool["spec"]["targetPorts"] == [{"number": ports["http"]}]

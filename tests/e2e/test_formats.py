@@ -32,7 +32,9 @@ def test_every_reply_that_finishes_is_valid(tiny):
         for name, case in CASES.items():
             wanted = {"json_schema": json.dumps(case["schema"])}
             streams = [server.stream(**ask, format=wanted, seed=seed) for seed in range(10)]
-            whole = [one for one in map(join, streams) if one.finish_reason == pb.FINISH_REASON_STOP]
+            whole = [
+                one for one in map(join, streams) if one.finish_reason == pb.FINISH_REASON_STOP
+            ]
             assert whole, name
             for reply in whole:
                 validator(case["schema"]).validate(json.loads(reply.text))

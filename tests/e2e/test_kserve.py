@@ -13,7 +13,9 @@ PROMPT = "Once upon a time"
 
 
 def connect(server):
-    return triton.InferenceServerClient(server.address, channel_args=[("grpc.enable_http_proxy", 0)])
+    return triton.InferenceServerClient(
+        server.address, channel_args=[("grpc.enable_http_proxy", 0)]
+    )
 
 
 def tensors(text=PROMPT, settings=None, **flags):
@@ -23,7 +25,9 @@ def tensors(text=PROMPT, settings=None, **flags):
     inputs = []
     for name, value in values.items():
         kind, dtype = ("BOOL", bool) if isinstance(value, bool) else ("BYTES", object)
-        inputs.append(triton.InferInput(name, [1], kind).set_data_from_numpy(np.array([value], dtype)))
+        inputs.append(
+            triton.InferInput(name, [1], kind).set_data_from_numpy(np.array([value], dtype))
+        )
     return inputs
 
 
@@ -54,7 +58,10 @@ def test_a_seeded_request_gives_one_text_through_all_three_apis(smol, client):
     native = smol.generate(prompt=PROMPT, **settings).text
     assert native != smol.generate(prompt=PROMPT, **settings | {"seed": 12}).text
     with connect_openai(smol) as other:
-        assert other.completions.create(model=SMOL, prompt=PROMPT, **settings).choices[0].text == native
+        assert (
+            other.completions.create(model=SMOL, prompt=PROMPT, **settings).choices[0].text
+            == native
+        )
     as_strings = {name: str(value) for name, value in settings.items()}
     for result in (
         client.infer(SMOL, tensors(settings=settings)),
@@ -65,7 +72,13 @@ def test_a_seeded_request_gives_one_text_through_all_three_apis(smol, client):
 
 
 def test_gives_the_outputs_that_are_asked_for(smol, client):
-    extras = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+    extras = (
+        "finish_reason",
+        "cumulative_logprob",
+        "logprobs",
+        "num_input_tokens",
+        "num_output_tokens",
+    )
     flags = {f"return_{name}": True for name in extras} | {"exclude_input_in_output": True}
     result = client.infer(SMOL, tensors(settings={"max_tokens": 3, "n": 2, "seed": 0}, **flags))
     second = smol.generate(prompt=PROMPT, max_tokens=3, seed=1, logprobs=True)
@@ -133,7 +146,9 @@ def test_cancelling_a_stream_cancels_its_requests(roomy):
     with Server(roomy, "--context", 1 << 16) as server, connect(server) as client:
         client.start_stream(lambda result, error: None)
         for _ in range(2):
-            client.async_stream_infer("tiny", tensors("a", {"max_tokens": 60000, "ignore_eos": True}))
+            client.async_stream_infer(
+                "tiny", tensors("a", {"max_tokens": 60000, "ignore_eos": True})
+            )
         eventually(lambda: server.metric("bitsift_requests_running") == 2)
         client.stop_stream(cancel_requests=True)
         eventually(lambda: server.metric("bitsift_requests_running") == 0)
@@ -144,7 +159,10 @@ def test_keys_guard_all_but_the_probes(tiny, tmp_path):
     with Server(tiny, "--api-keys-file", tmp_path / "keys") as server, connect(server) as client:
         assert client.is_server_ready()
         assert client.infer("tiny", tensors("a"), headers={"authorization": "Bearer secret"})
-        for call in (lambda: client.infer("tiny", tensors()), lambda: client.get_model_config("tiny")):
+        for call in (
+            lambda: client.infer("tiny", tensors()),
+            lambda: client.get_model_config("tiny"),
+        ):
             with pytest.raises(triton.InferenceServerException, match="UNAUTHENTICATED"):
                 call()
         stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(server.channel)

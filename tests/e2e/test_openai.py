@@ -39,7 +39,11 @@ TOOL_TEMPLATE = """<|im_start|>system
 def connect(server, key="none"):
     direct = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(
-        base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct
+        base_url=f"{server.url}/v1",
+        api_key=key,
+        max_retries=0,
+        timeout=PATIENCE,
+        http_client=direct,
     )
 
 
@@ -125,7 +129,10 @@ def test_a_greedy_token_leads_its_alternatives(client):
     (choice,) = client.chat.completions.create(
         model=SMOL, **QUESTION, max_tokens=4, temperature=0, logprobs=True, top_logprobs=3
     ).choices
-    assert b"".join(bytes(one.bytes) for one in choice.logprobs.content).decode() == choice.message.content
+    assert (
+        b"".join(bytes(one.bytes) for one in choice.logprobs.content).decode()
+        == choice.message.content
+    )
     for one in choice.logprobs.content:
         top = [other.logprob for other in one.top_logprobs]
         assert len(top) == 3 and top == sorted(top, reverse=True)
@@ -155,14 +162,20 @@ def test_parses_into_a_pydantic_model(client):
 @pytest.mark.parametrize("mark", ["<tool_call>", "[TOOL_CALLS]", "<|start_header_id|>ipython"])
 def test_a_call_is_enforced_streamed_and_answered(tiny, tmp_path, mark):
     (tmp_path / "template").write_text(TOOL_TEMPLATE.replace("MARK", mark))
-    with Server(tiny, "--chat-template", tmp_path / "template") as server, connect(server) as client:
+    with (
+        Server(tiny, "--chat-template", tmp_path / "template") as server,
+        connect(server) as client,
+    ):
         chat = client.chat.completions
         ask = {"model": "tiny", **user("2 + 3?"), "tools": [NOW, ADD], "seed": 1}
         named = {"tool_choice": {"type": "function", "function": {"name": "add"}}}
         (choice,) = chat.create(**ask, **named).choices
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-        assert (call.function.name, list(json.loads(call.function.arguments))) == ("add", ["a", "b"])
+        assert (call.function.name, list(json.loads(call.function.arguments))) == (
+            "add",
+            ["a", "b"],
+        )
 
         with chat.stream(**ask, **named) as stream:
             (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
@@ -171,7 +184,10 @@ def test_a_call_is_enforced_streamed_and_answered(tiny, tmp_path, mark):
         (any_one,) = chat.create(**ask, tool_choice="required", parallel_tool_calls=False).choices
         assert [one.function.name for one in any_one.message.tool_calls] in (["add"], ["now"])
 
-        ask["messages"] += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "5"}]
+        ask["messages"] += [
+            choice.message,
+            {"role": "tool", "tool_call_id": call.id, "content": "5"},
+        ]
         assert chat.create(**ask, max_tokens=3).choices[0].message.tool_calls is None
 
 
@@ -203,7 +219,10 @@ def test_errors_have_the_shape_of_openais(client, fields, status, cause):
 def test_a_body_may_come_in_chunks_or_from_windows_but_must_be_json(smol):
     body = b'{"prompt": "1, 2,",\r\n"max_tokens": 2}\r\n'
     chunks = b"5\r\n%s\r\n%x\r\n%s\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:])
-    for reply in post(smol, b"\xef\xbb\xbf" + body), post(smol, chunks, "Transfer-Encoding: chunked"):
+    for reply in (
+        post(smol, b"\xef\xbb\xbf" + body),
+        post(smol, chunks, "Transfer-Encoding: chunked"),
+    ):
         assert reply[1]["choices"][0]["text"] == " 3"
     for wrong in (b"", b"[]", body[:-3], b'{"prompt": "\xe9"}', b"[" * 100_000):
         assert post(smol, wrong)[0] == 400
@@ -238,6 +257,9 @@ def test_needs_the_same_keys_as_grpc(tiny, tmp_path):
         with connect(server, "secret") as client:
             assert client.completions.create(model="tiny", prompt="a", max_tokens=1).choices
         with connect(server, "wrong") as client:
-            for call in (client.models.list, lambda: client.completions.create(model="", prompt="a")):
+            for call in (
+                client.models.list,
+                lambda: client.completions.create(model="", prompt="a"),
+            ):
                 with pytest.raises(openai.AuthenticationError):
                     call()

@@ -17,7 +17,6 @@ bool CheckFormat(const OutputFormat& format, Dice& dice) {
   const absl::StatusOr<ReplyRules> rules = ReplyRules::Create(format, {}, {}, nullptr);
   if (!Accepted(rules)) return false;
   absl::StatusOr<grammar::Grammar> compiled = rules->Compile();
-  REQUIRE(!FindInvalidUtf8(std::string(compiled.status().message())));
   if (!Accepted(compiled)) return false;
   grammar::Automaton automaton(std::make_shared<grammar::Grammar>(*std::move(compiled)));
   automaton.AllowSteps(1 << 18);

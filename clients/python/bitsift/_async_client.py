@@ -55,16 +55,28 @@ class AsyncClient(Connection):
         return reply
 
     async def score(
-        self, prompt: Prompt, *, model: str = "", weight_bits: int | None = None, timeout: float | None = None
+        self,
+        prompt: Prompt,
+        *,
+        model: str = "",
+        weight_bits: int | None = None,
+        timeout: float | None = None,
     ) -> Score:
         return await self._ask(_messages.score(prompt, model, weight_bits), timeout)
 
     async def tokenize(
-        self, text: str | Sequence[Message], *, model: str = "", tools: Sequence[Tool] = (), timeout: float | None = None
+        self,
+        text: str | Sequence[Message],
+        *,
+        model: str = "",
+        tools: Sequence[Tool] = (),
+        timeout: float | None = None,
     ) -> list[int]:
         return await self._ask(_messages.tokenize(text, model, tools), timeout)
 
-    async def detokenize(self, ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+    async def detokenize(
+        self, ids: Sequence[int], *, model: str = "", timeout: float | None = None
+    ) -> str:
         return await self._ask(_messages.detokenize(ids, model), timeout)
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:

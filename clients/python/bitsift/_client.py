@@ -55,16 +55,28 @@ class Client(Connection):
         return reply
 
     def score(
-        self, prompt: Prompt, *, model: str = "", weight_bits: int | None = None, timeout: float | None = None
+        self,
+        prompt: Prompt,
+        *,
+        model: str = "",
+        weight_bits: int | None = None,
+        timeout: float | None = None,
     ) -> Score:
         return self._ask(_messages.score(prompt, model, weight_bits), timeout)
 
     def tokenize(
-        self, text: str | Sequence[Message], *, model: str = "", tools: Sequence[Tool] = (), timeout: float | None = None
+        self,
+        text: str | Sequence[Message],
+        *,
+        model: str = "",
+        tools: Sequence[Tool] = (),
+        timeout: float | None = None,
     ) -> list[int]:
         return self._ask(_messages.tokenize(text, model, tools), timeout)
 
-    def detokenize(self, ids: Sequence[int], *, model: str = "", timeout: float | None = None) -> str:
+    def detokenize(
+        self, ids: Sequence[int], *, model: str = "", timeout: float | None = None
+    ) -> str:
         return self._ask(_messages.detokenize(ids, model), timeout)
 
     def models(self, *, timeout: float | None = None) -> list[Model]:

@@ -61,7 +61,8 @@ class GrpcServerTest : public ::testing::Test {
   void SetUp() override {
     ASSERT_OK(state.models.Install(std::unique_ptr<ServedModel>(&served)));
     ASSERT_OK_AND_ASSIGN(server, GrpcServer::Start({{.host = "127.0.0.1"}}, state));
-    client = std::make_unique<Client>(server->address().ToString());
+    client = std::make_unique<Client>(
+        Client::Create(server->address().ToString(), {.retries = 0}).value());
   }
   void TearDown() override { model->AllowSteps(CountingModel::kNoLimit); }
 

@@ -4,6 +4,7 @@
 #include "kernels/devices.h"
 #include "server/engine/engine.h"
 #include "server/model/model.h"
+#include "server/text/model_text.h"
 #include "tests/testing.h"
 
 namespace bitsift {
