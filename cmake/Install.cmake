@@ -33,7 +33,7 @@ target_compile_features(kernels INTERFACE cxx_std_20)
 set(kernel_targets kernels bitsift_backend bitsift_base bitsift_cpu bitsift_cpu_portable
                    bitsift_cuda bitsift_devices bitsift_quant bitsift_reference)
 if(TARGET bitsift_cpu_avx2)
-  list(APPEND kernel_targets bitsift_cpu_avx2 bitsift_cpu_avx512)
+  list(APPEND kernel_targets bitsift_cpu_avx2 bitsift_cpu_avx512bw bitsift_cpu_avx512)
 endif()
 set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/bitsift)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitsift)

@@ -23,7 +23,9 @@ target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_portable)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   bitsift_vector_code(avx2 8 -march=x86-64-v3)
   # GCC 12's own AVX-512 header sets off this warning.
-  bitsift_vector_code(avx512 16 -march=x86-64-v4 -mavx512vnni
-                      $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
-  target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_avx2 bitsift_cpu_avx512)
+  set(v4 -march=x86-64-v4 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  bitsift_vector_code(avx512bw 16 ${v4} -DBITSIFT_NO_VNNI)
+  bitsift_vector_code(avx512 16 ${v4} -mavx512vnni)
+  target_link_libraries(bitsift_cpu
+    PRIVATE bitsift_cpu_avx2 bitsift_cpu_avx512bw bitsift_cpu_avx512)
 endif()

@@ -18,7 +18,7 @@ if(TARGET bitsift_cpu_avx512)
   target_link_libraries(cpu_test PRIVATE bitsift_cpu_emulated_avx512)
   # Sanitizers keep functions out of line.
   if(NOT BITSIFT_SANITIZE)
-    foreach(isa avx2 avx512)
+    foreach(isa avx2 avx512bw avx512)
       add_test(NAME InstructionSets.Only_${isa}_CodeIsCompiledForIt
                COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
                        -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>

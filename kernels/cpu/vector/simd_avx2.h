@@ -53,38 +53,19 @@ inline Floats LookUpFloats(const float* table, Ints indexes) {
                           Floats(indexes << 28));
 }
 
-inline Ints AddPairs(__m256i shorts) {
-  return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
+inline Shorts MultiplyBytePairs(Ints unsigned_bytes, Ints signed_bytes) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
 
-// A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
-struct NibbleDot : PlainDot {
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return Ints(Shorts(sums) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
-  }
-  static Ints Widen(Ints sums) { return AddPairs(__m256i(sums)); }
-};
+inline Ints AddPairs(Shorts shorts) {
+  return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1)));
+}
 
-struct SevenBitDot : PlainDot {
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return sums + AddPairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
-  }
-  static Ints Widen(Ints sums) { return sums; }
-};
-
-// Two products of 255 * 127 would saturate, so the bias comes off first, and the weight's sign
-// moves to the input.
-struct ByteDot : SevenBitDot {
-  static constexpr int kRemovedBias = 128;
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    const __m256i weights = __m256i(codes) ^ _mm256_set1_epi8(-128);
-    return SevenBitDot::Add(sums, Ints(_mm256_abs_epi8(weights)),
-                            Ints(_mm256_sign_epi8(__m256i(inputs), weights)));
-  }
-};
-
-template <int Bits>
-using Dot =
-    std::conditional_t<Bits <= 4, NibbleDot, std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
+inline Shorts MultiplySignedBytePairs(Ints weights, Ints inputs) {
+  return MultiplyBytePairs(Ints(_mm256_abs_epi8(__m256i(weights))),
+                           Ints(_mm256_sign_epi8(__m256i(inputs), __m256i(weights))));
+}
 
 }  // namespace bitsift::cpu::BITSIFT_ISA
+
+#include "kernels/cpu/vector/paired_dots.h"

@@ -1,4 +1,5 @@
-// AVX-512 with VNNI. Include simd.h, which says what each function does.
+// AVX-512, with VNNI unless the build defines BITSIFT_NO_VNNI.
+// Include simd.h, which says what each function does.
 #pragma once
 
 #include <immintrin.h>
@@ -47,6 +48,25 @@ inline Floats LookUpFloats(const float* table, Ints indexes) {
   return _mm512_permutexvar_ps(__m512i(indexes), Load(table));
 }
 
+#ifdef BITSIFT_NO_VNNI
+
+inline Shorts MultiplyBytePairs(Ints unsigned_bytes, Ints signed_bytes) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+
+inline Ints AddPairs(Shorts shorts) {
+  return Ints(_mm512_madd_epi16(__m512i(shorts), _mm512_set1_epi16(1)));
+}
+
+inline Shorts MultiplySignedBytePairs(Ints weights, Ints inputs) {
+  const __mmask64 negative = _mm512_movepi8_mask(__m512i(weights));
+  return MultiplyBytePairs(
+      Ints(_mm512_abs_epi8(__m512i(weights))),
+      Ints(_mm512_mask_sub_epi8(__m512i(inputs), negative, __m512i{}, __m512i(inputs))));
+}
+
+#else
+
 // At the top of its byte, the middle code of every width is the bias, so that comes off for free.
 struct VnniDot {
   static constexpr bool kCodesAtTop = true;
@@ -61,4 +81,10 @@ struct VnniDot {
 template <int Bits>
 using Dot = VnniDot;
 
+#endif
+
 }  // namespace bitsift::cpu::BITSIFT_ISA
+
+#ifdef BITSIFT_NO_VNNI
+#include "kernels/cpu/vector/paired_dots.h"
+#endif
