@@ -1,12 +1,11 @@
 #pragma once
 
+#include <condition_variable>
 #include <deque>
 #include <functional>
+#include <mutex>
 #include <thread>
 #include <vector>
-
-#include "absl/base/thread_annotations.h"
-#include "absl/synchronization/mutex.h"
 
 namespace bitsift {
 
@@ -24,9 +23,11 @@ class WorkerPool {
   // Waits for a task. Returns an empty one when the pool is closed and has no more.
   std::function<void()> Next();
 
-  absl::Mutex mutex_;
-  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  // Not Abseil's, which ThreadSanitizer cannot see into unless Abseil is built for it.
+  std::mutex mutex_;
+  std::condition_variable news_;
+  std::deque<std::function<void()>> tasks_;  // The mutex guards this and the next.
+  bool closed_ = false;
   std::vector<std::thread> threads_;
 };
 
