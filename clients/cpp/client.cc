@@ -147,7 +147,7 @@ struct Client::Connection {
       grpc::ClientContext context;
       Apply(api_key, attempts, context);
       Response response;
-      const absl::Status status = FromGrpc((stub.*method)(&context, request, &response));
+      absl::Status status = FromGrpc((stub.*method)(&context, request, &response));
       if (status.ok()) return response;
       const auto again = attempts.After(status);
       if (!again) return status;

@@ -22,13 +22,17 @@ absl::Status ExplainAdmin(const absl::Status& status, const std::string& server,
 
 void PrintModels(const v1::ListModelsResponse& list) {
   int width = 4;
-  for (const v1::Model& model : list.models()) width = std::max<int>(width, model.name().size());
-  absl::PrintF("%-*s  %-12s  %-10s  %-9s  %7s  %s\n", width, "name", "architecture", "format",
-               "device", "context", "chat");
+  int format_width = 10;
+  for (const v1::Model& model : list.models()) {
+    width = std::max<int>(width, model.name().size());
+    format_width = std::max<int>(format_width, model.format().size());
+  }
+  absl::PrintF("%-*s  %-12s  %-*s  %-9s  %7s  %s\n", width, "name", "architecture", format_width,
+               "format", "device", "context", "chat");
   for (const v1::Model& model : list.models()) {
     const std::string row =
-        absl::StrFormat("%-*s  %-12s  %-10s  %-9s  %7d  %s", width, model.name(),
-                        model.architecture(), model.format(), model.device(),
+        absl::StrFormat("%-*s  %-12s  %-*s  %-9s  %7d  %s", width, model.name(),
+                        model.architecture(), format_width, model.format(), model.device(),
                         model.context_length(), model.has_chat_template() ? "yes" : "no");
     absl::PrintF("%s\n", Printable(row));
   }

@@ -26,7 +26,7 @@ std::span<const InstructionSet> InstructionSets() {
       InstructionSet{"avx512", "AVX-512 VNNI",
                      __builtin_cpu_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni"),
                      &avx512::kKernels},
-      InstructionSet{"avx512bw", "AVX-512", __builtin_cpu_supports("x86-64-v4") != 0,
+      InstructionSet{"avx512bw", "AVX-512 without VNNI", __builtin_cpu_supports("x86-64-v4") != 0,
                      &avx512bw::kKernels},
       InstructionSet{"avx2", "AVX2", __builtin_cpu_supports("x86-64-v3") != 0, &avx2::kKernels},
 #endif

@@ -199,7 +199,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       received_.erase(0, parsed);
       if (upload_) continue;
       // Beast counts only what it is given at one time.
-      if ((header_bytes_ += parsed) > kMaxHeaderBytes) error = http::error::header_limit;
+      header_bytes_ += parsed;
+      if (header_bytes_ > kMaxHeaderBytes) error = http::error::header_limit;
       if (!error && parser_->is_header_done()) return Route();
     }
     if (error == http::error::need_more) error = {};

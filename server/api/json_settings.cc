@@ -18,9 +18,9 @@ void RefuseUnsupported(const JsonFields& fields) {
         "prompt_logprobs", "stop_token_ids", "suffix", "truncate_prompt_tokens",
         "use_beam_search"}) {
     const OrderedJson* value = fields.Find(name);
-    if (value != nullptr && !value->empty() && *value != false && *value != "") {
-      fields.Fail(name, "is not supported");
-    }
+    if (value == nullptr) continue;
+    const bool blank = value->is_string() ? value->get<std::string_view>().empty() : value->empty();
+    if (!blank && *value != false) fields.Fail(name, "is not supported");
   }
   // vLLM's defaults for these are what we always do.
   const bool is_chat = fields.Find("messages") != nullptr;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/api/json_fields.h"
+#include "base/json_fields.h"
 #include "server/engine/engine.h"
 
 namespace bitsift {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
@@ -18,6 +19,7 @@ quantizer::Recipe RecipeOf(const QuantizeFlags& flags) {
   if (!recipe.format && !recipe.bits_per_weight) {
     recipe.format = flags.method.format;
     recipe.bits_per_weight = flags.method.bits_per_weight;
+    recipe.budget_is_binding = false;
   }
   const bool shrinks = recipe.layers.count > 0 || recipe.pruned_share > 0;
   recipe.stages.distill = (recipe.stages.distill || shrinks) && !flags.no_distill;
@@ -27,12 +29,15 @@ quantizer::Recipe RecipeOf(const QuantizeFlags& flags) {
 absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
                             quantizer::Job& job) {
   ASSIGN_OR_RETURN(const std::string contents, ReadText(flags.calibration));
+  const std::string extension =
+      absl::AsciiStrToLower(std::filesystem::path(flags.calibration).extension().string());
   absl::StatusOr<quantizer::Calibration> calibration = quantizer::MakeCalibration(
       contents, text,
       {.tokens = flags.calibration_tokens,
        .window = job.window,
        .held_out_windows = flags.eval_text.empty() ? flags.eval_windows : 0,
-       .seed = job.recipe.seed});
+       .seed = job.recipe.seed,
+       .is_json_lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json"});
   RETURN_IF_ERROR(WithContext(calibration.status(), flags.calibration));
   job.held_out = std::move(calibration->held_out);
   // Even plain rounding gains from knowing which inputs are large.
@@ -66,8 +71,10 @@ void PrintOutcome(const QuantizeFlags& flags, const quantizer::Report& report) {
     PrintRow(stdout, "Tokens",
              absl::StrFormat("%d held out and scored", report.evaluation->tokens));
     PrintScores(*report.evaluation);
-  } else if (flags.eval_windows > 0 && flags.calibration.empty() && flags.eval_text.empty()) {
-    PrintRow(stdout, "Quality", "not measured: that needs --calibration or --eval-text");
+  } else if (flags.eval_windows > 0) {
+    PrintRow(stdout, "Quality",
+             flags.calibration.empty() ? "not measured: that needs --calibration or --eval-text"
+                                       : "not measured: that needs more text, or --eval-text");
   }
   PrintRow(stdout, "Report", (std::filesystem::path(flags.output) / "report.html").string());
 }
@@ -78,8 +85,9 @@ absl::Status RunQuantize(const QuantizeFlags& flags) {
   quantizer::Job job{.output = flags.output, .recipe = RecipeOf(flags)};
   if (job.recipe.needs_text() && flags.calibration.empty()) {
     return Invalid(
-        "this recipe needs text like the model's future inputs: give --calibration FILE, or "
-        "--method round to do without");
+        "this recipe needs text like the model's future inputs: give --calibration FILE. Only "
+        "--method round, rotate, fp8 and none can do without, and a list of --keep-layers with "
+        "--no-distill");
   }
   ProgressDisplay display;
   job.progress = display.AsProgress();

@@ -37,14 +37,14 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, in
                      *total -= bytes;
                      delete unused;
                    });
-    if ((*grammar_bytes_ += bytes) > kMaxGrammarBytes) {
+    if (grammar_bytes_->fetch_add(bytes) + bytes > kMaxGrammarBytes) {
       return absl::ResourceExhaustedError("too many large formats are in use; try again later");
     }
     const std::lock_guard lock(mutex_);
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();
   }
-  const auto guide = std::make_shared<Guide>(*this, std::move(language));
+  auto guide = std::make_shared<Guide>(*this, std::move(language));
   guide->SeekMask();
   return guide;
 }

@@ -58,7 +58,8 @@ absl::Status Responder::FollowRules(const Request& request) {
   for (const auto& [is_set, name] : {std::pair(request.ignore_eos, "ignore_eos"),
                                      {!request.stop.empty(), "stop"},
                                      {!request.allowed_token_ids.empty(), "allowed_token_ids"}}) {
-    if (is_set) return Invalid("a format, or a call that is enforced, cannot go with %s", name);
+    if (is_set)
+      return Invalid("a format, or a strict, required or named tool, cannot go with %s", name);
   }
   ASSIGN_OR_RETURN(guide_, options_.guides->Start(rules, request.tenant));
   return absl::OkStatus();

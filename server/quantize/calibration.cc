@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "kernels/random.h"
+#include "server/text/chat_json.h"
 
 namespace bitsift::quantizer {
 namespace {
@@ -41,32 +42,28 @@ bool StartsAsJson(absl::string_view text) {
 
 absl::Status AddRecord(absl::string_view line, int64_t number, std::vector<Passage>& passages) {
   if (line.front() != '{' || line.back() != '}') {
-    return Invalid("expected one whole JSON object on each line, as the file starts like JSON");
+    return Invalid(
+        "expected one whole JSON object on each line, as the file is named or starts like JSON");
   }
-  ASSIGN_OR_RETURN(const Json record, ParseJsonObject({line.data(), line.size()}));
-  const Json* messages = FindMember(record, "messages");
-  if (messages == nullptr) {
-    if (!record.contains("text")) return Invalid("expected \"text\" or \"messages\"");
-    ASSIGN_OR_RETURN(const std::string text, GetMember<std::string>(record, "text", ""));
-    if (!text.empty()) AddPlainText(text + "\n\n", passages);
-    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const OrderedJson record, ParseOrderedJsonObject({line.data(), line.size()}));
+  absl::Status status;
+  const JsonFields fields(record, status);
+  if (fields.Find("messages") != nullptr) {
+    Chat chat = ReadChat(fields);
+    if (!chat.messages.empty()) passages.push_back({.line = number, .chat = std::move(chat)});
+    return status;
   }
-  if (!messages->is_array()) return Invalid("\"messages\" must be a list");
-  Passage passage{.line = number};
-  for (const Json& message : *messages) {
-    ASSIGN_OR_RETURN(std::string role, GetMember<std::string>(message, "role"));
-    ASSIGN_OR_RETURN(std::string content, GetMember<std::string>(message, "content", ""));
-    passage.chat.messages.push_back({std::move(role), std::move(content)});
-  }
-  if (!messages->empty()) passages.push_back(std::move(passage));
-  return absl::OkStatus();
+  if (!record.contains("text")) return Invalid("expected \"text\" or \"messages\"");
+  const std::string text = fields.Get<std::string>("text").value_or("");
+  if (!text.empty()) AddPlainText(text + "\n\n", passages);
+  return status;
 }
 
-absl::StatusOr<std::vector<Passage>> SplitPassages(absl::string_view text) {
+absl::StatusOr<std::vector<Passage>> SplitPassages(absl::string_view text, bool is_json_lines) {
   std::vector<Passage> passages;
   const absl::string_view content = absl::StripAsciiWhitespace(text);
   if (content.empty()) return passages;
-  if (!StartsAsJson(content)) {
+  if (!is_json_lines && !StartsAsJson(content)) {
     AddPlainText(content, passages);
     return passages;
   }
@@ -126,7 +123,8 @@ int64_t CountTokens(const TokenWindows& windows) {
 
 absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelText& model,
                                             const CalibrationOptions& options) {
-  ASSIGN_OR_RETURN(std::vector<Passage> passages, SplitPassages({text.data(), text.size()}));
+  ASSIGN_OR_RETURN(std::vector<Passage> passages,
+                   SplitPassages({text.data(), text.size()}, options.is_json_lines));
   const int64_t most_held_out = int64_t{options.held_out_windows} * options.window;
   const int64_t wanted = options.tokens + most_held_out;
   std::vector<int32_t> tokens;

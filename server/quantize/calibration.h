@@ -19,6 +19,7 @@ struct CalibrationOptions {
   int window = 0;
   int held_out_windows = 0;  // a short text gives fewer: they take at most an eighth of it
   uint64_t seed = 0;
+  bool is_json_lines = false;  // however the text starts
 };
 
 struct Calibration {

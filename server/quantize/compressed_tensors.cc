@@ -55,6 +55,13 @@ absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
   return absl::OkStatus();
 }
 
+int64_t CompressedBytes(QuantFormat format, int64_t rows, int64_t columns) {
+  const int64_t codes =
+      format.codec == Codec::kFp8 ? columns : 4 * CeilDiv(columns * InfoOf(format.codec).bits, 32);
+  const int64_t groups = format.group_size == kWholeRow ? 1 : columns / format.group_size;
+  return rows * (codes + 2 * groups);
+}
+
 // Its integers are packed as ours are, but that rows end on a word.
 void AddCompressed(const std::string& module, const QuantMatrix& matrix, TensorBundle& bundle) {
   const std::array<int64_t, 2> shape = {matrix.rows(), matrix.columns()};

@@ -115,7 +115,9 @@ class Walker {
                .error = error.signal > 0 ? std::sqrt(error.noise / error.signal) : 0});
         }
         state_.matrices.back().parameters += std::ssize(parts) * first.rows() * first.columns();
-        state_.matrices.back().bytes += std::ssize(parts) * first.bytes();
+        state_.matrices.back().bytes +=
+            std::ssize(parts) *
+            StoredBytes(run_.recipe.container, first.format(), first.rows(), first.columns());
       }
     }
     std::ranges::move(findings_.warnings, std::back_inserter(state_.warnings));

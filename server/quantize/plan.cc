@@ -25,8 +25,8 @@ std::vector<QuantFormat> FormatsToMix(Container container, int64_t columns) {
   return formats;
 }
 
-int64_t StackBytes(const StackLayout& stack, QuantFormat format) {
-  return std::ssize(stack) * QuantMatrix::BytesOf(format, stack[0].rows, stack[0].tensor.columns);
+int64_t StackBytes(Container container, const StackLayout& stack, QuantFormat format) {
+  return std::ssize(stack) * StoredBytes(container, format, stack[0].rows, stack[0].tensor.columns);
 }
 
 // Whole blocks of the kernels, where that is a small step.
@@ -177,7 +177,8 @@ absl::Status Planner::PlanUnit(Unit unit, const ModuleLayout& module) {
 int64_t Planner::BytesOf(const Unit& unit, QuantFormat format) const {
   const ModuleLayout module = DescribeLayer(pruned_, unit.layer)[unit.slot];
   int64_t bytes = 0;
-  for (const size_t i : unit.stacks) bytes += StackBytes(module.stacks[i], format);
+  for (const size_t i : unit.stacks)
+    bytes += StackBytes(recipe_.container, module.stacks[i], format);
   return bytes;
 }
 
@@ -188,9 +189,12 @@ absl::StatusOr<int64_t> Planner::Budget() const {
     for (const ModuleLayout& module : DescribeLayer(pruned_, layer)) {
       for (const StackLayout& stack : module.stacks) {
         if (stack[0].tensor.role == TensorRole::kRouterMatrix) continue;
-        weights += std::ssize(stack) * stack[0].rows * stack[0].tensor.columns;
         const auto choice = plan_.choices.find(NameOf(stack));
-        if (choice != plan_.choices.end()) settled += StackBytes(stack, choice->second.format);
+        if (choice != plan_.choices.end()) {
+          if (!recipe_.budget_is_binding) continue;
+          settled += StackBytes(recipe_.container, stack, choice->second.format);
+        }
+        weights += std::ssize(stack) * stack[0].rows * stack[0].tensor.columns;
       }
     }
   }
@@ -198,6 +202,7 @@ absl::StatusOr<int64_t> Planner::Budget() const {
   for (const Unit& unit : open_) least += BytesOf(unit, unit.formats[0]);
   const auto budget = static_cast<int64_t>(*recipe_.bits_per_weight * weights / 8);
   if (least <= budget) return budget - settled;
+  if (!recipe_.budget_is_binding) return least;
   return Invalid("--bits-per-weight: expected at least %.2f for this model%s, got %g",
                  std::ceil(800.0 * least / weights) / 100, settled > 0 ? " and these rules" : "",
                  *recipe_.bits_per_weight);

@@ -111,6 +111,7 @@ Json Recipe::ToJson() const {
   return {{"stages", names},
           {"format", NameOrNull(format)},
           {"bits_per_weight", bits_per_weight ? Json(*bits_per_weight) : Json()},
+          {"budget_is_binding", bits_per_weight && budget_is_binding},
           {"embedding_format", NameOrNull(embedding_format)},
           {"head_format", NameOrNull(head_format)},
           {"router_format", NameOrNull(router_format)},

@@ -65,6 +65,9 @@ struct Recipe {
   // For the layers' matrices. At most one is set.
   std::optional<QuantFormat> format;
   std::optional<double> bits_per_weight;
+  // False for a method's own budget, which the user did not choose. It then covers only the
+  // matrices that no rule names, and gives way where their smallest formats exceed it.
+  bool budget_is_binding = true;
   std::optional<QuantFormat> embedding_format;
   std::optional<QuantFormat> head_format;  // also the embedding's, unless that has its own
   std::optional<QuantFormat> router_format;

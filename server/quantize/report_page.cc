@@ -32,8 +32,8 @@ std::string Escaped(const std::string& text) {
 
 std::string Summary(const Report& report) {
   std::string html = "<table><thead><tr><th><th>Original<th>Quantized<tbody>\n";
-  absl::StrAppendFormat(&html, "<tr><th>Weights, MB<td>%.1f<td>%.1f\n", report.original_bytes / 1e6,
-                        report.bytes / 1e6);
+  absl::StrAppendFormat(&html, "<tr><th>Weights, MiB<td>%.1f<td>%.1f\n",
+                        report.original_bytes / 0x1p20, report.bytes / 0x1p20);
   absl::StrAppendFormat(&html, "<tr><th>Layers<td>%d<td>%d\n", report.original_layers,
                         report.layers.size());
   absl::StrAppendFormat(&html, "<tr><th>Bits a weight, in the layers<td><td>%.3f\n",

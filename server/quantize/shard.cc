@@ -93,6 +93,12 @@ std::span<std::byte> TensorBundle::Add(const std::string& name, const char* type
   return data;
 }
 
+int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64_t columns) {
+  return container == Container::kNative || !IsQuantized(format.codec)
+             ? QuantMatrix::BytesOf(format, rows, columns)
+             : CompressedBytes(format, rows, columns);
+}
+
 absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleLayout>& layout,
                         const HostModules& modules, Catalog& catalog) {
   TensorBundle bundle;

@@ -40,6 +40,9 @@ class TensorBundle {
   StoredTensors tensors_;
 };
 
+// What a matrix takes in a file.
+int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64_t columns);
+
 struct ShardTarget {
   std::filesystem::path path;
   const Family& family;

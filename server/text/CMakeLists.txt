@@ -2,9 +2,10 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(text
-  SOURCES chat.cc chat_template.cc chat_variables.cc generation_defaults.cc gpt2_files.cc
-          marked_text.cc model_text.cc stop_filter.cc text_documents.cc text_stream.cc tokenizer.cc
-          reply_grammar.cc tokenizer_config.cc tool_call_parser.cc utf8.cc
+  SOURCES chat.cc chat_json.cc chat_template.cc chat_variables.cc generation_defaults.cc
+          gpt2_files.cc marked_text.cc model_text.cc reply_grammar.cc stop_filter.cc
+          text_documents.cc text_stream.cc tokenizer.cc tokenizer_config.cc tool_call_parser.cc
+          utf8.cc
           grammar/automaton.cc grammar/characters.cc grammar/conjunction.cc grammar/grammar.cc
           grammar/json_text.cc grammar/matcher.cc grammar/number_range.cc grammar/regex.cc
           grammar/schema.cc grammar/schema_grammar.cc grammar/token_trie.cc

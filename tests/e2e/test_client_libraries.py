@@ -103,6 +103,10 @@ def test_both_python_clients_give_what_the_rpc_does(bitsift, smol):
             client.generate("A", top_p=2)
         with pytest.raises(TypeError, match="no setting max_token"):
             client.generate("A", max_token=1)
+        with pytest.raises(TypeError, match="a list of texts"):
+            client.generate(["A", "B"])
+        with pytest.raises(TypeError, match="content must be one text"):
+            client.generate([{"role": "user", "content": [{"type": "text", "text": "A"}]}])
 
 
 def test_python_joins_the_pieces_of_a_call(bitsift, tiny, tmp_path):

@@ -106,6 +106,37 @@ def test_files_as_editors_save_them_give_the_same_tokens(calibrate):
         digests.add(calibrate(b"\n".join(clean)))
         assert calibrate(b"\xef\xbb\xbf" + b"\r\n".join(clean) + b"\r\n\r\n") in digests
     assert len(digests) == 3
+    parts = [[{"type": "text", "text": line.decode()}] for line in lines]
+    logged = [json.dumps(user(part)).encode() for part in parts]
+    assert calibrate(b"\n".join(logged)) == calibrate(b"\n".join(chats))
+
+
+def test_a_file_that_is_named_json_lines_is_not_read_as_prose(tiny, tmp_path):
+    (tmp_path / "data.JSONL").write_text('// exported\n{"text": "a"}')
+    flags = ("--output", tmp_path / "out", "--calibration", tmp_path / "data.JSONL")
+    assert "line 1: expected one whole JSON object" in error("quantize", tiny, *flags)
+
+
+def test_rules_count_only_against_a_budget_that_the_user_gave(tiny, tmp_path):
+    flags = ("quantize", tiny, "--calibration", TEXT, *QUICK, "--rule", "down_proj=int8")
+    made = report(*flags, "--output", tmp_path / "default")
+    others = [m for m in made["matrices"] if m["layer"] is not None and "down" not in m["name"]]
+    weights = sum(round(8 * m["bytes"] / m["bits_per_weight"]) for m in others)
+    assert 4 < 8 * sum(m["bytes"] for m in others) / weights <= 4.25
+    bound = report(*flags, "--output", tmp_path / "bound", "--bits-per-weight", 5)
+    assert bound["bits_per_weight"] <= 5
+
+
+def test_the_default_exports_and_reports_the_bits_in_its_files(tiny, tmp_path):
+    flags = ("--calibration", TEXT, *QUICK, "--export", "compressed-tensors")
+    made = report("quantize", tiny, "--output", tmp_path / "out", *flags)
+    stored = 0
+    for shard in (tmp_path / "out").glob("*.safetensors"):
+        data = shard.read_bytes()
+        for name, entry in json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).items():
+            if name.endswith(("weight_packed", "weight_scale")):
+                stored += entry["data_offsets"][1] - entry["data_offsets"][0]
+    assert stored == sum(m["bytes"] for m in made["matrices"] if m["layer"] is not None) > 0
 
 
 @pytest.mark.parametrize(
@@ -115,7 +146,8 @@ def test_files_as_editors_save_them_give_the_same_tokens(calibrate):
         ("some text".encode("utf-16"), "UTF-8"),
         (b'{"text": "a"}\n\n{"txt": "b"}', 'line 3: expected "text" or "messages"'),
         (b'[\n{"text": "a"}\n]', "line 1: expected one whole JSON object"),
-        (b'{"messages": [{"content": "a"}]}', '"role"'),
+        (b'{"messages": [{"content": "a"}]}', "messages[0].role is missing"),
+        (b'{"messages": [{"role": "user", "text": "a"}]}', "messages[0].content is missing"),
     ],
 )
 def test_bad_text_is_named(tiny, tmp_path, contents, message):

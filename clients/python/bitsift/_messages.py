@@ -49,7 +49,13 @@ def _input(given: Any, tools: Sequence[Tool] = (), text: str = "prompt") -> dict
     if isinstance(given, str) or len(given) == 0 or not isinstance(given[0], Mapping):
         if tools:
             raise ValueError("tools need a list of messages, not a prompt")
-        return {text: given} if isinstance(given, str) else {"tokens": {"ids": given}}
+        if isinstance(given, str):
+            return {text: given}
+        if any(isinstance(item, str) for item in given):
+            raise TypeError("expected one text, token ids or messages, got a list of texts")
+        return {"tokens": {"ids": given}}
+    if any(not isinstance(message.get("content") or "", str) for message in given):
+        raise TypeError("a message's content must be one text")
     messages = [
         {**message, "tool_calls": [asdict(call) for call in message.get("tool_calls", ())]}
         for message in given

@@ -140,6 +140,7 @@ inference::ModelInferResponse Generation::TakeResponse() {
   if (!status_.ok()) return response;
   for (const std::string& name : outputs_) {
     std::vector<std::string> elements;
+    elements.reserve(choices_.size());
     for (const Choice& choice : choices_) elements.push_back(OutputOf(name, choice));
     if (name == "num_input_tokens") elements.resize(1);
     AddOutput(response, name, elements);

@@ -28,6 +28,7 @@ const Regex* PatternOfFormat(std::string_view format) {
         {"time", time},
         {"date-time", date + "T" + time},
         {"uuid", "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"},
+        {"uuid4", "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"},
         {"ipv4", absl::StrCat(octet, "(\\.", octet, "){3}")},
         {"email", absl::StrCat(word, "(\\.", word, ")*@(", label, "\\.)+[a-zA-Z]{2,}")}};
     std::map<std::string_view, Regex> patterns;
@@ -143,15 +144,16 @@ class SchemaCompiler {
     for (const Schema* part : schemas.parts()) {
       const char* keyword = KeywordWithin(*part, kString);
       if (keyword == nullptr) continue;
+      const Regex* own = part->pattern ? &*part->pattern : PatternOfFormat(part->format);
+      if (own == nullptr) {
+        return Refuse(*part, keyword,
+                      absl::StrFormat("\"%.60s\" cannot be enforced", part->format));
+      }
       if (pattern != nullptr || length != Counts() || (part->pattern && !part->format.empty())) {
         return Refuse(*part, keyword,
                       "it cannot be enforced beside a length, or another pattern or format");
       }
-      pattern = part->pattern ? &*part->pattern : PatternOfFormat(part->format);
-      if (pattern == nullptr) {
-        return Refuse(*part, keyword,
-                      absl::StrFormat("\"%.60s\" cannot be enforced", part->format));
-      }
+      pattern = own;
     }
     if (pattern != nullptr) return json_.StringMatching(*pattern, kEnd);
     return json_.StringOfLength(length.least, length.most, kEnd);

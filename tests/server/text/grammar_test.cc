@@ -119,6 +119,7 @@ TEST(SchemaGrammarTest, RefusesByNameWhatItCannotEnforce) {
       {R"({"not": {}})", R"("not" at #)"},
       {R"({"uniqueItems": true})", "uniqueItems"},
       {R"({"format": "iri"})", R"("iri" cannot be enforced)"},
+      {R"({"format": "uri", "minLength": 1})", R"("uri" cannot be enforced)"},
       {R"({"pattern": "a", "maxLength": 3})", "beside a length"},
       {R"({"enum": ["a"], "pattern": "b"})", R"("pattern" at #)"},
       {R"({"oneOf": [{"type": "number"}, {"type": "integer"}]})", R"(use "anyOf")"},

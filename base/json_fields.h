@@ -1,4 +1,4 @@
-// Reading the members of a request that came as JSON.
+// Reading the members of a request or a record that came as JSON.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,16 @@
+// Chats as OpenAI's API writes them, in a request or in a data set.
+#pragma once
+
+#include "base/json_fields.h"
+#include "server/text/chat.h"
+#include "server/text/output_format.h"
+
+namespace bitsift {
+
+// From "messages" and "tools".
+Chat ReadChat(const JsonFields& fields);
+
+// From "tool_choice" and "parallel_tool_calls".
+ToolChoice ReadToolChoice(const JsonFields& fields);
+
+}  // namespace bitsift
