@@ -12,7 +12,7 @@ import re
 import statistics
 
 import pytest
-from harness import ROOT, SMOL, check, pb, report
+from harness import ROOT, SMOL, Server, check, pb, report
 
 KSERVE_PROGRAM = """
 import asyncio, sys
@@ -76,13 +76,24 @@ def test_lm_eval_gets_the_log_likelihoods_of_score(smol, tmp_path):
         assert float(sample["filtered_resps"][0][0]) == pytest.approx(expected, abs=1e-5)
 
 
-def test_aiperf_measures_what_loadtest_does(smol, tmp_path):
+@pytest.fixture
+def apart():
+    """A server on cores of its own, as aiperf keeps one busy and would slow what it measures."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:-1])
+    with Server(SMOL, "--quantize", "int8", "--context", 512) as server:
+        os.sched_setaffinity(0, cores[-1:])
+        yield server
+    os.sched_setaffinity(0, cores)
+
+
+def test_aiperf_measures_what_loadtest_does(apart, tmp_path):
     ratios = []
     for seed in range(3):
         load = "--concurrency 8 --requests 48 --prompt-tokens 128 --new-tokens 64"
-        ours = report("loadtest", "--server", smol.address, *load.split())["tokens_per_s"]
+        ours = report("loadtest", "--server", apart.address, *load.split())["tokens_per_s"]
         load = f"--concurrency 8 --request-count 48 --isl 128 --osl 64 --random-seed {seed}"
-        flags = f"--model {SMOL} --url {smol.url} --endpoint-type completions --streaming {load}"
+        flags = f"--model {SMOL} --url {apart.url} --endpoint-type completions --streaming {load}"
         flags += " --extra-inputs ignore_eos:true --use-server-token-count --ui-type none"
         flags += " --no-gpu-telemetry --no-server-metrics --workers-max 1"
         check("aiperf", "profile", *flags.split(), "--artifact-dir", tmp_path / str(seed))
