@@ -45,11 +45,13 @@ class Fitter {
  private:
   bool MayRefit(size_t i) const { return !problem_.targets[i].choice.frozen; }
 
+  double InputsPerToken() const { return 1.0 * moments_.hessian.rows() / moments_.tokens; }
+
   // Few tokens leave much to chance, so they are trusted less.
-  Matrix DampedHessian() const {
+  Matrix DampedHessian(double least_damping = 0) const {
     constexpr double kChance = 0.1;
     Matrix damped = moments_.hessian;
-    const double damping = recipe_.damping + kChance * damped.rows() / moments_.tokens;
+    const double damping = std::max(least_damping, recipe_.damping + kChance * InputsPerToken());
     const float typical = damped.diagonal().mean() + 1e-3F * moments_.mean.cwiseAbs2().mean();
     damped.diagonal().array() += static_cast<float>(damping) * typical;
     return damped;
@@ -78,8 +80,11 @@ class Fitter {
   }
 
   // Least squares for the change in the weights, so that damping pulls towards the original ones.
+  // Most of a miss is noise that no weights can mend, and a few tokens' noise would be learned.
   absl::Status Distill() {
-    ASSIGN_OR_RETURN(const Cholesky hessian, Cholesky::Of(DampedHessian()));
+    constexpr double kNoise = 1.5;
+    ASSIGN_OR_RETURN(const Cholesky hessian,
+                     Cholesky::Of(DampedHessian(kNoise * InputsPerToken())));
     const Matrix change = hessian.Solve(moments_.cross, pool_);
     for (size_t i = 0; i < weights_.size(); ++i) {
       if (!MayRefit(i)) continue;

@@ -100,6 +100,19 @@ TEST_F(MethodTest, DistillationUndoesAnAffineDistortionOfTheInputs) {
   EXPECT_LT(Distance(outputs, Outputs(clean, weights)), 0.01);
 }
 
+TEST_F(MethodTest, DistillationLearnsLittleOfAFewTokensNoise) {
+  const Matrix weights = Gaussian(9, 200, 1);
+  const Matrix noise = Gaussian(400, 9, 2);
+  QuantMatrix matrix = CopyOf(weights);
+  ASSERT_OK(Fit({.targets = {{&matrix, {}, &error_}},
+                 .moments = MomentsOf(Gaussian(400, 200, 3), noise),
+                 .misses_outputs = true},
+                {.stages = {.distill = true}}, pool_));
+  // With two tokens for each input, plain least squares passes on noise of the same size.
+  const Matrix passed_on = Outputs(Gaussian(400, 200, 4), Decode(matrix) - weights);
+  EXPECT_LT(passed_on.norm(), 0.5 * noise.norm());
+}
+
 TEST_F(MethodTest, PruningTakesOneOfTwoTwinsAndKeepsTheOutputs) {
   Matrix inputs = Gaussian(4000, 6, 1);
   inputs.col(4) = inputs.col(1);
