@@ -38,6 +38,8 @@ function(bitsift_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} bitsift_testing GTest::gmock_main)
   bitsift_unite(${name}_test)
+  # One unit, which also takes in the files that other folders add later.
+  set_target_properties(${name}_test PROPERTIES UNITY_BUILD_MODE BATCH UNITY_BUILD_BATCH_SIZE 0)
   # Optimizing GoogleTest's macros doubles the build time and buys nothing.
   target_compile_options(${name}_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES

@@ -2,10 +2,13 @@
 #
 # Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
 function(bitsift_vector_code name lanes)
-  set(sources attention.cc elementwise.cc entries.cc float_products.cc heads.cc
-              integer_products.cc linear.cc sample.cc shortlist.cc term_reader.cc)
-  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
-  bitsift_library(cpu_${name} APART SOURCES ${sources} PUBLIC bitsift_backend)
+  set(hot attention.cc float_products.cc integer_products.cc)
+  set(others elementwise.cc entries.cc heads.cc linear.cc sample.cc shortlist.cc term_reader.cc)
+  list(TRANSFORM hot PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
+  list(TRANSFORM others PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
+  bitsift_library(cpu_${name} SOURCES ${hot} ${others} PUBLIC bitsift_backend)
+  # The compiler inlines less in a larger unit.
+  set_source_files_properties(${hot} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
   # Optimized in every build type: simd.h says why nothing may be left out of line.
   target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})

@@ -8,13 +8,22 @@ set(CUDA_nvToolsExt_LIBRARY unused CACHE INTERNAL "")
 # Global, so that the benchmarks and the install rules see the toolkit's targets too.
 find_package(CUDAToolkit REQUIRED GLOBAL)
 
+# These take less time than their headers. CMake unites CUDA files itself only from 3.31.
+set(small attention_f32.cu attention_merge.cu decode.cu elementwise.cu kv_write.cu logits.cu
+          repack.cu sample.cu shortlist.cu)
+if(BITSIFT_UNITY)
+  list(TRANSFORM small REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")
+  string(CONCAT includes ${small})
+  set(small ${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu)
+  file(CONFIGURE OUTPUT ${small} CONTENT "${includes}")
+endif()
+
 bitsift_library(cuda
   SOURCES
     narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
-    attention.cc attention_decode.cu attention_f16.cu attention_f32.cu attention_merge.cu
-    cublas_lt.cc cuda_backend.cc decode.cu elementwise.cu experts.cc gpu.cc graphs.cc
-    kernel_choice.cc kv_write.cu linear.cc linear_ends.cu logits.cu
-    packed_weights.cc repack.cu routing.cu rows.cu sample.cu shortlist.cu
+    attention.cc attention_decode.cu attention_f16.cu cublas_lt.cc cuda_backend.cc experts.cc gpu.cc
+    graphs.cc kernel_choice.cc linear.cc linear_ends.cu packed_weights.cc routing.cu rows.cu
+    ${small}
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.

@@ -8,7 +8,7 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kF32Warps = 4;
 constexpr int kLaneQuads = kMaxHeadSize / 4 / kWarpSize;
 
 __device__ float Dot(const float4* a, const float4* b, int quads) {
@@ -33,7 +33,7 @@ __global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextPart
   const AttentionShape& shape = op.shape;
   const int lane = threadIdx.x;
   const int token = blockIdx.x;
-  const int head = blockIdx.y * kWarps + threadIdx.y;
+  const int head = blockIdx.y * kF32Warps + threadIdx.y;
   if (head >= shape.heads) return;
   const int kv_head = head / (shape.heads / shape.kv_heads);
   const int quads = shape.head_size / 4;
@@ -87,8 +87,8 @@ __global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextPart
 }  // namespace
 
 void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
-  const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads, kWarps), parts.count);
-  F32Attention<<<grid, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op, parts);
+  const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads, kF32Warps), parts.count);
+  F32Attention<<<grid, dim3(kWarpSize, kF32Warps), 0, queue.stream>>>(op, parts);
 }
 
 }  // namespace bitsift::gpu

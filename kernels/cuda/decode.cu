@@ -6,8 +6,8 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kDecodeThreads = 128;
+constexpr int kDecodeWarps = kDecodeThreads / kWarpSize;
 
 // A block decodes part of a strip, and a warp a tile at a time.
 template <typename Decoder>
@@ -19,8 +19,8 @@ __global__ void DecodeSlice(const __grid_constant__ Product product, Slice slice
   uint4* upper_row = reinterpret_cast<uint4*>(slice.weights) +
                      (blockIdx.x * kStripRows + lane / 4) * row_octets + lane % 4;
 
-  for (int tile = blockIdx.y * kWarps + threadIdx.x / kWarpSize; tile < matrix.tiles;
-       tile += gridDim.y * kWarps) {
+  for (int tile = blockIdx.y * kDecodeWarps + threadIdx.x / kWarpSize; tile < matrix.tiles;
+       tile += gridDim.y * kDecodeWarps) {
     uint4 octets[kLaneOctets];
     DecodeTile<Decoder>(TileCodes<Decoder>(matrix, strip.index, tile) + lane, lane, octets);
 #pragma unroll
@@ -40,9 +40,9 @@ __global__ void DecodeSlice(const __grid_constant__ Product product, Slice slice
 
 void LaunchDecodeSlice(const Queue& queue, const Product& product, const Slice& slice) {
   constexpr int kTilesForAWarp = 4;
-  const dim3 grid(2 * slice.pairs, CeilDiv(product.tiles(), kWarps * kTilesForAWarp));
+  const dim3 grid(2 * slice.pairs, CeilDiv(product.tiles(), kDecodeWarps * kTilesForAWarp));
   WithDecoder(product.format.codec, product.precision, [&]<typename Decoder>(Decoder) {
-    DecodeSlice<Decoder><<<grid, kThreads, 0, queue.stream>>>(product, slice);
+    DecodeSlice<Decoder><<<grid, kDecodeThreads, 0, queue.stream>>>(product, slice);
   });
 }
 

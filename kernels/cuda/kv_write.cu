@@ -5,7 +5,7 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWriteWarps = 4;
 
 // A warp norms all the queries of a token as one vector, or all its keys.
 __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
@@ -23,7 +23,7 @@ __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
 // A warp takes a head of a token: a query, a key or a value.
 __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
   const int token = blockIdx.x;
-  const int head = blockIdx.y * kWarps + threadIdx.y;
+  const int head = blockIdx.y * kWriteWarps + threadIdx.y;
   if (head >= op.shape.heads + 2 * op.shape.kv_heads) return;
   if (head >= op.shape.heads) return CacheHead(op, token, head);
   float* query = HeadOf(op, token, head);
@@ -39,8 +39,8 @@ void LaunchKvWrite(const Queue& queue, const AttentionOp& op) {
     NormAcrossHeads<<<op.batch.tokens, dim3(kWarpSize, 2), 0, queue.stream>>>(op);
     rest.query_norm = rest.key_norm = {};
   }
-  const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads + 2 * op.shape.kv_heads, kWarps));
-  KvWrite<<<grid, dim3(kWarpSize, kWarps), 0, queue.stream>>>(rest);
+  const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads + 2 * op.shape.kv_heads, kWriteWarps));
+  KvWrite<<<grid, dim3(kWarpSize, kWriteWarps), 0, queue.stream>>>(rest);
 }
 
 }  // namespace bitsift::gpu

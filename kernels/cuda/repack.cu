@@ -5,7 +5,7 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRepackThreads = 256;
 
 // A code of a row as the GPU keeps it. `narrowing` is 0, or what to multiply f32 weights by.
 template <int Bits>
@@ -42,7 +42,8 @@ template <typename Decoder>
 __global__ void RepackCodes(SourceRows source, PackedMatrix matrix, bool from_f32) {
   const int lane = threadIdx.x % kWarpSize;
   const int strip = source.first / kStripRows + blockIdx.x;
-  for (int tile = threadIdx.x / kWarpSize; tile < matrix.tiles; tile += kThreads / kWarpSize) {
+  for (int tile = threadIdx.x / kWarpSize; tile < matrix.tiles;
+       tile += kRepackThreads / kWarpSize) {
     uint32_t words[Decoder::kBits] = {};
 #pragma unroll
     for (int octet = 0; octet < kLaneOctets; ++octet) {
@@ -72,7 +73,7 @@ void LaunchRepack(const Queue& queue, Codec codec, const SourceRows& source,
   const int strips = CeilDiv(source.count, kStripRows);
   WithDecoder(codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
     RepackCodes<Decoder>
-        <<<strips, kThreads, 0, queue.stream>>>(source, matrix, codec == Codec::kF32);
+        <<<strips, kRepackThreads, 0, queue.stream>>>(source, matrix, codec == Codec::kF32);
   });
 }
 

@@ -2,4 +2,5 @@ add_executable(corrupt_models corrupt_models.cc damage.cc)
 target_link_libraries(corrupt_models
   PRIVATE bitsift_checkpoint bitsift_devices bitsift_model bitsift_testing bitsift_text)
 target_compile_options(corrupt_models PRIVATE -O0)
+bitsift_unite(corrupt_models)
 add_test(NAME Corruption.DamagedModelsGiveAnErrorOrAResult COMMAND corrupt_models 2000)

@@ -1,4 +1,4 @@
-bitsift_library(fuzz_targets APART
+bitsift_library(fuzz_targets
   SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc strings.cc target.cc
           text.cc tokenizer.cc
   PUBLIC bitsift_base

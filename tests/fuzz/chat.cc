@@ -68,7 +68,7 @@ void CheckMarks(const MarkedText& prompt, const std::string& source) {
   }
 }
 
-bool Check(std::string_view input) {
+bool TryChat(std::string_view input) {
   Sections sections = SplitSections(input);
   if (sections.contains("json")) CheckJson(sections["json"]);
   const std::string& source = sections[""];
@@ -90,7 +90,7 @@ bool Check(std::string_view input) {
   return prompt.ok();
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> ChatExamples() {
   const std::string content = " caf\u00e9 \"\u4f60\" \\ <b>'</s>\n";
   const std::string json = R"({"type": "object", "required": ["city"], "properties": {
       "city": {"type": "string", "enum": ["\ud83d\ude00", 1.0, -2, 18446744073709551616, null]}}})";
@@ -122,7 +122,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kChat = {"chat", Check, Examples, R"dictionary(
+const Target kChat = {"chat", TryChat, ChatExamples, R"dictionary(
     {{ }} {% %} {%- -%} {%+ {# #} if elif else endif for endfor set endset macro endmacro break
     continue generation endgeneration in not and or is none true messages messages[1].content tools
     loop loop.previtem loop.nextitem namespace(a=messages) range(3) raise_exception(messages) [::-1]

@@ -117,7 +117,7 @@ bool CheckConfig(Sections files) {
   return true;
 }
 
-bool Check(std::string_view input) {
+bool TryCheckpoint(std::string_view input) {
   Sections sections = SplitSections(input);
   if (sections.contains("header")) {
     return CheckSafetensors(Safetensors(sections["header"], sections["data"]));
@@ -154,7 +154,7 @@ std::string ImportExample(Sections files, const std::string& module) {
   return JoinSections(files);
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> CheckpointExamples() {
   const std::string header = R"({"__metadata__":{"format":"pt"},
       "a":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]},
       "b":{"dtype":"F4","shape":[4],"data_offsets":[8,10]},
@@ -180,7 +180,7 @@ std::vector<std::string> Examples() {
     for (const char* module :
          {"0.self_attn.q_proj", "0.mlp.down_proj", "0.attention.dense.", "0.attn.c_proj"}) {
       const std::string example = ImportExample(files, module);
-      if (Check(example)) examples.push_back(example);
+      if (TryCheckpoint(example)) examples.push_back(example);
     }
     REQUIRE(examples.size() > before);
   }
@@ -189,7 +189,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kCheckpoint = {"checkpoint", Check, Examples, R"(
+const Target kCheckpoint = {"checkpoint", TryCheckpoint, CheckpointExamples, R"(
     BOOL U8 I8 I16 I32 I64 F16 BF16 F32 F8_E4M3 F8_E5M2 F8_E8M0 F6_E2M3 .. / g_idx qzeros
     weight_g_idx weight_zero_point weight_global_scale weight_scale_inv pre_quant_scale bits w_bit
     group_size q_group_size zero_point sym desc_act dynamic checkpoint_format gptq_v2 awq gemm fp8

@@ -13,7 +13,7 @@ namespace bitsift::fuzz {
 namespace {
 
 // Takes random bytes that the grammar allows. It must never be stuck, and what it accepts is text.
-bool CheckFormat(const OutputFormat& format, Dice& dice) {
+bool CheckOutputFormat(const OutputFormat& format, Dice& dice) {
   const absl::StatusOr<ReplyRules> rules = ReplyRules::Create(format, {}, {}, nullptr);
   if (!Accepted(rules)) return false;
   absl::StatusOr<grammar::Grammar> compiled = rules->Compile();
@@ -62,18 +62,18 @@ bool CheckCalls(std::string_view reply) {
   return found;
 }
 
-bool Check(std::string_view input) {
+bool TryFormat(std::string_view input) {
   Dice dice(input);
   bool used = false;
   for (const auto& [name, text] : SplitSections(input)) {
-    if (name == "schema") used = CheckFormat(MatchingSchema{text}, dice) || used;
-    if (name == "regex") used = CheckFormat(MatchingRegex{text}, dice) || used;
+    if (name == "schema") used = CheckOutputFormat(MatchingSchema{text}, dice) || used;
+    if (name == "regex") used = CheckOutputFormat(MatchingRegex{text}, dice) || used;
     if (name == "reply") used = CheckCalls(text) || used;
   }
   return used;
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> FormatExamples() {
   std::vector<std::string> examples;
   for (const OrderedJson& one : OrderedJson::parse(ReadFixtureFile("schemas.json"))) {
     examples.push_back(JoinSections({{"schema", one["schema"].dump()}}));
@@ -91,7 +91,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kFormat = {"format", Check, Examples, R"dictionary(
+const Target kFormat = {"format", TryFormat, FormatExamples, R"dictionary(
     "$ref":"#", "allOf":[{}], "anyOf":[true,false], "items":{}, "minItems":3, "maxLength":0,
     "minimum":-1e300, "exclusiveMaximum":1e-300, "required":["é"], "const":{}, "format":"time",
     "format":"date-time", "pattern":"\\W$", (?<n> {0} {,2} \w \S \uD800 \\ <tool_call> <|python_tag|>

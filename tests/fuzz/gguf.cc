@@ -136,7 +136,7 @@ bool CheckModel(const std::filesystem::path& path, const GgufMetadata& metadata)
   return true;
 }
 
-bool Check(std::string_view input) {
+bool TryGguf(std::string_view input) {
   const absl::StatusOr<Json> description = ParseJsonObject(input);
   const std::string written = description.ok() ? WriteHeader(*description) : "";
   const std::string_view start = description.ok() ? written : input;
@@ -205,7 +205,7 @@ Json Describe(const Gguf& gguf, bool tokenizer) {
   return description;
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> GgufExamples() {
   std::vector<std::string> examples;
   for (const std::string& folder : ListFixtures("gguf")) {
     const Sections files = ReadFixture(folder);
@@ -222,7 +222,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kGguf = {"gguf", Check, Examples, R"(
+const Target kGguf = {"gguf", TryGguf, GgufExamples, R"(
     general.alignment general.sampling.temp general.sampling.top_k split.count split.no yarn linear
     longrope none rope.scaling.type rope.scaling.factor rope.scale_linear rope.dimension_count
     rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.original_context_length

@@ -211,7 +211,7 @@ const std::vector<Parser>& Parsers() {
   return parsers;
 }
 
-bool Check(std::string_view input) {
+bool TryStrings(std::string_view input) {
   Sections sections = SplitSections(input);
   bool used = false;
   for (const Parser& parser : Parsers()) {
@@ -220,7 +220,7 @@ bool Check(std::string_view input) {
   return used;
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> StringsExamples() {
   std::vector<std::string> examples;
   for (const Parser& parser : Parsers()) {
     for (const std::string& text : parser.examples) {
@@ -232,7 +232,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kStrings = {"strings", Check, Examples, R"(
+const Target kStrings = {"strings", TryStrings, StringsExamples, R"(
     . .. / /.. @ : -- [ ] + - .gguf .GGUF -00001-of-00003 .safetensors adapter_ IQ4_XS mxfp4 g row
     int2 int8 nf4 fp12 f32 # , ' " Bearer secret-1 prompt text messages max_tokens max slab_reclaimable)"};
 

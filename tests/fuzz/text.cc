@@ -129,7 +129,7 @@ void CheckStyle(const Style& style, const std::string& text, const Stops& stops,
   CheckStream(tokenizer, ids, stops, /*skip=*/dice.Below(2) == 0);
 }
 
-bool Check(std::string_view input) {
+bool TryText(std::string_view input) {
   Sections sections = SplitSections(input);
   const std::string& bytes = sections[""];
   Stops stops;
@@ -150,7 +150,7 @@ bool Check(std::string_view input) {
   return is_utf8;
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> TextExamples() {
   return {
       JoinSections({{"", "The answer isn't in 1234 tokens.\n\n User: hi"}, {"1", "\n User:"}}),
       JoinSections({{"", "abababac abcd"}, {"1", "ababc"}, {"2", "bcd"}, {"3", "abac"}}),
@@ -163,7 +163,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kText = {"text", Check, Examples, R"(
+const Target kText = {"text", TryText, TextExamples, R"(
     <|endoftext|> <|im_start|> <|im_end|> <|begin_of_text|> <|eot_id|> <s> </s> <unk> <bos> <eos>
     <start_of_turn> <|end|> <|user|> <think> </think> [INST] [/INST] <0x41> 's 'LL the 123)"};
 

@@ -27,7 +27,7 @@ bool CheckPattern(const std::string& expression, const std::string& text) {
   }));
 }
 
-bool Check(std::string_view input) {
+bool TryTokenizer(std::string_view input) {
   TextDocuments documents = {.files = SplitSections(input)};
   const std::string text = documents.files[""];
   if (const std::string* expression = documents.Find("pattern")) {
@@ -67,7 +67,7 @@ Json WithFewTokens(Json file) {
   return file;
 }
 
-std::vector<std::string> Examples() {
+std::vector<std::string> TokenizerExamples() {
   const std::string text = std::string(kSampleText);
   std::vector<std::string> examples;
   for (const std::string& folder : ListFixtures("text")) {
@@ -108,7 +108,7 @@ std::vector<std::string> Examples() {
 
 }  // namespace
 
-const Target kTokenizer = {"tokenizer", Check, Examples, R"dictionary(
+const Target kTokenizer = {"tokenizer", TryTokenizer, TokenizerExamples, R"dictionary(
     NFC NFD NFKC NFKD Prepend Replace ByteLevel Split Digits Metaspace TemplateProcessing Fuse Strip
     ByteFallback Sequence Removed Isolated MergedWithPrevious MergedWithNext Contiguous Regex String
     never first always invert split lstrip rstrip single_word normalized special ignore_merges
