@@ -25,13 +25,17 @@ def test_the_fixtures_instances_are_what_it_says():
 def test_every_reply_that_finishes_is_valid(tiny):
     """A seeded model goes where no trained one would. BITSIFT_SCHEMA_MODEL names another."""
     with Server(os.environ.get("BITSIFT_SCHEMA_MODEL", tiny), "--quantize", "int8") as server:
-        # Left alone, it would seldom close a string.
-        closing = [server.stub.Tokenize(pb.TokenizeRequest(text=mark)).ids[-1] for mark in '"]}@.']
-        ask = {"prompt": "JSON:", "max_tokens": 150, "logit_bias": dict.fromkeys(closing, 3)}
+        # Left alone, it would seldom close a string or end a number.
+        marks = [*'"]}@.', "<|im_end|>"]
+        closing = [server.stub.Tokenize(pb.TokenizeRequest(text=mark)).ids[-1] for mark in marks]
+        asks = [
+            {"seed": seed, "max_tokens": 150, "logit_bias": dict.fromkeys(closing, 3 + seed)}
+            for seed in range(10)
+        ]
         finished = 0
         for name, case in CASES.items():
             wanted = {"json_schema": json.dumps(case["schema"])}
-            streams = [server.stream(**ask, format=wanted, seed=seed) for seed in range(10)]
+            streams = [server.stream(prompt="JSON:", format=wanted, **ask) for ask in asks]
             whole = [
                 one for one in map(join, streams) if one.finish_reason == pb.FINISH_REASON_STOP
             ]
