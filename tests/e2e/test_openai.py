@@ -2,13 +2,14 @@
 
 import json
 import socket
+from collections import defaultdict
 from typing import Literal
 from urllib.parse import urlsplit
 
 import openai
 import pydantic
 import pytest
-from harness import PATIENCE, SMOL, Server, eventually, pb, user
+from harness import PATIENCE, ROOT, SMOL, Server, eventually, pb, user
 
 # The package calls completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -189,6 +190,26 @@ def test_a_call_is_enforced_streamed_and_answered(tiny, tmp_path, mark):
             {"role": "tool", "tool_call_id": call.id, "content": "5"},
         ]
         assert chat.create(**ask, max_tokens=3).choices[0].message.tool_calls is None
+
+
+def test_a_real_models_calls_keep_apart_in_a_stream():
+    template = ROOT / "examples/tools.jinja"
+    with (
+        Server(SMOL, "--quantize", "int8", "--chat-template", template) as server,
+        connect(server) as client,
+    ):
+        ask = {"model": SMOL, **user("Add 2 and 3."), "tools": [ADD], "tool_choice": "required"}
+        # Kept from ending its turn, it makes one call after another.
+        (end,) = server.stub.Tokenize(pb.TokenizeRequest(text="<|im_end|>")).ids
+        ask |= {"logit_bias": {end: -100}, "max_tokens": 120}
+        whole = client.chat.completions.create(**ask).choices[0].message.tool_calls
+        streamed = defaultdict(str)
+        for chunk in client.chat.completions.create(**ask, stream=True):
+            for piece in chunk.choices[0].delta.tool_calls or ():
+                assert (piece.id is None) == (piece.index in streamed)
+                streamed[piece.index] += piece.function.arguments
+        assert len({call.id for call in whole}) == len(whole) > 1
+        assert streamed == dict(enumerate(call.function.arguments for call in whole))
 
 
 @pytest.mark.parametrize(
