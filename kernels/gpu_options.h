@@ -12,10 +12,18 @@ constexpr bool HasByteKernels(Codec codec) {
   return codec == Codec::kInt4 || codec == Codec::kInt8 || codec == Codec::kFp8;
 }
 
+// The ways to go faster that a GPU can do without. Each is used where the GPU has it.
+struct FastPaths {
+  bool dependent_launch = true;  // a kernel starts while the one before it runs: sm_90 and later
+  bool wgmma = true;             // with bulk copies: sm_90 only
+  bool graphs = true;            // a decode step is one CUDA graph
+};
+
 struct GpuOptions {
   Activations activations = Activations::k16Bit;
   bool deterministic = false;  // a token's results do not depend on its batch
   bool portable = false;       // uses nothing that only sm_90 has
+  FastPaths fast_paths;
 };
 
 }  // namespace bitsift

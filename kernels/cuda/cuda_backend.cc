@@ -19,6 +19,7 @@ namespace {
 // cp.async and the 16 x 8 x 16 matrix instruction came with sm_80.
 constexpr int kOldestMajorVersion = 8;
 constexpr int kOldestFp8Architecture = 89;
+constexpr int kOldestDependentLaunchArchitecture = 90;
 
 class CudaBackend final : public Backend {
  public:
@@ -178,6 +179,7 @@ class CudaBackend final : public Backend {
   }
 
   void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
+    if (!queue_.uses.graphs) return work();
     Enqueue(1, "repeating a step", [&] { status_.Update(graphs_.Launch(queue_, key, work)); });
   }
 
@@ -210,8 +212,11 @@ class CudaBackend final : public Backend {
     const GpuOptions& options = options_.gpu;
     queue_ = {.multiprocessors = properties.multiProcessorCount,
               .options = options,
-              .hopper = code.has_wgmma && !options.portable,
-              .least_dense_tokens = options_.least_dense_tokens};
+              .uses = options.fast_paths,
+              .overrides = options_.overrides};
+    queue_.uses.dependent_launch &=
+        code.architecture >= kOldestDependentLaunchArchitecture && !options.portable;
+    queue_.uses.wgmma &= code.has_wgmma && !options.portable;
     if (options.activations == Activations::kFp8 && code.architecture < kOldestFp8Architecture) {
       return absl::FailedPreconditionError(
           absl::StrFormat("fp8 activations need code for sm_89 or newer, but cuda:%d (%s) runs "

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/linear_overrides.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift {
@@ -13,8 +14,7 @@ struct CudaOptions {
   GpuOptions gpu;
   // Whether large batches go to cuBLASLt, where it is installed.
   bool use_cublas = true;
-  // If not 0, the batch from which they do.
-  int least_dense_tokens = 0;
+  LinearOverrides overrides;
   // The scratch memory for the weights that cuBLASLt is given at once, and again for their sums.
   int64_t slice_bytes = 64 << 20;
 };

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/linear_overrides.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift::gpu {
@@ -19,8 +20,9 @@ struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
   GpuOptions options;
-  bool hopper = false;         // whether to use wgmma, bulk copies and dependent launches
-  int least_dense_tokens = 0;  // if not 0, in place of the table's
+  // Those of options.fast_paths that this GPU has.
+  FastPaths uses = {.dependent_launch = false, .wgmma = false, .graphs = false};
+  LinearOverrides overrides;
 };
 
 // OK, or an error that says what was being done.

@@ -41,9 +41,9 @@ KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_
   const GpuOptions& options = queue.options;
   const Activations activations = HasByteKernels(codec) ? options.activations : Activations::k16Bit;
   const bool may_be_dense = has_cublas && activations == Activations::k16Bit;
-  if (may_be_dense && queue.least_dense_tokens > 0 && tokens >= queue.least_dense_tokens)
-    return {Kernel::kDense};
-  std::span<const Row> table = queue.hopper ? kHopper : kPortable;
+  const int least_dense = queue.overrides.least_dense_tokens;
+  if (may_be_dense && least_dense > 0 && tokens >= least_dense) return {Kernel::kDense};
+  std::span<const Row> table = queue.uses.wgmma ? kHopper : kPortable;
   if (options.deterministic) table = kDeterministic;
   KernelChoice choice = LookUp(table, tokens, may_be_dense);
   // A few tokens wait for memory, and would gain nothing from 8 bits.

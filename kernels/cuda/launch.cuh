@@ -35,14 +35,15 @@ void Launch(const Queue& queue, const Grid& grid, void (*kernel)(Parameters...),
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
   }
   // Kernels overlap on a multiprocessor only while it need not divide its memory anew.
-  if (queue.hopper) {
+  if (queue.uses.dependent_launch) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                          cudaSharedmemCarveoutMaxShared);
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
+  const bool starts_early = queue.uses.dependent_launch && grid.starts_early;
   const cudaLaunchConfig_t config{grid.blocks,  grid.threads, grid.shared_bytes,
-                                  queue.stream, &early,       queue.hopper && grid.starts_early};
+                                  queue.stream, &early,       starts_early};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
