@@ -7,10 +7,11 @@ bitsift_library(checkpoint
           hub_settings.cc mapped_file.cc model_files.cc native.cc safetensors.cc sha256.cc
           stored_weight.cc tensor_files.cc writing.cc
           importers/awq.cc importers/bitsandbytes.cc importers/compressed_tensors.cc
-          importers/fp8.cc importers/gptq.cc importers/importers.cc importers/layout.cc
-          importers/modelopt.cc importers/module.cc importers/settings.cc importers/targets.cc
-          hub_gguf.cc gguf/architectures.cc gguf/blocks.cc gguf/config.cc gguf/file_names.cc
-          gguf/gguf.cc gguf/header.cc gguf/merges.cc gguf/metadata.cc gguf/text.cc
-          gguf/tokenizer_json.cc gguf/vocabulary.cc gguf/weights.cc gguf/word_rules.cc
+          importers/fp8.cc importers/gptq.cc importers/gptq_version.cc importers/importers.cc
+          importers/layout.cc importers/modelopt.cc importers/module.cc importers/settings.cc
+          importers/targets.cc
+          hub_gguf.cc gguf/architectures.cc gguf/blocks.cc gguf/config.cc gguf/endings.cc
+          gguf/file_names.cc gguf/gguf.cc gguf/header.cc gguf/merges.cc gguf/metadata.cc
+          gguf/text.cc gguf/tokenizer_json.cc gguf/vocabulary.cc gguf/weights.cc gguf/word_rules.cc
   PUBLIC bitsift_quant
   PRIVATE absl::flat_hash_set CURL::libcurl OpenSSL::Crypto PkgConfig::PCRE2)

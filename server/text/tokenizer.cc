@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "absl/strings/ascii.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "server/text/gpt2_files.h"
@@ -102,10 +103,12 @@ absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
                                                        const EncodeOptions& options) const {
   RETURN_IF_ERROR(CheckLength(text));
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeMarked(MarkedText(text)));
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeBare(MarkedText(text), {}));
   if (options.add_special_tokens) {
     const Pipeline& pipeline = parts_->pipeline;
-    ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
+    if (!pipeline.ensures_prefix || !HasPrefix(ids)) {
+      ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
+    }
     ids.insert(ids.end(), pipeline.suffix_ids.begin(), pipeline.suffix_ids.end());
   }
   return ids;
@@ -113,6 +116,23 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeMarked(const MarkedText& text,
                                                              std::span<const int32_t> tags) const {
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeBare(text, tags));
+  const Pipeline& pipeline = parts_->pipeline;
+  if (pipeline.ensures_prefix && !HasPrefix(ids)) {
+    ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
+  }
+  return ids;
+}
+
+bool Tokenizer::HasPrefix(std::span<const int32_t> ids) const {
+  const auto prefix = std::ranges::search(ids, prefix_ids());
+  if (prefix.empty()) return false;
+  const absl::StatusOr<std::string> before = Decode({ids.begin(), prefix.begin()});
+  return before.ok() && std::ranges::all_of(*before, absl::ascii_isspace);
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeBare(const MarkedText& text,
+                                                           std::span<const int32_t> tags) const {
   RETURN_IF_ERROR(CheckLength(text.view()));
   if (const std::optional<size_t> offset = FindInvalidUtf8(text.view())) {
     return Invalid("the text is not valid UTF-8 at byte %d", *offset);
@@ -166,6 +186,8 @@ std::optional<int32_t> Tokenizer::FindToken(std::string_view token) const {
   const auto added = parts_->added_ids.find(std::string(token));
   return added == parts_->added_ids.end() ? parts_->bpe.vocabulary().Find(token) : added->second;
 }
+
+std::span<const int32_t> Tokenizer::prefix_ids() const { return parts_->pipeline.prefix_ids; }
 
 int32_t Tokenizer::size() const { return parts_->size; }
 

@@ -44,8 +44,9 @@ class Tokenizer {
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                               const EncodeOptions& options = {}) const;
 
-  // The same for a rendered chat: nothing is added, and neither a special token nor one of `tags`
-  // (sorted) is recognised where it would overlap a mark.
+  // The same for a rendered chat. Neither a special token nor one of `tags` (sorted) is recognised
+  // where it would overlap a mark. Only a GGUF file's tokenizer adds anything: its prefix, if the
+  // template wrote none.
   absl::StatusOr<std::vector<int32_t>> EncodeMarked(const MarkedText& text,
                                                     std::span<const int32_t> tags = {}) const;
 
@@ -64,6 +65,9 @@ class Tokenizer {
   // The id of a token as tokenizer.json spells it.
   std::optional<int32_t> FindToken(std::string_view token) const;
 
+  // What Encode puts before a text: a beginning-of-text token, or nothing.
+  std::span<const int32_t> prefix_ids() const;
+
   // One more than the highest id. A model's vocabulary may be padded beyond it.
   int32_t size() const;
 
@@ -72,6 +76,11 @@ class Tokenizer {
   struct Parts;
 
   explicit Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+  absl::StatusOr<std::vector<int32_t>> EncodeBare(const MarkedText& text,
+                                                  std::span<const int32_t> tags) const;
+  // Whether the prefix is in `ids`, with nothing but white space before it.
+  bool HasPrefix(std::span<const int32_t> ids) const;
 
   std::shared_ptr<const Parts> parts_;
 };

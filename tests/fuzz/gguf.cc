@@ -225,6 +225,7 @@ std::vector<std::string> GgufExamples() {
 const Target kGguf = {"gguf", TryGguf, GgufExamples, R"(
     general.alignment general.sampling.temp general.sampling.top_k split.count split.no yarn linear
     longrope none rope.scaling.type rope.scaling.factor rope.scale_linear rope.dimension_count
+    rope.scaling.yarn_attn_factor rope.scaling.yarn_ext_factor tokenizer.ggml.fim_pad_token_id
     rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.original_context_length
     rope_freqs rope_factors_long rope_factors_short sliding_window sliding_window_pattern key_length
     value_length expert_count expert_used_count ffn_gate_exps ffn_up_exps attn_qkv bias

@@ -3,13 +3,14 @@
 Beside each is what others make of it: a checksum of each tensor as the `gguf` package decodes it,
 the scores that `transformers` gives with those weights, and the original tokenizer's ids.
 
-Usage: make_gguf_fixtures.py LLAMA_CPP_SOURCE LLAMA_QUANTIZE
+Usage: make_gguf_fixtures.py LLAMA_CPP_SOURCE LLAMA_QUANTIZE [NAME...]
 Needs torch, transformers, sentencepiece and gguf.
 """
 
 import importlib
 import io
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,14 @@ def rope(kind: str, theta: float, **settings: Any) -> dict[str, Any]:
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}
+
+
+def yarn_model(**settings: Any) -> Model:
+    scaling = rope("yarn", 900.0, factor=4.0, **ORIGINAL, **settings)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    return Model("qwen3", "qwen2", "Q8_0", DECODER | sizes | {"rope_parameters": scaling})
+
+
 MODELS = {
     "llama": Model(
         "llama",
@@ -194,22 +203,25 @@ MODELS = {
         "Q8_0",
         {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128, "n_ctx": 128},
     ),
+    # The converter writes one key for both settings. The first is DeepSeek-R1-0528-Qwen3-8B's.
+    "yarn_multiplier": yarn_model(attn_factor=0.8782488562869419),
+    "yarn_magnitude": yarn_model(attention_factor=1.3),
 }
 
 
 def write_sentencepiece(folder: Path, style: str) -> tuple[int, Encoder]:
     proto = io.BytesIO()
+    options = {"vocab_size": 350} | SENTENCEPIECE[style]
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter((PROSE + " caf\u00e9").splitlines()),
         model_writer=proto,
         model_type="bpe",
-        vocab_size=350,
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         num_threads=1,
         minloglevel=2,
-        **SENTENCEPIECE[style],
+        **options,
     )
     (folder / "tokenizer.model").write_bytes(proto.getvalue())
     processor = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
@@ -317,8 +329,13 @@ def checksum(name: str, tensor: Any) -> int:
 
 
 def score(folder: Path, vocabulary: int) -> dict[str, Any]:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    scaling = getattr(config, "rope_parameters", {})
+    if "attn_factor" in scaling:  # `transformers` lacks this multiplier of YaRN's own code.
+        usual = 1 + 0.1 * math.log(scaling["factor"])
+        scaling["attention_factor"] = usual * scaling.pop("attn_factor")
     network = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, config=config, dtype=torch.float32, attn_implementation="eager"
     )
     tokens = torch.randint(vocabulary - PADDING, (SCORED_TOKENS,))
     with torch.no_grad():
@@ -361,14 +378,14 @@ def write_fixture(name: str, model: Model, scratch: Path, quantizer: str) -> Non
 
 
 def main() -> None:
-    source, quantizer = sys.argv[1:]
+    source, quantizer, *names = sys.argv[1:]
     sys.path.insert(0, source)
-    for name, model in MODELS.items():
+    for name in names or MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             # The converter writes the folder's name into the file.
             scratch = Path(temporary) / "tiny"
             scratch.mkdir()
-            write_fixture(name, model, scratch, quantizer)
+            write_fixture(name, MODELS[name], scratch, quantizer)
 
 
 if __name__ == "__main__":

@@ -231,12 +231,24 @@ class ConfigMaker {
   absl::StatusOr<Json> Yarn(double factor) {
     Json scaling = {{"rope_type", "yarn"}, {"factor", factor}};
     ASSIGN_OR_RETURN(scaling["original_max_position_embeddings"], OriginalContext());
-    RETURN_IF_ERROR(Copy<double>({{"rope.scaling.yarn_attn_factor", "attention_factor"},
-                                  {"rope.scaling.yarn_beta_fast", "beta_fast"},
+    RETURN_IF_ERROR(AddYarnMagnitude(scaling));
+    RETURN_IF_ERROR(Copy<double>({{"rope.scaling.yarn_beta_fast", "beta_fast"},
                                   {"rope.scaling.yarn_beta_slow", "beta_slow"}},
                                  scaling));
     RETURN_IF_ERROR(Copy<bool>({{"rope.scaling.yarn_truncate", "truncate"}}, scaling));
     return scaling;
+  }
+
+  // The converter writes one key for "attention_factor", which is the whole magnitude, and for
+  // "attn_factor", which multiplies the usual one. YaRN only raises the magnitude, so a value below
+  // 1 is a multiplier. So is one beside "extrapolation_factor", of the same dialect of settings.
+  absl::Status AddYarnMagnitude(Json& scaling) {
+    constexpr std::string_view kKey = "rope.scaling.yarn_attn_factor";
+    if (!Has(kKey)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const double value, Get<double>(kKey));
+    const bool multiplies = value < 1 || Has("rope.scaling.yarn_ext_factor");
+    scaling[multiplies ? "attn_factor" : "attention_factor"] = value;
+    return absl::OkStatus();
   }
 
   // The pattern is a period, or says of each layer whether it has the window.

@@ -1,7 +1,5 @@
 #include "server/checkpoint/gguf/text.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "absl/strings/str_join.h"
@@ -16,10 +14,6 @@ namespace {
 
 using Files = std::map<std::string, std::string>;
 
-// A chat model's file gives the end of a turn as its one EOS token, but these end a reply too.
-constexpr std::array<std::string_view, 4> kEndsOfText = {"<|endoftext|>", "<|end_of_text|>",
-                                                         "<|eom_id|>", "<eos>"};
-
 std::string MakeTokenizerConfig(const GgufVocabulary& vocabulary) {
   std::vector<std::string> members;
   for (const auto& [role, id] : {std::pair{"bos", vocabulary.bos},
@@ -33,22 +27,10 @@ std::string MakeTokenizerConfig(const GgufVocabulary& vocabulary) {
   return "{" + absl::StrJoin(members, ",") + "}";
 }
 
-std::vector<int64_t> EndingIds(const GgufVocabulary& vocabulary) {
-  std::vector<int64_t> ids;
-  for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    const bool ends_text = vocabulary.kinds[id] == GgufVocabulary::kControl &&
-                           std::ranges::count(kEndsOfText, vocabulary.tokens[id]) > 0;
-    if (ends_text || id == vocabulary.eos || id == vocabulary.eot || id == vocabulary.eom) {
-      ids.push_back(id);
-    }
-  }
-  return ids;
-}
-
 // The converter copies the settings of generation_config.json, but not "do_sample".
 absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
                                                  const GgufVocabulary& vocabulary) {
-  std::string json = "{\"eos_token_id\":[" + absl::StrJoin(EndingIds(vocabulary), ",") + "]";
+  std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.endings, ",") + "]";
   bool samples = false;
   for (const auto& [name, member] : {std::pair<std::string, const char*>{"temp", "temperature"},
                                      {"top_k", "top_k"},

@@ -143,13 +143,14 @@ absl::Status AppendPostProcessor(const GgufMetadata& metadata, const GgufVocabul
   if ((bos && !vocabulary.bos) || (eos && !vocabulary.eos)) {
     return Invalid("the tokenizer adds a BOS or EOS token, but the file does not give its id");
   }
-  absl::StrAppendFormat(
-      &json,
-      R"("post_processor":{"type":"TemplateProcessing","single":[%s{"Sequence":{"id":"A"}}%s],)"
-      R"("special_tokens":{"bos":{"ids":[%d]},"eos":{"ids":[%d]}}},)",
-      bos ? R"({"SpecialToken":{"id":"bos"}},)" : "",
-      eos ? R"(,{"SpecialToken":{"id":"eos"}})" : "", vocabulary.bos.value_or(0),
-      vocabulary.eos.value_or(0));
+  // llama.cpp puts the BOS token before a chat too, so some exporters cut it from the template.
+  absl::StrAppendFormat(&json,
+                        R"("post_processor":{"type":"TemplateProcessing","ensure_prefix":true,)"
+                        R"("single":[%s{"Sequence":{"id":"A"}}%s],)"
+                        R"("special_tokens":{"bos":{"ids":[%d]},"eos":{"ids":[%d]}}},)",
+                        bos ? R"({"SpecialToken":{"id":"bos"}},)" : "",
+                        eos ? R"(,{"SpecialToken":{"id":"eos"}})" : "", vocabulary.bos.value_or(0),
+                        vocabulary.eos.value_or(0));
   return absl::OkStatus();
 }
 

@@ -19,9 +19,10 @@ struct GgufVocabulary {
   static absl::StatusOr<GgufVocabulary> Read(const GgufMetadata& metadata);
 
   std::vector<std::string_view> tokens;
+  // As in the file, but that the tags which start a text or end a reply are control tokens.
   std::vector<int64_t> kinds;
-  // The ids that the file gives a role. The last two end a turn and a message.
-  std::optional<int64_t> bos, eos, unknown, padding, eot, eom;
+  std::optional<int64_t> bos, eos, unknown, padding;  // the ids that the file gives these roles
+  std::vector<int64_t> endings;                       // of a reply, ascending
 };
 
 // Appends `text` as a JSON string. The documents are written as text, since as JSON nodes a large

@@ -9,8 +9,10 @@
 // matches. Saving config.json sorts the expressions, so we go by the shapes instead.
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "base/status.h"
+#include "server/checkpoint/importers/gptq_version.h"
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 #include "server/checkpoint/model_files.h"
@@ -30,10 +32,15 @@ enum class Decrement {
 struct GptqSettings {
   int bits;
   int64_t group_size;
-  bool symmetric;
-  bool version_1;
+  GptqVersion label = GptqVersion::kV1;
   bool by_gptqmodel;
   bool needs_indices;
+};
+
+// Shared by a checkpoint's modules. `version` is set once all are taken.
+struct VersionEvidence {
+  std::vector<ZeroPointSummary> modules;
+  GptqVersion version = GptqVersion::kV1;
 };
 
 struct ZeroPoints {
@@ -68,30 +75,33 @@ std::vector<uint8_t> ZeroPoints::Read(Decrement decrement) const {
 }
 
 // Symmetric matrices need no zero points, so they get the kernels of our own formats.
-void SetZeros(const GptqSettings& settings, const ZeroPoints& points, Layout& layout) {
-  const std::vector<uint8_t> stored = points.Read(Decrement::kNone);
-  const auto all_are = [&](int value) {
-    return std::ranges::count(stored, value) == std::ssize(stored);
+void SetZeros(const GptqSettings& settings, const ZeroPoints& points,
+              const std::shared_ptr<VersionEvidence>& evidence, Layout& layout) {
+  evidence->modules.push_back(ZeroPointSummary::Of(points.Read(Decrement::kNone), points.bits));
+  if (evidence->modules.back().symmetric) return;
+  const Decrement in_v1 =
+      settings.by_gptqmodel && points.bits != 3 ? Decrement::kByWord : Decrement::kByField;
+  layout.zeros = [=] {
+    return points.Read(evidence->version == GptqVersion::kV1 ? in_v1 : Decrement::kNone);
   };
-  const int middle = 1 << (points.bits - 1);
-  if (all_are(settings.version_1 ? middle - 1 : middle)) return;
-  if (settings.symmetric && all_are(settings.version_1 ? middle : middle - 1)) {
-    layout.note = absl::StrFormat(
-        "the GPTQ zero points are labelled v%d, but those of a symmetric model show them to be v%d",
-        settings.version_1 ? 1 : 2, settings.version_1 ? 2 : 1);
-    return;
+}
+
+absl::StatusOr<std::vector<std::string>> SettleVersion(const GptqSettings& settings,
+                                                       VersionEvidence& evidence) {
+  ASSIGN_OR_RETURN(evidence.version, FindGptqVersion(evidence.modules, settings.label));
+  std::vector<std::string> notes;
+  if (evidence.version != settings.label) {
+    notes.push_back(absl::StrFormat(
+        "the GPTQ zero points are labelled v%d, but their values show them to be v%d",
+        static_cast<int>(settings.label), static_cast<int>(evidence.version)));
   }
-  if (settings.version_1 && !settings.by_gptqmodel &&
-      std::ranges::count(stored, 2 * middle - 1) > 0) {
-    layout.note =
+  if (evidence.version == GptqVersion::kV1 && !settings.by_gptqmodel &&
+      std::ranges::any_of(evidence.modules, &ZeroPointSummary::has_ones)) {
+    notes.emplace_back(
         "some GPTQ zero points are 0, which AutoGPTQ cannot store without damaging their "
-        "neighbours: if the output is poor, quantize the model again with GPTQModel";
+        "neighbours: if the output is poor, quantize the model again with GPTQModel");
   }
-  const bool by_word = settings.by_gptqmodel && points.bits != 3;
-  const Decrement decrement = !settings.version_1 ? Decrement::kNone
-                              : by_word           ? Decrement::kByWord
-                                                  : Decrement::kByField;
-  layout.zeros = [=] { return points.Read(decrement); };
+  return notes;
 }
 
 // A cache line of each row at a time. A row may end within its last word.
@@ -138,7 +148,8 @@ int64_t GroupSizeOf(int64_t stated, const StoredTensor& zeros, const Layout& lay
   return members;
 }
 
-absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings, Module& module) {
+absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings,
+                                const std::shared_ptr<VersionEvidence>& evidence, Module& module) {
   if (module.IsEmbedding()) {
     return absl::UnimplementedError(
         "a GPTQ embedding is not supported, as its groups run across tokens");
@@ -169,7 +180,7 @@ absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings, Module& module) {
     return Invalid("qzeros has %d groups: expected %d", zeros.shape[0],
                    CeilDiv(layout.columns, group_size));
   }
-  SetZeros(settings, {zeros, bits, word_bytes, layout.rows}, layout);
+  SetZeros(settings, {zeros, bits, word_bytes, layout.rows}, evidence, layout);
   return layout;
 }
 
@@ -183,7 +194,7 @@ absl::StatusOr<int> CheckedBits(const Json& json, std::optional<int64_t> fallbac
       absl::StrFormat("\"bits\": %d is not supported: expected 2, 3, 4 or 8", bits));
 }
 
-absl::StatusOr<bool> IsVersion1(const Json& json) {
+absl::StatusOr<GptqVersion> ReadLabel(const Json& json) {
   RETURN_IF_ERROR(RefuseIfSet(json, "is_marlin_format", "the marlin layout"));
   ASSIGN_OR_RETURN(const std::string old,
                    GetChoice(json, "checkpoint_format", {"gptq", "gptq_v2"}));
@@ -191,7 +202,7 @@ absl::StatusOr<bool> IsVersion1(const Json& json) {
   if (!old.empty() && !format.empty() && old != format) {
     return Invalid("\"checkpoint_format\" is %s, but \"format\" is %s", old, format);
   }
-  return old != "gptq_v2" && format != "gptq_v2";
+  return old == "gptq_v2" || format == "gptq_v2" ? GptqVersion::kV2 : GptqVersion::kV1;
 }
 
 absl::StatusOr<bool> IsByGptqModel(const Json& json) {
@@ -210,10 +221,9 @@ absl::StatusOr<bool> IsByGptqModel(const Json& json) {
 
 absl::StatusOr<Importer> GptqImporter(const Json& settings) {
   GptqSettings gptq{};
-  ASSIGN_OR_RETURN(gptq.version_1, IsVersion1(settings));
+  ASSIGN_OR_RETURN(gptq.label, ReadLabel(settings));
   ASSIGN_OR_RETURN(gptq.bits, CheckedBits(settings, std::nullopt));
   ASSIGN_OR_RETURN(gptq.group_size, GetGroupSize(settings, "group_size"));
-  ASSIGN_OR_RETURN(gptq.symmetric, GetMember<bool>(settings, "sym", true));
   ASSIGN_OR_RETURN(gptq.by_gptqmodel, IsByGptqModel(settings));
   ASSIGN_OR_RETURN(const auto overrides, GetObjects(settings, "dynamic"));
   // The oldest files have no g_idx. With one group, the order of the inputs does not matter.
@@ -224,8 +234,10 @@ absl::StatusOr<Importer> GptqImporter(const Json& settings) {
     RETURN_IF_ERROR(WithContext(CheckedBits(*own, gptq.bits).status(), context));
     RETURN_IF_ERROR(WithContext(GetGroupSize(*own, "group_size").status(), context));
   }
+  const auto evidence = std::make_shared<VersionEvidence>();
   return Importer{.marks = {"qweight"},
-                  .take = [gptq](Module& module) { return TakeGptq(gptq, module); },
+                  .take = [=](Module& module) { return TakeGptq(gptq, evidence, module); },
+                  .finish = [=] { return SettleVersion(gptq, *evidence); },
                   .quantizes_activations = IsSet(settings, "activation")};
 }
 

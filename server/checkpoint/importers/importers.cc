@@ -66,9 +66,6 @@ std::set<std::string> QuantizedModules(const Importer& importer, const StoredTen
 
 absl::Status ImportModule(const Importer& importer, Module module, Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(Layout layout, importer.take(module));
-  if (!layout.note.empty() && std::ranges::count(checkpoint.notes, layout.note) == 0) {
-    checkpoint.notes.push_back(layout.note);
-  }
   ASSIGN_OR_RETURN(checkpoint.weights[module.name() + ".weight"],
                    WeightOf(std::move(layout), module));
   return absl::OkStatus();
@@ -97,6 +94,10 @@ absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& co
   for (const std::string& name : modules) {
     RETURN_IF_ERROR(WithContext(ImportModule(*importer, {name, tensors}, checkpoint),
                                 "the module " + Quoted(name)));
+  }
+  if (importer->finish) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> notes, importer->finish());
+    checkpoint.notes.insert(checkpoint.notes.end(), notes.begin(), notes.end());
   }
   const size_t unused = std::erase_if(tensors, [](const auto& tensor) {
     return std::ranges::any_of(kActivationTensors,

@@ -32,7 +32,6 @@ struct Layout {
   std::optional<StoredTensor> group_indices;    // I32 [columns]: the group of each input
   std::optional<StoredTensor> input_scales;     // [columns]
   bool divides_inputs = false;                  // by their scales
-  std::string note;                             // for the log
 };
 
 // Fails if our back ends cannot run the layout's format.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +19,9 @@ namespace bitsift {
 struct Importer {
   std::vector<std::string_view> marks;  // a quantized module has a tensor with one of these names
   std::function<absl::StatusOr<Layout>(Module&)> take;
+  // If set, it runs after the last `take` and before any weight is imported, to settle what only
+  // all the modules together show. It gives notes for the log.
+  std::function<absl::StatusOr<std::vector<std::string>>()> finish;
   bool quantizes_activations = false;  // or the KV cache, by the checkpoint's settings
 };
 

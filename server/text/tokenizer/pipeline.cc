@@ -232,6 +232,7 @@ class PipelineReader {
     }
     if (texts != 1) return Invalid("\"single\" must hold the text once, not %d times", texts);
     pipeline_.prefix_ids.insert(pipeline_.prefix_ids.begin(), prefix.begin(), prefix.end());
+    ASSIGN_OR_RETURN(pipeline_.ensures_prefix, GetMember<bool>(step, "ensure_prefix", false));
     return absl::OkStatus();
   }
 

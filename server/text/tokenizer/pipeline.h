@@ -22,6 +22,9 @@ struct Pipeline {
   // What the post-processor puts around a text.
   std::vector<int32_t> prefix_ids;
   std::vector<int32_t> suffix_ids;
+  // Ours, for GGUF: a text or a chat gets the prefix unless it starts with it. `tokenizers` always
+  // adds it to a text, and `transformers` leaves a chat's to the template.
+  bool ensures_prefix = false;
   DecoderRules decoder;
 };
 

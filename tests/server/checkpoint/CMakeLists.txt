@@ -1,3 +1,3 @@
 bitsift_test(checkpoint
-  SOURCES checkpoint_test.cc hub_test.cc mock_hub.cc
+  SOURCES checkpoint_test.cc gptq_version_test.cc hub_test.cc mock_hub.cc
   LIBRARIES bitsift_checkpoint)

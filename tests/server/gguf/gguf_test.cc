@@ -304,6 +304,101 @@ TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).Load(), IsUnsupported("Ollama"));
 }
 
+TEST(GgufConfigTest, TellsYarnsMultiplierFromItsWholeMagnitude) {
+  for (const char* name : {"yarn_multiplier", "yarn_magnitude"}) {
+    const GgufFixture fixture(name);
+    const auto model = Load(fixture.path, "reference", {.kv_type = KvType::kF32});
+    EXPECT_THAT(Score(*model, fixture.tokens, 37), Pointwise(FloatNear(1e-4), fixture.logprobs))
+        << name;
+  }
+  // The qwen3 fixture has the usual magnitude, which a multiplier of 1 leaves.
+  const GgufFixture usual("qwen3");
+  Edited file("qwen3");
+  file.Set("qwen3.rope.scaling.yarn_attn_factor", Real(1));
+  EXPECT_EQ(file.Config()["rope_scaling"]["attention_factor"], 1);
+  file.Set("qwen3.rope.scaling.yarn_ext_factor", Real(1));
+  EXPECT_THAT(Score(*Load(file.path(), "reference", {.kv_type = KvType::kF32}), usual.tokens, 37),
+              Pointwise(FloatNear(1e-4), usual.logprobs));
+}
+
+using Ids = std::vector<int32_t>;
+
+// Its tags are typed "normal", and its template has no BOS token. The expected ids are llama.cpp's.
+class GgufChatTest : public testing::Test {
+ protected:
+  Ids ChatIds(const std::string& template_start) const {
+    TextDocuments documents = {.files = Require(ReadGgufTextFiles(fixture.path))};
+    documents.SetChatTemplate(template_start + documents.files.at("chat_template.jinja"));
+    return Require(Require(ModelText::Parse(documents)).EncodeChat(chat));
+  }
+
+  static bool Ends(const Edited& file, const char* token) {
+    const ModelText text = Require(TextOf(file.path()));
+    return std::ranges::binary_search(text.defaults().eos_ids,
+                                      text.tokenizer().FindToken(token).value());
+  }
+
+  const GgufFixture fixture{"chat"};
+  const ModelText text = Require(TextOf(fixture.path));
+  const Chat chat = {.messages = {{"user", "Hello"}}};
+};
+
+TEST_F(GgufChatTest, AChatStartsWithOneBosToken) {
+  EXPECT_EQ(Require(text.EncodeChat(chat)), fixture.expected.at("chat").get<Ids>());
+  EXPECT_EQ(ChatIds("{{ bos_token }}"), fixture.expected.at("chat_with_bos").get<Ids>());
+  EXPECT_EQ(std::ranges::count(ChatIds("\n{{ bos_token }}"), 1), 1);
+  EXPECT_EQ(ChatIds("text{{ bos_token }}").front(), 1);
+
+  Edited bare("chat");
+  bare.Set("tokenizer.ggml.add_bos_token", Number(0));
+  EXPECT_THAT(Require(Require(TextOf(bare.path())).EncodeChat(chat)),
+              testing::Not(testing::Contains(1)));
+}
+
+TEST_F(GgufChatTest, APromptThatSpellsTheBosTokenGetsNoSecond) {
+  EXPECT_EQ(Require(text.tokenizer().Encode("<s>Hello")), fixture.expected.at("prompt").get<Ids>());
+  EXPECT_EQ(Require(text.tokenizer().Encode("Hello")), fixture.expected.at("prompt").get<Ids>());
+}
+
+TEST_F(GgufChatTest, EndsAtTheTokensThatLlamaCppDoesAndPrintsNone) {
+  const Ids endings = fixture.expected.at("endings").get<Ids>();
+  EXPECT_EQ(text.defaults().eos_ids, endings);
+  EXPECT_EQ(Require(text.tokenizer().Decode(endings, {.skip_special_tokens = true})), "");
+}
+
+TEST_F(GgufChatTest, EndsAtATokenThatAKeyNames) {
+  const uint32_t tag = text.tokenizer().FindToken("<|other|>").value();
+  EXPECT_FALSE(Ends(Edited("chat"), "<|other|>"));
+  for (const char* role : {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
+    Edited file("chat");
+    file.Set(absl::StrFormat("tokenizer.ggml.%s_token_id", role), Number(tag));
+    EXPECT_TRUE(Ends(file, "<|other|>")) << role;
+    EXPECT_THAT(Require(Require(TextOf(file.path())).tokenizer().Encode("<|other|>")),
+                ElementsAre(1, tag));
+  }
+}
+
+TEST_F(GgufChatTest, PlainTextWithARoleStaysText) {
+  Edited file("chat");
+  file.Set("tokenizer.ggml.bos_token_id", Number(text.tokenizer().FindToken("e").value()));
+  const auto encode = [](const ModelText& model) {
+    return Require(model.tokenizer().Encode("the server", {.add_special_tokens = false}));
+  };
+  EXPECT_EQ(encode(Require(TextOf(file.path()))), encode(text));
+}
+
+TEST_F(GgufChatTest, GoesOnAfterAnHtmlTagOrTheEndOfAHarmonyMessage) {
+  Edited harmony("chat");
+  EXPECT_FALSE(Ends(harmony.Rename("<|other|>", "<|calls|>"), "<|end|>"));
+  EXPECT_TRUE(Ends(harmony, "<|calls|>"));
+
+  // As in Gemma, whose EOS token is <eos>.
+  Edited html("chat");
+  html.Rename("</s>", "<$s>").Rename("<tb>", "</s>");
+  EXPECT_FALSE(Ends(html, "</s>"));
+  EXPECT_TRUE(Ends(html.Set("tokenizer.chat_template", Text("{{ messages }}</s>")), "</s>"));
+}
+
 TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
   const auto with = [](const char* name, const std::string& key, const std::string& value) {
     return TextOf(Edited(name).Set(key, value).path());

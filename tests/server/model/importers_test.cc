@@ -280,6 +280,36 @@ TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
   EXPECT_EQ(FormatName(checkpoint.weights.at(kDown).format), "int4g32");
 }
 
+TEST(Gptq, AsymmetricZeroPointsShowTheirVersion) {
+  for (const std::string fixture : {"gptq_2bit_v2", "gptq_3bit", "gptq_act_order", "gptq_experts",
+                                    "gptq_16bit_words", "gptq_dynamic"}) {
+    SCOPED_TRACE(fixture);
+    EXPECT_THAT(Notes(FolderOf(fixture)), IsEmpty());
+    const bool is_v2 = fixture.ends_with("v2");
+    ImportedCopy copy(fixture);
+    copy.settings()["format"] = copy.settings()["checkpoint_format"] = is_v2 ? "gptq" : "gptq_v2";
+    ExpectWeightsOf(fixture, copy.Save());
+    EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr(is_v2 ? "to be v2" : "to be v1")));
+  }
+
+  const ImportedCopy copy("autogptq");
+  Json settings = ReadJsonObject(FolderOf("autogptq") / "quantize_config.json").value();
+  settings["checkpoint_format"] = "gptq_v2";
+  copy.folder.Write("quantize_config.json", settings.dump());
+  ExpectWeightsOf("autogptq", copy.Save());
+}
+
+TEST(Gptq, RefusesZeroPointsThatFitNeitherVersion) {
+  // Pairs that average 7, half way between the versions; 5.5, as if 1 were taken twice; and 15.
+  for (const char pair : {'\x68', '\x56', '\xFF'}) {
+    ImportedCopy copy("gptq_act_order");
+    for (auto& [name, tensor] : copy.tensors) {
+      if (name.ends_with("qzeros")) std::ranges::fill(tensor.data, pair);
+    }
+    EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "the GPTQ zero points"));
+  }
+}
+
 // GPTQModel and AutoGPTQ write the zero points 5, 0, 7, 3, 9, 8, 8, 8 differently.
 TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
   ImportedCopy copy("gptq_act_order");
