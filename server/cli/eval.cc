@@ -49,10 +49,11 @@ ModelFlags BaselineFlags(const EvalFlags& flags) {
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folder,
-                                              const std::string& path, const std::string& text) {
+                                              const std::string& path, const std::string& text,
+                                              int width) {
   ASSIGN_OR_RETURN(const TextDocuments documents, ReadTextDocuments(folder));
   ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Parse(documents));
-  return TokenizeToScore(tokenizer, path, text);
+  return TokenizeToScore(tokenizer, path, text, width);
 }
 
 void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
@@ -101,16 +102,11 @@ absl::Status RunEval(const EvalFlags& flags) {
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
   ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, Files::kWeightsAndText, progress));
-  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, Tokenize(subject.folder, flags.text, text));
 
   int longest = subject.trained_context;
   std::optional<Candidate> rival;
   if (flags.baseline) {
     ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), Files::kWeightsAndText, progress));
-    ASSIGN_OR_RETURN(const std::vector<int32_t> rival_tokens,
-                     Tokenize(rival->folder, flags.text, text));
-    if (rival_tokens != tokens)
-      return Invalid("--baseline: its tokenizer gives other ids for %s", flags.text);
     longest = std::min(longest, rival->trained_context);
   }
   if (flags.context > longest) {
@@ -119,6 +115,14 @@ absl::Status RunEval(const EvalFlags& flags) {
   }
   const int wanted =
       flags.context > 0 ? flags.context : std::min(EvalFlags::kUsualContext, longest);
+  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens,
+                   Tokenize(subject.folder, flags.text, text, wanted));
+  if (rival) {
+    ASSIGN_OR_RETURN(const std::vector<int32_t> rival_tokens,
+                     Tokenize(rival->folder, flags.text, text, wanted));
+    if (rival_tokens != tokens)
+      return Invalid("--baseline: its tokenizer gives other ids for %s", flags.text);
+  }
   const int context = std::min<int64_t>(wanted, std::ssize(tokens));
 
   ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, Load(std::move(subject), context, progress));

@@ -44,7 +44,7 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
   const bool rounds = job.recipe.format && IsQuantized(job.recipe.format->codec);
   if (!job.recipe.needs_text() && !rounds) return absl::OkStatus();
   job.windows = std::move(calibration->windows);
-  if (const int64_t found = quantizer::CountTokens(job.windows); found < flags.calibration_tokens) {
+  if (const int64_t found = CountTokens(job.windows); found < flags.calibration_tokens) {
     job.warnings.push_back(absl::StrFormat(
         "the calibration text gives %d tokens (and %d held out), of the %d that were asked for",
         found, job.held_out.size(), flags.calibration_tokens));
@@ -54,7 +54,8 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
 
 absl::Status AddEvalText(const QuantizeFlags& flags, const ModelText& text, quantizer::Job& job) {
   ASSIGN_OR_RETURN(const std::string contents, ReadText(flags.eval_text));
-  ASSIGN_OR_RETURN(job.held_out, TokenizeToScore(text.tokenizer(), flags.eval_text, contents));
+  ASSIGN_OR_RETURN(job.held_out,
+                   TokenizeToScore(text.tokenizer(), flags.eval_text, contents, job.window));
   job.held_out.resize(std::min(std::ssize(job.held_out), int64_t{flags.eval_windows} * job.window));
   return absl::OkStatus();
 }

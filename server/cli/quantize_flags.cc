@@ -12,8 +12,15 @@ absl::StatusOr<quantizer::Container> ParseContainer(const std::string& text) {
 }
 
 void AddFormatFlags(CLI::App& app, quantizer::Recipe& recipe) {
-  const auto add = [&app](const char* name, auto& target, const char* help) {
-    return AddParsed(app, name, target, ParseFormat, help)->type_name("FORMAT");
+  // CLI11 stores options in the order in which they are added, and the formats depend on this one.
+  AddParsed(app, "--export", recipe.container, ParseContainer,
+            "compressed-tensors, for vLLM and transformers")
+      ->type_name("FORMAT");
+  const auto parse = [&recipe](const std::string& text) {
+    return quantizer::ParseFormatFor(recipe.container, text);
+  };
+  const auto add = [&](const char* name, auto& target, const char* help) {
+    return AddParsed(app, name, target, parse, help)->type_name("FORMAT");
   };
   CLI::Option* format = add("--quantize", recipe.format, "One format for the layers' matrices");
   AddNumber(app, "--bits-per-weight", recipe.bits_per_weight, 1.0, 32.0,
@@ -24,7 +31,7 @@ void AddFormatFlags(CLI::App& app, quantizer::Recipe& recipe) {
   add("--quantize-router", recipe.router_format, "For routers (default: as stored)");
   const auto add_rules = [&recipe](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) {
-      const absl::StatusOr<quantizer::Rule> rule = quantizer::ParseRule(text);
+      const absl::StatusOr<quantizer::Rule> rule = quantizer::ParseRule(text, recipe.container);
       if (!rule.ok()) throw CLI::ValidationError("--rule", std::string(rule.status().message()));
       recipe.rules.push_back(*rule);
     }
@@ -62,9 +69,6 @@ void AddQuantizeFlags(CLI::App& app, QuantizeFlags& flags) {
       ->type_name("LAYERS");
   AddNumber(app, "--prune", recipe.pruned_share, 0.0, 0.95, "The share of MLP channels to remove");
   app.add_flag("--no-distill", flags.no_distill, "Leave out that stage, even after those two");
-  AddParsed(app, "--export", recipe.container, ParseContainer,
-            "compressed-tensors, for vLLM and transformers")
-      ->type_name("FORMAT");
   add_path("--eval-text", flags.eval_text, "FILE", "To score on (default: some calibration text)");
   AddNumber(app, "--eval-windows", flags.eval_windows, 0, kMaxCount, "How much to score");
   AddDeviceFlags(app, flags.model);

@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "clients/cpp/utf8.h"
 #include "server/cli/report.h"
+#include "server/quantize/windows.h"
 
 namespace bitsift {
 
@@ -21,14 +22,14 @@ absl::StatusOr<std::string> ReadText(const std::string& path) {
 
 absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const Tokenizer& tokenizer,
                                                      const std::string& path,
-                                                     const std::string& text) {
+                                                     const std::string& text, int width) {
   absl::StatusOr<std::vector<int32_t>> tokens = tokenizer.Encode(text);
   RETURN_IF_ERROR(WithContext(tokens.status(), path));
   if (tokens->size() < 2) {
     return Invalid("%s is too short to score: expected 2 tokens or more, got %d", path,
                    tokens->size());
   }
-  return tokens;
+  return JoinWindows(CutWindows(*tokens, {tokenizer.prefix_ids(), width}));
 }
 
 void PrintScores(const Evaluation& result) {

@@ -13,10 +13,11 @@ namespace bitsift {
 // UTF-8 whose lines all end in "\n".
 absl::StatusOr<std::string> ReadText(const std::string& path);
 
-// Errors name `path`, where the text came from.
+// Windows of `width` tokens, end to end, that each start as a prompt does. Errors name `path`,
+// where the text came from.
 absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const Tokenizer& tokenizer,
                                                      const std::string& path,
-                                                     const std::string& text);
+                                                     const std::string& text, int width);
 
 void PrintScores(const Evaluation& result);
 

@@ -1,7 +1,7 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
 bitsift_library(quantize
-  SOURCES calibration.cc evaluate.cc recipe.cc report.cc report_page.cc
+  SOURCES calibration.cc evaluate.cc recipe.cc report.cc report_page.cc windows.cc
   PUBLIC bitsift_backend bitsift_text)
 
 bitsift_library(fitting

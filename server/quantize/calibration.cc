@@ -88,38 +88,7 @@ absl::StatusOr<std::vector<int32_t>> TokensOf(const Passage& passage, const Mode
   return tokens;
 }
 
-// What the tokenizer puts before every prompt. Some models talk nonsense without it.
-absl::StatusOr<std::vector<int32_t>> PromptStart(const Tokenizer& tokenizer) {
-  ASSIGN_OR_RETURN(std::vector<int32_t> marked, tokenizer.Encode("a"));
-  ASSIGN_OR_RETURN(const std::vector<int32_t> bare,
-                   tokenizer.Encode("a", {.add_special_tokens = false}));
-  marked.erase(std::ranges::search(marked, bare).begin(), marked.end());
-  return marked;
-}
-
-// At most `total` tokens, in windows that each begin with `start`.
-TokenWindows CutWindows(std::span<const int32_t> tokens, const std::vector<int32_t>& start,
-                        int64_t total, int64_t width) {
-  TokenWindows windows;
-  while (total > 0 && !tokens.empty()) {
-    const int64_t length = std::min(width, total);
-    std::vector<int32_t>& window = windows.emplace_back();
-    if (std::ssize(start) < length) window = start;
-    const size_t taken = std::min(length - window.size(), tokens.size());
-    window.insert(window.end(), tokens.begin(), tokens.begin() + taken);
-    tokens = tokens.subspan(taken);
-    total -= std::ssize(window);
-  }
-  return windows;
-}
-
 }  // namespace
-
-int64_t CountTokens(const TokenWindows& windows) {
-  int64_t tokens = 0;
-  for (const std::vector<int32_t>& window : windows) tokens += std::ssize(window);
-  return tokens;
-}
 
 absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelText& model,
                                             const CalibrationOptions& options) {
@@ -140,13 +109,11 @@ absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelTe
           ? most_held_out
           : std::min(most_held_out,
                      std::max(std::ssize(tokens) / 8, std::ssize(tokens) - options.tokens));
-  ASSIGN_OR_RETURN(const std::vector<int32_t> start, PromptStart(model.tokenizer()));
+  const std::span<const int32_t> prefix = model.tokenizer().prefix_ids();
   const std::span<const int32_t> all(tokens);
-  Calibration calibration{
-      CutWindows(all.first(all.size() - held_out), start, options.tokens, options.window)};
-  for (const auto& window : CutWindows(all.last(held_out), start, held_out, options.window))
-    calibration.held_out.insert(calibration.held_out.end(), window.begin(), window.end());
-  return calibration;
+  return Calibration{
+      CutWindows(all.first(all.size() - held_out), {prefix, options.window, options.tokens}),
+      JoinWindows(CutWindows(all.last(held_out), {prefix, options.window, held_out}))};
 }
 
 }  // namespace bitsift::quantizer

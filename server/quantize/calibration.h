@@ -6,13 +6,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/quantize/windows.h"
 #include "server/text/model_text.h"
 
 namespace bitsift::quantizer {
-
-using TokenWindows = std::vector<std::vector<int32_t>>;
-
-int64_t CountTokens(const TokenWindows& windows);
 
 struct CalibrationOptions {
   int64_t tokens = 0;

@@ -1,8 +1,10 @@
 #include "server/quantize/compressed_tensors.h"
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "base/status.h"
 #include "kernels/quant/float_formats.h"
 
@@ -21,6 +23,20 @@ Json GroupOf(QuantFormat format, const Json& targets) {
             {"dynamic", false},
             {"strategy", by_row ? "channel" : "group"},
             {"group_size", by_row ? Json() : Json(format.group_size)}}}};
+}
+
+// vLLM has no scheme for FP8 experts that leaves their inputs in 16 bits. Scales that are dynamic,
+// for each token, need nothing stored.
+void AddActivationsOfExperts(const std::vector<std::string>& modules, Json& group) {
+  const auto is_expert = [](const std::string& name) {
+    return absl::StrContains(name, ".experts.");
+  };
+  if (group["weights"]["type"] != "float" || std::ranges::none_of(modules, is_expert)) return;
+  group["input_activations"] = {{"type", "float"},
+                                {"num_bits", 8},
+                                {"symmetric", true},
+                                {"dynamic", true},
+                                {"strategy", "token"}};
 }
 
 }  // namespace
@@ -47,10 +63,30 @@ absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
     return refuse("only the layers' matrices are exported quantized");
   if (format.codec != Codec::kInt4 && format.codec != Codec::kInt8 && format.codec != Codec::kFp8)
     return refuse("expected int4, int8 or fp8");
+  if (format.codec == Codec::kFp8 && format.group_size != kWholeRow)
+    return refuse("vLLM loads no groups of fp8: give fp8row");
   if (format.group_size != kWholeRow && spec.columns % format.group_size != 0) {
     return refuse(
         absl::StrFormat("give --quantize a group size that divides its %d inputs, or %srow",
                         spec.columns, InfoOf(format.codec).name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckExportableExperts(const ModelConfig& config, QuantFormat up, QuantFormat down) {
+  if (!IsQuantized(up.codec) && !IsQuantized(down.codec)) return absl::OkStatus();
+  if (up != down) {
+    return Invalid("--export: vLLM needs one format for all of a layer's experts, got %s and %s",
+                   FormatName(up), FormatName(down));
+  }
+  // Of its kernels for integer experts, only Marlin takes a scale for each row.
+  constexpr int kMarlinTile = 128;
+  if (up.codec != Codec::kFp8 && up.group_size == kWholeRow &&
+      config.hidden_size % kMarlinTile != 0) {
+    return Invalid(
+        "--export: vLLM loads %s experts only if the hidden size is a multiple of %d, but it is "
+        "%d: give a group size",
+        FormatName(up), kMarlinTile, config.hidden_size);
   }
   return absl::OkStatus();
 }
@@ -99,8 +135,9 @@ Json CompressedSettings(const Catalog& catalog) {
   Json groups;
   Json layout;
   for (const auto& [format, names] : modules) {
-    const Json group =
+    Json group =
         GroupOf(*ParseFormat(format), modules.size() == 1 ? Json::array({"Linear"}) : Json(names));
+    AddActivationsOfExperts(names, group);
     layout =
         layout.is_null() || layout == group["format"] ? group["format"] : Json("mixed-precision");
     groups.emplace(absl::StrFormat("group_%d", groups.size()), group);

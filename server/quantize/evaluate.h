@@ -38,9 +38,10 @@ struct Evaluation {
   std::optional<HeadAgreement> head_agreement;
 };
 
-// Cuts `tokens` into windows that do not overlap, and scores each from an empty context. A part of
-// a window at the end is left out, unless it is all there is. `baseline` may be null, and otherwise
-// is another Model with the same vocabulary. No engine may be using either.
+// `tokens` are windows end to end, each with its beginning-of-text token if the model has one. It
+// scores each from an empty context. A part of a window at the end is left out, unless it is all
+// there is. `baseline` may be null, and otherwise is another Model with the same vocabulary. No
+// engine may be using either.
 absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<const int32_t> tokens,
                                     const EvaluateOptions& options);
 

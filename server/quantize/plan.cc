@@ -81,6 +81,8 @@ absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& re
         RETURN_IF_ERROR(planner.PlanUnit(std::exchange(unit, {layer, slot}), modules[slot]));
       }
     }
+    if (recipe.container != Container::kNative)
+      RETURN_IF_ERROR(planner.CheckExpertsForExport(modules));
   }
   if (recipe.bits_per_weight) RETURN_IF_ERROR(planner.Budget().status());
   return planner;
@@ -109,6 +111,18 @@ absl::Status Planner::CheckRules() const {
                    rule.pattern);
   }
   return absl::OkStatus();
+}
+
+absl::Status Planner::CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const {
+  std::vector<QuantFormat> formats;
+  for (const ModuleLayout& module : layer) {
+    for (const StackLayout& stack : module.stacks) {
+      if (stack[0].tensor.role == TensorRole::kExpertMatrix)
+        formats.push_back(plan_.choices.at(NameOf(stack)).format);
+    }
+  }
+  if (formats.empty()) return absl::OkStatus();
+  return CheckExportableExperts(pruned_, formats.front(), formats.back());
 }
 
 const Rule* Planner::RuleFor(const StackLayout& stack) const {

@@ -29,6 +29,7 @@ class Planner {
 
   absl::Status CheckLayers() const;
   absl::Status CheckRules() const;
+  absl::Status CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const;
   absl::Status PlanEnds();
   absl::Status PlanUnit(Unit unit, const ModuleLayout& module);
   absl::Status Choose(const StackLayout& stack, std::optional<QuantFormat> format, bool frozen);

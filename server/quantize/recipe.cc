@@ -56,11 +56,15 @@ absl::StatusOr<Method> ParseMethod(const std::string& text) {
   return method;
 }
 
+absl::StatusOr<QuantFormat> ParseFormatFor(Container container, const std::string& text) {
+  return ParseFormat(container != Container::kNative && text == "fp8" ? "fp8row" : text);
+}
+
 bool Rule::Matches(const std::string& tensor) const {
   return fnmatch(("*." + pattern + ".*").c_str(), ("." + tensor + ".").c_str(), 0) == 0;
 }
 
-absl::StatusOr<Rule> ParseRule(const std::string& text) {
+absl::StatusOr<Rule> ParseRule(const std::string& text, Container container) {
   const size_t equals = text.rfind('=');
   const bool printable = std::ranges::all_of(text, absl::ascii_isgraph);
   if (equals == std::string::npos || equals == 0 || !printable) {
@@ -68,7 +72,7 @@ absl::StatusOr<Rule> ParseRule(const std::string& text) {
   }
   Rule rule{.pattern = text.substr(0, equals)};
   if (const std::string format = text.substr(equals + 1); format != "keep") {
-    ASSIGN_OR_RETURN(rule.format, ParseFormat(format));
+    ASSIGN_OR_RETURN(rule.format, ParseFormatFor(container, format));
   }
   return rule;
 }

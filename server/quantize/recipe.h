@@ -35,6 +35,11 @@ struct Method {
 // "default", "none", a recipe's name, or stages with commas between them.
 absl::StatusOr<Method> ParseMethod(const std::string& text);
 
+enum class Container { kNative, kCompressedTensors };
+
+// As ParseFormat, but for an export plain "fp8" has a scale for each row: vLLM takes no groups.
+absl::StatusOr<QuantFormat> ParseFormatFor(Container container, const std::string& text);
+
 struct Rule {
   // Whether the pattern, a glob, matches some whole steps of the name: "down_proj",
   // "layers.1?.mlp".
@@ -45,7 +50,7 @@ struct Rule {
 };
 
 // PATTERN=FORMAT or PATTERN=keep.
-absl::StatusOr<Rule> ParseRule(const std::string& text);
+absl::StatusOr<Rule> ParseRule(const std::string& text, Container container = Container::kNative);
 
 struct KeptLayers {
   int count = 0;          // 0: all
@@ -54,8 +59,6 @@ struct KeptLayers {
 
 // A count, such as "10", or a list, such as "0-4,7" or "3,".
 absl::StatusOr<KeptLayers> ParseKeptLayers(const std::string& text);
-
-enum class Container { kNative, kCompressedTensors };
 
 struct Recipe {
   bool needs_text() const;

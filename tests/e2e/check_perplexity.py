@@ -23,9 +23,14 @@ def main(model, text, tolerance, windows=None):
     command = [PROGRAM, "eval", model, "--text", text, "--device", "cpu", "--json", *limit]
     ours = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
-    ids = transformers.AutoTokenizer.from_pretrained(model)(Path(text).read_text()).input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    marked = tokenizer("a").input_ids
+    prefix = marked[: marked.index(tokenizer("a", add_special_tokens=False).input_ids[0])]
+    ids = tokenizer(Path(text).read_text()).input_ids[len(prefix) :]
+    step = ours["context"] - len(prefix)
+    starts = range(0, ours["windows"] * step, step)
+    rows = [torch.tensor([prefix + ids[start : start + step]]) for start in starts]
     oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    rows = torch.tensor(ids[: ours["windows"] * ours["context"]]).view(ours["windows"], 1, -1)
     with torch.no_grad():
         losses = [oracle(row, labels=row, use_cache=False).loss.item() for row in rows]
     theirs = math.exp(sum(losses) / len(losses))

@@ -2,13 +2,27 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
-from harness import PROGRAM, ROOT, SMOL, Server, error, eventually, output, report, run, user
+from harness import (
+    FIXTURES,
+    PROGRAM,
+    ROOT,
+    SMOL,
+    Server,
+    error,
+    eventually,
+    output,
+    report,
+    run,
+    user,
+)
 
 TEXT = ROOT / "LICENSE"
 QUICK = ("--calibration-tokens", 1024, "--window", 64, "--device", "cpu")
+EXPORTS = json.loads((FIXTURES / "vllm_exports.json").read_text())
 
 
 def files(folder):
@@ -137,6 +151,36 @@ def test_the_default_exports_and_reports_the_bits_in_its_files(tiny, tmp_path):
             if name.endswith(("weight_packed", "weight_scale")):
                 stored += entry["data_offsets"][1] - entry["data_offsets"][0]
     assert stored == sum(m["bytes"] for m in made["matrices"] if m["layer"] is not None) > 0
+
+
+def export_command(tmp_path, family, flags):
+    model = shutil.copytree(FIXTURES / "models" / family, tmp_path / family)
+    shutil.copytree(FIXTURES / "text/tiny", model, dirs_exist_ok=True)
+    common = ("--method", "round", "--calibration", TEXT, *QUICK, "--output", tmp_path / "out")
+    return "quantize", model, *common, *flags.split(), "--export", "compressed-tensors"
+
+
+@pytest.mark.parametrize("case", EXPORTS, ids=lambda case: f"{case['family']} {case['flags']}")
+def test_an_export_has_settings_that_vllm_selects_schemes_for(tmp_path, case):
+    made = report(*export_command(tmp_path, case["family"], case["flags"]))
+    assert made["kl"] is not None, "the export did not load"
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["quantization_config"] == case["settings"]
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "message"),
+    [
+        ("llama", "--quantize fp8g16", "cannot be fp8g16: vLLM loads no groups of fp8"),
+        ("llama", "--quantize int8row --rule v_proj=fp8g128", "cannot be fp8g128"),
+        ("mixtral", "--quantize fp8 --rule w2=int8row", "experts, got fp8row and int8row"),
+        ("mixtral", "--quantize fp8 --rule layers.1.*.w1=keep", "experts, got f16 and fp8row"),
+        ("qwen3_moe", "--quantize int4row", "int4row experts only if the hidden size"),
+    ],
+)
+def test_an_export_that_vllm_cannot_load_is_refused(tmp_path, family, flags, message):
+    assert message in error(*export_command(tmp_path, family, flags))
+    assert [path.name for path in tmp_path.iterdir()] == [family]
 
 
 @pytest.mark.parametrize(

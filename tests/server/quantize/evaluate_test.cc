@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "server/quantize/windows.h"
 #include "tests/testing.h"
 
 namespace bitsift {
@@ -66,6 +67,16 @@ class BigramModel final : public Model {
   std::vector<SampleResult> results_;
   std::vector<float> logits_;
 };
+
+TEST(Windows, EachStartsWithThePrefixOnce) {
+  const Tokens bos = {9};
+  EXPECT_THAT(CutWindows(Tokens{9, 1, 2, 3, 4, 9, 5, 6, 7}, {bos, 3}),
+              ElementsAre(Tokens{9, 1, 2}, Tokens{9, 3, 4}, Tokens{9, 5, 6}, Tokens{9, 7}));
+  EXPECT_THAT(CutWindows(Tokens{1, 2, 3, 4, 5}, {bos, 3, 5}),
+              ElementsAre(Tokens{9, 1, 2}, Tokens{9, 3}));
+  const Tokens text = {1, 2, 3, 4, 5, 6, 7};
+  EXPECT_EQ(JoinWindows(CutWindows(text, {.width = 3})), text);
+}
 
 TEST(Evaluate, ScoresAllButTheFirstTokenOfEachWholeWindow) {
   BigramModel model(kSticky);
