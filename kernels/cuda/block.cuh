@@ -182,28 +182,6 @@ class Finisher {
 
 using ProductKernel = void(Product product, int split_tiles, Teamwork teamwork);
 
-// A product with too few blocks for the multiprocessors splits its columns among more, as long as
-// each is left enough steps to be worth the sums that it hands over. Returns the steps of a split.
-inline int SplitSteps(int multiprocessors, int64_t blocks, int steps, bool blocks_share) {
-  constexpr int kLeastSteps = 2;
-  if (blocks_share) {
-    const int64_t wanted = CeilDiv(CeilDiv(multiprocessors * 7, 8), blocks);
-    return std::max<int>(CeilDiv(steps, wanted), kLeastSteps);
-  }
-  // A block that has a multiprocessor to itself runs in a wave, and a few too many make another.
-  constexpr int kStepsToStartAndEnd = 4;
-  const auto cost = [&](int split_steps) {
-    const int64_t splits = CeilDiv(steps, split_steps);
-    return CeilDiv(blocks * splits, multiprocessors) * (split_steps + kStepsToStartAndEnd) + splits;
-  };
-  int best = steps;
-  for (int splits = 2; blocks * splits <= 2 * multiprocessors && splits * kLeastSteps <= steps;
-       ++splits) {
-    if (cost(CeilDiv(steps, splits)) < cost(best)) best = CeilDiv(steps, splits);
-  }
-  return best;
-}
-
 template <typename Tile>
 void LaunchBlocks(const Queue& queue, ProductKernel* kernel, size_t shared_bytes,
                   const Product& product, const Teamwork& teamwork) {
@@ -211,10 +189,13 @@ void LaunchBlocks(const Queue& queue, ProductKernel* kernel, size_t shared_bytes
   dim3 grid(CeilDiv(product.pairs, Tile::kPairs), 1,
             has_passes ? product.passes.count : CeilDiv(product.tokens, Tile::kTokens));
   const int steps = CeilDiv(product.tiles(), Tile::kStepTiles);
-  int split_steps = SplitSteps(queue.multiprocessors, int64_t{grid.x} * grid.z, steps,
-                               product.choice.kernel == Kernel::kNarrow);
-  // The number of passes follows the batch.
-  if (queue.options.deterministic && has_passes) split_steps = steps;
+  const int split_steps =
+      ChooseSplitSteps(queue, product.choice.kernel,
+                       {.blocks = int64_t{grid.x} * grid.z,
+                        .steps = steps,
+                        .most_blocks = TeamworkFloats(queue, product.tokens) /
+                                       (Tile::kTokens * Tile::kPairs * kPairRows),
+                        .has_passes = has_passes});
   grid.y = CeilDiv(steps, split_steps);
   // Which weights a pass reads is known only once the kernels before it have ended.
   Launch(queue, {grid, dim3(kBlockThreads), shared_bytes, !has_passes}, kernel, product,

@@ -1,4 +1,4 @@
-// Which kernel multiplies a batch.
+// Which kernel multiplies a batch, and how its columns are split among blocks.
 #pragma once
 
 #include "kernels/cuda/gpu.h"
@@ -24,5 +24,16 @@ KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_
 
 // For passes of up to this many tokens through experts.
 KernelChoice ChoosePassKernel(const Queue& queue, int tokens);
+
+// A launch of a fused kernel, before its columns are split.
+struct UnsplitGrid {
+  int64_t blocks = 0;
+  int steps = 0;            // that a block takes along the columns
+  int64_t most_blocks = 0;  // whose partial sums fit the scratch memory
+  bool has_passes = false;  // through experts
+};
+
+// Split-K: how many of the steps each block takes.
+int ChooseSplitSteps(const Queue& queue, Kernel kernel, const UnsplitGrid& grid);
 
 }  // namespace bitsift::gpu

@@ -1,11 +1,19 @@
 #pragma once
 
+#include <optional>
+
 namespace bitsift {
 
+// The fused product kernels, each with the tokens that a block of it takes.
+enum class LinearTile { kNarrow8, kNarrow16, kWide32, kWide64, kHopper64, kHopper128 };
+
 // Replaces the choices that the CUDA back end makes for a matrix product, for tests and benchmarks.
-// A member that is 0 leaves the choice to the back end.
+// A member that is 0 or empty leaves the choice to the back end. Experts are not affected.
 struct LinearOverrides {
   int least_dense_tokens = 0;  // the batch from which cuBLASLt multiplies
+  // For the batches that the tile can take on this GPU, unless `least_dense_tokens` claims them.
+  std::optional<LinearTile> tile;
+  int splits = 0;  // of the columns (split-K), or as many as the scratch memory has room for
 };
 
 }  // namespace bitsift
