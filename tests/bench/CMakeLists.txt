@@ -5,9 +5,10 @@ if(BITSIFT_HAS_CUDA)
 else()
   set(baseline no_baseline.cc)
 endif()
-add_executable(kernel_bench kernel_bench.cc ${baseline})
-target_link_libraries(kernel_bench
-  PRIVATE benchmark::benchmark bitsift_cuda bitsift_devices bitsift_kernel_cases)
+bitsift_library(baseline SOURCES ${baseline} PUBLIC bitsift_cuda bitsift_kernel_cases)
+
+add_executable(kernel_bench kernel_bench.cc)
+target_link_libraries(kernel_bench PRIVATE benchmark::benchmark bitsift_baseline bitsift_devices)
 
 add_test(NAME KernelBench.RunsOnTheCpu
          COMMAND kernel_bench --device=cpu --once
@@ -20,6 +21,7 @@ set_tests_properties(MachineLimits.PrintsBoth PROPERTIES PASS_REGULAR_EXPRESSION
                      "read_bytes_per_s\": [1-9][0-9]*, \"int8_operations_per_s\": [0-9]+}")
 
 if(BITSIFT_HAS_CUDA)
+  add_subdirectory(gpu_bench)
   add_test(NAME GpuCounts.StayWithinTheirLimits
            COMMAND ${BITSIFT_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_counts.py
                    $<TARGET_FILE:kernel_bench>)

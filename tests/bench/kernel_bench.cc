@@ -10,11 +10,11 @@
 #include <cmath>
 #include <iostream>
 #include <map>
-#include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "kernels/devices.h"
-#include "tests/bench/workload.h"
+#include "tests/bench/dequantize_problem.h"
+#include "tests/bench/rotation.h"
 #include "tests/kernels/problems.h"
 
 namespace bitsift {
@@ -25,10 +25,6 @@ constexpr char kUsage[] =
     "             [--activations=int8|fp8] [--portable] [--deterministic] [--benchmark_...]\n"
     "  --once  runs each case a single time, for a profiler or a simulator\n";
 
-// Runs take turns over copies of their data, to about three times an H100's L2 cache. The smallest
-// cases stop short of that, and are limited by latency anyway.
-constexpr int64_t kRotatedBytes = 160 << 20;
-constexpr int64_t kMostCopies = 32;
 // Enough operations that the one wait after them does not count.
 constexpr int kQueuedOnAGpu = 64;
 
@@ -37,61 +33,6 @@ struct Options {
   int threads = DefaultThreadCount();
   bool once = false;
   GpuOptions gpu;
-};
-
-// The first of a range of keys for Backend::Repeat that nothing has used.
-uint64_t NewKeys() {
-  static uint64_t ranges = 0;
-  return ++ranges << 32;
-}
-
-template <typename Problem>
-class Rotation final : public Workload {
- public:
-  Rotation(Backend& backend, const auto& spec, int copies) : backend_(backend) {
-    for (int i = 0; i < copies; ++i) problems_.push_back(std::make_unique<Problem>(backend, spec));
-  }
-
-  void Run(int times) override {
-    backend_.Repeat(key_ + times, [&] {
-      for (int i = 0; i < times; ++i) problems_[i % problems_.size()]->Run();
-    });
-  }
-  void Finish() override { Require(backend_.Finish()); }
-
- private:
-  Backend& backend_;
-  uint64_t key_ = NewKeys();
-  std::vector<std::unique_ptr<Problem>> problems_;
-};
-
-// Turns every slice of an FP8 stack into bf16, the last first.
-class DequantizeProblem {
- public:
-  static constexpr QuantFormat kFormat{Codec::kFp8, 128};
-  static constexpr int kSlices = 8;
-
-  DequantizeProblem(Backend& backend, int64_t side)
-      : data_(backend), stack_(PackStack(backend, RandomSlices(kFormat, kSlices, side, side, 1))) {
-    std::vector<int32_t> indexes(kSlices);
-    std::iota(indexes.rbegin(), indexes.rend(), 0);
-    op_ = {stack_.get(),
-           kSlices,
-           data_.Put(indexes),
-           Codec::kBf16,
-           data_.Put(std::vector<uint16_t>(kSlices * side * side)),
-           data_.Put(std::vector{0})};
-  }
-
-  static int64_t BytesMoved(int64_t side) {
-    return kSlices * (QuantMatrix::BytesOf(kFormat, side, side) + 2 * side * side);
-  }
-  void Run() { data_.backend().Dequantize(op_); }
-
- private:
-  DeviceData data_;
-  std::unique_ptr<Weights> stack_;
-  DequantizeOp op_;
 };
 
 struct Case {
@@ -195,10 +136,7 @@ class Timer {
     if (prepared_ == timed.name) return;
     prepared_.clear();
     workload_.reset();
-    // Work that takes this many operations for each byte gains nothing from a cache.
-    constexpr int kFlopsForAByte = 1000;
-    const bool one_copy = once_ || timed.flops > 1.0 * kFlopsForAByte * timed.bytes;
-    copies_ = one_copy ? 1 : std::min(CeilDiv(kRotatedBytes, timed.bytes), kMostCopies);
+    copies_ = once_ ? 1 : CopiesToRotate(timed.bytes, timed.flops);
     workload_ = timed.make(copies_);
     if (!once_) workload_->Run(Queued());
     workload_->Finish();

@@ -1,0 +1,100 @@
+#include "tests/bench/gpu_bench/products.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "tests/bench/gpu_bench/measure.h"
+#include "tests/bench/gpu_bench/specs.h"
+#include "tests/bench/rotation.h"
+
+namespace bitsift::bench {
+namespace {
+
+using Copies = std::vector<std::unique_ptr<LinearProblem>>;
+
+// A product of the first `tokens` inputs on a back end that does not own the data.
+class BorrowedProduct final : public Workload {
+ public:
+  BorrowedProduct(Backend& gpu, const Copies& copies, int tokens)
+      : gpu_(gpu), copies_(copies), op_(copies.front()->op()) {
+    op_.tokens = tokens;
+    Require(gpu.Reserve({.tokens = tokens,
+                         .columns = op_.columns(),
+                         .rows = op_.output_width() * (op_.gated ? 2 : 1)}));
+  }
+
+  int64_t width() const { return op_.output_width(); }
+
+  void Run(int times) override {
+    gpu_.Repeat(key_ + times, [&] {
+      for (int i = 0; i < times; ++i) {
+        op_.weights = copies_[i % copies_.size()]->op().weights;
+        gpu_.Linear(op_);
+      }
+    });
+  }
+
+  void Finish() override { Require(gpu_.Finish()); }
+
+  // cuBLASLt sets itself up on its first use, which is best not captured.
+  void WarmUp() { gpu_.Linear(op_); }
+
+  // Of the last tokens only, as copying a whole prompt's would take longer than timing it.
+  std::vector<float> Output() {
+    constexpr int kMostTokens = 256;
+    const int64_t count = std::min(op_.tokens, kMostTokens) * width();
+    float* const last = op_.output + op_.tokens * width() - count;
+    std::vector<float> values(count, op_.accumulate ? 0 : std::numeric_limits<float>::quiet_NaN());
+    gpu_.Upload(last, values.data(), count * sizeof(float));
+    Run(1);
+    Finish();
+    gpu_.Download(values.data(), last, count * sizeof(float));
+    Finish();
+    return values;
+  }
+
+ private:
+  Backend& gpu_;
+  const Copies& copies_;
+  LinearOp op_;
+  uint64_t key_ = NewKeys();
+};
+
+}  // namespace
+
+Json Products::Measure(const Json& spec) {
+  const LinearCase largest = LinearCaseFrom(spec.at("product"));
+  const int tokens = spec.at("tokens");
+  if (tokens > largest.tokens) throw std::runtime_error("the product has too few inputs");
+  const double seconds = spec.at("seconds");
+  const int64_t rows = TotalRows(largest);
+  const Work work{QuantMatrix::BytesOf(largest.matrices.at(0).format, rows, largest.columns),
+                  2.0 * tokens * rows * largest.columns};
+  const int copies = seconds == 0 ? 1 : CopiesToRotate(work.bytes, 0);
+
+  const std::string activations = spec.at("gpu").value("activations", "f16");
+  const Data& data = data_.Get({spec.at("product"), copies, activations}, [&] {
+    auto made = std::make_unique<Data>();
+    made->packer = OpenGpu({{"activations", activations}, {"cublas", false}});
+    made->portable = OpenGpu({{"portable", true}, {"cublas", false}, {"disable", {"graphs"}}});
+    for (LinearCase copy = largest; std::ssize(made->copies) < copies; copy.tokens = 1)
+      made->copies.push_back(std::make_unique<LinearProblem>(*made->packer, copy));
+    return made;
+  });
+  const auto gpu = OpenGpu(spec.at("gpu"));
+  BorrowedProduct product(*gpu, data.copies, tokens);
+  if (seconds > 0) product.WarmUp();
+  Json result = Time(product, work, CopiesToRotate(work.bytes, work.flops), seconds);
+  if (!spec.contains("most_error")) return result;
+
+  const std::vector<float>& expected = expected_.Get({spec.at("product"), tokens}, [&] {
+    return std::make_unique<std::vector<float>>(
+        BorrowedProduct(*data.portable, data.copies, tokens).Output());
+  });
+  const double worst = std::ranges::max(RowErrors(product.Output(), expected, product.width()));
+  result["worst_error"] = worst;
+  if (worst > spec.at("most_error")) result["error"] = "it differs from the portable kernels";
+  return result;
+}
+
+}  // namespace bitsift::bench
