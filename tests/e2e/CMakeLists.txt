@@ -12,6 +12,6 @@ foreach(module IN LISTS modules)
     LABELS e2e RUN_SERIAL ON TIMEOUT 900 ENVIRONMENT BITSIFT_PROGRAM=$<TARGET_FILE:bitsift>)
 endforeach()
 
-# It needs ptxsim, as the tests of counts do.
-set_tests_properties(e2e.device_faults PROPERTIES
+# They need ptxsim, as the tests of counts do.
+set_tests_properties(e2e.device_faults e2e.gpu_check_simulated PROPERTIES
   LABELS counts SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
