@@ -61,7 +61,7 @@ constexpr int kLeastSplitSteps = 2;
 
 // For blocks that share a multiprocessor: enough splits to give nearly every multiprocessor one.
 int StepsToFill(int multiprocessors, const UnsplitGrid& grid) {
-  const int64_t wanted = CeilDiv(CeilDiv(multiprocessors * 7, 8), grid.blocks);
+  const int64_t wanted = CeilDiv(CeilDiv(int64_t{7} * multiprocessors, 8), grid.blocks);
   return std::max<int>(CeilDiv(grid.steps, wanted), kLeastSplitSteps);
 }
 

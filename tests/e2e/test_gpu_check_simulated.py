@@ -133,5 +133,7 @@ def test_results_that_differ_are_errors(tmp_path):
 
 
 def test_a_timed_case_gives_its_spread(tmp_path):
-    (result,) = gpu_bench(tmp_path, [product(1, rows=32, columns=128, seconds=1e-9)])
-    assert 0 < result["least_us"] <= result["us"] <= result["most_us"]
+    timed = product(1, rows=32, columns=128, seconds=1e-9)
+    launch = {"kind": "launch", "dependent": True, "seconds": 1e-9}
+    for result in gpu_bench(tmp_path, [timed, timed | {"kind": "cublas"}, launch]):
+        assert 0 < result["least_us"] <= result["us"] <= result["most_us"]

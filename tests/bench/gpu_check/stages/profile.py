@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpu_check import bundle
 from gpu_check.cases import GREEDY, LLAMA, QWEN, TOP_P, ZERO_POINT_FORMAT, Layer, Operations, layers
-from gpu_check.results import Fields
+from gpu_check.results import Fields, shorten
 from gpu_check.running import Command, cores, gpu_bench, run_command, why_unusable
 from gpu_check.visit import Case, Visit
 
@@ -104,8 +104,9 @@ def profile(visit: Visit, case: Case) -> Fields:
     stem = case.name.replace("/", "_")
     report = visit.scratch / f"{stem}.ncu-rep"
     flags = collecting_flags(report, "source_counters" in case.spec)
-    if failure := run_command(visit, case, [ncu, *flags, *gpu_bench(visit, [case])]).failure:
-        return failure
+    collected = run_command(visit, case, [ncu, *flags, *gpu_bench(visit, [case])])
+    if collected.failure or not report.exists():
+        return collected.failure or {"error": "no report", "output": shorten(collected.lines)}
     # The report comes first, as all the rest can be had from it at home.
     kept = keep(visit.results.folder / "reports.tar", report.name, report.read_bytes())
     reading = ["--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
