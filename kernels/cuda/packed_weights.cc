@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <vector>
 
 #include "base/status.h"
@@ -31,11 +32,6 @@ float NarrowingFactor(std::span<const std::byte> row) {
     largest = std::max(largest, std::abs(value));
   }
   return std::ldexp(1.0F, std::clamp(std::ilogb(largest), -100, 127) - 13);
-}
-
-absl::Status Upload(const Queue& queue, void* device, const void* host, int64_t bytes) {
-  return CudaStatus(cudaMemcpyAsync(device, host, bytes, cudaMemcpyDefault, queue.stream),
-                    "copying weights");
 }
 
 // Divides the f32 or bf16 scales of a lane by the power of two that brings them within [-1, 1], and
@@ -80,61 +76,131 @@ float ByteGain(const QuantMatrix& source, int64_t row, Activations type) {
   return below >= above ? std::min(128 / below, 127 / above) : -std::min(128 / above, 127 / below);
 }
 
-// Everything but the codes. A copy from pageable memory has read its source when it returns.
-absl::Status UploadTerms(const Queue& queue, const QuantMatrix& source,
-                         const PackedMatrix& matrix) {
+// Everything of a slice but its codes, as it lies on the device from `matrix.terms` on.
+std::vector<std::byte> LayOutTerms(const QuantMatrix& source, const PackedMatrix& matrix,
+                                   Activations activations) {
   const QuantFormat format = source.format();
   const bool wide_scales =
       format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
-  std::vector<std::byte> terms(matrix.strips * matrix.bands.band_bytes);
-  std::vector<float> factors(int64_t{matrix.strips} * kStripRows);
-  std::vector<float> gains(matrix.gains != nullptr ? factors.size() : 0, 1);
+  std::vector<std::byte> bytes(reinterpret_cast<std::byte*>(matrix.codes) + matrix.slice_bytes -
+                               matrix.terms);
+  const auto write = [&]<typename T>(T* array, int64_t index, T value) {
+    std::memcpy(&bytes[reinterpret_cast<std::byte*>(array + index) - matrix.terms], &value,
+                sizeof(T));
+  };
   for (int row = 0; row < matrix.rows; ++row) {
-    std::byte* band = terms.data() + row / kStripRows * matrix.bands.band_bytes;
+    std::byte* band = bytes.data() + row / kStripRows * matrix.bands.band_bytes;
     const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
     matrix.bands.WriteLane(source, row, band, lane);
-    factors[row] =
+    const float factor =
         format.codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
     const float power = wide_scales ? NormalizeScales(matrix.bands, band, lane) : 1;
-    factors[row] *= power;
-    if (!gains.empty()) gains[row] = ByteGain(source, row, queue.options.activations) * power;
+    write(matrix.factors, row, factor * power);
+    if (matrix.gains != nullptr)
+      write(matrix.gains, row, ByteGain(source, row, activations) * power);
   }
-  std::vector<int32_t> order;
-  std::vector<float> scales;
+  for (int row = matrix.rows; matrix.gains != nullptr && row < matrix.strips * kStripRows; ++row)
+    write(matrix.gains, row, 1.0F);
+  const DeviceInputMap& map = matrix.input_map;
   for (int64_t column = 0; column < source.columns(); ++column) {
-    if (matrix.input_map.order != nullptr) order.push_back(source.input_map().InputOf(column));
-    if (matrix.input_map.scales != nullptr) scales.push_back(source.input_map().ScaleOf(column));
+    if (map.order != nullptr)
+      write(map.order, column, static_cast<int32_t>(source.input_map().InputOf(column)));
+    if (map.scales != nullptr) write(map.scales, column, source.input_map().ScaleOf(column));
   }
-  const auto upload = [&](void* device, const auto& host) {
-    if (host.empty()) return absl::OkStatus();
-    return Upload(queue, device, host.data(), std::span(host).size_bytes());
-  };
-  RETURN_IF_ERROR(upload(matrix.terms, terms));
-  RETURN_IF_ERROR(upload(matrix.input_map.order, order));
-  RETURN_IF_ERROR(upload(matrix.input_map.scales, scales));
-  RETURN_IF_ERROR(upload(matrix.gains, gains));
-  return upload(matrix.factors, factors);
+  return bytes;
 }
 
-absl::Status Fill(const Queue& queue, const QuantMatrix& source, const PackedMatrix& matrix) {
-  RETURN_IF_ERROR(UploadTerms(queue, source, matrix));
-  const int64_t piece_rows =
-      std::min(source.rows(), RoundUp(CeilDiv(kPieceBytes, source.row_bytes()), kStripRows));
-  ASSIGN_OR_RETURN(const Buffer codes, AllocateOnDevice(piece_rows * source.row_bytes()));
+// Takes pieces to the device through one buffer, as many at once as it holds. A copy from pageable
+// memory may wait for the device, so a stack of small experts must not make one for each.
+class PieceUploader {
+ public:
+  using Consumer = std::function<void(const std::byte* on_device)>;
+
+  // The space that a piece takes.
+  static int64_t Padded(int64_t bytes) { return RoundUp(bytes, kSliceAlignment); }
+
+  PieceUploader(const Queue& queue, Buffer buffer, int64_t capacity)
+      : queue_(queue), buffer_(std::move(buffer)), capacity_(capacity) {
+    gathered_.reserve(capacity);
+  }
+
+  // `consume` will queue the work that reads the piece.
+  absl::Status Add(std::span<const std::byte> piece, Consumer consume) {
+    if (std::ssize(gathered_) + Padded(std::ssize(piece)) > capacity_) RETURN_IF_ERROR(Flush());
+    consumers_.emplace_back(buffer_.get() + gathered_.size(), std::move(consume));
+    gathered_.insert(gathered_.end(), piece.begin(), piece.end());
+    gathered_.resize(Padded(std::ssize(gathered_)));
+    return absl::OkStatus();
+  }
+
+  // Must come last, even after a failure, since queued work reads the buffer.
+  absl::Status Finish() {
+    absl::Status status = Flush();
+    status.Update(CudaStatus(cudaStreamSynchronize(queue_.stream), "repacking weights"));
+    return status;
+  }
+
+ private:
+  // A copy from pageable memory has read its source when it returns.
+  absl::Status Flush() {
+    RETURN_IF_ERROR(CudaStatus(cudaMemcpyAsync(buffer_.get(), gathered_.data(), gathered_.size(),
+                                               cudaMemcpyHostToDevice, queue_.stream),
+                               "copying weights"));
+    for (const auto& [piece, consume] : consumers_) consume(piece);
+    gathered_.clear();
+    consumers_.clear();
+    return CudaStatus(cudaGetLastError(), "repacking weights");
+  }
+
+  const Queue& queue_;
+  Buffer buffer_;
+  int64_t capacity_;
+  std::vector<std::byte> gathered_;
+  std::vector<std::pair<const std::byte*, Consumer>> consumers_;
+};
+
+absl::Status AddSlice(const Queue& queue, const QuantMatrix& source, const PackedMatrix& matrix,
+                      int64_t piece_rows, PieceUploader& uploader) {
+  const std::vector<std::byte> terms = LayOutTerms(source, matrix, queue.options.activations);
+  RETURN_IF_ERROR(
+      uploader.Add(terms, [&queue, matrix, bytes = terms.size()](const std::byte* piece) {
+        cudaMemcpyAsync(matrix.terms, piece, bytes, cudaMemcpyDefault, queue.stream);
+      }));
   for (int64_t first = 0; first < source.rows(); first += piece_rows) {
     const int64_t count = std::min(piece_rows, source.rows() - first);
+    const std::span<const std::byte> codes(source.codes(first).data(), count * source.row_bytes());
     RETURN_IF_ERROR(
-        Upload(queue, codes.get(), source.codes(first).data(), count * source.row_bytes()));
-    LaunchRepack(queue, source.format().codec,
-                 {.codes = codes.get(),
-                  .first = static_cast<int>(first),
-                  .count = static_cast<int>(count),
-                  .columns = static_cast<int>(source.columns()),
-                  .row_bytes = source.row_bytes()},
-                 matrix);
-    RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "repacking weights"));
+        uploader.Add(codes, [&queue, &source, matrix, first, count](const std::byte* piece) {
+          LaunchRepack(queue, source.format().codec,
+                       {.codes = piece,
+                        .first = static_cast<int>(first),
+                        .count = static_cast<int>(count),
+                        .columns = static_cast<int>(source.columns()),
+                        .row_bytes = source.row_bytes()},
+                       matrix);
+        }));
   }
-  return CudaStatus(cudaStreamSynchronize(queue.stream), "repacking weights");
+  return absl::OkStatus();
+}
+
+absl::Status Fill(const Queue& queue, std::span<const QuantMatrix* const> slices,
+                  const PackedMatrix& stack) {
+  const QuantMatrix& shape = *slices[0];
+  const int64_t piece_rows =
+      std::min(shape.rows(), RoundUp(CeilDiv(kPieceBytes, shape.row_bytes()), kStripRows));
+  const int64_t terms_bytes =
+      stack.slice_bytes - (stack.terms - reinterpret_cast<std::byte*>(stack.codes));
+  const int64_t pieces_bytes =
+      PieceUploader::Padded(terms_bytes) + PieceUploader::Padded(piece_rows * shape.row_bytes());
+  const int64_t capacity =
+      pieces_bytes * std::clamp<int64_t>(kPieceBytes / pieces_bytes, 1, stack.slices);
+  ASSIGN_OR_RETURN(Buffer buffer, AllocateOnDevice(capacity));
+  PieceUploader uploader(queue, std::move(buffer), capacity);
+  absl::Status status;
+  for (int i = 0; i < stack.slices && status.ok(); ++i)
+    status = AddSlice(queue, *slices[i], stack.Moved(i * stack.slice_bytes), piece_rows, uploader);
+  status.Update(uploader.Finish());
+  return status;
 }
 
 }  // namespace
@@ -183,9 +249,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
     matrix.input_map.order = reinterpret_cast<int32_t*>(memory.get() + order_start);
   if (scales_start < end)
     matrix.input_map.scales = reinterpret_cast<float*>(memory.get() + scales_start);
-  for (int i = 0; i < matrix.slices; ++i) {
-    RETURN_IF_ERROR(Fill(queue, *slices[i], matrix.Moved(i * matrix.slice_bytes)));
-  }
+  RETURN_IF_ERROR(Fill(queue, slices, matrix));
   return std::make_unique<PackedWeights>(slices, std::move(memory), matrix);
 }
 
