@@ -26,7 +26,7 @@ FROM ${CUDA_IMAGE} AS toolkit
 
 FROM sources AS build-cuda
 ARG CUDA_FOLDER=/usr/local/cuda-13.0
-ARG CUDA_ARCHITECTURES="80;89;90a"
+ARG CUDA_ARCHITECTURES="80;89;90a;100;120"
 ARG CUDA_CMAKE_OPTIONS=""
 RUN --mount=type=cache,target=/var/cache/ccache \
     --mount=type=bind,from=toolkit,source=${CUDA_FOLDER},target=/usr/local/cuda \
