@@ -7,6 +7,23 @@
 
 namespace bitsift::gpu {
 
+// Adds the products of a tile in 8 bits, whose two operands are the first of `weights`.
+__device__ inline void AddByteTile(const uint4 (&weights)[kLaneOctets], uint4 operands,
+                                   int (&sums)[4]) {
+  MmaBytes(weights[0], operands.x, operands.y, sums);
+  MmaBytes(weights[1], operands.z, operands.w, sums);
+}
+
+// Ada's tensor cores accumulate FP8 products in 13 bits, so each tile's sum is promoted to float.
+__device__ inline void AddByteTile(const uint4 (&weights)[kLaneOctets], uint4 operands,
+                                   float (&sums)[4]) {
+  float of_tile[4] = {};
+  MmaBytes(weights[0], operands.x, operands.y, of_tile);
+  MmaBytes(weights[1], operands.z, operands.w, of_tile);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += of_tile[i];
+}
+
 template <typename Decoder, typename Tile>
 class MmaPipeline {
   // The most that sm_86 and sm_89 give a block, less a little for reductions.
@@ -156,8 +173,7 @@ class MmaPipeline {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         if constexpr (kInBytes<Decoder>) {
-          MmaBytes(tiles.octets[side][0], first.x, first.y, sums[side][group]);
-          MmaBytes(tiles.octets[side][1], first.z, first.w, sums[side][group]);
+          AddByteTile(tiles.octets[side], first, sums[side][group]);
         } else {
           AddTile<ScaleUnits>(tiles.octets[side], tiles.scales[side], {first, second},
                               sums[side][group]);
