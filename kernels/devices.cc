@@ -5,13 +5,16 @@
 #include <algorithm>
 #include <cstdlib>
 #include <set>
+#include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "base/cgroup.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/gpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace bitsift {
@@ -48,6 +51,18 @@ absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
     return WithContext(gpu.status(), "8-bit activations rule out the CPU");
   if (name == "auto") return OpenCpu(threads, std::string(gpu.status().message()));
   return WithContext(gpu.status(), absl::StrFormat("cannot use the device %s", name));
+}
+
+absl::StatusOr<FastPaths> FastPathsWithout(const std::string& names) {
+  FastPaths paths;
+  for (const std::string& name :
+       std::vector<std::string>(absl::StrSplit(names, ',', absl::SkipEmpty()))) {
+    const auto* path = std::ranges::find(kFastPaths, name, &FastPath::name);
+    if (path == kFastPaths.end())
+      return Invalid("expected dependent-launch, wgmma, graphs or cublaslt, got \"%s\"", name);
+    paths.*path->on = false;
+  }
+  return paths;
 }
 
 int DefaultThreadCount() {

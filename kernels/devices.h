@@ -20,6 +20,9 @@ struct OpenedDevice {
 absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
                                         const GpuOptions& options = {});
 
+// All the fast paths but those named in a list such as "wgmma,graphs".
+absl::StatusOr<FastPaths> FastPathsWithout(const std::string& names);
+
 // One for each physical core that this process may run on, within its cgroup's quota.
 int DefaultThreadCount();
 

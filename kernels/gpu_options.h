@@ -17,6 +17,7 @@ struct FastPaths {
   bool dependent_launch = true;  // a kernel starts while the one before it runs: sm_90 and later
   bool wgmma = true;             // with bulk copies: sm_90 only
   bool graphs = true;            // a decode step is one CUDA graph
+  bool cublaslt = true;          // multiplies the largest batches, where it is installed
 };
 
 struct GpuOptions {

@@ -23,9 +23,10 @@ bitsift_library(cuda
     narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
     attention.cc attention_decode.cu attention_f16.cu cublas_lt.cc cuda_backend.cc experts.cc gpu.cc
     graphs.cc kernel_choice.cc linear.cc linear_ends.cu packed_weights.cc routing.cu rows.cu
+    checks/on_host.cc checks/plain_dots.cu checks/products.cc
     ${small}
   PUBLIC bitsift_backend CUDA::cudart
-  PRIVATE ${CMAKE_DL_LIBS})
+  PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.
 set_target_properties(bitsift_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
 target_compile_options(bitsift_cuda PRIVATE

@@ -88,6 +88,8 @@ class OpenedCublasLt final : public CublasLt {
                  "starting");
   }
 
+  bool CanMultiply(const DenseProduct& product) override { return PlanFor(product).ok(); }
+
   absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) override {
     ASSIGN_OR_RETURN(const Plan* plan, PlanFor(product));
     const float one = 1;

@@ -28,6 +28,9 @@ class CublasLt {
 
   virtual ~CublasLt() = default;
 
+  // Whether the library has a kernel for the product's sizes and type.
+  virtual bool CanMultiply(const DenseProduct& product) = 0;
+
   // Queues the product. Its arrays are aligned to 256 bytes.
   virtual absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) = 0;
 };

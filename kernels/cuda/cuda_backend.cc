@@ -2,15 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
+#include <utility>
 
 #include "base/status.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/graphs.h"
 #include "kernels/cuda/linear.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/sample.h"
+#include "kernels/gpu_backend.h"
 
 namespace bitsift {
 namespace gpu {
@@ -21,7 +25,7 @@ constexpr int kOldestMajorVersion = 8;
 constexpr int kOldestFp8Architecture = 89;
 constexpr int kOldestDependentLaunchArchitecture = 90;
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public GpuBackend {
  public:
   CudaBackend(int index, const CudaOptions& options) : index_(index), options_(options) {}
 
@@ -52,17 +56,39 @@ class CudaBackend final : public Backend {
       RETURN_IF_ERROR(CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
                                  "creating an event"));
     }
-    if (!options_.use_cublas) return absl::OkStatus();
+    if (!queue_.uses.cublaslt) return absl::OkStatus();
     if (auto opened = CublasLt::Open(); opened.ok()) {
       cublas_ = *std::move(opened);
     } else {
+      available_.cublaslt = queue_.uses.cublaslt = false;
       absl::StrAppendFormat(&description_, ", without cuBLASLt (%s)", opened.status().message());
     }
     return absl::OkStatus();
   }
 
+  FastPaths fast_paths() const override { return queue_.uses; }
+
+  absl::Status Restart(const FastPaths& paths) override {
+    Enter();
+    // An error that has ended the context comes back from every call, and any other does not.
+    status_ = CudaStatus(cudaStreamSynchronize(queue_.stream), "running queued work");
+    checked_kinds_.clear();
+    for (const FastPath& path : kFastPaths)
+      queue_.uses.*path.on =
+          available_.*path.on && options_.gpu.fast_paths.*path.on && paths.*path.on;
+    // This also clears the counters that a kernel which never ran has left half way.
+    return Reserve(limits_).status();
+  }
+
+  void SetChecks(const Checks& checks) override { checks_ = checks; }
+
   DeviceInfo device() const override {
-    return {absl::StrFormat("cuda:%d", index_), description_, false};
+    DeviceInfo info{absl::StrFormat("cuda:%d", index_), description_, false};
+    for (const FastPath& path : kFastPaths) {
+      if (available_.*path.on && !(queue_.uses.*path.on))
+        absl::StrAppendFormat(&info.description, ", %s off", path.name);
+    }
+    return info;
   }
 
   MemoryInfo memory() const override {
@@ -97,7 +123,9 @@ class CudaBackend final : public Backend {
     RETURN_IF_ERROR(Finish());
     graphs_ = {};
     scratch_ = {};
-    linear_ = LinearRunner(queue_, cublas_.get(), options_.slice_bytes, limits, scratch_);
+    limits_ = limits;
+    linear_ = LinearRunner(queue_, queue_.uses.cublaslt ? cublas_.get() : nullptr,
+                           options_.slice_bytes, limits, scratch_);
     attention_ = AttentionRunner(queue_, limits, scratch_);
     experts_.Reserve(queue_, limits, scratch_);
     sample_scratch_ = scratch_.Allocate<uint32_t>(SampleScratchWords(queue_, limits));
@@ -131,14 +159,17 @@ class CudaBackend final : public Backend {
   }
 
   void ChosenRows(const ChosenRowsOp& op) override {
+    if (Intercept(op.linear.tokens, op)) return;
     Enqueue(op.linear.tokens, "starting a product", [&] { linear_.RunChosenRows(op); });
   }
 
   void Route(const RouteOp& op) override {
+    if (Intercept(op.tokens, op)) return;
     Enqueue(op.tokens, "routing", [&] { LaunchRoute(queue_, op); });
   }
 
   void Experts(const ExpertsOp& op) override {
+    if (Intercept(op.tokens, op)) return;
     Enqueue(op.tokens, "starting experts", [&] { experts_.Run(op, linear_); });
   }
 
@@ -147,14 +178,17 @@ class CudaBackend final : public Backend {
   }
 
   void Linear(const LinearOp& op) override {
+    if (Intercept(op.tokens, op)) return;
     Enqueue(op.tokens, "starting a product", [&] { status_.Update(linear_.Run(op)); });
   }
 
   void Attention(const AttentionOp& op) override {
+    if (Intercept(op.batch.tokens, op)) return;
     Enqueue(op.batch.tokens, "starting attention", [&] { attention_.Run(op); });
   }
 
   void AddNormed(const AddNormedOp& op) override {
+    if (Intercept(op.tokens, op)) return;
     Enqueue(op.tokens, "adding to the residual", [&] { LaunchAddNormed(queue_, op); });
   }
 
@@ -179,8 +213,18 @@ class CudaBackend final : public Backend {
   }
 
   void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
-    if (!queue_.uses.graphs) return work();
-    Enqueue(1, "repeating a step", [&] { status_.Update(graphs_.Launch(queue_, key, work)); });
+    if (!queue_.uses.graphs || checks_.operations || checks_.serial) return work();
+    Enqueue(1, "repeating a step", [&] {
+      // A graph only saves time, so a step that cannot have one is launched kernel by kernel.
+      if (!graphs_.Knows(key)) graphs_.Capture(queue_, key, work).IgnoreError();
+      if (status_.ok() && !graphs_.Launch(queue_, key)) work();
+    });
+  }
+
+  bool Capture(uint64_t key, absl::FunctionRef<void()> work) override {
+    if (!queue_.uses.graphs || graphs_.Knows(key)) return false;
+    Enqueue(1, "capturing a step", [&] { status_.Update(graphs_.Capture(queue_, key, work)); });
+    return true;
   }
 
   Fence Mark() override {
@@ -202,7 +246,24 @@ class CudaBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Weights>> PackSlices(std::span<const QuantMatrix* const> slices,
                                                       Residence residence) override {
     Enter();
-    return PackedWeights::Create(queue_, slices, residence);
+    ASSIGN_OR_RETURN(auto packed, PackedWeights::Create(queue_, slices, residence));
+    if (checks_.packing && checked_formats_.insert(FormatName(packed->format())).second)
+      RETURN_IF_ERROR(CheckPacking(subject(), *packed, *slices.back()));
+    return packed;
+  }
+
+  Subject subject() { return {*this, queue_, limits_, queue_.uses.cublaslt}; }
+
+  // Returns whether the checks have run the operation, or dropped it.
+  template <typename Op>
+  bool Intercept(int tokens, const Op& op) {
+    if (!checks_.operations || tokens == 0 || !status_.ok()) return false;
+    const auto [kind, is_new] = checked_kinds_.insert(KindOf(subject(), op));
+    if (!is_new) return checks_.drops_repeats;
+    const Checks checks = std::exchange(checks_, {});
+    status_ = WithContext(RunChecked(subject(), op), "checking " + *kind);
+    checks_ = checks;
+    return true;
   }
 
   absl::Status ChooseKernels(const cudaDeviceProp& properties) {
@@ -210,13 +271,14 @@ class CudaBackend final : public Backend {
     RETURN_IF_ERROR(WithContext(CudaStatus(FindLoadedCode(&code), "loading this build's kernels"),
                                 description_));
     const GpuOptions& options = options_.gpu;
+    available_.dependent_launch =
+        code.architecture >= kOldestDependentLaunchArchitecture && !options.portable;
+    available_.wgmma = code.has_wgmma && !options.portable;
     queue_ = {.multiprocessors = properties.multiProcessorCount,
               .options = options,
-              .uses = options.fast_paths,
               .overrides = options_.overrides};
-    queue_.uses.dependent_launch &=
-        code.architecture >= kOldestDependentLaunchArchitecture && !options.portable;
-    queue_.uses.wgmma &= code.has_wgmma && !options.portable;
+    for (const FastPath& path : kFastPaths)
+      queue_.uses.*path.on = available_.*path.on && options.fast_paths.*path.on;
     if (options.activations == Activations::kFp8 && code.architecture < kOldestFp8Architecture) {
       return absl::FailedPreconditionError(
           absl::StrFormat("fp8 activations need code for sm_89 or newer, but cuda:%d (%s) runs "
@@ -241,6 +303,7 @@ class CudaBackend final : public Backend {
     Enter();
     work();
     status_.Update(CudaStatus(cudaGetLastError(), doing));
+    if (checks_.serial) status_.Update(CudaStatus(cudaStreamSynchronize(queue_.stream), doing));
   }
 
   // An old fence shares its event with a later one, and waiting for that is only safer.
@@ -249,7 +312,12 @@ class CudaBackend final : public Backend {
   int index_;
   CudaOptions options_;
   std::string description_;
+  FastPaths available_;  // on this GPU, in this build
   Queue queue_;
+  Limits limits_;
+  Checks checks_;
+  std::set<std::string> checked_kinds_;
+  std::set<std::string> checked_formats_;
   std::array<cudaEvent_t, 8> events_{};
   Fence marks_ = 0;
   absl::Status status_;

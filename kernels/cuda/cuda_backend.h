@@ -12,8 +12,6 @@ namespace bitsift {
 
 struct CudaOptions {
   GpuOptions gpu;
-  // Whether large batches go to cuBLASLt, where it is installed.
-  bool use_cublas = true;
   LinearOverrides overrides;
   // The scratch memory for the weights that cuBLASLt is given at once, and again for their sums.
   int64_t slice_bytes = 64 << 20;

@@ -22,6 +22,12 @@ std::array<const Weights*, kExpertStacks> StacksOf(const ExpertWeights& weights)
 
 }  // namespace
 
+int PassTokens(const Queue& queue, int tokens, int choices, int experts) {
+  // Routes are uneven, so a pass has room for twice an expert's share.
+  const int share = std::max(kSmallBatch, 2 * tokens * choices / experts);
+  return ChoosePassKernel(queue, tokens <= kSmallBatch ? tokens : share).block_tokens;
+}
+
 void ExpertsRunner::Reserve(const Queue& queue, const Limits& limits, ScratchAllocator& scratch) {
   queue_ = queue;
   const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
@@ -102,12 +108,7 @@ void ExpertsRunner::RunOnePrecision(const ExpertsOp& op, Precision precision,
 
   const int count = op.tokens * op.routes.choices;
   Visits visits = visits_;
-  // Routes are uneven, so a pass has room for twice an expert's share.
-  visits.pass_tokens =
-      ChoosePassKernel(queue_, op.tokens <= kSmallBatch
-                                   ? op.tokens
-                                   : std::max(kSmallBatch, 2 * count / layer.experts()))
-          .block_tokens;
+  visits.pass_tokens = PassTokens(queue_, op.tokens, op.routes.choices, layer.experts());
   visits.most_passes = MostPasses(count, layer.experts(), visits.pass_tokens);
   LaunchGroupVisits(queue_, op, layer, visits);
 

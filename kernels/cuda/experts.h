@@ -57,6 +57,9 @@ void LaunchGroupVisits(const Queue& queue, const ExpertsOp& op, const ExpertLaye
 void LaunchCombineVisits(const Queue& queue, const ExpertsOp& op, const Visits& visits,
                          const float* outputs);
 
+// The most visits in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
+int PassTokens(const Queue& queue, int tokens, int choices, int experts);
+
 // The experts operation: its scratch memory and its cache.
 class ExpertsRunner {
  public:

@@ -21,7 +21,7 @@ struct Queue {
   int multiprocessors = 0;
   GpuOptions options;
   // Those of options.fast_paths that this GPU has.
-  FastPaths uses = {.dependent_launch = false, .wgmma = false, .graphs = false};
+  FastPaths uses = {.dependent_launch = false, .wgmma = false, .graphs = false, .cublaslt = false};
   LinearOverrides overrides;
 };
 

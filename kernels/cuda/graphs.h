@@ -12,8 +12,13 @@ namespace bitsift::gpu {
 // Backend::Repeat, as CUDA graphs.
 class Graphs {
  public:
-  // The first time for a key, `work` is called, and what it queues is captured.
-  absl::Status Launch(const Queue& queue, uint64_t key, absl::FunctionRef<void()> work);
+  bool Knows(uint64_t key) const { return graphs_.contains(key); }
+
+  // Makes a graph of what `work` queues, and gives it all its device memory. Nothing runs.
+  absl::Status Capture(const Queue& queue, uint64_t key, absl::FunctionRef<void()> work);
+
+  // False if the key's graph could not be made or launched. Nothing has been queued then.
+  bool Launch(const Queue& queue, uint64_t key) const;
 
  private:
   struct Destroy {
@@ -21,9 +26,7 @@ class Graphs {
   };
   using Graph = std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, Destroy>;
 
-  static absl::StatusOr<Graph> Capture(const Queue& queue, absl::FunctionRef<void()> work);
-
-  std::map<uint64_t, Graph> graphs_;
+  std::map<uint64_t, Graph> graphs_;  // null where the capture failed
 };
 
 }  // namespace bitsift::gpu

@@ -74,7 +74,7 @@ void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
       ->type_name("TYPE")
       ->default_str("f16");
   AddParsed(app, "--cuda-kernels", flags.gpu.portable, ParsePortable,
-            "best, or portable to leave out sm_90's")
+            "best, or portable for no wgmma or dependent launch")
       ->type_name("KIND")
       ->default_str("best");
   app.add_flag("--deterministic", flags.gpu.deterministic,
@@ -128,6 +128,8 @@ void AddOperatingFlags(CLI::App& app, ServeFlags& flags) {
             "Least time between two messages of a reply; faster tokens share one");
   AddNumber(app, "--max-unread-kb", flags.max_unread_kb, 1, kMaxCount,
             "Output held for a slow reader, in KiB");
+  AddNumber(app, "--step-timeout-seconds", flags.step_timeout_seconds, 1.0, kDay,
+            "How long a GPU's step may take before it counts as hung");
   AddNumber(app, "--drain-delay-seconds", flags.drain_delay_seconds, 0.0, kDay,
             "How long new requests are taken after SIGTERM");
   AddNumber(app, "--grace-seconds", flags.grace_seconds, 0.0, kDay,

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "kernels/devices.h"
 #include "server/cli/command_line.h"
 #include "server/cli/model_flags.h"
 
@@ -67,6 +68,9 @@ inline void AddDeviceFlags(CLI::App& app, ModelFlags& flags) {
       ->type_name("NAME")
       ->capture_default_str();
   AddNumber(app, "--threads", flags.threads, 1, kMaxThreads, "CPU threads (default: one a core)");
+  AddParsed(app, "--cuda-disable", flags.gpu.fast_paths, FastPathsWithout,
+            "Any of dependent-launch, wgmma, graphs and cublaslt")
+      ->type_name("PATH,...");
 }
 
 void AddWeightBitsFlag(CLI::App& app, auto& weight_bits) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "kernels/gpu_backend.h"
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/text.h"
 #include "server/checkpoint/hub.h"
@@ -30,7 +31,10 @@ int ThreadCount(const ModelFlags& flags) {
 }
 
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
-  return OpenDevice(flags.device, ThreadCount(flags), flags.gpu);
+  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.device, ThreadCount(flags), flags.gpu));
+  if (GpuBackend* gpu = AsGpu(*device.backend))
+    gpu->SetChecks({.packing = true, .operations = true, .serial = true});
+  return device;
 }
 
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,

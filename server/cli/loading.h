@@ -18,6 +18,8 @@ namespace bitsift {
 
 int ThreadCount(const ModelFlags& flags);
 
+// A GPU checks the first operation of each kind, and lets no two overlap, until a model's
+// self-check takes over. That covers `quantize`, which runs layers without loading a model.
 absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
 
 enum class Files { kWeights, kWeightsAndText };

@@ -169,7 +169,9 @@ absl::StatusOr<ModelFactory::Plan> ModelFactory::MakePlan(const LoadOrder& order
                            .memory_fraction = flags_.memory_fraction,
                            .sharing = {.free_at_start = free_at_start_,
                                        .may_be_replaced = !flags_.admin_folder.empty()},
-                           .progress = progress}};
+                           .progress = progress,
+                           .on_hang = engine_options_.on_failure,
+                           .step_timeout = absl::Seconds(flags_.step_timeout_seconds)}};
   plan.flags.model = order.path;
   if (order.quantize) plan.flags.weights.quantize.reset();
   if (order.quantize && !order.quantize->empty()) {

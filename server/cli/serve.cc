@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -45,6 +46,11 @@ class StopCause {
     return status_;
   }
 
+  absl::Status status() {
+    const absl::MutexLock lock(&mutex_);
+    return status_;
+  }
+
   // Returns early if there is a fault.
   void Sleep(absl::Duration duration) {
     const auto failed = [this] { return !status_.ok(); };
@@ -61,21 +67,30 @@ class StopCause {
 // Ends a process that cannot finish stopping, as when a disk or a device hangs.
 class Watchdog {
  public:
-  explicit Watchdog(Log& log) : log_(log) {}
+  Watchdog(Log& log, StopCause& cause) : log_(log), cause_(cause) {}
   ~Watchdog() { stopped_.Notify(); }
 
+  // Thread-safe. Only the first call counts.
   void Arm(absl::Duration expected) {
     constexpr absl::Duration kMargin = absl::Seconds(10);
-    thread_ = std::jthread([this, limit = expected + kMargin] {
-      if (stopped_.WaitForNotificationWithTimeout(limit)) return;
-      LogFailure(log_, "the server did not stop in time: a step or a load is stuck");
-      log_.Flush();
-      std::_Exit(1);
+    std::call_once(armed_, [&] {
+      thread_ = std::jthread(std::bind_front(&Watchdog::Run, this, expected + kMargin));
     });
   }
 
  private:
+  void Run(absl::Duration limit) {
+    if (stopped_.WaitForNotificationWithTimeout(limit)) return;
+    const absl::Status fault = cause_.status();
+    LogFailure(log_, fault.ok() ? "the server did not stop in time: a step or a load is stuck"
+                                : std::string(fault.message()));
+    log_.Flush();
+    std::_Exit(1);
+  }
+
   Log& log_;
+  StopCause& cause_;
+  std::once_flag armed_;
   absl::Notification stopped_;
   std::jthread thread_;
 };
@@ -209,13 +224,15 @@ class Serving {
     state_.models.Abort(fault);
     state_.live_calls.StopAwaiting();
     stop_.Report(fault);
+    // The main thread may be the one that is stuck, in a model's self-check.
+    watchdog_.Arm(absl::ZeroDuration());
   }
 
   const ServeFlags& flags_;
   const Security& security_;
   Log& log_;
-  Watchdog watchdog_{log_};  // before all that may be slow to stop
   StopCause stop_;
+  Watchdog watchdog_{log_, stop_};  // before all that may be slow to stop
   ServerState state_;
   ModelFactory factory_;
   std::unique_ptr<HttpServer> http_;

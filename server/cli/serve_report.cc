@@ -66,6 +66,11 @@ void LogSummary(Log& log, const ServeFlags& flags, const ServedModel& model,
   const ModelInfo& info = model.info();
   LogRow(log, "Model", absl::StrFormat("%s (%s)", model.name(), DescribeModel(info)));
   LogRow(log, "Device", DescribeDevice(info.device));
+  if (info.self_check_time) {
+    LogRow(log, "Check",
+           absl::StrFormat("the GPU passed its self-check in %.2f s, and holds %d graphs",
+                           absl::ToDoubleSeconds(*info.self_check_time), info.graphs));
+  }
   if (!why_not_gpu.empty()) LogRow(log, "No GPU", why_not_gpu);
   LogRow(log, "Memory",
          absl::StrFormat("%s of weights, up to %s of KV cache, %s of scratch",

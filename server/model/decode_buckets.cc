@@ -6,7 +6,6 @@
 namespace bitsift {
 namespace {
 
-constexpr size_t kMostRepeatedSequences = 128;
 constexpr int kBucketStep = kMostPaddingSequences + 1;
 
 }  // namespace
@@ -16,7 +15,7 @@ bool IsRepeatable(const StepPlan& plan) {
   const auto is_like_first = [&](const StepPlan::Run& run) {
     return run.precision == plan.runs[0].precision;
   };
-  return runs <= kMostRepeatedSequences && plan.tokens.size() == runs &&
+  return runs <= size_t{kMostRepeatedSequences} && plan.tokens.size() == runs &&
          plan.samples.size() == runs && std::ranges::all_of(plan.runs, is_like_first);
 }
 
@@ -33,6 +32,14 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
     // So it reads the head in a way that the step does anyway.
     padded.samples.push_back(plan.samples.back());
   }
+}
+
+int MostGraphs(int sequences) {
+  constexpr int kSmallBuckets = 3;  // 1, 2 and 4
+  const auto buckets = static_cast<int>(
+      kSmallBuckets + CeilDiv(std::min(sequences, kMostRepeatedSequences), kBucketStep));
+  // The two modes with allowed tokens have no graph, but each precision has one without the head.
+  return buckets * kHeadModes;
 }
 
 StepKey::StepKey(const StepInputs& inputs) {

@@ -11,6 +11,8 @@ namespace bitsift {
 // cache.
 inline constexpr int kMostPaddingSequences = 7;
 
+inline constexpr int kMostRepeatedSequences = 128;
+
 // Whether every run is one token that is sampled, at one precision, and there are few enough that
 // launching kernels one by one would show.
 bool IsRepeatable(const StepPlan& plan);
@@ -18,6 +20,9 @@ bool IsRepeatable(const StepPlan& plan);
 // Copies such a plan, and adds sequences up to the next size: 1, 2, 4, or a multiple of 8. Their
 // samples come last, and mean nothing.
 void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded);
+
+// The most keys that steps of up to this many sequences can have.
+int MostGraphs(int sequences);
 
 // What Backend::Repeat needs to know of a padded step.
 struct StepKey {

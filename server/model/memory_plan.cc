@@ -124,6 +124,17 @@ bool TwinFits(const MemoryPlan& plan, ModelOptions options, bool on_host, int64_
              .value_or(0) >= context_bytes;
 }
 
+// What a GPU's driver takes for itself after the plan is made: the code of the kernels, cuBLASLt's
+// among them, and the graphs. It publishes no sizes, so these are generous guesses. The
+// self-check's own arrays come and go within the first.
+int64_t DriverBytes(const ModelConfig& config, const ModelOptions& options, int64_t device_bytes) {
+  constexpr int64_t kCodeBytes = 256 << 20;
+  constexpr int64_t kNodeBytes = 4 << 10;
+  constexpr int64_t kLayerNodes = 12;
+  return std::min(kCodeBytes, device_bytes / 32) +
+         kNodeBytes * kLayerNodes * (config.layers + 1) * MostGraphs(options.max_batch);
+}
+
 }  // namespace
 
 MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
@@ -210,9 +221,14 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo
   ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
   const int64_t padding_pages = on_host ? 0 : kMostPaddingSequences;
   plan.total_scratch += reserved + padding_pages * page;
+  if (!on_host) plan.total_scratch += DriverBytes(config, options, backend.memory().total_bytes);
   ASSIGN_OR_RETURN(const int64_t pages, pages_beside(weight_bytes + plan.total_scratch));
   plan.limits.pages = static_cast<int>(pages);
-  plan.limits.context = std::min(plan.limits.context, plan.limits.pages * kPageTokens);
+  if (plan.limits.context > plan.limits.pages * kPageTokens) {
+    plan.limits.context = plan.limits.pages * kPageTokens;
+    // A GPU's checks go up to the context that it has reserved for.
+    RETURN_IF_ERROR(backend.Reserve(OperationLimits(config, plan)).status());
+  }
   plan.layer_cache = (pages + padding_pages) * layer_page;
   plan.history = (pages + padding_pages) * kPageHistory;
   plan.total_cache = pages * page;

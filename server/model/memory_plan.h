@@ -30,7 +30,7 @@ struct MemoryPlan {
   int64_t layer_cache = 0;
   int64_t history = 0;
 
-  int64_t total_scratch = 0;  // with the back end's own, and the RoPE tables
+  int64_t total_scratch = 0;  // with the back end's own, its driver's, and the RoPE tables
   int64_t total_cache = 0;
   int64_t total = 0;       // both, and the weights
   bool twin_fits = false;  // a replacement of the same size, beside it

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "base/progress.h"
 #include "kernels/backend.h"
 #include "server/model/step_runner.h"
@@ -63,6 +65,12 @@ struct ModelOptions {
   MemorySharing sharing;
   Progress progress;
   const std::atomic<bool>* abandoned = nullptr;  // once it is true, loading fails with CANCELLED
+  // Only tests do without a GPU's self-check. Kernels and graphs are then made on first use.
+  bool self_check = true;
+  // If set, it hears on another thread of a GPU's step that outlasts `step_timeout`, in the
+  // self-check or later. It must not block.
+  std::function<void(const absl::Status&)> on_hang;
+  absl::Duration step_timeout = absl::InfiniteDuration();
 };
 
 struct ModelInfo {
@@ -79,7 +87,10 @@ struct ModelInfo {
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one
   bool selective_head = false;
-  std::vector<std::string> notes;  // for the log: what the checkpoint holds and goes unused
+  // For the log: what the checkpoint holds and goes unused, and fast paths that were turned off.
+  std::vector<std::string> notes;
+  std::optional<absl::Duration> self_check_time;  // if a GPU has passed one
+  int graphs = 0;                                 // that the self-check captured
 };
 
 // A model on a device, with all the memory that it will ever use.

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/time/clock.h"
 #include "base/status.h"
 #include "kernels/quant/float_formats.h"
-#include "server/model/decode_buckets.h"
 
 namespace bitsift {
 namespace {
@@ -37,7 +37,9 @@ ModelInfo DescribeWeights(const WeightSource& source) {
 absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& source,
                                                          std::unique_ptr<Backend> backend,
                                                          const ModelOptions& options) {
-  std::unique_ptr<Transformer> model(new Transformer(source, std::move(backend)));
+  std::unique_ptr<Transformer> model(new Transformer(source, std::move(backend), options));
+  GpuBackend* const gpu = AsGpu(*model->backend_);
+  if (gpu != nullptr) gpu->SetChecks({.packing = options.self_check});
   ModelInfo& info = model->info_;
   info = DescribeWeights(source);
   ASSIGN_OR_RETURN(model->plan_, PlanMemory(source.config(), info, options, *model->backend_));
@@ -60,7 +62,19 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
   RETURN_IF_ERROR(model->AllocateBuffers());
   ASSIGN_OR_RETURN(model->pass_,
                    LayerPass::Create(*model->backend_, model->config_, model->plan_, options));
+  if (gpu != nullptr && options.self_check) RETURN_IF_ERROR(model->CheckGpu(*gpu));
   return model;
+}
+
+absl::Status Transformer::CheckGpu(GpuBackend& gpu) {
+  const absl::Time start = absl::Now();
+  ASSIGN_OR_RETURN(const SelfCheckReport report, RunSelfCheck(*this, gpu));
+  info_.self_check_time = absl::Now() - start;
+  info_.graphs = report.graphs;
+  info_.notes.insert(info_.notes.end(), report.notes.begin(), report.notes.end());
+  info_.device = gpu.device();
+  decoded_bytes_ = 0;
+  return absl::OkStatus();
 }
 
 Transformer::~Transformer() { backend_->Finish().IgnoreError(); }
@@ -78,31 +92,30 @@ absl::Status Transformer::AllocateBuffers() {
   return absl::OkStatus();
 }
 
-void Transformer::Submit(const StepPlan& plan) {
+StepInputs Transformer::Stage(const StepPlan& plan, bool repeats) {
   const Step& previous = StepNumber(submitted_ + kMaxStepsInFlight - 1);
-  Step& step = StepNumber(submitted_++);
-  const bool repeats = limits().asynchronous && IsRepeatable(plan);
+  Step& step = StepNumber(submitted_);
   if (repeats) PadToBucket(plan, limits(), padded_);
   StepInputs inputs = stager_->Stage(repeats ? padded_ : plan, previous.rows, step.rows,
                                      step.staged_inputs.get(), inputs_.get());
   step.rows.resize(plan.samples.size());
+  return inputs;
+}
+
+void Transformer::SubmitLayers(const StepPlan& plan, int layers) {
+  const auto watched = hang_watch_.WatchCall();
+  const bool repeats = limits().asynchronous && layers == config_.layers && IsRepeatable(plan);
+  StepInputs inputs = Stage(plan, repeats);
+  Step& step = StepNumber(submitted_++);
   decoded_bytes_ += reads_.OfStep(inputs, static_cast<int>(plan.tokens.size()));
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
-  const auto sample = [&] {
-    head_->Sample(inputs, pass_->residual(), As<int32_t>(history_), As<SampleResult>(samples_));
-  };
   if (repeats) {
-    inputs.batch.longest_context = limits().context;
-    const StepKey key(inputs);
-    backend_->Repeat(key.key, [&] {
-      RunLayers(inputs);
-      if (key.includes_head) sample();
-    });
-    if (!key.includes_head) sample();
+    const StepKey key = PrepareRepeat(inputs);
+    backend_->Repeat(key.key, [&] { Forward(inputs, layers, key.includes_head); });
+    if (!key.includes_head) Sample(inputs);
   } else {
-    RunLayers(inputs);
-    sample();
+    Forward(inputs, layers, true);
   }
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
                      inputs.samples * sizeof(SampleResult));
@@ -114,17 +127,47 @@ void Transformer::Submit(const StepPlan& plan) {
   step.done = backend_->Mark();
 }
 
-void Transformer::RunLayers(const StepInputs& inputs) {
+bool Transformer::CaptureStep(const StepPlan& plan) {
+  const auto watched = hang_watch_.WatchCall();
+  StepInputs inputs = Stage(plan, true);
+  const StepKey key = PrepareRepeat(inputs);
+  return AsGpu(*backend_)->Capture(key.key,
+                                   [&] { Forward(inputs, config_.layers, key.includes_head); });
+}
+
+absl::StatusOr<CheckableModel::Outcome> Transformer::RunStep(const StepPlan& plan, int layers) {
+  SubmitLayers(plan, layers);
+  ASSIGN_OR_RETURN(const std::span<const SampleResult> samples, Collect());
+  Outcome outcome{std::vector<float>(plan.tokens.size() * config_.hidden_size),
+                  {samples.begin(), samples.end()}};
+  backend_->Download(outcome.residual.data(), pass_->residual(),
+                     std::span(outcome.residual).size_bytes());
+  RETURN_IF_ERROR(backend_->Finish());
+  return outcome;
+}
+
+StepKey Transformer::PrepareRepeat(StepInputs& inputs) const {
+  inputs.batch.longest_context = limits().context;
+  return StepKey(inputs);
+}
+
+void Transformer::Forward(const StepInputs& inputs, int layers, bool with_head) {
   Embed(inputs);
-  for (int layer = 0; layer < config_.layers; ++layer) {
+  for (int layer = 0; layer < layers; ++layer) {
     const LayerWeights& weights = weights_.model.layers[layer];
     pass_->Attend(layer, weights, cache_.get() + layer * plan_.layer_cache, inputs);
     // A step that samples nothing is only there to fill the cache.
     if (inputs.samples > 0 || layer + 1 < config_.layers) pass_->Finish(weights, inputs);
   }
+  if (with_head) Sample(inputs);
+}
+
+void Transformer::Sample(const StepInputs& inputs) {
+  head_->Sample(inputs, pass_->residual(), As<int32_t>(history_), As<SampleResult>(samples_));
 }
 
 absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
+  const auto watched = hang_watch_.WatchCall();
   const Step& step = StepNumber(collected_++);
   RETURN_IF_ERROR(backend_->Wait(step.done));
   results_.clear();

@@ -6,17 +6,20 @@
 #include <optional>
 #include <vector>
 
+#include "server/model/decode_buckets.h"
 #include "server/model/device_weights.h"
+#include "server/model/hang_watch.h"
 #include "server/model/head.h"
 #include "server/model/layer_pass.h"
 #include "server/model/memory_plan.h"
 #include "server/model/model.h"
+#include "server/model/self_check.h"
 #include "server/model/step_inputs.h"
 #include "server/model/weight_reads.h"
 
 namespace bitsift {
 
-class Transformer final : public Model {
+class Transformer final : public CheckableModel {
  public:
   static absl::StatusOr<std::unique_ptr<Model>> Load(const WeightSource& source,
                                                      std::unique_ptr<Backend> backend,
@@ -27,11 +30,15 @@ class Transformer final : public Model {
   const StepLimits& limits() const override { return plan_.limits; }
   int logit_rows() const override { return plan_.logit_rows; }
 
-  void Submit(const StepPlan& plan) override;
+  void Submit(const StepPlan& plan) override { SubmitLayers(plan, config_.layers); }
   absl::StatusOr<std::span<const SampleResult>> Collect() override;
   std::span<const Alternatives> alternatives() const override { return alternatives_; }
   int64_t decoded_bytes() const override { return decoded_bytes_; }
   absl::Status ReadLogits(std::span<float> logits) override;
+
+  int layers() const override { return config_.layers; }
+  absl::StatusOr<Outcome> RunStep(const StepPlan& plan, int layers) override;
+  bool CaptureStep(const StepPlan& plan) override;
 
  private:
   // What a step keeps to itself while it is in flight.
@@ -44,18 +51,31 @@ class Transformer final : public Model {
     Fence done = 0;
   };
 
-  Transformer(const WeightSource& source, std::unique_ptr<Backend> backend)
-      : backend_(std::move(backend)), config_(source.config()), reads_(source) {}
+  Transformer(const WeightSource& source, std::unique_ptr<Backend> backend,
+              const ModelOptions& options)
+      : backend_(std::move(backend)),
+        config_(source.config()),
+        reads_(source),
+        hang_watch_(options.step_timeout, AsGpu(*backend_) != nullptr ? options.on_hang : nullptr) {
+  }
 
   absl::Status AllocateBuffers();
+  absl::Status CheckGpu(GpuBackend& gpu);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
-  void RunLayers(const StepInputs& inputs);
+  void SubmitLayers(const StepPlan& plan, int layers);
+  // Stages the plan for the next step, padded to its bucket if it `repeats`.
+  StepInputs Stage(const StepPlan& plan, bool repeats);
+  // Makes a padded step's operations those of any other with its key.
+  StepKey PrepareRepeat(StepInputs& inputs) const;
+  void Forward(const StepInputs& inputs, int layers, bool with_head);
+  void Sample(const StepInputs& inputs);
   void Embed(const StepInputs& inputs);
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelConfig config_;
   WeightReads reads_;
+  HangWatch hang_watch_;
   ModelInfo info_;
   MemoryPlan plan_;
   DeviceWeights weights_;

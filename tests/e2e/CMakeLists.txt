@@ -15,3 +15,9 @@ endforeach()
 # They need ptxsim, as the tests of counts do.
 set_tests_properties(e2e.device_faults e2e.gpu_check_simulated PROPERTIES
   LABELS counts SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
+
+if(BITSIFT_HAS_CUDA)
+  add_library(gpu_faults MODULE gpu_faults.cc)
+  target_include_directories(gpu_faults PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(gpu_faults PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
+endif()

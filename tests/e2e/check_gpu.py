@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness import SMOL, Server, pb, user
 
-MOST_MEAN_DIFFERENCE = 0.02
+MOST_DIFFERENCE = 0.04  # for any one token
 
 SHORT_TEXT = "The ferry leaves at nine, but in winter the crossing is often cancelled by fog."
 LONG_TEXT = (
@@ -53,7 +53,9 @@ def main():
         profile = Path(folder) / "counts"
         log, reply, actual = ask("cuda", {"PTXSIM_PROFILE": str(profile)})
         print(re.search(r".*cuda:0.*", log)[0])
+        print(re.search(r".*passed its self-check.*", log)[0])
         assert "without cuBLASLt" not in log
+        assert "turned off" not in log
         if "ptxsim" in log:
             check_paths(profile, log)
     print(f"reply: {reply.text!r}")
@@ -68,7 +70,7 @@ def main():
             f"{name}: {len(values)} log-probabilities differ from the reference's "
             f"by {mean:.5f} on average, and {max(differences):.5f} at most"
         )
-        assert mean < MOST_MEAN_DIFFERENCE
+        assert max(differences) < MOST_DIFFERENCE
 
 
 if __name__ == "__main__":

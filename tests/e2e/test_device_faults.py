@@ -1,44 +1,220 @@
-"""A GPU that fails, or is too small. The faults are ptxsim's."""
+"""A GPU that fails, or is too small. It is ptxsim's, and gpu_faults.cc plants the faults."""
 
+import json
 import os
 import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import Server, admin_pb, error, failure, join
+from harness import (
+    FIXTURES,
+    PROGRAM,
+    Server,
+    admin_pb,
+    error,
+    eventually,
+    failure,
+    join,
+    pb,
+    run,
+)
 
 pytestmark = pytest.mark.skipif(
     "ptxsim" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs ptxsim"
 )
-SMALL = ["--device", "cuda", "--max-batch", 4, "--context", 256]
+SMALL = ["--device", "cuda", "--max-batch", 2, "--context", 64]
+# With room for a step that goes to cuBLASLt.
+LARGE = ["--device", "cuda", "--max-batch", 4, "--context", 256]
+PORTS = ["--grpc", "127.0.0.1:0", "--http", "off"]
 ENDLESS = {"prompt": "Hi", "ignore_eos": True}
+# As for every token in tests/server/model.
+TOLERANCE = 0.06
 
 
-def test_a_fault_ends_live_requests_and_then_the_process(tiny):
-    with Server(tiny, *SMALL, env={"PTXSIM_FAIL_LAUNCH": "300"}) as server:
+def planted(faults="", **files):
+    """The environment of a Hopper GPU with these faults. See gpu_faults.cc for the files."""
+    library = Path(PROGRAM).parent / "tests/e2e/libgpu_faults.so"
+    names = {f"GPU_{name.upper()}": str(path) for name, path in files.items()}
+    return {"LD_PRELOAD": str(library), "PTXSIM_ARCH": "90", "GPU_FAULTS": faults} | names
+
+
+def turned_off(log):
+    return re.findall(r"self-check turned off ([\w-]+)", log)
+
+
+def score(server, ids):
+    return list(server.stub.Score(pb.ScoreRequest(tokens={"ids": ids})).logprobs)
+
+
+def assert_right_scores(server, model, prompt_tokens=40):
+    """Those of a prompt, and of the decode steps after it."""
+    prompt = [(5 + 37 * i) % 300 for i in range(prompt_tokens)]
+    reply = server.generate(
+        tokens={"ids": prompt}, max_tokens=8, ignore_eos=True, logprobs=True, seed=1
+    )
+    with Server(model, "--device", "reference") as reference:
+        expected = score(reference, prompt + list(reply.token_ids))
+    assert score(server, prompt) + list(reply.logprobs) == pytest.approx(expected, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("faults", "flags", "paths"),
+    [
+        ("dependent-launch", SMALL, ["dependent-launch"]),
+        ("wgmma", SMALL, ["wgmma"]),
+        ("graphs", SMALL, ["graphs"]),
+        ("cublaslt", LARGE, ["cublaslt"]),
+        ("wgmma-launch,graph-memory", SMALL, ["wgmma", "graphs"]),
+    ],
+)
+def test_a_faulty_fast_path_is_turned_off_and_no_other(tiny, faults, flags, paths):
+    with Server(tiny, *flags, env=planted(faults)) as server:
+        assert turned_off(server.log) == paths
+        assert re.findall(r", ([\w-]+) off", server.log) == paths
+        assert_right_scores(server, tiny)
+
+
+def test_a_fast_path_that_is_disabled_is_never_used(tiny):
+    paths = "dependent-launch,wgmma,graphs,cublaslt"
+    with Server(tiny, *LARGE, "--cuda-disable", paths, env=planted(paths)) as server:
+        assert turned_off(server.log) == []
+        assert_right_scores(server, tiny)
+
+
+def test_an_unknown_fast_path_is_refused(tiny):
+    message = error("serve", tiny, *PORTS, "--cuda-disable", "wgmma,tma", status=2)
+    assert 'graphs or cublaslt, got "tma"' in message
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("products", "every fast path off.*checking the product of"),
+        ("attention", "every fast path off.*checking attention"),
+        ("experts", "every fast path off.*checking the experts"),
+        ("packing", "the GPU decodes .* wrongly"),
+    ],
+)
+def test_a_gpu_whose_plain_path_is_wrong_does_not_serve(tiny, fault, cause):
+    shutil.copytree(FIXTURES / "models/mixtral", tiny, dirs_exist_ok=True)
+    assert re.search(cause, error("serve", tiny, *PORTS, *SMALL, env=planted(fault)))
+
+
+def test_a_fault_that_ends_the_context_in_the_self_check_names_the_way_out(tiny):
+    message = error("serve", tiny, *PORTS, *SMALL, env={"PTXSIM_FAIL_LAUNCH": "60"})
+    assert re.search("--cuda-disable.*cudaErrorIllegalAddress", message)
+
+
+def test_the_other_commands_are_checked_too(tiny, tmp_path):
+    text = tmp_path / "text"
+    text.write_text("The ferry leaves at nine, but fog often cancels the crossing. " * 20)
+    on_gpu = [tiny, "--device", "cuda"]
+    for command in (
+        ["eval", *on_gpu, "--text", text, "--context", 32, "--windows", 1],
+        ["bench", *on_gpu, "--prompt-tokens", 20, "--new-tokens", 2, "--repeat", 1],
+    ):
+        result = run(*command, env=planted("wgmma"))
+        assert (result.returncode, turned_off(result.stderr)) == (0, ["wgmma"]), result.stderr
+    quantize = ["quantize", *on_gpu, "--calibration", text, "--window", 32, "--eval-windows", 0]
+    quantize += ["--calibration-tokens", 64, "--output", tmp_path / "out"]
+    assert "checking the product of" in error(*quantize, env=planted("products"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_no_request_loads_a_kernel_captures_or_allocates(tiny, tmp_path, family):
+    shutil.copytree(FIXTURES / "models" / family, tiny, dirs_exist_ok=True)
+    trace = tmp_path / "trace"
+    flags = ["--device", "cuda", "--quantize", "int4+4", "--max-batch", 20, "--context", 256]
+    kinds = [
+        {"temperature": 0},
+        {"top_k": 5},
+        {"top_p": 0.9, "repetition_penalty": 1.2},
+        {"logprobs": True, "top_logprobs": 3},
+        {"allowed_token_ids": [5, 6, 7]},
+        {"logit_bias": {5: 2}},
+        {"format": {"regex": "[^a]+"}},
+    ]
+    with Server(tiny, *flags, env=planted(trace=trace)) as server:
+        assert turned_off(server.log) == []
+        before = trace.read_text()
+        assert {"loads", "captures", "allocates"} <= set(before.split())
+
+        def ask(fields):
+            assert server.generate(prompt="Hi", max_tokens=3, **fields).token_ids
+
+        for bits in (4, 8):
+            for kind in kinds:
+                ask(kind | {"weight_bits": bits})
+            for length in (2, 10, 18, 40, 70, 250):
+                ids = [(length + 7 * i) % 300 for i in range(length)]
+                server.stub.Score(pb.ScoreRequest(tokens={"ids": ids}, weight_bits=bits))
+        with ThreadPoolExecutor(20) as pool:
+            for count in (3, 20):
+                list(pool.map(ask, [kinds[0]] * count))
+            list(pool.map(ask, [kind | {"weight_bits": bits} for kind in kinds for bits in (4, 8)]))
+        assert set(trace.read_text().removeprefix(before).splitlines()) == {"replays", "waits"}
+
+
+def test_loading_experts_takes_no_allocation_or_wait_for_each(tiny, tmp_path):
+    def calls(experts):
+        config = json.loads((FIXTURES / "models/mixtral/config.json").read_text())
+        (tiny / "config.json").write_text(json.dumps(config | {"num_local_experts": experts}))
+        trace = tmp_path / f"trace{experts}"
+        with Server(tiny, *SMALL, "--random-weights", env=planted(trace=trace)):
+            loading = trace.read_text().partition("GatherRows")[0].splitlines()
+        return loading.count("allocates"), loading.count("waits")
+
+    assert calls(40) == calls(4)
+
+
+def test_a_graph_that_cannot_be_launched_costs_only_time(tiny, tmp_path):
+    trigger = tmp_path / "trigger"
+    with Server(tiny, *SMALL, env=planted("graph-launch", trigger=trigger)) as server:
+        trigger.touch()
+        assert_right_scores(server, tiny)
+
+
+def test_a_fault_ends_live_requests_then_liveness_and_the_process(tiny, tmp_path):
+    trigger = tmp_path / "trigger"
+    with Server(tiny, *LARGE, env=planted("illegal-address", trigger=trigger)) as server:
+        request = health_pb2.HealthCheckRequest(service="liveness")
+        watch = health_pb2_grpc.HealthStub(server.channel).Watch(request)
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
         stream = server.stream(**ENDLESS)
         assert next(stream).token_ids
+        trigger.touch()
         code, message = failure(join, stream)
         assert code == "UNAVAILABLE"
         assert re.search("the device failed: .*cudaErrorIllegalAddress", message)
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert server.wait() == 1
         assert server.lines[-1] == f"bitsift: error: {message}\n"
 
 
-def test_liveness_fails_with_the_device(tiny):
-    with Server(tiny, *SMALL, env={"PTXSIM_FAIL_LAUNCH": "300"}) as server:
-        request = health_pb2.HealthCheckRequest(service="liveness")
-        watch = health_pb2_grpc.HealthStub(server.channel).Watch(request)
-        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-        failure(server.generate, **ENDLESS)
-        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+def test_a_kernel_that_hangs_fails_liveness_and_ends_the_process(tiny, tmp_path):
+    trigger = tmp_path / "trigger"
+    flags = [*SMALL, "--step-timeout-seconds", 5]
+    with Server(tiny, *flags, env=planted("hang", trigger=trigger)) as server:
+        assert server.get("/livez")[0] == 200
+        trigger.touch()
+        stream = server.stream(**ENDLESS)
+        eventually(lambda: server.get("/livez")[0] == 503)
+        assert failure(join, stream)[0] == "UNAVAILABLE"
         assert server.wait() == 1
+        assert "a step has not ended after 5 s" in server.lines[-1]
+
+
+def test_a_kernel_that_hangs_in_the_self_check_ends_the_process(tiny):
+    command = ["serve", tiny, *PORTS, *SMALL, "--step-timeout-seconds", 5]
+    assert "a step has not ended" in error(*command, env=planted("wgmma-hang"))
 
 
 def test_a_device_that_is_too_small_is_named_at_the_start(tiny):
-    ports = ["--grpc", "127.0.0.1:0", "--http", "off"]
     message = error(
-        "serve", tiny, *ports, *SMALL, "--kv-cache-mb", 64, env={"PTXSIM_MEMORY_MB": "48"}
+        "serve", tiny, *PORTS, *SMALL, "--kv-cache-mb", 64, env={"PTXSIM_MEMORY_MB": "48"}
     )
     assert re.search(r"needs \d+ MiB with its KV cache, and may use 100% of the 48 MiB", message)
 

@@ -250,10 +250,12 @@ TEST_F(CudaTest, CublasWorksInTheSmallestSlices) {
 TEST_F(CudaTest, TheLargestBatchesWorkWithCublasAndWithout) {
   const LinearCase spec{"", 1030, 70, {{kInt4, 40}}};
   for (const bool use_cublas : {false, true}) {
-    EXPECT_LT(WorstError(Solve<LinearProblem>(
-                             *Require(CreateCudaBackend(0, {.use_cublas = use_cublas})), spec),
-                         Solve<LinearProblem>(*reference, spec)),
-              kTolerance);
+    EXPECT_LT(
+        WorstError(
+            Solve<LinearProblem>(
+                *Require(CreateCudaBackend(0, {{.fast_paths = {.cublaslt = use_cublas}}})), spec),
+            Solve<LinearProblem>(*reference, spec)),
+        kTolerance);
   }
 }
 
@@ -280,6 +282,26 @@ TEST_F(CudaTest, Fp8ActivationsMatchTheReferenceOrAreRefused) {
       ASSERT_OK(backend);
       CheckLinearCases(**backend, Arithmetic::kFp8, 17);
     }
+  }
+}
+
+// Every weight and input is the largest of its row, so FP8 holds it exactly, and so only the sums
+// round. This is a test of their width only on a real GPU, or with PTXSIM_FP8_SUMS=1.
+TEST_F(CudaTest, Fp8ProductsAreSummedInFloat) {
+  constexpr int kColumns = 14336;
+  constexpr int kTokens = 17;
+  QuantMatrix matrix = QuantMatrix::Random({Codec::kFp8, kWholeRow}, 1, kColumns, 1, 1);
+  for (int column = 0; column < kColumns; ++column) matrix.SetCode(0, column, 0x7E);
+  std::vector<float> row(kColumns);
+  matrix.DecodeRow(0, row);
+  const float exact = row[0] * kColumns;
+  for (const bool portable : {false, true}) {
+    const auto backend =
+        CreateCudaBackend(0, {{.activations = Activations::kFp8, .portable = portable}});
+    if (absl::IsFailedPrecondition(backend.status())) continue;  // there is no code for sm_89
+    ASSERT_OK(backend);
+    EXPECT_THAT(Multiply(**backend, matrix, std::vector<float>(int64_t{kTokens} * kColumns, 1)),
+                testing::Each(testing::FloatNear(exact, std::abs(exact) * 0x1p-10F)));
   }
 }
 

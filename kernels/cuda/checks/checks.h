@@ -1,0 +1,38 @@
+// Runs an operation on the GPU, and compares its results with those of a plain kernel or of the
+// reference back end. Each check waits for the device, and a mismatch is FAILED_PRECONDITION.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kernels/cuda/gpu.h"
+
+namespace bitsift::gpu {
+
+// The back end under test, which must run the operations that it is given unchecked.
+struct Subject {
+  Backend& backend;
+  const Queue& queue;
+  const Limits& limits;
+  bool has_cublas = false;
+};
+
+// Operations of one kind, in the sense of Checks, have the same text. It names them in errors.
+std::string KindOf(const Subject& subject, const LinearOp& op);
+std::string KindOf(const Subject& subject, const ChosenRowsOp& op);
+std::string KindOf(const Subject& subject, const ExpertsOp& op);
+std::string KindOf(const Subject& subject, const AttentionOp& op);
+std::string KindOf(const Subject& subject, const RouteOp& op);
+std::string KindOf(const Subject& subject, const AddNormedOp& op);
+
+absl::Status RunChecked(const Subject& subject, const LinearOp& op);
+absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op);
+absl::Status RunChecked(const Subject& subject, const ExpertsOp& op);
+absl::Status RunChecked(const Subject& subject, const AttentionOp& op);
+absl::Status RunChecked(const Subject& subject, const RouteOp& op);
+absl::Status RunChecked(const Subject& subject, const AddNormedOp& op);
+
+// Compares the plain kernel, on the last slice of `packed`, with the host's own decoding of it.
+absl::Status CheckPacking(const Subject& subject, const Weights& packed, const QuantMatrix& last);
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,40 @@
+// Proves a GPU's kernels on a loaded model before it serves. That also loads every kernel and
+// captures every graph that a request could need.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/gpu_backend.h"
+#include "server/model/model.h"
+
+namespace bitsift {
+
+// What the self-check needs of a model, beyond its steps.
+class CheckableModel : public Model {
+ public:
+  struct Outcome {
+    std::vector<float> residual;  // of all the tokens, after the last layer that ran
+    std::vector<SampleResult> samples;
+  };
+
+  virtual int layers() const = 0;
+
+  // Runs a step through the first `layers` layers and the head, and waits for it. Only a step
+  // through all of them can be a graph.
+  virtual absl::StatusOr<Outcome> RunStep(const StepPlan& plan, int layers) = 0;
+
+  // Captures the graph that Submit would launch for the plan. Returns whether that made a new one.
+  virtual bool CaptureStep(const StepPlan& plan) = 0;
+};
+
+struct SelfCheckReport {
+  int graphs = 0;
+  std::vector<std::string> notes;  // one for each fast path that was turned off, with the reason
+};
+
+// Leaves `gpu`, the model's back end, with the most fast paths that pass. Fails if it cannot pass
+// without any, or if a fault ends the CUDA context. The KV cache holds rubbish afterwards.
+absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& gpu);
+
+}  // namespace bitsift
