@@ -2,24 +2,22 @@
 
 #include "kernels/devices.h"
 #include "tests/server/gguf/fixtures.h"
+#include "tests/server/model/every_token.h"
 
 namespace bitsift {
 namespace {
 
 class GpuGgufTest : public testing::TestWithParam<const char*> {};
 
-// Every type of tensor, and experts of several. The other files differ only in how they load.
-INSTANTIATE_TEST_SUITE_P(Files, GpuGgufTest, testing::Values("llama", "qwen3moe"),
+INSTANTIATE_TEST_SUITE_P(Files, GpuGgufTest, testing::ValuesIn(kGgufFixtures),
                          [](const auto& info) { return info.param; });
 
-TEST_P(GpuGgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
+TEST_P(GpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
   const absl::Status gpu = OpenDevice("cuda", 1).status();
   if (!gpu.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr) GTEST_SKIP() << gpu;
   const GgufFixture fixture(GetParam());
-  const std::vector tokens(fixture.tokens.begin(), fixture.tokens.begin() + 41);
-  const auto model = Load(fixture.path, "cuda", {.max_batch = 2});
-  // The GPU multiplies in 16 bits.
-  EXPECT_LT(MeanDifference(Score(*model, tokens, 34), fixture.logprobs), 0.02);
+  const Expected expected = Shortened({fixture.tokens, fixture.logprobs}, 41);
+  EXPECT_TRUE(ScoresEveryToken({fixture.path, expected, "cuda", kGpuTolerance}));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 bitsift_library(model_fixtures
-  SOURCES fixtures.cc
+  SOURCES every_token.cc fixtures.cc
   PUBLIC bitsift_devices bitsift_model bitsift_testing)
 target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 

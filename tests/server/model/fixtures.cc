@@ -35,7 +35,9 @@ absl::StatusOr<std::unique_ptr<Model>> TryLoad(const std::filesystem::path& fold
                                                std::string_view device,
                                                const ModelOptions& options) {
   ASSIGN_OR_RETURN(OpenedDevice opened, OpenDevice(device, 2));
-  return LoadModel(folder, std::move(opened.backend), options);
+  ModelOptions unchecked = options;
+  unchecked.self_check = false;
+  return LoadModel(folder, std::move(opened.backend), unchecked);
 }
 
 std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_view device,
@@ -60,6 +62,25 @@ std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int c
     model.Submit(plan);
     const std::span<const SampleResult> results = Require(model.Collect());
     for (const SampleResult& result : results) logprobs.push_back(result.logprob);
+  }
+  return logprobs;
+}
+
+std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& tokens, int steps) {
+  const int inputs = static_cast<int>(tokens.size()) - 1;
+  std::vector<float> logprobs;
+  for (int done = 0, step = 0; done < inputs; ++step) {
+    const int length = step == 0 ? inputs - steps : 1;
+    StepPlan plan{.sample_tokens = {0}, .samples = {{.forced_token = 7}}};
+    AddRun(1, step, std::array{7}, plan);
+    AddRun(0, done, std::span(tokens).subspan(done, length), plan);
+    for (int i = 1; i <= length; ++i) {
+      plan.sample_tokens.push_back(i);
+      plan.samples.push_back({.forced_token = tokens[++done], .want_logprob = true});
+    }
+    model.Submit(plan);
+    for (const SampleResult& result : Require(model.Collect()).subspan(1))
+      logprobs.push_back(result.logprob);
   }
   return logprobs;
 }

@@ -24,6 +24,7 @@ struct Expected {
 };
 Expected ExpectedOf(const std::string& family);
 
+// Without a GPU's self-check, which takes longer than most tests under a simulator.
 absl::StatusOr<std::unique_ptr<Model>> TryLoad(const std::filesystem::path& folder,
                                                std::string_view device,
                                                const ModelOptions& options = {});
@@ -34,6 +35,9 @@ std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_vie
 // runs another sequence, whose pages lie between this one's.
 std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk,
                          Precision precision = Precision::kFull);
+
+// The same, from one prompt and then `steps` decode steps, each of which a GPU repeats as a graph.
+std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& tokens, int steps);
 
 // Draws `count` tokens after the prompt, with penalties. If `ahead`, each step is submitted before
 // the one before it is collected.

@@ -1,7 +1,8 @@
 #include <cmath>
 #include <set>
 
-#include "tests/server/model/fixtures.h"
+#include "tests/server/model/every_token.h"
+#include "tests/server/model/quantized_fixtures.h"
 
 namespace bitsift {
 namespace {
@@ -18,7 +19,7 @@ class ForwardTest : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(Families, ForwardTest, testing::ValuesIn(kFixtureFamilies),
                          [](const auto& info) { return info.param; });
 
-// Rounding can send a token to another expert, so mixtures are compared only as they are stored.
+// For every family.
 class ExactTest : public ForwardTest {};
 
 INSTANTIATE_TEST_SUITE_P(Families, ExactTest, testing::ValuesIn(kFixtureFamilies),
@@ -54,14 +55,43 @@ TEST_P(ForwardTest, LosesLessWithMoreBits) {
   EXPECT_LT(loss("fp8"), loss("int4") / 2);
 }
 
+constexpr std::array kSomeFormats = {"int8", "int4", "int4g16", "int3", "nf4", "fp6", "fp8"};
+
 // Activations lose to int8 about what weights do.
 TEST_P(ForwardTest, TheCpuFollowsTheReferenceOnQuantizedWeights) {
-  for (const char* format : {"int8", "int4", "int4g16", "int3", "nf4", "fp6", "fp8"}) {
+  for (const char* format : kSomeFormats) {
     const ModelOptions options{.weights = {*ParseFormat(format)}};
     EXPECT_LT(MeanDifference(Score(*Load(folder, "cpu", options), expected.tokens, 50),
                              Score(*Load(folder, "reference", options), expected.tokens, 50)),
-              0.04)
+              kCpuTolerance.mean)
         << format;
+  }
+}
+
+TEST_P(ExactTest, TheCpuFollowsTheReferenceOnQuantizedWeightsAtEveryToken) {
+  for (const char* format : kSomeFormats) {
+    EXPECT_TRUE(ScoresEveryToken(
+        {folder, {expected.tokens}, "cpu", {.each = kCpuTolerance.each}, {*ParseFormat(format)}}))
+        << format;
+  }
+}
+
+class CpuImportTest : public testing::TestWithParam<const char*> {};
+
+INSTANTIATE_TEST_SUITE_P(Formats, CpuImportTest, testing::ValuesIn(kQuantizedFixtures),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(CpuImportTest, ScoresEveryTokenAsTheDecodedWeightsDo) {
+  const std::string name = Quantized(GetParam());
+  EXPECT_TRUE(ScoresEveryToken({ModelFixture(name), ExpectedOf(name), "cpu", kCpuTolerance}));
+  EXPECT_TRUE(DecodesAsItScoresAPrompt(ModelFixture(name), ExpectedOf(name).tokens));
+}
+
+TEST(EveryTokenTest, CatchesAWrongPositionInDecodeSteps) {
+  for (const char* family : {"llama", "qwen2", "qwen3", "gemma2", "gpt_neox", "mixtral"}) {
+    Trial trial{ModelFixture(family), ExpectedOf(family), "cpu", kCpuTolerance};
+    trial.plants_wrong_position = true;
+    EXPECT_THAT(ScoresEveryToken(trial).message(), testing::StartsWith("a decode step")) << family;
   }
 }
 

@@ -1,7 +1,8 @@
 #include <cstdlib>
 
 #include "kernels/devices.h"
-#include "tests/server/model/fixtures.h"
+#include "tests/kernels/device_data.h"
+#include "tests/server/model/every_token.h"
 
 namespace bitsift {
 namespace {
@@ -21,31 +22,33 @@ class GpuModelTest : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(Families, GpuModelTest, testing::ValuesIn(kFixtureFamilies),
                          [](const auto& info) { return info.param; });
 
-// The GPU multiplies in 16 bits, and bf16 keeps only 8 of a value's.
-constexpr double kMeanError = 0.02;
-
 class GpuFamilyTest : public GpuModelTest {};
 
-INSTANTIATE_TEST_SUITE_P(Families, GpuFamilyTest, testing::ValuesIn(kOtherDenseFamilies),
+INSTANTIATE_TEST_SUITE_P(Families, GpuFamilyTest, testing::ValuesIn(kFixtureFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(OtherFamilies, GpuFamilyTest, testing::ValuesIn(kOtherDenseFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Mixtures, GpuFamilyTest, testing::ValuesIn(kMixtureFamilies),
                          [](const auto& info) { return info.param; });
 
-// Two chunks and a single step, of which the last two start past a page that a window leaves out.
-TEST_P(GpuFamilyTest, ScoresAsTransformersDoes) {
-  const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 78);
-  const auto model = Load(folder, "cuda", {.max_batch = 2});
-  EXPECT_LT(MeanDifference(Score(*model, tokens, 38), expected.logprobs), kMeanError);
+// The decode steps start past a page that a window leaves out.
+TEST_P(GpuFamilyTest, ScoresEveryTokenAsTransformersDoes) {
+  EXPECT_TRUE(ScoresEveryToken({folder, Shortened(expected, 78), "cuda", kGpuTolerance}));
+}
+
+// A wrong refusal would keep a sound GPU from serving.
+TEST_P(GpuFamilyTest, PassesItsSelfCheckWithEveryFastPath) {
+  const auto model = Require(
+      LoadModel(folder, Require(OpenDevice("cuda", 1)).backend, {.context = 24, .max_batch = 1}));
+  EXPECT_THAT(model->info().notes,
+              testing::Not(testing::Contains(testing::HasSubstr("self-check"))));
+  EXPECT_GT(model->info().graphs, 0);
 }
 
 class GpuMixtureTest : public GpuModelTest {};
 
 INSTANTIATE_TEST_SUITE_P(Families, GpuMixtureTest, testing::ValuesIn(kMixtureFamilies),
                          [](const auto& info) { return info.param; });
-
-TEST_P(GpuMixtureTest, ScoresAsTransformersDoes) {
-  const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 41);
-  const auto model = Load(folder, "cuda", {.max_batch = 2});
-  EXPECT_LT(MeanDifference(Score(*model, tokens, 34), expected.logprobs), kMeanError);
-}
 
 // The prompt needs more experts at once than there are slots.
 TEST_P(GpuMixtureTest, GivesTheSameTokensWithAQuarterOfItsExpertsCached) {
@@ -89,17 +92,23 @@ TEST_P(GpuSelectiveTest, AGreedySampleIsTheLikeliestOfItsAlternatives) {
   }
 }
 
-TEST_P(GpuModelTest, ScoresAsTransformersDoes) {
-  const auto model = Load(folder, "cuda", {.max_batch = 2});
-  EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 100), expected.logprobs), kMeanError);
+TEST_P(GpuSelectiveTest, AWrongPositionInDecodeStepsIsCaught) {
+  for (const char* family : {"llama", GetParam()}) {
+    Trial trial{ModelFixture(family), Shortened(ExpectedOf(family), 78), "cuda", kGpuTolerance};
+    trial.plants_wrong_position = true;
+    EXPECT_THAT(ScoresEveryToken(trial).message(), testing::StartsWith("a decode step")) << family;
+  }
 }
 
-// The first chunk is a large batch, and the second a small one.
-TEST_P(GpuModelTest, FollowsTheReferenceOnQuantizedWeights) {
-  const ModelOptions options{.weights = {*ParseFormat("int4")}, .max_batch = 2};
-  EXPECT_LT(MeanDifference(Score(*Load(folder, "cuda", options), expected.tokens, 140),
-                           Score(*Load(folder, "reference", options), expected.tokens, 140)),
-            kMeanError);
+// The second chunk of the prompt attends to the first one's pages.
+TEST_P(GpuModelTest, ScoresAPromptInChunksAsTransformersDoes) {
+  EXPECT_THAT(Score(*Load(folder, "cuda", {.max_batch = 2}), expected.tokens, 100),
+              testing::Pointwise(testing::FloatNear(kGpuTolerance.each), expected.logprobs));
+}
+
+TEST_P(GpuModelTest, FollowsTheReferenceOnQuantizedWeightsAtEveryToken) {
+  EXPECT_TRUE(
+      ScoresEveryToken({folder, {expected.tokens}, "cuda", kGpuTolerance, {*ParseFormat("int4")}}));
 }
 
 TEST_P(GpuModelTest, AStepCanFollowATokenThatTheHostHasNotSeen) {

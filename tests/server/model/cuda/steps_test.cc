@@ -7,7 +7,7 @@
 
 #include "kernels/devices.h"
 #include "tests/kernels/device_data.h"
-#include "tests/server/model/fixtures.h"
+#include "tests/server/model/every_token.h"
 
 namespace bitsift {
 namespace {
@@ -33,7 +33,8 @@ class GpuStepTest : public testing::Test {
 };
 
 std::unique_ptr<Model> LoadWith(const std::filesystem::path& folder, const GpuOptions& gpu,
-                                const ModelOptions& options) {
+                                ModelOptions options) {
+  options.self_check = false;  // so a step's kernels are counted as it is captured
   return Require(LoadModel(folder, Require(OpenDevice("cuda", 1, gpu)).backend, options));
 }
 
@@ -105,12 +106,32 @@ std::vector<float> ScoreTogether(Model& model, const std::vector<int32_t>& token
 
 TEST_F(GpuStepTest, RepeatedAndPaddedStepsScoreAsTransformersDoes) {
   for (const char* family : {"qwen3", "gemma2", "mixtral"}) {
-    const Expected expected = ExpectedOf(family);
-    const std::vector tokens(expected.tokens.begin(), expected.tokens.begin() + 26);
+    const Expected expected = Shortened(ExpectedOf(family), 26);
     const auto model = LoadWith(ModelFixture(family), {}, {.max_batch = 4});
-    // As in gpu_model_test.cc.
-    EXPECT_LT(MeanDifference(ScoreTogether(*model, tokens, 3), expected.logprobs), 0.02) << family;
+    EXPECT_THAT(ScoreTogether(*model, expected.tokens, 3),
+                testing::Pointwise(testing::FloatNear(kGpuTolerance.each), expected.logprobs))
+        << family;
   }
+}
+
+// Each has kernels, or tolerances, of its own.
+TEST_F(GpuStepTest, TheSelfCheckPassesWithEveryOption) {
+  const auto check = [](const char* family, const GpuOptions& gpu, ModelOptions options) {
+    options.context = 24;
+    options.max_batch = 2;
+    absl::StatusOr<OpenedDevice> device = OpenDevice("cuda", 1, gpu);
+    if (!device.ok() && gpu.activations == Activations::kFp8) return;  // before sm_89
+    const auto model =
+        Require(LoadModel(ModelFixture(family), Require(std::move(device)).backend, options));
+    EXPECT_THAT(model->info().notes,
+                testing::Not(testing::Contains(testing::HasSubstr("self-check"))));
+  };
+  const WeightOptions int4 = {*ParseFormat("int4")};
+  check("qwen3", {.activations = Activations::kInt8}, {.weights = int4, .kv_type = KvType::kInt8});
+  check("gpt2", {.activations = Activations::kFp8}, {.weights = int4, .kv_type = KvType::kFp8});
+  check("olmoe", {.deterministic = true}, {.kv_type = KvType::kF32, .expert_cache_bytes = 1 << 16});
+  check("../quantized/gptq_act_order", {}, {});
+  check("../quantized/modelopt_int4_awq", {}, {});
 }
 
 TEST_F(GpuStepTest, DeterministicResultsDoNotDependOnTheBatch) {

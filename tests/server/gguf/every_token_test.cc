@@ -1,0 +1,21 @@
+#include "tests/server/model/every_token.h"
+
+#include "tests/server/gguf/fixtures.h"
+
+namespace bitsift {
+namespace {
+
+class CpuGgufTest : public testing::TestWithParam<const char*> {};
+
+INSTANTIATE_TEST_SUITE_P(Files, CpuGgufTest, testing::ValuesIn(kGgufFixtures),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(CpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
+  const GgufFixture fixture(GetParam());
+  EXPECT_TRUE(
+      ScoresEveryToken({fixture.path, {fixture.tokens, fixture.logprobs}, "cpu", kCpuTolerance}));
+  EXPECT_TRUE(DecodesAsItScoresAPrompt(fixture.path, fixture.tokens));
+}
+
+}  // namespace
+}  // namespace bitsift

@@ -1,0 +1,135 @@
+#include "tests/server/model/every_token.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+
+#include "kernels/devices.h"
+#include "tests/kernels/device_data.h"
+#include "tests/server/model/forwarding_backend.h"
+
+namespace bitsift {
+namespace {
+
+// What a router made of one token.
+struct Routing {
+  std::vector<float> logits;
+  std::vector<int32_t> experts;
+  std::vector<float> weights;
+};
+
+Routing RoutingOf(Backend& backend, const RouteOp& op, int64_t token) {
+  const DeviceData data(backend);
+  const int choices = op.routes.choices;
+  return {data.Get(op.logits + token * op.experts, op.experts),
+          data.Get(op.routes.experts + token * choices, choices),
+          data.Get(op.routes.weights + token * choices, choices)};
+}
+
+class RouteRecorder final : public ForwardingBackend {
+ public:
+  explicit RouteRecorder(std::deque<Routing>& routings)
+      : ForwardingBackend(Require(OpenDevice("reference", 1)).backend), routings_(routings) {}
+
+  void Route(const RouteOp& op) override {
+    ForwardingBackend::Route(op);
+    for (int token = 0; token < op.tokens; ++token)
+      routings_.push_back(RoutingOf(*this, op, token));
+  }
+
+ private:
+  std::deque<Routing>& routings_;
+};
+
+// The device under test, for the same steps as the recorder had.
+class RouteFollower final : public ForwardingBackend {
+ public:
+  RouteFollower(const Trial& trial, std::deque<Routing> routings)
+      : ForwardingBackend(Require(OpenDevice(trial.device, 2)).backend),
+        trial_(trial),
+        is_mixture_(!routings.empty()),
+        routings_(std::move(routings)) {}
+
+  // The most by which the reference preferred an expert to one that the device chose in its place.
+  double widest_tie() const { return widest_tie_; }
+
+  void Route(const RouteOp& op) override {
+    ForwardingBackend::Route(op);
+    const int64_t choices = op.routes.choices;
+    for (int token = 0; token < op.tokens; ++token, routings_.pop_front()) {
+      const Routing& right = routings_.at(0);
+      const Routing own = RoutingOf(*this, op, token);
+      if (std::ranges::is_permutation(own.experts, right.experts)) continue;
+      for (int rank = 0; rank < choices; ++rank) {
+        widest_tie_ = std::max<double>(
+            widest_tie_, right.logits[right.experts[rank]] - right.logits.at(own.experts[rank]));
+      }
+      Upload(op.routes.experts + token * choices, right.experts.data(), choices * 4);
+      Upload(op.routes.weights + token * choices, right.weights.data(), choices * 4);
+      Require(Finish());
+    }
+  }
+
+  void Attention(const AttentionOp& op) override {
+    AttentionOp planted = op;
+    if (trial_.plants_wrong_position && op.batch.longest_run == 1) planted.rope += op.rope_size();
+    ForwardingBackend::Attention(planted);
+  }
+
+  // The host cannot look at routes in the middle of a graph.
+  void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
+    if (is_mixture_) return work();
+    ForwardingBackend::Repeat(key, work);
+  }
+
+ private:
+  const Trial& trial_;
+  bool is_mixture_;
+  std::deque<Routing> routings_;
+  double widest_tie_ = 0;
+};
+
+}  // namespace
+
+testing::AssertionResult ScoresEveryToken(const Trial& trial) {
+  const std::vector<int32_t>& tokens = trial.expected.tokens;
+  const ModelOptions options{.weights = trial.weights, .max_batch = 2};
+  std::deque<Routing> routings;
+  std::vector<float> expected = ScoreDecoding(
+      *Require(LoadModel(trial.model, std::make_unique<RouteRecorder>(routings), options)), tokens,
+      kDecodeSteps);
+  if (!trial.expected.logprobs.empty()) expected = trial.expected.logprobs;
+
+  auto backend = std::make_unique<RouteFollower>(trial, std::move(routings));
+  const RouteFollower& follower = *backend;
+  const auto model = Require(LoadModel(trial.model, std::move(backend), options));
+  const std::vector<float> actual = ScoreDecoding(*model, tokens, kDecodeSteps);
+  for (size_t i = 0; i + 1 < tokens.size(); ++i) {
+    if (std::abs(actual.at(i) - expected.at(i)) <= trial.tolerance.each) continue;
+    return testing::AssertionFailure()
+           << (i + 1 + kDecodeSteps < tokens.size() ? "the prompt" : "a decode step")
+           << " gives token " << i + 1 << " the score " << actual[i] << ", expected "
+           << expected[i];
+  }
+  if (const double mean = MeanDifference(actual, expected); mean >= trial.tolerance.mean)
+    return testing::AssertionFailure() << "the scores are off by " << mean << " on average";
+  if (follower.widest_tie() <= trial.tolerance.each) return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << "a router chose an expert that is worse by " << follower.widest_tie();
+}
+
+testing::AssertionResult DecodesAsItScoresAPrompt(const std::filesystem::path& model,
+                                                  const std::vector<int32_t>& tokens) {
+  const auto cpu = Load(model, "cpu");
+  if (ScoreDecoding(*cpu, tokens, kDecodeSteps) == ScoreDecoding(*cpu, tokens, 0))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "decode steps give other bits than a prompt";
+}
+
+Expected Shortened(Expected expected, int tokens) {
+  expected.tokens.resize(std::min<size_t>(tokens, expected.tokens.size()));
+  expected.logprobs.resize(expected.tokens.size() - 1);
+  return expected;
+}
+
+}  // namespace bitsift
