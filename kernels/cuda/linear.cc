@@ -169,30 +169,47 @@ absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_strid
   Product product = Describe(op, output_stride);
   product.choice = ChooseKernel(queue_, product.format.codec, op.tokens, cublas_ != nullptr);
   product.gates = gates;
-  if (product.choice.kernel == Kernel::kDense) return MultiplyInSlices(product);
+  if (product.choice.kernel == Kernel::kDense) {
+    if (CanMultiplyInSlices(product)) return MultiplyInSlices(product);
+    product.choice = ChooseKernel(queue_, product.format.codec, op.tokens, false);
+  }
   Launch(product);
   return absl::OkStatus();
 }
 
-absl::Status LinearRunner::MultiplyInSlices(const Product& product) const {
-  LaunchPrepareOperands(queue_, product);
+int LinearRunner::SlicePairs(const Product& product) const {
   const int64_t columns = int64_t{product.tiles()} * kTileColumns;
   const int64_t most_pairs =
       std::min(slice_weight_capacity_ / columns, slice_sum_capacity_ / product.tokens) / kPairRows;
   // Slices of one size, so that the last is not too small to fill the device.
-  const int even_pairs = CeilDiv(product.pairs, CeilDiv(product.pairs, most_pairs));
+  return CeilDiv(product.pairs, CeilDiv(product.pairs, most_pairs));
+}
+
+DenseProduct LinearRunner::DenseProductOf(const Product& product, int pairs) const {
+  return {.tokens = product.tokens,
+          .rows = int64_t{pairs} * kPairRows,
+          .columns = int64_t{product.tiles()} * kTileColumns,
+          .bf16 = MultipliesInBf16(product.format.codec),
+          .weights = slice_.weights,
+          .operands = reinterpret_cast<const uint16_t*>(operands_.values),
+          .sums = slice_.sums,
+          .workspace = workspace_};
+}
+
+// Asked before the first slice, as one that has been added to the output cannot be taken back.
+bool LinearRunner::CanMultiplyInSlices(const Product& product) const {
+  const int pairs = SlicePairs(product);
+  return cublas_->CanMultiply(DenseProductOf(product, pairs)) &&
+         cublas_->CanMultiply(DenseProductOf(product, (product.pairs - 1) % pairs + 1));
+}
+
+absl::Status LinearRunner::MultiplyInSlices(const Product& product) const {
+  LaunchPrepareOperands(queue_, product);
+  const int even_pairs = SlicePairs(product);
   for (Slice slice = slice_; slice.first_pair < product.pairs; slice.first_pair += even_pairs) {
     slice.pairs = std::min(even_pairs, product.pairs - slice.first_pair);
     LaunchDecodeSlice(queue_, product, slice);
-    RETURN_IF_ERROR(cublas_->Multiply(
-        queue_.stream, {.tokens = product.tokens,
-                        .rows = int64_t{slice.pairs} * kPairRows,
-                        .columns = columns,
-                        .bf16 = MultipliesInBf16(product.format.codec),
-                        .weights = slice.weights,
-                        .operands = reinterpret_cast<const uint16_t*>(operands_.values),
-                        .sums = slice.sums,
-                        .workspace = workspace_}));
+    RETURN_IF_ERROR(cublas_->Multiply(queue_.stream, DenseProductOf(product, slice.pairs)));
     LaunchFinishSlice(queue_, product, slice);
   }
   return absl::OkStatus();

@@ -31,6 +31,9 @@ class LinearRunner {
                             const float* gates = nullptr) const;
   absl::Status RunSideBySide(const LinearOp& op) const;
   absl::Status RunMixedGate(const LinearOp& op) const;
+  int SlicePairs(const Product& product) const;
+  DenseProduct DenseProductOf(const Product& product, int pairs) const;
+  bool CanMultiplyInSlices(const Product& product) const;
   absl::Status MultiplyInSlices(const Product& product) const;
 
   Queue queue_;

@@ -177,6 +177,15 @@ def test_a_graph_that_cannot_be_launched_costs_only_time(tiny, tmp_path):
         assert_right_scores(server, tiny)
 
 
+def test_a_batch_for_which_cublaslt_has_no_kernel_goes_to_the_fused_ones(tiny, tmp_path):
+    files = {"trigger": tmp_path / "trigger", "trace": tmp_path / "trace"}
+    flags = ["--device", "cuda", "--max-batch", 1, "--context", 300, "--cuda-disable", "wgmma"]
+    with Server(tiny, *flags, env=planted("no-algorithm", **files)) as server:
+        files["trigger"].touch()
+        assert_right_scores(server, tiny, prompt_tokens=270)
+        assert "finds no algorithm" in files["trace"].read_text()
+
+
 def test_a_fault_ends_live_requests_then_liveness_and_the_process(tiny, tmp_path):
     trigger = tmp_path / "trigger"
     with Server(tiny, *LARGE, env=planted("illegal-address", trigger=trigger)) as server:
