@@ -1,6 +1,8 @@
 add_subdirectory(quant)
 
 bitsift_library(backend SOURCES backend.cc host_backend.cc weights.cc PUBLIC bitsift_quant)
+# Its plain loops over logits are worth vectorising.
+target_compile_options(bitsift_backend PRIVATE -O3)
 
 add_subdirectory(reference)
 add_subdirectory(cpu)

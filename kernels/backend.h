@@ -27,6 +27,9 @@ struct DeviceInfo {
   std::string name;         // as --device takes it: "cpu", "cuda:0", "reference"
   std::string description;  // for people: "AVX2, 8 threads", "NVIDIA H100, sm_90"
   bool shares_host_memory = true;
+  bool rounds_inputs = false;  // of integer weights, to Limits::input_bits
+  // It promises the same bits in any batch, but RescoreOp's are not those of LinearOp.
+  bool forbids_rescoring = false;
 };
 
 struct MemoryInfo {
@@ -51,6 +54,8 @@ struct Limits {
   int expert_choices = 0;
   int64_t expert_inputs = 0;
   int64_t expert_size = 0;  // an expert's hidden values
+  // The fewest that the inputs of integer weights may be rounded to: 8, or 16 at twice the work.
+  int input_bits = 8;
 };
 
 // Where packed weights live. A GPU can read the host's pinned memory, but slowly.
@@ -109,6 +114,7 @@ class Backend {
   virtual void Dequantize(const DequantizeOp& op) = 0;  // needs no Reserve
   virtual void Linear(const LinearOp& op) = 0;
   virtual void ChosenRows(const ChosenRowsOp& op) = 0;
+  virtual void Rescore(const RescoreOp& op) = 0;
   virtual void Route(const RouteOp& op) = 0;
   virtual void Experts(const ExpertsOp& op) = 0;
   virtual void Attention(const AttentionOp& op) = 0;

@@ -84,6 +84,12 @@ void HostBackend::Mask(const MaskOp& op) {
 
 void HostBackend::Bias(const BiasOp& op) {
   for (int64_t row = 0; row < op.rows; ++row) {
+    if (op.offsets != nullptr) {
+      const float offset = op.offsets[row];
+      for (float& logit : std::span(op.logits + row * op.vocabulary, op.vocabulary))
+        logit += offset;
+      continue;
+    }
     for (int i = op.starts[row]; i < op.starts[row + 1]; ++i) {
       op.logits[row * op.vocabulary + op.biases[i].token] += op.biases[i].bias;
     }

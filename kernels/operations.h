@@ -126,10 +126,42 @@ struct LinearOp {
 // A product with the chosen rows of one matrix, which differ from token to token. The outputs of
 // all other rows become minus infinity, and their weights are not decoded.
 struct ChosenRowsOp {
-  LinearOp linear;                  // one matrix; no bias, activation or accumulation
+  LinearOp linear;                  // one matrix; no activation or accumulation
   int most_rows = 0;                // that any token has
   const int32_t* starts = nullptr;  // [linear.tokens + 1], indexes into `rows`
   const int32_t* rows = nullptr;    // each token's, ascending and without repeats
+};
+
+// The upper plane of kInt4Plus4 misses a weight by its group's scale times one of the sixteen
+// numbers from -7.5 to 7.5. Taken as independent and equally likely, these make the error of a
+// row's output sub-Gaussian, with the variance
+//
+//   21.25 * sum over groups of (scale^2 * sum over the group of input^2).
+//
+// So it exceeds 6.5 deviations with a probability below exp(-6.5^2 / 2) = 7e-10. This is that
+// bound, over the root of the sum.
+inline constexpr float kCoarseErrorBound = 6.5F * 4.61F;
+
+inline constexpr int kMaxRescoredTopK = 20;
+inline constexpr int kMaxRescoredColumns = 1 << 15;
+inline constexpr int kRescoreScratch = 64;
+
+// How many of the highest logits can be drawn, if no penalty applies. 0 stands for all.
+constexpr int32_t TopKOf(const SamplingSettings& settings) {
+  return settings.temperature == 0 ? 1 : settings.top_k;
+}
+
+// Turns logits from the upper plane into logits from both, for every row that could be among a
+// token's TopKOf best by kCoarseErrorBound, and perhaps for a few more. All other logits become
+// minus infinity, and one that is minus infinity stays so.
+struct RescoreOp {
+  // One matrix of plain kInt4Plus4, of at most kMaxRescoredColumns; no activation, accumulation or
+  // coarse tokens. Its output holds what the same operation gave with all its tokens coarse.
+  LinearOp linear;
+  const SampleRequest* requests = nullptr;  // [linear.tokens]; TopKOf is 1 to kMaxRescoredTopK
+  float* scratch = nullptr;                 // [linear.tokens][kRescoreScratch]
+  // Rises by the rows that were read, with those that the back end's layout made it read too.
+  uint32_t* rows_read = nullptr;
 };
 
 inline constexpr int kMaxShortlist = 1024;
@@ -157,13 +189,14 @@ struct MaskOp {
   const uint32_t* masks = nullptr;     // [any][MaskWords(vocabulary)]
 };
 
-// Adds to some logits of each row.
+// Adds to some logits of each row, or to all of them.
 struct BiasOp {
   int rows = 0;
   int vocabulary = 0;
   float* logits = nullptr;            // [rows][vocabulary]
-  const int32_t* starts = nullptr;    // [rows + 1], indexes into `biases`
+  const int32_t* starts = nullptr;    // [rows + 1], optional: indexes into `biases`
   const LogitBias* biases = nullptr;  // a row's have distinct tokens
+  const float* offsets = nullptr;     // [rows], in place of those two: for all of a row's logits
 };
 
 // Gives the log-softmax of each row of logits at some of its tokens.
@@ -234,6 +267,14 @@ struct AttentionShape {
   int64_t qkv_width() const { return int64_t{heads + 2 * kv_heads} * head_size; }
 };
 
+// Evens out the channels of keys before they are rounded for the cache. A rotated key becomes
+// (key - mean) / scale, and a rotated query becomes query * scale. That moves all the scores of a
+// query by one amount, which the softmax ignores; under a score cap, the means must be zero.
+struct KeySmoothing {
+  const float* means = nullptr;   // [kv_heads][head_size]
+  const float* scales = nullptr;  // the same; both are null for no smoothing
+};
+
 // Norms and rotates each head of the queries and keys, writes keys and values to the cache, and
 // attends from each token to the positions of its sequence up to its own.
 struct AttentionOp {
@@ -247,17 +288,26 @@ struct AttentionOp {
   // [positions][rope_size()], optional: rope_size() / 2 cosines, then as many sines. Element i of a
   // head turns with element i + rope_size() / 2.
   const float* rope = nullptr;
+  // LongRoPE's second table, optional, for the tokens whose entry in `short_tokens` is not 0.
+  const float* short_rope = nullptr;
+  const int32_t* short_tokens = nullptr;  // [tokens]
   int unrotated = 0;    // the last elements of a head, which do not turn; an even number
   float scale = 1;      // of the dot products
   float score_cap = 0;  // if not 0, the scaled products are then capped as by SoftCapOp
   // If not 0, a token sees only this many positions, its own included. Pages that no token of a run
   // sees are not read.
   int window = 0;
+  KeySmoothing smoothing;
   // [pages][Backend::KvPageBytes], one layer's. Slots that were never written may hold anything.
   std::byte* cache = nullptr;
   float* output = nullptr;  // [tokens][heads * head_size]
 
   constexpr int rope_size() const { return shape.head_size - unrotated; }
+  // The cosines and sines of a token, which is at this position.
+  [[gnu::always_inline]] constexpr const float* RopeRow(int token, int position) const {
+    const bool is_short = short_rope != nullptr && short_tokens[token] != 0;
+    return (is_short ? short_rope : rope) + int64_t{position} * rope_size();
+  }
   constexpr int FirstSeenFrom(int position) const {
     return window > 0 && position >= window ? position + 1 - window : 0;
   }

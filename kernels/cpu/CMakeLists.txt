@@ -3,7 +3,8 @@
 # Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
 function(bitsift_vector_code name lanes)
   set(hot attention.cc float_products.cc integer_products.cc)
-  set(others elementwise.cc entries.cc heads.cc linear.cc sample.cc shortlist.cc term_reader.cc)
+  set(others bounds.cc elementwise.cc entries.cc heads.cc inputs.cc linear.cc sample.cc shortlist.cc
+             term_reader.cc)
   list(TRANSFORM hot PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   list(TRANSFORM others PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   bitsift_library(cpu_${name} SOURCES ${hot} ${others} PUBLIC bitsift_backend)
@@ -16,6 +17,7 @@ endfunction()
 
 bitsift_library(cpu
   SOURCES attention.cc cpu_backend.cc experts.cc instruction_sets.cc panels.cc products.cc
+          rescorer.cc
   PUBLIC bitsift_backend)
 
 # Its plain loops are worth vectorising.

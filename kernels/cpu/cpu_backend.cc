@@ -8,6 +8,7 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/panels.h"
+#include "kernels/cpu/rescorer.h"
 
 namespace bitsift {
 namespace cpu {
@@ -22,8 +23,10 @@ class CpuBackend final : public HostBackend {
 
   DeviceInfo device() const override {
     const int threads = workers_.pool.threads();
-    return {"cpu",
-            absl::StrFormat("%s, %d thread%s", description_, threads, threads == 1 ? "" : "s")};
+    return {.name = "cpu",
+            .description =
+                absl::StrFormat("%s, %d thread%s", description_, threads, threads == 1 ? "" : "s"),
+            .rounds_inputs = true};
   }
 
   absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
@@ -32,6 +35,7 @@ class CpuBackend final : public HostBackend {
     ASSIGN_OR_RETURN(const int64_t inputs, products_.Reserve(limits));
     ASSIGN_OR_RETURN(const int64_t visits, mixture_.Reserve(limits));
     ASSIGN_OR_RETURN(const int64_t parts, attention_.Reserve(limits));
+    rescorer_.Reserve(limits);
     return rows + inputs + visits + parts;
   }
 
@@ -84,6 +88,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void ChosenRows(const ChosenRowsOp& op) override { products_.ChosenRows(op); }
+  void Rescore(const RescoreOp& op) override { rescorer_.Run(op); }
   void Route(const RouteOp& op) override { mixture_.Route(op); }
   void Experts(const ExpertsOp& op) override { mixture_.Experts(op); }
 
@@ -130,6 +135,7 @@ class CpuBackend final : public HostBackend {
   Workers workers_;
   WeightArena arena_;
   Products products_{workers_};
+  Rescorer rescorer_{workers_, products_};
   Mixture mixture_{workers_, products_};
   TiledAttention attention_{workers_};
 };

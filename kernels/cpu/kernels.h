@@ -79,10 +79,28 @@ struct InputBlock {
 // the L1 cache. Inputs lie in that order, as one stream.
 inline constexpr int64_t kRunBlocks = 16;
 
+// Inputs as the integer kernels read them. An outlier would leave the rest of its block few bits,
+// so such a block has a second one, of what its rounding left out.
+struct IntegerInputs {
+  InputBlock* blocks;        // [runs][tokens][kRunBlocks]
+  InputBlock* remainders;    // the same, but set only for blocks with an outlier
+  uint32_t* outlier_blocks;  // [runs][tokens], a bit for each block
+  int64_t tokens;
+
+  // The inputs from a later run and token on.
+  [[gnu::always_inline]] constexpr IntegerInputs From(int64_t run, int64_t token) const {
+    const int64_t skipped = run * tokens + token;
+    return {blocks + skipped * kRunBlocks, remainders + skipped * kRunBlocks,
+            outlier_blocks + skipped, tokens};
+  }
+};
+
 // Inputs as the kernels read them, zero in the padding of a block.
 struct PreparedInputs {
-  float* floats;         // [tokens][blocks * kBlockColumns], for a float codec or an input map
-  InputBlock* integers;  // [runs][tokens][kRunBlocks], for an integer codec
+  float* floats;           // [tokens][blocks * kBlockColumns], for a float codec or an input map
+  IntegerInputs integers;  // for an integer codec
+  // With Limits::input_bits of 16, each token is two in `integers`: its rounding and the remainder.
+  bool split;
 };
 
 // One token's input, on its way into a product.
@@ -115,6 +133,19 @@ struct LinearTile {
   int slice;
 };
 
+// Among the rows of one panel of a RescoreOp, for one token. A NaN counts as infinity.
+struct PanelBound {
+  float best;   // the highest output of the upper plane
+  float reach;  // the highest that both planes could give
+};
+
+struct BoundWork {
+  const PanelMatrix* matrix;
+  const float* group_squares;  // for each group of the matrix's terms: its inputs' sum of squares
+  const float* outputs;
+  float scale;  // of the outputs
+};
+
 // The query heads that share one KV head are numbered token by token within a run. A tile is a few
 // neighbours, which read each key and value once.
 inline constexpr int kQueriesPerTile = 6;
@@ -140,12 +171,15 @@ struct AttentionTile {
 // Scratch rows are padded to a multiple of this many floats.
 inline constexpr int kScratchQuantum = 64;
 
+inline constexpr int kMostPanelRows = 32;
+
 struct Kernels {
   int panel_rows;
 
   // Norms, maps and quantizes. `row` is scratch for the input's padded length.
   void (*prepare_input)(const InputWork& work, int64_t columns, float* row);
   void (*multiply)(const LinearWork& work, const LinearTile& tile);
+  PanelBound (*bound_panel)(const BoundWork& work, int64_t panel);
 
   int64_t (*kv_page_bytes)(const AttentionShape& shape);
   // Norms and rotates one token's heads, and writes its keys and values.

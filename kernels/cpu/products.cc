@@ -16,21 +16,26 @@ int64_t PaddedBlocks(int64_t columns) {
 }  // namespace
 
 absl::StatusOr<int64_t> Products::Reserve(const Limits& limits) {
+  parts_ = limits.input_bits > 8 ? 2 : 1;
   const int64_t routed = int64_t{limits.tokens} * limits.expert_choices;
   // Each matrix of a product may have its own input map. Memory that none needs is never touched.
   const int64_t blocks =
       std::max(kMaxFusedMatrices * (limits.tokens * PaddedBlocks(limits.columns)),
                routed * PaddedBlocks(std::max(limits.expert_inputs, limits.expert_size)));
   const int64_t float_bytes = blocks * kBlockColumns * sizeof(float);
-  const int64_t integer_bytes = blocks * sizeof(InputBlock);
+  const int64_t integer_bytes = parts_ * blocks * sizeof(InputBlock);
   ASSIGN_OR_RETURN(float_inputs_, AllocateHostPages(float_bytes));
   ASSIGN_OR_RETURN(integer_inputs_, AllocateHostPages(integer_bytes));
+  const int64_t outlier_bytes = parts_ * blocks / kRunBlocks * sizeof(uint32_t);
+  ASSIGN_OR_RETURN(remainders_, AllocateHostPages(integer_bytes));
+  ASSIGN_OR_RETURN(outlier_blocks_, AllocateHostPages(outlier_bytes));
   passes_.reserve(CeilDiv(std::max<int64_t>(limits.tokens, routed), kTokensPerPass) +
                   limits.experts);
-  return float_bytes + integer_bytes;
+  return float_bytes + 2 * integer_bytes + outlier_bytes;
 }
 
-LinearWork Products::PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups) {
+LinearWork Products::PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups,
+                                   bool keep_floats) {
   LinearWork work{
       .op = &op, .output_width = op.output_width(), .blocks = CeilDiv(op.columns(), kBlockColumns)};
   // The first matrix with each one's input maps. Its inputs serve them all.
@@ -45,8 +50,14 @@ LinearWork Products::PrepareInputs(const LinearOp& op, std::span<const TokenGrou
     const bool in_integers = MultipliesInIntegers(work.matrices[i]->codec);
     const int64_t first_block = leaders[i] * op.tokens * PaddedBlocks(op.columns());
     PreparedInputs& inputs = work.inputs[leaders[i]];
-    if (in_integers) inputs.integers = As<InputBlock>(integer_inputs_) + first_block;
-    if (!in_integers || !maps.empty())
+    if (in_integers) {
+      const int64_t first = parts_ * first_block;
+      inputs.integers = {As<InputBlock>(integer_inputs_) + first,
+                         As<InputBlock>(remainders_) + first,
+                         As<uint32_t>(outlier_blocks_) + first / kRunBlocks, parts_ * op.tokens};
+      inputs.split = parts_ > 1;
+    }
+    if (keep_floats || !in_integers || !maps.empty())
       inputs.floats = As<float>(float_inputs_) + first_block * kBlockColumns;
   }
   for (size_t i = 0; i < op.weights.size(); ++i) work.inputs[i] = work.inputs[leaders[i]];

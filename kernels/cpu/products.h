@@ -25,12 +25,18 @@ class Products {
   void Linear(const LinearOp& op, std::span<const TokenGroup> groups);
   void ChosenRows(const ChosenRowsOp& op);
 
- private:
-  LinearWork PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups);
+  // The result is valid until the next product. With `keep_floats`, it has the inputs as floats
+  // whatever the codec.
+  LinearWork PrepareInputs(const LinearOp& op, std::span<const TokenGroup> groups,
+                           bool keep_floats = false);
 
+ private:
   Workers& workers_;
+  int64_t parts_ = 1;  // of a token in the integer inputs
   Buffer float_inputs_;
   Buffer integer_inputs_;
+  Buffer remainders_;
+  Buffer outlier_blocks_;
   std::vector<LinearTile> passes_;
 };
 

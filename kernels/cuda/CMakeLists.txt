@@ -22,8 +22,8 @@ bitsift_library(cuda
   SOURCES
     narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
     attention.cc attention_decode.cu attention_f16.cu cublas_lt.cc cuda_backend.cc experts.cc gpu.cc
-    graphs.cc kernel_choice.cc linear.cc linear_ends.cu packed_weights.cc routing.cu rows.cu
-    checks/on_host.cc checks/plain_dots.cu checks/products.cc
+    graphs.cc kernel_choice.cc linear.cc linear_ends.cu packed_weights.cc rescore.cu routing.cu
+    rows.cu checks/on_host.cc checks/plain_dots.cu checks/products.cc
     ${small}
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})

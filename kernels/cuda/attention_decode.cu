@@ -115,8 +115,8 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
 
   for (int query = warp; query < group; query += kWarps) {
     auto* narrow = reinterpret_cast<__half*>(shared_queries[query]);
-    TransformHead(HeadOf(op, token, kv_head * group + query), shape.head_size, op.query_norm,
-                  RotationAt(op, position), [&](int i, float x) { narrow[i] = SaturateToHalf(x); });
+    TransformQuery(op, token, position, kv_head * group + query, kv_head,
+                   [&](int i, float x) { narrow[i] = SaturateToHalf(x); });
   }
   // Only the last block reads the token's own page, and the barrier orders these writes before
   // that.

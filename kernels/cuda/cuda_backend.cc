@@ -83,7 +83,10 @@ class CudaBackend final : public GpuBackend {
   void SetChecks(const Checks& checks) override { checks_ = checks; }
 
   DeviceInfo device() const override {
-    DeviceInfo info{absl::StrFormat("cuda:%d", index_), description_, false};
+    DeviceInfo info{.name = absl::StrFormat("cuda:%d", index_),
+                    .description = description_,
+                    .shares_host_memory = false,
+                    .forbids_rescoring = options_.gpu.deterministic};
     for (const FastPath& path : kFastPaths) {
       if (available_.*path.on && !(queue_.uses.*path.on))
         absl::StrAppendFormat(&info.description, ", %s off", path.name);
@@ -161,6 +164,11 @@ class CudaBackend final : public GpuBackend {
   void ChosenRows(const ChosenRowsOp& op) override {
     if (Intercept(op.linear.tokens, op)) return;
     Enqueue(op.linear.tokens, "starting a product", [&] { linear_.RunChosenRows(op); });
+  }
+
+  void Rescore(const RescoreOp& op) override {
+    if (Intercept(op.linear.tokens, op)) return;
+    Enqueue(op.linear.tokens, "rescoring", [&] { linear_.RunRescore(op); });
   }
 
   void Route(const RouteOp& op) override {

@@ -1,4 +1,5 @@
-// What a warp does to a head before attention: its norm, RoPE, and the write to the cache.
+// What a warp does to a head before attention: its norm, RoPE, smoothing, and the write to the
+// cache.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -41,15 +42,40 @@ __device__ void TransformHead(const float* head, int size, const Norm& norm, Rot
   for (int i = 2 * rope.pairs + lane; i < size; i += kWarpSize) store(i, normed(i));
 }
 
-__device__ inline Rotation RotationAt(const AttentionOp& op, int position) {
+__device__ inline Rotation RotationOf(const AttentionOp& op, int token, int position) {
   if (op.rope == nullptr) return {};
-  return {op.rope + int64_t{position} * op.rope_size(), op.rope_size() / 2};
+  return {op.RopeRow(token, position), op.rope_size() / 2};
 }
 
 // `head` counts through a token's queries, keys and values.
 __device__ inline float* HeadOf(const AttentionOp& op, int token, int head) {
   return op.qkv +
          (int64_t{token} * (op.shape.heads + 2 * op.shape.kv_heads) + head) * op.shape.head_size;
+}
+
+// TransformHead for a query, which is then smoothed.
+template <typename Store>
+__device__ void TransformQuery(const AttentionOp& op, int token, int position, int head,
+                               int kv_head, Store store) {
+  const int size = op.shape.head_size;
+  const float* scales = op.smoothing.scales;
+  TransformHead(
+      HeadOf(op, token, head), size, op.query_norm, RotationOf(op, token, position),
+      [&](int i, float x) { store(i, scales != nullptr ? x * scales[kv_head * size + i] : x); });
+}
+
+// The same for a key.
+template <typename Store>
+__device__ void TransformKey(const AttentionOp& op, int token, int position, int kv_head,
+                             Store store) {
+  const int size = op.shape.head_size;
+  const KeySmoothing& smoothing = op.smoothing;
+  TransformHead(HeadOf(op, token, op.shape.heads + kv_head), size, op.key_norm,
+                RotationOf(op, token, position), [&](int i, float x) {
+                  if (smoothing.scales == nullptr) return store(i, x);
+                  const int channel = kv_head * size + i;
+                  store(i, (x - smoothing.means[channel]) / smoothing.scales[channel]);
+                });
 }
 
 // Writes a finished head with store(element, code), and returns its scale.
@@ -74,7 +100,6 @@ __device__ inline void CacheHead(const AttentionOp& op, int token, int head) {
   const int size = shape.head_size;
   const int position = op.batch.positions[token];
   float* source = HeadOf(op, token, head);
-  const Rotation rope = RotationAt(op, position);
   const bool is_value = head >= shape.heads + shape.kv_heads;
   const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
   const int page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
@@ -83,7 +108,7 @@ __device__ inline void CacheHead(const AttentionOp& op, int token, int head) {
   const int start = is_value ? kPageTokens * cached_size : 0;
   if (HasScales(shape.kv_type)) {
     if (!is_value)
-      TransformHead(source, size, op.key_norm, rope, [&](int i, float x) { source[i] = x; });
+      TransformKey(op, token, position, kv_head, [&](int i, float x) { source[i] = x; });
     __syncwarp();
     uint8_t* codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
     const float scale = QuantizeHead(source, shape, [&](int i, uint8_t code) {
@@ -101,7 +126,7 @@ __device__ inline void CacheHead(const AttentionOp& op, int token, int head) {
       PageKeys<__half>(op, cached_size, page, kv_head)[start + index] = SaturateToHalf(x);
     }
   };
-  if (!is_value) TransformHead(source, size, op.key_norm, rope, store);
+  if (!is_value) TransformKey(op, token, position, kv_head, store);
   for (int i = (is_value ? 0 : size) + threadIdx.x; i < cached_size; i += kWarpSize) {
     store(i, i < size ? source[i] : 0);
   }

@@ -27,8 +27,9 @@ __global__ void KvWrite(const __grid_constant__ AttentionOp op) {
   if (head >= op.shape.heads + 2 * op.shape.kv_heads) return;
   if (head >= op.shape.heads) return CacheHead(op, token, head);
   float* query = HeadOf(op, token, head);
-  TransformHead(query, op.shape.head_size, op.query_norm, RotationAt(op, op.batch.positions[token]),
-                [&](int i, float x) { query[i] = x; });
+  const int kv_head = head / (op.shape.heads / op.shape.kv_heads);
+  TransformQuery(op, token, op.batch.positions[token], head, kv_head,
+                 [&](int i, float x) { query[i] = x; });
 }
 
 }  // namespace

@@ -87,6 +87,11 @@ void LinearRunner::RunChosenRows(const ChosenRowsOp& op) const {
   LaunchChosenRows(queue_, op, operands_);
 }
 
+void LinearRunner::RunRescore(const RescoreOp& op) const {
+  LaunchPrepareOperands(queue_, Describe(op.linear, 0));
+  LaunchRescore(queue_, op, operands_);
+}
+
 void LinearRunner::RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const {
   Product product = Describe(op, op.output_width());
   product.precision = precision;

@@ -17,6 +17,7 @@ class LinearRunner {
 
   absl::Status Run(const LinearOp& op) const;
   void RunChosenRows(const ChosenRowsOp& op) const;
+  void RunRescore(const RescoreOp& op) const;
 
   // For stacks of one format. The passes cover the operation's tokens.
   void RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const;

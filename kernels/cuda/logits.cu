@@ -26,6 +26,12 @@ __global__ void Bias(BiasOp op) {
   }
 }
 
+__global__ void Offset(BiasOp op) {
+  const int token = blockIdx.x * kSteeringThreads + threadIdx.x;
+  if (token < op.vocabulary)
+    op.logits[int64_t{blockIdx.y} * op.vocabulary + token] += op.offsets[blockIdx.y];
+}
+
 static_assert(kMaxShortlist <= selection::kThreads);
 
 // A block takes a row.
@@ -50,7 +56,12 @@ void LaunchMask(const Queue& queue, const MaskOp& op) {
 }
 
 void LaunchBias(const Queue& queue, const BiasOp& op) {
-  Bias<<<op.rows, kSteeringThreads, 0, queue.stream>>>(op);
+  if (op.offsets == nullptr) {
+    Bias<<<op.rows, kSteeringThreads, 0, queue.stream>>>(op);
+  } else {
+    const dim3 blocks(CeilDiv(op.vocabulary, kSteeringThreads), op.rows);
+    Offset<<<blocks, kSteeringThreads, 0, queue.stream>>>(op);
+  }
 }
 
 void LaunchLogprobs(const Queue& queue, const LogprobsOp& op) {

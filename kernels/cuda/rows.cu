@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/row_output.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kRowLanes = 4;  // that share a row of a tile
 
 // Calls launch(decoder, first, count) for the coarse items and for the rest, if there are any.
 template <typename Launch>
@@ -130,28 +128,11 @@ template <typename Decoder>
 __global__ void ChosenRows(const __grid_constant__ ChosenRowsOp op, PackedMatrix matrix,
                            Operands operands, int first) {
   const int64_t token = first + blockIdx.y;
-  const int lane = threadIdx.x % kWarpSize;
   const int place = op.starts[token] + blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   if (place >= op.starts[token + 1]) return;
   const int row = op.rows[place];
-  const uint16_t* inputs =
-      reinterpret_cast<const uint16_t*>(operands.values) + token * matrix.tiles * kTileColumns;
-  float sum = 0;
-  for (int tile = lane / kRowLanes; tile < matrix.tiles; tile += kWarpSize / kRowLanes) {
-    VisitRowOctets<Decoder>(matrix, row, tile, lane % kRowLanes,
-                            [&](int column, const float (&weights)[kOctet]) {
-                              const uint4 octet = *reinterpret_cast<const uint4*>(inputs + column);
-                              const Pair pairs[] = {octet.x, octet.y, octet.z, octet.w};
-#pragma unroll
-                              for (int i = 0; i < kOctet; i += 2) {
-                                const float2 two = Widen<typename Decoder::Operand>(pairs[i / 2]);
-                                sum += weights[i] * two.x + weights[i + 1] * two.y;
-                              }
-                            });
-  }
-  sum = WarpReduce(sum, Sum());
-  if (lane == 0)
-    op.linear.output[token * matrix.rows + row] = sum * operands.scales[token] * op.linear.scale;
+  const float output = RowOutput<Decoder>(op.linear, matrix, operands, token, row);
+  if (threadIdx.x % kWarpSize == 0) op.linear.output[token * matrix.rows + row] = output;
 }
 
 // Enough for a loop over the grid to fill the device.

@@ -10,5 +10,6 @@ void LaunchDequantize(const Queue& queue, const DequantizeOp& op);
 
 // `operands` are those of all the operation's tokens.
 void LaunchChosenRows(const Queue& queue, const ChosenRowsOp& op, const Operands& operands);
+void LaunchRescore(const Queue& queue, const RescoreOp& op, const Operands& operands);
 
 }  // namespace bitsift::gpu

@@ -32,7 +32,7 @@ void LaunchAs(const Queue& queue, const Product& product, const Teamwork& teamwo
 
 int64_t TeamworkFloats(const Queue& queue, int64_t tokens) {
   constexpr int64_t kMostBlockRows = 4 * kPairRows;
-  // SplitSteps makes at most two blocks for each multiprocessor.
+  // ChooseSplitSteps makes at most two blocks for each multiprocessor.
   return 2 * queue.multiprocessors * kMostBlockRows * (tokens <= 64 ? 64 : kMostBlockTokens);
 }
 

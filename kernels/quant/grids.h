@@ -64,6 +64,13 @@ struct Int4Plus4 {
   }
 };
 
+// The same codes, with the scale that suits both planes together.
+struct Int4Plus4Full : Int4Plus4 {
+  static constexpr std::array kTargets = Spaced(-kZero, 0.5F);
+
+  static Floats Round(Floats x) { return Clamp(x, -kZero, kTop) + kRounder - kRounder; }
+};
+
 // The targets step down through the top octave from `Top` fourteenths of the largest value.
 template <int ExponentBits, int MantissaBits, int Largest, int Top = 14>
 struct Float {

@@ -165,7 +165,9 @@ void ConvertRow(Row& row, QuantMatrix& result) {
   std::copy_n(row.codes.begin(), result.row_bytes(), result.mutable_codes(row.index).begin());
 }
 
-auto RowEncoder(Codec codec) {
+auto RowEncoder(Codec codec, Precision favoured) {
+  if (codec == Codec::kInt4Plus4 && favoured == Precision::kFull)
+    return &RoundToNearest<grids::Int4Plus4Full>;
   return grids::WithGrid(codec, []<typename Grid> { return &RoundToNearest<Grid>; }, &ConvertRow);
 }
 
@@ -237,10 +239,10 @@ absl::Status CheckFinite(const QuantMatrix& matrix, ThreadPool& pool) {
 }
 
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
-                                     ThreadPool& pool) {
+                                     ThreadPool& pool, Precision favoured) {
   RETURN_IF_ERROR(CheckTarget(format));
   QuantMatrix result(format, source.rows(), source.columns());
-  const auto encode = RowEncoder(format.codec);
+  const auto encode = RowEncoder(format.codec, favoured);
   RETURN_IF_ERROR(
       ForEachRow(source, result.groups(), pool, [&](Row& row) { encode(row, result); }));
   if (!IsQuantized(format.codec) && !CheckFinite(result, pool).ok()) {

@@ -10,8 +10,9 @@ namespace bitsift {
 // Rounds each weight to its nearest code, under the scale that gave its group the least weighted
 // squared error in a short search. The result is the same on every processor and for any number of
 // threads. Fails if a weight is not finite, or would not be in `format`.
+// The scales of kInt4Plus4 are chosen for the `favoured` precision.
 absl::StatusOr<QuantMatrix> Quantize(const QuantMatrix& source, QuantFormat format,
-                                     ThreadPool& pool);
+                                     ThreadPool& pool, Precision favoured = Precision::kCoarse);
 
 // Clips nothing, and rounds each weight up or down by a draw that depends only on the seed and the
 // weight's place. That loses more than Quantize, but without bias.

@@ -18,15 +18,14 @@ void Rotate(const float* cosines_and_sines, std::span<float> head) {
   }
 }
 
-// The cache is float32, but holds only values that an 8-bit one could.
-void RoundToCache(KvType type, std::span<float> head) {
-  if (type != KvType::kInt8 && type != KvType::kFp8) return;
-  const CodecInfo& codec = InfoOf(type == KvType::kInt8 ? Codec::kInt8 : Codec::kFp8);
-  float largest = 0;
-  for (const float value : head) largest = std::max(largest, std::abs(value));
-  if (largest == 0) return;
-  const float scale = largest / (type == KvType::kInt8 ? 127.0F : 448.0F);
-  for (float& value : head) value = codec.decode(codec.encode(value / scale)) * scale;
+void Smooth(const AttentionOp& op, std::span<float> qkv) {
+  const int size = op.shape.head_size;
+  const int group = op.shape.heads / op.shape.kv_heads;
+  const int queries = op.shape.heads * size;
+  for (int i = 0; i < queries; ++i)
+    qkv[i] *= op.smoothing.scales[i / size / group * size + i % size];
+  for (int i = 0; i < op.shape.kv_heads * size; ++i)
+    qkv[queries + i] = (qkv[queries + i] - op.smoothing.means[i]) / op.smoothing.scales[i];
 }
 
 // A slot of the cache holds a token's keys for all heads, then its values.
@@ -40,18 +39,11 @@ void PrepareToken(const AttentionOp& op, int token) {
   const size_t size = shape.head_size;
   const int position = op.batch.positions[token];
   const std::span<float> qkv(op.qkv + token * shape.qkv_width(), shape.qkv_width());
-  if (op.norms_span_heads) {
-    Normalize(op.query_norm, qkv.first(shape.heads * size));
-    Normalize(op.key_norm, qkv.subspan(shape.heads * size, shape.kv_heads * size));
-  }
-  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
-    const std::span<float> values = qkv.subspan(head * size, size);
-    if (!op.norms_span_heads) Normalize(head < shape.heads ? op.query_norm : op.key_norm, values);
-    if (op.rope == nullptr) continue;
-    Rotate(op.rope + int64_t{position} * op.rope_size(), values.first(op.rope_size()));
-  }
+  NormAndRotate(op, token);
+  if (op.smoothing.scales != nullptr) Smooth(op, qkv);
   for (int head = shape.heads; head < shape.heads + 2 * shape.kv_heads; ++head) {
-    RoundToCache(shape.kv_type, qkv.subspan(head * size, size));
+    // The cache is float32, but holds only values that an 8-bit one could.
+    RoundToBytes(shape.kv_type, qkv.subspan(head * size, size));
   }
   std::ranges::copy(qkv.subspan(shape.heads * size),
                     CacheSlot(op, op.batch.token_sequences[token], position));
@@ -85,6 +77,32 @@ void Attend(const AttentionOp& op, int64_t token, int head) {
 }
 
 }  // namespace
+
+void NormAndRotate(const AttentionOp& op, int token) {
+  const AttentionShape& shape = op.shape;
+  const size_t size = shape.head_size;
+  const std::span<float> qkv(op.qkv + token * shape.qkv_width(), shape.qkv_width());
+  if (op.norms_span_heads) {
+    Normalize(op.query_norm, qkv.first(shape.heads * size));
+    Normalize(op.key_norm, qkv.subspan(shape.heads * size, shape.kv_heads * size));
+  }
+  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
+    const std::span<float> values = qkv.subspan(head * size, size);
+    if (!op.norms_span_heads) Normalize(head < shape.heads ? op.query_norm : op.key_norm, values);
+    if (op.rope == nullptr) continue;
+    Rotate(op.RopeRow(token, op.batch.positions[token]), values.first(op.rope_size()));
+  }
+}
+
+void RoundToBytes(KvType type, std::span<float> head) {
+  if (type != KvType::kInt8 && type != KvType::kFp8) return;
+  const CodecInfo& codec = InfoOf(type == KvType::kInt8 ? Codec::kInt8 : Codec::kFp8);
+  float largest = 0;
+  for (const float value : head) largest = std::max(largest, std::abs(value));
+  if (largest == 0) return;
+  const float scale = largest / (type == KvType::kInt8 ? 127.0F : 448.0F);
+  for (float& value : head) value = codec.decode(codec.encode(value / scale)) * scale;
+}
 
 void Attention(const AttentionOp& op) {
   for (int token = 0; token < op.batch.tokens; ++token) {

@@ -52,6 +52,7 @@ class ReferenceBackend final : public HostBackend {
 
   void Linear(const LinearOp& op) override { reference::Linear(op); }
   void ChosenRows(const ChosenRowsOp& op) override { reference::ChosenRows(op); }
+  void Rescore(const RescoreOp& op) override { reference::Rescore(op); }
   void Route(const RouteOp& op) override { reference::Route(op); }
   void Experts(const ExpertsOp& op) override { reference::Experts(op); }
   void Attention(const AttentionOp& op) override { reference::Attention(op); }
@@ -73,9 +74,13 @@ class ReferenceBackend final : public HostBackend {
 
 }  // namespace
 
+const QuantMatrix& SliceOf(const Weights& weights, int slice) {
+  return static_cast<const ReferenceWeights&>(weights).matrices[slice];
+}
+
 std::vector<float> RowOf(const Weights& weights, int slice, int64_t row, Precision precision) {
   std::vector<float> values(weights.columns());
-  static_cast<const ReferenceWeights&>(weights).matrices[slice].DecodeRow(row, values, precision);
+  SliceOf(weights, slice).DecodeRow(row, values, precision);
   return values;
 }
 

@@ -15,10 +15,10 @@ namespace bitsift {
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
-// The parent of a sequence's first page. Keys and values depend on the precision that made them, so
-// each has a tree of prefixes to itself, for each tenant.
-constexpr PageId RootOf(Precision precision, int32_t tenant) {
-  return kNoPage - 2 * tenant - (precision == Precision::kFull ? 0 : 1);
+// The parent of a sequence's first page. Keys and values depend on the precision and the LongRoPE
+// factors that made them, so each pair has a tree of prefixes to itself, for each tenant.
+constexpr PageId RootOf(Precision precision, bool short_rope, int32_t tenant) {
+  return kNoPage - 4 * tenant - (short_rope ? 2 : 0) - (precision == Precision::kFull ? 0 : 1);
 }
 
 using PageTokens = std::span<const int32_t, kPageTokens>;

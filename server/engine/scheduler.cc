@@ -6,7 +6,8 @@
 namespace bitsift {
 
 void Scheduler::Add(Job job, JobListener& listener) {
-  waiting_.push_back(std::make_unique<Sequence>(std::move(job), listener, pool_));
+  waiting_.push_back(
+      std::make_unique<Sequence>(std::move(job), listener, pool_, limits_.short_context));
 }
 
 const StepPlan* Scheduler::Plan(absl::Time now) {

@@ -4,20 +4,18 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "server/model/step_inputs.h"
 #include "server/text/grammar/matcher.h"
 
 namespace bitsift {
 
-static_assert(grammar::TokenMask::kMostListed >= kTopKShortlist);
-
-Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
+Sequence::Sequence(Job job, JobListener& listener, PagePool& pool, int short_context)
     : pool_(pool),
       listener_(&listener),
       scoring_(job.task == Task::kScore),
       deadline_(job.deadline),
       precision_(job.precision),
-      root_(RootOf(job.precision, job.tenant)),
+      tenant_(job.tenant),
+      short_context_(short_context),
       allowed_tokens_(std::move(job.allowed_tokens)),
       biases_(std::move(job.biases)),
       wants_alternatives_(job.alternatives > 0),
@@ -28,6 +26,7 @@ Sequence::Sequence(Job job, JobListener& listener, PagePool& pool)
               .prompt_tokens = size(),
               .want_logprob = job.logprobs || scoring_},
       usage_{.prompt_tokens = size()},
+      short_rope_(size() <= short_context),
       next_sample_(scoring_ || job.scores_prompt ? 0 : size() - 1) {
   if (positions_ == 0) End(absl::OkStatus());  // a score of one token
 }
@@ -36,7 +35,8 @@ int Sequence::runnable() const {
   if (ended()) return 0;
   if (guided_ && mask_ == nullptr) return std::max(size() - 1 - planned_, 0);
   // Once every known token is planned, the next is the one that the step in flight samples.
-  return std::min(std::max(size(), planned_ + 1), positions_) - planned_;
+  const int end = std::min(std::max(size(), planned_ + 1), positions_);
+  return (short_rope_ ? std::min(end, short_context_) : end) - planned_;
 }
 
 int Sequence::missing_pages() const {
@@ -84,8 +84,14 @@ void Sequence::Preempt() {
 
 void Sequence::PlanRun(int length, StepPlan& plan) {
   const int end = planned_ + length;
-  StepPlan::Run& run = plan.runs.emplace_back(StepPlan::Run{
-      planned_, length, precision_, allowed_tokens_, {}, biases_, wants_alternatives_});
+  StepPlan::Run& run = plan.runs.emplace_back(StepPlan::Run{planned_,
+                                                            length,
+                                                            precision_,
+                                                            allowed_tokens_,
+                                                            {},
+                                                            biases_,
+                                                            wants_alternatives_,
+                                                            short_rope_});
   if (const grammar::TokenMask* mask = std::exchange(mask_, nullptr)) {
     run.allowed_tokens = mask->listed;
     if (mask->listed.empty()) run.mask = mask->bits;
@@ -115,6 +121,11 @@ void Sequence::CompleteRun(int end, std::span<const SampleResult> samples,
   }
   // A run that was planned ahead of the sequence's end had a token that was never accepted.
   if (!scoring_) CachePages(std::min(end, size()), duplicates);
+  // No run is in flight then, as none is planned past the short context.
+  if (short_rope_ && size() > short_context_) {
+    Preempt();
+    short_rope_ = false;
+  }
 }
 
 void Sequence::Poll(absl::Time now) {
@@ -137,7 +148,7 @@ PageTokens Sequence::TokensOfPage(int index) const {
 }
 
 PageId Sequence::last_cached_page() const {
-  return cached_pages_ == 0 ? root_ : pages_[cached_pages_ - 1];
+  return cached_pages_ == 0 ? RootOf(precision_, short_rope_, tenant_) : pages_[cached_pages_ - 1];
 }
 
 void Sequence::Accept(const SampleResult& sample) {

@@ -15,7 +15,8 @@ namespace bitsift {
 // A job's tokens, the pages that hold them, and how far the steps have come.
 class Sequence {
  public:
-  Sequence(Job job, JobListener& listener, PagePool& pool);
+  // `short_context` is that of StepLimits.
+  Sequence(Job job, JobListener& listener, PagePool& pool, int short_context);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() { ReleasePages(); }
@@ -48,7 +49,8 @@ class Sequence {
   void PlanRun(int length, StepPlan& plan);
 
   // Takes the results of its oldest run in flight, which reached `end`, and caches the pages that
-  // it filled. One that the cache has already is swapped for that, and added to `duplicates`.
+  // it filled. One that the cache has already is swapped for that, and added to `duplicates`. A
+  // sequence that has just outgrown LongRoPE's short factors starts again from its first token.
   void CompleteRun(int end, std::span<const SampleResult> samples,
                    std::span<const Alternatives> alternatives, std::vector<PageId>& duplicates);
 
@@ -69,7 +71,8 @@ class Sequence {
   const bool scoring_;
   const absl::Time deadline_;
   const Precision precision_;
-  const PageId root_;
+  const int32_t tenant_;
+  const int short_context_;
   const std::vector<int32_t> allowed_tokens_;
   const std::vector<LogitBias> biases_;
   const bool wants_alternatives_;
@@ -82,6 +85,7 @@ class Sequence {
   const SampleRequest sample_;
   Usage usage_;
 
+  bool short_rope_;  // until it outgrows `short_context_`
   std::vector<PageId> pages_;
   int cached_pages_ = 0;     // the first of `pages_`, which are in the prefix cache
   int planned_ = 0;          // positions that are computed, or in flight

@@ -1,6 +1,9 @@
 #include "server/model/device_weights.h"
 
+#include <map>
+
 #include "base/status.h"
+#include "kernels/copies.h"
 
 namespace bitsift {
 namespace {
@@ -25,6 +28,8 @@ class Loader {
         config, {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
                  [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
     RETURN_IF_ERROR(status);
+    weights_.model.embedding_mean = means_[weights_.model.embedding];
+    weights_.model.head_mean = means_[weights_.model.head.matrices[0]];
     RETURN_IF_ERROR(CheckGatedExperts());
     if (options_.expert_cache_bytes > 0) {
       ASSIGN_OR_RETURN(weights_.cached_experts, CacheExperts());
@@ -43,16 +48,30 @@ class Loader {
     if (options_.abandoned != nullptr && *options_.abandoned) {
       return absl::CancelledError("the load was abandoned");
     }
+    const TensorSpec& spec = parts[0].tensor;
+    if (spec.role == TensorRole::kVocabularyMatrix && source_.Quantizes(spec))
+      return LoadCentred(parts[0]);
     ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
     std::vector<const QuantMatrix*> slices;
     slices.reserve(matrices.size());
     for (const QuantMatrix& matrix : matrices) slices.push_back(&matrix);
-    const bool on_host =
-        parts[0].tensor.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
+    const bool on_host = spec.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
     ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
                      backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
     for (const TensorPart& part : parts) Finish(part);
     return weights_.matrices.back().get();
+  }
+
+  absl::StatusOr<const Weights*> LoadCentred(const TensorPart& part) {
+    ASSIGN_OR_RETURN(const CentredMatrix centred, source_.ReadCentred(part, pool_));
+    ASSIGN_OR_RETURN(weights_.matrices.emplace_back(), backend_.Pack(centred.matrix));
+    const Weights* matrix = weights_.matrices.back().get();
+    if (centred.mean) {
+      ASSIGN_OR_RETURN(weights_.matrices.emplace_back(), backend_.Pack(*centred.mean));
+      means_[matrix] = weights_.matrices.back().get();
+    }
+    Finish(part);
+    return matrix;
   }
 
   // What ExpertWeights asks for.
@@ -81,14 +100,7 @@ class Loader {
   absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {
     ASSIGN_OR_RETURN(const std::vector<float> values, source_.ReadVectors(specs, pool_));
     for (const TensorSpec& spec : specs) Finish({spec});
-    return Upload(values);
-  }
-
-  absl::StatusOr<const float*> Upload(const std::vector<float>& values) {
-    const int64_t bytes = std::span(values).size_bytes();
-    ASSIGN_OR_RETURN(weights_.vectors.emplace_back(), backend_.Allocate(bytes));
-    backend_.Upload(weights_.vectors.back().get(), values.data(), bytes);
-    RETURN_IF_ERROR(backend_.Finish());
+    ASSIGN_OR_RETURN(weights_.vectors.emplace_back(), CopyToDevice(backend_, values));
     return As<const float>(weights_.vectors.back());
   }
 
@@ -99,6 +111,7 @@ class Loader {
   int64_t parameters_ = 0;
   int64_t loaded_ = 0;
   DeviceWeights weights_;
+  std::map<const Weights*, const Weights*> means_;  // of the matrices that were centred
 };
 
 }  // namespace

@@ -5,38 +5,25 @@
 #include "base/status.h"
 
 namespace bitsift {
-namespace {
-
-constexpr std::array kShortlists = {std::pair{HeadMode::kGreedy, kGreedyShortlist},
-                                    std::pair{HeadMode::kTopK, kTopKShortlist}};
-
-}  // namespace
 
 absl::StatusOr<Head> Head::Create(Backend& backend, const ModelWeights& weights,
                                   const ModelConfig& config, const MemoryPlan& plan) {
   Head head(backend, weights, config, plan.logit_rows);
-  std::vector<int32_t> starts;
-  for (const auto& [mode, length] : kShortlists) {
-    for (int row = 0; row <= plan.logit_rows; ++row) starts.push_back(row * length);
-  }
-  const int64_t bytes = std::span(starts).size_bytes();
   ASSIGN_OR_RETURN(head.mixed_, backend.Allocate(plan.mixed));
   ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
   ASSIGN_OR_RETURN(head.alternatives_, backend.Allocate(plan.alternatives));
   ASSIGN_OR_RETURN(head.shortlists_, backend.Allocate(plan.shortlists));
-  ASSIGN_OR_RETURN(head.shortlist_starts_, backend.Allocate(bytes));
-  backend.Upload(head.shortlist_starts_.get(), starts.data(), bytes);
-  RETURN_IF_ERROR(backend.Finish());
   return head;
 }
 
 // A slice of rows at a time: a whole prompt's logits would take more memory than its KV cache.
 void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
-                  SampleResult* results) {
+                  SampleResult* results, uint32_t* rescored_rows) {
   for (int first = 0; first < inputs.samples; first += rows_) {
     const int rows = std::min(rows_, inputs.samples - first);
-    ComputeLogits(inputs, residual, first, first + rows);
-    // Capping keeps the order, so the shortlists could do without it.
+    ComputeLogits(inputs, residual, first, first + rows, rescored_rows);
+    if (mean_ != nullptr) AddMeanLogit(residual, inputs.sample_tokens + first, rows);
+    // Capping keeps the order, so the scan could do without it.
     if (cap_ > 0) backend_->SoftCap({int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
     if (inputs.biases != nullptr) {
       backend_->Bias(
@@ -59,9 +46,26 @@ void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t
   }
 }
 
-void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end) {
-  const auto start_of = [&](HeadMode mode, int later = 0) {
-    return std::clamp(inputs.mode_starts[static_cast<int>(mode) + later], first, end);
+// The softmax would not miss it, but a cap and a repetition penalty depend on the logits' size.
+void Head::AddMeanLogit(const float* residual, const int32_t* tokens, int rows) {
+  const bool mixes = !mixer_->matrices.empty();
+  backend_->Linear({.tokens = rows,
+                    .input = mixes ? As<float>(mixed_) : residual,
+                    .input_rows = mixes ? nullptr : tokens,
+                    .norm = weights_->norm,
+                    .weights = {&mean_, 1},
+                    .output = As<float>(shortlists_),
+                    .scale = scale_});
+  backend_->Bias({.rows = rows,
+                  .vocabulary = vocabulary(),
+                  .logits = As<float>(logits_),
+                  .offsets = As<float>(shortlists_)});
+}
+
+void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end,
+                         uint32_t* rescored_rows) {
+  const auto start_of = [&](HeadMode mode) {
+    return std::clamp(inputs.mode_starts[static_cast<int>(mode)], first, end);
   };
   const bool mixes = !mixer_->matrices.empty();
   if (mixes) {
@@ -81,6 +85,7 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
                     .input_rows = mixes ? nullptr : inputs.sample_tokens + begin,
                     .norm = weights_->norm,
                     .weights = weights_->matrices,
+                    .bias = weights_->bias,
                     .output = As<float>(logits_) + int64_t{begin - first} * vocabulary(),
                     .scale = scale_,
                     .coarse_tokens = full - begin};
@@ -88,21 +93,15 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
 
   const int allowed = start_of(HeadMode::kAllowedCoarse);
   if (first < allowed) backend_->Linear(product(first, start_of(HeadMode::kWhole), allowed));
-  // Before the shortlists, so that they hold only tokens that are allowed.
+  // Before the rescoring, whose threshold must come from tokens that are allowed.
   if (inputs.masks != nullptr) {
     backend_->Mask({allowed - first, vocabulary(), As<float>(logits_), inputs.row_masks + first,
                     inputs.masks});
   }
 
-  const int32_t* starts = As<int32_t>(shortlist_starts_);
-  for (const auto& [mode, length] : kShortlists) {
-    const LinearOp rescoring = product(start_of(mode), start_of(mode), start_of(mode, 1));
-    if (rescoring.tokens > 0) {
-      backend_->Shortlist(
-          {rescoring.tokens, vocabulary(), rescoring.output, length, As<int32_t>(shortlists_)});
-      backend_->ChosenRows({rescoring, length, starts, As<int32_t>(shortlists_)});
-    }
-    starts += rows_ + 1;
+  if (const int scanned = start_of(HeadMode::kScanned); scanned < start_of(HeadMode::kWhole)) {
+    backend_->Rescore({product(scanned, scanned, start_of(HeadMode::kWhole)),
+                       inputs.sample_requests + scanned, As<float>(shortlists_), rescored_rows});
   }
 
   if (allowed == end) return;

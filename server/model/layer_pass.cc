@@ -1,41 +1,75 @@
 #include "server/model/layer_pass.h"
 
 #include "base/status.h"
+#include "kernels/copies.h"
 
 namespace bitsift {
 
 absl::StatusOr<LayerPass> LayerPass::Create(Backend& backend, const ModelConfig& config,
                                             const MemoryPlan& plan, const ModelOptions& options) {
-  LayerPass pass(backend, config, plan.attention);
+  LayerPass pass(backend, config);
   ASSIGN_OR_RETURN(pass.residual_, backend.Allocate(plan.residual));
   ASSIGN_OR_RETURN(pass.projected_, backend.Allocate(plan.projected));
   ASSIGN_OR_RETURN(pass.attended_, backend.Allocate(plan.attended));
   ASSIGN_OR_RETURN(pass.unnormed_, backend.Allocate(plan.unnormed));
   ASSIGN_OR_RETURN(pass.routed_experts_, backend.Allocate(plan.routes));
   ASSIGN_OR_RETURN(pass.routed_weights_, backend.Allocate(plan.routes));
-  RETURN_IF_ERROR(pass.UploadRopes(options, plan.limits.context));
+  ASSIGN_OR_RETURN(pass.zeros_, CopyToDevice(backend, std::vector<int32_t>(plan.limits.tokens)));
+  RETURN_IF_ERROR(pass.UploadRopes(plan.limits.context, options.threads));
   return pass;
 }
 
-absl::Status LayerPass::UploadRopes(const ModelOptions& options, int positions) {
-  // The context as it was asked for, so that scores do not depend on how much memory is free.
-  const int context = options.context > 0 ? options.context : config_->context;
-  ThreadPool pool(options.threads);
+absl::Status LayerPass::UploadRopes(int context, int threads) {
+  ThreadPool pool(threads);
   for (const Rope& rope : config_->ropes) {
-    const std::vector<float> table = RopeTable(rope, context, positions, pool);
-    const int64_t bytes = std::span(table).size_bytes();
-    ASSIGN_OR_RETURN(ropes_.emplace_back(), backend_->Allocate(bytes));
-    backend_->Upload(ropes_.back().get(), table.data(), bytes);
-    RETURN_IF_ERROR(backend_->Finish());
+    const auto upload = [&](const std::vector<float>& frequencies, int positions) {
+      return CopyToDevice(*backend_, RopeTable(frequencies, rope.magnitude, positions, pool));
+    };
+    RopeTables& tables = ropes_.emplace_back();
+    if (rope.HasLongSequences(context)) {
+      ASSIGN_OR_RETURN(tables.usual, upload(rope.long_frequencies, context));
+      ASSIGN_OR_RETURN(tables.for_short_runs, upload(rope.frequencies, rope.short_context));
+    } else {
+      ASSIGN_OR_RETURN(tables.usual, upload(rope.frequencies, context));
+    }
   }
   return absl::OkStatus();
 }
 
-void LayerPass::Attend(int layer, const LayerWeights& weights, std::byte* cache,
+void LayerPass::Embed(const ModelWeights& weights, const StepInputs& inputs) {
+  backend_->GatherRows({.table = weights.embedding,
+                        .count = inputs.batch.tokens,
+                        .indexes = inputs.tokens,
+                        .output = residual(),
+                        .scale = config_->embedding_multiplier,
+                        .coarse_count = inputs.coarse_tokens});
+  const auto add = [&](const Weights* table, const int32_t* indexes, float scale) {
+    if (table == nullptr) return;
+    backend_->GatherRows({.table = table,
+                          .count = inputs.batch.tokens,
+                          .indexes = indexes,
+                          .accumulate = true,
+                          .output = residual(),
+                          .scale = scale});
+  };
+  add(weights.embedding_mean, As<int32_t>(zeros_), config_->embedding_multiplier);
+  add(weights.positions, inputs.batch.positions, 1);
+}
+
+void LayerPass::Attend(int layer, const LayerWeights& weights, const LayerCache& cache,
                        const StepInputs& inputs) {
+  ProjectQkv(weights, inputs);
+  backend_->Attention(AttentionOf(layer, weights, cache, inputs));
+}
+
+void LayerPass::ProjectQkv(const LayerWeights& weights, const StepInputs& inputs) {
   Project(weights.qkv, inputs, {.input = residual(), .output = projected()});
+}
+
+AttentionOp LayerPass::AttentionOf(int layer, const LayerWeights& weights, const LayerCache& cache,
+                                   const StepInputs& inputs) const {
   AttentionOp op{.batch = inputs.batch,
-                 .shape = attention_,
+                 .shape = {config_->heads, config_->kv_heads, config_->head_size, cache.type},
                  .qkv = projected(),
                  .query_norm = weights.query_norm,
                  .key_norm = weights.key_norm,
@@ -43,13 +77,17 @@ void LayerPass::Attend(int layer, const LayerWeights& weights, std::byte* cache,
                  .scale = config_->AttentionScale(layer),
                  .score_cap = config_->score_cap,
                  .window = config_->windows[layer],
-                 .cache = cache,
+                 .smoothing = cache.smoothing,
+                 .cache = cache.pages,
                  .output = attended()};
   if (!ropes_.empty()) {
-    op.rope = As<float>(ropes_[config_->RopeIndex(layer)]);
+    const RopeTables& tables = ropes_[config_->RopeIndex(layer)];
+    op.rope = As<float>(tables.usual);
+    if (inputs.short_tokens != nullptr) op.short_rope = As<float>(tables.for_short_runs);
+    op.short_tokens = inputs.short_tokens;
     op.unrotated = config_->head_size - config_->ropes[config_->RopeIndex(layer)].size();
   }
-  backend_->Attention(op);
+  return op;
 }
 
 void LayerPass::Finish(const LayerWeights& weights, const StepInputs& inputs) {

@@ -9,14 +9,30 @@
 
 namespace bitsift {
 
+// One layer's part of the KV cache, as AttentionOp takes it.
+struct LayerCache {
+  std::byte* pages = nullptr;
+  KvType type = KvType::kF16;
+  KeySmoothing smoothing;
+};
+
 class LayerPass {
  public:
   // The back end and the configuration must outlive it.
   static absl::StatusOr<LayerPass> Create(Backend& backend, const ModelConfig& config,
                                           const MemoryPlan& plan, const ModelOptions& options);
 
-  // From residual() to attended(). `cache` is this layer's.
-  void Attend(int layer, const LayerWeights& weights, std::byte* cache, const StepInputs& inputs);
+  // From the step's tokens to residual().
+  void Embed(const ModelWeights& weights, const StepInputs& inputs);
+
+  // From residual() to attended().
+  void Attend(int layer, const LayerWeights& weights, const LayerCache& cache,
+              const StepInputs& inputs);
+
+  // The parts of Attend. The first leaves the queries, keys and values in projected().
+  void ProjectQkv(const LayerWeights& weights, const StepInputs& inputs);
+  AttentionOp AttentionOf(int layer, const LayerWeights& weights, const LayerCache& cache,
+                          const StepInputs& inputs) const;
 
   // All the rest, from attended() to residual().
   void Finish(const LayerWeights& weights, const StepInputs& inputs);
@@ -35,22 +51,26 @@ class LayerPass {
   }
 
  private:
-  LayerPass(Backend& backend, const ModelConfig& config, const AttentionShape& attention)
-      : backend_(&backend), config_(&config), attention_(attention) {}
+  struct RopeTables {
+    Buffer usual;
+    Buffer for_short_runs;  // only with LongRoPE, in a context that has long sequences too
+  };
 
-  absl::Status UploadRopes(const ModelOptions& options, int positions);
+  LayerPass(Backend& backend, const ModelConfig& config) : backend_(&backend), config_(&config) {}
+
+  absl::Status UploadRopes(int context, int threads);
   void Project(const Projection& projection, const StepInputs& inputs, LinearOp op);
 
   Backend* backend_;
   const ModelConfig* config_;
-  AttentionShape attention_;
   Buffer residual_;
   Buffer projected_;
   Buffer attended_;
   Buffer unnormed_;
   Buffer routed_experts_;
   Buffer routed_weights_;
-  std::vector<Buffer> ropes_;
+  Buffer zeros_;  // an index for each token, into a table of one row
+  std::vector<RopeTables> ropes_;
 };
 
 }  // namespace bitsift

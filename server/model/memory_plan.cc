@@ -1,6 +1,7 @@
 #include "server/model/memory_plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/status.h"
@@ -160,15 +161,18 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   const bool norms_outputs = !names.attention_output_norm.empty() || !names.mlp_output_norm.empty();
   plan.unnormed = norms_outputs ? plan.residual : 0;
   plan.routes = kFloat * tokens * config.experts.choices;
-  plan.shortlists = int64_t{sizeof(int32_t)} * plan.logit_rows * kTopKShortlist;
+  plan.shortlists = kFloat * plan.logit_rows * std::max(kRescoreScratch, kMaxAlternatives);
   plan.logits = kFloat * plan.logit_rows * config.vocabulary;
   plan.mixed = config.head_mixer ? kFloat * plan.logit_rows * config.hidden_size : 0;
-  plan.samples = int64_t{sizeof(SampleResult)} * tokens;
+  plan.samples = int64_t{sizeof(SampleResult)} * (tokens + 1);
   plan.alternatives = int64_t{sizeof(Alternatives)} * tokens;
   plan.total_scratch = plan.step_inputs + plan.residual + plan.projected + plan.attended +
                        plan.unnormed + 2 * plan.routes + plan.shortlists + plan.logits +
                        plan.mixed + plan.samples + plan.alternatives;
-  for (const Rope& rope : config.ropes) plan.total_scratch += kFloat * context * rope.size();
+  for (const Rope& rope : config.ropes) {
+    const int short_context = rope.HasLongSequences(context) ? rope.short_context : 0;
+    plan.total_scratch += kFloat * (context + short_context) * rope.size();
+  }
   return plan;
 }
 
@@ -190,51 +194,68 @@ Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
       .experts = config.experts.count,
       .expert_choices = config.experts.choices,
       .expert_inputs = hidden,
-      .expert_size = config.experts.size};
+      .expert_size = config.experts.size,
+      .input_bits = plan.input_bits};
 }
 
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo& weights,
-                                      const ModelOptions& options, Backend& backend) {
+absl::StatusOr<MemoryBudget> MeasureMemory(const ModelConfig& config, const ModelInfo& weights,
+                                           const ModelOptions& options, const Backend& backend) {
   RETURN_IF_ERROR(CheckOptions(config, options));
+  ASSIGN_OR_RETURN(const int64_t weight_bytes,
+                   WeightBudget(weights, options, backend.device().shares_host_memory));
+  return MemoryBudget{backend.memory().free_bytes, weight_bytes};
+}
+
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const MemoryBudget& budget,
+                                      const Precisions& precisions, const ModelOptions& options,
+                                      Backend& backend) {
   const bool on_host = backend.device().shares_host_memory;
-  ASSIGN_OR_RETURN(const int64_t weight_bytes, WeightBudget(weights, options, on_host));
-  const int64_t free = backend.memory().free_bytes;
   constexpr int64_t kPageHistory = kPageTokens * sizeof(int32_t);
-  const int64_t layer_page =
-      backend.KvPageBytes({config.heads, config.kv_heads, config.head_size, options.kv_type});
-  const int64_t page = config.layers * layer_page + kPageHistory;
+  std::vector<int64_t> layer_pages;
+  int64_t corrections = std::ssize(precisions.head_bias);
+  for (const KvFormat& format : precisions.kv_formats) {
+    layer_pages.push_back(
+        backend.KvPageBytes({config.heads, config.kv_heads, config.head_size, format.type}));
+    corrections += 2 * std::ssize(format.scales);
+  }
+  const int64_t page = std::reduce(layer_pages.begin(), layer_pages.end(), kPageHistory);
   const int wanted = options.context > 0 ? options.context : config.context;
   const auto pages_beside = [&](int64_t used) -> absl::StatusOr<int64_t> {
-    ASSIGN_OR_RETURN(const int64_t budget, CacheBudget(options, on_host, free, used,
-                                                       CeilDiv(wanted, kPageTokens) * page));
+    ASSIGN_OR_RETURN(const int64_t bytes, CacheBudget(options, on_host, budget.free, used,
+                                                      CeilDiv(wanted, kPageTokens) * page));
     const int least = std::max(options.context, 1);
-    if (budget / page >= CeilDiv(least, kPageTokens)) return std::min(budget / page, kMaxPages);
+    if (bytes / page >= CeilDiv(least, kPageTokens)) return std::min(bytes / page, kMaxPages);
     return absl::ResourceExhaustedError(
         absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
-                        least, MiB(CeilDiv(least, kPageTokens) * page), budget >> 20));
+                        least, MiB(CeilDiv(least, kPageTokens) * page), bytes >> 20));
   };
 
   // Scratch memory grows with the context, so that is first cut to what the cache could hold.
-  ASSIGN_OR_RETURN(const int64_t most_pages, pages_beside(weight_bytes));
+  ASSIGN_OR_RETURN(const int64_t most_pages, pages_beside(budget.weights));
   MemoryPlan plan =
       PlanSteps(config, options, std::min<int64_t>(wanted, most_pages * kPageTokens), on_host);
+  plan.input_bits = precisions.input_bits;
   ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
   const int64_t padding_pages = on_host ? 0 : kMostPaddingSequences;
-  plan.total_scratch += reserved + padding_pages * page;
+  plan.total_scratch += reserved + padding_pages * page + corrections * int64_t{sizeof(float)};
   if (!on_host) plan.total_scratch += DriverBytes(config, options, backend.memory().total_bytes);
-  ASSIGN_OR_RETURN(const int64_t pages, pages_beside(weight_bytes + plan.total_scratch));
+  ASSIGN_OR_RETURN(const int64_t pages, pages_beside(budget.weights + plan.total_scratch));
   plan.limits.pages = static_cast<int>(pages);
   if (plan.limits.context > plan.limits.pages * kPageTokens) {
     plan.limits.context = plan.limits.pages * kPageTokens;
     // A GPU's checks go up to the context that it has reserved for.
     RETURN_IF_ERROR(backend.Reserve(OperationLimits(config, plan)).status());
   }
-  plan.layer_cache = (pages + padding_pages) * layer_page;
+  for (const Rope& rope : config.ropes) {
+    if (rope.HasLongSequences(plan.limits.context)) plan.limits.short_context = rope.short_context;
+  }
+  for (const int64_t layer_page : layer_pages)
+    plan.layer_caches.push_back((pages + padding_pages) * layer_page);
   plan.history = (pages + padding_pages) * kPageHistory;
   plan.total_cache = pages * page;
-  plan.total = weight_bytes + plan.total_scratch + plan.total_cache;
-  plan.twin_fits =
-      TwinFits(plan, options, on_host, free, CeilDiv(plan.limits.context, kPageTokens) * page);
+  plan.total = budget.weights + plan.total_scratch + plan.total_cache;
+  plan.twin_fits = TwinFits(plan, options, on_host, budget.free,
+                            CeilDiv(plan.limits.context, kPageTokens) * page);
   return plan;
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "server/model/config.h"
 #include "server/model/model.h"
+#include "server/model/precisions.h"
 
 namespace bitsift {
 
@@ -14,6 +16,7 @@ struct MemoryPlan {
   StepLimits limits;
   AttentionShape attention;
   int logit_rows = 0;
+  int input_bits = 8;
 
   int64_t step_inputs = 0;
   int64_t residual = 0;
@@ -26,8 +29,8 @@ struct MemoryPlan {
   int64_t logits = 0;
   int64_t shortlists = 0;
   int64_t alternatives = 0;
-  int64_t samples = 0;
-  int64_t layer_cache = 0;
+  int64_t samples = 0;  // and a counter before them
+  std::vector<int64_t> layer_caches;
   int64_t history = 0;
 
   int64_t total_scratch = 0;  // with the back end's own, its driver's, and the RoPE tables
@@ -43,9 +46,20 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
 // What the back end must reserve for such steps.
 Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan);
 
-// Checks the options, and divides the free memory before any weight is loaded, so that a model
-// that cannot fit fails at once. Reserves the back end's scratch memory.
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const ModelInfo& weights,
-                                      const ModelOptions& options, Backend& backend);
+// What a model has to fit in, from before any of it is loaded.
+struct MemoryBudget {
+  int64_t free = 0;
+  int64_t weights = 0;  // those that are on the device
+};
+
+// Also checks the options.
+absl::StatusOr<MemoryBudget> MeasureMemory(const ModelConfig& config, const ModelInfo& weights,
+                                           const ModelOptions& options, const Backend& backend);
+
+// Divides the budget, and reserves the back end's scratch memory. It needs no weights, so a model
+// that cannot fit can fail at once.
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const MemoryBudget& budget,
+                                      const Precisions& precisions, const ModelOptions& options,
+                                      Backend& backend);
 
 }  // namespace bitsift

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numbers>
@@ -115,7 +116,9 @@ absl::Status ScaleAsLongRope(const Json& settings, const Unscaled& unscaled, Rop
   const double original = unscaled.original_context;
   ASSIGN_OR_RETURN(rope.frequencies, SlowEachPair(settings, "short_factor", unscaled, pairs));
   ASSIGN_OR_RETURN(rope.long_frequencies, SlowEachPair(settings, "long_factor", unscaled, pairs));
-  rope.short_context = original;
+  // Llama 3's scaling comes from a GGUF file as two equal lists, which need no second table.
+  if (rope.long_frequencies == rope.frequencies) rope.long_frequencies.clear();
+  rope.short_context = static_cast<int>(std::clamp<double>(original, 1, INT_MAX));
   ASSIGN_OR_RETURN(const double factor,
                    GetPositive(settings, "factor", unscaled.context / original));
   const double usual = factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(original)) : 1;
@@ -217,19 +220,22 @@ absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& 
   return ropes;
 }
 
-std::vector<float> RopeTable(const Rope& rope, int context, int positions, ThreadPool& pool) {
-  const bool is_long = !rope.long_frequencies.empty() && context > rope.short_context;
-  const std::vector<float>& frequencies = is_long ? rope.long_frequencies : rope.frequencies;
-  const int64_t half = std::ssize(frequencies);
-  std::vector<float> table(positions * (2 * half));
+void WriteRopeRow(std::span<const float> frequencies, float magnitude, int64_t position,
+                  float* row) {
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    const float angle = static_cast<float>(position) * frequencies[i];
+    row[i] = magnitude * std::cos(angle);
+    row[frequencies.size() + i] = magnitude * std::sin(angle);
+  }
+}
+
+std::vector<float> RopeTable(std::span<const float> frequencies, float magnitude, int positions,
+                             ThreadPool& pool) {
+  const int64_t size = 2 * std::ssize(frequencies);
+  std::vector<float> table(positions * size);
   pool.ParallelFor(positions, 256, [&](int64_t begin, int64_t end, int /*thread*/) {
-    for (int64_t position = begin; position < end; ++position) {
-      for (int64_t i = 0; i < half; ++i) {
-        const float angle = static_cast<float>(position) * frequencies[i];
-        table[2 * half * position + i] = rope.magnitude * std::cos(angle);
-        table[2 * half * position + half + i] = rope.magnitude * std::sin(angle);
-      }
-    }
+    for (int64_t position = begin; position < end; ++position)
+      WriteRopeRow(frequencies, magnitude, position, &table[position * size]);
   });
   return table;
 }

@@ -86,6 +86,8 @@ class SelfCheck {
       plan.sample_tokens.push_back(i);
       plan.samples.push_back(request);
     }
+    // Otherwise it would depend on what earlier scans have cost.
+    plan.always_scans = samples <= kMostScannedSamples;
     return plan;
   }
 
@@ -149,7 +151,7 @@ class SelfCheck {
     // The selective head adds up its rows in another order, so it may break a near tie otherwise.
     if (is_near_best(scored.samples[0].token, 0) &&
         std::abs(scored.samples[0].logprob + std::log(total)) < 1e-3 &&
-        is_near_best(greedy.samples[0].token, 0x1p-6 * std::max(-least, best))) {
+        is_near_best(greedy.samples[0].token, 0x1p-7 * (best - least))) {
       return absl::OkStatus();
     }
     return absl::FailedPreconditionError("a greedy sample is not the likeliest token");
@@ -198,7 +200,6 @@ class SelfCheck {
         for (const StepPlan& plan :
              {Decode(sequences, kScoredSample, {.precision = precision}),
               Decode(sequences, kGreedySample, {.precision = precision}),
-              Decode(sequences, kTopKSample, {.precision = precision}),
               Decode(sequences, kScoredSample,
                      {.precision = precision, .wants_alternatives = true})}) {
           if (model_.CaptureStep(plan)) captured.push_back(plan);
@@ -242,8 +243,7 @@ class Fallback {
       given_up.emplace_back(path, result_.status());
       RETURN_IF_ERROR(TryWith(path, false));
     }
-    RETURN_IF_ERROR(
-        WithContext(result_.status(), "the GPU fails its self-check with every fast path off"));
+    RETURN_IF_ERROR(WithContext(result_.status(), kFailsWithoutFastPaths));
     // The last one made the difference. Each of the others may have been innocent.
     SelfCheckReport report;
     for (size_t i = 0; i < given_up.size(); ++i) {

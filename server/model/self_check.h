@@ -28,6 +28,9 @@ class CheckableModel : public Model {
   virtual bool CaptureStep(const StepPlan& plan) = 0;
 };
 
+inline constexpr const char* kFailsWithoutFastPaths =
+    "the GPU fails its self-check with every fast path off";
+
 struct SelfCheckReport {
   int graphs = 0;
   std::vector<std::string> notes;  // one for each fast path that was turned off, with the reason

@@ -14,20 +14,19 @@ int64_t ArrayBytes(int64_t count) {
   return RoundUp(count * sizeof(T), kAlignment);
 }
 
-HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample, bool selective) {
+// The least of the head that a sample can do with.
+HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample) {
   const bool coarse = run.precision == Precision::kCoarse;
   if (!run.allowed_tokens.empty() && sample.forced_token == kNoToken)
     return coarse ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
   if (coarse) return HeadMode::kCoarse;
-  // A penalty or a bias could lift any token from outside the shortlist.
+  // A penalty or a bias could lift a token that the scan has ruled out.
   const SamplingSettings& settings = sample.settings;
   const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
                          settings.frequency_penalty != 0 || !run.biases.empty();
-  if (!selective || penalized || sample.want_logprob || sample.forced_token != kNoToken)
-    return HeadMode::kWhole;
-  if (settings.temperature == 0 || settings.top_k == 1) return HeadMode::kGreedy;
-  return settings.top_k > 0 && settings.top_k <= kMaxShortlistedTopK ? HeadMode::kTopK
-                                                                     : HeadMode::kWhole;
+  if (penalized || sample.want_logprob || sample.forced_token != kNoToken) return HeadMode::kWhole;
+  const int32_t top_k = TopKOf(settings);
+  return top_k > 0 && top_k <= kMaxRescoredTopK ? HeadMode::kScanned : HeadMode::kWhole;
 }
 
 }  // namespace
@@ -74,7 +73,7 @@ int64_t MaxStepInputBytes(const StepLimits& limits) {
       2 * ArrayBytes<int32_t>(limits.tokens + 1) +
       ArrayBytes<uint32_t>(int64_t{limits.sequences} * MaskWords(limits.vocabulary)) +
       ArrayBytes<LogitBias>(int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxBiases));
-  return steering + 4 * ArrayBytes<int32_t>(limits.tokens) +
+  return steering + 5 * ArrayBytes<int32_t>(limits.tokens) +
          3 * ArrayBytes<int32_t>(limits.sequences + 1) + ArrayBytes<int32_t>(pages) +
          ArrayBytes<int32_t>(allowed) + ArrayBytes<SampleRequest>(limits.tokens);
 }
@@ -102,6 +101,7 @@ void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previo
   const auto tokens = block.Add<int32_t>(batch.tokens);
   const auto positions = block.Add<int32_t>(batch.tokens);
   const auto token_sequences = block.Add<int32_t>(batch.tokens);
+  const auto short_tokens = block.Add<int32_t>(batch.tokens);
   const auto run_starts = block.Add<int32_t>(batch.sequences + 1);
   const auto page_starts = block.Add<int32_t>(batch.sequences);
   moves_.resize(batch.tokens);
@@ -121,6 +121,7 @@ void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previo
           tokens.host[token] = id >= 0 ? id : PendingToken(previous_rows[PendingToken(id)]);
           positions.host[token] = run.position + i;
           token_sequences.host[token] = sequence;
+          short_tokens.host[token] = run.short_rope ? 1 : 0;
           moves_[planned_token + i] = {&run, token};
         }
         ++sequence;
@@ -134,16 +135,35 @@ void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previo
   run_starts.host[sequence] = token;
 
   inputs.tokens = tokens.device;
+  inputs.short_tokens = short_tokens.device;
   batch.positions = positions.device;
   batch.token_sequences = token_sequences.device;
   batch.run_starts = run_starts.device;
   batch.page_starts = page_starts.device;
 }
 
+Scan StepStager::ChooseModes(const StepPlan& plan) {
+  Scan scan;
+  modes_.clear();
+  for (size_t i = 0; i < plan.samples.size(); ++i) {
+    modes_.push_back(ModeOf(*moves_[plan.sample_tokens[i]].run, plan.samples[i]));
+    if (modes_.back() != HeadMode::kScanned) continue;
+    ++scan.samples;
+    scan.top_k = scan.top_k || TopKOf(plan.samples[i].settings) > 1;
+  }
+  if (policy_ != nullptr && scan.samples > 0) {
+    // A step that reads the whole head for one sample has it for the others at no cost.
+    const bool reads_whole = std::ranges::count(modes_, HeadMode::kWhole) > 0;
+    if (plan.always_scans || (!reads_whole && policy_->ShouldScan(scan))) return scan;
+  }
+  std::ranges::replace(modes_, HeadMode::kScanned, HeadMode::kWhole);
+  return {};
+}
+
 void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
                               StepInputs& inputs) {
   const int count = static_cast<int>(plan.samples.size());
-  const auto move_of = [&](int sample) { return moves_[plan.sample_tokens[sample]]; };
+  inputs.scan = ChooseModes(plan);
   const auto sample_tokens = block.Add<int32_t>(count);
   const auto requests = block.Add<SampleRequest>(count);
   rows.resize(count);
@@ -152,8 +172,8 @@ void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, 
   int32_t row = 0;
   for (int mode = 0; mode < kHeadModes; ++mode) {
     for (int i = 0; i < count; ++i) {
-      const auto [run, token] = move_of(i);
-      if (ModeOf(*run, plan.samples[i], selective_head_) != static_cast<HeadMode>(mode)) continue;
+      if (modes_[i] != static_cast<HeadMode>(mode)) continue;
+      const auto [run, token] = moves_[plan.sample_tokens[i]];
       sample_tokens.host[row] = token;
       requests.host[row] = plan.samples[i];
       rows[i] = row++;

@@ -7,25 +7,20 @@
 #include <span>
 #include <vector>
 
+#include "server/model/scan_policy.h"
 #include "server/model/step_runner.h"
 
 namespace bitsift {
 
-// How much of the head a sample reads. It depends on nothing but the sample's own request.
+// How much of the head a sample reads.
 enum class HeadMode {
-  kCoarse,  // all rows of the upper plane
-  kGreedy,  // those, and then both planes of a shortlist
-  kTopK,    // the same, with a longer list
+  kCoarse,   // all rows of the upper plane
+  kScanned,  // those, and then both planes of the rows that could still win
   kWhole,
   kAllowedCoarse,  // only the rows of its allowed tokens
   kAllowed,
 };
-inline constexpr int kHeadModes = 6;
-
-// docs/selective.md says how often these find what the whole head does.
-inline constexpr int kGreedyShortlist = 64;
-inline constexpr int kTopKShortlist = 256;
-inline constexpr int kMaxShortlistedTopK = 20;
+inline constexpr int kHeadModes = 5;
 
 // Pointers into the block on the device. Coarse runs come first, and samples are in the order of
 // their modes, so that each kind is one range.
@@ -33,9 +28,11 @@ struct StepInputs {
   Batch batch;
   int32_t* tokens = nullptr;
   int coarse_tokens = 0;
+  const int32_t* short_tokens = nullptr;  // as AttentionOp takes them
 
   int samples = 0;
   std::array<int, kHeadModes + 1> mode_starts = {};
+  Scan scan;
   const int32_t* sample_tokens = nullptr;
   const SampleRequest* sample_requests = nullptr;
   // ChosenRowsOp's arguments for the samples of the last two modes.
@@ -57,7 +54,8 @@ int64_t MaxStepInputBytes(const StepLimits& limits);
 
 class StepStager {
  public:
-  explicit StepStager(bool selective_head) : selective_head_(selective_head) {}
+  // Without a policy, no sample is kScanned. It must outlive the stager.
+  explicit StepStager(ScanPolicy* policy) : policy_(policy) {}
 
   // Writes the block to `staging`, for the caller to upload to `device`. Sets `rows` to the place
   // of each of the plan's samples, as `previous_rows` has them for the step before.
@@ -75,14 +73,17 @@ class StepStager {
 
   void StageRuns(const StepPlan& plan, std::span<const int32_t> previous_rows, Block& block,
                  StepInputs& inputs);
+  // Sets `modes_`.
+  Scan ChooseModes(const StepPlan& plan);
   void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
                     StepInputs& inputs);
   void StageSteering(const StepPlan& plan, std::span<const int32_t> rows, Block& block,
                      StepInputs& inputs);
 
-  bool selective_head_;
+  ScanPolicy* policy_;
   // Members only so that they keep their capacity.
   std::vector<Move> moves_;
+  std::vector<HeadMode> modes_;  // for each of the plan's samples
   std::vector<int32_t> allowed_;
   std::vector<int32_t> allowed_starts_;
   std::vector<const StepPlan::Run*> steering_;  // for each row of samples; null if it is forced

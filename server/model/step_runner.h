@@ -28,10 +28,13 @@ struct StepPlan {
     // These three, unless empty, steer the one sample of the run that is not forced.
     // The only tokens that it may be: ascending, and at most kMaxAllowedTokens.
     std::span<const int32_t> allowed_tokens;
-    // The same as MaskOp takes it, for more than kTopKShortlist tokens.
+    // The same as MaskOp takes it, in place of a long list.
     std::span<const uint32_t> mask;
     std::span<const LogitBias> biases;  // at most kMaxBiases, of distinct tokens
     bool wants_alternatives = false;    // for its samples, which must want their log-probability
+    // Whether it takes LongRoPE's short factors, as its cached keys did. It then ends within
+    // StepLimits::short_context.
+    bool short_rope = false;
   };
 
   std::vector<Run> runs;
@@ -43,6 +46,8 @@ struct StepPlan {
   // step has at most StepLimits::tokens samples, and may have none.
   std::vector<int32_t> sample_tokens;
   std::vector<SampleRequest> samples;
+  // For checks: every sample that can use the selective head does, whether or not that pays.
+  bool always_scans = false;
 };
 
 // Fixed when a model is loaded.
@@ -55,6 +60,9 @@ struct StepLimits {
   // Whether Submit returns before the step is done, so that planning one ahead hides the host.
   bool asynchronous = false;
   Codec codec = Codec::kF32;  // of the layers. Only with kInt4Plus4 may a run be coarse.
+  // If not 0, LongRoPE turns all the keys of a sequence by other angles once it is longer than
+  // this.
+  int short_context = 0;
 };
 
 // One thread at a time may use it.

@@ -37,6 +37,9 @@ struct ModelWeights {
   std::vector<LayerWeights> layers;
   Projection head_mixer;  // it has no matrix in most models
   Projection head;
+  // Each is null, or one row that was subtracted from all of its matrix's before rounding.
+  const Weights* embedding_mean = nullptr;
+  const Weights* head_mean = nullptr;
 };
 
 struct TensorLoaders {

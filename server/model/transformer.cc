@@ -2,13 +2,20 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift {
 namespace {
+
+// A step's results follow a running count of the rows that the head has rescored, so that one copy
+// brings both to the host.
+uint32_t* RescoredRowsIn(const Buffer& samples) { return As<uint32_t>(samples); }
+SampleResult* ResultsIn(const Buffer& samples) { return As<SampleResult>(samples) + 1; }
 
 ModelInfo DescribeWeights(const WeightSource& source) {
   ModelInfo info{.architecture = std::string(source.config().family->name),
@@ -38,32 +45,55 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
                                                          std::unique_ptr<Backend> backend,
                                                          const ModelOptions& options) {
   std::unique_ptr<Transformer> model(new Transformer(source, std::move(backend), options));
-  GpuBackend* const gpu = AsGpu(*model->backend_);
+  Backend& device = *model->backend_;
+  GpuBackend* const gpu = AsGpu(device);
   if (gpu != nullptr) gpu->SetChecks({.packing = options.self_check});
-  ModelInfo& info = model->info_;
-  info = DescribeWeights(source);
-  ASSIGN_OR_RETURN(model->plan_, PlanMemory(source.config(), info, options, *model->backend_));
-  info.device = model->backend_->device();
-  info.kv_cache_bytes = model->plan_.total_cache;
-  info.scratch_bytes = model->plan_.total_scratch;
-  info.device_bytes = model->plan_.total;
-  if (options.sharing.may_be_replaced && !model->plan_.twin_fits) {
-    info.notes.emplace_back(
-        "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");
-  }
-  ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, *model->backend_));
-  const ModelWeights& weights = model->weights_.model;
-  model->plan_.limits.codec = weights.layers[0].qkv.matrices[0]->format().codec;
-  info.cached_experts = model->weights_.cached_experts;
-  info.selective_head = !options.full_head && Head::CanShortlist(*weights.head.matrices[0]);
-  model->stager_.emplace(info.selective_head);
-  ASSIGN_OR_RETURN(model->head_,
-                   Head::Create(*model->backend_, weights, source.config(), model->plan_));
-  RETURN_IF_ERROR(model->AllocateBuffers());
-  ASSIGN_OR_RETURN(model->pass_,
-                   LayerPass::Create(*model->backend_, model->config_, model->plan_, options));
+  const ModelConfig& config = model->config_;
+  model->info_ = DescribeWeights(source);
+  ASSIGN_OR_RETURN(const MemoryBudget budget, MeasureMemory(config, model->info_, options, device));
+  // A model that cannot fit fails here, before any weight is read.
+  RETURN_IF_ERROR(
+      PlanMemory(config, budget, Precisions::AsAsked(config, options), options, device).status());
+  ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, device));
+  ASSIGN_OR_RETURN(const Precisions precisions, model->Probe(source, options));
+  ASSIGN_OR_RETURN(model->plan_, PlanMemory(config, budget, precisions, options, device));
+  model->plan_.limits.codec = model->weights_.model.layers[0].qkv.matrices[0]->format().codec;
+  model->Describe(precisions, options);
+  RETURN_IF_ERROR(model->AllocateBuffers(precisions, options));
   if (gpu != nullptr && options.self_check) RETURN_IF_ERROR(model->CheckGpu(*gpu));
   return model;
+}
+
+// A GPU's fast paths are not proved yet, so the probe does without them, and checks each
+// kind of operation that it does use.
+absl::StatusOr<Precisions> Transformer::Probe(const WeightSource& source,
+                                              const ModelOptions& options) {
+  const auto watched = hang_watch_.WatchCall();
+  GpuBackend* const gpu = AsGpu(*backend_);
+  if (gpu == nullptr) return ChoosePrecisions(source, *backend_, weights_.model, options);
+  const FastPaths paths = gpu->fast_paths();
+  RETURN_IF_ERROR(gpu->Restart({false, false, false, false}));
+  gpu->SetChecks({.operations = options.self_check});
+  absl::StatusOr<Precisions> precisions = ChoosePrecisions(source, *gpu, weights_.model, options);
+  gpu->SetChecks({});
+  RETURN_IF_ERROR(WithContext(gpu->Finish(), kFailsWithoutFastPaths));
+  RETURN_IF_ERROR(gpu->Restart(paths));
+  return precisions;
+}
+
+void Transformer::Describe(const Precisions& precisions, const ModelOptions& options) {
+  info_.device = backend_->device();
+  info_.kv_cache_bytes = plan_.total_cache;
+  info_.scratch_bytes = plan_.total_scratch;
+  info_.device_bytes = plan_.total;
+  info_.cached_experts = weights_.cached_experts;
+  info_.selective_head = !options.full_head && !info_.device.forbids_rescoring &&
+                         Head::CanScan(*weights_.model.head.matrices[0]);
+  info_.notes.insert(info_.notes.end(), precisions.notes.begin(), precisions.notes.end());
+  if (options.sharing.may_be_replaced && !plan_.twin_fits) {
+    info_.notes.emplace_back(
+        "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");
+  }
 }
 
 absl::Status Transformer::CheckGpu(GpuBackend& gpu) {
@@ -79,11 +109,19 @@ absl::Status Transformer::CheckGpu(GpuBackend& gpu) {
 
 Transformer::~Transformer() { backend_->Finish().IgnoreError(); }
 
-absl::Status Transformer::AllocateBuffers() {
+absl::Status Transformer::AllocateBuffers(const Precisions& precisions,
+                                          const ModelOptions& options) {
+  if (!precisions.head_bias.empty()) {
+    ASSIGN_OR_RETURN(head_bias_, CopyToDevice(*backend_, precisions.head_bias));
+    weights_.model.head.bias = As<float>(head_bias_);
+  }
+  ASSIGN_OR_RETURN(head_, Head::Create(*backend_, weights_.model, config_, plan_));
+  ASSIGN_OR_RETURN(pass_, LayerPass::Create(*backend_, config_, plan_, options));
+  stager_.emplace(info_.selective_head ? &scan_policy_ : nullptr);
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(plan_.step_inputs));
-  ASSIGN_OR_RETURN(samples_, backend_->Allocate(plan_.samples));
+  ASSIGN_OR_RETURN(samples_, CopyToDevice(*backend_, std::vector<std::byte>(plan_.samples)));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
-  ASSIGN_OR_RETURN(cache_, backend_->Allocate(config_.layers * plan_.layer_cache));
+  ASSIGN_OR_RETURN(cache_, KvCache::Create(*backend_, plan_, precisions.kv_formats));
   for (Step& step : steps_) {
     ASSIGN_OR_RETURN(step.staged_inputs, backend_->AllocateStaging(plan_.step_inputs));
     ASSIGN_OR_RETURN(step.downloaded_samples, backend_->AllocateStaging(plan_.samples));
@@ -118,7 +156,9 @@ void Transformer::SubmitLayers(const StepPlan& plan, int layers) {
     Forward(inputs, layers, true);
   }
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
-                     inputs.samples * sizeof(SampleResult));
+                     (1 + inputs.samples) * sizeof(SampleResult));
+  step.scan = inputs.scan;
+  step.is_check = plan.always_scans;
   step.has_alternatives = inputs.wants_alternatives;
   if (step.has_alternatives) {
     backend_->Download(step.downloaded_alternatives.get(), head_->alternatives(),
@@ -152,10 +192,11 @@ StepKey Transformer::PrepareRepeat(StepInputs& inputs) const {
 }
 
 void Transformer::Forward(const StepInputs& inputs, int layers, bool with_head) {
-  Embed(inputs);
+  backend_->RecordTokens({inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)});
+  pass_->Embed(weights_.model, inputs);
   for (int layer = 0; layer < layers; ++layer) {
     const LayerWeights& weights = weights_.model.layers[layer];
-    pass_->Attend(layer, weights, cache_.get() + layer * plan_.layer_cache, inputs);
+    pass_->Attend(layer, weights, cache_.layer(layer), inputs);
     // A step that samples nothing is only there to fill the cache.
     if (inputs.samples > 0 || layer + 1 < config_.layers) pass_->Finish(weights, inputs);
   }
@@ -163,16 +204,20 @@ void Transformer::Forward(const StepInputs& inputs, int layers, bool with_head) 
 }
 
 void Transformer::Sample(const StepInputs& inputs) {
-  head_->Sample(inputs, pass_->residual(), As<int32_t>(history_), As<SampleResult>(samples_));
+  head_->Sample(inputs, pass_->residual(), As<int32_t>(history_), ResultsIn(samples_),
+                RescoredRowsIn(samples_));
 }
 
 absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
   const auto watched = hang_watch_.WatchCall();
   const Step& step = StepNumber(collected_++);
   RETURN_IF_ERROR(backend_->Wait(step.done));
+  const uint32_t total = *RescoredRowsIn(step.downloaded_samples);
+  const uint32_t rescored = total - std::exchange(rescored_rows_, total);
+  decoded_bytes_ += reads_.OfRescoring(rescored);
+  if (step.scan.samples > 0 && !step.is_check) scan_policy_.Record(step.scan, rescored);
   results_.clear();
-  for (const int32_t row : step.rows)
-    results_.push_back(As<SampleResult>(step.downloaded_samples)[row]);
+  for (const int32_t row : step.rows) results_.push_back(ResultsIn(step.downloaded_samples)[row]);
   alternatives_.resize(step.has_alternatives ? step.rows.size() : 0);
   const int64_t count = head_->alternative_count();
   for (size_t i = 0; i < alternatives_.size(); ++i) {
@@ -186,23 +231,6 @@ absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
 absl::Status Transformer::ReadLogits(std::span<float> logits) {
   backend_->Download(logits.data(), head_->logits(), logits.size_bytes());
   return backend_->Finish();
-}
-
-void Transformer::Embed(const StepInputs& inputs) {
-  const Batch& batch = inputs.batch;
-  backend_->RecordTokens({batch, inputs.tokens, As<SampleResult>(samples_), As<int32_t>(history_)});
-  backend_->GatherRows({.table = weights_.model.embedding,
-                        .count = batch.tokens,
-                        .indexes = inputs.tokens,
-                        .output = pass_->residual(),
-                        .scale = config_.embedding_multiplier,
-                        .coarse_count = inputs.coarse_tokens});
-  if (weights_.model.positions == nullptr) return;
-  backend_->GatherRows({.table = weights_.model.positions,
-                        .count = batch.tokens,
-                        .indexes = batch.positions,
-                        .accumulate = true,
-                        .output = pass_->residual()});
 }
 
 }  // namespace bitsift

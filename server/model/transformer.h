@@ -10,6 +10,7 @@
 #include "server/model/device_weights.h"
 #include "server/model/hang_watch.h"
 #include "server/model/head.h"
+#include "server/model/kv_cache.h"
 #include "server/model/layer_pass.h"
 #include "server/model/memory_plan.h"
 #include "server/model/model.h"
@@ -47,6 +48,8 @@ class Transformer final : public CheckableModel {
     Buffer downloaded_samples;
     Buffer downloaded_alternatives;
     bool has_alternatives = false;
+    Scan scan;
+    bool is_check = false;      // so what its scan costs says nothing of requests
     std::vector<int32_t> rows;  // where each of the plan's samples is among them
     Fence done = 0;
   };
@@ -56,10 +59,13 @@ class Transformer final : public CheckableModel {
       : backend_(std::move(backend)),
         config_(source.config()),
         reads_(source),
+        scan_policy_(config_.vocabulary),
         hang_watch_(options.step_timeout, AsGpu(*backend_) != nullptr ? options.on_hang : nullptr) {
   }
 
-  absl::Status AllocateBuffers();
+  absl::StatusOr<Precisions> Probe(const WeightSource& source, const ModelOptions& options);
+  void Describe(const Precisions& precisions, const ModelOptions& options);
+  absl::Status AllocateBuffers(const Precisions& precisions, const ModelOptions& options);
   absl::Status CheckGpu(GpuBackend& gpu);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
@@ -70,11 +76,11 @@ class Transformer final : public CheckableModel {
   StepKey PrepareRepeat(StepInputs& inputs) const;
   void Forward(const StepInputs& inputs, int layers, bool with_head);
   void Sample(const StepInputs& inputs);
-  void Embed(const StepInputs& inputs);
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelConfig config_;
   WeightReads reads_;
+  ScanPolicy scan_policy_;
   HangWatch hang_watch_;
   ModelInfo info_;
   MemoryPlan plan_;
@@ -83,7 +89,8 @@ class Transformer final : public CheckableModel {
   Buffer inputs_;
   Buffer samples_;  // a step reads those of the one before, and then writes its own
   Buffer history_;
-  Buffer cache_;
+  Buffer head_bias_;
+  KvCache cache_;
 
   std::optional<LayerPass> pass_;
   std::optional<Head> head_;
@@ -95,6 +102,7 @@ class Transformer final : public CheckableModel {
   int64_t submitted_ = 0;
   int64_t collected_ = 0;
   int64_t decoded_bytes_ = 0;
+  uint32_t rescored_rows_ = 0;  // as of the last step that was collected
 };
 
 }  // namespace bitsift

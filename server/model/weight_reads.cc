@@ -27,18 +27,20 @@ int64_t WeightReads::OfStep(const StepInputs& inputs, int tokens) const {
   return (inputs.coarse_tokens >= tokens ? layers / 2 : layers) + OfHead(inputs);
 }
 
+int64_t WeightReads::OfRescoring(int64_t rows) const {
+  return head_bytes_ * std::min(rows, vocabulary_) / (2 * vocabulary_);
+}
+
 int64_t WeightReads::OfHead(const StepInputs& inputs) const {
   const auto samples = [&](HeadMode mode) -> int64_t {
     const int index = static_cast<int>(mode);
     return inputs.mode_starts[index + 1] - inputs.mode_starts[index];
   };
   if (samples(HeadMode::kWhole) > 0) return head_bytes_;
-  const int64_t shortlisted =
-      samples(HeadMode::kGreedy) * kGreedyShortlist + samples(HeadMode::kTopK) * kTopKShortlist;
   const int64_t allowed =
       (samples(HeadMode::kAllowedCoarse) + samples(HeadMode::kAllowed)) * inputs.most_allowed;
-  const int64_t whole_rows = std::min(shortlisted + allowed, vocabulary_);
-  const bool reads_upper_plane = shortlisted > 0 || samples(HeadMode::kCoarse) > 0;
+  const int64_t whole_rows = std::min(allowed, vocabulary_);
+  const bool reads_upper_plane = samples(HeadMode::kScanned) > 0 || samples(HeadMode::kCoarse) > 0;
   const int64_t half_rows = reads_upper_plane ? vocabulary_ - whole_rows : 0;
   return head_bytes_ * (2 * whole_rows + half_rows) / (2 * vocabulary_);
 }

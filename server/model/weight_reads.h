@@ -16,6 +16,9 @@ class WeightReads {
   // different ones. For one token it is exact. `tokens` leaves out any padding.
   int64_t OfStep(const StepInputs& inputs, int tokens) const;
 
+  // What a step needs besides, once the device has said how many rows of the head it rescored.
+  int64_t OfRescoring(int64_t rows) const;
+
  private:
   int64_t OfHead(const StepInputs& inputs) const;
 

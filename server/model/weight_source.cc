@@ -10,6 +10,7 @@
 #include "kernels/quant/quantize.h"
 #include "kernels/quant/term_bands.h"
 #include "kernels/random.h"
+#include "server/model/head_rounding.h"
 
 namespace bitsift {
 namespace {
@@ -82,6 +83,18 @@ QuantMatrix RandomPart(const TensorPart& part, QuantFormat format) {
   // Products then have about the size of their inputs, through any number of layers.
   const float deviation = spec.role == TensorRole::kVector ? 1 : 1 / std::sqrt(spec.columns);
   return QuantMatrix::Random(format, part.rows, spec.columns, deviation, SeedOf(part, 0));
+}
+
+// A stack of experts has many parts, which are all of one format.
+std::vector<QuantMatrix> RandomParts(std::span<const TensorPart> parts, QuantFormat format,
+                                     ThreadPool& pool) {
+  std::vector<QuantMatrix> matrices;
+  std::generate_n(std::back_inserter(matrices), parts.size(),
+                  [&] { return QuantMatrix(format, 0, 0); });
+  pool.ParallelFor(std::ssize(parts), 1, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t i = begin; i < end; ++i) matrices[i] = RandomPart(parts[i], format);
+  });
+  return matrices;
 }
 
 // Neighbouring rows of a view are a view again.
@@ -193,6 +206,11 @@ absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& wei
   return absl::OkStatus();
 }
 
+const TensorSpec& WeightSource::head() const {
+  return *std::ranges::find(tensors_.rbegin(), tensors_.rend(), TensorRole::kVocabularyMatrix,
+                            &TensorSpec::role);
+}
+
 std::vector<std::string> WeightSource::notes() const {
   return checkpoint_ ? checkpoint_->notes : std::vector<std::string>();
 }
@@ -228,6 +246,11 @@ QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
   return {Codec::kF32};
 }
 
+bool WeightSource::Quantizes(const TensorSpec& spec) const {
+  return checkpoint_ && !IsQuantized(stored_.at(spec.name)->format.codec) &&
+         IsQuantized(FormatOf(spec).codec);
+}
+
 TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
   const QuantFormat packed = BandedFormat(FormatOf(spec));
   return {.name = spec.name,
@@ -247,7 +270,7 @@ absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadP
 }
 
 absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantMatrix matrix,
-                                                  ThreadPool& pool) const {
+                                                  ThreadPool& pool, Precision favoured) const {
   const QuantFormat format = FormatOf(part.tensor);
   if (format == matrix.format()) {
     RETURN_IF_ERROR(CheckFinite(matrix, pool));
@@ -256,16 +279,16 @@ absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantM
   if (options_.rounding_seed && IsQuantized(format.codec)) {
     return QuantizeStochastically(matrix, format, SeedOf(part, *options_.rounding_seed), pool);
   }
-  return Quantize(matrix, format, pool);
+  return Quantize(matrix, format, pool, favoured);
 }
 
 absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const TensorPart> parts,
                                                             ThreadPool& pool) const {
+  if (!checkpoint_) return RandomParts(parts, FormatOf(parts[0].tensor), pool);
   // Neighbouring parts of one tensor share its import.
   std::optional<QuantMatrix> whole;
   const auto read = [&](size_t i) -> absl::StatusOr<QuantMatrix> {
     const TensorPart& part = parts[i];
-    if (!checkpoint_) return RandomPart(part, FormatOf(part.tensor));
     if (i == 0 || part.tensor.name != parts[i - 1].tensor.name) {
       ASSIGN_OR_RETURN(whole, Import(part.tensor, pool));
     }
@@ -279,6 +302,19 @@ absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const Tens
     matrices.push_back(*std::move(matrix));
   }
   return matrices;
+}
+
+absl::StatusOr<CentredMatrix> WeightSource::ReadCentred(const TensorPart& part,
+                                                        ThreadPool& pool) const {
+  ASSIGN_OR_RETURN(QuantMatrix whole, Import(part.tensor, pool));
+  QuantMatrix rows = part.run == whole.rows() ? std::move(whole) : RowsOf(whole, part);
+  std::optional<QuantMatrix> mean = DominantMeanRow(rows);
+  // Such a head's rows differ little and meet large inputs, so its logits need every bit.
+  absl::StatusOr<QuantMatrix> matrix =
+      mean ? Convert(part, SubtractRow(rows, *mean, pool), pool, Precision::kFull)
+           : Convert(part, std::move(rows), pool);
+  RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
+  return CentredMatrix{*std::move(matrix), std::move(mean)};
 }
 
 absl::StatusOr<std::vector<float>> WeightSource::ReadVectors(std::span<const TensorSpec> specs,

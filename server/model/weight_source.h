@@ -15,6 +15,11 @@
 
 namespace bitsift {
 
+struct CentredMatrix {
+  QuantMatrix matrix;
+  std::optional<QuantMatrix> mean;  // one row, which is missing from each of `matrix`
+};
+
 // A model's tensors in the formats that were asked for: from its checkpoint, or made at random.
 class WeightSource {
  public:
@@ -25,16 +30,23 @@ class WeightSource {
 
   const ModelConfig& config() const { return config_; }
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  const TensorSpec& head() const;  // the embedding, if the two are tied
 
   // What the checkpoint holds and the model does not use, a line each.
   std::vector<std::string> notes() const;
 
   QuantFormat FormatOf(const TensorSpec& spec) const;
+  // Whether the checkpoint has the tensor in floats, and Read quantizes it.
+  bool Quantizes(const TensorSpec& spec) const;
   TensorSummary Summarize(const TensorSpec& spec) const;
 
   // A matrix for each part. They may point into the checkpoint: call Release once they are used.
   absl::StatusOr<std::vector<QuantMatrix>> Read(std::span<const TensorPart> parts,
                                                 ThreadPool& pool) const;
+  // Like Read, for an embedding or a head that Quantizes. A DominantMeanRow is taken out first.
+  absl::StatusOr<CentredMatrix> ReadCentred(const TensorPart& part, ThreadPool& pool) const;
+  // A tensor of the checkpoint as it is stored, with any padding.
+  absl::StatusOr<QuantMatrix> Import(const TensorSpec& spec, ThreadPool& pool) const;
   // Their values, end to end, as the forward pass uses them.
   absl::StatusOr<std::vector<float>> ReadVectors(std::span<const TensorSpec> specs,
                                                  ThreadPool& pool) const;
@@ -47,9 +59,8 @@ class WeightSource {
   absl::Status MatchCheckpoint();
   absl::Status CheckExpertFormats() const;
   absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
-  absl::StatusOr<QuantMatrix> Import(const TensorSpec& spec, ThreadPool& pool) const;
-  absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix,
-                                      ThreadPool& pool) const;
+  absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
+                                      Precision favoured = Precision::kCoarse) const;
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "server/model/step_inputs.h"
+#include "server/model/divergence.h"
 
 namespace bitsift {
 namespace {
@@ -32,12 +32,13 @@ class Scorer {
     plan_.sample_tokens.resize(length);
     std::iota(plan_.sample_tokens.begin(), plan_.sample_tokens.end(), 0);
     plan_.samples.clear();
+    plan_.always_scans = check_head_;
     for (const int32_t next : window.subspan(begin + 1, length)) {
       plan_.samples.push_back({.forced_token = next, .want_logprob = true});
     }
     // Each is drawn twice. Asking for a log-probability makes a sample read the whole head.
     for (int i = 0; check_head_ && i < 4 * length; ++i) {
-      const SamplingSettings top_k = {.top_k = kMaxShortlistedTopK, .seed = checks_++ / 4};
+      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = checks_++ / 4};
       plan_.sample_tokens.push_back(i / 4);
       plan_.samples.push_back({.settings = i % 4 < 2 ? SamplingSettings{.temperature = 0} : top_k,
                                .want_logprob = i % 2 == 0});
@@ -90,21 +91,7 @@ struct Divergence {
     const auto baseline_best = std::ranges::max_element(baseline);
     const auto model_best = std::ranges::max_element(model);
     if (baseline_best - baseline.begin() == model_best - model.begin()) ++agreements;
-
-    // With p = exp(b) / B and q = exp(m) / M, KL = sum(exp(b) * (b - m)) / B + log(M / B).
-    double baseline_total = 0;
-    double model_total = 0;
-    double weighted_gap = 0;
-    for (size_t id = 0; id < baseline.size(); ++id) {
-      const float b = baseline[id] - *baseline_best;
-      const float m = model[id] - *model_best;
-      const double weight = std::exp(b);
-      baseline_total += weight;
-      model_total += std::exp(m);
-      weighted_gap += weight * (b - m);
-    }
-    // Rounding can take the divergence of near twins below 0.
-    kl += std::max(weighted_gap / baseline_total + std::log(model_total / baseline_total), 0.0);
+    kl += KlDivergence(baseline, model);
   }
 
   absl::Status AddLastRun(Scorer& baseline, Scorer& model, size_t vocabulary) {

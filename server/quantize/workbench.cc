@@ -3,18 +3,10 @@
 #include <numeric>
 
 #include "base/status.h"
+#include "kernels/copies.h"
 
 namespace bitsift::quantizer {
 namespace {
-
-template <typename T>
-absl::StatusOr<Buffer> CopyToDevice(Backend& backend, const std::vector<T>& values) {
-  const int64_t bytes = std::span(values).size_bytes();
-  ASSIGN_OR_RETURN(Buffer buffer, backend.Allocate(bytes));
-  backend.Upload(buffer.get(), values.data(), bytes);
-  RETURN_IF_ERROR(backend.Finish());
-  return buffer;
-}
 
 // AssembleModule's loaders. The first failure stays in `status`.
 struct Uploader {
@@ -109,13 +101,14 @@ Matrix Workbench::Fetch(const float* from, int64_t rows, int64_t columns) {
 void Workbench::RunLayer(int layer, const DeviceModules& weights, Matrix& residual) {
   const StepInputs inputs = Start(residual);
   const LayerWeights assembled = AssembleLayer(weights.modules);
-  pass_->Attend(layer, assembled, cache_.get(), inputs);
+  pass_->Attend(layer, assembled, {cache_.get(), plan_.attention.kv_type}, inputs);
   pass_->Finish(assembled, inputs);
   residual = Fetch(pass_->residual(), residual.rows(), residual.cols());
 }
 
 Matrix Workbench::Attend(int layer, const DeviceModules& weights, const Matrix& residual) {
-  pass_->Attend(layer, AssembleLayer(weights.modules), cache_.get(), Start(residual));
+  pass_->Attend(layer, AssembleLayer(weights.modules), {cache_.get(), plan_.attention.kv_type},
+                Start(residual));
   return Fetch(pass_->attended(), residual.rows(), config_.query_width());
 }
 

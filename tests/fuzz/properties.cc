@@ -75,8 +75,11 @@ void CheckModelConfig(const ModelConfig& config) {
   REQUIRE(IsWithin(config.norm_epsilon, 0, 1) && config.score_cap >= 0 && config.logit_cap >= 0);
   for (const Rope& rope : config.ropes) {
     REQUIRE(rope.size() >= 2 && rope.size() <= config.head_size);
-    for (const float frequency : rope.frequencies) REQUIRE(IsFinite(frequency * config.context));
-    REQUIRE(std::ranges::all_of(RopeTable(rope, config.context, 3, OneThread()), IsFinite));
+    for (const std::vector<float>& frequencies : {rope.frequencies, rope.long_frequencies}) {
+      for (const float frequency : frequencies) REQUIRE(IsFinite(frequency * config.context));
+      const std::vector<float> table = RopeTable(frequencies, rope.magnitude, 3, OneThread());
+      REQUIRE(std::ranges::all_of(table, IsFinite));
+    }
   }
   if (config.layers * std::max(config.experts.count, 1) > 16) return;
   for (const TensorSpec& tensor : ListTensors(config)) {

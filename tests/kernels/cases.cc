@@ -216,6 +216,17 @@ std::vector<AttentionCase> AttentionCases() {
        .runs = {{700, 9}, {3, 1}},
        .score_cap = 50,
        .window = 301},
+      {.name = "smoothed", .shape = {6, 2, 40}, .runs = {{3, 20}, {9, 1}}, .smoothed = true},
+      {.name = "smoothed_decode",
+       .shape = {6, 2, 40},
+       .runs = {{20, 1}, {9, 1}},
+       .unrotated = 8,
+       .smoothed = true},
+      {.name = "two_ropes", .shape = {4, 2, 32}, .runs = {{3, 9}, {9, 1}}, .short_rope = true},
+      {.name = "two_ropes_decode",
+       .shape = {4, 2, 32},
+       .runs = {{3, 1}, {9, 1}},
+       .short_rope = true},
   };
   std::vector<AttentionCase> cases;
   for (const auto& [type, suffix] : {std::pair{KvType::kF16, "_f16"},

@@ -29,6 +29,7 @@ struct LinearCase {
   int input_exponent = 0;    // inputs are within twice this power of two
   float scale = 1;
   int coarse_tokens = 0;
+  int input_bits = 8;
 };
 
 struct ExpertsCase {
@@ -60,6 +61,8 @@ struct AttentionCase {
   float score_cap = 0;
   int window = 0;            // the step's tables name no page before it
   bool empty_cache = false;  // no earlier step runs, which would take long under a simulator
+  bool smoothed = false;
+  bool short_rope = false;  // for some of the tokens
 };
 
 struct ElementwiseCase {

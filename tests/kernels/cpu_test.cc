@@ -1,8 +1,10 @@
 #include <vector>
 
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/reference/reference_backend.h"
 #include "tests/kernels/backend_suite.h"
 #include "tests/kernels/problems.h"
+#include "tests/kernels/tolerance.h"
 
 namespace bitsift {
 
@@ -42,8 +44,10 @@ TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
     if (!set.supported) continue;
     const auto many_threads = CreateCpuBackend(set, 3);
     const auto one_thread = CreateCpuBackend(set, 1);
-    for (const LinearCase& spec : LinearCases()) {
+    int number = 0;
+    for (LinearCase spec : LinearCases()) {
       if (spec.tokens == 1) continue;
+      if (++number % 3 == 0) spec.input_bits = 16;
       LinearProblem together(*many_threads, spec);
       together.Run();
       const LinearProblem alone(*one_thread, spec);
@@ -56,6 +60,28 @@ TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
         one_thread->Linear(op);
       }
       EXPECT_TRUE(together.Output() == alone.Output()) << set.name << " " << spec.name;
+    }
+  }
+}
+
+TEST(CpuBackend, SixteenBitInputsLoseNextToNothing) {
+  const auto reference = CreateReferenceBackend();
+  for (const cpu::InstructionSet& set : TestedSets()) {
+    if (!set.supported) continue;
+    for (const int tokens : {1, 101}) {
+      const LinearCase spec{.tokens = tokens,
+                            .columns = 600,
+                            .matrices = {{{Codec::kInt8, 32}, 35}, {{Codec::kInt4Plus4, 16}, 9, 3}},
+                            .norm = NormKind::kRms,
+                            .coarse_tokens = tokens / 3,
+                            .input_bits = 16};
+      // The remainder is at most half a step, and has 127 steps of its own.
+      const double tolerance =
+          kDeviations * 1.4 * RelativeError(Arithmetic::kInt8OrF32, spec) / 254;
+      EXPECT_TRUE(AllNear(Solve<LinearProblem>(*CreateCpuBackend(set, 2), spec),
+                          Solve<LinearProblem>(*reference, spec),
+                          [&](size_t) { return tolerance; }))
+          << set.name;
     }
   }
 }

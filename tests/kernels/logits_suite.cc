@@ -54,6 +54,18 @@ TEST_P(BackendTest, BiasesGoToTheirOwnRows) {
   EXPECT_EQ(data.Get(logits, std::ssize(expected)), expected);
 }
 
+TEST_P(BackendTest, AnOffsetMovesItsWholeRow) {
+  constexpr int kVocabulary = 1031;
+  const std::vector<float> offsets = {2.5F, 0, -70};
+  std::vector<float> expected = RandomLogits(kVocabulary);
+  expected[5] = -kInfinity;
+  DeviceData data(*backend);
+  float* logits = data.Put(expected);
+  backend->Bias({kLogitRows, kVocabulary, logits, nullptr, nullptr, data.Put(offsets)});
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] += offsets[i / kVocabulary];
+  EXPECT_EQ(data.Get(logits, std::ssize(expected)), expected);
+}
+
 TEST_P(BackendTest, LogprobsAreTheLogSoftmaxOfWhatIsAllowed) {
   for (const int vocabulary : {3, 331, 5003}) {
     std::vector<float> logits = RandomLogits(vocabulary);

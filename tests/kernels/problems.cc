@@ -31,9 +31,9 @@ Norm PutNorm(DeviceData& data, NormKind kind, int64_t width, uint64_t seed) {
       kind == NormKind::kLayer ? data.Put(RandomFloats(width, seed + 1, -0.3F, 0.3F)) : nullptr};
 }
 
-std::vector<float> RandomRope(int positions, int size) {
+std::vector<float> RandomRope(int positions, int size, uint64_t seed = 2) {
   const int half = size / 2;
-  std::vector<float> table = RandomFloats(int64_t{positions} * size, 2, -3, 3);
+  std::vector<float> table = RandomFloats(int64_t{positions} * size, seed, -3, 3);
   for (float* row = table.data(); row != table.data() + table.size(); row += size) {
     for (int i = 0; i < half; ++i) {
       row[half + i] = std::sin(row[i]);
@@ -67,7 +67,10 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
     weights_.push_back(owned_.back().get());
     rows += matrix.rows;
   }
-  Require(backend.Reserve({.tokens = spec.tokens, .columns = spec.columns, .rows = rows}));
+  Require(backend.Reserve({.tokens = spec.tokens,
+                           .columns = spec.columns,
+                           .rows = rows,
+                           .input_bits = spec.input_bits}));
 
   const int input_rows = spec.chosen_rows ? 2 * spec.tokens + 1 : spec.tokens;
   op_ = {.tokens = spec.tokens,
@@ -178,6 +181,17 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
          .window = spec.window,
          .cache = data_.Put(
              std::vector(cache_bytes, spec.empty_cache ? std::byte{0} : std::byte{0xFF}))};
+  if (spec.smoothed) {
+    const int64_t channels = int64_t{spec.shape.kv_heads} * size;
+    op_.smoothing = {data_.Put(RandomFloats(channels, 21, -0.3F, 0.3F)),
+                     data_.Put(RandomFloats(channels, 22, 0.5F, 1))};
+  }
+  if (spec.short_rope) {
+    std::vector<int32_t> short_tokens(limits.tokens);
+    for (int i = 1; i < limits.tokens; i += 2) short_tokens[i] = 1;
+    op_.short_rope = data_.Put(RandomRope(limits.context, size - spec.unrotated, 23));
+    op_.short_tokens = data_.Put(short_tokens);
+  }
 
   std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
   for (size_t i = 0; i < spec.runs.size(); ++i) {

@@ -140,6 +140,7 @@ TEST_P(BackendTest, ChosenRowsAreThoseOfTheWholeProduct) {
                           .columns = 200,
                           .matrices = {{format, kRows, format.shift == Shift::kZeroPoint ? 3U : 0}},
                           .norm = NormKind::kRms,
+                          .bias = true,
                           .chosen_rows = true,
                           .scale = 0.75F,
                           .coarse_tokens = 2};

@@ -4,8 +4,10 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
-extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,   KvPageBytes,
-                                 PrepareHeads, Attend,       MergeParts, AddNormed,
-                                 SoftCap,      Shortlist,    Logprobs,   Sample};
+static_assert(kStrip <= kMostPanelRows);
+
+extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,   BoundPanel, KvPageBytes,
+                                 PrepareHeads, Attend,       MergeParts, AddNormed,  SoftCap,
+                                 Shortlist,    Logprobs,     Sample};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

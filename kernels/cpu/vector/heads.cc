@@ -1,4 +1,5 @@
-// What comes before attention: the norm and rotation of heads, and the write to the cache.
+// What comes before attention: the norm, rotation and smoothing of heads, and the write to the
+// cache.
 
 #include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/kv_cache.h"
@@ -14,6 +15,23 @@ void Rotate(const float* cosines, int half, float* head) {
     const Floats second = LoadUpTo(head + half + i, half - i);
     StoreUpTo(first * cosine - second * sine, head + i, half - i);
     StoreUpTo(second * cosine + first * sine, head + half + i, half - i);
+  }
+}
+
+void Smooth(const AttentionOp& op, float* queries, float* keys) {
+  const int64_t size = op.shape.head_size;
+  const int group = op.shape.heads / op.shape.kv_heads;
+  for (int head = 0; head < op.shape.kv_heads; ++head) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const int64_t channel = head * size + i;
+      const Floats scales = LoadUpTo(op.smoothing.scales + channel, size - i, 1);
+      const Floats means = LoadUpTo(op.smoothing.means + channel, size - i);
+      StoreUpTo((LoadUpTo(keys + channel, size - i) - means) / scales, keys + channel, size - i);
+      for (int query = head * group; query < (head + 1) * group; ++query) {
+        float* part = queries + query * size + i;
+        StoreUpTo(LoadUpTo(part, size - i) * scales, part, size - i);
+      }
+    }
   }
 }
 
@@ -49,7 +67,6 @@ int64_t KvPageBytes(const AttentionShape& shape) {
 void PrepareHeads(const AttentionOp& op, int token) {
   const AttentionShape& shape = op.shape;
   const int64_t size = shape.head_size;
-  const int64_t rope_size = op.rope_size();
   float* queries = op.qkv + token * shape.qkv_width();
   float* keys = queries + shape.heads * size;
   const auto prepare = [&](const Norm& norm, float* heads, int count) {
@@ -58,11 +75,12 @@ void PrepareHeads(const AttentionOp& op, int token) {
       Normalize(norm, heads + i, span, heads + i);
     }
     for (int head = 0; op.rope != nullptr && head < count; ++head) {
-      Rotate(op.rope + op.batch.positions[token] * rope_size, rope_size / 2, heads + head * size);
+      Rotate(op.RopeRow(token, op.batch.positions[token]), op.rope_size() / 2, heads + head * size);
     }
   };
   prepare(op.query_norm, queries, shape.heads);
   prepare(op.key_norm, keys, shape.kv_heads);
+  if (op.smoothing.scales != nullptr) Smooth(op, queries, keys);
   WithElement(shape.kv_type,
               [&]<typename Element>(Element) { WriteCache<Element>(op, token, keys); });
 }

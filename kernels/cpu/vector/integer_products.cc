@@ -157,8 +157,28 @@ template <typename Dot, int Tokens, int Parts>
   lookahead = ahead;
 }
 
+// Adds what rounding left out of one token's blocks with outliers. `block_at` gives a run's blocks.
+template <typename Dot, int Parts>
+[[gnu::always_inline]] inline void AddRemainders(const auto& block_at, Run run,
+                                                 const IntegerInputs& token, Strip* results) {
+  for (uint32_t rest = *token.outlier_blocks; rest != 0; rest &= rest - 1) {
+    const int i = __builtin_ctz(rest);
+    AddBlocks<Dot, 1, Parts>([&]() -> decltype(auto) { return block_at(i); },
+                             {1, run.terms + i, run.has_offsets, token.remainders + i}, results);
+  }
+}
+
+template <typename Dot, int Parts>
+[[gnu::noinline]] void AddDecodedRemainders(const DecodedBlock* blocks, const Run& run,
+                                            const IntegerInputs& inputs, int tokens,
+                                            Strip* results) {
+  const auto block_at = [blocks](int i) -> const DecodedBlock& { return blocks[i]; };
+  for (int t = 0; t < tokens; ++t)
+    AddRemainders<Dot, Parts>(block_at, run, inputs.From(0, t), results + t);
+}
+
 template <typename Codec, int Parts>
-[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, IntegerInputs inputs) {
+[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const IntegerInputs& all_inputs) {
   using CodecDot = Dot<Codec::kBits>;
   using Reader = typename Codec::Reader;
   const int64_t blocks = product.matrix.blocks;
@@ -171,11 +191,22 @@ template <typename Codec, int Parts>
 
   BlockTerms terms[kRunBlocks];
   DecodedBlock storage[kRunBlocks];
-  for (int64_t first = 0; first < blocks; first += kRunBlocks, inputs.first += inputs.run_stride) {
-    Run run{std::min(kRunBlocks, blocks - first), terms, term_reader.has_offsets(), inputs.first};
+  for (int64_t first = 0; first < blocks; first += kRunBlocks) {
+    const IntegerInputs inputs = all_inputs.From(first / kRunBlocks, 0);
+    Run run{std::min(kRunBlocks, blocks - first), terms, term_reader.has_offsets(), inputs.blocks};
     term_reader.Read(run.blocks, terms);
     if (product.tokens == 1) {
       AddBlocks<CodecDot, 1, Parts>(next, run, product.results);
+      const auto block_at = [&](int i) {
+        return PackedBlock<Codec>{reader.Earlier(run.blocks - i)};
+      };
+      AddRemainders<CodecDot, Parts>(block_at, run, inputs, product.results);
+      continue;
+    }
+    // One token in 16 bits, which waits for memory as one in 8 bits does.
+    if (Codec::kBits == 8 && product.tokens == 2 &&
+        (inputs.outlier_blocks[0] | inputs.outlier_blocks[1]) == 0) {
+      AddBlocks<CodecDot, 2, Parts>(next, run, product.results);
       continue;
     }
     Lookahead lookahead(reader.position() + kRunBlocks * Reader::kBlockBytes, Reader::kBlockBytes,
@@ -192,11 +223,12 @@ template <typename Codec, int Parts>
       }
     }
     for (int done = 0; done < product.tokens; done += kIntegerTileTokens) {
-      run.inputs = inputs.first + done * kRunBlocks;
+      run.inputs = inputs.blocks + done * kRunBlocks;
       WithConstant<kIntegerTileTokens>(product.tokens - done, [&]<int Tokens> {
         AddDecoded<CodecDot, Tokens, Parts>(decoded, run, lookahead, product.results + done);
       });
     }
+    AddDecodedRemainders<CodecDot, Parts>(decoded, run, inputs, product.tokens, product.results);
   }
 }
 
@@ -223,7 +255,8 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
 
 }  // namespace
 
-void MultiplyIntegers(const PanelProduct& product, Precision precision, IntegerInputs inputs) {
+void MultiplyIntegers(const PanelProduct& product, Precision precision,
+                      const IntegerInputs& inputs) {
   ChooseKernel(product.matrix, precision)(product, inputs);
 }
 

@@ -1,5 +1,4 @@
-// What comes before and after a product: the norm and rounding of inputs, and the finishing of
-// outputs.
+// A tile of a product, and its epilogue: row factors, bias, activation, gate and residual.
 
 #include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/math.h"
@@ -7,6 +6,25 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
+
+[[gnu::noinline]] void MultiplySplit(const PanelProduct& product, Precision precision,
+                                     const IntegerInputs& inputs) {
+  Strip halves[2 * kTokensPerPass];
+  MultiplyIntegers({product.matrix, product.panel, 2 * product.tokens, halves}, precision, inputs);
+  for (int64_t t = 0; t < product.tokens; ++t) {
+    for (int v = 0; v < kStripVectors; ++v)
+      product.results[t][v] = halves[2 * t][v] + halves[2 * t + 1][v];
+  }
+}
+
+[[gnu::always_inline]] inline void MultiplyTokens(const PanelProduct& product, Precision precision,
+                                                  const PreparedInputs& inputs,
+                                                  int64_t first_token) {
+  if (product.tokens == 0) return;
+  if (inputs.split)
+    return MultiplySplit(product, precision, inputs.integers.From(0, 2 * first_token));
+  MultiplyIntegers(product, precision, inputs.integers.From(0, first_token));
+}
 
 // One matrix's outputs for the tile, with their row factors and bias.
 void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
@@ -16,19 +34,17 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
   const float* row_factors = matrix.row_factors + panel * kStrip;
   __builtin_prefetch(row_factors);
   __builtin_prefetch(row_factors + kStrip - 1);
+  const float* bias = work.op->bias;
+  if (bias != nullptr) {
+    __builtin_prefetch(bias + tile.first_row + tile.panel * kStrip);
+    __builtin_prefetch(bias + tile.first_row + tile.panel * kStrip + kStrip - 1);
+  }
   const PreparedInputs& inputs = work.inputs[tile.matrix];
   if (MultipliesInIntegers(matrix.codec)) {
     const int coarse = matrix.codec == Codec::kInt4Plus4 ? tile.coarse_tokens : 0;
-    const auto from_token = [&](int token) {
-      return IntegerInputs{inputs.integers + (tile.first_token + token) * kRunBlocks,
-                           work.op->tokens * kRunBlocks};
-    };
-    if (coarse > 0)
-      MultiplyIntegers({matrix, panel, coarse, products}, Precision::kCoarse, from_token(0));
-    if (coarse < tile.tokens) {
-      MultiplyIntegers({matrix, panel, tile.tokens - coarse, products + coarse}, Precision::kFull,
-                       from_token(coarse));
-    }
+    MultiplyTokens({matrix, panel, coarse, products}, Precision::kCoarse, inputs, tile.first_token);
+    MultiplyTokens({matrix, panel, tile.tokens - coarse, products + coarse}, Precision::kFull,
+                   inputs, tile.first_token + coarse);
   } else {
     MultiplyFloats({matrix, panel, tile.tokens, products},
                    inputs.floats + tile.first_token * work.blocks * kBlockColumns);
@@ -36,74 +52,13 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
   for (int v = 0; v < kStripVectors; ++v) {
     const int64_t row = tile.panel * kStrip + int64_t{v} * kLanes;
     const Floats factors = Load(row_factors + int64_t{v} * kLanes);
-    const float* bias = work.op->bias;
     const Floats offsets =
         bias != nullptr ? LoadUpTo(bias + tile.first_row + row, matrix.rows - row) : Floats{};
     for (int t = 0; t < tile.tokens; ++t) products[t][v] = MulAdd(products[t][v], factors, offsets);
   }
 }
 
-void QuantizeBlock(const float* values, InputBlock& block) {
-  constexpr int kVectors = kBlockColumns / kLanes;
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
-  Ints magnitudes{};
-  for (int i = 0; i < kBlockColumns; i += kLanes)
-    magnitudes = Max(magnitudes, Load<Ints>(values + i) & 0x7FFFFFFF);
-  const auto largest = __builtin_bit_cast(float, MaxOfLanes(magnitudes));
-  const float inverse = largest > 1e-36F ? 127 / largest : 0;
-
-  Ints rounded[kVectors];
-  Ints half_sums[2] = {};
-#pragma GCC unroll 8
-  for (int v = 0; v < kVectors; ++v, values += kLanes) {
-    rounded[v] = Ints(MulAdd(Load(values), Splat(inverse), Splat(kRounder))) << 24 >> 24;
-    half_sums[2 * v / kVectors] += rounded[v];
-  }
-  StoreBytes(rounded, block.values.data());
-  block.scale = largest / 127;
-  // Each half's sum fits 16 bits, so one pass across the lanes finds both.
-  const int32_t both = SumOfLanes(half_sums[0] + (half_sums[0] + half_sums[1]) * 65536);
-  const auto half_sum = static_cast<int16_t>(both);
-  const int32_t sum = (both - half_sum) >> 16;
-  block.minus_bias_sum = -InputBlock::kBias * sum;
-  block.minus_bias_half_sum = -InputBlock::kBias * half_sum;
-  block.scaled_sum = block.scale * sum;
-  block.scaled_half_sum = block.scale * half_sum;
-}
-
 }  // namespace
-
-void PrepareInput(const InputWork& work, int64_t columns, float* row) {
-  const LinearOp& op = *work.op;
-  const auto [floats, integers] = work.prepared;
-  const int64_t blocks = (columns + kBlockColumns - 1) / kBlockColumns;
-  const int64_t padded = blocks * kBlockColumns;
-  const float* input =
-      op.input + (op.input_rows != nullptr ? op.input_rows[work.token] : work.token) * columns;
-  float* values = floats != nullptr ? floats + work.token * padded : row;
-  float* normed = work.order != nullptr ? row : values;
-  if (op.norm.kind == NormKind::kNone) {
-    std::memcpy(normed, input, columns * sizeof(float));
-  } else {
-    Normalize(op.norm, input, columns, normed);
-  }
-  if (work.order != nullptr) {
-    for (int64_t column = 0; column < columns; ++column)
-      values[column] = normed[work.order[column]];
-  }
-  if (work.scales != nullptr) {
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      Store(LoadUpTo(values + i, columns - i) * LoadUpTo(work.scales + i, columns - i), values + i);
-    }
-  }
-  std::memset(values + columns, 0, (padded - columns) * sizeof(float));
-  if (integers == nullptr) return;
-  for (int64_t block = 0; block < blocks; ++block) {
-    QuantizeBlock(
-        values + block * kBlockColumns,
-        integers[(block / kRunBlocks * op.tokens + work.token) * kRunBlocks + block % kRunBlocks]);
-  }
-}
 
 void Multiply(const LinearWork& work, const LinearTile& tile) {
   const LinearOp& op = *work.op;

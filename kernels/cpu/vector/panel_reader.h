@@ -20,12 +20,8 @@ struct PanelProduct {
   Strip* results;  // [tokens], before the row factors
 };
 
-struct IntegerInputs {
-  const InputBlock* first;  // the first token's
-  int64_t run_stride;
-};
-
-void MultiplyIntegers(const PanelProduct& product, Precision precision, IntegerInputs inputs);
+void MultiplyIntegers(const PanelProduct& product, Precision precision,
+                      const IntegerInputs& inputs);
 void MultiplyFloats(const PanelProduct& product, const float* inputs);
 
 struct Block {
@@ -97,6 +93,11 @@ class PanelReader {
   const std::byte* Skip(int64_t blocks) {
     stream_ += blocks * kBlockBytes;
     return stream_ - blocks * kBlockBytes;
+  }
+
+  // The block that Next gave this many calls ago.
+  Block Earlier(int64_t blocks) const {
+    return {stream_ - blocks * kBlockBytes, lower_stream_ - blocks * kLowerBlockBytes};
   }
 
   // Where the next block starts.

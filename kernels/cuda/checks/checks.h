@@ -20,6 +20,7 @@ struct Subject {
 // Operations of one kind, in the sense of Checks, have the same text. It names them in errors.
 std::string KindOf(const Subject& subject, const LinearOp& op);
 std::string KindOf(const Subject& subject, const ChosenRowsOp& op);
+std::string KindOf(const Subject& subject, const RescoreOp& op);
 std::string KindOf(const Subject& subject, const ExpertsOp& op);
 std::string KindOf(const Subject& subject, const AttentionOp& op);
 std::string KindOf(const Subject& subject, const RouteOp& op);
@@ -27,6 +28,7 @@ std::string KindOf(const Subject& subject, const AddNormedOp& op);
 
 absl::Status RunChecked(const Subject& subject, const LinearOp& op);
 absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op);
+absl::Status RunChecked(const Subject& subject, const RescoreOp& op);
 absl::Status RunChecked(const Subject& subject, const ExpertsOp& op);
 absl::Status RunChecked(const Subject& subject, const AttentionOp& op);
 absl::Status RunChecked(const Subject& subject, const RouteOp& op);

@@ -1,31 +1,14 @@
-// What the checks share: copies to and from the device, and values with a tolerance.
+// What the checks share: seeded inputs, and values with a tolerance.
 #pragma once
 
 #include <cmath>
 #include <vector>
 
 #include "base/status.h"
-#include "kernels/backend.h"
+#include "kernels/copies.h"
 #include "kernels/random.h"
 
 namespace bitsift::gpu {
-
-// Null gives no values.
-template <typename T>
-absl::StatusOr<std::vector<T>> Fetch(Backend& backend, const T* device, int64_t count) {
-  std::vector<T> values(device != nullptr ? count : 0);
-  backend.Download(values.data(), device, values.size() * sizeof(T));
-  RETURN_IF_ERROR(backend.Finish());
-  return values;
-}
-
-template <typename T>
-absl::StatusOr<Buffer> Put(Backend& backend, const std::vector<T>& values) {
-  ASSIGN_OR_RETURN(Buffer buffer, backend.Allocate(values.size() * sizeof(T)));
-  backend.Upload(buffer.get(), values.data(), values.size() * sizeof(T));
-  RETURN_IF_ERROR(backend.Finish());
-  return buffer;
-}
 
 // Uniform in [-1, 1).
 inline std::vector<float> SeededValues(int64_t count, uint64_t seed) {

@@ -31,13 +31,13 @@ class AttentionTrial {
     ASSIGN_OR_RETURN(op.batch, PutBatch(runs, buffers));
     const std::vector<float> unwritten(
         int64_t{op.batch.tokens} * op.shape.heads * op.shape.head_size, NAN);
-    ASSIGN_OR_RETURN(const Buffer input, Put(*backend_, qkv));
-    ASSIGN_OR_RETURN(const Buffer output, Put(*backend_, unwritten));
+    ASSIGN_OR_RETURN(const Buffer input, CopyToDevice(*backend_, qkv));
+    ASSIGN_OR_RETURN(const Buffer output, CopyToDevice(*backend_, unwritten));
     op.qkv = As<float>(input);
     op.cache = cache_.get();
     op.output = As<float>(output);
     backend_->Attention(op);
-    return Fetch(*backend_, op.output, std::ssize(unwritten));
+    return CopyToHost(*backend_, op.output, std::ssize(unwritten));
   }
 
  private:
@@ -68,7 +68,7 @@ class AttentionTrial {
                                        {&batch.run_starts, &run_starts},
                                        {&batch.page_starts, &page_starts},
                                        {&batch.pages, &pages}}) {
-      ASSIGN_OR_RETURN(buffers.emplace_back(), Put(*backend_, *host));
+      ASSIGN_OR_RETURN(buffers.emplace_back(), CopyToDevice(*backend_, *host));
       *device = As<int32_t>(buffers.back());
     }
     return batch;
@@ -107,8 +107,8 @@ class HostCopies {
   // Points `array` at a copy of itself, unless it is null.
   template <typename T>
   absl::Status Take(T*& array, int64_t count) {
-    ASSIGN_OR_RETURN(auto bytes,
-                     Fetch(gpu_, reinterpret_cast<const std::byte*>(array), count * sizeof(T)));
+    ASSIGN_OR_RETURN(
+        auto bytes, CopyToHost(gpu_, reinterpret_cast<const std::byte*>(array), count * sizeof(T)));
     if (array != nullptr)
       array = reinterpret_cast<T*>(copies_.emplace_back(std::move(bytes)).data());
     return absl::OkStatus();
@@ -148,7 +148,7 @@ absl::Status CompareAttention(std::span<const float> actual, std::span<const flo
 // For results that differ only by the rounding of float32.
 absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const float> expected,
                            int64_t width) {
-  ASSIGN_OR_RETURN(const auto actual, Fetch(gpu, device, std::ssize(expected)));
+  ASSIGN_OR_RETURN(const auto actual, CopyToHost(gpu, device, std::ssize(expected)));
   for (int64_t start = 0; start < std::ssize(expected); start += width) {
     double peak = 0;
     for (const float value : expected.subspan(start, width))
@@ -165,9 +165,10 @@ absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const fl
 std::string KindOf(const Subject& /*subject*/, const AttentionOp& op) {
   return absl::StrFormat(
       "attention with %d and %d heads of %d, %d of them rotated, a window of %d "
-      "and cache type %d",
+      "and cache type %d%s",
       op.shape.heads, op.shape.kv_heads, op.shape.head_size,
-      op.rope != nullptr ? op.rope_size() : 0, op.window, static_cast<int>(op.shape.kv_type));
+      op.rope != nullptr ? op.rope_size() : 0, op.window, static_cast<int>(op.shape.kv_type),
+      op.smoothing.scales != nullptr ? ", smoothed" : "");
 }
 
 // The layout of a cache is the GPU's own, so the layer is tried on sequences whose whole history
@@ -176,14 +177,26 @@ absl::Status RunChecked(const Subject& subject, const AttentionOp& op) {
   const AttentionShape& shape = op.shape;
   const int context = std::min(subject.limits.context, kTrialContext);
   HostCopies copies(subject.backend);
-  AttentionOp on_host = op;
+  AttentionOp on_device = op;
+  on_device.short_rope = nullptr;  // its list of tokens is the step's
+  AttentionOp on_host = on_device;
+  // The layer's own means and scales suit its own keys, and not seeded ones.
+  const int64_t channels = int64_t{shape.kv_heads} * shape.head_size;
+  std::vector<float> smoothing = SeededValues(2 * channels, 0);
+  for (int64_t i = 0; i < 2 * channels; ++i)
+    smoothing[i] = smoothing[i] / 4 + (i < channels ? 0 : 0.75F);
+  ASSIGN_OR_RETURN(const Buffer uploaded, CopyToDevice(subject.backend, smoothing));
+  if (op.smoothing.scales != nullptr) {
+    on_host.smoothing = {smoothing.data(), smoothing.data() + channels};
+    on_device.smoothing = {As<float>(uploaded), As<float>(uploaded) + channels};
+  }
   RETURN_IF_ERROR(copies.Take(on_host.rope, int64_t{context} * op.rope_size()));
   RETURN_IF_ERROR(copies.Take(on_host.query_norm.weight,
                               int64_t{op.norms_span_heads ? shape.heads : 1} * shape.head_size));
   RETURN_IF_ERROR(copies.Take(on_host.key_norm.weight,
                               int64_t{op.norms_span_heads ? shape.kv_heads : 1} * shape.head_size));
   const std::unique_ptr<Backend> host = CreateReferenceBackend();
-  ASSIGN_OR_RETURN(auto tested, AttentionTrial::Create(subject.backend, op, context));
+  ASSIGN_OR_RETURN(auto tested, AttentionTrial::Create(subject.backend, on_device, context));
   ASSIGN_OR_RETURN(auto exact, AttentionTrial::Create(*host, on_host, context));
   ASSIGN_OR_RETURN(auto disturbed, AttentionTrial::Create(*host, on_host, context));
   uint64_t seed = 0;
@@ -213,7 +226,7 @@ absl::Status RunChecked(const Subject& subject, const RouteOp& op) {
   CreateReferenceBackend()->Route(on_host);
   subject.backend.Route(op);
   ASSIGN_OR_RETURN(const auto actual,
-                   Fetch(subject.backend, op.routes.experts, std::ssize(experts)));
+                   CopyToHost(subject.backend, op.routes.experts, std::ssize(experts)));
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
     if (std::isnan(weights[i])) continue;  // NaNs have no order
     RETURN_IF_ERROR(

@@ -53,11 +53,11 @@ absl::StatusOr<std::vector<Dot>> Solve(const Subject& subject, const Weights& st
                                        Precision precision, const Inputs& inputs,
                                        const std::vector<Dot>& dots) {
   if (dots.empty()) return dots;
-  ASSIGN_OR_RETURN(const Buffer buffer, Put(subject.backend, dots));
+  ASSIGN_OR_RETURN(const Buffer buffer, CopyToDevice(subject.backend, dots));
   LaunchPlainDots(subject.queue, stack, precision, inputs, As<Dot>(buffer),
                   static_cast<int>(dots.size()));
   RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "starting a plain product"));
-  return Fetch(subject.backend, As<Dot>(buffer), std::ssize(dots));
+  return CopyToHost(subject.backend, As<Dot>(buffer), std::ssize(dots));
 }
 
 // One output of a linear operation.
@@ -113,7 +113,7 @@ absl::Status CheckCells(const Subject& subject, const LinearOp& op, std::span<co
                         const std::vector<float>& before, const std::vector<float>& output) {
   const int64_t width = op.output_width();
   ASSIGN_OR_RETURN(std::vector<float> bias,
-                   Fetch(subject.backend, op.bias, op.gated ? 2 * width : width));
+                   CopyToHost(subject.backend, op.bias, op.gated ? 2 * width : width));
   bias.resize(2 * width);
   ASSIGN_OR_RETURN(const std::vector<Expected> sums, PlainSums(subject, op, cells, 0));
   ASSIGN_OR_RETURN(const std::vector<Expected> partners, PlainSums(subject, op, cells, width));
@@ -126,6 +126,20 @@ absl::Status CheckCells(const Subject& subject, const LinearOp& op, std::span<co
     RETURN_IF_ERROR(result.Check(output[token * width + column], token, column));
   }
   return absl::OkStatus();
+}
+
+// For an operation that leaves most outputs at minus infinity. Each token's best is what matters.
+absl::Status CheckBestOutputs(const Subject& subject, const LinearOp& linear) {
+  const int64_t width = linear.output_width();
+  ASSIGN_OR_RETURN(const auto output,
+                   CopyToHost(subject.backend, linear.output, linear.tokens * width));
+  std::vector<Cell> cells;
+  for (int token = 0; token < linear.tokens; ++token) {
+    const std::span<const float> row(&output[token * width], width);
+    const auto best = std::ranges::max_element(row);
+    if (*best != -INFINITY) cells.push_back({token, best - row.begin()});
+  }
+  return CheckCells(subject, linear, cells, {}, output);
 }
 
 // Every `stride`-th row of a slice, for one token.
@@ -159,7 +173,7 @@ absl::StatusOr<std::vector<Expected>> PlainExpert(const Subject& subject, const 
     squared_tolerances += value.tolerance * value.tolerance;
   }
 
-  ASSIGN_OR_RETURN(const Buffer buffer, Put(subject.backend, hidden));
+  ASSIGN_OR_RETURN(const Buffer buffer, CopyToDevice(subject.backend, hidden));
   ASSIGN_OR_RETURN(const std::vector<Dot> dots,
                    Solve(subject, *down, precision,
                          {.values = As<float>(buffer), .columns = static_cast<int>(hidden.size())},
@@ -179,11 +193,11 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const Subject& subject, const
   Backend& backend = subject.backend;
   const int64_t width = op.weights.down->rows();
   const int64_t choices = op.routes.choices;
-  ASSIGN_OR_RETURN(const auto before, Fetch(backend, op.residual + token * width, width));
+  ASSIGN_OR_RETURN(const auto before, CopyToHost(backend, op.residual + token * width, width));
   ASSIGN_OR_RETURN(const auto experts,
-                   Fetch(backend, op.routes.experts + token * choices, choices));
+                   CopyToHost(backend, op.routes.experts + token * choices, choices));
   ASSIGN_OR_RETURN(const auto weights,
-                   Fetch(backend, op.routes.weights + token * choices, choices));
+                   CopyToHost(backend, op.routes.weights + token * choices, choices));
   std::vector<Expected> results;
   for (int64_t i = 0; i < width; i += kExpertOutputStride) results.push_back({before[i]});
   for (int choice = 0; choice < choices; ++choice) {
@@ -213,12 +227,12 @@ std::string KindOf(const Subject& subject, const LinearOp& op) {
 absl::Status RunChecked(const Subject& subject, const LinearOp& op) {
   Backend& backend = subject.backend;
   const int64_t outputs = op.tokens * op.output_width();
-  ASSIGN_OR_RETURN(const auto before, Fetch(backend, op.output, op.accumulate ? outputs : 0));
+  ASSIGN_OR_RETURN(const auto before, CopyToHost(backend, op.output, op.accumulate ? outputs : 0));
   // A kernel that writes nothing must not pass on what an earlier one left. All ones are a NaN.
   if (!op.accumulate)
     cudaMemsetAsync(op.output, 0xFF, outputs * sizeof(float), subject.queue.stream);
   backend.Linear(op);
-  ASSIGN_OR_RETURN(const auto output, Fetch(backend, op.output, outputs));
+  ASSIGN_OR_RETURN(const auto output, CopyToHost(backend, op.output, outputs));
   return CheckCells(subject, op, SpreadCells(op.tokens, op.output_width()), before, output);
 }
 
@@ -227,19 +241,22 @@ std::string KindOf(const Subject& /*subject*/, const ChosenRowsOp& op) {
                       NameOfPrecision(op.linear.coarse_tokens, op.linear.tokens));
 }
 
-// Each token's best output is the one that matters.
 absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op) {
-  const LinearOp& linear = op.linear;
-  const int64_t width = linear.output_width();
   subject.backend.ChosenRows(op);
-  ASSIGN_OR_RETURN(const auto output, Fetch(subject.backend, linear.output, linear.tokens * width));
-  std::vector<Cell> cells;
-  for (int token = 0; token < linear.tokens; ++token) {
-    const std::span<const float> row(&output[token * width], width);
-    const auto best = std::ranges::max_element(row);
-    if (*best != -INFINITY) cells.push_back({token, best - row.begin()});
-  }
-  return CheckCells(subject, linear, cells, {}, output);
+  return CheckBestOutputs(subject, op.linear);
+}
+
+std::string KindOf(const Subject& /*subject*/, const RescoreOp& op) {
+  return absl::StrCat("the rescoring of ", NameOf(*op.linear.weights[0]));
+}
+
+absl::Status RunChecked(const Subject& subject, const RescoreOp& op) {
+  // The step's own scan may have been dropped as a repeat.
+  LinearOp scan = op.linear;
+  scan.coarse_tokens = scan.tokens;
+  subject.backend.Linear(scan);
+  subject.backend.Rescore(op);
+  return CheckBestOutputs(subject, op.linear);
 }
 
 std::string KindOf(const Subject& subject, const ExpertsOp& op) {
@@ -261,7 +278,7 @@ absl::Status RunChecked(const Subject& subject, const ExpertsOp& op) {
   subject.backend.Experts(op);
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(const auto output,
-                     Fetch(subject.backend, op.residual + tokens[i] * width, width));
+                     CopyToHost(subject.backend, op.residual + tokens[i] * width, width));
     for (int64_t column = 0; column < width; column += kExpertOutputStride) {
       RETURN_IF_ERROR(
           expected[i][column / kExpertOutputStride].Check(output[column], tokens[i], column));
@@ -273,7 +290,7 @@ absl::Status RunChecked(const Subject& subject, const ExpertsOp& op) {
 absl::Status CheckPacking(const Subject& subject, const Weights& packed, const QuantMatrix& last) {
   constexpr int kRows = 64;
   const std::vector<float> input = SeededValues(last.columns(), 1);
-  ASSIGN_OR_RETURN(const Buffer buffer, Put(subject.backend, input));
+  ASSIGN_OR_RETURN(const Buffer buffer, CopyToDevice(subject.backend, input));
   ASSIGN_OR_RETURN(
       const std::vector<Dot> dots,
       Solve(subject, packed, Precision::kFull,

@@ -39,9 +39,11 @@ class CublasBaseline final : public Workload {
   ~CublasBaseline() override { cudaStreamDestroy(queue_.stream); }
 
   void Run(int times) override {
-    Require(graphs_.Launch(queue_, times, [&] {
+    const auto work = [&] {
       for (int i = 0; i < times; ++i) Multiply(i);
-    }));
+    };
+    if (!graphs_.Knows(times)) Require(graphs_.Capture(queue_, times, work));
+    if (!graphs_.Launch(queue_, times)) throw std::runtime_error("a graph could not be launched");
   }
 
   void Finish() override {

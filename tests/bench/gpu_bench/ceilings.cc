@@ -49,9 +49,11 @@ class Probe final : public Workload {
   }
 
   void Run(int times) override {
-    Require(graphs_.Launch(queue_, times, [&] {
+    const auto work = [&] {
       for (int i = 0; i < times; ++i) launch_();
-    }));
+    };
+    if (!graphs_.Knows(times)) Require(graphs_.Capture(queue_, times, work));
+    if (!graphs_.Launch(queue_, times)) throw std::runtime_error("a graph could not be launched");
   }
 
   void Finish() override {

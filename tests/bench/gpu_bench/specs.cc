@@ -32,7 +32,7 @@ std::unique_ptr<Backend> OpenGpu(const Json& options) {
       {{"f16", Activations::k16Bit}, {"int8", Activations::kInt8}, {"fp8", Activations::kFp8}});
   cuda.gpu.deterministic = options.value("deterministic", false);
   cuda.gpu.portable = options.value("portable", false);
-  cuda.use_cublas = options.value("cublas", true);
+  cuda.gpu.fast_paths.cublaslt = options.value("cublas", true);
   cuda.slice_bytes = options.value("slice_mb", cuda.slice_bytes >> 20) << 20;
   cuda.overrides.splits = options.value("splits", 0);
   if (const std::string tile = options.value("tile", ""); tile == "dense") {

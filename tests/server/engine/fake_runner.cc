@@ -101,6 +101,9 @@ void FakeRunner::CheckPlan(const StepPlan& plan) const {
   ForEachRun(plan, [&](const StepPlan::Run& run, auto, std::span<const int32_t> pages) {
     EXPECT_GT(run.length, 0);
     EXPECT_LE(run.position + run.length, limits_.context);
+    if (run.short_rope) {
+      EXPECT_LE(run.position + run.length, limits_.short_context);
+    }
     for (const int32_t written : pages.subspan(run.position / kPageTokens)) {
       EXPECT_EQ(std::ranges::count(plan.pages, written), 1) << "page " << written << " is shared";
       for (const StepPlan& earlier : queue_) {
@@ -113,7 +116,7 @@ void FakeRunner::CheckPlan(const StepPlan& plan) const {
 Tokens FakeRunner::Run(const StepPlan::Run& run, std::span<const int32_t> tokens,
                        std::span<const int32_t> pages) {
   Tokens history;
-  uint64_t hash = 0;
+  uint64_t hash = run.short_rope ? 1 : 0;
   int stale_slots = 0;
   for (int position = 0; position < run.position + run.length; ++position) {
     Slot& slot = slots_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);

@@ -308,6 +308,30 @@ TEST_P(SchedulerTest, LogitsThatAreNotFiniteFailOnlyTheirOwnJob) {
   EXPECT_EQ(rig.scheduler.stats().cached_pages, 2);
 }
 
+TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
+  StepLimits limits = Limits();
+  limits.short_context = 20;
+  Rig rig(limits);
+  const Tokens prompt = RandomTokens(1, 19);
+  const Client& crossing = rig.Add(prompt, 4);
+  rig.Finish();
+  const Client& longer = rig.Add(Join(prompt, {1, 2}), 1);
+  rig.Finish();
+  const Client& shorter = rig.Add(Join(prompt, {1}), 1);
+  rig.Finish();
+
+  std::vector<std::tuple<int, int, bool>> runs;
+  for (const StepPlan& plan : rig.plans)
+    runs.emplace_back(plan.runs[0].position, plan.runs[0].length, plan.runs[0].short_rope);
+  using testing::FieldsAre;
+  EXPECT_THAT(
+      runs, ElementsAre(FieldsAre(0, 19, true), FieldsAre(19, 1, true), FieldsAre(0, 21, false),
+                        FieldsAre(21, 1, false), FieldsAre(16, 5, false), FieldsAre(16, 4, true)));
+  EXPECT_EQ(crossing.usage.cached_tokens, 0);
+  EXPECT_EQ(longer.usage.cached_tokens, 16);
+  EXPECT_EQ(shorter.usage.cached_tokens, 16);
+}
+
 // Jobs that often continue or branch from earlier ones, so that they meet in the cache.
 void AddRandomJob(Rig& rig, std::mt19937& random) {
   const int context = rig.runner.limits().context;
@@ -349,6 +373,7 @@ TEST_P(SchedulerTest, RandomOperationsAgreeWithTheTrivialModel) {
     StepLimits limits = Limits(6 + seed % 11, 96);
     limits.sequences = 1 + seed % 7;
     limits.tokens = limits.sequences + (seed % 4) * 23;
+    limits.short_context = seed % 3 == 0 ? seed : 0;
     Rig rig(limits);
     while (rig.clients.size() < 50) {
       if (random() % 6 == 0) AddRandomJob(rig, random);

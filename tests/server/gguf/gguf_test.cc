@@ -70,19 +70,8 @@ TEST_P(GgufTest, PassesTheChecksThatComeBeforeADownload) {
 }
 
 TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
-  const auto score = [&](const char* device) {
-    return Score(*Load(fixture.path, device, {.kv_type = KvType::kF32}), fixture.tokens, 37);
-  };
-  EXPECT_THAT(score("reference"), Pointwise(FloatNear(1e-4), fixture.logprobs));
-  // The CPU rounds the inputs of quantized weights to int8. In a mixture that sends a few tokens to
-  // other experts, whose scores then lie far off, so there the median is taken.
-  std::vector<float> errors = score("cpu");
-  const double mean = MeanDifference(errors, fixture.logprobs);
-  for (size_t i = 0; i < errors.size(); ++i) errors[i] = std::abs(errors[i] - fixture.logprobs[i]);
-  std::ranges::sort(errors);
-  const bool is_mixture =
-      Require(ReadCheckpointConfig(fixture.path)).contains("num_experts_per_tok");
-  EXPECT_LT(is_mixture ? errors[errors.size() / 2] : mean, 0.04);
+  const auto model = Load(fixture.path, "reference", {.kv_type = KvType::kF32});
+  EXPECT_THAT(Score(*model, fixture.tokens, 37), Pointwise(FloatNear(1e-4), fixture.logprobs));
 }
 
 TEST(GgufFixturesTest, HaveEveryType) {

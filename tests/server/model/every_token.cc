@@ -31,9 +31,11 @@ class RouteRecorder final : public ForwardingBackend {
   explicit RouteRecorder(std::deque<Routing>& routings)
       : ForwardingBackend(Require(OpenDevice("reference", 1)).backend), routings_(routings) {}
 
+  bool loaded = false;  // how a model is probed at load depends on the device
+
   void Route(const RouteOp& op) override {
     ForwardingBackend::Route(op);
-    for (int token = 0; token < op.tokens; ++token)
+    for (int token = 0; loaded && token < op.tokens; ++token)
       routings_.push_back(RoutingOf(*this, op, token));
   }
 
@@ -50,13 +52,15 @@ class RouteFollower final : public ForwardingBackend {
         is_mixture_(!routings.empty()),
         routings_(std::move(routings)) {}
 
+  bool loaded = false;
+
   // The most by which the reference preferred an expert to one that the device chose in its place.
   double widest_tie() const { return widest_tie_; }
 
   void Route(const RouteOp& op) override {
     ForwardingBackend::Route(op);
     const int64_t choices = op.routes.choices;
-    for (int token = 0; token < op.tokens; ++token, routings_.pop_front()) {
+    for (int token = 0; loaded && token < op.tokens; ++token, routings_.pop_front()) {
       const Routing& right = routings_.at(0);
       const Routing own = RoutingOf(*this, op, token);
       if (std::ranges::is_permutation(own.experts, right.experts)) continue;
@@ -95,14 +99,19 @@ testing::AssertionResult ScoresEveryToken(const Trial& trial) {
   const std::vector<int32_t>& tokens = trial.expected.tokens;
   const ModelOptions options{.weights = trial.weights, .max_batch = 2};
   std::deque<Routing> routings;
-  std::vector<float> expected = ScoreDecoding(
-      *Require(LoadModel(trial.model, std::make_unique<RouteRecorder>(routings), options)), tokens,
-      kDecodeSteps);
+  const auto load = [&](auto backend) {
+    bool& loaded = backend->loaded;
+    auto model = Require(LoadModel(trial.model, std::move(backend), options));
+    loaded = true;
+    return model;
+  };
+  std::vector<float> expected =
+      ScoreDecoding(*load(std::make_unique<RouteRecorder>(routings)), tokens, kDecodeSteps);
   if (!trial.expected.logprobs.empty()) expected = trial.expected.logprobs;
 
   auto backend = std::make_unique<RouteFollower>(trial, std::move(routings));
   const RouteFollower& follower = *backend;
-  const auto model = Require(LoadModel(trial.model, std::move(backend), options));
+  const auto model = load(std::move(backend));
   const std::vector<float> actual = ScoreDecoding(*model, tokens, kDecodeSteps);
   for (size_t i = 0; i + 1 < tokens.size(); ++i) {
     if (std::abs(actual.at(i) - expected.at(i)) <= trial.tolerance.each) continue;

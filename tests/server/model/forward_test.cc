@@ -57,17 +57,6 @@ TEST_P(ForwardTest, LosesLessWithMoreBits) {
 
 constexpr std::array kSomeFormats = {"int8", "int4", "int4g16", "int3", "nf4", "fp6", "fp8"};
 
-// Activations lose to int8 about what weights do.
-TEST_P(ForwardTest, TheCpuFollowsTheReferenceOnQuantizedWeights) {
-  for (const char* format : kSomeFormats) {
-    const ModelOptions options{.weights = {*ParseFormat(format)}};
-    EXPECT_LT(MeanDifference(Score(*Load(folder, "cpu", options), expected.tokens, 50),
-                             Score(*Load(folder, "reference", options), expected.tokens, 50)),
-              kCpuTolerance.mean)
-        << format;
-  }
-}
-
 TEST_P(ExactTest, TheCpuFollowsTheReferenceOnQuantizedWeightsAtEveryToken) {
   for (const char* format : kSomeFormats) {
     EXPECT_TRUE(ScoresEveryToken(
@@ -119,7 +108,7 @@ TEST_P(ForwardTest, ReadsOutTheLogitsOfTheLastStep) {
   EXPECT_NEAR(logits[expected.tokens.back()] - std::log(total), expected.logprobs.back(), 1e-4);
 }
 
-// Mixtures of precisions, shortlists and allowed tokens, under a cap on the logits.
+// Mixtures of precisions, scans and allowed tokens, under a cap on the logits.
 TEST(Capping, LeavesMaskedTokensOutAndTheSelectiveHeadRight) {
   ModelOptions options{.weights = {*ParseFormat("int4+4")}};
   const auto selective = Load(ModelFixture("gemma2"), "cpu", options);

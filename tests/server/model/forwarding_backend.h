@@ -36,6 +36,7 @@ class ForwardingBackend : public Backend {
   void Dequantize(const DequantizeOp& op) override { inner_->Dequantize(op); }
   void Linear(const LinearOp& op) override { inner_->Linear(op); }
   void ChosenRows(const ChosenRowsOp& op) override { inner_->ChosenRows(op); }
+  void Rescore(const RescoreOp& op) override { inner_->Rescore(op); }
   void Route(const RouteOp& op) override { inner_->Route(op); }
   void Experts(const ExpertsOp& op) override { inner_->Experts(op); }
   void Attention(const AttentionOp& op) override { inner_->Attention(op); }

@@ -3,6 +3,7 @@
 #include "kernels/devices.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/every_token.h"
+#include "tests/server/model/offset_heads.h"
 
 namespace bitsift {
 namespace {
@@ -90,6 +91,16 @@ TEST_P(GpuSelectiveTest, AGreedySampleIsTheLikeliestOfItsAlternatives) {
     EXPECT_EQ(best.token, samples[i].token);
     EXPECT_NEAR(best.logprob, samples[i].logprob, 1e-5);
   }
+}
+
+TEST_P(GpuSelectiveTest, ACentredAndCorrectedHeadPassesTheSelfCheckAndFollowsTheReference) {
+  const ModelOptions options{
+      .weights = {*ParseFormat("int4+4")}, .kv_type = KvType::kInt8, .context = 24, .max_batch = 1};
+  const OffsetModel copy = OffsetModel::OfTiedHead();
+  const auto gpu = Require(LoadModel(copy.Save(), Require(OpenDevice("cuda", 1)).backend, options));
+  EXPECT_THAT(gpu->info().notes, testing::Each(testing::Not(testing::HasSubstr("self-check"))));
+  EXPECT_TRUE(ScoresEveryToken(
+      {copy.Save(), {Shortened(expected, 40).tokens}, "cuda", kGpuTolerance, options.weights}));
 }
 
 TEST_P(GpuSelectiveTest, AWrongPositionInDecodeStepsIsCaught) {

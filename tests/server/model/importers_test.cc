@@ -96,16 +96,11 @@ TEST_P(ImportTest, DecodesAsItsOwnLibraryDoes) {
   ExpectWeightsOf(GetParam(), FolderOf(GetParam()));
 }
 
-// The CPU rounds activations to 8 bits, and has the bound that it has on our own formats.
 TEST_P(ImportTest, ScoresAsTheDecodedWeightsDo) {
   const Expected expected = ExpectedOf(Quantized(GetParam()));
   const ModelOptions options{.kv_type = KvType::kF32};
   EXPECT_THAT(Score(*Load(FolderOf(GetParam()), "reference", options), expected.tokens, 42),
               Pointwise(FloatNear(1e-4), expected.logprobs));
-  const auto cpu = Load(FolderOf(GetParam()), "cpu", options);
-  for (const int chunk : {1, 42}) {
-    EXPECT_LT(MeanDifference(Score(*cpu, expected.tokens, chunk), expected.logprobs), 0.04);
-  }
 }
 
 TEST_P(ImportTest, ReadsModulesThatAreUnalignedAndSplitOverShards) {

@@ -66,17 +66,17 @@ TEST(Loading, FollowsTransformersThroughOtherSettings) {
   }
 }
 
-TEST(Loading, LongRopeFollowsTheContextAskedForAndNotTheMemory) {
+TEST(Loading, LongRopeHasAShortContextOnlyIfASequenceCanOutgrowIt) {
   Copy copy("phi3");
-  copy.config["original_max_position_embeddings"] = 400;
-  const auto whole = Load(copy.Save(), "cpu", {.kv_type = KvType::kF32});
-  const ModelOptions cramped{
-      .kv_type = KvType::kF32,
-      .kv_cache_bytes = 24 * whole->info().kv_cache_bytes / whole->limits().pages};
-  ASSERT_EQ(Load(copy.Save(), "cpu", cramped)->limits().context, 384);
-  EXPECT_EQ(copy.Scores(cramped), copy.Scores());
-  EXPECT_EQ(copy.Scores({.context = 401}), copy.Scores());
-  EXPECT_GT(MeanDifference(copy.Scores({.context = 400}), copy.Scores()), 0.1);
+  const auto short_context = [&](int context) {
+    return Load(copy.Save(), "cpu", {.context = context})->limits().short_context;
+  };
+  EXPECT_EQ(short_context(0), 64);
+  EXPECT_EQ(short_context(65), 64);
+  EXPECT_EQ(short_context(64), 0);
+  Json& rope = copy.config["rope_parameters"];
+  rope["long_factor"] = rope["short_factor"];
+  EXPECT_EQ(short_context(0), 0);
 }
 
 TEST(Loading, YarnStretchesTheContextAndTakesAnExtraFactor) {

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/quant/float_formats.h"
+#include "server/model/scan_policy.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/fixtures.h"
 
@@ -19,8 +21,11 @@ class SelectiveTest : public testing::Test {
   }
 
   // A sample after each of the first `count` tokens.
-  std::vector<int32_t> Picks(Model& model, const SampleRequest& request, int count = 140) const {
-    StepPlan plan{.runs = {{0, count}}, .tokens = {tokens.begin(), tokens.begin() + count}};
+  std::vector<int32_t> Picks(Model& model, const SampleRequest& request, int count = 140,
+                             bool always_scans = true) const {
+    StepPlan plan{.runs = {{0, count}},
+                  .tokens = {tokens.begin(), tokens.begin() + count},
+                  .always_scans = always_scans};
     plan.pages.resize(CeilDiv(count, kPageTokens));
     std::iota(plan.pages.begin(), plan.pages.end(), 0);
     plan.sample_tokens.resize(count);
@@ -49,7 +54,7 @@ TEST_F(SelectiveTest, TheTwoPrecisionsLoseAboutWhatInt8AndInt4Do) {
   EXPECT_NEAR(loss(*model, Precision::kCoarse) / plain("int4"), 1, 0.5);
 }
 
-TEST_F(SelectiveTest, AShortlistFindsWhatTheWholeHeadDoes) {
+TEST_F(SelectiveTest, AScanFindsWhatTheWholeHeadDoes) {
   const auto selective = LoadPlanes();
   const auto whole = LoadPlanes({.full_head = true});
   EXPECT_TRUE(selective->info().selective_head);
@@ -60,21 +65,63 @@ TEST_F(SelectiveTest, AShortlistFindsWhatTheWholeHeadDoes) {
   }
 }
 
-// What is left of the logits shows which rows were decoded.
-TEST_F(SelectiveTest, OnlyGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesAreShortlisted) {
-  const auto model = LoadPlanes();
-  const auto decoded_rows = [&](const SampleRequest& request) {
-    Picks(*model, request, 1);
+TEST_F(SelectiveTest, OnlyAFewGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesScan) {
+  // A scan leaves some logits at minus infinity. The reference rescores single rows.
+  const auto scans = [&](const SampleRequest& request, int samples = 1) {
+    const auto model = LoadPlanes({}, "reference");
+    Picks(*model, request, samples, false);
     std::vector<float> logits(model->limits().vocabulary);
     Require(model->ReadLogits(logits));
-    return std::ranges::count_if(logits, [](float logit) { return std::isfinite(logit); });
+    return !std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
   };
-  EXPECT_EQ(decoded_rows({{.temperature = 0}}), 64);
-  EXPECT_EQ(decoded_rows({{.top_k = 20}}), 256);
-  EXPECT_EQ(decoded_rows({{.top_k = 21}}), 331);
-  EXPECT_EQ(decoded_rows({{.top_p = 0.5F}}), 331);
-  EXPECT_EQ(decoded_rows({{.presence_penalty = 1, .temperature = 0}}), 331);
-  EXPECT_EQ(decoded_rows({.settings = {.temperature = 0}, .want_logprob = true}), 331);
+  EXPECT_TRUE(scans({{.temperature = 0}}));
+  EXPECT_TRUE(scans({{.top_k = 20}}, kMostScannedSamples));
+  EXPECT_FALSE(scans({{.temperature = 0}}, kMostScannedSamples + 1));
+  EXPECT_FALSE(scans({{.top_k = 21}}));
+  EXPECT_FALSE(scans({{.top_p = 0.5F}}));
+  EXPECT_FALSE(scans({{.presence_penalty = 1, .temperature = 0}}));
+  EXPECT_FALSE(scans({.settings = {.temperature = 0}, .want_logprob = true}));
+}
+
+TEST_F(SelectiveTest, AModelWhoseScansDoNotPayStopsScanning) {
+  const auto model = LoadPlanes();
+  const auto step_bytes = [&](const SampleRequest& request) {
+    const int64_t before = model->decoded_bytes();
+    Picks(*model, request, 1, false);
+    return model->decoded_bytes() - before;
+  };
+  const auto scanned = [&] {
+    std::vector<float> logits(model->limits().vocabulary);
+    Require(model->ReadLogits(logits));
+    return std::ranges::count(logits, -kInfinity) > 0;
+  };
+  EXPECT_LT(step_bytes({{.temperature = 0}}), step_bytes({.want_logprob = true}));
+  // Even a greedy sample rescores four panels of eight rows or more.
+  int scans = 0;
+  for (int step = 0; step < 40; ++step) {
+    Picks(*model, {{.temperature = 0}}, kMostScannedSamples, false);
+    scans += scanned() ? 1 : 0;
+  }
+  EXPECT_GT(scans, 0);
+  EXPECT_LT(scans, 30);
+}
+
+TEST(ScanPolicy, FollowsWhatEachKindOfScanHasCostAndTriesAgain) {
+  ScanPolicy policy(1000);
+  const auto count_scans = [&](Scan scan, int rows_read, int steps) {
+    int scans = 0;
+    for (int step = 0; step < steps; ++step) {
+      if (!policy.ShouldScan(scan)) continue;
+      policy.Record(scan, rows_read);
+      ++scans;
+    }
+    return scans;
+  };
+  EXPECT_THAT(count_scans({1, true}, 1000, 2000), testing::AllOf(testing::Gt(10), testing::Lt(30)));
+  EXPECT_EQ(count_scans({1, false}, 100, 2000), 2000);
+  EXPECT_LT(count_scans({4, false}, 400, 2000), 20);
+  count_scans({1, true}, 10, 3000);
+  EXPECT_EQ(count_scans({1, true}, 10, 100), 100);
 }
 
 TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
@@ -100,7 +147,7 @@ TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
   EXPECT_THAT(possible, testing::UnorderedElementsAreArray(allowed));
 }
 
-TEST_F(SelectiveTest, AShortlistHonoursAMaskAndABias) {
+TEST_F(SelectiveTest, AScanHonoursAMaskAndABias) {
   const auto model = LoadPlanes();
   const auto pick = [&](const StepPlan::Run& run) {
     model->Submit({{run}, {7}, {0}, {0}, {{{.temperature = 0}}}});

@@ -1,0 +1,38 @@
+// How far the logits from the upper plane may be from those of both planes.
+
+#include "kernels/cpu/vector/entries.h"
+#include "kernels/cpu/vector/math.h"
+
+namespace bitsift::cpu::BITSIFT_ISA {
+
+[[gnu::flatten]] PanelBound BoundPanel(const BoundWork& work, int64_t panel) {
+  constexpr int kAhead = 4096;
+  const PanelMatrix& matrix = *work.matrix;
+  const std::byte* scales = matrix.bands + panel * matrix.terms.band_bytes;
+  Strip sums{};
+  for (int group = 0; group < matrix.terms.groups; ++group, scales += matrix.terms.group_bytes) {
+    FetchToL2(scales + kAhead);
+#pragma GCC unroll 2
+    for (int v = 0; v < kStripVectors; ++v) {
+      const Floats scale = LoadF16(scales + sizeof(uint16_t) * kLanes * v);
+      sums[v] = MulAdd(scale * scale, Splat(work.group_squares[group]), sums[v]);
+    }
+  }
+
+  const Floats infinity = Splat(-kMinusInfinity);
+  Floats best = -infinity;
+  Floats reach = -infinity;
+  for (int v = 0; v < kStripVectors; ++v) {
+    const int64_t row = panel * kStrip + int64_t{v} * kLanes;
+    Floats roots;
+    for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(sums[v][lane]);
+    const Floats bound = Abs(Load(matrix.row_factors + row) * work.scale) * kCoarseErrorBound;
+    const Floats coarse = LoadUpTo(work.outputs + row, matrix.rows - row, kMinusInfinity);
+    const Floats highest = MulAdd(roots, bound, coarse);
+    best = Max(best, coarse < infinity ? coarse : infinity);
+    reach = Max(reach, highest < infinity ? highest : infinity);
+  }
+  return {MaxOfLanes(best), MaxOfLanes(reach)};
+}
+
+}  // namespace bitsift::cpu::BITSIFT_ISA

@@ -1,0 +1,29 @@
+// Two things that keep an embedding or a head, quantized at load, close to the original. Each takes
+// out a large part that all rows, or all inputs, have in common, which would otherwise multiply
+// the rounding error.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "server/model/weight_source.h"
+
+namespace bitsift {
+
+// The mean of the rows as one row of f16, if it is most of each. Left in, it would set the scales.
+std::optional<QuantMatrix> DominantMeanRow(const QuantMatrix& matrix);
+
+// In f32.
+QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, ThreadPool& pool);
+
+// Bias correction (Nagel et al., 2019): what the head's rounding takes from each logit for the mean
+// of `inputs`, which is [tokens][hidden_size]. Empty unless that mean is most of each input, and
+// the head was quantized at load. The back end must have reserved room for the head's product.
+absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
+                                                      const ModelWeights& weights,
+                                                      std::span<const float> inputs,
+                                                      ThreadPool& pool);
+
+}  // namespace bitsift

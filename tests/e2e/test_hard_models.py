@@ -1,0 +1,42 @@
+"""Real models whose outliers defeat plain rounding, which SmolLM2's do not."""
+
+import pytest
+from harness import ROOT, Server, report, run
+
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
+PROSE = ["--device", "cpu", "--text", ROOT / "LICENSE", "--context", 1024, "--windows", 1]
+
+
+def test_gpt2_writes_the_likeliest_token_with_and_without_logprobs():
+    with Server(GPT2, "--quantize", "int8") as server:
+        fields = {"prompt": "The president said on Monday that the U", "max_tokens": 20}
+        reply = server.generate(temperature=0, **fields)
+        assert reply.text.startswith(".S.")
+        assert server.generate(temperature=0, logprobs=True, **fields).text == reply.text
+
+
+@pytest.mark.parametrize("model", [GPT2, PYTHIA])
+def test_the_selective_head_gives_the_whole_heads_token(model):
+    result = report("eval", model, *PROSE, "--quantize", "int4", "--check-head")
+    assert result["head_agreement"] == {"greedy": 1, "top_k": 1}
+
+
+@pytest.mark.parametrize("model", [GPT2, PYTHIA])
+def test_eight_bits_lose_almost_nothing(model):
+    assert report("eval", model, *PROSE, "--quantize", "int8", "--baseline", model)["kl"] < 0.004
+
+
+def test_no_kv_cache_costs_pythia_a_percent():
+    def perplexity(cache):
+        return report("eval", PYTHIA, *PROSE, "--kv-cache", cache)["perplexity"]
+
+    exact = perplexity("f32")
+    for cache in ("f16", "int8", "fp8"):
+        assert perplexity(cache) < 1.01 * exact, cache
+
+
+def test_pythia_says_what_it_keeps_wider():
+    said = run("eval", PYTHIA, *PROSE, "--quantize", "int8", "--kv-cache", "fp8").stderr
+    assert "activations keep 16 bits" in said
+    assert "where fp8 would distort attention" in said
