@@ -10,6 +10,7 @@
 
 #include "base/status.h"
 #include "kernels/cuda/kernel_choice.h"
+#include "kernels/quant/float_formats.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -56,6 +57,15 @@ float NormalizeScales(const TermBands& bands, std::byte* band, int lane) {
   const float power = std::ldexp(1.0F, std::clamp(std::ilogb(largest), -100, 126) + 1);
   update_each([&](float scale) { return scale / power; });
   return power;
+}
+
+float LargestF16Scale(const QuantMatrix& source) {
+  int magnitude = 0;
+  for (int64_t row = 0; row < source.rows(); ++row) {
+    for (const uint16_t scale : source.scales<uint16_t>(row))
+      magnitude = std::max(magnitude, scale & 0x7FFF);
+  }
+  return F16ToFloat(static_cast<uint16_t>(magnitude));
 }
 
 // What stretches all the weights that a row could hold over the range of an 8-bit type. It has a
@@ -224,6 +234,8 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
     matrix.group_reciprocal =
         CeilDiv((int64_t{1} << 30) * kUnitColumns, matrix.bands.format.group_size);
   }
+  if (format.codec == Codec::kInt4Plus4 && format.is_plain())
+    matrix.largest_scale = LargestF16Scale(source);
 
   // Room for a part of the input map, if any slice has it.
   const auto map_bytes = [&](auto part) {

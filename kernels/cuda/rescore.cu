@@ -52,7 +52,9 @@ __device__ void FindThreshold(const float* leaders, int rank, float& threshold) 
   if (better == rank - 1) threshold = leaders[threadIdx.x];
 }
 
-__device__ void SumGroupSquares(const PackedMatrix& matrix, const uint4* octets, float* squares) {
+// Returns the sum of all groups.
+__device__ float SumGroupSquares(const PackedMatrix& matrix, const uint4* octets, float* squares) {
+  float total = 0;
   const int group_octets = matrix.bands.format.group_size / kOctet;
   const int all_octets = matrix.tiles * (kTileColumns / kOctet);
   for (int group = threadIdx.x; group < matrix.bands.groups; group += kThreads) {
@@ -64,7 +66,9 @@ __device__ void SumGroupSquares(const PackedMatrix& matrix, const uint4* octets,
       for (const float input : inputs) sum += input * input;
     }
     squares[group] = sum;
+    total += sum;
   }
+  return BlockReduce(total, Sum());
 }
 
 // For row `lane % kStripRows` of a strip: the sum over its groups of scale^2 * squares[group].
@@ -95,7 +99,8 @@ __global__ __launch_bounds__(kThreads) void RescoreContenders(const __grid_const
   __shared__ float threshold;
   const int64_t token = blockIdx.y;
   FindThreshold(op.scratch + token * kBuckets, TopKOf(op.requests[token].settings), threshold);
-  SumGroupSquares(matrix, OperandOctets(operands, matrix, token), group_squares);
+  const float squares =
+      SumGroupSquares(matrix, OperandOctets(operands, matrix, token), group_squares);
   __syncthreads();
 
   const int lane = threadIdx.x % kWarpSize;
@@ -107,11 +112,15 @@ __global__ __launch_bounds__(kThreads) void RescoreContenders(const __grid_const
     const int row = strip * kStripRows + lane % kStripRows;
     const bool is_own = lane < kStripRows && row < matrix.rows;
     const float coarse = is_own ? logits[row] : -INFINITY;
-    const float bound =
-        unit * fabsf(matrix.factors[row]) * sqrtf(WeighByScales(matrix, strip, group_squares));
-    // Written so that a NaN contends, and reaches the output.
-    const unsigned contenders =
-        __ballot_sync(kAllLanes, coarse != -INFINITY && !(coarse + bound < threshold));
+    const float row_unit = unit * fabsf(matrix.factors[row]);
+    const auto reaching = [&](float weighed_squares) {
+      // Written so that a NaN contends, and reaches the output.
+      const bool is_out = coarse + row_unit * sqrtf(weighed_squares) < threshold;
+      return __ballot_sync(kAllLanes, coarse != -INFINITY && !is_out);
+    };
+    // Most strips fall short even with the largest scale in every group, and need not read theirs.
+    unsigned contenders = reaching(matrix.largest_scale * matrix.largest_scale * squares);
+    if (contenders != 0) contenders = reaching(WeighByScales(matrix, strip, group_squares));
     float logit = -INFINITY;
     for (unsigned rest = contenders; rest != 0; rest &= rest - 1) {
       const int owner = __ffs(rest) - 1;
