@@ -1,6 +1,6 @@
 // A large part that all rows of a head share, or all its inputs, must not cost it precision.
 
-#include <numeric>
+#include <algorithm>
 
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/offset_heads.h"
@@ -8,9 +8,9 @@
 namespace bitsift {
 namespace {
 
-// Logits, since a repetition penalty and a cap would notice an offset that the softmax does not.
+constexpr int kTokens = kPageTokens;
+
 std::vector<float> LogitsOf(const std::filesystem::path& folder, const char* head_format) {
-  constexpr int kTokens = kPageTokens;
   const ModelOptions options{.weights = {*ParseFormat("f32"), *ParseFormat(head_format)}};
   const auto model = Load(folder, "reference", options);
   StepPlan plan{.runs = {{0, kTokens}}, .pages = {0}};
@@ -26,23 +26,41 @@ std::vector<float> LogitsOf(const std::filesystem::path& folder, const char* hea
   return logits;
 }
 
-float LargestLogitError(const std::filesystem::path& folder) {
-  const auto distance = [](float a, float b) { return std::abs(a - b); };
+// What rounding the head does to the logits, at worst.
+struct Errors {
+  float spread = 0;  // between the errors of two logits of a token, which is all the softmax sees
+  float share = 0;   // of the largest logit; a repetition penalty and a cap see that too
+};
+
+Errors ErrorsOf(const std::filesystem::path& folder) {
   const std::vector<float> exact = LogitsOf(folder, "f32");
-  return std::transform_reduce(exact.begin(), exact.end(), LogitsOf(folder, "int4+4").begin(), 0.0F,
-                               std::ranges::max, distance);
+  std::vector<float> errors = LogitsOf(folder, "int4+4");
+  std::ranges::transform(errors, exact, errors.begin(), std::minus());
+  const float largest = std::max(std::ranges::max(exact), -std::ranges::min(exact));
+  const size_t vocabulary = exact.size() / kTokens;
+  Errors worst;
+  for (size_t first = 0; first < errors.size(); first += vocabulary) {
+    const auto [low, high] = std::ranges::minmax(std::span(errors).subspan(first, vocabulary));
+    worst = {std::max(worst.spread, high - low),
+             std::max({worst.share, high / largest, -low / largest})};
+  }
+  return worst;
+}
+
+void ExpectAsPreciseAsWithoutTheOffset(const OffsetModel& copy, const char* family) {
+  const Errors errors = ErrorsOf(copy.Save());
+  const Errors usual = ErrorsOf(ModelFixture(family));
+  EXPECT_LT(errors.spread, 2 * usual.spread) << family;
+  EXPECT_LT(errors.share, 2 * usual.share) << family;
 }
 
 TEST(HeadRounding, AnOffsetOfAllRowsCostsNoPrecision) {
-  EXPECT_LT(LargestLogitError(OffsetModel::OfHead().Save()),
-            2 * LargestLogitError(ModelFixture("gpt_neox")));
-  EXPECT_LT(LargestLogitError(OffsetModel::OfTiedHead().Save()),
-            2 * LargestLogitError(ModelFixture("gpt2")));
+  ExpectAsPreciseAsWithoutTheOffset(OffsetModel::OfHead(), "gpt_neox");
+  ExpectAsPreciseAsWithoutTheOffset(OffsetModel::OfTiedHead(), "gpt2");
 }
 
 TEST(HeadRounding, AnOffsetOfAllInputsCostsNoPrecision) {
-  EXPECT_LT(LargestLogitError(OffsetModel::OfHeadInputs().Save()),
-            2 * LargestLogitError(ModelFixture("gpt2")));
+  ExpectAsPreciseAsWithoutTheOffset(OffsetModel::OfHeadInputs(), "gpt2");
 }
 
 TEST(HeadRounding, AScanOfACorrectedHeadFindsWhatTheWholeHeadDoes) {

@@ -23,19 +23,25 @@ class BiasedKeys : public ModelCopy {
       std::memcpy(&data[sizeof(bits) * channel], &bits, sizeof(bits));
   }
 
-  // Expects the biases to cost no token more than twice what the type does at worst without them,
-  // and perplexity under 1%. Returns what the model says at its start.
+  // Expects no token to lose more than twice what the type costs at worst without the biases, and
+  // perplexity under 1%. A layer that is kept in f16 may add what that costs. Returns what the
+  // model says at its start.
   std::vector<std::string> ExpectHarmless(KvType type) const {
+    ModelCopy unbiased(ModelFixture("qwen2"));
+    unbiased.config = config;
+    double most = 2 * Largest(ErrorsOf(unbiased.Save(), type));
+    if (type != KvType::kF16) most += Largest(ErrorsOf(Save(), KvType::kF16));
     const std::vector<double> errors = ErrorsOf(Save(), type);
-    const auto magnitude = [](double error) { return std::abs(error); };
-    const double usual =
-        std::abs(std::ranges::max(ErrorsOf(ModelFixture("qwen2"), type), {}, magnitude));
-    EXPECT_THAT(errors, testing::Each(testing::DoubleNear(0, 2 * usual)));
+    EXPECT_LT(Largest(errors), most);
     EXPECT_LT(std::exp(std::reduce(errors.begin(), errors.end()) / std::ssize(errors)), 1.01);
     return Load(Save(), "cpu", {.kv_type = type})->info().notes;
   }
 
  private:
+  static double Largest(const std::vector<double>& errors) {
+    return std::max(std::ranges::max(errors), -std::ranges::min(errors));
+  }
+
   // What each token's log-probability loses against an f32 cache.
   static std::vector<double> ErrorsOf(const std::filesystem::path& folder, KvType type) {
     const auto score = [&](KvType cache) {
