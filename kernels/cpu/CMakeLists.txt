@@ -27,8 +27,8 @@ bitsift_vector_code(portable 4)
 target_link_libraries(bitsift_cpu PRIVATE bitsift_cpu_portable)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   bitsift_vector_code(avx2 8 -march=x86-64-v3)
-  # GCC 12's own AVX-512 header sets off this warning.
-  set(v4 -march=x86-64-v4 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  # Every processor with AVX-512 has PREFETCHW. GCC 12's own AVX-512 header sets off the warning.
+  set(v4 -march=x86-64-v4 -mprfchw $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
   bitsift_vector_code(avx512bw 16 ${v4} -DBITSIFT_NO_VNNI)
   bitsift_vector_code(avx512 16 ${v4} -mavx512vnni)
   target_link_libraries(bitsift_cpu

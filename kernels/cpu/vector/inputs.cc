@@ -1,5 +1,7 @@
 // What comes before a product: the norm of its inputs, their input map, and their rounding to int8.
 
+#include <algorithm>
+
 #include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/math.h"
 
@@ -10,13 +12,17 @@ namespace {
 // steps of at most a fifth of the typical input, and a block with one is rounded twice.
 constexpr float kOutlierRatio = 24;
 
-void QuantizeBlock(const float* values, InputBlock& block) {
-  constexpr int kVectors = kBlockColumns / kLanes;
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+// Of one block. Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+[[gnu::always_inline]] inline float LargestMagnitude(const float* values) {
   Ints magnitudes{};
   for (int i = 0; i < kBlockColumns; i += kLanes)
     magnitudes = Max(magnitudes, Load<Ints>(values + i) & 0x7FFFFFFF);
-  const auto largest = __builtin_bit_cast(float, MaxOfLanes(magnitudes));
+  return __builtin_bit_cast(float, MaxOfLanes(magnitudes));
+}
+
+[[gnu::always_inline]] inline void QuantizeBlock(const float* values, float largest,
+                                                 InputBlock& block) {
+  constexpr int kVectors = kBlockColumns / kLanes;
   const float inverse = largest > 1e-36F ? 127 / largest : 0;
 
   Ints rounded[kVectors];
@@ -38,11 +44,13 @@ void QuantizeBlock(const float* values, InputBlock& block) {
   block.scaled_half_sum = block.scale * half_sum;
 }
 
-void QuantizeRemainder(const float* values, const InputBlock& rounded, InputBlock& remainder) {
+// Rounding leaves at most half a step, so the largest remainder need not be looked for.
+[[gnu::always_inline]] inline void QuantizeRemainder(const float* values, const InputBlock& rounded,
+                                                     InputBlock& remainder) {
   float rest[kBlockColumns];
   for (int i = 0; i < kBlockColumns; i += kLanes)
     Store(Load(values + i) - LoadInt8(&rounded.values[i]) * rounded.scale, rest + i);
-  QuantizeBlock(rest, remainder);
+  QuantizeBlock(rest, rounded.scale / 2, remainder);
 }
 
 // With each magnitude cut off at `cap`. The values are padded with zeros to whole blocks.
@@ -58,6 +66,23 @@ float MeanMagnitude(const float* values, int64_t count, float cap) {
   return SumOfLanes(sums[0] + sums[1]) / count;
 }
 
+// Other cores still hold these lines from the last product. Stores would win them back one by one.
+[[gnu::always_inline]] inline void FetchForWriting(const InputBlock* blocks, int64_t count) {
+  const auto* bytes = reinterpret_cast<const std::byte*>(blocks);
+  for (size_t line = 0; line < count * sizeof(InputBlock); line += kCacheLine)
+    __builtin_prefetch(bytes + line, 1);
+}
+
+// Each stage is a long chain of dependent instructions. In loops of their own, those of
+// neighbouring blocks overlap.
+void QuantizeRun(const float* values, int64_t count, InputBlock* blocks) {
+  FetchForWriting(blocks, count);
+  float largest[kRunBlocks];
+  for (int64_t i = 0; i < count; ++i) largest[i] = LargestMagnitude(values + i * kBlockColumns);
+  for (int64_t i = 0; i < count; ++i)
+    QuantizeBlock(values + i * kBlockColumns, largest[i], blocks[i]);
+}
+
 void QuantizeInput(const float* values, int64_t columns, IntegerInputs token) {
   // Without the cut, a few huge outliers would raise the mean enough to hide the others.
   const float mean = MeanMagnitude(values, columns, -kMinusInfinity);
@@ -65,9 +90,10 @@ void QuantizeInput(const float* values, int64_t columns, IntegerInputs token) {
   const float coarsest_scale = kOutlierRatio * typical / 127;
   const int64_t blocks = (columns + kBlockColumns - 1) / kBlockColumns;
   for (int64_t first = 0; first < blocks; first += kRunBlocks, token = token.From(1, 0)) {
+    const int64_t count = std::min(kRunBlocks, blocks - first);
+    QuantizeRun(values, count, token.blocks);
     uint32_t outlier_blocks = 0;
-    for (int i = 0; i < kRunBlocks && first + i < blocks; ++i, values += kBlockColumns) {
-      QuantizeBlock(values, token.blocks[i]);
+    for (int64_t i = 0; i < count; ++i, values += kBlockColumns) {
       if (token.blocks[i].scale > coarsest_scale) {
         QuantizeRemainder(values, token.blocks[i], token.remainders[i]);
         outlier_blocks |= 1U << i;
@@ -77,14 +103,15 @@ void QuantizeInput(const float* values, int64_t columns, IntegerInputs token) {
   }
 }
 
-void SplitInput(const float* values, int64_t blocks, const IntegerInputs& token) {
-  for (int64_t block = 0; block < blocks; ++block, values += kBlockColumns) {
-    const IntegerInputs rounded = token.From(block / kRunBlocks, 0);
-    const IntegerInputs remainder = rounded.From(0, 1);
-    const int64_t i = block % kRunBlocks;
-    QuantizeBlock(values, rounded.blocks[i]);
-    QuantizeRemainder(values, rounded.blocks[i], remainder.blocks[i]);
-    *rounded.outlier_blocks = *remainder.outlier_blocks = 0;
+void SplitInput(const float* values, int64_t blocks, IntegerInputs token) {
+  for (int64_t first = 0; first < blocks; first += kRunBlocks, token = token.From(1, 0)) {
+    const int64_t count = std::min(kRunBlocks, blocks - first);
+    const IntegerInputs remainder = token.From(0, 1);
+    FetchForWriting(remainder.blocks, count);
+    QuantizeRun(values, count, token.blocks);
+    for (int64_t i = 0; i < count; ++i, values += kBlockColumns)
+      QuantizeRemainder(values, token.blocks[i], remainder.blocks[i]);
+    *token.outlier_blocks = *remainder.outlier_blocks = 0;
   }
 }
 

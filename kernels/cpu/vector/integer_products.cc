@@ -206,7 +206,8 @@ template <typename Codec, int Parts>
     // One token in 16 bits, which waits for memory as one in 8 bits does.
     if (Codec::kBits == 8 && product.tokens == 2 &&
         (inputs.outlier_blocks[0] | inputs.outlier_blocks[1]) == 0) {
-      AddBlocks<CodecDot, 2, Parts>(next, run, product.results);
+      const auto next_for_two = [&reader] { return PackedBlock<Codec>{reader.template Next<2>()}; };
+      AddBlocks<CodecDot, 2, Parts>(next_for_two, run, product.results);
       continue;
     }
     Lookahead lookahead(reader.position() + kRunBlocks * Reader::kBlockBytes, Reader::kBlockBytes,

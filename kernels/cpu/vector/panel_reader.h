@@ -75,8 +75,11 @@ class PanelReader {
         lower_stream_(product.matrix.lower_panels +
                       product.panel * product.matrix.lower_panel_bytes) {}
 
+  // For a caller that multiplies the block by this many tokens. Two measured best when fetching
+  // twice as far ahead as one.
+  template <int Tokens = 1>
   [[gnu::always_inline]] Block Next() {
-    FetchAhead<kBlockBytes>(stream_);
+    FetchAhead<kBlockBytes>(stream_ + (Tokens - 1) * kAhead);
     return NextUnfetched();
   }
 

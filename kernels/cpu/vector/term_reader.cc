@@ -3,6 +3,12 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
+constexpr int kAhead = 4096;
+
+template <ScaleType Type>
+constexpr ptrdiff_t kScaleBytes =
+    ptrdiff_t{kStrip} * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
+
 // Vector `v` of a strip of numbers. Two levels also need their strip of span factors.
 template <ScaleType Type>
 [[gnu::always_inline]] inline Floats LoadNumbers(const std::byte* numbers, const std::byte* span,
@@ -24,9 +30,6 @@ template <ScaleType Type>
 
 template <ScaleType Type, int Parts>
 [[gnu::flatten]] void TermReader::ReadAs(int64_t count, BlockTerms* terms) {
-  constexpr ptrdiff_t kScaleBytes =
-      ptrdiff_t{kStrip} * QuantFormat{{}, kGroupQuantum, Type}.scale_bytes();
-  constexpr int kAhead = 4096;
   // Copies, which the stores below cannot alias.
   const auto [step, zero, bias] = numbering_;
   const Shift shift = bands_.format.shift;
@@ -47,7 +50,7 @@ template <ScaleType Type, int Parts>
         FetchToL2(span_ + kAhead + kCacheLine);
       }
       for (int line = 0; line < group_bytes; line += kCacheLine) FetchToL2(stream + kAhead + line);
-      const std::byte* shifts = stream + kScaleBytes;
+      const std::byte* shifts = stream + kScaleBytes<Type>;
 #pragma GCC unroll 2
       for (ptrdiff_t v = 0; v < kStripVectors; ++v) {
         const Floats stored = LoadNumbers<Type>(stream, span_, v);
@@ -78,7 +81,28 @@ template <ScaleType Type, int Parts>
   offsets_ = offsets;
 }
 
+// The default formats have an f16 scale for each block and no shift, which needs no branch.
+void TermReader::ReadBlockScales(int64_t count, BlockTerms* terms) {
+  const float step = numbering_.step;
+  const float offset = numbering_.bias - numbering_.zero;
+  const std::byte* stream = stream_;
+  for (int64_t i = 0; i < count; ++i, stream += kScaleBytes<ScaleType::kF16>) {
+    FetchToL2(stream + kAhead);
+#pragma GCC unroll 2
+    for (int v = 0; v < kStripVectors; ++v) {
+      const Floats scales = LoadNumbers<ScaleType::kF16>(stream, nullptr, v) * step;
+      terms[i].scales[0][v] = scales;
+      terms[i].offsets[0][v] = scales * offset;
+    }
+  }
+  stream_ = stream;
+}
+
 [[gnu::flatten]] void TermReader::Read(int64_t count, BlockTerms* terms) {
+  const QuantFormat& format = bands_.format;
+  if (format.scale_type == ScaleType::kF16 && format.shift == Shift::kNone &&
+      format.group_size == kBlockColumns)
+    return ReadBlockScales(count, terms);
   const auto read = [&]<ScaleType Type> {
     if (bands_.half_groups()) return ReadAs<Type, 2>(count, terms);
     ReadAs<Type, 1>(count, terms);

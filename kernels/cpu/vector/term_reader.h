@@ -40,6 +40,7 @@ class TermReader {
  private:
   template <ScaleType Type, int Parts>
   void ReadAs(int64_t count, BlockTerms* terms);
+  void ReadBlockScales(int64_t count, BlockTerms* terms);
 
   const TermBands& bands_;
   const std::byte* stream_;
