@@ -25,7 +25,8 @@ bool HasByteIntegerLayers(const ModelWeights& weights) {
 }
 
 // The median over the tokens. Seeded tokens leave a mixture's routers near ties far more often than
-// text does, and a mean would show little but those.
+// text does, and about half of them then show little but a changed route. So a mixture gets the
+// median of its better half.
 absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConfig& config,
                                                const ModelWeights& weights) {
   ProbeOptions options{.tokens = kInputProbeTokens, .wants_logits = true};
@@ -39,7 +40,8 @@ absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConf
                                            std::span(narrow.logits).subspan(first, vocabulary));
     divergences.push_back(std::isnan(divergence) ? 0 : divergence);
   }
-  const auto median = divergences.begin() + std::ssize(divergences) / 2;
+  const auto median =
+      divergences.begin() + std::ssize(divergences) / (config.experts.count > 0 ? 4 : 2);
   std::ranges::nth_element(divergences, median);
   return *median;
 }
