@@ -2,6 +2,7 @@
 // every array is dense and row-major. Callers keep sizes within the Limits that they reserved.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -254,6 +255,10 @@ struct ExpertsOp {
 // With kInt8 and kFp8 (E4M3), each head's key, and its value, is divided by a scale of its own that
 // brings its largest magnitude to 127 or 448, and is then rounded to nearest.
 enum class KvType { kF16, kF32, kInt8, kFp8 };
+
+constexpr const char* KvTypeName(KvType type) {
+  return std::array{"f16", "f32", "int8", "fp8"}[static_cast<size_t>(type)];
+}
 
 inline constexpr int kHeadSizeQuantum = 8;
 inline constexpr int kMaxHeadSize = 256;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <vector>
 
 namespace bitsift {
 
@@ -24,6 +25,21 @@ inline double KlDivergence(std::span<const float> baseline, std::span<const floa
   }
   // Rounding can take the divergence of near twins below 0.
   return std::max(weighted_gap / baseline_total + std::log(other_total / baseline_total), 0.0);
+}
+
+// Of two sets of logits, [tokens][vocabulary]: the KL divergence that this share of the tokens stay
+// under. A token with a logit that is not finite counts as 0.
+inline double DivergenceQuantile(std::span<const float> baseline, std::span<const float> other,
+                                 size_t vocabulary, double share) {
+  std::vector<double> divergences;
+  for (size_t first = 0; first < baseline.size(); first += vocabulary) {
+    const double divergence =
+        KlDivergence(baseline.subspan(first, vocabulary), other.subspan(first, vocabulary));
+    divergences.push_back(std::isnan(divergence) ? 0 : divergence);
+  }
+  const auto quantile = divergences.begin() + static_cast<ptrdiff_t>(share * divergences.size());
+  std::ranges::nth_element(divergences, quantile);
+  return *quantile;
 }
 
 }  // namespace bitsift

@@ -12,20 +12,6 @@
 namespace bitsift {
 namespace {
 
-// The mean of these vectors, if taking it out would at least halve their length. Otherwise empty.
-std::vector<float> DominantMean(std::span<const float> vectors, int64_t width) {
-  const auto count = static_cast<double>(vectors.size() / width);  // NOLINT(*-integer-division)
-  std::vector<double> mean(width);
-  double squares = 0;
-  for (size_t i = 0; i < vectors.size(); ++i) {
-    mean[i % width] += vectors[i] / count;
-    squares += double{vectors[i]} * vectors[i] / count;
-  }
-  const double mean_squares = std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0);
-  if (!std::isfinite(squares) || mean_squares <= 0.75 * squares) return {};
-  return {mean.begin(), mean.end()};
-}
-
 // Makes each block's values whole steps, the largest 127 of them. Every back end then multiplies
 // them without rounding, whose error would be as large as the correction.
 void MakeExact(std::span<float> values) {
@@ -43,6 +29,19 @@ void MakeExact(std::span<float> values) {
 }
 
 }  // namespace
+
+std::vector<float> DominantMean(std::span<const float> vectors, int64_t width) {
+  const auto count = static_cast<double>(vectors.size() / width);  // NOLINT(*-integer-division)
+  std::vector<double> mean(width);
+  double squares = 0;
+  for (size_t i = 0; i < vectors.size(); ++i) {
+    mean[i % width] += vectors[i] / count;
+    squares += double{vectors[i]} * vectors[i] / count;
+  }
+  const double mean_squares = std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0);
+  if (!std::isfinite(squares) || mean_squares <= 0.75 * squares) return {};
+  return {mean.begin(), mean.end()};
+}
 
 std::optional<QuantMatrix> DominantMeanRow(const QuantMatrix& matrix) {
   constexpr int64_t kMostSampledRows = 512;
@@ -76,12 +75,10 @@ QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, Threa
 
 absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
                                                       const ModelWeights& weights,
-                                                      std::span<const float> inputs,
-                                                      ThreadPool& pool) {
+                                                      std::vector<float> mean, ThreadPool& pool) {
   const TensorSpec& spec = source.head();
-  if (!source.Quantizes(spec) || source.config().head_mixer) return std::vector<float>();
-  std::vector<float> mean = DominantMean(inputs, spec.columns);
-  if (mean.empty()) return mean;
+  if (mean.empty() || !source.Quantizes(spec) || source.config().head_mixer)
+    return std::vector<float>();
   MakeExact(mean);
 
   ASSIGN_OR_RETURN(const Buffer input, CopyToDevice(backend, mean));

@@ -12,18 +12,20 @@
 
 namespace bitsift {
 
+// The mean of these vectors, if taking it out would at least halve their length. Otherwise empty.
+std::vector<float> DominantMean(std::span<const float> vectors, int64_t width);
+
 // The mean of the rows as one row of f16, if it is most of each. Left in, it would set the scales.
 std::optional<QuantMatrix> DominantMeanRow(const QuantMatrix& matrix);
 
 // In f32.
 QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, ThreadPool& pool);
 
-// Bias correction (Nagel et al., 2019): what the head's rounding takes from each logit for the mean
-// of `inputs`, which is [tokens][hidden_size]. Empty unless that mean is most of each input, and
-// the head was quantized at load. The back end must have reserved room for the head's product.
+// Bias correction (Nagel et al., 2019): what the head's rounding takes from each logit for the
+// DominantMean of its inputs. Empty if that is, or unless the head was quantized at load. The back
+// end must have reserved room for the head's product.
 absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
                                                       const ModelWeights& weights,
-                                                      std::span<const float> inputs,
-                                                      ThreadPool& pool);
+                                                      std::vector<float> mean, ThreadPool& pool);
 
 }  // namespace bitsift

@@ -17,16 +17,8 @@ namespace {
 constexpr double kMostScoreError = 0.1;
 constexpr double kMostValueError = 0.1;
 
-struct NamedType {
-  KvType type;
-  std::string_view name;
-};
-
 // The least precise first. With smoothed keys, int8 is about four times as precise as fp8.
-constexpr std::array kTypes = {NamedType{KvType::kFp8, "fp8"}, NamedType{KvType::kInt8, "int8"},
-                               NamedType{KvType::kF16, "f16"}, NamedType{KvType::kF32, "f32"}};
-
-auto Find(KvType type) { return std::ranges::find(kTypes, type, &NamedType::type); }
+constexpr std::array kTypes = {KvType::kFp8, KvType::kInt8, KvType::kF16, KvType::kF32};
 
 void Round(KvType type, std::span<float> head) {
   reference::RoundToBytes(type, head);
@@ -170,8 +162,8 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted) {
   // No type would mend such weights, and their requests fail with the reason.
   if (!channels.AreFinite()) return {wanted};
   KvFormat format = channels.Smoothed();
-  for (const auto* next = Find(wanted); next->type != KvType::kF32; ++next) {
-    format.type = next->type;
+  for (const auto* next = std::ranges::find(kTypes, wanted); *next != KvType::kF32; ++next) {
+    format.type = *next;
     if (channels.Take(format)) return format;
   }
   return {KvType::kF32};
@@ -179,18 +171,18 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted) {
 
 std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, KvType wanted) {
   std::vector<std::string> parts;
-  for (const auto& [type, name] : kTypes) {
+  for (const KvType type : kTypes) {
     std::vector<size_t> numbers;
     for (size_t layer = 0; layer < layers.size(); ++layer) {
       if (layers[layer].type == type && type != wanted) numbers.push_back(layer);
     }
     if (numbers.empty()) continue;
-    parts.push_back(absl::StrFormat("%s in layer%s %s", name, numbers.size() > 1 ? "s" : "",
-                                    absl::StrJoin(numbers, ", ")));
+    parts.push_back(absl::StrFormat("%s in layer%s %s", KvTypeName(type),
+                                    numbers.size() > 1 ? "s" : "", absl::StrJoin(numbers, ", ")));
   }
   if (parts.empty()) return std::nullopt;
   return absl::StrFormat("the KV cache is %s, where %s would distort attention",
-                         absl::StrJoin(parts, " and "), Find(wanted)->name);
+                         absl::StrJoin(parts, " and "), KvTypeName(wanted));
 }
 
 }  // namespace bitsift

@@ -16,34 +16,31 @@ constexpr int kLongProbeTokens = 256;
 constexpr int kInputProbeTokens = 48;
 
 // The KL divergence that rounding inputs to 8 bits may add. Eight-bit weights cost 0.0003 to 0.002.
-constexpr double kMostInputDivergence = 0.003;
+constexpr double kMostInputDivergence = 0.002;
 
 // Narrower weights lose so much more than their inputs do that wider inputs would not show.
-bool HasByteIntegerLayers(const ModelWeights& weights) {
-  const Codec codec = weights.layers[0].qkv.matrices[0]->format().codec;
-  return codec == Codec::kInt8 || codec == Codec::kInt4Plus4;
+bool HasByteIntegerLayers(const WeightSource& source) {
+  int64_t lead = 0;  // of such weights over narrower ones
+  for (const TensorSpec& spec : source.tensors()) {
+    if (spec.role != TensorRole::kLayerMatrix && spec.role != TensorRole::kExpertMatrix) continue;
+    const Codec codec = source.FormatOf(spec).codec;
+    if (codec == Codec::kInt8 || codec == Codec::kInt4Plus4) lead += spec.rows * spec.columns;
+    if (InfoOf(codec).bits < 8) lead -= spec.rows * spec.columns;
+  }
+  return lead > 0;
 }
 
 // The median over the tokens. Seeded tokens leave a mixture's routers near ties far more often than
-// text does, and about half of them then show little but a changed route. So a mixture gets the
-// median of its better half.
+// text does, and most of them then show little but a changed route. So a mixture gets the median of
+// its best quarter.
 absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConfig& config,
                                                const ModelWeights& weights) {
   ProbeOptions options{.tokens = kInputProbeTokens, .wants_logits = true};
   ASSIGN_OR_RETURN(const ProbeOutputs narrow, RunProbe(backend, config, weights, options));
   options.input_bits = 16;
   ASSIGN_OR_RETURN(const ProbeOutputs wide, RunProbe(backend, config, weights, options));
-  const size_t vocabulary = config.vocabulary;
-  std::vector<double> divergences;
-  for (size_t first = 0; first < wide.logits.size(); first += vocabulary) {
-    const double divergence = KlDivergence(std::span(wide.logits).subspan(first, vocabulary),
-                                           std::span(narrow.logits).subspan(first, vocabulary));
-    divergences.push_back(std::isnan(divergence) ? 0 : divergence);
-  }
-  const auto median =
-      divergences.begin() + std::ssize(divergences) / (config.experts.count > 0 ? 4 : 2);
-  std::ranges::nth_element(divergences, median);
-  return *median;
+  return DivergenceQuantile(wide.logits, narrow.logits, config.vocabulary,
+                            config.experts.count > 0 ? 0.125 : 0.5);
 }
 
 }  // namespace
@@ -56,7 +53,7 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
   Precisions chosen = Precisions::AsAsked(config, options);
   if (options.weights.random) return chosen;
 
-  if (backend.device().rounds_inputs && HasByteIntegerLayers(weights)) {
+  if (backend.device().rounds_inputs && HasByteIntegerLayers(source)) {
     ASSIGN_OR_RETURN(const double divergence, InputRoundingDivergence(backend, config, weights));
     if (divergence > kMostInputDivergence) {
       chosen.input_bits = 16;
@@ -67,7 +64,7 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
   }
 
   bool needs_smoothing = wanted == KvType::kInt8 || wanted == KvType::kFp8;
-  if (wanted == KvType::kF16 || source.Quantizes(source.head())) {
+  if (wanted == KvType::kF16 || IsQuantized(source.FormatOf(source.head()).codec)) {
     const auto check_f16 = [&](const AttentionSample& sample) {
       if (wanted == KvType::kF16 && !TakesPlainF16(sample)) needs_smoothing = true;
     };
@@ -76,8 +73,10 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
                               {.tokens = kShortProbeTokens, .visit_layer = check_f16}));
     // The first token attends only to itself, and is like no other.
     const auto inputs = std::span(outputs.normed).subspan(config.hidden_size);
+    const std::vector<float> mean = DominantMean(inputs, config.hidden_size);
+    chosen.coarse_head = mean.empty() && weights.head_mean == nullptr;
     ThreadPool pool(options.threads);
-    ASSIGN_OR_RETURN(chosen.head_bias, CorrectiveHeadBias(source, backend, weights, inputs, pool));
+    ASSIGN_OR_RETURN(chosen.head_bias, CorrectiveHeadBias(source, backend, weights, mean, pool));
   }
   if (!needs_smoothing) return chosen;
 

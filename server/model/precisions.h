@@ -20,7 +20,10 @@ struct Precisions {
   std::vector<KvFormat> kv_formats;  // for each layer
   int input_bits = 8;                // as in Limits
   std::vector<float> head_bias;      // for each logit, or empty
-  std::vector<std::string> notes;    // for the log
+  // Whether a coarse run may sample from the head's upper plane. Not if the head's rows or inputs
+  // are mostly their mean, which multiplies that plane's error.
+  bool coarse_head = true;
+  std::vector<std::string> notes;  // for the log
 };
 
 // Replaces what the back end has reserved. Random weights are not checked.

@@ -15,11 +15,11 @@ int64_t ArrayBytes(int64_t count) {
 }
 
 // The least of the head that a sample can do with.
-HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample) {
+HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample, bool coarse_head) {
   const bool coarse = run.precision == Precision::kCoarse;
   if (!run.allowed_tokens.empty() && sample.forced_token == kNoToken)
-    return coarse ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
-  if (coarse) return HeadMode::kCoarse;
+    return coarse && coarse_head ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
+  if (coarse) return coarse_head ? HeadMode::kCoarse : HeadMode::kWhole;
   // A penalty or a bias could lift a token that the scan has ruled out.
   const SamplingSettings& settings = sample.settings;
   const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
@@ -146,7 +146,7 @@ Scan StepStager::ChooseModes(const StepPlan& plan) {
   Scan scan;
   modes_.clear();
   for (size_t i = 0; i < plan.samples.size(); ++i) {
-    modes_.push_back(ModeOf(*moves_[plan.sample_tokens[i]].run, plan.samples[i]));
+    modes_.push_back(ModeOf(*moves_[plan.sample_tokens[i]].run, plan.samples[i], coarse_head_));
     if (modes_.back() != HeadMode::kScanned) continue;
     ++scan.samples;
     scan.top_k = scan.top_k || TopKOf(plan.samples[i].settings) > 1;

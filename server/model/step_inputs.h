@@ -54,8 +54,10 @@ int64_t MaxStepInputBytes(const StepLimits& limits);
 
 class StepStager {
  public:
-  // Without a policy, no sample is kScanned. It must outlive the stager.
-  explicit StepStager(ScanPolicy* policy) : policy_(policy) {}
+  // Without a policy, no sample is kScanned. It must outlive the stager. `coarse_head` is as in
+  // Precisions.
+  explicit StepStager(ScanPolicy* policy, bool coarse_head = true)
+      : policy_(policy), coarse_head_(coarse_head) {}
 
   // Writes the block to `staging`, for the caller to upload to `device`. Sets `rows` to the place
   // of each of the plan's samples, as `previous_rows` has them for the step before.
@@ -81,6 +83,7 @@ class StepStager {
                      StepInputs& inputs);
 
   ScanPolicy* policy_;
+  bool coarse_head_;
   // Members only so that they keep their capacity.
   std::vector<Move> moves_;
   std::vector<HeadMode> modes_;  // for each of the plan's samples

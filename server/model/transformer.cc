@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "kernels/copies.h"
@@ -56,7 +57,10 @@ absl::StatusOr<std::unique_ptr<Model>> Transformer::Load(const WeightSource& sou
       PlanMemory(config, budget, Precisions::AsAsked(config, options), options, device).status());
   ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, device));
   ASSIGN_OR_RETURN(const Precisions precisions, model->Probe(source, options));
-  ASSIGN_OR_RETURN(model->plan_, PlanMemory(config, budget, precisions, options, device));
+  const absl::StatusOr<MemoryPlan> plan = PlanMemory(config, budget, precisions, options, device);
+  // Only what the probe has widened can have made it too large.
+  if (!plan.ok()) return WithContext(plan.status(), absl::StrJoin(precisions.notes, "; "));
+  model->plan_ = *plan;
   model->plan_.limits.codec = model->weights_.model.layers[0].qkv.matrices[0]->format().codec;
   model->Describe(precisions, options);
   RETURN_IF_ERROR(model->AllocateBuffers(precisions, options));
@@ -72,7 +76,7 @@ absl::StatusOr<Precisions> Transformer::Probe(const WeightSource& source,
   GpuBackend* const gpu = AsGpu(*backend_);
   if (gpu == nullptr) return ChoosePrecisions(source, *backend_, weights_.model, options);
   const FastPaths paths = gpu->fast_paths();
-  RETURN_IF_ERROR(gpu->Restart({false, false, false, false}));
+  RETURN_IF_ERROR(gpu->Restart(FastPaths::None()));
   gpu->SetChecks({.operations = options.self_check});
   absl::StatusOr<Precisions> precisions = ChoosePrecisions(source, *gpu, weights_.model, options);
   gpu->SetChecks({});
@@ -117,7 +121,7 @@ absl::Status Transformer::AllocateBuffers(const Precisions& precisions,
   }
   ASSIGN_OR_RETURN(head_, Head::Create(*backend_, weights_.model, config_, plan_));
   ASSIGN_OR_RETURN(pass_, LayerPass::Create(*backend_, config_, plan_, options));
-  stager_.emplace(info_.selective_head ? &scan_policy_ : nullptr);
+  stager_.emplace(info_.selective_head ? &scan_policy_ : nullptr, precisions.coarse_head);
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(plan_.step_inputs));
   ASSIGN_OR_RETURN(samples_, CopyToDevice(*backend_, std::vector<std::byte>(plan_.samples)));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));

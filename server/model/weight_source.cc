@@ -304,15 +304,31 @@ absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const Tens
   return matrices;
 }
 
+// A band of rows at a time, as all their differences in f32 would be four times the result's size.
+absl::StatusOr<QuantMatrix> WeightSource::ConvertCentred(const TensorPart& part,
+                                                         const QuantMatrix& rows,
+                                                         const QuantMatrix& mean,
+                                                         ThreadPool& pool) const {
+  constexpr int64_t kBandRows = 1024;
+  QuantMatrix result(FormatOf(part.tensor), rows.rows(), rows.columns());
+  for (int64_t first = 0; first < rows.rows(); first += kBandRows) {
+    const TensorPart band{part.tensor, first, std::min(kBandRows, rows.rows() - first)};
+    // Such a head's rows differ little and meet large inputs, so its logits need every bit.
+    ASSIGN_OR_RETURN(
+        const QuantMatrix rounded,
+        Convert(band, SubtractRow(RowsOf(rows, band), mean, pool), pool, Precision::kFull));
+    for (int64_t i = 0; i < band.rows; ++i) result.CopyRow(first + i, rounded, i);
+  }
+  return result;
+}
+
 absl::StatusOr<CentredMatrix> WeightSource::ReadCentred(const TensorPart& part,
                                                         ThreadPool& pool) const {
   ASSIGN_OR_RETURN(QuantMatrix whole, Import(part.tensor, pool));
   QuantMatrix rows = part.run == whole.rows() ? std::move(whole) : RowsOf(whole, part);
   std::optional<QuantMatrix> mean = DominantMeanRow(rows);
-  // Such a head's rows differ little and meet large inputs, so its logits need every bit.
   absl::StatusOr<QuantMatrix> matrix =
-      mean ? Convert(part, SubtractRow(rows, *mean, pool), pool, Precision::kFull)
-           : Convert(part, std::move(rows), pool);
+      mean ? ConvertCentred(part, rows, *mean, pool) : Convert(part, std::move(rows), pool);
   RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
   return CentredMatrix{*std::move(matrix), std::move(mean)};
 }

@@ -61,6 +61,8 @@ class WeightSource {
   absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
   absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
                                       Precision favoured = Precision::kCoarse) const;
+  absl::StatusOr<QuantMatrix> ConvertCentred(const TensorPart& part, const QuantMatrix& rows,
+                                             const QuantMatrix& mean, ThreadPool& pool) const;
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 

@@ -5,8 +5,9 @@ bitsift_library(quantize
   PUBLIC bitsift_backend bitsift_text)
 
 bitsift_library(fitting
-  SOURCES algebra.cc budget.cc expert_fitting.cc fitting.cc host_model.cc layer_fitting.cc
-          module_fitting.cc moments.cc rescaling.cc rotation.cc rounding.cc survey.cc workbench.cc
+  SOURCES algebra.cc budget.cc expert_fitting.cc fitting.cc head_check.cc host_model.cc
+          layer_fitting.cc module_fitting.cc moments.cc rescaling.cc rotation.cc rounding.cc
+          survey.cc workbench.cc
   PUBLIC bitsift_model bitsift_quantize Eigen3::Eigen)
 
 bitsift_library(quantizer

@@ -6,9 +6,16 @@
 #include "base/status.h"
 #include "server/quantize/budget.h"
 #include "server/quantize/compressed_tensors.h"
+#include "server/quantize/head_check.h"
 
 namespace bitsift::quantizer {
 namespace {
+
+constexpr QuantFormat kDefaultHead{Codec::kInt4Plus4, 32};
+
+// The KL divergence that the default head may add to layers of eight bits, which cost about as
+// much.
+constexpr double kMostHeadDivergence = 0.003;
 
 // All of these multiply in integers on the CPU.
 std::vector<QuantFormat> FormatsToMix(Container container, int64_t columns) {
@@ -151,9 +158,8 @@ absl::Status Planner::PlanEnds() {
   const bool quantizes =
       recipe_.bits_per_weight || (recipe_.format && IsQuantized(recipe_.format->codec));
   if (quantizes && recipe_.container == Container::kNative) {
-    constexpr QuantFormat kEightBits{Codec::kInt4Plus4, 32};
-    head = head.value_or(kEightBits);
-    embedding = embedding.value_or(kEightBits);
+    head = head.value_or(kDefaultHead);
+    embedding = embedding.value_or(kDefaultHead);
   }
   const std::vector<ModuleLayout> ends = DescribeEnds(pruned_);
   for (int slot = 0; slot < slot::kAtEnds; ++slot) {
@@ -167,6 +173,24 @@ absl::Status Planner::PlanEnds() {
     }
   }
   return absl::OkStatus();
+}
+
+// Narrower layers lose so much more than any head of eight bits that a wider one would not show.
+absl::Status Planner::WidenHardHead(Workbench& bench, std::vector<std::string>& warnings) {
+  const std::vector<ModuleLayout> ends = DescribeEnds(pruned_);
+  const StackLayout& head = ends[pruned_.tied_head ? slot::kEmbedding : slot::kHead].stacks[0];
+  const bool was_named = recipe_.head_format || RuleFor(head) != nullptr ||
+                         (pruned_.tied_head && recipe_.embedding_format);
+  const double bits =
+      recipe_.format ? InfoOf(recipe_.format->codec).bits : recipe_.bits_per_weight.value_or(0);
+  if (was_named || bits < 8 || plan_.choices.at(NameOf(head)).format != kDefaultHead)
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const double divergence, HeadRoundingDivergence(model_, kDefaultHead, bench));
+  if (divergence <= kMostHeadDivergence) return absl::OkStatus();
+  warnings.emplace_back(
+      "the head keeps 16 bits, as 8 would cost this model more than its layers' rounding does");
+  const QuantFormat stored = model_.StoredFormat(head[0].tensor);
+  return Choose(head, stored.codec == Codec::kF32 ? QuantFormat{Codec::kF16} : stored, false);
 }
 
 absl::Status Planner::PlanUnit(Unit unit, const ModuleLayout& module) {
@@ -223,7 +247,9 @@ absl::StatusOr<int64_t> Planner::Budget() const {
 }
 
 absl::StatusOr<Plan> Planner::Finish(const TokenWindows& windows, Workbench& bench,
-                                     const Progress& progress) && {
+                                     const Progress& progress,
+                                     std::vector<std::string>& warnings) && {
+  RETURN_IF_ERROR(WidenHardHead(bench, warnings));
   const size_t count = recipe_.layers.count;
   const bool drops_layers = count > 0 && count < plan_.layers.size();
   if (open_.empty() && !drops_layers) return std::move(plan_);

@@ -20,9 +20,9 @@ class Planner {
   // Finds every fault of the recipe that needs no measuring. Both must outlive it.
   static absl::StatusOr<Planner> Create(const HostModel& model, const Recipe& recipe);
 
-  // Takes a survey, if the recipe leaves anything to choose.
+  // Takes a survey, if the recipe leaves anything to choose. Adds to `warnings`.
   absl::StatusOr<Plan> Finish(const TokenWindows& windows, Workbench& bench,
-                              const Progress& progress) &&;
+                              const Progress& progress, std::vector<std::string>& warnings) &&;
 
  private:
   Planner(const HostModel& model, const Recipe& recipe);
@@ -31,6 +31,7 @@ class Planner {
   absl::Status CheckRules() const;
   absl::Status CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const;
   absl::Status PlanEnds();
+  absl::Status WidenHardHead(Workbench& bench, std::vector<std::string>& warnings);
   absl::Status PlanUnit(Unit unit, const ModuleLayout& module);
   absl::Status Choose(const StackLayout& stack, std::optional<QuantFormat> format, bool frozen);
   const Rule* RuleFor(const StackLayout& stack) const;

@@ -103,7 +103,8 @@ absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbenc
     return *std::move(saved);
   }
   RunState state{.warnings = job.warnings};
-  ASSIGN_OR_RETURN(state.plan, std::move(planner).Finish(job.windows, bench, job.progress));
+  ASSIGN_OR_RETURN(state.plan,
+                   std::move(planner).Finish(job.windows, bench, job.progress, state.warnings));
   if (job.recipe.stages.rotate && !CanRotateResidual(bench.config())) {
     state.warnings.emplace_back(
         "this model has norms after its blocks, so only attention's values were rotated");

@@ -38,6 +38,7 @@ class Workbench {
   Backend& backend() { return *backend_; }
   const ModelConfig& config() const { return config_; }
   ThreadPool& pool() { return pool_; }
+  int window() const { return plan_.limits.context; }
   int most_tokens() const { return plan_.limits.tokens; }
   absl::Status status() { return backend_->Finish(); }
 

@@ -25,6 +25,7 @@
 namespace {
 
 using bitsift::AttentionOp;
+using bitsift::RescoreOp;
 using bitsift::gpu::Product;
 
 bool IsPlanted(const std::string& fault) {
@@ -62,6 +63,8 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
     static_cast<Product*>(arguments[0])->scale *= 1.1F;
   }
   if (hits("attention", "DecodeAttention")) static_cast<AttentionOp*>(arguments[0])->scale *= 2;
+  // Its threshold is then too high: every row that is kept is right, and some are dropped.
+  if (hits("threshold", "RescoreLeaders")) static_cast<RescoreOp*>(arguments[0])->linear.scale *= 2;
   // The runtime refuses the launch, and the context survives.
   if (hits("wgmma-launch", "HopperLinear")) block.x = 4096;
   while (hits("wgmma-hang", "HopperLinear")) pause();

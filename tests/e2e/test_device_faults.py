@@ -103,6 +103,11 @@ def test_a_gpu_whose_plain_path_is_wrong_does_not_serve(tiny, fault, cause):
     assert re.search(cause, error("serve", tiny, *PORTS, *SMALL, env=planted(fault)))
 
 
+def test_a_gpu_whose_selective_head_drops_a_row_does_not_serve(tiny):
+    message = error("serve", tiny, *PORTS, *SMALL, "--quantize", "int8", env=planted("threshold"))
+    assert "checking the rescoring" in message
+
+
 def test_a_fault_that_ends_the_context_in_the_self_check_names_the_way_out(tiny):
     message = error("serve", tiny, *PORTS, *SMALL, env={"PTXSIM_FAIL_LAUNCH": "60"})
     assert re.search("--cuda-disable.*cudaErrorIllegalAddress", message)

@@ -1,7 +1,7 @@
 """Real models whose outliers defeat plain rounding, which SmolLM2's do not."""
 
 import pytest
-from harness import ROOT, Server, report, run
+from harness import ROOT, Server, error, report, run
 
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -40,3 +40,29 @@ def test_pythia_says_what_it_keeps_wider():
     said = run("eval", PYTHIA, *PROSE, "--quantize", "int8", "--kv-cache", "fp8").stderr
     assert "activations keep 16 bits" in said
     assert "where fp8 would distort attention" in said
+
+
+def test_an_f16_head_does_not_hide_that_pythias_inputs_need_16_bits():
+    flags = ["--quantize", "int8", "--quantize-head", "f16", "--baseline", PYTHIA]
+    assert report("eval", PYTHIA, *PROSE, *flags)["kl"] < 0.004
+
+
+def test_a_folder_of_eight_bits_loses_almost_nothing(tmp_path):
+    folder = tmp_path / "out"
+    recipe = ["--method", "none", "--quantize", "int8", "--rule", "layers.0=keep"]
+    made = report("quantize", PYTHIA, "--device", "cpu", *recipe, "--output", folder)
+    assert any("the head keeps 16 bits" in warning for warning in made["warnings"])
+    assert report("eval", folder, *PROSE, "--baseline", PYTHIA)["kl"] < 0.004
+
+
+def test_gpt2s_upper_planes_cost_no_more_than_plain_four_bits():
+    upper = report("eval", GPT2, *PROSE, "--quantize", "int4+4", "--weight-bits", 4)
+    plain = report("eval", GPT2, *PROSE, "--quantize", "int4", "--quantize-head", "int4")
+    assert upper["perplexity"] < plain["perplexity"]
+
+
+def test_a_cache_that_no_longer_fits_names_the_layers_that_were_widened():
+    sizes = ["--context", 2048, "--kv-cache-mb", 14, "--grpc", "127.0.0.1:0", "--http", "off"]
+    message = error("serve", PYTHIA, "--device", "cpu", "--kv-cache", "int8", *sizes)
+    assert "f16 in layers" in message
+    assert "MiB of KV cache" in message

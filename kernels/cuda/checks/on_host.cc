@@ -165,9 +165,9 @@ absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const fl
 std::string KindOf(const Subject& /*subject*/, const AttentionOp& op) {
   return absl::StrFormat(
       "attention with %d and %d heads of %d, %d of them rotated, a window of %d "
-      "and cache type %d%s",
+      "and a cache of %s%s",
       op.shape.heads, op.shape.kv_heads, op.shape.head_size,
-      op.rope != nullptr ? op.rope_size() : 0, op.window, static_cast<int>(op.shape.kv_type),
+      op.rope != nullptr ? op.rope_size() : 0, op.window, KvTypeName(op.shape.kv_type),
       op.smoothing.scales != nullptr ? ", smoothed" : "");
 }
 

@@ -142,6 +142,34 @@ absl::Status CheckBestOutputs(const Subject& subject, const LinearOp& linear) {
   return CheckCells(subject, linear, cells, {}, output);
 }
 
+// The first token's best outputs, the best first. A NaN counts as infinity.
+std::vector<Cell> LeadingCells(std::span<const float> outputs) {
+  std::vector<Cell> cells;
+  for (int64_t column = 0; column < std::ssize(outputs); ++column) cells.push_back({0, column});
+  const auto count = std::min<ptrdiff_t>(kMaxRescoredTopK, std::ssize(cells));
+  std::ranges::partial_sort(cells, cells.begin() + count, std::greater(), [&](const Cell& cell) {
+    return std::isnan(outputs[cell.column]) ? INFINITY : outputs[cell.column];
+  });
+  cells.resize(count);
+  return cells;
+}
+
+// Rank by rank, since rounding may swap rows that are nearly equal.
+absl::Status CheckLeadingOutputs(const Subject& subject, const LinearOp& linear,
+                                 std::span<const float> whole, std::span<const float> kept) {
+  const std::vector<Cell> wanted = LeadingCells(whole);
+  const std::vector<Cell> found = LeadingCells(kept);
+  ASSIGN_OR_RETURN(const std::vector<Expected> sums, PlainSums(subject, linear, wanted, 0));
+  const double tolerance =
+      std::ranges::max(sums, {}, &Expected::tolerance).tolerance * std::abs(linear.scale);
+  for (size_t rank = 0; rank < wanted.size(); ++rank) {
+    const int64_t column = wanted[rank].column;
+    const Expected expected = Expected{whole[column]} + Expected{0, tolerance};
+    RETURN_IF_ERROR(expected.Check(kept[found[rank].column], 0, column));
+  }
+  return absl::OkStatus();
+}
+
 // Every `stride`-th row of a slice, for one token.
 std::vector<Dot> RowsOf(const Weights& stack, int slice, int token, int stride = 1) {
   std::vector<Dot> dots;
@@ -250,13 +278,27 @@ std::string KindOf(const Subject& /*subject*/, const RescoreOp& op) {
   return absl::StrCat("the rescoring of ", NameOf(*op.linear.weights[0]));
 }
 
+// The operation is tried with the largest `top_k` first, where it is likeliest to drop a row.
 absl::Status RunChecked(const Subject& subject, const RescoreOp& op) {
-  // The step's own scan may have been dropped as a repeat.
-  LinearOp scan = op.linear;
-  scan.coarse_tokens = scan.tokens;
-  subject.backend.Linear(scan);
-  subject.backend.Rescore(op);
-  return CheckBestOutputs(subject, op.linear);
+  Backend& backend = subject.backend;
+  const LinearOp& linear = op.linear;
+  const auto rescore = [&](const SampleRequest* requests) {
+    // The step's own scan may have been dropped as a repeat.
+    LinearOp scan = linear;
+    scan.coarse_tokens = scan.tokens;
+    backend.Linear(scan);
+    backend.Rescore({linear, requests, op.scratch, op.rows_read});
+  };
+  const int64_t width = linear.output_width();
+  backend.Linear(linear);
+  ASSIGN_OR_RETURN(const auto whole, CopyToHost(backend, linear.output, width));
+  const SampleRequest top_k{.settings = {.temperature = 1, .top_k = kMaxRescoredTopK}};
+  ASSIGN_OR_RETURN(const Buffer requests, CopyToDevice(backend, std::vector(linear.tokens, top_k)));
+  rescore(As<SampleRequest>(requests));
+  ASSIGN_OR_RETURN(const auto kept, CopyToHost(backend, linear.output, width));
+  RETURN_IF_ERROR(CheckLeadingOutputs(subject, linear, whole, kept));
+  rescore(op.requests);
+  return CheckBestOutputs(subject, linear);
 }
 
 std::string KindOf(const Subject& subject, const ExpertsOp& op) {
