@@ -154,7 +154,12 @@ absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<con
   const int64_t scored = windows * positions;
 
   ASSIGN_OR_RETURN(const Precision precision, PrecisionFor(options.weight_bits, limits.codec));
-  const int chunk = options.check_head ? limits.tokens / Scorer::kCheckedSamples : limits.tokens;
+  // A server scans only in small steps. In larger ones than this, a GPU rounds the whole head's
+  // weights to f16, which the check would count against the scan.
+  constexpr int kMostExactSamples = 16;
+  const int samples =
+      limits.asynchronous ? std::min(limits.tokens, kMostExactSamples) : limits.tokens;
+  const int chunk = options.check_head ? samples / Scorer::kCheckedSamples : limits.tokens;
   if (options.check_head && (!model.info().selective_head || precision != Precision::kFull ||
                              baseline != nullptr || chunk == 0)) {
     return Invalid(

@@ -79,7 +79,7 @@ class PanelReader {
   // twice as far ahead as one.
   template <int Tokens = 1>
   [[gnu::always_inline]] Block Next() {
-    FetchAhead<kBlockBytes>(stream_ + (Tokens - 1) * kAhead);
+    FetchAhead<kBlockBytes>(stream_ + ptrdiff_t{Tokens - 1} * kAhead);
     return NextUnfetched();
   }
 

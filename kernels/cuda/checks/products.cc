@@ -144,8 +144,8 @@ absl::Status CheckBestOutputs(const Subject& subject, const LinearOp& linear) {
 
 // The first token's best outputs, the best first. A NaN counts as infinity.
 std::vector<Cell> LeadingCells(std::span<const float> outputs) {
-  std::vector<Cell> cells;
-  for (int64_t column = 0; column < std::ssize(outputs); ++column) cells.push_back({0, column});
+  std::vector<Cell> cells(outputs.size());
+  for (int64_t column = 0; column < std::ssize(outputs); ++column) cells[column].column = column;
   const auto count = std::min<ptrdiff_t>(kMaxRescoredTopK, std::ssize(cells));
   std::ranges::partial_sort(cells, cells.begin() + count, std::greater(), [&](const Cell& cell) {
     return std::isnan(outputs[cell.column]) ? INFINITY : outputs[cell.column];

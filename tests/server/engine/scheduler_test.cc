@@ -321,6 +321,7 @@ TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
   rig.Finish();
 
   std::vector<std::tuple<int, int, bool>> runs;
+  runs.reserve(rig.plans.size());
   for (const StepPlan& plan : rig.plans)
     runs.emplace_back(plan.runs[0].position, plan.runs[0].length, plan.runs[0].short_rope);
   using testing::FieldsAre;

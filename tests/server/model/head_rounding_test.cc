@@ -70,9 +70,9 @@ TEST(HeadRounding, AScanOfACorrectedHeadFindsWhatTheWholeHeadDoes) {
     const auto tokens_of = [&](bool full_head) {
       const ModelOptions options{.weights = {*ParseFormat("int4+4")}, .full_head = full_head};
       const auto model = Load(copy.Save(), "cpu", options);
-      std::vector<std::vector<int32_t>> tokens;
-      for (int kind = 0; kind < 30; ++kind)
-        tokens.push_back(ContinueEveryKind(*model, 1, kind, false)[0]);
+      std::vector<std::vector<int32_t>> tokens(30);
+      for (int kind = 0; kind < std::ssize(tokens); ++kind)
+        tokens[kind] = ContinueEveryKind(*model, 1, kind, false)[0];
       return tokens;
     };
     EXPECT_EQ(tokens_of(false), tokens_of(true));
