@@ -1,5 +1,4 @@
 find_package(CURL REQUIRED)
-pkg_check_modules(CLIENT_UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 bitsift_library(client
   SOURCES channel.cc client.cc
@@ -8,9 +7,8 @@ bitsift_library(client
 
 # Users' text and files, with no gRPC.
 bitsift_library(prompts
-  SOURCES loadtest/prompts.cc utf8.cc
-  PUBLIC bitsift_base
-  PRIVATE PkgConfig::CLIENT_UTF8PROC)
+  SOURCES loadtest/prompts.cc
+  PUBLIC bitsift_base bitsift_utf8)
 
 bitsift_library(client_commands
   SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc signal_watcher.cc

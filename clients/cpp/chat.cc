@@ -7,29 +7,27 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "clients/cpp/client.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
 #include "clients/cpp/signal_watcher.h"
-#include "clients/cpp/utf8.h"
 
 namespace bitsift {
 namespace {
 
-// The next line that is not blank, or nothing at the end of the input.
-std::optional<std::string> ReadTurn(bool interactive) {
+// The next line that is not blank, or why it is not text. Nothing at the end of the input.
+std::optional<absl::StatusOr<std::string>> ReadTurn(bool interactive) {
   while (true) {
     if (interactive) absl::FPrintF(stderr, "\n> ");
     std::string line;
-    // A piped file may have a byte order mark, and CR or CRLF line ends.
     for (char c = 0; std::cin.get(c) && c != '\n' && c != '\r';) line += c;
     if (line.empty() && !std::cin) return std::nullopt;
-    const absl::string_view turn =
-        absl::StripTrailingAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark));
-    if (!turn.empty()) return std::string(turn);
+    absl::StatusOr<std::string> turn = DecodeText("the message", line);
+    if (turn.ok()) absl::StripTrailingAsciiWhitespace(&*turn);
+    if (!turn.ok() || !turn->empty()) return turn;
   }
 }
 
@@ -37,7 +35,6 @@ std::optional<std::string> ReadTurn(bool interactive) {
 // was printed. A turn that fails leaves the conversation as it was.
 absl::Status TakeTurn(const Client& client, const v1::Model& model, const std::string& turn,
                       v1::GenerateRequest& conversation) {
-  RETURN_IF_ERROR(CheckUtf8("the message", turn));
   v1::GenerateRequest request = conversation;
   AddMessage("user", turn, request);
 
@@ -75,11 +72,13 @@ absl::Status RunChat(const ReplyFlags& flags) {
   }
   v1::GenerateRequest conversation = opening;
   int failed_turns = 0;
-  while (const std::optional<std::string> turn = ReadTurn(interactive)) {
-    if (*turn == "/exit") break;
-    if (*turn == "/reset") {
+  while (const auto line = ReadTurn(interactive)) {
+    const std::string turn = line->value_or("");
+    if (turn == "/exit") break;
+    if (turn == "/reset") {
       conversation = opening;
-    } else if (const absl::Status status = TakeTurn(client, model, *turn, conversation);
+    } else if (const absl::Status status =
+                   line->ok() ? TakeTurn(client, model, turn, conversation) : line->status();
                !status.ok()) {
       absl::FPrintF(stderr, "error: %s (that turn is dropped; the rest is kept until /reset)\n",
                     status.message());

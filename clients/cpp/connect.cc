@@ -11,7 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/files.h"
 #include "base/status.h"
-#include "clients/cpp/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -1,9 +1,9 @@
 #include "base/status.h"
+#include "base/utf8.h"
 #include "clients/cpp/client.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
-#include "clients/cpp/utf8.h"
 
 namespace bitsift {
 namespace {

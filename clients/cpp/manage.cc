@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
-#include "clients/cpp/utf8.h"
 
 namespace bitsift {
 namespace {

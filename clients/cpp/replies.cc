@@ -5,8 +5,8 @@
 #include <cstdio>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "clients/cpp/connect.h"
-#include "clients/cpp/utf8.h"
 
 namespace bitsift {
 

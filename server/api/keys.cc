@@ -7,8 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {
@@ -27,12 +27,10 @@ absl::Status CheckKey(absl::string_view key) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> SplitKeys(std::string_view text, char separator) {
-  if (text.find('\0') != text.npos)
-    return Invalid("expected UTF-8 text, got UTF-16 or binary data");
-  const absl::string_view rest = absl::StripPrefix({text.data(), text.size()}, "\xEF\xBB\xBF");
+absl::StatusOr<std::vector<std::string>> SplitKeys(std::string_view bytes, char separator) {
+  ASSIGN_OR_RETURN(const std::string text, DecodeText("it", bytes));
   std::vector<std::string> keys;
-  for (const absl::string_view line : absl::StrSplit(rest, absl::ByAnyChar("\r\n"))) {
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     if (absl::StartsWith(absl::StripLeadingAsciiWhitespace(line), "#")) continue;
     for (const absl::string_view key : absl::StrSplit(line, separator, absl::SkipWhitespace())) {
       keys.emplace_back(absl::StripAsciiWhitespace(key));

@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "clients/cpp/utf8.h"
+#include "base/utf8.h"
 #include "server/checkpoint/mapped_file.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"

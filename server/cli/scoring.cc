@@ -1,21 +1,15 @@
 #include "server/cli/scoring.h"
 
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
-#include "base/files.h"
 #include "base/status.h"
-#include "clients/cpp/utf8.h"
+#include "base/utf8.h"
 #include "server/cli/report.h"
 #include "server/quantize/windows.h"
 
 namespace bitsift {
 
-// A byte order mark and line ends are the editor's doing, and would change the score.
+// The last line's end is the editor's doing, and would change the score.
 absl::StatusOr<std::string> ReadText(const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  RETURN_IF_ERROR(CheckUtf8(path, bytes));
-  std::string text =
-      absl::StrReplaceAll(absl::StripPrefix(bytes, kByteOrderMark), {{"\r\n", "\n"}, {"\r", "\n"}});
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
   if (!text.empty() && !text.ends_with('\n')) text += '\n';
   return text;
 }

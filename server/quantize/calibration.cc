@@ -7,7 +7,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "kernels/random.h"
 #include "server/text/chat_json.h"
@@ -70,8 +69,7 @@ absl::StatusOr<std::vector<Passage>> SplitPassages(absl::string_view text, bool 
   int64_t number = 0;
   for (absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
-    // Files that were joined have a byte order mark in the middle.
-    line = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\xEF\xBB\xBF"));
+    line = absl::StripAsciiWhitespace(line);
     if (line.empty()) continue;
     RETURN_IF_ERROR(
         WithContext(AddRecord(line, number, passages), absl::StrFormat("line %d", number)));

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/chat_variables.h"
 #include "server/text/jinja/limits.h"
 
@@ -71,14 +72,9 @@ absl::Status CheckIsChatTemplate(const std::string& source) {
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Parse(
     std::string_view source, std::map<std::string, std::string> special_tokens) {
-  // An editor's mark would otherwise start every prompt.
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
-  if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
-  if (source.find('\0') != std::string_view::npos) {
-    return Invalid("it has NUL bytes, as UTF-16 does; expected UTF-8");
-  }
-  if (std::ranges::all_of(source, absl::ascii_isspace)) return Invalid("it is empty");
-  ASSIGN_OR_RETURN(jinja::Template parsed, jinja::Template::Parse(source));
+  ASSIGN_OR_RETURN(const std::string text, DecodeText("it", source));
+  if (std::ranges::all_of(text, absl::ascii_isspace)) return Invalid("it is empty");
+  ASSIGN_OR_RETURN(jinja::Template parsed, jinja::Template::Parse(text));
   return ChatTemplate(std::move(parsed), std::move(special_tokens));
 }
 

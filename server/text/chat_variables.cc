@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/jinja/json_reader.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

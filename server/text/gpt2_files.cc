@@ -2,10 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer_config.h"
 
 namespace bitsift {
@@ -33,8 +35,7 @@ absl::Status CheckRules(const TextDocuments& documents, const Json& settings) {
 
 Json ParseMerges(const std::string& file) {
   Json merges = Json::array();
-  for (absl::string_view line : absl::StrSplit(absl::StripPrefix(file, "\xEF\xBB\xBF"),
-                                               absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
+  for (absl::string_view line : absl::StrSplit(file, '\n', absl::SkipWhitespace())) {
     line = absl::StripAsciiWhitespace(line);
     if (!(merges.empty() && absl::StartsWith(line, "#version")))
       merges.push_back(std::string(line));
@@ -78,6 +79,7 @@ absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents) {
   const std::string* merges = documents.Find("merges.txt");
   if (merges == nullptr)
     return absl::NotFoundError("there is no " + documents.Describe("merges.txt"));
+  ASSIGN_OR_RETURN(const std::string lines, DecodeText(documents.Describe("merges.txt"), *merges));
   ASSIGN_OR_RETURN(const auto tokens, FindAddedTokens(documents, settings, vocabulary));
   ASSIGN_OR_RETURN(const bool prefix_space, GetMember<bool>(settings, "add_prefix_space", false));
 
@@ -91,9 +93,8 @@ absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents) {
       {"pre_tokenizer", bytes},
       {"decoder", bytes},
       {"model",
-       {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", ParseMerges(*merges)}}}};
-  // A merge that is not UTF-8 then names a token that the vocabulary lacks.
-  return tokenizer.dump(-1, ' ', false, Json::error_handler_t::replace);
+       {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", ParseMerges(lines)}}}};
+  return tokenizer.dump();
 }
 
 }  // namespace bitsift

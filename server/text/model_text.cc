@@ -4,10 +4,10 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/chat_template.h"
 #include "server/text/tokenizer_config.h"
 #include "server/text/tool_notation.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -1,9 +1,9 @@
 #include "server/text/text_stream.h"
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/stop_filter.h"
 #include "server/text/tokenizer/detokenizer.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 

@@ -6,12 +6,12 @@
 #include "absl/strings/ascii.h"
 #include "base/files.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/gpt2_files.h"
 #include "server/text/text_documents.h"
 #include "server/text/tokenizer/detokenizer.h"
 #include "server/text/tokenizer/parts.h"
 #include "server/text/tokenizer/tokenizer_file.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -1,24 +1,14 @@
 // The parts that need no server. The client itself is tested with the server, and end to end.
 #include <chrono>
 #include <csignal>
-#include <string_view>
 #include <thread>
 
 #include "absl/synchronization/notification.h"
 #include "clients/cpp/signal_watcher.h"
-#include "clients/cpp/utf8.h"
 #include "tests/testing.h"
 
 namespace bitsift {
 namespace {
-
-TEST(CheckUtf8Test, NamesTheLineAndTheByte) {
-  EXPECT_OK(CheckUtf8("it", ""));
-  EXPECT_OK(CheckUtf8("it", "Größe\n大小 🦩"));
-  EXPECT_THAT(CheckUtf8("it", "é\n\ncaf\xE9"), IsError(kInvalid, "line 3 has the byte 0xE9"));
-  EXPECT_THAT(CheckUtf8("it", "\xED\xA0\x80"), IsError(kInvalid, "0xED"));  // a surrogate
-  EXPECT_THAT(CheckUtf8("it", std::string_view("H\0i\0", 4)), IsError(kInvalid, "UTF-16"));
-}
 
 TEST(SignalWatcherTest, CallsBackOnlyForASignal) {
   absl::Notification called;

@@ -122,7 +122,7 @@ def test_reads_a_template_as_windows_saves_it(tiny, template):
         (b"\xef\xbb\xbf\r\n", "it is empty"),
         (TEMPLATE.encode("utf-16"), "UTF-16"),
         (TEMPLATE.encode("utf-16-le"), "UTF-16"),
-        (TEMPLATE.encode("cp1252"), "not valid UTF-8"),
+        (TEMPLATE.encode("cp1252"), "not UTF-8: line"),
         (b"a\n{% if messages %}", "line 2: expected 'endif'"),
         (b"{{ messages | pprint }}", "'pprint' is not supported"),
         (b"chatml", "does not write a user's message"),

@@ -21,7 +21,7 @@ if(BITSIFT_FUZZ)
   find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
   bitsift_library(fuzz_borrowed
     SOURCES ../../server/api/keys.cc ../../server/api/listen_address.cc
-    PUBLIC bitsift_base
+    PUBLIC bitsift_base bitsift_utf8
     PRIVATE OpenSSL::Crypto)
   target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_fuzz_borrowed)
   # Only the product's branches guide the fuzzer, and count as coverage.

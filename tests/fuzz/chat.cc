@@ -3,11 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "server/text/chat_template.h"
 #include "server/text/jinja/json_reader.h"
 #include "server/text/jinja/limits.h"
 #include "server/text/jinja/printing.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

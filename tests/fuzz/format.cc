@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "server/text/grammar/automaton.h"
 #include "server/text/reply_grammar.h"
 #include "server/text/tool_call_parser.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/utf8.h"
 #include "server/model/tensors.h"
 #include "server/text/text_stream.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/cgroup.h"
+#include "base/utf8.h"
 #include "clients/cpp/loadtest/prompts.h"
 #include "kernels/quant/codec.h"
 #include "server/api/keys.h"
@@ -16,7 +17,6 @@
 #include "server/checkpoint/hub_client.h"
 #include "server/checkpoint/hub_name.h"
 #include "server/checkpoint/model_files.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "base/utf8.h"
 #include "server/text/model_text.h"
 #include "server/text/stop_filter.h"
 #include "server/text/text_stream.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

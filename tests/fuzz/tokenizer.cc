@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/utf8.h"
 #include "server/text/model_text.h"
 #include "server/text/tokenizer/pattern.h"
-#include "server/text/utf8.h"
 #include "tests/fuzz/properties.h"
 #include "tests/fuzz/target.h"
 

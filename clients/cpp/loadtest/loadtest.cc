@@ -8,6 +8,7 @@
 
 #include "base/files.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/loadtest/driver.h"
 #include "clients/cpp/loadtest/page.h"
@@ -15,7 +16,6 @@
 #include "clients/cpp/loadtest/workload.h"
 #include "clients/cpp/replies.h"
 #include "clients/cpp/signal_watcher.h"
-#include "clients/cpp/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
+#include "absl/strings/str_split.h"
 #include "base/json.h"
 #include "base/status.h"
-#include "clients/cpp/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {
@@ -19,17 +19,13 @@ struct Line {
   absl::string_view text;  // not empty, and with no space at either end
 };
 
-std::vector<Line> SplitLines(absl::string_view bytes) {
+std::vector<Line> SplitLines(absl::string_view text) {
   std::vector<Line> lines;
-  for (int64_t number = 1; !bytes.empty(); ++number) {
-    const absl::string_view line = bytes.substr(0, bytes.find_first_of("\r\n"));
-    bytes.remove_prefix(line.size());
-    absl::ConsumePrefix(&bytes, "\r");
-    absl::ConsumePrefix(&bytes, "\n");
-    // Files that were joined have a byte order mark in the middle.
-    const absl::string_view text =
-        absl::StripAsciiWhitespace(absl::StripPrefix(line, kByteOrderMark));
-    if (!text.empty()) lines.push_back({number, text});
+  int64_t number = 0;
+  for (absl::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    line = absl::StripAsciiWhitespace(line);
+    if (!line.empty()) lines.push_back({number, line});
   }
   return lines;
 }
@@ -90,8 +86,8 @@ absl::StatusOr<Prompt> ParseObject(absl::string_view line) {
 }  // namespace
 
 absl::StatusOr<std::vector<Prompt>> ParsePrompts(std::string_view bytes) {
-  RETURN_IF_ERROR(CheckUtf8("the file", bytes));
-  const std::vector<Line> lines = SplitLines({bytes.data(), bytes.size()});
+  ASSIGN_OR_RETURN(const std::string text, DecodeText("the file", bytes));
+  const std::vector<Line> lines = SplitLines(text);
   if (lines.empty()) return Invalid("expected a prompt on each line, but the file is blank");
 
   const auto json = std::ranges::find_if(lines, BeginsAsJson);

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "clients/cpp/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {

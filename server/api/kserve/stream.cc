@@ -11,11 +11,11 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/api/json_settings.h"
 #include "server/api/kserve/generation.h"
 #include "server/api/request_size.h"
 #include "server/engine/reply_group.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::kserve {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/utf8.h"
 #include "server/api/json_settings.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::openai {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift::grammar {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift::grammar {
 namespace {

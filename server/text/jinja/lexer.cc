@@ -5,9 +5,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "base/utf8.h"
 #include "server/text/jinja/error.h"
 #include "server/text/jinja/strings.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <compare>
 
+#include "base/utf8.h"
 #include "server/text/jinja/printing.h"
 #include "server/text/jinja/strings.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::jinja {
 namespace {

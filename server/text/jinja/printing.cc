@@ -6,8 +6,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/utf8.h"
 #include "server/text/jinja/sorting.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "absl/container/flat_hash_set.h"
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -1,9 +1,9 @@
 #include "server/text/jinja/template.h"
 
+#include "base/utf8.h"
 #include "server/text/jinja/limits.h"
 #include "server/text/jinja/renderer.h"
 #include "server/text/jinja/statement_parser.h"
-#include "server/text/utf8.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer/unicode_versions.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer/byte_tokens.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "absl/strings/str_format.h"
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {

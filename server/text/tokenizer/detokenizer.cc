@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_replace.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer/byte_tokens.h"
 #include "server/text/tokenizer/parts.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer/unicode_versions.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/status.h"
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {

@@ -4,10 +4,10 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/files.h"
+#include "base/utf8.h"
 #include "server/text/chat_template.h"
 #include "server/text/chat_variables.h"
 #include "server/text/model_text.h"
-#include "server/text/utf8.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "base/status.h"
+#include "base/utf8.h"
 #include "kernels/random.h"
 #include "server/text/model_text.h"
-#include "server/text/utf8.h"
 
 namespace bitsift {
 namespace {

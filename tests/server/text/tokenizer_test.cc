@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/files.h"
+#include "base/utf8.h"
 #include "server/text/tokenizer/merge_queue.h"
-#include "server/text/utf8.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -1,10 +1,14 @@
-#include "server/text/utf8.h"
+#include "base/utf8.h"
 
 #include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+
+#include "absl/strings/ascii.h"
+#include "base/files.h"
+#include "base/status.h"
 
 namespace bitsift {
 namespace {
@@ -16,7 +20,54 @@ utf8proc_ssize_t Iterate(std::string_view text, size_t offset, utf8proc_int32_t*
 
 bool IsAscii(char byte) { return static_cast<unsigned char>(byte) < 0x80; }
 
+// Of the byte at `offset`, from 1. A line ends in LF, CRLF or CR.
+int64_t LineOfByte(std::string_view bytes, size_t offset) {
+  int64_t line = 1;
+  for (size_t at = 0; at < offset; ++at) {
+    line += bytes[at] == '\n' || (bytes[at] == '\r' && bytes[at + 1] != '\n');
+  }
+  return line;
+}
+
 }  // namespace
+
+absl::StatusOr<std::string> DecodeText(std::string_view what, std::string_view bytes) {
+  constexpr std::string_view kByteOrderMark = "\uFEFF";
+  RETURN_IF_ERROR(CheckUtf8(what, bytes));
+  std::string text;
+  text.reserve(bytes.size());
+  while (true) {
+    while (bytes.starts_with(kByteOrderMark)) bytes.remove_prefix(kByteOrderMark.size());
+    const size_t length =
+        std::ranges::find_if(bytes, [](char c) { return c == '\n' || c == '\r'; }) - bytes.begin();
+    text += bytes.substr(0, length);
+    bytes.remove_prefix(length);
+    if (bytes.empty()) return text;
+    text += '\n';
+    bytes.remove_prefix(bytes.starts_with("\r\n") ? 2 : 1);
+  }
+}
+
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  return DecodeText(path.string(), bytes);
+}
+
+absl::Status CheckUtf8(std::string_view what, std::string_view bytes) {
+  if (const size_t nul = bytes.find('\0'); nul != std::string_view::npos) {
+    return Invalid("%s is not UTF-8 text: line %d has NUL bytes, as UTF-16 and binary files do",
+                   what, LineOfByte(bytes, nul));
+  }
+  const std::optional<size_t> invalid = FindInvalidUtf8(bytes);
+  if (!invalid) return absl::OkStatus();
+  return Invalid("%s is not UTF-8: line %d has the byte 0x%02X", what, LineOfByte(bytes, *invalid),
+                 static_cast<unsigned char>(bytes[*invalid]));
+}
+
+std::string Printable(std::string text) {
+  std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
+  return text;
+}
 
 std::optional<size_t> FindInvalidUtf8(std::string_view text) {
   for (size_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {

@@ -1,18 +1,29 @@
-// Characters in UTF-8. All but FindInvalidUtf8, WholeCharacters and ValidPrefixLength expect valid
-// text.
+// From bytes to text, and the characters of UTF-8.
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "absl/status/statusor.h"
+
 namespace bitsift {
 
-struct Character {
-  char32_t code = 0;
-  size_t length = 0;  // In bytes.
-};
+// The text of a file's bytes, whichever editor saved it: lines end in "\n", and a byte order mark
+// is dropped from the start of each, since files get joined. Fails as CheckUtf8 does.
+absl::StatusOr<std::string> DecodeText(std::string_view what, std::string_view bytes);
+
+// ReadFile, then DecodeText. Errors name the path; a missing file is NOT_FOUND.
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
+
+// Refuses bytes that are not UTF-8, and NUL bytes, by which UTF-16 would pass for it. The error
+// calls them `what`, and gives the line.
+absl::Status CheckUtf8(std::string_view what, std::string_view bytes);
+
+// `text` with a space for each control character, so that it cannot steer a terminal.
+std::string Printable(std::string text);
 
 // The offset of the first byte that is part of no character.
 std::optional<size_t> FindInvalidUtf8(std::string_view text);
@@ -30,6 +41,12 @@ inline size_t CharacterLength(char lead) {
 // whole, fewer if it is cut short, and 0 if no character starts so.
 size_t ValidPrefixLength(std::string_view bytes);
 
+struct Character {
+  char32_t code = 0;
+  size_t length = 0;  // In bytes.
+};
+
+// These two expect valid text.
 Character CharacterAt(std::string_view text, size_t offset);
 Character CharacterBefore(std::string_view text, size_t offset);
 
