@@ -1,7 +1,7 @@
 bitsift_library(base
-  SOURCES cgroup.cc files.cc json.cc json_fields.cc thread_pool.cc
-  PUBLIC absl::function_ref absl::status absl::statusor absl::str_format absl::strings nlohmann_json::nlohmann_json
-         Threads::Threads)
+  SOURCES cgroup.cc files.cc json.cc json_fields.cc refusal.cc thread_pool.cc
+  PUBLIC absl::cord absl::function_ref absl::status absl::statusor absl::str_format absl::strings
+         nlohmann_json::nlohmann_json Threads::Threads)
 
 # Apart from the rest, which is installed with the kernels: their users need no utf8proc.
 bitsift_library(utf8

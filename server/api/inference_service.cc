@@ -71,7 +71,7 @@ class EngineCall : public Call<Reactor> {
       RETURN_IF_ERROR(this->FindModel(message.model()).status());
       ASSIGN_OR_RETURN(Request request, ToRequest(message));
       request.deadline = absl::FromChrono(scope.context.deadline());
-      request.tenant = this->record().key;
+      request.tenant = TenantOfKey(this->record().key);
       const size_t cost = CostToSubmit(request, 0);  // Begin has seen to its size.
       return scope.server.dispatcher.Prepare(
           cost, [this, model = message.model(), request = std::move(request)] {

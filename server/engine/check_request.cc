@@ -6,6 +6,7 @@
 #include <random>
 #include <string_view>
 
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/text/model_text.h"
 
@@ -17,21 +18,25 @@ absl::Status NeedsTokenizer(std::string_view what) {
       absl::StrFormat("this model has no tokenizer, so it takes token ids and no %s", what));
 }
 
+template <typename Result>
+Result OfField(std::string_view field, Result result) {
+  return WithReason(std::move(result), reason::kInvalidValue, field);
+}
+
 absl::Status CheckTextSize(size_t bytes, int context) {
   const size_t most = kMaxBytesPerToken * context;
   if (bytes <= most) return absl::OkStatus();
-  return Invalid("the prompt has %d bytes, but a context of %d tokens takes at most %d", bytes,
-                 context, most);
+  return PromptTooLong(absl::StrFormat(
+      "it has %d bytes, but a context of %d tokens takes at most %d", bytes, context, most));
 }
 
 absl::Status CheckLength(size_t tokens, Task task, int context) {
-  if (tokens == 0) return Invalid("the prompt is empty");
+  if (tokens == 0) return OfField("prompt", Invalid("the prompt is empty"));
   if (tokens > static_cast<size_t>(context)) {
-    return Invalid("the prompt has %d tokens, but the context holds %d", tokens, context);
+    return PromptTooLong(absl::StrFormat("it has %d tokens, but the context holds %d", tokens, context));
   }
   if (tokens == static_cast<size_t>(context) && task == Task::kGenerate) {
-    return Invalid("the prompt's %d tokens fill the context, and leave no room for a reply",
-                   tokens);
+    return PromptTooLong(absl::StrFormat("its %d tokens fill the context, and leave no room for a reply", tokens));
   }
   return absl::OkStatus();
 }
@@ -42,7 +47,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
 
   if (const auto* prompt = std::get_if<std::string>(&request.input)) {
     // Decided here, as only some tokenizers would add a first token to it.
-    if (prompt->empty()) return Invalid("the prompt is empty");
+    if (prompt->empty()) return OfField("prompt", Invalid("the prompt is empty"));
     if (text == nullptr) return NeedsTokenizer("text");
     RETURN_IF_ERROR(CheckTextSize(prompt->size(), context));
     return text->tokenizer().Encode(*prompt);
@@ -51,11 +56,13 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
   const auto& chat = std::get<Chat>(request.input);
   if (text == nullptr) return NeedsTokenizer("chat");
   if (std::ssize(chat.messages) > context) {
-    return Invalid("the chat has %d messages, but the context holds %d tokens",
-                   chat.messages.size(), context);
+    return PromptTooLong(absl::StrFormat("the chat has %d messages, but the context holds %d tokens",
+                   chat.messages.size(), context));
   }
   RETURN_IF_ERROR(CheckTextSize(chat.Bytes(), context));
-  return text->EncodeChat(chat);
+  absl::StatusOr<std::vector<int32_t>> ids = text->EncodeChat(chat);
+  if (absl::IsInvalidArgument(ids.status())) return WithReason(ids.status(), reason::kInvalidChat);
+  return ids;
 }
 
 absl::Status CheckIds(std::span<const int32_t> ids, std::string_view field, int vocabulary) {
@@ -125,8 +132,11 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
   constexpr float kUnbounded = std::numeric_limits<float>::max();
   constexpr float kPenalty = SamplingOptions::kMaxPenalty;
   SamplingSettings settings;
-  // A filter or a seed would do nothing to a greedy reply, so it is taken as asking to sample.
-  const bool sample = defaults.sample || asked.top_k || asked.top_p || asked.min_p || asked.seed;
+  // A filter, a seed or a second choice would add nothing to a greedy reply.
+  const bool asks_to_sample =
+      asked.top_k || asked.top_p || asked.min_p || asked.seed || asked.several_choices;
+  std::optional<float> temperature = defaults.sample || asks_to_sample ? defaults.temperature : 0;
+  if (asked.several_choices && temperature == 0) temperature = 1;
   const struct {
     std::string_view name;
     float& setting;
@@ -135,15 +145,15 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     float least;
     float most;
   } fields[] = {
-      {"temperature", settings.temperature, asked.temperature, sample ? defaults.temperature : 0, 0,
+      {"temperature", settings.temperature, asked.temperature, temperature, 0,
        kUnbounded},
       {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
       {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
       {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
        defaults.repetition_penalty, 1 / kPenalty, kPenalty},
-      {"presence_penalty", settings.presence_penalty, asked.presence_penalty, 0, -kPenalty,
+      {"presence_penalty", settings.presence_penalty, asked.presence_penalty, defaults.presence_penalty, -kPenalty,
        kPenalty},
-      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty, 0, -kPenalty,
+      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty, defaults.frequency_penalty, -kPenalty,
        kPenalty},
   };
   for (const auto& field : fields) {
@@ -153,11 +163,11 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     const std::string range = field.most == kUnbounded
                                   ? absl::StrFormat("finite and at least %g", field.least)
                                   : absl::StrFormat("from %g to %g", field.least, field.most);
-    return Invalid("%s must be %s, but is %g", field.name, range, field.setting);
+    return OfField(field.name, Invalid("%s must be %s, but is %g", field.name, range, field.setting));
   }
 
   const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
-  if (top_k < 0) return Invalid("top_k must be at least 0, but is %d", top_k);
+  if (top_k < 0) return OfField("top_k", Invalid("top_k must be at least 0, but is %d", top_k));
   settings.top_k = top_k < vocabulary ? static_cast<int32_t>(top_k) : 0;
   settings.seed = asked.seed ? *asked.seed : RandomSeed();
   return settings;
@@ -165,11 +175,15 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
 
 }  // namespace
 
+absl::Status PromptTooLong(const std::string& detail) {
+  return WithReason(Invalid("the prompt is too long: %s", detail), reason::kContextLengthExceeded);
+}
+
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
                                  const ModelText* text) {
   if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
-    return Invalid("top_logprobs must be from 0 to %d, but is %d", kMaxAlternatives,
-                   request.alternatives);
+    return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d", kMaxAlternatives,
+                   request.alternatives));
   }
   Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
           .logprobs = request.logprobs || request.alternatives > 0,
@@ -179,23 +193,24 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
   job.scores_prompt = request.echo && job.logprobs;
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
-  ASSIGN_OR_RETURN(job.precision, PrecisionFor(request.weight_bits, limits.codec));
+  ASSIGN_OR_RETURN(job.precision, OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
   if (job.task == Task::kGenerate) {
-    ASSIGN_OR_RETURN(job.biases, ResolveBiases(request.logit_bias, limits.vocabulary));
+    ASSIGN_OR_RETURN(job.biases, OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
     ASSIGN_OR_RETURN(job.allowed_tokens,
-                     ResolveAllowed(request.allowed_token_ids, limits.vocabulary));
-    max_tokens = request.max_tokens.value_or(limits.context);
-    if (max_tokens < 1) return Invalid("max_tokens must be at least 1, but is %d", max_tokens);
-    RETURN_IF_ERROR(CheckStopStrings(request.stop, text));
+                     OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
     const GenerationDefaults none{.sample = true};
-    ASSIGN_OR_RETURN(job.settings,
-                     ResolveSampling(request.sampling, text != nullptr ? text->defaults() : none,
-                                     limits.vocabulary));
+    const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
+    max_tokens = request.max_tokens.value_or(defaults.max_tokens.value_or(limits.context));
+    if (max_tokens < 1) {
+      return OfField("max_tokens", Invalid("max_tokens must be at least 1, but is %d", max_tokens));
+    }
+    RETURN_IF_ERROR(OfField("stop", CheckStopStrings(request.stop, text)));
+    ASSIGN_OR_RETURN(job.settings, ResolveSampling(request.sampling, defaults, limits.vocabulary));
   }
   ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
   RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));
   // A tokenizer's ids too: it may have more tokens than the model.
-  RETURN_IF_ERROR(CheckIds(job.prompt, "the prompt", limits.vocabulary));
+  RETURN_IF_ERROR(OfField("prompt", CheckIds(job.prompt, "the prompt", limits.vocabulary)));
   job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
   return job;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/engine/job.h"
@@ -14,6 +15,9 @@ class ModelText;
 // Text with more bytes than this for each token of the context is refused before it is tokenized.
 // Prose has about four.
 inline constexpr size_t kMaxBytesPerToken = 64;
+
+// INVALID_ARGUMENT, in the words by which LangChain and LiteLLM know a full context.
+absl::Status PromptTooLong(const std::string& detail);
 
 // Checks every field, tokenizes the input, and fills the gaps from the model's defaults. Nothing
 // after this checks a request again. `text` may be null.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/engine/check_request.h"
 #include "server/engine/responder.h"
@@ -28,6 +29,7 @@ class Engine::Loop {
         thread_([this] { Run(); }) {}
 
   const StepLimits& limits() const { return limits_; }
+  int capacity() const { return limits_.sequences + options_.max_queue; }
   absl::StatusOr<Reply> Submit(const Request& request);
   void StartDraining(absl::Time deadline);
   void Abort(const absl::Status& cause);
@@ -85,10 +87,13 @@ absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
     RETURN_IF_ERROR(CheckRoom());
   }
   ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
-  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder,
-                   Responder::Create(request, job,
-                                     {text_, arrival, options_.max_unread_bytes,
-                                      options_.send_interval, &guides_}));
+  absl::StatusOr<std::unique_ptr<Responder>> created = Responder::Create(
+      request, job, {text_, arrival, options_.max_unread_bytes, options_.send_interval, &guides_});
+  // All else about the request has been checked.
+  if (absl::IsInvalidArgument(created.status())) {
+    return WithReason(created.status(), reason::kInvalidFormat);
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder, std::move(created));
   job.guided = responder->guided();
   Reply reply = responder->MakeReply();
 
@@ -133,10 +138,11 @@ EngineStats Engine::Loop::stats() const {
 
 absl::Status Engine::Loop::CheckRoom() const {
   RETURN_IF_ERROR(health_);
-  if (unfinished_ - limits_.sequences < options_.max_queue) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
+  if (unfinished_ < capacity()) return absl::OkStatus();
+  const std::string message = absl::StrFormat(
       "the queue is full: the server takes a batch of %d requests and %d more (see --max-queue)",
-      limits_.sequences, options_.max_queue));
+      limits_.sequences, options_.max_queue);
+  return WithReason(absl::ResourceExhaustedError(message), reason::kQueueFull);
 }
 
 void Engine::Loop::OnMask() {
@@ -255,5 +261,7 @@ absl::Status Engine::health() const { return loop_->health(); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 
 const StepLimits& Engine::limits() const { return loop_->limits(); }
+
+int Engine::capacity() const { return loop_->capacity(); }
 
 }  // namespace bitsift

@@ -67,6 +67,9 @@ class Engine {
 
   const StepLimits& limits() const;
 
+  // The most requests that may be unfinished at once.
+  int capacity() const;
+
  private:
   class Loop;
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
 
 namespace bitsift {
@@ -26,8 +25,8 @@ void Guide::SeekMask() {
   });
 }
 
-absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, int32_t tenant) {
-  const std::string key = absl::StrCat(tenant, " ", rules.Key());
+absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, const Tenant& tenant) {
+  const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
   std::shared_ptr<grammar::Language> language = Find(key);
   if (language == nullptr) {
     ASSIGN_OR_RETURN(grammar::Grammar compiled, rules.Compile());

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "server/engine/tenant.h"
 #include "server/engine/worker_pool.h"
 #include "server/text/grammar/matcher.h"
 #include "server/text/model_text.h"
@@ -53,9 +54,8 @@ class Guides {
   Guides(const ModelText* text, int vocabulary, std::function<void()> on_mask)
       : text_(text), vocabulary_(vocabulary), on_mask_(std::move(on_mask)) {}
 
-  // Compiles on the caller's thread. The model must have text. Tenants share no grammar, so none
-  // can tell what another has asked.
-  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, int32_t tenant);
+  // Compiles on the caller's thread. The model must have text.
+  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, const Tenant& tenant);
 
  private:
   friend class Guide;

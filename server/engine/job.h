@@ -26,7 +26,7 @@ struct Job {
   absl::Time deadline = absl::InfiniteFuture();
   Precision precision = Precision::kFull;
   std::vector<int32_t> allowed_tokens;  // as StepPlan::Run has them
-  int32_t tenant = 0;
+  Tenant tenant = {};
   std::vector<LogitBias> biases;  // as StepPlan::Run has them
   int alternatives = 0;
   bool scores_prompt = false;  // as a score does, before it generates

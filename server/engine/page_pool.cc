@@ -1,6 +1,5 @@
 #include "server/engine/page_pool.h"
 
-#include <algorithm>
 #include <numeric>
 
 namespace bitsift {
@@ -24,17 +23,17 @@ PageId PagePool::Allocate() {
   return id;
 }
 
-std::optional<PageId> PagePool::Share(PageId parent, PageTokens tokens) {
-  const auto found = cache_.find(MakeKey(parent, tokens));
+std::optional<PageId> PagePool::Share(const PageKey& key) {
+  const auto found = cache_.find(key);
   if (found == cache_.end()) return std::nullopt;
   const PageId id = found->second;
   if (pages_[id].holders++ == 0) RemoveEvictable(id);
   return id;
 }
 
-void PagePool::Publish(PageId page, PageId parent, PageTokens tokens) {
-  pages_[page].key = MakeKey(parent, tokens);
-  cache_.emplace(*pages_[page].key, page);
+void PagePool::Publish(PageId page, const PageKey& key) {
+  pages_[page].key = key;
+  cache_.emplace(key, page);
 }
 
 void PagePool::Release(PageId page) {
@@ -44,12 +43,6 @@ void PagePool::Release(PageId page) {
   } else {
     free_.push_back(page);
   }
-}
-
-PagePool::Key PagePool::MakeKey(PageId parent, PageTokens tokens) {
-  Key key(parent, {});
-  std::ranges::copy(tokens, key.second.begin());
-  return key;
 }
 
 void PagePool::AddEvictable(PageId id) {

@@ -3,25 +3,37 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/operations.h"
+#include "server/engine/tenant.h"
 
 namespace bitsift {
 
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
-// The parent of a sequence's first page. Keys and values depend on the precision and the LongRoPE
-// factors that made them, so each pair has a tree of prefixes to itself, for each tenant.
-constexpr PageId RootOf(Precision precision, bool short_rope, int32_t tenant) {
-  return kNoPage - 4 * tenant - (short_rope ? 2 : 0) - (precision == Precision::kFull ? 0 : 1);
-}
+// What a full page holds follows from this alone.
+struct PageKey {
+  PageId parent = kNoPage;  // the page before it, or a root
+  std::array<int32_t, kPageTokens> tokens = {};
+  Tenant tenant = {};
 
-using PageTokens = std::span<const int32_t, kPageTokens>;
+  bool operator==(const PageKey&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const PageKey& key) {
+    return Hash::combine(std::move(hash), key.parent, key.tokens, key.tenant);
+  }
+};
+
+// The parent of a sequence's first page. Keys and values depend on the precision and the LongRoPE
+// factors that made them, so each pair has a tree of prefixes to itself.
+constexpr PageId RootOf(Precision precision, bool short_rope) {
+  return kNoPage - (short_rope ? 2 : 0) - (precision == Precision::kFull ? 0 : 1);
+}
 
 constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
@@ -41,32 +53,29 @@ class PagePool {
   // Takes a page to write, evicting one if none is free. One must be available.
   PageId Allocate();
 
-  // Takes the cached page that follows `parent` (a root at the start) with `tokens`, if any.
-  std::optional<PageId> Share(PageId parent, PageTokens tokens);
+  // Takes the cached page with this key, if any.
+  std::optional<PageId> Share(const PageKey& key);
 
   // Caches a page from Allocate that is now full. Share must have found none like it.
-  void Publish(PageId page, PageId parent, PageTokens tokens);
+  void Publish(PageId page, const PageKey& key);
 
   void Release(PageId page);
 
  private:
-  using Key = std::pair<PageId, std::array<int32_t, kPageTokens>>;
-
   struct Page {
     int holders = 0;
-    std::optional<Key> key;  // if cached
+    std::optional<PageKey> key;  // if cached
     // Its neighbours in the order of eviction, while it is cached and has no holders.
     PageId older = kNoPage;
     PageId newer = kNoPage;
   };
 
-  static Key MakeKey(PageId parent, PageTokens tokens);
   void AddEvictable(PageId id);
   void RemoveEvictable(PageId id);
 
   std::vector<Page> pages_;
   std::vector<PageId> free_;
-  absl::flat_hash_map<Key, PageId> cache_;
+  absl::flat_hash_map<PageKey, PageId> cache_;
   PageId oldest_ = kNoPage;
   PageId newest_ = kNoPage;
   int evictable_ = 0;

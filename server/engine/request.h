@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "kernels/sampling.h"
+#include "server/engine/tenant.h"
 #include "server/text/chat.h"
 #include "server/text/output_format.h"
 
@@ -35,6 +36,7 @@ struct SamplingOptions {
   std::optional<float> presence_penalty;    // -kMaxPenalty to kMaxPenalty
   std::optional<float> frequency_penalty;   // -kMaxPenalty to kMaxPenalty
   std::optional<uint64_t> seed;             // random if unset
+  bool several_choices = false;             // of which this is one; greedy ones would be the same
 };
 
 struct Request {
@@ -46,7 +48,8 @@ struct Request {
 
   Input input;
   Task task = Task::kGenerate;
-  // At least 1. The reply also ends when it and the prompt fill the context.
+  // At least 1. The reply also ends when it and the prompt fill the context. The model's generation
+  // defaults stand in for this and for `stop`.
   std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::vector<std::string> stop;
@@ -57,8 +60,7 @@ struct Request {
   std::optional<int64_t> weight_bits;
   // If not empty, the only tokens that the reply may have, in any order.
   std::vector<int32_t> allowed_token_ids;
-  // From 0 to 2^29. Tenants share no cached prefix, so none can tell what another has asked.
-  int32_t tenant = 0;
+  Tenant tenant = {};
   // Added to the logits before anything else. Each is within SamplingOptions::kMaxPenalty of 0.
   std::vector<LogitBias> logit_bias;
   // How many of the likeliest tokens to give beside each log-probability. It implies `logprobs`.

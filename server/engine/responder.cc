@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/refusal.h"
 #include "base/status.h"
 
 namespace bitsift {
@@ -33,6 +34,9 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
   if (text == nullptr) return responder;
   if (!request.ignore_eos) responder->eos_ids_ = text->defaults().eos_ids;
   TextStreamOptions streaming = {.prompt = job.prompt, .stop = request.stop};
+  if (request.stop.empty() && !request.ignore_eos && !responder->guide_) {
+    streaming.stop = text->defaults().stop;
+  }
   if (responder->guide_ || responder->calls_) streaming.exact_with = text->tool_tags();
   ASSIGN_OR_RETURN(responder->stream_, TextStream::Create(text->tokenizer(), streaming));
   return responder;
@@ -69,9 +73,10 @@ absl::Status Responder::CheckWanted() const {
   if (channel_->cancelled()) return absl::CancelledError("the request was cancelled");
   if (guide_) RETURN_IF_ERROR(guide_->status());
   if (channel_->unread_bytes() <= options_.max_unread_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
+  const std::string message = absl::StrFormat(
       "the reply is read too slowly: over %d KiB of it were waiting (see --max-unread-kb)",
-      options_.max_unread_bytes >> 10));
+      options_.max_unread_bytes >> 10);
+  return WithReason(absl::ResourceExhaustedError(message), reason::kSlowReader);
 }
 
 void Responder::OnAlternatives(const Alternatives& alternatives) {

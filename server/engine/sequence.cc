@@ -64,7 +64,7 @@ void Sequence::Grow() {
 void Sequence::SkipCached() {
   // The cache has no logits, so a position whose sample is wanted has to run.
   while (!scoring_ && cached_pages_ < next_sample_ / kPageTokens) {
-    const std::optional<PageId> page = pool_.Share(last_cached_page(), TokensOfPage(cached_pages_));
+    const std::optional<PageId> page = pool_.Share(KeyOfFirstUncachedPage());
     if (!page) return;
     if (cached_pages_ < std::ssize(pages_)) {
       pool_.Release(std::exchange(pages_[cached_pages_], *page));
@@ -143,12 +143,13 @@ void Sequence::End(const absl::Status& status) {
   if (!ended()) std::exchange(listener_, nullptr)->OnEnd(status, usage_);
 }
 
-PageTokens Sequence::TokensOfPage(int index) const {
-  return PageTokens(&tokens_[static_cast<size_t>(index) * kPageTokens], kPageTokens);
-}
-
-PageId Sequence::last_cached_page() const {
-  return cached_pages_ == 0 ? RootOf(precision_, short_rope_, tenant_) : pages_[cached_pages_ - 1];
+PageKey Sequence::KeyOfFirstUncachedPage() const {
+  PageKey key = {
+      .parent = cached_pages_ == 0 ? RootOf(precision_, short_rope_) : pages_[cached_pages_ - 1],
+      .tenant = tenant_};
+  std::copy_n(&tokens_[static_cast<size_t>(cached_pages_) * kPageTokens], kPageTokens,
+              key.tokens.begin());
+  return key;
 }
 
 void Sequence::Accept(const SampleResult& sample) {
@@ -167,11 +168,11 @@ void Sequence::Accept(const SampleResult& sample) {
 void Sequence::CachePages(int computed, std::vector<PageId>& duplicates) {
   for (; cached_pages_ < computed / kPageTokens; ++cached_pages_) {
     PageId& page = pages_[cached_pages_];
-    const PageTokens tokens = TokensOfPage(cached_pages_);
-    if (const std::optional<PageId> twin = pool_.Share(last_cached_page(), tokens)) {
+    const PageKey key = KeyOfFirstUncachedPage();
+    if (const std::optional<PageId> twin = pool_.Share(key)) {
       duplicates.push_back(std::exchange(page, *twin));
     } else {
-      pool_.Publish(page, last_cached_page(), tokens);
+      pool_.Publish(page, key);
     }
   }
 }

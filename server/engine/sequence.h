@@ -60,8 +60,7 @@ class Sequence {
 
  private:
   int size() const { return static_cast<int>(tokens_.size()); }
-  PageTokens TokensOfPage(int index) const;
-  PageId last_cached_page() const;
+  PageKey KeyOfFirstUncachedPage() const;
   void Accept(const SampleResult& sample);
   void CachePages(int computed, std::vector<PageId>& duplicates);
   void ReleasePages();
@@ -71,7 +70,7 @@ class Sequence {
   const bool scoring_;
   const absl::Time deadline_;
   const Precision precision_;
-  const int32_t tenant_;
+  const Tenant tenant_;
   const int short_context_;
   const std::vector<int32_t> allowed_tokens_;
   const std::vector<LogitBias> biases_;

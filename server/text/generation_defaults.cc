@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/status.h"
+#include "server/text/text_stream.h"
 
 namespace bitsift {
 namespace {
@@ -41,34 +42,80 @@ absl::StatusOr<std::vector<int32_t>> ReadEosIds(const Json& config) {
 }
 
 std::vector<std::string> IgnoredKeys(const Json& config) {
-  // With the value that turns each off. Lists are off when they are empty.
-  constexpr std::pair<const char*, int> kUnfollowed[] = {{"bad_words_ids", 0},
-                                                         {"begin_suppress_tokens", 0},
-                                                         {"epsilon_cutoff", 0},
-                                                         {"eta_cutoff", 0},
-                                                         {"min_length", 0},
-                                                         {"min_new_tokens", 0},
-                                                         {"no_repeat_ngram_size", 0},
-                                                         {"num_beams", 1},
-                                                         {"sequence_bias", 0},
-                                                         {"suppress_tokens", 0},
-                                                         {"typical_p", 1}};
+  // With the value that turns each off. Lists are off when they are empty, and flags when false.
+  constexpr int kNone = -1;
+  constexpr std::pair<const char*, int> kUnfollowed[] = {
+      {"bad_words_ids", 0},
+      {"begin_suppress_tokens", 0},
+      {"dola_layers", 0},
+      {"encoder_no_repeat_ngram_size", 0},
+      {"encoder_repetition_penalty", 1},
+      {"epsilon_cutoff", 0},
+      {"eta_cutoff", 0},
+      {"exponential_decay_length_penalty", 0},
+      {"force_words_ids", 0},
+      {"forced_bos_token_id", kNone},
+      {"forced_eos_token_id", kNone},
+      {"guidance_scale", 1},
+      {"max_length", 20},  // what transformers saves when none was chosen
+      {"max_time", kNone},
+      {"min_length", 0},
+      {"min_new_tokens", 0},
+      {"no_repeat_ngram_size", 0},
+      {"num_beams", 1},
+      {"num_return_sequences", 1},
+      {"penalty_alpha", 0},
+      {"sequence_bias", 0},
+      {"suppress_tokens", 0},
+      {"token_healing", 0},
+      {"top_h", kNone},
+      {"typical_p", 1},
+      {"watermarking_config", 0}};
   std::vector<std::string> keys;
   for (const auto& [key, off] : kUnfollowed) {
     const Json* value = FindMember(config, key);
-    if (value != nullptr && !value->empty() && *value != off) keys.emplace_back(key);
+    if (value != nullptr && !value->empty() && *value != off && *value != false) {
+ keys.emplace_back(key);
+}
   }
   return keys;
+}
+
+// A value that no request could have leaves the model usable, and is reported as not followed.
+void ReadEndings(const Json& config, GenerationDefaults& defaults) {
+  if (const Json* most = FindMember(config, "max_new_tokens")) {
+    if (most->is_number_integer() && *most >= 1 && *most <= kMaxInt32) {
+      defaults.max_tokens = most->get<int32_t>();
+    } else {
+      defaults.ignored.emplace_back("max_new_tokens");
+    }
+  }
+  const Json* strings = FindMember(config, "stop_strings");
+  if (strings == nullptr) return;
+  size_t bytes = 0;
+  for (const Json& one : *strings) {
+    std::string text = one.is_string() ? one.get<std::string>() : "";
+    bytes += text.size();
+    if (strings->is_object() || text.empty() || bytes > TextStream::kMaxStopBytes) {
+      defaults.stop.clear();
+      defaults.ignored.emplace_back("stop_strings");
+      return;
+    }
+    defaults.stop.push_back(std::move(text));
+  }
 }
 
 absl::StatusOr<GenerationDefaults> ReadSettings(const Json& config) {
   GenerationDefaults defaults;
   ASSIGN_OR_RETURN(defaults.eos_ids, ReadEosIds(config));
   defaults.ignored = IgnoredKeys(config);
+  ReadEndings(config, defaults);
   ASSIGN_OR_RETURN(defaults.sample, GetMember<bool>(config, "do_sample", false));
   // The ranges are those of a request.
   ASSIGN_OR_RETURN(defaults.repetition_penalty,
                    ReadNumber(config, "repetition_penalty", 0.01, 100));
+  ASSIGN_OR_RETURN(defaults.presence_penalty, ReadNumber(config, "presence_penalty", -100, 100));
+  ASSIGN_OR_RETURN(defaults.frequency_penalty, ReadNumber(config, "frequency_penalty", -100, 100));
   ASSIGN_OR_RETURN(defaults.temperature, ReadNumber(config, "temperature", 0, kNoLimit));
   ASSIGN_OR_RETURN(defaults.top_p, ReadNumber(config, "top_p", 0, 1));
   ASSIGN_OR_RETURN(defaults.min_p, ReadNumber(config, "min_p", 0, 1));

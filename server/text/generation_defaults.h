@@ -19,6 +19,10 @@ struct GenerationDefaults {
   std::optional<int32_t> top_k;  // 0 is no limit.
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<int32_t> max_tokens;  // at least 1
+  std::vector<std::string> stop;      // as TextStream takes them
   std::vector<std::string> ignored;  // keys that would change replies, and that we do not follow
 };
 

@@ -96,7 +96,7 @@ absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& mess
                               std::ranges::count(outputs_, "cumulative_logprob") >
                           0,
               .deadline = deadline,
-              .tenant = record_.key};
+              .tenant = TenantOfKey(record_.key)};
   choices_.resize(ReadSettings(fields, request_));
   if (request_.logprobs) request_.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
   RETURN_IF_ERROR(status);

@@ -69,7 +69,7 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
     record_.model = model->name();
     std::vector<Reply> replies;
     Request one = request.settings;
-    one.tenant = record_.key;
+    one.tenant = TenantOfKey(record_.key);
     for (const Request::Input& input : request.inputs) {
       one.input = input;
       RETURN_IF_ERROR(SubmitChoices(model->engine(), one, request.choices, replies));

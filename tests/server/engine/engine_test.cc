@@ -143,9 +143,9 @@ TEST_P(EngineTest, AReplyThatIsLeftUnreadEndsAtItsLimitAndLosesNothing) {
 
 TEST_P(EngineTest, TenantsShareNoPrefix) {
   Engine engine(runner_, nullptr);
-  const auto cached_for = [&](int32_t tenant) {
+  const auto cached_for = [&](uint8_t tenant) {
     Request request = Generate(RandomTokens(1, 40), 1);
-    request.tenant = tenant;
+    request.tenant.back() = tenant;
     return engine.Submit(request)->WaitUntilFinished().usage.cached_tokens;
   };
   EXPECT_THAT((std::array{cached_for(0), cached_for(1), cached_for(2), cached_for(1)}),

@@ -42,7 +42,7 @@ void AskAtRandom(const ModelRegistry& models, std::mt19937& random) {
   Tokens prompt = RandomTokens(random() % 4, 1 + random() % 60);
   const int length = 1 + random() % 40;
   Request request = {.input = prompt, .max_tokens = length, .sampling = {.seed = random()}};
-  request.tenant = random() % 2;
+  request.tenant[0] = random() % 2;
   const unsigned ending = random() % 5;
   if (ending == 0) request.deadline = absl::Now() + absl::Microseconds(random() % 2000);
   ASSERT_OK_AND_ASSIGN(
