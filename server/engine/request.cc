@@ -11,6 +11,7 @@ void Output::Append(Output& next) {
   token_ids.insert(token_ids.end(), next.token_ids.begin(), next.token_ids.end());
   logprobs.insert(logprobs.end(), next.logprobs.begin(), next.logprobs.end());
   std::ranges::move(next.alternatives, std::back_inserter(alternatives));
+  std::ranges::move(next.token_texts, std::back_inserter(token_texts));
   AppendParts(next.tool_calls, tool_calls);
   if (next.prompt) prompt = std::move(next.prompt);
   finished = next.finished;
@@ -25,6 +26,7 @@ void Output::Clear() {
   token_ids.clear();
   logprobs.clear();
   alternatives.clear();
+  token_texts.clear();
   tool_calls.clear();
   prompt.reset();
 }
@@ -34,6 +36,7 @@ size_t Output::Bytes() const {
   if (!alternatives.empty()) {
     bytes += sizeof(TokenLogprob) * alternatives.size() * alternatives.front().size();
   }
+  bytes += sizeof(TokenText) * token_texts.size();
   for (const ToolCallPart& call : tool_calls) bytes += call.name.size() + call.arguments.size();
   return bytes;
 }

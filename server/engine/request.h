@@ -14,6 +14,7 @@
 #include "server/engine/tenant.h"
 #include "server/text/chat.h"
 #include "server/text/output_format.h"
+#include "server/text/token_text.h"
 
 namespace bitsift {
 
@@ -53,6 +54,10 @@ struct Request {
   std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::vector<std::string> stop;
+  // Whether the text keeps the stop string that ended it: vLLM's include_stop_str_in_output.
+  bool include_stop = false;
+  // Whether the text leaves out control tokens.
+  bool skip_special_tokens = true;
   bool logprobs = false;
   bool ignore_eos = false;
   absl::Time deadline = absl::InfiniteFuture();
@@ -88,6 +93,9 @@ struct ScoredTokens {
   // If asked for, one for each token. The first of a prompt has none.
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> alternatives;  // the likeliest first
+  // With log-probabilities and a tokenizer, one for each token. A reply's may come in a later part
+  // than their tokens, since text waits while it could be the start of a stop string.
+  std::vector<TokenText> token_texts;
 };
 
 // A part of a reply. The parts add up to the whole, however they happen to be cut.
