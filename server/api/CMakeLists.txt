@@ -12,7 +12,7 @@ bitsift_library(serving
 # Optimizing Asio or the JSON library doubles the time to compile it, and a request spends its time
 # in the engine.
 bitsift_library(json_api
-  SOURCES http_routes.cc json_settings.cc openai/completion_call.cc openai/request.cc
+  SOURCES http_routes.cc json_settings.cc openai/answers.cc openai/completion_call.cc openai/request.cc
           openai/response.cc openai/routes.cc
   PUBLIC bitsift_serving)
 target_compile_options(bitsift_json_api PRIVATE -Og)

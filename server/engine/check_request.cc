@@ -33,10 +33,12 @@ absl::Status CheckTextSize(size_t bytes, int context) {
 absl::Status CheckLength(size_t tokens, Task task, int context) {
   if (tokens == 0) return OfField("prompt", Invalid("the prompt is empty"));
   if (tokens > static_cast<size_t>(context)) {
-    return PromptTooLong(absl::StrFormat("it has %d tokens, but the context holds %d", tokens, context));
+    return PromptTooLong(
+        absl::StrFormat("it has %d tokens, but the context holds %d", tokens, context));
   }
   if (tokens == static_cast<size_t>(context) && task == Task::kGenerate) {
-    return PromptTooLong(absl::StrFormat("its %d tokens fill the context, and leave no room for a reply", tokens));
+    return PromptTooLong(
+        absl::StrFormat("its %d tokens fill the context, and leave no room for a reply", tokens));
   }
   return absl::OkStatus();
 }
@@ -56,8 +58,9 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
   const auto& chat = std::get<Chat>(request.input);
   if (text == nullptr) return NeedsTokenizer("chat");
   if (std::ssize(chat.messages) > context) {
-    return PromptTooLong(absl::StrFormat("the chat has %d messages, but the context holds %d tokens",
-                   chat.messages.size(), context));
+    return PromptTooLong(
+        absl::StrFormat("the chat has %d messages, but the context holds %d tokens",
+                        chat.messages.size(), context));
   }
   RETURN_IF_ERROR(CheckTextSize(chat.Bytes(), context));
   absl::StatusOr<std::vector<int32_t>> ids = text->EncodeChat(chat);
@@ -145,16 +148,15 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     float least;
     float most;
   } fields[] = {
-      {"temperature", settings.temperature, asked.temperature, temperature, 0,
-       kUnbounded},
+      {"temperature", settings.temperature, asked.temperature, temperature, 0, kUnbounded},
       {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
       {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
       {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
        defaults.repetition_penalty, 1 / kPenalty, kPenalty},
-      {"presence_penalty", settings.presence_penalty, asked.presence_penalty, defaults.presence_penalty, -kPenalty,
-       kPenalty},
-      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty, defaults.frequency_penalty, -kPenalty,
-       kPenalty},
+      {"presence_penalty", settings.presence_penalty, asked.presence_penalty,
+       defaults.presence_penalty, -kPenalty, kPenalty},
+      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty,
+       defaults.frequency_penalty, -kPenalty, kPenalty},
   };
   for (const auto& field : fields) {
     field.setting = field.asked.value_or(field.fallback.value_or(field.setting));
@@ -163,7 +165,8 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
     const std::string range = field.most == kUnbounded
                                   ? absl::StrFormat("finite and at least %g", field.least)
                                   : absl::StrFormat("from %g to %g", field.least, field.most);
-    return OfField(field.name, Invalid("%s must be %s, but is %g", field.name, range, field.setting));
+    return OfField(field.name,
+                   Invalid("%s must be %s, but is %g", field.name, range, field.setting));
   }
 
   const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
@@ -182,8 +185,8 @@ absl::Status PromptTooLong(const std::string& detail) {
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
                                  const ModelText* text) {
   if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
-    return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d", kMaxAlternatives,
-                   request.alternatives));
+    return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
+                                           kMaxAlternatives, request.alternatives));
   }
   Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
           .logprobs = request.logprobs || request.alternatives > 0,
@@ -193,11 +196,14 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
   job.scores_prompt = request.echo && job.logprobs;
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
-  ASSIGN_OR_RETURN(job.precision, OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
+  ASSIGN_OR_RETURN(job.precision,
+                   OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
   if (job.task == Task::kGenerate) {
-    ASSIGN_OR_RETURN(job.biases, OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
-    ASSIGN_OR_RETURN(job.allowed_tokens,
-                     OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
+    ASSIGN_OR_RETURN(job.biases,
+                     OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
+    ASSIGN_OR_RETURN(
+        job.allowed_tokens,
+        OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
     const GenerationDefaults none{.sample = true};
     const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
     max_tokens = request.max_tokens.value_or(defaults.max_tokens.value_or(limits.context));

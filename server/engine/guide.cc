@@ -25,7 +25,8 @@ void Guide::SeekMask() {
   });
 }
 
-absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, const Tenant& tenant) {
+absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules,
+                                                     const Tenant& tenant) {
   const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
   std::shared_ptr<grammar::Language> language = Find(key);
   if (language == nullptr) {

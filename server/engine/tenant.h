@@ -11,6 +11,8 @@ namespace bitsift {
 // digest, so that no client can find a salt that leads to another's.
 using Tenant = std::array<uint8_t, 32>;
 
-inline Tenant TenantOfKey(int32_t key) { return std::bit_cast<Tenant>(std::array<int32_t, 8>{key}); }
+inline Tenant TenantOfKey(int32_t key) {
+  return std::bit_cast<Tenant>(std::array<int32_t, 8>{key});
+}
 
 }  // namespace bitsift

@@ -75,8 +75,8 @@ std::vector<std::string> IgnoredKeys(const Json& config) {
   for (const auto& [key, off] : kUnfollowed) {
     const Json* value = FindMember(config, key);
     if (value != nullptr && !value->empty() && *value != off && *value != false) {
- keys.emplace_back(key);
-}
+      keys.emplace_back(key);
+    }
   }
   return keys;
 }

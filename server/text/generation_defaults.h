@@ -23,7 +23,7 @@ struct GenerationDefaults {
   std::optional<float> frequency_penalty;
   std::optional<int32_t> max_tokens;  // at least 1
   std::vector<std::string> stop;      // as TextStream takes them
-  std::vector<std::string> ignored;  // keys that would change replies, and that we do not follow
+  std::vector<std::string> ignored;   // keys that would change replies, and that we do not follow
 };
 
 // Reads generation_config.json, or else config.json, which also gives the eos ids if the first has

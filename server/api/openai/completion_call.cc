@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "server/api/json_settings.h"
+#include "server/api/openai/answers.h"
 #include "server/api/openai/response.h"
 #include "server/api/request_size.h"
 #include "server/engine/reply_group.h"

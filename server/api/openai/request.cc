@@ -38,6 +38,8 @@ absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint,
                                .stream = fields.Get<bool>("stream").value_or(false)};
   if (const std::optional<JsonFields> options = fields.Object("stream_options")) {
     request.streams_usage = options->Get<bool>("include_usage").value_or(false);
+    request.usage_in_each_event =
+        options->Get<bool>("continuous_usage_stats").value_or(false) && request.streams_usage;
   }
   Request& settings = request.settings;
   if (endpoint == Endpoint::kChat) {

@@ -23,6 +23,7 @@ struct CompletionRequest {
   Request settings;  // with no input
   bool stream = false;
   bool streams_usage = false;
+  bool usage_in_each_event = false;  // of its choice, so far
 };
 
 }  // namespace bitsift::openai

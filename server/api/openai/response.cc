@@ -8,36 +8,10 @@
 #include "absl/time/clock.h"
 #include "base/utf8.h"
 #include "server/api/json_settings.h"
+#include "server/api/openai/answers.h"
 
 namespace bitsift::openai {
 namespace {
-
-constexpr const char* kDoneEvent = "data: [DONE]\n\n";
-
-struct ErrorKind {
-  int status;
-  const char* type;
-  const char* code = nullptr;
-};
-
-ErrorKind KindOf(absl::StatusCode code) {
-  using enum absl::StatusCode;
-  constexpr const char* kTheirs = "invalid_request_error";
-  switch (code) {
-    case kInvalidArgument:
-    case kFailedPrecondition: return {400, kTheirs};
-    case kUnauthenticated: return {401, kTheirs, "invalid_api_key"};
-    case kPermissionDenied: return {403, kTheirs};
-    case kNotFound: return {404, kTheirs, "model_not_found"};
-    case kUnimplemented: return {404, kTheirs, "unknown_url"};
-    case kOutOfRange: return {413, kTheirs};
-    case kResourceExhausted: return {429, "rate_limit_error", "rate_limit_exceeded"};
-    case kUnavailable: return {503, "server_error"};
-    default: return {500, "server_error"};
-  }
-}
-
-std::string AsEvent(const std::string& json) { return absl::StrCat("data: ", json, "\n\n"); }
 
 // How OpenAI shows a token that is only part of a character.
 std::string Shown(const std::string& bytes) {
@@ -53,28 +27,14 @@ std::span<const TokenLogprob> AlternativesAt(const ScoredTokens& tokens, size_t 
   return tokens.alternatives[index];
 }
 
+OrderedJson UsageJson(const Usage& usage) {
+  return {{"prompt_tokens", usage.prompt_tokens},
+          {"completion_tokens", usage.completion_tokens},
+          {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+}
+
 }  // namespace
-
-HttpAnswer JsonAnswer(const OrderedJson& body) {
-  return {.body = ToJsonText(body), .content_type = "application/json"};
-}
-
-HttpAnswer ErrorAnswer(const absl::Status& error) {
-  const ErrorKind kind = KindOf(error.code());
-  HttpAnswer answer =
-      JsonAnswer({{"error",
-                   {{"message", WholeCharacters(std::string(error.message()))},
-                    {"type", kind.type},
-                    {"param", nullptr},
-                    {"code", kind.code != nullptr ? OrderedJson(kind.code) : OrderedJson()}}}});
-  answer.status = kind.status;
-  if (absl::IsUnauthenticated(error)) answer.headers.emplace_back("WWW-Authenticate", "Bearer");
-  return answer;
-}
-
-std::string ErrorEvents(const absl::Status& error) {
-  return AsEvent(ErrorAnswer(error).body) + kDoneEvent;
-}
 
 ResponseWriter::ResponseWriter(const CompletionRequest& request, const ServedModel& model,
                                const std::string& id)
@@ -84,6 +44,7 @@ ResponseWriter::ResponseWriter(const CompletionRequest& request, const ServedMod
       chat_(request.endpoint == Endpoint::kChat),
       stream_(request.stream),
       streams_usage_(request.streams_usage),
+      usage_in_each_event_(request.usage_in_each_event),
       logprobs_(request.settings.logprobs),
       choices_per_input_(request.choices),
       progress_(request.inputs.size() * request.choices) {
@@ -103,23 +64,29 @@ void ResponseWriter::Count(int choice, const Usage& usage) {
 
 std::string ResponseWriter::Event(int choice, const Output& part) {
   const bool is_silent = part.text.empty() && part.tool_calls.empty() && part.logprobs.empty();
+  progress_[choice].tokens += std::ssize(part.token_ids);
   if (is_silent && !part.finished && progress_[choice].started) return "";
   OrderedJson event = Envelope();
   event["choices"].push_back(Choice(choice, part));
   if (streams_usage_) event["usage"] = nullptr;
+  if (usage_in_each_event_) {
+    Usage so_far = part.usage;
+    so_far.completion_tokens = progress_[choice].tokens;
+    event["usage"] = UsageJson(so_far);
+  }
   return AsEvent(ToJsonText(event));
 }
 
 std::string ResponseWriter::LastEvents() const {
   if (!streams_usage_) return kDoneEvent;
   OrderedJson event = Envelope();
-  event["usage"] = UsageJson();
+  event["usage"] = UsageJson(usage_);
   return AsEvent(ToJsonText(event)) + kDoneEvent;
 }
 
 HttpAnswer ResponseWriter::Whole(std::span<const Output> choices) {
   OrderedJson response = Envelope();
-  response["usage"] = UsageJson();
+  response["usage"] = UsageJson(usage_);
   for (int i = 0; i < std::ssize(choices); ++i)
     response["choices"].push_back(Choice(i, choices[i]));
   return JsonAnswer(response);
@@ -132,13 +99,6 @@ OrderedJson ResponseWriter::Envelope() const {
           {"created", created_},
           {"model", model_},
           {"choices", OrderedJson::array()}};
-}
-
-OrderedJson ResponseWriter::UsageJson() const {
-  return {{"prompt_tokens", usage_.prompt_tokens},
-          {"completion_tokens", usage_.completion_tokens},
-          {"total_tokens", usage_.prompt_tokens + usage_.completion_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", usage_.cached_tokens}}}};
 }
 
 OrderedJson ResponseWriter::Choice(int choice, const Output& part) {

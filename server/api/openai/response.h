@@ -1,4 +1,4 @@
-// Replies and errors, in OpenAI's shapes.
+// Replies, in OpenAI's shapes.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,6 @@
 #include "server/engine/served_model.h"
 
 namespace bitsift::openai {
-
-HttpAnswer ErrorAnswer(const absl::Status& error);
-HttpAnswer JsonAnswer(const OrderedJson& body);
-
-// The events that end a stream early.
-std::string ErrorEvents(const absl::Status& error);
 
 // Choices are numbered through all the inputs in turn. It needs neither argument afterwards.
 class ResponseWriter {
@@ -38,11 +32,11 @@ class ResponseWriter {
  private:
   struct Progress {
     bool started = false;
+    int tokens = 0;
     int64_t characters = 0;  // of the tokens so far
   };
 
   OrderedJson Envelope() const;
-  OrderedJson UsageJson() const;
   OrderedJson Choice(int choice, const Output& part);
   OrderedJson Message(const Output& part, bool first) const;
   OrderedJson ChatLogprobs(const ScoredTokens& tokens) const;
@@ -56,6 +50,7 @@ class ResponseWriter {
   bool chat_;
   bool stream_;
   bool streams_usage_;
+  bool usage_in_each_event_;
   bool logprobs_;
   int choices_per_input_;
   std::optional<Tokenizer> tokenizer_;

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
+#include "server/api/openai/answers.h"
 #include "server/api/openai/completion_call.h"
-#include "server/api/openai/response.h"
 
 namespace bitsift::openai {
 namespace {
