@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "base/json_fields.h"
 #include "base/refusal.h"
 #include "base/utf8.h"
 
