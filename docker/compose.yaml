@@ -11,6 +11,8 @@ services:
       dockerfile: docker/Dockerfile
       target: cpu
     environment:
+      # The name by which Prometheus calls. With it, all other names but localhost are refused.
+      BITSIFT_ALLOW_HOST: bitsift
       BITSIFT_MODEL: ${BITSIFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       BITSIFT_QUANTIZE: ${BITSIFT_QUANTIZE-int8}
       HF_TOKEN:

@@ -5,7 +5,9 @@ find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(generated "")
-foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin inference/kserve)
+foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin grpc/health/v1/health
+                      grpc/reflection/v1/reflection grpc/reflection/v1alpha/reflection
+                      inference/kserve)
   set(stem ${out}/${name})
   add_custom_command(
     OUTPUT ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h
@@ -15,23 +17,15 @@ foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin inference/kserve)
   list(APPEND generated ${stem}.pb.cc ${stem}.grpc.pb.cc)
 endforeach()
 
-# Apart, since a program that links our client may have KServe's own copy of these names.
-set(kserve ${generated})
-list(FILTER kserve INCLUDE REGEX "/kserve\\.[a-z.]+$")
-list(REMOVE_ITEM generated ${kserve})
-
-# gRPC has the service, and lacks only its messages.
-set(health ${out}/grpc/health/v1/health)
-add_custom_command(
-  OUTPUT ${health}.pb.cc ${health}.pb.h
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out}
-          grpc/health/v1/health.proto
-  DEPENDS grpc/health/v1/health.proto)
+# Apart, since a program that links our client may have its own copy of these names.
+set(server_only ${generated})
+list(FILTER server_only INCLUDE REGEX "/(kserve|reflection|health\\.grpc)\\.[a-z.]+$")
+list(REMOVE_ITEM generated ${server_only})
 
 bitsift_library(proto APART
-  SOURCES ${generated} ${health}.pb.cc
+  SOURCES ${generated}
   PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
 target_include_directories(bitsift_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 
-bitsift_library(kserve_proto APART SOURCES ${kserve} PUBLIC bitsift_proto)
-target_compile_options(bitsift_kserve_proto PRIVATE -O1)
+bitsift_library(server_proto APART SOURCES ${server_only} PUBLIC bitsift_proto)
+target_compile_options(bitsift_server_proto PRIVATE -O1)

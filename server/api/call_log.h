@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -11,19 +12,19 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "server/api/caller.h"
 #include "server/api/log.h"
 #include "server/engine/request.h"
 
 namespace bitsift {
 
-// What is kept of a call. It has no error message, since one may quote the request's text.
+// What is kept of a call.
 struct CallRecord {
   std::string id;
   const char* method = "";
   std::string peer;
-  int32_t key = 0;    // its number, as Keys gives it
+  Caller caller;
   std::string model;  // empty unless there is such a model
-  absl::StatusCode code = absl::StatusCode::kOk;
   std::optional<Usage> usage;
   absl::Time start = absl::Now();
   std::optional<absl::Time> first_token;
@@ -39,7 +40,11 @@ class CallLog {
 
   explicit CallLog(Log& log) : log_(log) {}
 
-  void Add(const CallRecord& call);
+  // Logs an error's reason, and never its message, which may quote the request's text.
+  void Add(const CallRecord& call, const absl::Status& ending);
+
+  // Logs the name of a request's field that we do not know, the first time that it comes.
+  void AddUnknownField(std::string_view name);
 
   std::map<Kind, int64_t> counts() const;
 
@@ -47,6 +52,7 @@ class CallLog {
   Log& log_;
   mutable absl::Mutex mutex_;
   std::map<Kind, int64_t> counts_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> unknown_fields_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace bitsift

@@ -1,13 +1,17 @@
 #include "server/api/grpc_call.h"
 
+#include <grpc/grpc_security_constants.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "base/utf8.h"
+#include "server/api/inflate.h"
 
 namespace bitsift {
 namespace {
@@ -15,11 +19,19 @@ namespace {
 using Wire = grpc::SerializationTraits<google::protobuf::Message>;
 
 constexpr const char* kIdHeader = "x-request-id";
+constexpr const char* kReasonHeader = "x-error-reason";
 
 std::string_view Header(const grpc::CallbackServerContext& context, const char* name) {
   const auto found = context.client_metadata().find(name);
   if (found == context.client_metadata().end()) return {};
   return {found->second.data(), found->second.size()};
+}
+
+std::string AuthProperty(const grpc::CallbackServerContext& context, const char* name) {
+  const std::shared_ptr<const grpc::AuthContext> properties = context.auth_context();
+  if (properties == nullptr) return "";
+  const std::vector<grpc::string_ref> values = properties->FindPropertyValues(name);
+  return values.empty() ? "" : std::string(values[0].data(), values[0].size());
 }
 
 // gRPC gives a URI, such as "ipv6:%5B::1%5D:5000".
@@ -39,8 +51,17 @@ absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffe
 
 absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
   if (Wire::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
-  return Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
-                 message.GetTypeName());
+  return WithReason(
+      Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
+              message.GetTypeName()),
+      reason::kMalformedRequest);
+}
+
+absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
+  constexpr size_t kMost = Dispatcher::kSmallRequestBytes;
+  if (bytes.Length() > kMost) return Invalid("this request has at most %d KiB", kMost >> 10);
+  RETURN_IF_ERROR(Inflate(bytes, kMost));
+  return Deserialize(bytes, message);
 }
 
 CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
@@ -52,9 +73,31 @@ CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method)
   return record;
 }
 
-absl::StatusOr<int32_t> CheckKey(const Keys& keys, const grpc::CallbackServerContext& context,
-                                 Right right) {
-  return keys.Check(Header(context, "authorization"), right);
+absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
+                                      const grpc::CallbackServerContext& context, Right right) {
+  // A browser speaks HTTP/2 only with TLS. Without it, an origin is one that a proxy has let in.
+  if (AuthProperty(context, GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) ==
+      GRPC_SSL_TRANSPORT_SECURITY_TYPE) {
+    RETURN_IF_ERROR(server.browsers.Check(Header(context, "origin"), /*host=*/""));
+  }
+  const std::string certificate = AuthProperty(context, GRPC_X509_PEM_CERT_PROPERTY_NAME);
+  return Caller::Identify(server.keys, {Header(context, "authorization"), certificate}, right);
+}
+
+void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
+                    const std::function<void(const absl::Status&)>& next) {
+  absl::Status taken;
+  if (IsCompressed(request)) {
+    // However few its bytes, they may stand for many.
+    const size_t cost = std::max(request.Length(), Dispatcher::kSmallRequestBytes + 1);
+    taken = dispatcher.Prepare(cost, [&dispatcher, &request, next] {
+      const absl::Status inflated = Inflate(request, kMaxMessageBytes);
+      inflated.ok() ? PrepareRequest(dispatcher, request, next) : next(inflated);
+    });
+  } else {
+    taken = dispatcher.Prepare(request.Length(), [next] { next(absl::OkStatus()); });
+  }
+  if (!taken.ok()) next(taken);
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -69,18 +112,17 @@ CallBase::CallBase(const CallScope& scope)
     : scope_(scope), record_(StartRecord(scope.context, scope.method)) {}
 
 void CallBase::Begin(Right right, std::function<absl::Status()> work) {
-  absl::Status accepted = Admit(right);
-  if (accepted.ok()) {
-    accepted = server().dispatcher.Prepare(scope_.request.Length(), [this, work = std::move(work)] {
-      const absl::Status status = scope_.context.IsCancelled() ? absl::CancelledError() : work();
-      if (!status.ok()) End(status);
-    });
-  }
-  if (!accepted.ok()) End(accepted);
+  if (const absl::Status admitted = Admit(right); !admitted.ok()) return End(admitted);
+  PrepareRequest(server().dispatcher, scope_.request,
+                 [this, work = std::move(work)](absl::Status status) {
+                   if (status.ok())
+                     status = scope_.context.IsCancelled() ? absl::CancelledError() : work();
+                   if (!status.ok()) End(status);
+                 });
 }
 
 absl::Status CallBase::Admit(Right right) {
-  ASSIGN_OR_RETURN(record_.key, CheckKey(server().keys, scope_.context, right));
+  ASSIGN_OR_RETURN(record_.caller, IdentifyCaller(server(), scope_.context, right));
   return server().live_calls.Admit(*this, record_.start);
 }
 
@@ -97,12 +139,13 @@ void CallBase::StartSending(size_t bytes) {
 void CallBase::StopSending() { server().live_calls.StopSending(*this); }
 
 void CallBase::End(const absl::Status& status) {
-  record_.code = status.code();
   // gRPC reports a deadline that has passed as a cancel.
-  if (absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline())) {
-    record_.code = absl::StatusCode::kDeadlineExceeded;
+  const bool is_late =
+      absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline());
+  server().call_log.Add(record_, is_late ? absl::DeadlineExceededError("") : status);
+  if (const Refusal refusal = RefusalOf(status); !refusal.reason.empty()) {
+    scope_.context.AddTrailingMetadata(kReasonHeader, refusal.reason);
   }
-  server().call_log.Add(record_);
   StartSending(response_bytes_);
   SendStatus(ToGrpc(status));
 }

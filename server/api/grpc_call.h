@@ -20,21 +20,29 @@
 
 namespace bitsift {
 
-// gRPC keeps the context and the request until the call is done.
+// gRPC keeps the context until the call is done.
 struct CallScope {
   ServerState& server;
   grpc::CallbackServerContext& context;
-  const grpc::ByteBuffer& request;
+  grpc::ByteBuffer request;  // A copy shares its bytes.
   const char* method;
 };
 
 absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes);
 absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message);
+// For calls that need no key. It inflates too, and refuses what is too large for gRPC's threads.
+absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message);
 
 // The record of a call that starts now. The client gets its id.
 CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method);
-absl::StatusOr<int32_t> CheckKey(const Keys& keys, const grpc::CallbackServerContext& context,
-                                 Right right);
+absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
+                                      const grpc::CallbackServerContext& context, Right right);
+
+// Inflates a request if need be, and calls `next` where Dispatcher::Prepare puts work of its size.
+// If either fails, `next` gets the error.
+void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
+                    const std::function<void(const absl::Status&)>& next);
+
 grpc::Status ToGrpc(const absl::Status& status);
 
 // The part of a call that does not depend on how it replies.

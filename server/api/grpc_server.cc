@@ -3,8 +3,6 @@
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/grpc.h>
 #include <grpc/support/log.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
@@ -18,25 +16,19 @@
 
 #include "absl/time/clock.h"
 #include "base/status.h"
-#include "grpc/health/v1/health.pb.h"
 #include "server/api/admin_service.h"
+#include "server/api/health_service.h"
 #include "server/api/inference_service.h"
 #include "server/api/kserve/service.h"
 #include "server/api/limits.h"
+#include "server/api/reflection_service.h"
 
 namespace bitsift {
 namespace {
 
-// Must come before a builder is made.
-void EnableHealthAndReflection() {
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  // gRPC's health service has no descriptors. Reflection finds ours only if they are linked in.
-  google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
-}
-
 void SetTransportOptions(grpc::ServerBuilder& builder, int max_calls) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
   builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxHeaderBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxReceivingBytes));
   // Past this a client waits in silence, so our own limit, which says why, must come first.
@@ -78,9 +70,9 @@ void SetLibraryLog(Log* log) {
 GrpcServer::GrpcServer(ServerState& state, ModelAdmin* admin)
     : state_(state),
       admin_(admin),
-      inference_service_(MakeInferenceService(state)),
-      admin_service_(MakeAdminService(state, admin)),
-      kserve_service_(kserve::MakeService(state)) {}
+      services_{MakeInferenceService(state), MakeAdminService(state, admin),
+                kserve::MakeService(state),  MakeHealthService(state.health),
+                MakeReflectionV1(),          MakeReflectionV1Alpha()} {}
 
 GrpcServer::~GrpcServer() { Stop(absl::ZeroDuration()); }
 
@@ -88,7 +80,6 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
                                                               ServerState& state) {
   using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
   std::unique_ptr<GrpcServer> self(new GrpcServer(state, options.admin));
-  EnableHealthAndReflection();
   grpc::ServerBuilder builder;
   SetTransportOptions(builder, state.live_calls.limits().calls);
   for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
@@ -97,26 +88,15 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
   const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       MakeCredentials(options.tls));
-  builder.RegisterService(self->inference_service_.get());
-  builder.RegisterService(self->admin_service_.get());
-  builder.RegisterService(self->kserve_service_.get());
+  for (const auto& service : self->services_) builder.RegisterService(service.get());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) return absl::InternalError("gRPC did not start");
-  self->PublishHealth();
   ASSIGN_OR_RETURN(self->listener_, Listener::Start(options.address, [acceptor](int socket) {
                      Acceptor::NewConnectionParameters connection = {.fd = socket};
                      acceptor->HandleNewConnection(&connection);
                    }));
   self->address_ = self->listener_->address();
   return self;
-}
-
-void GrpcServer::PublishHealth() {
-  state_.health.Watch([service = server_->GetHealthCheckService()](const Health::Report& health) {
-    service->SetServingStatus("", health.ready.ok());
-    service->SetServingStatus("bitsift.v1.Inference", health.ready.ok());
-    service->SetServingStatus("liveness", health.live.ok());
-  });
 }
 
 void GrpcServer::Stop(absl::Duration grace, Closing closing) {
@@ -145,7 +125,6 @@ void GrpcServer::Stop(absl::Duration grace, Closing closing) {
     grpc_server_cancel_all_calls(server_->c_server());
   }
   shut_down.wait();
-  state_.health.Watch(nullptr);
   server_.reset();
 }
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -21,7 +22,6 @@ struct GrpcOptions {
   ListenAddress address;
   std::optional<Tls> tls;
   ModelAdmin* admin = nullptr;  // It must outlive the server.
-  // gRPC 1.51 inflates a request before it checks its size, and before we can check its key.
   bool accepts_compressed = true;
 };
 
@@ -50,14 +50,10 @@ class GrpcServer {
  private:
   GrpcServer(ServerState& state, ModelAdmin* admin);
 
-  void PublishHealth();
-
   ServerState& state_;
   ModelAdmin* const admin_;
   ListenAddress address_;
-  std::unique_ptr<grpc::Service> inference_service_;
-  std::unique_ptr<grpc::Service> admin_service_;
-  std::unique_ptr<grpc::Service> kserve_service_;
+  std::vector<std::shared_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;  // null once stopped
   std::unique_ptr<Listener> listener_;
 };

@@ -2,6 +2,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/api/metrics.h"
+#include "server/api/openai/answers.h"
+#include "server/api/openai/completion_call.h"
 #include "server/api/openai/routes.h"
 
 namespace bitsift {
@@ -24,10 +26,13 @@ HttpAnswer AnswerMetrics(const ServerState& server, const HttpCall& request) {
   return {.body = RenderMetrics(server), .content_type = kMetricsContentType};
 }
 
+// Tools that are made for vLLM ask /health.
+bool IsProbe(const std::string& path) {
+  return path == "/livez" || path == "/readyz" || path == "/health";
+}
+
 HttpAnswer AnswerOperator(const ServerState& server, const HttpCall& request) {
-  // Tools that are made for vLLM ask /health.
-  if (request.path != "/livez" && request.path != "/readyz" && request.path != "/health" &&
-      request.path != "/metrics") {
+  if (!IsProbe(request.path) && request.path != "/metrics") {
     return {.status = 404,
             .body = "this port has /livez, /readyz, /metrics, and the OpenAI API under /v1\n"};
   }
@@ -39,11 +44,28 @@ HttpAnswer AnswerOperator(const ServerState& server, const HttpCall& request) {
   return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
 }
 
+HttpRoute ChooseRoute(ServerState& server, const HttpCall& request) {
+  // Probes come by any name, and tell a page nothing.
+  const absl::Status allowed = IsProbe(request.path)
+                                   ? absl::OkStatus()
+                                   : server.browsers.Check(request.origin, request.host);
+  if (!allowed.ok()) {
+    return openai::EndCall(server, openai::StartRecord(request, "Http"), allowed,
+                           openai::ErrorAnswer(allowed));
+  }
+  if (std::optional<HttpAnswer> answer = server.browsers.AnswerPreflight(request)) return *answer;
+  if (request.path.starts_with("/v1/")) return openai::Route(server, request);
+  return AnswerOperator(server, request);
+}
+
 }  // namespace
 
 HttpRoute RouteHttp(ServerState& server, const HttpCall& request) {
-  if (request.path.starts_with("/v1/")) return openai::Route(server, request);
-  return AnswerOperator(server, request);
+  HttpRoute route = ChooseRoute(server, request);
+  const HttpHeaders cors = server.browsers.CorsHeaders(request.origin);
+  std::visit([&](auto& way) { way.headers.insert(way.headers.end(), cors.begin(), cors.end()); },
+             route);
+  return route;
 }
 
 }  // namespace bitsift

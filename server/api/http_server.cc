@@ -1,6 +1,8 @@
 // The only file that sees Boost, which is slow to compile.
 #include "server/api/http_server.h"
 
+#include <openssl/pem.h>
+
 #include <array>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
@@ -17,6 +19,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/limits.h"
 #include "server/api/listener.h"
@@ -55,6 +58,18 @@ HttpAnswer Refusal(const Error& error) {
                                     kMaxHeaderBytes >> 10)};
   }
   return {.status = 400, .body = "expected an HTTP/1.1 request: " + error.message() + "\n"};
+}
+
+// In PEM, as gRPC gives it, so that a client is the same caller on both ports. Empty if it has
+// none.
+std::string PeerCertificate(const SSL* connection) {
+  const X509* certificate = SSL_get0_peer_certificate(connection);
+  if (certificate == nullptr) return "";
+  const std::unique_ptr<BIO, decltype(&BIO_free)> pem(BIO_new(BIO_s_mem()), BIO_free);
+  if (pem == nullptr || PEM_write_bio_X509(pem.get(), certificate) != 1) return "";
+  char* data = nullptr;
+  const size_t size = BIO_get_mem_data(pem.get(), &data);
+  return {data, size};
 }
 
 class Connection;
@@ -118,11 +133,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
         : mailbox_(connection.site_.mailbox), connection_(connection.weak_from_this()) {}
 
     void Send(HttpAnswer part, bool last, std::function<void()> sent) override {
-      mailbox_->Post([weak = connection_, part = std::move(part), last, sent = std::move(sent)] {
-        const auto connection = weak.lock();
-        connection && connection->socket_.is_open() ? connection->SendPart(part, last, sent)
-                                                    : sent();
-      });
+      mailbox_->Post(
+          [weak = connection_, part = std::move(part), last, sent = std::move(sent)]() mutable {
+            const auto connection = weak.lock();
+            connection && connection->socket_.is_open() ? connection->SendPart(part, last, sent)
+                                                        : sent();
+          });
     }
 
     void Close() override {
@@ -205,9 +221,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     if (error == http::error::need_more) error = {};
     if (!upload_) return error ? Answer(Refusal(error), /*keep_alive=*/false) : Read();
-    if (const absl::Status fits = CheckBody(error); !fits.ok()) {
-      return Answer(upload_->refuse(fits), /*keep_alive=*/false);
-    }
+    if (const absl::Status fits = CheckBody(error); !fits.ok()) return Refuse(fits);
     parser_->is_done() ? Serve() : Read();
   }
 
@@ -216,23 +230,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
     const auto& message = parser_->get();
     const auto target = message.target();
     const bool wants_certificate = tls_ && !site_.options.tls->client_authorities.empty();
+    const std::string certificate = tls_ ? PeerCertificate(tls_->native_handle()) : "";
     HttpRoute route = site_.handler(
         {.method = std::string(message.method_string()),
          .path = std::string(target.substr(0, target.find('?'))),
          .authorization = std::string(message[http::field::authorization]),
          .request_id = std::string(message["x-request-id"]),
+         .host = std::string(message[http::field::host]),
+         .origin = std::string(message[http::field::origin]),
+         .preflight_headers = std::string(message[http::field::access_control_request_headers]),
          .peer = Peer(),
-         .lacks_certificate =
-             wants_certificate && SSL_get0_peer_certificate(tls_->native_handle()) == nullptr});
+         .certificate = certificate,
+         .lacks_certificate = wants_certificate && certificate.empty()});
     if (const auto* answer = std::get_if<HttpAnswer>(&route)) {
       // What follows a body that is unread is no request.
       return Answer(*answer, message.keep_alive() && parser_->is_done());
     }
     upload_ = std::get<HttpUpload>(std::move(route));
     // Before the parser sets room aside for all that is announced.
-    if (const absl::Status fits = CheckBody({}); !fits.ok()) {
-      return Answer(upload_->refuse(fits), /*keep_alive=*/false);
-    }
+    if (const absl::Status fits = CheckBody({}); !fits.ok()) return Refuse(fits);
     if (!absl::EqualsIgnoreCase(std::string(message[http::field::expect]), "100-continue"))
       return Parse();
     Write("HTTP/1.1 100 Continue\r\n\r\n", [this] {
@@ -247,7 +263,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   absl::Status CheckBody(const Error& error) {
-    if (error) return Invalid("the request's body is malformed: %s", error.message());
+    if (error) {
+      return WithReason(Invalid("the request's body is malformed: %s", error.message()),
+                        reason::kMalformedRequest);
+    }
     CountBody(parser_->get().body().size() + (parser_->is_done() ? 0 : received_.size()));
     if (parser_->content_length().value_or(body_bytes_) > upload_->max_bytes) {
       return absl::OutOfRangeError(
@@ -255,6 +274,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     if (site_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
     return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
+  }
+
+  void Refuse(const absl::Status& cause) {
+    HttpAnswer answer = upload_->refuse(cause);
+    answer.headers.insert(answer.headers.end(), upload_->headers.begin(), upload_->headers.end());
+    Answer(answer, /*keep_alive=*/false);
   }
 
   void Answer(const HttpAnswer& answer, bool keep_alive) {
@@ -272,13 +297,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
     MoveTo(site_.busy);
     CountBody(0);
     sent_head_ = false;
+    added_headers_ = std::move(upload_->headers);
     on_gone_ = std::exchange(upload_, std::nullopt)
                    ->serve(std::move(parser_->get().body()), std::make_shared<Exchange>(*this));
     Read();
   }
 
-  void SendPart(const HttpAnswer& part, bool last, const std::function<void()>& sent) {
+  void SendPart(HttpAnswer& part, bool last, const std::function<void()>& sent) {
     const bool first = !std::exchange(sent_head_, true);
+    if (first)
+      part.headers.insert(part.headers.end(), added_headers_.begin(), added_headers_.end());
     // HTTP/1.0 has no chunks, so its stream ends with the connection.
     const bool has_chunks = parser_->get().version() > 10;
     const bool keep_alive = parser_->get().keep_alive() && has_chunks;
@@ -332,6 +360,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t body_bytes_ = 0;
 
   HttpUpload::OnGone on_gone_;
+  HttpHeaders added_headers_;
   bool sent_head_ = false;
   std::string sending_;
 };

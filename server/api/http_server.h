@@ -20,17 +20,23 @@ struct HttpCall {
   std::string path;  // without the query
   std::string authorization;
   std::string request_id;
+  std::string host;
+  std::string origin;
+  std::string preflight_headers;  // Access-Control-Request-Headers
   std::string peer;
+  std::string certificate;  // the client's, in PEM
   // The server asks for client certificates, and this client gave none. One that gives a bad one
   // gets no further than the handshake.
   bool lacks_certificate = false;
 };
 
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
 struct HttpAnswer {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
-  std::vector<std::pair<std::string, std::string>> headers;
+  HttpHeaders headers;
 };
 
 // The way back to a client whose answer takes time. Thread-safe, and it may outlive the server.
@@ -50,6 +56,7 @@ struct HttpUpload {
   using OnGone = std::function<void()>;
 
   size_t max_bytes = 0;
+  HttpHeaders headers;  // added to whichever answer comes
   // The answer to a body that is too large (OUT_OF_RANGE), malformed, or one too many.
   std::function<HttpAnswer(const absl::Status&)> refuse;
   // Returns what to call if the client goes before it has the whole answer.

@@ -13,6 +13,7 @@
 #include "server/api/grpc_call.h"
 #include "server/api/messages.h"
 #include "server/api/request_size.h"
+#include "server/api/submission.h"
 
 namespace bitsift {
 namespace {
@@ -27,6 +28,14 @@ bool HasField(grpc::ByteBuffer bytes, int number) {
     if (!Wire::SkipField(&input, tag)) break;
   }
   return false;
+}
+
+// Such as those of a client that is newer than the server.
+void LogUnknownFields(const google::protobuf::Message& message, CallLog& log) {
+  const auto& unknown = message.GetReflection()->GetUnknownFields(message);
+  for (int i = 0; i < unknown.field_count(); ++i) {
+    log.AddUnknownField(absl::StrFormat("%s.%d", message.GetTypeName(), unknown.field(i).number()));
+  }
 }
 
 // A call that needs no engine.
@@ -69,13 +78,19 @@ class EngineCall : public Call<Reactor> {
       Message message;
       RETURN_IF_ERROR(this->Parse(message));
       RETURN_IF_ERROR(this->FindModel(message.model()).status());
-      ASSIGN_OR_RETURN(Request request, ToRequest(message));
-      request.deadline = absl::FromChrono(scope.context.deadline());
-      request.tenant = TenantOfKey(this->record().key);
-      const size_t cost = CostToSubmit(request, 0);  // Begin has seen to its size.
+      LogUnknownFields(message, scope.server.call_log);
+      Submission submission;
+      // A score does not use the cache.
+      if constexpr (std::is_same_v<Message, v1::GenerateRequest>)
+        submission.cache_salt = message.cache_salt();
+      ASSIGN_OR_RETURN(submission.settings, ToRequest(message));
+      submission.settings.deadline = absl::FromChrono(scope.context.deadline());
+      submission.inputs.push_back(std::exchange(submission.settings.input, {}));
+      const size_t cost = submission.Cost(0);  // Begin has seen to its size.
       return scope.server.dispatcher.Prepare(
-          cost, [this, model = message.model(), request = std::move(request)] {
-            if (const absl::Status status = Submit(model, request); !status.ok()) this->End(status);
+          cost, [this, model = message.model(), submission = std::move(submission)]() mutable {
+            const absl::Status status = Run(model, std::move(submission));
+            if (!status.ok()) this->End(status);
           });
     });
     return this;
@@ -102,10 +117,11 @@ class EngineCall : public Call<Reactor> {
  private:
   virtual void OnOutput(Output output) = 0;
 
-  absl::Status Submit(const std::string& name, const Request& request) {
+  absl::Status Run(const std::string& name, Submission submission) {
     ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(name));
-    ASSIGN_OR_RETURN(Reply reply, model->engine().Submit(request));
-    Adopt(std::move(reply));
+    ASSIGN_OR_RETURN(std::vector<Reply> replies,
+                     Submit(model->engine(), this->record().caller, std::move(submission)));
+    Adopt(std::move(replies.front()));
     AwaitOutput();
     return absl::OkStatus();
   }

@@ -1,8 +1,12 @@
 #include "server/api/json_settings.h"
 
+#include <atomic>
+#include <initializer_list>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "absl/strings/numbers.h"
+#include "base/refusal.h"
 #include "base/status.h"
 
 namespace bitsift {
@@ -10,42 +14,36 @@ namespace {
 
 constexpr const char* kAnyObjectSchema = R"({"type": "object"})";
 
-// Ignoring one of these would give another reply than the client asked for.
-void RefuseUnsupported(const JsonFields& fields) {
-  for (const char* name :
-       {"audio", "bad_words", "chat_template", "chat_template_kwargs", "continue_final_message",
-        "function_call", "functions", "guided_grammar", "include_stop_str_in_output", "lora_name",
-        "prompt_logprobs", "stop_token_ids", "suffix", "truncate_prompt_tokens",
-        "use_beam_search"}) {
-    const OrderedJson* value = fields.Find(name);
-    if (value == nullptr) continue;
-    const bool blank = value->is_string() ? value->get<std::string_view>().empty() : value->empty();
-    if (!blank && *value != false) fields.Fail(name, "is not supported");
+// A setting that has several names. Clients that are made for many servers send them all.
+template <typename T>
+std::optional<T> GetByAnyName(const JsonFields& fields, std::initializer_list<const char*> names) {
+  std::optional<T> value;
+  const char* first = nullptr;
+  for (const char* name : names) {
+    const std::optional<T> given = fields.Get<T>(name);
+    if (given && first == nullptr) std::tie(value, first) = std::pair(given, name);
+    if (given && given != value)
+      fields.Fail(name, absl::StrFormat("differs from %s, which is the same setting", first));
   }
-  // vLLM's defaults for these are what we always do.
-  const bool is_chat = fields.Find("messages") != nullptr;
-  for (const auto& [name, usual] : {std::pair("add_generation_prompt", true),
-                                    {"add_special_tokens", !is_chat},
-                                    {"skip_special_tokens", true}}) {
-    if (fields.Get<bool>(name).value_or(usual) != usual) fields.Fail(name, "is not supported");
-  }
-  if (is_chat && fields.Get<bool>("echo").value_or(false)) fields.Fail("echo", "needs a prompt");
+  return value;
 }
 
 SamplingOptions ReadSampling(const JsonFields& fields) {
-  SamplingOptions options = {.temperature = fields.Get<float>("temperature"),
-                             .top_k = fields.Get<int64_t>("top_k"),
-                             .top_p = fields.Get<float>("top_p"),
-                             .min_p = fields.Get<float>("min_p"),
-                             .repetition_penalty = fields.Get<float>("repetition_penalty"),
-                             .presence_penalty = fields.Get<float>("presence_penalty"),
-                             .frequency_penalty = fields.Get<float>("frequency_penalty")};
+  SamplingOptions options = {
+      .temperature = fields.Get<float>("temperature"),
+      .top_k = fields.Get<int64_t>("top_k"),
+      .top_p = fields.Get<float>("top_p"),
+      .min_p = fields.Get<float>("min_p"),
+      .repetition_penalty = GetByAnyName<float>(fields, {"repetition_penalty", "repeat_penalty"}),
+      .presence_penalty = fields.Get<float>("presence_penalty"),
+      .frequency_penalty = fields.Get<float>("frequency_penalty")};
   if (options.top_k == -1) options.top_k = 0;  // vLLM's way to keep all
   const OrderedJson* seed = fields.Find("seed");
   if (seed != nullptr && seed->is_number_unsigned()) {
     options.seed = seed->get<uint64_t>();
-  } else {
-    options.seed = fields.Get<int64_t>("seed");
+  } else if (const std::optional<int64_t> signed_seed = fields.Get<int64_t>("seed");
+             signed_seed != -1) {
+    options.seed = signed_seed;
   }
   return options;
 }
@@ -68,6 +66,8 @@ class FormatReader {
     for (const char* name : {"structured_outputs", "guided_decoding"}) {
       if (const std::optional<JsonFields> group = fields.Object(name)) ReadVllm(*group, "");
     }
+    if (const auto schema = fields.JsonText("json_schema"))
+      Set(fields, "json_schema", MatchingSchema{*schema});
     if (const auto format = fields.Object("response_format")) ReadOpenAi(*format);
     return std::move(format_);
   }
@@ -89,52 +89,50 @@ class FormatReader {
     if (fields.Get<bool>(prefix + "json_object").value_or(false)) {
       Set(fields, prefix + "json_object", MatchingSchema{kAnyObjectSchema});
     }
-    for (const std::string& name : {prefix + "grammar", prefix + "structural_tag"}) {
-      if (fields.Find(name) != nullptr) fields.Fail(name, "is not supported");
-    }
   }
 
   void ReadOpenAi(const JsonFields& format) {
     const std::string type = format.Required("type");
+    // llama.cpp's place for the schema, with either type.
+    std::optional<std::string> schema = format.JsonText("schema");
+    if (const std::optional<JsonFields> named = format.Object("json_schema");
+        named && named->Find("schema") != nullptr) {
+      if (schema) format.Fail("schema", "is a second format");
+      schema = named->JsonText("schema");
+    }
     if (type == "json_object") {
-      Set(format, "type", MatchingSchema{kAnyObjectSchema});
+      Set(format, "type", MatchingSchema{schema.value_or(kAnyObjectSchema)});
     } else if (type == "json_schema") {
-      const std::optional<JsonFields> named = format.Object("json_schema");
-      const std::optional<std::string> schema = named ? named->JsonText("schema") : std::nullopt;
       if (!schema) format.Fail("json_schema.schema", "is missing");
       Set(format, "type", MatchingSchema{schema.value_or("")});
     } else if (type != "text") {
       format.FailType("type", "text, json_object or json_schema", type);
+    } else if (schema) {
+      format.FailType("type", "json_schema, since there is a schema", type);
     }
   }
 
   OutputFormat format_;
 };
 
-}  // namespace
-
-int ReadSettings(const JsonFields& fields, Request& request) {
-  RefuseUnsupported(fields);
-  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    if (const std::optional<int64_t> most = fields.Get<int64_t>(name)) request.max_tokens = most;
+void ReadLength(const JsonFields& fields, Request& request) {
+  // OpenAI's newer name overrules its older one.
+  const char* openai_name =
+      fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
+  if (const auto most =
+          GetByAnyName<int64_t>(fields, {openai_name, "n_predict", "max_new_tokens"})) {
+    request.max_tokens = most == -1 ? INT64_MAX : *most;  // llama.cpp's way to set no limit
   }
-  request.sampling = ReadSampling(fields);
-  request.stop = fields.Strings("stop");
-  std::erase(request.stop, "");  // Forms send one for a field that was left blank.
   request.ignore_eos = fields.Get<bool>("ignore_eos").value_or(false);
   // Load generators set the two alike, to fix a reply's length.
   if (const int64_t least = fields.Get<int64_t>("min_tokens").value_or(0); least != 0) {
     if (least != request.max_tokens) fields.Fail("min_tokens", "must be 0, or equal max_tokens");
     request.ignore_eos = true;
   }
-  request.weight_bits = fields.Get<int64_t>("weight_bits");
-  if (const OrderedJson* ids = fields.Find("allowed_token_ids")) {
-    request.allowed_token_ids = fields.Ids("allowed_token_ids", *ids);
-  }
-  request.logit_bias = ReadBiases(fields);
-  request.format = FormatReader().Read(fields);
+}
 
-  const int64_t choices = fields.Get<int64_t>("n").value_or(1);
+int ReadChoices(const JsonFields& fields) {
+  const int64_t choices = GetByAnyName<int64_t>(fields, {"n", "n_cmpl"}).value_or(1);
   if (fields.Get<int64_t>("best_of").value_or(choices) != choices)
     fields.Fail("best_of", "must equal n");
   if (choices >= 1 && choices <= kMaxChoices) return static_cast<int>(choices);
@@ -142,14 +140,33 @@ int ReadSettings(const JsonFields& fields, Request& request) {
   return 1;
 }
 
-absl::Status SubmitChoices(Engine& engine, Request request, int choices,
-                           std::vector<Reply>& replies) {
-  for (int choice = 0; choice < choices; ++choice) {
-    ASSIGN_OR_RETURN(Reply reply, engine.Submit(request));
-    replies.push_back(std::move(reply));
-    if (request.sampling.seed) ++*request.sampling.seed;
+std::string ReadCacheSalt(const JsonFields& fields) {
+  std::string salt = fields.Get<std::string>("cache_salt").value_or("");
+  const bool reads_cache = fields.Get<bool>("cache_prompt").value_or(true) &&
+                           !fields.Get<bool>("skip_reading_prefix_cache").value_or(false);
+  // No other request has this salt, since JSON's text is UTF-8.
+  static std::atomic<uint64_t> uncached = 0;
+  return reads_cache ? salt : absl::StrFormat("\xff%d", uncached++);
+}
+
+}  // namespace
+
+void ReadSettings(const JsonFields& fields, Submission& submission) {
+  Request& request = submission.settings;
+  ReadLength(fields, request);
+  request.sampling = ReadSampling(fields);
+  request.stop = fields.Strings("stop");
+  std::erase(request.stop, "");  // Forms send one for a field that was left blank.
+  request.include_stop = fields.Get<bool>("include_stop_str_in_output").value_or(false);
+  request.skip_special_tokens = fields.Get<bool>("skip_special_tokens").value_or(true);
+  request.weight_bits = fields.Get<int64_t>("weight_bits");
+  if (const OrderedJson* ids = fields.Find("allowed_token_ids")) {
+    request.allowed_token_ids = fields.Ids("allowed_token_ids", *ids);
   }
-  return absl::OkStatus();
+  request.logit_bias = ReadBiases(fields);
+  request.format = FormatReader().Read(fields);
+  submission.choices = ReadChoices(fields);
+  submission.cache_salt = ReadCacheSalt(fields);
 }
 
 size_t CountLogprobs(const Output& output) {
@@ -162,8 +179,10 @@ size_t CountLogprobs(const Output& output) {
 
 absl::Status CheckHeldLogprobs(size_t count) {
   if (count <= kMaxHeldLogprobs) return absl::OkStatus();
-  return Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
-                 kMaxHeldLogprobs);
+  return WithReason(
+      Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
+              kMaxHeldLogprobs),
+      reason::kInvalidValue, "logprobs");
 }
 
 const char* NameOf(FinishReason reason) {

@@ -13,7 +13,19 @@
 namespace bitsift {
 namespace {
 
+// As in an env file. Base64 has an equals sign too, but only at its end.
+bool IsAssignment(absl::string_view key) {
+  const size_t equals = key.find('=');
+  if (equals == key.npos) return false;
+  const std::string name = absl::AsciiStrToUpper(key.substr(0, equals));
+  const bool has_value = key.find_first_not_of('=', equals) != key.npos;
+  return absl::StrContains(name, "BITSIFT_") || (has_value && NamesASecret(name));
+}
+
 absl::Status CheckKey(absl::string_view key) {
+  if (IsAssignment(key)) {
+    return Invalid("a key stands alone, with no \"BITSIFT_API_KEY=\" or other name before it");
+  }
   if (key.size() > kMaxKeyBytes) {
     return Invalid("a key has at most %d bytes, but this has %d", kMaxKeyBytes, key.size());
   }
@@ -43,12 +55,25 @@ absl::StatusOr<std::vector<std::string>> SplitKeys(std::string_view bytes, char 
 
 }  // namespace
 
+bool NamesASecret(std::string_view name) {
+  return std::ranges::any_of(std::array{"KEY", "TOKEN", "SECRET", "PASSWORD"},
+                             [name](const char* word) { return name.find(word) != name.npos; });
+}
+
 absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text) {
   return SplitKeys(text, ',');
 }
 
 absl::StatusOr<std::vector<std::string>> ParseKeysFile(std::string_view text) {
   return SplitKeys(text, '\n');
+}
+
+std::optional<std::string_view> BearerToken(std::string_view authorization) {
+  constexpr absl::string_view kScheme = "Bearer ";
+  const absl::string_view value(authorization.data(), authorization.size());
+  if (!absl::StartsWithIgnoreCase(value, kScheme)) return std::nullopt;
+  const absl::string_view token = absl::StripAsciiWhitespace(value.substr(kScheme.size()));
+  return std::string_view(token.data(), token.size());
 }
 
 Keys::Keys(std::span<const std::string> user_keys, std::span<const std::string> admin_keys)
@@ -60,14 +85,12 @@ Keys::Keys(std::span<const std::string> user_keys, std::span<const std::string> 
 
 absl::StatusOr<int32_t> Keys::Check(std::string_view authorization, Right right) const {
   if (!guard(right)) return 0;
-  constexpr absl::string_view kScheme = "Bearer ";
-  absl::string_view key(authorization.data(), authorization.size());
-  if (!absl::StartsWithIgnoreCase(key, kScheme)) {
+  const std::optional<std::string_view> key = BearerToken(authorization);
+  if (!key) {
     return absl::UnauthenticatedError(
         "this server needs a key, in the header \"authorization: Bearer KEY\"");
   }
-  key = absl::StripAsciiWhitespace(key.substr(kScheme.size()));
-  const auto found = holders_.find(DigestOf({key.data(), key.size()}));
+  const auto found = holders_.find(DigestOf(*key));
   if (found == holders_.end()) return absl::UnauthenticatedError("the key is not known here");
   if (right == Right::kAdminister && !found->second.is_admin) {
     return absl::PermissionDeniedError("this call needs an admin key");

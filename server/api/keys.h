@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,6 +22,12 @@ absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text);
 
 // The same, but a comma is an error: in a file it could as well part a name from its key.
 absl::StatusOr<std::vector<std::string>> ParseKeysFile(std::string_view text);
+
+// Whether a variable's name, in capitals, reads like that of a key.
+bool NamesASecret(std::string_view name);
+
+// The token in an Authorization header's value, if its scheme is Bearer.
+std::optional<std::string_view> BearerToken(std::string_view authorization);
 
 enum class Right { kUse, kAdminister };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "base/refusal.h"
 
 namespace bitsift {
 
@@ -46,8 +47,9 @@ void LiveCalls::StopAwaiting() {
 
 absl::Status LiveCalls::CheckRoom() const {
   if (std::ssize(calls_) >= limits_.calls) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the server has its limit of %d open calls (see --max-streams)", limits_.calls));
+    const std::string message = absl::StrFormat(
+        "the server has its limit of %d open calls (see --max-streams)", limits_.calls);
+    return WithReason(absl::ResourceExhaustedError(message), reason::kTooManyCalls);
   }
   if (unsent_bytes_ > limits_.unsent_bytes) {
     return absl::ResourceExhaustedError(absl::StrFormat(

@@ -27,15 +27,9 @@ size_t MaxRequestBytes(const ModelRegistry& models) {
 
 absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
   if (bytes <= kOtherFieldsBytes || bytes <= MaxRequestBytes(models)) return absl::OkStatus();
-  return Invalid("the request has %d bytes, far more than fits in the context of %d tokens", bytes,
-                 LongestContext(models));
-}
-
-size_t CostToSubmit(const Request& request, size_t bytes) {
-  const Chat* chat = std::get_if<Chat>(&request.input);
-  const bool may_compile = !std::holds_alternative<std::monostate>(request.format) ||
-                           (chat != nullptr && !chat->tools.empty());
-  return may_compile ? std::max(bytes, kMaxFormatBytes) : bytes;
+  return PromptTooLong(
+      absl::StrFormat("the request has %d bytes, far more than fits in the context of %d tokens",
+                      bytes, LongestContext(models)));
 }
 
 }  // namespace bitsift

@@ -12,8 +12,4 @@ namespace bitsift {
 size_t MaxRequestBytes(const ModelRegistry& models);
 absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes);
 
-// What to tell Dispatcher::Prepare, to submit a request of this size. Even a small schema can take
-// long to compile.
-size_t CostToSubmit(const Request& request, size_t bytes);
-
 }  // namespace bitsift

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "server/api/browser_guard.h"
 #include "server/api/call_log.h"
 #include "server/api/dispatcher.h"
 #include "server/api/health.h"
@@ -14,13 +15,15 @@ namespace bitsift {
 
 // What all the ports and services of a server share. Each part is thread-safe.
 struct ServerState {
-  explicit ServerState(Log& log, Keys keys = {}, const CallLimits& limits = {})
-      : log(log), keys(std::move(keys)), live_calls(limits) {}
+  explicit ServerState(Log& log, Keys keys = {}, const CallLimits& limits = {},
+                       BrowserGuard browsers = {})
+      : log(log), keys(std::move(keys)), browsers(std::move(browsers)), live_calls(limits) {}
   // Unlike gRPC, the HTTP port does not wait for its calls, and one may still be using a model.
   ~ServerState() { dispatcher.AwaitPrepared(); }
 
   Log& log;
   const Keys keys;
+  const BrowserGuard browsers;
   Health health;
   CallLog call_log{log};
   LiveCalls live_calls;

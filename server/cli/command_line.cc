@@ -99,12 +99,12 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
   AddParsed(app, "--grpc", flags.grpc, ListenAddress::Parse, "Port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultGrpcAddress);
-  AddParsed(app, "--http", flags.http, ParseHttp, "For probes and metrics; or off")
+  AddParsed(app, "--http", flags.http, ParseHttp, "For the OpenAI API, probes and metrics; or off")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultHttpAddress);
-  AddParsed(app, "--compression", flags.compression, ParseOnOrOff,
-            "Accept compressed requests (default: on, unless there are keys)")
-      ->type_name("on|off");
+  AddParsed(app, "--compression", flags.compression, ParseOnOrOff, "Accept compressed requests")
+      ->type_name("on|off")
+      ->default_str("on");
   SecurityFlags& security = flags.security;
   add("--tls-cert", security.tls_certificate, "FILE", "Serve both ports with TLS");
   add("--tls-key", security.tls_key, "FILE", "The certificate's private key");
@@ -112,6 +112,14 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
       "Require client certificates from this authority");
   add("--api-key", security.user.keys, "KEY,...", "Require one of these bearer keys");
   add("--api-keys-file", security.user.file, "FILE", "The same, with a key on each line");
+  AddParsed(app, "--allow-origin", security.origins, ParseOrigins,
+            "Let web pages from these origins call; or *")
+      ->type_name("ORIGIN,...")
+      ->join(',');
+  AddParsed(app, "--allow-host", security.hosts, ParseHosts,
+            "Answer HTTP under these names, beside localhost; or *")
+      ->type_name("NAME,...")
+      ->join(',');
   add("--admin-dir", flags.admin_folder, "DIR", "Let clients load models from here");
   add("--admin-key", security.admin.keys, "KEY,...", "The keys that may do that");
   add("--admin-keys-file", security.admin.file, "FILE", "The same, with a key on each line");
@@ -149,6 +157,7 @@ void AddServeFlags(CLI::App& app, ServeFlags& flags) {
   app.parse_complete_callback([&app, &flags] {
     RefuseEmptyVariables(app, {"--api-key", "--api-keys-file", "--admin-key", "--admin-keys-file",
                                "--tls-cert", "--tls-key", "--tls-client-ca"});
+    flags.unknown_variables = UnknownVariables(app);
     if (flags.models.empty() && flags.admin_folder.empty()) throw CLI::RequiredError("MODEL");
     if (flags.models.size() != 1 && !flags.name.empty()) {
       throw CLI::ValidationError("--name", "it is for one model; give several as NAME=MODEL");

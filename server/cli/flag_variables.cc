@@ -1,9 +1,14 @@
 #include "server/cli/flag_variables.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -28,6 +33,58 @@ std::string VariableFor(const std::string& command, const std::string& flag) {
     return "BITSIFT_ADMIN_KEY";
   if (flag == "--help" || !flag.starts_with("--")) return "";
   return "BITSIFT_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag.substr(2), {{"-", "_"}}));
+}
+
+std::set<std::string> VariablesOf(const CLI::App& command) {
+  std::set<std::string> names = {"BITSIFT_CPU_KERNELS"};
+  for (const CLI::Option* option : command.get_options()) {
+    names.insert(VariableFor(command.get_name(), option->get_name()));
+  }
+  names.erase("");
+  return names;
+}
+
+// The names of those that are set, and that no subcommand reads.
+std::set<std::string> OtherVariables(const CLI::App& subcommand) {
+  std::set<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry)
+    names.emplace(*entry, std::strcspn(*entry, "="));
+  for (const CLI::App* command : subcommand.get_parent()->get_subcommands({})) {
+    for (const std::string& known : VariablesOf(*command)) names.erase(known);
+  }
+  return names;
+}
+
+// Whether this many slips make one word of the other: a letter added, dropped or changed, or two
+// that are swapped.
+bool IsWithinSlips(std::string_view a, std::string_view b, int slips) {
+  const size_t alike = std::ranges::mismatch(a, b).in1 - a.begin();
+  a.remove_prefix(alike);
+  b.remove_prefix(alike);
+  if (a.empty() || b.empty()) return std::cmp_less_equal(a.size() + b.size(), slips);
+  if (slips == 0) return false;
+  const auto after = [&](size_t in_a, size_t in_b) {
+    return IsWithinSlips(a.substr(in_a), b.substr(in_b), slips - 1);
+  };
+  const bool swapped = a.size() > 1 && b.size() > 1 && a[0] == b[1] && a[1] == b[0];
+  return after(1, 0) || after(0, 1) || after(1, 1) || (swapped && after(2, 2));
+}
+
+void RefuseNearMisses(const CLI::App& command) {
+  // Two slips would make BITSIFT_NAME of BITSIFT_HOME.
+  constexpr size_t kShortName = std::string_view("BITSIFT_MODEL").size();
+  const std::set<std::string> ours = VariablesOf(command);
+  for (const std::string& given : OtherVariables(command)) {
+    const std::string plain = absl::AsciiStrToUpper(absl::StrReplaceAll(given, {{"-", "_"}}));
+    for (const int slips : {0, 1, 2}) {
+      for (const std::string& meant : ours) {
+        if ((slips == 2 && meant.size() <= kShortName) || !IsWithinSlips(plain, meant, slips))
+          continue;
+        throw CLI::ValidationError(
+            absl::StrFormat("there is no variable %s: did you mean %s?", given, meant));
+      }
+    }
+  }
 }
 
 // CLI11 would count such a variable as given, in the rules on which flags go together.
@@ -58,6 +115,7 @@ void ReadFlagsFromVariables(CLI::App& app, const std::vector<std::string>& argum
     command->formatter(std::make_shared<HelpWithoutVariables>());
     // Any sooner, CLI11 would also check the variables of the subcommands that were not named.
     command->preparse_callback([command, arguments](size_t /*remaining*/) {
+      RefuseNearMisses(*command);
       for (CLI::Option* option : command->get_options()) {
         const std::string variable = VariableFor(command->get_name(), option->get_name());
         const std::optional<std::string> value = ValueOfVariable(variable);
@@ -65,6 +123,14 @@ void ReadFlagsFromVariables(CLI::App& app, const std::vector<std::string>& argum
       }
     });
   }
+}
+
+std::vector<std::string> UnknownVariables(const CLI::App& subcommand) {
+  std::vector<std::string> names;
+  for (const std::string& name : OtherVariables(subcommand)) {
+    if (name.starts_with("BITSIFT_")) names.push_back(name);
+  }
+  return names;
 }
 
 void RefuseEmptyVariables(const CLI::App& subcommand, std::initializer_list<const char*> flags) {

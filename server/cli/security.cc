@@ -1,8 +1,10 @@
 #include "server/cli/security.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "base/files.h"
 #include "base/status.h"
 #include "server/api/listener.h"
@@ -31,12 +33,34 @@ absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyFlags& flags, const s
   return keys;
 }
 
+// Someone who sets BITSIFT_TOKEN believes that the server is guarded.
+absl::Status CheckNoKeyWasMeant(const std::vector<std::string>& unknown_variables) {
+  const auto meant = std::ranges::find_if(unknown_variables, NamesASecret);
+  if (meant == unknown_variables.end()) return absl::OkStatus();
+  return Invalid("%s is set, but a server's key is BITSIFT_API_KEY: set that, or unset this",
+                 *meant);
+}
+
+BrowserGuard MakeBrowserGuard(const ServeFlags& flags, const Security& security) {
+  const bool keyless = !security.keys.guard(Right::kUse);
+  const std::optional<ListenAddress>& http = flags.http.address;
+  // A rebound name fails TLS, and beyond loopback the server cannot know its own names.
+  const bool is_local = http && IsLoopback(*http) && !security.tls;
+  BrowserGuard guard = {.checks_origin = keyless || !flags.security.origins.empty(),
+                        .checks_host = (keyless && is_local) || !flags.security.hosts.empty(),
+                        .origins = flags.security.origins,
+                        .hosts = flags.security.hosts};
+  if (http) guard.hosts.insert(absl::AsciiStrToLower(http->host));
+  return guard;
+}
+
 }  // namespace
 
 absl::StatusOr<Security> ReadSecurity(const ServeFlags& flags) {
   const SecurityFlags& given = flags.security;
   ASSIGN_OR_RETURN(const auto user_keys, ReadKeys(given.user, "--api-key"));
   ASSIGN_OR_RETURN(const auto admin_keys, ReadKeys(given.admin, "--admin-key"));
+  if (user_keys.empty()) RETURN_IF_ERROR(CheckNoKeyWasMeant(flags.unknown_variables));
   const bool has_strangers = !user_keys.empty() || !IsLoopback(flags.grpc);
   if (!flags.admin_folder.empty() && admin_keys.empty() && has_strangers) {
     return Invalid(
@@ -51,6 +75,7 @@ absl::StatusOr<Security> ReadSecurity(const ServeFlags& flags) {
     ASSIGN_OR_RETURN(security.tls,
                      Tls::Read(given.tls_certificate, given.tls_key, given.tls_client_authorities));
   }
+  security.browsers = MakeBrowserGuard(flags, security);
   return security;
 }
 

@@ -12,6 +12,7 @@ namespace bitsift {
 struct Security {
   std::optional<Tls> tls;
   Keys keys;
+  BrowserGuard browsers;
 };
 
 // Reads the certificates and keys, and refuses flags that would leave the admin service to

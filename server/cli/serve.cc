@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
@@ -118,7 +119,7 @@ class Serving {
       : flags_(flags),
         security_(security),
         log_(log),
-        state_(log, security.keys, {.calls = flags.max_streams}),
+        state_(log, security.keys, {.calls = flags.max_streams}, security.browsers),
         factory_(flags, state_, std::bind_front(&Serving::OnFault, this)) {}
 
   absl::Status Run() {
@@ -151,11 +152,10 @@ class Serving {
       LogRow(log_, "Admin", "models may be loaded from " + admin_folder.string());
     }
     state_.health.SetHasModels(!flags_.models.empty());
-    const GrpcOptions options = {
-        .address = flags_.grpc,
-        .tls = security_.tls,
-        .admin = admin_ ? &*admin_ : nullptr,
-        .accepts_compressed = flags_.compression.value_or(!security_.keys.guard(Right::kUse))};
+    const GrpcOptions options = {.address = flags_.grpc,
+                                 .tls = security_.tls,
+                                 .admin = admin_ ? &*admin_ : nullptr,
+                                 .accepts_compressed = flags_.compression};
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, state_));
     state_.health.Advance(Health::Phase::kServing);
     WarnIfOpen(log_, security_, "--grpc", grpc_->address());
@@ -242,6 +242,13 @@ class Serving {
 
 absl::Status Serve(const ServeFlags& flags, Log& log) {
   ASSIGN_OR_RETURN(const Security security, ReadSecurity(flags));
+  if (!flags.unknown_variables.empty()) {
+    LogWarning(
+        log, "these variables stand for no flag: " + absl::StrJoin(flags.unknown_variables, ", "));
+  }
+  if (security.browsers.origins.contains("*") && !security.keys.guard(Right::kUse)) {
+    LogWarning(log, "--allow-origin is * and there is no key, so any web page can use this server");
+  }
   return Serving(flags, security, log).Run();
 }
 

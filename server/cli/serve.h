@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "clients/cpp/commands.h"
+#include "server/api/browser_guard.h"
 #include "server/api/listen_address.h"
 #include "server/api/live_calls.h"
 #include "server/api/log.h"
@@ -31,6 +32,8 @@ struct SecurityFlags {
   std::string tls_client_authorities;
   KeyFlags user;
   KeyFlags admin;
+  NameSet origins;
+  NameSet hosts;
 };
 
 struct ServeFlags {
@@ -45,10 +48,11 @@ struct ServeFlags {
 
   ListenAddress grpc = *ListenAddress::Parse(kDefaultGrpcAddress);
   HttpFlag http;
-  std::optional<bool> compression;  // unset: accepted unless there are keys
+  bool compression = true;
   SecurityFlags security;
   std::string admin_folder;
   LogOptions log;
+  std::vector<std::string> unknown_variables;  // that start as ours do
 
   int max_batch = 64;
   int max_queue = 256;

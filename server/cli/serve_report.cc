@@ -22,6 +22,18 @@ std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
   return text;
 }
 
+// Replies would otherwise end early for no reason that a client can see.
+void LogEndings(Log& log, const GenerationDefaults& defaults) {
+  std::vector<std::string> endings;
+  if (defaults.max_tokens)
+    endings.push_back(absl::StrFormat("after %d tokens", *defaults.max_tokens));
+  if (!defaults.stop.empty()) endings.emplace_back("at its stop_strings");
+  if (endings.empty()) return;
+  LogRow(log, "Replies",
+         absl::StrFormat("by generation_config.json they end %s, unless a request says otherwise",
+                         absl::StrJoin(endings, " or ")));
+}
+
 // What is odd in the model's files, and would otherwise show only in replies.
 void LogWarnings(Log& log, const ModelText& text, int vocabulary) {
   const GenerationDefaults& defaults = text.defaults();
@@ -89,6 +101,7 @@ void LogSummary(Log& log, const ServeFlags& flags, const ServedModel& model,
   if (const absl::Status& chat = model.text()->chat_status(); !chat.ok()) {
     LogRow(log, "No chat", std::string(chat.message()));
   }
+  LogEndings(log, model.text()->defaults());
   LogWarnings(log, *model.text(), model.limits().vocabulary);
 }
 

@@ -35,7 +35,7 @@ def roomy(tiny):
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
-    """An authority, its certificates for a server and a client, and a stranger's own."""
+    """An authority, its certificates for a server and two clients, and a stranger's own."""
     folder = tmp_path_factory.mktemp("pki")
     signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
     for name, options in {
@@ -43,6 +43,7 @@ def pki(tmp_path_factory):
         "stranger": "",
         "server": signed + " -addext subjectAltName=IP:127.0.0.1",
         "client": signed,
+        "colleague": signed,
     }.items():
         command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
         command += f" -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"

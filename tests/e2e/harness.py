@@ -1,5 +1,7 @@
 """Runs the real program, and talks to it with grpcio."""
 
+import contextlib
+import http.client
 import json
 import os
 import re
@@ -7,8 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import grpc
@@ -92,12 +92,15 @@ class Server:
 
     def __init__(self, *arguments, env=None, launcher=()):
         ports = ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+        # A server would warn of the tests' own variables.
+        ours = ("BITSIFT_PROGRAM", "BITSIFT_REQUIRE_GPU")
+        inherited = {name: value for name, value in os.environ.items() if name not in ours}
         self.process = subprocess.Popen(
             [*launcher, PROGRAM, "serve", *ports, "--device", "cpu", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | (env or {}),
+            env=inherited | (env or {}),
         )
         self.lines = []
         self.reading = threading.Event()
@@ -144,16 +147,28 @@ class Server:
         self.reader.join()
         return self.process.returncode
 
+    def http(self, method, path, body=None, headers=(), tls=None):
+        """The response to an HTTP request, with its body as `text`."""
+        scheme, address = self.url.split("://")
+        if scheme == "https":
+            connection = http.client.HTTPSConnection(address, timeout=PATIENCE, context=tls)
+        else:
+            connection = http.client.HTTPConnection(address, timeout=PATIENCE)
+        with contextlib.closing(connection):
+            connection.request(method, path, body, dict(headers))
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
+
     def get(self, path, headers=(), tls=None):
         """The status and body of an HTTP request."""
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-        request = urllib.request.Request(self.url + path, headers=dict(headers))
-        try:
-            response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        with response:
-            return response.status, response.read().decode()
+        response = self.http("GET", path, headers=headers, tls=tls)
+        return response.status, response.text
+
+    def post(self, path, fields, **options):
+        """The status and JSON of a request to the OpenAI API."""
+        response = self.http("POST", f"/v1/{path}", json.dumps(fields), **options)
+        return response.status, json.loads(response.text)
 
     def metric(self, name, **labels):
         """The sum of the series that have these labels."""

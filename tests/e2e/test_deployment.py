@@ -16,7 +16,7 @@ DOCKER = ROOT / "docker"
 BUILD = Path(PROGRAM).parent
 
 
-def packaged_program(name, *packages):
+def packaged_program(name, *packages, folder_pattern="usr/*bin"):
     """The start of a command that runs a program from the first of `packages` that apt has.
 
     Installing the package would start a service, so it is only unpacked, in the build folder.
@@ -36,8 +36,8 @@ def packaged_program(name, *packages):
             check("dpkg-deb", "--extract", archive, folder)
             archive.unlink()
         (folder / "done").touch()
-    (program,) = folder.glob(f"usr/*bin/{name}")
-    libraries = ":".join(map(str, [folder / "usr/lib", *folder.glob("usr/lib/*-linux-gnu")]))
+    (program,) = folder.glob(f"{folder_pattern}/{name}")
+    libraries = ":".join(sorted({str(one.parent) for one in folder.glob("**/lib*.so*")}))
     return ["env", f"LD_LIBRARY_PATH={libraries}", program]
 
 

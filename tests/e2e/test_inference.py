@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -165,6 +166,31 @@ def test_can_be_called_by_reflection_alone(smol):
     request = message_factory.GetMessageClass(method.input_type)(text="Hello world")
     reply = smol.channel.unary_unary("/bitsift.v1.Inference/Tokenize")(request.SerializeToString())
     assert message_factory.GetMessageClass(method.output_type).FromString(reply).ids == [19556, 905]
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_has_both_of_its_names(smol, version):
+    call = smol.channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+    questions = [
+        {"file_containing_symbol": "bitsift.v1.Admin.LoadModel"},
+        {"list_services": ""},
+        {"file_by_filename": "none.proto"},
+        {"all_extension_numbers_of_type": "bitsift.v1.Usage"},
+    ]
+    files, listed, missing, extensions = call(
+        reflection_pb2.ServerReflectionRequest(**one) for one in questions
+    )
+    assert [
+        descriptor_pb2.FileDescriptorProto.FromString(one).name
+        for one in files.file_descriptor_response.file_descriptor_proto
+    ] == ["bitsift/v1/admin.proto", "bitsift/v1/inference.proto"]
+    assert len(listed.list_services_response.service) == 6
+    assert missing.error_response.error_code == grpc.StatusCode.NOT_FOUND.value[0]
+    assert extensions.all_extension_numbers_response.base_type_name == "bitsift.v1.Usage"
 
 
 BAD_INPUTS = {

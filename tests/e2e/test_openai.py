@@ -223,7 +223,6 @@ def test_a_real_models_calls_keep_apart_in_a_stream():
         ({"logit_bias": {"x": 1}}, 400, "logit_bias.x is not a token id"),
         ({"logit_bias": {"999999": 1}}, 400, "out of range"),
         ({"stop_token_ids": [1]}, 400, "stop_token_ids is not supported"),
-        ({"skip_special_tokens": False}, 400, "skip_special_tokens is not supported"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content is missing"),
         (user([{"type": "image_url"}]), 400, "messages[0].content[0].type"),
         (user("word " * 600), 400, "512"),

@@ -1,8 +1,6 @@
 """TLS, client certificates and keys, on both ports."""
 
-import re
 import ssl
-from pathlib import Path
 
 import grpc
 import pytest
@@ -97,28 +95,38 @@ def test_no_keys_where_some_were_meant_is_an_error(tiny, tmp_path):
     assert "second" not in error("serve", tiny, "--api-key", "first,", "second")
 
 
-def test_a_server_with_keys_inflates_nothing(tiny):
-    def peak_kilobytes():
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("BITSIFT_API_KEYS", "BITSIFT_API_KEY"),
+        ("BITSIFT_APIKEY", "BITSIFT_API_KEY"),
+        ("BITSHIFT_API_KEY", "BITSIFT_API_KEY"),
+        ("bitsift_api_key", "BITSIFT_API_KEY"),
+        ("BITSIFT_API_KEY_FILE", "BITSIFT_API_KEYS_FILE"),
+        ("BITSIFT_TSL_CERT", "BITSIFT_TLS_CERT"),
+        ("BITSIFT_ALLOWED_ORIGIN", "BITSIFT_ALLOW_ORIGIN"),
+        ("BITSIFT_MODELS", "BITSIFT_MODEL"),
+    ],
+)
+def test_a_near_miss_of_a_variable_names_the_right_one(tiny, given, meant):
+    message = error("serve", tiny, env={given: "hunter2"}, status=2)
+    assert f"no variable {given}: did you mean {meant}?" in message and "hunter2" not in message
 
-    def tokenize(text):
-        request = pb.TokenizeRequest(text=text)
-        return server.stub.Tokenize(request, compression=grpc.Compression.Gzip)
 
-    with Server(tiny) as server:
-        assert tokenize("a" * 1000).ids
-    with Server(tiny, "--api-key", "a") as server:
-        before = peak_kilobytes()
-        code, message = failure(tokenize, "a" * (100 << 20))
-        assert code == "UNIMPLEMENTED" and "gzip" in message
-        assert peak_kilobytes() - before < 20 << 10
+def test_other_variables_stop_a_server_only_if_they_seem_to_hold_its_key(tiny):
+    assert "BITSIFT_API_KEY" in error("serve", tiny, env={"BITSIFT_AUTH_TOKEN": "a"})
+    others = {"BITSIFT_AUTH_TOKEN": "a", "BITSIFT_HOME": "b", "BITSIFT_PORT": "c"}
+    with Server(tiny, "--api-key", "a", env=others | {"BITSIFT_SERVER": "d"}) as server:
+        assert f"stand for no flag: {', '.join(others)}\n" in server.log
 
 
-def test_keys_share_no_cached_prefix(tiny):
-    with Server(tiny, "--api-key", "a,b") as server:
-        replies = [server.generate(**ASK, metadata=bearer(key)) for key in "aba"]
-        assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 32]
+@pytest.mark.parametrize(
+    "line", ["BITSIFT_API_KEY=hunter2", "export BITSIFT_API_KEY=hunter2", "api_key=hunter2"]
+)
+def test_a_keys_file_is_no_env_file(tiny, tmp_path, line):
+    (tmp_path / "keys").write_text(f"c2VjcmV0KEY=\n{line}\n")
+    message = error("serve", tiny, "--api-keys-file", tmp_path / "keys")
+    assert "key 2: a key stands alone" in message and "hunter2" not in message
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -11,6 +12,7 @@
 #include "base/utf8.h"
 #include "clients/cpp/loadtest/prompts.h"
 #include "kernels/quant/codec.h"
+#include "server/api/browser_guard.h"
 #include "server/api/keys.h"
 #include "server/api/listen_address.h"
 #include "server/checkpoint/gguf/file_names.h"
@@ -93,6 +95,27 @@ bool CheckAddress(const std::string& text) {
   const absl::StatusOr<ListenAddress> again = ListenAddress::Parse(address->ToString());
   REQUIRE(again.ok() && again->host == address->host && again->port == address->port);
   return true;
+}
+
+// As a flag's value, and as the headers of a request.
+bool CheckOriginOrHost(const std::string& text) {
+  bool accepted = false;
+  for (const auto parse : {ParseOrigins, ParseHosts}) {
+    const absl::StatusOr<NameSet> names = parse(text);
+    if (!Accepted(names)) continue;
+    accepted = true;
+    REQUIRE(parse(absl::StrJoin(*names, ",")) == names);
+    BrowserGuard guard = {.checks_origin = true, .checks_host = true};
+    (parse == ParseOrigins ? guard.origins : guard.hosts) = *names;
+    for (const std::string& name : *names) {
+      REQUIRE(std::ranges::all_of(name, absl::ascii_isgraph));
+      REQUIRE((parse == ParseOrigins ? guard.Check(name, "") : guard.Check("", name)).ok());
+    }
+  }
+  const BrowserGuard strict = {.checks_origin = true, .checks_host = true};
+  REQUIRE(strict.Check(text, "").ok() == text.empty());
+  REQUIRE(!strict.Check("", text + ".example").ok());
+  return accepted;
 }
 
 bool CheckKeysFile(const std::string& text) {
@@ -195,6 +218,9 @@ const std::vector<Parser>& Parsers() {
         "x-repo-commit " + commit + "\nx-linked-etag \"abc\"\nx-linked-size 12"}},
       {"format", CheckFormatName, {"int4g128", "int4+4", "fp8e5m2row", "bf16"}},
       {"address", CheckAddress, {"127.0.0.1:50051", "[::1]:0", "localhost:65535"}},
+      {"origin",
+       CheckOriginOrHost,
+       {"https://App.example:443/, http://[::1]:3000,null", "localhost:80,llm.example.,*"}},
       {"keys", CheckKeysFile, {"# The team's\n secret-1, secret-2\n\nsecret-1"}},
       {"authorization", CheckAuthorization, {"Bearer secret-1", "bearer  secret-2\t"}},
       {"prompts",

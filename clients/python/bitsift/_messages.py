@@ -84,6 +84,8 @@ def generate(given: Input, settings: Settings) -> Call[Reply]:
         raise TypeError(f"there is no setting {min(unknown)}")
     request: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     request |= _input(given, request.pop("tools", ()))
+    if request.get("seed") == -1:
+        del request["seed"]
     for name in ("stop", "choices"):
         if isinstance(request.get(name), str):
             request[name] = [request[name]]

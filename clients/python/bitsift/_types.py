@@ -51,6 +51,7 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool
     weight_bits: int
     allowed_token_ids: Sequence[int]
+    cache_salt: str
     # At most one of these three.
     choices: Sequence[str]
     regex: str

@@ -5,11 +5,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/json_settings.h"
 #include "server/api/kserve/tensors.h"
-#include "server/api/limits.h"
-#include "server/api/request_size.h"
+#include "server/api/request_fields.h"
 
 namespace bitsift::kserve {
 namespace {
@@ -31,7 +31,8 @@ OrderedJson ValueOf(const inference::InferParameter& parameter) {
 // Clients send numbers, and even objects, as strings: KServe's has no parameter for a float.
 void ReadValuesInStrings(OrderedJson& settings) {
   for (auto& [name, value] : settings.get_ref<OrderedJson::object_t&>()) {
-    if (!value.is_string() || name == "stop" || name == "guided_regex") continue;
+    if (!value.is_string() || name == "stop" || name == "guided_regex" || name == "cache_salt")
+      continue;
     std::string text = value.get<std::string>();
     if (text == "True" || text == "False") absl::AsciiStrToLower(&text);
     const auto wrapped = ParseOrderedJsonObject(absl::StrCat("{\"\":", text, "}"));
@@ -39,17 +40,20 @@ void ReadValuesInStrings(OrderedJson& settings) {
   }
 }
 
+// The request's parameters, and over them its sampling_parameters.
 absl::StatusOr<OrderedJson> SettingsOf(const inference::ModelInferRequest& message,
                                        const Inputs& inputs) {
+  if (message.parameters().size() > kMaxOrderedMembers) {
+    return Invalid("a request must have at most %d parameters", kMaxOrderedMembers);
+  }
   OrderedJson settings = OrderedJson::object();
+  for (const auto& [name, parameter] : message.parameters()) settings[name] = ValueOf(parameter);
   if (const auto text = inputs.find("sampling_parameters"); text != inputs.end()) {
     absl::StatusOr<OrderedJson> parsed = ParseOrderedJsonObject(text->second);
     RETURN_IF_ERROR(WithContext(parsed.status(), "sampling_parameters"));
-    settings = *std::move(parsed);
-  } else if (message.parameters().size() > kMaxOrderedMembers) {
-    return Invalid("a request must have at most %d parameters", kMaxOrderedMembers);
-  } else {
-    for (const auto& [name, parameter] : message.parameters()) settings[name] = ValueOf(parameter);
+    for (auto& [name, value] : parsed->get_ref<OrderedJson::object_t&>()) {
+      if (!value.is_null()) settings[name] = std::move(value);
+    }
   }
   ReadValuesInStrings(settings);
   return settings;
@@ -74,12 +78,19 @@ std::vector<std::string> ChooseOutputs(const inference::ModelInferRequest& messa
 }  // namespace
 
 absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& message,
-                                        absl::Time deadline) {
+                                        absl::Time deadline, CallLog& log) {
   id_ = message.id();
   model_ = message.model_name();
   RETURN_IF_ERROR(CheckVersion(message.model_version()));
-  ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(message));
-  const bool asks_stream = Flag(inputs, "stream").value_or(false);
+  ASSIGN_OR_RETURN(const Inputs inputs, WithReason(ReadInputs(message), reason::kMalformedRequest));
+  ASSIGN_OR_RETURN(const OrderedJson settings,
+                   WithReason(SettingsOf(message, inputs), reason::kMalformedRequest));
+  RETURN_IF_ERROR(CheckFields(settings, JsonApi::kKserve, log));
+  absl::Status status;
+  const JsonFields fields(settings, status);
+
+  const bool asks_stream =
+      Flag(inputs, "stream").value_or(fields.Get<bool>("stream").value_or(false));
   const bool excludes_input = Flag(inputs, "exclude_input_in_output").value_or(asks_stream);
   if (asks_stream && !excludes_input)
     return Invalid("exclude_input_in_output cannot be false in a stream");
@@ -87,28 +98,28 @@ absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& mess
   if (!excludes_input) echoed_prompt_ = inputs.at("text_input");
   outputs_ = ChooseOutputs(message, inputs);
 
-  ASSIGN_OR_RETURN(const OrderedJson settings, SettingsOf(message, inputs));
-  absl::Status status;
-  const JsonFields fields(settings, status);
-  request_ = {.input = std::string(inputs.at("text_input")),
-              .max_tokens = kDefaultCompletionTokens,
-              .logprobs = std::ranges::count(outputs_, "logprobs") +
-                              std::ranges::count(outputs_, "cumulative_logprob") >
-                          0,
-              .deadline = deadline,
-              .tenant = TenantOfKey(record_.key)};
-  choices_.resize(ReadSettings(fields, request_));
-  if (request_.logprobs) request_.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
+  submission_.inputs = {std::string(inputs.at("text_input"))};
+  Request& request = submission_.settings;
+  request.max_tokens = kDefaultCompletionTokens;
+  request.logprobs = std::ranges::count(outputs_, "logprobs") +
+                         std::ranges::count(outputs_, "cumulative_logprob") >
+                     0;
+  if (request.logprobs) request.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
+  request.deadline = deadline;
+  if (const int64_t timeout = fields.Get<int64_t>("timeout").value_or(0); timeout > 0) {
+    request.deadline = std::min(deadline, record_.start + absl::Microseconds(timeout));
+  }
+  ReadSettings(fields, submission_);
   RETURN_IF_ERROR(status);
-  return CostToSubmit(request_,
-                      std::min(message.ByteSizeLong() * choices_.size(), kMaxMessageBytes));
+  choices_.resize(submission_.choices);
+  return submission_.Cost(message.ByteSizeLong());
 }
 
 absl::StatusOr<std::vector<Reply>> Generation::Submit(const ModelRegistry& models) {
   ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(model_));
   record_.model = model->name();
-  std::vector<Reply> replies;
-  RETURN_IF_ERROR(SubmitChoices(model->engine(), std::move(request_), choices_.size(), replies));
+  ASSIGN_OR_RETURN(std::vector<Reply> replies,
+                   bitsift::Submit(model->engine(), record_.caller, std::move(submission_)));
   tokenizer_ = model->text()->tokenizer();  // It has one, as the engine took a text.
   unfinished_ = choices_.size();
   return replies;

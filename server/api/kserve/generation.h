@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "inference/kserve.pb.h"
 #include "server/api/call_log.h"
+#include "server/api/submission.h"
 #include "server/engine/model_registry.h"
 
 namespace bitsift::kserve {
@@ -14,13 +15,14 @@ namespace bitsift::kserve {
 // One ModelInferRequest, from its tensors to its responses. Not thread-safe.
 class Generation {
  public:
-  // `record` has the caller's key. A call that cannot stream answers once, whatever is asked.
+  // A call that cannot stream answers once, whatever is asked.
   Generation(CallRecord record, bool can_stream, std::string id = "")
       : record_(std::move(record)), can_stream_(can_stream), id_(std::move(id)) {}
 
   // These come in turn. The first gives Dispatcher::Prepare's cost of the second, and that a reply
   // for each choice.
-  absl::StatusOr<size_t> Read(const inference::ModelInferRequest& message, absl::Time deadline);
+  absl::StatusOr<size_t> Read(const inference::ModelInferRequest& message, absl::Time deadline,
+                              CallLog& log);
   absl::StatusOr<std::vector<Reply>> Submit(const ModelRegistry& models);
 
   void Add(int choice, Output& part);
@@ -53,7 +55,7 @@ class Generation {
   bool can_stream_;
   std::string id_;
   std::string model_;
-  Request request_;  // until it is submitted
+  Submission submission_;  // until it is submitted
   bool streams_ = false;
   std::string echoed_prompt_;
   std::vector<std::string> outputs_;

@@ -56,7 +56,7 @@ class InferCall final : public Call<grpc::ServerUnaryReactor> {
       RETURN_IF_ERROR(Parse(message));
       generation_.emplace(record(), /*can_stream=*/false);
       const absl::Time deadline = absl::FromChrono(scope().context.deadline());
-      ASSIGN_OR_RETURN(const size_t cost, generation_->Read(message, deadline));
+      ASSIGN_OR_RETURN(const size_t cost, generation_->Read(message, deadline, server().call_log));
       return server().dispatcher.Prepare(cost, [this] { Submit(); });
     });
     return this;
@@ -158,7 +158,7 @@ class KserveService final : public RawService {
   }
 
  private:
-  // As gRPC's own health service does: with no key, and no line in the log.
+  // As the health service does: with no key, and no line in the log.
   static Reactor* AnswerProbe(Context& context, const google::protobuf::Message& answer,
                               Bytes& response) {
     Reactor* reactor = context.DefaultReactor();

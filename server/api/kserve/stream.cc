@@ -12,7 +12,7 @@
 
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/api/json_settings.h"
+#include "server/api/inflate.h"
 #include "server/api/kserve/generation.h"
 #include "server/api/request_size.h"
 #include "server/engine/reply_group.h"
@@ -47,23 +47,27 @@ class Stream final : public StreamReactor,
 
   void Start() {
     self_ = shared_from_this();
-    const absl::StatusOr<int32_t> key = CheckKey(server_.keys, context_, Right::kUse);
-    if (key.ok()) {
-      record_.key = *key;
+    const absl::StatusOr<Caller> caller = IdentifyCaller(server_, context_, Right::kUse);
+    if (caller.ok()) {
+      record_.caller = *caller;
       return Post([] {});
     }
-    Log(record_, key.status());
+    server_.call_log.Add(record_, caller.status());
     finished_ = true;  // before gRPC can report a cancel
-    Finish(ToGrpc(key.status()));
+    Finish(ToGrpc(caller.status()));
   }
 
   void OnReadDone(bool ok) override {
     if (!ok) return Post([this] { reader_ = Reader::kEnded; });
     CallRecord record = record_;
     record.start = absl::Now();
-    const auto arrival = std::make_shared<Arrival>(
-        Arrival{{std::move(record), /*can_stream=*/true, PeekId(request_)}});
-    Prepare(arrival, request_.Length(), [this, arrival] { Read(arrival); });
+    PrepareRequest(server_.dispatcher, request_,
+                   [this, record = std::move(record)](const absl::Status& status) {
+                     const std::string id = IsCompressed(request_) ? "" : PeekId(request_);
+                     const auto arrival =
+                         std::make_shared<Arrival>(Arrival{{record, /*can_stream=*/true, id}});
+                     status.ok() ? Read(arrival) : Deliver(arrival, status);
+                   });
   }
 
   void OnWriteDone(bool ok) override {
@@ -100,26 +104,18 @@ class Stream final : public StreamReactor,
     });
   }
 
-  void Log(CallRecord record, const absl::Status& status) {
-    record.code = status.code();
-    server_.call_log.Add(record);
-  }
-
-  // These three run on any thread, while the reader is busy. Each passes the arrival on.
-  void Prepare(const std::shared_ptr<Arrival>& arrival, size_t cost, std::function<void()> work) {
-    const absl::Status taken = server_.dispatcher.Prepare(cost, std::move(work));
-    if (!taken.ok()) Deliver(arrival, taken);
-  }
-
+  // These two run on any thread, while the reader is busy. Each passes the arrival on.
   void Read(const std::shared_ptr<Arrival>& arrival) {
     inference::ModelInferRequest message;
     absl::Status status = CheckRequestSize(server_.models, request_.Length());
     if (status.ok()) status = Deserialize(request_, message);
     if (!status.ok()) return Deliver(arrival, status);
-    const auto cost = arrival->generation.Read(message, absl::FromChrono(context_.deadline()));
+    const auto cost =
+        arrival->generation.Read(message, absl::FromChrono(context_.deadline()), server_.call_log);
     if (!cost.ok()) return Deliver(arrival, cost.status());
-    Prepare(arrival, *cost,
-            [this, arrival] { Deliver(arrival, arrival->generation.Submit(server_.models)); });
+    status = server_.dispatcher.Prepare(
+        *cost, [this, arrival] { Deliver(arrival, arrival->generation.Submit(server_.models)); });
+    if (!status.ok()) Deliver(arrival, status);
   }
 
   void Deliver(const std::shared_ptr<Arrival>& arrival,
@@ -151,7 +147,7 @@ class Stream final : public StreamReactor,
   // A request that fails leaves the stream open.
   void Conclude(Generation& generation) {
     const absl::Status& status = generation.status();
-    Log(generation.record(), status);
+    server_.call_log.Add(generation.record(), status);
     inference::ModelStreamInferResponse& response = outbox_.emplace_back();
     *response.mutable_infer_response() = generation.TakeResponse();
     if (status.ok()) return;

@@ -4,17 +4,25 @@
 #include <memory>
 #include <utility>
 
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/json_settings.h"
 #include "server/api/openai/answers.h"
 #include "server/api/openai/response.h"
 #include "server/api/request_size.h"
+#include "server/engine/check_request.h"
 #include "server/engine/reply_group.h"
 
 namespace bitsift::openai {
 namespace {
 
 constexpr const char* kRequestIdHeader = "X-Request-Id";
+
+// The limit follows from the context, so a client should do what it does when that is full.
+absl::Status BodyTooLarge(const absl::Status& cause) {
+  const absl::Status full = PromptTooLong(std::string(cause.message()));
+  return WithReason(absl::OutOfRangeError(full.message()), reason::kContextLengthExceeded);
+}
 
 // One chain of steps, as a gRPC call is, and whichever step is next keeps it alive. One part is
 // being sent at a time; what comes meanwhile waits in the replies.
@@ -57,24 +65,18 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
   }
 
   absl::Status Parse(const std::string& body) {
-    ASSIGN_OR_RETURN(CompletionRequest request, CompletionRequest::Parse(endpoint_, body));
-    request.settings.input = request.inputs.front();
-    const size_t bytes = CostToSubmit(request.settings, body.size() * request.choices);
-    Step(bytes, [this, request = std::move(request)] { return Submit(request); });
+    ASSIGN_OR_RETURN(CompletionRequest request,
+                     CompletionRequest::Parse(endpoint_, body, server_.call_log));
+    const size_t cost = request.Cost(body.size());
+    Step(cost, [this, request = std::move(request)] { return Run(request); });
     return absl::OkStatus();
   }
 
-  absl::Status Submit(const CompletionRequest& request) {
+  absl::Status Run(const CompletionRequest& request) {
     if (gone_) return absl::CancelledError();
     ASSIGN_OR_RETURN(const ModelRegistry::Lease model, server_.models.Find(request.model));
     record_.model = model->name();
-    std::vector<Reply> replies;
-    Request one = request.settings;
-    one.tenant = TenantOfKey(record_.key);
-    for (const Request::Input& input : request.inputs) {
-      one.input = input;
-      RETURN_IF_ERROR(SubmitChoices(model->engine(), one, request.choices, replies));
-    }
+    ASSIGN_OR_RETURN(std::vector<Reply> replies, Submit(model->engine(), record_.caller, request));
     stream_ = request.stream;
     writer_.emplace(request, *model, record_.id);
     held_.resize(replies.size());
@@ -165,10 +167,13 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
 
 }  // namespace
 
-HttpAnswer EndCall(ServerState& server, CallRecord record, const absl::Status& status,
+CallRecord StartRecord(const HttpCall& request, const char* method) {
+  return {.id = ChooseCallId(request.request_id), .method = method, .peer = request.peer};
+}
+
+HttpAnswer EndCall(ServerState& server, const CallRecord& record, const absl::Status& status,
                    HttpAnswer answer) {
-  record.code = status.code();
-  server.call_log.Add(record);
+  server.call_log.Add(record, status);
   answer.headers.emplace_back(kRequestIdHeader, record.id);
   return answer;
 }
@@ -177,7 +182,8 @@ HttpUpload StartCompletion(ServerState& server, Endpoint endpoint, const CallRec
   return {
       .max_bytes = MaxRequestBytes(server.models),
       .refuse =
-          [&server, record](const absl::Status& error) {
+          [&server, record](const absl::Status& cause) {
+            const absl::Status error = absl::IsOutOfRange(cause) ? BodyTooLarge(cause) : cause;
             return EndCall(server, record, error, ErrorAnswer(error));
           },
       .serve =

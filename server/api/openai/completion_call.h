@@ -6,8 +6,10 @@
 
 namespace bitsift::openai {
 
+CallRecord StartRecord(const HttpCall& request, const char* method);
+
 // Logs a call that ends here, and gives its answer the call's id.
-HttpAnswer EndCall(ServerState& server, CallRecord record, const absl::Status& status,
+HttpAnswer EndCall(ServerState& server, const CallRecord& record, const absl::Status& status,
                    HttpAnswer answer);
 
 // Runs a completion for a caller whose key has been checked.

@@ -2,8 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/json_settings.h"
+#include "server/api/request_fields.h"
 #include "server/text/chat_json.h"
 
 namespace bitsift::openai {
@@ -28,14 +30,18 @@ std::vector<Request::Input> ReadPrompts(const JsonFields& fields) {
 
 }  // namespace
 
-absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint,
-                                                           std::string_view body) {
-  ASSIGN_OR_RETURN(const OrderedJson json, ParseOrderedJsonObject(body));
+absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint, std::string_view body,
+                                                           CallLog& log) {
+  ASSIGN_OR_RETURN(const OrderedJson json,
+                   WithReason(ParseOrderedJsonObject(body), reason::kMalformedRequest));
+  RETURN_IF_ERROR(
+      CheckFields(json, endpoint == Endpoint::kChat ? JsonApi::kChat : JsonApi::kCompletions, log));
   absl::Status status;
   const JsonFields fields(json, status);
-  CompletionRequest request = {.endpoint = endpoint,
-                               .model = fields.Get<std::string>("model").value_or(""),
-                               .stream = fields.Get<bool>("stream").value_or(false)};
+  CompletionRequest request;
+  request.endpoint = endpoint;
+  request.model = fields.Get<std::string>("model").value_or("");
+  request.stream = fields.Get<bool>("stream").value_or(false);
   if (const std::optional<JsonFields> options = fields.Object("stream_options")) {
     request.streams_usage = options->Get<bool>("include_usage").value_or(false);
     request.usage_in_each_event =
@@ -54,11 +60,8 @@ absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint,
     settings.logprobs = fields.Find("logprobs") != nullptr;
     settings.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
   }
-  request.choices = ReadSettings(fields, settings);
+  ReadSettings(fields, request);
   RETURN_IF_ERROR(status);
-  if (const size_t total = request.inputs.size() * request.choices; total > kMaxChoices) {
-    return Invalid("the prompts times n must be at most %d, but are %d", kMaxChoices, total);
-  }
   return request;
 }
 

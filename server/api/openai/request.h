@@ -3,24 +3,22 @@
 
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/engine/request.h"
+#include "server/api/call_log.h"
+#include "server/api/submission.h"
 
 namespace bitsift::openai {
 
 enum class Endpoint { kCompletions, kChat };
 
-struct CompletionRequest {
+struct CompletionRequest : Submission {
   // It checks the JSON's shape. The engine checks the values, for every API alike.
-  static absl::StatusOr<CompletionRequest> Parse(Endpoint endpoint, std::string_view body);
+  static absl::StatusOr<CompletionRequest> Parse(Endpoint endpoint, std::string_view body,
+                                                 CallLog& log);
 
   Endpoint endpoint = Endpoint::kCompletions;
   std::string model;
-  std::vector<Request::Input> inputs;
-  int choices = 1;   // for each input
-  Request settings;  // with no input
   bool stream = false;
   bool streams_usage = false;
   bool usage_in_each_event = false;  // of its choice, so far

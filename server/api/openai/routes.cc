@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_replace.h"
+#include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/openai/answers.h"
 #include "server/api/openai/completion_call.h"
@@ -13,9 +14,12 @@ namespace {
 constexpr std::string_view kModelsPath = "/v1/models";
 
 absl::Status Admit(const ServerState& server, const HttpCall& request, CallRecord& record) {
-  if (request.lacks_certificate)
-    return absl::PermissionDeniedError("this server needs a client certificate");
-  ASSIGN_OR_RETURN(record.key, server.keys.Check(request.authorization, Right::kUse));
+  if (request.lacks_certificate) {
+    return WithReason(absl::PermissionDeniedError("this server needs a client certificate"),
+                      reason::kNoCertificate);
+  }
+  const Credentials credentials = {request.authorization, request.certificate};
+  ASSIGN_OR_RETURN(record.caller, Caller::Identify(server.keys, credentials, Right::kUse));
   // This port opens first and closes last, for the probes.
   const Health::Phase phase = server.health.phase();
   const bool is_open = phase == Health::Phase::kServing || phase == Health::Phase::kStopping;
@@ -62,9 +66,7 @@ HttpRoute Route(ServerState& server, const HttpCall& request) {
     return WrongMethod(method);
 
   const char* completions = is_chat ? "ChatCompletions" : "Completions";
-  CallRecord record = {.id = ChooseCallId(request.request_id),
-                       .method = is_models ? "Models" : completions,
-                       .peer = request.peer};
+  CallRecord record = StartRecord(request, is_models ? "Models" : completions);
   if (const absl::Status admitted = Admit(server, request, record); !admitted.ok()) {
     return EndCall(server, record, admitted, ErrorAnswer(admitted));
   }
