@@ -14,4 +14,4 @@ bitsift_library(checkpoint
           gguf/file_names.cc gguf/gguf.cc gguf/header.cc gguf/merges.cc gguf/metadata.cc
           gguf/text.cc gguf/tokenizer_json.cc gguf/vocabulary.cc gguf/weights.cc gguf/word_rules.cc
   PUBLIC bitsift_quant
-  PRIVATE absl::flat_hash_set CURL::libcurl OpenSSL::Crypto PkgConfig::PCRE2)
+  PRIVATE bitsift_utf8 absl::flat_hash_set CURL::libcurl OpenSSL::Crypto PkgConfig::PCRE2)

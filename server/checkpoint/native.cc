@@ -5,6 +5,7 @@
 
 #include "absl/strings/strip.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/importers/module.h"
 #include "server/checkpoint/importers/settings.h"
@@ -58,6 +59,23 @@ absl::Status VerifyFile(const std::filesystem::path& folder, const std::string& 
                                              Quoted(*expected)));
 }
 
+// Of the text and not the bytes, since Git and editors change line ends.
+std::string TextChecksum(const std::string& bytes) {
+  const std::string text = DecodeText("it", bytes).value_or(bytes);
+  Sha256 hash;
+  hash.Add(std::as_bytes(std::span(text)));
+  return std::move(hash).Finish();
+}
+
+// The member "sha256" of the folder's settings. Nothing if the model is in another format.
+absl::StatusOr<std::optional<Json>> ReadChecksums(const std::filesystem::path& model) {
+  if (IsGgufPath(model)) return std::nullopt;
+  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
+  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(model, config));
+  if (settings.method != kNativeMethod) return std::nullopt;
+  return std::optional(settings.json->value("sha256", Json()));
+}
+
 }  // namespace
 
 absl::Status CheckNativeVersion(const Json& settings) {
@@ -81,20 +99,41 @@ absl::Status ImportNative(const Json& settings, StoredTensors& tensors, Checkpoi
 }
 
 absl::Status VerifyChecksums(const std::filesystem::path& model, int threads) {
-  if (IsGgufPath(model)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
-  ASSIGN_OR_RETURN(const QuantizationSettings settings, ReadQuantizationSettings(model, config));
-  if (settings.method != kNativeMethod) return absl::OkStatus();
-  const Json checksums = settings.json->value("sha256", Json());
+  ASSIGN_OR_RETURN(const std::optional<Json> checksums, ReadChecksums(model));
+  if (!checksums) return absl::OkStatus();
   ASSIGN_OR_RETURN(const ShardIndex index, ReadShardIndex(model / kShardIndexFile));
   std::vector<std::pair<std::string, absl::Status>> shards;
   for (const auto& [name, tensors] : index) shards.emplace_back(name, absl::OkStatus());
   ThreadPool(threads).ParallelFor(
       std::ssize(shards), 1, [&](int64_t begin, int64_t end, int /*thread*/) {
         for (auto& [name, status] : std::span(shards).subspan(begin, end - begin))
-          status = VerifyFile(model, name, checksums);
+          status = VerifyFile(model, name, *checksums);
       });
   for (const auto& [name, status] : shards) RETURN_IF_ERROR(status);
+  return absl::OkStatus();
+}
+
+std::map<std::string, std::string> TokenizerChecksums(const TextFiles& files) {
+  std::map<std::string, std::string> checksums;
+  for (const char* name : {"tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"}) {
+    if (files.contains(name)) checksums[name] = TextChecksum(files.at(name));
+  }
+  return checksums;
+}
+
+absl::Status VerifyTokenizer(const std::filesystem::path& model, const TextFiles& files) {
+  ASSIGN_OR_RETURN(const std::optional<Json> checksums, ReadChecksums(model));
+  if (!checksums || !checksums->is_object()) return absl::OkStatus();
+  for (const auto& [name, expected] : checksums->items()) {
+    if (name.ends_with(".safetensors")) continue;
+    const auto file = files.find(name);
+    if (file != files.end() && expected == TextChecksum(file->second)) continue;
+    return absl::DataLossError(absl::StrFormat(
+        "%s: %s is %s: restore it, or if you changed it on purpose, remove its checksum from "
+        "\"sha256\" in %s",
+        model.string(), Quoted(name), file == files.end() ? "missing" : "damaged or changed",
+        kConfigFile));
+  }
   return absl::OkStatus();
 }
 

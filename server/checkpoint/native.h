@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <string>
 
 #include "absl/status/status.h"
 #include "base/json.h"
@@ -22,5 +24,16 @@ absl::Status ImportNative(const Json& settings, StoredTensors& tensors, Checkpoi
 
 // DATA_LOSS if a file of weights is not as it was written. A model in another format passes.
 absl::Status VerifyChecksums(const std::filesystem::path& model, int threads);
+
+// A model's text files, by their names in its folder.
+using TextFiles = std::map<std::string, std::string>;
+
+// The checksums of those that define the tokenizer, by name. Settings and templates get none, so
+// that users may edit them.
+std::map<std::string, std::string> TokenizerChecksums(const TextFiles& files);
+
+// DATA_LOSS if the folder `model` has the checksum of a tokenizer's file that is not among `files`,
+// or differs there. A model in another format passes.
+absl::Status VerifyTokenizer(const std::filesystem::path& model, const TextFiles& files);
 
 }  // namespace bitsift

@@ -10,9 +10,12 @@
 #include "base/status.h"
 #include "server/checkpoint/file_descriptor.h"
 #include "server/checkpoint/importers/module.h"
+#include "server/checkpoint/sha256.h"
 
 namespace bitsift {
 namespace {
+
+constexpr size_t kSealBytes = 64;  // in hexadecimal
 
 absl::Status WritePieces(const std::filesystem::path& path,
                          const std::vector<std::span<const std::byte>>& pieces) {
@@ -30,13 +33,8 @@ absl::Status WritePieces(const std::filesystem::path& path,
   return absl::ErrnoToStatus(error, "cannot write " + path.string());
 }
 
-}  // namespace
-
-absl::Status WriteWhole(const std::filesystem::path& path, std::string_view contents) {
-  return WritePieces(path, {std::as_bytes(std::span(contents))});
-}
-
-absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors) {
+absl::Status WriteTensors(const std::filesystem::path& path, const StoredTensors& tensors,
+                          bool sealed) {
   // The widest elements first, so that every tensor is aligned, as other readers expect.
   std::multimap<int64_t, const StoredTensors::value_type*, std::greater<>> ordered;
   for (const auto& entry : tensors) {
@@ -54,12 +52,47 @@ absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTen
     offset += tensor.data.size();
     pieces.push_back(tensor.data);
   }
+  if (sealed) {
+    header[kSealTensor] = {{"dtype", "U8"},
+                           {"shape", Json::array({kSealBytes})},
+                           {"data_offsets", {offset, offset + kSealBytes}}};
+  }
   std::string text = header.dump();
   text.append(-text.size() % 8, ' ');
   const uint64_t length = text.size();
   pieces[0] = std::as_bytes(std::span(&length, 1));
   pieces[1] = std::as_bytes(std::span(text));
+  if (!sealed) return WritePieces(path, pieces);
+  Sha256 hash;
+  for (const std::span<const std::byte> piece : pieces) hash.Add(piece);
+  const std::string seal = std::move(hash).Finish();
+  pieces.push_back(std::as_bytes(std::span(seal)));
   return WritePieces(path, pieces);
+}
+
+}  // namespace
+
+absl::Status WriteWhole(const std::filesystem::path& path, std::string_view contents) {
+  return WritePieces(path, {std::as_bytes(std::span(contents))});
+}
+
+absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors) {
+  return WriteTensors(path, tensors, /*sealed=*/false);
+}
+
+absl::Status WriteSealedSafetensors(const std::filesystem::path& path,
+                                    const StoredTensors& tensors) {
+  return WriteTensors(path, tensors, /*sealed=*/true);
+}
+
+bool HasIntactSeal(const MappedFile& file) {
+  const std::span<const std::byte> bytes = file.bytes();
+  if (bytes.size() < kSealBytes) return false;
+  Sha256 hash;
+  hash.Add(bytes.first(bytes.size() - kSealBytes));
+  file.Evict(bytes);
+  const std::string seal = std::move(hash).Finish();
+  return std::ranges::equal(std::as_bytes(std::span(seal)), bytes.last(kSealBytes));
 }
 
 absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to) {

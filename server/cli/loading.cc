@@ -9,6 +9,7 @@
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/text.h"
 #include "server/checkpoint/hub.h"
+#include "server/checkpoint/native.h"
 #include "server/cli/report.h"
 
 namespace bitsift {
@@ -45,7 +46,11 @@ absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files 
 }
 
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path) {
-  if (!IsGgufPath(path)) return TextDocuments::Read(path);
+  if (!IsGgufPath(path)) {
+    ASSIGN_OR_RETURN(TextDocuments documents, TextDocuments::Read(path));
+    RETURN_IF_ERROR(VerifyTokenizer(path, documents.files));
+    return documents;
+  }
   TextDocuments documents = {.origin = path};
   ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
   return documents;

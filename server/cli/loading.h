@@ -28,7 +28,7 @@ enum class Files { kWeights, kWeightsAndText };
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
                                                  const Progress& progress);
 
-// `path` is what FetchModel gave.
+// `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
 
 // Takes a remark on what a model leaves unused.

@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "kernels/host_backend.h"
 #include "server/checkpoint/model_files.h"
@@ -77,6 +79,16 @@ absl::StatusOr<std::string> Fingerprint(const WeightSource& source, const Json& 
   return std::move(hash).Finish();
 }
 
+// Without what changes no result: which of several GPUs it is, and the number of threads.
+std::string DeviceKind(const DeviceInfo& device) {
+  std::vector<std::string> traits = absl::StrSplit(device.description, ", ");
+  std::erase_if(traits, [](const std::string& trait) {
+    return trait.ends_with(" thread") || trait.ends_with(" threads");
+  });
+  return absl::StrFormat("%s (%s)", device.name.substr(0, device.name.find(':')),
+                         absl::StrJoin(traits, ", "));
+}
+
 absl::Status WriteJson(const std::filesystem::path& path, const Json& json) {
   return WriteWhole(path, json.dump(2) + "\n");
 }
@@ -96,7 +108,7 @@ absl::Status WriteDocuments(const Job& job, const Json& config, const Catalog& c
 
 absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbench& bench,
                                        const WorkFolder& work) {
-  ASSIGN_OR_RETURN(std::optional<RunState> saved, work.Load());
+  ASSIGN_OR_RETURN(std::optional<RunState> saved, work.Resume());
   if (saved) {
     job.note(absl::StrFormat("resuming after %d of %d layers", saved->finished_layers,
                              saved->plan.layers.size()));
@@ -125,16 +137,19 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   const HostModel model(source, job.recipe, pool);
   ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, job.recipe));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
+  const std::string device = DeviceKind(backend->device());
   ASSIGN_OR_RETURN(const std::unique_ptr<Workbench> bench,
                    Workbench::Create(std::move(backend), model.config(), job.window, pool));
   ASSIGN_OR_RETURN(const std::string fingerprint,
                    Fingerprint(source, Json::array({original, recipe}), pool));
-  ASSIGN_OR_RETURN(WorkFolder opened, WorkFolder::Open(job.output, fingerprint));
+  ASSIGN_OR_RETURN(WorkFolder opened, WorkFolder::Open(job.output, {fingerprint, device}));
   work.emplace(std::move(opened));
 
   ASSIGN_OR_RETURN(RunState state, StartOrResume(job, std::move(planner), *bench, *work));
   RETURN_IF_ERROR(
       QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress}, state));
+  RETURN_IF_ERROR(work->CheckShards(state.catalog));
+  state.catalog.checksums.merge(TokenizerChecksums(job.documents.files));
   Json config = ShrinkConfig(original, PrunedConfig(model.config(), job.recipe.pruned_share),
                              state.plan.layers);
   const Json settings = job.recipe.container == Container::kNative
@@ -186,6 +201,7 @@ absl::StatusOr<Outcome> QuantizeModel(const Job& job) {
   malloc_trim(0);  // The activations were freed in pieces that the allocator would keep.
   if (job.held_out.size() >= 2) {
     const absl::StatusOr<Evaluation> scores = Compare(job, work->model());
+    if (absl::IsDataLoss(scores.status())) return scores.status();
     // A machine that can quantize a model need not have room to run the original.
     if (scores.ok()) {
       report->evaluation = *scores;

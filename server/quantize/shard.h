@@ -22,7 +22,7 @@ struct Catalog {
 
   std::map<std::string, Entry> matrices;         // by their names in an unquantized model
   std::map<std::string, std::string> shards;     // by the names that are stored
-  std::map<std::string, std::string> checksums;  // by shard
+  std::map<std::string, std::string> checksums;  // by file
   int64_t bytes = 0;
 };
 

@@ -8,7 +8,6 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "base/files.h"
 #include "base/status.h"
 #include "server/checkpoint/model_files.h"
 #include "server/checkpoint/sha256.h"
@@ -28,12 +27,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Catalog, matrices, shards, checksums, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MatrixReport, name, layer, is_router, format, parameters, bytes,
                                    error)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunState, plan, finished_layers, catalog, matrices, warnings)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunIdentity, fingerprint, device)
 
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFingerprintFile = "bitsift-fingerprint";
+// An empty file, which says that the folder is ours to remove.
+constexpr const char* kMarkFile = "bitsift-unfinished";
 constexpr const char* kStateFile = "state.safetensors";
 constexpr const char* kLedgerTensor = "ledger";
 
@@ -43,26 +44,35 @@ absl::Status MakeFolders(const fs::path& path) {
   return absl::ErrnoToStatus(error.value(), "cannot make " + path.string());
 }
 
-absl::StatusOr<RunState> ReadState(const fs::path& path) {
-  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  ASSIGN_OR_RETURN(const StoredTensors tensors, ParseSafetensors(file.bytes()));
+struct SavedRun {
+  RunIdentity identity;
   RunState state;
-  for (const auto& [name, tensor] : tensors) {
-    if (name == kLedgerTensor) {
-      try {
-        Json::parse(tensor.data.begin(), tensor.data.end()).get_to(state);
-      } catch (const Json::exception& error) {
-        return absl::DataLossError(error.what());
-      }
-      continue;
-    }
-    if (tensor.dtype != "F32" || tensor.shape.size() != 2) return absl::DataLossError(name);
-    auto& stream = name.starts_with("student") ? state.streams.student : state.streams.teacher;
+};
+
+// Nothing if the file is not as it was written.
+std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
+  if (!HasIntactSeal(file)) return std::nullopt;
+  const absl::StatusOr<StoredTensors> tensors = ParseSafetensors(file.bytes());
+  if (!tensors.ok() || !tensors->contains(kLedgerTensor)) return std::nullopt;
+  SavedRun saved;
+  try {
+    const std::span<const std::byte> text = tensors->at(kLedgerTensor).data;
+    const Json ledger = Json::parse(text.begin(), text.end());
+    ledger.at("identity").get_to(saved.identity);
+    ledger.at("state").get_to(saved.state);
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+  Streams& streams = saved.state.streams;
+  for (const auto& [name, tensor] : *tensors) {
+    if (name == kLedgerTensor || name == kSealTensor) continue;
+    if (tensor.dtype != "F32" || tensor.shape.size() != 2) return std::nullopt;
+    auto& stream = name.starts_with("student") ? streams.student : streams.teacher;
     Matrix& window = stream.emplace_back(tensor.shape[0], tensor.shape[1]);
     std::memcpy(window.data(), tensor.data.data(), tensor.data.size());
     file.Evict(tensor.data);
   }
-  return state;
+  return saved;
 }
 
 }  // namespace
@@ -84,8 +94,7 @@ absl::Status WorkFolder::CheckVacant(const fs::path& output) {
       absl::StrFormat("--output: %s %s: name a new folder", output.string(), fault));
 }
 
-absl::StatusOr<WorkFolder> WorkFolder::Open(const fs::path& output,
-                                            const std::string& fingerprint) {
+absl::StatusOr<WorkFolder> WorkFolder::Open(const fs::path& output, RunIdentity identity) {
   RETURN_IF_ERROR(CheckVacant(output));
   std::error_code error;
   fs::path named = weakly_canonical(absolute(output, error), error);
@@ -97,47 +106,79 @@ absl::StatusOr<WorkFolder> WorkFolder::Open(const fs::path& output,
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return absl::FailedPreconditionError("another run is writing " + folder.string());
   }
-  WorkFolder work(named, folder, std::move(lock));
-  RETURN_IF_ERROR(work.Claim(fingerprint));
+  WorkFolder work(named, folder, std::move(lock), std::move(identity));
+  RETURN_IF_ERROR(work.Claim());
   RETURN_IF_ERROR(MakeFolders(work.model()));
   // A folder that the user made private stays so.
   if (HasEntry(named)) permissions(work.model(), status(named, error).permissions(), error);
   return work;
 }
 
-absl::Status WorkFolder::Claim(const std::string& fingerprint) const {
-  const absl::StatusOr<std::string> found = ReadFile(folder_ / kFingerprintFile);
-  if (found.ok() && *found == fingerprint) return absl::OkStatus();
-  if (found.ok() && !ListFolder(model()).empty()) {
+absl::Status WorkFolder::Claim() const {
+  if (HasEntry(folder_ / kMarkFile)) return absl::OkStatus();
+  // A run that was killed may have left the mark's draft.
+  const auto is_ours = [](const std::string& name) { return name.starts_with(kMarkFile); };
+  if (std::ranges::all_of(ListFolder(folder_), is_ours)) return WriteWhole(folder_ / kMarkFile, "");
+  return absl::AlreadyExistsError(absl::StrFormat(
+      "%s is needed for unfinished work, but holds other files, or another version's: move it "
+      "away, or give another --output",
+      folder_.string()));
+}
+
+absl::Status WorkFolder::DamageError(const std::string& file) const {
+  return absl::DataLossError(absl::StrFormat("%s is missing or damaged: remove %s to start again",
+                                             file, folder_.string()));
+}
+
+absl::Status WorkFolder::OtherRunError(const RunIdentity& other) const {
+  if (other.fingerprint != identity_.fingerprint) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "%s holds an unfinished run with another model, text, options or version: repeat that "
         "command to finish it, or remove the folder",
         folder_.string()));
   }
-  const auto is_ours = [](const std::string& name) { return name.starts_with(kFingerprintFile); };
-  if (!found.ok() && !std::ranges::all_of(ListFolder(folder_), is_ours)) {
-    return absl::AlreadyExistsError(absl::StrFormat(
-        "%s is needed for unfinished work, but holds other files", folder_.string()));
-  }
-  std::error_code ignored;
-  fs::remove(folder_ / kStateFile, ignored);
-  return WriteWhole(folder_ / kFingerprintFile, fingerprint);
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s holds an unfinished run on the device %s, and %s would give other weights: finish it on "
+      "that device (see --device), or remove the folder",
+      folder_.string(), other.device, identity_.device));
 }
 
-absl::StatusOr<std::optional<RunState>> WorkFolder::Load() const {
-  if (!HasEntry(folder_ / kStateFile)) return std::nullopt;
-  const std::string advice = "cannot resume, so remove " + folder_.string();
-  absl::StatusOr<RunState> state = ReadState(folder_ / kStateFile);
-  RETURN_IF_ERROR(WithContext(state.status(), advice));
-  for (const auto& [shard, checksum] : state->catalog.checksums) {
-    if (Sha256Of(model() / shard).value_or("") == checksum) continue;
-    return WithContext(absl::DataLossError(shard + " is missing or damaged"), advice);
+absl::Status WorkFolder::CheckShards(const Catalog& catalog) const {
+  for (const auto& [shard, checksum] : catalog.checksums) {
+    if (Sha256Of(model() / shard).value_or("") != checksum) return DamageError(model() / shard);
   }
-  return *std::move(state);
+  return absl::OkStatus();
+}
+
+absl::Status WorkFolder::KeepOnlyShards(const Catalog& catalog) const {
+  for (const std::string& name : ListFolder(model())) {
+    std::error_code error;
+    if (!catalog.checksums.contains(name)) fs::remove_all(model() / name, error);
+    RETURN_IF_ERROR(absl::ErrnoToStatus(error.value(), "cannot remove " + name));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<RunState>> WorkFolder::Resume() const {
+  const fs::path path = folder_ / kStateFile;
+  if (!HasEntry(path)) {
+    // A run saves its state before its first shard.
+    if (ListFolder(model()).empty()) return std::nullopt;
+    return DamageError(path);
+  }
+  ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
+  std::optional<SavedRun> saved = ParseSavedRun(file);
+  if (!saved) return DamageError(path);
+  const bool is_ours = saved->identity == identity_;
+  if (!is_ours && saved->state.finished_layers > 0) return OtherRunError(saved->identity);
+  RETURN_IF_ERROR(CheckShards(saved->state.catalog));
+  RETURN_IF_ERROR(KeepOnlyShards(saved->state.catalog));
+  if (!is_ours) return std::nullopt;
+  return std::move(saved->state);
 }
 
 absl::Status WorkFolder::Save(const RunState& state) const {
-  const std::string ledger = Json(state).dump();
+  const std::string ledger = Json{{"identity", identity_}, {"state", state}}.dump();
   StoredTensors tensors = {
       {kLedgerTensor, {"U8", {std::ssize(ledger)}, std::as_bytes(std::span(ledger))}}};
   const auto add = [&](const char* name, const std::vector<Matrix>& stream) {
@@ -151,7 +192,7 @@ absl::Status WorkFolder::Save(const RunState& state) const {
   };
   add("student", state.streams.student);
   add("teacher", state.streams.teacher);
-  return WriteSafetensors(folder_ / kStateFile, tensors);
+  return WriteSealedSafetensors(folder_ / kStateFile, tensors);
 }
 
 absl::Status WorkFolder::Commit() const {

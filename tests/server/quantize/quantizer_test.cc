@@ -144,6 +144,65 @@ TEST(QuantizerTest, ThreadsAndInterruptionsChangeNoByte) {
   EXPECT_FALSE(exists(folder.path() / "resumed.partial"));
 }
 
+// A run that was killed in its second layer.
+class ResumeTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    job_.output = folder_.path() / "out";
+    job_.held_out.clear();
+    Job killed = job_;
+    killed.progress = [](std::string_view task, int64_t done, int64_t /*total*/) {
+      if (task == "Quantizing" && done == 6) throw std::runtime_error("killed");
+    };
+    ASSERT_THROW(QuantizeModel(killed).IgnoreError(), std::runtime_error);
+  }
+
+  static constexpr auto kDataLoss = absl::StatusCode::kDataLoss;
+  const TempFolder folder_;
+  Job job_ = SeededJob("llama", "gptq,distill", "int4", 2);
+};
+
+TEST_F(ResumeTest, NoticesAnyDamage) {
+  for (const std::string name :
+       {"out.partial/state.safetensors", "out.partial/model/model-00001-of-00003.safetensors"}) {
+    const std::string good = ReadFile(folder_.path() / name).value();
+    std::vector<std::string> damaged = {"", good.substr(0, good.size() - 1), good + " "};
+    // The header's length, its metadata, and the end of the file; then places all through it.
+    std::vector<size_t> places = {0, 12, good.size() - 1, good.size() - 100};
+    for (int i = 0; i < 20; ++i) places.push_back(RandomBits(1, i) % good.size());
+    for (const size_t place : places) damaged.emplace_back(good)[place] ^= 1 << place % 8;
+    for (const std::string& bytes : damaged) {
+      folder_.Write(name, bytes);
+      EXPECT_THAT(QuantizeModel(job_), IsError(kDataLoss, name));
+    }
+    remove(folder_.path() / name);
+    EXPECT_THAT(QuantizeModel(job_), IsError(kDataLoss, name));
+    folder_.Write(name, good);
+  }
+  folder_.Write("out.partial/model/chat_template.jinja", "from an earlier attempt");
+  ASSERT_OK(QuantizeModel(job_));
+  EXPECT_FALSE(exists(job_.output / "chat_template.jinja"));
+}
+
+TEST_F(ResumeTest, NoticesAShardThatIsDamagedWhileItRuns) {
+  job_.note = [&](const std::string& /*resuming*/) {
+    folder_.Write("out.partial/model/model-00001-of-00003.safetensors", "");
+  };
+  EXPECT_THAT(QuantizeModel(job_), IsError(kDataLoss, "00003.safetensors is missing or damaged"));
+}
+
+TEST_F(ResumeTest, RefusesAnotherDeviceAndKeepsTheWork) {
+  Job moved = job_;
+  moved.open_device = [] { return OpenDevice("reference", 1).value().backend; };
+  EXPECT_THAT(QuantizeModel(moved),
+              IsError(absl::StatusCode::kFailedPrecondition, "on the device cpu ("));
+  std::string notes;
+  job_.note = [&](const std::string& note) { notes += note; };
+  job_.open_device = [] { return OpenDevice("cpu", 2).value().backend; };
+  ASSERT_OK(QuantizeModel(job_));
+  EXPECT_THAT(notes, testing::StartsWith("resuming after 1 of"));
+}
+
 TEST(QuantizerTest, RecipesParseAsPeopleTypeThem) {
   EXPECT_TRUE(ParseMethod("gptq, rotate")->stages.rotate);
   EXPECT_THAT(ParseMethod("gptq,"), IsError(kInvalid, "unknown stage"));
