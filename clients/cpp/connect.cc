@@ -9,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "base/files.h"
 #include "base/status.h"
 #include "base/utf8.h"
 
@@ -44,7 +43,7 @@ std::string KeptLog() {
 // An empty path gives an empty text.
 absl::StatusOr<std::string> ReadPem(const char* flag, const std::string& path, const char* label) {
   if (path.empty()) return "";
-  absl::StatusOr<std::string> pem = ReadFile(path);
+  absl::StatusOr<std::string> pem = ReadTextFile(path);
   RETURN_IF_ERROR(WithContext(pem.status(), flag));
   if (!absl::StrContains(*pem, absl::StrCat(label, "-----"))) {
     return Invalid("%s: expected PEM text, in ASCII, with a %s, but %s has none", flag, label,

@@ -5,8 +5,8 @@
 
 #include <memory>
 
-#include "base/files.h"
 #include "base/status.h"
+#include "base/utf8.h"
 
 namespace bitsift {
 namespace {
@@ -33,8 +33,8 @@ absl::StatusOr<Owned<X509>> FirstCertificate(const std::string& pem, const std::
 absl::StatusOr<Tls> Tls::Read(const std::string& certificate, const std::string& key,
                               const std::string& client_authorities) {
   Tls tls;
-  ASSIGN_OR_RETURN(tls.certificate, ReadFile(certificate));
-  ASSIGN_OR_RETURN(tls.key, ReadFile(key));
+  ASSIGN_OR_RETURN(tls.certificate, ReadTextFile(certificate));
+  ASSIGN_OR_RETURN(tls.key, ReadTextFile(key));
   ASSIGN_OR_RETURN(const Owned<X509> own, FirstCertificate(tls.certificate, certificate));
   const Owned<EVP_PKEY> private_key(
       PEM_read_bio_PrivateKey(Reader(tls.key).get(), nullptr, NoPassword, nullptr), EVP_PKEY_free);
@@ -45,7 +45,7 @@ absl::StatusOr<Tls> Tls::Read(const std::string& certificate, const std::string&
     return Invalid("%s is not the key of the first certificate in %s", key, certificate);
   }
   if (client_authorities.empty()) return tls;
-  ASSIGN_OR_RETURN(tls.client_authorities, ReadFile(client_authorities));
+  ASSIGN_OR_RETURN(tls.client_authorities, ReadTextFile(client_authorities));
   RETURN_IF_ERROR(FirstCertificate(tls.client_authorities, client_authorities).status());
   return tls;
 }
