@@ -1,5 +1,6 @@
 add_subdirectory(checkpoint)
 add_subdirectory(text)
+add_subdirectory(records)
 add_subdirectory(model)
 add_subdirectory(engine)
 add_subdirectory(quantize)

@@ -5,16 +5,11 @@ bitsift_library(client
   PUBLIC bitsift_proto absl::status absl::statusor
   PRIVATE absl::str_format absl::strings)
 
-# Users' text and files, with no gRPC.
-bitsift_library(prompts
-  SOURCES loadtest/prompts.cc
-  PUBLIC bitsift_base bitsift_utf8)
-
 bitsift_library(client_commands
   SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc signal_watcher.cc
           loadtest/driver.cc loadtest/loadtest.cc loadtest/page.cc loadtest/report.cc
           loadtest/results.cc loadtest/schedule.cc loadtest/sweep.cc loadtest/workload.cc
-  PUBLIC bitsift_base bitsift_prompts
+  PUBLIC bitsift_base bitsift_records
   PRIVATE bitsift_client absl::synchronization CURL::libcurl)
 # Optimizing the JSON library doubles the time to compile it, for one report.
 set_source_files_properties(loadtest/report.cc PROPERTIES COMPILE_OPTIONS -Og)

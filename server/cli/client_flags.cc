@@ -123,7 +123,7 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
             "Of the prompts and arrivals (default: a new one)");
   AddNumber(app, "--prompt-tokens", flags.prompt_tokens, 1, kMaxTokens, "In each random prompt");
   AddNumber(app, "--new-tokens", flags.new_tokens, 1, kMaxTokens, "In each reply");
-  app.add_option("--prompts", flags.prompts, "A prompt on each line, as text or JSON")
+  app.add_option("--prompts", flags.prompts, "A prompt on each line, or JSON records")
       ->type_name("FILE")
       ->excludes("--prompt-tokens");
   app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")

@@ -192,7 +192,9 @@ void AddBenchFlags(CLI::App& app, BenchFlags& flags) {
 
 void AddEvalFlags(CLI::App& app, EvalFlags& flags) {
   AddModelFlags(app, flags.model);
-  app.add_option("--text", flags.text, "UTF-8 text to score")->required()->type_name("FILE");
+  app.add_option("--text", flags.text, "Plain text or JSON records, to score")
+      ->required()
+      ->type_name("FILE");
   AddNumber(app, "--context", flags.context, 2, kMaxTokens,
             absl::StrFormat("Tokens in a window (default: up to %d)", EvalFlags::kUsualContext));
   AddNumber(app, "--windows", flags.windows, 1, kMaxTokens, "Score only the first N windows");

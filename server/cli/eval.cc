@@ -13,7 +13,6 @@
 #include "server/cli/report.h"
 #include "server/cli/scoring.h"
 #include "server/quantize/evaluate.h"
-#include "server/text/tokenizer.h"
 
 namespace bitsift {
 namespace {
@@ -49,11 +48,10 @@ ModelFlags BaselineFlags(const EvalFlags& flags) {
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folder,
-                                              const std::string& path, const std::string& text,
-                                              int width) {
+                                              const RecordFile& file, int width, int windows) {
   ASSIGN_OR_RETURN(const TextDocuments documents, ReadTextDocuments(folder));
-  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Parse(documents));
-  return TokenizeToScore(tokenizer, path, text, width);
+  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(documents));
+  return TokenizeToScore(file, text, width, windows);
 }
 
 void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
@@ -98,7 +96,7 @@ void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
 }  // namespace
 
 absl::Status RunEval(const EvalFlags& flags) {
-  ASSIGN_OR_RETURN(const std::string text, ReadText(flags.text));
+  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.text));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
   ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, Files::kWeightsAndText, progress));
@@ -116,12 +114,13 @@ absl::Status RunEval(const EvalFlags& flags) {
   const int wanted =
       flags.context > 0 ? flags.context : std::min(EvalFlags::kUsualContext, longest);
   ASSIGN_OR_RETURN(const std::vector<int32_t> tokens,
-                   Tokenize(subject.folder, flags.text, text, wanted));
+                   Tokenize(subject.folder, file, wanted, flags.windows));
   if (rival) {
     ASSIGN_OR_RETURN(const std::vector<int32_t> rival_tokens,
-                     Tokenize(rival->folder, flags.text, text, wanted));
+                     Tokenize(rival->folder, file, wanted, flags.windows));
     if (rival_tokens != tokens)
-      return Invalid("--baseline: its tokenizer gives other ids for %s", flags.text);
+      return Invalid("--baseline: its tokenizer or chat template gives other ids for %s",
+                     flags.text);
   }
   const int context = std::min<int64_t>(wanted, std::ssize(tokens));
 

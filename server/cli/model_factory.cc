@@ -11,7 +11,7 @@
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/serve_report.h"
-#include "server/text/chat_template.h"
+#include "server/text/chat_template_file.h"
 
 namespace bitsift {
 namespace {
@@ -57,11 +57,12 @@ absl::Status CheckName(const std::string& name) {
   return Invalid("a model's name has at most %d bytes, and no control character", kMaxBytes);
 }
 
-absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& flags) {
+absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& flags, Log& log) {
   if (!flags.chat_template) return std::nullopt;
-  absl::StatusOr<std::string> source = ReadChatTemplateFile(*flags.chat_template);
-  RETURN_IF_ERROR(WithContext(source.status(), "--chat-template"));
-  return *std::move(source);
+  absl::StatusOr<ChatTemplateFile> file = ReadChatTemplateFile(*flags.chat_template);
+  RETURN_IF_ERROR(WithContext(file.status(), "--chat-template"));
+  if (!file->warning.empty()) LogWarning(log, "--chat-template: " + file->warning);
+  return std::move(file->source);
 }
 
 // Random weights may go without a tokenizer.
@@ -114,7 +115,7 @@ absl::Status ModelFactory::LoadFirstModels() {
   ASSIGN_OR_RETURN(const std::vector<LoadOrder> orders, FirstOrders(flags_));
   ASSIGN_OR_RETURN(device_, OpenDevice(flags_.model));
   free_at_start_ = device_.backend->memory().free_bytes;
-  ASSIGN_OR_RETURN(chat_template_, ReadTemplateFlag(flags_));
+  ASSIGN_OR_RETURN(chat_template_, ReadTemplateFlag(flags_, server_.log));
 
   ProgressDisplay display;
   const Progress progress = server_.log.json() ? Progress() : display.AsProgress();

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
@@ -28,16 +27,13 @@ quantizer::Recipe RecipeOf(const QuantizeFlags& flags) {
 
 absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
                             quantizer::Job& job) {
-  ASSIGN_OR_RETURN(const std::string contents, ReadText(flags.calibration));
-  const std::string extension =
-      absl::AsciiStrToLower(std::filesystem::path(flags.calibration).extension().string());
+  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.calibration));
   absl::StatusOr<quantizer::Calibration> calibration = quantizer::MakeCalibration(
-      contents, text,
+      file.records, text,
       {.tokens = flags.calibration_tokens,
        .window = job.window,
        .held_out_windows = flags.eval_text.empty() ? flags.eval_windows : 0,
-       .seed = job.recipe.seed,
-       .is_json_lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json"});
+       .seed = job.recipe.seed});
   RETURN_IF_ERROR(WithContext(calibration.status(), flags.calibration));
   job.held_out = std::move(calibration->held_out);
   // Even plain rounding gains from knowing which inputs are large.
@@ -53,10 +49,9 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
 }
 
 absl::Status AddEvalText(const QuantizeFlags& flags, const ModelText& text, quantizer::Job& job) {
-  ASSIGN_OR_RETURN(const std::string contents, ReadText(flags.eval_text));
-  ASSIGN_OR_RETURN(job.held_out,
-                   TokenizeToScore(text.tokenizer(), flags.eval_text, contents, job.window));
-  job.held_out.resize(std::min(std::ssize(job.held_out), int64_t{flags.eval_windows} * job.window));
+  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.eval_text));
+  if (flags.eval_windows == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(job.held_out, TokenizeToScore(file, text, job.window, flags.eval_windows));
   return absl::OkStatus();
 }
 

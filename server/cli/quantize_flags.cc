@@ -50,7 +50,8 @@ void AddQuantizeFlags(CLI::App& app, QuantizeFlags& flags) {
   quantizer::Recipe& recipe = flags.recipe;
   app.add_option("MODEL", flags.model.model, kModelHelp)->required()->type_name("");
   add_path("--output", flags.output, "DIR", "A new folder for the result")->required();
-  add_path("--calibration", flags.calibration, "FILE", "Plain text, or JSON Lines");
+  add_path("--calibration", flags.calibration, "FILE",
+           "Plain text, or JSON records of texts or chats");
   AddNumber(app, "--calibration-tokens", flags.calibration_tokens, 2, kMaxTokens,
             "How much of it to use");
   AddNumber(app, "--window", flags.window, 2, QuantizeFlags::kLongestWindow,

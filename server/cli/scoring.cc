@@ -1,29 +1,28 @@
 #include "server/cli/scoring.h"
 
 #include "base/status.h"
-#include "base/utf8.h"
+#include "server/cli/loading.h"
 #include "server/cli/report.h"
 #include "server/quantize/windows.h"
+#include "server/records/record_tokens.h"
 
 namespace bitsift {
 
-// The last line's end is the editor's doing, and would change the score.
-absl::StatusOr<std::string> ReadText(const std::string& path) {
-  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
-  if (!text.empty() && !text.ends_with('\n')) text += '\n';
-  return text;
+absl::StatusOr<RecordFile> ReadDocuments(const std::string& path) {
+  absl::StatusOr<RecordFile> file = ReadRecords(path, RecordUse::kDocuments);
+  if (file.ok() && !file->note.empty()) PrintNote(file->note);
+  return file;
 }
 
-absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const Tokenizer& tokenizer,
-                                                     const std::string& path,
-                                                     const std::string& text, int width) {
-  absl::StatusOr<std::vector<int32_t>> tokens = tokenizer.Encode(text);
-  RETURN_IF_ERROR(WithContext(tokens.status(), path));
-  if (tokens->size() < 2) {
-    return Invalid("%s is too short to score: expected 2 tokens or more, got %d", path,
-                   tokens->size());
-  }
-  return JoinWindows(CutWindows(*tokens, {tokenizer.prefix_ids(), width}));
+absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const RecordFile& file, const ModelText& model,
+                                                     int width, int windows) {
+  const int64_t most = windows > 0 ? int64_t{windows} * width : INT64_MAX;
+  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, EncodeRecords(file, model, most));
+  std::vector<int32_t> joined =
+      JoinWindows(CutWindows(tokens, {model.tokenizer().prefix_ids(), width, most}));
+  if (joined.size() >= 2) return joined;
+  return Invalid("%s is too short to score: expected 2 tokens or more, got %d", file.name,
+                 joined.size());
 }
 
 void PrintScores(const Evaluation& result) {

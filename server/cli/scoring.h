@@ -6,18 +6,18 @@
 
 #include "absl/status/statusor.h"
 #include "server/quantize/evaluate.h"
-#include "server/text/tokenizer.h"
+#include "server/records/records.h"
+#include "server/text/model_text.h"
 
 namespace bitsift {
 
-// UTF-8 whose lines all end in "\n".
-absl::StatusOr<std::string> ReadText(const std::string& path);
+// Prints the note on empty records, if there is one.
+absl::StatusOr<RecordFile> ReadDocuments(const std::string& path);
 
-// Windows of `width` tokens, end to end, that each start as a prompt does. Errors name `path`,
-// where the text came from.
-absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const Tokenizer& tokenizer,
-                                                     const std::string& path,
-                                                     const std::string& text, int width);
+// Windows of `width` tokens, end to end, that each start as a prompt does. At most `windows` of
+// them, unless that is 0.
+absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const RecordFile& file, const ModelText& model,
+                                                     int width, int windows);
 
 void PrintScores(const Evaluation& result);
 

@@ -2,7 +2,7 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
 bitsift_library(quantize
   SOURCES calibration.cc evaluate.cc recipe.cc report.cc report_page.cc windows.cc
-  PUBLIC bitsift_backend bitsift_text)
+  PUBLIC bitsift_backend bitsift_records bitsift_text)
 
 bitsift_library(fitting
   SOURCES algebra.cc budget.cc expert_fitting.cc fitting.cc head_check.cc host_model.cc

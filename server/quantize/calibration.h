@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/quantize/windows.h"
+#include "server/records/records.h"
 #include "server/text/model_text.h"
 
 namespace bitsift::quantizer {
@@ -16,7 +17,6 @@ struct CalibrationOptions {
   int window = 0;
   int held_out_windows = 0;  // a short text gives fewer: they take at most an eighth of it
   uint64_t seed = 0;
-  bool is_json_lines = false;  // however the text starts
 };
 
 struct Calibration {
@@ -24,9 +24,8 @@ struct Calibration {
   std::vector<int32_t> held_out;  // further windows, end to end
 };
 
-// `text` is UTF-8 whose lines end in "\n": JSON Lines if it starts as JSON does, and otherwise
-// plain. Its passages are shuffled, and only those that are needed are tokenized.
-absl::StatusOr<Calibration> MakeCalibration(std::string_view text, const ModelText& model,
+// The documents' passages are shuffled, and only those that are needed are tokenized.
+absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, const ModelText& model,
                                             const CalibrationOptions& options);
 
 }  // namespace bitsift::quantizer

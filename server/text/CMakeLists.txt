@@ -1,7 +1,8 @@
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 
 bitsift_library(text
-  SOURCES chat.cc chat_json.cc chat_template.cc chat_variables.cc generation_defaults.cc
+  SOURCES chat.cc chat_json.cc chat_template.cc chat_template_file.cc chat_variables.cc
+          generation_defaults.cc
           gpt2_files.cc marked_text.cc model_text.cc reply_grammar.cc stop_filter.cc
           text_documents.cc text_stream.cc tokenizer.cc tokenizer_config.cc tool_call_parser.cc
           grammar/automaton.cc grammar/characters.cc grammar/conjunction.cc grammar/grammar.cc

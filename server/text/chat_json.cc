@@ -30,6 +30,8 @@ std::optional<JsonFields> ReadFunction(const JsonFields& wrapper) {
   return wrapper.Object("function");
 }
 
+}  // namespace
+
 ChatMessage ReadMessage(const JsonFields& fields) {
   ChatMessage message = {.role = fields.Required("role"),
                          .content = ReadContent(fields),
@@ -48,21 +50,25 @@ ChatMessage ReadMessage(const JsonFields& fields) {
   return message;
 }
 
-}  // namespace
+std::vector<Tool> ReadTools(const JsonFields& fields) {
+  std::vector<Tool> tools;
+  for (const JsonFields& tool : fields.Objects("tools")) {
+    if (const std::optional<JsonFields> function = ReadFunction(tool)) {
+      tools.push_back({.name = function->Required("name"),
+                       .description = function->Get<std::string>("description").value_or(""),
+                       .parameters = function->JsonText("parameters").value_or(""),
+                       .strict = function->Get<bool>("strict").value_or(false)});
+    }
+  }
+  return tools;
+}
 
 Chat ReadChat(const JsonFields& fields) {
   Chat chat;
   if (fields.Find("messages") == nullptr) fields.Fail("messages", "is missing");
   for (const JsonFields& message : fields.Objects("messages"))
     chat.messages.push_back(ReadMessage(message));
-  for (const JsonFields& tool : fields.Objects("tools")) {
-    if (const std::optional<JsonFields> function = ReadFunction(tool)) {
-      chat.tools.push_back({.name = function->Required("name"),
-                            .description = function->Get<std::string>("description").value_or(""),
-                            .parameters = function->JsonText("parameters").value_or(""),
-                            .strict = function->Get<bool>("strict").value_or(false)});
-    }
-  }
+  chat.tools = ReadTools(fields);
   return chat;
 }
 

@@ -7,6 +7,12 @@
 
 namespace bitsift {
 
+// From one item of "messages".
+ChatMessage ReadMessage(const JsonFields& fields);
+
+// From "tools".
+std::vector<Tool> ReadTools(const JsonFields& fields);
+
 // From "messages" and "tools".
 Chat ReadChat(const JsonFields& fields);
 

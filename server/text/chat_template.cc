@@ -1,15 +1,12 @@
 #include "server/text/chat_template.h"
 
+#include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
-#include "base/files.h"
-#include "base/json.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/chat_variables.h"
-#include "server/text/jinja/limits.h"
 
 namespace bitsift {
 namespace {
@@ -58,16 +55,6 @@ bool UsesTools(const Chat& chat) {
   });
 }
 
-absl::Status CheckIsChatTemplate(const std::string& source) {
-  ASSIGN_OR_RETURN(const ChatTemplate parsed, ChatTemplate::Parse(source, {}));
-  if (ParseJsonObject(source).ok()) return Invalid("it is JSON; expected the Jinja text alone");
-  // Other failures may come of this chat, or of the special tokens that it goes without.
-  const absl::StatusOr<MarkedText> prompt = parsed.Render({.messages = {{"user", "Hello"}}});
-  if (absl::IsUnimplemented(prompt.status())) return prompt.status();
-  if (prompt.ok() && prompt->marks().empty()) return Invalid("it does not write a user's message");
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Parse(
@@ -88,8 +75,9 @@ absl::StatusOr<MarkedText> ChatTemplate::Run(const Chat& chat, bool add_generati
   return prompt;
 }
 
-absl::StatusOr<MarkedText> ChatTemplate::Render(const Chat& chat) const {
-  ASSIGN_OR_RETURN(MarkedText prompt, Run(chat));
+absl::StatusOr<MarkedText> ChatTemplate::Render(const Chat& chat,
+                                                bool add_generation_prompt) const {
+  ASSIGN_OR_RETURN(MarkedText prompt, Run(chat, add_generation_prompt));
   if (!UsesTools(chat)) return prompt;
   // A part is left out if changing it changes nothing. The source cannot tell: a template may
   // name `tools` and never write them, or write them only in some chats.
@@ -98,7 +86,7 @@ absl::StatusOr<MarkedText> ChatTemplate::Render(const Chat& chat) const {
     const std::vector<std::string*> texts = part.texts(changed);
     if (texts.empty()) continue;
     for (std::string* text : texts) *text = std::string(1, *text == "a" ? 'b' : 'a');
-    const absl::StatusOr<MarkedText> other = Run(changed);
+    const absl::StatusOr<MarkedText> other = Run(changed, add_generation_prompt);
     if (other.ok() && other->view() == prompt.view()) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "the chat template ignores %s, so the model would not see them; leave them out, or give "
@@ -116,19 +104,6 @@ std::string ChatTemplate::EndOfTurn() const {
   const size_t start = text.ok() ? text->view().rfind(reply) : std::string::npos;
   if (start == std::string::npos) return "";
   return std::string(text->view().substr(start + reply.size()));
-}
-
-absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path) {
-  // A model's weights, named by mistake, are not read to the end.
-  std::error_code error;
-  if (const uintmax_t size = std::filesystem::file_size(path, error);
-      !error && size > jinja::kMaxSourceBytes) {
-    return Invalid("%s: expected at most %d bytes, got %d", path.string(), jinja::kMaxSourceBytes,
-                   size);
-  }
-  ASSIGN_OR_RETURN(std::string source, ReadFile(path));
-  RETURN_IF_ERROR(WithContext(CheckIsChatTemplate(source), path.string()));
-  return source;
 }
 
 }  // namespace bitsift

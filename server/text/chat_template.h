@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
@@ -15,13 +14,13 @@ namespace bitsift {
 // A model's chat template, given the variables that transformers gives it. Thread-safe.
 class ChatTemplate {
  public:
-  // `special_tokens` maps names such as "eos_token" to their text. A byte order mark is skipped.
+  // `special_tokens` maps names such as "eos_token" to their text. `source` is a file's bytes.
   static absl::StatusOr<ChatTemplate> Parse(std::string_view source,
                                             std::map<std::string, std::string> special_tokens);
 
   // The prompt for the assistant's next turn, with all that came from the chat marked. Tools, tool
   // calls or tool results that the template would leave out are FAILED_PRECONDITION.
-  absl::StatusOr<MarkedText> Render(const Chat& chat) const;
+  absl::StatusOr<MarkedText> Render(const Chat& chat, bool add_generation_prompt = true) const;
 
   // What follows the assistant's text in a finished turn. Empty if the template does not show it.
   std::string EndOfTurn() const;
@@ -30,14 +29,10 @@ class ChatTemplate {
   ChatTemplate(jinja::Template parsed, std::map<std::string, std::string> special_tokens)
       : template_(std::move(parsed)), special_tokens_(std::move(special_tokens)) {}
 
-  absl::StatusOr<MarkedText> Run(const Chat& chat, bool add_generation_prompt = true) const;
+  absl::StatusOr<MarkedText> Run(const Chat& chat, bool add_generation_prompt) const;
 
   jinja::Template template_;
   std::map<std::string, std::string> special_tokens_;
 };
-
-// The source in a file that a user has named as a chat template. Errors name the file, and say why
-// it could serve no model.
-absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path);
 
 }  // namespace bitsift

@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/chat_template.h"
+#include "server/text/chat_template_file.h"
 #include "server/text/tokenizer_config.h"
 #include "server/text/tool_notation.h"
 
@@ -35,7 +36,9 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const std::str
           absl::StrFormat("the %s uses \"%.60s\", which tokenizer.json lacks", title, token));
     }
   }
-  absl::StatusOr<ChatTemplate> parsed = ChatTemplate::Parse(source, config.special_tokens);
+  const absl::Status bare = CheckIsBareTemplate(source);
+  absl::StatusOr<ChatTemplate> parsed =
+      bare.ok() ? ChatTemplate::Parse(source, config.special_tokens) : bare;
   if (!parsed.ok()) {
     return CannotChat(
         absl::StrFormat("this model's %s cannot be read (%s)", title, parsed.status().message()));
@@ -96,10 +99,11 @@ std::optional<int32_t> ModelText::FindEndOfTurn() const {
   return ids->front();
 }
 
-absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(const Chat& chat) const {
+absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(const Chat& chat,
+                                                           bool add_generation_prompt) const {
   const Template& chosen = chat.tools.empty() ? chat_template_ : tool_template_;
   RETURN_IF_ERROR(chosen.status());
-  const absl::StatusOr<MarkedText> prompt = (*chosen)->Render(chat);
+  const absl::StatusOr<MarkedText> prompt = (*chosen)->Render(chat, add_generation_prompt);
   if (absl::IsUnimplemented(prompt.status())) {
     return CannotChat(std::string(prompt.status().message()));
   }

@@ -37,7 +37,8 @@ class ModelText {
   // The prompt for the assistant's next turn. Nothing in a chat becomes a control token. One
   // that is malformed, too long, or refused by the template is INVALID_ARGUMENT. Tools that the
   // template would leave out are FAILED_PRECONDITION.
-  absl::StatusOr<std::vector<int32_t>> EncodeChat(const Chat& chat) const;
+  absl::StatusOr<std::vector<int32_t>> EncodeChat(const Chat& chat,
+                                                  bool add_generation_prompt = true) const;
 
   // How the model writes calls, or null if we cannot tell; and the tokens that spell its tags.
   const ToolNotation* tool_notation() const { return tool_notation_; }

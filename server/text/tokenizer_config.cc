@@ -56,7 +56,8 @@ Templates TemplatesInFiles(const TextDocuments& documents) {
   return templates;
 }
 
-// "chat_template" is a string, a list of {"name", "template"}, or an object of templates by name.
+}  // namespace
+
 Templates TemplatesInJson(const Json& file) {
   const Json* found = FindMember(file, "chat_template");
   if (found == nullptr) return {};
@@ -69,8 +70,6 @@ Templates TemplatesInJson(const Json& file) {
   }
   return templates;
 }
-
-}  // namespace
 
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents) {
   TokenizerConfig config = {.chat_templates = TemplatesInFiles(documents)};

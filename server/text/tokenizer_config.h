@@ -17,6 +17,9 @@ struct TokenizerConfig {
   std::map<std::string, std::string> chat_templates;  // By name. A lone one is "default".
 };
 
+// By name. "chat_template" is a string, a list of {"name", "template"}, or an object of templates.
+std::map<std::string, std::string> TemplatesInJson(const Json& file);
+
 // Reads tokenizer_config.json, special_tokens_map.json and the chat templates, where they exist.
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents);
 

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "clients/cpp/loadtest/page.h"
-#include "clients/cpp/loadtest/prompts.h"
 #include "clients/cpp/loadtest/report.h"
 #include "clients/cpp/loadtest/schedule.h"
 #include "tests/testing.h"
@@ -15,61 +14,8 @@
 namespace bitsift {
 namespace {
 
-using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
-
-std::vector<Prompt> Parsed(std::string_view bytes) {
-  const absl::StatusOr<std::vector<Prompt>> prompts = ParsePrompts(bytes);
-  EXPECT_OK(prompts.status());
-  return prompts.ok() ? *prompts : std::vector<Prompt>();
-}
-
-TEST(PromptsTest, ReadsLinesAsEditorsSaveThem) {
-  const std::vector<Prompt> expected = {{"Größe?"}, {"{name} is"}, {"[INST] \"a\", b"}};
-  for (const char* bytes : {"Größe?\n{name} is\n[INST] \"a\", b\n",
-                            "\xEF\xBB\xBFGröße? \r\n\r\n{name} is\r\n \t\r\n[INST] \"a\", b",
-                            "\rGröße?\r\xEF\xBB\xBF{name} is\r[INST] \"a\", b\r"}) {
-    EXPECT_EQ(Parsed(bytes), expected) << bytes;
-  }
-}
-
-TEST(PromptsTest, ReadsJsonLines) {
-  const Prompt chat = {.messages = {{"system", ""}, {"user", "é"}}, .max_tokens = 16};
-  EXPECT_THAT(Parsed("\xEF\xBB\xBF"
-                     R"({"prompt": " a\nb", "max_tokens": 3, "id": 7}
-
-  { "prompt": null, "text": "c", "max_tokens": null }
-{"messages": [{"role": "system", "content": ""}, {"role": "user", "content": "\u00e9"}],)"
-                     R"( "max_tokens": 16.0})"),
-              ElementsAre(Prompt{.text = " a\nb", .max_tokens = 3}, Prompt{"c"}, chat));
-}
-
-TEST(PromptsTest, NamesTheLineAndTheCause) {
-  const std::pair<std::string_view, const char*> cases[] = {
-      {" \r\n\n", "blank"},
-      {"a\ncaf\xE9", "line 2 has the byte 0xE9"},
-      {{"\xFF\xFEH\0i\0", 6}, "UTF-16"},
-      {"My prompts\n{\"text\": \"a\"}", "line 1: expected one whole JSON object"},
-      {"[{\"text\": \"a\"}]", "line 1: expected one whole JSON object"},
-      {"{\n\"text\": \"a\"\n}", "line 1: expected one whole JSON object"},
-      {"{\"text\": \"a\"}\r\n\r\n{'text': 'b'}", "line 3: not valid JSON"},
-      {R"({"question": "a"})", "got 0"},
-      {R"({"text": "a", "prompt": "b"})", "got 2"},
-      {R"({"text": ""})", "\"text\" is empty"},
-      {R"({"prompt": 3})", "\"prompt\" must be a string"},
-      {R"({"messages": []})", "must be a list"},
-      {R"({"messages": [{"role": "user"}]})", "message 1: \"content\" is missing"},
-      {R"({"messages": ["a"]})", "message 1: \"role\" is missing"},
-      {R"({"text": "a", "max_tokens": 0})", "whole number"},
-      {R"({"text": "a", "max_tokens": 1.5})", "whole number"},
-      {R"({"text": "a", "max_tokens": 1e10})", "whole number"},
-      {R"({"text": "a", "max_tokens": "8"})", "whole number"},
-  };
-  for (const auto& [bytes, cause] : cases) {
-    EXPECT_THAT(ParsePrompts(bytes).status(), IsError(kInvalid, cause)) << bytes;
-  }
-}
 
 TEST(HistogramTest, AgreesWithSorting) {
   std::mt19937_64 random(1);

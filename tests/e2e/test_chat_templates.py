@@ -1,9 +1,11 @@
 """Tools in a chat, and --chat-template."""
 
+import json
+
 import grpc
 import pytest
 from grpc import StatusCode
-from harness import FIXTURES, Server, error, pb, user
+from harness import Server, error, pb, user
 
 TEMPLATE = """{% for tool in tools or [] %}
 {{ tool.function | tojson }}
@@ -115,6 +117,30 @@ def test_reads_a_template_as_windows_saves_it(tiny, template):
 
 
 @pytest.mark.parametrize(
+    "form",
+    ["%s\n", '  "chat_template": %s,\n', '{"chat_template": [{"name": "a", "template": %s}]}'],
+)
+def test_reads_a_template_that_is_copied_from_json(tiny, template, form):
+    template.write_text(form % json.dumps(TEMPLATE))
+    with Server(tiny, "--chat-template", template) as server:
+        assert rendered(server, CHAT) == PROMPT
+        assert "--chat-template" not in server.log
+
+
+def test_a_models_own_template_is_not_used_with_its_json_quotes(tiny):
+    (tiny / "chat_template.jinja").write_text(json.dumps(TEMPLATE))
+    with Server(tiny) as server:
+        assert_refused(server, CHAT, StatusCode.FAILED_PRECONDITION, "it is written as JSON")
+
+
+@pytest.mark.parametrize("source", [TEMPLATE + "\n\n", TEMPLATE.replace("\n", " \n")])
+def test_warns_of_unseen_white_space_that_reaches_the_prompt(tiny, template, source):
+    template.write_text(source, encoding="utf-8")
+    with Server(tiny, "--chat-template", template) as server:
+        assert "are written into every prompt" in server.log
+
+
+@pytest.mark.parametrize(
     ("contents", "cause"),
     [
         (None, "No such file"),
@@ -126,7 +152,13 @@ def test_reads_a_template_as_windows_saves_it(tiny, template):
         (b"a\n{% if messages %}", "line 2: expected 'endif'"),
         (b"{{ messages | pprint }}", "'pprint' is not supported"),
         (b"chatml", "does not write a user's message"),
-        ((FIXTURES / "text/tiny/tokenizer_config.json").read_bytes(), "it is JSON"),
+        (b'{"eos_token": "</s>"}', "it is JSON with 0 chat templates"),
+        (json.dumps(TEMPLATE).encode()[:-1], "quotes or escapes of JSON"),
+        (json.dumps(TEMPLATE).encode()[1:-1], "quotes or escapes of JSON"),
+        (repr(TEMPLATE).encode(), "quotes or escapes of JSON"),
+        (json.dumps({"chat_template": TEMPLATE}, indent=1).encode()[:-1], "is not valid JSON"),
+        (json.dumps(json.dumps(TEMPLATE)).encode(), "it is written as JSON"),
+        (f"```jinja\n{TEMPLATE}```\n".encode(), "code fence"),
         (b"a" * (2**20 + 1), "at most 1048576 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -200,7 +200,7 @@ def test_a_sweep_draws_a_page_that_stands_alone(flags, tmp_path):
 
 def test_names_what_is_wrong_before_any_load(tmp_path):
     file = tmp_path / "prompts.jsonl"
-    file.write_text('{"prompt": "a"}\n{"question": "b"}\n')
+    file.write_text('{"prompt": "a"}\n{"promt": "b"}\n')
     with Mock() as mock:
         flags = mock.flags
         assert f"{file}: line 2" in error(*flags, "--prompts", file)

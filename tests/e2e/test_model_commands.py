@@ -120,7 +120,7 @@ def test_eval_refuses_a_baseline_with_another_tokenizer(tiny, text):
 def test_eval_reads_files_as_editors_save_them(tiny, text):
     command = ["eval", tiny, *CPU, "--text", text]
     expected = report(*command)
-    for same in ("\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.rstrip()):
+    for same in ("\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.rstrip(), TEXT + "\n \n"):
         text.write_bytes(same.encode())
         assert report(*command) == expected
     for encoding, cause in [("utf-16", "UTF-16"), ("utf-16-le", "UTF-16"), ("latin-1", "line 1")]:
@@ -130,7 +130,7 @@ def test_eval_reads_files_as_editors_save_them(tiny, text):
 
 def test_eval_refuses_a_text_that_is_empty_or_missing(tiny, text):
     text.write_bytes(b"")
-    assert "too short" in error("eval", tiny, *CPU, "--text", text)
+    assert "is blank" in error("eval", tiny, *CPU, "--text", text)
     text.unlink()
     assert str(text) in error("eval", tiny, *CPU, "--text", text)
 

@@ -128,7 +128,7 @@ def test_files_as_editors_save_them_give_the_same_tokens(calibrate):
 def test_a_file_that_is_named_json_lines_is_not_read_as_prose(tiny, tmp_path):
     (tmp_path / "data.JSONL").write_text('// exported\n{"text": "a"}')
     flags = ("--output", tmp_path / "out", "--calibration", tmp_path / "data.JSONL")
-    assert "line 1: expected one whole JSON object" in error("quantize", tiny, *flags)
+    assert "line 1: expected a JSON object" in error("quantize", tiny, *flags)
 
 
 def test_rules_count_only_against_a_budget_that_the_user_gave(tiny, tmp_path):
@@ -188,8 +188,8 @@ def test_an_export_that_vllm_cannot_load_is_refused(tmp_path, family, flags, mes
     [
         (b" \n", "expected text"),
         ("some text".encode("utf-16"), "UTF-8"),
-        (b'{"text": "a"}\n\n{"txt": "b"}', 'line 3: expected "text" or "messages"'),
-        (b'[\n{"text": "a"}\n]', "line 1: expected one whole JSON object"),
+        (b'{"text": "a"}\n\n{"txt": "b"}', 'line 3: expected a JSON record with "text"'),
+        (b'[\n{"text": "a"}', "line 1: this JSON list has no end"),
         (b'{"messages": [{"content": "a"}]}', "messages[0].role is missing"),
         (b'{"messages": [{"role": "user", "text": "a"}]}', "messages[0].content is missing"),
     ],

@@ -1,12 +1,12 @@
 bitsift_library(fuzz_targets
-  SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc strings.cc target.cc
-          text.cc tokenizer.cc
+  SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc records.cc strings.cc
+          target.cc text.cc tokenizer.cc
   PUBLIC bitsift_base
-  PRIVATE bitsift_checkpoint bitsift_model bitsift_prompts bitsift_testing bitsift_text)
+  PRIVATE bitsift_checkpoint bitsift_model bitsift_records bitsift_testing bitsift_text)
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
-foreach(target chat checkpoint format gguf text tokenizer)
+foreach(target chat checkpoint format gguf records text tokenizer)
   add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 3000)
 endforeach()
 # This one has many parsers, and quick ones.

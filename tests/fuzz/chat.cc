@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/utf8.h"
 #include "server/text/chat_template.h"
+#include "server/text/chat_template_file.h"
 #include "server/text/jinja/json_reader.h"
 #include "server/text/jinja/limits.h"
 #include "server/text/jinja/printing.h"
@@ -68,6 +69,20 @@ void CheckMarks(const MarkedText& prompt, const std::string& source) {
   }
 }
 
+// A file gives its own text or a refusal, and the same template from inside JSON.
+void CheckTemplateFile(const std::string& bytes) {
+  const absl::StatusOr<ChatTemplateFile> file = ParseChatTemplateFile(bytes);
+  if (!Accepted(file)) return;
+  REQUIRE(CheckIsBareTemplate(file->source).ok());
+  if (CheckIsBareTemplate(bytes).ok()) REQUIRE(file->source == DecodeText("it", bytes).value());
+  const std::string quoted = Json(file->source).dump();
+  const std::string member = "\"chat_template\": " + quoted;
+  Dice dice(bytes);
+  const auto again = ParseChatTemplateFile(
+      dice.Among(std::array{quoted, member + ",", "{" + member + "}", AsOnWindows(quoted + "\n")}));
+  REQUIRE(again.ok() && again->source == file->source);
+}
+
 bool TryChat(std::string_view input) {
   Sections sections = SplitSections(input);
   if (sections.contains("json")) CheckJson(sections["json"]);
@@ -86,6 +101,7 @@ bool TryChat(std::string_view input) {
     const absl::StatusOr<MarkedText> again = Render(AsOnWindows(source), chat);
     REQUIRE(again.status() == prompt.status());
     REQUIRE(!prompt.ok() || again->view() == prompt->view());
+    CheckTemplateFile(source);
   }
   return prompt.ok();
 }

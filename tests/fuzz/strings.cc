@@ -9,8 +9,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/cgroup.h"
-#include "base/utf8.h"
-#include "clients/cpp/loadtest/prompts.h"
 #include "kernels/quant/codec.h"
 #include "server/api/browser_guard.h"
 #include "server/api/keys.h"
@@ -156,17 +154,6 @@ bool CheckAuthorization(const std::string& header) {
   return true;
 }
 
-bool CheckPrompts(const std::string& text) {
-  const absl::StatusOr<std::vector<Prompt>> prompts = ParsePrompts(text);
-  if (!Accepted(prompts)) return false;
-  REQUIRE(!prompts->empty() && ParsePrompts(AsOnWindows(text) + "\r\n\r\n") == prompts);
-  for (const Prompt& prompt : *prompts) {
-    REQUIRE(prompt.text.empty() != prompt.messages.empty() && prompt.max_tokens.value_or(1) > 0);
-    REQUIRE(!FindInvalidUtf8(prompt.text));
-  }
-  return true;
-}
-
 // The contents of these files, with a bar between them.
 bool CheckCgroup(const std::string& text) {
   constexpr const char* kNames[] = {"proc/self/cgroup",
@@ -223,11 +210,6 @@ const std::vector<Parser>& Parsers() {
        {"https://App.example:443/, http://[::1]:3000,null", "localhost:80,llm.example.,*"}},
       {"keys", CheckKeysFile, {"# The team's\n secret-1, secret-2\n\nsecret-1"}},
       {"authorization", CheckAuthorization, {"Bearer secret-1", "bearer  secret-2\t"}},
-      {"prompts",
-       CheckPrompts,
-       {"Caf\u00e9?\n\n [1] {a}\n", R"({"prompt": "a\u00e9", "max_tokens": 16.0}
-           {"messages": [{"role": "user", "content": "b"}]}
-           {"text": "c"})"}},
       {"cgroup",
        CheckCgroup,
        {"0::/p q/a|1 2 0:3 /p\\040q /g rw - cgroup2 none rw|active_file 5|15 10|900|max|70",
@@ -260,6 +242,6 @@ std::vector<std::string> StringsExamples() {
 
 const Target kStrings = {"strings", TryStrings, StringsExamples, R"(
     . .. / /.. @ : -- [ ] + - .gguf .GGUF -00001-of-00003 .safetensors adapter_ IQ4_XS mxfp4 g row
-    int2 int8 nf4 fp12 f32 # , ' " Bearer secret-1 prompt text messages max_tokens max slab_reclaimable)"};
+    int2 int8 nf4 fp12 f32 # , ' " Bearer secret-1 max slab_reclaimable)"};
 
 }  // namespace bitsift::fuzz

@@ -6,7 +6,6 @@
 #include <random>
 #include <utility>
 
-#include "base/files.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "clients/cpp/connect.h"
@@ -30,16 +29,24 @@ struct Plan {
   Workload warmup;
 };
 
-absl::StatusOr<std::vector<Prompt>> ReadPrompts(const std::optional<std::string>& path) {
-  if (!path) return std::vector<Prompt>();
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(*path));
-  absl::StatusOr<std::vector<Prompt>> prompts = ParsePrompts(bytes);
-  RETURN_IF_ERROR(WithContext(prompts.status(), *path));
-  return prompts;
+absl::StatusOr<std::vector<Record>> ReadPrompts(const std::optional<std::string>& path) {
+  if (!path) return std::vector<Record>();
+  ASSIGN_OR_RETURN(RecordFile file, ReadRecords(*path, RecordUse::kPrompts));
+  if (!file.note.empty()) absl::FPrintF(stderr, "note: %s\n", file.note);
+  return std::move(file.records);
+}
+
+absl::Status CheckModelTakes(const std::vector<Record>& prompts, const v1::Model& model) {
+  const auto chat =
+      std::ranges::find_if(prompts, [](const Record& one) { return one.text.empty(); });
+  if (chat == prompts.end() || model.has_chat_template()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("%s is a chat, but the model has no usable chat template: give texts instead",
+                      chat->place.ToString()));
 }
 
 absl::StatusOr<Plan> MakePlan(const LoadTestFlags& flags) {
-  ASSIGN_OR_RETURN(std::vector<Prompt> prompts, ReadPrompts(flags.prompts));
+  ASSIGN_OR_RETURN(std::vector<Record> prompts, ReadPrompts(flags.prompts));
   ASSIGN_OR_RETURN(const Client client, Connect(flags.reply.server, flags.reply.access));
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
   const int context = model.context_length();
@@ -76,6 +83,7 @@ absl::StatusOr<Plan> MakePlan(const LoadTestFlags& flags) {
       RandomWorkload(brief, std::min(flags.prompt_tokens, context - 1), vocabulary, seeds());
 
   if (flags.prompts) {
+    RETURN_IF_ERROR(WithContext(CheckModelTakes(prompts, model), *flags.prompts));
     plan.subject.workload = absl::StrFormat("%d prompts from %s", prompts.size(), *flags.prompts);
     plan.workload =
         FileWorkload(settings, std::move(prompts), model.has_chat_template() && !flags.raw);

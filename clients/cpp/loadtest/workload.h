@@ -6,7 +6,7 @@
 
 #include "bitsift/v1/inference.pb.h"
 #include "clients/cpp/loadtest/driver.h"
-#include "clients/cpp/loadtest/prompts.h"
+#include "server/records/records.h"
 
 namespace bitsift {
 
@@ -16,7 +16,7 @@ Workload RandomWorkload(v1::GenerateRequest settings, int prompt_tokens, int voc
                         uint64_t seed);
 
 // Copies of `settings` with the prompts in turn, over and over. With `as_chat`, a text is a user's
-// message.
-Workload FileWorkload(v1::GenerateRequest settings, std::vector<Prompt> prompts, bool as_chat);
+// message, and a prompt that is both a text and a chat goes as the chat.
+Workload FileWorkload(v1::GenerateRequest settings, std::vector<Record> prompts, bool as_chat);
 
 }  // namespace bitsift

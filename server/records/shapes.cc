@@ -1,0 +1,294 @@
+#include "server/records/shapes.h"
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "base/json_fields.h"
+#include "base/status.h"
+#include "server/text/chat_json.h"
+
+namespace bitsift {
+namespace {
+
+// What a member holds. A text or a request may also be a list of turns, and is then a chat.
+enum class Shape {
+  kChat,
+  kText,
+  kRequest,    // with a context and a reply beside it, perhaps
+  kQuestions,  // MT-Bench's, of which only the first stands alone
+  kEnvelope,   // a line of a batch file, around the body of a request
+};
+
+struct LeadingMember {
+  std::string_view name;
+  Shape shape;
+};
+
+// Of those that a record has, the first that is not empty says what the record is.
+constexpr auto kLeadingMembers = std::to_array<LeadingMember>({
+    {"messages", Shape::kChat},
+    {"conversations", Shape::kChat},
+    {"conversation", Shape::kChat},
+    {"text", Shape::kText},
+    {"prompt", Shape::kRequest},
+    {"instruction", Shape::kRequest},
+    {"question", Shape::kRequest},
+    {"problem", Shape::kRequest},
+    {"query", Shape::kRequest},
+    {"input", Shape::kRequest},
+    {"inputs", Shape::kRequest},
+    {"turns", Shape::kQuestions},
+    {"chosen", Shape::kText},
+    {"content", Shape::kText},
+    {"body", Shape::kEnvelope},
+    {"params", Shape::kEnvelope},
+});
+
+constexpr auto kReplyMembers = std::to_array<std::string_view>(
+    {"completion", "output", "response", "solution", "answer", "chosen", "targets"});
+
+// What data sets call the roles that chat templates know.
+constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, const char*>>({
+    {"system", "system"},
+    {"user", "user"},
+    {"human", "user"},
+    {"assistant", "assistant"},
+    {"gpt", "assistant"},
+    {"chatgpt", "assistant"},
+    {"bing", "assistant"},
+    {"bard", "assistant"},
+    {"model", "assistant"},
+    {"tool", "tool"},
+});
+
+// Whether the member is there, and is not null, "" or [].
+bool Holds(const JsonFields& fields, std::string_view name) {
+  const OrderedJson* value = fields.Find(name);
+  if (value == nullptr) return false;
+  return value->is_string() ? !value->get_ref<const std::string&>().empty()
+                            : !value->is_array() || !value->empty();
+}
+
+bool HoldsString(const JsonFields& fields, std::string_view name) {
+  return Holds(fields, name) && fields.Find(name)->is_string();
+}
+
+bool IsTurns(const OrderedJson* value) {
+  return value != nullptr && value->is_array() && !value->empty() && IsChatTurn(value->front());
+}
+
+void AddParagraph(const std::string& paragraph, std::string& text) {
+  if (!text.empty() && !paragraph.empty()) text += "\n\n";
+  text += paragraph;
+}
+
+// In OpenAI's form or in ShareGPT's.
+ChatMessage ReadTurn(const JsonFields& turn) {
+  const bool is_share_gpt = turn.Find("role") == nullptr && turn.Find("from") != nullptr;
+  ChatMessage message =
+      is_share_gpt ? ChatMessage{turn.Required("from"), turn.Required("value")} : ReadMessage(turn);
+  const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(message.role));
+  const auto* known =
+      std::ranges::find(kRoleNames, name, [](const auto& row) { return row.first; });
+  if (known != kRoleNames.end()) {
+    message.role = known->second;
+  } else if (is_share_gpt) {
+    turn.FailType("from", "system, human, gpt or tool", message.role);
+  }
+  return message;
+}
+
+void AddTurns(const JsonFields& fields, std::string_view name, Chat& chat) {
+  for (const JsonFields& turn : fields.Objects(name)) chat.messages.push_back(ReadTurn(turn));
+}
+
+void AddSystemPrompt(const JsonFields& fields, Chat& chat) {
+  for (const std::string_view name : {"system", "system_prompt", "instructions"}) {
+    if (!Holds(fields, name) || chat.messages[0].role == "system") continue;
+    chat.messages.insert(chat.messages.begin(), {"system", fields.Required(name)});
+  }
+}
+
+// The reply that stands beside the member `request`, if any. Preference data gives it as the last
+// of a list of turns. A member of another type is a label, such as the number of the right answer.
+std::string ReadReply(const JsonFields& fields, std::string_view request) {
+  for (const std::string_view name : kReplyMembers) {
+    if (name == request) continue;
+    if (HoldsString(fields, name)) return fields.Required(name);
+    Chat turns;
+    if (IsTurns(fields.Find(name))) AddTurns(fields, name, turns);
+    if (!turns.messages.empty()) return turns.messages.back().content;
+  }
+  return "";
+}
+
+Record ReadChatRecord(const JsonFields& fields, std::string_view name, RecordUse use) {
+  Record record;
+  AddTurns(fields, name, record.chat);
+  if (!record.is_chat()) return record;
+  AddSystemPrompt(fields, record.chat);
+  if (Holds(fields, "tools")) record.chat.tools = ReadTools(fields);
+  std::vector<ChatMessage>& messages = record.chat.messages;
+  if (use == RecordUse::kPrompts) {
+    while (messages.size() > 1 && messages.back().role == "assistant") messages.pop_back();
+    if (HoldsString(fields, "prompt")) record.text = fields.Required("prompt");
+  } else if (std::string reply = ReadReply(fields, name);
+             !reply.empty() && messages.back().role != "assistant") {
+    messages.push_back({"assistant", std::move(reply)});
+  }
+  return record;
+}
+
+// Alpaca's earlier questions and answers.
+void AddHistory(const JsonFields& fields, Chat& chat) {
+  if (!Holds(fields, "history")) return;
+  const OrderedJson& history = *fields.Find("history");
+  if (IsTurns(&history)) return AddTurns(fields, "history", chat);
+  for (const OrderedJson& pair : history) {
+    if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
+      return fields.FailType("history", "a list of turns, or of pairs of strings", history);
+    }
+    chat.messages.push_back({"user", pair[0].get<std::string>()});
+    chat.messages.push_back({"assistant", pair[1].get<std::string>()});
+  }
+}
+
+Record ReadRequestRecord(const JsonFields& fields, std::string_view name, RecordUse use) {
+  Chat chat;
+  std::string request = fields.Required(name);
+  // A member named "prompt" has those parts in it already.
+  if (name != "prompt") {
+    AddHistory(fields, chat);
+    for (const std::string_view part : {"input", "context"}) {
+      if (part != name && Holds(fields, part)) AddParagraph(fields.Required(part), request);
+    }
+  }
+  chat.messages.push_back({"user", std::move(request)});
+  AddSystemPrompt(fields, chat);
+
+  Record record;
+  for (const ChatMessage& message : chat.messages) AddParagraph(message.content, record.text);
+  if (use == RecordUse::kPrompts) {
+    if (chat.messages.size() > 1) record.chat = std::move(chat);
+  } else if (HoldsString(fields, "completion")) {
+    record.text += fields.Required("completion");  // It goes on from the prompt's last character.
+  } else {
+    AddParagraph(ReadReply(fields, name), record.text);
+  }
+  return record;
+}
+
+Record ReadQuestionsRecord(const JsonFields& fields, RecordUse use) {
+  std::vector<std::string> turns = fields.Strings("turns");
+  if (use == RecordUse::kPrompts) turns.resize(1);
+  return {.text = absl::StrJoin(turns, "\n\n")};
+}
+
+std::optional<int32_t> ReadTokenLimit(const JsonFields& fields) {
+  for (const std::string_view name : {"max_completion_tokens", "max_tokens"}) {
+    const OrderedJson* limit = fields.Find(name);
+    if (limit == nullptr) continue;
+    // pandas writes 16.0 in a column that has gaps.
+    const double value = limit->is_number() ? limit->get<double>() : 0;
+    if (value >= 1 && value <= INT32_MAX && value == static_cast<int32_t>(value)) {
+      return static_cast<int32_t>(value);
+    }
+    fields.FailType(name, absl::StrFormat("a whole number from 1 to %d", INT32_MAX), *limit);
+  }
+  return std::nullopt;
+}
+
+const LeadingMember* FindLeadingMember(const JsonFields& fields, RecordUse use) {
+  // Beside a request, the text is its reply, or has the reply in it.
+  const bool skips_text =
+      use == RecordUse::kPrompts && (Holds(fields, "prompt") || Holds(fields, "instruction"));
+  for (const LeadingMember& member : kLeadingMembers) {
+    if (Holds(fields, member.name) && !(skips_text && member.name == "text")) return &member;
+  }
+  return nullptr;
+}
+
+bool HasLeadingMember(const OrderedJson& object) {
+  return std::ranges::any_of(kLeadingMembers, [&](const LeadingMember& member) {
+    return object.contains(std::string(member.name));
+  });
+}
+
+absl::Status UnknownShapeError(const OrderedJson& object) {
+  std::vector<std::string> names;
+  names.reserve(object.size());
+  for (const auto& member : object.items()) names.push_back(ToJsonText(member.key()));
+  return Invalid(
+      "expected a JSON record with \"text\", \"prompt\", \"messages\", \"conversations\" or "
+      "\"instruction\", got one with %.200s",
+      names.empty() ? "no member" : absl::StrJoin(names, ", "));
+}
+
+absl::StatusOr<Record> ReadObjectRecord(const OrderedJson& object, RecordUse use) {
+  if (!HasLeadingMember(object)) return UnknownShapeError(object);
+  if (IsChatTurn(object) && object.value("role", OrderedJson()) != "user") {
+    return Invalid("this is one turn of a chat: put a chat's turns in a JSON list");
+  }
+  absl::Status status;
+  const JsonFields fields(object, status);
+  const LeadingMember* member = FindLeadingMember(fields, use);
+  if (member == nullptr) return Record();
+  const auto [name, shape] = *member;
+  Record record;
+  if (shape == Shape::kEnvelope && fields.Find(name)->is_object()) {
+    absl::StatusOr<Record> inner = ReadObjectRecord(*fields.Find(name), use);
+    RETURN_IF_ERROR(WithContext(inner.status(), std::string(name)));
+    return inner;
+  }
+  if (shape == Shape::kChat || IsTurns(fields.Find(name))) {
+    record = ReadChatRecord(fields, name, use);
+  } else if (shape == Shape::kRequest) {
+    record = ReadRequestRecord(fields, name, use);
+  } else if (shape == Shape::kQuestions) {
+    record = ReadQuestionsRecord(fields, use);
+  } else {
+    record.text = fields.Required(name);
+  }
+  if (use == RecordUse::kPrompts) record.max_tokens = ReadTokenLimit(fields);
+  RETURN_IF_ERROR(status);
+  return record;
+}
+
+}  // namespace
+
+absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use) {
+  if (value.is_object()) return ReadObjectRecord(value, use);
+  if (IsTurns(&value)) return ReadObjectRecord(OrderedJson::object({{"messages", value}}), use);
+  if (!value.is_string()) {
+    return Invalid("expected a JSON object, a string or a chat's turns, got %.60s",
+                   ToJsonText(value));
+  }
+  const auto& text = value.get_ref<const std::string&>();
+  if (text.starts_with('{') && ParseJsonObject(text).ok()) {
+    return Invalid(
+        "this string holds a JSON object, as if the record were encoded twice: write the object "
+        "itself, or {\"text\": ...} if the JSON is the text");
+  }
+  return Record{.text = text};
+}
+
+const OrderedJson* FindWrappedList(const OrderedJson& value) {
+  if (HasLeadingMember(value)) return nullptr;
+  for (const char* name : {"data", "prompts", "texts"}) {
+    const auto list = value.find(name);
+    if (list != value.end() && list->is_array() && !IsTurns(&*list)) return &*list;
+  }
+  return nullptr;
+}
+
+bool IsChatTurn(const OrderedJson& value) {
+  return (value.contains("role") && value.contains("content")) ||
+         (value.contains("from") && value.contains("value"));
+}
+
+}  // namespace bitsift

@@ -1,0 +1,19 @@
+// What the members of one JSON record mean.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "base/json.h"
+#include "server/records/records.h"
+
+namespace bitsift {
+
+// The record has no place, and may be empty. A shape that is not known is INVALID_ARGUMENT.
+absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use);
+
+// The records in an object such as {"data": [...]}, or null if `value` is no such object.
+const OrderedJson* FindWrappedList(const OrderedJson& value);
+
+// Whether `value` is a turn of a chat, so that a list which starts with it is one record.
+bool IsChatTurn(const OrderedJson& value);
+
+}  // namespace bitsift

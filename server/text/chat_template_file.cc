@@ -1,0 +1,147 @@
+#include "server/text/chat_template_file.h"
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/status.h"
+#include "base/utf8.h"
+#include "server/text/chat_template.h"
+#include "server/text/tokenizer_config.h"
+
+namespace bitsift {
+namespace {
+
+// The JSON object that `text` is, or is a member of, or is the "chat_template" of.
+std::optional<Json> AsTemplateHolder(absl::string_view text) {
+  absl::ConsumeSuffix(&text, ",");
+  for (const std::string& json : {std::string(text), absl::StrCat("{", text, "}"),
+                                  absl::StrCat("{\"chat_template\":", text, "}")}) {
+    if (absl::StatusOr<Json> object = ParseJsonObject(json); object.ok()) return *std::move(object);
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::string> OnlyTemplateIn(const Json& holder) {
+  const std::map<std::string, std::string> templates = TemplatesInJson(holder);
+  if (templates.size() == 1) return templates.begin()->second;
+  return Invalid("it is JSON with %d chat templates: expected one, for all chats",
+                 templates.size());
+}
+
+// Whether a template's one line still has the escapes of a JSON or Python string. A backslash
+// belongs only in a Jinja string, and one that is doubled there would reach the prompt.
+bool HasEscapesLeft(absl::string_view line) {
+  bool in_tag = false;
+  char quote = 0;
+  for (; !line.empty(); line.remove_prefix(1)) {
+    const auto at = [&](absl::string_view mark) { return absl::StartsWith(line, mark); };
+    if (quote != 0) {
+      if (at("\\\\n")) return true;
+      if (line[0] == quote) quote = 0;
+      if (line[0] == '\\' && line.size() > 1) line.remove_prefix(1);
+    } else if (at("\\n") || at("\\t") || at("\\u") || at("\\\"") || at("\\'")) {
+      return true;
+    } else if (in_tag && (at("'") || at("\""))) {
+      quote = line[0];
+    } else {
+      in_tag = in_tag ? !at("}}") && !at("%}") : at("{{") || at("{%");
+    }
+  }
+  return false;
+}
+
+// For a text that does not parse as JSON. A model's own template is spared this guesswork.
+absl::Status CheckIsNotPartOfJson(absl::string_view text) {
+  const bool has_member = absl::StrContains(text, "\"chat_template\":");
+  const bool is_quoted =
+      absl::StrContains("\"'", text[0]) &&
+      (text.substr(1, 1) == "{" || absl::StripSuffix(text, ",").back() == text[0]);
+  const bool is_escaped = !absl::StrContains(text, '\n') && HasEscapesLeft(text);
+  if (!has_member && !is_quoted && !is_escaped) return absl::OkStatus();
+  return Invalid(
+      "it has the quotes or escapes of JSON, but is not valid JSON: give the Jinja text itself, or "
+      "the whole JSON file that it was copied from");
+}
+
+absl::StatusOr<MarkedText> RenderGreeting(const std::string& source) {
+  ASSIGN_OR_RETURN(const ChatTemplate parsed,
+                   ChatTemplate::Parse(source, {{"bos_token", "<s>"}, {"eos_token", "</s>"}}));
+  return parsed.Render({.messages = {{"user", "Hello"}}});
+}
+
+std::string WithoutTrailingSpace(absl::string_view source) {
+  std::string tidy;
+  for (const absl::string_view line :
+       absl::StrSplit(absl::StripTrailingAsciiWhitespace(source), '\n')) {
+    absl::StrAppend(&tidy, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return tidy;
+}
+
+absl::StatusOr<ChatTemplateFile> TryTemplate(std::string source) {
+  RETURN_IF_ERROR(ChatTemplate::Parse(source, {}).status());
+  const absl::StatusOr<MarkedText> prompt = RenderGreeting(source);
+  if (absl::IsUnimplemented(prompt.status())) return prompt.status();
+  // Other failures may come of this chat, or of the special tokens that it goes without.
+  if (!prompt.ok()) return ChatTemplateFile{std::move(source)};
+  if (prompt->marks().empty()) return Invalid("it does not write a user's message");
+  const absl::StatusOr<MarkedText> tidy = RenderGreeting(WithoutTrailingSpace(source));
+  const bool is_tidy = !tidy.ok() || tidy->view() == prompt->view();
+  return ChatTemplateFile{std::move(source),
+                          is_tidy ? ""
+                                  : "spaces at the end of a line, or blank lines at the end of the "
+                                    "file, are written into every prompt"};
+}
+
+}  // namespace
+
+absl::Status CheckIsBareTemplate(std::string_view bytes) {
+  ASSIGN_OR_RETURN(const std::string source, DecodeText("it", bytes));
+  const absl::string_view text = absl::StripAsciiWhitespace(source);
+  if (absl::StartsWith(text, "```") && absl::EndsWith(text, "\n```")) {
+    return Invalid("it is in a Markdown code fence: remove its first and last lines");
+  }
+  if (text.empty() || !AsTemplateHolder(text)) return absl::OkStatus();
+  return Invalid("it is written as JSON: expected the Jinja text, with no quotes or escapes");
+}
+
+absl::StatusOr<ChatTemplateFile> ParseChatTemplateFile(std::string_view bytes) {
+  ASSIGN_OR_RETURN(std::string source, DecodeText("it", bytes));
+  const absl::string_view text = absl::StripAsciiWhitespace(source);
+  if (text.empty()) return Invalid("it is empty");
+  const std::optional<Json> holder = AsTemplateHolder(text);
+  if (holder) {
+    ASSIGN_OR_RETURN(source, OnlyTemplateIn(*holder));
+  } else {
+    RETURN_IF_ERROR(CheckIsNotPartOfJson(text));
+  }
+  RETURN_IF_ERROR(CheckIsBareTemplate(source));
+  ASSIGN_OR_RETURN(ChatTemplateFile file, TryTemplate(std::move(source)));
+  // No editor adds white space inside a JSON string.
+  if (holder) file.warning.clear();
+  return file;
+}
+
+absl::StatusOr<ChatTemplateFile> ReadChatTemplateFile(const std::filesystem::path& path) {
+  // A model's weights, named by mistake, are not read to the end.
+  constexpr uintmax_t kMaxFileBytes = 16 << 20;
+  std::error_code error;
+  if (const uintmax_t size = std::filesystem::file_size(path, error);
+      !error && size > kMaxFileBytes) {
+    return Invalid("%s: expected at most %d bytes, got %d", path.string(), kMaxFileBytes, size);
+  }
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  absl::StatusOr<ChatTemplateFile> file = ParseChatTemplateFile(bytes);
+  RETURN_IF_ERROR(WithContext(file.status(), path.string()));
+  return file;
+}
+
+}  // namespace bitsift
