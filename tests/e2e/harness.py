@@ -15,7 +15,8 @@ import grpc
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-PROGRAM = os.environ.get("BITSIFT_PROGRAM", str(ROOT / "build/bitsift"))
+# Taken out, since a server warns of a variable that stands for no flag.
+PROGRAM = os.environ.pop("BITSIFT_PROGRAM", str(ROOT / "build/bitsift"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only turns a hang into a failure.
 PATIENCE = 300
@@ -92,15 +93,12 @@ class Server:
 
     def __init__(self, *arguments, env=None, launcher=()):
         ports = ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
-        # A server would warn of the tests' own variables.
-        ours = ("BITSIFT_PROGRAM", "BITSIFT_REQUIRE_GPU")
-        inherited = {name: value for name, value in os.environ.items() if name not in ours}
         self.process = subprocess.Popen(
             [*launcher, PROGRAM, "serve", *ports, "--device", "cpu", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
-            env=inherited | (env or {}),
+            env=os.environ | (env or {}),
         )
         self.lines = []
         self.reading = threading.Event()

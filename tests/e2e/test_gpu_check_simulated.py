@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 from gpu_check_harness import PATIENCE, ROOT, Bundle, wait_until
+from harness import PROGRAM
 
 pytestmark = pytest.mark.skipif(
     "ptxsim" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs ptxsim"
 )
-BUILD = Path(os.environ.get("BITSIFT_PROGRAM", ROOT / "build/bitsift")).parent
+BUILD = Path(PROGRAM).parent
 GPU_BENCH = BUILD / "tests/bench/gpu_bench/gpu_bench"
 
 
