@@ -29,8 +29,9 @@ void Close(const char* ending, std::string& json) {
   json += ending;
 }
 
-absl::StatusOr<Style> ByteLevelStyle(const GgufMetadata& metadata) {
-  ASSIGN_OR_RETURN(const WordRules* rules, FindWordRules(metadata));
+absl::StatusOr<Style> ByteLevelStyle(const GgufMetadata& metadata,
+                                     const GgufVocabulary& vocabulary) {
+  ASSIGN_OR_RETURN(const WordRules* rules, FindWordRules(metadata, vocabulary));
   Style style = {
       .pre_tokenizer = R"({"type":"Sequence","pretokenizers":[)",
       .decoder = R"({"type":"ByteLevel"})",
@@ -100,7 +101,7 @@ absl::StatusOr<Style> ReadStyle(const GgufMetadata& metadata, const GgufVocabula
     if (is_on) return absl::UnimplementedError(absl::StrFormat("\"%s\" is not supported", key));
   }
   ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("tokenizer.ggml.model"));
-  if (model == "gpt2") return ByteLevelStyle(metadata);
+  if (model == "gpt2") return ByteLevelStyle(metadata, vocabulary);
   if (model == "llama") return SentencePieceStyle(metadata, vocabulary);
   return absl::UnimplementedError(
       absl::StrFormat("the tokenizer %s is not supported: expected gpt2 or llama", Quoted(model)));

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/gguf/metadata.h"
+#include "server/checkpoint/gguf/vocabulary.h"
 
 namespace bitsift {
 
@@ -22,6 +23,7 @@ struct WordRules {
 };
 
 // A name that we do not know is UNIMPLEMENTED.
-absl::StatusOr<const WordRules*> FindWordRules(const GgufMetadata& metadata);
+absl::StatusOr<const WordRules*> FindWordRules(const GgufMetadata& metadata,
+                                               const GgufVocabulary& vocabulary);
 
 }  // namespace bitsift

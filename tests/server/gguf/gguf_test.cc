@@ -9,7 +9,9 @@
 #include "server/checkpoint/checkpoint.h"
 #include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/text.h"
+#include "server/checkpoint/gguf/word_rules.h"
 #include "server/text/model_text.h"
+#include "server/text/tokenizer/tokenizer_file.h"
 #include "tests/server/gguf/fixtures.h"
 
 namespace bitsift {
@@ -416,6 +418,43 @@ TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
       Require(with("mistral", "general.sampling.temp", Real(0.6F))).defaults();
   EXPECT_TRUE(defaults.sample);
   EXPECT_EQ(defaults.temperature, 0.6F);
+}
+
+// The words are those of `tokenizers`, with each model's own pre-tokenizer.
+TEST(GgufTextTest, SplitsWordsAsDeepSeekAndQwenDo) {
+  const auto words = [](const char* rules, std::string_view text) {
+    const auto files =
+        Require(ReadGgufTextFiles(Edited("llama").Set("tokenizer.ggml.pre", Text(rules)).path()));
+    std::string found;
+    EXPECT_OK(Require(ParseTokenizerFile(files.at("tokenizer.json")))
+                  .pipeline.pre_tokenizer.ForEachWord(
+                      text, true, [&](std::string_view word) { found.append(word).append("/"); }));
+    return found;
+  };
+  EXPECT_EQ(words("deepseek-llm", "It's  \u00e9t\u00e9 12+=\u4f60\u597d\u3002\u10d0a \u00a7  \n"),
+            "It/'/s/ / \u00e9/t/\u00e9/ /1/2/+=/\u4f60\u597d/\u3002/\u10d0/a/ \u00a7/  /\n/");
+  EXPECT_EQ(words("qwen35", "\u0915\u093f\u0924 12"), "\u0915\u093f\u0924/ /1/2/");
+  EXPECT_EQ(words("qwen2", "\u0915\u093f\u0924 12"), "\u0915/\u093f\u0924/ /1/2/");
+  // Quadratic time would take minutes.
+  const std::string spaces(1 << 20, ' ');
+  EXPECT_TRUE(words("deepseek-llm", spaces + "1") == spaces + "/1/");
+}
+
+TEST(GgufTextTest, KnowsAVocabularyByAControlTokenIfTheFileNamesNoRules) {
+  Edited file("llama");
+  const Gguf gguf = Require(Gguf::Open(file.Set("tokenizer.ggml.pre", Text("default")).path()));
+  const auto rules = [&](size_t id, std::string_view token) -> absl::StatusOr<std::string_view> {
+    GgufVocabulary vocabulary = {.tokens = std::vector<std::string_view>(id + 1)};
+    vocabulary.tokens[id] = token;
+    ASSIGN_OR_RETURN(const WordRules* found, FindWordRules(gguf.metadata, vocabulary));
+    return found->names.front();
+  };
+  const char* deepseek = "<\uFF5Cbegin\u2581of\u2581sentence\uFF5C>";
+  EXPECT_EQ(Require(rules(32013, deepseek)), "deepseek-coder");
+  EXPECT_EQ(Require(rules(100000, deepseek)), "deepseek-llm");
+  EXPECT_EQ(Require(rules(100000, "<|startofpiece|>")), "gpt-2");
+  EXPECT_EQ(Require(rules(128000, "<|begin_of_text|>")), "llama-bpe");
+  EXPECT_THAT(rules(0, deepseek), IsUnsupported("convert"));
 }
 
 }  // namespace
