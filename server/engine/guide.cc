@@ -25,8 +25,8 @@ void Guide::SeekMask() {
   });
 }
 
-absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules,
-                                                     const Tenant& tenant) {
+absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, const Tenant& tenant,
+                                                     bool drops_space) {
   const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
   std::shared_ptr<grammar::Language> language = Find(key);
   if (language == nullptr) {
@@ -44,7 +44,7 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules,
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();
   }
-  auto guide = std::make_shared<Guide>(*this, std::move(language));
+  auto guide = std::make_shared<Guide>(*this, std::move(language), drops_space);
   guide->SeekMask();
   return guide;
 }

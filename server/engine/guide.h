@@ -24,8 +24,8 @@ class Guides;
 // One reply's masks. One thread at a time may use it, and no method waits.
 class Guide : public std::enable_shared_from_this<Guide> {
  public:
-  Guide(Guides& owner, std::shared_ptr<grammar::Language> language)
-      : owner_(owner), matcher_(std::move(language)) {}
+  Guide(Guides& owner, std::shared_ptr<grammar::Language> language, bool drops_space)
+      : owner_(owner), matcher_(std::move(language), drops_space) {}
 
   // Null while it is being built, or if that has failed.
   const grammar::TokenMask* mask() const {
@@ -54,8 +54,10 @@ class Guides {
   Guides(const ModelText* text, int vocabulary, std::function<void()> on_mask)
       : text_(text), vocabulary_(vocabulary), on_mask_(std::move(on_mask)) {}
 
-  // Compiles on the caller's thread. The model must have text.
-  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, const Tenant& tenant);
+  // Compiles on the caller's thread. The model must have text. With `drops_space`, the reply's
+  // first token loses its leading space.
+  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, const Tenant& tenant,
+                                               bool drops_space);
 
  private:
   friend class Guide;

@@ -4,7 +4,15 @@
 #include <iterator>
 #include <utility>
 
+#include "server/text/tokenizer.h"
+
 namespace bitsift {
+
+std::string ScoredTokens::BytesAt(size_t position, int32_t token,
+                                  const Tokenizer& tokenizer) const {
+  const TokenText& share = token_texts[position];
+  return token == token_ids[position] ? share.bytes : tokenizer.BytesInPlaceOf(share, token);
+}
 
 void Output::Append(Output& next) {
   text += next.text;

@@ -18,6 +18,8 @@
 
 namespace bitsift {
 
+class Tokenizer;
+
 enum class Task {
   kGenerate,
   // Gives the input's tokens, and the log-probability of each after the first. It uses only the
@@ -56,7 +58,7 @@ struct Request {
   std::vector<std::string> stop;
   // Whether the text keeps the stop string that ended it: vLLM's include_stop_str_in_output.
   bool include_stop = false;
-  // Whether the text leaves out control tokens.
+  // Whether the text leaves out special tokens.
   bool skip_special_tokens = true;
   bool logprobs = false;
   bool ignore_eos = false;
@@ -89,12 +91,15 @@ struct Usage {
 };
 
 struct ScoredTokens {
+  // What `token` adds to the text at `position`, or would have added. It needs `token_texts`.
+  std::string BytesAt(size_t position, int32_t token, const Tokenizer& tokenizer) const;
+
   std::vector<int32_t> token_ids;
   // If asked for, one for each token. The first of a prompt has none.
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> alternatives;  // the likeliest first
-  // With log-probabilities and a tokenizer, one for each token. A reply's may come in a later part
-  // than their tokens, since text waits while it could be the start of a stop string.
+  // With log-probabilities and a tokenizer, one for each token. They add up to the text: a part's
+  // to its `text`, and a prompt's to the request's, or to what its ids decode to.
   std::vector<TokenText> token_texts;
 };
 

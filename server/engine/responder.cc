@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "base/refusal.h"
@@ -27,22 +28,18 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
     responder->stopped_ = true;
   } else if (request.echo) {
     responder->unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
+    if (job.logprobs && text != nullptr) {
+      const auto* prompt = std::get_if<std::string>(&request.input);
+      responder->unsent_.prompt->token_texts = prompt != nullptr
+                                                   ? text->tokenizer().Align(*prompt, job.prompt)
+                                                   : text->tokenizer().DecodeEach(job.prompt);
+    }
   }
-  if (responder->scoring_) return responder;
-
-  RETURN_IF_ERROR(responder->FollowRules(request));
-  if (text == nullptr) return responder;
-  if (!request.ignore_eos) responder->eos_ids_ = text->defaults().eos_ids;
-  TextStreamOptions streaming = {.prompt = job.prompt, .stop = request.stop};
-  if (request.stop.empty() && !request.ignore_eos && !responder->guide_) {
-    streaming.stop = text->defaults().stop;
-  }
-  if (responder->guide_ || responder->calls_) streaming.exact_with = text->tool_tags();
-  ASSIGN_OR_RETURN(responder->stream_, TextStream::Create(text->tokenizer(), streaming));
+  if (!responder->scoring_) RETURN_IF_ERROR(responder->FollowRules(request, job));
   return responder;
 }
 
-absl::Status Responder::FollowRules(const Request& request) {
+absl::Status Responder::FollowRules(const Request& request, const Job& job) {
   const ModelText* text = options_.text;
   std::span<const Tool> tools;
   if (const Chat* chat = std::get_if<Chat>(&request.input)) tools = chat->tools;
@@ -54,6 +51,7 @@ absl::Status Responder::FollowRules(const Request& request) {
     for (const Tool& tool : tools) names.push_back(tool.name);
     calls_.emplace(*notation, std::move(names), request.tool_choice.one_call);
   }
+  if (text != nullptr) RETURN_IF_ERROR(StartText(request, job, rules.needs_grammar()));
   if (!rules.needs_grammar()) return absl::OkStatus();
   if (text == nullptr || text->defaults().eos_ids.empty()) {
     return absl::FailedPreconditionError(
@@ -65,7 +63,26 @@ absl::Status Responder::FollowRules(const Request& request) {
     if (is_set)
       return Invalid("a format, or a strict, required or named tool, cannot go with %s", name);
   }
-  ASSIGN_OR_RETURN(guide_, options_.guides->Start(rules, request.tenant));
+  ASSIGN_OR_RETURN(guide_, options_.guides->Start(rules, request.tenant, stream_->drops_space()));
+  return absl::OkStatus();
+}
+
+absl::Status Responder::StartText(const Request& request, const Job& job, bool has_grammar) {
+  const ModelText& text = *options_.text;
+  if (!request.ignore_eos) eos_ids_ = text.defaults().eos_ids;
+  shows_eos_ = request.include_stop && !has_grammar;
+  TextStreamOptions streaming = {.stop = request.stop,
+                                 .include_stop = request.include_stop,
+                                 .skip_special_tokens = request.skip_special_tokens,
+                                 .exact = has_grammar,
+                                 .token_texts = logprobs_};
+  // A chat's reply is a text of its own, whatever the template ends with.
+  if (!std::holds_alternative<Chat>(request.input)) streaming.prompt = job.prompt;
+  if (request.stop.empty() && !request.ignore_eos && !has_grammar) {
+    streaming.stop = text.defaults().stop;
+  }
+  if (has_grammar || calls_) streaming.shown = text.tool_tags();
+  ASSIGN_OR_RETURN(stream_, TextStream::Create(text.tokenizer(), streaming));
   return absl::OkStatus();
 }
 
@@ -95,10 +112,11 @@ bool Responder::OnToken(const SampleResult& sample) {
   }
   unsent_.token_ids.push_back(sample.token);
   ++uncounted_tokens_;
-  if (std::ranges::binary_search(eos_ids_, sample.token)) {
-    stopped_ = true;
-  } else if (stream_) {
-    Append(stream_->Push(sample.token));
+  stopped_ = std::ranges::binary_search(eos_ids_, sample.token);
+  // Even an end-of-text token that is not shown may complete a stop string.
+  if (stream_) {
+    Append(stopped_ && !shows_eos_ ? stream_->PushSkipped(sample.token)
+                                   : stream_->Push(sample.token));
   }
   if (guide_ && !stopped_) guide_->Accept(sample.token);
   return !stopped_;
@@ -106,8 +124,9 @@ bool Responder::OnToken(const SampleResult& sample) {
 
 void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
   // After an error, what is held back may yet be half a character, or the start of a stop string.
-  if (stream_ && status.ok()) Append(stream_->Flush());
+  if (stream_) Append(status.ok() ? stream_->Flush() : stream_->Abandon());
   if (calls_ && status.ok()) calls_->Flush(unsent_.text, unsent_.tool_calls);
+  SettleTokenTexts();
   unsent_.finished = true;
   unsent_.status = status;
   unsent_.finish_reason = stopped_ ? FinishReason::kStop : FinishReason::kLength;
@@ -129,19 +148,31 @@ void Responder::Count(absl::Time now, ReplyStats& stats) {
 }
 
 void Responder::Send(absl::Time now) {
-  const bool due = !scoring_ && !unsent_.token_ids.empty() && now >= next_send_;
+  // With log-probabilities, tokens wait for their text, so that each part's add up to that part.
+  const bool waits = logprobs_ && stream_ && unsent_.token_texts.size() < unsent_.token_ids.size();
+  const bool due = !scoring_ && !unsent_.token_ids.empty() && !waits && now >= next_send_;
   if (!due && !finished()) return;
   channel_->Send(unsent_);
   next_send_ = now + options_.send_interval;
 }
 
-void Responder::Append(const TextStream::Chunk& chunk) {
+void Responder::Append(TextStream::Chunk chunk) {
   if (calls_) {
     calls_->Push(chunk.text, unsent_.text, unsent_.tool_calls);
   } else {
     unsent_.text += chunk.text;
   }
   stopped_ = stopped_ || chunk.stopped || (calls_ && calls_->over());
+  std::ranges::move(chunk.token_texts, std::back_inserter(unsettled_texts_));
+  if (!calls_ || !calls_->undecided()) SettleTokenTexts();
+}
+
+void Responder::SettleTokenTexts() {
+  for (TokenText& share : unsettled_texts_) {
+    if (calls_) calls_->KeepText(share);
+    unsent_.token_texts.push_back(std::move(share));
+  }
+  unsettled_texts_.clear();
 }
 
 }  // namespace bitsift

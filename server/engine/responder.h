@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/engine/guide.h"
@@ -51,11 +52,13 @@ class Responder final : public JobListener {
   void Send(absl::Time now);
 
  private:
-  absl::Status FollowRules(const Request& request);
+  absl::Status FollowRules(const Request& request, const Job& job);
+  absl::Status StartText(const Request& request, const Job& job, bool has_grammar);
   ScoredTokens& Scores() {
     return prompt_scores_due_ > 0 && unsent_.prompt ? *unsent_.prompt : unsent_;
   }
-  void Append(const TextStream::Chunk& chunk);
+  void Append(TextStream::Chunk chunk);
+  void SettleTokenTexts();
 
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
   Options options_;
@@ -67,9 +70,11 @@ class Responder final : public JobListener {
   int alternatives_ = 0;
   int prompt_scores_due_ = 0;
   std::span<const int32_t> eos_ids_;  // sorted
+  bool shows_eos_ = false;            // unless it is a special token, and those are skipped
   std::optional<TextStream> stream_;
   std::shared_ptr<Guide> guide_;
   std::optional<ToolCallParser> calls_;
+  std::vector<TokenText> unsettled_texts_;  // while they may yet turn out to be part of a call
   bool stopped_ = false;
   Output unsent_;
 };

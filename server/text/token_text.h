@@ -11,6 +11,8 @@ struct TokenText {
   std::string bytes;
   // Whether a token in this place loses its leading space, as SentencePiece's first does.
   bool drops_space = false;
+  // Whether `bytes` is empty because the token is part of a call of a tool.
+  bool in_call = false;
 };
 
 }  // namespace bitsift

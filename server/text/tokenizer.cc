@@ -9,6 +9,7 @@
 #include "base/utf8.h"
 #include "server/text/gpt2_files.h"
 #include "server/text/text_documents.h"
+#include "server/text/tokenizer/alignment.h"
 #include "server/text/tokenizer/detokenizer.h"
 #include "server/text/tokenizer/parts.h"
 #include "server/text/tokenizer/tokenizer_file.h"
@@ -46,6 +47,10 @@ absl::Status CheckLength(std::string_view text) {
                  Tokenizer::kMaxTextBytes);
 }
 
+bool IsInBrackets(std::string_view content) {
+  return content.starts_with('<') || content.starts_with('[');
+}
+
 }  // namespace
 
 absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& path) {
@@ -76,9 +81,11 @@ absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
   std::vector<AddedToken> added_tokens = std::move(file.pipeline.added_tokens);
   auto added_ids = AssignIds(file.vocabulary, added_tokens);
   int32_t size = file.vocabulary.size();
+  absl::flat_hash_set<int32_t> all_ids;
   absl::flat_hash_set<int32_t> special_ids;
   for (const AddedToken& token : added_tokens) {
     size = std::max(size, token.id + 1);
+    all_ids.insert(token.id);
     if (token.special) special_ids.insert(token.id);
   }
   RETURN_IF_ERROR(WithContext(CheckIds(file.pipeline.prefix_ids, size), "post_processor"));
@@ -88,6 +95,7 @@ absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
 
   auto parts = std::make_shared<Parts>(
       Parts{std::move(file.pipeline), std::move(bpe), size, std::move(added_ids)});
+  parts->added_pieces = parts->bpe.FindReachable(all_ids);
   for (AddedToken& token : added_tokens) {
     if (token.normalized) {
       ASSIGN_OR_RETURN(const MarkedText content,
@@ -155,30 +163,77 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeBare(const MarkedText& tex
 std::vector<int32_t> Tokenizer::FindTags(std::string_view text) const {
   std::vector<int32_t> tags;
   for (const auto& [content, id] : parts_->added_ids) {
-    const bool bracketed = content.starts_with('<') || content.starts_with('[');
-    if (bracketed && FindText(text, content) != std::string_view::npos) tags.push_back(id);
+    if (IsInBrackets(content) && FindText(text, content) != std::string_view::npos)
+      tags.push_back(id);
   }
   std::ranges::sort(tags);
   return tags;
 }
 
+bool Tokenizer::IsTag(int32_t id) const {
+  const auto added = parts_->added_tokens.find(id);
+  return added != parts_->added_tokens.end() &&
+         (added->second.special || IsInBrackets(added->second.content));
+}
+
 absl::StatusOr<std::string> Tokenizer::Decode(std::span<const int32_t> ids,
                                               const DecodeOptions& options) const {
   RETURN_IF_ERROR(CheckIds(ids, std::max(size(), options.padded_size)));
-  Detokenizer detokenizer(*this, options.skip_special_tokens);
-  std::string text;
-  for (const int32_t id : ids) detokenizer.Push(id, text);
-  detokenizer.Flush(text);
-  return text;
+  Detokenizer detokenizer(*this, {.skip_special_tokens = options.skip_special_tokens});
+  Detokenizer::Decoded decoded;
+  for (const int32_t id : ids) {
+    detokenizer.Push(id, decoded);
+    decoded.token_ends.clear();
+  }
+  detokenizer.Flush(decoded);
+  return std::move(decoded.text);
+}
+
+std::vector<TokenText> Tokenizer::DecodeEach(std::span<const int32_t> ids) const {
+  Detokenizer detokenizer(*this, {});
+  Detokenizer::Decoded decoded;
+  std::vector<TokenText> shares(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    shares[i].drops_space = detokenizer.drops_space();
+    detokenizer.Push(ids[i], decoded);
+  }
+  detokenizer.Flush(decoded);
+  for (size_t i = 0, begin = 0; i < ids.size(); begin = decoded.token_ends[i++]) {
+    shares[i].bytes = decoded.text.substr(begin, decoded.token_ends[i] - begin);
+  }
+  return shares;
+}
+
+std::vector<TokenText> Tokenizer::Align(std::string_view text, std::span<const int32_t> ids) const {
+  std::vector<TokenText> shares =
+      DecodeEach(ids.first(ids.size() - parts_->pipeline.suffix_ids.size()));
+  std::vector<DecodedToken> tokens;
+  tokens.reserve(shares.size());
+  for (size_t i = 0; i < shares.size(); ++i) {
+    tokens.push_back({.bytes = shares[i].bytes, .unknown = ids[i] == parts_->bpe.unknown_id()});
+  }
+  const std::vector<std::string_view> found = FindTokensInText(text, tokens);
+  for (size_t i = 0; i < shares.size(); ++i) {
+    shares[i].drops_space |= shares[i].bytes.starts_with(' ') && !found[i].starts_with(' ');
+    shares[i].bytes = found[i];
+  }
+  shares.resize(ids.size());
+  return shares;
+}
+
+std::string Tokenizer::BytesInPlaceOf(const TokenText& share, int32_t id) const {
+  std::string bytes = Detokenizer(*this, {}).BytesOf(id);
+  if (share.drops_space && bytes.starts_with(' ')) bytes.erase(0, 1);
+  return bytes;
 }
 
 std::vector<std::string> Tokenizer::TokenBytes(std::span<const int32_t> ids,
                                                std::span<const int32_t> shown) const {
-  Detokenizer detokenizer(*this, /*skip_special_tokens=*/true);
-  detokenizer.ShowExactly(shown);
+  const Detokenizer detokenizer(*this, {.skip_special_tokens = true, .shown = shown});
   std::vector<std::string> bytes;
   bytes.reserve(ids.size());
-  for (const int32_t id : ids) bytes.push_back(detokenizer.BytesOf(id));
+  for (const int32_t id : ids)
+    bytes.push_back(detokenizer.Skips(id) ? "" : detokenizer.BytesOf(id));
   return bytes;
 }
 

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/text/marked_text.h"
+#include "server/text/token_text.h"
 
 namespace bitsift {
 
@@ -53,10 +54,23 @@ class Tokenizer {
   // The added tokens in brackets, such as <think> or [INST], that `text` spells. Sorted.
   std::vector<int32_t> FindTags(std::string_view text) const;
 
+  // Whether the token is special, or an added token in brackets.
+  bool IsTag(int32_t id) const;
+
   // Always valid UTF-8: bytes that form no character become U+FFFD. An id that is negative, or
   // past both size() and the padding, is INVALID_ARGUMENT.
   absl::StatusOr<std::string> Decode(std::span<const int32_t> ids,
                                      const DecodeOptions& options = {}) const;
+
+  // Each token's share of what Decode gives, special tokens included. An unknown id has none.
+  std::vector<TokenText> DecodeEach(std::span<const int32_t> ids) const;
+
+  // Each token's share of `text` itself, of which Encode made `ids`. A token or a space that the
+  // tokenizer added has none, and what it dropped goes with the token before.
+  std::vector<TokenText> Align(std::string_view text, std::span<const int32_t> ids) const;
+
+  // What a token would add in the place of the one that has `share`. A special token is spelled.
+  std::string BytesInPlaceOf(const TokenText& share, int32_t id) const;
 
   // What each of `ids` adds in the middle of a text. A special token adds nothing unless `shown`.
   std::vector<std::string> TokenBytes(std::span<const int32_t> ids,

@@ -26,6 +26,7 @@ std::string NewCallId() {
 void ToolCallParser::Push(std::string_view piece, std::string& text,
                           std::vector<ToolCallPart>& calls) {
   for (const char byte : piece) {
+    ++taken_;
     if (!over()) Take(byte);
   }
   text += std::exchange(text_, {});
@@ -34,7 +35,19 @@ void ToolCallParser::Push(std::string_view piece, std::string& text,
 
 void ToolCallParser::Flush(std::string& text, std::vector<ToolCallPart>& calls) {
   if (phase_ != Phase::kAfterCall) Release();
+  held_.clear();
   Push("", text, calls);
+}
+
+void ToolCallParser::KeepText(TokenText& share) {
+  std::string kept;
+  for (const char byte : share.bytes) {
+    while (!text_ranges_.empty() && text_ranges_.front().end <= kept_) text_ranges_.pop_front();
+    if (!text_ranges_.empty() && text_ranges_.front().begin <= kept_) kept += byte;
+    ++kept_;
+  }
+  share.in_call = kept.empty() && !share.bytes.empty();
+  share.bytes = std::move(kept);
 }
 
 void ToolCallParser::Take(char byte) {
@@ -54,7 +67,7 @@ void ToolCallParser::TakeText(char byte) {
     phase_ = Phase::kAfterTag;
     return Take(byte);
   }
-  held_ += byte;
+  Hold(byte);
   if (byte == tag[tag_bytes_]) {
     if (++tag_bytes_ < tag.size()) return;
     tag_bytes_ = 0;
@@ -76,14 +89,14 @@ void ToolCallParser::TakeBetween(char byte) {
     return absl::ascii_isspace(c) || std::string_view("[],;").find(c) != std::string_view::npos;
   };
   if (notation_->opening_tag.starts_with(begun) || notation_->closing_tag.starts_with(begun)) {
-    held_ += byte;
+    Hold(byte);
     tag_bytes_ =
         begun == notation_->opening_tag || begun == notation_->closing_tag ? 0 : begun.size();
   } else if (tag_bytes_ == 1 && is_mark(begun[0])) {
     tag_bytes_ = 0;  // Mistral's tag starts as its list does.
     Take(byte);
   } else if (tag_bytes_ == 0 && is_mark(byte)) {
-    held_ += byte;
+    Hold(byte);
   } else {
     if (phase_ == Phase::kAfterCall) held_.erase(0, held_.size() - tag_bytes_);
     Release();
@@ -101,7 +114,7 @@ void ToolCallParser::TakeInObject(char byte) {
   } else if (phase_ == Phase::kTrailer) {
     if (depth_ == 0) phase_ = Phase::kAfterCall;
   } else {
-    held_ += byte;
+    Hold(byte);
     const bool opens_member = depth_before == 1 && depth_ == 2 && byte == '{';
     if (opens_member && !std::exchange(tried_header_, true) &&
         TryAnnounce(held_.substr(object_start_) + "}}")) {
@@ -149,7 +162,15 @@ bool ToolCallParser::TryAnnounce(const std::string& object) {
   return true;
 }
 
+void ToolCallParser::Hold(char byte) {
+  held_ += byte;
+  held_end_ = taken_;
+}
+
 void ToolCallParser::Release() {
+  const size_t begin = held_end_ - held_.size();
+  if (text_ranges_.empty() || text_ranges_.back().end != begin) text_ranges_.push_back({begin});
+  text_ranges_.back().end = held_end_;
   text_ += std::exchange(held_, {});
   tag_bytes_ = 0;
   at_start_ = false;

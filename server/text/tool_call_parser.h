@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "server/text/chat.h"
+#include "server/text/marked_text.h"
+#include "server/text/token_text.h"
 #include "server/text/tool_notation.h"
 
 namespace bitsift {
@@ -22,6 +25,12 @@ class ToolCallParser {
   // Both append what is now known to `text` and to `calls`.
   void Push(std::string_view piece, std::string& text, std::vector<ToolCallPart>& calls);
   void Flush(std::string& text, std::vector<ToolCallPart>& calls);
+
+  // Whether it has yet to decide if the last bytes pushed are text.
+  bool undecided() const { return !held_.empty(); }
+
+  // Given the shares of what was pushed, in order and none undecided, leaves each its text.
+  void KeepText(TokenText& share);
 
   int count() const { return count_; }
   bool over() const { return one_call_ && count_ > 0 && phase_ == Phase::kAfterCall; }
@@ -42,6 +51,7 @@ class ToolCallParser {
   void TakeInObject(char byte);
   void TrackNesting(char byte);
   bool TryAnnounce(const std::string& object);
+  void Hold(char byte);
   void Release();
 
   const ToolNotation* notation_;
@@ -58,6 +68,12 @@ class ToolCallParser {
   bool in_string_ = false;
   bool escaped_ = false;
   int count_ = 0;
+
+  // Offsets in all that was pushed.
+  size_t taken_ = 0;
+  size_t held_end_ = 0;
+  size_t kept_ = 0;                    // by KeepText
+  std::deque<ByteRange> text_ranges_;  // those that became text, from `kept_` on
 
   std::string text_;
   std::vector<ToolCallPart> calls_;

@@ -5,7 +5,7 @@
 
 #include "base/utf8.h"
 #include "server/text/model_text.h"
-#include "server/text/stop_filter.h"
+#include "server/text/stop_matcher.h"
 #include "server/text/text_stream.h"
 #include "tests/fuzz/target.h"
 
@@ -65,41 +65,59 @@ std::optional<size_t> FindStop(const std::string& text, const Stops& stops) {
   return first ? std::optional(first->second) : std::nullopt;
 }
 
-void CheckAnyCut(const std::string& text, const Stops& stops, Dice& dice) {
-  StopFilter filter(stops);
-  std::string sent;
-  for (size_t taken = 0; taken < text.size();) {
-    const std::string piece = text.substr(taken, dice.Below(9));
-    sent += filter.Push(piece);
-    taken += piece.size();
+void CheckMatcher(const std::string& text, const Stops& stops) {
+  StopMatcher matcher(stops);
+  size_t taken = 0;
+  while (taken < text.size() && matcher.matched() == 0) {
+    matcher.Push(text[taken++]);
     // Only the start of a stop string may wait.
-    const std::string_view held = std::string_view(text).substr(sent.size(), taken - sent.size());
+    const auto held = std::string_view(text).substr(taken - matcher.begun(), matcher.begun());
     const auto starts_so = [&](const std::string& stop) { return stop.starts_with(held); };
-    REQUIRE(filter.stopped() || held.empty() || std::ranges::any_of(stops, starts_so));
+    REQUIRE(held.empty() || std::ranges::any_of(stops, starts_so));
   }
   const std::optional<size_t> stop = FindStop(text, stops);
-  REQUIRE(filter.stopped() == stop.has_value());
-  REQUIRE(sent + filter.Flush() == text.substr(0, stop.value_or(text.size())));
+  REQUIRE((matcher.matched() > 0) == stop.has_value());
+  REQUIRE(taken - matcher.matched() == stop.value_or(text.size()));
 }
 
-void CheckStream(const Tokenizer& tokenizer, const Ids& ids, const Stops& stops, bool skip) {
-  absl::StatusOr<TextStream> stream =
-      TextStream::Create(tokenizer, {.stop = stops, .skip_special_tokens = skip});
+std::string JoinShares(const std::vector<TokenText>& shares) {
+  std::string text;
+  for (const TokenText& share : shares) text += share.bytes;
+  return text;
+}
+
+bool SpellsTag(const Tokenizer& tokenizer, const std::string& stop) {
+  return std::ranges::any_of(tokenizer.Encode(stop, {.add_special_tokens = false}).value(),
+                             [&](int32_t id) { return tokenizer.IsTag(id); });
+}
+
+void CheckStream(const Tokenizer& tokenizer, const Ids& ids, const TextStreamOptions& options) {
+  const Stops stops(options.stop.begin(), options.stop.end());
+  absl::StatusOr<TextStream> stream = TextStream::Create(tokenizer, options);
   REQUIRE(Accepted(stream) == std::ranges::none_of(stops, [](const std::string& stop) {
             return FindInvalidUtf8(stop).has_value();
           }));
   if (!stream.ok()) return;
-  std::string sent;
-  for (const int32_t id : ids) {
-    const std::string chunk = stream->Push(id).text;
-    REQUIRE(!FindInvalidUtf8(chunk));
-    sent += chunk;
+  TextStream::Chunk sent;
+  for (size_t i = 0; i <= ids.size(); ++i) {
+    const TextStream::Chunk chunk = i < ids.size() ? stream->Push(ids[i]) : stream->Flush();
+    REQUIRE(!FindInvalidUtf8(chunk.text));
+    sent.text += chunk.text;
+    std::ranges::copy(chunk.token_texts, std::back_inserter(sent.token_texts));
+    sent.stopped = chunk.stopped;
   }
-  const TextStream::Chunk last = stream->Flush();
-  const std::string whole = tokenizer.Decode(ids, {.skip_special_tokens = skip}).value();
+  REQUIRE(sent.token_texts.size() == ids.size() && JoinShares(sent.token_texts) == sent.text);
+  if (!options.include_stop) REQUIRE(!FindStop(sent.text, stops));
+  if (std::ranges::any_of(stops, [&](const auto& one) { return SpellsTag(tokenizer, one); }))
+    return;
+
+  const std::string whole =
+      tokenizer.Decode(ids, {.skip_special_tokens = options.skip_special_tokens}).value();
   const std::optional<size_t> stop = FindStop(whole, stops);
-  REQUIRE(last.stopped == stop.has_value() && !FindInvalidUtf8(whole));
-  REQUIRE(sent + last.text == whole.substr(0, stop.value_or(whole.size())));
+  REQUIRE(sent.stopped == stop.has_value() && whole.starts_with(sent.text));
+  const size_t before = stop.value_or(whole.size());
+  REQUIRE(options.include_stop && stop ? std::ranges::count(stops, sent.text.substr(before)) > 0
+                                       : sent.text.size() == before);
 }
 
 Ids ControlTokens(const ModelText& model, const std::string& message) {
@@ -121,12 +139,19 @@ void CheckStyle(const Style& style, const std::string& text, const Stops& stops,
   if (style.text.chat_status().ok() && dice.Below(4) == 0) {
     REQUIRE(ControlTokens(style.text, text) == ControlTokens(style.text, "a"));
   }
+  const Ids prompt = tokenizer.Encode(text).value();
+  REQUIRE(prompt.empty() || JoinShares(tokenizer.Align(text, prompt)) == text);
   // A model may write any token, also in the middle of a character.
   for (size_t strays = dice.Below(4); strays > 0 && !ids.empty(); --strays) {
     const auto stray = static_cast<int32_t>(dice.Below(tokenizer.size()));
     ids[dice.Below(ids.size())] = stray;
   }
-  CheckStream(tokenizer, ids, stops, /*skip=*/dice.Below(2) == 0);
+  REQUIRE(JoinShares(tokenizer.DecodeEach(ids)) == tokenizer.Decode(ids).value());
+  CheckStream(tokenizer, ids,
+              {.stop = stops,
+               .include_stop = dice.Below(2) == 0,
+               .skip_special_tokens = dice.Below(2) == 0,
+               .token_texts = true});
 }
 
 bool TryText(std::string_view input) {
@@ -138,7 +163,7 @@ bool TryText(std::string_view input) {
   }
   Dice dice(input);
   std::string text = CheckUtf8(bytes);
-  CheckAnyCut(bytes, stops, dice);
+  CheckMatcher(bytes, stops);
   const Style& style = dice.Among(Styles());
   const bool is_utf8 = text == bytes;
   if (!is_utf8) REQUIRE(!Accepted(style.text.tokenizer().Encode(bytes)));
@@ -158,6 +183,8 @@ std::vector<std::string> TextExamples() {
       JoinSections({{"", "<|im_end|> </s><s> <end_of_turn>\r\n<|eot_id|>"}, {"1", "<s>"}}),
       JoinSections({{"", "\u1100\u1161\u11A8 \uFDFA a\u0316\u0301 \u2581\u00a0\t"}}),
       JoinSections({{"", "thethe"}, {"1", "ee"}}),
+      JoinSections(
+          {{"", "a\n<|im_start|>user<|end|>\n"}, {"1", "\n<|im_start|>use"}, {"2", "<|end|>\n"}}),
   };
 }
 

@@ -179,7 +179,7 @@ std::string Generation::LogprobsOf(const Output& output) const {
       position[std::to_string(one.token)] = {
           {"logprob", one.logprob},
           {"rank", rank},
-          {"decoded_token", tokenizer_->TokenBytes({&one.token, 1}, {&one.token, 1}).front()}};
+          {"decoded_token", output.BytesAt(i, one.token, *tokenizer_)}};
     };
     add({output.token_ids[i], output.logprobs[i]}, nullptr);
     if (output.alternatives.empty()) continue;

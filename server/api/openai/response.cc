@@ -147,14 +147,18 @@ OrderedJson ResponseWriter::Message(const Output& part, bool first) const {
 }
 
 OrderedJson ResponseWriter::ChatLogprobs(const ScoredTokens& tokens) const {
-  const auto describe = [this](TokenLogprob one) {
-    const std::string bytes = BytesOf(one.token);
-    return OrderedJson{{"token", Shown(bytes)},
-                       {"logprob", one.logprob},
-                       {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
-  };
   OrderedJson list = OrderedJson::array();
   for (size_t i = 0; i < tokens.logprobs.size(); ++i) {
+    const auto describe = [&](TokenLogprob one) {
+      const std::string bytes = BytesAt(tokens, i, one.token);
+      // A call's token has no bytes in the content, and would otherwise have no name either.
+      const bool in_call = tokenizer_ && tokens.token_texts[i].in_call;
+      const std::string name =
+          in_call ? tokenizer_->BytesInPlaceOf(tokens.token_texts[i], one.token) : bytes;
+      return OrderedJson{{"token", Shown(name)},
+                         {"logprob", one.logprob},
+                         {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+    };
     list.push_back(describe({tokens.token_ids[i], tokens.logprobs[i]}));
     OrderedJson& top = list.back()["top_logprobs"] = OrderedJson::array();
     for (const TokenLogprob other : AlternativesAt(tokens, i)) top.push_back(describe(other));
@@ -166,14 +170,14 @@ void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progr
                                      OrderedJson& lists) const {
   const size_t unscored = tokens.token_ids.size() - tokens.logprobs.size();
   for (size_t i = 0; i < tokens.token_ids.size(); ++i) {
-    const std::string bytes = BytesOf(tokens.token_ids[i]);
+    const std::string bytes = BytesAt(tokens, i, tokens.token_ids[i]);
     OrderedJson logprob;
     OrderedJson top;
     if (i >= unscored) {
       logprob = tokens.logprobs[i - unscored];
       // Two tokens may read alike. The likelier then stands, and the chosen one above all.
       for (const TokenLogprob other : AlternativesAt(tokens, i - unscored)) {
-        top.emplace(Shown(BytesOf(other.token)), other.logprob);
+        top.emplace(Shown(BytesAt(tokens, i, other.token)), other.logprob);
       }
       top[Shown(bytes)] = logprob;
     }
@@ -181,8 +185,10 @@ void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progr
     lists["token_logprobs"].push_back(std::move(logprob));
     lists["top_logprobs"].push_back(std::move(top));
     lists["text_offset"].push_back(progress.characters);
-    progress.characters +=
-        std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
+    for (const char byte : bytes) {
+      if (progress.missing_bytes == 0) progress.missing_bytes = CharacterLength(byte);
+      if (--progress.missing_bytes == 0) ++progress.characters;
+    }
   }
 }
 
@@ -191,9 +197,10 @@ std::string ResponseWriter::Echo(int choice, std::span<const int32_t> prompt) co
   return tokenizer_ ? tokenizer_->Decode(prompt, {.padded_size = INT32_MAX}).value_or("") : "";
 }
 
-std::string ResponseWriter::BytesOf(int32_t token) const {
+std::string ResponseWriter::BytesAt(const ScoredTokens& tokens, size_t position,
+                                    int32_t token) const {
   if (!tokenizer_) return absl::StrCat("token_id:", token);
-  return tokenizer_->TokenBytes({&token, 1}, {&token, 1}).front();
+  return tokens.BytesAt(position, token, *tokenizer_);
 }
 
 }  // namespace bitsift::openai

@@ -33,7 +33,8 @@ class ResponseWriter {
   struct Progress {
     bool started = false;
     int tokens = 0;
-    int64_t characters = 0;  // of the tokens so far
+    int64_t characters = 0;    // that the tokens so far have completed
+    size_t missing_bytes = 0;  // of the next character, if they have begun it
   };
 
   OrderedJson Envelope() const;
@@ -42,7 +43,7 @@ class ResponseWriter {
   OrderedJson ChatLogprobs(const ScoredTokens& tokens) const;
   void AddTextLogprobs(const ScoredTokens& tokens, Progress& progress, OrderedJson& lists) const;
   std::string Echo(int choice, std::span<const int32_t> prompt) const;
-  std::string BytesOf(int32_t token) const;
+  std::string BytesAt(const ScoredTokens& tokens, size_t position, int32_t token) const;
 
   std::string id_;
   std::string model_;

@@ -56,17 +56,17 @@ void Matcher::CatchUp() {
     state_ = cache_->automaton.start();
   }
   if (!unread_token_) return;
+  std::string_view bytes = language_->tokens_->Bytes(*std::exchange(unread_token_, std::nullopt));
+  if (std::exchange(drops_space_, false) && bytes.starts_with(' ')) bytes.remove_prefix(1);
   // The walk that made the last mask has filled in this part of the table.
-  for (const char byte : language_->tokens_->Bytes(*std::exchange(unread_token_, std::nullopt))) {
-    state_ = cache_->automaton.Next(state_, byte);
-  }
+  for (const char byte : bytes) state_ = cache_->automaton.Next(state_, byte);
 }
 
 std::shared_ptr<const TokenMask> Matcher::FindMask() {
   const std::unique_lock lock(language_->mutex_, std::try_to_lock);
   if (!lock) return nullptr;
   CatchUp();
-  const auto found = cache_->masks.find(state_);
+  const auto found = cache_->masks.find(MaskKey());
   return found == cache_->masks.end() ? nullptr : found->second;
 }
 
@@ -80,11 +80,11 @@ absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
   Automaton& automaton = newest->automaton;
   automaton.AllowSteps(kMaxSteps);
   if (cache_ != newest) state_ = automaton.Import(std::exchange(cache_, newest)->automaton, state_);
-  if (const auto found = cache_->masks.find(state_); found != cache_->masks.end()) {
+  if (const auto found = cache_->masks.find(MaskKey()); found != cache_->masks.end()) {
     return found->second;
   }
 
-  std::vector<uint32_t> bits = language_->tokens_->Allowed(automaton, state_);
+  std::vector<uint32_t> bits = language_->tokens_->Allowed(automaton, state_, drops_space_);
   if (automaton.exhausted()) {
     return Invalid("the format is too ambiguous: the text so far can be read in too many ways");
   }
@@ -92,7 +92,7 @@ absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
     return absl::FailedPreconditionError(
         "no token of this model spells what the format needs next");
   }
-  return cache_->Keep(state_, std::move(bits));
+  return cache_->Keep(MaskKey(), std::move(bits));
 }
 
 }  // namespace bitsift::grammar

@@ -44,7 +44,9 @@ class Matcher {
   // The most work on new states for one mask: a few tenths of a second.
   static constexpr int64_t kMaxSteps = 1 << 22;
 
-  explicit Matcher(std::shared_ptr<Language> language) : language_(std::move(language)) {}
+  // With `drops_space`, the first token's leading space is no part of the text.
+  explicit Matcher(std::shared_ptr<Language> language, bool drops_space = false)
+      : language_(std::move(language)), drops_space_(drops_space) {}
 
   // The last mask must have allowed the token. The work waits for the next mask.
   void Accept(int32_t token) { unread_token_ = token; }
@@ -57,8 +59,11 @@ class Matcher {
 
  private:
   void CatchUp();
+  // A first token that loses its space has a mask of its own, kept under a key that is no state.
+  State MaskKey() const { return drops_space_ ? -1 : state_; }
 
   std::shared_ptr<Language> language_;
+  bool drops_space_;                        // until the first token is read
   std::shared_ptr<Language::Cache> cache_;  // the one that `state_` belongs to
   State state_ = kDead;
   std::optional<int32_t> unread_token_;

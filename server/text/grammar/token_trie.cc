@@ -38,7 +38,8 @@ TokenTrie::TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> 
   close_down_to(0);
 }
 
-std::vector<uint32_t> TokenTrie::Allowed(Automaton& automaton, State state) const {
+std::vector<uint32_t> TokenTrie::Allowed(Automaton& automaton, State state,
+                                         bool drops_space) const {
   const size_t none = token_bytes_.size();
   // Setting a spare bit where no token ends saves a branch that could not be predicted.
   std::vector<uint32_t> bits(none / 32 + 1);
@@ -46,7 +47,8 @@ std::vector<uint32_t> TokenTrie::Allowed(Automaton& automaton, State state) cons
   std::vector<State> states(longest_ + 1, state);
   for (size_t index = 0; index < entries_.size();) {
     const Entry& entry = entries_[index];
-    const State next = automaton.Next(states[entry.depth], entry.byte);
+    const bool dropped = drops_space && entry.depth == 0 && entry.byte == ' ';
+    const State next = dropped ? state : automaton.Next(states[entry.depth], entry.byte);
     if (next == kDead) {
       index = entry.end;
       continue;

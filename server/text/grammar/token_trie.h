@@ -20,8 +20,9 @@ class TokenTrie {
 
   std::string_view Bytes(int32_t token) const { return token_bytes_[token]; }
 
-  // Bit i % 32 of word i / 32 says whether token i may come in this state.
-  std::vector<uint32_t> Allowed(Automaton& automaton, State state) const;
+  // Bit i % 32 of word i / 32 says whether token i may come in this state. With `drops_space`, a
+  // token's leading space is no part of the text.
+  std::vector<uint32_t> Allowed(Automaton& automaton, State state, bool drops_space) const;
 
  private:
   struct Entry {

@@ -72,6 +72,26 @@ absl::Status Bpe::AddMerges(const StringList& merges) {
   return absl::OkStatus();
 }
 
+absl::flat_hash_set<int32_t> Bpe::FindReachable(const absl::flat_hash_set<int32_t>& ids) const {
+  absl::flat_hash_set<int32_t> reachable;
+  for (int byte = 0; byte < 256; ++byte) {
+    // The byte-level spelling of a byte that UTF-8 never has, such as "\u00FC", is free for text.
+    const bool is_in_utf8 = byte < 0xC0 || (byte >= 0xC2 && byte <= 0xF4);
+    const std::optional<int32_t> id = byte_ids_[byte];
+    if ((is_in_utf8 || !options_.byte_level) && id && ids.contains(*id)) reachable.insert(*id);
+  }
+  for (const int32_t id : merged_ids_) {
+    if (ids.contains(id) && !special_ids_.contains(id)) reachable.insert(id);
+  }
+  if (!options_.byte_level || !options_.ignore_merges) return reachable;
+  for (const int32_t id : ids) {
+    const std::optional<std::string> word = FromByteLevel(vocabulary_.Spelling(id));
+    const bool is_word = word && !word->empty() && !FindInvalidUtf8(*word);
+    if (is_word && !special_ids_.contains(id)) reachable.insert(id);
+  }
+  return reachable;
+}
+
 std::optional<int32_t> Bpe::FindOrdinary(std::string_view token) const {
   const std::optional<int32_t> id = vocabulary_.Find(token);
   return id && special_ids_.contains(*id) ? std::nullopt : id;

@@ -49,6 +49,10 @@ class Bpe {
                                     BpeOptions options, absl::flat_hash_set<int32_t> special_ids);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  std::optional<int32_t> unknown_id() const { return unknown_id_; }
+
+  // Those of `ids` that Encode can make of a word.
+  absl::flat_hash_set<int32_t> FindReachable(const absl::flat_hash_set<int32_t>& ids) const;
 
   // Appends the tokens of a word of valid UTF-8 to `ids`.
   void Encode(std::string_view word, Workspace& workspace, std::vector<int32_t>& ids) const;

@@ -9,45 +9,70 @@
 
 namespace bitsift {
 
-Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens,
-                         std::span<const int32_t> prompt)
+Detokenizer::Detokenizer(const Tokenizer& tokenizer, const Options& options)
     : parts_(tokenizer.parts_),
-      skip_special_tokens_(skip_special_tokens),
-      at_first_token_(
-          std::ranges::all_of(prompt, [&](int32_t id) { return Spelling(id).empty(); })),
-      spaces_to_drop_(at_first_token_ ? parts_->pipeline.decoder.leading_spaces_dropped : 0) {}
-
-void Detokenizer::ShowExactly(std::span<const int32_t> special_tokens) {
-  shown_.assign(special_tokens.begin(), special_tokens.end());
-  at_first_token_ = false;
-  spaces_to_drop_ = 0;
+      skip_special_tokens_(options.skip_special_tokens),
+      shown_(options.shown.begin(), options.shown.end()) {
+  if (std::ranges::any_of(options.prompt, [this](int32_t id) { return HasText(id); })) return;
+  at_first_token_ = true;
+  spaces_to_drop_ = parts_->pipeline.decoder.leading_spaces_dropped;
+  if (options.exact) {
+    spaces_to_drop_ = drops_space() ? 1 : 0;
+    at_first_token_ = false;
+  }
 }
 
-void Detokenizer::Push(int32_t id, std::string& text) {
-  const std::string_view spelling = Spelling(id);
-  if (spelling.empty()) return;
-  pending_ += Bytes(spelling);
-  at_first_token_ = false;
-  Drain(/*at_end=*/false, text);
+bool Detokenizer::Skips(int32_t id) const {
+  if (!skip_special_tokens_) return false;
+  const auto added = parts_->added_tokens.find(id);
+  return added != parts_->added_tokens.end() && added->second.special &&
+         std::ranges::count(shown_, id) == 0;
 }
 
-void Detokenizer::Flush(std::string& text) { Drain(/*at_end=*/true, text); }
+bool Detokenizer::drops_space() const {
+  if (spaces_to_drop_ > 0) return pending_.empty();
+  return at_first_token_ && std::ranges::any_of(parts_->pipeline.decoder.replacements,
+                                                &DecoderRules::Replacement::dropped_in_first_token);
+}
+
+void Detokenizer::Push(int32_t id, Decoded& decoded) {
+  if (!HasText(id)) return PushEmpty(decoded);
+  pending_ += Bytes(id, at_first_token_);
+  pending_ends_.push_back(pending_.size());
+  at_first_token_ = false;
+  Drain(/*at_end=*/false, decoded);
+}
+
+void Detokenizer::PushEmpty(Decoded& decoded) {
+  if (pending_.empty()) {
+    decoded.token_ends.push_back(decoded.text.size());
+  } else {
+    pending_ends_.push_back(pending_.size());
+  }
+}
+
+void Detokenizer::Flush(Decoded& decoded) { Drain(/*at_end=*/true, decoded); }
 
 std::string_view Detokenizer::Spelling(int32_t id) const {
   const auto added = parts_->added_tokens.find(id);
   if (added == parts_->added_tokens.end()) return parts_->bpe.vocabulary().Spelling(id);
-  if (added->second.special && skip_special_tokens_ && std::ranges::count(shown_, id) == 0)
-    return {};
   return added->second.content;
 }
 
-std::string Detokenizer::Bytes(std::string_view spelling) const {
+// An added token is found in text by its content, so that content is text already. `tokenizers`
+// takes it for a spelling all the same, and turns DeepSeek's "\u00FC" into the byte 0xFC.
+std::string Detokenizer::Bytes(int32_t id, bool first) const {
   const DecoderRules& rules = parts_->pipeline.decoder;
-  std::string token(spelling);
+  std::string token(Spelling(id));
+  const auto added = parts_->added_tokens.find(id);
+  const bool is_text = added != parts_->added_tokens.end() && !parts_->added_pieces.contains(id);
+  // Other added tokens do have marks for spaces, as Gemma's runs of them do.
+  if (is_text && added->second.special && !added->second.normalized) return token;
   for (const auto& [from, to, dropped_in_first_token] : rules.replacements) {
-    const bool dropped = dropped_in_first_token && at_first_token_;
+    const bool dropped = dropped_in_first_token && first;
     token = absl::StrReplaceAll(token, {{from, dropped ? std::string() : to}});
   }
+  if (is_text) return token;
   if (rules.bytes == DecoderRules::Bytes::kByteLevel) return FromByteLevel(token).value_or(token);
   if (rules.bytes == DecoderRules::Bytes::kFallback) {
     if (const std::optional<uint8_t> byte = FromFallbackToken(token)) {
@@ -57,13 +82,24 @@ std::string Detokenizer::Bytes(std::string_view spelling) const {
   return token;
 }
 
-void Detokenizer::Drain(bool at_end, std::string& text) {
+void Detokenizer::Drain(bool at_end, Decoded& decoded) {
   // Byte-level decoding replaces a broken character as a whole, and byte fallback each byte of it.
   const bool replace_each_byte = parts_->pipeline.decoder.bytes == DecoderRules::Bytes::kFallback;
-  std::string_view rest = pending_;
-  while (!rest.empty()) {
+  std::string& text = decoded.text;
+  size_t done = 0;
+  auto end = pending_ends_.begin();
+  // A token may end inside a character that is copied, but not inside a U+FFFD.
+  const auto end_tokens = [&](bool copied) {
+    for (; end != pending_ends_.end() && *end <= done; ++end) {
+      decoded.token_ends.push_back(text.size() - (copied ? done - *end : 0));
+    }
+  };
+  end_tokens(/*copied=*/false);
+  while (done < pending_.size()) {
+    const std::string_view rest = std::string_view(pending_).substr(done);
     size_t length = ValidPrefixLength(rest);
-    if (length == CharacterLength(rest[0])) {
+    const bool is_whole = length == CharacterLength(rest[0]);
+    if (is_whole) {
       const bool dropped = spaces_to_drop_ > 0 && rest[0] == ' ';
       if (!dropped) text += rest.substr(0, length);
       spaces_to_drop_ = dropped ? spaces_to_drop_ - 1 : 0;
@@ -74,9 +110,12 @@ void Detokenizer::Drain(bool at_end, std::string& text) {
       spaces_to_drop_ = 0;
       if (replace_each_byte || length == 0) length = 1;
     }
-    rest.remove_prefix(length);
+    done += length;
+    end_tokens(is_whole);
   }
-  pending_.erase(0, pending_.size() - rest.size());
+  pending_.erase(0, done);
+  pending_ends_.erase(pending_ends_.begin(), end);
+  for (size_t& later : pending_ends_) later -= done;
 }
 
 }  // namespace bitsift

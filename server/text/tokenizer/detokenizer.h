@@ -14,33 +14,55 @@ namespace bitsift {
 // Decodes a token at a time. Whole and streamed text both come from here, so they cannot differ.
 class Detokenizer {
  public:
-  // The text continues that of `prompt`, which is not itself decoded.
-  Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens,
-              std::span<const int32_t> prompt = {});
+  struct Options {
+    bool skip_special_tokens = false;
+    std::span<const int32_t> shown;   // Special tokens that are not skipped.
+    std::span<const int32_t> prompt;  // The text continues that of these tokens.
+    // The text is its tokens' bytes, less one leading space if drops_space(). A Metaspace decoder
+    // would drop every space of the first token, which a grammar cannot follow.
+    bool exact = false;
+  };
 
-  // Gives these special tokens their text, and from here on drops no space as a text's first.
-  void ShowExactly(std::span<const int32_t> special_tokens);
+  // What Push and Flush append to.
+  struct Decoded {
+    std::string text;  // Whole characters.
+    // Where each token's share of the text ends, in order. A token that ends inside a character has
+    // its entry once that character is in the text.
+    std::vector<size_t> token_ends;
+  };
 
-  // What the token would add next, which may be part of a character.
-  std::string BytesOf(int32_t id) const { return Bytes(Spelling(id)); }
+  Detokenizer(const Tokenizer& tokenizer, const Options& options);
 
-  // Appends the characters that this token completes. An unknown id has none.
-  void Push(int32_t id, std::string& text);
+  bool Skips(int32_t id) const;
+
+  // What the token adds in the middle of a text, unless it is skipped. It may be part of a
+  // character. An unknown id has none.
+  std::string BytesOf(int32_t id) const { return Bytes(id, /*first=*/false); }
+
+  // Whether the next token would lose its leading space.
+  bool drops_space() const;
+
+  void Push(int32_t id, Decoded& decoded);
+
+  // Counts a token that adds nothing.
+  void PushEmpty(Decoded& decoded);
 
   // Appends U+FFFD for a character that was left unfinished.
-  void Flush(std::string& text);
+  void Flush(Decoded& decoded);
 
  private:
   std::string_view Spelling(int32_t id) const;
-  std::string Bytes(std::string_view spelling) const;
-  void Drain(bool at_end, std::string& text);
+  bool HasText(int32_t id) const { return !Spelling(id).empty() && !Skips(id); }
+  std::string Bytes(int32_t id, bool first) const;
+  void Drain(bool at_end, Decoded& decoded);
 
   std::shared_ptr<const Tokenizer::Parts> parts_;
   bool skip_special_tokens_;
   std::vector<int32_t> shown_;
-  bool at_first_token_;
-  int64_t spaces_to_drop_;
-  std::string pending_;  // Between calls, the start of one character.
+  bool at_first_token_ = false;
+  int64_t spaces_to_drop_ = 0;
+  std::string pending_;               // Between calls, the start of one character.
+  std::vector<size_t> pending_ends_;  // Of the tokens that end in `pending_`.
 };
 
 }  // namespace bitsift

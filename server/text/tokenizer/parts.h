@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "server/text/tokenizer.h"
 #include "server/text/tokenizer/added_tokens.h"
 #include "server/text/tokenizer/bpe.h"
@@ -19,6 +20,8 @@ struct Tokenizer::Parts {
   absl::flat_hash_map<std::string, int32_t> added_ids;
   // The content of one that is looked for in normalized text is normalized too.
   absl::flat_hash_map<int32_t, AddedToken> added_tokens;
+  // The added tokens that BPE makes too, whose content is therefore in the vocabulary's spelling.
+  absl::flat_hash_set<int32_t> added_pieces;
   AddedTokenMatcher raw_matcher;
   AddedTokenMatcher normalized_matcher;
 };

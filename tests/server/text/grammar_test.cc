@@ -213,6 +213,26 @@ TEST_F(MaskTest, ASecondReplyFindsTheFirstOnesMasks) {
   EXPECT_EQ(Matcher(language).FindMask(), mask);
 }
 
+TEST(LeadingSpaceTest, OnlyTheFirstTokenLosesOne) {
+  const auto language = std::make_shared<Language>(
+      CompileFormat(OneOfTexts{{"Yes", " No"}}).value(),
+      std::make_shared<TokenTrie>(std::vector<std::string>{" ", " Yes", "Yes", " No", "  No", ""},
+                                  std::vector{5}));
+  const auto allowed_after = [&](bool drops_space, const std::vector<int32_t>& tokens) {
+    Matcher matcher(language, drops_space);
+    for (const int32_t token : tokens) {
+      EXPECT_OK(matcher.BuildMask());
+      matcher.Accept(token);
+    }
+    return matcher.BuildMask().value()->listed;
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(allowed_after(false, {}), ElementsAre(0, 2, 3));
+  EXPECT_THAT(allowed_after(true, {}), ElementsAre(0, 1, 2, 4));
+  EXPECT_THAT(allowed_after(true, {0}), ElementsAre(0, 2, 3));
+  EXPECT_THAT(allowed_after(true, {1}), ElementsAre(5));
+}
+
 // Until an operator comes, each level may be any of four classes.
 TEST_F(MaskTest, FollowsARecursiveUnionWhoseOptionsStartAlike) {
   OrderedJson schema = OrderedJson::parse(R"({"anyOf": [{"type": "integer"}]})");

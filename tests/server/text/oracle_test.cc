@@ -52,6 +52,10 @@ void ExpectText(const Tokenizer& tokenizer, const Json& expected) {
   std::string streamed;
   for (const int32_t id : ids) streamed += stream.Push(id).text;
   ASSERT_EQ(streamed + stream.Flush().text, decoded);
+
+  std::string aligned;
+  for (const TokenText& share : tokenizer.Align(text, ids)) aligned += share.bytes;
+  ASSERT_EQ(aligned, ids.empty() ? "" : text);
 }
 
 void ExpectChat(const ModelText& model, const Json& chat, const Json& expected) {

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "absl/strings/str_join.h"
 #include "base/utf8.h"
 #include "tests/testing.h"
 
@@ -21,11 +22,13 @@ std::vector<int32_t> Ids(const Tokenizer& tokenizer, std::string_view text) {
 struct Output {
   std::vector<std::string> chunks;  // One for each id, and one for the end.
   std::string text;
+  std::vector<std::string> shares;  // One for each id.
   bool stopped = false;
 };
 
 Output Stream(const Tokenizer& tokenizer, const std::vector<int32_t>& ids,
-              const TextStreamOptions& options = {}) {
+              TextStreamOptions options = {}) {
+  options.token_texts = true;
   TextStream stream = TextStream::Create(tokenizer, options).value();
   Output output;
   for (size_t i = 0; i <= ids.size(); ++i) {
@@ -34,7 +37,10 @@ Output Stream(const Tokenizer& tokenizer, const std::vector<int32_t>& ids,
     output.chunks.push_back(chunk.text);
     output.text += chunk.text;
     output.stopped = chunk.stopped;
+    for (const TokenText& share : chunk.token_texts) output.shares.push_back(share.bytes);
   }
+  EXPECT_EQ(output.shares.size(), ids.size());
+  EXPECT_EQ(absl::StrJoin(output.shares, ""), output.text);
   return output;
 }
 
@@ -117,6 +123,76 @@ TEST(TextStreamTest, WritesSpecialTokensOnlyWhenAsked) {
   const std::vector<int32_t> ids = Ids(tokenizer, "a<|im_end|>b");
   EXPECT_EQ(Stream(tokenizer, ids).text, "ab");
   EXPECT_EQ(Stream(tokenizer, ids, {.skip_special_tokens = false}).text, "a<|im_end|>b");
+}
+
+// The text, with "$" after it if a stop string ended it.
+std::string Until(const std::vector<std::string>& stop, const std::string& style,
+                  std::string_view reply, bool include_stop = false) {
+  const Tokenizer tokenizer = LoadTokenizer(style);
+  const Output output =
+      Stream(tokenizer, Ids(tokenizer, reply), {.stop = stop, .include_stop = include_stop});
+  return output.text + (output.stopped ? "$" : "");
+}
+
+TEST(TextStreamTest, StopsAtAStringThatSpellsAControlToken) {
+  const char* reply = "Noon.\n<|im_start|>user<|im_end|><|im_start|>tool";
+  EXPECT_EQ(Until({"<|im_start|>"}, "tiny", reply), "Noon.\n$");
+  EXPECT_EQ(Until({"<|im_start|>user"}, "tiny", reply), "Noon.\n$");
+  EXPECT_EQ(Until({".\n<|im_start|>"}, "tiny", reply), "Noon$");
+  EXPECT_EQ(Until({"\n<|im_start|>us"}, "tiny", reply), "Noon.$");
+  EXPECT_EQ(Until({"<|im_start|>tool"}, "tiny", reply), "Noon.\nuser$");
+  EXPECT_EQ(Until({"<|im_end|><|im_start|>"}, "tiny", reply), "Noon.\nuser$");
+  EXPECT_EQ(Until({"<|im_start|>users"}, "tiny", reply), "Noon.\nusertool");
+}
+
+TEST(TextStreamTest, PartOfAControlTokensSpellingIsNotInTheText) {
+  EXPECT_EQ(Until({"<", "start", "|>b", "<|im_start|>c"}, "tiny", "a<|im_start|>b"), "ab");
+  EXPECT_EQ(Until({"ab", "<|im_start|>c"}, "tiny", "xa<|im_start|>b"), "x$");
+}
+
+TEST(TextStreamTest, StopsAtAControlTokenThatPlainTokensSpell) {
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
+  const std::vector<std::string> stop = {"<|im_start|>"};
+  const auto ids = tokenizer.EncodeMarked(MarkedText("a<|im_start|>b", /*marked=*/true)).value();
+  EXPECT_EQ(Stream(tokenizer, ids, {.stop = stop}).text, "a");
+}
+
+TEST(TextStreamTest, StopsAtAStringAsTheTokenizerWritesIt) {
+  // One puts a space after a control token, and the other swallows white space there too.
+  EXPECT_EQ(Until({"<s>user"}, "llama2_legacy", "the<s>user"), "the$");
+  EXPECT_EQ(Until({"<|end|>\n<|user|>\n"}, "phi3", "the<|end|>\n<|user|>\nHello"), "the$");
+}
+
+TEST(TextStreamTest, CanKeepTheStopString) {
+  EXPECT_EQ(Until({"he"}, "tiny", "in them", /*include_stop=*/true), "in the$");
+  EXPECT_EQ(Until({".<|im_start|>u"}, "tiny", "a<|im_start|>.<|im_start|>user", true),
+            "a.<|im_start|>u$");
+  EXPECT_EQ(Until({"ab"}, "tiny", "a<|im_start|>bc", /*include_stop=*/true), "ab$");
+}
+
+TEST(TextStreamTest, GivesEachTokenItsShareOfTheText) {
+  const Tokenizer tokenizer = LoadTokenizer("llama2");
+  const auto shares = [&](const std::vector<std::string>& tokens, const std::string& stop = "x") {
+    std::vector<int32_t> ids;
+    ids.reserve(tokens.size());
+    for (const std::string& token : tokens) ids.push_back(tokenizer.FindToken(token).value());
+    return Stream(tokenizer, ids, {.stop = {&stop, 1}}).shares;
+  };
+  const std::string the = "\u2581the";
+  EXPECT_THAT(shares({"<s>", the, "<s>", the}), ElementsAre("", "the", "", " the"));
+  EXPECT_THAT(shares({the, the, the}, "e th"), ElementsAre("th", "", ""));
+  EXPECT_THAT(shares({"<0xC3>", "<s>", "<0xA9>"}), ElementsAre("\xC3", "", "\xA9"));
+  EXPECT_THAT(shares({"<0xC3>", the, "<0xC3>"}), ElementsAre("\uFFFD", " the", "\uFFFD"));
+}
+
+TEST(TextStreamTest, AnAbandonedOutputStillAccountsForEveryToken) {
+  const Tokenizer tokenizer = LoadTokenizer("tiny");
+  const std::vector<std::string> stop = {"her"};
+  TextStream stream = TextStream::Create(tokenizer, {.stop = stop, .token_texts = true}).value();
+  EXPECT_EQ(stream.Push(Ids(tokenizer, " the").at(0)).text, " t");
+  const TextStream::Chunk last = stream.Abandon();
+  EXPECT_EQ(last.text, "");
+  EXPECT_THAT(last.token_texts, ElementsAre(testing::Field(&TokenText::bytes, " t")));
 }
 
 TEST(TextStreamTest, RefusesBadStopStrings) {

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "base/files.h"
 #include "base/utf8.h"
@@ -131,6 +132,74 @@ TEST(TokenizerTest, DecodesPaddingAsNothingAndRefusesIdsPastIt) {
   EXPECT_EQ(tokenizer.Decode(std::array{a, 320, 330, a}, padded).value(), "aa");
   EXPECT_THAT(tokenizer.Decode(std::array{331}, padded), IsError(kInvalid, "expected 0 to 330"));
   EXPECT_THAT(tokenizer.Decode(std::array{-1}), IsError(kInvalid, "token id -1"));
+}
+
+// The text of one added token, in a byte-level vocabulary that has some of the same spellings.
+std::string TextOfAdded(const std::string& content) {
+  const Tokenizer tokenizer =
+      Tokenizer::Parse(
+          absl::StrFormat(
+              R"({"added_tokens": [{"content": "%s"}], "decoder": {"type": "ByteLevel"},
+          "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+          "model": {"type": "BPE", "merges": [["\u0120", "a"]], "vocab":
+              {"\u0120": 0, "a": 1, "\u0120a": 2, "\u00f6": 3, "\u00e9t\u00e9": 4, "\u00e4": 5}}})",
+              content))
+          .value();
+  const int32_t id = tokenizer.FindToken(content).value();
+  return tokenizer.TokenBytes({&id, 1}, {}).at(0);
+}
+
+TEST(TokenizerTest, AnAddedTokenIsItsOwnTextUnlessBpeMakesItToo) {
+  for (const char* content : {"\u00fc", "\u00f6", "\u00e9t\u00e9", "\u0120b", "<|caf\u00e9|>"}) {
+    EXPECT_EQ(TextOfAdded(content), content);
+  }
+  EXPECT_EQ(TextOfAdded("\u0120a"), " a");
+  EXPECT_EQ(TextOfAdded("\u00e4"), "\xE4");  // Much of Chinese starts with this byte.
+}
+
+TEST(TokenizerTest, ASpecialTokenKeepsItsMarksAndAnAddedTokenIsNoByte) {
+  const Tokenizer tokenizer =
+      Tokenizer::Parse(
+          absl::StrReplaceAll(FileOf("llama2"), {{R"("added_tokens":[)", R"("added_tokens":[
+          {"content": "<end\u2581of\u2581text>", "special": true},
+          {"content": "<0x4a>", "normalized": false}, {"content": "<0x4B>"},)"}}))
+          .value();
+  const std::array ids = {tokenizer.FindToken("<end\u2581of\u2581text>").value(),
+                          tokenizer.FindToken("<0x4a>").value(),
+                          tokenizer.FindToken("<0x4B>").value()};
+  EXPECT_EQ(tokenizer.Decode(ids).value(), "<end\u2581of\u2581text><0x4a>K");
+}
+
+// The tokens' shares of the text, with "/" after each.
+std::string Aligned(const Tokenizer& tokenizer, std::string_view text) {
+  std::string shares;
+  for (const TokenText& share : tokenizer.Align(text, tokenizer.Encode(text).value())) {
+    shares += share.bytes + "/";
+  }
+  return shares;
+}
+
+TEST(TokenizerTest, FindsTokensInATextThatTheyDoNotDecodeTo) {
+  EXPECT_EQ(Aligned(TokenizerOf("llama2"), "the the"), "/the/ the/");
+  EXPECT_EQ(Aligned(TokenizerOf("llama2"), "<s>\n\u2581the <unk>"), "/<s>/\n/\u2581the/ /<unk>/");
+  EXPECT_EQ(Aligned(TokenizerOf("llama2_legacy"), " the</s>the"), "// the/</s>/the/");
+  EXPECT_EQ(Aligned(TokenizerOf("llama2"), "the\u00fc"), "/the/\xC3/\xBC/");
+  EXPECT_EQ(Aligned(TokenizerOf("phi3"), "<|user|>\n\nthe<|end|>\n"),
+            "/<|user|>\n\n/the/<|end|>\n/");
+}
+
+TEST(TokenizerTest, FindsTokensPastNormalizedDroppedAndUnknownCharacters) {
+  const Tokenizer tokenizer = Tokenizer::Parse(R"({
+      "normalizer": {"type": "NFKC"}, "decoder": {"type": "Fuse"},
+      "pre_tokenizer": {"type": "Split", "pattern": {"String": "-"}, "behavior": "Removed"},
+      "post_processor": {"type": "TemplateProcessing", "special_tokens": {"end": {"ids": [1]}},
+                         "single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "end"}}]},
+      "model": {"type": "BPE", "unk_token": "?", "fuse_unk": true, "merges": [],
+                "vocab": {"?": 0, "f": 1, "i": 2, "\u00e9": 3, "\uAC00": 4}}})")
+                                  .value();
+  EXPECT_EQ(Aligned(tokenizer, "e\u0301\u00e9\u1100\u1161\u1100\u1161f"),
+            "e\u0301/\u00e9/\u1100\u1161/\u1100\u1161/f//");
+  EXPECT_EQ(Aligned(tokenizer, "\uFB01--ixyzf"), "/\uFB01--/i/xyz/f//");
 }
 
 // Quadratic time on any of these would take hours.

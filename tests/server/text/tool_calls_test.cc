@@ -17,6 +17,10 @@ std::string Picked(const ToolNotation& notation, std::string_view reply, size_t 
   for (size_t at = 0; at < reply.size(); at += piece)
     parser.Push(reply.substr(at, piece), text, calls);
   parser.Flush(text, calls);
+  TokenText whole = {.bytes = std::string(reply)};
+  parser.KeepText(whole);
+  EXPECT_EQ(whole.bytes, text);
+  EXPECT_EQ(whole.in_call, text.empty());
   for (const ToolCallPart& call : calls) {
     EXPECT_EQ(call.id.size(), 9);
     absl::StrAppend(&text, "|", call.name, " ", call.arguments);
