@@ -10,8 +10,9 @@ bitsift_library(checkpoint
           importers/fp8.cc importers/gptq.cc importers/gptq_version.cc importers/importers.cc
           importers/layout.cc importers/modelopt.cc importers/module.cc importers/settings.cc
           importers/targets.cc
-          hub_gguf.cc gguf/architectures.cc gguf/blocks.cc gguf/config.cc gguf/endings.cc
+          hub_gguf.cc hub_safetensors.cc
+          gguf/architectures.cc gguf/blocks.cc gguf/config.cc gguf/endings.cc
           gguf/file_names.cc gguf/gguf.cc gguf/header.cc gguf/merges.cc gguf/metadata.cc
           gguf/text.cc gguf/tokenizer_json.cc gguf/vocabulary.cc gguf/weights.cc gguf/word_rules.cc
-  PUBLIC bitsift_quant
+  PUBLIC bitsift_quant absl::time
   PRIVATE bitsift_utf8 absl::flat_hash_set CURL::libcurl OpenSSL::Crypto PkgConfig::PCRE2)

@@ -1,13 +1,9 @@
 #include "server/checkpoint/download.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <memory>
-#include <thread>
+#include <utility>
 
 #include "base/status.h"
 #include "server/checkpoint/file_descriptor.h"
@@ -19,161 +15,146 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<int64_t> SizeOf(const fs::path& path) {
-  std::error_code error;
-  const auto size = static_cast<int64_t>(fs::file_size(path, error));
-  return error ? std::nullopt : std::optional(size);
-}
-
-absl::Status WriteError(const fs::path& path) {
-  return absl::ErrnoToStatus(errno, "cannot write " + path.string());
-}
-
-FileDescriptor OpenToAppend(const fs::path& path) {
-  return FileDescriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-}
-
-class BlobDownload {
+// On some cluster file systems flock() succeeds for everyone. So this writes each byte at its own
+// offset and never shortens the file, and two downloads into one file do each other no harm.
+class PartialDownload {
  public:
-  BlobDownload(const HubClient& client, const RemoteFile& file, const BlobPaths& paths,
-               const Progress& progress)
+  PartialDownload(HubClient& client, RemoteFile file, const fs::path& path,
+                  const Progress& progress)
       : client_(client),
-        file_(file),
-        paths_(paths),
+        file_(std::move(file)),
+        path_(path),
         progress_(progress),
-        task_("Downloading " + file.name) {}
+        task_(DownloadTask(file_)),
+        output_(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) {}
 
   absl::Status Run() {
-    ASSIGN_OR_RETURN(const FileDescriptor lock, Lock());
-    if (SizeOf(paths_.whole) != file_.size) {
-      const bool resumes = SizeOf(paths_.partial) > 0;
-      absl::Status status = CompletePartial();
-      // The part that an earlier run left may be what was wrong, and it is gone now.
-      if (resumes && absl::IsDataLoss(status)) status = CompletePartial();
-      RETURN_IF_ERROR(status);
-      if (rename(paths_.partial.c_str(), paths_.whole.c_str()) != 0) {
-        return WriteError(paths_.whole);
-      }
+    if (!output_.is_open()) return WriteError();
+    furthest_ = next_ = FileSizeOrZero(path_);
+    RETURN_IF_ERROR(CheckSpace());
+    // Each try that gets further than all before it earns a new round of retries.
+    while (file_.size > 0 ? next_ < file_.size : !has_ended_) {
+      RETURN_IF_ERROR(client_.Retry([this] { return Advance(); }));
     }
-    if (progress_) progress_(task_, file_.size, file_.size);
-    return absl::OkStatus();
+    if (fsync(output_.get()) != 0) return WriteError();
+    return CheckContents(path_, file_.etag, file_.size > 0 ? file_.size : next_);
   }
 
  private:
-  // The task ends when the file is in place, which is later than its last byte.
-  void Report(int64_t done) const {
-    if (progress_ && done < file_.size) progress_(task_, done, file_.size);
-  }
-
-  // While another process holds the lock, shows how far that one has come.
-  absl::StatusOr<FileDescriptor> Lock() const {
-    while (true) {
-      FileDescriptor lock = OpenToAppend(paths_.lock);
-      if (!lock.is_open()) return WriteError(paths_.lock);
-      if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) {
-        // A lock on a file that its last holder has removed keeps nobody out.
-        struct stat info = {};
-        if (fstat(lock.get(), &info) != 0 || info.st_nlink > 0) return lock;
-      } else if (errno != EWOULDBLOCK) {
-        return absl::ErrnoToStatus(errno, "cannot lock " + paths_.lock.string());
-      }
-      Report(SizeOf(paths_.partial).value_or(0));
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    }
-  }
-
-  absl::Status CompletePartial() {
-    const FileDescriptor partial = OpenToAppend(paths_.partial);
-    if (!partial.is_open()) return WriteError(paths_.partial);
-    received_ = SizeOf(paths_.partial).value_or(0);
-    if (received_ > file_.size) RETURN_IF_ERROR(Truncate(partial, 0));
-    RETURN_IF_ERROR(CheckSpace());
-    RETURN_IF_ERROR(ReceiveRest(partial));
-    if (fsync(partial.get()) != 0) return WriteError(paths_.partial);
-    if (!IsSha256(file_.etag)) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::string digest, Sha256Of(paths_.partial));
-    if (digest == file_.etag) return absl::OkStatus();
-    return Discard(partial, absl::StrFormat("expected SHA-256 %s, got %s", file_.etag, digest));
+  // Always one code, as errno's own may read as the server's: EFBIG would be OUT_OF_RANGE.
+  absl::Status WriteError() const {
+    const absl::Status status = absl::ErrnoToStatus(errno, "cannot write " + path_.string());
+    return absl::ResourceExhaustedError(status.message());
   }
 
   absl::Status CheckSpace() const {
     std::error_code error;
-    const fs::space_info space = fs::space(paths_.partial, error);
+    const fs::space_info space = fs::space(path_, error);
+    const int64_t needed = file_.size - next_;
     // Some network file systems report no size at all.
-    if (error || space.capacity == 0 ||
-        std::cmp_less_equal(file_.size - received_, space.available)) {
+    if (error || space.capacity == 0 || std::cmp_less_equal(needed, space.available)) {
       return absl::OkStatus();
     }
     return absl::ResourceExhaustedError(absl::StrFormat(
         "it needs %d MB, and %s has %d MB free: make room, or set HF_HOME to another disk",
-        (file_.size - received_) / 1'000'000, paths_.partial.parent_path().string(),
-        space.available / 1'000'000));
+        needed / 1'000'000, path_.parent_path().string(), space.available / 1'000'000));
   }
 
-  // Goes on for as long as each try gets further than all before it.
-  absl::Status ReceiveRest(const FileDescriptor& partial) {
-    const ByteSink sink = [&](int64_t offset, std::string_view bytes) {
-      return Write(partial, offset, bytes);
-    };
-    Backoff backoff;
-    for (int64_t furthest = received_; received_ < file_.size;) {
-      Report(received_);
-      absl::Status status = client_.Read(file_, received_, sink);
-      if (status.ok() && received_ < file_.size) {
-        status = absl::UnavailableError(
-            absl::StrFormat("expected %d bytes, got %d", file_.size, received_));
-      }
-      const bool broke_off = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-      if (broke_off && received_ > furthest) {
-        furthest = received_;
-        backoff = {};
-      } else if (!status.ok() && !backoff.WaitToRetry(status)) {
-        return status;
-      }
+  // Makes one request, and succeeds if that gets anywhere.
+  absl::Status Advance() {
+    Report();
+    absl::Status status =
+        client_.Read(file_, next_, [this](std::string_view bytes, int64_t offset, int64_t size) {
+          return Write(bytes, offset, size);
+        });
+    // With no length to go by, the file ends where the server has no more.
+    has_ended_ = file_.size == 0 && (status.ok() || absl::IsOutOfRange(status));
+    if (has_ended_) return absl::OkStatus();
+    if (absl::IsOutOfRange(status)) return absl::DataLossError(status.message());
+    if (next_ > furthest_ && (status.ok() || MayPass(status))) {
+      furthest_ = next_;
+      return absl::OkStatus();
     }
-    return absl::OkStatus();
+    if (progress_) progress_(task_, 1, 1);  // Makes way for the warning of a retry.
+    if (!status.ok()) return status;
+    return absl::UnavailableError(absl::StrFormat("expected %d bytes, got %d", file_.size, next_));
   }
 
-  absl::Status Write(const FileDescriptor& partial, int64_t offset, std::string_view bytes) {
-    if (offset < 0 || offset > received_ || std::ssize(bytes) > file_.size - offset) {
-      return Discard(partial, absl::StrFormat("expected byte %d of %d, got %d bytes at %d",
-                                              received_, file_.size, bytes.size(), offset));
+  absl::Status Write(std::string_view bytes, int64_t offset, int64_t size) {
+    if (file_.size == 0 && size > 0) {
+      file_.size = size;
+      RETURN_IF_ERROR(CheckSpace());
     }
-    if (offset < received_) RETURN_IF_ERROR(Truncate(partial, offset));
-    while (!bytes.empty()) {
-      const ssize_t written = write(partial.get(), bytes.data(), bytes.size());
-      if (written < 0) return WriteError(paths_.partial);
+    // A proxy's error page must not replace what has come so far.
+    if (size > 0 && size != file_.size) {
+      return absl::UnavailableError(
+          absl::StrFormat("expected %d bytes, but the answer is of %d", file_.size, size));
+    }
+    if (offset > next_ || (file_.size > 0 && std::ssize(bytes) > file_.size - offset)) {
+      return absl::DataLossError(absl::StrFormat("expected byte %d of %d, got %d bytes at %d",
+                                                 next_, file_.size, bytes.size(), offset));
+    }
+    for (next_ = offset; !bytes.empty();) {
+      const ssize_t written = pwrite(output_.get(), bytes.data(), bytes.size(), next_);
+      if (written < 0) return WriteError();
       bytes.remove_prefix(written);
-      received_ += written;
+      next_ += written;
     }
-    Report(received_);
+    Report();
     return absl::OkStatus();
   }
 
-  absl::Status Truncate(const FileDescriptor& partial, int64_t size) {
-    received_ = size;
-    return ftruncate(partial.get(), size) == 0 ? absl::OkStatus() : WriteError(paths_.partial);
+  // The task ends when the file is in place, which is later than its last byte.
+  void Report() const {
+    if (progress_ && (file_.size == 0 || next_ < file_.size)) progress_(task_, next_, file_.size);
   }
 
-  absl::Status Discard(const FileDescriptor& partial, const std::string& reason) {
-    RETURN_IF_ERROR(Truncate(partial, 0));
-    return absl::DataLossError("it arrived damaged: " + reason);
-  }
-
-  const HubClient& client_;
-  const RemoteFile& file_;
-  const BlobPaths& paths_;
+  HubClient& client_;
+  RemoteFile file_;  // Gets its size from the first answer that tells it.
+  const fs::path& path_;
   const Progress& progress_;
   const std::string task_;
-  int64_t received_ = 0;  // The size of the partial file.
+  const FileDescriptor output_;
+  int64_t next_ = 0;  // The offset of the first byte that is still to come.
+  int64_t furthest_ = 0;
+  bool has_ended_ = false;
 };
 
 }  // namespace
 
-absl::Status Download(const HubClient& client, const RemoteFile& file, const BlobPaths& paths,
+absl::Status CheckContents(const fs::path& path, const std::string& etag, int64_t size) {
+  const int64_t found = FileSizeOrZero(path);
+  if (size > 0 && found != size) {
+    return absl::DataLossError(absl::StrFormat("expected %d bytes, got %d", size, found));
+  }
+  const bool is_sha256 = IsSha256(etag);
+  if (!is_sha256 && !IsCommit(etag)) return absl::OkStatus();
+  // Git hashes a header and then the contents, and Git LFS only the contents. A mirror may do
+  // either with either algorithm, so the second is tried if the likelier one fails.
+  const std::string header = absl::StrFormat("blob %d%c", found, '\0');
+  const char* algorithm = is_sha256 ? "SHA256" : "SHA1";
+  ASSIGN_OR_RETURN(const std::string digest, DigestOf(algorithm, is_sha256 ? "" : header, path));
+  if (digest == etag || DigestOf(algorithm, is_sha256 ? header : "", path).value_or("") == etag) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError(
+      absl::StrFormat("expected %s %s, got %s", is_sha256 ? "SHA-256" : "Git hash", etag, digest));
+}
+
+absl::Status Download(HubClient& client, const RemoteFile& file, const fs::path& partial,
                       const Progress& progress) {
-  return WithContext(BlobDownload(client, file, paths, progress).Run(),
-                     "cannot download " + file.name);
+  absl::Status status = PartialDownload(client, file, partial, progress).Run();
+  if (!absl::IsDataLoss(status)) return status;
+  unlink(partial.c_str());
+  return WithContext(status, "it arrived damaged");
+}
+
+std::string DownloadTask(const RemoteFile& file) { return "Downloading " + file.name; }
+
+int64_t FileSizeOrZero(const fs::path& path) {
+  std::error_code error;
+  const auto size = static_cast<int64_t>(fs::file_size(path, error));
+  return error ? 0 : size;
 }
 
 }  // namespace bitsift

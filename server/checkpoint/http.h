@@ -5,10 +5,13 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace bitsift {
 
@@ -16,6 +19,9 @@ struct HttpRequest {
   std::string url;
   // Goes only to the scheme, host and port of `url`, wherever redirects lead.
   std::string bearer_token;
+  // Certificates to trust, or empty for the system's.
+  std::string ca_file;
+  std::string ca_folder;
   // The longest time without a byte from the server.
   std::chrono::seconds stall_limit{};
   // The longest time for everything, or zero for no limit.
@@ -25,24 +31,45 @@ struct HttpRequest {
 struct HttpResponse {
   // The value of a header, by its name in lower case, or "" if there is none.
   std::string Header(const std::string& name) const;
+  // The length of the whole resource, or 0 if the answer does not tell it.
+  int64_t ResourceSize() const;
+  // How long the server wants to be left alone, by Retry-After or RateLimit. Zero if it does not
+  // say.
+  absl::Duration RetryAfter() const;
 
   int status = 0;
   std::map<std::string, std::string> headers;
 };
 
-// Takes a piece of a body, and its position in the whole resource.
-using ByteSink = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
+struct ByteRange {
+  int64_t start = 0;
+  std::optional<int64_t> end;  // One past the last byte.
+};
 
-// Both follow redirects, and return the last answer whatever its status. Having none is
-// DEADLINE_EXCEEDED past a limit, and otherwise UNAVAILABLE.
+// Takes a piece of a body, its position in the whole resource, and the answer's ResourceSize().
+using ByteSink = std::function<absl::Status(std::string_view bytes, int64_t offset, int64_t size)>;
+using IsLastAnswer = std::function<bool(const HttpResponse&)>;
 
-// An answer that has the header `final_header` counts as the last, even if it is a redirect.
-absl::StatusOr<HttpResponse> HttpHead(const HttpRequest& request, std::string_view final_header);
+// Makes one request at a time, and keeps its connections open for the next.
+//
+// A request follows redirects, and returns the last answer whatever its status. Having none is
+// DEADLINE_EXCEEDED past a limit, FAILED_PRECONDITION for a bad certificate or URL, and otherwise
+// UNAVAILABLE.
+class HttpSession {
+ public:
+  HttpSession();
 
-// Asks for the resource from `offset` on, though a server may send it from the start. Only the
-// body of a success goes to `sink`, and an error from `sink` ends the request.
-absl::StatusOr<HttpResponse> HttpGet(const HttpRequest& request, int64_t offset,
-                                     const ByteSink& sink);
+  // A redirect for which `is_last` holds is not followed.
+  absl::StatusOr<HttpResponse> Head(const HttpRequest& request, const IsLastAnswer& is_last);
+
+  // A server may send less than `range`, or the whole resource. Only the body of a success goes to
+  // `sink`, and an error from `sink` ends the request.
+  absl::StatusOr<HttpResponse> Get(const HttpRequest& request, const ByteRange& range,
+                                   const ByteSink& sink);
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
 
 // `text` as one segment of a URL's path.
 std::string UrlEncode(std::string_view text);

@@ -3,12 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
+#include <memory>
 #include <optional>
-#include <span>
-#include <string>
-#include <utility>
+#include <vector>
 
 #include "base/status.h"
 #include "server/checkpoint/gguf/file_names.h"
@@ -16,6 +14,7 @@
 #include "server/checkpoint/hub_client.h"
 #include "server/checkpoint/hub_gguf.h"
 #include "server/checkpoint/hub_name.h"
+#include "server/checkpoint/hub_safetensors.h"
 #include "server/checkpoint/hub_settings.h"
 #include "server/checkpoint/model_files.h"
 
@@ -24,160 +23,106 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kTokenizerFile = "tokenizer.json";
-// What older models have in its place.
-constexpr const char* kVocabularyFile = "vocab.json";
-constexpr const char* kMergesFile = "merges.txt";
-constexpr std::array kAddedTokensFiles = {"added_tokens.json"};
-constexpr std::array kOptionalTextFiles = {
-    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
-
-// Fills one snapshot. Files are asked for by name, since a mirror may not list them, and by
-// commit, so that they belong together even if the branch moves meanwhile.
-class SnapshotFetcher {
+// Chooses the commit to load: the newest that can be had, or else one that is whole in the cache.
+class HubResolver {
  public:
-  SnapshotFetcher(const HubName& name, const HubSettings& settings, const ResolveOptions& options)
+  HubResolver(const HubName& name, const HubSettings& settings, const ResolveOptions& options)
       : name_(name),
         options_(options),
-        client_(settings, name.repository),
-        cache_(settings.cache, name.repository) {}
+        client_(settings, name.repository, std::bind_front(&HubResolver::Pause, this)),
+        cache_(settings.cache, name.repository),
+        model_(name.tag.empty() ? MakeSafetensorsHubModel(client_, cache_)
+                                : MakeGgufHubModel(client_, cache_, name.tag)) {}
 
-  absl::StatusOr<fs::path> Fetch() {
-    RETURN_IF_ERROR(FetchConfig());
-    if (options_.text) RETURN_IF_ERROR(FetchText());
-    if (options_.weights) RETURN_IF_ERROR(FetchWeights());
-    return cache_.Snapshot(commit_);
+  absl::StatusOr<fs::path> Resolve() {
+    const std::vector<std::string> commits = cache_.FindCommits(name_.revision);
+    const auto whole = std::ranges::find_if(commits, [this](auto& c) { return Check(c).ok(); });
+    if (whole != commits.end()) cached_ = *whole;
+    absl::StatusOr<std::string> commit = Update();
+    if (!commit.ok() && cached_) {
+      Warn(absl::StrFormat("using the cached commit %s, which may not be the newest of %s: %s",
+                           *cached_, name_.revision, commit.status().message()));
+      commit = *cached_;
+    }
+    if (commit.ok() || !commits.empty()) WarnOfAlteredFiles(commit.ok() ? *commit : commits[0]);
+    RETURN_IF_ERROR(commit.status());
+    if (options_.log.commit) options_.log.commit(name_.repository + "@" + *commit);
+    return Locate(*commit);
   }
 
  private:
-  bool Has(const std::string& file) const { return cache_.Has(commit_, file); }
+  absl::StatusOr<fs::path> Locate(const std::string& commit) const {
+    if (const auto path = model_->FindCached(commit, options_)) return *path;
+    return absl::NotFoundError("files are missing from " + cache_.Snapshot(commit).string());
+  }
 
-  // Also settles the commit, and fetches what a quantizer may have added to the configuration.
-  absl::Status FetchConfig() {
-    commit_ = cache_.FindCommit(name_.revision).value_or("");
-    if (commit_.empty() || !Has(kConfigFile)) {
-      ASSIGN_OR_RETURN(const auto config, client_.Find(name_.revision, kConfigFile));
-      if (!config) {
-        return absl::NotFoundError("no such model or revision, or it has no config.json");
+  // Whether the snapshot of `commit` is whole and can run.
+  absl::Status Check(const std::string& commit) const {
+    ASSIGN_OR_RETURN(const fs::path path, Locate(commit));
+    return options_.check ? options_.check(path) : absl::OkStatus();
+  }
+
+  // Brings the revision's newest commit into the cache.
+  absl::StatusOr<std::string> Update() {
+    client_.set_patience(cached_ ? Patience::kGlance : Patience::kFull);
+    std::string commit = cache_.FindCommit(name_.revision).value_or("");
+    if (commit.empty() || !(client_.is_offline() || IsCommit(name_.revision))) {
+      ASSIGN_OR_RETURN(commit, client_.FindCommit(name_.revision, model_->Probe(cached_)));
+    }
+    if (commit == cached_ || Check(commit).ok()) {
+      // Another program may have filled the snapshot, and left out optional files.
+      client_.set_patience(Patience::kGlance);
+      const absl::Status status = model_->Fetch(commit, options_);
+      if (!status.ok()) {
+        Warn(absl::StrFormat("the cache may lack optional files: %s", status.message()));
       }
-      RETURN_IF_ERROR(MoveTo(*config));
-      return FetchOptional(kQuantizationFiles, /*can_start=*/false);
+    } else {
+      client_.set_patience(cached_ ? Patience::kBrief : Patience::kFull);
+      RETURN_IF_ERROR(model_->Fetch(commit, options_));
+      RETURN_IF_ERROR(Check(commit));
     }
-    if (options_.text || options_.weights) return absl::OkStatus();
-    if (!IsCommit(name_.revision)) {
-      // If the hub is slow, or the cache read-only, the cached commit serves.
-      const auto config = client_.Find(name_.revision, kConfigFile, kQuickAnswer);
-      if (!config.ok()) return absl::OkStatus();
-      if (*config && (*config)->commit != commit_) MoveTo(**config).IgnoreError();
+    MoveRef(commit);
+    return commit;
+  }
+
+  // Offline programs load what the ref names, so it never leaves a tokenizer or weights behind.
+  void MoveRef(const std::string& commit) const {
+    const std::optional<std::string> old = cache_.FindCommit(name_.revision);
+    if (old == commit) return;
+    for (const ResolveOptions& part : {ResolveOptions{.text = true}, {.weights = true}}) {
+      if (old && model_->FindCached(*old, part) && !model_->FindCached(commit, part)) return;
     }
-    return FetchOptional(kQuantizationFiles, /*can_start=*/true);
+    const absl::Status status = cache_.RememberCommit(name_.revision, commit);
+    if (!status.ok()) Warn(std::string(status.message()));
   }
 
-  absl::Status MoveTo(const RemoteFile& config) {
-    RETURN_IF_ERROR(Store(config));
-    RETURN_IF_ERROR(cache_.RememberCommit(name_.revision, config.commit));
-    commit_ = config.commit;
-    return absl::OkStatus();
-  }
-
-  // Another program may have filled the cache, and need not record which files do not exist. Then
-  // the hub is asked, but a model that `can_start` does so without its answer.
-  absl::Status FetchOptional(std::span<const char* const> names, bool can_start) const {
-    for (const char* name : names) {
-      if (Has(name) || cache_.IsKnownAbsent(commit_, name)) continue;
-      const auto file =
-          client_.Find(commit_, name, can_start ? std::optional(kQuickAnswer) : std::nullopt);
-      if (!file.ok()) return can_start ? absl::OkStatus() : file.status();
-      if (!file->has_value()) {
-        cache_.RememberAbsent(commit_, name);
-        continue;
-      }
-      RETURN_IF_ERROR(Store(**file));
+  // Other programs do not check what they download. People also edit these files on purpose, so
+  // they are not replaced.
+  void WarnOfAlteredFiles(const std::string& commit) const {
+    if (!name_.tag.empty()) return;
+    for (const std::string& file : SettingsAndTextFiles()) {
+      if (!cache_.IsAltered(commit, file)) continue;
+      Warn(absl::StrFormat(
+          "%s differs from the hub's: unless you edited it, delete it to fetch it again",
+          (cache_.Snapshot(commit) / file).string()));
     }
-    return absl::OkStatus();
   }
 
-  // The tokenizer comes last, so a run that was interrupted never leaves it without the others.
-  absl::Status FetchText() const {
-    const bool has_tokenizer = Has(kTokenizerFile) || (Has(kVocabularyFile) && Has(kMergesFile));
-    const bool can_start = has_tokenizer && (!options_.weights || HasWeights());
-    RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles, can_start));
-    if (Has(kTokenizerFile)) return absl::OkStatus();
-    // Another program may have cached the older files of a model that has the newer one too.
-    const auto tokenizer = client_.Find(commit_, kTokenizerFile,
-                                        can_start ? std::optional(kQuickAnswer) : std::nullopt);
-    if (!tokenizer.ok()) return can_start ? absl::OkStatus() : tokenizer.status();
-    if (tokenizer->has_value()) return Store(**tokenizer);
-    ASSIGN_OR_RETURN(const bool has_merges, FetchIfExists(kMergesFile));
-    if (!has_merges) {
-      return absl::NotFoundError(absl::StrFormat("the model has no %s, nor %s and %s",
-                                                 kTokenizerFile, kVocabularyFile, kMergesFile));
-    }
-    RETURN_IF_ERROR(FetchOptional(kAddedTokensFiles, can_start));
-    return Require(kVocabularyFile);
+  void Pause(const absl::Status& failure, absl::Duration wait) const {
+    Warn(absl::StrFormat("%s; trying again in %s", failure.message(), absl::FormatDuration(wait)));
+    options_.sleep(wait);
   }
 
-  bool HasWeights() const {
-    if (Has(kWeightsFile)) return true;
-    if (!Has(kShardIndexFile)) return FindLoneWeights(cache_.List(commit_)).has_value();
-    const auto index = ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile);
-    return index.ok() &&
-           std::ranges::all_of(*index, [this](const auto& shard) { return Has(shard.first); });
-  }
-
-  absl::Status FetchWeights() const {
-    if (HasWeights()) return absl::OkStatus();
-    RETURN_IF_ERROR(FetchOptional(kQuantizationFiles, /*can_start=*/false));
-    if (!Has(kShardIndexFile)) {
-      ASSIGN_OR_RETURN(const bool is_single, FetchIfExists(kWeightsFile));
-      if (is_single) return absl::OkStatus();
-      ASSIGN_OR_RETURN(const bool is_sharded, FetchIfExists(kShardIndexFile));
-      if (!is_sharded) return FetchLoneWeights();
-    }
-    ASSIGN_OR_RETURN(const ShardIndex index,
-                     ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile));
-    for (const auto& [shard, tensors] : index) RETURN_IF_ERROR(Require(shard));
-    return absl::OkStatus();
-  }
-
-  absl::Status FetchLoneWeights() const {
-    const auto name = FindLoneWeights(client_.List(commit_).value_or(Listing{}).files);
-    return name ? Require(*name) : NoWeightsError();
-  }
-
-  absl::Status NoWeightsError() const {
-    for (const char* pickle : kPickleFiles) {
-      ASSIGN_OR_RETURN(const auto file, client_.Find(commit_, pickle));
-      if (file) return PickleError("the model", pickle);
-    }
-    return absl::NotFoundError(absl::StrFormat("the model has no weights: expected %s or %s",
-                                               kWeightsFile, kShardIndexFile));
-  }
-
-  absl::Status Require(const std::string& name) const {
-    ASSIGN_OR_RETURN(const bool exists, FetchIfExists(name));
-    return exists ? absl::OkStatus() : absl::NotFoundError("the model has no " + name);
-  }
-
-  // For files that the model cannot do without. Their absence is not remembered, so that a mirror
-  // that lacks one today does no lasting harm.
-  absl::StatusOr<bool> FetchIfExists(const std::string& name) const {
-    if (Has(name)) return true;
-    ASSIGN_OR_RETURN(const auto file, client_.Find(commit_, name));
-    if (file) RETURN_IF_ERROR(Store(*file));
-    return file.has_value();
-  }
-
-  absl::Status Store(const RemoteFile& file) const {
-    return cache_.Store(client_, file, options_.progress);
+  void Warn(const std::string& message) const {
+    if (options_.log.warning) options_.log.warning(name_.repository + ": " + message);
   }
 
   const HubName& name_;
   const ResolveOptions& options_;
-  const HubClient client_;
+  HubClient client_;
   const HubCache cache_;
-  std::string commit_;
+  const std::unique_ptr<HubModel> model_;
+  std::optional<std::string> cached_;  // The commit that serves if the hub fails.
 };
 
 // A clone of a repository of GGUF files may have a config.json too.
@@ -214,10 +159,27 @@ std::optional<HubName> ParseName(std::string_view model) {
   return name && name->repository.ends_with(".gguf") && name->tag.empty() ? std::nullopt : name;
 }
 
+// What the hub lists if it answers quickly, and otherwise what is cached.
+GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
+  const HubCache cache(settings.cache, name.repository);
+  settings.glance_limit = std::max(settings.glance_limit, std::chrono::seconds(3));
+  HubClient client(std::move(settings), name.repository);
+  client.set_patience(Patience::kGlance);
+  if (const auto listing = client.List(name.revision); listing.ok()) {
+    return GgufChoices(listing->files);
+  }
+  const std::optional<std::string> commit = cache.FindCommit(name.revision);
+  return GgufChoices(commit ? cache.List(*commit) : std::vector<std::string>());
+}
+
 }  // namespace
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  if (HasEntry(model)) return CheckPath(model);
+  if (HasEntry(model)) {
+    ASSIGN_OR_RETURN(fs::path path, CheckPath(model));
+    if (options.check) RETURN_IF_ERROR(options.check(path));
+    return path;
+  }
   const std::optional<HubName> name = ParseName(model);
   if (!name) {
     return absl::NotFoundError(
@@ -226,9 +188,7 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
                         Quoted(model)));
   }
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
-  absl::StatusOr<fs::path> path = name->tag.empty()
-                                      ? SnapshotFetcher(*name, settings, options).Fetch()
-                                      : FetchGguf(*name, settings, options);
+  absl::StatusOr<fs::path> path = HubResolver(*name, settings, options).Resolve();
   // "models/llama" may as well be a mistyped path.
   RETURN_IF_ERROR(WithContext(
       path.status(),

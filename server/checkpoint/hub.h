@@ -2,25 +2,38 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "base/progress.h"
 
 namespace bitsift {
 
-// What is wanted besides config.json. Resolve with neither first and check the configuration, so
-// that nobody downloads gigabytes of a model that cannot run. Only that call asks the hub whether
-// a cached branch has moved: those after it stay on the commit that it found.
+// What the user is told about a model from the hub. An empty function means that nobody listens.
+struct HubLog {
+  std::function<void(const std::string&)> commit;  // The one that is loaded, as owner/name@HASH.
+  std::function<void(const std::string&)> warning;
+};
+
 struct ResolveOptions {
+  // What is wanted besides config.json.
   bool text = false;     // tokenizer.json, and any chat template and generation settings.
   bool weights = false;  // model.safetensors, or its index and shards.
-  Progress progress;     // Told of each download, in bytes.
+  // Refuses a model that cannot run, given its folder or GGUF file. A folder is checked as soon as
+  // it has its configuration, so that nobody downloads gigabytes for nothing.
+  std::function<absl::Status(const std::filesystem::path&)> check;
+  Progress progress;  // Told of each download, in bytes.
+  HubLog log;
+  std::function<void(absl::Duration)> sleep = absl::SleepFor;  // Before each retry.
 };
 
 // `model` is a folder or a GGUF file, or a Hugging Face name with an optional @revision, whose
 // snapshot folder in the hub cache is returned once it holds what is wanted. A name with a :tag, or
-// a folder that has one GGUF model and no other, gives that file, whatever is wanted.
+// a folder that has one GGUF model and no other, gives that file, whatever is wanted. If the newest
+// commit cannot be had or cannot run, one that is whole in the cache serves, with a warning.
 // Threads and processes may do this at the same time, beside huggingface_hub.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const ResolveOptions& options);

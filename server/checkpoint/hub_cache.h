@@ -1,7 +1,7 @@
 // One model's part of the cache that bitsift shares with huggingface_hub:
 //
 //   models--OWNER--NAME/blobs/ETAG              contents, stored once
-//                      /snapshots/COMMIT/FILE   a relative link to its blob
+//                      /snapshots/COMMIT/FILE   a relative link to its blob, or else the contents
 //                      /refs/REVISION           the commit of a branch or tag
 //                      /.no_exist/COMMIT/FILE   empty; says that the commit has no such file
 //   .locks/models--OWNER--NAME/ETAG.lock
@@ -15,7 +15,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/checkpoint/download.h"
+#include "base/progress.h"
+#include "server/checkpoint/hub_client.h"
 
 namespace bitsift {
 
@@ -25,12 +26,17 @@ class HubCache {
 
   // The commit that `revision` is, or last stood for.
   std::optional<std::string> FindCommit(const std::string& revision) const;
+  // That commit, and then those that `revision` may have stood for earlier, the newest first.
+  // The cache keeps no history, so those are the snapshots that no branch or tag names.
+  std::vector<std::string> FindCommits(const std::string& revision) const;
   absl::Status RememberCommit(const std::string& revision, const std::string& commit) const;
 
   std::filesystem::path Snapshot(const std::string& commit) const;
   bool Has(const std::string& commit, const std::string& name) const;
   // The paths of a snapshot's files, at any depth.
   std::vector<std::string> List(const std::string& commit) const;
+  // Whether a file links to a blob that no longer has the hash in its name. Reads the whole file.
+  bool IsAltered(const std::string& commit, const std::string& name) const;
 
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
   // Only saves a request next time, so a cache that is read-only is no error.
@@ -38,14 +44,16 @@ class HubCache {
 
   // Whether the contents of `file` are here, perhaps from another commit.
   bool HasBlob(const RemoteFile& file) const;
-  // Puts `file` into its commit's snapshot, and downloads it if need be.
-  absl::Status Store(const HubClient& client, const RemoteFile& file,
-                     const Progress& progress) const;
+  // Puts `file` into its commit's snapshot, and downloads it unless another process does.
+  absl::Status Store(HubClient& client, const RemoteFile& file, const Progress& progress) const;
 
  private:
-  // Where to download `file`. Makes the folders.
-  absl::StatusOr<BlobPaths> PrepareBlob(const RemoteFile& file) const;
-  absl::Status Link(const RemoteFile& file) const;
+  std::filesystem::path Blob(const RemoteFile& file) const;
+  absl::Status LockAndStore(HubClient& client, const RemoteFile& file,
+                            const Progress& progress) const;
+  // Downloads by way of `partial`, if need be.
+  absl::Status StoreOnce(HubClient& client, const RemoteFile& file,
+                         const std::filesystem::path& partial, const Progress& progress) const;
 
   std::filesystem::path folder_;
   std::filesystem::path locks_;

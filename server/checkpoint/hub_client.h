@@ -1,14 +1,15 @@
 // Asking the hub, or a mirror of it, about one model's files.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/checkpoint/http.h"
 #include "server/checkpoint/hub_settings.h"
 
@@ -18,8 +19,14 @@ namespace bitsift {
 struct RemoteFile {
   std::string name;
   std::string commit;
-  std::string etag;  // Names the contents. For a large file it is their SHA-256.
-  int64_t size = 0;
+  std::string etag;  // Names the contents: their Git hash, or for a large file their SHA-256.
+  int64_t size = 0;  // 0 if the hub does not tell it.
+};
+
+struct FileLookup {
+  std::optional<RemoteFile> file;
+  // Whether the hub itself says that the commit has no such file. Any proxy can answer 404.
+  bool is_surely_absent = false;
 };
 
 struct Listing {
@@ -31,53 +38,64 @@ struct Listing {
 absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpResponse& response);
 absl::StatusOr<Listing> ParseListing(const std::string& body);
 
-// How long the hub may keep waiting a model that could start from the cache.
-inline constexpr std::chrono::milliseconds kQuickAnswer(1000);
+// Whether another try may succeed.
+bool MayPass(const absl::Status& status);
 
-// An error says what the user can do about it. Those that may pass are UNAVAILABLE.
+// How long a hub that fails or is slow may hold up the start.
+enum class Patience {
+  kGlance,  // One quick try: the cache most likely has all that is needed.
+  kBrief,   // Seconds of retries: an older commit can serve.
+  kFull,    // Nothing else can serve.
+};
+
+// An error says what the user can do about it. Not thread-safe.
 class HubClient {
  public:
-  HubClient(HubSettings settings, std::string repository)
-      : settings_(std::move(settings)), repository_(std::move(repository)) {}
+  // Passes the time between a failure and the next try.
+  using Pause = std::function<void(const absl::Status& failure, absl::Duration wait)>;
 
-  // The file `name` at `revision`, or nothing if there is none. With a `time_limit` this asks
-  // once, and without one it tries again after a failure that may pass.
-  absl::StatusOr<std::optional<RemoteFile>> Find(
-      const std::string& revision, const std::string& name,
-      std::optional<std::chrono::milliseconds> time_limit = std::nullopt) const;
+  HubClient(HubSettings settings, std::string repository, Pause pause = nullptr);
 
-  // All files at `revision`. A mirror may not list them. `time_limit` is as for Find.
-  absl::StatusOr<Listing> List(
-      const std::string& revision,
-      std::optional<std::chrono::milliseconds> time_limit = std::nullopt) const;
+  const HubSettings& settings() const { return settings_; }
+  bool is_offline() const { return !settings_.offline_variable.empty(); }
+  Patience patience() const { return patience_; }
+  void set_patience(Patience patience) { patience_ = patience; }
 
-  // Makes one try at the contents of `file`, as HttpGet does.
-  absl::Status Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) const;
+  // The commit that `revision` stands for. Asks about the file `probe` first if one is given, since
+  // a mirror may not list files.
+  absl::StatusOr<std::string> FindCommit(const std::string& revision, const std::string& probe);
+  absl::StatusOr<FileLookup> Find(const std::string& revision, const std::string& name);
+  absl::StatusOr<Listing> List(const std::string& revision);
+
+  // Makes one try at the contents of `file` from `offset` on, as HttpSession::Get does. Asks for
+  // only the next range of a very large file. An offset at the end is OUT_OF_RANGE.
+  absl::Status Read(const RemoteFile& file, int64_t offset, const ByteSink& sink);
+
+  // Calls `attempt`, which makes requests with this client, until it gives a result that no retry
+  // would change, or patience runs out.
+  absl::Status Retry(const std::function<absl::Status()>& attempt);
 
  private:
-  absl::StatusOr<std::optional<RemoteFile>> FindOnce(const std::string& revision,
-                                                     const std::string& name,
-                                                     std::chrono::milliseconds time_limit) const;
-  absl::StatusOr<Listing> ListOnce(const std::string& revision,
-                                   std::chrono::milliseconds time_limit) const;
+  absl::StatusOr<FileLookup> FindOnce(const std::string& revision, const std::string& name);
+  absl::StatusOr<Listing> ListOnce(const std::string& revision);
+  // Asks at most once, and gives nothing for a mirror that does not list files.
+  const std::optional<Listing>& ListIfPossible(const std::string& revision);
   // `wanted` is for the error of a client that is offline.
   absl::StatusOr<HttpRequest> MakeRequest(const std::string& path, const std::string& wanted) const;
   absl::StatusOr<HttpRequest> MakeFileRequest(const std::string& revision,
                                               const std::string& name) const;
-  absl::Status Explain(const HttpResponse& refusal) const;
+  // Also notes how long the refusal says to wait.
+  absl::Status Explain(const HttpResponse& refusal);
 
-  HubSettings settings_;
-  std::string repository_;
-};
-
-// Paces the tries at something that may fail for a moment.
-class Backoff {
- public:
-  // Waits and returns true if `status` may pass and there are tries left.
-  bool WaitToRetry(const absl::Status& status);
-
- private:
-  std::chrono::milliseconds wait_{100};
+  const HubSettings settings_;
+  const std::string repository_;
+  const std::string hub_;  // The endpoint for messages, without any password.
+  const Pause pause_;
+  HttpSession http_;
+  Patience patience_ = Patience::kFull;
+  absl::Duration retry_after_;
+  std::optional<std::string> branch_;  // The revision that FindCommit was given.
+  std::map<std::string, std::optional<Listing>> listings_;  // By revision; empty after a failure.
 };
 
 }  // namespace bitsift

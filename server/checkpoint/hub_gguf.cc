@@ -1,15 +1,14 @@
 #include "server/checkpoint/hub_gguf.h"
 
 #include <algorithm>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "base/status.h"
 #include "server/checkpoint/gguf/config.h"
+#include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/header.h"
 #include "server/checkpoint/gguf/text.h"
-#include "server/checkpoint/hub_cache.h"
-#include "server/checkpoint/hub_client.h"
 
 namespace bitsift {
 namespace {
@@ -26,93 +25,95 @@ absl::Status CheckHeader(std::string_view start, bool has_metadata) {
   return CheckGgufText(header.metadata);
 }
 
-// Reads until the header is whole. If that fails, the download and the load will tell why.
-absl::Status Preview(const HubClient& client, const RemoteFile& file, bool has_metadata) {
+// Reads until the header is whole. If it never is, the download and the load will tell why.
+absl::Status Preview(HubClient& client, const RemoteFile& file, bool has_metadata) {
   std::string start;
   size_t next_try = 0;
   absl::Status verdict = absl::DataLossError("");
-  const ByteSink sink = [&](int64_t /*offset*/, std::string_view bytes) {
+  const ByteSink sink = [&](std::string_view bytes, int64_t /*offset*/, int64_t size) {
     start += bytes;
-    if (start.size() >= next_try || std::ssize(start) == file.size) {
+    if (start.size() >= next_try || std::ssize(start) == size) {
       next_try = start.size() + start.size() / 4;
       verdict = CheckHeader(start, has_metadata);
     }
     const bool goes_on = absl::IsDataLoss(verdict) && start.size() < kMaxPreviewBytes;
     return goes_on ? absl::OkStatus() : absl::CancelledError();
   };
-  client.Read(file, 0, sink).IgnoreError();
+  // An answer that breaks off is left to the download, which can resume.
+  const absl::Status refusal = client.Retry([&] {
+    absl::Status status = client.Read(file, 0, sink);
+    return start.empty() ? status : absl::OkStatus();
+  });
+  RETURN_IF_ERROR(WithContext(refusal, "cannot download " + file.name));
   return absl::IsDataLoss(verdict) ? absl::OkStatus() : WithContext(verdict, file.name);
 }
 
-class GgufFetcher {
+class GgufHubModel : public HubModel {
  public:
-  GgufFetcher(const HubName& name, const HubSettings& settings, const ResolveOptions& options)
-      : name_(name),
-        options_(options),
-        is_offline_(settings.offline),
-        client_(settings, name.repository),
-        cache_(settings.cache, name.repository) {}
+  GgufHubModel(HubClient& client, const HubCache& cache, std::string tag)
+      : client_(client), cache_(cache), tag_(std::move(tag)) {}
 
-  absl::StatusOr<fs::path> Fetch() const {
-    const std::string commit = cache_.FindCommit(name_.revision).value_or("");
-    const GgufChoices cached(commit.empty() ? std::vector<std::string>() : cache_.List(commit));
-    const absl::StatusOr<std::vector<std::string>> names = cached.Pick(name_.tag);
+  std::optional<fs::path> FindCached(const std::string& commit,
+                                     const ResolveOptions& /*wanted*/) const override {
+    const auto names = PickCached(commit);
     const auto is_cached = [&](const std::string& name) { return cache_.Has(commit, name); };
-    if (!names.ok() || !std::ranges::all_of(*names, is_cached)) {
-      if (is_offline_ && !names.ok() && !cached.models().empty()) {
-        return WithContext(names.status(), "HF_HUB_OFFLINE is set, and in the cache");
+    if (!names.ok() || !std::ranges::all_of(*names, is_cached)) return std::nullopt;
+    return cache_.Snapshot(commit) / names->front();
+  }
+
+  std::string Probe(const std::optional<std::string>& cached) const override {
+    const auto names = cached ? PickCached(*cached) : GgufChoices({tag_}).Pick(tag_);
+    return names.ok() ? names->front() : "";
+  }
+
+  absl::Status Fetch(const std::string& commit, const ResolveOptions& options) override {
+    if (FindCached(commit, options)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, Pick(commit));
+    std::vector<RemoteFile> files;
+    for (const std::string& name : names) {
+      if (cache_.Has(commit, name)) continue;
+      ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit, name));
+      if (!lookup.file) return absl::NotFoundError("the model has no " + name);
+      if (!cache_.HasBlob(*lookup.file)) {
+        RETURN_IF_ERROR(Preview(client_, *lookup.file, name == names.front()));
       }
-      return FetchLatest();
+      files.push_back(*lookup.file);
     }
-    // If the hub is slow, or the cache read-only, the cached commit serves.
-    const fs::path path = cache_.Snapshot(commit) / names->front();
-    return HasMoved(commit, names->front()) ? FetchLatest().value_or(path) : path;
+    for (const RemoteFile& file : files) {
+      RETURN_IF_ERROR(cache_.Store(client_, file, options.progress));
+    }
+    return absl::OkStatus();
   }
 
  private:
-  bool HasMoved(const std::string& commit, const std::string& name) const {
-    if (options_.text || options_.weights || IsCommit(name_.revision)) return false;
-    const auto file = client_.Find(name_.revision, name, kQuickAnswer);
-    return file.ok() && (!*file || (*file)->commit != commit);
+  absl::StatusOr<std::vector<std::string>> PickCached(const std::string& commit) const {
+    return GgufChoices(cache_.List(commit)).Pick(tag_);
   }
 
-  absl::StatusOr<fs::path> FetchLatest() const {
-    ASSIGN_OR_RETURN(const Listing listing, client_.List(name_.revision));
-    ASSIGN_OR_RETURN(const auto names, GgufChoices(listing.files).Pick(name_.tag));
-    std::vector<RemoteFile> files;
-    for (const std::string& name : names) {
-      ASSIGN_OR_RETURN(const auto file, client_.Find(listing.commit, name));
-      if (!file) return absl::NotFoundError("the model has no " + name);
-      if (!cache_.HasBlob(*file)) RETURN_IF_ERROR(Preview(client_, *file, files.empty()));
-      files.push_back(*file);
+  absl::StatusOr<std::vector<std::string>> Pick(const std::string& commit) {
+    if (client_.is_offline()) {
+      auto names = PickCached(commit);
+      RETURN_IF_ERROR(WithContext(
+          names.status(), client_.settings().offline_variable + " is set, and in the cache"));
+      return names;
     }
-    for (const RemoteFile& file : files) {
-      RETURN_IF_ERROR(cache_.Store(client_, file, options_.progress));
-    }
-    RETURN_IF_ERROR(cache_.RememberCommit(name_.revision, listing.commit));
-    return cache_.Snapshot(listing.commit) / names.front();
+    const absl::StatusOr<Listing> listing = client_.List(commit);
+    if (listing.ok()) return GgufChoices(listing->files).Pick(tag_);
+    // A tag that is a file's whole path needs no list.
+    auto names = GgufChoices({tag_}).Pick(tag_);
+    return names.ok() ? names : listing.status();
   }
 
-  const HubName& name_;
-  const ResolveOptions& options_;
-  const bool is_offline_;
-  const HubClient client_;
-  const HubCache cache_;
+  HubClient& client_;
+  const HubCache& cache_;
+  const std::string tag_;
 };
 
 }  // namespace
 
-absl::StatusOr<fs::path> FetchGguf(const HubName& name, const HubSettings& settings,
-                                   const ResolveOptions& options) {
-  return GgufFetcher(name, settings, options).Fetch();
-}
-
-GgufChoices FindGgufChoices(const HubName& name, const HubSettings& settings) {
-  const auto listing = HubClient(settings, name.repository).List(name.revision, 3 * kQuickAnswer);
-  if (listing.ok()) return GgufChoices(listing->files);
-  const HubCache cache(settings.cache, name.repository);
-  const std::optional<std::string> commit = cache.FindCommit(name.revision);
-  return GgufChoices(commit ? cache.List(*commit) : std::vector<std::string>());
+std::unique_ptr<HubModel> MakeGgufHubModel(HubClient& client, const HubCache& cache,
+                                           const std::string& tag) {
+  return std::make_unique<GgufHubModel>(client, cache, tag);
 }
 
 }  // namespace bitsift

@@ -16,7 +16,7 @@ struct HubName {
   std::string tag;       // Picks a GGUF file, as Q4_K_M does. Empty for a safetensors model.
 };
 
-// Whether `text` is a Git commit's full hash.
+// Whether `text` is the full SHA-1 hash of a Git commit, or of any other object.
 bool IsCommit(std::string_view text);
 
 // Whether `text` is a SHA-256 digest in hexadecimal.

@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <initializer_list>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "base/files.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "server/checkpoint/model_files.h"
 
 namespace bitsift {
@@ -20,6 +21,17 @@ namespace {
 std::string Variable(const char* name, const std::string& fallback = "") {
   const char* value = std::getenv(name);
   return value == nullptr || *value == '\0' ? fallback : value;
+}
+
+// The first of `names` that is set, or else the first.
+const char* FirstSet(std::initializer_list<const char*> names) {
+  const auto* set = std::ranges::find_if(names, [](auto name) { return !Variable(name).empty(); });
+  return set == names.end() ? *names.begin() : *set;
+}
+
+bool IsOn(const char* name) {
+  const std::string value = absl::AsciiStrToLower(absl::StripAsciiWhitespace(Variable(name)));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 std::string HomeFolder() {
@@ -32,32 +44,56 @@ std::string HomeFolder() {
   return found == nullptr ? "/" : found->pw_dir;
 }
 
-// No shell expands a "~" that comes from a unit or Compose file.
+// No shell expands a "~", $NAME or ${NAME} that comes from a unit or Compose file, so
+// huggingface_hub does. It leaves the names of unset variables as they are.
 std::filesystem::path PathVariable(const char* name, const std::filesystem::path& fallback) {
-  const std::string value = Variable(name, fallback);
-  return value.starts_with("~/") ? HomeFolder() + value.substr(1) : value;
-}
-
-absl::StatusOr<std::string> FindToken(const std::filesystem::path& file) {
-  std::string token = Variable("HF_TOKEN");
-  const std::string source = token.empty() ? file.string() : "HF_TOKEN";
-  if (token.empty()) token = ReadFile(file).value_or("");
-  absl::StripAsciiWhitespace(&token);
-  if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
-    return Invalid("%s must hold only a token: no second line, space or byte order mark", source);
+  std::string path = Variable(name);
+  if (path.empty()) return fallback;
+  if (path == "~" || path.starts_with("~/")) path.replace(0, 1, HomeFolder());
+  for (size_t at = 0; (at = path.find('$', at)) != std::string::npos;) {
+    const bool has_braces = path[at + 1] == '{';
+    const size_t start = at + 1 + has_braces;
+    size_t end = start;
+    while (absl::ascii_isalnum(path[end]) || path[end] == '_') ++end;
+    const char* value = std::getenv(path.substr(start, end - start).c_str());
+    const bool expands = value != nullptr && (!has_braces || path[end] == '}');
+    if (expands) path.replace(at, end + has_braces - at, value);
+    at += expands ? std::string_view(value).size() : 1;
   }
-  return token;
+  return path;
 }
 
-absl::StatusOr<std::chrono::seconds> FindStallLimit() {
-  constexpr int kMaxSeconds = 24 * 60 * 60;
-  const std::string text = Variable("HF_HUB_DOWNLOAD_TIMEOUT", "30");
+void FindToken(const std::filesystem::path& file, HubSettings& settings) {
+  if (IsOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+    settings.why_no_token = "HF_HUB_DISABLE_IMPLICIT_TOKEN is set";
+    return;
+  }
+  std::string source = FirstSet({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  absl::StatusOr<std::string>& token = settings.token;
+  token = std::string(absl::StripAsciiWhitespace(Variable(source.c_str())));
+  if (token->empty() && HasEntry(file)) {
+    source = file;
+    token = ReadTextFile(file);
+  }
+  if (token.ok()) {
+    absl::StripAsciiWhitespace(&*token);
+    if (!std::ranges::all_of(*token, absl::ascii_isgraph)) {
+      token = Invalid("%s must hold only a token, with no second line or space", source);
+    }
+  } else if (!absl::IsInvalidArgument(token.status())) {
+    // A shared HF_HOME may hold another user's token, and public models need none.
+    settings.why_no_token = std::string(token.status().message());
+    token = "";
+  }
+}
+
+absl::StatusOr<std::chrono::seconds> SecondsVariable(const char* name, int fallback, int most) {
+  const std::string text = Variable(name, "0");
   int64_t seconds = 0;
-  if (!absl::SimpleAtoi(text, &seconds) || seconds <= 0) {
-    return Invalid("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0, got %s",
-                   Quoted(text));
+  if (!absl::SimpleAtoi(text, &seconds) || seconds < 0) {
+    return Invalid("%s must be a whole number of seconds, got %s", name, Quoted(text));
   }
-  return std::chrono::seconds(std::min<int64_t>(seconds, kMaxSeconds));
+  return std::chrono::seconds(seconds == 0 ? fallback : std::min<int64_t>(seconds, most));
 }
 
 }  // namespace
@@ -72,11 +108,16 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   }
   const std::filesystem::path home = PathVariable(
       "HF_HOME", PathVariable("XDG_CACHE_HOME", HomeFolder() + "/.cache") / "huggingface");
-  settings.cache = PathVariable("HF_HUB_CACHE", home / "hub");
-  const std::string offline = absl::AsciiStrToLower(Variable("HF_HUB_OFFLINE"));
-  settings.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
-  ASSIGN_OR_RETURN(settings.token, FindToken(PathVariable("HF_TOKEN_PATH", home / "token")));
-  ASSIGN_OR_RETURN(settings.stall_limit, FindStallLimit());
+  FindToken(PathVariable("HF_TOKEN_PATH", home / "token"), settings);
+  settings.ca_file = Variable(FirstSet({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}));
+  settings.ca_folder = Variable("SSL_CERT_DIR");
+  settings.cache = PathVariable(FirstSet({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), home / "hub");
+  settings.makes_links = !IsOn("HF_HUB_DISABLE_SYMLINKS");
+  const char* offline = FirstSet({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
+  if (IsOn(offline)) settings.offline_variable = offline;
+  ASSIGN_OR_RETURN(settings.stall_limit,
+                   SecondsVariable("HF_HUB_DOWNLOAD_TIMEOUT", 30, /*most=*/24 * 60 * 60));
+  ASSIGN_OR_RETURN(settings.glance_limit, SecondsVariable("HF_HUB_ETAG_TIMEOUT", 1, /*most=*/10));
   return settings;
 }
 

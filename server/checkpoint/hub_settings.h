@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 
@@ -13,10 +14,18 @@ struct HubSettings {
   static absl::StatusOr<HubSettings> FromEnvironment();
 
   std::string endpoint;  // With no slash at the end.
-  std::string token;     // Empty if there is none.
+  // Empty if there is none. A malformed token fails requests, and so spares a cached model.
+  absl::StatusOr<std::string> token = "";
+  std::string why_no_token;  // Set if the user may have a token that is not sent.
+  std::string ca_file;
+  std::string ca_folder;
   std::filesystem::path cache;
-  bool offline = false;
-  std::chrono::seconds stall_limit{};
+  bool makes_links = true;
+  std::string offline_variable;         // The variable that forbids requests, if one does.
+  std::chrono::seconds stall_limit{};   // For any silence of the server.
+  std::chrono::seconds glance_limit{};  // For an answer that a cached model can start without.
+  // The most that one request asks for. The hub's store refuses to send 50 GB at once.
+  int64_t range_bytes = int64_t{8} << 30;
 };
 
 }  // namespace bitsift

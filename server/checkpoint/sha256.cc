@@ -10,24 +10,26 @@
 
 namespace bitsift {
 
-Sha256::Sha256() : context_(EVP_MD_CTX_new(), &EVP_MD_CTX_free) {
-  EVP_DigestInit(context_.get(), EVP_sha256());
+Hasher::Hasher(const char* algorithm) : context_(EVP_MD_CTX_new(), &EVP_MD_CTX_free) {
+  EVP_DigestInit(context_.get(), EVP_get_digestbyname(algorithm));
 }
 
-void Sha256::Add(std::span<const std::byte> bytes) {
+void Hasher::Add(std::span<const std::byte> bytes) {
   EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
 }
 
-std::string Sha256::Finish() && {
-  std::string digest(EVP_MD_get_size(EVP_sha256()), '\0');
+std::string Hasher::Finish() && {
+  std::string digest(EVP_MD_CTX_get_size(context_.get()), '\0');
   EVP_DigestFinal(context_.get(), reinterpret_cast<unsigned char*>(digest.data()), nullptr);
   return absl::BytesToHexString(digest);
 }
 
-absl::StatusOr<std::string> Sha256Of(const std::filesystem::path& path) {
+absl::StatusOr<std::string> DigestOf(const char* algorithm, std::string_view prefix,
+                                     const std::filesystem::path& path) {
   constexpr size_t kSliceBytes = size_t{4} << 20;
   ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  Sha256 hash;
+  Hasher hash(algorithm);
+  hash.Add(std::as_bytes(std::span(prefix)));
   for (std::span<const std::byte> rest = file.bytes(); !rest.empty();) {
     const std::span<const std::byte> slice = rest.first(std::min(rest.size(), kSliceBytes));
     hash.Add(slice);

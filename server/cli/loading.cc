@@ -8,24 +8,10 @@
 #include "kernels/gpu_backend.h"
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/text.h"
-#include "server/checkpoint/hub.h"
 #include "server/checkpoint/native.h"
 #include "server/cli/report.h"
 
 namespace bitsift {
-namespace {
-
-absl::StatusOr<std::filesystem::path> CheckAndFetch(const ModelFlags& flags, Files files,
-                                                    const Progress& progress) {
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   ResolveModel(flags.model, {.progress = progress}));
-  RETURN_IF_ERROR(CheckModelConfig(folder));
-  return ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
-                                    .weights = !flags.weights.random,
-                                    .progress = progress});
-}
-
-}  // namespace
 
 int ThreadCount(const ModelFlags& flags) {
   return flags.threads > 0 ? flags.threads : DefaultThreadCount();
@@ -38,9 +24,19 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
   return device;
 }
 
+HubLog PrintedHubLog() {
+  return {.commit = [](const std::string& commit) { PrintRow(stderr, "Commit", commit); },
+          .warning = [](const std::string& warning) { PrintRow(stderr, "Warning", warning); }};
+}
+
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
-                                                 const Progress& progress) {
-  absl::StatusOr<std::filesystem::path> path = CheckAndFetch(flags, files, progress);
+                                                 const Progress& progress, const HubLog& log) {
+  absl::StatusOr<std::filesystem::path> path =
+      ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
+                                 .weights = !flags.weights.random,
+                                 .check = CheckModelConfig,
+                                 .progress = progress,
+                                 .log = log});
   if (!path.ok()) return WithGgufChoices(path.status(), flags.model);
   return path;
 }

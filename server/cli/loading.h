@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "base/progress.h"
 #include "kernels/devices.h"
+#include "server/checkpoint/hub.h"
 #include "server/cli/model_flags.h"
 #include "server/model/model.h"
 #include "server/text/text_documents.h"
@@ -24,9 +25,13 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
 
 enum class Files { kWeights, kWeightsAndText };
 
+// Prints on standard error.
+HubLog PrintedHubLog();
+
 // The model's folder or GGUF file, downloaded if need be. Random weights need no weight files.
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
-                                                 const Progress& progress);
+                                                 const Progress& progress,
+                                                 const HubLog& log = PrintedHubLog());
 
 // `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);

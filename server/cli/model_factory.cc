@@ -178,7 +178,9 @@ absl::StatusOr<ModelFactory::Plan> ModelFactory::MakePlan(const LoadOrder& order
   if (order.quantize && !order.quantize->empty()) {
     ASSIGN_OR_RETURN(plan.flags.weights.quantize, ParseFormat(*order.quantize));
   }
-  ASSIGN_OR_RETURN(plan.path, FetchModel(plan.flags, Files::kWeightsAndText, progress));
+  const HubLog log = {.commit = std::bind_front(LogRow, std::ref(server_.log), "Commit"),
+                      .warning = std::bind_front(LogWarning, std::ref(server_.log))};
+  ASSIGN_OR_RETURN(plan.path, FetchModel(plan.flags, Files::kWeightsAndText, progress, log));
   return plan;
 }
 

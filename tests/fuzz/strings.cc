@@ -66,7 +66,7 @@ bool CheckListing(const std::string& text) {
 }
 
 bool CheckHubHeaders(const std::string& text) {
-  HttpResponse response;
+  HttpResponse response = {.status = text.find("content-range") == std::string::npos ? 200 : 206};
   for (const std::string& line : Lines(text)) {
     const std::pair<std::string, std::string> header =
         absl::StrSplit(line, absl::MaxSplits(' ', 1));

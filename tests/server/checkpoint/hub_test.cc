@@ -1,16 +1,8 @@
 #include "server/checkpoint/hub.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
-#include <cstdlib>
-#include <future>
 #include <span>
 
-#include "base/files.h"
-#include "server/checkpoint/model_files.h"
-#include "tests/server/checkpoint/mock_hub.h"
-#include "tests/testing.h"
+#include "tests/server/checkpoint/hub_testing.h"
 
 namespace bitsift {
 namespace {
@@ -21,83 +13,9 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::EndsWith;
 using ::testing::Field;
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
-using Reply = MockServer::Reply;
-using Request = MockServer::Request;
-
-constexpr const char* kCommit = "0123456789012345678901234567890123456789";
-constexpr const char* kNextCommit = "abcdefabcdefabcdefabcdefabcdefabcdefabcd";
-constexpr const char* kWeights = "abcdefghijklmnopqrstuvwxyz";
-constexpr const char* kWeightsSha256 =
-    "71c480df93d6ae2f1efad1447c66c9525e316218cf51fc8d9ed832f2daf18b73";
-
-std::string Contents(const fs::path& path) { return ReadFile(path).value_or("(unreadable)"); }
-
-class HubTest : public ::testing::Test {
- protected:
-  // Changes the answer to a request.
-  using Edit = std::function<void(const Request&, Reply&)>;
-
-  HubTest() {
-    for (const char* name : {"HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"}) {
-      unsetenv(name);
-    }
-    setenv("HF_HOME", home_.path().c_str(), 1);
-    setenv("HF_ENDPOINT", (hub_.url() + "/").c_str(), 1);
-    setenv("no_proxy", "*", 1);
-    Serve();
-  }
-
-  // Publishes `model_`, with `edit` applied to answers about files whose name ends in `suffix`.
-  void Serve(const std::string& suffix = "", const Edit& edit = nullptr) {
-    hub_.SetHandler([model = model_, suffix, edit](const Request& request) {
-      Reply reply = model.Serve(request);
-      if (edit && request.path.ends_with(suffix)) edit(request, reply);
-      return reply;
-    });
-  }
-
-  void AnswerAllWith(const Reply& answer) {
-    hub_.SetHandler([answer](const Request&) { return answer; });
-  }
-
-  // Resolves as the program does: first the configuration, and then the rest.
-  static absl::StatusOr<fs::path> Resolve(const std::string& model = "owner/model",
-                                          const Progress& progress = nullptr) {
-    RETURN_IF_ERROR(ResolveModel(model, {}).status());
-    return ResolveModel(model, {.text = true, .weights = true, .progress = progress});
-  }
-
-  // Where each download of the weights began.
-  std::vector<int64_t> TakeWeightOffsets() {
-    std::vector<int64_t> offsets;
-    for (const Request& request : hub_.TakeRequests()) {
-      if (request.method == "GET" && request.path.ends_with("/model.safetensors")) {
-        offsets.push_back(request.range_start);
-      }
-    }
-    return offsets;
-  }
-
-  std::string CachedWeights() const { return Contents(snapshot_ / "model.safetensors"); }
-
-  void LeavePartial(const std::string& etag, const std::string& contents) const {
-    home_.Write("hub/models--owner--model/blobs/" + etag + ".incomplete", contents);
-  }
-
-  const TempFolder home_;
-  const fs::path cache_ = home_.path() / "hub/models--owner--model";
-  const fs::path snapshot_ = cache_ / "snapshots" / kCommit;
-  MockModel model_ = {
-      .commit = kCommit,
-      .files = {{"config.json", "config"},
-                {"tokenizer.json", "tokenizer"},
-                {"tokenizer_config.json", "template"},
-                {"model.safetensors", kWeights}},
-  };
-  MockServer hub_;
-};
 
 TEST_F(HubTest, TakesAFolderAsItIsAndExplainsOtherPaths) {
   EXPECT_THAT(Resolve(home_.path()), IsError(StatusCode::kNotFound, "config.json"));
@@ -114,17 +32,20 @@ TEST_F(HubTest, TakesAFolderAsItIsAndExplainsOtherPaths) {
 
 TEST_F(HubTest, WritesTheStandardLayoutAndOnlyWhatIsWanted) {
   EXPECT_EQ(ResolveModel("owner/model", {}).value_or(""), snapshot_);
-  EXPECT_THAT(hub_.TakeRequests(), Each(Field(&Request::path, testing::EndsWith("config.json"))));
+  EXPECT_THAT(hub_.TakeRequests(), Each(Field(&Request::path, EndsWith("config.json"))));
   std::vector<int64_t> done;
   ASSERT_OK(Resolve("owner/model", [&done](std::string_view task, int64_t bytes, int64_t) {
     if (task == "Downloading model.safetensors") done.push_back(bytes);
   }));
   EXPECT_THAT(done, ElementsAre(0, 26));
   EXPECT_EQ(CachedWeights(), kWeights);
-  EXPECT_EQ(read_symlink(snapshot_ / "model.safetensors"), "../../blobs/" + EtagOf(kWeights));
+  EXPECT_EQ(read_symlink(snapshot_ / "model.safetensors"),
+            "../../blobs/e85d5b45283ac8eee1a921bba21554484a4d7de8");
   EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
   EXPECT_EQ(Contents(cache_ / "refs/main"), kCommit);
   EXPECT_EQ(Contents(cache_ / ".no_exist" / kCommit / "chat_template.jinja"), "");
+  EXPECT_EQ(logged_commit_, std::string("owner/model@") + kCommit);
+  EXPECT_EQ(warnings_, "");
 }
 
 TEST_F(HubTest, ACachedModelCostsOneRequestAndACachedCommitNone) {
@@ -146,6 +67,8 @@ TEST_F(HubTest, ACacheOfPlainFilesServesWhateverTheHubDoes) {
                               Reply{.body = "a captive portal"}}) {
     AnswerAllWith(answer);
     EXPECT_EQ(Resolve().value_or(""), snapshot_);
+    EXPECT_THAT(warnings_, HasSubstr(std::string("using the cached commit ") + kCommit));
+    EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
   }
   EXPECT_FALSE(exists(cache_ / ".no_exist"));
 }
@@ -155,6 +78,7 @@ TEST_F(HubTest, OfflineMakesNoRequest) {
   hub_.TakeRequests();
   setenv("HF_HUB_OFFLINE", "True", 1);
   EXPECT_EQ(Resolve().value_or(""), snapshot_);
+  EXPECT_EQ(warnings_, "");
   EXPECT_THAT(Resolve("owner/model@v2"), IsError(StatusCode::kNotFound, "HF_HUB_OFFLINE"));
   remove(cache_ / "blobs" / EtagOf(kWeights));
   EXPECT_THAT(Resolve(), IsError(StatusCode::kNotFound, "lacks model.safetensors"));
@@ -180,7 +104,7 @@ TEST_F(HubTest, AsksForARevisionOnceAndThenForItsCommit) {
   const std::vector<Request> requests = hub_.TakeRequests();
   EXPECT_EQ(requests[0].path, "/owner/model/resolve/refs%2Fpr%2F1/config.json");
   for (const Request& request : std::span(requests).subspan(1)) {
-    EXPECT_THAT(request.path, testing::HasSubstr(kCommit));
+    EXPECT_THAT(request.path, HasSubstr(kCommit));
   }
   EXPECT_EQ(Contents(cache.path() / "models--owner--model/refs/refs/pr/1"), kCommit);
 }
@@ -228,6 +152,8 @@ TEST_F(HubTest, FetchesGpt2sTokenizerFilesOnlyInPlaceOfTokenizerJson) {
   AnswerAllWith({.status = 503});
   EXPECT_OK(Resolve());
 
+  // As if another program had fetched only the older files.
+  remove_all(cache_ / ".no_exist");
   model_.files["tokenizer.json"] = "tokenizer";
   Serve();
   ASSERT_OK(Resolve());
@@ -235,100 +161,6 @@ TEST_F(HubTest, FetchesGpt2sTokenizerFilesOnlyInPlaceOfTokenizerJson) {
   remove_all(cache_);
   ASSERT_OK(Resolve());
   for (const char* name : older) EXPECT_FALSE(exists(snapshot_ / name)) << name;
-}
-
-class GgufHubTest : public HubTest {
- protected:
-  GgufHubTest() {
-    model_.files = {{"README.md", "text"}};
-    for (const char* name :
-         {"m-Q4_K_M.gguf", "m.q4_k.gguf", "m-F16.gguf", "m-BF16.gguf", "mmproj-m-F16.gguf",
-          "m-imatrix.gguf", "m-Q2_K.gguf", "m-UD-Q2_K.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf",
-          "Q8_0/m-Q8_0-00002-of-00002.gguf", "../m-Q6_K.gguf"}) {
-      model_.files[name] = gguf_ + name;
-    }
-    Serve();
-  }
-
-  // The name of the file that `model` gives, or else the error.
-  std::string Pick(const std::string& model) const {
-    const absl::StatusOr<fs::path> path = Resolve(model);
-    if (!path.ok()) return std::string(WithGgufChoices(path.status(), model).message());
-    return Contents(*path).substr(gguf_.size());
-  }
-
-  const std::string gguf_ = Contents(FixturePath("gguf/gpt2/model.gguf"));
-};
-
-TEST_F(GgufHubTest, ATagPicksOneFileInAnyCase) {
-  EXPECT_EQ(Pick("owner/model:q4_k_m"), "m-Q4_K_M.gguf");
-  EXPECT_THAT(ListFolder(snapshot_), ElementsAre("m-Q4_K_M.gguf"));
-  EXPECT_EQ(Pick("owner/model:Q4_K@v1"), "m.q4_k.gguf");
-  EXPECT_EQ(Pick("owner/model@refs/pr/1:F16"), "m-F16.gguf");
-  EXPECT_EQ(Contents(cache_ / "refs/v1") + Contents(cache_ / "refs/refs/pr/1"),
-            std::string(kCommit) + kCommit);
-  EXPECT_EQ(Pick("hf.co/owner/model:UD-Q2_K"), "m-UD-Q2_K.gguf");
-  EXPECT_EQ(Pick("owner/model:m-Q2_K.gguf"), "m-Q2_K.gguf");
-}
-
-TEST_F(GgufHubTest, FetchesAllShardsFromASubfolder) {
-  EXPECT_EQ(Pick("owner/model:Q8_0"), "Q8_0/m-Q8_0-00001-of-00002.gguf");
-  const std::string second = "Q8_0/m-Q8_0-00002-of-00002.gguf";
-  EXPECT_EQ(Contents(snapshot_ / second), gguf_ + second);
-  remove(snapshot_ / second);
-  model_.files.erase(second);
-  Serve();
-  EXPECT_THAT(Pick("owner/model:Q8_0"), EndsWith("has no " + second));
-}
-
-TEST_F(GgufHubTest, ListsTheChoices) {
-  const std::string all = "from Q8_0, BF16, F16, m-Q2_K.gguf, Q4_K_M, m-UD-Q2_K.gguf, q4_k";
-  EXPECT_THAT(Pick("owner/model"), EndsWith(all));
-  EXPECT_THAT(Pick("owner/model:Q6_K"), EndsWith(all));
-  EXPECT_THAT(Pick("owner/model:Q2_K"), EndsWith("from m-Q2_K.gguf, m-UD-Q2_K.gguf"));
-  model_.files["config.json"] = "config";
-  Serve();
-  EXPECT_THAT(Pick("owner/model"), EndsWith(all));
-  for (const char* model : {"owner/model:", "owner/model:../x", "a/b:c:d", "models/typo.gguf"}) {
-    EXPECT_THAT(Pick(model), testing::StartsWith("there is no folder or file")) << model;
-  }
-}
-
-TEST_F(GgufHubTest, StartsFromTheCacheWhateverTheHubDoes) {
-  ASSERT_OK(Resolve("owner/model:Q8_0"));
-  hub_.TakeRequests();
-  ASSERT_OK(Resolve("owner/model:Q8_0"));
-  EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
-  for (const Reply& answer : {Reply{.is_silent = true}, Reply{.status = 404}}) {
-    AnswerAllWith(answer);
-    EXPECT_OK(Resolve("owner/model:Q8_0"));
-  }
-  hub_.TakeRequests();
-  EXPECT_OK(Resolve(std::string("owner/model:Q8_0@") + kCommit));
-  setenv("HF_HUB_OFFLINE", "1", 1);
-  EXPECT_OK(Resolve("owner/model:Q8_0"));
-  EXPECT_THAT(Pick("owner/model:F16"), EndsWith("choose from Q8_0"));
-  EXPECT_THAT(hub_.TakeRequests(), IsEmpty());
-}
-
-TEST_F(GgufHubTest, FollowsABranchAndReusesAnUnchangedFile) {
-  ASSERT_OK(Resolve("owner/model:F16"));
-  model_.commit = kNextCommit;
-  Serve(".gguf", [](const Request& request, Reply&) { EXPECT_EQ(request.method, "HEAD"); });
-  EXPECT_EQ(Resolve("owner/model:F16").value_or(""),
-            cache_ / "snapshots" / kNextCommit / "m-F16.gguf");
-}
-
-TEST_F(GgufHubTest, RefusesAfterOnlyTheHeader) {
-  for (const auto& [old_text, text] : {std::pair<std::string, std::string>{"gpt2", "rwkv"},
-                                       {"smollm", "viking"},
-                                       {"norm_epsilon", "norm_upsilon"}}) {
-    model_.files["m-F16.gguf"] =
-        std::string(gguf_).replace(gguf_.find(old_text), text.size(), text);
-    Serve();
-    EXPECT_THAT(Resolve("owner/model:F16"), IsError(StatusCode::kUnimplemented, text));
-  }
-  EXPECT_FALSE(exists(cache_ / "blobs"));
 }
 
 TEST_F(HubTest, ExplainsAModelWithoutSafetensors) {
@@ -381,120 +213,117 @@ TEST_F(HubTest, TheServerChoosesNoPathAndFillsNoDisk) {
   });
   EXPECT_THAT(Resolve(), IsError(StatusCode::kResourceExhausted, "MB free"));
   Serve("", [](const Request&, Reply& reply) { reply.headers["X-Linked-Size"] = "3"; });
+  EXPECT_THAT(Resolve(), IsError(StatusCode::kUnavailable, "expected 3 bytes"));
+  Serve("", [](const Request&, Reply& reply) {
+    reply.headers["X-Linked-Size"] = "3";
+    reply.headers["Content-Length"] = "";
+  });
   EXPECT_THAT(Resolve(), IsError(StatusCode::kDataLoss, "arrived damaged"));
 }
 
-TEST_F(HubTest, SendsTheTokenToTheHubAndNotWhereItRedirects) {
-  MockServer store;
-  store.SetHandler([](const Request&) { return Reply{.body = kWeights}; });
-  Serve("model.safetensors", [&store](const Request&, Reply& reply) {
-    reply = {302,
-             {{"Location", store.url() + "/signed"},
-              {"X-Repo-Commit", kCommit},
-              {"X-Linked-Etag", kWeightsSha256},
-              {"X-Linked-Size", "26"}}};
-  });
-  home_.Write("token", "hf_saved\r\n");
-  ASSERT_OK(Resolve());
-  EXPECT_EQ(Contents(cache_ / "blobs" / kWeightsSha256), kWeights);
-  EXPECT_THAT(hub_.TakeRequests(), Each(Field(&Request::authorization, "Bearer hf_saved")));
-  EXPECT_THAT(store.TakeRequests(), ElementsAre(Field(&Request::authorization, "")));
-
-  setenv("HF_TOKEN", "hf_set", 1);
-  ASSERT_OK(Resolve());
-  EXPECT_THAT(hub_.TakeRequests(), ElementsAre(Field(&Request::authorization, "Bearer hf_set")));
-  setenv("HF_TOKEN", "hf_set\r\nOther: header", 1);
-  EXPECT_THAT(Resolve(), IsError(StatusCode::kInvalidArgument, "HF_TOKEN must hold only a token"));
-}
-
-TEST_F(HubTest, FollowsARenamedModelWithTheToken) {
-  setenv("HF_TOKEN", "hf_set", 1);
+TEST_F(HubTest, ABare404IsNotRemembered) {
+  // A mirror that gives no reasons, lists no files, and for now lacks one.
   Serve("", [](const Request& request, Reply& reply) {
-    if (request.path.starts_with("/model/")) reply = {307, {{"Location", "/owner" + request.path}}};
-  });
-  ASSERT_OK_AND_ASSIGN(const fs::path folder, Resolve("model"));
-  EXPECT_EQ(Contents(folder / "model.safetensors"), kWeights);
-  EXPECT_THAT(hub_.TakeRequests(), Each(Field(&Request::authorization, "Bearer hf_set")));
-}
-
-TEST_F(HubTest, ResumesWithinARun) {
-  Serve("model.safetensors", [](const Request&, Reply& reply) {
-    reply.headers["Content-Length"] = std::to_string(reply.body.size());
-    reply.body = reply.body.substr(0, 5);
+    if (reply.status == 404 || request.path.starts_with("/api/") ||
+        request.path.ends_with("tokenizer_config.json")) {
+      reply = {.status = 404};
+    }
   });
   ASSERT_OK(Resolve());
-  EXPECT_EQ(CachedWeights(), kWeights);
-  EXPECT_THAT(TakeWeightOffsets(), ElementsAre(0, 5, 10, 15, 20, 25));
-}
-
-TEST_F(HubTest, HalfAFileIsNeverWholeAndTheNextRunResumes) {
-  Serve("model.safetensors", [](const Request& request, Reply& reply) {
-    if (request.method == "GET") reply = {.body = std::string(kWeights, 13)};
-  });
-  EXPECT_THAT(Resolve(), IsError(StatusCode::kUnavailable, "expected 26 bytes, got 13"));
-  EXPECT_FALSE(exists(cache_ / "blobs" / EtagOf(kWeights)));
-  EXPECT_FALSE(is_symlink(snapshot_ / "model.safetensors"));
-  hub_.TakeRequests();
+  EXPECT_FALSE(exists(cache_ / ".no_exist"));
   Serve();
   ASSERT_OK(Resolve());
-  EXPECT_EQ(CachedWeights(), kWeights);
-  EXPECT_THAT(TakeWeightOffsets(), ElementsAre(13));
+  EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
 }
 
-TEST_F(HubTest, StartsAgainIfTheServerIgnoresTheRange) {
-  LeavePartial(EtagOf(kWeights), "abc");
-  Serve("model.safetensors", [](const Request&, Reply& reply) {
-    reply.status = 200;
-    reply.body = kWeights;
-  });
+TEST_F(HubTest, ABare404ForAListedFileIsAFailure) {
+  Serve("tokenizer_config.json", Fail("HEAD", {.status = 404}));
+  EXPECT_THAT(Resolve(), IsError(StatusCode::kUnavailable, "lists tokenizer_config.json, but"));
+  Serve("tokenizer_config.json", Fail("HEAD", {.status = 404}, 1));
   ASSERT_OK(Resolve());
-  EXPECT_EQ(CachedWeights(), kWeights);
+  EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
 }
 
-TEST_F(HubTest, ReplacesAnOverlongPartialFileAndACutOffBlob) {
-  LeavePartial(EtagOf(kWeights), std::string(100, 'x'));
-  home_.Write("hub/models--owner--model/blobs/" + EtagOf(kWeights), "abc");
+TEST_F(HubTest, AFailedUpdateLeavesTheRefAndServesTheOlderCommit) {
+  for (const char* file : {"/config.json", "/tokenizer_config.json", "/model.safetensors"}) {
+    for (const Edit& fault : {Fail("HEAD", {.status = 429}), Fail("GET", {.status = 403}),
+                              Fail("GET", {429, {{"Retry-After", "60"}}}),
+                              Fail("GET", {200, {{"Content-Length", ""}}, "junk"})}) {
+      const MockModel first = model_;
+      remove_all(cache_);
+      Serve();
+      ASSERT_OK(Resolve());
+      Commit();
+      Serve(file, fault);
+      EXPECT_EQ(Resolve().value_or(""), snapshot_);
+      EXPECT_EQ(logged_commit_, std::string("owner/model@") + kCommit);
+      EXPECT_THAT(warnings_, HasSubstr("using the cached commit"));
+      EXPECT_THAT(waits_, Each(testing::Le(2)));
+      EXPECT_EQ(Contents(cache_ / "refs/main"), kCommit);
+
+      Serve();
+      EXPECT_EQ(Resolve().value_or(""), next_snapshot_);
+      EXPECT_EQ(Contents(cache_ / "refs/main"), kNextCommit);
+      model_ = first;
+    }
+  }
+}
+
+TEST_F(HubTest, AnUpdateOutlastsOne429ButNotAStall) {
   ASSERT_OK(Resolve());
-  EXPECT_EQ(CachedWeights(), kWeights);
+  Commit();
+  setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1", 1);
+  Serve("model.safetensors", Fail("GET", {.is_silent = true}, 1));
+  EXPECT_EQ(Resolve().value_or(""), snapshot_);
+  Serve("model.safetensors", Fail("GET", {.status = 429}, 1));
+  EXPECT_EQ(Resolve().value_or(""), next_snapshot_);
 }
 
-TEST_F(HubTest, ChecksTheDigestOfALargeFile) {
-  const Edit add_digest = [](const Request&, Reply& reply) {
-    reply.headers["X-Linked-Etag"] = kWeightsSha256;
+TEST_F(HubTest, ACommitThatCannotRunCostsNoWeightsAndLeavesTheOlderOne) {
+  ResolveOptions options = Options();
+  options.check = [](const fs::path& folder) {
+    return Contents(folder / "config.json") == "config" ? absl::OkStatus() : Invalid("too new");
   };
-  model_.files["model.safetensors"][7] = '!';
-  Serve("model.safetensors", add_digest);
-  EXPECT_THAT(Resolve(), IsError(StatusCode::kDataLoss, "expected SHA-256 71c480df"));
-  EXPECT_FALSE(exists(cache_ / "blobs" / kWeightsSha256));
-
-  model_.files["model.safetensors"] = kWeights;
-  Serve("model.safetensors", add_digest);
-  LeavePartial(kWeightsSha256, "junk");
-  ASSERT_OK(Resolve());
-  EXPECT_EQ(CachedWeights(), kWeights);
-  EXPECT_THAT(TakeWeightOffsets(), ElementsAre(0, 4, 0));
-}
-
-TEST_F(HubTest, WaitsForWhoeverHoldsTheLockAndTakesTheirFile) {
-  const std::string etag = EtagOf(kWeights);
-  const fs::path path = home_.Write("hub/.locks/models--owner--model/" + etag + ".lock", "");
-  const FileDescriptor lock(open(path.c_str(), O_RDWR));
-  ASSERT_EQ(flock(lock.get(), LOCK_EX), 0);
-  ASSERT_OK(Resolve("owner/model", [&](std::string_view task, int64_t, int64_t) {
-    if (task != "Downloading model.safetensors") return;
-    home_.Write("hub/models--owner--model/blobs/" + etag, kWeights);
-    flock(lock.get(), LOCK_UN);
-  }));
-  EXPECT_EQ(CachedWeights(), kWeights);
+  ASSERT_OK(ResolveModel("owner/model", options));
+  Commit();
+  hub_.TakeRequests();
+  EXPECT_EQ(ResolveModel("owner/model", options).value_or(""), snapshot_);
+  EXPECT_THAT(warnings_, HasSubstr("too new"));
+  EXPECT_THAT(ResolveModel(std::string("owner/model@") + kNextCommit, options),
+              IsError(kInvalid, "too new"));
   EXPECT_THAT(TakeWeightOffsets(), IsEmpty());
 }
 
-TEST_F(HubTest, ManyAtOnceDownloadEachFileOnce) {
-  std::vector<std::future<absl::StatusOr<fs::path>>> runs(6);
-  for (auto& run : runs) run = std::async(std::launch::async, [] { return Resolve(); });
-  for (auto& run : runs) EXPECT_OK(run.get());
-  EXPECT_EQ(CachedWeights(), kWeights);
-  EXPECT_THAT(TakeWeightOffsets(), SizeIs(1));
+TEST_F(HubTest, FetchingPartOfACommitLeavesTheRefOnTheWholeOne) {
+  ASSERT_OK(Resolve());
+  Commit();
+  EXPECT_EQ(ResolveModel("owner/model", {}).value_or(""), next_snapshot_);
+  EXPECT_EQ(ResolveModel("owner/model", {.weights = true}).value_or(""), next_snapshot_);
+  EXPECT_EQ(Contents(cache_ / "refs/main"), kCommit);
+}
+
+// huggingface_hub moves the ref with the first file of a commit.
+TEST_F(HubTest, FindsTheWholeSnapshotThatARefHasLeft) {
+  ASSERT_OK(Resolve());
+  Commit();
+  WriteInCache(absl::StrFormat("snapshots/%s/config.json", kNextCommit), "config 2");
+  WriteInCache("refs/main", kNextCommit);
+  const fs::path oldest = cache_ / "snapshots" / std::string(40, '0');
+  copy(snapshot_, oldest);
+  last_write_time(oldest, last_write_time(snapshot_) - std::chrono::hours(1));
+  AnswerAllWith({.status = 503});
+  EXPECT_EQ(Resolve().value_or(""), snapshot_);
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_EQ(Resolve().value_or(""), snapshot_);
+  EXPECT_THAT(warnings_, HasSubstr("may not be the newest of main"));
+
+  // Another branch may be another model altogether.
+  EXPECT_THAT(Resolve("owner/model@v2"), IsError(StatusCode::kNotFound, "lacks"));
+  EXPECT_THAT(Resolve(std::string("owner/model@") + kNextCommit),
+              IsError(StatusCode::kNotFound, "lacks"));
+  remove_all(oldest);
+  WriteInCache("refs/refs/pr/1", kCommit);
+  EXPECT_THAT(Resolve(), IsError(StatusCode::kNotFound, "lacks tokenizer.json"));
 }
 
 }  // namespace

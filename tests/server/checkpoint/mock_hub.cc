@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "server/checkpoint/sha256.h"
 
 namespace bitsift {
 namespace {
@@ -29,7 +30,9 @@ MockServer::Request ReadRequest(const FileDescriptor& connection) {
   };
   MockServer::Request request = {.authorization = rest_of_line("Authorization: ")};
   std::istringstream(text) >> request.method >> request.path;
-  std::istringstream(rest_of_line("Range: bytes=")) >> request.range_start;
+  std::istringstream range(rest_of_line("Range: bytes="));
+  range >> request.range_start;
+  if (int64_t last = 0; range.ignore() >> last) request.range_last = last;
   return request;
 }
 
@@ -82,8 +85,9 @@ void MockServer::Answer(const FileDescriptor& connection) {
   }
   reply.headers.emplace("Content-Length", std::to_string(reply.body.size()));
   std::string text = absl::StrFormat("HTTP/1.1 %d Mock\r\nConnection: close\r\n", reply.status);
-  for (const auto& [name, value] : reply.headers)
-    text += absl::StrFormat("%s: %s\r\n", name, value);
+  for (const auto& [name, value] : reply.headers) {
+    if (!value.empty()) text += absl::StrFormat("%s: %s\r\n", name, value);
+  }
   text += "\r\n";
   if (request.method != "HEAD") text += reply.body;
   send(connection.get(), text.data(), text.size(), MSG_NOSIGNAL);
@@ -99,22 +103,31 @@ MockServer::Reply MockModel::Serve(const MockServer::Request& request) const {
   constexpr std::string_view kStart = "/owner/model/resolve/";
   if (!request.path.starts_with(kStart)) return {.status = 401};
   const auto file = files.find(request.path.substr(request.path.find('/', kStart.size()) + 1));
-  if (file == files.end()) return {.status = 404};
+  if (file == files.end()) {
+    return {404, {{"X-Error-Code", "EntryNotFound"}, {"X-Repo-Commit", commit}}};
+  }
   const std::string& contents = file->second;
+  if (request.range_start > 0 && request.range_start >= std::ssize(contents))
+    return {.status = 416};
   MockServer::Reply reply = {
       .headers = {{"X-Repo-Commit", commit}, {"ETag", "W/\"" + EtagOf(contents) + "\""}},
-      .body = contents.substr(request.range_start),
+      .body = contents.substr(request.range_start, request.range_last.value_or(contents.size()) +
+                                                       1 - request.range_start),
   };
-  if (request.range_start > 0) {
+  if (request.range_start > 0 || request.range_last) {
     reply.status = 206;
-    reply.headers["Content-Range"] = absl::StrFormat("bytes %d-%d/%d", request.range_start,
-                                                     contents.size() - 1, contents.size());
+    reply.headers["Content-Range"] =
+        absl::StrFormat("bytes %d-%d/%d", request.range_start,
+                        request.range_start + reply.body.size() - 1, contents.size());
   }
   return reply;
 }
 
 std::string EtagOf(const std::string& contents) {
-  return absl::StrFormat("%040x", std::hash<std::string>()(contents));
+  const std::string object = absl::StrFormat("blob %d%c%s", contents.size(), '\0', contents);
+  Hasher hash("SHA1");
+  hash.Add(std::as_bytes(std::span(object)));
+  return std::move(hash).Finish();
 }
 
 }  // namespace bitsift

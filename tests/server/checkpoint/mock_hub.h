@@ -21,11 +21,13 @@ class MockServer {
     std::string path;
     std::string authorization;
     int64_t range_start = 0;
+    std::optional<int64_t> range_last;
   };
 
   struct Reply {
     int status = 200;
-    std::map<std::string, std::string> headers;  // Content-Length is added unless it is here.
+    // Content-Length is added unless it is here. A header with no value is not sent.
+    std::map<std::string, std::string> headers;
     std::string body;
     bool is_silent = false;  // Sends nothing, until the client hangs up.
   };
@@ -63,6 +65,7 @@ struct MockModel {
   std::map<std::string, std::string> files;
 };
 
+// The hash that Git gives a file.
 std::string EtagOf(const std::string& contents);
 
 }  // namespace bitsift

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "server/checkpoint/hub.h"
+
+namespace bitsift {
+
+// Which of a repository's files make a model, in one format. Files are asked for by commit, so that
+// they belong together even if the branch moves meanwhile.
+class HubModel {
+ public:
+  virtual ~HubModel() = default;
+
+  // The folder or file to load, if the snapshot of `commit` holds all that is `wanted`.
+  virtual std::optional<std::filesystem::path> FindCached(const std::string& commit,
+                                                          const ResolveOptions& wanted) const = 0;
+
+  // A file that the newest commit is likely to have, or "" if none is known. `cached` is a commit
+  // for which FindCached succeeds.
+  virtual std::string Probe(const std::optional<std::string>& cached) const = 0;
+
+  // Downloads what the snapshot of `commit` lacks.
+  virtual absl::Status Fetch(const std::string& commit, const ResolveOptions& options) = 0;
+};
+
+}  // namespace bitsift
