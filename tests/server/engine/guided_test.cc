@@ -1,8 +1,11 @@
 // Replies that have a format, on the real CPU back end.
+#include <atomic>
 #include <regex>
+#include <thread>
 
 #include "kernels/devices.h"
 #include "server/engine/engine.h"
+#include "server/engine/guide.h"
 #include "server/model/model.h"
 #include "server/text/model_text.h"
 #include "tests/testing.h"
@@ -26,6 +29,22 @@ class PlannedAhead final : public StepRunner {
   Model& model_;
   StepLimits limits_;
 };
+
+TEST(GuidedTest, TenantsShareNoMask) {
+  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
+  const OutputFormat format = MatchingRegex{"yes|no"};
+  const ReplyRules rules = ReplyRules::Create(format, {}, {}, nullptr).value();
+  std::atomic<int> built = 0;
+  {
+    Guides guides(&text, text.tokenizer().size(), [&built] { ++built; });
+    for (const uint8_t tenant : {1, 1, 2, 1, 2}) {
+      const std::shared_ptr<Guide> guide =
+          guides.Start(rules, Tenant{tenant}, /*drops_space=*/false).value();
+      while (guide->mask() == nullptr) std::this_thread::yield();
+    }
+  }
+  EXPECT_EQ(built, 2);
+}
 
 TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
   const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
