@@ -79,7 +79,7 @@ class Transfer {
     return Perform();
   }
 
-  absl::StatusOr<HttpResponse> Get(const ByteRange& range, const ByteSink& sink) {
+  absl::StatusOr<HttpResponse> Get(const HttpRange& range, const ByteSink& sink) {
     sink_ = sink;
     if (range.start > 0 || range.end) {
       const std::string last = range.end ? std::to_string(*range.end - 1) : "";
@@ -182,7 +182,7 @@ absl::StatusOr<HttpResponse> HttpSession::Head(const HttpRequest& request,
   return Transfer(curl_.get(), request).Head(is_last);
 }
 
-absl::StatusOr<HttpResponse> HttpSession::Get(const HttpRequest& request, const ByteRange& range,
+absl::StatusOr<HttpResponse> HttpSession::Get(const HttpRequest& request, const HttpRange& range,
                                               const ByteSink& sink) {
   return Transfer(curl_.get(), request).Get(range, sink);
 }

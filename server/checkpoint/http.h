@@ -41,7 +41,7 @@ struct HttpResponse {
   std::map<std::string, std::string> headers;
 };
 
-struct ByteRange {
+struct HttpRange {
   int64_t start = 0;
   std::optional<int64_t> end;  // One past the last byte.
 };
@@ -64,7 +64,7 @@ class HttpSession {
 
   // A server may send less than `range`, or the whole resource. Only the body of a success goes to
   // `sink`, and an error from `sink` ends the request.
-  absl::StatusOr<HttpResponse> Get(const HttpRequest& request, const ByteRange& range,
+  absl::StatusOr<HttpResponse> Get(const HttpRequest& request, const HttpRange& range,
                                    const ByteSink& sink);
 
  private:

@@ -126,7 +126,7 @@ absl::StatusOr<Listing> HubClient::List(const std::string& revision) {
 absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) {
   ASSIGN_OR_RETURN(HttpRequest request, MakeFileRequest(file.commit, file.name));
   request.time_limit = {};
-  ByteRange range = {.start = offset};
+  HttpRange range = {.start = offset};
   if (file.size > settings_.range_bytes) {
     range.end = offset + std::min(settings_.range_bytes, file.size - offset);
   } else if (file.size == 0 && IsSha256(file.etag)) {
