@@ -93,10 +93,10 @@ class Aligner {
       folded_text_.ReadBackTo(unread.size() - spelling.size());
     } else {
       // The run of unknown characters ends where the tokens before it go on.
-      do {
-        if (folded_text_.Reaches(0)) folded_text_.Read();
-        folded_text_.ReadBackTo(folded_text_.position());
-      } while (folded_text_.Reaches(0) && !folded_decoded_.Has(folded_text_.Peek()));
+      while (folded_text_.Reaches(0)) {
+        folded_text_.Read();
+        if (folded_decoded_.Has(folded_text_.Peek())) break;
+      }
     }
     return folded_text_.position();
   }

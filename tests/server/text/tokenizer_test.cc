@@ -200,6 +200,8 @@ TEST(TokenizerTest, FindsTokensPastNormalizedDroppedAndUnknownCharacters) {
   EXPECT_EQ(Aligned(tokenizer, "e\u0301\u00e9\u1100\u1161\u1100\u1161f"),
             "e\u0301/\u00e9/\u1100\u1161/\u1100\u1161/f//");
   EXPECT_EQ(Aligned(tokenizer, "\uFB01--ixyzf"), "/\uFB01--/i/xyz/f//");
+  // Only the second letter of this ligature is unknown.
+  EXPECT_EQ(Aligned(tokenizer, "fi\uFB02"), "f/i//\uFB02//");
 }
 
 // Quadratic time on any of these would take hours.
