@@ -4,7 +4,9 @@
 #include <openssl/x509.h>
 
 #include <memory>
+#include <vector>
 
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/utf8.h"
 
@@ -21,11 +23,21 @@ Owned<BIO> Reader(const std::string& text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free_all};
 }
 
+// Also reads the others, since gRPC would stop at a damaged one without a word.
 absl::StatusOr<Owned<X509>> FirstCertificate(const std::string& pem, const std::string& path) {
-  Owned<X509> certificate(PEM_read_bio_X509(Reader(pem).get(), nullptr, NoPassword, nullptr),
-                          X509_free);
-  if (certificate != nullptr) return certificate;
-  return Invalid("%s: expected a certificate in PEM, from \"-----BEGIN CERTIFICATE-----\"", path);
+  const Owned<BIO> reader = Reader(pem);
+  const auto next = [&reader] {
+    return Owned<X509>(PEM_read_bio_X509(reader.get(), nullptr, NoPassword, nullptr), X509_free);
+  };
+  Owned<X509> first = next();
+  if (first == nullptr) {
+    return Invalid("%s: expected a certificate in PEM, from \"-----BEGIN CERTIFICATE-----\"", path);
+  }
+  const std::vector<absl::string_view> pieces = absl::StrSplit(pem, "BEGIN CERTIFICATE-");
+  for (size_t number = 2; number < pieces.size(); ++number) {
+    if (next() == nullptr) return Invalid("%s: certificate %d is damaged", path, number);
+  }
+  return first;
 }
 
 }  // namespace

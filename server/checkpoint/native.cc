@@ -3,6 +3,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/utf8.h"
@@ -59,9 +60,10 @@ absl::Status VerifyFile(const std::filesystem::path& folder, const std::string& 
                                              Quoted(*expected)));
 }
 
-// Of the text and not the bytes, since Git and editors change line ends.
+// Of the text and not the bytes, since Git and editors change line ends, and add a last one.
 std::string TextChecksum(const std::string& bytes) {
-  const std::string text = DecodeText("it", bytes).value_or(bytes);
+  std::string text = DecodeText("it", bytes).value_or(bytes);
+  absl::StripTrailingAsciiWhitespace(&text);
   Sha256 hash;
   hash.Add(std::as_bytes(std::span(text)));
   return std::move(hash).Finish();

@@ -57,21 +57,27 @@ absl::Status CheckName(const std::string& name) {
   return Invalid("a model's name has at most %d bytes, and no control character", kMaxBytes);
 }
 
-absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& flags, Log& log) {
+absl::StatusOr<std::optional<std::string>> ReadTemplateFlag(const ServeFlags& flags) {
   if (!flags.chat_template) return std::nullopt;
-  absl::StatusOr<ChatTemplateFile> file = ReadChatTemplateFile(*flags.chat_template);
-  RETURN_IF_ERROR(WithContext(file.status(), "--chat-template"));
-  if (!file->warning.empty()) LogWarning(log, "--chat-template: " + file->warning);
-  return std::move(file->source);
+  absl::StatusOr<std::string> source = ReadChatTemplateFile(*flags.chat_template);
+  RETURN_IF_ERROR(WithContext(source.status(), "--chat-template"));
+  return *std::move(source);
 }
 
 // Random weights may go without a tokenizer.
 absl::StatusOr<std::optional<ModelText>> LoadText(const ModelFlags& flags,
                                                   const std::filesystem::path& folder,
-                                                  const std::optional<std::string>& chat_template) {
+                                                  const std::optional<std::string>& chat_template,
+                                                  Log& log) {
   ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(folder));
+  if (chat_template) documents.SetChatTemplate(*chat_template);
+  if (const std::string* source = documents.Find("chat_template.jinja");
+      source != nullptr && WritesTrailingSpace(*source)) {
+    LogWarning(log,
+               "the chat template has spaces at the end of a line, or blank lines at its end, that "
+               "are written into every prompt");
+  }
   if (chat_template) {
-    documents.SetChatTemplate(*chat_template);
     ASSIGN_OR_RETURN(ModelText text, ModelText::Parse(documents));
     RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
     return text;
@@ -115,7 +121,7 @@ absl::Status ModelFactory::LoadFirstModels() {
   ASSIGN_OR_RETURN(const std::vector<LoadOrder> orders, FirstOrders(flags_));
   ASSIGN_OR_RETURN(device_, OpenDevice(flags_.model));
   free_at_start_ = device_.backend->memory().free_bytes;
-  ASSIGN_OR_RETURN(chat_template_, ReadTemplateFlag(flags_, server_.log));
+  ASSIGN_OR_RETURN(chat_template_, ReadTemplateFlag(flags_));
 
   ProgressDisplay display;
   const Progress progress = server_.log.json() ? Progress() : display.AsProgress();
@@ -186,7 +192,8 @@ absl::StatusOr<ModelFactory::Plan> ModelFactory::MakePlan(const LoadOrder& order
 
 absl::StatusOr<std::unique_ptr<ServedModel>> ModelFactory::Load(Plan plan) {
   const FileChangeWatch watch;
-  ASSIGN_OR_RETURN(std::optional<ModelText> text, LoadText(plan.flags, plan.path, chat_template_));
+  ASSIGN_OR_RETURN(std::optional<ModelText> text,
+                   LoadText(plan.flags, plan.path, chat_template_, server_.log));
   RETURN_IF_ERROR(watch.Check());
   if (device_.backend == nullptr) {
     // "auto" has chosen by now, and all models share one device.

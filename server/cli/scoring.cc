@@ -9,8 +9,8 @@
 namespace bitsift {
 
 absl::StatusOr<RecordFile> ReadDocuments(const std::string& path) {
-  absl::StatusOr<RecordFile> file = ReadRecords(path, RecordUse::kDocuments);
-  if (file.ok() && !file->note.empty()) PrintNote(file->note);
+  ASSIGN_OR_RETURN(RecordFile file, ReadRecords(path, RecordUse::kDocuments));
+  for (const std::string& note : file.notes) PrintNote(note);
   return file;
 }
 

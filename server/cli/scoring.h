@@ -11,7 +11,7 @@
 
 namespace bitsift {
 
-// Prints the note on empty records, if there is one.
+// Also prints the reader's notes.
 absl::StatusOr<RecordFile> ReadDocuments(const std::string& path);
 
 // Windows of `width` tokens, end to end, that each start as a prompt does. At most `windows` of

@@ -48,8 +48,9 @@ class JsonRecordReader {
     RETURN_IF_ERROR(rest_[0] == '[' && !IsAtChat() ? ReadList() : ReadSeries());
     if (file_.records.empty()) return Invalid("expected text, but no JSON record has any");
     if (empty_records_ > 0) {
-      file_.note = absl::StrFormat("left out %d empty record%s, from %s on", empty_records_,
-                                   empty_records_ == 1 ? "" : "s", first_empty_.ToString());
+      file_.notes.push_back(absl::StrFormat("left out %d empty record%s, from %s on",
+                                            empty_records_, empty_records_ == 1 ? "" : "s",
+                                            first_empty_.ToString()));
     }
     return std::move(file_);
   }
@@ -175,6 +176,24 @@ absl::StatusOr<RecordFile> ParseByKind(const std::string& extension, std::string
   return file;
 }
 
+// It may be a slip, but some templates have roles of their own.
+void NoteUnusualRole(RecordFile& file) {
+  for (const Record& record : file.records) {
+    for (const ChatMessage& message : record.chat.messages) {
+      if (IsUsualRole(message.role)) continue;
+      file.notes.push_back(
+          absl::StrFormat("%s has the role \"%.40s\", which is not system, user, assistant or tool",
+                          record.place.ToString(), message.role));
+      return;
+    }
+  }
+}
+
+// A message quotes the file, and may have cut a character.
+std::string ForTerminal(absl::string_view message) {
+  return Printable(WholeCharacters(std::string(message)));
+}
+
 }  // namespace
 
 std::string RecordPlace::ToString() const {
@@ -187,13 +206,10 @@ absl::StatusOr<RecordFile> ParseRecords(const std::string& name, std::string_vie
   const std::string extension = std::filesystem::path(name).extension();
   absl::StatusOr<RecordFile> file =
       ParseByKind(absl::AsciiStrToLower(extension), std::move(text), use);
-  if (!file.ok()) {
-    // The message quotes the file, and may have cut a character.
-    const std::string cause(file.status().message());
-    return Invalid("%s: %s", name, Printable(WholeCharacters(cause)));
-  }
+  if (!file.ok()) return Invalid("%s: %s", name, ForTerminal(file.status().message()));
   file->name = name;
-  if (!file->note.empty()) file->note = name + ": " + file->note;
+  NoteUnusualRole(*file);
+  for (std::string& note : file->notes) note = absl::StrCat(name, ": ", ForTerminal(note));
   return file;
 }
 

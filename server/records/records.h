@@ -37,9 +37,9 @@ struct Record {
 };
 
 struct RecordFile {
-  std::string name;             // what messages call the file
-  std::vector<Record> records;  // at least one, and none is empty
-  std::string note;             // for the user, if empty records were left out
+  std::string name;                // what messages call the file
+  std::vector<Record> records;     // at least one, and none is empty
+  std::vector<std::string> notes;  // for the user: on empty records, and on an unusual role
 };
 
 // The extension of `name` may say that the file is JSON; otherwise its contents decide. Errors are

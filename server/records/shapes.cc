@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -203,12 +202,20 @@ std::optional<int32_t> ReadTokenLimit(const JsonFields& fields) {
   return std::nullopt;
 }
 
-const LeadingMember* FindLeadingMember(const JsonFields& fields, RecordUse use) {
+// Whether a member gives way to one that comes after it in kLeadingMembers.
+bool GivesWay(const JsonFields& fields, std::string_view name, RecordUse use) {
   // Beside a request, the text is its reply, or has the reply in it.
-  const bool skips_text =
-      use == RecordUse::kPrompts && (Holds(fields, "prompt") || Holds(fields, "instruction"));
+  if (name == "text") {
+    return use == RecordUse::kPrompts && (Holds(fields, "prompt") || Holds(fields, "instruction"));
+  }
+  // Beside a text, a conversation may be only an id.
+  return name.starts_with("conversation") && !fields.Find(name)->is_array() &&
+         (Holds(fields, "text") || Holds(fields, "prompt"));
+}
+
+const LeadingMember* FindLeadingMember(const JsonFields& fields, RecordUse use) {
   for (const LeadingMember& member : kLeadingMembers) {
-    if (Holds(fields, member.name) && !(skips_text && member.name == "text")) return &member;
+    if (Holds(fields, member.name) && !GivesWay(fields, member.name, use)) return &member;
   }
   return nullptr;
 }
@@ -231,14 +238,14 @@ absl::Status UnknownShapeError(const OrderedJson& object) {
 
 absl::StatusOr<Record> ReadObjectRecord(const OrderedJson& object, RecordUse use) {
   if (!HasLeadingMember(object)) return UnknownShapeError(object);
-  if (IsChatTurn(object) && object.value("role", OrderedJson()) != "user") {
-    return Invalid("this is one turn of a chat: put a chat's turns in a JSON list");
-  }
   absl::Status status;
   const JsonFields fields(object, status);
   const LeadingMember* member = FindLeadingMember(fields, use);
   if (member == nullptr) return Record();
   const auto [name, shape] = *member;
+  if (name == "content" && Holds(fields, "role") && *fields.Find("role") != "user") {
+    return Invalid("this is one turn of a chat: put a chat's turns in a JSON list");
+  }
   Record record;
   if (shape == Shape::kEnvelope && fields.Find(name)->is_object()) {
     absl::StatusOr<Record> inner = ReadObjectRecord(*fields.Find(name), use);
@@ -289,6 +296,10 @@ const OrderedJson* FindWrappedList(const OrderedJson& value) {
 bool IsChatTurn(const OrderedJson& value) {
   return (value.contains("role") && value.contains("content")) ||
          (value.contains("from") && value.contains("value"));
+}
+
+bool IsUsualRole(std::string_view role) {
+  return std::ranges::any_of(kRoleNames, [&](const auto& row) { return role == row.second; });
 }
 
 }  // namespace bitsift

@@ -1,6 +1,8 @@
 // What the members of one JSON record mean.
 #pragma once
 
+#include <string_view>
+
 #include "absl/status/statusor.h"
 #include "base/json.h"
 #include "server/records/records.h"
@@ -15,5 +17,8 @@ const OrderedJson* FindWrappedList(const OrderedJson& value);
 
 // Whether `value` is a turn of a chat, so that a list which starts with it is one record.
 bool IsChatTurn(const OrderedJson& value);
+
+// Whether it is one of the roles that ReadRecord turns the names in data sets into.
+bool IsUsualRole(std::string_view role);
 
 }  // namespace bitsift

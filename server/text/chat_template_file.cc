@@ -86,19 +86,13 @@ std::string WithoutTrailingSpace(absl::string_view source) {
   return tidy;
 }
 
-absl::StatusOr<ChatTemplateFile> TryTemplate(std::string source) {
+absl::Status CheckIsChatTemplate(const std::string& source) {
   RETURN_IF_ERROR(ChatTemplate::Parse(source, {}).status());
+  // Other failures may come of this chat, or of the special tokens that it goes without.
   const absl::StatusOr<MarkedText> prompt = RenderGreeting(source);
   if (absl::IsUnimplemented(prompt.status())) return prompt.status();
-  // Other failures may come of this chat, or of the special tokens that it goes without.
-  if (!prompt.ok()) return ChatTemplateFile{std::move(source)};
-  if (prompt->marks().empty()) return Invalid("it does not write a user's message");
-  const absl::StatusOr<MarkedText> tidy = RenderGreeting(WithoutTrailingSpace(source));
-  const bool is_tidy = !tidy.ok() || tidy->view() == prompt->view();
-  return ChatTemplateFile{std::move(source),
-                          is_tidy ? ""
-                                  : "spaces at the end of a line, or blank lines at the end of the "
-                                    "file, are written into every prompt"};
+  if (prompt.ok() && prompt->marks().empty()) return Invalid("it does not write a user's message");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -113,24 +107,21 @@ absl::Status CheckIsBareTemplate(std::string_view bytes) {
   return Invalid("it is written as JSON: expected the Jinja text, with no quotes or escapes");
 }
 
-absl::StatusOr<ChatTemplateFile> ParseChatTemplateFile(std::string_view bytes) {
+absl::StatusOr<std::string> ParseChatTemplateFile(std::string_view bytes) {
   ASSIGN_OR_RETURN(std::string source, DecodeText("it", bytes));
   const absl::string_view text = absl::StripAsciiWhitespace(source);
   if (text.empty()) return Invalid("it is empty");
-  const std::optional<Json> holder = AsTemplateHolder(text);
-  if (holder) {
+  if (const std::optional<Json> holder = AsTemplateHolder(text)) {
     ASSIGN_OR_RETURN(source, OnlyTemplateIn(*holder));
   } else {
     RETURN_IF_ERROR(CheckIsNotPartOfJson(text));
   }
   RETURN_IF_ERROR(CheckIsBareTemplate(source));
-  ASSIGN_OR_RETURN(ChatTemplateFile file, TryTemplate(std::move(source)));
-  // No editor adds white space inside a JSON string.
-  if (holder) file.warning.clear();
-  return file;
+  RETURN_IF_ERROR(CheckIsChatTemplate(source));
+  return source;
 }
 
-absl::StatusOr<ChatTemplateFile> ReadChatTemplateFile(const std::filesystem::path& path) {
+absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path) {
   // A model's weights, named by mistake, are not read to the end.
   constexpr uintmax_t kMaxFileBytes = 16 << 20;
   std::error_code error;
@@ -139,9 +130,16 @@ absl::StatusOr<ChatTemplateFile> ReadChatTemplateFile(const std::filesystem::pat
     return Invalid("%s: expected at most %d bytes, got %d", path.string(), kMaxFileBytes, size);
   }
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  absl::StatusOr<ChatTemplateFile> file = ParseChatTemplateFile(bytes);
-  RETURN_IF_ERROR(WithContext(file.status(), path.string()));
-  return file;
+  absl::StatusOr<std::string> source = ParseChatTemplateFile(bytes);
+  RETURN_IF_ERROR(WithContext(source.status(), path.string()));
+  return source;
+}
+
+bool WritesTrailingSpace(std::string_view bytes) {
+  const std::string source = DecodeText("it", bytes).value_or("");
+  const absl::StatusOr<MarkedText> prompt = RenderGreeting(source);
+  const absl::StatusOr<MarkedText> tidy = RenderGreeting(WithoutTrailingSpace(source));
+  return prompt.ok() && tidy.ok() && prompt->view() != tidy->view();
 }
 
 }  // namespace bitsift

@@ -9,20 +9,20 @@
 
 namespace bitsift {
 
-struct ChatTemplateFile {
-  std::string source;   // Jinja
-  std::string warning;  // if white space that an editor does not show would reach the prompt
-};
-
-// The bytes hold the source as it is, or as JSON does: a whole tokenizer_config.json, or a string
-// or member copied from one. Errors say why the template could serve no model.
-absl::StatusOr<ChatTemplateFile> ParseChatTemplateFile(std::string_view bytes);
+// The Jinja source in a file's bytes. They hold it as it is, or as JSON does: a whole
+// tokenizer_config.json, or a string or member copied from one. Errors say why the template could
+// serve no model.
+absl::StatusOr<std::string> ParseChatTemplateFile(std::string_view bytes);
 
 // The same from a file, which errors name.
-absl::StatusOr<ChatTemplateFile> ReadChatTemplateFile(const std::filesystem::path& path);
+absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path);
 
 // Refuses a template that is still inside JSON or a Markdown code fence. Those are valid Jinja too,
 // which would write the quotes, backslashes or fence into every prompt.
 absl::Status CheckIsBareTemplate(std::string_view bytes);
+
+// Whether spaces at the end of a line, or blank lines at the end of the file, reach the prompt.
+// Editors do not show them, and Jinja keeps them.
+bool WritesTrailingSpace(std::string_view bytes);
 
 }  // namespace bitsift

@@ -80,6 +80,10 @@ absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents) {
   if (merges == nullptr)
     return absl::NotFoundError("there is no " + documents.Describe("merges.txt"));
   ASSIGN_OR_RETURN(const std::string lines, DecodeText(documents.Describe("merges.txt"), *merges));
+  // Even a tokenizer with no merges has the line "#version".
+  if (absl::StripAsciiWhitespace(lines).empty()) {
+    return Invalid("%s is empty", documents.Describe("merges.txt"));
+  }
   ASSIGN_OR_RETURN(const auto tokens, FindAddedTokens(documents, settings, vocabulary));
   ASSIGN_OR_RETURN(const bool prefix_space, GetMember<bool>(settings, "add_prefix_space", false));
 

@@ -124,7 +124,7 @@ def test_reads_a_template_that_is_copied_from_json(tiny, template, form):
     template.write_text(form % json.dumps(TEMPLATE))
     with Server(tiny, "--chat-template", template) as server:
         assert rendered(server, CHAT) == PROMPT
-        assert "--chat-template" not in server.log
+        assert "every prompt" not in server.log
 
 
 def test_a_models_own_template_is_not_used_with_its_json_quotes(tiny):
@@ -137,6 +137,9 @@ def test_a_models_own_template_is_not_used_with_its_json_quotes(tiny):
 def test_warns_of_unseen_white_space_that_reaches_the_prompt(tiny, template, source):
     template.write_text(source, encoding="utf-8")
     with Server(tiny, "--chat-template", template) as server:
+        assert "are written into every prompt" in server.log
+    template.rename(tiny / "chat_template.jinja")
+    with Server(tiny) as server:
         assert "are written into every prompt" in server.log
 
 

@@ -34,7 +34,7 @@ def swap_two_ids(tokenizer):
 def test_a_changed_tokenizer_is_refused_until_its_checksum_is_removed(folder):
     path = folder / "tokenizer.json"
     checksums = json.loads((folder / "config.json").read_text())["quantization_config"]["sha256"]
-    assert checksums["tokenizer.json"] == hashlib.sha256(path.read_bytes()).hexdigest()
+    assert checksums["tokenizer.json"] == hashlib.sha256(path.read_bytes().rstrip()).hexdigest()
     before = report("eval", folder, *SCORE)
     edit_json(path, swap_two_ids)
     assert '"tokenizer.json" is damaged' in error("eval", folder, *SCORE)
@@ -53,6 +53,8 @@ def test_each_file_of_an_older_tokenizer_has_a_checksum(tiny, tmp_path):
     (tiny / "added_tokens.json").write_text("{}")
     (tiny / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     folder = quantize(tiny, tmp_path / "out")
+    (tiny / "merges.txt").write_text("")
+    assert "merges.txt is empty" in error("eval", tiny, *SCORE)
     report("eval", folder, *SCORE)
     for name in ("vocab.json", "merges.txt", "added_tokens.json"):
         good = (folder / name).read_bytes()
@@ -65,7 +67,7 @@ def test_each_file_of_an_older_tokenizer_has_a_checksum(tiny, tmp_path):
 
 def test_settings_and_templates_may_be_edited_and_line_ends_may_change(folder):
     path = folder / "tokenizer.json"
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     edit_json(folder / "config.json", lambda config: config.update(max_position_embeddings=99))
     edit_json(folder / "generation_config.json", lambda config: config.update(temperature=0.1))
     template = "Q: {{ messages[0].content }}"

@@ -71,16 +71,16 @@ void CheckMarks(const MarkedText& prompt, const std::string& source) {
 
 // A file gives its own text or a refusal, and the same template from inside JSON.
 void CheckTemplateFile(const std::string& bytes) {
-  const absl::StatusOr<ChatTemplateFile> file = ParseChatTemplateFile(bytes);
+  const absl::StatusOr<std::string> file = ParseChatTemplateFile(bytes);
   if (!Accepted(file)) return;
-  REQUIRE(CheckIsBareTemplate(file->source).ok());
-  if (CheckIsBareTemplate(bytes).ok()) REQUIRE(file->source == DecodeText("it", bytes).value());
-  const std::string quoted = Json(file->source).dump();
+  REQUIRE(CheckIsBareTemplate(*file).ok());
+  if (CheckIsBareTemplate(bytes).ok()) REQUIRE(*file == DecodeText("it", bytes).value());
+  const std::string quoted = Json(*file).dump();
   const std::string member = "\"chat_template\": " + quoted;
   Dice dice(bytes);
   const auto again = ParseChatTemplateFile(
       dice.Among(std::array{quoted, member + ",", "{" + member + "}", AsOnWindows(quoted + "\n")}));
-  REQUIRE(again.ok() && again->source == file->source);
+  REQUIRE(again.ok() && *again == *file);
 }
 
 bool TryChat(std::string_view input) {

@@ -32,7 +32,7 @@ struct Plan {
 absl::StatusOr<std::vector<Record>> ReadPrompts(const std::optional<std::string>& path) {
   if (!path) return std::vector<Record>();
   ASSIGN_OR_RETURN(RecordFile file, ReadRecords(*path, RecordUse::kPrompts));
-  if (!file.note.empty()) absl::FPrintF(stderr, "note: %s\n", file.note);
+  for (const std::string& note : file.notes) absl::FPrintF(stderr, "note: %s\n", note);
   return std::move(file.records);
 }
 

@@ -68,6 +68,7 @@ TEST(RecordsTest, ADocumentKeepsItsReplyAndAPromptDoesNot) {
   };
   const Case cases[] = {
       {R"({"prompt": "q", "completion": " a"})", "q", "q a"},
+      {R"({"conversation": "c17", "from": 1, "value": 2, "text": "t"})", "t", "t"},
       {R"({"prompt": "q", "text": "a"})", "q", "a"},
       {R"({"prompt": null, "text": "t", "max_tokens": null})", "t", "t"},
       {R"({"prompt": "q", "max_tokens": 16.0})", "q #16", "q"},
@@ -117,7 +118,15 @@ TEST(RecordsTest, EmptyRecordsAreCounted) {
   ASSERT_OK_AND_ASSIGN(const RecordFile file, ParseRecords("f", json, kPrompts));
   ASSERT_EQ(file.records.size(), 2);
   EXPECT_EQ(file.records[1].place.line, 5);
-  EXPECT_EQ(file.note, "f: left out 3 empty records, from line 2 on");
+  EXPECT_THAT(file.notes, testing::ElementsAre("f: left out 3 empty records, from line 2 on"));
+}
+
+TEST(RecordsTest, AnUnusualRoleIsKeptWithOneNote) {
+  const char* json = R"([{"role": " Human ", "content": "a"}]
+                        [{"role": "usr", "content": "b"}, {"role": "x", "content": "c"}])";
+  EXPECT_EQ(Read(json, kPrompts), "<user>a | <usr>b<x>c");
+  EXPECT_THAT(ParseRecords("f", json, kPrompts).value().notes,
+              testing::ElementsAre(testing::StartsWith("f: line 2 has the role \"usr\"")));
 }
 
 TEST(RecordsTest, AnErrorHasTheLineAndTheCause) {
