@@ -14,6 +14,7 @@ namespace bitsift {
 namespace {
 
 constexpr std::string_view kAll = "*";
+constexpr std::string_view kAnyPort = ":*";
 constexpr std::string_view kAfterScheme = "://";
 
 bool HasOnly(std::string_view text, std::string_view punctuation) {
@@ -49,13 +50,22 @@ absl::StatusOr<std::string> ParseHost(const std::string& text) {
   return Invalid("expected a host's name, such as llm.example.com, or *, got \"%s\"", text);
 }
 
+// Desktop applications have origins such as "app://." and "file://".
+bool IsAuthorityOfOrigin(const std::string& scheme, std::string_view authority) {
+  if (authority == kAll) return true;
+  if (authority.ends_with(kAnyPort)) authority.remove_suffix(kAnyPort.size());
+  const bool is_web = scheme == "http" || scheme == "https";
+  return !HostOf(authority).empty() || (!is_web && (authority.empty() || authority == "."));
+}
+
 absl::StatusOr<std::string> ParseOrigin(const std::string& text) {
-  std::string origin = absl::AsciiStrToLower(absl::StripSuffix(text, "/"));
+  std::string origin = absl::AsciiStrToLower(text);
   if (origin == "null") return origin;  // that of a page from a file
+  if (origin.ends_with('/') && !origin.ends_with(kAfterScheme)) origin.pop_back();
   const size_t scheme_end = origin.find(kAfterScheme);
   const std::string scheme = origin.substr(0, scheme_end);
   if (scheme_end == std::string::npos || !HasOnly(scheme, "+-.") ||
-      HostOf(origin.substr(scheme_end + kAfterScheme.size())).empty()) {
+      !IsAuthorityOfOrigin(scheme, origin.substr(scheme_end + kAfterScheme.size()))) {
     return Invalid(
         "expected an origin with no path, such as http://localhost:3000, or *, got \"%s\"", text);
   }
@@ -81,12 +91,20 @@ absl::StatusOr<NameSet> ParseNames(std::string_view list,
 }
 
 bool IsTrusted(const std::string& host, const NameSet& hosts) {
+  // A container's names for its host are in a domain that no one can register.
   return host == "localhost" || host.ends_with(".localhost") || IsIpAddress(host) ||
+         host == "host.docker.internal" || host == "host.containers.internal" ||
          hosts.contains(host);
 }
 
 bool Allows(const NameSet& origins, std::string_view origin) {
-  return !origin.empty() && (origins.contains(origin) || origins.contains(kAll));
+  if (origin.empty()) return false;
+  if (origins.contains(origin) || origins.contains(kAll)) return true;
+  const size_t scheme_end = origin.find(kAfterScheme);
+  if (scheme_end == std::string_view::npos) return false;
+  const std::string scheme(origin.substr(0, scheme_end + kAfterScheme.size()));
+  return origins.contains(scheme + std::string(kAll)) ||
+         origins.contains(scheme + HostOf(origin.substr(scheme.size())) + std::string(kAnyPort));
 }
 
 }  // namespace
@@ -118,10 +136,9 @@ HttpHeaders BrowserGuard::CorsHeaders(std::string_view origin) const {
   if (origins.empty()) return {};
   HttpHeaders headers = {{"Vary", "Origin"}};
   if (!Allows(origins, origin)) return headers;
-  const bool is_named = origins.contains(origin);
-  headers.emplace_back("Access-Control-Allow-Origin", is_named ? origin : kAll);
+  headers.emplace_back("Access-Control-Allow-Origin", origin);
   // A browser's credentials include its client certificate, which is not for every page to use.
-  if (is_named) headers.emplace_back("Access-Control-Allow-Credentials", "true");
+  if (origins.contains(origin)) headers.emplace_back("Access-Control-Allow-Credentials", "true");
   headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Retry-After");
   return headers;
 }

@@ -16,7 +16,8 @@ namespace bitsift {
 
 using NameSet = std::set<std::string, std::less<>>;
 
-// These parse a flag's list, between commas, to the forms that browsers send. "*" stands for all.
+// These parse a flag's list, between commas, to the forms that browsers send. "*" stands for all,
+// and in an origin for any port, or for all after the scheme.
 absl::StatusOr<NameSet> ParseOrigins(std::string_view list);
 absl::StatusOr<NameSet> ParseHosts(std::string_view list);
 

@@ -108,6 +108,11 @@ grpc::Status ToGrpc(const absl::Status& status) {
           WholeCharacters(std::string(status.message().substr(0, kMaxErrorBytes)))};
 }
 
+void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& status) {
+  const Refusal refusal = RefusalOf(status);
+  if (!refusal.reason.empty()) context.AddTrailingMetadata(kReasonHeader, refusal.reason);
+}
+
 CallBase::CallBase(const CallScope& scope)
     : scope_(scope), record_(StartRecord(scope.context, scope.method)) {}
 
@@ -124,6 +129,12 @@ void CallBase::Begin(Right right, std::function<absl::Status()> work) {
 absl::Status CallBase::Admit(Right right) {
   ASSIGN_OR_RETURN(record_.caller, IdentifyCaller(server(), scope_.context, right));
   return server().live_calls.Admit(*this, record_.start);
+}
+
+absl::Status CallBase::Parse(google::protobuf::Message& message) {
+  absl::Status status = Deserialize(scope_.request, message);
+  scope_.request.Clear();
+  return status;
 }
 
 absl::StatusOr<ModelRegistry::Lease> CallBase::FindModel(const std::string& name) {
@@ -143,9 +154,8 @@ void CallBase::End(const absl::Status& status) {
   const bool is_late =
       absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline());
   server().call_log.Add(record_, is_late ? absl::DeadlineExceededError("") : status);
-  if (const Refusal refusal = RefusalOf(status); !refusal.reason.empty()) {
-    scope_.context.AddTrailingMetadata(kReasonHeader, refusal.reason);
-  }
+  AddReasonTrailer(scope_.context, status);
+  scope_.request.Clear();
   StartSending(response_bytes_);
   SendStatus(ToGrpc(status));
 }

@@ -39,11 +39,13 @@ absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
                                       const grpc::CallbackServerContext& context, Right right);
 
 // Inflates a request if need be, and calls `next` where Dispatcher::Prepare puts work of its size.
-// If either fails, `next` gets the error.
+// If either fails, `next` gets the error. `request` must live until then.
 void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
                     const std::function<void(const absl::Status&)>& next);
 
 grpc::Status ToGrpc(const absl::Status& status);
+// Tells the client why its call was refused, if it was.
+void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& status);
 
 // The part of a call that does not depend on how it replies.
 class CallBase : private LiveCalls::Member {
@@ -63,9 +65,8 @@ class CallBase : private LiveCalls::Member {
   // has started the next step.
   void Begin(Right right, std::function<absl::Status()> work);
 
-  absl::Status Parse(google::protobuf::Message& message) const {
-    return Deserialize(scope_.request, message);
-  }
+  // Lets go of the request's bytes, which no limit counts once they are inflated.
+  absl::Status Parse(google::protobuf::Message& message);
   absl::StatusOr<ModelRegistry::Lease> FindModel(const std::string& name);
 
   // To be called around a write, which takes as long as the client likes.

@@ -114,8 +114,8 @@ class HealthService final
 
   Health& health_;
   absl::Mutex mutex_;
-  Health::Report report_;
-  std::set<Watcher*> watchers_;  // that have not finished
+  Health::Report report_ ABSL_GUARDED_BY(mutex_);
+  std::set<Watcher*> watchers_ ABSL_GUARDED_BY(mutex_);  // that have not finished
 };
 
 }  // namespace

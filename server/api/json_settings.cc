@@ -37,6 +37,7 @@ SamplingOptions ReadSampling(const JsonFields& fields) {
       .repetition_penalty = GetByAnyName<float>(fields, {"repetition_penalty", "repeat_penalty"}),
       .presence_penalty = fields.Get<float>("presence_penalty"),
       .frequency_penalty = fields.Get<float>("frequency_penalty")};
+  options.penalty_window = fields.Get<int64_t>("repeat_last_n");
   if (options.top_k == -1) options.top_k = 0;  // vLLM's way to keep all
   const OrderedJson* seed = fields.Find("seed");
   if (seed != nullptr && seed->is_number_unsigned()) {
@@ -50,6 +51,8 @@ SamplingOptions ReadSampling(const JsonFields& fields) {
 
 std::vector<LogitBias> ReadBiases(const JsonFields& fields) {
   std::vector<LogitBias> biases;
+  // llama.cpp's clients send an empty list for none.
+  if (const OrderedJson* given = fields.Find("logit_bias"); given && given->empty()) return biases;
   const std::optional<JsonFields> table = fields.Object("logit_bias");
   if (!table) return biases;
   for (const auto& [key, value] : table->object().get_ref<const OrderedJson::object_t&>()) {
@@ -119,13 +122,15 @@ void ReadLength(const JsonFields& fields, Request& request) {
   // OpenAI's newer name overrules its older one.
   const char* openai_name =
       fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
-  if (const auto most =
-          GetByAnyName<int64_t>(fields, {openai_name, "n_predict", "max_new_tokens"})) {
-    request.max_tokens = most == -1 ? INT64_MAX : *most;  // llama.cpp's way to set no limit
-  }
+  // -1 is llama.cpp's way to set no limit, and its clients send that beside the other names.
+  const bool unlimited = fields.Get<int64_t>("n_predict") == -1;
+  request.max_tokens = GetByAnyName<int64_t>(
+      fields, {openai_name, "max_new_tokens", unlimited ? openai_name : "n_predict"});
+  if (request.max_tokens.value_or(unlimited ? -1 : 0) == -1) request.max_tokens = INT64_MAX;
   request.ignore_eos = fields.Get<bool>("ignore_eos").value_or(false);
   // Load generators set the two alike, to fix a reply's length.
   if (const int64_t least = fields.Get<int64_t>("min_tokens").value_or(0); least != 0) {
+    request.max_tokens = request.max_tokens.value_or(request.most_by_default);
     if (least != request.max_tokens) fields.Fail("min_tokens", "must be 0, or equal max_tokens");
     request.ignore_eos = true;
   }

@@ -16,8 +16,7 @@ inline constexpr size_t kMaxHeldLogprobs = size_t{1} << 19;
 // What both APIs give a prompt that is not a chat.
 inline constexpr int64_t kDefaultCompletionTokens = 16;
 
-// Reads all but the input, and which log-probabilities are wanted. `submission` has the default of
-// max_tokens.
+// Reads all but the input, and which log-probabilities are wanted.
 void ReadSettings(const JsonFields& fields, Submission& submission);
 
 // With the alternatives, and those of the prompt.

@@ -3,6 +3,7 @@
 #include <openssl/sha.h>
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -15,11 +16,10 @@ namespace {
 
 // As in an env file. Base64 has an equals sign too, but only at its end.
 bool IsAssignment(absl::string_view key) {
-  const size_t equals = key.find('=');
-  if (equals == key.npos) return false;
-  const std::string name = absl::AsciiStrToUpper(key.substr(0, equals));
-  const bool has_value = key.find_first_not_of('=', equals) != key.npos;
-  return absl::StrContains(name, "BITSIFT_") || (has_value && NamesASecret(name));
+  const std::string line = absl::AsciiStrToUpper(key);
+  const size_t sign = line.find_first_of(absl::StrContains(line, "BITSIFT_") ? "=:" : "=");
+  if (sign == std::string::npos || !NamesASecret(line.substr(0, sign))) return false;
+  return line.find_first_not_of('=', sign) != std::string::npos || line.starts_with("BITSIFT_");
 }
 
 absl::Status CheckKey(absl::string_view key) {
@@ -56,8 +56,9 @@ absl::StatusOr<std::vector<std::string>> SplitKeys(std::string_view bytes, char 
 }  // namespace
 
 bool NamesASecret(std::string_view name) {
-  return std::ranges::any_of(std::array{"KEY", "TOKEN", "SECRET", "PASSWORD"},
-                             [name](const char* word) { return name.find(word) != name.npos; });
+  const std::set<std::string> words = absl::StrSplit(std::string(name), absl::ByAnyChar("_- "));
+  return std::ranges::any_of(std::array{"APIKEY", "KEY", "KEYS", "PASSWORD", "SECRET", "TOKEN"},
+                             [&words](const char* word) { return words.contains(word); });
 }
 
 absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text) {

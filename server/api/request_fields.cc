@@ -22,20 +22,9 @@ constexpr unsigned kInChat = BitOf(JsonApi::kChat);
 constexpr unsigned kInKserve = BitOf(JsonApi::kKserve);
 constexpr unsigned kInOpenAi = kInCompletions | kInChat;
 
-bool IsSetAndNot(const OrderedJson& request, const char* name, const OrderedJson& usual) {
-  const auto found = request.find(name);
-  return found != request.end() && !found->is_null() && *found != usual;
-}
-
-bool HasPenalty(const OrderedJson& request) {
-  return IsSetAndNot(request, "repeat_penalty", 1) ||
-         IsSetAndNot(request, "repetition_penalty", 1) ||
-         IsSetAndNot(request, "presence_penalty", 0) ||
-         IsSetAndNot(request, "frequency_penalty", 0);
-}
-
 bool ShowsSpecialTokens(const OrderedJson& request) {
-  return IsSetAndNot(request, "skip_special_tokens", true);
+  const auto found = request.find("skip_special_tokens");
+  return found != request.end() && *found == false;
 }
 
 constexpr FieldRule Refused(std::string_view names, std::string_view idle_values = "[]",
@@ -47,7 +36,7 @@ constexpr FieldRule Refused(std::string_view names, std::string_view idle_values
 constexpr FieldRule kFieldRules[] = {
     {"allowed_token_ids best_of cache_prompt cache_salt frequency_penalty ignore_eos "
      "include_stop_str_in_output logit_bias logprobs max_completion_tokens max_new_tokens "
-     "max_tokens min_p min_tokens n n_cmpl n_predict presence_penalty repeat_penalty "
+     "max_tokens min_p min_tokens n n_cmpl n_predict presence_penalty repeat_last_n repeat_penalty "
      "repetition_penalty seed skip_reading_prefix_cache skip_special_tokens stop stream "
      "temperature top_k top_p weight_bits"},
     {"guided_choice guided_decoding guided_json guided_json_object guided_regex json_schema "
@@ -57,8 +46,12 @@ constexpr FieldRule kFieldRules[] = {
     {"model stream_options stream_options.continuous_usage_stats stream_options.include_usage",
      kFollowed, kInOpenAi},
     {"echo prompt", kFollowed, kInCompletions},
-    {"messages messages[].content messages[].role messages[].tool_call_id messages[].tool_calls "
-     "tools",
+    {"messages messages[].content messages[].content[].refusal messages[].content[].text "
+     "messages[].content[].type messages[].role messages[].tool_call_id messages[].tool_calls "
+     "messages[].tool_calls[].function messages[].tool_calls[].function.arguments "
+     "messages[].tool_calls[].function.name messages[].tool_calls[].id "
+     "messages[].tool_calls[].type tools tools[].function tools[].function.description "
+     "tools[].function.name tools[].function.parameters tools[].function.strict tools[].type",
      kFollowed, kInChat},
     {"tool_choice", kFollowed, kInChat, R"(["auto", "none"])"},
     {"parallel_tool_calls", kFollowed, kInChat, "[true, false]"},
@@ -70,8 +63,9 @@ constexpr FieldRule kFieldRules[] = {
         "ec_transfer_params extra_args functions grammar guided_grammar "
         "guided_whitespace_pattern image_data kv_transfer_params logits_processors "
         "logprob_token_ids lora lora_name messages[].audio messages[].function_call "
-        "messages[].prefix messages[].reasoning messages[].reasoning_content "
-        "messages[].refusal moderation prompt_embeds prompt_logprob_token_ids prompt_logprobs "
+        "messages[].images messages[].prefix messages[].reasoning messages[].reasoning_content "
+        "messages[].refusal messages[].tools moderation prompt_embeds prompt_logprob_token_ids "
+        "prompt_logprobs "
         "reasoning reasoning_effort repetition_detection stop_token_ids structural_tag "
         "structured_outputs.disable_additional_properties "
         "structured_outputs.disable_any_whitespace structured_outputs.grammar "
@@ -98,7 +92,6 @@ constexpr FieldRule kFieldRules[] = {
     Refused("modalities", R"([["text"]])"),
     Refused("reasoning_format", R"(["none"])"),
     Refused("verbosity", R"(["medium"])"),
-    Refused("repeat_last_n", "[-1]", HasPenalty),
     Refused("spaces_between_special_tokens", "[true]", ShowsSpecialTokens),
 
     {"messages[].annotations messages[].cache_control messages[].name messages[].parsed metadata "
@@ -106,6 +99,9 @@ constexpr FieldRule kFieldRules[] = {
      "response_format.json_schema.description response_format.json_schema.name "
      "response_format.json_schema.strict safety_identifier sequence_end sequence_id sequence_start "
      "service_tier session_id store user",
+     kLabel},
+    {"messages[].content[].cache_control messages[].tool_calls[].function.parsed_arguments "
+     "messages[].tool_calls[].index tools[].cache_control",
      kLabel},
     // Hints on how to compute or to send the same reply.
     {"backend_sampling binary_data_output flat_logprobs guided_decoding_backend id_slot "
@@ -185,8 +181,10 @@ class FieldChecker {
   absl::Status CheckIsIdle(const std::string& path, const FieldRule& rule,
                            const OrderedJson& value) const {
     if (rule.applies != nullptr && !rule.applies(request_)) return absl::OkStatus();
-    const char* where = rule.treatment == kFollowed ? " in this kind of request" : "";
-    if (rule.idle_values.empty()) return Invalid("%s is not supported%s", path, where);
+    const std::string refusal =
+        absl::StrFormat("%s is not supported%s", path,
+                        rule.treatment == kFollowed ? " in this kind of request" : "");
+    if (rule.idle_values.empty()) return absl::InvalidArgumentError(refusal);
     // A chat's template writes its own special tokens, and a prompt gets the tokenizer's.
     const bool is_reversed = path == "add_special_tokens" && api_ == JsonApi::kChat;
     const OrderedJson idle = OrderedJson::parse(is_reversed ? "[false]" : rule.idle_values);
@@ -195,10 +193,9 @@ class FieldChecker {
     };
     const bool is_blank = value.empty() || value == "";  // NOLINT(readability-container-size-empty)
     if (is_blank || lists(value) || (value == false && !lists(true))) return absl::OkStatus();
-    if (idle.empty()) return Invalid("%s is not supported%s", path, where);
+    if (idle.empty()) return absl::InvalidArgumentError(refusal);
     const auto show = [](std::string* text, const OrderedJson& one) { *text += ToJsonText(one); };
-    return Invalid("%s is not supported%s, except as %s", path, where,
-                   absl::StrJoin(idle, " or ", show));
+    return Invalid("%s, except as %s", refusal, absl::StrJoin(idle, " or ", show));
   }
 
   const OrderedJson& request_;

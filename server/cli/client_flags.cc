@@ -2,6 +2,7 @@
 #include <limits>
 #include <string>
 
+#include "absl/strings/numbers.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/loadtest/loadtest.h"
 #include "server/api/listen_address.h"
@@ -10,6 +11,12 @@
 
 namespace bitsift {
 namespace {
+
+absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
+  if (text == "-1") return std::optional<uint64_t>();
+  if (uint64_t seed = 0; absl::SimpleAtoi(text, &seed)) return std::optional(seed);
+  return Invalid("expected a whole number from -1 to %d, got \"%s\"", UINT64_MAX, text);
+}
 
 constexpr double kWeek = 7 * 86400;
 
@@ -55,8 +62,8 @@ void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
             "Taken once from tokens in the reply");
   AddNumber(app, "--frequency-penalty", flags.frequency_penalty, -kMaxPenalty, kMaxPenalty,
             "Taken for each time a token is in the reply");
-  AddNumber(app, "--seed", flags.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
-            "Makes sampling repeatable");
+  AddParsed(app, "--seed", flags.seed, ParseSeed, "Makes sampling repeatable; -1 is none")
+      ->type_name("N");
   app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
       ->type_name("TEXT")
       ->allow_extra_args(false)

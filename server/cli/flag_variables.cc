@@ -71,8 +71,8 @@ bool IsWithinSlips(std::string_view a, std::string_view b, int slips) {
 }
 
 void RefuseNearMisses(const CLI::App& command) {
-  // Two slips would make BITSIFT_NAME of BITSIFT_HOME.
-  constexpr size_t kShortName = std::string_view("BITSIFT_MODEL").size();
+  // Two slips would make BITSIFT_DEVICE of BITSIFT_SERVICE.
+  constexpr size_t kShortName = std::string_view("BITSIFT_DEVICE").size();
   const std::set<std::string> ours = VariablesOf(command);
   for (const std::string& given : OtherVariables(command)) {
     const std::string plain = absl::AsciiStrToUpper(absl::StrReplaceAll(given, {{"-", "_"}}));
@@ -115,7 +115,10 @@ void ReadFlagsFromVariables(CLI::App& app, const std::vector<std::string>& argum
     command->formatter(std::make_shared<HelpWithoutVariables>());
     // Any sooner, CLI11 would also check the variables of the subcommands that were not named.
     command->preparse_callback([command, arguments](size_t /*remaining*/) {
-      RefuseNearMisses(*command);
+      const auto asks_help = [](const std::string& word) {
+        return word == "--help" || word == "-h";
+      };
+      if (std::ranges::none_of(arguments, asks_help)) RefuseNearMisses(*command);
       for (CLI::Option* option : command->get_options()) {
         const std::string variable = VariableFor(command->get_name(), option->get_name());
         const std::optional<std::string> value = ValueOfVariable(variable);

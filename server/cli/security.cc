@@ -37,8 +37,10 @@ absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyFlags& flags, const s
 absl::Status CheckNoKeyWasMeant(const std::vector<std::string>& unknown_variables) {
   const auto meant = std::ranges::find_if(unknown_variables, NamesASecret);
   if (meant == unknown_variables.end()) return absl::OkStatus();
-  return Invalid("%s is set, but a server's key is BITSIFT_API_KEY: set that, or unset this",
-                 *meant);
+  return Invalid(
+      "%s stands for no flag, and the server has no key: if it holds one, rename it "
+      "BITSIFT_API_KEY, and otherwise unset it",
+      *meant);
 }
 
 BrowserGuard MakeBrowserGuard(const ServeFlags& flags, const Security& security) {

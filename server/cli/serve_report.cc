@@ -26,7 +26,7 @@ std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
 void LogEndings(Log& log, const GenerationDefaults& defaults) {
   std::vector<std::string> endings;
   if (defaults.max_tokens)
-    endings.push_back(absl::StrFormat("after %d tokens", *defaults.max_tokens));
+    endings.push_back(absl::StrFormat("within %d tokens", *defaults.max_tokens));
   if (!defaults.stop.empty()) endings.emplace_back("at its stop_strings");
   if (endings.empty()) return;
   LogRow(log, "Replies",

@@ -176,6 +176,21 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
   return settings;
 }
 
+absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
+  SamplingSettings& settings = job.settings;
+  if (window == 0) {
+    settings.repetition_penalty = 1;
+    settings.presence_penalty = settings.frequency_penalty = 0;
+  }
+  const bool has_penalty = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
+                           settings.frequency_penalty != 0;
+  if (!has_penalty || window == -1 || window >= std::ssize(job.prompt) + job.max_tokens)
+    return absl::OkStatus();
+  return OfField("repeat_last_n", Invalid("repeat_last_n must be -1 or 0, since penalties cover "
+                                          "the whole prompt and reply, but is %d",
+                                          window));
+}
+
 }  // namespace
 
 absl::Status PromptTooLong(const std::string& detail) {
@@ -206,7 +221,8 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
         OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
     const GenerationDefaults none{.sample = true};
     const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
-    max_tokens = request.max_tokens.value_or(defaults.max_tokens.value_or(limits.context));
+    max_tokens = request.max_tokens.value_or(
+        std::min<int64_t>(defaults.max_tokens.value_or(limits.context), request.most_by_default));
     if (max_tokens < 1) {
       return OfField("max_tokens", Invalid("max_tokens must be at least 1, but is %d", max_tokens));
     }
@@ -218,6 +234,7 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
   // A tokenizer's ids too: it may have more tokens than the model.
   RETURN_IF_ERROR(OfField("prompt", CheckIds(job.prompt, "the prompt", limits.vocabulary)));
   job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
+  RETURN_IF_ERROR(FollowPenaltyWindow(request.sampling.penalty_window.value_or(-1), job));
   return job;
 }
 

@@ -39,7 +39,9 @@ struct SamplingOptions {
   std::optional<float> presence_penalty;    // -kMaxPenalty to kMaxPenalty
   std::optional<float> frequency_penalty;   // -kMaxPenalty to kMaxPenalty
   std::optional<uint64_t> seed;             // random if unset
-  bool several_choices = false;             // of which this is one; greedy ones would be the same
+  // llama.cpp's repeat_last_n. It must be 0, which turns penalties off, or cover all the tokens.
+  std::optional<int64_t> penalty_window;
+  bool several_choices = false;  // of which this is one; greedy ones would be the same
 };
 
 struct Request {
@@ -54,6 +56,7 @@ struct Request {
   // At least 1. The reply also ends when it and the prompt fill the context. The model's generation
   // defaults stand in for this and for `stop`.
   std::optional<int64_t> max_tokens;
+  int64_t most_by_default = INT64_MAX;  // an API's own bound, where max_tokens is unset
   SamplingOptions sampling;
   std::vector<std::string> stop;
   // Whether the text keeps the stop string that ended it: vLLM's include_stop_str_in_output.

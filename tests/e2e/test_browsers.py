@@ -158,7 +158,7 @@ def test_every_page_may_be_allowed_but_not_its_credentials(tiny):
     with Server(tiny, env={"BITSIFT_ALLOW_ORIGIN": "*"}) as server:
         assert "any web page" in server.log
         response = server.http("GET", "/v1/models", headers={"Origin": "null"})
-        assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, "*")
+        assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, "null")
         assert "Access-Control-Allow-Credentials" not in response.headers
 
 

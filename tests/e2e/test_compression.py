@@ -1,6 +1,8 @@
 """Compressed gRPC requests, which the server inflates itself."""
 
+import contextlib
 import re
+import threading
 from pathlib import Path
 
 import grpc
@@ -75,6 +77,24 @@ def test_no_request_is_inflated_beyond_its_limit(tiny):
         for call in (reflect, check_health):
             assert failure(call, server, huge[: 10 << 20])[0] == "RESOURCE_EXHAUSTED"
         assert peak_kilobytes(server) - before < 8 << 10
+
+
+def test_an_idle_stream_holds_no_inflated_request(tiny):
+    def requests():
+        yield infer_request("a" * (60 << 20))
+        done.wait()
+
+    done = threading.Event()
+    with Server(tiny) as server, contextlib.ExitStack() as stack:
+        stack.callback(done.set)
+        before = peak_kilobytes(server)
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
+        streams = []
+        for _ in range(4):
+            streams.append(stub.ModelStreamInfer(requests(), PATIENCE, compression=GZIP))
+            reason = next(streams[-1]).infer_response.parameters["error_reason"]
+            assert reason.string_param == "context_length_exceeded"
+        assert peak_kilobytes(server) - before < 100 << 10
 
 
 def test_nothing_is_inflated_for_a_caller_without_a_key(tiny):

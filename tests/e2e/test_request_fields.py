@@ -1,5 +1,6 @@
 """Each field of a request is followed, refused or a label, as docs/request-fields.md says."""
 
+import copy
 import json
 import re
 
@@ -24,13 +25,23 @@ def documented(treatment):
 
 
 def with_field(base, path, value):
-    request = json.loads(json.dumps(base | SHORT))
+    """A request that has the field, and the least that leads to it."""
+    call = {"function": {"name": "f"}}
+    least = {
+        "response_format": {"type": "text"},
+        "function": {"name": "f"},
+        "content[]": [{"type": "refusal" if path.endswith("refusal") else "text", "text": "Hello"}],
+        "tools[]": [call],
+        "tool_calls[]": [call],
+    }
+    holder = request = copy.deepcopy(base | SHORT)
     *parents, name = path.split(".")
-    holder = request
+    if "tool_calls[]" in parents:
+        request["messages"][0]["role"] = "assistant"
     for parent in parents:
-        holder = holder["messages"][0] if parent == "messages[]" else holder.setdefault(parent, {})
-    if "response_format" in parents:
-        request["response_format"]["type"] = "text"
+        if parent != "messages[]":
+            holder[parent.removesuffix("[]")] = least.get(parent, {})
+        holder = holder[parent[:-2]][0] if parent.endswith("[]") else holder[parent]
     holder[name] = value
     return request
 
@@ -53,7 +64,7 @@ def complete(server, **fields):
 
 
 def test_a_refused_field_is_named_unless_its_value_changes_nothing(server):
-    base = BASES["chat/completions"] | {"presence_penalty": 1, "skip_special_tokens": False}
+    base = BASES["chat/completions"] | {"skip_special_tokens": False}
     usual = text_of(server.post("chat/completions", base | SHORT))
     for name, treatment in documented("(?:Refused|Always)"):
         status, body = server.post("chat/completions", with_field(base, name, 7))
@@ -72,10 +83,14 @@ def test_a_refused_field_is_named_unless_its_value_changes_nothing(server):
 
 
 def test_a_label_changes_nothing(server):
-    base = BASES["chat/completions"]
-    usual = text_of(server.post("chat/completions", base | SHORT))
+    def outcome(name, value):
+        _, body = server.post(
+            "chat/completions", with_field(BASES["chat/completions"], name, value)
+        )
+        return body.get("choices") or body["error"]
+
     for name, _ in documented("Label"):
-        assert text_of(server.post("chat/completions", with_field(base, name, 7))) == usual, name
+        assert outcome(name, 7) == outcome(name, None), name
     assert "unknown_field" not in server.log
 
 
@@ -91,6 +106,19 @@ def test_a_followed_field_is_read_here_or_refused(server, path, kind):
         assert status == 400, name
         is_followed = treatment == "Followed" or kind in treatment
         assert (body["error"]["code"] == "unsupported_parameter") != is_followed, name
+        assert body != server.post(path, with_field(BASES[path], name, None))[1], name
+
+
+def test_a_followed_field_is_read_by_kserve_or_refused(server):
+    with connect(server) as client:
+        for name, treatment in documented("Followed"):
+            if treatment == "Followed" or "." not in name:
+                with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT") as refusal:
+                    client.infer("tiny", tensors("Hello", with_field({}, name, NONSENSE)))
+                is_followed = treatment == "Followed" or "KServe" in treatment
+                assert ("kind of request" in str(refusal.value)) != is_followed, name
+        result = client.infer("tiny", tensors("Hello", {"logprobs": 3, "max_tokens": 1}))
+        assert len(json.loads(texts(result, "logprobs")[0])[0]) == 3
 
 
 def test_llama_cpps_names_are_followed(server):
@@ -104,7 +132,8 @@ def test_llama_cpps_names_are_followed(server):
     same({"json_schema": schema}, {"guided_json": schema})
     same({"response_format": {"type": "json_object", "schema": schema}}, {"guided_json": schema})
     assert complete(server, n_predict=-1, ignore_eos=True)[1]["usage"]["total_tokens"] == 512
-    assert complete(server, repeat_last_n=64)[0] == 200
+    assert complete(server, n_predict=-1, **SHORT)[1]["usage"]["completion_tokens"] == 12
+    assert complete(server, repeat_last_n=4, logit_bias=[])[0] == 200
     message = complete(server, repeat_penalty=1.1, repetition_penalty=1.2)[1]["error"]["message"]
     assert message.startswith("repeat_penalty differs from repetition_penalty")
 
@@ -172,8 +201,13 @@ def test_a_models_own_endings_are_followed_and_logged(tiny):
         return Server(tiny)
 
     with configure(max_new_tokens=7) as server:
-        assert "end after 7 tokens" in server.log
+        assert "end within 7 tokens" in server.log
         assert server.generate(prompt="Hello").usage.completion_tokens == 7
+        for path, base in BASES.items():
+            assert server.post(path, base)[1]["usage"]["completion_tokens"] == 7
+        with connect(server) as client:
+            result = client.infer("tiny", tensors("Hello", return_num_output_tokens=True))
+            assert result.as_numpy("num_output_tokens")[0] == 7
         whole = server.generate(prompt="Hello", max_tokens=30)
         assert whole.usage.completion_tokens == 30
     stop = re.findall("[a-z]", whole.text)[-1]
@@ -181,3 +215,11 @@ def test_a_models_own_endings_are_followed_and_logged(tiny):
         assert "stop_strings" in server.log and "not followed: min_new_tokens" in server.log
         assert server.generate(prompt="Hello", max_tokens=30).text == whole.text.split(stop)[0]
         assert server.generate(prompt="Hello", max_tokens=30, stop=["never"]).text == whole.text
+
+
+def test_repeat_last_n_bears_on_a_models_own_penalty_too(server, tiny):
+    (tiny / "generation_config.json").write_text('{"repetition_penalty": 50}')
+    with Server(tiny) as penalizing:
+        off, whole, usual = (complete(penalizing, repeat_last_n=n) for n in (0, 64, None))
+        assert text_of(complete(server)) == text_of(off) != text_of(whole) == text_of(usual)
+        assert complete(penalizing, repeat_last_n=4)[1]["error"]["param"] == "repeat_last_n"

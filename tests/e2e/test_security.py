@@ -5,7 +5,7 @@ import ssl
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, Server, bearer, error, failure, pb, services
+from harness import PATIENCE, Server, bearer, error, failure, output, pb, services
 
 ASK = {"tokens": {"ids": [5] * 40}, "max_tokens": 1}
 
@@ -115,16 +115,25 @@ def test_a_near_miss_of_a_variable_names_the_right_one(tiny, given, meant):
 
 def test_other_variables_stop_a_server_only_if_they_seem_to_hold_its_key(tiny):
     assert "BITSIFT_API_KEY" in error("serve", tiny, env={"BITSIFT_AUTH_TOKEN": "a"})
+    assert output("serve", "--help", env={"BITSIFT_API_KEYS": "a"})
+    with Server(tiny, env={"BITSIFT_TOKENIZER": "a", "BITSIFT_SERVICE": "b"}) as server:
+        assert "stand for no flag: BITSIFT_SERVICE, BITSIFT_TOKENIZER" in server.log
     others = {"BITSIFT_AUTH_TOKEN": "a", "BITSIFT_HOME": "b", "BITSIFT_PORT": "c"}
     with Server(tiny, "--api-key", "a", env=others | {"BITSIFT_SERVER": "d"}) as server:
         assert f"stand for no flag: {', '.join(others)}\n" in server.log
 
 
 @pytest.mark.parametrize(
-    "line", ["BITSIFT_API_KEY=hunter2", "export BITSIFT_API_KEY=hunter2", "api_key=hunter2"]
+    "line",
+    [
+        "BITSIFT_API_KEY=hunter2",
+        "export BITSIFT_API_KEY=hunter2",
+        "api_key=hunter2",
+        "BITSIFT_API_KEY:hunter2",
+    ],
 )
 def test_a_keys_file_is_no_env_file(tiny, tmp_path, line):
-    (tmp_path / "keys").write_text(f"c2VjcmV0KEY=\n{line}\n")
+    (tmp_path / "keys").write_text(f"bitsift_c2VjcmV0==\n{line}\n")
     message = error("serve", tiny, "--api-keys-file", tmp_path / "keys")
     assert "key 2: a key stands alone" in message and "hunter2" not in message
 

@@ -60,8 +60,10 @@ absl::StatusOr<OrderedJson> SettingsOf(const inference::ModelInferRequest& messa
 }
 
 std::vector<std::string> ChooseOutputs(const inference::ModelInferRequest& message,
-                                       const Inputs& inputs) {
+                                       const Inputs& inputs, const JsonFields& settings) {
   std::vector<std::string> names = {"text_output"};
+  if (settings.Find("logprobs") != nullptr && !inputs.contains("return_logprobs"))
+    names.emplace_back("logprobs");
   for (const auto& [name, value] : inputs) {
     constexpr std::string_view kPrefix = "return_";
     if (name.starts_with(kPrefix) && *Flag(inputs, name))
@@ -96,19 +98,20 @@ absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& mess
     return Invalid("exclude_input_in_output cannot be false in a stream");
   streams_ = asks_stream && can_stream_;
   if (!excludes_input) echoed_prompt_ = inputs.at("text_input");
-  outputs_ = ChooseOutputs(message, inputs);
+  outputs_ = ChooseOutputs(message, inputs, fields);
 
   submission_.inputs = {std::string(inputs.at("text_input"))};
   Request& request = submission_.settings;
-  request.max_tokens = kDefaultCompletionTokens;
+  request.most_by_default = kDefaultCompletionTokens;
   request.logprobs = std::ranges::count(outputs_, "logprobs") +
                          std::ranges::count(outputs_, "cumulative_logprob") >
                      0;
-  if (request.logprobs) request.alternatives = fields.Get<int64_t>("logprobs").value_or(0);
-  request.deadline = deadline;
-  if (const int64_t timeout = fields.Get<int64_t>("timeout").value_or(0); timeout > 0) {
-    request.deadline = std::min(deadline, record_.start + absl::Microseconds(timeout));
-  }
+  const int64_t alternatives = fields.Get<int64_t>("logprobs").value_or(0);
+  request.alternatives = request.logprobs ? alternatives : 0;
+  const int64_t timeout = fields.Get<int64_t>("timeout").value_or(0);
+  if (timeout < 0) fields.FailType("timeout", "at least 0", timeout);
+  request.deadline =
+      timeout > 0 ? std::min(deadline, record_.start + absl::Microseconds(timeout)) : deadline;
   ReadSettings(fields, submission_);
   RETURN_IF_ERROR(status);
   choices_.resize(submission_.choices);

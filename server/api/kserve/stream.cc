@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include "base/refusal.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/api/inflate.h"
@@ -53,6 +54,7 @@ class Stream final : public StreamReactor,
       return Post([] {});
     }
     server_.call_log.Add(record_, caller.status());
+    AddReasonTrailer(context_, caller.status());
     finished_ = true;  // before gRPC can report a cancel
     Finish(ToGrpc(caller.status()));
   }
@@ -120,6 +122,7 @@ class Stream final : public StreamReactor,
 
   void Deliver(const std::shared_ptr<Arrival>& arrival,
                absl::StatusOr<std::vector<Reply>> replies) {
+    request_.Clear();  // No limit counts what an idle stream holds.
     arrival->replies = std::move(replies);
     Post([this, arrival] { Adopt(*arrival); });
   }
@@ -151,6 +154,10 @@ class Stream final : public StreamReactor,
     inference::ModelStreamInferResponse& response = outbox_.emplace_back();
     *response.mutable_infer_response() = generation.TakeResponse();
     if (status.ok()) return;
+    if (const Refusal refusal = RefusalOf(status); !refusal.reason.empty()) {
+      (*response.mutable_infer_response()->mutable_parameters())["error_reason"].set_string_param(
+          refusal.reason);
+    }
     response.set_error_message(WholeCharacters(std::string(status.message())));
   }
 

@@ -20,7 +20,9 @@ constexpr const char* kRequestIdHeader = "X-Request-Id";
 
 // The limit follows from the context, so a client should do what it does when that is full.
 absl::Status BodyTooLarge(const absl::Status& cause) {
-  const absl::Status full = PromptTooLong(std::string(cause.message()));
+  // LangChain looks for these words, where the status is not 400.
+  const absl::Status full =
+      PromptTooLong(absl::StrFormat("it exceeds the context window, and %s", cause.message()));
   return WithReason(absl::OutOfRangeError(full.message()), reason::kContextLengthExceeded);
 }
 

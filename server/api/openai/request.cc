@@ -55,7 +55,7 @@ absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint, st
     settings.logprobs = fields.Get<bool>("logprobs").value_or(false) || settings.alternatives > 0;
   } else {
     request.inputs = ReadPrompts(fields);
-    settings.max_tokens = kDefaultCompletionTokens;
+    settings.most_by_default = kDefaultCompletionTokens;
     settings.echo = fields.Get<bool>("echo").value_or(false);
     settings.logprobs = fields.Find("logprobs") != nullptr;
     settings.alternatives = fields.Get<int64_t>("logprobs").value_or(0);

@@ -14,8 +14,9 @@ std::string Verdict(const BrowserGuard& guard, std::string_view origin, std::str
 
 TEST(BrowserGuard, AnswersOnlyToNamesThatCannotBeRebound) {
   const BrowserGuard guard = {.checks_origin = true, .checks_host = true, .hosts = {"llm.example"}};
-  for (const char* host : {"", "localhost", "LocalHost.:8000", "a.localhost:1", "127.0.0.1:8000",
-                           "192.0.2.1", "[::1]:8000", "[::1]", "LLM.example:443"}) {
+  for (const char* host :
+       {"", "localhost", "LocalHost.:8000", "a.localhost:1", "127.0.0.1:8000", "192.0.2.1",
+        "[::1]:8000", "[::1]", "LLM.example:443", "host.docker.internal:8000"}) {
     EXPECT_EQ(Verdict(guard, "", host), "") << host;
   }
   for (const char* host : {"evil.example", "localhost.evil.example:80", "127.0.0.1.evil.example",
@@ -37,6 +38,20 @@ TEST(BrowserGuard, TakesAnOriginOnlyIfItIsListedOrItsOwn) {
   // As a page does whose name now leads here.
   EXPECT_EQ(Verdict(guard, "http://evil.example:8000", "evil.example:8000"),
             reason::kForeignOrigin);
+}
+
+TEST(BrowserGuard, TakesDesktopApplicationsAndPatterns) {
+  const BrowserGuard guard = {
+      .checks_origin = true,
+      .origins = ParseOrigins("app://./,file://,vscode-webview://*,http://localhost:*").value()};
+  for (const char* origin :
+       {"app://.", "file://", "vscode-webview://1a2b", "http://localhost", "http://localhost:1"}) {
+    EXPECT_EQ(Verdict(guard, origin, ""), "") << origin;
+  }
+  for (const char* origin :
+       {"app://other", "https://localhost:1", "http://localhost.evil.example", "null"}) {
+    EXPECT_EQ(Verdict(guard, origin, ""), reason::kForeignOrigin) << origin;
+  }
 }
 
 TEST(BrowserGuard, ReadsFlagsAsPeopleTypeThem) {
