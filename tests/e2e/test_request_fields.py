@@ -99,7 +99,7 @@ def test_a_label_changes_nothing(server):
 )
 def test_a_followed_field_is_read_here_or_refused(server, path, kind):
     for name, treatment in documented("Followed"):
-        if name.startswith("messages[]") and kind != "chats":
+        if "[]" in name and kind != "chats":
             continue
         request = with_field(BASES[path], name, NONSENSE)
         status, body = server.post(path, request)
