@@ -34,7 +34,8 @@ Refusal RefusalOf(const absl::Status& status) {
 absl::Status WithReason(absl::Status status, const char* reason, std::string_view field) {
   if (status.ok() || status.GetPayload(kReasonPayload)) return status;
   status.SetPayload(kReasonPayload, absl::Cord(reason));
-  status.SetPayload(kFieldPayload, absl::Cord(std::string(field)));
+  // Clang cannot link the constructor from std::string, a template, against Debian's Abseil.
+  status.SetPayload(kFieldPayload, absl::Cord(absl::string_view(field.data(), field.size())));
   return status;
 }
 
