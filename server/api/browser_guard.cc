@@ -38,7 +38,7 @@ std::string HostOf(std::string_view authority) {
   if (before_port < authority.size() - 1 && authority[before_port] == ':') {
     authority = authority.substr(0, before_port);
   }
-  const std::string host = absl::AsciiStrToLower(std::string(authority));
+  std::string host = absl::AsciiStrToLower(std::string(authority));
   if (IsIpAddress(host)) return host;
   // A final dot names the same host.
   const std::string name = host.substr(0, host.find_last_not_of('.') + 1);

@@ -61,8 +61,8 @@ absl::Status VerifyFile(const std::filesystem::path& folder, const std::string& 
 }
 
 // Of the text and not the bytes, since Git and editors change line ends, and add a last one.
-std::string TextChecksum(const std::string& bytes) {
-  std::string text = DecodeText("it", bytes).value_or(bytes);
+absl::StatusOr<std::string> TextChecksum(const std::string& name, const std::string& bytes) {
+  ASSIGN_OR_RETURN(std::string text, DecodeText(name, bytes));
   absl::StripTrailingAsciiWhitespace(&text);
   Sha256 hash;
   hash.Add(std::as_bytes(std::span(text)));
@@ -115,10 +115,11 @@ absl::Status VerifyChecksums(const std::filesystem::path& model, int threads) {
   return absl::OkStatus();
 }
 
-std::map<std::string, std::string> TokenizerChecksums(const TextFiles& files) {
+absl::StatusOr<std::map<std::string, std::string>> TokenizerChecksums(const TextFiles& files) {
   std::map<std::string, std::string> checksums;
   for (const char* name : {"tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"}) {
-    if (files.contains(name)) checksums[name] = TextChecksum(files.at(name));
+    if (!files.contains(name)) continue;
+    ASSIGN_OR_RETURN(checksums[name], TextChecksum(name, files.at(name)));
   }
   return checksums;
 }
@@ -129,7 +130,10 @@ absl::Status VerifyTokenizer(const std::filesystem::path& model, const TextFiles
   for (const auto& [name, expected] : checksums->items()) {
     if (name.ends_with(".safetensors")) continue;
     const auto file = files.find(name);
-    if (file != files.end() && expected == TextChecksum(file->second)) continue;
+    if (file != files.end()) {
+      const absl::StatusOr<std::string> found = TextChecksum(name, file->second);
+      if (found.ok() && expected == *found) continue;
+    }
     return absl::DataLossError(absl::StrFormat(
         "%s: %s is %s: restore it, or if you changed it on purpose, remove its checksum from "
         "\"sha256\" in %s",

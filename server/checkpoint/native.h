@@ -30,7 +30,7 @@ using TextFiles = std::map<std::string, std::string>;
 
 // The checksums of those that define the tokenizer, by name. Settings and templates get none, so
 // that users may edit them.
-std::map<std::string, std::string> TokenizerChecksums(const TextFiles& files);
+absl::StatusOr<std::map<std::string, std::string>> TokenizerChecksums(const TextFiles& files);
 
 // DATA_LOSS if the folder `model` has the checksum of a tokenizer's file that is not among `files`,
 // or differs there. A model in another format passes.

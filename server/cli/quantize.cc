@@ -35,6 +35,7 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
        .held_out_windows = flags.eval_text.empty() ? flags.eval_windows : 0,
        .seed = job.recipe.seed});
   RETURN_IF_ERROR(WithContext(calibration.status(), flags.calibration));
+  for (const std::string& note : calibration->notes) PrintNote(file.name + ": " + note);
   job.held_out = std::move(calibration->held_out);
   // Even plain rounding gains from knowing which inputs are large.
   const bool rounds = job.recipe.format && IsQuantized(job.recipe.format->codec);

@@ -17,9 +17,13 @@ absl::StatusOr<RecordFile> ReadDocuments(const std::string& path) {
 absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const RecordFile& file, const ModelText& model,
                                                      int width, int windows) {
   const int64_t most = windows > 0 ? int64_t{windows} * width : INT64_MAX;
-  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, EncodeRecords(file, model, most));
+  std::vector<std::string> notes;
+  const absl::StatusOr<std::vector<int32_t>> tokens =
+      EncodeRecords(file.records, model, most, notes);
+  RETURN_IF_ERROR(WithContext(tokens.status(), file.name));
+  for (const std::string& note : notes) PrintNote(file.name + ": " + note);
   std::vector<int32_t> joined =
-      JoinWindows(CutWindows(tokens, {model.tokenizer().prefix_ids(), width, most}));
+      JoinWindows(CutWindows(*tokens, {model.tokenizer().prefix_ids(), width, most}));
   if (joined.size() >= 2) return joined;
   return Invalid("%s is too short to score: expected 2 tokens or more, got %d", file.name,
                  joined.size());

@@ -41,11 +41,6 @@ std::vector<Passage> SplitPassages(std::span<const Record> records) {
   return passages;
 }
 
-absl::StatusOr<std::vector<int32_t>> TokensOf(const Passage& passage, const ModelText& model) {
-  if (passage.chat != nullptr) return EncodeChatRecord(*passage.chat, model);
-  return model.tokenizer().Encode(passage.text, {.add_special_tokens = false});
-}
-
 }  // namespace
 
 absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, const ModelText& model,
@@ -53,12 +48,19 @@ absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, con
   std::vector<Passage> passages = SplitPassages(records);
   const int64_t most_held_out = int64_t{options.held_out_windows} * options.window;
   const int64_t wanted = options.tokens + most_held_out;
+  ChatRecordEncoder chats(model);
   std::vector<int32_t> tokens;
   for (size_t i = 0; i < passages.size() && std::ssize(tokens) < wanted; ++i) {
     std::swap(passages[i], passages[i + RandomBits(options.seed, i) % (passages.size() - i)]);
-    ASSIGN_OR_RETURN(const std::vector<int32_t> more, TokensOf(passages[i], model));
+    const Passage& passage = passages[i];
+    ASSIGN_OR_RETURN(const std::vector<int32_t> more,
+                     passage.chat != nullptr
+                         ? chats.Encode(*passage.chat)
+                         : model.tokenizer().Encode(passage.text, {.add_special_tokens = false}));
     tokens.insert(tokens.end(), more.begin(), more.end());
   }
+  std::vector<std::string> notes;
+  RETURN_IF_ERROR(chats.Finish(!tokens.empty(), notes));
   if (tokens.size() < 2) return Invalid("expected text, but it has %d tokens", tokens.size());
 
   const int64_t held_out =
@@ -70,7 +72,8 @@ absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, con
   const std::span<const int32_t> all(tokens);
   return Calibration{
       CutWindows(all.first(all.size() - held_out), {prefix, options.window, options.tokens}),
-      JoinWindows(CutWindows(all.last(held_out), {prefix, options.window, held_out}))};
+      JoinWindows(CutWindows(all.last(held_out), {prefix, options.window, held_out})),
+      std::move(notes)};
 }
 
 }  // namespace bitsift::quantizer

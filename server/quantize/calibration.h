@@ -20,8 +20,9 @@ struct CalibrationOptions {
 };
 
 struct Calibration {
-  TokenWindows windows;           // with fewer tokens than were asked for, if the text is short
-  std::vector<int32_t> held_out;  // further windows, end to end
+  TokenWindows windows;            // with fewer tokens than were asked for, if the text is short
+  std::vector<int32_t> held_out;   // further windows, end to end
+  std::vector<std::string> notes;  // for the user
 };
 
 // The documents' passages are shuffled, and only those that are needed are tokenized.

@@ -149,7 +149,8 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   RETURN_IF_ERROR(
       QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress}, state));
   RETURN_IF_ERROR(work->CheckShards(state.catalog));
-  state.catalog.checksums.merge(TokenizerChecksums(job.documents.files));
+  ASSIGN_OR_RETURN(auto tokenizer_checksums, TokenizerChecksums(job.documents.files));
+  state.catalog.checksums.merge(tokenizer_checksums);
   Json config = ShrinkConfig(original, PrunedConfig(model.config(), job.recipe.pruned_share),
                              state.plan.layers);
   const Json settings = job.recipe.container == Container::kNative

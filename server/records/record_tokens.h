@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,13 +16,28 @@ namespace bitsift {
 // What stands between the texts of two records.
 inline constexpr std::string_view kRecordSeparator = "\n\n";
 
-// As the model's template writes the chat. One that ends with a reply opens no further turn.
-// Errors give the record's place.
-absl::StatusOr<std::vector<int32_t>> EncodeChatRecord(const Record& record, const ModelText& model);
+// Encodes chats as a model's template writes them. Public data sets have some that a template
+// refuses, such as those that start with the assistant, and these are left out.
+class ChatRecordEncoder {
+ public:
+  explicit ChatRecordEncoder(const ModelText& model) : model_(model) {}
+
+  // A chat that ends with a reply opens no further turn, and one that is left out has no tokens.
+  absl::StatusOr<std::vector<int32_t>> Encode(const Record& record);
+
+  // Adds a note on the chats that were left out. If no record gave a token, fails with the cause.
+  absl::Status Finish(bool has_tokens, std::vector<std::string>& notes) const;
+
+ private:
+  const ModelText& model_;
+  int64_t refused_ = 0;
+  absl::Status first_refusal_;
+};
 
 // The records in order, with no beginning-of-text token but those that a chat template writes. It
-// may stop once there are `enough` tokens. Errors name the file.
-absl::StatusOr<std::vector<int32_t>> EncodeRecords(const RecordFile& file, const ModelText& model,
-                                                   int64_t enough);
+// may stop once there are `enough` tokens.
+absl::StatusOr<std::vector<int32_t>> EncodeRecords(std::span<const Record> records,
+                                                   const ModelText& model, int64_t enough,
+                                                   std::vector<std::string>& notes);
 
 }  // namespace bitsift

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 #include "base/status.h"
@@ -48,9 +50,14 @@ class JsonRecordReader {
     RETURN_IF_ERROR(rest_[0] == '[' && !IsAtChat() ? ReadList() : ReadSeries());
     if (file_.records.empty()) return Invalid("expected text, but no JSON record has any");
     if (empty_records_ > 0) {
-      file_.notes.push_back(absl::StrFormat("left out %d empty record%s, from %s on",
+      file_.notes.push_back(absl::StrFormat("left out %d empty record%s; the first is at %s",
                                             empty_records_, empty_records_ == 1 ? "" : "s",
                                             first_empty_.ToString()));
+    }
+    if (!ignored_.empty()) {
+      file_.notes.push_back(
+          absl::StrCat("the text in \"", absl::StrJoin(ignored_, "\", \""),
+                       "\" is not read: to use it, join each record's parts in \"text\""));
     }
     return std::move(file_);
   }
@@ -122,7 +129,7 @@ class JsonRecordReader {
   }
 
   absl::Status Add(const OrderedJson& value, RecordPlace place) {
-    absl::StatusOr<Record> record = ReadRecord(value, use_);
+    absl::StatusOr<Record> record = ReadRecord(value, use_, ignored_);
     if (!record.ok()) return WithContext(record.status(), place.ToString());
     record->place = place;
     if (record->is_chat() || !record->text.empty()) {
@@ -139,6 +146,7 @@ class JsonRecordReader {
   RecordFile file_;
   int64_t empty_records_ = 0;
   RecordPlace first_empty_;
+  std::set<std::string> ignored_;
 };
 
 // Each line is a record of its own, so even one that is JSON would be sent as syntax.
@@ -157,6 +165,17 @@ absl::StatusOr<RecordFile> ReadPlainPrompts(absl::string_view text) {
   return file;
 }
 
+// Its name does not say that it is JSON, so the user may not think so.
+absl::StatusOr<RecordFile> ReadUnnamedJson(const std::string& extension, absl::string_view text,
+                                           RecordUse use) {
+  constexpr const char* kRemark =
+      "it reads like JSON, and is taken as such; to use it as it is, put it in a record's \"text\"";
+  absl::StatusOr<RecordFile> file = JsonRecordReader(text, use).Read();
+  if (!file.ok()) return Invalid("%s (%s)", file.status().message(), kRemark);
+  if (extension == ".txt") file->notes.emplace_back(kRemark);
+  return file;
+}
+
 absl::StatusOr<RecordFile> ParseByKind(const std::string& extension, std::string text,
                                        RecordUse use) {
   // Blank lines at the end are the editor's doing, and would change a score.
@@ -164,7 +183,8 @@ absl::StatusOr<RecordFile> ParseByKind(const std::string& extension, std::string
   if (text.empty()) return Invalid("expected text, but the file is blank");
   const bool is_named_json =
       extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
-  if (is_named_json || LooksLikeJson(text, use)) return JsonRecordReader(text, use).Read();
+  if (is_named_json) return JsonRecordReader(text, use).Read();
+  if (LooksLikeJson(text, use)) return ReadUnnamedJson(extension, text, use);
   if (extension == ".csv" || extension == ".tsv") {
     return Invalid(
         "a table's heading, quotes and other columns would be taken for text: save it as JSON "

@@ -65,6 +65,19 @@ constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, const char
     {"tool", "tool"},
 });
 
+// A record's members, and which of them have been read.
+class Members : public JsonFields {
+ public:
+  Members(const OrderedJson& object, absl::Status& status) : JsonFields(object, status) {}
+
+  std::string_view Use(std::string_view name) const { return *used_.insert(name).first; }
+  std::string Text(std::string_view name) const { return Required(Use(name)); }
+  bool WasUsed(std::string_view name) const { return used_.contains(name); }
+
+ private:
+  mutable std::set<std::string_view> used_;
+};
+
 // Whether the member is there, and is not null, "" or [].
 bool Holds(const JsonFields& fields, std::string_view name) {
   const OrderedJson* value = fields.Find(name);
@@ -102,23 +115,24 @@ ChatMessage ReadTurn(const JsonFields& turn) {
   return message;
 }
 
-void AddTurns(const JsonFields& fields, std::string_view name, Chat& chat) {
-  for (const JsonFields& turn : fields.Objects(name)) chat.messages.push_back(ReadTurn(turn));
+void AddTurns(const Members& fields, std::string_view name, Chat& chat) {
+  for (const JsonFields& turn : fields.Objects(fields.Use(name)))
+    chat.messages.push_back(ReadTurn(turn));
 }
 
-void AddSystemPrompt(const JsonFields& fields, Chat& chat) {
+void AddSystemPrompt(const Members& fields, Chat& chat) {
   for (const std::string_view name : {"system", "system_prompt", "instructions"}) {
     if (!Holds(fields, name) || chat.messages[0].role == "system") continue;
-    chat.messages.insert(chat.messages.begin(), {"system", fields.Required(name)});
+    chat.messages.insert(chat.messages.begin(), {"system", fields.Text(name)});
   }
 }
 
 // The reply that stands beside the member `request`, if any. Preference data gives it as the last
 // of a list of turns. A member of another type is a label, such as the number of the right answer.
-std::string ReadReply(const JsonFields& fields, std::string_view request) {
+std::string ReadReply(const Members& fields, std::string_view request) {
   for (const std::string_view name : kReplyMembers) {
     if (name == request) continue;
-    if (HoldsString(fields, name)) return fields.Required(name);
+    if (HoldsString(fields, name)) return fields.Text(name);
     Chat turns;
     if (IsTurns(fields.Find(name))) AddTurns(fields, name, turns);
     if (!turns.messages.empty()) return turns.messages.back().content;
@@ -126,16 +140,16 @@ std::string ReadReply(const JsonFields& fields, std::string_view request) {
   return "";
 }
 
-Record ReadChatRecord(const JsonFields& fields, std::string_view name, RecordUse use) {
+Record ReadChatRecord(const Members& fields, std::string_view name, RecordUse use) {
   Record record;
   AddTurns(fields, name, record.chat);
   if (!record.is_chat()) return record;
   AddSystemPrompt(fields, record.chat);
-  if (Holds(fields, "tools")) record.chat.tools = ReadTools(fields);
+  if (Holds(fields, fields.Use("tools"))) record.chat.tools = ReadTools(fields);
   std::vector<ChatMessage>& messages = record.chat.messages;
   if (use == RecordUse::kPrompts) {
     while (messages.size() > 1 && messages.back().role == "assistant") messages.pop_back();
-    if (HoldsString(fields, "prompt")) record.text = fields.Required("prompt");
+    if (HoldsString(fields, "prompt")) record.text = fields.Text("prompt");
   } else if (std::string reply = ReadReply(fields, name);
              !reply.empty() && messages.back().role != "assistant") {
     messages.push_back({"assistant", std::move(reply)});
@@ -144,9 +158,9 @@ Record ReadChatRecord(const JsonFields& fields, std::string_view name, RecordUse
 }
 
 // Alpaca's earlier questions and answers.
-void AddHistory(const JsonFields& fields, Chat& chat) {
+void AddHistory(const Members& fields, Chat& chat) {
   if (!Holds(fields, "history")) return;
-  const OrderedJson& history = *fields.Find("history");
+  const OrderedJson& history = *fields.Find(fields.Use("history"));
   if (IsTurns(&history)) return AddTurns(fields, "history", chat);
   for (const OrderedJson& pair : history) {
     if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
@@ -157,14 +171,14 @@ void AddHistory(const JsonFields& fields, Chat& chat) {
   }
 }
 
-Record ReadRequestRecord(const JsonFields& fields, std::string_view name, RecordUse use) {
+Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse use) {
   Chat chat;
-  std::string request = fields.Required(name);
+  std::string request = fields.Text(name);
   // A member named "prompt" has those parts in it already.
   if (name != "prompt") {
     AddHistory(fields, chat);
     for (const std::string_view part : {"input", "context"}) {
-      if (part != name && Holds(fields, part)) AddParagraph(fields.Required(part), request);
+      if (part != name && Holds(fields, part)) AddParagraph(fields.Text(part), request);
     }
   }
   chat.messages.push_back({"user", std::move(request)});
@@ -175,15 +189,15 @@ Record ReadRequestRecord(const JsonFields& fields, std::string_view name, Record
   if (use == RecordUse::kPrompts) {
     if (chat.messages.size() > 1) record.chat = std::move(chat);
   } else if (HoldsString(fields, "completion")) {
-    record.text += fields.Required("completion");  // It goes on from the prompt's last character.
+    record.text += fields.Text("completion");  // It goes on from the prompt's last character.
   } else {
     AddParagraph(ReadReply(fields, name), record.text);
   }
   return record;
 }
 
-Record ReadQuestionsRecord(const JsonFields& fields, RecordUse use) {
-  std::vector<std::string> turns = fields.Strings("turns");
+Record ReadQuestionsRecord(const Members& fields, RecordUse use) {
+  std::vector<std::string> turns = fields.Strings(fields.Use("turns"));
   if (use == RecordUse::kPrompts) turns.resize(1);
   return {.text = absl::StrJoin(turns, "\n\n")};
 }
@@ -236,19 +250,55 @@ absl::Status UnknownShapeError(const OrderedJson& object) {
       names.empty() ? "no member" : absl::StrJoin(names, ", "));
 }
 
-absl::StatusOr<Record> ReadObjectRecord(const OrderedJson& object, RecordUse use) {
+// Ids, dates and addresses are single words of ASCII. A list of strings may be one of choices.
+bool HasProse(const OrderedJson& value) {
+  if (value.is_string()) {
+    return std::ranges::any_of(value.get_ref<const std::string&>(),
+                               [](char c) { return !absl::ascii_isgraph(c); });
+  }
+  return value.is_structured() &&
+         std::any_of(value.begin(), value.end(), [&](const OrderedJson& item) {
+           return (value.is_array() && item.is_string()) || HasProse(item);
+         });
+}
+
+void NoteIgnoredText(const Members& fields, RecordUse use, std::set<std::string>& ignored) {
+  constexpr size_t kMaxNames = 8;
+  const auto note = [&ignored](const std::string& name) {
+    if (ignored.size() < kMaxNames) ignored.insert(name.substr(0, 40));
+  };
+  for (const auto& [name, value] : fields.object().get_ref<const OrderedJson::object_t&>()) {
+    if (!fields.WasUsed(name)) {
+      const bool is_reply =
+          use == RecordUse::kPrompts && std::ranges::count(kReplyMembers, name) > 0;
+      if (!is_reply && HasProse(value)) note(name);
+    } else if (IsTurns(&value)) {
+      for (const OrderedJson& turn : value) {
+        for (const char* thoughts : {"reasoning", "reasoning_content", "thinking"}) {
+          if (turn.contains(thoughts) && HasProse(turn[thoughts])) note(thoughts);
+        }
+      }
+    }
+  }
+}
+
+absl::StatusOr<Record> ReadObjectRecord(const OrderedJson& object, RecordUse use,
+                                        std::set<std::string>& ignored) {
   if (!HasLeadingMember(object)) return UnknownShapeError(object);
   absl::Status status;
-  const JsonFields fields(object, status);
+  const Members fields(object, status);
   const LeadingMember* member = FindLeadingMember(fields, use);
-  if (member == nullptr) return Record();
+  if (member == nullptr) {
+    NoteIgnoredText(fields, use, ignored);
+    return Record();
+  }
   const auto [name, shape] = *member;
   if (name == "content" && Holds(fields, "role") && *fields.Find("role") != "user") {
     return Invalid("this is one turn of a chat: put a chat's turns in a JSON list");
   }
   Record record;
   if (shape == Shape::kEnvelope && fields.Find(name)->is_object()) {
-    absl::StatusOr<Record> inner = ReadObjectRecord(*fields.Find(name), use);
+    absl::StatusOr<Record> inner = ReadObjectRecord(*fields.Find(name), use, ignored);
     RETURN_IF_ERROR(WithContext(inner.status(), std::string(name)));
     return inner;
   }
@@ -259,18 +309,21 @@ absl::StatusOr<Record> ReadObjectRecord(const OrderedJson& object, RecordUse use
   } else if (shape == Shape::kQuestions) {
     record = ReadQuestionsRecord(fields, use);
   } else {
-    record.text = fields.Required(name);
+    record.text = fields.Text(name);
   }
   if (use == RecordUse::kPrompts) record.max_tokens = ReadTokenLimit(fields);
   RETURN_IF_ERROR(status);
+  NoteIgnoredText(fields, use, ignored);
   return record;
 }
 
 }  // namespace
 
-absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use) {
-  if (value.is_object()) return ReadObjectRecord(value, use);
-  if (IsTurns(&value)) return ReadObjectRecord(OrderedJson::object({{"messages", value}}), use);
+absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use,
+                                  std::set<std::string>& ignored) {
+  if (value.is_object()) return ReadObjectRecord(value, use, ignored);
+  if (IsTurns(&value))
+    return ReadObjectRecord(OrderedJson::object({{"messages", value}}), use, ignored);
   if (!value.is_string()) {
     return Invalid("expected a JSON object, a string or a chat's turns, got %.60s",
                    ToJsonText(value));

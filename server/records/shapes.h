@@ -1,6 +1,8 @@
 // What the members of one JSON record mean.
 #pragma once
 
+#include <set>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -10,7 +12,9 @@
 namespace bitsift {
 
 // The record has no place, and may be empty. A shape that is not known is INVALID_ARGUMENT.
-absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use);
+// `ignored` gets the names of members that have text and are no part of the record, up to a few.
+absl::StatusOr<Record> ReadRecord(const OrderedJson& value, RecordUse use,
+                                  std::set<std::string>& ignored);
 
 // The records in an object such as {"data": [...]}, or null if `value` is no such object.
 const OrderedJson* FindWrappedList(const OrderedJson& value);

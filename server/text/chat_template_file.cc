@@ -1,8 +1,11 @@
 #include "server/text/chat_template_file.h"
 
+#include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -58,17 +61,43 @@ bool HasEscapesLeft(absl::string_view line) {
   return false;
 }
 
-// For a text that does not parse as JSON. A model's own template is spared this guesswork.
-absl::Status CheckIsNotPartOfJson(absl::string_view text) {
-  const bool has_member = absl::StrContains(text, "\"chat_template\":");
+// As in JSON, YAML, TOML and Python.
+bool AssignsTemplate(absl::string_view line) {
+  line = line.substr(std::min(line.find_first_not_of("{ \t\"'"), line.size()));
+  absl::ConsumePrefix(&line, "tokenizer.");
+  if (!absl::ConsumePrefix(&line, "chat_template")) return false;
+  const size_t sign = line.find_first_not_of(" \"'");
+  return sign != line.npos && (line[sign] == ':' || line[sign] == '=');
+}
+
+// For a text that does not parse as JSON. What was copied with a template is valid Jinja too, and
+// would be written into every prompt. A model's own template is spared this guesswork.
+absl::Status CheckWasCopiedAlone(absl::string_view text) {
+  const std::vector<absl::string_view> lines = absl::StrSplit(text, '\n');
+  std::vector<absl::string_view> with_tags;
+  std::ranges::copy_if(lines, std::back_inserter(with_tags), [](absl::string_view line) {
+    return absl::StrContains(line, "{{") || absl::StrContains(line, "{%");
+  });
   const bool is_quoted =
       absl::StrContains("\"'", text[0]) &&
       (text.substr(1, 1) == "{" || absl::StripSuffix(text, ",").back() == text[0]);
-  const bool is_escaped = !absl::StrContains(text, '\n') && HasEscapesLeft(text);
-  if (!has_member && !is_quoted && !is_escaped) return absl::OkStatus();
+  const bool is_escaped = with_tags.size() == 1 && HasEscapesLeft(with_tags[0]);
+  const auto is_fence = [](absl::string_view line) { return absl::StartsWith(line, "```"); };
+  const auto fence = std::ranges::find_if(lines, is_fence);
+  const bool is_fenced =
+      fence != lines.end() && !with_tags.empty() && fence->data() < with_tags[0].data() &&
+      absl::StrContains(text.substr(with_tags.back().data() - text.data()), "\n```");
+  const char* found = nullptr;
+  if (is_fenced) found = "it is in a Markdown code fence";
+  if (std::ranges::any_of(lines, AssignsTemplate))
+    found = "it has the name chat_template before it, but is not valid JSON";
+  if (is_quoted || is_escaped)
+    found = "it has the quotes or escapes of JSON, but is not valid JSON";
+  if (found == nullptr) return absl::OkStatus();
   return Invalid(
-      "it has the quotes or escapes of JSON, but is not valid JSON: give the Jinja text itself, or "
-      "the whole JSON file that it was copied from");
+      "%s: give the Jinja text alone, or the whole JSON file that it was copied from. A template "
+      "that is meant to be so can be given as a JSON string",
+      found);
 }
 
 absl::StatusOr<MarkedText> RenderGreeting(const std::string& source) {
@@ -114,7 +143,7 @@ absl::StatusOr<std::string> ParseChatTemplateFile(std::string_view bytes) {
   if (const std::optional<Json> holder = AsTemplateHolder(text)) {
     ASSIGN_OR_RETURN(source, OnlyTemplateIn(*holder));
   } else {
-    RETURN_IF_ERROR(CheckIsNotPartOfJson(text));
+    RETURN_IF_ERROR(CheckWasCopiedAlone(text));
   }
   RETURN_IF_ERROR(CheckIsBareTemplate(source));
   RETURN_IF_ERROR(CheckIsChatTemplate(source));
@@ -136,9 +165,11 @@ absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& pa
 }
 
 bool WritesTrailingSpace(std::string_view bytes) {
-  const std::string source = DecodeText("it", bytes).value_or("");
-  const absl::StatusOr<MarkedText> prompt = RenderGreeting(source);
-  const absl::StatusOr<MarkedText> tidy = RenderGreeting(WithoutTrailingSpace(source));
+  // A template that cannot be read or rendered writes no prompt, and fails where it is used.
+  const absl::StatusOr<std::string> source = DecodeText("it", bytes);
+  if (!source.ok()) return false;
+  const absl::StatusOr<MarkedText> prompt = RenderGreeting(*source);
+  const absl::StatusOr<MarkedText> tidy = RenderGreeting(WithoutTrailingSpace(*source));
   return prompt.ok() && tidy.ok() && prompt->view() != tidy->view();
 }
 

@@ -117,4 +117,22 @@ def test_every_command_gives_the_same_note_and_the_same_errors(tiny, save, tmp_p
             path = save(TEXTS[1] + '{"text": null}')
             result = run(*command, path)
             assert result.returncode == 0, result.stderr
-            assert f"{path}: left out 1 empty record, from line 4" in result.stderr
+            assert f"{path}: left out 1 empty record; the first is at line 4" in result.stderr
+
+
+def test_a_chat_that_the_template_refuses_is_left_out_with_a_note(tiny, save, tmp_path):
+    (tiny / "chat_template.jinja").write_text(
+        "{% if messages[0].role != 'user' %}{{ raise_exception('users first') }}{% endif %}"
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    odd = lines([{"conversations": [{"from": "gpt", "value": "As I was saying"}]}])
+    for command in (
+        ("eval", tiny, *CPU, "--text"),
+        ("quantize", tiny, *CPU, "--method=round", "--output", tmp_path / "o", "--calibration"),
+    ):
+        assert "users first" in error(*command, save(odd))
+        result = run(*command, save(CHATS[0] + odd * 2))
+        assert result.returncode == 0, result.stderr
+        assert "left out 2 chats that the template refuses" in result.stderr
+    whole, mixed = (report("eval", tiny, *CPU, "--text", save(one + CHATS[0])) for one in ("", odd))
+    assert whole == mixed

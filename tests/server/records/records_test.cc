@@ -118,7 +118,38 @@ TEST(RecordsTest, EmptyRecordsAreCounted) {
   ASSERT_OK_AND_ASSIGN(const RecordFile file, ParseRecords("f", json, kPrompts));
   ASSERT_EQ(file.records.size(), 2);
   EXPECT_EQ(file.records[1].place.line, 5);
-  EXPECT_THAT(file.notes, testing::ElementsAre("f: left out 3 empty records, from line 2 on"));
+  EXPECT_THAT(file.notes,
+              testing::ElementsAre("f: left out 3 empty records; the first is at line 2"));
+}
+
+TEST(RecordsTest, TextThatIsNotReadIsNoted) {
+  const auto notes = [](const char* json, RecordUse use) {
+    return absl::StrJoin(ParseRecords("f.jsonl", json, use).value().notes, "\n");
+  };
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"question": "q", "choices": ["1", "2"], "passage": "a b", "id": "7"})",
+       R"("choices", "passage")"},
+      {R"({"prompt": "q", "context": "a b"})", R"("context")"},
+      {R"({"body": {"query": "q", "content": "\u4e2d"}})", R"("content")"},
+      {R"([{"role": "assistant", "content": "a", "reasoning_content": "b c"}])",
+       R"("reasoning_content")"}};
+  for (const auto& [json, names] : cases) {
+    for (const RecordUse use : {kPrompts, kDocuments}) {
+      EXPECT_THAT(notes(json, use),
+                  testing::HasSubstr(absl::StrCat("text in ", names, " is not read")));
+    }
+  }
+  EXPECT_THAT(notes(R"({"question": "q", "answer": ["a"]})", kDocuments),
+              testing::HasSubstr("answer"));
+  const char* whole = R"({"instruction": "a b", "input": "c d", "output": "e f", "system": "g h",
+                          "history": [["i j", "k l"]], "url": "https://a.example/b", "score": 1})";
+  EXPECT_EQ(notes(whole, kPrompts) + notes(whole, kDocuments), "");
+}
+
+TEST(RecordsTest, ATextFileThatIsTakenForJsonSaysSo) {
+  EXPECT_THAT(ParseRecords("f.txt", "\"a\"\n\"b\"", kPrompts).value().notes,
+              testing::ElementsAre(testing::HasSubstr("reads like JSON")));
+  EXPECT_THAT(Read("\"Ann\": \"Hello\"", kDocuments), testing::HasSubstr("reads like JSON"));
 }
 
 TEST(RecordsTest, AnUnusualRoleIsKeptWithOneNote) {
