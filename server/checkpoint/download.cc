@@ -129,14 +129,10 @@ absl::Status CheckContents(const fs::path& path, const std::string& etag, int64_
   }
   const bool is_sha256 = IsSha256(etag);
   if (!is_sha256 && !IsCommit(etag)) return absl::OkStatus();
-  // Git hashes a header and then the contents, and Git LFS only the contents. A mirror may do
-  // either with either algorithm, so the second is tried if the likelier one fails.
-  const std::string header = absl::StrFormat("blob %d%c", found, '\0');
-  const char* algorithm = is_sha256 ? "SHA256" : "SHA1";
-  ASSIGN_OR_RETURN(const std::string digest, DigestOf(algorithm, is_sha256 ? "" : header, path));
-  if (digest == etag || DigestOf(algorithm, is_sha256 ? header : "", path).value_or("") == etag) {
-    return absl::OkStatus();
-  }
+  // Git hashes a header and then the contents, and Git LFS only the contents.
+  const std::string header = is_sha256 ? "" : absl::StrFormat("blob %d%c", found, '\0');
+  ASSIGN_OR_RETURN(const std::string digest, DigestOf(is_sha256 ? "SHA256" : "SHA1", header, path));
+  if (digest == etag) return absl::OkStatus();
   return absl::DataLossError(
       absl::StrFormat("expected %s %s, got %s", is_sha256 ? "SHA-256" : "Git hash", etag, digest));
 }

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "base/status.h"
@@ -35,17 +37,18 @@ class HubResolver {
                                 : MakeGgufHubModel(client_, cache_, name.tag)) {}
 
   absl::StatusOr<fs::path> Resolve() {
-    const std::vector<std::string> commits = cache_.FindCommits(name_.revision);
-    const auto whole = std::ranges::find_if(commits, [this](auto& c) { return Check(c).ok(); });
-    if (whole != commits.end()) cached_ = *whole;
+    cached_ = ChooseCached();
     absl::StatusOr<std::string> commit = Update();
     if (!commit.ok() && cached_) {
       Warn(absl::StrFormat("using the cached commit %s, which may not be the newest of %s: %s",
                            *cached_, name_.revision, commit.status().message()));
       commit = *cached_;
     }
-    if (commit.ok() || !commits.empty()) WarnOfAlteredFiles(commit.ok() ? *commit : commits[0]);
+    // An altered file may be why the ref's own commit has failed.
+    const std::optional<std::string> named = cache_.FindCommit(name_.revision);
+    if (named && *named != commit.value_or("")) WarnOfAlteredFiles(*named);
     RETURN_IF_ERROR(commit.status());
+    WarnOfAlteredFiles(*commit);
     if (options_.log.commit) options_.log.commit(name_.repository + "@" + *commit);
     return Locate(*commit);
   }
@@ -56,41 +59,111 @@ class HubResolver {
     return absl::NotFoundError("files are missing from " + cache_.Snapshot(commit).string());
   }
 
-  // Whether the snapshot of `commit` is whole and can run.
+  // Whether the snapshot of `commit` is whole, and has a configuration that can run.
   absl::Status Check(const std::string& commit) const {
     ASSIGN_OR_RETURN(const fs::path path, Locate(commit));
     return options_.check ? options_.check(path) : absl::OkStatus();
   }
 
+  const ModelFaults& Examine(const std::string& commit, const ResolveOptions& wanted) {
+    const auto [entry, is_new] = faults_.try_emplace({commit, wanted.text, wanted.weights});
+    ModelFaults& faults = entry->second;
+    if (!is_new) return faults;
+    const std::optional<fs::path> path = model_->FindCached(commit, wanted);
+    if (!path) {
+      faults.loading = absl::NotFoundError("files have left the cache");
+    } else if (options_.check) {
+      faults.loading = options_.check(*path);
+    }
+    if (path && faults.loading.ok() && options_.examine) faults = options_.examine(*path, wanted);
+    return faults;
+  }
+
+  // Fails if `commit` has a fault that makes `older` the better one to load. Both are whole.
+  absl::Status CheckNoWorse(const std::string& commit, const std::string& older,
+                            const ResolveOptions& wanted) {
+    const ModelFaults& faults = Examine(commit, wanted);
+    if (faults.loading.ok() && faults.chat.ok()) return absl::OkStatus();
+    const ModelFaults& older_faults = Examine(older, wanted);
+    if (!older_faults.loading.ok()) return absl::OkStatus();
+    RETURN_IF_ERROR(WithContext(faults.loading, "cannot load commit " + commit));
+    return older_faults.chat.ok() ? WithContext(faults.chat, "commit " + commit) : absl::OkStatus();
+  }
+
+  // Fails if `commit` may lack an optional file only because another program did not fetch it, and
+  // `older` has that file and loads.
+  absl::Status CheckNoneOverlooked(const std::string& commit, const std::string& older,
+                                   const ResolveOptions& wanted) {
+    const std::optional<std::string> file = model_->FindOverlooked(commit, older, wanted);
+    if (!file || !Examine(older, wanted).loading.ok()) return absl::OkStatus();
+    return absl::NotFoundError(absl::StrFormat("the cache lacks %s of commit %s", *file, commit));
+  }
+
+  bool CanReplace(const std::string& commit, const std::string& older,
+                  const ResolveOptions& wanted) {
+    return CheckNoneOverlooked(commit, older, wanted).ok() &&
+           CheckNoWorse(commit, older, wanted).ok();
+  }
+
+  // The revision's own commit if it is whole, unless an earlier one serves better.
+  std::optional<std::string> ChooseCached() {
+    std::optional<std::string> best;
+    for (const std::string& commit : cache_.FindCommits(name_.revision)) {
+      if (!Locate(commit).ok()) continue;
+      if (best ? !CanReplace(*best, commit, options_) : Check(commit).ok()) best = commit;
+    }
+    return best;
+  }
+
   // Brings the revision's newest commit into the cache.
   absl::StatusOr<std::string> Update() {
-    client_.set_patience(cached_ ? Patience::kGlance : Patience::kFull);
     std::string commit = cache_.FindCommit(name_.revision).value_or("");
+    // A snapshot that the ref does not name may be of another branch, so it is the last resort.
+    const bool can_give_up = cached_ == commit;
+    client_.set_patience(can_give_up ? Patience::kGlance : Patience::kFull);
     if (commit.empty() || !(client_.is_offline() || IsCommit(name_.revision))) {
       ASSIGN_OR_RETURN(commit, client_.FindCommit(name_.revision, model_->Probe(cached_)));
     }
-    if (commit == cached_ || Check(commit).ok()) {
+    if (cached_ ? commit == *cached_ : Check(commit).ok()) {
       // Another program may have filled the snapshot, and left out optional files.
       client_.set_patience(Patience::kGlance);
-      const absl::Status status = model_->Fetch(commit, options_);
+      const bool had_choice = !faults_.empty();
+      const absl::Status status = Fetch(commit);
       if (!status.ok()) {
         Warn(absl::StrFormat("the cache may lack optional files: %s", status.message()));
       }
+      if (had_choice) cached_ = ChooseCached();  // A file that has just come may be faulty.
     } else {
-      client_.set_patience(cached_ ? Patience::kBrief : Patience::kFull);
-      RETURN_IF_ERROR(model_->Fetch(commit, options_));
+      client_.set_patience(can_give_up ? Patience::kBrief : Patience::kFull);
+      RETURN_IF_ERROR(Fetch(commit));
       RETURN_IF_ERROR(Check(commit));
+    }
+    if (cached_ && commit != *cached_) {
+      if (client_.is_offline()) RETURN_IF_ERROR(CheckNoneOverlooked(commit, *cached_, options_));
+      RETURN_IF_ERROR(CheckNoWorse(commit, *cached_, options_));
     }
     MoveRef(commit);
     return commit;
   }
 
-  // Offline programs load what the ref names, so it never leaves a tokenizer or weights behind.
-  void MoveRef(const std::string& commit) const {
+  absl::Status Fetch(const std::string& commit) {
+    const size_t files = cache_.List(commit).size();
+    absl::Status status = model_->Fetch(commit, cached_, options_);
+    if (cache_.List(commit).size() != files) faults_.clear();
+    return status;
+  }
+
+  // Offline programs load what the ref names, so it never leaves a tokenizer or weights that work
+  // behind, even if this command has no use for them.
+  void MoveRef(const std::string& commit) {
     const std::optional<std::string> old = cache_.FindCommit(name_.revision);
     if (old == commit) return;
-    for (const ResolveOptions& part : {ResolveOptions{.text = true}, {.weights = true}}) {
-      if (old && model_->FindCached(*old, part) && !model_->FindCached(commit, part)) return;
+    if (old && model_->FindCached(*old, {})) {
+      const ResolveOptions held = {
+          .text = model_->FindCached(*old, {.text = true}).has_value(),
+          .weights = model_->FindCached(*old, {.weights = true}).has_value()};
+      if (!model_->FindCached(commit, held)) return;
+      if ((held.text || held.weights) && !CanReplace(commit, *old, held)) return;
     }
     const absl::Status status = cache_.RememberCommit(name_.revision, commit);
     if (!status.ok()) Warn(std::string(status.message()));
@@ -123,6 +196,8 @@ class HubResolver {
   const HubCache cache_;
   const std::unique_ptr<HubModel> model_;
   std::optional<std::string> cached_;  // The commit that serves if the hub fails.
+  // By commit, and by whether its text and its weights were examined.
+  std::map<std::tuple<std::string, bool, bool>, ModelFaults> faults_;
 };
 
 // A clone of a repository of GGUF files may have a config.json too.
@@ -162,7 +237,7 @@ std::optional<HubName> ParseName(std::string_view model) {
 // What the hub lists if it answers quickly, and otherwise what is cached.
 GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
   const HubCache cache(settings.cache, name.repository);
-  settings.glance_limit = std::max(settings.glance_limit, std::chrono::seconds(3));
+  settings.glance_limit = std::max(settings.glance_limit, std::chrono::milliseconds(3000));
   HubClient client(std::move(settings), name.repository);
   client.set_patience(Patience::kGlance);
   if (const auto listing = client.List(name.revision); listing.ok()) {

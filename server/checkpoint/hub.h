@@ -18,6 +18,12 @@ struct HubLog {
   std::function<void(const std::string&)> warning;
 };
 
+// What is wrong with a model that has all its files.
+struct ModelFaults {
+  absl::Status loading;
+  absl::Status chat;  // The model loads, but its chat template cannot be used.
+};
+
 struct ResolveOptions {
   // What is wanted besides config.json.
   bool text = false;     // tokenizer.json, and any chat template and generation settings.
@@ -25,6 +31,9 @@ struct ResolveOptions {
   // Refuses a model that cannot run, given its folder or GGUF file. A folder is checked as soon as
   // it has its configuration, so that nobody downloads gigabytes for nothing.
   std::function<absl::Status(const std::filesystem::path&)> check;
+  // Looks into the `wanted` parts of a whole model. That takes a while, so it is done only to
+  // choose between two commits.
+  std::function<ModelFaults(const std::filesystem::path&, const ResolveOptions& wanted)> examine;
   Progress progress;  // Told of each download, in bytes.
   HubLog log;
   std::function<void(absl::Duration)> sleep = absl::SleepFor;  // Before each retry.

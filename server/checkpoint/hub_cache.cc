@@ -111,8 +111,10 @@ std::optional<std::string> HubCache::FindCommit(const std::string& revision) con
 }
 
 std::vector<std::string> HubCache::FindCommits(const std::string& revision) const {
-  if (IsCommit(revision)) return {revision};
-  if (!HasEntry(folder_ / "refs" / revision)) return {};
+  const std::optional<std::string> current = FindCommit(revision);
+  if (revision != "main" || !HasEntry(folder_ / "refs" / revision)) {
+    return current ? std::vector{*current} : std::vector<std::string>();
+  }
   std::vector<std::string> commits = ListFolder(folder_ / "snapshots");
   std::erase_if(commits, std::not_fn(IsCommit));
   for (const std::string& ref : ListFilesBelow(folder_ / "refs")) {
@@ -124,7 +126,7 @@ std::vector<std::string> HubCache::FindCommits(const std::string& revision) cons
     by_time.emplace(fs::last_write_time(Snapshot(commit), ignored), commit);
   }
   commits.clear();
-  if (const auto current = FindCommit(revision)) commits.push_back(*current);
+  if (current) commits.push_back(*current);
   for (const auto& [time, commit] : by_time) commits.push_back(commit);
   return commits;
 }
@@ -162,6 +164,14 @@ void HubCache::RememberAbsent(const std::string& commit, const std::string& name
   PublishText(folder_ / ".no_exist" / commit / name, "").IgnoreError();
 }
 
+bool HubCache::WasAskedFor(const std::string& commit, const std::string& name) const {
+  return IsKnownAbsent(commit, name) || HasEntry(folder_ / ".asked" / commit / name);
+}
+
+void HubCache::RememberAskedFor(const std::string& commit, const std::string& name) const {
+  if (!WasAskedFor(commit, name)) PublishText(folder_ / ".asked" / commit / name, "").IgnoreError();
+}
+
 fs::path HubCache::Blob(const RemoteFile& file) const { return folder_ / "blobs" / file.etag; }
 
 bool HubCache::HasBlob(const RemoteFile& file) const {
@@ -197,7 +207,8 @@ absl::Status HubCache::LockAndStore(HubClient& client, const RemoteFile& file,
                    LockIfPossible(locks_ / (file.etag + ".lock"), waiting));
   const fs::path partial = lock.is_open() ? shared : PrivateName(Blob(file), "incomplete");
   absl::Status status = StoreOnce(client, file, partial, progress);
-  // A damaged file is gone now. One that has vanished was moved by a process that no lock kept out.
+  // A second try starts afresh after damage, since Download removes a damaged partial file. Where
+  // locks do not work, another process may also have moved the partial file into place.
   if (absl::IsDataLoss(status) || absl::IsNotFound(status)) {
     status = StoreOnce(client, file, partial, progress);
   }
@@ -217,8 +228,9 @@ absl::Status HubCache::StoreOnce(HubClient& client, const RemoteFile& file, cons
   const fs::path entry = Snapshot(file.commit) / file.name;
   return Publish(entry, [&](const fs::path& temporary) {
     const fs::path target = blob.lexically_relative(entry.parent_path());
-    if (client.settings().makes_links && symlink(target.c_str(), temporary.c_str()) == 0)
+    if (client.settings().makes_links && symlink(target.c_str(), temporary.c_str()) == 0) {
       return true;
+    }
     // Without links the snapshot holds the contents. Other snapshots may link to an older blob.
     std::error_code ignored;
     return is_new ? MoveEntry(blob, temporary).ok() : fs::copy_file(blob, temporary, ignored);

@@ -4,6 +4,7 @@
 //                      /snapshots/COMMIT/FILE   a relative link to its blob, or else the contents
 //                      /refs/REVISION           the commit of a branch or tag
 //                      /.no_exist/COMMIT/FILE   empty; says that the commit has no such file
+//                      /.asked/COMMIT/FILE      empty; a less certain 404. Only bitsift has it
 //   .locks/models--OWNER--NAME/ETAG.lock
 //
 // Each entry appears whole or not at all, so readers take no lock.
@@ -27,7 +28,7 @@ class HubCache {
   // The commit that `revision` is, or last stood for.
   std::optional<std::string> FindCommit(const std::string& revision) const;
   // That commit, and then those that `revision` may have stood for earlier, the newest first.
-  // The cache keeps no history, so those are the snapshots that no branch or tag names.
+  // The cache keeps no history, so snapshots that no branch or tag names are taken to be main's.
   std::vector<std::string> FindCommits(const std::string& revision) const;
   absl::Status RememberCommit(const std::string& revision, const std::string& commit) const;
 
@@ -41,6 +42,10 @@ class HubCache {
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
   // Only saves a request next time, so a cache that is read-only is no error.
   void RememberAbsent(const std::string& commit, const std::string& name) const;
+  // Whether a request for the file got a 404, certain or not. Tells a commit that lacks the file
+  // from a snapshot that another program has filled only in part.
+  bool WasAskedFor(const std::string& commit, const std::string& name) const;
+  void RememberAskedFor(const std::string& commit, const std::string& name) const;
 
   // Whether the contents of `file` are here, perhaps from another commit.
   bool HasBlob(const RemoteFile& file) const;

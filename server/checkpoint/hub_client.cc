@@ -104,7 +104,9 @@ absl::StatusOr<std::string> HubClient::FindCommit(const std::string& revision,
   }
   ASSIGN_OR_RETURN(const FileLookup lookup, Find(revision, probe));
   if (lookup.file) return lookup.file->commit;
-  if (const std::optional<Listing>& listing = ListIfPossible(revision)) return listing->commit;
+  absl::StatusOr<const Listing*> listing;
+  RETURN_IF_ERROR(Retry([&] { return (listing = ListIfPossible(revision)).status(); }));
+  if (*listing != nullptr) return (*listing)->commit;
   return absl::NotFoundError("no such model or revision, or it has no " + probe);
 }
 
@@ -160,12 +162,16 @@ absl::StatusOr<FileLookup> HubClient::FindOnce(const std::string& revision,
   RETURN_IF_ERROR(WithContext(response.status(), "cannot reach " + hub_));
   const std::string reason = response->Header("x-error-code");
   if (response->status == 404 && reason == "EntryNotFound") {
-    return FileLookup{.is_surely_absent = response->Header(kRepoCommit) == revision};
+    const bool names_commit = response->Header(kRepoCommit) == revision;
+    return FileLookup{.absence = names_commit ? Absence::kCertain : Absence::kLikely};
   }
   if (response->status == 404 && reason.empty()) {
     // Some mirrors answer so for a file that does not exist, and a faulty proxy for any file.
-    const std::optional<Listing>& listing = ListIfPossible(revision);
-    if (!listing || std::ranges::count(listing->files, name) == 0) return FileLookup();
+    ASSIGN_OR_RETURN(const Listing* listing, ListIfPossible(revision));
+    if (listing == nullptr) return FileLookup();
+    if (std::ranges::count(listing->files, name) == 0) {
+      return FileLookup{.absence = Absence::kLikely};
+    }
     return absl::UnavailableError(
         absl::StrFormat("%s lists %s, but answered HTTP 404 for it", hub_, name));
   }
@@ -197,11 +203,14 @@ absl::StatusOr<Listing> HubClient::ListOnce(const std::string& revision) {
   return listing;
 }
 
-const std::optional<Listing>& HubClient::ListIfPossible(const std::string& revision) {
-  const auto [entry, is_new] = listings_.try_emplace(revision);
-  // Mirrors are likelier to list a branch than a commit. A listing is kept under both names.
-  if (is_new) ListOnce(branch_.value_or(revision)).IgnoreError();
-  return entry->second;
+absl::StatusOr<const Listing*> HubClient::ListIfPossible(const std::string& revision) {
+  if (!listings_.contains(revision)) {
+    // Mirrors are likelier to list a branch than a commit. A listing is kept under both names.
+    absl::Status status = ListOnce(branch_.value_or(revision)).status();
+    if (MayPass(status)) return status;
+  }
+  const std::optional<Listing>& listing = listings_[revision];
+  return listing ? &*listing : nullptr;
 }
 
 absl::StatusOr<HttpRequest> HubClient::MakeFileRequest(const std::string& revision,
@@ -226,7 +235,7 @@ absl::StatusOr<HttpRequest> HubClient::MakeRequest(const std::string& path,
       .ca_folder = settings_.ca_folder,
       .stall_limit = settings_.stall_limit,
       .time_limit =
-          patience_ == Patience::kGlance ? settings_.glance_limit : std::chrono::seconds(),
+          patience_ == Patience::kGlance ? settings_.glance_limit : std::chrono::milliseconds(),
   };
 }
 

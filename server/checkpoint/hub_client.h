@@ -23,10 +23,16 @@ struct RemoteFile {
   int64_t size = 0;  // 0 if the hub does not tell it.
 };
 
+// How far a 404 can be trusted.
+enum class Absence {
+  kUnconfirmed,  // Any proxy can answer so.
+  kLikely,       // The listing lacks the file too, or the hub denies it without naming the commit.
+  kCertain,      // The hub itself says that this commit has no such file.
+};
+
 struct FileLookup {
   std::optional<RemoteFile> file;
-  // Whether the hub itself says that the commit has no such file. Any proxy can answer 404.
-  bool is_surely_absent = false;
+  Absence absence = Absence::kUnconfirmed;  // If there is no file.
 };
 
 struct Listing {
@@ -78,8 +84,8 @@ class HubClient {
  private:
   absl::StatusOr<FileLookup> FindOnce(const std::string& revision, const std::string& name);
   absl::StatusOr<Listing> ListOnce(const std::string& revision);
-  // Asks at most once, and gives nothing for a mirror that does not list files.
-  const std::optional<Listing>& ListIfPossible(const std::string& revision);
+  // Null for a mirror that does not list files, which is asked only once. An error may pass.
+  absl::StatusOr<const Listing*> ListIfPossible(const std::string& revision);
   // `wanted` is for the error of a client that is offline.
   absl::StatusOr<HttpRequest> MakeRequest(const std::string& path, const std::string& wanted) const;
   absl::StatusOr<HttpRequest> MakeFileRequest(const std::string& revision,
@@ -95,7 +101,7 @@ class HubClient {
   Patience patience_ = Patience::kFull;
   absl::Duration retry_after_;
   std::optional<std::string> branch_;  // The revision that FindCommit was given.
-  std::map<std::string, std::optional<Listing>> listings_;  // By revision; empty after a failure.
+  std::map<std::string, std::optional<Listing>> listings_;  // By revision; empty if not listed.
 };
 
 }  // namespace bitsift

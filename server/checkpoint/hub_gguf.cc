@@ -66,7 +66,15 @@ class GgufHubModel : public HubModel {
     return names.ok() ? names->front() : "";
   }
 
-  absl::Status Fetch(const std::string& commit, const ResolveOptions& options) override {
+  // A GGUF model has no optional files.
+  std::optional<std::string> FindOverlooked(const std::string& /*commit*/,
+                                            const std::string& /*older*/,
+                                            const ResolveOptions& /*wanted*/) const override {
+    return std::nullopt;
+  }
+
+  absl::Status Fetch(const std::string& commit, const std::optional<std::string>& /*cached*/,
+                     const ResolveOptions& options) override {
     if (FindCached(commit, options)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const std::vector<std::string> names, Pick(commit));
     std::vector<RemoteFile> files;

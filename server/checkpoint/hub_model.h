@@ -23,8 +23,15 @@ class HubModel {
   // for which FindCached succeeds.
   virtual std::string Probe(const std::optional<std::string>& cached) const = 0;
 
-  // Downloads what the snapshot of `commit` lacks.
-  virtual absl::Status Fetch(const std::string& commit, const ResolveOptions& options) = 0;
+  // A `wanted` file that the snapshot of `older` has, and that nobody has asked for at `commit`.
+  virtual std::optional<std::string> FindOverlooked(const std::string& commit,
+                                                    const std::string& older,
+                                                    const ResolveOptions& wanted) const = 0;
+
+  // Downloads what the snapshot of `commit` lacks. A 404 that any proxy could have given is a
+  // failure if the snapshot of `cached` has the file.
+  virtual absl::Status Fetch(const std::string& commit, const std::optional<std::string>& cached,
+                             const ResolveOptions& options) = 0;
 };
 
 }  // namespace bitsift

@@ -39,8 +39,8 @@ bool HasWeights(const HubCache& cache, const std::string& commit) {
 class SnapshotFetcher {
  public:
   SnapshotFetcher(HubClient& client, const HubCache& cache, const std::string& commit,
-                  const ResolveOptions& options)
-      : client_(client), cache_(cache), commit_(commit), options_(options) {}
+                  const std::optional<std::string>& cached, const ResolveOptions& options)
+      : client_(client), cache_(cache), commit_(commit), cached_(cached), options_(options) {}
 
   absl::Status Fetch() {
     RETURN_IF_ERROR(FetchOptional(kQuantizationFiles));
@@ -110,13 +110,23 @@ class SnapshotFetcher {
   absl::Status FetchIfExists(const std::string& name) {
     if (Has(name)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, name));
-    if (lookup.is_surely_absent) cache_.RememberAbsent(commit_, name);
-    return lookup.file ? cache_.Store(client_, *lookup.file, options_.progress) : absl::OkStatus();
+    if (lookup.file) return cache_.Store(client_, *lookup.file, options_.progress);
+    if (lookup.absence == Absence::kCertain) {
+      cache_.RememberAbsent(commit_, name);
+    } else if (lookup.absence == Absence::kUnconfirmed && cached_ && cache_.Has(*cached_, name)) {
+      return absl::UnavailableError(absl::StrFormat(
+          "%s got HTTP 404 at commit %s, but the hub does not confirm that it was removed", name,
+          commit_));
+    } else {
+      cache_.RememberAskedFor(commit_, name);
+    }
+    return absl::OkStatus();
   }
 
   HubClient& client_;
   const HubCache& cache_;
   const std::string& commit_;
+  const std::optional<std::string>& cached_;
   const ResolveOptions& options_;
 };
 
@@ -136,8 +146,25 @@ class SafetensorsHubModel : public HubModel {
     return kConfigFile;
   }
 
-  absl::Status Fetch(const std::string& commit, const ResolveOptions& options) override {
-    return SnapshotFetcher(client_, cache_, commit, options).Fetch();
+  std::optional<std::string> FindOverlooked(const std::string& commit, const std::string& older,
+                                            const ResolveOptions& wanted) const override {
+    std::vector<std::string> names(kQuantizationFiles.begin(), kQuantizationFiles.end());
+    if (wanted.text) {
+      names.insert(names.end(), kOptionalTextFiles.begin(), kOptionalTextFiles.end());
+      if (!cache_.Has(commit, kTokenizerFile)) {
+        names.insert(names.end(), {kTokenizerFile, kAddedTokensFile});
+      }
+    }
+    const auto name = std::ranges::find_if(names, [&](const std::string& file) {
+      return cache_.Has(older, file) && !cache_.Has(commit, file) &&
+             !cache_.WasAskedFor(commit, file);
+    });
+    return name == names.end() ? std::nullopt : std::optional(*name);
+  }
+
+  absl::Status Fetch(const std::string& commit, const std::optional<std::string>& cached,
+                     const ResolveOptions& options) override {
+    return SnapshotFetcher(client_, cache_, commit, cached, options).Fetch();
   }
 
  private:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
 #include <initializer_list>
 
@@ -87,13 +88,25 @@ void FindToken(const std::filesystem::path& file, HubSettings& settings) {
   }
 }
 
-absl::StatusOr<std::chrono::seconds> SecondsVariable(const char* name, int fallback, int most) {
+// Rounds up, since to libcurl a limit of zero is no limit.
+template <typename Duration>
+absl::StatusOr<Duration> SecondsVariable(const char* name, double fallback, double most) {
   const std::string text = Variable(name, "0");
-  int64_t seconds = 0;
-  if (!absl::SimpleAtoi(text, &seconds) || seconds < 0) {
-    return Invalid("%s must be a whole number of seconds, got %s", name, Quoted(text));
+  double seconds = 0;
+  if (!absl::SimpleAtod(text, &seconds) || std::isnan(seconds) || seconds < 0) {
+    return Invalid("%s must be a number of seconds, got %s", name, Quoted(text));
   }
-  return std::chrono::seconds(seconds == 0 ? fallback : std::min<int64_t>(seconds, most));
+  return std::chrono::ceil<Duration>(
+      std::chrono::duration<double>(seconds == 0 ? fallback : std::min(seconds, most)));
+}
+
+void FindCertificates(HubSettings& settings) {
+  settings.ca_folder = Variable("SSL_CERT_DIR");
+  const std::string bundle =
+      Variable(FirstSet({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}));
+  // Python's requests takes a folder for a bundle.
+  std::error_code ignored;
+  (std::filesystem::is_directory(bundle, ignored) ? settings.ca_folder : settings.ca_file) = bundle;
 }
 
 }  // namespace
@@ -109,15 +122,15 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   const std::filesystem::path home = PathVariable(
       "HF_HOME", PathVariable("XDG_CACHE_HOME", HomeFolder() + "/.cache") / "huggingface");
   FindToken(PathVariable("HF_TOKEN_PATH", home / "token"), settings);
-  settings.ca_file = Variable(FirstSet({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}));
-  settings.ca_folder = Variable("SSL_CERT_DIR");
+  FindCertificates(settings);
   settings.cache = PathVariable(FirstSet({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), home / "hub");
   settings.makes_links = !IsOn("HF_HUB_DISABLE_SYMLINKS");
   const char* offline = FirstSet({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
   if (IsOn(offline)) settings.offline_variable = offline;
-  ASSIGN_OR_RETURN(settings.stall_limit,
-                   SecondsVariable("HF_HUB_DOWNLOAD_TIMEOUT", 30, /*most=*/24 * 60 * 60));
-  ASSIGN_OR_RETURN(settings.glance_limit, SecondsVariable("HF_HUB_ETAG_TIMEOUT", 1, /*most=*/10));
+  ASSIGN_OR_RETURN(settings.stall_limit, SecondsVariable<std::chrono::seconds>(
+                                             "HF_HUB_DOWNLOAD_TIMEOUT", 30, /*most=*/24 * 60 * 60));
+  ASSIGN_OR_RETURN(settings.glance_limit, SecondsVariable<std::chrono::milliseconds>(
+                                              "HF_HUB_ETAG_TIMEOUT", 1, /*most=*/10));
   return settings;
 }
 

@@ -10,8 +10,26 @@
 #include "server/checkpoint/gguf/text.h"
 #include "server/checkpoint/native.h"
 #include "server/cli/report.h"
+#include "server/text/model_text.h"
+#include "server/text/tokenizer_config.h"
 
 namespace bitsift {
+namespace {
+
+// Also sets `chat_fault`, if the model has a chat template that cannot be used.
+absl::Status ExamineText(const std::filesystem::path& path,
+                         const std::optional<std::string>& chat_template,
+                         absl::Status& chat_fault) {
+  ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(path));
+  if (chat_template) documents.SetChatTemplate(*chat_template);
+  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(documents));
+  if (text.chat_status().ok()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(documents));
+  if (!config.chat_templates.empty()) chat_fault = text.chat_status();
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 int ThreadCount(const ModelFlags& flags) {
   return flags.threads > 0 ? flags.threads : DefaultThreadCount();
@@ -30,11 +48,24 @@ HubLog PrintedHubLog() {
 }
 
 absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
-                                                 const Progress& progress, const HubLog& log) {
+                                                 const Progress& progress, const HubLog& log,
+                                                 const std::optional<std::string>& chat_template) {
+  const auto examine = [&](const std::filesystem::path& model, const ResolveOptions& wanted) {
+    ModelFaults faults;
+    if (wanted.weights) {
+      faults.loading =
+          InspectModel(model, flags.weights.random ? WeightOptions() : flags.weights).status();
+    }
+    if (wanted.text && faults.loading.ok()) {
+      faults.loading = ExamineText(model, chat_template, faults.chat);
+    }
+    return faults;
+  };
   absl::StatusOr<std::filesystem::path> path =
       ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
                                  .weights = !flags.weights.random,
                                  .check = CheckModelConfig,
+                                 .examine = examine,
                                  .progress = progress,
                                  .log = log});
   if (!path.ok()) return WithGgufChoices(path.status(), flags.model);

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -29,9 +30,10 @@ enum class Files { kWeights, kWeightsAndText };
 HubLog PrintedHubLog();
 
 // The model's folder or GGUF file, downloaded if need be. Random weights need no weight files.
-absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
-                                                 const Progress& progress,
-                                                 const HubLog& log = PrintedHubLog());
+// `chat_template` is one that will take the place of the model's.
+absl::StatusOr<std::filesystem::path> FetchModel(
+    const ModelFlags& flags, Files files, const Progress& progress,
+    const HubLog& log = PrintedHubLog(), const std::optional<std::string>& chat_template = {});
 
 // `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);

@@ -186,7 +186,8 @@ absl::StatusOr<ModelFactory::Plan> ModelFactory::MakePlan(const LoadOrder& order
   }
   const HubLog log = {.commit = std::bind_front(LogRow, std::ref(server_.log), "Commit"),
                       .warning = std::bind_front(LogWarning, std::ref(server_.log))};
-  ASSIGN_OR_RETURN(plan.path, FetchModel(plan.flags, Files::kWeightsAndText, progress, log));
+  ASSIGN_OR_RETURN(plan.path,
+                   FetchModel(plan.flags, Files::kWeightsAndText, progress, log, chat_template_));
   return plan;
 }
 

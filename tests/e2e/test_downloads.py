@@ -1,8 +1,10 @@
 """The program against a hub on loopback. tests/server/checkpoint has a test for each fault."""
 
 import hashlib
+import itertools
 import json
 import os
+import shutil
 import ssl
 import subprocess
 import threading
@@ -113,6 +115,38 @@ def test_a_commit_that_cannot_run_leaves_the_older_one(hub):
     assert f"owner/model@{FIRST}" in after.stderr
 
 
+def with_fields(text, **fields):
+    return json.dumps(json.loads(text) | fields).encode()
+
+
+BAD_EDITS = {
+    "tokenizer.json": lambda text: with_fields(text, model={"type": "WordPiece"}),
+    "generation_config.json": lambda _: b'{"temperature": 0.7,}',
+    "config.json": lambda text: with_fields(text, num_hidden_layers=9),
+    "chat_template.jinja": lambda _: b"{% for message in messages %}",
+}
+
+
+@pytest.mark.parametrize("name", BAD_EDITS)
+def test_a_commit_that_cannot_serve_leaves_the_older_one_whoever_moves_the_ref(hub, name):
+    def assert_serves(commit, *flags, offline="0"):
+        with Server("owner/model", *flags, env=hub.env | {"HF_HUB_OFFLINE": offline}) as server:
+            server.await_line(f"Commit +owner/model@{commit}")
+
+    assert_serves(FIRST)
+    hub.commit = SECOND
+    hub.files[name] = BAD_EDITS[name](hub.files.get(name))
+    assert_serves(FIRST)
+    assert run("inspect", "owner/model", env=hub.env).returncode == 0
+    assert (hub.cache / "refs/main").read_text() == FIRST
+    (hub.cache / "refs/main").write_text(SECOND)
+    assert_serves(FIRST, offline="1")
+    if name == "chat_template.jinja":
+        template = hub.cache / "mine.jinja"
+        template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+        assert_serves(SECOND, "--chat-template", str(template))
+
+
 def test_waiting_processes_resume_the_download_of_one_that_is_killed(hub):
     hub.stalls_once = SHARD
     with start_inspect(hub) as first:
@@ -135,6 +169,10 @@ def test_trusts_the_certificates_that_python_would(tiny, tmp_path, pki):
         refusal = error("inspect", "owner/model", env=env)
         assert "certificate" in refusal
         assert "trying again" not in refusal
-        for name in names:
-            result = run("inspect", "owner/model", env=env | {name: str(pki / "ca.crt")})
+        folder = tmp_path / "certificates"
+        folder.mkdir()
+        shutil.copy(pki / "ca.crt", folder)
+        subprocess.run(["openssl", "rehash", folder], check=True)
+        for name, trusted in itertools.product(names, [pki / "ca.crt", folder]):
+            result = run("inspect", "owner/model", env=env | {name: str(trusted)})
             assert (result.returncode, "Warning" in result.stderr) == (0, False), result.stderr

@@ -80,17 +80,20 @@ TEST_F(HubTest, ASmallFileThatArrivesDamagedIsFetchedAgainOrRefused) {
   EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
 }
 
-TEST_F(HubTest, TakesEveryKindOfEtagThatMirrorsGive) {
-  // By sha1sum, by Git with SHA-256, and by a web server.
-  for (const char* etag :
-       {"32d10c7b8cf96570ca04ce37f2a19d84240d3a89",
-        "225e9ef30bad19b9cfe9fde965a916ec9a8e48bd64ba2a42a250b4c26d8cb326", "5f3a-1a"}) {
+TEST_F(HubTest, AnEtagIsOneKindOfHashByItsLengthOrElseOnlyAName) {
+  const auto resolve_with = [this](const char* etag) {
     remove_all(cache_);
     Serve("model.safetensors",
           [etag](const Request&, Reply& reply) { reply.headers["ETag"] = etag; });
-    ASSERT_OK(Resolve());
-    EXPECT_EQ(Contents(cache_ / "blobs" / etag), kWeights);
-  }
+    return Resolve();
+  };
+  ASSERT_OK(resolve_with("5f3a-1a"));
+  EXPECT_EQ(Contents(cache_ / "blobs/5f3a-1a"), kWeights);
+  // By sha1sum, and by Git with SHA-256.
+  EXPECT_THAT(resolve_with("32d10c7b8cf96570ca04ce37f2a19d84240d3a89"),
+              IsError(StatusCode::kDataLoss, "expected Git hash"));
+  EXPECT_THAT(resolve_with("225e9ef30bad19b9cfe9fde965a916ec9a8e48bd64ba2a42a250b4c26d8cb326"),
+              IsError(StatusCode::kDataLoss, "expected SHA-256"));
 }
 
 TEST_F(HubTest, AnErrorPageDoesNotCostWhatHasCome) {

@@ -123,12 +123,22 @@ TEST_F(HubTest, TransformersOfflineCountsUnlessTheNewerVariableIsSet) {
 }
 
 TEST_F(HubTest, BoundsTheWaitOfACachedModel) {
-  for (const auto& [value, seconds] : {std::pair{"", 1}, {"0", 1}, {"5", 5}, {"1500000000", 10}}) {
+  for (const auto& [value, milliseconds] : {std::pair{"", 1000},
+                                            {"0", 1000},
+                                            {"5", 5000},
+                                            {"2.5", 2500},
+                                            {"1e-9", 1},
+                                            {"1500000000", 10000}}) {
     setenv("HF_HUB_ETAG_TIMEOUT", value, 1);
-    EXPECT_EQ(HubSettings::FromEnvironment().value().glance_limit.count(), seconds);
+    EXPECT_EQ(HubSettings::FromEnvironment().value().glance_limit.count(), milliseconds);
   }
-  setenv("HF_HUB_ETAG_TIMEOUT", "5s", 1);
-  EXPECT_THAT(Resolve(), IsError(kInvalid, "HF_HUB_ETAG_TIMEOUT must be a whole number"));
+  setenv("HF_HUB_DOWNLOAD_TIMEOUT", "0.25", 1);
+  EXPECT_EQ(HubSettings::FromEnvironment().value().stall_limit.count(), 1);
+  EXPECT_OK(Resolve());
+  for (const char* value : {"5s", "nan", "-0.5"}) {
+    setenv("HF_HUB_ETAG_TIMEOUT", value, 1);
+    EXPECT_THAT(Resolve(), IsError(kInvalid, "HF_HUB_ETAG_TIMEOUT must be a number of seconds"));
+  }
 }
 
 }  // namespace

@@ -81,6 +81,7 @@ class HubTest : public ::testing::Test {
     return {
         .text = true,
         .weights = true,
+        .examine = examine_,
         .log = {.commit = [this](const std::string& commit) { logged_commit_ = commit; },
                 .warning = [this](const std::string& warning) { warnings_ += warning + "\n"; }},
         .sleep = [this](absl::Duration wait) { waits_.push_back(absl::ToDoubleSeconds(wait)); },
@@ -130,6 +131,7 @@ class HubTest : public ::testing::Test {
                 {"model.safetensors", kWeights}},
   };
   MockServer hub_;
+  decltype(ResolveOptions::examine) examine_;
   // Of the last Resolve().
   std::string logged_commit_;
   std::string warnings_;
