@@ -51,7 +51,7 @@ std::string Whole(const HttpAnswer& response, bool with_body, bool keep_alive) {
          (with_body ? response.body : "");
 }
 
-HttpAnswer Refusal(const Error& error) {
+HttpAnswer AnswerToBadHead(const Error& error) {
   if (error == http::error::header_limit) {
     return {.status = 431,
             .body = absl::StrFormat("the headers are over the limit of %d KiB\n",
@@ -220,7 +220,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!error && parser_->is_header_done()) return Route();
     }
     if (error == http::error::need_more) error = {};
-    if (!upload_) return error ? Answer(Refusal(error), /*keep_alive=*/false) : Read();
+    if (!upload_) return error ? Answer(AnswerToBadHead(error), /*keep_alive=*/false) : Read();
     if (const absl::Status fits = CheckBody(error); !fits.ok()) return Refuse(fits);
     parser_->is_done() ? Serve() : Read();
   }
