@@ -81,12 +81,13 @@ class Engine::Loop {
 
 absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
   const absl::Time arrival = absl::Now();
+  // This comes first, so that a full queue never tells a client to retry what can never fit.
+  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
   {
-    // Asked twice, so that an overloaded server spends no time on tokenizing what it will refuse.
+    // Asked twice, so that an overloaded server compiles no format for a request that it refuses.
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(CheckRoom());
   }
-  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
   absl::StatusOr<std::unique_ptr<Responder>> created = Responder::Create(
       request, job, {text_, arrival, options_.max_unread_bytes, options_.send_interval, &guides_});
   // All else about the request has been checked.

@@ -49,6 +49,11 @@ def test_only_a_request_that_may_fit_later_is_told_to_retry(roomy):
         response = server.http("POST", "/v1/completions", ask)
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         server.await_line("reason=queue_full")
+        waiting = server.stream(prompt="a", max_tokens=1)
+        eventually(lambda: server.metric("bitsift_requests_waiting") == 1)
+        prompts = "a", "private " * 70000
+        assert [server.post("completions", {"prompt": one})[0] for one in prompts] == [429, 400]
+        waiting.cancel()
         busy.cancel()
         eventually(lambda: server.http("POST", "/v1/completions", ask).status == 200)
 
