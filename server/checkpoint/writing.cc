@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "base/status.h"
 #include "server/checkpoint/file_descriptor.h"
 #include "server/checkpoint/importers/module.h"

@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/backend.h"
 #include "server/model/config.h"
 #include "server/model/tensors.h"
 

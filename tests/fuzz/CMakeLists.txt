@@ -20,7 +20,8 @@ if(BITSIFT_FUZZ)
   # The rest of their library would bring the whole engine into this slow build.
   find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
   bitsift_library(fuzz_borrowed
-    SOURCES ../../server/api/keys.cc ../../server/api/listen_address.cc
+    SOURCES ../../server/api/browser_guard.cc ../../server/api/keys.cc
+            ../../server/api/listen_address.cc
     PUBLIC bitsift_base bitsift_utf8
     PRIVATE OpenSSL::Crypto)
   target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_fuzz_borrowed)
