@@ -1,10 +1,12 @@
 bitsift_library(base
-  SOURCES cgroup.cc files.cc json.cc json_fields.cc refusal.cc thread_pool.cc
+  SOURCES cgroup.cc files.cc json.cc json_fields.cc refusal.cc thread_pool.cc worker_pool.cc
   PUBLIC absl::cord absl::function_ref absl::status absl::statusor absl::str_format absl::strings
-         nlohmann_json::nlohmann_json Threads::Threads)
+         absl::synchronization nlohmann_json::nlohmann_json Threads::Threads)
 
 # Apart from the rest, which is installed with the kernels: their users need no utf8proc.
 bitsift_library(utf8
   SOURCES utf8.cc
   PUBLIC bitsift_base
   PRIVATE PkgConfig::UTF8PROC)
+
+add_subdirectory(system)

@@ -16,12 +16,15 @@ function(bitsift_unite target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endfunction()
 
-# bitsift_library(NAME [APART] SOURCES file... [PUBLIC target...] [PRIVATE target...])
+# bitsift_library(NAME [APART] [SOURCES file...] [PUBLIC target...] [PRIVATE target...])
 #
-# Adds the static library bitsift_NAME. Its headers are included by their path from the root. With
-# APART, each file is compiled by itself.
+# Adds the static library bitsift_NAME, by default from every .cc file under the current folder. Its
+# headers are included by their path from the root. With APART, each file is compiled by itself.
 function(bitsift_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg APART "" "SOURCES;PUBLIC;PRIVATE")
+  if(NOT arg_SOURCES)
+    file(GLOB_RECURSE arg_SOURCES CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc)
+  endif()
   add_library(bitsift_${name} STATIC ${arg_SOURCES})
   target_include_directories(bitsift_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(bitsift_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})

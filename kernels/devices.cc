@@ -13,7 +13,7 @@
 #include "base/files.h"
 #include "base/status.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/gpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 

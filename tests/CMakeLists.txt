@@ -8,6 +8,7 @@ set_source_files_properties(testing.cc PROPERTIES
 add_subdirectory(base)
 add_subdirectory(kernels)
 add_subdirectory(server/checkpoint)
+add_subdirectory(server/hub)
 add_subdirectory(server/text)
 add_subdirectory(server/records)
 add_subdirectory(server/model)

@@ -6,10 +6,10 @@ bitsift_library(client
   PRIVATE absl::str_format absl::strings)
 
 bitsift_library(client_commands
-  SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc signal_watcher.cc
+  SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc
           loadtest/driver.cc loadtest/loadtest.cc loadtest/page.cc loadtest/report.cc
           loadtest/results.cc loadtest/schedule.cc loadtest/sweep.cc loadtest/workload.cc
   PUBLIC bitsift_base bitsift_records
-  PRIVATE bitsift_client absl::synchronization CURL::libcurl)
+  PRIVATE bitsift_client bitsift_system absl::synchronization CURL::libcurl)
 # Optimizing the JSON library doubles the time to compile it, for one report.
 set_source_files_properties(loadtest/report.cc PROPERTIES COMPILE_OPTIONS -Og)

@@ -8,12 +8,12 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
+#include "base/system/signal_watcher.h"
 #include "base/utf8.h"
 #include "clients/cpp/client.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/replies.h"
-#include "clients/cpp/signal_watcher.h"
 
 namespace bitsift {
 namespace {

@@ -1,5 +1,5 @@
 if(NOT BITSIFT_HAS_CUDA)
-  bitsift_library(cuda SOURCES no_cuda.cc PUBLIC bitsift_backend)
+  bitsift_library(cuda SOURCES runtime/no_cuda.cc PUBLIC bitsift_backend)
   return()
 endif()
 
@@ -9,8 +9,10 @@ set(CUDA_nvToolsExt_LIBRARY unused CACHE INTERNAL "")
 find_package(CUDAToolkit REQUIRED GLOBAL)
 
 # These take less time than their headers. CMake unites CUDA files itself only from 3.31.
-set(small attention_f32.cu attention_merge.cu decode.cu elementwise.cu kv_write.cu logits.cu
-          repack.cu sample.cu shortlist.cu)
+set(small attention/attention_f32.cu attention/attention_merge.cu attention/kv_write.cu
+          logits/logits.cu logits/sample.cu logits/shortlist.cu rows/elementwise.cu
+          weights/decode.cu weights/repack.cu)
+set(united ${small})
 if(BITSIFT_UNITY)
   list(TRANSFORM small REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")
   string(CONCAT includes ${small})
@@ -18,13 +20,12 @@ if(BITSIFT_UNITY)
   file(CONFIGURE OUTPUT ${small} CONTENT "${includes}")
 endif()
 
+set(large linear/narrow_linear.cu linear/wide_linear.cu linear/hopper_linear.cu)
+file(GLOB_RECURSE others CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc *.cu)
+list(REMOVE_ITEM others ${large} ${united} runtime/no_cuda.cc)
+
 bitsift_library(cuda
-  SOURCES
-    narrow_linear.cu wide_linear.cu hopper_linear.cu  # first, as they take longest
-    attention.cc attention_decode.cu attention_f16.cu cublas_lt.cc cuda_backend.cc experts.cc gpu.cc
-    graphs.cc kernel_choice.cc linear.cc linear_ends.cu packed_weights.cc rescore.cu routing.cu
-    rows.cu checks/on_host.cc checks/plain_dots.cu checks/products.cc
-    ${small}
+  SOURCES ${large} ${others} ${small}  # the large ones first, as they take longest
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 # Unless told otherwise, CMake 3.25.1 borrows CXX_STANDARD for CUDA and finds no flag for it.
@@ -32,7 +33,7 @@ set_target_properties(bitsift_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQ
 target_compile_options(bitsift_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
 if(BITSIFT_FORBID_SPILLS)
-  set_source_files_properties(narrow_linear.cu wide_linear.cu hopper_linear.cu PROPERTIES
+  set_source_files_properties(${large} PROPERTIES
     COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
 endif()
 

@@ -16,12 +16,12 @@
 
 #include "absl/time/clock.h"
 #include "base/status.h"
-#include "server/api/admin_service.h"
-#include "server/api/health_service.h"
-#include "server/api/inference_service.h"
 #include "server/api/kserve/service.h"
-#include "server/api/limits.h"
-#include "server/api/reflection_service.h"
+#include "server/api/native/admin_service.h"
+#include "server/api/native/inference_service.h"
+#include "server/api/transport/grpc/health_service.h"
+#include "server/api/transport/grpc/reflection_service.h"
+#include "server/serving/calls/limits.h"
 
 namespace bitsift {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/api/listener.h"
-#include "server/api/model_admin.h"
-#include "server/api/server_state.h"
-#include "server/api/tls.h"
+#include "server/api/transport/listener.h"
+#include "server/api/transport/tls.h"
+#include "server/serving/models/model_admin.h"
+#include "server/serving/server_state.h"
 
 namespace grpc {
 class Server;

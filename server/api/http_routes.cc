@@ -1,10 +1,10 @@
 #include "server/api/http_routes.h"
 
 #include "absl/strings/str_cat.h"
-#include "server/api/metrics.h"
 #include "server/api/openai/answers.h"
 #include "server/api/openai/completion_call.h"
 #include "server/api/openai/routes.h"
+#include "server/serving/metrics.h"
 
 namespace bitsift {
 namespace {

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/weights.h"
 #include "server/checkpoint/importers/importers.h"
-#include "server/checkpoint/model_files.h"
-#include "server/checkpoint/tensor_files.h"
+#include "server/checkpoint/safetensors/tensor_files.h"
 
 namespace bitsift {
 

@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/json.h"
-#include "server/checkpoint/mapped_file.h"
-#include "server/checkpoint/stored_weight.h"
+#include "base/system/mapped_file.h"
+#include "server/checkpoint/common/stored_weight.h"
 
 namespace bitsift {
 

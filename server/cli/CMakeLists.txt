@@ -1,12 +1,12 @@
 find_package(CLI11 REQUIRED)
 
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc)
+list(REMOVE_ITEM sources main.cc)
 bitsift_library(cli
-  SOURCES bench.cc client_flags.cc command_line.cc eval.cc flag_variables.cc inspect.cc
-          loading.cc model_factory.cc progress_display.cc quantize.cc quantize_flags.cc report.cc
-          scoring.cc security.cc serve.cc serve_report.cc
+  SOURCES ${sources}
   PUBLIC bitsift_base absl::synchronization absl::time
-  PRIVATE bitsift_api bitsift_checkpoint bitsift_client_commands bitsift_devices bitsift_engine
-          bitsift_http bitsift_model bitsift_quantizer bitsift_text CLI11::CLI11)
+  PRIVATE bitsift_api bitsift_client_commands bitsift_devices bitsift_hub bitsift_quantize
+          CLI11::CLI11)
 # Nothing here is hot, and optimizing CLI11 and the JSON library doubles the time to compile them.
 target_compile_options(bitsift_cli PRIVATE -Og)
 set_source_files_properties(command_line.cc PROPERTIES

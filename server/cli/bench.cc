@@ -9,7 +9,7 @@
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
-#include "server/engine/benchmark.h"
+#include "server/eval/benchmark.h"
 
 namespace bitsift {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "server/cli/commands.h"
-#include "server/cli/flag_kinds.h"
-#include "server/cli/flag_variables.h"
-#include "server/cli/serve.h"
+#include "server/cli/flags/flag_kinds.h"
+#include "server/cli/flags/flag_variables.h"
+#include "server/cli/serve/serve.h"
 
 namespace bitsift {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/cli/model_flags.h"
+#include "server/cli/flags/model_flags.h"
 
 namespace bitsift {
 

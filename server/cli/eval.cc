@@ -12,7 +12,7 @@
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/cli/scoring.h"
-#include "server/quantize/evaluate.h"
+#include "server/eval/evaluate.h"
 
 namespace bitsift {
 namespace {

@@ -7,11 +7,11 @@
 #include "base/status.h"
 #include "kernels/gpu_backend.h"
 #include "server/checkpoint/gguf/file_names.h"
-#include "server/checkpoint/gguf/text.h"
-#include "server/checkpoint/native.h"
+#include "server/checkpoint/gguf/text/text.h"
+#include "server/checkpoint/importers/native.h"
 #include "server/cli/report.h"
+#include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
-#include "server/text/tokenizer_config.h"
 
 namespace bitsift {
 namespace {

@@ -11,10 +11,10 @@
 #include "absl/status/statusor.h"
 #include "base/progress.h"
 #include "kernels/devices.h"
-#include "server/checkpoint/hub.h"
-#include "server/cli/model_flags.h"
+#include "server/cli/flags/model_flags.h"
+#include "server/hub/hub.h"
 #include "server/model/model.h"
-#include "server/text/text_documents.h"
+#include "server/text/common/text_documents.h"
 
 namespace bitsift {
 

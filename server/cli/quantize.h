@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/cli/model_flags.h"
+#include "server/cli/flags/model_flags.h"
 #include "server/quantize/recipe.h"
 
 namespace bitsift {

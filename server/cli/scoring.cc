@@ -3,7 +3,7 @@
 #include "base/status.h"
 #include "server/cli/loading.h"
 #include "server/cli/report.h"
-#include "server/quantize/windows.h"
+#include "server/eval/windows.h"
 #include "server/records/record_tokens.h"
 
 namespace bitsift {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/quantize/evaluate.h"
+#include "server/eval/evaluate.h"
 #include "server/records/records.h"
 #include "server/text/model_text.h"
 

@@ -10,9 +10,9 @@
 #include "absl/time/clock.h"
 #include "base/refusal.h"
 #include "base/status.h"
-#include "server/engine/check_request.h"
-#include "server/engine/responder.h"
-#include "server/engine/scheduler.h"
+#include "server/engine/reply/responder.h"
+#include "server/engine/request/check_request.h"
+#include "server/engine/schedule/scheduler.h"
 
 namespace bitsift {
 

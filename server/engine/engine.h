@@ -7,11 +7,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/engine/reply.h"
-#include "server/engine/request.h"
+#include "server/engine/reply/reply.h"
+#include "server/engine/request/request.h"
 #include "server/engine/stats.h"
 #include "server/engine/turns.h"
-#include "server/model/step_runner.h"
+#include "server/model/run/step.h"
 
 namespace bitsift {
 

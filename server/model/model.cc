@@ -1,10 +1,10 @@
 #include "server/model/model.h"
 
 #include "base/status.h"
-#include "server/checkpoint/mapped_file.h"
-#include "server/checkpoint/native.h"
-#include "server/model/transformer.h"
-#include "server/model/weight_source.h"
+#include "base/system/mapped_file.h"
+#include "server/checkpoint/importers/native.h"
+#include "server/model/load/weight_source.h"
+#include "server/model/run/transformer.h"
 
 namespace bitsift {
 

@@ -14,7 +14,7 @@
 #include "absl/time/time.h"
 #include "base/progress.h"
 #include "kernels/backend.h"
-#include "server/model/step_runner.h"
+#include "server/model/run/step.h"
 
 namespace bitsift {
 

@@ -7,15 +7,15 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
+#include "base/system/sha256.h"
 #include "kernels/host_backend.h"
-#include "server/checkpoint/model_files.h"
-#include "server/checkpoint/native.h"
-#include "server/checkpoint/sha256.h"
-#include "server/checkpoint/writing.h"
-#include "server/quantize/compressed_tensors.h"
-#include "server/quantize/layer_by_layer.h"
-#include "server/quantize/output_config.h"
-#include "server/quantize/rotation.h"
+#include "server/checkpoint/common/model_files.h"
+#include "server/checkpoint/importers/native.h"
+#include "server/checkpoint/safetensors/writing.h"
+#include "server/quantize/export/compressed_tensors.h"
+#include "server/quantize/export/output_config.h"
+#include "server/quantize/methods/rotation.h"
+#include "server/quantize/run/layer_by_layer.h"
 
 namespace bitsift::quantizer {
 namespace {

@@ -9,10 +9,10 @@
 
 #include "base/progress.h"
 #include "kernels/backend.h"
-#include "server/quantize/calibration.h"
+#include "server/quantize/export/report.h"
 #include "server/quantize/recipe.h"
-#include "server/quantize/report.h"
-#include "server/text/text_documents.h"
+#include "server/quantize/run/calibration.h"
+#include "server/text/common/text_documents.h"
 
 namespace bitsift::quantizer {
 

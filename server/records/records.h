@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/text/chat.h"
+#include "server/text/chat/chat.h"
 
 namespace bitsift {
 

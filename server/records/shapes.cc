@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "base/json_fields.h"
 #include "base/status.h"
-#include "server/text/chat_json.h"
+#include "server/text/chat/chat_json.h"
 
 namespace bitsift {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/status.h"
-#include "server/text/text_stream.h"
+#include "server/text/reply/text_stream.h"
 
 namespace bitsift {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/text/text_documents.h"
+#include "server/text/common/text_documents.h"
 
 namespace bitsift {
 

@@ -5,10 +5,10 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/text/chat_template.h"
-#include "server/text/chat_template_file.h"
-#include "server/text/tokenizer_config.h"
-#include "server/text/tool_notation.h"
+#include "server/text/chat/chat_template.h"
+#include "server/text/chat/chat_template_file.h"
+#include "server/text/chat/tool_notation.h"
+#include "server/text/common/tokenizer_config.h"
 
 namespace bitsift {
 namespace {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/text/chat.h"
+#include "server/text/chat/chat.h"
+#include "server/text/common/text_documents.h"
 #include "server/text/generation_defaults.h"
-#include "server/text/text_documents.h"
-#include "server/text/tokenizer.h"
+#include "server/text/tokenizer/tokenizer.h"
 
 namespace bitsift {
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "clients/cpp/signal_watcher.h"
+#include "base/system/signal_watcher.h"
 #include "tests/testing.h"
 
 namespace bitsift {

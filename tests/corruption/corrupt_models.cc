@@ -18,7 +18,7 @@
 #include "base/status.h"
 #include "kernels/devices.h"
 #include "kernels/random.h"
-#include "server/checkpoint/gguf/text.h"
+#include "server/checkpoint/gguf/text/text.h"
 #include "server/model/model.h"
 #include "server/text/model_text.h"
 #include "tests/corruption/damage.h"

@@ -1,9 +1,9 @@
 set(BITSIFT_TEST_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH
     "A Python that has the packages of requirements/test.txt")
 
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
 foreach(module IN LISTS modules)
-  string(REGEX REPLACE "^test_(.*)\\.py$" "e2e.\\1" name ${module})
+  string(REGEX REPLACE "^(.*/)?test_(.*)\\.py$" "e2e.\\2" name ${module})
   add_test(NAME ${name}
            COMMAND ${BITSIFT_TEST_PYTHON} -m pytest --quiet -p no:cacheprovider ${module}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
@@ -17,7 +17,7 @@ set_tests_properties(e2e.device_faults e2e.gpu_check_simulated PROPERTIES
   LABELS counts SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
 
 if(BITSIFT_HAS_CUDA)
-  add_library(gpu_faults MODULE gpu_faults.cc)
+  add_library(gpu_faults MODULE gpu/gpu_faults.cc)
   target_include_directories(gpu_faults PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(gpu_faults PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 endif()

@@ -2,7 +2,7 @@ bitsift_library(fuzz_targets
   SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc records.cc strings.cc
           target.cc text.cc tokenizer.cc
   PUBLIC bitsift_base
-  PRIVATE bitsift_checkpoint bitsift_model bitsift_records bitsift_testing bitsift_text)
+  PRIVATE bitsift_hub bitsift_model bitsift_records bitsift_testing bitsift_text)
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
@@ -20,8 +20,8 @@ if(BITSIFT_FUZZ)
   # The rest of their library would bring the whole engine into this slow build.
   find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
   bitsift_library(fuzz_borrowed
-    SOURCES ../../server/api/browser_guard.cc ../../server/api/keys.cc
-            ../../server/api/listen_address.cc
+    SOURCES ../../server/api/transport/listen_address.cc ../../server/serving/browser_guard.cc
+            ../../server/serving/calls/keys.cc
     PUBLIC bitsift_base bitsift_utf8
     PRIVATE OpenSSL::Crypto)
   target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_fuzz_borrowed)
@@ -32,6 +32,6 @@ if(BITSIFT_FUZZ)
   target_link_libraries(bitsift_fuzz PRIVATE bitsift_libfuzzer)
   target_link_options(bitsift_fuzz PRIVATE -fsanitize=fuzzer)
 else()
-  target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_serving)
+  target_link_libraries(bitsift_fuzz_targets PRIVATE bitsift_api)
   target_compile_options(bitsift_fuzz_targets PUBLIC -O0)
 endif()

@@ -4,8 +4,8 @@
 
 #include "base/json.h"
 #include "base/utf8.h"
-#include "server/text/chat_template.h"
-#include "server/text/chat_template_file.h"
+#include "server/text/chat/chat_template.h"
+#include "server/text/chat/chat_template_file.h"
 #include "server/text/jinja/json_reader.h"
 #include "server/text/jinja/limits.h"
 #include "server/text/jinja/printing.h"

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/match.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/importers.h"
-#include "server/checkpoint/model_files.h"
 #include "tests/fuzz/properties.h"
 #include "tests/fuzz/target.h"
 

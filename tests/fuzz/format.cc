@@ -5,8 +5,8 @@
 #include "base/json.h"
 #include "base/utf8.h"
 #include "server/text/grammar/automaton.h"
-#include "server/text/reply_grammar.h"
-#include "server/text/tool_call_parser.h"
+#include "server/text/reply/reply_grammar.h"
+#include "server/text/reply/tool_call_parser.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -12,7 +12,7 @@
 #include "server/checkpoint/checkpoint.h"
 #include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/header.h"
-#include "server/checkpoint/gguf/text.h"
+#include "server/checkpoint/gguf/text/text.h"
 #include "tests/fuzz/properties.h"
 #include "tests/fuzz/target.h"
 

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/utf8.h"
-#include "server/model/tensors.h"
-#include "server/text/text_stream.h"
+#include "server/model/spec/tensors.h"
+#include "server/text/reply/text_stream.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/checkpoint/stored_weight.h"
-#include "server/model/config.h"
+#include "server/checkpoint/common/stored_weight.h"
+#include "server/model/spec/config.h"
 #include "server/text/model_text.h"
 
 namespace bitsift::fuzz {

@@ -5,8 +5,8 @@
 
 #include "base/utf8.h"
 #include "server/text/model_text.h"
-#include "server/text/stop_matcher.h"
-#include "server/text/text_stream.h"
+#include "server/text/reply/stop_matcher.h"
+#include "server/text/reply/text_stream.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

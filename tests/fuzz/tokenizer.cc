@@ -1,6 +1,6 @@
 // The files that describe a model's text. An input is a text, with a section for each file.
 
-#include "server/text/tokenizer.h"
+#include "server/text/tokenizer/tokenizer.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "tests/kernels/backend_suite.h"
 
 namespace bitsift {

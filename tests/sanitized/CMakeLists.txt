@@ -22,7 +22,7 @@ endfunction()
 sanitized_program(bitsift_asan
   SANITIZER address
   SOURCES ${PROJECT_SOURCE_DIR}/server/cli/main.cc
-  REBUILD bitsift_api bitsift_engine bitsift_http bitsift_json_api bitsift_serving
+  REBUILD bitsift_api bitsift_engine bitsift_serving
   LIBRARIES bitsift_cli)
 target_compile_definitions(bitsift_asan PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/system/signal_watcher.h"
 #include "base/utf8.h"
 #include "clients/cpp/connect.h"
 #include "clients/cpp/loadtest/driver.h"
@@ -14,7 +15,6 @@
 #include "clients/cpp/loadtest/report.h"
 #include "clients/cpp/loadtest/workload.h"
 #include "clients/cpp/replies.h"
-#include "clients/cpp/signal_watcher.h"
 
 namespace bitsift {
 namespace {

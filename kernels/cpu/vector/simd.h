@@ -104,9 +104,9 @@ void WithConstant(int count, const auto& body) {
 //     Widen                                those sums as int32
 //     kRemovedBias                         what all that has subtracted from each byte
 #if BITSIFT_LANES == 16
-#include "kernels/cpu/vector/simd_avx512.h"
+#include "kernels/cpu/isa/avx512.h"
 #elif BITSIFT_LANES == 8
-#include "kernels/cpu/vector/simd_avx2.h"
+#include "kernels/cpu/isa/avx2.h"
 #else
-#include "kernels/cpu/vector/simd_portable.h"
+#include "kernels/cpu/isa/portable.h"
 #endif

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/runtime/gpu.h"
 
 namespace bitsift::gpu {
 

@@ -1,6 +1,6 @@
 #include "kernels/cuda/checks/plain_dots.h"
-#include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/tiles.cuh"
 
 namespace bitsift::gpu {
 namespace {

@@ -2,7 +2,7 @@
 // memory, asynchronous copies, tensor cores or split-K.
 #pragma once
 
-#include "kernels/cuda/product.h"
+#include "kernels/cuda/linear/product.h"
 
 namespace bitsift::gpu {
 

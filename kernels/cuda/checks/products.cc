@@ -6,7 +6,7 @@
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/checks/comparison.h"
 #include "kernels/cuda/checks/plain_dots.h"
-#include "kernels/cuda/experts.h"
+#include "kernels/cuda/experts/experts.h"
 #include "kernels/host_backend.h"
 #include "kernels/reference/reference.h"
 

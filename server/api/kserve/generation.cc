@@ -7,9 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/refusal.h"
 #include "base/status.h"
-#include "server/api/json_settings.h"
+#include "server/api/json/json_settings.h"
+#include "server/api/json/request_fields.h"
 #include "server/api/kserve/tensors.h"
-#include "server/api/request_fields.h"
 
 namespace bitsift::kserve {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "inference/kserve.pb.h"
-#include "server/api/call_log.h"
-#include "server/api/submission.h"
-#include "server/engine/model_registry.h"
+#include "server/serving/calls/call_log.h"
+#include "server/serving/calls/submission.h"
+#include "server/serving/models/model_registry.h"
 
 namespace bitsift::kserve {
 

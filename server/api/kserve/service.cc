@@ -8,8 +8,8 @@
 #include "server/api/kserve/generation.h"
 #include "server/api/kserve/stream.h"
 #include "server/api/kserve/tensors.h"
-#include "server/api/request_size.h"
-#include "server/engine/reply_group.h"
+#include "server/engine/reply/reply_group.h"
+#include "server/serving/calls/request_size.h"
 
 namespace bitsift::kserve {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "server/api/server_state.h"
+#include "server/serving/server_state.h"
 
 namespace grpc {
 class Service;

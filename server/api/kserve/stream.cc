@@ -13,10 +13,10 @@
 #include "base/refusal.h"
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/api/inflate.h"
 #include "server/api/kserve/generation.h"
-#include "server/api/request_size.h"
-#include "server/engine/reply_group.h"
+#include "server/api/transport/grpc/inflate.h"
+#include "server/engine/reply/reply_group.h"
+#include "server/serving/calls/request_size.h"
 
 namespace bitsift::kserve {
 namespace {

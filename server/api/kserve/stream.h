@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/api/grpc_call.h"
+#include "server/api/transport/grpc/grpc_call.h"
 
 namespace bitsift::kserve {
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "base/json.h"
-#include "server/api/http_server.h"
+#include "server/api/transport/http/http_server.h"
 
 namespace bitsift::openai {
 

@@ -6,12 +6,12 @@
 
 #include "base/refusal.h"
 #include "base/status.h"
-#include "server/api/json_settings.h"
+#include "server/api/json/json_settings.h"
 #include "server/api/openai/answers.h"
 #include "server/api/openai/response.h"
-#include "server/api/request_size.h"
-#include "server/engine/check_request.h"
-#include "server/engine/reply_group.h"
+#include "server/engine/reply/reply_group.h"
+#include "server/engine/request/check_request.h"
+#include "server/serving/calls/request_size.h"
 
 namespace bitsift::openai {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "base/refusal.h"
 #include "base/status.h"
-#include "server/api/json_settings.h"
-#include "server/api/request_fields.h"
-#include "server/text/chat_json.h"
+#include "server/api/json/json_settings.h"
+#include "server/api/json/request_fields.h"
+#include "server/text/chat/chat_json.h"
 
 namespace bitsift::openai {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/api/call_log.h"
-#include "server/api/submission.h"
+#include "server/serving/calls/call_log.h"
+#include "server/serving/calls/submission.h"
 
 namespace bitsift::openai {
 

@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/utf8.h"
-#include "server/api/json_settings.h"
+#include "server/api/json/json_settings.h"
 #include "server/api/openai/answers.h"
 
 namespace bitsift::openai {

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/json.h"
-#include "server/api/http_server.h"
 #include "server/api/openai/request.h"
-#include "server/engine/served_model.h"
+#include "server/api/transport/http/http_server.h"
+#include "server/serving/models/served_model.h"
 
 namespace bitsift::openai {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "server/api/http_server.h"
-#include "server/api/server_state.h"
+#include "server/api/transport/http/http_server.h"
+#include "server/serving/server_state.h"
 
 namespace bitsift::openai {
 

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/status.h"
-#include "server/checkpoint/model_files.h"
+#include "server/checkpoint/common/model_files.h"
 
 namespace bitsift {
 namespace {

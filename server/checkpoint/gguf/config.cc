@@ -7,9 +7,9 @@
 #include <set>
 
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

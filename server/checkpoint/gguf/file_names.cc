@@ -10,8 +10,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/header.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/file_names.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/system/mapped_file.h"
 #include "server/checkpoint/gguf/header.h"
-#include "server/checkpoint/mapped_file.h"
 
 namespace bitsift {
 

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "base/status.h"
-#include "server/checkpoint/model_files.h"
+#include "server/checkpoint/common/model_files.h"
 
 namespace bitsift {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

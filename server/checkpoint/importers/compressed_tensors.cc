@@ -10,10 +10,10 @@
 #include <limits>
 
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 #include "server/checkpoint/importers/targets.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

@@ -12,10 +12,10 @@
 #include <memory>
 
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/gptq_version.h"
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

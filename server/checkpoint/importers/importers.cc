@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/methods.h"
+#include "server/checkpoint/importers/native.h"
 #include "server/checkpoint/importers/settings.h"
-#include "server/checkpoint/model_files.h"
-#include "server/checkpoint/native.h"
 
 namespace bitsift {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/quant/quant_matrix.h"
+#include "server/checkpoint/common/stored_weight.h"
 #include "server/checkpoint/importers/module.h"
-#include "server/checkpoint/stored_weight.h"
 
 namespace bitsift {
 

@@ -6,9 +6,9 @@
 //
 // Any of them may have a pre_quant_scale, which multiplies the inputs.
 #include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
-#include "server/checkpoint/model_files.h"
 
 namespace bitsift {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/checkpoint/tensor_files.h"
+#include "server/checkpoint/safetensors/tensor_files.h"
 
 namespace bitsift {
 

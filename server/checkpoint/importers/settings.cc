@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "kernels/quant/codec.h"
-#include "server/checkpoint/model_files.h"
+#include "server/checkpoint/common/model_files.h"
 
 namespace bitsift {
 namespace {

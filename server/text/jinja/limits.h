@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <string_view>
 
+#include "server/text/common/marked_text.h"
 #include "server/text/jinja/error.h"
-#include "server/text/marked_text.h"
 
 namespace bitsift::jinja {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "server/text/jinja/syntax.h"
+#include "server/text/common/marked_text.h"
+#include "server/text/jinja/parser/syntax.h"
 #include "server/text/jinja/value.h"
-#include "server/text/marked_text.h"
 
 namespace bitsift::jinja {
 

@@ -2,8 +2,8 @@
 
 #include "base/utf8.h"
 #include "server/text/jinja/limits.h"
+#include "server/text/jinja/parser/statement_parser.h"
 #include "server/text/jinja/renderer.h"
-#include "server/text/jinja/statement_parser.h"
 
 namespace bitsift::jinja {
 namespace {

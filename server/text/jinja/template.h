@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/text/common/marked_text.h"
 #include "server/text/jinja/value.h"
-#include "server/text/marked_text.h"
 
 namespace bitsift::jinja {
 

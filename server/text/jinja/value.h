@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/text/marked_text.h"
+#include "server/text/common/marked_text.h"
 
 namespace bitsift::jinja {
 

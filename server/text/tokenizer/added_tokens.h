@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "server/text/marked_text.h"
+#include "server/text/common/marked_text.h"
 
 namespace bitsift {
 

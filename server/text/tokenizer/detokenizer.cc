@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/utf8.h"
-#include "server/text/tokenizer/byte_tokens.h"
+#include "server/text/tokenizer/bpe/byte_tokens.h"
 #include "server/text/tokenizer/parts.h"
 
 namespace bitsift {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/text/tokenizer.h"
+#include "server/text/tokenizer/tokenizer.h"
 
 namespace bitsift {
 

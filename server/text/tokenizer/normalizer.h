@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/text/marked_text.h"
+#include "server/text/common/marked_text.h"
 #include "server/text/tokenizer/pattern.h"
 
 namespace bitsift {

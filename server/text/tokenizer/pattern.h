@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "server/text/marked_text.h"
+#include "server/text/common/marked_text.h"
 
 struct pcre2_real_code_8;
 

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "kernels/cuda/cublas_lt.h"
-#include "kernels/cuda/graphs.h"
+#include "kernels/cuda/runtime/cublas_lt.h"
+#include "kernels/cuda/runtime/graphs.h"
 #include "tests/bench/workload.h"
 #include "tests/kernels/device_data.h"
 

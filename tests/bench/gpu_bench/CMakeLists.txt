@@ -14,5 +14,5 @@ bitsift_unite(gpu_bench)
 set_target_properties(gpu_bench PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
 target_compile_options(gpu_bench PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O1>")
 target_link_libraries(gpu_bench
-  PRIVATE bitsift_baseline bitsift_devices bitsift_engine bitsift_model ${CMAKE_DL_LIBS})
+  PRIVATE bitsift_baseline bitsift_devices bitsift_eval ${CMAKE_DL_LIBS})
 target_link_options(gpu_bench PRIVATE LINKER:--wrap=cudaLaunchKernelExC)

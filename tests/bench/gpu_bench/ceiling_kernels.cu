@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/device/launch.cuh"
 #include "tests/bench/gpu_bench/ceiling_kernels.h"
 
 namespace bitsift::bench {

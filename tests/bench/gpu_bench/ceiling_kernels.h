@@ -1,7 +1,7 @@
 // Kernels that each use one resource of a GPU, and nothing else.
 #pragma once
 
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/runtime/gpu.h"
 
 namespace bitsift::bench {
 

@@ -1,7 +1,7 @@
 #include <bit>
 #include <functional>
 
-#include "kernels/cuda/graphs.h"
+#include "kernels/cuda/runtime/graphs.h"
 #include "tests/bench/gpu_bench/ceiling_kernels.h"
 #include "tests/bench/gpu_bench/kinds.h"
 #include "tests/bench/gpu_bench/measure.h"

@@ -4,7 +4,7 @@
 #include <bit>
 #include <future>
 
-#include "server/engine/benchmark.h"
+#include "server/eval/benchmark.h"
 #include "tests/bench/gpu_bench/measure.h"
 #include "tests/bench/gpu_bench/specs.h"
 #include "tests/kernels/device_data.h"

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/problems.h"
 #include "tests/kernels/tolerance.h"

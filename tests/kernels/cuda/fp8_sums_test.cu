@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include "kernels/cuda/mma_pipeline.cuh"
+#include "kernels/cuda/linear/mma_pipeline.cuh"
 
 namespace {
 

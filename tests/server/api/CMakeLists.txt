@@ -1,2 +1,2 @@
 bitsift_test(api SOURCES api_test.cc browser_guard_test.cc request_fields_test.cc serving_test.cc
-             LIBRARIES bitsift_api bitsift_client bitsift_http)
+             LIBRARIES bitsift_api bitsift_client)

@@ -10,9 +10,9 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "clients/cpp/client.h"
-#include "server/api/dispatcher.h"
 #include "server/api/grpc_server.h"
-#include "server/api/listen_address.h"
+#include "server/api/transport/listen_address.h"
+#include "server/serving/calls/dispatcher.h"
 #include "tests/server/api/counting_model.h"
 #include "tests/testing.h"
 

@@ -1,4 +1,4 @@
-#include "server/api/browser_guard.h"
+#include "server/serving/browser_guard.h"
 
 #include "base/refusal.h"
 #include "tests/testing.h"

@@ -1,4 +1,4 @@
-#include "server/api/request_fields.h"
+#include "server/api/json/request_fields.h"
 
 #include <map>
 #include <nlohmann/json.hpp>

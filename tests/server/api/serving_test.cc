@@ -9,11 +9,11 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "server/api/http_server.h"
-#include "server/api/listener.h"
-#include "server/api/metrics.h"
-#include "server/api/model_admin.h"
-#include "server/checkpoint/file_descriptor.h"
+#include "base/system/file_descriptor.h"
+#include "server/api/transport/http/http_server.h"
+#include "server/api/transport/listener.h"
+#include "server/serving/metrics.h"
+#include "server/serving/models/model_admin.h"
 #include "tests/server/api/counting_model.h"
 #include "tests/testing.h"
 

@@ -1,4 +1,4 @@
-#include "server/checkpoint/tensor_files.h"
+#include "server/checkpoint/safetensors/tensor_files.h"
 
 #include <sys/stat.h>
 

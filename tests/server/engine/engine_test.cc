@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "server/engine/benchmark.h"
+#include "server/eval/benchmark.h"
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 #include "kernels/random.h"
-#include "server/engine/page_pool.h"
+#include "server/engine/cache/page_pool.h"
 
 namespace bitsift {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "server/model/step_runner.h"
+#include "server/model/run/step.h"
 
 namespace bitsift {
 

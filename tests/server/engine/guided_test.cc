@@ -5,7 +5,7 @@
 
 #include "kernels/devices.h"
 #include "server/engine/engine.h"
-#include "server/engine/guide.h"
+#include "server/engine/reply/guide.h"
 #include "server/model/model.h"
 #include "server/text/model_text.h"
 #include "tests/testing.h"

@@ -1,4 +1,4 @@
-#include "server/engine/page_pool.h"
+#include "server/engine/cache/page_pool.h"
 
 #include <gtest/gtest.h>
 

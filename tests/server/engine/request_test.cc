@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "base/files.h"
-#include "server/engine/check_request.h"
 #include "server/engine/engine.h"
+#include "server/engine/request/check_request.h"
 #include "server/text/model_text.h"
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"

@@ -1,4 +1,4 @@
-#include "server/engine/scheduler.h"
+#include "server/engine/schedule/scheduler.h"
 
 #include <deque>
 #include <random>

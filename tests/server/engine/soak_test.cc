@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "server/engine/model_registry.h"
+#include "server/serving/models/model_registry.h"
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 

@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "server/checkpoint/gguf/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
-#include "server/checkpoint/gguf/text.h"
+#include "server/checkpoint/gguf/text/text.h"
 #include "server/text/model_text.h"
 
 namespace bitsift {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/json.h"
-#include "server/checkpoint/hub.h"
+#include "server/hub/hub.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/fixtures.h"
 

@@ -8,10 +8,10 @@
 #include "base/files.h"
 #include "server/checkpoint/checkpoint.h"
 #include "server/checkpoint/gguf/config.h"
-#include "server/checkpoint/gguf/text.h"
-#include "server/checkpoint/gguf/word_rules.h"
+#include "server/checkpoint/gguf/text/text.h"
+#include "server/checkpoint/gguf/text/word_rules.h"
 #include "server/text/model_text.h"
-#include "server/text/tokenizer/tokenizer_file.h"
+#include "server/text/tokenizer/files/tokenizer_file.h"
 #include "tests/server/gguf/fixtures.h"
 
 namespace bitsift {

@@ -7,7 +7,7 @@
 #include "base/files.h"
 #include "kernels/quant/float_formats.h"
 #include "server/checkpoint/checkpoint.h"
-#include "server/checkpoint/model_files.h"
+#include "server/checkpoint/common/model_files.h"
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 #include "tests/server/model/quantized_fixtures.h"

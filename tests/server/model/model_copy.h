@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "server/checkpoint/tensor_files.h"
+#include "server/checkpoint/safetensors/tensor_files.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "kernels/quant/float_formats.h"
-#include "server/model/scan_policy.h"
+#include "server/model/heads/scan_policy.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/fixtures.h"
 

@@ -1,11 +1,11 @@
-#include "server/quantize/evaluate.h"
+#include "server/eval/evaluate.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <vector>
 
-#include "server/quantize/windows.h"
+#include "server/eval/windows.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -2,11 +2,11 @@
 
 #include "kernels/devices.h"
 #include "kernels/quant/quantize.h"
-#include "server/quantize/budget.h"
-#include "server/quantize/fitting.h"
-#include "server/quantize/rescaling.h"
-#include "server/quantize/rotation.h"
-#include "server/quantize/rounding.h"
+#include "server/quantize/methods/fitting.h"
+#include "server/quantize/methods/rescaling.h"
+#include "server/quantize/methods/rotation.h"
+#include "server/quantize/methods/rounding.h"
+#include "server/quantize/plan/budget.h"
 #include "tests/server/model/fixtures.h"
 
 namespace bitsift::quantizer {

@@ -5,8 +5,8 @@
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 #include "base/utf8.h"
-#include "server/text/chat_template.h"
-#include "server/text/chat_variables.h"
+#include "server/text/chat/chat_template.h"
+#include "server/text/chat/chat_variables.h"
 #include "server/text/model_text.h"
 #include "tests/testing.h"
 

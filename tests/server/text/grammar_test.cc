@@ -9,7 +9,7 @@
 #include "kernels/random.h"
 #include "server/text/grammar/matcher.h"
 #include "server/text/model_text.h"
-#include "server/text/reply_grammar.h"
+#include "server/text/reply/reply_grammar.h"
 #include "tests/testing.h"
 
 namespace bitsift::grammar {

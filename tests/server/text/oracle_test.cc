@@ -4,9 +4,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "base/json.h"
-#include "server/text/chat_template.h"
+#include "server/text/chat/chat_template.h"
 #include "server/text/model_text.h"
-#include "server/text/text_stream.h"
+#include "server/text/reply/text_stream.h"
 #include "tests/testing.h"
 
 namespace bitsift {

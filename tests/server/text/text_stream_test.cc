@@ -1,4 +1,4 @@
-#include "server/text/text_stream.h"
+#include "server/text/reply/text_stream.h"
 
 #include <random>
 

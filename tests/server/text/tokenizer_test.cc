@@ -1,4 +1,4 @@
-#include "server/text/tokenizer.h"
+#include "server/text/tokenizer/tokenizer.h"
 
 #include <random>
 
@@ -6,7 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/files.h"
 #include "base/utf8.h"
-#include "server/text/tokenizer/merge_queue.h"
+#include "server/text/tokenizer/bpe/merge_queue.h"
 #include "tests/testing.h"
 
 namespace bitsift {

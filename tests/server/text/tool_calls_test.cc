@@ -1,8 +1,8 @@
 // Picking calls out of a reply, and enforcing them.
 #include "absl/strings/str_cat.h"
 #include "server/text/grammar/automaton.h"
-#include "server/text/reply_grammar.h"
-#include "server/text/tool_call_parser.h"
+#include "server/text/reply/reply_grammar.h"
+#include "server/text/reply/tool_call_parser.h"
 #include "tests/testing.h"
 
 namespace bitsift {

@@ -1,0 +1,78 @@
+// The attention operation, and the kernels that it is made of.
+#pragma once
+
+#include "kernels/cuda/runtime/gpu.h"
+
+namespace bitsift::gpu {
+
+// The f16 kernel multiplies this many elements of a head at a time.
+inline constexpr int kHeadUnit = 32;
+// Its warps each take this many queries, the height of a tensor-core operand.
+inline constexpr int kWarpQueries = 16;
+
+// The size of a head in the cache. For the tensor cores it is padded with zeros to a size that has
+// a kernel.
+constexpr int CachedHeadSize(const AttentionShape& shape) {
+  if (shape.kv_type == KvType::kF32) return shape.head_size;
+  return shape.head_size > 4 * kHeadUnit ? kMaxHeadSize : RoundUp(shape.head_size, kHeadUnit);
+}
+
+constexpr bool HasScales(KvType type) { return type == KvType::kInt8 || type == KvType::kFp8; }
+
+// A page holds, for each KV head, the keys of its tokens and then their values. With 8-bit
+// elements, the float scales of the keys and of the values follow.
+constexpr int CachedHeadBytes(KvType type, int cached_size) {
+  const int token_bytes =
+      HasScales(type) ? cached_size + 4 : cached_size * (type == KvType::kF32 ? 4 : 2);
+  return 2 * kPageTokens * token_bytes;
+}
+
+constexpr int64_t CachedPageBytes(const AttentionShape& shape) {
+  return int64_t{shape.kv_heads} * CachedHeadBytes(shape.kv_type, CachedHeadSize(shape));
+}
+
+// Where there are too few queries to fill the device, each one's context is cut into parts that
+// different warps take. A part leaves its softmax unfinished, for the merge.
+struct ContextParts {
+  int count = 1;  // with 1, the kernel writes the output itself
+  // Whether part i has every count-th page from page i, and not a run of them. That does not depend
+  // on where a batch's queries end.
+  bool interleaved = false;
+  // For decoding: how many fill the device. Only a long context is cut into more.
+  int filling = 1;
+  // [tokens * heads][count][head_size]: the sum of the values, each times e^(score - peak).
+  float* values = nullptr;
+  // [tokens * heads][count]: the peak score, which is -infinity for an empty part, and the sum of
+  // e^(score - peak).
+  float2* weights = nullptr;
+  unsigned* arrivals = nullptr;  // [sequences][KV heads], zero between launches
+};
+
+// This one kernel is the whole operation, where it fits.
+bool FitsDecodeAttention(const AttentionOp& op);
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+
+// Norms and rotates queries in place, and keys on their way to the cache with the values.
+void LaunchKvWrite(const Queue& queue, const AttentionOp& op);
+
+// The warps that each part of the contexts takes.
+int64_t F16AttentionWarps(const AttentionOp& op);
+
+void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+void LaunchMergeParts(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+
+class AttentionRunner {
+ public:
+  AttentionRunner() = default;
+  AttentionRunner(const Queue& queue, const Limits& limits, ScratchAllocator& scratch);
+
+  void Run(const AttentionOp& op) const;
+
+ private:
+  Queue queue_;
+  ContextParts parts_;
+  int64_t part_capacity_ = 0;
+};
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,262 @@
+// The codecs on the GPU. Every kernel that reads weights is written once, over a decoder with
+//
+//   Operand                __half or __nv_bfloat16
+//   kBits                  the bits of a code that it reads: a lane's words of a tile
+//   kStoredBits            those that a tile holds
+//   kScaled                whether the codec has scales
+//   kCommon                whether it is worth the build time of a second, faster narrow kernel
+//   Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its words
+//   Decode(words, octet)   the values of an octet as operands, in the order of its columns
+//   Exact(words, code)     one value as a float, where an operand cannot hold it
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/weights/packed_weights.h"
+
+namespace bitsift::gpu {
+
+// Codes lie whole, one after another.
+template <int Bits, typename OperandType = __half>
+struct BasicDecoder {
+  using Operand = OperandType;
+  static constexpr int kBits = Bits;
+  static constexpr int kStoredBits = Bits;
+  static constexpr bool kScaled = Bits < 16;
+  static constexpr bool kCommon = false;
+
+  static constexpr int Place(int code, int bit) { return code * Bits + bit; }
+};
+
+template <typename Operand>
+struct PlainDecoder : BasicDecoder<16, Operand> {
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    return {words[4 * octet], words[4 * octet + 1], words[4 * octet + 2], words[4 * octet + 3]};
+  }
+};
+
+// Codes are cut into planes, whose widths are the binary digits of their own, the widest for the
+// low bits. In a plane, neighbours lie 16 bits apart, so that one mask takes out a pair.
+template <typename Decoder, int Bits>
+struct PlanarDecoder : BasicDecoder<Bits> {
+  static constexpr int WidthFrom(int low) {
+    return Bits - low >= 8 ? 8 : Bits - low >= 4 ? 4 : Bits - low >= 2 ? 2 : 1;
+  }
+
+  static constexpr int Place(int code, int bit) {
+    int low = 0;
+    while (bit >= low + WidthFrom(low)) low += WidthFrom(low);
+    const int place = code / 2 * WidthFrom(low);
+    return (low + place / 16) * 32 + code % 2 * 16 + place % 16 + bit - low;
+  }
+
+  // `fill`, with the codes of a pair written into its halves from bit `To` on.
+  template <int To, int Low = 0>
+  __device__ static Pair Codes(const uint32_t* words, int pair, Pair fill) {
+    constexpr int kWidth = WidthFrom(Low);
+    const uint32_t word = words[Low + pair * kWidth / 16];
+    const int up = To + Low - pair * kWidth % 16;
+    const Pair codes = MaskAndFill(up >= 0 ? word << up : word >> -up,
+                                   (((1 << kWidth) - 1) << (To + Low)) * 0x10001U, fill);
+    if constexpr (Low + kWidth < Bits) return Codes<To, Low + kWidth>(words, pair, codes);
+    return codes;
+  }
+
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    return {Decoder::Two(words, 4 * octet), Decoder::Two(words, 4 * octet + 1),
+            Decoder::Two(words, 4 * octet + 2), Decoder::Two(words, 4 * octet + 3)};
+  }
+};
+
+// The last bit of the f16 number 1024 is worth 1, so an integer that is written into its mantissa
+// is added to it, and one subtraction finishes the conversion.
+inline constexpr Pair kTwo1024s = 0x64006400;
+
+__device__ inline Pair Subtract(Pair a, Pair b) {
+  return AsPair(__hsub2(AsHalves(a), AsHalves(b)));
+}
+__device__ inline Pair Multiply(Pair a, Pair b) {
+  return AsPair(__hmul2(AsHalves(a), AsHalves(b)));
+}
+
+__device__ inline uint4 Multiply(uint4 octet, Pair b) {
+  return {Multiply(octet.x, b), Multiply(octet.y, b), Multiply(octet.z, b), Multiply(octet.w, b)};
+}
+
+template <int Bits>
+struct IntegerDecoder : PlanarDecoder<IntegerDecoder<Bits>, Bits> {
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    return Subtract(IntegerDecoder::template Codes<0>(words, pair, kTwo1024s),
+                    kTwo1024s + (0x10001 << (Bits - 1)));
+  }
+};
+
+struct Int4Decoder : PlanarDecoder<Int4Decoder, 4> {
+  static constexpr bool kCommon = true;
+
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    if (pair % 2 == 0) return IntegerDecoder<4>::Two(words, pair);
+    // Leaving the code four bits up saves a shift: (1024 + 16 code) / 16 - 72.
+    constexpr Pair kSixteenths = 0x2C002C00;
+    constexpr Pair kMinus72s = 0xD480D480;
+    return AsPair(__hfma2(AsHalves(Codes<4>(words, pair, kTwo1024s)), AsHalves(kSixteenths),
+                          AsHalves(kMinus72s)));
+  }
+};
+
+// A tile of int4+4 holds its upper plane, and then its lower one.
+struct BothPlanesDecoder : PlanarDecoder<BothPlanesDecoder, 8> {
+  static constexpr bool kCommon = true;
+
+  static constexpr int Place(int code, int bit) {
+    return (bit < 4 ? 128 : 0) + Int4Decoder::Place(code, bit % 4);
+  }
+
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    const Pair upper = Int4Decoder::Codes<4>(words, pair, kTwo1024s);
+    return Subtract(Int4Decoder::Codes<0>(words + 4, pair, upper),
+                    kTwo1024s + kInt4Plus4Zero * 0x10001);
+  }
+};
+
+struct UpperPlaneDecoder : PlanarDecoder<UpperPlaneDecoder, 4> {
+  static constexpr bool kCommon = true;
+  static constexpr int kStoredBits = 8;
+
+  // The last bit of 512 is worth a half: (512 + 16 code) - 640.5.
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    constexpr Pair kTwo512s = 0x60006000;
+    constexpr auto kHalves = static_cast<Pair>(2 * kCoarseStep * kCoarseZero);
+    return Subtract(Codes<5>(words, pair, kTwo512s), kTwo512s + kHalves * 0x10001);
+  }
+};
+
+// As the low bits of an f16's exponent, a code's is too small by a constant, for subnormals as
+// well.
+template <int ExponentBits, int MantissaBits>
+struct FloatDecoder
+    : PlanarDecoder<FloatDecoder<ExponentBits, MantissaBits>, 1 + ExponentBits + MantissaBits> {
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    const Pair codes = FloatDecoder::template Codes<10 - MantissaBits>(words, pair, 0);
+    if constexpr (ExponentBits == 5) return codes;
+    constexpr Pair kMagnitudes = ((1 << (10 + ExponentBits)) - 1) * 0x10001U;
+    constexpr Pair kRebias = ((31 - (1 << (ExponentBits - 1))) << 10) * 0x10001U;
+    return Multiply(MaskAndFill(codes << (5 - ExponentBits), 0x80008000, codes & kMagnitudes),
+                    kRebias);
+  }
+};
+
+struct Int8Decoder : BasicDecoder<8> {
+  static constexpr bool kCommon = true;
+
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    words += 2 * octet;
+    return {Two(words[0], 0x5150), Two(words[0], 0x5352), Two(words[1], 0x5150),
+            Two(words[1], 0x5352)};
+  }
+
+ private:
+  __device__ static Pair Two(uint32_t word, uint32_t selector) {
+    return Subtract(__byte_perm(word, kTwo1024s, selector), kTwo1024s + 0x00800080);
+  }
+};
+
+struct Fp8Decoder : BasicDecoder<8> {
+  static constexpr bool kCommon = true;
+
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    words += 2 * octet;
+    return {Two(words[0]), Two(words[0] >> 16), Two(words[1]), Two(words[1] >> 16)};
+  }
+
+  __device__ static Pair Two(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+    return AsPair(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
+#else
+    // As in FloatDecoder.
+    constexpr Pair kTwo256s = 0x5C005C00;
+    const uint32_t high_bytes = __byte_perm(codes, 0, 0x1404);
+    return Multiply(MaskAndFill(high_bytes >> 1, 0x3F803F80, high_bytes & 0x80008000), kTwo256s);
+#endif
+  }
+};
+
+// The table lives in registers, as the low and the high bytes of its values in f16. A nibble of a
+// byte permutation's selector is then a code.
+template <Codec Table>
+struct TableDecoder : BasicDecoder<4> {
+  static constexpr std::array<float, 16> kTable = Table == Codec::kNf4   ? kNf4Values
+                                                  : Table == Codec::kIq4 ? kIq4Values
+                                                                         : kBnbFp4Values;
+
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    const uint2 first = Four(words[octet]);
+    const uint2 second = Four(words[octet] >> 16);
+    return {first.x, first.y, second.x, second.y};
+  }
+
+  __device__ static float Exact(const uint32_t* words, int code) {
+    static constexpr std::array<float, 16> kValues = kTable;
+    return kValues[words[code / kOctet] >> code % kOctet * 4 & 15];
+  }
+
+ private:
+  // One byte of each of four neighbouring values, none of which is subnormal in f16.
+  static constexpr uint32_t TableWord(std::array<float, 16> values, int first, int byte) {
+    uint32_t word = 0;
+    for (int i = 0; i < 4; ++i) {
+      const auto bits = __builtin_bit_cast(uint32_t, values[first + i]);
+      const uint32_t magnitude = bits & 0x7FFFFFFF;
+      const uint32_t half =
+          magnitude == 0 ? 0 : (bits >> 16 & 0x8000) | (magnitude - (112 << 23) + 0x1000) >> 13;
+      word |= (half >> 8 * byte & 0xFF) << 8 * i;
+    }
+    return word;
+  }
+
+  template <int First, int Byte>
+  static constexpr uint32_t kTableWord = TableWord(kTable, First, Byte);
+
+  template <int Byte>
+  __device__ static uint32_t Bytes(uint32_t codes) {
+    return __byte_perm(__byte_perm(kTableWord<0, Byte>, kTableWord<4, Byte>, codes & 0x7777),
+                       __byte_perm(kTableWord<8, Byte>, kTableWord<12, Byte>, codes & 0x7777),
+                       MaskAndFill(codes >> 1, 0x4444, 0x3210));
+  }
+
+  __device__ static uint2 Four(uint32_t codes) {
+    const uint32_t low = Bytes<0>(codes);
+    const uint32_t high = Bytes<1>(codes);
+    return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+  }
+};
+
+// Calls `visit` with the decoder of the codec's packed form.
+template <typename Visitor>
+void WithDecoder(Codec codec, Precision precision, Visitor visit) {
+  switch (codec) {
+    case Codec::kF32:
+    case Codec::kF16: return visit(PlainDecoder<__half>());
+    case Codec::kBf16: return visit(PlainDecoder<__nv_bfloat16>());
+    case Codec::kInt2: return visit(IntegerDecoder<2>());
+    case Codec::kInt3: return visit(IntegerDecoder<3>());
+    case Codec::kInt4: return visit(Int4Decoder());
+    case Codec::kInt5: return visit(IntegerDecoder<5>());
+    case Codec::kInt6: return visit(IntegerDecoder<6>());
+    case Codec::kInt8: return visit(Int8Decoder());
+    case Codec::kInt4Plus4:
+      return precision == Precision::kCoarse ? visit(UpperPlaneDecoder())
+                                             : visit(BothPlanesDecoder());
+    case Codec::kNf4: return visit(TableDecoder<Codec::kNf4>());
+    case Codec::kIq4: return visit(TableDecoder<Codec::kIq4>());
+    case Codec::kBnbFp4: return visit(TableDecoder<Codec::kBnbFp4>());
+    case Codec::kFp4: return visit(FloatDecoder<2, 1>());
+    case Codec::kFp6: return visit(FloatDecoder<3, 2>());
+    case Codec::kFp8: return visit(Fp8Decoder());
+    case Codec::kFp8E5m2: return visit(FloatDecoder<5, 2>());
+    case Codec::kFp12: return visit(FloatDecoder<4, 7>());
+  }
+}
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,84 @@
+// Mixtures of experts. A visit is one token's use of one expert. The device sorts visits by their
+// expert, so the host never learns the routes.
+#pragma once
+
+#include <map>
+
+#include "kernels/cuda/linear/linear.h"
+
+namespace bitsift::gpu {
+
+inline constexpr int kExpertStacks = 3;  // gate, up and down
+
+// An operation's visits, with those of an expert as neighbours.
+struct Visits {
+  int32_t* tokens = nullptr;  // [visits]
+  int32_t* places = nullptr;  // [tokens][choices]: the visit of each route
+  Pass* passes = nullptr;     // [2][most_passes]: for the gated product, and for the one after it
+  int pass_tokens = 0;
+  int most_passes = 0;
+};
+
+// Experts of the host that the device holds, in slots of their three slices.
+struct ExpertCache {
+  static constexpr int32_t kNone = -1;
+
+  struct Fill {
+    int32_t expert;  // kNone past the last
+    int32_t slot;
+  };
+
+  int slots = 0;  // 0 if there is no cache
+  int64_t slot_bytes = 0;
+  std::byte* memory = nullptr;
+  int32_t* slots_of = nullptr;    // [layers][experts]
+  int32_t* owners = nullptr;      // [slots]: indexes into `slots_of`
+  uint64_t* last_uses = nullptr;  // [slots], in ticks of `clock`
+  uint64_t* clock = nullptr;      // operations so far
+  Fill* fills = nullptr;          // [experts]: what the current operation must copy in
+};
+
+// A layer's experts as the kernels see them.
+struct ExpertLayer {
+  PackedMatrix stacks[kExpertStacks];
+  ExpertCache cache;
+  int first_expert = 0;  // in ExpertCache::slots_of
+
+  constexpr int experts() const { return stacks[0].slices; }
+};
+
+void LaunchRoute(const Queue& queue, const RouteOp& op);
+
+// Sorts the visits, gives their experts slots in the cache if there is one, and fills those.
+void LaunchGroupVisits(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
+                       const Visits& visits);
+
+// Adds the visits' outputs, [visits][width], to the residual.
+void LaunchCombineVisits(const Queue& queue, const ExpertsOp& op, const Visits& visits,
+                         const float* outputs);
+
+// The most visits in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
+int PassTokens(const Queue& queue, int tokens, int choices, int experts);
+
+// The experts operation: its scratch memory and its cache.
+class ExpertsRunner {
+ public:
+  void Reserve(const Queue& queue, const Limits& limits, ScratchAllocator& scratch);
+  absl::StatusOr<int> Cache(const Queue& queue, std::span<const ExpertWeights> layers,
+                            int64_t bytes);
+  void Run(const ExpertsOp& op, const LinearRunner& linear) const;
+
+ private:
+  void RunOnePrecision(const ExpertsOp& op, Precision precision, const LinearRunner& linear) const;
+
+  Queue queue_;
+  Visits visits_;
+  float* hidden_ = nullptr;   // [visits][an expert's size]
+  float* outputs_ = nullptr;  // [visits][the residual's width]
+
+  ScratchAllocator cache_memory_;
+  ExpertCache cache_;
+  std::map<const Weights*, int> first_experts_;  // of the cached layers, by their gates
+};
+
+}  // namespace bitsift::gpu

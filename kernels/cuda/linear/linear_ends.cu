@@ -1,0 +1,189 @@
+// What comes before a matrix multiplication, and what comes after cuBLASLt's.
+
+#include <cuda_fp8.h>
+
+#include <algorithm>
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/linear/operands.cuh"
+#include "kernels/cuda/linear/product.cuh"
+
+namespace bitsift::gpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// Four neighbouring values of a row, with zeros past its end. Real models have aligned rows.
+__device__ float4 LoadQuad(const float* row, int column, int columns) {
+  if (column + 4 <= columns && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
+    return *reinterpret_cast<const float4*>(row + column);
+  }
+  const auto at = [&](int i) { return column + i < columns ? row[column + i] : 0; };
+  return {at(0), at(1), at(2), at(3)};
+}
+
+template <typename Function>
+__device__ float4 Map(float4 a, float4 b, Function function) {
+  return {function(a.x, b.x), function(a.y, b.y), function(a.z, b.z), function(a.w, b.w)};
+}
+
+// A token's values, of which each thread of a block takes some quads. Later passes over them find
+// them in the L1 cache.
+struct Token {
+  const float* values;
+  int columns;
+  Norm norm;
+  DeviceInputMap map;
+  float mean = 0;
+
+  // The values of a vector over the inputs, for four columns.
+  __device__ float4 Load(const float* vector, int column) const {
+    if (map.order == nullptr) return LoadQuad(vector, column, columns);
+    const auto at = [&](int i) { return column + i < columns ? vector[map.order[column + i]] : 0; };
+    return {at(0), at(1), at(2), at(3)};
+  }
+
+  __device__ float4 Scaled(float4 quad, int column) const {
+    return map.scales != nullptr ? Times(quad, LoadQuad(map.scales, column, columns)) : quad;
+  }
+
+  template <typename Visitor>
+  __device__ void ForEachQuad(int end, Visitor visit) const {
+#pragma unroll 1
+    for (int column = 4 * threadIdx.x; column < end; column += 4 * blockDim.x) visit(column);
+  }
+
+  __device__ float4 Centered(int column) const {
+    const float4 x = Load(values, column);
+    if (norm.kind != NormKind::kLayer) return x;
+    const auto center = [&](float value, int i) { return column + i < columns ? value - mean : 0; };
+    return {center(x.x, 0), center(x.y, 1), center(x.z, 2), center(x.w, 3)};
+  }
+
+  __device__ float4 Weighted(float4 centered, int column) const {
+    return Scaled(
+        norm.kind == NormKind::kNone ? centered : Times(centered, Load(norm.weight, column)),
+        column);
+  }
+
+  __device__ float4 Bias(int column) const {
+    const bool present = norm.kind != NormKind::kNone && norm.bias != nullptr;
+    return present ? Scaled(Load(norm.bias, column), column) : float4{};
+  }
+};
+
+__device__ void StoreQuad(const Product& product, int token, int column, float4 x) {
+  const auto word = [&](int first) -> uint32_t& {
+    return *reinterpret_cast<uint32_t*>(product.operands.values +
+                                        OperandOffset(product, token, first));
+  };
+  const Activations type = product.choice.activations;
+  if (type == Activations::k16Bit) {
+    const bool bf16 = MultipliesInBf16(product.format.codec);
+    const uint2 pairs = {NarrowPair(x.x, x.y, bf16), NarrowPair(x.z, x.w, bf16)};
+    if (product.choice.kernel != Kernel::kHopper) {
+      reinterpret_cast<uint2&>(word(column)) = pairs;
+      return;
+    }
+    word(column) = pairs.x;
+    word(column + 2) = pairs.y;
+  } else if (type == Activations::kFp8) {
+    word(column) = __nv_fp8x4_e4m3(x).__x;
+  } else {
+    const auto two = [](float a, float b) {
+      return __byte_perm(__float2int_rn(a), __float2int_rn(b), 0x40);
+    };
+    word(column) = __byte_perm(two(x.x, x.y), two(x.z, x.w), 0x5410);
+  }
+}
+
+// The input map of the slice that this block's token goes through.
+__device__ DeviceInputMap MapOfToken(const Product& product) {
+  const PackedMatrix& matrix = product.matrices[0];
+  if (matrix.input_map.empty() || product.passes.list == nullptr) return matrix.input_map;
+  __shared__ int64_t offset;
+  for (int i = threadIdx.x; i < product.passes.count; i += blockDim.x) {
+    const Pass& pass = product.passes.list[i];
+    if (pass.tokens > 0 && blockIdx.x - pass.first_token < pass.tokens) offset = pass.offsets[0];
+  }
+  __syncthreads();
+  return matrix.Moved(offset).input_map;
+}
+
+// A block prepares a token.
+__global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
+    const __grid_constant__ Product product) {
+  AwaitEarlierKernels();
+  const int columns = product.inputs.columns;
+  const Norm& norm = product.inputs.norm;
+  Token token{InputOf(product.inputs, blockIdx.x), columns, norm, MapOfToken(product)};
+  if (norm.kind == NormKind::kLayer) {
+    float sum = 0;
+    token.ForEachQuad(columns, [&](int column) {
+      const float4 x = token.Centered(column);
+      sum += (x.x + x.y) + (x.z + x.w);
+    });
+    token.mean = BlockReduce(sum, Sum()) / columns;
+  }
+
+  float squares = 0;
+  float peak = 0;
+  float bias_peak = 0;
+  token.ForEachQuad(columns, [&](int column) {
+    const float4 x = token.Centered(column);
+    squares += (x.x * x.x + x.y * x.y) + (x.z * x.z + x.w * x.w);
+    peak = max(peak, Peak(token.Weighted(x, column)));
+    bias_peak = max(bias_peak, Peak(token.Bias(column)));
+  });
+  squares = BlockReduce(squares, Sum());
+  const float gain = norm.kind == NormKind::kNone ? 1 : rsqrtf(squares / columns + norm.epsilon);
+  const TokenScale scale(BlockReduce(peak * gain + bias_peak, Max()), product.choice.activations);
+  // An integer has no NaN, so the scale carries it to the outputs.
+  if (threadIdx.x == 0)
+    product.operands.scales[blockIdx.x] = isnan(squares) ? squares : scale.scale;
+
+  token.ForEachQuad(RoundUp(columns, kTileColumns), [&](int column) {
+    StoreQuad(product, blockIdx.x, column,
+              Map(token.Weighted(token.Centered(column), column), token.Bias(column),
+                  [&](float value, float bias) { return (value * gain + bias) * scale.inverse; }));
+  });
+}
+
+constexpr int kFinishThreads = 256;
+constexpr int kFinishTokens = 8;
+
+// A thread finishes a row of both strips of a pair, for a few tokens.
+__global__ void FinishSlice(const __grid_constant__ Product product, Slice slice) {
+  const int thread = blockIdx.y * kFinishThreads + threadIdx.x;
+  const int pair = thread / kStripRows;
+  const int row = thread % kStripRows;
+  if (pair >= slice.pairs) return;
+  const RowPair rows(product, slice.first_pair + pair, row);
+  const int first = blockIdx.x * kFinishTokens;
+  for (int token = first; token < min(first + kFinishTokens, product.tokens); ++token) {
+    const float* sums = slice.sums + (int64_t{token} * slice.pairs + pair) * kPairRows + row;
+    rows.Finish(product, token, {sums[0], sums[kStripRows]},
+                rows.Fetch(product, product.operands.scales, token));
+  }
+}
+
+}  // namespace
+
+void LaunchPrepareOperands(const Queue& queue, const Product& product) {
+  // Few tokens cannot fill the device, so each is spread over as many threads as it has quads. With
+  // more, a thread takes several, and less of its work is the block's reductions.
+  const int filling = CeilDiv(2 * product.tokens, queue.multiprocessors);
+  const int quads = queue.options.deterministic ? 1 : std::min(filling, 4);
+  const int threads = std::min<int64_t>(
+      RoundUp(CeilDiv(product.inputs.columns, 4 * quads), kWarpSize), kMaxThreads);
+  Launch(queue, {dim3(product.tokens), dim3(threads)}, PrepareOperands, product);
+}
+
+void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice) {
+  const dim3 grid(CeilDiv(product.tokens, kFinishTokens),
+                  CeilDiv(slice.pairs * kStripRows, kFinishThreads));
+  FinishSlice<<<grid, kFinishThreads, 0, queue.stream>>>(product, slice);
+}
+
+}  // namespace bitsift::gpu

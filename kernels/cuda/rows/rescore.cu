@@ -1,0 +1,149 @@
+// RescoreOp in two kernels, each of which spreads a token over many blocks. The first rescores a
+// few leading rows, whose k-th best logit is at most the k-th best of all. The second rescores
+// every row whose error bound reaches that threshold.
+
+#include <algorithm>
+
+#include "kernels/cuda/rows/row_output.cuh"
+#include "kernels/cuda/rows/rows.h"
+
+namespace bitsift::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+// Rows fall into buckets by their index, modulo this. Each bucket's best row is a leader.
+constexpr int kBuckets = kRescoreScratch;
+static_assert(kMaxRescoredTopK <= kBuckets && kBuckets <= kThreads);
+// A lane's words hold two rows, so a row cannot be read alone.
+constexpr int kRowsReadTogether = 2;
+
+// The grid is [kBuckets][tokens].
+__global__ __launch_bounds__(kThreads) void RescoreLeaders(const __grid_constant__ RescoreOp op,
+                                                           PackedMatrix matrix, Operands operands) {
+  const int64_t token = blockIdx.y;
+  float* logits = op.linear.output + token * matrix.rows;
+  unsigned long long best = 0;  // a logit's rank, above its row
+  for (int row = blockIdx.x + threadIdx.x * kBuckets; row < matrix.rows;
+       row += kThreads * kBuckets) {
+    const float logit = logits[row];
+    if (logit != -INFINITY) best = max(best, RankOf(logit) * (1ULL << 32) + row);
+  }
+  best = BlockReduce(best, Max());
+  if (threadIdx.x >= kWarpSize) return;
+  const auto row = static_cast<uint32_t>(best);
+  const float logit =
+      best != 0 ? RowOutput<BothPlanesDecoder>(op.linear, matrix, operands, token, row) : -INFINITY;
+  if (threadIdx.x != 0) return;
+  op.scratch[token * kBuckets + blockIdx.x] = logit;
+  // So the rows that set the threshold reach it, whatever their bounds.
+  if (best != 0) logits[row] = logit;
+}
+
+// Writes the logit of this rank, counted from 1, among a token's leaders.
+__device__ void FindThreshold(const float* leaders, int rank, float& threshold) {
+  if (threadIdx.x >= kBuckets) return;
+  const uint32_t own = RankOf(leaders[threadIdx.x]);
+  int better = 0;
+  for (int i = 0; i < kBuckets; ++i) {
+    const uint32_t other = RankOf(leaders[i]);
+    better += other > own || (other == own && i < threadIdx.x) ? 1 : 0;
+  }
+  if (better == rank - 1) threshold = leaders[threadIdx.x];
+}
+
+// Returns the sum of all groups.
+__device__ float SumGroupSquares(const PackedMatrix& matrix, const uint4* octets, float* squares) {
+  float total = 0;
+  const int group_octets = matrix.bands.format.group_size / kOctet;
+  const int all_octets = matrix.tiles * (kTileColumns / kOctet);
+  for (int group = threadIdx.x; group < matrix.bands.groups; group += kThreads) {
+    float sum = 0;
+    for (int i = group * group_octets; i < min((group + 1) * group_octets, all_octets); ++i) {
+      float inputs[kOctet];
+      WidenOctet<BothPlanesDecoder::Operand>(octets[i], inputs);
+#pragma unroll
+      for (const float input : inputs) sum += input * input;
+    }
+    squares[group] = sum;
+    total += sum;
+  }
+  return BlockReduce(total, Sum());
+}
+
+// For row `lane % kStripRows` of a strip: the sum over its groups of scale^2 * squares[group].
+__device__ float WeighByScales(const PackedMatrix& matrix, int strip, const float* squares) {
+  const int lane = threadIdx.x % kWarpSize;
+  // A word has the scales of rows g and g + 8, so the warp loads four groups at a time.
+  const auto* words = reinterpret_cast<const Pair*>(BandOf(matrix, strip));
+  float2 sums = {0, 0};
+#pragma unroll 8
+  for (int word = lane; word < matrix.bands.groups * kHalfStrip; word += kWarpSize) {
+    const float2 scales = Widen<__half>(words[word]);
+    sums.x += scales.x * scales.x * squares[word / kHalfStrip];
+    sums.y += scales.y * scales.y * squares[word / kHalfStrip];
+  }
+#pragma unroll
+  for (int distance = kHalfStrip; distance < kWarpSize; distance *= 2) {
+    sums.x += __shfl_xor_sync(kAllLanes, sums.x, distance);
+    sums.y += __shfl_xor_sync(kAllLanes, sums.y, distance);
+  }
+  return lane % kStripRows < kHalfStrip ? sums.x : sums.y;
+}
+
+// The grid is [any][tokens]. Warps take turns with the strips.
+__global__ __launch_bounds__(kThreads) void RescoreContenders(const __grid_constant__ RescoreOp op,
+                                                              PackedMatrix matrix,
+                                                              Operands operands) {
+  __shared__ float group_squares[kMaxRescoredColumns / kGroupQuantum];
+  __shared__ float threshold;
+  const int64_t token = blockIdx.y;
+  FindThreshold(op.scratch + token * kBuckets, TopKOf(op.requests[token].settings), threshold);
+  const float squares =
+      SumGroupSquares(matrix, OperandOctets(operands, matrix, token), group_squares);
+  __syncthreads();
+
+  const int lane = threadIdx.x % kWarpSize;
+  const float unit = kCoarseErrorBound * fabsf(operands.scales[token] * op.linear.scale);
+  float* logits = op.linear.output + token * matrix.rows;
+  // Frequent tokens have neighbouring ids, so neighbouring strips go to different blocks.
+  for (int strip = blockIdx.x + threadIdx.x / kWarpSize * gridDim.x; strip < matrix.strips;
+       strip += kWarps * gridDim.x) {
+    const int row = strip * kStripRows + lane % kStripRows;
+    const bool is_own = lane < kStripRows && row < matrix.rows;
+    const float coarse = is_own ? logits[row] : -INFINITY;
+    const float row_unit = unit * fabsf(matrix.factors[row]);
+    const auto reaching = [&](float weighed_squares) {
+      // Written so that a NaN contends, and reaches the output.
+      const bool is_out = coarse + row_unit * sqrtf(weighed_squares) < threshold;
+      return __ballot_sync(kAllLanes, coarse != -INFINITY && !is_out);
+    };
+    // Most strips fall short even with the largest scale in every group, and need not read theirs.
+    unsigned contenders = reaching(matrix.largest_scale * matrix.largest_scale * squares);
+    if (contenders != 0) contenders = reaching(WeighByScales(matrix, strip, group_squares));
+    float logit = -INFINITY;
+    for (unsigned rest = contenders; rest != 0; rest &= rest - 1) {
+      const int owner = __ffs(rest) - 1;
+      const float output = RowOutput<BothPlanesDecoder>(op.linear, matrix, operands, token,
+                                                        strip * kStripRows + owner);
+      if (lane == owner) logit = output;
+    }
+    if (is_own) logits[row] = logit;
+    if (lane == 0 && contenders != 0)
+      atomicAdd(op.rows_read, kRowsReadTogether * __popc(contenders));
+  }
+}
+
+}  // namespace
+
+void LaunchRescore(const Queue& queue, const RescoreOp& op, const Operands& operands) {
+  constexpr int kBlocksForAMultiprocessor = 4;
+  const PackedMatrix& matrix = PackedWeights::Of(op.linear.weights[0]);
+  const int tokens = op.linear.tokens;
+  RescoreLeaders<<<dim3(kBuckets, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
+  const int blocks = std::min<int>(CeilDiv(matrix.strips, kWarps),
+                                   kBlocksForAMultiprocessor * queue.multiprocessors);
+  RescoreContenders<<<dim3(blocks, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
+}
+
+}  // namespace bitsift::gpu

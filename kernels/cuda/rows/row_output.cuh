@@ -1,0 +1,50 @@
+// One row of a matrix times one token, by a warp, without the tensor cores.
+#pragma once
+
+#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/tiles.cuh"
+#include "kernels/cuda/linear/product.h"
+
+namespace bitsift::gpu {
+
+inline constexpr int kRowLanes = 4;  // that share a row of a tile
+
+// A token's 16-bit operands, in the layout of the narrow kernel.
+__device__ inline const uint4* OperandOctets(const Operands& operands, const PackedMatrix& matrix,
+                                             int64_t token) {
+  return reinterpret_cast<const uint4*>(operands.values) +
+         token * matrix.tiles * (kTileColumns / kOctet);
+}
+
+template <typename Operand>
+__device__ void WidenOctet(uint4 octet, float (&values)[kOctet]) {
+  const Pair pairs[] = {octet.x, octet.y, octet.z, octet.w};
+#pragma unroll
+  for (int i = 0; i < kOctet; i += 2) {
+    const float2 two = Widen<Operand>(pairs[i / 2]);
+    values[i] = two.x;
+    values[i + 1] = two.y;
+  }
+}
+
+// An output of an operation that has one matrix and no activation. The whole warp must call it.
+template <typename Decoder>
+__device__ float RowOutput(const LinearOp& op, const PackedMatrix& matrix, const Operands& operands,
+                           int64_t token, int row) {
+  const int lane = threadIdx.x % kWarpSize;
+  const uint4* octets = OperandOctets(operands, matrix, token);
+  float sum = 0;
+  for (int tile = lane / kRowLanes; tile < matrix.tiles; tile += kWarpSize / kRowLanes) {
+    VisitRowOctets<Decoder>(
+        matrix, row, tile, lane % kRowLanes, [&](int column, const float (&weights)[kOctet]) {
+          float inputs[kOctet];
+          WidenOctet<typename Decoder::Operand>(octets[column / kOctet], inputs);
+#pragma unroll
+          for (int i = 0; i < kOctet; ++i) sum += weights[i] * inputs[i];
+        });
+  }
+  const float bias = op.bias != nullptr ? op.bias[row] : 0;
+  return (WarpReduce(sum, Sum()) * operands.scales[token] + bias) * op.scale;
+}
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/cuda/runtime/gpu.h"
+
+namespace bitsift::gpu {
+
+// sums = operands * transpose(weights), in device memory, with 16-bit inputs and float sums.
+struct DenseProduct {
+  int64_t tokens = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool bf16 = false;                   // or f16
+  const uint16_t* weights = nullptr;   // [rows][columns]
+  const uint16_t* operands = nullptr;  // [tokens][columns]
+  float* sums = nullptr;               // [tokens][rows]
+  std::byte* workspace = nullptr;      // [CublasLt::kWorkspaceBytes]
+};
+
+// cuBLASLt on the current device. It is opened at run time: linked, it would stop the program from
+// starting where it is absent, and cost 150 MB where it is not used.
+class CublasLt {
+ public:
+  static constexpr int64_t kWorkspaceBytes = 32 << 20;  // what NVIDIA recommends for Hopper
+
+  static absl::StatusOr<std::unique_ptr<CublasLt>> Open();
+
+  virtual ~CublasLt() = default;
+
+  // Whether the library has a kernel for the product's sizes and type.
+  virtual bool CanMultiply(const DenseProduct& product) = 0;
+
+  // Queues the product. Its arrays are aligned to 256 bytes.
+  virtual absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) = 0;
+};
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,198 @@
+#include "server/api/json/json_settings.h"
+
+#include <atomic>
+#include <initializer_list>
+#include <nlohmann/json.hpp>
+#include <tuple>
+
+#include "absl/strings/numbers.h"
+#include "base/refusal.h"
+#include "base/status.h"
+
+namespace bitsift {
+namespace {
+
+constexpr const char* kAnyObjectSchema = R"({"type": "object"})";
+
+// A setting that has several names. Clients that are made for many servers send them all.
+template <typename T>
+std::optional<T> GetByAnyName(const JsonFields& fields, std::initializer_list<const char*> names) {
+  std::optional<T> value;
+  const char* first = nullptr;
+  for (const char* name : names) {
+    const std::optional<T> given = fields.Get<T>(name);
+    if (given && first == nullptr) std::tie(value, first) = std::pair(given, name);
+    if (given && given != value)
+      fields.Fail(name, absl::StrFormat("differs from %s, which is the same setting", first));
+  }
+  return value;
+}
+
+SamplingOptions ReadSampling(const JsonFields& fields) {
+  SamplingOptions options = {
+      .temperature = fields.Get<float>("temperature"),
+      .top_k = fields.Get<int64_t>("top_k"),
+      .top_p = fields.Get<float>("top_p"),
+      .min_p = fields.Get<float>("min_p"),
+      .repetition_penalty = GetByAnyName<float>(fields, {"repetition_penalty", "repeat_penalty"}),
+      .presence_penalty = fields.Get<float>("presence_penalty"),
+      .frequency_penalty = fields.Get<float>("frequency_penalty")};
+  options.penalty_window = fields.Get<int64_t>("repeat_last_n");
+  if (options.top_k == -1) options.top_k = 0;  // vLLM's way to keep all
+  const OrderedJson* seed = fields.Find("seed");
+  if (seed != nullptr && seed->is_number_unsigned()) {
+    options.seed = seed->get<uint64_t>();
+  } else if (const std::optional<int64_t> signed_seed = fields.Get<int64_t>("seed");
+             signed_seed != -1) {
+    options.seed = signed_seed;
+  }
+  return options;
+}
+
+std::vector<LogitBias> ReadBiases(const JsonFields& fields) {
+  std::vector<LogitBias> biases;
+  // llama.cpp's clients send an empty list for none.
+  if (const OrderedJson* given = fields.Find("logit_bias"); given && given->empty()) return biases;
+  const std::optional<JsonFields> table = fields.Object("logit_bias");
+  if (!table) return biases;
+  for (const auto& [key, value] : table->object().get_ref<const OrderedJson::object_t&>()) {
+    LogitBias& entry = biases.emplace_back(LogitBias{.bias = table->Get<float>(key).value_or(0)});
+    if (!absl::SimpleAtoi(key, &entry.token)) table->Fail(key, "is not a token id");
+  }
+  return biases;
+}
+
+class FormatReader {
+ public:
+  OutputFormat Read(const JsonFields& fields) && {
+    ReadVllm(fields, "guided_");
+    for (const char* name : {"structured_outputs", "guided_decoding"}) {
+      if (const std::optional<JsonFields> group = fields.Object(name)) ReadVllm(*group, "");
+    }
+    if (const auto schema = fields.JsonText("json_schema"))
+      Set(fields, "json_schema", MatchingSchema{*schema});
+    if (const auto format = fields.Object("response_format")) ReadOpenAi(*format);
+    return std::move(format_);
+  }
+
+ private:
+  void Set(const JsonFields& fields, std::string_view name, OutputFormat format) {
+    if (!std::holds_alternative<std::monostate>(format_)) fields.Fail(name, "is a second format");
+    format_ = std::move(format);
+  }
+
+  void ReadVllm(const JsonFields& fields, const std::string& prefix) {
+    if (const auto schema = fields.JsonText(prefix + "json"))
+      Set(fields, prefix + "json", MatchingSchema{*schema});
+    if (const auto regex = fields.Get<std::string>(prefix + "regex"))
+      Set(fields, prefix + "regex", MatchingRegex{*regex});
+    if (fields.Find(prefix + "choice") != nullptr) {
+      Set(fields, prefix + "choice", OneOfTexts{fields.Strings(prefix + "choice")});
+    }
+    if (fields.Get<bool>(prefix + "json_object").value_or(false)) {
+      Set(fields, prefix + "json_object", MatchingSchema{kAnyObjectSchema});
+    }
+  }
+
+  void ReadOpenAi(const JsonFields& format) {
+    const std::string type = format.Required("type");
+    // llama.cpp's place for the schema, with either type.
+    std::optional<std::string> schema = format.JsonText("schema");
+    if (const std::optional<JsonFields> named = format.Object("json_schema");
+        named && named->Find("schema") != nullptr) {
+      if (schema) format.Fail("schema", "is a second format");
+      schema = named->JsonText("schema");
+    }
+    if (type == "json_object") {
+      Set(format, "type", MatchingSchema{schema.value_or(kAnyObjectSchema)});
+    } else if (type == "json_schema") {
+      if (!schema) format.Fail("json_schema.schema", "is missing");
+      Set(format, "type", MatchingSchema{schema.value_or("")});
+    } else if (type != "text") {
+      format.FailType("type", "text, json_object or json_schema", type);
+    } else if (schema) {
+      format.FailType("type", "json_schema, since there is a schema", type);
+    }
+  }
+
+  OutputFormat format_;
+};
+
+void ReadLength(const JsonFields& fields, Request& request) {
+  // OpenAI's newer name overrules its older one.
+  const char* openai_name =
+      fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
+  // -1 is llama.cpp's way to set no limit, and its clients send that beside the other names.
+  const bool unlimited = fields.Get<int64_t>("n_predict") == -1;
+  request.max_tokens = GetByAnyName<int64_t>(
+      fields, {openai_name, "max_new_tokens", unlimited ? openai_name : "n_predict"});
+  if (request.max_tokens.value_or(unlimited ? -1 : 0) == -1) request.max_tokens = INT64_MAX;
+  request.ignore_eos = fields.Get<bool>("ignore_eos").value_or(false);
+  // Load generators set the two alike, to fix a reply's length.
+  if (const int64_t least = fields.Get<int64_t>("min_tokens").value_or(0); least != 0) {
+    request.max_tokens = request.max_tokens.value_or(request.most_by_default);
+    if (least != request.max_tokens) fields.Fail("min_tokens", "must be 0, or equal max_tokens");
+    request.ignore_eos = true;
+  }
+}
+
+int ReadChoices(const JsonFields& fields) {
+  const int64_t choices = GetByAnyName<int64_t>(fields, {"n", "n_cmpl"}).value_or(1);
+  if (fields.Get<int64_t>("best_of").value_or(choices) != choices)
+    fields.Fail("best_of", "must equal n");
+  if (choices >= 1 && choices <= kMaxChoices) return static_cast<int>(choices);
+  fields.FailType("n", absl::StrFormat("from 1 to %d", kMaxChoices), choices);
+  return 1;
+}
+
+std::string ReadCacheSalt(const JsonFields& fields) {
+  std::string salt = fields.Get<std::string>("cache_salt").value_or("");
+  const bool reads_cache = fields.Get<bool>("cache_prompt").value_or(true) &&
+                           !fields.Get<bool>("skip_reading_prefix_cache").value_or(false);
+  // No other request has this salt, since JSON's text is UTF-8.
+  static std::atomic<uint64_t> uncached = 0;
+  return reads_cache ? salt : absl::StrFormat("\xff%d", uncached++);
+}
+
+}  // namespace
+
+void ReadSettings(const JsonFields& fields, Submission& submission) {
+  Request& request = submission.settings;
+  ReadLength(fields, request);
+  request.sampling = ReadSampling(fields);
+  request.stop = fields.Strings("stop");
+  std::erase(request.stop, "");  // Forms send one for a field that was left blank.
+  request.include_stop = fields.Get<bool>("include_stop_str_in_output").value_or(false);
+  request.skip_special_tokens = fields.Get<bool>("skip_special_tokens").value_or(true);
+  request.weight_bits = fields.Get<int64_t>("weight_bits");
+  if (const OrderedJson* ids = fields.Find("allowed_token_ids")) {
+    request.allowed_token_ids = fields.Ids("allowed_token_ids", *ids);
+  }
+  request.logit_bias = ReadBiases(fields);
+  request.format = FormatReader().Read(fields);
+  submission.choices = ReadChoices(fields);
+  submission.cache_salt = ReadCacheSalt(fields);
+}
+
+size_t CountLogprobs(const Output& output) {
+  const auto count = [](const ScoredTokens& tokens) {
+    return tokens.logprobs.size() *
+           (tokens.alternatives.empty() ? 1 : 1 + tokens.alternatives[0].size());
+  };
+  return count(output) + (output.prompt ? count(*output.prompt) : 0);
+}
+
+absl::Status CheckHeldLogprobs(size_t count) {
+  if (count <= kMaxHeldLogprobs) return absl::OkStatus();
+  return WithReason(
+      Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
+              kMaxHeldLogprobs),
+      reason::kInvalidValue, "logprobs");
+}
+
+const char* NameOf(FinishReason reason) {
+  if (reason == FinishReason::kToolCalls) return "tool_calls";
+  return reason == FinishReason::kStop ? "stop" : "length";
+}
+
+}  // namespace bitsift

@@ -1,0 +1,245 @@
+#include "server/api/native/inference_service.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "base/status.h"
+#include "bitsift/v1/inference.grpc.pb.h"
+#include "server/api/native/messages.h"
+#include "server/api/transport/grpc/grpc_call.h"
+#include "server/serving/calls/request_size.h"
+#include "server/serving/calls/submission.h"
+
+namespace bitsift {
+namespace {
+
+// Whether a message that is not yet parsed has this field.
+bool HasField(grpc::ByteBuffer bytes, int number) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  grpc::ProtoBufferReader reader(&bytes);
+  google::protobuf::io::CodedInputStream input(&reader);
+  for (uint32_t tag = input.ReadTag(); tag != 0; tag = input.ReadTag()) {
+    if (Wire::GetTagFieldNumber(tag) == number) return true;
+    if (!Wire::SkipField(&input, tag)) break;
+  }
+  return false;
+}
+
+// Such as those of a client that is newer than the server.
+void LogUnknownFields(const google::protobuf::Message& message, CallLog& log) {
+  const auto& unknown = message.GetReflection()->GetUnknownFields(message);
+  for (int i = 0; i < unknown.field_count(); ++i) {
+    log.AddUnknownField(absl::StrFormat("%s.%d", message.GetTypeName(), unknown.field(i).number()));
+  }
+}
+
+// A call that needs no engine.
+class PlainCall final : public Call<grpc::ServerUnaryReactor> {
+ public:
+  using Call::Call;
+
+  template <typename Message>
+  PlainCall* Start(grpc::ByteBuffer& response) {
+    Begin(Right::kUse, [this, &response] {
+      if (std::is_same_v<Message, v1::TokenizeRequest> &&
+          HasField(scope().request, v1::TokenizeRequest::kChatFieldNumber)) {
+        RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
+      }
+      Message message;
+      RETURN_IF_ERROR(Parse(message));
+      if constexpr (std::is_same_v<Message, v1::ListModelsRequest>) {
+        End<v1::ListModelsResponse>(ListModels(server().models), response);
+      } else {
+        ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(message.model()));
+        End(Answer(*model, message), response);
+      }
+      return absl::OkStatus();
+    });
+    return this;
+  }
+};
+
+// A call that runs a request on an engine.
+template <typename Reactor>
+class EngineCall : public Call<Reactor> {
+ public:
+  using Call<Reactor>::Call;
+
+  template <typename Message>
+  EngineCall* Start() {
+    this->Begin(Right::kUse, [this] {
+      const CallScope& scope = this->scope();
+      RETURN_IF_ERROR(CheckRequestSize(scope.server.models, scope.request.Length()));
+      Message message;
+      RETURN_IF_ERROR(this->Parse(message));
+      RETURN_IF_ERROR(this->FindModel(message.model()).status());
+      LogUnknownFields(message, scope.server.call_log);
+      Submission submission;
+      // A score does not use the cache.
+      if constexpr (std::is_same_v<Message, v1::GenerateRequest>)
+        submission.cache_salt = message.cache_salt();
+      ASSIGN_OR_RETURN(submission.settings, ToRequest(message));
+      submission.settings.deadline = absl::FromChrono(scope.context.deadline());
+      submission.inputs.push_back(std::exchange(submission.settings.input, {}));
+      const size_t cost = submission.Cost(0);  // Begin has seen to its size.
+      return scope.server.dispatcher.Prepare(
+          cost, [this, model = message.model(), submission = std::move(submission)]() mutable {
+            const absl::Status status = Run(model, std::move(submission));
+            if (!status.ok()) this->End(status);
+          });
+    });
+    return this;
+  }
+
+  // The client has cancelled or gone, or the deadline has passed.
+  void OnCancel() final {
+    const absl::MutexLock lock(&mutex_);
+    cancelled_ = true;
+    if (reply_) reply_->Cancel();
+  }
+
+ protected:
+  void AwaitOutput() {
+    reply_->OnReady([this] {
+      this->server().dispatcher.Send([this] {
+        Output output = reply_->Take();
+        if (output.finished) this->record().usage = output.usage;
+        OnOutput(std::move(output));
+      });
+    });
+  }
+
+ private:
+  virtual void OnOutput(Output output) = 0;
+
+  absl::Status Run(const std::string& name, Submission submission) {
+    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(name));
+    ASSIGN_OR_RETURN(std::vector<Reply> replies,
+                     Submit(model->engine(), this->record().caller, std::move(submission)));
+    Adopt(std::move(replies.front()));
+    AwaitOutput();
+    return absl::OkStatus();
+  }
+
+  void Adopt(Reply reply) {
+    const absl::MutexLock lock(&mutex_);
+    reply_.emplace(std::move(reply));
+    if (cancelled_) reply_->Cancel();
+  }
+
+  absl::Mutex mutex_;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<Reply> reply_;  // set once, under the lock, which only OnCancel needs to read it
+};
+
+class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
+ public:
+  ScoreCall(const CallScope& scope, grpc::ByteBuffer& response)
+      : EngineCall(scope), response_(response) {}
+
+ private:
+  // A score comes in one part.
+  void OnOutput(Output output) override {
+    if (!output.status.ok()) return End(output.status);
+    End<v1::ScoreResponse>(ToScoreResponse(output), response_);
+  }
+
+  grpc::ByteBuffer& response_;
+};
+
+// One write is in flight at a time. What the engine makes meanwhile waits in the reply, and goes
+// out as one message, so a slow reader costs no thread and holds up no one else.
+class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::ByteBuffer>> {
+ public:
+  using EngineCall::EngineCall;
+
+  void OnWriteDone(bool ok) override {
+    StopSending();
+    if (!ok) {
+      // The log still wants the usage, which comes with the reply's end.
+      reader_left_ = true;
+      OnCancel();
+    }
+    Continue();
+  }
+
+ private:
+  void OnOutput(Output output) override {
+    if (output.finished) ending_ = output.status;
+    if (!output.token_ids.empty() && !record().first_token) record().first_token = absl::Now();
+    const bool is_bare_error =
+        !output.status.ok() && output.token_ids.empty() && output.text.empty();
+    if (reader_left_ || is_bare_error) return Continue();
+    const absl::Status status = Serialize(ToGenerateResponse(std::move(output)), message_);
+    if (!status.ok()) return End(status);
+    StartSending(message_.Length());
+    StartWrite(&message_);
+  }
+
+  void Continue() {
+    if (!ending_) return AwaitOutput();
+    End(reader_left_ ? absl::CancelledError() : *ending_);
+  }
+
+  grpc::ByteBuffer message_;
+  std::optional<absl::Status> ending_;
+  bool reader_left_ = false;
+};
+
+using RawInferenceService = v1::Inference::WithRawCallbackMethod_Generate<
+    v1::Inference::WithRawCallbackMethod_Score<v1::Inference::WithRawCallbackMethod_Tokenize<
+        v1::Inference::WithRawCallbackMethod_Detokenize<
+            v1::Inference::WithRawCallbackMethod_ListModels<v1::Inference::Service>>>>>;
+
+class InferenceService final : public RawInferenceService {
+ public:
+  using Bytes = grpc::ByteBuffer;
+  using Context = grpc::CallbackServerContext;
+
+  explicit InferenceService(ServerState& server) : server_(server) {}
+
+  grpc::ServerWriteReactor<Bytes>* Generate(Context* context, const Bytes* request) override {
+    auto* call = new GenerateCall({server_, *context, *request, "Generate"});
+    return call->Start<v1::GenerateRequest>();
+  }
+
+  grpc::ServerUnaryReactor* Score(Context* context, const Bytes* request,
+                                  Bytes* response) override {
+    auto* call = new ScoreCall({server_, *context, *request, "Score"}, *response);
+    return call->Start<v1::ScoreRequest>();
+  }
+
+  grpc::ServerUnaryReactor* Tokenize(Context* context, const Bytes* request,
+                                     Bytes* response) override {
+    auto* call = new PlainCall({server_, *context, *request, "Tokenize"});
+    return call->Start<v1::TokenizeRequest>(*response);
+  }
+
+  grpc::ServerUnaryReactor* Detokenize(Context* context, const Bytes* request,
+                                       Bytes* response) override {
+    auto* call = new PlainCall({server_, *context, *request, "Detokenize"});
+    return call->Start<v1::DetokenizeRequest>(*response);
+  }
+
+  grpc::ServerUnaryReactor* ListModels(Context* context, const Bytes* request,
+                                       Bytes* response) override {
+    auto* call = new PlainCall({server_, *context, *request, "ListModels"});
+    return call->Start<v1::ListModelsRequest>(*response);
+  }
+
+ private:
+  ServerState& server_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server) {
+  return std::make_unique<InferenceService>(server);
+}
+
+}  // namespace bitsift

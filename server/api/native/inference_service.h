@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "server/serving/server_state.h"
+
+namespace grpc {
+class Service;
+}
+
+namespace bitsift {
+
+// bitsift.v1.Inference on gRPC's callback API. `server` must outlive all its calls.
+std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server);
+
+}  // namespace bitsift

@@ -1,0 +1,215 @@
+#include "server/api/native/messages.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/status.h"
+#include "server/serving/calls/limits.h"
+
+namespace bitsift {
+namespace {
+
+std::vector<int32_t> ToIds(const v1::Tokens& tokens) {
+  return {tokens.ids().begin(), tokens.ids().end()};
+}
+
+Chat ToChat(const v1::Chat& source) {
+  Chat chat;
+  chat.messages.reserve(source.messages_size());
+  for (const v1::ChatMessage& message : source.messages()) {
+    chat.messages.push_back({.role = message.role(),
+                             .content = message.content(),
+                             .tool_call_id = message.tool_call_id()});
+    for (const v1::ToolCall& call : message.tool_calls()) {
+      chat.messages.back().tool_calls.push_back({call.id(), call.name(), call.arguments()});
+    }
+  }
+  for (const v1::Tool& tool : source.tools()) {
+    chat.tools.push_back({tool.name(), tool.description(), tool.parameters(), tool.strict()});
+  }
+  return chat;
+}
+
+OutputFormat ToFormat(const v1::OutputFormat& format) {
+  switch (format.kind_case()) {
+    case v1::OutputFormat::kChoices:
+      return OneOfTexts{{format.choices().texts().begin(), format.choices().texts().end()}};
+    case v1::OutputFormat::kRegex: return MatchingRegex{format.regex()};
+    case v1::OutputFormat::kJsonSchema: return MatchingSchema{format.json_schema()};
+    case v1::OutputFormat::KIND_NOT_SET: break;
+  }
+  return {};
+}
+
+absl::StatusOr<ToolChoice> ToToolChoice(const v1::ToolChoice& message) {
+  ToolChoice choice = {.name = message.name(), .one_call = message.one_call()};
+  switch (message.mode()) {
+    case v1::TOOL_MODE_UNSPECIFIED: break;
+    case v1::TOOL_MODE_NONE: choice.mode = ToolChoice::Mode::kNone; break;
+    case v1::TOOL_MODE_REQUIRED: choice.mode = ToolChoice::Mode::kRequired; break;
+    default: return Invalid("tool_choice: there is no mode %d", message.mode());
+  }
+  return choice;
+}
+
+v1::FinishReason ToMessage(FinishReason reason) {
+  if (reason == FinishReason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
+  return reason == FinishReason::kStop ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH;
+}
+
+SamplingOptions ToSampling(const v1::GenerateRequest& message) {
+  SamplingOptions options;
+  if (message.has_temperature()) options.temperature = message.temperature();
+  if (message.has_top_k()) options.top_k = message.top_k();
+  if (message.has_top_p()) options.top_p = message.top_p();
+  if (message.has_min_p()) options.min_p = message.min_p();
+  if (message.has_repetition_penalty()) options.repetition_penalty = message.repetition_penalty();
+  if (message.has_presence_penalty()) options.presence_penalty = message.presence_penalty();
+  if (message.has_frequency_penalty()) options.frequency_penalty = message.frequency_penalty();
+  if (message.has_seed()) options.seed = message.seed();
+  return options;
+}
+
+absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model) {
+  if (model.text() == nullptr) {
+    return absl::FailedPreconditionError("the model has no tokenizer: it takes only token ids");
+  }
+  return &model.text()->tokenizer();
+}
+
+// A byte of ids can stand for a hundred of text, so the text is measured a slice at a time before
+// it is made.
+absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> ids,
+                           const DecodeOptions& options) {
+  constexpr size_t kSlice = 1 << 16;
+  size_t bytes = 0;
+  for (size_t first = 0; first < ids.size(); first += kSlice) {
+    const auto text =
+        tokenizer.Decode(ids.subspan(first, std::min(kSlice, ids.size() - first)), options);
+    if (!text.ok()) break;  // Decoding the whole names the bad id's true position.
+    bytes += text->size();
+    if (bytes > kMaxMessageBytes) {
+      return Invalid("the text of these %d ids is over the limit of %d MiB", ids.size(),
+                     kMaxMessageBytes >> 20);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
+  Request request;
+  switch (message.input_case()) {
+    case v1::GenerateRequest::kPrompt: request.input = message.prompt(); break;
+    case v1::GenerateRequest::kTokens: request.input = ToIds(message.tokens()); break;
+    case v1::GenerateRequest::kChat: request.input = ToChat(message.chat()); break;
+    case v1::GenerateRequest::INPUT_NOT_SET:
+      return Invalid("the request has no input: set one of prompt, tokens and chat");
+  }
+  if (message.has_max_tokens()) request.max_tokens = message.max_tokens();
+  request.sampling = ToSampling(message);
+  request.stop.assign(message.stop().begin(), message.stop().end());
+  request.logprobs = message.logprobs();
+  request.ignore_eos = message.ignore_eos();
+  if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
+  request.allowed_token_ids.assign(message.allowed_token_ids().begin(),
+                                   message.allowed_token_ids().end());
+  request.format = ToFormat(message.format());
+  ASSIGN_OR_RETURN(request.tool_choice, ToToolChoice(message.tool_choice()));
+  for (const auto& [token, bias] : message.logit_bias())
+    request.logit_bias.push_back({token, bias});
+  request.alternatives = message.top_logprobs();
+  return request;
+}
+
+absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message) {
+  Request request;
+  request.task = Task::kScore;
+  if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
+  switch (message.input_case()) {
+    case v1::ScoreRequest::kPrompt: request.input = message.prompt(); break;
+    case v1::ScoreRequest::kTokens: request.input = ToIds(message.tokens()); break;
+    case v1::ScoreRequest::INPUT_NOT_SET:
+      return Invalid("the request has no input: set prompt or tokens");
+  }
+  return request;
+}
+
+v1::GenerateResponse ToGenerateResponse(Output output) {
+  v1::GenerateResponse message;
+  message.set_text(std::move(output.text));
+  message.mutable_token_ids()->Add(output.token_ids.begin(), output.token_ids.end());
+  message.mutable_logprobs()->Add(output.logprobs.begin(), output.logprobs.end());
+  for (const std::vector<TokenLogprob>& alternatives : output.alternatives) {
+    v1::TopLogprobs& top = *message.add_top_logprobs();
+    for (const auto [token, logprob] : alternatives) {
+      top.add_token_ids(token);
+      top.add_logprobs(logprob);
+    }
+  }
+  for (ToolCallPart& part : output.tool_calls) {
+    v1::ToolCall& call = *message.add_tool_calls();
+    call.set_id(std::move(part.id));
+    call.set_name(std::move(part.name));
+    call.set_arguments(std::move(part.arguments));
+  }
+  if (!output.finished || !output.status.ok()) return message;
+  message.set_finish_reason(ToMessage(output.finish_reason));
+  v1::Usage& usage = *message.mutable_usage();
+  usage.set_prompt_tokens(output.usage.prompt_tokens);
+  usage.set_cached_tokens(output.usage.cached_tokens);
+  usage.set_completion_tokens(output.usage.completion_tokens);
+  return message;
+}
+
+v1::ScoreResponse ToScoreResponse(const Output& output) {
+  v1::ScoreResponse message;
+  message.mutable_token_ids()->Assign(output.token_ids.begin(), output.token_ids.end());
+  message.mutable_logprobs()->Assign(output.logprobs.begin(), output.logprobs.end());
+  return message;
+}
+
+absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
+                                            const v1::TokenizeRequest& request) {
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
+                   request.has_chat() ? model.text()->EncodeChat(ToChat(request.chat()))
+                                      : tokenizer->Encode(request.text()));
+  v1::TokenizeResponse response;
+  response.mutable_ids()->Assign(ids.begin(), ids.end());
+  return response;
+}
+
+absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
+                                              const v1::DetokenizeRequest& request) {
+  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
+  const std::span<const int32_t> ids(request.ids().data(), request.ids().size());
+  const DecodeOptions options = {.padded_size = model.limits().vocabulary};
+  RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids, options));
+  v1::DetokenizeResponse response;
+  ASSIGN_OR_RETURN(*response.mutable_text(), tokenizer->Decode(ids, options));
+  return response;
+}
+
+v1::ListModelsResponse ListModels(const ModelRegistry& models) {
+  v1::ListModelsResponse response;
+  for (const auto& model : models.List()) *response.add_models() = ToMessage(*model);
+  return response;
+}
+
+v1::Model ToMessage(const ServedModel& model) {
+  v1::Model entry;
+  entry.set_name(model.name());
+  entry.set_architecture(model.info().architecture);
+  entry.set_format(model.info().format);
+  entry.set_device(model.info().device.name);
+  entry.set_context_length(model.limits().context);
+  entry.set_vocabulary_size(model.limits().vocabulary);
+  entry.set_has_chat_template(model.text() != nullptr && model.text()->chat_status().ok());
+  return entry;
+}
+
+}  // namespace bitsift

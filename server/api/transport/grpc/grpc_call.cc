@@ -1,0 +1,163 @@
+#include "server/api/transport/grpc/grpc_call.h"
+
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_replace.h"
+#include "base/refusal.h"
+#include "base/status.h"
+#include "base/utf8.h"
+#include "server/api/transport/grpc/inflate.h"
+
+namespace bitsift {
+namespace {
+
+using Wire = grpc::SerializationTraits<google::protobuf::Message>;
+
+constexpr const char* kIdHeader = "x-request-id";
+constexpr const char* kReasonHeader = "x-error-reason";
+
+std::string_view Header(const grpc::CallbackServerContext& context, const char* name) {
+  const auto found = context.client_metadata().find(name);
+  if (found == context.client_metadata().end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+std::string AuthProperty(const grpc::CallbackServerContext& context, const char* name) {
+  const std::shared_ptr<const grpc::AuthContext> properties = context.auth_context();
+  if (properties == nullptr) return "";
+  const std::vector<grpc::string_ref> values = properties->FindPropertyValues(name);
+  return values.empty() ? "" : std::string(values[0].data(), values[0].size());
+}
+
+// gRPC gives a URI, such as "ipv6:%5B::1%5D:5000".
+std::string PeerAddress(const grpc::CallbackServerContext& context) {
+  const std::string uri = context.peer();
+  return absl::StrReplaceAll(uri.substr(uri.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
+}
+
+}  // namespace
+
+absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes) {
+  bytes.Clear();
+  bool owned = false;
+  const grpc::Status status = Wire::Serialize(message, &bytes, &owned);
+  return status.ok() ? absl::OkStatus() : absl::InternalError(status.error_message());
+}
+
+absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
+  if (Wire::Deserialize(&bytes, &message).ok()) return absl::OkStatus();
+  return WithReason(
+      Invalid("the request is not a valid %s: it is malformed, or has text that is not UTF-8",
+              message.GetTypeName()),
+      reason::kMalformedRequest);
+}
+
+absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
+  constexpr size_t kMost = Dispatcher::kSmallRequestBytes;
+  if (bytes.Length() > kMost) return Invalid("this request has at most %d KiB", kMost >> 10);
+  RETURN_IF_ERROR(Inflate(bytes, kMost));
+  return Deserialize(bytes, message);
+}
+
+CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
+  CallRecord record = {.id = ChooseCallId(Header(context, kIdHeader)),
+                       .method = method,
+                       .peer = PeerAddress(context)};
+  // A trailer, because clients do not retry a call that has had headers.
+  context.AddTrailingMetadata(kIdHeader, record.id);
+  return record;
+}
+
+absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
+                                      const grpc::CallbackServerContext& context, Right right) {
+  // A browser speaks HTTP/2 only with TLS. Without it, an origin is one that a proxy has let in.
+  if (AuthProperty(context, GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) ==
+      GRPC_SSL_TRANSPORT_SECURITY_TYPE) {
+    RETURN_IF_ERROR(server.browsers.Check(Header(context, "origin"), /*host=*/""));
+  }
+  const std::string certificate = AuthProperty(context, GRPC_X509_PEM_CERT_PROPERTY_NAME);
+  return Caller::Identify(server.keys, {Header(context, "authorization"), certificate}, right);
+}
+
+void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
+                    const std::function<void(const absl::Status&)>& next) {
+  absl::Status taken;
+  if (IsCompressed(request)) {
+    // However few its bytes, they may stand for many.
+    const size_t cost = std::max(request.Length(), Dispatcher::kSmallRequestBytes + 1);
+    taken = dispatcher.Prepare(cost, [&dispatcher, &request, next] {
+      const absl::Status inflated = Inflate(request, kMaxMessageBytes);
+      inflated.ok() ? PrepareRequest(dispatcher, request, next) : next(inflated);
+    });
+  } else {
+    taken = dispatcher.Prepare(request.Length(), [next] { next(absl::OkStatus()); });
+  }
+  if (!taken.ok()) next(taken);
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // Clients refuse trailers over 8 KiB, code and all, and a byte may travel as three.
+  constexpr size_t kMaxErrorBytes = 2000;
+  // The two libraries number their codes alike.
+  return {static_cast<grpc::StatusCode>(status.code()),
+          WholeCharacters(std::string(status.message().substr(0, kMaxErrorBytes)))};
+}
+
+void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& status) {
+  const Refusal refusal = RefusalOf(status);
+  if (!refusal.reason.empty()) context.AddTrailingMetadata(kReasonHeader, refusal.reason);
+}
+
+CallBase::CallBase(const CallScope& scope)
+    : scope_(scope), record_(StartRecord(scope.context, scope.method)) {}
+
+void CallBase::Begin(Right right, std::function<absl::Status()> work) {
+  if (const absl::Status admitted = Admit(right); !admitted.ok()) return End(admitted);
+  PrepareRequest(server().dispatcher, scope_.request,
+                 [this, work = std::move(work)](absl::Status status) {
+                   if (status.ok())
+                     status = scope_.context.IsCancelled() ? absl::CancelledError() : work();
+                   if (!status.ok()) End(status);
+                 });
+}
+
+absl::Status CallBase::Admit(Right right) {
+  ASSIGN_OR_RETURN(record_.caller, IdentifyCaller(server(), scope_.context, right));
+  return server().live_calls.Admit(*this, record_.start);
+}
+
+absl::Status CallBase::Parse(google::protobuf::Message& message) {
+  absl::Status status = Deserialize(scope_.request, message);
+  scope_.request.Clear();
+  return status;
+}
+
+absl::StatusOr<ModelRegistry::Lease> CallBase::FindModel(const std::string& name) {
+  ASSIGN_OR_RETURN(ModelRegistry::Lease model, server().models.Find(name));
+  record_.model = model->name();
+  return model;
+}
+
+void CallBase::StartSending(size_t bytes) {
+  server().live_calls.StartSending(*this, bytes, absl::Now());
+}
+
+void CallBase::StopSending() { server().live_calls.StopSending(*this); }
+
+void CallBase::End(const absl::Status& status) {
+  // gRPC reports a deadline that has passed as a cancel.
+  const bool is_late =
+      absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline());
+  server().call_log.Add(record_, is_late ? absl::DeadlineExceededError("") : status);
+  AddReasonTrailer(scope_.context, status);
+  scope_.request.Clear();
+  StartSending(response_bytes_);
+  SendStatus(ToGrpc(status));
+}
+
+}  // namespace bitsift

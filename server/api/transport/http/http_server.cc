@@ -1,0 +1,447 @@
+// The only file that sees Boost, which is slow to compile.
+#include "server/api/transport/http/http_server.h"
+
+#include <openssl/pem.h>
+
+#include <array>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/ssl/stream.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "base/refusal.h"
+#include "base/status.h"
+#include "server/api/transport/listener.h"
+#include "server/serving/calls/limits.h"
+
+namespace bitsift {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using Error = boost::system::error_code;
+using Tcp = asio::ip::tcp;
+// One type for every handler, so that each of Asio's operations is compiled once.
+using Completion = std::function<void(Error, size_t)>;
+
+std::string Head(const HttpAnswer& response, std::string_view framing, bool keep_alive) {
+  std::string text =
+      absl::StrFormat("HTTP/1.1 %d %s\r\nContent-Type: %s\r\n%sConnection: %s\r\n", response.status,
+                      std::string(http::obsolete_reason(http::int_to_status(response.status))),
+                      response.content_type, framing, keep_alive ? "keep-alive" : "close");
+  for (const auto& [name, value] : response.headers) {
+    absl::StrAppendFormat(&text, "%s: %s\r\n", name, value);
+  }
+  return text + "\r\n";
+}
+
+std::string Whole(const HttpAnswer& response, bool with_body, bool keep_alive) {
+  return Head(response, absl::StrFormat("Content-Length: %d\r\n", response.body.size()),
+              keep_alive) +
+         (with_body ? response.body : "");
+}
+
+HttpAnswer AnswerToBadHead(const Error& error) {
+  if (error == http::error::header_limit) {
+    return {.status = 431,
+            .body = absl::StrFormat("the headers are over the limit of %d KiB\n",
+                                    kMaxHeaderBytes >> 10)};
+  }
+  return {.status = 400, .body = "expected an HTTP/1.1 request: " + error.message() + "\n"};
+}
+
+// In PEM, as gRPC gives it, so that a client is the same caller on both ports. Empty if it has
+// none.
+std::string PeerCertificate(const SSL* connection) {
+  const X509* certificate = SSL_get0_peer_certificate(connection);
+  if (certificate == nullptr) return "";
+  const std::unique_ptr<BIO, decltype(&BIO_free)> pem(BIO_new(BIO_s_mem()), BIO_free);
+  if (pem == nullptr || PEM_write_bio_X509(pem.get(), certificate) != 1) return "";
+  char* data = nullptr;
+  const size_t size = BIO_get_mem_data(pem.get(), &data);
+  return {data, size};
+}
+
+class Connection;
+
+// Takes work to the server's thread, for as long as there is one.
+struct Mailbox {
+  void Post(std::function<void()> work) {
+    const std::lock_guard lock(mutex);
+    if (io != nullptr) asio::post(*io, std::move(work));
+  }
+
+  std::mutex mutex;
+  asio::io_context* io = nullptr;
+};
+
+struct Site {
+  HttpOptions options;
+  HttpServer::Handler handler;
+  std::list<Connection*> idle;  // the one that has gone longest without a request first
+  std::list<Connection*> busy;  // with an exchange
+  size_t receiving_bytes = 0;
+  std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
+};
+
+// It lives for as long as one of its operations is under way.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(Tcp::socket socket, asio::ssl::context* tls, Site& site)
+      : site_(site),
+        place_(site.idle.insert(site.idle.end(), this)),
+        socket_(std::move(socket)),
+        timer_(socket_.get_executor()) {
+    if (tls != nullptr) tls_.emplace(socket_, *tls);
+  }
+
+  ~Connection() { Close(); }
+
+  void Start() {
+    if (!tls_) return AwaitRequest();
+    RestartTimer();
+    tls_->async_handshake(asio::ssl::stream_base::server, [self = shared_from_this()](Error error) {
+      if (!error) self->AwaitRequest();
+    });
+  }
+
+  void Close() {
+    if (!socket_.is_open()) return;
+    list_->erase(place_);
+    CountBody(0);
+    Error ignored;
+    std::ignore = socket_.close(ignored);
+    if (const HttpUpload::OnGone on_gone = std::exchange(on_gone_, nullptr)) on_gone();
+  }
+
+ private:
+  enum class Phase { kReceiving, kAnswering, kClosing };
+
+  class Exchange final : public HttpExchange {
+   public:
+    explicit Exchange(Connection& connection)
+        : mailbox_(connection.site_.mailbox), connection_(connection.weak_from_this()) {}
+
+    void Send(HttpAnswer part, bool last, std::function<void()> sent) override {
+      mailbox_->Post(
+          [weak = connection_, part = std::move(part), last, sent = std::move(sent)]() mutable {
+            const auto connection = weak.lock();
+            connection && connection->socket_.is_open() ? connection->SendPart(part, last, sent)
+                                                        : sent();
+          });
+    }
+
+    void Close() override {
+      mailbox_->Post([weak = connection_] {
+        if (const auto connection = weak.lock()) connection->Close();
+      });
+    }
+
+   private:
+    std::shared_ptr<Mailbox> mailbox_;
+    std::weak_ptr<Connection> connection_;
+  };
+
+  void RestartTimer() {
+    timer_.expires_after(site_.options.patience);
+    timer_.async_wait([weak = weak_from_this()](Error error) {
+      if (const auto self = weak.lock(); self && !error) self->Close();
+    });
+  }
+
+  void MoveTo(std::list<Connection*>& list) {
+    list.splice(list.end(), *std::exchange(list_, &list), place_);
+  }
+
+  void CountBody(size_t bytes) {
+    site_.receiving_bytes += bytes - std::exchange(body_bytes_, bytes);
+  }
+
+  void Read() {
+    if (std::exchange(reading_, true)) return;
+    Completion next = [self = shared_from_this()](Error error, size_t bytes) {
+      self->reading_ = false;
+      error || !self->socket_.is_open() ? self->Close() : self->OnRead(bytes);
+    };
+    if (tls_) return tls_->async_read_some(asio::buffer(chunk_), std::move(next));
+    socket_.async_read_some(asio::buffer(chunk_), std::move(next));
+  }
+
+  // Calls `done` even if the write fails.
+  void Write(std::string bytes, std::function<void()> done) {
+    RestartTimer();
+    sending_ = std::move(bytes);
+    Completion next = [self = shared_from_this(), done = std::move(done)](Error error, size_t) {
+      self->sending_ = std::string();
+      if (error) self->Close();
+      done();
+    };
+    if (tls_) return asio::async_write(*tls_, asio::buffer(sending_), std::move(next));
+    asio::async_write(socket_, asio::buffer(sending_), std::move(next));
+  }
+
+  void AwaitRequest() {
+    RestartTimer();
+    phase_ = Phase::kReceiving;
+    header_bytes_ = 0;
+    parser_.emplace();
+    parser_->header_limit(kMaxHeaderBytes);
+    parser_->body_limit(UINT64_MAX);  // Each route has its own.
+    Parse();
+  }
+
+  void OnRead(size_t bytes) {
+    if (phase_ != Phase::kClosing) received_.append(chunk_.data(), bytes);
+    if (phase_ == Phase::kReceiving) return Parse();
+    // Reading goes on during an answer, since that is how a client is seen to go.
+    constexpr size_t kMaxPipelinedBytes = size_t{256} << 10;
+    received_.size() > kMaxPipelinedBytes ? Close() : Read();
+  }
+
+  void Parse() {
+    Error error;
+    while (!error && !received_.empty() && !parser_->is_done()) {
+      const size_t parsed = parser_->put(asio::buffer(received_), error);
+      received_.erase(0, parsed);
+      if (upload_) continue;
+      // Beast counts only what it is given at one time.
+      header_bytes_ += parsed;
+      if (header_bytes_ > kMaxHeaderBytes) error = http::error::header_limit;
+      if (!error && parser_->is_header_done()) return Route();
+    }
+    if (error == http::error::need_more) error = {};
+    if (!upload_) return error ? Answer(AnswerToBadHead(error), /*keep_alive=*/false) : Read();
+    if (const absl::Status fits = CheckBody(error); !fits.ok()) return Refuse(fits);
+    parser_->is_done() ? Serve() : Read();
+  }
+
+  void Route() {
+    MoveTo(site_.idle);
+    const auto& message = parser_->get();
+    const auto target = message.target();
+    const bool wants_certificate = tls_ && !site_.options.tls->client_authorities.empty();
+    const std::string certificate = tls_ ? PeerCertificate(tls_->native_handle()) : "";
+    HttpRoute route = site_.handler(
+        {.method = std::string(message.method_string()),
+         .path = std::string(target.substr(0, target.find('?'))),
+         .authorization = std::string(message[http::field::authorization]),
+         .request_id = std::string(message["x-request-id"]),
+         .host = std::string(message[http::field::host]),
+         .origin = std::string(message[http::field::origin]),
+         .preflight_headers = std::string(message[http::field::access_control_request_headers]),
+         .peer = Peer(),
+         .certificate = certificate,
+         .lacks_certificate = wants_certificate && certificate.empty()});
+    if (const auto* answer = std::get_if<HttpAnswer>(&route)) {
+      // What follows a body that is unread is no request.
+      return Answer(*answer, message.keep_alive() && parser_->is_done());
+    }
+    upload_ = std::get<HttpUpload>(std::move(route));
+    // Before the parser sets room aside for all that is announced.
+    if (const absl::Status fits = CheckBody({}); !fits.ok()) return Refuse(fits);
+    if (!absl::EqualsIgnoreCase(std::string(message[http::field::expect]), "100-continue"))
+      return Parse();
+    Write("HTTP/1.1 100 Continue\r\n\r\n", [this] {
+      if (socket_.is_open()) Parse();
+    });
+  }
+
+  std::string Peer() const {
+    Error error;
+    const Tcp::endpoint peer = socket_.remote_endpoint(error);
+    return error ? "" : ListenAddress{peer.address().to_string(), peer.port()}.ToString();
+  }
+
+  absl::Status CheckBody(const Error& error) {
+    if (error) {
+      return WithReason(Invalid("the request's body is malformed: %s", error.message()),
+                        reason::kMalformedRequest);
+    }
+    CountBody(parser_->get().body().size() + (parser_->is_done() ? 0 : received_.size()));
+    if (parser_->content_length().value_or(body_bytes_) > upload_->max_bytes) {
+      return absl::OutOfRangeError(
+          absl::StrFormat("the request is over the limit of %d KiB", upload_->max_bytes >> 10));
+    }
+    if (site_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
+    return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
+  }
+
+  void Refuse(const absl::Status& cause) {
+    HttpAnswer answer = upload_->refuse(cause);
+    answer.headers.insert(answer.headers.end(), upload_->headers.begin(), upload_->headers.end());
+    Answer(answer, /*keep_alive=*/false);
+  }
+
+  void Answer(const HttpAnswer& answer, bool keep_alive) {
+    phase_ = Phase::kAnswering;
+    upload_.reset();
+    std::string().swap(parser_->get().body());
+    CountBody(0);
+    Write(Whole(answer, parser_->get().method() != http::verb::head, keep_alive),
+          [this, keep_alive] { EndAnswer(keep_alive); });
+  }
+
+  void Serve() {
+    phase_ = Phase::kAnswering;
+    timer_.cancel();
+    MoveTo(site_.busy);
+    CountBody(0);
+    sent_head_ = false;
+    added_headers_ = std::move(upload_->headers);
+    on_gone_ = std::exchange(upload_, std::nullopt)
+                   ->serve(std::move(parser_->get().body()), std::make_shared<Exchange>(*this));
+    Read();
+  }
+
+  void SendPart(HttpAnswer& part, bool last, const std::function<void()>& sent) {
+    const bool first = !std::exchange(sent_head_, true);
+    if (first)
+      part.headers.insert(part.headers.end(), added_headers_.begin(), added_headers_.end());
+    // HTTP/1.0 has no chunks, so its stream ends with the connection.
+    const bool has_chunks = parser_->get().version() > 10;
+    const bool keep_alive = parser_->get().keep_alive() && has_chunks;
+    std::string bytes;
+    if (first && last) {
+      bytes = Whole(part, /*with_body=*/true, keep_alive);
+    } else {
+      if (first) bytes = Head(part, has_chunks ? "Transfer-Encoding: chunked\r\n" : "", keep_alive);
+      if (!has_chunks) {
+        bytes += part.body;
+      } else if (!part.body.empty()) {
+        absl::StrAppendFormat(&bytes, "%x\r\n%s\r\n", part.body.size(), part.body);
+      }
+      if (has_chunks && last) bytes += "0\r\n\r\n";
+    }
+    Write(std::move(bytes), [this, last, keep_alive, sent] {
+      timer_.cancel();
+      sent();
+      if (last) EndAnswer(keep_alive);
+    });
+  }
+
+  void EndAnswer(bool keep_alive) {
+    if (!socket_.is_open()) return;
+    on_gone_ = nullptr;
+    MoveTo(site_.idle);
+    if (keep_alive) return AwaitRequest();
+    // Closing with bytes unread would reset the connection, and the client might lose the response.
+    phase_ = Phase::kClosing;
+    received_.clear();
+    RestartTimer();
+    Error ignored;
+    std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, ignored);
+    Read();
+  }
+
+  Site& site_;
+  std::list<Connection*>* list_ = &site_.idle;
+  const std::list<Connection*>::iterator place_;  // in that list, while the socket is open
+  Tcp::socket socket_;
+  std::optional<asio::ssl::stream<Tcp::socket&>> tls_;
+  asio::steady_timer timer_;
+  Phase phase_ = Phase::kReceiving;
+
+  bool reading_ = false;
+  std::array<char, 4096> chunk_{};
+  std::string received_;
+  std::optional<http::request_parser<http::string_body>> parser_;
+  size_t header_bytes_ = 0;
+  std::optional<HttpUpload> upload_;  // while its body arrives
+  size_t body_bytes_ = 0;
+
+  HttpUpload::OnGone on_gone_;
+  HttpHeaders added_headers_;
+  bool sent_head_ = false;
+  std::string sending_;
+};
+
+// Throws, as Asio does.
+asio::ssl::context MakeTlsContext(const Tls& tls) {
+  asio::ssl::context context(asio::ssl::context::tls_server);
+  SSL_CTX_set_min_proto_version(context.native_handle(), TLS1_2_VERSION);
+  context.use_certificate_chain(asio::buffer(tls.certificate));
+  context.use_private_key(asio::buffer(tls.key), asio::ssl::context::pem);
+  if (tls.client_authorities.empty()) return context;
+  context.add_certificate_authority(asio::buffer(tls.client_authorities));
+  // A client may give no certificate, since probes have none.
+  context.set_verify_mode(asio::ssl::verify_peer);
+  // Without one, a client that resumes its session is refused.
+  constexpr std::array<unsigned char, 1> kSessionContext = {1};
+  SSL_CTX_set_session_id_context(context.native_handle(), kSessionContext.data(), 1);
+  return context;
+}
+
+class AsioServer final : public HttpServer {
+ public:
+  AsioServer(const HttpOptions& options, Handler handler) : site_{options, std::move(handler)} {
+    if (options.tls) tls_.emplace(MakeTlsContext(*options.tls));
+    site_.mailbox->io = &io_;
+    thread_ = std::jthread([this] { io_.run(); });
+  }
+
+  ~AsioServer() override {
+    listener_.reset();
+    const std::lock_guard lock(site_.mailbox->mutex);
+    site_.mailbox->io = nullptr;
+    io_.stop();
+  }
+
+  absl::Status Listen() {
+    ASSIGN_OR_RETURN(listener_, Listener::Start(site_.options.address, [this](int descriptor) {
+                       asio::post(io_, [this, descriptor] { Adopt(descriptor); });
+                     }));
+    return absl::OkStatus();
+  }
+
+  const ListenAddress& address() const override { return listener_->address(); }
+
+ private:
+  void Adopt(int descriptor) {
+    Tcp::socket socket(io_);
+    // The family matters only to calls that make a socket.
+    if (Error error; socket.assign(Tcp::v6(), descriptor, error)) {
+      close(descriptor);
+      return;
+    }
+    // A stream's parts are small, and each should go at once.
+    Error ignored;
+    std::ignore = socket.set_option(Tcp::no_delay(true), ignored);
+    // Refusing the newcomer would let idle clients keep a probe out.
+    if (std::ssize(site_.idle) >= site_.options.max_connections) {
+      site_.idle.front()->Close();
+    }
+    std::make_shared<Connection>(std::move(socket), tls_ ? &*tls_ : nullptr, site_)->Start();
+  }
+
+  Site site_;
+  std::optional<asio::ssl::context> tls_;
+  asio::io_context io_;  // owns the connections
+  asio::executor_work_guard<asio::io_context::executor_type> keep_running_{io_.get_executor()};
+  std::jthread thread_;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const HttpOptions& options,
+                                                              Handler handler) {
+  try {
+    auto server = std::make_unique<AsioServer>(options, std::move(handler));
+    RETURN_IF_ERROR(server->Listen());
+    return server;
+  } catch (const boost::system::system_error& error) {
+    return Invalid("cannot serve HTTP: %s", error.what());
+  }
+}
+
+}  // namespace bitsift

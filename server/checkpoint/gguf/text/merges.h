@@ -1,0 +1,29 @@
+// The merges of a GGUF file's tokenizer, as tokenizer.json lists them.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/gguf/metadata.h"
+#include "server/checkpoint/gguf/text/vocabulary.h"
+
+namespace bitsift {
+
+// What SentencePiece writes for a space.
+inline constexpr std::string_view kSpaceMark = "\u2581";
+
+struct Merge {
+  std::string_view left;
+  std::string_view right;
+};
+
+// Those that the file lists, for byte-level BPE.
+absl::StatusOr<std::vector<Merge>> ReadMerges(const GgufMetadata& metadata);
+
+// SentencePiece lists none: it joins the neighbours that make the token with the best score. So
+// these are all ways to make a token of two others, in the order of its score.
+absl::StatusOr<std::vector<Merge>> MergesFromScores(const GgufMetadata& metadata,
+                                                    const GgufVocabulary& vocabulary);
+
+}  // namespace bitsift

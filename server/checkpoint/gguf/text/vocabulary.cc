@@ -1,0 +1,84 @@
+#include "server/checkpoint/gguf/text/vocabulary.h"
+
+#include "base/status.h"
+#include "server/checkpoint/gguf/text/endings.h"
+
+namespace bitsift {
+namespace {
+
+absl::StatusOr<std::optional<int64_t>> ReadRoleId(const GgufMetadata& metadata, const char* role,
+                                                  int64_t size) {
+  const std::string key = absl::StrFormat("tokenizer.ggml.%s_token_id", role);
+  ASSIGN_OR_RETURN(const int64_t id, metadata.Get<int64_t>(key, -1));
+  // Some converters write -1, as an unsigned number, for a role that no token has.
+  if (id == -1 || id == UINT32_MAX) return std::nullopt;
+  if (id < 0 || id >= size) return Invalid("\"%s\" must be below %d, but is %d", key, size, id);
+  return id;
+}
+
+// Typed "normal", a tag would be spelled out in a prompt and printed in a reply. But some files
+// give a role to plain text, such as a comma, which must stay text.
+void MakeControlIfTag(int64_t id, GgufVocabulary& vocabulary) {
+  const std::string_view token = vocabulary.tokens[id];
+  int64_t& kind = vocabulary.kinds[id];
+  const bool is_tag = token.size() > 2 && token.find_first_of("<[") <= 1;
+  if (is_tag && kind != GgufVocabulary::kUnknown && kind != GgufVocabulary::kByte) {
+    kind = GgufVocabulary::kControl;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<GgufVocabulary> GgufVocabulary::Read(const GgufMetadata& metadata) {
+  GgufVocabulary vocabulary;
+  ASSIGN_OR_RETURN(vocabulary.tokens, metadata.GetArray<std::string_view>("tokenizer.ggml.tokens"));
+  const int64_t size = std::ssize(vocabulary.tokens);
+  if (size == 0) return Invalid("the key \"tokenizer.ggml.tokens\" is missing or empty");
+  ASSIGN_OR_RETURN(vocabulary.kinds, metadata.GetArray<int64_t>("tokenizer.ggml.token_type"));
+  if (vocabulary.kinds.empty()) vocabulary.kinds.assign(size, kNormal);
+  if (std::ssize(vocabulary.kinds) != size) {
+    return Invalid("expected the types of %d tokens, got %d", size, vocabulary.kinds.size());
+  }
+
+  // SentencePiece's usual ids, which old files leave out.
+  ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("tokenizer.ggml.model"));
+  if (model == "llama" && size > 2) {
+    vocabulary.unknown = 0;
+    vocabulary.bos = 1;
+    vocabulary.eos = 2;
+  }
+  for (const auto& [role, id] : {std::pair{"bos", &vocabulary.bos},
+                                 {"eos", &vocabulary.eos},
+                                 {"unknown", &vocabulary.unknown},
+                                 {"padding", &vocabulary.padding}}) {
+    ASSIGN_OR_RETURN(const std::optional<int64_t> given, ReadRoleId(metadata, role, size));
+    if (given) *id = given;
+  }
+
+  std::vector<int64_t> named;
+  if (vocabulary.eos) named.push_back(*vocabulary.eos);
+  for (const char* role : {"eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
+    ASSIGN_OR_RETURN(const std::optional<int64_t> given, ReadRoleId(metadata, role, size));
+    if (given) named.push_back(*given);
+  }
+  ASSIGN_OR_RETURN(const auto chat_template,
+                   metadata.Get<std::string_view>("tokenizer.chat_template", ""));
+  vocabulary.endings = FindEndings(vocabulary, std::move(named), chat_template);
+  for (const int64_t id : vocabulary.endings) MakeControlIfTag(id, vocabulary);
+  if (vocabulary.bos) MakeControlIfTag(*vocabulary.bos, vocabulary);
+  return vocabulary;
+}
+
+void AppendJsonString(std::string_view text, std::string& json) {
+  json += '"';
+  for (const char byte : text) {
+    if (byte == '"' || byte == '\\' || static_cast<uint8_t>(byte) < ' ') {
+      absl::StrAppendFormat(&json, "\\u%04x", static_cast<int>(byte));
+    } else {
+      json += byte;
+    }
+  }
+  json += '"';
+}
+
+}  // namespace bitsift

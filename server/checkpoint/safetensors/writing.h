@@ -1,0 +1,29 @@
+// Writing files so that, after a crash, each is either whole or as it was.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "base/system/mapped_file.h"
+#include "server/checkpoint/safetensors/tensor_files.h"
+
+namespace bitsift {
+
+absl::Status WriteWhole(const std::filesystem::path& path, std::string_view contents);
+
+absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors);
+
+// The same with one more tensor, kSealTensor, which ends the file and is the SHA-256 of every byte
+// before it.
+inline constexpr const char* kSealTensor = "sha256";
+absl::Status WriteSealedSafetensors(const std::filesystem::path& path,
+                                    const StoredTensors& tensors);
+
+// Whether a file is as WriteSealedSafetensors wrote it.
+bool HasIntactSeal(const MappedFile& file);
+
+// Renames a file or folder, and waits until its new name is on the disk.
+absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to);
+
+}  // namespace bitsift

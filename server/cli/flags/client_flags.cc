@@ -1,0 +1,196 @@
+// The flags of the commands that talk to a server.
+#include <limits>
+#include <string>
+
+#include "absl/strings/numbers.h"
+#include "clients/cpp/commands.h"
+#include "clients/cpp/loadtest/loadtest.h"
+#include "server/api/transport/listen_address.h"
+#include "server/cli/flags/flag_kinds.h"
+#include "server/engine/request/request.h"
+
+namespace bitsift {
+namespace {
+
+absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
+  if (text == "-1") return std::optional<uint64_t>();
+  if (uint64_t seed = 0; absl::SimpleAtoi(text, &seed)) return std::optional(seed);
+  return Invalid("expected a whole number from -1 to %d, got \"%s\"", UINT64_MAX, text);
+}
+
+constexpr double kWeek = 7 * 86400;
+
+// gRPC would take a name with no port to mean port 443.
+absl::StatusOr<std::string> ParseServer(const std::string& text) {
+  RETURN_IF_ERROR(ListenAddress::Parse(text).status());
+  return text;
+}
+
+void AddServerFlags(CLI::App& app, std::string& server, AccessFlags& access) {
+  AddParsed(app, "--server", server, ParseServer, "")->type_name("HOST:PORT")->default_str(server);
+  app.add_option("--api-key", access.api_key, "One of the server's keys")->type_name("KEY");
+  app.add_flag("--tls", access.tls, "Use TLS, and trust the system's authorities");
+  app.add_option("--tls-ca", access.tls_ca, "Use TLS, and trust only these certificates")
+      ->type_name("FILE");
+  app.add_option("--tls-cert", access.tls_cert, "Use TLS, and show this client certificate")
+      ->type_name("FILE");
+  app.add_option("--tls-key", access.tls_key, "The private key of --tls-cert")->type_name("FILE");
+}
+
+void AddModelNameFlag(CLI::App& app, std::string& model) {
+  app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
+}
+
+void AddTemperatureFlag(CLI::App& app, std::optional<float>& temperature) {
+  AddNumber(app, "--temperature", temperature, 0.0F, 1e6F, "0 takes the likeliest token");
+}
+
+void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
+  constexpr float kMaxPenalty = SamplingOptions::kMaxPenalty;
+  constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
+  AddServerFlags(app, flags.server, flags.access);
+  AddModelNameFlag(app, flags.model);
+  app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
+  AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
+  AddTemperatureFlag(app, flags.temperature);
+  AddNumber(app, "--top-p", flags.top_p, 0.0F, 1.0F, "Keep this much of the probability");
+  AddNumber(app, "--top-k", flags.top_k, 0, kMaxInt, "Keep this many tokens; 0 keeps all");
+  AddNumber(app, "--min-p", flags.min_p, 0.0F, 1.0F, "Drop tokens below this share of the best");
+  AddNumber(app, "--repetition-penalty", flags.repetition_penalty, 1 / kMaxPenalty, kMaxPenalty,
+            "Scales down tokens already seen; 1 is off");
+  AddNumber(app, "--presence-penalty", flags.presence_penalty, -kMaxPenalty, kMaxPenalty,
+            "Taken once from tokens in the reply");
+  AddNumber(app, "--frequency-penalty", flags.frequency_penalty, -kMaxPenalty, kMaxPenalty,
+            "Taken for each time a token is in the reply");
+  AddParsed(app, "--seed", flags.seed, ParseSeed, "Makes sampling repeatable; -1 is none")
+      ->type_name("N");
+  app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
+      ->type_name("TEXT")
+      ->allow_extra_args(false)
+      ->take_all();
+  app.add_flag("--ignore-eos", flags.ignore_eos, "Carry on past the end-of-text token");
+  AddWeightBitsFlag(app, flags.weight_bits);
+  app.footer("Sampling settings that are not given are the model's own.");
+}
+
+void AddGenerateFlags(CLI::App& app, GenerateFlags& flags) {
+  app.add_option("PROMPT", flags.prompt, "A message for a chat model, or a text for another")
+      ->required()
+      ->type_name("");
+  AddReplyFlags(app, flags.reply);
+  app.add_flag("--raw", flags.raw, "Continue PROMPT as it is, with no chat template")
+      ->excludes("--system");
+  AddJsonFlag(app, flags.json);
+  app.add_flag("--logprobs", flags.logprobs, "Add each token's log-probability")->needs("--json");
+}
+
+absl::StatusOr<int> ParsePercentile(const std::string& text) {
+  if (text == "50" || text == "90" || text == "99") return std::stoi(text);
+  return Invalid("expected 50, 90 or 99, got \"%s\"", text);
+}
+
+void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
+  constexpr double kLeastMs = 0.001;
+  constexpr double kMostMs = 1e8;
+  CLI::Option* sweep =
+      app.add_flag("--sweep", flags.sweep, "Find the highest rate within a latency target")
+          ->excludes("--concurrency")
+          ->excludes("--requests");
+  Target& target = flags.target;
+  for (CLI::Option* option :
+       {AddNumber(app, "--target-ttft-ms", target.ttft_ms, kLeastMs, kMostMs,
+                  "Time to the first token"),
+        AddNumber(app, "--target-itl-ms", target.itl_ms, kLeastMs, kMostMs, "Time between tokens"),
+        AddNumber(app, "--target-total-ms", target.total_ms, kLeastMs, kMostMs, "Time to the end"),
+        AddParsed(app, "--percentile", target.percentile, ParsePercentile,
+                  "Of the targets: 50, 90 or 99")
+            ->type_name("N")
+            ->default_str("99"),
+        AddNumber(app, "--steps", flags.steps, 1, 64, "The most rates to try"),
+        app.add_option("--html", flags.html, "Draw latency against throughput")
+            ->type_name("FILE")}) {
+    option->needs(sweep);
+  }
+}
+
+void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
+  AddServerFlags(app, flags.reply.server, flags.reply.access);
+  AddModelNameFlag(app, flags.reply.model);
+  AddNumber(app, "--concurrency", flags.concurrency, 1, LoadTestFlags::kMaxConcurrency,
+            "Keep this many requests open");
+  AddNumber(app, "--rate", flags.rate, 0.001, kMaxRate,
+            "Poisson arrivals a second; a sweep's first")
+      ->excludes("--concurrency");
+  AddNumber(app, "--requests", flags.requests, 1, 1 << 30, "Send this many");
+  AddNumber(app, "--duration", flags.duration, 0.001, kWeek, "Send for this many seconds");
+  AddNumber(app, "--warmup", flags.warmup, 0, kMaxCount, "Requests before those that count");
+  AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds that a request may take");
+  AddNumber(app, "--connections", flags.connections, 1, 256, "Spread the requests over this many");
+  AddNumber(app, "--seed", flags.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+            "Of the prompts and arrivals (default: a new one)");
+  AddNumber(app, "--prompt-tokens", flags.prompt_tokens, 1, kMaxTokens, "In each random prompt");
+  AddNumber(app, "--new-tokens", flags.new_tokens, 1, kMaxTokens, "In each reply");
+  app.add_option("--prompts", flags.prompts, "A prompt on each line, or JSON records")
+      ->type_name("FILE")
+      ->excludes("--prompt-tokens");
+  app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
+      ->needs("--prompts");
+  app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
+  AddTemperatureFlag(app, flags.reply.temperature);
+  AddWeightBitsFlag(app, flags.reply.weight_bits);
+  AddSweepFlags(app, flags);
+  AddJsonFlag(app, flags.json);
+  app.footer("Without --requests or --duration it sends for 10 s, or each of --prompts once.");
+}
+
+void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
+  AddServerFlags(app, flags.server, flags.access);
+  app.add_flag("--live", flags.live, "Ask whether it is alive, and not whether it is ready");
+  AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds to wait for the answer");
+  app.footer(
+      "It works in a server's own environment: without --server it follows BITSIFT_GRPC, it sends\n"
+      "no key, and with --tls-cert and no --tls-ca it does not verify that server's certificate.");
+}
+
+void AddModelsFlags(CLI::App& app, ModelsFlags& flags) {
+  AddServerFlags(app, flags.server, flags.access);
+  AddJsonFlag(app, flags.json);
+}
+
+void AddLoadFlags(CLI::App& app, LoadFlags& flags) {
+  app.add_option("PATH", flags.path, "A folder or a .gguf file, within the server's --admin-dir")
+      ->required()
+      ->type_name("");
+  AddServerFlags(app, flags.server, flags.access);
+  app.add_option("--name", flags.name, "What clients call it (default: the last part of PATH)")
+      ->type_name("NAME");
+  // CLI11 would take an empty value, which keeps the weights as they are stored, for no value.
+  const auto as_given = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+  AddParsed(app, "--quantize", flags.quantize, as_given,
+            "As in `serve`; '' keeps the stored format")
+      ->type_name("FORMAT");
+  AddNumber(app, "--context", flags.context, 2, kMaxTokens, "Tokens in a request");
+  AddNumber(app, "--kv-cache-mb", flags.kv_cache_mb, 1, kMaxTokens,
+            "The size of the KV cache, in MiB");
+  AddJsonFlag(app, flags.json);
+  app.footer("Settings that are not given are the server's own.");
+}
+
+void AddUnloadFlags(CLI::App& app, UnloadFlags& flags) {
+  app.add_option("NAME", flags.name, "As `bitsift models` lists it")->required()->type_name("");
+  AddServerFlags(app, flags.server, flags.access);
+}
+
+}  // namespace
+
+void AddClientCommands(CLI::App& app, Command& chosen) {
+  AddCommand(app, chosen, "generate", "Ask a server for one reply", AddGenerateFlags, RunGenerate);
+  AddCommand(app, chosen, "chat", "Hold a conversation with a server", AddReplyFlags, RunChat);
+  AddCommand(app, chosen, "loadtest", "Measure a server under load", AddLoadTestFlags, RunLoadTest);
+  AddCommand(app, chosen, "health", "Ask whether a server is ready", AddHealthFlags, RunHealth);
+  AddCommand(app, chosen, "models", "List a server's models", AddModelsFlags, RunModels);
+  AddCommand(app, chosen, "load", "Have a server load or replace a model", AddLoadFlags, RunLoad);
+  AddCommand(app, chosen, "unload", "Have a server drop a model", AddUnloadFlags, RunUnload);
+}
+
+}  // namespace bitsift

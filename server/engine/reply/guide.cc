@@ -1,0 +1,71 @@
+#include "server/engine/reply/guide.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/status.h"
+
+namespace bitsift {
+
+void Guide::Accept(int32_t token) {
+  matcher_.Accept(token);
+  SeekMask();
+}
+
+void Guide::SeekMask() {
+  mask_ = matcher_.FindMask();
+  if (*mask_ != nullptr) return;
+  building_ = true;
+  owner_.builder_.Post([weak = weak_from_this()] {
+    const std::shared_ptr<Guide> self = weak.lock();
+    if (self == nullptr) return;
+    self->mask_ = self->matcher_.BuildMask();
+    self->building_ = false;
+    self->owner_.on_mask_();
+  });
+}
+
+absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, const Tenant& tenant,
+                                                     bool drops_space) {
+  const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
+  std::shared_ptr<grammar::Language> language = Find(key);
+  if (language == nullptr) {
+    ASSIGN_OR_RETURN(grammar::Grammar compiled, rules.Compile());
+    const size_t bytes = std::span(compiled.nodes).size_bytes();
+    language.reset(new grammar::Language(std::move(compiled), Tokens()),
+                   [total = grammar_bytes_, bytes](grammar::Language* unused) {
+                     *total -= bytes;
+                     delete unused;
+                   });
+    if (grammar_bytes_->fetch_add(bytes) + bytes > kMaxGrammarBytes) {
+      return absl::ResourceExhaustedError("too many large formats are in use; try again later");
+    }
+    const std::lock_guard lock(mutex_);
+    languages_.emplace_front(key, language);
+    if (languages_.size() > kCachedLanguages) languages_.pop_back();
+  }
+  auto guide = std::make_shared<Guide>(*this, std::move(language), drops_space);
+  guide->SeekMask();
+  return guide;
+}
+
+std::shared_ptr<grammar::Language> Guides::Find(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  const auto found =
+      std::ranges::find_if(languages_, [&](const auto& one) { return one.first == key; });
+  if (found == languages_.end()) return nullptr;
+  languages_.splice(languages_.begin(), languages_, found);
+  return found->second;
+}
+
+std::shared_ptr<const grammar::TokenTrie> Guides::Tokens() {
+  std::call_once(made_tokens_, [this] {
+    std::vector<int32_t> ids(vocabulary_);
+    std::iota(ids.begin(), ids.end(), 0);
+    tokens_ = std::make_shared<grammar::TokenTrie>(
+        text_->tokenizer().TokenBytes(ids, text_->tool_tags()), text_->defaults().eos_ids);
+  });
+  return tokens_;
+}
+
+}  // namespace bitsift

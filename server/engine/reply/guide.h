@@ -1,0 +1,91 @@
+// Keeps replies to their formats, without holding up the engine's thread.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "base/worker_pool.h"
+#include "server/engine/request/tenant.h"
+#include "server/text/grammar/matcher.h"
+#include "server/text/model_text.h"
+#include "server/text/reply/reply_grammar.h"
+
+namespace bitsift {
+
+class Guides;
+
+// One reply's masks. One thread at a time may use it, and no method waits.
+class Guide : public std::enable_shared_from_this<Guide> {
+ public:
+  Guide(Guides& owner, std::shared_ptr<grammar::Language> language, bool drops_space)
+      : owner_(owner), matcher_(std::move(language), drops_space) {}
+
+  // Null while it is being built, or if that has failed.
+  const grammar::TokenMask* mask() const {
+    return !building_ && mask_.ok() ? mask_->get() : nullptr;
+  }
+  absl::Status status() const { return building_ ? absl::OkStatus() : mask_.status(); }
+
+  // Moves past a token that mask() allows.
+  void Accept(int32_t token);
+
+ private:
+  friend class Guides;
+
+  void SeekMask();
+
+  Guides& owner_;
+  std::atomic<bool> building_ = false;  // While it is set, the builder's thread owns all below.
+  grammar::Matcher matcher_;
+  absl::StatusOr<std::shared_ptr<const grammar::TokenMask>> mask_;
+};
+
+// A model's recent grammars, and the thread that builds their masks. Thread-safe.
+class Guides {
+ public:
+  // `on_mask` is called on that thread, after each mask that it builds.
+  Guides(const ModelText* text, int vocabulary, std::function<void()> on_mask)
+      : text_(text), vocabulary_(vocabulary), on_mask_(std::move(on_mask)) {}
+
+  // Compiles on the caller's thread. The model must have text. With `drops_space`, the reply's
+  // first token loses its leading space.
+  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, const Tenant& tenant,
+                                               bool drops_space);
+
+ private:
+  friend class Guide;
+
+  static constexpr size_t kCachedLanguages = 32;
+  static constexpr size_t kMaxGrammarBytes = size_t{256} << 20;
+  static_assert(kMaxGrammarBytes >
+                (kCachedLanguages + 1) * grammar::Builder::kMaxSteps * sizeof(grammar::Node));
+
+  std::shared_ptr<grammar::Language> Find(const std::string& key);
+  std::shared_ptr<const grammar::TokenTrie> Tokens();
+
+  const ModelText* const text_;
+  const int vocabulary_;
+  const std::function<void()> on_mask_;
+
+  std::once_flag made_tokens_;  // at the first use, since most servers never need them
+  std::shared_ptr<const grammar::TokenTrie> tokens_;
+
+  // Of all the languages that are alive, which may outlive this.
+  const std::shared_ptr<std::atomic<size_t>> grammar_bytes_ =
+      std::make_shared<std::atomic<size_t>>();
+
+  std::mutex mutex_;
+  // By key, the last used first. The mutex guards it.
+  std::list<std::pair<std::string, std::shared_ptr<grammar::Language>>> languages_;
+
+  WorkerPool builder_{1};  // last, so that it stops before what its tasks use
+};
+
+}  // namespace bitsift

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/engine/reply/guide.h"
+#include "server/engine/reply/reply.h"
+#include "server/engine/reply/reply_channel.h"
+#include "server/engine/request/job.h"
+#include "server/engine/stats.h"
+#include "server/text/model_text.h"
+#include "server/text/reply/text_stream.h"
+#include "server/text/reply/tool_call_parser.h"
+
+namespace bitsift {
+
+// Turns a job's tokens into its reply, and decides where the text ends. That happens between steps,
+// so the number of tokens never depends on how fast anybody reads.
+class Responder final : public JobListener {
+ public:
+  struct Options {
+    const ModelText* text = nullptr;
+    absl::Time arrival;
+    size_t max_unread_bytes = 0;
+    absl::Duration send_interval;
+    Guides* guides = nullptr;
+  };
+
+  // `job` is what CheckRequest made of `request`.
+  static absl::StatusOr<std::unique_ptr<Responder>> Create(const Request& request, const Job& job,
+                                                           const Options& options);
+
+  Reply MakeReply() const { return Reply(channel_); }
+
+  absl::Status CheckWanted() const override;
+  const grammar::TokenMask* NextMask() const override { return guide_->mask(); }
+  void OnAlternatives(const Alternatives& alternatives) override;
+  bool OnToken(const SampleResult& sample) override;
+  void OnEnd(const absl::Status& status, const Usage& usage) override;
+
+  bool guided() const { return guide_ != nullptr; }
+  bool finished() const { return unsent_.finished; }
+
+  // Adds what has come since the last call.
+  void Count(absl::Time now, ReplyStats& stats);
+
+  // Hands the reader what it has not had, unless the last part went within the send interval.
+  void Send(absl::Time now);
+
+ private:
+  absl::Status FollowRules(const Request& request, const Job& job);
+  absl::Status StartText(const Request& request, const Job& job, bool has_grammar);
+  ScoredTokens& Scores() {
+    return prompt_scores_due_ > 0 && unsent_.prompt ? *unsent_.prompt : unsent_;
+  }
+  void Append(TextStream::Chunk chunk);
+  void SettleTokenTexts();
+
+  std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
+  Options options_;
+  std::optional<absl::Time> last_token_;
+  int uncounted_tokens_ = 0;
+  absl::Time next_send_ = absl::InfinitePast();
+  bool scoring_ = false;
+  bool logprobs_ = false;
+  int alternatives_ = 0;
+  int prompt_scores_due_ = 0;
+  std::span<const int32_t> eos_ids_;  // sorted
+  bool shows_eos_ = false;            // unless it is a special token, and those are skipped
+  std::optional<TextStream> stream_;
+  std::shared_ptr<Guide> guide_;
+  std::optional<ToolCallParser> calls_;
+  std::vector<TokenText> unsettled_texts_;  // while they may yet turn out to be part of a call
+  bool stopped_ = false;
+  Output unsent_;
+};
+
+}  // namespace bitsift

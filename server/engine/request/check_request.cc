@@ -1,0 +1,241 @@
+#include "server/engine/request/check_request.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <random>
+#include <string_view>
+
+#include "base/refusal.h"
+#include "base/status.h"
+#include "server/text/model_text.h"
+
+namespace bitsift {
+namespace {
+
+absl::Status NeedsTokenizer(std::string_view what) {
+  return absl::FailedPreconditionError(
+      absl::StrFormat("this model has no tokenizer, so it takes token ids and no %s", what));
+}
+
+template <typename Result>
+Result OfField(std::string_view field, Result result) {
+  return WithReason(std::move(result), reason::kInvalidValue, field);
+}
+
+absl::Status CheckTextSize(size_t bytes, int context) {
+  const size_t most = kMaxBytesPerToken * context;
+  if (bytes <= most) return absl::OkStatus();
+  return PromptTooLong(absl::StrFormat(
+      "it has %d bytes, but a context of %d tokens takes at most %d", bytes, context, most));
+}
+
+absl::Status CheckLength(size_t tokens, Task task, int context) {
+  if (tokens == 0) return OfField("prompt", Invalid("the prompt is empty"));
+  if (tokens > static_cast<size_t>(context)) {
+    return PromptTooLong(
+        absl::StrFormat("it has %d tokens, but the context holds %d", tokens, context));
+  }
+  if (tokens == static_cast<size_t>(context) && task == Task::kGenerate) {
+    return PromptTooLong(
+        absl::StrFormat("its %d tokens fill the context, and leave no room for a reply", tokens));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int context,
+                                              const ModelText* text) {
+  if (const auto* ids = std::get_if<std::vector<int32_t>>(&request.input)) return *ids;
+
+  if (const auto* prompt = std::get_if<std::string>(&request.input)) {
+    // Decided here, as only some tokenizers would add a first token to it.
+    if (prompt->empty()) return OfField("prompt", Invalid("the prompt is empty"));
+    if (text == nullptr) return NeedsTokenizer("text");
+    RETURN_IF_ERROR(CheckTextSize(prompt->size(), context));
+    return text->tokenizer().Encode(*prompt);
+  }
+
+  const auto& chat = std::get<Chat>(request.input);
+  if (text == nullptr) return NeedsTokenizer("chat");
+  if (std::ssize(chat.messages) > context) {
+    return PromptTooLong(
+        absl::StrFormat("the chat has %d messages, but the context holds %d tokens",
+                        chat.messages.size(), context));
+  }
+  RETURN_IF_ERROR(CheckTextSize(chat.Bytes(), context));
+  absl::StatusOr<std::vector<int32_t>> ids = text->EncodeChat(chat);
+  if (absl::IsInvalidArgument(ids.status())) return WithReason(ids.status(), reason::kInvalidChat);
+  return ids;
+}
+
+absl::Status CheckIds(std::span<const int32_t> ids, std::string_view field, int vocabulary) {
+  const auto bad =
+      std::ranges::find_if(ids, [&](int32_t id) { return id < 0 || id >= vocabulary; });
+  if (bad == ids.end()) return absl::OkStatus();
+  return Invalid("token id %d, at index %d of %s, is out of range: expected 0 to %d", *bad,
+                 bad - ids.begin(), field, vocabulary - 1);
+}
+
+absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, int vocabulary) {
+  if (ids.size() > kMaxAllowedTokens) {
+    return Invalid("allowed_token_ids must have at most %d ids, but has %d", kMaxAllowedTokens,
+                   ids.size());
+  }
+  RETURN_IF_ERROR(CheckIds(ids, "allowed_token_ids", vocabulary));
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  return ids;
+}
+
+absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> biases,
+                                                     int vocabulary) {
+  constexpr float kMost = SamplingOptions::kMaxPenalty;
+  if (biases.size() > kMaxBiases) {
+    return Invalid("logit_bias must have at most %d tokens, but has %d", kMaxBiases, biases.size());
+  }
+  std::ranges::sort(biases, {}, &LogitBias::token);
+  int32_t previous = kNoToken;
+  for (const auto [token, bias] : biases) {
+    if (token < 0 || token >= vocabulary) {
+      return Invalid("logit_bias: token id %d is out of range: expected 0 to %d", token,
+                     vocabulary - 1);
+    }
+    if (token == std::exchange(previous, token))
+      return Invalid("logit_bias has token %d twice", token);
+    if (!(std::abs(bias) <= kMost)) {
+      return Invalid("logit_bias must be from %g to %g, but is %g", -kMost, kMost, bias);
+    }
+  }
+  return biases;
+}
+
+absl::Status CheckStopStrings(std::span<const std::string> stop, const ModelText* text) {
+  if (!stop.empty() && text == nullptr) return NeedsTokenizer("stop strings");
+  if (stop.size() > Request::kMaxStopStrings) {
+    return Invalid("stop must have at most %d strings, but has %d", Request::kMaxStopStrings,
+                   stop.size());
+  }
+  for (size_t i = 0; i < stop.size(); ++i) {
+    if (stop[i].empty() || stop[i].size() > Request::kMaxStopStringBytes) {
+      return Invalid("stop[%d] must have 1 to %d bytes, but has %d", i,
+                     Request::kMaxStopStringBytes, stop[i].size());
+    }
+  }
+  return absl::OkStatus();
+}
+
+uint64_t RandomSeed() {
+  thread_local std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
+                                                 const GenerationDefaults& defaults,
+                                                 int vocabulary) {
+  constexpr float kUnbounded = std::numeric_limits<float>::max();
+  constexpr float kPenalty = SamplingOptions::kMaxPenalty;
+  SamplingSettings settings;
+  // A filter, a seed or a second choice would add nothing to a greedy reply.
+  const bool asks_to_sample =
+      asked.top_k || asked.top_p || asked.min_p || asked.seed || asked.several_choices;
+  std::optional<float> temperature = defaults.sample || asks_to_sample ? defaults.temperature : 0;
+  if (asked.several_choices && temperature == 0) temperature = 1;
+  const struct {
+    std::string_view name;
+    float& setting;
+    std::optional<float> asked;
+    std::optional<float> fallback;
+    float least;
+    float most;
+  } fields[] = {
+      {"temperature", settings.temperature, asked.temperature, temperature, 0, kUnbounded},
+      {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
+      {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
+      {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
+       defaults.repetition_penalty, 1 / kPenalty, kPenalty},
+      {"presence_penalty", settings.presence_penalty, asked.presence_penalty,
+       defaults.presence_penalty, -kPenalty, kPenalty},
+      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty,
+       defaults.frequency_penalty, -kPenalty, kPenalty},
+  };
+  for (const auto& field : fields) {
+    field.setting = field.asked.value_or(field.fallback.value_or(field.setting));
+    // Written so that NaN fails.
+    if (field.setting >= field.least && field.setting <= field.most) continue;
+    const std::string range = field.most == kUnbounded
+                                  ? absl::StrFormat("finite and at least %g", field.least)
+                                  : absl::StrFormat("from %g to %g", field.least, field.most);
+    return OfField(field.name,
+                   Invalid("%s must be %s, but is %g", field.name, range, field.setting));
+  }
+
+  const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
+  if (top_k < 0) return OfField("top_k", Invalid("top_k must be at least 0, but is %d", top_k));
+  settings.top_k = top_k < vocabulary ? static_cast<int32_t>(top_k) : 0;
+  settings.seed = asked.seed ? *asked.seed : RandomSeed();
+  return settings;
+}
+
+absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
+  SamplingSettings& settings = job.settings;
+  if (window == 0) {
+    settings.repetition_penalty = 1;
+    settings.presence_penalty = settings.frequency_penalty = 0;
+  }
+  const bool has_penalty = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
+                           settings.frequency_penalty != 0;
+  if (!has_penalty || window == -1 || window >= std::ssize(job.prompt) + job.max_tokens)
+    return absl::OkStatus();
+  return OfField("repeat_last_n", Invalid("repeat_last_n must be -1 or 0, since penalties cover "
+                                          "the whole prompt and reply, but is %d",
+                                          window));
+}
+
+}  // namespace
+
+absl::Status PromptTooLong(const std::string& detail) {
+  return WithReason(Invalid("the prompt is too long: %s", detail), reason::kContextLengthExceeded);
+}
+
+absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
+                                 const ModelText* text) {
+  if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
+    return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
+                                           kMaxAlternatives, request.alternatives));
+  }
+  Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
+          .logprobs = request.logprobs || request.alternatives > 0,
+          .deadline = request.deadline,
+          .tenant = request.tenant,
+          .alternatives = static_cast<int>(request.alternatives)};
+  job.scores_prompt = request.echo && job.logprobs;
+  int64_t max_tokens = 0;
+  // The cheap checks come before the tokenizer's work.
+  ASSIGN_OR_RETURN(job.precision,
+                   OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
+  if (job.task == Task::kGenerate) {
+    ASSIGN_OR_RETURN(job.biases,
+                     OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
+    ASSIGN_OR_RETURN(
+        job.allowed_tokens,
+        OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
+    const GenerationDefaults none{.sample = true};
+    const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
+    max_tokens = request.max_tokens.value_or(
+        std::min<int64_t>(defaults.max_tokens.value_or(limits.context), request.most_by_default));
+    if (max_tokens < 1) {
+      return OfField("max_tokens", Invalid("max_tokens must be at least 1, but is %d", max_tokens));
+    }
+    RETURN_IF_ERROR(OfField("stop", CheckStopStrings(request.stop, text)));
+    ASSIGN_OR_RETURN(job.settings, ResolveSampling(request.sampling, defaults, limits.vocabulary));
+  }
+  ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
+  RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));
+  // A tokenizer's ids too: it may have more tokens than the model.
+  RETURN_IF_ERROR(OfField("prompt", CheckIds(job.prompt, "the prompt", limits.vocabulary)));
+  job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
+  RETURN_IF_ERROR(FollowPenaltyWindow(request.sampling.penalty_window.value_or(-1), job));
+  return job;
+}
+
+}  // namespace bitsift

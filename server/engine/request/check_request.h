@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/engine/request/job.h"
+#include "server/engine/request/request.h"
+#include "server/model/run/step.h"
+
+namespace bitsift {
+
+class ModelText;
+
+// Text with more bytes than this for each token of the context is refused before it is tokenized.
+// Prose has about four.
+inline constexpr size_t kMaxBytesPerToken = 64;
+
+// INVALID_ARGUMENT, in the words by which LangChain and LiteLLM know a full context.
+absl::Status PromptTooLong(const std::string& detail);
+
+// Checks every field, tokenizes the input, and fills the gaps from the model's defaults. Nothing
+// after this checks a request again. `text` may be null.
+absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
+                                 const ModelText* text);
+
+}  // namespace bitsift

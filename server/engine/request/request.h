@@ -1,0 +1,135 @@
+// What every API asks of an engine, and what it gets back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "kernels/sampling.h"
+#include "server/engine/request/tenant.h"
+#include "server/text/chat/chat.h"
+#include "server/text/common/output_format.h"
+#include "server/text/common/token_text.h"
+
+namespace bitsift {
+
+class Tokenizer;
+
+enum class Task {
+  kGenerate,
+  // Gives the input's tokens, and the log-probability of each after the first. It uses only the
+  // request's input, alternatives, weight_bits and deadline.
+  kScore,
+};
+
+// As kernels/sampling.h defines them. The model's generation defaults fill the gaps.
+struct SamplingOptions {
+  static constexpr float kMaxPenalty = 100;
+
+  std::optional<float> temperature;         // finite, and at least 0
+  std::optional<int64_t> top_k;             // at least 0
+  std::optional<float> top_p;               // 0 to 1
+  std::optional<float> min_p;               // 0 to 1
+  std::optional<float> repetition_penalty;  // 1 / kMaxPenalty to kMaxPenalty
+  std::optional<float> presence_penalty;    // -kMaxPenalty to kMaxPenalty
+  std::optional<float> frequency_penalty;   // -kMaxPenalty to kMaxPenalty
+  std::optional<uint64_t> seed;             // random if unset
+  // llama.cpp's repeat_last_n. It must be 0, which turns penalties off, or cover all the tokens.
+  std::optional<int64_t> penalty_window;
+  bool several_choices = false;  // of which this is one; greedy ones would be the same
+};
+
+struct Request {
+  // Text, token ids, or a chat for the model's own template.
+  using Input = std::variant<std::string, std::vector<int32_t>, Chat>;
+
+  static constexpr size_t kMaxStopStrings = 64;
+  static constexpr size_t kMaxStopStringBytes = 1024;
+
+  Input input;
+  Task task = Task::kGenerate;
+  // At least 1. The reply also ends when it and the prompt fill the context. The model's generation
+  // defaults stand in for this and for `stop`.
+  std::optional<int64_t> max_tokens;
+  int64_t most_by_default = INT64_MAX;  // an API's own bound, where max_tokens is unset
+  SamplingOptions sampling;
+  std::vector<std::string> stop;
+  // Whether the text keeps the stop string that ended it: vLLM's include_stop_str_in_output.
+  bool include_stop = false;
+  // Whether the text leaves out special tokens.
+  bool skip_special_tokens = true;
+  bool logprobs = false;
+  bool ignore_eos = false;
+  absl::Time deadline = absl::InfiniteFuture();
+  // The width of the model's codes, or 4 to read only the upper plane of int4+4.
+  std::optional<int64_t> weight_bits;
+  // If not empty, the only tokens that the reply may have, in any order.
+  std::vector<int32_t> allowed_token_ids;
+  Tenant tenant = {};
+  // Added to the logits before anything else. Each is within SamplingOptions::kMaxPenalty of 0.
+  std::vector<LogitBias> logit_bias;
+  // How many of the likeliest tokens to give beside each log-probability. It implies `logprobs`.
+  int64_t alternatives = 0;
+  // Whether the reply has Output::prompt. `max_tokens` may then be 0.
+  bool echo = false;
+  OutputFormat format;
+  ToolChoice tool_choice;
+};
+
+enum class FinishReason {
+  kStop,       // an end-of-text token or a stop string; also the end of a score
+  kLength,     // max_tokens, or the end of the context
+  kToolCalls,  // as kStop, in a reply that has called a tool
+};
+
+struct Usage {
+  int prompt_tokens = 0;
+  int cached_tokens = 0;  // of the prompt's, those that came from the prefix cache
+  int completion_tokens = 0;
+};
+
+struct ScoredTokens {
+  // What `token` adds to the text at `position`, or would have added. It needs `token_texts`.
+  std::string BytesAt(size_t position, int32_t token, const Tokenizer& tokenizer) const;
+
+  std::vector<int32_t> token_ids;
+  // If asked for, one for each token. The first of a prompt has none.
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> alternatives;  // the likeliest first
+  // With log-probabilities and a tokenizer, one for each token. They add up to the text: a part's
+  // to its `text`, and a prompt's to the request's, or to what its ids decode to.
+  std::vector<TokenText> token_texts;
+};
+
+// A part of a reply. The parts add up to the whole, however they happen to be cut.
+//
+// The tokens that ended the reply are included, though they give no text. A score comes in one
+// part, the last, which has all the input's tokens.
+struct Output : ScoredTokens {
+  // Moves the next part's contents in, and takes on its ending.
+  void Append(Output& next);
+  // Removes the contents, and keeps the capacity, so that the engine need not allocate for a token.
+  void Clear();
+  // What the contents take, apart from the prompt.
+  size_t Bytes() const;
+
+  std::string text;  // whole UTF-8, with no part of a stop string or of a call
+  std::vector<ToolCallPart> tool_calls;
+  std::optional<ScoredTokens> prompt;  // in the first part, if asked for
+
+  // The fields below count only in the last part, but for usage.prompt_tokens.
+  bool finished = false;
+  // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (shutdown, or a device error), RESOURCE_EXHAUSTED
+  // (too much is unread), INTERNAL (logits that are not finite), or why a format cannot be kept
+  // to. The part still holds what came before the error.
+  absl::Status status;
+  FinishReason finish_reason = FinishReason::kStop;
+  Usage usage;
+};
+
+}  // namespace bitsift

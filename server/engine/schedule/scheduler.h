@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/engine/cache/page_pool.h"
+#include "server/engine/request/job.h"
+#include "server/engine/schedule/sequence.h"
+#include "server/engine/stats.h"
+#include "server/model/run/step.h"
+
+namespace bitsift {
+
+// Decides which tokens each step runs, in which pages. It touches no model, clock or thread.
+class Scheduler {
+ public:
+  // The most prompt tokens that join a decoding stream's step on a synchronous device. A CPU takes
+  // about as long for each token, and the stream stands still meanwhile.
+  static constexpr int kPromptTokensBesideDecodes = 64;
+
+  explicit Scheduler(const StepLimits& limits) : limits_(limits), pool_(limits.pages) {}
+
+  // `listener` must live until its OnEnd, which may come from this or any later call.
+  void Add(Job job, JobListener& listener);
+
+  // Ends the jobs that are cancelled or late, and plans the next step, which is then in flight.
+  // Null if there is nothing to run before a step completes, a job is added or a mask comes. The
+  // plan is valid until the next call. Fewer than StepRunner::kMaxStepsInFlight steps must be in
+  // flight.
+  const StepPlan* Plan(absl::Time now);
+
+  // Takes the results of the oldest step in flight.
+  void Complete(std::span<const SampleResult> samples,
+                std::span<const Alternatives> alternatives = {});
+
+  // Ends every job with `status`, and forgets the steps in flight.
+  void Abort(const absl::Status& status);
+
+  int steps_in_flight() const { return static_cast<int>(planned_steps_ - completed_steps_); }
+
+  SchedulerStats stats() const;
+
+ private:
+  struct Run {
+    Sequence* sequence = nullptr;
+    int end = 0;
+    int samples = 0;
+  };
+
+  struct Step {
+    std::vector<Run> runs;
+    std::vector<PageId> duplicates;  // pages that only this step still reads
+  };
+
+  struct Chunk {
+    Sequence* sequence = nullptr;
+    size_t arrival = 0;  // its rank among the prompts
+    int length = 0;
+
+    int rest() const { return sequence->runnable() - length; }
+  };
+
+  Step& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
+  void RemoveEnded();
+  bool GrowRunning();
+  void AdmitWaiting();
+  void PlanPrompts(int budget);
+  void PlanRun(Sequence& sequence, int length);
+  void ReleaseDuplicates(Step& step);
+
+  const StepLimits limits_;
+  PagePool pool_;
+  // Both in order of arrival, and all that run are older than all that wait.
+  std::vector<std::unique_ptr<Sequence>> running_;
+  std::deque<std::unique_ptr<Sequence>> waiting_;
+
+  std::array<Step, StepRunner::kMaxStepsInFlight> steps_;
+  int64_t planned_steps_ = 0;
+  int64_t completed_steps_ = 0;
+  int64_t preemptions_ = 0;
+
+  // Members only so that they keep their capacity.
+  StepPlan plan_;
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,1 @@
+bitsift_library(eval PUBLIC bitsift_engine)

@@ -1,0 +1,115 @@
+#include "server/eval/benchmark.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/status.h"
+#include "kernels/random.h"
+#include "server/engine/cache/page_pool.h"
+
+namespace bitsift {
+namespace {
+
+using Prompts = std::vector<std::vector<int32_t>>;
+
+// The position at which the decode pass starts. It is a page boundary, so that all before it comes
+// from the prefix cache, and even the pass's first step runs one token for each stream.
+int DecodeStart(const BenchmarkOptions& options, int context) {
+  return std::min(options.prompt_tokens, context - options.new_tokens - 1) / kPageTokens *
+         kPageTokens;
+}
+
+absl::Status CheckOptions(const BenchmarkOptions& options, const StepLimits& limits) {
+  for (const auto& [name, value] : {std::pair("prompt tokens", options.prompt_tokens),
+                                    {"new tokens", options.new_tokens},
+                                    {"streams", options.streams},
+                                    {"runs", options.repeat}}) {
+    if (value < 1) return Invalid("the number of %s must be at least 1, but is %d", name, value);
+  }
+  if (options.prompt_tokens > limits.context - options.new_tokens) {
+    return Invalid("%d prompt tokens and %d new ones do not fit a context of %d",
+                   options.prompt_tokens, options.new_tokens, limits.context);
+  }
+  if (options.streams > limits.sequences) {
+    return Invalid("%d streams do not fit a batch of %d", options.streams, limits.sequences);
+  }
+  const int pages = PagesFor(options.prompt_tokens + options.new_tokens);
+  if (options.streams > limits.pages / pages) {
+    return Invalid("%d streams of %d pages each do not fit a KV cache of %d pages", options.streams,
+                   pages, limits.pages);
+  }
+  return absl::OkStatus();
+}
+
+// The first `length` tokens of each stream's endless prompt.
+Prompts RandomPrompts(uint64_t seed, int streams, int length, int vocabulary) {
+  Prompts prompts(streams, std::vector<int32_t>(length));
+  for (int stream = 0; stream < streams; ++stream) {
+    for (int i = 0; i < length; ++i) {
+      prompts[stream][i] =
+          static_cast<int32_t>(RandomBits(RandomBits(seed, stream), i) % vocabulary);
+    }
+  }
+  return prompts;
+}
+
+// Runs all the prompts at once, and returns how many seconds that took.
+absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens,
+                                std::optional<int64_t> weight_bits) {
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Reply> replies;
+  for (std::vector<int32_t>& prompt : prompts) {
+    ASSIGN_OR_RETURN(Reply reply, engine.Submit({.input = std::move(prompt),
+                                                 .max_tokens = new_tokens,
+                                                 .sampling = {.temperature = 0},
+                                                 .ignore_eos = true,
+                                                 .weight_bits = weight_bits}));
+    replies.push_back(std::move(reply));
+  }
+  for (Reply& reply : replies) RETURN_IF_ERROR(reply.WaitUntilFinished().status);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+}  // namespace
+
+absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOptions& options) {
+  const StepLimits& limits = engine.limits();
+  RETURN_IF_ERROR(CheckOptions(options, limits));
+
+  BenchmarkResult result{.decode_start = DecodeStart(options, limits.context)};
+  const int64_t runs = int64_t{options.repeat} + 1;
+  uint64_t seed = 0;
+  const auto time_pass = [&](int length, int new_tokens) {
+    return TimePass(engine, RandomPrompts(seed, options.streams, length, limits.vocabulary),
+                    new_tokens, options.weight_bits);
+  };
+  for (int64_t run = 0; run < runs; ++run) {
+    if (options.progress) options.progress("Benchmarking", run, runs);
+    const bool warm_up = run == 0;
+    if (warm_up || !options.decode_only) {
+      // No two passes on one engine have the same seed, so none finds its prompts in the cache.
+      seed = engine.stats().steps;
+      ASSIGN_OR_RETURN(const double prefill, time_pass(options.prompt_tokens, 1));
+      if (!warm_up)
+        result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
+    }
+    const EngineStats before = engine.stats();
+    ASSIGN_OR_RETURN(const double decode, time_pass(result.decode_start + 1, options.new_tokens));
+    if (!warm_up) result.decode.runs.push_back(options.new_tokens / decode * options.streams);
+    const EngineStats after = engine.stats();
+    result.weight_bytes_per_step =
+        (after.decoded_bytes - before.decoded_bytes) / (after.steps - before.steps);
+  }
+  if (options.progress) options.progress("Benchmarking", runs, runs);
+  if (!options.decode_only) result.prefill.median = Median(result.prefill.runs);
+  result.decode.median = Median(result.decode.runs);
+  return result;
+}
+
+}  // namespace bitsift

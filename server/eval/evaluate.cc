@@ -1,0 +1,198 @@
+#include "server/eval/evaluate.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "base/status.h"
+#include "server/model/checks/divergence.h"
+
+namespace bitsift {
+namespace {
+
+// Scores windows with one model, a chunk at a time.
+class Scorer {
+ public:
+  // With `check_head`, each position has this many samples.
+  static constexpr int kCheckedSamples = 5;
+
+  Scorer(Model& model, const char* name, Precision precision = Precision::kFull,
+         bool check_head = false)
+      : model_(model), name_(name), precision_(precision), check_head_(check_head) {}
+
+  // Scores the tokens that follow positions [begin, end). Those before must have been run.
+  absl::Status Run(std::span<const int32_t> window, int begin, int end) {
+    const int length = end - begin;
+    plan_.runs = {{.position = begin, .length = length, .precision = precision_}};
+    plan_.tokens.assign(window.begin() + begin, window.begin() + end);
+    plan_.pages.resize((end + kPageTokens - 1) / kPageTokens);
+    std::iota(plan_.pages.begin(), plan_.pages.end(), 0);
+    plan_.sample_tokens.resize(length);
+    std::iota(plan_.sample_tokens.begin(), plan_.sample_tokens.end(), 0);
+    plan_.samples.clear();
+    plan_.always_scans = check_head_;
+    for (const int32_t next : window.subspan(begin + 1, length)) {
+      plan_.samples.push_back({.forced_token = next, .want_logprob = true});
+    }
+    // Each is drawn twice. Asking for a log-probability makes a sample read the whole head.
+    for (int i = 0; check_head_ && i < 4 * length; ++i) {
+      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = checks_++ / 4};
+      plan_.sample_tokens.push_back(i / 4);
+      plan_.samples.push_back({.settings = i % 4 < 2 ? SamplingSettings{.temperature = 0} : top_k,
+                               .want_logprob = i % 2 == 0});
+    }
+
+    model_.Submit(plan_);
+    ASSIGN_OR_RETURN(const std::span<const SampleResult> results, model_.Collect());
+    for (const SampleResult& result : results.first(length)) {
+      if (result.token == kNoToken) {
+        return absl::InternalError(absl::StrFormat("the %s's logits are not finite", name_));
+      }
+      total_logprob_ += result.logprob;
+    }
+    for (size_t i = length; i < results.size(); i += 2) {
+      if (results[i].token == results[i + 1].token) ++head_agreements_[(i - length) / 2 % 2];
+    }
+    return absl::OkStatus();
+  }
+
+  // Those of the last run, [positions][vocabulary].
+  absl::StatusOr<std::span<const float>> ReadLogits() {
+    logits_.resize(plan_.samples.size() * model_.limits().vocabulary);
+    RETURN_IF_ERROR(model_.ReadLogits(logits_));
+    return std::span<const float>(logits_);
+  }
+
+  double Perplexity(int64_t tokens) const { return std::exp(-total_logprob_ / tokens); }
+  HeadAgreement Agreement(double tokens) const {
+    return {head_agreements_[0] / tokens, head_agreements_[1] / tokens};
+  }
+
+ private:
+  Model& model_;
+  const char* name_;
+  Precision precision_;
+  bool check_head_;
+  uint64_t checks_ = 0;
+  std::array<int64_t, 2> head_agreements_ = {};
+  StepPlan plan_;
+  std::vector<float> logits_;
+  double total_logprob_ = 0;
+};
+
+// Sums over positions.
+struct Divergence {
+  double kl = 0;
+  int64_t agreements = 0;
+
+  void AddPosition(std::span<const float> baseline, std::span<const float> model) {
+    const auto baseline_best = std::ranges::max_element(baseline);
+    const auto model_best = std::ranges::max_element(model);
+    if (baseline_best - baseline.begin() == model_best - model.begin()) ++agreements;
+    kl += KlDivergence(baseline, model);
+  }
+
+  absl::Status AddLastRun(Scorer& baseline, Scorer& model, size_t vocabulary) {
+    ASSIGN_OR_RETURN(const std::span<const float> baseline_logits, baseline.ReadLogits());
+    ASSIGN_OR_RETURN(const std::span<const float> model_logits, model.ReadLogits());
+    for (size_t row = 0; row < model_logits.size(); row += vocabulary) {
+      AddPosition(baseline_logits.subspan(row, vocabulary), model_logits.subspan(row, vocabulary));
+    }
+    return absl::OkStatus();
+  }
+};
+
+// What both models can do: `tokens` is the most that a step can score.
+absl::StatusOr<StepLimits> CommonLimits(const Model& model, const Model* baseline) {
+  StepLimits limits = model.limits();
+  if (baseline == nullptr) return limits;
+  const StepLimits& other = baseline->limits();
+  if (other.vocabulary != limits.vocabulary) {
+    return Invalid("the baseline has a vocabulary of %d tokens, but the model has %d",
+                   other.vocabulary, limits.vocabulary);
+  }
+  limits.context = std::min(limits.context, other.context);
+  limits.tokens =
+      std::min({limits.tokens, other.tokens, model.logit_rows(), baseline->logit_rows()});
+  return limits;
+}
+
+absl::Status CheckInput(std::span<const int32_t> tokens, const EvaluateOptions& options,
+                        const StepLimits& limits) {
+  if (options.context != 0 && (options.context < 2 || options.context > limits.context)) {
+    return Invalid("a window must have from 2 tokens to the context of %d, but has %d",
+                   limits.context, options.context);
+  }
+  if (limits.context < 2) return Invalid("a context of %d cannot score a token", limits.context);
+  if (options.windows < 0) {
+    return Invalid("the number of windows must not be negative, but is %d", options.windows);
+  }
+  if (tokens.size() < 2) {
+    return Invalid("the text must have at least 2 tokens, but has %d", tokens.size());
+  }
+  const auto [least, most] = std::ranges::minmax(tokens);
+  if (least < 0 || most >= limits.vocabulary) {
+    return Invalid("token id %d is out of range: expected 0 to %d", least < 0 ? least : most,
+                   limits.vocabulary - 1);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<const int32_t> tokens,
+                                    const EvaluateOptions& options) {
+  ASSIGN_OR_RETURN(const StepLimits limits, CommonLimits(model, baseline));
+  RETURN_IF_ERROR(CheckInput(tokens, options, limits));
+  const int64_t width =
+      std::min<int64_t>(options.context > 0 ? options.context : limits.context, std::ssize(tokens));
+  int64_t windows = std::ssize(tokens) / width;
+  if (options.windows > 0) windows = std::min<int64_t>(windows, options.windows);
+  const int positions = static_cast<int>(width) - 1;
+  const int64_t scored = windows * positions;
+
+  ASSIGN_OR_RETURN(const Precision precision, PrecisionFor(options.weight_bits, limits.codec));
+  // A server scans only in small steps. In larger ones than this, a GPU rounds the whole head's
+  // weights to f16, which the check would count against the scan.
+  constexpr int kMostExactSamples = 16;
+  const int samples =
+      limits.asynchronous ? std::min(limits.tokens, kMostExactSamples) : limits.tokens;
+  const int chunk = options.check_head ? samples / Scorer::kCheckedSamples : limits.tokens;
+  if (options.check_head && (!model.info().selective_head || precision != Precision::kFull ||
+                             baseline != nullptr || chunk == 0)) {
+    return Invalid(
+        "checking the head needs a selective one, in int4+4 at full precision, and no baseline");
+  }
+
+  Scorer scorer(model, "model", precision, options.check_head);
+  std::optional<Scorer> baseline_scorer;
+  if (baseline != nullptr) baseline_scorer.emplace(*baseline, "baseline");
+  Divergence divergence;
+  for (int64_t index = 0; index < windows; ++index) {
+    const std::span<const int32_t> window = tokens.subspan(index * width, width);
+    for (int begin = 0; begin < positions; begin += chunk) {
+      if (options.progress) options.progress("Evaluating", index * positions + begin, scored);
+      const int end = std::min(begin + chunk, positions);
+      RETURN_IF_ERROR(scorer.Run(window, begin, end));
+      if (!baseline_scorer) continue;
+      RETURN_IF_ERROR(baseline_scorer->Run(window, begin, end));
+      RETURN_IF_ERROR(divergence.AddLastRun(*baseline_scorer, scorer, limits.vocabulary));
+    }
+  }
+  if (options.progress) options.progress("Evaluating", scored, scored);
+
+  Evaluation evaluation{.windows = static_cast<int>(windows),
+                        .tokens = scored,
+                        .perplexity = scorer.Perplexity(scored)};
+  if (options.check_head) evaluation.head_agreement = scorer.Agreement(scored);
+  if (baseline_scorer) {
+    evaluation.baseline = {.perplexity = baseline_scorer->Perplexity(scored),
+                           .kl = divergence.kl / scored,
+                           .top1_agreement = static_cast<double>(divergence.agreements) / scored};
+  }
+  return evaluation;
+}
+
+}  // namespace bitsift

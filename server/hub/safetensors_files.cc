@@ -1,0 +1,189 @@
+#include "server/hub/safetensors_files.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "base/status.h"
+#include "server/checkpoint/common/model_files.h"
+
+namespace bitsift {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kTokenizerFile = "tokenizer.json";
+// What older models have in its place.
+constexpr const char* kVocabularyFile = "vocab.json";
+constexpr const char* kMergesFile = "merges.txt";
+constexpr const char* kAddedTokensFile = "added_tokens.json";
+constexpr std::array kOptionalTextFiles = {
+    "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
+
+bool HasOlderTokenizer(const HubCache& cache, const std::string& commit) {
+  return cache.Has(commit, kVocabularyFile) && cache.Has(commit, kMergesFile);
+}
+
+bool HasWeights(const HubCache& cache, const std::string& commit) {
+  if (cache.Has(commit, kWeightsFile)) return true;
+  if (!cache.Has(commit, kShardIndexFile)) return FindLoneWeights(cache.List(commit)).has_value();
+  const auto index = ReadShardIndex(cache.Snapshot(commit) / kShardIndexFile);
+  return index.ok() && std::ranges::all_of(*index, [&](const auto& shard) {
+           return cache.Has(commit, shard.first);
+         });
+}
+
+// Fills one snapshot. Files are asked for by name, since a mirror may not list them. Optional files
+// come before the one that they go with, so an interrupted run leaves nothing that looks whole.
+class SnapshotFetcher {
+ public:
+  SnapshotFetcher(HubClient& client, const HubCache& cache, const std::string& commit,
+                  const std::optional<std::string>& cached, const ResolveOptions& options)
+      : client_(client), cache_(cache), commit_(commit), cached_(cached), options_(options) {}
+
+  absl::Status Fetch() {
+    RETURN_IF_ERROR(FetchOptional(kQuantizationFiles));
+    RETURN_IF_ERROR(Require(kConfigFile));
+    if (options_.check) RETURN_IF_ERROR(options_.check(cache_.Snapshot(commit_)));
+    if (options_.text) RETURN_IF_ERROR(FetchText());
+    return options_.weights ? FetchWeights() : absl::OkStatus();
+  }
+
+ private:
+  bool Has(const std::string& name) const { return cache_.Has(commit_, name); }
+
+  absl::Status FetchText() {
+    RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles));
+    // Another program may have cached the older files of a model that has the newer one too.
+    RETURN_IF_ERROR(HasOlderTokenizer(cache_, commit_) ? FetchOptional({{kTokenizerFile}})
+                                                       : FetchIfExists(kTokenizerFile));
+    if (Has(kTokenizerFile)) return absl::OkStatus();
+    RETURN_IF_ERROR(FetchIfExists(kMergesFile));
+    if (!Has(kMergesFile)) {
+      return absl::NotFoundError(absl::StrFormat("the model has no %s, nor %s and %s",
+                                                 kTokenizerFile, kVocabularyFile, kMergesFile));
+    }
+    RETURN_IF_ERROR(FetchOptional({{kAddedTokensFile}}));
+    return Require(kVocabularyFile);
+  }
+
+  absl::Status FetchWeights() {
+    if (HasWeights(cache_, commit_)) return absl::OkStatus();
+    if (!Has(kShardIndexFile)) RETURN_IF_ERROR(FetchIfExists(kWeightsFile));
+    if (Has(kWeightsFile)) return absl::OkStatus();
+    RETURN_IF_ERROR(FetchIfExists(kShardIndexFile));
+    if (!Has(kShardIndexFile)) return FetchLoneWeights();
+    ASSIGN_OR_RETURN(const ShardIndex index,
+                     ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile));
+    for (const auto& [shard, tensors] : index) RETURN_IF_ERROR(Require(shard));
+    return absl::OkStatus();
+  }
+
+  absl::Status FetchLoneWeights() {
+    const absl::StatusOr<Listing> listing = client_.List(commit_);
+    if (MayPass(listing.status())) return listing.status();
+    if (const auto name = FindLoneWeights(listing.value_or(Listing()).files)) return Require(*name);
+    for (const char* pickle : kPickleFiles) {
+      ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, pickle));
+      if (lookup.file) return PickleError("the model", pickle);
+    }
+    return absl::NotFoundError(absl::StrFormat("the model has no weights: expected %s or %s",
+                                               kWeightsFile, kShardIndexFile));
+  }
+
+  // Only these trust the cache's word that a file is absent, so that a mirror that lacks a needed
+  // file today does no lasting harm.
+  absl::Status FetchOptional(std::span<const char* const> names) {
+    for (const char* name : names) {
+      if (client_.is_offline() || cache_.IsKnownAbsent(commit_, name)) continue;
+      RETURN_IF_ERROR(FetchIfExists(name));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Require(const std::string& name) {
+    RETURN_IF_ERROR(FetchIfExists(name));
+    return Has(name) ? absl::OkStatus() : absl::NotFoundError("the model has no " + name);
+  }
+
+  absl::Status FetchIfExists(const std::string& name) {
+    if (Has(name)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, name));
+    if (lookup.file) return cache_.Store(client_, *lookup.file, options_.progress);
+    if (lookup.absence == Absence::kCertain) {
+      cache_.RememberAbsent(commit_, name);
+    } else if (lookup.absence == Absence::kUnconfirmed && cached_ && cache_.Has(*cached_, name)) {
+      return absl::UnavailableError(absl::StrFormat(
+          "%s got HTTP 404 at commit %s, but the hub does not confirm that it was removed", name,
+          commit_));
+    } else {
+      cache_.RememberAskedFor(commit_, name);
+    }
+    return absl::OkStatus();
+  }
+
+  HubClient& client_;
+  const HubCache& cache_;
+  const std::string& commit_;
+  const std::optional<std::string>& cached_;
+  const ResolveOptions& options_;
+};
+
+class SafetensorsHubModel : public HubModel {
+ public:
+  SafetensorsHubModel(HubClient& client, const HubCache& cache) : client_(client), cache_(cache) {}
+
+  std::optional<fs::path> FindCached(const std::string& commit,
+                                     const ResolveOptions& wanted) const override {
+    const bool has_text = cache_.Has(commit, kTokenizerFile) || HasOlderTokenizer(cache_, commit);
+    const bool is_whole = cache_.Has(commit, kConfigFile) && (!wanted.text || has_text) &&
+                          (!wanted.weights || HasWeights(cache_, commit));
+    return is_whole ? std::optional(cache_.Snapshot(commit)) : std::nullopt;
+  }
+
+  std::string Probe(const std::optional<std::string>& /*cached*/) const override {
+    return kConfigFile;
+  }
+
+  std::optional<std::string> FindOverlooked(const std::string& commit, const std::string& older,
+                                            const ResolveOptions& wanted) const override {
+    std::vector<std::string> names(kQuantizationFiles.begin(), kQuantizationFiles.end());
+    if (wanted.text) {
+      names.insert(names.end(), kOptionalTextFiles.begin(), kOptionalTextFiles.end());
+      if (!cache_.Has(commit, kTokenizerFile)) {
+        names.insert(names.end(), {kTokenizerFile, kAddedTokensFile});
+      }
+    }
+    const auto name = std::ranges::find_if(names, [&](const std::string& file) {
+      return cache_.Has(older, file) && !cache_.Has(commit, file) &&
+             !cache_.WasAskedFor(commit, file);
+    });
+    return name == names.end() ? std::nullopt : std::optional(*name);
+  }
+
+  absl::Status Fetch(const std::string& commit, const std::optional<std::string>& cached,
+                     const ResolveOptions& options) override {
+    return SnapshotFetcher(client_, cache_, commit, cached, options).Fetch();
+  }
+
+ private:
+  HubClient& client_;
+  const HubCache& cache_;
+};
+
+}  // namespace
+
+std::unique_ptr<HubModel> MakeSafetensorsHubModel(HubClient& client, const HubCache& cache) {
+  return std::make_unique<SafetensorsHubModel>(client, cache);
+}
+
+std::vector<std::string> SettingsAndTextFiles() {
+  std::vector<std::string> names = {kConfigFile,     kShardIndexFile, kTokenizerFile,
+                                    kVocabularyFile, kMergesFile,     kAddedTokensFile};
+  names.insert(names.end(), kQuantizationFiles.begin(), kQuantizationFiles.end());
+  names.insert(names.end(), kOptionalTextFiles.begin(), kOptionalTextFiles.end());
+  return names;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,95 @@
+#include "server/model/checks/precisions.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "server/model/checks/divergence.h"
+#include "server/model/heads/head_rounding.h"
+
+namespace bitsift {
+namespace {
+
+// Every load pays for the short probe, which shows whether anything is amiss. The long one finds
+// each key channel's mean and range.
+constexpr int kShortProbeTokens = 16;
+constexpr int kLongProbeTokens = 256;
+constexpr int kInputProbeTokens = 48;
+
+// The KL divergence that rounding inputs to 8 bits may add. Eight-bit weights cost 0.0003 to 0.002.
+constexpr double kMostInputDivergence = 0.002;
+
+// Narrower weights lose so much more than their inputs do that wider inputs would not show.
+bool HasByteIntegerLayers(const WeightSource& source) {
+  int64_t lead = 0;  // of such weights over narrower ones
+  for (const TensorSpec& spec : source.tensors()) {
+    if (spec.role != TensorRole::kLayerMatrix && spec.role != TensorRole::kExpertMatrix) continue;
+    const Codec codec = source.FormatOf(spec).codec;
+    if (codec == Codec::kInt8 || codec == Codec::kInt4Plus4) lead += spec.rows * spec.columns;
+    if (InfoOf(codec).bits < 8) lead -= spec.rows * spec.columns;
+  }
+  return lead > 0;
+}
+
+// The median over the tokens. Seeded tokens leave a mixture's routers near ties far more often than
+// text does, and most of them then show little but a changed route. So a mixture gets the median of
+// its best quarter.
+absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConfig& config,
+                                               const ModelWeights& weights) {
+  ProbeOptions options{.tokens = kInputProbeTokens, .wants_logits = true};
+  ASSIGN_OR_RETURN(const ProbeOutputs narrow, RunProbe(backend, config, weights, options));
+  options.input_bits = 16;
+  ASSIGN_OR_RETURN(const ProbeOutputs wide, RunProbe(backend, config, weights, options));
+  return DivergenceQuantile(wide.logits, narrow.logits, config.vocabulary,
+                            config.experts.count > 0 ? 0.125 : 0.5);
+}
+
+}  // namespace
+
+absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
+                                            const ModelWeights& weights,
+                                            const ModelOptions& options) {
+  const ModelConfig& config = source.config();
+  const KvType wanted = options.kv_type;
+  Precisions chosen = Precisions::AsAsked(config, options);
+  if (options.weights.random) return chosen;
+
+  if (backend.device().rounds_inputs && HasByteIntegerLayers(source)) {
+    ASSIGN_OR_RETURN(const double divergence, InputRoundingDivergence(backend, config, weights));
+    if (divergence > kMostInputDivergence) {
+      chosen.input_bits = 16;
+      chosen.notes.emplace_back(
+          "activations keep 16 bits, as 8 would cost this model more than its weights' rounding "
+          "does; prompts take longer");
+    }
+  }
+
+  bool needs_smoothing = wanted == KvType::kInt8 || wanted == KvType::kFp8;
+  if (wanted == KvType::kF16 || IsQuantized(source.FormatOf(source.head()).codec)) {
+    const auto check_f16 = [&](const AttentionSample& sample) {
+      if (wanted == KvType::kF16 && !TakesPlainF16(sample)) needs_smoothing = true;
+    };
+    ASSIGN_OR_RETURN(const ProbeOutputs outputs,
+                     RunProbe(backend, config, weights,
+                              {.tokens = kShortProbeTokens, .visit_layer = check_f16}));
+    // The first token attends only to itself, and is like no other.
+    const auto inputs = std::span(outputs.normed).subspan(config.hidden_size);
+    const std::vector<float> mean = DominantMean(inputs, config.hidden_size);
+    chosen.coarse_head = mean.empty() && weights.head_mean == nullptr;
+    ThreadPool pool(options.threads);
+    ASSIGN_OR_RETURN(chosen.head_bias, CorrectiveHeadBias(source, backend, weights, mean, pool));
+  }
+  if (!needs_smoothing) return chosen;
+
+  chosen.kv_formats.clear();
+  const auto choose_format = [&](const AttentionSample& sample) {
+    chosen.kv_formats.push_back(ChooseKvFormat(sample, wanted));
+  };
+  RETURN_IF_ERROR(
+      RunProbe(backend, config, weights, {.tokens = kLongProbeTokens, .visit_layer = choose_format})
+          .status());
+  if (const auto note = DescribeExceptions(chosen.kv_formats, wanted))
+    chosen.notes.push_back(*note);
+  return chosen;
+}
+
+}  // namespace bitsift

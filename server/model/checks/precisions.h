@@ -1,0 +1,34 @@
+// Checks on a loaded model which roundings it can take. What it cannot take gets more bits.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/model/checks/kv_format.h"
+#include "server/model/load/weight_source.h"
+
+namespace bitsift {
+
+// They depend on the weights, the device and the type of KV cache that was asked for, and on no
+// size that a server is given.
+struct Precisions {
+  // As they stand before the model is checked.
+  static Precisions AsAsked(const ModelConfig& config, const ModelOptions& options) {
+    return {.kv_formats = std::vector(config.layers, KvFormat{options.kv_type})};
+  }
+
+  std::vector<KvFormat> kv_formats;  // for each layer
+  int input_bits = 8;                // as in Limits
+  std::vector<float> head_bias;      // for each logit, or empty
+  // Whether a coarse run may sample from the head's upper plane. Not if the head's rows or inputs
+  // are mostly their mean, which multiplies that plane's error.
+  bool coarse_head = true;
+  std::vector<std::string> notes;  // for the log
+};
+
+// Replaces what the back end has reserved. Random weights are not checked.
+absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
+                                            const ModelWeights& weights,
+                                            const ModelOptions& options);
+
+}  // namespace bitsift

@@ -1,0 +1,42 @@
+// Runs seeded tokens through a model at load, to see the sizes and offsets of its activations.
+// Those come from the weights far more than from the text, so the tokens need no tokenizer.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "server/model/spec/config.h"
+#include "server/model/spec/tensors.h"
+
+namespace bitsift {
+
+// What one layer's attention gets.
+struct AttentionSample {
+  AttentionShape shape;
+  float scale = 1;  // of the scores
+  bool capped = false;
+  // [tokens][shape.qkv_width()], normed. Each token is rotated as at a position of its own, drawn
+  // from the model's whole context: a channel that RoPE turns slowly must not seem constant.
+  std::vector<float> qkv;
+
+  int64_t tokens() const { return std::ssize(qkv) / shape.qkv_width(); }
+};
+
+struct ProbeOptions {
+  int tokens = 0;             // or the model's context, if that is less
+  int input_bits = 8;         // as in Limits
+  bool wants_logits = false;  // for at most MemoryPlan::logit_rows tokens
+  std::function<void(const AttentionSample&)> visit_layer;  // optional; called for each in order
+};
+
+struct ProbeOutputs {
+  std::vector<float> normed;  // [tokens][hidden_size], from the final norm
+  std::vector<float> logits;  // [tokens][vocabulary], if wanted
+};
+
+// Replaces what the back end has reserved.
+absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& config,
+                                      const ModelWeights& weights, const ProbeOptions& options);
+
+}  // namespace bitsift

@@ -1,0 +1,292 @@
+#include "server/model/checks/self_check.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "kernels/random.h"
+#include "server/model/run/decode_buckets.h"
+
+namespace bitsift {
+namespace {
+
+constexpr SampleRequest kGreedySample = {.settings = {.temperature = 0}};
+constexpr SampleRequest kTopKSample = {.settings = {.top_k = 2}};
+constexpr SampleRequest kScoredSample = {.settings = {.temperature = 0}, .want_logprob = true};
+
+// `most`, and then each power of two below it and the number half way between two of them. No
+// kernel serves a narrower range of sizes.
+std::vector<int> SizesDownFrom(int most) {
+  std::vector<int> sizes = {most};
+  for (int power = static_cast<int>(std::bit_floor<unsigned>(most)); power > 0; power /= 2) {
+    for (const int size : {power + power / 2, power}) {
+      if (size < sizes.back()) sizes.push_back(size);
+    }
+  }
+  return sizes;
+}
+
+// The most tokens of new sequences that a step and the KV cache have room for.
+int MostStepTokens(const StepLimits& limits) {
+  const int64_t context_pages = CeilDiv(limits.context, kPageTokens);
+  const int64_t cached =
+      limits.pages / context_pages * limits.context + limits.pages % context_pages * kPageTokens;
+  return static_cast<int>(
+      std::min<int64_t>({limits.tokens, int64_t{limits.sequences} * limits.context, cached}));
+}
+
+template <typename T>
+bool HaveSameBits(const std::vector<T>& a, const std::vector<T>& b) {
+  return std::ranges::equal(std::as_bytes(std::span(a)), std::as_bytes(std::span(b)));
+}
+
+// One try of a model with the fast paths that its GPU has now.
+class SelfCheck {
+ public:
+  SelfCheck(CheckableModel& model, GpuBackend& gpu)
+      : model_(model),
+        gpu_(gpu),
+        limits_(model.limits()),
+        sequences_(std::min(limits_.sequences, limits_.pages)),
+        tokens_(MostStepTokens(limits_)) {
+    if (limits_.codec == Codec::kInt4Plus4) precisions_.push_back(Precision::kCoarse);
+  }
+
+  // Returns the number of graphs.
+  absl::StatusOr<int> Run() {
+    const absl::Cleanup unchecked = [this] { gpu_.SetChecks({}); };
+    gpu_.SetChecks({.operations = true, .drops_repeats = true});
+    for (const Precision precision : precisions_) RETURN_IF_ERROR(CheckOperations(precision));
+    gpu_.SetChecks({});
+    RETURN_IF_ERROR(CheckSampling());
+    RETURN_IF_ERROR(CheckOverlap());
+    const std::vector<StepPlan> captured = CaptureGraphs();
+    RETURN_IF_ERROR(gpu_.Finish());
+    RETURN_IF_ERROR(CheckGraphs(captured));
+    return static_cast<int>(captured.size());
+  }
+
+ private:
+  // New sequences of up to `length` tokens each. The last `samples` tokens are sampled.
+  StepPlan Plan(int tokens, int length, int samples, const SampleRequest& request,
+                StepPlan::Run run = {}) const {
+    StepPlan plan;
+    for (int left = tokens; left > 0; left -= length) {
+      run.length = std::min(left, length);
+      plan.runs.push_back(run);
+      for (int page = 0; page * kPageTokens < run.length; ++page)
+        plan.pages.push_back(static_cast<int32_t>(plan.pages.size()));
+    }
+    for (int i = 0; i < tokens; ++i)
+      plan.tokens.push_back(static_cast<int32_t>(RandomBits(tokens, i) % limits_.vocabulary));
+    for (int i = tokens - samples; i < tokens; ++i) {
+      plan.sample_tokens.push_back(i);
+      plan.samples.push_back(request);
+    }
+    // Otherwise it would depend on what earlier scans have cost.
+    plan.always_scans = samples <= kMostScannedSamples;
+    return plan;
+  }
+
+  StepPlan Decode(int sequences, const SampleRequest& request, StepPlan::Run run = {}) const {
+    return Plan(sequences, 1, sequences, request, run);
+  }
+
+  // The shortest sequences that fit a step of these tokens, as those cost attention the least.
+  int LengthFor(int tokens) const {
+    if (tokens <= sequences_) return 1;
+    return std::min<int>(RoundUp(CeilDiv(tokens, sequences_), kPageTokens), limits_.context);
+  }
+
+  absl::Status RunWhole(const StepPlan& plan) {
+    return model_.RunStep(plan, model_.layers()).status();
+  }
+
+  // The largest step comes first, so that an operation finds real activations in its inputs even if
+  // the one before it was dropped.
+  absl::Status CheckOperations(Precision precision) {
+    const StepPlan::Run run = {.precision = precision};
+    for (const int tokens : SizesDownFrom(tokens_)) {
+      const bool fills_head = tokens == tokens_ || (tokens <= model_.logit_rows() &&
+                                                    std::has_single_bit<unsigned>(tokens));
+      const int samples = fills_head ? std::min(tokens, model_.logit_rows()) : 1;
+      RETURN_IF_ERROR(RunWhole(Plan(tokens, LengthFor(tokens), samples, kScoredSample, run)));
+    }
+    for (const int sequences : SizesDownFrom(sequences_)) {
+      if (sequences == sequences_ || std::has_single_bit<unsigned>(sequences))
+        RETURN_IF_ERROR(RunWhole(Decode(sequences, kGreedySample, run)));
+    }
+    const std::array allowed = {0, limits_.vocabulary - 1};
+    const std::vector<uint32_t> mask(MaskWords(limits_.vocabulary), 0x55555555);
+    const std::array biases = {LogitBias{0, 1}};
+    for (const StepPlan::Run& steered :
+         {StepPlan::Run{
+              .precision = precision,
+              .allowed_tokens = std::span(allowed).first(std::min(limits_.vocabulary, 2))},
+          StepPlan::Run{.precision = precision, .mask = mask, .biases = biases},
+          StepPlan::Run{.precision = precision, .wants_alternatives = true}}) {
+      RETURN_IF_ERROR(RunWhole(Decode(1, kScoredSample, steered)));
+    }
+    return RunWhole(Decode(1, kTopKSample, run));
+  }
+
+  // The head's products are proved by now. This compares what follows them with the host.
+  absl::Status CheckSampling() {
+    ASSIGN_OR_RETURN(const auto greedy, model_.RunStep(Decode(1, kGreedySample), 1));
+    ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, kScoredSample), 1));
+    std::vector<float> logits(limits_.vocabulary);
+    RETURN_IF_ERROR(model_.ReadLogits(logits));
+    // Such weights fail each request in the same way on any device.
+    if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }))
+      return absl::OkStatus();
+    const auto [least, best] = std::ranges::minmax(logits);
+    double total = 0;
+    for (const float logit : logits) total += std::exp(double{logit} - best);
+    const auto is_near_best = [&](int32_t token, double tolerance) {
+      return token >= 0 && token < limits_.vocabulary && best - logits[token] <= tolerance;
+    };
+    // The selective head adds up its rows in another order, so it may break a near tie otherwise.
+    if (is_near_best(scored.samples[0].token, 0) &&
+        std::abs(scored.samples[0].logprob + std::log(total)) < 1e-3 &&
+        is_near_best(greedy.samples[0].token, 0x1p-7 * (best - least))) {
+      return absl::OkStatus();
+    }
+    return absl::FailedPreconditionError("a greedy sample is not the likeliest token");
+  }
+
+  // Runs the plan with a wait after each operation, and then `repeats` times as a request would.
+  absl::Status CheckRepeats(const StepPlan& plan, int layers, int repeats, const char* what) {
+    gpu_.SetChecks({.serial = true});
+    ASSIGN_OR_RETURN(const auto expected, model_.RunStep(plan, layers));
+    gpu_.SetChecks({});
+    // A step that did nothing must not pass on what the serial one left.
+    StepPlan other = plan;
+    for (int32_t& token : other.tokens) token = (token + 1) % limits_.vocabulary;
+    RETURN_IF_ERROR(model_.RunStep(other, 0).status());
+    for (int i = 0; i < repeats; ++i) {
+      ASSIGN_OR_RETURN(const auto actual, model_.RunStep(plan, layers));
+      if (HaveSameBits(actual.residual, expected.residual) &&
+          HaveSameBits(actual.samples, expected.samples)) {
+        continue;
+      }
+      return absl::FailedPreconditionError(
+          absl::StrFormat("%s of %d tokens gives other bits than its operations do one at a time",
+                          what, plan.tokens.size()));
+    }
+    return absl::OkStatus();
+  }
+
+  // In two layers, each kernel follows every kernel that it can. The sizes are one token, a small
+  // batch and a large one.
+  absl::Status CheckOverlap() {
+    if (!gpu_.fast_paths().dependent_launch) return absl::OkStatus();
+    for (const int size : {1, 12, 72}) {
+      const int tokens = std::min(size, tokens_);
+      const StepPlan plan = Plan(tokens, LengthFor(tokens), 0, {});
+      RETURN_IF_ERROR(CheckRepeats(plan, std::min(model_.layers(), 2), 2, "a step"));
+    }
+    return absl::OkStatus();
+  }
+
+  // Returns a plan for each graph, the smallest first.
+  std::vector<StepPlan> CaptureGraphs() {
+    std::vector<StepPlan> captured;
+    for (int sequences = 1; sequences <= std::min(sequences_, kMostRepeatedSequences);
+         ++sequences) {
+      for (const Precision precision : precisions_) {
+        for (const StepPlan& plan :
+             {Decode(sequences, kScoredSample, {.precision = precision}),
+              Decode(sequences, kGreedySample, {.precision = precision}),
+              Decode(sequences, kScoredSample,
+                     {.precision = precision, .wants_alternatives = true})}) {
+          if (model_.CaptureStep(plan)) captured.push_back(plan);
+        }
+      }
+    }
+    return captured;
+  }
+
+  // The graphs are all made in one way, so a slow device replays only as many as it has time for.
+  absl::Status CheckGraphs(std::span<const StepPlan> plans) {
+    constexpr int kReplays = 2;
+    const absl::Time deadline = absl::Now() + absl::Seconds(1);
+    for (const StepPlan& plan : plans) {
+      RETURN_IF_ERROR(CheckRepeats(plan, model_.layers(), kReplays, "the graph of a step"));
+      if (absl::Now() > deadline) break;
+    }
+    return absl::OkStatus();
+  }
+
+  CheckableModel& model_;
+  GpuBackend& gpu_;
+  const StepLimits& limits_;
+  const int sequences_;  // the most that the KV cache lets a step have
+  const int tokens_;
+  std::vector<Precision> precisions_ = {Precision::kFull};
+};
+
+// Finds the fast paths to do without.
+class Fallback {
+ public:
+  Fallback(CheckableModel& model, GpuBackend& gpu)
+      : model_(model), gpu_(gpu), paths_(gpu.fast_paths()) {}
+
+  absl::StatusOr<SelfCheckReport> Run() {
+    result_ = SelfCheck(model_, gpu_).Run();
+    // Each with the failure that came while it was on.
+    std::vector<std::pair<FastPath, absl::Status>> given_up;
+    for (const FastPath& path : kFastPaths) {
+      if (result_.ok() || !(paths_.*path.on)) continue;
+      given_up.emplace_back(path, result_.status());
+      RETURN_IF_ERROR(TryWith(path, false));
+    }
+    RETURN_IF_ERROR(WithContext(result_.status(), kFailsWithoutFastPaths));
+    // The last one made the difference. Each of the others may have been innocent.
+    SelfCheckReport report;
+    for (size_t i = 0; i < given_up.size(); ++i) {
+      auto& [path, failure] = given_up[i];
+      if (i + 1 < given_up.size()) {
+        RETURN_IF_ERROR(TryWith(path, true));
+        if (result_.ok()) continue;
+        failure = result_.status();
+        paths_.*path.on = false;
+      }
+      report.notes.push_back(
+          absl::StrFormat("the GPU's self-check turned off %s: %s", path.name, failure.message()));
+    }
+    if (!result_.ok()) RETURN_IF_ERROR(TryWith(given_up.back().first, false));
+    ASSIGN_OR_RETURN(report.graphs, result_);
+    return report;
+  }
+
+ private:
+  // Fails only if there can be no further try.
+  absl::Status TryWith(const FastPath& path, bool on) {
+    paths_.*path.on = on;
+    if (const absl::Status restart = gpu_.Restart(paths_); !restart.ok()) {
+      return {
+          restart.code(),
+          absl::StrFormat("the GPU cannot recover from a failure in its self-check (start again "
+                          "with --cuda-disable): %s",
+                          (result_.ok() ? restart : result_.status()).message())};
+    }
+    result_ = SelfCheck(model_, gpu_).Run();
+    return absl::OkStatus();
+  }
+
+  CheckableModel& model_;
+  GpuBackend& gpu_;
+  FastPaths paths_;
+  absl::StatusOr<int> result_;  // of the last try
+};
+
+}  // namespace
+
+absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& gpu) {
+  return Fallback(model, gpu).Run();
+}
+
+}  // namespace bitsift

@@ -1,0 +1,124 @@
+#include "server/model/load/device_weights.h"
+
+#include <map>
+
+#include "base/status.h"
+#include "kernels/copies.h"
+
+namespace bitsift {
+namespace {
+
+class Loader {
+ public:
+  Loader(const WeightSource& source, const ModelOptions& options, Backend& backend)
+      : source_(source), options_(options), backend_(backend), pool_(options.threads) {
+    for (const TensorSpec& spec : source.tensors()) parameters_ += spec.rows * spec.columns;
+  }
+
+  absl::StatusOr<DeviceWeights> Load() && {
+    const ModelConfig& config = source_.config();
+    absl::Status status;
+    // After a failure, the remaining tensors are passed over.
+    const auto attempt = [&](auto load, const auto& what) {
+      const auto result = status.ok() ? (this->*load)(what) : status;
+      status = result.status();
+      return result.value_or(nullptr);
+    };
+    weights_.model = AssembleWeights(
+        config, {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
+                 [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
+    RETURN_IF_ERROR(status);
+    weights_.model.embedding_mean = means_[weights_.model.embedding];
+    weights_.model.head_mean = means_[weights_.model.head.matrices[0]];
+    RETURN_IF_ERROR(CheckGatedExperts());
+    if (options_.expert_cache_bytes > 0) {
+      ASSIGN_OR_RETURN(weights_.cached_experts, CacheExperts());
+    }
+    return std::move(weights_);
+  }
+
+ private:
+  void Finish(const TensorPart& part) {
+    source_.Release(part.tensor);
+    loaded_ += part.rows * part.tensor.columns;
+    if (options_.progress) options_.progress("Loading weights", loaded_, parameters_);
+  }
+
+  absl::StatusOr<const Weights*> LoadStack(std::span<const TensorPart> parts) {
+    if (options_.abandoned != nullptr && *options_.abandoned) {
+      return absl::CancelledError("the load was abandoned");
+    }
+    const TensorSpec& spec = parts[0].tensor;
+    if (spec.role == TensorRole::kVocabularyMatrix && source_.Quantizes(spec))
+      return LoadCentred(parts[0]);
+    ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
+    std::vector<const QuantMatrix*> slices;
+    slices.reserve(matrices.size());
+    for (const QuantMatrix& matrix : matrices) slices.push_back(&matrix);
+    const bool on_host = spec.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
+    ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
+                     backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
+    for (const TensorPart& part : parts) Finish(part);
+    return weights_.matrices.back().get();
+  }
+
+  absl::StatusOr<const Weights*> LoadCentred(const TensorPart& part) {
+    ASSIGN_OR_RETURN(const CentredMatrix centred, source_.ReadCentred(part, pool_));
+    ASSIGN_OR_RETURN(weights_.matrices.emplace_back(), backend_.Pack(centred.matrix));
+    const Weights* matrix = weights_.matrices.back().get();
+    if (centred.mean) {
+      ASSIGN_OR_RETURN(weights_.matrices.emplace_back(), backend_.Pack(*centred.mean));
+      means_[matrix] = weights_.matrices.back().get();
+    }
+    Finish(part);
+    return matrix;
+  }
+
+  // What ExpertWeights asks for.
+  absl::Status CheckGatedExperts() const {
+    for (const LayerWeights& layer : weights_.model.layers) {
+      const auto [gate, up, down] = layer.experts;
+      if (gate == nullptr) continue;
+      if (gate->input_maps() != up->input_maps()) {
+        return absl::UnimplementedError(absl::StrFormat(
+            "an expert's gate and up matrices must order and scale their inputs alike, but those "
+            "of layer %d differ",
+            &layer - weights_.model.layers.data()));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> CacheExperts() {
+    std::vector<ExpertWeights> layers;
+    for (const LayerWeights& layer : weights_.model.layers) {
+      if (layer.experts.gate != nullptr) layers.push_back(layer.experts);
+    }
+    return backend_.CacheExperts(layers, options_.expert_cache_bytes);
+  }
+
+  absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {
+    ASSIGN_OR_RETURN(const std::vector<float> values, source_.ReadVectors(specs, pool_));
+    for (const TensorSpec& spec : specs) Finish({spec});
+    ASSIGN_OR_RETURN(weights_.vectors.emplace_back(), CopyToDevice(backend_, values));
+    return As<const float>(weights_.vectors.back());
+  }
+
+  const WeightSource& source_;
+  const ModelOptions& options_;
+  Backend& backend_;
+  ThreadPool pool_;
+  int64_t parameters_ = 0;
+  int64_t loaded_ = 0;
+  DeviceWeights weights_;
+  std::map<const Weights*, const Weights*> means_;  // of the matrices that were centred
+};
+
+}  // namespace
+
+absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
+                                          Backend& backend) {
+  return Loader(source, options, backend).Load();
+}
+
+}  // namespace bitsift

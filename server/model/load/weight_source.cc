@@ -1,0 +1,354 @@
+#include "server/model/load/weight_source.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/quant/quantize.h"
+#include "kernels/quant/term_bands.h"
+#include "kernels/random.h"
+#include "server/model/heads/head_rounding.h"
+
+namespace bitsift {
+namespace {
+
+using TensorsByName = std::map<std::string, const StoredWeight*>;
+
+bool IsWeight(const std::string& name, const TensorNames& names) {
+  const auto starts_name = [&](std::string_view start) { return name.starts_with(start); };
+  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+  return std::ranges::none_of(names.other_parts, starts_name) &&
+         std::ranges::none_of(names.buffers, ends_name);
+}
+
+std::string OurName(const std::string& name, const TensorNames& names) {
+  for (const auto& [stored, ours] : names.renamings) {
+    if (name.starts_with(stored)) return std::string(ours) + name.substr(stored.size());
+  }
+  const bool is_whole = name.starts_with(names.body) || name.starts_with(names.head);
+  return is_whole ? name : std::string(names.body) + name;
+}
+
+// The checkpoint's weights, by their names in a model with a head.
+absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const TensorNames& names) {
+  TensorsByName weights;
+  for (const auto& [name, tensor] : checkpoint.weights) {
+    if (!IsWeight(name, names)) continue;
+    if (!weights.emplace(OurName(name, names), &tensor).second) {
+      return Invalid("the tensor %s is stored under two names", name);
+    }
+  }
+  return weights;
+}
+
+// A tied matrix may be stored as the embedding, as the head, or as both. Leaves the embedding
+// alone, and says whether the two are one: a stored head that differs from it is used.
+bool Tie(const Checkpoint& checkpoint, const TensorNames& names, TensorsByName& weights) {
+  const auto head = weights.find(absl::StrFormat("%s.weight", names.head));
+  if (head == weights.end()) return true;
+  const std::string embedding = absl::StrFormat("%s%s.weight", names.body, names.embedding);
+  const StoredWeight& ours = *head->second;
+  const StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
+  const auto same_bytes = [](std::span<const std::byte> a, std::span<const std::byte> b) {
+    return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
+  };
+  const bool same =
+      ours.type == theirs.type && std::ranges::equal(ours.data, theirs.data, same_bytes);
+  checkpoint.Evict(ours);
+  if (same) weights.erase(head);
+  return same;
+}
+
+absl::Status MissingError(const std::string& name, const TensorsByName& weights) {
+  for (const char* packed : {"qweight", "weight_packed"}) {
+    if (!weights.contains(name.substr(0, name.rfind('.') + 1) + packed)) continue;
+    return Invalid(
+        "the tensor %s is stored quantized, as %s, but config.json has no "
+        "\"quantization_config\" that says how to read it",
+        name, packed);
+  }
+  return Invalid("the tensor %s is missing", name);
+}
+
+uint64_t SeedOf(const TensorPart& part, uint64_t seed) {
+  for (const char letter : part.tensor.name) seed = RandomBits(seed, letter);
+  return RandomBits(seed, part.first_row);
+}
+
+QuantMatrix RandomPart(const TensorPart& part, QuantFormat format) {
+  const TensorSpec& spec = part.tensor;
+  // Products then have about the size of their inputs, through any number of layers.
+  const float deviation = spec.role == TensorRole::kVector ? 1 : 1 / std::sqrt(spec.columns);
+  return QuantMatrix::Random(format, part.rows, spec.columns, deviation, SeedOf(part, 0));
+}
+
+// A stack of experts has many parts, which are all of one format.
+std::vector<QuantMatrix> RandomParts(std::span<const TensorPart> parts, QuantFormat format,
+                                     ThreadPool& pool) {
+  std::vector<QuantMatrix> matrices;
+  std::generate_n(std::back_inserter(matrices), parts.size(),
+                  [&] { return QuantMatrix(format, 0, 0); });
+  pool.ParallelFor(std::ssize(parts), 1, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t i = begin; i < end; ++i) matrices[i] = RandomPart(parts[i], format);
+  });
+  return matrices;
+}
+
+// Neighbouring rows of a view are a view again.
+QuantMatrix RowsOf(const QuantMatrix& whole, const TensorPart& part) {
+  if (whole.is_view() && part.run == part.rows) {
+    return QuantMatrix::View(whole.format().codec, part.rows, whole.columns(),
+                             whole.codes(part.first_row).data());
+  }
+  std::vector<int64_t> rows(part.rows);
+  for (int64_t i = 0; i < part.rows; ++i) rows[i] = part.RowOf(i);
+  return whole.Rows(rows);
+}
+
+}  // namespace
+
+absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& folder,
+                                                const WeightOptions& options) {
+  const auto quantizes = [](std::optional<QuantFormat> format) {
+    return format && IsQuantized(format->codec);
+  };
+  if (options.rounding_seed &&
+      (options.random || !(quantizes(options.quantize) || quantizes(options.quantize_head)))) {
+    return Invalid("stochastic rounding needs real weights, and a format to quantize them to");
+  }
+  ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
+  if (options.vocabulary > 0 && options.vocabulary < config.vocabulary) {
+    config.padding_tokens = config.vocabulary - options.vocabulary;
+    config.vocabulary = options.vocabulary;
+  }
+  WeightSource source(std::move(config), options);
+  if (options.random) {
+    if (!options.quantize && MayBeQuantized(folder)) {
+      return Invalid(
+          "random weights do not follow a quantized model's own format: name one with --quantize");
+    }
+    source.tensors_ = ListTensors(source.config_);
+  } else {
+    ASSIGN_OR_RETURN(source.checkpoint_, Checkpoint::Open(folder));
+    RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
+  }
+  return source;
+}
+
+absl::Status WeightSource::MatchCheckpoint() {
+  const TensorNames& names = config_.family->tensors;
+  ASSIGN_OR_RETURN(TensorsByName unused, NameWeights(*checkpoint_, names));
+  config_.tied_head = config_.tied_head && Tie(*checkpoint_, names, unused);
+  tensors_ = ListTensors(config_);
+  for (const TensorSpec& spec : tensors_) {
+    const auto tensor = unused.extract(spec.name);
+    if (!tensor) return MissingError(spec.name, unused);
+    stored_[spec.name] = tensor.mapped();
+    RETURN_IF_ERROR(Match(spec, *tensor.mapped()));
+  }
+  // AutoGPTQ gives a bias of zeros to layers that have none.
+  std::erase_if(unused, [](const auto& tensor) {
+    const std::span<const std::byte> data = tensor.second->data.front();
+    return tensor.first.ends_with(".bias") &&
+           std::ranges::count(data, std::byte{0}) == std::ssize(data);
+  });
+  if (!unused.empty()) {
+    return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
+                   unused.begin()->first, config_.family->name, unused.size());
+  }
+  return CheckExpertFormats();
+}
+
+// A layer's stacks come as gate, up and down. The first two share one format, and the last has one.
+absl::Status WeightSource::CheckExpertFormats() const {
+  absl::Status status;
+  TensorSpec leader;
+  int stacks = 0;
+  const auto check = [&](std::span<const TensorPart> parts) {
+    if (parts[0].tensor.role != TensorRole::kExpertMatrix) return nullptr;
+    if (stacks++ % 3 != 1) leader = parts[0].tensor;
+    for (const TensorPart& part : parts) {
+      if (!status.ok() || FormatOf(part.tensor) == FormatOf(leader)) continue;
+      status = absl::UnimplementedError(absl::StrFormat(
+          "%s is %s, but %s is %s: a layer's experts need one type for their gate and up matrices, "
+          "and one for their down matrices",
+          leader.name, FormatName(FormatOf(leader)), part.tensor.name,
+          FormatName(FormatOf(part.tensor))));
+    }
+    return nullptr;
+  };
+  AssembleWeights(config_, {check, [](const auto& /*vectors*/) { return nullptr; }});
+  return status;
+}
+
+absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& weight) const {
+  if (!weight.import) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "the tensor %s has the type %s: expected F32, F16 or BF16, or quantization settings that "
+        "say how to read it",
+        spec.name, weight.type));
+  }
+  if (weight.shape != StoredShape(spec)) {
+    return Invalid("the tensor %s has the shape [%s], but config.json calls for [%s]", spec.name,
+                   absl::StrJoin(weight.shape, ", "), absl::StrJoin(StoredShape(spec), ", "));
+  }
+  const QuantFormat wanted = FormatOf(spec);
+  if (IsQuantized(weight.format.codec) && wanted != weight.format && wanted.codec != Codec::kF32) {
+    return Invalid(
+        "the tensor %s is already quantized (%s), and rounding it again would lose more: leave out "
+        "%s, or start from the original model",
+        spec.name, weight.type,
+        spec.role == TensorRole::kVocabularyMatrix ? "--quantize-head" : "--quantize");
+  }
+  return absl::OkStatus();
+}
+
+const TensorSpec& WeightSource::head() const {
+  return *std::ranges::find(tensors_.rbegin(), tensors_.rend(), TensorRole::kVocabularyMatrix,
+                            &TensorSpec::role);
+}
+
+std::vector<std::string> WeightSource::notes() const {
+  return checkpoint_ ? checkpoint_->notes : std::vector<std::string>();
+}
+
+bool WeightSource::IsTransposed(const TensorSpec& spec) const {
+  return spec.role == TensorRole::kLayerMatrix && config_.family->tensors.transposed &&
+         !(checkpoint_ && stored_.at(spec.name)->upright);
+}
+
+std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
+  if (spec.role == TensorRole::kVector) return {spec.columns};
+  if (spec.slices > 0) return {spec.slices, spec.rows / spec.slices, spec.columns};
+  if (IsTransposed(spec)) return {spec.columns, spec.rows};
+  return {spec.rows + spec.padding, spec.columns};
+}
+
+QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
+  const QuantFormat stored =
+      checkpoint_ ? stored_.at(spec.name)->format : QuantFormat{Codec::kBf16};
+  const QuantFormat layers = options_.quantize.value_or(stored);
+  constexpr QuantFormat kEightBits{Codec::kInt4Plus4, 32};
+  switch (spec.role) {
+    case TensorRole::kLayerMatrix:
+    case TensorRole::kExpertMatrix: return layers;
+    case TensorRole::kVocabularyMatrix:
+      if (IsQuantized(stored.codec)) return options_.quantize_head.value_or(stored);
+      return options_.quantize_head.value_or(IsQuantized(layers.codec) ? kEightBits : layers);
+    case TensorRole::kRouterMatrix:
+    case TensorRole::kMixerMatrix:
+    case TensorRole::kPositionMatrix: return stored;
+    case TensorRole::kVector: break;
+  }
+  return {Codec::kF32};
+}
+
+bool WeightSource::Quantizes(const TensorSpec& spec) const {
+  return checkpoint_ && !IsQuantized(stored_.at(spec.name)->format.codec) &&
+         IsQuantized(FormatOf(spec).codec);
+}
+
+TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
+  const QuantFormat packed = BandedFormat(FormatOf(spec));
+  return {.name = spec.name,
+          .shape = StoredShape(spec),
+          .stored = checkpoint_ ? stored_.at(spec.name)->type : "random",
+          .format = FormatName(FormatOf(spec)),
+          .parameters = spec.rows * spec.columns,
+          .bytes = QuantMatrix::BytesOf(packed, spec.rows, spec.columns),
+          .imported = checkpoint_ && IsQuantized(stored_.at(spec.name)->format.codec) &&
+                      IsQuantized(packed.codec)};
+}
+
+absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadPool& pool) const {
+  ASSIGN_OR_RETURN(QuantMatrix matrix, stored_.at(spec.name)->import(pool));
+  if (IsTransposed(spec)) return matrix.Transposed();
+  return matrix;
+}
+
+absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantMatrix matrix,
+                                                  ThreadPool& pool, Precision favoured) const {
+  const QuantFormat format = FormatOf(part.tensor);
+  if (format == matrix.format()) {
+    RETURN_IF_ERROR(CheckFinite(matrix, pool));
+    return matrix;
+  }
+  if (options_.rounding_seed && IsQuantized(format.codec)) {
+    return QuantizeStochastically(matrix, format, SeedOf(part, *options_.rounding_seed), pool);
+  }
+  return Quantize(matrix, format, pool, favoured);
+}
+
+absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const TensorPart> parts,
+                                                            ThreadPool& pool) const {
+  if (!checkpoint_) return RandomParts(parts, FormatOf(parts[0].tensor), pool);
+  // Neighbouring parts of one tensor share its import.
+  std::optional<QuantMatrix> whole;
+  const auto read = [&](size_t i) -> absl::StatusOr<QuantMatrix> {
+    const TensorPart& part = parts[i];
+    if (i == 0 || part.tensor.name != parts[i - 1].tensor.name) {
+      ASSIGN_OR_RETURN(whole, Import(part.tensor, pool));
+    }
+    return Convert(part, part.run == whole->rows() ? std::move(*whole) : RowsOf(*whole, part),
+                   pool);
+  };
+  std::vector<QuantMatrix> matrices;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    absl::StatusOr<QuantMatrix> matrix = read(i);
+    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + parts[i].tensor.name));
+    matrices.push_back(*std::move(matrix));
+  }
+  return matrices;
+}
+
+// A band of rows at a time, as all their differences in f32 would be four times the result's size.
+absl::StatusOr<QuantMatrix> WeightSource::ConvertCentred(const TensorPart& part,
+                                                         const QuantMatrix& rows,
+                                                         const QuantMatrix& mean,
+                                                         ThreadPool& pool) const {
+  constexpr int64_t kBandRows = 1024;
+  QuantMatrix result(FormatOf(part.tensor), rows.rows(), rows.columns());
+  for (int64_t first = 0; first < rows.rows(); first += kBandRows) {
+    const TensorPart band{part.tensor, first, std::min(kBandRows, rows.rows() - first)};
+    // Such a head's rows differ little and meet large inputs, so its logits need every bit.
+    ASSIGN_OR_RETURN(
+        const QuantMatrix rounded,
+        Convert(band, SubtractRow(RowsOf(rows, band), mean, pool), pool, Precision::kFull));
+    for (int64_t i = 0; i < band.rows; ++i) result.CopyRow(first + i, rounded, i);
+  }
+  return result;
+}
+
+absl::StatusOr<CentredMatrix> WeightSource::ReadCentred(const TensorPart& part,
+                                                        ThreadPool& pool) const {
+  ASSIGN_OR_RETURN(QuantMatrix whole, Import(part.tensor, pool));
+  QuantMatrix rows = part.run == whole.rows() ? std::move(whole) : RowsOf(whole, part);
+  std::optional<QuantMatrix> mean = DominantMeanRow(rows);
+  absl::StatusOr<QuantMatrix> matrix =
+      mean ? ConvertCentred(part, rows, *mean, pool) : Convert(part, std::move(rows), pool);
+  RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
+  return CentredMatrix{*std::move(matrix), std::move(mean)};
+}
+
+absl::StatusOr<std::vector<float>> WeightSource::ReadVectors(std::span<const TensorSpec> specs,
+                                                             ThreadPool& pool) const {
+  std::vector<float> values;
+  for (const TensorSpec& spec : specs) {
+    ASSIGN_OR_RETURN(const auto vector, Read(std::array{TensorPart{spec}}, pool));
+    std::vector<float> stored(spec.columns);
+    vector[0].DecodeRow(0, stored);
+    for (int64_t i = 0; i < spec.columns; ++i) {
+      values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
+    }
+  }
+  return values;
+}
+
+void WeightSource::Release(const TensorSpec& spec) const {
+  if (checkpoint_) checkpoint_->Evict(*stored_.at(spec.name));
+}
+
+}  // namespace bitsift

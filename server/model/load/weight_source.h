@@ -1,0 +1,76 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/thread_pool.h"
+#include "kernels/quant/quant_matrix.h"
+#include "server/checkpoint/checkpoint.h"
+#include "server/model/model.h"
+#include "server/model/spec/tensors.h"
+
+namespace bitsift {
+
+struct CentredMatrix {
+  QuantMatrix matrix;
+  std::optional<QuantMatrix> mean;  // one row, which is missing from each of `matrix`
+};
+
+// A model's tensors in the formats that were asked for: from its checkpoint, or made at random.
+class WeightSource {
+ public:
+  // Checks that the checkpoint has exactly the tensors that config.json calls for, with their
+  // shapes and in types that we read.
+  static absl::StatusOr<WeightSource> Open(const std::filesystem::path& folder,
+                                           const WeightOptions& options);
+
+  const ModelConfig& config() const { return config_; }
+  const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  const TensorSpec& head() const;  // the embedding, if the two are tied
+
+  // What the checkpoint holds and the model does not use, a line each.
+  std::vector<std::string> notes() const;
+
+  QuantFormat FormatOf(const TensorSpec& spec) const;
+  // Whether the checkpoint has the tensor in floats, and Read quantizes it.
+  bool Quantizes(const TensorSpec& spec) const;
+  TensorSummary Summarize(const TensorSpec& spec) const;
+
+  // A matrix for each part. They may point into the checkpoint: call Release once they are used.
+  absl::StatusOr<std::vector<QuantMatrix>> Read(std::span<const TensorPart> parts,
+                                                ThreadPool& pool) const;
+  // Like Read, for an embedding or a head that Quantizes. A DominantMeanRow is taken out first.
+  absl::StatusOr<CentredMatrix> ReadCentred(const TensorPart& part, ThreadPool& pool) const;
+  // A tensor of the checkpoint as it is stored, with any padding.
+  absl::StatusOr<QuantMatrix> Import(const TensorSpec& spec, ThreadPool& pool) const;
+  // Their values, end to end, as the forward pass uses them.
+  absl::StatusOr<std::vector<float>> ReadVectors(std::span<const TensorSpec> specs,
+                                                 ThreadPool& pool) const;
+  void Release(const TensorSpec& spec) const;
+
+ private:
+  WeightSource(ModelConfig config, const WeightOptions& options)
+      : config_(std::move(config)), options_(options) {}
+
+  absl::Status MatchCheckpoint();
+  absl::Status CheckExpertFormats() const;
+  absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
+  absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
+                                      Precision favoured = Precision::kCoarse) const;
+  absl::StatusOr<QuantMatrix> ConvertCentred(const TensorPart& part, const QuantMatrix& rows,
+                                             const QuantMatrix& mean, ThreadPool& pool) const;
+  bool IsTransposed(const TensorSpec& spec) const;
+  std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
+
+  ModelConfig config_;
+  WeightOptions options_;
+  std::vector<TensorSpec> tensors_;
+  std::optional<Checkpoint> checkpoint_;               // none for random weights
+  std::map<std::string, const StoredWeight*> stored_;  // by the names in `tensors_`
+};
+
+}  // namespace bitsift

@@ -1,0 +1,36 @@
+// Decode steps come in a few sizes, so that a GPU can record each once and then repeat it.
+#pragma once
+
+#include <cstdint>
+
+#include "server/model/run/step_inputs.h"
+
+namespace bitsift {
+
+// The most sequences that are added to a step. Each has a page of its own, after those of the
+// cache.
+inline constexpr int kMostPaddingSequences = 7;
+
+inline constexpr int kMostRepeatedSequences = 128;
+
+// Whether every run is one token that is sampled, at one precision, and there are few enough that
+// launching kernels one by one would show.
+bool IsRepeatable(const StepPlan& plan);
+
+// Copies such a plan, and adds sequences up to the next size: 1, 2, 4, or a multiple of 8. Their
+// samples come last, and mean nothing.
+void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded);
+
+// The most keys that steps of up to this many sequences can have.
+int MostGraphs(int sequences);
+
+// What Backend::Repeat needs to know of a padded step.
+struct StepKey {
+  explicit StepKey(const StepInputs& inputs);
+
+  // Only if all samples read the same rows of the head, as there are too many other ways.
+  bool includes_head = false;
+  uint64_t key = 0;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,48 @@
+#include "server/model/run/weight_reads.h"
+
+#include <algorithm>
+
+namespace bitsift {
+
+WeightReads::WeightReads(const WeightSource& source)
+    : vocabulary_(source.config().vocabulary),
+      experts_(std::max(source.config().experts.count, 1)),
+      choices_(source.config().experts.choices) {
+  for (const TensorSpec& spec : source.tensors()) {
+    const int64_t bytes = source.Summarize(spec).bytes;
+    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kRouterMatrix ||
+        spec.role == TensorRole::kMixerMatrix) {
+      layer_bytes_ += bytes;
+    } else if (spec.role == TensorRole::kExpertMatrix) {
+      expert_bytes_ += bytes;
+    } else if (spec.role == TensorRole::kVocabularyMatrix) {
+      head_bytes_ = bytes;  // It is the embedding, or comes after it.
+    }
+  }
+}
+
+int64_t WeightReads::OfStep(const StepInputs& inputs, int tokens) const {
+  const int64_t chosen = std::min(tokens * choices_, experts_);
+  const int64_t layers = layer_bytes_ + expert_bytes_ / experts_ * chosen;
+  return (inputs.coarse_tokens >= tokens ? layers / 2 : layers) + OfHead(inputs);
+}
+
+int64_t WeightReads::OfRescoring(int64_t rows) const {
+  return head_bytes_ * std::min(rows, vocabulary_) / (2 * vocabulary_);
+}
+
+int64_t WeightReads::OfHead(const StepInputs& inputs) const {
+  const auto samples = [&](HeadMode mode) -> int64_t {
+    const int index = static_cast<int>(mode);
+    return inputs.mode_starts[index + 1] - inputs.mode_starts[index];
+  };
+  if (samples(HeadMode::kWhole) > 0) return head_bytes_;
+  const int64_t allowed =
+      (samples(HeadMode::kAllowedCoarse) + samples(HeadMode::kAllowed)) * inputs.most_allowed;
+  const int64_t whole_rows = std::min(allowed, vocabulary_);
+  const bool reads_upper_plane = samples(HeadMode::kScanned) > 0 || samples(HeadMode::kCoarse) > 0;
+  const int64_t half_rows = reads_upper_plane ? vocabulary_ - whole_rows : 0;
+  return head_bytes_ * (2 * whole_rows + half_rows) / (2 * vocabulary_);
+}
+
+}  // namespace bitsift

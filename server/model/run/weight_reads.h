@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "server/model/load/weight_source.h"
+#include "server/model/run/step_inputs.h"
+
+namespace bitsift {
+
+// Works out on the host how many bytes of packed weights a step needs, each counted once.
+class WeightReads {
+ public:
+  explicit WeightReads(const WeightSource& source);
+
+  // Only the device learns which experts are chosen, so this takes a step's tokens to choose
+  // different ones. For one token it is exact. `tokens` leaves out any padding.
+  int64_t OfStep(const StepInputs& inputs, int tokens) const;
+
+  // What a step needs besides, once the device has said how many rows of the head it rescored.
+  int64_t OfRescoring(int64_t rows) const;
+
+ private:
+  int64_t OfHead(const StepInputs& inputs) const;
+
+  int64_t layer_bytes_ = 0;
+  int64_t expert_bytes_ = 0;
+  int64_t head_bytes_ = 0;
+  int64_t vocabulary_;
+  int64_t experts_;
+  int64_t choices_;
+};
+
+}  // namespace bitsift

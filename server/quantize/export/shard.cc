@@ -1,0 +1,127 @@
+#include "server/quantize/export/shard.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "base/status.h"
+#include "base/system/sha256.h"
+#include "server/checkpoint/safetensors/writing.h"
+#include "server/quantize/export/compressed_tensors.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+// The reverse of WeightSource::ReadVectors.
+void AddVectors(const VectorLayout& specs, std::span<const float> values, TensorBundle& bundle) {
+  for (const TensorSpec& spec : specs) {
+    const std::span<std::byte> data = bundle.Add(spec.name, "F32", sizeof(float), {spec.columns});
+    for (int64_t i = 0; i < spec.columns; ++i) {
+      const float value = values[i] - spec.added;
+      std::memcpy(&data[(spec.order.empty() ? i : spec.order[i]) * sizeof(float)], &value,
+                  sizeof(float));
+    }
+    values = values.subspan(spec.columns);
+  }
+}
+
+void AddPlain(const std::string& name, const QuantMatrix& matrix, std::vector<int64_t> shape,
+              TensorBundle& bundle) {
+  const CodecInfo& codec = InfoOf(matrix.format().codec);
+  const std::string type = absl::AsciiStrToUpper(std::string(codec.name));
+  const std::span<std::byte> data =
+      bundle.Add(name, type.c_str(), codec.bits / 8, std::move(shape));
+  std::memcpy(data.data(), matrix.codes(0).data(), data.size());
+}
+
+void AddNative(const std::string& module, const QuantMatrix& matrix, TensorBundle& bundle) {
+  const int64_t rows = matrix.rows();
+  const auto codes = bundle.Add(module + ".codes", "U8", 1, {rows, matrix.row_bytes()});
+  const auto scales = bundle.Add(module + ".scales", "F16", 2, {rows, matrix.groups()});
+  const auto factors = bundle.Add(module + ".row_factors", "F32", 4, {rows});
+  for (int64_t row = 0; row < rows; ++row) {
+    std::ranges::copy(matrix.codes(row), &codes[row * matrix.row_bytes()]);
+    std::ranges::copy(matrix.scales<std::byte>(row), &scales[row * matrix.groups() * 2]);
+    const float factor = matrix.row_factor(row);
+    std::memcpy(&factors[row * sizeof(float)], &factor, sizeof(float));
+  }
+}
+
+// Each tensor, put together from its parts.
+auto WholeTensors(const ModuleLayout& layout, const HostModule& module) {
+  std::map<std::string, std::pair<const TensorSpec*, QuantMatrix>> tensors;
+  for (size_t i = 0; i < layout.stacks.size(); ++i) {
+    for (size_t slice = 0; slice < layout.stacks[i].size(); ++slice) {
+      const TensorPart& part = layout.stacks[i][slice];
+      const QuantMatrix& matrix = module.stacks[i][slice];
+      const TensorSpec& spec = part.tensor;
+      if (!tensors.contains(spec.name))
+        tensors.try_emplace(spec.name, &spec,
+                            QuantMatrix(matrix.format(), spec.rows, spec.columns));
+      QuantMatrix& whole = tensors.at(spec.name).second;
+      for (int64_t row = 0; row < part.rows; ++row) whole.CopyRow(part.RowOf(row), matrix, row);
+    }
+  }
+  return tensors;
+}
+
+void AddMatrix(const ShardTarget& target, const TensorSpec& spec, const QuantMatrix& matrix,
+               TensorBundle& bundle, Catalog& catalog) {
+  std::vector shape = {spec.rows, spec.columns};
+  if (spec.slices > 0) shape = {spec.slices, spec.rows / spec.slices, spec.columns};
+  const bool is_table = spec.role == TensorRole::kPositionMatrix ||
+                        (spec.role == TensorRole::kVocabularyMatrix &&
+                         !spec.name.starts_with(target.family.tensors.head));
+  catalog.matrices[spec.name] = {FormatName(matrix.format()), shape, !is_table};
+  const std::string module = spec.name.substr(0, spec.name.rfind('.'));
+  if (IsQuantized(matrix.format().codec)) {
+    (target.container == Container::kNative ? AddNative : AddCompressed)(module, matrix, bundle);
+  } else if (spec.role == TensorRole::kLayerMatrix && target.family.tensors.transposed) {
+    AddPlain(spec.name, matrix.Transposed(), {spec.columns, spec.rows}, bundle);
+  } else {
+    AddPlain(spec.name, matrix, shape, bundle);
+  }
+}
+
+}  // namespace
+
+std::span<std::byte> TensorBundle::Add(const std::string& name, const char* type,
+                                       int64_t element_bytes, std::vector<int64_t> shape) {
+  const std::span<std::byte> data = data_.emplace_back(
+      std::accumulate(shape.begin(), shape.end(), element_bytes, std::multiplies()));
+  tensors_[name] = {type, std::move(shape), data};
+  return data;
+}
+
+int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64_t columns) {
+  return container == Container::kNative || !IsQuantized(format.codec)
+             ? QuantMatrix::BytesOf(format, rows, columns)
+             : CompressedBytes(format, rows, columns);
+}
+
+absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleLayout>& layout,
+                        const HostModules& modules, Catalog& catalog) {
+  TensorBundle bundle;
+  for (size_t slot = 0; slot < layout.size(); ++slot) {
+    if (!AsRow(modules[slot].norm_bias).allFinite()) {
+      return Invalid("%s has a zero, so its bias cannot be rotated: leave out that stage",
+                     layout[slot].norm_weight[0].name);
+    }
+    AddVectors(layout[slot].norm_weight, modules[slot].norm_weight, bundle);
+    AddVectors(layout[slot].norm_bias, modules[slot].norm_bias, bundle);
+    AddVectors(layout[slot].bias, modules[slot].bias, bundle);
+    AddVectors(layout[slot].output_norm, modules[slot].output_norm, bundle);
+    for (const auto& [name, tensor] : WholeTensors(layout[slot], modules[slot]))
+      AddMatrix(target, *tensor.first, tensor.second, bundle, catalog);
+  }
+  RETURN_IF_ERROR(WriteSafetensors(target.path, bundle.tensors()));
+  const std::string file = target.path.filename();
+  ASSIGN_OR_RETURN(catalog.checksums[file], Sha256Of(target.path));
+  for (const auto& [name, tensor] : bundle.tensors()) {
+    catalog.shards[name] = file;
+    catalog.bytes += std::ssize(tensor.data);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace bitsift::quantizer

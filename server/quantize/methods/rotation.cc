@@ -1,0 +1,132 @@
+#include "server/quantize/methods/rotation.h"
+
+#include <numbers>
+
+#include "kernels/random.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+// Scales the columns, and turns each row. A band at a time, as an embedding is large.
+void RotateRows(const Matrix& rotation, const Row& gains, QuantMatrix& matrix, ThreadPool& pool) {
+  constexpr int64_t kBandRows = 4096;
+  QuantMatrix result({Codec::kF32}, matrix.rows(), matrix.columns());
+  for (int64_t first = 0; first < matrix.rows(); first += kBandRows) {
+    const QuantMatrix band = matrix.Rows(first, std::min(kBandRows, matrix.rows() - first));
+    const Matrix turned = Product(ScaleColumns(Decode(band), gains), rotation, pool);
+    const QuantMatrix view = ViewOf(turned);
+    for (int64_t row = 0; row < band.rows(); ++row) result.CopyRow(first + row, view, row);
+  }
+  matrix = std::move(result);
+}
+
+// `readers` all read the output of `normed`'s norm, whose own matrices are among them.
+void RotateReaders(const Matrix& rotation, HostModule& normed,
+                   std::initializer_list<HostModule*> readers, ThreadPool& pool) {
+  const Row gains = AsRow(normed.norm_weight);
+  const bool moves_bias = !normed.norm_bias.empty() && !normed.bias.empty();
+  for (HostModule* reader : readers) {
+    int64_t first_row = 0;
+    for (std::vector<QuantMatrix>& stack : reader->stacks) {
+      for (QuantMatrix& matrix : stack) {
+        for (int64_t row = 0; moves_bias && row < matrix.rows(); ++row)
+          reader->bias[first_row++] += Decode(matrix, {row}).row(0).dot(AsRow(normed.norm_bias));
+        RotateRows(rotation, gains, matrix, pool);
+      }
+    }
+  }
+  if (moves_bias) {
+    AsRow(normed.norm_bias).setZero();
+  } else if (!normed.norm_bias.empty()) {
+    const Matrix unscaled = AsRow(normed.norm_bias).cwiseQuotient(gains);
+    AsRow(normed.norm_bias) = Product(unscaled, rotation, pool);
+  }
+  AsRow(normed.norm_weight).setOnes();
+}
+
+// Its outputs become theirs times `rotation`.
+void RotateWriter(const Matrix& rotation, HostModule& module, ThreadPool& pool) {
+  const Matrix inverse = rotation.transpose();
+  for (QuantMatrix& matrix : module.stacks[0])
+    matrix = CopyOf(Product(inverse, Decode(matrix), pool));
+  if (!module.bias.empty()) AsRow(module.bias) = Product(AsRow(module.bias), rotation, pool);
+}
+
+}  // namespace
+
+// Hartley's matrix is orthogonal at every size, and nearly as flat as Hadamard's. Its rows get
+// random signs, and a reflection then takes the image of the ones back to them.
+Matrix RandomRotation(int64_t size, uint64_t seed) {
+  Row wave(size);
+  for (int64_t i = 0; i < size; ++i) {
+    const double angle = 2 * std::numbers::pi * i / size;
+    wave[i] = (std::cos(angle) + std::sin(angle)) / std::sqrt(size);
+  }
+  Matrix rotation(size, size);
+  for (int64_t row = 0; row < size; ++row) {
+    const float sign = RandomBits(seed, row) % 2 == 0 ? 1 : -1;
+    for (int64_t column = 0; column < size; ++column)
+      rotation(row, column) = sign * wave[row * column % size];
+  }
+  const Row mirror = (rotation.colwise().sum() - Row::Ones(size)).normalized();
+  for (auto row : rotation.rowwise()) row -= 2 * row.dot(mirror) * mirror;
+  return rotation;
+}
+
+bool CanRotateResidual(const ModelConfig& config) {
+  const TensorNames& names = config.family->tensors;
+  return names.attention_output_norm.empty() && names.mlp_output_norm.empty();
+}
+
+void RotateLayer(const Matrix& rotation, HostModules& layer, ThreadPool& pool) {
+  HostModule& router = layer[slot::kRouter];
+  HostModule& mlp_input = layer[slot::kMlpInput];
+  RotateReaders(rotation, layer[slot::kQkv], {&layer[slot::kQkv]}, pool);
+  RotateReaders(rotation, router.stacks.empty() ? mlp_input : router, {&router, &mlp_input}, pool);
+  RotateWriter(rotation, layer[slot::kAttentionOutput], pool);
+  RotateWriter(rotation, layer[slot::kMlpOutput], pool);
+}
+
+void RotateEnds(const Matrix& rotation, HostModules& ends, ThreadPool& pool) {
+  for (const int table : {slot::kEmbedding, slot::kPositions}) {
+    for (std::vector<QuantMatrix>& stack : ends[table].stacks)
+      RotateRows(rotation, Row::Ones(rotation.rows()), stack[0], pool);
+  }
+  HostModule& head = ends[slot::kHead];
+  if (head.stacks.empty()) return AddMixer(rotation, ends, pool);
+  RotateReaders(rotation, head, {&head}, pool);
+}
+
+void AddMixer(const Matrix& rotation, HostModules& ends, ThreadPool& pool) {
+  // It starts as the turn into the embedding's new coordinates.
+  HostModule& mixer = ends[slot::kHeadMixer];
+  std::swap(mixer, ends[slot::kHead]);
+  mixer.stacks.emplace_back().push_back(CopyOf(rotation.transpose()));
+  mixer.bias.resize(mixer.norm_bias.size());
+  RotateReaders(rotation, mixer, {&mixer}, pool);
+}
+
+void RotateValues(const Matrix& rotation, const ModelConfig& config, HostModules& layer,
+                  ThreadPool& pool) {
+  const int64_t size = config.head_size;
+  const Matrix inverse = rotation.transpose();
+  // The values are the last outputs, whether or not they have a matrix of their own.
+  HostModule& qkv = layer[slot::kQkv];
+  Matrix values = Decode(qkv.stacks.back()[0]);
+  for (int64_t back = size; back <= config.kv_width(); back += size) {
+    auto head = values.middleRows(values.rows() - back, size);
+    head = Product(inverse, head, pool);
+    if (qkv.bias.empty()) continue;
+    auto bias = AsRow(qkv.bias).segment(std::ssize(qkv.bias) - back, size);
+    bias = Product(bias, rotation, pool);
+  }
+  qkv.stacks.back()[0] = CopyOf(values);
+
+  QuantMatrix& stored = layer[slot::kAttentionOutput].stacks[0][0];
+  Matrix output = Decode(stored);
+  for (int64_t first = 0; first < output.cols(); first += size)
+    output.middleCols(first, size) = Product(output.middleCols(first, size), rotation, pool);
+  stored = CopyOf(output);
+}
+
+}  // namespace bitsift::quantizer

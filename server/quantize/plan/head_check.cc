@@ -1,0 +1,45 @@
+#include "server/quantize/plan/head_check.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "kernels/quant/quantize.h"
+#include "kernels/random.h"
+#include "server/model/checks/divergence.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+constexpr int kMostTokens = 32;
+
+absl::StatusOr<Matrix> LogitsOf(const HostModules& ends, const Matrix& residual, Workbench& bench) {
+  ASSIGN_OR_RETURN(const DeviceModules uploaded, bench.Upload(ends));
+  return bench.Logits(uploaded, residual);
+}
+
+}  // namespace
+
+absl::StatusOr<double> HeadRoundingDivergence(const HostModel& model, QuantFormat format,
+                                              Workbench& bench) {
+  const ModelConfig& config = model.config();
+  std::vector<int32_t> tokens(std::min(kMostTokens, bench.window()));
+  for (size_t i = 0; i < tokens.size(); ++i)
+    tokens[i] = static_cast<int32_t>(RandomBits(0, i) % config.vocabulary);
+  ASSIGN_OR_RETURN(HostModules ends, model.ReadEnds());
+  Matrix residual = Embed(config, ends, tokens);
+  for (int index = 0; index < config.layers; ++index) {
+    ASSIGN_OR_RETURN(const HostModules layer, model.ReadLayer(index));
+    ASSIGN_OR_RETURN(const DeviceModules weights, bench.Upload(layer));
+    bench.RunLayer(index, weights, residual);
+  }
+
+  ASSIGN_OR_RETURN(const Matrix exact, LogitsOf(ends, residual, bench));
+  QuantMatrix& head = ends[config.tied_head ? slot::kEmbedding : slot::kHead].stacks[0][0];
+  ASSIGN_OR_RETURN(head, Quantize(head, format, bench.pool()));
+  ASSIGN_OR_RETURN(const Matrix rounded, LogitsOf(ends, residual, bench));
+  RETURN_IF_ERROR(bench.status());
+  const auto all_of = [](const Matrix& logits) { return std::span(logits.data(), logits.size()); };
+  return DivergenceQuantile(all_of(exact), all_of(rounded), config.vocabulary, 0.5);
+}
+
+}  // namespace bitsift::quantizer

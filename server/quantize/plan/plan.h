@@ -1,0 +1,49 @@
+// From a recipe to the layers that stay, and the format of each matrix.
+#pragma once
+
+#include <vector>
+
+#include "server/quantize/plan/survey.h"
+
+namespace bitsift::quantizer {
+
+struct Plan {
+  std::vector<int> layers;  // of the original, ascending
+  Choices choices;
+};
+
+// With the MLPs' and the experts' sizes after pruning.
+ModelConfig PrunedConfig(ModelConfig config, double share);
+
+class Planner {
+ public:
+  // Finds every fault of the recipe that needs no measuring. Both must outlive it.
+  static absl::StatusOr<Planner> Create(const HostModel& model, const Recipe& recipe);
+
+  // Takes a survey, if the recipe leaves anything to choose. Adds to `warnings`.
+  absl::StatusOr<Plan> Finish(const TokenWindows& windows, Workbench& bench,
+                              const Progress& progress, std::vector<std::string>& warnings) &&;
+
+ private:
+  Planner(const HostModel& model, const Recipe& recipe);
+
+  absl::Status CheckLayers() const;
+  absl::Status CheckRules() const;
+  absl::Status CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const;
+  absl::Status PlanEnds();
+  absl::Status WidenHardHead(Workbench& bench, std::vector<std::string>& warnings);
+  absl::Status PlanUnit(Unit unit, const ModuleLayout& module);
+  absl::Status Choose(const StackLayout& stack, std::optional<QuantFormat> format, bool frozen);
+  const Rule* RuleFor(const StackLayout& stack) const;
+  int64_t BytesOf(const Unit& unit, QuantFormat format) const;
+  // What the open units may take together.
+  absl::StatusOr<int64_t> Budget() const;
+
+  const HostModel& model_;
+  const Recipe& recipe_;
+  ModelConfig pruned_;
+  Plan plan_;
+  std::vector<Unit> open_;  // whose formats the budget decides
+};
+
+}  // namespace bitsift::quantizer

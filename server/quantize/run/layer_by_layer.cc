@@ -1,0 +1,149 @@
+#include "server/quantize/run/layer_by_layer.h"
+
+#include "base/status.h"
+#include "server/quantize/methods/layer_fitting.h"
+
+namespace bitsift::quantizer {
+namespace {
+
+class Walker {
+ public:
+  Walker(const Run& run, RunState& state)
+      : run_(run),
+        state_(state),
+        config_(run.model.config()),
+        pruned_(PrunedConfig(config_, run.recipe.pruned_share)),
+        layers_(state.plan.layers),
+        context_{run.bench, run.recipe, state.plan.choices, findings_} {}
+
+  absl::Status Walk() {
+    if (state_.finished_layers == 0 && !run_.windows.empty()) RETURN_IF_ERROR(StartStreams());
+    while (state_.finished_layers < std::ssize(layers_)) {
+      RETURN_IF_ERROR(QuantizeNextLayer());
+      ++state_.finished_layers;
+      RETURN_IF_ERROR(run_.work.Save(state_));
+    }
+    RETURN_IF_ERROR(QuantizeEnds());
+    ShowProgress(1);
+    return absl::OkStatus();
+  }
+
+ private:
+  void ShowProgress(int steps) const {
+    run_.progress("Quantizing", state_.finished_layers * LayerTask::kSteps + steps,
+                  std::ssize(layers_) * LayerTask::kSteps + 1);
+  }
+
+  // Nothing is known of their use before the layers have run, so they are only rounded.
+  absl::Status RoundTables(HostModules& ends) {
+    const std::vector<ModuleLayout> layout = DescribeEnds(config_);
+    for (const int table : {slot::kEmbedding, slot::kPositions}) {
+      RETURN_IF_ERROR(Fit({.targets = context_.TargetsOf(layout[table], ends[table], 0)},
+                          run_.recipe, run_.bench.pool())
+                          .status());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status StartStreams() {
+    ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
+    const auto embed = [&](std::vector<Matrix>& stream) {
+      for (const auto& window : run_.windows) stream.push_back(Embed(config_, ends, window));
+    };
+    if (run_.recipe.stages.distill) embed(state_.streams.teacher);
+    RETURN_IF_ERROR(RoundTables(ends));
+    embed(state_.streams.student);
+    findings_ = {};
+    return PassTeacher(0, layers_.front());
+  }
+
+  absl::Status PassTeacher(int begin, int end) {
+    for (int index = begin; index < end && !state_.streams.teacher.empty(); ++index) {
+      ASSIGN_OR_RETURN(const HostModules layer, run_.model.ReadLayer(index));
+      ASSIGN_OR_RETURN(const DeviceModules weights, run_.bench.Upload(layer));
+      for (Matrix& window : state_.streams.teacher) run_.bench.RunLayer(index, weights, window);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status QuantizeNextLayer() {
+    ShowProgress(0);
+    const int place = state_.finished_layers;
+    const int index = layers_[place];
+    const int next = place + 1 < std::ssize(layers_) ? layers_[place + 1] : config_.layers;
+    const int channels = config_.HasExperts(index) ? pruned_.experts.size : pruned_.mlp_size;
+    ASSIGN_OR_RETURN(HostModules layer, run_.model.ReadLayer(index));
+    RETURN_IF_ERROR(FitLayer(context_,
+                             {.index = index,
+                              .kept_channels = run_.recipe.pruned_share > 0 ? channels : 0,
+                              .pass_dropped = [&] { return PassTeacher(index + 1, next); },
+                              .progress = [&](int steps) { ShowProgress(steps); }},
+                             layer, state_.streams));
+    Record(DescribeLayer(config_, index), layer, index);
+    // The same layer, under its new number.
+    ModelConfig renumbered = pruned_;
+    if (config_.experts.count > 0) renumbered.experts.in_layer[place] = config_.HasExperts(index);
+    return Write(DescribeLayer(renumbered, place), layer);
+  }
+
+  absl::Status QuantizeEnds() {
+    const std::vector<ModuleLayout> layout = DescribeEnds(config_);
+    ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
+    RETURN_IF_ERROR(RoundTables(ends));
+    for (const int reader : {slot::kHeadMixer, slot::kHead}) {
+      if (ends[reader].stacks.empty()) continue;
+      RETURN_IF_ERROR(WithContext(FitReader(context_, layout[reader], ends[reader], state_.streams),
+                                  "the head"));
+    }
+    Record(layout, ends, MatrixReport::kNoLayer);
+    return Write(layout, ends);
+  }
+
+  void Record(const std::vector<ModuleLayout>& layout, const HostModules& modules, int layer) {
+    for (size_t slot = 0; slot < layout.size(); ++slot) {
+      for (size_t i = 0; i < layout[slot].stacks.size(); ++i) {
+        const StackLayout& parts = layout[slot].stacks[i];
+        const std::string& name = NameOf(parts);
+        const QuantMatrix& first = modules[slot].stacks[i][0];
+        const OutputError error = findings_.errors[name];
+        if (state_.matrices.empty() || state_.matrices.back().name != name) {
+          state_.matrices.push_back(
+              {.name = name,
+               .layer = layer,
+               .is_router = parts[0].tensor.role == TensorRole::kRouterMatrix,
+               .format = FormatName(first.format()),
+               .error = error.signal > 0 ? std::sqrt(error.noise / error.signal) : 0});
+        }
+        state_.matrices.back().parameters += std::ssize(parts) * first.rows() * first.columns();
+        state_.matrices.back().bytes +=
+            std::ssize(parts) *
+            StoredBytes(run_.recipe.container, first.format(), first.rows(), first.columns());
+      }
+    }
+    std::ranges::move(findings_.warnings, std::back_inserter(state_.warnings));
+    findings_ = {};
+  }
+
+  absl::Status Write(const std::vector<ModuleLayout>& layout, const HostModules& modules) {
+    const std::string name = absl::StrFormat("model-%05d-of-%05d.safetensors",
+                                             state_.finished_layers + 1, layers_.size() + 1);
+    return WriteShard({run_.work.model() / name, *config_.family, run_.recipe.container}, layout,
+                      modules, state_.catalog);
+  }
+
+  const Run& run_;
+  RunState& state_;
+  const ModelConfig& config_;
+  const ModelConfig pruned_;
+  const std::vector<int>& layers_;
+  Findings findings_;
+  const FitContext context_;
+};
+
+}  // namespace
+
+absl::Status QuantizeLayerByLayer(const Run& run, RunState& state) {
+  return Walker(run, state).Walk();
+}
+
+}  // namespace bitsift::quantizer

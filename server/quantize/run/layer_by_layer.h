@@ -1,0 +1,21 @@
+#pragma once
+
+#include "base/progress.h"
+#include "server/quantize/run/work_folder.h"
+
+namespace bitsift::quantizer {
+
+struct Run {
+  const HostModel& model;
+  const Recipe& recipe;
+  const TokenWindows& windows;  // none, if the recipe needs no text
+  Workbench& bench;
+  const WorkFolder& work;
+  Progress progress;
+};
+
+// Writes a shard for each layer of the plan that is not yet finished, saving the state after each,
+// and then one for the model's ends.
+absl::Status QuantizeLayerByLayer(const Run& run, RunState& state);
+
+}  // namespace bitsift::quantizer

@@ -1,0 +1,36 @@
+#include "server/serving/calls/caller.h"
+
+#include <openssl/sha.h>
+
+#include <string>
+
+#include "base/status.h"
+
+namespace bitsift {
+namespace {
+
+// `earlier` has a fixed length, so no two lists of parts give the hash the same bytes.
+Tenant Chain(const Tenant& earlier, std::string_view part) {
+  std::string bytes(earlier.begin(), earlier.end());
+  bytes += part;
+  Tenant digest;
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
+  return digest;
+}
+
+}  // namespace
+
+absl::StatusOr<Caller> Caller::Identify(const Keys& keys, const Credentials& credentials,
+                                        Right right) {
+  Caller caller;
+  ASSIGN_OR_RETURN(caller.key_, keys.Check(credentials.authorization, right));
+  const std::optional<std::string_view> token = BearerToken(credentials.authorization);
+  const std::string authorization =
+      token ? "Bearer " + std::string(*token) : std::string(credentials.authorization);
+  caller.identity_ = Chain(Chain({}, authorization), credentials.certificate);
+  return caller;
+}
+
+Tenant Caller::TenantFor(std::string_view cache_salt) const { return Chain(identity_, cache_salt); }
+
+}  // namespace bitsift

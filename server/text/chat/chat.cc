@@ -1,0 +1,29 @@
+#include "server/text/chat/chat.h"
+
+namespace bitsift {
+
+size_t Chat::Bytes() const {
+  size_t bytes = 0;
+  for (const ChatMessage& message : messages) {
+    bytes += message.role.size() + message.content.size() + message.tool_call_id.size();
+    for (const auto& [id, name, arguments] : message.tool_calls) {
+      bytes += id.size() + name.size() + arguments.size();
+    }
+  }
+  for (const Tool& tool : tools) {
+    bytes += tool.name.size() + tool.description.size() + tool.parameters.size();
+  }
+  return bytes;
+}
+
+void AppendParts(const std::vector<ToolCallPart>& parts, std::vector<ToolCallPart>& earlier) {
+  for (const ToolCallPart& part : parts) {
+    if (!earlier.empty() && earlier.back().index == part.index) {
+      earlier.back().arguments += part.arguments;
+    } else {
+      earlier.push_back(part);
+    }
+  }
+}
+
+}  // namespace bitsift

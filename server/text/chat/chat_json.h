@@ -1,0 +1,22 @@
+// Chats as OpenAI's API writes them, in a request or in a data set.
+#pragma once
+
+#include "base/json_fields.h"
+#include "server/text/chat/chat.h"
+#include "server/text/common/output_format.h"
+
+namespace bitsift {
+
+// From one item of "messages".
+ChatMessage ReadMessage(const JsonFields& fields);
+
+// From "tools".
+std::vector<Tool> ReadTools(const JsonFields& fields);
+
+// From "messages" and "tools".
+Chat ReadChat(const JsonFields& fields);
+
+// From "tool_choice" and "parallel_tool_calls".
+ToolChoice ReadToolChoice(const JsonFields& fields);
+
+}  // namespace bitsift

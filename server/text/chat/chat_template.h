@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/text/chat/chat.h"
+#include "server/text/common/marked_text.h"
+#include "server/text/jinja/template.h"
+
+namespace bitsift {
+
+// A model's chat template, given the variables that transformers gives it. Thread-safe.
+class ChatTemplate {
+ public:
+  // `special_tokens` maps names such as "eos_token" to their text. `source` is a file's bytes.
+  static absl::StatusOr<ChatTemplate> Parse(std::string_view source,
+                                            std::map<std::string, std::string> special_tokens);
+
+  // The prompt for the assistant's next turn, with all that came from the chat marked. Tools, tool
+  // calls or tool results that the template would leave out are FAILED_PRECONDITION.
+  absl::StatusOr<MarkedText> Render(const Chat& chat, bool add_generation_prompt = true) const;
+
+  // What follows the assistant's text in a finished turn. Empty if the template does not show it.
+  std::string EndOfTurn() const;
+
+ private:
+  ChatTemplate(jinja::Template parsed, std::map<std::string, std::string> special_tokens)
+      : template_(std::move(parsed)), special_tokens_(std::move(special_tokens)) {}
+
+  absl::StatusOr<MarkedText> Run(const Chat& chat, bool add_generation_prompt) const;
+
+  jinja::Template template_;
+  std::map<std::string, std::string> special_tokens_;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/common/text_documents.h"
+
+namespace bitsift {
+
+// What the files beside tokenizer.json add to it.
+struct TokenizerConfig {
+  // By the name that a template knows them by, such as "eos_token".
+  std::map<std::string, std::string> special_tokens;
+  std::vector<std::string> added_tokens;              // Normally a copy of those in tokenizer.json.
+  std::map<std::string, std::string> chat_templates;  // By name. A lone one is "default".
+};
+
+// By name. "chat_template" is a string, a list of {"name", "template"}, or an object of templates.
+std::map<std::string, std::string> TemplatesInJson(const Json& file);
+
+// Reads tokenizer_config.json, special_tokens_map.json and the chat templates, where they exist.
+absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents);
+
+}  // namespace bitsift

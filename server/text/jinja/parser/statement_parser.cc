@@ -1,0 +1,147 @@
+#include "server/text/jinja/parser/statement_parser.h"
+
+#include <utility>
+
+#include "server/text/jinja/limits.h"
+#include "server/text/jinja/parser/expression_parser.h"
+
+namespace bitsift::jinja {
+namespace {
+
+// Each function for a tag starts after the tag's name, and stops before the last "%}".
+class StatementParser {
+ public:
+  explicit StatementParser(TokenReader& tokens) : tokens_(tokens) {}
+
+  // Up to the end, or to a tag that ends or divides a block.
+  Block Statements() {
+    const Nesting nesting(depth_);
+    Block block;
+    while (tokens_.Peek().kind != Token::Kind::kEnd && !AtEndOfBlock()) {
+      Statement& statement = block.emplace_back(Statement{.line = tokens_.Peek().line});
+      if (tokens_.Accept("{{")) {
+        statement.expressions.push_back(ParseTuple(tokens_));
+        tokens_.Expect("}}");
+      } else if (tokens_.Accept("{%")) {
+        Tag(tokens_.TakeName(), statement);
+        tokens_.Expect("%}");
+      } else {
+        statement.expressions.push_back({.literal = Value::String(tokens_.Take().text)});
+      }
+    }
+    return block;
+  }
+
+ private:
+  // What encloses the statements being read.
+  struct Place {
+    bool in_scope = false;
+    bool in_loop = false;
+  };
+
+  bool AtEndOfBlock() const {
+    return tokens_.At("{%") && (tokens_.Peek(1).text.starts_with("end") || tokens_.At("elif", 1) ||
+                                tokens_.At("else", 1));
+  }
+
+  // From the "%}" before a block to the "{%" after it.
+  Block Body(Place place, std::string_view end_tag) {
+    tokens_.Expect("%}");
+    const Place outer = std::exchange(place_, place);
+    Block block = Statements();
+    place_ = outer;
+    if (!tokens_.Accept("{%")) tokens_.Expect(end_tag);
+    return block;
+  }
+
+  void LastBody(Statement& statement, std::string_view end_tag) {
+    statement.blocks.push_back(Body({.in_scope = true}, end_tag));
+    tokens_.Expect(end_tag);
+  }
+
+  void Tag(const std::string& name, Statement& statement) {
+    if (name == "if") return If(statement);
+    if (name == "for") return For(statement);
+    if (name == "set") return Set(statement);
+    if (name == "macro") return Macro(statement);
+    if (name == "generation") {  // With it, transformers marks the assistant's text for training.
+      statement.kind = Statement::Kind::kScope;
+      return LastBody(statement, "endgeneration");
+    }
+    if (name != "break" && name != "continue") Unsupported("tag", name);
+    if (!place_.in_loop) Fail("'%s' is outside a loop", name);
+    statement.kind = name == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
+  }
+
+  void If(Statement& statement) {
+    statement.kind = Statement::Kind::kIf;
+    do {
+      statement.expressions.push_back(ParseExpression(tokens_));
+      statement.blocks.push_back(Body(place_, "endif"));
+    } while (tokens_.Accept("elif"));
+    if (tokens_.Accept("else")) statement.blocks.push_back(Body(place_, "endif"));
+    tokens_.Expect("endif");
+  }
+
+  void For(Statement& statement) {
+    statement.kind = Statement::Kind::kFor;
+    statement.names = Targets();
+    tokens_.Expect("in");
+    statement.expressions.push_back(ParseUnconditional(tokens_));
+    if (tokens_.Accept("if")) statement.expressions.push_back(ParseExpression(tokens_));
+    statement.blocks.push_back(Body({.in_scope = true, .in_loop = true}, "endfor"));
+    if (tokens_.Accept("else")) return LastBody(statement, "endfor");
+    tokens_.Expect("endfor");
+  }
+
+  void Set(Statement& statement) {
+    statement.kind = Statement::Kind::kSet;
+    if (tokens_.At(".", 1)) {
+      statement.name = tokens_.TakeName();
+      tokens_.Expect(".");
+      statement.names = {tokens_.TakeName()};
+    } else {
+      statement.names = Targets();
+    }
+    if (!tokens_.Accept("=")) return LastBody(statement, "endset");
+    statement.expressions.push_back(ParseTuple(tokens_));
+  }
+
+  void Macro(Statement& statement) {
+    statement.kind = Statement::Kind::kMacro;
+    statement.name = tokens_.TakeName();
+    // A macro sees only its arguments and the template's own variables, so it needs no closure.
+    if (place_.in_scope) Unsupported("nested macro", statement.name);
+    tokens_.Expect("(");
+    while (!tokens_.At(")")) {
+      statement.names.push_back(tokens_.TakeName());
+      statement.expressions.push_back(tokens_.Accept("=") ? ParseExpression(tokens_)
+                                                          : Expression());
+      if (!tokens_.Accept(",")) break;
+    }
+    tokens_.Expect(")");
+    LastBody(statement, "endmacro");
+  }
+
+  std::vector<std::string> Targets() {
+    const bool bracketed = tokens_.Accept("(");
+    std::vector<std::string> names = {tokens_.TakeName()};
+    while (tokens_.Accept(",")) names.push_back(tokens_.TakeName());
+    if (bracketed) tokens_.Expect(")");
+    return names;
+  }
+
+  TokenReader& tokens_;
+  Place place_;
+  int depth_ = 0;
+};
+
+}  // namespace
+
+Block ParseStatements(TokenReader& tokens) {
+  Block block = StatementParser(tokens).Statements();
+  if (tokens.Accept("{%")) Fail("'%.60s' belongs to no block", tokens.Take().text);
+  return block;
+}
+
+}  // namespace bitsift::jinja

@@ -1,0 +1,202 @@
+#include "server/text/reply/text_stream.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "base/status.h"
+#include "base/utf8.h"
+#include "server/text/reply/stop_matcher.h"
+#include "server/text/tokenizer/detokenizer.h"
+
+namespace bitsift {
+namespace {
+
+// The stop strings that spell control tokens, and those tokens.
+struct TagStops {
+  std::vector<std::string> stops;
+  std::vector<int32_t> tags;  // sorted
+};
+
+absl::StatusOr<TagStops> FindTagStops(const Tokenizer& tokenizer,
+                                      std::span<const std::string> stops) {
+  TagStops found;
+  for (const std::string& stop : stops) {
+    ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
+                     tokenizer.Encode(stop, {.add_special_tokens = false}));
+    const size_t known = found.tags.size();
+    std::ranges::copy_if(ids, std::back_inserter(found.tags),
+                         [&](int32_t id) { return tokenizer.IsTag(id); });
+    if (found.tags.size() == known) continue;
+    found.stops.push_back(stop);
+    // A model writes the string as its tokenizer does, which may put a space after a control token
+    // or swallow white space there.
+    ASSIGN_OR_RETURN(std::string written, tokenizer.Decode(ids));
+    if (!written.empty() && written != stop) found.stops.push_back(std::move(written));
+  }
+  std::ranges::sort(found.tags);
+  return found;
+}
+
+}  // namespace
+
+// Stop strings are looked for twice: all of them in the text, and those that spell control tokens
+// in the text with those tokens shown. They are valid UTF-8, so they cut only between characters.
+class TextStream::State {
+ public:
+  State(const Tokenizer& tokenizer, const TextStreamOptions& options, TagStops tag_stops)
+      : detokenizer_(tokenizer, {.skip_special_tokens = options.skip_special_tokens,
+                                 .shown = options.shown,
+                                 .prompt = options.prompt,
+                                 .exact = options.exact}),
+        in_text_(options.stop),
+        with_tags_(tag_stops.stops),
+        tags_(std::move(tag_stops.tags)),
+        include_stop_(options.include_stop),
+        gives_token_texts_(options.token_texts) {}
+
+  const Detokenizer& detokenizer() const { return detokenizer_; }
+
+  Chunk Push(int32_t id, bool skipped) {
+    if (gives_token_texts_) open_tokens_.push_back({.drops_space = detokenizer_.drops_space()});
+    if (skipped && std::ranges::binary_search(tags_, id)) {
+      HoldUnfinishedCharacter();
+      for (const char byte : detokenizer_.BytesOf(id)) Hold({Item::kSkipped, byte});
+    }
+    skipped ? detokenizer_.PushEmpty(decoded_) : detokenizer_.Push(id, decoded_);
+    HoldDecoded();
+    return stopped() ? Flush() : Release(in_text_.begun(), with_tags_.begun());
+  }
+
+  Chunk Flush() {
+    HoldUnfinishedCharacter();
+    Chunk chunk = Release(in_text_.matched(), with_tags_.matched());
+    // All that is left is the stop string.
+    while (!held_.empty()) {
+      const bool is_in_stop = held_.front().kind == Item::kText || with_tags_.matched() > 0;
+      Pop(/*sent=*/include_stop_ && is_in_stop, chunk);
+    }
+    return chunk;
+  }
+
+  Chunk Abandon() {
+    HoldUnfinishedCharacter();
+    Chunk chunk;
+    while (!held_.empty()) Pop(/*sent=*/false, chunk);
+    return chunk;
+  }
+
+ private:
+  struct Item {
+    enum Kind : uint8_t { kText, kSkipped, kEndOfToken };
+
+    Kind kind;
+    char byte = 0;
+  };
+
+  bool stopped() const { return in_text_.matched() > 0 || with_tags_.matched() > 0; }
+
+  void Hold(Item item) {
+    if (stopped()) return;
+    held_.push_back(item);
+    with_tags_.Push(item.byte);
+    ++held_bytes_;
+    if (item.kind != Item::kText) return;
+    in_text_.Push(item.byte);
+    ++held_text_bytes_;
+  }
+
+  void HoldDecoded() {
+    size_t done = 0;
+    const auto hold_up_to = [&](size_t end) {
+      for (; done < end; ++done) Hold({Item::kText, decoded_.text[done]});
+    };
+    for (const size_t end : decoded_.token_ends) {
+      hold_up_to(end);
+      if (gives_token_texts_) held_.push_back({Item::kEndOfToken});
+    }
+    hold_up_to(decoded_.text.size());
+    decoded_.text.clear();
+    decoded_.token_ends.clear();
+  }
+
+  void HoldUnfinishedCharacter() {
+    detokenizer_.Flush(decoded_);
+    HoldDecoded();
+  }
+
+  // Sends all but the last `text_bytes` of the text, and the last `bytes` with tags counted.
+  Chunk Release(size_t text_bytes, size_t bytes) {
+    Chunk chunk = {.stopped = stopped()};
+    while (!held_.empty()) {
+      const Item::Kind kind = held_.front().kind;
+      if (kind != Item::kEndOfToken && held_bytes_ <= bytes) break;
+      if (kind == Item::kText && held_text_bytes_ <= text_bytes) break;
+      Pop(/*sent=*/kind == Item::kText, chunk);
+    }
+    return chunk;
+  }
+
+  void Pop(bool sent, Chunk& chunk) {
+    const Item item = held_.front();
+    held_.pop_front();
+    if (item.kind == Item::kEndOfToken) {
+      chunk.token_texts.push_back(std::move(open_tokens_.front()));
+      open_tokens_.pop_front();
+      return;
+    }
+    --held_bytes_;
+    if (item.kind == Item::kText) --held_text_bytes_;
+    if (!sent) return;
+    chunk.text += item.byte;
+    if (gives_token_texts_) open_tokens_.front().bytes += item.byte;
+  }
+
+  Detokenizer detokenizer_;
+  StopMatcher in_text_;
+  StopMatcher with_tags_;
+  const std::vector<int32_t> tags_;
+  const bool include_stop_;
+  const bool gives_token_texts_;
+
+  Detokenizer::Decoded decoded_;  // A member only so that it keeps its capacity.
+  std::deque<Item> held_;
+  size_t held_bytes_ = 0;
+  size_t held_text_bytes_ = 0;
+  std::deque<TokenText> open_tokens_;  // Those whose ends have yet to leave `held_`.
+};
+
+absl::StatusOr<TextStream> TextStream::Create(const Tokenizer& tokenizer,
+                                              const TextStreamOptions& options) {
+  size_t bytes = 0;
+  for (size_t i = 0; i < options.stop.size(); ++i) {
+    const std::string& stop = options.stop[i];
+    bytes += stop.size();
+    if (bytes > kMaxStopBytes) {
+      return Invalid("the stop strings must have at most %d bytes together", kMaxStopBytes);
+    }
+    if (stop.empty()) return Invalid("stop string %d is empty", i);
+    if (FindInvalidUtf8(stop)) return Invalid("stop string %d is not valid UTF-8", i);
+  }
+  ASSIGN_OR_RETURN(TagStops tag_stops, FindTagStops(tokenizer, options.stop));
+  return TextStream(std::make_unique<State>(tokenizer, options, std::move(tag_stops)));
+}
+
+TextStream::TextStream(std::unique_ptr<State> state) : state_(std::move(state)) {}
+TextStream::TextStream(TextStream&&) noexcept = default;
+TextStream& TextStream::operator=(TextStream&&) noexcept = default;
+TextStream::~TextStream() = default;
+
+bool TextStream::drops_space() const { return state_->detokenizer().drops_space(); }
+
+TextStream::Chunk TextStream::Push(int32_t id) {
+  return state_->Push(id, state_->detokenizer().Skips(id));
+}
+
+TextStream::Chunk TextStream::PushSkipped(int32_t id) { return state_->Push(id, /*skipped=*/true); }
+
+TextStream::Chunk TextStream::Flush() { return state_->Flush(); }
+
+TextStream::Chunk TextStream::Abandon() { return state_->Abandon(); }
+
+}  // namespace bitsift

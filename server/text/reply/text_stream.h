@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/text/common/token_text.h"
+#include "server/text/tokenizer/tokenizer.h"
+
+namespace bitsift {
+
+struct TextStreamOptions {
+  // The tokens that the output continues. SentencePiece drops the space before the first word of a
+  // text, but not before the first word that follows a prompt.
+  std::span<const int32_t> prompt;
+  // The output ends before the first of these to be completed. A skipped control token counts only
+  // for a stop string that spells the whole of it.
+  std::span<const std::string> stop;
+  // The output ends after that stop string instead, and shows its control tokens.
+  bool include_stop = false;
+  bool skip_special_tokens = true;
+  std::span<const int32_t> shown;  // Special tokens that are not skipped.
+  // The text is what Tokenizer::TokenBytes gives, less one leading space if drops_space().
+  bool exact = false;
+  bool token_texts = false;  // Whether chunks have them.
+};
+
+// Turns the tokens of one reply into text as they come. Each chunk is whole, valid UTF-8 that holds
+// no part of the stop string, and the chunks add up to what Tokenizer::Decode gives. Time is linear
+// in the output, whatever the stop strings. Not thread-safe.
+class TextStream {
+ public:
+  // For all the stop strings of a stream together.
+  static constexpr size_t kMaxStopBytes = size_t{64} << 10;
+
+  struct Chunk {
+    std::string text;  // Safe to send; often empty.
+    // Of the next tokens, in order. A token's comes once none of its bytes is held back.
+    std::vector<TokenText> token_texts;
+    bool stopped = false;  // A stop string ended the output. Later chunks have no text.
+  };
+
+  // Keeps no reference to its arguments. A stop string that is empty or not UTF-8, or more than
+  // kMaxStopBytes of them, is INVALID_ARGUMENT.
+  static absl::StatusOr<TextStream> Create(const Tokenizer& tokenizer,
+                                           const TextStreamOptions& options = {});
+
+  TextStream(TextStream&&) noexcept;
+  TextStream& operator=(TextStream&&) noexcept;
+  ~TextStream();
+
+  // Whether the next token would lose its leading space.
+  bool drops_space() const;
+
+  // An id that the tokenizer lacks, as in a padded vocabulary, gives no text.
+  Chunk Push(int32_t id);
+
+  // Treats any token as a skipped one, as the end-of-text token is whatever its kind.
+  Chunk PushSkipped(int32_t id);
+
+  // Ends the output, and returns all that was held back.
+  Chunk Flush();
+
+  // Ends the output, and drops that.
+  Chunk Abandon();
+
+ private:
+  class State;
+
+  explicit TextStream(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/text/tokenizer/bpe/string_list.h"
+
+namespace bitsift {
+
+// The tokens of a BPE model, as its file spells them, and their ids.
+class Vocabulary {
+ public:
+  static constexpr int32_t kMaxId = (1 << 22) - 1;
+
+  Vocabulary() = default;
+  // ids[i], which is in [0, kMaxId], belongs to tokens[i].
+  Vocabulary(StringList tokens, std::span<const int32_t> ids);
+  Vocabulary(Vocabulary&&) = default;
+  Vocabulary& operator=(Vocabulary&&) = default;
+
+  int32_t count() const { return static_cast<int32_t>(ids_.size()); }
+
+  // One more than the highest id.
+  int32_t size() const { return static_cast<int32_t>(spellings_.size()); }
+
+  std::optional<int32_t> Find(std::string_view token) const;
+
+  // Empty for an id that no token has.
+  std::string_view Spelling(int32_t id) const {
+    return id >= 0 && id < size() ? spellings_[id] : std::string_view();
+  }
+
+ private:
+  StringList tokens_;  // The other two point into it.
+  absl::flat_hash_map<std::string_view, int32_t> ids_;
+  std::vector<std::string_view> spellings_;
+};
+
+}  // namespace bitsift
