@@ -26,6 +26,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
+if(BITSIFT_TESTS)
+  add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:BITSIFT_DCHECKS>)
+endif()
+
 if(BITSIFT_SANITIZE)
   add_compile_options(-fsanitize=${BITSIFT_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${BITSIFT_SANITIZE})

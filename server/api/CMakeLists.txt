@@ -6,5 +6,4 @@ bitsift_library(api
   PUBLIC bitsift_proto bitsift_serving
   PRIVATE bitsift_server_proto OpenSSL::SSL ZLIB::ZLIB)
 target_include_directories(bitsift_api SYSTEM PRIVATE ${BOOST_HEADERS})
-target_compile_options(bitsift_api PRIVATE -Og)
 target_compile_definitions(bitsift_api PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
