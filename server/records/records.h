@@ -1,4 +1,4 @@
-// Files of prompts, documents and chats, in the shapes that docs/records.md lists.
+// Files of prompts, documents and chats, in the shapes that docs/users/records.md lists.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""Each field of a request is followed, refused or a label, as docs/request-fields.md says."""
+"""Each field of a request is followed, refused or a label, as docs/users/request-fields.md says."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ NONSENSE = [{"x": [{}]}, 1.5]
 
 def documented(treatment):
     """Each field whose treatment starts so, with all of its treatment."""
-    page = (ROOT / "docs/request-fields.md").read_text()
+    page = (ROOT / "docs/users/request-fields.md").read_text()
     rows = re.findall(rf"^\| (`.*?) \| ({treatment}.*?) \|", page, re.MULTILINE)
     assert rows
     return [(name, text) for names, text in rows for name in re.findall("`(.+?)`", names)]

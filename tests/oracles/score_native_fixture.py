@@ -2,7 +2,7 @@
 
 Usage: score_native_fixture.py ORIGINAL FOLDER
 
-It decodes the folder by docs/quantized-folder.md alone, and scores it with `transformers`.
+It decodes the folder by docs/users/quantized-folder.md alone, and scores it with `transformers`.
 """
 
 import json

@@ -32,7 +32,7 @@ constexpr FieldRule Refused(std::string_view names, std::string_view idle_values
   return {names, kRefused, FieldRule::kEveryApi, idle_values, applies};
 }
 
-// docs/request-fields.md has the same table, and a test compares the two.
+// docs/users/request-fields.md has the same table, and a test compares the two.
 constexpr FieldRule kFieldRules[] = {
     {"allowed_token_ids best_of cache_prompt cache_salt frequency_penalty ignore_eos "
      "include_stop_str_in_output logit_bias logprobs max_completion_tokens max_new_tokens "

@@ -1,4 +1,4 @@
-// The format that `bitsift quantize` writes, which docs/quantized-folder.md defines.
+// The format that `bitsift quantize` writes, which docs/users/quantized-folder.md defines.
 #pragma once
 
 #include <cstdint>

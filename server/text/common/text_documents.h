@@ -15,7 +15,7 @@ struct TextDocuments {
   // Holds a file NAME.jinja for each chat template but the default one.
   static constexpr char kTemplateFolder[] = "additional_chat_templates";
 
-  // Reads those of the files in docs/text.md that `folder` has.
+  // Reads those of the files in docs/users/text.md that `folder` has.
   static absl::StatusOr<TextDocuments> Read(const std::filesystem::path& folder);
 
   // Makes `source` the only chat template.

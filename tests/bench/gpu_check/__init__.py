@@ -1,1 +1,1 @@
-"""Tests and measures bitsift on a machine with a GPU. docs/gpu-speed.md says how to use it."""
+"""Tests and measures bitsift on a machine with a GPU: see docs/contributors/gpu-check.md."""

@@ -209,7 +209,7 @@ def test_bad_arguments_are_named(bundle, arguments, message):
 
 
 def test_each_run_fits_nine_minutes_as_the_docs_divide_them():
-    docs = (ROOT / "docs/gpu-speed.md").read_text()
+    docs = (ROOT / "docs/contributors/gpu-check.md").read_text()
     documented = re.findall(r"^\| (first|second) \| `(\w+)` \| (\d+) \|", docs, re.MULTILINE)
     assert documented == [(r, n, str(STAGES[n].seconds)) for r in RUNS for n in RUNS[r]]
     for names in RUNS.values():

@@ -45,7 +45,7 @@ TEST(RequestFields, AreThoseOfTheManual) {
     }
   }
   ASSERT_OK_AND_ASSIGN(const std::string page,
-                       ReadFile(FixturePath("../../docs/request-fields.md")));
+                       ReadFile(FixturePath("../../docs/users/request-fields.md")));
   for (const absl::string_view line : absl::StrSplit(page, '\n')) {
     if (!absl::StartsWith(line, "| `")) continue;
     const std::vector<std::string> cells = absl::StrSplit(line.substr(2), " | ");

@@ -1,4 +1,4 @@
-"""Compares the folder's results with the targets of docs/gpu-speed.md. Every run ends with it."""
+"""Compares the folder's results with the speed targets for an H100. Every run ends with this."""
 
 from __future__ import annotations
 
