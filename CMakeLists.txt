@@ -5,11 +5,12 @@ include(cmake/Options.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-add_subdirectory(base)
-add_subdirectory(kernels)
+# Ninja starts units in this order. The longest come first, so that no core idles at the end.
 add_subdirectory(proto)
-add_subdirectory(clients/cpp)
 add_subdirectory(server)
+add_subdirectory(clients/cpp)
+add_subdirectory(kernels)
+add_subdirectory(base)
 
 include(cmake/Install.cmake)
 include(cmake/Package.cmake)

@@ -5,7 +5,8 @@ include(GNUInstallDirs)
 
 option(BITSIFT_CUDA "Build the CUDA back end, if a CUDA 13 compiler is found" ON)
 option(BITSIFT_TESTS "Build the tests and benchmarks" ON)
-option(BITSIFT_UNITY "Compile each folder as one unit: quicker from scratch, slower after an edit" ON)
+option(BITSIFT_AVX512 "On x86-64, build the CPU kernels for AVX-512 too" ON)
+option(BITSIFT_UNITY "Compile a library as one unit: quicker from scratch, slower after an edit" ON)
 option(BITSIFT_FORBID_SPILLS "Fail if a product kernel spills or uses local memory" OFF)
 option(BITSIFT_FUZZ "Instrument for libFuzzer and build its targets; needs Clang" OFF)
 set(BITSIFT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
@@ -25,6 +26,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # in kernels of different tile sizes, and results would then depend on the batch.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+
+# __FILE__ is then a path from the root, the same in every checkout.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>)
 
 if(BITSIFT_TESTS)
   add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:BITSIFT_DCHECKS>)
@@ -46,8 +50,9 @@ endif()
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+  # With a base folder, checkouts share their cache entries.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE_PROGRAM})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 set(BITSIFT_HAS_CUDA OFF)

@@ -1,18 +1,10 @@
 # bitsift_unite(TARGET)
 #
-# Compiles the target's C++ files of each folder as one unit. Most of the time to compile or lint a
-# file goes on the same few headers, so this saves most of it. The files must not give two
+# Compiles the target's C++ files as one unit. Most of the time to compile or lint a file goes on
+# library headers and their templates, which a unit pays for once. The files must not give two
 # things one name, even in unnamed namespaces.
 function(bitsift_unite target)
-  get_target_property(sources ${target} SOURCES)
-  list(FILTER sources INCLUDE REGEX "\\.cc$")
-  foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    string(REPLACE ${PROJECT_SOURCE_DIR} "" folder "${folder}")
-    string(MAKE_C_IDENTIFIER "in_${folder}" group)
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-  endforeach()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${BITSIFT_UNITY} UNITY_BUILD_MODE GROUP)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${BITSIFT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   # GCC takes an included file for a header, whose unnamed namespace would be a mistake.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endfunction()
@@ -42,8 +34,6 @@ function(bitsift_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} bitsift_testing GTest::gmock_main)
   bitsift_unite(${name}_test)
-  # One unit, which also takes in the files that other folders add later.
-  set_target_properties(${name}_test PROPERTIES UNITY_BUILD_MODE BATCH UNITY_BUILD_BATCH_SIZE 0)
   # Optimizing GoogleTest's macros doubles the build time and buys nothing.
   target_compile_options(${name}_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0>")
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES

@@ -4,7 +4,6 @@ pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(out ${CMAKE_CURRENT_BINARY_DIR})
-set(generated "")
 foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin grpc/health/v1/health
                       grpc/reflection/v1/reflection grpc/reflection/v1alpha/reflection
                       inference/kserve)
@@ -14,18 +13,42 @@ foreach(name IN ITEMS bitsift/v1/inference bitsift/v1/admin grpc/health/v1/healt
     COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out} --grpc_out=${out}
             --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${name}.proto
     DEPENDS ${name}.proto)
-  list(APPEND generated ${stem}.pb.cc ${stem}.grpc.pb.cc)
+  list(APPEND generated ${stem}.pb.cc)
 endforeach()
+# With a target of its own, protoc waits for no library.
+add_custom_target(generate_protos DEPENDS ${generated})
 
-# Apart, since a program that links our client may have its own copy of these names.
-set(server_only ${generated})
-list(FILTER server_only INCLUDE REGEX "/(kserve|reflection|health\\.grpc)\\.[a-z.]+$")
-list(REMOVE_ITEM generated ${server_only})
+# proto_library(NAME generated-file...)
+#
+# Adds the library bitsift_NAME, of one unit. Every file from protoc has two static arrays of the
+# same names, so macros rename them, which CMake's own unity builds cannot do.
+function(proto_library name)
+  set(text "#include <google/protobuf/generated_message_reflection.h>\n")
+  foreach(file IN LISTS ARGN)
+    string(MAKE_C_IDENTIFIER ${file} suffix)
+    foreach(array IN ITEMS schemas file_default_instances)
+      string(APPEND text "#undef ${array}\n#define ${array} ${array}_${suffix}\n")
+    endforeach()
+    string(APPEND text "#include \"${file}\"\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${name}.pb.cc CONTENT "${text}")
+  list(TRANSFORM ARGN PREPEND ${out}/)
+  set_source_files_properties(${ARGN} PROPERTIES HEADER_FILE_ONLY ON)
+  bitsift_library(${name} APART SOURCES ${out}/${name}.pb.cc ${ARGN})
+  add_dependencies(bitsift_${name} generate_protos)
+endfunction()
 
-bitsift_library(proto APART
-  SOURCES ${generated}
-  PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
+proto_library(proto bitsift/v1/inference.pb.cc bitsift/v1/inference.grpc.pb.cc
+                    bitsift/v1/admin.pb.cc bitsift/v1/admin.grpc.pb.cc)
+target_link_libraries(bitsift_proto PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
 target_include_directories(bitsift_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 
-bitsift_library(server_proto APART SOURCES ${server_only} PUBLIC bitsift_proto)
+# A program that links our client may have its own copy of any of the files below. So the one that
+# the client needs is an object by itself, and the others are another library.
+target_sources(bitsift_proto PRIVATE ${out}/grpc/health/v1/health.pb.cc)
+proto_library(server_proto
+  grpc/health/v1/health.grpc.pb.cc inference/kserve.pb.cc inference/kserve.grpc.pb.cc
+  grpc/reflection/v1/reflection.pb.cc grpc/reflection/v1/reflection.grpc.pb.cc
+  grpc/reflection/v1alpha/reflection.pb.cc grpc/reflection/v1alpha/reflection.grpc.pb.cc)
+target_link_libraries(bitsift_server_proto PUBLIC bitsift_proto)
 target_compile_options(bitsift_server_proto PRIVATE -O1)

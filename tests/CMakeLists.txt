@@ -2,8 +2,9 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 bitsift_library(testing SOURCES testing.cc PUBLIC bitsift_base GTest::gmock)
-set_source_files_properties(testing.cc PROPERTIES
-  COMPILE_DEFINITIONS BITSIFT_SOURCE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_compile_definitions(bitsift_testing
+  PRIVATE BITSIFT_SOURCE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_compile_options(bitsift_testing PRIVATE -O0)
 
 add_subdirectory(base)
 add_subdirectory(kernels)

@@ -11,5 +11,3 @@ bitsift_library(client_commands
           loadtest/results.cc loadtest/schedule.cc loadtest/sweep.cc loadtest/workload.cc
   PUBLIC bitsift_base bitsift_records
   PRIVATE bitsift_client bitsift_system absl::synchronization CURL::libcurl)
-# Optimizing the JSON library doubles the time to compile it, for one report.
-set_source_files_properties(loadtest/report.cc PROPERTIES COMPILE_OPTIONS -Og)

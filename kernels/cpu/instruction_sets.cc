@@ -22,12 +22,14 @@ extern const Kernels kKernels;
 
 std::span<const InstructionSet> InstructionSets() {
   static const std::array sets = {
-#ifdef __x86_64__
+#ifdef BITSIFT_AVX512
       InstructionSet{"avx512", "AVX-512 VNNI",
                      __builtin_cpu_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni"),
                      &avx512::kKernels},
       InstructionSet{"avx512bw", "AVX-512 without VNNI", __builtin_cpu_supports("x86-64-v4") != 0,
                      &avx512bw::kKernels},
+#endif
+#ifdef __x86_64__
       InstructionSet{"avx2", "AVX2", __builtin_cpu_supports("x86-64-v3") != 0, &avx2::kKernels},
 #endif
       InstructionSet{"portable", "portable kernels", true, &portable::kKernels},

@@ -37,9 +37,10 @@ if(BITSIFT_FORBID_SPILLS)
     COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
 endif()
 
-# PTX for sm_90a runs on no other GPU. Newer ones compile the PTX of a plain architecture.
+# PTX for sm_90a runs on no other GPU. Newer ones compile the PTX of a plain architecture. A list
+# with -real in it asks for machine code alone.
 set(portable_architectures ${CMAKE_CUDA_ARCHITECTURES})
-list(FILTER portable_architectures INCLUDE REGEX "^[0-9]+(-virtual)?$|^all")
+list(FILTER portable_architectures INCLUDE REGEX "^[0-9]+(-virtual)?$|-real$|^all")
 if(NOT portable_architectures)
   set_property(TARGET bitsift_cuda APPEND PROPERTY CUDA_ARCHITECTURES 80-virtual)
 endif()

@@ -7,10 +7,7 @@ bitsift_library(cli
   PUBLIC bitsift_base absl::synchronization absl::time
   PRIVATE bitsift_api bitsift_client_commands bitsift_devices bitsift_hub bitsift_quantize
           CLI11::CLI11)
-# Nothing here is hot, and optimizing CLI11 and the JSON library doubles the time to compile them.
-target_compile_options(bitsift_cli PRIVATE -Og)
-set_source_files_properties(command_line.cc PROPERTIES
-  COMPILE_DEFINITIONS BITSIFT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(bitsift_cli PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 
 add_executable(bitsift main.cc)
 target_link_libraries(bitsift PRIVATE bitsift_cli)

@@ -5,18 +5,27 @@
 function(sanitized_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" SANITIZER "SOURCES;REBUILD;LIBRARIES")
   add_executable(${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
-  # The linker then needs nothing from these targets' own archives.
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_REBUILD})
+  target_link_options(${name} PRIVATE -fsanitize=${arg_SANITIZER})
+  set(copies "")
+  # With these objects, the linker needs nothing from the targets' own archives.
   foreach(target IN LISTS arg_REBUILD)
     get_target_property(sources ${target} SOURCES)
     get_target_property(folder ${target} SOURCE_DIR)
     list(TRANSFORM sources PREPEND ${folder}/)
-    target_sources(${name} PRIVATE ${sources})
+    set(copy ${target}_${arg_SANITIZER})
+    add_library(${copy} OBJECT EXCLUDE_FROM_ALL ${sources})
+    target_link_libraries(${copy} PRIVATE ${target})
+    target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
+    target_include_directories(${copy} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+    target_link_libraries(${name} PRIVATE ${copy})
+    list(APPEND copies ${copy})
   endforeach()
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} ${arg_REBUILD})
-  target_compile_options(${name} PRIVATE -fsanitize=${arg_SANITIZER} -O0 -g1)
-  target_link_options(${name} PRIVATE -fsanitize=${arg_SANITIZER})
-  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  bitsift_unite(${name})
+  foreach(target IN LISTS name copies)
+    target_compile_options(${target} PRIVATE -fsanitize=${arg_SANITIZER} -O0 -g1)
+    set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    bitsift_unite(${target})
+  endforeach()
 endfunction()
 
 sanitized_program(bitsift_asan
@@ -24,7 +33,6 @@ sanitized_program(bitsift_asan
   SOURCES ${PROJECT_SOURCE_DIR}/server/cli/main.cc
   REBUILD bitsift_api bitsift_engine bitsift_serving
   LIBRARIES bitsift_cli)
-target_compile_definitions(bitsift_asan PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 
 sanitized_program(engine_tsan
   SANITIZER thread

@@ -40,7 +40,7 @@ absl::StatusOr<Place> AddContents(std::span<const std::byte> file, Gguf& gguf) {
   return place;
 }
 
-absl::StatusOr<Place> AddFile(const fs::path& path, Gguf& gguf) {
+absl::StatusOr<Place> AddShard(const fs::path& path, Gguf& gguf) {
   ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
   absl::StatusOr<Place> place = AddContents(file.bytes(), gguf);
   RETURN_IF_ERROR(WithContext(place.status(), path.string()));
@@ -61,7 +61,7 @@ absl::StatusOr<Gguf> OpenShards(const fs::path& path, int64_t shards) {
       return absl::NotFoundError(
           absl::StrFormat("shard %d of %d is missing: expected %s", index + 1, shards, shard));
     }
-    ASSIGN_OR_RETURN(const Place place, AddFile(shard, gguf));
+    ASSIGN_OR_RETURN(const Place place, AddShard(shard, gguf));
     if (place.index != index || place.shards != shards) {
       return Invalid("%s is not shard %d of %d: its split.no is %d and its split.count %d", shard,
                      index + 1, shards, place.index, place.shards);
@@ -80,7 +80,7 @@ absl::StatusOr<Gguf> OpenShards(const fs::path& path, int64_t shards) {
 
 absl::StatusOr<Gguf> Gguf::Open(const fs::path& path) {
   Gguf gguf;
-  ASSIGN_OR_RETURN(const Place place, AddFile(path, gguf));
+  ASSIGN_OR_RETURN(const Place place, AddShard(path, gguf));
   if (place.shards > 1) return OpenShards(path, place.shards);
   return gguf;
 }

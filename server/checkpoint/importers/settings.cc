@@ -28,7 +28,7 @@ absl::StatusOr<std::string> MethodOf(const Json& settings, const char* fallback)
 
 // A side file's settings win, as they do for the tools that write one. But where the two name
 // different layouts, either choice could give nonsense.
-absl::Status Merge(const Json& side, Json& settings) {
+absl::Status MergeSettings(const Json& side, Json& settings) {
   for (const char* key : {"checkpoint_format", "format", "version", "quant_algo"}) {
     const absl::StatusOr<std::string> ours = GetMember<std::string>(side, key);
     const absl::StatusOr<std::string> theirs = GetMember<std::string>(settings, key);
@@ -75,7 +75,7 @@ absl::StatusOr<QuantizationSettings> ReadQuantizationSettings(const std::filesys
     // A model that was converted again keeps the files of its earlier method.
     if (!method.empty() && method != *named) continue;
     method = *named;
-    RETURN_IF_ERROR(WithContext(Merge(side, *settings), file));
+    RETURN_IF_ERROR(WithContext(MergeSettings(side, *settings), file));
     break;
   }
   return QuantizationSettings{method, settings};
