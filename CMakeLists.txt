@@ -19,3 +19,5 @@ if(BITSIFT_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+bitsift_list_targets()

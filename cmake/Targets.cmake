@@ -26,6 +26,15 @@ function(bitsift_library name)
   endif()
 endfunction()
 
+# bitsift_headers(NAME header...)
+#
+# Adds the target bitsift_NAME, for headers that libraries use without linking the rest of their
+# folder. Installed libraries link it as $<BUILD_INTERFACE:bitsift_NAME>.
+function(bitsift_headers name)
+  add_library(bitsift_${name} INTERFACE ${ARGN})
+  target_include_directories(bitsift_${name} INTERFACE ${PROJECT_SOURCE_DIR})
+endfunction()
+
 # bitsift_test(NAME SOURCES file... LIBRARIES target... [LABELS label...])
 #
 # Adds the GoogleTest program NAME_test, and each of its cases as a CTest test.
@@ -39,4 +48,34 @@ function(bitsift_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
                        TEST_FILTER -*DISABLED_*
                        PROPERTIES TIMEOUT 600 LABELS "${arg_LABELS}")
+endfunction()
+
+# bitsift_list_targets()
+#
+# Writes targets.tsv for scripts/check_layout.py, with a line for each target: its name, folder,
+# sources, links, and the links that its users inherit. CMake's file API does not tell PUBLIC links
+# from PRIVATE ones.
+function(bitsift_list_targets)
+  set(lines "")
+  set(folders ${PROJECT_SOURCE_DIR})
+  while(folders)
+    list(POP_FRONT folders folder)
+    get_property(subfolders DIRECTORY ${folder} PROPERTY SUBDIRECTORIES)
+    list(APPEND folders ${subfolders})
+    get_property(targets DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
+    foreach(target IN LISTS targets)
+      # A target that compiles the files of another again is hidden from all the linters.
+      get_property(linted TARGET ${target} PROPERTY EXPORT_COMPILE_COMMANDS)
+      if(linted STREQUAL OFF)
+        continue()
+      endif()
+      string(APPEND lines ${target})
+      foreach(property IN ITEMS SOURCE_DIR SOURCES LINK_LIBRARIES INTERFACE_LINK_LIBRARIES)
+        get_property(value TARGET ${target} PROPERTY ${property})
+        string(APPEND lines "\t${value}")
+      endforeach()
+      string(APPEND lines "\n")
+    endforeach()
+  endwhile()
+  file(WRITE ${PROJECT_BINARY_DIR}/targets.tsv "${lines}")
 endfunction()

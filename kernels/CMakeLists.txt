@@ -12,3 +12,6 @@ bitsift_library(devices
   SOURCES devices.cc
   PUBLIC bitsift_backend
   PRIVATE bitsift_cpu bitsift_cuda bitsift_reference)
+
+bitsift_headers(random random.h)
+target_link_libraries(bitsift_quant PUBLIC $<BUILD_INTERFACE:bitsift_random>)

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-bitsift_library(testing SOURCES testing.cc PUBLIC bitsift_base GTest::gmock)
+bitsift_library(testing SOURCES testing.cc PUBLIC bitsift_base bitsift_random GTest::gmock)
 target_compile_definitions(bitsift_testing
   PRIVATE BITSIFT_SOURCE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_compile_options(bitsift_testing PRIVATE -O0)
@@ -24,3 +24,4 @@ add_subdirectory(fuzz)
 add_subdirectory(e2e)
 add_subdirectory(bench)
 add_subdirectory(sanitized)
+add_subdirectory(scripts)

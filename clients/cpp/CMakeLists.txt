@@ -3,7 +3,7 @@ find_package(CURL REQUIRED)
 bitsift_library(client
   SOURCES channel.cc client.cc
   PUBLIC bitsift_proto absl::status absl::statusor
-  PRIVATE absl::str_format absl::strings)
+  PRIVATE absl::str_format absl::strings $<BUILD_INTERFACE:bitsift_errors>)
 
 bitsift_library(client_commands
   SOURCES chat.cc connect.cc generate.cc health.cc manage.cc replies.cc

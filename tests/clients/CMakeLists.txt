@@ -1,2 +1,2 @@
 bitsift_test(clients SOURCES clients_test.cc loadtest_test.cc
-             LIBRARIES bitsift_client_commands absl::synchronization)
+             LIBRARIES bitsift_client_commands bitsift_system absl::synchronization)

@@ -18,6 +18,5 @@ set_tests_properties(e2e.device_faults e2e.gpu_check_simulated PROPERTIES
 
 if(BITSIFT_HAS_CUDA)
   add_library(gpu_faults MODULE gpu/gpu_faults.cc)
-  target_include_directories(gpu_faults PRIVATE ${PROJECT_SOURCE_DIR})
-  target_link_libraries(gpu_faults PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
+  target_link_libraries(gpu_faults PRIVATE bitsift_cuda ${CMAKE_DL_LIBS})
 endif()

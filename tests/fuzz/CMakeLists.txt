@@ -1,7 +1,7 @@
 bitsift_library(fuzz_targets
   SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc records.cc strings.cc
           target.cc text.cc tokenizer.cc
-  PUBLIC bitsift_base
+  PUBLIC bitsift_base bitsift_random
   PRIVATE bitsift_hub bitsift_model bitsift_records bitsift_testing bitsift_text)
 
 add_executable(check_parsers check_parsers.cc)

@@ -5,14 +5,14 @@ target_compile_options(bitsift_kernel_cases PRIVATE -O1)
 add_library(bitsift_backend_suite OBJECT backend_suite.cc logits_suite.cc rescore_suite.cc
                                          selective_suite.cc)
 target_link_libraries(bitsift_backend_suite
-  PUBLIC bitsift_kernel_cases bitsift_reference bitsift_testing)
+  PUBLIC bitsift_cpu bitsift_kernel_cases bitsift_reference bitsift_testing)
 target_compile_options(bitsift_backend_suite PRIVATE -O0)
 bitsift_unite(bitsift_backend_suite)
 
 bitsift_test(quant SOURCES quant_test.cc reference_test.cc
              LIBRARIES bitsift_kernel_cases bitsift_reference)
 
-bitsift_test(cpu SOURCES cpu_test.cc LIBRARIES bitsift_backend_suite bitsift_cpu)
+bitsift_test(cpu SOURCES cpu_test.cc LIBRARIES bitsift_backend_suite)
 if(TARGET bitsift_cpu_avx512)
   bitsift_vector_code(emulated_avx512 16 -march=x86-64-v3 -O1 -Wno-psabi
                       -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h)

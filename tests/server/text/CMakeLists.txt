@@ -4,4 +4,4 @@ bitsift_test(text
   LIBRARIES bitsift_text)
 
 add_executable(tokenize_bench tokenize_bench.cc)
-target_link_libraries(tokenize_bench PRIVATE bitsift_text)
+target_link_libraries(tokenize_bench PRIVATE bitsift_random bitsift_text)
