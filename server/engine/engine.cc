@@ -208,13 +208,11 @@ absl::Status Engine::Loop::Step() {
 
   const int in_flight = scheduler_.steps_in_flight();
   found_no_work_ = in_flight == 0;
-  // A mask depends on the token before it, so a guided reply would miss every second step.
-  const bool may_plan_ahead = std::ranges::none_of(responders_, &Responder::guided) &&
-                              limits_.asynchronous && plan != nullptr &&
-                              in_flight < StepRunner::kMaxStepsInFlight;
+  const bool may_plan_ahead =
+      limits_.asynchronous && plan != nullptr && in_flight < StepRunner::kMaxStepsInFlight;
   if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::span<const SampleResult> samples, runner_.Collect());
-  scheduler_.Complete(samples, runner_.alternatives());
+  ASSIGN_OR_RETURN(const std::span<const RunResult> results, runner_.Collect());
+  scheduler_.Complete(results);
   return absl::OkStatus();
 }
 

@@ -6,7 +6,6 @@
 
 #include "base/status.h"
 #include "kernels/random.h"
-#include "server/engine/cache/page_pool.h"
 
 namespace bitsift {
 namespace {
@@ -34,8 +33,8 @@ absl::Status CheckOptions(const BenchmarkOptions& options, const StepLimits& lim
   if (options.streams > limits.sequences) {
     return Invalid("%d streams do not fit a batch of %d", options.streams, limits.sequences);
   }
-  const int pages = PagesFor(options.prompt_tokens + options.new_tokens);
-  if (options.streams > limits.pages / pages) {
+  const int64_t pages = PagesForContext(limits.groups, options.prompt_tokens + options.new_tokens);
+  if (options.streams * pages > limits.pages) {
     return Invalid("%d streams of %d pages each do not fit a KV cache of %d pages", options.streams,
                    pages, limits.pages);
   }

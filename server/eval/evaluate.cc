@@ -3,16 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "base/status.h"
 #include "server/model/checks/divergence.h"
+#include "server/model/run/plan_builder.h"
 
 namespace bitsift {
 namespace {
 
-// Scores windows with one model, a chunk at a time.
+// Adds up one model's scores of windows, a chunk at a time.
 class Scorer {
  public:
   // With `check_head`, each position has this many samples.
@@ -20,32 +20,28 @@ class Scorer {
 
   Scorer(Model& model, const char* name, Precision precision = Precision::kFull,
          bool check_head = false)
-      : model_(model), name_(name), precision_(precision), check_head_(check_head) {}
+      : model_(model),
+        name_(name),
+        precision_(precision),
+        check_head_(check_head),
+        builder_(model.limits()) {}
+
+  // The longest chunk at `begin` that the KV cache has room for.
+  int MostTokens(int begin) const { return builder_.MostTokens(0, begin); }
 
   // Scores the tokens that follow positions [begin, end). Those before must have been run.
   absl::Status Run(std::span<const int32_t> window, int begin, int end) {
     const int length = end - begin;
-    plan_.runs = {{.position = begin, .length = length, .precision = precision_}};
-    plan_.tokens.assign(window.begin() + begin, window.begin() + end);
-    plan_.pages.resize((end + kPageTokens - 1) / kPageTokens);
-    std::iota(plan_.pages.begin(), plan_.pages.end(), 0);
-    plan_.sample_tokens.resize(length);
-    std::iota(plan_.sample_tokens.begin(), plan_.sample_tokens.end(), 0);
-    plan_.samples.clear();
-    plan_.always_scans = check_head_;
-    for (const int32_t next : window.subspan(begin + 1, length)) {
-      plan_.samples.push_back({.forced_token = next, .want_logprob = true});
-    }
-    // Each is drawn twice. Asking for a log-probability makes a sample read the whole head.
-    for (int i = 0; check_head_ && i < 4 * length; ++i) {
-      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = checks_++ / 4};
-      plan_.sample_tokens.push_back(i / 4);
-      plan_.samples.push_back({.settings = i % 4 < 2 ? SamplingSettings{.temperature = 0} : top_k,
-                               .want_logprob = i % 2 == 0});
-    }
+    builder_.AddRun(0, begin, window.subspan(begin, length), precision_);
+    for (int i = 0; i < length; ++i) builder_.AddSample(i, &scored_, window[begin + i + 1]);
+    if (check_head_) AddHeadChecks(length);
+    StepPlan plan = builder_.TakePlan();
+    plan.always_scans = check_head_;
+    samples_ = plan.samples.size();
 
-    model_.Submit(plan_);
-    ASSIGN_OR_RETURN(const std::span<const SampleResult> results, model_.Collect());
+    model_.Submit(plan);
+    ASSIGN_OR_RETURN(const std::span<const RunResult> runs, model_.Collect());
+    const std::span<const SampleResult> results = runs.front().samples;
     for (const SampleResult& result : results.first(length)) {
       if (result.token == kNoToken) {
         return absl::InternalError(absl::StrFormat("the %s's logits are not finite", name_));
@@ -60,7 +56,7 @@ class Scorer {
 
   // Those of the last run, [positions][vocabulary].
   absl::StatusOr<std::span<const float>> ReadLogits() {
-    logits_.resize(plan_.samples.size() * model_.limits().vocabulary);
+    logits_.resize(samples_ * model_.limits().vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits_));
     return std::span<const float>(logits_);
   }
@@ -71,13 +67,31 @@ class Scorer {
   }
 
  private:
+  // After each token, a greedy sample and a top-k one are each drawn twice: from the whole head,
+  // which asking for a log-probability forces, and from the selective one.
+  void AddHeadChecks(int length) {
+    head_checks_.clear();
+    for (int i = 0; i < length; ++i) {
+      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = checked_positions_++};
+      for (const SamplingSettings& settings : {SamplingSettings{.temperature = 0}, top_k}) {
+        head_checks_.push_back({.settings = settings, .wants_logprob = true});
+        head_checks_.push_back({.settings = settings});
+      }
+    }
+    for (int i = 0; i < std::ssize(head_checks_); ++i)
+      builder_.AddSample(i / (kCheckedSamples - 1), &head_checks_[i]);
+  }
+
   Model& model_;
   const char* name_;
   Precision precision_;
   bool check_head_;
-  uint64_t checks_ = 0;
+  PlanBuilder builder_;
+  const Steering scored_ = {.wants_logprob = true};
+  std::vector<Steering> head_checks_;
+  uint64_t checked_positions_ = 0;
   std::array<int64_t, 2> head_agreements_ = {};
-  StepPlan plan_;
+  size_t samples_ = 0;  // of the last run
   std::vector<float> logits_;
   double total_logprob_ = 0;
 };
@@ -172,9 +186,10 @@ absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<con
   Divergence divergence;
   for (int64_t index = 0; index < windows; ++index) {
     const std::span<const int32_t> window = tokens.subspan(index * width, width);
-    for (int begin = 0; begin < positions; begin += chunk) {
+    for (int begin = 0, end = 0; begin < positions; begin = end) {
       if (options.progress) options.progress("Evaluating", index * positions + begin, scored);
-      const int end = std::min(begin + chunk, positions);
+      end = begin + std::min({chunk, positions - begin, scorer.MostTokens(begin)});
+      if (baseline_scorer) end = std::min(end, begin + baseline_scorer->MostTokens(begin));
       RETURN_IF_ERROR(scorer.Run(window, begin, end));
       if (!baseline_scorer) continue;
       RETURN_IF_ERROR(baseline_scorer->Run(window, begin, end));

@@ -20,6 +20,7 @@
 #include "kernels/random.h"
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/model/model.h"
+#include "server/model/run/plan_builder.h"
 #include "server/text/model_text.h"
 #include "tests/corruption/damage.h"
 #include "tests/testing.h"
@@ -78,11 +79,11 @@ absl::Status LoadAndRun(const fs::path& path) {
   ASSIGN_OR_RETURN(const auto model,
                    LoadModel(path, std::move(device.backend),
                              {.context = kPageTokens, .max_batch = 1, .step_tokens = kPageTokens}));
-  StepPlan plan{.sample_tokens = {1}, .samples = {{}}};
-  plan.runs = {{0, 2}};
-  plan.tokens = {0, model->limits().vocabulary - 1};
-  plan.pages = {0};
-  model->Submit(plan);
+  const Steering plain;
+  PlanBuilder builder(model->limits());
+  builder.AddRun(0, 0, std::array{0, model->limits().vocabulary - 1});
+  builder.AddSample(1, &plain);
+  model->Submit(builder.TakePlan());
   return model->Collect().status();
 }
 

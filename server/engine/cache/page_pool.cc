@@ -1,6 +1,9 @@
 #include "server/engine/cache/page_pool.h"
 
+#include <algorithm>
 #include <numeric>
+
+#include "base/check.h"
 
 namespace bitsift {
 
@@ -10,53 +13,63 @@ PagePool::PagePool(int pages) : pages_(pages), free_(pages) {
 }
 
 PageId PagePool::Allocate() {
-  PageId id = oldest_;
+  CHECK(available() > 0);
   if (free_.empty()) {
-    RemoveEvictable(id);
-    cache_.erase(*pages_[id].key);
-    pages_[id].key.reset();
-  } else {
-    id = free_.back();
-    free_.pop_back();
+    const PageId unlikely = QueueOf(Reuse::kUnlikely).oldest;
+    Evict(unlikely != kNoPage ? unlikely : QueueOf(Reuse::kLikely).oldest);
   }
-  pages_[id].holders = 1;
-  return id;
+  const PageId page = free_.back();
+  free_.pop_back();
+  pages_[page] = {.holders = 1};
+  return page;
 }
 
-std::optional<PageId> PagePool::Share(const PageKey& key) {
-  const auto found = cache_.find(key);
-  if (found == cache_.end()) return std::nullopt;
-  const PageId id = found->second;
-  if (pages_[id].holders++ == 0) RemoveEvictable(id);
-  return id;
+void PagePool::Cache(PageId page, PageId* entry) {
+  DCHECK(IsHeld(page) && !pages_[page].cached);
+  pages_[page].cached = true;
+  pages_[page].entry = entry;
+  if (entry != nullptr) *entry = page;
 }
 
-void PagePool::Publish(PageId page, const PageKey& key) {
-  pages_[page].key = key;
-  cache_.emplace(key, page);
+void PagePool::Evict(PageId page) {
+  DCHECK(!IsHeld(page) && pages_[page].cached);
+  Dequeue(page);
+  if (pages_[page].entry != nullptr) *pages_[page].entry = kNoPage;
+  pages_[page] = {};
+  free_.push_back(page);
 }
 
-void PagePool::Release(PageId page) {
+void PagePool::Hold(PageId page) {
+  DCHECK(pages_[page].cached);
+  if (pages_[page].holders++ == 0) Dequeue(page);
+}
+
+void PagePool::Release(PageId page, Reuse reuse) {
+  DCHECK(IsHeld(page));
+  pages_[page].reuse = std::max(pages_[page].reuse, reuse);
   if (--pages_[page].holders > 0) return;
-  if (pages_[page].key) {
-    AddEvictable(page);
+  if (pages_[page].cached) {
+    Enqueue(page);
   } else {
     free_.push_back(page);
   }
 }
 
-void PagePool::AddEvictable(PageId id) {
-  pages_[id].older = newest_;
-  pages_[id].newer = kNoPage;
-  (newest_ == kNoPage ? oldest_ : pages_[newest_].newer) = id;
-  newest_ = id;
+void PagePool::Enqueue(PageId id) {
+  Page& page = pages_[id];
+  EvictionQueue& queue = QueueOf(page.reuse);
+  page.older = queue.newest;
+  page.newer = kNoPage;
+  (queue.newest == kNoPage ? queue.oldest : pages_[queue.newest].newer) = id;
+  queue.newest = id;
   ++evictable_;
 }
 
-void PagePool::RemoveEvictable(PageId id) {
+void PagePool::Dequeue(PageId id) {
   const Page& page = pages_[id];
-  (page.older == kNoPage ? oldest_ : pages_[page.older].newer) = page.newer;
-  (page.newer == kNoPage ? newest_ : pages_[page.newer].older) = page.older;
+  EvictionQueue& queue = QueueOf(page.reuse);
+  (page.older == kNoPage ? queue.oldest : pages_[page.older].newer) = page.newer;
+  (page.newer == kNoPage ? queue.newest : pages_[page.newer].older) = page.older;
   --evictable_;
 }
 

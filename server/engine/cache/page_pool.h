@@ -2,82 +2,67 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
-#include <utility>
 #include <vector>
-
-#include "absl/container/flat_hash_map.h"
-#include "kernels/operations.h"
-#include "server/engine/request/tenant.h"
 
 namespace bitsift {
 
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
-// What a full page holds follows from this alone.
-struct PageKey {
-  PageId parent = kNoPage;  // the page before it, or a root
-  std::array<int32_t, kPageTokens> tokens = {};
-  Tenant tenant = {};
-
-  bool operator==(const PageKey&) const = default;
-
-  template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const PageKey& key) {
-    return Hash::combine(std::move(hash), key.parent, key.tokens, key.tenant);
-  }
-};
-
-// The parent of a sequence's first page. Keys and values depend on the precision and the LongRoPE
-// factors that made them, so each pair has a tree of prefixes to itself.
-constexpr PageId RootOf(Precision precision, bool short_rope) {
-  return kNoPage - (short_rope ? 2 : 0) - (precision == Precision::kFull ? 0 : 1);
-}
-
-constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
-// Hands out the pages of a KV cache, and remembers the full ones as a tree of prefixes.
-//
-// A cached page is known by its parent's id and its own tokens, which is exact as long as no parent
-// is evicted before its child. Eviction takes the page that was released longest ago, so callers
-// see to that by holding a page's parent for as long as they hold the page.
+// Hands out page ids and counts their holders. A cached page keeps its contents once it has no
+// holder, until it is evicted to make room.
 class PagePool {
  public:
+  // How likely a later request is to want a cached page. All unlikely pages are evicted before any
+  // likely one, and within each kind the one that was released longest ago goes first.
+  enum class Reuse { kUnlikely, kLikely };
+
   explicit PagePool(int pages);
 
-  int cached() const { return evictable_; }  // and held by nobody
+  int evictable() const { return evictable_; }  // cached, and held by nobody
   int available() const { return static_cast<int>(free_.size()) + evictable_; }
   int used() const { return static_cast<int>(pages_.size()) - available(); }
+  bool IsHeld(PageId page) const { return pages_[page].holders > 0; }
 
   // Takes a page to write, evicting one if none is free. One must be available.
   PageId Allocate();
 
-  // Takes the cached page with this key, if any.
-  std::optional<PageId> Share(const PageKey& key);
+  // Caches a held page that is full. If there is an `entry`, it holds the page's id for as long as
+  // the page is cached, and kNoPage afterwards.
+  void Cache(PageId page, PageId* entry = nullptr);
 
-  // Caches a page from Allocate that is now full. Share must have found none like it.
-  void Publish(PageId page, const PageKey& key);
+  // Frees a cached page that has no holder.
+  void Evict(PageId page);
 
-  void Release(PageId page);
+  // Adds a holder to a cached page.
+  void Hold(PageId page);
+
+  // A page that any holder has released as likely stays so until it is evicted.
+  void Release(PageId page, Reuse reuse = Reuse::kLikely);
 
  private:
   struct Page {
     int holders = 0;
-    std::optional<PageKey> key;  // if cached
-    // Its neighbours in the order of eviction, while it is cached and has no holders.
+    bool cached = false;
+    Reuse reuse = Reuse::kUnlikely;
+    // Its neighbours in its queue, while it is evictable.
     PageId older = kNoPage;
     PageId newer = kNoPage;
+    PageId* entry = nullptr;
   };
 
-  void AddEvictable(PageId id);
-  void RemoveEvictable(PageId id);
+  struct EvictionQueue {
+    PageId oldest = kNoPage;
+    PageId newest = kNoPage;
+  };
+
+  EvictionQueue& QueueOf(Reuse reuse) { return queues_[static_cast<size_t>(reuse)]; }
+  void Enqueue(PageId id);
+  void Dequeue(PageId id);
 
   std::vector<Page> pages_;
   std::vector<PageId> free_;
-  absl::flat_hash_map<PageKey, PageId> cache_;
-  PageId oldest_ = kNoPage;
-  PageId newest_ = kNoPage;
+  std::array<EvictionQueue, 2> queues_;
   int evictable_ = 0;
 };
 

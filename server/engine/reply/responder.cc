@@ -18,7 +18,7 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
   auto responder = std::make_unique<Responder>();
   responder->options_ = options;
   responder->scoring_ = job.task == Task::kScore;
-  responder->logprobs_ = job.logprobs || request.task == Task::kScore;
+  responder->logprobs_ = job.steering.wants_logprob || request.task == Task::kScore;
   responder->unsent_.usage.prompt_tokens = std::ssize(job.prompt);
   responder->alternatives_ = job.alternatives;
   if (responder->scoring_ || job.scores_prompt)
@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& requ
     responder->stopped_ = true;
   } else if (request.echo) {
     responder->unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
-    if (job.logprobs && text != nullptr) {
+    if (job.steering.wants_logprob && text != nullptr) {
       const auto* prompt = std::get_if<std::string>(&request.input);
       responder->unsent_.prompt->token_texts = prompt != nullptr
                                                    ? text->tokenizer().Align(*prompt, job.prompt)
@@ -94,6 +94,13 @@ absl::Status Responder::CheckWanted() const {
       "the reply is read too slowly: over %d KiB of it were waiting (see --max-unread-kb)",
       options_.max_unread_bytes >> 10);
   return WithReason(absl::ResourceExhaustedError(message), reason::kSlowReader);
+}
+
+std::optional<TokenFilter> Responder::NextFilter() const {
+  const grammar::TokenMask* mask = guide_->mask();
+  if (mask == nullptr) return std::nullopt;
+  if (mask->listed.empty()) return TokenFilter{.mask = mask->bits};
+  return TokenFilter{.listed = mask->listed};
 }
 
 void Responder::OnAlternatives(const Alternatives& alternatives) {

@@ -37,7 +37,7 @@ class Responder final : public JobListener {
   Reply MakeReply() const { return Reply(channel_); }
 
   absl::Status CheckWanted() const override;
-  const grammar::TokenMask* NextMask() const override { return guide_->mask(); }
+  std::optional<TokenFilter> NextFilter() const override;
   void OnAlternatives(const Alternatives& alternatives) override;
   bool OnToken(const SampleResult& sample) override;
   void OnEnd(const absl::Status& status, const Usage& usage) override;

@@ -177,7 +177,7 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
 }
 
 absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
-  SamplingSettings& settings = job.settings;
+  SamplingSettings& settings = job.steering.settings;
   if (window == 0) {
     settings.repetition_penalty = 1;
     settings.presence_penalty = settings.frequency_penalty = 0;
@@ -204,20 +204,22 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
                                            kMaxAlternatives, request.alternatives));
   }
   Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
-          .logprobs = request.logprobs || request.alternatives > 0,
+          .steering = {.wants_logprob = request.logprobs || request.alternatives > 0,
+                       .wants_alternatives = request.alternatives > 0},
           .deadline = request.deadline,
           .tenant = request.tenant,
+          .uses_prefix_cache = request.uses_prefix_cache,
           .alternatives = static_cast<int>(request.alternatives)};
-  job.scores_prompt = request.echo && job.logprobs;
+  job.scores_prompt = request.echo && job.steering.wants_logprob;
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
   ASSIGN_OR_RETURN(job.precision,
                    OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
   if (job.task == Task::kGenerate) {
-    ASSIGN_OR_RETURN(job.biases,
+    ASSIGN_OR_RETURN(job.steering.biases,
                      OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
     ASSIGN_OR_RETURN(
-        job.allowed_tokens,
+        job.steering.allowed_tokens,
         OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
     const GenerationDefaults none{.sample = true};
     const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
@@ -227,7 +229,8 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
       return OfField("max_tokens", Invalid("max_tokens must be at least 1, but is %d", max_tokens));
     }
     RETURN_IF_ERROR(OfField("stop", CheckStopStrings(request.stop, text)));
-    ASSIGN_OR_RETURN(job.settings, ResolveSampling(request.sampling, defaults, limits.vocabulary));
+    ASSIGN_OR_RETURN(job.steering.settings,
+                     ResolveSampling(request.sampling, defaults, limits.vocabulary));
   }
   ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
   RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));

@@ -2,32 +2,40 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
-#include "server/engine/request/request.h"
+#include "server/engine/request/tenant.h"
 #include "server/model/run/step.h"
 
 namespace bitsift {
 
-namespace grammar {
-struct TokenMask;
-}  // namespace grammar
+enum class Task {
+  kGenerate,
+  // Gives the input's tokens, and the log-probability of each after the first. It uses only the
+  // request's input, alternatives, weight_bits and deadline.
+  kScore,
+};
+
+struct Usage {
+  int prompt_tokens = 0;
+  int cached_tokens = 0;  // of the prompt's, those that came from the prefix cache
+  int completion_tokens = 0;
+};
 
 struct Job {
   Task task = Task::kGenerate;
   std::vector<int32_t> prompt;  // not empty
   int max_tokens = 0;           // 0 for a score. With the prompt, they fit the context.
-  SamplingSettings settings;
-  bool logprobs = false;
+  Steering steering;            // The scheduler sets its prompt_tokens.
   absl::Time deadline = absl::InfiniteFuture();
   Precision precision = Precision::kFull;
-  std::vector<int32_t> allowed_tokens;  // as StepPlan::Run has them
   Tenant tenant = {};
-  std::vector<LogitBias> biases;  // as StepPlan::Run has them
+  bool uses_prefix_cache = true;
   int alternatives = 0;
   bool scores_prompt = false;  // as a score does, before it generates
   bool guided = false;         // by its listener's masks
@@ -41,8 +49,8 @@ class JobListener {
   // Asked before every step. An error ends the job.
   virtual absl::Status CheckWanted() const = 0;
 
-  // For a guided job: what its next token may be, or null until that is known. Valid until OnToken.
-  virtual const grammar::TokenMask* NextMask() const { return nullptr; }
+  // For a guided job: what its next token may be, once that is known. Valid until OnToken.
+  virtual std::optional<TokenFilter> NextFilter() const { return std::nullopt; }
 
   // Comes before each OnToken of a job that wants them.
   virtual void OnAlternatives(const Alternatives& /*alternatives*/) {}

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "kernels/sampling.h"
+#include "server/engine/request/job.h"
 #include "server/engine/request/tenant.h"
 #include "server/text/chat/chat.h"
 #include "server/text/common/output_format.h"
@@ -19,13 +20,6 @@
 namespace bitsift {
 
 class Tokenizer;
-
-enum class Task {
-  kGenerate,
-  // Gives the input's tokens, and the log-probability of each after the first. It uses only the
-  // request's input, alternatives, weight_bits and deadline.
-  kScore,
-};
 
 // As kernels/sampling.h defines them. The model's generation defaults fill the gaps.
 struct SamplingOptions {
@@ -71,6 +65,8 @@ struct Request {
   // If not empty, the only tokens that the reply may have, in any order.
   std::vector<int32_t> allowed_token_ids;
   Tenant tenant = {};
+  // If false, the request neither reads the prefix cache nor adds to it.
+  bool uses_prefix_cache = true;
   // Added to the logits before anything else. Each is within SamplingOptions::kMaxPenalty of 0.
   std::vector<LogitBias> logit_bias;
   // How many of the likeliest tokens to give beside each log-probability. It implies `logprobs`.
@@ -85,12 +81,6 @@ enum class FinishReason {
   kStop,       // an end-of-text token or a stop string; also the end of a score
   kLength,     // max_tokens, or the end of the context
   kToolCalls,  // as kStop, in a reply that has called a tool
-};
-
-struct Usage {
-  int prompt_tokens = 0;
-  int cached_tokens = 0;  // of the prompt's, those that came from the prefix cache
-  int completion_tokens = 0;
 };
 
 struct ScoredTokens {

@@ -3,29 +3,32 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/check.h"
+
 namespace bitsift {
 
 void Scheduler::Add(Job job, JobListener& listener) {
   waiting_.push_back(
-      std::make_unique<Sequence>(std::move(job), listener, pool_, limits_.short_context));
+      std::make_unique<Sequence>(std::move(job), listener, cache_, limits_.short_context));
 }
 
 const StepPlan* Scheduler::Plan(absl::Time now) {
+  DCHECK(steps_in_flight() < StepRunner::kMaxStepsInFlight);
   for (const auto& sequence : running_) sequence->Poll(now);
   for (const auto& sequence : waiting_) sequence->Poll(now);
   RemoveEnded();
+  if (AwaitsGuidedRuns()) return nullptr;
+  // Before any page is taken, so that what has left one sequence's window is still there for
+  // others.
+  for (const auto& sequence : running_) sequence->Commit();
+  for (const auto& sequence : running_) sequence->SkipCached();
   if (!GrowRunning()) return nullptr;
   AdmitWaiting();
 
-  plan_.runs.clear();
-  plan_.tokens.clear();
-  plan_.pages.clear();
-  plan_.sample_tokens.clear();
-  plan_.samples.clear();
-  StepAt(planned_steps_).runs.clear();
+  plan_.Clear(limits_.groups.size());
+  StepAt(planned_steps_).clear();
   chunks_.clear();
   for (const auto& sequence : running_) {
-    if (sequence->runnable() > 1 && !sequence->in_flight()) sequence->SkipCached();
     if (sequence->runnable() > 1) {
       chunks_.push_back({.sequence = sequence.get(), .arrival = chunks_.size()});
     } else if (sequence->runnable() == 1) {
@@ -42,18 +45,10 @@ const StepPlan* Scheduler::Plan(absl::Time now) {
   return &plan_;
 }
 
-void Scheduler::Complete(std::span<const SampleResult> samples,
-                         std::span<const Alternatives> alternatives) {
-  Step& step = StepAt(completed_steps_++);
-  // The step planned ahead has the page tables from before any swap, so it inherits the duplicates.
-  Step& last_reader = StepAt(planned_steps_ - 1);
-  for (const Run& run : step.runs) {
-    run.sequence->CompleteRun(run.end, samples.first(run.samples), alternatives,
-                              last_reader.duplicates);
-    samples = samples.subspan(run.samples);
-    if (!alternatives.empty()) alternatives = alternatives.subspan(run.samples);
-  }
-  ReleaseDuplicates(step);
+void Scheduler::Complete(std::span<const RunResult> results) {
+  const std::vector<Sequence*>& step = StepAt(completed_steps_++);
+  CHECK(results.size() == step.size());
+  for (size_t i = 0; i < step.size(); ++i) step[i]->CompleteRun(results[i]);
   RemoveEnded();
 }
 
@@ -62,7 +57,6 @@ void Scheduler::Abort(const absl::Status& status) {
   for (const auto& sequence : waiting_) sequence->End(status);
   running_.clear();
   waiting_.clear();
-  for (Step& step : steps_) ReleaseDuplicates(step);
   planned_steps_ = completed_steps_;
 }
 
@@ -71,8 +65,8 @@ SchedulerStats Scheduler::stats() const {
   return {.running = static_cast<int>(std::ssize(running_) - ended),
           .waiting = static_cast<int>(waiting_.size()),
           .total_pages = limits_.pages,
-          .used_pages = pool_.used(),
-          .cached_pages = pool_.cached(),
+          .used_pages = cache_.pool().used(),
+          .cached_pages = cache_.pool().evictable(),
           .steps = completed_steps_,
           .preemptions = preemptions_};
 }
@@ -82,44 +76,52 @@ void Scheduler::RemoveEnded() {
   std::erase_if(waiting_, [](const auto& one) { return one->ended(); });
 }
 
-// Gives a page to each sequence that has filled its last, preempting the youngest to find them.
-// Returns false if that has to wait for the steps in flight, whose pages nobody may take.
+// A guided sequence sits out the step that is planned while its last one is in flight, since its
+// filter depends on that step's token. Where all are guided, planning ahead would only split them
+// into two batches that take turns, each reading all the weights.
+bool Scheduler::AwaitsGuidedRuns() const {
+  const auto is_guided = [](const auto& sequence) { return sequence->guided(); };
+  return steps_in_flight() > 0 && std::ranges::all_of(running_, is_guided);
+}
+
+// Gives each sequence the pages for its next token, preempting the youngest to find them. Returns
+// false if that has to wait for the steps in flight, as a sequence in flight cannot be preempted.
 bool Scheduler::GrowRunning() {
-  int missing = 0;
-  for (const auto& sequence : running_) missing += sequence->missing_pages();
-  if (missing > pool_.available() && steps_in_flight() > 0) return false;
-  while (missing > pool_.available()) {
-    missing -= running_.back()->missing_pages();
+  PageCounts missing;
+  for (const auto& sequence : running_) missing = missing + sequence->missing_pages();
+  if (!cache_.HasRoomFor(missing) && steps_in_flight() > 0) return false;
+  while (!cache_.HasRoomFor(missing)) {
+    missing = missing - running_.back()->missing_pages();
     running_.back()->Preempt();
     waiting_.push_front(std::move(running_.back()));
     running_.pop_back();
     ++preemptions_;
   }
-  for (const auto& sequence : running_) sequence->Grow();
+  for (const auto& sequence : running_) sequence->TakePages(std::min(sequence->runnable(), 1));
   return true;
 }
 
-// Strictly in order, so that small jobs cannot starve a large one. Leaving each sequence a page to
-// grow into keeps a newcomer from being preempted as soon as it has started.
+// Strictly in order, so that small jobs cannot starve a large one. A claim covers a page of reply
+// too, which keeps a newcomer from being preempted as soon as it has started.
 void Scheduler::AdmitWaiting() {
   if (waiting_.empty()) return;
-  int spare = 0;
-  for (const auto& sequence : running_) spare += sequence->may_grow() ? 1 : 0;
+  PageCounts claimed;
+  for (const auto& sequence : running_) claimed = claimed + sequence->claimed_pages();
   while (!waiting_.empty() && std::ssize(running_) < limits_.sequences &&
-         waiting_.front()->TryAdmit(spare)) {
-    spare += waiting_.front()->may_grow() ? 1 : 0;
+         waiting_.front()->TryAdmit(claimed)) {
+    claimed = claimed + waiting_.front()->claimed_pages();
     running_.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
   }
 }
 
 // The oldest prompt has half the budget, so it cannot starve. The rest goes to those nearest their
-// end, so a short prompt overtakes a long one, and equal ones finish one after the other.
+// end, so a short prompt overtakes a long one, and equal ones finish one after the other. A chunk
+// is cut to the pages that there are, since a window's claim covers only a short one.
 void Scheduler::PlanPrompts(int budget) {
   const auto extend = [&budget](Chunk& chunk, int most) {
-    const int tokens = std::min(chunk.rest(), most);
-    chunk.length += tokens;
-    budget -= tokens;
+    const int length = chunk.sequence->TakePages(chunk.length + std::min(chunk.rest(), most));
+    budget -= length - std::exchange(chunk.length, length);
   };
   if (chunks_.empty()) return;
   extend(chunks_.front(), (budget + 1) / 2);
@@ -132,17 +134,8 @@ void Scheduler::PlanPrompts(int budget) {
 }
 
 void Scheduler::PlanRun(Sequence& sequence, int length) {
-  const size_t samples_before = plan_.samples.size();
   sequence.PlanRun(length, plan_);
-  StepAt(planned_steps_)
-      .runs.push_back({.sequence = &sequence,
-                       .end = plan_.runs.back().position + length,
-                       .samples = static_cast<int>(plan_.samples.size() - samples_before)});
-}
-
-void Scheduler::ReleaseDuplicates(Step& step) {
-  for (const PageId page : step.duplicates) pool_.Release(page);
-  step.duplicates.clear();
+  StepAt(planned_steps_).push_back(&sequence);
 }
 
 }  // namespace bitsift

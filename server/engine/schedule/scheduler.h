@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "server/engine/cache/page_pool.h"
+#include "server/engine/cache/state_cache.h"
 #include "server/engine/request/job.h"
 #include "server/engine/schedule/sequence.h"
 #include "server/engine/stats.h"
@@ -24,22 +24,21 @@ class Scheduler {
   // about as long for each token, and the stream stands still meanwhile.
   static constexpr int kPromptTokensBesideDecodes = 64;
 
-  explicit Scheduler(const StepLimits& limits) : limits_(limits), pool_(limits.pages) {}
+  explicit Scheduler(const StepLimits& limits) : limits_(limits), cache_(limits) {}
 
   // `listener` must live until its OnEnd, which may come from this or any later call.
   void Add(Job job, JobListener& listener);
 
-  // Ends the jobs that are cancelled or late, and plans the next step, which is then in flight.
-  // Null if there is nothing to run before a step completes, a job is added or a mask comes. The
-  // plan is valid until the next call. Fewer than StepRunner::kMaxStepsInFlight steps must be in
-  // flight.
+  // Ends the jobs that are cancelled or late, and plans the next step, which the caller must then
+  // submit. Null if there is nothing to run before a step completes, a job is added or a filter
+  // comes. The plan is valid until the next call of any method. Fewer than
+  // StepRunner::kMaxStepsInFlight steps must be in flight.
   const StepPlan* Plan(absl::Time now);
 
   // Takes the results of the oldest step in flight.
-  void Complete(std::span<const SampleResult> samples,
-                std::span<const Alternatives> alternatives = {});
+  void Complete(std::span<const RunResult> results);
 
-  // Ends every job with `status`, and forgets the steps in flight.
+  // Ends every job with `status`, and forgets the steps in flight. No job may be added afterwards.
   void Abort(const absl::Status& status);
 
   int steps_in_flight() const { return static_cast<int>(planned_steps_ - completed_steps_); }
@@ -47,17 +46,7 @@ class Scheduler {
   SchedulerStats stats() const;
 
  private:
-  struct Run {
-    Sequence* sequence = nullptr;
-    int end = 0;
-    int samples = 0;
-  };
-
-  struct Step {
-    std::vector<Run> runs;
-    std::vector<PageId> duplicates;  // pages that only this step still reads
-  };
-
+  // A part of a prompt, for the next step.
   struct Chunk {
     Sequence* sequence = nullptr;
     size_t arrival = 0;  // its rank among the prompts
@@ -66,21 +55,22 @@ class Scheduler {
     int rest() const { return sequence->runnable() - length; }
   };
 
-  Step& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
+  std::vector<Sequence*>& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
   void RemoveEnded();
+  bool AwaitsGuidedRuns() const;
   bool GrowRunning();
   void AdmitWaiting();
   void PlanPrompts(int budget);
   void PlanRun(Sequence& sequence, int length);
-  void ReleaseDuplicates(Step& step);
 
   const StepLimits limits_;
-  PagePool pool_;
+  StateCache cache_;
   // Both in order of arrival, and all that run are older than all that wait.
   std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
 
-  std::array<Step, StepRunner::kMaxStepsInFlight> steps_;
+  // The sequence of each run of the steps in flight.
+  std::array<std::vector<Sequence*>, StepRunner::kMaxStepsInFlight> steps_;
   int64_t planned_steps_ = 0;
   int64_t completed_steps_ = 0;
   int64_t preemptions_ = 0;

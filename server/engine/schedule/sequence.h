@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "server/engine/cache/page_pool.h"
+#include "server/engine/cache/state_cache.h"
 #include "server/engine/request/job.h"
 #include "server/model/run/step.h"
 
@@ -16,80 +16,75 @@ namespace bitsift {
 class Sequence {
  public:
   // `short_context` is that of StepLimits.
-  Sequence(Job job, JobListener& listener, PagePool& pool, int short_context);
+  Sequence(Job job, JobListener& listener, StateCache& cache, int short_context);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() { ReleasePages(); }
 
-  // The listener has been told. Steps in flight may still use the pages.
+  // The listener has been told. A step in flight may still have a run of the sequence.
   bool ended() const { return listener_ == nullptr; }
   bool in_flight() const { return steps_in_flight_ > 0; }
+  bool guided() const { return job_.guided; }
 
   // How many tokens the next step could run: the rest of a prompt, or one while decoding.
   int runnable() const;
 
-  // The pages that it lacks for those tokens, and whether it may ever need more than it has.
-  int missing_pages() const;
-  bool may_grow() const;
+  // The pages that the sequence lacks to run one more token.
+  PageCounts missing_pages() const;
 
-  // Takes cached and new pages for all its tokens, if that leaves one for it to grow into and
-  // `spare` for others. Otherwise takes none.
-  bool TryAdmit(int spare);
+  // The pages that it has yet to take for the rest of its prompt, and for a page of reply.
+  PageCounts claimed_pages() const;
 
-  // Takes the missing pages, which must be available.
-  void Grow();
+  // Takes what the prefix cache has of its tokens, if there is then room for its own claim beside
+  // the claims of `others`. Otherwise takes nothing.
+  bool TryAdmit(PageCounts others);
 
-  // Moves past the pages that others have cached by now. Not while in flight.
+  // Takes the pages for a run of `length` runnable tokens. Returns how many tokens have a page,
+  // which is fewer if the pages run out.
+  int TakePages(int length);
+
+  // Offers the tokens of all its planned runs to the prefix cache, and lets go of the pages that
+  // have left a window. The steps with those runs must have been submitted.
+  void Commit();
+
+  // Moves past the tokens that other sequences have committed by now.
   void SkipCached();
 
   // Gives all its pages back, to compute them again later. Not while in flight.
   void Preempt();
 
-  // Appends a run of `length` runnable tokens, and their samples, to the next step.
+  // Appends a run of `length` tokens that have their pages, and its samples, to the next step.
   void PlanRun(int length, StepPlan& plan);
 
-  // Takes the results of its oldest run in flight, which reached `end`, and caches the pages that
-  // it filled. One that the cache has already is swapped for that, and added to `duplicates`. A
-  // sequence that has just outgrown LongRoPE's short factors starts again from its first token.
-  void CompleteRun(int end, std::span<const SampleResult> samples,
-                   std::span<const Alternatives> alternatives, std::vector<PageId>& duplicates);
+  // Takes the result of its oldest run in flight. A sequence that has just outgrown LongRoPE's
+  // short factors starts again from its first token.
+  void CompleteRun(const RunResult& result);
 
-  // Before each step: ends it if it is cancelled or late, and looks for the mask that it awaits.
+  // Before each step: ends the sequence if it is cancelled or late, and looks for its next filter.
   void Poll(absl::Time now);
   void End(const absl::Status& status);
 
  private:
   int size() const { return static_cast<int>(tokens_.size()); }
-  PageKey KeyOfFirstUncachedPage() const;
+  bool short_rope() const { return holding_.domain.short_rope; }
   void Accept(const SampleResult& sample);
-  void CachePages(int computed, std::vector<PageId>& duplicates);
   void ReleasePages();
 
-  PagePool& pool_;
+  StateCache& cache_;
   JobListener* listener_;
-  const bool scoring_;
-  const absl::Time deadline_;
-  const Precision precision_;
-  const Tenant tenant_;
-  const int short_context_;
-  const std::vector<int32_t> allowed_tokens_;
-  const std::vector<LogitBias> biases_;
-  const bool wants_alternatives_;
-  const bool guided_;
-  // Its last token waits for this. Only Poll sets it, so it does not change while a step is
-  // planned.
-  const grammar::TokenMask* mask_ = nullptr;
+  Job job_;                      // without its prompt, which is in `tokens_`
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
-  const int positions_;          // the most that it will run; nothing follows its last token
-  const SampleRequest sample_;
+  const int positions_;          // the most that will run; nothing follows the reply's last token
+  const int short_context_;
+  Holding holding_;
   Usage usage_;
 
-  bool short_rope_;  // until it outgrows `short_context_`
-  std::vector<PageId> pages_;
-  int cached_pages_ = 0;     // the first of `pages_`, which are in the prefix cache
+  // A guided sequence runs its last known token only once it has this, as the sample that follows
+  // that token must keep to the format. Only Poll sets it, so it is fixed while a step is planned.
+  std::optional<TokenFilter> filter_;
   int planned_ = 0;          // positions that are computed, or in flight
   int next_sample_;          // the first position whose sample has yet to come
-  int32_t pending_row_ = 0;  // of its latest sample, in that step's results
+  int32_t pending_row_ = 0;  // the index of its latest sample among those of that step
   int steps_in_flight_ = 0;
   bool preempted_ = false;
 };

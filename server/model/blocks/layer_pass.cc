@@ -68,7 +68,7 @@ void LayerPass::ProjectQkv(const LayerWeights& weights, const StepInputs& inputs
 
 AttentionOp LayerPass::AttentionOf(int layer, const LayerWeights& weights, const LayerCache& cache,
                                    const StepInputs& inputs) const {
-  AttentionOp op{.batch = inputs.batch,
+  AttentionOp op{.batch = inputs.BatchOf(0),
                  .shape = {config_->heads, config_->kv_heads, config_->head_size, cache.type},
                  .qkv = projected(),
                  .query_norm = weights.query_norm,

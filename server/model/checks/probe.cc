@@ -8,6 +8,7 @@
 #include "kernels/reference/reference.h"
 #include "server/model/blocks/layer_pass.h"
 #include "server/model/heads/head.h"
+#include "server/model/run/plan_builder.h"
 
 namespace bitsift {
 namespace {
@@ -32,17 +33,15 @@ struct HostNorm {
   std::vector<float> bias;
 };
 
-StepPlan SeededPrompt(int tokens, int vocabulary, bool scored) {
-  StepPlan plan{.runs = {{.length = tokens}}};
-  for (int i = 0; i < tokens; ++i)
-    plan.tokens.push_back(static_cast<int32_t>(RandomBits(kTokenSeed, i) % vocabulary));
-  plan.pages.resize(CeilDiv(tokens, kPageTokens));
-  std::iota(plan.pages.begin(), plan.pages.end(), 0);
-  for (int i = 0; scored && i < tokens; ++i) {
-    plan.sample_tokens.push_back(i);
-    plan.samples.push_back({.forced_token = 0});
-  }
-  return plan;
+StepPlan SeededPrompt(const StepLimits& limits, bool scored) {
+  static const Steering kPlain;
+  std::vector<int32_t> tokens(limits.context);
+  for (int i = 0; i < limits.context; ++i)
+    tokens[i] = static_cast<int32_t>(RandomBits(kTokenSeed, i) % limits.vocabulary);
+  PlanBuilder builder(limits);
+  builder.AddRun(0, 0, tokens);
+  for (int i = 0; scored && i < limits.context; ++i) builder.AddSample(i, &kPlain, 0);
+  return builder.TakePlan();
 }
 
 // A row for each token.
@@ -117,9 +116,11 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& confi
   ASSIGN_OR_RETURN(const Buffer staged, backend.AllocateStaging(plan.step_inputs));
   ASSIGN_OR_RETURN(const Buffer uploaded, backend.Allocate(plan.step_inputs));
   std::vector<int32_t> rows;
-  const StepPlan prompt = SeededPrompt(tokens, config.vocabulary, options.wants_logits);
+  const StepPlan prompt = SeededPrompt(plan.limits, options.wants_logits);
   const StepInputs inputs =
-      StepStager(nullptr).Stage(prompt, {}, rows, staged.get(), uploaded.get());
+      StepStager(plan.limits.groups, nullptr)
+          .Stage(prompt, {}, rows, {staged.get(), static_cast<size_t>(plan.step_inputs)},
+                 uploaded.get());
   backend.Upload(uploaded.get(), staged.get(), inputs.bytes);
 
   pass.Embed(weights, inputs);

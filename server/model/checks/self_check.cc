@@ -9,13 +9,10 @@
 #include "base/status.h"
 #include "kernels/random.h"
 #include "server/model/run/decode_buckets.h"
+#include "server/model/run/plan_builder.h"
 
 namespace bitsift {
 namespace {
-
-constexpr SampleRequest kGreedySample = {.settings = {.temperature = 0}};
-constexpr SampleRequest kTopKSample = {.settings = {.top_k = 2}};
-constexpr SampleRequest kScoredSample = {.settings = {.temperature = 0}, .want_logprob = true};
 
 // `most`, and then each power of two below it and the number half way between two of them. No
 // kernel serves a narrower range of sizes.
@@ -29,11 +26,18 @@ std::vector<int> SizesDownFrom(int most) {
   return sizes;
 }
 
-// The most tokens of new sequences that a step and the KV cache have room for.
+// The most pages that new sequences can have, as each needs its pages in every group at once.
+int MostNewPages(const StepLimits& limits) {
+  const int groups = std::max(static_cast<int>(limits.groups.size()), 1);
+  return std::min(limits.pages / groups, limits.history_pages);
+}
+
+// The most tokens that a step and the KV cache have room for. New sequences take the fewest pages.
 int MostStepTokens(const StepLimits& limits) {
-  const int64_t context_pages = CeilDiv(limits.context, kPageTokens);
+  const int64_t pages = MostNewPages(limits);
+  const int64_t context_pages = PagesFor(limits.context);
   const int64_t cached =
-      limits.pages / context_pages * limits.context + limits.pages % context_pages * kPageTokens;
+      pages / context_pages * limits.context + pages % context_pages * kPageTokens;
   return static_cast<int>(
       std::min<int64_t>({limits.tokens, int64_t{limits.sequences} * limits.context, cached}));
 }
@@ -50,7 +54,7 @@ class SelfCheck {
       : model_(model),
         gpu_(gpu),
         limits_(model.limits()),
-        sequences_(std::min(limits_.sequences, limits_.pages)),
+        sequences_(std::min(limits_.sequences, MostNewPages(limits_))),
         tokens_(MostStepTokens(limits_)) {
     if (limits_.codec == Codec::kInt4Plus4) precisions_.push_back(Precision::kCoarse);
   }
@@ -71,28 +75,27 @@ class SelfCheck {
 
  private:
   // New sequences of up to `length` tokens each. The last `samples` tokens are sampled.
-  StepPlan Plan(int tokens, int length, int samples, const SampleRequest& request,
-                StepPlan::Run run = {}) const {
-    StepPlan plan;
-    for (int left = tokens; left > 0; left -= length) {
-      run.length = std::min(left, length);
-      plan.runs.push_back(run);
-      for (int page = 0; page * kPageTokens < run.length; ++page)
-        plan.pages.push_back(static_cast<int32_t>(plan.pages.size()));
-    }
+  StepPlan Plan(int tokens, int length, int samples, const Steering& steering,
+                Precision precision = Precision::kFull, TokenFilter filter = {}) const {
+    std::vector<int32_t> ids(tokens);
     for (int i = 0; i < tokens; ++i)
-      plan.tokens.push_back(static_cast<int32_t>(RandomBits(tokens, i) % limits_.vocabulary));
-    for (int i = tokens - samples; i < tokens; ++i) {
-      plan.sample_tokens.push_back(i);
-      plan.samples.push_back(request);
+      ids[i] = static_cast<int32_t>(RandomBits(tokens, i) % limits_.vocabulary);
+    PlanBuilder builder(limits_);
+    for (int first = 0; first < tokens; first += length) {
+      const int end = std::min(first + length, tokens);
+      builder.AddRun(first / length, 0, std::span(ids).subspan(first, end - first), precision);
+      for (int i = std::max(first, tokens - samples); i < end; ++i)
+        builder.AddSample(i - first, &steering, kNoToken, filter);
     }
-    // Otherwise it would depend on what earlier scans have cost.
+    StepPlan plan = builder.TakePlan();
+    // Otherwise the head's operations would depend on what earlier scans have cost.
     plan.always_scans = samples <= kMostScannedSamples;
     return plan;
   }
 
-  StepPlan Decode(int sequences, const SampleRequest& request, StepPlan::Run run = {}) const {
-    return Plan(sequences, 1, sequences, request, run);
+  StepPlan Decode(int sequences, const Steering& steering, Precision precision = Precision::kFull,
+                  TokenFilter filter = {}) const {
+    return Plan(sequences, 1, sequences, steering, precision, filter);
   }
 
   // The shortest sequences that fit a step of these tokens, as those cost attention the least.
@@ -108,35 +111,33 @@ class SelfCheck {
   // The largest step comes first, so that an operation finds real activations in its inputs even if
   // the one before it was dropped.
   absl::Status CheckOperations(Precision precision) {
-    const StepPlan::Run run = {.precision = precision};
     for (const int tokens : SizesDownFrom(tokens_)) {
       const bool fills_head = tokens == tokens_ || (tokens <= model_.logit_rows() &&
                                                     std::has_single_bit<unsigned>(tokens));
       const int samples = fills_head ? std::min(tokens, model_.logit_rows()) : 1;
-      RETURN_IF_ERROR(RunWhole(Plan(tokens, LengthFor(tokens), samples, kScoredSample, run)));
+      RETURN_IF_ERROR(RunWhole(Plan(tokens, LengthFor(tokens), samples, scored_, precision)));
     }
     for (const int sequences : SizesDownFrom(sequences_)) {
       if (sequences == sequences_ || std::has_single_bit<unsigned>(sequences))
-        RETURN_IF_ERROR(RunWhole(Decode(sequences, kGreedySample, run)));
+        RETURN_IF_ERROR(RunWhole(Decode(sequences, greedy_, precision)));
     }
-    const std::array allowed = {0, limits_.vocabulary - 1};
+    Steering listed = scored_;
+    listed.allowed_tokens = {0, limits_.vocabulary - 1};
+    listed.allowed_tokens.resize(std::min(limits_.vocabulary, 2));
+    RETURN_IF_ERROR(RunWhole(Decode(1, listed, precision)));
+    Steering biased = scored_;
+    biased.biases = {{0, 1}};
     const std::vector<uint32_t> mask(MaskWords(limits_.vocabulary), 0x55555555);
-    const std::array biases = {LogitBias{0, 1}};
-    for (const StepPlan::Run& steered :
-         {StepPlan::Run{
-              .precision = precision,
-              .allowed_tokens = std::span(allowed).first(std::min(limits_.vocabulary, 2))},
-          StepPlan::Run{.precision = precision, .mask = mask, .biases = biases},
-          StepPlan::Run{.precision = precision, .wants_alternatives = true}}) {
-      RETURN_IF_ERROR(RunWhole(Decode(1, kScoredSample, steered)));
-    }
-    return RunWhole(Decode(1, kTopKSample, run));
+    RETURN_IF_ERROR(RunWhole(Decode(1, biased, precision, {.mask = mask})));
+    RETURN_IF_ERROR(RunWhole(Decode(1, with_alternatives_, precision)));
+    return RunWhole(Decode(1, top_k_, precision));
   }
 
-  // The head's products are proved by now. This compares what follows them with the host.
+  // CheckOperations has proved the head's GEMM. This compares the sampling after it with the
+  // host's.
   absl::Status CheckSampling() {
-    ASSIGN_OR_RETURN(const auto greedy, model_.RunStep(Decode(1, kGreedySample), 1));
-    ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, kScoredSample), 1));
+    ASSIGN_OR_RETURN(const auto greedy, model_.RunStep(Decode(1, greedy_), 1));
+    ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, scored_), 1));
     std::vector<float> logits(limits_.vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits));
     // Such weights fail each request in the same way on any device.
@@ -185,7 +186,7 @@ class SelfCheck {
     if (!gpu_.fast_paths().dependent_launch) return absl::OkStatus();
     for (const int size : {1, 12, 72}) {
       const int tokens = std::min(size, tokens_);
-      const StepPlan plan = Plan(tokens, LengthFor(tokens), 0, {});
+      const StepPlan plan = Plan(tokens, LengthFor(tokens), 0, greedy_);
       RETURN_IF_ERROR(CheckRepeats(plan, std::min(model_.layers(), 2), 2, "a step"));
     }
     return absl::OkStatus();
@@ -197,11 +198,8 @@ class SelfCheck {
     for (int sequences = 1; sequences <= std::min(sequences_, kMostRepeatedSequences);
          ++sequences) {
       for (const Precision precision : precisions_) {
-        for (const StepPlan& plan :
-             {Decode(sequences, kScoredSample, {.precision = precision}),
-              Decode(sequences, kGreedySample, {.precision = precision}),
-              Decode(sequences, kScoredSample,
-                     {.precision = precision, .wants_alternatives = true})}) {
+        for (const Steering* steering : {&scored_, &greedy_, &with_alternatives_}) {
+          const StepPlan plan = Decode(sequences, *steering, precision);
           if (model_.CaptureStep(plan)) captured.push_back(plan);
         }
       }
@@ -226,6 +224,13 @@ class SelfCheck {
   const int sequences_;  // the most that the KV cache lets a step have
   const int tokens_;
   std::vector<Precision> precisions_ = {Precision::kFull};
+
+  // Each of these makes the head run other operations.
+  const Steering greedy_ = {.settings = {.temperature = 0}};
+  const Steering top_k_ = {.settings = {.top_k = 2}};
+  const Steering scored_ = {.settings = {.temperature = 0}, .wants_logprob = true};
+  const Steering with_alternatives_ = {
+      .settings = {.temperature = 0}, .wants_logprob = true, .wants_alternatives = true};
 };
 
 // Finds the fast paths to do without.

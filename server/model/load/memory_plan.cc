@@ -13,7 +13,6 @@ namespace bitsift {
 namespace {
 
 constexpr int kMaxStepTokens = 1 << 14;
-constexpr int64_t kMaxPages = 1 << 26;  // so that a token's slot fits 31 bits
 
 struct DeviceDefaults {
   // Enough to use the device well, and few enough that a long prompt stalls no other stream.
@@ -146,6 +145,9 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   MemoryPlan plan{.limits = {.tokens = tokens,
                              .sequences = options.max_batch,
                              .context = context,
+                             .groups = {StateSpec{}},
+                             .pages = PagesFor(context),
+                             .history_pages = PagesFor(context),
                              .vocabulary = config.vocabulary,
                              .asynchronous = !on_host},
                   .attention = {config.heads, config.kv_heads, config.head_size, options.kv_type},
@@ -224,7 +226,8 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const MemoryBud
     ASSIGN_OR_RETURN(const int64_t bytes, CacheBudget(options, on_host, budget.free, used,
                                                       CeilDiv(wanted, kPageTokens) * page));
     const int least = std::max(options.context, 1);
-    if (bytes / page >= CeilDiv(least, kPageTokens)) return std::min(bytes / page, kMaxPages);
+    if (bytes / page >= CeilDiv(least, kPageTokens))
+      return std::min<int64_t>(bytes / page, kMaxPoolPages);
     return absl::ResourceExhaustedError(
         absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
                         least, MiB(CeilDiv(least, kPageTokens) * page), bytes >> 20));
@@ -240,7 +243,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const MemoryBud
   plan.total_scratch += reserved + padding_pages * page + corrections * int64_t{sizeof(float)};
   if (!on_host) plan.total_scratch += DriverBytes(config, options, backend.memory().total_bytes);
   ASSIGN_OR_RETURN(const int64_t pages, pages_beside(budget.weights + plan.total_scratch));
-  plan.limits.pages = static_cast<int>(pages);
+  plan.limits.pages = plan.limits.history_pages = static_cast<int>(pages);
   if (plan.limits.context > plan.limits.pages * kPageTokens) {
     plan.limits.context = plan.limits.pages * kPageTokens;
     // A GPU's checks go up to the context that it has reserved for.

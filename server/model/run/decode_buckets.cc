@@ -11,12 +11,11 @@ constexpr int kBucketStep = kMostPaddingSequences + 1;
 }  // namespace
 
 bool IsRepeatable(const StepPlan& plan) {
-  const size_t runs = plan.runs.size();
   const auto is_like_first = [&](const StepPlan::Run& run) {
-    return run.precision == plan.runs[0].precision;
+    return run.length == 1 && run.samples == 1 && run.precision == plan.runs[0].precision;
   };
-  return runs <= size_t{kMostRepeatedSequences} && plan.tokens.size() == runs &&
-         plan.samples.size() == runs && std::ranges::all_of(plan.runs, is_like_first);
+  return std::ssize(plan.runs) <= kMostRepeatedSequences &&
+         std::ranges::all_of(plan.runs, is_like_first);
 }
 
 void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded) {
@@ -25,12 +24,14 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
       runs < kBucketStep ? std::bit_ceil(plan.runs.size()) : RoundUp(runs, kBucketStep);
   padded = plan;
   for (int added = 0; runs + added < std::min<int64_t>(bucket, limits.sequences); ++added) {
-    padded.runs.push_back({.length = 1, .precision = plan.runs[0].precision});
+    padded.runs.push_back({.length = 1, .precision = plan.runs[0].precision, .samples = 1});
     padded.tokens.push_back(0);
-    padded.pages.push_back(limits.pages + added);
-    padded.sample_tokens.push_back(runs + added);
-    // So it reads the head in a way that the step does anyway.
+    padded.history_pages.push_back(limits.history_pages + added);
+    // The groups can share a page: at position 0, a layer reads only what it has just written.
+    for (std::vector<int32_t>& tables : padded.pages) tables.push_back(limits.pages + added);
+    // A copy of a real sample, so that padding adds no other way of reading the head.
     padded.samples.push_back(plan.samples.back());
+    padded.samples.back().token = runs + added;
   }
 }
 

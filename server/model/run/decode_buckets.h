@@ -7,8 +7,8 @@
 
 namespace bitsift {
 
-// The most sequences that are added to a step. Each has a page of its own, after those of the
-// cache.
+// The most sequences that are added to a step. Each has a page of its own after StepLimits::pages,
+// and another after StepLimits::history_pages.
 inline constexpr int kMostPaddingSequences = 7;
 
 inline constexpr int kMostRepeatedSequences = 128;
@@ -17,8 +17,8 @@ inline constexpr int kMostRepeatedSequences = 128;
 // launching kernels one by one would show.
 bool IsRepeatable(const StepPlan& plan);
 
-// Copies such a plan, and adds sequences up to the next size: 1, 2, 4, or a multiple of 8. Their
-// samples come last, and mean nothing.
+// Copies a repeatable plan, and adds sequences up to the next size: 1, 2, 4, or a multiple of 8.
+// Their samples come last, and mean nothing.
 void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded);
 
 // The most keys that steps of up to this many sequences can have.

@@ -1,4 +1,4 @@
-// What the engine needs of a model: to run steps over KV pages that the engine hands out.
+// What the engine needs of a model: to run steps over pages of state that the engine hands out.
 #pragma once
 
 #include <array>
@@ -14,9 +14,78 @@ namespace bitsift {
 inline constexpr int kMaxAllowedTokens = 1 << 15;
 inline constexpr int kMaxBiases = 1024;
 inline constexpr int kMaxAlternatives = 20;
+inline constexpr int kMaxPoolPages = 1 << 26;  // so that a token's slot fits 31 bits
 
-// The likeliest tokens at a sample, in no order. A smaller vocabulary leaves the rest impossible.
-using Alternatives = std::array<TokenLogprob, kMaxAlternatives>;
+constexpr int PagesFor(int tokens) {
+  return tokens / kPageTokens + (tokens % kPageTokens > 0 ? 1 : 0);
+}
+
+// What a group of layers keeps of a sequence's past. One page holds kPageTokens positions of all
+// the layers of one group.
+struct StateSpec {
+  // 0 keeps every position. Otherwise a sliding window, as in AttentionOp::window.
+  int window = 0;
+
+  // The index, in its sequence, of the first page that a token at `position` reads.
+  constexpr int FirstPage(int position) const {
+    return AttentionOp{.window = window}.FirstSeenFrom(position) / kPageTokens;
+  }
+
+  // The pages to count on for a sequence of `context` positions. A window's leave room for a chunk
+  // of a prompt beside the window itself; a longer chunk runs only if there are pages to spare.
+  int PagesToRun(int context) const;
+
+  bool operator==(const StateSpec&) const = default;
+};
+
+// The fewest pages with which one sequence of `context` positions always runs to its end.
+int64_t PagesForContext(std::span<const StateSpec> groups, int context);
+
+// The longest context, up to `most`, for which `pages` are enough. 0 if there is none.
+int ContextForPages(std::span<const StateSpec> groups, int64_t pages, int most);
+
+// How many history pages go with a pool of `pages`, so that history is seldom what runs out first.
+int64_t HistoryPagesFor(std::span<const StateSpec> groups, int64_t pages, int context,
+                        int sequences);
+
+// Fixed when a model is loaded.
+struct StepLimits {
+  int tokens = 0;     // in a step; at least `sequences`
+  int sequences = 0;  // in a step
+  int context = 0;    // positions in a sequence
+  // Several groups may have equal specs. All of them draw page ids from one pool.
+  std::vector<StateSpec> groups;
+  int pages = 0;  // in that pool; at least PagesForContext(groups, context)
+  // The token ids that penalties read have a pool of their own, so that they outlive the pages that
+  // a window frees. At least PagesFor(context).
+  int history_pages = 0;
+  int vocabulary = 0;  // token ids are below this
+  // Whether Submit returns before the step is done, so that planning one ahead hides the host.
+  bool asynchronous = false;
+  Codec codec = Codec::kF32;  // of the layers. Only with kInt4Plus4 may a run be coarse.
+  // If not 0, LongRoPE turns all the keys of a sequence by other angles once it is longer than
+  // this.
+  int short_context = 0;
+};
+
+// How a request's tokens are picked. It is made once, and each of the request's samples points to
+// it.
+struct Steering {
+  SamplingSettings settings;
+  int32_t prompt_tokens = 0;  // where the reply starts, for the penalties
+  bool wants_logprob = false;
+  bool wants_alternatives = false;  // only with `wants_logprob`
+  // If not empty, the only tokens that may be drawn: ascending, and at most kMaxAllowedTokens.
+  std::vector<int32_t> allowed_tokens;
+  std::vector<LogitBias> biases;  // at most kMaxBiases, of distinct tokens
+};
+
+// The tokens that a format allows at one sample, in place of Steering::allowed_tokens. At most one
+// of the two forms is set.
+struct TokenFilter {
+  std::span<const int32_t> listed;  // as Steering::allowed_tokens
+  std::span<const uint32_t> mask;   // as MaskOp takes it, in place of a long list
+};
 
 // One step's work, as flat arrays that keep their capacity from step to step.
 struct StepPlan {
@@ -25,44 +94,64 @@ struct StepPlan {
     int32_t position = 0;
     int32_t length = 0;
     Precision precision = Precision::kFull;
-    // These three, unless empty, steer the one sample of the run that is not forced.
-    // The only tokens that it may be: ascending, and at most kMaxAllowedTokens.
-    std::span<const int32_t> allowed_tokens;
-    // The same as MaskOp takes it, in place of a long list.
-    std::span<const uint32_t> mask;
-    std::span<const LogitBias> biases;  // at most kMaxBiases, of distinct tokens
-    bool wants_alternatives = false;    // for its samples, which must want their log-probability
-    // Whether it takes LongRoPE's short factors, as its cached keys did. It then ends within
-    // StepLimits::short_context.
+    // Whether the run takes LongRoPE's short factors, as its cached keys did. Such a run ends
+    // within StepLimits::short_context.
     bool short_rope = false;
+    int32_t samples = 0;  // how many of the plan's are this run's
+
+    int32_t end() const { return position + length; }
   };
 
+  // At most one sample of a run is drawn under biases, allowed tokens or a filter.
+  struct Sample {
+    int32_t token = 0;  // the index in `tokens` of the token that the sample follows
+    const Steering* steering = nullptr;
+    int32_t forced_token = kNoToken;  // if set, it is the result, and nothing is drawn
+    TokenFilter filter;
+  };
+
+  // Makes it a plan of no runs, for a model with so many groups.
+  void Clear(size_t groups);
+
   std::vector<Run> runs;
-  // All runs' tokens, in order. One that the previous step samples is a PendingToken.
-  std::vector<int32_t> tokens;
-  // Each run's page table, in order: exactly the pages up to that of its last token.
-  std::vector<int32_t> pages;
-  // For each sample: the index in `tokens` of the token that it follows, and how to pick it. A
-  // step has at most StepLimits::tokens samples, and may have none.
-  std::vector<int32_t> sample_tokens;
-  std::vector<SampleRequest> samples;
+  // The arrays below have each run's part in turn.
+  std::vector<int32_t> tokens;  // One that the previous step samples is a PendingToken.
+  std::vector<Sample> samples;  // at most StepLimits::tokens, and perhaps none
+  // A run's history table lists the pages from position 0 up to that of the run's last token.
+  std::vector<int32_t> history_pages;
+  // For each group. A run's table starts at the group's FirstPage(run.position), and ends as the
+  // history table does. Steps run in order, so a page that one step reads for the last time may be
+  // written by the next, even while the first is in flight.
+  std::vector<std::vector<int32_t>> pages;
   // For checks: every sample that can use the selective head does, whether or not that pays.
   bool always_scans = false;
 };
 
-// Fixed when a model is loaded.
-struct StepLimits {
-  int tokens = 0;      // in a step; at least `sequences`
-  int sequences = 0;   // in a step
-  int context = 0;     // positions in a sequence
-  int pages = 0;       // in the KV cache; enough for one sequence of `context` tokens
-  int vocabulary = 0;  // token ids are below this
-  // Whether Submit returns before the step is done, so that planning one ahead hides the host.
-  bool asynchronous = false;
-  Codec codec = Codec::kF32;  // of the layers. Only with kInt4Plus4 may a run be coarse.
-  // If not 0, LongRoPE turns all the keys of a sequence by other angles once it is longer than
-  // this.
-  int short_context = 0;
+// The likeliest tokens at a sample, in no order. A smaller vocabulary leaves the rest impossible.
+using Alternatives = std::array<TokenLogprob, kMaxAlternatives>;
+
+struct RunResult {
+  std::span<const SampleResult> samples;
+  std::span<const Alternatives> alternatives;  // one for each sample, if any of them wants them
+};
+
+// Where a runner keeps the results of one step.
+class StepResults {
+ public:
+  // Makes room for the results of `plan`, for the runner to fill in.
+  void Reset(const StepPlan& plan);
+
+  // For each of the plan's samples. There are no alternatives unless a sample wants them.
+  std::span<SampleResult> samples() { return samples_; }
+  std::span<Alternatives> alternatives() { return alternatives_; }
+
+  // The same, for each of the plan's runs.
+  std::span<const RunResult> runs() const { return runs_; }
+
+ private:
+  std::vector<SampleResult> samples_;
+  std::vector<Alternatives> alternatives_;
+  std::vector<RunResult> runs_;
 };
 
 // One thread at a time may use it.
@@ -74,15 +163,13 @@ class StepRunner {
 
   virtual const StepLimits& limits() const = 0;
 
-  // Queues a step of at least one token. Steps run in order. The plan is not needed afterwards.
+  // Queues a step of at least one token. Steps run in order. Neither the plan nor what it points to
+  // is needed afterwards.
   virtual void Submit(const StepPlan& plan) = 0;
 
-  // Waits for the oldest step in flight, and returns a result for each of its samples, valid until
-  // the next Submit or Collect. An error is the device's, and final.
-  virtual absl::StatusOr<std::span<const SampleResult>> Collect() = 0;
-
-  // For each of those samples, if a run of the step wanted them, and otherwise empty.
-  virtual std::span<const Alternatives> alternatives() const { return {}; }
+  // Waits for the oldest step in flight, and returns a result for each of its runs, valid until the
+  // next Submit or Collect. An error is the device's, and final.
+  virtual absl::StatusOr<std::span<const RunResult>> Collect() = 0;
 
   // The bytes of packed weights that all steps so far have needed.
   virtual int64_t decoded_bytes() const { return 0; }

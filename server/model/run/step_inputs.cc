@@ -2,155 +2,263 @@
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "kernels/quant/quant_matrix.h"
 
 namespace bitsift {
+
+// All that the places of a step's arrays depend on.
+struct StagedCounts {
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+  int64_t samples = 0;
+  int64_t groups = 0;
+  // Totals over all runs.
+  int64_t pages = 0;  // of the history and of every group
+  int64_t allowed_tokens = 0;
+  int64_t mask_words = 0;
+  int64_t biases = 0;
+};
+
+// Gives arrays their offsets, one after another, which are the same on the host and on the device.
+struct StagingCursor {
+  std::byte* host = nullptr;
+  std::byte* device = nullptr;
+  int64_t bytes = 0;
+};
+
+// An array that is filled in order, and never past the room that it was given.
+template <typename T>
+class StagedArray {
+ public:
+  StagedArray(StagingCursor& cursor, int64_t room)
+      : cursor_(cursor), offset_(cursor.bytes), room_(room) {
+    constexpr int64_t kAlignment = 16;
+    cursor.bytes += RoundUp(room * int64_t{sizeof(T)}, kAlignment);
+  }
+
+  // Returns the new elements, for the caller to set.
+  std::span<T> Extend(int64_t count) {
+    CHECK(size_ + count <= room_);
+    T* const first = reinterpret_cast<T*>(cursor_.host + offset_) + size_;
+    size_ += count;
+    return {first, static_cast<size_t>(count)};
+  }
+  void Add(const T& value) { Extend(1).front() = value; }
+  void Append(std::span<const T> values) {
+    std::ranges::copy(values, Extend(std::ssize(values)).begin());
+  }
+
+  int64_t room() const { return room_; }
+  int32_t size() const { return static_cast<int32_t>(size_); }
+  T* device() const { return reinterpret_cast<T*>(cursor_.device + offset_); }
+
+ private:
+  const StagingCursor& cursor_;
+  int64_t offset_;
+  int64_t room_;
+  int64_t size_ = 0;
+};
+
 namespace {
 
-constexpr int64_t kAlignment = 16;
+// A forced sample is not drawn, so none of these three applies to it.
+std::span<const int32_t> AllowedTokensOf(const StepPlan::Sample& sample) {
+  if (sample.forced_token != kNoToken || !sample.filter.mask.empty()) return {};
+  if (!sample.filter.listed.empty()) return sample.filter.listed;
+  return sample.steering->allowed_tokens;
+}
 
-template <typename T>
-int64_t ArrayBytes(int64_t count) {
-  return RoundUp(count * sizeof(T), kAlignment);
+std::span<const uint32_t> MaskOf(const StepPlan::Sample& sample) {
+  if (sample.forced_token != kNoToken) return {};
+  return sample.filter.mask;
+}
+
+std::span<const LogitBias> BiasesOf(const StepPlan::Sample& sample) {
+  if (sample.forced_token != kNoToken) return {};
+  return sample.steering->biases;
 }
 
 // The least of the head that a sample can do with.
-HeadMode ModeOf(const StepPlan::Run& run, const SampleRequest& sample, bool coarse_head) {
-  const bool coarse = run.precision == Precision::kCoarse;
-  if (!run.allowed_tokens.empty() && sample.forced_token == kNoToken)
+HeadMode ModeOf(const StepPlan::Sample& sample, Precision precision, bool coarse_head) {
+  const bool coarse = precision == Precision::kCoarse;
+  if (!AllowedTokensOf(sample).empty())
     return coarse && coarse_head ? HeadMode::kAllowedCoarse : HeadMode::kAllowed;
   if (coarse) return coarse_head ? HeadMode::kCoarse : HeadMode::kWhole;
+  const Steering& steering = *sample.steering;
+  if (steering.wants_logprob || sample.forced_token != kNoToken) return HeadMode::kWhole;
   // A penalty or a bias could lift a token that the scan has ruled out.
-  const SamplingSettings& settings = sample.settings;
+  const SamplingSettings& settings = steering.settings;
   const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-                         settings.frequency_penalty != 0 || !run.biases.empty();
-  if (penalized || sample.want_logprob || sample.forced_token != kNoToken) return HeadMode::kWhole;
+                         settings.frequency_penalty != 0;
+  if (penalized || !steering.biases.empty()) return HeadMode::kWhole;
   const int32_t top_k = TopKOf(settings);
   return top_k > 0 && top_k <= kMaxRescoredTopK ? HeadMode::kScanned : HeadMode::kWhole;
 }
 
+StagedCounts CountsOf(const StepPlan& plan) {
+  StagedCounts counts = {.tokens = std::ssize(plan.tokens),
+                         .sequences = std::ssize(plan.runs),
+                         .samples = std::ssize(plan.samples),
+                         .groups = std::ssize(plan.pages),
+                         .pages = std::ssize(plan.history_pages)};
+  for (const std::vector<int32_t>& table : plan.pages) counts.pages += std::ssize(table);
+  for (const StepPlan::Sample& sample : plan.samples) {
+    counts.allowed_tokens += std::ssize(AllowedTokensOf(sample));
+    counts.mask_words += std::ssize(MaskOf(sample));
+    counts.biases += std::ssize(BiasesOf(sample));
+  }
+  return counts;
+}
+
+StagedCounts LargestCounts(const StepLimits& limits) {
+  const int64_t sequences = limits.sequences;
+  // Sequences that share pages each list them.
+  const int64_t dense_tables = sequences * PagesFor(limits.context);
+  int64_t pages = dense_tables;
+  for (const StateSpec& group : limits.groups) {
+    // Beside its tokens, a run lists one window, and a part of a page at each end.
+    const int64_t windows = sequences * (PagesFor(group.window) + 2) + PagesFor(limits.tokens);
+    pages += group.window == 0 ? dense_tables : std::min(dense_tables, windows);
+  }
+  return {.tokens = limits.tokens,
+          .sequences = sequences,
+          .samples = limits.tokens,
+          .groups = std::ssize(limits.groups),
+          .pages = pages,
+          .allowed_tokens = sequences * std::min(limits.vocabulary, kMaxAllowedTokens),
+          .mask_words = sequences * MaskWords(limits.vocabulary),
+          .biases = sequences * std::min(limits.vocabulary, kMaxBiases)};
+}
+
 }  // namespace
 
-// Lays arrays out one after another, at the same offsets on both sides.
-class StepStager::Block {
- public:
-  template <typename T>
-  struct Array {
-    T* host;
-    T* device;
-  };
+// The one statement of the layout, from which the staging memory's size is derived too.
+struct StepStager::Arrays {
+  const StagedCounts counts;
+  StagingCursor cursor;
 
-  Block(std::byte* host, std::byte* device) : host_(host), device_(device) {}
-
-  template <typename T>
-  Array<T> Add(int64_t count) {
-    const int64_t offset = bytes_;
-    bytes_ += ArrayBytes<T>(count);
-    return {reinterpret_cast<T*>(host_ + offset), reinterpret_cast<T*>(device_ + offset)};
-  }
-
-  template <typename T>
-  T* Copy(const std::vector<T>& values) {
-    const Array<T> array = Add<T>(std::ssize(values));
-    std::ranges::copy(values, array.host);
-    return array.device;
-  }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  std::byte* host_;
-  std::byte* device_;
-  int64_t bytes_ = 0;
+  StagedArray<int32_t> tokens{cursor, counts.tokens};
+  StagedArray<int32_t> positions{cursor, counts.tokens};
+  StagedArray<int32_t> token_sequences{cursor, counts.tokens};
+  StagedArray<int32_t> short_tokens{cursor, counts.tokens};
+  StagedArray<int32_t> run_starts{cursor, counts.sequences + 1};
+  StagedArray<int32_t> page_starts{cursor, (1 + counts.groups) * counts.sequences};
+  StagedArray<int32_t> sample_tokens{cursor, counts.samples};
+  StagedArray<SampleRequest> sample_requests{cursor, counts.samples};
+  // Arrays whose lengths change from one decode step to the next come last, and all page tables are
+  // one array. So every pointer that a replayed graph holds stays where it was.
+  StagedArray<int32_t> pages{cursor, counts.pages};
+  StagedArray<int32_t> allowed_tokens{cursor, counts.allowed_tokens};
+  StagedArray<int32_t> allowed_starts{cursor, counts.allowed_tokens > 0 ? counts.samples + 1 : 0};
+  StagedArray<uint32_t> masks{cursor, counts.mask_words};
+  StagedArray<int32_t> row_masks{cursor, counts.mask_words > 0 ? counts.samples : 0};
+  StagedArray<LogitBias> biases{cursor, counts.biases};
+  StagedArray<int32_t> bias_starts{cursor, counts.biases > 0 ? counts.samples + 1 : 0};
 };
 
 int64_t MaxStepInputBytes(const StepLimits& limits) {
-  // Sequences that share pages each list them.
-  const int64_t pages = limits.sequences * CeilDiv(limits.context, kPageTokens);
-  const int64_t allowed =
-      int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxAllowedTokens);
-  const int64_t steering =
-      2 * ArrayBytes<int32_t>(limits.tokens + 1) +
-      ArrayBytes<uint32_t>(int64_t{limits.sequences} * MaskWords(limits.vocabulary)) +
-      ArrayBytes<LogitBias>(int64_t{limits.sequences} * std::min(limits.vocabulary, kMaxBiases));
-  return steering + 5 * ArrayBytes<int32_t>(limits.tokens) +
-         3 * ArrayBytes<int32_t>(limits.sequences + 1) + ArrayBytes<int32_t>(pages) +
-         ArrayBytes<int32_t>(allowed) + ArrayBytes<SampleRequest>(limits.tokens);
+  StepStager::Arrays largest = {LargestCounts(limits)};
+  return largest.cursor.bytes;
 }
 
 StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
-                             std::vector<int32_t>& rows, std::byte* staging, std::byte* device) {
-  Block block(staging, device);
-  StepInputs inputs;
-  StageRuns(plan, previous_rows, block, inputs);
-  StageSamples(plan, rows, block, inputs);
-  // What varies in length comes last, so that steps of one size agree in the places of the rest.
-  inputs.batch.pages = block.Copy(plan.pages);
-  inputs.allowed = block.Copy(allowed_);
-  inputs.allowed_starts = block.Copy(allowed_starts_);
-  StageSteering(plan, rows, block, inputs);
-  inputs.bytes = block.bytes();
+                             std::vector<int32_t>& rows, std::span<std::byte> staging,
+                             std::byte* device) {
+  Arrays arrays = {CountsOf(plan), {staging.data(), device}};
+  CHECK(arrays.cursor.bytes <= std::ssize(staging));
+  StepInputs inputs = {.bytes = arrays.cursor.bytes};
+  OrderRuns(plan);
+  StageTokens(plan, previous_rows, arrays, inputs);
+  StagePages(plan, arrays, inputs);
+  StageSamples(plan, rows, arrays, inputs);
+  StageSteering(arrays, inputs);
   return inputs;
 }
 
-void StepStager::StageRuns(const StepPlan& plan, std::span<const int32_t> previous_rows,
-                           Block& block, StepInputs& inputs) {
-  Batch& batch = inputs.batch;
-  batch = {.tokens = static_cast<int>(plan.tokens.size()),
-           .sequences = static_cast<int>(plan.runs.size())};
-  const auto tokens = block.Add<int32_t>(batch.tokens);
-  const auto positions = block.Add<int32_t>(batch.tokens);
-  const auto token_sequences = block.Add<int32_t>(batch.tokens);
-  const auto short_tokens = block.Add<int32_t>(batch.tokens);
-  const auto run_starts = block.Add<int32_t>(batch.sequences + 1);
-  const auto page_starts = block.Add<int32_t>(batch.sequences);
-  moves_.resize(batch.tokens);
-
-  int32_t sequence = 0;
-  int32_t token = 0;
+void StepStager::OrderRuns(const StepPlan& plan) {
+  placed_runs_.clear();
+  run_places_.resize(plan.runs.size());
   for (const Precision precision : {Precision::kCoarse, Precision::kFull}) {
-    inputs.coarse_tokens = token;
-    int32_t planned_token = 0;
-    int32_t page = 0;
-    for (const StepPlan::Run& run : plan.runs) {
+    int32_t first_token = 0;
+    for (size_t i = 0; i < plan.runs.size(); ++i) {
+      const StepPlan::Run& run = plan.runs[i];
       if (run.precision == precision) {
-        run_starts.host[sequence] = token;
-        page_starts.host[sequence] = page;
-        for (int i = 0; i < run.length; ++i, ++token) {
-          const int32_t id = plan.tokens[planned_token + i];
-          tokens.host[token] = id >= 0 ? id : PendingToken(previous_rows[PendingToken(id)]);
-          positions.host[token] = run.position + i;
-          token_sequences.host[token] = sequence;
-          short_tokens.host[token] = run.short_rope ? 1 : 0;
-          moves_[planned_token + i] = {&run, token};
-        }
-        ++sequence;
-        batch.longest_run = std::max(batch.longest_run, run.length);
-        batch.longest_context = std::max(batch.longest_context, run.position + run.length);
+        run_places_[i] = static_cast<int32_t>(placed_runs_.size());
+        placed_runs_.push_back({&run, first_token});
       }
-      planned_token += run.length;
-      page += CeilDiv(run.position + run.length, kPageTokens);
+      first_token += run.length;
     }
+    CHECK(first_token == std::ssize(plan.tokens));
   }
-  run_starts.host[sequence] = token;
-
-  inputs.tokens = tokens.device;
-  inputs.short_tokens = short_tokens.device;
-  batch.positions = positions.device;
-  batch.token_sequences = token_sequences.device;
-  batch.run_starts = run_starts.device;
-  batch.page_starts = page_starts.device;
 }
 
+void StepStager::StageTokens(const StepPlan& plan, std::span<const int32_t> previous_rows,
+                             Arrays& arrays, StepInputs& inputs) {
+  Batch& batch = inputs.batch;
+  token_places_.resize(plan.tokens.size());
+  for (const auto [run, first_token] : placed_runs_) {
+    arrays.run_starts.Add(arrays.tokens.size());
+    for (int i = 0; i < run->length; ++i) {
+      const int32_t id = plan.tokens[first_token + i];
+      token_places_[first_token + i] = arrays.tokens.size();
+      // PendingToken is its own inverse: it also gives the sample that a pending token stands for.
+      arrays.tokens.Add(id >= 0 ? id : PendingToken(previous_rows[PendingToken(id)]));
+      arrays.positions.Add(run->position + i);
+      arrays.token_sequences.Add(batch.sequences);
+      arrays.short_tokens.Add(run->short_rope ? 1 : 0);
+    }
+    ++batch.sequences;
+    batch.longest_run = std::max(batch.longest_run, run->length);
+    batch.longest_context = std::max(batch.longest_context, run->end());
+    if (run->precision == Precision::kCoarse) inputs.coarse_tokens += run->length;
+  }
+  batch.tokens = arrays.tokens.size();
+  arrays.run_starts.Add(batch.tokens);
+
+  inputs.tokens = arrays.tokens.device();
+  inputs.short_tokens = arrays.short_tokens.device();
+  batch.positions = arrays.positions.device();
+  batch.token_sequences = arrays.token_sequences.device();
+  batch.run_starts = arrays.run_starts.device();
+}
+
+void StepStager::StagePages(const StepPlan& plan, Arrays& arrays, StepInputs& inputs) {
+  const auto stage = [&](StateSpec spec, std::span<const int32_t> tables) {
+    const std::span<int32_t> starts = arrays.page_starts.Extend(std::ssize(plan.runs));
+    int32_t table = arrays.pages.size();
+    for (size_t i = 0; i < plan.runs.size(); ++i) {
+      // Kernels index a table from position 0, so its start is lowered by the pages that it omits.
+      const int32_t start = table - spec.FirstPage(plan.runs[i].position);
+      starts[run_places_[i]] = start;
+      table = start + PagesFor(plan.runs[i].end());
+    }
+    arrays.pages.Append(tables);
+    CHECK(table == arrays.pages.size());
+  };
+  CHECK(plan.pages.size() == groups_.size());
+  stage({}, plan.history_pages);
+  for (size_t group = 0; group < groups_.size(); ++group) stage(groups_[group], plan.pages[group]);
+
+  inputs.batch.pages = arrays.pages.device();
+  inputs.batch.page_starts = arrays.page_starts.device();
+  inputs.group_page_starts = arrays.page_starts.device() + plan.runs.size();
+}
+
+// Sets `modes_`.
 Scan StepStager::ChooseModes(const StepPlan& plan) {
   Scan scan;
   modes_.clear();
-  for (size_t i = 0; i < plan.samples.size(); ++i) {
-    modes_.push_back(ModeOf(*moves_[plan.sample_tokens[i]].run, plan.samples[i], coarse_head_));
-    if (modes_.back() != HeadMode::kScanned) continue;
-    ++scan.samples;
-    scan.top_k = scan.top_k || TopKOf(plan.samples[i].settings) > 1;
+  for (const StepPlan::Run& run : plan.runs) {
+    CHECK(modes_.size() + run.samples <= plan.samples.size());
+    for (const auto& sample : std::span(plan.samples).subspan(modes_.size(), run.samples)) {
+      modes_.push_back(ModeOf(sample, run.precision, coarse_head_));
+      if (modes_.back() != HeadMode::kScanned) continue;
+      ++scan.samples;
+      scan.top_k = scan.top_k || TopKOf(sample.steering->settings) > 1;
+    }
   }
+  CHECK(modes_.size() == plan.samples.size());
   if (policy_ != nullptr && scan.samples > 0) {
     // A step that reads the whole head for one sample has it for the others at no cost.
     const bool reads_whole = std::ranges::count(modes_, HeadMode::kWhole) > 0;
@@ -160,71 +268,60 @@ Scan StepStager::ChooseModes(const StepPlan& plan) {
   return {};
 }
 
-void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
+// Gives each sample its row of logits, in the order of the modes.
+void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Arrays& arrays,
                               StepInputs& inputs) {
-  const int count = static_cast<int>(plan.samples.size());
   inputs.scan = ChooseModes(plan);
-  const auto sample_tokens = block.Add<int32_t>(count);
-  const auto requests = block.Add<SampleRequest>(count);
-  rows.resize(count);
-  allowed_.clear();
-  allowed_starts_.assign(1, 0);
-  int32_t row = 0;
+  rows.resize(plan.samples.size());
+  row_samples_.clear();
   for (int mode = 0; mode < kHeadModes; ++mode) {
-    for (int i = 0; i < count; ++i) {
+    for (size_t i = 0; i < plan.samples.size(); ++i) {
       if (modes_[i] != static_cast<HeadMode>(mode)) continue;
-      const auto [run, token] = moves_[plan.sample_tokens[i]];
-      sample_tokens.host[row] = token;
-      requests.host[row] = plan.samples[i];
-      rows[i] = row++;
-      if (static_cast<HeadMode>(mode) < HeadMode::kAllowedCoarse) continue;
-      allowed_.insert(allowed_.end(), run->allowed_tokens.begin(), run->allowed_tokens.end());
-      allowed_starts_.push_back(static_cast<int32_t>(allowed_.size()));
-      inputs.most_allowed = std::max<int>(inputs.most_allowed, run->allowed_tokens.size());
+      const StepPlan::Sample& sample = plan.samples[i];
+      const Steering& steering = *sample.steering;
+      rows[i] = inputs.samples++;
+      row_samples_.push_back(&sample);
+      arrays.sample_tokens.Add(token_places_[sample.token]);
+      arrays.sample_requests.Add(
+          {steering.settings, steering.prompt_tokens, sample.forced_token, steering.wants_logprob});
+      inputs.wants_alternatives = inputs.wants_alternatives || steering.wants_alternatives;
     }
-    inputs.mode_starts[mode + 1] = row;
+    inputs.mode_starts[mode + 1] = inputs.samples;
   }
-  inputs.samples = count;
-  inputs.sample_tokens = sample_tokens.device;
-  inputs.sample_requests = requests.device;
+  inputs.sample_tokens = arrays.sample_tokens.device();
+  inputs.sample_requests = arrays.sample_requests.device();
 }
 
-void StepStager::StageSteering(const StepPlan& plan, std::span<const int32_t> rows, Block& block,
-                               StepInputs& inputs) {
-  steering_.assign(rows.size(), nullptr);
-  int64_t mask_words = 0;
-  int64_t bias_count = 0;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const StepPlan::Run& run = *moves_[plan.sample_tokens[i]].run;
-    inputs.wants_alternatives = inputs.wants_alternatives || run.wants_alternatives;
-    if (plan.samples[i].forced_token != kNoToken) continue;
-    steering_[rows[i]] = &run;
-    mask_words += std::ssize(run.mask);
-    bias_count += std::ssize(run.biases);
-  }
-  if (mask_words > 0) {
-    auto row_masks = block.Add<int32_t>(inputs.samples);
-    auto masks = block.Add<uint32_t>(mask_words);
-    int32_t count = 0;
-    for (const StepPlan::Run* run : steering_) {
-      const bool masked = run != nullptr && !run->mask.empty();
-      *row_masks.host++ = masked ? count++ : kNoMask;
-      if (masked) masks.host = std::ranges::copy(run->mask, masks.host).out;
+void StepStager::StageSteering(Arrays& arrays, StepInputs& inputs) const {
+  if (arrays.allowed_tokens.room() > 0) {
+    const int first_row = inputs.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];
+    arrays.allowed_starts.Add(0);
+    for (const StepPlan::Sample* sample : std::span(row_samples_).subspan(first_row)) {
+      const std::span<const int32_t> allowed = AllowedTokensOf(*sample);
+      arrays.allowed_tokens.Append(allowed);
+      arrays.allowed_starts.Add(arrays.allowed_tokens.size());
+      inputs.most_allowed = std::max(inputs.most_allowed, static_cast<int>(allowed.size()));
     }
-    inputs.row_masks = row_masks.device;
-    inputs.masks = masks.device;
+    inputs.allowed = arrays.allowed_tokens.device();
+    inputs.allowed_starts = arrays.allowed_starts.device();
   }
-  if (bias_count > 0) {
-    auto starts = block.Add<int32_t>(inputs.samples + 1);
-    const auto biases = block.Add<LogitBias>(bias_count);
-    LogitBias* end = biases.host;
-    *starts.host = 0;
-    for (const StepPlan::Run* run : steering_) {
-      if (run != nullptr) end = std::ranges::copy(run->biases, end).out;
-      *++starts.host = static_cast<int32_t>(end - biases.host);
+  if (arrays.masks.room() > 0) {
+    int32_t masks = 0;
+    for (const StepPlan::Sample* sample : row_samples_) {
+      arrays.row_masks.Add(MaskOf(*sample).empty() ? kNoMask : masks++);
+      arrays.masks.Append(MaskOf(*sample));
     }
-    inputs.bias_starts = starts.device;
-    inputs.biases = biases.device;
+    inputs.masks = arrays.masks.device();
+    inputs.row_masks = arrays.row_masks.device();
+  }
+  if (arrays.biases.room() > 0) {
+    arrays.bias_starts.Add(0);
+    for (const StepPlan::Sample* sample : row_samples_) {
+      arrays.biases.Append(BiasesOf(*sample));
+      arrays.bias_starts.Add(arrays.biases.size());
+    }
+    inputs.biases = arrays.biases.device();
+    inputs.bias_starts = arrays.bias_starts.device();
   }
 }
 

@@ -1,4 +1,4 @@
-// A step's plan as one block of memory, so that one copy takes it to the device.
+// A step's plan as one piece of memory, so that one copy takes it to the device.
 #pragma once
 
 #include <array>
@@ -22,10 +22,19 @@ enum class HeadMode {
 };
 inline constexpr int kHeadModes = 5;
 
-// Pointers into the block on the device. Coarse runs come first, and samples are in the order of
-// their modes, so that each kind is one range.
+// Pointers into the uploaded memory. Coarse runs come first, and samples are in the order of their
+// modes, so that each kind is one range. Steps with as many tokens, runs and samples have the same
+// pointers, but for those of allowed tokens, masks and biases.
 struct StepInputs {
-  Batch batch;
+  // The batch with the page tables of one of StepLimits::groups.
+  Batch BatchOf(int group) const {
+    Batch of_group = batch;
+    of_group.page_starts = group_page_starts + int64_t{group} * batch.sequences;
+    return of_group;
+  }
+
+  Batch batch;                                 // with the page tables of the token history
+  const int32_t* group_page_starts = nullptr;  // [groups][batch.sequences]
   int32_t* tokens = nullptr;
   int coarse_tokens = 0;
   const int32_t* short_tokens = nullptr;  // as AttentionOp takes them
@@ -46,50 +55,53 @@ struct StepInputs {
   const LogitBias* biases = nullptr;
   bool wants_alternatives = false;
 
-  int64_t bytes = 0;  // of the block
+  int64_t bytes = 0;  // to upload
 };
 
-// The size of the largest block. It does not depend on limits.pages.
+// The size of the largest step's inputs. It does not depend on the sizes of the pools of pages.
 int64_t MaxStepInputBytes(const StepLimits& limits);
 
 class StepStager {
  public:
-  // Without a policy, no sample is kScanned. It must outlive the stager. `coarse_head` is as in
-  // Precisions.
-  explicit StepStager(ScanPolicy* policy, bool coarse_head = true)
-      : policy_(policy), coarse_head_(coarse_head) {}
+  // Without a policy, no sample is kScanned; a policy must outlive the stager. `coarse_head` is as
+  // in Precisions.
+  StepStager(std::span<const StateSpec> groups, ScanPolicy* policy, bool coarse_head = true)
+      : groups_(groups.begin(), groups.end()), policy_(policy), coarse_head_(coarse_head) {}
 
-  // Writes the block to `staging`, for the caller to upload to `device`. Sets `rows` to the place
-  // of each of the plan's samples, as `previous_rows` has them for the step before.
+  // Writes the inputs to `staging`, for the caller to upload to `device`; they must fit. Sets
+  // `rows` to the place of each of the plan's samples, as `previous_rows` has them for the step
+  // before.
   StepInputs Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
-                   std::vector<int32_t>& rows, std::byte* staging, std::byte* device);
+                   std::vector<int32_t>& rows, std::span<std::byte> staging, std::byte* device);
+
+  // The arrays of one step, on the host and on the device.
+  struct Arrays;
 
  private:
-  class Block;
+  void OrderRuns(const StepPlan& plan);
+  void StageTokens(const StepPlan& plan, std::span<const int32_t> previous_rows, Arrays& arrays,
+                   StepInputs& inputs);
+  void StagePages(const StepPlan& plan, Arrays& arrays, StepInputs& inputs);
+  Scan ChooseModes(const StepPlan& plan);
+  void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Arrays& arrays,
+                    StepInputs& inputs);
+  void StageSteering(Arrays& arrays, StepInputs& inputs) const;
 
-  // Where a token of the plan came from, and went.
-  struct Move {
+  // A run of the plan, in the device's order.
+  struct PlacedRun {
     const StepPlan::Run* run;
-    int32_t token;
+    int32_t first_token;  // in the plan
   };
 
-  void StageRuns(const StepPlan& plan, std::span<const int32_t> previous_rows, Block& block,
-                 StepInputs& inputs);
-  // Sets `modes_`.
-  Scan ChooseModes(const StepPlan& plan);
-  void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Block& block,
-                    StepInputs& inputs);
-  void StageSteering(const StepPlan& plan, std::span<const int32_t> rows, Block& block,
-                     StepInputs& inputs);
-
+  std::vector<StateSpec> groups_;
   ScanPolicy* policy_;
   bool coarse_head_;
   // Members only so that they keep their capacity.
-  std::vector<Move> moves_;
-  std::vector<HeadMode> modes_;  // for each of the plan's samples
-  std::vector<int32_t> allowed_;
-  std::vector<int32_t> allowed_starts_;
-  std::vector<const StepPlan::Run*> steering_;  // for each row of samples; null if it is forced
+  std::vector<PlacedRun> placed_runs_;
+  std::vector<int32_t> run_places_;    // for each of the plan's runs, its sequence in the batch
+  std::vector<int32_t> token_places_;  // for each of the plan's tokens, its index in the batch
+  std::vector<HeadMode> modes_;        // for each of the plan's samples
+  std::vector<const StepPlan::Sample*> row_samples_;  // for each row of logits
 };
 
 }  // namespace bitsift

@@ -121,7 +121,8 @@ absl::Status Transformer::AllocateBuffers(const Precisions& precisions,
   }
   ASSIGN_OR_RETURN(head_, Head::Create(*backend_, weights_.model, config_, plan_));
   ASSIGN_OR_RETURN(pass_, LayerPass::Create(*backend_, config_, plan_, options));
-  stager_.emplace(info_.selective_head ? &scan_policy_ : nullptr, precisions.coarse_head);
+  stager_.emplace(limits().groups, info_.selective_head ? &scan_policy_ : nullptr,
+                  precisions.coarse_head);
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(plan_.step_inputs));
   ASSIGN_OR_RETURN(samples_, CopyToDevice(*backend_, std::vector<std::byte>(plan_.samples)));
   ASSIGN_OR_RETURN(history_, backend_->Allocate(plan_.history));
@@ -138,8 +139,9 @@ StepInputs Transformer::Stage(const StepPlan& plan, bool repeats) {
   const Step& previous = StepNumber(submitted_ + kMaxStepsInFlight - 1);
   Step& step = StepNumber(submitted_);
   if (repeats) PadToBucket(plan, limits(), padded_);
-  StepInputs inputs = stager_->Stage(repeats ? padded_ : plan, previous.rows, step.rows,
-                                     step.staged_inputs.get(), inputs_.get());
+  StepInputs inputs = stager_->Stage(
+      repeats ? padded_ : plan, previous.rows, step.rows,
+      {step.staged_inputs.get(), static_cast<size_t>(plan_.step_inputs)}, inputs_.get());
   step.rows.resize(plan.samples.size());
   return inputs;
 }
@@ -163,8 +165,8 @@ void Transformer::SubmitLayers(const StepPlan& plan, int layers) {
                      (1 + inputs.samples) * sizeof(SampleResult));
   step.scan = inputs.scan;
   step.is_check = plan.always_scans;
-  step.has_alternatives = inputs.wants_alternatives;
-  if (step.has_alternatives) {
+  step.results.Reset(plan);
+  if (inputs.wants_alternatives) {
     backend_->Download(step.downloaded_alternatives.get(), head_->alternatives(),
                        sizeof(TokenLogprob) * inputs.samples * head_->alternative_count());
   }
@@ -181,7 +183,8 @@ bool Transformer::CaptureStep(const StepPlan& plan) {
 
 absl::StatusOr<CheckableModel::Outcome> Transformer::RunStep(const StepPlan& plan, int layers) {
   SubmitLayers(plan, layers);
-  ASSIGN_OR_RETURN(const std::span<const SampleResult> samples, Collect());
+  RETURN_IF_ERROR(Collect().status());
+  const std::span<const SampleResult> samples = StepNumber(collected_ - 1).results.samples();
   Outcome outcome{std::vector<float>(plan.tokens.size() * config_.hidden_size),
                   {samples.begin(), samples.end()}};
   backend_->Download(outcome.residual.data(), pass_->residual(),
@@ -212,24 +215,24 @@ void Transformer::Sample(const StepInputs& inputs) {
                 RescoredRowsIn(samples_));
 }
 
-absl::StatusOr<std::span<const SampleResult>> Transformer::Collect() {
+absl::StatusOr<std::span<const RunResult>> Transformer::Collect() {
   const auto watched = hang_watch_.WatchCall();
-  const Step& step = StepNumber(collected_++);
+  Step& step = StepNumber(collected_++);
   RETURN_IF_ERROR(backend_->Wait(step.done));
   const uint32_t total = *RescoredRowsIn(step.downloaded_samples);
   const uint32_t rescored = total - std::exchange(rescored_rows_, total);
   decoded_bytes_ += reads_.OfRescoring(rescored);
   if (step.scan.samples > 0 && !step.is_check) scan_policy_.Record(step.scan, rescored);
-  results_.clear();
-  for (const int32_t row : step.rows) results_.push_back(ResultsIn(step.downloaded_samples)[row]);
-  alternatives_.resize(step.has_alternatives ? step.rows.size() : 0);
+  for (size_t i = 0; i < step.rows.size(); ++i)
+    step.results.samples()[i] = ResultsIn(step.downloaded_samples)[step.rows[i]];
+  const std::span<Alternatives> alternatives = step.results.alternatives();
   const int64_t count = head_->alternative_count();
-  for (size_t i = 0; i < alternatives_.size(); ++i) {
-    alternatives_[i].fill({.logprob = -kInfinity});
+  for (size_t i = 0; i < alternatives.size(); ++i) {
+    alternatives[i].fill({.logprob = -kInfinity});
     std::copy_n(As<TokenLogprob>(step.downloaded_alternatives) + step.rows[i] * count, count,
-                alternatives_[i].begin());
+                alternatives[i].begin());
   }
-  return results_;
+  return step.results.runs();
 }
 
 absl::Status Transformer::ReadLogits(std::span<float> logits) {

@@ -32,8 +32,7 @@ class Transformer final : public CheckableModel {
   int logit_rows() const override { return plan_.logit_rows; }
 
   void Submit(const StepPlan& plan) override { SubmitLayers(plan, config_.layers); }
-  absl::StatusOr<std::span<const SampleResult>> Collect() override;
-  std::span<const Alternatives> alternatives() const override { return alternatives_; }
+  absl::StatusOr<std::span<const RunResult>> Collect() override;
   int64_t decoded_bytes() const override { return decoded_bytes_; }
   absl::Status ReadLogits(std::span<float> logits) override;
 
@@ -47,7 +46,7 @@ class Transformer final : public CheckableModel {
     Buffer staged_inputs;
     Buffer downloaded_samples;
     Buffer downloaded_alternatives;
-    bool has_alternatives = false;
+    StepResults results;
     Scan scan;
     bool is_check = false;      // so what its scan costs says nothing of requests
     std::vector<int32_t> rows;  // where each of the plan's samples is among them
@@ -96,8 +95,6 @@ class Transformer final : public CheckableModel {
   std::optional<Head> head_;
   std::optional<StepStager> stager_;
   StepPlan padded_;
-  std::vector<SampleResult> results_;  // in the plan's order
-  std::vector<Alternatives> alternatives_;
   std::array<Step, kMaxStepsInFlight> steps_;
   int64_t submitted_ = 0;
   int64_t collected_ = 0;

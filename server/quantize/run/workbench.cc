@@ -88,7 +88,8 @@ StepInputs Workbench::Start(const Matrix& residual) {
                     .token_sequences = As<int32_t>(zeros_),
                     .run_starts = As<int32_t>(run_starts_),
                     .page_starts = As<int32_t>(zeros_),
-                    .pages = As<int32_t>(counting_)}};
+                    .pages = As<int32_t>(counting_)},
+          .group_page_starts = As<int32_t>(zeros_)};
 }
 
 Matrix Workbench::Fetch(const float* from, int64_t rows, int64_t columns) {

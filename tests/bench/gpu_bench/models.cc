@@ -13,7 +13,7 @@ namespace bitsift::bench {
 namespace {
 
 // It reads the whole head, and its log-probability depends on every logit.
-constexpr SampleRequest kScored = {.settings = {.temperature = 0}, .want_logprob = true};
+const Steering kScored = {.settings = {.temperature = 0}, .wants_logprob = true};
 
 bool SameBits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
 

@@ -28,24 +28,27 @@ RandomModel::RandomModel(const Json& model, const Json& gpu) {
   load_seconds_ = watch.seconds();
 }
 
-StepPlan RandomModel::Plan(const Json& runs, const SampleRequest& sample) {
+StepPlan RandomModel::Plan(const Json& runs, const Steering& steering) {
   const StepLimits& limits = model_->limits();
-  StepPlan plan;
+  steering_ = steering;
+  PlanBuilder builder(limits);
+  int sequence = 0;
   for (const RunCase& run : RunsFrom(runs)) {
     if (run.position + run.length > limits.context)
       throw std::runtime_error("a run ends past the model's context");
-    AddRun(run.position, run.length, std::ssize(plan.pages), plan);
-    plan.sample_tokens.push_back(std::ssize(plan.tokens) - 1);
-    plan.samples.push_back(sample);
+    if (run.length > builder.MostTokens(sequence, run.position))
+      throw std::runtime_error(
+          absl::StrFormat("the step has more pages than the limits, which are %d", limits.pages));
+    builder.AddRun(sequence++, run.position, DrawTokens(run.length));
+    builder.AddSample(run.length - 1, &steering_);
   }
-  if (std::ssize(plan.tokens) > limits.tokens || std::ssize(plan.runs) > limits.sequences ||
-      std::ssize(plan.pages) > limits.pages) {
-    throw std::runtime_error(absl::StrFormat(
-        "the step has %d tokens, %d sequences and %d pages, but the limits are %d, %d and %d",
-        plan.tokens.size(), plan.runs.size(), plan.pages.size(), limits.tokens, limits.sequences,
-        limits.pages));
+  StepPlan plan = builder.TakePlan();
+  if (std::ssize(plan.tokens) > limits.tokens || std::ssize(plan.runs) > limits.sequences) {
+    throw std::runtime_error(
+        absl::StrFormat("the step has %d tokens and %d sequences, but the limits are %d and %d",
+                        plan.tokens.size(), plan.runs.size(), limits.tokens, limits.sequences));
   }
-  FillPages(std::ssize(plan.pages));
+  FillPages(builder.touched_pages());
   return plan;
 }
 
@@ -54,32 +57,34 @@ std::vector<std::vector<SampleResult>> RandomModel::Repeat(const StepPlan& plan,
   model_->Submit(plan);
   for (int i = 1; i <= times; ++i) {
     if (i < times) model_->Submit(plan);
-    const std::span<const SampleResult> samples = Require(model_->Collect());
+    std::vector<SampleResult>& samples = results.emplace_back();
+    for (const RunResult& run : Require(model_->Collect()))
+      samples.insert(samples.end(), run.samples.begin(), run.samples.end());
     if (std::ranges::count(samples, kNoToken, &SampleResult::token) > 0)
       throw std::runtime_error("the logits are not finite");
-    results.emplace_back(samples.begin(), samples.end());
   }
   return results;
 }
 
-void RandomModel::AddRun(int position, int length, int first_page, StepPlan& plan) {
-  plan.runs.push_back({position, length});
-  for (int i = 0; i < length; ++i)
-    plan.tokens.push_back(RandomBits(1, drawn_tokens_++) % model_->limits().vocabulary);
-  for (int page = 0; page * kPageTokens < position + length; ++page)
-    plan.pages.push_back(first_page + page);
+std::vector<int32_t> RandomModel::DrawTokens(int count) {
+  std::vector<int32_t> tokens(count);
+  for (int32_t& token : tokens)
+    token = static_cast<int32_t>(RandomBits(1, drawn_tokens_++) % model_->limits().vocabulary);
+  return tokens;
 }
 
 void RandomModel::FillPages(int count) {
+  // Builders hand out the lowest ids first, so these prompts fill the pages of any other plan.
   const StepLimits& limits = model_->limits();
   const int most = std::min(limits.tokens, limits.context) / kPageTokens;
   if (most == 0) throw std::runtime_error("a step and the context must each hold a page");
-  while (filled_pages_ < count) {
-    const int pages = std::min(most, count - filled_pages_);
-    StepPlan prompt;
-    AddRun(0, pages * kPageTokens, filled_pages_, prompt);
-    Repeat(prompt, 1);
-    filled_pages_ += pages;
+  if (!filler_) filler_.emplace(limits);
+  while (filler_->touched_pages() < count) {
+    const int wanted = std::min(most, count - filler_->touched_pages()) * kPageTokens;
+    const int tokens = std::min(wanted, filler_->MostTokens(filling_prompts_, 0));
+    if (tokens == 0) throw std::runtime_error("the KV cache is too small to fill the step's pages");
+    filler_->AddRun(filling_prompts_++, 0, DrawTokens(tokens));
+    Repeat(filler_->TakePlan(), 1);
   }
 }
 

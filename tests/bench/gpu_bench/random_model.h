@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/json.h"
 #include "server/model/model.h"
+#include "server/model/run/plan_builder.h"
 
 namespace bitsift::bench {
 
@@ -20,19 +22,22 @@ class RandomModel {
 
   // A step of random tokens that samples after each of its runs, which are as RunsFrom takes them.
   // No two share a page. Pages are filled first, from random prompts, so attention reads true keys
-  // and values, and the step gives the same results however often it runs.
-  StepPlan Plan(const Json& runs, const SampleRequest& sample);
+  // and values, and the step gives the same results however often it runs. The plan is valid until
+  // the next call.
+  StepPlan Plan(const Json& runs, const Steering& steering);
 
   // Runs the step so many times, with the next queued behind each, and gives each one's results.
   std::vector<std::vector<SampleResult>> Repeat(const StepPlan& plan, int times);
 
  private:
-  void AddRun(int position, int length, int first_page, StepPlan& plan);
+  std::vector<int32_t> DrawTokens(int count);
   void FillPages(int count);
 
   std::unique_ptr<Model> model_;
   double load_seconds_ = 0;
-  int filled_pages_ = 0;
+  Steering steering_;                  // of the last plan
+  std::optional<PlanBuilder> filler_;  // whose prompts have filled the pages so far
+  int filling_prompts_ = 0;
   uint64_t drawn_tokens_ = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <limits>
 #include <span>
-#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -40,31 +39,33 @@ class CountingModel final : public Model {
   }
 
   void Submit(const StepPlan& plan) override {
-    results_.clear();
+    results_.Reset(plan);
     for (size_t i = 0; i < plan.samples.size(); ++i) {
-      const int32_t next = plan.tokens[plan.sample_tokens[i]] + 1;
+      const int32_t next = plan.tokens[plan.samples[i].token] + 1;
       const int32_t forced = plan.samples[i].forced_token;
       const int32_t token = forced == kNoToken ? next : forced;
-      results_.push_back({.token = token, .logprob = token == next ? -1.0F : -9.0F});
+      results_.samples()[i] = {.token = token, .logprob = token == next ? -1.0F : -9.0F};
     }
   }
 
-  absl::StatusOr<std::span<const SampleResult>> Collect() override {
+  absl::StatusOr<std::span<const RunResult>> Collect() override {
     const auto allowed = [this] { return steps_allowed_ > 0; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&allowed));
     --steps_allowed_;
     if (broken_) return absl::InternalError("it fell off the bus");
-    return results_;
+    return results_.runs();
   }
 
  private:
   const StepLimits limits_ = {.tokens = 256,
                               .sequences = kBatch,
                               .context = kContext,
-                              .pages = kBatch * kContext / kPageTokens,
+                              .groups = {StateSpec{}},
+                              .pages = kBatch * PagesFor(kContext),
+                              .history_pages = kBatch * PagesFor(kContext),
                               .vocabulary = kVocabulary};
   const ModelInfo info_;
-  std::vector<SampleResult> results_;
+  StepResults results_;
 
   absl::Mutex mutex_;
   int64_t steps_allowed_ ABSL_GUARDED_BY(mutex_) = kNoLimit;

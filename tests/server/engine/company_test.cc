@@ -63,7 +63,7 @@ class GroupEngine final : private StepRunner {
     const std::lock_guard pass(gate_);
     model_.Submit(plan);
   }
-  absl::StatusOr<std::span<const SampleResult>> Collect() override { return model_.Collect(); }
+  absl::StatusOr<std::span<const RunResult>> Collect() override { return model_.Collect(); }
 
   Model& model_;
   std::mutex gate_;

@@ -49,8 +49,7 @@ class Gate {
 class EngineTest : public testing::TestWithParam<bool> {
  protected:
   static StepLimits Limits(int pages = kFakeLimits.pages) {
-    StepLimits limits = kFakeLimits;
-    limits.pages = pages;
+    StepLimits limits = WithPages(kFakeLimits, pages);
     limits.asynchronous = GetParam();
     return limits;
   }

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "kernels/random.h"
-#include "server/engine/cache/page_pool.h"
 
 namespace bitsift {
 namespace {
@@ -17,30 +17,11 @@ uint64_t Hash(std::span<const int32_t> tokens, uint64_t hash) {
   return hash;
 }
 
-// Calls `visit(run, its tokens, its page table)` for each run.
-template <typename Visit>
-void ForEachRun(const StepPlan& plan, Visit visit) {
-  std::span tokens(plan.tokens);
-  std::span pages(plan.pages);
-  for (const StepPlan::Run& run : plan.runs) {
-    const size_t page_count = PagesFor(run.position + run.length);
-    ASSERT_LE(run.length, tokens.size());
-    ASSERT_LE(page_count, pages.size());
-    visit(run, tokens.first(run.length), pages.first(page_count));
-    tokens = tokens.subspan(run.length);
-    pages = pages.subspan(page_count);
-  }
-  EXPECT_TRUE(tokens.empty() && pages.empty());
-}
-
-// Whether `plan` uses `page`, other than as the last of a run that ends at `position`.
-bool UsedByAnother(const StepPlan& plan, int32_t page, int position) {
-  bool used = false;
-  ForEachRun(plan, [&](const StepPlan::Run& run, auto, std::span<const int32_t> pages) {
-    const bool continued = run.position + run.length == position && pages.back() == page;
-    used = used || (!continued && std::ranges::count(pages, page) > 0);
-  });
-  return used;
+// Removes the first `count` elements of `rest`, and returns them.
+template <typename T>
+std::span<const T> TakeFirst(std::span<const T>& rest, size_t count) {
+  CHECK(count <= rest.size());
+  return std::exchange(rest, rest.subspan(count)).first(count);
 }
 
 }  // namespace
@@ -60,72 +41,146 @@ Tokens HashedReply(Tokens prompt, uint64_t seed, int length) {
 
 Tokens RandomTokens(uint64_t seed, int length) { return HashedReply({0}, seed, length); }
 
+StepLimits WithPages(StepLimits limits, int64_t pages) {
+  limits.pages = static_cast<int>(pages);
+  limits.history_pages =
+      static_cast<int>(HistoryPagesFor(limits.groups, pages, limits.context, limits.sequences));
+  return limits;
+}
+
+// A run, with its parts of the plan's arrays.
+struct FakeRunner::RunView {
+  StepPlan::Run run;
+  std::span<const int32_t> tokens;
+  std::span<const int32_t> history_pages;
+  std::vector<std::span<const int32_t>> pages;  // for each group
+};
+
 FakeRunner::FakeRunner(const StepLimits& limits)
-    : limits_(limits), slots_(static_cast<size_t>(limits.pages) * kPageTokens) {}
+    : limits_(limits),
+      history_slots_(static_cast<size_t>(limits.history_pages) * kPageTokens),
+      state_slots_(static_cast<size_t>(limits.pages) * kPageTokens) {}
 
+// Steps run in order, so running each at once gives what a device would.
 void FakeRunner::Submit(const StepPlan& plan) {
-  CheckPlan(plan);
-  queue_.push_back(plan);
-}
-
-absl::StatusOr<std::span<const SampleResult>> FakeRunner::Collect() {
-  if (before_step) RETURN_IF_ERROR(before_step(steps_++));
-  StepPlan plan = std::move(queue_.at(0));
-  queue_.pop_front();
-  for (int32_t& token : plan.tokens) {
-    if (token < 0) token = std::max(results_.at(-1 - token).token, 0);
+  Tokens tokens = plan.tokens;
+  for (int32_t& token : tokens) {
+    if (token < 0) token = std::max(last_samples_.at(PendingToken(token)).token, 0);
   }
+  const std::vector<RunView> runs = SplitIntoRuns(plan, tokens);
+  CheckLimits(plan, runs);
+  CheckWritesAreUnshared(runs);
 
-  results_.assign(plan.samples.size(), {});
-  ForEachRun(plan, [&](const StepPlan::Run& run, auto tokens, auto pages) {
-    const Tokens history = Run(run, tokens, pages);
-    for (size_t row = 0; row < plan.samples.size(); ++row) {
-      const int64_t offset = &plan.tokens.at(plan.sample_tokens.at(row)) - tokens.data();
-      if (offset < 0 || offset >= run.length) continue;
-      const auto seen = std::span(history).first(run.position + offset + 1);
-      const SampleRequest& request = plan.samples[row];
-      const int32_t token = request.forced_token != kNoToken ? request.forced_token
-                                                             : pick(seen, request.settings.seed);
-      results_[row] = {token, request.want_logprob ? HashedLogprob(seen, token) : 0};
+  last_samples_.clear();
+  std::span samples(plan.samples);
+  for (const RunView& view : runs) {
+    const Tokens history = Run(view);
+    for (const StepPlan::Sample& sample : TakeFirst(samples, view.run.samples)) {
+      const int64_t offset = &tokens.at(sample.token) - view.tokens.data();
+      CHECK(offset >= 0 && offset < view.run.length);
+      const auto seen = std::span(history).first(view.run.position + offset + 1);
+      int32_t token = sample.forced_token;
+      if (token == kNoToken) {
+        token = pick(seen, sample.steering->settings.seed);
+        const std::span<const int32_t> listed = sample.filter.listed;
+        if (!listed.empty()) token = listed[token % listed.size()];
+      }
+      last_samples_.push_back(
+          {token, sample.steering->wants_logprob ? HashedLogprob(seen, token) : 0});
     }
-  });
-  return std::span<const SampleResult>(results_);
+  }
+  queue_.emplace_back().Reset(plan);
+  std::ranges::copy(last_samples_, queue_.back().samples().begin());
 }
 
-void FakeRunner::CheckPlan(const StepPlan& plan) const {
+absl::StatusOr<std::span<const RunResult>> FakeRunner::Collect() {
+  if (before_step) RETURN_IF_ERROR(before_step(steps_++));
+  collected_ = std::move(queue_.at(0));
+  queue_.pop_front();
+  return collected_.runs();
+}
+
+std::vector<FakeRunner::RunView> FakeRunner::SplitIntoRuns(const StepPlan& plan,
+                                                           const Tokens& tokens) const {
+  CHECK(plan.pages.size() == limits_.groups.size());
+  RunView rest = {{}, tokens, plan.history_pages, {plan.pages.begin(), plan.pages.end()}};
+  std::vector<RunView> runs;
+  for (const StepPlan::Run& run : plan.runs) {
+    RunView view = {run, TakeFirst(rest.tokens, run.length),
+                    TakeFirst(rest.history_pages, PagesFor(run.end()))};
+    for (size_t group = 0; group < limits_.groups.size(); ++group) {
+      const int first = limits_.groups[group].FirstPage(run.position);
+      view.pages.push_back(TakeFirst(rest.pages[group], PagesFor(run.end()) - first));
+    }
+    runs.push_back(std::move(view));
+  }
+  EXPECT_TRUE(rest.tokens.empty() && rest.history_pages.empty());
+  for (const std::span<const int32_t> table : rest.pages) EXPECT_TRUE(table.empty());
+  return runs;
+}
+
+void FakeRunner::CheckLimits(const StepPlan& plan, std::span<const RunView> runs) const {
   EXPECT_LT(steps_in_flight(), limits_.asynchronous ? kMaxStepsInFlight : 1);
   EXPECT_FALSE(plan.tokens.empty());
   EXPECT_LE(plan.tokens.size(), limits_.tokens);
-  EXPECT_LE(plan.runs.size(), limits_.sequences);
-  EXPECT_EQ(plan.samples.size(), plan.sample_tokens.size());
-  ForEachRun(plan, [&](const StepPlan::Run& run, auto, std::span<const int32_t> pages) {
-    EXPECT_GT(run.length, 0);
-    EXPECT_LE(run.position + run.length, limits_.context);
-    if (run.short_rope) {
-      EXPECT_LE(run.position + run.length, limits_.short_context);
-    }
-    for (const int32_t written : pages.subspan(run.position / kPageTokens)) {
-      EXPECT_EQ(std::ranges::count(plan.pages, written), 1) << "page " << written << " is shared";
-      for (const StepPlan& earlier : queue_) {
-        EXPECT_FALSE(UsedByAnother(earlier, written, run.position)) << "page " << written;
-      }
-    }
-  });
+  EXPECT_LE(runs.size(), limits_.sequences);
+  for (const RunView& view : runs) {
+    EXPECT_GT(view.run.length, 0);
+    EXPECT_LE(view.run.end(), view.run.short_rope ? limits_.short_context : limits_.context);
+  }
 }
 
-Tokens FakeRunner::Run(const StepPlan::Run& run, std::span<const int32_t> tokens,
-                       std::span<const int32_t> pages) {
-  Tokens history;
-  uint64_t hash = run.short_rope ? 1 : 0;
-  int stale_slots = 0;
-  for (int position = 0; position < run.position + run.length; ++position) {
-    Slot& slot = slots_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
-    if (position >= run.position) slot = {tokens[position - run.position], hash};
-    stale_slots += slot.prefix_hash == hash ? 0 : 1;
-    hash = RandomBits(hash, slot.token);
-    history.push_back(slot.token);
+void FakeRunner::CheckWritesAreUnshared(std::span<const RunView> runs) const {
+  struct Uses {
+    void Add(std::span<const int32_t> table, const StepPlan::Run& run) {
+      for (const int32_t page : table) ++counts.at(page);
+      const auto last = table.last(PagesFor(run.end()) - run.position / kPageTokens);
+      written.insert(written.end(), last.begin(), last.end());
+    }
+
+    std::vector<int> counts;
+    std::vector<int32_t> written;
+  };
+  Uses history = {std::vector<int>(limits_.history_pages)};
+  Uses state = {std::vector<int>(limits_.pages)};
+  for (const RunView& view : runs) {
+    history.Add(view.history_pages, view.run);
+    for (const std::span<const int32_t> table : view.pages) state.Add(table, view.run);
   }
-  EXPECT_EQ(stale_slots, 0) << "slots that were computed after another prefix";
+  for (const Uses* uses : {&history, &state}) {
+    for (const int32_t page : uses->written)
+      EXPECT_EQ(uses->counts[page], 1) << "page " << page << " is written, and shared";
+  }
+}
+
+Tokens FakeRunner::Run(const RunView& view) {
+  const StepPlan::Run& run = view.run;
+  Tokens history(run.end());
+  std::vector<uint64_t> hashes(run.end());
+  uint64_t hash = (run.short_rope ? 1 : 0) + (run.precision == Precision::kCoarse ? 2 : 0);
+  int stale_slots = 0;
+  for (int position = 0; position < run.end(); ++position) {
+    const int32_t page = view.history_pages[position / kPageTokens];
+    HistorySlot& slot = history_slots_[page * kPageTokens + position % kPageTokens];
+    if (position >= run.position) slot = {view.tokens[position - run.position], hash};
+    stale_slots += slot.prefix_hash == hash ? 0 : 1;
+    hashes[position] = hash = RandomBits(hash, slot.token);
+    history[position] = slot.token;
+  }
+  EXPECT_EQ(stale_slots, 0) << "history slots that were written after another prefix";
+
+  for (size_t group = 0; group < view.pages.size(); ++group) {
+    const int window = limits_.groups[group].window;
+    const int first_seen = window == 0 ? 0 : std::max(run.position + 1 - window, 0);
+    stale_slots = 0;
+    for (int position = first_seen; position < run.end(); ++position) {
+      const int32_t page = view.pages[group][position / kPageTokens - first_seen / kPageTokens];
+      uint64_t& slot = state_slots_[page * kPageTokens + position % kPageTokens];
+      if (position >= run.position) slot = hashes[position] + group;
+      stale_slots += slot == hashes[position] + group ? 0 : 1;
+    }
+    EXPECT_EQ(stale_slots, 0) << "slots of group " << group << " that hold other state";
+  }
   return history;
 }
 

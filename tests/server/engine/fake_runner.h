@@ -6,14 +6,23 @@
 #include <span>
 #include <vector>
 
+#include "server/model/model.h"
 #include "server/model/run/step.h"
 
 namespace bitsift {
 
 using Tokens = std::vector<int32_t>;
 
-inline constexpr StepLimits kFakeLimits = {
-    .tokens = 32, .sequences = 4, .context = 256, .pages = 64, .vocabulary = 331};
+inline const StepLimits kFakeLimits = {.tokens = 32,
+                                       .sequences = 4,
+                                       .context = 256,
+                                       .groups = {StateSpec{}},
+                                       .pages = 64,
+                                       .history_pages = 64,
+                                       .vocabulary = 331};
+
+// `limits` with a pool of so many pages, and the history pages that a model would give it.
+StepLimits WithPages(StepLimits limits, int64_t pages);
 
 // The trivial model: a hash of the seed and of every token so far.
 int32_t HashedToken(std::span<const int32_t> history, uint64_t seed);
@@ -24,14 +33,15 @@ Tokens RandomTokens(uint64_t seed, int length);
 
 // Runs the trivial model on the history that it reads back through each run's page table, so any
 // mistake in sharing, preemption or planning ahead changes the tokens. It fails the test if a plan
-// breaks StepRunner's contract, or writes to a page that another sequence has in flight.
+// breaks StepRunner's contract, or if a position that a token sees in some group does not hold what
+// that group computed from the same tokens.
 class FakeRunner final : public StepRunner {
  public:
   explicit FakeRunner(const StepLimits& limits = kFakeLimits);
 
   const StepLimits& limits() const override { return limits_; }
   void Submit(const StepPlan& plan) override;
-  absl::StatusOr<std::span<const SampleResult>> Collect() override;
+  absl::StatusOr<std::span<const RunResult>> Collect() override;
 
   int steps_in_flight() const { return static_cast<int>(queue_.size()); }
 
@@ -40,21 +50,45 @@ class FakeRunner final : public StepRunner {
   std::function<absl::Status(int step)> before_step;
 
  private:
+  struct RunView;
+
   // As with real keys and values, what a slot holds depends on all the tokens before it.
-  struct Slot {
+  struct HistorySlot {
     int32_t token = 0;
     uint64_t prefix_hash = 0;
   };
 
-  void CheckPlan(const StepPlan& plan) const;
-  Tokens Run(const StepPlan::Run& run, std::span<const int32_t> tokens,
-             std::span<const int32_t> pages);
+  std::vector<RunView> SplitIntoRuns(const StepPlan& plan, const Tokens& tokens) const;
+  void CheckLimits(const StepPlan& plan, std::span<const RunView> runs) const;
+  void CheckWritesAreUnshared(std::span<const RunView> runs) const;
+  // Returns all the sequence's tokens so far.
+  Tokens Run(const RunView& view);
 
   StepLimits limits_;
-  std::vector<Slot> slots_;
-  std::deque<StepPlan> queue_;
-  std::vector<SampleResult> results_;
+  std::vector<HistorySlot> history_slots_;
+  std::vector<uint64_t> state_slots_;
+  std::vector<SampleResult> last_samples_;  // of the step that was submitted last
+  std::deque<StepResults> queue_;
+  StepResults collected_;
   int steps_ = 0;
+};
+
+class FakeModel final : public Model {
+ public:
+  explicit FakeModel(const StepLimits& limits) : runner_(limits) {}
+
+  const StepLimits& limits() const override { return runner_.limits(); }
+  void Submit(const StepPlan& plan) override { runner_.Submit(plan); }
+  absl::StatusOr<std::span<const RunResult>> Collect() override { return runner_.Collect(); }
+  const ModelInfo& info() const override { return info_; }
+  int logit_rows() const override { return 0; }
+  absl::Status ReadLogits(std::span<float> /*logits*/) override {
+    return absl::UnimplementedError("no logits");
+  }
+
+ private:
+  FakeRunner runner_;
+  ModelInfo info_;
 };
 
 }  // namespace bitsift

@@ -22,8 +22,7 @@ class PlannedAhead final : public StepRunner {
 
   const StepLimits& limits() const override { return limits_; }
   void Submit(const StepPlan& plan) override { model_.Submit(plan); }
-  absl::StatusOr<std::span<const SampleResult>> Collect() override { return model_.Collect(); }
-  std::span<const Alternatives> alternatives() const override { return model_.alternatives(); }
+  absl::StatusOr<std::span<const RunResult>> Collect() override { return model_.Collect(); }
 
  private:
   Model& model_;

@@ -2,59 +2,70 @@
 
 #include <gtest/gtest.h>
 
+#include "server/engine/cache/prefix_tree.h"
+
 namespace bitsift {
 namespace {
 
 constexpr std::array<int32_t, kPageTokens> kOnes = {1};
 constexpr std::array<int32_t, kPageTokens> kTwos = {2};
 
-PageId AddCached(PagePool& pool, PageId parent, const std::array<int32_t, kPageTokens>& tokens) {
-  const PageId page = pool.Allocate();
-  pool.Publish(page, {parent, tokens});
-  return page;
-}
-
-TEST(PagePool, FindsAPageOnlyByItsParentItsTenantAndAllItsTokens) {
-  PagePool pool(4);
-  const PageId first = AddCached(pool, kNoPage, kOnes);
-  const PageId second = AddCached(pool, first, kTwos);
-  EXPECT_EQ(pool.Share({kNoPage, kOnes}), first);
-  EXPECT_EQ(pool.Share({first, kTwos}), second);
-  EXPECT_EQ(pool.Share({kNoPage, kTwos}), std::nullopt);
-  EXPECT_EQ(pool.Share({kNoPage, kOnes, Tenant{1}}), std::nullopt);
+TEST(PrefixTree, FindsANodeOnlyByItsParentItsDomainAndAllItsTokens) {
+  PrefixTree tree(2);
+  const NodeId first = tree.Allocate();
+  const NodeId second = tree.Allocate();
+  tree.Insert(first, {kNoNode, kOnes});
+  tree.Insert(second, {first, kTwos});
+  EXPECT_EQ(tree.Find({kNoNode, kOnes}), first);
+  EXPECT_EQ(tree.Find({first, kTwos}), second);
+  EXPECT_EQ(tree.Find({kNoNode, kTwos}), std::nullopt);
+  for (const CacheDomain& other :
+       {CacheDomain{.tenant = {1}}, {.precision = Precision::kCoarse}, {.short_rope = true}}) {
+    EXPECT_EQ(tree.Find({kNoNode, kOnes, other}), std::nullopt);
+  }
   auto nearly = kOnes;
   nearly.back() = 1;
-  EXPECT_EQ(pool.Share({kNoPage, nearly}), std::nullopt);
+  EXPECT_EQ(tree.Find({kNoNode, nearly}), std::nullopt);
+
+  tree.Release(second);
+  EXPECT_EQ(tree.Allocate(), second);
+  EXPECT_EQ(tree.Find({first, kTwos}), std::nullopt);
 }
 
 TEST(PagePool, ASharedPageIsUsedUntilItsLastRelease) {
   PagePool pool(2);
-  const PageId page = AddCached(pool, kNoPage, kOnes);
-  ASSERT_EQ(pool.Share({kNoPage, kOnes}), page);
+  const PageId page = pool.Allocate();
+  pool.Cache(page);
+  pool.Hold(page);
   pool.Release(page);
   EXPECT_EQ(pool.used(), 1);
-  EXPECT_EQ(pool.cached(), 0);
+  EXPECT_EQ(pool.evictable(), 0);
   pool.Release(page);
   EXPECT_EQ(pool.used(), 0);
-  EXPECT_EQ(pool.cached(), 1);
+  EXPECT_EQ(pool.evictable(), 1);
   EXPECT_EQ(pool.available(), 2);
 }
 
-TEST(PagePool, EvictsWhatWasReleasedLongestAgoOnceNothingIsFree) {
-  PagePool pool(3);
-  const PageId ones = AddCached(pool, kNoPage, kOnes);
-  const PageId twos = AddCached(pool, kNoPage, kTwos);
+TEST(PagePool, TakesFreePagesThenUnlikelyOnesThenWhatWasReleasedLongestAgo) {
+  PagePool pool(4);
+  PageId renewed = kNoPage;
+  PageId old = kNoPage;
+  PageId unlikely = kNoPage;
+  for (PageId* entry : {&renewed, &old, &unlikely}) pool.Cache(pool.Allocate(), entry);
   const PageId partial = pool.Allocate();
-  pool.Release(ones);
-  pool.Release(twos);
+  pool.Release(renewed);
+  pool.Release(old);
+  pool.Hold(renewed);
+  pool.Release(renewed, PagePool::Reuse::kUnlikely);  // It was likely once, and so stays.
+  pool.Release(unlikely, PagePool::Reuse::kUnlikely);
   pool.Release(partial);
-  ASSERT_EQ(pool.Share({kNoPage, kOnes}), ones);
-  pool.Release(ones);
 
   EXPECT_EQ(pool.Allocate(), partial);
-  EXPECT_EQ(pool.Allocate(), twos);
-  EXPECT_EQ(pool.Share({kNoPage, kTwos}), std::nullopt);
-  EXPECT_EQ(pool.Allocate(), ones);
+  for (const PageId* entry : {&unlikely, &old, &renewed}) {
+    const PageId expected = *entry;
+    EXPECT_EQ(pool.Allocate(), expected);
+    EXPECT_EQ(*entry, kNoPage);
+  }
   EXPECT_EQ(pool.available(), 0);
 }
 

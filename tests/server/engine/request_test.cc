@@ -75,8 +75,9 @@ TEST_F(RequestTest, RefusesSettingsOutOfRangeByName) {
   }
   ExpectInvalid({.input = "a", .max_tokens = 0}, "max_tokens must be at least 1, but is 0");
   ExpectInvalid({.input = "a", .max_tokens = INT64_MIN}, "max_tokens must be at least 1");
-  EXPECT_EQ(Check({.input = "a", .sampling = {.top_k = (1LL << 32) + 1}}).value().settings.top_k,
-            0);
+  EXPECT_EQ(
+      Check({.input = "a", .sampling = {.top_k = (1LL << 32) + 1}}).value().steering.settings.top_k,
+      0);
 }
 
 TEST_F(RequestTest, RefusesInputsThatCannotRun) {
@@ -125,13 +126,13 @@ TEST_F(RequestTest, TheModelsDefaultsFillOnlyTheGaps) {
   ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
   ASSERT_OK_AND_ASSIGN(const Job job,
                        Check({.input = "a", .sampling = {.temperature = 0, .seed = 0}}));
-  EXPECT_EQ(job.settings.temperature, 0);
-  EXPECT_EQ(job.settings.top_k, 9);
-  EXPECT_EQ(job.settings.top_p, 0.75);
-  EXPECT_EQ(job.settings.repetition_penalty, 1);
-  EXPECT_EQ(job.settings.seed, 0);
-  EXPECT_NE(Check({.input = "a"}).value().settings.seed,
-            Check({.input = "a"}).value().settings.seed);
+  EXPECT_EQ(job.steering.settings.temperature, 0);
+  EXPECT_EQ(job.steering.settings.top_k, 9);
+  EXPECT_EQ(job.steering.settings.top_p, 0.75);
+  EXPECT_EQ(job.steering.settings.repetition_penalty, 1);
+  EXPECT_EQ(job.steering.settings.seed, 0);
+  EXPECT_NE(Check({.input = "a"}).value().steering.settings.seed,
+            Check({.input = "a"}).value().steering.settings.seed);
 }
 
 TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
@@ -140,7 +141,7 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
   folder.Write("generation_config.json", R"({"temperature": 0.5, "top_k": 9})");
   ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
   const auto settings = [&](const SamplingOptions& asked) {
-    return Check({.input = "a", .sampling = asked}).value().settings;
+    return Check({.input = "a", .sampling = asked}).value().steering.settings;
   };
   EXPECT_EQ(settings({}).temperature, 0);
   EXPECT_EQ(settings({.seed = 1}).temperature, 0.5);
@@ -162,7 +163,7 @@ TEST_F(RequestTest, OnlyTwoPlanesGiveAChoiceOfPrecision) {
 }
 
 TEST_F(RequestTest, AllowedTokensComeInAnyOrderAndAreChecked) {
-  EXPECT_THAT(Check({.input = "a", .allowed_token_ids = {9, 2, 9}}).value().allowed_tokens,
+  EXPECT_THAT(Check({.input = "a", .allowed_token_ids = {9, 2, 9}}).value().steering.allowed_tokens,
               testing::ElementsAre(2, 9));
   ExpectInvalid({.input = "a", .allowed_token_ids = {9, -1}}, "index 1 of allowed_token_ids");
   ExpectInvalid({.input = "a", .allowed_token_ids = Tokens(kMaxAllowedTokens + 1)},

@@ -1,9 +1,8 @@
 #include "server/engine/schedule/scheduler.h"
 
-#include <deque>
-#include <random>
+#include <tuple>
 
-#include "tests/server/engine/fake_runner.h"
+#include "tests/server/engine/scheduler_rig.h"
 #include "tests/testing.h"
 
 namespace bitsift {
@@ -12,122 +11,14 @@ namespace {
 using absl::StatusCode;
 using ::testing::ElementsAre;
 
-struct Client final : JobListener {
-  absl::Status CheckWanted() const override {
-    return cancel ? absl::CancelledError("cancelled") : absl::OkStatus();
-  }
-  bool OnToken(const SampleResult& sample) override {
-    EXPECT_FALSE(end);
-    tokens.push_back(sample.token);
-    logprobs.push_back(sample.logprob);
-    return std::ssize(tokens) != stop_after;
-  }
-  void OnEnd(const absl::Status& status, const Usage& final_usage) override {
-    EXPECT_FALSE(end);
-    end = status;
-    usage = final_usage;
-  }
-
-  Job job;
-  bool cancel = false;
-  int stop_after = 0;
-  Tokens tokens;
-  std::vector<float> logprobs;
-  std::optional<absl::Status> end;
-  Usage usage;
-};
-
-// Steps a scheduler as the engine does, with a clock that moves a second for each step.
-class Rig {
- public:
-  explicit Rig(const StepLimits& limits) : runner(limits), scheduler(limits) {}
-
-  Client& Add(const Job& job) {
-    Client& client = clients.emplace_back();
-    client.job = job;
-    scheduler.Add(job, client);
-    return client;
-  }
-  Client& Add(const Tokens& prompt, int max_tokens) {
-    return Add({.prompt = prompt, .max_tokens = max_tokens, .settings = {.seed = clients.size()}});
-  }
-
-  // Completes a step, after planning as far ahead as the device allows. False if there was none.
-  bool Step() {
-    const int depth = runner.limits().asynchronous ? StepRunner::kMaxStepsInFlight : 1;
-    while (scheduler.steps_in_flight() < depth) {
-      const StepPlan* plan = scheduler.Plan(now);
-      if (plan == nullptr) break;
-      runner.Submit(*plan);
-      plans.push_back(*plan);
-    }
-    if (scheduler.steps_in_flight() == 0) return false;
-    scheduler.Complete(*runner.Collect());
-    now += absl::Seconds(1);
-    return true;
-  }
-  void Steps(int count) {
-    for (int i = 0; i < count; ++i) ASSERT_TRUE(Step());
-  }
-
-  // Runs to the end, and checks every job against the trivial model.
-  void Finish() {
-    for (int steps = 0; Step(); ++steps) ASSERT_LT(steps, 100'000) << "no progress";
-    const SchedulerStats stats = scheduler.stats();
-    EXPECT_EQ(stats.running + stats.waiting + stats.used_pages, 0);
-    for (const Client& client : clients) Check(client);
-  }
-
-  std::vector<int> RunLengths(size_t step) const {
-    std::vector<int> lengths;
-    for (const StepPlan::Run& run : plans.at(step).runs) lengths.push_back(run.length);
-    return lengths;
-  }
-
-  FakeRunner runner;
-  std::deque<Client> clients;
-  Scheduler scheduler;
-  std::vector<StepPlan> plans;
-  absl::Time now = absl::UnixEpoch();
-
- private:
-  static void Check(const Client& client) {
-    ASSERT_TRUE(client.end);
-    const Job& job = client.job;
-    const int count = static_cast<int>(client.tokens.size());
-    const bool scoring = job.task == Task::kScore;
-    const int most = scoring ? static_cast<int>(job.prompt.size()) - 1 : job.max_tokens;
-    if (client.end->ok()) {
-      EXPECT_EQ(count, client.stop_after > 0 ? std::min(client.stop_after, most) : most);
-    }
-    EXPECT_EQ(client.usage.prompt_tokens, job.prompt.size());
-    EXPECT_LT(client.usage.cached_tokens, scoring ? 1 : job.prompt.size());
-    EXPECT_EQ(client.usage.completion_tokens, scoring ? 0 : count);
-    if (!scoring) {
-      EXPECT_EQ(client.tokens, HashedReply(job.prompt, job.settings.seed, count));
-      return;
-    }
-    for (int i = 0; i < count; ++i) {
-      const float expected = HashedLogprob(std::span(job.prompt).first(i + 1), job.prompt[i + 1]);
-      ASSERT_EQ(client.logprobs[i], expected);
-    }
-  }
-};
-
-Tokens Join(Tokens first, const Tokens& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // The parameter says whether the device is asynchronous.
 class SchedulerTest : public testing::TestWithParam<bool> {
  protected:
   static StepLimits Limits(int pages = kFakeLimits.pages, int context = kFakeLimits.context) {
     StepLimits limits = kFakeLimits;
-    limits.pages = pages;
     limits.context = context;
     limits.asynchronous = GetParam();
-    return limits;
+    return WithPages(limits, pages);
   }
 };
 
@@ -333,64 +224,53 @@ TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
   EXPECT_EQ(shorter.usage.cached_tokens, 16);
 }
 
-// Jobs that often continue or branch from earlier ones, so that they meet in the cache.
-void AddRandomJob(Rig& rig, std::mt19937& random) {
-  const int context = rig.runner.limits().context;
-  Job job{.settings = {.seed = random() % 2}};
-  if (!rig.clients.empty() && random() % 4 != 0) {
-    const size_t age = random() % std::min<size_t>(rig.clients.size(), 6);
-    const Client& earlier = rig.clients[rig.clients.size() - 1 - age];
-    job.prompt = Join(earlier.job.prompt, earlier.tokens);
-    if (random() % 2 == 0) job.prompt.resize(1 + random() % job.prompt.size());
-  }
-  if (job.prompt.empty() || random() % 2 == 0) {
-    job.prompt = Join(job.prompt, RandomTokens(random() % 3, 1 + random() % 40));
-  }
-  job.prompt.resize(std::min<size_t>(job.prompt.size(), context - 1));
-  if (random() % 8 == 0) {
-    job.task = Task::kScore;
-  } else {
-    job.max_tokens = 1 + random() % (context - job.prompt.size());
-  }
-  if (random() % 8 == 0) job.deadline = rig.now + absl::Seconds(random() % 40);
-  Client& client = rig.Add(job);
-  if (random() % 4 == 0) client.stop_after = 1 + random() % 20;
+TEST_P(SchedulerTest, AJobThatOptsOutNeitherReadsNorFillsTheCache) {
+  Rig rig(Limits());
+  const Job private_job = {
+      .prompt = RandomTokens(1, 70), .max_tokens = 20, .uses_prefix_cache = false};
+  rig.Add(private_job);
+  rig.Finish();
+  EXPECT_EQ(rig.scheduler.stats().cached_pages, 0);
+  rig.Add(private_job.prompt, 1);
+  rig.Finish();
+  const Client& again = rig.Add(private_job);
+  rig.Finish();
+  EXPECT_EQ(again.usage.cached_tokens, 0);
 }
 
-void CancelAll(Rig& rig) {
-  for (Client& client : rig.clients) client.cancel = true;
-  rig.Step();
-  rig.Step();
-  EXPECT_EQ(rig.scheduler.stats().used_pages, 0);
-  for (const Client& client : rig.clients) EXPECT_TRUE(client.end);
+TEST_P(SchedulerTest, AGuidedJobSitsOutTheStepsThatArePlannedAheadOfItsFilter) {
+  Rig rig(Limits());
+  const Client& plain = rig.Add({1}, 100);
+  const Client& guided = rig.Add({.prompt = {2}, .max_tokens = 100, .guided = true});
+  rig.Steps(40);
+  EXPECT_EQ(plain.tokens.size(), 40);
+  EXPECT_EQ(guided.tokens.size(), GetParam() ? 20 : 40);
+  // The plain job's run is first. Its token is pending only if its step was planned ahead.
+  for (const StepPlan& plan : std::span(rig.plans).subspan(1))
+    EXPECT_EQ(plan.tokens[0] == PendingToken(0), GetParam());
+  rig.Finish();
 }
 
-TEST_P(SchedulerTest, RandomOperationsAgreeWithTheTrivialModel) {
-  int64_t preemptions = 0;
-  int cached_tokens = 0;
-  for (int seed = 0; seed < 84 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    StepLimits limits = Limits(6 + seed % 11, 96);
-    limits.sequences = 1 + seed % 7;
-    limits.tokens = limits.sequences + (seed % 4) * 23;
-    limits.short_context = seed % 3 == 0 ? seed : 0;
-    Rig rig(limits);
-    while (rig.clients.size() < 50) {
-      if (random() % 6 == 0) AddRandomJob(rig, random);
-      if (random() % 10 == 0 && !rig.clients.empty()) {
-        rig.clients[random() % rig.clients.size()].cancel = true;
-      }
-      if (random() % 200 == 0) CancelAll(rig);
-      if (random() % 4 != 0) rig.Step();
-    }
-    rig.Finish();
-    preemptions += rig.scheduler.stats().preemptions;
-    for (const Client& client : rig.clients) cached_tokens += client.usage.cached_tokens;
-  }
-  // Otherwise the operations miss what is hardest to get right.
-  EXPECT_GT(preemptions, 20);
-  EXPECT_GT(cached_tokens, 5000);
+TEST_P(SchedulerTest, AJobWhoseFilterIsLateHoldsUpNoOther) {
+  Rig rig(Limits());
+  Client& guided = rig.Add({.prompt = RandomTokens(1, 20), .max_tokens = 5, .guided = true});
+  guided.filter_is_ready = false;
+  const Client& plain = rig.Add({1}, 30);
+  rig.Steps(30);
+  EXPECT_TRUE(plain.end && guided.tokens.empty());
+  guided.filter_is_ready = true;
+  rig.Finish();
+}
+
+TEST_P(SchedulerTest, GuidedJobsAloneShareEveryStep) {
+  Rig rig(Limits());
+  const Client& first = rig.Add({.prompt = {1}, .max_tokens = 50, .guided = true});
+  rig.Steps(3);
+  const Client& second = rig.Add({.prompt = {2}, .max_tokens = 50, .guided = true});
+  rig.Steps(20);
+  EXPECT_EQ(first.tokens.size(), 23);
+  EXPECT_EQ(second.tokens.size(), 20);
+  rig.Finish();
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, SchedulerTest, testing::Bool(), [](const auto& info) {

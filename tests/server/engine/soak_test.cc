@@ -20,24 +20,6 @@ void absl::Status::UnrefNonInlined(uintptr_t rep) {
 namespace bitsift {
 namespace {
 
-class FakeModel final : public Model {
- public:
-  explicit FakeModel(const StepLimits& limits) : runner_(limits) {}
-
-  const StepLimits& limits() const override { return runner_.limits(); }
-  void Submit(const StepPlan& plan) override { runner_.Submit(plan); }
-  absl::StatusOr<std::span<const SampleResult>> Collect() override { return runner_.Collect(); }
-  const ModelInfo& info() const override { return info_; }
-  int logit_rows() const override { return 0; }
-  absl::Status ReadLogits(std::span<float> /*logits*/) override {
-    return absl::UnimplementedError("no logits");
-  }
-
- private:
-  FakeRunner runner_;
-  ModelInfo info_;
-};
-
 void AskAtRandom(const ModelRegistry& models, std::mt19937& random) {
   Tokens prompt = RandomTokens(random() % 4, 1 + random() % 60);
   const int length = 1 + random() % 40;
@@ -67,7 +49,9 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
   ModelRegistry models;
   const auto install = [&](const char* name, bool asynchronous) {
     StepLimits limits = kFakeLimits;
-    limits.pages = limits.context / kPageTokens;  // few enough for preemptions
+    if (name[0] == 'b') limits.groups.push_back({.window = 24});
+    // Few enough pages for preemptions.
+    limits = WithPages(limits, PagesForContext(limits.groups, limits.context));
     limits.asynchronous = asynchronous;
     EXPECT_OK(models.Install(std::make_unique<ServedModel>(
         name, std::make_unique<FakeModel>(limits), std::nullopt, options)));

@@ -10,14 +10,11 @@
 namespace bitsift {
 namespace {
 
-// Sequence 0 has the even pages, and sequence 1 the odd ones.
-void AddRun(int sequence, int position, std::span<const int32_t> tokens, StepPlan& plan) {
-  const auto length = static_cast<int32_t>(tokens.size());
-  plan.runs.push_back({position, length});
-  plan.tokens.insert(plan.tokens.end(), tokens.begin(), tokens.end());
-  for (int page = 0; page * kPageTokens < position + length; ++page) {
-    plan.pages.push_back(2 * page + sequence);
-  }
+std::vector<SampleResult> CollectSamples(Model& model) {
+  std::vector<SampleResult> samples;
+  for (const RunResult& run : Require(model.Collect()))
+    samples.insert(samples.end(), run.samples.begin(), run.samples.end());
+  return samples;
 }
 
 }  // namespace
@@ -45,41 +42,49 @@ std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_vie
   return Require(TryLoad(folder, device, options));
 }
 
+std::vector<SampleResult> RunStep(Model& model, PlanBuilder& builder) {
+  model.Submit(builder.TakePlan());
+  return CollectSamples(model);
+}
+
+SampleResult SampleOnce(Model& model, const Steering& steering, int32_t forced_token,
+                        TokenFilter filter, Precision precision) {
+  PlanBuilder builder(model.limits());
+  builder.AddRun(0, 0, std::array{7}, precision);
+  builder.AddSample(0, &steering, forced_token, filter);
+  return RunStep(model, builder).at(0);
+}
+
 std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk,
                          Precision precision) {
   const int inputs = static_cast<int>(tokens.size()) - 1;
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model.limits());
   std::vector<float> logprobs;
   for (int done = 0; done < inputs; done += chunk) {
     const int length = std::min(chunk, inputs - done);
-    StepPlan plan;
-    AddRun(1, done / chunk, std::array{7}, plan);
-    AddRun(0, done, std::span(tokens).subspan(done, length), plan);
-    plan.runs.back().precision = precision;
-    for (int i = 1; i <= length; ++i) {
-      plan.sample_tokens.push_back(i);
-      plan.samples.push_back({.forced_token = tokens[done + i], .want_logprob = true});
-    }
-    model.Submit(plan);
-    const std::span<const SampleResult> results = Require(model.Collect());
-    for (const SampleResult& result : results) logprobs.push_back(result.logprob);
+    builder.AddRun(1, done / chunk, std::array{7});
+    builder.AddRun(0, done, std::span(tokens).subspan(done, length), precision);
+    for (int i = 0; i < length; ++i) builder.AddSample(i, &scored, tokens[done + i + 1]);
+    for (const SampleResult& result : RunStep(model, builder)) logprobs.push_back(result.logprob);
   }
   return logprobs;
 }
 
 std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& tokens, int steps) {
   const int inputs = static_cast<int>(tokens.size()) - 1;
+  const Steering plain;
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model.limits());
   std::vector<float> logprobs;
   for (int done = 0, step = 0; done < inputs; ++step) {
     const int length = step == 0 ? inputs - steps : 1;
-    StepPlan plan{.sample_tokens = {0}, .samples = {{.forced_token = 7}}};
-    AddRun(1, step, std::array{7}, plan);
-    AddRun(0, done, std::span(tokens).subspan(done, length), plan);
-    for (int i = 1; i <= length; ++i) {
-      plan.sample_tokens.push_back(i);
-      plan.samples.push_back({.forced_token = tokens[++done], .want_logprob = true});
-    }
-    model.Submit(plan);
-    for (const SampleResult& result : Require(model.Collect()).subspan(1))
+    builder.AddRun(1, step, std::array{7});
+    builder.AddSample(0, &plain, 7);
+    builder.AddRun(0, done, std::span(tokens).subspan(done, length));
+    for (int i = 0; i < length; ++i) builder.AddSample(i, &scored, tokens[++done]);
+    model.Submit(builder.TakePlan());
+    for (const SampleResult& result : Require(model.Collect())[1].samples)
       logprobs.push_back(result.logprob);
   }
   return logprobs;
@@ -88,19 +93,18 @@ std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& token
 std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, int count,
                               bool ahead) {
   const auto prompt_tokens = static_cast<int32_t>(prompt.size());
-  StepPlan fill;
-  AddRun(0, 0, std::span(prompt).first(prompt_tokens - 1), fill);
-  model.Submit(fill);
-  Require(model.Collect());
+  PlanBuilder builder(model.limits());
+  builder.AddRun(0, 0, std::span(prompt).first(prompt_tokens - 1));
+  RunStep(model, builder);
 
+  const Steering penalized = {{.repetition_penalty = 2, .seed = 5}, prompt_tokens};
   std::vector<int32_t> reply;
-  const auto collect = [&] { reply.push_back(Require(model.Collect())[0].token); };
+  const auto collect = [&] { reply.push_back(CollectSamples(model).at(0).token); };
   for (int i = 0; i < count; ++i) {
     const int32_t token = i == 0 ? prompt.back() : ahead ? PendingToken(0) : reply.back();
-    StepPlan plan{.sample_tokens = {0},
-                  .samples = {{{.repetition_penalty = 2, .seed = 5}, prompt_tokens}}};
-    AddRun(0, prompt_tokens - 1 + i, std::array{token}, plan);
-    model.Submit(plan);
+    builder.AddRun(0, prompt_tokens - 1 + i, std::array{token});
+    builder.AddSample(0, &penalized);
+    model.Submit(builder.TakePlan());
     if (!ahead || i > 0) collect();
   }
   if (ahead) collect();
@@ -111,29 +115,31 @@ std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int
                                                     bool ahead) {
   std::vector<std::vector<int32_t>> replies(count);
   const std::vector<uint32_t> mask(MaskWords(model.limits().vocabulary), 0xFEFEFEFE);
-  const std::vector<LogitBias> biases = {{41, 3}, {77, 4}};
   const auto collect = [&] {
-    const std::span<const SampleResult> results = Require(model.Collect());
-    for (int i = 0; i < count; ++i) replies[i].push_back(results[i].token);
+    const std::vector<SampleResult> results = CollectSamples(model);
+    for (int i = 0; i < count; ++i) replies[i].push_back(results.at(i).token);
   };
+  PlanBuilder builder(model.limits());
   for (int position = 0; position < 3; ++position) {
-    StepPlan plan;
+    std::vector<Steering> steerings(count);
     for (int i = 0; i < count; ++i) {
       const int number = first + i;
-      StepPlan::Run run{position, 1, number % 2 == 0 ? Precision::kFull : Precision::kCoarse};
-      if (number / 2 % 4 == 0) run.allowed_tokens = std::span(kSomeTokens).first(2 + number % 3);
+      Steering& steering = steerings[i];
+      steering.settings = {.temperature = number / 2 % 4 == 1 ? 0.0F : 1.0F,
+                           .top_k = number / 2 % 4 == 2 ? 9 : 0,
+                           .seed = static_cast<uint64_t>(number)};
+      if (number / 2 % 4 == 0)
+        steering.allowed_tokens.assign(kSomeTokens.begin(), kSomeTokens.begin() + 2 + number % 3);
       // In one step only, so that the others can still be replayed whole.
-      if (position == 1 && run.allowed_tokens.empty() && number % 3 != 1) run.mask = mask;
-      if (position == 1 && number % 3 == 1) run.biases = biases;
-      plan.runs.push_back(run);
-      plan.tokens.push_back(position == 0 ? number : ahead ? PendingToken(i) : replies[i].back());
-      plan.pages.push_back(i);
-      plan.sample_tokens.push_back(i);
-      plan.samples.push_back({{.temperature = number / 2 % 4 == 1 ? 0.0F : 1.0F,
-                               .top_k = number / 2 % 4 == 2 ? 9 : 0,
-                               .seed = static_cast<uint64_t>(number)}});
+      TokenFilter filter;
+      if (position == 1 && steering.allowed_tokens.empty() && number % 3 != 1) filter.mask = mask;
+      if (position == 1 && number % 3 == 1) steering.biases = {{41, 3}, {77, 4}};
+      const int32_t token = position == 0 ? number : ahead ? PendingToken(i) : replies[i].back();
+      builder.AddRun(i, position, std::array{token},
+                     number % 2 == 0 ? Precision::kFull : Precision::kCoarse);
+      builder.AddSample(0, &steering, kNoToken, filter);
     }
-    model.Submit(plan);
+    model.Submit(builder.TakePlan());
     if (!ahead || position > 0) collect();
   }
   if (ahead) collect();

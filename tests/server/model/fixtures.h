@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/model/model.h"
+#include "server/model/run/plan_builder.h"
 #include "tests/testing.h"
 
 namespace bitsift {
@@ -30,6 +31,13 @@ absl::StatusOr<std::unique_ptr<Model>> TryLoad(const std::filesystem::path& fold
                                                const ModelOptions& options = {});
 std::unique_ptr<Model> Load(const std::filesystem::path& folder, std::string_view device,
                             const ModelOptions& options = {});
+
+// Runs the builder's next step, and returns the samples of all its runs.
+std::vector<SampleResult> RunStep(Model& model, PlanBuilder& builder);
+
+// Runs a new sequence of one token, and returns its sample.
+SampleResult SampleOnce(Model& model, const Steering& steering, int32_t forced_token = kNoToken,
+                        TokenFilter filter = {}, Precision precision = Precision::kFull);
 
 // The log-probability of each token after the first, from steps of `chunk` tokens. Each step also
 // runs another sequence, whose pages lie between this one's.

@@ -62,8 +62,8 @@ int64_t RoutedBytes() {
 std::unique_ptr<Backend> Gpu() { return Require(OpenDevice("cuda", 1)).backend; }
 
 // One token through a model of random weights, `steps` times.
-void RunSteps(const Json& changes, const ModelOptions& options, const StepPlan::Run& run,
-              bool want_logprob, int steps = 1) {
+void RunSteps(const Json& changes, const ModelOptions& options, Precision precision,
+              Steering steering, int steps = 1) {
   Json config = {{"model_type", "llama"},    {"vocab_size", 1024},
                  {"hidden_size", 256},       {"intermediate_size", 512},
                  {"num_hidden_layers", 2},   {"num_attention_heads", 4},
@@ -75,10 +75,9 @@ void RunSteps(const Json& changes, const ModelOptions& options, const StepPlan::
   small.weights = {.quantize = *ParseFormat("int4+4"), .random = true};
   small.max_batch = small.step_tokens = 1;
   const auto model = Load(folder.path(), "cuda", small);
+  steering.settings.temperature = 0;
   for (int step = 0; step < steps; ++step) {
-    model->Submit(
-        {{run}, {7}, {0}, {0}, {{.settings = {.temperature = 0}, .want_logprob = want_logprob}}});
-    ASSERT_NE(Require(model->Collect())[0].token, kNoToken);
+    ASSERT_NE(SampleOnce(*model, steering, kNoToken, {}, precision).token, kNoToken);
   }
 }
 
@@ -108,15 +107,26 @@ void RunTwoOf64(int tokens) {
 
 TEST(Scenario, DISABLED_TwoOf64) { RunTwoOf64(1); }
 TEST(Scenario, DISABLED_TwoOf64ForSixteen) { RunTwoOf64(16); }
-TEST(Scenario, DISABLED_EightBits) { RunSteps(kSame, {}, {0, 1}, true); }
-TEST(Scenario, DISABLED_FourBits) { RunSteps(kSame, {}, {0, 1, Precision::kCoarse}, true); }
-TEST(Scenario, DISABLED_CachedOnce) { RunSteps(kMixture, QuarterCached(), {0, 1}, true); }
-TEST(Scenario, DISABLED_CachedTwice) { RunSteps(kMixture, QuarterCached(), {0, 1}, true, 2); }
-TEST(Scenario, DISABLED_WholeHead) { RunSteps(kLargeHead, {}, {0, 1}, true); }
-TEST(Scenario, DISABLED_SelectiveHead) { RunSteps(kLargeHead, {}, {0, 1}, false); }
+TEST(Scenario, DISABLED_EightBits) {
+  RunSteps(kSame, {}, Precision::kFull, {.wants_logprob = true});
+}
+TEST(Scenario, DISABLED_FourBits) {
+  RunSteps(kSame, {}, Precision::kCoarse, {.wants_logprob = true});
+}
+TEST(Scenario, DISABLED_CachedOnce) {
+  RunSteps(kMixture, QuarterCached(), Precision::kFull, {.wants_logprob = true});
+}
+TEST(Scenario, DISABLED_CachedTwice) {
+  RunSteps(kMixture, QuarterCached(), Precision::kFull, {.wants_logprob = true}, 2);
+}
+TEST(Scenario, DISABLED_WholeHead) {
+  RunSteps(kLargeHead, {}, Precision::kFull, {.wants_logprob = true});
+}
+TEST(Scenario, DISABLED_SelectiveHead) { RunSteps(kLargeHead, {}, Precision::kFull, {}); }
 
 TEST(Scenario, DISABLED_AllowedTokens) {
-  RunSteps(kLargeHead, {}, {0, 1, Precision::kFull, std::array{3, 900, 16000}}, true);
+  RunSteps(kLargeHead, {}, Precision::kFull,
+           {.wants_logprob = true, .allowed_tokens = {3, 900, 16000}});
 }
 
 class CountsTest : public testing::Test {

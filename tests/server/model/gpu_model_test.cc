@@ -81,15 +81,20 @@ TEST_P(GpuSelectiveTest, EveryKindOfSampleSharesAStepAndFollowsTheReference) {
 
 TEST_P(GpuSelectiveTest, AGreedySampleIsTheLikeliestOfItsAlternatives) {
   const auto model = Load(folder, "cuda", {.max_batch = 2});
-  const SampleRequest greedy = {.settings = {.temperature = 0}, .want_logprob = true};
-  const StepPlan::Run run = {.length = 1, .wants_alternatives = true};
-  model->Submit({{run, run}, {7, 9}, {0, 1}, {0, 1}, {greedy, greedy}});
-  ASSERT_OK_AND_ASSIGN(const std::span<const SampleResult> samples, model->Collect());
-  for (const int i : {0, 1}) {
-    const TokenLogprob best =
-        std::ranges::max(model->alternatives()[i], {}, &TokenLogprob::logprob);
-    EXPECT_EQ(best.token, samples[i].token);
-    EXPECT_NEAR(best.logprob, samples[i].logprob, 1e-5);
+  const Steering greedy = {
+      .settings = {.temperature = 0}, .wants_logprob = true, .wants_alternatives = true};
+  PlanBuilder builder(model->limits());
+  for (const int32_t token : {7, 9}) {
+    builder.AddRun(token, 0, std::array{token});
+    builder.AddSample(0, &greedy);
+  }
+  model->Submit(builder.TakePlan());
+  ASSERT_OK_AND_ASSIGN(const std::span<const RunResult> runs, model->Collect());
+  ASSERT_EQ(runs.size(), 2);
+  for (const RunResult& run : runs) {
+    const TokenLogprob best = std::ranges::max(run.alternatives[0], {}, &TokenLogprob::logprob);
+    EXPECT_EQ(best.token, run.samples[0].token);
+    EXPECT_NEAR(best.logprob, run.samples[0].logprob, 1e-5);
   }
 }
 

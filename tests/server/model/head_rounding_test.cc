@@ -13,14 +13,13 @@ constexpr int kTokens = kPageTokens;
 std::vector<float> LogitsOf(const std::filesystem::path& folder, const char* head_format) {
   const ModelOptions options{.weights = {*ParseFormat("f32"), *ParseFormat(head_format)}};
   const auto model = Load(folder, "reference", options);
-  StepPlan plan{.runs = {{0, kTokens}}, .pages = {0}};
-  for (int i = 0; i < kTokens; ++i) {
-    plan.tokens.push_back(7 * i + 3);
-    plan.sample_tokens.push_back(i);
-    plan.samples.push_back({.want_logprob = true});
-  }
-  model->Submit(plan);
-  Require(model->Collect());
+  std::vector<int32_t> tokens(kTokens);
+  for (int i = 0; i < kTokens; ++i) tokens[i] = 7 * i + 3;
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model->limits());
+  builder.AddRun(0, 0, tokens);
+  for (int i = 0; i < kTokens; ++i) builder.AddSample(i, &scored);
+  RunStep(*model, builder);
   std::vector<float> logits(int64_t{kTokens} * model->limits().vocabulary);
   Require(model->ReadLogits(logits));
   return logits;

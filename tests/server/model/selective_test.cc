@@ -1,7 +1,6 @@
 // Precision for each run, and the ways of reading less of the head.
 
 #include <cmath>
-#include <numeric>
 
 #include "kernels/quant/float_formats.h"
 #include "server/model/heads/scan_policy.h"
@@ -21,18 +20,15 @@ class SelectiveTest : public testing::Test {
   }
 
   // A sample after each of the first `count` tokens.
-  std::vector<int32_t> Picks(Model& model, const SampleRequest& request, int count = 140,
+  std::vector<int32_t> Picks(Model& model, const Steering& request, int count = 140,
                              bool always_scans = true) const {
-    StepPlan plan{.runs = {{0, count}},
-                  .tokens = {tokens.begin(), tokens.begin() + count},
-                  .always_scans = always_scans};
-    plan.pages.resize(CeilDiv(count, kPageTokens));
-    std::iota(plan.pages.begin(), plan.pages.end(), 0);
-    plan.sample_tokens.resize(count);
-    std::iota(plan.sample_tokens.begin(), plan.sample_tokens.end(), 0);
-    plan.samples.assign(count, request);
+    PlanBuilder builder(model.limits());
+    builder.AddRun(0, 0, std::span(tokens).first(count));
+    for (int i = 0; i < count; ++i) builder.AddSample(i, &request);
+    StepPlan plan = builder.TakePlan();
+    plan.always_scans = always_scans;
     model.Submit(plan);
-    const std::span<const SampleResult> results = Require(model.Collect());
+    const std::span<const SampleResult> results = Require(model.Collect())[0].samples;
     std::vector<int32_t> picks;
     for (const SampleResult& result : results) picks.push_back(result.token);
     return picks;
@@ -67,7 +63,7 @@ TEST_F(SelectiveTest, AScanFindsWhatTheWholeHeadDoes) {
 
 TEST_F(SelectiveTest, OnlyAFewGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesScan) {
   // A scan leaves some logits at minus infinity. The reference rescores single rows.
-  const auto scans = [&](const SampleRequest& request, int samples = 1) {
+  const auto scans = [&](const Steering& request, int samples = 1) {
     const auto model = LoadPlanes({}, "reference");
     Picks(*model, request, samples, false);
     std::vector<float> logits(model->limits().vocabulary);
@@ -80,12 +76,12 @@ TEST_F(SelectiveTest, OnlyAFewGreedyAndTopKSamplesWithNoLogprobsOrPenaltiesScan)
   EXPECT_FALSE(scans({{.top_k = 21}}));
   EXPECT_FALSE(scans({{.top_p = 0.5F}}));
   EXPECT_FALSE(scans({{.presence_penalty = 1, .temperature = 0}}));
-  EXPECT_FALSE(scans({.settings = {.temperature = 0}, .want_logprob = true}));
+  EXPECT_FALSE(scans({.settings = {.temperature = 0}, .wants_logprob = true}));
 }
 
 TEST_F(SelectiveTest, AModelWhoseScansDoNotPayStopsScanning) {
   const auto model = LoadPlanes();
-  const auto step_bytes = [&](const SampleRequest& request) {
+  const auto step_bytes = [&](const Steering& request) {
     const int64_t before = model->decoded_bytes();
     Picks(*model, request, 1, false);
     return model->decoded_bytes() - before;
@@ -95,7 +91,7 @@ TEST_F(SelectiveTest, AModelWhoseScansDoNotPayStopsScanning) {
     Require(model->ReadLogits(logits));
     return std::ranges::count(logits, -kInfinity) > 0;
   };
-  EXPECT_LT(step_bytes({{.temperature = 0}}), step_bytes({.want_logprob = true}));
+  EXPECT_LT(step_bytes({{.temperature = 0}}), step_bytes({.wants_logprob = true}));
   // Even a greedy sample rescores four panels of eight rows or more.
   int scans = 0;
   for (int step = 0; step < 40; ++step) {
@@ -126,20 +122,20 @@ TEST(ScanPolicy, FollowsWhatEachKindOfScanHasCostAndTriesAgain) {
 
 TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
   const auto model = LoadPlanes();
-  const std::array allowed = {5, 200, 330};
+  const std::vector<int32_t> allowed = {5, 200, 330};
   const auto probability = [&](int32_t token) {
-    model->Submit({{{0, 1}}, {7}, {0}, {0}, {{.forced_token = token, .want_logprob = true}}});
-    return std::exp(Require(model->Collect())[0].logprob);
+    return std::exp(SampleOnce(*model, {.wants_logprob = true}, token).logprob);
   };
   const double total = probability(5) + probability(200) + probability(330);
-  model->Submit({{{.length = 1, .allowed_tokens = allowed, .wants_alternatives = true}},
-                 {7},
-                 {0},
-                 {0},
-                 {{.want_logprob = true}}});
-  Require(model->Collect());
+  const Steering steering = {
+      .wants_logprob = true, .wants_alternatives = true, .allowed_tokens = allowed};
+  PlanBuilder builder(model->limits());
+  builder.AddRun(0, 0, std::array{7});
+  builder.AddSample(0, &steering);
+  model->Submit(builder.TakePlan());
+  const Alternatives alternatives = Require(model->Collect())[0].alternatives[0];
   std::vector<int32_t> possible;
-  for (const auto [token, logprob] : Alternatives(model->alternatives()[0])) {
+  for (const auto [token, logprob] : alternatives) {
     if (std::isinf(logprob)) continue;
     possible.push_back(token);
     EXPECT_NEAR(std::exp(logprob), probability(token) / total, 1e-5);
@@ -149,18 +145,18 @@ TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
 
 TEST_F(SelectiveTest, AScanHonoursAMaskAndABias) {
   const auto model = LoadPlanes();
-  const auto pick = [&](const StepPlan::Run& run) {
-    model->Submit({{run}, {7}, {0}, {0}, {{{.temperature = 0}}}});
-    return Require(model->Collect())[0].token;
+  const auto pick = [&](const std::vector<LogitBias>& biases, TokenFilter filter = {}) {
+    return SampleOnce(*model, {.settings = {.temperature = 0}, .biases = biases}, kNoToken, filter)
+        .token;
   };
-  const int32_t best = pick({.length = 1});
+  const int32_t best = pick({});
   std::vector<uint32_t> mask(MaskWords(model->limits().vocabulary), ~0U);
   mask[best / 32] -= 1U << best % 32;
-  const int32_t second = pick({.length = 1, .mask = mask});
+  const int32_t second = pick({}, {.mask = mask});
   EXPECT_NE(second, best);
-  EXPECT_EQ(pick({.length = 1, .biases = {{{best, -100}}}}), second);
+  EXPECT_EQ(pick({LogitBias{best, -100}}), second);
   for (int32_t token = 0; token < 10; ++token) {
-    EXPECT_EQ(pick({.length = 1, .biases = {{{token, 100}}}}), token);
+    EXPECT_EQ(pick({LogitBias{token, 100}}), token);
   }
 }
 

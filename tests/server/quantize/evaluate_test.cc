@@ -32,39 +32,42 @@ class BigramModel final : public Model {
   void Submit(const StepPlan& plan) override {
     const StepPlan::Run run = plan.runs.at(0);
     runs.emplace_back(run.position, run.length);
-    EXPECT_EQ(plan.pages.size(), (run.position + run.length - 1) / kPageTokens + 1);
-    results_.clear();
+    EXPECT_EQ(plan.pages.at(0).size(), PagesFor(run.end()));
+    results_.Reset(plan);
     logits_.clear();
     for (size_t row = 0; row < plan.samples.size(); ++row) {
-      const auto& next = bigrams_.at(plan.tokens.at(plan.sample_tokens.at(row)));
+      const auto& next = bigrams_.at(plan.tokens.at(plan.samples[row].token));
       const int32_t token = plan.samples[row].forced_token;
       const auto logprob = static_cast<float>(std::log(next.at(token)));
-      results_.push_back({std::isfinite(logprob) ? token : kNoToken, logprob});
+      results_.samples()[row] = {std::isfinite(logprob) ? token : kNoToken, logprob};
       // Shifted so far that a softmax which did not take off the maximum would overflow.
       for (const double probability : next) logits_.push_back(std::log(probability) + 100);
     }
   }
 
-  absl::StatusOr<std::span<const SampleResult>> Collect() override {
-    return std::span<const SampleResult>(results_);
-  }
+  absl::StatusOr<std::span<const RunResult>> Collect() override { return results_.runs(); }
 
   absl::Status ReadLogits(std::span<float> logits) override {
-    EXPECT_LE(results_.size(), rows);
+    EXPECT_LE(results_.samples().size(), rows);
     EXPECT_EQ(logits.size(), logits_.size());
     std::ranges::copy(logits_, logits.begin());
     return absl::OkStatus();
   }
 
-  StepLimits step_limits = {
-      .tokens = 20, .sequences = 1, .context = 48, .pages = 3, .vocabulary = 2};
+  StepLimits step_limits = {.tokens = 20,
+                            .sequences = 1,
+                            .context = 48,
+                            .groups = {StateSpec{}},
+                            .pages = 3,
+                            .history_pages = 3,
+                            .vocabulary = 2};
   int rows = 20;
   std::vector<std::pair<int, int>> runs;  // the position and length of each
 
  private:
   Bigrams bigrams_;
   ModelInfo info_;
-  std::vector<SampleResult> results_;
+  StepResults results_;
   std::vector<float> logits_;
 };
 

@@ -51,17 +51,14 @@ std::unique_ptr<Model> RandomLlama(int layers) {
 }
 
 Calls Decode(Model& model, int sequences, int position) {
-  StepPlan plan;
+  const Steering greedy = {.settings = {.temperature = 0}};
+  PlanBuilder builder(model.limits());
   for (int i = 0; i < sequences; ++i) {
-    plan.runs.push_back({position, 1});
-    plan.tokens.push_back(i);
-    plan.pages.push_back(i);
-    plan.sample_tokens.push_back(i);
-    plan.samples.push_back({{.temperature = 0}});
+    builder.AddRun(i, position, std::array{i});
+    builder.AddSample(0, &greedy);
   }
   calls = {};
-  model.Submit(plan);
-  Require(model.Collect());
+  RunStep(model, builder);
   return calls;
 }
 
@@ -86,18 +83,14 @@ TEST_F(GpuStepTest, ALlamaLayerIsFiveKernels) {
 // Scores `count` copies of the text together, a token at a time, and returns those of the last.
 std::vector<float> ScoreTogether(Model& model, const std::vector<int32_t>& tokens, int count) {
   std::vector<float> logprobs;
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model.limits());
   for (int position = 0; position + 1 < std::ssize(tokens); ++position) {
-    StepPlan plan;
     for (int i = 0; i < count; ++i) {
-      plan.runs.push_back({position, 1});
-      plan.tokens.push_back(tokens[position]);
-      for (int page = 0; page <= position / kPageTokens; ++page)
-        plan.pages.push_back(page * count + i);
-      plan.sample_tokens.push_back(i);
-      plan.samples.push_back({.forced_token = tokens[position + 1], .want_logprob = true});
+      builder.AddRun(i, position, std::array{tokens[position]});
+      builder.AddSample(0, &scored, tokens[position + 1]);
     }
-    model.Submit(plan);
-    const std::span<const SampleResult> results = Require(model.Collect());
+    const std::vector<SampleResult> results = RunStep(model, builder);
     EXPECT_EQ(results.size(), count);
     logprobs.push_back(results.back().logprob);
   }

@@ -1,0 +1,149 @@
+#include "server/engine/cache/state_cache.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/check.h"
+
+namespace bitsift {
+namespace {
+
+// The key of the node that follows `path`, in a sequence of these tokens.
+NodeKey KeyAfter(std::span<const NodeId> path, std::span<const int32_t> tokens,
+                 const CacheDomain& domain) {
+  NodeKey key = {.parent = path.empty() ? kNoNode : path.back(), .domain = domain};
+  std::ranges::copy(tokens.subspan(path.size() * kPageTokens, kPageTokens), key.tokens.begin());
+  return key;
+}
+
+}  // namespace
+
+StateCache::StateCache(const StepLimits& limits)
+    : pool_(limits.pages), tree_(limits.history_pages) {
+  // With fewer pages, a sequence could wait for ever.
+  DCHECK(limits.pages >= PagesForContext(limits.groups, limits.context));
+  DCHECK(limits.history_pages >= PagesFor(limits.context));
+  for (const StateSpec spec : limits.groups)
+    groups_.push_back(StateGroup::Create(spec, pool_, limits.history_pages));
+}
+
+Holding StateCache::Start(const CacheDomain& domain, bool shares, int prompt_tokens) const {
+  return {.domain = domain,
+          .shares = shares,
+          .points = {.prompt_end = prompt_tokens / kPageTokens},
+          .tables = std::vector<PageTable>(groups_.size())};
+}
+
+bool StateCache::HasRoomFor(PageCounts pages) const {
+  return pages.history <= tree_.available() && pages.state <= pool_.available();
+}
+
+PageCounts StateCache::Missing(const Holding& holding, int end) const {
+  const int pages = std::max(PagesFor(end) - holding.end(), 0);
+  return {.history = pages, .state = pages * std::ssize(groups_)};
+}
+
+PageCounts StateCache::Claim(const Holding& holding, int end) const {
+  PageCounts claim = {.history = Missing(holding, end).history};
+  for (size_t i = 0; i < groups_.size(); ++i)
+    claim.state += groups_[i]->Claim(holding.tables[i], end);
+  return claim;
+}
+
+int StateCache::Grow(Holding& holding, int end) {
+  int64_t pages = std::min<int64_t>(Missing(holding, end).history, tree_.available());
+  if (!groups_.empty()) pages = std::min(pages, pool_.available() / std::ssize(groups_));
+  // Nodes come first, as an evicted node frees pages that the groups need not evict then.
+  for (; pages > 0; --pages) {
+    holding.nodes.push_back(tree_.Allocate());
+    for (const auto& group : groups_) group->Forget(holding.nodes.back());
+  }
+  for (size_t i = 0; i < groups_.size(); ++i) groups_[i]->Grow(holding.tables[i], holding.end());
+  return std::min(end, holding.end() * kPageTokens);
+}
+
+int StateCache::Resume(Holding& holding, std::span<const int32_t> tokens) {
+  const size_t most = tokens.size() / kPageTokens;
+  if (!holding.shares || std::cmp_less_equal(most, holding.published)) return 0;
+  path_.assign(holding.nodes.begin(), holding.nodes.begin() + holding.published);
+  while (path_.size() < most) {
+    const std::optional<NodeId> node = tree_.Find(KeyAfter(path_, tokens, holding.domain));
+    if (!node) break;
+    path_.push_back(*node);
+  }
+  if (std::ssize(path_) == holding.published) return 0;
+  // Even if a window's pages here are gone: this sequence computes them again, for the next one.
+  holding.points.branch = static_cast<int>(path_.size());
+  path_.resize(Resumable(path_));
+  if (std::ssize(path_) <= holding.published) return 0;
+
+  Truncate(holding, holding.published);
+  for (const NodeId node : std::span(path_).subspan(holding.published)) {
+    tree_.Hold(node);
+    holding.nodes.push_back(node);
+  }
+  holding.published = holding.end();
+  for (size_t i = 0; i < groups_.size(); ++i)
+    groups_[i]->Resume(holding.tables[i], path_, holding.points);
+  return holding.end() * kPageTokens;
+}
+
+void StateCache::Commit(Holding& holding, std::span<const int32_t> computed) {
+  const auto full_pages = static_cast<int>(computed.size() / kPageTokens);
+  DCHECK(full_pages <= holding.end());
+  while (holding.shares && holding.published < full_pages) PublishNext(holding, computed);
+  // Windows are kept from the start of the page in progress, where another request could go on.
+  for (size_t i = 0; i < groups_.size(); ++i)
+    groups_[i]->Advance(holding.tables[i], full_pages, holding.points);
+}
+
+void StateCache::Release(Holding& holding) {
+  holding.points.reply_end = holding.published;
+  Truncate(holding, 0);
+  holding.published = 0;
+  holding.points = {.prompt_end = holding.points.prompt_end};
+}
+
+void StateCache::AppendTables(const Holding& holding, const StepPlan::Run& run,
+                              StepPlan& plan) const {
+  CHECK(PagesFor(run.end()) <= holding.end());
+  plan.history_pages.insert(plan.history_pages.end(), holding.nodes.begin(),
+                            holding.nodes.begin() + PagesFor(run.end()));
+  for (size_t i = 0; i < groups_.size(); ++i)
+    groups_[i]->AppendTable(holding.tables[i], run, plan.pages[i]);
+}
+
+// If another sequence has published the same prefix meanwhile, this one's copy is freed.
+void StateCache::PublishNext(Holding& holding, std::span<const int32_t> tokens) {
+  const int index = holding.published++;
+  const NodeKey key = KeyAfter(std::span(holding.nodes).first(index), tokens, holding.domain);
+  NodeId& node = holding.nodes[index];
+  if (const std::optional<NodeId> same = tree_.Find(key)) {
+    tree_.Hold(*same);
+    tree_.Release(std::exchange(node, *same));
+  } else {
+    tree_.Insert(node, key);
+  }
+  for (size_t i = 0; i < groups_.size(); ++i) groups_[i]->Publish(holding.tables[i], index, node);
+}
+
+int StateCache::Resumable(std::span<const NodeId> path) const {
+  // A window that serves a prefix need not serve a shorter one, so each cut asks all groups again.
+  for (size_t asked = path.size() + 1; path.size() < asked;) {
+    asked = path.size();
+    for (const auto& group : groups_) path = path.first(group->Resumable(path));
+  }
+  return static_cast<int>(path.size());
+}
+
+// The last page goes first, so that children are evicted before their parents.
+void StateCache::Truncate(Holding& holding, int end) {
+  for (; holding.end() > end; holding.nodes.pop_back()) {
+    for (size_t i = 0; i < groups_.size(); ++i)
+      groups_[i]->ReleaseLast(holding.tables[i], holding.nodes.back(), holding.points);
+    tree_.Release(holding.nodes.back());
+  }
+}
+
+}  // namespace bitsift

@@ -1,0 +1,141 @@
+// A scheduler on the fake runner, with clients whose replies are checked against the trivial model.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "server/engine/schedule/scheduler.h"
+#include "tests/server/engine/fake_runner.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+
+inline Tokens Join(Tokens first, const Tokens& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+struct Client final : JobListener {
+  // A guided reply's format. It changes with each token, so a stale filter changes the reply.
+  static std::span<const int32_t> AllowedAt(size_t index) {
+    static constexpr std::array kTokens = {3, 5, 8, 13, 21, 34};
+    return std::span(kTokens).subspan(index % 3 * 2, 2);
+  }
+
+  absl::Status CheckWanted() const override {
+    return cancel ? absl::CancelledError("cancelled") : absl::OkStatus();
+  }
+  std::optional<TokenFilter> NextFilter() const override {
+    if (!filter_is_ready) return std::nullopt;
+    return TokenFilter{.listed = AllowedAt(tokens.size())};
+  }
+  bool OnToken(const SampleResult& sample) override {
+    EXPECT_FALSE(end);
+    tokens.push_back(sample.token);
+    logprobs.push_back(sample.logprob);
+    return std::ssize(tokens) != stop_after;
+  }
+  void OnEnd(const absl::Status& status, const Usage& final_usage) override {
+    EXPECT_FALSE(end);
+    end = status;
+    usage = final_usage;
+  }
+
+  Job job;
+  bool cancel = false;
+  bool filter_is_ready = true;
+  int stop_after = 0;
+  Tokens tokens;
+  std::vector<float> logprobs;
+  std::optional<absl::Status> end;
+  Usage usage;
+};
+
+// Steps a scheduler as the engine does, with a clock that moves a second for each step.
+class Rig {
+ public:
+  explicit Rig(const StepLimits& limits) : runner(limits), scheduler(limits) {}
+
+  Client& Add(const Job& job) {
+    Client& client = clients.emplace_back();
+    client.job = job;
+    scheduler.Add(job, client);
+    return client;
+  }
+  Client& Add(const Tokens& prompt, int max_tokens) {
+    return Add(
+        {.prompt = prompt, .max_tokens = max_tokens, .steering = {{.seed = clients.size()}}});
+  }
+
+  // Completes a step, after planning as far ahead as the device allows. False if there was none.
+  bool Step() {
+    const int depth = runner.limits().asynchronous ? StepRunner::kMaxStepsInFlight : 1;
+    while (scheduler.steps_in_flight() < depth) {
+      const StepPlan* plan = scheduler.Plan(now);
+      if (plan == nullptr) break;
+      runner.Submit(*plan);
+      plans.push_back(*plan);
+    }
+    if (scheduler.steps_in_flight() == 0) return false;
+    scheduler.Complete(*runner.Collect());
+    now += absl::Seconds(1);
+    return true;
+  }
+  void Steps(int count) {
+    for (int i = 0; i < count; ++i) ASSERT_TRUE(Step());
+  }
+
+  // Runs to the end, and checks every job against the trivial model.
+  void Finish() {
+    for (int steps = 0; Step(); ++steps) ASSERT_LT(steps, 100'000) << "no progress";
+    const SchedulerStats stats = scheduler.stats();
+    EXPECT_EQ(stats.running + stats.waiting + stats.used_pages, 0);
+    for (; checked_ < clients.size(); ++checked_) Check(clients[checked_]);
+  }
+
+  std::vector<int> RunLengths(size_t step) const {
+    std::vector<int> lengths;
+    for (const StepPlan::Run& run : plans.at(step).runs) lengths.push_back(run.length);
+    return lengths;
+  }
+
+  FakeRunner runner;
+  std::deque<Client> clients;
+  Scheduler scheduler;
+  std::vector<StepPlan> plans;
+  absl::Time now = absl::UnixEpoch();
+
+ private:
+  static void Check(const Client& client) {
+    ASSERT_TRUE(client.end);
+    const Job& job = client.job;
+    const int count = static_cast<int>(client.tokens.size());
+    const bool scoring = job.task == Task::kScore;
+    const int most = scoring ? static_cast<int>(job.prompt.size()) - 1 : job.max_tokens;
+    if (client.end->ok()) {
+      EXPECT_EQ(count, client.stop_after > 0 ? std::min(client.stop_after, most) : most);
+    }
+    EXPECT_EQ(client.usage.prompt_tokens, job.prompt.size());
+    EXPECT_LT(client.usage.cached_tokens, scoring ? 1 : job.prompt.size());
+    EXPECT_EQ(client.usage.completion_tokens, scoring ? 0 : count);
+    if (!scoring) {
+      Tokens expected = job.prompt;
+      for (int i = 0; i < count; ++i) {
+        const int32_t token = HashedToken(expected, job.steering.settings.seed);
+        expected.push_back(job.guided ? Client::AllowedAt(i)[token % 2] : token);
+      }
+      EXPECT_EQ(Join(job.prompt, client.tokens), expected);
+      return;
+    }
+    for (int i = 0; i < count; ++i) {
+      const float expected = HashedLogprob(std::span(job.prompt).first(i + 1), job.prompt[i + 1]);
+      ASSERT_EQ(client.logprobs[i], expected);
+    }
+  }
+
+  size_t checked_ = 0;  // clients
+};
+
+}  // namespace bitsift

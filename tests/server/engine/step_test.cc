@@ -1,0 +1,135 @@
+// The step contract: its sizes, plans that are built without a scheduler, and their staging.
+#include "server/model/run/step.h"
+
+#include <utility>
+#include <vector>
+
+#include "server/eval/evaluate.h"
+#include "server/model/run/decode_buckets.h"
+#include "server/model/run/plan_builder.h"
+#include "server/model/run/step_inputs.h"
+#include "tests/server/engine/fake_runner.h"
+#include "tests/testing.h"
+
+namespace bitsift {
+namespace {
+
+StepLimits LimitsOf(std::vector<StateSpec> groups, int contexts) {
+  StepLimits limits = kFakeLimits;
+  limits.tokens = 200;
+  limits.groups = std::move(groups);
+  return WithPages(limits, contexts * PagesForContext(limits.groups, limits.context));
+}
+
+// Stages plans in memory of the size that the limits ask for, which also stands for the device's.
+class HostStager {
+ public:
+  explicit HostStager(const StepLimits& limits)
+      : stager_(limits.groups, nullptr), memory_(MaxStepInputBytes(limits)) {}
+
+  StepInputs Stage(const StepPlan& plan) {
+    std::vector<int32_t> rows;
+    return stager_.Stage(plan, {}, rows, memory_, memory_.data());
+  }
+
+ private:
+  StepStager stager_;
+  std::vector<std::byte> memory_;
+};
+
+TEST(StepSizes, ContextForPagesIsTheInverseOfPagesForContext) {
+  const std::vector<StateSpec> groups = {{}, {40}, {100}};
+  for (int pages = 0; pages < 90; ++pages) {
+    const int context = ContextForPages(groups, pages, 1000);
+    EXPECT_LE(PagesForContext(groups, context), pages);
+    EXPECT_TRUE(context == 1000 || PagesForContext(groups, context + 1) > pages) << pages;
+  }
+  const std::vector<StateSpec> window = {{4096}};
+  EXPECT_EQ(ContextForPages(window, PagesForContext(window, 8192), INT32_MAX), INT32_MAX);
+}
+
+TEST(StepSizes, HistoryCoversEveryContextThatThePoolHolds) {
+  for (const std::vector<StateSpec>& groups :
+       {std::vector<StateSpec>{{}}, {{}, {}, {1024}}, {{4096}}, {{1}, {1}}}) {
+    const int64_t pages = 3 * PagesForContext(groups, 32768);
+    EXPECT_THAT(HistoryPagesFor(groups, pages, 32768, 4),
+                testing::AllOf(testing::Ge(3 * PagesFor(32768)), testing::Le(8 * PagesFor(32768))));
+  }
+}
+
+TEST(StepStager, EachBatchFindsItsGroupsPagesByPosition) {
+  const StepLimits limits = LimitsOf({{20}, {}}, 2);
+  PlanBuilder builder(limits);
+  builder.AddRun(0, 100, Tokens(30));                    // reads pages 5 to 8 of the window
+  builder.AddRun(1, 40, Tokens(1), Precision::kCoarse);  // 1 and 2, and is staged first
+  const StepPlan plan = builder.TakePlan();
+  HostStager stager(limits);
+  const StepInputs inputs = stager.Stage(plan);
+
+  const auto listed = [](const Batch& batch, int first_of_0, int first_of_1) {
+    const int32_t* of_0 = batch.pages + batch.page_starts[1];
+    const int32_t* of_1 = batch.pages + batch.page_starts[0];
+    std::vector<int32_t> pages(of_0 + first_of_0, of_0 + 9);
+    pages.insert(pages.end(), of_1 + first_of_1, of_1 + 3);
+    return pages;
+  };
+  EXPECT_EQ(listed(inputs.batch, 0, 0), plan.history_pages);
+  EXPECT_EQ(listed(inputs.BatchOf(0), 5, 1), plan.pages[0]);
+  EXPECT_EQ(listed(inputs.BatchOf(1), 0, 0), plan.pages[1]);
+}
+
+TEST(StepStager, DecodeStepsOfOneBucketHaveTheSamePointers) {
+  const StepLimits limits = LimitsOf({{}, {20}}, 4);
+  const Steering plain;
+  HostStager stager(limits);
+  const auto pointers = [&](int sequences, int position) {
+    PlanBuilder builder(limits);
+    for (int i = 0; i < sequences; ++i) {
+      builder.AddRun(i, position, Tokens(1));
+      builder.AddSample(0, &plain);
+    }
+    StepPlan padded;
+    PadToBucket(builder.TakePlan(), limits, padded);
+    const StepInputs inputs = stager.Stage(padded);
+    std::vector<const void*> all = {inputs.tokens, inputs.short_tokens, inputs.sample_tokens,
+                                    inputs.sample_requests};
+    for (const Batch& batch : {inputs.batch, inputs.BatchOf(0), inputs.BatchOf(1)}) {
+      all.insert(all.end(), {batch.positions, batch.token_sequences, batch.run_starts,
+                             batch.page_starts, batch.pages});
+    }
+    return all;
+  };
+  EXPECT_EQ(pointers(3, 0), pointers(4, 200));
+}
+
+TEST(StepStager, TheLargestStepsFit) {
+  const StepLimits limits = LimitsOf({{}, {20}}, 8);
+  const Steering steering = {.allowed_tokens = Tokens(limits.vocabulary),
+                             .biases = std::vector<LogitBias>(limits.vocabulary)};
+  const std::vector<uint32_t> mask(MaskWords(limits.vocabulary));
+  for (const TokenFilter filter : {TokenFilter{}, {.mask = mask}}) {
+    const int length = limits.tokens / limits.sequences;
+    PlanBuilder builder(limits);
+    for (int i = 0; i < limits.sequences; ++i) {
+      builder.AddRun(i, limits.context - length, Tokens(length));
+      for (int j = 0; j < length; ++j)
+        builder.AddSample(j, &steering, j + 1 < length ? 1 : kNoToken, filter);
+    }
+    HostStager stager(limits);
+    EXPECT_GT(stager.Stage(builder.TakePlan()).bytes, 0.75 * MaxStepInputBytes(limits));
+  }
+}
+
+TEST(Evaluate, WindowsInTheSmallestPoolGiveTheSameScores) {
+  const Tokens tokens = RandomTokens(1, 2 * kFakeLimits.context);
+  const auto perplexity = [&](std::vector<StateSpec> groups) {
+    FakeModel model(LimitsOf(std::move(groups), 1));
+    return Evaluate(model, nullptr, tokens, {}).value().perplexity;
+  };
+  const double expected = perplexity({{}});
+  EXPECT_EQ(perplexity({{}, {20}, {20}}), expected);
+  EXPECT_EQ(perplexity({{33}}), expected);
+}
+
+}  // namespace
+}  // namespace bitsift
