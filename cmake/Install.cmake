@@ -45,13 +45,14 @@ install(EXPORT bitsift-targets NAMESPACE bitsift:: DESTINATION ${package_folder}
 configure_file(cmake/bitsift-config.cmake.in bitsift-config.cmake @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/bitsift-config.cmake DESTINATION ${package_folder}
         COMPONENT kernels)
-foreach(header IN ITEMS base/status.h base/thread_pool.h kernels/backend.h kernels/devices.h
-                        kernels/operations.h kernels/sampling.h kernels/quant/codec.h
-                        kernels/quant/group_terms.h kernels/quant/quant_matrix.h
+foreach(header IN ITEMS base/check.h base/status.h base/thread_pool.h kernels/backend.h kernels/devices.h
+                        kernels/sampling.h kernels/quant/codec.h
+                        kernels/quant/quant_params.h kernels/quant/quant_matrix.h
                         kernels/quant/quantize.h kernels/gpu_options.h kernels/weights.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${include_folder}/${folder} COMPONENT kernels)
 endforeach()
+install(DIRECTORY kernels/ops DESTINATION ${include_folder}/kernels COMPONENT kernels)
 
 # The client library, as the package bitsift-client. It needs neither the kernels nor CUDA.
 set(client_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitsift-client)

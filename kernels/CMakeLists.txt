@@ -1,7 +1,7 @@
 add_subdirectory(quant)
 
-bitsift_library(backend SOURCES backend.cc host_backend.cc weights.cc PUBLIC bitsift_quant)
-# Its plain loops over logits are worth vectorising.
+bitsift_library(backend SOURCES backend.cc host_backend.cc scratch.cc weights.cc PUBLIC bitsift_quant)
+# Its plain loops that narrow floats are worth vectorising.
 target_compile_options(bitsift_backend PRIVATE -O3)
 
 add_subdirectory(reference)

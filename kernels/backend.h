@@ -7,9 +7,8 @@
 #include <span>
 #include <string>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 #include "kernels/quant/quant_matrix.h"
 
 namespace bitsift {
@@ -27,35 +26,14 @@ struct DeviceInfo {
   std::string name;         // as --device takes it: "cpu", "cuda:0", "reference"
   std::string description;  // for people: "AVX2, 8 threads", "NVIDIA H100, sm_90"
   bool shares_host_memory = true;
-  bool rounds_inputs = false;  // of integer weights, to Limits::input_bits
-  // It promises the same bits in any batch, but RescoreOp's are not those of LinearOp.
+  bool rounds_inputs = false;  // of integer weights, to LinearOp::input_bits
+  // Set if the device promises batch invariance, but RescoreOp gives other bits than LinearOp.
   bool forbids_rescoring = false;
 };
 
 struct MemoryInfo {
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
-};
-
-// The largest arguments that the operations will be given.
-struct Limits {
-  int tokens = 0;       // in a batch, or in a linear operation
-  int sequences = 0;    // in a batch
-  int context = 0;      // positions in a sequence
-  int64_t columns = 0;  // of a matrix
-  // All the rows of a linear operation's matrices. One with at most `sample_rows` tokens may have
-  // `vocabulary` rows instead.
-  int64_t rows = 0;
-  AttentionShape attention;
-  int sample_rows = 0;
-  int vocabulary = 0;
-  // For mixtures of experts. `columns` covers the experts' inputs and their hidden values too.
-  int experts = 0;  // in a layer
-  int expert_choices = 0;
-  int64_t expert_inputs = 0;
-  int64_t expert_size = 0;  // an expert's hidden values
-  // The fewest that the inputs of integer weights may be rounded to: 8, or 16 at twice the work.
-  int input_bits = 8;
 };
 
 // Where packed weights live. A GPU can read the host's pinned memory, but slowly.
@@ -87,20 +65,27 @@ class Backend {
   // Copies a matrix to the device. The argument is not needed afterwards.
   absl::StatusOr<std::unique_ptr<Weights>> Pack(const QuantMatrix& matrix);
 
-  // The same for a stack of one or more matrices, which must agree in format and shape.
+  // Copies a stack of one or more matrices, which must agree in format and shape.
   absl::StatusOr<std::unique_ptr<Weights>> Pack(std::span<const QuantMatrix* const> slices,
                                                 Residence residence = Residence::kDevice);
 
   // Gives these layers' experts, which reside on the host and have one shape, a cache of the most
-  // recently used ones in at most `bytes` of device memory, and returns how many it holds. Experts
-  // operations then fill it on their own, and read from the host what finds no place. A device that
-  // shares the host's memory has no use for one, and says FAILED_PRECONDITION.
+  // recently used ones in at most `bytes` of device memory, and returns how many the cache holds.
+  // ExpertsOp then fills the cache, and reads from the host the experts that find no place. A
+  // device that shares the host's memory has no use for a cache, and says FAILED_PRECONDITION.
   virtual absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers,
                                            int64_t bytes) = 0;
 
-  // Allocates the scratch memory that operations within `limits` need, in place of what an earlier
-  // call did, and returns its size in bytes. Call it before any operation.
-  virtual absl::StatusOr<int64_t> Reserve(const Limits& limits) = 0;
+  // Grows the scratch memory until it serves these operations, and returns its whole size in bytes.
+  // It never shrinks, so models can share a device, and a failure leaves it as it was.
+  //
+  // Only sizes are read: device pointers may be null, and Weights may be shapes alone. Each
+  // operation that runs later must be no larger, in every size, than one of its type that was
+  // reserved for. Its formats, precision, input bits and KV type are free.
+  virtual absl::StatusOr<int64_t> Reserve(std::span<const Op> largest) = 0;
+
+  // What Reserve would return now. It allocates nothing.
+  virtual int64_t ScratchBytes(std::span<const Op> largest) const = 0;
 
   // The size of one layer's page of keys and values, whose layout is the back end's own.
   virtual int64_t KvPageBytes(const AttentionShape& shape) const = 0;
@@ -109,29 +94,18 @@ class Backend {
   virtual void Upload(void* device, const void* host, int64_t bytes) = 0;
   virtual void Download(void* host, const void* device, int64_t bytes) = 0;
 
-  virtual void RecordTokens(const RecordTokensOp& op) = 0;
-  virtual void GatherRows(const GatherRowsOp& op) = 0;
-  virtual void Dequantize(const DequantizeOp& op) = 0;  // needs no Reserve
-  virtual void Linear(const LinearOp& op) = 0;
-  virtual void ChosenRows(const ChosenRowsOp& op) = 0;
-  virtual void Rescore(const RescoreOp& op) = 0;
-  virtual void Route(const RouteOp& op) = 0;
-  virtual void Experts(const ExpertsOp& op) = 0;
-  virtual void Attention(const AttentionOp& op) = 0;
-  virtual void AddNormed(const AddNormedOp& op) = 0;
-  virtual void SoftCap(const SoftCapOp& op) = 0;
-  virtual void Shortlist(const ShortlistOp& op) = 0;
-  virtual void Mask(const MaskOp& op) = 0;
-  virtual void Bias(const BiasOp& op) = 0;
-  virtual void Logprobs(const LogprobsOp& op) = 0;
-  virtual void Sample(const SampleOp& op) = 0;
+  virtual void Run(const Op& op) = 0;
 
-  // Queues what `work` queues, which is only operations. A back end may record them, and repeat
-  // them later without calling it, so a key must stand for the same operations with the same
-  // arguments until the next Reserve. Each key may keep some memory.
-  virtual void Repeat(uint64_t /*key*/, absl::FunctionRef<void()> work) { work(); }
+  // Runs a list that is likely to come again. A GPU keeps a graph, and some memory, for each
+  // distinct list, and finds the graph by comparing the operations.
+  virtual void Replay(std::span<const Op> ops) {
+    for (const Op& op : ops) Run(op);
+  }
 
-  // Marks the end of the work queued so far, and waits for such a mark.
+  // The operation that the installed library offers by name.
+  void Dequantize(const DequantizeOp& op) { Run(op); }
+
+  // Mark gives the end of the work queued so far, and Wait returns once that work is done.
   virtual Fence Mark() = 0;
   virtual absl::Status Wait(Fence fence) = 0;
 

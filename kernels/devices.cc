@@ -31,7 +31,7 @@ absl::StatusOr<OpenedDevice> OpenCpu(int threads, std::string why_not_gpu) {
 
 absl::StatusOr<OpenedDevice> OpenDevice(std::string_view name, int threads,
                                         const GpuOptions& options) {
-  const bool needs_gpu = options.activations != Activations::k16Bit;
+  const bool needs_gpu = options.activations != GemmType::k16Bit;
   if (needs_gpu && (name == "cpu" || name == "reference")) {
     return Invalid("only a GPU has a choice of activations, but the device is %s", name);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string_view>
 
 #include "kernels/backend.h"
@@ -24,14 +25,14 @@ inline constexpr std::array kFastPaths = {
 };
 
 // Operations are of one kind if the same kernels run them, on matrices of one format and shape.
-struct Checks {
+struct GpuChecks {
   // Pack reads back some rows of the first matrix of each format.
   bool packing = false;
   // The first operation of each kind is compared with a plain kernel, which allocates and waits.
   // A mismatch comes out of Wait as FAILED_PRECONDITION.
   bool operations = false;
-  // With `operations`, later ones of a kind are dropped. A step then proves every kernel that it
-  // uses for the cost of one layer, and its results mean nothing.
+  // With `operations`, later operations of a kind are dropped. A step then proves every kernel that
+  // it uses for the cost of one layer, and its results mean nothing.
   bool drops_repeats = false;
   // Each operation ends before the next is queued, and no graph is used.
   bool serial = false;
@@ -39,7 +40,7 @@ struct Checks {
 
 class GpuBackend : public Backend {
  public:
-  // Those that were asked for, and that this GPU has.
+  // The fast paths that were asked for, and that this GPU has.
   virtual FastPaths fast_paths() const = 0;
 
   // Forgets any failure, the graphs and the operations that were checked, and goes on with only
@@ -47,11 +48,11 @@ class GpuBackend : public Backend {
   // context, such as an illegal address.
   virtual absl::Status Restart(const FastPaths& paths) = 0;
 
-  virtual void SetChecks(const Checks& checks) = 0;
+  virtual void SetChecks(const GpuChecks& checks) = 0;
 
-  // Captures the graph that Repeat will launch for this key, and runs nothing. Returns whether the
-  // graph is new.
-  virtual bool Capture(uint64_t key, absl::FunctionRef<void()> work) = 0;
+  // Captures the graph that Replay will launch for these operations, and runs nothing. Returns
+  // whether the graph is new.
+  virtual bool Capture(std::span<const Op> ops) = 0;
 };
 
 // Null unless the back end is a GPU's.

@@ -4,10 +4,10 @@
 
 namespace bitsift {
 
-// What a GPU multiplies large batches in.
-enum class Activations { k16Bit, kInt8, kFp8 };
+// The type of both operands of a GPU's large GEMMs, to which weights and activations are rounded.
+enum class GemmType { k16Bit, kInt8, kFp8 };
 
-// Whether its matrices may be multiplied in 8 bits.
+// Whether a codec's matrices may be multiplied in 8 bits.
 constexpr bool HasByteKernels(Codec codec) {
   return codec == Codec::kInt4 || codec == Codec::kInt8 || codec == Codec::kFp8;
 }
@@ -25,8 +25,8 @@ struct FastPaths {
 };
 
 struct GpuOptions {
-  Activations activations = Activations::k16Bit;
-  bool deterministic = false;  // a token's results do not depend on its batch
+  GemmType activations = GemmType::k16Bit;
+  bool deterministic = false;  // a token's results are batch-invariant
   bool portable = false;       // uses nothing that only sm_90 has
   FastPaths fast_paths;
 };

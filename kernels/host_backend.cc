@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <bit>
 #include <fstream>
 #include <optional>
 
@@ -58,42 +57,6 @@ void HostBackend::Download(void* host, const void* device, int64_t bytes) {
 absl::StatusOr<int> HostBackend::CacheExperts(std::span<const ExpertWeights> /*layers*/,
                                               int64_t /*bytes*/) {
   return absl::FailedPreconditionError("only a GPU has a cache of experts");
-}
-
-void HostBackend::RecordTokens(const RecordTokensOp& op) {
-  for (int i = 0; i < op.batch.tokens; ++i) {
-    int32_t& token = op.tokens[i];
-    if (token < 0) token = std::max(op.previous[PendingToken(token)].token, 0);
-    op.history[SlotOf(op.batch, op.batch.token_sequences[i], op.batch.positions[i])] = token;
-  }
-}
-
-void HostBackend::Mask(const MaskOp& op) {
-  const int words = MaskWords(op.vocabulary);
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (op.row_masks[row] == kNoMask) continue;
-    const uint32_t* mask = op.masks + int64_t{op.row_masks[row]} * words;
-    for (int word = 0; word < words; ++word) {
-      for (uint32_t refused = ~mask[word]; refused != 0; refused &= refused - 1) {
-        const int token = 32 * word + std::countr_zero(refused);
-        if (token < op.vocabulary) op.logits[row * op.vocabulary + token] = -kInfinity;
-      }
-    }
-  }
-}
-
-void HostBackend::Bias(const BiasOp& op) {
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (op.offsets != nullptr) {
-      const float offset = op.offsets[row];
-      for (float& logit : std::span(op.logits + row * op.vocabulary, op.vocabulary))
-        logit += offset;
-      continue;
-    }
-    for (int i = op.starts[row]; i < op.starts[row + 1]; ++i) {
-      op.logits[row * op.vocabulary + op.biases[i].token] += op.biases[i].bias;
-    }
-  }
 }
 
 void CountRejected(const DequantizeOp& op) {

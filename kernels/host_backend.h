@@ -19,9 +19,6 @@ class HostBackend : public Backend {
   void Upload(void* device, const void* host, int64_t bytes) override;
   void Download(void* host, const void* device, int64_t bytes) final;
   absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) final;
-  void RecordTokens(const RecordTokensOp& op) final;
-  void Mask(const MaskOp& op) final;
-  void Bias(const BiasOp& op) final;
   Fence Mark() final { return 0; }
   absl::Status Wait(Fence /*fence*/) final { return absl::OkStatus(); }
 };

@@ -13,6 +13,9 @@ namespace bitsift {
 class Weights {
  public:
   explicit Weights(std::span<const QuantMatrix* const> slices);
+  // A shape with no data, for Backend::Reserve and ScratchBytes. No operation may run on it.
+  Weights(QuantFormat format, int64_t rows, int64_t columns, int slices)
+      : format_(format), rows_(rows), columns_(columns), slices_(slices) {}
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
   virtual ~Weights() = default;
@@ -22,7 +25,7 @@ class Weights {
   int64_t columns() const { return columns_; }
   int slices() const { return slices_; }
 
-  // On the host. One for each slice, or none if all would be empty.
+  // In host memory: an input map for each slice, or none if all would be empty.
   const std::vector<InputMap>& input_maps() const { return input_maps_; }
 
  private:

@@ -15,10 +15,10 @@ function(bitsift_vector_code name lanes)
   target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})
 endfunction()
 
-bitsift_library(cpu
-  SOURCES attention.cc cpu_backend.cc experts.cc instruction_sets.cc panels.cc products.cc
-          rescorer.cc
-  PUBLIC bitsift_backend)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc)
+bitsift_library(cpu SOURCES ${sources} PUBLIC bitsift_backend)
+# A specialization of Plan or Run may not follow the use of it in one unit.
+set_source_files_properties(cpu_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Its plain loops are worth vectorising.
 target_compile_options(bitsift_cpu PRIVATE -O3)

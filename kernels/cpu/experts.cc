@@ -1,27 +1,55 @@
-#include "kernels/cpu/experts.h"
+// A token-expert pair is one token's use of one expert. Pairs are sorted by expert, and then by
+// token, so that a grouped GEMM reads each expert once.
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
+#include "kernels/cpu/linear.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift::cpu {
+namespace {
 
-absl::StatusOr<int64_t> Mixture::Reserve(const Limits& limits) {
-  const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
-  groups_.reserve(limits.experts);
-  visitors_.resize(visits);
-  visits_.resize(visits);
-  ASSIGN_OR_RETURN(hidden_, AllocateHostPages(visits * limits.expert_size * sizeof(float)));
-  ASSIGN_OR_RETURN(outputs_, AllocateHostPages(visits * limits.expert_inputs * sizeof(float)));
-  return visits * (limits.expert_size + limits.expert_inputs + 2) * sizeof(float);
+constexpr ScratchArray<TokenGroup> kExpertGroups{{"the experts' groups of tokens"}};  // [experts]
+constexpr ScratchArray<int32_t> kPairTokens{{"the experts' tokens"}};                 // [pairs]
+constexpr ScratchArray<int32_t> kRoutePairs{{"the routes' pairs"}};     // [tokens][choices]
+constexpr ScratchArray<float> kHidden{{"the experts' hidden values"}};  // [pairs][gate rows]
+constexpr ScratchArray<float> kOutputs{{"the experts' outputs"}};       // [pairs][down rows]
+
+// A counting sort, which fills kPairTokens and kRoutePairs.
+std::span<const TokenGroup> SortPairsByExpert(const Scratch& scratch, const ExpertsOp& op) {
+  const int choices = op.routes.choices;
+  const std::span experts(op.routes.experts, size_t{1} * op.tokens * choices);
+  const std::span<TokenGroup> groups = scratch[kExpertGroups].first(op.weights.gate->slices());
+  std::ranges::fill(groups, TokenGroup{});
+  for (const int32_t expert : experts) ++groups[expert].tokens;
+  int pairs = 0;
+  for (int expert = 0; expert < std::ssize(groups); ++expert) {
+    pairs += std::exchange(groups[expert], {.slice = expert, .first_token = pairs}).tokens;
+  }
+  const std::span<int32_t> route_pairs = scratch[kRoutePairs];
+  const std::span<int32_t> pair_tokens = scratch[kPairTokens];
+  for (int i = 0; i < std::ssize(experts); ++i) {
+    TokenGroup& group = groups[experts[i]];
+    route_pairs[i] = group.first_token + group.tokens++;
+    pair_tokens[route_pairs[i]] = i / choices;
+    if (i / choices < op.coarse_tokens) ++group.coarse_tokens;
+  }
+  return groups;
 }
 
-void Mixture::Route(const RouteOp& op) {
+}  // namespace
+
+template <>
+void Plan(const Device& /*device*/, const RouteOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const RouteOp& op) {
   const int choices = op.routes.choices;
   constexpr int kFloatsForAnExponential = 32;
-  workers_.ForEach(
+  device.ForEach(
       op.tokens, int64_t{op.experts} * kFloatsForAnExponential, [&](int64_t token, int /*thread*/) {
         const float* logits = op.logits + token * op.experts;
         std::array<int32_t, kMaxExperts> storage;
@@ -44,48 +72,50 @@ void Mixture::Route(const RouteOp& op) {
       });
 }
 
-void Mixture::GroupByExpert(const ExpertsOp& op) {
-  const int choices = op.routes.choices;
-  const std::span experts(op.routes.experts, size_t{1} * op.tokens * choices);
-  groups_.assign(op.weights.gate->slices(), {});
-  for (const int32_t expert : experts) ++groups_[expert].tokens;
-  int visits = 0;
-  for (int expert = 0; expert < std::ssize(groups_); ++expert) {
-    visits += std::exchange(groups_[expert], {.slice = expert, .first_token = visits}).tokens;
-  }
-  for (int i = 0; i < std::ssize(experts); ++i) {
-    TokenGroup& group = groups_[experts[i]];
-    visits_[i] = group.first_token + group.tokens++;
-    visitors_[visits_[i]] = i / choices;
-    if (i / choices < op.coarse_tokens) ++group.coarse_tokens;
-  }
+template <>
+void Plan(const Device& device, const ExpertsOp& op, ScratchSizes& sizes) {
+  const Weights& gate = *op.weights.gate;
+  const int64_t pairs = int64_t{op.tokens} * op.routes.choices;
+  PlanGroupedGemm(device, pairs, std::max(gate.columns(), gate.rows()), gate.slices(), sizes);
+  sizes.Need(kExpertGroups, gate.slices());
+  sizes.Need(kPairTokens, pairs);
+  sizes.Need(kRoutePairs, pairs);
+  sizes.Need(kHidden, pairs * gate.rows());
+  sizes.Need(kOutputs, pairs * gate.columns());
 }
 
-void Mixture::Experts(const ExpertsOp& op) {
-  GroupByExpert(op);
+template <>
+void Run(Device& device, const ExpertsOp& op) {
+  const std::span<const TokenGroup> groups = SortPairsByExpert(device.scratch, op);
   const int choices = op.routes.choices;
-  const std::array gated = {op.weights.gate, op.weights.up};
-  products_.Linear({.tokens = op.tokens * choices,
-                    .input = op.residual,
-                    .input_rows = visitors_.data(),
-                    .norm = op.norm,
-                    .weights = gated,
-                    .activation = op.activation,
-                    .gated = true,
-                    .output = As<float>(hidden_)},
-                   groups_);
-  products_.Linear({.tokens = op.tokens * choices,
-                    .input = As<float>(hidden_),
-                    .weights = {&op.weights.down, 1},
-                    .output = As<float>(outputs_),
-                    .scale = op.scale},
-                   groups_);
+  float* const hidden = device.scratch[kHidden].data();
+  float* const outputs = device.scratch[kOutputs].data();
+  Gemm(device,
+       {.tokens = op.tokens * choices,
+        .input = op.residual,
+        .input_rows = device.scratch[kPairTokens].data(),
+        .norm = op.norm,
+        .weights = {op.weights.gate, op.weights.up},
+        .activation = op.activation,
+        .gated = true,
+        .output = hidden,
+        .input_bits = op.input_bits},
+       groups);
+  Gemm(device,
+       {.tokens = op.tokens * choices,
+        .input = hidden,
+        .weights = {op.weights.down},
+        .output = outputs,
+        .scale = op.scale,
+        .input_bits = op.input_bits},
+       groups);
 
+  const std::span<const int32_t> route_pairs = device.scratch[kRoutePairs];
   const int64_t width = op.weights.down->rows();
-  workers_.ForEach(op.tokens, width * choices, [&](int64_t token, int /*thread*/) {
+  device.ForEach(op.tokens, width * choices, [&](int64_t token, int /*thread*/) {
     float* residual = op.residual + token * width;
     for (int64_t i = token * choices; i < (token + 1) * choices; ++i) {
-      const float* output = As<float>(outputs_) + visits_[i] * width;
+      const float* output = outputs + route_pairs[i] * width;
       const float weight = op.routes.weights[i];
       for (int64_t j = 0; j < width; ++j) residual[j] += weight * output[j];
     }

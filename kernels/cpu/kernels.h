@@ -8,12 +8,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/operations.h"
-#include "kernels/quant/term_bands.h"
+#include "kernels/ops/ops.h"
+#include "kernels/quant/scale_layout.h"
 
 namespace bitsift::cpu {
 
-inline constexpr int kBlockColumns = kTermColumns;
+inline constexpr int kBlockColumns = kScaleColumns;
 
 // Those whose values, or twice their values, fit an int8.
 constexpr bool MultipliesInIntegers(Codec codec) {
@@ -52,7 +52,7 @@ struct PanelMatrix {
   int64_t rows;
   int64_t columns;
   int64_t blocks;  // in a row
-  TermBands terms;
+  ScaleLayout terms;
   int64_t panel_count;  // in a slice
   int64_t panel_bytes;
   int64_t lower_panel_bytes;
@@ -99,7 +99,8 @@ struct IntegerInputs {
 struct PreparedInputs {
   float* floats;           // [tokens][blocks * kBlockColumns], for a float codec or an input map
   IntegerInputs integers;  // for an integer codec
-  // With Limits::input_bits of 16, each token is two in `integers`: its rounding and the remainder.
+  // With LinearOp::input_bits of 16, each token is two in `integers`: its rounding and the
+  // remainder.
   bool split;
 };
 

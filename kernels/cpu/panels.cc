@@ -99,7 +99,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(
   const int64_t panels = packed->slices() * matrix.panel_count;
   const int64_t lower_start = panels * matrix.panel_bytes;
   const int64_t bands_start = lower_start + panels * matrix.lower_panel_bytes;
-  const int64_t factors_start = bands_start + panels * matrix.terms.band_bytes;
+  const int64_t factors_start = bands_start + panels * matrix.terms.pack_bytes;
   ASSIGN_OR_RETURN(packed->storage_,
                    arena.Allocate(factors_start + panels * panel_rows * sizeof(float)));
   auto* factors = reinterpret_cast<float*>(packed->storage_.get() + factors_start);
@@ -135,7 +135,7 @@ PanelWeights::Place PanelWeights::PlaceOf(int slice, int64_t row, int64_t block)
 
 std::byte* PanelWeights::BandOf(int slice, int64_t row) const {
   const int64_t panel = slice * matrix_.panel_count + row / panel_rows_;
-  return storage_.get() + (matrix_.bands - matrix_.panels) + panel * matrix_.terms.band_bytes;
+  return storage_.get() + (matrix_.bands - matrix_.panels) + panel * matrix_.terms.pack_bytes;
 }
 
 void PanelWeights::WriteCodes(const BlockCodes& codes, const Place& place) const {
@@ -194,7 +194,7 @@ void PanelWeights::DecodeRow(int slice, int64_t row, std::span<float> values,
   const auto decode = coarse ? CoarseValue : InfoOf(matrix_.codec).decode;
   const float factor = matrix_.row_factors[slice * matrix_.panel_count * panel_rows_ + row];
   BlockCodes codes{};
-  GroupTerms terms;
+  QuantParams terms;
   for (int64_t column = 0; column < columns(); ++column) {
     if (column % kBlockColumns == 0)
       codes = ReadCodes(PlaceOf(slice, row, column / kBlockColumns), precision);

@@ -10,7 +10,7 @@ find_package(CUDAToolkit REQUIRED GLOBAL)
 
 # These take less time than their headers. CMake unites CUDA files itself only from 3.31.
 set(small attention/attention_f32.cu attention/attention_merge.cu attention/kv_write.cu
-          logits/logits.cu logits/sample.cu logits/shortlist.cu rows/elementwise.cu
+          logits/logits.cu logits/sample.cu
           weights/decode.cu weights/repack.cu)
 set(united ${small})
 if(BITSIFT_UNITY)

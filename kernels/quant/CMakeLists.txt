@@ -1,4 +1,4 @@
 bitsift_library(quant
-  SOURCES codec.cc group_terms.cc quant_matrix.cc quantize.cc random_matrix.cc stochastic.cc
-          term_bands.cc
+  SOURCES codec.cc quant_params.cc quant_matrix.cc quantize.cc random_matrix.cc stochastic.cc
+          scale_layout.cc
   PUBLIC bitsift_base)

@@ -16,7 +16,7 @@ namespace bitsift {
 
 // What a code means. A signed integer is stored with half its range added, so code 8 of int4 and
 // code 128 of int8 are zero. kInt4Plus4 is an 8-bit integer whose upper and lower four bits the
-// back ends keep apart, so that a product may read only the upper plane.
+// back ends keep apart, so that a GEMM may read only the upper plane.
 enum class Codec {
   kF32,
   kF16,
@@ -158,7 +158,7 @@ struct QuantFormat {
   constexpr int span_factors() const {
     return scale_type != ScaleType::kTwoLevel ? 0 : shift == Shift::kOffset ? 2 : 1;
   }
-  // Only the form that bitsift's own quantizer makes.
+  // Whether this is the form that bitsift's own quantizer makes.
   constexpr bool is_plain() const { return scale_type == ScaleType::kF16 && shift == Shift::kNone; }
 
   bool operator==(const QuantFormat&) const = default;

@@ -99,15 +99,15 @@ void QuantMatrix::SetCodes(int64_t row, std::span<const uint8_t> codes) {
   for (; column < columns_; ++column) SetCode(row, column, codes[column]);
 }
 
-GroupTerms QuantMatrix::Terms(int64_t row, int64_t group) const {
-  GroupTerms::Places places{scales<std::byte>(row).data() + group * format_.scale_bytes(),
-                            shifts<std::byte>(row).data() + group * format_.shift_bytes()};
+QuantParams QuantMatrix::Params(int64_t row, int64_t group) const {
+  QuantParams::Places places{scales<std::byte>(row).data() + group * format_.scale_bytes(),
+                             shifts<std::byte>(row).data() + group * format_.shift_bytes()};
   if (const int factors = format_.span_factors(); factors > 0) {
     const int64_t span = group * format_.group_size / kSpanColumns;
     places.span_scale = std::as_bytes(span_factors(row).subspan(span * factors)).data();
     places.span_offset = places.span_scale + 2;
   }
-  return GroupTerms::Read(format_, places);
+  return QuantParams::Read(format_, places);
 }
 
 void QuantMatrix::DecodeRow(int64_t row, std::span<float> values, Precision precision) const {
@@ -118,10 +118,10 @@ void QuantMatrix::DecodeRow(int64_t row, std::span<float> values, Precision prec
     }
   }
   for (int64_t group = 0; group < groups_; ++group) {
-    const GroupTerms terms = Terms(row, group);
+    const QuantParams params = Params(row, group);
     const int64_t first = group * format_.group_size;
     for (float& value : values.subspan(first, std::min(format_.group_size, columns_ - first))) {
-      value = terms.Apply(value) * row_factors_[row];
+      value = params.Apply(value) * row_factors_[row];
     }
   }
   if (input_map_.empty()) return;

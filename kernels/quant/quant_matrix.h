@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/quant/codec.h"
-#include "kernels/quant/group_terms.h"
+#include "kernels/quant/quant_params.h"
 
 namespace bitsift {
 
@@ -28,11 +28,12 @@ struct InputMap {
 
 // A weight matrix with a row for each output, in the one form that every back end loads:
 //
-//   weight[r][c] = terms[r][c / group_size].Apply(decode(code[r][c])) * row_factor[r]
+//   weight[r][c] = params[r][c / group_size].Apply(decode(code[r][c])) * row_factor[r]
 //
 // Codes are little-endian and fill each byte from its low bit; every row starts on a byte. A
-// group's terms are a signed scale and perhaps a shift, stored as the format says; the last group
-// of a row may be short. Unquantized codecs have no terms, row factors or input map.
+// group's params are a signed scale and perhaps a zero point or an offset, stored as the format
+// says; the last group of a row may be short. Unquantized codecs have no scales, row factors or
+// input map.
 class QuantMatrix {
  public:
   // A matrix that owns its storage. Row factors are 1, and all other bits zero.
@@ -100,7 +101,7 @@ class QuantMatrix {
   void SetCodes(int64_t row, std::span<const uint8_t> codes);
 
   uint32_t Code(int64_t row, int64_t column) const;
-  GroupTerms Terms(int64_t row, int64_t group) const;
+  QuantParams Params(int64_t row, int64_t group) const;
 
   // Writes the weight of each input, through the input map, to `values`, which holds columns().
   void DecodeRow(int64_t row, std::span<float> values,

@@ -214,8 +214,8 @@ absl::Status CheckQuantized(const QuantMatrix& matrix, ThreadPool& pool) {
   pool.ParallelFor(matrix.rows(), 64, [&](int64_t begin, int64_t end, int /*thread*/) {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t group = 0; group < matrix.groups(); ++group) {
-        const GroupTerms terms = matrix.Terms(row, group);
-        if (!is_finite((terms.scale + terms.offset) * matrix.row_factor(row)))
+        const QuantParams params = matrix.Params(row, group);
+        if (!is_finite((params.scale + params.offset) * matrix.row_factor(row)))
           finite_scales = false;
       }
       if (HasSpecialCodes(matrix.format().codec, matrix.codes(row))) finite_codes = false;

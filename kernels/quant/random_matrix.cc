@@ -89,7 +89,7 @@ QuantMatrix QuantMatrix::Random(QuantFormat format, int64_t rows, int64_t column
   for (int64_t i = 0; i < pool.columns(); ++i) {
     pool.SetCode(0, i, codec.encode(range * RandomSigned(seed, i)));
   }
-  const RandomTerms terms(format, seed + 1);
+  const RandomTerms params(format, seed + 1);
 
   QuantMatrix matrix(format, rows, columns);
   for (int64_t row = 0; row < rows; ++row) {
@@ -98,9 +98,9 @@ QuantMatrix QuantMatrix::Random(QuantFormat format, int64_t rows, int64_t column
     std::ranges::copy(pool.codes(0).subspan(place * codec.bits, matrix.row_bytes_),
                       matrix.mutable_codes(row).begin());
     if (!IsQuantized(format.codec)) continue;
-    terms.Fill(row, row_seed, matrix);
+    params.Fill(row, row_seed, matrix);
     matrix.set_row_factor(row,
-                          bound / range / terms.magnitude() * (1 + RandomUnit(seed + 3, row) / 2));
+                          bound / range / params.magnitude() * (1 + RandomUnit(seed + 3, row) / 2));
   }
   return matrix;
 }

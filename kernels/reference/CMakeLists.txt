@@ -1,3 +1,3 @@
-bitsift_library(reference
-  SOURCES attention.cc elementwise.cc experts.cc linear.cc reference_backend.cc sample.cc
-  PUBLIC bitsift_backend)
+bitsift_library(reference PUBLIC bitsift_backend)
+# A specialization of Run may not follow the use of it in one unit.
+set_source_files_properties(reference_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

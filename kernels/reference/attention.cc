@@ -104,7 +104,8 @@ void RoundToBytes(KvType type, std::span<float> head) {
   for (float& value : head) value = codec.decode(codec.encode(value / scale)) * scale;
 }
 
-void Attention(const AttentionOp& op) {
+template <>
+void Run(const AttentionOp& op) {
   for (int token = 0; token < op.batch.tokens; ++token) {
     PrepareToken(op, token);
     for (int head = 0; head < op.shape.heads; ++head) Attend(op, token, head);

@@ -17,7 +17,8 @@ std::vector<float> Multiply(const Weights& stack, int slice, const std::vector<f
 
 }  // namespace
 
-void Route(const RouteOp& op) {
+template <>
+void Run(const RouteOp& op) {
   const Routes& routes = op.routes;
   for (int64_t token = 0; token < op.tokens; ++token) {
     const std::span<const float> logits(op.logits + token * op.experts, op.experts);
@@ -34,7 +35,8 @@ void Route(const RouteOp& op) {
   }
 }
 
-void Experts(const ExpertsOp& op) {
+template <>
+void Run(const ExpertsOp& op) {
   const int64_t width = op.weights.gate->columns();
   for (int64_t token = 0; token < op.tokens; ++token) {
     const Precision precision = PrecisionOf(token, op.coarse_tokens);

@@ -4,43 +4,16 @@
 #include <numeric>
 
 #include "kernels/host_backend.h"
-#include "kernels/quant/float_formats.h"
 #include "kernels/reference/reference.h"
 
 namespace bitsift::reference {
 namespace {
 
-std::vector<float> NormedInput(const LinearOp& op, int token) {
-  const float* row =
-      op.input + (op.input_rows != nullptr ? op.input_rows[token] : token) * op.columns();
-  std::vector<float> input(row, row + op.columns());
-  Normalize(op.norm, input);
-  return input;
-}
-
-// One output of an operation that has one matrix and no activation.
-float RowOutput(const LinearOp& op, int64_t row, Precision precision, const float* input) {
-  const float bias = op.bias != nullptr ? op.bias[row] : 0;
-  return op.scale * (Dot(RowOf(*op.weights[0], 0, row, precision), input) + bias);
-}
-
-double CoarseErrorBound(const LinearOp& op, int64_t row, const float* input) {
-  const QuantMatrix& matrix = SliceOf(*op.weights[0], 0);
-  const InputMap& map = matrix.input_map();
-  double squares = 0;
-  for (int64_t column = 0; column < matrix.columns(); ++column) {
-    const double scale = matrix.Terms(row, column / matrix.format().group_size).scale;
-    const double term = scale * map.ScaleOf(column) * input[map.InputOf(column)];
-    squares += term * term;
-  }
-  return kCoarseErrorBound * std::abs(op.scale * matrix.row_factor(row)) * std::sqrt(squares);
-}
-
 // weights * input + bias, for each token and for the rows of all the matrices.
 std::vector<std::vector<double>> Project(const LinearOp& op) {
   std::vector<std::vector<float>> inputs(op.tokens);
   for (int t = 0; t < op.tokens; ++t) inputs[t] = NormedInput(op, t);
-  std::vector<std::vector<double>> products(op.tokens);
+  std::vector<std::vector<double>> sums(op.tokens);
   int64_t rows_done = 0;
   for (const Weights* matrix : op.weights) {
     for (int64_t row = 0; row < matrix->rows(); ++row, ++rows_done) {
@@ -49,14 +22,22 @@ std::vector<std::vector<double>> Project(const LinearOp& op) {
       for (int t = 0; t < op.tokens; ++t) {
         if (t == 0 || t == op.coarse_tokens)
           weights = RowOf(*matrix, 0, row, PrecisionOf(t, op.coarse_tokens));
-        products[t].push_back(Dot(weights, inputs[t].data()) + bias);
+        sums[t].push_back(Dot(weights, inputs[t].data()) + bias);
       }
     }
   }
-  return products;
+  return sums;
 }
 
 }  // namespace
+
+std::vector<float> NormedInput(const LinearOp& op, int token) {
+  const float* row =
+      op.input + (op.input_rows != nullptr ? op.input_rows[token] : token) * op.columns();
+  std::vector<float> input(row, row + op.columns());
+  Normalize(op.norm, input);
+  return input;
+}
 
 double Dot(std::span<const float> a, const float* b) {
   double sum = 0;
@@ -89,50 +70,15 @@ double Activate(Activation activation, double x) {
   return x;
 }
 
-void Linear(const LinearOp& op) {
+template <>
+void Run(const LinearOp& op) {
   const int64_t width = op.output_width();
   float* output = op.output;
-  for (const std::vector<double>& product : Project(op)) {
+  for (const std::vector<double>& sums : Project(op)) {
     for (int64_t i = 0; i < width; ++i, ++output) {
       const double value =
-          op.scale * Activate(op.activation, product[i]) * (op.gated ? product[width + i] : 1);
+          op.scale * Activate(op.activation, sums[i]) * (op.gated ? sums[width + i] : 1);
       *output = op.accumulate ? *output + value : value;
-    }
-  }
-}
-
-void ChosenRows(const ChosenRowsOp& op) {
-  const LinearOp& linear = op.linear;
-  const Weights& matrix = *linear.weights[0];
-  for (int t = 0; t < linear.tokens; ++t) {
-    const std::vector<float> input = NormedInput(linear, t);
-    float* output = linear.output + t * matrix.rows();
-    std::fill_n(output, matrix.rows(), -kInfinity);
-    for (const int32_t row : std::span(op.rows + op.starts[t], op.rows + op.starts[t + 1])) {
-      output[row] = RowOutput(linear, row, PrecisionOf(t, linear.coarse_tokens), input.data());
-    }
-  }
-}
-
-void Rescore(const RescoreOp& op) {
-  const LinearOp& linear = op.linear;
-  const int rows = static_cast<int>(linear.output_width());
-  for (int t = 0; t < linear.tokens; ++t) {
-    const std::vector<float> input = NormedInput(linear, t);
-    const std::span logits(linear.output + int64_t{t} * rows, rows);
-    const auto rescore = [&](int row) {
-      if (logits[row] == -kInfinity) return -kInfinity;
-      ++*op.rows_read;
-      return RowOutput(linear, row, Precision::kFull, input.data());
-    };
-    float threshold = kInfinity;
-    for (const int32_t row : Best(logits, std::min(TopKOf(op.requests[t].settings), rows))) {
-      logits[row] = rescore(row);
-      threshold = std::min(threshold, logits[row]);
-    }
-    for (int row = 0; row < rows; ++row) {
-      const bool loses = logits[row] + CoarseErrorBound(linear, row, input.data()) < threshold;
-      logits[row] = loses ? -kInfinity : rescore(row);
     }
   }
 }

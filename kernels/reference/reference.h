@@ -4,9 +4,14 @@
 #include <span>
 #include <vector>
 
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 
 namespace bitsift::reference {
+
+// Each operation specializes this, in the file that is named after its header in ops/. A program
+// that lacks a specialization does not link.
+template <typename T>
+void Run(const T& op);
 
 const QuantMatrix& SliceOf(const Weights& weights, int slice);
 std::vector<float> RowOf(const Weights& weights, int slice, int64_t row, Precision precision);
@@ -15,24 +20,16 @@ void Normalize(const Norm& norm, std::span<float> values);
 double Activate(Activation activation, double x);
 double Capped(double x, double cap);
 
+// The row of `op.input` for a token, after the norm.
+std::vector<float> NormedInput(const LinearOp& op, int token);
+double LogSumExp(std::span<const float> logits);
+
 // The indexes of the `count` highest values, from the best down, the lowest among equals.
 std::vector<int32_t> Best(std::span<const float> values, int count);
 
 // What attention first does to a token's queries and keys, in place.
 void NormAndRotate(const AttentionOp& op, int token);
-// Rounds a head's key or value as an 8-bit cache does. Other types leave it alone.
+// Rounds a head's key or value as an 8-bit cache does. A wider type changes nothing.
 void RoundToBytes(KvType type, std::span<float> head);
-
-void Linear(const LinearOp& op);
-void ChosenRows(const ChosenRowsOp& op);
-void Rescore(const RescoreOp& op);
-void Route(const RouteOp& op);
-void Experts(const ExpertsOp& op);
-void Attention(const AttentionOp& op);
-void AddNormed(const AddNormedOp& op);
-void SoftCap(const SoftCapOp& op);
-void Shortlist(const ShortlistOp& op);
-void Logprobs(const LogprobsOp& op);
-SampleResult Sample(const SampleOp& op, int row);
 
 }  // namespace bitsift::reference

@@ -57,26 +57,7 @@ int32_t Draw(const SamplingSettings& settings, std::span<const float> logits, in
   return std::ranges::upper_bound(weights, draw) - weights.begin();
 }
 
-double LogTotal(std::span<const float> logits) {
-  const double best = std::ranges::max(logits);
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit - best);
-  return best + std::log(total);
-}
-
-}  // namespace
-
-void Logprobs(const LogprobsOp& op) {
-  for (int64_t row = 0; row < op.rows; ++row) {
-    const std::span logits(op.logits + row * op.vocabulary, op.vocabulary);
-    const double log_total = LogTotal(logits);
-    for (int64_t i = row * op.count; i < (row + 1) * op.count; ++i) {
-      op.results[i] = {op.ids[i], static_cast<float>(logits[op.ids[i]] - log_total)};
-    }
-  }
-}
-
-SampleResult Sample(const SampleOp& op, int row) {
+SampleResult SampleRow(const SampleOp& op, int row) {
   const SampleRequest& request = op.requests[row];
   const std::span<float> logits(op.logits + int64_t{row} * op.vocabulary, op.vocabulary);
   if (!std::ranges::all_of(logits, [](float logit) { return logit < kInfinity; })) return {};
@@ -88,27 +69,24 @@ SampleResult Sample(const SampleOp& op, int row) {
     Penalize(op, row, logits);
     result.token = Draw(request.settings, logits, op.batch.positions[op.row_tokens[row]]);
   }
-  if (request.want_logprob) result.logprob = original[result.token] - LogTotal(original);
+  if (request.want_logprob) result.logprob = original[result.token] - LogSumExp(original);
   return result;
 }
 
-std::vector<int32_t> Best(std::span<const float> values, int count) {
-  std::vector<int32_t> ids(values.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  std::ranges::stable_sort(ids, std::greater(), [&](int32_t id) {
-    return std::isnan(values[id]) ? kInfinity : values[id];
-  });
-  ids.resize(count);
-  return ids;
+}  // namespace
+
+template <>
+void Run(const RecordTokensOp& op) {
+  for (int i = 0; i < op.batch.tokens; ++i) {
+    int32_t& token = op.tokens[i];
+    if (token < 0) token = std::max(op.previous[PendingToken(token)].token, 0);
+    op.history[SlotOf(op.batch, op.batch.token_sequences[i], op.batch.positions[i])] = token;
+  }
 }
 
-void Shortlist(const ShortlistOp& op) {
-  for (int64_t row = 0; row < op.rows; ++row) {
-    std::vector<int32_t> ids =
-        Best(std::span(op.logits + row * op.vocabulary, op.vocabulary), op.count);
-    std::ranges::sort(ids);
-    std::ranges::copy(ids, op.ids + row * op.count);
-  }
+template <>
+void Run(const SampleOp& op) {
+  for (int row = 0; row < op.rows; ++row) op.results[row] = SampleRow(op, row);
 }
 
 }  // namespace bitsift::reference

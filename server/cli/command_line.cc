@@ -23,10 +23,10 @@ absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   return Invalid("expected f16, f32, int8 or fp8, got \"%s\"", text);
 }
 
-absl::StatusOr<Activations> ParseActivations(const std::string& text) {
-  if (text == "f16") return Activations::k16Bit;
-  if (text == "int8") return Activations::kInt8;
-  if (text == "fp8") return Activations::kFp8;
+absl::StatusOr<GemmType> ParseActivations(const std::string& text) {
+  if (text == "f16") return GemmType::k16Bit;
+  if (text == "int8") return GemmType::kInt8;
+  if (text == "fp8") return GemmType::kFp8;
   return Invalid("expected f16, int8 or fp8, got \"%s\"", text);
 }
 

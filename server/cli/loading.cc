@@ -101,7 +101,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
     for (const std::string& remark : (*model)->info().notes) note(remark);
     const bool all_in_bytes =
         HasByteKernels((*model)->limits().codec) && (*model)->info().experts == 0;
-    if (flags.gpu.activations != Activations::k16Bit && !all_in_bytes) {
+    if (flags.gpu.activations != GemmType::k16Bit && !all_in_bytes) {
       note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
     }
   }

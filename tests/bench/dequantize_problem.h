@@ -29,7 +29,7 @@ class DequantizeProblem {
   static int64_t BytesMoved(int64_t side) {
     return kSlices * (QuantMatrix::BytesOf(kFormat, side, side) + 2 * side * side);
   }
-  void Run() { data_.backend().Dequantize(op_); }
+  const DequantizeOp& op() const { return op_; }
 
  private:
   DeviceData data_;

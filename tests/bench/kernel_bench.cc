@@ -178,7 +178,7 @@ absl::StatusOr<Options> ParseOptions(std::span<char*> arguments) {
     } else if (argument == "--portable") {
       options.gpu.portable = true;
     } else if (argument == "--activations=int8" || argument == "--activations=fp8") {
-      options.gpu.activations = value == "fp8" ? Activations::kFp8 : Activations::kInt8;
+      options.gpu.activations = value == "fp8" ? GemmType::kFp8 : GemmType::kInt8;
     } else if (argument.starts_with("--device=")) {
       options.device = value;
     } else if (!argument.starts_with("--threads=") || !absl::SimpleAtoi(value, &options.threads) ||

@@ -21,12 +21,6 @@ inline int CopiesToRotate(int64_t bytes, double flops) {
   return std::min(CeilDiv(kRotatedBytes, bytes), kMostCopies);
 }
 
-// The first of a range of keys for Backend::Repeat that nothing has used.
-inline uint64_t NewKeys() {
-  static uint64_t ranges = 0;
-  return ++ranges << 32;
-}
-
 template <typename Problem>
 class Rotation final : public Workload {
  public:
@@ -35,15 +29,16 @@ class Rotation final : public Workload {
   }
 
   void Run(int times) override {
-    backend_.Repeat(key_ + times, [&] {
-      for (int i = 0; i < times; ++i) problems_[i % problems_.size()]->Run();
-    });
+    // The list is kept, so that making it is not timed.
+    while (std::ssize(ops_) < times)
+      ops_.emplace_back(problems_[ops_.size() % problems_.size()]->op());
+    backend_.Replay(std::span(ops_).first(times));
   }
   void Finish() override { Require(backend_.Finish()); }
 
  private:
   Backend& backend_;
-  uint64_t key_ = NewKeys();
+  std::vector<Op> ops_;
   std::vector<std::unique_ptr<Problem>> problems_;
 };
 

@@ -77,7 +77,7 @@ TEST_P(BackendTest, AddNormedMatchesTheReference) {
 std::vector<float> CapAt30(Backend& backend, const std::vector<float>& values) {
   DeviceData data(backend);
   const SoftCapOp op{std::ssize(values), data.Put(values), 30};
-  backend.SoftCap(op);
+  backend.Run(op);
   return data.Get(op.values, op.count);
 }
 
@@ -106,15 +106,14 @@ TEST_P(BackendTest, ActivationsFollowTheirDefinitions) {
     const auto activate = [&](Backend& device) {
       DeviceData data(device);
       const auto matrix = Require(device.Pack(QuantMatrix::Random({Codec::kBf16}, kRows, 1, 1, 1)));
-      Require(device.Reserve({.tokens = 1, .columns = 1, .rows = kRows}));
       const std::array<const Weights*, 1> weights = {matrix.get()};
       float* output = data.Put(std::vector(kRows, kNan));
-      device.Linear({.tokens = 1,
-                     .input = data.Put(std::vector{0.0F}),
-                     .weights = weights,
-                     .bias = data.Put(bias),
-                     .activation = activation,
-                     .output = output});
+      ReserveAndRun(device, LinearOp{.tokens = 1,
+                                     .input = data.Put(std::vector{0.0F}),
+                                     .weights = weights,
+                                     .bias = data.Put(bias),
+                                     .activation = activation,
+                                     .output = output});
       return data.Get(output, kRows);
     };
     EXPECT_TRUE(AllNear(activate(*backend), activate(*reference), [&](size_t i) {
@@ -165,10 +164,10 @@ TEST_P(BackendTest, GatherRowsDecodesTheChosenRows) {
         QuantMatrix matrix = QuantMatrix::Random(format, 77, kColumns, 0.4F, 1);
         if (format.shift == Shift::kZeroPoint) matrix.set_input_map(RandomInputMap(kColumns, 3));
         const auto table = Require(device.Pack(matrix));
-        Require(device.Reserve({.tokens = 6, .columns = kColumns}));
         float* output =
             data.Put(accumulate ? RandomFloats(6 * kColumns, 2) : std::vector(6 * kColumns, kNan));
-        device.GatherRows({table.get(), 6, data.Put(indexes), accumulate, output, 0.75F, 2});
+        ReserveAndRun(
+            device, GatherRowsOp{table.get(), 6, data.Put(indexes), accumulate, output, 0.75F, 2});
         return data.Get(output, 6 * kColumns);
       };
       EXPECT_TRUE(AllNear(gather(*backend), gather(*reference), [&](size_t) {
@@ -196,18 +195,19 @@ TEST_P(BackendTest, EveryCodeDecodesAsDefined) {
     }
     DeviceData data(*backend);
     const auto table = Require(backend->Pack(matrix));
-    Require(backend->Reserve({.tokens = kColumns, .columns = kColumns, .rows = rows}));
     std::vector<int32_t> all_rows(rows);
     std::iota(all_rows.begin(), all_rows.end(), 0);
     float* output = data.Put(std::vector(expected.size(), kNan));
-    backend->GatherRows({table.get(), rows, data.Put(all_rows), false, output});
+    ReserveAndRun(*backend, GatherRowsOp{table.get(), rows, data.Put(all_rows), false, output});
     EXPECT_EQ(data.Get(output, std::ssize(expected)), expected) << codec.name;
 
     std::vector<float> identity(size_t{kColumns} * kColumns);
     for (int i = 0; i < kColumns; ++i) identity[i * kColumns + i] = 1;
     const std::array<const Weights*, 1> weights = {table.get()};
-    backend->Linear(
-        {.tokens = kColumns, .input = data.Put(identity), .weights = weights, .output = output});
+    ReserveAndRun(
+        *backend,
+        LinearOp{
+            .tokens = kColumns, .input = data.Put(identity), .weights = weights, .output = output});
     const std::vector<float> products = data.Get(output, std::ssize(expected));
     std::vector<float> decoded(expected.size());
     for (size_t i = 0; i < decoded.size(); ++i)
@@ -223,11 +223,11 @@ TEST_P(BackendTest, EveryCodeDecodesAsDefined) {
 
 TEST_P(BackendTest, RecordTokensResolvesPendingOnes) {
   DeviceData data(*backend);
-  Require(backend->Reserve({.tokens = 5, .sequences = 3, .context = 18}));
   int32_t* tokens = data.Put(std::vector{PendingToken(2), 7, 8, 9, PendingToken(0)});
   int32_t* history = data.Put(std::vector<int32_t>(64, -5));
-  backend->RecordTokens({data.PutBatch({{3, 1}, {15, 3}, {0, 1}}, {{2}, {3, 0}, {1}}), tokens,
-                         data.Put(std::vector<SampleResult>{{kNoToken}, {41}, {42}}), history});
+  backend->Run(RecordTokensOp{data.PutBatch({{3, 1}, {15, 3}, {0, 1}}, {{2}, {3, 0}, {1}}), tokens,
+                              data.Put(std::vector<SampleResult>{{kNoToken}, {41}, {42}}),
+                              history});
 
   EXPECT_THAT(data.Get(tokens, 5), testing::ElementsAre(42, 7, 8, 9, 0));
   std::vector<int32_t> expected(64, -5);
@@ -237,6 +237,93 @@ TEST_P(BackendTest, RecordTokensResolvesPendingOnes) {
   expected[1] = 9;
   expected[16] = 0;
   EXPECT_EQ(data.Get(history, 64), expected);
+}
+
+// Reserve is given shapes in f32 and no memory. What then runs is smaller, or differs in all that
+// is free.
+TEST_P(BackendTest, ScratchFromShapesServesEverySmallerOperation) {
+  const Weights matrix({}, 200, 300, 1);
+  const Weights expert_in({}, 50, 110, 6);
+  const Weights expert_out({}, 110, 50, 6);
+  const std::array<Op, 3> largest = {
+      LinearOp{.tokens = 20, .weights = {&matrix}},
+      ExpertsOp{.tokens = 9, .routes = {3}, .weights = {&expert_in, &expert_in, &expert_out}},
+      AttentionOp{.batch = {.tokens = 50, .sequences = 2, .longest_context = 50},
+                  .shape = {4, 2, 32}}};
+  const int64_t foreseen = backend->ScratchBytes(largest);
+  EXPECT_EQ(backend->ScratchBytes({}), 0);
+  const int64_t bytes = Require(backend->Reserve(largest));
+  EXPECT_EQ(bytes, foreseen);
+  EXPECT_GT(bytes, 0);
+
+  // Each problem reserves for itself, so the scratch memory would grow if it were too small.
+  constexpr QuantFormat kPlanes{Codec::kInt4Plus4, 32};
+  Solve<LinearProblem>(*backend,
+                       LinearCase{.tokens = 20,
+                                  .columns = 300,
+                                  .matrices = {{kPlanes, 100, 1}, {{Codec::kFp8, 128}, 100, 2}},
+                                  .gated = true,
+                                  .coarse_tokens = 3,
+                                  .input_bits = 16});
+  Solve<LinearProblem>(*backend, LinearCase{"", 1, 33, {{{Codec::kBf16}, 7}}});
+  Solve<ExpertsProblem>(*backend, ExpertsCase{"", kPlanes, 9, 5, 2, 104, 49, 4});
+  Solve<AttentionProblem>(*backend,
+                          AttentionCase{"", {4, 1, 24, KvType::kInt8}, {{49, 1}, {0, 9}}});
+  EXPECT_EQ(Require(backend->Reserve({})), bytes);
+}
+
+TEST_P(BackendTest, AFailedReserveLeavesTheScratchAsItWas) {
+  const LinearCase spec{"", 3, 70, {{{Codec::kInt4, 32}, 20}}};
+  const std::vector<float> expected = Solve<LinearProblem>(*backend, spec);
+  LinearProblem problem(*backend, spec);
+  const int64_t bytes = backend->ScratchBytes({});
+  const Weights huge({}, 1, 1 << 20, 1);
+  EXPECT_EQ(backend->Reserve(std::array<Op, 1>{LinearOp{.tokens = 1 << 28, .weights = {&huge}}})
+                .status()
+                .code(),
+            absl::StatusCode::kResourceExhausted);
+  EXPECT_EQ(backend->ScratchBytes({}), bytes);
+  problem.Run();
+  EXPECT_EQ(problem.Output(), expected);
+}
+
+// The list stays at one address, and each change is one that a stale graph would miss.
+TEST_P(BackendTest, AReplayFollowsItsOperations) {
+  DeviceData data(*backend);
+  const auto pack = [&](float weight) {
+    const auto* codes = reinterpret_cast<const std::byte*>(&weight);
+    return Require(backend->Pack(QuantMatrix::View(Codec::kF32, 1, 1, codes)));
+  };
+  std::unique_ptr<Weights> first = pack(2);
+  const std::unique_ptr<Weights> second = pack(3);
+  float* output = data.Put(std::vector{kNan});
+  std::array<Op, 1> ops = {LinearOp{.tokens = 1,
+                                    .input = data.Put(std::vector{1.0F}),
+                                    .weights = {first.get()},
+                                    .output = output}};
+  auto& linear = std::get<LinearOp>(ops[0]);
+  const auto replay = [&] {
+    backend->Replay(ops);
+    return data.Get(output, 1)[0];
+  };
+  Require(backend->Reserve(ops));
+  EXPECT_EQ(replay(), 2);
+  linear.scale = 5;
+  EXPECT_EQ(replay(), 10);
+  linear.weights = {second.get()};
+  EXPECT_EQ(replay(), 15);
+
+  // The new matrix is likely to take the address of the freed one.
+  first.reset();
+  first = pack(7);
+  linear.weights = {first.get()};
+  EXPECT_EQ(replay(), 35);
+
+  // Another model's larger operation moves the scratch memory.
+  const Weights larger({}, 64, 4096, 1);
+  Require(backend->Reserve(std::array<Op, 1>{LinearOp{.tokens = 70, .weights = {&larger}}}));
+  backend->Upload(output, &kNan, sizeof(kNan));
+  EXPECT_EQ(replay(), 35);
 }
 
 TEST_P(BackendTest, TooLargeAnAllocationIsAnErrorAndNoMore) {

@@ -216,6 +216,12 @@ std::vector<AttentionCase> AttentionCases() {
        .runs = {{700, 9}, {3, 1}},
        .score_cap = 50,
        .window = 301},
+      // The first sequence's page table starts before its allocation, in a prompt and in decoding.
+      {.name = "freed_pages", .shape = {4, 2, 32}, .runs = {{303, 20}, {100, 3}}, .window = 48},
+      {.name = "freed_pages_decode",
+       .shape = {2, 1, 8},
+       .runs = {{335, 1}, {40, 1}},
+       .window = 288},
       {.name = "smoothed", .shape = {6, 2, 40}, .runs = {{3, 20}, {9, 1}}, .smoothed = true},
       {.name = "smoothed_decode",
        .shape = {6, 2, 40},

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 
 namespace bitsift {
 
@@ -59,7 +59,7 @@ struct AttentionCase {
   bool norms_span_heads = false;
   int unrotated = 0;
   float score_cap = 0;
-  int window = 0;            // the step's tables name no page before it
+  int window = 0;            // the step's page tables start where it does
   bool empty_cache = false;  // no earlier step runs, which would take long under a simulator
   bool smoothed = false;
   bool short_rope = false;  // for some of the tokens

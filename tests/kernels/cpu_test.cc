@@ -57,7 +57,7 @@ TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
         op.input_rows = spec.chosen_rows ? op.input_rows + token : &token;
         op.coarse_tokens = token < spec.coarse_tokens ? 1 : 0;
         op.output += token * op.output_width();
-        one_thread->Linear(op);
+        one_thread->Run(op);
       }
       EXPECT_TRUE(together.Output() == alone.Output()) << set.name << " " << spec.name;
     }
@@ -101,7 +101,7 @@ TEST(CpuBackend, ATokensExpertsDoNotDependOnTheBatchOrTheThreads) {
       op.residual += token * spec.width;
       op.routes.experts += token * spec.choices;
       op.routes.weights += token * spec.choices;
-      one_thread->Experts(op);
+      one_thread->Run(op);
     }
     EXPECT_TRUE(together.Output() == alone.Output()) << spec.name;
   }
@@ -112,8 +112,6 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
   AttentionShape shape{2, 1, 24};
   const auto tables = ShuffledTables({{0, kLength}});
   const auto attend = [&](Backend& backend, int chunk, int window) {
-    Require(backend.Reserve(
-        {.tokens = kLength, .sequences = 1, .context = kLength, .attention = shape}));
     DeviceData data(backend);
     std::vector<float> qkv = RandomFloats(kLength * shape.qkv_width(), 1);
     std::vector<std::byte> cache(PagesOf({{0, kLength}}) * backend.KvPageBytes(shape),
@@ -121,13 +119,14 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
     const int64_t width = int64_t{shape.heads} * shape.head_size;
     std::vector<float> output(kLength * width);
     for (int done = 0; done < kLength; done += chunk) {
-      backend.Attention({.batch = data.PutBatch({{done, std::min(chunk, kLength - done)}}, tables),
-                         .shape = shape,
-                         .qkv = &qkv[done * shape.qkv_width()],
-                         .score_cap = window > 0 ? 2.0F : 0,
-                         .window = window,
-                         .cache = cache.data(),
-                         .output = &output[done * width]});
+      ReserveAndRun(backend, AttentionOp{.batch = data.PutBatch(
+                                             {{done, std::min(chunk, kLength - done)}}, tables),
+                                         .shape = shape,
+                                         .qkv = &qkv[done * shape.qkv_width()],
+                                         .score_cap = window > 0 ? 2.0F : 0,
+                                         .window = window,
+                                         .cache = cache.data(),
+                                         .output = &output[done * width]});
     }
     return output;
   };

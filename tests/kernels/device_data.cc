@@ -1,5 +1,8 @@
 #include "tests/kernels/device_data.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -8,7 +11,7 @@
 namespace bitsift {
 
 Batch DeviceData::PutBatch(const std::vector<RunCase>& runs,
-                           const std::vector<std::vector<int32_t>>& tables) {
+                           const std::vector<std::vector<int32_t>>& tables, int window) {
   Batch batch;
   std::vector<int32_t> positions;
   std::vector<int32_t> token_sequences;
@@ -24,16 +27,28 @@ Batch DeviceData::PutBatch(const std::vector<RunCase>& runs,
     batch.longest_run = std::max(batch.longest_run, run.length);
     batch.longest_context = std::max(batch.longest_context, run.position + run.length);
     run_starts.push_back(batch.tokens);
-    page_starts.push_back(static_cast<int32_t>(pages.size()));
+    const int freed = AttentionOp{.window = window}.FirstSeenFrom(run.position) / kPageTokens;
+    page_starts.push_back(static_cast<int32_t>(pages.size()) - freed);
     const std::vector<int32_t>& table = tables[batch.sequences++];
-    pages.insert(pages.end(), table.begin(), table.begin() + PagesOf({run}));
+    pages.insert(pages.end(), table.begin() + freed, table.begin() + PagesOf({run}));
   }
   batch.positions = Put(positions);
   batch.token_sequences = Put(token_sequences);
   batch.run_starts = Put(run_starts);
   batch.page_starts = Put(page_starts);
-  batch.pages = Put(pages);
+  batch.pages = window > 0 ? PutAfterGuardPage(pages) : Put(pages);
   return batch;
+}
+
+const int32_t* DeviceData::PutAfterGuardPage(const std::vector<int32_t>& values) {
+  // On a GPU, a memory checker sees any access outside an allocation.
+  if (!backend_.device().shares_host_memory) return Put(values);
+  const size_t guard_bytes = sysconf(_SC_PAGESIZE);
+  std::vector<int32_t> guarded(guard_bytes / sizeof(int32_t));
+  guarded.insert(guarded.end(), values.begin(), values.end());
+  int32_t* guard = Put(guarded);
+  if (mprotect(guard, guard_bytes, PROT_NONE) != 0) throw std::runtime_error("mprotect failed");
+  return guard + guard_bytes / sizeof(int32_t);
 }
 
 int64_t PagesOf(const std::vector<RunCase>& runs) {

@@ -21,6 +21,12 @@ T Require(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// Grows the back end's scratch memory for the operation, and runs it.
+inline void ReserveAndRun(Backend& backend, const Op& op) {
+  Require(backend.Reserve({&op, 1}));
+  backend.Run(op);
+}
+
 // Owns arrays on a device. Each is its own allocation, so that a stray access can be caught.
 class DeviceData {
  public:
@@ -45,10 +51,14 @@ class DeviceData {
     return values;
   }
 
-  // A batch of these runs, where run i has the page table tables[i].
-  Batch PutBatch(const std::vector<RunCase>& runs, const std::vector<std::vector<int32_t>>& tables);
+  // A batch of these runs, where run i has the page table tables[i]. With a window, the batch
+  // has only the entries that Batch requires, and any access before the first of them faults.
+  Batch PutBatch(const std::vector<RunCase>& runs, const std::vector<std::vector<int32_t>>& tables,
+                 int window = 0);
 
  private:
+  const int32_t* PutAfterGuardPage(const std::vector<int32_t>& values);
+
   Backend& backend_;
   std::vector<Buffer> buffers_;
 };

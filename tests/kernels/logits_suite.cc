@@ -28,7 +28,7 @@ TEST_P(BackendTest, AMaskLeavesOnlyItsTokens) {
     std::vector<float> expected = RandomLogits(vocabulary);
     DeviceData data(*backend);
     float* logits = data.Put(expected);
-    backend->Mask({kLogitRows, vocabulary, logits, data.Put(row_masks), data.Put(masks)});
+    backend->Run(MaskOp{kLogitRows, vocabulary, logits, data.Put(row_masks), data.Put(masks)});
     for (const int row : {0, 2}) {
       for (int token = 0; token < vocabulary; ++token) {
         const uint32_t word = masks[row_masks[row] * words + token / 32];
@@ -47,7 +47,7 @@ TEST_P(BackendTest, BiasesGoToTheirOwnRows) {
   std::vector<float> expected = RandomLogits(kVocabulary);
   DeviceData data(*backend);
   float* logits = data.Put(expected);
-  backend->Bias({kLogitRows, kVocabulary, logits, data.Put(starts), data.Put(biases)});
+  backend->Run(BiasOp{kLogitRows, kVocabulary, logits, data.Put(starts), data.Put(biases)});
   for (int i = starts[0]; i < starts.back(); ++i) {
     expected[(i == starts[0] ? 0 : 2 * kVocabulary) + biases[i].token] += biases[i].bias;
   }
@@ -61,7 +61,7 @@ TEST_P(BackendTest, AnOffsetMovesItsWholeRow) {
   expected[5] = -kInfinity;
   DeviceData data(*backend);
   float* logits = data.Put(expected);
-  backend->Bias({kLogitRows, kVocabulary, logits, nullptr, nullptr, data.Put(offsets)});
+  backend->Run(BiasOp{kLogitRows, kVocabulary, logits, nullptr, nullptr, data.Put(offsets)});
   for (size_t i = 0; i < expected.size(); ++i) expected[i] += offsets[i / kVocabulary];
   EXPECT_EQ(data.Get(logits, std::ssize(expected)), expected);
 }
@@ -73,9 +73,9 @@ TEST_P(BackendTest, LogprobsAreTheLogSoftmaxOfWhatIsAllowed) {
     logits.back() = 200;  // whose exponential no float holds
     const std::vector<int32_t> ids = {0, 1, 1, 2, 0, vocabulary - 1};
     DeviceData data(*backend);
-    Require(backend->Reserve({.sample_rows = kLogitRows, .vocabulary = vocabulary}));
     TokenLogprob* results = data.Put(std::vector<TokenLogprob>(ids.size()));
-    backend->Logprobs({kLogitRows, vocabulary, data.Put(logits), 2, data.Put(ids), results});
+    ReserveAndRun(*backend,
+                  LogprobsOp{kLogitRows, vocabulary, data.Put(logits), 2, data.Put(ids), results});
     const std::vector<TokenLogprob> actual = data.Get(results, std::ssize(ids));
     for (size_t i = 0; i < ids.size(); ++i) {
       const auto row = std::span(logits).subspan(i / 2 * vocabulary, vocabulary);

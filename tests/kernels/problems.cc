@@ -11,7 +11,8 @@ namespace bitsift {
 namespace {
 
 constexpr int kFillChunk = 512;
-constexpr int32_t kNoPage = 1 << 30;  // far outside any cache
+
+void Reserve(Backend& backend, const Op& op) { Require(backend.Reserve({&op, 1})); }
 
 std::vector<float> ExactInputs(int64_t rows, const LinearCase& spec) {
   std::vector<float> inputs = RandomFloats(rows * spec.columns, 1, -100, 127);
@@ -67,10 +68,6 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
     weights_.push_back(owned_.back().get());
     rows += matrix.rows;
   }
-  Require(backend.Reserve({.tokens = spec.tokens,
-                           .columns = spec.columns,
-                           .rows = rows,
-                           .input_bits = spec.input_bits}));
 
   const int input_rows = spec.chosen_rows ? 2 * spec.tokens + 1 : spec.tokens;
   op_ = {.tokens = spec.tokens,
@@ -82,7 +79,8 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
          .gated = spec.gated,
          .accumulate = spec.accumulate,
          .scale = spec.scale,
-         .coarse_tokens = spec.coarse_tokens};
+         .coarse_tokens = spec.coarse_tokens,
+         .input_bits = spec.input_bits};
   if (spec.chosen_rows) {
     std::vector<int32_t> chosen(spec.tokens);
     for (int i = 0; i < spec.tokens; ++i) chosen[i] = input_rows - 1 - 2 * i;
@@ -90,6 +88,7 @@ LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(b
   }
   const int64_t outputs = spec.tokens * op_.output_width();
   op_.output = data_.Put(spec.accumulate ? RandomFloats(outputs, 8) : std::vector(outputs, kNan));
+  Reserve(backend, op_);
 }
 
 InputMap RandomInputMap(int64_t columns, uint64_t seed) {
@@ -137,12 +136,6 @@ ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Reside
                       [&](int32_t id) { return RandomBits(spec.crowded ? 0 : token, id); });
     chosen.insert(chosen.end(), experts.begin(), experts.begin() + spec.choices);
   }
-  Require(backend.Reserve({.tokens = spec.tokens,
-                           .columns = std::max(spec.width, spec.size),
-                           .experts = spec.experts,
-                           .expert_choices = spec.choices,
-                           .expert_inputs = spec.width,
-                           .expert_size = spec.size}));
   op_ = {.tokens = spec.tokens,
          .residual = data_.Put(RandomFloats(spec.tokens * spec.width, 1)),
          .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
@@ -153,16 +146,17 @@ ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Reside
          .activation = Activation::kSilu,
          .scale = 1.5F,
          .coarse_tokens = spec.coarse_tokens};
+  Reserve(backend, op_);
 }
 
 AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) : data_(backend) {
-  Limits limits{.sequences = static_cast<int>(spec.runs.size()), .attention = spec.shape};
+  Batch most{.sequences = static_cast<int>(spec.runs.size())};
   for (const RunCase& run : spec.runs) {
-    limits.tokens += run.length;
-    limits.context = std::max(limits.context, run.position + run.length);
+    most.tokens += run.length;
+    most.longest_context = std::max(most.longest_context, run.position + run.length);
   }
-  limits.tokens = std::max(limits.tokens, std::min(kFillChunk, limits.context));
-  Require(backend.Reserve(limits));
+  most.tokens = std::max(most.tokens, std::min(kFillChunk, most.longest_context));
+  Reserve(backend, AttentionOp{.batch = most, .shape = spec.shape});
 
   const int size = spec.shape.head_size;
   const NormKind norm = spec.head_norms ? NormKind::kRms : NormKind::kNone;
@@ -173,7 +167,8 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
          .key_norm =
              PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.kv_heads * size : size, 13),
          .norms_span_heads = spec.norms_span_heads,
-         .rope = spec.rope ? data_.Put(RandomRope(limits.context, size - spec.unrotated)) : nullptr,
+         .rope = spec.rope ? data_.Put(RandomRope(most.longest_context, size - spec.unrotated))
+                           : nullptr,
          .unrotated = spec.unrotated,
          // Scores then have a deviation of about 2: far from an even average.
          .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),
@@ -187,27 +182,26 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
                      data_.Put(RandomFloats(channels, 22, 0.5F, 1))};
   }
   if (spec.short_rope) {
-    std::vector<int32_t> short_tokens(limits.tokens);
-    for (int i = 1; i < limits.tokens; i += 2) short_tokens[i] = 1;
-    op_.short_rope = data_.Put(RandomRope(limits.context, size - spec.unrotated, 23));
+    std::vector<int32_t> short_tokens(most.tokens);
+    for (int i = 1; i < most.tokens; i += 2) short_tokens[i] = 1;
+    op_.short_rope = data_.Put(RandomRope(most.longest_context, size - spec.unrotated, 23));
     op_.short_tokens = data_.Put(short_tokens);
   }
 
-  std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
+  const std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
   for (size_t i = 0; i < spec.runs.size(); ++i) {
     for (int done = 0; done < spec.runs[i].position && !spec.empty_cache; done += kFillChunk) {
       SetStep({{done, std::min(kFillChunk, spec.runs[i].position - done)}}, {tables[i]},
               100 + i + done);
       Run();
     }
-    std::fill_n(tables[i].begin(), op_.FirstSeenFrom(spec.runs[i].position) / kPageTokens, kNoPage);
   }
   SetStep(spec.runs, tables, 15);
 }
 
 void AttentionProblem::SetStep(const std::vector<RunCase>& runs,
                                const std::vector<std::vector<int32_t>>& tables, uint64_t seed) {
-  op_.batch = data_.PutBatch(runs, tables);
+  op_.batch = data_.PutBatch(runs, tables, op_.window);
   const int64_t tokens = op_.batch.tokens;
   op_.qkv = data_.Put(RandomFloats(tokens * op_.shape.qkv_width(), seed));
   op_.output = data_.Put(std::vector(tokens * op_.shape.heads * op_.shape.head_size, kNan));
@@ -236,13 +230,8 @@ SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(b
     requests.back().settings.seed = RandomBits(17, row);
   }
   const Batch batch = data_.PutBatch(runs, ShuffledTables(runs));
-  Require(backend.Reserve({.tokens = batch.tokens,
-                           .sequences = batch.sequences,
-                           .context = batch.longest_context,
-                           .sample_rows = spec.rows,
-                           .vocabulary = spec.vocabulary}));
   int32_t* history = data_.Put(std::vector<int32_t>(PagesOf(runs) * kPageTokens, -1));
-  backend.RecordTokens({.batch = batch, .tokens = data_.Put(tokens), .history = history});
+  backend.Run(RecordTokensOp{.batch = batch, .tokens = data_.Put(tokens), .history = history});
   op_ = {.batch = batch,
          .rows = spec.rows,
          .vocabulary = spec.vocabulary,
@@ -251,6 +240,7 @@ SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(b
          .requests = data_.Put(requests),
          .history = history,
          .results = data_.Put(std::vector(spec.rows, SampleResult{-7, kNan}))};
+  Reserve(backend, op_);
 }
 
 }  // namespace bitsift

@@ -18,7 +18,7 @@ class LinearProblem {
   LinearProblem(Backend& backend, const LinearCase& spec);
 
   const LinearOp& op() const { return op_; }
-  void Run() { data_.backend().Linear(op_); }
+  void Run() { data_.backend().Run(op_); }
   std::vector<float> Output() const {
     return data_.Get(op_.output, op_.tokens * op_.output_width());
   }
@@ -37,7 +37,7 @@ class ExpertsProblem {
                  Residence residence = Residence::kDevice);
 
   const ExpertsOp& op() const { return op_; }
-  void Run() { data_.backend().Experts(op_); }
+  void Run() { data_.backend().Run(op_); }
   std::vector<float> Output() const {
     return data_.Get(op_.residual, op_.tokens * op_.weights.gate->columns());
   }
@@ -64,7 +64,7 @@ class AttentionProblem {
   AttentionProblem(Backend& backend, const AttentionCase& spec);
 
   const AttentionOp& op() const { return op_; }
-  void Run() { data_.backend().Attention(op_); }
+  void Run() { data_.backend().Run(op_); }
   std::vector<float> Output() const {
     return data_.Get(op_.output, int64_t{op_.batch.tokens} * op_.shape.heads * op_.shape.head_size);
   }
@@ -82,7 +82,7 @@ class AddNormedProblem {
  public:
   AddNormedProblem(Backend& backend, const ElementwiseCase& spec);
 
-  void Run() { data_.backend().AddNormed(op_); }
+  void Run() { data_.backend().Run(op_); }
   std::vector<float> Output() const { return data_.Get(op_.output, op_.tokens * op_.width); }
 
  private:
@@ -96,7 +96,7 @@ class SampleProblem {
   SampleProblem(Backend& backend, const SampleCase& spec);
 
   const SampleOp& op() const { return op_; }
-  void Run() { data_.backend().Sample(op_); }
+  void Run() { data_.backend().Run(op_); }
   std::vector<SampleResult> Output() const { return data_.Get(op_.results, op_.rows); }
 
  private:

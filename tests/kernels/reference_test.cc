@@ -22,8 +22,8 @@ SampleResult SampleOnce(const SampleRequest& request) {
   const std::array<int32_t, kPageTokens> history = {1, 3, 3};
   const int32_t row_token = 0;
   SampleResult result;
-  backend->Sample({data.PutBatch({{2, 1}}, {{0}}), 1, 4, logits.data(), &row_token, &request,
-                   history.data(), &result});
+  backend->Run(SampleOp{data.PutBatch({{2, 1}}, {{0}}), 1, 4, logits.data(), &row_token, &request,
+                        history.data(), &result});
   return result;
 }
 

@@ -30,8 +30,6 @@ class HeadProblem {
     for (int64_t row = 0; row < kRows; ++row) weights[row * kColumns] = 0.3F;
     matrix_ = Require(backend.Pack(Rounded(weights, kColumns, {Codec::kInt4Plus4, group_size})));
     weights_ = {matrix_.get()};
-    Require(backend.Reserve(
-        {.tokens = 1, .columns = kColumns, .rows = kRows, .sample_rows = 1, .vocabulary = kRows}));
   }
 
   struct Result {
@@ -54,7 +52,7 @@ class HeadProblem {
     const auto masked_product = [&](int coarse_tokens) {
       LinearOp product = op;
       product.coarse_tokens = coarse_tokens;
-      backend_.Linear(product);
+      ReserveAndRun(backend_, product);
       std::vector<float> logits = data_.Get(op.output, kRows);
       for (int row = 0; row < kRows; ++row) {
         if (row % masked_step != 0) logits[row] = -kInfinity;
@@ -64,8 +62,9 @@ class HeadProblem {
     Result result{.whole = masked_product(0), .coarse = masked_product(1)};
     op.output = data_.Put(result.coarse);
     uint32_t* rows_read = data_.Put(std::vector{7U});
-    backend_.Rescore({op, data_.Put(std::vector{SampleRequest{.settings = {.top_k = top_k}}}),
-                      data_.Put(std::vector(kRescoreScratch, kNan)), rows_read});
+    ReserveAndRun(backend_,
+                  RescoreOp{op, data_.Put(std::vector{SampleRequest{.settings = {.top_k = top_k}}}),
+                            data_.Put(std::vector(kRescoreScratch, kNan)), rows_read});
     result.rescored = data_.Get(op.output, kRows);
     result.rows_read = data_.Get(rows_read, 1)[0] - 7;
     return result;
@@ -150,12 +149,11 @@ TEST_P(BackendTest, OutliersLeaveTheOtherInputsTheirPrecision) {
     const auto multiply = [&](Backend& device, int tokens) {
       DeviceData data(device);
       const auto packed = Require(device.Pack(matrix));
-      Require(device.Reserve({.tokens = tokens, .columns = kColumns, .rows = kRows}));
       float* output = data.Put(std::vector(size_t{kRows} * tokens, kNan));
-      device.Linear({.tokens = tokens,
-                     .input = data.Put(inputs),
-                     .weights = std::array<const Weights*, 1>{packed.get()},
-                     .output = output});
+      ReserveAndRun(device, LinearOp{.tokens = tokens,
+                                     .input = data.Put(inputs),
+                                     .weights = std::array<const Weights*, 1>{packed.get()},
+                                     .output = output});
       return data.Get(output, int64_t{kRows} * tokens);
     };
     // Steps of 600 / 127 / 254 at most, times weights with a deviation of 1 / sqrt(3). Rounded

@@ -53,10 +53,9 @@ Routed RouteOn(Backend& backend, const std::vector<float>& logits, int experts, 
   const int tokens = static_cast<int>(logits.size()) / experts;
   const int count = tokens * choices;
   DeviceData data(backend);
-  Require(backend.Reserve({.tokens = tokens, .experts = experts, .expert_choices = choices}));
   const Routes routes{choices, data.Put(std::vector(count, -1)),
                       data.Put(std::vector(count, kNan))};
-  backend.Route({tokens, experts, data.Put(logits), renormalize, routes});
+  backend.Run(RouteOp{tokens, experts, data.Put(logits), renormalize, routes});
   return {data.Get(routes.experts, count), data.Get(routes.weights, count)};
 }
 
@@ -64,9 +63,8 @@ std::vector<int32_t> ShortlistOn(Backend& backend, const std::vector<float>& log
                                  int count) {
   const int vocabulary = static_cast<int>(logits.size()) / rows;
   DeviceData data(backend);
-  Require(backend.Reserve({.sample_rows = rows, .vocabulary = vocabulary}));
   int32_t* ids = data.Put(std::vector(size_t{1} * rows * count, -1));
-  backend.Shortlist({rows, vocabulary, data.Put(logits), count, ids});
+  ReserveAndRun(backend, ShortlistOp{rows, vocabulary, data.Put(logits), count, ids});
   return data.Get(ids, int64_t{rows} * count);
 }
 
@@ -147,7 +145,8 @@ TEST_P(BackendTest, ChosenRowsAreThoseOfTheWholeProduct) {
     const std::vector<float> whole = Solve<LinearProblem>(*reference, spec);
     const LinearProblem problem(*backend, spec);
     DeviceData data(*backend);
-    backend->ChosenRows({problem.op(), starts[4] - starts[3], data.Put(starts), data.Put(rows)});
+    ReserveAndRun(*backend, ChosenRowsOp{problem.op(), starts[4] - starts[3], data.Put(starts),
+                                         data.Put(rows)});
 
     const double tolerance = kDeviations * 1.4 * RelativeError(GetParam().arithmetic, spec);
     std::vector<float> output = problem.Output();

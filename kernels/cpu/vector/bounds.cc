@@ -8,7 +8,7 @@ namespace bitsift::cpu::BITSIFT_ISA {
 [[gnu::flatten]] PanelBound BoundPanel(const BoundWork& work, int64_t panel) {
   constexpr int kAhead = 4096;
   const PanelMatrix& matrix = *work.matrix;
-  const std::byte* scales = matrix.bands + panel * matrix.terms.band_bytes;
+  const std::byte* scales = matrix.bands + panel * matrix.terms.pack_bytes;
   Strip sums{};
   for (int group = 0; group < matrix.terms.groups; ++group, scales += matrix.terms.group_bytes) {
     FetchToL2(scales + kAhead);

@@ -26,7 +26,7 @@ class TermReader {
   // The panel is counted through all slices.
   TermReader(const PanelMatrix& matrix, int64_t panel, Numbering numbering)
       : bands_(matrix.terms),
-        stream_(matrix.bands + panel * matrix.terms.band_bytes),
+        stream_(matrix.bands + panel * matrix.terms.pack_bytes),
         numbering_(numbering) {}
 
   // If not, every offset is zero.
@@ -42,7 +42,7 @@ class TermReader {
   void ReadAs(int64_t count, BlockTerms* terms);
   void ReadBlockScales(int64_t count, BlockTerms* terms);
 
-  const TermBands& bands_;
+  const ScaleLayout& bands_;
   const std::byte* stream_;
   const std::byte* span_ = nullptr;
   Numbering numbering_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/runtime/device.h"
+
 namespace bitsift::gpu {
 namespace {
 
@@ -17,49 +19,61 @@ int64_t MostParts(int context) { return CeilDiv(context, kLeastPartTokens); }
 // device.
 constexpr int kFixedParts = 8;
 
-int64_t PartCapacity(const Queue& queue, const Limits& limits) {
-  const int64_t queries = int64_t{limits.tokens} * limits.attention.heads;
+constexpr ScratchArray<float> kPartValues{{"attention's partial sums"}};
+constexpr ScratchArray<float2> kPartWeights{{"attention's partial softmaxes"}};
+constexpr ScratchArray<unsigned> kPartArrivals{{"attention's counters", true}};
+
+// The most parts that all the queries of an operation have together.
+int64_t PartCapacity(const Queue& queue, const AttentionOp& op) {
+  const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
   if (queue.options.deterministic) return queries * kFixedParts;
   return std::min(queue.multiprocessors * kWarpsForAMultiprocessor * kWarpQueries,
-                  queries * MostParts(limits.context));
+                  queries * MostParts(op.batch.longest_context));
+}
+
+void LaunchAttention(const Queue& queue, const Scratch& scratch, const AttentionOp& op) {
+  const bool f16 = op.shape.kv_type != KvType::kF32;
+  const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
+  const int seen = op.batch.longest_context - op.FirstSeenFrom(op.batch.longest_context - 1);
+  ContextParts parts{.values = scratch[kPartValues].data(),
+                     .weights = scratch[kPartWeights].data(),
+                     .arrivals = scratch[kPartArrivals].data()};
+  const auto cut_into = [&](int64_t wanted) {
+    parts.count = std::max<int64_t>(
+        std::min({wanted, MostParts(seen), PartCapacity(queue, op) / queries}), 1);
+  };
+  if (queue.options.deterministic) {
+    parts.interleaved = true;
+    parts.count = f16 ? kFixedParts : 1;
+  } else if (FitsDecodeAttention(op)) {
+    parts.filling = CeilDiv(kDecodeBlocksForAMultiprocessor * queue.multiprocessors,
+                            int64_t{op.batch.sequences} * op.shape.kv_heads);
+    cut_into(std::max(parts.filling, kFixedParts));
+    return LaunchDecodeAttention(queue, op, parts);
+  } else {
+    cut_into(queue.multiprocessors * kWarpsForAMultiprocessor /
+             (f16 ? F16AttentionWarps(op) : queries));
+  }
+
+  LaunchKvWrite(queue, op);
+  (f16 ? LaunchF16Attention : LaunchF32Attention)(queue, op, parts);
+  if (parts.count > 1) LaunchMergeParts(queue, op, parts);
 }
 
 }  // namespace
 
-AttentionRunner::AttentionRunner(const Queue& queue, const Limits& limits,
-                                 ScratchAllocator& scratch)
-    : queue_(queue), part_capacity_(PartCapacity(queue, limits)) {
-  parts_.values = scratch.Allocate<float>(part_capacity_ * limits.attention.head_size);
-  parts_.weights = scratch.Allocate<float2>(part_capacity_);
-  parts_.arrivals =
-      scratch.AllocateZeros(queue, int64_t{limits.sequences} * limits.attention.kv_heads);
+template <>
+void Plan(const Device& device, const AttentionOp& op, ScratchSizes& sizes) {
+  const int64_t parts = PartCapacity(device.queue, op);
+  sizes.Need(kPartValues, parts * op.shape.head_size);
+  sizes.Need(kPartWeights, parts);
+  sizes.Need(kPartArrivals, int64_t{op.batch.sequences} * op.shape.kv_heads);
 }
 
-void AttentionRunner::Run(const AttentionOp& op) const {
-  const bool f16 = op.shape.kv_type != KvType::kF32;
-  const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
-  const int seen = op.batch.longest_context - op.FirstSeenFrom(op.batch.longest_context - 1);
-  ContextParts parts = parts_;
-  const auto cut_into = [&](int64_t wanted) {
-    parts.count =
-        std::max<int64_t>(std::min({wanted, MostParts(seen), part_capacity_ / queries}), 1);
-  };
-  if (queue_.options.deterministic) {
-    parts.interleaved = true;
-    parts.count = f16 ? kFixedParts : 1;
-  } else if (FitsDecodeAttention(op)) {
-    parts.filling = CeilDiv(kDecodeBlocksForAMultiprocessor * queue_.multiprocessors,
-                            int64_t{op.batch.sequences} * op.shape.kv_heads);
-    cut_into(std::max(parts.filling, kFixedParts));
-    return LaunchDecodeAttention(queue_, op, parts);
-  } else {
-    cut_into(queue_.multiprocessors * kWarpsForAMultiprocessor /
-             (f16 ? F16AttentionWarps(op) : queries));
-  }
-
-  LaunchKvWrite(queue_, op);
-  (f16 ? LaunchF16Attention : LaunchF32Attention)(queue_, op, parts);
-  if (parts.count > 1) LaunchMergeParts(queue_, op, parts);
+template <>
+void Run(Device& device, const AttentionOp& op) {
+  device.Enqueue(op.batch.tokens, "starting attention",
+                 [&](const Queue& queue) { LaunchAttention(queue, device.scratch, op); });
 }
 
 }  // namespace bitsift::gpu

@@ -62,17 +62,4 @@ void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const Context
 void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
 void LaunchMergeParts(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
 
-class AttentionRunner {
- public:
-  AttentionRunner() = default;
-  AttentionRunner(const Queue& queue, const Limits& limits, ScratchAllocator& scratch);
-
-  void Run(const AttentionOp& op) const;
-
- private:
-  Queue queue_;
-  ContextParts parts_;
-  int64_t part_capacity_ = 0;
-};
-
 }  // namespace bitsift::gpu

@@ -13,11 +13,10 @@ namespace bitsift::gpu {
 struct Subject {
   Backend& backend;
   const Queue& queue;
-  const Limits& limits;
   bool has_cublas = false;
 };
 
-// Operations of one kind, in the sense of Checks, have the same text. It names them in errors.
+// Operations of one kind, in the sense of GpuChecks, have the same text. It names them in errors.
 std::string KindOf(const Subject& subject, const LinearOp& op);
 std::string KindOf(const Subject& subject, const ChosenRowsOp& op);
 std::string KindOf(const Subject& subject, const RescoreOp& op);
@@ -33,6 +32,20 @@ absl::Status RunChecked(const Subject& subject, const ExpertsOp& op);
 absl::Status RunChecked(const Subject& subject, const AttentionOp& op);
 absl::Status RunChecked(const Subject& subject, const RouteOp& op);
 absl::Status RunChecked(const Subject& subject, const AddNormedOp& op);
+
+template <typename T>
+concept HasCheck = requires(const Subject& subject, const T& op) { RunChecked(subject, op); };
+
+// For an operation that has a check. With no tokens there is nothing to check.
+int TokensIn(const HasCheck auto& op) {
+  if constexpr (requires { op.linear; }) {
+    return op.linear.tokens;
+  } else if constexpr (requires { op.batch; }) {
+    return op.batch.tokens;
+  } else {
+    return op.tokens;
+  }
+}
 
 // Compares the plain kernel, on the last slice of `packed`, with the host's own decoding of it.
 absl::Status CheckPacking(const Subject& subject, const Weights& packed, const QuantMatrix& last);

@@ -36,7 +36,7 @@ class AttentionTrial {
     op.qkv = As<float>(input);
     op.cache = cache_.get();
     op.output = As<float>(output);
-    backend_->Attention(op);
+    backend_->Run(op);
     return CopyToHost(*backend_, op.output, std::ssize(unwritten));
   }
 
@@ -81,20 +81,23 @@ class AttentionTrial {
   Runs lengths_ = {};
 };
 
-// Long enough that both the prefill and the decode kernel split it.
+// Both the prefill and the decode kernel split a context that is longer than kUnsplitContext.
+constexpr int kUnsplitContext = 128;
 constexpr int kTrialContext = 160;
 
 // A short prompt, the rest of it, a decode step beside another prompt, and a decode step of both.
-std::vector<AttentionTrial::Runs> TrialSteps(const Limits& limits, int context) {
+// No step is larger than `most`, the batch of the checked operation, for which there is scratch
+// memory.
+std::vector<AttentionTrial::Runs> TrialSteps(const Batch& most, int context) {
   constexpr int kShortPrompt = 21;
   std::vector<AttentionTrial::Runs> steps;
   for (int done = 0; done < context - 2; done += steps.back()[0]) {
     steps.push_back(
-        {std::min({done == 0 ? kShortPrompt : context, context - 2 - done, limits.tokens}), 0});
+        {std::min({done == 0 ? kShortPrompt : context, context - 2 - done, most.tokens}), 0});
   }
-  const int second = limits.sequences > 1 ? 1 : 0;
+  const int second = most.sequences > 1 ? 1 : 0;
   if (context > 1)
-    steps.push_back({1, second * std::min({kShortPrompt, context - 1, limits.tokens - 1})});
+    steps.push_back({1, second * std::min({kShortPrompt, context - 1, most.tokens - 1})});
   steps.push_back({1, second});
   return steps;
 }
@@ -165,17 +168,18 @@ absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const fl
 std::string KindOf(const Subject& /*subject*/, const AttentionOp& op) {
   return absl::StrFormat(
       "attention with %d and %d heads of %d, %d of them rotated, a window of %d "
-      "and a cache of %s%s",
+      "and a cache of %s%s%s",
       op.shape.heads, op.shape.kv_heads, op.shape.head_size,
       op.rope != nullptr ? op.rope_size() : 0, op.window, KvTypeName(op.shape.kv_type),
-      op.smoothing.scales != nullptr ? ", smoothed" : "");
+      op.smoothing.scales != nullptr ? ", smoothed" : "",
+      op.batch.longest_context <= kUnsplitContext ? ", in a short context" : "");
 }
 
 // The layout of a cache is the GPU's own, so the layer is tried on sequences whose whole history
 // the reference has seen too.
 absl::Status RunChecked(const Subject& subject, const AttentionOp& op) {
   const AttentionShape& shape = op.shape;
-  const int context = std::min(subject.limits.context, kTrialContext);
+  const int context = std::min(op.batch.longest_context, kTrialContext);
   HostCopies copies(subject.backend);
   AttentionOp on_device = op;
   on_device.short_rope = nullptr;  // its list of tokens is the step's
@@ -200,14 +204,14 @@ absl::Status RunChecked(const Subject& subject, const AttentionOp& op) {
   ASSIGN_OR_RETURN(auto exact, AttentionTrial::Create(*host, on_host, context));
   ASSIGN_OR_RETURN(auto disturbed, AttentionTrial::Create(*host, on_host, context));
   uint64_t seed = 0;
-  for (const AttentionTrial::Runs& runs : TrialSteps(subject.limits, context)) {
+  for (const AttentionTrial::Runs& runs : TrialSteps(op.batch, context)) {
     const std::vector<float> qkv = SeededValues((runs[0] + runs[1]) * shape.qkv_width(), ++seed);
     ASSIGN_OR_RETURN(const auto actual, tested.Step(runs, qkv));
     ASSIGN_OR_RETURN(const auto expected, exact.Step(runs, qkv));
     ASSIGN_OR_RETURN(const auto perturbed, disturbed.Step(runs, Perturbed(qkv)));
     RETURN_IF_ERROR(CompareAttention(actual, expected, perturbed, shape));
   }
-  subject.backend.Attention(op);
+  subject.backend.Run(op);
   return absl::OkStatus();
 }
 
@@ -223,8 +227,8 @@ absl::Status RunChecked(const Subject& subject, const RouteOp& op) {
   RouteOp on_host = op;
   RETURN_IF_ERROR(copies.Take(on_host.logits, int64_t{op.tokens} * op.experts));
   on_host.routes = {choices, experts.data(), weights.data()};
-  CreateReferenceBackend()->Route(on_host);
-  subject.backend.Route(op);
+  CreateReferenceBackend()->Run(on_host);
+  subject.backend.Run(op);
   ASSIGN_OR_RETURN(const auto actual,
                    CopyToHost(subject.backend, op.routes.experts, std::ssize(experts)));
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
@@ -246,8 +250,8 @@ absl::Status RunChecked(const Subject& subject, const AddNormedOp& op) {
   RETURN_IF_ERROR(copies.Take(on_host.input, count));
   RETURN_IF_ERROR(copies.Take(on_host.output, count));
   RETURN_IF_ERROR(copies.Take(on_host.norm.weight, op.width));
-  CreateReferenceBackend()->AddNormed(on_host);
-  subject.backend.AddNormed(op);
+  CreateReferenceBackend()->Run(on_host);
+  subject.backend.Run(op);
   return CompareFloats(subject.backend, op.output, {on_host.output, on_host.output + count},
                        op.width);
 }

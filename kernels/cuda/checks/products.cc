@@ -32,13 +32,13 @@ std::string NameOf(const KernelChoice& choice) {
 
 // At least ten standard deviations of the rounding of both operands, and more than the worst case
 // of a sum that one term dominates. A weight is rounded on the scale of its group, not its own.
-Expected WithTolerance(const Dot& dot, Codec codec, Activations activations) {
+Expected WithTolerance(const Dot& dot, Codec codec, GemmType activations) {
   const double size = double{dot.weights_peak} * dot.inputs_norm;
   double tolerance = (MultipliesInBf16(codec) ? 0x1p-6 : 0x1p-7) * (size + std::abs(dot.sum));
   if (!HasByteKernels(codec)) return {dot.sum, tolerance};
-  if (activations == Activations::kInt8)
+  if (activations == GemmType::kInt8)
     tolerance += 0x1p-5 * (size + double{dot.inputs_peak} * dot.weights_norm);
-  if (activations == Activations::kFp8) tolerance += 0.4 * dot.terms_norm;
+  if (activations == GemmType::kFp8) tolerance += 0.4 * dot.terms_norm;
   return {dot.sum, tolerance};
 }
 
@@ -186,7 +186,7 @@ absl::StatusOr<std::vector<Expected>> PlainExpert(const Subject& subject, const 
   const auto [gate, up, down] = op.weights;
   const Precision precision = PrecisionOf(token, op.coarse_tokens);
   const auto expected = [](const Dot& dot, const Weights* stack) {
-    return WithTolerance(dot, stack->format().codec, Activations::k16Bit);
+    return WithTolerance(dot, stack->format().codec, GemmType::k16Bit);
   };
   const Inputs inputs{op.residual, nullptr, static_cast<int>(gate->columns()), op.norm};
   const std::vector<Dot> rows = RowsOf(*gate, expert, token);
@@ -259,7 +259,7 @@ absl::Status RunChecked(const Subject& subject, const LinearOp& op) {
   // A kernel that writes nothing must not pass on what an earlier one left. All ones are a NaN.
   if (!op.accumulate)
     cudaMemsetAsync(op.output, 0xFF, outputs * sizeof(float), subject.queue.stream);
-  backend.Linear(op);
+  backend.Run(op);
   ASSIGN_OR_RETURN(const auto output, CopyToHost(backend, op.output, outputs));
   return CheckCells(subject, op, SpreadCells(op.tokens, op.output_width()), before, output);
 }
@@ -270,7 +270,7 @@ std::string KindOf(const Subject& /*subject*/, const ChosenRowsOp& op) {
 }
 
 absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op) {
-  subject.backend.ChosenRows(op);
+  subject.backend.Run(op);
   return CheckBestOutputs(subject, op.linear);
 }
 
@@ -286,11 +286,11 @@ absl::Status RunChecked(const Subject& subject, const RescoreOp& op) {
     // The step's own scan may have been dropped as a repeat.
     LinearOp scan = linear;
     scan.coarse_tokens = scan.tokens;
-    backend.Linear(scan);
-    backend.Rescore({linear, requests, op.scratch, op.rows_read});
+    backend.Run(scan);
+    backend.Run(RescoreOp{linear, requests, op.scratch, op.rows_read});
   };
   const int64_t width = linear.output_width();
-  backend.Linear(linear);
+  backend.Run(linear);
   ASSIGN_OR_RETURN(const auto whole, CopyToHost(backend, linear.output, width));
   const SampleRequest top_k{.settings = {.temperature = 1, .top_k = kMaxRescoredTopK}};
   ASSIGN_OR_RETURN(const Buffer requests, CopyToDevice(backend, std::vector(linear.tokens, top_k)));
@@ -317,7 +317,7 @@ absl::Status RunChecked(const Subject& subject, const ExpertsOp& op) {
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(expected[i], PlainExperts(subject, op, tokens[i]));
   }
-  subject.backend.Experts(op);
+  subject.backend.Run(op);
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(const auto output,
                      CopyToHost(subject.backend, op.residual + tokens[i] * width, width));

@@ -12,7 +12,7 @@ __device__ inline uint32_t GroupOfUnit(uint32_t group_reciprocal, uint32_t unit)
 }
 
 __device__ inline const std::byte* BandOf(const PackedMatrix& matrix, int strip) {
-  return matrix.terms + strip * matrix.bands.band_bytes;
+  return matrix.terms + strip * matrix.bands.pack_bytes;
 }
 
 // The aligned words that hold two rows' terms: the scales, the shifts, and then the span's two
@@ -23,7 +23,7 @@ inline constexpr int kTermWords = 4;
 template <typename Visitor>
 __device__ void ForEachTermWord(const PackedMatrix& matrix, const std::byte* band, int unit,
                                 int half, int g, Visitor visit) {
-  const TermBands& bands = matrix.bands;
+  const ScaleLayout& bands = matrix.bands;
   const QuantFormat& format = bands.format;
   const auto word = [g](const std::byte* numbers, int bytes) {
     return reinterpret_cast<const uint32_t*>(numbers) + g * bytes / 2;
@@ -60,7 +60,7 @@ struct OperandTerms {
   }
 };
 
-// The GroupTerms of two rows.
+// The QuantParams of two rows.
 struct TermPair {
   // `bits` is the codec's.
   __device__ TermPair(const QuantFormat& format, int bits, int g,
@@ -89,7 +89,7 @@ struct TermPair {
     }
   }
 
-  // GroupTerms::Apply, bit for bit.
+  // QuantParams::Apply, bit for bit.
   __device__ float Apply(float value, bool lower) const {
     const float lifted = __fadd_rn(value, lower ? lifts.y : lifts.x);
     return __fadd_rn(__fmul_rn(lifted, lower ? scales.y : scales.x), lower ? offsets.y : offsets.x);

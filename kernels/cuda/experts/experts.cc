@@ -8,6 +8,12 @@
 namespace bitsift::gpu {
 namespace {
 
+constexpr ScratchArray<int32_t> kVisitTokens{{"the experts' tokens"}};
+constexpr ScratchArray<int32_t> kVisitPlaces{{"the routes' pairs"}};
+constexpr ScratchArray<Pass> kPassList{{"the experts' passes"}};
+constexpr ScratchArray<float> kHidden{{"the experts' hidden values"}};  // [visits][gate rows]
+constexpr ScratchArray<float> kOutputs{{"the experts' outputs"}};       // [visits][down rows]
+
 // Up to this many tokens, all the visits of an expert are one pass, which reads it once.
 constexpr int kSmallBatch = 16;
 
@@ -20,6 +26,56 @@ std::array<const Weights*, kExpertStacks> StacksOf(const ExpertWeights& weights)
   return {weights.gate, weights.up, weights.down};
 }
 
+void RunOnePrecision(const Device& device, const ExpertsOp& op, Precision precision) {
+  const Scratch& scratch = device.scratch;
+  const ExpertLayer layer = device.cached_experts->LayerOf(op.weights);
+  const int count = op.tokens * op.routes.choices;
+  Visits visits{scratch[kVisitTokens].data(), scratch[kVisitPlaces].data(),
+                scratch[kPassList].data()};
+  visits.pass_tokens = PassTokens(device.queue, op.tokens, op.routes.choices, layer.experts());
+  visits.most_passes = MostPasses(count, layer.experts(), visits.pass_tokens);
+  LaunchGroupVisits(device.queue, op, layer, visits);
+
+  float* const hidden = scratch[kHidden].data();
+  float* const outputs = scratch[kOutputs].data();
+  RunGroupedGemm(device,
+                 {.tokens = count,
+                  .input = op.residual,
+                  .input_rows = visits.tokens,
+                  .norm = op.norm,
+                  .weights = {op.weights.gate, op.weights.up},
+                  .activation = op.activation,
+                  .gated = true,
+                  .output = hidden},
+                 precision, {visits.passes, visits.most_passes, visits.pass_tokens});
+  RunGroupedGemm(device,
+                 {.tokens = count,
+                  .input = hidden,
+                  .weights = {op.weights.down},
+                  .output = outputs,
+                  .scale = op.scale},
+                 precision,
+                 {visits.passes + visits.most_passes, visits.most_passes, visits.pass_tokens});
+  LaunchCombineVisits(device.queue, op, visits, outputs);
+}
+
+void RunEachPrecision(const Device& device, const ExpertsOp& op) {
+  const auto has_planes = [](const Weights* stack) {
+    return stack->format().codec == Codec::kInt4Plus4;
+  };
+  ExpertsOp coarse = op;
+  coarse.tokens = std::ranges::any_of(StacksOf(op.weights), has_planes) ? op.coarse_tokens : 0;
+  if (coarse.tokens > 0) RunOnePrecision(device, coarse, Precision::kCoarse);
+
+  ExpertsOp full = op;
+  const int64_t done = coarse.tokens;
+  full.tokens -= done;
+  full.residual += done * op.weights.gate->columns();
+  full.routes.experts += done * op.routes.choices;
+  full.routes.weights += done * op.routes.choices;
+  if (full.tokens > 0) RunOnePrecision(device, full, Precision::kFull);
+}
+
 }  // namespace
 
 int PassTokens(const Queue& queue, int tokens, int choices, int experts) {
@@ -28,20 +84,8 @@ int PassTokens(const Queue& queue, int tokens, int choices, int experts) {
   return ChoosePassKernel(queue, tokens <= kSmallBatch ? tokens : share).block_tokens;
 }
 
-void ExpertsRunner::Reserve(const Queue& queue, const Limits& limits, ScratchAllocator& scratch) {
-  queue_ = queue;
-  const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
-  visits_ = {.tokens = scratch.Allocate<int32_t>(visits),
-             .places = scratch.Allocate<int32_t>(visits),
-             .passes = scratch.Allocate<Pass>(
-                 int64_t{2} *
-                 MostPasses(visits, limits.experts, ChoosePassKernel(queue, 1).block_tokens))};
-  hidden_ = scratch.Allocate<float>(visits * limits.expert_size);
-  outputs_ = scratch.Allocate<float>(visits * limits.expert_inputs);
-}
-
-absl::StatusOr<int> ExpertsRunner::Cache(const Queue& queue, std::span<const ExpertWeights> layers,
-                                         int64_t bytes) {
+absl::StatusOr<int> CachedExperts::Create(const Queue& queue, std::span<const ExpertWeights> layers,
+                                          int64_t bytes) {
   if (layers.empty()) return Invalid("there are no experts to cache");
   RETURN_IF_ERROR(CudaStatus(cudaStreamSynchronize(queue.stream), "running queued work"));
   first_experts_.clear();
@@ -79,56 +123,41 @@ absl::StatusOr<int> ExpertsRunner::Cache(const Queue& queue, std::span<const Exp
   return cache_.slots;
 }
 
-void ExpertsRunner::Run(const ExpertsOp& op, const LinearRunner& linear) const {
-  const auto has_planes = [](const Weights* stack) {
-    return stack->format().codec == Codec::kInt4Plus4;
-  };
-  ExpertsOp coarse = op;
-  coarse.tokens = std::ranges::any_of(StacksOf(op.weights), has_planes) ? op.coarse_tokens : 0;
-  if (coarse.tokens > 0) RunOnePrecision(coarse, Precision::kCoarse, linear);
-
-  ExpertsOp full = op;
-  const int64_t done = coarse.tokens;
-  full.tokens -= done;
-  full.residual += done * op.weights.gate->columns();
-  full.routes.experts += done * op.routes.choices;
-  full.routes.weights += done * op.routes.choices;
-  if (full.tokens > 0) RunOnePrecision(full, Precision::kFull, linear);
-}
-
-void ExpertsRunner::RunOnePrecision(const ExpertsOp& op, Precision precision,
-                                    const LinearRunner& linear) const {
-  const std::array stacks = StacksOf(op.weights);
+ExpertLayer CachedExperts::LayerOf(const ExpertWeights& weights) const {
   ExpertLayer layer;
-  std::ranges::transform(stacks, layer.stacks, PackedWeights::Of);
-  if (const auto cached = first_experts_.find(op.weights.gate); cached != first_experts_.end()) {
+  std::ranges::transform(StacksOf(weights), layer.stacks, PackedWeights::Of);
+  if (const auto cached = first_experts_.find(weights.gate); cached != first_experts_.end()) {
     layer.cache = cache_;
     layer.first_expert = cached->second;
   }
+  return layer;
+}
 
-  const int count = op.tokens * op.routes.choices;
-  Visits visits = visits_;
-  visits.pass_tokens = PassTokens(queue_, op.tokens, op.routes.choices, layer.experts());
-  visits.most_passes = MostPasses(count, layer.experts(), visits.pass_tokens);
-  LaunchGroupVisits(queue_, op, layer, visits);
+template <>
+void Plan(const Device& /*device*/, const RouteOp& /*op*/, ScratchSizes& /*sizes*/) {}
 
-  linear.RunPasses({.tokens = count,
-                    .input = op.residual,
-                    .input_rows = visits.tokens,
-                    .norm = op.norm,
-                    .weights = std::span(stacks).first(2),
-                    .activation = op.activation,
-                    .gated = true,
-                    .output = hidden_},
-                   precision, {visits.passes, visits.most_passes, visits.pass_tokens});
-  linear.RunPasses({.tokens = count,
-                    .input = hidden_,
-                    .weights = std::span(stacks).last(1),
-                    .output = outputs_,
-                    .scale = op.scale},
-                   precision,
-                   {visits.passes + visits.most_passes, visits.most_passes, visits.pass_tokens});
-  LaunchCombineVisits(queue_, op, visits, outputs_);
+template <>
+void Run(Device& device, const RouteOp& op) {
+  device.Enqueue(op.tokens, "routing", [&](const Queue& queue) { LaunchRoute(queue, op); });
+}
+
+template <>
+void Plan(const Device& device, const ExpertsOp& op, ScratchSizes& sizes) {
+  const Weights& gate = *op.weights.gate;
+  const int64_t visits = int64_t{op.tokens} * op.routes.choices;
+  const int least_pass_tokens = ChoosePassKernel(device.queue, 1).block_tokens;
+  PlanFusedGemm(device.queue, visits, std::max(gate.columns(), gate.rows()), sizes);
+  sizes.Need(kVisitTokens, visits);
+  sizes.Need(kVisitPlaces, visits);
+  sizes.Need(kPassList, int64_t{2} * MostPasses(visits, gate.slices(), least_pass_tokens));
+  sizes.Need(kHidden, visits * gate.rows());
+  sizes.Need(kOutputs, visits * gate.columns());
+}
+
+template <>
+void Run(Device& device, const ExpertsOp& op) {
+  device.Enqueue(op.tokens, "starting experts",
+                 [&](const Queue& /*queue*/) { RunEachPrecision(device, op); });
 }
 
 }  // namespace bitsift::gpu

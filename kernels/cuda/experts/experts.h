@@ -60,23 +60,18 @@ void LaunchCombineVisits(const Queue& queue, const ExpertsOp& op, const Visits& 
 // The most visits in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
 int PassTokens(const Queue& queue, int tokens, int choices, int experts);
 
-// The experts operation: its scratch memory and its cache.
-class ExpertsRunner {
+// The memory of an ExpertCache, and which layers it serves.
+class CachedExperts {
  public:
-  void Reserve(const Queue& queue, const Limits& limits, ScratchAllocator& scratch);
-  absl::StatusOr<int> Cache(const Queue& queue, std::span<const ExpertWeights> layers,
-                            int64_t bytes);
-  void Run(const ExpertsOp& op, const LinearRunner& linear) const;
+  // As Backend::CacheExperts.
+  absl::StatusOr<int> Create(const Queue& queue, std::span<const ExpertWeights> layers,
+                             int64_t bytes);
+
+  // With the cache, if it serves these experts.
+  ExpertLayer LayerOf(const ExpertWeights& weights) const;
 
  private:
-  void RunOnePrecision(const ExpertsOp& op, Precision precision, const LinearRunner& linear) const;
-
-  Queue queue_;
-  Visits visits_;
-  float* hidden_ = nullptr;   // [visits][an expert's size]
-  float* outputs_ = nullptr;  // [visits][the residual's width]
-
-  ScratchAllocator cache_memory_;
+  DeviceArrays cache_memory_;
   ExpertCache cache_;
   std::map<const Weights*, int> first_experts_;  // of the cached layers, by their gates
 };

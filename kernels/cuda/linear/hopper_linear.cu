@@ -23,7 +23,7 @@ __device__ LoadedCode loaded_code;
 
 template <typename Decoder, typename Tile>
 class HopperPipeline {
-  static constexpr Activations kType = kActivationsOf<Decoder>;
+  static constexpr GemmType kType = kGemmTypeOf<Decoder>;
   static constexpr int kRowBytes = TileOperandBytes(kType);
   using OperandStage = std::byte[Tile::kStepTiles][Tile::kTokens][kRowBytes];
   using Weights = WeightStream<Decoder, Tile>;
@@ -89,7 +89,7 @@ class HopperPipeline {
         }
         CommitCopies();
       };
-      if constexpr (kType == Activations::kFp8) {
+      if constexpr (kType == GemmType::kFp8) {
         Multiply(stage, parity, recent, step % kFp8Steps != 0, refill);
         if ((step + 1) % kFp8Steps == 0 || step + 1 == steps_)
           ForEachSum(
@@ -217,7 +217,7 @@ cudaError_t FindLoadedCode(LoadedCode* code) {
 void LaunchHopperLinear(const Queue& queue, const Product& product, const Teamwork& teamwork) {
   LaunchPrepareOperands(queue, product);
   WithProductDecoder(product, [&]<typename Decoder>(Decoder) {
-    if constexpr (kActivationsOf<Decoder> != Activations::kFp8) {
+    if constexpr (kGemmTypeOf<Decoder> != GemmType::kFp8) {
       if (product.choice.block_tokens == kMostBlockTokens)
         return LaunchAs<Decoder, Tiling<kMostBlockTokens, 4>>(queue, product, teamwork);
     }

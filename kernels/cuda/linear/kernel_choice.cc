@@ -93,18 +93,18 @@ int ForcedSteps(const Queue& queue, const UnsplitGrid& grid) {
 
 KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_cublas) {
   const GpuOptions& options = queue.options;
-  const Activations activations = HasByteKernels(codec) ? options.activations : Activations::k16Bit;
-  const bool may_be_dense = has_cublas && activations == Activations::k16Bit;
+  const GemmType activations = HasByteKernels(codec) ? options.activations : GemmType::k16Bit;
+  const bool may_be_dense = has_cublas && activations == GemmType::k16Bit;
   const int least_dense = queue.overrides.least_dense_tokens;
   if (may_be_dense && least_dense > 0 && tokens >= least_dense) return {Kernel::kDense};
   std::span<const Row> table = queue.uses.wgmma ? kHopper : kPortable;
   if (options.deterministic) table = kDeterministic;
   KernelChoice choice = ForcedChoice(queue, tokens).value_or(LookUp(table, tokens, may_be_dense));
   // A few tokens wait for memory, and would gain nothing from 8 bits.
-  if (choice.kernel == Kernel::kNarrow || activations == Activations::k16Bit) return choice;
+  if (choice.kernel == Kernel::kNarrow || activations == GemmType::k16Bit) return choice;
   choice.activations = activations;
   // mma.sync has one kernel in 8 bits, and wgmma needs a second set of sums in FP8.
-  if (choice.kernel == Kernel::kWide || activations == Activations::kFp8) choice.block_tokens = 64;
+  if (choice.kernel == Kernel::kWide || activations == GemmType::kFp8) choice.block_tokens = 64;
   return choice;
 }
 

@@ -15,7 +15,7 @@ enum class Kernel {
 struct KernelChoice {
   Kernel kernel = Kernel::kNarrow;
   int block_tokens = 0;
-  Activations activations = Activations::k16Bit;
+  GemmType activations = GemmType::k16Bit;
 };
 
 inline constexpr int kMostBlockTokens = 128;

@@ -1,24 +1,42 @@
+// Cuts a LinearOp into GEMMs of one format and precision, and gives each to a kernel.
+
 #include "kernels/cuda/linear/linear.h"
 
 #include <algorithm>
 
 #include "base/status.h"
-#include "kernels/cuda/rows/rows.h"
+#include "kernels/cuda/runtime/cublas_lt.h"
 
 namespace bitsift::gpu {
 namespace {
 
-// A gate whose format differs from its partner's is worked out first, for this many tokens at once.
-constexpr int kGateTokens = 64;
+constexpr ScratchArray<std::byte> kOperandValues{{"a GEMM's inputs"}};
+constexpr ScratchArray<float> kOperandScales{{"the scales of a GEMM's inputs"}};
+constexpr ScratchArray<float> kSplitSums{{"split-K's partial sums"}};
+constexpr ScratchArray<unsigned> kSplitArrivals{{"split-K's counters", true}};
+constexpr ScratchArray<unsigned> kLatchCounters{{"a GEMM's counters", true}};
+constexpr ScratchArray<float> kGateOutputs{{"the outputs of a gate"}};
+constexpr ScratchArray<uint16_t> kSliceWeights{{"dequantized weights"}};
+constexpr ScratchArray<float> kSliceSums{{"cuBLASLt's outputs"}};
+constexpr ScratchArray<std::byte> kCublasWorkspace{{"cuBLASLt's workspace"}};
 
-// How many of the first matrices have the same format and input map, and so share operands.
-size_t LeadingFormatCount(std::span<const Weights* const> weights) {
+// A gate whose format differs from its partner's is worked out first, for a few tokens at a time.
+// This is the room for its outputs, which is at least one token's.
+int64_t GateFloats(const LinearOp& op) {
+  constexpr int64_t kMostTokens = 64;
+  constexpr int64_t kMostFloats = 1 << 20;
+  const int64_t width = op.total_rows() / 2;
+  return std::max(width, std::min(std::min<int64_t>(op.tokens, kMostTokens) * width, kMostFloats));
+}
+
+// The leading matrices that have the same format and input map, and so share operands.
+MatrixList LeadingAlike(std::span<const Weights* const> weights) {
   const auto differs = [&](const Weights* other) {
     if (other == weights[0]) return false;
     return other->format() != weights[0]->format() ||
            other->input_maps() != weights[0]->input_maps();
   };
-  return std::ranges::find_if(weights, differs) - weights.begin();
+  return weights.first(std::ranges::find_if(weights, differs) - weights.begin());
 }
 
 // The operation for `count` of its tokens, from `first`.
@@ -34,132 +52,21 @@ LinearOp TokensOf(LinearOp op, int64_t first, int count) {
   return op;
 }
 
-}  // namespace
-
-LinearRunner::LinearRunner(const Queue& queue, CublasLt* cublas, int64_t slice_bytes,
-                           const Limits& limits, ScratchAllocator& scratch)
-    : queue_(queue), cublas_(cublas) {
-  const int64_t tokens = std::max(limits.tokens, limits.sample_rows);
-  const int64_t columns = RoundUp(limits.columns, kTileColumns);
-  const int64_t most_rows = std::max<int64_t>(limits.rows, limits.vocabulary);
-  const int64_t visits = int64_t{limits.tokens} * limits.expert_choices;
-  const int64_t visit_columns =
-      RoundUp(std::max(limits.expert_inputs, limits.expert_size), kTileColumns);
-  operands_ = {scratch.Allocate<std::byte>(
-                   2 * std::max(RoundUp(tokens, 8) * columns, visits * visit_columns)),
-               scratch.Allocate<float>(std::max(tokens, visits))};
-  teamwork_ = {scratch.Allocate<float>(TeamworkFloats(queue, tokens)),
-               scratch.AllocateZeros(queue, queue.multiprocessors),
-               scratch.AllocateZeros(queue, kGateCounts)};
-  gate_capacity_ = std::max(std::min<int64_t>(tokens, kGateTokens) * limits.rows, most_rows) / 2;
-  gates_ = scratch.Allocate<float>(gate_capacity_);
-
-  if (ChooseKernel(queue, Codec::kF16, tokens, cublas != nullptr).kernel != Kernel::kDense) return;
-  const int64_t padded_rows = most_rows + int64_t{kMaxFusedMatrices + 1} * kStripRows;
-  const auto capacity = [&](int64_t row_elements, int64_t element_bytes) {
-    return std::clamp(slice_bytes / element_bytes, kPairRows * row_elements,
-                      padded_rows * row_elements);
-  };
-  slice_weight_capacity_ = capacity(columns, sizeof(uint16_t));
-  slice_sum_capacity_ = capacity(tokens, sizeof(float));
-  slice_ = {.weights = scratch.Allocate<uint16_t>(slice_weight_capacity_),
-            .sums = scratch.Allocate<float>(slice_sum_capacity_)};
-  workspace_ = scratch.Allocate<std::byte>(CublasLt::kWorkspaceBytes);
-}
-
-absl::Status LinearRunner::Run(const LinearOp& op) const {
-  const auto has_planes = [](const Weights* matrix) {
-    return matrix->format().codec == Codec::kInt4Plus4;
-  };
-  const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
-  // With one block of tokens in a launch, how the columns are split depends on the matrix alone.
-  const int most =
-      queue_.options.deterministic ? ChoosePassKernel(queue_, op.tokens).block_tokens : op.tokens;
-  for (int first = 0, count = 0; first < op.tokens; first += count) {
-    count = std::min(most, (first < coarse ? coarse : op.tokens) - first);
-    RETURN_IF_ERROR(RunOnePrecision(TokensOf(op, first, count)));
-  }
-  return absl::OkStatus();
-}
-
-void LinearRunner::RunChosenRows(const ChosenRowsOp& op) const {
-  LaunchPrepareOperands(queue_, Describe(op.linear, 0));
-  LaunchChosenRows(queue_, op, operands_);
-}
-
-void LinearRunner::RunRescore(const RescoreOp& op) const {
-  LaunchPrepareOperands(queue_, Describe(op.linear, 0));
-  LaunchRescore(queue_, op, operands_);
-}
-
-void LinearRunner::RunPasses(const LinearOp& op, Precision precision, const Passes& passes) const {
-  Product product = Describe(op, op.output_width());
-  product.precision = precision;
-  product.choice = ChoosePassKernel(queue_, passes.most_tokens);
-  product.passes = passes;
-  Launch(product);
-}
-
-void LinearRunner::Launch(const Product& product) const {
-  if (product.choice.kernel == Kernel::kNarrow)
-    return LaunchNarrowLinear(queue_, product, teamwork_);
-  if (product.choice.kernel == Kernel::kWide) return LaunchWideLinear(queue_, product, teamwork_);
-  LaunchHopperLinear(queue_, product, teamwork_);
-}
-
-absl::Status LinearRunner::RunOnePrecision(const LinearOp& op) const {
-  if (LeadingFormatCount(op.weights) == op.weights.size()) {
-    return RunOneFormat(op, op.output_width());
-  }
-  return op.gated ? RunMixedGate(op) : RunSideBySide(op);
-}
-
-absl::Status LinearRunner::RunSideBySide(const LinearOp& op) const {
-  LinearOp part = op;
-  for (auto rest = op.weights; !rest.empty(); rest = rest.subspan(part.weights.size())) {
-    part.weights = rest.first(LeadingFormatCount(rest));
-    RETURN_IF_ERROR(RunOneFormat(part, op.output_width()));
-    part.output += part.output_width();
-    if (part.bias != nullptr) part.bias += part.output_width();
-  }
-  return absl::OkStatus();
-}
-
-absl::Status LinearRunner::RunMixedGate(const LinearOp& op) const {
-  const int64_t width = op.output_width();
-  const int64_t chunk = gate_capacity_ / width;
-  for (int64_t first = 0; first < op.tokens; first += chunk) {
-    LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
-    gate.gated = false;
-    LinearOp partner = gate;
-
-    gate.weights = op.weights.first(1);
-    gate.accumulate = false;
-    gate.scale = 1;
-    gate.output = gates_;
-    RETURN_IF_ERROR(RunOneFormat(gate, width));
-
-    partner.weights = op.weights.last(1);
-    partner.activation = Activation::kNone;
-    if (op.bias != nullptr) partner.bias += width;
-    RETURN_IF_ERROR(RunOneFormat(partner, width, gates_));
-  }
-  return absl::OkStatus();
-}
-
-Product LinearRunner::Describe(const LinearOp& op, int64_t output_stride) const {
-  Product product{.format = op.weights[0]->format(),
-                  .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
-                  .tokens = op.tokens,
-                  .inputs = {op.input, op.input_rows, static_cast<int>(op.columns()), op.norm},
-                  .operands = operands_,
-                  .bias = op.bias,
-                  .activation = op.activation,
-                  .gated = op.gated,
-                  .accumulate = op.accumulate,
-                  .scale = op.scale,
-                  .output = op.output,
-                  .output_stride = output_stride};
+// For matrices of one format. All the tokens count as coarse, if any is.
+Product Describe(const Device& device, const LinearOp& op, int64_t output_stride) {
+  Product product{
+      .format = op.weights[0]->format(),
+      .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
+      .tokens = op.tokens,
+      .inputs = {op.input, op.input_rows, static_cast<int>(op.columns()), op.norm},
+      .operands = {device.scratch[kOperandValues].data(), device.scratch[kOperandScales].data()},
+      .bias = op.bias,
+      .activation = op.activation,
+      .gated = op.gated,
+      .accumulate = op.accumulate,
+      .scale = op.scale,
+      .output = op.output,
+      .output_stride = output_stride};
   int strips = 0;
   for (const Weights* weights : op.weights) {
     product.matrices[product.matrix_count++] = PackedWeights::Of(weights);
@@ -169,55 +76,183 @@ Product LinearRunner::Describe(const LinearOp& op, int64_t output_stride) const 
   return product;
 }
 
-absl::Status LinearRunner::RunOneFormat(const LinearOp& op, int64_t output_stride,
-                                        const float* gates) const {
-  Product product = Describe(op, output_stride);
-  product.choice = ChooseKernel(queue_, product.format.codec, op.tokens, cublas_ != nullptr);
-  product.gates = gates;
-  if (product.choice.kernel == Kernel::kDense) {
-    if (CanMultiplyInSlices(product)) return MultiplyInSlices(product);
-    product.choice = ChooseKernel(queue_, product.format.codec, op.tokens, false);
-  }
-  Launch(product);
-  return absl::OkStatus();
+void LaunchFused(const Device& device, const Product& product) {
+  const Queue& queue = device.queue;
+  const Teamwork teamwork{device.scratch[kSplitSums].data(), device.scratch[kSplitArrivals].data(),
+                          device.scratch[kLatchCounters].data()};
+  if (product.choice.kernel == Kernel::kNarrow) return LaunchNarrowLinear(queue, product, teamwork);
+  if (product.choice.kernel == Kernel::kWide) return LaunchWideLinear(queue, product, teamwork);
+  LaunchHopperLinear(queue, product, teamwork);
 }
 
-int LinearRunner::SlicePairs(const Product& product) const {
-  const int64_t columns = int64_t{product.tiles()} * kTileColumns;
-  const int64_t most_pairs =
-      std::min(slice_weight_capacity_ / columns, slice_sum_capacity_ / product.tokens) / kPairRows;
+// The pairs of strips that cuBLASLt is given at once. Their dequantized weights take at most
+// `slice_bytes`, and so do their sums, unless a single pair needs more.
+int SlicePairs(const Device& device, const Product& product) {
+  const int64_t row_bytes = std::max(int64_t{product.tiles()} * kTileColumns * sizeof(uint16_t),
+                                     product.tokens * sizeof(float));
+  const int64_t most_pairs = std::max<int64_t>(device.slice_bytes / row_bytes / kPairRows, 1);
   // Slices of one size, so that the last is not too small to fill the device.
   return CeilDiv(product.pairs, CeilDiv(product.pairs, most_pairs));
 }
 
-DenseProduct LinearRunner::DenseProductOf(const Product& product, int pairs) const {
+DenseProduct DenseProductOf(const Device& device, const Product& product, int pairs) {
   return {.tokens = product.tokens,
           .rows = int64_t{pairs} * kPairRows,
           .columns = int64_t{product.tiles()} * kTileColumns,
           .bf16 = MultipliesInBf16(product.format.codec),
-          .weights = slice_.weights,
-          .operands = reinterpret_cast<const uint16_t*>(operands_.values),
-          .sums = slice_.sums,
-          .workspace = workspace_};
+          .weights = device.scratch[kSliceWeights].data(),
+          .operands = reinterpret_cast<const uint16_t*>(product.operands.values),
+          .sums = device.scratch[kSliceSums].data(),
+          .workspace = device.scratch[kCublasWorkspace].data()};
 }
 
-// Asked before the first slice, as one that has been added to the output cannot be taken back.
-bool LinearRunner::CanMultiplyInSlices(const Product& product) const {
-  const int pairs = SlicePairs(product);
-  return cublas_->CanMultiply(DenseProductOf(product, pairs)) &&
-         cublas_->CanMultiply(DenseProductOf(product, (product.pairs - 1) % pairs + 1));
+// Asked before the first slice, as a slice that has been added to the output cannot be taken back.
+bool CanMultiplyInSlices(const Device& device, const Product& product) {
+  const int pairs = SlicePairs(device, product);
+  const int last_pairs = (product.pairs - 1) % pairs + 1;
+  return device.cublas->CanMultiply(DenseProductOf(device, product, pairs)) &&
+         device.cublas->CanMultiply(DenseProductOf(device, product, last_pairs));
 }
 
-absl::Status LinearRunner::MultiplyInSlices(const Product& product) const {
-  LaunchPrepareOperands(queue_, product);
-  const int even_pairs = SlicePairs(product);
-  for (Slice slice = slice_; slice.first_pair < product.pairs; slice.first_pair += even_pairs) {
+// Dequantize + cuBLASLt.
+absl::Status MultiplyInSlices(const Device& device, const Product& product) {
+  const Queue& queue = device.queue;
+  LaunchPrepareOperands(queue, product);
+  const int even_pairs = SlicePairs(device, product);
+  Slice slice{.weights = device.scratch[kSliceWeights].data(),
+              .sums = device.scratch[kSliceSums].data()};
+  for (; slice.first_pair < product.pairs; slice.first_pair += even_pairs) {
     slice.pairs = std::min(even_pairs, product.pairs - slice.first_pair);
-    LaunchDecodeSlice(queue_, product, slice);
-    RETURN_IF_ERROR(cublas_->Multiply(queue_.stream, DenseProductOf(product, slice.pairs)));
-    LaunchFinishSlice(queue_, product, slice);
+    LaunchDecodeSlice(queue, product, slice);
+    RETURN_IF_ERROR(
+        device.cublas->Multiply(queue.stream, DenseProductOf(device, product, slice.pairs)));
+    LaunchFinishSlice(queue, product, slice);
   }
   return absl::OkStatus();
+}
+
+absl::Status RunOneFormat(const Device& device, const LinearOp& op, int64_t output_stride,
+                          const float* gates = nullptr) {
+  const Queue& queue = device.queue;
+  Product product = Describe(device, op, output_stride);
+  product.choice = ChooseKernel(queue, product.format.codec, op.tokens, queue.uses.cublaslt);
+  product.gates = gates;
+  if (product.choice.kernel == Kernel::kDense) {
+    if (CanMultiplyInSlices(device, product)) return MultiplyInSlices(device, product);
+    product.choice = ChooseKernel(queue, product.format.codec, op.tokens, false);
+  }
+  LaunchFused(device, product);
+  return absl::OkStatus();
+}
+
+absl::Status RunSideBySide(const Device& device, const LinearOp& op) {
+  LinearOp part = op;
+  for (std::span<const Weights* const> rest = op.weights; !rest.empty();
+       rest = rest.subspan(part.weights.size())) {
+    part.weights = LeadingAlike(rest);
+    RETURN_IF_ERROR(RunOneFormat(device, part, op.output_width()));
+    part.output += part.output_width();
+    if (part.bias != nullptr) part.bias += part.output_width();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunMixedGate(const Device& device, const LinearOp& op) {
+  float* const gates = device.scratch[kGateOutputs].data();
+  const int64_t width = op.output_width();
+  const int64_t chunk = GateFloats(op) / width;
+  for (int64_t first = 0; first < op.tokens; first += chunk) {
+    LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
+    gate.gated = false;
+    LinearOp partner = gate;
+
+    gate.weights = {op.weights[0]};
+    gate.accumulate = false;
+    gate.scale = 1;
+    gate.output = gates;
+    RETURN_IF_ERROR(RunOneFormat(device, gate, width));
+
+    partner.weights = {op.weights[1]};
+    partner.activation = Activation::kNone;
+    if (op.bias != nullptr) partner.bias += width;
+    RETURN_IF_ERROR(RunOneFormat(device, partner, width, gates));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunOnePrecision(const Device& device, const LinearOp& op) {
+  if (LeadingAlike(op.weights) == op.weights) return RunOneFormat(device, op, op.output_width());
+  return op.gated ? RunMixedGate(device, op) : RunSideBySide(device, op);
+}
+
+absl::Status RunEachPrecision(const Device& device, const LinearOp& op) {
+  const Queue& queue = device.queue;
+  const auto has_planes = [](const Weights* matrix) {
+    return matrix->format().codec == Codec::kInt4Plus4;
+  };
+  const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
+  // Batch invariance: with one block of tokens in a launch, split-K depends on the matrix alone.
+  const int most =
+      queue.options.deterministic ? ChoosePassKernel(queue, op.tokens).block_tokens : op.tokens;
+  for (int first = 0, count = 0; first < op.tokens; first += count) {
+    count = std::min(most, (first < coarse ? coarse : op.tokens) - first);
+    RETURN_IF_ERROR(RunOnePrecision(device, TokensOf(op, first, count)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void PlanFusedGemm(const Queue& queue, int64_t tokens, int64_t columns, ScratchSizes& sizes) {
+  sizes.Need(kOperandValues, 2 * RoundUp(tokens, 8) * RoundUp(columns, kTileColumns));
+  sizes.Need(kOperandScales, tokens);
+  sizes.Need(kSplitSums, TeamworkFloats(queue, tokens));
+  sizes.Need(kSplitArrivals, queue.multiprocessors);
+  sizes.Need(kLatchCounters, kGateCounts);
+}
+
+Operands QueueOperands(const Device& device, const LinearOp& op) {
+  const Product product = Describe(device, op, 0);
+  LaunchPrepareOperands(device.queue, product);
+  return product.operands;
+}
+
+void RunGroupedGemm(const Device& device, const LinearOp& op, Precision precision,
+                    const Passes& passes) {
+  Product product = Describe(device, op, op.output_width());
+  product.precision = precision;
+  product.choice = ChoosePassKernel(device.queue, passes.most_tokens);
+  product.passes = passes;
+  LaunchFused(device, product);
+}
+
+template <>
+void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
+  PlanFusedGemm(device.queue, op.tokens, op.columns(), sizes);
+  sizes.Need(kGateOutputs, GateFloats(op));
+
+  // A failed self-check may turn wgmma off, and cuBLASLt then takes smaller batches.
+  Queue without_wgmma = device.queue;
+  without_wgmma.uses.wgmma = false;
+  if (ChooseKernel(without_wgmma, Codec::kF16, op.tokens, device.cublas != nullptr).kernel !=
+      Kernel::kDense)
+    return;
+  // Each matrix is padded to whole strips, and the strips to whole pairs.
+  const int64_t padded_rows = op.total_rows() + int64_t{kMaxFusedMatrices + 1} * kStripRows;
+  const auto slice_elements = [&](int64_t row_elements, int64_t element_bytes) {
+    return std::clamp(device.slice_bytes / element_bytes, kPairRows * row_elements,
+                      padded_rows * row_elements);
+  };
+  sizes.Need(kSliceWeights, slice_elements(RoundUp(op.columns(), kTileColumns), sizeof(uint16_t)));
+  sizes.Need(kSliceSums, slice_elements(op.tokens, sizeof(float)));
+  sizes.Need(kCublasWorkspace, CublasLt::kWorkspaceBytes);
+}
+
+template <>
+void Run(Device& device, const LinearOp& op) {
+  device.Enqueue(op.tokens, "starting a product", [&](const Queue& /*queue*/) {
+    device.status.Update(RunEachPrecision(device, op));
+  });
 }
 
 }  // namespace bitsift::gpu

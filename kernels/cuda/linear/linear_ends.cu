@@ -78,8 +78,8 @@ __device__ void StoreQuad(const Product& product, int token, int column, float4 
     return *reinterpret_cast<uint32_t*>(product.operands.values +
                                         OperandOffset(product, token, first));
   };
-  const Activations type = product.choice.activations;
-  if (type == Activations::k16Bit) {
+  const GemmType type = product.choice.activations;
+  if (type == GemmType::k16Bit) {
     const bool bf16 = MultipliesInBf16(product.format.codec);
     const uint2 pairs = {NarrowPair(x.x, x.y, bf16), NarrowPair(x.z, x.w, bf16)};
     if (product.choice.kernel != Kernel::kHopper) {
@@ -88,7 +88,7 @@ __device__ void StoreQuad(const Product& product, int token, int column, float4 
     }
     word(column) = pairs.x;
     word(column + 2) = pairs.y;
-  } else if (type == Activations::kFp8) {
+  } else if (type == GemmType::kFp8) {
     word(column) = __nv_fp8x4_e4m3(x).__x;
   } else {
     const auto two = [](float a, float b) {

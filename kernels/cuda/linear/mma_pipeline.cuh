@@ -28,7 +28,7 @@ template <typename Decoder, typename Tile>
 class MmaPipeline {
   // The most that sm_86 and sm_89 give a block, less a little for reductions.
   static constexpr int kSharedBytes = (99 << 10) - 512;
-  static constexpr int kTokenQuads = TileOperandBytes(kActivationsOf<Decoder>) / sizeof(uint4);
+  static constexpr int kTokenQuads = TileOperandBytes(kGemmTypeOf<Decoder>) / sizeof(uint4);
   // In 16 bits, odd tokens have their two units swapped, so that a load of two tokens' units uses
   // all banks.
   using OperandStage = uint4[Tile::kStepTiles][Tile::kTokens][kTokenQuads];
@@ -156,7 +156,7 @@ class MmaPipeline {
 
   template <int ScaleUnits>
   __device__ void Add(uint2 stage, Sums<Tile, SumOf<Decoder>>& sums) const {
-    constexpr Activations kType = kActivationsOf<Decoder>;
+    constexpr GemmType kType = kGemmTypeOf<Decoder>;
     TilePair tiles = weights_.Decode(stage.x);
     if constexpr (kInBytes<Decoder>) {
 #pragma unroll

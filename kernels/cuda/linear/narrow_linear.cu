@@ -67,7 +67,7 @@ __device__ void PrepareToken(const Product& product, int token, uint2* operands,
 
   const float2 totals = SumAndPeak<Normed>(squares, peak);
   // The norm's gain is one more factor of the outputs.
-  const TokenScale narrowing(totals.y, Activations::k16Bit);
+  const TokenScale narrowing(totals.y, GemmType::k16Bit);
   if (threadIdx.x == 0)
     *scale =
         narrowing.scale * (Normed ? rsqrtf(totals.x / product.inputs.columns + norm.epsilon) : 1);

@@ -7,8 +7,8 @@
 namespace bitsift::gpu {
 
 // The bytes of one token in one tile.
-constexpr int TileOperandBytes(Activations type) {
-  return type == Activations::k16Bit ? 2 * kTileColumns : kTileColumns;
+constexpr int TileOperandBytes(GemmType type) {
+  return type == GemmType::k16Bit ? 2 * kTileColumns : kTileColumns;
 }
 
 // wgmma swizzles within groups of this many tokens.
@@ -41,14 +41,14 @@ __device__ inline int64_t OperandOffset(const Product& product, int64_t token, i
 
 // For a token whose magnitudes are at most `bound`.
 struct TokenScale {
-  __device__ TokenScale(float bound, Activations type) {
-    if (type == Activations::k16Bit) {
+  __device__ TokenScale(float bound, GemmType type) {
+    if (type == GemmType::k16Bit) {
       // A biased exponent, such that the scale and its inverse are both normal numbers.
       const int exponent = max((__float_as_int(bound) >> 23) - 13, 1);
       scale = __int_as_float(exponent << 23);
       inverse = __int_as_float((254 - exponent) << 23);
     } else {
-      scale = bound / (type == Activations::kFp8 ? 448 : 127);
+      scale = bound / (type == GemmType::kFp8 ? 448 : 127);
       inverse = scale > 1e-36f ? 1 / scale : 0;
     }
   }

@@ -57,7 +57,7 @@ class RowPair {
       if (!strip.present || row >= matrix.rows) continue;
       rows_[side] = strip.first_row + row;
       factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(product, pass, side))[row];
-      if (product.choice.activations != Activations::k16Bit) factors_[side] /= matrix.gains[row];
+      if (product.choice.activations != GemmType::k16Bit) factors_[side] /= matrix.gains[row];
       if (product.bias != nullptr) biases_[side] = product.bias[rows_[side]];
     }
   }

@@ -70,7 +70,7 @@ struct Product {
   // Whether the stored scales are all that a kernel needs, one for each unit.
   constexpr bool has_plain_terms() const {
     return format.is_plain() && format.group_size % kUnitColumns == 0 &&
-           choice.activations == Activations::k16Bit;
+           choice.activations == GemmType::k16Bit;
   }
   constexpr int tiles() const { return matrices[0].tiles; }
 };

@@ -17,9 +17,9 @@ struct ScalingSums : Decoder {
 
 // With this one, scaled weights are then rounded to an 8-bit type, under PackedMatrix::gains. So
 // the tensor cores sum whole rows, and groups cost them nothing.
-template <typename Decoder, Activations Type>
+template <typename Decoder, GemmType Type>
 struct InBytes : Decoder {
-  static constexpr Activations kByteType = Type;
+  static constexpr GemmType kByteType = Type;
 };
 
 template <typename Decoder>
@@ -28,24 +28,23 @@ template <typename Decoder>
 constexpr bool kScalesWeights = Decoder::kScaled && !kScalesSums<Decoder>;
 
 template <typename Decoder>
-constexpr Activations kActivationsOf = Activations::k16Bit;
-template <typename Decoder, Activations Type>
-constexpr Activations kActivationsOf<InBytes<Decoder, Type>> = Type;
+constexpr GemmType kGemmTypeOf = GemmType::k16Bit;
+template <typename Decoder, GemmType Type>
+constexpr GemmType kGemmTypeOf<InBytes<Decoder, Type>> = Type;
 
 template <typename Decoder>
-constexpr bool kInBytes = kActivationsOf<Decoder> != Activations::k16Bit;
+constexpr bool kInBytes = kGemmTypeOf<Decoder> != GemmType::k16Bit;
 template <typename Decoder>
-using SumOf = std::conditional_t<kActivationsOf<Decoder> == Activations::kInt8, int, float>;
+using SumOf = std::conditional_t<kGemmTypeOf<Decoder> == GemmType::kInt8, int, float>;
 
 // Calls `visit` with the decoder of a product that scales its weights.
 template <typename Visitor>
 void WithProductDecoder(const Product& product, Visitor visit) {
-  const Activations type = product.choice.activations;
-  if (type == Activations::k16Bit)
-    return WithDecoder(product.format.codec, product.precision, visit);
+  const GemmType type = product.choice.activations;
+  if (type == GemmType::k16Bit) return WithDecoder(product.format.codec, product.precision, visit);
   const auto in_bytes = [&]<typename Decoder>(Decoder) {
-    if (type == Activations::kInt8) return visit(InBytes<Decoder, Activations::kInt8>());
-    visit(InBytes<Decoder, Activations::kFp8>());
+    if (type == GemmType::kInt8) return visit(InBytes<Decoder, GemmType::kInt8>());
+    visit(InBytes<Decoder, GemmType::kFp8>());
   };
   if (product.format.codec == Codec::kInt4) return in_bytes(Int4Decoder());
   if (product.format.codec == Codec::kInt8) return in_bytes(Int8Decoder());
@@ -53,9 +52,9 @@ void WithProductDecoder(const Product& product, Visitor visit) {
 }
 
 // Four f16 values, within the range of the type, as its bytes.
-template <Activations Type>
+template <GemmType Type>
 __device__ uint32_t ToBytes(Pair first, Pair second) {
-  if constexpr (Type == Activations::kFp8) {
+  if constexpr (Type == GemmType::kFp8) {
     const auto two = [](Pair pair) -> uint32_t {
       return __nv_cvt_halfraw2_to_fp8x2(AsHalves(pair), __NV_SATFINITE, __NV_E4M3);
     };
@@ -68,7 +67,7 @@ __device__ uint32_t ToBytes(Pair first, Pair second) {
 }
 
 // The first operand of an 8-bit matrix instruction, from the octets of rows g and g + 8.
-template <Activations Type>
+template <GemmType Type>
 __device__ uint4 ByteOperand(uint4 upper, uint4 lower) {
   return {ToBytes<Type>(upper.x, upper.y), ToBytes<Type>(lower.x, lower.y),
           ToBytes<Type>(upper.z, upper.w), ToBytes<Type>(lower.z, lower.w)};

@@ -2,19 +2,24 @@
 // logit by a radix selection. Weights are summed as integers, so the order of the additions, and
 // with it the schedule of the warps, cannot change a draw.
 
-#include "kernels/cuda/logits/sample.h"
-
 #include <algorithm>
 #include <cfloat>
+#include <string>
 
 #include "kernels/cuda/attention/kv_cache.cuh"
 #include "kernels/cuda/logits/selection.cuh"
+#include "kernels/cuda/runtime/device.h"
 #include "kernels/random.h"
 
 namespace bitsift::gpu {
 namespace {
 
 using namespace selection;
+
+// Up to here, the weights of a row add up within 64 bits.
+constexpr int kMaxVocabulary = 1 << 23;
+
+constexpr ScratchArray<uint32_t> kPenalizedLogits{{"penalized logits"}};  // [blocks][vocabulary]
 
 __global__ void RecordTokens(RecordTokensOp op) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -176,16 +181,33 @@ __global__ __launch_bounds__(kThreads) void Sample(const __grid_constant__ Sampl
 
 }  // namespace
 
-void LaunchRecordTokens(const Queue& queue, const RecordTokensOp& op) {
-  RecordTokens<<<CeilDiv(op.batch.tokens, kThreads), kThreads, 0, queue.stream>>>(op);
+template <>
+void Plan(const Device& /*device*/, const RecordTokensOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const RecordTokensOp& op) {
+  device.Enqueue(op.batch.tokens, "recording tokens", [&](const Queue& queue) {
+    RecordTokens<<<CeilDiv(op.batch.tokens, kThreads), kThreads, 0, queue.stream>>>(op);
+  });
 }
 
-int64_t SampleScratchWords(const Queue& queue, const Limits& limits) {
-  return int64_t{std::min(limits.sample_rows, queue.multiprocessors)} * limits.vocabulary;
+template <>
+void Plan(const Device& device, const SampleOp& op, ScratchSizes& sizes) {
+  if (op.vocabulary > kMaxVocabulary) {
+    sizes.Refuse(absl::InvalidArgumentError("a vocabulary on the GPU has at most " +
+                                            std::to_string(kMaxVocabulary) + " tokens, got " +
+                                            std::to_string(op.vocabulary)));
+  }
+  sizes.Need(kPenalizedLogits,
+             int64_t{std::min(op.rows, device.queue.multiprocessors)} * op.vocabulary);
 }
 
-void LaunchSample(const Queue& queue, const SampleOp& op, uint32_t* scratch) {
-  Sample<<<std::min(op.rows, queue.multiprocessors), kThreads, 0, queue.stream>>>(op, scratch);
+template <>
+void Run(Device& device, const SampleOp& op) {
+  device.Enqueue(op.rows, "starting to sample", [&](const Queue& queue) {
+    Sample<<<std::min(op.rows, queue.multiprocessors), kThreads, 0, queue.stream>>>(
+        op, device.scratch[kPenalizedLogits].data());
+  });
 }
 
 }  // namespace bitsift::gpu

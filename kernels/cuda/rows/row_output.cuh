@@ -1,5 +1,7 @@
-// One row of a matrix times one token, by a warp, without the tensor cores.
+// What the kernels that read single rows of a matrix share. They do without the tensor cores.
 #pragma once
+
+#include <algorithm>
 
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/tiles.cuh"
@@ -45,6 +47,22 @@ __device__ float RowOutput(const LinearOp& op, const PackedMatrix& matrix, const
   }
   const float bias = op.bias != nullptr ? op.bias[row] : 0;
   return (WarpReduce(sum, Sum()) * operands.scales[token] + bias) * op.scale;
+}
+
+// Calls launch(decoder, first, count) for the coarse items and for the rest, if there are any.
+template <typename Launch>
+void ForEachPrecision(Codec codec, int count, int coarse_count, Launch launch) {
+  const int coarse = codec == Codec::kInt4Plus4 ? coarse_count : 0;
+  if (coarse > 0)
+    WithDecoder(codec, Precision::kCoarse, [&](auto decoder) { launch(decoder, 0, coarse); });
+  if (coarse < count)
+    WithDecoder(codec, Precision::kFull,
+                [&](auto decoder) { launch(decoder, coarse, count - coarse); });
+}
+
+// Enough for a loop over the grid to fill the device.
+inline int BlocksFor(const Queue& queue, int64_t items) {
+  return std::min<int64_t>(items, 16 * queue.multiprocessors);
 }
 
 }  // namespace bitsift::gpu

@@ -1,25 +1,13 @@
-#include "kernels/cuda/rows/rows.h"
-
 #include <algorithm>
 
 #include "kernels/cuda/rows/row_output.cuh"
+#include "kernels/cuda/runtime/device.h"
 
 namespace bitsift::gpu {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
-
-// Calls launch(decoder, first, count) for the coarse items and for the rest, if there are any.
-template <typename Launch>
-void ForEachPrecision(Codec codec, int count, int coarse_count, Launch launch) {
-  const int coarse = codec == Codec::kInt4Plus4 ? coarse_count : 0;
-  if (coarse > 0)
-    WithDecoder(codec, Precision::kCoarse, [&](auto decoder) { launch(decoder, 0, coarse); });
-  if (coarse < count)
-    WithDecoder(codec, Precision::kFull,
-                [&](auto decoder) { launch(decoder, coarse, count - coarse); });
-}
 
 // The grid is [rows][tiles].
 template <typename Decoder>
@@ -118,62 +106,79 @@ __global__ void Dequantize(DequantizeOp op, PackedMatrix stack, int columns) {
   }
 }
 
-__global__ void FillWithMinusInfinity(float* values, int64_t count) {
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-    values[i] = -INFINITY;
+constexpr int kMaxThreads = 1024;
+constexpr int kCapThreads = 256;
+
+// A block takes a token. The second pass finds it in the L1 cache.
+__global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__ AddNormedOp op) {
+  const float* input = op.input + blockIdx.x * op.width;
+  float* output = op.output + blockIdx.x * op.width;
+  float squares = 0;
+  for (int i = threadIdx.x; i < op.width; i += blockDim.x) squares += input[i] * input[i];
+  const float gain = rsqrtf(BlockReduce(squares, Sum()) / op.width + op.norm.epsilon);
+  for (int i = threadIdx.x; i < op.width; i += blockDim.x)
+    output[i] += input[i] * gain * op.norm.weight[i];
 }
 
-// A warp takes a row for a token. The grid is [rows][tokens].
-template <typename Decoder>
-__global__ void ChosenRows(const __grid_constant__ ChosenRowsOp op, PackedMatrix matrix,
-                           Operands operands, int first) {
-  const int64_t token = first + blockIdx.y;
-  const int place = op.starts[token] + blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  if (place >= op.starts[token + 1]) return;
-  const int row = op.rows[place];
-  const float output = RowOutput<Decoder>(op.linear, matrix, operands, token, row);
-  if (threadIdx.x % kWarpSize == 0) op.linear.output[token * matrix.rows + row] = output;
-}
-
-// Enough for a loop over the grid to fill the device.
-int BlocksFor(const Queue& queue, int64_t items) {
-  return std::min<int64_t>(items, 16 * queue.multiprocessors);
+__global__ void SoftCap(SoftCapOp op) {
+  const int64_t i = int64_t{blockIdx.x} * kCapThreads + threadIdx.x;
+  if (i >= op.count) return;
+  const float x = op.values[i];
+  if (!isinf(x)) op.values[i] = op.cap * tanhf(x / op.cap);
 }
 
 }  // namespace
 
-void LaunchGatherRows(const Queue& queue, const GatherRowsOp& op) {
-  const PackedMatrix& table = PackedWeights::Of(op.table);
-  ForEachPrecision(op.table->format().codec, op.count, op.coarse_count,
-                   [&]<typename Decoder>(Decoder, int first, int count) {
-                     const dim3 grid(count, CeilDiv(table.tiles * kRowLanes, kThreads));
-                     GatherRows<Decoder><<<grid, kThreads, 0, queue.stream>>>(
-                         op, table, op.table->columns(), first);
-                   });
-}
+template <>
+void Plan(const Device& /*device*/, const GatherRowsOp& /*op*/, ScratchSizes& /*sizes*/) {}
 
-void LaunchDequantize(const Queue& queue, const DequantizeOp& op) {
-  const PackedMatrix& stack = PackedWeights::Of(op.stack);
-  WithDecoder(op.stack->format().codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
-    Dequantize<Decoder>
-        <<<BlocksFor(queue, int64_t{op.count} * stack.strips), kThreads, 0, queue.stream>>>(
-            op, stack, op.stack->columns());
+template <>
+void Run(Device& device, const GatherRowsOp& op) {
+  device.Enqueue(op.count, "gathering rows", [&](const Queue& queue) {
+    const PackedMatrix& table = PackedWeights::Of(op.table);
+    ForEachPrecision(op.table->format().codec, op.count, op.coarse_count,
+                     [&]<typename Decoder>(Decoder, int first, int count) {
+                       const dim3 grid(count, CeilDiv(table.tiles * kRowLanes, kThreads));
+                       GatherRows<Decoder><<<grid, kThreads, 0, queue.stream>>>(
+                           op, table, op.table->columns(), first);
+                     });
   });
 }
 
-void LaunchChosenRows(const Queue& queue, const ChosenRowsOp& op, const Operands& operands) {
-  const LinearOp& linear = op.linear;
-  const int64_t outputs = linear.tokens * linear.output_width();
-  FillWithMinusInfinity<<<BlocksFor(queue, CeilDiv(outputs, 4 * kThreads)), kThreads, 0,
-                          queue.stream>>>(linear.output, outputs);
-  if (op.most_rows == 0) return;
-  ForEachPrecision(
-      linear.weights[0]->format().codec, linear.tokens, linear.coarse_tokens,
-      [&]<typename Decoder>(Decoder, int first, int count) {
-        ChosenRows<Decoder>
-            <<<dim3(CeilDiv(op.most_rows, kWarps), count), kThreads, 0, queue.stream>>>(
-                op, PackedWeights::Of(linear.weights[0]), operands, first);
-      });
+template <>
+void Plan(const Device& /*device*/, const DequantizeOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const DequantizeOp& op) {
+  device.Enqueue(op.count, "dequantizing", [&](const Queue& queue) {
+    const PackedMatrix& stack = PackedWeights::Of(op.stack);
+    WithDecoder(op.stack->format().codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
+      Dequantize<Decoder>
+          <<<BlocksFor(queue, int64_t{op.count} * stack.strips), kThreads, 0, queue.stream>>>(
+              op, stack, op.stack->columns());
+    });
+  });
+}
+
+template <>
+void Plan(const Device& /*device*/, const AddNormedOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const AddNormedOp& op) {
+  device.Enqueue(op.tokens, "adding to the residual", [&](const Queue& queue) {
+    const int threads = std::min<int64_t>(RoundUp(CeilDiv(op.width, 4), kWarpSize), kMaxThreads);
+    AddNormed<<<op.tokens, threads, 0, queue.stream>>>(op);
+  });
+}
+
+template <>
+void Plan(const Device& /*device*/, const SoftCapOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const SoftCapOp& op) {
+  device.Enqueue(op.count, "capping", [&](const Queue& queue) {
+    SoftCap<<<CeilDiv(op.count, kCapThreads), kCapThreads, 0, queue.stream>>>(op);
+  });
 }
 
 }  // namespace bitsift::gpu

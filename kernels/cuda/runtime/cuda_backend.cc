@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <set>
 #include <utility>
 
@@ -9,11 +10,9 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/experts/experts.h"
-#include "kernels/cuda/linear/linear.h"
-#include "kernels/cuda/logits/sample.h"
-#include "kernels/cuda/rows/elementwise.h"
-#include "kernels/cuda/rows/rows.h"
-#include "kernels/cuda/runtime/graphs.h"
+#include "kernels/cuda/runtime/cublas_lt.h"
+#include "kernels/cuda/runtime/device.h"
+#include "kernels/cuda/runtime/graph.h"
 #include "kernels/gpu_backend.h"
 
 namespace bitsift {
@@ -25,12 +24,21 @@ constexpr int kOldestMajorVersion = 8;
 constexpr int kOldestFp8Architecture = 89;
 constexpr int kOldestDependentLaunchArchitecture = 90;
 
+struct CapturedOps {
+  std::vector<Op> ops;
+  Graph graph;
+};
+
 class CudaBackend final : public GpuBackend {
  public:
-  CudaBackend(int index, const CudaOptions& options) : index_(index), options_(options) {}
+  CudaBackend(int index, const CudaOptions& options) : options_(options) {
+    device_.index = index;
+    device_.slice_bytes = options.slice_bytes;
+    device_.cached_experts = &cached_experts_;
+  }
 
   ~CudaBackend() override {
-    Enter();
+    device_.Enter();
     if (queue_.stream == nullptr) return;
     cudaStreamSynchronize(queue_.stream);
     for (cudaEvent_t event : events_) {
@@ -41,14 +49,16 @@ class CudaBackend final : public GpuBackend {
 
   absl::Status Start() {
     cudaDeviceProp properties{};
-    RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, index_), "querying the GPU"));
+    RETURN_IF_ERROR(
+        CudaStatus(cudaGetDeviceProperties(&properties, device_.index), "querying the GPU"));
     description_ =
         absl::StrFormat("%s, sm_%d%d", properties.name, properties.major, properties.minor);
     if (properties.major < kOldestMajorVersion) {
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "cuda:%d (%s) is too old: expected sm_80 (Ampere) or newer", index_, description_));
+      return absl::FailedPreconditionError(
+          absl::StrFormat("cuda:%d (%s) is too old: expected sm_80 (Ampere) or newer",
+                          device_.index, description_));
     }
-    RETURN_IF_ERROR(CudaStatus(cudaSetDevice(index_), "opening the GPU"));
+    RETURN_IF_ERROR(CudaStatus(cudaSetDevice(device_.index), "opening the GPU"));
     RETURN_IF_ERROR(ChooseKernels(properties));
     RETURN_IF_ERROR(CudaStatus(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking),
                                "creating a stream"));
@@ -59,6 +69,7 @@ class CudaBackend final : public GpuBackend {
     if (!queue_.uses.cublaslt) return absl::OkStatus();
     if (auto opened = CublasLt::Open(); opened.ok()) {
       cublas_ = *std::move(opened);
+      device_.cublas = cublas_.get();
     } else {
       available_.cublaslt = queue_.uses.cublaslt = false;
       absl::StrAppendFormat(&description_, ", without cuBLASLt (%s)", opened.status().message());
@@ -69,21 +80,26 @@ class CudaBackend final : public GpuBackend {
   FastPaths fast_paths() const override { return queue_.uses; }
 
   absl::Status Restart(const FastPaths& paths) override {
-    Enter();
+    device_.Enter();
     // An error that has ended the context comes back from every call, and any other does not.
     status_ = CudaStatus(cudaStreamSynchronize(queue_.stream), "running queued work");
     checked_kinds_.clear();
     for (const FastPath& path : kFastPaths)
       queue_.uses.*path.on =
           available_.*path.on && options_.gpu.fast_paths.*path.on && paths.*path.on;
-    // This also clears the counters that a kernel which never ran has left half way.
-    return Reserve(limits_).status();
+    graphs_.clear();
+    RETURN_IF_ERROR(status_);
+    // A kernel that failed may have left counters half way.
+    return ClearCounters();
   }
 
-  void SetChecks(const Checks& checks) override { checks_ = checks; }
+  void SetChecks(const GpuChecks& checks) override {
+    checks_ = checks;
+    device_.serial = checks.serial;
+  }
 
   DeviceInfo device() const override {
-    DeviceInfo info{.name = absl::StrFormat("cuda:%d", index_),
+    DeviceInfo info{.name = absl::StrFormat("cuda:%d", device_.index),
                     .description = description_,
                     .shares_host_memory = false,
                     .forbids_rescoring = options_.gpu.deterministic};
@@ -95,7 +111,7 @@ class CudaBackend final : public GpuBackend {
   }
 
   MemoryInfo memory() const override {
-    Enter();
+    device_.Enter();
     size_t free = 0;
     size_t total = 0;
     cudaMemGetInfo(&free, &total);
@@ -103,146 +119,86 @@ class CudaBackend final : public GpuBackend {
   }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
-    Enter();
+    device_.Enter();
     return AllocateOnDevice(bytes);
   }
 
   absl::StatusOr<Buffer> AllocateStaging(int64_t bytes) override {
-    Enter();
+    device_.Enter();
     return AllocatePinned(bytes);
   }
 
   absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) override {
-    Enter();
-    graphs_ = {};
-    return experts_.Cache(queue_, layers, bytes);
+    device_.Enter();
+    graphs_.clear();
+    return cached_experts_.Create(queue_, layers, bytes);
   }
 
-  absl::StatusOr<int64_t> Reserve(const Limits& limits) override {
-    if (limits.vocabulary > kMaxVocabulary) {
-      return Invalid("a vocabulary on the GPU has at most %d tokens, got %d", kMaxVocabulary,
-                     limits.vocabulary);
-    }
+  absl::StatusOr<int64_t> Reserve(std::span<const Op> largest) override {
     RETURN_IF_ERROR(Finish());
-    graphs_ = {};
-    scratch_ = {};
-    limits_ = limits;
-    linear_ = LinearRunner(queue_, queue_.uses.cublaslt ? cublas_.get() : nullptr,
-                           options_.slice_bytes, limits, scratch_);
-    attention_ = AttentionRunner(queue_, limits, scratch_);
-    experts_.Reserve(queue_, limits, scratch_);
-    sample_scratch_ = scratch_.Allocate<uint32_t>(SampleScratchWords(queue_, limits));
-    RETURN_IF_ERROR(scratch_.status());
-    RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "clearing scratch memory"));
-    return scratch_.bytes();
+    ASSIGN_OR_RETURN(const bool moved,
+                     device_.scratch.Grow(Planned(largest, {}), AllocateOnDevice));
+    if (moved) graphs_.clear();
+    RETURN_IF_ERROR(ClearCounters());
+    return device_.scratch.sizes().bytes();
+  }
+
+  int64_t ScratchBytes(std::span<const Op> largest) const override {
+    return Planned(largest, device_.scratch.sizes()).bytes();
   }
 
   int64_t KvPageBytes(const AttentionShape& shape) const override { return CachedPageBytes(shape); }
 
   void Upload(void* device, const void* host, int64_t bytes) override {
-    Enqueue(bytes, "copying to the GPU",
-            [&] { cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue_.stream); });
-  }
-
-  void Download(void* host, const void* device, int64_t bytes) override {
-    Enqueue(bytes, "copying from the GPU",
-            [&] { cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue_.stream); });
-  }
-
-  void RecordTokens(const RecordTokensOp& op) override {
-    Enqueue(op.batch.tokens, "recording tokens", [&] { LaunchRecordTokens(queue_, op); });
-  }
-
-  void GatherRows(const GatherRowsOp& op) override {
-    Enqueue(op.count, "gathering rows", [&] { LaunchGatherRows(queue_, op); });
-  }
-
-  void Dequantize(const DequantizeOp& op) override {
-    Enqueue(op.count, "dequantizing", [&] { LaunchDequantize(queue_, op); });
-  }
-
-  void ChosenRows(const ChosenRowsOp& op) override {
-    if (Intercept(op.linear.tokens, op)) return;
-    Enqueue(op.linear.tokens, "starting a product", [&] { linear_.RunChosenRows(op); });
-  }
-
-  void Rescore(const RescoreOp& op) override {
-    if (Intercept(op.linear.tokens, op)) return;
-    Enqueue(op.linear.tokens, "rescoring", [&] { linear_.RunRescore(op); });
-  }
-
-  void Route(const RouteOp& op) override {
-    if (Intercept(op.tokens, op)) return;
-    Enqueue(op.tokens, "routing", [&] { LaunchRoute(queue_, op); });
-  }
-
-  void Experts(const ExpertsOp& op) override {
-    if (Intercept(op.tokens, op)) return;
-    Enqueue(op.tokens, "starting experts", [&] { experts_.Run(op, linear_); });
-  }
-
-  void Shortlist(const ShortlistOp& op) override {
-    Enqueue(op.rows, "shortlisting", [&] { LaunchShortlist(queue_, op); });
-  }
-
-  void Linear(const LinearOp& op) override {
-    if (Intercept(op.tokens, op)) return;
-    Enqueue(op.tokens, "starting a product", [&] { status_.Update(linear_.Run(op)); });
-  }
-
-  void Attention(const AttentionOp& op) override {
-    if (Intercept(op.batch.tokens, op)) return;
-    Enqueue(op.batch.tokens, "starting attention", [&] { attention_.Run(op); });
-  }
-
-  void AddNormed(const AddNormedOp& op) override {
-    if (Intercept(op.tokens, op)) return;
-    Enqueue(op.tokens, "adding to the residual", [&] { LaunchAddNormed(queue_, op); });
-  }
-
-  void SoftCap(const SoftCapOp& op) override {
-    Enqueue(op.count, "capping", [&] { LaunchSoftCap(queue_, op); });
-  }
-
-  void Mask(const MaskOp& op) override {
-    Enqueue(op.rows, "masking", [&] { LaunchMask(queue_, op); });
-  }
-
-  void Bias(const BiasOp& op) override {
-    Enqueue(op.rows, "adding biases", [&] { LaunchBias(queue_, op); });
-  }
-
-  void Logprobs(const LogprobsOp& op) override {
-    Enqueue(op.rows, "finding log-probabilities", [&] { LaunchLogprobs(queue_, op); });
-  }
-
-  void Sample(const SampleOp& op) override {
-    Enqueue(op.rows, "starting to sample", [&] { LaunchSample(queue_, op, sample_scratch_); });
-  }
-
-  void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
-    if (!queue_.uses.graphs || checks_.operations || checks_.serial) return work();
-    Enqueue(1, "repeating a step", [&] {
-      // A graph only saves time, so a step that cannot have one is launched kernel by kernel.
-      if (!graphs_.Knows(key)) graphs_.Capture(queue_, key, work).IgnoreError();
-      if (status_.ok() && !graphs_.Launch(queue_, key)) work();
+    device_.Enqueue(bytes, "copying to the GPU", [&](const Queue& queue) {
+      cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue.stream);
     });
   }
 
-  bool Capture(uint64_t key, absl::FunctionRef<void()> work) override {
-    if (!queue_.uses.graphs || graphs_.Knows(key)) return false;
-    Enqueue(1, "capturing a step", [&] { status_.Update(graphs_.Capture(queue_, key, work)); });
+  void Download(void* host, const void* device, int64_t bytes) override {
+    device_.Enqueue(bytes, "copying from the GPU", [&](const Queue& queue) {
+      cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue.stream);
+    });
+  }
+
+  void Run(const Op& op) override {
+    DCHECK(!status_.ok() || device_.scratch.sizes().Covers(Planned({&op, 1}, {})));
+    std::visit(
+        [this](const auto& typed) {
+          if (!Intercept(typed)) gpu::Run(device_, typed);
+        },
+        op);
+  }
+
+  void Replay(std::span<const Op> ops) override {
+    if (!queue_.uses.graphs || checks_.operations || checks_.serial) return RunEach(ops);
+    device_.Enqueue(std::ssize(ops), "repeating a step", [&](const Queue& queue) {
+      const Graph* graph = FindGraph(ops);
+      if (graph == nullptr) {
+        // A graph only saves time, so a list that cannot have one is launched kernel by kernel.
+        AddGraph(ops).IgnoreError();
+        graph = &graphs_.back().graph;
+      }
+      if (status_.ok() && !graph->Launch(queue)) RunEach(ops);
+    });
+  }
+
+  bool Capture(std::span<const Op> ops) override {
+    if (!queue_.uses.graphs || ops.empty() || FindGraph(ops) != nullptr) return false;
+    device_.Enqueue(1, "capturing a step",
+                    [&](const Queue& /*queue*/) { status_.Update(AddGraph(ops)); });
     return true;
   }
 
   Fence Mark() override {
     ++marks_;
-    Enqueue(1, "marking the queue", [&] { cudaEventRecord(EventOf(marks_), queue_.stream); });
+    device_.Enqueue(1, "marking the queue",
+                    [&](const Queue& queue) { cudaEventRecord(EventOf(marks_), queue.stream); });
     return marks_;
   }
 
   absl::Status Wait(Fence fence) override {
-    Enter();
+    device_.Enter();
     // After a failure nothing is marked, and the caller is about to free what earlier work uses.
     const cudaError_t error =
         status_.ok() ? cudaEventSynchronize(EventOf(fence)) : cudaStreamSynchronize(queue_.stream);
@@ -253,25 +209,64 @@ class CudaBackend final : public GpuBackend {
  private:
   absl::StatusOr<std::unique_ptr<Weights>> PackSlices(std::span<const QuantMatrix* const> slices,
                                                       Residence residence) override {
-    Enter();
+    device_.Enter();
     ASSIGN_OR_RETURN(auto packed, PackedWeights::Create(queue_, slices, residence));
+    // Operations name Weights by their address. A graph of freed ones must not match their
+    // successors.
+    if (!packed_addresses_.insert(packed.get()).second) graphs_.clear();
     if (checks_.packing && checked_formats_.insert(FormatName(packed->format())).second)
       RETURN_IF_ERROR(CheckPacking(subject(), *packed, *slices.back()));
     return packed;
   }
 
-  Subject subject() { return {*this, queue_, limits_, queue_.uses.cublaslt}; }
+  // `sizes`, grown to serve the operations.
+  ScratchSizes Planned(std::span<const Op> ops, ScratchSizes sizes) const {
+    for (const Op& op : ops)
+      std::visit([&](const auto& typed) { Plan(device_, typed, sizes); }, op);
+    return sizes;
+  }
+
+  absl::Status ClearCounters() {
+    for (const std::span<std::byte> counters : device_.scratch.Counters())
+      cudaMemsetAsync(counters.data(), 0, counters.size(), queue_.stream);
+    return CudaStatus(cudaGetLastError(), "clearing scratch memory");
+  }
+
+  void RunEach(std::span<const Op> ops) {
+    for (const Op& op : ops) Run(op);
+  }
+
+  // Lists for batches of different sizes differ in their first operation, so the search is short.
+  const Graph* FindGraph(std::span<const Op> ops) const {
+    for (const CapturedOps& captured : graphs_) {
+      if (std::ranges::equal(captured.ops, ops)) return &captured.graph;
+    }
+    return nullptr;
+  }
+
+  // A failed capture is kept too, so that it is not tried at every step.
+  absl::Status AddGraph(std::span<const Op> ops) {
+    graphs_.push_back({{ops.begin(), ops.end()}, Graph()});
+    return graphs_.back().graph.Capture(queue_, [&] { RunEach(ops); });
+  }
+
+  Subject subject() { return {*this, queue_, queue_.uses.cublaslt}; }
 
   // Returns whether the checks have run the operation, or dropped it.
-  template <typename Op>
-  bool Intercept(int tokens, const Op& op) {
-    if (!checks_.operations || tokens == 0 || !status_.ok()) return false;
-    const auto [kind, is_new] = checked_kinds_.insert(KindOf(subject(), op));
-    if (!is_new) return checks_.drops_repeats;
-    const Checks checks = std::exchange(checks_, {});
-    status_ = WithContext(RunChecked(subject(), op), "checking " + *kind);
-    checks_ = checks;
-    return true;
+  template <typename T>
+  bool Intercept(const T& op) {
+    if constexpr (HasCheck<T>) {
+      if (!checks_.operations || !status_.ok() || TokensIn(op) == 0) return false;
+      const auto [kind, is_new] = checked_kinds_.insert(KindOf(subject(), op));
+      if (!is_new) return checks_.drops_repeats;
+      const GpuChecks checks = checks_;
+      SetChecks({});
+      status_ = WithContext(RunChecked(subject(), op), "checking " + *kind);
+      SetChecks(checks);
+      return true;
+    } else {
+      return false;
+    }
   }
 
   absl::Status ChooseKernels(const cudaDeviceProp& properties) {
@@ -287,55 +282,38 @@ class CudaBackend final : public GpuBackend {
               .overrides = options_.overrides};
     for (const FastPath& path : kFastPaths)
       queue_.uses.*path.on = available_.*path.on && options.fast_paths.*path.on;
-    if (options.activations == Activations::kFp8 && code.architecture < kOldestFp8Architecture) {
+    if (options.activations == GemmType::kFp8 && code.architecture < kOldestFp8Architecture) {
       return absl::FailedPreconditionError(
           absl::StrFormat("fp8 activations need code for sm_89 or newer, but cuda:%d (%s) runs "
                           "code for sm_%d: use int8",
-                          index_, description_, code.architecture));
+                          device_.index, description_, code.architecture));
     }
     if (code.has_wgmma && options.portable) description_ += ", portable kernels";
     if (options.deterministic) description_ += ", deterministic";
-    if (options.activations != Activations::k16Bit)
+    if (options.activations != GemmType::k16Bit)
       description_ +=
-          options.activations == Activations::kFp8 ? ", fp8 activations" : ", int8 activations";
+          options.activations == GemmType::kFp8 ? ", fp8 activations" : ", int8 activations";
     return absl::OkStatus();
-  }
-
-  // The current device belongs to the thread, and threads may take turns with a back end.
-  void Enter() const { cudaSetDevice(index_); }
-
-  // Queues work of this size, unless it is empty or something has failed.
-  template <typename Work>
-  void Enqueue(int64_t size, const char* doing, Work work) {
-    if (size == 0 || !status_.ok()) return;
-    Enter();
-    work();
-    status_.Update(CudaStatus(cudaGetLastError(), doing));
-    if (checks_.serial) status_.Update(CudaStatus(cudaStreamSynchronize(queue_.stream), doing));
   }
 
   // An old fence shares its event with a later one, and waiting for that is only safer.
   cudaEvent_t EventOf(Fence fence) const { return events_[fence % events_.size()]; }
 
-  int index_;
   CudaOptions options_;
   std::string description_;
   FastPaths available_;  // on this GPU, in this build
-  Queue queue_;
-  Limits limits_;
-  Checks checks_;
+  Device device_;
+  Queue& queue_ = device_.queue;
+  absl::Status& status_ = device_.status;
+  GpuChecks checks_;
   std::set<std::string> checked_kinds_;
   std::set<std::string> checked_formats_;
   std::array<cudaEvent_t, 8> events_{};
   Fence marks_ = 0;
-  absl::Status status_;
   std::unique_ptr<CublasLt> cublas_;
-  ScratchAllocator scratch_;
-  Graphs graphs_;
-  LinearRunner linear_;
-  ExpertsRunner experts_;
-  AttentionRunner attention_;
-  uint32_t* sample_scratch_ = nullptr;
+  CachedExperts cached_experts_;
+  std::deque<CapturedOps> graphs_;
+  std::set<const Weights*> packed_addresses_;
 };
 
 absl::Status CheckDeviceExists(int index) {

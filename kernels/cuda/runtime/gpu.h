@@ -34,9 +34,9 @@ absl::StatusOr<Buffer> AllocateOnDevice(int64_t bytes);
 // Host memory that kernels can read and write at the same address.
 absl::StatusOr<Buffer> AllocatePinned(int64_t bytes);
 
-// Allocates the arrays of a scratch memory, and adds up their sizes and their first failure. Each
+// Owns arrays in device memory, and keeps the first failure to allocate one. Each
 // is an allocation of its own, so that a memory checker sees an overrun.
-class ScratchAllocator {
+class DeviceArrays {
  public:
   template <typename T>
   T* Allocate(int64_t count) {
@@ -44,7 +44,6 @@ class ScratchAllocator {
     absl::StatusOr<Buffer> buffer = AllocateOnDevice(count * sizeof(T));
     status_ = buffer.status();
     if (!buffer.ok()) return nullptr;
-    bytes_ += count * sizeof(T);
     return As<T>(buffers_.emplace_back(*std::move(buffer)));
   }
 
@@ -55,12 +54,10 @@ class ScratchAllocator {
   }
 
   const absl::Status& status() const { return status_; }
-  int64_t bytes() const { return bytes_; }
 
  private:
   std::vector<Buffer> buffers_;
   absl::Status status_;
-  int64_t bytes_ = 0;
 };
 
 }  // namespace bitsift::gpu

@@ -37,7 +37,7 @@ float NarrowingFactor(std::span<const std::byte> row) {
 
 // Divides the f32 or bf16 scales of a lane by the power of two that brings them within [-1, 1], and
 // returns it. No weight changes, and the kernels can scale in f16.
-float NormalizeScales(const TermBands& bands, std::byte* band, int lane) {
+float NormalizeScales(const ScaleLayout& bands, std::byte* band, int lane) {
   // Both types are the upper bytes of a float.
   const int bytes = bands.format.scale_bytes();
   const auto update_each = [&](const auto& update) {
@@ -70,25 +70,25 @@ float LargestF16Scale(const QuantMatrix& source) {
 
 // What stretches all the weights that a row could hold over the range of an 8-bit type. It has a
 // sign, so that a row of int8 with one scale keeps its codes.
-float ByteGain(const QuantMatrix& source, int64_t row, Activations type) {
+float ByteGain(const QuantMatrix& source, int64_t row, GemmType type) {
   const CodecInfo& codec = InfoOf(source.format().codec);
   const std::array ends = {codec.decode(codec.encode(-1e9F)), codec.decode(codec.encode(1e9F))};
   float below = 1e-30F;
   float above = 1e-30F;
   for (int64_t group = 0; group < source.groups(); ++group) {
-    const GroupTerms terms = source.Terms(row, group);
+    const QuantParams terms = source.Params(row, group);
     for (const float end : ends) {
       below = std::max(below, -terms.Apply(end));
       above = std::max(above, terms.Apply(end));
     }
   }
-  if (type == Activations::kFp8) return 448 / std::max(below, above);
+  if (type == GemmType::kFp8) return 448 / std::max(below, above);
   return below >= above ? std::min(128 / below, 127 / above) : -std::min(128 / above, 127 / below);
 }
 
 // Everything of a slice but its codes, as it lies on the device from `matrix.terms` on.
 std::vector<std::byte> LayOutTerms(const QuantMatrix& source, const PackedMatrix& matrix,
-                                   Activations activations) {
+                                   GemmType activations) {
   const QuantFormat format = source.format();
   const bool wide_scales =
       format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
@@ -99,7 +99,7 @@ std::vector<std::byte> LayOutTerms(const QuantMatrix& source, const PackedMatrix
                 sizeof(T));
   };
   for (int row = 0; row < matrix.rows; ++row) {
-    std::byte* band = bytes.data() + row / kStripRows * matrix.bands.band_bytes;
+    std::byte* band = bytes.data() + row / kStripRows * matrix.bands.pack_bytes;
     const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
     matrix.bands.WriteLane(source, row, band, lane);
     const float factor =
@@ -243,9 +243,9 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
     return std::ranges::all_of(slices, lacks) ? 0 : 4 * source.columns();
   };
   const int64_t terms_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
-  const int64_t factors_start = terms_start + matrix.strips * matrix.bands.band_bytes;
+  const int64_t factors_start = terms_start + matrix.strips * matrix.bands.pack_bytes;
   const bool has_gains =
-      queue.options.activations != Activations::k16Bit && HasByteKernels(format.codec);
+      queue.options.activations != GemmType::k16Bit && HasByteKernels(format.codec);
   const int64_t order_start = factors_start + rows * (has_gains ? 8 : 4);
   const int64_t scales_start = order_start + map_bytes(&InputMap::order);
   const int64_t end = scales_start + map_bytes(&InputMap::scales);

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "kernels/cuda/runtime/gpu.h"
-#include "kernels/quant/term_bands.h"
+#include "kernels/quant/scale_layout.h"
 #include "kernels/random.h"
 
 namespace bitsift::gpu {
@@ -15,7 +15,7 @@ namespace bitsift::gpu {
 // tiles of 64 columns. A tile is two units wide, and a unit has one set of terms in each row, or
 // one for each half.
 inline constexpr int kStripRows = 16;
-inline constexpr int kUnitColumns = kTermColumns;
+inline constexpr int kUnitColumns = kScaleColumns;
 inline constexpr int kTileUnits = 2;
 inline constexpr int kTileColumns = kTileUnits * kUnitColumns;
 
@@ -42,7 +42,7 @@ struct PackedMatrix {
   uint4* codes = nullptr;
   // A band for each strip, in which rows g and g + 8 have the lanes 2g and 2g + 1.
   std::byte* terms = nullptr;
-  TermBands bands;
+  ScaleLayout bands;
   DeviceInputMap input_map;
   float* factors = nullptr;  // [strips * kStripRows]
   // The same, if the matrix is multiplied in 8 bits: what brings each row's weights, without their

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 #include "server/engine/cache/page_pool.h"
 #include "server/engine/request/tenant.h"
 

@@ -8,6 +8,7 @@ namespace bitsift {
 absl::StatusOr<LayerPass> LayerPass::Create(Backend& backend, const ModelConfig& config,
                                             const MemoryPlan& plan, const ModelOptions& options) {
   LayerPass pass(backend, config);
+  pass.input_bits_ = plan.input_bits;
   ASSIGN_OR_RETURN(pass.residual_, backend.Allocate(plan.residual));
   ASSIGN_OR_RETURN(pass.projected_, backend.Allocate(plan.projected));
   ASSIGN_OR_RETURN(pass.attended_, backend.Allocate(plan.attended));
@@ -37,20 +38,20 @@ absl::Status LayerPass::UploadRopes(int context, int threads) {
 }
 
 void LayerPass::Embed(const ModelWeights& weights, const StepInputs& inputs) {
-  backend_->GatherRows({.table = weights.embedding,
-                        .count = inputs.batch.tokens,
-                        .indexes = inputs.tokens,
-                        .output = residual(),
-                        .scale = config_->embedding_multiplier,
-                        .coarse_count = inputs.coarse_tokens});
+  Run(GatherRowsOp{.table = weights.embedding,
+                   .count = inputs.batch.tokens,
+                   .indexes = inputs.tokens,
+                   .output = residual(),
+                   .scale = config_->embedding_multiplier,
+                   .coarse_count = inputs.coarse_tokens});
   const auto add = [&](const Weights* table, const int32_t* indexes, float scale) {
     if (table == nullptr) return;
-    backend_->GatherRows({.table = table,
-                          .count = inputs.batch.tokens,
-                          .indexes = indexes,
-                          .accumulate = true,
-                          .output = residual(),
-                          .scale = scale});
+    Run(GatherRowsOp{.table = table,
+                     .count = inputs.batch.tokens,
+                     .indexes = indexes,
+                     .accumulate = true,
+                     .output = residual(),
+                     .scale = scale});
   };
   add(weights.embedding_mean, As<int32_t>(zeros_), config_->embedding_multiplier);
   add(weights.positions, inputs.batch.positions, 1);
@@ -59,7 +60,7 @@ void LayerPass::Embed(const ModelWeights& weights, const StepInputs& inputs) {
 void LayerPass::Attend(int layer, const LayerWeights& weights, const LayerCache& cache,
                        const StepInputs& inputs) {
   ProjectQkv(weights, inputs);
-  backend_->Attention(AttentionOf(layer, weights, cache, inputs));
+  Run(AttentionOf(layer, weights, cache, inputs));
 }
 
 void LayerPass::ProjectQkv(const LayerWeights& weights, const StepInputs& inputs) {
@@ -115,35 +116,37 @@ void LayerPass::AddToResidual(const Projection& projection, const float* input,
            .output = normed ? As<float>(unnormed_) : residual(),
            .scale = config_->residual_multiplier});
   if (!normed) return;
-  backend_->AddNormed({inputs.batch.tokens, config_->hidden_size, As<float>(unnormed_),
-                       projection.output_norm, residual()});
+  Run(AddNormedOp{inputs.batch.tokens, config_->hidden_size, As<float>(unnormed_),
+                  projection.output_norm, residual()});
 }
 
 void LayerPass::Route(const Projection& router, const StepInputs& inputs) {
   const ExpertsConfig& experts = config_->experts;
   Project(router, inputs, {.input = residual(), .output = projected()});
-  backend_->Route({inputs.batch.tokens, experts.count, projected(), experts.renormalize, routes()});
+  Run(RouteOp{inputs.batch.tokens, experts.count, projected(), experts.renormalize, routes()});
 }
 
 void LayerPass::RunExperts(const LayerWeights& weights, const StepInputs& inputs) {
   Route(weights.router, inputs);
-  backend_->Experts({.tokens = inputs.batch.tokens,
-                     .residual = residual(),
-                     .norm = weights.router.norm,
-                     .routes = routes(),
-                     .weights = weights.experts,
-                     .activation = config_->activation,
-                     .scale = config_->residual_multiplier,
-                     .coarse_tokens = inputs.coarse_tokens});
+  Run(ExpertsOp{.tokens = inputs.batch.tokens,
+                .residual = residual(),
+                .norm = weights.router.norm,
+                .routes = routes(),
+                .weights = weights.experts,
+                .activation = config_->activation,
+                .scale = config_->residual_multiplier,
+                .coarse_tokens = inputs.coarse_tokens,
+                .input_bits = input_bits_});
 }
 
 void LayerPass::Project(const Projection& projection, const StepInputs& inputs, LinearOp op) {
   op.tokens = inputs.batch.tokens;
   op.coarse_tokens = inputs.coarse_tokens;
+  op.input_bits = input_bits_;
   op.norm = projection.norm;
   op.weights = projection.matrices;
   op.bias = projection.bias;
-  backend_->Linear(op);
+  Run(op);
 }
 
 }  // namespace bitsift

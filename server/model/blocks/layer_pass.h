@@ -50,7 +50,15 @@ class LayerPass {
     return {config_->experts.choices, As<int32_t>(routed_experts_), As<float>(routed_weights_)};
   }
 
+  // Until it is given null, operations are added to the list and not run.
+  void RecordInto(std::vector<Op>* ops) { recording_ = ops; }
+
  private:
+  void Run(const Op& op) {
+    if (recording_ == nullptr) return backend_->Run(op);
+    recording_->push_back(op);
+  }
+
   struct RopeTables {
     Buffer usual;
     Buffer for_short_runs;  // only with LongRoPE, in a context that has long sequences too
@@ -62,6 +70,8 @@ class LayerPass {
   void Project(const Projection& projection, const StepInputs& inputs, LinearOp op);
 
   Backend* backend_;
+  std::vector<Op>* recording_ = nullptr;
+  int input_bits_ = 8;
   const ModelConfig* config_;
   Buffer residual_;
   Buffer projected_;

@@ -18,7 +18,7 @@ struct Precisions {
   }
 
   std::vector<KvFormat> kv_formats;  // for each layer
-  int input_bits = 8;                // as in Limits
+  int input_bits = 8;                // as in LinearOp
   std::vector<float> head_bias;      // for each logit, or empty
   // Whether a coarse run may sample from the head's upper plane. Not if the head's rows or inputs
   // are mostly their mean, which multiplies that plane's error.

@@ -108,7 +108,7 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& confi
   const ModelOptions sizes{.kv_type = KvType::kF32, .max_batch = 1, .step_tokens = tokens};
   MemoryPlan plan = PlanSteps(config, sizes, tokens, backend.device().shares_host_memory);
   plan.input_bits = options.input_bits;
-  RETURN_IF_ERROR(backend.Reserve(OperationLimits(config, plan)).status());
+  RETURN_IF_ERROR(ReserveScratch(backend, config, plan).status());
   ASSIGN_OR_RETURN(LayerPass pass, LayerPass::Create(backend, config, plan, sizes));
   // There is one step, so each layer may overwrite the pages of the one before.
   ASSIGN_OR_RETURN(const Buffer pages, backend.Allocate(CeilDiv(tokens, kPageTokens) *
@@ -132,7 +132,7 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& confi
       ASSIGN_OR_RETURN(const AttentionSample sample, SampleAttention(backend, config, layer, op));
       options.visit_layer(sample);
     }
-    backend.Attention(op);
+    backend.Run(op);
     pass.Finish(own, inputs);
   }
 

@@ -25,7 +25,7 @@ struct AttentionSample {
 
 struct ProbeOptions {
   int tokens = 0;             // or the model's context, if that is less
-  int input_bits = 8;         // as in Limits
+  int input_bits = 8;         // as in LinearOp
   bool wants_logits = false;  // for at most MemoryPlan::logit_rows tokens
   std::function<void(const AttentionSample&)> visit_layer;  // optional; called for each in order
 };

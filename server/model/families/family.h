@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 
 namespace bitsift {
 

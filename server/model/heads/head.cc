@@ -9,6 +9,7 @@ namespace bitsift {
 absl::StatusOr<Head> Head::Create(Backend& backend, const ModelWeights& weights,
                                   const ModelConfig& config, const MemoryPlan& plan) {
   Head head(backend, weights, config, plan.logit_rows);
+  head.input_bits_ = plan.input_bits;
   ASSIGN_OR_RETURN(head.mixed_, backend.Allocate(plan.mixed));
   ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
   ASSIGN_OR_RETURN(head.alternatives_, backend.Allocate(plan.alternatives));
@@ -24,42 +25,43 @@ void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t
     ComputeLogits(inputs, residual, first, first + rows, rescored_rows);
     if (mean_ != nullptr) AddMeanLogit(residual, inputs.sample_tokens + first, rows);
     // Capping keeps the order, so the scan could do without it.
-    if (cap_ > 0) backend_->SoftCap({int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
+    if (cap_ > 0) Run(SoftCapOp{int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
     if (inputs.biases != nullptr) {
-      backend_->Bias(
-          {rows, vocabulary(), As<float>(logits_), inputs.bias_starts + first, inputs.biases});
+      Run(BiasOp{rows, vocabulary(), As<float>(logits_), inputs.bias_starts + first,
+                 inputs.biases});
     }
     if (inputs.wants_alternatives) {
       const int count = alternative_count();
-      backend_->Shortlist({rows, vocabulary(), logits(), count, As<int32_t>(shortlists_)});
-      backend_->Logprobs({rows, vocabulary(), logits(), count, As<int32_t>(shortlists_),
-                          As<TokenLogprob>(alternatives_) + int64_t{first} * count});
+      Run(ShortlistOp{rows, vocabulary(), logits(), count, As<int32_t>(shortlists_)});
+      Run(LogprobsOp{rows, vocabulary(), logits(), count, As<int32_t>(shortlists_),
+                     As<TokenLogprob>(alternatives_) + int64_t{first} * count});
     }
-    backend_->Sample({.batch = inputs.batch,
-                      .rows = rows,
-                      .vocabulary = vocabulary(),
-                      .logits = As<float>(logits_),
-                      .row_tokens = inputs.sample_tokens + first,
-                      .requests = inputs.sample_requests + first,
-                      .history = history,
-                      .results = results + first});
+    Run(SampleOp{.batch = inputs.batch,
+                 .rows = rows,
+                 .vocabulary = vocabulary(),
+                 .logits = As<float>(logits_),
+                 .row_tokens = inputs.sample_tokens + first,
+                 .requests = inputs.sample_requests + first,
+                 .history = history,
+                 .results = results + first});
   }
 }
 
 // The softmax would not miss it, but a cap and a repetition penalty depend on the logits' size.
 void Head::AddMeanLogit(const float* residual, const int32_t* tokens, int rows) {
   const bool mixes = !mixer_->matrices.empty();
-  backend_->Linear({.tokens = rows,
-                    .input = mixes ? As<float>(mixed_) : residual,
-                    .input_rows = mixes ? nullptr : tokens,
-                    .norm = weights_->norm,
-                    .weights = {&mean_, 1},
-                    .output = As<float>(shortlists_),
-                    .scale = scale_});
-  backend_->Bias({.rows = rows,
-                  .vocabulary = vocabulary(),
-                  .logits = As<float>(logits_),
-                  .offsets = As<float>(shortlists_)});
+  Run(LinearOp{.tokens = rows,
+               .input = mixes ? As<float>(mixed_) : residual,
+               .input_rows = mixes ? nullptr : tokens,
+               .norm = weights_->norm,
+               .weights = {&mean_, 1},
+               .output = As<float>(shortlists_),
+               .scale = scale_,
+               .input_bits = input_bits_});
+  Run(BiasOp{.rows = rows,
+             .vocabulary = vocabulary(),
+             .logits = As<float>(logits_),
+             .offsets = As<float>(shortlists_)});
 }
 
 void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end,
@@ -69,13 +71,14 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
   };
   const bool mixes = !mixer_->matrices.empty();
   if (mixes) {
-    backend_->Linear({.tokens = end - first,
-                      .input = residual,
-                      .input_rows = inputs.sample_tokens + first,
-                      .norm = mixer_->norm,
-                      .weights = mixer_->matrices,
-                      .bias = mixer_->bias,
-                      .output = As<float>(mixed_)});
+    Run(LinearOp{.tokens = end - first,
+                 .input = residual,
+                 .input_rows = inputs.sample_tokens + first,
+                 .norm = mixer_->norm,
+                 .weights = mixer_->matrices,
+                 .bias = mixer_->bias,
+                 .output = As<float>(mixed_),
+                 .input_bits = input_bits_});
   }
   const int64_t hidden = weights_->matrices[0]->columns();
   // For the samples in [begin, stop), of which those before `full` are coarse.
@@ -88,26 +91,27 @@ void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int fi
                     .bias = weights_->bias,
                     .output = As<float>(logits_) + int64_t{begin - first} * vocabulary(),
                     .scale = scale_,
-                    .coarse_tokens = full - begin};
+                    .coarse_tokens = full - begin,
+                    .input_bits = input_bits_};
   };
 
   const int allowed = start_of(HeadMode::kAllowedCoarse);
-  if (first < allowed) backend_->Linear(product(first, start_of(HeadMode::kWhole), allowed));
+  if (first < allowed) Run(product(first, start_of(HeadMode::kWhole), allowed));
   // Before the rescoring, whose threshold must come from tokens that are allowed.
   if (inputs.masks != nullptr) {
-    backend_->Mask({allowed - first, vocabulary(), As<float>(logits_), inputs.row_masks + first,
-                    inputs.masks});
+    Run(MaskOp{allowed - first, vocabulary(), As<float>(logits_), inputs.row_masks + first,
+               inputs.masks});
   }
 
   if (const int scanned = start_of(HeadMode::kScanned); scanned < start_of(HeadMode::kWhole)) {
-    backend_->Rescore({product(scanned, scanned, start_of(HeadMode::kWhole)),
-                       inputs.sample_requests + scanned, As<float>(shortlists_), rescored_rows});
+    Run(RescoreOp{product(scanned, scanned, start_of(HeadMode::kWhole)),
+                  inputs.sample_requests + scanned, As<float>(shortlists_), rescored_rows});
   }
 
   if (allowed == end) return;
   const int done = allowed - inputs.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];
-  backend_->ChosenRows({product(allowed, start_of(HeadMode::kAllowed), end), inputs.most_allowed,
-                        inputs.allowed_starts + done, inputs.allowed});
+  Run(ChosenRowsOp{product(allowed, start_of(HeadMode::kAllowed), end), inputs.most_allowed,
+                   inputs.allowed_starts + done, inputs.allowed});
 }
 
 }  // namespace bitsift

@@ -32,7 +32,15 @@ class Head {
   // Those of the last MemoryPlan::logit_rows samples at most.
   const float* logits() const { return As<float>(logits_); }
 
+  // Until it is given null, operations are added to the list and not run.
+  void RecordInto(std::vector<Op>* ops) { recording_ = ops; }
+
  private:
+  void Run(const Op& op) {
+    if (recording_ == nullptr) return backend_->Run(op);
+    recording_->push_back(op);
+  }
+
   Head(Backend& backend, const ModelWeights& weights, const ModelConfig& config, int rows)
       : backend_(&backend),
         mixer_(&weights.head_mixer),
@@ -48,6 +56,8 @@ class Head {
   int vocabulary() const { return static_cast<int>(weights_->matrices[0]->rows()); }
 
   Backend* backend_;
+  std::vector<Op>* recording_ = nullptr;
+  int input_bits_ = 8;
   const Projection* mixer_;
   const Projection* weights_;
   const Weights* mean_;

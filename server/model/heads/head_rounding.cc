@@ -7,7 +7,7 @@
 
 #include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
-#include "kernels/quant/term_bands.h"
+#include "kernels/quant/scale_layout.h"
 
 namespace bitsift {
 namespace {
@@ -15,8 +15,9 @@ namespace {
 // Makes each block's values whole steps, the largest 127 of them. Every back end then multiplies
 // them without rounding, whose error would be as large as the correction.
 void MakeExact(std::span<float> values) {
-  for (size_t first = 0; first < values.size(); first += kTermColumns) {
-    const auto block = values.subspan(first, std::min<size_t>(kTermColumns, values.size() - first));
+  for (size_t first = 0; first < values.size(); first += kScaleColumns) {
+    const auto block =
+        values.subspan(first, std::min<size_t>(kScaleColumns, values.size() - first));
     const float largest =
         std::abs(std::ranges::max(block, {}, [](float x) { return std::abs(x); }));
     if (largest == 0) continue;
@@ -84,10 +85,10 @@ absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source
   ASSIGN_OR_RETURN(const Buffer input, CopyToDevice(backend, mean));
   ASSIGN_OR_RETURN(const Buffer output, backend.Allocate(spec.rows * int64_t{sizeof(float)}));
   const auto multiply = [&](const Weights* matrix) {
-    backend.Linear({.tokens = 1,
-                    .input = As<float>(input),
-                    .weights = {&matrix, 1},
-                    .output = As<float>(output)});
+    backend.Run(LinearOp{.tokens = 1,
+                         .input = As<float>(input),
+                         .weights = {&matrix, 1},
+                         .output = As<float>(output)});
     return CopyToHost(backend, As<float>(output), matrix->rows());
   };
   ASSIGN_OR_RETURN(std::vector<float> bias, multiply(weights.head.matrices[0]));

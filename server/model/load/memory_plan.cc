@@ -178,26 +178,37 @@ MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int
   return plan;
 }
 
-Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan) {
+absl::StatusOr<int64_t> ReserveScratch(Backend& backend, const ModelConfig& config,
+                                       const MemoryPlan& plan, int64_t least_rows,
+                                       int64_t least_columns) {
   const int64_t hidden = config.hidden_size;
   const TensorNames& names = config.family->tensors;
+  const ExpertsConfig& experts = config.experts;
   const int64_t mlp_rows = config.mlp_size * (names.fused_gate ? 2 : std::ssize(names.mlp_input));
-  return {
-      .tokens = plan.limits.tokens,
-      .sequences = plan.limits.sequences,
-      .context = plan.limits.context,
-      .columns =
-          std::max<int64_t>({hidden, config.query_width(), config.mlp_size, config.experts.size}),
-      .rows =
-          std::max<int64_t>({hidden, plan.attention.qkv_width(), mlp_rows, config.experts.count}),
-      .attention = plan.attention,
-      .sample_rows = plan.logit_rows,
-      .vocabulary = config.vocabulary,
-      .experts = config.experts.count,
-      .expert_choices = config.experts.choices,
-      .expert_inputs = hidden,
-      .expert_size = config.experts.size,
-      .input_bits = plan.input_bits};
+  const Weights layer(
+      {},
+      std::max<int64_t>({least_rows, hidden, plan.attention.qkv_width(), mlp_rows, experts.count}),
+      std::max<int64_t>(
+          {least_columns, hidden, config.query_width(), config.mlp_size, experts.size}),
+      1);
+  const Weights head({}, config.vocabulary, hidden, 1);
+  const Weights expert_in({}, experts.size, hidden, experts.count);
+  const Weights expert_out({}, hidden, experts.size, experts.count);
+  const StepLimits& limits = plan.limits;
+  std::vector<Op> largest = {LinearOp{.tokens = limits.tokens, .weights = {&layer}},
+                             AttentionOp{.batch = {.tokens = limits.tokens,
+                                                   .sequences = limits.sequences,
+                                                   .longest_context = limits.context},
+                                         .shape = plan.attention},
+                             LinearOp{.tokens = plan.logit_rows, .weights = {&head}},
+                             RescoreOp{.linear = {.tokens = plan.logit_rows, .weights = {&head}}},
+                             SampleOp{.rows = plan.logit_rows, .vocabulary = config.vocabulary}};
+  if (experts.count > 0) {
+    largest.emplace_back(ExpertsOp{.tokens = limits.tokens,
+                                   .routes = {experts.choices},
+                                   .weights = {&expert_in, &expert_in, &expert_out}});
+  }
+  return backend.Reserve(largest);
 }
 
 absl::StatusOr<MemoryBudget> MeasureMemory(const ModelConfig& config, const ModelInfo& weights,
@@ -238,17 +249,13 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelConfig& config, const MemoryBud
   MemoryPlan plan =
       PlanSteps(config, options, std::min<int64_t>(wanted, most_pages * kPageTokens), on_host);
   plan.input_bits = precisions.input_bits;
-  ASSIGN_OR_RETURN(const int64_t reserved, backend.Reserve(OperationLimits(config, plan)));
+  ASSIGN_OR_RETURN(const int64_t reserved, ReserveScratch(backend, config, plan));
   const int64_t padding_pages = on_host ? 0 : kMostPaddingSequences;
   plan.total_scratch += reserved + padding_pages * page + corrections * int64_t{sizeof(float)};
   if (!on_host) plan.total_scratch += DriverBytes(config, options, backend.memory().total_bytes);
   ASSIGN_OR_RETURN(const int64_t pages, pages_beside(budget.weights + plan.total_scratch));
   plan.limits.pages = plan.limits.history_pages = static_cast<int>(pages);
-  if (plan.limits.context > plan.limits.pages * kPageTokens) {
-    plan.limits.context = plan.limits.pages * kPageTokens;
-    // A GPU's checks go up to the context that it has reserved for.
-    RETURN_IF_ERROR(backend.Reserve(OperationLimits(config, plan)).status());
-  }
+  plan.limits.context = std::min(plan.limits.context, plan.limits.pages * kPageTokens);
   for (const Rope& rope : config.ropes) {
     if (rope.HasLongSequences(plan.limits.context)) plan.limits.short_context = rope.short_context;
   }

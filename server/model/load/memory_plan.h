@@ -43,8 +43,10 @@ struct MemoryPlan {
 MemoryPlan PlanSteps(const ModelConfig& config, const ModelOptions& options, int context,
                      bool on_host);
 
-// What the back end must reserve for such steps.
-Limits OperationLimits(const ModelConfig& config, const MemoryPlan& plan);
+// Reserves the back end's scratch memory for such steps, and for matrices of at least this shape.
+absl::StatusOr<int64_t> ReserveScratch(Backend& backend, const ModelConfig& config,
+                                       const MemoryPlan& plan, int64_t least_rows = 0,
+                                       int64_t least_columns = 0);
 
 // What a model has to fit in, from before any of it is loaded.
 struct MemoryBudget {

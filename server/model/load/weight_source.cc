@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "kernels/quant/quantize.h"
-#include "kernels/quant/term_bands.h"
+#include "kernels/quant/scale_layout.h"
 #include "kernels/random.h"
 #include "server/model/heads/head_rounding.h"
 
@@ -252,7 +252,7 @@ bool WeightSource::Quantizes(const TensorSpec& spec) const {
 }
 
 TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
-  const QuantFormat packed = BandedFormat(FormatOf(spec));
+  const QuantFormat packed = PackedFormat(FormatOf(spec));
   return {.name = spec.name,
           .shape = StoredShape(spec),
           .stored = checkpoint_ ? stored_.at(spec.name)->type : "random",

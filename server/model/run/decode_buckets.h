@@ -24,7 +24,7 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
 // The most keys that steps of up to this many sequences can have.
 int MostGraphs(int sequences);
 
-// What Backend::Repeat needs to know of a padded step.
+// What Backend::Replay needs to know of a padded step.
 struct StepKey {
   explicit StepKey(const StepInputs& inputs);
 

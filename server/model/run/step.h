@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 
 namespace bitsift {
 

@@ -156,9 +156,10 @@ void Transformer::SubmitLayers(const StepPlan& plan, int layers) {
 
   if (repeats) {
     const StepKey key = PrepareRepeat(inputs);
-    backend_->Repeat(key.key, [&] { Forward(inputs, layers, key.includes_head); });
+    backend_->Replay(Record(inputs, key.includes_head));
     if (!key.includes_head) Sample(inputs);
   } else {
+    backend_->Run(RecordTokensOf(inputs));
     Forward(inputs, layers, true);
   }
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
@@ -177,8 +178,21 @@ bool Transformer::CaptureStep(const StepPlan& plan) {
   const auto watched = hang_watch_.WatchCall();
   StepInputs inputs = Stage(plan, true);
   const StepKey key = PrepareRepeat(inputs);
-  return AsGpu(*backend_)->Capture(key.key,
-                                   [&] { Forward(inputs, config_.layers, key.includes_head); });
+  return AsGpu(*backend_)->Capture(Record(inputs, key.includes_head));
+}
+
+std::span<const Op> Transformer::Record(const StepInputs& inputs, bool with_head) {
+  recorded_.assign(1, RecordTokensOf(inputs));
+  pass_->RecordInto(&recorded_);
+  head_->RecordInto(&recorded_);
+  Forward(inputs, config_.layers, with_head);
+  pass_->RecordInto(nullptr);
+  head_->RecordInto(nullptr);
+  return recorded_;
+}
+
+RecordTokensOp Transformer::RecordTokensOf(const StepInputs& inputs) const {
+  return {inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)};
 }
 
 absl::StatusOr<CheckableModel::Outcome> Transformer::RunStep(const StepPlan& plan, int layers) {
@@ -199,7 +213,6 @@ StepKey Transformer::PrepareRepeat(StepInputs& inputs) const {
 }
 
 void Transformer::Forward(const StepInputs& inputs, int layers, bool with_head) {
-  backend_->RecordTokens({inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)});
   pass_->Embed(weights_.model, inputs);
   for (int layer = 0; layer < layers; ++layer) {
     const LayerWeights& weights = weights_.model.layers[layer];

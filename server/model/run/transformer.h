@@ -73,6 +73,8 @@ class Transformer final : public CheckableModel {
   StepInputs Stage(const StepPlan& plan, bool repeats);
   // Makes a padded step's operations those of any other with its key.
   StepKey PrepareRepeat(StepInputs& inputs) const;
+  std::span<const Op> Record(const StepInputs& inputs, bool with_head);
+  RecordTokensOp RecordTokensOf(const StepInputs& inputs) const;
   void Forward(const StepInputs& inputs, int layers, bool with_head);
   void Sample(const StepInputs& inputs);
 
@@ -87,6 +89,7 @@ class Transformer final : public CheckableModel {
 
   Buffer inputs_;
   Buffer samples_;  // a step reads those of the one before, and then writes its own
+  std::vector<Op> recorded_;
   Buffer history_;
   Buffer head_bias_;
   KvCache cache_;

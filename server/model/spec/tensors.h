@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/operations.h"
+#include "kernels/ops/ops.h"
 #include "server/model/spec/layout.h"
 
 namespace bitsift {

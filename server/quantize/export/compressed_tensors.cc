@@ -114,7 +114,7 @@ void AddCompressed(const std::string& module, const QuantMatrix& matrix, TensorB
   for (int64_t row = 0; row < rows; ++row) {
     std::ranges::copy(matrix.codes(row), &codes[row * (std::ssize(codes) / rows)]);
     for (int64_t group = 0; group < matrix.groups(); ++group, scales += sizeof(uint16_t)) {
-      const uint16_t scale = FloatToBf16(matrix.Terms(row, group).scale * matrix.row_factor(row));
+      const uint16_t scale = FloatToBf16(matrix.Params(row, group).scale * matrix.row_factor(row));
       std::memcpy(scales, &scale, sizeof(scale));
     }
   }

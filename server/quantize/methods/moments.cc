@@ -66,11 +66,11 @@ absl::Status MomentSum::Flush() {
                      backend.Pack(QuantMatrix::View(Codec::kF32, width, kChunk, start)));
     const Weights* band = packed.get();
     for (int64_t row = first; row < chunk_.rows(); row += bench_.most_tokens()) {
-      backend.Linear({.tokens = std::min<int>(bench_.most_tokens(), chunk_.rows() - row),
-                      .input = As<float>(device_chunk_) + row * kChunk,
-                      .weights = {&band, 1},
-                      .accumulate = !is_first,
-                      .output = As<float>(bands_[first / kBand]) + (row - first) * width});
+      backend.Run(LinearOp{.tokens = std::min<int>(bench_.most_tokens(), chunk_.rows() - row),
+                           .input = As<float>(device_chunk_) + row * kChunk,
+                           .weights = {&band, 1},
+                           .accumulate = !is_first,
+                           .output = As<float>(bands_[first / kBand]) + (row - first) * width});
     }
     RETURN_IF_ERROR(backend.Finish());
   }

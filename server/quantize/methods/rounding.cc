@@ -106,7 +106,7 @@ class BandRounder {
       if (given_ == nullptr) scales = BestScales();
       for (int64_t row = 0; given_ != nullptr && row < rows; ++row) {
         scales[row / grids::kLanes][row % grids::kLanes] =
-            given_->Terms(first_row + row, group).scale * given_->row_factor(first_row + row);
+            given_->Params(first_row + row, group).scale * given_->row_factor(first_row + row);
       }
       for (Floats& scale : scales) scale = ElevenBits(scale);
       Try(scales);

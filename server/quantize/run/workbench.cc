@@ -44,10 +44,8 @@ absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(std::unique_ptr<Bac
                              .step_tokens = std::max<int>(window, kBandFeatures)};
   const MemoryPlan& plan = bench->plan_ =
       PlanSteps(config, options, window, device.device().shares_host_memory);
-  Limits limits = OperationLimits(config, plan);
-  limits.columns = std::max(limits.columns, kChunkTokens);
-  limits.rows = std::max({limits.rows, kBandFeatures, int64_t{2} * config.experts.size});
-  RETURN_IF_ERROR(device.Reserve(limits).status());
+  const int64_t rows = std::max(kBandFeatures, int64_t{2} * config.experts.size);
+  RETURN_IF_ERROR(ReserveScratch(device, config, plan, rows, kChunkTokens).status());
 
   // One expert may run as an MLP.
   MemoryPlan roomy = plan;
@@ -148,22 +146,22 @@ Matrix Workbench::Logits(const DeviceModules& ends, const Matrix& residual) {
     const int rows = std::min<int>(plan_.logit_rows, residual.rows() - first);
     const float* input = pass_->residual() + first * residual.cols();
     if (config_.head_mixer) {
-      backend_->Linear({.tokens = rows,
-                        .input = std::exchange(input, As<float>(mixed_)),
-                        .norm = mixer.norm,
-                        .weights = mixer.matrices,
-                        .bias = mixer.bias,
-                        .output = As<float>(mixed_)});
+      backend_->Run(LinearOp{.tokens = rows,
+                             .input = std::exchange(input, As<float>(mixed_)),
+                             .norm = mixer.norm,
+                             .weights = mixer.matrices,
+                             .bias = mixer.bias,
+                             .output = As<float>(mixed_)});
     }
-    backend_->Linear(
-        {.tokens = rows,
-         .input = input,
-         .norm = head.norm,
-         .weights = ends.modules[config_.tied_head ? slot::kEmbedding : slot::kHead].matrices,
-         .output = As<float>(logits_),
-         .scale = 1 / config_.logit_divisor});
+    backend_->Run(LinearOp{
+        .tokens = rows,
+        .input = input,
+        .norm = head.norm,
+        .weights = ends.modules[config_.tied_head ? slot::kEmbedding : slot::kHead].matrices,
+        .output = As<float>(logits_),
+        .scale = 1 / config_.logit_divisor});
     if (config_.logit_cap > 0)
-      backend_->SoftCap({rows * logits.cols(), As<float>(logits_), config_.logit_cap});
+      backend_->Run(SoftCapOp{rows * logits.cols(), As<float>(logits_), config_.logit_cap});
     logits.middleRows(first, rows) = Fetch(As<float>(logits_), rows, logits.cols());
   }
   return logits;

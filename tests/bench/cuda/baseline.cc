@@ -1,7 +1,8 @@
 #include <cstring>
+#include <map>
 
 #include "kernels/cuda/runtime/cublas_lt.h"
-#include "kernels/cuda/runtime/graphs.h"
+#include "kernels/cuda/runtime/graph.h"
 #include "tests/bench/workload.h"
 #include "tests/kernels/device_data.h"
 
@@ -42,8 +43,8 @@ class CublasBaseline final : public Workload {
     const auto work = [&] {
       for (int i = 0; i < times; ++i) Multiply(i);
     };
-    if (!graphs_.Knows(times)) Require(graphs_.Capture(queue_, times, work));
-    if (!graphs_.Launch(queue_, times)) throw std::runtime_error("a graph could not be launched");
+    if (!graphs_.contains(times)) Require(graphs_[times].Capture(queue_, work));
+    if (!graphs_[times].Launch(queue_)) throw std::runtime_error("a graph could not be launched");
   }
 
   void Finish() override {
@@ -57,7 +58,7 @@ class CublasBaseline final : public Workload {
   }
 
   gpu::Queue queue_;
-  gpu::Graphs graphs_;
+  std::map<int, gpu::Graph> graphs_;  // by their number of runs
   DeviceData data_;
   gpu::DenseProduct product_;
   std::unique_ptr<gpu::CublasLt> cublas_;

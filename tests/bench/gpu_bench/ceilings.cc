@@ -1,7 +1,8 @@
 #include <bit>
 #include <functional>
+#include <map>
 
-#include "kernels/cuda/runtime/graphs.h"
+#include "kernels/cuda/runtime/graph.h"
 #include "tests/bench/gpu_bench/ceiling_kernels.h"
 #include "tests/bench/gpu_bench/kinds.h"
 #include "tests/bench/gpu_bench/measure.h"
@@ -52,8 +53,8 @@ class Probe final : public Workload {
     const auto work = [&] {
       for (int i = 0; i < times; ++i) launch_();
     };
-    if (!graphs_.Knows(times)) Require(graphs_.Capture(queue_, times, work));
-    if (!graphs_.Launch(queue_, times)) throw std::runtime_error("a graph could not be launched");
+    if (!graphs_.contains(times)) Require(graphs_[times].Capture(queue_, work));
+    if (!graphs_[times].Launch(queue_)) throw std::runtime_error("a graph could not be launched");
   }
 
   void Finish() override {
@@ -63,8 +64,8 @@ class Probe final : public Workload {
 
  private:
   gpu::Queue queue_;
-  gpu::ScratchAllocator memory_;
-  gpu::Graphs graphs_;
+  gpu::DeviceArrays memory_;
+  std::map<int, gpu::Graph> graphs_;  // by their number of runs
   unsigned* words_ = nullptr;
   unsigned* word_ = nullptr;
   std::function<void()> launch_;

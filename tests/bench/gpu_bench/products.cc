@@ -18,26 +18,23 @@ class BorrowedProduct final : public Workload {
   BorrowedProduct(Backend& gpu, const Copies& copies, int tokens)
       : gpu_(gpu), copies_(copies), op_(copies.front()->op()) {
     op_.tokens = tokens;
-    Require(gpu.Reserve({.tokens = tokens,
-                         .columns = op_.columns(),
-                         .rows = op_.output_width() * (op_.gated ? 2 : 1)}));
+    Require(gpu.Reserve(std::array<Op, 1>{op_}));
   }
 
   int64_t width() const { return op_.output_width(); }
 
   void Run(int times) override {
-    gpu_.Repeat(key_ + times, [&] {
-      for (int i = 0; i < times; ++i) {
-        op_.weights = copies_[i % copies_.size()]->op().weights;
-        gpu_.Linear(op_);
-      }
-    });
+    while (std::ssize(ops_) < times) {
+      op_.weights = copies_[ops_.size() % copies_.size()]->op().weights;
+      ops_.emplace_back(op_);
+    }
+    gpu_.Replay(std::span(ops_).first(times));
   }
 
   void Finish() override { Require(gpu_.Finish()); }
 
   // cuBLASLt sets itself up on its first use, which is best not captured.
-  void WarmUp() { gpu_.Linear(op_); }
+  void WarmUp() { gpu_.Run(op_); }
 
   // Of the last tokens only, as copying a whole prompt's would take longer than timing it.
   std::vector<float> Output() {
@@ -57,7 +54,7 @@ class BorrowedProduct final : public Workload {
   Backend& gpu_;
   const Copies& copies_;
   LinearOp op_;
-  uint64_t key_ = NewKeys();
+  std::vector<Op> ops_;  // kept, so that making the list is not timed
 };
 
 }  // namespace

@@ -27,9 +27,9 @@ std::unique_ptr<Backend> OpenGpu(const Json& options) {
                          {"wgmma", &paths.wgmma},
                          {"graphs", &paths.graphs}}) = false;
   }
-  cuda.gpu.activations = Named<Activations>(
+  cuda.gpu.activations = Named<GemmType>(
       options.value("activations", "f16"),
-      {{"f16", Activations::k16Bit}, {"int8", Activations::kInt8}, {"fp8", Activations::kFp8}});
+      {{"f16", GemmType::k16Bit}, {"int8", GemmType::kInt8}, {"fp8", GemmType::kFp8}});
   cuda.gpu.deterministic = options.value("deterministic", false);
   cuda.gpu.portable = options.value("portable", false);
   cuda.gpu.fast_paths.cublaslt = options.value("cublas", true);

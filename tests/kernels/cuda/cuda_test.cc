@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "kernels/cuda/runtime/cuda_backend.h"
+#include "kernels/gpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/problems.h"
 #include "tests/kernels/tolerance.h"
@@ -42,10 +43,11 @@ std::vector<float> Multiply(Backend& backend, const QuantMatrix& matrix,
   DeviceData data(backend);
   const auto packed = Require(backend.Pack(matrix));
   const Weights* weights = packed.get();
-  Require(backend.Reserve({.tokens = tokens, .columns = matrix.columns(), .rows = matrix.rows()}));
   float* output = data.Put(std::vector<float>(tokens * matrix.rows()));
-  backend.Linear(
-      {.tokens = tokens, .input = data.Put(inputs), .weights = {&weights, 1}, .output = output});
+  ReserveAndRun(
+      backend,
+      LinearOp{
+          .tokens = tokens, .input = data.Put(inputs), .weights = {&weights, 1}, .output = output});
   return data.Get(output, tokens * matrix.rows());
 }
 
@@ -76,9 +78,10 @@ TEST_F(CudaTest, AnIndexWithoutAGpuIsRefused) {
 TEST_F(CudaTest, SizesPastTheLimitsAreRefused) {
   EXPECT_THAT(gpu->Pack(QuantMatrix(kInt4, 1, (1 << 21) + 1)),
               IsError(absl::StatusCode::kInvalidArgument, "got 1 x 2097153"));
-  EXPECT_THAT(gpu->Reserve({.sample_rows = 1, .vocabulary = (1 << 23) + 1}),
+  EXPECT_THAT(gpu->Reserve(std::array<Op, 1>{SampleOp{.rows = 1, .vocabulary = (1 << 23) + 1}}),
               IsError(absl::StatusCode::kInvalidArgument, "got 8388609"));
-  EXPECT_THAT(gpu->Reserve({.tokens = 1 << 28, .columns = 1 << 20}),
+  const Weights wide(kInt4, 1, 1 << 20, 1);
+  EXPECT_THAT(gpu->Reserve(std::array<Op, 1>{LinearOp{.tokens = 1 << 28, .weights = {&wide}}}),
               IsError(absl::StatusCode::kResourceExhausted, "MiB on the GPU"));
   EXPECT_OK(gpu->Finish());
 }
@@ -101,6 +104,16 @@ TEST_F(CudaTest, AnOldFenceCanBeWaitedForOnAnotherThread) {
   for (int i = 0; i < 100; ++i) gpu->Mark();
   std::jthread([&] { EXPECT_OK(gpu->Wait(fence)); }).join();
   EXPECT_EQ(*As<int32_t>(staging), 41);
+}
+
+TEST_F(CudaTest, AGraphLastsUntilTheScratchMoves) {
+  const LinearProblem problem(*gpu, {"", 9, 64, {{kInt4, 16}}});
+  const std::array<Op, 1> ops = {problem.op()};
+  EXPECT_TRUE(AsGpu(*gpu)->Capture(ops));
+  const LinearProblem smaller(*gpu, {"", 2, 64, {{kInt4, 16}}});
+  EXPECT_FALSE(AsGpu(*gpu)->Capture(ops));
+  const LinearProblem larger(*gpu, {"", 9, 640, {{kInt4, 16}}});
+  EXPECT_TRUE(AsGpu(*gpu)->Capture(ops));
 }
 
 // The columns are many steps long and split among blocks, and the rows fill several.
@@ -168,7 +181,7 @@ TEST_F(CudaTest, ALargeMatrixIsPackedInPieces) {
   float* output = data.Put(std::vector<float>(kColumns));
   std::vector<float> expected(kColumns);
   for (const int32_t row : {0, 8191, 8192, 8212}) {
-    gpu->GatherRows({table.get(), 1, data.Put(std::vector{row}), false, output});
+    ReserveAndRun(*gpu, GatherRowsOp{table.get(), 1, data.Put(std::vector{row}), false, output});
     matrix.DecodeRow(row, expected);
     EXPECT_EQ(data.Get(output, kColumns), expected) << row;
   }
@@ -265,7 +278,7 @@ TEST_F(CudaTest, DeterministicKernelsMatchTheReference) {
 
 TEST_F(CudaTest, Int8ActivationsMatchTheReference) {
   for (const bool portable : {false, true}) {
-    const GpuOptions options{.activations = Activations::kInt8, .portable = portable};
+    const GpuOptions options{.activations = GemmType::kInt8, .portable = portable};
     CheckLinearCases(*Require(CreateCudaBackend(0, {options})), Arithmetic::kInt8, 17);
   }
 }
@@ -273,7 +286,7 @@ TEST_F(CudaTest, Int8ActivationsMatchTheReference) {
 TEST_F(CudaTest, Fp8ActivationsMatchTheReferenceOrAreRefused) {
   for (const bool portable : {false, true}) {
     const auto backend =
-        CreateCudaBackend(0, {{.activations = Activations::kFp8, .portable = portable}});
+        CreateCudaBackend(0, {{.activations = GemmType::kFp8, .portable = portable}});
     if (absl::StrContains(gpu->device().description, "sm_80") ||
         absl::StrContains(gpu->device().description, "sm_86")) {
       EXPECT_THAT(backend, IsError(absl::StatusCode::kFailedPrecondition, "sm_89 or newer"));
@@ -297,7 +310,7 @@ TEST_F(CudaTest, Fp8ProductsAreSummedInFloat) {
   const float exact = row[0] * kColumns;
   for (const bool portable : {false, true}) {
     const auto backend =
-        CreateCudaBackend(0, {{.activations = Activations::kFp8, .portable = portable}});
+        CreateCudaBackend(0, {{.activations = GemmType::kFp8, .portable = portable}});
     if (absl::IsFailedPrecondition(backend.status())) continue;  // there is no code for sm_89
     ASSERT_OK(backend);
     EXPECT_THAT(Multiply(**backend, matrix, std::vector<float>(int64_t{kTokens} * kColumns, 1)),
@@ -308,7 +321,7 @@ TEST_F(CudaTest, Fp8ProductsAreSummedInFloat) {
 // The inputs are integers, with 127 in every token, so only the outputs are rounded. Weights in
 // groups are rounded again, which shows that 8 bits are used at all.
 TEST_F(CudaTest, Int8WithOneScaleForARowIsMultipliedExactly) {
-  const auto bytes = Require(CreateCudaBackend(0, {{.activations = Activations::kInt8}}));
+  const auto bytes = Require(CreateCudaBackend(0, {{.activations = GemmType::kInt8}}));
   const auto error = [&](QuantFormat format) {
     const LinearCase spec{"", 70, 1000, {{format, 50}}};
     return WorstError(Solve<LinearProblem>(*bytes, spec), Solve<LinearProblem>(*reference, spec));

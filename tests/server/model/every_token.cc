@@ -33,10 +33,11 @@ class RouteRecorder final : public ForwardingBackend {
 
   bool loaded = false;  // how a model is probed at load depends on the device
 
-  void Route(const RouteOp& op) override {
-    ForwardingBackend::Route(op);
-    for (int token = 0; loaded && token < op.tokens; ++token)
-      routings_.push_back(RoutingOf(*this, op, token));
+  void Run(const Op& op) override {
+    ForwardingBackend::Run(op);
+    const auto* route = std::get_if<RouteOp>(&op);
+    for (int token = 0; loaded && route != nullptr && token < route->tokens; ++token)
+      routings_.push_back(RoutingOf(*this, *route, token));
   }
 
  private:
@@ -57,8 +58,22 @@ class RouteFollower final : public ForwardingBackend {
   // The most by which the reference preferred an expert to one that the device chose in its place.
   double widest_tie() const { return widest_tie_; }
 
-  void Route(const RouteOp& op) override {
-    ForwardingBackend::Route(op);
+  void Run(const Op& op) override {
+    ForwardingBackend::Run(Planted(op));
+    if (const auto* route = std::get_if<RouteOp>(&op)) Follow(*route);
+  }
+
+  void Replay(std::span<const Op> ops) override {
+    // The host cannot look at routes in the middle of a graph.
+    if (is_mixture_) return Backend::Replay(ops);  // NOLINT(bugprone-parent-virtual-call)
+    std::vector<Op> planted;
+    planted.reserve(ops.size());
+    for (const Op& op : ops) planted.push_back(Planted(op));
+    ForwardingBackend::Replay(planted);
+  }
+
+ private:
+  void Follow(const RouteOp& op) {
     const int64_t choices = op.routes.choices;
     for (int token = 0; loaded && token < op.tokens; ++token, routings_.pop_front()) {
       const Routing& right = routings_.at(0);
@@ -74,19 +89,13 @@ class RouteFollower final : public ForwardingBackend {
     }
   }
 
-  void Attention(const AttentionOp& op) override {
-    AttentionOp planted = op;
-    if (trial_.plants_wrong_position && op.batch.longest_run == 1) planted.rope += op.rope_size();
-    ForwardingBackend::Attention(planted);
+  Op Planted(Op op) const {
+    auto* attention = std::get_if<AttentionOp>(&op);
+    if (attention != nullptr && trial_.plants_wrong_position && attention->batch.longest_run == 1)
+      attention->rope += attention->rope_size();
+    return op;
   }
 
-  // The host cannot look at routes in the middle of a graph.
-  void Repeat(uint64_t key, absl::FunctionRef<void()> work) override {
-    if (is_mixture_) return work();
-    ForwardingBackend::Repeat(key, work);
-  }
-
- private:
   const Trial& trial_;
   bool is_mixture_;
   std::deque<Routing> routings_;

@@ -113,15 +113,15 @@ TEST_F(GpuStepTest, TheSelfCheckPassesWithEveryOption) {
     options.context = 24;
     options.max_batch = 2;
     absl::StatusOr<OpenedDevice> device = OpenDevice("cuda", 1, gpu);
-    if (!device.ok() && gpu.activations == Activations::kFp8) return;  // before sm_89
+    if (!device.ok() && gpu.activations == GemmType::kFp8) return;  // before sm_89
     const auto model =
         Require(LoadModel(ModelFixture(family), Require(std::move(device)).backend, options));
     EXPECT_THAT(model->info().notes,
                 testing::Not(testing::Contains(testing::HasSubstr("self-check"))));
   };
   const WeightOptions int4 = {*ParseFormat("int4")};
-  check("qwen3", {.activations = Activations::kInt8}, {.weights = int4, .kv_type = KvType::kInt8});
-  check("gpt2", {.activations = Activations::kFp8}, {.weights = int4, .kv_type = KvType::kFp8});
+  check("qwen3", {.activations = GemmType::kInt8}, {.weights = int4, .kv_type = KvType::kInt8});
+  check("gpt2", {.activations = GemmType::kFp8}, {.weights = int4, .kv_type = KvType::kFp8});
   check("olmoe", {.deterministic = true}, {.kv_type = KvType::kF32, .expert_cache_bytes = 1 << 16});
   check("../quantized/gptq_act_order", {}, {});
   check("../quantized/modelopt_int4_awq", {}, {});

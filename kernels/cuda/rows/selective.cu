@@ -1,11 +1,11 @@
-// RescoreOp in two kernels, each of which spreads a token over many blocks. The first rescores a
+// RescoreOp is two kernels, each of which spreads a token over many blocks. The first rescores a
 // few leading rows, whose k-th best logit is at most the k-th best of all. The second rescores
 // every row whose error bound reaches that threshold.
 
 #include <algorithm>
 
+#include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/rows/row_output.cuh"
-#include "kernels/cuda/rows/rows.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -134,16 +134,68 @@ __global__ __launch_bounds__(kThreads) void RescoreContenders(const __grid_const
   }
 }
 
+constexpr int kChosenRowsThreads = 128;
+constexpr int kChosenRowsWarps = kChosenRowsThreads / kWarpSize;
+
+__global__ void FillWithMinusInfinity(float* values, int64_t count) {
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+    values[i] = -INFINITY;
+}
+
+// A warp takes a row for a token. The grid is [rows][tokens].
+template <typename Decoder>
+__global__ void ChosenRows(const __grid_constant__ ChosenRowsOp op, PackedMatrix matrix,
+                           Operands operands, int first) {
+  const int64_t token = first + blockIdx.y;
+  const int place = op.starts[token] + blockIdx.x * kChosenRowsWarps + threadIdx.x / kWarpSize;
+  if (place >= op.starts[token + 1]) return;
+  const int row = op.rows[place];
+  const float output = RowOutput<Decoder>(op.linear, matrix, operands, token, row);
+  if (threadIdx.x % kWarpSize == 0) op.linear.output[token * matrix.rows + row] = output;
+}
+
 }  // namespace
 
-void LaunchRescore(const Queue& queue, const RescoreOp& op, const Operands& operands) {
-  constexpr int kBlocksForAMultiprocessor = 4;
-  const PackedMatrix& matrix = PackedWeights::Of(op.linear.weights[0]);
-  const int tokens = op.linear.tokens;
-  RescoreLeaders<<<dim3(kBuckets, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
-  const int blocks = std::min<int>(CeilDiv(matrix.strips, kWarps),
-                                   kBlocksForAMultiprocessor * queue.multiprocessors);
-  RescoreContenders<<<dim3(blocks, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
+template <>
+void Plan(const Device& device, const ChosenRowsOp& op, ScratchSizes& sizes) {
+  Plan(device, op.linear, sizes);
+}
+
+template <>
+void Run(Device& device, const ChosenRowsOp& op) {
+  device.Enqueue(op.linear.tokens, "starting a product", [&](const Queue& queue) {
+    const Operands operands = QueueOperands(device, op.linear);
+    const LinearOp& linear = op.linear;
+    const int64_t outputs = linear.tokens * linear.output_width();
+    FillWithMinusInfinity<<<BlocksFor(queue, CeilDiv(outputs, 4 * kChosenRowsThreads)),
+                            kChosenRowsThreads, 0, queue.stream>>>(linear.output, outputs);
+    if (op.most_rows == 0) return;
+    ForEachPrecision(linear.weights[0]->format().codec, linear.tokens, linear.coarse_tokens,
+                     [&]<typename Decoder>(Decoder, int first, int count) {
+                       ChosenRows<Decoder><<<dim3(CeilDiv(op.most_rows, kChosenRowsWarps), count),
+                                             kChosenRowsThreads, 0, queue.stream>>>(
+                           op, PackedWeights::Of(linear.weights[0]), operands, first);
+                     });
+  });
+}
+
+template <>
+void Plan(const Device& device, const RescoreOp& op, ScratchSizes& sizes) {
+  Plan(device, op.linear, sizes);
+}
+
+template <>
+void Run(Device& device, const RescoreOp& op) {
+  device.Enqueue(op.linear.tokens, "rescoring", [&](const Queue& queue) {
+    const Operands operands = QueueOperands(device, op.linear);
+    constexpr int kBlocksForAMultiprocessor = 4;
+    const PackedMatrix& matrix = PackedWeights::Of(op.linear.weights[0]);
+    const int tokens = op.linear.tokens;
+    RescoreLeaders<<<dim3(kBuckets, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
+    const int blocks = std::min<int>(CeilDiv(matrix.strips, kWarps),
+                                     kBlocksForAMultiprocessor * queue.multiprocessors);
+    RescoreContenders<<<dim3(blocks, tokens), kThreads, 0, queue.stream>>>(op, matrix, operands);
+  });
 }
 
 }  // namespace bitsift::gpu

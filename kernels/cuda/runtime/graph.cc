@@ -1,11 +1,10 @@
-#include "kernels/cuda/runtime/graphs.h"
+#include "kernels/cuda/runtime/graph.h"
 
 #include "base/status.h"
 
 namespace bitsift::gpu {
 
-absl::Status Graphs::Capture(const Queue& queue, uint64_t key, absl::FunctionRef<void()> work) {
-  Graph& graph = graphs_[key];
+absl::Status Graph::Capture(const Queue& queue, absl::FunctionRef<void()> work) {
   // In this mode, what other threads ask of CUDA meanwhile does not spoil the capture.
   RETURN_IF_ERROR(CudaStatus(cudaStreamBeginCapture(queue.stream, cudaStreamCaptureModeThreadLocal),
                              "capturing a step"));
@@ -16,14 +15,13 @@ absl::Status Graphs::Capture(const Queue& queue, uint64_t key, absl::FunctionRef
   const cudaError_t error = cudaGraphInstantiate(&instance, captured, 0);
   cudaGraphDestroy(captured);
   RETURN_IF_ERROR(CudaStatus(error, "making a graph of a step"));
-  graph.reset(instance);
+  instance_.reset(instance);
   return CudaStatus(cudaGraphUpload(instance, queue.stream), "uploading the graph of a step");
 }
 
-bool Graphs::Launch(const Queue& queue, uint64_t key) const {
-  const Graph& graph = graphs_.at(key);
-  return graph != nullptr &&
-         CudaStatus(cudaGraphLaunch(graph.get(), queue.stream), "launching a step").ok();
+bool Graph::Launch(const Queue& queue) const {
+  return instance_ != nullptr &&
+         CudaStatus(cudaGraphLaunch(instance_.get(), queue.stream), "launching a step").ok();
 }
 
 }  // namespace bitsift::gpu

@@ -1,4 +1,4 @@
-#include "kernels/quant/term_bands.h"
+#include "kernels/quant/scale_layout.h"
 
 #include <cstring>
 
@@ -14,17 +14,18 @@ void CopyNumber(std::span<const std::byte> numbers, int64_t index, int bytes, st
 
 }  // namespace
 
-TermBands::TermBands(QuantFormat stored, int lanes, int64_t padded_columns)
-    : format(BandedFormat(stored)), lanes(lanes) {
+ScaleLayout::ScaleLayout(QuantFormat stored, int lanes, int64_t padded_columns)
+    : format(PackedFormat(stored)), lanes(lanes) {
   if (!IsQuantized(format.codec)) return;
   groups = static_cast<int>(CeilDiv(padded_columns, format.group_size));
   group_bytes = lanes * (format.scale_bytes() + format.shift_bytes());
   span_bytes = lanes * 2 * format.span_factors();
   span_stride = span_bytes + static_cast<int>(kSpanColumns / format.group_size) * group_bytes;
-  band_bytes = int64_t{groups} * group_bytes + CeilDiv(padded_columns, kSpanColumns) * span_bytes;
+  pack_bytes = int64_t{groups} * group_bytes + CeilDiv(padded_columns, kSpanColumns) * span_bytes;
 }
 
-void TermBands::WriteLane(const QuantMatrix& source, int64_t row, std::byte* band, int lane) const {
+void ScaleLayout::WriteLane(const QuantMatrix& source, int64_t row, std::byte* pack,
+                            int lane) const {
   if (groups == 0) return;
   const int64_t scale_bytes = format.scale_bytes();
   const int64_t shift_bytes = format.shift_bytes();
@@ -34,7 +35,7 @@ void TermBands::WriteLane(const QuantMatrix& source, int64_t row, std::byte* ban
   for (int64_t group = 0, column = 0; column < source.columns();
        ++group, column += format.group_size) {
     if (column == (stored + 1) * source.format().group_size) ++stored;
-    std::byte* start = band + GroupStart(group, column / kSpanColumns);
+    std::byte* start = pack + GroupStart(group, column / kSpanColumns);
     CopyNumber(scales, stored, scale_bytes, start + lane * scale_bytes);
     CopyNumber(shifts, stored, shift_bytes, start + lanes * scale_bytes + lane * shift_bytes);
   }
@@ -42,22 +43,22 @@ void TermBands::WriteLane(const QuantMatrix& source, int64_t row, std::byte* ban
   for (int64_t span = 0; span < source.spans(); ++span) {
     for (int64_t i = 0; i < factors; ++i) {
       CopyNumber(std::as_bytes(source.span_factors(row)), span * factors + i, 2,
-                 band + SpanStart(span) + 2 * (i * lanes + lane));
+                 pack + SpanStart(span) + 2 * (i * lanes + lane));
     }
   }
 }
 
-GroupTerms TermBands::ReadLane(const std::byte* band, int lane, int64_t column) const {
+QuantParams ScaleLayout::ReadLane(const std::byte* pack, int lane, int64_t column) const {
   const int64_t span = column / kSpanColumns;
-  const std::byte* scales = band + GroupStart(column / format.group_size, span);
+  const std::byte* scales = pack + GroupStart(column / format.group_size, span);
   const int64_t scale_bytes = format.scale_bytes();
-  GroupTerms::Places places{scales + lane * scale_bytes,
-                            scales + lanes * scale_bytes + int64_t{lane} * format.shift_bytes()};
+  QuantParams::Places places{scales + lane * scale_bytes,
+                             scales + lanes * scale_bytes + int64_t{lane} * format.shift_bytes()};
   if (span_bytes > 0) {
-    places.span_scale = band + SpanStart(span) + ptrdiff_t{2} * lane;
+    places.span_scale = pack + SpanStart(span) + ptrdiff_t{2} * lane;
     places.span_offset = places.span_scale + ptrdiff_t{2} * lanes;
   }
-  return GroupTerms::Read(format, places);
+  return QuantParams::Read(format, places);
 }
 
 }  // namespace bitsift

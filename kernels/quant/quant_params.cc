@@ -1,4 +1,4 @@
-#include "kernels/quant/group_terms.h"
+#include "kernels/quant/quant_params.h"
 
 #include <cstring>
 
@@ -27,16 +27,16 @@ float ReadNumber(ScaleType type, const std::byte* place, const std::byte* span_f
 
 }  // namespace
 
-GroupTerms GroupTerms::Read(QuantFormat format, const Places& places) {
-  GroupTerms terms{.scale = ReadNumber(format.scale_type, places.scale, places.span_scale)};
-  if (format.shift == Shift::kNone) return terms;
-  terms.lift = static_cast<float>(1 << (InfoOf(format.codec).bits - 1));
+QuantParams QuantParams::Read(QuantFormat format, const Places& places) {
+  QuantParams params{.scale = ReadNumber(format.scale_type, places.scale, places.span_scale)};
+  if (format.shift == Shift::kNone) return params;
+  params.lift = static_cast<float>(1 << (InfoOf(format.codec).bits - 1));
   if (format.shift == Shift::kZeroPoint) {
-    terms.lift -= static_cast<float>(Load<uint8_t>(places.shift));
+    params.lift -= static_cast<float>(Load<uint8_t>(places.shift));
   } else {
-    terms.offset = ReadNumber(format.scale_type, places.shift, places.span_offset);
+    params.offset = ReadNumber(format.scale_type, places.shift, places.span_offset);
   }
-  return terms;
+  return params;
 }
 
 }  // namespace bitsift

@@ -1,0 +1,155 @@
+// A panel interleaves its rows, so a whole panel is the least that these operations can read.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+#include "kernels/cpu/linear.h"
+#include "kernels/quant/float_formats.h"
+
+namespace bitsift::cpu {
+namespace {
+
+constexpr ScratchArray<float> kGroupSquares{{"the sums of squares of a head's inputs"}};
+constexpr ScratchArray<PanelBound> kBounds{{"the bounds of a head's logits"}};
+constexpr ScratchArray<int32_t> kPanelList{{"a list of a head's panels"}};
+
+// The upper plane often has the best few rows in the wrong order, so a few more panels than
+// `top_k` give a higher threshold.
+constexpr int kSparePanels = 3;
+
+std::span<float> LogitsOf(const Device& device, const LinearWork& work, int token, int64_t panel) {
+  const int64_t rows = device.kernels.panel_rows;
+  float* logits = work.op->output + token * work.output_width;
+  return {logits + panel * rows, logits + std::min((panel + 1) * rows, work.output_width)};
+}
+
+std::span<PanelBound> BoundPanels(Device& device, const LinearWork& work, int token) {
+  const PanelMatrix& matrix = *work.matrices[0];
+  const float* input = work.inputs[0].floats + token * work.blocks * kBlockColumns;
+  const int64_t group_size = matrix.terms.format.group_size;
+  const std::span<float> group_squares = device.scratch[kGroupSquares].first(matrix.terms.groups);
+  std::ranges::fill(group_squares, 0.0F);
+  for (int64_t first = 0; first < matrix.columns; first += group_size) {
+    const float* end = input + std::min(first + group_size, matrix.columns);
+    group_squares[first / group_size] = std::inner_product(input + first, end, input + first, 0.0F);
+  }
+
+  const BoundWork bound_work{&matrix, group_squares.data(), LogitsOf(device, work, token, 0).data(),
+                             work.op->scale};
+  const std::span<PanelBound> bounds = device.scratch[kBounds].first(matrix.panel_count);
+  device.ForEach(matrix.panel_count, matrix.terms.groups, [&](int64_t panel, int /*thread*/) {
+    bounds[panel] = device.kernels.bound_panel(bound_work, panel);
+  });
+  return bounds;
+}
+
+void RescorePanels(Device& device, const LinearWork& work, int token,
+                   std::span<const int32_t> panels) {
+  device.ForEach(std::ssize(panels), kFloatsWorthAThread, [&](int64_t i, int /*thread*/) {
+    const std::span<float> logits = LogitsOf(device, work, token, panels[i]);
+    std::array<float, kMostPanelRows> coarse;
+    std::ranges::copy(logits, coarse.begin());
+    device.kernels.multiply(work, {.panel = panels[i], .first_token = token, .tokens = 1});
+    for (size_t row = 0; row < logits.size(); ++row) {
+      if (coarse[row] == -kInfinity) logits[row] = -kInfinity;
+    }
+  });
+}
+
+// Rescores the leading panels, takes a threshold from their logits, and then rescores every other
+// panel whose bound reaches the threshold. Returns how many panels it read.
+int64_t RescoreToken(Device& device, const LinearWork& work, int token, int top_k) {
+  DCHECK(top_k >= 1 && top_k <= kMaxRescoredTopK);
+  const std::span<PanelBound> bounds = BoundPanels(device, work, token);
+  const std::span<int32_t> panels = device.scratch[kPanelList].first(bounds.size());
+  std::iota(panels.begin(), panels.end(), 0);
+  const auto leaders = panels.first(std::min<size_t>(top_k + kSparePanels, panels.size()));
+  std::ranges::partial_sort(panels, panels.begin() + std::ssize(leaders), std::greater(),
+                            [&](int32_t panel) { return bounds[panel].best; });
+  RescorePanels(device, work, token, leaders);
+
+  // The k-th best logit of any rows is at most the k-th best of all.
+  std::array<float, size_t{kMaxRescoredTopK + kSparePanels} * kMostPanelRows> rescored;
+  int count = 0;
+  for (const int32_t panel : leaders) {
+    for (const float logit : LogitsOf(device, work, token, panel))
+      rescored[count++] = std::isnan(logit) ? kInfinity : logit;
+    bounds[panel].reach = std::numeric_limits<float>::quiet_NaN();  // neither above nor below
+  }
+  while (count < top_k) rescored[count++] = -kInfinity;
+  std::nth_element(rescored.begin(), rescored.begin() + top_k - 1, rescored.begin() + count,
+                   std::greater());
+  const float threshold = std::max(rescored[top_k - 1], std::numeric_limits<float>::lowest());
+
+  int64_t contenders = 0;
+  for (int32_t panel = 0; panel < std::ssize(bounds); ++panel) {
+    if (bounds[panel].reach >= threshold) panels[contenders++] = panel;
+    if (bounds[panel].reach < threshold)
+      std::ranges::fill(LogitsOf(device, work, token, panel), -kInfinity);
+  }
+  RescorePanels(device, work, token, panels.first(contenders));
+  return std::ssize(leaders) + contenders;
+}
+
+}  // namespace
+
+template <>
+void Plan(const Device& device, const ChosenRowsOp& op, ScratchSizes& sizes) {
+  PlanGemm(device, op.linear, sizes);
+}
+
+// The first chosen row of a panel multiplies the panel, and erases the panel's other outputs and
+// all outputs since the last panel that was multiplied.
+template <>
+void Run(Device& device, const ChosenRowsOp& op) {
+  const LinearWork work = PrepareInputs(device, op.linear, std::array{TokenGroup{}});
+  const int64_t width = work.output_width;
+  const int64_t panel_rows = device.kernels.panel_rows;
+  // One more item for each token erases the outputs after its last panel.
+  const int64_t items = op.most_rows + 1;
+  device.ForEach(op.linear.tokens * items, kFloatsWorthAThread, [&](int64_t index, int /*thread*/) {
+    const auto [token, item] = std::div(index, items);
+    const std::span<const int32_t> rows(op.rows + op.starts[token], op.rows + op.starts[token + 1]);
+    if (item > std::ssize(rows)) return;
+    const auto panel_end = [&](int64_t i) {
+      return std::min(width, RoundUp(rows[i] + 1, panel_rows));
+    };
+    float* output = op.linear.output + token * width;
+    int64_t done = item > 0 ? panel_end(item - 1) : 0;
+    if (item == std::ssize(rows)) return std::fill(output + done, output + width, -kInfinity);
+    if (rows[item] < done) return;
+
+    device.kernels.multiply(work, {.panel = rows[item] / panel_rows,
+                                   .first_token = static_cast<int>(token),
+                                   .tokens = 1,
+                                   .coarse_tokens = token < op.linear.coarse_tokens ? 1 : 0});
+    const int64_t end = panel_end(item);
+    for (int64_t i = item; i < std::ssize(rows) && rows[i] < end; done = rows[i++] + 1) {
+      std::fill(output + done, output + rows[i], -kInfinity);
+    }
+    std::fill(output + done, output + end, -kInfinity);
+  });
+}
+
+template <>
+void Plan(const Device& device, const RescoreOp& op, ScratchSizes& sizes) {
+  PlanGemm(device, op.linear, sizes);
+  const int64_t panels = CeilDiv(op.linear.total_rows(), device.kernels.panel_rows);
+  sizes.Need(kGroupSquares, RoundUp(op.linear.columns(), kBlockColumns) / kGroupQuantum);
+  sizes.Need(kBounds, panels);
+  sizes.Need(kPanelList, panels);
+}
+
+template <>
+void Run(Device& device, const RescoreOp& op) {
+  const LinearWork work =
+      PrepareInputs(device, op.linear, std::array{TokenGroup{}}, /*keep_floats=*/true);
+  for (int token = 0; token < op.linear.tokens; ++token) {
+    const int64_t panels = RescoreToken(device, work, token, TopKOf(op.requests[token].settings));
+    *op.rows_read += panels * device.kernels.panel_rows;
+  }
+}
+
+}  // namespace bitsift::cpu

@@ -1,0 +1,48 @@
+// The types that several operations have among their fields.
+#pragma once
+
+#include <cstdint>
+
+namespace bitsift {
+
+// Tokens in a page of the KV cache.
+inline constexpr int kPageTokens = 16;
+
+// The tokens of one step. Each sequence gives a run of tokens at consecutive positions: a chunk of
+// its prompt, or the one token that it sampled last. Position p of sequence s lives in slot
+// p % kPageTokens of page pages[page_starts[s] + p / kPageTokens]. Sequences may share the full
+// pages before their runs.
+//
+// An operation reads no entry of `pages` before that of the first position which it uses. So the
+// page table of a sliding window may start at the page of the first position that the run's first
+// token sees, with page_starts[s] lowered to match, even below zero.
+struct Batch {
+  int tokens = 0;
+  int sequences = 0;
+  int longest_run = 0;                       // the most tokens that one sequence gives
+  int longest_context = 0;                   // greater than every position
+  const int32_t* positions = nullptr;        // [tokens]
+  const int32_t* token_sequences = nullptr;  // [tokens]
+  const int32_t* run_starts = nullptr;       // [sequences + 1], indexes of tokens
+  const int32_t* page_starts = nullptr;      // [sequences]: where position 0 would be in `pages`
+  const int32_t* pages = nullptr;
+
+  bool operator==(const Batch&) const = default;
+};
+
+enum class NormKind { kNone, kRms, kLayer };
+
+struct Norm {
+  NormKind kind = NormKind::kNone;
+  float epsilon = 0;
+  const float* weight = nullptr;  // [width]
+  const float* bias = nullptr;    // [width], optional
+
+  bool operator==(const Norm&) const = default;
+};
+
+// The activation function. kGelu is x times the normal distribution's integral up to x, which
+// kGeluTanh approximates.
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu };
+
+}  // namespace bitsift

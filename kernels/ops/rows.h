@@ -1,0 +1,60 @@
+// Operations that copy rows of weights, or pass over rows of activations.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops/common.h"
+#include "kernels/quant/codec.h"
+#include "kernels/weights.h"
+
+namespace bitsift {
+
+// Decodes the chosen rows of a table, and no others.
+struct GatherRowsOp {
+  const Weights* table = nullptr;
+  int count = 0;
+  const int32_t* indexes = nullptr;  // [count], each below table->rows()
+  bool accumulate = false;           // add to `output`
+  float* output = nullptr;           // [count][table->columns()]
+  float scale = 1;                   // of the decoded rows
+  int coarse_count = 0;              // the first rows, which are decoded at Precision::kCoarse
+
+  bool operator==(const GatherRowsOp&) const = default;
+};
+
+// Decodes the chosen slices of a stack, and no others, in one launch. Each value is what
+// QuantMatrix::DecodeRow gives, rounded to the nearest of the output's type. It needs no Reserve.
+struct DequantizeOp {
+  const Weights* stack = nullptr;
+  int count = 0;
+  const int32_t* indexes = nullptr;  // [count], in any order, with repeats
+  Codec type = Codec::kF32;          // of the output: kF32, kF16 or kBf16
+  void* output = nullptr;            // [count][stack->rows()][stack->columns()]
+  // Rises by one for each index that names no slice. Such an index's output is left as it was.
+  int32_t* rejected = nullptr;
+
+  bool operator==(const DequantizeOp&) const = default;
+};
+
+// Adds the norm of each token's input to its output: the residual connection of a block that is
+// normed at its end.
+struct AddNormedOp {
+  int tokens = 0;
+  int64_t width = 0;
+  float* input = nullptr;   // [tokens][width]; the operation may overwrite it
+  Norm norm;                // kRms, with no bias
+  float* output = nullptr;  // [tokens][width], apart from `input`
+
+  bool operator==(const AddNormedOp&) const = default;
+};
+
+// Replaces each x by cap * tanh(x / cap). Infinities stay, so what was masked is still masked.
+struct SoftCapOp {
+  int64_t count = 0;
+  float* values = nullptr;
+  float cap = 0;  // positive
+
+  bool operator==(const SoftCapOp&) const = default;
+};
+
+}  // namespace bitsift
