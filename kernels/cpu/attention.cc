@@ -56,7 +56,7 @@ std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionSha
   const std::span<float> partials = device.scratch[kPartials];
   // The two arrays may have been sized for different heads, so either can be the limit.
   const int64_t capacity =
-      std::min(std::ssize(partials) / PartFloats(shape), std::ssize(pieces) - std::ssize(tiles));
+      std::min(std::ssize(partials) / PartialFloats(shape), std::ssize(pieces) - std::ssize(tiles));
   size_t listed = 0;
   int64_t parts = 0;
   for (AttentionTile& tile : tiles) {
@@ -65,10 +65,10 @@ std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionSha
       pieces[listed++] = tile;
       continue;
     }
-    tile.parts = &partials[parts * PartFloats(shape)];
+    tile.partials = &partials[parts * PartialFloats(shape)];
     for (AttentionTile piece = tile; piece.start < tile.end; piece.start = piece.end) {
       piece.end = std::min<int>(tile.end, RoundUp(piece.start + 1, kChunkPositions));
-      piece.parts = &partials[parts * PartFloats(shape)];
+      piece.partials = &partials[parts * PartialFloats(shape)];
       pieces[listed++] = piece;
       parts += tile.queries;
     }
@@ -88,7 +88,7 @@ void Plan(const Device& /*device*/, const AttentionOp& op, ScratchSizes& sizes) 
                         int64_t{op.batch.sequences} * shape.kv_heads;
   sizes.Need(kTiles, tiles);
   sizes.Need(kPieces, tiles + parts);
-  sizes.Need(kPartials, parts * PartFloats(shape));
+  sizes.Need(kPartials, parts * PartialFloats(shape));
 }
 
 template <>
@@ -101,11 +101,11 @@ void Run(Device& device, const AttentionOp& op) {
   device.ForEach(std::ssize(pieces), kFloatsWorthAThread,
                  [&](int64_t i, int /*thread*/) { kernels.attend(op, pieces[i]); });
 
-  const auto is_whole = [](const AttentionTile& tile) { return tile.parts == nullptr; };
+  const auto is_whole = [](const AttentionTile& tile) { return tile.partials == nullptr; };
   const int64_t split = std::ssize(tiles) - std::ssize(std::ranges::remove_if(tiles, is_whole));
   if (split == 0) return;
-  device.ForEach(split, ChunksOf(tiles[0]) * tiles[0].queries * PartFloats(op.shape),
-                 [&](int64_t i, int /*thread*/) { kernels.merge_parts(op, tiles[i]); });
+  device.ForEach(split, ChunksOf(tiles[0]) * tiles[0].queries * PartialFloats(op.shape),
+                 [&](int64_t i, int /*thread*/) { kernels.merge_partials(op, tiles[i]); });
 }
 
 }  // namespace bitsift::cpu

@@ -1,7 +1,7 @@
 // What the CPU back end asks of its vector code, which is compiled once for each instruction set.
 //
 // An output is summed in an order that depends only on its own token and row, never on the tile,
-// batch or thread that it falls in. That is why results do not depend on company.
+// batch or thread that it falls in. That is what gives the CPU batch invariance.
 #pragma once
 
 #include <array>
@@ -38,9 +38,9 @@ constexpr bool HasPlanes(Codec codec, int bits) {
 }
 
 // A matrix cut into panels of Kernels::panel_rows rows, padded to whole panels and to whole blocks
-// of kBlockColumns. A panel is a stream of blocks, and a band of terms.
-// A block interleaves the rows, a unit at a time, so that one load feeds a vector of outputs and
-// nothing is summed across lanes.
+// of kBlockColumns. A panel is a stream of blocks, and a pack of scales and zero points
+// (ScaleLayout). A block interleaves the rows, a unit at a time, so that one load feeds a vector of
+// outputs and nothing is summed across lanes.
 //
 // Without planes, a unit is one code. With them it is a word of four bytes, and a plane of width w
 // has w units, one plane after another. A quad is four neighbouring codes, one in each byte of a
@@ -52,13 +52,13 @@ struct PanelMatrix {
   int64_t rows;
   int64_t columns;
   int64_t blocks;  // in a row
-  ScaleLayout terms;
+  ScaleLayout scale_layout;
   int64_t panel_count;  // in a slice
   int64_t panel_bytes;
   int64_t lower_panel_bytes;
   const std::byte* panels;        // [slices][panel_count]
-  const std::byte* lower_panels;  // the same
-  const std::byte* bands;         // the same
+  const std::byte* lower_panels;  // [slices][panel_count]
+  const std::byte* scale_packs;   // [slices][panel_count]
   const float* row_factors;       // [slices][padded rows]
 };
 
@@ -75,7 +75,7 @@ struct InputBlock {
   float scaled_half_sum;
 };
 
-// A product takes this many blocks at a time through all its tokens, so that the weights stay in
+// A GEMM takes this many blocks at a time through all its tokens, so that the weights stay in
 // the L1 cache. Inputs lie in that order, as one stream.
 inline constexpr int64_t kRunBlocks = 16;
 
@@ -83,7 +83,7 @@ inline constexpr int64_t kRunBlocks = 16;
 // so such a block has a second one, of what its rounding left out.
 struct IntegerInputs {
   InputBlock* blocks;        // [runs][tokens][kRunBlocks]
-  InputBlock* remainders;    // the same, but set only for blocks with an outlier
+  InputBlock* remainders;    // shaped like `blocks`, but set only for blocks with an outlier
   uint32_t* outlier_blocks;  // [runs][tokens], a bit for each block
   int64_t tokens;
 
@@ -104,7 +104,7 @@ struct PreparedInputs {
   bool split;
 };
 
-// One token's input, on its way into a product.
+// One token's input, on its way into a GEMM.
 struct InputWork {
   const LinearOp* op;
   int token;
@@ -130,7 +130,7 @@ struct LinearTile {
   int64_t first_row;  // the matrix's, among all rows of the operation
   int first_token;
   int tokens;
-  int coarse_tokens;  // the first of them
+  int coarse_tokens;  // the first of the tokens
   int slice;
 };
 
@@ -142,7 +142,8 @@ struct PanelBound {
 
 struct BoundWork {
   const PanelMatrix* matrix;
-  const float* group_squares;  // for each group of the matrix's terms: its inputs' sum of squares
+  const float*
+      group_squares;  // for each group of columns that share a scale: the inputs' sum of squares
   const float* outputs;
   float scale;  // of the outputs
 };
@@ -154,8 +155,9 @@ inline constexpr int kQueriesPerTile = 6;
 // Chunks end at multiples of this for every query, so that its sums do not depend on its tile.
 inline constexpr int kChunkPositions = 256;
 
-// The floats in one query's softmax over one chunk: its best score, its total and its sums.
-[[gnu::always_inline]] constexpr int64_t PartFloats(const AttentionShape& shape) {
+// The floats in a partial result of split-KV, which is one query's softmax over one chunk: its best
+// score, its total and its sums.
+[[gnu::always_inline]] constexpr int64_t PartialFloats(const AttentionShape& shape) {
   return shape.head_size + 2;
 }
 
@@ -166,7 +168,8 @@ struct AttentionTile {
   int queries;
   int start;  // of the positions, at the start of a page
   int end;
-  float* parts;  // [chunks][queries][PartFloats], if threads share the positions; otherwise null
+  float*
+      partials;  // [chunks][queries][PartialFloats], if threads share the positions; otherwise null
 };
 
 // Scratch rows are padded to a multiple of this many floats.
@@ -185,9 +188,9 @@ struct Kernels {
   int64_t (*kv_page_bytes)(const AttentionShape& shape);
   // Norms and rotates one token's heads, and writes its keys and values.
   void (*prepare_heads)(const AttentionOp& op, int token);
-  // Writes the tile's parts if it has any, and otherwise its outputs.
+  // Writes the tile's partials if it has any, and otherwise its outputs.
   void (*attend)(const AttentionOp& op, const AttentionTile& tile);
-  void (*merge_parts)(const AttentionOp& op, const AttentionTile& tile);
+  void (*merge_partials)(const AttentionOp& op, const AttentionTile& tile);
 
   void (*add_normed)(const AddNormedOp& op, int token);
   void (*soft_cap)(const SoftCapOp& op);

@@ -84,7 +84,7 @@ PanelWeights::PanelWeights(std::span<const QuantMatrix* const> slices, int panel
              .rows = rows(),
              .columns = columns(),
              .blocks = CeilDiv(columns(), kBlockColumns),
-             .terms = {format(), panel_rows, RoundUp(columns(), kBlockColumns)},
+             .scale_layout = {format(), panel_rows, RoundUp(columns(), kBlockColumns)},
              .panel_count = CeilDiv(rows(), panel_rows)};
   const int64_t plane_bytes = matrix_.blocks * kBlockColumns / 8;  // of a row, for each bit
   matrix_.panel_bytes = panel_rows * plane_bytes * bits_;
@@ -98,14 +98,14 @@ absl::StatusOr<std::unique_ptr<Weights>> PanelWeights::Pack(
   PanelMatrix& matrix = packed->matrix_;
   const int64_t panels = packed->slices() * matrix.panel_count;
   const int64_t lower_start = panels * matrix.panel_bytes;
-  const int64_t bands_start = lower_start + panels * matrix.lower_panel_bytes;
-  const int64_t factors_start = bands_start + panels * matrix.terms.pack_bytes;
+  const int64_t scale_packs_start = lower_start + panels * matrix.lower_panel_bytes;
+  const int64_t factors_start = scale_packs_start + panels * matrix.scale_layout.pack_bytes;
   ASSIGN_OR_RETURN(packed->storage_,
                    arena.Allocate(factors_start + panels * panel_rows * sizeof(float)));
   auto* factors = reinterpret_cast<float*>(packed->storage_.get() + factors_start);
   matrix.panels = packed->storage_.get();
   matrix.lower_panels = matrix.panels + lower_start;
-  matrix.bands = matrix.panels + bands_start;
+  matrix.scale_packs = matrix.panels + scale_packs_start;
   matrix.row_factors = factors;
   const int64_t padded_rows = matrix.panel_count * panel_rows;
   pool.ParallelFor(panels * panel_rows, panel_rows,
@@ -133,9 +133,10 @@ PanelWeights::Place PanelWeights::PlaceOf(int slice, int64_t row, int64_t block)
                              : nullptr};
 }
 
-std::byte* PanelWeights::BandOf(int slice, int64_t row) const {
+std::byte* PanelWeights::ScalePackOf(int slice, int64_t row) const {
   const int64_t panel = slice * matrix_.panel_count + row / panel_rows_;
-  return storage_.get() + (matrix_.bands - matrix_.panels) + panel * matrix_.terms.pack_bytes;
+  return storage_.get() + (matrix_.scale_packs - matrix_.panels) +
+         panel * matrix_.scale_layout.pack_bytes;
 }
 
 void PanelWeights::WriteCodes(const BlockCodes& codes, const Place& place) const {
@@ -183,7 +184,7 @@ void PanelWeights::PackRow(const QuantMatrix& source, int slice, int64_t row) {
                      std::span(codes).first(std::min<int64_t>(kBlockColumns, columns() - column)));
     WriteCodes(codes, PlaceOf(slice, row, block));
   }
-  matrix_.terms.WriteLane(source, row, BandOf(slice, row), row % panel_rows_);
+  matrix_.scale_layout.WriteLane(source, row, ScalePackOf(slice, row), row % panel_rows_);
 }
 
 void PanelWeights::DecodeRow(int slice, int64_t row, std::span<float> values,
@@ -194,14 +195,14 @@ void PanelWeights::DecodeRow(int slice, int64_t row, std::span<float> values,
   const auto decode = coarse ? CoarseValue : InfoOf(matrix_.codec).decode;
   const float factor = matrix_.row_factors[slice * matrix_.panel_count * panel_rows_ + row];
   BlockCodes codes{};
-  QuantParams terms;
+  QuantParams params;
   for (int64_t column = 0; column < columns(); ++column) {
     if (column % kBlockColumns == 0)
       codes = ReadCodes(PlaceOf(slice, row, column / kBlockColumns), precision);
-    if (column % kGroupQuantum == 0 && matrix_.terms.groups > 0)
-      terms = matrix_.terms.ReadLane(BandOf(slice, row), row % panel_rows_, column);
+    if (column % kGroupQuantum == 0 && matrix_.scale_layout.groups > 0)
+      params = matrix_.scale_layout.ReadLane(ScalePackOf(slice, row), row % panel_rows_, column);
     values[map.InputOf(column)] =
-        terms.Apply(decode(codes[column % kBlockColumns])) * factor * map.ScaleOf(column);
+        params.Apply(decode(codes[column % kBlockColumns])) * factor * map.ScaleOf(column);
   }
 }
 

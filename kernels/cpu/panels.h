@@ -48,7 +48,7 @@ class PanelWeights final : public Weights {
   PanelWeights(std::span<const QuantMatrix* const> slices, int panel_rows);
 
   Place PlaceOf(int slice, int64_t row, int64_t block) const;
-  std::byte* BandOf(int slice, int64_t row) const;
+  std::byte* ScalePackOf(int slice, int64_t row) const;
   void PackRow(const QuantMatrix& source, int slice, int64_t row);
   void WriteCodes(const BlockCodes& codes, const Place& place) const;
   BlockCodes ReadCodes(const Place& place, Precision precision) const;

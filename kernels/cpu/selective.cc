@@ -28,8 +28,9 @@ std::span<float> LogitsOf(const Device& device, const LinearWork& work, int toke
 std::span<PanelBound> BoundPanels(Device& device, const LinearWork& work, int token) {
   const PanelMatrix& matrix = *work.matrices[0];
   const float* input = work.inputs[0].floats + token * work.blocks * kBlockColumns;
-  const int64_t group_size = matrix.terms.format.group_size;
-  const std::span<float> group_squares = device.scratch[kGroupSquares].first(matrix.terms.groups);
+  const int64_t group_size = matrix.scale_layout.format.group_size;
+  const std::span<float> group_squares =
+      device.scratch[kGroupSquares].first(matrix.scale_layout.groups);
   std::ranges::fill(group_squares, 0.0F);
   for (int64_t first = 0; first < matrix.columns; first += group_size) {
     const float* end = input + std::min(first + group_size, matrix.columns);
@@ -39,9 +40,10 @@ std::span<PanelBound> BoundPanels(Device& device, const LinearWork& work, int to
   const BoundWork bound_work{&matrix, group_squares.data(), LogitsOf(device, work, token, 0).data(),
                              work.op->scale};
   const std::span<PanelBound> bounds = device.scratch[kBounds].first(matrix.panel_count);
-  device.ForEach(matrix.panel_count, matrix.terms.groups, [&](int64_t panel, int /*thread*/) {
-    bounds[panel] = device.kernels.bound_panel(bound_work, panel);
-  });
+  device.ForEach(matrix.panel_count, matrix.scale_layout.groups,
+                 [&](int64_t panel, int /*thread*/) {
+                   bounds[panel] = device.kernels.bound_panel(bound_work, panel);
+                 });
   return bounds;
 }
 

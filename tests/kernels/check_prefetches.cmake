@@ -1,11 +1,11 @@
 # cmake -DOBJDUMP=objdump -DLIBRARY=file -P check_prefetches.cmake
 #
-# Fails if the compiler has dropped the prefetches of the integer or the float products. No result
+# Fails if the compiler has dropped the prefetches of the integer or the float GEMM. No result
 # would change, but decoding would be far slower.
 execute_process(COMMAND ${OBJDUMP} --disassemble ${LIBRARY}
                 COMMAND grep --only-matching --extended-regexp "^[a-z_]+[.]cc[.]o:|prefetcht1"
                 OUTPUT_VARIABLE found COMMAND_ERROR_IS_FATAL ANY)
-foreach(kernels integer_products float_products)
+foreach(kernels integer_gemm float_gemm)
   if(NOT found MATCHES "${kernels}.cc.o:\nprefetcht1")
     message(FATAL_ERROR "${kernels} in ${LIBRARY} prefetches nothing")
   endif()

@@ -8,13 +8,13 @@ namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
 // A softmax over some positions: `sums` and `total` are weighted by exp(score - best). Its first
-// PartFloats are what AttentionTile::parts holds.
+// PartialFloats are what AttentionTile::partials holds.
 struct Softmax {
   float best;
   float total;
   float sums[kMaxHeadSize];
 };
-static_assert(offsetof(Softmax, sums) == PartFloats({}) * sizeof(float));
+static_assert(offsetof(Softmax, sums) == PartialFloats({}) * sizeof(float));
 
 struct Query {
   bool Sees(int start, int end) const { return first < end && start < context; }
@@ -196,7 +196,7 @@ void Attend(const AttentionOp& op, const AttentionTile& tile) {
   const int64_t size = op.shape.head_size;
   Query queries[kQueriesPerTile];
   StartQueries(op, tile, queries);
-  float* part = tile.parts;
+  float* part = tile.partials;
   ForEachChunk(tile, [&](int start, int end) {
     const Chunk chunk{start, end, queries[tile.queries - 1].context};
     WithElement(op.shape.kv_type, [&]<typename Element>(Element) {
@@ -209,8 +209,8 @@ void Attend(const AttentionOp& op, const AttentionTile& tile) {
     });
     for (int q = 0; q < tile.queries; ++q) {
       if (part != nullptr) {
-        std::memcpy(part, &queries[q].chunk, PartFloats(op.shape) * sizeof(float));
-        part += PartFloats(op.shape);
+        std::memcpy(part, &queries[q].chunk, PartialFloats(op.shape) * sizeof(float));
+        part += PartialFloats(op.shape);
       } else if (queries[q].Sees(start, end)) {
         Merge(reinterpret_cast<const float*>(&queries[q].chunk), size, queries[q].merged);
       }
@@ -219,12 +219,12 @@ void Attend(const AttentionOp& op, const AttentionTile& tile) {
   for (int q = 0; part == nullptr && q < tile.queries; ++q) WriteOutput(queries[q], size);
 }
 
-void MergeParts(const AttentionOp& op, const AttentionTile& tile) {
+void MergePartials(const AttentionOp& op, const AttentionTile& tile) {
   Query queries[kQueriesPerTile];
   StartQueries(op, tile, queries);
-  const float* part = tile.parts;
+  const float* part = tile.partials;
   ForEachChunk(tile, [&](int start, int end) {
-    for (int q = 0; q < tile.queries; ++q, part += PartFloats(op.shape)) {
+    for (int q = 0; q < tile.queries; ++q, part += PartialFloats(op.shape)) {
       if (queries[q].Sees(start, end)) Merge(part, op.shape.head_size, queries[q].merged);
     }
   });

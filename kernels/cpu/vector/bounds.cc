@@ -8,9 +8,10 @@ namespace bitsift::cpu::BITSIFT_ISA {
 [[gnu::flatten]] PanelBound BoundPanel(const BoundWork& work, int64_t panel) {
   constexpr int kAhead = 4096;
   const PanelMatrix& matrix = *work.matrix;
-  const std::byte* scales = matrix.bands + panel * matrix.terms.pack_bytes;
+  const std::byte* scales = matrix.scale_packs + panel * matrix.scale_layout.pack_bytes;
   Strip sums{};
-  for (int group = 0; group < matrix.terms.groups; ++group, scales += matrix.terms.group_bytes) {
+  for (int group = 0; group < matrix.scale_layout.groups;
+       ++group, scales += matrix.scale_layout.group_bytes) {
     FetchToL2(scales + kAhead);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {

@@ -6,8 +6,8 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 static_assert(kStrip <= kMostPanelRows);
 
-extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,   BoundPanel, KvPageBytes,
-                                 PrepareHeads, Attend,       MergeParts, AddNormed,  SoftCap,
+extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,      BoundPanel, KvPageBytes,
+                                 PrepareHeads, Attend,       MergePartials, AddNormed,  SoftCap,
                                  Shortlist,    Logprobs,     Sample};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

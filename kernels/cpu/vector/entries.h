@@ -11,7 +11,7 @@ PanelBound BoundPanel(const BoundWork& work, int64_t panel);
 int64_t KvPageBytes(const AttentionShape& shape);
 void PrepareHeads(const AttentionOp& op, int token);
 void Attend(const AttentionOp& op, const AttentionTile& tile);
-void MergeParts(const AttentionOp& op, const AttentionTile& tile);
+void MergePartials(const AttentionOp& op, const AttentionTile& tile);
 void AddNormed(const AddNormedOp& op, int token);
 void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op, int row, float* scratch);

@@ -1,4 +1,4 @@
-// What comes before a product: the norm of its inputs, their input map, and their rounding to int8.
+// What comes before a GEMM: the norm of its inputs, their input map, and their rounding to int8.
 
 #include <algorithm>
 
@@ -66,7 +66,7 @@ float MeanMagnitude(const float* values, int64_t count, float cap) {
   return SumOfLanes(sums[0] + sums[1]) / count;
 }
 
-// Other cores still hold these lines from the last product. Stores would win them back one by one.
+// Other cores still hold these lines from the last GEMM. Stores would win them back one by one.
 [[gnu::always_inline]] inline void FetchForWriting(const InputBlock* blocks, int64_t count) {
   const auto* bytes = reinterpret_cast<const std::byte*>(blocks);
   for (size_t line = 0; line < count * sizeof(InputBlock); line += kCacheLine)

@@ -1,6 +1,6 @@
 // The paged KV cache. A page holds, for each KV head, its keys as [head_size][kPageTokens] and then
-// its values as [kPageTokens][padded head_size]. Both products then run down the lanes. With
-// 8-bit elements, the scales of its keys and of its values follow.
+// its values as [kPageTokens][padded head_size]. Both GEMMs of attention then run down the lanes.
+// With 8-bit elements, the scales of its keys and of its values follow.
 #pragma once
 
 #include "kernels/cpu/vector/math.h"

@@ -1,4 +1,4 @@
-// A tile of a product, and its epilogue: row factors, bias, activation, gate and residual.
+// A tile of a GEMM, and its epilogue: row factors, bias, activation, gate and residual.
 
 #include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/math.h"
@@ -7,30 +7,30 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
-[[gnu::noinline]] void MultiplySplit(const PanelProduct& product, Precision precision,
+[[gnu::noinline]] void MultiplySplit(const PanelGemm& gemm, Precision precision,
                                      const IntegerInputs& inputs) {
   Strip halves[2 * kTokensPerPass];
-  MultiplyIntegers({product.matrix, product.panel, 2 * product.tokens, halves}, precision, inputs);
-  for (int64_t t = 0; t < product.tokens; ++t) {
+  MultiplyIntegers({gemm.matrix, gemm.panel, 2 * gemm.tokens, halves}, precision, inputs);
+  for (int64_t t = 0; t < gemm.tokens; ++t) {
     for (int v = 0; v < kStripVectors; ++v)
-      product.results[t][v] = halves[2 * t][v] + halves[2 * t + 1][v];
+      gemm.results[t][v] = halves[2 * t][v] + halves[2 * t + 1][v];
   }
 }
 
-[[gnu::always_inline]] inline void MultiplyTokens(const PanelProduct& product, Precision precision,
+[[gnu::always_inline]] inline void MultiplyTokens(const PanelGemm& gemm, Precision precision,
                                                   const PreparedInputs& inputs,
                                                   int64_t first_token) {
-  if (product.tokens == 0) return;
-  if (inputs.split)
-    return MultiplySplit(product, precision, inputs.integers.From(0, 2 * first_token));
-  MultiplyIntegers(product, precision, inputs.integers.From(0, first_token));
+  if (gemm.tokens == 0) return;
+  if (inputs.split) return MultiplySplit(gemm, precision, inputs.integers.From(0, 2 * first_token));
+  MultiplyIntegers(gemm, precision, inputs.integers.From(0, first_token));
 }
 
 // One matrix's outputs for the tile, with their row factors and bias.
-void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
+void Project(const LinearWork& work, const LinearTile& tile, Strip* sums) {
   const PanelMatrix& matrix = *work.matrices[tile.matrix];
   const int64_t panel = tile.slice * matrix.panel_count + tile.panel;
-  // They lie apart from the stream, so they are fetched while it is multiplied.
+  // Row factors and biases lie apart from the weights, so they are fetched during the
+  // multiplication.
   const float* row_factors = matrix.row_factors + panel * kStrip;
   __builtin_prefetch(row_factors);
   __builtin_prefetch(row_factors + kStrip - 1);
@@ -42,11 +42,11 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
   const PreparedInputs& inputs = work.inputs[tile.matrix];
   if (MultipliesInIntegers(matrix.codec)) {
     const int coarse = matrix.codec == Codec::kInt4Plus4 ? tile.coarse_tokens : 0;
-    MultiplyTokens({matrix, panel, coarse, products}, Precision::kCoarse, inputs, tile.first_token);
-    MultiplyTokens({matrix, panel, tile.tokens - coarse, products + coarse}, Precision::kFull,
-                   inputs, tile.first_token + coarse);
+    MultiplyTokens({matrix, panel, coarse, sums}, Precision::kCoarse, inputs, tile.first_token);
+    MultiplyTokens({matrix, panel, tile.tokens - coarse, sums + coarse}, Precision::kFull, inputs,
+                   tile.first_token + coarse);
   } else {
-    MultiplyFloats({matrix, panel, tile.tokens, products},
+    MultiplyFloats({matrix, panel, tile.tokens, sums},
                    inputs.floats + tile.first_token * work.blocks * kBlockColumns);
   }
   for (int v = 0; v < kStripVectors; ++v) {
@@ -54,7 +54,7 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
     const Floats factors = Load(row_factors + int64_t{v} * kLanes);
     const Floats offsets =
         bias != nullptr ? LoadUpTo(bias + tile.first_row + row, matrix.rows - row) : Floats{};
-    for (int t = 0; t < tile.tokens; ++t) products[t][v] = MulAdd(products[t][v], factors, offsets);
+    for (int t = 0; t < tile.tokens; ++t) sums[t][v] = MulAdd(sums[t][v], factors, offsets);
   }
 }
 
@@ -63,8 +63,8 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* products) {
 void Multiply(const LinearWork& work, const LinearTile& tile) {
   const LinearOp& op = *work.op;
   const int64_t rows = work.matrices[tile.matrix]->rows;
-  Strip products[kTokensPerPass];
-  Strip gated[kTokensPerPass];
+  Strip sums[kTokensPerPass];
+  Strip ups[kTokensPerPass];
   // Each token's outputs are far from the last one's, where the processor does not look ahead.
   for (int t = 0; t < tile.tokens; ++t) {
     const auto* strip =
@@ -72,20 +72,20 @@ void Multiply(const LinearWork& work, const LinearTile& tile) {
                                            tile.first_row + tile.panel * kStrip);
     for (size_t line = 0; line < sizeof(Strip); line += kCacheLine) FetchToL2(strip + line);
   }
-  Project(work, tile, products);
+  Project(work, tile, sums);
   if (op.gated) {
     LinearTile partner = tile;
     partner.matrix = 1;
     partner.first_row = rows;
-    Project(work, partner, gated);
+    Project(work, partner, ups);
   }
 
   for (int t = 0; t < tile.tokens; ++t) {
     float* output = op.output + (tile.first_token + t) * work.output_width + tile.first_row;
     for (int v = 0; v < kStripVectors; ++v) {
       const int64_t row = tile.panel * kStrip + int64_t{v} * kLanes;
-      Floats values = Activate(op.activation, products[t][v]) * op.scale;
-      if (op.gated) values *= gated[t][v];
+      Floats values = Activate(op.activation, sums[t][v]) * op.scale;
+      if (op.gated) values *= ups[t][v];
       if (op.accumulate) values += LoadUpTo(output + row, rows - row);
       StoreUpTo(values, output + row, rows - row);
     }

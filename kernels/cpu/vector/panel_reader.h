@@ -1,4 +1,4 @@
-// What the two families of product kernels share.
+// What the two families of GEMM kernels share.
 //
 // One token takes each block straight from the stream, and decodes it in registers. More tokens
 // share the decoding: a few blocks at a time go to the L1 cache, and then through a kernel that
@@ -8,21 +8,20 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cpu/vector/term_reader.h"
+#include "kernels/cpu/vector/scale_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
 // A panel, counted through all slices, times a run of tokens.
-struct PanelProduct {
+struct PanelGemm {
   const PanelMatrix& matrix;
   int64_t panel;
   int tokens;
   Strip* results;  // [tokens], before the row factors
 };
 
-void MultiplyIntegers(const PanelProduct& product, Precision precision,
-                      const IntegerInputs& inputs);
-void MultiplyFloats(const PanelProduct& product, const float* inputs);
+void MultiplyIntegers(const PanelGemm& gemm, Precision precision, const IntegerInputs& inputs);
+void MultiplyFloats(const PanelGemm& gemm, const float* inputs);
 
 struct Block {
   const std::byte* codes;
@@ -70,10 +69,9 @@ class Lookahead {
 template <int Bits, int LowerBits = 0>
 class PanelReader {
  public:
-  explicit PanelReader(const PanelProduct& product)
-      : stream_(product.matrix.panels + product.panel * product.matrix.panel_bytes),
-        lower_stream_(product.matrix.lower_panels +
-                      product.panel * product.matrix.lower_panel_bytes) {}
+  explicit PanelReader(const PanelGemm& gemm)
+      : stream_(gemm.matrix.panels + gemm.panel * gemm.matrix.panel_bytes),
+        lower_stream_(gemm.matrix.lower_panels + gemm.panel * gemm.matrix.lower_panel_bytes) {}
 
   // For a caller that multiplies the block by this many tokens. Two measured best when fetching
   // twice as far ahead as one.

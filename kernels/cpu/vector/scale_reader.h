@@ -1,5 +1,5 @@
-// Turns a panel's terms into floats, a few blocks ahead of the kernels. So no kernel knows how
-// scales and shifts are stored.
+// Turns a panel's scales and zero points into floats, a few blocks ahead of the kernels. So no
+// kernel knows how scales and shifts are stored.
 #pragma once
 
 #include "kernels/cpu/vector/simd.h"
@@ -8,7 +8,7 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 // A weight is number * scale + offset, for the number that a kernel makes of its code. The second
 // halves are set only if the matrix has half groups.
-struct BlockTerms {
+struct BlockParams {
   Floats scales[2][kStripVectors];
   Floats offsets[2][kStripVectors];
 };
@@ -21,28 +21,28 @@ struct Numbering {
   float bias = 0;
 };
 
-class TermReader {
+class ScaleReader {
  public:
   // The panel is counted through all slices.
-  TermReader(const PanelMatrix& matrix, int64_t panel, Numbering numbering)
-      : bands_(matrix.terms),
-        stream_(matrix.bands + panel * matrix.terms.pack_bytes),
+  ScaleReader(const PanelMatrix& matrix, int64_t panel, Numbering numbering)
+      : layout_(matrix.scale_layout),
+        stream_(matrix.scale_packs + panel * matrix.scale_layout.pack_bytes),
         numbering_(numbering) {}
 
-  // If not, every offset is zero.
+  // False if every offset is zero.
   bool has_offsets() const {
-    return bands_.format.shift != Shift::kNone || numbering_.bias != numbering_.zero;
+    return layout_.format.shift != Shift::kNone || numbering_.bias != numbering_.zero;
   }
 
-  // Those of the next `count` blocks.
-  void Read(int64_t count, BlockTerms* terms);
+  // Reads the scales and offsets of the next `count` blocks.
+  void Read(int64_t count, BlockParams* params);
 
  private:
   template <ScaleType Type, int Parts>
-  void ReadAs(int64_t count, BlockTerms* terms);
-  void ReadBlockScales(int64_t count, BlockTerms* terms);
+  void ReadAs(int64_t count, BlockParams* params);
+  void ReadBlockScales(int64_t count, BlockParams* params);
 
-  const ScaleLayout& bands_;
+  const ScaleLayout& layout_;
   const std::byte* stream_;
   const std::byte* span_ = nullptr;
   Numbering numbering_;

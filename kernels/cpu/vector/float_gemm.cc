@@ -1,6 +1,6 @@
 // Weights times float inputs. A codec gives a strip of values at a time, divided by kUnit. With
-// scales, each half of a block is summed on its own and then scaled: that saves a product for each
-// weight, and one half need not wait for the other.
+// scales, each half of a block is summed on its own and then scaled: that saves a multiplication
+// for each weight, and one half need not wait for the other.
 
 #include "kernels/cpu/vector/panel_reader.h"
 
@@ -86,7 +86,7 @@ Strip AddScaled(const Strip& sums, const Floats* scales, const Strip& totals) {
 
 // One token's totals after one more block.
 template <typename Codec>
-[[gnu::always_inline]] inline Strip AddBlock(const std::byte* codes, const BlockTerms& terms,
+[[gnu::always_inline]] inline Strip AddBlock(const std::byte* codes, const BlockParams& params,
                                              bool half_groups, const float* inputs, Strip totals) {
   if constexpr (Codec::kScaled) {
     Strip first{};
@@ -96,8 +96,8 @@ template <typename Codec>
       first = MulAddStrip(Codec::Values(codes, column), inputs[column], first);
       second = MulAddStrip(Codec::Values(codes, kHalf + column), inputs[kHalf + column], second);
     }
-    return AddScaled(second, terms.scales[half_groups ? 1 : 0],
-                     AddScaled(first, terms.scales[0], totals));
+    return AddScaled(second, params.scales[half_groups ? 1 : 0],
+                     AddScaled(first, params.scales[0], totals));
   }
 #pragma GCC unroll kDecodeUnroll
   for (int column = 0; column < kBlockColumns; ++column)
@@ -107,7 +107,7 @@ template <typename Codec>
 
 struct Decoded {
   Strip values[kHeldColumns];
-  BlockTerms terms[kHeldBlocks];
+  BlockParams params[kHeldBlocks];
   int64_t columns;
   bool half_groups;
 };
@@ -128,7 +128,7 @@ template <int Tokens, bool Scaled>
         sums[t] = MulAddStrip(decoded.values[column], inputs[t * stride + column], sums[t]);
     }
     const Floats* scales =
-        decoded.terms[first / kBlockColumns].scales[decoded.half_groups ? first / kHalf % 2 : 0];
+        decoded.params[first / kBlockColumns].scales[decoded.half_groups ? first / kHalf % 2 : 0];
 #pragma GCC unroll 8
     for (int t = 0; t < Tokens; ++t)
       results[t] = Scaled ? AddScaled(sums[t], scales, results[t]) : sums[t];
@@ -136,29 +136,29 @@ template <int Tokens, bool Scaled>
 }
 
 template <typename Codec>
-[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const float* inputs) {
-  const int64_t columns = product.matrix.blocks * kBlockColumns;
-  typename Codec::Reader reader(product);
-  TermReader term_reader(product.matrix, product.panel, {.step = Codec::kUnit});
-  for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
+[[gnu::flatten]] void MultiplyAs(const PanelGemm& gemm, const float* inputs) {
+  const int64_t columns = gemm.matrix.blocks * kBlockColumns;
+  typename Codec::Reader reader(gemm);
+  ScaleReader scale_reader(gemm.matrix, gemm.panel, {.step = Codec::kUnit});
+  for (int t = 0; t < gemm.tokens; ++t) gemm.results[t] = {};
 
   Decoded decoded;
-  decoded.half_groups = product.matrix.terms.half_groups();
+  decoded.half_groups = gemm.matrix.scale_layout.half_groups();
   for (int64_t first = 0; first < columns; first += kHeldColumns) {
     const int64_t blocks = std::min(kHeldColumns, columns - first) / kBlockColumns;
-    if constexpr (Codec::kScaled) term_reader.Read(blocks, decoded.terms);
-    if (product.tokens == 1) {
-      Strip totals = product.results[0];
+    if constexpr (Codec::kScaled) scale_reader.Read(blocks, decoded.params);
+    if (gemm.tokens == 1) {
+      Strip totals = gemm.results[0];
       for (int64_t i = 0; i < blocks; ++i) {
-        totals = AddBlock<Codec>(reader.Next().codes, decoded.terms[i], decoded.half_groups,
+        totals = AddBlock<Codec>(reader.Next().codes, decoded.params[i], decoded.half_groups,
                                  inputs + first + i * kBlockColumns, totals);
       }
-      product.results[0] = totals;
+      gemm.results[0] = totals;
       continue;
     }
     constexpr int kHeldBytes = kHeldBlocks * Codec::Reader::kBlockBytes;
     Lookahead lookahead(reader.position() + blocks * Codec::Reader::kBlockBytes, kHeldBytes,
-                        (product.tokens + kFloatTileTokens - 1) / kFloatTileTokens);
+                        (gemm.tokens + kFloatTileTokens - 1) / kFloatTileTokens);
     decoded.columns = blocks * kBlockColumns;
     for (int64_t i = 0; i < decoded.columns; i += kBlockColumns) {
       const std::byte* codes = reader.NextUnfetched().codes;
@@ -166,11 +166,11 @@ template <typename Codec>
       for (int column = 0; column < kBlockColumns; ++column)
         decoded.values[i + column] = Codec::Values(codes, column);
     }
-    for (int done = 0; done < product.tokens; done += kFloatTileTokens) {
+    for (int done = 0; done < gemm.tokens; done += kFloatTileTokens) {
       lookahead.Step();
-      WithConstant<kFloatTileTokens>(product.tokens - done, [&]<int Tokens> {
+      WithConstant<kFloatTileTokens>(gemm.tokens - done, [&]<int Tokens> {
         AddDecoded<Tokens, Codec::kScaled>(decoded, inputs + done * columns + first, columns,
-                                           product.results + done);
+                                           gemm.results + done);
       });
     }
   }
@@ -192,8 +192,8 @@ auto ChooseKernel(Codec codec) {
 
 }  // namespace
 
-void MultiplyFloats(const PanelProduct& product, const float* inputs) {
-  ChooseKernel(product.matrix.codec)(product, inputs);
+void MultiplyFloats(const PanelGemm& gemm, const float* inputs) {
+  ChooseKernel(gemm.matrix.codec)(gemm, inputs);
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -1,4 +1,4 @@
-#include "kernels/cpu/vector/term_reader.h"
+#include "kernels/cpu/vector/scale_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
@@ -29,12 +29,12 @@ template <ScaleType Type>
 }  // namespace
 
 template <ScaleType Type, int Parts>
-[[gnu::flatten]] void TermReader::ReadAs(int64_t count, BlockTerms* terms) {
+[[gnu::flatten]] void ScaleReader::ReadAs(int64_t count, BlockParams* params) {
   // Copies, which the stores below cannot alias.
   const auto [step, zero, bias] = numbering_;
-  const Shift shift = bands_.format.shift;
-  const int64_t group_size = bands_.format.group_size;
-  const int group_bytes = bands_.group_bytes;
+  const Shift shift = layout_.format.shift;
+  const int64_t group_size = layout_.format.group_size;
+  const int group_bytes = layout_.group_bytes;
   const std::byte* stream = stream_;
   int64_t column = column_;
   int64_t group_end = group_end_;
@@ -45,7 +45,7 @@ template <ScaleType Type, int Parts>
     if (column == group_end) {
       if (Type == ScaleType::kTwoLevel && column % kSpanColumns == 0) {
         span_ = stream;
-        stream += bands_.span_bytes;
+        stream += layout_.span_bytes;
         FetchToL2(span_ + kAhead);
         FetchToL2(span_ + kAhead + kCacheLine);
       }
@@ -70,8 +70,8 @@ template <ScaleType Type, int Parts>
     }
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
-      terms[i / Parts].scales[i % Parts][v] = scales[v];
-      terms[i / Parts].offsets[i % Parts][v] = offsets[v];
+      params[i / Parts].scales[i % Parts][v] = scales[v];
+      params[i / Parts].offsets[i % Parts][v] = offsets[v];
     }
   }
   stream_ = stream;
@@ -82,7 +82,7 @@ template <ScaleType Type, int Parts>
 }
 
 // The default formats have an f16 scale for each block and no shift, which needs no branch.
-void TermReader::ReadBlockScales(int64_t count, BlockTerms* terms) {
+void ScaleReader::ReadBlockScales(int64_t count, BlockParams* params) {
   const float step = numbering_.step;
   const float offset = numbering_.bias - numbering_.zero;
   const std::byte* stream = stream_;
@@ -91,23 +91,23 @@ void TermReader::ReadBlockScales(int64_t count, BlockTerms* terms) {
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
       const Floats scales = LoadNumbers<ScaleType::kF16>(stream, nullptr, v) * step;
-      terms[i].scales[0][v] = scales;
-      terms[i].offsets[0][v] = scales * offset;
+      params[i].scales[0][v] = scales;
+      params[i].offsets[0][v] = scales * offset;
     }
   }
   stream_ = stream;
 }
 
-[[gnu::flatten]] void TermReader::Read(int64_t count, BlockTerms* terms) {
-  const QuantFormat& format = bands_.format;
+[[gnu::flatten]] void ScaleReader::Read(int64_t count, BlockParams* params) {
+  const QuantFormat& format = layout_.format;
   if (format.scale_type == ScaleType::kF16 && format.shift == Shift::kNone &&
       format.group_size == kBlockColumns)
-    return ReadBlockScales(count, terms);
+    return ReadBlockScales(count, params);
   const auto read = [&]<ScaleType Type> {
-    if (bands_.half_groups()) return ReadAs<Type, 2>(count, terms);
-    ReadAs<Type, 1>(count, terms);
+    if (layout_.half_groups()) return ReadAs<Type, 2>(count, params);
+    ReadAs<Type, 1>(count, params);
   };
-  switch (bands_.format.scale_type) {
+  switch (layout_.format.scale_type) {
     case ScaleType::kF16: return read.operator()<ScaleType::kF16>();
     case ScaleType::kBf16: return read.operator()<ScaleType::kBf16>();
     case ScaleType::kF32: return read.operator()<ScaleType::kF32>();

@@ -69,17 +69,17 @@ struct DecodedBlock {
   Ints quads[kQuads][kStripVectors];
 };
 
-// Up to kRunBlocks neighbouring blocks of a product.
+// Up to kRunBlocks neighbouring blocks of a GEMM.
 struct Run {
   int64_t blocks;
-  const BlockTerms* terms;
+  const BlockParams* params;
   bool has_offsets;
   const InputBlock* inputs;  // [tokens][kRunBlocks]
 };
 
-// Adds the products of one of a block's `Parts`, each of which has its own terms.
+// Adds the products of one of a block's `Parts`, each of which has its own scale.
 template <typename Dot, int Tokens, int Parts>
-[[gnu::always_inline]] inline void AddPart(const auto& block, int part, const BlockTerms& terms,
+[[gnu::always_inline]] inline void AddPart(const auto& block, int part, const BlockParams& params,
                                            bool has_offsets, const InputBlock* inputs,
                                            Floats (&totals)[Tokens][kStripVectors]) {
   const auto of_part = [part](auto whole, auto half) {
@@ -111,7 +111,7 @@ template <typename Dot, int Tokens, int Parts>
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
       const Floats products = __builtin_convertvector(Dot::Widen(sums[t][v]), Floats);
-      totals[t][v] = MulAdd(products, terms.scales[part][v] * scale, totals[t][v]);
+      totals[t][v] = MulAdd(products, params.scales[part][v] * scale, totals[t][v]);
     }
   }
   if (Dot::kRemovedBias != 0 && !has_offsets) return;
@@ -121,7 +121,7 @@ template <typename Dot, int Tokens, int Parts>
     const Floats sum = of_part(input.scaled_sum, input.scaled_half_sum);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v)
-      totals[t][v] = MulAdd(terms.offsets[part][v], sum, totals[t][v]);
+      totals[t][v] = MulAdd(params.offsets[part][v], sum, totals[t][v]);
   }
 }
 
@@ -138,7 +138,7 @@ template <typename Dot, int Tokens, int Parts>
     const auto& block = next();
 #pragma GCC unroll 2
     for (int part = 0; part < Parts; ++part)
-      AddPart<Dot, Tokens, Parts>(block, part, run.terms[i], run.has_offsets, run.inputs + i,
+      AddPart<Dot, Tokens, Parts>(block, part, run.params[i], run.has_offsets, run.inputs + i,
                                   totals);
   }
 #pragma GCC unroll 8
@@ -164,7 +164,7 @@ template <typename Dot, int Parts>
   for (uint32_t rest = *token.outlier_blocks; rest != 0; rest &= rest - 1) {
     const int i = __builtin_ctz(rest);
     AddBlocks<Dot, 1, Parts>([&]() -> decltype(auto) { return block_at(i); },
-                             {1, run.terms + i, run.has_offsets, token.remainders + i}, results);
+                             {1, run.params + i, run.has_offsets, token.remainders + i}, results);
   }
 }
 
@@ -178,36 +178,37 @@ template <typename Dot, int Parts>
 }
 
 template <typename Codec, int Parts>
-[[gnu::flatten]] void MultiplyAs(const PanelProduct& product, const IntegerInputs& all_inputs) {
+[[gnu::flatten]] void MultiplyAs(const PanelGemm& gemm, const IntegerInputs& all_inputs) {
   using CodecDot = Dot<Codec::kBits>;
   using Reader = typename Codec::Reader;
-  const int64_t blocks = product.matrix.blocks;
-  Reader reader(product);
-  TermReader term_reader(product.matrix, product.panel,
-                         {Codec::kStep, Codec::kZero, CodecDot::kRemovedBias});
+  const int64_t blocks = gemm.matrix.blocks;
+  Reader reader(gemm);
+  ScaleReader scale_reader(gemm.matrix, gemm.panel,
+                           {Codec::kStep, Codec::kZero, CodecDot::kRemovedBias});
   const auto next = [&reader] { return PackedBlock<Codec>{reader.Next()}; };
-  for (int t = 0; t < product.tokens; ++t) product.results[t] = {};
-  const int tiles = (product.tokens + kIntegerTileTokens - 1) / kIntegerTileTokens;
+  for (int t = 0; t < gemm.tokens; ++t) gemm.results[t] = {};
+  const int tiles = (gemm.tokens + kIntegerTileTokens - 1) / kIntegerTileTokens;
 
-  BlockTerms terms[kRunBlocks];
+  BlockParams params[kRunBlocks];
   DecodedBlock storage[kRunBlocks];
   for (int64_t first = 0; first < blocks; first += kRunBlocks) {
     const IntegerInputs inputs = all_inputs.From(first / kRunBlocks, 0);
-    Run run{std::min(kRunBlocks, blocks - first), terms, term_reader.has_offsets(), inputs.blocks};
-    term_reader.Read(run.blocks, terms);
-    if (product.tokens == 1) {
-      AddBlocks<CodecDot, 1, Parts>(next, run, product.results);
+    Run run{std::min(kRunBlocks, blocks - first), params, scale_reader.has_offsets(),
+            inputs.blocks};
+    scale_reader.Read(run.blocks, params);
+    if (gemm.tokens == 1) {
+      AddBlocks<CodecDot, 1, Parts>(next, run, gemm.results);
       const auto block_at = [&](int i) {
         return PackedBlock<Codec>{reader.Earlier(run.blocks - i)};
       };
-      AddRemainders<CodecDot, Parts>(block_at, run, inputs, product.results);
+      AddRemainders<CodecDot, Parts>(block_at, run, inputs, gemm.results);
       continue;
     }
     // One token in 16 bits, which waits for memory as one in 8 bits does.
-    if (Codec::kBits == 8 && product.tokens == 2 &&
+    if (Codec::kBits == 8 && gemm.tokens == 2 &&
         (inputs.outlier_blocks[0] | inputs.outlier_blocks[1]) == 0) {
       const auto next_for_two = [&reader] { return PackedBlock<Codec>{reader.template Next<2>()}; };
-      AddBlocks<CodecDot, 2, Parts>(next_for_two, run, product.results);
+      AddBlocks<CodecDot, 2, Parts>(next_for_two, run, gemm.results);
       continue;
     }
     Lookahead lookahead(reader.position() + kRunBlocks * Reader::kBlockBytes, Reader::kBlockBytes,
@@ -223,19 +224,19 @@ template <typename Codec, int Parts>
           storage[i].quads[j / 2][j % 2] = block.Quad(j % 2, j / 2);
       }
     }
-    for (int done = 0; done < product.tokens; done += kIntegerTileTokens) {
+    for (int done = 0; done < gemm.tokens; done += kIntegerTileTokens) {
       run.inputs = inputs.blocks + done * kRunBlocks;
-      WithConstant<kIntegerTileTokens>(product.tokens - done, [&]<int Tokens> {
-        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, lookahead, product.results + done);
+      WithConstant<kIntegerTileTokens>(gemm.tokens - done, [&]<int Tokens> {
+        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, lookahead, gemm.results + done);
       });
     }
-    AddDecodedRemainders<CodecDot, Parts>(decoded, run, inputs, product.tokens, product.results);
+    AddDecodedRemainders<CodecDot, Parts>(decoded, run, inputs, gemm.tokens, gemm.results);
   }
 }
 
 template <typename Codec>
 auto KernelOf(const PanelMatrix& matrix) {
-  return matrix.terms.half_groups() ? &MultiplyAs<Codec, 2> : &MultiplyAs<Codec, 1>;
+  return matrix.scale_layout.half_groups() ? &MultiplyAs<Codec, 2> : &MultiplyAs<Codec, 1>;
 }
 
 auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
@@ -256,9 +257,8 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
 
 }  // namespace
 
-void MultiplyIntegers(const PanelProduct& product, Precision precision,
-                      const IntegerInputs& inputs) {
-  ChooseKernel(product.matrix, precision)(product, inputs);
+void MultiplyIntegers(const PanelGemm& gemm, Precision precision, const IntegerInputs& inputs) {
+  ChooseKernel(gemm.matrix, precision)(gemm, inputs);
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA
