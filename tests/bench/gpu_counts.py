@@ -61,7 +61,7 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
         moved = kernel["distinct_bytes_read"] + kernel["distinct_bytes_written"]
         # ptxsim leaves out what the bulk copies write to shared memory and wgmma reads: with blocks
         # of 128 rows, one wavefront and two for each 16,384 operations.
-        unseen = 3 * kernel["matrix_flops"] / 16384 if "HopperLinear" in name else 0
+        unseen = 3 * kernel["matrix_flops"] / 16384 if "HopperGemm" in name else 0
         total.update(
             kernel
             | {
@@ -76,7 +76,7 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
 
 
 def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[Figure]:
-    total = count(program, f"{matrix}_{form}_{tokens}x", "Linear|PrepareOperands")
+    total = count(program, f"{matrix}_{form}_{tokens}x", "Gemm|PrepareOperands")
     figures = [Figure("local bytes", total["local_bytes"], 0)]
     rows, columns, floats = MATRICES[matrix]
     bits, group = FORMATS[form]
@@ -100,7 +100,7 @@ def all_figures(program: str, matrices: list[str]) -> Iterator[tuple[str, list[F
         for matrix in matrices:
             for form in FORMATS:
                 yield f"{matrix} {form} x {tokens}", product_figures(program, matrix, form, tokens)
-    total = count(program, "decode_8192", "Attention|KvWrite|MergeParts")
+    total = count(program, "decode_8192", "Attention|KvWrite|MergeSplitKv")
     cache_bytes = 8192 * 2 * 8 * 128 * 2
     # A block with work leaves the sums of four queries. The output and the new token take the rest.
     working = (total["distinct_bytes_written"] - (64 << 10)) // (4 * (128 + 2) * 4)

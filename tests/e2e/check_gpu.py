@@ -41,8 +41,8 @@ def ask(device, env=None):
 def check_paths(profile, log):
     kernels = [json.loads(line) for line in profile.read_text().splitlines()]
     # A slice is finished once cuBLASLt has multiplied it.
-    larger = ["HopperLinear"] if "sm_90" in log else ["WideLinear", "FinishSlice"]
-    for name in ["NarrowLinear", "DecodeAttention", *larger]:
+    larger = ["HopperGemm"] if "sm_90" in log else ["TiledGemm", "CublasEpilogue"]
+    for name in ["SmallBatchGemm", "DecodeAttention", *larger]:
         launches = sum(kernel["launches"] for kernel in kernels if name in kernel["kernel"])
         print(f"{launches} launches of {name}")
         assert launches > 0

@@ -35,9 +35,9 @@ void LaunchAttention(const Queue& queue, const Scratch& scratch, const Attention
   const bool f16 = op.shape.kv_type != KvType::kF32;
   const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
   const int seen = op.batch.longest_context - op.FirstSeenFrom(op.batch.longest_context - 1);
-  ContextParts parts{.values = scratch[kPartValues].data(),
-                     .weights = scratch[kPartWeights].data(),
-                     .arrivals = scratch[kPartArrivals].data()};
+  SplitKv parts{.values = scratch[kPartValues].data(),
+                .weights = scratch[kPartWeights].data(),
+                .arrivals = scratch[kPartArrivals].data()};
   const auto cut_into = [&](int64_t wanted) {
     parts.count = std::max<int64_t>(
         std::min({wanted, MostParts(seen), PartCapacity(queue, op) / queries}), 1);
@@ -57,7 +57,7 @@ void LaunchAttention(const Queue& queue, const Scratch& scratch, const Attention
 
   LaunchKvWrite(queue, op);
   (f16 ? LaunchF16Attention : LaunchF32Attention)(queue, op, parts);
-  if (parts.count > 1) LaunchMergeParts(queue, op, parts);
+  if (parts.count > 1) LaunchMergeSplitKv(queue, op, parts);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ namespace bitsift::gpu {
 
 // The f16 kernel multiplies this many elements of a head at a time.
 inline constexpr int kHeadUnit = 32;
-// Its warps each take this many queries, the height of a tensor-core operand.
+// Each warp of the f16 kernel takes this many queries, the height of a tensor-core operand.
 inline constexpr int kWarpQueries = 16;
 
 // The size of a head in the cache. For the tensor cores it is padded with zeros to a size that has
@@ -31,14 +31,15 @@ constexpr int64_t CachedPageBytes(const AttentionShape& shape) {
   return int64_t{shape.kv_heads} * CachedHeadBytes(shape.kv_type, CachedHeadSize(shape));
 }
 
-// Where there are too few queries to fill the device, each one's context is cut into parts that
-// different warps take. A part leaves its softmax unfinished, for the merge.
-struct ContextParts {
+// Split-KV (flash-decoding). Where there are too few queries to fill the device, each query's
+// context is cut into parts that different warps take. A part leaves its softmax unfinished, for
+// the merge.
+struct SplitKv {
   int count = 1;  // with 1, the kernel writes the output itself
-  // Whether part i has every count-th page from page i, and not a run of them. That does not depend
-  // on where a batch's queries end.
+  // Whether part i has every count-th page from page i, and not a run of pages. That gives batch
+  // invariance, as it does not depend on where a batch's queries end.
   bool interleaved = false;
-  // For decoding: how many fill the device. Only a long context is cut into more.
+  // For decoding: how many parts fill the device. Only a long context is cut into more.
   int filling = 1;
   // [tokens * heads][count][head_size]: the sum of the values, each times e^(score - peak).
   float* values = nullptr;
@@ -48,9 +49,9 @@ struct ContextParts {
   unsigned* arrivals = nullptr;  // [sequences][KV heads], zero between launches
 };
 
-// This one kernel is the whole operation, where it fits.
+// The decode kernel is the whole operation, KV write and merge included, where it fits.
 bool FitsDecodeAttention(const AttentionOp& op);
-void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
 
 // Norms and rotates queries in place, and keys on their way to the cache with the values.
 void LaunchKvWrite(const Queue& queue, const AttentionOp& op);
@@ -58,8 +59,8 @@ void LaunchKvWrite(const Queue& queue, const AttentionOp& op);
 // The warps that each part of the contexts takes.
 int64_t F16AttentionWarps(const AttentionOp& op);
 
-void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
-void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
-void LaunchMergeParts(const Queue& queue, const AttentionOp& op, const ContextParts& parts);
+void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
+void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
+void LaunchMergeSplitKv(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
 
 }  // namespace bitsift::gpu

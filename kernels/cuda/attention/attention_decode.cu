@@ -1,6 +1,6 @@
 // All of attention in one kernel, for a batch in which each sequence has one token.
 //
-// The grid is [parts of a context][KV heads][sequences]. A block prepares the queries that share
+// The grid is [split-KV parts][KV heads][sequences]. A block prepares the queries that share
 // its KV head, and its warps share out its pages, so each page is read once. The last block of a
 // head to finish merges the parts. Only the kernel looks at the contexts' lengths, so a graph can
 // repeat it.
@@ -16,18 +16,18 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-// A block with fewer would write nearly as much as it reads.
+// A block with fewer pages would write nearly as much as it reads.
 constexpr int kLeastBlockPages = 2 * kWarps;
-// One with more would still be at work when the rest of a batch is done.
+// A block with more pages would still be at work when the rest of a batch is done.
 constexpr int kMostBlockPages = 64;
-// It keeps the rows of different queries in different banks.
+// Padding keeps the rows of different queries in different banks.
 constexpr int kRowPadding = 8;
 
 int SharedBytes(const AttentionShape& shape) {
   return kWarps * (shape.heads / shape.kv_heads) * (shape.head_size + kRowPadding) * sizeof(float);
 }
 
-// Four elements of a softmax that is not finished, as ContextParts has them.
+// Four elements of a softmax that is not finished, as SplitKv has them.
 struct Partial {
   float2 weights;
   float4 values;
@@ -54,7 +54,7 @@ __device__ Partial Merge(int count, Weights weights_of, Values values_of) {
 }
 
 // Merges the warps' results, and then those of the `blocks` that share the context.
-__device__ void Finish(const AttentionOp& op, const ContextParts& parts, int blocks,
+__device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
                        const float2 (&weights)[kWarps][kWarpQueries], const float* values) {
   const AttentionShape& shape = op.shape;
   const int group = shape.heads / shape.kv_heads;
@@ -95,7 +95,7 @@ __device__ void Finish(const AttentionOp& op, const ContextParts& parts, int blo
 
 template <int Units, typename Element>
 __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constant__ AttentionOp op,
-                                                            ContextParts parts) {
+                                                            SplitKv parts) {
   extern __shared__ float4 warp_values[];
   __shared__ float2 warp_weights[kWarps][kWarpQueries];
   __shared__ uint4 shared_queries[kWarpQueries][4 * Units];
@@ -108,6 +108,9 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
   const int position = op.batch.positions[token];
   const int first_page = op.FirstSeenFrom(position) / kPageTokens;
   const int pages = position / kPageTokens + 1 - first_page;
+  // Enough blocks to fill the device, while each keeps kLeastBlockPages, and more than that if a
+  // block would pass kMostBlockPages. The grid is sized for the longest context, so other blocks
+  // leave.
   const int wanted = max(min(parts.filling, (pages + kLeastBlockPages - 1) / kLeastBlockPages),
                          (pages + kMostBlockPages - 1) / kMostBlockPages);
   const int blocks = min(gridDim.x, wanted);
@@ -163,7 +166,7 @@ bool FitsDecodeAttention(const AttentionOp& op) {
          SharedBytes(op.shape) <= kMostSharedBytes;
 }
 
-void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
   const Grid grid{dim3(parts.count, op.shape.kv_heads, op.batch.sequences), dim3(kWarpSize, kWarps),
                   static_cast<size_t>(SharedBytes(op.shape))};
   WithPageType(op.shape, [&]<int Units, typename Element> {

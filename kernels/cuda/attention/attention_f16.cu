@@ -48,7 +48,7 @@ __device__ void LoadQuery(const AttentionOp& op, const Query& query, uint4 (&oct
 // a prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
 template <int Units, typename Element>
 __global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
-    const __grid_constant__ AttentionOp op, ContextParts parts, int tiles) {
+    const __grid_constant__ AttentionOp op, SplitKv parts, int tiles) {
   const Batch& batch = op.batch;
   const int warp = blockIdx.x * kWarps + threadIdx.y;
   const int tile = tiles - 1 - warp % tiles;
@@ -104,7 +104,7 @@ int64_t F16AttentionWarps(const AttentionOp& op) {
   return int64_t{TileCount(op)} * op.shape.kv_heads;
 }
 
-void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
+void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
   const int blocks = CeilDiv(F16AttentionWarps(op) * parts.count, kWarps);
   WithPageType(op.shape, [&]<int Units, typename Element> {
     F16Attention<Units, Element>

@@ -29,7 +29,7 @@ __device__ float4 Plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z +
 
 // A warp takes a part of one query's context, 32 positions at a time: each lane scores a key, and
 // then sums its own elements of all 32 values. Neighbouring heads find their page in the L1 cache.
-__global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextParts parts) {
+__global__ void F32Attention(const __grid_constant__ AttentionOp op, SplitKv parts) {
   const AttentionShape& shape = op.shape;
   const int lane = threadIdx.x;
   const int token = blockIdx.x;
@@ -86,7 +86,7 @@ __global__ void F32Attention(const __grid_constant__ AttentionOp op, ContextPart
 
 }  // namespace
 
-void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
+void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
   const dim3 grid(op.batch.tokens, CeilDiv(op.shape.heads, kF32Warps), parts.count);
   F32Attention<<<grid, dim3(kWarpSize, kF32Warps), 0, queue.stream>>>(op, parts);
 }

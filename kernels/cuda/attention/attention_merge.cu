@@ -1,4 +1,4 @@
-// The last step of attention over contexts that were cut into parts.
+// The last step of split-KV: merges the partial results of each query's context.
 
 #include <cmath>
 
@@ -10,7 +10,7 @@ namespace {
 
 // A warp takes 32 elements of a query. Some part holds its own position, so the peak is finite,
 // and an empty part gets the weight e^-infinity = 0.
-__global__ void MergeParts(ContextParts parts, int head_size, float* output) {
+__global__ void MergeSplitKv(SplitKv parts, int head_size, float* output) {
   const int64_t query = blockIdx.x;
   const float2* weights = parts.weights + query * parts.count;
   float peak = -INFINITY;
@@ -36,9 +36,9 @@ __global__ void MergeParts(ContextParts parts, int head_size, float* output) {
 
 }  // namespace
 
-void LaunchMergeParts(const Queue& queue, const AttentionOp& op, const ContextParts& parts) {
+void LaunchMergeSplitKv(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
   const dim3 grid(op.batch.tokens * op.shape.heads, CeilDiv(op.shape.head_size, kWarpSize));
-  MergeParts<<<grid, kWarpSize, 0, queue.stream>>>(parts, op.shape.head_size, op.output);
+  MergeSplitKv<<<grid, kWarpSize, 0, queue.stream>>>(parts, op.shape.head_size, op.output);
 }
 
 }  // namespace bitsift::gpu

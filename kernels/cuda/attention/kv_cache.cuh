@@ -63,7 +63,7 @@ struct QueryResult {
 };
 
 // Also records the part's weights, if `leader`. `query` counts heads, then tokens.
-__device__ inline QueryResult BeginResult(const AttentionOp& op, const ContextParts& parts,
+__device__ inline QueryResult BeginResult(const AttentionOp& op, const SplitKv& parts,
                                           int64_t query, int part, float2 peak_and_total,
                                           bool leader) {
   if (parts.count == 1) return {op.output + query * op.shape.head_size, 1 / peak_and_total.y};

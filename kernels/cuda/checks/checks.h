@@ -10,31 +10,32 @@
 namespace bitsift::gpu {
 
 // The back end under test, which must run the operations that it is given unchecked.
-struct Subject {
+struct DeviceUnderTest {
   Backend& backend;
   const Queue& queue;
   bool has_cublas = false;
 };
 
 // Operations of one kind, in the sense of GpuChecks, have the same text. It names them in errors.
-std::string KindOf(const Subject& subject, const LinearOp& op);
-std::string KindOf(const Subject& subject, const ChosenRowsOp& op);
-std::string KindOf(const Subject& subject, const RescoreOp& op);
-std::string KindOf(const Subject& subject, const ExpertsOp& op);
-std::string KindOf(const Subject& subject, const AttentionOp& op);
-std::string KindOf(const Subject& subject, const RouteOp& op);
-std::string KindOf(const Subject& subject, const AddNormedOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const ChosenRowsOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const RescoreOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const AttentionOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const RouteOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const AddNormedOp& op);
 
-absl::Status RunChecked(const Subject& subject, const LinearOp& op);
-absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op);
-absl::Status RunChecked(const Subject& subject, const RescoreOp& op);
-absl::Status RunChecked(const Subject& subject, const ExpertsOp& op);
-absl::Status RunChecked(const Subject& subject, const AttentionOp& op);
-absl::Status RunChecked(const Subject& subject, const RouteOp& op);
-absl::Status RunChecked(const Subject& subject, const AddNormedOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const LinearOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const ChosenRowsOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const RescoreOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const ExpertsOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const RouteOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const AddNormedOp& op);
 
 template <typename T>
-concept HasCheck = requires(const Subject& subject, const T& op) { RunChecked(subject, op); };
+concept HasCheck =
+    requires(const DeviceUnderTest& subject, const T& op) { RunChecked(subject, op); };
 
 // For an operation that has a check. With no tokens there is nothing to check.
 int TokensIn(const HasCheck auto& op) {
@@ -48,6 +49,7 @@ int TokensIn(const HasCheck auto& op) {
 }
 
 // Compares the plain kernel, on the last slice of `packed`, with the host's own decoding of it.
-absl::Status CheckPacking(const Subject& subject, const Weights& packed, const QuantMatrix& last);
+absl::Status CheckPacking(const DeviceUnderTest& subject, const Weights& packed,
+                          const QuantMatrix& last);
 
 }  // namespace bitsift::gpu

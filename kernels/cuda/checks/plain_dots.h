@@ -1,8 +1,8 @@
-// Single outputs of a product in float32, with none of the machinery of the fast kernels: no shared
+// Single outputs of a GEMM in float32, with none of the machinery of the fast kernels: no shared
 // memory, asynchronous copies, tensor cores or split-K.
 #pragma once
 
-#include "kernels/cuda/linear/product.h"
+#include "kernels/cuda/linear/gemm.h"
 
 namespace bitsift::gpu {
 

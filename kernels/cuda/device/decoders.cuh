@@ -4,9 +4,9 @@
 //   kBits                  the bits of a code that it reads: a lane's words of a tile
 //   kStoredBits            those that a tile holds
 //   kScaled                whether the codec has scales
-//   kCommon                whether it is worth the build time of a second, faster narrow kernel
-//   Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its words
-//   Decode(words, octet)   the values of an octet as operands, in the order of its columns
+//   kCommon                whether it is worth the build time of a second, faster small-batch
+//   kernel Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its
+//   words Decode(words, octet)   the values of an octet as operands, in the order of its columns
 //   Exact(words, code)     one value as a float, where an operand cannot hold it
 #pragma once
 

@@ -1,7 +1,7 @@
 // Finding and decoding the tiles of a PackedMatrix.
 #pragma once
 
-#include "kernels/cuda/device/terms.cuh"
+#include "kernels/cuda/device/quant_params.cuh"
 
 namespace bitsift::gpu {
 
@@ -82,9 +82,9 @@ __device__ void VisitRowOctets(const PackedMatrix& matrix, int row, int tile, in
       }
     }
     if constexpr (Decoder::kScaled) {
-      const TermPair terms = LaneTerms<Decoder>(matrix, strip, tile * kTileUnits + unit, lane);
+      const ParamPair params = LaneParams<Decoder>(matrix, strip, tile * kTileUnits + unit, lane);
 #pragma unroll
-      for (float& weight : weights) weight = terms.Apply(weight, lower);
+      for (float& weight : weights) weight = params.Apply(weight, lower);
     }
 #pragma unroll
     for (float& weight : weights) weight = __fmul_rn(weight, factor);

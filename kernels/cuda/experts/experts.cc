@@ -8,18 +8,18 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr ScratchArray<int32_t> kVisitTokens{{"the experts' tokens"}};
-constexpr ScratchArray<int32_t> kVisitPlaces{{"the routes' pairs"}};
+constexpr ScratchArray<int32_t> kPairTokens{{"the experts' tokens"}};
+constexpr ScratchArray<int32_t> kRoutePairs{{"the routes' pairs"}};
 constexpr ScratchArray<Pass> kPassList{{"the experts' passes"}};
-constexpr ScratchArray<float> kHidden{{"the experts' hidden values"}};  // [visits][gate rows]
-constexpr ScratchArray<float> kOutputs{{"the experts' outputs"}};       // [visits][down rows]
+constexpr ScratchArray<float> kHidden{{"the experts' hidden values"}};  // [pairs][gate rows]
+constexpr ScratchArray<float> kOutputs{{"the experts' outputs"}};       // [pairs][down rows]
 
-// Up to this many tokens, all the visits of an expert are one pass, which reads it once.
-constexpr int kSmallBatch = 16;
+// Up to this many tokens, all the pairs of an expert are one pass, which reads it once.
+constexpr int kOnePassTokens = 16;
 
 // Each expert that is visited ends with one pass that is not full.
-int MostPasses(int64_t visits, int experts, int pass_tokens) {
-  return std::min<int64_t>(visits, experts + visits / pass_tokens);
+int MostPasses(int64_t pairs, int experts, int pass_tokens) {
+  return std::min<int64_t>(pairs, experts + pairs / pass_tokens);
 }
 
 std::array<const Weights*, kExpertStacks> StacksOf(const ExpertWeights& weights) {
@@ -30,24 +30,24 @@ void RunOnePrecision(const Device& device, const ExpertsOp& op, Precision precis
   const Scratch& scratch = device.scratch;
   const ExpertLayer layer = device.cached_experts->LayerOf(op.weights);
   const int count = op.tokens * op.routes.choices;
-  Visits visits{scratch[kVisitTokens].data(), scratch[kVisitPlaces].data(),
-                scratch[kPassList].data()};
-  visits.pass_tokens = PassTokens(device.queue, op.tokens, op.routes.choices, layer.experts());
-  visits.most_passes = MostPasses(count, layer.experts(), visits.pass_tokens);
-  LaunchGroupVisits(device.queue, op, layer, visits);
+  TokenExpertPairs pairs{scratch[kPairTokens].data(), scratch[kRoutePairs].data(),
+                         scratch[kPassList].data()};
+  pairs.pass_tokens = PassTokens(device.queue, op.tokens, op.routes.choices, layer.experts());
+  pairs.most_passes = MostPasses(count, layer.experts(), pairs.pass_tokens);
+  LaunchSortPairs(device.queue, op, layer, pairs);
 
   float* const hidden = scratch[kHidden].data();
   float* const outputs = scratch[kOutputs].data();
   RunGroupedGemm(device,
                  {.tokens = count,
                   .input = op.residual,
-                  .input_rows = visits.tokens,
+                  .input_rows = pairs.tokens,
                   .norm = op.norm,
                   .weights = {op.weights.gate, op.weights.up},
                   .activation = op.activation,
                   .gated = true,
                   .output = hidden},
-                 precision, {visits.passes, visits.most_passes, visits.pass_tokens});
+                 precision, {pairs.passes, pairs.most_passes, pairs.pass_tokens});
   RunGroupedGemm(device,
                  {.tokens = count,
                   .input = hidden,
@@ -55,8 +55,8 @@ void RunOnePrecision(const Device& device, const ExpertsOp& op, Precision precis
                   .output = outputs,
                   .scale = op.scale},
                  precision,
-                 {visits.passes + visits.most_passes, visits.most_passes, visits.pass_tokens});
-  LaunchCombineVisits(device.queue, op, visits, outputs);
+                 {pairs.passes + pairs.most_passes, pairs.most_passes, pairs.pass_tokens});
+  LaunchCombinePairs(device.queue, op, pairs, outputs);
 }
 
 void RunEachPrecision(const Device& device, const ExpertsOp& op) {
@@ -80,8 +80,8 @@ void RunEachPrecision(const Device& device, const ExpertsOp& op) {
 
 int PassTokens(const Queue& queue, int tokens, int choices, int experts) {
   // Routes are uneven, so a pass has room for twice an expert's share.
-  const int share = std::max(kSmallBatch, 2 * tokens * choices / experts);
-  return ChoosePassKernel(queue, tokens <= kSmallBatch ? tokens : share).block_tokens;
+  const int share = std::max(kOnePassTokens, 2 * tokens * choices / experts);
+  return ChoosePassKernel(queue, tokens <= kOnePassTokens ? tokens : share).block_tokens;
 }
 
 absl::StatusOr<int> CachedExperts::Create(const Queue& queue, std::span<const ExpertWeights> layers,
@@ -144,14 +144,14 @@ void Run(Device& device, const RouteOp& op) {
 template <>
 void Plan(const Device& device, const ExpertsOp& op, ScratchSizes& sizes) {
   const Weights& gate = *op.weights.gate;
-  const int64_t visits = int64_t{op.tokens} * op.routes.choices;
+  const int64_t pairs = int64_t{op.tokens} * op.routes.choices;
   const int least_pass_tokens = ChoosePassKernel(device.queue, 1).block_tokens;
-  PlanFusedGemm(device.queue, visits, std::max(gate.columns(), gate.rows()), sizes);
-  sizes.Need(kVisitTokens, visits);
-  sizes.Need(kVisitPlaces, visits);
-  sizes.Need(kPassList, int64_t{2} * MostPasses(visits, gate.slices(), least_pass_tokens));
-  sizes.Need(kHidden, visits * gate.rows());
-  sizes.Need(kOutputs, visits * gate.columns());
+  PlanFusedGemm(device.queue, pairs, std::max(gate.columns(), gate.rows()), sizes);
+  sizes.Need(kPairTokens, pairs);
+  sizes.Need(kRoutePairs, pairs);
+  sizes.Need(kPassList, int64_t{2} * MostPasses(pairs, gate.slices(), least_pass_tokens));
+  sizes.Need(kHidden, pairs * gate.rows());
+  sizes.Need(kOutputs, pairs * gate.columns());
 }
 
 template <>

@@ -1,5 +1,5 @@
-// Mixtures of experts. A visit is one token's use of one expert. The device sorts visits by their
-// expert, so the host never learns the routes.
+// Mixtures of experts. A token-expert pair is one token's use of one expert. The device sorts pairs
+// by their expert, for a grouped GEMM, so the host never learns the routes.
 #pragma once
 
 #include <map>
@@ -10,16 +10,16 @@ namespace bitsift::gpu {
 
 inline constexpr int kExpertStacks = 3;  // gate, up and down
 
-// An operation's visits, with those of an expert as neighbours.
-struct Visits {
-  int32_t* tokens = nullptr;  // [visits]
-  int32_t* places = nullptr;  // [tokens][choices]: the visit of each route
-  Pass* passes = nullptr;     // [2][most_passes]: for the gated product, and for the one after it
+// An operation's pairs, with those of an expert as neighbours.
+struct TokenExpertPairs {
+  int32_t* tokens = nullptr;  // [pairs]
+  int32_t* places = nullptr;  // [tokens][choices]: the pair of each route
+  Pass* passes = nullptr;     // [2][most_passes]: for the gate and up GEMM, and for the down GEMM
   int pass_tokens = 0;
   int most_passes = 0;
 };
 
-// Experts of the host that the device holds, in slots of their three slices.
+// The device's copies of experts that reside on the host. A slot holds an expert's three slices.
 struct ExpertCache {
   static constexpr int32_t kNone = -1;
 
@@ -49,15 +49,15 @@ struct ExpertLayer {
 
 void LaunchRoute(const Queue& queue, const RouteOp& op);
 
-// Sorts the visits, gives their experts slots in the cache if there is one, and fills those.
-void LaunchGroupVisits(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
-                       const Visits& visits);
+// Sorts the pairs, gives their experts slots in the cache if there is one, and fills the slots.
+void LaunchSortPairs(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
+                     const TokenExpertPairs& pairs);
 
-// Adds the visits' outputs, [visits][width], to the residual.
-void LaunchCombineVisits(const Queue& queue, const ExpertsOp& op, const Visits& visits,
-                         const float* outputs);
+// Adds the pairs' outputs, [pairs][width], to the residual.
+void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpertPairs& pairs,
+                        const float* outputs);
 
-// The most visits in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
+// The most pairs in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
 int PassTokens(const Queue& queue, int tokens, int choices, int experts);
 
 // The memory of an ExpertCache, and which layers it serves.

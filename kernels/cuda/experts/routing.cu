@@ -1,4 +1,4 @@
-// The kernels around the experts' products: routing, grouping, the cache, and the final sum.
+// The kernels around the experts' GEMMs: routing, grouping, the cache, and the final sum.
 
 #include <algorithm>
 
@@ -108,14 +108,14 @@ __device__ int64_t SliceOffset(const ExpertLayer& layer, int expert, int stack) 
          reinterpret_cast<intptr_t>(layer.stacks[stack].codes);
 }
 
-// One block. An expert's visits come out in any order, on which their results do not depend.
-__global__ void GroupVisits(Routes routes, int tokens, const __grid_constant__ ExpertLayer layer,
-                            Visits visits) {
+// One block. An expert's pairs come out in any order, on which their results do not depend.
+__global__ void SortPairs(Routes routes, int tokens, const __grid_constant__ ExpertLayer layer,
+                          TokenExpertPairs pairs) {
   __shared__ int counts[kMaxExperts];
   __shared__ int next_places[kMaxExperts];
   const int total = tokens * routes.choices;
   for (int expert = threadIdx.x; expert < layer.experts(); expert += kThreads) counts[expert] = 0;
-  for (int i = threadIdx.x; i < 2 * visits.most_passes; i += kThreads) visits.passes[i].tokens = 0;
+  for (int i = threadIdx.x; i < 2 * pairs.most_passes; i += kThreads) pairs.passes[i].tokens = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < total; i += kThreads) atomicAdd(&counts[routes.experts[i]], 1);
   __syncthreads();
@@ -127,22 +127,22 @@ __global__ void GroupVisits(Routes routes, int tokens, const __grid_constant__ E
     int pass = 0;
     for (int earlier = 0; earlier < expert; ++earlier) {
       first += counts[earlier];
-      pass += (counts[earlier] + visits.pass_tokens - 1) / visits.pass_tokens;
+      pass += (counts[earlier] + pairs.pass_tokens - 1) / pairs.pass_tokens;
     }
     next_places[expert] = first;
-    for (int done = 0; done < counts[expert]; done += visits.pass_tokens, ++pass) {
-      const int count = min(visits.pass_tokens, counts[expert] - done);
-      visits.passes[pass] = {
+    for (int done = 0; done < counts[expert]; done += pairs.pass_tokens, ++pass) {
+      const int count = min(pairs.pass_tokens, counts[expert] - done);
+      pairs.passes[pass] = {
           first + done, count, {SliceOffset(layer, expert, 0), SliceOffset(layer, expert, 1)}};
-      visits.passes[visits.most_passes + pass] = {
+      pairs.passes[pairs.most_passes + pass] = {
           first + done, count, {SliceOffset(layer, expert, 2)}};
     }
   }
   __syncthreads();
   for (int i = threadIdx.x; i < total; i += kThreads) {
     const int place = atomicAdd(&next_places[routes.experts[i]], 1);
-    visits.places[i] = place;
-    visits.tokens[place] = i / routes.choices;
+    pairs.places[i] = place;
+    pairs.tokens[place] = i / routes.choices;
   }
 }
 
@@ -161,8 +161,8 @@ __global__ void FillSlots(const __grid_constant__ ExpertLayer layer) {
 }
 
 // The grid is [tokens][columns].
-__global__ void CombineVisits(Routes routes, const int32_t* places, const float* outputs, int width,
-                              float* residual) {
+__global__ void CombinePairs(Routes routes, const int32_t* places, const float* outputs, int width,
+                             float* residual) {
   const int column = blockIdx.y * kThreads + threadIdx.x;
   if (column >= width) return;
   float& sum = residual[int64_t{blockIdx.x} * width + column];
@@ -179,9 +179,9 @@ void LaunchRoute(const Queue& queue, const RouteOp& op) {
   Route<<<CeilDiv(op.tokens, kWarps), kThreads, 0, queue.stream>>>(op);
 }
 
-void LaunchGroupVisits(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
-                       const Visits& visits) {
-  GroupVisits<<<1, kThreads, 0, queue.stream>>>(op.routes, op.tokens, layer, visits);
+void LaunchSortPairs(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
+                     const TokenExpertPairs& pairs) {
+  SortPairs<<<1, kThreads, 0, queue.stream>>>(op.routes, op.tokens, layer, pairs);
   if (layer.cache.slots == 0) return;
   // So many blocks keep about a megabyte in flight, which covers the latency of the bus.
   constexpr int64_t kMostShares = 24;
@@ -191,11 +191,11 @@ void LaunchGroupVisits(const Queue& queue, const ExpertsOp& op, const ExpertLaye
   FillSlots<<<grid, kThreads, 0, queue.stream>>>(layer);
 }
 
-void LaunchCombineVisits(const Queue& queue, const ExpertsOp& op, const Visits& visits,
-                         const float* outputs) {
+void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpertPairs& pairs,
+                        const float* outputs) {
   const int width = op.weights.down->rows();
-  CombineVisits<<<dim3(op.tokens, CeilDiv(width, kThreads)), kThreads, 0, queue.stream>>>(
-      op.routes, visits.places, outputs, width, op.residual);
+  CombinePairs<<<dim3(op.tokens, CeilDiv(width, kThreads)), kThreads, 0, queue.stream>>>(
+      op.routes, pairs.places, outputs, width, op.residual);
 }
 
 }  // namespace bitsift::gpu

@@ -1,14 +1,14 @@
-// What the fused product kernels share about a block: how it is laid out, launched and finished.
+// What the fused GEMM kernels share: the tile of a thread block, the epilogue, and the launch.
 //
 // Weights are the 16-row operand of the matrix instruction and tokens the other one, so a single
-// token wastes the least. A grid is [pairs / Tile::kPairs][splits of the columns][passes].
+// token wastes the least. A grid is [pairs / Tile::kPairs][split-K parts][passes].
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
-#include "kernels/cuda/linear/product.cuh"
+#include "kernels/cuda/linear/epilogue.cuh"
 
 namespace bitsift::gpu {
 
@@ -16,7 +16,7 @@ inline constexpr int kBlockWarps = 8;
 inline constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 inline constexpr int kMmaTokens = 8;
 
-// A block's share of a product. Each warp multiplies a pair of strips by all the block's tokens, a
+// The shape of a block tile. Each warp multiplies a pair of strips by all the block's tokens, a
 // tile at each step. Warps either take different pairs, and share the operands that they load, or
 // different columns, which gives a short matrix more blocks.
 template <int Tokens, int Pairs>
@@ -36,15 +36,14 @@ struct Place {
   int tile = warp / Tile::kPairs;
 };
 
-// A block's tokens and columns.
+// The tokens and columns that this block takes.
 template <typename Tile>
-struct Share {
-  __device__ Share(const Product& product, int split_tiles)
-      : first_tile(blockIdx.y * split_tiles),
-        tiles(min(split_tiles, product.tiles() - first_tile)) {
+struct BlockTile {
+  __device__ BlockTile(const Gemm& gemm, int split_tiles)
+      : first_tile(blockIdx.y * split_tiles), tiles(min(split_tiles, gemm.tiles() - first_tile)) {
     const int next = blockIdx.z * Tile::kTokens;
-    pass = product.passes.list != nullptr ? product.passes.list[blockIdx.z]
-                                          : Pass{next, min(product.tokens - next, Tile::kTokens)};
+    pass = gemm.passes.list != nullptr ? gemm.passes.list[blockIdx.z]
+                                       : Pass{next, min(gemm.tokens - next, Tile::kTokens)};
   }
 
   int first_tile;
@@ -82,20 +81,20 @@ struct WarpSums {
 template <typename Tile>
 using SharedSums = WarpSums<Tile>[kBlockWarps];
 
-// Adds up the sums of the warps, and of the blocks that share the columns, and makes outputs of
-// them. A thread takes a RowPair, for every kTokenStride-th token.
+// Reduces the sums of a block's warps, and then those of the blocks of split-K, and writes the
+// outputs. A thread takes a RowPair, for every kTokenStride-th token.
 template <typename Tile>
-class Finisher {
+class Epilogue {
  public:
-  __device__ Finisher(const Product& product, const Pass& pass) : product_(product), pass_(pass) {
+  __device__ Epilogue(const Gemm& gemm, const Pass& pass) : gemm_(gemm), pass_(pass) {
     if (first_token_ < pass.tokens)
-      rows_ = RowPair(product, blockIdx.x * Tile::kPairs + pair_, row_, pass);
+      rows_ = RowPair(gemm, blockIdx.x * Tile::kPairs + pair_, row_, pass);
   }
 
   // `shared` may lie where the stages were. `scales` are the tokens'.
   template <typename Sum>
   __device__ void Run(const Sums<Tile, Sum>& sums, SharedSums<Tile>& shared, const float* scales,
-                      const Teamwork& teamwork) const {
+                      const SplitKWorkspace& workspace) const {
     ShareSums(sums, shared);
     const auto of_block = [&](int token) {
       float2 total = {};
@@ -107,13 +106,13 @@ class Finisher {
       return total;
     };
     const int outputs = blockIdx.z * gridDim.x + blockIdx.x;
-    float2* const of_splits = reinterpret_cast<float2*>(teamwork.sums) +
+    float2* const of_splits = reinterpret_cast<float2*>(workspace.sums) +
                               outputs * gridDim.y * kBlockSums + pair_ * kStripRows + row_;
     if (gridDim.y > 1) {
 #pragma unroll 1
       for (int token = first_token_; token < pass_.tokens; token += kTokenStride)
         of_splits[blockIdx.y * kBlockSums + token * kTokenSums] = of_block(token);
-      if (!ArrivesLast(teamwork.arrivals + outputs, gridDim.y)) return;
+      if (!ArrivesLast(workspace.arrivals + outputs, gridDim.y)) return;
     }
 
 #pragma unroll 1
@@ -121,7 +120,7 @@ class Finisher {
       RowPair::Fetched fetched[kBatch];
       float2 totals[kBatch] = {};
       ForBatch(first, [&](int i, int token) {
-        fetched[i] = rows_.Fetch(product_, scales, pass_.first_token + token);
+        fetched[i] = rows_.Fetch(gemm_, scales, pass_.first_token + token);
         if (gridDim.y == 1) totals[i] = of_block(token);
       });
       // The splits are added in their own order, so the result does not depend on who came last.
@@ -133,7 +132,7 @@ class Finisher {
         });
       }
       ForBatch(first, [&](int i, int token) {
-        rows_.Finish(product_, pass_.first_token + token, totals[i], fetched[i]);
+        rows_.Finish(gemm_, pass_.first_token + token, totals[i], fetched[i]);
       });
     }
   }
@@ -172,7 +171,7 @@ class Finisher {
     __syncthreads();
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   const Pass& pass_;
   const int row_ = threadIdx.x % kStripRows;
   const int pair_ = threadIdx.x / kStripRows % Tile::kPairs;
@@ -180,26 +179,26 @@ class Finisher {
   RowPair rows_;
 };
 
-using ProductKernel = void(Product product, int split_tiles, Teamwork teamwork);
+using GemmEntry = void(Gemm gemm, int split_tiles, SplitKWorkspace workspace);
 
 template <typename Tile>
-void LaunchBlocks(const Queue& queue, ProductKernel* kernel, size_t shared_bytes,
-                  const Product& product, const Teamwork& teamwork) {
-  const bool has_passes = product.passes.list != nullptr;
-  dim3 grid(CeilDiv(product.pairs, Tile::kPairs), 1,
-            has_passes ? product.passes.count : CeilDiv(product.tokens, Tile::kTokens));
-  const int steps = CeilDiv(product.tiles(), Tile::kStepTiles);
-  const int split_steps =
-      ChooseSplitSteps(queue, product.choice.kernel,
-                       {.blocks = int64_t{grid.x} * grid.z,
-                        .steps = steps,
-                        .most_blocks = TeamworkFloats(queue, product.tokens) /
-                                       (Tile::kTokens * Tile::kPairs * kPairRows),
-                        .has_passes = has_passes});
+void LaunchBlocks(const Queue& queue, GemmEntry* kernel, size_t shared_bytes, const Gemm& gemm,
+                  const SplitKWorkspace& workspace) {
+  const bool has_passes = gemm.passes.list != nullptr;
+  dim3 grid(CeilDiv(gemm.pairs, Tile::kPairs), 1,
+            has_passes ? gemm.passes.count : CeilDiv(gemm.tokens, Tile::kTokens));
+  static_assert(Tile::kPairs <= 4, "the split-K workspace has room for no more");
+  const int steps = CeilDiv(gemm.tiles(), Tile::kStepTiles);
+  const int split_steps = ChooseSplitSteps(
+      queue, gemm.choice.kernel,
+      {.blocks = int64_t{grid.x} * grid.z,
+       .steps = steps,
+       .most_blocks = SplitKFloats(queue, gemm.tokens) / (Tile::kTokens * Tile::kPairs * kPairRows),
+       .has_passes = has_passes});
   grid.y = CeilDiv(steps, split_steps);
   // Which weights a pass reads is known only once the kernels before it have ended.
-  Launch(queue, {grid, dim3(kBlockThreads), shared_bytes, !has_passes}, kernel, product,
-         split_steps * Tile::kStepTiles, teamwork);
+  Launch(queue, {grid, dim3(kBlockThreads), shared_bytes, !has_passes}, kernel, gemm,
+         split_steps * Tile::kStepTiles, workspace);
 }
 
 }  // namespace bitsift::gpu

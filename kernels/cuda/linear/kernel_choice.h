@@ -1,28 +1,28 @@
-// Which kernel multiplies a batch, and how its columns are split among blocks.
+// Which kernel multiplies a batch, and how its columns are split among blocks (split-K).
 #pragma once
 
 #include "kernels/cuda/runtime/gpu.h"
 
 namespace bitsift::gpu {
 
-enum class Kernel {
-  kNarrow,  // mma.sync, for a few tokens: narrow_linear.cu
-  kWide,    // mma.sync: wide_linear.cu
-  kHopper,  // wgmma: hopper_linear.cu
-  kDense,   // decodes into scratch memory, for cuBLASLt
+enum class GemmKernel {
+  kSmallBatch,  // mma.sync, for up to 16 tokens: small_batch_gemm.cuh
+  kTiled,       // mma.sync: tiled_gemm.cuh
+  kHopper,      // wgmma: hopper_gemm.cuh
+  kCublas,      // dequantize + cuBLASLt: cublas_gemm.cu
 };
 
 struct KernelChoice {
-  Kernel kernel = Kernel::kNarrow;
+  GemmKernel kernel = GemmKernel::kSmallBatch;
   int block_tokens = 0;
-  GemmType activations = GemmType::k16Bit;
+  GemmType type = GemmType::k16Bit;
 };
 
 inline constexpr int kMostBlockTokens = 128;
 
 KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_cublas);
 
-// For passes of up to this many tokens through experts.
+// For the grouped GEMM of experts, whose passes have up to this many tokens.
 KernelChoice ChoosePassKernel(const Queue& queue, int tokens);
 
 // A launch of a fused kernel, before its columns are split.
@@ -34,6 +34,9 @@ struct UnsplitGrid {
 };
 
 // Split-K: how many of the steps each block takes.
-int ChooseSplitSteps(const Queue& queue, Kernel kernel, const UnsplitGrid& grid);
+int ChooseSplitSteps(const Queue& queue, GemmKernel kernel, const UnsplitGrid& grid);
+
+// The partial sums that split-K has room for, in a GEMM of up to this many tokens.
+int64_t SplitKFloats(const Queue& queue, int64_t tokens);
 
 }  // namespace bitsift::gpu

@@ -53,8 +53,8 @@ LinearOp TokensOf(LinearOp op, int64_t first, int count) {
 }
 
 // For matrices of one format. All the tokens count as coarse, if any is.
-Product Describe(const Device& device, const LinearOp& op, int64_t output_stride) {
-  Product product{
+Gemm Describe(const Device& device, const LinearOp& op, int64_t output_stride) {
+  Gemm gemm{
       .format = op.weights[0]->format(),
       .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
       .tokens = op.tokens,
@@ -69,64 +69,80 @@ Product Describe(const Device& device, const LinearOp& op, int64_t output_stride
       .output_stride = output_stride};
   int strips = 0;
   for (const Weights* weights : op.weights) {
-    product.matrices[product.matrix_count++] = PackedWeights::Of(weights);
+    gemm.matrices[gemm.matrix_count++] = PackedWeights::Of(weights);
     strips += PackedWeights::Of(weights).strips;
   }
-  product.pairs = CeilDiv(strips, 2);
-  return product;
+  gemm.pairs = CeilDiv(strips, 2);
+  return gemm;
 }
 
-void LaunchFused(const Device& device, const Product& product) {
+template <int Count>
+void ForEachBuildUnit(const auto& launch) {
+  if constexpr (Count > 1) ForEachBuildUnit<Count - 1>(launch);
+  launch.template operator()<Count - 1>();
+}
+
+void LaunchFused(const Device& device, const Gemm& gemm) {
   const Queue& queue = device.queue;
-  const Teamwork teamwork{device.scratch[kSplitSums].data(), device.scratch[kSplitArrivals].data(),
-                          device.scratch[kLatchCounters].data()};
-  if (product.choice.kernel == Kernel::kNarrow) return LaunchNarrowLinear(queue, product, teamwork);
-  if (product.choice.kernel == Kernel::kWide) return LaunchWideLinear(queue, product, teamwork);
-  LaunchHopperLinear(queue, product, teamwork);
+  const SplitKWorkspace workspace{device.scratch[kSplitSums].data(),
+                                  device.scratch[kSplitArrivals].data(),
+                                  device.scratch[kLatchCounters].data()};
+  if (gemm.choice.kernel == GemmKernel::kSmallBatch) {
+    return ForEachBuildUnit<kMmaBuildUnits>(
+        [&]<int Unit> { LaunchSmallBatchGemm<Unit>(queue, gemm, workspace); });
+  }
+  LaunchPrepareOperands(queue, gemm);
+  if (gemm.choice.kernel == GemmKernel::kTiled) {
+    return ForEachBuildUnit<kMmaBuildUnits>(
+        [&]<int Unit> { LaunchTiledGemm<Unit>(queue, gemm, workspace); });
+  }
+#ifdef BITSIFT_HOPPER_GEMM
+  ForEachBuildUnit<kHopperBuildUnits>(
+      [&]<int Unit> { LaunchHopperGemm<Unit>(queue, gemm, workspace); });
+#endif
 }
 
 // The pairs of strips that cuBLASLt is given at once. Their dequantized weights take at most
 // `slice_bytes`, and so do their sums, unless a single pair needs more.
-int SlicePairs(const Device& device, const Product& product) {
-  const int64_t row_bytes = std::max(int64_t{product.tiles()} * kTileColumns * sizeof(uint16_t),
-                                     product.tokens * sizeof(float));
+int SlicePairs(const Device& device, const Gemm& gemm) {
+  const int64_t row_bytes = std::max(int64_t{gemm.tiles()} * kTileColumns * sizeof(uint16_t),
+                                     gemm.tokens * sizeof(float));
   const int64_t most_pairs = std::max<int64_t>(device.slice_bytes / row_bytes / kPairRows, 1);
   // Slices of one size, so that the last is not too small to fill the device.
-  return CeilDiv(product.pairs, CeilDiv(product.pairs, most_pairs));
+  return CeilDiv(gemm.pairs, CeilDiv(gemm.pairs, most_pairs));
 }
 
-DenseProduct DenseProductOf(const Device& device, const Product& product, int pairs) {
-  return {.tokens = product.tokens,
+CublasGemm CublasGemmOf(const Device& device, const Gemm& gemm, int pairs) {
+  return {.tokens = gemm.tokens,
           .rows = int64_t{pairs} * kPairRows,
-          .columns = int64_t{product.tiles()} * kTileColumns,
-          .bf16 = MultipliesInBf16(product.format.codec),
+          .columns = int64_t{gemm.tiles()} * kTileColumns,
+          .bf16 = MultipliesInBf16(gemm.format.codec),
           .weights = device.scratch[kSliceWeights].data(),
-          .operands = reinterpret_cast<const uint16_t*>(product.operands.values),
+          .operands = reinterpret_cast<const uint16_t*>(gemm.operands.values),
           .sums = device.scratch[kSliceSums].data(),
           .workspace = device.scratch[kCublasWorkspace].data()};
 }
 
 // Asked before the first slice, as a slice that has been added to the output cannot be taken back.
-bool CanMultiplyInSlices(const Device& device, const Product& product) {
-  const int pairs = SlicePairs(device, product);
-  const int last_pairs = (product.pairs - 1) % pairs + 1;
-  return device.cublas->CanMultiply(DenseProductOf(device, product, pairs)) &&
-         device.cublas->CanMultiply(DenseProductOf(device, product, last_pairs));
+bool CanMultiplyInSlices(const Device& device, const Gemm& gemm) {
+  const int pairs = SlicePairs(device, gemm);
+  const int last_pairs = (gemm.pairs - 1) % pairs + 1;
+  return device.cublas->CanMultiply(CublasGemmOf(device, gemm, pairs)) &&
+         device.cublas->CanMultiply(CublasGemmOf(device, gemm, last_pairs));
 }
 
 // Dequantize + cuBLASLt.
-absl::Status MultiplyInSlices(const Device& device, const Product& product) {
+absl::Status MultiplyInSlices(const Device& device, const Gemm& gemm) {
   const Queue& queue = device.queue;
-  LaunchPrepareOperands(queue, product);
-  const int even_pairs = SlicePairs(device, product);
-  Slice slice{.weights = device.scratch[kSliceWeights].data(),
-              .sums = device.scratch[kSliceSums].data()};
-  for (; slice.first_pair < product.pairs; slice.first_pair += even_pairs) {
-    slice.pairs = std::min(even_pairs, product.pairs - slice.first_pair);
-    LaunchDecodeSlice(queue, product, slice);
-    RETURN_IF_ERROR(
-        device.cublas->Multiply(queue.stream, DenseProductOf(device, product, slice.pairs)));
-    LaunchFinishSlice(queue, product, slice);
+  LaunchPrepareOperands(queue, gemm);
+  const int even_pairs = SlicePairs(device, gemm);
+  CublasSlice slice{.weights = device.scratch[kSliceWeights].data(),
+                    .sums = device.scratch[kSliceSums].data()};
+  for (; slice.first_pair < gemm.pairs; slice.first_pair += even_pairs) {
+    slice.pairs = std::min(even_pairs, gemm.pairs - slice.first_pair);
+    LaunchDequantizeSlice(queue, gemm, slice);
+    RETURN_IF_ERROR(device.cublas->Multiply(queue.stream, CublasGemmOf(device, gemm, slice.pairs)));
+    LaunchCublasEpilogue(queue, gemm, slice);
   }
   return absl::OkStatus();
 }
@@ -134,14 +150,14 @@ absl::Status MultiplyInSlices(const Device& device, const Product& product) {
 absl::Status RunOneFormat(const Device& device, const LinearOp& op, int64_t output_stride,
                           const float* gates = nullptr) {
   const Queue& queue = device.queue;
-  Product product = Describe(device, op, output_stride);
-  product.choice = ChooseKernel(queue, product.format.codec, op.tokens, queue.uses.cublaslt);
-  product.gates = gates;
-  if (product.choice.kernel == Kernel::kDense) {
-    if (CanMultiplyInSlices(device, product)) return MultiplyInSlices(device, product);
-    product.choice = ChooseKernel(queue, product.format.codec, op.tokens, false);
+  Gemm gemm = Describe(device, op, output_stride);
+  gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, queue.uses.cublaslt);
+  gemm.gates = gates;
+  if (gemm.choice.kernel == GemmKernel::kCublas) {
+    if (CanMultiplyInSlices(device, gemm)) return MultiplyInSlices(device, gemm);
+    gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, false);
   }
-  LaunchFused(device, product);
+  LaunchFused(device, gemm);
   return absl::OkStatus();
 }
 
@@ -206,24 +222,24 @@ absl::Status RunEachPrecision(const Device& device, const LinearOp& op) {
 void PlanFusedGemm(const Queue& queue, int64_t tokens, int64_t columns, ScratchSizes& sizes) {
   sizes.Need(kOperandValues, 2 * RoundUp(tokens, 8) * RoundUp(columns, kTileColumns));
   sizes.Need(kOperandScales, tokens);
-  sizes.Need(kSplitSums, TeamworkFloats(queue, tokens));
+  sizes.Need(kSplitSums, SplitKFloats(queue, tokens));
   sizes.Need(kSplitArrivals, queue.multiprocessors);
-  sizes.Need(kLatchCounters, kGateCounts);
+  sizes.Need(kLatchCounters, kLatchCounts);
 }
 
 Operands QueueOperands(const Device& device, const LinearOp& op) {
-  const Product product = Describe(device, op, 0);
-  LaunchPrepareOperands(device.queue, product);
-  return product.operands;
+  const Gemm gemm = Describe(device, op, 0);
+  LaunchPrepareOperands(device.queue, gemm);
+  return gemm.operands;
 }
 
 void RunGroupedGemm(const Device& device, const LinearOp& op, Precision precision,
                     const Passes& passes) {
-  Product product = Describe(device, op, op.output_width());
-  product.precision = precision;
-  product.choice = ChoosePassKernel(device.queue, passes.most_tokens);
-  product.passes = passes;
-  LaunchFused(device, product);
+  Gemm gemm = Describe(device, op, op.output_width());
+  gemm.precision = precision;
+  gemm.choice = ChoosePassKernel(device.queue, passes.most_tokens);
+  gemm.passes = passes;
+  LaunchFused(device, gemm);
 }
 
 template <>
@@ -235,7 +251,7 @@ void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
   Queue without_wgmma = device.queue;
   without_wgmma.uses.wgmma = false;
   if (ChooseKernel(without_wgmma, Codec::kF16, op.tokens, device.cublas != nullptr).kernel !=
-      Kernel::kDense)
+      GemmKernel::kCublas)
     return;
   // Each matrix is padded to whole strips, and the strips to whole pairs.
   const int64_t padded_rows = op.total_rows() + int64_t{kMaxFusedMatrices + 1} * kStripRows;
@@ -250,7 +266,7 @@ void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
 
 template <>
 void Run(Device& device, const LinearOp& op) {
-  device.Enqueue(op.tokens, "starting a product", [&](const Queue& /*queue*/) {
+  device.Enqueue(op.tokens, "starting a GEMM", [&](const Queue& /*queue*/) {
     device.status.Update(RunEachPrecision(device, op));
   });
 }

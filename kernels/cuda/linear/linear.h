@@ -1,7 +1,7 @@
 // The GEMM, for the operations that are built on it.
 #pragma once
 
-#include "kernels/cuda/linear/product.h"
+#include "kernels/cuda/linear/gemm.h"
 #include "kernels/cuda/runtime/device.h"
 
 namespace bitsift::gpu {

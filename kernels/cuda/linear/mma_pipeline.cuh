@@ -51,33 +51,34 @@ class MmaPipeline {
   static constexpr int kResidentTiles = kStages * Tile::kStepTiles * Tile::kTokens;
 
   // If `resident`, the caller writes one token's operands to the start of their stages.
-  __device__ MmaPipeline(const Product& product, const Share<Tile>& share, Shared& shared,
+  __device__ MmaPipeline(const Gemm& gemm, const BlockTile<Tile>& block, Shared& shared,
                          bool resident)
-      : share_(share),
+      : block_(block),
         resident_(resident),
-        one_scale_a_tile_(product.format.group_size % kTileColumns == 0),
-        weights_(product, share, place_, shared.stages.weights[0]),
+        one_scale_a_tile_(gemm.format.group_size % kTileColumns == 0),
+        weights_(gemm, block, place_, shared.stages.weights[0]),
         copies_(&shared.stages.operands[0][place_.tile][CopiedToken()]
                                        [Swizzled(CopiedToken(), place_.lane % kTokenQuads)]),
         units_{UnitSlot(shared, 0), UnitSlot(shared, 1)},
-        tokens_left_(Opaque(share.pass.tokens - CopiedToken())),
-        token_quads_(product.tiles() * kTokenQuads),
-        operands_(Opaque(reinterpret_cast<const uint4*>(product.operands.values) +
-                         int64_t{share.pass.first_token + CopiedToken()} * token_quads_ +
-                         (share.first_tile + place_.tile) * kTokenQuads +
+        tokens_left_(Opaque(block.pass.tokens - CopiedToken())),
+        token_quads_(gemm.tiles() * kTokenQuads),
+        operands_(Opaque(reinterpret_cast<const uint4*>(gemm.operands.values) +
+                         int64_t{block.pass.first_token + CopiedToken()} * token_quads_ +
+                         (block.first_tile + place_.tile) * kTokenQuads +
                          place_.lane % kTokenQuads)) {}
 
-  // These two fill the first stages. Only the second needs the kernels before this one.
+  // StartWeights and StartOperands fill the first stages. Only the operands need earlier kernels to
+  // end.
   __device__ void StartWeights() {
 #pragma unroll 1
-    for (int i = 0; i < kAhead && i * Tile::kStepTiles + place_.tile < share_.tiles; ++i)
+    for (int i = 0; i < kAhead && i * Tile::kStepTiles + place_.tile < block_.tiles; ++i)
       weights_.LoadNext(i * Weights::kStageBytes);
   }
 
   __device__ void StartOperands() {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      if (!resident_ && i * Tile::kStepTiles + place_.tile < share_.tiles)
+      if (!resident_ && i * Tile::kStepTiles + place_.tile < block_.tiles)
         LoadOperands(i * sizeof(OperandStage));
       CommitCopies();
     }
@@ -106,11 +107,11 @@ class MmaPipeline {
     const int quad = unit * 4 % kTokenQuads + place_.lane % 4;
     uint4* first = &shared.stages.operands[0][0][0][0];
     return StageSlot(
-        first + (resident_ ? (share_.first_tile + place_.tile) * kTokenQuads + quad
+        first + (resident_ ? (block_.first_tile + place_.tile) * kTokenQuads + quad
                            : (place_.tile * Tile::kTokens + g) * kTokenQuads + Swizzled(g, quad)));
   }
 
-  // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
+  // Tokens past the last keep whatever the stage held, which reaches only sums that nobody reads.
   __device__ void LoadOperands(uint32_t stage) {
 #pragma unroll
     for (int i = 0; i < Tile::kTokens; i += Tile::kPairs * kCopyTokens) {
@@ -133,7 +134,7 @@ class MmaPipeline {
     const uint32_t operand_step = Opaque<uint32_t>(resident_ ? kStepBytes : sizeof(OperandStage));
     const uint32_t operand_end = Opaque<uint32_t>(resident_ ? ~0U : kStages * sizeof(OperandStage));
 #pragma unroll 1
-    for (int left = share_.tiles - place_.tile; left > end; left -= Tile::kStepTiles) {
+    for (int left = block_.tiles - place_.tile; left > end; left -= Tile::kStepTiles) {
       WaitForCopies<kAhead - 1>();
       // After this barrier everyone's copies into `stage` are visible, and nobody reads `spent`.
       if constexpr (kAlone) {
@@ -204,7 +205,7 @@ class MmaPipeline {
   }
 
   const Place<Tile> place_;
-  const Share<Tile>& share_;
+  const BlockTile<Tile>& block_;
   const bool resident_;
   const bool one_scale_a_tile_;
   Weights weights_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/device/ptx.cuh"
-#include "kernels/cuda/linear/product.h"
+#include "kernels/cuda/linear/gemm.h"
 
 namespace bitsift::gpu {
 
@@ -21,22 +21,21 @@ inline constexpr int kSwizzleTokens = 8;
 //   16 bits   [token][column]
 //   8 bits    [token][tile][lane of four][unit][octet]
 //   wgmma     [tile][token][16-byte piece][lane of four], swizzled as its descriptors say
-__device__ inline int64_t OperandOffset(const Product& product, int64_t token, int column) {
-  const int tile_bytes = TileOperandBytes(product.choice.activations);
+__device__ inline int64_t OperandOffset(const Gemm& gemm, int64_t token, int column) {
+  const int tile_bytes = TileOperandBytes(gemm.choice.type);
   const int element_bytes = tile_bytes / kTileColumns;
   const int64_t tile = column / kTileColumns;
   const int unit = column / kUnitColumns % kTileUnits;
   const int t = column / kOctet % 4;
   const int in_octet = column % kOctet * element_bytes;
-  if (product.choice.kernel == Kernel::kHopper) {
+  if (gemm.choice.kernel == GemmKernel::kHopper) {
     const int swizzle = token % kSwizzleTokens * element_bytes / 2;
     const int piece = (unit * 2 * element_bytes + in_octet / 4) ^ swizzle;
-    return (tile * RoundUp(product.tokens, kSwizzleTokens) + token) * tile_bytes + piece * 16 +
-           t * 4;
+    return (tile * RoundUp(gemm.tokens, kSwizzleTokens) + token) * tile_bytes + piece * 16 + t * 4;
   }
   const int in_tile =
       element_bytes == 2 ? column % kTileColumns * 2 : t * 16 + unit * kOctet + in_octet;
-  return (token * product.tiles() + tile) * tile_bytes + in_tile;
+  return (token * gemm.tiles() + tile) * tile_bytes + in_tile;
 }
 
 // For a token whose magnitudes are at most `bound`.

@@ -9,14 +9,15 @@ namespace bitsift::gpu {
 
 // With this decoder, codes go into the tensor cores unscaled, which is exact, and scales are
 // applied to the sums. For few tokens that is also less work. It needs plain formats with whole
-// units in their groups. Without it, terms of any format are applied to the weights, in f16.
+// units in their groups. Without it, scales and zero points of any format are applied to the
+// weights, in f16.
 template <typename Decoder>
 struct ScalingSums : Decoder {
   using Unscaled = Decoder;
 };
 
-// With this one, scaled weights are then rounded to an 8-bit type, under PackedMatrix::gains. So
-// the tensor cores sum whole rows, and groups cost them nothing.
+// With this decoder, scaled weights are then rounded to an 8-bit type, under PackedMatrix::gains.
+// So the tensor cores sum whole rows, and groups cost them nothing.
 template <typename Decoder, GemmType Type>
 struct InBytes : Decoder {
   static constexpr GemmType kByteType = Type;
@@ -37,17 +38,25 @@ constexpr bool kInBytes = kGemmTypeOf<Decoder> != GemmType::k16Bit;
 template <typename Decoder>
 using SumOf = std::conditional_t<kGemmTypeOf<Decoder> == GemmType::kInt8, int, float>;
 
-// Calls `visit` with the decoder of a product that scales its weights.
+// The unit of the build that has a decoder's mma.sync kernels. These four take about equally long,
+// as a common decoder has more kernels than the others.
+template <typename Decoder>
+constexpr int kBuildUnitOf = Decoder::kCommon && Decoder::kBits == 8  ? 0
+                             : Decoder::kCommon || Decoder::kBits < 4 ? 1
+                             : Decoder::kBits <= 5                    ? 2
+                                                                      : 3;
+
+// Calls `visit` with the decoder of a GEMM that scales its weights.
 template <typename Visitor>
-void WithProductDecoder(const Product& product, Visitor visit) {
-  const GemmType type = product.choice.activations;
-  if (type == GemmType::k16Bit) return WithDecoder(product.format.codec, product.precision, visit);
+void WithGemmDecoder(const Gemm& gemm, Visitor visit) {
+  const GemmType type = gemm.choice.type;
+  if (type == GemmType::k16Bit) return WithDecoder(gemm.format.codec, gemm.precision, visit);
   const auto in_bytes = [&]<typename Decoder>(Decoder) {
     if (type == GemmType::kInt8) return visit(InBytes<Decoder, GemmType::kInt8>());
     visit(InBytes<Decoder, GemmType::kFp8>());
   };
-  if (product.format.codec == Codec::kInt4) return in_bytes(Int4Decoder());
-  if (product.format.codec == Codec::kInt8) return in_bytes(Int8Decoder());
+  if (gemm.format.codec == Codec::kInt4) return in_bytes(Int4Decoder());
+  if (gemm.format.codec == Codec::kInt8) return in_bytes(Int8Decoder());
   in_bytes(Fp8Decoder());
 }
 
@@ -79,9 +88,10 @@ struct WeightStage {
   static constexpr int kTileQuads = Decoder::kBits * kQuadsForABit;
 
   uint4 codes[kBlockWarps][2][kTileQuads];
-  // A thread's words, for each half of its unit. Those of plain scales are one.
-  uint32_t terms[kScalesWeights<Decoder> ? 2 * kTermWords : 1][kBlockWarps][kHalfStrip][2]
-                [kTileUnits];
+  // A thread's words of scales and zero points, for each half of its unit. Plain scales take one
+  // word.
+  uint32_t params[kScalesWeights<Decoder> ? 2 * kParamWords : 1][kBlockWarps][kHalfStrip][2]
+                 [kTileUnits];
 };
 
 // A lane's share of a tile of both strips.
@@ -95,30 +105,30 @@ class WeightStream {
  public:
   static constexpr uint32_t kStageBytes = sizeof(WeightStage<Decoder>);
 
-  __device__ WeightStream(const Product& product, const Share<Tile>& share, Place<Tile> place,
+  __device__ WeightStream(const Gemm& gemm, const BlockTile<Tile>& block, Place<Tile> place,
                           WeightStage<Decoder>& first)
-      : layout_(product.matrices[0]),
-        plain_(kScalesSums<Decoder> || product.has_plain_terms()),
+      : layout_(gemm.matrices[0]),
+        plain_(kScalesSums<Decoder> || gemm.has_plain_scales()),
         codes_slot_(&first.codes[place.warp][0][0] + place.lane),
-        own_terms_(&first.terms[0][place.warp][0][0][0] + place.lane),
-        row_terms_(reinterpret_cast<uint4*>(
-            first.terms[FirstTermWord(layout_, place.lane)][place.warp][place.lane / 4])),
-        unit_((share.first_tile + place.tile) * kTileUnits + place.lane % 2) {
+        own_params_(&first.params[0][place.warp][0][0][0] + place.lane),
+        row_params_(reinterpret_cast<uint4*>(
+            first.params[FirstParamWord(layout_, place.lane)][place.warp][place.lane / 4])),
+        unit_((block.first_tile + place.tile) * kTileUnits + place.lane % 2) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const Strip strip = StripOf(product, blockIdx.x * Tile::kPairs + place.pair, side);
+      const Strip strip = StripOf(gemm, blockIdx.x * Tile::kPairs + place.pair, side);
       const PackedMatrix matrix =
-          product.matrices[strip.matrix].Moved(OffsetOf(product, share.pass, side));
-      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, share.first_tile + place.tile) +
+          gemm.matrices[strip.matrix].Moved(OffsetOf(gemm, block.pass, side));
+      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, block.first_tile + place.tile) +
                             place.lane);
       if (side != place.lane / 2 % 2) continue;
-      band_ = BandOf(matrix, strip.index);
+      scale_pack_ = ScalePackOf(matrix, strip.index);
       if constexpr (kInBytes<Decoder>) {
         const float* gains = matrix.gains + strip.index * kStripRows + place.lane / 4;
         gains_ = {gains[0], gains[kHalfStrip]};
       }
     }
-    if (plain_) band_ += place.lane / 4 * sizeof(Pair);
+    if (plain_) scale_pack_ += place.lane / 4 * sizeof(Pair);
   }
 
   // Starts to copy the warp's next tiles into a stage.
@@ -133,15 +143,15 @@ class WeightStream {
       codes_[side] += Tile::kStepTiles * Decoder::kStoredBits * kQuadsForABit;
     }
     if (Decoder::kScaled && plain_) {
-      CopyAsync(own_terms_.In(stage),
-                reinterpret_cast<const Pair*>(band_) +
+      CopyAsync(own_params_.In(stage),
+                reinterpret_cast<const Pair*>(scale_pack_) +
                     GroupOfUnit(layout_.group_reciprocal, unit_) * kHalfStrip);
     } else if constexpr (kScalesWeights<Decoder>) {
 #pragma unroll 1
-      for (int half = 0; half <= layout_.bands.half_groups(); ++half) {
-        uint32_t* own = own_terms_.In(stage) + half * kTermWords * kBlockThreads;
-        ForEachTermWord(
-            layout_, band_, unit_, half, threadIdx.x % kWarpSize / 4,
+      for (int half = 0; half <= layout_.scale_layout.half_groups(); ++half) {
+        uint32_t* own = own_params_.In(stage) + half * kParamWords * kBlockThreads;
+        ForEachParamWord(
+            layout_, scale_pack_, unit_, half, threadIdx.x % kWarpSize / 4,
             [&](int index, const uint32_t* word) { CopyAsync(own + index * kBlockThreads, word); });
       }
     }
@@ -152,10 +162,10 @@ class WeightStream {
   __device__ TilePair Decode(uint32_t stage) const {
     uint4 offsets = {};
     if (kScalesWeights<Decoder> && !plain_) {
-      NarrowTerms(stage);
-      offsets = row_terms_.In(stage)[kBlockThreads / 4];
+      NarrowParams(stage);
+      offsets = row_params_.In(stage)[kBlockThreads / 4];
     }
-    const uint4 scales = *row_terms_.In(stage);
+    const uint4 scales = *row_params_.In(stage);
     TilePair tiles{.scales = {{scales.x, scales.y}, {scales.z, scales.w}}};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -163,10 +173,10 @@ class WeightStream {
                           tiles.octets[side]);
     }
     if constexpr (kScalesWeights<Decoder>) {
-      OperandTerms{scales.x, offsets.x}.Apply(tiles.octets[0][0], tiles.octets[0][1]);
-      OperandTerms{scales.y, offsets.y}.Apply(tiles.octets[0][2], tiles.octets[0][3]);
-      OperandTerms{scales.z, offsets.z}.Apply(tiles.octets[1][0], tiles.octets[1][1]);
-      OperandTerms{scales.w, offsets.w}.Apply(tiles.octets[1][2], tiles.octets[1][3]);
+      OperandParams{scales.x, offsets.x}.Apply(tiles.octets[0][0], tiles.octets[0][1]);
+      OperandParams{scales.y, offsets.y}.Apply(tiles.octets[0][2], tiles.octets[0][3]);
+      OperandParams{scales.z, offsets.z}.Apply(tiles.octets[1][0], tiles.octets[1][1]);
+      OperandParams{scales.w, offsets.w}.Apply(tiles.octets[1][2], tiles.octets[1][3]);
     }
     return tiles;
   }
@@ -174,21 +184,23 @@ class WeightStream {
  private:
   static constexpr int kTileQuads = WeightStage<Decoder>::kTileQuads;
 
-  __device__ static int FirstTermWord(const PackedMatrix& layout, int lane) {
-    return kScalesWeights<Decoder> && layout.bands.half_groups() ? lane / 2 % 2 * kTermWords : 0;
+  __device__ static int FirstParamWord(const PackedMatrix& layout, int lane) {
+    return kScalesWeights<Decoder> && layout.scale_layout.half_groups() ? lane / 2 % 2 * kParamWords
+                                                                        : 0;
   }
 
-  // Each thread decodes the words that it copied, and leaves OperandTerms in the first two for the
+  // Each thread decodes the words that it copied, and leaves OperandParams in the first two for the
   // four lanes that share its rows.
-  __device__ void NarrowTerms(uint32_t stage) const {
+  __device__ void NarrowParams(uint32_t stage) const {
 #pragma unroll 1
-    for (int half = 0; half <= layout_.bands.half_groups(); ++half) {
-      uint32_t* own = own_terms_.In(stage) + half * kTermWords * kBlockThreads;
+    for (int half = 0; half <= layout_.scale_layout.half_groups(); ++half) {
+      uint32_t* own = own_params_.In(stage) + half * kParamWords * kBlockThreads;
       const uint32_t words[] = {own[0], own[kBlockThreads], own[2 * kBlockThreads],
                                 own[3 * kBlockThreads]};
-      TermPair terms(layout_.bands.format, Decoder::kBits, threadIdx.x % kWarpSize / 4, words);
-      if constexpr (kInBytes<Decoder>) terms.Amplify(gains_);
-      const OperandTerms narrow = terms.Narrow();
+      ParamPair params(layout_.scale_layout.format, Decoder::kBits, threadIdx.x % kWarpSize / 4,
+                       words);
+      if constexpr (kInBytes<Decoder>) params.Amplify(gains_);
+      const OperandParams narrow = params.Narrow();
       own[0] = narrow.scales;
       own[kBlockThreads] = narrow.offsets;
     }
@@ -196,14 +208,14 @@ class WeightStream {
     __syncwarp();
   }
 
-  const PackedMatrix& layout_;  // of the terms, which is the same in all the matrices
+  const PackedMatrix& layout_;  // for its ScaleLayout, which is the same in all the matrices
   const bool plain_;
   StageSlot<uint4> codes_slot_;
-  StageSlot<uint32_t> own_terms_;
-  StageSlot<uint4> row_terms_;
+  StageSlot<uint32_t> own_params_;
+  StageSlot<uint4> row_params_;
   uint32_t unit_;
   const uint4* codes_[2];
-  const std::byte* band_;
+  const std::byte* scale_pack_;
   float2 gains_;
 };
 

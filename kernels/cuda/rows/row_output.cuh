@@ -5,13 +5,13 @@
 
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/tiles.cuh"
-#include "kernels/cuda/linear/product.h"
+#include "kernels/cuda/linear/gemm.h"
 
 namespace bitsift::gpu {
 
 inline constexpr int kRowLanes = 4;  // that share a row of a tile
 
-// A token's 16-bit operands, in the layout of the narrow kernel.
+// A token's 16-bit operands, in the layout of the small-batch kernel.
 __device__ inline const uint4* OperandOctets(const Operands& operands, const PackedMatrix& matrix,
                                              int64_t token) {
   return reinterpret_cast<const uint4*>(operands.values) +

@@ -55,9 +55,9 @@ __device__ void FindThreshold(const float* leaders, int rank, float& threshold) 
 // Returns the sum of all groups.
 __device__ float SumGroupSquares(const PackedMatrix& matrix, const uint4* octets, float* squares) {
   float total = 0;
-  const int group_octets = matrix.bands.format.group_size / kOctet;
+  const int group_octets = matrix.scale_layout.format.group_size / kOctet;
   const int all_octets = matrix.tiles * (kTileColumns / kOctet);
-  for (int group = threadIdx.x; group < matrix.bands.groups; group += kThreads) {
+  for (int group = threadIdx.x; group < matrix.scale_layout.groups; group += kThreads) {
     float sum = 0;
     for (int i = group * group_octets; i < min((group + 1) * group_octets, all_octets); ++i) {
       float inputs[kOctet];
@@ -75,10 +75,10 @@ __device__ float SumGroupSquares(const PackedMatrix& matrix, const uint4* octets
 __device__ float WeighByScales(const PackedMatrix& matrix, int strip, const float* squares) {
   const int lane = threadIdx.x % kWarpSize;
   // A word has the scales of rows g and g + 8, so the warp loads four groups at a time.
-  const auto* words = reinterpret_cast<const Pair*>(BandOf(matrix, strip));
+  const auto* words = reinterpret_cast<const Pair*>(ScalePackOf(matrix, strip));
   float2 sums = {0, 0};
 #pragma unroll 8
-  for (int word = lane; word < matrix.bands.groups * kHalfStrip; word += kWarpSize) {
+  for (int word = lane; word < matrix.scale_layout.groups * kHalfStrip; word += kWarpSize) {
     const float2 scales = Widen<__half>(words[word]);
     sums.x += scales.x * scales.x * squares[word / kHalfStrip];
     sums.y += scales.y * scales.y * squares[word / kHalfStrip];
@@ -163,7 +163,7 @@ void Plan(const Device& device, const ChosenRowsOp& op, ScratchSizes& sizes) {
 
 template <>
 void Run(Device& device, const ChosenRowsOp& op) {
-  device.Enqueue(op.linear.tokens, "starting a product", [&](const Queue& queue) {
+  device.Enqueue(op.linear.tokens, "starting a GEMM", [&](const Queue& queue) {
     const Operands operands = QueueOperands(device, op.linear);
     const LinearOp& linear = op.linear;
     const int64_t outputs = linear.tokens * linear.output_width();

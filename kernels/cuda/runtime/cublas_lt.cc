@@ -88,16 +88,16 @@ class OpenedCublasLt final : public CublasLt {
                  "starting");
   }
 
-  bool CanMultiply(const DenseProduct& product) override { return PlanFor(product).ok(); }
+  bool CanMultiply(const CublasGemm& gemm) override { return PlanFor(gemm).ok(); }
 
-  absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) override {
-    ASSIGN_OR_RETURN(const Plan* plan, PlanFor(product));
+  absl::Status Multiply(cudaStream_t stream, const CublasGemm& gemm) override {
+    ASSIGN_OR_RETURN(const Plan* plan, PlanFor(gemm));
     const float one = 1;
     const float zero = 0;
-    return Check(lt_.cublasLtMatmul(handle_, operation_, &one, product.weights, plan->weights.get(),
-                                    product.operands, plan->operands.get(), &zero, product.sums,
-                                    plan->sums.get(), product.sums, plan->sums.get(),
-                                    &plan->algorithm, product.workspace, kWorkspaceBytes, stream),
+    return Check(lt_.cublasLtMatmul(handle_, operation_, &one, gemm.weights, plan->weights.get(),
+                                    gemm.operands, plan->operands.get(), &zero, gemm.sums,
+                                    plan->sums.get(), gemm.sums, plan->sums.get(), &plan->algorithm,
+                                    gemm.workspace, kWorkspaceBytes, stream),
                  "multiplying");
   }
 
@@ -115,13 +115,13 @@ class OpenedCublasLt final : public CublasLt {
   // Every layer of a step has the same few shapes, but the next step may have other tokens.
   static constexpr size_t kMostPlans = 1024;
 
-  absl::StatusOr<const Plan*> PlanFor(const DenseProduct& product) {
-    const Shape shape = {product.tokens, product.rows, product.columns, product.bf16 ? 1 : 0};
+  absl::StatusOr<const Plan*> PlanFor(const CublasGemm& gemm) {
+    const Shape shape = {gemm.tokens, gemm.rows, gemm.columns, gemm.bf16 ? 1 : 0};
     if (const auto known = plans_.find(shape); known != plans_.end()) return &known->second;
-    const cudaDataType type = product.bf16 ? CUDA_R_16BF : CUDA_R_16F;
-    ASSIGN_OR_RETURN(Layout weights, Describe(type, product.columns, product.rows));
-    ASSIGN_OR_RETURN(Layout operands, Describe(type, product.columns, product.tokens));
-    ASSIGN_OR_RETURN(Layout sums, Describe(CUDA_R_32F, product.rows, product.tokens));
+    const cudaDataType type = gemm.bf16 ? CUDA_R_16BF : CUDA_R_16F;
+    ASSIGN_OR_RETURN(Layout weights, Describe(type, gemm.columns, gemm.rows));
+    ASSIGN_OR_RETURN(Layout operands, Describe(type, gemm.columns, gemm.tokens));
+    ASSIGN_OR_RETURN(Layout sums, Describe(CUDA_R_32F, gemm.rows, gemm.tokens));
     cublasLtMatmulHeuristicResult_t choice{};
     int choices = 0;
     RETURN_IF_ERROR(Check(lt_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_, weights.get(),

@@ -7,7 +7,7 @@
 namespace bitsift::gpu {
 
 // sums = operands * transpose(weights), in device memory, with 16-bit inputs and float sums.
-struct DenseProduct {
+struct CublasGemm {
   int64_t tokens = 0;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -28,11 +28,11 @@ class CublasLt {
 
   virtual ~CublasLt() = default;
 
-  // Whether the library has a kernel for the product's sizes and type.
-  virtual bool CanMultiply(const DenseProduct& product) = 0;
+  // Whether the library has a kernel for the GEMM's sizes and type.
+  virtual bool CanMultiply(const CublasGemm& gemm) = 0;
 
-  // Queues the product. Its arrays are aligned to 256 bytes.
-  virtual absl::Status Multiply(cudaStream_t stream, const DenseProduct& product) = 0;
+  // Queues the GEMM. Its arrays are aligned to 256 bytes.
+  virtual absl::Status Multiply(cudaStream_t stream, const CublasGemm& gemm) = 0;
 };
 
 }  // namespace bitsift::gpu

@@ -250,7 +250,7 @@ class CudaBackend final : public GpuBackend {
     return graphs_.back().graph.Capture(queue_, [&] { RunEach(ops); });
   }
 
-  Subject subject() { return {*this, queue_, queue_.uses.cublaslt}; }
+  DeviceUnderTest subject() { return {*this, queue_, queue_.uses.cublaslt}; }
 
   // Returns whether the checks have run the operation, or dropped it.
   template <typename T>

@@ -5,14 +5,14 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/linear/linear_overrides.h"
+#include "kernels/cuda/linear/gemm_overrides.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift {
 
 struct CudaOptions {
   GpuOptions gpu;
-  LinearOverrides overrides;
+  GemmOverrides overrides;
   // The scratch memory for the weights that cuBLASLt is given at once, and again for their sums.
   int64_t slice_bytes = 64 << 20;
 };

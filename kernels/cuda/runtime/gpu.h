@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/linear/linear_overrides.h"
+#include "kernels/cuda/linear/gemm_overrides.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift::gpu {
@@ -22,7 +22,7 @@ struct Queue {
   GpuOptions options;
   // Those of options.fast_paths that this GPU has.
   FastPaths uses = {.dependent_launch = false, .wgmma = false, .graphs = false, .cublaslt = false};
-  LinearOverrides overrides;
+  GemmOverrides overrides;
 };
 
 // OK, or an error that says what was being done.

@@ -37,12 +37,12 @@ float NarrowingFactor(std::span<const std::byte> row) {
 
 // Divides the f32 or bf16 scales of a lane by the power of two that brings them within [-1, 1], and
 // returns it. No weight changes, and the kernels can scale in f16.
-float NormalizeScales(const ScaleLayout& bands, std::byte* band, int lane) {
+float NormalizeScales(const ScaleLayout& scale_layout, std::byte* pack, int lane) {
   // Both types are the upper bytes of a float.
-  const int bytes = bands.format.scale_bytes();
+  const int bytes = scale_layout.format.scale_bytes();
   const auto update_each = [&](const auto& update) {
-    for (int group = 0; group < bands.groups; ++group) {
-      std::byte* place = band + bands.GroupStart(group, 0) + ptrdiff_t{lane} * bytes;
+    for (int group = 0; group < scale_layout.groups; ++group) {
+      std::byte* place = pack + scale_layout.GroupStart(group, 0) + ptrdiff_t{lane} * bytes;
       std::array<std::byte, sizeof(float)> scale{};
       std::copy_n(place, bytes, scale.end() - bytes);
       scale = std::bit_cast<decltype(scale)>(update(std::bit_cast<float>(scale)));
@@ -76,35 +76,35 @@ float ByteGain(const QuantMatrix& source, int64_t row, GemmType type) {
   float below = 1e-30F;
   float above = 1e-30F;
   for (int64_t group = 0; group < source.groups(); ++group) {
-    const QuantParams terms = source.Params(row, group);
+    const QuantParams params = source.Params(row, group);
     for (const float end : ends) {
-      below = std::max(below, -terms.Apply(end));
-      above = std::max(above, terms.Apply(end));
+      below = std::max(below, -params.Apply(end));
+      above = std::max(above, params.Apply(end));
     }
   }
   if (type == GemmType::kFp8) return 448 / std::max(below, above);
   return below >= above ? std::min(128 / below, 127 / above) : -std::min(128 / above, 127 / below);
 }
 
-// Everything of a slice but its codes, as it lies on the device from `matrix.terms` on.
-std::vector<std::byte> LayOutTerms(const QuantMatrix& source, const PackedMatrix& matrix,
-                                   GemmType activations) {
+// Everything of a slice but its codes, as it lies on the device from `matrix.scale_packs` on.
+std::vector<std::byte> LayOutScales(const QuantMatrix& source, const PackedMatrix& matrix,
+                                    GemmType activations) {
   const QuantFormat format = source.format();
   const bool wide_scales =
       format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
   std::vector<std::byte> bytes(reinterpret_cast<std::byte*>(matrix.codes) + matrix.slice_bytes -
-                               matrix.terms);
+                               matrix.scale_packs);
   const auto write = [&]<typename T>(T* array, int64_t index, T value) {
-    std::memcpy(&bytes[reinterpret_cast<std::byte*>(array + index) - matrix.terms], &value,
+    std::memcpy(&bytes[reinterpret_cast<std::byte*>(array + index) - matrix.scale_packs], &value,
                 sizeof(T));
   };
   for (int row = 0; row < matrix.rows; ++row) {
-    std::byte* band = bytes.data() + row / kStripRows * matrix.bands.pack_bytes;
+    std::byte* pack = bytes.data() + row / kStripRows * matrix.scale_layout.pack_bytes;
     const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
-    matrix.bands.WriteLane(source, row, band, lane);
+    matrix.scale_layout.WriteLane(source, row, pack, lane);
     const float factor =
         format.codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
-    const float power = wide_scales ? NormalizeScales(matrix.bands, band, lane) : 1;
+    const float power = wide_scales ? NormalizeScales(matrix.scale_layout, pack, lane) : 1;
     write(matrix.factors, row, factor * power);
     if (matrix.gains != nullptr)
       write(matrix.gains, row, ByteGain(source, row, activations) * power);
@@ -171,10 +171,10 @@ class PieceUploader {
 
 absl::Status AddSlice(const Queue& queue, const QuantMatrix& source, const PackedMatrix& matrix,
                       int64_t piece_rows, PieceUploader& uploader) {
-  const std::vector<std::byte> terms = LayOutTerms(source, matrix, queue.options.activations);
+  const std::vector<std::byte> params = LayOutScales(source, matrix, queue.options.activations);
   RETURN_IF_ERROR(
-      uploader.Add(terms, [&queue, matrix, bytes = terms.size()](const std::byte* piece) {
-        cudaMemcpyAsync(matrix.terms, piece, bytes, cudaMemcpyDefault, queue.stream);
+      uploader.Add(params, [&queue, matrix, bytes = params.size()](const std::byte* piece) {
+        cudaMemcpyAsync(matrix.scale_packs, piece, bytes, cudaMemcpyDefault, queue.stream);
       }));
   for (int64_t first = 0; first < source.rows(); first += piece_rows) {
     const int64_t count = std::min(piece_rows, source.rows() - first);
@@ -199,7 +199,7 @@ absl::Status Fill(const Queue& queue, std::span<const QuantMatrix* const> slices
   const int64_t piece_rows =
       std::min(shape.rows(), RoundUp(CeilDiv(kPieceBytes, shape.row_bytes()), kStripRows));
   const int64_t terms_bytes =
-      stack.slice_bytes - (stack.terms - reinterpret_cast<std::byte*>(stack.codes));
+      stack.slice_bytes - (stack.scale_packs - reinterpret_cast<std::byte*>(stack.codes));
   const int64_t pieces_bytes =
       PieceUploader::Padded(terms_bytes) + PieceUploader::Padded(piece_rows * shape.row_bytes());
   const int64_t capacity =
@@ -226,13 +226,13 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   const QuantFormat format = source.format();
   const int64_t rows = RoundUp(source.rows(), kStripRows);
   const int64_t columns = RoundUp(source.columns(), kTileColumns);
-  PackedMatrix matrix{.bands = {format, kStripRows, columns},
+  PackedMatrix matrix{.scale_layout = {format, kStripRows, columns},
                       .rows = static_cast<int>(source.rows()),
                       .strips = static_cast<int>(rows / kStripRows),
                       .tiles = static_cast<int>(columns / kTileColumns)};
   if (IsQuantized(format.codec)) {
     matrix.group_reciprocal =
-        CeilDiv((int64_t{1} << 30) * kUnitColumns, matrix.bands.format.group_size);
+        CeilDiv((int64_t{1} << 30) * kUnitColumns, matrix.scale_layout.format.group_size);
   }
   if (format.codec == Codec::kInt4Plus4 && format.is_plain())
     matrix.largest_scale = LargestF16Scale(source);
@@ -242,8 +242,8 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
     const auto lacks = [&](const QuantMatrix* slice) { return (slice->input_map().*part).empty(); };
     return std::ranges::all_of(slices, lacks) ? 0 : 4 * source.columns();
   };
-  const int64_t terms_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
-  const int64_t factors_start = terms_start + matrix.strips * matrix.bands.pack_bytes;
+  const int64_t scales_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
+  const int64_t factors_start = scales_start + matrix.strips * matrix.scale_layout.pack_bytes;
   const bool has_gains =
       queue.options.activations != GemmType::k16Bit && HasByteKernels(format.codec);
   const int64_t order_start = factors_start + rows * (has_gains ? 8 : 4);
@@ -254,7 +254,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   const auto allocate = residence == Residence::kHost ? AllocatePinned : AllocateOnDevice;
   ASSIGN_OR_RETURN(Buffer memory, allocate(matrix.slices * matrix.slice_bytes));
   matrix.codes = As<uint4>(memory);
-  matrix.terms = memory.get() + terms_start;
+  matrix.scale_packs = memory.get() + scales_start;
   matrix.factors = reinterpret_cast<float*>(memory.get() + factors_start);
   if (has_gains) matrix.gains = matrix.factors + rows;
   if (order_start < scales_start)

@@ -12,8 +12,8 @@
 namespace bitsift::gpu {
 
 // A matrix is cut into strips of 16 rows, the height of a tensor-core operand, and a strip into
-// tiles of 64 columns. A tile is two units wide, and a unit has one set of terms in each row, or
-// one for each half.
+// tiles of 64 columns. A tile is two units wide, and a unit has one scale and zero point in each
+// row, or one for each half.
 inline constexpr int kStripRows = 16;
 inline constexpr int kUnitColumns = kScaleColumns;
 inline constexpr int kTileUnits = 2;
@@ -40,13 +40,13 @@ struct DeviceInputMap {
 struct PackedMatrix {
   // [strips][tiles][bits * 32 words], in the order that WordIndex and the codec's decoder give.
   uint4* codes = nullptr;
-  // A band for each strip, in which rows g and g + 8 have the lanes 2g and 2g + 1.
-  std::byte* terms = nullptr;
-  ScaleLayout bands;
+  // A scale pack for each strip, in which rows g and g + 8 have the lanes 2g and 2g + 1.
+  std::byte* scale_packs = nullptr;
+  ScaleLayout scale_layout;
   DeviceInputMap input_map;
   float* factors = nullptr;  // [strips * kStripRows]
-  // The same, if the matrix is multiplied in 8 bits: what brings each row's weights, without their
-  // factor, to the range of that type.
+  // [strips * kStripRows], if the matrix is multiplied in 8 bits: what brings each row's weights,
+  // without their factor, to the range of that type.
   float* gains = nullptr;
   int rows = 0;
   int strips = 0;
@@ -61,7 +61,7 @@ struct PackedMatrix {
   BITSIFT_HOST_DEVICE PackedMatrix Moved(int64_t bytes) const {
     PackedMatrix moved = *this;
     moved.codes = Offset(codes, bytes);
-    moved.terms = Offset(terms, bytes);
+    moved.scale_packs = Offset(scale_packs, bytes);
     if (input_map.order != nullptr) moved.input_map.order = Offset(input_map.order, bytes);
     if (input_map.scales != nullptr) moved.input_map.scales = Offset(input_map.scales, bytes);
     moved.factors = Offset(factors, bytes);

@@ -60,7 +60,7 @@ class CublasBaseline final : public Workload {
   gpu::Queue queue_;
   std::map<int, gpu::Graph> graphs_;  // by their number of runs
   DeviceData data_;
-  gpu::DenseProduct product_;
+  gpu::CublasGemm product_;
   std::unique_ptr<gpu::CublasLt> cublas_;
   std::vector<const uint16_t*> weights_;
 };

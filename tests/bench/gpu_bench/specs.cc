@@ -35,15 +35,15 @@ std::unique_ptr<Backend> OpenGpu(const Json& options) {
   cuda.gpu.fast_paths.cublaslt = options.value("cublas", true);
   cuda.slice_bytes = options.value("slice_mb", cuda.slice_bytes >> 20) << 20;
   cuda.overrides.splits = options.value("splits", 0);
-  if (const std::string tile = options.value("tile", ""); tile == "dense") {
-    cuda.overrides.least_dense_tokens = 1;
+  if (const std::string tile = options.value("tile", ""); tile == "cublas") {
+    cuda.overrides.least_cublas_tokens = 1;
   } else if (!tile.empty()) {
-    cuda.overrides.tile = Named<LinearTile>(tile, {{"narrow8", LinearTile::kNarrow8},
-                                                   {"narrow16", LinearTile::kNarrow16},
-                                                   {"wide32", LinearTile::kWide32},
-                                                   {"wide64", LinearTile::kWide64},
-                                                   {"hopper64", LinearTile::kHopper64},
-                                                   {"hopper128", LinearTile::kHopper128}});
+    cuda.overrides.tile = Named<GemmTile>(tile, {{"smallbatch8", GemmTile::kSmallBatch8},
+                                                 {"smallbatch16", GemmTile::kSmallBatch16},
+                                                 {"tiled32", GemmTile::kTiled32},
+                                                 {"tiled64", GemmTile::kTiled64},
+                                                 {"hopper64", GemmTile::kHopper64},
+                                                 {"hopper128", GemmTile::kHopper128}});
   }
   return Require(CreateCudaBackend(0, cuda));
 }

@@ -10,8 +10,8 @@
 namespace bitsift::bench {
 
 // {"disable": ["dependent_launch", "wgmma", "graphs"], "activations": "int8" | "fp8",
-//  "deterministic", "portable", "cublas", "tile": "narrow8" ... "hopper128" | "dense", "splits",
-//  "slice_mb"}, all optional.
+//  "deterministic", "portable", "cublas", "tile": "smallbatch8" ... "hopper128" | "cublas",
+//  "splits", "slice_mb"}, all optional.
 std::unique_ptr<Backend> OpenGpu(const Json& options);
 
 // As --quantize takes it, or with "_zero" after it for zero points.

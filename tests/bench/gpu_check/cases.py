@@ -124,7 +124,7 @@ class Operations:
             "product": layer.products()[matrix] | {"format": form, "tokens": most_tokens or tokens},
             "tokens": tokens,
             # Opening cuBLASLt takes longer than timing a fused kernel.
-            "gpu": gpu | {"cublas": gpu.get("tile", "dense") == "dense"},
+            "gpu": gpu | {"cublas": gpu.get("tile", "cublas") == "cublas"},
         }
         if checked:
             spec["most_error"] = MOST_PRODUCT_ERROR[gpu.get("activations", "f16")]

@@ -17,7 +17,7 @@
 #include <set>
 #include <string>
 
-#include "kernels/cuda/linear/product.h"
+#include "kernels/cuda/linear/gemm.h"
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a function's name
 #define REAL(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
@@ -26,7 +26,7 @@ namespace {
 
 using bitsift::AttentionOp;
 using bitsift::RescoreOp;
-using bitsift::gpu::Product;
+using bitsift::gpu::Gemm;
 
 bool IsPlanted(const std::string& fault) {
   const char* faults = std::getenv("GPU_FAULTS");
@@ -58,20 +58,20 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   const auto hits = [&](const char* fault, const char* part_of_name) {
     return name.find(part_of_name) != std::string::npos && IsPlanted(fault);
   };
-  if (hits("wgmma", "HopperLinear") || hits("cublaslt", "FinishSlice") ||
-      hits("products", "NarrowLinear") || hits("products", "WideLinear")) {
-    static_cast<Product*>(arguments[0])->scale *= 1.1F;
+  if (hits("wgmma", "HopperGemm") || hits("cublaslt", "CublasEpilogue") ||
+      hits("products", "SmallBatchGemm") || hits("products", "TiledGemm")) {
+    static_cast<Gemm*>(arguments[0])->scale *= 1.1F;
   }
   if (hits("attention", "DecodeAttention")) static_cast<AttentionOp*>(arguments[0])->scale *= 2;
   // Its threshold is then too high: every row that is kept is right, and some are dropped.
   if (hits("threshold", "RescoreLeaders")) static_cast<RescoreOp*>(arguments[0])->linear.scale *= 2;
   // The runtime refuses the launch, and the context survives.
-  if (hits("wgmma-launch", "HopperLinear")) block.x = 4096;
-  while (hits("wgmma-hang", "HopperLinear")) pause();
+  if (hits("wgmma-launch", "HopperGemm")) block.x = 4096;
+  while (hits("wgmma-hang", "HopperGemm")) pause();
   // As a race would, this shows only if the kernel before is still running.
   const bool overlaps = is_busy.exchange(true) && starts_early;
-  return !(overlaps && hits("dependent-launch", "NarrowLinear")) &&
-         !hits("experts", "CombineVisits") && !hits("packing", "RepackCodes");
+  return !(overlaps && hits("dependent-launch", "SmallBatchGemm")) &&
+         !hits("experts", "CombinePairs") && !hits("packing", "RepackCodes");
 }
 
 cudaError_t AfterWait(cudaError_t result) {

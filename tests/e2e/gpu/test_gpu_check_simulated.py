@@ -43,7 +43,7 @@ def product(tokens, rows=128, columns=1024, most_error=6 * 2**-11, seconds=0, **
 def tile_of(result):
     """As a case names it, and its splits."""
     launch = result["launches"][-1]
-    kernel, tokens = re.match(r"(\w+)Linear<.*Tiling<(\d+)", launch["kernel"]).groups()
+    kernel, tokens = re.match(r"(\w+)Gemm<.*Tiling<(\d+)", launch["kernel"]).groups()
     return kernel.lower() + tokens, launch["grid"][1]
 
 
@@ -100,26 +100,26 @@ def test_the_sweep_runs_the_tile_that_each_case_names(bundle):
     for line in lines:
         tile, splits = tile_of(line)
         assert tile == line["spec"]["gpu"]["tile"]
-        assert splits == 3 or tile.startswith("narrow")
+        assert splits == 3 or tile.startswith("smallbatch")
 
 
 def test_overrides_stay_within_the_scratch_memory(tmp_path):
     """ptxsim stops at the first byte past an allocation."""
     specs = [
         product(65, tile="hopper128", splits=1000),
-        product(17, rows=384, tile="wide32", splits=1000),
+        product(17, rows=384, tile="tiled32", splits=1000),
         product(64, tile="hopper128"),
-        product(17, tile="narrow16"),
-        product(1, tile="narrow16"),
+        product(17, tile="smallbatch16"),
+        product(1, tile="smallbatch16"),
     ]
     results = gpu_bench(tmp_path, specs, PTXSIM_SMS="1")
     assert not any("error" in result for result in results)
     assert list(map(tile_of, results)) == [
         ("hopper128", 2),
-        ("wide32", 1),
+        ("tiled32", 1),
         ("hopper64", 1),
         ("hopper64", 1),
-        ("narrow8", 1),
+        ("smallbatch8", 1),
     ]
 
 

@@ -250,13 +250,13 @@ TEST_F(CudaTest, ThePortableKernelsMatchTheReference) {
 }
 
 TEST_F(CudaTest, CublasMatchesTheReference) {
-  CheckLinearCases(*Require(CreateCudaBackend(0, {.overrides = {.least_dense_tokens = 70}})),
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.overrides = {.least_cublas_tokens = 70}})),
                    Arithmetic::k16Bit, 70);
 }
 
 TEST_F(CudaTest, CublasWorksInTheSmallestSlices) {
   CheckLinearCases(
-      *Require(CreateCudaBackend(0, {.overrides = {.least_dense_tokens = 70}, .slice_bytes = 1})),
+      *Require(CreateCudaBackend(0, {.overrides = {.least_cublas_tokens = 70}, .slice_bytes = 1})),
       Arithmetic::k16Bit, 70);
 }
 

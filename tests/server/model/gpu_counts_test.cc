@@ -41,7 +41,7 @@ Counts CountsOf(const std::string& scenario) {
     if (name.find("Repack") != std::string::npos) continue;
     counts.read += kernel.at("distinct_bytes_read").get<int64_t>();
     counts.written += kernel.at("distinct_bytes_written").get<int64_t>();
-    if (name.find("NarrowLinear") != std::string::npos)
+    if (name.find("SmallBatchGemm") != std::string::npos)
       counts.requested += kernel.at("requested_bytes").get<int64_t>();
     counts.host += kernel.at("host_bytes").get<int64_t>();
   }

@@ -27,10 +27,10 @@ class Tile:
 
 
 TILES = (
-    Tile("narrow8", 32, 8, range(1, 9)),
-    Tile("narrow16", 64, 16, range(2, 17)),
-    Tile("wide32", 128, 32, range(8, 129)),
-    Tile("wide64", 128, 64, range(32, 1025)),
+    Tile("smallbatch8", 32, 8, range(1, 9)),
+    Tile("smallbatch16", 64, 16, range(2, 17)),
+    Tile("tiled32", 128, 32, range(8, 129)),
+    Tile("tiled64", 128, 64, range(32, 1025)),
     Tile("hopper64", 128, 64, range(8, 1 << 14)),
     Tile("hopper128", 128, 128, range(65, 1 << 14)),
 )
@@ -52,7 +52,7 @@ def variants(visit: Visit, rows: int, tokens: int) -> Iterator[Fields]:
             ):
                 yield {"tile": tile.name, "splits": splits}
     if tokens >= LEAST_DENSE_TOKENS:
-        yield from ({"tile": "dense", "slice_mb": size} for size in visit.pick(SLICE_MB, (1,)))
+        yield from ({"tile": "cublas", "slice_mb": size} for size in visit.pick(SLICE_MB, (1,)))
 
 
 def cases(visit: Visit) -> Iterator[Case]:

@@ -1,5 +1,5 @@
-// Finding and decoding the scales and shifts of a PackedMatrix, for rows g and g + 8 of a strip.
-// Their format is looked at as the kernel runs, so it adds no kernels.
+// Finding and decoding the scales, zero points and offsets of a PackedMatrix, for rows g and g + 8
+// of a strip. Their format is looked at as the kernel runs, so it adds no kernels.
 #pragma once
 
 #include "kernels/cuda/device/decoders.cuh"
@@ -11,40 +11,40 @@ __device__ inline uint32_t GroupOfUnit(uint32_t group_reciprocal, uint32_t unit)
   return __umulhi(4 * unit, group_reciprocal);
 }
 
-__device__ inline const std::byte* BandOf(const PackedMatrix& matrix, int strip) {
-  return matrix.terms + strip * matrix.bands.pack_bytes;
+__device__ inline const std::byte* ScalePackOf(const PackedMatrix& matrix, int strip) {
+  return matrix.scale_packs + strip * matrix.scale_layout.pack_bytes;
 }
 
-// The aligned words that hold two rows' terms: the scales, the shifts, and then the span's two
+// The aligned words that hold two rows' parameters: the scales, the shifts, and then the span's two
 // factors, or else the second f32 scale. Two rows' bytes share a word with those of two others.
-inline constexpr int kTermWords = 4;
+inline constexpr int kParamWords = 4;
 
 // Calls visit(index, address) for those words that the format has. `half` is 0 without half groups.
 template <typename Visitor>
-__device__ void ForEachTermWord(const PackedMatrix& matrix, const std::byte* band, int unit,
-                                int half, int g, Visitor visit) {
-  const ScaleLayout& bands = matrix.bands;
-  const QuantFormat& format = bands.format;
+__device__ void ForEachParamWord(const PackedMatrix& matrix, const std::byte* pack, int unit,
+                                 int half, int g, Visitor visit) {
+  const ScaleLayout& scale_layout = matrix.scale_layout;
+  const QuantFormat& format = scale_layout.format;
   const auto word = [g](const std::byte* numbers, int bytes) {
     return reinterpret_cast<const uint32_t*>(numbers) + g * bytes / 2;
   };
   const int span = unit / (kSpanColumns / kUnitColumns);
   const std::byte* group =
-      band + bands.GroupStart(GroupOfUnit(matrix.group_reciprocal, unit) + half, span);
+      pack + scale_layout.GroupStart(GroupOfUnit(matrix.group_reciprocal, unit) + half, span);
   const int scale_bytes = format.scale_bytes();
   visit(0, word(group, scale_bytes));
   if (format.shift != Shift::kNone)
     visit(1, word(group + kStripRows * scale_bytes, format.shift_bytes()));
   if (format.scale_type == ScaleType::kF32) visit(2, word(group, scale_bytes) + 1);
   if (format.scale_type == ScaleType::kTwoLevel) {
-    const uint32_t* factors = word(band + bands.SpanStart(span), 2);
+    const uint32_t* factors = word(pack + scale_layout.SpanStart(span), 2);
     visit(2, factors);
     if (format.shift == Shift::kOffset) visit(3, factors + kHalfStrip);
   }
 }
 
-// Terms for the tensor cores: an operand is value * scale + offset, in f16.
-struct OperandTerms {
+// Parameters for the tensor cores: an operand is value * scale + offset, in f16.
+struct OperandParams {
   Pair scales;
   Pair offsets;
 
@@ -61,10 +61,10 @@ struct OperandTerms {
 };
 
 // The QuantParams of two rows.
-struct TermPair {
+struct ParamPair {
   // `bits` is the codec's.
-  __device__ TermPair(const QuantFormat& format, int bits, int g,
-                      const uint32_t (&words)[kTermWords]) {
+  __device__ ParamPair(const QuantFormat& format, int bits, int g,
+                       const uint32_t (&words)[kParamWords]) {
     const auto two_bytes = [&](int index) -> uint16_t { return words[index] >> g % 2 * 16; };
     const auto two_levels = [&](int index) -> float2 {
       const float2 factors = Widen<__half>(words[index + 2]);
@@ -100,7 +100,7 @@ struct TermPair {
     offsets = {offsets.x * gains.x, offsets.y * gains.y};
   }
 
-  __device__ OperandTerms Narrow() const {
+  __device__ OperandParams Narrow() const {
     return {
         AsPair(__float22half2_rn(scales)),
         AsPair(__floats2half2_rn(lifts.x * scales.x + offsets.x, lifts.y * scales.y + offsets.y))};
@@ -111,14 +111,14 @@ struct TermPair {
   float2 offsets = {-0.0f, -0.0f};
 };
 
-// Those of a lane's octets in a unit.
+// The parameters of a lane's octets in a unit.
 template <typename Decoder>
-__device__ TermPair LaneTerms(const PackedMatrix& matrix, int strip, int unit, int lane) {
-  uint32_t words[kTermWords] = {};
-  const int half = matrix.bands.half_groups() ? lane / 2 % 2 : 0;
-  ForEachTermWord(matrix, BandOf(matrix, strip), unit, half, lane / 4,
-                  [&](int index, const uint32_t* word) { words[index] = *word; });
-  return {matrix.bands.format, Decoder::kBits, lane / 4, words};
+__device__ ParamPair LaneParams(const PackedMatrix& matrix, int strip, int unit, int lane) {
+  uint32_t words[kParamWords] = {};
+  const int half = matrix.scale_layout.half_groups() ? lane / 2 % 2 : 0;
+  ForEachParamWord(matrix, ScalePackOf(matrix, strip), unit, half, lane / 4,
+                   [&](int index, const uint32_t* word) { words[index] = *word; });
+  return {matrix.scale_layout.format, Decoder::kBits, lane / 4, words};
 }
 
 }  // namespace bitsift::gpu

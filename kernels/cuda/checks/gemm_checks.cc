@@ -24,9 +24,9 @@ const char* NameOfPrecision(int coarse_tokens, int tokens) {
 }
 
 std::string NameOf(const KernelChoice& choice) {
-  if (choice.kernel == Kernel::kDense) return "cuBLASLt";
+  if (choice.kernel == GemmKernel::kCublas) return "cuBLASLt";
   return absl::StrFormat("%s for %d tokens",
-                         choice.kernel == Kernel::kHopper ? "wgmma" : "mma.sync",
+                         choice.kernel == GemmKernel::kHopper ? "wgmma" : "mma.sync",
                          choice.block_tokens);
 }
 
@@ -49,14 +49,14 @@ Expected Activated(Activation activation, const Expected& x) {
           kSteepestSlope * x.tolerance + 0x1p-16 * std::abs(x.value)};
 }
 
-absl::StatusOr<std::vector<Dot>> Solve(const Subject& subject, const Weights& stack,
+absl::StatusOr<std::vector<Dot>> Solve(const DeviceUnderTest& subject, const Weights& stack,
                                        Precision precision, const Inputs& inputs,
                                        const std::vector<Dot>& dots) {
   if (dots.empty()) return dots;
   ASSIGN_OR_RETURN(const Buffer buffer, CopyToDevice(subject.backend, dots));
   LaunchPlainDots(subject.queue, stack, precision, inputs, As<Dot>(buffer),
                   static_cast<int>(dots.size()));
-  RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "starting a plain product"));
+  RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "starting a plain GEMM"));
   return CopyToHost(subject.backend, As<Dot>(buffer), std::ssize(dots));
 }
 
@@ -67,7 +67,7 @@ struct Cell {
 };
 
 // The first and the last output, and between them about eight in each tile of 128 rows and 128
-// tokens. So every block of a launch is seen, for the cost of a few products with one token.
+// tokens. So every block of a launch is seen, for the cost of a few GEMMs of one token.
 std::vector<Cell> SpreadCells(int tokens, int64_t width) {
   constexpr int64_t kLeastCells = 128;
   constexpr int64_t kTokenStride = 7919;  // a prime, so that all tokens take turns
@@ -80,9 +80,9 @@ std::vector<Cell> SpreadCells(int tokens, int64_t width) {
   return cells;
 }
 
-// For each cell, the product of the row `shift` past its column, among the rows of all the
-// matrices.
-absl::StatusOr<std::vector<Expected>> PlainSums(const Subject& subject, const LinearOp& op,
+// For each cell, the dot product with the row that is `shift` past its column, among the rows of
+// all the matrices.
+absl::StatusOr<std::vector<Expected>> PlainSums(const DeviceUnderTest& subject, const LinearOp& op,
                                                 std::span<const Cell> cells, int64_t shift) {
   const Inputs inputs{op.input, op.input_rows, static_cast<int>(op.columns()), op.norm};
   std::vector<Expected> sums(cells.size());
@@ -109,8 +109,9 @@ absl::StatusOr<std::vector<Expected>> PlainSums(const Subject& subject, const Li
 }
 
 // `before` is what the output held, if the operation adds to it.
-absl::Status CheckCells(const Subject& subject, const LinearOp& op, std::span<const Cell> cells,
-                        const std::vector<float>& before, const std::vector<float>& output) {
+absl::Status CheckCells(const DeviceUnderTest& subject, const LinearOp& op,
+                        std::span<const Cell> cells, const std::vector<float>& before,
+                        const std::vector<float>& output) {
   const int64_t width = op.output_width();
   ASSIGN_OR_RETURN(std::vector<float> bias,
                    CopyToHost(subject.backend, op.bias, op.gated ? 2 * width : width));
@@ -129,7 +130,7 @@ absl::Status CheckCells(const Subject& subject, const LinearOp& op, std::span<co
 }
 
 // For an operation that leaves most outputs at minus infinity. Each token's best is what matters.
-absl::Status CheckBestOutputs(const Subject& subject, const LinearOp& linear) {
+absl::Status CheckBestOutputs(const DeviceUnderTest& subject, const LinearOp& linear) {
   const int64_t width = linear.output_width();
   ASSIGN_OR_RETURN(const auto output,
                    CopyToHost(subject.backend, linear.output, linear.tokens * width));
@@ -155,7 +156,7 @@ std::vector<Cell> LeadingCells(std::span<const float> outputs) {
 }
 
 // Rank by rank, since rounding may swap rows that are nearly equal.
-absl::Status CheckLeadingOutputs(const Subject& subject, const LinearOp& linear,
+absl::Status CheckLeadingOutputs(const DeviceUnderTest& subject, const LinearOp& linear,
                                  std::span<const float> whole, std::span<const float> kept) {
   const std::vector<Cell> wanted = LeadingCells(whole);
   const std::vector<Cell> found = LeadingCells(kept);
@@ -181,8 +182,8 @@ std::vector<Dot> RowsOf(const Weights& stack, int slice, int token, int stride =
 constexpr int kExpertOutputStride = 7;
 
 // What one expert makes of one token, before its weight: every kExpertOutputStride-th output.
-absl::StatusOr<std::vector<Expected>> PlainExpert(const Subject& subject, const ExpertsOp& op,
-                                                  int token, int expert) {
+absl::StatusOr<std::vector<Expected>> PlainExpert(const DeviceUnderTest& subject,
+                                                  const ExpertsOp& op, int token, int expert) {
   const auto [gate, up, down] = op.weights;
   const Precision precision = PrecisionOf(token, op.coarse_tokens);
   const auto expected = [](const Dot& dot, const Weights* stack) {
@@ -215,9 +216,10 @@ absl::StatusOr<std::vector<Expected>> PlainExpert(const Subject& subject, const 
   return outputs;
 }
 
-// The same outputs of the whole operation for one token, which must not have run yet.
-absl::StatusOr<std::vector<Expected>> PlainExperts(const Subject& subject, const ExpertsOp& op,
-                                                   int token) {
+// Every kExpertOutputStride-th output of the whole operation, for one token. Call it before the
+// operation runs.
+absl::StatusOr<std::vector<Expected>> PlainExperts(const DeviceUnderTest& subject,
+                                                   const ExpertsOp& op, int token) {
   Backend& backend = subject.backend;
   const int64_t width = op.weights.down->rows();
   const int64_t choices = op.routes.choices;
@@ -238,21 +240,21 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const Subject& subject, const
 
 }  // namespace
 
-std::string KindOf(const Subject& subject, const LinearOp& op) {
+std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op) {
   std::string kind = op.gated ? "the gated product of " : "the product of ";
   for (const Weights* matrix : op.weights) {
     const KernelChoice choice =
         ChooseKernel(subject.queue, matrix->format().codec, op.tokens, subject.has_cublas);
     absl::StrAppend(&kind, NameOf(*matrix), ", by ", NameOf(choice), ", ");
   }
-  // The narrow kernel prepares a single token in another way.
+  // The small-batch kernel prepares a single token in another way.
   return absl::StrCat(kind, op.tokens == 1 ? "with one token" : "with a batch",
                       op.norm.kind != NormKind::kNone ? ", normed" : "",
                       op.accumulate ? ", accumulating" : "",
                       NameOfPrecision(op.coarse_tokens, op.tokens));
 }
 
-absl::Status RunChecked(const Subject& subject, const LinearOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const LinearOp& op) {
   Backend& backend = subject.backend;
   const int64_t outputs = op.tokens * op.output_width();
   ASSIGN_OR_RETURN(const auto before, CopyToHost(backend, op.output, op.accumulate ? outputs : 0));
@@ -264,22 +266,22 @@ absl::Status RunChecked(const Subject& subject, const LinearOp& op) {
   return CheckCells(subject, op, SpreadCells(op.tokens, op.output_width()), before, output);
 }
 
-std::string KindOf(const Subject& /*subject*/, const ChosenRowsOp& op) {
+std::string KindOf(const DeviceUnderTest& /*subject*/, const ChosenRowsOp& op) {
   return absl::StrCat("the product of chosen rows of ", NameOf(*op.linear.weights[0]),
                       NameOfPrecision(op.linear.coarse_tokens, op.linear.tokens));
 }
 
-absl::Status RunChecked(const Subject& subject, const ChosenRowsOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const ChosenRowsOp& op) {
   subject.backend.Run(op);
   return CheckBestOutputs(subject, op.linear);
 }
 
-std::string KindOf(const Subject& /*subject*/, const RescoreOp& op) {
+std::string KindOf(const DeviceUnderTest& /*subject*/, const RescoreOp& op) {
   return absl::StrCat("the rescoring of ", NameOf(*op.linear.weights[0]));
 }
 
 // The operation is tried with the largest `top_k` first, where it is likeliest to drop a row.
-absl::Status RunChecked(const Subject& subject, const RescoreOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const RescoreOp& op) {
   Backend& backend = subject.backend;
   const LinearOp& linear = op.linear;
   const auto rescore = [&](const SampleRequest* requests) {
@@ -301,7 +303,7 @@ absl::Status RunChecked(const Subject& subject, const RescoreOp& op) {
   return CheckBestOutputs(subject, linear);
 }
 
-std::string KindOf(const Subject& subject, const ExpertsOp& op) {
+std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op) {
   const auto [gate, up, down] = op.weights;
   return absl::StrFormat("the experts of %s and %s, in passes of %d tokens%s", NameOf(*gate),
                          NameOf(*down),
@@ -310,7 +312,7 @@ std::string KindOf(const Subject& subject, const ExpertsOp& op) {
 }
 
 // A token costs all the rows of its experts, so only the first and the last are checked.
-absl::Status RunChecked(const Subject& subject, const ExpertsOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const ExpertsOp& op) {
   const int64_t width = op.weights.down->rows();
   const std::array tokens = {0, op.tokens - 1};
   std::array<std::vector<Expected>, tokens.size()> expected;
@@ -329,7 +331,8 @@ absl::Status RunChecked(const Subject& subject, const ExpertsOp& op) {
   return absl::OkStatus();
 }
 
-absl::Status CheckPacking(const Subject& subject, const Weights& packed, const QuantMatrix& last) {
+absl::Status CheckPacking(const DeviceUnderTest& subject, const Weights& packed,
+                          const QuantMatrix& last) {
   constexpr int kRows = 64;
   const std::vector<float> input = SeededValues(last.columns(), 1);
   ASSIGN_OR_RETURN(const Buffer buffer, CopyToDevice(subject.backend, input));

@@ -1,25 +1,15 @@
-// The fused product for middle and large batches on sm_90a. Weights are decoded into registers,
+// The GEMM for middle and large batches on Hopper. Weights are dequantized into registers,
 // which is where wgmma may take its first operand from; tokens come by bulk copies, already in the
 // order of its second. Each of a block's two warpgroups has its own columns, so one decodes while
-// the tensor cores work for the other.
+// the tensor cores work for the other. It is compiled for sm_90a alone.
+#pragma once
 
 #include "kernels/cuda/device/hopper_ptx.cuh"
 #include "kernels/cuda/linear/operands.cuh"
 #include "kernels/cuda/linear/weight_stream.cuh"
 
-// For other architectures the kernels are empty, and leave most of this file unused.
-#pragma nv_diag_suppress declared_but_not_referenced
-
 namespace bitsift::gpu {
 namespace {
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-__device__ LoadedCode loaded_code = {90, true};
-#elif defined(__CUDA_ARCH__)
-__device__ LoadedCode loaded_code = {__CUDA_ARCH__ / 10, false};
-#else
-__device__ LoadedCode loaded_code;
-#endif
 
 template <typename Decoder, typename Tile>
 class HopperPipeline {
@@ -46,14 +36,14 @@ class HopperPipeline {
     CopyBarrier landed[kStages][Tile::kStepTiles];
   };
 
-  __device__ HopperPipeline(const Product& product, const Share<Tile>& share, Shared& shared)
+  __device__ HopperPipeline(const Gemm& gemm, const BlockTile<Tile>& block, Shared& shared)
       : shared_(shared),
-        steps_(CeilDiv(share.tiles - place_.tile, Tile::kStepTiles)),
-        weights_(product, share, place_, shared.stages.weights[0]),
-        tile_bytes_(RoundUp(product.tokens, kSwizzleTokens) * kRowBytes),
-        copy_bytes_(RoundUp(share.pass.tokens, kSwizzleTokens) * kRowBytes),
-        operands_(product.operands.values + (share.first_tile + place_.tile) * tile_bytes_ +
-                  share.pass.first_token * kRowBytes) {}
+        steps_(CeilDiv(block.tiles - place_.tile, Tile::kStepTiles)),
+        weights_(gemm, block, place_, shared.stages.weights[0]),
+        tile_bytes_(RoundUp(gemm.tokens, kSwizzleTokens) * kRowBytes),
+        copy_bytes_(RoundUp(block.pass.tokens, kSwizzleTokens) * kRowBytes),
+        operands_(gemm.operands.values + (block.first_tile + place_.tile) * tile_bytes_ +
+                  block.pass.first_token * kRowBytes) {}
 
   __device__ void Start() {
 #pragma unroll 1
@@ -113,7 +103,7 @@ class HopperPipeline {
     for (int i = 0; i < 8 * Tile::kTokenGroups; ++i) visit(i / 4 % 2, i / 8, i % 4);
   }
 
-  // Tokens past the last keep whatever the stage held: it reaches only sums that nobody reads.
+  // Tokens past the last keep whatever the stage held, which reaches only sums that nobody reads.
   __device__ void LoadOperands(int stage) {
     if (threadIdx.x % kWarpgroupThreads == 0) {
       shared_.landed[stage][place_.tile].StartCopy(shared_.stages.operands[stage][place_.tile],
@@ -184,44 +174,40 @@ class HopperPipeline {
 };
 
 template <typename Decoder, typename Tile>
-__global__ __launch_bounds__(kBlockThreads,
-                             1) void HopperLinear(const __grid_constant__ Product product,
-                                                  int split_tiles, Teamwork teamwork) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ __launch_bounds__(kBlockThreads, 1) void HopperGemm(const __grid_constant__ Gemm gemm,
+                                                               int split_tiles,
+                                                               SplitKWorkspace workspace) {
   using Pipeline = HopperPipeline<Decoder, Tile>;
   extern __shared__ std::byte unaligned[];
   auto& shared = *reinterpret_cast<typename Pipeline::Shared*>(
       unaligned + -SharedAddress(unaligned) % Pipeline::kAlignment);
-  const Share<Tile> share(product, split_tiles);
-  Pipeline pipeline(product, share, shared);
+  const BlockTile<Tile> block(gemm, split_tiles);
+  Pipeline pipeline(gemm, block, shared);
   pipeline.Start();
   Sums<Tile, SumOf<Decoder>> sums = {};
   pipeline.Run(sums);
-  Finisher<Tile>(product, share.pass).Run(sums, shared.sums, product.operands.scales, teamwork);
-#endif
+  Epilogue<Tile>(gemm, block.pass).Run(sums, shared.sums, gemm.operands.scales, workspace);
 }
 
 template <typename Decoder, typename Tile>
-void LaunchAs(const Queue& queue, const Product& product, const Teamwork& teamwork) {
+void LaunchAs(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace) {
   using Pipeline = HopperPipeline<Decoder, Tile>;
-  LaunchBlocks<Tile>(queue, HopperLinear<Decoder, Tile>,
-                     sizeof(typename Pipeline::Shared) + Pipeline::kAlignment, product, teamwork);
+  LaunchBlocks<Tile>(queue, HopperGemm<Decoder, Tile>,
+                     sizeof(typename Pipeline::Shared) + Pipeline::kAlignment, gemm, workspace);
 }
 
 }  // namespace
 
-cudaError_t FindLoadedCode(LoadedCode* code) {
-  return cudaMemcpyFromSymbol(code, loaded_code, sizeof(*code));
-}
-
-void LaunchHopperLinear(const Queue& queue, const Product& product, const Teamwork& teamwork) {
-  LaunchPrepareOperands(queue, product);
-  WithProductDecoder(product, [&]<typename Decoder>(Decoder) {
-    if constexpr (kGemmTypeOf<Decoder> != GemmType::kFp8) {
-      if (product.choice.block_tokens == kMostBlockTokens)
-        return LaunchAs<Decoder, Tiling<kMostBlockTokens, 4>>(queue, product, teamwork);
+template <int BuildUnit>
+void LaunchHopperGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace) {
+  WithGemmDecoder(gemm, [&]<typename Decoder>(Decoder) {
+    if constexpr (kBuildUnitOf<Decoder> * kHopperBuildUnits / kMmaBuildUnits == BuildUnit) {
+      if constexpr (kGemmTypeOf<Decoder> != GemmType::kFp8) {
+        if (gemm.choice.block_tokens == kMostBlockTokens)
+          return LaunchAs<Decoder, Tiling<kMostBlockTokens, 4>>(queue, gemm, workspace);
+      }
+      LaunchAs<Decoder, Tiling<kWgmmaTokens, 4>>(queue, gemm, workspace);
     }
-    LaunchAs<Decoder, Tiling<kWgmmaTokens, 4>>(queue, product, teamwork);
   });
 }
 

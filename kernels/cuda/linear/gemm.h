@@ -1,4 +1,4 @@
-// A linear operation as the kernels see it, and the kernels that it is made of.
+// A GEMM as the kernels see it, and the kernels that it is made of.
 #pragma once
 
 #include "kernels/cuda/linear/kernel_choice.h"
@@ -11,7 +11,7 @@ namespace bitsift::gpu {
 // underflows it. In 8 bits, its largest value becomes the type's.
 struct Operands {
   std::byte* values = nullptr;  // as OperandOffset says, padded with zeros to whole tiles
-  float* scales = nullptr;      // [tokens]: what they were divided by
+  float* scales = nullptr;      // [tokens]: what each token's values were divided by
 };
 
 // What operands are made from. The fields are those of LinearOp.
@@ -22,14 +22,14 @@ struct Inputs {
   Norm norm;
 };
 
-// Who makes a product's operands.
+// Who makes a GEMM's operands.
 enum class Preparer {
   kEarlierKernel,
-  kEveryBlock,   // of the narrow kernel, for one token, in its own shared memory
-  kFirstBlocks,  // of the narrow kernel, a token each, while the others fetch weights
+  kEveryBlock,   // of the small-batch kernel, for one token, in its own shared memory
+  kFirstBlocks,  // of the small-batch kernel, a token each, while the others fetch weights
 };
 
-// Neighbouring tokens that go through the same slice of a product's stacks.
+// One group of a grouped GEMM: neighbouring tokens that go through the same slice of the stacks.
 struct Pass {
   int first_token;
   int tokens;
@@ -46,7 +46,7 @@ struct Passes {
 // Matrices of one format and input map times operands. The unit of work is a pair of strips: if
 // `gated`, the same strip of both matrices; otherwise two neighbours among the strips of all the
 // matrices.
-struct Product {
+struct Gemm {
   QuantFormat format;
   Precision precision = Precision::kFull;
   KernelChoice choice;
@@ -60,7 +60,7 @@ struct Product {
   Operands operands;
   const float* bias = nullptr;  // [all rows], optional
   Activation activation = Activation::kNone;
-  bool gated = false;
+  bool gated = false;  // as in LinearOp
   bool accumulate = false;
   float scale = 1;
   const float* gates = nullptr;  // shaped like `output`, optional: multiplies each result
@@ -68,9 +68,9 @@ struct Product {
   int64_t output_stride = 0;
 
   // Whether the stored scales are all that a kernel needs, one for each unit.
-  constexpr bool has_plain_terms() const {
+  constexpr bool has_plain_scales() const {
     return format.is_plain() && format.group_size % kUnitColumns == 0 &&
-           choice.activations == GemmType::k16Bit;
+           choice.type == GemmType::k16Bit;
   }
   constexpr int tiles() const { return matrices[0].tiles; }
 };
@@ -79,25 +79,34 @@ inline constexpr int kPairRows = 2 * kStripRows;
 
 constexpr bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
 
-void LaunchPrepareOperands(const Queue& queue, const Product& product);
+void LaunchPrepareOperands(const Queue& queue, const Gemm& gemm);
 
-// How the blocks of one launch work together. All counts are zero between launches.
-struct Teamwork {
-  // Where blocks that share the columns of a product leave their sums for the last of them.
+// The memory through which the blocks of one launch work together. All counts are zero between
+// launches.
+struct SplitKWorkspace {
+  // Split-K: blocks that share the columns leave their partial sums here, and the last one adds
+  // them.
   float* sums = nullptr;
   unsigned* arrivals = nullptr;  // [multiprocessors]
-  unsigned* gate = nullptr;      // [kGateCounts], for Preparer::kFirstBlocks
+  unsigned* latch = nullptr;     // [kLatchCounts], for Preparer::kFirstBlocks
 };
 
-inline constexpr int kGateCounts = 3;
+inline constexpr int kLatchCounts = 3;
 
-// For products of up to this many tokens.
-int64_t TeamworkFloats(const Queue& queue, int64_t tokens);
+// The fused kernels are compiled in units, which build in parallel. Each function launches the
+// kernel of gemm.choice if the GEMM's decoder belongs to the unit (see kBuildUnitOf), and otherwise
+// does nothing.
+inline constexpr int kMmaBuildUnits = 4;
+inline constexpr int kHopperBuildUnits = 2;
 
-// Each of these queues LaunchPrepareOperands too, if it needs that.
-void LaunchNarrowLinear(const Queue& queue, Product product, const Teamwork& teamwork);
-void LaunchWideLinear(const Queue& queue, const Product& product, const Teamwork& teamwork);
-void LaunchHopperLinear(const Queue& queue, const Product& product, const Teamwork& teamwork);
+// Queues LaunchPrepareOperands first, where the kernel needs that.
+template <int BuildUnit>
+void LaunchSmallBatchGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace);
+// The tiled and the Hopper kernel need their operands prepared.
+template <int BuildUnit>
+void LaunchTiledGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace);
+template <int BuildUnit>
+void LaunchHopperGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace);
 
 // Which of the build's code the current device runs.
 struct LoadedCode {
@@ -105,18 +114,18 @@ struct LoadedCode {
   bool has_wgmma = false;
 };
 
-// Fails if there is none.
+// Fails if the build has no code that the device can run.
 cudaError_t FindLoadedCode(LoadedCode* code);
 
-// Some pairs of a product, on their way through a dense matrix multiplication.
-struct Slice {
+// Some of a GEMM's pairs of strips, on their way through dequantize + cuBLASLt.
+struct CublasSlice {
   int first_pair = 0;
   int pairs = 0;
   uint16_t* weights = nullptr;  // [pairs * kPairRows][tiles * kTileColumns], without row factors
   float* sums = nullptr;        // [tokens][pairs * kPairRows]
 };
 
-void LaunchDecodeSlice(const Queue& queue, const Product& product, const Slice& slice);
-void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice);
+void LaunchDequantizeSlice(const Queue& queue, const Gemm& gemm, const CublasSlice& slice);
+void LaunchCublasEpilogue(const Queue& queue, const Gemm& gemm, const CublasSlice& slice);
 
 }  // namespace bitsift::gpu

@@ -1,5 +1,6 @@
-// The fused product for up to 16 tokens. It waits for memory and is soon over, so it fetches its
-// first weights before anything else, and makes its own operands where it can.
+// The small-batch GEMM, for up to 16 tokens. It is bound by memory and soon over, so it fetches its
+// first weights before anything else, and prepares its own operands where it can, to save a launch.
+#pragma once
 
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/linear/mma_pipeline.cuh"
@@ -7,13 +8,13 @@
 namespace bitsift::gpu {
 namespace {
 
-// What PrepareToken handles, which is all that a Llama has.
-bool HasSimpleInputs(const Product& product) {
-  const Inputs& inputs = product.inputs;
+// Whether PrepareToken can make the operands, as it can for every GEMM of a Llama.
+bool HasSimpleInputs(const Gemm& gemm) {
+  const Inputs& inputs = gemm.inputs;
   const auto is_aligned = [](const float* values) {
     return reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0;
   };
-  return product.passes.list == nullptr && product.matrices[0].input_map.empty() &&
+  return gemm.passes.list == nullptr && gemm.matrices[0].input_map.empty() &&
          inputs.norm.kind != NormKind::kLayer && inputs.norm.bias == nullptr &&
          inputs.columns % 4 == 0 && is_aligned(inputs.values) && is_aligned(inputs.norm.weight);
 }
@@ -34,14 +35,15 @@ __device__ float2 SumAndPeak(float x, float y) {
 
 // The block makes a token's operands, in shared or global memory. A barrier must follow.
 template <bool Normed, bool Bf16>
-__device__ void PrepareToken(const Product& product, int token, uint2* operands, float* scale) {
-  const Norm& norm = product.inputs.norm;
-  const auto* values = reinterpret_cast<const float4*>(InputOf(product.inputs, token));
-  const int quads = product.inputs.columns / 4;
+__device__ void PrepareToken(const Gemm& gemm, int token, uint2* operands, float* scale) {
+  const Norm& norm = gemm.inputs.norm;
+  const auto* values = reinterpret_cast<const float4*>(InputOf(gemm.inputs, token));
+  const int quads = gemm.inputs.columns / 4;
   const auto weighted = [&](float4 x, int quad) {
     return Normed ? Times(x, reinterpret_cast<const float4*>(norm.weight)[quad]) : x;
   };
-  // A thread keeps its first quads, which are all of them in a row of 4,096.
+  // The row is read twice: for its norm and peak, and then to be stored. A thread keeps its first
+  // four quads in registers between the two, which covers a row of 4,096.
   constexpr int kKept = 4;
   float4 kept[kKept] = {};
   float squares = 0;
@@ -69,22 +71,20 @@ __device__ void PrepareToken(const Product& product, int token, uint2* operands,
   // The norm's gain is one more factor of the outputs.
   const TokenScale narrowing(totals.y, GemmType::k16Bit);
   if (threadIdx.x == 0)
-    *scale =
-        narrowing.scale * (Normed ? rsqrtf(totals.x / product.inputs.columns + norm.epsilon) : 1);
+    *scale = narrowing.scale * (Normed ? rsqrtf(totals.x / gemm.inputs.columns + norm.epsilon) : 1);
   const auto store = [&, inverse = narrowing.inverse](int quad, float4 x) {
     operands[quad] = {NarrowPair(x.x * inverse, x.y * inverse, Bf16),
                       NarrowPair(x.z * inverse, x.w * inverse, Bf16)};
   };
   for_each_quad(store, [&](int quad) { store(quad, weighted(values[quad], quad)); });
-  if (quads + threadIdx.x < product.tiles() * (kTileColumns / 4))
-    operands[quads + threadIdx.x] = {};
+  if (quads + threadIdx.x < gemm.tiles() * (kTileColumns / 4)) operands[quads + threadIdx.x] = {};
 }
 
-// Holds the blocks back until all the operands are made. Tokens go to the blocks that come first,
-// so none waits for a block that has not started.
-class Gate {
+// A latch across the grid, which holds every block back until all the operands are made. Tokens go
+// to the blocks that start first, so no block waits for one that has not started.
+class OperandLatch {
  public:
-  __device__ Gate(unsigned* counts, int tokens) : counts_(counts), tokens_(tokens) {}
+  __device__ OperandLatch(unsigned* counts, int tokens) : counts_(counts), tokens_(tokens) {}
 
   __device__ int blocks() const { return gridDim.x * gridDim.y; }
 
@@ -103,7 +103,7 @@ class Gate {
     if (threadIdx.x == 0) atomicAdd(counts_ + kDelivered, 1);
   }
 
-  // The acquire that pairs with it. The barrier passes it on to the other threads.
+  // The acquire that pairs with Deliver's release. The barrier passes it on to the other threads.
   __device__ void Wait() const {
     if (threadIdx.x == 0) {
       while (LoadAcquire(counts_ + kDelivered) < tokens_) __nanosleep(40);
@@ -111,7 +111,7 @@ class Gate {
     __syncthreads();
   }
 
-  // Once every block has passed, nobody reads the count again.
+  // The last block to leave resets the count of tokens delivered, which nobody reads again.
   __device__ void Leave() const {
     if (threadIdx.x == 0 && atomicInc(counts_ + kPassed, blocks() - 1) == blocks() - 1)
       atomicExch(counts_ + kDelivered, 0);
@@ -127,75 +127,84 @@ class Gate {
 // Two blocks fit a multiprocessor, so the next kernel's can start beside this one's.
 template <typename Decoder, typename Tile>
 __global__ __launch_bounds__(kBlockThreads,
-                             2) void NarrowLinear(const __grid_constant__ Product product,
-                                                  int split_tiles, Teamwork teamwork) {
+                             2) void SmallBatchGemm(const __grid_constant__ Gemm gemm,
+                                                    int split_tiles, SplitKWorkspace workspace) {
   constexpr bool kBf16 = std::is_same_v<typename Decoder::Operand, __nv_bfloat16>;
   extern __shared__ uint4 shared_memory[];
   __shared__ float resident_scale;
   auto& shared = *reinterpret_cast<typename MmaPipeline<Decoder, Tile>::Shared*>(shared_memory);
-  const Share<Tile> share(product, split_tiles);
-  if (share.pass.tokens == 0) return;
-  const bool resident = product.preparer == Preparer::kEveryBlock;
-  const bool gated = product.preparer == Preparer::kFirstBlocks;
-  MmaPipeline<Decoder, Tile> pipeline(product, share, shared, resident);
+  const BlockTile<Tile> block(gemm, split_tiles);
+  if (block.pass.tokens == 0) return;
+  const bool resident = gemm.preparer == Preparer::kEveryBlock;
+  const bool latched = gemm.preparer == Preparer::kFirstBlocks;
+  MmaPipeline<Decoder, Tile> pipeline(gemm, block, shared, resident);
   pipeline.StartWeights();
-  const Finisher<Tile> finisher(product, share.pass);
+  const Epilogue<Tile> epilogue(gemm, block.pass);
   AwaitEarlierKernels();
 
-  const Gate gate(teamwork.gate, product.tokens);
-  float* const scales = resident ? &resident_scale : product.operands.scales;
+  const OperandLatch latch(workspace.latch, gemm.tokens);
+  float* const scales = resident ? &resident_scale : gemm.operands.scales;
   auto* const operands = resident ? reinterpret_cast<uint2*>(shared.stages.operands)
-                                  : reinterpret_cast<uint2*>(product.operands.values);
+                                  : reinterpret_cast<uint2*>(gemm.operands.values);
+  // With resident operands, every block prepares the one token. With the latch, a block prepares
+  // the token whose number is its ticket, if there is one. Otherwise an earlier kernel has prepared
+  // all.
+  int first_token = gemm.tokens;
+  if (resident) {
+    first_token = 0;
+  } else if (latched) {
+    first_token = latch.TakeTicket();
+  }
 #pragma unroll 1
-  for (int token = resident ? 0
-                   : gated  ? gate.TakeTicket()
-                            : product.tokens;
-       token < product.tokens; token += gate.blocks()) {
-    uint2* row = operands + token * product.tiles() * (kTileColumns / 4);
-    if (product.inputs.norm.kind == NormKind::kNone) {
-      PrepareToken<false, kBf16>(product, token, row, scales + token);
+  for (int token = first_token; token < gemm.tokens; token += latch.blocks()) {
+    uint2* row = operands + token * gemm.tiles() * (kTileColumns / 4);
+    if (gemm.inputs.norm.kind == NormKind::kNone) {
+      PrepareToken<false, kBf16>(gemm, token, row, scales + token);
     } else {
-      PrepareToken<true, kBf16>(product, token, row, scales + token);
+      PrepareToken<true, kBf16>(gemm, token, row, scales + token);
     }
-    if (gated) gate.Deliver();
+    if (latched) latch.Deliver();
   }
   if (resident) __syncthreads();
-  if (gated) gate.Wait();
+  if (latched) latch.Wait();
   pipeline.StartOperands();
-  if (gated) gate.Leave();
+  if (latched) latch.Leave();
 
   Sums<Tile> sums = {};
   pipeline.Run(sums);
-  finisher.Run(sums, shared.sums, scales, teamwork);
+  epilogue.Run(sums, shared.sums, scales, workspace);
 }
 
 template <typename Decoder, typename Tile>
-void LaunchAs(const Queue& queue, Product& product, const Teamwork& teamwork) {
+void LaunchSmallBatchAs(const Queue& queue, Gemm gemm, const SplitKWorkspace& workspace) {
   using Pipeline = MmaPipeline<Decoder, Tile>;
-  if (!HasSimpleInputs(product)) {
-    LaunchPrepareOperands(queue, product);
-  } else if (product.tokens == 1 && product.tiles() <= Pipeline::kResidentTiles) {
-    product.preparer = Preparer::kEveryBlock;
+  if (!HasSimpleInputs(gemm)) {
+    LaunchPrepareOperands(queue, gemm);
+  } else if (gemm.tokens == 1 && gemm.tiles() <= Pipeline::kResidentTiles) {
+    gemm.preparer = Preparer::kEveryBlock;
   } else {
-    product.preparer = Preparer::kFirstBlocks;
+    gemm.preparer = Preparer::kFirstBlocks;
   }
-  LaunchBlocks<Tile>(queue, NarrowLinear<Decoder, Tile>, sizeof(typename Pipeline::Shared), product,
-                     teamwork);
+  LaunchBlocks<Tile>(queue, SmallBatchGemm<Decoder, Tile>, sizeof(typename Pipeline::Shared), gemm,
+                     workspace);
 }
 
 }  // namespace
 
-void LaunchNarrowLinear(const Queue& queue, Product product, const Teamwork& teamwork) {
+template <int BuildUnit>
+void LaunchSmallBatchGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace) {
   const auto launch = [&]<typename Decoder>(Decoder) {
-    if (product.choice.block_tokens == 8)
-      return LaunchAs<Decoder, Tiling<8, 1>>(queue, product, teamwork);
-    LaunchAs<Decoder, Tiling<16, 2>>(queue, product, teamwork);
+    if (gemm.choice.block_tokens == 8)
+      return LaunchSmallBatchAs<Decoder, Tiling<8, 1>>(queue, gemm, workspace);
+    LaunchSmallBatchAs<Decoder, Tiling<16, 2>>(queue, gemm, workspace);
   };
-  WithDecoder(product.format.codec, product.precision, [&]<typename Decoder>(Decoder decoder) {
-    if constexpr (Decoder::kScaled && Decoder::kCommon) {
-      if (product.has_plain_terms()) return launch(ScalingSums<Decoder>());
+  WithDecoder(gemm.format.codec, gemm.precision, [&]<typename Decoder>(Decoder decoder) {
+    if constexpr (kBuildUnitOf<Decoder> == BuildUnit) {
+      if constexpr (Decoder::kScaled && Decoder::kCommon) {
+        if (gemm.has_plain_scales()) return launch(ScalingSums<Decoder>());
+      }
+      launch(decoder);
     }
-    launch(decoder);
   });
 }
 

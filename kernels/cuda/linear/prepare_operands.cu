@@ -1,4 +1,4 @@
-// What comes before a matrix multiplication, and what comes after cuBLASLt's.
+// What comes before a GEMM: the norm of its inputs, and their rounding to the operand type.
 
 #include <cuda_fp8.h>
 
@@ -7,10 +7,18 @@
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/linear/operands.cuh"
-#include "kernels/cuda/linear/product.cuh"
 
 namespace bitsift::gpu {
 namespace {
+
+// This file is compiled for every architecture of the build, so each has its own value.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && defined(BITSIFT_HOPPER_GEMM)
+__device__ LoadedCode loaded_code = {90, true};
+#elif defined(__CUDA_ARCH__)
+__device__ LoadedCode loaded_code = {__CUDA_ARCH__ / 10, false};
+#else
+__device__ LoadedCode loaded_code;
+#endif
 
 constexpr int kMaxThreads = 1024;
 
@@ -73,16 +81,15 @@ struct Token {
   }
 };
 
-__device__ void StoreQuad(const Product& product, int token, int column, float4 x) {
+__device__ void StoreQuad(const Gemm& gemm, int token, int column, float4 x) {
   const auto word = [&](int first) -> uint32_t& {
-    return *reinterpret_cast<uint32_t*>(product.operands.values +
-                                        OperandOffset(product, token, first));
+    return *reinterpret_cast<uint32_t*>(gemm.operands.values + OperandOffset(gemm, token, first));
   };
-  const GemmType type = product.choice.activations;
+  const GemmType type = gemm.choice.type;
   if (type == GemmType::k16Bit) {
-    const bool bf16 = MultipliesInBf16(product.format.codec);
+    const bool bf16 = MultipliesInBf16(gemm.format.codec);
     const uint2 pairs = {NarrowPair(x.x, x.y, bf16), NarrowPair(x.z, x.w, bf16)};
-    if (product.choice.kernel != Kernel::kHopper) {
+    if (gemm.choice.kernel != GemmKernel::kHopper) {
       reinterpret_cast<uint2&>(word(column)) = pairs;
       return;
     }
@@ -99,12 +106,12 @@ __device__ void StoreQuad(const Product& product, int token, int column, float4 
 }
 
 // The input map of the slice that this block's token goes through.
-__device__ DeviceInputMap MapOfToken(const Product& product) {
-  const PackedMatrix& matrix = product.matrices[0];
-  if (matrix.input_map.empty() || product.passes.list == nullptr) return matrix.input_map;
+__device__ DeviceInputMap MapOfToken(const Gemm& gemm) {
+  const PackedMatrix& matrix = gemm.matrices[0];
+  if (matrix.input_map.empty() || gemm.passes.list == nullptr) return matrix.input_map;
   __shared__ int64_t offset;
-  for (int i = threadIdx.x; i < product.passes.count; i += blockDim.x) {
-    const Pass& pass = product.passes.list[i];
+  for (int i = threadIdx.x; i < gemm.passes.count; i += blockDim.x) {
+    const Pass& pass = gemm.passes.list[i];
     if (pass.tokens > 0 && blockIdx.x - pass.first_token < pass.tokens) offset = pass.offsets[0];
   }
   __syncthreads();
@@ -112,12 +119,11 @@ __device__ DeviceInputMap MapOfToken(const Product& product) {
 }
 
 // A block prepares a token.
-__global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
-    const __grid_constant__ Product product) {
+__global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const __grid_constant__ Gemm gemm) {
   AwaitEarlierKernels();
-  const int columns = product.inputs.columns;
-  const Norm& norm = product.inputs.norm;
-  Token token{InputOf(product.inputs, blockIdx.x), columns, norm, MapOfToken(product)};
+  const int columns = gemm.inputs.columns;
+  const Norm& norm = gemm.inputs.norm;
+  Token token{InputOf(gemm.inputs, blockIdx.x), columns, norm, MapOfToken(gemm)};
   if (norm.kind == NormKind::kLayer) {
     float sum = 0;
     token.ForEachQuad(columns, [&](int column) {
@@ -138,52 +144,31 @@ __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(
   });
   squares = BlockReduce(squares, Sum());
   const float gain = norm.kind == NormKind::kNone ? 1 : rsqrtf(squares / columns + norm.epsilon);
-  const TokenScale scale(BlockReduce(peak * gain + bias_peak, Max()), product.choice.activations);
+  const TokenScale scale(BlockReduce(peak * gain + bias_peak, Max()), gemm.choice.type);
   // An integer has no NaN, so the scale carries it to the outputs.
-  if (threadIdx.x == 0)
-    product.operands.scales[blockIdx.x] = isnan(squares) ? squares : scale.scale;
+  if (threadIdx.x == 0) gemm.operands.scales[blockIdx.x] = isnan(squares) ? squares : scale.scale;
 
   token.ForEachQuad(RoundUp(columns, kTileColumns), [&](int column) {
-    StoreQuad(product, blockIdx.x, column,
+    StoreQuad(gemm, blockIdx.x, column,
               Map(token.Weighted(token.Centered(column), column), token.Bias(column),
                   [&](float value, float bias) { return (value * gain + bias) * scale.inverse; }));
   });
 }
 
-constexpr int kFinishThreads = 256;
-constexpr int kFinishTokens = 8;
-
-// A thread finishes a row of both strips of a pair, for a few tokens.
-__global__ void FinishSlice(const __grid_constant__ Product product, Slice slice) {
-  const int thread = blockIdx.y * kFinishThreads + threadIdx.x;
-  const int pair = thread / kStripRows;
-  const int row = thread % kStripRows;
-  if (pair >= slice.pairs) return;
-  const RowPair rows(product, slice.first_pair + pair, row);
-  const int first = blockIdx.x * kFinishTokens;
-  for (int token = first; token < min(first + kFinishTokens, product.tokens); ++token) {
-    const float* sums = slice.sums + (int64_t{token} * slice.pairs + pair) * kPairRows + row;
-    rows.Finish(product, token, {sums[0], sums[kStripRows]},
-                rows.Fetch(product, product.operands.scales, token));
-  }
-}
-
 }  // namespace
 
-void LaunchPrepareOperands(const Queue& queue, const Product& product) {
+void LaunchPrepareOperands(const Queue& queue, const Gemm& gemm) {
   // Few tokens cannot fill the device, so each is spread over as many threads as it has quads. With
   // more, a thread takes several, and less of its work is the block's reductions.
-  const int filling = CeilDiv(2 * product.tokens, queue.multiprocessors);
+  const int filling = CeilDiv(2 * gemm.tokens, queue.multiprocessors);
   const int quads = queue.options.deterministic ? 1 : std::min(filling, 4);
-  const int threads = std::min<int64_t>(
-      RoundUp(CeilDiv(product.inputs.columns, 4 * quads), kWarpSize), kMaxThreads);
-  Launch(queue, {dim3(product.tokens), dim3(threads)}, PrepareOperands, product);
+  const int threads =
+      std::min<int64_t>(RoundUp(CeilDiv(gemm.inputs.columns, 4 * quads), kWarpSize), kMaxThreads);
+  Launch(queue, {dim3(gemm.tokens), dim3(threads)}, PrepareOperands, gemm);
 }
 
-void LaunchFinishSlice(const Queue& queue, const Product& product, const Slice& slice) {
-  const dim3 grid(CeilDiv(product.tokens, kFinishTokens),
-                  CeilDiv(slice.pairs * kStripRows, kFinishThreads));
-  FinishSlice<<<grid, kFinishThreads, 0, queue.stream>>>(product, slice);
+cudaError_t FindLoadedCode(LoadedCode* code) {
+  return cudaMemcpyFromSymbol(code, loaded_code, sizeof(*code));
 }
 
 }  // namespace bitsift::gpu

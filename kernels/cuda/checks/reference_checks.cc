@@ -165,7 +165,7 @@ absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const fl
 
 }  // namespace
 
-std::string KindOf(const Subject& /*subject*/, const AttentionOp& op) {
+std::string KindOf(const DeviceUnderTest& /*subject*/, const AttentionOp& op) {
   return absl::StrFormat(
       "attention with %d and %d heads of %d, %d of them rotated, a window of %d "
       "and a cache of %s%s%s",
@@ -177,7 +177,7 @@ std::string KindOf(const Subject& /*subject*/, const AttentionOp& op) {
 
 // The layout of a cache is the GPU's own, so the layer is tried on sequences whose whole history
 // the reference has seen too.
-absl::Status RunChecked(const Subject& subject, const AttentionOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op) {
   const AttentionShape& shape = op.shape;
   const int context = std::min(op.batch.longest_context, kTrialContext);
   HostCopies copies(subject.backend);
@@ -215,11 +215,11 @@ absl::Status RunChecked(const Subject& subject, const AttentionOp& op) {
   return absl::OkStatus();
 }
 
-std::string KindOf(const Subject& /*subject*/, const RouteOp& op) {
+std::string KindOf(const DeviceUnderTest& /*subject*/, const RouteOp& op) {
   return absl::StrFormat("routing to %d of %d experts", op.routes.choices, op.experts);
 }
 
-absl::Status RunChecked(const Subject& subject, const RouteOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const RouteOp& op) {
   const int choices = op.routes.choices;
   std::vector<int32_t> experts(int64_t{op.tokens} * choices);
   std::vector<float> weights(experts.size());
@@ -239,11 +239,11 @@ absl::Status RunChecked(const Subject& subject, const RouteOp& op) {
   return CompareFloats(subject.backend, op.routes.weights, weights, choices);
 }
 
-std::string KindOf(const Subject& /*subject*/, const AddNormedOp& op) {
+std::string KindOf(const DeviceUnderTest& /*subject*/, const AddNormedOp& op) {
   return absl::StrFormat("the norm of %d outputs", op.width);
 }
 
-absl::Status RunChecked(const Subject& subject, const AddNormedOp& op) {
+absl::Status RunChecked(const DeviceUnderTest& subject, const AddNormedOp& op) {
   const int64_t count = op.tokens * op.width;
   HostCopies copies(subject.backend);
   AddNormedOp on_host = op;
