@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "server/checkpoint/basis/basis.h"
 #include "server/cli/commands.h"
 #include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
@@ -27,7 +28,7 @@ struct Totals {
 // Scales and row factors count too.
 double BitsPerWeight(int64_t bytes, int64_t parameters) { return 8.0 * bytes / parameters; }
 
-void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary) {
+void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary, BasisKind basis) {
   nlohmann::ordered_json tensors = nlohmann::ordered_json::array();
   for (const TensorSummary& tensor : summary.tensors) {
     tensors.push_back({{"name", tensor.name},
@@ -46,10 +47,11 @@ void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary) {
              {"parameters", totals.parameters},
              {"bytes", totals.bytes},
              {"bits_per_weight", BitsPerWeight(totals.bytes, totals.parameters)},
+             {"basis", BasisKindName(basis)},
              {"tensors", tensors}});
 }
 
-void PrintAsText(const InspectFlags& flags, const ModelSummary& summary) {
+void PrintAsText(const InspectFlags& flags, const ModelSummary& summary, BasisKind basis) {
   const auto widest = [&](std::string TensorSummary::* column) {
     size_t width = std::string_view("Stored").size();
     for (const TensorSummary& tensor : summary.tensors) {
@@ -77,6 +79,8 @@ void PrintAsText(const InspectFlags& flags, const ModelSummary& summary) {
       stdout, "Weights",
       absl::StrFormat("%d in %s, %.2f bits each", totals.parameters, DescribeBytes(totals.bytes),
                       BitsPerWeight(totals.bytes, totals.parameters)));
+  const char* changed = basis == BasisKind::kOriginal ? "" : "changed, ";
+  PrintRow(stdout, "Basis", absl::StrFormat("%s%s", changed, BasisKindName(basis)));
 }
 
 }  // namespace
@@ -87,10 +91,14 @@ absl::Status RunInspect(const InspectFlags& flags) {
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    FetchModel(flags.model, Files::kWeights, display.AsProgress()));
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
+  ModelBasis basis;
+  if (!flags.model.weights.random) {
+    ASSIGN_OR_RETURN(basis, ReadBasis(folder));
+  }
   if (flags.json) {
-    PrintAsJson(flags, summary);
+    PrintAsJson(flags, summary, basis.kind);
   } else {
-    PrintAsText(flags, summary);
+    PrintAsText(flags, summary, basis.kind);
   }
   return absl::OkStatus();
 }

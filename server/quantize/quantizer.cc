@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "base/system/sha256.h"
 #include "kernels/host_backend.h"
+#include "server/checkpoint/basis/basis.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/native.h"
 #include "server/checkpoint/safetensors/writing.h"
@@ -133,6 +134,12 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   RETURN_IF_ERROR(CheckSource(source));
   RETURN_IF_ERROR(VerifyChecksums(job.model, job.threads));
   RETURN_IF_ERROR(CheckWindows(job, source.config()));
+  ASSIGN_OR_RETURN(const ModelBasis source_basis, ReadBasis(job.model));
+  ASSIGN_OR_RETURN(const bool changes_basis, ChangesBasis(recipe));
+  // A record starts from the original model, so none can follow a change that has no record.
+  const BasisKind basis = source_basis.kind == BasisKind::kOriginal && changes_basis
+                              ? BasisKind::kRecorded
+                              : source_basis.kind;
   ThreadPool pool(job.threads);
   const HostModel model(source, job.recipe, pool);
   ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, job.recipe));
@@ -140,14 +147,17 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   const std::string device = DeviceKind(backend->device());
   ASSIGN_OR_RETURN(const std::unique_ptr<Workbench> bench,
                    Workbench::Create(std::move(backend), model.config(), job.window, pool));
-  ASSIGN_OR_RETURN(const std::string fingerprint,
-                   Fingerprint(source, Json::array({original, recipe}), pool));
+  ASSIGN_OR_RETURN(
+      const std::string fingerprint,
+      Fingerprint(source, Json::array({original, recipe, BasisKindName(basis)}), pool));
   ASSIGN_OR_RETURN(WorkFolder opened, WorkFolder::Open(job.output, {fingerprint, device}));
   work.emplace(std::move(opened));
 
   ASSIGN_OR_RETURN(RunState state, StartOrResume(job, std::move(planner), *bench, *work));
   RETURN_IF_ERROR(
-      QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress}, state));
+      QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress,
+                            basis == BasisKind::kRecorded ? &source_basis.tensors : nullptr},
+                           state));
   RETURN_IF_ERROR(work->CheckShards(state.catalog));
   ASSIGN_OR_RETURN(auto tokenizer_checksums, TokenizerChecksums(job.documents.files));
   state.catalog.checksums.merge(tokenizer_checksums);
@@ -157,6 +167,13 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
                             ? NativeSettings(state.catalog, recipe, model.config().head_mixer)
                             : CompressedSettings(state.catalog);
   if (!settings.is_null()) config["quantization_config"] = settings;
+  if (basis != BasisKind::kOriginal)
+    config[kBasisKey] = BasisSettings(state.catalog.basis_checksums);
+  if (basis == BasisKind::kUnrecorded) {
+    state.warnings.emplace_back(
+        "this model's basis was changed earlier with no record, so the result has none: start from "
+        "the original to get one");
+  }
   RETURN_IF_ERROR(WriteDocuments(job, config, state.catalog, work->model()));
 
   Report report{.architecture = std::string(source.config().family->name),

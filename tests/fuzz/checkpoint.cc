@@ -1,10 +1,12 @@
 // A model folder's files, one at a time: config.json, a quantizer's settings with the tensors of
-// one module, a safetensors file, and an index of shards. An input has a section for each.
+// one module, a safetensors file, an index of shards, and a record of the basis. An input has a
+// section for each.
 
 #include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/match.h"
+#include "server/checkpoint/basis/conversion.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/importers.h"
 #include "tests/fuzz/properties.h"
@@ -35,6 +37,7 @@ uint64_t SizeOf(const std::string& dtype, const std::vector<int64_t>& shape) {
 }
 
 bool CheckSafetensors(const std::string& file) {
+  Accepted(ParseSafetensorsMetadata(BytesOf(file), "format"));
   const auto tensors = ParseSafetensors(BytesOf(file));
   if (!Accepted(tensors)) return false;
   uint64_t length = 0;
@@ -67,6 +70,26 @@ bool CheckIndex(const std::string& text) {
   for (const auto& [shard, tensors] : *index) {
     REQUIRE((folder / shard).lexically_normal().parent_path() == folder && !tensors.empty());
     REQUIRE((folder / shard).lexically_normal().filename() == shard.c_str());
+  }
+  return true;
+}
+
+// A record is written as it was read, and converts a delta of the shape that it states.
+bool CheckBasisRecord(const std::string& text) {
+  constexpr int64_t kMostChannels = 256;
+  const absl::StatusOr<TensorBases> tensors = ParseBasisRecord(text);
+  if (!Accepted(tensors)) return false;
+  const std::string written = FormatBasisRecord(*tensors);
+  const absl::StatusOr<TensorBases> again = ParseBasisRecord(written);
+  REQUIRE(again.ok() && FormatBasisRecord(*again) == written);
+  for (const auto& [name, tensor] : *tensors) {
+    for (const MatrixBasis& matrix : tensor.matrices) {
+      if (matrix.rows > kMostChannels || matrix.columns > kMostChannels) continue;
+      const absl::StatusOr<ConvertedDelta> delta = ConvertDelta(
+          matrix, {{std::vector<float>(matrix.rows, 1), std::vector<float>(matrix.columns, 1)}});
+      REQUIRE(delta.ok() && delta->terms.size() == 1);
+      REQUIRE(delta->bias.empty() || delta->bias.size() == delta->terms[0].outputs.size());
+    }
   }
   return true;
 }
@@ -108,7 +131,9 @@ bool CheckImport(const fs::path& folder, Sections& sections) {
 }
 
 bool CheckConfig(Sections files) {
-  const absl::StatusOr<ModelConfig> config = ReadModelConfig(WriteFolder(files));
+  const fs::path folder = WriteFolder(files);
+  Accepted(ReadBasis(folder));
+  const absl::StatusOr<ModelConfig> config = ReadModelConfig(folder);
   if (!Accepted(config)) return false;
   CheckModelConfig(*config);
   for (auto& [name, contents] : files) contents = AsOnWindows(contents);
@@ -123,6 +148,7 @@ bool TryCheckpoint(std::string_view input) {
     return CheckSafetensors(Safetensors(sections["header"], sections["data"]));
   }
   if (sections.contains("index")) return CheckIndex(sections["index"]);
+  if (sections.contains("basis")) return CheckBasisRecord(sections["basis"]);
   if (!sections.contains(kConfigFile)) return CheckSafetensors(std::string(input));
   Sections files;
   for (const char* name : kQuantizationFiles) {
@@ -162,6 +188,12 @@ std::vector<std::string> CheckpointExamples() {
   std::vector<std::string> examples = {
       Safetensors(header, "0123456789"), JoinSections({{"header", header}, {"data", "0123456789"}}),
       JoinSections({{"index", R"({"weight_map":{"a":"one.safetensors","b":"two"}})"}})};
+  examples.push_back(JoinSections({{"basis", R"({"steps":[{"rotate":2,"seed":5,"blocks":[1]},
+      {"keep":[0,3]},{"scale":"AACAPwAAAEA="},{"fold_bias":"AACAPwAAAEA="},{"rotate":2,"seed":0}],
+      "tensors":{"a":{"original":"b","matrices":[
+          {"rows":4,"columns":2,"outputs":[0,1,2],"inputs":[3,2,4]}]}}})"}}));
+  for (const std::string& folder : ListFixtures("native"))
+    examples.push_back(JoinSections({{kConfigFile, ReadFixtureFile(folder + "/" + kConfigFile)}}));
   for (const std::string& folder : ListFixtures("models")) {
     const Json config = Json::parse(ReadFixtureFile(folder + "/" + kConfigFile));
     examples.push_back(JoinSections({{kConfigFile, config.dump()}}));
@@ -199,6 +231,7 @@ const Target kCheckpoint = {"checkpoint", TryCheckpoint, CheckpointExamples, R"(
     rope_scaling rope_parameters rope_theta rope_type yarn longrope llama3 linear factor beta_fast
     beta_slow mscale mscale_all_dim attention_factor truncate original_max_position_embeddings
     partial_rotary_factor head_dim layer_types sliding_window sliding_window_pattern mlp_only_layers
-    decoder_sparse_step query_pre_attn_scalar attention_multiplier attn_logit_softcapping)"};
+    decoder_sparse_step query_pre_attn_scalar attention_multiplier attn_logit_softcapping
+    bitsift_basis sha256)"};
 
 }  // namespace bitsift::fuzz

@@ -157,4 +157,14 @@ absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensors(
   return tensors;
 }
 
+absl::StatusOr<std::string> ParseSafetensorsMetadata(std::span<const std::byte> file,
+                                                     const std::string& key) {
+  ASSIGN_OR_RETURN(const std::string_view header,
+                   FindHeader({reinterpret_cast<const char*>(file.data()), file.size()}));
+  ASSIGN_OR_RETURN(const Json json, ParseJsonObject(header));
+  const Json* metadata = FindMember(json, "__metadata__");
+  if (metadata == nullptr) return std::string();
+  return GetMember<std::string>(*metadata, key, "");
+}
+
 }  // namespace bitsift

@@ -24,4 +24,8 @@ struct StoredTensor {
 absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensors(
     std::span<const std::byte> file);
 
+// The string `key` of the header's "__metadata__", or "" if there is none.
+absl::StatusOr<std::string> ParseSafetensorsMetadata(std::span<const std::byte> file,
+                                                     const std::string& key);
+
 }  // namespace bitsift

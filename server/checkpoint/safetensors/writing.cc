@@ -35,14 +35,15 @@ absl::Status WritePieces(const std::filesystem::path& path,
 }
 
 absl::Status WriteTensors(const std::filesystem::path& path, const StoredTensors& tensors,
-                          bool sealed) {
+                          const std::map<std::string, std::string>& metadata, bool sealed) {
   // The widest elements first, so that every tensor is aligned, as other readers expect.
   std::multimap<int64_t, const StoredTensors::value_type*, std::greater<>> ordered;
   for (const auto& entry : tensors) {
     const StoredTensor& tensor = entry.second;
     ordered.emplace(std::ssize(tensor.data) / std::max<int64_t>(ElementsOf(tensor), 1), &entry);
   }
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  Json header = {{"__metadata__", metadata}};
+  header["__metadata__"]["format"] = "pt";
   std::vector<std::span<const std::byte>> pieces(2);
   size_t offset = 0;
   for (const auto& [width, entry] : ordered) {
@@ -77,13 +78,14 @@ absl::Status WriteWhole(const std::filesystem::path& path, std::string_view cont
   return WritePieces(path, {std::as_bytes(std::span(contents))});
 }
 
-absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors) {
-  return WriteTensors(path, tensors, /*sealed=*/false);
+absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors,
+                              const std::map<std::string, std::string>& metadata) {
+  return WriteTensors(path, tensors, metadata, /*sealed=*/false);
 }
 
 absl::Status WriteSealedSafetensors(const std::filesystem::path& path,
                                     const StoredTensors& tensors) {
-  return WriteTensors(path, tensors, /*sealed=*/true);
+  return WriteTensors(path, tensors, {}, /*sealed=*/true);
 }
 
 bool HasIntactSeal(const MappedFile& file) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -12,7 +14,8 @@ namespace bitsift {
 
 absl::Status WriteWhole(const std::filesystem::path& path, std::string_view contents);
 
-absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors);
+absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors,
+                              const std::map<std::string, std::string>& metadata = {});
 
 // The same with one more tensor, kSealTensor, which ends the file and is the SHA-256 of every byte
 // before it.

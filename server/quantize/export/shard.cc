@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/system/sha256.h"
+#include "server/checkpoint/basis/basis.h"
 #include "server/checkpoint/safetensors/writing.h"
 #include "server/quantize/export/compressed_tensors.h"
 
@@ -114,7 +115,12 @@ absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleLayou
     for (const auto& [name, tensor] : WholeTensors(layout[slot], modules[slot]))
       AddMatrix(target, *tensor.first, tensor.second, bundle, catalog);
   }
-  RETURN_IF_ERROR(WriteSafetensors(target.path, bundle.tensors()));
+  std::map<std::string, std::string> metadata;
+  if (!target.basis_record.empty()) {
+    metadata[kBasisKey] = target.basis_record;
+    catalog.basis_checksums.push_back(BasisRecordChecksum(target.basis_record));
+  }
+  RETURN_IF_ERROR(WriteSafetensors(target.path, bundle.tensors(), metadata));
   const std::string file = target.path.filename();
   ASSIGN_OR_RETURN(catalog.checksums[file], Sha256Of(target.path));
   for (const auto& [name, tensor] : bundle.tensors()) {

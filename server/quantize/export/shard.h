@@ -23,6 +23,7 @@ struct Catalog {
   std::map<std::string, Entry> matrices;         // by their names in an unquantized model
   std::map<std::string, std::string> shards;     // by the names that are stored
   std::map<std::string, std::string> checksums;  // by file
+  std::vector<std::string> basis_checksums;      // of the shards' records, in order
   int64_t bytes = 0;
 };
 
@@ -47,6 +48,7 @@ struct ShardTarget {
   std::filesystem::path path;
   const Family& family;
   Container container;
+  std::string basis_record;  // empty: none
 };
 
 // `layout` has the modules' names and shapes in the new model.

@@ -45,7 +45,9 @@ class ExpertFitter {
                      ChooseDivisors(context_.recipe.stages, samples, moments.peak, moments.hessian,
                                     Ascending(config_.hidden_size), bench_.pool()));
     DivideNorm(router_, divisors);
+    const auto step = StepOfValues(BasisStep::Kind::kScale, divisors);
     for (HostModule* reader : {&router_, &input_}) {
+      reader->NoteInputStep(step);
       for (std::vector<QuantMatrix>& stack : reader->stacks) {
         for (QuantMatrix& matrix : stack) matrix = CopyOf(ScaleColumns(Decode(matrix), divisors));
       }

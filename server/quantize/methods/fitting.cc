@@ -39,11 +39,21 @@ class Fitter {
       RETURN_IF_ERROR(Rescale());
     for (size_t i = 0; i < weights_.size(); ++i) RETURN_IF_ERROR(Round(i));
     if (fits_bias) AddToBias(-1, moments_.mean);
+    NoteInputSteps();
     return std::move(change_);
   }
 
  private:
   bool MayRefit(size_t i) const { return !problem_.targets[i].choice.frozen; }
+
+  void NoteInputSteps() const {
+    for (const FitTarget& target : problem_.targets) {
+      BasisSteps& steps = target.basis->inputs;
+      if (!change_.kept.empty()) steps.push_back(KeepStep(change_.kept));
+      if (change_.divisors.size() > 0)
+        steps.push_back(StepOfValues(BasisStep::Kind::kScale, change_.divisors));
+    }
+  }
 
   double InputsPerToken() const { return 1.0 * moments_.hessian.rows() / moments_.tokens; }
 

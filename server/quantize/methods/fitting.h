@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "server/quantize/methods/basis_change.h"
 #include "server/quantize/methods/moments.h"
 #include "server/quantize/recipe.h"
 
@@ -25,6 +26,7 @@ struct FitTarget {
   QuantMatrix* matrix;  // unquantized, until it is replaced
   Choice choice;
   OutputError* error;  // is added to
+  BasisChange* basis;  // gets the steps that the inputs take
 };
 
 struct FitProblem {

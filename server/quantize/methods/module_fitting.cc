@@ -9,7 +9,8 @@ std::vector<FitTarget> FitContext::TargetsOf(const ModuleLayout& layout, HostMod
   std::vector<FitTarget> targets;
   for (size_t i = 0; i < module.stacks.size(); ++i) {
     const std::string& name = NameOf(layout.stacks[i]);
-    targets.push_back({&module.stacks[i][slice], choices.at(name), &findings.errors[name]});
+    targets.push_back({&module.stacks[i][slice], choices.at(name), &findings.errors[name],
+                       &module.changes[{i, slice}]});
   }
   return targets;
 }
@@ -70,7 +71,10 @@ void ChangeOutputs(HostModule& producer, int slice, const InputChange& change) {
       stack[slice] = stack[slice].Rows(change.kept);
     }
     producer.bias = std::move(bias);
+    for (size_t i = 0; i < producer.stacks.size(); ++i)
+      producer.changes[{i, slice}].kept_outputs = change.kept;
   }
+  producer.changes[{producer.stacks.size() - 1, slice}].output_divisors = change.divisors;
   QuantMatrix& last = producer.stacks.back()[slice];
   const int64_t count = change.divisors.size();
   for (int64_t i = 0; i < count; ++i) {

@@ -7,6 +7,20 @@
 namespace bitsift::quantizer {
 namespace {
 
+// `blocks` are those that turn, counted in the rotation's size. Empty: all.
+std::optional<BasisStep> RotationStep(const Rotation& rotation, Indexes blocks) {
+  if (!rotation.seed) return std::nullopt;
+  return BasisStep{.kind = BasisStep::Kind::kRotate,
+                   .indexes = std::move(blocks),
+                   .size = rotation.matrix.rows(),
+                   .seed = *rotation.seed};
+}
+
+void NoteRotatedInputs(const Rotation& rotation, BasisSteps& inputs) {
+  if (const std::optional<BasisStep> step = RotationStep(rotation, {}))
+    inputs.push_back(std::make_shared<const BasisStep>(*step));
+}
+
 // Scales the columns, and turns each row. A band at a time, as an embedding is large.
 void RotateRows(const Matrix& rotation, const Row& gains, QuantMatrix& matrix, ThreadPool& pool) {
   constexpr int64_t kBandRows = 4096;
@@ -21,17 +35,23 @@ void RotateRows(const Matrix& rotation, const Row& gains, QuantMatrix& matrix, T
 }
 
 // `readers` all read the output of `normed`'s norm, whose own matrices are among them.
-void RotateReaders(const Matrix& rotation, HostModule& normed,
+void RotateReaders(const Rotation& rotation, HostModule& normed,
                    std::initializer_list<HostModule*> readers, ThreadPool& pool) {
   const Row gains = AsRow(normed.norm_weight);
   const bool moves_bias = !normed.norm_bias.empty() && !normed.bias.empty();
+  BasisSteps steps;
+  if (moves_bias)
+    steps.push_back(StepOfValues(BasisStep::Kind::kFoldBias, AsRow(normed.norm_bias)));
+  steps.push_back(StepOfValues(BasisStep::Kind::kScale, gains));
+  NoteRotatedInputs(rotation, steps);
   for (HostModule* reader : readers) {
+    for (const auto& step : steps) reader->NoteInputStep(step);
     int64_t first_row = 0;
     for (std::vector<QuantMatrix>& stack : reader->stacks) {
       for (QuantMatrix& matrix : stack) {
         for (int64_t row = 0; moves_bias && row < matrix.rows(); ++row)
           reader->bias[first_row++] += Decode(matrix, {row}).row(0).dot(AsRow(normed.norm_bias));
-        RotateRows(rotation, gains, matrix, pool);
+        RotateRows(rotation.matrix, gains, matrix, pool);
       }
     }
   }
@@ -39,17 +59,20 @@ void RotateReaders(const Matrix& rotation, HostModule& normed,
     AsRow(normed.norm_bias).setZero();
   } else if (!normed.norm_bias.empty()) {
     const Matrix unscaled = AsRow(normed.norm_bias).cwiseQuotient(gains);
-    AsRow(normed.norm_bias) = Product(unscaled, rotation, pool);
+    AsRow(normed.norm_bias) = Product(unscaled, rotation.matrix, pool);
   }
   AsRow(normed.norm_weight).setOnes();
 }
 
 // Its outputs become theirs times `rotation`.
-void RotateWriter(const Matrix& rotation, HostModule& module, ThreadPool& pool) {
-  const Matrix inverse = rotation.transpose();
-  for (QuantMatrix& matrix : module.stacks[0])
+void RotateWriter(const Rotation& rotation, HostModule& module, ThreadPool& pool) {
+  const Matrix inverse = rotation.matrix.transpose();
+  for (size_t slice = 0; slice < module.stacks[0].size(); ++slice) {
+    QuantMatrix& matrix = module.stacks[0][slice];
     matrix = CopyOf(Product(inverse, Decode(matrix), pool));
-  if (!module.bias.empty()) AsRow(module.bias) = Product(AsRow(module.bias), rotation, pool);
+    module.changes[{0, slice}].output_rotation = RotationStep(rotation, {0});
+  }
+  if (!module.bias.empty()) AsRow(module.bias) = Product(AsRow(module.bias), rotation.matrix, pool);
 }
 
 }  // namespace
@@ -78,7 +101,7 @@ bool CanRotateResidual(const ModelConfig& config) {
   return names.attention_output_norm.empty() && names.mlp_output_norm.empty();
 }
 
-void RotateLayer(const Matrix& rotation, HostModules& layer, ThreadPool& pool) {
+void RotateLayer(const Rotation& rotation, HostModules& layer, ThreadPool& pool) {
   HostModule& router = layer[slot::kRouter];
   HostModule& mlp_input = layer[slot::kMlpInput];
   RotateReaders(rotation, layer[slot::kQkv], {&layer[slot::kQkv]}, pool);
@@ -87,45 +110,53 @@ void RotateLayer(const Matrix& rotation, HostModules& layer, ThreadPool& pool) {
   RotateWriter(rotation, layer[slot::kMlpOutput], pool);
 }
 
-void RotateEnds(const Matrix& rotation, HostModules& ends, ThreadPool& pool) {
+void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
   for (const int table : {slot::kEmbedding, slot::kPositions}) {
-    for (std::vector<QuantMatrix>& stack : ends[table].stacks)
-      RotateRows(rotation, Row::Ones(rotation.rows()), stack[0], pool);
+    for (std::vector<QuantMatrix>& stack : ends[table].stacks) {
+      RotateRows(rotation.matrix, Row::Ones(rotation.matrix.rows()), stack[0], pool);
+      NoteRotatedInputs(rotation, ends[table].changes[{0, 0}].inputs);
+    }
   }
   HostModule& head = ends[slot::kHead];
   if (head.stacks.empty()) return AddMixer(rotation, ends, pool);
   RotateReaders(rotation, head, {&head}, pool);
 }
 
-void AddMixer(const Matrix& rotation, HostModules& ends, ThreadPool& pool) {
+void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
   // It starts as the turn into the embedding's new coordinates.
   HostModule& mixer = ends[slot::kHeadMixer];
   std::swap(mixer, ends[slot::kHead]);
-  mixer.stacks.emplace_back().push_back(CopyOf(rotation.transpose()));
+  mixer.stacks.emplace_back().push_back(CopyOf(rotation.matrix.transpose()));
+  mixer.changes[{0, 0}].output_rotation = RotationStep(rotation, {0});
   mixer.bias.resize(mixer.norm_bias.size());
   RotateReaders(rotation, mixer, {&mixer}, pool);
 }
 
-void RotateValues(const Matrix& rotation, const ModelConfig& config, HostModules& layer,
+void RotateValues(const Rotation& rotation, const ModelConfig& config, HostModules& layer,
                   ThreadPool& pool) {
   const int64_t size = config.head_size;
-  const Matrix inverse = rotation.transpose();
+  const Matrix inverse = rotation.matrix.transpose();
   // The values are the last outputs, whether or not they have a matrix of their own.
   HostModule& qkv = layer[slot::kQkv];
   Matrix values = Decode(qkv.stacks.back()[0]);
-  for (int64_t back = size; back <= config.kv_width(); back += size) {
+  Indexes heads;
+  for (int64_t back = config.kv_width(); back > 0; back -= size) {
+    heads.push_back((values.rows() - back) / size);
     auto head = values.middleRows(values.rows() - back, size);
     head = Product(inverse, head, pool);
     if (qkv.bias.empty()) continue;
     auto bias = AsRow(qkv.bias).segment(std::ssize(qkv.bias) - back, size);
-    bias = Product(bias, rotation, pool);
+    bias = Product(bias, rotation.matrix, pool);
   }
   qkv.stacks.back()[0] = CopyOf(values);
+  qkv.changes[{qkv.stacks.size() - 1, 0}].output_rotation = RotationStep(rotation, heads);
 
-  QuantMatrix& stored = layer[slot::kAttentionOutput].stacks[0][0];
+  HostModule& projection = layer[slot::kAttentionOutput];
+  NoteRotatedInputs(rotation, projection.changes[{0, 0}].inputs);
+  QuantMatrix& stored = projection.stacks[0][0];
   Matrix output = Decode(stored);
   for (int64_t first = 0; first < output.cols(); first += size)
-    output.middleCols(first, size) = Product(output.middleCols(first, size), rotation, pool);
+    output.middleCols(first, size) = Product(output.middleCols(first, size), rotation.matrix, pool);
   stored = CopyOf(output);
 }
 

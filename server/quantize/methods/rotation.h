@@ -7,22 +7,23 @@
 namespace bitsift::quantizer {
 
 // Of any size. It leaves a vector of ones as it is, so a layer norm's centring commutes with it.
+// Stored folders name it by its size and seed, so it must never change.
 Matrix RandomRotation(int64_t size, uint64_t seed);
 
 // A norm after a block weighs the residual's own channels, and no matrix follows to absorb that.
 bool CanRotateResidual(const ModelConfig& config);
 
 // Turns the residual stream. The weights of the norms that read it move into their matrices.
-void RotateLayer(const Matrix& rotation, HostModules& layer, ThreadPool& pool);
+void RotateLayer(const Rotation& rotation, HostModules& layer, ThreadPool& pool);
 
 // The same at the ends. A tied head gets a mixer, which takes the final norm's weights.
-void RotateEnds(const Matrix& rotation, HostModules& ends, ThreadPool& pool);
+void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 
 // That mixer alone, for an embedding and a stream that `rotation` has turned.
-void AddMixer(const Matrix& rotation, HostModules& ends, ThreadPool& pool);
+void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 
 // Turns each head's values, and turns them back in attention's output matrix.
-void RotateValues(const Matrix& rotation, const ModelConfig& config, HostModules& layer,
+void RotateValues(const Rotation& rotation, const ModelConfig& config, HostModules& layer,
                   ThreadPool& pool);
 
 }  // namespace bitsift::quantizer

@@ -5,6 +5,13 @@
 
 namespace bitsift::quantizer {
 
+void HostModule::NoteInputStep(const std::shared_ptr<const BasisStep>& step) {
+  for (size_t stack = 0; stack < stacks.size(); ++stack) {
+    for (size_t slice = 0; slice < stacks[stack].size(); ++slice)
+      changes[{stack, slice}].inputs.push_back(step);
+  }
+}
+
 HostModel::HostModel(const WeightSource& source, const Recipe& recipe, ThreadPool& pool)
     : source_(source), pool_(pool), config_(source.config()) {
   // Only a plain MLP can stand in for the layers after it. Failing that, a mixer can for the last.
@@ -12,9 +19,9 @@ HostModel::HostModel(const WeightSource& source, const Recipe& recipe, ThreadPoo
   config_.head_mixer = config_.tied_head && recipe.container == Container::kNative &&
                        recipe.stages.distill && recipe.layers.count > 0 && !has_plain_mlps;
   if (!recipe.stages.rotate) return;
-  value_rotation_ = RandomRotation(config_.head_size, recipe.seed);
+  value_rotation_ = Rotation{RandomRotation(config_.head_size, recipe.seed), recipe.seed};
   if (!CanRotateResidual(config_)) return;
-  residual_rotation_ = RandomRotation(config_.hidden_size, recipe.seed);
+  residual_rotation_ = Rotation{RandomRotation(config_.hidden_size, recipe.seed), recipe.seed};
   // No other program knows of a mixer.
   if (recipe.container != Container::kNative) config_.tied_head = false;
   config_.head_mixer = config_.tied_head;
@@ -46,8 +53,8 @@ absl::StatusOr<HostModules> HostModel::Read(const std::vector<ModuleLayout>& lay
 
 absl::StatusOr<HostModules> HostModel::ReadLayer(int layer) const {
   ASSIGN_OR_RETURN(HostModules modules, Read(DescribeLayer(source_.config(), layer)));
-  if (value_rotation_.size() > 0) RotateValues(value_rotation_, config_, modules, pool_);
-  if (residual_rotation_.size() > 0) RotateLayer(residual_rotation_, modules, pool_);
+  if (value_rotation_) RotateValues(*value_rotation_, config_, modules, pool_);
+  if (residual_rotation_) RotateLayer(*residual_rotation_, modules, pool_);
   return modules;
 }
 
@@ -57,10 +64,10 @@ absl::StatusOr<HostModules> HostModel::ReadEnds() const {
     const QuantMatrix& embedding = ends[slot::kEmbedding].stacks[0][0];
     ends[slot::kHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
   }
-  if (residual_rotation_.size() > 0) {
-    RotateEnds(residual_rotation_, ends, pool_);
+  if (residual_rotation_) {
+    RotateEnds(*residual_rotation_, ends, pool_);
   } else if (config_.head_mixer) {
-    AddMixer(Matrix::Identity(config_.hidden_size, config_.hidden_size), ends, pool_);
+    AddMixer({Matrix::Identity(config_.hidden_size, config_.hidden_size)}, ends, pool_);
   }
   return ends;
 }

@@ -1,16 +1,32 @@
 // The parts of the original model, on the host, where they can be changed.
 #pragma once
 
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "server/model/load/weight_source.h"
 #include "server/quantize/methods/algebra.h"
+#include "server/quantize/methods/basis_change.h"
 #include "server/quantize/recipe.h"
 
 namespace bitsift::quantizer {
 
-using HostModule = ModuleOf<std::vector<QuantMatrix>, std::vector<float>>;
+struct HostModule : ModuleOf<std::vector<QuantMatrix>, std::vector<float>> {
+  // Notes that the inputs of all its matrices took this step.
+  void NoteInputStep(const std::shared_ptr<const BasisStep>& step);
+
+  std::map<std::pair<size_t, size_t>, BasisChange> changes;  // of stacks[first][second]
+};
 using HostModules = std::vector<HostModule>;  // by slot
+
+// A row vector x becomes x * matrix.
+struct Rotation {
+  Matrix matrix;
+  std::optional<uint64_t> seed;  // of the RandomRotation that `matrix` is; none for an identity
+};
 
 // Gives each part as the recipe's rotation leaves it: the same function, in other coordinates.
 class HostModel {
@@ -33,8 +49,8 @@ class HostModel {
   const WeightSource& source_;
   ThreadPool& pool_;
   ModelConfig config_;
-  Matrix residual_rotation_;  // each is empty if there is none
-  Matrix value_rotation_;
+  std::optional<Rotation> residual_rotation_;
+  std::optional<Rotation> value_rotation_;
 };
 
 // What a module's matrices read: each row of `residual`, through its norm.

@@ -1,6 +1,7 @@
 #include "server/quantize/run/layer_by_layer.h"
 
 #include "base/status.h"
+#include "server/quantize/export/basis_record.h"
 #include "server/quantize/methods/layer_fitting.h"
 
 namespace bitsift::quantizer {
@@ -83,7 +84,7 @@ class Walker {
     // The same layer, under its new number.
     ModelConfig renumbered = pruned_;
     if (config_.experts.count > 0) renumbered.experts.in_layer[place] = config_.HasExperts(index);
-    return Write(DescribeLayer(renumbered, place), layer);
+    return Write(DescribeLayer(config_, index), DescribeLayer(renumbered, place), layer);
   }
 
   absl::Status QuantizeEnds() {
@@ -96,7 +97,7 @@ class Walker {
                                   "the head"));
     }
     Record(layout, ends, MatrixReport::kNoLayer);
-    return Write(layout, ends);
+    return Write(layout, layout, ends);
   }
 
   void Record(const std::vector<ModuleLayout>& layout, const HostModules& modules, int layer) {
@@ -124,11 +125,18 @@ class Walker {
     findings_ = {};
   }
 
-  absl::Status Write(const std::vector<ModuleLayout>& layout, const HostModules& modules) {
+  // The layouts are those of the modules in the source and in the new model.
+  absl::Status Write(const std::vector<ModuleLayout>& before,
+                     const std::vector<ModuleLayout>& after, const HostModules& modules) {
     const std::string name = absl::StrFormat("model-%05d-of-%05d.safetensors",
                                              state_.finished_layers + 1, layers_.size() + 1);
-    return WriteShard({run_.work.model() / name, *config_.family, run_.recipe.container}, layout,
-                      modules, state_.catalog);
+    ShardTarget target{run_.work.model() / name, *config_.family, run_.recipe.container};
+    if (run_.source_bases != nullptr) {
+      ASSIGN_OR_RETURN(const TensorBases bases,
+                       DescribeBases(before, after, modules, *run_.source_bases));
+      target.basis_record = FormatBasisRecord(bases);
+    }
+    return WriteShard(target, after, modules, state_.catalog);
   }
 
   const Run& run_;

@@ -12,6 +12,9 @@ struct Run {
   Workbench& bench;
   const WorkFolder& work;
   Progress progress;
+  // The record that each shard's adds to: empty if the source is in its original basis. Null if the
+  // shards get no records.
+  const TensorBases* source_bases;
 };
 
 // Writes a shard for each layer of the plan that is not yet finished, saving the state after each,

@@ -23,7 +23,7 @@ namespace quantizer {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, format, frozen)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Plan, layers, choices)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Catalog::Entry, format, shape, is_linear)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Catalog, matrices, shards, checksums, bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Catalog, matrices, shards, checksums, basis_checksums, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MatrixReport, name, layer, is_router, format, parameters, bytes,
                                    error)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunState, plan, finished_layers, catalog, matrices, warnings)

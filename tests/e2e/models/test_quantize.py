@@ -50,7 +50,9 @@ def test_the_default_makes_a_folder_that_serves_and_scores_as_reported(tiny, tmp
     assert files(tiny) == before
     assert made == json.loads((out / "report.json").read_text())
     assert 4 < made["bits_per_weight"] <= 4.25
-    assert made["bytes"] == report("inspect", out)["bytes"]
+    inspected = report("inspect", out)
+    assert made["bytes"] == inspected["bytes"]
+    assert (report("inspect", tiny)["basis"], inspected["basis"]) == ("original", "recorded")
     windows = ("--context", 64, "--windows", 3, "--device", "cpu")
     scored = report("eval", out, "--text", TEXT, "--baseline", tiny, *windows)
     for key in ("perplexity", "baseline_perplexity", "kl", "top1_agreement"):

@@ -8,6 +8,13 @@
 
 namespace bitsift::quantizer {
 
+inline std::vector<const char*> AllFamilies() {
+  std::vector<const char*> families(kFixtureFamilies.begin(), kFixtureFamilies.end());
+  families.insert(families.end(), kOtherDenseFamilies.begin(), kOtherDenseFamilies.end());
+  families.insert(families.end(), kMixtureFamilies.begin(), kMixtureFamilies.end());
+  return families;
+}
+
 inline Job SeededJob(const std::string& family, const std::string& method, const char* format,
                      int windows = 16, const char* device = "cpu") {
   constexpr int kWindow = 64;

@@ -41,6 +41,7 @@ class MethodTest : public testing::Test {
   std::unique_ptr<Workbench> bench_ =
       Workbench::Create(OpenDevice("cpu", 2).value().backend, config_, 64, pool_).value();
   OutputError error_;
+  BasisChange basis_;
 };
 
 TEST_F(MethodTest, MomentsAreTheWeightedMeansAcrossBandsAndChunks) {
@@ -92,7 +93,7 @@ TEST_F(MethodTest, DistillationUndoesAnAffineDistortionOfTheInputs) {
   const Matrix weights = Gaussian(9, 24, 3);
   QuantMatrix matrix = CopyOf(weights);
   std::vector<float> bias(9);
-  ASSERT_OK(Fit({{{&matrix, {}, &error_}}, bias, MomentsOf(distorted, clean - distorted)},
+  ASSERT_OK(Fit({{{&matrix, {}, &error_, &basis_}}, bias, MomentsOf(distorted, clean - distorted)},
                 {.stages = {.distill = true}}, pool_));
   Matrix outputs = Outputs(distorted, Decode(matrix));
   outputs.rowwise() += AsRow(bias);
@@ -104,7 +105,7 @@ TEST_F(MethodTest, DistillationLearnsLittleOfAFewTokensNoise) {
   const Matrix weights = Gaussian(9, 200, 1);
   const Matrix noise = Gaussian(400, 9, 2);
   QuantMatrix matrix = CopyOf(weights);
-  ASSERT_OK(Fit({.targets = {{&matrix, {}, &error_}},
+  ASSERT_OK(Fit({.targets = {{&matrix, {}, &error_, &basis_}},
                  .moments = MomentsOf(Gaussian(400, 200, 3), noise),
                  .misses_outputs = true},
                 {.stages = {.distill = true}}, pool_));
@@ -120,7 +121,7 @@ TEST_F(MethodTest, PruningTakesOneOfTwoTwinsAndKeepsTheOutputs) {
   const Matrix weights = Gaussian(9, 6, 2);
   QuantMatrix matrix = CopyOf(weights);
   ASSERT_OK_AND_ASSIGN(const InputChange change,
-                       Fit({.targets = {{&matrix, {}, &error_}},
+                       Fit({.targets = {{&matrix, {}, &error_, &basis_}},
                             .moments = MomentsOf(inputs, Matrix::Zero(4000, 9)),
                             .misses_outputs = true,
                             .kept_inputs = 4},
@@ -138,7 +139,7 @@ TEST_F(MethodTest, RescalingShrinksAnOutlierAndItsError) {
   const Matrix weights = Gaussian(64, 64, 2);
   const auto distance = [&](Stages stages) {
     QuantMatrix matrix = CopyOf(weights);
-    const Row divisors = Fit({.targets = {{&matrix, {{Codec::kInt3, 64}}, &error_}},
+    const Row divisors = Fit({.targets = {{&matrix, {{Codec::kInt3, 64}}, &error_, &basis_}},
                               .moments = MomentsOf(inputs),
                               .channels = Ascending(64)},
                              {.stages = stages}, pool_)

@@ -9,13 +9,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<const char*> AllFamilies() {
-  std::vector<const char*> families(kFixtureFamilies.begin(), kFixtureFamilies.end());
-  families.insert(families.end(), kOtherDenseFamilies.begin(), kOtherDenseFamilies.end());
-  families.insert(families.end(), kMixtureFamilies.begin(), kMixtureFamilies.end());
-  return families;
-}
-
 std::map<std::string, std::string> FilesIn(const fs::path& folder) {
   std::map<std::string, std::string> files;
   for (const auto& entry : fs::directory_iterator(folder))

@@ -1,0 +1,17 @@
+// From the changes that the methods noted in some modules to the record in their shard.
+#pragma once
+
+#include <vector>
+
+#include "server/checkpoint/basis/basis.h"
+#include "server/quantize/run/host_model.h"
+
+namespace bitsift::quantizer {
+
+// `before` and `after` describe `modules` in the source model and in the new one. `source` is the
+// source's own record, if it has one: its steps come first, so the result starts from its original.
+absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleLayout>& before,
+                                          const std::vector<ModuleLayout>& after,
+                                          const HostModules& modules, const TensorBases& source);
+
+}  // namespace bitsift::quantizer
