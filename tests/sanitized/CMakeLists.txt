@@ -38,5 +38,5 @@ sanitized_program(engine_tsan
   SANITIZER thread
   SOURCES ../server/engine/engine_test.cc ../server/engine/fake_runner.cc
           ../server/engine/soak_test.cc
-  REBUILD bitsift_engine
-  LIBRARIES bitsift_testing GTest::gmock_main)
+  REBUILD bitsift_engine bitsift_serving
+  LIBRARIES bitsift_eval bitsift_testing GTest::gmock_main)
