@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,13 +31,7 @@ struct ReplyFlags {
   std::string model;
   std::optional<std::string> system;  // opens the conversation
   std::optional<int32_t> max_tokens;
-  std::optional<float> temperature;
-  std::optional<float> top_p;
-  std::optional<int32_t> top_k;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
+  std::map<std::string, std::optional<double>> sampling;  // by the name of the field
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   bool ignore_eos = false;

@@ -4,11 +4,26 @@
 
 #include <cstdio>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "clients/cpp/connect.h"
 
 namespace bitsift {
+namespace {
+
+// The field must be a float or an int32.
+void SetNumber(google::protobuf::Message& message, const std::string& name, double value) {
+  const google::protobuf::FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(name);
+  DCHECK(field != nullptr);
+  if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_INT32) {
+    message.GetReflection()->SetInt32(&message, field, static_cast<int32_t>(value));
+  } else {
+    message.GetReflection()->SetFloat(&message, field, static_cast<float>(value));
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags) {
   v1::GenerateRequest request;
@@ -18,13 +33,9 @@ absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags) {
     AddMessage("system", *flags.system, request);
   }
   if (flags.max_tokens) request.set_max_tokens(*flags.max_tokens);
-  if (flags.temperature) request.set_temperature(*flags.temperature);
-  if (flags.top_p) request.set_top_p(*flags.top_p);
-  if (flags.top_k) request.set_top_k(*flags.top_k);
-  if (flags.min_p) request.set_min_p(*flags.min_p);
-  if (flags.repetition_penalty) request.set_repetition_penalty(*flags.repetition_penalty);
-  if (flags.presence_penalty) request.set_presence_penalty(*flags.presence_penalty);
-  if (flags.frequency_penalty) request.set_frequency_penalty(*flags.frequency_penalty);
+  for (const auto& [name, value] : flags.sampling) {
+    if (value) SetNumber(request, name, *value);
+  }
   if (flags.weight_bits) request.set_weight_bits(*flags.weight_bits);
   if (flags.seed) request.set_seed(*flags.seed);
   for (const std::string& stop : flags.stop) {

@@ -61,7 +61,7 @@ absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens,
   for (std::vector<int32_t>& prompt : prompts) {
     ASSIGN_OR_RETURN(Reply reply, engine.Submit({.input = std::move(prompt),
                                                  .max_tokens = new_tokens,
-                                                 .sampling = {.temperature = 0},
+                                                 .sampling = {.values = {{"temperature", 0}}},
                                                  .ignore_eos = true,
                                                  .weight_bits = weight_bits}));
     replies.push_back(std::move(reply));

@@ -1,1 +1,1 @@
-bitsift_library(model PUBLIC bitsift_backend PRIVATE bitsift_checkpoint bitsift_reference)
+bitsift_library(model PUBLIC bitsift_backend PRIVATE bitsift_checkpoint bitsift_reference bitsift_sampling)

@@ -12,16 +12,27 @@
 namespace bitsift {
 namespace {
 
-constexpr double kNoLimit = std::numeric_limits<float>::max();
 constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 
-absl::StatusOr<std::optional<float>> ReadNumber(const Json& config, const char* key, double least,
-                                                double most) {
+absl::StatusOr<std::optional<double>> ReadSetting(const Json& config, const SettingInfo& setting) {
+  const char* key = setting.name;
   if (FindMember(config, key) == nullptr) return std::nullopt;
-  ASSIGN_OR_RETURN(const double value, GetMember<double>(config, key));
-  if (value < least) return Invalid("\"%s\" must be at least %g, got %g", key, least, value);
-  if (value > most) return Invalid("\"%s\" must be at most %g, got %g", key, most, value);
-  return static_cast<float>(value);
+  double value = 0;
+  if (setting.is_integer()) {
+    ASSIGN_OR_RETURN(const int64_t count, GetMember<int64_t>(config, key));
+    // Files written for vLLM turn a count off with -1.
+    if (count < -1) return Invalid("\"%s\" must be -1 or more, got %d", key, count);
+    value = count == -1 ? setting.Get({}) : static_cast<double>(count);
+  } else {
+    ASSIGN_OR_RETURN(value, GetMember<double>(config, key));
+  }
+  if (value < setting.least) {
+    return Invalid("\"%s\" must be at least %g, got %g", key, setting.least, value);
+  }
+  if (value > setting.most) {
+    return Invalid("\"%s\" must be at most %g, got %g", key, setting.most, value);
+  }
+  return setting.is_integer() ? value : static_cast<float>(value);
 }
 
 absl::StatusOr<std::vector<int32_t>> ReadEosIds(const Json& config) {
@@ -105,25 +116,14 @@ void ReadEndings(const Json& config, GenerationDefaults& defaults) {
   }
 }
 
-absl::StatusOr<GenerationDefaults> ReadSettings(const Json& config) {
+absl::StatusOr<GenerationDefaults> ReadDefaults(const Json& config) {
   GenerationDefaults defaults;
   ASSIGN_OR_RETURN(defaults.eos_ids, ReadEosIds(config));
   defaults.ignored = IgnoredKeys(config);
   ReadEndings(config, defaults);
   ASSIGN_OR_RETURN(defaults.sample, GetMember<bool>(config, "do_sample", false));
-  // The ranges are those of a request.
-  ASSIGN_OR_RETURN(defaults.repetition_penalty,
-                   ReadNumber(config, "repetition_penalty", 0.01, 100));
-  ASSIGN_OR_RETURN(defaults.presence_penalty, ReadNumber(config, "presence_penalty", -100, 100));
-  ASSIGN_OR_RETURN(defaults.frequency_penalty, ReadNumber(config, "frequency_penalty", -100, 100));
-  ASSIGN_OR_RETURN(defaults.temperature, ReadNumber(config, "temperature", 0, kNoLimit));
-  ASSIGN_OR_RETURN(defaults.top_p, ReadNumber(config, "top_p", 0, 1));
-  ASSIGN_OR_RETURN(defaults.min_p, ReadNumber(config, "min_p", 0, 1));
-  if (FindMember(config, "top_k") != nullptr) {
-    ASSIGN_OR_RETURN(const int64_t top_k, GetMember<int64_t>(config, "top_k"));
-    // Files written for vLLM say -1 for no limit.
-    if (top_k < -1) return Invalid("\"top_k\" must be -1 or more, got %d", top_k);
-    defaults.top_k = std::clamp<int64_t>(top_k, 0, kMaxInt32);
+  for (const SettingInfo& setting : kSettings) {
+    ASSIGN_OR_RETURN(defaults.settings[setting], ReadSetting(config, setting));
   }
   return defaults;
 }
@@ -136,7 +136,7 @@ absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const TextDocuments& d
     const absl::StatusOr<Json> config = documents.ParseJson(name);
     if (absl::IsNotFound(config.status())) continue;
     RETURN_IF_ERROR(config.status());
-    const absl::StatusOr<GenerationDefaults> settings = ReadSettings(*config);
+    const absl::StatusOr<GenerationDefaults> settings = ReadDefaults(*config);
     RETURN_IF_ERROR(WithContext(settings.status(), documents.Describe(name)));
     if (!defaults) defaults = *settings;
     defaults->eos_ids = settings->eos_ids;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/sampling/settings.h"
 #include "server/text/common/text_documents.h"
 
 namespace bitsift {
@@ -13,14 +14,8 @@ namespace bitsift {
 // What a model's authors ask for where a request is silent. A setting they leave out is empty.
 struct GenerationDefaults {
   std::vector<int32_t> eos_ids;  // Any of them ends a reply. Sorted, without repeats.
-  bool sample = false;  // greedy unless the file says "do_sample": true, as in transformers
-  std::optional<float> temperature;
-  std::optional<float> top_p;
-  std::optional<int32_t> top_k;  // 0 is no limit.
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
+  bool sample = false;     // greedy unless the file says "do_sample": true, as in transformers
+  SettingValues settings;  // each within its range
   std::optional<int32_t> max_tokens;  // at least 1
   std::vector<std::string> stop;      // as TextStream takes them
   std::vector<std::string> ignored;   // keys that would change replies, and that we do not follow

@@ -12,17 +12,13 @@
 namespace bitsift::fuzz {
 namespace {
 
-bool IsWithin(std::optional<float> setting, float least, float most) {
-  return !setting || (*setting >= least && *setting <= most);
-}
-
 void CheckDefaults(const GenerationDefaults& defaults) {
   REQUIRE(std::ranges::adjacent_find(defaults.eos_ids, std::greater_equal()) ==
           defaults.eos_ids.end());
   REQUIRE(defaults.eos_ids.empty() || defaults.eos_ids[0] >= 0);
-  REQUIRE(IsWithin(defaults.temperature, 0, std::numeric_limits<float>::max()));
-  REQUIRE(IsWithin(defaults.top_p, 0, 1) && IsWithin(defaults.min_p, 0, 1));
-  REQUIRE(IsWithin(defaults.repetition_penalty, 0.01, 100) && defaults.top_k.value_or(0) >= 0);
+  for (const SettingInfo& setting : kSettings) {
+    REQUIRE(setting.Check(defaults.settings[setting].value_or(setting.least)).ok());
+  }
 }
 
 void CheckIds(const Tokenizer& tokenizer, const std::vector<int32_t>& ids) {

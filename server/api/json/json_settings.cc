@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "base/refusal.h"
 #include "base/status.h"
+#include "server/sampling/settings.h"
 
 namespace bitsift {
 namespace {
@@ -28,17 +29,23 @@ std::optional<T> GetByAnyName(const JsonFields& fields, std::initializer_list<co
   return value;
 }
 
+template <typename T>
+std::optional<T> GetSetting(const JsonFields& fields, const SettingInfo& setting) {
+  if (setting.json_alias == nullptr) return fields.Get<T>(setting.name);
+  return GetByAnyName<T>(fields, {setting.name, setting.json_alias});
+}
+
 SamplingOptions ReadSampling(const JsonFields& fields) {
-  SamplingOptions options = {
-      .temperature = fields.Get<float>("temperature"),
-      .top_k = fields.Get<int64_t>("top_k"),
-      .top_p = fields.Get<float>("top_p"),
-      .min_p = fields.Get<float>("min_p"),
-      .repetition_penalty = GetByAnyName<float>(fields, {"repetition_penalty", "repeat_penalty"}),
-      .presence_penalty = fields.Get<float>("presence_penalty"),
-      .frequency_penalty = fields.Get<float>("frequency_penalty")};
+  SamplingOptions options;
+  for (const SettingInfo& setting : kSettings) {
+    if (!setting.is_integer()) {
+      options.values[setting] = GetSetting<float>(fields, setting);
+    } else if (const std::optional<int64_t> count = GetSetting<int64_t>(fields, setting)) {
+      // vLLM's clients turn a count off with -1.
+      options.values[setting] = count == -1 ? setting.Get({}) : static_cast<double>(*count);
+    }
+  }
   options.penalty_window = fields.Get<int64_t>("repeat_last_n");
-  if (options.top_k == -1) options.top_k = 0;  // vLLM's way to keep all
   const OrderedJson* seed = fields.Find("seed");
   if (seed != nullptr && seed->is_number_unsigned()) {
     options.seed = seed->get<uint64_t>();

@@ -4,12 +4,14 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/json_fields.h"
 #include "base/refusal.h"
 #include "base/status.h"
+#include "server/sampling/settings.h"
 
 namespace bitsift {
 namespace {
@@ -32,13 +34,13 @@ constexpr FieldRule Refused(std::string_view names, std::string_view idle_values
   return {names, kRefused, FieldRule::kEveryApi, idle_values, applies};
 }
 
-// docs/users/request-fields.md has the same table, and a test compares the two.
+// With the sampling settings, which FieldRules adds, this is the table in
+// docs/users/request-fields.md. A test compares the two.
 constexpr FieldRule kFieldRules[] = {
-    {"allowed_token_ids best_of cache_prompt cache_salt frequency_penalty ignore_eos "
-     "include_stop_str_in_output logit_bias logprobs max_completion_tokens max_new_tokens "
-     "max_tokens min_p min_tokens n n_cmpl n_predict presence_penalty repeat_last_n repeat_penalty "
-     "repetition_penalty seed skip_reading_prefix_cache skip_special_tokens stop stream "
-     "temperature top_k top_p weight_bits"},
+    {"allowed_token_ids best_of cache_prompt cache_salt ignore_eos include_stop_str_in_output "
+     "logit_bias logprobs max_completion_tokens max_new_tokens max_tokens min_tokens n n_cmpl "
+     "n_predict repeat_last_n seed skip_reading_prefix_cache skip_special_tokens stop stream "
+     "weight_bits"},
     {"guided_choice guided_decoding guided_json guided_json_object guided_regex json_schema "
      "response_format response_format.json_schema response_format.json_schema.schema "
      "response_format.schema response_format.type structured_outputs structured_outputs.choice "
@@ -123,7 +125,7 @@ using RulesByName = std::map<std::string, const FieldRule*, std::less<>>;
 const RulesByName& IndexOfRules() {
   static const RulesByName* const kIndex = [] {
     auto* index = new RulesByName;
-    for (const FieldRule& rule : kFieldRules) {
+    for (const FieldRule& rule : FieldRules()) {
       for (const absl::string_view name : absl::StrSplit(std::string(rule.names), ' ')) {
         index->emplace(name, &rule);
       }
@@ -205,7 +207,17 @@ class FieldChecker {
 
 }  // namespace
 
-std::span<const FieldRule> FieldRules() { return kFieldRules; }
+std::span<const FieldRule> FieldRules() {
+  static const std::vector<FieldRule>* const kRules = [] {
+    auto* rules = new std::vector<FieldRule>(std::begin(kFieldRules), std::end(kFieldRules));
+    for (const SettingInfo& setting : kSettings) {
+      rules->push_back({setting.name});
+      if (setting.json_alias != nullptr) rules->push_back({setting.json_alias});
+    }
+    return rules;
+  }();
+  return *kRules;
+}
 
 absl::Status CheckFields(const OrderedJson& request, JsonApi api, CallLog& log) {
   return FieldChecker(request, api, log).CheckMembers(request, "");

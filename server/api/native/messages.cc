@@ -5,7 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/check.h"
 #include "base/status.h"
+#include "server/sampling/settings.h"
 #include "server/serving/calls/limits.h"
 
 namespace bitsift {
@@ -61,13 +63,17 @@ v1::FinishReason ToMessage(FinishReason reason) {
 
 SamplingOptions ToSampling(const v1::GenerateRequest& message) {
   SamplingOptions options;
-  if (message.has_temperature()) options.temperature = message.temperature();
-  if (message.has_top_k()) options.top_k = message.top_k();
-  if (message.has_top_p()) options.top_p = message.top_p();
-  if (message.has_min_p()) options.min_p = message.min_p();
-  if (message.has_repetition_penalty()) options.repetition_penalty = message.repetition_penalty();
-  if (message.has_presence_penalty()) options.presence_penalty = message.presence_penalty();
-  if (message.has_frequency_penalty()) options.frequency_penalty = message.frequency_penalty();
+  const google::protobuf::Reflection& reflection = *v1::GenerateRequest::GetReflection();
+  for (const SettingInfo& setting : kSettings) {
+    const auto* field = v1::GenerateRequest::descriptor()->FindFieldByName(setting.name);
+    DCHECK(field != nullptr);
+    if (!reflection.HasField(message, field)) continue;
+    if (setting.is_integer()) {
+      options.values[setting] = reflection.GetInt32(message, field);
+    } else {
+      options.values[setting] = reflection.GetFloat(message, field);
+    }
+  }
   if (message.has_seed()) options.seed = message.seed();
   return options;
 }

@@ -1,13 +1,15 @@
 // The flags of the commands that talk to a server.
+#include <algorithm>
 #include <limits>
 #include <string>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "clients/cpp/commands.h"
 #include "clients/cpp/loadtest/loadtest.h"
 #include "server/api/transport/listen_address.h"
 #include "server/cli/flags/flag_kinds.h"
-#include "server/engine/request/request.h"
+#include "server/sampling/settings.h"
 
 namespace bitsift {
 namespace {
@@ -19,6 +21,7 @@ absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
 }
 
 constexpr double kWeek = 7 * 86400;
+constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 
 // gRPC would take a name with no port to mean port 443.
 absl::StatusOr<std::string> ParseServer(const std::string& text) {
@@ -41,27 +44,24 @@ void AddModelNameFlag(CLI::App& app, std::string& model) {
   app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
 }
 
-void AddTemperatureFlag(CLI::App& app, std::optional<float>& temperature) {
-  AddNumber(app, "--temperature", temperature, 0.0F, 1e6F, "0 takes the likeliest token");
+void AddSettingFlag(CLI::App& app, const SettingInfo& setting, ReplyFlags& flags) {
+  constexpr float kMostReal = 1e6;  // reads better in an error than the largest float
+  const std::string flag = "--" + absl::StrReplaceAll(setting.name, {{"_", "-"}});
+  std::optional<double>& value = flags.sampling[setting.name];
+  if (setting.is_integer()) {
+    AddNumber(app, flag, value, static_cast<int32_t>(setting.least),
+              static_cast<int32_t>(std::min<double>(setting.most, kMaxInt)), setting.help);
+  } else {
+    AddNumber(app, flag, value, setting.least, std::min(setting.most, kMostReal), setting.help);
+  }
 }
 
 void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
-  constexpr float kMaxPenalty = SamplingOptions::kMaxPenalty;
-  constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
   AddServerFlags(app, flags.server, flags.access);
   AddModelNameFlag(app, flags.model);
   app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
   AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
-  AddTemperatureFlag(app, flags.temperature);
-  AddNumber(app, "--top-p", flags.top_p, 0.0F, 1.0F, "Keep this much of the probability");
-  AddNumber(app, "--top-k", flags.top_k, 0, kMaxInt, "Keep this many tokens; 0 keeps all");
-  AddNumber(app, "--min-p", flags.min_p, 0.0F, 1.0F, "Drop tokens below this share of the best");
-  AddNumber(app, "--repetition-penalty", flags.repetition_penalty, 1 / kMaxPenalty, kMaxPenalty,
-            "Scales down tokens already seen; 1 is off");
-  AddNumber(app, "--presence-penalty", flags.presence_penalty, -kMaxPenalty, kMaxPenalty,
-            "Taken once from tokens in the reply");
-  AddNumber(app, "--frequency-penalty", flags.frequency_penalty, -kMaxPenalty, kMaxPenalty,
-            "Taken for each time a token is in the reply");
+  for (const SettingInfo& setting : kSettings) AddSettingFlag(app, setting, flags);
   AddParsed(app, "--seed", flags.seed, ParseSeed, "Makes sampling repeatable; -1 is none")
       ->type_name("N");
   app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
@@ -136,7 +136,7 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
   app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
       ->needs("--prompts");
   app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
-  AddTemperatureFlag(app, flags.reply.temperature);
+  AddSettingFlag(app, SettingNamed("temperature"), flags.reply);
   AddWeightBitsFlag(app, flags.reply.weight_bits);
   AddSweepFlags(app, flags);
   AddJsonFlag(app, flags.json);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <random>
 #include <string_view>
 
@@ -89,7 +88,6 @@ absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, in
 
 absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> biases,
                                                      int vocabulary) {
-  constexpr float kMost = SamplingOptions::kMaxPenalty;
   if (biases.size() > kMaxBiases) {
     return Invalid("logit_bias must have at most %d tokens, but has %d", kMaxBiases, biases.size());
   }
@@ -102,8 +100,9 @@ absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> bias
     }
     if (token == std::exchange(previous, token))
       return Invalid("logit_bias has token %d twice", token);
-    if (!(std::abs(bias) <= kMost)) {
-      return Invalid("logit_bias must be from %g to %g, but is %g", -kMost, kMost, bias);
+    if (!(std::abs(bias) <= kMaxPenalty)) {
+      return Invalid("logit_bias must be from %g to %g, but is %g", -kMaxPenalty, kMaxPenalty,
+                     bias);
     }
   }
   return biases;
@@ -132,58 +131,34 @@ uint64_t RandomSeed() {
 absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
                                                  const GenerationDefaults& defaults,
                                                  int vocabulary) {
-  constexpr float kUnbounded = std::numeric_limits<float>::max();
-  constexpr float kPenalty = SamplingOptions::kMaxPenalty;
-  SamplingSettings settings;
+  SettingValues fallbacks = defaults.settings;
+  std::optional<double>& temperature = fallbacks["temperature"];
   // A filter, a seed or a second choice would add nothing to a greedy reply.
-  const bool asks_to_sample =
-      asked.top_k || asked.top_p || asked.min_p || asked.seed || asked.several_choices;
-  std::optional<float> temperature = defaults.sample || asks_to_sample ? defaults.temperature : 0;
+  const bool asks_to_sample = asked.values.AsksToSample() || asked.seed || asked.several_choices;
+  if (!defaults.sample && !asks_to_sample) temperature = 0;
   if (asked.several_choices && temperature == 0) temperature = 1;
-  const struct {
-    std::string_view name;
-    float& setting;
-    std::optional<float> asked;
-    std::optional<float> fallback;
-    float least;
-    float most;
-  } fields[] = {
-      {"temperature", settings.temperature, asked.temperature, temperature, 0, kUnbounded},
-      {"top_p", settings.top_p, asked.top_p, defaults.top_p, 0, 1},
-      {"min_p", settings.min_p, asked.min_p, defaults.min_p, 0, 1},
-      {"repetition_penalty", settings.repetition_penalty, asked.repetition_penalty,
-       defaults.repetition_penalty, 1 / kPenalty, kPenalty},
-      {"presence_penalty", settings.presence_penalty, asked.presence_penalty,
-       defaults.presence_penalty, -kPenalty, kPenalty},
-      {"frequency_penalty", settings.frequency_penalty, asked.frequency_penalty,
-       defaults.frequency_penalty, -kPenalty, kPenalty},
-  };
-  for (const auto& field : fields) {
-    field.setting = field.asked.value_or(field.fallback.value_or(field.setting));
-    // Written so that NaN fails.
-    if (field.setting >= field.least && field.setting <= field.most) continue;
-    const std::string range = field.most == kUnbounded
-                                  ? absl::StrFormat("finite and at least %g", field.least)
-                                  : absl::StrFormat("from %g to %g", field.least, field.most);
-    return OfField(field.name,
-                   Invalid("%s must be %s, but is %g", field.name, range, field.setting));
-  }
 
-  const int64_t top_k = asked.top_k.value_or(defaults.top_k.value_or(0));
-  if (top_k < 0) return OfField("top_k", Invalid("top_k must be at least 0, but is %d", top_k));
-  settings.top_k = top_k < vocabulary ? static_cast<int32_t>(top_k) : 0;
+  SamplingSettings settings;
+  for (const SettingInfo& setting : kSettings) {
+    const std::optional<double>& given = asked.values[setting];
+    const double value = given.value_or(fallbacks[setting].value_or(setting.Get({})));
+    RETURN_IF_ERROR(setting.Check(value));
+    setting.Set(settings, value);
+  }
+  if (settings.top_k >= vocabulary) settings.top_k = 0;
   settings.seed = asked.seed ? *asked.seed : RandomSeed();
   return settings;
 }
 
 absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
   SamplingSettings& settings = job.steering.settings;
-  if (window == 0) {
-    settings.repetition_penalty = 1;
-    settings.presence_penalty = settings.frequency_penalty = 0;
+  bool has_penalty = false;
+  for (const SettingInfo& setting : kSettings) {
+    if (setting.effect != SettingInfo::Effect::kPenalizes) continue;
+    const double off = setting.Get({});
+    if (window == 0) setting.Set(settings, off);
+    has_penalty = has_penalty || setting.Get(settings) != off;
   }
-  const bool has_penalty = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-                           settings.frequency_penalty != 0;
   if (!has_penalty || window == -1 || window >= std::ssize(job.prompt) + job.max_tokens)
     return absl::OkStatus();
   return OfField("repeat_last_n", Invalid("repeat_last_n must be -1 or 0, since penalties cover "

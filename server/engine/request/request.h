@@ -13,6 +13,7 @@
 #include "kernels/sampling.h"
 #include "server/engine/request/job.h"
 #include "server/engine/request/tenant.h"
+#include "server/sampling/settings.h"
 #include "server/text/chat/chat.h"
 #include "server/text/common/output_format.h"
 #include "server/text/common/token_text.h"
@@ -21,18 +22,9 @@ namespace bitsift {
 
 class Tokenizer;
 
-// As kernels/sampling.h defines them. The model's generation defaults fill the gaps.
 struct SamplingOptions {
-  static constexpr float kMaxPenalty = 100;
-
-  std::optional<float> temperature;         // finite, and at least 0
-  std::optional<int64_t> top_k;             // at least 0
-  std::optional<float> top_p;               // 0 to 1
-  std::optional<float> min_p;               // 0 to 1
-  std::optional<float> repetition_penalty;  // 1 / kMaxPenalty to kMaxPenalty
-  std::optional<float> presence_penalty;    // -kMaxPenalty to kMaxPenalty
-  std::optional<float> frequency_penalty;   // -kMaxPenalty to kMaxPenalty
-  std::optional<uint64_t> seed;             // random if unset
+  SettingValues values;          // The model's generation defaults fill the gaps.
+  std::optional<uint64_t> seed;  // random if unset
   // llama.cpp's repeat_last_n. It must be 0, which turns penalties off, or cover all the tokens.
   std::optional<int64_t> penalty_window;
   bool several_choices = false;  // of which this is one; greedy ones would be the same
@@ -67,7 +59,7 @@ struct Request {
   Tenant tenant = {};
   // If false, the request neither reads the prefix cache nor adds to it.
   bool uses_prefix_cache = true;
-  // Added to the logits before anything else. Each is within SamplingOptions::kMaxPenalty of 0.
+  // Added to the logits before anything else. Each is within kMaxPenalty of 0.
   std::vector<LogitBias> logit_bias;
   // How many of the likeliest tokens to give beside each log-probability. It implies `logprobs`.
   int64_t alternatives = 0;

@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "kernels/quant/quant_matrix.h"
+#include "server/sampling/settings.h"
 
 namespace bitsift {
 
@@ -89,9 +90,7 @@ HeadMode ModeOf(const StepPlan::Sample& sample, Precision precision, bool coarse
   if (steering.wants_logprob || sample.forced_token != kNoToken) return HeadMode::kWhole;
   // A penalty or a bias could lift a token that the scan has ruled out.
   const SamplingSettings& settings = steering.settings;
-  const bool penalized = settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-                         settings.frequency_penalty != 0;
-  if (penalized || !steering.biases.empty()) return HeadMode::kWhole;
+  if (NeedsAllLogits(settings) || !steering.biases.empty()) return HeadMode::kWhole;
   const int32_t top_k = TopKOf(settings);
   return top_k > 0 && top_k <= kMaxRescoredTopK ? HeadMode::kScanned : HeadMode::kWhole;
 }

@@ -1,2 +1,3 @@
 bitsift_test(api SOURCES api_test.cc browser_guard_test.cc request_fields_test.cc serving_test.cc
+                         settings_test.cc
              LIBRARIES bitsift_api bitsift_client)

@@ -24,11 +24,11 @@ std::vector<Request> SeededRequests(const StepLimits& limits) {
   for (int i = 0; i < kRequests; ++i) {
     Tokens prompt = RandomTokens(i % 4, 1 + 4 * i);
     for (int32_t& token : prompt) token %= vocabulary;
-    SamplingOptions sampling = {.temperature = 0.5F * (i % 5), .seed = i};
-    if (i % 2 == 1) sampling.top_p = 0.9F;
-    if (i % 3 == 1) sampling.top_k = 20;
-    if (i % 3 == 2) sampling.repetition_penalty = 1.3F;
-    if (i % 4 == 3) sampling.frequency_penalty = 0.5F;
+    SamplingOptions sampling = {.values = {{"temperature", 0.5 * (i % 5)}}, .seed = i};
+    if (i % 2 == 1) sampling.values["top_p"] = 0.9F;
+    if (i % 3 == 1) sampling.values["top_k"] = 20;
+    if (i % 3 == 2) sampling.values["repetition_penalty"] = 1.3F;
+    if (i % 4 == 3) sampling.values["frequency_penalty"] = 0.5F;
     requests.push_back(
         {.input = prompt, .max_tokens = kReplyTokens, .sampling = sampling, .logprobs = true});
     // Each family then has both precisions, which must not share their prefix.

@@ -25,7 +25,7 @@ TEST(LongRope, ScoresAndRepliesAreThoseOfTransformersAtEveryLength) {
       Request request{.input = spec.at("prompt").get<std::vector<int32_t>>(), .logprobs = true};
       if (spec.contains("reply")) {
         request.max_tokens = static_cast<int>(spec.at("reply").size());
-        request.sampling.temperature = 0;
+        request.sampling.values["temperature"] = 0;
       } else {
         request.task = Task::kScore;
       }

@@ -57,27 +57,32 @@ class RequestTest : public testing::Test {
 
 TEST_F(RequestTest, RefusesSettingsOutOfRangeByName) {
   const std::pair<SamplingOptions, const char*> cases[] = {
-      {{.temperature = -5}, "temperature must be finite and at least 0, but is -5"},
-      {{.temperature = kInfinity}, "temperature must be finite and at least 0, but is inf"},
-      {{.temperature = NAN}, "temperature must be finite and at least 0, but is nan"},
-      {{.top_k = -1}, "top_k must be at least 0, but is -1"},
-      {{.top_p = 1.5}, "top_p must be from 0 to 1, but is 1.5"},
-      {{.top_p = NAN}, "top_p must be from 0 to 1, but is nan"},
-      {{.min_p = -0.5}, "min_p must be from 0 to 1, but is -0.5"},
-      {{.repetition_penalty = 0}, "repetition_penalty must be from 0.01 to 100, but is 0"},
-      {{.repetition_penalty = 1e-38F}, "repetition_penalty must be from 0.01 to 100"},
-      {{.repetition_penalty = 1e38F}, "repetition_penalty must be from 0.01 to 100"},
-      {{.presence_penalty = -kInfinity}, "presence_penalty must be from -100 to 100, but is -inf"},
-      {{.frequency_penalty = 1e38F}, "frequency_penalty must be from -100 to 100, but is 1e+38"},
+      {{.values = {{"temperature", -5}}}, "temperature must be finite and at least 0, but is -5"},
+      {{.values = {{"temperature", kInfinity}}},
+       "temperature must be finite and at least 0, but is inf"},
+      {{.values = {{"temperature", NAN}}}, "temperature must be finite and at least 0, but is nan"},
+      {{.values = {{"top_k", -1}}}, "top_k must be at least 0, but is -1"},
+      {{.values = {{"top_p", 1.5}}}, "top_p must be from 0 to 1, but is 1.5"},
+      {{.values = {{"top_p", NAN}}}, "top_p must be from 0 to 1, but is nan"},
+      {{.values = {{"min_p", -0.5}}}, "min_p must be from 0 to 1, but is -0.5"},
+      {{.values = {{"repetition_penalty", 0}}},
+       "repetition_penalty must be from 0.01 to 100, but is 0"},
+      {{.values = {{"repetition_penalty", 1e-38F}}}, "repetition_penalty must be from 0.01 to 100"},
+      {{.values = {{"repetition_penalty", 1e38F}}}, "repetition_penalty must be from 0.01 to 100"},
+      {{.values = {{"presence_penalty", -kInfinity}}},
+       "presence_penalty must be from -100 to 100, but is -inf"},
+      {{.values = {{"frequency_penalty", 1e38F}}},
+       "frequency_penalty must be from -100 to 100, but is 1e+38"},
   };
   for (const auto& [sampling, message] : cases) {
     ExpectInvalid({.input = "a", .sampling = sampling}, message);
   }
   ExpectInvalid({.input = "a", .max_tokens = 0}, "max_tokens must be at least 1, but is 0");
   ExpectInvalid({.input = "a", .max_tokens = INT64_MIN}, "max_tokens must be at least 1");
-  EXPECT_EQ(
-      Check({.input = "a", .sampling = {.top_k = (1LL << 32) + 1}}).value().steering.settings.top_k,
-      0);
+  EXPECT_EQ(Check({.input = "a", .sampling = {.values = {{"top_k", 0x1p32 + 1}}}})
+                .value()
+                .steering.settings.top_k,
+            0);
 }
 
 TEST_F(RequestTest, RefusesInputsThatCannotRun) {
@@ -124,8 +129,9 @@ TEST_F(RequestTest, TheModelsDefaultsFillOnlyTheGaps) {
   folder.Write("generation_config.json",
                R"({"do_sample": true, "temperature": 0.5, "top_k": 9, "top_p": 0.75})");
   ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
-  ASSERT_OK_AND_ASSIGN(const Job job,
-                       Check({.input = "a", .sampling = {.temperature = 0, .seed = 0}}));
+  ASSERT_OK_AND_ASSIGN(
+      const Job job,
+      Check({.input = "a", .sampling = {.values = {{"temperature", 0}}, .seed = 0}}));
   EXPECT_EQ(job.steering.settings.temperature, 0);
   EXPECT_EQ(job.steering.settings.top_k, 9);
   EXPECT_EQ(job.steering.settings.top_p, 0.75);
@@ -145,9 +151,9 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
   };
   EXPECT_EQ(settings({}).temperature, 0);
   EXPECT_EQ(settings({.seed = 1}).temperature, 0.5);
-  EXPECT_EQ(settings({.top_p = 0.9}).temperature, 0.5);
-  EXPECT_EQ(settings({.temperature = 0, .seed = 1}).temperature, 0);
-  EXPECT_EQ(settings({.temperature = 1}).top_k, 9);
+  EXPECT_EQ(settings({.values = {{"top_p", 0.9}}}).temperature, 0.5);
+  EXPECT_EQ(settings({.values = {{"temperature", 0}}, .seed = 1}).temperature, 0);
+  EXPECT_EQ(settings({.values = {{"temperature", 1}}}).top_k, 9);
 }
 
 TEST_F(RequestTest, OnlyTwoPlanesGiveAChoiceOfPrecision) {

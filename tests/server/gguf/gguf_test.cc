@@ -417,7 +417,7 @@ TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
   const GenerationDefaults defaults =
       Require(with("mistral", "general.sampling.temp", Real(0.6F))).defaults();
   EXPECT_TRUE(defaults.sample);
-  EXPECT_EQ(defaults.temperature, 0.6F);
+  EXPECT_EQ(defaults.settings["temperature"], 0.6F);
 }
 
 // The words are those of `tokenizers`, with each model's own pre-tokenizer.

@@ -306,11 +306,11 @@ TEST(GenerationDefaultsTest, ReadsSamplingSettingsAndEveryEndToken) {
                     "top_p": 0.75, "repetition_penalty": 1.25, "eos_token_id": [7, 3, 7]})"}}));
   const GenerationDefaults& defaults = model.defaults();
   EXPECT_THAT(defaults.eos_ids, ElementsAre(3, 7, *model.tokenizer().FindToken("<|im_end|>")));
-  EXPECT_EQ(defaults.temperature, 0.5F);
-  EXPECT_EQ(defaults.top_k, 20);
-  EXPECT_EQ(defaults.top_p, 0.75F);
-  EXPECT_EQ(defaults.min_p, std::nullopt);
-  EXPECT_EQ(defaults.repetition_penalty, 1.25F);
+  EXPECT_EQ(defaults.settings["temperature"], 0.5F);
+  EXPECT_EQ(defaults.settings["top_k"], 20);
+  EXPECT_EQ(defaults.settings["top_p"], 0.75F);
+  EXPECT_EQ(defaults.settings["min_p"], std::nullopt);
+  EXPECT_EQ(defaults.settings["repetition_penalty"], 1.25F);
 }
 
 TEST(GenerationDefaultsTest, IsGreedyWithoutDoSampleAndFindsTheEndInTheConfig) {
@@ -318,7 +318,7 @@ TEST(GenerationDefaultsTest, IsGreedyWithoutDoSampleAndFindsTheEndInTheConfig) {
                        LoadWith({{"generation_config.json", R"({"temperature": 0.5})"},
                                  {"config.json", R"({"eos_token_id": 5})"}}));
   EXPECT_FALSE(model.defaults().sample);
-  EXPECT_EQ(model.defaults().temperature, 0.5F);
+  EXPECT_EQ(model.defaults().settings["temperature"], 0.5F);
   EXPECT_THAT(model.defaults().eos_ids, ElementsAre(5));
 }
 

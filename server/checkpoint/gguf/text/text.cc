@@ -8,6 +8,7 @@
 #include "server/checkpoint/gguf/gguf.h"
 #include "server/checkpoint/gguf/text/tokenizer_json.h"
 #include "server/checkpoint/gguf/text/vocabulary.h"
+#include "server/sampling/settings.h"
 
 namespace bitsift {
 namespace {
@@ -32,17 +33,14 @@ absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
                                                  const GgufVocabulary& vocabulary) {
   std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.endings, ",") + "]";
   bool samples = false;
-  for (const auto& [name, member] : {std::pair<std::string, const char*>{"temp", "temperature"},
-                                     {"top_k", "top_k"},
-                                     {"top_p", "top_p"},
-                                     {"min_p", "min_p"},
-                                     {"penalty_repeat", "repetition_penalty"}}) {
-    const std::string key = "general.sampling." + name;
+  for (const SettingInfo& setting : kSettings) {
+    if (setting.gguf_name == nullptr) continue;
+    const std::string key = std::string("general.sampling.") + setting.gguf_name;
     if (!metadata.Has(key)) continue;
     ASSIGN_OR_RETURN(const double value, metadata.Get<double>(key));
     if (!std::isfinite(value)) return Invalid("\"%s\" must be finite", key);
-    absl::StrAppendFormat(&json, ",\"%s\":%.9g", member, value);
-    samples = samples || name != "penalty_repeat";
+    absl::StrAppendFormat(&json, ",\"%s\":%.9g", setting.name, value);
+    samples = samples || setting.effect == SettingInfo::Effect::kShapesDraw;
   }
   return json + (samples ? ",\"do_sample\":true}" : "}");
 }

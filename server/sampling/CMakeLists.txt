@@ -1,0 +1,1 @@
+bitsift_library(sampling PUBLIC bitsift_backend)
