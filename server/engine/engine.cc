@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <iterator>
 #include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "base/check.h"
 #include "base/refusal.h"
 #include "base/status.h"
 #include "server/engine/reply/responder.h"
@@ -30,7 +32,7 @@ class Engine::Loop {
 
   const StepLimits& limits() const { return limits_; }
   int capacity() const { return limits_.sequences + options_.max_queue; }
-  absl::StatusOr<Reply> Submit(const Request& request);
+  absl::StatusOr<std::vector<Reply>> Submit(const Request& request, int choices);
   void StartDraining(absl::Time deadline);
   void Abort(const absl::Status& cause);
   void AwaitStop();
@@ -43,7 +45,7 @@ class Engine::Loop {
     std::unique_ptr<Responder> responder;
   };
 
-  absl::Status CheckRoom() const;  // needs `mutex_`
+  absl::Status CheckRoom(int replies) const;  // needs `mutex_`
 
   void OnMask();
 
@@ -79,31 +81,39 @@ class Engine::Loop {
   std::jthread thread_;  // last, so that it starts last and is joined first
 };
 
-absl::StatusOr<Reply> Engine::Loop::Submit(const Request& request) {
+absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, int choices) {
+  DCHECK(choices >= 1);
   const absl::Time arrival = absl::Now();
-  // This comes first, so that a full queue never tells a client to retry what can never fit.
-  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_));
+  // The request is checked first, so that a full queue never tells a client to retry what can never
+  // fit.
+  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_, choices));
   {
     // Asked twice, so that an overloaded server compiles no format for a request that it refuses.
     const std::lock_guard lock(mutex_);
-    RETURN_IF_ERROR(CheckRoom());
+    RETURN_IF_ERROR(CheckRoom(choices));
   }
-  absl::StatusOr<std::unique_ptr<Responder>> created = Responder::Create(
+  absl::StatusOr<Responder> created = Responder::Create(
       request, job, {text_, arrival, options_.max_unread_bytes, options_.send_interval, &guides_});
   // All else about the request has been checked.
   if (absl::IsInvalidArgument(created.status())) {
     return WithReason(created.status(), reason::kInvalidFormat);
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Responder> responder, std::move(created));
-  job.guided = responder->guided();
-  Reply reply = responder->MakeReply();
+  ASSIGN_OR_RETURN(const Responder original, std::move(created));
+  job.guided = original.guided();
+  std::vector<Arrival> arrivals;
+  std::vector<Reply> replies;
+  for (int choice = 0; choice < choices; ++choice) {
+    arrivals.push_back({job, original.Clone()});
+    arrivals.back().job.steering.settings.seed += choice;
+    replies.push_back(arrivals.back().responder->MakeReply());
+  }
 
   const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckRoom());
-  arrivals_.push_back({std::move(job), std::move(responder)});
-  ++unfinished_;
+  RETURN_IF_ERROR(CheckRoom(choices));
+  std::ranges::move(arrivals, std::back_inserter(arrivals_));
+  unfinished_ += choices;
   work_arrived_.notify_one();
-  return reply;
+  return replies;
 }
 
 void Engine::Loop::StartDraining(absl::Time deadline) {
@@ -137,9 +147,9 @@ EngineStats Engine::Loop::stats() const {
   return stats;
 }
 
-absl::Status Engine::Loop::CheckRoom() const {
+absl::Status Engine::Loop::CheckRoom(int replies) const {
   RETURN_IF_ERROR(health_);
-  if (unfinished_ < capacity()) return absl::OkStatus();
+  if (unfinished_ + replies <= capacity()) return absl::OkStatus();
   const std::string message = absl::StrFormat(
       "the queue is full: the server takes a batch of %d requests and %d more (see --max-queue)",
       limits_.sequences, options_.max_queue);
@@ -201,7 +211,7 @@ absl::Status Engine::Loop::Step() {
   } else {
     Deliver();
     if (plan != nullptr) {
-      const std::lock_guard turn(*options_.turns);
+      const std::lock_guard turn(*options_.cpu_lock);
       runner_.Submit(*plan);
     }
   }
@@ -244,7 +254,14 @@ Engine::Engine(StepRunner& runner, const ModelText* text, EngineOptions options)
 
 Engine::~Engine() { Drain(absl::InfinitePast()); }
 
-absl::StatusOr<Reply> Engine::Submit(const Request& request) { return loop_->Submit(request); }
+absl::StatusOr<Reply> Engine::Submit(const Request& request) {
+  ASSIGN_OR_RETURN(std::vector<Reply> replies, SubmitChoices(request, 1));
+  return std::move(replies.front());
+}
+
+absl::StatusOr<std::vector<Reply>> Engine::SubmitChoices(const Request& request, int choices) {
+  return loop_->Submit(request, choices);
+}
 
 void Engine::Drain(absl::Time deadline) {
   StartDraining(deadline);

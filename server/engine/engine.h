@@ -4,13 +4,14 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/engine/reply/reply.h"
 #include "server/engine/request/request.h"
 #include "server/engine/stats.h"
-#include "server/engine/turns.h"
+#include "server/engine/ticket_lock.h"
 #include "server/model/run/step.h"
 
 namespace bitsift {
@@ -24,8 +25,9 @@ struct EngineOptions {
   size_t max_unread_bytes = std::numeric_limits<size_t>::max();
   // The least time between two parts of a reply, but for its last. Faster tokens share a part.
   absl::Duration send_interval;
-  // Engines on the CPU that share this take turns at steps, as each step uses every core.
-  std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  // Held for each step on the CPU. A step uses every core, so the engines of a server share one
+  // lock.
+  std::shared_ptr<TicketLock> cpu_lock = std::make_shared<TicketLock>();
   // Called once, on the engine's thread, if the device fails. It must not block.
   std::function<void(const absl::Status&)> on_failure;
 };
@@ -48,6 +50,10 @@ class Engine {
   //   RESOURCE_EXHAUSTED   if the queue is full,
   //   UNAVAILABLE          if health() is not OK.
   absl::StatusOr<Reply> Submit(const Request& request);
+
+  // As Submit, for several replies to one request, which is checked, rendered, tokenized and
+  // compiled once. Choice i has the request's seed plus i. All of them are queued, or none.
+  absl::StatusOr<std::vector<Reply>> SubmitChoices(const Request& request, int choices);
 
   // Refuses new requests, and returns once every reply has finished. Those that are still running
   // at `deadline` finish with UNAVAILABLE. Another call may bring the deadline forward.

@@ -7,6 +7,12 @@
 
 namespace bitsift {
 
+std::shared_ptr<Guide> Guide::StartAnother() const {
+  auto guide = std::make_shared<Guide>(owner_, start_);
+  guide->SeekMask();
+  return guide;
+}
+
 void Guide::Accept(int32_t token) {
   matcher_.Accept(token);
   SeekMask();
@@ -44,7 +50,7 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, co
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();
   }
-  auto guide = std::make_shared<Guide>(*this, std::move(language), drops_space);
+  auto guide = std::make_shared<Guide>(*this, grammar::Matcher(std::move(language), drops_space));
   guide->SeekMask();
   return guide;
 }

@@ -24,10 +24,13 @@ class Guides;
 // One reply's masks. One thread at a time may use it, and no method waits.
 class Guide : public std::enable_shared_from_this<Guide> {
  public:
-  Guide(Guides& owner, std::shared_ptr<grammar::Language> language, bool drops_space)
-      : owner_(owner), matcher_(std::move(language), drops_space) {}
+  Guide(Guides& owner, grammar::Matcher start)
+      : owner_(owner), start_(std::move(start)), matcher_(start_) {}
 
-  // Null while it is being built, or if that has failed.
+  // A guide for another reply in the same format, from the reply's start.
+  std::shared_ptr<Guide> StartAnother() const;
+
+  // The next token's mask. Null while it is being built, or if building has failed.
   const grammar::TokenMask* mask() const {
     return !building_ && mask_.ok() ? mask_->get() : nullptr;
   }
@@ -42,6 +45,7 @@ class Guide : public std::enable_shared_from_this<Guide> {
   void SeekMask();
 
   Guides& owner_;
+  const grammar::Matcher start_;
   std::atomic<bool> building_ = false;  // While it is set, the builder's thread owns all below.
   grammar::Matcher matcher_;
   absl::StatusOr<std::shared_ptr<const grammar::TokenMask>> mask_;
@@ -50,7 +54,7 @@ class Guide : public std::enable_shared_from_this<Guide> {
 // A model's recent grammars, and the thread that builds their masks. Thread-safe.
 class Guides {
  public:
-  // `on_mask` is called on that thread, after each mask that it builds.
+  // `on_mask` is called on the builder's thread, after each mask that is built.
   Guides(const ModelText* text, int vocabulary, std::function<void()> on_mask)
       : text_(text), vocabulary_(vocabulary), on_mask_(std::move(on_mask)) {}
 
@@ -77,12 +81,12 @@ class Guides {
   std::once_flag made_tokens_;  // at the first use, since most servers never need them
   std::shared_ptr<const grammar::TokenTrie> tokens_;
 
-  // Of all the languages that are alive, which may outlive this.
+  // The size of all grammars that are alive. Shared, as a grammar may outlive this object.
   const std::shared_ptr<std::atomic<size_t>> grammar_bytes_ =
       std::make_shared<std::atomic<size_t>>();
 
   std::mutex mutex_;
-  // By key, the last used first. The mutex guards it.
+  // An LRU cache by tenant and rules, the most recent first. `mutex_` guards it.
   std::list<std::pair<std::string, std::shared_ptr<grammar::Language>>> languages_;
 
   WorkerPool builder_{1};  // last, so that it stops before what its tasks use

@@ -1,8 +1,22 @@
 #include "server/engine/reply/reply.h"
 
-#include "server/engine/reply/reply_channel.h"
+#include "base/check.h"
 
 namespace bitsift {
+
+void ReplyChannel::Send(Output& part) {
+  std::function<void()> wake;
+  {
+    const std::lock_guard lock(mutex_);
+    DCHECK(!unread_.finished);
+    unread_.Append(part);
+    unread_bytes_ = unread_.Bytes();
+    wake.swap(wake_);
+  }
+  became_ready_.notify_all();
+  if (part.finished) became_finished_.notify_all();
+  if (wake) wake();
+}
 
 Reply& Reply::operator=(Reply&& other) noexcept {
   const Reply replaced(std::exchange(channel_, std::move(other.channel_)));
@@ -13,20 +27,43 @@ Reply::~Reply() {
   if (channel_ != nullptr) Cancel();
 }
 
-void Reply::OnReady(std::function<void()> wake) { channel_->OnReady(std::move(wake)); }
+void Reply::OnReady(std::function<void()> wake) {
+  {
+    const std::lock_guard lock(channel_->mutex_);
+    DCHECK(!channel_->wake_);
+    if (!channel_->ready()) {
+      channel_->wake_ = std::move(wake);
+      return;
+    }
+  }
+  wake();  // It may destroy this reply.
+}
 
-Output Reply::Take() { return channel_->Take(); }
+Output Reply::Take() {
+  const std::lock_guard lock(channel_->mutex_);
+  // A copy leaves the channel its capacity, so that the engine's thread need not allocate.
+  Output output = channel_->unread_;
+  channel_->unread_.Clear();
+  channel_->unread_bytes_ = 0;
+  return output;
+}
 
 Output Reply::Wait() {
-  channel_->WaitUntilReady();
+  {
+    std::unique_lock lock(channel_->mutex_);
+    channel_->became_ready_.wait(lock, [this] { return channel_->ready(); });
+  }
   return Take();
 }
 
 Output Reply::WaitUntilFinished() {
-  channel_->WaitUntilFinished();
+  {
+    std::unique_lock lock(channel_->mutex_);
+    channel_->became_finished_.wait(lock, [this] { return channel_->unread_.finished; });
+  }
   return Take();
 }
 
-void Reply::Cancel() { channel_->Cancel(); }
+void Reply::Cancel() { channel_->cancelled_.store(true, std::memory_order_relaxed); }
 
 }  // namespace bitsift

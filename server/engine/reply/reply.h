@@ -1,14 +1,41 @@
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "server/engine/request/request.h"
 
 namespace bitsift {
 
-class ReplyChannel;
+// What a Reply shares with the engine's thread. The public methods are the engine's end.
+class ReplyChannel {
+ public:
+  // Moves the contents of `part` into the channel, and wakes the reader.
+  void Send(Output& part);
+  bool cancelled() const { return cancelled_.load(std::memory_order_relaxed); }
+  size_t unread_bytes() const { return unread_bytes_.load(std::memory_order_relaxed); }
+
+ private:
+  friend class Reply;
+
+  // Text only ever comes with a token, or with the end.
+  bool ready() const { return unread_.finished || !unread_.token_ids.empty(); }
+
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<size_t> unread_bytes_ = 0;
+
+  std::mutex mutex_;  // guards all below
+  // Two, so that a reader who wants only the end is not woken by every token.
+  std::condition_variable became_ready_;
+  std::condition_variable became_finished_;
+  Output unread_;
+  std::function<void()> wake_;
+};
 
 // The caller's end of a request. One reader at a time may use it, and any thread may Cancel. It may
 // outlive its engine. Destroying it cancels the request.
@@ -27,14 +54,14 @@ class Reply {
   // lock is held: `wake` may use or destroy the reply. Only one may be outstanding.
   void OnReady(std::function<void()> wake);
 
-  // All that has come since the last call, which may be nothing. Once the reply has finished, every
-  // call says so.
+  // The output since the last Take, which may be empty. Once the reply has finished, every result
+  // has `finished` set.
   Output Take();
 
-  // The same, after blocking until there is something.
+  // As Take, after blocking until there is output.
   Output Wait();
 
-  // The same, after blocking until the reply has finished.
+  // As Take, after blocking until the reply has finished.
   Output WaitUntilFinished();
 
   // Makes the reply finish with CANCELLED within two steps, unless it finishes first. It returns at

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <utility>
 
+#include "base/check.h"
 #include "base/refusal.h"
 #include "base/status.h"
 
@@ -12,31 +13,39 @@ namespace bitsift {
 
 static_assert(Request::kMaxStopStrings * Request::kMaxStopStringBytes <= TextStream::kMaxStopBytes);
 
-absl::StatusOr<std::unique_ptr<Responder>> Responder::Create(const Request& request, const Job& job,
-                                                             const Options& options) {
+absl::StatusOr<Responder> Responder::Create(const Request& request, const Job& job,
+                                            const Options& options) {
   const ModelText* text = options.text;
-  auto responder = std::make_unique<Responder>();
-  responder->options_ = options;
-  responder->scoring_ = job.task == Task::kScore;
-  responder->logprobs_ = job.steering.wants_logprob || request.task == Task::kScore;
-  responder->unsent_.usage.prompt_tokens = std::ssize(job.prompt);
-  responder->alternatives_ = job.alternatives;
-  if (responder->scoring_ || job.scores_prompt)
-    responder->prompt_scores_due_ = std::ssize(job.prompt) - 1;
+  Responder responder;
+  responder.options_ = options;
+  responder.scoring_ = job.task == Task::kScore;
+  responder.logprobs_ = job.steering.wants_logprob || request.task == Task::kScore;
+  responder.unsent_.usage.prompt_tokens = std::ssize(job.prompt);
+  responder.alternatives_ = job.alternatives;
+  if (responder.scoring_ || job.scores_prompt)
+    responder.prompt_scores_due_ = std::ssize(job.prompt) - 1;
   if (request.task == Task::kScore) {
-    responder->unsent_.token_ids = job.prompt;
-    responder->stopped_ = true;
+    responder.unsent_.token_ids = job.prompt;
+    responder.stopped_ = true;
   } else if (request.echo) {
-    responder->unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
+    responder.unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
     if (job.steering.wants_logprob && text != nullptr) {
       const auto* prompt = std::get_if<std::string>(&request.input);
-      responder->unsent_.prompt->token_texts = prompt != nullptr
-                                                   ? text->tokenizer().Align(*prompt, job.prompt)
-                                                   : text->tokenizer().DecodeEach(job.prompt);
+      responder.unsent_.prompt->token_texts = prompt != nullptr
+                                                  ? text->tokenizer().Align(*prompt, job.prompt)
+                                                  : text->tokenizer().DecodeEach(job.prompt);
     }
   }
-  if (!responder->scoring_) RETURN_IF_ERROR(responder->FollowRules(request, job));
+  if (!responder.scoring_) RETURN_IF_ERROR(responder.FollowRules(request, job));
   return responder;
+}
+
+std::unique_ptr<Responder> Responder::Clone() const {
+  DCHECK(!last_token_ && uncounted_tokens_ == 0);
+  auto clone = std::make_unique<Responder>(Responder(*this));
+  clone->channel_ = std::make_shared<ReplyChannel>();
+  if (guide_) clone->guide_ = guide_->StartAnother();
+  return clone;
 }
 
 absl::Status Responder::FollowRules(const Request& request, const Job& job) {

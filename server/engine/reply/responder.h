@@ -9,7 +9,6 @@
 #include "absl/status/statusor.h"
 #include "server/engine/reply/guide.h"
 #include "server/engine/reply/reply.h"
-#include "server/engine/reply/reply_channel.h"
 #include "server/engine/request/job.h"
 #include "server/engine/stats.h"
 #include "server/text/model_text.h"
@@ -31,8 +30,13 @@ class Responder final : public JobListener {
   };
 
   // `job` is what CheckRequest made of `request`.
-  static absl::StatusOr<std::unique_ptr<Responder>> Create(const Request& request, const Job& job,
-                                                           const Options& options);
+  static absl::StatusOr<Responder> Create(const Request& request, const Job& job,
+                                          const Options& options);
+
+  // A responder for another choice of the same request. This one must not have heard a token.
+  std::unique_ptr<Responder> Clone() const;
+
+  Responder(Responder&&) = default;
 
   Reply MakeReply() const { return Reply(channel_); }
 
@@ -45,13 +49,16 @@ class Responder final : public JobListener {
   bool guided() const { return guide_ != nullptr; }
   bool finished() const { return unsent_.finished; }
 
-  // Adds what has come since the last call.
+  // Adds to `stats` the tokens and latencies since the last call.
   void Count(absl::Time now, ReplyStats& stats);
 
-  // Hands the reader what it has not had, unless the last part went within the send interval.
+  // Hands the unsent output to the reader, unless the last part went within the send interval.
   void Send(absl::Time now);
 
  private:
+  Responder() = default;
+  Responder(const Responder&) = default;  // shares the channel and the guide
+
   absl::Status FollowRules(const Request& request, const Job& job);
   absl::Status StartText(const Request& request, const Job& job, bool has_grammar);
   ScoredTokens& Scores() {
@@ -68,9 +75,9 @@ class Responder final : public JobListener {
   bool scoring_ = false;
   bool logprobs_ = false;
   int alternatives_ = 0;
-  int prompt_scores_due_ = 0;
+  int prompt_scores_due_ = 0;  // samples still to come that score the prompt, and are no reply
   std::span<const int32_t> eos_ids_;  // sorted
-  bool shows_eos_ = false;            // unless it is a special token, and those are skipped
+  bool shows_eos_ = false;            // unless special tokens are skipped, and it is one
   std::optional<TextStream> stream_;
   std::shared_ptr<Guide> guide_;
   std::optional<ToolCallParser> calls_;

@@ -129,14 +129,14 @@ uint64_t RandomSeed() {
 }
 
 absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
-                                                 const GenerationDefaults& defaults,
-                                                 int vocabulary) {
+                                                 const GenerationDefaults& defaults, int vocabulary,
+                                                 int choices) {
   SettingValues fallbacks = defaults.settings;
   std::optional<double>& temperature = fallbacks["temperature"];
   // A filter, a seed or a second choice would add nothing to a greedy reply.
-  const bool asks_to_sample = asked.values.AsksToSample() || asked.seed || asked.several_choices;
+  const bool asks_to_sample = asked.values.AsksToSample() || asked.seed || choices > 1;
   if (!defaults.sample && !asks_to_sample) temperature = 0;
-  if (asked.several_choices && temperature == 0) temperature = 1;
+  if (choices > 1 && temperature == 0) temperature = 1;
 
   SamplingSettings settings;
   for (const SettingInfo& setting : kSettings) {
@@ -173,7 +173,7 @@ absl::Status PromptTooLong(const std::string& detail) {
 }
 
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
-                                 const ModelText* text) {
+                                 const ModelText* text, int choices) {
   if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
     return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
                                            kMaxAlternatives, request.alternatives));
@@ -205,7 +205,7 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
     }
     RETURN_IF_ERROR(OfField("stop", CheckStopStrings(request.stop, text)));
     ASSIGN_OR_RETURN(job.steering.settings,
-                     ResolveSampling(request.sampling, defaults, limits.vocabulary));
+                     ResolveSampling(request.sampling, defaults, limits.vocabulary, choices));
   }
   ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
   RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));

@@ -20,8 +20,9 @@ inline constexpr size_t kMaxBytesPerToken = 64;
 absl::Status PromptTooLong(const std::string& detail);
 
 // Checks every field, tokenizes the input, and fills the gaps from the model's defaults. Nothing
-// after this checks a request again. `text` may be null.
+// after this checks a request again. `text` may be null. Several `choices` are sampled by default,
+// since greedy ones would all be the same.
 absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
-                                 const ModelText* text);
+                                 const ModelText* text, int choices = 1);
 
 }  // namespace bitsift

@@ -27,7 +27,6 @@ struct SamplingOptions {
   std::optional<uint64_t> seed;  // random if unset
   // llama.cpp's repeat_last_n. It must be 0, which turns penalties off, or cover all the tokens.
   std::optional<int64_t> penalty_window;
-  bool several_choices = false;  // of which this is one; greedy ones would be the same
 };
 
 struct Request {

@@ -33,16 +33,11 @@ absl::StatusOr<std::vector<Reply>> Submit(Engine& engine, const Caller& caller,
   RETURN_IF_ERROR(CheckCanEverFit(submission.replies(), engine.capacity()));
   Request& request = submission.settings;
   request.tenant = caller.TenantFor(submission.cache_salt);
-  request.sampling.several_choices = submission.choices > 1;
-  const std::optional<uint64_t> first_seed = request.sampling.seed;
   std::vector<Reply> replies;
   for (Request::Input& input : submission.inputs) {
     request.input = std::move(input);
-    for (int choice = 0; choice < submission.choices; ++choice) {
-      if (first_seed) request.sampling.seed = *first_seed + choice;
-      ASSIGN_OR_RETURN(Reply reply, engine.Submit(request));
-      replies.push_back(std::move(reply));
-    }
+    ASSIGN_OR_RETURN(std::vector<Reply> choices, engine.SubmitChoices(request, submission.choices));
+    for (Reply& reply : choices) replies.push_back(std::move(reply));
   }
   return replies;
 }

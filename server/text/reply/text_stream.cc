@@ -183,6 +183,7 @@ absl::StatusOr<TextStream> TextStream::Create(const Tokenizer& tokenizer,
 }
 
 TextStream::TextStream(std::unique_ptr<State> state) : state_(std::move(state)) {}
+TextStream::TextStream(const TextStream& other) : state_(std::make_unique<State>(*other.state_)) {}
 TextStream::TextStream(TextStream&&) noexcept = default;
 TextStream& TextStream::operator=(TextStream&&) noexcept = default;
 TextStream::~TextStream() = default;

@@ -48,6 +48,7 @@ class TextStream {
   static absl::StatusOr<TextStream> Create(const Tokenizer& tokenizer,
                                            const TextStreamOptions& options = {});
 
+  TextStream(const TextStream& other);
   TextStream(TextStream&&) noexcept;
   TextStream& operator=(TextStream&&) noexcept;
   ~TextStream();

@@ -24,6 +24,7 @@ struct Tokenizer::Parts {
   absl::flat_hash_set<int32_t> added_pieces;
   AddedTokenMatcher raw_matcher;
   AddedTokenMatcher normalized_matcher;
+  mutable int64_t encoded_texts = 0;  // only through std::atomic_ref
 };
 
 }  // namespace bitsift

@@ -1,6 +1,7 @@
 #include "server/text/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 
 #include "absl/strings/ascii.h"
@@ -146,6 +147,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeBare(const MarkedText& tex
     return Invalid("the text is not valid UTF-8 at byte %d", *offset);
   }
   const Parts& parts = *parts_;
+  ++std::atomic_ref(parts.encoded_texts);
   std::vector<int32_t> ids;
   Bpe::Workspace workspace;
   const auto encode_word = [&](std::string_view word) { parts.bpe.Encode(word, workspace, ids); };
@@ -245,5 +247,7 @@ std::optional<int32_t> Tokenizer::FindToken(std::string_view token) const {
 std::span<const int32_t> Tokenizer::prefix_ids() const { return parts_->pipeline.prefix_ids; }
 
 int32_t Tokenizer::size() const { return parts_->size; }
+
+int64_t Tokenizer::encoded_texts() const { return std::atomic_ref(parts_->encoded_texts); }
 
 }  // namespace bitsift

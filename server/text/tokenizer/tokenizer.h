@@ -85,6 +85,9 @@ class Tokenizer {
   // One more than the highest id. A model's vocabulary may be padded beyond it.
   int32_t size() const;
 
+  // How many texts this tokenizer and its copies have encoded, so that a test can count that work.
+  int64_t encoded_texts() const;
+
  private:
   friend class Detokenizer;
   struct Parts;

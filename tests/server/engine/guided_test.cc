@@ -45,6 +45,22 @@ TEST(GuidedTest, TenantsShareNoMask) {
   EXPECT_EQ(built, 2);
 }
 
+TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
+  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
+  const auto model =
+      LoadModel(FixturePath("models/llama"), OpenDevice("cpu", 1).value().backend, {.context = 32})
+          .value();
+  Engine engine(*model, &text);
+  Request request = {.input = "a", .sampling = {.seed = 3}, .format = MatchingRegex{"[a-z]{6}"}};
+  std::vector<Reply> choices = engine.SubmitChoices(request, 3).value();
+  for (Reply& choice : choices) {
+    const std::string reply = choice.WaitUntilFinished().text;
+    EXPECT_THAT(reply, testing::MatchesRegex("[a-z]{6}"));
+    EXPECT_EQ(reply, engine.Submit(request).value().WaitUntilFinished().text);
+    ++*request.sampling.seed;
+  }
+}
+
 TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
   const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
   const auto load = [](const ModelOptions& options) {

@@ -156,6 +156,42 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
   EXPECT_EQ(settings({.values = {{"temperature", 1}}}).top_k, 9);
 }
 
+TEST_F(RequestTest, ChoicesAreTokenizedOnceAndEachIsTheReplyToItsOwnSeed) {
+  FakeRunner runner(limits_);
+  Engine engine(runner, &text_);
+  const Request chat = {.input = Chat{{{"user", "Hello"}}},
+                        .max_tokens = 9,
+                        .sampling = {.seed = 5},
+                        .stop = {"never"},
+                        .ignore_eos = true};
+  const Request echo = {
+      .input = "Hello", .max_tokens = 9, .sampling = {.seed = 5}, .logprobs = true, .echo = true};
+  for (Request request : {chat, echo}) {
+    const int64_t before = text_.tokenizer().encoded_texts();
+    ASSERT_OK_AND_ASSIGN(std::vector<Reply> choices, engine.SubmitChoices(request, 16));
+    EXPECT_EQ(text_.tokenizer().encoded_texts() - before, 1 + std::ssize(request.stop));
+    ASSERT_EQ(choices.size(), 16);
+    for (Reply& choice : choices) {
+      const Output alone = engine.Submit(request).value().WaitUntilFinished();
+      const Output output = choice.WaitUntilFinished();
+      ASSERT_OK(output.status);
+      EXPECT_EQ(output.token_ids, alone.token_ids);
+      EXPECT_EQ(output.text, alone.text);
+      EXPECT_EQ(output.prompt.has_value(), request.echo);
+      ++*request.sampling.seed;
+    }
+  }
+}
+
+TEST_F(RequestTest, ChoicesThatDoNotAllFitTakeNoPlace) {
+  FakeRunner runner(limits_);
+  Engine engine(runner, &text_, {.max_queue = 2});
+  const Request request = {.input = "a", .max_tokens = 2};
+  EXPECT_THAT(engine.SubmitChoices(request, engine.capacity() + 1).status(),
+              IsError(StatusCode::kResourceExhausted, "the queue is full"));
+  EXPECT_OK(engine.SubmitChoices(request, engine.capacity()).status());
+}
+
 TEST_F(RequestTest, OnlyTwoPlanesGiveAChoiceOfPrecision) {
   limits_.codec = Codec::kInt4;
   EXPECT_EQ(Check({.input = "a", .weight_bits = 4}).value().precision, Precision::kFull);

@@ -5,9 +5,9 @@
 
 namespace bitsift {
 
-// A lock that is granted in the order of asking. With an ordinary one, a busy engine would take it
-// again before another had woken.
-class Turns {
+// A fair lock: threads get it in the order in which they asked. With std::mutex, a busy engine
+// would lock again before a waiting engine had woken.
+class TicketLock {
  public:
   void lock() {
     const uint32_t ticket = next_ticket_++;
