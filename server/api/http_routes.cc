@@ -14,7 +14,7 @@ HttpAnswer AnswerProbe(const absl::Status& status) {
   return {.status = 503, .body = absl::StrCat(status.message(), "\n")};
 }
 
-HttpAnswer AnswerMetrics(const ServerState& server, const HttpCall& request) {
+HttpAnswer AnswerMetrics(const ServerState& server, const HttpRequest& request) {
   if (request.lacks_certificate) {
     return {.status = 403, .body = "this server needs a client certificate\n"};
   }
@@ -31,7 +31,7 @@ bool IsProbe(const std::string& path) {
   return path == "/livez" || path == "/readyz" || path == "/health";
 }
 
-HttpAnswer AnswerOperator(const ServerState& server, const HttpCall& request) {
+HttpAnswer AnswerOperator(const ServerState& server, const HttpRequest& request) {
   if (!IsProbe(request.path) && request.path != "/metrics") {
     return {.status = 404,
             .body = "this port has /livez, /readyz, /metrics, and the OpenAI API under /v1\n"};
@@ -44,7 +44,7 @@ HttpAnswer AnswerOperator(const ServerState& server, const HttpCall& request) {
   return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
 }
 
-HttpRoute ChooseRoute(ServerState& server, const HttpCall& request) {
+HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
   // Probes come by any name, and tell a page nothing.
   const absl::Status allowed = IsProbe(request.path)
                                    ? absl::OkStatus()
@@ -60,7 +60,7 @@ HttpRoute ChooseRoute(ServerState& server, const HttpCall& request) {
 
 }  // namespace
 
-HttpRoute RouteHttp(ServerState& server, const HttpCall& request) {
+HttpRoute RouteHttp(ServerState& server, const HttpRequest& request) {
   HttpRoute route = ChooseRoute(server, request);
   const HttpHeaders cors = server.browsers.CorsHeaders(request.origin);
   std::visit([&](auto& way) { way.headers.insert(way.headers.end(), cors.begin(), cors.end()); },

@@ -6,6 +6,6 @@
 namespace bitsift {
 
 // Routes the probes, /metrics and the OpenAI API.
-HttpRoute RouteHttp(ServerState& server, const HttpCall& request);
+HttpRoute RouteHttp(ServerState& server, const HttpRequest& request);
 
 }  // namespace bitsift

@@ -143,7 +143,7 @@ HttpHeaders BrowserGuard::CorsHeaders(std::string_view origin) const {
   return headers;
 }
 
-std::optional<HttpAnswer> BrowserGuard::AnswerPreflight(const HttpCall& request) const {
+std::optional<HttpAnswer> BrowserGuard::AnswerPreflight(const HttpRequest& request) const {
   if (request.method != "OPTIONS" || !Allows(origins, request.origin)) return std::nullopt;
   // OpenAI's own client sends a dozen headers of its own, and "*" would not cover Authorization.
   return HttpAnswer{.headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},

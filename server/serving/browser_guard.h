@@ -29,7 +29,7 @@ struct BrowserGuard {
   HttpHeaders CorsHeaders(std::string_view origin) const;
 
   // Whether a browser asks if an allowed origin may make a request, and if so the answer.
-  std::optional<HttpAnswer> AnswerPreflight(const HttpCall& request) const;
+  std::optional<HttpAnswer> AnswerPreflight(const HttpRequest& request) const;
 
   bool checks_origin = false;
   bool checks_host = false;

@@ -6,7 +6,6 @@
 #include <tuple>
 
 #include "absl/strings/numbers.h"
-#include "base/refusal.h"
 #include "base/status.h"
 #include "server/sampling/settings.h"
 
@@ -179,22 +178,6 @@ void ReadSettings(const JsonFields& fields, Submission& submission) {
   request.format = FormatReader().Read(fields);
   submission.choices = ReadChoices(fields);
   submission.cache_salt = ReadCacheSalt(fields);
-}
-
-size_t CountLogprobs(const Output& output) {
-  const auto count = [](const ScoredTokens& tokens) {
-    return tokens.logprobs.size() *
-           (tokens.alternatives.empty() ? 1 : 1 + tokens.alternatives[0].size());
-  };
-  return count(output) + (output.prompt ? count(*output.prompt) : 0);
-}
-
-absl::Status CheckHeldLogprobs(size_t count) {
-  if (count <= kMaxHeldLogprobs) return absl::OkStatus();
-  return WithReason(
-      Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
-              kMaxHeldLogprobs),
-      reason::kInvalidValue, "logprobs");
 }
 
 const char* NameOf(FinishReason reason) {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/check.h"
 #include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/json/json_settings.h"
@@ -79,10 +80,9 @@ std::vector<std::string> ChooseOutputs(const inference::ModelInferRequest& messa
 
 }  // namespace
 
-absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& message,
-                                        absl::Time deadline, CallLog& log) {
+absl::StatusOr<Submission> Generation::Read(const inference::ModelInferRequest& message,
+                                            absl::Time deadline, CallLog& log) {
   id_ = message.id();
-  model_ = message.model_name();
   RETURN_IF_ERROR(CheckVersion(message.model_version()));
   ASSIGN_OR_RETURN(const Inputs inputs, WithReason(ReadInputs(message), reason::kMalformedRequest));
   ASSIGN_OR_RETURN(const OrderedJson settings,
@@ -96,12 +96,13 @@ absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& mess
   const bool excludes_input = Flag(inputs, "exclude_input_in_output").value_or(asks_stream);
   if (asks_stream && !excludes_input)
     return Invalid("exclude_input_in_output cannot be false in a stream");
-  streams_ = asks_stream && can_stream_;
   if (!excludes_input) echoed_prompt_ = inputs.at("text_input");
   outputs_ = ChooseOutputs(message, inputs, fields);
 
-  submission_.inputs = {std::string(inputs.at("text_input"))};
-  Request& request = submission_.settings;
+  Submission submission = {.model = message.model_name(),
+                           .inputs = {std::string(inputs.at("text_input"))},
+                           .stream = asks_stream && can_stream_};
+  Request& request = submission.settings;
   request.most_by_default = kDefaultCompletionTokens;
   request.logprobs = std::ranges::count(outputs_, "logprobs") +
                          std::ranges::count(outputs_, "cumulative_logprob") >
@@ -110,71 +111,53 @@ absl::StatusOr<size_t> Generation::Read(const inference::ModelInferRequest& mess
   request.alternatives = request.logprobs ? alternatives : 0;
   const int64_t timeout = fields.Get<int64_t>("timeout").value_or(0);
   if (timeout < 0) fields.FailType("timeout", "at least 0", timeout);
-  request.deadline =
-      timeout > 0 ? std::min(deadline, record_.start + absl::Microseconds(timeout)) : deadline;
-  ReadSettings(fields, submission_);
+  request.deadline = timeout > 0
+                         ? std::min(deadline, call_.record().start + absl::Microseconds(timeout))
+                         : deadline;
+  ReadSettings(fields, submission);
   RETURN_IF_ERROR(status);
-  choices_.resize(submission_.choices);
-  return submission_.Cost(message.ByteSizeLong());
-}
-
-absl::StatusOr<std::vector<Reply>> Generation::Submit(const ModelRegistry& models) {
-  ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(model_));
-  record_.model = model->name();
-  ASSIGN_OR_RETURN(std::vector<Reply> replies,
-                   bitsift::Submit(model->engine(), record_.caller, std::move(submission_)));
-  tokenizer_ = model->text()->tokenizer();  // It has one, as the engine took a text.
-  unfinished_ = choices_.size();
-  return replies;
-}
-
-void Generation::Add(int choice, Output& part) {
-  if (!part.token_ids.empty() && !record_.first_token) record_.first_token = absl::Now();
-  if (part.finished) {
-    --unfinished_;
-    if (!record_.usage) record_.usage = Usage{part.usage.prompt_tokens, part.usage.cached_tokens};
-    record_.usage->completion_tokens += part.usage.completion_tokens;
-  }
-  status_.Update(part.status);
-  status_.Update(CheckHeldLogprobs(held_logprobs_ += CountLogprobs(part)));
-  if (!status_.ok()) return;
-  for (const float logprob : part.logprobs) choices_[choice].cumulative_logprob += logprob;
-  prompt_tokens_ = part.usage.prompt_tokens;
-  choices_[choice].unsent.Append(part);
+  progress_.resize(submission.choices);
+  return submission;
 }
 
 inference::ModelInferResponse Generation::TakeResponse() {
   inference::ModelInferResponse response;
-  response.set_model_name(record_.model);
+  response.set_model_name(call_.record().model);
   response.set_model_version(kVersion);
   response.set_id(id_);
-  // Triton's C++ client takes a response without it for the last.
+  // Triton's C++ client takes a response without this parameter for the last.
   if (can_stream_)
-    (*response.mutable_parameters())["triton_final_response"].set_bool_param(finished());
-  if (!status_.ok()) return response;
+    (*response.mutable_parameters())["triton_final_response"].set_bool_param(call_.finished());
+  if (!call_.status().ok()) return response;
+
+  const std::vector<Output> parts = call_.Take();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    for (const float logprob : parts[i].logprobs) progress_[i].cumulative_logprob += logprob;
+    if (parts[i].finished) progress_[i].finish_reason = NameOf(parts[i].finish_reason);
+    prompt_tokens_ = std::max(prompt_tokens_, parts[i].usage.prompt_tokens);
+  }
   for (const std::string& name : outputs_) {
-    std::vector<std::string> elements;
-    elements.reserve(choices_.size());
-    for (const Choice& choice : choices_) elements.push_back(OutputOf(name, choice));
-    if (name == "num_input_tokens") elements.resize(1);
+    std::vector<std::string> elements(name == "num_input_tokens" ? 1 : parts.size());
+    for (size_t i = 0; i < elements.size(); ++i) {
+      elements[i] = OutputOf(name, parts[i], progress_[i]);
+    }
     AddOutput(response, name, elements);
   }
-  for (Choice& choice : choices_) choice.unsent.Clear();
-  held_logprobs_ = 0;
   return response;
 }
 
-std::string Generation::OutputOf(const std::string& name, const Choice& choice) const {
-  const Output& output = choice.unsent;
-  if (name == "text_output") return echoed_prompt_ + output.text;
-  if (name == "finish_reason") return output.finished ? NameOf(output.finish_reason) : "None";
-  if (name == "cumulative_logprob") return Element<float>(choice.cumulative_logprob);
-  if (name == "logprobs") return LogprobsOf(output);
-  return Element<uint32_t>(name == "num_input_tokens" ? prompt_tokens_ : output.token_ids.size());
+std::string Generation::OutputOf(const std::string& name, const Output& part,
+                                 const Progress& progress) const {
+  if (name == "text_output") return echoed_prompt_ + part.text;
+  if (name == "finish_reason") return progress.finish_reason;
+  if (name == "cumulative_logprob") return Element<float>(progress.cumulative_logprob);
+  if (name == "logprobs") return LogprobsOf(part);
+  return Element<uint32_t>(name == "num_input_tokens" ? prompt_tokens_ : part.token_ids.size());
 }
 
 // For each position, an object by token id. The rank of a token outside the likeliest is not known.
 std::string Generation::LogprobsOf(const Output& output) const {
+  DCHECK(call_.tokenizer() != nullptr);  // The engine took a text.
   OrderedJson positions = OrderedJson::array();
   for (size_t i = 0; i < output.logprobs.size(); ++i) {
     OrderedJson& position = positions.emplace_back();
@@ -182,7 +165,7 @@ std::string Generation::LogprobsOf(const Output& output) const {
       position[std::to_string(one.token)] = {
           {"logprob", one.logprob},
           {"rank", rank},
-          {"decoded_token", output.BytesAt(i, one.token, *tokenizer_)}};
+          {"decoded_token", output.BytesAt(i, one.token, *call_.tokenizer())}};
     };
     add({output.token_ids[i], output.logprobs[i]}, nullptr);
     if (output.alternatives.empty()) continue;

@@ -1,6 +1,5 @@
 #include "server/api/kserve/service.h"
 
-#include <optional>
 #include <utility>
 
 #include "base/status.h"
@@ -8,7 +7,6 @@
 #include "server/api/kserve/generation.h"
 #include "server/api/kserve/stream.h"
 #include "server/api/kserve/tensors.h"
-#include "server/engine/reply/reply_group.h"
 #include "server/serving/calls/request_size.h"
 
 namespace bitsift::kserve {
@@ -18,12 +16,12 @@ using Bytes = grpc::ByteBuffer;
 using Context = grpc::CallbackServerContext;
 
 // A call that asks about the server or a model, and needs no engine.
-class Inquiry final : public Call<grpc::ServerUnaryReactor> {
+class Inquiry final : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
-  using Call::Call;
+  using GrpcCall::GrpcCall;
 
   // `answer` gets the name of the model that the request names, or why there is none. The three
-  // requests about a model have the same fields, and that about the server has none.
+  // requests about a model have the same fields, and the request about the server has none.
   template <typename Response>
   Inquiry* Start(
       Bytes& response,
@@ -39,57 +37,41 @@ class Inquiry final : public Call<grpc::ServerUnaryReactor> {
 
  private:
   absl::StatusOr<std::string> NameOfModel(const inference::ModelMetadataRequest& request) {
-    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(request.name()));
+    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, call().FindModel(request.name()));
     RETURN_IF_ERROR(CheckVersion(request.version()));
     return model->name();
   }
 };
 
-class InferCall final : public Call<grpc::ServerUnaryReactor> {
+class InferCall final : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
-  InferCall(const CallScope& scope, Bytes& response) : Call(scope), response_(response) {}
+  InferCall(const GrpcScope& scope, Bytes& response) : GrpcCall(scope), response_(response) {}
 
   InferCall* Start() {
     Begin(Right::kUse, [this] {
       RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
       inference::ModelInferRequest message;
       RETURN_IF_ERROR(Parse(message));
-      generation_.emplace(record(), /*can_stream=*/false);
       const absl::Time deadline = absl::FromChrono(scope().context.deadline());
-      ASSIGN_OR_RETURN(const size_t cost, generation_->Read(message, deadline, server().call_log));
-      return server().dispatcher.Prepare(cost, [this] { Submit(); });
+      ASSIGN_OR_RETURN(Submission submission,
+                       generation_.Read(message, deadline, server().call_log));
+      call().Submit(std::move(submission), message.ByteSizeLong(),
+                    [this] { call().OnReady([this] { Answer(); }); });
+      return absl::OkStatus();
     });
     return this;
   }
 
-  void OnCancel() override { replies_.Cancel(); }
+  void OnCancel() override { call().Cancel(); }
 
  private:
-  void Submit() {
-    absl::StatusOr<std::vector<Reply>> replies = generation_->Submit(server().models);
-    record() = generation_->record();
-    if (!replies.ok()) return End(replies.status());
-    ReplyGroup::Key choice = 0;
-    for (Reply& reply : *replies) replies_.Add(choice++, std::move(reply));
-    AwaitOutput();
-  }
-
-  void AwaitOutput() {
-    replies_.OnReady([this] { server().dispatcher.Send([this] { OnOutput(); }); });
-  }
-
-  void OnOutput() {
-    for (auto& [choice, part] : replies_.Take()) generation_->Add(choice, part);
-    if (!generation_->status().ok()) replies_.Cancel();
-    if (!generation_->finished()) return AwaitOutput();
-    record() = generation_->record();
-    if (!generation_->status().ok()) return End(generation_->status());
-    End<inference::ModelInferResponse>(generation_->TakeResponse(), response_);
+  void Answer() {
+    if (!call().status().ok()) return End(call().status());
+    End<inference::ModelInferResponse>(generation_.TakeResponse(), response_);
   }
 
   Bytes& response_;
-  std::optional<Generation> generation_;
-  ReplyGroup replies_;
+  Generation generation_{call(), /*can_stream=*/false};
 };
 
 using Protocol = inference::GRPCInferenceService;
@@ -167,7 +149,7 @@ class KserveService final : public RawService {
   }
 
   template <typename Response>
-  static Reactor* Describe(const CallScope& scope, Bytes& response,
+  static Reactor* Describe(const GrpcScope& scope, Bytes& response,
                            Response (*describe)(const std::string&)) {
     return (new Inquiry(scope))
         ->Start<Response>(response, [describe](const Name& model) -> absl::StatusOr<Response> {

@@ -5,7 +5,6 @@
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include <deque>
-#include <map>
 #include <memory>
 #include <set>
 #include <utility>
@@ -15,7 +14,6 @@
 #include "base/utf8.h"
 #include "server/api/kserve/generation.h"
 #include "server/api/transport/grpc/inflate.h"
-#include "server/engine/reply/reply_group.h"
 #include "server/serving/calls/request_size.h"
 
 namespace bitsift::kserve {
@@ -38,7 +36,8 @@ std::string PeekId(grpc::ByteBuffer request) {
 }
 
 // Reads, writes and replies overlap, so each event goes to the dispatcher's one sending thread,
-// which alone touches the stream's state. Each request is logged as a call of its own.
+// which alone touches the stream's state. Each request is a Call of its own, but the stream takes
+// one place among the open calls for all of them, and only while it has any.
 class Stream final : public StreamReactor,
                      public std::enable_shared_from_this<Stream>,
                      private LiveCalls::Member {
@@ -63,12 +62,15 @@ class Stream final : public StreamReactor,
     if (!ok) return Post([this] { reader_ = Reader::kEnded; });
     CallRecord record = record_;
     record.start = absl::Now();
-    PrepareRequest(server_.dispatcher, request_,
+    PrepareRequest(server_.dispatcher, incoming_,
                    [this, record = std::move(record)](const absl::Status& status) {
-                     const std::string id = IsCompressed(request_) ? "" : PeekId(request_);
-                     const auto arrival =
-                         std::make_shared<Arrival>(Arrival{{record, /*can_stream=*/true, id}});
-                     status.ok() ? Read(arrival) : Deliver(arrival, status);
+                     const std::string id = IsCompressed(incoming_) ? "" : PeekId(incoming_);
+                     const auto request = std::make_shared<StreamedRequest>(server_, record, id);
+                     if (const absl::Status read = status.ok() ? Read(request) : status;
+                         !read.ok()) {
+                       request->call.Fail(read);
+                       Deliver(request);
+                     }
                    });
   }
 
@@ -89,10 +91,15 @@ class Stream final : public StreamReactor,
  private:
   enum class Reader { kPaused, kBusy, kEnded };
 
-  struct Arrival {
+  // One request of the stream.
+  struct StreamedRequest {
+    StreamedRequest(ServerState& server, const CallRecord& record, const std::string& id)
+        : call(server, record), generation(call, /*can_stream=*/true, id) {}
+
+    Call call;
     Generation generation;
-    absl::StatusOr<std::vector<Reply>> replies = std::vector<Reply>();
   };
+  using StreamedRequestPtr = std::shared_ptr<StreamedRequest>;
 
   // A client that sends and never reads is not read from either, once this many requests wait.
   static constexpr size_t kMaxWaitingRequests = 512;
@@ -106,98 +113,90 @@ class Stream final : public StreamReactor,
     });
   }
 
-  // These two run on any thread, while the reader is busy. Each passes the arrival on.
-  void Read(const std::shared_ptr<Arrival>& arrival) {
+  // Read and Deliver run on any thread, while the reader is busy. Unless Read fails, it delivers.
+  absl::Status Read(const StreamedRequestPtr& request) {
+    RETURN_IF_ERROR(CheckRequestSize(server_.models, incoming_.Length()));
     inference::ModelInferRequest message;
-    absl::Status status = CheckRequestSize(server_.models, request_.Length());
-    if (status.ok()) status = Deserialize(request_, message);
-    if (!status.ok()) return Deliver(arrival, status);
-    const auto cost =
-        arrival->generation.Read(message, absl::FromChrono(context_.deadline()), server_.call_log);
-    if (!cost.ok()) return Deliver(arrival, cost.status());
-    status = server_.dispatcher.Prepare(
-        *cost, [this, arrival] { Deliver(arrival, arrival->generation.Submit(server_.models)); });
-    if (!status.ok()) Deliver(arrival, status);
+    RETURN_IF_ERROR(Deserialize(incoming_, message));
+    const absl::Time deadline = absl::FromChrono(context_.deadline());
+    ASSIGN_OR_RETURN(Submission submission,
+                     request->generation.Read(message, deadline, server_.call_log));
+    request->call.Submit(std::move(submission), incoming_.Length(),
+                         [this, request] { Deliver(request); });
+    return absl::OkStatus();
   }
 
-  void Deliver(const std::shared_ptr<Arrival>& arrival,
-               absl::StatusOr<std::vector<Reply>> replies) {
-    request_.Clear();  // No limit counts what an idle stream holds.
-    arrival->replies = std::move(replies);
-    Post([this, arrival] { Adopt(*arrival); });
+  void Deliver(const StreamedRequestPtr& request) {
+    incoming_.Clear();  // No limit counts what an idle stream holds.
+    Post([this, request] { Adopt(request); });
   }
 
-  void Adopt(Arrival& arrival) {
+  void Adopt(const StreamedRequestPtr& request) {
     reader_ = Reader::kPaused;
-    absl::Status status = arrival.replies.status();
-    if (status.ok() && !admitted_) status = server_.live_calls.Admit(*this, absl::Now());
-    if (!status.ok()) {
-      arrival.generation.Refuse(status);
-      return Conclude(arrival.generation);
+    Call& call = request->call;
+    if (call.status().ok() && !admitted_) {
+      const absl::Status room = server_.live_calls.Admit(*this, absl::Now());
+      admitted_ = room.ok();
+      if (!admitted_) call.Fail(room);
     }
-    admitted_ = true;
-    const int64_t number = next_number_++;
-    generations_.emplace(number, std::move(arrival.generation));
-    ReplyGroup::Key key = number * kMaxChoices;
-    for (Reply& reply : *arrival.replies) replies_.Add(key++, std::move(reply));
+    if (abandoned_) call.Cancel();
+    unanswered_.insert(request);
+    AwaitOutput(request);
+  }
+
+  void AwaitOutput(const StreamedRequestPtr& request) {
+    request->call.OnReady([this, self = shared_from_this(), request] {
+      if (request->call.finished()) request->call.End(request->call.status());
+      ready_.push_back(request);
+      Advance();
+    });
   }
 
   void Abandon() {
     abandoned_ = true;
-    replies_.Cancel();
+    for (const StreamedRequestPtr& request : unanswered_) request->call.Cancel();
   }
 
   // A request that fails leaves the stream open.
-  void Conclude(Generation& generation) {
-    const absl::Status& status = generation.status();
-    server_.call_log.Add(generation.record(), status);
-    inference::ModelStreamInferResponse& response = outbox_.emplace_back();
-    *response.mutable_infer_response() = generation.TakeResponse();
-    if (status.ok()) return;
-    if (const Refusal refusal = RefusalOf(status); !refusal.reason.empty()) {
-      (*response.mutable_infer_response()->mutable_parameters())["error_reason"].set_string_param(
-          refusal.reason);
-    }
-    response.set_error_message(WholeCharacters(std::string(status.message())));
-  }
-
-  void Collect() {
-    std::set<int64_t> changed;
-    for (auto& [key, part] : replies_.Take()) {
-      generations_.at(key / kMaxChoices).Add(key % kMaxChoices, part);
-      changed.insert(key / kMaxChoices);
-    }
-    for (const int64_t number : changed) {
-      Generation& generation = generations_.at(number);
-      if (generation.finished()) {
-        Conclude(generation);
-        generations_.erase(number);
-      } else if (generation.streams() && generation.status().ok()) {
-        *outbox_.emplace_back().mutable_infer_response() = generation.TakeResponse();
+  inference::ModelStreamInferResponse TakeResponse(const StreamedRequestPtr& request) {
+    inference::ModelStreamInferResponse response;
+    *response.mutable_infer_response() = request->generation.TakeResponse();
+    if (const absl::Status& status = request->call.status(); !status.ok()) {
+      if (const Refusal refusal = RefusalOf(status); !refusal.reason.empty()) {
+        (*response.mutable_infer_response()->mutable_parameters())["error_reason"].set_string_param(
+            refusal.reason);
       }
+      response.set_error_message(WholeCharacters(std::string(status.message())));
     }
+    return response;
   }
 
+  // A request gets no more output until its turn to be written, so what a slow reader has not read
+  // stays in the replies, where --max-unread-kb bounds it.
   void WriteNext() {
-    if (outbox_.empty()) Collect();
-    if (abandoned_) outbox_.clear();
-    if (outbox_.empty()) return;
-    if (!Serialize(outbox_.front(), response_).ok()) return Evict();
-    outbox_.pop_front();
+    const StreamedRequestPtr request = std::move(ready_.front());
+    ready_.pop_front();
+    const absl::Status serialized = Serialize(TakeResponse(request), response_);
+    if (request->call.finished()) {
+      unanswered_.erase(request);
+    } else {
+      AwaitOutput(request);
+    }
+    if (abandoned_) return;
+    if (!serialized.ok()) return Evict();
     writing_ = true;
     server_.live_calls.StartSending(*this, response_.Length(), absl::Now());
     StartWrite(&response_);
   }
 
   void Advance() {
-    if (!writing_) WriteNext();
-    const bool is_full = writing_ && generations_.size() + outbox_.size() >= kMaxWaitingRequests;
+    while (!writing_ && !ready_.empty()) WriteNext();
+    const bool is_full = writing_ && unanswered_.size() >= kMaxWaitingRequests;
     if (reader_ == Reader::kPaused && !is_full) {
       reader_ = abandoned_ ? Reader::kEnded : Reader::kBusy;
-      if (!abandoned_) StartRead(&request_);
+      if (!abandoned_) StartRead(&incoming_);
     }
-    if (writing_) return;
-    if (!generations_.empty()) return AwaitOutput();
+    if (writing_ || !unanswered_.empty()) return;
     // Clients keep a stream open between requests, and that must not hold up a server that stops.
     if (std::exchange(admitted_, false)) server_.live_calls.Remove(*this);
     if (reader_ != Reader::kEnded) return;
@@ -205,28 +204,17 @@ class Stream final : public StreamReactor,
     Finish(abandoned_ ? grpc::Status::CANCELLED : grpc::Status::OK);
   }
 
-  void AwaitOutput() {
-    if (std::exchange(awaiting_, true)) return;
-    replies_.OnReady([weak = weak_from_this()] {
-      if (const auto self = weak.lock())
-        self->Post([&stream = *self] { stream.awaiting_ = false; });
-    });
-  }
-
   ServerState& server_;
   grpc::CallbackServerContext& context_;  // gRPC keeps it until the call is done
   CallRecord record_;
-  std::shared_ptr<Stream> self_;  // as long as that
+  std::shared_ptr<Stream> self_;  // keeps the stream alive until then
 
   Reader reader_ = Reader::kPaused;
-  grpc::ByteBuffer request_;
-  int64_t next_number_ = 0;
-  std::map<int64_t, Generation> generations_;
-  ReplyGroup replies_;  // by a generation's number times kMaxChoices, plus the choice
-  bool awaiting_ = false;
+  grpc::ByteBuffer incoming_;
+  std::set<StreamedRequestPtr> unanswered_;  // until the last response of each has been taken
+  std::deque<StreamedRequestPtr> ready_;     // those of them that have a response to write
   bool admitted_ = false;
 
-  std::deque<inference::ModelStreamInferResponse> outbox_;
   grpc::ByteBuffer response_;
   bool writing_ = false;
   bool abandoned_ = false;

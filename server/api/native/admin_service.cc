@@ -18,10 +18,10 @@ LoadOrder ToOrder(const v1::LoadModelRequest& message) {
   return order;
 }
 
-class AdminCall final : public Call<grpc::ServerUnaryReactor> {
+class AdminCall final : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
-  AdminCall(const CallScope& scope, ModelAdmin* admin, grpc::ByteBuffer& response)
-      : Call(scope), admin_(admin), response_(response) {}
+  AdminCall(const GrpcScope& scope, ModelAdmin* admin, grpc::ByteBuffer& response)
+      : GrpcCall(scope), admin_(admin), response_(response) {}
 
   template <typename Message>
   AdminCall* Start() {
@@ -46,7 +46,7 @@ class AdminCall final : public Call<grpc::ServerUnaryReactor> {
       v1::LoadModelResponse answer;
       *answer.mutable_model() = ToMessage(*loaded->model);
       answer.set_replaced(loaded->replaced);
-      record().model = loaded->model->name();
+      call().record().model = loaded->model->name();
       End<v1::LoadModelResponse>(answer, response_);
     });
   }
@@ -55,7 +55,7 @@ class AdminCall final : public Call<grpc::ServerUnaryReactor> {
     return admin_->Unload(message.name(),
                           [this, name = message.name()](const absl::Status& status) {
                             if (!status.ok()) return End(status);
-                            record().model = name;
+                            call().record().model = name;
                             End<v1::UnloadModelResponse>(v1::UnloadModelResponse(), response_);
                           });
   }

@@ -4,16 +4,16 @@
 #include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
-#include <optional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "base/status.h"
 #include "bitsift/v1/inference.grpc.pb.h"
 #include "server/api/native/messages.h"
 #include "server/api/transport/grpc/grpc_call.h"
+#include "server/serving/calls/call.h"
 #include "server/serving/calls/request_size.h"
-#include "server/serving/calls/submission.h"
 
 namespace bitsift {
 namespace {
@@ -39,9 +39,9 @@ void LogUnknownFields(const google::protobuf::Message& message, CallLog& log) {
 }
 
 // A call that needs no engine.
-class PlainCall final : public Call<grpc::ServerUnaryReactor> {
+class PlainCall final : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
-  using Call::Call;
+  using GrpcCall::GrpcCall;
 
   template <typename Message>
   PlainCall* Start(grpc::ByteBuffer& response) {
@@ -55,7 +55,7 @@ class PlainCall final : public Call<grpc::ServerUnaryReactor> {
       if constexpr (std::is_same_v<Message, v1::ListModelsRequest>) {
         End<v1::ListModelsResponse>(ListModels(server().models), response);
       } else {
-        ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(message.model()));
+        ASSIGN_OR_RETURN(const ModelRegistry::Lease model, call().FindModel(message.model()));
         End(Answer(*model, message), response);
       }
       return absl::OkStatus();
@@ -66,86 +66,59 @@ class PlainCall final : public Call<grpc::ServerUnaryReactor> {
 
 // A call that runs a request on an engine.
 template <typename Reactor>
-class EngineCall : public Call<Reactor> {
+class EngineCall : public GrpcCall<Reactor> {
  public:
-  using Call<Reactor>::Call;
+  using GrpcCall<Reactor>::GrpcCall;
 
   template <typename Message>
   EngineCall* Start() {
     this->Begin(Right::kUse, [this] {
-      const CallScope& scope = this->scope();
+      const GrpcScope& scope = this->scope();
       RETURN_IF_ERROR(CheckRequestSize(scope.server.models, scope.request.Length()));
       Message message;
       RETURN_IF_ERROR(this->Parse(message));
-      RETURN_IF_ERROR(this->FindModel(message.model()).status());
+      RETURN_IF_ERROR(this->call().FindModel(message.model()).status());
       LogUnknownFields(message, scope.server.call_log);
-      Submission submission;
-      // A score does not use the cache.
-      if constexpr (std::is_same_v<Message, v1::GenerateRequest>)
+      Submission submission = {.model = message.model()};
+      // A score comes in one part, and does not use the prefix cache.
+      if constexpr (std::is_same_v<Message, v1::GenerateRequest>) {
         submission.cache_salt = message.cache_salt();
+        submission.stream = true;
+      }
       ASSIGN_OR_RETURN(submission.settings, ToRequest(message));
       submission.settings.deadline = absl::FromChrono(scope.context.deadline());
       submission.inputs.push_back(std::exchange(submission.settings.input, {}));
-      const size_t cost = submission.Cost(0);  // Begin has seen to its size.
-      return scope.server.dispatcher.Prepare(
-          cost, [this, model = message.model(), submission = std::move(submission)]() mutable {
-            const absl::Status status = Run(model, std::move(submission));
-            if (!status.ok()) this->End(status);
-          });
+      // Begin has already moved a large request off gRPC's threads.
+      this->call().Submit(std::move(submission), /*request_bytes=*/0, [this] { AwaitOutput(); });
+      return absl::OkStatus();
     });
     return this;
   }
 
   // The client has cancelled or gone, or the deadline has passed.
-  void OnCancel() final {
-    const absl::MutexLock lock(&mutex_);
-    cancelled_ = true;
-    if (reply_) reply_->Cancel();
-  }
+  void OnCancel() final { this->call().Cancel(); }
 
  protected:
   void AwaitOutput() {
-    reply_->OnReady([this] {
-      this->server().dispatcher.Send([this] {
-        Output output = reply_->Take();
-        if (output.finished) this->record().usage = output.usage;
-        OnOutput(std::move(output));
-      });
+    this->call().OnReady([this] {
+      std::vector<Output> choices = this->call().Take();
+      if (choices.empty()) return this->End(this->call().status());  // It was refused.
+      OnOutput(std::move(choices.front()));
     });
   }
 
  private:
   virtual void OnOutput(Output output) = 0;
-
-  absl::Status Run(const std::string& name, Submission submission) {
-    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, this->FindModel(name));
-    ASSIGN_OR_RETURN(std::vector<Reply> replies,
-                     Submit(model->engine(), this->record().caller, std::move(submission)));
-    Adopt(std::move(replies.front()));
-    AwaitOutput();
-    return absl::OkStatus();
-  }
-
-  void Adopt(Reply reply) {
-    const absl::MutexLock lock(&mutex_);
-    reply_.emplace(std::move(reply));
-    if (cancelled_) reply_->Cancel();
-  }
-
-  absl::Mutex mutex_;
-  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
-  std::optional<Reply> reply_;  // set once, under the lock, which only OnCancel needs to read it
 };
 
 class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
  public:
-  ScoreCall(const CallScope& scope, grpc::ByteBuffer& response)
+  ScoreCall(const GrpcScope& scope, grpc::ByteBuffer& response)
       : EngineCall(scope), response_(response) {}
 
  private:
-  // A score comes in one part.
   void OnOutput(Output output) override {
-    if (!output.status.ok()) return End(output.status);
+    if (!call().status().ok()) return End(call().status());
     End<v1::ScoreResponse>(ToScoreResponse(output), response_);
   }
 
@@ -159,9 +132,9 @@ class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::Byte
   using EngineCall::EngineCall;
 
   void OnWriteDone(bool ok) override {
-    StopSending();
+    call().StopSending();
     if (!ok) {
-      // The log still wants the usage, which comes with the reply's end.
+      // The call runs on to its end, which has the usage for the log.
       reader_left_ = true;
       OnCancel();
     }
@@ -170,24 +143,21 @@ class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::Byte
 
  private:
   void OnOutput(Output output) override {
-    if (output.finished) ending_ = output.status;
-    if (!output.token_ids.empty() && !record().first_token) record().first_token = absl::Now();
     const bool is_bare_error =
-        !output.status.ok() && output.token_ids.empty() && output.text.empty();
+        !call().status().ok() && output.token_ids.empty() && output.text.empty();
     if (reader_left_ || is_bare_error) return Continue();
     const absl::Status status = Serialize(ToGenerateResponse(std::move(output)), message_);
     if (!status.ok()) return End(status);
-    StartSending(message_.Length());
+    call().StartSending(message_.Length());
     StartWrite(&message_);
   }
 
   void Continue() {
-    if (!ending_) return AwaitOutput();
-    End(reader_left_ ? absl::CancelledError() : *ending_);
+    if (!call().finished()) return AwaitOutput();
+    End(reader_left_ ? absl::CancelledError() : call().status());
   }
 
   grpc::ByteBuffer message_;
-  std::optional<absl::Status> ending_;
   bool reader_left_ = false;
 };
 

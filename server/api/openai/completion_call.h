@@ -6,9 +6,9 @@
 
 namespace bitsift::openai {
 
-CallRecord StartRecord(const HttpCall& request, const char* method);
+CallRecord StartRecord(const HttpRequest& request, const char* method);
 
-// Logs a call that ends here, and gives its answer the call's id.
+// Logs a request that is answered at once, with no Call, and gives the answer the request's id.
 HttpAnswer EndCall(ServerState& server, const CallRecord& record, const absl::Status& status,
                    HttpAnswer answer);
 

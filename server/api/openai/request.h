@@ -1,12 +1,11 @@
 // What a request for a completion asks of the engine.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "server/serving/calls/call.h"
 #include "server/serving/calls/call_log.h"
-#include "server/serving/calls/submission.h"
 
 namespace bitsift::openai {
 
@@ -18,8 +17,6 @@ struct CompletionRequest : Submission {
                                                  CallLog& log);
 
   Endpoint endpoint = Endpoint::kCompletions;
-  std::string model;
-  bool stream = false;
   bool streams_usage = false;
   bool usage_in_each_event = false;  // of its choice, so far
 };

@@ -36,10 +36,9 @@ OrderedJson UsageJson(const Usage& usage) {
 
 }  // namespace
 
-ResponseWriter::ResponseWriter(const CompletionRequest& request, const ServedModel& model,
-                               const std::string& id)
-    : id_((request.endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-") + id),
-      model_(model.name()),
+ResponseWriter::ResponseWriter(const CompletionRequest& request, const Call& call)
+    : call_(call),
+      id_((request.endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-") + call.record().id),
       created_(absl::ToUnixSeconds(absl::Now())),
       chat_(request.endpoint == Endpoint::kChat),
       stream_(request.stream),
@@ -47,25 +46,46 @@ ResponseWriter::ResponseWriter(const CompletionRequest& request, const ServedMod
       usage_in_each_event_(request.usage_in_each_event),
       logprobs_(request.settings.logprobs),
       choices_per_input_(request.choices),
-      progress_(request.inputs.size() * request.choices) {
-  if (model.text() != nullptr) tokenizer_ = model.text()->tokenizer();
+      progress_(request.replies()) {
   for (const Request::Input& input : request.inputs) {
     const auto* text = std::get_if<std::string>(&input);
     if (text != nullptr && request.settings.echo) echoed_texts_.push_back(*text);
   }
 }
 
-void ResponseWriter::Count(int choice, const Usage& usage) {
-  usage_.completion_tokens += usage.completion_tokens;
-  if (choice % choices_per_input_ != 0) return;
-  usage_.prompt_tokens += usage.prompt_tokens;
-  usage_.cached_tokens += usage.cached_tokens;
+std::string ResponseWriter::Events(std::span<const Output> choices) {
+  std::string events;
+  for (int i = 0; i < std::ssize(choices); ++i) {
+    if (choices[i].finished || !choices[i].token_ids.empty()) AppendEvent(i, choices[i], events);
+  }
+  return events;
+}
+
+void ResponseWriter::AppendEvent(int choice, const Output& part, std::string& events) {
+  Progress& progress = progress_[choice];
+  progress.tokens += std::ssize(part.token_ids);
+  const bool has_only_text =
+      progress.started && !part.finished && part.tool_calls.empty() && part.logprobs.empty();
+  if (has_only_text && part.text.empty()) return;
+  if (has_only_text && !usage_in_each_event_) return AppendTextEvent(choice, part.text, events);
+  events += Event(choice, part);
+}
+
+// Most events of a choice differ only in their text, so its JSON tree is built and written once.
+void ResponseWriter::AppendTextEvent(int choice, const std::string& text, std::string& events) {
+  Progress& progress = progress_[choice];
+  if (progress.before_text.empty()) {
+    constexpr std::string_view kQuotedStandIn = "\"?\"";
+    const std::string event = Event(choice, {.text = "?"});
+    // From the end, since only the model's name, which comes earlier, could look the same.
+    const size_t place = event.rfind(kQuotedStandIn);
+    progress.before_text = event.substr(0, place);
+    progress.after_text = event.substr(place + kQuotedStandIn.size());
+  }
+  absl::StrAppend(&events, progress.before_text, ToJsonText(text), progress.after_text);
 }
 
 std::string ResponseWriter::Event(int choice, const Output& part) {
-  const bool is_silent = part.text.empty() && part.tool_calls.empty() && part.logprobs.empty();
-  progress_[choice].tokens += std::ssize(part.token_ids);
-  if (is_silent && !part.finished && progress_[choice].started) return "";
   OrderedJson event = Envelope();
   event["choices"].push_back(Choice(choice, part));
   if (streams_usage_) event["usage"] = nullptr;
@@ -80,13 +100,13 @@ std::string ResponseWriter::Event(int choice, const Output& part) {
 std::string ResponseWriter::LastEvents() const {
   if (!streams_usage_) return kDoneEvent;
   OrderedJson event = Envelope();
-  event["usage"] = UsageJson(usage_);
+  event["usage"] = UsageJson(call_.usage());
   return AsEvent(ToJsonText(event)) + kDoneEvent;
 }
 
 HttpAnswer ResponseWriter::Whole(std::span<const Output> choices) {
   OrderedJson response = Envelope();
-  response["usage"] = UsageJson(usage_);
+  response["usage"] = UsageJson(call_.usage());
   for (int i = 0; i < std::ssize(choices); ++i)
     response["choices"].push_back(Choice(i, choices[i]));
   return JsonAnswer(response);
@@ -97,7 +117,7 @@ OrderedJson ResponseWriter::Envelope() const {
   return {{"id", id_},
           {"object", chat_ ? chat_object : "text_completion"},
           {"created", created_},
-          {"model", model_},
+          {"model", call_.record().model},
           {"choices", OrderedJson::array()}};
 }
 
@@ -147,14 +167,15 @@ OrderedJson ResponseWriter::Message(const Output& part, bool first) const {
 }
 
 OrderedJson ResponseWriter::ChatLogprobs(const ScoredTokens& tokens) const {
+  const Tokenizer* tokenizer = call_.tokenizer();
   OrderedJson list = OrderedJson::array();
   for (size_t i = 0; i < tokens.logprobs.size(); ++i) {
     const auto describe = [&](TokenLogprob one) {
       const std::string bytes = BytesAt(tokens, i, one.token);
       // A call's token has no bytes in the content, and would otherwise have no name either.
-      const bool in_call = tokenizer_ && tokens.token_texts[i].in_call;
+      const bool in_call = tokenizer != nullptr && tokens.token_texts[i].in_call;
       const std::string name =
-          in_call ? tokenizer_->BytesInPlaceOf(tokens.token_texts[i], one.token) : bytes;
+          in_call ? tokenizer->BytesInPlaceOf(tokens.token_texts[i], one.token) : bytes;
       return OrderedJson{{"token", Shown(name)},
                          {"logprob", one.logprob},
                          {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
@@ -175,7 +196,7 @@ void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progr
     OrderedJson top;
     if (i >= unscored) {
       logprob = tokens.logprobs[i - unscored];
-      // Two tokens may read alike. The likelier then stands, and the chosen one above all.
+      // Where two tokens have the same text, the chosen one wins, and otherwise the likelier.
       for (const TokenLogprob other : AlternativesAt(tokens, i - unscored)) {
         top.emplace(Shown(BytesAt(tokens, i, other.token)), other.logprob);
       }
@@ -194,13 +215,14 @@ void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progr
 
 std::string ResponseWriter::Echo(int choice, std::span<const int32_t> prompt) const {
   if (!echoed_texts_.empty()) return echoed_texts_[choice / choices_per_input_];
-  return tokenizer_ ? tokenizer_->Decode(prompt, {.padded_size = INT32_MAX}).value_or("") : "";
+  if (call_.tokenizer() == nullptr) return "";
+  return call_.tokenizer()->Decode(prompt, {.padded_size = INT32_MAX}).value_or("");
 }
 
 std::string ResponseWriter::BytesAt(const ScoredTokens& tokens, size_t position,
                                     int32_t token) const {
-  if (!tokenizer_) return absl::StrCat("token_id:", token);
-  return tokens.BytesAt(position, token, *tokenizer_);
+  if (call_.tokenizer() == nullptr) return absl::StrCat("token_id:", token);
+  return tokens.BytesAt(position, token, *call_.tokenizer());
 }
 
 }  // namespace bitsift::openai

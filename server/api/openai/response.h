@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,21 +9,18 @@
 #include "base/json.h"
 #include "server/api/openai/request.h"
 #include "server/api/transport/http/http_server.h"
-#include "server/serving/models/served_model.h"
+#include "server/serving/calls/call.h"
 
 namespace bitsift::openai {
 
-// Choices are numbered through all the inputs in turn. It needs neither argument afterwards.
+// Writes what Call::Take gives.
 class ResponseWriter {
  public:
-  ResponseWriter(const CompletionRequest& request, const ServedModel& model, const std::string& id);
+  // `call` must outlive the writer, and `request` need not.
+  ResponseWriter(const CompletionRequest& request, const Call& call);
 
-  // Takes the usage of a choice's last part.
-  void Count(int choice, const Usage& usage);
-  const Usage& usage() const { return usage_; }
-
-  // For a stream: the event of a choice's next part, if it says anything, and those that end it.
-  std::string Event(int choice, const Output& part);
+  // For a stream: an event for each choice that has something to say, and the events that end it.
+  std::string Events(std::span<const Output> choices);
   std::string LastEvents() const;
 
   HttpAnswer Whole(std::span<const Output> choices);
@@ -35,8 +31,14 @@ class ResponseWriter {
     int tokens = 0;
     int64_t characters = 0;    // that the tokens so far have completed
     size_t missing_bytes = 0;  // of the next character, if they have begun it
+    // The choice's event for a part that has only text, cut at the text's JSON string.
+    std::string before_text;
+    std::string after_text;
   };
 
+  void AppendEvent(int choice, const Output& part, std::string& events);
+  void AppendTextEvent(int choice, const std::string& text, std::string& events);
+  std::string Event(int choice, const Output& part);
   OrderedJson Envelope() const;
   OrderedJson Choice(int choice, const Output& part);
   OrderedJson Message(const Output& part, bool first) const;
@@ -45,8 +47,8 @@ class ResponseWriter {
   std::string Echo(int choice, std::span<const int32_t> prompt) const;
   std::string BytesAt(const ScoredTokens& tokens, size_t position, int32_t token) const;
 
+  const Call& call_;
   std::string id_;
-  std::string model_;
   int64_t created_;
   bool chat_;
   bool stream_;
@@ -54,10 +56,8 @@ class ResponseWriter {
   bool usage_in_each_event_;
   bool logprobs_;
   int choices_per_input_;
-  std::optional<Tokenizer> tokenizer_;
   std::vector<std::string> echoed_texts_;  // if the prompts came as text
   std::vector<Progress> progress_;
-  Usage usage_;
 };
 
 }  // namespace bitsift::openai

@@ -62,7 +62,7 @@ void CallLog::Add(const CallRecord& call, const absl::Status& ending) {
     fields.emplace_back("ttft_ms", Milliseconds(*call.first_token - call.start));
   fields.emplace_back("total_ms", Milliseconds(absl::Now() - call.start));
   fields.emplace_back("peer", call.peer);
-  if (call.caller.key() > 0) fields.emplace_back("key", call.caller.key());
+  if (call.caller && call.caller->key() > 0) fields.emplace_back("key", call.caller->key());
   log_.Event(LevelOf(ending.code()), "request", fields);
 
   const absl::MutexLock lock(&mutex_);

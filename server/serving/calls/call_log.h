@@ -18,13 +18,13 @@
 
 namespace bitsift {
 
-// What is kept of a call.
+// What the log says of a call.
 struct CallRecord {
   std::string id;
   const char* method = "";
   std::string peer;
-  Caller caller;
-  std::string model;  // empty unless there is such a model
+  std::optional<Caller> caller;  // once it has been identified
+  std::string model;             // empty unless there is such a model
   std::optional<Usage> usage;
   absl::Time start = absl::Now();
   std::optional<absl::Time> first_token;

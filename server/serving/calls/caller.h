@@ -30,6 +30,8 @@ class Caller {
   Tenant TenantFor(std::string_view cache_salt) const;
 
  private:
+  Caller() = default;
+
   int32_t key_ = 0;
   Tenant identity_ = {};
 };

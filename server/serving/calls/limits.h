@@ -7,6 +7,10 @@ namespace bitsift {
 // The largest request that the server reads, and the largest text that it sends.
 inline constexpr size_t kMaxMessageBytes = size_t{64} << 20;
 
+// Log-probabilities that one call may hold unsent. A reply that is not streamed is held whole, and
+// each takes much room as JSON.
+inline constexpr size_t kMaxHeldLogprobs = size_t{1} << 19;
+
 // All the headers of a request, on either port.
 inline constexpr size_t kMaxHeaderBytes = size_t{16} << 10;
 

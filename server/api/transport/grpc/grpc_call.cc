@@ -92,7 +92,8 @@ void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
     const size_t cost = std::max(request.Length(), Dispatcher::kSmallRequestBytes + 1);
     taken = dispatcher.Prepare(cost, [&dispatcher, &request, next] {
       const absl::Status inflated = Inflate(request, kMaxMessageBytes);
-      inflated.ok() ? PrepareRequest(dispatcher, request, next) : next(inflated);
+      if (!inflated.ok()) return next(inflated);
+      PrepareRequest(dispatcher, request, next);
     });
   } else {
     taken = dispatcher.Prepare(request.Length(), [next] { next(absl::OkStatus()); });
@@ -113,10 +114,10 @@ void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& 
   if (!refusal.reason.empty()) context.AddTrailingMetadata(kReasonHeader, refusal.reason);
 }
 
-CallBase::CallBase(const CallScope& scope)
-    : scope_(scope), record_(StartRecord(scope.context, scope.method)) {}
+GrpcCallBase::GrpcCallBase(const GrpcScope& scope)
+    : scope_(scope), call_(scope.server, StartRecord(scope.context, scope.method)) {}
 
-void CallBase::Begin(Right right, std::function<absl::Status()> work) {
+void GrpcCallBase::Begin(Right right, std::function<absl::Status()> work) {
   if (const absl::Status admitted = Admit(right); !admitted.ok()) return End(admitted);
   PrepareRequest(server().dispatcher, scope_.request,
                  [this, work = std::move(work)](absl::Status status) {
@@ -126,37 +127,25 @@ void CallBase::Begin(Right right, std::function<absl::Status()> work) {
                  });
 }
 
-absl::Status CallBase::Admit(Right right) {
-  ASSIGN_OR_RETURN(record_.caller, IdentifyCaller(server(), scope_.context, right));
-  return server().live_calls.Admit(*this, record_.start);
+absl::Status GrpcCallBase::Admit(Right right) {
+  ASSIGN_OR_RETURN(call_.record().caller, IdentifyCaller(server(), scope_.context, right));
+  return call_.Admit([&context = scope_.context] { context.TryCancel(); });
 }
 
-absl::Status CallBase::Parse(google::protobuf::Message& message) {
+absl::Status GrpcCallBase::Parse(google::protobuf::Message& message) {
   absl::Status status = Deserialize(scope_.request, message);
   scope_.request.Clear();
   return status;
 }
 
-absl::StatusOr<ModelRegistry::Lease> CallBase::FindModel(const std::string& name) {
-  ASSIGN_OR_RETURN(ModelRegistry::Lease model, server().models.Find(name));
-  record_.model = model->name();
-  return model;
-}
-
-void CallBase::StartSending(size_t bytes) {
-  server().live_calls.StartSending(*this, bytes, absl::Now());
-}
-
-void CallBase::StopSending() { server().live_calls.StopSending(*this); }
-
-void CallBase::End(const absl::Status& status) {
+void GrpcCallBase::End(const absl::Status& status) {
   // gRPC reports a deadline that has passed as a cancel.
   const bool is_late =
       absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline());
-  server().call_log.Add(record_, is_late ? absl::DeadlineExceededError("") : status);
+  call_.End(is_late ? absl::DeadlineExceededError("") : status);
   AddReasonTrailer(scope_.context, status);
   scope_.request.Clear();
-  StartSending(response_bytes_);
+  call_.StartSending(response_bytes_);
   SendStatus(ToGrpc(status));
 }
 

@@ -1,4 +1,4 @@
-// What every gRPC call has in common: admission, its key, its line in the log, and its end.
+// How a Call travels over gRPC: its key and id, its request's bytes, and its status.
 //
 // Each call is one chain of steps, in which a step starts the next, on whatever thread, and then
 // touches the call no more. Only the last step calls End, after which gRPC deletes the call. A
@@ -16,12 +16,12 @@
 #include <functional>
 #include <string>
 
-#include "server/serving/server_state.h"
+#include "server/serving/calls/call.h"
 
 namespace bitsift {
 
 // gRPC keeps the context until the call is done.
-struct CallScope {
+struct GrpcScope {
   ServerState& server;
   grpc::CallbackServerContext& context;
   grpc::ByteBuffer request;  // A copy shares its bytes.
@@ -30,7 +30,8 @@ struct CallScope {
 
 absl::Status Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes);
 absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& message);
-// For calls that need no key. It inflates too, and refuses what is too large for gRPC's threads.
+// As Deserialize, for calls that need no key. It also inflates, and refuses what is too large for
+// gRPC's threads.
 absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message);
 
 // The record of a call that starts now. The client gets its id.
@@ -48,18 +49,18 @@ grpc::Status ToGrpc(const absl::Status& status);
 void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& status);
 
 // The part of a call that does not depend on how it replies.
-class CallBase : private LiveCalls::Member {
+class GrpcCallBase {
  public:
-  CallBase(const CallBase&) = delete;
-  CallBase& operator=(const CallBase&) = delete;
+  GrpcCallBase(const GrpcCallBase&) = delete;
+  GrpcCallBase& operator=(const GrpcCallBase&) = delete;
 
  protected:
-  explicit CallBase(const CallScope& scope);
-  virtual ~CallBase() = default;
+  explicit GrpcCallBase(const GrpcScope& scope);
+  virtual ~GrpcCallBase() = default;
 
   ServerState& server() const { return scope_.server; }
-  const CallScope& scope() const { return scope_; }
-  CallRecord& record() { return record_; }
+  const GrpcScope& scope() const { return scope_; }
+  Call& call() { return call_; }
 
   // The first step. If the caller lacks the right, or `work` fails, the call ends; otherwise `work`
   // has started the next step.
@@ -67,16 +68,8 @@ class CallBase : private LiveCalls::Member {
 
   // Lets go of the request's bytes, which no limit counts once they are inflated.
   absl::Status Parse(google::protobuf::Message& message);
-  absl::StatusOr<ModelRegistry::Lease> FindModel(const std::string& name);
-
-  // To be called around a write, which takes as long as the client likes.
-  void StartSending(size_t bytes);
-  void StopSending();
 
   void End(const absl::Status& status);
-
-  // Comes before the destructors, during which an eviction would find half a call.
-  void Leave() { server().live_calls.Remove(*this); }
 
   // Ends a unary call with its answer, or the error in its place.
   template <typename Message>
@@ -88,24 +81,20 @@ class CallBase : private LiveCalls::Member {
 
  private:
   virtual void SendStatus(const grpc::Status& status) = 0;
-  void Evict() final { scope_.context.TryCancel(); }
 
   absl::Status Admit(Right right);
 
-  CallScope scope_;
-  CallRecord record_;
+  GrpcScope scope_;
+  Call call_;
   size_t response_bytes_ = 0;
 };
 
 template <typename Reactor>
-class Call : public Reactor, public CallBase {
+class GrpcCall : public Reactor, public GrpcCallBase {
  public:
-  explicit Call(const CallScope& scope) : CallBase(scope) {}
+  explicit GrpcCall(const GrpcScope& scope) : GrpcCallBase(scope) {}
 
-  void OnDone() final {
-    Leave();
-    delete this;
-  }
+  void OnDone() final { delete this; }
 
  private:
   void SendStatus(const grpc::Status& status) final { this->Finish(status); }

@@ -15,7 +15,7 @@
 
 namespace bitsift {
 
-struct HttpCall {
+struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
@@ -78,7 +78,7 @@ struct HttpOptions {
 class HttpServer {
  public:
   // Gets a request's head. It and an upload's functions run on that thread, so they must be brief.
-  using Handler = std::function<HttpRoute(const HttpCall&)>;
+  using Handler = std::function<HttpRoute(const HttpRequest&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const HttpOptions& options,
                                                            Handler handler);

@@ -1,0 +1,232 @@
+#include "server/serving/calls/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/check.h"
+#include "base/refusal.h"
+#include "base/status.h"
+#include "server/serving/calls/limits.h"
+
+namespace bitsift {
+namespace {
+
+// A client would retry the engine's "the queue is full" for ever.
+absl::Status CheckCanEverFit(size_t replies, int capacity) {
+  const int most = std::min(kMaxChoices, capacity);
+  if (std::cmp_less_equal(replies, most)) return absl::OkStatus();
+  return WithReason(Invalid("the prompts times n must be at most %d, but are %d%s", most, replies,
+                            most < kMaxChoices ? " (see --max-batch and --max-queue)" : ""),
+                    reason::kTooManyChoices, "n");
+}
+
+// In the bytes of Dispatcher::Prepare. Each choice gets a copy of the prompt and of the stop
+// matcher, and even a small schema can take long to compile.
+size_t CostOf(const Submission& submission, size_t request_bytes) {
+  const Chat* chat =
+      submission.inputs.empty() ? nullptr : std::get_if<Chat>(&submission.inputs.front());
+  const bool may_compile = !std::holds_alternative<std::monostate>(submission.settings.format) ||
+                           (chat != nullptr && !chat->tools.empty());
+  return std::clamp(request_bytes * submission.choices, may_compile ? kMaxFormatBytes : 0,
+                    kMaxMessageBytes);
+}
+
+// With the alternatives, and with those of the prompt.
+size_t CountLogprobs(const Output& output) {
+  const auto count = [](const ScoredTokens& tokens) {
+    return tokens.logprobs.size() *
+           (tokens.alternatives.empty() ? 1 : 1 + tokens.alternatives[0].size());
+  };
+  return count(output) + (output.prompt ? count(*output.prompt) : 0);
+}
+
+absl::Status TooManyLogprobs() {
+  return WithReason(
+      Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
+              kMaxHeldLogprobs),
+      reason::kInvalidValue, "logprobs");
+}
+
+}  // namespace
+
+// Where the engine's thread says which replies have output. It is shared with their callbacks, as a
+// cancelled reply's last callback may come after the call has been destroyed.
+struct Call::Inbox {
+  absl::Mutex mutex;
+  std::vector<int> ready ABSL_GUARDED_BY(mutex);
+  std::function<void()> wake ABSL_GUARDED_BY(mutex);  // set only while `ready` is empty
+
+  void Add(int choice) {
+    absl::ReleasableMutexLock lock(&mutex);
+    ready.push_back(choice);
+    const std::function<void()> waiting = std::exchange(wake, nullptr);
+    lock.Release();
+    if (waiting) waiting();
+  }
+
+  void OnReady(std::function<void()> callback) {
+    absl::ReleasableMutexLock lock(&mutex);
+    DCHECK(!wake);
+    if (ready.empty()) {
+      wake = std::move(callback);
+      return;
+    }
+    lock.Release();
+    callback();
+  }
+
+  std::vector<int> Take() {
+    const absl::MutexLock lock(&mutex);
+    return std::exchange(ready, {});
+  }
+};
+
+Call::Call(ServerState& server, CallRecord record)
+    : server_(server), record_(std::move(record)), inbox_(std::make_shared<Inbox>()) {}
+
+Call::~Call() {
+  if (evict_) server_.live_calls.Remove(*this);
+}
+
+absl::Status Call::Admit(std::function<void()> evict) {
+  evict_ = std::move(evict);
+  return server_.live_calls.Admit(*this, absl::Now());
+}
+
+void Call::StartSending(size_t bytes) {
+  server_.live_calls.StartSending(*this, bytes, absl::Now());
+}
+
+void Call::StopSending() { server_.live_calls.StopSending(*this); }
+
+absl::StatusOr<ModelRegistry::Lease> Call::FindModel(const std::string& name) {
+  ASSIGN_OR_RETURN(ModelRegistry::Lease model, server_.models.Find(name));
+  record_.model = model->name();
+  return model;
+}
+
+void Call::Submit(Submission submission, size_t request_bytes, std::function<void()> next) {
+  // With no caller there is no tenant, and callers would share their cached prefixes.
+  CHECK(record_.caller.has_value());
+  const size_t cost = CostOf(submission, request_bytes);
+  const absl::Status taken =
+      server_.dispatcher.Prepare(cost, [this, submission = std::move(submission), next]() mutable {
+        status_.Update(Enqueue(submission));
+        next();
+      });
+  if (taken.ok()) return;
+  status_.Update(taken);
+  next();
+}
+
+absl::Status Call::Enqueue(Submission& submission) {
+  ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(submission.model));
+  Engine& engine = model->engine();
+  RETURN_IF_ERROR(CheckCanEverFit(submission.replies(), engine.capacity()));
+  Request& request = submission.settings;
+  request.tenant = record_.caller->TenantFor(submission.cache_salt);
+  std::vector<Reply> replies;
+  for (Request::Input& input : submission.inputs) {
+    if (cancelled()) return absl::CancelledError("the request was cancelled");
+    request.input = std::move(input);
+    ASSIGN_OR_RETURN(std::vector<Reply> choices, engine.SubmitChoices(request, submission.choices));
+    for (Reply& reply : choices) replies.push_back(std::move(reply));
+  }
+
+  stream_ = submission.stream;
+  scoring_ = request.task == Task::kScore;
+  choices_per_input_ = submission.choices;
+  if (model->text() != nullptr) tokenizer_ = model->text()->tokenizer();
+  unfinished_ = static_cast<int>(replies.size());
+  held_.resize(replies.size());
+  const absl::MutexLock lock(&mutex_);
+  replies_ = std::move(replies);
+  for (int choice = 0; choice < unfinished_; ++choice) {
+    if (cancelled_) replies_[choice].Cancel();
+    Watch(choice);
+  }
+  return absl::OkStatus();
+}
+
+void Call::Watch(int choice) {
+  replies_[choice].OnReady([choice, inbox = inbox_] { inbox->Add(choice); });
+}
+
+void Call::OnReady(std::function<void()> next) {
+  if (finished()) return server_.dispatcher.Send(std::move(next));
+  // The engine's thread may run the outer callback, so that only passes the work on.
+  inbox_->OnReady([this, next = std::move(next)]() mutable {
+    server_.dispatcher.Send([this, next = std::move(next)]() mutable {
+      Collect();
+      if (finished() || (stream_ && status_.ok())) return next();
+      OnReady(std::move(next));
+    });
+  });
+}
+
+void Call::Collect() {
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (const int choice : inbox_->Take()) {
+      Output part = replies_[choice].Take();
+      if (!part.finished) Watch(choice);
+      Hold(choice, part);
+    }
+  }
+  // A score is exempt: it has one float a token, so the context bounds it.
+  if (held_logprobs_ > kMaxHeldLogprobs && !scoring_) {
+    status_.Update(TooManyLogprobs());
+    std::ranges::fill(held_, Output());
+  }
+  if (!status_.ok()) Fail(status_);
+  if (finished()) record_.usage = usage_;
+}
+
+void Call::Hold(int choice, Output& part) {
+  if (!scoring_ && !part.token_ids.empty() && !record_.first_token) {
+    record_.first_token = absl::Now();
+  }
+  if (part.finished) {
+    --unfinished_;
+    usage_.completion_tokens += part.usage.completion_tokens;
+    if (choice % choices_per_input_ == 0) {
+      usage_.prompt_tokens += part.usage.prompt_tokens;
+      usage_.cached_tokens += part.usage.cached_tokens;
+    }
+  }
+  status_.Update(part.status);
+  held_logprobs_ += CountLogprobs(part);
+  held_[choice].Append(part);
+}
+
+std::vector<Output> Call::Take() {
+  held_logprobs_ = 0;
+  return std::exchange(held_, std::vector<Output>(held_.size()));
+}
+
+size_t Call::TakeCost() const {
+  constexpr size_t kBytesLikeALogprob = 64;
+  return std::min(kBytesLikeALogprob * held_logprobs_, kMaxMessageBytes);
+}
+
+void Call::Fail(const absl::Status& error) {
+  DCHECK(!error.ok());
+  status_.Update(error);
+  const absl::MutexLock lock(&mutex_);
+  for (Reply& reply : replies_) reply.Cancel();
+}
+
+void Call::Cancel() {
+  const absl::MutexLock lock(&mutex_);
+  cancelled_ = true;
+  for (Reply& reply : replies_) reply.Cancel();
+}
+
+bool Call::cancelled() const {
+  const absl::MutexLock lock(&mutex_);
+  return cancelled_;
+}
+
+void Call::End(const absl::Status& ending) { server_.call_log.Add(record_, ending); }
+
+}  // namespace bitsift

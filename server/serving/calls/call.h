@@ -1,0 +1,129 @@
+// The life of a call, for every API: its place among the open calls, its model and tenant, its
+// choices, the limits on what it holds, and its line in the log. An API only translates a request
+// into a Submission, and each Output into a response.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/engine/reply/reply.h"
+#include "server/serving/server_state.h"
+
+namespace bitsift {
+
+// For one call, over all its inputs.
+inline constexpr int kMaxChoices = 128;
+
+// What one call asks of a model.
+struct Submission {
+  std::string model;  // as ModelRegistry::Find takes it
+  std::vector<Request::Input> inputs;
+  int choices = 1;   // for each input
+  Request settings;  // with no input and no tenant
+  std::string cache_salt;
+  bool stream = false;  // whether output is wanted as it comes, and not only at the end
+
+  size_t replies() const { return inputs.size() * choices; }
+};
+
+// A call is one chain of steps, each of which starts the next on whatever thread:
+//
+//   Admit, Submit, then OnReady and Take until finished(), then End.
+//
+// A call that needs no engine has only Admit and End. Cancel and cancelled are thread-safe, and the
+// other methods belong to the current step. The owner keeps the call alive while a callback is due.
+class Call final : private LiveCalls::Member {
+ public:
+  Call(ServerState& server, CallRecord record);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  // Gives up its place among the open calls, and cancels its replies.
+  ~Call();
+
+  CallRecord& record() { return record_; }
+  const CallRecord& record() const { return record_; }
+
+  // Takes a place among the open calls, as LiveCalls::Admit does. `evict` must make the call end
+  // soon. It may be called on any thread until the call is destroyed.
+  absl::Status Admit(std::function<void()> evict);
+
+  // To be called around a write, which takes as long as the client likes.
+  void StartSending(size_t bytes);
+  void StopSending();
+
+  // As ModelRegistry::Find. The record gets the model's name.
+  absl::StatusOr<ModelRegistry::Lease> FindModel(const std::string& name);
+
+  // Tokenizes and queues a submission that came as `request_bytes`, on another thread if that is
+  // much work, and then calls `next`. A submission that is refused finishes the call with the
+  // error. The record must have its caller.
+  void Submit(Submission submission, size_t request_bytes, std::function<void()> next);
+
+  // Calls `next` once, on the dispatcher's sending thread: when the call has finished or, for a
+  // stream with no error, when there is output to take.
+  void OnReady(std::function<void()> next);
+
+  // Each choice's output since the last Take, which may be empty. Choices are numbered through all
+  // the inputs in turn. Only one part of each choice has `finished` set.
+  std::vector<Output> Take();
+
+  // What to tell Dispatcher::Prepare of the work of writing the next Take as JSON.
+  size_t TakeCost() const;
+
+  // Whether every choice has ended. An error cancels the other choices, and their usage is counted.
+  bool finished() const { return unfinished_ == 0; }
+  // The first error of the call or of any choice.
+  const absl::Status& status() const { return status_; }
+  // Of the choices that have ended. Each input's prompt counts once.
+  const Usage& usage() const { return usage_; }
+  // The model's, once a submission has been queued. Null if the model has none.
+  const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
+
+  // Makes the call finish soon, with `error` unless it already has one.
+  void Fail(const absl::Status& error);
+
+  // The client has gone: makes the call finish soon.
+  void Cancel() ABSL_LOCKS_EXCLUDED(mutex_);
+  bool cancelled() const ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Logs and counts the call, which must happen exactly once.
+  void End(const absl::Status& ending);
+
+ private:
+  struct Inbox;
+
+  void Evict() override { evict_(); }
+
+  absl::Status Enqueue(Submission& submission);
+  void Watch(int choice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Collect();
+  void Hold(int choice, Output& part);
+
+  ServerState& server_;
+  CallRecord record_;
+  std::function<void()> evict_;  // set by Admit
+  std::shared_ptr<Inbox> inbox_;
+
+  mutable absl::Mutex mutex_;
+  std::vector<Reply> replies_ ABSL_GUARDED_BY(mutex_);  // by choice
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+
+  bool stream_ = false;
+  bool scoring_ = false;
+  int choices_per_input_ = 1;
+  std::optional<Tokenizer> tokenizer_;
+  std::vector<Output> held_;  // by choice: collected from the reply, and not yet taken
+  size_t held_logprobs_ = 0;
+  int unfinished_ = 0;
+  Usage usage_;
+  absl::Status status_;
+};
+
+}  // namespace bitsift
