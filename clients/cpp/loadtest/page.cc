@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "base/html.h"
 #include "clients/cpp/loadtest/report.h"
 
 namespace bitsift {
@@ -60,11 +60,6 @@ td.met { color: var(--good) } td.missed { color: var(--bad) }
 tr.best { background: var(--tint); font-weight: 600 }
 </style>
 )";
-
-std::string Escape(const std::string& text) {
-  return absl::StrReplaceAll(
-      text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
-}
 
 double Throughput(const Step& step) { return step.results.PerSecond(step.results.new_tokens); }
 
@@ -211,7 +206,7 @@ std::string DrawTable(const Steps& steps, const Step* best) {
     }
     absl::StrAppendFormat(&rows, "<td class=\"verdict %s\">%s</td></tr>\n",
                           step->miss.empty() ? "met" : "missed",
-                          step->miss.empty() ? "met" : Escape(step->miss));
+                          step->miss.empty() ? "met" : EscapeHtml(step->miss));
   }
   return absl::StrFormat(
       "<section><table>\n<tr>%s<th class=\"verdict\">Target</th></tr>\n<tr>%s<th></th></tr>\n"
@@ -231,11 +226,11 @@ std::string SweepAsPage(const Sweep& sweep) {
   const Subject& subject = sweep.subject;
   std::string page = kHead;
   absl::StrAppendFormat(&page, "<title>Load test of %1$s</title>\n<h1>Load test of %1$s</h1>\n",
-                        Escape(subject.model));
+                        EscapeHtml(subject.model));
   absl::StrAppendFormat(
       &page, "<p>%s on %s at %s · %s · Poisson arrivals for %g s at each rate · seed %d</p>\n",
-      Escape(subject.format), Escape(subject.device), Escape(subject.server),
-      Escape(subject.workload), sweep.step_seconds, subject.seed);
+      EscapeHtml(subject.format), EscapeHtml(subject.device), EscapeHtml(subject.server),
+      EscapeHtml(subject.workload), sweep.step_seconds, subject.seed);
   absl::StrAppendFormat(
       &page,
       "<p class=\"answer\">%s</p>\n<p>The target: %s, with no request rejected or "

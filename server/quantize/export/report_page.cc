@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "base/html.h"
 #include "server/quantize/export/report.h"
 
 namespace bitsift::quantizer {
@@ -26,10 +26,6 @@ pre { overflow-x: auto }
 <h1>Quantization report</h1>
 )";
 
-std::string Escaped(const std::string& text) {
-  return absl::StrReplaceAll(text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}});
-}
-
 std::string Summary(const Report& report) {
   std::string html = "<table><thead><tr><th><th>Original<th>Quantized<tbody>\n";
   absl::StrAppendFormat(&html, "<tr><th>Weights, MiB<td>%.1f<td>%.1f\n",
@@ -48,7 +44,7 @@ std::string Summary(const Report& report) {
   }
   html += "</table>\n";
   for (const std::string& warning : report.warnings)
-    absl::StrAppend(&html, "<p><strong>Warning:</strong> ", Escaped(warning), "\n");
+    absl::StrAppend(&html, "<p><strong>Warning:</strong> ", EscapeHtml(warning), "\n");
   return html;
 }
 
@@ -99,7 +95,7 @@ std::string ReportAsPage(const Report& report, const Json& recipe) {
   std::vector<PageLine> matrices;
   matrices.reserve(report.matrices.size());
   for (const MatrixReport& matrix : report.matrices) {
-    matrices.push_back({Escaped(matrix.name + ": " + matrix.format),
+    matrices.push_back({EscapeHtml(matrix.name + ": " + matrix.format),
                         8.0 * matrix.bytes / matrix.parameters, matrix.error});
   }
   return absl::StrCat(
@@ -107,7 +103,7 @@ std::string ReportAsPage(const Report& report, const Json& recipe) {
       "<h2>By layer</h2>\n<p>The error is what rounding added to a matrix's outputs, as a share of "
       "their size. A layer's is the mean over its weights. Names and numbers are the original's.\n",
       BarTable("Layer", LayerLines(report)), "<h2>By matrix</h2>\n", BarTable("Matrix", matrices),
-      "<h2>Recipe</h2>\n<pre>", Escaped(recipe.dump(2)), "</pre>\n</html>\n");
+      "<h2>Recipe</h2>\n<pre>", EscapeHtml(recipe.dump(2)), "</pre>\n</html>\n");
 }
 
 }  // namespace bitsift::quantizer
