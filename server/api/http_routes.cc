@@ -44,6 +44,28 @@ HttpAnswer AnswerOperator(const ServerState& server, const HttpRequest& request)
   return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
 }
 
+// What lets an allowed origin's page read an answer.
+HttpHeaders CorsHeaders(const BrowserGuard& guard, const std::string& origin) {
+  if (guard.origins.empty()) return {};
+  HttpHeaders headers = {{"Vary", "Origin"}};
+  if (!guard.Allows(origin)) return headers;
+  headers.emplace_back("Access-Control-Allow-Origin", origin);
+  // A browser's credentials include its client certificate, which is not for every page to use.
+  if (guard.origins.contains(origin)) {
+    headers.emplace_back("Access-Control-Allow-Credentials", "true");
+  }
+  headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Retry-After");
+  return headers;
+}
+
+HttpAnswer AnswerPreflight(const HttpRequest& request) {
+  // OpenAI's own client sends a dozen headers of its own, and "*" would not cover Authorization.
+  return {.headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},
+                      {"Access-Control-Allow-Headers", request.preflight_headers},
+                      {"Access-Control-Allow-Private-Network", "true"},
+                      {"Access-Control-Max-Age", "600"}}};
+}
+
 HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
   // Probes come by any name, and tell a page nothing.
   const absl::Status allowed = IsProbe(request.path)
@@ -53,7 +75,9 @@ HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
     return openai::EndCall(server, openai::StartRecord(request, "Http"), allowed,
                            openai::ErrorAnswer(allowed));
   }
-  if (std::optional<HttpAnswer> answer = server.browsers.AnswerPreflight(request)) return *answer;
+  if (request.method == "OPTIONS" && server.browsers.Allows(request.origin)) {
+    return AnswerPreflight(request);
+  }
   if (request.path.starts_with("/v1/")) return openai::Route(server, request);
   return AnswerOperator(server, request);
 }
@@ -62,7 +86,7 @@ HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
 
 HttpRoute RouteHttp(ServerState& server, const HttpRequest& request) {
   HttpRoute route = ChooseRoute(server, request);
-  const HttpHeaders cors = server.browsers.CorsHeaders(request.origin);
+  const HttpHeaders cors = CorsHeaders(server.browsers, request.origin);
   std::visit([&](auto& way) { way.headers.insert(way.headers.end(), cors.begin(), cors.end()); },
              route);
   return route;

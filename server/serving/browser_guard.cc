@@ -97,16 +97,6 @@ bool IsTrusted(const std::string& host, const NameSet& hosts) {
          hosts.contains(host);
 }
 
-bool Allows(const NameSet& origins, std::string_view origin) {
-  if (origin.empty()) return false;
-  if (origins.contains(origin) || origins.contains(kAll)) return true;
-  const size_t scheme_end = origin.find(kAfterScheme);
-  if (scheme_end == std::string_view::npos) return false;
-  const std::string scheme(origin.substr(0, scheme_end + kAfterScheme.size()));
-  return origins.contains(scheme + std::string(kAll)) ||
-         origins.contains(scheme + HostOf(origin.substr(scheme.size())) + std::string(kAnyPort));
-}
-
 }  // namespace
 
 absl::StatusOr<NameSet> ParseOrigins(std::string_view list) {
@@ -124,7 +114,7 @@ absl::Status BrowserGuard::Check(std::string_view origin, std::string_view host)
   }
   // A proxy may serve a page and this API together. A page with a rebound name would look the same.
   const bool is_same_origin = trusts_host && origin.ends_with(absl::StrFormat("://%s", host));
-  if (!checks_origin || origin.empty() || is_same_origin || Allows(origins, origin)) {
+  if (!checks_origin || origin.empty() || is_same_origin || Allows(origin)) {
     return absl::OkStatus();
   }
   const std::string message =
@@ -132,24 +122,14 @@ absl::Status BrowserGuard::Check(std::string_view origin, std::string_view host)
   return WithReason(absl::PermissionDeniedError(message), reason::kForeignOrigin);
 }
 
-HttpHeaders BrowserGuard::CorsHeaders(std::string_view origin) const {
-  if (origins.empty()) return {};
-  HttpHeaders headers = {{"Vary", "Origin"}};
-  if (!Allows(origins, origin)) return headers;
-  headers.emplace_back("Access-Control-Allow-Origin", origin);
-  // A browser's credentials include its client certificate, which is not for every page to use.
-  if (origins.contains(origin)) headers.emplace_back("Access-Control-Allow-Credentials", "true");
-  headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Retry-After");
-  return headers;
-}
-
-std::optional<HttpAnswer> BrowserGuard::AnswerPreflight(const HttpRequest& request) const {
-  if (request.method != "OPTIONS" || !Allows(origins, request.origin)) return std::nullopt;
-  // OpenAI's own client sends a dozen headers of its own, and "*" would not cover Authorization.
-  return HttpAnswer{.headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},
-                                {"Access-Control-Allow-Headers", request.preflight_headers},
-                                {"Access-Control-Allow-Private-Network", "true"},
-                                {"Access-Control-Max-Age", "600"}}};
+bool BrowserGuard::Allows(std::string_view origin) const {
+  if (origin.empty()) return false;
+  if (origins.contains(origin) || origins.contains(kAll)) return true;
+  const size_t scheme_end = origin.find(kAfterScheme);
+  if (scheme_end == std::string_view::npos) return false;
+  const std::string scheme(origin.substr(0, scheme_end + kAfterScheme.size()));
+  return origins.contains(scheme + std::string(kAll)) ||
+         origins.contains(scheme + HostOf(origin.substr(scheme.size())) + std::string(kAnyPort));
 }
 
 }  // namespace bitsift

@@ -4,13 +4,11 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/api/transport/http/http_server.h"
 
 namespace bitsift {
 
@@ -25,11 +23,8 @@ struct BrowserGuard {
   // Fails with PERMISSION_DENIED. A header that is absent is empty, and passes.
   absl::Status Check(std::string_view origin, std::string_view host) const;
 
-  // What lets an allowed origin's page read an answer.
-  HttpHeaders CorsHeaders(std::string_view origin) const;
-
-  // Whether a browser asks if an allowed origin may make a request, and if so the answer.
-  std::optional<HttpAnswer> AnswerPreflight(const HttpRequest& request) const;
+  // Whether `origins` has this one, by name or by a pattern. Its pages may then read answers.
+  bool Allows(std::string_view origin) const;
 
   bool checks_origin = false;
   bool checks_host = false;

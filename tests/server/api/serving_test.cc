@@ -289,12 +289,12 @@ TEST_F(HttpServerTest, RefusesNonsenseAndLargeHeaders) {
 }
 
 TEST_F(HttpServerTest, DropsAClientThatNeverFinishes) {
-  Start({.patience = std::chrono::milliseconds(50)});
+  Start({.timeout = std::chrono::milliseconds(50)});
   EXPECT_EQ(Ask("GET / HT"), "");
 }
 
 TEST_F(HttpServerTest, IdleClientsCannotKeepANewOneOut) {
-  Start({.max_connections = 2, .patience = std::chrono::hours(1)});
+  Start({.max_connections = 2, .timeout = std::chrono::hours(1)});
   const std::array idle = {Send(""), Send("")};
   EXPECT_THAT(Ask("GET /a HTTP/1.0\r\n\r\n"), EndsWith("</a>"));
   EXPECT_EQ(ReadToEnd(idle[0].get()), "");

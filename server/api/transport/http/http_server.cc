@@ -11,6 +11,8 @@
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/write.hpp>
+#include <boost/beast/core/buffers_to_string.hpp>
+#include <boost/beast/http/chunk_encode.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <list>
@@ -34,21 +36,37 @@ using Tcp = asio::ip::tcp;
 // One type for every handler, so that each of Asio's operations is compiled once.
 using Completion = std::function<void(Error, size_t)>;
 
-std::string Head(const HttpAnswer& response, std::string_view framing, bool keep_alive) {
-  std::string text =
-      absl::StrFormat("HTTP/1.1 %d %s\r\nContent-Type: %s\r\n%sConnection: %s\r\n", response.status,
-                      std::string(http::obsolete_reason(http::int_to_status(response.status))),
-                      response.content_type, framing, keep_alive ? "keep-alive" : "close");
-  for (const auto& [name, value] : response.headers) {
-    absl::StrAppendFormat(&text, "%s: %s\r\n", name, value);
-  }
-  return text + "\r\n";
+constexpr unsigned kHttp11 = 11;
+
+std::string SerializeHead(const http::response_header<>& head) {
+  const http::fields::writer writer(head, kHttp11, head.result_int());
+  return boost::beast::buffers_to_string(writer.get());
 }
 
-std::string Whole(const HttpAnswer& response, bool with_body, bool keep_alive) {
-  return Head(response, absl::StrFormat("Content-Length: %d\r\n", response.body.size()),
-              keep_alive) +
-         (with_body ? response.body : "");
+// It has no header that says where the body ends.
+http::response_header<> HeadOf(const HttpAnswer& answer, bool keep_alive) {
+  http::response_header<> head;
+  head.result(answer.status);
+  head.set(http::field::content_type, answer.content_type);
+  head.set(http::field::connection, keep_alive ? "keep-alive" : "close");
+  for (const auto& [name, value] : answer.headers) head.insert(name, value);
+  return head;
+}
+
+std::string SerializeWhole(const HttpAnswer& answer, bool with_body, bool keep_alive) {
+  http::response_header<> head = HeadOf(answer, keep_alive);
+  head.set(http::field::content_length, std::to_string(answer.body.size()));
+  std::string bytes = SerializeHead(head);
+  if (with_body) bytes += answer.body;
+  return bytes;
+}
+
+// An empty chunk would end the body, so empty data gives none.
+std::string SerializeChunk(const std::string& data, bool last) {
+  std::string bytes;
+  if (!data.empty()) bytes = boost::beast::buffers_to_string(http::make_chunk(asio::buffer(data)));
+  if (last) bytes += boost::beast::buffers_to_string(http::make_chunk_last());
+  return bytes;
 }
 
 HttpAnswer AnswerToBadHead(const Error& error) {
@@ -85,7 +103,8 @@ struct Mailbox {
   asio::io_context* io = nullptr;
 };
 
-struct Site {
+// What a server's connections share. Only the server's thread uses it, but for the mailbox.
+struct HttpState {
   HttpOptions options;
   HttpServer::Handler handler;
   std::list<Connection*> idle;  // the one that has gone longest without a request first
@@ -97,9 +116,9 @@ struct Site {
 // It lives for as long as one of its operations is under way.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Tcp::socket socket, asio::ssl::context* tls, Site& site)
-      : site_(site),
-        place_(site.idle.insert(site.idle.end(), this)),
+  Connection(Tcp::socket socket, asio::ssl::context* tls, HttpState& state)
+      : state_(state),
+        place_(state.idle.insert(state.idle.end(), this)),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()) {
     if (tls != nullptr) tls_.emplace(socket_, *tls);
@@ -109,7 +128,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Start() {
     if (!tls_) return AwaitRequest();
-    RestartTimer();
+    RestartTimeout();
     tls_->async_handshake(asio::ssl::stream_base::server, [self = shared_from_this()](Error error) {
       if (!error) self->AwaitRequest();
     });
@@ -130,14 +149,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   class Exchange final : public HttpExchange {
    public:
     explicit Exchange(Connection& connection)
-        : mailbox_(connection.site_.mailbox), connection_(connection.weak_from_this()) {}
+        : mailbox_(connection.state_.mailbox), connection_(connection.weak_from_this()) {}
 
     void Send(HttpAnswer part, bool last, std::function<void()> sent) override {
       mailbox_->Post(
           [weak = connection_, part = std::move(part), last, sent = std::move(sent)]() mutable {
             const auto connection = weak.lock();
-            connection && connection->socket_.is_open() ? connection->SendPart(part, last, sent)
-                                                        : sent();
+            if (connection == nullptr || !connection->socket_.is_open()) return sent();
+            connection->SendPart(part, last, std::move(sent));
           });
     }
 
@@ -152,11 +171,28 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::weak_ptr<Connection> connection_;
   };
 
-  void RestartTimer() {
-    timer_.expires_after(site_.options.patience);
-    timer_.async_wait([weak = weak_from_this()](Error error) {
-      if (const auto self = weak.lock(); self && !error) self->Close();
+  // Every write moves the deadline, and moving a timer can take a system call. So the timer is left
+  // to expire, which is never after the deadline, and is then set again.
+  void RestartTimeout() {
+    deadline_ = std::chrono::steady_clock::now() + state_.options.timeout;
+    if (!timer_is_set_) SetTimer();
+  }
+
+  void StopTimeout() { deadline_.reset(); }
+
+  void SetTimer() {
+    timer_is_set_ = true;
+    timer_.expires_at(*deadline_);
+    timer_.async_wait([weak = weak_from_this()](Error /*error*/) {
+      if (const auto self = weak.lock()) self->OnTimer();
     });
+  }
+
+  void OnTimer() {
+    timer_is_set_ = false;
+    if (!deadline_) return;
+    if (std::chrono::steady_clock::now() >= *deadline_) return Close();
+    SetTimer();
   }
 
   void MoveTo(std::list<Connection*>& list) {
@@ -164,14 +200,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void CountBody(size_t bytes) {
-    site_.receiving_bytes += bytes - std::exchange(body_bytes_, bytes);
+    state_.receiving_bytes += bytes - std::exchange(body_bytes_, bytes);
   }
 
   void Read() {
     if (std::exchange(reading_, true)) return;
     Completion next = [self = shared_from_this()](Error error, size_t bytes) {
       self->reading_ = false;
-      error || !self->socket_.is_open() ? self->Close() : self->OnRead(bytes);
+      if (error || !self->socket_.is_open()) return self->Close();
+      self->OnRead(bytes);
     };
     if (tls_) return tls_->async_read_some(asio::buffer(chunk_), std::move(next));
     socket_.async_read_some(asio::buffer(chunk_), std::move(next));
@@ -179,7 +216,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Calls `done` even if the write fails.
   void Write(std::string bytes, std::function<void()> done) {
-    RestartTimer();
+    RestartTimeout();
     sending_ = std::move(bytes);
     Completion next = [self = shared_from_this(), done = std::move(done)](Error error, size_t) {
       self->sending_ = std::string();
@@ -191,7 +228,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void AwaitRequest() {
-    RestartTimer();
+    RestartTimeout();
     phase_ = Phase::kReceiving;
     header_bytes_ = 0;
     parser_.emplace();
@@ -205,7 +242,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (phase_ == Phase::kReceiving) return Parse();
     // Reading goes on during an answer, since that is how a client is seen to go.
     constexpr size_t kMaxPipelinedBytes = size_t{256} << 10;
-    received_.size() > kMaxPipelinedBytes ? Close() : Read();
+    if (received_.size() > kMaxPipelinedBytes) return Close();
+    Read();
   }
 
   void Parse() {
@@ -220,18 +258,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!error && parser_->is_header_done()) return Route();
     }
     if (error == http::error::need_more) error = {};
-    if (!upload_) return error ? Answer(AnswerToBadHead(error), /*keep_alive=*/false) : Read();
+    if (!upload_ && error) return Answer(AnswerToBadHead(error), /*keep_alive=*/false);
+    if (!upload_) return Read();
     if (const absl::Status fits = CheckBody(error); !fits.ok()) return Refuse(fits);
-    parser_->is_done() ? Serve() : Read();
+    if (parser_->is_done()) return Serve();
+    Read();
   }
 
   void Route() {
-    MoveTo(site_.idle);
+    MoveTo(state_.idle);
     const auto& message = parser_->get();
     const auto target = message.target();
-    const bool wants_certificate = tls_ && !site_.options.tls->client_authorities.empty();
+    const bool wants_certificate = tls_ && !state_.options.tls->client_authorities.empty();
     const std::string certificate = tls_ ? PeerCertificate(tls_->native_handle()) : "";
-    HttpRoute route = site_.handler(
+    HttpRoute route = state_.handler(
         {.method = std::string(message.method_string()),
          .path = std::string(target.substr(0, target.find('?'))),
          .authorization = std::string(message[http::field::authorization]),
@@ -243,15 +283,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
          .certificate = certificate,
          .lacks_certificate = wants_certificate && certificate.empty()});
     if (const auto* answer = std::get_if<HttpAnswer>(&route)) {
-      // What follows a body that is unread is no request.
+      // If a body is unread, the next bytes are no request, so the connection must close.
       return Answer(*answer, message.keep_alive() && parser_->is_done());
     }
     upload_ = std::get<HttpUpload>(std::move(route));
-    // Before the parser sets room aside for all that is announced.
+    // Checked now, before the parser reserves memory for the announced length.
     if (const absl::Status fits = CheckBody({}); !fits.ok()) return Refuse(fits);
     if (!absl::EqualsIgnoreCase(std::string(message[http::field::expect]), "100-continue"))
       return Parse();
-    Write("HTTP/1.1 100 Continue\r\n\r\n", [this] {
+    http::response_header<> go_on;
+    go_on.result(http::status::continue_);
+    Write(SerializeHead(go_on), [this] {
       if (socket_.is_open()) Parse();
     });
   }
@@ -272,7 +314,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return absl::OutOfRangeError(
           absl::StrFormat("the request is over the limit of %d KiB", upload_->max_bytes >> 10));
     }
-    if (site_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
+    if (state_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
     return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
   }
 
@@ -287,14 +329,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     upload_.reset();
     std::string().swap(parser_->get().body());
     CountBody(0);
-    Write(Whole(answer, parser_->get().method() != http::verb::head, keep_alive),
+    Write(SerializeWhole(answer, parser_->get().method() != http::verb::head, keep_alive),
           [this, keep_alive] { EndAnswer(keep_alive); });
   }
 
   void Serve() {
     phase_ = Phase::kAnswering;
-    timer_.cancel();
-    MoveTo(site_.busy);
+    StopTimeout();
+    MoveTo(state_.busy);
     CountBody(0);
     sent_head_ = false;
     added_headers_ = std::move(upload_->headers);
@@ -303,7 +345,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Read();
   }
 
-  void SendPart(HttpAnswer& part, bool last, const std::function<void()>& sent) {
+  void SendPart(HttpAnswer& part, bool last, std::function<void()> sent) {
     const bool first = !std::exchange(sent_head_, true);
     if (first)
       part.headers.insert(part.headers.end(), added_headers_.begin(), added_headers_.end());
@@ -312,18 +354,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     const bool keep_alive = parser_->get().keep_alive() && has_chunks;
     std::string bytes;
     if (first && last) {
-      bytes = Whole(part, /*with_body=*/true, keep_alive);
+      bytes = SerializeWhole(part, /*with_body=*/true, keep_alive);
     } else {
-      if (first) bytes = Head(part, has_chunks ? "Transfer-Encoding: chunked\r\n" : "", keep_alive);
-      if (!has_chunks) {
-        bytes += part.body;
-      } else if (!part.body.empty()) {
-        absl::StrAppendFormat(&bytes, "%x\r\n%s\r\n", part.body.size(), part.body);
+      bytes = has_chunks ? SerializeChunk(part.body, last) : std::move(part.body);
+      if (first) {
+        http::response_header<> head = HeadOf(part, keep_alive);
+        if (has_chunks) head.set(http::field::transfer_encoding, "chunked");
+        bytes.insert(0, SerializeHead(head));
       }
-      if (has_chunks && last) bytes += "0\r\n\r\n";
     }
-    Write(std::move(bytes), [this, last, keep_alive, sent] {
-      timer_.cancel();
+    Write(std::move(bytes), [this, last, keep_alive, sent = std::move(sent)] {
+      StopTimeout();
       sent();
       if (last) EndAnswer(keep_alive);
     });
@@ -332,23 +373,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void EndAnswer(bool keep_alive) {
     if (!socket_.is_open()) return;
     on_gone_ = nullptr;
-    MoveTo(site_.idle);
+    MoveTo(state_.idle);
     if (keep_alive) return AwaitRequest();
     // Closing with bytes unread would reset the connection, and the client might lose the response.
     phase_ = Phase::kClosing;
     received_.clear();
-    RestartTimer();
+    RestartTimeout();
     Error ignored;
     std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, ignored);
     Read();
   }
 
-  Site& site_;
-  std::list<Connection*>* list_ = &site_.idle;
+  HttpState& state_;
+  std::list<Connection*>* list_ = &state_.idle;
   const std::list<Connection*>::iterator place_;  // in that list, while the socket is open
   Tcp::socket socket_;
   std::optional<asio::ssl::stream<Tcp::socket&>> tls_;
   asio::steady_timer timer_;
+  bool timer_is_set_ = false;
+  std::optional<std::chrono::steady_clock::time_point> deadline_;  // none while the server works
   Phase phase_ = Phase::kReceiving;
 
   bool reading_ = false;
@@ -375,7 +418,7 @@ asio::ssl::context MakeTlsContext(const Tls& tls) {
   context.add_certificate_authority(asio::buffer(tls.client_authorities));
   // A client may give no certificate, since probes have none.
   context.set_verify_mode(asio::ssl::verify_peer);
-  // Without one, a client that resumes its session is refused.
+  // Without a session context, OpenSSL refuses a client that resumes its session.
   constexpr std::array<unsigned char, 1> kSessionContext = {1};
   SSL_CTX_set_session_id_context(context.native_handle(), kSessionContext.data(), 1);
   return context;
@@ -383,21 +426,21 @@ asio::ssl::context MakeTlsContext(const Tls& tls) {
 
 class AsioServer final : public HttpServer {
  public:
-  AsioServer(const HttpOptions& options, Handler handler) : site_{options, std::move(handler)} {
+  AsioServer(const HttpOptions& options, Handler handler) : state_{options, std::move(handler)} {
     if (options.tls) tls_.emplace(MakeTlsContext(*options.tls));
-    site_.mailbox->io = &io_;
+    state_.mailbox->io = &io_;
     thread_ = std::jthread([this] { io_.run(); });
   }
 
   ~AsioServer() override {
     listener_.reset();
-    const std::lock_guard lock(site_.mailbox->mutex);
-    site_.mailbox->io = nullptr;
+    const std::lock_guard lock(state_.mailbox->mutex);
+    state_.mailbox->io = nullptr;
     io_.stop();
   }
 
   absl::Status Listen() {
-    ASSIGN_OR_RETURN(listener_, Listener::Start(site_.options.address, [this](int descriptor) {
+    ASSIGN_OR_RETURN(listener_, Listener::Start(state_.options.address, [this](int descriptor) {
                        asio::post(io_, [this, descriptor] { Adopt(descriptor); });
                      }));
     return absl::OkStatus();
@@ -417,13 +460,13 @@ class AsioServer final : public HttpServer {
     Error ignored;
     std::ignore = socket.set_option(Tcp::no_delay(true), ignored);
     // Refusing the newcomer would let idle clients keep a probe out.
-    if (std::ssize(site_.idle) >= site_.options.max_connections) {
-      site_.idle.front()->Close();
+    if (std::ssize(state_.idle) >= state_.options.max_connections) {
+      state_.idle.front()->Close();
     }
-    std::make_shared<Connection>(std::move(socket), tls_ ? &*tls_ : nullptr, site_)->Start();
+    std::make_shared<Connection>(std::move(socket), tls_ ? &*tls_ : nullptr, state_)->Start();
   }
 
-  Site site_;
+  HttpState state_;
   std::optional<asio::ssl::context> tls_;
   asio::io_context io_;  // owns the connections
   asio::executor_work_guard<asio::io_context::executor_type> keep_running_{io_.get_executor()};

@@ -15,6 +15,7 @@
 
 namespace bitsift {
 
+// The head of a request.
 struct HttpRequest {
   std::string method;
   std::string path;  // without the query
@@ -68,16 +69,17 @@ using HttpRoute = std::variant<HttpAnswer, HttpUpload>;
 struct HttpOptions {
   ListenAddress address;
   std::optional<Tls> tls;
-  // Of those that wait for no answer. A new one then closes that which has been idle longest.
+  // Counts only connections that wait for no answer. At the limit, a new connection closes the one
+  // that has been idle longest.
   int max_connections = 1024;
   // For a handshake, for each request to arrive, and for each part of a response to be read.
-  std::chrono::milliseconds patience = std::chrono::seconds(30);
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
 };
 
 // HTTP/1.1 on one thread, which no client can hold up.
 class HttpServer {
  public:
-  // Gets a request's head. It and an upload's functions run on that thread, so they must be brief.
+  // The handler and an upload's functions run on the server's thread, so they must be brief.
   using Handler = std::function<HttpRoute(const HttpRequest&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const HttpOptions& options,
