@@ -6,10 +6,10 @@
 
 #include "base/status.h"
 #include "server/cli/commands.h"
-#include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/eval/benchmark.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 namespace {
@@ -56,7 +56,7 @@ absl::Status RunBench(const BenchFlags& flags) {
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   FetchModel(flags.model, Files::kWeights, progress));
+                   FetchModel(flags.model, WantedFiles::kWeights, progress, PrintedHubLog()));
 
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
   const int tokens = flags.prompt_tokens + flags.new_tokens;
@@ -69,7 +69,7 @@ absl::Status RunBench(const BenchFlags& flags) {
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Model> model,
       LoadModel(flags.model, folder, std::move(device.backend),
-                {.context = context, .max_batch = flags.streams, .progress = progress}));
+                {.context = context, .max_batch = flags.streams, .progress = progress}, PrintNote));
 
   Engine engine(*model, /*text=*/nullptr);
   ASSIGN_OR_RETURN(const BenchmarkResult result,

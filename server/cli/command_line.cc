@@ -58,7 +58,7 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
   return Invalid("expected info, warning or error, got \"%s\"", text);
 }
 
-void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
+void AddLoadingFlags(CLI::App& app, LoadSettings& flags) {
   AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,
             "int4, int8, int4+4, fp8 and more; int4g128 sets the group")
       ->type_name("FORMAT");
@@ -87,7 +87,7 @@ void AddLoadingFlags(CLI::App& app, ModelFlags& flags) {
   app.add_flag("--random-weights", flags.weights.random, "Make up weights from config.json alone");
 }
 
-void AddModelFlags(CLI::App& app, ModelFlags& flags) {
+void AddModelFlags(CLI::App& app, LoadSettings& flags) {
   app.add_option("MODEL", flags.model, kModelHelp)->required()->type_name("");
   AddLoadingFlags(app, flags);
 }

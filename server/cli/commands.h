@@ -6,12 +6,12 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/cli/flags/model_flags.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 
 struct BenchFlags {
-  ModelFlags model;
+  LoadSettings model;
   int prompt_tokens = 512;
   int new_tokens = 128;
   int streams = 1;
@@ -26,7 +26,7 @@ absl::Status RunBench(const BenchFlags& flags);
 struct EvalFlags {
   static constexpr int kUsualContext = 2048;
 
-  ModelFlags model;
+  LoadSettings model;
   std::string text;  // a path
   int context = 0;   // 0: kUsualContext, or a model's own if that is shorter
   int windows = 0;   // 0: all
@@ -39,7 +39,7 @@ struct EvalFlags {
 absl::Status RunEval(const EvalFlags& flags);
 
 struct InspectFlags {
-  ModelFlags model;
+  LoadSettings model;
   bool json = false;
 };
 

@@ -8,26 +8,28 @@
 
 #include "base/status.h"
 #include "server/cli/commands.h"
-#include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/cli/scoring.h"
 #include "server/eval/evaluate.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 namespace {
 
 // A model that is checked and on disk, but not yet loaded.
 struct Candidate {
-  ModelFlags flags;
+  LoadSettings flags;
   std::unique_ptr<Backend> backend;
   std::filesystem::path folder;
   int trained_context = 0;
 };
 
-absl::StatusOr<Candidate> Find(const ModelFlags& flags, Files files, const Progress& progress) {
+absl::StatusOr<Candidate> Find(const LoadSettings& flags, WantedFiles files,
+                               const Progress& progress) {
   ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags));
-  ASSIGN_OR_RETURN(std::filesystem::path folder, FetchModel(flags, files, progress));
+  ASSIGN_OR_RETURN(std::filesystem::path folder,
+                   FetchModel(flags, files, progress, PrintedHubLog()));
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.weights));
   return Candidate{flags, std::move(device.backend), std::move(folder), summary.trained_context};
 }
@@ -35,12 +37,12 @@ absl::StatusOr<Candidate> Find(const ModelFlags& flags, Files files, const Progr
 absl::StatusOr<std::unique_ptr<Model>> Load(Candidate candidate, int context,
                                             const Progress& progress) {
   return LoadModel(candidate.flags, candidate.folder, std::move(candidate.backend),
-                   {.context = context, .max_batch = 1, .progress = progress});
+                   {.context = context, .max_batch = 1, .progress = progress}, PrintNote);
 }
 
 // The same device, with the weights as they are stored and a KV cache that is not quantized.
-ModelFlags BaselineFlags(const EvalFlags& flags) {
-  ModelFlags baseline = flags.model;
+LoadSettings BaselineFlags(const EvalFlags& flags) {
+  LoadSettings baseline = flags.model;
   baseline.model = *flags.baseline;
   baseline.weights = {};
   if (baseline.kv_type != KvType::kF32) baseline.kv_type = KvType::kF16;
@@ -99,12 +101,12 @@ absl::Status RunEval(const EvalFlags& flags) {
   ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.text));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
-  ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, Files::kWeightsAndText, progress));
+  ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, WantedFiles::kWeightsAndText, progress));
 
   int longest = subject.trained_context;
   std::optional<Candidate> rival;
   if (flags.baseline) {
-    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), Files::kWeightsAndText, progress));
+    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), WantedFiles::kWeightsAndText, progress));
     longest = std::min(longest, rival->trained_context);
   }
   if (flags.context > longest) {

@@ -6,9 +6,9 @@
 #include "base/status.h"
 #include "server/checkpoint/basis/basis.h"
 #include "server/cli/commands.h"
-#include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 namespace {
@@ -88,8 +88,9 @@ void PrintAsText(const InspectFlags& flags, const ModelSummary& summary, BasisKi
 absl::Status RunInspect(const InspectFlags& flags) {
   RETURN_IF_ERROR(OpenDevice(flags.model).status());
   ProgressDisplay display;
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   FetchModel(flags.model, Files::kWeights, display.AsProgress()));
+  ASSIGN_OR_RETURN(
+      const std::filesystem::path folder,
+      FetchModel(flags.model, WantedFiles::kWeights, display.AsProgress(), PrintedHubLog()));
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
   ModelBasis basis;
   if (!flags.model.weights.random) {

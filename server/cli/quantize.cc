@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "server/cli/loading.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/cli/scoring.h"
 #include "server/quantize/quantizer.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 namespace {
@@ -95,7 +95,8 @@ absl::Status RunQuantize(const QuantizeFlags& flags) {
     return std::move(device.backend);
   };
   RETURN_IF_ERROR(job.open_device().status());
-  ASSIGN_OR_RETURN(job.model, FetchModel(flags.model, Files::kWeightsAndText, job.progress));
+  ASSIGN_OR_RETURN(job.model, FetchModel(flags.model, WantedFiles::kWeightsAndText, job.progress,
+                                         PrintedHubLog()));
   ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(job.model, {}));
   if (flags.window > summary.trained_context) {
     return Invalid("--window: expected at most the model's context of %d, got %d",

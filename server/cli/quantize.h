@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/cli/flags/model_flags.h"
 #include "server/quantize/recipe.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 
@@ -14,7 +14,7 @@ struct QuantizeFlags {
   static constexpr int kUsualWindow = 512;
   static constexpr int kLongestWindow = 16384;
 
-  ModelFlags model;  // only its name, device and threads
+  LoadSettings model;  // only its name, device and threads
   std::string output;
   quantizer::Method method = *quantizer::ParseMethod("default");
   quantizer::Recipe recipe;  // with no stages; what it sets overrides the method

@@ -39,6 +39,13 @@ std::string FormatRow(std::string_view label, std::string_view value) {
   return absl::StrFormat("%-12s%s\n", label, value);
 }
 
+void PrintNote(const std::string& note) { PrintRow(stderr, "Note", note); }
+
+HubLog PrintedHubLog() {
+  return {.commit = [](const std::string& commit) { PrintRow(stderr, "Commit", commit); },
+          .warning = [](const std::string& warning) { PrintRow(stderr, "Warning", warning); }};
+}
+
 std::string FormatError(const std::string& message) { return "bitsift: error: " + message + "\n"; }
 
 void PrintJson(const nlohmann::ordered_json& report) {

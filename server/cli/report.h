@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "kernels/backend.h"
+#include "server/hub/hub.h"
 #include "server/model/model.h"
 
 namespace bitsift {
@@ -24,6 +25,10 @@ std::string DescribeDevice(const DeviceInfo& device);
 // Prints one line of a report, with the values of all lines in one column.
 void PrintRow(std::FILE* out, std::string_view label, std::string_view value);
 std::string FormatRow(std::string_view label, std::string_view value);
+
+// These print rows on standard error.
+void PrintNote(const std::string& note);
+HubLog PrintedHubLog();
 
 // The line with which a command fails.
 std::string FormatError(const std::string& message);

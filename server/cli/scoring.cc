@@ -1,7 +1,6 @@
 #include "server/cli/scoring.h"
 
 #include "base/status.h"
-#include "server/cli/loading.h"
 #include "server/cli/report.h"
 #include "server/eval/windows.h"
 #include "server/records/record_tokens.h"

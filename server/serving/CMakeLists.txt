@@ -1,3 +1,5 @@
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 
-bitsift_library(serving PUBLIC bitsift_engine bitsift_system PRIVATE OpenSSL::Crypto)
+bitsift_library(serving
+  PUBLIC bitsift_devices bitsift_engine bitsift_hub bitsift_system
+  PRIVATE OpenSSL::Crypto)

@@ -14,7 +14,7 @@
 #include "base/status.h"
 #include "kernels/devices.h"
 #include "server/cli/command_line.h"
-#include "server/cli/flags/model_flags.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 
@@ -63,7 +63,7 @@ inline absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
   return text;
 }
 
-inline void AddDeviceFlags(CLI::App& app, ModelFlags& flags) {
+inline void AddDeviceFlags(CLI::App& app, LoadSettings& flags) {
   app.add_option("--device", flags.device, "auto, cpu, cuda, cuda:N or reference")
       ->type_name("NAME")
       ->capture_default_str();

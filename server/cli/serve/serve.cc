@@ -20,10 +20,12 @@
 #include "base/system/signal_watcher.h"
 #include "server/api/grpc_server.h"
 #include "server/api/http_routes.h"
+#include "server/cli/progress_display.h"
 #include "server/cli/report.h"
-#include "server/cli/serve/model_factory.h"
 #include "server/cli/serve/security.h"
 #include "server/cli/serve/serve_report.h"
+#include "server/cli/serve/served_models.h"
+#include "server/serving/models/model_admin.h"
 
 namespace bitsift {
 namespace {
@@ -120,7 +122,8 @@ class Serving {
         security_(security),
         log_(log),
         state_(log, security.keys, {.calls = flags.max_streams}, security.browsers),
-        factory_(flags, state_, std::bind_front(&Serving::OnFault, this)) {}
+        loader_(state_.models, ToLoaderOptions(flags, std::bind_front(&Serving::OnFault, this)),
+                LogOfLoader(flags, state_)) {}
 
   absl::Status Run() {
     const SignalWatcher watcher({SIGINT, SIGTERM}, [this] { OnSignal(); });
@@ -146,9 +149,9 @@ class Serving {
     ASSIGN_OR_RETURN(const std::filesystem::path admin_folder, AdminFolder(flags_));
     RETURN_IF_ERROR(WithContext(StartHttp(), "--http"));
     RETURN_IF_ERROR(WithContext(CheckCanListen(flags_.grpc), "--grpc"));
-    RETURN_IF_ERROR(factory_.LoadFirstModels());
+    RETURN_IF_ERROR(LoadFirstModels());
     if (!admin_folder.empty()) {
-      admin_.emplace(state_, admin_folder, std::bind_front(&ModelFactory::LoadLater, &factory_));
+      admin_.emplace(state_, admin_folder, std::bind_front(&ModelLoader::LoadLater, &loader_));
       LogRow(log_, "Admin", "models may be loaded from " + admin_folder.string());
     }
     state_.health.SetHasModels(!flags_.models.empty());
@@ -162,6 +165,12 @@ class Serving {
     AnnounceReady(absl::Now() - start);
     log_.EndStart();
     return absl::OkStatus();
+  }
+
+  absl::Status LoadFirstModels() {
+    ASSIGN_OR_RETURN(const std::vector<LoadOrder> orders, ToLoadOrders(flags_));
+    ProgressDisplay display;
+    return loader_.LoadFirstModels(orders, log_.json() ? Progress() : display.AsProgress());
   }
 
   absl::Status StartHttp() {
@@ -234,7 +243,7 @@ class Serving {
   StopCause stop_;
   Watchdog watchdog_{log_, stop_};  // before all that may be slow to stop
   ServerState state_;
-  ModelFactory factory_;
+  ModelLoader loader_;
   std::unique_ptr<HttpServer> http_;
   std::optional<ModelAdmin> admin_;
   std::unique_ptr<GrpcServer> grpc_;

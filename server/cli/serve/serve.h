@@ -8,9 +8,9 @@
 #include "base/system/log.h"
 #include "clients/cpp/commands.h"
 #include "server/api/transport/listen_address.h"
-#include "server/cli/flags/model_flags.h"
 #include "server/serving/browser_guard.h"
 #include "server/serving/calls/live_calls.h"
+#include "server/serving/models/loading.h"
 
 namespace bitsift {
 
@@ -38,7 +38,7 @@ struct SecurityFlags {
 
 struct ServeFlags {
   std::vector<std::string> models;  // each MODEL or NAME=MODEL
-  ModelFlags model;                 // for all of them
+  LoadSettings model;               // for all of them
   std::string program;              // how this program was called, for the calls that it suggests
   std::string name;                 // empty: the Hugging Face name, or the folder's
   std::optional<std::string> chat_template;  // a path

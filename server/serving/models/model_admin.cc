@@ -24,7 +24,7 @@ std::string LastPart(const fs::path& path) {
 
 }  // namespace
 
-ModelAdmin::ModelAdmin(ServerState& server, fs::path folder, ModelLoader loader)
+ModelAdmin::ModelAdmin(ServerState& server, fs::path folder, LoadFunction loader)
     : server_(server), folder_(std::move(folder)), loader_(std::move(loader)) {}
 
 absl::Status ModelAdmin::Load(LoadOrder order,

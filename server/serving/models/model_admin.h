@@ -1,30 +1,20 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "base/worker_pool.h"
+#include "server/serving/models/model_loader.h"
 #include "server/serving/server_state.h"
 
 namespace bitsift {
 
-// A model to load. What is not set follows the server's flags.
-struct LoadOrder {
-  std::string path;
-  std::string name;
-  std::optional<std::string> quantize;
-  std::optional<int32_t> context;
-  std::optional<int32_t> kv_cache_mb;
-};
-
-// It should give up once `abandoned` is true.
-using ModelLoader = std::function<absl::StatusOr<std::unique_ptr<ServedModel>>(
+// As ModelLoader::LoadLater.
+using LoadFunction = std::function<absl::StatusOr<std::unique_ptr<ServedModel>>(
     const LoadOrder& order, const std::atomic<bool>& abandoned)>;
 
 // Changes the models of a running server, one change at a time, on a thread of its own.
@@ -39,7 +29,7 @@ class ModelAdmin {
   };
 
   // Models come only from within `folder`, which must be canonical.
-  ModelAdmin(ServerState& server, std::filesystem::path folder, ModelLoader loader);
+  ModelAdmin(ServerState& server, std::filesystem::path folder, LoadFunction loader);
   // Abandons. The server's models must be draining, or it may wait long for a retired one.
   ~ModelAdmin() { Abandon(); }
 
@@ -58,7 +48,7 @@ class ModelAdmin {
 
   ServerState& server_;
   const std::filesystem::path folder_;
-  const ModelLoader loader_;
+  const LoadFunction loader_;
   std::atomic<bool> abandoned_ = false;
   std::atomic<int> waiting_ = 0;
   // Last, so that they stop before what their tasks use.

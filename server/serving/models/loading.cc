@@ -1,4 +1,4 @@
-#include "server/cli/loading.h"
+#include "server/serving/models/loading.h"
 
 #include <malloc.h>
 
@@ -9,7 +9,6 @@
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/checkpoint/importers/native.h"
-#include "server/cli/report.h"
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
 
@@ -31,30 +30,27 @@ absl::Status ExamineText(const std::filesystem::path& path,
 
 }  // namespace
 
-int ThreadCount(const ModelFlags& flags) {
-  return flags.threads > 0 ? flags.threads : DefaultThreadCount();
+int ThreadCount(const LoadSettings& settings) {
+  return settings.threads > 0 ? settings.threads : DefaultThreadCount();
 }
 
-absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags) {
-  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.device, ThreadCount(flags), flags.gpu));
+absl::StatusOr<OpenedDevice> OpenDevice(const LoadSettings& settings) {
+  ASSIGN_OR_RETURN(OpenedDevice device,
+                   OpenDevice(settings.device, ThreadCount(settings), settings.gpu));
   if (GpuBackend* gpu = AsGpu(*device.backend))
     gpu->SetChecks({.packing = true, .operations = true, .serial = true});
   return device;
 }
 
-HubLog PrintedHubLog() {
-  return {.commit = [](const std::string& commit) { PrintRow(stderr, "Commit", commit); },
-          .warning = [](const std::string& warning) { PrintRow(stderr, "Warning", warning); }};
-}
-
-absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files files,
+absl::StatusOr<std::filesystem::path> FetchModel(const LoadSettings& settings, WantedFiles files,
                                                  const Progress& progress, const HubLog& log,
                                                  const std::optional<std::string>& chat_template) {
   const auto examine = [&](const std::filesystem::path& model, const ResolveOptions& wanted) {
     ModelFaults faults;
     if (wanted.weights) {
       faults.loading =
-          InspectModel(model, flags.weights.random ? WeightOptions() : flags.weights).status();
+          InspectModel(model, settings.weights.random ? WeightOptions() : settings.weights)
+              .status();
     }
     if (wanted.text && faults.loading.ok()) {
       faults.loading = ExamineText(model, chat_template, faults.chat);
@@ -62,13 +58,13 @@ absl::StatusOr<std::filesystem::path> FetchModel(const ModelFlags& flags, Files 
     return faults;
   };
   absl::StatusOr<std::filesystem::path> path =
-      ResolveModel(flags.model, {.text = files == Files::kWeightsAndText,
-                                 .weights = !flags.weights.random,
-                                 .check = CheckModelConfig,
-                                 .examine = examine,
-                                 .progress = progress,
-                                 .log = log});
-  if (!path.ok()) return WithGgufChoices(path.status(), flags.model);
+      ResolveModel(settings.model, {.text = files == WantedFiles::kWeightsAndText,
+                                    .weights = !settings.weights.random,
+                                    .check = CheckModelConfig,
+                                    .examine = examine,
+                                    .progress = progress,
+                                    .log = log});
+  if (!path.ok()) return WithGgufChoices(path.status(), settings.model);
   return path;
 }
 
@@ -83,17 +79,15 @@ absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& pat
   return documents;
 }
 
-void PrintNote(const std::string& note) { PrintRow(stderr, "Note", note); }
-
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const LoadSettings& settings,
                                                  const std::filesystem::path& folder,
                                                  std::unique_ptr<Backend> backend,
                                                  ModelOptions options, const NoteTaker& note) {
-  options.weights = flags.weights;
-  options.kv_type = flags.kv_type;
-  options.expert_cache_bytes = flags.expert_cache_mb << 20;
-  options.full_head = flags.full_head;
-  options.threads = ThreadCount(flags);
+  options.weights = settings.weights;
+  options.kv_type = settings.kv_type;
+  options.expert_cache_bytes = settings.expert_cache_mb << 20;
+  options.full_head = settings.full_head;
+  options.threads = ThreadCount(settings);
   absl::StatusOr<std::unique_ptr<Model>> model = LoadModel(folder, std::move(backend), options);
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
@@ -101,7 +95,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
     for (const std::string& remark : (*model)->info().notes) note(remark);
     const bool all_in_bytes =
         HasByteKernels((*model)->limits().codec) && (*model)->info().experts == 0;
-    if (flags.gpu.activations != GemmType::k16Bit && !all_in_bytes) {
+    if (settings.gpu.activations != GemmType::k16Bit && !all_in_bytes) {
       note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
     }
   }

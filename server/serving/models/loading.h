@@ -1,4 +1,4 @@
-// From a command's flags to a model on a device, in an order that finds quick faults first: the
+// From a model's name to a model on a device, in an order that finds quick faults first: the
 // device, then the configuration, the download, the tokenizer, and last the weights.
 #pragma once
 
@@ -11,42 +11,49 @@
 #include "absl/status/statusor.h"
 #include "base/progress.h"
 #include "kernels/devices.h"
-#include "server/cli/flags/model_flags.h"
+#include "kernels/gpu_options.h"
 #include "server/hub/hub.h"
 #include "server/model/model.h"
 #include "server/text/common/text_documents.h"
 
 namespace bitsift {
 
-int ThreadCount(const ModelFlags& flags);
+// Which model to load, where to, and in what form. Every command that loads one takes these.
+struct LoadSettings {
+  std::string model;  // a folder, a GGUF file, or a Hugging Face name
+  std::string device = "auto";
+  GpuOptions gpu;
+  int threads = 0;  // 0: one for each core
+  WeightOptions weights;
+  KvType kv_type = KvType::kF16;
+  int64_t expert_cache_mb = 0;
+  bool full_head = false;
+};
+
+int ThreadCount(const LoadSettings& settings);
 
 // A GPU checks the first operation of each kind, and lets no two overlap, until a model's
 // self-check takes over. That covers `quantize`, which runs layers without loading a model.
-absl::StatusOr<OpenedDevice> OpenDevice(const ModelFlags& flags);
+absl::StatusOr<OpenedDevice> OpenDevice(const LoadSettings& settings);
 
-enum class Files { kWeights, kWeightsAndText };
-
-// Prints on standard error.
-HubLog PrintedHubLog();
+enum class WantedFiles { kWeights, kWeightsAndText };
 
 // The model's folder or GGUF file, downloaded if need be. Random weights need no weight files.
 // `chat_template` is one that will take the place of the model's.
 absl::StatusOr<std::filesystem::path> FetchModel(
-    const ModelFlags& flags, Files files, const Progress& progress,
-    const HubLog& log = PrintedHubLog(), const std::optional<std::string>& chat_template = {});
+    const LoadSettings& settings, WantedFiles files, const Progress& progress, const HubLog& log,
+    const std::optional<std::string>& chat_template = {});
 
 // `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
 absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
 
 // Takes a remark on what a model leaves unused.
 using NoteTaker = std::function<void(const std::string&)>;
-void PrintNote(const std::string& note);
 
-// Loads with the flags' weights, cache type and threads, and with the rest of `options`.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelFlags& flags,
+// Loads with the weights, cache type and threads of `settings`, and with the rest of `options`.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const LoadSettings& settings,
                                                  const std::filesystem::path& folder,
                                                  std::unique_ptr<Backend> backend,
-                                                 ModelOptions options,
-                                                 const NoteTaker& note = PrintNote);
+                                                 ModelOptions options, const NoteTaker& note);
 
 }  // namespace bitsift

@@ -1,0 +1,167 @@
+#include "server/serving/models/model_loader.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "base/status.h"
+#include "base/system/mapped_file.h"
+#include "base/utf8.h"
+#include "server/text/chat/chat_template_file.h"
+
+namespace bitsift {
+namespace {
+
+absl::Status CheckName(const std::string& name) {
+  constexpr size_t kMaxBytes = 1024;
+  RETURN_IF_ERROR(CheckUtf8("the model's name (see --name)", name));
+  if (name.size() <= kMaxBytes && std::ranges::none_of(name, absl::ascii_iscntrl)) {
+    return absl::OkStatus();
+  }
+  return Invalid("a model's name has at most %d bytes, and no control character", kMaxBytes);
+}
+
+absl::StatusOr<std::optional<std::string>> ReadTemplate(const std::optional<std::string>& path) {
+  if (!path) return std::nullopt;
+  absl::StatusOr<std::string> source = ReadChatTemplateFile(*path);
+  RETURN_IF_ERROR(WithContext(source.status(), "--chat-template"));
+  return *std::move(source);
+}
+
+// Random weights may go without a tokenizer.
+absl::StatusOr<std::optional<ModelText>> LoadText(const LoadSettings& settings,
+                                                  const std::filesystem::path& folder,
+                                                  const std::optional<std::string>& chat_template,
+                                                  const NoteTaker& warn) {
+  ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(folder));
+  if (chat_template) documents.SetChatTemplate(*chat_template);
+  if (const std::string* source = documents.Find("chat_template.jinja");
+      source != nullptr && WritesTrailingSpace(*source)) {
+    warn(
+        "the chat template has spaces at the end of a line, or blank lines at its end, that "
+        "are written into every prompt");
+  }
+  if (chat_template) {
+    ASSIGN_OR_RETURN(ModelText text, ModelText::Parse(documents));
+    RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
+    return text;
+  }
+  if (settings.weights.random && documents.Find("tokenizer.json") == nullptr &&
+      documents.Find("vocab.json") == nullptr) {
+    return std::nullopt;
+  }
+  return ModelText::Parse(documents);
+}
+
+// Ids past the tokenizer's have no text, so the rows that pad a model's vocabulary are left out.
+LoadSettings WithoutPadding(LoadSettings settings, const std::optional<ModelText>& text) {
+  if (settings.weights.random || !text) return settings;
+  settings.weights.vocabulary = text->tokenizer().size();
+  for (const int32_t id : text->defaults().eos_ids) {
+    if (id < INT32_MAX) settings.weights.vocabulary = std::max(settings.weights.vocabulary, id + 1);
+  }
+  return settings;
+}
+
+absl::StatusOr<int64_t> WeightBytes(const std::filesystem::path& path,
+                                    const LoadSettings& settings) {
+  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(path, settings.weights));
+  int64_t bytes = 0;
+  for (const TensorSummary& tensor : summary.tensors) bytes += tensor.bytes;
+  return bytes;
+}
+
+}  // namespace
+
+absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
+                                          const Progress& progress) {
+  ASSIGN_OR_RETURN(device_, OpenDevice(options_.settings));
+  free_at_start_ = device_.backend->memory().free_bytes;
+  ASSIGN_OR_RETURN(chat_template_, ReadTemplate(options_.chat_template));
+
+  const auto naming = [&](const absl::Status& status, const std::string& name) {
+    return orders.size() > 1 ? WithContext(status, name) : status;
+  };
+  std::vector<Plan> plans;
+  for (const LoadOrder& order : orders) {
+    absl::StatusOr<Plan> plan = MakePlan(order, progress);
+    RETURN_IF_ERROR(naming(plan.status(), order.name));
+    if (!plans.empty()) {
+      const absl::StatusOr<int64_t> bytes = WeightBytes(plan->path, plan->settings);
+      RETURN_IF_ERROR(naming(bytes.status(), order.name));
+      for (Plan& earlier : plans) {
+        ++earlier.options.sharing.later_models;
+        earlier.options.sharing.later_weight_bytes += *bytes;
+      }
+    }
+    plans.push_back(*std::move(plan));
+  }
+  for (const Plan& plan : plans) {
+    absl::StatusOr<std::unique_ptr<ServedModel>> model = Load(plan);
+    RETURN_IF_ERROR(naming(model.status(), plan.name));
+    RETURN_IF_ERROR(models_.Install(*std::move(model)).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::LoadLater(
+    const LoadOrder& order, const std::atomic<bool>& abandoned) {
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(order, {}));
+  plan.options.abandoned = &abandoned;
+  absl::StatusOr<std::unique_ptr<ServedModel>> model = Load(std::move(plan));
+  // A CUDA fault spoils the whole process, and the other models would only find out by failing.
+  if (absl::IsInternal(model.status()) && device_.why_not_gpu.empty()) {
+    options_.engine.on_failure(
+        absl::UnavailableError(absl::StrFormat("the device failed: %s", model.status().message())));
+  }
+  return model;
+}
+
+absl::StatusOr<ModelLoader::Plan> ModelLoader::MakePlan(const LoadOrder& order,
+                                                        const Progress& progress) const {
+  RETURN_IF_ERROR(CheckName(order.name));
+  Plan plan = {.name = order.name, .settings = options_.settings, .options = options_.model};
+  if (order.context) plan.options.context = *order.context;
+  if (order.kv_cache_mb) plan.options.kv_cache_bytes = *order.kv_cache_mb * (int64_t{1} << 20);
+  plan.options.sharing.free_at_start = free_at_start_;
+  plan.options.progress = progress;
+  plan.options.on_hang = options_.engine.on_failure;
+  plan.settings.model = order.path;
+  if (order.quantize) plan.settings.weights.quantize.reset();
+  if (order.quantize && !order.quantize->empty()) {
+    ASSIGN_OR_RETURN(plan.settings.weights.quantize, ParseFormat(*order.quantize));
+  }
+  ASSIGN_OR_RETURN(plan.path, FetchModel(plan.settings, WantedFiles::kWeightsAndText, progress,
+                                         log_.hub, chat_template_));
+  return plan;
+}
+
+absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
+  const FileChangeWatch watch;
+  ASSIGN_OR_RETURN(std::optional<ModelText> text,
+                   LoadText(plan.settings, plan.path, chat_template_, log_.warning));
+  RETURN_IF_ERROR(watch.Check());
+  if (device_.backend == nullptr) {
+    // "auto" has chosen by now, and all models share one device.
+    if (plan.settings.device == "auto")
+      plan.settings.device = device_.why_not_gpu.empty() ? "cuda" : "cpu";
+    ASSIGN_OR_RETURN(OpenedDevice again, OpenDevice(plan.settings));
+    device_.backend = std::move(again.backend);
+  }
+  const ModelRegistry::Memory memory = models_.memory();
+  plan.options.sharing.taken = memory.served;
+  plan.options.sharing.retiring = memory.retired;
+  if (const auto old = models_.Find(plan.name); old.ok()) {
+    plan.options.sharing.replaced = (*old)->info().device_bytes;
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   LoadModel(WithoutPadding(plan.settings, text), plan.path,
+                             std::move(device_.backend), plan.options, log_.note));
+  auto served = std::make_unique<ServedModel>(std::move(plan.name), std::move(model),
+                                              std::move(text), options_.engine);
+  log_.loaded(*served, device_.why_not_gpu);
+  return served;
+}
+
+}  // namespace bitsift
