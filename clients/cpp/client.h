@@ -50,7 +50,7 @@ class Client {
   Client(Client&&) noexcept;
   ~Client();
 
-  // The same with TLS or a key. Fails on a key that no header can hold, and on half a key pair.
+  // A client with TLS or a key. Fails on a key that no header can hold, and on half a key pair.
   static absl::StatusOr<Client> Create(const std::string& address, const ClientOptions& options);
 
   std::unique_ptr<ReplyStream> Generate(const v1::GenerateRequest& request,

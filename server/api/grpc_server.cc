@@ -31,11 +31,11 @@ void SetTransportOptions(grpc::ServerBuilder& builder, int max_calls) {
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
   builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxHeaderBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxReceivingBytes));
-  // Past this a client waits in silence, so our own limit, which says why, must come first.
+  // Past HTTP/2's limit a client waits in silence, so --max-streams, which says why, must be lower.
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * max_calls + 64);
   // A long prompt is a long silence, and gRPC by default drops a client that pings during one.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-  // So that the calls of a client whose machine has vanished end in minutes, and not in hours.
+  // Keepalives end the calls of a client whose machine has vanished in minutes, and not in hours.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5 * 60 * 1000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60 * 1000);
 }

@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<Model>> Load(Candidate candidate, int context,
                    {.context = context, .max_batch = 1, .progress = progress}, PrintNote);
 }
 
-// The same device, with the weights as they are stored and a KV cache that is not quantized.
+// The baseline has the model's device, weights as they are stored, and an unquantized KV cache.
 LoadSettings BaselineFlags(const EvalFlags& flags) {
   LoadSettings baseline = flags.model;
   baseline.model = *flags.baseline;

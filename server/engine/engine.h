@@ -59,7 +59,7 @@ class Engine {
   // at `deadline` finish with UNAVAILABLE. Another call may bring the deadline forward.
   void Drain(absl::Time deadline);
 
-  // The same, without the wait.
+  // As Drain, but returns at once.
   void StartDraining(absl::Time deadline);
 
   // Makes all requests, now and later, fail with `cause`. It does not wait.

@@ -36,8 +36,8 @@ TEST(HistogramTest, AgreesWithSorting) {
   }
 }
 
-std::vector<double> Starts(const Load& load) {
-  Schedule schedule(load);
+std::vector<double> Starts(const OfferedLoad& load) {
+  ArrivalSchedule schedule(load);
   std::vector<double> starts;
   // As if the generator woke long after the end, with a crowd of requests open.
   while (const auto start = schedule.TakeDue(/*now=*/1e9, /*open=*/5000)) starts.push_back(*start);
@@ -60,21 +60,21 @@ TEST(ScheduleTest, GapsAtARateAreExponential) {
 }
 
 TEST(ScheduleTest, ARateKeepsToItsSeedAndItsFirstLimit) {
-  const Load load = {.rate = 4, .requests = 9, .duration = 100, .seed = 1};
+  const OfferedLoad load = {.rate = 4, .requests = 9, .duration = 100, .seed = 1};
   EXPECT_EQ(Starts(load).size(), 9);
   EXPECT_EQ(Starts(load), Starts(load));
   EXPECT_NE(Starts(load), Starts({.rate = 4, .requests = 9, .seed = 2}));
   EXPECT_EQ(Starts({.rate = 4, .requests = 9, .duration = 1}).size(), 4);
   EXPECT_EQ(Starts({.rate = 0.01, .duration = 1}).size(), 1);
 
-  Schedule schedule(load);
+  ArrivalSchedule schedule(load);
   const double first = schedule.next();
   EXPECT_EQ(schedule.TakeDue(first * 0.99, 0), std::nullopt);
   EXPECT_EQ(schedule.TakeDue(first + 7, 0), first);
 }
 
 TEST(ScheduleTest, AConcurrencyWaitsForAFreePlace) {
-  Schedule schedule({.concurrency = 2, .requests = 2, .duration = 10});
+  ArrivalSchedule schedule({.concurrency = 2, .requests = 2, .duration = 10});
   EXPECT_EQ(schedule.TakeDue(1, /*open=*/2), std::nullopt);
   EXPECT_EQ(schedule.TakeDue(3, /*open=*/1), 3);
   EXPECT_EQ(schedule.TakeDue(10, /*open=*/0), std::nullopt);
@@ -84,8 +84,8 @@ TEST(ScheduleTest, AConcurrencyWaitsForAFreePlace) {
 }
 
 TEST(ResultsTest, TimesFromTheIntendedStartAndSharesAWait) {
-  Results results;
-  Trace trace = results.Start(/*intended=*/1, /*now=*/1.5, /*planned=*/1);
+  LoadResults results;
+  RequestTrace trace = results.Start(/*intended=*/1, /*now=*/1.5, /*planned=*/1);
   results.AddTokens(trace, 0, 1.75);
   results.AddTokens(trace, 2, 2);
   results.AddTokens(trace, 1, 2.5);
@@ -103,9 +103,9 @@ TEST(ResultsTest, TimesFromTheIntendedStartAndSharesAWait) {
 }
 
 TEST(ResultsTest, TellsTheEndsApart) {
-  Results results;
+  LoadResults results;
   const auto end = [&results](int tokens, const absl::Status& status) {
-    Trace trace = results.Start(0, 0, 0);
+    RequestTrace trace = results.Start(0, 0, 0);
     results.AddTokens(trace, tokens, 0.125);
     results.End(trace, status, 0.25);
   };
@@ -125,10 +125,10 @@ TEST(ResultsTest, TellsTheEndsApart) {
 }
 
 // A minute at `rate`, against a server that takes one request at a time, and 100 a second.
-Results Simulate(double rate) {
+LoadResults Simulate(double rate) {
   const std::vector<double> starts = Starts({.rate = rate, .duration = 60});
-  Results results;
-  std::vector<Trace> traces;
+  LoadResults results;
+  std::vector<RequestTrace> traces;
   std::vector<double> ends;
   size_t ended = 0;
   const auto end_until = [&](double now) {
@@ -148,7 +148,7 @@ Results Simulate(double rate) {
 }
 
 TEST(SweepTest, SaysHowAStepMissed) {
-  Results results = Simulate(80);
+  LoadResults results = Simulate(80);
   EXPECT_EQ(FindMiss(results, {}), "");
   EXPECT_EQ(FindMiss(results, {.ttft_ms = 50}), "first token over 50 ms");
   EXPECT_EQ(FindMiss(results, {.percentile = 50, .ttft_ms = 50}), "");
@@ -190,7 +190,8 @@ TEST(PageTest, KeepsNamesAsTextAndPointsInTheChart) {
   const std::string name = "<script>&\"";
   Sweep sweep = {.subject = {name, name, name, name, name}};
   EXPECT_THAT(SweepAsPage(sweep), HasSubstr("No step ran"));
-  sweep.steps = {{120, Simulate(120), name}, {10, Simulate(10), ""}, {500, Results(), "5 failed"}};
+  sweep.steps = {
+      {120, Simulate(120), name}, {10, Simulate(10), ""}, {500, LoadResults(), "5 failed"}};
   const std::string page = SweepAsPage(sweep);
   EXPECT_THAT(page, AllOf(HasSubstr("&lt;script&gt;&amp;&quot;"), Not(HasSubstr("<script"))));
   int points = 0;

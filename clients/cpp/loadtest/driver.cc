@@ -34,7 +34,7 @@ struct Call {
 
   std::list<Call>::iterator place;
   Pending pending = Pending::kStart;
-  Trace trace;
+  RequestTrace trace;
   grpc::ClientContext context;
   std::unique_ptr<grpc::ClientAsyncReader<v1::GenerateResponse>> reader;
   v1::GenerateResponse piece;
@@ -45,19 +45,19 @@ struct Call {
 class Calls {
  public:
   Calls(const std::vector<std::shared_ptr<grpc::Channel>>& channels, std::string api_key,
-        double timeout, Results& results)
+        double timeout, LoadResults& results)
       : api_key_(std::move(api_key)), timeout_(timeout), results_(results) {
     for (const auto& channel : channels) stubs_.push_back(v1::Inference::NewStub(channel));
   }
 
   double Now() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
-  void Send(const Trace& trace, const Workload& workload) {
+  void Send(const RequestTrace& trace, const Workload& workload) {
     const double time_left = trace.start + timeout_ - Now();
-    if (time_left <= 0 || open_.size() >= Driver::kMaxOpen) {
-      const std::string cause = time_left <= 0
-                                    ? "the generator was behind by more than --timeout"
-                                    : absl::StrFormat("%d requests were open", Driver::kMaxOpen);
+    if (time_left <= 0 || open_.size() >= LoadDriver::kMaxOpen) {
+      const std::string cause =
+          time_left <= 0 ? "the generator was behind by more than --timeout"
+                         : absl::StrFormat("%d requests were open", LoadDriver::kMaxOpen);
       results_.End(trace, absl::AbortedError("not sent, as " + cause), Now());
       return;
     }
@@ -101,7 +101,7 @@ class Calls {
     }
   }
 
-  void Record(const v1::GenerateResponse& piece, Trace& trace) {
+  void Record(const v1::GenerateResponse& piece, RequestTrace& trace) {
     results_.AddTokens(trace, piece.token_ids_size(), Now());
     if (piece.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return;
     trace.finished = true;
@@ -111,7 +111,7 @@ class Calls {
 
   const std::string api_key_;
   const double timeout_;
-  Results& results_;
+  LoadResults& results_;
   std::vector<std::unique_ptr<v1::Inference::Stub>> stubs_;
   grpc::CompletionQueue queue_;
   std::list<Call> open_;
@@ -120,7 +120,7 @@ class Calls {
 
 }  // namespace
 
-Driver::Driver(const std::string& address, const ClientOptions& options, int connections)
+LoadDriver::LoadDriver(const std::string& address, const ClientOptions& options, int connections)
     : api_key_(options.api_key) {
   grpc::ChannelArguments arguments;
   // Otherwise channels to one address share a connection.
@@ -135,10 +135,11 @@ Driver::Driver(const std::string& address, const ClientOptions& options, int con
   for (const auto& channel : channels_) channel->WaitForConnected(deadline);
 }
 
-Results Driver::Run(const Load& load, const Workload& workload,
-                    const std::function<void(const Results&, double seconds)>& progress) {
-  Results results;
-  Schedule schedule(load);
+LoadResults LoadDriver::Run(
+    const OfferedLoad& load, const Workload& workload,
+    const std::function<void(const LoadResults&, double seconds)>& progress) {
+  LoadResults results;
+  ArrivalSchedule schedule(load);
   const int64_t planned = load.rate > 0 ? schedule.total() : 0;
   Calls calls(channels_, api_key_, load.timeout, results);
   double next_progress = kProgressSeconds;

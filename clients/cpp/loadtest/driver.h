@@ -21,17 +21,17 @@ namespace bitsift {
 using Workload = std::function<v1::GenerateRequest()>;
 
 // Sends loads to a server, from the caller's thread alone, and never sends a request twice.
-class Driver {
+class LoadDriver {
  public:
   // Bounds the memory of a run at a rate. A request that would be one more fails.
   static constexpr int kMaxOpen = 65'536;
 
   // Waits a few seconds for the connections. `options` are such as Client::Create takes.
-  Driver(const std::string& address, const ClientOptions& options, int connections);
+  LoadDriver(const std::string& address, const ClientOptions& options, int connections);
 
   // Returns once every request has ended. Calls `progress` every ten seconds.
-  Results Run(const Load& load, const Workload& workload,
-              const std::function<void(const Results&, double seconds)>& progress);
+  LoadResults Run(const OfferedLoad& load, const Workload& workload,
+                  const std::function<void(const LoadResults&, double seconds)>& progress);
 
   // Cancels what is open, and makes this and every later run return. Any thread may call it.
   void Interrupt() { interrupted_ = true; }

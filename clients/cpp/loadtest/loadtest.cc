@@ -19,12 +19,12 @@
 namespace bitsift {
 namespace {
 
-static_assert(LoadTestFlags::kMaxConcurrency <= Driver::kMaxOpen);
+static_assert(LoadTestFlags::kMaxConcurrency <= LoadDriver::kMaxOpen);
 
 // All that the flags and the server's model decide.
 struct Plan {
-  Subject subject;
-  Load load;
+  TestSubject subject;
+  OfferedLoad load;
   Workload workload;
   Workload warmup;
 };
@@ -99,25 +99,25 @@ absl::StatusOr<Plan> MakePlan(const LoadTestFlags& flags) {
   return plan;
 }
 
-void ShowProgress(const Results& results, double seconds) {
+void ShowProgress(const LoadResults& results, double seconds) {
   absl::FPrintF(stderr, "%.0f s: %d completed, %d rejected, %d failed, %d open\n", seconds,
                 results.completed, results.rejected, results.failed, results.Open());
 }
 
-void HideProgress(const Results& /*results*/, double /*seconds*/) {}
+void HideProgress(const LoadResults& /*results*/, double /*seconds*/) {}
 
-void WarmUp(const LoadTestFlags& flags, const Plan& plan, Driver& driver) {
+void WarmUp(const LoadTestFlags& flags, const Plan& plan, LoadDriver& driver) {
   if (flags.warmup == 0) return;
-  const Load load = {
+  const OfferedLoad load = {
       .concurrency = plan.load.concurrency > 0 ? flags.concurrency : flags.connections,
       .requests = flags.warmup,
       .timeout = flags.timeout};
-  const Results results = driver.Run(load, plan.warmup, ShowProgress);
+  const LoadResults results = driver.Run(load, plan.warmup, ShowProgress);
   if (results.failed > 0) absl::FPrintF(stderr, "In the warm-up:\n%s", DescribeFailures(results));
 }
 
 // Says what would make the figures mean less than they seem to.
-void Warn(const Results& results) {
+void Warn(const LoadResults& results) {
   constexpr double kNoticeableMs = 5;
   const double lag = results.send_lag.Percentile(99);
   if (lag > kNoticeableMs && lag > 0.1 * results.ttft.Percentile(99)) {
@@ -136,8 +136,8 @@ absl::Status CheckNoneFailed(int64_t failed, int64_t sent) {
   return absl::AbortedError(absl::StrFormat("%d of %d requests failed", failed, sent));
 }
 
-absl::Status RunOnce(const LoadTestFlags& flags, const Plan& plan, Driver& driver) {
-  const Results results = driver.Run(plan.load, plan.workload, ShowProgress);
+absl::Status RunOnce(const LoadTestFlags& flags, const Plan& plan, LoadDriver& driver) {
+  const LoadResults results = driver.Run(plan.load, plan.workload, ShowProgress);
   absl::PrintF("%s", flags.json ? RunAsJson(plan.subject, plan.load, results) : RunAsText(results));
   std::fflush(stdout);
   Warn(results);
@@ -145,9 +145,9 @@ absl::Status RunOnce(const LoadTestFlags& flags, const Plan& plan, Driver& drive
 }
 
 // A rate at which requests seldom overlap, so that the curve starts from an idle server.
-absl::StatusOr<double> FindLightRate(const Plan& plan, Driver& driver) {
-  const Load alone = {.concurrency = 1, .requests = 1, .timeout = plan.load.timeout};
-  const Results results = driver.Run(alone, plan.workload, HideProgress);
+absl::StatusOr<double> FindLightRate(const Plan& plan, LoadDriver& driver) {
+  const OfferedLoad alone = {.concurrency = 1, .requests = 1, .timeout = plan.load.timeout};
+  const LoadResults results = driver.Run(alone, plan.workload, HideProgress);
   for (const auto& [code, alike] : results.failures) {
     return absl::Status(code, "the first request failed: " + Printable(alike.first_message));
   }
@@ -161,10 +161,10 @@ absl::Status WritePage(const std::string& path, const std::string& page, std::io
   return file ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path);
 }
 
-absl::Status RunSweep(const LoadTestFlags& flags, const Plan& plan, Driver& driver) {
+absl::Status RunSweep(const LoadTestFlags& flags, const Plan& plan, LoadDriver& driver) {
   // Better known before the sweep than after it.
   if (flags.html) RETURN_IF_ERROR(WritePage(*flags.html, "", std::ios::app));
-  Load load = plan.load;
+  OfferedLoad load = plan.load;
   SearchLimits limits = {
       .first_rate = flags.rate, .least_rate = 1 / load.duration, .steps = flags.steps};
   if (flags.rate == 0) {
@@ -178,7 +178,7 @@ absl::Status RunSweep(const LoadTestFlags& flags, const Plan& plan, Driver& driv
   int64_t failed = 0;
   while (const std::optional<double> rate = NextRate(sweep.steps, limits)) {
     load.rate = *rate;
-    Step step = {.rate = *rate, .results = driver.Run(load, plan.workload, HideProgress)};
+    SweepStep step = {.rate = *rate, .results = driver.Run(load, plan.workload, HideProgress)};
     sent += step.results.sent;
     failed += step.results.failed;
     // A part of a step would look better than the whole.
@@ -193,7 +193,7 @@ absl::Status RunSweep(const LoadTestFlags& flags, const Plan& plan, Driver& driv
   absl::FPrintF(table, "%s\n", Conclude(sweep));
   if (flags.json) absl::PrintF("%s", SweepAsJson(sweep));
   std::fflush(stdout);
-  const Step* const best = BestStep(sweep.steps);
+  const SweepStep* const best = BestStep(sweep.steps);
   if (best != nullptr) Warn(best->results);
   if (flags.html) RETURN_IF_ERROR(WritePage(*flags.html, SweepAsPage(sweep), std::ios::trunc));
   RETURN_IF_ERROR(CheckNoneFailed(failed, sent));
@@ -207,11 +207,11 @@ absl::Status RunLoadTest(const LoadTestFlags& flags) {
   ASSIGN_OR_RETURN(const Plan plan, MakePlan(flags));
   ASSIGN_OR_RETURN(const ClientOptions options, ReadAccess(flags.reply.access));
   const int concurrency = plan.load.concurrency;
-  Driver driver(flags.reply.server, options,
-                concurrency > 0 ? std::min(flags.connections, concurrency) : flags.connections);
+  LoadDriver driver(flags.reply.server, options,
+                    concurrency > 0 ? std::min(flags.connections, concurrency) : flags.connections);
   const SignalWatcher watcher({SIGINT, SIGTERM}, [&driver] { driver.Interrupt(); });
 
-  const Subject& subject = plan.subject;
+  const TestSubject& subject = plan.subject;
   const std::string heading = absl::StrFormat(
       "%s (%s on %s): %s, %s, seed %d", subject.model, subject.format, subject.device,
       subject.workload,

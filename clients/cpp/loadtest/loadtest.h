@@ -32,7 +32,7 @@ struct LoadTestFlags {
   bool raw = false;
 
   bool sweep = false;
-  Target target;
+  LatencyTarget target;
   int steps = SearchLimits().steps;
   std::optional<std::string> html;  // a path
 

@@ -12,7 +12,7 @@
 namespace bitsift {
 namespace {
 
-using Steps = std::vector<const Step*>;  // by rate
+using Steps = std::vector<const SweepStep*>;  // by rate
 
 constexpr int kPercentiles[] = {50, 90, 99};
 
@@ -61,7 +61,7 @@ tr.best { background: var(--tint); font-weight: 600 }
 </style>
 )";
 
-double Throughput(const Step& step) { return step.results.PerSecond(step.results.new_tokens); }
+double Throughput(const SweepStep& step) { return step.results.PerSecond(step.results.new_tokens); }
 
 // The least of 1, 2, 5, 10, 20 and so on that is at least `value`.
 double NiceAbove(double value) {
@@ -81,7 +81,7 @@ class Axes {
     double least = limit > 0 ? limit : std::numeric_limits<double>::max();
     double most = std::max(limit, kLeastMs);
     double fastest = 1e-3;
-    for (const Step* step : steps) {
+    for (const SweepStep* step : steps) {
       const Histogram& times = step->results.*latency.times;
       least = std::min(least, times.Percentile(50));
       most = std::max(most, times.Percentile(99));
@@ -138,7 +138,7 @@ std::string DrawCurve(const Steps& steps, const Latency& latency, int percentile
                       const Axes& axes) {
   std::string points;
   std::string dots;
-  for (const Step* step : steps) {
+  for (const SweepStep* step : steps) {
     const double ms = (step->results.*latency.times).Percentile(percentile);
     const double x = axes.X(Throughput(*step));
     absl::StrAppendFormat(&points, "%.1f,%.1f ", x, axes.Y(ms));
@@ -154,7 +154,7 @@ std::string DrawCurve(const Steps& steps, const Latency& latency, int percentile
 
 std::string DrawChart(Steps steps, const Latency& latency, const Sweep& sweep) {
   std::erase_if(steps,
-                [&](const Step* step) { return (step->results.*latency.times).count() == 0; });
+                [&](const SweepStep* step) { return (step->results.*latency.times).count() == 0; });
   if (steps.empty()) return "";
   const double limit = sweep.target.*latency.limit;
   const Axes axes(steps, latency, limit);
@@ -165,7 +165,7 @@ std::string DrawChart(Steps steps, const Latency& latency, const Sweep& sweep) {
                           R"(<text x="%1$g" y="%3$.1f" dx="3" dy="-5">p%4$d target</text></g>)",
                           Axes::kLeft, Axes::kRight, axes.Y(limit), sweep.target.percentile);
   }
-  if (const Step* best = BestStep(sweep.steps)) {
+  if (const SweepStep* best = BestStep(sweep.steps)) {
     absl::StrAppendFormat(&svg,
                           R"(<g class="chosen"><line x1="%1$.1f" x2="%1$.1f" y1="%2$g" y2="%3$g"/>)"
                           R"(<text x="%1$.1f" y="%2$g" dy="-6" text-anchor="middle">%4$g/s</text>)"
@@ -180,7 +180,7 @@ std::string DrawChart(Steps steps, const Latency& latency, const Sweep& sweep) {
       latency.name, svg);
 }
 
-std::string DrawTable(const Steps& steps, const Step* best) {
+std::string DrawTable(const Steps& steps, const SweepStep* best) {
   std::string groups = R"(<th colspan="2">Requests/s</th><th>Tokens/s</th>)";
   std::string columns = "<th>Offered</th><th>Served</th><th></th>";
   for (const Latency& latency : kLatencies) {
@@ -190,8 +190,8 @@ std::string DrawTable(const Steps& steps, const Step* best) {
     }
   }
   std::string rows;
-  for (const Step* step : steps) {
-    const Results& results = step->results;
+  for (const SweepStep* step : steps) {
+    const LoadResults& results = step->results;
     absl::StrAppendFormat(&rows, "<tr%s><td>%g</td><td>%s</td><td>%s</td>",
                           step == best ? " class=\"best\"" : "", step->rate,
                           DescribeNumber(results.PerSecond(results.completed)),
@@ -218,12 +218,12 @@ std::string DrawTable(const Steps& steps, const Step* best) {
 
 std::string SweepAsPage(const Sweep& sweep) {
   Steps steps;
-  for (const Step& step : sweep.steps) steps.push_back(&step);
-  std::ranges::sort(steps, {}, &Step::rate);
+  for (const SweepStep& step : sweep.steps) steps.push_back(&step);
+  std::ranges::sort(steps, {}, &SweepStep::rate);
   std::string charts;
   for (const Latency& latency : kLatencies) charts += DrawChart(steps, latency, sweep);
 
-  const Subject& subject = sweep.subject;
+  const TestSubject& subject = sweep.subject;
   std::string page = kHead;
   absl::StrAppendFormat(&page, "<title>Load test of %1$s</title>\n<h1>Load test of %1$s</h1>\n",
                         EscapeHtml(subject.model));

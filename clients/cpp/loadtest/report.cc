@@ -13,7 +13,7 @@ using Object = nlohmann::ordered_json;
 
 double ToThousandths(double value) { return std::round(value * 1000) / 1000; }
 
-double MaxOf(const Results& results, const Histogram& times) {
+double MaxOf(const LoadResults& results, const Histogram& times) {
   return &times == &results.itl ? results.longest_pause : times.Max();
 }
 
@@ -41,7 +41,7 @@ Object TimesAsJson(const Histogram& times, double max) {
   return json;
 }
 
-Object SubjectAsJson(const Subject& subject) {
+Object SubjectAsJson(const TestSubject& subject) {
   Object json;
   json["server"] = subject.server;
   json["model"] = subject.model;
@@ -52,7 +52,7 @@ Object SubjectAsJson(const Subject& subject) {
   return json;
 }
 
-void AddResults(const Results& results, Object& json) {
+void AddResults(const LoadResults& results, Object& json) {
   json["seconds"] = ToThousandths(results.seconds);
   json["requests"] = results.sent;
   json["completed"] = results.completed;
@@ -93,13 +93,13 @@ std::string DescribeNumber(double value) {
   return absl::StrFormat("%.*f", value < 10 ? 2 : value < 100 ? 1 : 0, value);
 }
 
-std::string DescribeLoad(const Load& load) {
+std::string DescribeLoad(const OfferedLoad& load) {
   if (load.rate > 0) return absl::StrFormat("%g requests/s", load.rate);
   if (load.concurrency == 1) return "one request at a time";
   return absl::StrFormat("%d concurrent requests", load.concurrency);
 }
 
-std::string DescribeFailures(const Results& results) {
+std::string DescribeFailures(const LoadResults& results) {
   std::string text;
   for (const auto& [code, alike] : results.failures) {
     absl::StrAppendFormat(&text, "%-12s%d %s, the first: %s\n", "failed", alike.count,
@@ -108,7 +108,7 @@ std::string DescribeFailures(const Results& results) {
   return text;
 }
 
-std::string RunAsText(const Results& results) {
+std::string RunAsText(const LoadResults& results) {
   std::string text = absl::StrFormat(
       "%-12s%d completed, %d rejected, %d failed%s, in %s s; at most %d open\n", "requests",
       results.completed, results.rejected, results.failed,
@@ -131,7 +131,8 @@ std::string RunAsText(const Results& results) {
                          "max", rows);
 }
 
-std::string RunAsJson(const Subject& subject, const Load& load, const Results& results) {
+std::string RunAsJson(const TestSubject& subject, const OfferedLoad& load,
+                      const LoadResults& results) {
   Object json = SubjectAsJson(subject);
   json["concurrency"] = load.rate > 0 ? Object() : Object(load.concurrency);
   json["rate"] = load.rate > 0 ? Object(load.rate) : Object();
@@ -140,14 +141,14 @@ std::string RunAsJson(const Subject& subject, const Load& load, const Results& r
   return Dump(json);
 }
 
-std::string StepHeading(const Target& target) {
+std::string StepHeading(const LatencyTarget& target) {
   return absl::StrFormat("%9s%10s%13s%13s%13s  (p%d, in ms)\n", "rate", "tokens/s",
                          kLatencies[0].name, kLatencies[1].name, kLatencies[2].name,
                          target.percentile);
 }
 
-std::string StepAsText(const Step& step, const Target& target) {
-  const Results& results = step.results;
+std::string StepAsText(const SweepStep& step, const LatencyTarget& target) {
+  const LoadResults& results = step.results;
   std::string row =
       absl::StrFormat("%9g%10s", step.rate, DescribeNumber(results.PerSecond(results.new_tokens)));
   for (const Latency& latency : kLatencies) {
@@ -168,10 +169,10 @@ std::string SweepAsJson(const Sweep& sweep) {
     json["target"][latency.key] = limit > 0 ? Object(limit) : Object();
   }
   json["interrupted"] = sweep.interrupted;
-  const Step* const best = BestStep(sweep.steps);
+  const SweepStep* const best = BestStep(sweep.steps);
   json["best_rate"] = best != nullptr ? Object(best->rate) : Object();
   json["steps"] = Object::array();
-  for (const Step& step : sweep.steps) {
+  for (const SweepStep& step : sweep.steps) {
     Object& entry = json["steps"].emplace_back();
     entry["rate"] = step.rate;
     entry["miss"] = step.miss.empty() ? Object() : Object(step.miss);

@@ -13,17 +13,18 @@ namespace bitsift {
 std::string DescribeNumber(double value);
 
 // "8 concurrent requests" or "2.5 requests/s".
-std::string DescribeLoad(const Load& load);
+std::string DescribeLoad(const OfferedLoad& load);
 
 // A line for each code.
-std::string DescribeFailures(const Results& results);
+std::string DescribeFailures(const LoadResults& results);
 
-std::string RunAsText(const Results& results);
-std::string RunAsJson(const Subject& subject, const Load& load, const Results& results);
+std::string RunAsText(const LoadResults& results);
+std::string RunAsJson(const TestSubject& subject, const OfferedLoad& load,
+                      const LoadResults& results);
 
 // A table that grows as a sweep goes on.
-std::string StepHeading(const Target& target);
-std::string StepAsText(const Step& step, const Target& target);
+std::string StepHeading(const LatencyTarget& target);
+std::string StepAsText(const SweepStep& step, const LatencyTarget& target);
 std::string SweepAsJson(const Sweep& sweep);
 
 }  // namespace bitsift

@@ -9,7 +9,7 @@ constexpr double kMs = 1000;
 
 }  // namespace
 
-Trace Results::Start(double intended, double now, int64_t planned) {
+RequestTrace LoadResults::Start(double intended, double now, int64_t planned) {
   if (sent < planned) {
     Third& third = thirds[sent * 3 / planned];
     ++third.arrivals;
@@ -21,7 +21,7 @@ Trace Results::Start(double intended, double now, int64_t planned) {
   return {.start = intended};
 }
 
-void Results::AddTokens(Trace& trace, int count, double now) {
+void LoadResults::AddTokens(RequestTrace& trace, int count, double now) {
   if (count == 0) return;
   if (trace.new_tokens == 0) {
     ttft.Add((now - trace.start) * kMs);
@@ -34,7 +34,7 @@ void Results::AddTokens(Trace& trace, int count, double now) {
   trace.last_token = now;
 }
 
-void Results::End(const Trace& trace, const absl::Status& status, double now) {
+void LoadResults::End(const RequestTrace& trace, const absl::Status& status, double now) {
   seconds = std::max(seconds, now);
   if (status.ok() && trace.finished) {
     ++completed;
@@ -57,7 +57,7 @@ void Results::End(const Trace& trace, const absl::Status& status, double now) {
   }
 }
 
-bool Results::FellBehind() const {
+bool LoadResults::FellBehind() const {
   constexpr double kNoise = 4;  // requests
   const Third& middle = thirds[1];
   const Third& last = thirds[2];

@@ -12,7 +12,7 @@
 namespace bitsift {
 
 // One request so far.
-struct Trace {
+struct RequestTrace {
   double start = 0;  // the intended one
   double last_token = 0;
   int64_t new_tokens = 0;
@@ -21,17 +21,17 @@ struct Trace {
   bool finished = false;  // a finish reason has come
 };
 
-struct Results {
+struct LoadResults {
   struct Failures {
     int64_t count = 0;
     std::string first_message;
   };
 
   // `planned` is the number of requests in a run at a rate, and 0 in any other.
-  Trace Start(double intended, double now, int64_t planned);
+  RequestTrace Start(double intended, double now, int64_t planned);
   // A message with `count` tokens has come.
-  void AddTokens(Trace& trace, int count, double now);
-  void End(const Trace& trace, const absl::Status& status, double now);
+  void AddTokens(RequestTrace& trace, int count, double now);
+  void End(const RequestTrace& trace, const absl::Status& status, double now);
 
   int64_t Open() const { return sent - completed - rejected - failed - cancelled; }
   double PerSecond(int64_t count) const { return seconds > 0 ? count / seconds : 0; }

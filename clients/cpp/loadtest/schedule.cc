@@ -6,7 +6,7 @@
 
 namespace bitsift {
 
-Schedule::Schedule(const Load& load)
+ArrivalSchedule::ArrivalSchedule(const OfferedLoad& load)
     : load_(load),
       random_(load.seed),
       total_(load.requests > 0 ? load.requests : std::numeric_limits<int64_t>::max()) {
@@ -19,7 +19,7 @@ Schedule::Schedule(const Load& load)
   DrawNext();
 }
 
-std::optional<double> Schedule::TakeDue(double now, int64_t open) {
+std::optional<double> ArrivalSchedule::TakeDue(double now, int64_t open) {
   if (Ended(now) || (load_.rate > 0 ? next_ > now : open >= load_.concurrency)) return std::nullopt;
   ++taken_;
   if (load_.rate == 0) return now;
@@ -28,14 +28,14 @@ std::optional<double> Schedule::TakeDue(double now, int64_t open) {
   return start;
 }
 
-bool Schedule::Ended(double now) const {
+bool ArrivalSchedule::Ended(double now) const {
   // At a rate, a start that is overdue still counts: leaving it out would hide the delay.
   return taken_ == total_ || (load_.rate == 0 && load_.duration > 0 && now >= load_.duration);
 }
 
 // Given their number, Poisson arrivals are independent and uniform. This is the least of those
 // left.
-void Schedule::DrawNext() {
+void ArrivalSchedule::DrawNext() {
   const double uniform = ((random_() >> 11) + 1) * 0x1p-53;
   next_ -= (span_ - next_) * std::expm1(std::log(uniform) / (total_ - taken_));
 }

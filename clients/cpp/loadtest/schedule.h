@@ -8,7 +8,7 @@
 namespace bitsift {
 
 // One of `concurrency` and `rate` is set, and one or both of `requests` and `duration`.
-struct Load {
+struct OfferedLoad {
   int concurrency = 0;
   double rate = 0;  // requests a second
   int64_t requests = 0;
@@ -20,9 +20,9 @@ struct Load {
 // At a concurrency, a request starts whenever fewer are open. At a rate, the starts are those of a
 // Poisson process, whatever the server does. Their number is fixed at rate × time, so that a short
 // run too has the rate that it claims.
-class Schedule {
+class ArrivalSchedule {
  public:
-  explicit Schedule(const Load& load);
+  explicit ArrivalSchedule(const OfferedLoad& load);
 
   // The intended start of the next request, if that is `now` or earlier.
   std::optional<double> TakeDue(double now, int64_t open);
@@ -37,7 +37,7 @@ class Schedule {
  private:
   void DrawNext();
 
-  Load load_;
+  OfferedLoad load_;
   std::mt19937_64 random_;
   int64_t total_ = 0;
   int64_t taken_ = 0;

@@ -17,9 +17,9 @@ double Rounded(double rate) {
   return std::round(rate * scale) / scale;
 }
 
-std::optional<double> LowestMiss(std::span<const Step> steps) {
+std::optional<double> LowestMiss(std::span<const SweepStep> steps) {
   std::optional<double> lowest;
-  for (const Step& step : steps) {
+  for (const SweepStep& step : steps) {
     if (!step.miss.empty()) lowest = std::min(step.rate, lowest.value_or(step.rate));
   }
   return lowest;
@@ -27,7 +27,7 @@ std::optional<double> LowestMiss(std::span<const Step> steps) {
 
 }  // namespace
 
-std::string DescribeTarget(const Target& target) {
+std::string DescribeTarget(const LatencyTarget& target) {
   std::vector<std::string> limits;
   for (const Latency& latency : kLatencies) {
     const double limit = target.*latency.limit;
@@ -36,7 +36,7 @@ std::string DescribeTarget(const Target& target) {
   return absl::StrFormat("p%d %s", target.percentile, absl::StrJoin(limits, ", "));
 }
 
-std::string FindMiss(const Results& results, const Target& target) {
+std::string FindMiss(const LoadResults& results, const LatencyTarget& target) {
   if (results.failed > 0) return absl::StrFormat("%d failed", results.failed);
   if (results.rejected > 0) return absl::StrFormat("%d rejected", results.rejected);
   for (const Latency& latency : kLatencies) {
@@ -48,17 +48,17 @@ std::string FindMiss(const Results& results, const Target& target) {
   return results.FellBehind() ? "backlog grew" : "";
 }
 
-const Step* BestStep(std::span<const Step> steps) {
-  const Step* best = nullptr;
-  for (const Step& step : steps) {
+const SweepStep* BestStep(std::span<const SweepStep> steps) {
+  const SweepStep* best = nullptr;
+  for (const SweepStep& step : steps) {
     if (step.miss.empty() && (best == nullptr || step.rate > best->rate)) best = &step;
   }
   return best;
 }
 
-std::optional<double> NextRate(std::span<const Step> steps, const SearchLimits& limits) {
+std::optional<double> NextRate(std::span<const SweepStep> steps, const SearchLimits& limits) {
   if (std::ssize(steps) >= limits.steps) return std::nullopt;
-  const Step* const best = BestStep(steps);
+  const SweepStep* const best = BestStep(steps);
   const std::optional<double> miss = LowestMiss(steps);
   double rate = limits.first_rate;
   if (best != nullptr && miss) {
@@ -71,12 +71,12 @@ std::optional<double> NextRate(std::span<const Step> steps, const SearchLimits& 
   }
   rate = Rounded(std::min(std::max(rate, limits.least_rate), kMaxRate));
   // At either end of the range.
-  if (std::ranges::find(steps, rate, &Step::rate) != steps.end()) return std::nullopt;
+  if (std::ranges::find(steps, rate, &SweepStep::rate) != steps.end()) return std::nullopt;
   return rate;
 }
 
 std::string Conclude(const Sweep& sweep) {
-  const Step* const best = BestStep(sweep.steps);
+  const SweepStep* const best = BestStep(sweep.steps);
   const std::optional<double> miss = LowestMiss(sweep.steps);
   if (best == nullptr && !miss) return "No step ran to its end.";
   if (best == nullptr) {

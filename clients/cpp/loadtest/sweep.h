@@ -14,7 +14,7 @@ namespace bitsift {
 inline constexpr double kMaxRate = 100'000;
 
 // Limits on one percentile of each latency. 0 is no limit.
-struct Target {
+struct LatencyTarget {
   int percentile = 99;
   double ttft_ms = 1000;
   double itl_ms = 0;
@@ -24,30 +24,30 @@ struct Target {
 struct Latency {
   const char* key;
   const char* name;
-  Histogram Results::* times;
-  double Target::* limit;
+  Histogram LoadResults::* times;
+  double LatencyTarget::* limit;
 };
 
 inline constexpr Latency kLatencies[] = {
-    {"ttft_ms", "first token", &Results::ttft, &Target::ttft_ms},
-    {"itl_ms", "inter-token", &Results::itl, &Target::itl_ms},
-    {"total_ms", "total", &Results::total, &Target::total_ms},
+    {"ttft_ms", "first token", &LoadResults::ttft, &LatencyTarget::ttft_ms},
+    {"itl_ms", "inter-token", &LoadResults::itl, &LatencyTarget::itl_ms},
+    {"total_ms", "total", &LoadResults::total, &LatencyTarget::total_ms},
 };
 
 // "p99 first token ≤ 500 ms, inter-token ≤ 50 ms".
-std::string DescribeTarget(const Target& target);
+std::string DescribeTarget(const LatencyTarget& target);
 
 // How a run missed the target, in a few words; empty if it did not.
-std::string FindMiss(const Results& results, const Target& target);
+std::string FindMiss(const LoadResults& results, const LatencyTarget& target);
 
-struct Step {
+struct SweepStep {
   double rate = 0;
-  Results results;
+  LoadResults results;
   std::string miss;
 };
 
 // The step with the highest rate that met the target, or null.
-const Step* BestStep(std::span<const Step> steps);
+const SweepStep* BestStep(std::span<const SweepStep> steps);
 
 struct SearchLimits {
   double first_rate = 1;
@@ -57,10 +57,10 @@ struct SearchLimits {
 
 // Doubles or halves the rate until one step has met the target and one has missed it, then bisects
 // until the two are within 5%. Gives nothing when the search is over.
-std::optional<double> NextRate(std::span<const Step> steps, const SearchLimits& limits);
+std::optional<double> NextRate(std::span<const SweepStep> steps, const SearchLimits& limits);
 
 // What was tested, for the reports.
-struct Subject {
+struct TestSubject {
   std::string server;
   std::string model;
   std::string format;
@@ -70,10 +70,10 @@ struct Subject {
 };
 
 struct Sweep {
-  Subject subject;
-  Target target;
+  TestSubject subject;
+  LatencyTarget target;
   double step_seconds = 0;
-  std::vector<Step> steps;  // in the order in which they ran
+  std::vector<SweepStep> steps;  // in the order in which they ran
   bool interrupted = false;
 };
 

@@ -76,7 +76,7 @@ constexpr FieldRule kFieldRules[] = {
     // llama.cpp's, for its own parsers of chats.
     Refused("chat_format chat_parser generation_prompt grammar_lazy grammar_triggers "
             "preserved_tokens reasoning_control"),
-    // These ask for more in the response.
+    // Fields that ask for more in the response.
     Refused("post_sampling_probs response_fields return_progress return_prompt_text "
             "return_token_ids return_token_offsets return_tokens return_tokens_as_token_ids "
             "return_weight_versions stream_options.include_obfuscation timings_per_token verbose"),
@@ -110,7 +110,7 @@ constexpr FieldRule kFieldRules[] = {
      "n_cache_reuse output_kind prediction sse_ping_interval stream_interval "
      "structured_outputs.backend triton_enable_empty_final_response",
      kLabel},
-    // These tune something that is never on.
+    // Parameters of features that are never on.
     {"adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers "
      "dynatemp_exponent early_stopping grammar_type length_penalty media_io_kwargs mirostat_eta "
      "mirostat_tau mm_payload mm_processor_kwargs n_discard n_keep prompt_logprob_start "

@@ -7,7 +7,7 @@
 #include "server/api/kserve/generation.h"
 #include "server/api/kserve/stream.h"
 #include "server/api/kserve/tensors.h"
-#include "server/serving/calls/request_size.h"
+#include "server/serving/calls/call.h"
 
 namespace bitsift::kserve {
 namespace {

@@ -14,7 +14,7 @@
 #include "base/utf8.h"
 #include "server/api/kserve/generation.h"
 #include "server/api/transport/grpc/inflate.h"
-#include "server/serving/calls/request_size.h"
+#include "server/serving/calls/call.h"
 
 namespace bitsift::kserve {
 namespace {

@@ -13,7 +13,6 @@
 #include "server/api/native/messages.h"
 #include "server/api/transport/grpc/grpc_call.h"
 #include "server/serving/calls/call.h"
-#include "server/serving/calls/request_size.h"
 
 namespace bitsift {
 namespace {

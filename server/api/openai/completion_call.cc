@@ -9,7 +9,7 @@
 #include "server/api/openai/answers.h"
 #include "server/api/openai/response.h"
 #include "server/engine/request/check_request.h"
-#include "server/serving/calls/request_size.h"
+#include "server/serving/calls/call.h"
 
 namespace bitsift::openai {
 namespace {

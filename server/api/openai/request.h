@@ -12,7 +12,7 @@ namespace bitsift::openai {
 enum class Endpoint { kCompletions, kChat };
 
 struct CompletionRequest : Submission {
-  // It checks the JSON's shape. The engine checks the values, for every API alike.
+  // Checks only the JSON's shape. The engine checks the values, for every API alike.
   static absl::StatusOr<CompletionRequest> Parse(Endpoint endpoint, std::string_view body,
                                                  CallLog& log);
 

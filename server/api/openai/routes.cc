@@ -20,7 +20,7 @@ absl::Status Admit(const ServerState& server, const HttpRequest& request, CallRe
   }
   const Credentials credentials = {request.authorization, request.certificate};
   ASSIGN_OR_RETURN(record.caller, Caller::Identify(server.keys, credentials, Right::kUse));
-  // This port opens first and closes last, for the probes.
+  // For the probes, the HTTP port is open before the models are loaded and after they have drained.
   const Health::Phase phase = server.health.phase();
   const bool is_open = phase == Health::Phase::kServing || phase == Health::Phase::kStopping;
   return is_open ? absl::OkStatus() : server.health.report().ready;

@@ -69,7 +69,7 @@ void TurnOn(int socket, int level, int option) {
 int Bind(Endpoint& endpoint) {
   const int bound = socket(endpoint.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   if (bound < 0) return -errno;
-  // So that the closed connections of an earlier server are no obstacle.
+  // Otherwise an earlier server's connections in TIME_WAIT would keep the port.
   TurnOn(bound, SOL_SOCKET, SO_REUSEADDR);
   if (!endpoint.is_v4()) TurnOn(bound, IPPROTO_IPV6, IPV6_V6ONLY);
   socklen_t size = sizeof(endpoint);

@@ -96,7 +96,7 @@ void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
       app.add_flag("--sweep", flags.sweep, "Find the highest rate within a latency target")
           ->excludes("--concurrency")
           ->excludes("--requests");
-  Target& target = flags.target;
+  LatencyTarget& target = flags.target;
   for (CLI::Option* option :
        {AddNumber(app, "--target-ttft-ms", target.ttft_ms, kLeastMs, kMostMs,
                   "Time to the first token"),

@@ -6,10 +6,19 @@
 #include "base/check.h"
 #include "base/refusal.h"
 #include "base/status.h"
+#include "server/engine/request/check_request.h"
 #include "server/serving/calls/limits.h"
 
 namespace bitsift {
 namespace {
+
+constexpr size_t kOtherFieldsBytes = size_t{1} << 20;
+
+int LongestContext(const ModelRegistry& models) {
+  int context = 0;
+  for (const auto& model : models.List()) context = std::max(context, model->limits().context);
+  return context;
+}
 
 // A client would retry the engine's "the queue is full" for ever.
 absl::Status CheckCanEverFit(size_t replies, int capacity) {
@@ -48,6 +57,19 @@ absl::Status TooManyLogprobs() {
 }
 
 }  // namespace
+
+size_t MaxRequestBytes(const ModelRegistry& models) {
+  // Twice the most text leaves room for the framing of a chat's messages.
+  return std::min(2 * kMaxBytesPerToken * LongestContext(models) + kOtherFieldsBytes,
+                  kMaxMessageBytes);
+}
+
+absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
+  if (bytes <= kOtherFieldsBytes || bytes <= MaxRequestBytes(models)) return absl::OkStatus();
+  return PromptTooLong(
+      absl::StrFormat("the request has %d bytes, far more than fits in the context of %d tokens",
+                      bytes, LongestContext(models)));
+}
 
 // Where the engine's thread says which replies have output. It is shared with their callbacks, as a
 // cancelled reply's last callback may come after the call has been destroyed.

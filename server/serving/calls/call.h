@@ -21,6 +21,11 @@ namespace bitsift {
 // For one call, over all its inputs.
 inline constexpr int kMaxChoices = 128;
 
+// The largest request to the engine, or with a chat, that could hold an input that fits the longest
+// context. Check it before parsing: a message of many tiny fields then takes twenty times its size.
+size_t MaxRequestBytes(const ModelRegistry& models);
+absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes);
+
 // What one call asks of a model.
 struct Submission {
   std::string model;  // as ModelRegistry::Find takes it

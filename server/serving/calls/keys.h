@@ -20,7 +20,7 @@ inline constexpr size_t kMaxKeyBytes = 4096;
 // There must be at least one.
 absl::StatusOr<std::vector<std::string>> ParseKeys(std::string_view text);
 
-// The same, but a comma is an error: in a file it could as well part a name from its key.
+// As ParseKeys, but a comma is an error: in a file it might separate a name from its key.
 absl::StatusOr<std::vector<std::string>> ParseKeysFile(std::string_view text);
 
 // Whether a variable's name, in capitals, reads like that of a key.

@@ -80,11 +80,13 @@ class ReflectionCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, gr
     Question request;
     absl::Status status = DeserializeSmall(request_, request);
     if (status.ok()) status = Serialize(Reflect(request), response_);
-    status.ok() ? StartWrite(&response_) : Finish(ToGrpc(status));
+    if (!status.ok()) return Finish(ToGrpc(status));
+    StartWrite(&response_);
   }
 
   void OnWriteDone(bool ok) override {
-    ok ? StartRead(&request_) : Finish(grpc::Status::CANCELLED);
+    if (!ok) return Finish(grpc::Status::CANCELLED);
+    StartRead(&request_);
   }
 
   void OnDone() override { delete this; }

@@ -43,7 +43,7 @@ std::string SerializeHead(const http::response_header<>& head) {
   return boost::beast::buffers_to_string(writer.get());
 }
 
-// It has no header that says where the body ends.
+// The caller adds the header that says where the body ends.
 http::response_header<> HeadOf(const HttpAnswer& answer, bool keep_alive) {
   http::response_header<> head;
   head.result(answer.status);
@@ -113,7 +113,7 @@ struct HttpState {
   std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
 };
 
-// It lives for as long as one of its operations is under way.
+// A connection lives for as long as one of its reads or writes is under way.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Tcp::socket socket, asio::ssl::context* tls, HttpState& state)
