@@ -14,7 +14,7 @@ HttpAnswer AnswerProbe(const absl::Status& status) {
   return {.status = 503, .body = absl::StrCat(status.message(), "\n")};
 }
 
-HttpAnswer AnswerMetrics(const ServerState& server, const HttpRequest& request) {
+HttpAnswer AnswerMetrics(const ServerState& server, const HttpRequestHead& request) {
   if (request.lacks_certificate) {
     return {.status = 403, .body = "this server needs a client certificate\n"};
   }
@@ -31,7 +31,7 @@ bool IsProbe(const std::string& path) {
   return path == "/livez" || path == "/readyz" || path == "/health";
 }
 
-HttpAnswer AnswerOperator(const ServerState& server, const HttpRequest& request) {
+HttpAnswer AnswerOperator(const ServerState& server, const HttpRequestHead& request) {
   if (!IsProbe(request.path) && request.path != "/metrics") {
     return {.status = 404,
             .body = "this port has /livez, /readyz, /metrics, and the OpenAI API under /v1\n"};
@@ -58,7 +58,7 @@ HttpHeaders CorsHeaders(const BrowserGuard& guard, const std::string& origin) {
   return headers;
 }
 
-HttpAnswer AnswerPreflight(const HttpRequest& request) {
+HttpAnswer AnswerPreflight(const HttpRequestHead& request) {
   // OpenAI's own client sends a dozen headers of its own, and "*" would not cover Authorization.
   return {.headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},
                       {"Access-Control-Allow-Headers", request.preflight_headers},
@@ -66,7 +66,7 @@ HttpAnswer AnswerPreflight(const HttpRequest& request) {
                       {"Access-Control-Max-Age", "600"}}};
 }
 
-HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
+HttpRoute ChooseRoute(ServerState& server, const HttpRequestHead& request) {
   // Probes come by any name, and tell a page nothing.
   const absl::Status allowed = IsProbe(request.path)
                                    ? absl::OkStatus()
@@ -84,7 +84,7 @@ HttpRoute ChooseRoute(ServerState& server, const HttpRequest& request) {
 
 }  // namespace
 
-HttpRoute RouteHttp(ServerState& server, const HttpRequest& request) {
+HttpRoute RouteHttp(ServerState& server, const HttpRequestHead& request) {
   HttpRoute route = ChooseRoute(server, request);
   const HttpHeaders cors = CorsHeaders(server.browsers, request.origin);
   std::visit([&](auto& way) { way.headers.insert(way.headers.end(), cors.begin(), cors.end()); },

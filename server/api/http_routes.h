@@ -6,6 +6,6 @@
 namespace bitsift {
 
 // Routes the probes, /metrics and the OpenAI API.
-HttpRoute RouteHttp(ServerState& server, const HttpRequest& request);
+HttpRoute RouteHttp(ServerState& server, const HttpRequestHead& request);
 
 }  // namespace bitsift

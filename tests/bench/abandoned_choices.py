@@ -7,7 +7,7 @@ Usage: abandoned_choices.py PROGRAM
 import argparse
 import time
 
-from http_against_grpc import TIMEOUT, post, serve
+from http_against_grpc import TIMEOUT, connect, post, serve
 
 CHATS = 2
 WORDS = "The quick brown fox jumps over the lazy dog. "
@@ -22,8 +22,9 @@ def main() -> None:
     messages = [{"role": "user", "content": WORDS * (flags.bytes // len(WORDS))}]
     with serve(flags.program, flags.bytes + 64, []) as server:
         start = server.cpu_seconds()
-        fields = {"messages": messages, "n": flags.choices}
-        clients = [post(server, "chat/completions", fields) for _ in range(CHATS)]
+        clients = [connect(server.http_port) for _ in range(CHATS)]
+        for client in clients:
+            post(client, "chat/completions", {"messages": messages, "n": flags.choices})
         time.sleep(0.1)  # for the server to read them and start
         for client in clients:
             client.close()

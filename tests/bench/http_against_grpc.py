@@ -85,12 +85,10 @@ def connect(port: int) -> socket.socket:
     return connection
 
 
-def post(server: Server, path: str, fields: Mapping[str, object]) -> socket.socket:
+def post(connection: socket.socket, path: str, fields: Mapping[str, object]) -> None:
     body = json.dumps(fields)
     head = f"POST /v1/{path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection = connect(server.http_port)
     connection.sendall((head + body).encode())
-    return connection
 
 
 def receive(connection: socket.socket) -> bytes:
@@ -99,14 +97,12 @@ def receive(connection: socket.socket) -> bytes:
     raise SystemExit("the server closed a connection")
 
 
-def through_http(server: Server, streams: int, tokens: int) -> None:
-    """One connection for each stream, as HTTP/1.1 needs."""
-    with ExitStack() as stack:
-        poller = stack.enter_context(select.epoll())
+def through_http(connections: list[socket.socket], tokens: int) -> None:
+    with select.epoll() as poller:
         waiting: dict[int, tuple[socket.socket, bytes]] = {}
-        for seed in range(streams):
+        for seed, connection in enumerate(connections):
             fields = {"prompt": PROMPT, "max_tokens": tokens, "seed": seed, "ignore_eos": True}
-            connection = stack.enter_context(post(server, "completions", fields | {"stream": True}))
+            post(connection, "completions", fields | {"stream": True})
             poller.register(connection, select.EPOLLIN)
             waiting[connection.fileno()] = connection, b""
         while waiting:
@@ -147,34 +143,32 @@ def generate_call(stream: int, tokens: int, seed: int) -> bytes:
     )
 
 
-def through_grpc(server: Server, streams: int, tokens: int) -> None:
-    """One connection for all the streams, as a channel has."""
-    with connect(server.grpc_port) as connection:
-        connection.sendall(
-            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-            + frame(SETTINGS, 0, 0, struct.pack(">HI", INITIAL_WINDOW_SIZE, 1 << 30))
-            + frame(WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
-            + b"".join(generate_call(2 * seed + 1, tokens, seed) for seed in range(streams))
-        )
-        unread = b""
-        while streams > 0:
-            time.sleep(READ_INTERVAL)
-            unread += receive(connection)
-            start = 0
-            while start + 9 <= len(unread):
-                end = start + 9 + int.from_bytes(unread[start : start + 3])
-                if end > len(unread):
-                    break
-                kind, flags = unread[start + 3 : start + 5]
-                if kind == HEADERS and flags & END_STREAM:
-                    streams -= 1
-                elif kind in (SETTINGS, PING) and not flags & ACK:
-                    echo = unread[start + 9 : end] if kind == PING else b""
-                    connection.sendall(frame(kind, ACK, 0, echo))
-                elif kind in (RST_STREAM, GOAWAY):
-                    raise SystemExit("the server reset a call through gRPC")
-                start = end
-            unread = unread[start:]
+def through_grpc(connection: socket.socket, streams: int, tokens: int) -> None:
+    connection.sendall(
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+        + frame(SETTINGS, 0, 0, struct.pack(">HI", INITIAL_WINDOW_SIZE, 1 << 30))
+        + frame(WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
+        + b"".join(generate_call(2 * seed + 1, tokens, seed) for seed in range(streams))
+    )
+    unread = b""
+    while streams > 0:
+        time.sleep(READ_INTERVAL)
+        unread += receive(connection)
+        start = 0
+        while start + 9 <= len(unread):
+            end = start + 9 + int.from_bytes(unread[start : start + 3])
+            if end > len(unread):
+                break
+            kind, flags = unread[start + 3 : start + 5]
+            if kind == HEADERS and flags & END_STREAM:
+                streams -= 1
+            elif kind in (SETTINGS, PING) and not flags & ACK:
+                echo = unread[start + 9 : end] if kind == PING else b""
+                connection.sendall(frame(kind, ACK, 0, echo))
+            elif kind in (RST_STREAM, GOAWAY):
+                raise SystemExit("the server reset a call through gRPC")
+            start = end
+        unread = unread[start:]
 
 
 @dataclass
@@ -185,14 +179,22 @@ class Turn:
 
 
 def take_turn(server: Server, api: str, streams: int, tokens: int) -> Turn:
-    tokens_before, calls_before = server.counts()
-    server_cpu, client_cpu, start = server.cpu_seconds(), time.process_time(), time.perf_counter()
-    (through_http if api == "HTTP" else through_grpc)(server, streams, tokens)
-    turn = Turn(
-        time.perf_counter() - start,
-        server.cpu_seconds() - server_cpu,
-        time.process_time() - client_cpu,
-    )
+    """HTTP/1.1 has a connection for each stream, and gRPC one for all. Opening them is not timed."""
+    ports = [server.http_port] * streams if api == "HTTP" else [server.grpc_port]
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect(port)) for port in ports]
+        tokens_before, calls_before = server.counts()
+        server_cpu, client_cpu = server.cpu_seconds(), time.process_time()
+        start = time.perf_counter()
+        if api == "HTTP":
+            through_http(connections, tokens)
+        else:
+            through_grpc(connections[0], streams, tokens)
+        turn = Turn(
+            time.perf_counter() - start,
+            server.cpu_seconds() - server_cpu,
+            time.process_time() - client_cpu,
+        )
     if server.counts() != (tokens_before + streams * tokens, calls_before + streams):
         raise SystemExit(f"some replies through {api} failed or were short")
     return turn
@@ -203,7 +205,7 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=256, help="in each reply")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=40)
     flags, serve_flags = parser.parse_known_args()
     turns: dict[str, list[Turn]] = {"gRPC": [], "HTTP": []}
     with serve(flags.program, len(PROMPT) + flags.tokens, serve_flags) as server:

@@ -118,7 +118,7 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
 
 }  // namespace
 
-CallRecord StartRecord(const HttpRequest& request, const char* method) {
+CallRecord StartRecord(const HttpRequestHead& request, const char* method) {
   return {.id = ChooseCallId(request.request_id), .method = method, .peer = request.peer};
 }
 

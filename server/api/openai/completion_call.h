@@ -6,7 +6,7 @@
 
 namespace bitsift::openai {
 
-CallRecord StartRecord(const HttpRequest& request, const char* method);
+CallRecord StartRecord(const HttpRequestHead& request, const char* method);
 
 // Logs a request that is answered at once, with no Call, and gives the answer the request's id.
 HttpAnswer EndCall(ServerState& server, const CallRecord& record, const absl::Status& status,

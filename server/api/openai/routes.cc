@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view kModelsPath = "/v1/models";
 
-absl::Status Admit(const ServerState& server, const HttpRequest& request, CallRecord& record) {
+absl::Status Admit(const ServerState& server, const HttpRequestHead& request, CallRecord& record) {
   if (request.lacks_certificate) {
     return WithReason(absl::PermissionDeniedError("this server needs a client certificate"),
                       reason::kNoCertificate);
@@ -55,7 +55,7 @@ HttpAnswer WrongMethod(const std::string& allowed) {
 
 }  // namespace
 
-HttpRoute Route(ServerState& server, const HttpRequest& request) {
+HttpRoute Route(ServerState& server, const HttpRequestHead& request) {
   const bool is_models = request.path == kModelsPath || request.path.starts_with("/v1/models/");
   const bool is_chat = request.path == "/v1/chat/completions";
   if (!is_models && !is_chat && request.path != "/v1/completions") {

@@ -6,6 +6,6 @@
 namespace bitsift::openai {
 
 // Routes a request whose path starts with /v1/.
-HttpRoute Route(ServerState& server, const HttpRequest& request);
+HttpRoute Route(ServerState& server, const HttpRequestHead& request);
 
 }  // namespace bitsift::openai

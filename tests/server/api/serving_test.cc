@@ -247,7 +247,7 @@ class HttpServerTest : public testing::Test {
  protected:
   void Start(HttpOptions options = {}) {
     options.address = {"127.0.0.1"};
-    server_ = HttpServer::Start(options, [](const HttpRequest& request) {
+    server_ = HttpServer::Start(options, [](const HttpRequestHead& request) {
                 return HttpAnswer{.body = "<" + request.path + ">"};
               }).value();
   }

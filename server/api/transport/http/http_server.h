@@ -15,8 +15,7 @@
 
 namespace bitsift {
 
-// The head of a request.
-struct HttpRequest {
+struct HttpRequestHead {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
@@ -80,7 +79,7 @@ struct HttpOptions {
 class HttpServer {
  public:
   // The handler and an upload's functions run on the server's thread, so they must be brief.
-  using Handler = std::function<HttpRoute(const HttpRequest&)>;
+  using Handler = std::function<HttpRoute(const HttpRequestHead&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const HttpOptions& options,
                                                            Handler handler);
