@@ -4,8 +4,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
 list(REMOVE_ITEM sources main.cc)
 bitsift_library(cli
   SOURCES ${sources}
-  PUBLIC bitsift_model absl::synchronization absl::time
-  PRIVATE bitsift_api bitsift_client_commands bitsift_devices bitsift_hub bitsift_quantize
+  PUBLIC bitsift_model bitsift_hub absl::synchronization absl::time
+  PRIVATE bitsift_api bitsift_client_commands bitsift_devices bitsift_quantize
           CLI11::CLI11)
 target_compile_definitions(bitsift_cli PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 

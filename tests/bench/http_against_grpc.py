@@ -179,7 +179,7 @@ class Turn:
 
 
 def take_turn(server: Server, api: str, streams: int, tokens: int) -> Turn:
-    """HTTP/1.1 has a connection for each stream, and gRPC one for all. Opening them is not timed."""
+    """HTTP/1.1 has a connection for each stream, and gRPC one for all. Connecting is not timed."""
     ports = [server.http_port] * streams if api == "HTTP" else [server.grpc_port]
     with ExitStack() as stack:
         connections = [stack.enter_context(connect(port)) for port in ports]
