@@ -27,7 +27,7 @@ class MatrixList {
   // From a vector, an array or a span.
   template <typename Range>
     requires requires(const Range& range, const Weights* const* first) { first = range.data(); }
-  MatrixList(const Range& range) : MatrixList(range.data(), range.size()) {}
+  MatrixList(const Range& range) : MatrixList(range.data(), range.size()) {}  // NOLINT(google-*)
 
   const Weights* const* begin() const { return matrices_.data(); }
   const Weights* const* end() const { return begin() + size_; }

@@ -44,11 +44,12 @@ const int32_t* DeviceData::PutAfterGuardPage(const std::vector<int32_t>& values)
   // On a GPU, a memory checker sees any access outside an allocation.
   if (!backend_.device().shares_host_memory) return Put(values);
   const size_t guard_bytes = sysconf(_SC_PAGESIZE);
-  std::vector<int32_t> guarded(guard_bytes / sizeof(int32_t));
+  const size_t guard_entries = guard_bytes / sizeof(int32_t);
+  std::vector<int32_t> guarded(guard_entries);
   guarded.insert(guarded.end(), values.begin(), values.end());
   int32_t* guard = Put(guarded);
   if (mprotect(guard, guard_bytes, PROT_NONE) != 0) throw std::runtime_error("mprotect failed");
-  return guard + guard_bytes / sizeof(int32_t);
+  return guard + guard_entries;
 }
 
 int64_t PagesOf(const std::vector<RunCase>& runs) {

@@ -130,7 +130,7 @@ int ChooseSplitSteps(const Queue& queue, GemmKernel kernel, const UnsplitGrid& g
 int64_t SplitKFloats(const Queue& queue, int64_t tokens) {
   constexpr int64_t kMostBlockRows = 128;  // four pairs of strips
   // ChooseSplitSteps makes at most two blocks for each multiprocessor.
-  return 2 * queue.multiprocessors * kMostBlockRows * (tokens <= 64 ? 64 : kMostBlockTokens);
+  return kMostBlockRows * 2 * queue.multiprocessors * (tokens <= 64 ? 64 : kMostBlockTokens);
 }
 
 }  // namespace bitsift::gpu

@@ -242,8 +242,8 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
     const auto lacks = [&](const QuantMatrix* slice) { return (slice->input_map().*part).empty(); };
     return std::ranges::all_of(slices, lacks) ? 0 : 4 * source.columns();
   };
-  const int64_t scales_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
-  const int64_t factors_start = scales_start + matrix.strips * matrix.scale_layout.pack_bytes;
+  const int64_t packs_start = rows * columns * std::min(InfoOf(format.codec).bits, 16) / 8;
+  const int64_t factors_start = packs_start + matrix.strips * matrix.scale_layout.pack_bytes;
   const bool has_gains =
       queue.options.activations != GemmType::k16Bit && HasByteKernels(format.codec);
   const int64_t order_start = factors_start + rows * (has_gains ? 8 : 4);
@@ -254,7 +254,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   const auto allocate = residence == Residence::kHost ? AllocatePinned : AllocateOnDevice;
   ASSIGN_OR_RETURN(Buffer memory, allocate(matrix.slices * matrix.slice_bytes));
   matrix.codes = As<uint4>(memory);
-  matrix.scale_packs = memory.get() + scales_start;
+  matrix.scale_packs = memory.get() + packs_start;
   matrix.factors = reinterpret_cast<float*>(memory.get() + factors_start);
   if (has_gains) matrix.gains = matrix.factors + rows;
   if (order_start < scales_start)
