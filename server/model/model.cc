@@ -3,19 +3,20 @@
 #include "base/status.h"
 #include "base/system/mapped_file.h"
 #include "server/checkpoint/importers/native.h"
+#include "server/model/families/families.h"
 #include "server/model/load/weight_source.h"
-#include "server/model/run/transformer.h"
+#include "server/model/run/runner.h"
 
 namespace bitsift {
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 std::unique_ptr<Backend> backend,
+                                                 std::shared_ptr<Backend> backend,
                                                  const ModelOptions& options) {
   const FileChangeWatch watch;
   auto model = [&]() -> absl::StatusOr<std::unique_ptr<Model>> {
     ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
     if (!options.weights.random) RETURN_IF_ERROR(VerifyChecksums(folder, options.threads));
-    return Transformer::Load(source, std::move(backend), options);
+    return ModelRunner::Load(source, std::move(backend), options);
   }();
   // It comes first, as the cause of any other failure.
   RETURN_IF_ERROR(watch.Check());
@@ -23,17 +24,17 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& fo
 }
 
 absl::Status CheckModelConfig(const std::filesystem::path& folder) {
-  return ReadModelConfig(folder).status();
+  return ReadModelSpec(folder).status();
 }
 
 absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
                                           const WeightOptions& options) {
   ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options));
-  const ModelConfig& config = source.config();
-  ModelSummary summary{.architecture = std::string(config.family->name),
-                       .layers = config.layers,
-                       .trained_context = config.context,
-                       .vocabulary = config.vocabulary};
+  const ModelSpec& model = source.model();
+  ModelSummary summary{.architecture = std::string(model.architecture),
+                       .layers = model.layer_count(),
+                       .trained_context = model.context,
+                       .vocabulary = model.vocabulary};
   for (const TensorSpec& spec : source.tensors()) summary.tensors.push_back(source.Summarize(spec));
   return summary;
 }

@@ -43,7 +43,8 @@ struct MemorySharing {
   // The models to be loaded after this one. Each gets as much KV cache, if none is asked for.
   int later_models = 0;
   int64_t later_weight_bytes = 0;
-  // The same for a replacement of this size, unless that leaves either less than one context.
+  // Leaves room for a replacement of this size, with as much KV cache, unless each of the two would
+  // then have less than one context.
   bool may_be_replaced = false;
 };
 
@@ -106,9 +107,10 @@ class Model : public StepRunner {
   virtual absl::Status ReadLogits(std::span<float> logits) = 0;
 };
 
-// Loads the folder's config.json and safetensors onto `backend`.
+// Loads a folder's config.json and safetensors, or a GGUF file, onto `backend`. Models that share a
+// back end share its queue and its scratch memory, so one thread at a time may use any of them.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 std::unique_ptr<Backend> backend,
+                                                 std::shared_ptr<Backend> backend,
                                                  const ModelOptions& options);
 
 // Fails if LoadModel would refuse the folder's config.json; needs no other file.

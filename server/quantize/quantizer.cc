@@ -31,19 +31,23 @@ absl::Status CheckSource(const WeightSource& source) {
   return absl::OkStatus();
 }
 
-absl::Status CheckWindows(const Job& job, const ModelConfig& config) {
+absl::Status CheckWindows(const Job& job, const ModelSpec& spec) {
   int32_t most = job.held_out.empty() ? 0 : std::ranges::max(job.held_out);
   for (const auto& window : job.windows) most = std::max(most, std::ranges::max(window));
-  if (most >= config.vocabulary) {
+  if (most >= spec.vocabulary) {
     return Invalid("the tokenizer gives the id %d, but the model has only %d tokens", most,
-                   config.vocabulary);
+                   spec.vocabulary);
   }
-  const int streams = (job.recipe.stages.distill ? 2 : 1) * (config.parallel_residual ? 2 : 1);
-  const int64_t tables = int64_t{config.tied_head ? 2 : 3} * config.vocabulary * config.hidden_size;
+  const bool is_parallel =
+      std::ranges::count(spec.layers, Wiring::kParallel, &LayerSpec::wiring) > 0;
+  int64_t attended = 0;
+  for (const AttentionSpec* attention : BlocksOf<AttentionSpec>(spec))
+    attended = std::max(attended, attention->query_width());
+  const int streams = (job.recipe.stages.distill ? 2 : 1) * (is_parallel ? 2 : 1);
+  const int64_t tables = int64_t{spec.head.tied ? 2 : 3} * spec.vocabulary * spec.hidden_size;
   const int64_t bytes =
       int64_t{sizeof(float)} *
-      (tables +
-       CountTokens(job.windows) * (int64_t{streams} * config.hidden_size + config.query_width()));
+      (tables + CountTokens(job.windows) * (int64_t{streams} * spec.hidden_size + attended));
   if (const int64_t free = HostMemory().free_bytes; bytes > free) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the activations and the embedding need %d MiB, and %d MiB are free: lower "
@@ -118,7 +122,7 @@ absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbenc
   RunState state{.warnings = job.warnings};
   ASSIGN_OR_RETURN(state.plan,
                    std::move(planner).Finish(job.windows, bench, job.progress, state.warnings));
-  if (job.recipe.stages.rotate && !CanRotateResidual(bench.config())) {
+  if (job.recipe.stages.rotate && !CanRotateResidual(bench.spec())) {
     state.warnings.emplace_back(
         "this model has norms after its blocks, so only attention's values were rotated");
   }
@@ -133,7 +137,7 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   ASSIGN_OR_RETURN(const Json original, ReadCheckpointConfig(job.model));
   RETURN_IF_ERROR(CheckSource(source));
   RETURN_IF_ERROR(VerifyChecksums(job.model, job.threads));
-  RETURN_IF_ERROR(CheckWindows(job, source.config()));
+  RETURN_IF_ERROR(CheckWindows(job, source.model()));
   ASSIGN_OR_RETURN(const ModelBasis source_basis, ReadBasis(job.model));
   ASSIGN_OR_RETURN(const bool changes_basis, ChangesBasis(recipe));
   // A record starts from the original model, so none can follow a change that has no record.
@@ -146,7 +150,7 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
   const std::string device = DeviceKind(backend->device());
   ASSIGN_OR_RETURN(const std::unique_ptr<Workbench> bench,
-                   Workbench::Create(std::move(backend), model.config(), job.window, pool));
+                   Workbench::Create(std::move(backend), model.spec(), job.window, pool));
   ASSIGN_OR_RETURN(
       const std::string fingerprint,
       Fingerprint(source, Json::array({original, recipe, BasisKindName(basis)}), pool));
@@ -161,10 +165,10 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   RETURN_IF_ERROR(work->CheckShards(state.catalog));
   ASSIGN_OR_RETURN(auto tokenizer_checksums, TokenizerChecksums(job.documents.files));
   state.catalog.checksums.merge(tokenizer_checksums);
-  Json config = ShrinkConfig(original, PrunedConfig(model.config(), job.recipe.pruned_share),
-                             state.plan.layers);
+  Json config =
+      ShrinkConfig(original, PrunedSpec(model.spec(), job.recipe.pruned_share), state.plan.layers);
   const Json settings = job.recipe.container == Container::kNative
-                            ? NativeSettings(state.catalog, recipe, model.config().head_mixer)
+                            ? NativeSettings(state.catalog, recipe, model.spec().head.mixer)
                             : CompressedSettings(state.catalog);
   if (!settings.is_null()) config["quantization_config"] = settings;
   if (basis != BasisKind::kOriginal)
@@ -176,9 +180,9 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   }
   RETURN_IF_ERROR(WriteDocuments(job, config, state.catalog, work->model()));
 
-  Report report{.architecture = std::string(source.config().family->name),
+  Report report{.architecture = std::string(source.model().architecture),
                 .layers = state.plan.layers,
-                .original_layers = source.config().layers,
+                .original_layers = source.model().layer_count(),
                 .bytes = state.catalog.bytes,
                 .calibration_tokens = CountTokens(job.windows),
                 .matrices = std::move(state.matrices),

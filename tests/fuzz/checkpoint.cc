@@ -133,12 +133,13 @@ bool CheckImport(const fs::path& folder, Sections& sections) {
 bool CheckConfig(Sections files) {
   const fs::path folder = WriteFolder(files);
   Accepted(ReadBasis(folder));
-  const absl::StatusOr<ModelConfig> config = ReadModelConfig(folder);
+  const absl::StatusOr<ModelSpec> config = ReadModelSpec(folder);
   if (!Accepted(config)) return false;
-  CheckModelConfig(*config);
+  CheckModelSpec(*config);
   for (auto& [name, contents] : files) contents = AsOnWindows(contents);
-  const absl::StatusOr<ModelConfig> again = ReadModelConfig(WriteFolder(files));
-  REQUIRE(again.ok() && again->family == config->family && again->windows == config->windows);
+  const absl::StatusOr<ModelSpec> again = ReadModelSpec(WriteFolder(files));
+  REQUIRE(again.ok() && again->architecture == config->architecture &&
+          again->layers == config->layers);
   return true;
 }
 

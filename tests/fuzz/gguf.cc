@@ -117,11 +117,11 @@ bool CheckText(const std::filesystem::path& path, const GgufMetadata& metadata) 
 }
 
 bool CheckModel(const std::filesystem::path& path, const GgufMetadata& metadata) {
-  const absl::StatusOr<ModelConfig> config = ReadModelConfig(path);
+  const absl::StatusOr<ModelSpec> config = ReadModelSpec(path);
   if (!Accepted(config)) return false;
   // That one is asked before the tensors are downloaded.
   REQUIRE(CheckGgufSettings(metadata).ok());
-  CheckModelConfig(*config);
+  CheckModelSpec(*config);
   const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
   if (!Accepted(checkpoint)) return false;
   const std::span<const std::byte> file = checkpoint->files[0].bytes();

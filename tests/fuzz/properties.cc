@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/utf8.h"
-#include "server/model/spec/tensors.h"
+#include "server/model/blocks/model_weights.h"
 #include "server/text/reply/text_stream.h"
 #include "tests/fuzz/target.h"
 
@@ -57,28 +57,36 @@ std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view tex
   return *ids;
 }
 
-void CheckModelConfig(const ModelConfig& config) {
-  for (const int size : {config.vocabulary, config.hidden_size, config.mlp_size, config.layers,
-                         config.heads, config.kv_heads, config.head_size, config.context}) {
+void CheckModelSpec(const ModelSpec& model) {
+  const auto is_positive = [](float factor) { return std::isfinite(factor) && factor > 0; };
+  for (const int size : {model.vocabulary, model.hidden_size, model.layer_count(), model.context}) {
     REQUIRE(size > 0);
   }
-  REQUIRE(config.heads % config.kv_heads == 0 && config.experts.choices <= config.experts.count);
-  REQUIRE(std::ssize(config.windows) == config.layers && std::ranges::min(config.windows) >= 0);
-  for (const float factor : {config.embedding_multiplier, config.residual_multiplier,
-                             config.logit_divisor, config.AttentionScale(0)}) {
-    REQUIRE(std::isfinite(factor) && factor > 0);
+  REQUIRE(is_positive(model.embedding.scale) && is_positive(model.residual_scale));
+  REQUIRE(is_positive(model.head.scale) && model.head.cap >= 0);
+  REQUIRE(IsWithin(model.norm.epsilon, 0, 1));
+  for (const AttentionSpec* attention : BlocksOf<AttentionSpec>(model)) {
+    REQUIRE(attention->heads > 0 && attention->kv_heads > 0 && attention->head_size > 0);
+    REQUIRE(attention->heads % attention->kv_heads == 0 && attention->window >= 0);
+    REQUIRE(is_positive(attention->scale) && attention->score_cap >= 0);
+    REQUIRE(!attention->rope || model.ropes.at(*attention->rope).size() <= attention->head_size);
   }
-  REQUIRE(IsWithin(config.norm_epsilon, 0, 1) && config.score_cap >= 0 && config.logit_cap >= 0);
-  for (const Rope& rope : config.ropes) {
-    REQUIRE(rope.size() >= 2 && rope.size() <= config.head_size);
+  for (const MlpSpec* mlp : BlocksOf<MlpSpec>(model)) REQUIRE(mlp->size > 0);
+  int experts = 0;
+  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(model)) {
+    REQUIRE(mixture->choices > 0 && mixture->choices <= mixture->experts && mixture->size > 0);
+    experts += mixture->experts;
+  }
+  for (const Rope& rope : model.ropes) {
+    REQUIRE(rope.size() >= 2);
     for (const std::vector<float>& frequencies : {rope.frequencies, rope.long_frequencies}) {
-      for (const float frequency : frequencies) REQUIRE(IsFinite(frequency * config.context));
+      for (const float frequency : frequencies) REQUIRE(IsFinite(frequency * model.context));
       const std::vector<float> table = RopeTable(frequencies, rope.magnitude, 3, OneThread());
       REQUIRE(std::ranges::all_of(table, IsFinite));
     }
   }
-  if (config.layers * std::max(config.experts.count, 1) > 16) return;
-  for (const TensorSpec& tensor : ListTensors(config)) {
+  if (std::max(model.layer_count(), experts) > 16) return;
+  for (const TensorSpec& tensor : ListTensors(model)) {
     REQUIRE(tensor.rows > 0 && tensor.columns > 0);
   }
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "server/checkpoint/common/stored_weight.h"
-#include "server/model/spec/config.h"
+#include "server/model/families/families.h"
 #include "server/text/model_text.h"
 
 namespace bitsift::fuzz {
@@ -20,7 +20,7 @@ bool IsSampleToken(std::string_view token);
 // Returns the ids of `text`, or none if it is refused.
 std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view text);
 
-void CheckModelConfig(const ModelConfig& config);
+void CheckModelSpec(const ModelSpec& model);
 
 // Imports and decodes it.
 void CheckWeight(const StoredWeight& weight);

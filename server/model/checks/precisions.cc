@@ -33,14 +33,14 @@ bool HasByteIntegerLayers(const WeightSource& source) {
 // The median over the tokens. Seeded tokens leave a mixture's routers near ties far more often than
 // text does, and most of them then show little but a changed route. So a mixture gets the median of
 // its best quarter.
-absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConfig& config,
+absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelSpec& model,
                                                const ModelWeights& weights) {
   ProbeOptions options{.tokens = kInputProbeTokens, .wants_logits = true};
-  ASSIGN_OR_RETURN(const ProbeOutputs narrow, RunProbe(backend, config, weights, options));
+  ASSIGN_OR_RETURN(const ProbeOutputs narrow, RunProbe(backend, model, weights, options));
   options.input_bits = 16;
-  ASSIGN_OR_RETURN(const ProbeOutputs wide, RunProbe(backend, config, weights, options));
-  return DivergenceQuantile(wide.logits, narrow.logits, config.vocabulary,
-                            config.experts.count > 0 ? 0.125 : 0.5);
+  ASSIGN_OR_RETURN(const ProbeOutputs wide, RunProbe(backend, model, weights, options));
+  return DivergenceQuantile(wide.logits, narrow.logits, model.vocabulary,
+                            BlocksOf<MixtureSpec>(model).empty() ? 0.5 : 0.125);
 }
 
 }  // namespace
@@ -48,13 +48,13 @@ absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelConf
 absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
                                             const ModelWeights& weights,
                                             const ModelOptions& options) {
-  const ModelConfig& config = source.config();
+  const ModelSpec& model = source.model();
   const KvType wanted = options.kv_type;
-  Precisions chosen = Precisions::AsAsked(config, options);
+  Precisions chosen = Precisions::AsAsked(model, options);
   if (options.weights.random) return chosen;
 
   if (backend.device().rounds_inputs && HasByteIntegerLayers(source)) {
-    ASSIGN_OR_RETURN(const double divergence, InputRoundingDivergence(backend, config, weights));
+    ASSIGN_OR_RETURN(const double divergence, InputRoundingDivergence(backend, model, weights));
     if (divergence > kMostInputDivergence) {
       chosen.input_bits = 16;
       chosen.notes.emplace_back(
@@ -68,15 +68,16 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     const auto check_f16 = [&](const AttentionSample& sample) {
       if (wanted == KvType::kF16 && !TakesPlainF16(sample)) needs_smoothing = true;
     };
-    ASSIGN_OR_RETURN(const ProbeOutputs outputs,
-                     RunProbe(backend, config, weights,
-                              {.tokens = kShortProbeTokens, .visit_layer = check_f16}));
+    ASSIGN_OR_RETURN(
+        const ProbeOutputs outputs,
+        RunProbe(backend, model, weights, {.tokens = kShortProbeTokens, .visit_layer = check_f16}));
     // The first token attends only to itself, and is like no other.
-    const auto inputs = std::span(outputs.normed).subspan(config.hidden_size);
-    const std::vector<float> mean = DominantMean(inputs, config.hidden_size);
-    chosen.coarse_head = mean.empty() && weights.head_mean == nullptr;
+    const auto inputs = std::span(outputs.normed).subspan(model.hidden_size);
+    const std::vector<float> mean = DominantMean(inputs, model.hidden_size);
+    chosen.coarse_head = mean.empty() && weights.ends.head_mean == nullptr;
     ThreadPool pool(options.threads);
-    ASSIGN_OR_RETURN(chosen.head_bias, CorrectiveHeadBias(source, backend, weights, mean, pool));
+    ASSIGN_OR_RETURN(chosen.head_bias,
+                     CorrectiveHeadBias(source, backend, weights.ends, mean, pool));
   }
   if (!needs_smoothing) return chosen;
 
@@ -85,7 +86,7 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     chosen.kv_formats.push_back(ChooseKvFormat(sample, wanted));
   };
   RETURN_IF_ERROR(
-      RunProbe(backend, config, weights, {.tokens = kLongProbeTokens, .visit_layer = choose_format})
+      RunProbe(backend, model, weights, {.tokens = kLongProbeTokens, .visit_layer = choose_format})
           .status());
   if (const auto note = DescribeExceptions(chosen.kv_formats, wanted))
     chosen.notes.push_back(*note);

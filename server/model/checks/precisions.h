@@ -13,11 +13,11 @@ namespace bitsift {
 // size that a server is given.
 struct Precisions {
   // As they stand before the model is checked.
-  static Precisions AsAsked(const ModelConfig& config, const ModelOptions& options) {
-    return {.kv_formats = std::vector(config.layers, KvFormat{options.kv_type})};
+  static Precisions AsAsked(const ModelSpec& model, const ModelOptions& options) {
+    return {.kv_formats = std::vector(DescribeState(model).size(), KvFormat{options.kv_type})};
   }
 
-  std::vector<KvFormat> kv_formats;  // for each layer
+  std::vector<KvFormat> kv_formats;  // for each block that has state
   int input_bits = 8;                // as in LinearOp
   std::vector<float> head_bias;      // for each logit, or empty
   // Whether a coarse run may sample from the head's upper plane. Not if the head's rows or inputs
@@ -26,7 +26,7 @@ struct Precisions {
   std::vector<std::string> notes;  // for the log
 };
 
-// Replaces what the back end has reserved. Random weights are not checked.
+// Random weights are not checked.
 absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
                                             const ModelWeights& weights,
                                             const ModelOptions& options);

@@ -6,9 +6,7 @@
 #include "kernels/copies.h"
 #include "kernels/random.h"
 #include "kernels/reference/reference.h"
-#include "server/model/blocks/layer_pass.h"
-#include "server/model/heads/head.h"
-#include "server/model/run/plan_builder.h"
+#include "server/model/run/prompt_runner.h"
 
 namespace bitsift {
 namespace {
@@ -33,15 +31,11 @@ struct HostNorm {
   std::vector<float> bias;
 };
 
-StepPlan SeededPrompt(const StepLimits& limits, bool scored) {
-  static const Steering kPlain;
-  std::vector<int32_t> tokens(limits.context);
-  for (int i = 0; i < limits.context; ++i)
-    tokens[i] = static_cast<int32_t>(RandomBits(kTokenSeed, i) % limits.vocabulary);
-  PlanBuilder builder(limits);
-  builder.AddRun(0, 0, tokens);
-  for (int i = 0; scored && i < limits.context; ++i) builder.AddSample(i, &kPlain, 0);
-  return builder.TakePlan();
+std::vector<int32_t> SeededPrompt(int tokens, int vocabulary) {
+  std::vector<int32_t> prompt(tokens);
+  for (int i = 0; i < tokens; ++i)
+    prompt[i] = static_cast<int32_t>(RandomBits(kTokenSeed, i) % vocabulary);
+  return prompt;
 }
 
 // A row for each token.
@@ -58,8 +52,9 @@ std::vector<float> ScatteredRopeTable(const Rope& rope, int context, int64_t tok
 }
 
 // The operation must not have run yet.
-absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelConfig& config,
-                                                int layer, AttentionOp op) {
+absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelSpec& model,
+                                                const AttentionSpec& attention,
+                                                const AttentionOp& op) {
   const AttentionShape& shape = op.shape;
   const int tokens = op.batch.tokens;
   AttentionSample sample{.shape = shape, .scale = op.scale, .capped = op.score_cap > 0};
@@ -72,8 +67,8 @@ absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelCon
   std::vector<int32_t> rows(tokens);
   std::iota(rows.begin(), rows.end(), 0);
   std::vector<float> rope;
-  if (op.rope != nullptr)
-    rope = ScatteredRopeTable(config.ropes[config.RopeIndex(layer)], config.context, tokens);
+  if (attention.rope)
+    rope = ScatteredRopeTable(model.ropes[*attention.rope], model.context, tokens);
 
   const AttentionOp on_host{.batch = {.positions = rows.data()},
                             .shape = shape,
@@ -87,11 +82,11 @@ absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelCon
   return sample;
 }
 
-absl::StatusOr<std::vector<float>> FinalNorm(Backend& backend, const ModelConfig& config,
+absl::StatusOr<std::vector<float>> FinalNorm(Backend& backend, const ModelSpec& model,
                                              const ModelWeights& weights, const float* residual,
                                              int tokens) {
-  const int64_t width = config.hidden_size;
-  const Projection& last = config.head_mixer ? weights.head_mixer : weights.head;
+  const int64_t width = model.hidden_size;
+  const Projection& last = model.head.mixer ? weights.ends.head_mixer : weights.ends.head;
   ASSIGN_OR_RETURN(const HostNorm norm, HostNorm::Copy(backend, last.norm, width));
   ASSIGN_OR_RETURN(std::vector<float> states, CopyToHost(backend, residual, tokens * width));
   for (int token = 0; token < tokens; ++token)
@@ -101,49 +96,37 @@ absl::StatusOr<std::vector<float>> FinalNorm(Backend& backend, const ModelConfig
 
 }  // namespace
 
-absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& config,
+absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
                                       const ModelWeights& weights, const ProbeOptions& options) {
-  const int tokens = std::min(options.tokens, config.context);
+  const int tokens = std::min(options.tokens, model.context);
   // In float32, since which narrower type the keys can take is a question for the probe.
-  const ModelOptions sizes{.kv_type = KvType::kF32, .max_batch = 1, .step_tokens = tokens};
-  MemoryPlan plan = PlanSteps(config, sizes, tokens, backend.device().shares_host_memory);
-  plan.input_bits = options.input_bits;
-  RETURN_IF_ERROR(ReserveScratch(backend, config, plan).status());
-  ASSIGN_OR_RETURN(LayerPass pass, LayerPass::Create(backend, config, plan, sizes));
-  // There is one step, so each layer may overwrite the pages of the one before.
-  ASSIGN_OR_RETURN(const Buffer pages, backend.Allocate(CeilDiv(tokens, kPageTokens) *
-                                                        backend.KvPageBytes(plan.attention)));
-  ASSIGN_OR_RETURN(const Buffer staged, backend.AllocateStaging(plan.step_inputs));
-  ASSIGN_OR_RETURN(const Buffer uploaded, backend.Allocate(plan.step_inputs));
-  std::vector<int32_t> rows;
-  const StepPlan prompt = SeededPrompt(plan.limits, options.wants_logits);
-  const StepInputs inputs =
-      StepStager(plan.limits.groups, nullptr)
-          .Stage(prompt, {}, rows, {staged.get(), static_cast<size_t>(plan.step_inputs)},
-                 uploaded.get());
-  backend.Upload(uploaded.get(), staged.get(), inputs.bytes);
+  PromptRunner runner(backend, model, ForwardLimits::For(backend.device(), tokens, 1, tokens),
+                      KvType::kF32);
+  RETURN_IF_ERROR(runner.Allocate(/*threads=*/1));
+  const StepInputs& inputs =
+      runner.Begin(SeededPrompt(tokens, model.vocabulary), options.input_bits);
+  Forward& forward = runner.forward();
+  forward.RecordLayers(weights, inputs, model.layer_count(), [&] { return runner.state(); });
+  if (options.wants_logits)
+    forward.head().RecordLogits(weights.ends, inputs.sample_tokens, tokens, forward.pass());
 
-  pass.Embed(weights, inputs);
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const LayerWeights& own = weights.layers[layer];
-    pass.ProjectQkv(own, inputs);
-    const AttentionOp op = pass.AttentionOf(layer, own, {pages.get(), KvType::kF32}, inputs);
-    if (options.visit_layer) {
-      ASSIGN_OR_RETURN(const AttentionSample sample, SampleAttention(backend, config, layer, op));
+  const std::vector<const AttentionSpec*> attentions = BlocksOf<AttentionSpec>(model);
+  size_t visited = 0;
+  for (const Op& op : forward.pass().ops()) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op); attention && options.visit_layer) {
+      ASSIGN_OR_RETURN(const AttentionSample sample,
+                       SampleAttention(backend, model, *attentions[visited++], *attention));
       options.visit_layer(sample);
     }
     backend.Run(op);
-    pass.Finish(own, inputs);
   }
 
   ProbeOutputs outputs;
-  ASSIGN_OR_RETURN(outputs.normed, FinalNorm(backend, config, weights, pass.residual(), tokens));
+  ASSIGN_OR_RETURN(outputs.normed,
+                   FinalNorm(backend, model, weights, forward.pass().residual(), tokens));
   if (!options.wants_logits) return outputs;
-  ASSIGN_OR_RETURN(Head head, Head::Create(backend, weights, config, plan));
-  ASSIGN_OR_RETURN(const Buffer samples, backend.Allocate(plan.samples));
-  head.Sample(inputs, pass.residual(), nullptr, As<SampleResult>(samples), nullptr);
-  ASSIGN_OR_RETURN(outputs.logits,
-                   CopyToHost(backend, head.logits(), int64_t{tokens} * config.vocabulary));
+  ASSIGN_OR_RETURN(outputs.logits, CopyToHost(backend, forward.head().logits(),
+                                              int64_t{tokens} * model.vocabulary));
   return outputs;
 }
 

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "server/model/spec/config.h"
-#include "server/model/spec/tensors.h"
+#include "server/model/blocks/model_weights.h"
 
 namespace bitsift {
 
@@ -26,7 +25,7 @@ struct AttentionSample {
 struct ProbeOptions {
   int tokens = 0;             // or the model's context, if that is less
   int input_bits = 8;         // as in LinearOp
-  bool wants_logits = false;  // for at most MemoryPlan::logit_rows tokens
+  bool wants_logits = false;  // for at most ForwardLimits::logit_rows tokens
   std::function<void(const AttentionSample&)> visit_layer;  // optional; called for each in order
 };
 
@@ -35,8 +34,7 @@ struct ProbeOutputs {
   std::vector<float> logits;  // [tokens][vocabulary], if wanted
 };
 
-// Replaces what the back end has reserved.
-absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelConfig& config,
+absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
                                       const ModelWeights& weights, const ProbeOptions& options);
 
 }  // namespace bitsift

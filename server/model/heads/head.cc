@@ -6,112 +6,168 @@
 
 namespace bitsift {
 
-absl::StatusOr<Head> Head::Create(Backend& backend, const ModelWeights& weights,
-                                  const ModelConfig& config, const MemoryPlan& plan) {
-  Head head(backend, weights, config, plan.logit_rows);
-  head.input_bits_ = plan.input_bits;
-  ASSIGN_OR_RETURN(head.mixed_, backend.Allocate(plan.mixed));
-  ASSIGN_OR_RETURN(head.logits_, backend.Allocate(plan.logits));
-  ASSIGN_OR_RETURN(head.alternatives_, backend.Allocate(plan.alternatives));
-  ASSIGN_OR_RETURN(head.shortlists_, backend.Allocate(plan.shortlists));
-  return head;
+// Computes the logits of the samples in [first, end). Samples are sorted by HeadMode, so each mode
+// is one range of them:
+//
+//   kCoarse, kScanned, kWhole    one GEMM, in which the first two read only the upper plane
+//   kScanned                     then both planes of the rows that could still win
+//   kAllowedCoarse, kAllowed     only the rows of each sample's allowed tokens
+class Head::Slice {
+ public:
+  Slice(const Head& head, const EndWeights& weights, const StepInputs& inputs, int first, int end,
+        Pass& pass)
+      : head_(head),
+        model_(*head.model_),
+        weights_(weights),
+        inputs_(inputs),
+        first_(first),
+        end_(end),
+        pass_(pass) {
+    CHECK(end - first <= head.logit_rows_);
+  }
+
+  void Record(uint32_t* rescored_rows) {
+    if (model_.head.mixer) RecordMixer();
+    const int scanned = StartOf(HeadMode::kScanned);
+    const int whole = StartOf(HeadMode::kWhole);
+    const int allowed = StartOf(HeadMode::kAllowedCoarse);
+    if (first_ < allowed) pass_.Add(Gemm(first_, allowed, whole - first_));
+    // Before the rescoring, whose threshold must come from tokens that the mask allows.
+    if (inputs_.masks != nullptr) {
+      pass_.Add(MaskOp{allowed - first_, model_.vocabulary, head_.logits_,
+                       inputs_.row_masks + first_, inputs_.masks});
+    }
+    if (scanned < whole) {
+      pass_.Add(RescoreOp{Gemm(scanned, whole, 0), inputs_.sample_requests + scanned,
+                          head_.rescore_scratch_, rescored_rows});
+    }
+    if (allowed < end_) {
+      const int in_earlier_slices =
+          allowed - inputs_.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];
+      pass_.Add(ChosenRowsOp{Gemm(allowed, end_, StartOf(HeadMode::kAllowed) - allowed),
+                             inputs_.most_allowed, inputs_.allowed_starts + in_earlier_slices,
+                             inputs_.allowed});
+    }
+    if (weights_.head_mean != nullptr) RecordMeanLogit();
+    // Capping keeps the order of the logits, so the scan could come before it.
+    if (model_.head.cap > 0) {
+      pass_.Add(
+          SoftCapOp{int64_t{end_ - first_} * model_.vocabulary, head_.logits_, model_.head.cap});
+    }
+  }
+
+ private:
+  int StartOf(HeadMode mode) const {
+    return std::clamp(inputs_.mode_starts[static_cast<int>(mode)], first_, end_);
+  }
+
+  LinearOp FromResidual(const Projection& projection, int begin, int end) const {
+    LinearOp op = pass_.LinearOf(projection, pass_.residual());
+    op.tokens = end - begin;
+    op.coarse_tokens = 0;
+    op.input_rows = inputs_.sample_tokens + begin;
+    return op;
+  }
+
+  void RecordMixer() {
+    LinearOp op = FromResidual(weights_.head_mixer, first_, end_);
+    op.output = head_.mixed_;
+    pass_.Add(op);
+  }
+
+  // The head's matrix, for the samples in [begin, end), of which the first `coarse` read one plane.
+  LinearOp Gemm(int begin, int end, int coarse) const {
+    LinearOp op = FromResidual(weights_.head, begin, end);
+    if (model_.head.mixer) {
+      op.input = head_.mixed_ + int64_t{begin - first_} * model_.hidden_size;
+      op.input_rows = nullptr;
+    }
+    op.output = head_.logits_ + int64_t{begin - first_} * model_.vocabulary;
+    op.scale = model_.head.scale;
+    op.coarse_tokens = coarse;
+    return op;
+  }
+
+  // The softmax would not miss a term that all logits share, but a cap and a repetition penalty
+  // depend on the logits' size.
+  void RecordMeanLogit() {
+    LinearOp op = Gemm(first_, end_, 0);
+    op.weights = {weights_.head_mean};
+    op.bias = nullptr;
+    op.output = head_.mean_logits_;
+    pass_.Add(op);
+    pass_.Add(BiasOp{.rows = end_ - first_,
+                     .vocabulary = model_.vocabulary,
+                     .logits = head_.logits_,
+                     .offsets = head_.mean_logits_});
+  }
+
+  const Head& head_;
+  const ModelSpec& model_;
+  const EndWeights& weights_;
+  const StepInputs& inputs_;
+  const int first_;
+  const int end_;
+  Pass& pass_;
+};
+
+Head::Head(const ModelSpec& model, int most_samples, int logit_rows)
+    : model_(&model), most_samples_(most_samples), logit_rows_(logit_rows) {
+  TakeBuffers();
 }
 
-// A slice of rows at a time: a whole prompt's logits would take more memory than its KV cache.
-void Head::Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
-                  SampleResult* results, uint32_t* rescored_rows) {
-  for (int first = 0; first < inputs.samples; first += rows_) {
-    const int rows = std::min(rows_, inputs.samples - first);
-    ComputeLogits(inputs, residual, first, first + rows, rescored_rows);
-    if (mean_ != nullptr) AddMeanLogit(residual, inputs.sample_tokens + first, rows);
-    // Capping keeps the order, so the scan could do without it.
-    if (cap_ > 0) Run(SoftCapOp{int64_t{rows} * vocabulary(), As<float>(logits_), cap_});
-    if (inputs.biases != nullptr) {
-      Run(BiasOp{rows, vocabulary(), As<float>(logits_), inputs.bias_starts + first,
-                 inputs.biases});
-    }
+absl::Status Head::Allocate(Backend& backend) {
+  RETURN_IF_ERROR(floats_.Allocate(backend));
+  RETURN_IF_ERROR(ids_.Allocate(backend));
+  RETURN_IF_ERROR(logprobs_.Allocate(backend));
+  TakeBuffers();
+  return absl::OkStatus();
+}
+
+void Head::TakeBuffers() {
+  const int64_t rows = logit_rows_;
+  mixed_ = floats_.Take(model_->head.mixer ? rows * model_->hidden_size : 0);
+  logits_ = floats_.Take(rows * model_->vocabulary);
+  mean_logits_ = floats_.Take(rows);
+  rescore_scratch_ = floats_.Take(rows * kRescoreScratch);
+  alternative_ids_ = ids_.Take(rows * alternative_count());
+  alternatives_ = logprobs_.Take(int64_t{most_samples_} * alternative_count());
+}
+
+// A slice of samples at a time: a whole prompt's logits would take more memory than its KV cache.
+void Head::RecordSampling(const EndWeights& weights, const StepInputs& inputs,
+                          const SampleBuffers& buffers, Pass& pass) const {
+  CHECK(inputs.samples <= most_samples_);
+  const int vocabulary = model_->vocabulary;
+  for (int first = 0; first < inputs.samples; first += logit_rows_) {
+    const int rows = std::min(logit_rows_, inputs.samples - first);
+    Slice(*this, weights, inputs, first, first + rows, pass).Record(buffers.rescored_rows);
+    if (inputs.biases != nullptr)
+      pass.Add(BiasOp{rows, vocabulary, logits_, inputs.bias_starts + first, inputs.biases});
     if (inputs.wants_alternatives) {
       const int count = alternative_count();
-      Run(ShortlistOp{rows, vocabulary(), logits(), count, As<int32_t>(shortlists_)});
-      Run(LogprobsOp{rows, vocabulary(), logits(), count, As<int32_t>(shortlists_),
-                     As<TokenLogprob>(alternatives_) + int64_t{first} * count});
+      pass.Add(ShortlistOp{rows, vocabulary, logits_, count, alternative_ids_});
+      pass.Add(LogprobsOp{rows, vocabulary, logits_, count, alternative_ids_,
+                          alternatives_ + int64_t{first} * count});
     }
-    Run(SampleOp{.batch = inputs.batch,
-                 .rows = rows,
-                 .vocabulary = vocabulary(),
-                 .logits = As<float>(logits_),
-                 .row_tokens = inputs.sample_tokens + first,
-                 .requests = inputs.sample_requests + first,
-                 .history = history,
-                 .results = results + first});
+    pass.Add(SampleOp{.batch = inputs.batch,
+                      .rows = rows,
+                      .vocabulary = vocabulary,
+                      .logits = logits_,
+                      .row_tokens = inputs.sample_tokens + first,
+                      .requests = inputs.sample_requests + first,
+                      .history = buffers.history,
+                      .results = buffers.results + first});
   }
 }
 
-// The softmax would not miss it, but a cap and a repetition penalty depend on the logits' size.
-void Head::AddMeanLogit(const float* residual, const int32_t* tokens, int rows) {
-  const bool mixes = !mixer_->matrices.empty();
-  Run(LinearOp{.tokens = rows,
-               .input = mixes ? As<float>(mixed_) : residual,
-               .input_rows = mixes ? nullptr : tokens,
-               .norm = weights_->norm,
-               .weights = {&mean_, 1},
-               .output = As<float>(shortlists_),
-               .scale = scale_,
-               .input_bits = input_bits_});
-  Run(BiasOp{.rows = rows,
-             .vocabulary = vocabulary(),
-             .logits = As<float>(logits_),
-             .offsets = As<float>(shortlists_)});
-}
-
-void Head::ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end,
-                         uint32_t* rescored_rows) {
-  const auto start_of = [&](HeadMode mode) {
-    return std::clamp(inputs.mode_starts[static_cast<int>(mode)], first, end);
-  };
-  const bool mixes = !mixer_->matrices.empty();
-  if (mixes) {
-    Run(LinearOp{.tokens = end - first,
-                 .input = residual,
-                 .input_rows = inputs.sample_tokens + first,
-                 .norm = mixer_->norm,
-                 .weights = mixer_->matrices,
-                 .bias = mixer_->bias,
-                 .output = As<float>(mixed_),
-                 .input_bits = input_bits_});
-  }
-  const int64_t hidden = weights_->matrices[0]->columns();
-  // For the samples in [begin, stop), of which those before `full` are coarse.
-  const auto product = [&](int begin, int full, int stop) {
-    return LinearOp{.tokens = stop - begin,
-                    .input = mixes ? As<float>(mixed_) + (begin - first) * hidden : residual,
-                    .input_rows = mixes ? nullptr : inputs.sample_tokens + begin,
-                    .norm = weights_->norm,
-                    .weights = weights_->matrices,
-                    .bias = weights_->bias,
-                    .output = As<float>(logits_) + int64_t{begin - first} * vocabulary(),
-                    .scale = scale_,
-                    .coarse_tokens = full - begin,
-                    .input_bits = input_bits_};
-  };
-
-  const int allowed = start_of(HeadMode::kAllowedCoarse);
-  if (first < allowed) Run(product(first, start_of(HeadMode::kWhole), allowed));
-  // Before the rescoring, whose threshold must come from tokens that are allowed.
-  if (inputs.masks != nullptr) {
-    Run(MaskOp{allowed - first, vocabulary(), As<float>(logits_), inputs.row_masks + first,
-               inputs.masks});
-  }
-
-  if (const int scanned = start_of(HeadMode::kScanned); scanned < start_of(HeadMode::kWhole)) {
-    Run(RescoreOp{product(scanned, scanned, start_of(HeadMode::kWhole)),
-                  inputs.sample_requests + scanned, As<float>(shortlists_), rescored_rows});
-  }
-
-  if (allowed == end) return;
-  const int done = allowed - inputs.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];
-  Run(ChosenRowsOp{product(allowed, start_of(HeadMode::kAllowed), end), inputs.most_allowed,
-                   inputs.allowed_starts + done, inputs.allowed});
+void Head::RecordLogits(const EndWeights& weights, const int32_t* tokens, int count,
+                        Pass& pass) const {
+  StepInputs inputs;
+  inputs.sample_tokens = tokens;
+  const auto after_whole = inputs.mode_starts.begin() + static_cast<int>(HeadMode::kWhole) + 1;
+  std::fill(after_whole, inputs.mode_starts.end(), count);
+  Slice(*this, weights, inputs, 0, count, pass).Record(nullptr);
 }
 
 }  // namespace bitsift

@@ -1,19 +1,28 @@
-// From the residual stream to tokens, reading no more of the head than each sample needs.
+// The LM head: from the residual stream to tokens, reading no more rows than each sample needs.
 #pragma once
 
 #include <algorithm>
 
-#include "server/model/load/memory_plan.h"
+#include "server/model/blocks/ends.h"
 #include "server/model/run/step_inputs.h"
-#include "server/model/spec/tensors.h"
 
 namespace bitsift {
 
+// Device memory that sampling uses, and that outlives a step.
+struct SampleBuffers {
+  const int32_t* history = nullptr;  // as RecordTokensOp left it
+  SampleResult* results = nullptr;
+  uint32_t* rescored_rows = nullptr;  // RescoreOp::rows_read
+};
+
+// Like a Pass, it records operations, and has only null pointers until Allocate.
 class Head {
  public:
-  // The back end and the weights must outlive it.
-  static absl::StatusOr<Head> Create(Backend& backend, const ModelWeights& weights,
-                                     const ModelConfig& config, const MemoryPlan& plan);
+  // It has room for the logits of `logit_rows` samples at a time. The model must outlive it.
+  Head(const ModelSpec& model, int most_samples, int logit_rows);
+
+  int64_t DeviceBytes() const { return floats_.bytes() + ids_.bytes() + logprobs_.bytes(); }
+  absl::Status Allocate(Backend& backend);
 
   // Whether samples may use HeadMode::kScanned with this matrix.
   static bool CanScan(const Weights& matrix) {
@@ -21,53 +30,41 @@ class Head {
            matrix.columns() <= kMaxRescoredColumns;
   }
 
-  // `rescored_rows` is RescoreOp::rows_read.
-  void Sample(const StepInputs& inputs, const float* residual, const int32_t* history,
-              SampleResult* results, uint32_t* rescored_rows);
+  // Picks a token for each of the step's samples.
+  void RecordSampling(const EndWeights& weights, const StepInputs& inputs,
+                      const SampleBuffers& buffers, Pass& pass) const;
+
+  // Leaves in logits() those of these tokens of the pass, which are at most logit_rows().
+  void RecordLogits(const EndWeights& weights, const int32_t* tokens, int count, Pass& pass) const;
+
+  int logit_rows() const { return logit_rows_; }
+  // [samples][vocabulary], for the last logit_rows() samples at most.
+  const float* logits() const { return logits_; }
 
   // [samples][alternative_count()], if the last step wanted them.
-  const TokenLogprob* alternatives() const { return As<TokenLogprob>(alternatives_); }
-  int alternative_count() const { return std::min(vocabulary(), kMaxAlternatives); }
-
-  // Those of the last MemoryPlan::logit_rows samples at most.
-  const float* logits() const { return As<float>(logits_); }
-
-  // Until it is given null, operations are added to the list and not run.
-  void RecordInto(std::vector<Op>* ops) { recording_ = ops; }
-
- private:
-  void Run(const Op& op) {
-    if (recording_ == nullptr) return backend_->Run(op);
-    recording_->push_back(op);
+  const TokenLogprob* alternatives() const { return alternatives_; }
+  int alternative_count() const { return std::min(model_->vocabulary, kMaxAlternatives); }
+  int64_t AlternativeBytes(int samples) const {
+    return int64_t{sizeof(TokenLogprob)} * samples * alternative_count();
   }
 
-  Head(Backend& backend, const ModelWeights& weights, const ModelConfig& config, int rows)
-      : backend_(&backend),
-        mixer_(&weights.head_mixer),
-        weights_(&weights.head),
-        mean_(weights.head_mean),
-        scale_(1 / config.logit_divisor),
-        cap_(config.logit_cap),
-        rows_(rows) {}
+ private:
+  class Slice;
 
-  void ComputeLogits(const StepInputs& inputs, const float* residual, int first, int end,
-                     uint32_t* rescored_rows);
-  void AddMeanLogit(const float* residual, const int32_t* tokens, int rows);
-  int vocabulary() const { return static_cast<int>(weights_->matrices[0]->rows()); }
+  void TakeBuffers();
 
-  Backend* backend_;
-  std::vector<Op>* recording_ = nullptr;
-  int input_bits_ = 8;
-  const Projection* mixer_;
-  const Projection* weights_;
-  const Weights* mean_;
-  float scale_;
-  float cap_;
-  int rows_;
-  Buffer mixed_;
-  Buffer logits_;
-  Buffer alternatives_;
-  Buffer shortlists_;  // in turn RescoreOp's scratch, the mean logits and the alternatives' ids
+  const ModelSpec* model_;
+  int most_samples_;
+  int logit_rows_;
+  ScratchArena<float> floats_;
+  ScratchArena<int32_t> ids_;
+  ScratchArena<TokenLogprob> logprobs_;
+  float* mixed_ = nullptr;  // the mixer's outputs
+  float* logits_ = nullptr;
+  float* mean_logits_ = nullptr;
+  float* rescore_scratch_ = nullptr;
+  int32_t* alternative_ids_ = nullptr;
+  TokenLogprob* alternatives_ = nullptr;
 };
 
 }  // namespace bitsift

@@ -75,10 +75,10 @@ QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, Threa
 }
 
 absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
-                                                      const ModelWeights& weights,
+                                                      const EndWeights& weights,
                                                       std::vector<float> mean, ThreadPool& pool) {
   const TensorSpec& spec = source.head();
-  if (mean.empty() || !source.Quantizes(spec) || source.config().head_mixer)
+  if (mean.empty() || !source.Quantizes(spec) || source.model().head.mixer)
     return std::vector<float>();
   MakeExact(mean);
 

@@ -25,7 +25,7 @@ QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, Threa
 // DominantMean of its inputs. Empty if that is, or unless the head was quantized at load. The back
 // end must have reserved room for the head's product.
 absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
-                                                      const ModelWeights& weights,
+                                                      const EndWeights& weights,
                                                       std::vector<float> mean, ThreadPool& pool);
 
 }  // namespace bitsift

@@ -16,7 +16,6 @@ class Loader {
   }
 
   absl::StatusOr<DeviceWeights> Load() && {
-    const ModelConfig& config = source_.config();
     absl::Status status;
     // After a failure, the remaining tensors are passed over.
     const auto attempt = [&](auto load, const auto& what) {
@@ -25,14 +24,16 @@ class Loader {
       return result.value_or(nullptr);
     };
     weights_.model = AssembleWeights(
-        config, {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
-                 [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
+        source_.model(), {[&](const auto& parts) { return attempt(&Loader::LoadStack, parts); },
+                          [&](const auto& specs) { return attempt(&Loader::LoadVectors, specs); }});
     RETURN_IF_ERROR(status);
-    weights_.model.embedding_mean = means_[weights_.model.embedding];
-    weights_.model.head_mean = means_[weights_.model.head.matrices[0]];
-    RETURN_IF_ERROR(CheckGatedExperts());
+    EndWeights& ends = weights_.model.ends;
+    ends.embedding_mean = means_[ends.embedding];
+    ends.head_mean = means_[ends.head.matrices[0]];
+    ASSIGN_OR_RETURN(const std::vector<ExpertWeights> experts, ListExperts());
     if (options_.expert_cache_bytes > 0) {
-      ASSIGN_OR_RETURN(weights_.cached_experts, CacheExperts());
+      ASSIGN_OR_RETURN(weights_.cached_experts,
+                       backend_.CacheExperts(experts, options_.expert_cache_bytes));
     }
     return std::move(weights_);
   }
@@ -74,27 +75,22 @@ class Loader {
     return matrix;
   }
 
-  // What ExpertWeights asks for.
-  absl::Status CheckGatedExperts() const {
-    for (const LayerWeights& layer : weights_.model.layers) {
-      const auto [gate, up, down] = layer.experts;
-      if (gate == nullptr) continue;
-      if (gate->input_maps() != up->input_maps()) {
+  // Of each mixture. Fails unless they are as ExpertWeights asks.
+  absl::StatusOr<std::vector<ExpertWeights>> ListExperts() const {
+    std::vector<ExpertWeights> mixtures;
+    for (int layer = 0; layer < source_.model().layer_count(); ++layer) {
+      const std::vector<BlockSpec>& blocks = source_.model().layers[layer].blocks;
+      for (size_t block = 0; block < blocks.size(); ++block) {
+        if (!std::holds_alternative<MixtureSpec>(blocks[block])) continue;
+        mixtures.push_back(ExpertsIn(weights_.model.layers[layer].ModulesOfBlock(block)));
+        if (mixtures.back().gate->input_maps() == mixtures.back().up->input_maps()) continue;
         return absl::UnimplementedError(absl::StrFormat(
             "an expert's gate and up matrices must order and scale their inputs alike, but those "
             "of layer %d differ",
-            &layer - weights_.model.layers.data()));
+            layer));
       }
     }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<int> CacheExperts() {
-    std::vector<ExpertWeights> layers;
-    for (const LayerWeights& layer : weights_.model.layers) {
-      if (layer.experts.gate != nullptr) layers.push_back(layer.experts);
-    }
-    return backend_.CacheExperts(layers, options_.expert_cache_bytes);
+    return mixtures;
   }
 
   absl::StatusOr<const float*> LoadVectors(std::span<const TensorSpec> specs) {

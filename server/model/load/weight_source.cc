@@ -10,6 +10,7 @@
 #include "kernels/quant/quantize.h"
 #include "kernels/quant/scale_layout.h"
 #include "kernels/random.h"
+#include "server/model/families/families.h"
 #include "server/model/heads/head_rounding.h"
 
 namespace bitsift {
@@ -17,27 +18,28 @@ namespace {
 
 using TensorsByName = std::map<std::string, const StoredWeight*>;
 
-bool IsWeight(const std::string& name, const TensorNames& names) {
+bool IsWeight(const std::string& name, const CheckpointNames& names) {
   const auto starts_name = [&](std::string_view start) { return name.starts_with(start); };
   const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
   return std::ranges::none_of(names.other_parts, starts_name) &&
          std::ranges::none_of(names.buffers, ends_name);
 }
 
-std::string OurName(const std::string& name, const TensorNames& names) {
-  for (const auto& [stored, ours] : names.renamings) {
+std::string OurName(const std::string& name, const ModelSpec& model) {
+  const CheckpointNames& names = model.checkpoint;
+  for (const auto& [stored, ours] : names.aliases) {
     if (name.starts_with(stored)) return std::string(ours) + name.substr(stored.size());
   }
-  const bool is_whole = name.starts_with(names.body) || name.starts_with(names.head);
+  const bool is_whole = name.starts_with(names.body) || name.starts_with(model.head.names.output);
   return is_whole ? name : std::string(names.body) + name;
 }
 
 // The checkpoint's weights, by their names in a model with a head.
-absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const TensorNames& names) {
+absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const ModelSpec& model) {
   TensorsByName weights;
   for (const auto& [name, tensor] : checkpoint.weights) {
-    if (!IsWeight(name, names)) continue;
-    if (!weights.emplace(OurName(name, names), &tensor).second) {
+    if (!IsWeight(name, model.checkpoint)) continue;
+    if (!weights.emplace(OurName(name, model), &tensor).second) {
       return Invalid("the tensor %s is stored under two names", name);
     }
   }
@@ -46,10 +48,11 @@ absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const Te
 
 // A tied matrix may be stored as the embedding, as the head, or as both. Leaves the embedding
 // alone, and says whether the two are one: a stored head that differs from it is used.
-bool Tie(const Checkpoint& checkpoint, const TensorNames& names, TensorsByName& weights) {
-  const auto head = weights.find(absl::StrFormat("%s.weight", names.head));
+bool Tie(const Checkpoint& checkpoint, const ModelSpec& model, TensorsByName& weights) {
+  const auto head = weights.find(absl::StrFormat("%s.weight", model.head.names.output));
   if (head == weights.end()) return true;
-  const std::string embedding = absl::StrFormat("%s%s.weight", names.body, names.embedding);
+  const std::string embedding =
+      absl::StrFormat("%s%s.weight", model.checkpoint.body, model.embedding.names.tokens);
   const StoredWeight& ours = *head->second;
   const StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
   const auto same_bytes = [](std::span<const std::byte> a, std::span<const std::byte> b) {
@@ -119,18 +122,18 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
       (options.random || !(quantizes(options.quantize) || quantizes(options.quantize_head)))) {
     return Invalid("stochastic rounding needs real weights, and a format to quantize them to");
   }
-  ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
-  if (options.vocabulary > 0 && options.vocabulary < config.vocabulary) {
-    config.padding_tokens = config.vocabulary - options.vocabulary;
-    config.vocabulary = options.vocabulary;
+  ASSIGN_OR_RETURN(ModelSpec model, ReadModelSpec(folder));
+  if (options.vocabulary > 0 && options.vocabulary < model.vocabulary) {
+    model.padding_tokens = model.vocabulary - options.vocabulary;
+    model.vocabulary = options.vocabulary;
   }
-  WeightSource source(std::move(config), options);
+  WeightSource source(std::move(model), options);
   if (options.random) {
     if (!options.quantize && MayBeQuantized(folder)) {
       return Invalid(
           "random weights do not follow a quantized model's own format: name one with --quantize");
     }
-    source.tensors_ = ListTensors(source.config_);
+    source.tensors_ = ListTensors(source.model_);
   } else {
     ASSIGN_OR_RETURN(source.checkpoint_, Checkpoint::Open(folder));
     RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
@@ -139,10 +142,9 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
 }
 
 absl::Status WeightSource::MatchCheckpoint() {
-  const TensorNames& names = config_.family->tensors;
-  ASSIGN_OR_RETURN(TensorsByName unused, NameWeights(*checkpoint_, names));
-  config_.tied_head = config_.tied_head && Tie(*checkpoint_, names, unused);
-  tensors_ = ListTensors(config_);
+  ASSIGN_OR_RETURN(TensorsByName unused, NameWeights(*checkpoint_, model_));
+  model_.head.tied = model_.head.tied && Tie(*checkpoint_, model_, unused);
+  tensors_ = ListTensors(model_);
   for (const TensorSpec& spec : tensors_) {
     const auto tensor = unused.extract(spec.name);
     if (!tensor) return MissingError(spec.name, unused);
@@ -157,31 +159,30 @@ absl::Status WeightSource::MatchCheckpoint() {
   });
   if (!unused.empty()) {
     return Invalid("the tensor %s is no part of the %s model in config.json (%d such in all)",
-                   unused.begin()->first, config_.family->name, unused.size());
+                   unused.begin()->first, model_.architecture, unused.size());
   }
   return CheckExpertFormats();
 }
 
-// A layer's stacks come as gate, up and down. The first two share one format, and the last has one.
+// One kernel runs all the experts of a module: their gate and up matrices, or their down matrices.
 absl::Status WeightSource::CheckExpertFormats() const {
-  absl::Status status;
-  TensorSpec leader;
-  int stacks = 0;
-  const auto check = [&](std::span<const TensorPart> parts) {
-    if (parts[0].tensor.role != TensorRole::kExpertMatrix) return nullptr;
-    if (stacks++ % 3 != 1) leader = parts[0].tensor;
-    for (const TensorPart& part : parts) {
-      if (!status.ok() || FormatOf(part.tensor) == FormatOf(leader)) continue;
-      status = absl::UnimplementedError(absl::StrFormat(
-          "%s is %s, but %s is %s: a layer's experts need one type for their gate and up matrices, "
-          "and one for their down matrices",
-          leader.name, FormatName(FormatOf(leader)), part.tensor.name,
-          FormatName(FormatOf(part.tensor))));
+  for (int layer = 0; layer < model_.layer_count(); ++layer) {
+    for (const ModuleSpec& module : DescribeLayer(model_, layer).modules) {
+      for (const StackLayout& stack : module.stacks) {
+        const TensorSpec& leader = module.stacks[0][0].tensor;
+        const auto other = std::ranges::find_if(stack, [&](const TensorPart& part) {
+          return FormatOf(part.tensor) != FormatOf(leader);
+        });
+        if (leader.role != TensorRole::kExpertMatrix || other == stack.end()) continue;
+        return absl::UnimplementedError(absl::StrFormat(
+            "%s is %s, but %s is %s: a layer's experts need one type for their gate and up "
+            "matrices, and one for their down matrices",
+            leader.name, FormatName(FormatOf(leader)), other->tensor.name,
+            FormatName(FormatOf(other->tensor))));
+      }
     }
-    return nullptr;
-  };
-  AssembleWeights(config_, {check, [](const auto& /*vectors*/) { return nullptr; }});
-  return status;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& weight) const {
@@ -216,8 +217,7 @@ std::vector<std::string> WeightSource::notes() const {
 }
 
 bool WeightSource::IsTransposed(const TensorSpec& spec) const {
-  return spec.role == TensorRole::kLayerMatrix && config_.family->tensors.transposed &&
-         !(checkpoint_ && stored_.at(spec.name)->upright);
+  return spec.transposed && !(checkpoint_ && stored_.at(spec.name)->upright);
 }
 
 std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {

@@ -10,8 +10,8 @@
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
 #include "server/checkpoint/checkpoint.h"
+#include "server/model/blocks/model_weights.h"
 #include "server/model/model.h"
-#include "server/model/spec/tensors.h"
 
 namespace bitsift {
 
@@ -28,7 +28,7 @@ class WeightSource {
   static absl::StatusOr<WeightSource> Open(const std::filesystem::path& folder,
                                            const WeightOptions& options);
 
-  const ModelConfig& config() const { return config_; }
+  const ModelSpec& model() const { return model_; }
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
   const TensorSpec& head() const;  // the embedding, if the two are tied
 
@@ -53,8 +53,8 @@ class WeightSource {
   void Release(const TensorSpec& spec) const;
 
  private:
-  WeightSource(ModelConfig config, const WeightOptions& options)
-      : config_(std::move(config)), options_(options) {}
+  WeightSource(ModelSpec model, const WeightOptions& options)
+      : model_(std::move(model)), options_(options) {}
 
   absl::Status MatchCheckpoint();
   absl::Status CheckExpertFormats() const;
@@ -66,7 +66,7 @@ class WeightSource {
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 
-  ModelConfig config_;
+  ModelSpec model_;
   WeightOptions options_;
   std::vector<TensorSpec> tensors_;
   std::optional<Checkpoint> checkpoint_;               // none for random weights

@@ -43,14 +43,13 @@ int MostGraphs(int sequences) {
   return buckets * kHeadModes;
 }
 
-StepKey::StepKey(const StepInputs& inputs) {
-  int mode = 0;
-  while (inputs.mode_starts[mode + 1] == 0) ++mode;
+bool GraphIncludesHead(const StepInputs& inputs) {
+  int first_mode = 0;
+  while (inputs.mode_starts[first_mode + 1] == 0) ++first_mode;
+  const bool has_one_mode = inputs.mode_starts[first_mode + 1] == inputs.samples;
   // Lists of allowed tokens, masks and biases change their lengths from step to step.
-  includes_head = inputs.mode_starts[mode + 1] == inputs.samples && inputs.most_allowed == 0 &&
-                  inputs.masks == nullptr && inputs.biases == nullptr && !inputs.wants_alternatives;
-  const int coarse = inputs.coarse_tokens > 0 ? 1 : 0;
-  key = (inputs.samples * 2 + coarse) * (kHeadModes + 1) + (includes_head ? mode : kHeadModes);
+  return has_one_mode && inputs.most_allowed == 0 && inputs.masks == nullptr &&
+         inputs.biases == nullptr && !inputs.wants_alternatives;
 }
 
 }  // namespace bitsift

@@ -21,16 +21,11 @@ bool IsRepeatable(const StepPlan& plan);
 // Their samples come last, and mean nothing.
 void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded);
 
-// The most keys that steps of up to this many sequences can have.
+// Whether the graph of a padded step includes the head. It does only if all samples read the same
+// rows of the head, as there are too many other ways to keep a graph for each.
+bool GraphIncludesHead(const StepInputs& inputs);
+
+// The most graphs that steps of up to this many sequences can have.
 int MostGraphs(int sequences);
-
-// What Backend::Replay needs to know of a padded step.
-struct StepKey {
-  explicit StepKey(const StepInputs& inputs);
-
-  // Only if all samples read the same rows of the head, as there are too many other ways.
-  bool includes_head = false;
-  uint64_t key = 0;
-};
 
 }  // namespace bitsift

@@ -4,10 +4,11 @@
 
 namespace bitsift {
 
-WeightReads::WeightReads(const WeightSource& source)
-    : vocabulary_(source.config().vocabulary),
-      experts_(std::max(source.config().experts.count, 1)),
-      choices_(source.config().experts.choices) {
+WeightReads::WeightReads(const WeightSource& source) : vocabulary_(source.model().vocabulary) {
+  if (const auto mixtures = BlocksOf<MixtureSpec>(source.model()); !mixtures.empty()) {
+    experts_ = mixtures[0]->experts;
+    choices_ = mixtures[0]->choices;
+  }
   for (const TensorSpec& spec : source.tensors()) {
     const int64_t bytes = source.Summarize(spec).bytes;
     if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kRouterMatrix ||

@@ -26,8 +26,8 @@ class WeightReads {
   int64_t expert_bytes_ = 0;
   int64_t head_bytes_ = 0;
   int64_t vocabulary_;
-  int64_t experts_;
-  int64_t choices_;
+  int64_t experts_ = 1;  // in a mixture
+  int64_t choices_ = 0;
 };
 
 }  // namespace bitsift

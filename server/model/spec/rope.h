@@ -4,10 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "base/json.h"
 #include "base/thread_pool.h"
-#include "server/model/families/family.h"
 
 namespace bitsift {
 
@@ -27,11 +24,6 @@ struct Rope {
     return !long_frequencies.empty() && context > short_context;
   }
 };
-
-// As config.json sets it, under the old keys or the new ones: one for all layers, or a second for
-// those with a window. An unknown kind of scaling, or an unknown setting, is an error.
-absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& keys, int head_size,
-                                            int context);
 
 // The cosines and then the sines of one position.
 void WriteRopeRow(std::span<const float> frequencies, float magnitude, int64_t position,

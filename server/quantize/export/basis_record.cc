@@ -74,8 +74,8 @@ absl::StatusOr<TensorBasis> StartingBasis(const TensorSpec& spec, const TensorBa
 
 }  // namespace
 
-absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleLayout>& before,
-                                          const std::vector<ModuleLayout>& after,
+absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleSpec>& before,
+                                          const std::vector<ModuleSpec>& after,
                                           const HostModules& modules, const TensorBases& source) {
   const BasisChange unchanged;
   std::map<std::pair<std::string, int64_t>, std::vector<ChangedPart>> stored;  // by name and expert

@@ -10,8 +10,8 @@ namespace bitsift::quantizer {
 
 // `before` and `after` describe `modules` in the source model and in the new one. `source` is the
 // source's own record, if it has one: its steps come first, so the result starts from its original.
-absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleLayout>& before,
-                                          const std::vector<ModuleLayout>& after,
+absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleSpec>& before,
+                                          const std::vector<ModuleSpec>& after,
                                           const HostModules& modules, const TensorBases& source);
 
 }  // namespace bitsift::quantizer

@@ -41,16 +41,16 @@ void AddActivationsOfExperts(const std::vector<std::string>& modules, Json& grou
 
 }  // namespace
 
-absl::Status CheckExportable(const ModelConfig& config) {
-  const Family& family = *config.family;
+absl::Status CheckExportable(const ModelSpec& spec) {
   const auto refuse = [&](const char* reason) {
-    return absl::UnimplementedError(
-        absl::StrFormat("--export: a %s model cannot be exported, as %s", family.name, reason));
+    return absl::UnimplementedError(absl::StrFormat(
+        "--export: a %s model cannot be exported, as %s", spec.architecture, reason));
   };
-  if (family.tensors.transposed) return refuse("its matrices are not Linear modules");
-  if (!family.keys.section.empty()) return refuse("bitsift reads only its text model");
-  if (config.experts.count > 0 && family.tensors.experts.each.empty())
-    return refuse("its experts are not Linear modules");
+  if (spec.checkpoint.transposed) return refuse("its matrices are not Linear modules");
+  if (!spec.prunable.section.empty()) return refuse("bitsift reads only its text model");
+  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec)) {
+    if (mixture->names.each.empty()) return refuse("its experts are not Linear modules");
+  }
   return absl::OkStatus();
 }
 
@@ -73,7 +73,7 @@ absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
   return absl::OkStatus();
 }
 
-absl::Status CheckExportableExperts(const ModelConfig& config, QuantFormat up, QuantFormat down) {
+absl::Status CheckExportableExperts(const ModelSpec& spec, QuantFormat up, QuantFormat down) {
   if (!IsQuantized(up.codec) && !IsQuantized(down.codec)) return absl::OkStatus();
   if (up != down) {
     return Invalid("--export: vLLM needs one format for all of a layer's experts, got %s and %s",
@@ -82,11 +82,11 @@ absl::Status CheckExportableExperts(const ModelConfig& config, QuantFormat up, Q
   // Of its kernels for integer experts, only Marlin takes a scale for each row.
   constexpr int kMarlinTile = 128;
   if (up.codec != Codec::kFp8 && up.group_size == kWholeRow &&
-      config.hidden_size % kMarlinTile != 0) {
+      spec.hidden_size % kMarlinTile != 0) {
     return Invalid(
         "--export: vLLM loads %s experts only if the hidden size is a multiple of %d, but it is "
         "%d: give a group size",
-        FormatName(up), kMarlinTile, config.hidden_size);
+        FormatName(up), kMarlinTile, spec.hidden_size);
   }
   return absl::OkStatus();
 }

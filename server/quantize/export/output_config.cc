@@ -9,43 +9,49 @@ namespace bitsift::quantizer {
 namespace {
 
 // Patterns that count layers no longer hold, so each layer's kind is written out.
-void ListLayerKinds(Json& section, const ModelConfig& config, const std::vector<int>& layers) {
-  const ConfigKeys& keys = config.family->keys;
-  const bool by_patterns = !keys.window.patterns.empty();
+void ListLayerKinds(Json& section, const ModelSpec& spec, const std::vector<int>& layers) {
+  const PrunableKeys& keys = spec.prunable;
+  const bool by_patterns = !keys.window_patterns.empty();
+  const auto has_window = [](const LayerSpec& layer) {
+    return FindBlock<AttentionSpec>(layer)->window > 0;
+  };
   Json types = Json::array();
   Json dense = Json::array();
   for (size_t i = 0; i < layers.size(); ++i) {
-    const bool has_window = config.windows[layers[i]] > 0;
-    types.push_back(by_patterns ? (has_window ? "local" : "global")
-                                : (has_window ? "sliding_attention" : "full_attention"));
-    if (!config.HasExperts(layers[i])) dense.push_back(i);
+    const LayerSpec& layer = spec.layers[layers[i]];
+    const char* windowed = by_patterns ? "local" : "sliding_attention";
+    const char* full = by_patterns ? "global" : "full_attention";
+    types.push_back(has_window(layer) ? windowed : full);
+    if (FindBlock<MixtureSpec>(layer) == nullptr) dense.push_back(i);
   }
-  const auto [narrowest, widest] = std::ranges::minmax(config.windows);
+  const bool is_mixed =
+      std::ranges::any_of(spec.layers, has_window) && !std::ranges::all_of(spec.layers, has_window);
   if (by_patterns) {
-    section[std::string(keys.window.patterns)] = Json::array({Json::array({types, 1})});
+    section[std::string(keys.window_patterns)] = Json::array({Json::array({types, 1})});
     section["attention_layers"] = types;
-  } else if (narrowest != widest || section.contains("layer_types")) {
+  } else if (is_mixed || section.contains("layer_types")) {
     section["layer_types"] = types;
   }
-  if (!keys.experts.dense_layers.empty()) {
-    section[std::string(keys.experts.layer_step.key)] = 1;
-    section[std::string(keys.experts.dense_layers)] = dense;
+  if (!keys.dense_layers.empty()) {
+    section[std::string(keys.expert_layer_step)] = 1;
+    section[std::string(keys.dense_layers)] = dense;
   }
 }
 
 }  // namespace
 
-Json ShrinkConfig(Json original, const ModelConfig& pruned, const std::vector<int>& layers) {
-  const ConfigKeys& keys = pruned.family->keys;
+Json ShrinkConfig(Json original, const ModelSpec& pruned, const std::vector<int>& layers) {
+  const PrunableKeys& keys = pruned.prunable;
   original.erase("quantization_config");
   original.erase("compression_config");
   Json& section = keys.section.empty() ? original : original[std::string(keys.section)];
-  section[std::string(keys.layers.key)] = layers.size();
-  section[std::string(keys.tied_head.key)] = pruned.tied_head;
-  section[std::string(keys.mlp_size.key)] = pruned.mlp_size;
-  // Some families have one key for both sizes.
-  if (pruned.experts.count > 0) section[std::string(keys.experts.size.key)] = pruned.experts.size;
-  if (std::ssize(layers) < pruned.layers) ListLayerKinds(section, pruned, layers);
+  section[std::string(keys.layers)] = layers.size();
+  section[std::string(keys.tied_head)] = pruned.head.tied;
+  for (const MlpSpec* mlp : BlocksOf<MlpSpec>(pruned))
+    section[std::string(keys.mlp_size)] = mlp->size;
+  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(pruned))
+    section[std::string(keys.expert_size)] = mixture->size;
+  if (std::ssize(layers) < pruned.layer_count()) ListLayerKinds(section, pruned, layers);
   return original;
 }
 

@@ -49,7 +49,7 @@ void AddNative(const std::string& module, const QuantMatrix& matrix, TensorBundl
 }
 
 // Each tensor, put together from its parts.
-auto WholeTensors(const ModuleLayout& layout, const HostModule& module) {
+auto WholeTensors(const ModuleSpec& layout, const HostModule& module) {
   std::map<std::string, std::pair<const TensorSpec*, QuantMatrix>> tensors;
   for (size_t i = 0; i < layout.stacks.size(); ++i) {
     for (size_t slice = 0; slice < layout.stacks[i].size(); ++slice) {
@@ -66,18 +66,15 @@ auto WholeTensors(const ModuleLayout& layout, const HostModule& module) {
   return tensors;
 }
 
-void AddMatrix(const ShardTarget& target, const TensorSpec& spec, const QuantMatrix& matrix,
-               TensorBundle& bundle, Catalog& catalog) {
+void AddMatrix(const ShardTarget& target, ModuleRole role, const TensorSpec& spec,
+               const QuantMatrix& matrix, TensorBundle& bundle, Catalog& catalog) {
   std::vector shape = {spec.rows, spec.columns};
   if (spec.slices > 0) shape = {spec.slices, spec.rows / spec.slices, spec.columns};
-  const bool is_table = spec.role == TensorRole::kPositionMatrix ||
-                        (spec.role == TensorRole::kVocabularyMatrix &&
-                         !spec.name.starts_with(target.family.tensors.head));
-  catalog.matrices[spec.name] = {FormatName(matrix.format()), shape, !is_table};
+  catalog.matrices[spec.name] = {FormatName(matrix.format()), shape, role != ModuleRole::kTable};
   const std::string module = spec.name.substr(0, spec.name.rfind('.'));
   if (IsQuantized(matrix.format().codec)) {
     (target.container == Container::kNative ? AddNative : AddCompressed)(module, matrix, bundle);
-  } else if (spec.role == TensorRole::kLayerMatrix && target.family.tensors.transposed) {
+  } else if (spec.transposed) {
     AddPlain(spec.name, matrix.Transposed(), {spec.columns, spec.rows}, bundle);
   } else {
     AddPlain(spec.name, matrix, shape, bundle);
@@ -100,20 +97,20 @@ int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64
              : CompressedBytes(format, rows, columns);
 }
 
-absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleLayout>& layout,
+absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleSpec>& layout,
                         const HostModules& modules, Catalog& catalog) {
   TensorBundle bundle;
-  for (size_t slot = 0; slot < layout.size(); ++slot) {
-    if (!AsRow(modules[slot].norm_bias).allFinite()) {
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (!AsRow(modules[i].norm_bias).allFinite()) {
       return Invalid("%s has a zero, so its bias cannot be rotated: leave out that stage",
-                     layout[slot].norm_weight[0].name);
+                     layout[i].norm_weight[0].name);
     }
-    AddVectors(layout[slot].norm_weight, modules[slot].norm_weight, bundle);
-    AddVectors(layout[slot].norm_bias, modules[slot].norm_bias, bundle);
-    AddVectors(layout[slot].bias, modules[slot].bias, bundle);
-    AddVectors(layout[slot].output_norm, modules[slot].output_norm, bundle);
-    for (const auto& [name, tensor] : WholeTensors(layout[slot], modules[slot]))
-      AddMatrix(target, *tensor.first, tensor.second, bundle, catalog);
+    AddVectors(layout[i].norm_weight, modules[i].norm_weight, bundle);
+    AddVectors(layout[i].norm_bias, modules[i].norm_bias, bundle);
+    AddVectors(layout[i].bias, modules[i].bias, bundle);
+    AddVectors(layout[i].output_norm, modules[i].output_norm, bundle);
+    for (const auto& [name, tensor] : WholeTensors(layout[i], modules[i]))
+      AddMatrix(target, layout[i].role, *tensor.first, tensor.second, bundle, catalog);
   }
   std::map<std::string, std::string> metadata;
   if (!target.basis_record.empty()) {

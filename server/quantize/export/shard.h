@@ -46,13 +46,12 @@ int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64
 
 struct ShardTarget {
   std::filesystem::path path;
-  const Family& family;
   Container container;
   std::string basis_record;  // empty: none
 };
 
 // `layout` has the modules' names and shapes in the new model.
-absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleLayout>& layout,
+absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleSpec>& layout,
                         const HostModules& modules, Catalog& catalog);
 
 }  // namespace bitsift::quantizer

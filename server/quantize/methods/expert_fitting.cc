@@ -8,7 +8,7 @@ namespace bitsift::quantizer {
 namespace {
 
 // The tokens of one window that go to one expert.
-struct Visit {
+struct RoutedTokens {
   size_t window = 0;
   Indexes tokens;
   std::vector<float> weights;
@@ -16,22 +16,26 @@ struct Visit {
 
 class ExpertFitter {
  public:
-  ExpertFitter(const FitContext& context, int index, HostModules& layer, const Streams& streams)
+  ExpertFitter(const FitContext& context, BlockIndex index, HostModules& layer,
+               const Streams& streams)
       : context_(context),
         bench_(context.bench),
-        config_(bench_.config()),
-        layout_(DescribeLayer(config_, index)),
-        router_(layer[slot::kRouter]),
-        input_(layer[slot::kMlpInput]),
-        output_(layer[slot::kMlpOutput]),
+        spec_(bench_.spec()),
+        mixture_(std::get<MixtureSpec>(spec_.layers[index.layer].blocks[index.block])),
+        layout_(DescribeLayer(spec_, index.layer)),
+        place_(layout_.blocks[index.block]),
+        router_(layer[*place_.router]),
+        input_(layer[place_.reader]),
+        output_(layer[place_.writer]),
         streams_(streams) {}
 
   // The experts and the router share one norm, and so one set of divisors.
   absl::Status RescaleInputs() {
     constexpr int64_t kSampledExperts = 4;
     const QuantFormat format =
-        context_.choices.at(NameOf(layout_[slot::kMlpInput].stacks[0])).format;
-    const bool frozen = context_.choices.at(NameOf(layout_[slot::kRouter].stacks[0])).frozen;
+        context_.choices.at(NameOf(layout_.modules[place_.reader].stacks[0])).format;
+    const bool frozen =
+        context_.choices.at(NameOf(layout_.modules[*place_.router].stacks[0])).frozen;
     if (!context_.recipe.stages.rescales() || !IsQuantized(format.codec) || frozen)
       return absl::OkStatus();
     ASSIGN_OR_RETURN(const Moments moments, NormedMoments(bench_, router_, streams_));
@@ -43,7 +47,7 @@ class ExpertFitter {
     }
     ASSIGN_OR_RETURN(const Row divisors,
                      ChooseDivisors(context_.recipe.stages, samples, moments.peak, moments.hessian,
-                                    Ascending(config_.hidden_size), bench_.pool()));
+                                    Ascending(spec_.hidden_size), bench_.pool()));
     DivideNorm(router_, divisors);
     const auto step = StepOfValues(BasisStep::Kind::kScale, divisors);
     for (HostModule* reader : {&router_, &input_}) {
@@ -55,50 +59,55 @@ class ExpertFitter {
     return absl::OkStatus();
   }
 
-  // Returns each expert's visits.
-  absl::StatusOr<std::vector<std::vector<Visit>>> FitRouter() {
-    RETURN_IF_ERROR(
-        FitReader(context_, layout_[slot::kRouter], router_, streams_, /*may_rescale=*/false));
+  // Returns, for each expert, the tokens that are routed to it.
+  absl::StatusOr<std::vector<std::vector<RoutedTokens>>> FitRouter() {
+    RETURN_IF_ERROR(FitReader(context_, layout_.modules[*place_.router], router_, streams_,
+                              /*may_rescale=*/false));
     ASSIGN_OR_RETURN(const DeviceModules device, bench_.Upload({&router_, 1}));
-    std::vector<std::vector<Visit>> visits(config_.experts.count);
+    std::vector<std::vector<RoutedTokens>> routed(mixture_.experts);
     for (size_t window = 0; window < streams_.student.size(); ++window) {
-      const HostRoutes routes = bench_.Route(device.modules[0], streams_.student[window]);
+      const HostRoutes routes = bench_.Route(mixture_, device.modules[0], streams_.student[window]);
       for (size_t i = 0; i < routes.experts.size(); ++i) {
-        std::vector<Visit>& own = visits[routes.experts[i]];
+        std::vector<RoutedTokens>& own = routed[routes.experts[i]];
         if (own.empty() || own.back().window != window) own.push_back({.window = window});
-        own.back().tokens.push_back(i / config_.experts.choices);
+        own.back().tokens.push_back(i / mixture_.choices);
         own.back().weights.push_back(routes.weights[i]);
       }
     }
-    return visits;
+    return routed;
   }
 
-  absl::Status FitExpert(int expert, const std::vector<Visit>& visits, int64_t kept_channels) {
+  absl::Status FitExpert(int expert, const std::vector<RoutedTokens>& routed,
+                         int64_t kept_channels) {
     const bool distills = !streams_.teacher.empty();
     ASSIGN_OR_RETURN(const DeviceModules original, UploadInput(expert));
-    MomentSum inputs(bench_, config_.hidden_size, distills ? config_.hidden_size : 0);
-    for (const Visit& visit : visits) {
-      const Matrix own = Gather(streams_.student, visit);
-      inputs.Add(own, distills ? Matrix(Gather(streams_.teacher, visit) - own) : Matrix(),
-                 AsRow(visit.weights));
+    MomentSum inputs(bench_, spec_.hidden_size, distills ? spec_.hidden_size : 0);
+    for (const RoutedTokens& part : routed) {
+      const Matrix own = Gather(streams_.student, part);
+      inputs.Add(own, distills ? Matrix(Gather(streams_.teacher, part) - own) : Matrix(),
+                 AsRow(part.weights));
     }
-    FitProblem first{.targets = context_.TargetsOf(layout_[slot::kMlpInput], input_, expert)};
+    FitProblem first{.targets = context_.TargetsOf(layout_.modules[place_.reader], input_, expert)};
     ASSIGN_OR_RETURN(first.moments, std::move(inputs).Finish());
     RETURN_IF_ERROR(Fit(std::move(first), context_.recipe, bench_.pool()).status());
 
     ASSIGN_OR_RETURN(const DeviceModules fitted, UploadInput(expert));
-    const int64_t size = config_.experts.size;
+    const int64_t size = mixture_.size;
     MomentSum hidden(bench_, size, distills ? size : 0);
-    for (const Visit& visit : visits) {
-      const Matrix own = bench_.Expand(fitted.modules[0], Gather(streams_.student, visit));
+    for (const RoutedTokens& part : routed) {
+      const Matrix own =
+          bench_.ExpertHidden(mixture_, fitted.modules[0], Gather(streams_.student, part));
       Matrix misses;
       if (distills)
-        misses = bench_.Expand(original.modules[0], Gather(streams_.teacher, visit)) - own;
-      hidden.Add(own, misses, AsRow(visit.weights));
+        misses =
+            bench_.ExpertHidden(mixture_, original.modules[0], Gather(streams_.teacher, part)) -
+            own;
+      hidden.Add(own, misses, AsRow(part.weights));
     }
-    FitProblem second{.targets = context_.TargetsOf(layout_[slot::kMlpOutput], output_, expert),
-                      .kept_inputs = kept_channels,
-                      .channels = Ascending(CanRescaleOutputs(input_, expert) ? size : 0)};
+    FitProblem second{
+        .targets = context_.TargetsOf(layout_.modules[place_.writer], output_, expert),
+        .kept_inputs = kept_channels,
+        .channels = Ascending(CanRescaleOutputs(input_, expert) ? size : 0)};
     ASSIGN_OR_RETURN(second.moments, std::move(hidden).Finish());
     ASSIGN_OR_RETURN(const InputChange change,
                      Fit(std::move(second), context_.recipe, bench_.pool()));
@@ -107,8 +116,8 @@ class ExpertFitter {
   }
 
  private:
-  Matrix Gather(const std::vector<Matrix>& stream, const Visit& visit) const {
-    return Normalize(config_, router_, RowsOf(stream[visit.window], visit.tokens));
+  Matrix Gather(const std::vector<Matrix>& stream, const RoutedTokens& part) const {
+    return Normalize(spec_, router_, RowsOf(stream[part.window], part.tokens));
   }
 
   // Its gate and up matrices, as an MLP's.
@@ -121,8 +130,10 @@ class ExpertFitter {
 
   const FitContext& context_;
   Workbench& bench_;
-  const ModelConfig& config_;
-  const std::vector<ModuleLayout> layout_;
+  const ModelSpec& spec_;
+  const MixtureSpec& mixture_;
+  const LayerLayout layout_;
+  const BlockModules place_;
   HostModule& router_;
   HostModule& input_;
   HostModule& output_;
@@ -131,20 +142,20 @@ class ExpertFitter {
 
 }  // namespace
 
-absl::Status FitExperts(const FitContext& context, int index, int64_t kept_channels,
+absl::Status FitExperts(const FitContext& context, BlockIndex index, int64_t kept_channels,
                         HostModules& layer, const Streams& streams) {
   ExpertFitter fitter(context, index, layer, streams);
   RETURN_IF_ERROR(fitter.RescaleInputs());
-  ASSIGN_OR_RETURN(const auto visits, fitter.FitRouter());
-  std::vector<int> unvisited;
-  for (int expert = 0; expert < std::ssize(visits); ++expert) {
-    if (visits[expert].empty()) unvisited.push_back(expert);
-    RETURN_IF_ERROR(fitter.FitExpert(expert, visits[expert], kept_channels));
+  ASSIGN_OR_RETURN(const auto routed, fitter.FitRouter());
+  std::vector<int> unused;
+  for (int expert = 0; expert < std::ssize(routed); ++expert) {
+    if (routed[expert].empty()) unused.push_back(expert);
+    RETURN_IF_ERROR(fitter.FitExpert(expert, routed[expert], kept_channels));
   }
-  if (!unvisited.empty() && !streams.student.empty()) {
+  if (!unused.empty() && !streams.student.empty()) {
     context.findings.warnings.push_back(absl::StrFormat(
         "layer %d: calibration routed no token to %d of %d experts, which were only rounded: %s",
-        index, unvisited.size(), visits.size(), absl::StrJoin(unvisited, ", ")));
+        index.layer, unused.size(), routed.size(), absl::StrJoin(unused, ", ")));
   }
   return absl::OkStatus();
 }

@@ -4,7 +4,7 @@
 
 namespace bitsift::quantizer {
 
-std::vector<FitTarget> FitContext::TargetsOf(const ModuleLayout& layout, HostModule& module,
+std::vector<FitTarget> FitContext::TargetsOf(const ModuleSpec& layout, HostModule& module,
                                              int slice) const {
   std::vector<FitTarget> targets;
   for (size_t i = 0; i < module.stacks.size(); ++i) {
@@ -24,14 +24,14 @@ Row PositionWeights(int64_t tokens) {
 
 absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module,
                                       const Streams& streams) {
-  const ModelConfig& config = bench.config();
+  const ModelSpec& spec = bench.spec();
   const bool distills = !streams.teacher.empty();
-  MomentSum sum(bench, config.hidden_size, distills ? config.hidden_size : 0);
+  MomentSum sum(bench, spec.hidden_size, distills ? spec.hidden_size : 0);
   for (size_t i = 0; i < streams.student.size(); ++i) {
-    const Matrix inputs = Normalize(config, module, streams.student[i]);
+    const Matrix inputs = Normalize(spec, module, streams.student[i]);
     Matrix misses;
     if (distills) {
-      misses = Normalize(config, module, streams.teacher[i]);
+      misses = Normalize(spec, module, streams.teacher[i]);
       misses -= inputs;
     }
     sum.Add(inputs, misses, PositionWeights(inputs.rows()));
@@ -39,7 +39,7 @@ absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module
   return std::move(sum).Finish();
 }
 
-absl::Status FitReader(const FitContext& context, const ModuleLayout& layout, HostModule& module,
+absl::Status FitReader(const FitContext& context, const ModuleSpec& layout, HostModule& module,
                        const Streams& streams, bool may_rescale) {
   FitProblem problem{.targets = context.TargetsOf(layout, module, 0), .bias = module.bias};
   ASSIGN_OR_RETURN(problem.moments, NormedMoments(context.bench, module, streams));

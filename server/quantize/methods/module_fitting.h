@@ -26,7 +26,7 @@ struct Findings {
 
 struct FitContext {
   // Matrix number `slice` of each of the module's stacks.
-  std::vector<FitTarget> TargetsOf(const ModuleLayout& layout, HostModule& module, int slice) const;
+  std::vector<FitTarget> TargetsOf(const ModuleSpec& layout, HostModule& module, int slice) const;
 
   Workbench& bench;
   const Recipe& recipe;
@@ -42,7 +42,7 @@ absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module
                                       const Streams& streams);
 
 // Fits a module that reads the residual stream. If `may_rescale`, its norm may change too.
-absl::Status FitReader(const FitContext& context, const ModuleLayout& layout, HostModule& module,
+absl::Status FitReader(const FitContext& context, const ModuleSpec& layout, HostModule& module,
                        const Streams& streams, bool may_rescale = true);
 
 void DivideNorm(HostModule& module, const Row& divisors);

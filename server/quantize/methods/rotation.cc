@@ -1,5 +1,6 @@
 #include "server/quantize/methods/rotation.h"
 
+#include <algorithm>
 #include <numbers>
 
 #include "kernels/random.h"
@@ -36,7 +37,7 @@ void RotateRows(const Matrix& rotation, const Row& gains, QuantMatrix& matrix, T
 
 // `readers` all read the output of `normed`'s norm, whose own matrices are among them.
 void RotateReaders(const Rotation& rotation, HostModule& normed,
-                   std::initializer_list<HostModule*> readers, ThreadPool& pool) {
+                   const std::vector<HostModule*>& readers, ThreadPool& pool) {
   const Row gains = AsRow(normed.norm_weight);
   const bool moves_bias = !normed.norm_bias.empty() && !normed.bias.empty();
   BasisSteps steps;
@@ -96,51 +97,49 @@ Matrix RandomRotation(int64_t size, uint64_t seed) {
   return rotation;
 }
 
-bool CanRotateResidual(const ModelConfig& config) {
-  const TensorNames& names = config.family->tensors;
-  return names.attention_output_norm.empty() && names.mlp_output_norm.empty();
+bool CanRotateResidual(const ModelSpec& spec) {
+  return std::ranges::count(spec.layers, Wiring::kSandwich, &LayerSpec::wiring) == 0;
 }
 
-void RotateLayer(const Rotation& rotation, HostModules& layer, ThreadPool& pool) {
-  HostModule& router = layer[slot::kRouter];
-  HostModule& mlp_input = layer[slot::kMlpInput];
-  RotateReaders(rotation, layer[slot::kQkv], {&layer[slot::kQkv]}, pool);
-  RotateReaders(rotation, router.stacks.empty() ? mlp_input : router, {&router, &mlp_input}, pool);
-  RotateWriter(rotation, layer[slot::kAttentionOutput], pool);
-  RotateWriter(rotation, layer[slot::kMlpOutput], pool);
+void RotateBlock(const Rotation& rotation, const BlockModules& block, HostModules& layer,
+                 ThreadPool& pool) {
+  std::vector readers = {&layer[block.reader]};
+  if (block.router) readers.push_back(&layer[*block.router]);
+  RotateReaders(rotation, layer[block.normed()], readers, pool);
+  RotateWriter(rotation, layer[block.writer], pool);
 }
 
 void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
-  for (const int table : {slot::kEmbedding, slot::kPositions}) {
+  for (const int table : {kTokenTable, kPositionTable}) {
     for (std::vector<QuantMatrix>& stack : ends[table].stacks) {
       RotateRows(rotation.matrix, Row::Ones(rotation.matrix.rows()), stack[0], pool);
       NoteRotatedInputs(rotation, ends[table].changes[{0, 0}].inputs);
     }
   }
-  HostModule& head = ends[slot::kHead];
+  HostModule& head = ends[kLmHead];
   if (head.stacks.empty()) return AddMixer(rotation, ends, pool);
   RotateReaders(rotation, head, {&head}, pool);
 }
 
 void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
   // It starts as the turn into the embedding's new coordinates.
-  HostModule& mixer = ends[slot::kHeadMixer];
-  std::swap(mixer, ends[slot::kHead]);
+  HostModule& mixer = ends[kHeadMixer];
+  std::swap(mixer, ends[kLmHead]);
   mixer.stacks.emplace_back().push_back(CopyOf(rotation.matrix.transpose()));
   mixer.changes[{0, 0}].output_rotation = RotationStep(rotation, {0});
   mixer.bias.resize(mixer.norm_bias.size());
   RotateReaders(rotation, mixer, {&mixer}, pool);
 }
 
-void RotateValues(const Rotation& rotation, const ModelConfig& config, HostModules& layer,
-                  ThreadPool& pool) {
-  const int64_t size = config.head_size;
+void RotateValues(const Rotation& rotation, const AttentionSpec& attention,
+                  const BlockModules& block, HostModules& layer, ThreadPool& pool) {
+  const int64_t size = attention.head_size;
   const Matrix inverse = rotation.matrix.transpose();
   // The values are the last outputs, whether or not they have a matrix of their own.
-  HostModule& qkv = layer[slot::kQkv];
+  HostModule& qkv = layer[block.reader];
   Matrix values = Decode(qkv.stacks.back()[0]);
   Indexes heads;
-  for (int64_t back = config.kv_width(); back > 0; back -= size) {
+  for (int64_t back = attention.kv_width(); back > 0; back -= size) {
     heads.push_back((values.rows() - back) / size);
     auto head = values.middleRows(values.rows() - back, size);
     head = Product(inverse, head, pool);
@@ -151,7 +150,7 @@ void RotateValues(const Rotation& rotation, const ModelConfig& config, HostModul
   qkv.stacks.back()[0] = CopyOf(values);
   qkv.changes[{qkv.stacks.size() - 1, 0}].output_rotation = RotationStep(rotation, heads);
 
-  HostModule& projection = layer[slot::kAttentionOutput];
+  HostModule& projection = layer[block.writer];
   NoteRotatedInputs(rotation, projection.changes[{0, 0}].inputs);
   QuantMatrix& stored = projection.stacks[0][0];
   Matrix output = Decode(stored);

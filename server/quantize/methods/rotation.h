@@ -11,19 +11,22 @@ namespace bitsift::quantizer {
 Matrix RandomRotation(int64_t size, uint64_t seed);
 
 // A norm after a block weighs the residual's own channels, and no matrix follows to absorb that.
-bool CanRotateResidual(const ModelConfig& config);
+bool CanRotateResidual(const ModelSpec& spec);
 
-// Turns the residual stream. The weights of the norms that read it move into their matrices.
-void RotateLayer(const Rotation& rotation, HostModules& layer, ThreadPool& pool);
+// Rotates the residual stream as one block reads and writes it. The weights of the block's norm
+// move into the matrices that read the norm.
+void RotateBlock(const Rotation& rotation, const BlockModules& block, HostModules& layer,
+                 ThreadPool& pool);
 
-// The same at the ends. A tied head gets a mixer, which takes the final norm's weights.
+// Rotates the residual stream in the embedding and the head. A tied head gets a mixer, which takes
+// the final norm's weights.
 void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 
-// That mixer alone, for an embedding and a stream that `rotation` has turned.
+// Gives a tied head its mixer, for an embedding and a stream that `rotation` has turned.
 void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 
 // Turns each head's values, and turns them back in attention's output matrix.
-void RotateValues(const Rotation& rotation, const ModelConfig& config, HostModules& layer,
-                  ThreadPool& pool);
+void RotateValues(const Rotation& rotation, const AttentionSpec& attention,
+                  const BlockModules& block, HostModules& layer, ThreadPool& pool);
 
 }  // namespace bitsift::quantizer

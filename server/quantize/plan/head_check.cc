@@ -21,25 +21,25 @@ absl::StatusOr<Matrix> LogitsOf(const HostModules& ends, const Matrix& residual,
 
 absl::StatusOr<double> HeadRoundingDivergence(const HostModel& model, QuantFormat format,
                                               Workbench& bench) {
-  const ModelConfig& config = model.config();
+  const ModelSpec& spec = model.spec();
   std::vector<int32_t> tokens(std::min(kMostTokens, bench.window()));
   for (size_t i = 0; i < tokens.size(); ++i)
-    tokens[i] = static_cast<int32_t>(RandomBits(0, i) % config.vocabulary);
+    tokens[i] = static_cast<int32_t>(RandomBits(0, i) % spec.vocabulary);
   ASSIGN_OR_RETURN(HostModules ends, model.ReadEnds());
-  Matrix residual = Embed(config, ends, tokens);
-  for (int index = 0; index < config.layers; ++index) {
+  Matrix residual = Embed(spec, ends, tokens);
+  for (int index = 0; index < spec.layer_count(); ++index) {
     ASSIGN_OR_RETURN(const HostModules layer, model.ReadLayer(index));
     ASSIGN_OR_RETURN(const DeviceModules weights, bench.Upload(layer));
     bench.RunLayer(index, weights, residual);
   }
 
   ASSIGN_OR_RETURN(const Matrix exact, LogitsOf(ends, residual, bench));
-  QuantMatrix& head = ends[config.tied_head ? slot::kEmbedding : slot::kHead].stacks[0][0];
+  QuantMatrix& head = ends[HeadMatrixIn(spec)].stacks[0][0];
   ASSIGN_OR_RETURN(head, Quantize(head, format, bench.pool()));
   ASSIGN_OR_RETURN(const Matrix rounded, LogitsOf(ends, residual, bench));
   RETURN_IF_ERROR(bench.status());
   const auto all_of = [](const Matrix& logits) { return std::span(logits.data(), logits.size()); };
-  return DivergenceQuantile(all_of(exact), all_of(rounded), config.vocabulary, 0.5);
+  return DivergenceQuantile(all_of(exact), all_of(rounded), spec.vocabulary, 0.5);
 }
 
 }  // namespace bitsift::quantizer

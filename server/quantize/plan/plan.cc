@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "server/quantize/export/compressed_tensors.h"
+#include "server/quantize/methods/layer_fitting.h"
 #include "server/quantize/plan/budget.h"
 #include "server/quantize/plan/head_check.h"
 
@@ -36,56 +37,49 @@ int64_t StackBytes(Container container, const StackLayout& stack, QuantFormat fo
   return std::ssize(stack) * StoredBytes(container, format, stack[0].rows, stack[0].tensor.columns);
 }
 
-// Whole blocks of the kernels, where that is a small step.
-int PrunedSize(int size, double share) {
-  if (share == 0 || size == 0) return size;
-  const int step = size >= 1024 ? 64 : size >= 256 ? 16 : 1;
-  const int kept = static_cast<int>(std::lround(size * (1 - share) / step)) * step;
-  return std::clamp(kept, step, size);
-}
-
 }  // namespace
 
-ModelConfig PrunedConfig(ModelConfig config, double share) {
-  config.mlp_size = PrunedSize(config.mlp_size, share);
-  config.experts.size = PrunedSize(config.experts.size, share);
-  return config;
+ModelSpec PrunedSpec(ModelSpec spec, double share) {
+  for (MlpSpec* mlp : BlocksOf<MlpSpec>(spec)) mlp->size = PrunedSize(mlp->size, share);
+  for (MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec))
+    mixture->size = PrunedSize(mixture->size, share);
+  return spec;
 }
 
 Planner::Planner(const HostModel& model, const Recipe& recipe)
     : model_(model),
       recipe_(recipe),
-      pruned_(PrunedConfig(model.config(), recipe.pruned_share)),
+      pruned_(PrunedSpec(model.spec(), recipe.pruned_share)),
       plan_{.layers = recipe.layers.list} {
   if (!plan_.layers.empty()) return;
-  plan_.layers.resize(pruned_.layers);
+  plan_.layers.resize(pruned_.layer_count());
   std::iota(plan_.layers.begin(), plan_.layers.end(), 0);
 }
 
 absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& recipe) {
   Planner planner(model, recipe);
-  if (recipe.container != Container::kNative) RETURN_IF_ERROR(CheckExportable(model.config()));
+  if (recipe.container != Container::kNative) RETURN_IF_ERROR(CheckExportable(model.spec()));
   if (recipe.container != Container::kNative && recipe.bits_per_weight &&
-      model.config().experts.count > 0) {
+      !BlocksOf<MixtureSpec>(model.spec()).empty()) {
     return Invalid("--export: a layer's experts need one format, so give --quantize");
   }
   RETURN_IF_ERROR(planner.CheckLayers());
   RETURN_IF_ERROR(planner.CheckRules());
   RETURN_IF_ERROR(planner.PlanEnds());
   for (const int layer : planner.plan_.layers) {
-    const std::vector<ModuleLayout> modules = DescribeLayer(planner.pruned_, layer);
-    for (int slot = 0; slot < slot::kInLayer; ++slot) {
-      const std::vector<StackLayout>& stacks = modules[slot].stacks;
+    const std::vector<ModuleSpec> modules = DescribeLayer(planner.pruned_, layer).modules;
+    for (int index = 0; index < std::ssize(modules); ++index) {
+      const std::vector<StackLayout>& stacks = modules[index].stacks;
       // vLLM fuses a module's matrices, and so do our kernels for experts.
       const bool together =
           stacks.size() > 1 && (recipe.container != Container::kNative ||
                                 stacks[0][0].tensor.role == TensorRole::kExpertMatrix ||
                                 NameOf(stacks[0]) == NameOf(stacks[1]));
-      Unit unit{layer, slot};
+      Unit unit{layer, index};
       for (size_t i = 0; i < stacks.size(); ++i) {
         unit.stacks.push_back(i);
         if (together && i + 1 < stacks.size()) continue;
-        RETURN_IF_ERROR(planner.PlanUnit(std::exchange(unit, {layer, slot}), modules[slot]));
+        RETURN_IF_ERROR(planner.PlanUnit(std::exchange(unit, {layer, index}), modules[index]));
       }
     }
     if (recipe.container != Container::kNative)
@@ -97,10 +91,10 @@ absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& re
 
 absl::Status Planner::CheckLayers() const {
   const KeptLayers& kept = recipe_.layers;
-  if (kept.count > pruned_.layers || plan_.layers.back() >= pruned_.layers) {
-    return Invalid("--keep-layers: the model has only %d, numbered from 0", pruned_.layers);
+  if (kept.count > pruned_.layer_count() || plan_.layers.back() >= pruned_.layer_count()) {
+    return Invalid("--keep-layers: the model has only %d, numbered from 0", pruned_.layer_count());
   }
-  if (kept.count > 0 && kept.count < pruned_.layers && pruned_.scale_by_layer) {
+  if (kept.count > 0 && kept.count < pruned_.layer_count() && pruned_.prunable.numbers_matter) {
     return absl::UnimplementedError(
         "--keep-layers: this model's attention depends on each layer's number");
   }
@@ -120,9 +114,9 @@ absl::Status Planner::CheckRules() const {
   return absl::OkStatus();
 }
 
-absl::Status Planner::CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const {
+absl::Status Planner::CheckExpertsForExport(const std::vector<ModuleSpec>& layer) const {
   std::vector<QuantFormat> formats;
-  for (const ModuleLayout& module : layer) {
+  for (const ModuleSpec& module : layer) {
     for (const StackLayout& stack : module.stacks) {
       if (stack[0].tensor.role == TensorRole::kExpertMatrix)
         formats.push_back(plan_.choices.at(NameOf(stack)).format);
@@ -152,7 +146,7 @@ absl::Status Planner::Choose(const StackLayout& stack, std::optional<QuantFormat
 absl::Status Planner::PlanEnds() {
   std::optional<QuantFormat> head = recipe_.head_format;
   std::optional<QuantFormat> embedding = recipe_.embedding_format ? recipe_.embedding_format : head;
-  if (pruned_.tied_head && head && head != embedding) {
+  if (pruned_.head.tied && head && head != embedding) {
     return Invalid("this model's head is its embedding, so they cannot have two formats");
   }
   const bool quantizes =
@@ -161,12 +155,12 @@ absl::Status Planner::PlanEnds() {
     head = head.value_or(kDefaultHead);
     embedding = embedding.value_or(kDefaultHead);
   }
-  const std::vector<ModuleLayout> ends = DescribeEnds(pruned_);
-  for (int slot = 0; slot < slot::kAtEnds; ++slot) {
-    for (const StackLayout& stack : ends[slot].stacks) {
+  const std::vector<ModuleSpec> ends = DescribeEnds(pruned_);
+  for (int index = 0; index < kEndModules; ++index) {
+    for (const StackLayout& stack : ends[index].stacks) {
       std::optional<QuantFormat> format;
-      if (slot == slot::kEmbedding) format = embedding;
-      if (slot == slot::kHead) format = head;
+      if (index == kTokenTable) format = embedding;
+      if (index == kLmHead) format = head;
       const Rule* rule = RuleFor(stack);
       RETURN_IF_ERROR(
           Choose(stack, rule != nullptr ? rule->format : format, rule != nullptr && !rule->format));
@@ -177,10 +171,10 @@ absl::Status Planner::PlanEnds() {
 
 // Narrower layers lose so much more than any head of eight bits that a wider one would not show.
 absl::Status Planner::WidenHardHead(Workbench& bench, std::vector<std::string>& warnings) {
-  const std::vector<ModuleLayout> ends = DescribeEnds(pruned_);
-  const StackLayout& head = ends[pruned_.tied_head ? slot::kEmbedding : slot::kHead].stacks[0];
+  const std::vector<ModuleSpec> ends = DescribeEnds(pruned_);
+  const StackLayout& head = ends[HeadMatrixIn(pruned_)].stacks[0];
   const bool was_named = recipe_.head_format || RuleFor(head) != nullptr ||
-                         (pruned_.tied_head && recipe_.embedding_format);
+                         (pruned_.head.tied && recipe_.embedding_format);
   const double bits =
       recipe_.format ? InfoOf(recipe_.format->codec).bits : recipe_.bits_per_weight.value_or(0);
   if (was_named || bits < 8 || plan_.choices.at(NameOf(head)).format != kDefaultHead)
@@ -193,12 +187,12 @@ absl::Status Planner::WidenHardHead(Workbench& bench, std::vector<std::string>& 
   return Choose(head, stored.codec == Codec::kF32 ? QuantFormat{Codec::kF16} : stored, false);
 }
 
-absl::Status Planner::PlanUnit(Unit unit, const ModuleLayout& module) {
+absl::Status Planner::PlanUnit(Unit unit, const ModuleSpec& module) {
   StackLayout parts;
   for (const size_t i : unit.stacks)
     parts.insert(parts.end(), module.stacks[i].begin(), module.stacks[i].end());
   const Rule* rule = RuleFor(parts);
-  const bool is_router = unit.slot == slot::kRouter;
+  const bool is_router = module.role == ModuleRole::kRouter;
   if (rule == nullptr && !is_router && recipe_.bits_per_weight) {
     unit.formats = FormatsToMix(recipe_.container, parts[0].tensor.columns);
     open_.push_back(std::move(unit));
@@ -213,7 +207,7 @@ absl::Status Planner::PlanUnit(Unit unit, const ModuleLayout& module) {
 }
 
 int64_t Planner::BytesOf(const Unit& unit, QuantFormat format) const {
-  const ModuleLayout module = DescribeLayer(pruned_, unit.layer)[unit.slot];
+  const ModuleSpec module = DescribeLayer(pruned_, unit.layer).modules[unit.module];
   int64_t bytes = 0;
   for (const size_t i : unit.stacks)
     bytes += StackBytes(recipe_.container, module.stacks[i], format);
@@ -224,7 +218,7 @@ absl::StatusOr<int64_t> Planner::Budget() const {
   int64_t weights = 0;
   int64_t settled = 0;
   for (const int layer : plan_.layers) {
-    for (const ModuleLayout& module : DescribeLayer(pruned_, layer)) {
+    for (const ModuleSpec& module : DescribeLayer(pruned_, layer).modules) {
       for (const StackLayout& stack : module.stacks) {
         if (stack[0].tensor.role == TensorRole::kRouterMatrix) continue;
         const auto choice = plan_.choices.find(NameOf(stack));
@@ -277,7 +271,7 @@ absl::StatusOr<Plan> Planner::Finish(const TokenWindows& windows, Workbench& ben
   ASSIGN_OR_RETURN(const int64_t budget, Budget());
   const std::vector<size_t> picks = SpendBudget(offers, budget);
   for (size_t i = 0; i < open_.size(); ++i) {
-    const ModuleLayout module = DescribeLayer(pruned_, open_[i].layer)[open_[i].slot];
+    const ModuleSpec module = DescribeLayer(pruned_, open_[i].layer).modules[open_[i].module];
     for (const size_t stack : open_[i].stacks)
       RETURN_IF_ERROR(Choose(module.stacks[stack], open_[i].formats[picks[i]], false));
   }

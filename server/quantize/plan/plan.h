@@ -13,7 +13,7 @@ struct Plan {
 };
 
 // With the MLPs' and the experts' sizes after pruning.
-ModelConfig PrunedConfig(ModelConfig config, double share);
+ModelSpec PrunedSpec(ModelSpec spec, double share);
 
 class Planner {
  public:
@@ -29,10 +29,10 @@ class Planner {
 
   absl::Status CheckLayers() const;
   absl::Status CheckRules() const;
-  absl::Status CheckExpertsForExport(const std::vector<ModuleLayout>& layer) const;
+  absl::Status CheckExpertsForExport(const std::vector<ModuleSpec>& layer) const;
   absl::Status PlanEnds();
   absl::Status WidenHardHead(Workbench& bench, std::vector<std::string>& warnings);
-  absl::Status PlanUnit(Unit unit, const ModuleLayout& module);
+  absl::Status PlanUnit(Unit unit, const ModuleSpec& module);
   absl::Status Choose(const StackLayout& stack, std::optional<QuantFormat> format, bool frozen);
   const Rule* RuleFor(const StackLayout& stack) const;
   int64_t BytesOf(const Unit& unit, QuantFormat format) const;
@@ -41,7 +41,7 @@ class Planner {
 
   const HostModel& model_;
   const Recipe& recipe_;
-  ModelConfig pruned_;
+  ModelSpec pruned_;
   Plan plan_;
   std::vector<Unit> open_;  // whose formats the budget decides
 };

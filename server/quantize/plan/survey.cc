@@ -19,7 +19,7 @@ using Probe = std::vector<Matrix>;
 // The squared error of some of the unit's rows in each of its formats, over that in the tried one.
 absl::StatusOr<std::vector<double>> RelativeErrors(const Unit& unit, const HostModules& layer,
                                                    ThreadPool& pool) {
-  const QuantMatrix& matrix = layer[unit.slot].stacks[unit.stacks[0]][0];
+  const QuantMatrix& matrix = layer[unit.module].stacks[unit.stacks[0]][0];
   const Matrix rows = Decode(matrix, Spread(matrix.rows(), 64));
   const auto error_in = [&](QuantFormat format) -> absl::StatusOr<double> {
     ASSIGN_OR_RETURN(const QuantMatrix rounded,
@@ -38,13 +38,13 @@ absl::StatusOr<std::vector<double>> RelativeErrors(const Unit& unit, const HostM
 class Surveyor {
  public:
   Surveyor(const SurveyTask& task, Workbench& bench)
-      : task_(task), bench_(bench), config_(bench.config()) {}
+      : task_(task), bench_(bench), spec_(bench.spec()) {}
 
   absl::StatusOr<Survey> Run() && {
     RETURN_IF_ERROR(StartStreams());
     // A layer's work grows with the probes that have begun.
-    const int64_t steps = int64_t{config_.layers} * (config_.layers + 1);
-    for (int layer = 0; layer < config_.layers; ++layer) {
+    const int64_t steps = int64_t{spec_.layer_count()} * (spec_.layer_count() + 1);
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) {
       task_.progress("Measuring sensitivity", int64_t{layer} * (layer + 1), steps);
       RETURN_IF_ERROR(PassLayer(layer));
     }
@@ -59,14 +59,14 @@ class Surveyor {
     ASSIGN_OR_RETURN(const HostModules ends, task_.model.ReadEnds());
     int64_t left = task_.units.empty() ? 0 : kMostFittingTokens;
     for (size_t i = 0; i < task_.windows.size() && left > 0; ++i) {
-      fitting_.student.push_back(Embed(config_, ends, task_.windows[i]));
+      fitting_.student.push_back(Embed(spec_, ends, task_.windows[i]));
       left -= std::ssize(task_.windows[i]);
     }
     left = kMostProbeTokens;
     for (size_t i = task_.windows.size(); i > 0 && left > 0; --i) {
       const std::span window(task_.windows[i - 1]);
       const size_t length = std::min<size_t>(window.size(), left);
-      clean_.push_back(Embed(config_, ends, window.first(length)));
+      clean_.push_back(Embed(spec_, ends, window.first(length)));
       left -= static_cast<int64_t>(length);
     }
     return absl::OkStatus();
@@ -75,7 +75,7 @@ class Surveyor {
   absl::StatusOr<HostModules> Rounded(int index) {
     ASSIGN_OR_RETURN(HostModules layer, task_.model.ReadLayer(index));
     Choices choices;
-    for (const ModuleLayout& module : DescribeLayer(config_, index)) {
+    for (const ModuleSpec& module : DescribeLayer(spec_, index).modules) {
       for (const StackLayout& stack : module.stacks) {
         const bool is_router = stack[0].tensor.role == TensorRole::kRouterMatrix;
         choices[NameOf(stack)] = {is_router ? QuantFormat{} : kTriedFormat};
@@ -101,7 +101,7 @@ class Surveyor {
       ASSIGN_OR_RETURN(survey_.rounding.emplace_back(), RelativeErrors(unit, layer, bench_.pool()));
       const auto exchange = [&] {
         for (const size_t i : unit.stacks)
-          std::swap(layer[unit.slot].stacks[i], rounded[unit.slot].stacks[i]);
+          std::swap(layer[unit.module].stacks[i], rounded[unit.module].stacks[i]);
       };
       exchange();
       ASSIGN_OR_RETURN(const DeviceModules changed, bench_.Upload(layer));
@@ -160,7 +160,7 @@ class Surveyor {
 
   const SurveyTask& task_;
   Workbench& bench_;
-  const ModelConfig& config_;
+  const ModelSpec& spec_;
   Streams fitting_;
   Probe clean_;
   std::vector<Probe> unit_probes_;

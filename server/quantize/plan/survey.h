@@ -12,7 +12,7 @@ namespace bitsift::quantizer {
 // Stacks of one module that must share a format.
 struct Unit {
   int layer = 0;
-  int slot = 0;
+  int module = 0;  // an index into the layer's
   std::vector<size_t> stacks;
   std::vector<QuantFormat> formats;  // that it may get
 };

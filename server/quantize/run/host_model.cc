@@ -13,29 +13,29 @@ void HostModule::NoteInputStep(const std::shared_ptr<const BasisStep>& step) {
 }
 
 HostModel::HostModel(const WeightSource& source, const Recipe& recipe, ThreadPool& pool)
-    : source_(source), pool_(pool), config_(source.config()) {
+    : source_(source), pool_(pool), spec_(source.model()) {
   // Only a plain MLP can stand in for the layers after it. Failing that, a mixer can for the last.
-  const bool has_plain_mlps = CanRotateResidual(config_) && config_.experts.count == 0;
-  config_.head_mixer = config_.tied_head && recipe.container == Container::kNative &&
-                       recipe.stages.distill && recipe.layers.count > 0 && !has_plain_mlps;
+  const bool has_plain_mlps = CanRotateResidual(spec_) && BlocksOf<MixtureSpec>(spec_).empty();
+  spec_.head.mixer = spec_.head.tied && recipe.container == Container::kNative &&
+                     recipe.stages.distill && recipe.layers.count > 0 && !has_plain_mlps;
   if (!recipe.stages.rotate) return;
-  value_rotation_ = Rotation{RandomRotation(config_.head_size, recipe.seed), recipe.seed};
-  if (!CanRotateResidual(config_)) return;
-  residual_rotation_ = Rotation{RandomRotation(config_.hidden_size, recipe.seed), recipe.seed};
+  value_seed_ = recipe.seed;
+  if (!CanRotateResidual(spec_)) return;
+  residual_rotation_ = Rotation{RandomRotation(spec_.hidden_size, recipe.seed), recipe.seed};
   // No other program knows of a mixer.
-  if (recipe.container != Container::kNative) config_.tied_head = false;
-  config_.head_mixer = config_.tied_head;
+  if (recipe.container != Container::kNative) spec_.head.tied = false;
+  spec_.head.mixer = spec_.head.tied;
 }
 
 QuantFormat HostModel::StoredFormat(const TensorSpec& spec) const {
   if (spec.role == TensorRole::kMixerMatrix) return {Codec::kF16};
-  const bool is_tied = spec.role == TensorRole::kVocabularyMatrix && source_.config().tied_head;
+  const bool is_tied = spec.role == TensorRole::kVocabularyMatrix && source_.model().head.tied;
   return source_.FormatOf(is_tied ? source_.tensors().front() : spec);
 }
 
-absl::StatusOr<HostModules> HostModel::Read(const std::vector<ModuleLayout>& layout) const {
+absl::StatusOr<HostModules> HostModel::Read(const std::vector<ModuleSpec>& layout) const {
   HostModules modules;
-  for (const ModuleLayout& wanted : layout) {
+  for (const ModuleSpec& wanted : layout) {
     HostModule& module = modules.emplace_back();
     ASSIGN_OR_RETURN(module.norm_weight, source_.ReadVectors(wanted.norm_weight, pool_));
     ASSIGN_OR_RETURN(module.norm_bias, source_.ReadVectors(wanted.norm_bias, pool_));
@@ -52,40 +52,47 @@ absl::StatusOr<HostModules> HostModel::Read(const std::vector<ModuleLayout>& lay
 }
 
 absl::StatusOr<HostModules> HostModel::ReadLayer(int layer) const {
-  ASSIGN_OR_RETURN(HostModules modules, Read(DescribeLayer(source_.config(), layer)));
-  if (value_rotation_) RotateValues(*value_rotation_, config_, modules, pool_);
-  if (residual_rotation_) RotateLayer(*residual_rotation_, modules, pool_);
+  const LayerLayout layout = DescribeLayer(source_.model(), layer);
+  ASSIGN_OR_RETURN(HostModules modules, Read(layout.modules));
+  for (size_t block = 0; block < layout.blocks.size(); ++block) {
+    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].blocks[block]);
+    if (value_seed_ && attention != nullptr) {
+      RotateValues({RandomRotation(attention->head_size, *value_seed_), value_seed_}, *attention,
+                   layout.blocks[block], modules, pool_);
+    }
+    if (residual_rotation_) RotateBlock(*residual_rotation_, layout.blocks[block], modules, pool_);
+  }
   return modules;
 }
 
 absl::StatusOr<HostModules> HostModel::ReadEnds() const {
-  ASSIGN_OR_RETURN(HostModules ends, Read(DescribeEnds(source_.config())));
-  if (source_.config().tied_head && !config_.tied_head) {
-    const QuantMatrix& embedding = ends[slot::kEmbedding].stacks[0][0];
-    ends[slot::kHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
+  ASSIGN_OR_RETURN(HostModules ends, Read(DescribeEnds(source_.model())));
+  if (source_.model().head.tied && !spec_.head.tied) {
+    const QuantMatrix& embedding = ends[kTokenTable].stacks[0][0];
+    ends[kLmHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
   }
   if (residual_rotation_) {
     RotateEnds(*residual_rotation_, ends, pool_);
-  } else if (config_.head_mixer) {
-    AddMixer({Matrix::Identity(config_.hidden_size, config_.hidden_size)}, ends, pool_);
+  } else if (spec_.head.mixer) {
+    AddMixer({Matrix::Identity(spec_.hidden_size, spec_.hidden_size)}, ends, pool_);
   }
   return ends;
 }
 
-Matrix Normalize(const ModelConfig& config, const HostModule& module, Matrix residual) {
+Matrix Normalize(const ModelSpec& spec, const HostModule& module, Matrix residual) {
   for (auto row : residual.rowwise()) {
-    if (config.family->norm == NormKind::kLayer) row.array() -= row.mean();
-    const float factor = 1 / std::sqrt(row.squaredNorm() / row.size() + config.norm_epsilon);
+    if (spec.norm.kind == NormKind::kLayer) row.array() -= row.mean();
+    const float factor = 1 / std::sqrt(row.squaredNorm() / row.size() + spec.norm.epsilon);
     row.array() *= factor * AsRow(module.norm_weight).array();
     if (!module.norm_bias.empty()) row += AsRow(module.norm_bias);
   }
   return residual;
 }
 
-Matrix Embed(const ModelConfig& config, const HostModules& ends, std::span<const int32_t> tokens) {
-  Matrix residual = Decode(ends[slot::kEmbedding].stacks[0][0], {tokens.begin(), tokens.end()});
-  residual *= config.embedding_multiplier;
-  for (const auto& positions : ends[slot::kPositions].stacks)
+Matrix Embed(const ModelSpec& spec, const HostModules& ends, std::span<const int32_t> tokens) {
+  Matrix residual = Decode(ends[kTokenTable].stacks[0][0], {tokens.begin(), tokens.end()});
+  residual *= spec.embedding.scale;
+  for (const auto& positions : ends[kPositionTable].stacks)
     residual += Decode(positions[0], Ascending(residual.rows()));
   return residual;
 }

@@ -20,7 +20,8 @@ struct HostModule : ModuleOf<std::vector<QuantMatrix>, std::vector<float>> {
 
   std::map<std::pair<size_t, size_t>, BasisChange> changes;  // of stacks[first][second]
 };
-using HostModules = std::vector<HostModule>;  // by slot
+using HostModules =
+    std::vector<HostModule>;  // in the order of DescribeLayer's or DescribeEnds' modules
 
 // A row vector x becomes x * matrix.
 struct Rotation {
@@ -35,7 +36,7 @@ class HostModel {
   HostModel(const WeightSource& source, const Recipe& recipe, ThreadPool& pool);
 
   // The original's, but that the head may have been untied or given a mixer.
-  const ModelConfig& config() const { return config_; }
+  const ModelSpec& spec() const { return spec_; }
 
   // In the checkpoint. A tensor that it lacks has the embedding's, or f16 if it is the mixer.
   QuantFormat StoredFormat(const TensorSpec& spec) const;
@@ -44,19 +45,19 @@ class HostModel {
   absl::StatusOr<HostModules> ReadEnds() const;
 
  private:
-  absl::StatusOr<HostModules> Read(const std::vector<ModuleLayout>& layout) const;
+  absl::StatusOr<HostModules> Read(const std::vector<ModuleSpec>& layout) const;
 
   const WeightSource& source_;
   ThreadPool& pool_;
-  ModelConfig config_;
+  ModelSpec spec_;
   std::optional<Rotation> residual_rotation_;
-  std::optional<Rotation> value_rotation_;
+  std::optional<uint64_t> value_seed_;  // of the rotation of attention's values
 };
 
 // What a module's matrices read: each row of `residual`, through its norm.
-Matrix Normalize(const ModelConfig& config, const HostModule& module, Matrix residual);
+Matrix Normalize(const ModelSpec& spec, const HostModule& module, Matrix residual);
 
 // The residual stream before the first layer.
-Matrix Embed(const ModelConfig& config, const HostModules& ends, std::span<const int32_t> tokens);
+Matrix Embed(const ModelSpec& spec, const HostModules& ends, std::span<const int32_t> tokens);
 
 }  // namespace bitsift::quantizer

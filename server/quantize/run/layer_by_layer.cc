@@ -7,13 +7,21 @@
 namespace bitsift::quantizer {
 namespace {
 
+ModelSpec KeepLayers(ModelSpec spec, const std::vector<int>& layers) {
+  std::vector<LayerSpec> kept;
+  kept.reserve(layers.size());
+  for (const int layer : layers) kept.push_back(spec.layers[layer]);
+  spec.layers = std::move(kept);
+  return spec;
+}
+
 class Walker {
  public:
   Walker(const Run& run, RunState& state)
       : run_(run),
         state_(state),
-        config_(run.model.config()),
-        pruned_(PrunedConfig(config_, run.recipe.pruned_share)),
+        spec_(run.model.spec()),
+        result_(KeepLayers(PrunedSpec(spec_, run.recipe.pruned_share), state.plan.layers)),
         layers_(state.plan.layers),
         context_{run.bench, run.recipe, state.plan.choices, findings_} {}
 
@@ -37,8 +45,8 @@ class Walker {
 
   // Nothing is known of their use before the layers have run, so they are only rounded.
   absl::Status RoundTables(HostModules& ends) {
-    const std::vector<ModuleLayout> layout = DescribeEnds(config_);
-    for (const int table : {slot::kEmbedding, slot::kPositions}) {
+    const std::vector<ModuleSpec> layout = DescribeEnds(spec_);
+    for (const int table : {kTokenTable, kPositionTable}) {
       RETURN_IF_ERROR(Fit({.targets = context_.TargetsOf(layout[table], ends[table], 0)},
                           run_.recipe, run_.bench.pool())
                           .status());
@@ -49,7 +57,7 @@ class Walker {
   absl::Status StartStreams() {
     ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
     const auto embed = [&](std::vector<Matrix>& stream) {
-      for (const auto& window : run_.windows) stream.push_back(Embed(config_, ends, window));
+      for (const auto& window : run_.windows) stream.push_back(Embed(spec_, ends, window));
     };
     if (run_.recipe.stages.distill) embed(state_.streams.teacher);
     RETURN_IF_ERROR(RoundTables(ends));
@@ -71,27 +79,24 @@ class Walker {
     ShowProgress(0);
     const int place = state_.finished_layers;
     const int index = layers_[place];
-    const int next = place + 1 < std::ssize(layers_) ? layers_[place + 1] : config_.layers;
-    const int channels = config_.HasExperts(index) ? pruned_.experts.size : pruned_.mlp_size;
+    const int next = place + 1 < std::ssize(layers_) ? layers_[place + 1] : spec_.layer_count();
     ASSIGN_OR_RETURN(HostModules layer, run_.model.ReadLayer(index));
     RETURN_IF_ERROR(FitLayer(context_,
                              {.index = index,
-                              .kept_channels = run_.recipe.pruned_share > 0 ? channels : 0,
+                              .pruned_share = run_.recipe.pruned_share,
                               .pass_dropped = [&] { return PassTeacher(index + 1, next); },
                               .progress = [&](int steps) { ShowProgress(steps); }},
                              layer, state_.streams));
-    Record(DescribeLayer(config_, index), layer, index);
-    // The same layer, under its new number.
-    ModelConfig renumbered = pruned_;
-    if (config_.experts.count > 0) renumbered.experts.in_layer[place] = config_.HasExperts(index);
-    return Write(DescribeLayer(config_, index), DescribeLayer(renumbered, place), layer);
+    const std::vector<ModuleSpec> layout = DescribeLayer(spec_, index).modules;
+    Record(layout, layer, index);
+    return Write(layout, DescribeLayer(result_, place).modules, layer);
   }
 
   absl::Status QuantizeEnds() {
-    const std::vector<ModuleLayout> layout = DescribeEnds(config_);
+    const std::vector<ModuleSpec> layout = DescribeEnds(spec_);
     ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
     RETURN_IF_ERROR(RoundTables(ends));
-    for (const int reader : {slot::kHeadMixer, slot::kHead}) {
+    for (const int reader : {kHeadMixer, kLmHead}) {
       if (ends[reader].stacks.empty()) continue;
       RETURN_IF_ERROR(WithContext(FitReader(context_, layout[reader], ends[reader], state_.streams),
                                   "the head"));
@@ -100,12 +105,12 @@ class Walker {
     return Write(layout, layout, ends);
   }
 
-  void Record(const std::vector<ModuleLayout>& layout, const HostModules& modules, int layer) {
-    for (size_t slot = 0; slot < layout.size(); ++slot) {
-      for (size_t i = 0; i < layout[slot].stacks.size(); ++i) {
-        const StackLayout& parts = layout[slot].stacks[i];
+  void Record(const std::vector<ModuleSpec>& layout, const HostModules& modules, int layer) {
+    for (size_t module = 0; module < layout.size(); ++module) {
+      for (size_t i = 0; i < layout[module].stacks.size(); ++i) {
+        const StackLayout& parts = layout[module].stacks[i];
         const std::string& name = NameOf(parts);
-        const QuantMatrix& first = modules[slot].stacks[i][0];
+        const QuantMatrix& first = modules[module].stacks[i][0];
         const OutputError error = findings_.errors[name];
         if (state_.matrices.empty() || state_.matrices.back().name != name) {
           state_.matrices.push_back(
@@ -126,11 +131,11 @@ class Walker {
   }
 
   // The layouts are those of the modules in the source and in the new model.
-  absl::Status Write(const std::vector<ModuleLayout>& before,
-                     const std::vector<ModuleLayout>& after, const HostModules& modules) {
+  absl::Status Write(const std::vector<ModuleSpec>& before, const std::vector<ModuleSpec>& after,
+                     const HostModules& modules) {
     const std::string name = absl::StrFormat("model-%05d-of-%05d.safetensors",
                                              state_.finished_layers + 1, layers_.size() + 1);
-    ShardTarget target{run_.work.model() / name, *config_.family, run_.recipe.container};
+    ShardTarget target{run_.work.model() / name, run_.recipe.container};
     if (run_.source_bases != nullptr) {
       ASSIGN_OR_RETURN(const TensorBases bases,
                        DescribeBases(before, after, modules, *run_.source_bases));
@@ -141,8 +146,8 @@ class Walker {
 
   const Run& run_;
   RunState& state_;
-  const ModelConfig& config_;
-  const ModelConfig pruned_;
+  const ModelSpec& spec_;
+  const ModelSpec result_;
   const std::vector<int>& layers_;
   Findings findings_;
   const FitContext context_;

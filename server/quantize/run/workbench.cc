@@ -1,6 +1,6 @@
 #include "server/quantize/run/workbench.h"
 
-#include <numeric>
+#include <algorithm>
 
 #include "base/status.h"
 #include "kernels/copies.h"
@@ -34,60 +34,56 @@ struct Uploader {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(std::unique_ptr<Backend> backend,
-                                                             const ModelConfig& config, int window,
-                                                             ThreadPool& pool) {
-  std::unique_ptr<Workbench> bench(new Workbench(std::move(backend), config, pool));
-  Backend& device = *bench->backend_;
-  const ModelOptions options{.threads = pool.threads(),
-                             .max_batch = 1,
-                             .step_tokens = std::max<int>(window, kBandFeatures)};
-  const MemoryPlan& plan = bench->plan_ =
-      PlanSteps(config, options, window, device.device().shares_host_memory);
-  const int64_t rows = std::max(kBandFeatures, int64_t{2} * config.experts.size);
-  RETURN_IF_ERROR(ReserveScratch(device, config, plan, rows, kChunkTokens).status());
+Workbench::Workbench(std::unique_ptr<Backend> backend, const ModelSpec& spec, int window,
+                     ThreadPool& pool)
+    : backend_(std::move(backend)),
+      spec_(spec),
+      pool_(pool),
+      limits_(
+          ForwardLimits::For(backend_->device(), std::max<int>(window, kBandFeatures), 1, window)),
+      runner_(*backend_, spec, limits_, KvType::kF16) {
+  for (int layer = 0; layer < spec.layer_count(); ++layer)
+    blocks_.push_back(DescribeLayer(spec, layer).blocks);
+}
 
-  // One expert may run as an MLP.
-  MemoryPlan roomy = plan;
-  roomy.projected =
-      std::max<int64_t>(plan.projected, sizeof(float) * plan.limits.tokens * config.experts.size);
-  ASSIGN_OR_RETURN(bench->pass_, LayerPass::Create(device, config, roomy, options));
-  std::vector<int32_t> numbers(window);
-  ASSIGN_OR_RETURN(bench->zeros_, CopyToDevice(device, numbers));
-  std::iota(numbers.begin(), numbers.end(), 0);
-  ASSIGN_OR_RETURN(bench->counting_, CopyToDevice(device, numbers));
-  ASSIGN_OR_RETURN(bench->run_starts_, device.Allocate(sizeof(run_)));
-  ASSIGN_OR_RETURN(bench->cache_, device.Allocate(CeilDiv(window, kPageTokens) *
-                                                  device.KvPageBytes(plan.attention)));
-  ASSIGN_OR_RETURN(bench->mixed_, device.Allocate(plan.mixed));
-  ASSIGN_OR_RETURN(bench->logits_, device.Allocate(plan.logits));
+absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(std::unique_ptr<Backend> backend,
+                                                             const ModelSpec& spec, int window,
+                                                             ThreadPool& pool) {
+  std::unique_ptr<Workbench> bench(new Workbench(std::move(backend), spec, window, pool));
+  RETURN_IF_ERROR(bench->Allocate());
   return bench;
+}
+
+// Beside the forward pass, there must be room for a MomentSum's GEMM, and for one expert as an MLP.
+absl::Status Workbench::Allocate() {
+  Forward& forward = runner_.forward();
+  pass().Begin({.tokens = most_tokens()});
+  pass().Add(
+      pass().LinearOf({.matrices = {forward.ShapeOf(kBandFeatures, kChunkTokens)}}, nullptr));
+  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec_)) {
+    const Weights* matrix = forward.ShapeOf(mixture->size, spec_.hidden_size);
+    pass().Read({.matrices = {matrix, matrix}}, mixture->activation, /*gated=*/true);
+    pass().EndBlock();
+  }
+  RETURN_IF_ERROR(backend_->Reserve(pass().ops()).status());
+  return runner_.Allocate(pool_.threads());
 }
 
 absl::StatusOr<DeviceModules> Workbench::Upload(std::span<const HostModule> modules) {
   DeviceModules device;
   absl::Status status;
   for (const HostModule& module : modules)
-    device.modules.push_back(AssembleModule(config_, module, Uploader{*backend_, device, status}));
+    device.modules.push_back(
+        AssembleModule(spec_.norm, module, Uploader{*backend_, device, status}));
   RETURN_IF_ERROR(status);
   return device;
 }
 
-StepInputs Workbench::Start(const Matrix& residual) {
-  const int tokens = static_cast<int>(residual.rows());
-  run_ = {0, tokens};
-  backend_->Upload(run_starts_.get(), run_.data(), sizeof(run_));
-  backend_->Upload(pass_->residual(), residual.data(), residual.size() * sizeof(float));
-  return {.batch = {.tokens = tokens,
-                    .sequences = 1,
-                    .longest_run = tokens,
-                    .longest_context = tokens,
-                    .positions = As<int32_t>(counting_),
-                    .token_sequences = As<int32_t>(zeros_),
-                    .run_starts = As<int32_t>(run_starts_),
-                    .page_starts = As<int32_t>(zeros_),
-                    .pages = As<int32_t>(counting_)},
-          .group_page_starts = As<int32_t>(zeros_)};
+const StepInputs& Workbench::Begin(const Matrix& residual) {
+  // The embedding does not run, so any tokens will do.
+  const StepInputs& inputs = runner_.Begin(std::vector<int32_t>(residual.rows()));
+  backend_->Upload(pass().residual(), residual.data(), residual.size() * sizeof(float));
+  return inputs;
 }
 
 Matrix Workbench::Fetch(const float* from, int64_t rows, int64_t columns) {
@@ -97,72 +93,79 @@ Matrix Workbench::Fetch(const float* from, int64_t rows, int64_t columns) {
   return values;
 }
 
+Matrix Workbench::Finish(const float* result, int64_t rows, int64_t columns) {
+  runner_.Run(pass().ops());
+  return Fetch(result, rows, columns);
+}
+
 void Workbench::RunLayer(int layer, const DeviceModules& weights, Matrix& residual) {
-  const StepInputs inputs = Start(residual);
-  const LayerWeights assembled = AssembleLayer(weights.modules);
-  pass_->Attend(layer, assembled, {cache_.get(), plan_.attention.kv_type}, inputs);
-  pass_->Finish(assembled, inputs);
-  residual = Fetch(pass_->residual(), residual.rows(), residual.cols());
+  Begin(residual);
+  RecordLayer(
+      spec_.layers[layer], {weights.modules, blocks_[layer]}, [&] { return runner_.state(); },
+      pass());
+  residual = Finish(pass().residual(), residual.rows(), residual.cols());
 }
 
-Matrix Workbench::Attend(int layer, const DeviceModules& weights, const Matrix& residual) {
-  pass_->Attend(layer, AssembleLayer(weights.modules), {cache_.get(), plan_.attention.kv_type},
-                Start(residual));
-  return Fetch(pass_->attended(), residual.rows(), config_.query_width());
+void Workbench::Record(BlockIndex index, const DeviceModules& weights) {
+  const BlockModules& place = blocks_[index.layer][index.block];
+  RecordBlock(
+      spec_.layers[index.layer].blocks[index.block],
+      std::span(weights.modules).subspan(place.first, place.count), [&] { return runner_.state(); },
+      pass());
 }
 
-Matrix Workbench::Expand(const Projection& mlp_input, const Matrix& residual) {
-  pass_->Expand(mlp_input, Start(residual));
-  return Fetch(pass_->projected(), residual.rows(), mlp_input.matrices[0]->rows());
+void Workbench::RunBlock(BlockIndex index, const DeviceModules& weights, Matrix& residual) {
+  Begin(residual);
+  Record(index, weights);
+  residual = Finish(pass().residual(), residual.rows(), residual.cols());
 }
 
-void Workbench::AddToResidual(const Projection& projection, const Matrix& input, Matrix& residual) {
-  float* staged = input.cols() == config_.query_width() ? pass_->attended() : pass_->projected();
-  backend_->Upload(staged, input.data(), input.size() * sizeof(float));
-  pass_->AddToResidual(projection, staged, Start(residual));
-  residual = Fetch(pass_->residual(), residual.rows(), residual.cols());
+Matrix Workbench::WriterInputs(BlockIndex index, const DeviceModules& weights,
+                               const Matrix& residual) {
+  Begin(residual);
+  Record(index, weights);
+  const Pass::Tap tap = pass().last_write_input();
+  runner_.Run(tap.ops);
+  const Projection& writer = weights.modules[blocks_[index.layer][index.block].writer];
+  return Fetch(tap.values, residual.rows(), writer.matrices[0]->columns());
 }
 
-HostRoutes Workbench::Route(const Projection& router, const Matrix& residual) {
-  pass_->Route(router, Start(residual));
-  const size_t count = residual.rows() * config_.experts.choices;
+void Workbench::AddToResidual(const Projection& writer, const Matrix& input, Matrix& residual) {
+  Begin(residual);
+  auto* uploaded = pass().Temporary<float>(input.cols());
+  backend_->Upload(uploaded, input.data(), input.size() * sizeof(float));
+  pass().Write(writer, uploaded);
+  residual = Finish(pass().residual(), residual.rows(), residual.cols());
+}
+
+HostRoutes Workbench::Route(const MixtureSpec& mixture, const Projection& router,
+                            const Matrix& residual) {
+  Begin(residual);
+  const Routes chosen = RecordRouter(mixture, router, pass());
+  runner_.Run(pass().ops());
+  const size_t count = residual.rows() * mixture.choices;
   HostRoutes routes{std::vector<int32_t>(count), std::vector<float>(count)};
-  backend_->Download(routes.experts.data(), pass_->routes().experts, count * sizeof(int32_t));
-  backend_->Download(routes.weights.data(), pass_->routes().weights, count * sizeof(float));
+  backend_->Download(routes.experts.data(), chosen.experts, count * sizeof(int32_t));
+  backend_->Download(routes.weights.data(), chosen.weights, count * sizeof(float));
   return status().ok() ? routes : HostRoutes{};
 }
 
-void Workbench::RunExperts(const DeviceModules& weights, Matrix& residual) {
-  pass_->RunExperts(AssembleLayer(weights.modules), Start(residual));
-  residual = Fetch(pass_->residual(), residual.rows(), residual.cols());
+Matrix Workbench::ExpertHidden(const MixtureSpec& mixture, const Projection& gate_and_up,
+                               const Matrix& normed) {
+  Begin(normed);
+  const float* hidden = pass().Read(gate_and_up, mixture.activation, /*gated=*/true);
+  return Finish(hidden, normed.rows(), gate_and_up.matrices[0]->rows());
 }
 
 Matrix Workbench::Logits(const DeviceModules& ends, const Matrix& residual) {
-  const Projection& mixer = ends.modules[slot::kHeadMixer];
-  const Projection& head = ends.modules[slot::kHead];
-  Matrix logits(residual.rows(), config_.vocabulary);
-  Start(residual);
-  for (int64_t first = 0; first < residual.rows(); first += plan_.logit_rows) {
-    const int rows = std::min<int>(plan_.logit_rows, residual.rows() - first);
-    const float* input = pass_->residual() + first * residual.cols();
-    if (config_.head_mixer) {
-      backend_->Run(LinearOp{.tokens = rows,
-                             .input = std::exchange(input, As<float>(mixed_)),
-                             .norm = mixer.norm,
-                             .weights = mixer.matrices,
-                             .bias = mixer.bias,
-                             .output = As<float>(mixed_)});
-    }
-    backend_->Run(LinearOp{
-        .tokens = rows,
-        .input = input,
-        .norm = head.norm,
-        .weights = ends.modules[config_.tied_head ? slot::kEmbedding : slot::kHead].matrices,
-        .output = As<float>(logits_),
-        .scale = 1 / config_.logit_divisor});
-    if (config_.logit_cap > 0)
-      backend_->Run(SoftCapOp{rows * logits.cols(), As<float>(logits_), config_.logit_cap});
-    logits.middleRows(first, rows) = Fetch(As<float>(logits_), rows, logits.cols());
+  const EndWeights weights = EndWeights::Of(spec_, ends.modules);
+  const Head& head = runner_.forward().head();
+  Matrix logits(residual.rows(), spec_.vocabulary);
+  for (int64_t first = 0; first < residual.rows(); first += head.logit_rows()) {
+    const int rows = std::min<int>(head.logit_rows(), residual.rows() - first);
+    const Matrix slice = residual.middleRows(first, rows);
+    head.RecordLogits(weights, Begin(slice).sample_tokens, rows, pass());
+    logits.middleRows(first, rows) = Finish(head.logits(), rows, logits.cols());
   }
   return logits;
 }

@@ -1,21 +1,25 @@
-// Runs the pieces of a layer on a device, a window at a time, for activations that live on the
-// host.
+// Drives the model's own forward pass a layer, a block or a matrix at a time, for activations that
+// live on the host.
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "server/model/blocks/layer_pass.h"
+#include "server/model/run/prompt_runner.h"
 #include "server/quantize/run/host_model.h"
 
 namespace bitsift::quantizer {
 
-// Modules on the device, by slot.
+// HostModules on the device, in the same order.
 struct DeviceModules {
   std::vector<Projection> modules;
   std::vector<std::unique_ptr<Weights>> matrices;
   std::vector<Buffer> vectors;
+};
+
+struct BlockIndex {
+  int layer = 0;
+  int block = 0;
 };
 
 struct HostRoutes {
@@ -30,50 +34,52 @@ class Workbench {
   static constexpr int64_t kChunkTokens = 960;
   static constexpr int64_t kBandFeatures = 192;
 
-  // The configuration and the pool must outlive it.
+  // The model and the pool must outlive it.
   static absl::StatusOr<std::unique_ptr<Workbench>> Create(std::unique_ptr<Backend> backend,
-                                                           const ModelConfig& config, int window,
+                                                           const ModelSpec& spec, int window,
                                                            ThreadPool& pool);
 
   Backend& backend() { return *backend_; }
-  const ModelConfig& config() const { return config_; }
+  const ModelSpec& spec() const { return spec_; }
   ThreadPool& pool() { return pool_; }
-  int window() const { return plan_.limits.context; }
-  int most_tokens() const { return plan_.limits.tokens; }
+  int window() const { return limits_.context; }
+  int most_tokens() const { return limits_.tokens; }
   absl::Status status() { return backend_->Finish(); }
 
   absl::StatusOr<DeviceModules> Upload(std::span<const HostModule> modules);
 
-  // Each row of `residual` is a token, and the first is at position 0.
+  // Each row of `residual` is a token, and the first is at position 0. `weights` are a layer's.
   void RunLayer(int layer, const DeviceModules& weights, Matrix& residual);
-  Matrix Attend(int layer, const DeviceModules& weights, const Matrix& residual);
+  void RunBlock(BlockIndex index, const DeviceModules& weights, Matrix& residual);
+
+  // What the block's last matrix multiplies: attention's outputs, or an MLP's hidden values.
+  Matrix WriterInputs(BlockIndex index, const DeviceModules& weights, const Matrix& residual);
 
   // These treat each token by itself.
-  Matrix Expand(const Projection& mlp_input, const Matrix& residual);
-  void AddToResidual(const Projection& projection, const Matrix& input, Matrix& residual);
-  HostRoutes Route(const Projection& router, const Matrix& residual);
-  void RunExperts(const DeviceModules& weights, Matrix& residual);
+  void AddToResidual(const Projection& writer, const Matrix& input, Matrix& residual);
+  HostRoutes Route(const MixtureSpec& mixture, const Projection& router, const Matrix& residual);
+  Matrix ExpertHidden(const MixtureSpec& mixture, const Projection& gate_and_up,
+                      const Matrix& normed);
   Matrix Logits(const DeviceModules& ends, const Matrix& residual);
 
  private:
-  Workbench(std::unique_ptr<Backend> backend, const ModelConfig& config, ThreadPool& pool)
-      : backend_(std::move(backend)), config_(config), pool_(pool) {}
+  Workbench(std::unique_ptr<Backend> backend, const ModelSpec& spec, int window, ThreadPool& pool);
 
-  StepInputs Start(const Matrix& residual);
+  absl::Status Allocate();
+  // Uploads the residual stream, and starts a list of operations.
+  const StepInputs& Begin(const Matrix& residual);
+  void Record(BlockIndex index, const DeviceModules& weights);
+  // Runs the list, and fetches one of its results.
+  Matrix Finish(const float* result, int64_t rows, int64_t columns);
   Matrix Fetch(const float* from, int64_t rows, int64_t columns);
+  Pass& pass() { return runner_.forward().pass(); }
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
-  const ModelConfig& config_;
+  const ModelSpec& spec_;
   ThreadPool& pool_;
-  MemoryPlan plan_;
-  std::optional<LayerPass> pass_;
-  Buffer counting_;  // 0, 1, 2, ...
-  Buffer zeros_;
-  Buffer run_starts_;
-  Buffer cache_;
-  Buffer mixed_;
-  Buffer logits_;
-  std::array<int32_t, 2> run_ = {};
+  ForwardLimits limits_;
+  PromptRunner runner_;
+  std::vector<std::vector<BlockModules>> blocks_;  // of each layer
 };
 
 }  // namespace bitsift::quantizer

@@ -4,7 +4,7 @@ bitsift_library(model_fixtures
 target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 
 bitsift_test(model SOURCES forward_test.cc head_rounding_test.cc kv_format_test.cc loading_test.cc
-                   selective_test.cc
+                   selective_test.cc state_layout_test.cc
              LIBRARIES bitsift_checkpoint bitsift_model_fixtures)
 target_sources(gpu_test PRIVATE gpu_model_test.cc gpu_counts_test.cc)
 target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)

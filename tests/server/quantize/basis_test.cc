@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "server/checkpoint/basis/conversion.h"
 #include "server/checkpoint/safetensors/writing.h"
+#include "server/model/families/families.h"
 #include "server/model/load/weight_source.h"
 #include "server/quantize/methods/algebra.h"
 #include "tests/server/quantize/jobs.h"
@@ -27,7 +28,7 @@ std::map<std::string, Matrix> TensorsOf(const std::filesystem::path& model) {
   std::map<std::string, Matrix> tensors;
   for (const TensorSpec& spec : source.tensors())
     tensors[spec.name] = Decode(source.Import(spec, pool).value());
-  if (source.config().tied_head) tensors["lm_head.weight"] = tensors.at(source.head().name);
+  if (source.model().head.tied) tensors["lm_head.weight"] = tensors.at(source.head().name);
   return tensors;
 }
 
@@ -157,7 +158,7 @@ TEST_F(BasisTest, AwqAloneIsRecorded) {
 
 TEST_F(BasisTest, AnExportRecordsTheHeadThatItUnties) {
   Job job = JobOf("qwen2", "rotate", "f32");
-  ASSERT_TRUE(ReadModelConfig(job.model)->tied_head);
+  ASSERT_TRUE(ReadModelSpec(job.model)->head.tied);
   job.recipe.container = Container::kCompressedTensors;
   const std::filesystem::path exported = Make(job);
   ExpectRecordMaps(job.model, exported, kF32Error);
@@ -170,7 +171,7 @@ TEST_F(BasisTest, ASecondRunAddsToTheRecord) {
     Job job = JobOf(family, "rotate", "f32");
     const std::filesystem::path original = job.model;
     // An export has no mixer, with which a folder could not be quantized again.
-    if (ReadModelConfig(original)->tied_head) job.recipe.container = Container::kCompressedTensors;
+    if (ReadModelSpec(original)->head.tied) job.recipe.container = Container::kCompressedTensors;
     job.recipe.pruned_share = 0.25;
     job.recipe.layers = ParseKeptLayers("1,").value();
     job.model = Make(job);

@@ -2,6 +2,7 @@
 
 #include "kernels/devices.h"
 #include "kernels/quant/quantize.h"
+#include "server/model/families/families.h"
 #include "server/quantize/methods/fitting.h"
 #include "server/quantize/methods/rescaling.h"
 #include "server/quantize/methods/rotation.h"
@@ -37,9 +38,9 @@ class MethodTest : public testing::Test {
   }
 
   ThreadPool pool_{2};
-  ModelConfig config_ = ReadModelConfig(ModelFixture("llama")).value();
+  ModelSpec spec_ = ReadModelSpec(ModelFixture("llama")).value();
   std::unique_ptr<Workbench> bench_ =
-      Workbench::Create(OpenDevice("cpu", 2).value().backend, config_, 64, pool_).value();
+      Workbench::Create(OpenDevice("cpu", 2).value().backend, spec_, 64, pool_).value();
   OutputError error_;
   BasisChange basis_;
 };

@@ -1,4 +1,4 @@
-// The one forward pass.
+// A loaded model: it stages each step, records the forward pass, and runs that on its back end.
 #pragma once
 
 #include <array>
@@ -6,37 +6,36 @@
 #include <optional>
 #include <vector>
 
-#include "server/model/blocks/kv_cache.h"
-#include "server/model/blocks/layer_pass.h"
 #include "server/model/checks/self_check.h"
-#include "server/model/heads/head.h"
 #include "server/model/load/device_weights.h"
+#include "server/model/load/kv_cache.h"
 #include "server/model/load/memory_plan.h"
 #include "server/model/model.h"
 #include "server/model/run/decode_buckets.h"
+#include "server/model/run/forward.h"
 #include "server/model/run/hang_watch.h"
 #include "server/model/run/step_inputs.h"
 #include "server/model/run/weight_reads.h"
 
 namespace bitsift {
 
-class Transformer final : public CheckableModel {
+class ModelRunner final : public CheckableModel {
  public:
   static absl::StatusOr<std::unique_ptr<Model>> Load(const WeightSource& source,
-                                                     std::unique_ptr<Backend> backend,
+                                                     std::shared_ptr<Backend> backend,
                                                      const ModelOptions& options);
-  ~Transformer() override;
+  ~ModelRunner() override;
 
   const ModelInfo& info() const override { return info_; }
   const StepLimits& limits() const override { return plan_.limits; }
-  int logit_rows() const override { return plan_.logit_rows; }
+  int logit_rows() const override { return plan_.forward.logit_rows; }
 
-  void Submit(const StepPlan& plan) override { SubmitLayers(plan, config_.layers); }
+  void Submit(const StepPlan& plan) override { SubmitLayers(plan, spec_.layer_count()); }
   absl::StatusOr<std::span<const RunResult>> Collect() override;
   int64_t decoded_bytes() const override { return decoded_bytes_; }
   absl::Status ReadLogits(std::span<float> logits) override;
 
-  int layers() const override { return config_.layers; }
+  int layers() const override { return spec_.layer_count(); }
   absl::StatusOr<Outcome> RunStep(const StepPlan& plan, int layers) override;
   bool CaptureStep(const StepPlan& plan) override;
 
@@ -48,17 +47,17 @@ class Transformer final : public CheckableModel {
     Buffer downloaded_alternatives;
     StepResults results;
     Scan scan;
-    bool is_check = false;      // so what its scan costs says nothing of requests
+    bool is_check = false;      // a self-check's, whose scan says nothing of requests' scans
     std::vector<int32_t> rows;  // where each of the plan's samples is among them
     Fence done = 0;
   };
 
-  Transformer(const WeightSource& source, std::unique_ptr<Backend> backend,
+  ModelRunner(const WeightSource& source, std::shared_ptr<Backend> backend,
               const ModelOptions& options)
       : backend_(std::move(backend)),
-        config_(source.config()),
+        spec_(source.model()),
         reads_(source),
-        scan_policy_(config_.vocabulary),
+        scan_policy_(spec_.vocabulary),
         hang_watch_(options.step_timeout, AsGpu(*backend_) != nullptr ? options.on_hang : nullptr) {
   }
 
@@ -71,15 +70,16 @@ class Transformer final : public CheckableModel {
   void SubmitLayers(const StepPlan& plan, int layers);
   // Stages the plan for the next step, padded to its bucket if it `repeats`.
   StepInputs Stage(const StepPlan& plan, bool repeats);
-  // Makes a padded step's operations those of any other with its key.
-  StepKey PrepareRepeat(StepInputs& inputs) const;
-  std::span<const Op> Record(const StepInputs& inputs, bool with_head);
-  RecordTokensOp RecordTokensOf(const StepInputs& inputs) const;
-  void Forward(const StepInputs& inputs, int layers, bool with_head);
-  void Sample(const StepInputs& inputs);
 
-  std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
-  ModelConfig config_;
+  // A step's operations. Those of `graph` come first, and are the same in each step of a bucket.
+  struct StepOps {
+    std::span<const Op> graph;
+    std::span<const Op> rest;
+  };
+  StepOps Record(const StepInputs& inputs, int layers, bool repeats);
+
+  std::shared_ptr<Backend> backend_;  // first, as all memory below is its own
+  ModelSpec spec_;
   WeightReads reads_;
   ScanPolicy scan_policy_;
   HangWatch hang_watch_;
@@ -87,15 +87,15 @@ class Transformer final : public CheckableModel {
   MemoryPlan plan_;
   DeviceWeights weights_;
 
+  size_t input_bytes_ = 0;  // of the largest step
   Buffer inputs_;
   Buffer samples_;  // a step reads those of the one before, and then writes its own
-  std::vector<Op> recorded_;
   Buffer history_;
   Buffer head_bias_;
   KvCache cache_;
 
-  std::optional<LayerPass> pass_;
-  std::optional<Head> head_;
+  int input_bits_ = 8;
+  std::optional<Forward> forward_;
   std::optional<StepStager> stager_;
   StepPlan padded_;
   std::array<Step, kMaxStepsInFlight> steps_;

@@ -1,0 +1,126 @@
+// The forward pass as blocks see it: a residual stream, scratch memory, and a list of operations.
+#pragma once
+
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "server/model/blocks/scratch.h"
+#include "server/model/spec/modules.h"
+
+namespace bitsift {
+
+// What a block keeps of each sequence from step to step.
+struct KvSpec {
+  AttentionShape shape;  // with any KV type
+  int window = 0;        // only this many of the latest positions are read again; 0: all
+};
+
+// Where that state is in one step.
+struct StateView {
+  Batch batch;  // with the page table of the block's state group
+  std::byte* pages = nullptr;
+  KvType type = KvType::kF16;
+  KeySmoothing smoothing;
+};
+
+// The tokens of one step.
+struct PassInputs {
+  int tokens = 0;
+  int coarse_tokens = 0;                  // as in LinearOp
+  int input_bits = 8;                     // as in LinearOp
+  const int32_t* short_tokens = nullptr;  // as in AttentionOp
+};
+
+// It records operations and runs none. Until Allocate, all its pointers are null.
+class Pass {
+ public:
+  // The model must outlive it.
+  Pass(const ModelSpec& model, int most_tokens, int context);
+
+  // What Allocate takes. The largest step must have been recorded.
+  int64_t DeviceBytes() const;
+  absl::Status Allocate(Backend& backend, int threads);
+
+  // Starts an empty list of operations.
+  void Begin(const PassInputs& inputs);
+  std::span<const Op> ops() const { return ops_; }
+
+  // The operations up to the last that changes a sequence's state. A step that wants no output
+  // needs no others.
+  std::span<const Op> state_ops() const { return ops().first(state_op_count_); }
+
+  // Around each layer, and after each of its blocks.
+  void BeginLayer(Wiring wiring) { defers_writes_ = wiring == Wiring::kParallel; }
+  void EndBlock();
+  void EndLayer();
+
+  // The rest is for blocks.
+
+  const ModelSpec& model() const { return *model_; }
+  const PassInputs& inputs() const { return inputs_; }
+  float* residual() const { return As<float>(residual_); }  // [tokens][hidden size]
+  // 0 for every token, to index a table of one row.
+  const int32_t* zeros() const { return As<int32_t>(zeros_); }
+
+  // [tokens][width], until the block ends. Its address does not depend on the number of tokens.
+  template <typename T>
+  T* Temporary(int64_t width) {
+    // Apart, because a GPU's self-check skips some operations, and the next must still find indexes
+    // that are in range.
+    if constexpr (std::is_same_v<T, float>) {
+      return activations_.Take(most_tokens_ * width);
+    } else {
+      return indexes_.Take(most_tokens_ * width);
+    }
+  }
+
+  // Norms the residual stream and multiplies it, into a temporary.
+  float* Read(const Projection& projection, Activation activation = Activation::kNone,
+              bool gated = false);
+
+  // Multiplies `input`, and adds the result to the residual stream.
+  void Write(const Projection& projection, const float* input);
+
+  // What Read and Write start from: a GEMM for all the tokens, at their precisions, with no output.
+  LinearOp LinearOf(const Projection& projection, const float* input) const;
+
+  void Add(const Op& op) { ops_.push_back(op); }
+  void AddStateful(const Op& op);
+
+  // Sets the RoPE tables of `op`, for ModelSpec::ropes[index].
+  void SetRope(int index, AttentionOp& op) const;
+
+  // For the quantizer, which fits a matrix to its inputs.
+  struct Tap {
+    std::span<const Op> ops;  // that make `values`
+    const float* values = nullptr;
+  };
+  Tap last_write_input() const { return {ops().first(tap_op_count_), tap_}; }
+
+ private:
+  struct RopeTables {
+    Buffer usual;
+    Buffer for_short_runs;  // only with LongRoPE, in a context that has long sequences too
+  };
+
+  const ModelSpec* model_;
+  int most_tokens_;
+  int context_;
+  Buffer residual_;
+  Buffer zeros_;
+  std::vector<RopeTables> ropes_;
+  ScratchArena<float> activations_;
+  ScratchArena<int32_t> indexes_;
+
+  PassInputs inputs_;
+  std::vector<Op> ops_;
+  size_t state_op_count_ = 0;
+  // In a parallel layer, writes wait until every block has read the stream.
+  bool defers_writes_ = false;
+  std::vector<Op> deferred_;
+  size_t tap_op_count_ = 0;
+  const float* tap_ = nullptr;
+};
+
+}  // namespace bitsift

@@ -1,0 +1,26 @@
+// OLMoE: experts in every layer, and one norm over all the queries and one over all the keys.
+
+#include "server/model/families/decoder.h"
+#include "server/model/families/families.h"
+
+namespace bitsift {
+namespace {
+
+Decoder Olmoe() {
+  Decoder decoder = LlamaDecoder();
+  DecoderKeys& keys = decoder.keys;
+  keys.context.fallback = 4096;
+  keys.norm_epsilon.fallback = 1e-5;
+  keys.mlp_bias = {};
+  keys.unsupported = {"clip_qkv"};
+  keys.experts = {
+      64, {"num_experts_per_tok", 8}, {"intermediate_size", 2048}, {"norm_topk_prob", false}};
+  decoder.attention.qk_norm = AttentionSpec::QkNorm::kAllHeads;
+  return decoder;
+}
+
+}  // namespace
+
+std::vector<Family> OlmoFamilies() { return {{"olmoe", ReadAs<Olmoe>}}; }
+
+}  // namespace bitsift

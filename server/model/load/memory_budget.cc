@@ -1,0 +1,116 @@
+#include "server/model/load/memory_budget.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "kernels/host_backend.h"
+
+namespace bitsift {
+namespace {
+
+// The device memory that the weights take.
+absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOptions& options,
+                                     bool on_host) {
+  if (options.expert_cache_bytes == 0) return weights.weight_bytes;
+  if (options.expert_cache_bytes < 0)
+    return Invalid("the expert cache's size must not be negative");
+  if (weights.experts == 0) return Invalid("this model has no experts to cache");
+  if (on_host)
+    return Invalid("only a GPU has an expert cache: the CPU reads experts where they are");
+  if (const int64_t expert = weights.expert_bytes / weights.experts;
+      options.expert_cache_bytes < expert) {
+    return Invalid("an expert cache must hold at least one expert, of %d MiB", MiB(expert));
+  }
+  if (const int64_t free = HostMemory().free_bytes; weights.expert_bytes > free) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the experts need %d MiB of the host's memory, and %d MiB are free",
+                        MiB(weights.expert_bytes), MiB(free)));
+  }
+  return weights.weight_bytes - weights.expert_bytes +
+         std::min(options.expert_cache_bytes, weights.expert_bytes);
+}
+
+// The most of `left` that this model's KV cache may take, if the others are to have theirs.
+int64_t FairShare(const MemorySharing& sharing, int64_t left, int64_t used, int64_t context_bytes) {
+  if (sharing.may_be_replaced) {
+    // The memory of a model that this one replaces is where its own replacement will go.
+    const int64_t share = (left + sharing.replaced - used) / (sharing.later_models + 2);
+    if (share >= context_bytes) return std::min(share, left);
+  }
+  return left / (sharing.later_models + 1);
+}
+
+// The bytes for the KV cache, given that the rest of the model takes `used` of `free_now`.
+absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, int64_t free_now,
+                                    int64_t used, int64_t context_bytes) {
+  constexpr double kDefaultFraction = 0.9;
+  const double fraction = options.memory_fraction > 0  ? options.memory_fraction
+                          : options.kv_cache_bytes > 0 ? 1
+                                                       : kDefaultFraction;
+  const MemorySharing& sharing = options.sharing;
+  // Other programs may have taken memory since the start.
+  const int64_t free =
+      sharing.free_at_start > 0
+          ? std::min(sharing.free_at_start, free_now + sharing.taken + sharing.retiring)
+          : free_now;
+  const int64_t others = sharing.taken + sharing.later_weight_bytes;
+  const int64_t left = static_cast<int64_t>(fraction * free) - others - used;
+  if (left < std::max<int64_t>(options.kv_cache_bytes, 1)) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the model needs %d MiB%s, and may use %g%% of the %d MiB that are free%s",
+        MiB(used) + (options.kv_cache_bytes >> 20),
+        options.kv_cache_bytes > 0 ? " with its KV cache" : " before any KV cache", 100 * fraction,
+        MiB(free),
+        others > 0 ? absl::StrFormat(
+                         ", less %d MiB for other models: unload one, or ask for less KV cache",
+                         MiB(others))
+                   : ""));
+  }
+  int64_t budget = options.kv_cache_bytes;
+  if (budget == 0) budget = FairShare(sharing, left, used, context_bytes);
+  if (options.kv_cache_bytes == 0 && options.memory_fraction == 0) {
+    // Other programs need the host's memory too, so take a quarter, or one whole context.
+    if (on_host) budget = std::min(budget, std::max(left / 4, context_bytes));
+    budget = std::min(budget, options.max_batch * context_bytes);
+  }
+  if (budget <= left - sharing.retiring) return budget;
+  return absl::ResourceExhaustedError("the model needs memory that a retired one has yet to free");
+}
+
+}  // namespace
+
+absl::StatusOr<MemoryBudget> MemoryBudget::Measure(const ModelInfo& weights,
+                                                   const ModelOptions& options,
+                                                   const Backend& backend) {
+  if (options.kv_cache_bytes < 0) return Invalid("the KV cache's size must not be negative");
+  if (!(options.memory_fraction >= 0 && options.memory_fraction <= 1)) {
+    return Invalid("the memory fraction must be from 0 to 1, but is %g", options.memory_fraction);
+  }
+  const bool on_host = backend.device().shares_host_memory;
+  ASSIGN_OR_RETURN(const int64_t weight_bytes, WeightBudget(weights, options, on_host));
+  return MemoryBudget(options, on_host, backend.memory().free_bytes, weight_bytes);
+}
+
+absl::StatusOr<int64_t> MemoryBudget::CacheBytes(int64_t scratch_bytes,
+                                                 int64_t context_bytes) const {
+  return CacheBudget(*options_, on_host_, free_bytes_, weight_bytes_ + scratch_bytes,
+                     context_bytes);
+}
+
+// Plans the replacement's load as the server would see it then: this model is loaded and is the one
+// to be replaced, and the models that are now being replaced or retired are gone.
+bool MemoryBudget::FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes,
+                                   int64_t context_bytes) const {
+  const MemorySharing& now = options_->sharing;
+  const int64_t fixed_bytes = weight_bytes_ + scratch_bytes;
+  const int64_t own_bytes = fixed_bytes + cache_bytes;
+  ModelOptions later = *options_;
+  later.sharing.taken += own_bytes - now.replaced;
+  later.sharing.replaced = own_bytes;
+  later.sharing.retiring = 0;
+  const int64_t free_later = free_bytes_ + now.replaced + now.retiring - own_bytes;
+  return CacheBudget(later, on_host_, free_later, fixed_bytes, context_bytes).value_or(0) >=
+         context_bytes;
+}
+
+}  // namespace bitsift

@@ -1,0 +1,44 @@
+// How much of a device's memory a model may take, beside other models and other programs.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "server/model/model.h"
+
+namespace bitsift {
+
+// What a model has to fit in, from before any of it is loaded.
+class MemoryBudget {
+ public:
+  // `weights` gives the sizes of the weights. The options must outlive the budget.
+  static absl::StatusOr<MemoryBudget> Measure(const ModelInfo& weights, const ModelOptions& options,
+                                              const Backend& backend);
+
+  // Of the weights that are on the device.
+  int64_t weight_bytes() const { return weight_bytes_; }
+
+  // The bytes for the KV cache, beside the weights and `scratch_bytes`. One whole context takes
+  // `context_bytes` of them.
+  absl::StatusOr<int64_t> CacheBytes(int64_t scratch_bytes, int64_t context_bytes) const;
+
+  // Whether, once this model has loaded, one like it could load beside it to replace it.
+  bool FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes, int64_t context_bytes) const;
+
+ private:
+  MemoryBudget(const ModelOptions& options, bool on_host, int64_t free_bytes, int64_t weight_bytes)
+      : options_(&options),
+        on_host_(on_host),
+        free_bytes_(free_bytes),
+        weight_bytes_(weight_bytes) {}
+
+  const ModelOptions* options_;
+  bool on_host_;
+  int64_t free_bytes_;
+  int64_t weight_bytes_;
+};
+
+// Rounded up, for messages.
+inline int64_t MiB(int64_t bytes) { return CeilDiv(bytes, 1 << 20); }
+
+}  // namespace bitsift

@@ -1,0 +1,94 @@
+#include "server/model/run/forward.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace bitsift {
+namespace {
+
+// A step whose samples all read the head in one way, and use every operation that can follow.
+StepInputs LargestSampling(const Batch& batch, HeadMode mode, int samples, int vocabulary) {
+  // No recorded operation runs, so these need only be there.
+  static constexpr uint32_t kSomeMask = 0;
+  static constexpr LogitBias kSomeBias;
+  StepInputs inputs;
+  inputs.batch = batch;
+  inputs.samples = samples;
+  std::fill(inputs.mode_starts.begin() + static_cast<int>(mode) + 1, inputs.mode_starts.end(),
+            samples);
+  inputs.most_allowed = std::min(vocabulary, kMaxAllowedTokens);
+  inputs.masks = &kSomeMask;
+  inputs.biases = &kSomeBias;
+  inputs.wants_alternatives = true;
+  return inputs;
+}
+
+}  // namespace
+
+ForwardLimits ForwardLimits::For(const DeviceInfo& device, int tokens, int sequences, int context) {
+  // Enough for the head's GEMM to use the device well.
+  const int logit_rows = device.shares_host_memory ? 96 : 256;
+  return {tokens, sequences, context, std::min(tokens, logit_rows)};
+}
+
+Forward::Forward(const ModelSpec& model, const ForwardLimits& limits)
+    : model_(model),
+      pass_(model, limits.tokens, limits.context),
+      head_(model, limits.tokens, limits.logit_rows) {
+  RecordLargestStep(limits);
+}
+
+const Weights* Forward::ShapeOf(int64_t rows, int64_t columns, int slices) {
+  return &shapes_.emplace_back(QuantFormat{Codec::kInt4Plus4, 32}, rows, columns, slices);
+}
+
+void Forward::RecordLargestStep(const ForwardLimits& limits) {
+  const auto shape_of = [&](std::span<const TensorPart> parts) {
+    return ShapeOf(parts[0].rows, parts[0].tensor.columns, static_cast<int>(parts.size()));
+  };
+  ModelWeights weights =
+      AssembleWeights(model_, {shape_of, [](auto /*vectors*/) { return nullptr; }});
+  // Whether the head has a mean row shows only once it is loaded.
+  weights.ends.head_mean = ShapeOf(1, model_.hidden_size);
+
+  StepInputs inputs;
+  inputs.batch = {.tokens = limits.tokens,
+                  .sequences = limits.sequences,
+                  .longest_run = std::min(limits.tokens, limits.context),
+                  .longest_context = limits.context};
+  pass_.Begin({.tokens = limits.tokens});
+  pass_.Add(RecordTokensOp{inputs.batch});
+  RecordLayers(weights, inputs, model_.layer_count(), [&] { return StateView{inputs.batch}; });
+  for (int mode = 0; mode < kHeadModes; ++mode) {
+    head_.RecordSampling(weights.ends,
+                         LargestSampling(inputs.batch, static_cast<HeadMode>(mode),
+                                         limits.logit_rows, model_.vocabulary),
+                         {}, pass_);
+  }
+  largest_.assign(pass_.ops().begin(), pass_.ops().end());
+}
+
+int64_t Forward::DeviceBytes(const Backend& backend) const {
+  return pass_.DeviceBytes() + head_.DeviceBytes() + backend.ScratchBytes(largest_);
+}
+
+absl::Status Forward::Allocate(Backend& backend, int threads) {
+  RETURN_IF_ERROR(backend.Reserve(largest_).status());
+  RETURN_IF_ERROR(pass_.Allocate(backend, threads));
+  return head_.Allocate(backend);
+}
+
+Pass& Forward::Begin(const StepInputs& inputs, int input_bits) {
+  pass_.Begin({inputs.batch.tokens, inputs.coarse_tokens, input_bits, inputs.short_tokens});
+  return pass_;
+}
+
+void Forward::RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
+                           NextState next_state) {
+  RecordEmbedding(weights.ends, inputs.tokens, inputs.batch.positions, pass_);
+  for (int layer = 0; layer < layers; ++layer)
+    RecordLayer(model_.layers[layer], weights.layers[layer], next_state, pass_);
+}
+
+}  // namespace bitsift

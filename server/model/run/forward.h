@@ -1,0 +1,60 @@
+// The one forward pass, which serving, the probe at load and the quantizer all drive.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "server/model/blocks/model_weights.h"
+#include "server/model/heads/head.h"
+
+namespace bitsift {
+
+// The most that one step may have.
+struct ForwardLimits {
+  // With as many rows of logits at a time as suit the device.
+  static ForwardLimits For(const DeviceInfo& device, int tokens, int sequences, int context);
+
+  int tokens = 0;
+  int sequences = 0;
+  int context = 0;
+  int logit_rows = 0;
+};
+
+// No size of its memory is stated anywhere. It records its largest step once, with no device and no
+// weights, and what that step takes is what it needs.
+class Forward {
+ public:
+  // The model must outlive it.
+  Forward(const ModelSpec& model, const ForwardLimits& limits);
+  Forward(const Forward&) = delete;
+  Forward& operator=(const Forward&) = delete;
+
+  // What Allocate takes, with the back end's scratch memory.
+  int64_t DeviceBytes(const Backend& backend) const;
+  absl::Status Allocate(Backend& backend, int threads);
+
+  // Starts the list of a step's operations.
+  Pass& Begin(const StepInputs& inputs, int input_bits);
+
+  // From the step's tokens through the first `layers` layers.
+  void RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
+                    NextState next_state);
+
+  Pass& pass() { return pass_; }
+  const Head& head() const { return head_; }
+
+  // A stand-in that has only a shape, for recording before Allocate. It lives as long as this does.
+  const Weights* ShapeOf(int64_t rows, int64_t columns, int slices = 1);
+
+ private:
+  void RecordLargestStep(const ForwardLimits& limits);
+
+  const ModelSpec& model_;
+  Pass pass_;
+  Head head_;
+  std::deque<Weights> shapes_;
+  std::vector<Op> largest_;  // their weights are in `shapes_`
+};
+
+}  // namespace bitsift

@@ -1,0 +1,51 @@
+#include "server/model/run/prompt_runner.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "server/model/run/plan_builder.h"
+
+namespace bitsift {
+
+PromptRunner::PromptRunner(Backend& backend, const ModelSpec& model, const ForwardLimits& limits,
+                           KvType kv_type)
+    : backend_(backend),
+      kv_type_(kv_type),
+      limits_{.tokens = limits.tokens,
+              .sequences = 1,
+              .context = limits.context,
+              .groups = {StateSpec{}},
+              .pages = PagesFor(limits.context),
+              .history_pages = PagesFor(limits.context),
+              .vocabulary = model.vocabulary},
+      forward_(model, limits),
+      stager_(limits_.groups, nullptr),
+      input_bytes_(MaxStepInputBytes(limits_)) {}
+
+absl::Status PromptRunner::Allocate(int threads) {
+  RETURN_IF_ERROR(forward_.Allocate(backend_, threads));
+  int64_t page_bytes = 0;
+  for (KvSpec state : DescribeState(forward_.pass().model())) {
+    state.shape.kv_type = kv_type_;
+    page_bytes = std::max(page_bytes, backend_.KvPageBytes(state.shape));
+  }
+  ASSIGN_OR_RETURN(pages_, backend_.Allocate(limits_.pages * page_bytes));
+  ASSIGN_OR_RETURN(staged_, backend_.AllocateStaging(input_bytes_));
+  ASSIGN_OR_RETURN(uploaded_, backend_.Allocate(input_bytes_));
+  return absl::OkStatus();
+}
+
+const StepInputs& PromptRunner::Begin(std::span<const int32_t> tokens, int input_bits) {
+  const Steering plain;
+  PlanBuilder builder(limits_);
+  builder.AddRun(0, 0, tokens);
+  for (int i = 0; i < std::ssize(tokens); ++i) builder.AddSample(i, &plain, /*forced_token=*/0);
+  std::vector<int32_t> rows;
+  inputs_ =
+      stager_.Stage(builder.TakePlan(), {}, rows, {staged_.get(), input_bytes_}, uploaded_.get());
+  backend_.Upload(uploaded_.get(), staged_.get(), inputs_.bytes);
+  forward_.Begin(inputs_, input_bits);
+  return inputs_;
+}
+
+}  // namespace bitsift

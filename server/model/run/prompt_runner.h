@@ -1,0 +1,45 @@
+// The forward pass for one prompt at a time, with no KV cache that outlasts a block. The probe at
+// load and the quantizer use it to look at the activations between operations.
+#pragma once
+
+#include <span>
+
+#include "server/model/run/forward.h"
+
+namespace bitsift {
+
+class PromptRunner {
+ public:
+  // Prompts have at most limits.context tokens. The back end and the model must outlive it.
+  PromptRunner(Backend& backend, const ModelSpec& model, const ForwardLimits& limits,
+               KvType kv_type);
+
+  absl::Status Allocate(int threads);
+
+  // Uploads a prompt that starts at position 0, with a sample after each token, and starts the list
+  // of its operations. The device must have finished with the prompt before.
+  const StepInputs& Begin(std::span<const int32_t> tokens, int input_bits = 8);
+
+  // For any block. There is one step, so each block may overwrite the pages of the one before.
+  StateView state() const { return {inputs_.BatchOf(0), pages_.get(), kv_type_}; }
+
+  void Run(std::span<const Op> ops) {
+    for (const Op& op : ops) backend_.Run(op);
+  }
+
+  Forward& forward() { return forward_; }
+
+ private:
+  Backend& backend_;
+  KvType kv_type_;
+  StepLimits limits_;
+  Forward forward_;
+  StepStager stager_;
+  size_t input_bytes_;
+  Buffer staged_;
+  Buffer uploaded_;
+  Buffer pages_;
+  StepInputs inputs_;
+};
+
+}  // namespace bitsift

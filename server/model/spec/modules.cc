@@ -1,0 +1,72 @@
+#include "server/model/spec/modules.h"
+
+#include "absl/strings/str_format.h"
+#include "base/check.h"
+
+namespace bitsift {
+
+TensorSpec ModuleBuilder::Matrix(std::string_view name, TensorRole role, int64_t rows,
+                                 int64_t columns) const {
+  DCHECK(!name.empty());
+  return {.name = absl::StrFormat("%s%s.weight", prefix_, name),
+          .role = role,
+          .rows = rows,
+          .columns = columns,
+          .padding = role == TensorRole::kVocabularyMatrix ? model_.padding_tokens : 0,
+          .transposed = role == TensorRole::kLayerMatrix && model_.checkpoint.transposed};
+}
+
+TensorSpec ModuleBuilder::Vector(std::string_view name, std::string_view suffix,
+                                 int64_t size) const {
+  DCHECK(!name.empty());
+  return {absl::StrFormat("%s%s.%s", prefix_, name, suffix), TensorRole::kVector, 1, size};
+}
+
+TensorSpec ModuleBuilder::Bias(std::string_view name, int64_t size) const {
+  return Vector(name, "bias", size);
+}
+
+ModuleSpec ModuleBuilder::Normed(ModuleRole role, std::string_view norm, int64_t width) const {
+  ModuleSpec module{{.norm_weight = {Vector(norm, "weight", width)}}, role};
+  module.norm_weight[0].added = model_.norm.offset;
+  if (model_.norm.kind == NormKind::kLayer) module.norm_bias = {Bias(norm, width)};
+  return module;
+}
+
+ModuleSpec ModuleBuilder::Reader(std::string_view norm, std::span<const std::string_view> names,
+                                 const std::vector<int64_t>& rows, bool has_bias) const {
+  DCHECK(names.size() == rows.size());
+  ModuleSpec module = Normed(ModuleRole::kReadsResidual, norm, hidden_size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    module.stacks.push_back(
+        {TensorPart{Matrix(names[i], TensorRole::kLayerMatrix, rows[i], hidden_size())}});
+    if (has_bias) module.bias.push_back(Bias(names[i], rows[i]));
+  }
+  return module;
+}
+
+ModuleSpec ModuleBuilder::FusedReader(std::string_view norm, std::string_view name, int count,
+                                      int64_t rows, int64_t run, bool has_bias) const {
+  const TensorSpec all = Matrix(name, TensorRole::kLayerMatrix, count * rows, hidden_size());
+  ModuleSpec module = Normed(ModuleRole::kReadsResidual, norm, hidden_size());
+  if (has_bias) module.bias = {Bias(name, all.rows)};
+  for (int i = 0; i < count; ++i) {
+    const TensorPart part{all, i * run, rows, run, count * run};
+    module.stacks.push_back({part});
+    for (int64_t row = 0; has_bias && row < rows; ++row)
+      module.bias[0].order.push_back(part.RowOf(row));
+  }
+  return module;
+}
+
+ModuleSpec ModuleBuilder::Writer(std::string_view name, int64_t columns, bool has_bias,
+                                 std::string_view output_norm) const {
+  ModuleSpec module{{}, ModuleRole::kWritesResidual};
+  module.stacks = {{TensorPart{Matrix(name, TensorRole::kLayerMatrix, hidden_size(), columns)}}};
+  if (has_bias) module.bias = {Bias(name, hidden_size())};
+  if (wiring_ == Wiring::kSandwich)
+    module.output_norm = Normed(module.role, output_norm, hidden_size()).norm_weight;
+  return module;
+}
+
+}  // namespace bitsift
