@@ -5,6 +5,7 @@
 
 #include "base/files.h"
 #include "base/json.h"
+#include "kernels/devices.h"
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
@@ -433,6 +434,26 @@ TEST(Loading, SurvivesAndRefusesFilesThatChangeUnderIt) {
     };
     EXPECT_THAT(TryLoad(folder.path(), "cpu", {.progress = change}).status(),
                 IsError(StatusCode::kAborted, "changed"));
+  }
+}
+
+TEST(Loading, ModelsCanShareABackEnd) {
+  const std::shared_ptr<Backend> device = OpenDevice("cpu", 2).value().backend;
+  // The second needs more scratch memory than the first, and the third less.
+  const std::array<std::pair<const char*, int>, 3> loads = {
+      {{"gpt2", 40}, {"mixtral", 500}, {"gemma2", 33}}};
+  std::vector<std::unique_ptr<Model>> models;
+  models.reserve(loads.size());
+  for (const auto& [family, tokens] : loads) {
+    models.push_back(
+        LoadModel(ModelFixture(family), device, {.max_batch = 2, .step_tokens = tokens}).value());
+  }
+  for (size_t i = 0; i < loads.size(); ++i) {
+    const auto& [family, tokens] = loads[i];
+    const std::vector<int32_t> text = ExpectedOf(family).tokens;
+    EXPECT_EQ(Score(*models[i], text, tokens - 1),
+              Score(*Load(ModelFixture(family), "cpu"), text, 7))
+        << family;
   }
 }
 
