@@ -16,7 +16,7 @@ class GemmaWindows : public testing::Test {
  protected:
   static constexpr int kContext = 32768;
   static constexpr int kWindow = 1024;
-  static constexpr int kHeadSize = 8;
+  static constexpr int kHeadSize = 16;
 
   GemmaWindows() {
     const Json config = {{"model_type", "gemma3_text"}, {"vocab_size", 64},
@@ -53,7 +53,7 @@ TEST_F(GemmaWindows, AWholeContextRunsInLittleMoreThanTheLeastMemoryAndIsThenCac
   const auto model = LoadWith(kContext, 1);
   constexpr double kBytesPerPosition = 2 * kHeadSize * sizeof(uint16_t);
   EXPECT_EQ(model->limits().context, kContext);
-  // With heads this small the token history is a tenth of the cache. In Gemma 3 it is 0.005%.
+  // With heads this small the token history is 5% of the cache; in a real model it is negligible.
   const int64_t history = int64_t{model->limits().history_pages} * kPageTokens * sizeof(int32_t);
   EXPECT_LE(model->info().kv_cache_bytes - history,
             1.15 * kBytesPerPosition * (kContext + 5 * kWindow));
