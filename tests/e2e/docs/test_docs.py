@@ -1,4 +1,4 @@
-"""The links, anchors and source paths in the README, the changelog and docs/ all exist."""
+"""The links, anchors, source paths and C++ names in the docs all exist."""
 
 import re
 from pathlib import Path
@@ -44,6 +44,21 @@ def missing_paths(text):
     return [path for path in paths if not PLACEHOLDER.search(path) and not any(ROOT.glob(path))]
 
 
+def unknown_names(text, known):
+    """The names in backquotes, such as `Call::Take` or `kSettings`, that the sources lack."""
+    names = re.findall(r"`((?:k|[A-Z][a-z0-9]+)(?:[A-Z]|::)[\w:]*)`", text)
+    return [name for name in names if not known.issuperset(name.split("::"))]
+
+
+@pytest.fixture(scope="module")
+def source_words():
+    folders = ("base", "clients", "kernels", "proto", "server", "tests")
+    suffixes = {".h", ".cc", ".cu", ".cuh", ".proto", ".py"}
+    files = [f for name in folders for f in (ROOT / name).rglob("*") if f.suffix in suffixes]
+    files.remove(Path(__file__).resolve())
+    return set(re.findall(r"\w+", "\n".join(file.read_text() for file in files)))
+
+
 def name_of(page):
     return str(page.relative_to(ROOT))
 
@@ -57,6 +72,11 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", [ROOT / "README.md", *MANUAL], ids=name_of)
 def test_source_paths_exist(page):
     assert missing_paths(page.read_text()) == []
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/contributors").glob("*.md")), ids=name_of)
+def test_names_are_in_the_sources(page, source_words):
+    assert unknown_names(page.read_text(), source_words) == []
 
 
 def test_the_index_lists_every_page():
@@ -75,3 +95,5 @@ def test_the_checks_find_planted_faults(tmp_path):
     assert broken_links(page) == [f"{page}#d", f"{tmp_path / 'gone.md'}#"]
     text = "`base/json.h`, `base/gone.h`, base/NAME.h, build/tests/gone and ./scripts/gone."
     assert missing_paths(text) == ["base/gone.h", "scripts/gone"]
+    text = "`Call::Take`, `Call::Gone`, `kGone`, `GoneType` and `gone`"
+    assert unknown_names(text, {"Call", "Take"}) == ["Call::Gone", "kGone", "GoneType"]
