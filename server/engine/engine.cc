@@ -41,7 +41,7 @@ class Engine::Loop {
 
  private:
   struct Arrival {
-    Job job;
+    TokenizedRequest tokenized;
     std::unique_ptr<Responder> responder;
   };
 
@@ -86,25 +86,26 @@ absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, 
   const absl::Time arrival = absl::Now();
   // The request is checked first, so that a full queue never tells a client to retry what can never
   // fit.
-  ASSIGN_OR_RETURN(Job job, CheckRequest(request, limits_, text_, choices));
+  ASSIGN_OR_RETURN(TokenizedRequest tokenized, CheckRequest(request, limits_, text_, choices));
   {
     // Asked twice, so that an overloaded server compiles no format for a request that it refuses.
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(CheckRoom(choices));
   }
   absl::StatusOr<Responder> created = Responder::Create(
-      request, job, {text_, arrival, options_.max_unread_bytes, options_.send_interval, &guides_});
+      request, tokenized,
+      {text_, arrival, options_.max_unread_bytes, options_.send_interval, &guides_});
   // All else about the request has been checked.
   if (absl::IsInvalidArgument(created.status())) {
     return WithReason(created.status(), reason::kInvalidFormat);
   }
   ASSIGN_OR_RETURN(const Responder original, std::move(created));
-  job.guided = original.guided();
+  tokenized.guided = original.guided();
   std::vector<Arrival> arrivals;
   std::vector<Reply> replies;
   for (int choice = 0; choice < choices; ++choice) {
-    arrivals.push_back({job, original.Clone()});
-    arrivals.back().job.steering.settings.seed += choice;
+    arrivals.push_back({tokenized, original.Clone()});
+    arrivals.back().tokenized.steering.settings.seed += choice;
     replies.push_back(arrivals.back().responder->MakeReply());
   }
 
@@ -195,7 +196,7 @@ bool Engine::Loop::AwaitWork() {
   const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
   work_arrived_.wait(lock, [&] { return unfinished_ > 0 || !settled || !health_.ok(); });
   for (Arrival& arrival : arrivals_) {
-    scheduler_.Add(std::move(arrival.job), *arrival.responder);
+    scheduler_.Add(std::move(arrival.tokenized), *arrival.responder);
     responders_.push_back(std::move(arrival.responder));
   }
   arrivals_.clear();

@@ -13,30 +13,31 @@ namespace bitsift {
 
 static_assert(Request::kMaxStopStrings * Request::kMaxStopStringBytes <= TextStream::kMaxStopBytes);
 
-absl::StatusOr<Responder> Responder::Create(const Request& request, const Job& job,
+absl::StatusOr<Responder> Responder::Create(const Request& request,
+                                            const TokenizedRequest& tokenized,
                                             const Options& options) {
   const ModelText* text = options.text;
   Responder responder;
   responder.options_ = options;
-  responder.scoring_ = job.task == Task::kScore;
-  responder.logprobs_ = job.steering.wants_logprob || request.task == Task::kScore;
-  responder.unsent_.usage.prompt_tokens = std::ssize(job.prompt);
-  responder.alternatives_ = job.alternatives;
-  if (responder.scoring_ || job.scores_prompt)
-    responder.prompt_scores_due_ = std::ssize(job.prompt) - 1;
+  responder.scoring_ = tokenized.task == Task::kScore;
+  responder.logprobs_ = tokenized.steering.wants_logprob || request.task == Task::kScore;
+  responder.unsent_.usage.prompt_tokens = std::ssize(tokenized.prompt);
+  responder.alternatives_ = tokenized.alternatives;
+  if (responder.scoring_ || tokenized.scores_prompt)
+    responder.prompt_scores_due_ = std::ssize(tokenized.prompt) - 1;
   if (request.task == Task::kScore) {
-    responder.unsent_.token_ids = job.prompt;
+    responder.unsent_.token_ids = tokenized.prompt;
     responder.stopped_ = true;
   } else if (request.echo) {
-    responder.unsent_.prompt = ScoredTokens{.token_ids = job.prompt};
-    if (job.steering.wants_logprob && text != nullptr) {
+    responder.unsent_.prompt = ScoredTokens{.token_ids = tokenized.prompt};
+    if (tokenized.steering.wants_logprob && text != nullptr) {
       const auto* prompt = std::get_if<std::string>(&request.input);
-      responder.unsent_.prompt->token_texts = prompt != nullptr
-                                                  ? text->tokenizer().Align(*prompt, job.prompt)
-                                                  : text->tokenizer().DecodeEach(job.prompt);
+      responder.unsent_.prompt->token_texts =
+          prompt != nullptr ? text->tokenizer().Align(*prompt, tokenized.prompt)
+                            : text->tokenizer().DecodeEach(tokenized.prompt);
     }
   }
-  if (!responder.scoring_) RETURN_IF_ERROR(responder.FollowRules(request, job));
+  if (!responder.scoring_) RETURN_IF_ERROR(responder.FollowRules(request, tokenized));
   return responder;
 }
 
@@ -48,7 +49,7 @@ std::unique_ptr<Responder> Responder::Clone() const {
   return clone;
 }
 
-absl::Status Responder::FollowRules(const Request& request, const Job& job) {
+absl::Status Responder::FollowRules(const Request& request, const TokenizedRequest& tokenized) {
   const ModelText* text = options_.text;
   std::span<const Tool> tools;
   if (const Chat* chat = std::get_if<Chat>(&request.input)) tools = chat->tools;
@@ -60,7 +61,7 @@ absl::Status Responder::FollowRules(const Request& request, const Job& job) {
     for (const Tool& tool : tools) names.push_back(tool.name);
     calls_.emplace(*notation, std::move(names), request.tool_choice.one_call);
   }
-  if (text != nullptr) RETURN_IF_ERROR(StartText(request, job, rules.needs_grammar()));
+  if (text != nullptr) RETURN_IF_ERROR(StartText(request, tokenized, rules.needs_grammar()));
   if (!rules.needs_grammar()) return absl::OkStatus();
   if (text == nullptr || text->defaults().eos_ids.empty()) {
     return absl::FailedPreconditionError(
@@ -76,7 +77,8 @@ absl::Status Responder::FollowRules(const Request& request, const Job& job) {
   return absl::OkStatus();
 }
 
-absl::Status Responder::StartText(const Request& request, const Job& job, bool has_grammar) {
+absl::Status Responder::StartText(const Request& request, const TokenizedRequest& tokenized,
+                                  bool has_grammar) {
   const ModelText& text = *options_.text;
   if (!request.ignore_eos) eos_ids_ = text.defaults().eos_ids;
   shows_eos_ = request.include_stop && !has_grammar;
@@ -86,7 +88,7 @@ absl::Status Responder::StartText(const Request& request, const Job& job, bool h
                                  .exact = has_grammar,
                                  .token_texts = logprobs_};
   // A chat's reply is a text of its own, whatever the template ends with.
-  if (!std::holds_alternative<Chat>(request.input)) streaming.prompt = job.prompt;
+  if (!std::holds_alternative<Chat>(request.input)) streaming.prompt = tokenized.prompt;
   if (request.stop.empty() && !request.ignore_eos && !has_grammar) {
     streaming.stop = text.defaults().stop;
   }

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "server/engine/reply/guide.h"
 #include "server/engine/reply/reply.h"
-#include "server/engine/request/job.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/engine/stats.h"
 #include "server/text/model_text.h"
 #include "server/text/reply/text_stream.h"
@@ -17,9 +17,9 @@
 
 namespace bitsift {
 
-// Turns a job's tokens into its reply, and decides where the text ends. That happens between steps,
-// so the number of tokens never depends on how fast anybody reads.
-class Responder final : public JobListener {
+// Turns a request's tokens into its reply, and decides where the text ends. That happens between
+// steps, so the number of tokens never depends on how fast anybody reads.
+class Responder final : public SequenceListener {
  public:
   struct Options {
     const ModelText* text = nullptr;
@@ -29,8 +29,8 @@ class Responder final : public JobListener {
     Guides* guides = nullptr;
   };
 
-  // `job` is what CheckRequest made of `request`.
-  static absl::StatusOr<Responder> Create(const Request& request, const Job& job,
+  // `tokenized` is what CheckRequest made of `request`.
+  static absl::StatusOr<Responder> Create(const Request& request, const TokenizedRequest& tokenized,
                                           const Options& options);
 
   // A responder for another choice of the same request. This one must not have heard a token.
@@ -59,8 +59,9 @@ class Responder final : public JobListener {
   Responder() = default;
   Responder(const Responder&) = default;  // shares the channel and the guide
 
-  absl::Status FollowRules(const Request& request, const Job& job);
-  absl::Status StartText(const Request& request, const Job& job, bool has_grammar);
+  absl::Status FollowRules(const Request& request, const TokenizedRequest& tokenized);
+  absl::Status StartText(const Request& request, const TokenizedRequest& tokenized,
+                         bool has_grammar);
   ScoredTokens& Scores() {
     return prompt_scores_due_ > 0 && unsent_.prompt ? *unsent_.prompt : unsent_;
   }

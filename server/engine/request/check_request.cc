@@ -150,8 +150,8 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
   return settings;
 }
 
-absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
-  SamplingSettings& settings = job.steering.settings;
+absl::Status FollowPenaltyWindow(int64_t window, TokenizedRequest& tokenized) {
+  SamplingSettings& settings = tokenized.steering.settings;
   bool has_penalty = false;
   for (const SettingInfo& setting : kSettings) {
     if (setting.effect != SettingInfo::Effect::kPenalizes) continue;
@@ -159,7 +159,7 @@ absl::Status FollowPenaltyWindow(int64_t window, Job& job) {
     if (window == 0) setting.Set(settings, off);
     has_penalty = has_penalty || setting.Get(settings) != off;
   }
-  if (!has_penalty || window == -1 || window >= std::ssize(job.prompt) + job.max_tokens)
+  if (!has_penalty || window == -1 || window >= std::ssize(tokenized.prompt) + tokenized.max_tokens)
     return absl::OkStatus();
   return OfField("repeat_last_n", Invalid("repeat_last_n must be -1 or 0, since penalties cover "
                                           "the whole prompt and reply, but is %d",
@@ -172,29 +172,30 @@ absl::Status PromptTooLong(const std::string& detail) {
   return WithReason(Invalid("the prompt is too long: %s", detail), reason::kContextLengthExceeded);
 }
 
-absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
-                                 const ModelText* text, int choices) {
+absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request, const StepLimits& limits,
+                                              const ModelText* text, int choices) {
   if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
     return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
                                            kMaxAlternatives, request.alternatives));
   }
-  Job job{.task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
-          .steering = {.wants_logprob = request.logprobs || request.alternatives > 0,
-                       .wants_alternatives = request.alternatives > 0},
-          .deadline = request.deadline,
-          .tenant = request.tenant,
-          .uses_prefix_cache = request.uses_prefix_cache,
-          .alternatives = static_cast<int>(request.alternatives)};
-  job.scores_prompt = request.echo && job.steering.wants_logprob;
+  TokenizedRequest tokenized{
+      .task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
+      .steering = {.wants_logprob = request.logprobs || request.alternatives > 0,
+                   .wants_alternatives = request.alternatives > 0},
+      .deadline = request.deadline,
+      .tenant = request.tenant,
+      .uses_prefix_cache = request.uses_prefix_cache,
+      .alternatives = static_cast<int>(request.alternatives)};
+  tokenized.scores_prompt = request.echo && tokenized.steering.wants_logprob;
   int64_t max_tokens = 0;
   // The cheap checks come before the tokenizer's work.
-  ASSIGN_OR_RETURN(job.precision,
+  ASSIGN_OR_RETURN(tokenized.precision,
                    OfField("weight_bits", PrecisionFor(request.weight_bits, limits.codec)));
-  if (job.task == Task::kGenerate) {
-    ASSIGN_OR_RETURN(job.steering.biases,
+  if (tokenized.task == Task::kGenerate) {
+    ASSIGN_OR_RETURN(tokenized.steering.biases,
                      OfField("logit_bias", ResolveBiases(request.logit_bias, limits.vocabulary)));
     ASSIGN_OR_RETURN(
-        job.steering.allowed_tokens,
+        tokenized.steering.allowed_tokens,
         OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
     const GenerationDefaults none{.sample = true};
     const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
@@ -204,16 +205,17 @@ absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limit
       return OfField("max_tokens", Invalid("max_tokens must be at least 1, but is %d", max_tokens));
     }
     RETURN_IF_ERROR(OfField("stop", CheckStopStrings(request.stop, text)));
-    ASSIGN_OR_RETURN(job.steering.settings,
+    ASSIGN_OR_RETURN(tokenized.steering.settings,
                      ResolveSampling(request.sampling, defaults, limits.vocabulary, choices));
   }
-  ASSIGN_OR_RETURN(job.prompt, Tokenize(request, limits.context, text));
-  RETURN_IF_ERROR(CheckLength(job.prompt.size(), job.task, limits.context));
+  ASSIGN_OR_RETURN(tokenized.prompt, Tokenize(request, limits.context, text));
+  RETURN_IF_ERROR(CheckLength(tokenized.prompt.size(), tokenized.task, limits.context));
   // A tokenizer's ids too: it may have more tokens than the model.
-  RETURN_IF_ERROR(OfField("prompt", CheckIds(job.prompt, "the prompt", limits.vocabulary)));
-  job.max_tokens = static_cast<int>(std::min(max_tokens, limits.context - std::ssize(job.prompt)));
-  RETURN_IF_ERROR(FollowPenaltyWindow(request.sampling.penalty_window.value_or(-1), job));
-  return job;
+  RETURN_IF_ERROR(OfField("prompt", CheckIds(tokenized.prompt, "the prompt", limits.vocabulary)));
+  tokenized.max_tokens =
+      static_cast<int>(std::min(max_tokens, limits.context - std::ssize(tokenized.prompt)));
+  RETURN_IF_ERROR(FollowPenaltyWindow(request.sampling.penalty_window.value_or(-1), tokenized));
+  return tokenized;
 }
 
 }  // namespace bitsift

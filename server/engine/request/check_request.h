@@ -4,8 +4,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/engine/request/job.h"
 #include "server/engine/request/request.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/model/run/step.h"
 
 namespace bitsift {
@@ -22,7 +22,7 @@ absl::Status PromptTooLong(const std::string& detail);
 // Checks every field, tokenizes the input, and fills the gaps from the model's defaults. Nothing
 // after this checks a request again. `text` may be null. Several `choices` are sampled by default,
 // since greedy ones would all be the same.
-absl::StatusOr<Job> CheckRequest(const Request& request, const StepLimits& limits,
-                                 const ModelText* text, int choices = 1);
+absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request, const StepLimits& limits,
+                                              const ModelText* text, int choices = 1);
 
 }  // namespace bitsift

@@ -7,9 +7,9 @@
 
 namespace bitsift {
 
-void Scheduler::Add(Job job, JobListener& listener) {
+void Scheduler::Add(TokenizedRequest request, SequenceListener& listener) {
   waiting_.push_back(
-      std::make_unique<Sequence>(std::move(job), listener, cache_, limits_.short_context));
+      std::make_unique<Sequence>(std::move(request), listener, cache_, limits_.short_context));
 }
 
 const StepPlan* Scheduler::Plan(absl::Time now) {
@@ -101,8 +101,8 @@ bool Scheduler::GrowRunning() {
   return true;
 }
 
-// Strictly in order, so that small jobs cannot starve a large one. A claim covers a page of reply
-// too, which keeps a newcomer from being preempted as soon as it has started.
+// Strictly in order, so that small requests cannot starve a large one. A claim covers a page of
+// reply too, which keeps a newcomer from being preempted as soon as it has started.
 void Scheduler::AdmitWaiting() {
   if (waiting_.empty()) return;
   PageCounts claimed;

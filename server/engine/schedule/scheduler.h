@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/engine/cache/state_cache.h"
-#include "server/engine/request/job.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/engine/schedule/sequence.h"
 #include "server/engine/stats.h"
 #include "server/model/run/step.h"
@@ -27,18 +27,19 @@ class Scheduler {
   explicit Scheduler(const StepLimits& limits) : limits_(limits), cache_(limits) {}
 
   // `listener` must live until its OnEnd, which may come from this or any later call.
-  void Add(Job job, JobListener& listener);
+  void Add(TokenizedRequest request, SequenceListener& listener);
 
-  // Ends the jobs that are cancelled or late, and plans the next step, which the caller must then
-  // submit. Null if there is nothing to run before a step completes, a job is added or a filter
-  // comes. The plan is valid until the next call of any method. Fewer than
+  // Ends the requests that are cancelled or late, and plans the next step, which the caller must
+  // then submit. Null if there is nothing to run before a step completes, a request is added or a
+  // filter comes. The plan is valid until the next call of any method. Fewer than
   // StepRunner::kMaxStepsInFlight steps must be in flight.
   const StepPlan* Plan(absl::Time now);
 
   // Takes the results of the oldest step in flight.
   void Complete(std::span<const RunResult> results);
 
-  // Ends every job with `status`, and forgets the steps in flight. No job may be added afterwards.
+  // Ends every request with `status`, and forgets the steps in flight. No request may be added
+  // afterwards.
   void Abort(const absl::Status& status);
 
   int steps_in_flight() const { return static_cast<int>(planned_steps_ - completed_steps_); }

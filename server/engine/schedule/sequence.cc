@@ -9,19 +9,20 @@
 
 namespace bitsift {
 
-Sequence::Sequence(Job job, JobListener& listener, StateCache& cache, int short_context)
+Sequence::Sequence(TokenizedRequest request, SequenceListener& listener, StateCache& cache,
+                   int short_context)
     : cache_(cache),
       listener_(&listener),
-      job_(std::move(job)),
-      tokens_(std::move(job_.prompt)),
-      positions_(size() + job_.max_tokens - 1),
+      request_(std::move(request)),
+      tokens_(std::move(request_.prompt)),
+      positions_(size() + request_.max_tokens - 1),
       short_context_(short_context),
-      holding_(cache.Start({job_.tenant, job_.precision, size() <= short_context},
-                           job_.uses_prefix_cache && job_.task != Task::kScore, size())),
+      holding_(cache.Start({request_.tenant, request_.precision, size() <= short_context},
+                           request_.uses_prefix_cache && request_.task != Task::kScore, size())),
       usage_{.prompt_tokens = size()},
-      next_sample_(job_.task == Task::kScore || job_.scores_prompt ? 0 : size() - 1) {
-  job_.steering.prompt_tokens = size();
-  if (job_.task == Task::kScore) job_.steering.wants_logprob = true;
+      next_sample_(request_.task == Task::kScore || request_.scores_prompt ? 0 : size() - 1) {
+  request_.steering.prompt_tokens = size();
+  if (request_.task == Task::kScore) request_.steering.wants_logprob = true;
   if (positions_ == 0) End(absl::OkStatus());  // a score of one token
 }
 
@@ -79,7 +80,7 @@ void Sequence::Preempt() {
 
 void Sequence::PlanRun(int length, StepPlan& plan) {
   DCHECK(length > 0 && length <= runnable());
-  StepPlan::Run run = {planned_, length, job_.precision, short_rope()};
+  StepPlan::Run run = {planned_, length, request_.precision, short_rope()};
   const TokenFilter filter = std::exchange(filter_, std::nullopt).value_or(TokenFilter{});
   for (int position = run.position; position < run.end(); ++position) {
     plan.tokens.push_back(position < size() ? tokens_[position] : PendingToken(pending_row_));
@@ -87,7 +88,7 @@ void Sequence::PlanRun(int length, StepPlan& plan) {
     pending_row_ = static_cast<int32_t>(plan.samples.size());
     const bool scores_prompt = position + 1 < usage_.prompt_tokens;
     plan.samples.push_back({.token = static_cast<int32_t>(plan.tokens.size()) - 1,
-                            .steering = &job_.steering,
+                            .steering = &request_.steering,
                             .forced_token = scores_prompt ? tokens_[position + 1] : kNoToken,
                             .filter = filter});
     ++run.samples;
@@ -101,7 +102,7 @@ void Sequence::PlanRun(int length, StepPlan& plan) {
 void Sequence::CompleteRun(const RunResult& result) {
   --steps_in_flight_;
   for (size_t i = 0; i < result.samples.size() && !ended(); ++i) {
-    if (job_.steering.wants_alternatives && result.samples[i].token != kNoToken)
+    if (request_.steering.wants_alternatives && result.samples[i].token != kNoToken)
       listener_->OnAlternatives(result.alternatives[i]);
     Accept(result.samples[i]);
   }
@@ -116,7 +117,7 @@ void Sequence::Poll(absl::Time now) {
   if (ended()) return;
   if (const absl::Status wanted = listener_->CheckWanted(); !wanted.ok()) {
     End(wanted);
-  } else if (now >= job_.deadline) {
+  } else if (now >= request_.deadline) {
     End(absl::DeadlineExceededError("the request's deadline passed"));
   } else if (guided()) {
     // While its last known token is in flight, the listener's filter is still that of the token's

@@ -7,16 +7,17 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/engine/cache/state_cache.h"
-#include "server/engine/request/job.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/model/run/step.h"
 
 namespace bitsift {
 
-// A job's tokens, the pages that hold them, and how far the steps have come.
+// A request's tokens, the pages that hold them, and how far the steps have come.
 class Sequence {
  public:
   // `short_context` is that of StepLimits.
-  Sequence(Job job, JobListener& listener, StateCache& cache, int short_context);
+  Sequence(TokenizedRequest request, SequenceListener& listener, StateCache& cache,
+           int short_context);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() { ReleasePages(); }
@@ -24,7 +25,7 @@ class Sequence {
   // The listener has been told. A step in flight may still have a run of the sequence.
   bool ended() const { return listener_ == nullptr; }
   bool in_flight() const { return steps_in_flight_ > 0; }
-  bool guided() const { return job_.guided; }
+  bool guided() const { return request_.guided; }
 
   // How many tokens the next step could run: the rest of a prompt, or one while decoding.
   int runnable() const;
@@ -71,8 +72,8 @@ class Sequence {
   void ReleasePages();
 
   StateCache& cache_;
-  JobListener* listener_;
-  Job job_;                      // without its prompt, which is in `tokens_`
+  SequenceListener* listener_;
+  TokenizedRequest request_;     // without its prompt, which is in `tokens_`
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
   const int positions_;          // the most that will run; nothing follows the reply's last token
   const int short_context_;

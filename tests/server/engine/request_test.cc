@@ -21,7 +21,7 @@ class RequestTest : public testing::Test {
  protected:
   RequestTest() { limits_.vocabulary = text_.tokenizer().size(); }
 
-  absl::StatusOr<Job> Check(const Request& request) const {
+  absl::StatusOr<TokenizedRequest> Check(const Request& request) const {
     return CheckRequest(request, limits_, &text_);
   }
 
@@ -130,13 +130,13 @@ TEST_F(RequestTest, TheModelsDefaultsFillOnlyTheGaps) {
                R"({"do_sample": true, "temperature": 0.5, "top_k": 9, "top_p": 0.75})");
   ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
   ASSERT_OK_AND_ASSIGN(
-      const Job job,
+      const TokenizedRequest tokenized,
       Check({.input = "a", .sampling = {.values = {{"temperature", 0}}, .seed = 0}}));
-  EXPECT_EQ(job.steering.settings.temperature, 0);
-  EXPECT_EQ(job.steering.settings.top_k, 9);
-  EXPECT_EQ(job.steering.settings.top_p, 0.75);
-  EXPECT_EQ(job.steering.settings.repetition_penalty, 1);
-  EXPECT_EQ(job.steering.settings.seed, 0);
+  EXPECT_EQ(tokenized.steering.settings.temperature, 0);
+  EXPECT_EQ(tokenized.steering.settings.top_k, 9);
+  EXPECT_EQ(tokenized.steering.settings.top_p, 0.75);
+  EXPECT_EQ(tokenized.steering.settings.repetition_penalty, 1);
+  EXPECT_EQ(tokenized.steering.settings.seed, 0);
   EXPECT_NE(Check({.input = "a"}).value().steering.settings.seed,
             Check({.input = "a"}).value().steering.settings.seed);
 }

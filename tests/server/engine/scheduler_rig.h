@@ -17,7 +17,7 @@ inline Tokens Join(Tokens first, const Tokens& second) {
   return first;
 }
 
-struct Client final : JobListener {
+struct Client final : SequenceListener {
   // A guided reply's format. It changes with each token, so a stale filter changes the reply.
   static std::span<const int32_t> AllowedAt(size_t index) {
     static constexpr std::array kTokens = {3, 5, 8, 13, 21, 34};
@@ -43,7 +43,7 @@ struct Client final : JobListener {
     usage = final_usage;
   }
 
-  Job job;
+  TokenizedRequest request;
   bool cancel = false;
   bool filter_is_ready = true;
   int stop_after = 0;
@@ -58,10 +58,10 @@ class Rig {
  public:
   explicit Rig(const StepLimits& limits) : runner(limits), scheduler(limits) {}
 
-  Client& Add(const Job& job) {
+  Client& Add(const TokenizedRequest& request) {
     Client& client = clients.emplace_back();
-    client.job = job;
-    scheduler.Add(job, client);
+    client.request = request;
+    scheduler.Add(request, client);
     return client;
   }
   Client& Add(const Tokens& prompt, int max_tokens) {
@@ -87,7 +87,7 @@ class Rig {
     for (int i = 0; i < count; ++i) ASSERT_TRUE(Step());
   }
 
-  // Runs to the end, and checks every job against the trivial model.
+  // Runs to the end, and checks every request against the trivial model.
   void Finish() {
     for (int steps = 0; Step(); ++steps) ASSERT_LT(steps, 100'000) << "no progress";
     const SchedulerStats stats = scheduler.stats();
@@ -110,27 +110,28 @@ class Rig {
  private:
   static void Check(const Client& client) {
     ASSERT_TRUE(client.end);
-    const Job& job = client.job;
+    const TokenizedRequest& request = client.request;
     const int count = static_cast<int>(client.tokens.size());
-    const bool scoring = job.task == Task::kScore;
-    const int most = scoring ? static_cast<int>(job.prompt.size()) - 1 : job.max_tokens;
+    const bool scoring = request.task == Task::kScore;
+    const int most = scoring ? static_cast<int>(request.prompt.size()) - 1 : request.max_tokens;
     if (client.end->ok()) {
       EXPECT_EQ(count, client.stop_after > 0 ? std::min(client.stop_after, most) : most);
     }
-    EXPECT_EQ(client.usage.prompt_tokens, job.prompt.size());
-    EXPECT_LT(client.usage.cached_tokens, scoring ? 1 : job.prompt.size());
+    EXPECT_EQ(client.usage.prompt_tokens, request.prompt.size());
+    EXPECT_LT(client.usage.cached_tokens, scoring ? 1 : request.prompt.size());
     EXPECT_EQ(client.usage.completion_tokens, scoring ? 0 : count);
     if (!scoring) {
-      Tokens expected = job.prompt;
+      Tokens expected = request.prompt;
       for (int i = 0; i < count; ++i) {
-        const int32_t token = HashedToken(expected, job.steering.settings.seed);
-        expected.push_back(job.guided ? Client::AllowedAt(i)[token % 2] : token);
+        const int32_t token = HashedToken(expected, request.steering.settings.seed);
+        expected.push_back(request.guided ? Client::AllowedAt(i)[token % 2] : token);
       }
-      EXPECT_EQ(Join(job.prompt, client.tokens), expected);
+      EXPECT_EQ(Join(request.prompt, client.tokens), expected);
       return;
     }
     for (int i = 0; i < count; ++i) {
-      const float expected = HashedLogprob(std::span(job.prompt).first(i + 1), job.prompt[i + 1]);
+      const float expected =
+          HashedLogprob(std::span(request.prompt).first(i + 1), request.prompt[i + 1]);
       ASSERT_EQ(client.logprobs[i], expected);
     }
   }

@@ -83,7 +83,7 @@ TEST_P(SchedulerTest, ReusesFullPagesButAlwaysRunsTheLastPromptToken) {
   EXPECT_EQ(shifted.usage.cached_tokens, 0);
 }
 
-TEST_P(SchedulerTest, JobsThatArriveTogetherEndUpSharingTheirPrefix) {
+TEST_P(SchedulerTest, RequestsThatArriveTogetherEndUpSharingTheirPrefix) {
   Rig rig(Limits());
   const Tokens prefix = RandomTokens(1, 128);
   for (int32_t i = 0; i < 4; ++i) rig.Add(Join(prefix, {i, i}), 12);
@@ -128,7 +128,7 @@ TEST_P(SchedulerTest, ACancelFreesPagesWithinTwoStepsAndKeepsTheReplyCached) {
   rig.Step();
   EXPECT_EQ(rig.scheduler.stats().used_pages, 0);
   EXPECT_THAT(*client.end, IsError(StatusCode::kCancelled, "cancelled"));
-  const Client& resumed = rig.Add(Join(client.job.prompt, client.tokens), 5);
+  const Client& resumed = rig.Add(Join(client.request.prompt, client.tokens), 5);
   rig.Finish();
   EXPECT_EQ(resumed.usage.cached_tokens, 48);
 }
@@ -161,7 +161,7 @@ TEST_P(SchedulerTest, DeadlinesAndCancelsReachTheQueue) {
   rig.Finish();
 }
 
-TEST_P(SchedulerTest, SmallJobsDoNotPassALargeOneInTheQueue) {
+TEST_P(SchedulerTest, SmallRequestsDoNotPassALargeOneInTheQueue) {
   Rig rig(Limits(8, 128));
   rig.Add(RandomTokens(1, 20), 10);
   const Client& large = rig.Add(RandomTokens(2, 120), 2);
@@ -186,7 +186,7 @@ TEST_P(SchedulerTest, PreemptsTheYoungestAndDoesNotThrash) {
   EXPECT_EQ(rig.plans[100].runs[0].position, kPageTokens);
 }
 
-TEST_P(SchedulerTest, LogitsThatAreNotFiniteFailOnlyTheirOwnJob) {
+TEST_P(SchedulerTest, LogitsThatAreNotFiniteFailOnlyTheirOwnRequest) {
   Rig rig(Limits());
   rig.runner.pick = [](std::span<const int32_t> history, uint64_t seed) {
     return history[0] == 1 && history.size() == 15 ? kNoToken : HashedToken(history, seed);
@@ -224,34 +224,34 @@ TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
   EXPECT_EQ(shorter.usage.cached_tokens, 16);
 }
 
-TEST_P(SchedulerTest, AJobThatOptsOutNeitherReadsNorFillsTheCache) {
+TEST_P(SchedulerTest, ARequestThatOptsOutNeitherReadsNorFillsTheCache) {
   Rig rig(Limits());
-  const Job private_job = {
+  const TokenizedRequest private_request = {
       .prompt = RandomTokens(1, 70), .max_tokens = 20, .uses_prefix_cache = false};
-  rig.Add(private_job);
+  rig.Add(private_request);
   rig.Finish();
   EXPECT_EQ(rig.scheduler.stats().cached_pages, 0);
-  rig.Add(private_job.prompt, 1);
+  rig.Add(private_request.prompt, 1);
   rig.Finish();
-  const Client& again = rig.Add(private_job);
+  const Client& again = rig.Add(private_request);
   rig.Finish();
   EXPECT_EQ(again.usage.cached_tokens, 0);
 }
 
-TEST_P(SchedulerTest, AGuidedJobSitsOutTheStepsThatArePlannedAheadOfItsFilter) {
+TEST_P(SchedulerTest, AGuidedRequestSitsOutTheStepsThatArePlannedAheadOfItsFilter) {
   Rig rig(Limits());
   const Client& plain = rig.Add({1}, 100);
   const Client& guided = rig.Add({.prompt = {2}, .max_tokens = 100, .guided = true});
   rig.Steps(40);
   EXPECT_EQ(plain.tokens.size(), 40);
   EXPECT_EQ(guided.tokens.size(), GetParam() ? 20 : 40);
-  // The plain job's run is first. Its token is pending only if its step was planned ahead.
+  // The plain request's run is first. Its token is pending only if its step was planned ahead.
   for (const StepPlan& plan : std::span(rig.plans).subspan(1))
     EXPECT_EQ(plan.tokens[0] == PendingToken(0), GetParam());
   rig.Finish();
 }
 
-TEST_P(SchedulerTest, AJobWhoseFilterIsLateHoldsUpNoOther) {
+TEST_P(SchedulerTest, ARequestWhoseFilterIsLateHoldsUpNoOther) {
   Rig rig(Limits());
   Client& guided = rig.Add({.prompt = RandomTokens(1, 20), .max_tokens = 5, .guided = true});
   guided.filter_is_ready = false;
@@ -262,7 +262,7 @@ TEST_P(SchedulerTest, AJobWhoseFilterIsLateHoldsUpNoOther) {
   rig.Finish();
 }
 
-TEST_P(SchedulerTest, GuidedJobsAloneShareEveryStep) {
+TEST_P(SchedulerTest, GuidedRequestsAloneShareEveryStep) {
   Rig rig(Limits());
   const Client& first = rig.Add({.prompt = {1}, .max_tokens = 50, .guided = true});
   rig.Steps(3);

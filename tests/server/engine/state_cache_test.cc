@@ -20,7 +20,7 @@ class StateCacheTest : public testing::TestWithParam<bool> {
     return WithPages(limits, PagesForContext(limits.groups, context) + spare);
   }
 
-  // Runs one job to its end, and returns it.
+  // Runs one request to its end, and returns it.
   static const Client& Ask(Rig& rig, const Tokens& prompt, int max_tokens) {
     const Client& client = rig.Add(prompt, max_tokens);
     rig.Finish();
@@ -54,7 +54,7 @@ TEST_P(StateCacheTest, ALongContextWithWindowsTakesLittleMemoryAndItsNextTurnSta
 
   Rig rig(limits);
   const Client& first = Ask(rig, Text(1, kContext - 100), 20);
-  const Tokens chat = Join(first.job.prompt, first.tokens);
+  const Tokens chat = Join(first.request.prompt, first.tokens);
   const Client& second = Ask(rig, Join(chat, Text(2, 70)), 10);
   EXPECT_EQ(second.usage.cached_tokens, WholePages(chat.size() - 1));
   EXPECT_EQ(second.usage.prompt_tokens + second.usage.completion_tokens, kContext);
@@ -140,30 +140,30 @@ TEST_P(StateCacheTest, APreemptedSequenceWithWindowsEndsAsItWouldHave) {
   EXPECT_EQ(rig.scheduler.stats().preemptions, 1);
 }
 
-// Jobs that often continue or branch from earlier ones, so that they meet in the cache.
-void AddRandomJob(Rig& rig, std::mt19937& random) {
+// Requests that often continue or branch from earlier ones, so that they meet in the cache.
+void AddRandomRequest(Rig& rig, std::mt19937& random) {
   const int context = rig.runner.limits().context;
-  Job job{.steering = {{.seed = random() % 2}}};
+  TokenizedRequest request{.steering = {{.seed = random() % 2}}};
   if (!rig.clients.empty() && random() % 4 != 0) {
     const size_t age = random() % std::min<size_t>(rig.clients.size(), 6);
     const Client& earlier = rig.clients[rig.clients.size() - 1 - age];
-    job.prompt = Join(earlier.job.prompt, earlier.tokens);
-    if (random() % 2 == 0) job.prompt.resize(1 + random() % job.prompt.size());
+    request.prompt = Join(earlier.request.prompt, earlier.tokens);
+    if (random() % 2 == 0) request.prompt.resize(1 + random() % request.prompt.size());
   }
-  if (job.prompt.empty() || random() % 2 == 0) {
-    job.prompt = Join(job.prompt, RandomTokens(random() % 3, 1 + random() % 40));
+  if (request.prompt.empty() || random() % 2 == 0) {
+    request.prompt = Join(request.prompt, RandomTokens(random() % 3, 1 + random() % 40));
   }
-  job.prompt.resize(std::min<size_t>(job.prompt.size(), context - 1));
+  request.prompt.resize(std::min<size_t>(request.prompt.size(), context - 1));
   if (random() % 8 == 0) {
-    job.task = Task::kScore;
+    request.task = Task::kScore;
   } else {
-    job.max_tokens = 1 + random() % (context - job.prompt.size());
+    request.max_tokens = 1 + random() % (context - request.prompt.size());
   }
-  if (random() % 8 == 0) job.deadline = rig.now + absl::Seconds(random() % 40);
-  job.guided = job.task == Task::kGenerate && random() % 6 == 0;
-  job.uses_prefix_cache = random() % 10 != 0;
-  if (random() % 10 == 0) job.precision = Precision::kCoarse;
-  Client& client = rig.Add(job);
+  if (random() % 8 == 0) request.deadline = rig.now + absl::Seconds(random() % 40);
+  request.guided = request.task == Task::kGenerate && random() % 6 == 0;
+  request.uses_prefix_cache = random() % 10 != 0;
+  if (random() % 10 == 0) request.precision = Precision::kCoarse;
+  Client& client = rig.Add(request);
   if (random() % 4 == 0) client.stop_after = 1 + random() % 20;
 }
 
@@ -177,7 +177,7 @@ void CancelAll(Rig& rig) {
 
 void RunRandomOperations(Rig& rig, std::mt19937& random) {
   while (rig.clients.size() < 50) {
-    if (random() % 6 == 0) AddRandomJob(rig, random);
+    if (random() % 6 == 0) AddRandomRequest(rig, random);
     if (!rig.clients.empty()) {
       Client& client = rig.clients[random() % rig.clients.size()];
       if (random() % 10 == 0) client.cancel = true;

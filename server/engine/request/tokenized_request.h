@@ -27,7 +27,7 @@ struct Usage {
   int completion_tokens = 0;
 };
 
-struct Job {
+struct TokenizedRequest {
   Task task = Task::kGenerate;
   std::vector<int32_t> prompt;  // not empty
   int max_tokens = 0;           // 0 for a score. With the prompt, they fit the context.
@@ -41,21 +41,21 @@ struct Job {
   bool guided = false;         // by its listener's masks
 };
 
-// Hears what becomes of a job. It must not call the scheduler.
-class JobListener {
+// Hears what becomes of a request. It must not call the scheduler.
+class SequenceListener {
  public:
-  virtual ~JobListener() = default;
+  virtual ~SequenceListener() = default;
 
-  // Asked before every step. An error ends the job.
+  // Asked before every step. An error ends the request.
   virtual absl::Status CheckWanted() const = 0;
 
-  // For a guided job: what its next token may be, once that is known. Valid until OnToken.
+  // For a guided request: what its next token may be, once that is known. Valid until OnToken.
   virtual std::optional<TokenFilter> NextFilter() const { return std::nullopt; }
 
-  // Comes before each OnToken of a job that wants them.
+  // Comes before each OnToken of a request that wants them.
   virtual void OnAlternatives(const Alternatives& /*alternatives*/) {}
 
-  // The next token of a reply or a score. Returns whether the job should go on.
+  // The next token of a reply or a score. Returns whether the request should go on.
   virtual bool OnToken(const SampleResult& sample) = 0;
 
   // The last call that the listener gets.
