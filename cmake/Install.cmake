@@ -62,7 +62,8 @@ install(TARGETS bitsift_client bitsift_proto EXPORT bitsift-client-targets ARCHI
         INCLUDES DESTINATION ${include_folder})
 install(EXPORT bitsift-client-targets NAMESPACE bitsift:: DESTINATION ${client_folder}
         COMPONENT client)
-install(FILES cmake/bitsift-client-config.cmake DESTINATION ${client_folder} COMPONENT client)
+install(FILES cmake/bitsift-client-config.cmake cmake/bitsift-grpc.cmake
+        DESTINATION ${client_folder} COMPONENT client)
 install(FILES clients/cpp/client.h clients/cpp/client_options.h
         DESTINATION ${include_folder}/clients/cpp COMPONENT client)
 install(FILES ${PROJECT_BINARY_DIR}/proto/bitsift/v1/admin.pb.h

@@ -1,6 +1,6 @@
-# Debian's Protobuf has no package configuration, and gRPC's wants every language's plugin.
+# Debian's Protobuf has no package configuration.
 find_package(Protobuf MODULE REQUIRED)
-pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
+include(${PROJECT_SOURCE_DIR}/cmake/bitsift-grpc.cmake)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(out ${CMAKE_CURRENT_BINARY_DIR})
@@ -40,7 +40,7 @@ endfunction()
 
 proto_library(proto bitsift/v1/inference.pb.cc bitsift/v1/inference.grpc.pb.cc
                     bitsift/v1/admin.pb.cc bitsift/v1/admin.grpc.pb.cc)
-target_link_libraries(bitsift_proto PUBLIC protobuf::libprotobuf PkgConfig::GRPC)
+target_link_libraries(bitsift_proto PUBLIC protobuf::libprotobuf bitsift::grpc)
 target_include_directories(bitsift_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 
 # A program that links our client may have its own copy of any of the files below. So the one that
