@@ -53,8 +53,9 @@ Prompts RandomPrompts(uint64_t seed, int streams, int length, int vocabulary) {
   return prompts;
 }
 
-// Runs all the prompts at once, and returns how many seconds that took.
-absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens,
+// Runs all the prompts at once, and returns how many seconds that took. Each must find `cached`
+// tokens in the prefix cache.
+absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int cached, int new_tokens,
                                 std::optional<int64_t> weight_bits) {
   const auto start = std::chrono::steady_clock::now();
   std::vector<Reply> replies;
@@ -66,7 +67,14 @@ absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int new_tokens,
                                                  .weight_bits = weight_bits}));
     replies.push_back(std::move(reply));
   }
-  for (Reply& reply : replies) RETURN_IF_ERROR(reply.WaitUntilFinished().status);
+  for (Reply& reply : replies) {
+    const Output output = reply.WaitUntilFinished();
+    RETURN_IF_ERROR(output.status);
+    if (output.usage.cached_tokens >= cached) continue;
+    return absl::ResourceExhaustedError(
+        "the KV cache evicted a prompt before its reply, so decoding cannot be timed alone: use "
+        "fewer streams or tokens");
+  }
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
@@ -84,8 +92,8 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
   BenchmarkResult result{.decode_start = DecodeStart(options, limits.context)};
   const int64_t runs = int64_t{options.repeat} + 1;
   uint64_t seed = 0;
-  const auto time_pass = [&](int length, int new_tokens) {
-    return TimePass(engine, RandomPrompts(seed, options.streams, length, limits.vocabulary),
+  const auto time_pass = [&](int length, int cached, int new_tokens) {
+    return TimePass(engine, RandomPrompts(seed, options.streams, length, limits.vocabulary), cached,
                     new_tokens, options.weight_bits);
   };
   for (int64_t run = 0; run < runs; ++run) {
@@ -94,12 +102,13 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
     if (warm_up || !options.decode_only) {
       // No two passes on one engine have the same seed, so none finds its prompts in the cache.
       seed = engine.stats().steps;
-      ASSIGN_OR_RETURN(const double prefill, time_pass(options.prompt_tokens, 1));
+      ASSIGN_OR_RETURN(const double prefill, time_pass(options.prompt_tokens, 0, 1));
       if (!warm_up)
         result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
     }
     const EngineStats before = engine.stats();
-    ASSIGN_OR_RETURN(const double decode, time_pass(result.decode_start + 1, options.new_tokens));
+    ASSIGN_OR_RETURN(const double decode,
+                     time_pass(result.decode_start + 1, result.decode_start, options.new_tokens));
     if (!warm_up) result.decode.runs.push_back(options.new_tokens / decode * options.streams);
     const EngineStats after = engine.stats();
     result.weight_bytes_per_step =

@@ -14,10 +14,8 @@ PagePool::PagePool(int pages) : pages_(pages), free_(pages) {
 
 PageId PagePool::Allocate() {
   CHECK(available() > 0);
-  if (free_.empty()) {
-    const PageId unlikely = QueueOf(Reuse::kUnlikely).oldest;
-    Evict(unlikely != kNoPage ? unlikely : QueueOf(Reuse::kLikely).oldest);
-  }
+  if (free_.empty()) Evict(NextToEvict());
+  ++allocations_;
   const PageId page = free_.back();
   free_.pop_back();
   pages_[page] = {.holders = 1};
@@ -55,6 +53,20 @@ void PagePool::Release(PageId page, Reuse reuse) {
   }
 }
 
+// On a warm server likely pages would otherwise fill the pool, and no page that has left a window
+// would last until a second question about the same document.
+PageId PagePool::NextToEvict() {
+  constexpr int kUnlikelyShare = 4;  // a quarter of the pool
+  const EvictionQueue& unlikely = QueueOf(Reuse::kUnlikely);
+  const EvictionQueue& likely = QueueOf(Reuse::kLikely);
+  if (likely.size == 0) return unlikely.oldest;
+  if (unlikely.size == 0) return likely.oldest;
+  // Plain LRU would have evicted a stale page by now.
+  const bool is_stale = allocations_ - pages_[likely.oldest].released_at >= std::ssize(pages_);
+  const bool has_share = unlikely.size >= std::ssize(pages_) / kUnlikelyShare;
+  return is_stale && !has_share ? likely.oldest : unlikely.oldest;
+}
+
 void PagePool::Enqueue(PageId id) {
   Page& page = pages_[id];
   EvictionQueue& queue = QueueOf(page.reuse);
@@ -62,7 +74,8 @@ void PagePool::Enqueue(PageId id) {
   page.newer = kNoPage;
   (queue.newest == kNoPage ? queue.oldest : pages_[queue.newest].newer) = id;
   queue.newest = id;
-  ++evictable_;
+  ++queue.size;
+  page.released_at = allocations_;
 }
 
 void PagePool::Dequeue(PageId id) {
@@ -70,7 +83,7 @@ void PagePool::Dequeue(PageId id) {
   EvictionQueue& queue = QueueOf(page.reuse);
   (page.older == kNoPage ? queue.oldest : pages_[page.older].newer) = page.newer;
   (page.newer == kNoPage ? queue.newest : pages_[page.newer].older) = page.older;
-  --evictable_;
+  --queue.size;
 }
 
 }  // namespace bitsift

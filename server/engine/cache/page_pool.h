@@ -14,14 +14,16 @@ inline constexpr PageId kNoPage = -1;
 // holder, until it is evicted to make room.
 class PagePool {
  public:
-  // How likely a later request is to want a cached page. All unlikely pages are evicted before any
-  // likely one, and within each kind the one that was released longest ago goes first.
+  // How likely a later request is to want a cached page. Unlikely pages are evicted first, but for
+  // a share that only stale likely pages would otherwise fill. Within each kind, the page that was
+  // released longest ago goes first.
   enum class Reuse { kUnlikely, kLikely };
 
   explicit PagePool(int pages);
 
-  int evictable() const { return evictable_; }  // cached, and held by nobody
-  int available() const { return static_cast<int>(free_.size()) + evictable_; }
+  // Cached, and held by nobody.
+  int evictable() const { return queues_[0].size + queues_[1].size; }
+  int available() const { return static_cast<int>(free_.size()) + evictable(); }
   int used() const { return static_cast<int>(pages_.size()) - available(); }
   bool IsHeld(PageId page) const { return pages_[page].holders > 0; }
 
@@ -49,22 +51,25 @@ class PagePool {
     // Its neighbours in its queue, while it is evictable.
     PageId older = kNoPage;
     PageId newer = kNoPage;
+    int64_t released_at = 0;
     PageId* entry = nullptr;
   };
 
   struct EvictionQueue {
     PageId oldest = kNoPage;
     PageId newest = kNoPage;
+    int size = 0;
   };
 
   EvictionQueue& QueueOf(Reuse reuse) { return queues_[static_cast<size_t>(reuse)]; }
+  PageId NextToEvict();
   void Enqueue(PageId id);
   void Dequeue(PageId id);
 
   std::vector<Page> pages_;
   std::vector<PageId> free_;
   std::array<EvictionQueue, 2> queues_;
-  int evictable_ = 0;
+  int64_t allocations_ = 0;  // the clock by which pages age
 };
 
 }  // namespace bitsift

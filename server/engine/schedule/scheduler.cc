@@ -77,11 +77,12 @@ void Scheduler::RemoveEnded() {
 }
 
 // A guided sequence sits out the step that is planned while its last one is in flight, since its
-// filter depends on that step's token. Where all are guided, planning ahead would only split them
-// into two batches that take turns, each reading all the weights.
+// filter depends on that step's token. Where most are guided, planning ahead would cost them
+// more steps than it saves the others.
 bool Scheduler::AwaitsGuidedRuns() const {
   const auto is_guided = [](const auto& sequence) { return sequence->guided(); };
-  return steps_in_flight() > 0 && std::ranges::all_of(running_, is_guided);
+  return steps_in_flight() > 0 &&
+         2 * std::ranges::count_if(running_, is_guided) > std::ssize(running_);
 }
 
 // Gives each sequence the pages for its next token, preempting the youngest to find them. Returns

@@ -42,8 +42,8 @@ std::vector<ModuleSpec> ModulesOf(const AttentionSpec& attention, const ModuleBu
   return modules;
 }
 
-std::optional<KvSpec> StateOf(const AttentionSpec& attention) {
-  return KvSpec{{attention.heads, attention.kv_heads, attention.head_size}, attention.window};
+std::optional<BlockState> StateOf(const AttentionSpec& attention) {
+  return BlockState{{attention.heads, attention.kv_heads, attention.head_size}, attention.window};
 }
 
 void RecordOps(const AttentionSpec& attention, const BlockData& data, Pass& pass) {

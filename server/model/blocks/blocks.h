@@ -18,15 +18,15 @@ struct BlockData {
 };
 
 std::vector<ModuleSpec> ModulesOf(const AttentionSpec& attention, const ModuleBuilder& builder);
-std::optional<KvSpec> StateOf(const AttentionSpec& attention);
+std::optional<BlockState> StateOf(const AttentionSpec& attention);
 void RecordOps(const AttentionSpec& attention, const BlockData& data, Pass& pass);
 
 std::vector<ModuleSpec> ModulesOf(const MlpSpec& mlp, const ModuleBuilder& builder);
-inline std::optional<KvSpec> StateOf(const MlpSpec& /*mlp*/) { return std::nullopt; }
+inline std::optional<BlockState> StateOf(const MlpSpec& /*mlp*/) { return std::nullopt; }
 void RecordOps(const MlpSpec& mlp, const BlockData& data, Pass& pass);
 
 std::vector<ModuleSpec> ModulesOf(const MixtureSpec& mixture, const ModuleBuilder& builder);
-inline std::optional<KvSpec> StateOf(const MixtureSpec& /*mixture*/) { return std::nullopt; }
+inline std::optional<BlockState> StateOf(const MixtureSpec& /*mixture*/) { return std::nullopt; }
 void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass);
 
 // Two parts of a mixture, for the quantizer and the cache of experts.

@@ -1,11 +1,13 @@
 #include "server/model/blocks/layers.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 
 namespace bitsift {
 namespace {
 
-std::optional<KvSpec> StateOfBlock(const BlockSpec& block) {
+std::optional<BlockState> StateOfBlock(const BlockSpec& block) {
   return std::visit([](const auto& spec) { return StateOf(spec); }, block);
 }
 
@@ -26,17 +28,20 @@ LayerLayout DescribeLayer(const ModelSpec& model, int layer) {
       if (module.role == ModuleRole::kRouter) place.router = index;
       layout.modules.push_back(std::move(module));
     }
-    DCHECK(place.first <= place.reader && place.reader < place.writer);
+    // The quantizer would leave a second reader or writer out of its rotation.
+    for (const ModuleRole role : {ModuleRole::kReadsResidual, ModuleRole::kWritesResidual})
+      CHECK(std::ranges::count(std::span(layout.modules).last(place.count), role,
+                               &ModuleSpec::role) == 1);
     layout.blocks.push_back(place);
   }
   return layout;
 }
 
-std::vector<KvSpec> DescribeState(const ModelSpec& model) {
-  std::vector<KvSpec> states;
+std::vector<BlockState> DescribeState(const ModelSpec& model) {
+  std::vector<BlockState> states;
   for (const LayerSpec& layer : model.layers) {
     for (const BlockSpec& block : layer.blocks) {
-      if (const std::optional<KvSpec> state = StateOfBlock(block)) states.push_back(*state);
+      if (const std::optional<BlockState> state = StateOfBlock(block)) states.push_back(*state);
     }
   }
   return states;

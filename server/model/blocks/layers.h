@@ -38,7 +38,7 @@ using LayerWeights = LayerOf<Projection>;
 LayerLayout DescribeLayer(const ModelSpec& model, int layer);
 
 // Of each block that has state, in the order of the forward pass.
-std::vector<KvSpec> DescribeState(const ModelSpec& model);
+std::vector<BlockState> DescribeState(const ModelSpec& model);
 
 // Called once for each block that has state, in that order.
 using NextState = absl::FunctionRef<StateView()>;

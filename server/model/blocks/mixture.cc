@@ -38,6 +38,7 @@ StackLayout ExpertStack(const MixtureSpec& mixture, const ModuleBuilder& builder
 }  // namespace
 
 std::vector<ModuleSpec> ModulesOf(const MixtureSpec& mixture, const ModuleBuilder& builder) {
+  CHECK(builder.wiring() != Wiring::kSandwich);
   const MixtureSpec::Names& names = mixture.names;
   const int64_t hidden = builder.hidden_size();
   const int fused = names.input.size() == 1 ? 2 : 1;

@@ -11,7 +11,7 @@
 namespace bitsift {
 
 // What a block keeps of each sequence from step to step.
-struct KvSpec {
+struct BlockState {
   AttentionShape shape;  // with any KV type
   int window = 0;        // only this many of the latest positions are read again; 0: all
 };
@@ -32,7 +32,8 @@ struct PassInputs {
   const int32_t* short_tokens = nullptr;  // as in AttentionOp
 };
 
-// It records operations and runs none. Until Allocate, all its pointers are null.
+// Records the operations of a step, for its caller to run. Until Allocate, all the device pointers
+// that it hands out are null.
 class Pass {
  public:
   // The model must outlive it.

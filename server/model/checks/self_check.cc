@@ -195,8 +195,7 @@ class SelfCheck {
   // Returns a plan for each graph, the smallest first.
   std::vector<StepPlan> CaptureGraphs() {
     std::vector<StepPlan> captured;
-    for (int sequences = 1; sequences <= std::min(sequences_, kMostRepeatedSequences);
-         ++sequences) {
+    for (int sequences = 1; sequences <= std::min(sequences_, kMostGraphSequences); ++sequences) {
       for (const Precision precision : precisions_) {
         for (const Steering* steering : {&scored_, &greedy_, &with_alternatives_}) {
           const StepPlan plan = Decode(sequences, *steering, precision);

@@ -42,7 +42,7 @@ int64_t FairShare(const MemorySharing& sharing, int64_t left, int64_t used, int6
 
 // The bytes for the KV cache, given that the rest of the model takes `used` of `free_now`.
 absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, int64_t free_now,
-                                    int64_t used, int64_t context_bytes) {
+                                    int64_t used, ContextBytes context) {
   constexpr double kDefaultFraction = 0.9;
   const double fraction = options.memory_fraction > 0  ? options.memory_fraction
                           : options.kv_cache_bytes > 0 ? 1
@@ -67,11 +67,11 @@ absl::StatusOr<int64_t> CacheBudget(const ModelOptions& options, bool on_host, i
                    : ""));
   }
   int64_t budget = options.kv_cache_bytes;
-  if (budget == 0) budget = FairShare(sharing, left, used, context_bytes);
+  if (budget == 0) budget = FairShare(sharing, left, used, context.least);
   if (options.kv_cache_bytes == 0 && options.memory_fraction == 0) {
     // Other programs need the host's memory too, so take a quarter, or one whole context.
-    if (on_host) budget = std::min(budget, std::max(left / 4, context_bytes));
-    budget = std::min(budget, options.max_batch * context_bytes);
+    if (on_host) budget = std::min(budget, std::max(left / 4, context.least));
+    budget = std::min(budget, options.max_batch * context.kept);
   }
   if (budget <= left - sharing.retiring) return budget;
   return absl::ResourceExhaustedError("the model needs memory that a retired one has yet to free");
@@ -92,15 +92,14 @@ absl::StatusOr<MemoryBudget> MemoryBudget::Measure(const ModelInfo& weights,
 }
 
 absl::StatusOr<int64_t> MemoryBudget::CacheBytes(int64_t scratch_bytes,
-                                                 int64_t context_bytes) const {
-  return CacheBudget(*options_, on_host_, free_bytes_, weight_bytes_ + scratch_bytes,
-                     context_bytes);
+                                                 ContextBytes context) const {
+  return CacheBudget(*options_, on_host_, free_bytes_, weight_bytes_ + scratch_bytes, context);
 }
 
 // Plans the replacement's load as the server would see it then: this model is loaded and is the one
 // to be replaced, and the models that are now being replaced or retired are gone.
 bool MemoryBudget::FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes,
-                                   int64_t context_bytes) const {
+                                   ContextBytes context) const {
   const MemorySharing& now = options_->sharing;
   const int64_t fixed_bytes = weight_bytes_ + scratch_bytes;
   const int64_t own_bytes = fixed_bytes + cache_bytes;
@@ -109,8 +108,8 @@ bool MemoryBudget::FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes,
   later.sharing.replaced = own_bytes;
   later.sharing.retiring = 0;
   const int64_t free_later = free_bytes_ + now.replaced + now.retiring - own_bytes;
-  return CacheBudget(later, on_host_, free_later, fixed_bytes, context_bytes).value_or(0) >=
-         context_bytes;
+  return CacheBudget(later, on_host_, free_later, fixed_bytes, context).value_or(0) >=
+         context.least;
 }
 
 }  // namespace bitsift

@@ -8,6 +8,12 @@
 
 namespace bitsift {
 
+// The KV cache that one whole context takes.
+struct ContextBytes {
+  int64_t least = 0;  // while it runs, with sliding windows freeing their pages
+  int64_t kept = 0;   // if the prefix cache keeps all its pages
+};
+
 // What a model has to fit in, from before any of it is loaded.
 class MemoryBudget {
  public:
@@ -18,12 +24,11 @@ class MemoryBudget {
   // Of the weights that are on the device.
   int64_t weight_bytes() const { return weight_bytes_; }
 
-  // The bytes for the KV cache, beside the weights and `scratch_bytes`. One whole context takes
-  // `context_bytes` of them.
-  absl::StatusOr<int64_t> CacheBytes(int64_t scratch_bytes, int64_t context_bytes) const;
+  // The bytes for the KV cache, beside the weights and `scratch_bytes`.
+  absl::StatusOr<int64_t> CacheBytes(int64_t scratch_bytes, ContextBytes context) const;
 
   // Whether, once this model has loaded, one like it could load beside it to replace it.
-  bool FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes, int64_t context_bytes) const;
+  bool FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes, ContextBytes context) const;
 
  private:
   MemoryBudget(const ModelOptions& options, bool on_host, int64_t free_bytes, int64_t weight_bytes)

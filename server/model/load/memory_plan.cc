@@ -76,15 +76,15 @@ class MemoryPlanner {
       if (rope.HasLongSequences(limits.context)) limits.short_context = rope.short_context;
     }
     plan_.cache_bytes = CacheBytes(limits.pages, limits.context);
-    plan_.fits_replacement = budget_.FitsReplacement(plan_.scratch_bytes, plan_.cache_bytes,
-                                                     ContextBytes(limits.context));
+    plan_.fits_replacement =
+        budget_.FitsReplacement(plan_.scratch_bytes, plan_.cache_bytes, BytesOf(limits.context));
     return std::move(plan_);
   }
 
  private:
   void LayOutPages() {
     std::vector<BlockPages> blocks;
-    for (KvSpec state : DescribeState(model_)) {
+    for (BlockState state : DescribeState(model_)) {
       state.shape.kv_type = precisions_.kv_formats[blocks.size()].type;
       blocks.push_back({state.window, backend_.KvPageBytes(state.shape)});
     }
@@ -100,8 +100,10 @@ class MemoryPlanner {
     return pages * plan_.state.page_bytes() + HistoryPages(pages, context) * kHistoryPageBytes;
   }
 
-  int64_t ContextBytes(int context) const {
-    return CacheBytes(PagesForContext(plan_.state.groups, context), context);
+  ContextBytes BytesOf(int context) const {
+    const std::vector<StateSpec>& groups = plan_.state.groups;
+    return {.least = CacheBytes(PagesForContext(groups, context), context),
+            .kept = CacheBytes(std::ssize(groups) * PagesFor(context), context)};
   }
 
   // The most pages that fit, with the history for the longest context that they can hold.
@@ -122,13 +124,13 @@ class MemoryPlanner {
   // Sets the pages to what the budget leaves beside the scratch, and shortens the context to them.
   absl::Status FitCache() {
     ASSIGN_OR_RETURN(const int64_t bytes,
-                     budget_.CacheBytes(plan_.scratch_bytes, ContextBytes(wanted_context_)));
+                     budget_.CacheBytes(plan_.scratch_bytes, BytesOf(wanted_context_)));
     const int64_t pages = PagesWithin(bytes);
     const int least = std::max(options_.context, 1);
     if (ContextWithin(pages) < least) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
-                          least, MiB(ContextBytes(least)), bytes >> 20));
+                          least, MiB(BytesOf(least).least), bytes >> 20));
     }
     StepLimits& limits = plan_.limits;
     limits.pages = static_cast<int>(pages);

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMostGroups = 16;
 constexpr double kTolerableWaste = 1.08;
 
-// By window.
+// The number of groups for each size of window.
 using GroupCounts = std::map<int, int>;
 
 // Kernels find a page at its index times its own size, so only blocks of one size share a lane.

@@ -35,8 +35,8 @@ struct StateLayout {
 
 // A group with fewer blocks than there are lanes wastes the others. More and smaller groups waste
 // less, but each has a page table for the host to keep. This takes the fewest groups that waste
-// little, both for a whole context and for short sequences. A window that covers the context is
-// none.
+// little, both for a whole context and for short sequences. A window that covers the whole context
+// counts as full attention.
 StateLayout LayOutState(std::span<const BlockPages> blocks, int context);
 
 }  // namespace bitsift

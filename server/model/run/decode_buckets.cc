@@ -10,11 +10,11 @@ constexpr int kBucketStep = kMostPaddingSequences + 1;
 
 }  // namespace
 
-bool IsRepeatable(const StepPlan& plan) {
+bool CanBeGraph(const StepPlan& plan) {
   const auto is_like_first = [&](const StepPlan::Run& run) {
     return run.length == 1 && run.samples == 1 && run.precision == plan.runs[0].precision;
   };
-  return std::ssize(plan.runs) <= kMostRepeatedSequences &&
+  return std::ssize(plan.runs) <= kMostGraphSequences &&
          std::ranges::all_of(plan.runs, is_like_first);
 }
 
@@ -38,7 +38,7 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
 int MostGraphs(int sequences) {
   constexpr int kSmallBuckets = 3;  // 1, 2 and 4
   const auto buckets = static_cast<int>(
-      kSmallBuckets + CeilDiv(std::min(sequences, kMostRepeatedSequences), kBucketStep));
+      kSmallBuckets + CeilDiv(std::min(sequences, kMostGraphSequences), kBucketStep));
   // The two modes with allowed tokens have no graph, but each precision has one without the head.
   return buckets * kHeadModes;
 }

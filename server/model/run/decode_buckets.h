@@ -11,14 +11,14 @@ namespace bitsift {
 // and another after StepLimits::history_pages.
 inline constexpr int kMostPaddingSequences = 7;
 
-inline constexpr int kMostRepeatedSequences = 128;
+inline constexpr int kMostGraphSequences = 128;
 
 // Whether every run is one token that is sampled, at one precision, and there are few enough that
 // launching kernels one by one would show.
-bool IsRepeatable(const StepPlan& plan);
+bool CanBeGraph(const StepPlan& plan);
 
-// Copies a repeatable plan, and adds sequences up to the next size: 1, 2, 4, or a multiple of 8.
-// Their samples come last, and mean nothing.
+// Copies a plan that CanBeGraph, and adds sequences up to the next size: 1, 2, 4, or a multiple
+// of 8. Their samples come last, and mean nothing.
 void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padded);
 
 // Whether the graph of a padded step includes the head. It does only if all samples read the same

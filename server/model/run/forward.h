@@ -21,8 +21,8 @@ struct ForwardLimits {
   int logit_rows = 0;
 };
 
-// No size of its memory is stated anywhere. It records its largest step once, with no device and no
-// weights, and what that step takes is what it needs.
+// Holds the residual stream, the activations and the logits. The constructor sizes them by
+// recording the largest step once, with no device and no weights.
 class Forward {
  public:
   // The model must outlive it.

@@ -25,7 +25,7 @@ PromptRunner::PromptRunner(Backend& backend, const ModelSpec& model, const Forwa
 absl::Status PromptRunner::Allocate(int threads) {
   RETURN_IF_ERROR(forward_.Allocate(backend_, threads));
   int64_t page_bytes = 0;
-  for (KvSpec state : DescribeState(forward_.pass().model())) {
+  for (BlockState state : DescribeState(forward_.pass().model())) {
     state.shape.kv_type = kv_type_;
     page_bytes = std::max(page_bytes, backend_.KvPageBytes(state.shape));
   }

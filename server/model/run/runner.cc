@@ -142,19 +142,19 @@ absl::Status ModelRunner::AllocateBuffers(const Precisions& precisions,
   return absl::OkStatus();
 }
 
-StepInputs ModelRunner::Stage(const StepPlan& plan, bool repeats) {
+StepInputs ModelRunner::Stage(const StepPlan& plan, bool as_graph) {
   const Step& previous = StepNumber(submitted_ + kMaxStepsInFlight - 1);
   Step& step = StepNumber(submitted_);
-  if (repeats) PadToBucket(plan, limits(), padded_);
-  StepInputs inputs = stager_->Stage(repeats ? padded_ : plan, previous.rows, step.rows,
+  if (as_graph) PadToBucket(plan, limits(), padded_);
+  StepInputs inputs = stager_->Stage(as_graph ? padded_ : plan, previous.rows, step.rows,
                                      {step.staged_inputs.get(), input_bytes_}, inputs_.get());
   step.rows.resize(plan.samples.size());
   // Otherwise each length of context would have a graph of its own.
-  if (repeats) inputs.batch.longest_context = limits().context;
+  if (as_graph) inputs.batch.longest_context = limits().context;
   return inputs;
 }
 
-ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, bool repeats) {
+ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, bool as_graph) {
   Pass& pass = forward_->Begin(inputs, input_bits_);
   pass.Add(RecordTokensOp{inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)});
   int block = 0;
@@ -163,25 +163,25 @@ ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, b
   // A step that samples nothing is only there to fill the cache.
   if (inputs.samples == 0 && layers == spec_.layer_count()) return {.rest = pass.state_ops()};
 
-  size_t in_graph = repeats ? pass.ops().size() : 0;
+  size_t in_graph = as_graph ? pass.ops().size() : 0;
   forward_->head().RecordSampling(
       weights_.model.ends, inputs,
       {As<int32_t>(history_), ResultsIn(samples_), RescoredRowsIn(samples_)}, pass);
-  if (repeats && GraphIncludesHead(inputs)) in_graph = pass.ops().size();
+  if (as_graph && GraphIncludesHead(inputs)) in_graph = pass.ops().size();
   return {pass.ops().first(in_graph), pass.ops().subspan(in_graph)};
 }
 
 void ModelRunner::SubmitLayers(const StepPlan& plan, int layers) {
   DCHECK(submitted_ - collected_ < kMaxStepsInFlight);
   const auto watched = hang_watch_.WatchCall();
-  const bool repeats = limits().asynchronous && layers == spec_.layer_count() && IsRepeatable(plan);
-  const StepInputs inputs = Stage(plan, repeats);
+  const bool as_graph = limits().asynchronous && layers == spec_.layer_count() && CanBeGraph(plan);
+  const StepInputs inputs = Stage(plan, as_graph);
   Step& step = StepNumber(submitted_++);
   decoded_bytes_ += reads_.OfStep(inputs, static_cast<int>(plan.tokens.size()));
   backend_->Upload(inputs_.get(), step.staged_inputs.get(), inputs.bytes);
 
-  const StepOps ops = Record(inputs, layers, repeats);
-  if (repeats) backend_->Replay(ops.graph);
+  const StepOps ops = Record(inputs, layers, as_graph);
+  if (as_graph) backend_->Replay(ops.graph);
   for (const Op& op : ops.rest) backend_->Run(op);
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
                      (1 + inputs.samples) * sizeof(SampleResult));

@@ -48,7 +48,7 @@ class ModelRunner final : public CheckableModel {
     StepResults results;
     Scan scan;
     bool is_check = false;      // a self-check's, whose scan says nothing of requests' scans
-    std::vector<int32_t> rows;  // where each of the plan's samples is among them
+    std::vector<int32_t> rows;  // for each of the plan's samples, its row of the results
     Fence done = 0;
   };
 
@@ -68,15 +68,15 @@ class ModelRunner final : public CheckableModel {
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void SubmitLayers(const StepPlan& plan, int layers);
-  // Stages the plan for the next step, padded to its bucket if it `repeats`.
-  StepInputs Stage(const StepPlan& plan, bool repeats);
+  // Stages the plan for the next step, padded to its bucket if it is to run `as_graph`.
+  StepInputs Stage(const StepPlan& plan, bool as_graph);
 
   // A step's operations. Those of `graph` come first, and are the same in each step of a bucket.
   struct StepOps {
     std::span<const Op> graph;
     std::span<const Op> rest;
   };
-  StepOps Record(const StepInputs& inputs, int layers, bool repeats);
+  StepOps Record(const StepInputs& inputs, int layers, bool as_graph);
 
   std::shared_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelSpec spec_;

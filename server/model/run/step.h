@@ -145,7 +145,7 @@ class StepResults {
   std::span<SampleResult> samples() { return samples_; }
   std::span<Alternatives> alternatives() { return alternatives_; }
 
-  // The same, for each of the plan's runs.
+  // Those samples and alternatives, divided among the plan's runs.
   std::span<const RunResult> runs() const { return runs_; }
 
  private:

@@ -104,6 +104,7 @@ class ModuleBuilder {
       : model_(model), prefix_(std::move(prefix)), wiring_(wiring) {}
 
   int64_t hidden_size() const { return model_.hidden_size; }
+  Wiring wiring() const { return wiring_; }
 
   TensorSpec Matrix(std::string_view name, TensorRole role, int64_t rows, int64_t columns) const;
   TensorSpec Bias(std::string_view name, int64_t size) const;

@@ -273,6 +273,16 @@ TEST_P(SchedulerTest, GuidedRequestsAloneShareEveryStep) {
   rig.Finish();
 }
 
+TEST_P(SchedulerTest, OnePlainJobDoesNotHalveTheSpeedOfSeveralGuidedOnes) {
+  Rig rig(Limits());
+  const Client& plain = rig.Add({1}, 50);
+  const Client& first = rig.Add({.prompt = {2}, .max_tokens = 50, .guided = true});
+  const Client& second = rig.Add({.prompt = {3}, .max_tokens = 50, .guided = true});
+  rig.Steps(20);
+  for (const Client* client : {&plain, &first, &second}) EXPECT_EQ(client->tokens.size(), 20);
+  rig.Finish();
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, SchedulerTest, testing::Bool(), [](const auto& info) {
   return info.param ? "Asynchronous" : "Synchronous";
 });

@@ -27,22 +27,25 @@ class GemmaWindows : public testing::Test {
     folder_.Write("config.json", config.dump());
   }
 
-  std::unique_ptr<Model> LoadWith(int context, int max_batch) const {
+  std::unique_ptr<Model> LoadWith(int context, int64_t kv_cache_bytes = 0) const {
     return LoadModel(folder_.path(), OpenDevice("cpu", 2).value().backend,
-                     {.weights = {.random = true}, .context = context, .max_batch = max_batch})
+                     {.weights = {.random = true},
+                      .context = context,
+                      .max_batch = 1,
+                      .kv_cache_bytes = kv_cache_bytes})
         .value();
   }
 
-  static std::vector<int32_t> Tokens(int count) {
+  static std::vector<int32_t> Tokens(int count, uint64_t seed = 0) {
     std::vector<int32_t> tokens(count);
-    for (int i = 0; i < count; ++i) tokens[i] = static_cast<int32_t>(RandomBits(3, i) % 64);
+    for (int i = 0; i < count; ++i) tokens[i] = static_cast<int32_t>(RandomBits(seed, i) % 64);
     return tokens;
   }
 
   static Output Continue(Engine& engine, const std::vector<int32_t>& prompt) {
     Request request{.input = prompt, .logprobs = true};
     request.max_tokens = 20;
-    request.sampling.temperature = 0;
+    request.sampling.values = {{"temperature", 0}};
     return engine.Submit(request).value().WaitUntilFinished();
   }
 
@@ -50,13 +53,9 @@ class GemmaWindows : public testing::Test {
 };
 
 TEST_F(GemmaWindows, AWholeContextRunsInLittleMoreThanTheLeastMemoryAndIsThenCached) {
-  const auto model = LoadWith(kContext, 1);
-  constexpr double kBytesPerPosition = 2 * kHeadSize * sizeof(uint16_t);
-  EXPECT_EQ(model->limits().context, kContext);
-  // With heads this small the token history is 5% of the cache; in a real model it is negligible.
-  const int64_t history = int64_t{model->limits().history_pages} * kPageTokens * sizeof(int32_t);
-  EXPECT_LE(model->info().kv_cache_bytes - history,
-            1.15 * kBytesPerPosition * (kContext + 5 * kWindow));
+  constexpr int64_t kLeastBytes = 2 * kHeadSize * sizeof(uint16_t) * (kContext + 5 * kWindow);
+  // With heads this small the token history adds 5%, and that too must fit.
+  const auto model = LoadWith(kContext, kLeastBytes * 115 / 100);
 
   std::vector<int32_t> chat = Tokens(kContext - 100);
   Engine engine(*model, nullptr);
@@ -68,9 +67,24 @@ TEST_F(GemmaWindows, AWholeContextRunsInLittleMoreThanTheLeastMemoryAndIsThenCac
   EXPECT_GE(second.usage.cached_tokens, std::ssize(chat) - 2 - kPageTokens);
 
   // A cache with room for every page reads the second turn afresh.
-  const auto roomy = LoadWith(kContext, 8);
+  const auto roomy = LoadWith(kContext);
   Engine fresh(*roomy, nullptr);
   EXPECT_EQ(second.logprobs, Continue(fresh, chat).logprobs);
+}
+
+TEST_F(GemmaWindows, ASecondQuestionAboutADocumentHitsTheDefaultCacheOfAWarmServer) {
+  const auto model = LoadWith(8192);
+  EXPECT_EQ(model->limits().pages, 6 * 8192 / kPageTokens);
+  Engine engine(*model, nullptr);
+  for (uint64_t seed = 1; seed <= 20; ++seed) Continue(engine, Tokens(900, seed));
+
+  const auto ask = [&](uint64_t question) {
+    std::vector<int32_t> prompt = Tokens(1600);
+    std::ranges::copy(Tokens(200, question), std::back_inserter(prompt));
+    return Continue(engine, prompt).usage.cached_tokens;
+  };
+  EXPECT_EQ(ask(101), 0);
+  EXPECT_EQ(ask(102), 1600);
 }
 
 }  // namespace

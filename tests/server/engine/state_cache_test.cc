@@ -85,10 +85,10 @@ TEST_P(StateCacheTest, ScoresDoNotDependOnHowFewPagesAWindowHas) {
 }
 
 TEST_P(StateCacheTest, ANextTurnThatRewritesTheReplyStartsFromTheEndOfThePrompt) {
-  // Each reply pushes the prompt's end out of the window, and takes more pages than are free.
+  // The longer reply pushes the whole of the prompt's last window out of its own.
   for (const int reply : {40, 400}) {
-    Rig rig(Limits(mixed, 1024, /*spare=*/8));
-    const Tokens prompt = Text(1, 980 - reply);
+    Rig rig(Limits(mixed, 1024));
+    const Tokens prompt = Text(1, 940 - reply);
     Ask(rig, prompt, reply);
     // The template also drops the last few tokens of the prompt.
     const Tokens kept(prompt.begin(), prompt.end() - 7);
