@@ -4,6 +4,9 @@ project(bitsift VERSION 0.1.0 LANGUAGES C CXX)
 include(cmake/Options.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+if(BITSIFT_PRECOMPILE)
+  include(cmake/Precompile.cmake)
+endif()
 
 # Ninja starts units in this order. The longest come first, so that no core idles at the end.
 add_subdirectory(proto)

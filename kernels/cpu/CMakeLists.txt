@@ -10,6 +10,8 @@ function(bitsift_vector_code name lanes)
   bitsift_library(cpu_${name} SOURCES ${hot} ${others} PUBLIC bitsift_backend)
   # The compiler inlines less in a larger unit.
   set_source_files_properties(${hot} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  # A precompiled header serves only the instruction set that it was compiled for.
+  set_target_properties(bitsift_cpu_${name} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
   target_compile_definitions(bitsift_cpu_${name} PRIVATE BITSIFT_ISA=${name} BITSIFT_LANES=${lanes})
   # Optimized in every build type: simd.h says why nothing may be left out of line.
   target_compile_options(bitsift_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})
