@@ -87,7 +87,9 @@ class Log::Writer {
   }
 
   void AwaitWritten() {
-    const auto written = [this] { return backlog_.empty() && !writing_; };
+    const auto written = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return backlog_.empty() && !writing_;
+    };
     const absl::MutexLock lock(&mutex_);
     mutex_.AwaitWithTimeout(absl::Condition(&written), absl::Seconds(1));
   }
@@ -102,7 +104,9 @@ class Log::Writer {
  private:
   // Empty once closed.
   std::string Next() {
-    const auto has_news = [this] { return closed_ || !backlog_.empty(); };
+    const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return closed_ || !backlog_.empty();
+    };
     const absl::MutexLock lock(&mutex_);
     writing_ = false;
     mutex_.Await(absl::Condition(&has_news));

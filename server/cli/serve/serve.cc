@@ -56,7 +56,7 @@ class StopCause {
 
   // Returns early if there is a fault.
   void Sleep(absl::Duration duration) {
-    const auto failed = [this] { return !status_.ok(); };
+    const auto failed = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !status_.ok(); };
     const absl::MutexLock lock(&mutex_);
     mutex_.AwaitWithTimeout(absl::Condition(&failed), duration);
   }

@@ -25,7 +25,7 @@ absl::Status Dispatcher::Prepare(size_t request_bytes, std::function<void()> wor
 }
 
 void Dispatcher::AwaitPrepared() {
-  const auto is_idle = [this] { return backlog_bytes_ == 0; };
+  const auto is_idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return backlog_bytes_ == 0; };
   const absl::MutexLock lock(&mutex_, absl::Condition(&is_idle));
 }
 

@@ -35,7 +35,8 @@ int LiveCalls::count() const {
 }
 
 void LiveCalls::AwaitNone(absl::Time deadline) {
-  const auto none = [this] { return calls_.empty() || !awaiting_; };
+  const auto none = [this]()
+                        ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return calls_.empty() || !awaiting_; };
   const absl::MutexLock lock(&mutex_);
   mutex_.AwaitWithDeadline(absl::Condition(&none), deadline);
 }

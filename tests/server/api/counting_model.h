@@ -49,7 +49,7 @@ class CountingModel final : public Model {
   }
 
   absl::StatusOr<std::span<const RunResult>> Collect() override {
-    const auto allowed = [this] { return steps_allowed_ > 0; };
+    const auto allowed = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return steps_allowed_ > 0; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&allowed));
     --steps_allowed_;
     if (broken_) return absl::InternalError("it fell off the bus");

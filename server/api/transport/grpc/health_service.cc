@@ -75,6 +75,7 @@ class HealthService final
     }
 
     void SendNews() {
+      owner_.mutex_.AssertHeld();
       const ServingStatus status = StatusOfService(request_.service(), owner_.report_);
       if (writing_ || status == sent_ || !WriteHealth(status, response_).ok()) return;
       sent_ = status;
