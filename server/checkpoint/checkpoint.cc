@@ -6,9 +6,8 @@
 
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
-#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/file_names.h"
-#include "server/checkpoint/gguf/weights.h"
+#include "server/checkpoint/gguf/gguf.h"
 #include "server/checkpoint/importers/importers.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
@@ -28,7 +27,7 @@ bool MayBeQuantized(const std::filesystem::path& model) {
   return config.ok() && FindMember(*config, "quantization_config") != nullptr;
 }
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& model) {
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model) {
   if (IsGgufPath(model)) return OpenGgufCheckpoint(model);
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
   ASSIGN_OR_RETURN(TensorFiles stored, TensorFiles::Open(model));
@@ -46,12 +45,6 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& model) 
         model.string()));
   }
   return checkpoint;
-}
-
-void Checkpoint::Evict(const StoredWeight& weight) const {
-  for (const std::span<const std::byte> data : weight.data) {
-    for (const MappedFile& file : files) file.Evict(data);
-  }
 }
 
 }  // namespace bitsift

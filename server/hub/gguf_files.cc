@@ -1,14 +1,14 @@
-#include "server/hub/gguf_files.h"
-
+// GGUF models on the hub, where one repository has a file for each quantization.
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "base/status.h"
-#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/file_names.h"
+#include "server/checkpoint/gguf/gguf.h"
 #include "server/checkpoint/gguf/header.h"
 #include "server/checkpoint/gguf/text/text.h"
+#include "server/hub/model.h"
 
 namespace bitsift {
 namespace {

@@ -15,9 +15,8 @@
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/hub/cache.h"
 #include "server/hub/client.h"
-#include "server/hub/gguf_files.h"
+#include "server/hub/model.h"
 #include "server/hub/name.h"
-#include "server/hub/safetensors_files.h"
 #include "server/hub/settings.h"
 
 namespace bitsift {

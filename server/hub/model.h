@@ -1,10 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "server/hub/cache.h"
+#include "server/hub/client.h"
 #include "server/hub/hub.h"
 
 namespace bitsift {
@@ -33,5 +37,17 @@ class HubModel {
   virtual absl::Status Fetch(const std::string& commit, const std::optional<std::string>& cached,
                              const ResolveOptions& options) = 0;
 };
+
+// `client` and `cache` must outlive the result.
+std::unique_ptr<HubModel> MakeSafetensorsHubModel(HubClient& client, const HubCache& cache);
+
+// Every file but the weights that such a model may need.
+std::vector<std::string> SettingsAndTextFiles();
+
+// The file that `tag` picks, with all its shards, whatever is wanted. An architecture, setting,
+// tokenizer or type of tensor that we cannot run is refused after only the headers.
+// `client` and `cache` must outlive the result.
+std::unique_ptr<HubModel> MakeGgufHubModel(HubClient& client, const HubCache& cache,
+                                           const std::string& tag);
 
 }  // namespace bitsift

@@ -1,11 +1,11 @@
-#include "server/hub/safetensors_files.h"
-
+// Models on the hub as transformers saves them: a config.json, a tokenizer and safetensors.
 #include <algorithm>
 #include <array>
 #include <span>
 
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
+#include "server/hub/model.h"
 
 namespace bitsift {
 namespace {

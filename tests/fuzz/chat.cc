@@ -6,9 +6,9 @@
 #include "base/utf8.h"
 #include "server/text/chat/chat_template.h"
 #include "server/text/chat/chat_template_file.h"
-#include "server/text/jinja/json_reader.h"
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/printing.h"
+#include "server/text/jinja/values/json_reader.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/printing.h"
 #include "tests/fuzz/target.h"
 
 namespace bitsift::fuzz {

@@ -9,6 +9,7 @@
 #include "server/checkpoint/basis/conversion.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/importers.h"
+#include "server/checkpoint/safetensors/safetensors.h"
 #include "tests/fuzz/properties.h"
 #include "tests/fuzz/target.h"
 

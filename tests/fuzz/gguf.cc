@@ -10,7 +10,6 @@
 #include <nlohmann/json.hpp>
 
 #include "server/checkpoint/checkpoint.h"
-#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/header.h"
 #include "server/checkpoint/gguf/text/text.h"
 #include "tests/fuzz/properties.h"
@@ -122,7 +121,7 @@ bool CheckModel(const std::filesystem::path& path, const GgufMetadata& metadata)
   // That one is asked before the tensors are downloaded.
   REQUIRE(CheckGgufSettings(metadata).ok());
   CheckModelSpec(*config);
-  const absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(path);
+  const absl::StatusOr<Checkpoint> checkpoint = OpenCheckpoint(path);
   if (!Accepted(checkpoint)) return false;
   const std::span<const std::byte> file = checkpoint->files[0].bytes();
   Dice dice(file.size());

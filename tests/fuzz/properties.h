@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/checkpoint/common/stored_weight.h"
+#include "server/checkpoint/common/contents.h"
 #include "server/model/families/families.h"
 #include "server/text/model_text.h"
 

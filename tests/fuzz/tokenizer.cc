@@ -7,7 +7,7 @@
 
 #include "base/utf8.h"
 #include "server/text/model_text.h"
-#include "server/text/tokenizer/pattern.h"
+#include "server/text/tokenizer/components/pattern.h"
 #include "tests/fuzz/properties.h"
 #include "tests/fuzz/target.h"
 

@@ -1,4 +1,4 @@
-"""Writes server/text/tokenizer/unicode_tables.h, by asking `tokenizers` about every character.
+"""Writes the tokenizer's unicode_tables.h, by asking `tokenizers` about every character.
 
 Needs Python 3.11, whose Unicode 14 is that of PCRE2 10.42.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenizers import Regex, normalizers
 
-OUTPUT = Path(__file__).parents[2] / "server/text/tokenizer/unicode_tables.h"
+OUTPUT = Path(__file__).parents[2] / "server/text/tokenizer/components/unicode_tables.h"
 CHARACTERS = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
 CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Cf"
 MONGOLIAN_VOWEL_SEPARATOR = 0x180E

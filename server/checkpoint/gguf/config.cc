@@ -1,5 +1,3 @@
-#include "server/checkpoint/gguf/config.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>

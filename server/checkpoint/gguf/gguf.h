@@ -10,8 +10,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/json.h"
 #include "base/system/mapped_file.h"
+#include "server/checkpoint/common/contents.h"
 #include "server/checkpoint/gguf/header.h"
+#include "server/checkpoint/gguf/metadata.h"
 
 namespace bitsift {
 
@@ -31,5 +34,15 @@ struct Gguf {
   GgufMetadata metadata;
   std::map<std::string_view, Tensor> tensors;
 };
+
+// The config.json of the model in a GGUF file. A key of its architecture that we do not follow is
+// UNIMPLEMENTED, unless its value changes nothing.
+absl::StatusOr<Json> ReadGgufConfig(const std::filesystem::path& path);
+
+// What that would refuse, as far as the metadata shows it without the tensors.
+absl::Status CheckGgufSettings(const GgufMetadata& metadata);
+
+// The tensors of a GGUF model under Hugging Face's names, with the converter's changes undone.
+absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path);
 
 }  // namespace bitsift

@@ -1,5 +1,3 @@
-#include "server/checkpoint/gguf/weights.h"
-
 #include <algorithm>
 #include <cstring>
 #include <functional>

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/quant/quant_matrix.h"
-#include "server/checkpoint/common/stored_weight.h"
+#include "server/checkpoint/common/contents.h"
 #include "server/checkpoint/importers/module.h"
 
 namespace bitsift {

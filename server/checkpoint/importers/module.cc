@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
-#include "kernels/quant/float_formats.h"
 
 namespace bitsift {
 namespace {
@@ -18,18 +16,6 @@ std::string ShapeText(const std::vector<int64_t>& shape) {
 }
 
 }  // namespace
-
-float FloatAt(const StoredTensor& tensor, int64_t index) {
-  if (tensor.dtype == "F32") return ElementAt<float>(tensor.data, index);
-  const auto bits = ElementAt<uint16_t>(tensor.data, index);
-  return tensor.dtype == "F16" ? F16ToFloat(bits) : Bf16ToFloat(bits);
-}
-
-int64_t ElementsOf(const StoredTensor& tensor) {
-  // The other sizes of an empty tensor are not bounded by its data.
-  if (tensor.data.empty()) return 0;
-  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
-}
 
 bool Module::IsEmbedding() const {
   const std::string_view last = std::string_view(name_).substr(name_.rfind('.') + 1);

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 #include <span>
 #include <string>
@@ -10,22 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/checkpoint/safetensors/tensor_files.h"
+#include "server/checkpoint/common/contents.h"
 
 namespace bitsift {
-
-// Element `index` of data that may have any alignment.
-template <typename T>
-T ElementAt(std::span<const std::byte> data, int64_t index) {
-  T value;
-  std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-// An element of an F32, F16 or BF16 tensor.
-float FloatAt(const StoredTensor& tensor, int64_t index);
-
-int64_t ElementsOf(const StoredTensor& tensor);
 
 // The tensors of one module, such as model.layers.0.mlp.up_proj, by the rest of their names.
 class Module {

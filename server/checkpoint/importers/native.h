@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "base/json.h"
-#include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/common/contents.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
 namespace bitsift {

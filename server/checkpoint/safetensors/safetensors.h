@@ -10,15 +10,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/checkpoint/common/contents.h"
 
 namespace bitsift {
-
-struct StoredTensor {
-  std::string dtype;  // As the format spells it, such as "BF16".
-  std::vector<int64_t> shape;
-  // Row-major, and exactly as long as the type and shape require. It may have any alignment.
-  std::span<const std::byte> data;
-};
 
 // The tensors of a whole file, by name. Their data points into `file`.
 absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensors(

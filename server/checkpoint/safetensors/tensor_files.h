@@ -12,8 +12,6 @@
 
 namespace bitsift {
 
-using StoredTensors = std::map<std::string, StoredTensor>;
-
 struct TensorFiles {
   // Maps model.safetensors, or else the shards that model.safetensors.index.json names, or else
   // the folder's only such file. Reads only their headers. A missing file is NOT_FOUND, and a

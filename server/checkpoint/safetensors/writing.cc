@@ -11,7 +11,6 @@
 #include "base/status.h"
 #include "base/system/file_descriptor.h"
 #include "base/system/sha256.h"
-#include "server/checkpoint/importers/module.h"
 
 namespace bitsift {
 namespace {

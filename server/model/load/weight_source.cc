@@ -135,7 +135,7 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     }
     source.tensors_ = ListTensors(source.model_);
   } else {
-    ASSIGN_OR_RETURN(source.checkpoint_, Checkpoint::Open(folder));
+    ASSIGN_OR_RETURN(source.checkpoint_, OpenCheckpoint(folder));
     RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
   }
   return source;

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/text/jinja/json_reader.h"
+#include "server/text/jinja/values/json_reader.h"
 
 namespace bitsift {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/text/chat/chat.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift {
 

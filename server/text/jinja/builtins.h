@@ -1,12 +1,63 @@
 // What a template can call. A name that is not here is UNIMPLEMENTED, once a rendering reaches it.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <initializer_list>
 #include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
 
-#include "server/text/jinja/call.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
+
+// One use of a filter, test, method or function.
+struct Call {
+  struct Parameter {
+    std::string_view name;
+    Value fallback;
+  };
+
+  // The arguments in the order of `parameters`. One that fits none of them is an error, so that no
+  // option is silently ignored.
+  template <size_t kCount>
+  std::array<Value, kCount> Bind(const Parameter (&parameters)[kCount]) const {
+    if (positional.size() > kCount) {
+      Unsupported(absl::StrFormat("argument %d of", kCount + 1), name);
+    }
+    std::array<Value, kCount> bound;
+    for (size_t i = 0; i < kCount; ++i) {
+      bound[i] = i < positional.size() ? positional[i] : parameters[i].fallback;
+    }
+    for (const auto& [keyword, value] : named) {
+      const Parameter* found = std::ranges::find(parameters, keyword, &Parameter::name);
+      if (found == std::end(parameters)) Unsupported("argument", keyword);
+      bound[found - parameters] = value;
+    }
+    return bound;
+  }
+
+  void ExpectNoArguments() const {
+    if (!positional.empty() || !named.empty()) Unsupported("argument of", name);
+  }
+
+  // `subject`, for what takes no arguments.
+  const Value& Alone() const {
+    ExpectNoArguments();
+    return subject;
+  }
+
+  std::string_view name;
+  Value subject;  // What stands before the `|`, `is`, `.` or `(`.
+  std::vector<Value> positional;
+  std::vector<std::pair<std::string_view, Value>> named;
+  Budget& budget;
+};
 
 Value ApplyFilter(const Call& call);
 bool ApplyTest(const Call& call);
@@ -19,5 +70,19 @@ std::optional<Value> FindMethod(const Value& object, const Value& name);
 inline constexpr std::array kFunctionNames = {"namespace", "raise_exception", "range",
                                               "strftime_now"};
 Value CallFunction(const Call& call);
+
+// The filters `int` and `float`. What is no number gives their argument `default`.
+Value ToInt(const Call& call);
+Value ToFloat(const Call& call);
+
+// str.format, with the fields {}, {0} and {name}.
+Value Format(const Call& call);
+
+Value DictSort(const Call& call);
+
+// min and max.
+Value Extreme(const Call& call);
+
+Value Unique(const Call& call);
 
 }  // namespace bitsift::jinja

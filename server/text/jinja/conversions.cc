@@ -1,11 +1,11 @@
-#include "server/text/jinja/conversions.h"
-
+// Numbers from text, and text from a pattern.
 #include <charconv>
 #include <cmath>
 #include <optional>
 
-#include "server/text/jinja/printing.h"
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/builtins.h"
+#include "server/text/jinja/values/printing.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {

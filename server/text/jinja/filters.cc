@@ -1,10 +1,8 @@
 // Filters and tests.
 #include "server/text/jinja/builtins.h"
-#include "server/text/jinja/conversions.h"
-#include "server/text/jinja/operators.h"
-#include "server/text/jinja/printing.h"
-#include "server/text/jinja/sorting.h"
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/values/operators.h"
+#include "server/text/jinja/values/printing.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -2,10 +2,9 @@
 #include <ctime>
 
 #include "server/text/jinja/builtins.h"
-#include "server/text/jinja/conversions.h"
-#include "server/text/jinja/operators.h"
-#include "server/text/jinja/printing.h"
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/values/operators.h"
+#include "server/text/jinja/values/printing.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {

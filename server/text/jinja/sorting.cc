@@ -1,9 +1,7 @@
-#include "server/text/jinja/sorting.h"
-
-#include <numeric>
-
-#include "server/text/jinja/operators.h"
-#include "server/text/jinja/strings.h"
+// The filters that compare items. As in Jinja, they ignore case unless they are told not to.
+#include "server/text/jinja/builtins.h"
+#include "server/text/jinja/values/operators.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {
@@ -21,16 +19,6 @@ std::vector<Value> SortKeys(std::span<const Value> items, const Value& case_sens
 }
 
 }  // namespace
-
-std::vector<size_t> SortedOrder(std::span<const Value> keys, bool reverse, Budget& budget) {
-  std::vector<size_t> order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
-    budget.SpendSteps(1);
-    return ApplyOperator(reverse ? ">" : "<", keys[a], keys[b], budget).is_true();
-  });
-  return order;
-}
 
 Value DictSort(const Call& call) {
   const auto [case_sensitive, by, reverse] =

@@ -1,12 +1,282 @@
 #include "server/text/jinja/template.h"
 
+#include <deque>
+
 #include "base/utf8.h"
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/parser/statement_parser.h"
-#include "server/text/jinja/renderer.h"
+#include "server/text/jinja/builtins.h"
+#include "server/text/jinja/parser/parser.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/operators.h"
+#include "server/text/jinja/values/printing.h"
 
 namespace bitsift::jinja {
 namespace {
+
+using Type = Value::Type;
+
+// Each pass of a loop and each call of a macro has its own, and `set` writes to the innermost.
+struct Scope {
+  const Scope* parent = nullptr;
+  Variables variables;
+};
+
+// How a block ended.
+enum class Flow { kNormal, kBreak, kContinue };
+
+// Runs a template by walking its syntax tree. Keeps `line` at the current statement, for errors.
+class Renderer {
+ public:
+  Renderer(Variables variables, int& line) : globals_{nullptr, std::move(variables)}, line_(line) {
+    for (const char* name : kFunctionNames) globals_.variables.emplace(name, Value::Function(name));
+    for (const char* key : {"index", "index0", "first", "last", "length", "revindex", "revindex0",
+                            "previtem", "nextitem"}) {
+      loop_keys_.push_back(Value::String(key));
+    }
+  }
+
+  MarkedText Render(const Block& block) {
+    MarkedText output;
+    Run(block, globals_, output);
+    return output;
+  }
+
+ private:
+  Flow Run(const Block& block, Scope& scope, MarkedText& output) {
+    const Nesting nesting(depth_);
+    for (const Statement& statement : block) {
+      budget_.SpendSteps(1);
+      line_ = statement.line;
+      if (const Flow flow = Run(statement, scope, output); flow != Flow::kNormal) return flow;
+    }
+    return Flow::kNormal;
+  }
+
+  Flow Run(const Statement& statement, Scope& scope, MarkedText& output) {
+    using Kind = Statement::Kind;
+    switch (statement.kind) {
+      case Kind::kOutput: Print(Evaluate(statement.expressions[0], scope), output, budget_); break;
+      case Kind::kIf: return RunIf(statement, scope, output);
+      case Kind::kFor: RunFor(statement, scope, output); break;
+      case Kind::kSet: RunSet(statement, scope); break;
+      case Kind::kMacro: Assign(statement.name, Value::Macro(&statement), scope.variables); break;
+      case Kind::kScope: Print(Capture(statement.blocks[0], {&scope}), output, budget_); break;
+      case Kind::kBreak: return Flow::kBreak;
+      case Kind::kContinue: return Flow::kContinue;
+    }
+    return Flow::kNormal;
+  }
+
+  Value Capture(const Block& block, Scope scope) {
+    MarkedText output;
+    Run(block, scope, output);
+    return Value::String(std::move(output));
+  }
+
+  Flow RunIf(const Statement& statement, Scope& scope, MarkedText& output) {
+    for (size_t i = 0; i < statement.blocks.size(); ++i) {
+      const bool is_else = i == statement.expressions.size();
+      if (is_else || Evaluate(statement.expressions[i], scope).is_true()) {
+        return Run(statement.blocks[i], scope, output);
+      }
+    }
+    return Flow::kNormal;
+  }
+
+  void RunFor(const Statement& loop, const Scope& scope, MarkedText& output) {
+    const Value list = LoopItems(loop, scope);
+    const std::span<const Value> items = list.items();
+    for (int64_t i = 0; i < std::ssize(items); ++i) {
+      Scope pass{&scope};
+      Unpack(loop.names, items[i], pass.variables);
+      Assign("loop", LoopVariable(items, i), pass.variables);
+      if (Run(loop.blocks[0], pass, output) == Flow::kBreak) break;
+    }
+    if (items.empty() && loop.blocks.size() > 1) {
+      Print(Capture(loop.blocks[1], {&scope}), output, budget_);
+    }
+  }
+
+  Value LoopItems(const Statement& loop, const Scope& scope) {
+    Value all = ToList(Evaluate(loop.expressions[0], scope), budget_);
+    if (loop.expressions.size() == 1) return all;
+    std::vector<Value> kept;
+    Scope trial{&scope};
+    for (const Value& item : all.items()) {
+      Unpack(loop.names, item, trial.variables);
+      if (Evaluate(loop.expressions[1], trial).is_true()) kept.push_back(item);
+    }
+    return Value::List(std::move(kept));
+  }
+
+  Value LoopVariable(std::span<const Value> items, int64_t i) {
+    budget_.SpendSteps(loop_keys_.size());
+    const int64_t size = std::ssize(items);
+    return Value::Dict(
+        loop_keys_,
+        {Value::Int(i + 1), Value::Int(i), Value::Bool(i == 0), Value::Bool(i + 1 == size),
+         Value::Int(size), Value::Int(size - i), Value::Int(size - i - 1),
+         i > 0 ? items[i - 1] : Value(), i + 1 < size ? items[i + 1] : Value()});
+  }
+
+  void RunSet(const Statement& set, Scope& scope) {
+    const Value value =
+        set.blocks.empty() ? Evaluate(set.expressions[0], scope) : Capture(set.blocks[0], {&scope});
+    Unpack(set.names, value,
+           set.name.empty() ? scope.variables : LookUp(set.name, scope).members());
+  }
+
+  void Unpack(std::span<const std::string> names, const Value& value, Variables& variables) {
+    if (names.size() == 1) return Assign(names[0], value, variables);
+    const Value parts = ToList(value, budget_);
+    if (parts.items().size() != names.size()) {
+      Fail("expected %d values to unpack, got %d", names.size(), parts.items().size());
+    }
+    for (size_t i = 0; i < names.size(); ++i) Assign(names[i], parts.items()[i], variables);
+  }
+
+  void Assign(std::string_view name, Value value, Variables& variables) {
+    budget_.SpendSteps(1);
+    budget_.SpendBytes(name.size());
+    variables.insert_or_assign(std::string(name), std::move(value));
+  }
+
+  Value LookUp(std::string_view name, const Scope& innermost) {
+    for (const Scope* scope = &innermost; scope != nullptr; scope = scope->parent) {
+      budget_.SpendBytes(name.size());
+      const auto found = scope->variables.find(name);
+      if (found != scope->variables.end()) return found->second;
+    }
+    return Value::Undefined(name);
+  }
+
+  Value Evaluate(const Expression& expression, const Scope& scope) {
+    using Kind = Expression::Kind;
+    const Nesting nesting(depth_);
+    budget_.SpendSteps(1);
+    const auto operand = [&](size_t i) { return Evaluate(expression.operands[i], scope); };
+    switch (expression.kind) {
+      case Kind::kLiteral: return expression.literal;
+      case Kind::kVariable: return LookUp(expression.name, scope);
+      case Kind::kNot: return Value::Bool(!operand(0).is_true());
+      case Kind::kConditional: return operand(operand(1).is_true() ? 0 : 2);
+      case Kind::kAnd:
+      case Kind::kOr: {
+        const Value left = operand(0);
+        return left.is_true() == (expression.kind == Kind::kOr) ? left : operand(1);
+      }
+      case Kind::kChain: return Value::Bool(ChainHolds(expression, scope));
+      case Kind::kFilter: return ApplyFilter(MakeCall(expression, scope));
+      case Kind::kTest: return Value::Bool(ApplyTest(MakeCall(expression, scope)));
+      case Kind::kMethod: return CallMethod(MakeCall(expression, scope));
+      case Kind::kCall: return Invoke(MakeCall(expression, scope));
+      default: return Combine(expression, scope);
+    }
+  }
+
+  bool ChainHolds(const Expression& chain, const Scope& scope) {
+    Value left = Evaluate(chain.operands[0], scope);
+    for (const Expression& operand : std::span(chain.operands).subspan(1)) {
+      Value right = Evaluate(operand, scope);
+      if (!ApplyOperator(operand.keyword, left, right, budget_).is_true()) return false;
+      left = std::move(right);
+    }
+    return true;
+  }
+
+  // The expressions that need all their operands.
+  Value Combine(const Expression& expression, const Scope& scope) {
+    using Kind = Expression::Kind;
+    std::vector<Value> values;
+    values.reserve(expression.operands.size());
+    for (const Expression& operand : expression.operands)
+      values.push_back(Evaluate(operand, scope));
+    switch (expression.kind) {
+      case Kind::kList: return Value::List(std::move(values));
+      case Kind::kDict: return MakeDict(values);
+      case Kind::kSlice: return Slice(values[0], values[1], values[2], values[3], budget_);
+      case Kind::kOperator: return ApplyOperator(expression.name, values[0], values[1], budget_);
+      default: return Member(values[0], values[1], expression.name);
+    }
+  }
+
+  // `a.b` prefers a method to a key, and `a['b']`, which has no `name`, a key to a method. It shows
+  // in JSON Schemas, which have the key "items".
+  Value Member(const Value& object, const Value& key, std::string_view name) {
+    const Value found = Index(object, key, budget_);
+    const bool missing = found.is(Type::kUndefined);
+    const std::optional<Value> method = FindMethod(object, key);
+    if (method && (missing || !name.empty())) return *method;
+    return missing ? Value::Undefined(name) : found;
+  }
+
+  Value MakeDict(std::span<const Value> keys_and_values) {
+    std::vector<Value> keys;
+    std::vector<Value> values;
+    for (size_t i = 0; i < keys_and_values.size(); i += 2) {
+      if (const std::optional<size_t> repeated = Find(keys, keys_and_values[i], budget_)) {
+        values[*repeated] = keys_and_values[i + 1];
+      } else {
+        keys.push_back(keys_and_values[i]);
+        values.push_back(keys_and_values[i + 1]);
+      }
+    }
+    return Value::Dict(std::move(keys), std::move(values));
+  }
+
+  Call MakeCall(const Expression& expression, const Scope& scope) {
+    Call call{expression.name, Evaluate(expression.operands[0], scope), {}, {}, budget_};
+    if (call.name.empty()) call.name = expression.operands[0].name;
+    for (const Expression& argument : std::span(expression.operands).subspan(1)) {
+      if (argument.keyword.empty()) {
+        call.positional.push_back(Evaluate(argument, scope));
+      } else {
+        call.named.emplace_back(argument.keyword, Evaluate(argument, scope));
+      }
+    }
+    return call;
+  }
+
+  Value Invoke(const Call& call) {
+    if (call.subject.is(Type::kUndefined)) Unsupported("function", call.name);
+    if (call.subject.is(Type::kMacro)) return CallMacro(call.subject.macro(), call);
+    if (call.subject.function_name() != "namespace") return CallFunction(call);
+    if (!call.positional.empty()) Unsupported("unnamed argument of", "namespace");
+    Variables& members = namespaces_.emplace_back();
+    for (const auto& [name, value] : call.named) Assign(name, value, members);
+    return Value::Namespace(&members);
+  }
+
+  Value CallMacro(const Statement& macro, const Call& call) {
+    if (call.positional.size() > macro.names.size()) {
+      Fail("'%.60s' takes %d arguments, got %d", macro.name, macro.names.size(),
+           call.positional.size());
+    }
+    Scope scope{&globals_};
+    for (const auto& [name, value] : call.named) Assign(name, value, scope.variables);
+    for (size_t i = 0; i < macro.names.size(); ++i) {
+      if (i < call.positional.size()) {
+        Assign(macro.names[i], call.positional[i], scope.variables);
+      } else if (!scope.variables.contains(macro.names[i])) {
+        Assign(macro.names[i], Evaluate(macro.expressions[i], scope), scope.variables);
+      }
+    }
+    if (scope.variables.size() > macro.names.size()) {
+      Fail("'%.60s' got an argument that it does not take", macro.name);
+    }
+    const int caller_line = line_;
+    Value output = Capture(macro.blocks[0], std::move(scope));
+    line_ = caller_line;
+    return output;
+  }
+
+  Scope globals_;
+  // Values only point at these, so that a namespace which holds itself is still freed.
+  std::deque<Variables> namespaces_;
+  std::vector<Value> loop_keys_;
+  Budget budget_;
+  int depth_ = 0;
+  int& line_;
+};
 
 absl::Status AtLine(const Error& error, int line) {
   return {error.status.code(),
@@ -35,7 +305,7 @@ absl::StatusOr<Template> Template::Parse(std::string_view source) {
 absl::StatusOr<MarkedText> Template::Render(Variables variables) const {
   int line = 1;
   try {
-    return RenderBlock(*statements_, std::move(variables), line);
+    return Renderer(std::move(variables), line).Render(*statements_);
   } catch (const Error& error) {
     return AtLine(error, line);
   }

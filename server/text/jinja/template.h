@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/text/common/marked_text.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 

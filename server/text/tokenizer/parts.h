@@ -6,8 +6,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "server/text/tokenizer/added_tokens.h"
 #include "server/text/tokenizer/bpe/bpe.h"
+#include "server/text/tokenizer/components/added_tokens.h"
 #include "server/text/tokenizer/files/pipeline.h"
 #include "server/text/tokenizer/tokenizer.h"
 

@@ -11,7 +11,6 @@
 #include "server/text/common/text_documents.h"
 #include "server/text/tokenizer/alignment.h"
 #include "server/text/tokenizer/detokenizer.h"
-#include "server/text/tokenizer/files/gpt2_files.h"
 #include "server/text/tokenizer/files/tokenizer_file.h"
 #include "server/text/tokenizer/parts.h"
 

@@ -7,9 +7,8 @@
 
 #include "base/files.h"
 #include "server/checkpoint/checkpoint.h"
-#include "server/checkpoint/gguf/config.h"
+#include "server/checkpoint/gguf/text/pre_tokenizers.h"
 #include "server/checkpoint/gguf/text/text.h"
-#include "server/checkpoint/gguf/text/word_rules.h"
 #include "server/text/model_text.h"
 #include "server/text/tokenizer/files/tokenizer_file.h"
 #include "tests/server/gguf/fixtures.h"
@@ -53,7 +52,7 @@ INSTANTIATE_TEST_SUITE_P(Files, GgufTest, testing::ValuesIn(kGgufFixtures),
                          [](const auto& info) { return info.param; });
 
 TEST_P(GgufTest, DecodesAsTheGgufPackageDoesInHuggingFacesOrder) {
-  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, Checkpoint::Open(fixture.path));
+  ASSERT_OK_AND_ASSIGN(const Checkpoint checkpoint, OpenCheckpoint(fixture.path));
   ThreadPool pool(2);
   std::map<std::string, uint64_t> checksums;
   for (const auto& [name, weight] : checkpoint.weights) {

@@ -44,7 +44,7 @@ uint32_t Checksum(const QuantMatrix& matrix, bool in_bf16) {
 
 // The same for each quantized module.
 Json Checksums(const std::filesystem::path& folder, bool in_bf16 = false) {
-  const Checkpoint checkpoint = Checkpoint::Open(folder).value();
+  const Checkpoint checkpoint = OpenCheckpoint(folder).value();
   ThreadPool pool(2);
   Json checksums;
   for (const auto& [name, weight] : checkpoint.weights) {
@@ -63,7 +63,7 @@ void ExpectWeightsOf(const std::string& fixture, const std::filesystem::path& fo
 }
 
 std::vector<std::string> Notes(const std::filesystem::path& folder) {
-  return Checkpoint::Open(folder).value().notes;
+  return OpenCheckpoint(folder).value().notes;
 }
 
 class ImportedCopy : public ModelCopy {
@@ -110,7 +110,7 @@ TEST_P(ImportTest, ReadsModulesThatAreUnalignedAndSplitOverShards) {
 // Each has half its data and a shape to match, or is gone.
 TEST_P(ImportTest, RefusesAModuleWithATensorThatIsShortOrMissing) {
   ImportedCopy copy(GetParam());
-  const Checkpoint checkpoint = Checkpoint::Open(FolderOf(GetParam())).value();
+  const Checkpoint checkpoint = OpenCheckpoint(FolderOf(GetParam())).value();
   const auto is_quantized = [](const auto& entry) {
     return IsQuantized(entry.second.format.codec);
   };
@@ -271,7 +271,7 @@ TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
   }
   ExpectWeightsOf("gptq_4bit", copy.Save());
   EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v1")));
-  const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
+  const Checkpoint checkpoint = OpenCheckpoint(copy.Save()).value();
   EXPECT_EQ(FormatName(checkpoint.weights.at(kDown).format), "int4g32");
 }
 
@@ -310,7 +310,7 @@ TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
   ImportedCopy copy("gptq_act_order");
   const auto first_zeros = [&](uint32_t word) {
     copy.Set("qzeros", 0, word);
-    const Checkpoint checkpoint = Checkpoint::Open(copy.Save()).value();
+    const Checkpoint checkpoint = OpenCheckpoint(copy.Save()).value();
     ThreadPool pool(1);
     const QuantMatrix matrix = checkpoint.weights.at(kDown).import(pool).value();
     std::vector<int> zeros(8);
@@ -405,7 +405,7 @@ TEST(ImportedModelTest, ExpertsOfUnlikeTypesAreRefusedBeforeAnyIsRead) {
     ImportedCopy copy("gptq_experts");
     const std::string name = "model.layers.0.mlp.experts.1." + module;
     const std::vector<int64_t> shape =
-        Checkpoint::Open(copy.Save()).value().weights.at(name + ".weight").shape;
+        OpenCheckpoint(copy.Save()).value().weights.at(name + ".weight").shape;
     std::erase_if(copy.tensors, [&](const auto& tensor) { return tensor.first.starts_with(name); });
     copy.tensors[name + ".weight"] = {"F16", shape, std::string(2 * shape[0] * shape[1], '\0')};
     EXPECT_THAT(InspectModel(copy.Save(), {}), IsError(kUnsupported, name + ".weight is f16"));

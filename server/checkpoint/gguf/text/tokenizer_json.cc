@@ -4,7 +4,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/text/merges.h"
-#include "server/checkpoint/gguf/text/word_rules.h"
+#include "server/checkpoint/gguf/text/pre_tokenizers.h"
 
 namespace bitsift {
 namespace {

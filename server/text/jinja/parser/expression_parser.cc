@@ -1,10 +1,9 @@
-#include "server/text/jinja/parser/expression_parser.h"
-
 #include <algorithm>
 #include <array>
 #include <charconv>
 
-#include "server/text/jinja/limits.h"
+#include "server/text/jinja/parser/parser.h"
+#include "server/text/jinja/values/limits.h"
 
 namespace bitsift::jinja {
 namespace {

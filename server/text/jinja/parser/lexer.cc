@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "base/utf8.h"
-#include "server/text/jinja/error.h"
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/values/error.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -1,9 +1,7 @@
-#include "server/text/jinja/parser/statement_parser.h"
-
 #include <utility>
 
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/parser/expression_parser.h"
+#include "server/text/jinja/parser/parser.h"
+#include "server/text/jinja/values/limits.h"
 
 namespace bitsift::jinja {
 namespace {

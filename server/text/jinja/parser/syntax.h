@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/text/jinja/error.h"
 #include "server/text/jinja/parser/lexer.h"
+#include "server/text/jinja/values/error.h"
 
 namespace bitsift::jinja {
 

@@ -11,7 +11,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "server/text/tokenizer/bpe/merge_queue.h"
-#include "server/text/tokenizer/bpe/string_list.h"
 #include "server/text/tokenizer/bpe/vocabulary.h"
 
 namespace bitsift {

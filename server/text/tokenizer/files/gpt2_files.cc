@@ -1,5 +1,4 @@
-#include "server/text/tokenizer/files/gpt2_files.h"
-
+// GPT-2's own tokenizer files, which are all that some older models have.
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
@@ -9,6 +8,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/common/tokenizer_config.h"
+#include "server/text/tokenizer/files/tokenizer_file.h"
 
 namespace bitsift {
 namespace {

@@ -1,17 +1,32 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/json.h"
-#include "server/text/tokenizer/added_tokens.h"
 #include "server/text/tokenizer/bpe/bpe.h"
-#include "server/text/tokenizer/decoder_rules.h"
-#include "server/text/tokenizer/normalizer.h"
-#include "server/text/tokenizer/pre_tokenizer.h"
+#include "server/text/tokenizer/components/added_tokens.h"
+#include "server/text/tokenizer/components/normalizer.h"
+#include "server/text/tokenizer/components/pre_tokenizer.h"
 
 namespace bitsift {
+
+// A tokenizer.json's chain of decoders, in a form that can run a token at a time.
+struct DecoderRules {
+  struct Replacement {
+    std::string from;
+    std::string to;
+    bool dropped_in_first_token = false;
+  };
+  enum class Bytes { kNone, kByteLevel, kFallback };
+
+  // These apply in order: the first two to each token, and the last to the whole text.
+  std::vector<Replacement> replacements;
+  Bytes bytes = Bytes::kNone;
+  int64_t leading_spaces_dropped = 0;
+};
 
 // All that a tokenizer.json says besides its vocabulary and merges.
 struct Pipeline {

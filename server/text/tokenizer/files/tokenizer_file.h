@@ -1,9 +1,10 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/text/tokenizer/bpe/string_list.h"
+#include "server/text/common/text_documents.h"
 #include "server/text/tokenizer/bpe/vocabulary.h"
 #include "server/text/tokenizer/files/pipeline.h"
 
@@ -17,5 +18,10 @@ struct TokenizerFile {
 };
 
 absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json);
+
+// The tokenizer.json that `transformers` makes of vocab.json, merges.txt and any added tokens.
+// Those do not say how text is cut into words, so the other documents must show that it is done in
+// GPT-2's way.
+absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents);
 
 }  // namespace bitsift

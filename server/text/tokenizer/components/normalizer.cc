@@ -1,4 +1,4 @@
-#include "server/text/tokenizer/normalizer.h"
+#include "server/text/tokenizer/components/normalizer.h"
 
 #include <utf8proc.h>
 
@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/text/tokenizer/unicode_versions.h"
+#include "server/text/tokenizer/components/unicode_versions.h"
 
 namespace bitsift {
 namespace {

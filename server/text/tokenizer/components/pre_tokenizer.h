@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "server/text/tokenizer/pattern.h"
+#include "server/text/tokenizer/components/pattern.h"
 
 namespace bitsift {
 

@@ -1,4 +1,4 @@
-#include "server/checkpoint/gguf/text/word_rules.h"
+#include "server/checkpoint/gguf/text/pre_tokenizers.h"
 
 #include <array>
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 

@@ -1,9 +1,9 @@
-#include "server/text/tokenizer/unicode_versions.h"
+#include "server/text/tokenizer/components/unicode_versions.h"
 
 #include <algorithm>
 #include <span>
 
-#include "server/text/tokenizer/unicode_tables.h"
+#include "server/text/tokenizer/components/unicode_tables.h"
 
 namespace bitsift {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/text/tokenizer/pattern.h"
+#include "server/text/tokenizer/components/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -10,7 +10,7 @@
 
 #include "base/status.h"
 #include "base/utf8.h"
-#include "server/text/tokenizer/unicode_versions.h"
+#include "server/text/tokenizer/components/unicode_versions.h"
 
 namespace bitsift {
 namespace {

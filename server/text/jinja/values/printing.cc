@@ -1,4 +1,4 @@
-#include "server/text/jinja/printing.h"
+#include "server/text/jinja/values/printing.h"
 
 #include <utf8proc.h>
 
@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "base/utf8.h"
-#include "server/text/jinja/sorting.h"
+#include "server/text/jinja/values/operators.h"
 
 namespace bitsift::jinja {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 

@@ -5,9 +5,10 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 
@@ -16,6 +17,9 @@ Value ApplyOperator(std::string_view name, const Value& left, const Value& right
 
 // The position of the first element that equals `wanted`.
 std::optional<size_t> Find(std::span<const Value> elements, const Value& wanted, Budget& budget);
+
+// The positions of `keys`, in the order of Python's sorted().
+std::vector<size_t> SortedOrder(std::span<const Value> keys, bool reverse, Budget& budget);
 
 // A list of what a loop visits: items, keys or characters.
 Value ToList(const Value& value, Budget& budget);

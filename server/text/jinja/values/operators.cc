@@ -1,12 +1,13 @@
-#include "server/text/jinja/operators.h"
+#include "server/text/jinja/values/operators.h"
 
 #include <algorithm>
 #include <cmath>
 #include <compare>
+#include <numeric>
 
 #include "base/utf8.h"
-#include "server/text/jinja/printing.h"
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/values/printing.h"
+#include "server/text/jinja/values/strings.h"
 
 namespace bitsift::jinja {
 namespace {
@@ -151,6 +152,16 @@ std::optional<size_t> Find(std::span<const Value> elements, const Value& wanted,
     if (Equal(elements[i], wanted, budget)) return i;
   }
   return std::nullopt;
+}
+
+std::vector<size_t> SortedOrder(std::span<const Value> keys, bool reverse, Budget& budget) {
+  std::vector<size_t> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
+    budget.SpendSteps(1);
+    return ApplyOperator(reverse ? ">" : "<", keys[a], keys[b], budget).is_true();
+  });
+  return order;
 }
 
 Value ToList(const Value& value, Budget& budget) {

@@ -1,7 +1,9 @@
+// What a checkpoint holds: tensors as its files store them, and the weights that those make up.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <span>
@@ -9,11 +11,33 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/system/mapped_file.h"
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
-#include "server/checkpoint/safetensors/safetensors.h"
 
 namespace bitsift {
+
+struct StoredTensor {
+  std::string dtype;  // As the format spells it, such as "BF16".
+  std::vector<int64_t> shape;
+  // Row-major, and exactly as long as the type and shape require. It may have any alignment.
+  std::span<const std::byte> data;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Element `index` of data that may have any alignment.
+template <typename T>
+T ElementAt(std::span<const std::byte> data, int64_t index) {
+  T value;
+  std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+// An element of an F32, F16 or BF16 tensor.
+float FloatAt(const StoredTensor& tensor, int64_t index);
+
+int64_t ElementsOf(const StoredTensor& tensor);
 
 // One tensor of a model, however many tensors of whatever layout its checkpoint spends on it.
 struct StoredWeight {
@@ -34,5 +58,15 @@ struct StoredWeight {
 
 // By the names that `transformers` gives an unquantized model's, such as "lm_head.weight".
 using StoredWeights = std::map<std::string, StoredWeight>;
+
+// Threads may share it. The weights' data lives as long as it does, also across a move.
+struct Checkpoint {
+  // Drops the pages under a weight's data from resident memory. They stay readable.
+  void Evict(const StoredWeight& weight) const;
+
+  std::vector<MappedFile> files;
+  StoredWeights weights;
+  std::vector<std::string> notes;  // for the log, a line each: what is stored and goes unused
+};
 
 }  // namespace bitsift

@@ -1,4 +1,4 @@
-#include "server/text/jinja/json_reader.h"
+#include "server/text/jinja/values/json_reader.h"
 
 #include <nlohmann/json.hpp>
 

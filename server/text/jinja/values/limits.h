@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "server/text/common/marked_text.h"
-#include "server/text/jinja/error.h"
+#include "server/text/jinja/values/error.h"
 
 namespace bitsift::jinja {
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/text/common/marked_text.h"
-#include "server/text/tokenizer/pattern.h"
+#include "server/text/tokenizer/components/pattern.h"
 
 namespace bitsift {
 

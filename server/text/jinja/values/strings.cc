@@ -1,4 +1,4 @@
-#include "server/text/jinja/strings.h"
+#include "server/text/jinja/values/strings.h"
 
 #include <utf8proc.h>
 

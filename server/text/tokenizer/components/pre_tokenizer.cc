@@ -1,4 +1,4 @@
-#include "server/text/tokenizer/pre_tokenizer.h"
+#include "server/text/tokenizer/components/pre_tokenizer.h"
 
 #include <span>
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/text/jinja/limits.h"
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/limits.h"
+#include "server/text/jinja/values/value.h"
 
 namespace bitsift::jinja {
 

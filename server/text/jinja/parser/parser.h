@@ -5,6 +5,9 @@
 
 namespace bitsift::jinja {
 
+// Reads all the tokens.
+Block ParseStatements(TokenReader& tokens);
+
 Expression ParseExpression(TokenReader& tokens);
 
 // Stops before an `if`, which in the head of a loop starts its filter.

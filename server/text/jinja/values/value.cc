@@ -1,9 +1,9 @@
-#include "server/text/jinja/value.h"
+#include "server/text/jinja/values/value.h"
 
 #include <algorithm>
 #include <array>
 
-#include "server/text/jinja/limits.h"
+#include "server/text/jinja/values/limits.h"
 
 namespace bitsift::jinja {
 namespace {
