@@ -96,9 +96,9 @@ void ThreadPool::Work(int thread) {
   };
   while (!stopping_) {
     RunLoop(thread);
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    const auto spin_until = std::chrono::steady_clock::now() + kSpinTime;
     while (!SpinBriefly(needed)) {
-      if (std::chrono::steady_clock::now() < bedtime) continue;
+      if (std::chrono::steady_clock::now() < spin_until) continue;
       const uint32_t seen = wakeups_;
       ++sleepers_;
       if (!needed()) wakeups_.wait(seen);

@@ -103,14 +103,14 @@ size_t ValidPrefixLength(std::string_view bytes) {
   return length;
 }
 
-Character CharacterAt(std::string_view text, size_t offset) {
+CodePoint CharacterAt(std::string_view text, size_t offset) {
   if (IsAscii(text[offset])) return {static_cast<char32_t>(text[offset]), 1};
   utf8proc_int32_t code = 0;
   const utf8proc_ssize_t length = Iterate(text, offset, &code);
   return {static_cast<char32_t>(code), static_cast<size_t>(length)};
 }
 
-Character CharacterBefore(std::string_view text, size_t offset) {
+CodePoint CharacterBefore(std::string_view text, size_t offset) {
   do {
     --offset;
   } while ((text[offset] & 0xC0) == 0x80);

@@ -41,14 +41,14 @@ inline size_t CharacterLength(char lead) {
 // whole, fewer if it is cut short, and 0 if no character starts so.
 size_t ValidPrefixLength(std::string_view bytes);
 
-struct Character {
+struct CodePoint {
   char32_t code = 0;
   size_t length = 0;  // In bytes.
 };
 
 // These two expect valid text.
-Character CharacterAt(std::string_view text, size_t offset);
-Character CharacterBefore(std::string_view text, size_t offset);
+CodePoint CharacterAt(std::string_view text, size_t offset);
+CodePoint CharacterBefore(std::string_view text, size_t offset);
 
 std::string ToUtf8(char32_t code);
 

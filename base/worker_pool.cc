@@ -18,19 +18,19 @@ WorkerPool::~WorkerPool() {
     const std::lock_guard lock(mutex_);
     closed_ = true;
   }
-  news_.notify_all();
+  changed_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
 void WorkerPool::Post(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
-  news_.notify_one();
+  changed_.notify_one();
 }
 
 std::function<void()> WorkerPool::Next() {
   std::unique_lock lock(mutex_);
-  news_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
+  changed_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
   if (tasks_.empty()) return {};
   std::function<void()> task = std::move(tasks_.front());
   tasks_.pop_front();

@@ -25,7 +25,7 @@ class WorkerPool {
 
   // Not Abseil's, which ThreadSanitizer cannot see into unless Abseil is built for it.
   std::mutex mutex_;
-  std::condition_variable news_;
+  std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;  // The mutex guards this and the next.
   bool closed_ = false;
   std::vector<std::thread> threads_;

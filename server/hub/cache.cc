@@ -198,8 +198,8 @@ absl::Status HubCache::LockAndStore(HubClient& client, const RemoteFile& file,
     const int64_t size = FileSizeOrZero(shared);
     if (std::exchange(seen, size) != size) since = Clock::now();
     if (progress) progress(DownloadTask(file), size, file.size);
-    const bool is_stuck = Clock::now() - since > client.settings().stall_limit;
-    return is_stuck && client.patience() != Patience::kFull
+    const bool is_stuck = Clock::now() - since > client.settings().stall_timeout;
+    return is_stuck && client.retry_policy() != RetryPolicy::kFull
                ? absl::DeadlineExceededError("another process is downloading it")
                : absl::OkStatus();
   };
@@ -228,7 +228,7 @@ absl::Status HubCache::StoreOnce(HubClient& client, const RemoteFile& file, cons
   const fs::path entry = Snapshot(file.commit) / file.name;
   return Publish(entry, [&](const fs::path& temporary) {
     const fs::path target = blob.lexically_relative(entry.parent_path());
-    if (client.settings().makes_links && symlink(target.c_str(), temporary.c_str()) == 0) {
+    if (client.settings().uses_symlinks && symlink(target.c_str(), temporary.c_str()) == 0) {
       return true;
     }
     // Without links the snapshot holds the contents. Other snapshots may link to an older blob.

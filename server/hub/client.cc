@@ -73,9 +73,9 @@ absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpR
   return file;
 }
 
-absl::StatusOr<Listing> ParseListing(const std::string& body) {
+absl::StatusOr<RepoListing> ParseListing(const std::string& body) {
   const Json answer = ParseJsonObject(body).value_or(Json());
-  Listing listing = {.commit = GetMember<std::string>(answer, "sha").value_or("")};
+  RepoListing listing = {.commit = GetMember<std::string>(answer, "sha").value_or("")};
   if (!IsCommit(listing.commit)) return BadHeader("commit", listing.commit);
   const Json* files = FindMember(answer, "siblings");
   if (files == nullptr) return BadHeader("list of files", "");
@@ -85,26 +85,26 @@ absl::StatusOr<Listing> ParseListing(const std::string& body) {
   return listing;
 }
 
-bool MayPass(const absl::Status& status) {
+bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
-HubClient::HubClient(HubSettings settings, std::string repository, Pause pause)
+HubClient::HubClient(HubSettings settings, std::string repository, Backoff backoff)
     : settings_(std::move(settings)),
       repository_(std::move(repository)),
       hub_(WithoutPassword(settings_.endpoint)),
-      pause_(std::move(pause)) {}
+      backoff_(std::move(backoff)) {}
 
 absl::StatusOr<std::string> HubClient::FindCommit(const std::string& revision,
                                                   const std::string& probe) {
   branch_ = revision;
   if (probe.empty()) {
-    ASSIGN_OR_RETURN(const Listing listing, List(revision));
+    ASSIGN_OR_RETURN(const RepoListing listing, List(revision));
     return listing.commit;
   }
   ASSIGN_OR_RETURN(const FileLookup lookup, Find(revision, probe));
   if (lookup.file) return lookup.file->commit;
-  absl::StatusOr<const Listing*> listing;
+  absl::StatusOr<const RepoListing*> listing;
   RETURN_IF_ERROR(Retry([&] { return (listing = ListIfPossible(revision)).status(); }));
   if (*listing != nullptr) return (*listing)->commit;
   return absl::NotFoundError("no such model or revision, or it has no " + probe);
@@ -116,18 +116,18 @@ absl::StatusOr<FileLookup> HubClient::Find(const std::string& revision, const st
   return lookup;
 }
 
-absl::StatusOr<Listing> HubClient::List(const std::string& revision) {
+absl::StatusOr<RepoListing> HubClient::List(const std::string& revision) {
   if (const auto known = listings_.find(revision); known != listings_.end() && known->second) {
     return *known->second;
   }
-  absl::StatusOr<Listing> listing;
+  absl::StatusOr<RepoListing> listing;
   RETURN_IF_ERROR(Retry([&] { return (listing = ListOnce(revision)).status(); }));
   return listing;
 }
 
 absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) {
   ASSIGN_OR_RETURN(HttpRequest request, MakeFileRequest(file.commit, file.name));
-  request.time_limit = {};
+  request.total_timeout = {};
   HttpRange range = {.start = offset};
   if (file.size > settings_.range_bytes) {
     range.end = offset + std::min(settings_.range_bytes, file.size - offset);
@@ -135,21 +135,23 @@ absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteS
     range.end = offset + settings_.range_bytes;
   }
   ASSIGN_OR_RETURN(const HttpResponse response, http_.Get(request, range, sink));
-  return response.status == 200 || response.status == 206 ? absl::OkStatus() : Explain(response);
+  return response.status == 200 || response.status == 206 ? absl::OkStatus()
+                                                          : StatusOfResponse(response);
 }
 
 absl::Status HubClient::Retry(const std::function<absl::Status()>& attempt) {
-  absl::Duration time_left = patience_ == Patience::kFull ? kFullWaits : kBriefWaits;
+  absl::Duration time_left = retry_policy_ == RetryPolicy::kFull ? kFullWaits : kBriefWaits;
   for (int retries = 0;; ++retries) {
     retry_after_ = absl::ZeroDuration();
     absl::Status status = attempt();
-    if (!MayPass(status) || patience_ == Patience::kGlance || retries == kMaxRetries) return status;
+    if (!IsTransient(status) || retry_policy_ == RetryPolicy::kSingleTry || retries == kMaxRetries)
+      return status;
     // One stall outlasts all of a brief patience.
-    if (patience_ == Patience::kBrief && absl::IsDeadlineExceeded(status)) return status;
+    if (retry_policy_ == RetryPolicy::kBrief && absl::IsDeadlineExceeded(status)) return status;
     const absl::Duration wait = std::max(kFirstWait * (1 << retries), retry_after_);
     if (wait > time_left) return status;
     time_left -= wait;
-    if (pause_) pause_(status, wait);
+    if (backoff_) backoff_(status, wait);
   }
 }
 
@@ -163,25 +165,26 @@ absl::StatusOr<FileLookup> HubClient::FindOnce(const std::string& revision,
   const std::string reason = response->Header("x-error-code");
   if (response->status == 404 && reason == "EntryNotFound") {
     const bool names_commit = response->Header(kRepoCommit) == revision;
-    return FileLookup{.absence = names_commit ? Absence::kCertain : Absence::kLikely};
+    return FileLookup{.certainty =
+                          names_commit ? NotFoundCertainty::kCertain : NotFoundCertainty::kLikely};
   }
   if (response->status == 404 && reason.empty()) {
     // Some mirrors answer so for a file that does not exist, and a faulty proxy for any file.
-    ASSIGN_OR_RETURN(const Listing* listing, ListIfPossible(revision));
+    ASSIGN_OR_RETURN(const RepoListing* listing, ListIfPossible(revision));
     if (listing == nullptr) return FileLookup();
     if (std::ranges::count(listing->files, name) == 0) {
-      return FileLookup{.absence = Absence::kLikely};
+      return FileLookup{.certainty = NotFoundCertainty::kLikely};
     }
     return absl::UnavailableError(
         absl::StrFormat("%s lists %s, but answered HTTP 404 for it", hub_, name));
   }
-  if (response->status >= 400) return Explain(*response);
+  if (response->status >= 400) return StatusOfResponse(*response);
   ASSIGN_OR_RETURN(RemoteFile file, ParseFileHeaders(name, *response));
   if (IsCommit(revision) && file.commit != revision) return BadHeader("X-Repo-Commit", file.commit);
   return FileLookup{.file = std::move(file)};
 }
 
-absl::StatusOr<Listing> HubClient::ListOnce(const std::string& revision) {
+absl::StatusOr<RepoListing> HubClient::ListOnce(const std::string& revision) {
   constexpr size_t kMaxListingBytes = size_t{32} << 20;
   const std::string path =
       absl::StrFormat("api/models/%s/revision/%s", repository_, UrlEncode(revision));
@@ -195,21 +198,21 @@ absl::StatusOr<Listing> HubClient::ListOnce(const std::string& revision) {
       });
   RETURN_IF_ERROR(WithContext(response.status(), "cannot reach " + hub_));
   if (response->status != 200) {
-    return WithContext(Explain(*response), "cannot list the model's files");
+    return WithContext(StatusOfResponse(*response), "cannot list the model's files");
   }
-  ASSIGN_OR_RETURN(Listing listing, ParseListing(body));
+  ASSIGN_OR_RETURN(RepoListing listing, ParseListing(body));
   if (IsCommit(revision) && listing.commit != revision) return BadHeader("commit", listing.commit);
   listings_[revision] = listings_[listing.commit] = listing;
   return listing;
 }
 
-absl::StatusOr<const Listing*> HubClient::ListIfPossible(const std::string& revision) {
+absl::StatusOr<const RepoListing*> HubClient::ListIfPossible(const std::string& revision) {
   if (!listings_.contains(revision)) {
     // Mirrors are likelier to list a branch than a commit. A listing is kept under both names.
     absl::Status status = ListOnce(branch_.value_or(revision)).status();
-    if (MayPass(status)) return status;
+    if (IsTransient(status)) return status;
   }
-  const std::optional<Listing>& listing = listings_[revision];
+  const std::optional<RepoListing>& listing = listings_[revision];
   return listing ? &*listing : nullptr;
 }
 
@@ -233,13 +236,13 @@ absl::StatusOr<HttpRequest> HubClient::MakeRequest(const std::string& path,
       .bearer_token = *settings_.token,
       .ca_file = settings_.ca_file,
       .ca_folder = settings_.ca_folder,
-      .stall_limit = settings_.stall_limit,
-      .time_limit =
-          patience_ == Patience::kGlance ? settings_.glance_limit : std::chrono::milliseconds(),
+      .stall_timeout = settings_.stall_timeout,
+      .total_timeout = retry_policy_ == RetryPolicy::kSingleTry ? settings_.etag_timeout
+                                                                : std::chrono::milliseconds(),
   };
 }
 
-absl::Status HubClient::Explain(const HttpResponse& refusal) {
+absl::Status HubClient::StatusOfResponse(const HttpResponse& refusal) {
   const std::string reason = refusal.Header("x-error-code");
   const std::string message = refusal.Header("x-error-message");
   const std::string no_token =

@@ -24,7 +24,7 @@ struct RemoteFile {
 };
 
 // How far a 404 can be trusted.
-enum class Absence {
+enum class NotFoundCertainty {
   kUnconfirmed,  // Any proxy can answer so.
   kLikely,       // The listing lacks the file too, or the hub denies it without naming the commit.
   kCertain,      // The hub itself says that this commit has no such file.
@@ -32,46 +32,46 @@ enum class Absence {
 
 struct FileLookup {
   std::optional<RemoteFile> file;
-  Absence absence = Absence::kUnconfirmed;  // If there is no file.
+  NotFoundCertainty certainty = NotFoundCertainty::kUnconfirmed;  // If there is no file.
 };
 
-struct Listing {
+struct RepoListing {
   std::string commit;              // Safe to use in a path.
   std::vector<std::string> files;  // As the hub spells them.
 };
 
 // What the hub's answers say: to a HEAD request for the file `name`, and to one for the listing.
 absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpResponse& response);
-absl::StatusOr<Listing> ParseListing(const std::string& body);
+absl::StatusOr<RepoListing> ParseListing(const std::string& body);
 
 // Whether another try may succeed.
-bool MayPass(const absl::Status& status);
+bool IsTransient(const absl::Status& status);
 
 // How long a hub that fails or is slow may hold up the start.
-enum class Patience {
-  kGlance,  // One quick try: the cache most likely has all that is needed.
-  kBrief,   // Seconds of retries: an older commit can serve.
-  kFull,    // Nothing else can serve.
+enum class RetryPolicy {
+  kSingleTry,  // One quick try: the cache most likely has all that is needed.
+  kBrief,      // Seconds of retries: an older commit can serve.
+  kFull,       // Nothing else can serve.
 };
 
 // An error says what the user can do about it. Not thread-safe.
 class HubClient {
  public:
   // Passes the time between a failure and the next try.
-  using Pause = std::function<void(const absl::Status& failure, absl::Duration wait)>;
+  using Backoff = std::function<void(const absl::Status& failure, absl::Duration wait)>;
 
-  HubClient(HubSettings settings, std::string repository, Pause pause = nullptr);
+  HubClient(HubSettings settings, std::string repository, Backoff backoff = nullptr);
 
   const HubSettings& settings() const { return settings_; }
   bool is_offline() const { return !settings_.offline_variable.empty(); }
-  Patience patience() const { return patience_; }
-  void set_patience(Patience patience) { patience_ = patience; }
+  RetryPolicy retry_policy() const { return retry_policy_; }
+  void set_retry_policy(RetryPolicy retry_policy) { retry_policy_ = retry_policy; }
 
   // The commit that `revision` stands for. Asks about the file `probe` first if one is given, since
   // a mirror may not list files.
   absl::StatusOr<std::string> FindCommit(const std::string& revision, const std::string& probe);
   absl::StatusOr<FileLookup> Find(const std::string& revision, const std::string& name);
-  absl::StatusOr<Listing> List(const std::string& revision);
+  absl::StatusOr<RepoListing> List(const std::string& revision);
 
   // Makes one try at the contents of `file` from `offset` on, as HttpSession::Get does. Asks for
   // only the next range of a very large file. An offset at the end is OUT_OF_RANGE.
@@ -83,25 +83,25 @@ class HubClient {
 
  private:
   absl::StatusOr<FileLookup> FindOnce(const std::string& revision, const std::string& name);
-  absl::StatusOr<Listing> ListOnce(const std::string& revision);
+  absl::StatusOr<RepoListing> ListOnce(const std::string& revision);
   // Null for a mirror that does not list files, which is asked only once. An error may pass.
-  absl::StatusOr<const Listing*> ListIfPossible(const std::string& revision);
+  absl::StatusOr<const RepoListing*> ListIfPossible(const std::string& revision);
   // `wanted` is for the error of a client that is offline.
   absl::StatusOr<HttpRequest> MakeRequest(const std::string& path, const std::string& wanted) const;
   absl::StatusOr<HttpRequest> MakeFileRequest(const std::string& revision,
                                               const std::string& name) const;
   // Also notes how long the refusal says to wait.
-  absl::Status Explain(const HttpResponse& refusal);
+  absl::Status StatusOfResponse(const HttpResponse& refusal);
 
   const HubSettings settings_;
   const std::string repository_;
   const std::string hub_;  // The endpoint for messages, without any password.
-  const Pause pause_;
+  const Backoff backoff_;
   HttpSession http_;
-  Patience patience_ = Patience::kFull;
+  RetryPolicy retry_policy_ = RetryPolicy::kFull;
   absl::Duration retry_after_;
   std::optional<std::string> branch_;  // The revision that FindCommit was given.
-  std::map<std::string, std::optional<Listing>> listings_;  // By revision; empty if not listed.
+  std::map<std::string, std::optional<RepoListing>> listings_;  // By revision; empty if not listed.
 };
 
 }  // namespace bitsift

@@ -71,7 +71,7 @@ class PartialDownload {
     has_ended_ = file_.size == 0 && (status.ok() || absl::IsOutOfRange(status));
     if (has_ended_) return absl::OkStatus();
     if (absl::IsOutOfRange(status)) return absl::DataLossError(status.message());
-    if (next_ > furthest_ && (status.ok() || MayPass(status))) {
+    if (next_ > furthest_ && (status.ok() || IsTransient(status))) {
       furthest_ = next_;
       return absl::OkStatus();
     }

@@ -105,7 +105,7 @@ class GgufHubModel : public HubModel {
           names.status(), client_.settings().offline_variable + " is set, and in the cache"));
       return names;
     }
-    const absl::StatusOr<Listing> listing = client_.List(commit);
+    const absl::StatusOr<RepoListing> listing = client_.List(commit);
     if (listing.ok()) return GgufChoices(listing->files).Pick(tag_);
     // A tag that is a file's whole path needs no list.
     auto names = GgufChoices({tag_}).Pick(tag_);

@@ -61,8 +61,8 @@ class Transfer {
     Set(CURLOPT_NOSIGNAL, 1L);
     Set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
     Set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    Set(CURLOPT_LOW_SPEED_TIME, request.stall_limit.count());
-    Set(CURLOPT_TIMEOUT_MS, request.time_limit.count());
+    Set(CURLOPT_LOW_SPEED_TIME, request.stall_timeout.count());
+    Set(CURLOPT_TIMEOUT_MS, request.total_timeout.count());
     // Otherwise a request that has timed out still waits for a silent name server.
     Set(CURLOPT_QUICK_EXIT, 1L);
     Set(CURLOPT_ERRORBUFFER, error_.data());

@@ -23,9 +23,9 @@ struct HttpRequest {
   std::string ca_file;
   std::string ca_folder;
   // The longest time without a byte from the server.
-  std::chrono::seconds stall_limit{};
+  std::chrono::seconds stall_timeout{};
   // The longest time for everything, or zero for no limit.
-  std::chrono::milliseconds time_limit{};
+  std::chrono::milliseconds total_timeout{};
 };
 
 struct HttpResponse {

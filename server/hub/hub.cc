@@ -30,7 +30,7 @@ class HubResolver {
   HubResolver(const HubName& name, const HubSettings& settings, const ResolveOptions& options)
       : name_(name),
         options_(options),
-        client_(settings, name.repository, std::bind_front(&HubResolver::Pause, this)),
+        client_(settings, name.repository, std::bind_front(&HubResolver::Backoff, this)),
         cache_(settings.cache, name.repository),
         model_(name.tag.empty() ? MakeSafetensorsHubModel(client_, cache_)
                                 : MakeGgufHubModel(client_, cache_, name.tag)) {}
@@ -119,13 +119,13 @@ class HubResolver {
     std::string commit = cache_.FindCommit(name_.revision).value_or("");
     // A snapshot that the ref does not name may be of another branch, so it is the last resort.
     const bool can_give_up = cached_ == commit;
-    client_.set_patience(can_give_up ? Patience::kGlance : Patience::kFull);
+    client_.set_retry_policy(can_give_up ? RetryPolicy::kSingleTry : RetryPolicy::kFull);
     if (commit.empty() || !(client_.is_offline() || IsCommit(name_.revision))) {
       ASSIGN_OR_RETURN(commit, client_.FindCommit(name_.revision, model_->Probe(cached_)));
     }
     if (cached_ ? commit == *cached_ : Check(commit).ok()) {
       // Another program may have filled the snapshot, and left out optional files.
-      client_.set_patience(Patience::kGlance);
+      client_.set_retry_policy(RetryPolicy::kSingleTry);
       const bool had_choice = !faults_.empty();
       const absl::Status status = Fetch(commit);
       if (!status.ok()) {
@@ -133,7 +133,7 @@ class HubResolver {
       }
       if (had_choice) cached_ = ChooseCached();  // A file that has just come may be faulty.
     } else {
-      client_.set_patience(can_give_up ? Patience::kBrief : Patience::kFull);
+      client_.set_retry_policy(can_give_up ? RetryPolicy::kBrief : RetryPolicy::kFull);
       RETURN_IF_ERROR(Fetch(commit));
       RETURN_IF_ERROR(Check(commit));
     }
@@ -180,7 +180,7 @@ class HubResolver {
     }
   }
 
-  void Pause(const absl::Status& failure, absl::Duration wait) const {
+  void Backoff(const absl::Status& failure, absl::Duration wait) const {
     Warn(absl::StrFormat("%s; trying again in %s", failure.message(), absl::FormatDuration(wait)));
     options_.sleep(wait);
   }
@@ -236,9 +236,9 @@ std::optional<HubName> ParseName(std::string_view model) {
 // What the hub lists if it answers quickly, and otherwise what is cached.
 GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
   const HubCache cache(settings.cache, name.repository);
-  settings.glance_limit = std::max(settings.glance_limit, std::chrono::milliseconds(3000));
+  settings.etag_timeout = std::max(settings.etag_timeout, std::chrono::milliseconds(3000));
   HubClient client(std::move(settings), name.repository);
-  client.set_patience(Patience::kGlance);
+  client.set_retry_policy(RetryPolicy::kSingleTry);
   if (const auto listing = client.List(name.revision); listing.ok()) {
     return GgufChoices(listing->files);
   }

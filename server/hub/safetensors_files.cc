@@ -81,9 +81,10 @@ class SnapshotFetcher {
   }
 
   absl::Status FetchLoneWeights() {
-    const absl::StatusOr<Listing> listing = client_.List(commit_);
-    if (MayPass(listing.status())) return listing.status();
-    if (const auto name = FindLoneWeights(listing.value_or(Listing()).files)) return Require(*name);
+    const absl::StatusOr<RepoListing> listing = client_.List(commit_);
+    if (IsTransient(listing.status())) return listing.status();
+    if (const auto name = FindLoneWeights(listing.value_or(RepoListing()).files))
+      return Require(*name);
     for (const char* pickle : kPickleFiles) {
       ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, pickle));
       if (lookup.file) return PickleError("the model", pickle);
@@ -111,9 +112,10 @@ class SnapshotFetcher {
     if (Has(name)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, name));
     if (lookup.file) return cache_.Store(client_, *lookup.file, options_.progress);
-    if (lookup.absence == Absence::kCertain) {
+    if (lookup.certainty == NotFoundCertainty::kCertain) {
       cache_.RememberAbsent(commit_, name);
-    } else if (lookup.absence == Absence::kUnconfirmed && cached_ && cache_.Has(*cached_, name)) {
+    } else if (lookup.certainty == NotFoundCertainty::kUnconfirmed && cached_ &&
+               cache_.Has(*cached_, name)) {
       return absl::UnavailableError(absl::StrFormat(
           "%s got HTTP 404 at commit %s, but the hub does not confirm that it was removed", name,
           commit_));
@@ -137,9 +139,9 @@ class SafetensorsHubModel : public HubModel {
   std::optional<fs::path> FindCached(const std::string& commit,
                                      const ResolveOptions& wanted) const override {
     const bool has_text = cache_.Has(commit, kTokenizerFile) || HasOlderTokenizer(cache_, commit);
-    const bool is_whole = cache_.Has(commit, kConfigFile) && (!wanted.text || has_text) &&
-                          (!wanted.weights || HasWeights(cache_, commit));
-    return is_whole ? std::optional(cache_.Snapshot(commit)) : std::nullopt;
+    const bool is_complete = cache_.Has(commit, kConfigFile) && (!wanted.text || has_text) &&
+                             (!wanted.weights || HasWeights(cache_, commit));
+    return is_complete ? std::optional(cache_.Snapshot(commit)) : std::nullopt;
   }
 
   std::string Probe(const std::optional<std::string>& /*cached*/) const override {

@@ -124,12 +124,13 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   FindToken(PathVariable("HF_TOKEN_PATH", home / "token"), settings);
   FindCertificates(settings);
   settings.cache = PathVariable(FirstSet({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), home / "hub");
-  settings.makes_links = !IsOn("HF_HUB_DISABLE_SYMLINKS");
+  settings.uses_symlinks = !IsOn("HF_HUB_DISABLE_SYMLINKS");
   const char* offline = FirstSet({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
   if (IsOn(offline)) settings.offline_variable = offline;
-  ASSIGN_OR_RETURN(settings.stall_limit, SecondsVariable<std::chrono::seconds>(
-                                             "HF_HUB_DOWNLOAD_TIMEOUT", 30, /*most=*/24 * 60 * 60));
-  ASSIGN_OR_RETURN(settings.glance_limit, SecondsVariable<std::chrono::milliseconds>(
+  ASSIGN_OR_RETURN(
+      settings.stall_timeout,
+      SecondsVariable<std::chrono::seconds>("HF_HUB_DOWNLOAD_TIMEOUT", 30, /*most=*/24 * 60 * 60));
+  ASSIGN_OR_RETURN(settings.etag_timeout, SecondsVariable<std::chrono::milliseconds>(
                                               "HF_HUB_ETAG_TIMEOUT", 1, /*most=*/10));
   return settings;
 }

@@ -20,10 +20,10 @@ struct HubSettings {
   std::string ca_file;
   std::string ca_folder;
   std::filesystem::path cache;
-  bool makes_links = true;
+  bool uses_symlinks = true;
   std::string offline_variable;              // The variable that forbids requests, if one does.
-  std::chrono::seconds stall_limit{};        // For any silence of the server.
-  std::chrono::milliseconds glance_limit{};  // For an answer that a cached model can do without.
+  std::chrono::seconds stall_timeout{};      // For any silence of the server.
+  std::chrono::milliseconds etag_timeout{};  // For an answer that a cached model can do without.
   // The most that one request asks for. The hub's store refuses to send 50 GB at once.
   int64_t range_bytes = int64_t{8} << 30;
 };

@@ -85,7 +85,7 @@ std::string WriteHeader(const Json& description) {
     }
     Put<uint32_t>(Whole(entry->front()), file);
     Put(offset, file);
-    if (const auto type = FindBlockType(Whole(entry->front())); type.ok()) {
+    if (const auto type = FindGgmlType(Whole(entry->front())); type.ok()) {
       offset += (weights / (*type)->weights * (*type)->bytes + kAlignment - 1) & -kAlignment;
     }
   }

@@ -49,7 +49,7 @@ bool CheckFileNames(const std::string& text) {
   const GgufChoices choices(lines);
   for (const std::string& model : choices.models()) {
     REQUIRE(StaysInside(model));
-    const std::optional<ShardName> shard = ShardName::Parse(model);
+    const std::optional<GgufShardName> shard = GgufShardName::Parse(model);
     if (shard && shard->count > 100) return false;
     if (shard) REQUIRE(shard->AllNames().front() == model);
   }
@@ -60,7 +60,7 @@ bool CheckFileNames(const std::string& text) {
 }
 
 bool CheckListing(const std::string& text) {
-  const absl::StatusOr<Listing> listing = ParseListing(text);
+  const absl::StatusOr<RepoListing> listing = ParseListing(text);
   if (Accepted(listing)) REQUIRE(StaysInside(listing->commit));
   return listing.ok();
 }

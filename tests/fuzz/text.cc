@@ -43,7 +43,7 @@ std::string CheckUtf8(std::string_view bytes) {
       ++at;
       continue;
     }
-    const Character character = CharacterAt(bytes, at);
+    const CodePoint character = CharacterAt(bytes, at);
     REQUIRE(character.length == length && ToUtf8(character.code) == bytes.substr(at, length));
     text += bytes.substr(at, length);
     at += length;

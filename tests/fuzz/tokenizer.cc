@@ -15,7 +15,7 @@ namespace bitsift::fuzz {
 namespace {
 
 bool CheckPattern(const std::string& expression, const std::string& text) {
-  const absl::StatusOr<Pattern> pattern = Pattern::Regex(expression);
+  const absl::StatusOr<TextPattern> pattern = TextPattern::Regex(expression);
   if (!Accepted(pattern) || FindInvalidUtf8(text)) return false;
   std::optional<size_t> last_end;
   return Accepted(pattern->ForEachMatch(text, [&](ByteRange match) {

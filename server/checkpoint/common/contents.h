@@ -47,7 +47,7 @@ struct StoredWeight {
   std::string type;            // for people: "bf16", "Q4_K", "GPTQ 4-bit"
   std::vector<int64_t> shape;  // of the values that it stands for
   // It has a row for each output, even in a family whose own checkpoints are transposed.
-  bool upright = false;
+  bool never_transposed = false;
   QuantFormat format;                            // of what `import` gives
   std::vector<std::span<const std::byte>> data;  // all that `import` reads
 

@@ -50,7 +50,7 @@ GgufArchitecture Llama() {
   llama.expert_modules = {{"ffn_gate_exps", "block_sparse_moe.experts.%d.w1"},
                           {"ffn_up_exps", "block_sparse_moe.experts.%d.w3"},
                           {"ffn_down_exps", "block_sparse_moe.experts.%d.w2"}};
-  llama.pairs_rope_rows = true;
+  llama.permutes_qk = true;
   return llama;
 }
 
@@ -87,7 +87,7 @@ GgufArchitecture GraniteMoe() {
   granite.expert_modules = {{"ffn_gate_exps", "block_sparse_moe.input_linear"},
                             {"ffn_up_exps", "block_sparse_moe.input_linear"},
                             {"ffn_down_exps", "block_sparse_moe.output_linear"}};
-  granite.pairs_rope_rows = true;
+  granite.permutes_qk = true;
   return granite;
 }
 
@@ -132,7 +132,7 @@ GgufArchitecture GptNeoX() {
   neox.numbers = {{"attention.layer_norm_epsilon", "layer_norm_eps"}};
   neox.flags = {{"use_parallel_residual", "use_parallel_residual"}};
   neox.rope_base = "rotary_emb_base";
-  neox.rope_share = "rotary_pct";
+  neox.rotary_fraction = "rotary_pct";
   neox.modules = {{"token_embd", "gpt_neox.embed_in"},
                   {"output_norm", "gpt_neox.final_layer_norm"},
                   {"output", "embed_out"}};
@@ -141,7 +141,7 @@ GgufArchitecture GptNeoX() {
       {"attn_norm", "input_layernorm"},   {"attn_qkv", "attention.query_key_value"},
       {"attn_output", "attention.dense"}, {"ffn_norm", "post_attention_layernorm"},
       {"ffn_up", "mlp.dense_h_to_4h"},    {"ffn_down", "mlp.dense_4h_to_h"}};
-  neox.gathers_qkv = true;
+  neox.regroups_qkv = true;
   return neox;
 }
 

@@ -18,7 +18,7 @@ inline constexpr std::array<std::string_view, 3> kRopeTensors = {
     "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"};
 
 // From a name in the file to Hugging Face's.
-using Renaming = std::map<std::string_view, std::string_view>;
+using GgufNameMap = std::map<std::string_view, std::string_view>;
 
 struct GgufArchitecture {
   std::string_view name;  // general.architecture, which also starts its keys
@@ -27,14 +27,14 @@ struct GgufArchitecture {
   std::string_view with_experts;
   std::string_view with_window;
 
-  Renaming sizes;             // whole numbers that the file must give
-  Renaming optional_sizes;    // and those that it may leave out, or give as 0
-  Renaming numbers;           // may be left out too
-  Renaming flags;             // likewise
-  std::string_view defaults;  // members of config.json, as JSON, that llama.cpp takes for granted
+  GgufNameMap sizes;           // whole numbers that the file must give
+  GgufNameMap optional_sizes;  // and those that it may leave out, or give as 0
+  GgufNameMap numbers;         // may be left out too
+  GgufNameMap flags;           // likewise
+  std::string_view defaults;   // members of config.json, as JSON, that llama.cpp takes for granted
   // The members for RoPE's base, which is empty if there is no RoPE, and for the share that turns.
   std::string_view rope_base = "rope_theta";
-  std::string_view rope_share = "partial_rotary_factor";
+  std::string_view rotary_fraction = "partial_rotary_factor";
   // Where layers with and without a window alternate, every so many have none.
   int full_attention_period = 0;
   // The file does not say how Gemma scales its queries. The size that has this many layers does so
@@ -42,15 +42,15 @@ struct GgufArchitecture {
   int layers_of_largest_gemma = 0;
 
   // Modules, to which ".weight" and ".bias" are added. A layer's come after `layers` and a number.
-  Renaming modules;
+  GgufNameMap modules;
   std::string_view layers;
-  Renaming layer_modules;
+  GgufNameMap layer_modules;
   // Modules that hold all of a layer's experts. One whose new name has %d becomes one for each
   // expert; two that have the same new name are joined, with each expert's gate first.
-  Renaming expert_modules;
+  GgufNameMap expert_modules;
 
-  bool pairs_rope_rows = false;  // q and k have the two halves of each head interleaved
-  bool gathers_qkv = false;      // all heads' q, then k, then v; Hugging Face goes head by head
+  bool permutes_qk = false;   // q and k have the two halves of each head interleaved
+  bool regroups_qkv = false;  // all heads' q, then k, then v; Hugging Face goes head by head
   bool adds_one_to_norms = false;
 };
 

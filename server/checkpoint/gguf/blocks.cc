@@ -131,7 +131,7 @@ struct Mxfp4 {
 
 struct Q2K {
   static constexpr QuantFormat kFormat = TwoLevel(Codec::kInt2, 16, Shift::kOffset);
-  Bytes<16> terms;
+  Bytes<16> scales_and_mins;
   Bytes<64> low;
   uint16_t d;
   uint16_t dmin;
@@ -139,8 +139,8 @@ struct Q2K {
   void Write(const Target& target) const {
     target.SetSpanFactors(d, dmin);
     for (int group = 0; group < 16; ++group) {
-      target.SetSubScale(group, terms[group] & 15);
-      target.SetSubOffset(group, terms[group] >> 4);
+      target.SetSubScale(group, scales_and_mins[group] & 15);
+      target.SetSubOffset(group, scales_and_mins[group] >> 4);
     }
     AddFields<2, 32>(low, target.codes);
   }
@@ -170,16 +170,16 @@ struct Q4K {
   uint16_t d;
   uint16_t dmin;
   // Six bits each: four scales, four offsets, and in the bits that are left four more of each.
-  Bytes<12> terms;
+  Bytes<12> scales_and_mins;
   Bytes<128> low;
 
   void Write(const Target& target) const {
     target.SetSpanFactors(d, dmin);
     for (int i = 0; i < 4; ++i) {
-      target.SetSubScale(i, terms[i] & 63);
-      target.SetSubOffset(i, terms[i + 4] & 63);
-      target.SetSubScale(i + 4, (terms[i + 8] & 15) | terms[i] >> 6 << 4);
-      target.SetSubOffset(i + 4, terms[i + 8] >> 4 | terms[i + 4] >> 6 << 4);
+      target.SetSubScale(i, scales_and_mins[i] & 63);
+      target.SetSubOffset(i, scales_and_mins[i + 4] & 63);
+      target.SetSubScale(i + 4, (scales_and_mins[i + 8] & 15) | scales_and_mins[i] >> 6 << 4);
+      target.SetSubOffset(i + 4, scales_and_mins[i + 8] >> 4 | scales_and_mins[i + 4] >> 6 << 4);
     }
     AddFields<4, 32>(low, target.codes);
   }
@@ -189,12 +189,12 @@ struct Q5K {
   static constexpr QuantFormat kFormat = TwoLevel(Codec::kInt5, 32, Shift::kOffset);
   uint16_t d;
   uint16_t dmin;
-  Bytes<12> terms;
+  Bytes<12> scales_and_mins;
   Bytes<32> high;
   Bytes<128> low;
 
   void Write(const Target& target) const {
-    Q4K{d, dmin, terms, low}.Write(target);
+    Q4K{d, dmin, scales_and_mins, low}.Write(target);
     AddFields<1, 32, 4>(high, target.codes);
   }
 };
@@ -260,15 +260,15 @@ void CopyRow(const std::byte* values, std::span<uint8_t> /*codes*/, QuantMatrix&
 }
 
 template <typename Block, int Size>
-constexpr BlockType Describe(uint32_t id, std::string_view name) {
+constexpr GgmlType Describe(uint32_t id, std::string_view name) {
   static_assert(sizeof(Block) == Size);
   return {id, name, kBlockWeights<Block>, Size, Block::kFormat, ImportRow<Block>};
 }
 
 constexpr std::array kTypes = {
-    BlockType{0, "F32", 1, 4, {Codec::kF32}, CopyRow},
-    BlockType{1, "F16", 1, 2, {Codec::kF16}, CopyRow},
-    BlockType{30, "BF16", 1, 2, {Codec::kBf16}, CopyRow},
+    GgmlType{0, "F32", 1, 4, {Codec::kF32}, CopyRow},
+    GgmlType{1, "F16", 1, 2, {Codec::kF16}, CopyRow},
+    GgmlType{30, "BF16", 1, 2, {Codec::kBf16}, CopyRow},
     Describe<Q40, 18>(2, "Q4_0"),
     Describe<Q41, 20>(3, "Q4_1"),
     Describe<Q50, 22>(6, "Q5_0"),
@@ -293,20 +293,20 @@ constexpr std::pair<uint32_t, const char*> kOtherTypes[] = {
 
 }  // namespace
 
-absl::StatusOr<const BlockType*> FindBlockType(uint32_t id) {
-  const auto* type = std::ranges::find(kTypes, id, &BlockType::id);
+absl::StatusOr<const GgmlType*> FindGgmlType(uint32_t id) {
+  const auto* type = std::ranges::find(kTypes, id, &GgmlType::id);
   if (type != kTypes.end()) return type;
   std::string name = std::to_string(id);
   for (const auto& [other_id, other_name] : kOtherTypes) {
     if (other_id == id) name = other_name;
   }
   std::string known;
-  for (const BlockType& each : kTypes) known.append(known.empty() ? "" : ", ").append(each.name);
+  for (const GgmlType& each : kTypes) known.append(known.empty() ? "" : ", ").append(each.name);
   return absl::UnimplementedError(
       absl::StrFormat("the type %s is not supported: expected one of %s", name, known));
 }
 
-QuantMatrix ImportBlocks(const BlockType& type, int64_t rows, int64_t columns,
+QuantMatrix ImportBlocks(const GgmlType& type, int64_t rows, int64_t columns,
                          absl::FunctionRef<const std::byte*(int64_t row)> blocks_of,
                          ThreadPool& pool) {
   constexpr int64_t kGrainWeights = 1 << 16;

@@ -13,7 +13,7 @@
 
 namespace bitsift {
 
-struct BlockType {
+struct GgmlType {
   int64_t BytesOf(int64_t count) const { return count / weights * bytes; }
 
   uint32_t id;
@@ -27,10 +27,10 @@ struct BlockType {
 };
 
 // A type that we cannot run is UNIMPLEMENTED, and named.
-absl::StatusOr<const BlockType*> FindBlockType(uint32_t id);
+absl::StatusOr<const GgmlType*> FindGgmlType(uint32_t id);
 
 // `blocks_of` says where each row is stored, and is called from the pool's threads.
-QuantMatrix ImportBlocks(const BlockType& type, int64_t rows, int64_t columns,
+QuantMatrix ImportBlocks(const GgmlType& type, int64_t rows, int64_t columns,
                          absl::FunctionRef<const std::byte*(int64_t row)> blocks_of,
                          ThreadPool& pool);
 

@@ -79,13 +79,13 @@ class ConfigMaker {
   // Also notes that the key is followed.
   template <typename T>
   absl::StatusOr<T> Get(std::string_view key, std::optional<T> fallback = std::nullopt) {
-    followed_.insert(FullKey(key));
+    applied_.insert(FullKey(key));
     return gguf_.metadata.Get<T>(FullKey(key), fallback);
   }
 
   // Those of `keys` that the file has.
   template <typename T>
-  absl::Status Copy(const Renaming& keys, Json& target) {
+  absl::Status Copy(const GgufNameMap& keys, Json& target) {
     for (const auto& [key, member] : keys) {
       if (!Has(key)) continue;
       ASSIGN_OR_RETURN(target[member], Get<T>(key));
@@ -136,7 +136,7 @@ class ConfigMaker {
     ASSIGN_OR_RETURN(const int64_t width, GetSize("embedding_length"));
     ASSIGN_OR_RETURN(const int64_t heads, GetSize("attention.head_count"));
     ASSIGN_OR_RETURN(head_size_, ReadHeadSize(gguf_.metadata, architecture_));
-    followed_.insert({FullKey("attention.key_length"), FullKey("attention.value_length")});
+    applied_.insert({FullKey("attention.key_length"), FullKey("attention.value_length")});
     config_["head_dim"] = head_size_;
     config_.emplace("num_key_value_heads", heads);
     if (architecture_.layers_of_largest_gemma > 0) {
@@ -167,14 +167,14 @@ class ConfigMaker {
     ASSIGN_OR_RETURN(base_,
                      Get<double>("rope.freq_base", config_.value(architecture_.rope_base, 1e4)));
     config_[architecture_.rope_base] = base_;
-    ASSIGN_OR_RETURN(const int64_t turned, Get<int64_t>("rope.dimension_count", head_size_));
-    if (turned != head_size_ && architecture_.pairs_rope_rows) {
+    ASSIGN_OR_RETURN(const int64_t rotary_dim, Get<int64_t>("rope.dimension_count", head_size_));
+    if (rotary_dim != head_size_ && architecture_.permutes_qk) {
       return Invalid("\"%s\" must be a head's size, %d, but is %d", FullKey("rope.dimension_count"),
-                     head_size_, turned);
+                     head_size_, rotary_dim);
     }
     // Its product with the head's size is rounded down, so it must not fall short.
-    const double share = static_cast<double>(turned) / static_cast<double>(head_size_);
-    config_[architecture_.rope_share] = share == 1 ? 1 : std::nextafter(share, 1);
+    const double fraction = static_cast<double>(rotary_dim) / static_cast<double>(head_size_);
+    config_[architecture_.rotary_fraction] = fraction == 1 ? 1 : std::nextafter(fraction, 1);
     ASSIGN_OR_RETURN(config_["rope_scaling"], RopeScaling());
     return absl::OkStatus();
   }
@@ -190,7 +190,7 @@ class ConfigMaker {
           Quoted(kind)));
     }
     if (gguf_.tensors.empty() && kind != "yarn") {
-      followed_.insert(FullKey("rope.scaling.attn_factor"));
+      applied_.insert(FullKey("rope.scaling.attn_factor"));
       return Json();
     }
     const bool has_factors = std::ranges::any_of(
@@ -229,7 +229,7 @@ class ConfigMaker {
   absl::StatusOr<Json> Yarn(double factor) {
     Json scaling = {{"rope_type", "yarn"}, {"factor", factor}};
     ASSIGN_OR_RETURN(scaling["original_max_position_embeddings"], OriginalContext());
-    RETURN_IF_ERROR(AddYarnMagnitude(scaling));
+    RETURN_IF_ERROR(AddYarnAttentionFactor(scaling));
     RETURN_IF_ERROR(Copy<double>({{"rope.scaling.yarn_beta_fast", "beta_fast"},
                                   {"rope.scaling.yarn_beta_slow", "beta_slow"}},
                                  scaling));
@@ -240,7 +240,7 @@ class ConfigMaker {
   // The converter writes one key for "attention_factor", which is the whole magnitude, and for
   // "attn_factor", which multiplies the usual one. YaRN only raises the magnitude, so a value below
   // 1 is a multiplier. So is one beside "extrapolation_factor", of the same dialect of settings.
-  absl::Status AddYarnMagnitude(Json& scaling) {
+  absl::Status AddYarnAttentionFactor(Json& scaling) {
     constexpr std::string_view kKey = "rope.scaling.yarn_attn_factor";
     if (!Has(kKey)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const double value, Get<double>(kKey));
@@ -255,7 +255,7 @@ class ConfigMaker {
     ASSIGN_OR_RETURN(const int64_t layers, GetSize("block_count", kMaxLayers));
     std::vector<bool> sliding =
         gguf_.metadata.GetArray<bool>(FullKey(kKey)).value_or(std::vector<bool>());
-    followed_.insert(FullKey(kKey));
+    applied_.insert(FullKey(kKey));
     if (sliding.empty()) {
       ASSIGN_OR_RETURN(const int64_t period,
                        Get<int64_t>(kKey, architecture_.full_attention_period));
@@ -283,9 +283,9 @@ class ConfigMaker {
 
   absl::Status RefuseOtherKeys() const {
     for (const auto& [key, value] : gguf_.metadata.values()) {
-      const bool is_unfollowed = key.starts_with(prefix_) && !followed_.contains(key) &&
-                                 !ChangesNothing(key.substr(prefix_.size()));
-      if (is_unfollowed || key.starts_with(kRotationKeys)) {
+      const bool is_unapplied = key.starts_with(prefix_) && !applied_.contains(key) &&
+                                !ChangesNothing(key.substr(prefix_.size()));
+      if (is_unapplied || key.starts_with(kRotationKeys)) {
         return absl::UnimplementedError(
             absl::StrFormat("the setting %s is not supported", Quoted(key)));
       }
@@ -296,7 +296,7 @@ class ConfigMaker {
   const Gguf& gguf_;
   const GgufArchitecture& architecture_;
   const std::string prefix_;
-  std::set<std::string, std::less<>> followed_;
+  std::set<std::string, std::less<>> applied_;
   Json config_;
   int64_t head_size_ = 0;
   double base_ = 0;

@@ -23,13 +23,13 @@ constexpr size_t kMaxDescribed = 100;
 
 std::string Lower(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
 
-std::string NameOfShard(const ShardName& shard, int number) {
+std::string NameOfShard(const GgufShardName& shard, int number) {
   return absl::StrFormat("%s-%05d-of-%05d.gguf", shard.stem, number, shard.count);
 }
 
 // A model's name without its shard's number and its extension.
 std::string StemOf(const std::string& model) {
-  const std::optional<ShardName> shard = ShardName::Parse(model);
+  const std::optional<GgufShardName> shard = GgufShardName::Parse(model);
   return shard ? shard->stem : model.substr(0, model.size() - kExtension.size());
 }
 
@@ -78,11 +78,11 @@ bool IsGgufPath(const fs::path& path) {
   return start == kGgufMagic;
 }
 
-std::optional<ShardName> ShardName::Parse(std::string_view name) {
+std::optional<GgufShardName> GgufShardName::Parse(std::string_view name) {
   constexpr size_t kEnding = std::string_view("-00001-of-00002.gguf").size();
   if (name.size() < kEnding) return std::nullopt;
   const std::string ending(name.substr(name.size() - kEnding));
-  ShardName shard = {.stem = std::string(name.substr(0, name.size() - kEnding))};
+  GgufShardName shard = {.stem = std::string(name.substr(0, name.size() - kEnding))};
   int number = 0;
   const bool has_numbers = absl::SimpleAtoi(ending.substr(1, 5), &number) &&
                            absl::SimpleAtoi(ending.substr(10, 5), &shard.count);
@@ -92,7 +92,7 @@ std::optional<ShardName> ShardName::Parse(std::string_view name) {
   return shard;
 }
 
-std::vector<std::string> ShardName::AllNames() const {
+std::vector<std::string> GgufShardName::AllNames() const {
   std::vector<std::string> names;
   for (int number = 1; number <= count; ++number) names.push_back(NameOfShard(*this, number));
   return names;
@@ -102,7 +102,7 @@ GgufChoices::GgufChoices(const std::vector<std::string>& files) {
   std::set<std::string> models;
   for (const std::string& file : files) {
     if (!IsLanguageModel(file)) continue;
-    const std::optional<ShardName> shard = ShardName::Parse(file);
+    const std::optional<GgufShardName> shard = GgufShardName::Parse(file);
     models.insert(shard ? NameOfShard(*shard, 1) : file);
   }
   models_.assign(models.begin(), models.end());
@@ -131,7 +131,7 @@ absl::StatusOr<std::vector<std::string>> GgufChoices::Pick(std::string_view tag)
     return Invalid("%d GGUF files match %s: choose from %s", matches.size(), Quoted(tag),
                    GgufChoices(matches).Describe());
   }
-  const std::optional<ShardName> shard = ShardName::Parse(matches[0]);
+  const std::optional<GgufShardName> shard = GgufShardName::Parse(matches[0]);
   return shard ? shard->AllNames() : matches;
 }
 

@@ -16,8 +16,8 @@ namespace bitsift {
 bool IsGgufPath(const std::filesystem::path& path);
 
 // The name STEM-00002-of-00003.gguf, of one part of a split model.
-struct ShardName {
-  static std::optional<ShardName> Parse(std::string_view name);
+struct GgufShardName {
+  static std::optional<GgufShardName> Parse(std::string_view name);
 
   // Of all the parts, in order.
   std::vector<std::string> AllNames() const;

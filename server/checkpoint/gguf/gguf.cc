@@ -12,13 +12,13 @@ namespace {
 namespace fs = std::filesystem;
 
 // Where a file says that it belongs. One that is whole says nothing, or that there are no shards.
-struct Place {
+struct SplitPosition {
   int64_t index = 0;
   int64_t shards = 0;
 };
 
 // Only the first shard has the model's metadata.
-absl::StatusOr<Place> AddContents(std::span<const std::byte> file, Gguf& gguf) {
+absl::StatusOr<SplitPosition> AddContents(std::span<const std::byte> file, Gguf& gguf) {
   ASSIGN_OR_RETURN(GgufHeader header,
                    ParseGgufHeader({reinterpret_cast<const char*>(file.data()), file.size()}));
   for (GgufTensor& tensor : header.tensors) {
@@ -33,23 +33,23 @@ absl::StatusOr<Place> AddContents(std::span<const std::byte> file, Gguf& gguf) {
       return Invalid("the tensor %s is there twice", Quoted(tensor.name));
     }
   }
-  Place place;
+  SplitPosition place;
   ASSIGN_OR_RETURN(place.index, header.metadata.Get<int64_t>("split.no", 0));
   ASSIGN_OR_RETURN(place.shards, header.metadata.Get<int64_t>("split.count", 0));
   if (gguf.files.empty()) gguf.metadata = std::move(header.metadata);
   return place;
 }
 
-absl::StatusOr<Place> AddShard(const fs::path& path, Gguf& gguf) {
+absl::StatusOr<SplitPosition> AddShard(const fs::path& path, Gguf& gguf) {
   ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
-  absl::StatusOr<Place> place = AddContents(file.bytes(), gguf);
+  absl::StatusOr<SplitPosition> place = AddContents(file.bytes(), gguf);
   RETURN_IF_ERROR(WithContext(place.status(), path.string()));
   gguf.files.push_back(std::move(file));
   return place;
 }
 
 absl::StatusOr<Gguf> OpenShards(const fs::path& path, int64_t shards) {
-  const std::optional<ShardName> name = ShardName::Parse(path.string());
+  const std::optional<GgufShardName> name = GgufShardName::Parse(path.string());
   if (!name || name->count != shards) {
     return Invalid("%s is one of %d shards, so its name must end as -00001-of-%05d.gguf does",
                    path.string(), shards, shards);
@@ -61,7 +61,7 @@ absl::StatusOr<Gguf> OpenShards(const fs::path& path, int64_t shards) {
       return absl::NotFoundError(
           absl::StrFormat("shard %d of %d is missing: expected %s", index + 1, shards, shard));
     }
-    ASSIGN_OR_RETURN(const Place place, AddShard(shard, gguf));
+    ASSIGN_OR_RETURN(const SplitPosition place, AddShard(shard, gguf));
     if (place.index != index || place.shards != shards) {
       return Invalid("%s is not shard %d of %d: its split.no is %d and its split.count %d", shard,
                      index + 1, shards, place.index, place.shards);
@@ -80,7 +80,7 @@ absl::StatusOr<Gguf> OpenShards(const fs::path& path, int64_t shards) {
 
 absl::StatusOr<Gguf> Gguf::Open(const fs::path& path) {
   Gguf gguf;
-  ASSIGN_OR_RETURN(const Place place, AddShard(path, gguf));
+  ASSIGN_OR_RETURN(const SplitPosition place, AddShard(path, gguf));
   if (place.shards > 1) return OpenShards(path, place.shards);
   return gguf;
 }

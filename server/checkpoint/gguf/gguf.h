@@ -21,7 +21,7 @@ namespace bitsift {
 // Names, strings and data point into `files`, and stay where they are when those are moved.
 struct Gguf {
   struct Tensor {
-    const BlockType* type = nullptr;
+    const GgmlType* type = nullptr;
     std::vector<int64_t> shape;  // slowest first
     std::span<const std::byte> data;
   };

@@ -129,7 +129,7 @@ absl::Status ReadTensor(Reader& reader, GgufTensor& tensor) {
     tensor.shape.insert(tensor.shape.begin(), static_cast<int64_t>(size));
   }
   ASSIGN_OR_RETURN(const uint32_t type, reader.Number<uint32_t>());
-  ASSIGN_OR_RETURN(tensor.type, FindBlockType(type));
+  ASSIGN_OR_RETURN(tensor.type, FindGgmlType(type));
   if (tensor.shape.back() % tensor.type->weights != 0) {
     return Invalid("a row of %d weights is no whole number of %s blocks of %d", tensor.shape.back(),
                    tensor.type->name, tensor.type->weights);

@@ -16,7 +16,7 @@ inline constexpr std::string_view kGgufMagic = "GGUF";
 
 struct GgufTensor {
   std::string_view name;
-  const BlockType* type = nullptr;
+  const GgmlType* type = nullptr;
   std::vector<int64_t> shape;  // slowest first, which is the reverse of the file's order
   int64_t offset = 0;          // from the start of the file
   int64_t bytes = 0;

@@ -23,7 +23,7 @@ using Order = std::function<int64_t(int64_t)>;
 constexpr size_t kMaxWeights = 1 << 18;
 
 // The file has each head's two halves interleaved.
-Order HalvesOfHeads(int64_t head_size) {
+Order UnpermuteHeads(int64_t head_size) {
   return [head_size, half = head_size / 2](int64_t row) {
     const int64_t within = row % head_size;
     return row - within + 2 * (within % half) + within / half;
@@ -50,7 +50,7 @@ const std::byte* RowOf(const Tensor& tensor, int64_t row) {
 StoredWeight Describe(const Tensor& tensor) {
   return {.type = std::string(tensor.type->name),
           .shape = tensor.shape,
-          .upright = true,
+          .never_transposed = true,
           .format = tensor.type->format,
           .data = {tensor.data}};
 }
@@ -70,17 +70,17 @@ StoredWeight Matrix(const Tensor& tensor, Order order) {
 }
 
 // Taking away a 1 that was added in f32, and adding it again, gives the file's value.
-StoredWeight Vector(const Tensor& tensor, Order order, float excess) {
+StoredWeight Vector(const Tensor& tensor, Order order, float norm_offset) {
   StoredWeight weight = Describe(tensor);
   weight.format = {Codec::kF32};
-  weight.import = [tensor, order = std::move(order), excess](ThreadPool& pool) {
+  weight.import = [tensor, order = std::move(order), norm_offset](ThreadPool& pool) {
     const int64_t size = tensor.shape[0];
     std::vector<float> values(size);
     const auto blocks_of = [&](int64_t /*row*/) { return tensor.data.data(); };
     ImportBlocks(*tensor.type, 1, size, blocks_of, pool).DecodeRow(0, values);
     QuantMatrix vector({Codec::kF32}, 1, size);
     for (int64_t i = 0; i < size; ++i) {
-      const float value = values[order ? order(i) : i] - excess;
+      const float value = values[order ? order(i) : i] - norm_offset;
       std::memcpy(&vector.mutable_codes(0)[i * sizeof(value)], &value, sizeof(value));
     }
     return vector;
@@ -140,9 +140,9 @@ class WeightNamer {
     const TensorName name = TensorName::Parse(text).value_or(TensorName{});
     const bool is_experts =
         !name.layer.empty() && architecture_.expert_modules.contains(name.module);
-    const Renaming& modules = name.layer.empty() ? architecture_.modules
-                              : is_experts       ? architecture_.expert_modules
-                                                 : architecture_.layer_modules;
+    const GgufNameMap& modules = name.layer.empty() ? architecture_.modules
+                                 : is_experts       ? architecture_.expert_modules
+                                                    : architecture_.layer_modules;
     const auto module = modules.find(name.module);
     if (module == modules.end()) {
       return absl::UnimplementedError(
@@ -157,23 +157,23 @@ class WeightNamer {
       return Invalid("expected 1 or 2 dimensions, got %d", tensor.shape.size());
     }
     ASSIGN_OR_RETURN(Order order, OrderOf(name.module, tensor.shape[0]));
-    const bool has_excess = architecture_.adds_one_to_norms && name.module.ends_with("norm");
+    const bool has_norm_offset = architecture_.adds_one_to_norms && name.module.ends_with("norm");
     weights_[renamed] = tensor.shape.size() == 1
-                            ? Vector(tensor, std::move(order), has_excess ? 1 : 0)
+                            ? Vector(tensor, std::move(order), has_norm_offset ? 1 : 0)
                             : Matrix(tensor, std::move(order));
     return absl::OkStatus();
   }
 
   // Empty where the two orders are the same.
   absl::StatusOr<Order> OrderOf(const std::string& module, int64_t rows) const {
-    const bool is_paired =
-        architecture_.pairs_rope_rows && (module == "attn_q" || module == "attn_k");
-    const bool is_gathered = architecture_.gathers_qkv && module == "attn_qkv";
-    if (!is_paired && !is_gathered) return Order();
-    if (rows % head_size_ != 0 || (is_paired ? head_size_ % 2 : rows / head_size_ % 3) != 0) {
+    const bool is_permuted =
+        architecture_.permutes_qk && (module == "attn_q" || module == "attn_k");
+    const bool is_regrouped = architecture_.regroups_qkv && module == "attn_qkv";
+    if (!is_permuted && !is_regrouped) return Order();
+    if (rows % head_size_ != 0 || (is_permuted ? head_size_ % 2 : rows / head_size_ % 3) != 0) {
       return Invalid("its %d rows do not go with heads of %d", rows, head_size_);
     }
-    return is_paired ? HalvesOfHeads(head_size_) : HeadByHead(head_size_, rows);
+    return is_permuted ? UnpermuteHeads(head_size_) : HeadByHead(head_size_, rows);
   }
 
   absl::Status AddExperts(const TensorName& name, const std::string& renamed, const Tensor& all) {

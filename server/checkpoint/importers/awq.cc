@@ -52,7 +52,7 @@ void FillAwqCodes(std::span<const std::byte> stored, int64_t first, int64_t end,
   }
 }
 
-std::vector<uint8_t> ReadZeros(std::span<const std::byte> stored) {
+std::vector<uint8_t> ReadAwqZeroPoints(std::span<const std::byte> stored) {
   std::vector<uint8_t> zeros(2 * stored.size());
   for (int64_t index = 0; index < std::ssize(stored) / 4; ++index) {
     const auto word = ElementAt<uint32_t>(stored, index);
@@ -61,17 +61,17 @@ std::vector<uint8_t> ReadZeros(std::span<const std::byte> stored) {
   return zeros;
 }
 
-absl::StatusOr<Layout> TakeAwq(Module& module) {
+absl::StatusOr<PackedLayout> TakeAwq(ModuleTensors& module) {
   ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("qweight", {"I32"}, {Module::kAny, Module::kAny}));
+                   module.Take("qweight", {"I32"}, {ModuleTensors::kAny, ModuleTensors::kAny}));
   ASSIGN_OR_RETURN(const StoredTensor zeros,
-                   module.Take("qzeros", {"I32"}, {Module::kAny, codes.shape[1]}));
-  Layout layout{.type = "AWQ 4-bit",
-                .rows = 8 * codes.shape[1],
-                .columns = codes.shape[0],
-                .format = {Codec::kInt4},
-                .codes = std::bind_front(FillAwqCodes, codes.data),
-                .zeros = std::bind_front(ReadZeros, zeros.data)};
+                   module.Take("qzeros", {"I32"}, {ModuleTensors::kAny, codes.shape[1]}));
+  PackedLayout layout{.type = "AWQ 4-bit",
+                      .rows = 8 * codes.shape[1],
+                      .columns = codes.shape[0],
+                      .format = {Codec::kInt4},
+                      .codes = std::bind_front(FillAwqCodes, codes.data),
+                      .zero_points = std::bind_front(ReadAwqZeroPoints, zeros.data)};
   const int64_t groups = zeros.shape[0];
   if (layout.columns % (8 * groups) != 0) {
     return Invalid("%d inputs do not make %d equal groups of a multiple of 8", layout.columns,
@@ -81,7 +81,7 @@ absl::StatusOr<Layout> TakeAwq(Module& module) {
       TakeScales(module, "scales", {1, layout.columns / groups}, layout, 1, ScaleOrder::kByGroup));
 
   // An MLP with no gate has no matrix to fold its smoothing into, so its activation divides.
-  Module activation = module.Sibling("act");
+  ModuleTensors activation = module.Sibling("act");
   if (activation.Find("scales") != nullptr &&
       (module.name().ends_with(".dense_4h_to_h") || module.name().ends_with(".c_proj"))) {
     ASSIGN_OR_RETURN(layout.input_scales,
@@ -111,7 +111,7 @@ absl::StatusOr<Importer> AwqImporter(const Json& settings) {
   for (const char* key : {"group_size", "q_group_size"}) {
     RETURN_IF_ERROR(GetGroupSize(settings, key).status());
   }
-  return Importer{.marks = {"qweight"}, .take = TakeAwq};
+  return Importer{.marker_tensors = {"qweight"}, .take = TakeAwq};
 }
 
 }  // namespace bitsift

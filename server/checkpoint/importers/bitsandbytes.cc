@@ -54,7 +54,8 @@ absl::StatusOr<int64_t> GetSize(const Json& state, const char* key) {
   return Invalid("\"%s\" must be from 1 to %d, got %d", key, kWholeRow, size);
 }
 
-absl::StatusOr<BlockScales> TakeBlockScales(Module& module, const Json& state, int64_t weights) {
+absl::StatusOr<BlockScales> TakeBlockScales(ModuleTensors& module, const Json& state,
+                                            int64_t weights) {
   BlockScales blocks;
   ASSIGN_OR_RETURN(blocks.size, GetSize(state, "blocksize"));
   const int64_t count = CeilDiv(weights, blocks.size);
@@ -70,7 +71,7 @@ absl::StatusOr<BlockScales> TakeBlockScales(Module& module, const Json& state, i
   return blocks;
 }
 
-absl::Status CheckTable(Module& module, const std::array<float, 16>& ours) {
+absl::Status CheckTable(ModuleTensors& module, const std::array<float, 16>& ours) {
   ASSIGN_OR_RETURN(const StoredTensor table, module.Take("weight.quant_map", {"F32"}, {16}));
   for (int code = 0; code < 16; ++code) {
     if (FloatAt(table, code) == ours[code]) continue;
@@ -81,20 +82,21 @@ absl::Status CheckTable(Module& module, const std::array<float, 16>& ours) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Layout> TakeBitsandbytes(Module& module) {
+absl::StatusOr<PackedLayout> TakeBitsandbytes(ModuleTensors& module) {
   constexpr const char* kFp4State = "weight.quant_state.bitsandbytes__fp4";
   constexpr const char* kNf4State = "weight.quant_state.bitsandbytes__nf4";
   const bool is_fp4 = module.Find(kFp4State) != nullptr;
   ASSIGN_OR_RETURN(const StoredTensor text,
-                   module.Take(is_fp4 ? kFp4State : kNf4State, {"U8"}, {Module::kAny}));
+                   module.Take(is_fp4 ? kFp4State : kNf4State, {"U8"}, {ModuleTensors::kAny}));
   const auto state =
       ParseSettings({reinterpret_cast<const char*>(text.data.data()), text.data.size()});
   RETURN_IF_ERROR(WithContext(state.status(), "weight.quant_state"));
   RETURN_IF_ERROR(CheckTable(module, is_fp4 ? kBnbFp4Values : kNf4Values));
 
   // Another type of storage is the same bytes.
-  ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("weight", {"U8", "I8", "F16", "BF16", "F32"}, {Module::kAny, 1}));
+  ASSIGN_OR_RETURN(
+      const StoredTensor codes,
+      module.Take("weight", {"U8", "I8", "F16", "BF16", "F32"}, {ModuleTensors::kAny, 1}));
   const int64_t weights = 2 * std::ssize(codes.data);
   ASSIGN_OR_RETURN(const std::vector<int64_t> shape, GetList<int64_t>(**state, "shape"));
   if (shape.size() != 2 || shape[0] < 1 || weights % shape[0] != 0 ||
@@ -103,13 +105,13 @@ absl::StatusOr<Layout> TakeBitsandbytes(Module& module) {
                    weights);
   }
   ASSIGN_OR_RETURN(const BlockScales blocks, TakeBlockScales(module, **state, weights));
-  return Layout{.type = is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4",
-                .rows = shape[0],
-                .columns = shape[1],
-                .format = {is_fp4 ? Codec::kBnbFp4 : Codec::kNf4, std::gcd(shape[1], blocks.size),
-                           ScaleType::kF32},
-                .codes = std::bind_front(FillNibbles, codes.data),
-                .scales = std::bind_front(FillScales, blocks)};
+  return PackedLayout{.type = is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4",
+                      .rows = shape[0],
+                      .columns = shape[1],
+                      .format = {is_fp4 ? Codec::kBnbFp4 : Codec::kNf4,
+                                 std::gcd(shape[1], blocks.size), ScaleType::kF32},
+                      .codes = std::bind_front(FillNibbles, codes.data),
+                      .scales = std::bind_front(FillScales, blocks)};
 }
 
 }  // namespace
@@ -119,7 +121,7 @@ absl::StatusOr<Importer> BitsandbytesImporter(const Json& settings) {
     RETURN_IF_ERROR(RefuseIfSet(settings, key, "LLM.int8"));
   }
   RETURN_IF_ERROR(GetChoice(settings, "bnb_4bit_quant_type", {"nf4", "fp4"}).status());
-  return Importer{.marks = {"weight.absmax"}, .take = TakeBitsandbytes};
+  return Importer{.marker_tensors = {"weight.absmax"}, .take = TakeBitsandbytes};
 }
 
 }  // namespace bitsift

@@ -28,8 +28,8 @@ struct Scheme {
   int bits;
   bool is_float;
   bool symmetric;
-  Block block;
-  bool reorders;
+  ScaleBlock block;
+  bool has_act_order;
 };
 
 // Integers in 32-bit words. Before version 0.18, none straddled two words.
@@ -39,7 +39,9 @@ struct Packing {
   }
 
   // What makes up for a codec that is wider than the codes.
-  int Lift() const { return (1 << (InfoOf(IntegerCodec(bits)).bits - 1)) - (1 << (bits - 1)); }
+  int CodeOffset() const {
+    return (1 << (InfoOf(IntegerCodec(bits)).bits - 1)) - (1 << (bits - 1));
+  }
 
   void Unpack(std::span<const std::byte> words, std::span<uint8_t> codes) const {
     if (padded) {
@@ -53,8 +55,8 @@ struct Packing {
     } else {
       UnpackCodes(words, bits, codes);
     }
-    const int lift = Lift();
-    for (uint8_t& code : codes) code += lift;
+    const int code_offset = CodeOffset();
+    for (uint8_t& code : codes) code += code_offset;
   }
 
   int bits;
@@ -71,9 +73,9 @@ absl::StatusOr<Packing> PackingOf(int bits, int64_t inputs, int64_t words) {
                  bits, dense.WordsFor(inputs));
 }
 
-Layout::Filler PackedCodes(const StoredTensor& codes, Packing packing) {
+PackedLayout::RowFiller PackedCodes(const StoredTensor& codes, Packing packing) {
   const int64_t stride = 4 * codes.shape[1];
-  if (!packing.padded && packing.Lift() == 0) return CopiedCodes(codes.data, stride);
+  if (!packing.padded && packing.CodeOffset() == 0) return CopiedCodes(codes.data, stride);
   return [=, data = codes.data](int64_t first, int64_t end, QuantMatrix& matrix) {
     std::vector<uint8_t> unpacked(matrix.columns());
     for (int64_t row = first; row < end; ++row) {
@@ -83,7 +85,8 @@ Layout::Filler PackedCodes(const StoredTensor& codes, Packing packing) {
   };
 }
 
-std::vector<uint8_t> ReadPackedZeros(const StoredTensor& stored, Packing packing, int64_t rows) {
+std::vector<uint8_t> ReadPackedZeroPoints(const StoredTensor& stored, Packing packing,
+                                          int64_t rows) {
   const int64_t groups = stored.shape[1];
   std::vector<uint8_t> zeros(groups * rows);
   std::vector<uint32_t> words(stored.shape[0]);
@@ -96,24 +99,24 @@ std::vector<uint8_t> ReadPackedZeros(const StoredTensor& stored, Packing packing
   return zeros;
 }
 
-absl::Status TakeZeros(const Scheme& scheme, std::optional<Packing> packing, Module& module,
-                       Layout& layout) {
+absl::Status TakeZeroPoints(const Scheme& scheme, std::optional<Packing> packing,
+                            ModuleTensors& module, PackedLayout& layout) {
   constexpr const char* kPart = "weight_zero_point";
   const StoredTensor* found = module.Find(kPart);
   if (found == nullptr && scheme.symmetric) return absl::OkStatus();
   const int64_t rows = layout.rows;
-  const int64_t bands = CeilDiv(rows, scheme.block.rows);
+  const int64_t scale_rows = CeilDiv(rows, scheme.block.rows);
   const int64_t groups = CeilDiv(layout.columns, scheme.block.columns);
-  if (found != nullptr && found->dtype == "I32" && packing && bands == rows) {
+  if (found != nullptr && found->dtype == "I32" && packing && scale_rows == rows) {
     ASSIGN_OR_RETURN(const StoredTensor zeros,
                      module.Take(kPart, {"I32"}, {packing->WordsFor(rows), groups}));
-    layout.zeros = std::bind_front(ReadPackedZeros, zeros, *packing, rows);
+    layout.zero_points = std::bind_front(ReadPackedZeroPoints, zeros, *packing, rows);
     return absl::OkStatus();
   }
-  const Module::Types types = {scheme.is_float ? "F8_E4M3" : "I8"};
+  const ModuleTensors::Types types = {scheme.is_float ? "F8_E4M3" : "I8"};
   ASSIGN_OR_RETURN(const StoredTensor zeros, groups == 1
-                                                 ? module.TakeVector(kPart, types, bands)
-                                                 : module.Take(kPart, types, {bands, groups}));
+                                                 ? module.TakeVector(kPart, types, scale_rows)
+                                                 : module.Take(kPart, types, {scale_rows, groups}));
   // Old versions stored the zeros of symmetric schemes too.
   if (scheme.symmetric && std::ranges::count(zeros.data, std::byte{0}) == std::ssize(zeros.data)) {
     return absl::OkStatus();
@@ -125,12 +128,12 @@ absl::Status TakeZeros(const Scheme& scheme, std::optional<Packing> packing, Mod
     if (value >= -half && value < half) continue;
     return Invalid("%s holds %d: expected %d to %d", kPart, value, -half, half - 1);
   }
-  layout.zeros = [=, data = zeros.data, block_rows = scheme.block.rows] {
+  layout.zero_points = [=, data = zeros.data, block_rows = scheme.block.rows] {
     std::vector<uint8_t> unsigned_zeros(groups * rows);
     for (int64_t row = 0; row < rows; ++row) {
-      const std::span<const std::byte> band = data.subspan(row / block_rows * groups);
+      const std::span<const std::byte> zero_row = data.subspan(row / block_rows * groups);
       for (int64_t group = 0; group < groups; ++group) {
-        unsigned_zeros[group * rows + row] = ElementAt<int8_t>(band, group) + half;
+        unsigned_zeros[group * rows + row] = ElementAt<int8_t>(zero_row, group) + half;
       }
     }
     return unsigned_zeros;
@@ -138,9 +141,10 @@ absl::Status TakeZeros(const Scheme& scheme, std::optional<Packing> packing, Mod
   return absl::OkStatus();
 }
 
-absl::StatusOr<Layout> TakePackedIntegers(const Scheme& scheme, Module& module) {
-  ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("weight_packed", {"I32"}, {Module::kAny, Module::kAny}));
+absl::StatusOr<PackedLayout> TakePackedIntegers(const Scheme& scheme, ModuleTensors& module) {
+  ASSIGN_OR_RETURN(
+      const StoredTensor codes,
+      module.Take("weight_packed", {"I32"}, {ModuleTensors::kAny, ModuleTensors::kAny}));
   ASSIGN_OR_RETURN(const StoredTensor shape, module.Take("weight_shape", {"I64", "I32"}, {2}));
   const auto size = [&](int axis) -> int64_t {
     return shape.dtype == "I64" ? ElementAt<int64_t>(shape.data, axis)
@@ -151,29 +155,29 @@ absl::StatusOr<Layout> TakePackedIntegers(const Scheme& scheme, Module& module) 
                    size(1), codes.shape[0], kWholeRow);
   }
   ASSIGN_OR_RETURN(const Packing packing, PackingOf(scheme.bits, size(1), codes.shape[1]));
-  Layout layout{.type = absl::StrFormat("INT%d", scheme.bits),
-                .rows = size(0),
-                .columns = size(1),
-                .format = {IntegerCodec(scheme.bits)},
-                .codes = PackedCodes(codes, packing)};
-  RETURN_IF_ERROR(TakeZeros(scheme, packing, module, layout));
+  PackedLayout layout{.type = absl::StrFormat("INT%d", scheme.bits),
+                      .rows = size(0),
+                      .columns = size(1),
+                      .format = {IntegerCodec(scheme.bits)},
+                      .codes = PackedCodes(codes, packing)};
+  RETURN_IF_ERROR(TakeZeroPoints(scheme, packing, module, layout));
   return layout;
 }
 
-absl::StatusOr<Layout> TakeCodes(const Scheme& scheme, Module& module) {
+absl::StatusOr<PackedLayout> TakeCodes(const Scheme& scheme, ModuleTensors& module) {
   if (!scheme.is_float && module.Find("weight_packed") != nullptr) {
     return TakePackedIntegers(scheme, module);
   }
-  ASSIGN_OR_RETURN(Layout layout,
+  ASSIGN_OR_RETURN(PackedLayout layout,
                    scheme.IsFp4() ? TakeFp4Codes(module, "weight_packed")
                                   : TakeByteCodes(module, {scheme.is_float ? "F8_E4M3" : "I8"}));
   if (scheme.IsFp4()) layout.type = scheme.IsNvfp4() ? "NVFP4" : "MXFP4";
-  RETURN_IF_ERROR(TakeZeros(scheme, std::nullopt, module, layout));
+  RETURN_IF_ERROR(TakeZeroPoints(scheme, std::nullopt, module, layout));
   return layout;
 }
 
-absl::StatusOr<Layout> TakeCompressed(const Scheme& scheme, Module& module) {
-  ASSIGN_OR_RETURN(Layout layout, TakeCodes(scheme, module));
+absl::StatusOr<PackedLayout> TakeCompressed(const Scheme& scheme, ModuleTensors& module) {
+  ASSIGN_OR_RETURN(PackedLayout layout, TakeCodes(scheme, module));
   layout.type = "compressed-tensors " + layout.type;
   float factor = 1;
   if (scheme.IsNvfp4() || module.Find("weight_global_scale") != nullptr) {
@@ -183,31 +187,31 @@ absl::StatusOr<Layout> TakeCompressed(const Scheme& scheme, Module& module) {
     if (factor == 0) return Invalid("weight_global_scale is infinite");
   }
   RETURN_IF_ERROR(TakeScales(module, "weight_scale", scheme.block, layout, factor));
-  if (scheme.reorders || module.Find("weight_g_idx") != nullptr) {
+  if (scheme.has_act_order || module.Find("weight_g_idx") != nullptr) {
     ASSIGN_OR_RETURN(const StoredTensor indices,
                      module.Take("weight_g_idx", {"I32"}, {layout.columns}));
     // The library fills it with -1 until it is set.
     if (std::ranges::count(indices.data, std::byte{0xFF}) < std::ssize(indices.data)) {
-      layout.group_indices = indices;
+      layout.g_idx = indices;
     }
   }
   return layout;
 }
 
-absl::StatusOr<Block> ReadBlock(const Json& weights) {
+absl::StatusOr<ScaleBlock> ReadBlock(const Json& weights) {
   ASSIGN_OR_RETURN(
       const std::string strategy,
       GetChoice(weights, "strategy", {"tensor", "channel", "group", "tensor_group", "block"}));
   if (strategy == "block") {
     ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, GetBlockSize(weights, "block_structure"));
     if (sizes.empty()) return Invalid("\"block_structure\" is missing");
-    return Block{std::min(sizes[0], kAll), sizes[1]};
+    return ScaleBlock{std::min(sizes[0], kAll), sizes[1]};
   }
   if (strategy == "tensor" || (strategy.empty() && !IsSet(weights, "group_size"))) {
-    return Block{kAll, kAll};
+    return ScaleBlock{kAll, kAll};
   }
   ASSIGN_OR_RETURN(const int64_t group_size, GetGroupSize(weights, "group_size"));
-  return Block{1, strategy == "channel" ? kAll : group_size};
+  return ScaleBlock{1, strategy == "channel" ? kAll : group_size};
 }
 
 absl::StatusOr<Scheme> ReadScheme(const Json& weights) {
@@ -222,7 +226,7 @@ absl::StatusOr<Scheme> ReadScheme(const Json& weights) {
         "of 4 or 8",
         symmetric ? "symmetric" : "asymmetric", is_float ? "float" : "integer", bits));
   }
-  ASSIGN_OR_RETURN(const Block block, ReadBlock(weights));
+  ASSIGN_OR_RETURN(const ScaleBlock block, ReadBlock(weights));
   const std::string order = GetMember<std::string>(weights, "actorder").value_or("");
   return Scheme{static_cast<int>(bits), is_float, symmetric, block,
                 order == "group" || order == "dynamic"};
@@ -251,7 +255,7 @@ struct Schemes {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Layout> operator()(Module& module) const {
+  absl::StatusOr<PackedLayout> operator()(ModuleTensors& module) const {
     // Targets name modules as they were in memory, which for experts is not always as in the file.
     if (schemes.size() == 1) return TakeCompressed(schemes[0], module);
     ASSIGN_OR_RETURN(const std::optional<int> number,
@@ -261,7 +265,7 @@ struct Schemes {
   }
 
   std::vector<Scheme> schemes;
-  Targets targets;
+  TargetMatcher targets;
 };
 
 }  // namespace
@@ -281,7 +285,7 @@ absl::StatusOr<Importer> CompressedTensorsImporter(const Json& settings) {
     activations =
         activations || IsSet(*group, "input_activations") || IsSet(*group, "output_activations");
   }
-  return Importer{.marks = {"weight_scale", "weight_packed"},
+  return Importer{.marker_tensors = {"weight_scale", "weight_packed"},
                   .take = std::move(schemes),
                   .quantizes_activations = activations};
 }

@@ -34,7 +34,7 @@ struct GptqSettings {
   int64_t group_size;
   GptqVersion label = GptqVersion::kV1;
   bool by_gptqmodel;
-  bool needs_indices;
+  bool needs_g_idx;
 };
 
 // Shared by a checkpoint's modules. `version` is set once all are taken.
@@ -75,13 +75,13 @@ std::vector<uint8_t> ZeroPoints::Read(Decrement decrement) const {
 }
 
 // Symmetric matrices need no zero points, so they get the kernels of our own formats.
-void SetZeros(const GptqSettings& settings, const ZeroPoints& points,
-              const std::shared_ptr<VersionEvidence>& evidence, Layout& layout) {
+void SetZeroPoints(const GptqSettings& settings, const ZeroPoints& points,
+                   const std::shared_ptr<VersionEvidence>& evidence, PackedLayout& layout) {
   evidence->modules.push_back(ZeroPointSummary::Of(points.Read(Decrement::kNone), points.bits));
   if (evidence->modules.back().symmetric) return;
   const Decrement in_v1 =
       settings.by_gptqmodel && points.bits != 3 ? Decrement::kByWord : Decrement::kByField;
-  layout.zeros = [=] {
+  layout.zero_points = [=] {
     return points.Read(evidence->version == GptqVersion::kV1 ? in_v1 : Decrement::kNone);
   };
 }
@@ -96,7 +96,7 @@ absl::StatusOr<std::vector<std::string>> SettleVersion(const GptqSettings& setti
         static_cast<int>(settings.label), static_cast<int>(evidence.version)));
   }
   if (evidence.version == GptqVersion::kV1 && !settings.by_gptqmodel &&
-      std::ranges::any_of(evidence.modules, &ZeroPointSummary::has_ones)) {
+      std::ranges::any_of(evidence.modules, &ZeroPointSummary::has_all_ones)) {
     notes.emplace_back(
         "some GPTQ zero points are 0, which AutoGPTQ cannot store without damaging their "
         "neighbours: if the output is poor, quantize the model again with GPTQModel");
@@ -106,7 +106,7 @@ absl::StatusOr<std::vector<std::string>> SettleVersion(const GptqSettings& setti
 
 // A cache line of each row at a time. A row may end within its last word.
 template <int WordBytes>
-Layout::Filler TransposedWords(std::span<const std::byte> words) {
+PackedLayout::RowFiller TransposedWords(std::span<const std::byte> words) {
   return [=](int64_t first, int64_t end, QuantMatrix& matrix) {
     const int64_t rows = matrix.rows();
     const int64_t whole = matrix.row_bytes() / WordBytes * WordBytes;
@@ -137,31 +137,34 @@ absl::StatusOr<int> BitsOf(int stated, int64_t inputs, int64_t words, int word_b
 }
 
 // The stated size, unless the module has its own.
-int64_t GroupSizeOf(int64_t stated, const StoredTensor& zeros, const Layout& layout) {
+int64_t GroupSizeOf(int64_t stated, const StoredTensor& zeros, const PackedLayout& layout) {
   const int64_t groups = zeros.shape[0];
   if (groups == 1) return layout.columns;
-  if (CeilDiv(layout.columns, stated) == groups || !layout.group_indices) return stated;
+  if (CeilDiv(layout.columns, stated) == groups || !layout.g_idx) return stated;
   int64_t members = 0;
   for (int64_t input = 0; input < layout.columns; ++input) {
-    members += ElementAt<int32_t>(layout.group_indices->data, input) == 0 ? 1 : 0;
+    members += ElementAt<int32_t>(layout.g_idx->data, input) == 0 ? 1 : 0;
   }
   return members;
 }
 
-absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings,
-                                const std::shared_ptr<VersionEvidence>& evidence, Module& module) {
+absl::StatusOr<PackedLayout> TakeGptq(const GptqSettings& settings,
+                                      const std::shared_ptr<VersionEvidence>& evidence,
+                                      ModuleTensors& module) {
   if (module.IsEmbedding()) {
     return absl::UnimplementedError(
         "a GPTQ embedding is not supported, as its groups run across tokens");
   }
-  ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("qweight", {"I32", "I16", "I8"}, {Module::kAny, Module::kAny}));
+  ASSIGN_OR_RETURN(
+      const StoredTensor codes,
+      module.Take("qweight", {"I32", "I16", "I8"}, {ModuleTensors::kAny, ModuleTensors::kAny}));
   const auto word_bytes = static_cast<int>(std::ssize(codes.data) / ElementsOf(codes));
   const int word_bits = 8 * word_bytes;
-  Layout layout{.rows = codes.shape[1], .columns = codes.shape[0] * word_bits / settings.bits};
-  if (settings.needs_indices || module.Find("g_idx") != nullptr) {
-    ASSIGN_OR_RETURN(layout.group_indices, module.Take("g_idx", {"I32"}, {Module::kAny}));
-    layout.columns = layout.group_indices->shape[0];
+  PackedLayout layout{.rows = codes.shape[1],
+                      .columns = codes.shape[0] * word_bits / settings.bits};
+  if (settings.needs_g_idx || module.Find("g_idx") != nullptr) {
+    ASSIGN_OR_RETURN(layout.g_idx, module.Take("g_idx", {"I32"}, {ModuleTensors::kAny}));
+    layout.columns = layout.g_idx->shape[0];
   }
   ASSIGN_OR_RETURN(const int bits,
                    BitsOf(settings.bits, layout.columns, codes.shape[0], word_bits));
@@ -171,16 +174,16 @@ absl::StatusOr<Layout> TakeGptq(const GptqSettings& settings,
                  : word_bytes == 2 ? TransposedWords<2>(codes.data)
                                    : TransposedWords<1>(codes.data);
 
-  ASSIGN_OR_RETURN(
-      const StoredTensor zeros,
-      module.Take("qzeros", {codes.dtype}, {Module::kAny, CeilDiv(layout.rows * bits, word_bits)}));
+  ASSIGN_OR_RETURN(const StoredTensor zeros,
+                   module.Take("qzeros", {codes.dtype},
+                               {ModuleTensors::kAny, CeilDiv(layout.rows * bits, word_bits)}));
   const int64_t group_size = GroupSizeOf(settings.group_size, zeros, layout);
   RETURN_IF_ERROR(TakeScales(module, "scales", {1, group_size}, layout, 1, ScaleOrder::kByGroup));
   if (CeilDiv(layout.columns, group_size) != zeros.shape[0]) {
     return Invalid("qzeros has %d groups: expected %d", zeros.shape[0],
                    CeilDiv(layout.columns, group_size));
   }
-  SetZeros(settings, {zeros, bits, word_bytes, layout.rows}, evidence, layout);
+  SetZeroPoints(settings, {zeros, bits, word_bytes, layout.rows}, evidence, layout);
   return layout;
 }
 
@@ -227,7 +230,7 @@ absl::StatusOr<Importer> GptqImporter(const Json& settings) {
   ASSIGN_OR_RETURN(gptq.by_gptqmodel, IsByGptqModel(settings));
   ASSIGN_OR_RETURN(const auto overrides, GetObjects(settings, "dynamic"));
   // The oldest files have no g_idx. With one group, the order of the inputs does not matter.
-  gptq.needs_indices =
+  gptq.needs_g_idx =
       !overrides.empty() || (IsSet(settings, "desc_act") && gptq.group_size != kWholeRow);
   for (const auto& [pattern, own] : overrides) {
     const std::string context = "the override " + Quoted(pattern);
@@ -235,8 +238,8 @@ absl::StatusOr<Importer> GptqImporter(const Json& settings) {
     RETURN_IF_ERROR(WithContext(GetGroupSize(*own, "group_size").status(), context));
   }
   const auto evidence = std::make_shared<VersionEvidence>();
-  return Importer{.marks = {"qweight"},
-                  .take = [=](Module& module) { return TakeGptq(gptq, evidence, module); },
+  return Importer{.marker_tensors = {"qweight"},
+                  .take = [=](ModuleTensors& module) { return TakeGptq(gptq, evidence, module); },
                   .finish = [=] { return SettleVersion(gptq, *evidence); },
                   .quantizes_activations = IsSet(settings, "activation")};
 }

@@ -14,7 +14,7 @@ using Summaries = std::vector<ZeroPointSummary>;
 
 // How far an offset may lie from a version's and still show it. Trained weights lean to one sign by
 // about a thousandth of their range: 0.02 steps at 4 bits, but 0.3 at 8.
-constexpr double kMostLean = 1.0 / 3;
+constexpr double kMaxSkew = 1.0 / 3;
 constexpr double kStandardErrors = 3;
 
 double DistanceTo(GptqVersion version, double offset) {
@@ -43,7 +43,7 @@ absl::Status NotClear(const Summaries& modules, GptqVersion label) {
 absl::StatusOr<GptqVersion> ByVote(const Summaries& modules, GptqVersion label) {
   for (const GptqVersion version : {label, OtherThan(label)}) {
     const int64_t votes = std::ranges::count_if(modules, [&](const ZeroPointSummary& module) {
-      return DistanceTo(version, module.offset) <= kMostLean;
+      return DistanceTo(version, module.offset) <= kMaxSkew;
     });
     if (3 * votes > 2 * std::ssize(modules)) return version;
   }
@@ -57,13 +57,13 @@ absl::StatusOr<GptqVersion> ByMedian(const Summaries& modules, GptqVersion label
   double within = 0;
   for (const ZeroPointSummary& module : modules) {
     between += (module.offset - median) * (module.offset - median);
-    within += module.uncertainty;
+    within += module.variance;
   }
   const double standard_error = std::sqrt(std::max(between, within)) / std::ssize(modules);
   const double to_label = DistanceTo(label, median);
   const double to_other = DistanceTo(OtherThan(label), median);
   if (to_label <= std::max(to_other, kStandardErrors * standard_error)) return label;
-  if (to_other <= kMostLean) return OtherThan(label);
+  if (to_other <= kMaxSkew) return OtherThan(label);
   return NotClear(modules, label);
 }
 
@@ -74,7 +74,7 @@ ZeroPointSummary ZeroPointSummary::Of(std::span<const uint8_t> stored, int bits)
   for (const uint8_t zero : stored) ++counts[zero];
   const int top = (1 << bits) - 1;
   const int middle = 1 << (bits - 1);
-  ZeroPointSummary summary{.bits = bits, .has_ones = counts[top] > 0};
+  ZeroPointSummary summary{.bits = bits, .has_all_ones = counts[top] > 0};
   for (const int zero : {middle - 1, middle}) {
     if (counts[zero] != std::ssize(stored)) continue;
     summary.symmetric = true;
@@ -94,20 +94,20 @@ ZeroPointSummary ZeroPointSummary::Of(std::span<const uint8_t> stored, int bits)
   }
   if (summary.count == 0) return summary;
   summary.offset /= summary.count;
-  summary.uncertainty = (squares / summary.count - summary.offset * summary.offset) / summary.count;
+  summary.variance = (squares / summary.count - summary.offset * summary.offset) / summary.count;
   return summary;
 }
 
 absl::StatusOr<GptqVersion> FindGptqVersion(std::span<const ZeroPointSummary> modules,
                                             GptqVersion label) {
-  Summaries sharp;
-  Summaries blurred;
+  Summaries decisive;
+  Summaries noisy;
   for (const ZeroPointSummary& module : modules) {
     if (module.count > 0)
-      (module.symmetric || module.bits <= 4 ? sharp : blurred).push_back(module);
+      (module.symmetric || module.bits <= 4 ? decisive : noisy).push_back(module);
   }
-  if (!sharp.empty()) return ByVote(sharp, label);
-  if (!blurred.empty()) return ByMedian(blurred, label);
+  if (!decisive.empty()) return ByVote(decisive, label);
+  if (!noisy.empty()) return ByMedian(noisy, label);
   if (modules.empty()) return label;
   return Invalid(
       "the GPTQ zero points all lie at the ends of their range, and so fit neither v1 nor v2");

@@ -55,7 +55,7 @@ absl::StatusOr<std::optional<Importer>> FindImporter(const QuantizationSettings&
 
 std::set<std::string> QuantizedModules(const Importer& importer, const StoredTensors& tensors) {
   std::set<std::string> modules;
-  for (const std::string_view mark : importer.marks) {
+  for (const std::string_view mark : importer.marker_tensors) {
     const std::string ending = "." + std::string(mark);
     for (const auto& [name, tensor] : tensors) {
       if (name.ends_with(ending)) modules.insert(name.substr(0, name.size() - ending.size()));
@@ -64,8 +64,8 @@ std::set<std::string> QuantizedModules(const Importer& importer, const StoredTen
   return modules;
 }
 
-absl::Status ImportModule(const Importer& importer, Module module, Checkpoint& checkpoint) {
-  ASSIGN_OR_RETURN(Layout layout, importer.take(module));
+absl::Status ImportModule(const Importer& importer, ModuleTensors module, Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(PackedLayout layout, importer.take(module));
   ASSIGN_OR_RETURN(checkpoint.weights[module.name() + ".weight"],
                    WeightOf(std::move(layout), module));
   return absl::OkStatus();

@@ -10,7 +10,7 @@ namespace bitsift {
 namespace {
 
 // Where a row is stored as a column, a band uses whole cache lines, even of 4-bit codes.
-constexpr int64_t kBandRows = 128;
+constexpr int64_t kTileRows = 128;
 
 // A tensor of scales, each of which serves some neighbouring rows.
 struct ScaleGrid {
@@ -80,11 +80,11 @@ absl::StatusOr<std::vector<int32_t>> SortedInputs(const StoredTensor& indices, i
   return order;
 }
 
-absl::StatusOr<InputMap> InputMapOf(const Layout& layout) {
+absl::StatusOr<InputMap> InputMapOf(const PackedLayout& layout) {
   InputMap map;
-  if (layout.group_indices) {
+  if (layout.g_idx) {
     ASSIGN_OR_RETURN(map.order,
-                     SortedInputs(*layout.group_indices, layout.columns, layout.format.group_size));
+                     SortedInputs(*layout.g_idx, layout.columns, layout.format.group_size));
   }
   for (int64_t column = 0; layout.input_scales && column < layout.columns; ++column) {
     const float scale = FloatAt(*layout.input_scales, map.InputOf(column));
@@ -104,7 +104,8 @@ void ReorderCodes(std::span<const int32_t> order, int64_t first, int64_t end, Qu
   }
 }
 
-void CopyZeros(std::span<const uint8_t> zeros, int64_t first, int64_t end, QuantMatrix& matrix) {
+void CopyZeroPoints(std::span<const uint8_t> zeros, int64_t first, int64_t end,
+                    QuantMatrix& matrix) {
   const int64_t rows = matrix.rows();
   for (int64_t row = first; row < end; ++row) {
     const std::span<uint8_t> ours = matrix.mutable_shifts<uint8_t>(row);
@@ -114,17 +115,18 @@ void CopyZeros(std::span<const uint8_t> zeros, int64_t first, int64_t end, Quant
   }
 }
 
-absl::StatusOr<QuantMatrix> Import(const Layout& layout, ThreadPool& pool) {
+absl::StatusOr<QuantMatrix> Import(const PackedLayout& layout, ThreadPool& pool) {
   ASSIGN_OR_RETURN(InputMap map, InputMapOf(layout));
-  const std::vector<uint8_t> zeros = layout.zeros ? layout.zeros() : std::vector<uint8_t>();
+  const std::vector<uint8_t> zeros =
+      layout.zero_points ? layout.zero_points() : std::vector<uint8_t>();
   QuantMatrix matrix(layout.format, layout.rows, layout.columns);
-  pool.ParallelFor(layout.rows, kBandRows, [&](int64_t begin, int64_t last, int /*thread*/) {
-    for (int64_t first = begin; first < last; first += kBandRows) {
-      const int64_t end = std::min(first + kBandRows, last);
+  pool.ParallelFor(layout.rows, kTileRows, [&](int64_t begin, int64_t last, int /*thread*/) {
+    for (int64_t first = begin; first < last; first += kTileRows) {
+      const int64_t end = std::min(first + kTileRows, last);
       layout.codes(first, end, matrix);
       if (!map.order.empty()) ReorderCodes(map.order, first, end, matrix);
       layout.scales(first, end, matrix);
-      if (!zeros.empty()) CopyZeros(zeros, first, end, matrix);
+      if (!zeros.empty()) CopyZeroPoints(zeros, first, end, matrix);
     }
   });
   matrix.set_input_map(std::move(map));
@@ -133,7 +135,7 @@ absl::StatusOr<QuantMatrix> Import(const Layout& layout, ThreadPool& pool) {
 
 }  // namespace
 
-absl::StatusOr<StoredWeight> WeightOf(Layout layout, const Module& module) {
+absl::StatusOr<StoredWeight> WeightOf(PackedLayout layout, const ModuleTensors& module) {
   if (layout.columns > kWholeRow) {
     return Invalid("it has %d inputs, and the limit is %d", layout.columns, kWholeRow);
   }
@@ -142,32 +144,33 @@ absl::StatusOr<StoredWeight> WeightOf(Layout layout, const Module& module) {
         absl::StrFormat("groups of %d weights are not supported: expected a multiple of %d",
                         layout.format.group_size, kGroupQuantum));
   }
-  if (layout.zeros) layout.format.shift = Shift::kZeroPoint;
+  if (layout.zero_points) layout.format.shift = Shift::kZeroPoint;
   RETURN_IF_ERROR(CheckFormat(layout.format));
   StoredWeight weight{.type = layout.type,
                       .shape = {layout.rows, layout.columns},
-                      .upright = true,
+                      .never_transposed = true,
                       .format = layout.format,
                       .data = module.taken()};
   weight.import = [layout = std::move(layout)](ThreadPool& pool) { return Import(layout, pool); };
   return weight;
 }
 
-absl::Status TakeScales(Module& module, std::string_view part, Block block, Layout& layout,
-                        float factor, ScaleOrder order) {
+absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock block,
+                        PackedLayout& layout, float factor, ScaleOrder order) {
   if (block.rows < 1 || block.columns < 1) {
     return Invalid("expected at least 1 x 1 weights for a scale, got %d x %d", block.rows,
                    block.columns);
   }
-  const int64_t bands = CeilDiv(layout.rows, std::min(block.rows, layout.rows));
+  const int64_t scale_rows = CeilDiv(layout.rows, std::min(block.rows, layout.rows));
   const int64_t groups = CeilDiv(layout.columns, std::min(block.columns, layout.columns));
   const bool by_row = order == ScaleOrder::kByRow;
-  const Module::Types types = {"F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8"};
+  const ModuleTensors::Types types = {"F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8"};
   ASSIGN_OR_RETURN(
       const StoredTensor tensor,
-      groups == 1 ? module.TakeVector(part, types, bands)
-                  : module.Take(part, types, {by_row ? bands : groups, by_row ? groups : bands}));
-  const ScaleGrid grid{tensor, block.rows, by_row ? groups : 1, by_row ? 1 : bands};
+      groups == 1
+          ? module.TakeVector(part, types, scale_rows)
+          : module.Take(part, types, {by_row ? scale_rows : groups, by_row ? groups : scale_rows}));
+  const ScaleGrid grid{tensor, block.rows, by_row ? groups : 1, by_row ? 1 : scale_rows};
   layout.format.group_size = groups == 1 ? kWholeRow : block.columns;
 
   // A row's only scale becomes its factor, which leaves the format that has the fastest kernels.
@@ -184,12 +187,13 @@ absl::Status TakeScales(Module& module, std::string_view part, Block block, Layo
   return absl::OkStatus();
 }
 
-Block TensorOrChannel(const Module& module, std::string_view part, const Layout& layout) {
+ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
+                           const PackedLayout& layout) {
   const StoredTensor* scales = module.Find(part);
   return {scales != nullptr && ElementsOf(*scales) == 1 ? layout.rows : 1, layout.columns};
 }
 
-Layout::Filler CopiedCodes(std::span<const std::byte> data, int64_t stride, uint8_t flip) {
+PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t stride, uint8_t flip) {
   return [=](int64_t first, int64_t end, QuantMatrix& matrix) {
     for (int64_t row = first; row < end; ++row) {
       std::ranges::transform(data.subspan(row * stride, matrix.row_bytes()),
@@ -199,25 +203,25 @@ Layout::Filler CopiedCodes(std::span<const std::byte> data, int64_t stride, uint
   };
 }
 
-absl::StatusOr<Layout> TakeByteCodes(Module& module, Module::Types types) {
+absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types) {
   ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("weight", types, {Module::kAny, Module::kAny}));
+                   module.Take("weight", types, {ModuleTensors::kAny, ModuleTensors::kAny}));
   const bool is_integer = codes.dtype == "I8";
   const Codec floats = codes.dtype == "F8_E5M2" ? Codec::kFp8E5m2 : Codec::kFp8;
-  return Layout{.type = is_integer ? "INT8" : "FP8",
-                .rows = codes.shape[0],
-                .columns = codes.shape[1],
-                .format = {is_integer ? Codec::kInt8 : floats},
-                .codes = CopiedCodes(codes.data, codes.shape[1], is_integer ? 0x80 : 0)};
+  return PackedLayout{.type = is_integer ? "INT8" : "FP8",
+                      .rows = codes.shape[0],
+                      .columns = codes.shape[1],
+                      .format = {is_integer ? Codec::kInt8 : floats},
+                      .codes = CopiedCodes(codes.data, codes.shape[1], is_integer ? 0x80 : 0)};
 }
 
-absl::StatusOr<Layout> TakeFp4Codes(Module& module, std::string_view part) {
+absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_view part) {
   ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take(part, {"U8"}, {Module::kAny, Module::kAny}));
-  return Layout{.rows = codes.shape[0],
-                .columns = 2 * codes.shape[1],
-                .format = {Codec::kFp4},
-                .codes = CopiedCodes(codes.data, codes.shape[1])};
+                   module.Take(part, {"U8"}, {ModuleTensors::kAny, ModuleTensors::kAny}));
+  return PackedLayout{.rows = codes.shape[0],
+                      .columns = 2 * codes.shape[1],
+                      .format = {Codec::kFp4},
+                      .codes = CopiedCodes(codes.data, codes.shape[1])};
 }
 
 Codec IntegerCodec(int bits) {

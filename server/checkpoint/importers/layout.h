@@ -18,27 +18,27 @@ namespace bitsift {
 
 // Where the parts of a matrix lie. Its functions run only when the weight is imported, and may
 // count on the checks of Module::Take.
-struct Layout {
+struct PackedLayout {
   // Fills rows [first, end). `first` is a multiple of 8, and several threads call at once.
-  using Filler = std::function<void(int64_t first, int64_t end, QuantMatrix& matrix)>;
+  using RowFiller = std::function<void(int64_t first, int64_t end, QuantMatrix& matrix)>;
 
   std::string type;  // for people
   int64_t rows = 0;
   int64_t columns = 0;
   QuantFormat format;
-  Filler codes;  // in the order of the inputs
-  Filler scales;
-  std::function<std::vector<uint8_t>()> zeros;  // [groups][rows], if there are any
-  std::optional<StoredTensor> group_indices;    // I32 [columns]: the group of each input
-  std::optional<StoredTensor> input_scales;     // [columns]
-  bool divides_inputs = false;                  // by their scales
+  RowFiller codes;  // in the order of the inputs
+  RowFiller scales;
+  std::function<std::vector<uint8_t>()> zero_points;  // [groups][rows], if there are any
+  std::optional<StoredTensor> g_idx;                  // I32 [columns]: the group of each input
+  std::optional<StoredTensor> input_scales;           // [columns]
+  bool divides_inputs = false;                        // by their scales
 };
 
 // Fails if our back ends cannot run the layout's format.
-absl::StatusOr<StoredWeight> WeightOf(Layout layout, const Module& module);
+absl::StatusOr<StoredWeight> WeightOf(PackedLayout layout, const ModuleTensors& module);
 
 // The weights that share a scale.
-struct Block {
+struct ScaleBlock {
   int64_t rows = 1;
   int64_t columns = 1;
 };
@@ -47,20 +47,23 @@ enum class ScaleOrder { kByRow, kByGroup };
 
 // Takes the tensor of a scale for each block, and sets `scales` and the format's group size and
 // scale type. Bytes are E8M0 exponents. Every scale is multiplied by `factor`.
-absl::Status TakeScales(Module& module, std::string_view part, Block block, Layout& layout,
-                        float factor = 1, ScaleOrder order = ScaleOrder::kByRow);
+absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock block,
+                        PackedLayout& layout, float factor = 1,
+                        ScaleOrder order = ScaleOrder::kByRow);
 
 // The whole matrix if the tensor has one element, and otherwise a row.
-Block TensorOrChannel(const Module& module, std::string_view part, const Layout& layout);
+ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
+                           const PackedLayout& layout);
 
 // For rows that are packed as ours are, each `stride` bytes from the last, but for the bits `flip`.
-Layout::Filler CopiedCodes(std::span<const std::byte> data, int64_t stride, uint8_t flip = 0);
+PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t stride,
+                                    uint8_t flip = 0);
 
 // Takes "weight" as a matrix of 8-bit integers or floats, and gives a layout that lacks its scales.
-absl::StatusOr<Layout> TakeByteCodes(Module& module, Module::Types types);
+absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types);
 
 // Takes a matrix of E2M1 codes, two to a byte, and gives a layout that lacks its scales.
-absl::StatusOr<Layout> TakeFp4Codes(Module& module, std::string_view part);
+absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_view part);
 
 // The narrowest integer codec with at least these bits, from 1 to 8.
 Codec IntegerCodec(int bits);

@@ -17,8 +17,9 @@
 namespace bitsift {
 
 struct Importer {
-  std::vector<std::string_view> marks;  // a quantized module has a tensor with one of these names
-  std::function<absl::StatusOr<Layout>(Module&)> take;
+  std::vector<std::string_view>
+      marker_tensors;  // a quantized module has a tensor with one of these names
+  std::function<absl::StatusOr<PackedLayout>(ModuleTensors&)> take;
   // If set, it runs after the last `take` and before any weight is imported, to settle what only
   // all the modules together show. It gives notes for the log.
   std::function<absl::StatusOr<std::vector<std::string>>()> finish;

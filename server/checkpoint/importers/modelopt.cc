@@ -25,14 +25,14 @@ void FillInt4(std::span<const std::byte> stored, int64_t first, int64_t end, Qua
   }
 }
 
-absl::StatusOr<Layout> TakeInt4(Module& module, int64_t scales) {
+absl::StatusOr<PackedLayout> TakeInt4(ModuleTensors& module, int64_t scales) {
   ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("weight", {"U8"}, {Module::kAny, Module::kAny}));
-  Layout layout{.type = "INT4 AWQ",
-                .rows = 2 * codes.shape[0],
-                .columns = codes.shape[1],
-                .format = {Codec::kInt4},
-                .codes = std::bind_front(FillInt4, codes.data)};
+                   module.Take("weight", {"U8"}, {ModuleTensors::kAny, ModuleTensors::kAny}));
+  PackedLayout layout{.type = "INT4 AWQ",
+                      .rows = 2 * codes.shape[0],
+                      .columns = codes.shape[1],
+                      .format = {Codec::kInt4},
+                      .codes = std::bind_front(FillInt4, codes.data)};
   const int64_t groups = scales / layout.rows;
   if (groups == 0 || layout.columns % (2 * groups) != 0) {
     return Invalid("%d inputs do not make %d equal groups of an even size", layout.columns, groups);
@@ -41,31 +41,31 @@ absl::StatusOr<Layout> TakeInt4(Module& module, int64_t scales) {
   return layout;
 }
 
-absl::StatusOr<Layout> TakeNvfp4(Module& module) {
-  ASSIGN_OR_RETURN(Layout layout, TakeFp4Codes(module, "weight"));
+absl::StatusOr<PackedLayout> TakeNvfp4(ModuleTensors& module) {
+  ASSIGN_OR_RETURN(PackedLayout layout, TakeFp4Codes(module, "weight"));
   layout.type = "NVFP4";
   ASSIGN_OR_RETURN(const StoredTensor factor, module.TakeVector("weight_scale_2", kFloatTypes, 1));
   RETURN_IF_ERROR(TakeScales(module, "weight_scale", {1, 16}, layout, FloatAt(factor, 0)));
   return layout;
 }
 
-absl::StatusOr<Layout> TakeBytes(Module& module) {
-  ASSIGN_OR_RETURN(Layout layout, TakeByteCodes(module, {"F8_E4M3", "I8"}));
+absl::StatusOr<PackedLayout> TakeBytes(ModuleTensors& module) {
+  ASSIGN_OR_RETURN(PackedLayout layout, TakeByteCodes(module, {"F8_E4M3", "I8"}));
   RETURN_IF_ERROR(
       TakeScales(module, "weight_scale", TensorOrChannel(module, "weight_scale", layout), layout));
   return layout;
 }
 
 // The types show the algorithm, also in a model that mixes several.
-absl::StatusOr<Layout> TakeMatrix(Module& module) {
+absl::StatusOr<PackedLayout> TakeMatrix(ModuleTensors& module) {
   const StoredTensor* codes = module.Find("weight");
   const StoredTensor* scales = module.Find("weight_scale");
   if (codes == nullptr || scales == nullptr || codes->dtype != "U8") return TakeBytes(module);
   return scales->dtype == "F8_E4M3" ? TakeNvfp4(module) : TakeInt4(module, ElementsOf(*scales));
 }
 
-absl::StatusOr<Layout> TakeModelOpt(Module& module) {
-  ASSIGN_OR_RETURN(Layout layout, TakeMatrix(module));
+absl::StatusOr<PackedLayout> TakeModelOpt(ModuleTensors& module) {
+  ASSIGN_OR_RETURN(PackedLayout layout, TakeMatrix(module));
   layout.type = "ModelOpt " + layout.type;
   if (module.Find("pre_quant_scale") != nullptr) {
     ASSIGN_OR_RETURN(layout.input_scales,
@@ -96,7 +96,7 @@ absl::StatusOr<Importer> ModelOptImporter(const Json& settings) {
     RETURN_IF_ERROR(WithContext(own.status(), "the layer " + Quoted(name)));
     activations = activations || *own;
   }
-  return Importer{.marks = {"weight_scale"},
+  return Importer{.marker_tensors = {"weight_scale"},
                   .take = TakeModelOpt,
                   .quantizes_activations = activations || IsSet(settings, "kv_cache_quant_algo") ||
                                            IsSet(settings, "kv_cache_scheme")};

@@ -11,24 +11,24 @@ namespace {
 
 std::string ShapeText(const std::vector<int64_t>& shape) {
   return absl::StrJoin(shape, ", ", [](std::string* text, int64_t size) {
-    *text += size == Module::kAny ? "any" : std::to_string(size);
+    *text += size == ModuleTensors::kAny ? "any" : std::to_string(size);
   });
 }
 
 }  // namespace
 
-bool Module::IsEmbedding() const {
+bool ModuleTensors::IsEmbedding() const {
   const std::string_view last = std::string_view(name_).substr(name_.rfind('.') + 1);
   return last == "embed_tokens" || last == "embed_in" || last == "wte" || last == "wpe";
 }
 
-const StoredTensor* Module::Find(std::string_view part) const {
+const StoredTensor* ModuleTensors::Find(std::string_view part) const {
   const auto tensor = tensors_.find(name_ + "." + std::string(part));
   return tensor == tensors_.end() ? nullptr : &tensor->second;
 }
 
-absl::StatusOr<StoredTensor> Module::Take(std::string_view part, Types types,
-                                          const std::vector<int64_t>& shape) {
+absl::StatusOr<StoredTensor> ModuleTensors::Take(std::string_view part, Types types,
+                                                 const std::vector<int64_t>& shape) {
   const std::string label(part);
   const auto node = tensors_.extract(name_ + "." + label);
   if (!node) return Invalid("the tensor %s is missing", label);
@@ -48,14 +48,15 @@ absl::StatusOr<StoredTensor> Module::Take(std::string_view part, Types types,
   return tensor;
 }
 
-absl::StatusOr<StoredTensor> Module::TakeVector(std::string_view part, Types types, int64_t count) {
+absl::StatusOr<StoredTensor> ModuleTensors::TakeVector(std::string_view part, Types types,
+                                                       int64_t count) {
   const StoredTensor* tensor = Find(part);
   const bool fits = tensor != nullptr && ElementsOf(*tensor) == count &&
                     (count == 1 || std::ranges::count(tensor->shape, count) == 1);
   return Take(part, types, fits ? std::vector(tensor->shape) : std::vector{count});
 }
 
-Module Module::Sibling(std::string_view name) const {
+ModuleTensors ModuleTensors::Sibling(std::string_view name) const {
   return {name_.substr(0, name_.rfind('.') + 1) + std::string(name), tensors_};
 }
 

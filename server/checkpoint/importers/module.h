@@ -14,13 +14,14 @@
 namespace bitsift {
 
 // The tensors of one module, such as model.layers.0.mlp.up_proj, by the rest of their names.
-class Module {
+class ModuleTensors {
  public:
   using Types = std::initializer_list<std::string_view>;
   // In an expected shape, any size above 0.
   static constexpr int64_t kAny = -1;
 
-  Module(std::string name, StoredTensors& tensors) : name_(std::move(name)), tensors_(tensors) {}
+  ModuleTensors(std::string name, StoredTensors& tensors)
+      : name_(std::move(name)), tensors_(tensors) {}
 
   const std::string& name() const { return name_; }
   bool IsEmbedding() const;
@@ -36,7 +37,7 @@ class Module {
   absl::StatusOr<StoredTensor> TakeVector(std::string_view part, Types types, int64_t count);
 
   // Another module with the same parent.
-  Module Sibling(std::string_view name) const;
+  ModuleTensors Sibling(std::string_view name) const;
 
   // The data of all that was taken.
   const std::vector<std::span<const std::byte>>& taken() const { return taken_; }
@@ -47,6 +48,6 @@ class Module {
   std::vector<std::span<const std::byte>> taken_;
 };
 
-inline const Module::Types kFloatTypes = {"F32", "F16", "BF16"};
+inline const ModuleTensors::Types kFloatTypes = {"F32", "F16", "BF16"};
 
 }  // namespace bitsift

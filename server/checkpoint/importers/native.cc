@@ -16,7 +16,7 @@
 namespace bitsift {
 namespace {
 
-absl::StatusOr<StoredWeight> TakeNativeWeight(const Json& entry, Module module) {
+absl::StatusOr<StoredWeight> TakeNativeWeight(const Json& entry, ModuleTensors module) {
   ASSIGN_OR_RETURN(const std::string name, GetMember<std::string>(entry, "format"));
   ASSIGN_OR_RETURN(const QuantFormat format, ParseFormat(name));
   if (!IsQuantized(format.codec)) return Invalid("%s is not a quantized format", name);
@@ -43,7 +43,7 @@ absl::StatusOr<StoredWeight> TakeNativeWeight(const Json& entry, Module module) 
   };
   return StoredWeight{.type = FormatName(format),
                       .shape = shape,
-                      .upright = true,
+                      .never_transposed = true,
                       .format = format,
                       .data = module.taken(),
                       .import = import};

@@ -24,7 +24,7 @@ int CountStep(pcre2_callout_block* /*block*/, void* steps) {
 
 }  // namespace
 
-absl::Status Targets::Add(const std::string& target, int number) {
+absl::Status TargetMatcher::Add(const std::string& target, int number) {
   if (!target.starts_with("re:")) {
     names_[target] = number;
     return absl::OkStatus();
@@ -47,8 +47,8 @@ absl::Status Targets::Add(const std::string& target, int number) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<int>> Targets::Find(const std::string& name,
-                                                 const std::string& class_name) const {
+absl::StatusOr<std::optional<int>> TargetMatcher::Find(const std::string& name,
+                                                       const std::string& class_name) const {
   if (names_.contains(name)) return names_.at(name);
   if (name.size() > kMaxNameBytes) return Invalid("its name has over %d bytes", kMaxNameBytes);
   const std::shared_ptr<pcre2_match_data> match(pcre2_match_data_create(1, nullptr),

@@ -13,7 +13,7 @@ namespace bitsift {
 
 // The "targets" of compressed-tensors, each of which stands for a number. One is a module's name,
 // "re:" and an expression that matches from the start of a name, or the name of a class.
-class Targets {
+class TargetMatcher {
  public:
   absl::Status Add(const std::string& target, int number);
 

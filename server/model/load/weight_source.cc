@@ -217,7 +217,7 @@ std::vector<std::string> WeightSource::notes() const {
 }
 
 bool WeightSource::IsTransposed(const TensorSpec& spec) const {
-  return spec.transposed && !(checkpoint_ && stored_.at(spec.name)->upright);
+  return spec.transposed && !(checkpoint_ && stored_.at(spec.name)->never_transposed);
 }
 
 std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {

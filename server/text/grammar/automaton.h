@@ -31,7 +31,7 @@ class Automaton {
 
   State Next(State state, uint8_t byte) {
     const State known = table_[static_cast<size_t>(state) * class_count_ + classes_[byte]];
-    return known != kUnknown ? known : Explore(state, byte);
+    return known != kUnknown ? known : AddTransition(state, byte);
   }
 
   // An ambiguous grammar has very many states, or large ones. Once this many steps have gone on new
@@ -48,18 +48,18 @@ class Automaton {
  private:
   // A set of stacks: each place where an innermost call may go on, with the set below that.
   using Stack = int32_t;
-  using Reading = std::pair<NodeId, Stack>;
+  using Config = std::pair<NodeId, Stack>;
 
   static constexpr State kUnknown = -1;
   static constexpr Stack kEmpty = 0;
-  static constexpr Reading kNoCall = {kNever, kEmpty};  // in a set that has the empty stack
+  static constexpr Config kNoCall = {kNever, kEmpty};  // in a set that has the empty stack
 
-  State Explore(State state, uint8_t byte);
+  State AddTransition(State state, uint8_t byte);
   // The state of the readings in `unvisited_`, once each has gone on to a byte or the text's end.
-  State Settle();
-  Stack StackOf(std::vector<Reading> returns);
+  State Closure();
+  Stack InternStack(std::vector<Config> returns);
   // Sorts them, and leaves one for each node.
-  void Merge(std::vector<Reading>& readings, int depth = 0);
+  void Merge(std::vector<Config>& configs, int depth = 0);
 
   std::shared_ptr<const Grammar> grammar_;
   // Bytes that no node tells apart share a class.
@@ -67,18 +67,18 @@ class Automaton {
   int class_count_ = 0;
   std::vector<State> table_;
 
-  absl::node_hash_map<std::vector<Reading>, State> states_;  // each sorted
-  std::vector<const std::vector<Reading>*> readings_;
-  size_t reading_count_ = 0;
-  absl::node_hash_map<std::vector<Reading>, Stack> stack_ids_;  // each merged
-  std::vector<const std::vector<Reading>*> stacks_;             // each after those below it
+  absl::node_hash_map<std::vector<Config>, State> states_;  // each sorted
+  std::vector<const std::vector<Config>*> configs_;
+  size_t config_count_ = 0;
+  absl::node_hash_map<std::vector<Config>, Stack> stack_ids_;  // each merged
+  std::vector<const std::vector<Config>*> stacks_;             // each after those below it
   absl::flat_hash_map<std::pair<Stack, Stack>, Stack> unions_;
   State start_ = kDead;
   int64_t steps_left_ = INT64_MAX;
 
   // Members only so that they keep their capacity.
-  std::vector<Reading> unvisited_;
-  absl::flat_hash_set<Reading> visited_;
+  std::vector<Config> unvisited_;
+  absl::flat_hash_set<Config> visited_;
 };
 
 }  // namespace bitsift::grammar

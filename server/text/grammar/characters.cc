@@ -37,20 +37,20 @@ CharSet CharSet::operator&(const CharSet& other) const {
   return common;
 }
 
-NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitSpelling spell,
+NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitEncoder encode,
               NodeId next) {
-  if (count == 1) return spell(0, numbers, next);
+  if (count == 1) return encode(0, numbers, next);
   const auto [first, last] = numbers;
   const int shift = bits * (count - 1);
   const char32_t low = (1U << shift) - 1;
   // Either the first digit is fixed, or all the others are free.
   if (first >> shift == last >> shift || ((first & low) == 0 && (last & low) == low)) {
-    return spell(count - 1, {first >> shift, last >> shift},
-                 Digits(builder, {first & low, last & low}, count - 1, bits, spell, next));
+    return encode(count - 1, {first >> shift, last >> shift},
+                  Digits(builder, {first & low, last & low}, count - 1, bits, encode, next));
   }
   const char32_t split = (first & low) != 0 ? (first | low) + 1 : last & ~low;
-  return builder.Either(Digits(builder, {first, split - 1}, count, bits, spell, next),
-                        Digits(builder, {split, last}, count, bits, spell, next));
+  return builder.Either(Digits(builder, {first, split - 1}, count, bits, encode, next),
+                        Digits(builder, {split, last}, count, bits, encode, next));
 }
 
 NodeId Utf8Character(Builder& builder, const CharSet& characters, NodeId next) {
@@ -64,13 +64,13 @@ NodeId Utf8Character(Builder& builder, const CharSet& characters, NodeId next) {
                 {{{0x10000, CharSet::kLastCode}}, 4, 0xF0}};
   NodeId options = kNever;
   for (const auto& form : kForms) {
-    const auto spell = [&](int place, CodeRange digits, NodeId then) {
+    const auto encode = [&](int place, CodeRange digits, NodeId then) {
       const uint8_t mark = place == form.bytes - 1 ? form.lead : 0x80;
       return builder.Byte(mark | digits.first, mark | digits.last, then);
     };
     const CharSet codes = characters & form.codes;
     for (const CodeRange& range : codes.ranges()) {
-      options = builder.Either(options, Digits(builder, range, form.bytes, 6, spell, next));
+      options = builder.Either(options, Digits(builder, range, form.bytes, 6, encode, next));
     }
   }
   return options;

@@ -41,11 +41,11 @@ class CharSet {
 };
 
 // Matches one digit from a range. Places count from 0 at the last digit.
-using DigitSpelling = absl::FunctionRef<NodeId(int place, CodeRange digits, NodeId next)>;
+using DigitEncoder = absl::FunctionRef<NodeId(int place, CodeRange digits, NodeId next)>;
 
 // Matches a number from the range, written as `count` digits of `bits` bits each. The first digit
 // takes any bits that are left.
-NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitSpelling spell,
+NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitEncoder encode,
               NodeId next);
 
 // Matches one of the characters in UTF-8, which has no surrogates.

@@ -66,8 +66,8 @@ NumberRange Conjunction::Numbers() const {
   return range;
 }
 
-Counts Conjunction::Tightest(Counts Schema::* counts) const {
-  Counts tightest;
+CountRange Conjunction::Tightest(CountRange Schema::* counts) const {
+  CountRange tightest;
   for (const Schema* part : parts_) {
     tightest = {std::max(tightest.least, (part->*counts).least),
                 std::min(tightest.most, (part->*counts).most)};
@@ -128,7 +128,7 @@ Conjunction Conjunction::OfProperty(std::optional<std::string_view> name) const 
     if (!builder_->Spend(1 + std::ssize(part->properties) / kComparisonsInAStep)) break;
     const auto declared = std::ranges::find_if(
         part->properties, [&](const auto& property) { return property.first == name; });
-    member.Add(declared != part->properties.end() ? declared->second : part->other_properties);
+    member.Add(declared != part->properties.end() ? declared->second : part->additional_properties);
   }
   return member;
 }
@@ -137,7 +137,7 @@ Conjunction Conjunction::OfItem(int64_t index) const {
   Conjunction item(*builder_);
   builder_->Spend(std::ssize(parts_));
   for (const Schema* part : parts_) {
-    item.Add(index < std::ssize(part->first_items) ? part->first_items[index] : part->other_items);
+    item.Add(index < std::ssize(part->prefix_items) ? part->prefix_items[index] : part->items);
   }
   return item;
 }

@@ -29,7 +29,7 @@ class Conjunction {
   // These leave out what choices ask.
   unsigned Types() const;
   NumberRange Numbers() const;
-  Counts Tightest(Counts Schema::* counts) const;
+  CountRange Tightest(CountRange Schema::* counts) const;
   // If it is limited to a list. Those of a wrong type or size are left out.
   std::optional<std::vector<const OrderedJson*>> Values() const;
   // In the order in which they are declared, and then those that are only required.

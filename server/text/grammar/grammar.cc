@@ -53,9 +53,9 @@ NodeId Builder::Call(NodeId rule, NodeId next) {
   return next == kEnd ? rule : Make({.kind = Node::Kind::kCall, .next = next, .other = rule});
 }
 
-void Builder::AddOption(NodeId open, NodeId option) {
-  const NodeId options = Either(nodes_[open].next, option);
-  if (ok()) nodes_[open].next = options;
+void Builder::AddOption(NodeId placeholder, NodeId option) {
+  const NodeId options = Either(nodes_[placeholder].next, option);
+  if (ok()) nodes_[placeholder].next = options;
 }
 
 bool Builder::Spend(int64_t steps) {

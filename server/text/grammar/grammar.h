@@ -48,8 +48,8 @@ class Builder {
   NodeId Call(NodeId rule, NodeId next);
 
   // A choice whose options come later, as those of a loop or a recursive rule must.
-  NodeId Open() { return Make({}); }
-  void AddOption(NodeId open, NodeId option);
+  NodeId Placeholder() { return Make({}); }
+  void AddOption(NodeId placeholder, NodeId option);
 
   // Counts work that makes no node. Returns whether to go on.
   bool Spend(int64_t steps = 1);

@@ -29,7 +29,7 @@ JsonText::JsonText(Builder& builder) : builder_(builder) {
       builder.Either(builder.Text("\\/", kEnd), HexEscape({' ', '~'}, kEnd));
   any_character_ = builder.Either(Character(CharSet::All(), kEnd), needless_escape);
   bounded_rests_ = {builder.Text("\"", kEnd)};
-  any_rest_ = builder.Open();
+  any_rest_ = builder.Placeholder();
   builder.AddOption(any_rest_, bounded_rests_[0]);
   builder.AddOption(any_rest_, builder.Call(any_character_, any_rest_));
 }

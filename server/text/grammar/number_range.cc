@@ -85,7 +85,7 @@ class Magnitudes {
     }
     const auto [entry, is_new] = places_.try_emplace(place, kNever);
     if (!is_new || !builder_.ok()) return entry->second;
-    const NodeId node = entry->second = builder_.Open();
+    const NodeId node = entry->second = builder_.Placeholder();
     if (index >= whole_ && !at_least) builder_.AddOption(node, next_);
     if (index != whole_) {
       builder_.AddOption(node, Digit(place));

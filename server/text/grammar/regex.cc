@@ -221,11 +221,11 @@ class RegexParser {
   absl::Status status_;
 };
 
-NodeId MatchRepeat(Builder& builder, const Regex& repeat, CharSpelling spell, NodeId next) {
-  const auto once = [&](NodeId then) { return MatchRegex(builder, repeat.parts[0], spell, then); };
+NodeId MatchRepeat(Builder& builder, const Regex& repeat, CharEncoder encode, NodeId next) {
+  const auto once = [&](NodeId then) { return MatchRegex(builder, repeat.parts[0], encode, then); };
   NodeId node = next;
   if (repeat.most == kUnbounded) {
-    node = builder.Open();
+    node = builder.Placeholder();
     builder.AddOption(node, builder.Either(once(node), next));
   } else {
     for (int64_t i = repeat.least; i < repeat.most && builder.ok(); ++i) {
@@ -243,15 +243,15 @@ absl::StatusOr<Regex> Regex::Parse(std::string_view pattern, Span span) {
   return RegexParser(pattern, span).Parse();
 }
 
-NodeId MatchRegex(Builder& builder, const Regex& regex, CharSpelling spell, NodeId next) {
+NodeId MatchRegex(Builder& builder, const Regex& regex, CharEncoder encode, NodeId next) {
   if (!builder.Spend(1 + std::ssize(regex.characters.ranges()))) return kNever;
-  if (regex.kind == Regex::Kind::kCharacter) return spell(regex.characters, next);
-  if (regex.kind == Regex::Kind::kRepeat) return MatchRepeat(builder, regex, spell, next);
+  if (regex.kind == Regex::Kind::kCharacter) return encode(regex.characters, next);
+  if (regex.kind == Regex::Kind::kRepeat) return MatchRepeat(builder, regex, encode, next);
   const bool is_choice = regex.kind == Regex::Kind::kChoice;
   NodeId node = is_choice ? kNever : next;
   for (auto part = regex.parts.rbegin(); part != regex.parts.rend(); ++part) {
-    node = is_choice ? builder.Either(MatchRegex(builder, *part, spell, next), node)
-                     : MatchRegex(builder, *part, spell, node);
+    node = is_choice ? builder.Either(MatchRegex(builder, *part, encode, next), node)
+                     : MatchRegex(builder, *part, encode, node);
   }
   return node;
 }

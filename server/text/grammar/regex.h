@@ -28,8 +28,8 @@ struct Regex {
 };
 
 // Matches one character of a set, in whatever way the text writes characters.
-using CharSpelling = absl::FunctionRef<NodeId(const CharSet& characters, NodeId next)>;
+using CharEncoder = absl::FunctionRef<NodeId(const CharSet& characters, NodeId next)>;
 
-NodeId MatchRegex(Builder& builder, const Regex& regex, CharSpelling spell, NodeId next);
+NodeId MatchRegex(Builder& builder, const Regex& regex, CharEncoder encode, NodeId next);
 
 }  // namespace bitsift::grammar

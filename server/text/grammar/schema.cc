@@ -92,20 +92,21 @@ class SchemaReader {
  private:
   static constexpr int kMaxHeight = 64;
 
-  const Schema* At(const OrderedJson& json, std::string place) {
+  const Schema* At(const OrderedJson& json, std::string pointer) {
     Schema*& schema = schemas_[&json];
     if (schema == nullptr) {
       // Whole places would take memory by the square of a schema's size.
-      constexpr size_t kMaxPlaceBytes = 200;
-      if (place.size() > kMaxPlaceBytes) place.replace(0, place.size() - kMaxPlaceBytes, "...");
-      schema = &document_.schemas.emplace_back(Schema{.place = std::move(place)});
+      constexpr size_t kMaxPointerBytes = 200;
+      if (pointer.size() > kMaxPointerBytes)
+        pointer.replace(0, pointer.size() - kMaxPointerBytes, "...");
+      schema = &document_.schemas.emplace_back(Schema{.pointer = std::move(pointer)});
       unread_.emplace_back(&json, schema);
     }
     return schema;
   }
 
   Schema& AddPart(Schema& whole) {
-    Schema& part = document_.schemas.emplace_back(Schema{.place = whole.place});
+    Schema& part = document_.schemas.emplace_back(Schema{.pointer = whole.pointer});
     whole.all_of.push_back(&part);
     return part;
   }
@@ -115,19 +116,19 @@ class SchemaReader {
       if (json == false) schema.types = 0;
       return absl::OkStatus();
     }
-    RETURN_IF_ERROR(WithContext(Expected(json.is_object(), "an object"), schema.place));
+    RETURN_IF_ERROR(WithContext(Expected(json.is_object(), "an object"), schema.pointer));
     for (const auto& [keyword, value] : json.get_ref<const OrderedJson::object_t&>()) {
       const bool names_root = keyword == "$id" && &json == document_.json.get();
       if (IsAnnotation(keyword) || names_root) continue;
       if (const absl::Status read = ReadKeyword(keyword, value, schema); !read.ok()) {
-        return WithContext(read, absl::StrFormat("\"%.60s\" at %s", keyword, schema.place));
+        return WithContext(read, absl::StrFormat("\"%.60s\" at %s", keyword, schema.pointer));
       }
     }
     return absl::OkStatus();
   }
 
   absl::Status ReadKeyword(const std::string& keyword, const OrderedJson& value, Schema& schema) {
-    const std::string place = absl::StrCat(schema.place, "/", keyword);
+    const std::string pointer = absl::StrCat(schema.pointer, "/", keyword);
     if (keyword == "type") return ReadTypes(value, schema.types);
     if (keyword == "minLength") return ReadCount(value, schema.length.least);
     if (keyword == "maxLength") return ReadCount(value, schema.length.most);
@@ -137,12 +138,12 @@ class SchemaReader {
         keyword == "exclusiveMaximum") {
       return ReadBound(keyword, value, schema.numbers);
     }
-    if (keyword == "prefixItems") return ReadList(value, place, schema.first_items);
-    if (keyword == "allOf") return ReadList(value, place, schema.all_of);
+    if (keyword == "prefixItems") return ReadList(value, pointer, schema.prefix_items);
+    if (keyword == "allOf") return ReadList(value, pointer, schema.all_of);
     if (keyword == "anyOf" || keyword == "oneOf") {
       Schema& choice = AddPart(schema);
-      choice.only_one_option = keyword == "oneOf";
-      return ReadList(value, place, choice.options);
+      choice.is_one_of = keyword == "oneOf";
+      return ReadList(value, pointer, choice.options);
     }
     if (keyword == "$ref" || keyword == "pattern" || keyword == "format") {
       RETURN_IF_ERROR(Expected(value.is_string(), "a string"));
@@ -150,14 +151,14 @@ class SchemaReader {
     }
     if (keyword == "items") {
       RETURN_IF_ERROR(Expected(!value.is_array(), "one schema; a list goes in \"prefixItems\""));
-      schema.other_items = At(value, place);
+      schema.items = At(value, pointer);
     } else if (keyword == "additionalProperties") {
-      schema.other_properties = At(value, place);
+      schema.additional_properties = At(value, pointer);
     } else if (keyword == "properties") {
       RETURN_IF_ERROR(Expected(value.is_object(), "an object"));
       schema.lists_properties = true;
       for (const auto& [name, member] : value.get_ref<const OrderedJson::object_t&>()) {
-        schema.properties.emplace_back(name, At(member, absl::StrCat(place, "/", name)));
+        schema.properties.emplace_back(name, At(member, absl::StrCat(pointer, "/", name)));
       }
     } else if (keyword == "required") {
       const auto is_name = [](const OrderedJson& name) { return name.is_string(); };
@@ -177,11 +178,11 @@ class SchemaReader {
     return absl::OkStatus();
   }
 
-  absl::Status ReadList(const OrderedJson& list, const std::string& place,
+  absl::Status ReadList(const OrderedJson& list, const std::string& pointer,
                         std::vector<const Schema*>& schemas) {
     RETURN_IF_ERROR(Expected(list.is_array() && !list.empty(), "a list of at least one schema"));
     for (size_t i = 0; i < list.size(); ++i) {
-      schemas.push_back(At(list[i], absl::StrCat(place, "/", i)));
+      schemas.push_back(At(list[i], absl::StrCat(pointer, "/", i)));
     }
     return absl::OkStatus();
   }
@@ -195,8 +196,8 @@ class SchemaReader {
       RETURN_IF_ERROR(Expected(text == "#" || text.starts_with("#/"),
                                "a place in this schema, such as #/$defs/Name"));
       try {
-        const OrderedJson::json_pointer pointer(PercentDecoded(text.substr(1)));
-        schema.all_of.push_back(At(document_.json->at(pointer), text));
+        const OrderedJson::json_pointer target(PercentDecoded(text.substr(1)));
+        schema.all_of.push_back(At(document_.json->at(target), text));
       } catch (const OrderedJson::exception&) {
         return Invalid("the schema has nothing at %.200s", text);
       }
@@ -210,7 +211,7 @@ class SchemaReader {
     int height = known != heights_.end() ? known->second : 0;
     if (depth + height > kMaxHeight) {
       return Invalid("\"$ref\" at %s leads back to itself, or over %d deep, within one value",
-                     schema.place, kMaxHeight);
+                     schema.pointer, kMaxHeight);
     }
     if (known != heights_.end()) return height;
     for (const auto* parts : {&schema.all_of, &schema.options}) {

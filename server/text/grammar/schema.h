@@ -31,38 +31,38 @@ enum JsonType : unsigned {
 
 JsonType TypeOf(const OrderedJson& value);
 
-struct Counts {
+struct CountRange {
   int64_t least = 0;
   int64_t most = kUnbounded;
 
-  bool operator==(const Counts&) const = default;
+  bool operator==(const CountRange&) const = default;
 };
 
 // What one object of a schema asks. A value must meet all of it.
 struct Schema {
-  std::string place;  // as a JSON pointer, for errors
+  std::string pointer;  // as a JSON pointer, for errors
   // With $ref; and const, anyOf and oneOf each get a schema of their own here. There is no cycle
   // through these and `options`.
   std::vector<const Schema*> all_of;
   std::vector<const Schema*> options;  // if any, it must meet one of them
-  bool only_one_option = false;
+  bool is_one_of = false;
 
   unsigned types = kAnyType;
   std::optional<std::vector<const OrderedJson*>> values;
   NumberRange numbers;
 
-  Counts length;
+  CountRange length;
   std::optional<Regex> pattern;
   std::string_view format;
 
-  Counts item_count;
-  std::vector<const Schema*> first_items;
-  const Schema* other_items = nullptr;
+  CountRange item_count;
+  std::vector<const Schema*> prefix_items;
+  const Schema* items = nullptr;
 
   bool lists_properties = false;  // even if it lists none
   std::vector<std::pair<std::string_view, const Schema*>> properties;
   std::vector<std::string_view> required;
-  const Schema* other_properties = nullptr;
+  const Schema* additional_properties = nullptr;
 };
 
 struct SchemaDocument {

@@ -45,11 +45,11 @@ const Regex* PatternOfFormat(std::string_view format) {
 const char* KeywordWithin(const Schema& schema, JsonType type) {
   if (type == kString && schema.pattern) return "pattern";
   if (type == kString && !schema.format.empty()) return "format";
-  if (type == kArray && !schema.first_items.empty()) return "prefixItems";
-  if (type == kArray && schema.other_items != nullptr) return "items";
+  if (type == kArray && !schema.prefix_items.empty()) return "prefixItems";
+  if (type == kArray && schema.items != nullptr) return "items";
   if (type == kObject && !schema.properties.empty()) return "properties";
   if (type == kObject && !schema.required.empty()) return "required";
-  if (type == kObject && schema.other_properties != nullptr) return "additionalProperties";
+  if (type == kObject && schema.additional_properties != nullptr) return "additionalProperties";
   return nullptr;
 }
 
@@ -74,12 +74,12 @@ class SchemaCompiler {
  private:
   NodeId Value(const Conjunction& schemas, NodeId next) {
     const auto [entry, is_new] = rules_.try_emplace(schemas.parts(), kNever);
-    if (is_new) unbuilt_.emplace_back(schemas, entry->second = builder_.Open());
+    if (is_new) unbuilt_.emplace_back(schemas, entry->second = builder_.Placeholder());
     return builder_.Call(entry->second, next);
   }
 
   NodeId Refuse(const Schema& schema, std::string_view keyword, std::string_view cause) {
-    return builder_.Fail(Invalid("\"%s\" at %s: %s", keyword, schema.place, cause));
+    return builder_.Fail(Invalid("\"%s\" at %s: %s", keyword, schema.pointer, cause));
   }
 
   NodeId Rule(const Conjunction& schemas) {
@@ -112,7 +112,7 @@ class SchemaCompiler {
                       "it can be enforced only if its options differ in type, in value, or in "
                       "the value of a required property; use \"anyOf\"");
       }
-      if (choice.only_one_option) earlier.push_back(chosen);
+      if (choice.is_one_of) earlier.push_back(chosen);
       rule = builder_.Either(rule, Value(chosen, kEnd));
     }
     return rule;
@@ -139,7 +139,7 @@ class SchemaCompiler {
   }
 
   NodeId String(const Conjunction& schemas) {
-    const Counts length = schemas.Tightest(&Schema::length);
+    const CountRange length = schemas.Tightest(&Schema::length);
     const Regex* pattern = nullptr;
     for (const Schema* part : schemas.parts()) {
       const char* keyword = KeywordWithin(*part, kString);
@@ -149,7 +149,8 @@ class SchemaCompiler {
         return Refuse(*part, keyword,
                       absl::StrFormat("\"%.60s\" cannot be enforced", part->format));
       }
-      if (pattern != nullptr || length != Counts() || (part->pattern && !part->format.empty())) {
+      if (pattern != nullptr || length != CountRange() ||
+          (part->pattern && !part->format.empty())) {
         return Refuse(*part, keyword,
                       "it cannot be enforced beside a length, or another pattern or format");
       }
@@ -160,7 +161,7 @@ class SchemaCompiler {
   }
 
   NodeId Array(const Conjunction& schemas) {
-    const Counts count = schemas.Tightest(&Schema::item_count);
+    const CountRange count = schemas.Tightest(&Schema::item_count);
     if (count.least > count.most) return kNever;
     const NodeId close = builder_.Text("]", kEnd);
     const NodeId end = json_.Space(close);
@@ -170,9 +171,9 @@ class SchemaCompiler {
     if (count.most == kUnbounded) {
       spelled = std::max<int64_t>(count.least, 1);
       for (const Schema* part : schemas.parts()) {
-        spelled = std::max(spelled, std::ssize(part->first_items));
+        spelled = std::max(spelled, std::ssize(part->prefix_items));
       }
-      rest = builder_.Open();
+      rest = builder_.Placeholder();
       builder_.AddOption(rest,
                          builder_.Either(json_.Comma(Value(schemas.OfItem(spelled), rest)), end));
     }
@@ -190,7 +191,7 @@ class SchemaCompiler {
     const NodeId close = builder_.Text("}", kEnd);
     const NodeId end = json_.Space(close);
     // Going backwards: the members that may come next, and what may follow the member before.
-    NodeId rest = builder_.Open();
+    NodeId rest = builder_.Placeholder();
     NodeId members = OtherMember(schemas, properties, rest);
     builder_.AddOption(rest, builder_.Either(json_.Comma(members), end));
     bool may_end = true;

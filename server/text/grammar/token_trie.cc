@@ -4,11 +4,11 @@
 
 namespace bitsift::grammar {
 
-TokenTrie::TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> ending_tokens)
-    : token_bytes_(std::move(token_bytes)), ending_tokens_(std::move(ending_tokens)) {
+TokenTrie::TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> eos_tokens)
+    : token_bytes_(std::move(token_bytes)), eos_tokens_(std::move(eos_tokens)) {
   const auto none = static_cast<int32_t>(token_bytes_.size());
-  std::erase_if(ending_tokens_, [&](int32_t token) { return token < 0 || token >= none; });
-  for (const int32_t token : ending_tokens_) token_bytes_[token].clear();
+  std::erase_if(eos_tokens_, [&](int32_t token) { return token < 0 || token >= none; });
+  for (const int32_t token : eos_tokens_) token_bytes_[token].clear();
   std::vector<int32_t> tokens;
   for (int32_t token = 0; token < none; ++token) {
     if (!Bytes(token).empty() && Bytes(token).size() <= UINT16_MAX) tokens.push_back(token);
@@ -57,7 +57,7 @@ std::vector<uint32_t> TokenTrie::Allowed(Automaton& automaton, State state,
     allow(entry.token);
     ++index;
   }
-  if (automaton.Accepts(state)) std::ranges::for_each(ending_tokens_, allow);
+  if (automaton.Accepts(state)) std::ranges::for_each(eos_tokens_, allow);
   bits.back() &= ~(1U << none % 32);
   bits.resize((none + 31) / 32);
   return bits;

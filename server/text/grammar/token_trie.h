@@ -16,7 +16,7 @@ namespace bitsift::grammar {
 class TokenTrie {
  public:
   // A token with no bytes is never allowed, unless it ends a text: then it is where the text may.
-  TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> ending_tokens);
+  TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> eos_tokens);
 
   std::string_view Bytes(int32_t token) const { return token_bytes_[token]; }
 
@@ -33,7 +33,7 @@ class TokenTrie {
   };
 
   std::vector<std::string> token_bytes_;
-  std::vector<int32_t> ending_tokens_;
+  std::vector<int32_t> eos_tokens_;
   std::vector<Entry> entries_;  // depth first, so that a walk reads them in order
   size_t longest_ = 0;
 };

@@ -42,7 +42,7 @@ absl::StatusOr<NodeId> MatchCalls(grammar::JsonText& json, std::span<const Tool>
                                   const ToolNotation& notation, bool one_call) {
   constexpr std::string_view kNoParameters = R"({"additionalProperties": false})";
   Builder& builder = json.builder();
-  const NodeId call = builder.Open();
+  const NodeId call = builder.Placeholder();
   NodeId rest = builder.Text(notation.after, kEnd);
   if (!one_call && !notation.between.empty()) {
     rest = builder.Either(rest, builder.Text(notation.between, call));
@@ -81,7 +81,7 @@ NodeId MatchTextUntilTag(Builder& builder, const ToolNotation& notation, NodeId 
   const std::string_view tag = notation.opening_tag;
   // A node for each count of the tag's bytes that the text may end with.
   std::vector<NodeId> matched(tag.size() + 1, calls);
-  std::generate_n(matched.begin(), tag.size(), [&] { return builder.Open(); });
+  std::generate_n(matched.begin(), tag.size(), [&] { return builder.Placeholder(); });
   for (size_t count = 0; count < tag.size(); ++count) {
     for (const NodeId option : {kEnd, builder.Text(tag.substr(count, 1), matched[count + 1]),
                                 builder.Text(tag.substr(0, 1), matched[1]),

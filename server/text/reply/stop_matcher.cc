@@ -17,8 +17,9 @@ StopMatcher::StopMatcher(std::span<const std::string> stops) : nodes_(1) {
       const char byte = cursor.stop[length - 1];
       const auto [child, is_new] = children_.try_emplace({cursor.node, byte}, nodes_.size());
       if (is_new) {
-        const uint32_t fallback = length == 1 ? 0 : Next(nodes_[cursor.node].fallback, byte);
-        nodes_.push_back({length, fallback, nodes_[fallback].stop_length});
+        const uint32_t failure_link =
+            length == 1 ? 0 : Next(nodes_[cursor.node].failure_link, byte);
+        nodes_.push_back({length, failure_link, nodes_[failure_link].stop_length});
       }
       cursor.node = child->second;
       if (length == cursor.stop.size()) nodes_[cursor.node].stop_length = length;
@@ -32,7 +33,7 @@ uint32_t StopMatcher::Next(uint32_t node, char byte) const {
     const auto child = children_.find(std::pair(node, byte));
     if (child != children_.end()) return child->second;
     if (node == 0) return 0;
-    node = nodes_[node].fallback;
+    node = nodes_[node].failure_link;
   }
 }
 

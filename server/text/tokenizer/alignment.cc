@@ -20,14 +20,14 @@ class FoldedText {
   explicit FoldedText(std::string_view text) : position_(text.size()) {
     constexpr auto kNfkd = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT);
     constexpr utf8proc_int32_t kAnyAccent = 0x300;
-    constexpr utf8proc_int32_t kMarkOfSpace = 0x2581;
+    constexpr utf8proc_int32_t kMetaspace = 0x2581;
     std::array<utf8proc_int32_t, 18> parts{};  // U+FDFA has the most.
     for (uint32_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {
       const size_t count =
           utf8proc_decompose_char(static_cast<utf8proc_int32_t>(CharacterAt(text, offset).code),
                                   parts.data(), parts.size(), kNfkd, nullptr);
       for (utf8proc_int32_t code : std::span(parts).first(count)) {
-        if (code == kMarkOfSpace) code = ' ';
+        if (code == kMetaspace) code = ' ';
         if (utf8proc_get_property(code)->combining_class != 0) code = kAnyAccent;
         unread_.push_back({code, offset});
         codes_.insert(code);

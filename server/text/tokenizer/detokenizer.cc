@@ -53,9 +53,9 @@ void Detokenizer::PushEmpty(Decoded& decoded) {
 
 void Detokenizer::Flush(Decoded& decoded) { Drain(/*at_end=*/true, decoded); }
 
-std::string_view Detokenizer::Spelling(int32_t id) const {
+std::string_view Detokenizer::TokenOf(int32_t id) const {
   const auto added = parts_->added_tokens.find(id);
-  if (added == parts_->added_tokens.end()) return parts_->bpe.vocabulary().Spelling(id);
+  if (added == parts_->added_tokens.end()) return parts_->bpe.vocabulary().TokenOf(id);
   return added->second.content;
 }
 
@@ -63,9 +63,10 @@ std::string_view Detokenizer::Spelling(int32_t id) const {
 // takes it for a spelling all the same, and turns DeepSeek's "\u00FC" into the byte 0xFC.
 std::string Detokenizer::Bytes(int32_t id, bool first) const {
   const DecoderRules& rules = parts_->pipeline.decoder;
-  std::string token(Spelling(id));
+  std::string token(TokenOf(id));
   const auto added = parts_->added_tokens.find(id);
-  const bool is_text = added != parts_->added_tokens.end() && !parts_->added_pieces.contains(id);
+  const bool is_text =
+      added != parts_->added_tokens.end() && !parts_->added_bpe_tokens.contains(id);
   // Other added tokens do have marks for spaces, as Gemma's runs of them do.
   if (is_text && added->second.special && !added->second.normalized) return token;
   for (const auto& [from, to, dropped_in_first_token] : rules.replacements) {

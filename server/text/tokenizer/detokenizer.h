@@ -51,8 +51,8 @@ class Detokenizer {
   void Flush(Decoded& decoded);
 
  private:
-  std::string_view Spelling(int32_t id) const;
-  bool HasText(int32_t id) const { return !Spelling(id).empty() && !Skips(id); }
+  std::string_view TokenOf(int32_t id) const;
+  bool HasText(int32_t id) const { return !TokenOf(id).empty() && !Skips(id); }
   std::string Bytes(int32_t id, bool first) const;
   void Drain(bool at_end, Decoded& decoded);
 

@@ -14,14 +14,14 @@
 namespace bitsift {
 
 struct Tokenizer::Parts {
-  Pipeline pipeline;
+  TokenizerPipeline pipeline;
   Bpe bpe;
   int32_t size = 0;
   absl::flat_hash_map<std::string, int32_t> added_ids;
   // The content of one that is looked for in normalized text is normalized too.
   absl::flat_hash_map<int32_t, AddedToken> added_tokens;
   // The added tokens that BPE makes too, whose content is therefore in the vocabulary's spelling.
-  absl::flat_hash_set<int32_t> added_pieces;
+  absl::flat_hash_set<int32_t> added_bpe_tokens;
   AddedTokenMatcher raw_matcher;
   AddedTokenMatcher normalized_matcher;
   mutable int64_t encoded_texts = 0;  // only through std::atomic_ref

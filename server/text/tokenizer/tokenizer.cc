@@ -19,7 +19,7 @@ namespace {
 
 // As in `tokenizers`, the ids written beside added tokens do not count: one that the vocabulary has
 // keeps that id, and the others follow the vocabulary in order.
-absl::flat_hash_map<std::string, int32_t> AssignIds(const Vocabulary& vocabulary,
+absl::flat_hash_map<std::string, int32_t> AssignIds(const BpeVocabulary& vocabulary,
                                                     std::span<AddedToken> tokens) {
   absl::flat_hash_map<std::string, int32_t> ids;
   int32_t next_id = vocabulary.count();
@@ -95,7 +95,7 @@ absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
 
   auto parts = std::make_shared<Parts>(
       Parts{std::move(file.pipeline), std::move(bpe), size, std::move(added_ids)});
-  parts->added_pieces = parts->bpe.FindReachable(all_ids);
+  parts->added_bpe_tokens = parts->bpe.FindReachable(all_ids);
   for (AddedToken& token : added_tokens) {
     if (token.normalized) {
       ASSIGN_OR_RETURN(const MarkedText content,
@@ -111,9 +111,9 @@ absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
 absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
                                                        const EncodeOptions& options) const {
   RETURN_IF_ERROR(CheckLength(text));
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeBare(MarkedText(text), {}));
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeWithoutPostProcessor(MarkedText(text), {}));
   if (options.add_special_tokens) {
-    const Pipeline& pipeline = parts_->pipeline;
+    const TokenizerPipeline& pipeline = parts_->pipeline;
     if (!pipeline.ensures_prefix || !HasPrefix(ids)) {
       ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
     }
@@ -124,8 +124,8 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
 
 absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeMarked(const MarkedText& text,
                                                              std::span<const int32_t> tags) const {
-  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeBare(text, tags));
-  const Pipeline& pipeline = parts_->pipeline;
+  ASSIGN_OR_RETURN(std::vector<int32_t> ids, EncodeWithoutPostProcessor(text, tags));
+  const TokenizerPipeline& pipeline = parts_->pipeline;
   if (pipeline.ensures_prefix && !HasPrefix(ids)) {
     ids.insert(ids.begin(), pipeline.prefix_ids.begin(), pipeline.prefix_ids.end());
   }
@@ -139,8 +139,8 @@ bool Tokenizer::HasPrefix(std::span<const int32_t> ids) const {
   return before.ok() && std::ranges::all_of(*before, absl::ascii_isspace);
 }
 
-absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeBare(const MarkedText& text,
-                                                           std::span<const int32_t> tags) const {
+absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeWithoutPostProcessor(
+    const MarkedText& text, std::span<const int32_t> tags) const {
   RETURN_IF_ERROR(CheckLength(text.view()));
   if (const std::optional<size_t> offset = FindInvalidUtf8(text.view())) {
     return Invalid("the text is not valid UTF-8 at byte %d", *offset);

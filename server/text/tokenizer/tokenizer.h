@@ -94,8 +94,8 @@ class Tokenizer {
 
   explicit Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
-  absl::StatusOr<std::vector<int32_t>> EncodeBare(const MarkedText& text,
-                                                  std::span<const int32_t> tags) const;
+  absl::StatusOr<std::vector<int32_t>> EncodeWithoutPostProcessor(
+      const MarkedText& text, std::span<const int32_t> tags) const;
   // Whether the prefix is in `ids`, with nothing but white space before it.
   bool HasPrefix(std::span<const int32_t> ids) const;
 

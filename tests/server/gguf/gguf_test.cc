@@ -77,10 +77,10 @@ TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
 
 TEST(GgufFixturesTest, HaveEveryType) {
   ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture("llama").path));
-  std::set<const BlockType*> types;
+  std::set<const GgmlType*> types;
   for (const auto& [name, tensor] : gguf.tensors) types.insert(tensor.type);
   for (uint32_t id = 0; id < 100; ++id) {
-    const absl::StatusOr<const BlockType*> type = FindBlockType(id);
+    const absl::StatusOr<const GgmlType*> type = FindGgmlType(id);
     EXPECT_TRUE(!type.ok() || types.contains(*type)) << id;
   }
 }
@@ -445,7 +445,8 @@ TEST(GgufTextTest, KnowsAVocabularyByAControlTokenIfTheFileNamesNoRules) {
   const auto rules = [&](size_t id, std::string_view token) -> absl::StatusOr<std::string_view> {
     GgufVocabulary vocabulary = {.tokens = std::vector<std::string_view>(id + 1)};
     vocabulary.tokens[id] = token;
-    ASSIGN_OR_RETURN(const WordRules* found, FindWordRules(gguf.metadata, vocabulary));
+    ASSIGN_OR_RETURN(const GgufPreTokenizer* found,
+                     FindGgufPreTokenizer(gguf.metadata, vocabulary));
     return found->names.front();
   };
   const char* deepseek = "<\uFF5Cbegin\u2581of\u2581sentence\uFF5C>";

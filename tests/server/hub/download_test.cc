@@ -151,8 +151,8 @@ TEST_F(HubTest, WaitsAsLongAsTheHubSays) {
 }
 
 TEST_F(HubTest, GivesUpAtOnceIfTheHubSaysToWaitTooLong) {
-  for (const char* pause : {"601", "9223372036854775807", "Fri, 01 Jan 2100 00:00:00 GMT"}) {
-    AnswerAllWith({429, {{"Retry-After", pause}}});
+  for (const char* backoff : {"601", "9223372036854775807", "Fri, 01 Jan 2100 00:00:00 GMT"}) {
+    AnswerAllWith({429, {{"Retry-After", backoff}}});
     EXPECT_THAT(Resolve(), IsError(StatusCode::kUnavailable, "HTTP 429 and asked for a pause of"));
     EXPECT_THAT(waits_, IsEmpty());
   }

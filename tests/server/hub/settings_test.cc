@@ -130,10 +130,10 @@ TEST_F(HubTest, BoundsTheWaitOfACachedModel) {
                                             {"1e-9", 1},
                                             {"1500000000", 10000}}) {
     setenv("HF_HUB_ETAG_TIMEOUT", value, 1);
-    EXPECT_EQ(HubSettings::FromEnvironment().value().glance_limit.count(), milliseconds);
+    EXPECT_EQ(HubSettings::FromEnvironment().value().etag_timeout.count(), milliseconds);
   }
   setenv("HF_HUB_DOWNLOAD_TIMEOUT", "0.25", 1);
-  EXPECT_EQ(HubSettings::FromEnvironment().value().stall_limit.count(), 1);
+  EXPECT_EQ(HubSettings::FromEnvironment().value().stall_timeout.count(), 1);
   EXPECT_OK(Resolve());
   for (const char* value : {"5s", "nan", "-0.5"}) {
     setenv("HF_HUB_ETAG_TIMEOUT", value, 1);

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kMaxTokenBytes = 256;
 
 bool IsSpaces(std::string_view token) {
-  while (token.starts_with(kSpaceMark)) token.remove_prefix(kSpaceMark.size());
+  while (token.starts_with(kMetaspace)) token.remove_prefix(kMetaspace.size());
   return token.empty();
 }
 
@@ -36,11 +36,11 @@ absl::StatusOr<std::vector<double>> ReadScores(const GgufMetadata& metadata,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Merge>> ReadMerges(const GgufMetadata& metadata) {
+absl::StatusOr<std::vector<BpeMerge>> ReadMerges(const GgufMetadata& metadata) {
   constexpr const char* kKey = "tokenizer.ggml.merges";
   if (!metadata.Has(kKey)) return Invalid("the key \"%s\" is missing", kKey);
   ASSIGN_OR_RETURN(const auto lines, metadata.GetArray<std::string_view>(kKey));
-  std::vector<Merge> merges;
+  std::vector<BpeMerge> merges;
   merges.reserve(lines.size());
   for (const std::string_view line : lines) {
     const size_t space = line.find(' ', 1);
@@ -52,29 +52,29 @@ absl::StatusOr<std::vector<Merge>> ReadMerges(const GgufMetadata& metadata) {
   return merges;
 }
 
-absl::StatusOr<std::vector<Merge>> MergesFromScores(const GgufMetadata& metadata,
-                                                    const GgufVocabulary& vocabulary) {
+absl::StatusOr<std::vector<BpeMerge>> MergesFromScores(const GgufMetadata& metadata,
+                                                       const GgufVocabulary& vocabulary) {
   ASSIGN_OR_RETURN(const std::vector<double> scores, ReadScores(metadata, vocabulary));
   absl::flat_hash_set<std::string_view> normal;
   normal.reserve(scores.size());
   for (size_t id = 0; id < scores.size(); ++id) {
-    if (vocabulary.kinds[id] == GgufVocabulary::kNormal) normal.insert(vocabulary.tokens[id]);
+    if (vocabulary.types[id] == GgufVocabulary::kNormal) normal.insert(vocabulary.tokens[id]);
   }
 
   struct Scored {
     double score;
-    Merge merge;
+    BpeMerge merge;
   };
   std::vector<Scored> found;
   for (size_t id = 0; id < scores.size(); ++id) {
-    if (vocabulary.kinds[id] != GgufVocabulary::kNormal) continue;
+    if (vocabulary.types[id] != GgufVocabulary::kNormal) continue;
     const std::string_view token = vocabulary.tokens[id];
     if (token.size() > kMaxTokenBytes) {
       return Invalid("expected at most %d bytes in token %d, got %d", kMaxTokenBytes, id,
                      token.size());
     }
     for (size_t cut = 1; cut < token.size(); ++cut) {
-      const Merge merge = {token.substr(0, cut), token.substr(cut)};
+      const BpeMerge merge = {token.substr(0, cut), token.substr(cut)};
       if (normal.contains(merge.left) && normal.contains(merge.right)) {
         found.push_back({scores[id], merge});
       }
@@ -84,7 +84,7 @@ absl::StatusOr<std::vector<Merge>> MergesFromScores(const GgufMetadata& metadata
   std::ranges::stable_sort(found, std::greater(), [](const Scored& scored) {
     return std::pair(scored.score, scored.merge.left.size());
   });
-  std::vector<Merge> merges(found.size());
+  std::vector<BpeMerge> merges(found.size());
   std::ranges::transform(found, merges.begin(), &Scored::merge);
   return merges;
 }

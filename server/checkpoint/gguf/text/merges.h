@@ -11,19 +11,19 @@
 namespace bitsift {
 
 // What SentencePiece writes for a space.
-inline constexpr std::string_view kSpaceMark = "\u2581";
+inline constexpr std::string_view kMetaspace = "\u2581";
 
-struct Merge {
+struct BpeMerge {
   std::string_view left;
   std::string_view right;
 };
 
 // Those that the file lists, for byte-level BPE.
-absl::StatusOr<std::vector<Merge>> ReadMerges(const GgufMetadata& metadata);
+absl::StatusOr<std::vector<BpeMerge>> ReadMerges(const GgufMetadata& metadata);
 
 // SentencePiece lists none: it joins the neighbours that make the token with the best score. So
 // these are all ways to make a token of two others, in the order of its score.
-absl::StatusOr<std::vector<Merge>> MergesFromScores(const GgufMetadata& metadata,
-                                                    const GgufVocabulary& vocabulary);
+absl::StatusOr<std::vector<BpeMerge>> MergesFromScores(const GgufMetadata& metadata,
+                                                       const GgufVocabulary& vocabulary);
 
 }  // namespace bitsift

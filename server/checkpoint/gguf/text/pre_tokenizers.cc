@@ -51,14 +51,14 @@ constexpr const char* kDeepSeekLetters =
 constexpr const char* kLastSpaces = R"((?<!\s)\s+$)";
 
 // A control token that only one vocabulary has at that id.
-struct Landmark {
+struct Fingerprint {
   size_t id;
   std::string_view token;
   std::string_view name;  // of the vocabulary's rules
 };
 
 constexpr std::string_view kDeepSeekBos = "<\uFF5Cbegin\u2581of\u2581sentence\uFF5C>";
-constexpr auto kLandmarks = std::to_array<Landmark>({
+constexpr auto kFingerprints = std::to_array<Fingerprint>({
     {32013, kDeepSeekBos, "deepseek-coder"},
     {100000, kDeepSeekBos, "deepseek-llm"},
     {100000, "<|startofpiece|>", "gpt-2"},  // Aquila
@@ -77,8 +77,8 @@ absl::StatusOr<std::string_view> ReadName(const GgufMetadata& metadata,
   if (model == "gpt2") return "gpt-2";
   if (model == "gptneox") return "olmo";
   if (model == "qwen2") return "qwen2";
-  for (const auto& [id, token, rules] : kLandmarks) {
-    if (id < vocabulary.tokens.size() && vocabulary.tokens[id] == token) return rules;
+  for (const auto& [id, token, pre] : kFingerprints) {
+    if (id < vocabulary.tokens.size() && vocabulary.tokens[id] == token) return pre;
   }
   return absl::UnimplementedError(
       "the file has no \"tokenizer.ggml.pre\" to say how words are split: convert the model again");
@@ -86,9 +86,9 @@ absl::StatusOr<std::string_view> ReadName(const GgufMetadata& metadata,
 
 }  // namespace
 
-absl::StatusOr<const WordRules*> FindWordRules(const GgufMetadata& metadata,
-                                               const GgufVocabulary& vocabulary) {
-  static const std::array<WordRules, 11> table = {{
+absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata& metadata,
+                                                             const GgufVocabulary& vocabulary) {
+  static const std::array<GgufPreTokenizer, 11> table = {{
       {.names = {"gpt-2", "phi-2"}, .splits = {kGpt2}},
       {.names = {"olmo", "mpt"}, .splits = {kGpt2}, .nfc = true},
       {.names = {"smollm", "starcoder", "refact"}, .splits = {kEachDigit, kGpt2}},
@@ -113,9 +113,9 @@ absl::StatusOr<const WordRules*> FindWordRules(const GgufMetadata& metadata,
   }};
   ASSIGN_OR_RETURN(const std::string_view wanted, ReadName(metadata, vocabulary));
   std::string known;
-  for (const WordRules& rules : table) {
-    for (const std::string_view name : rules.names) {
-      if (name == wanted) return &rules;
+  for (const GgufPreTokenizer& pre : table) {
+    for (const std::string_view name : pre.names) {
+      if (name == wanted) return &pre;
       known.append(known.empty() ? "" : ", ").append(name);
     }
   }

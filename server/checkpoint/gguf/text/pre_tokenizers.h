@@ -14,7 +14,7 @@ namespace bitsift {
 // In place of a regular expression: each numeral is a word.
 inline constexpr std::string_view kEachDigit = "digits";
 
-struct WordRules {
+struct GgufPreTokenizer {
   std::vector<std::string_view> names;
   std::vector<std::string_view> splits;  // regular expressions, applied in turn
   bool nfc = false;
@@ -23,7 +23,7 @@ struct WordRules {
 };
 
 // A name that we do not know is UNIMPLEMENTED.
-absl::StatusOr<const WordRules*> FindWordRules(const GgufMetadata& metadata,
-                                               const GgufVocabulary& vocabulary);
+absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata& metadata,
+                                                             const GgufVocabulary& vocabulary);
 
 }  // namespace bitsift

@@ -31,7 +31,7 @@ std::string MakeTokenizerConfig(const GgufVocabulary& vocabulary) {
 // The converter copies the settings of generation_config.json, but not "do_sample".
 absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
                                                  const GgufVocabulary& vocabulary) {
-  std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.endings, ",") + "]";
+  std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.eog_ids, ",") + "]";
   bool samples = false;
   for (const SettingInfo& setting : kSettings) {
     if (setting.gguf_name == nullptr) continue;

@@ -11,7 +11,7 @@ namespace {
 // The tokens that end a reply, which llama.cpp calls end-of-generation (EOG) tokens. A GGUF file
 // names only some, and often gives them the wrong type, so llama.cpp knows the others by their
 // text, and files count on that.
-constexpr auto kEndings = std::to_array<std::string_view>({
+constexpr auto kEogTokens = std::to_array<std::string_view>({
     // Of a text.
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -55,7 +55,7 @@ constexpr auto kEndings = std::to_array<std::string_view>({
 });
 
 // In the Harmony format and its like, <|end|> only parts the messages of one reply.
-bool EndPartsMessages(const GgufVocabulary& vocabulary) {
+bool EndSeparatesMessages(const GgufVocabulary& vocabulary) {
   const auto has = [&](std::string_view text) {
     return std::ranges::find(vocabulary.tokens, text) != vocabulary.tokens.end();
   };
@@ -63,17 +63,17 @@ bool EndPartsMessages(const GgufVocabulary& vocabulary) {
 }
 
 // Ascending. `named` are the ids that the file's keys give such a role.
-std::vector<int64_t> FindEndings(const GgufVocabulary& vocabulary, std::vector<int64_t> named,
-                                 std::string_view chat_template) {
+std::vector<int64_t> FindEogIds(const GgufVocabulary& vocabulary, std::vector<int64_t> named,
+                                std::string_view chat_template) {
   std::vector<int64_t> ids = std::move(named);
   for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const std::string_view token = vocabulary.tokens[id];
     // To Gemma and Qwen it is HTML's tag, at which llama.cpp wrongly stops.
-    const bool is_html = token == "</s>" && vocabulary.kinds[id] != GgufVocabulary::kControl &&
+    const bool is_html = token == "</s>" && vocabulary.types[id] != GgufVocabulary::kControl &&
                          chat_template.find(token) == std::string_view::npos;
-    if (!is_html && std::ranges::find(kEndings, token) != kEndings.end()) ids.push_back(id);
+    if (!is_html && std::ranges::find(kEogTokens, token) != kEogTokens.end()) ids.push_back(id);
   }
-  if (EndPartsMessages(vocabulary)) {
+  if (EndSeparatesMessages(vocabulary)) {
     std::erase_if(ids, [&](int64_t id) { return vocabulary.tokens[id] == "<|end|>"; });
   }
   std::ranges::sort(ids);
@@ -95,10 +95,10 @@ absl::StatusOr<std::optional<int64_t>> ReadRoleId(const GgufMetadata& metadata, 
 // give a role to plain text, such as a comma, which must stay text.
 void MakeControlIfTag(int64_t id, GgufVocabulary& vocabulary) {
   const std::string_view token = vocabulary.tokens[id];
-  int64_t& kind = vocabulary.kinds[id];
+  int64_t& type = vocabulary.types[id];
   const bool is_tag = token.size() > 2 && token.find_first_of("<[") <= 1;
-  if (is_tag && kind != GgufVocabulary::kUnknown && kind != GgufVocabulary::kByte) {
-    kind = GgufVocabulary::kControl;
+  if (is_tag && type != GgufVocabulary::kUnknown && type != GgufVocabulary::kByte) {
+    type = GgufVocabulary::kControl;
   }
 }
 
@@ -109,10 +109,10 @@ absl::StatusOr<GgufVocabulary> GgufVocabulary::Read(const GgufMetadata& metadata
   ASSIGN_OR_RETURN(vocabulary.tokens, metadata.GetArray<std::string_view>("tokenizer.ggml.tokens"));
   const int64_t size = std::ssize(vocabulary.tokens);
   if (size == 0) return Invalid("the key \"tokenizer.ggml.tokens\" is missing or empty");
-  ASSIGN_OR_RETURN(vocabulary.kinds, metadata.GetArray<int64_t>("tokenizer.ggml.token_type"));
-  if (vocabulary.kinds.empty()) vocabulary.kinds.assign(size, kNormal);
-  if (std::ssize(vocabulary.kinds) != size) {
-    return Invalid("expected the types of %d tokens, got %d", size, vocabulary.kinds.size());
+  ASSIGN_OR_RETURN(vocabulary.types, metadata.GetArray<int64_t>("tokenizer.ggml.token_type"));
+  if (vocabulary.types.empty()) vocabulary.types.assign(size, kNormal);
+  if (std::ssize(vocabulary.types) != size) {
+    return Invalid("expected the types of %d tokens, got %d", size, vocabulary.types.size());
   }
 
   // SentencePiece's usual ids, which old files leave out.
@@ -138,8 +138,8 @@ absl::StatusOr<GgufVocabulary> GgufVocabulary::Read(const GgufMetadata& metadata
   }
   ASSIGN_OR_RETURN(const auto chat_template,
                    metadata.Get<std::string_view>("tokenizer.chat_template", ""));
-  vocabulary.endings = FindEndings(vocabulary, std::move(named), chat_template);
-  for (const int64_t id : vocabulary.endings) MakeControlIfTag(id, vocabulary);
+  vocabulary.eog_ids = FindEogIds(vocabulary, std::move(named), chat_template);
+  for (const int64_t id : vocabulary.eog_ids) MakeControlIfTag(id, vocabulary);
   if (vocabulary.bos) MakeControlIfTag(*vocabulary.bos, vocabulary);
   return vocabulary;
 }

@@ -47,7 +47,7 @@ ByteRange Stripped(std::string_view text, Sides sides, std::optional<std::string
   };
   ByteRange range{sides == Sides::kRight ? 0 : Skip(text, 0, stripped), text.size()};
   while (sides != Sides::kLeft && range.size() > 0) {
-    const Character last = CharacterBefore(text, range.end);
+    const CodePoint last = CharacterBefore(text, range.end);
     if (!stripped(last.code)) break;
     range.end -= last.length;
   }

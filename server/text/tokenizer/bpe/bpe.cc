@@ -28,8 +28,8 @@ void ReserveInHugePages(std::vector<T>& items, size_t count) {
 
 }  // namespace
 
-absl::StatusOr<Bpe> Bpe::Create(Vocabulary vocabulary, const StringList& merges, BpeOptions options,
-                                absl::flat_hash_set<int32_t> special_ids) {
+absl::StatusOr<Bpe> Bpe::Create(BpeVocabulary vocabulary, const StringList& merges,
+                                BpeOptions options, absl::flat_hash_set<int32_t> special_ids) {
   Bpe bpe;
   if (!options.unknown_token.empty()) {
     bpe.unknown_id_ = vocabulary.Find(options.unknown_token);
@@ -85,7 +85,7 @@ absl::flat_hash_set<int32_t> Bpe::FindReachable(const absl::flat_hash_set<int32_
   }
   if (!options_.byte_level || !options_.ignore_merges) return reachable;
   for (const int32_t id : ids) {
-    const std::optional<std::string> word = FromByteLevel(vocabulary_.Spelling(id));
+    const std::optional<std::string> word = FromByteLevel(vocabulary_.TokenOf(id));
     const bool is_word = word && !word->empty() && !FindInvalidUtf8(*word);
     if (is_word && !special_ids_.contains(id)) reachable.insert(id);
   }

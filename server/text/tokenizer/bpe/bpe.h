@@ -44,10 +44,10 @@ class Bpe {
 
   // `merges` holds the left and then the right token of each merge, by rank. No word is ever merged
   // into one of `special_ids`, so that text which may not be a control token cannot be one here.
-  static absl::StatusOr<Bpe> Create(Vocabulary vocabulary, const StringList& merges,
+  static absl::StatusOr<Bpe> Create(BpeVocabulary vocabulary, const StringList& merges,
                                     BpeOptions options, absl::flat_hash_set<int32_t> special_ids);
 
-  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const BpeVocabulary& vocabulary() const { return vocabulary_; }
   std::optional<int32_t> unknown_id() const { return unknown_id_; }
 
   // Those of `ids` that Encode can make of a word.
@@ -67,7 +67,7 @@ class Bpe {
   void OfferMerge(int32_t position, Workspace& workspace) const;
   void MergeAll(Workspace& workspace) const;
 
-  Vocabulary vocabulary_;
+  BpeVocabulary vocabulary_;
   BpeOptions options_;
   absl::flat_hash_set<int32_t> special_ids_;
   std::optional<int32_t> unknown_id_;

@@ -4,7 +4,7 @@
 
 namespace bitsift {
 
-Vocabulary::Vocabulary(StringList tokens, std::span<const int32_t> ids)
+BpeVocabulary::BpeVocabulary(StringList tokens, std::span<const int32_t> ids)
     : tokens_(std::move(tokens)), spellings_(ids.empty() ? 0 : std::ranges::max(ids) + 1) {
   ids_.reserve(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
@@ -13,7 +13,7 @@ Vocabulary::Vocabulary(StringList tokens, std::span<const int32_t> ids)
   }
 }
 
-std::optional<int32_t> Vocabulary::Find(std::string_view token) const {
+std::optional<int32_t> BpeVocabulary::Find(std::string_view token) const {
   const auto found = ids_.find(token);
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
 }

@@ -31,15 +31,15 @@ class StringList {
 };
 
 // The tokens of a BPE model, as its file spells them, and their ids.
-class Vocabulary {
+class BpeVocabulary {
  public:
   static constexpr int32_t kMaxId = (1 << 22) - 1;
 
-  Vocabulary() = default;
+  BpeVocabulary() = default;
   // ids[i], which is in [0, kMaxId], belongs to tokens[i].
-  Vocabulary(StringList tokens, std::span<const int32_t> ids);
-  Vocabulary(Vocabulary&&) = default;
-  Vocabulary& operator=(Vocabulary&&) = default;
+  BpeVocabulary(StringList tokens, std::span<const int32_t> ids);
+  BpeVocabulary(BpeVocabulary&&) = default;
+  BpeVocabulary& operator=(BpeVocabulary&&) = default;
 
   int32_t count() const { return static_cast<int32_t>(ids_.size()); }
 
@@ -49,7 +49,7 @@ class Vocabulary {
   std::optional<int32_t> Find(std::string_view token) const;
 
   // Empty for an id that no token has.
-  std::string_view Spelling(int32_t id) const {
+  std::string_view TokenOf(int32_t id) const {
     return id >= 0 && id < size() ? spellings_[id] : std::string_view();
   }
 

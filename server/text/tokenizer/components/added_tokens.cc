@@ -34,13 +34,13 @@ bool TouchesWord(std::string_view text, ByteRange range) {
 // The match with the white space that the token swallows, none of which is before `floor`.
 ByteRange Widen(const AddedToken& token, std::string_view text, ByteRange match, size_t floor) {
   while (token.lstrip && match.begin > floor) {
-    const Character before = CharacterBefore(text, match.begin);
+    const CodePoint before = CharacterBefore(text, match.begin);
     if (!IsWhiteSpace(before.code)) break;
     match.begin -= before.length;
   }
   match.end = std::max(match.end, floor);
   while (token.rstrip && match.end < text.size()) {
-    const Character after = CharacterAt(text, match.end);
+    const CodePoint after = CharacterAt(text, match.end);
     if (!IsWhiteSpace(after.code)) break;
     match.end += after.length;
   }

@@ -51,7 +51,7 @@ std::string ToNormalForm(std::string_view text, const Normalizer::NormalForm& fo
 }
 
 // Where the stretch that starts at `begin` ends: at a character that nothing before it affects.
-size_t EndOfStretch(std::string_view text, size_t begin) {
+size_t EndOfSegment(std::string_view text, size_t begin) {
   size_t end = begin + CharacterLength(text[begin]);
   if (EscapesNormalization(CharacterAt(text, begin).code)) return end;
   while (end < text.size()) {
@@ -72,18 +72,18 @@ size_t CommonPrefix(std::string_view a, std::string_view b) {
 absl::StatusOr<MarkedText> ApplyStep(const Normalizer::NormalForm& form, const MarkedText& text) {
   MarkedText result;
   size_t copied = 0;
-  for (ByteRange stretch; stretch.end < text.size();) {
-    stretch = {stretch.end, EndOfStretch(text.view(), stretch.end)};
-    if (stretch.size() == 1) continue;
-    if (EscapesNormalization(CharacterAt(text.view(), stretch.begin).code)) continue;
-    const std::string normal = ToNormalForm(text.view(stretch), form);
-    if (normal == text.view(stretch)) continue;
+  for (ByteRange segment; segment.end < text.size();) {
+    segment = {segment.end, EndOfSegment(text.view(), segment.end)};
+    if (segment.size() == 1) continue;
+    if (EscapesNormalization(CharacterAt(text.view(), segment.begin).code)) continue;
+    const std::string normal = ToNormalForm(text.view(segment), form);
+    if (normal == text.view(segment)) continue;
     // The stretch may start with the end of a control token, which a message must not mark.
-    const size_t kept = CommonPrefix(normal, text.view(stretch));
-    result.Append(text, {copied, stretch.begin + kept});
+    const size_t kept = CommonPrefix(normal, text.view(segment));
+    result.Append(text, {copied, segment.begin + kept});
     result.Append(std::string_view(normal).substr(kept),
-                  text.AnyMarked({stretch.begin + kept, stretch.end}));
-    copied = stretch.end;
+                  text.AnyMarked({segment.begin + kept, segment.end}));
+    copied = segment.end;
     RETURN_IF_ERROR(CheckSize(result));
   }
   result.Append(text, {copied, text.size()});

@@ -21,7 +21,7 @@ struct Normalizer {
     std::string prefix;
   };
   struct Replace {
-    Pattern pattern;
+    TextPattern pattern;
     std::string content;
   };
 

@@ -94,13 +94,13 @@ class Searcher {
 
 }  // namespace
 
-Pattern Pattern::Literal(std::string text) {
-  Pattern pattern;
+TextPattern TextPattern::Literal(std::string text) {
+  TextPattern pattern;
   pattern.literal_ = std::move(text);
   return pattern;
 }
 
-absl::StatusOr<Pattern> Pattern::Regex(const std::string& expression) {
+absl::StatusOr<TextPattern> TextPattern::Regex(const std::string& expression) {
   if (const std::optional<std::string> foreign = FindForeignSyntax(expression)) {
     return absl::UnimplementedError(absl::StrFormat(
         "%s in the regular expression %.200s is not supported", *foreign, expression));
@@ -116,12 +116,12 @@ absl::StatusOr<Pattern> Pattern::Regex(const std::string& expression) {
   }
   // Where this fails, as it does without executable memory, pcre2_match interprets.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
-  Pattern pattern;
+  TextPattern pattern;
   pattern.regex_.reset(code, pcre2_code_free);
   return pattern;
 }
 
-absl::Status Pattern::ForEachMatch(std::string_view text, Visitor visit) const {
+absl::Status TextPattern::ForEachMatch(std::string_view text, Visitor visit) const {
   if (regex_ != nullptr) {
     const std::string copy = WithStandIns(text);
     return ForEachRegexMatch(copy.empty() ? text : copy, visit);
@@ -133,7 +133,7 @@ absl::Status Pattern::ForEachMatch(std::string_view text, Visitor visit) const {
   return absl::OkStatus();
 }
 
-absl::Status Pattern::ForEachRegexMatch(std::string_view text, Visitor visit) const {
+absl::Status TextPattern::ForEachRegexMatch(std::string_view text, Visitor visit) const {
   Searcher searcher(regex_.get(), text);
   std::optional<size_t> previous_end;
   for (size_t from = 0; from <= text.size();) {

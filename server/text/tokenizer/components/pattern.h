@@ -14,17 +14,17 @@ namespace bitsift {
 
 // What a tokenizer splits on or replaces: a fixed string, or a regular expression written for
 // Oniguruma and run by PCRE2. Thread-safe.
-class Pattern {
+class TextPattern {
  public:
   using Visitor = absl::FunctionRef<absl::Status(ByteRange match)>;
 
-  Pattern() = default;
+  TextPattern() = default;
 
   // `text` is not empty.
-  static Pattern Literal(std::string text);
+  static TextPattern Literal(std::string text);
 
   // Syntax that the two engines read differently is UNIMPLEMENTED.
-  static absl::StatusOr<Pattern> Regex(const std::string& expression);
+  static absl::StatusOr<TextPattern> Regex(const std::string& expression);
 
   // Visits the matches in valid UTF-8 from left to right, until one fails.
   absl::Status ForEachMatch(std::string_view text, Visitor visit) const;

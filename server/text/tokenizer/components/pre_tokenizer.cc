@@ -8,7 +8,7 @@ namespace bitsift {
 namespace {
 
 using Split = PreTokenizer::Split;
-using Spaces = PreTokenizer::Spaces;
+using Metaspace = PreTokenizer::Metaspace;
 
 bool JoinsPrevious(Split::Behavior behavior, bool previous_is_match, bool is_match) {
   switch (behavior) {
@@ -19,7 +19,7 @@ bool JoinsPrevious(Split::Behavior behavior, bool previous_is_match, bool is_mat
   }
 }
 
-absl::Status ForEachPiece(const Split& split, std::string_view text, Pattern::Visitor visit) {
+absl::Status ForEachPiece(const Split& split, std::string_view text, TextPattern::Visitor visit) {
   ByteRange piece;  // Held until it is known whether what follows joins it.
   bool previous_is_match = false;
   const auto extend_to = [&](size_t end, bool is_match) {
@@ -40,14 +40,15 @@ absl::Status ForEachPiece(const Split& split, std::string_view text, Pattern::Vi
   return visit(piece);
 }
 
-std::string RewriteSpaces(const Spaces& spaces, std::string_view text, bool at_start) {
-  const bool prepend = spaces.prepend == Spaces::Prepend::kAlways ||
-                       (spaces.prepend == Spaces::Prepend::kFirst && at_start);
+std::string ApplyMetaspace(const Metaspace& metaspace, std::string_view text, bool at_start) {
+  const bool prepend = metaspace.prepend == Metaspace::Prepend::kAlways ||
+                       (metaspace.prepend == Metaspace::Prepend::kFirst && at_start);
   std::string result;
-  if (prepend && !text.starts_with(' ') && !text.starts_with(spaces.space)) result = spaces.space;
+  if (prepend && !text.starts_with(' ') && !text.starts_with(metaspace.space))
+    result = metaspace.space;
   for (const char byte : text) {
     if (byte == ' ') {
-      result += spaces.space;
+      result += metaspace.space;
     } else {
       result += byte;
     }
@@ -55,15 +56,15 @@ std::string RewriteSpaces(const Spaces& spaces, std::string_view text, bool at_s
   return result;
 }
 
-absl::Status RunSteps(std::span<const std::variant<Split, Spaces>> steps, std::string_view text,
+absl::Status RunSteps(std::span<const std::variant<Split, Metaspace>> steps, std::string_view text,
                       bool at_start, PreTokenizer::Visitor visit) {
   if (text.empty()) return absl::OkStatus();
   if (steps.empty()) {
     visit(text);
     return absl::OkStatus();
   }
-  if (const Spaces* spaces = std::get_if<Spaces>(&steps.front())) {
-    return RunSteps(steps.subspan(1), RewriteSpaces(*spaces, text, at_start), at_start, visit);
+  if (const Metaspace* metaspace = std::get_if<Metaspace>(&steps.front())) {
+    return RunSteps(steps.subspan(1), ApplyMetaspace(*metaspace, text, at_start), at_start, visit);
   }
   return ForEachPiece(std::get<Split>(steps.front()), text, [&](ByteRange piece) {
     return RunSteps(steps.subspan(1), text.substr(piece.begin, piece.size()),

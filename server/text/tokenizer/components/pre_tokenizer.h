@@ -19,13 +19,13 @@ struct PreTokenizer {
     // What becomes of the matches.
     enum class Behavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
 
-    Pattern pattern;
+    TextPattern pattern;
     Behavior behavior = Behavior::kIsolated;
     bool invert = false;  // What lies between matches counts as the matches.
   };
 
   // Writes each space as `space`, and puts one before pieces that start without.
-  struct Spaces {
+  struct Metaspace {
     enum class Prepend { kNever, kFirst, kAlways };
 
     std::string space;
@@ -37,7 +37,7 @@ struct PreTokenizer {
   // `at_start` says that nothing, not even an added token, comes before this text.
   absl::Status ForEachWord(std::string_view text, bool at_start, Visitor visit) const;
 
-  std::vector<std::variant<Split, Spaces>> steps;
+  std::vector<std::variant<Split, Metaspace>> steps;
 };
 
 }  // namespace bitsift

@@ -10,7 +10,7 @@ namespace bitsift {
 namespace {
 
 using Behavior = PreTokenizer::Split::Behavior;
-using Prepend = PreTokenizer::Spaces::Prepend;
+using Prepend = PreTokenizer::Metaspace::Prepend;
 
 // Pre-tokenizers call each other, so their number bounds the depth of the stack.
 constexpr size_t kMaxSequence = 32;
@@ -34,26 +34,26 @@ absl::StatusOr<std::span<const Json>> GetList(const Json& object, const char* ke
   return std::span(list->get_ref<const Json::array_t&>());
 }
 
-absl::StatusOr<Pattern> ReadPattern(const Json& step) {
+absl::StatusOr<TextPattern> ReadPattern(const Json& step) {
   const Json* pattern = FindMember(step, "pattern");
   if (pattern == nullptr) return Invalid("\"pattern\" is missing");
   const bool is_regex = FindMember(*pattern, "Regex") != nullptr;
   ASSIGN_OR_RETURN(std::string text,
                    GetMember<std::string>(*pattern, is_regex ? "Regex" : "String"));
   if (text.empty()) return Unsupported("an empty pattern");
-  return is_regex ? Pattern::Regex(text) : Pattern::Literal(std::move(text));
+  return is_regex ? TextPattern::Regex(text) : TextPattern::Literal(std::move(text));
 }
 
-absl::StatusOr<PreTokenizer::Spaces> ReadMetaspace(const Json& step) {
+absl::StatusOr<PreTokenizer::Metaspace> ReadMetaspace(const Json& step) {
   ASSIGN_OR_RETURN(const std::string space, GetMember<std::string>(step, "replacement"));
   if (space.empty() || space.size() != CharacterLength(space[0])) {
     return Invalid("\"replacement\" must be one character, got \"%.60s\"", space);
   }
   ASSIGN_OR_RETURN(const bool prefix, GetMember<bool>(step, "add_prefix_space", true));
   ASSIGN_OR_RETURN(const auto scheme, GetMember<std::string>(step, "prepend_scheme", "always"));
-  if (!prefix || scheme == "never") return PreTokenizer::Spaces{space, Prepend::kNever};
-  if (scheme == "first") return PreTokenizer::Spaces{space, Prepend::kFirst};
-  if (scheme == "always") return PreTokenizer::Spaces{space, Prepend::kAlways};
+  if (!prefix || scheme == "never") return PreTokenizer::Metaspace{space, Prepend::kNever};
+  if (scheme == "first") return PreTokenizer::Metaspace{space, Prepend::kFirst};
+  if (scheme == "always") return PreTokenizer::Metaspace{space, Prepend::kAlways};
   return Unsupported("prepend_scheme " + scheme);
 }
 
@@ -76,7 +76,7 @@ absl::StatusOr<std::vector<int32_t>> ReadSpecialIds(const Json& step, const Json
   ASSIGN_OR_RETURN(const std::span<const Json> list, GetList(*entry, "ids"));
   std::vector<int32_t> ids;
   for (const Json& id : list) {
-    if (!id.is_number_unsigned() || id.get<uint64_t>() > Vocabulary::kMaxId) {
+    if (!id.is_number_unsigned() || id.get<uint64_t>() > BpeVocabulary::kMaxId) {
       return Invalid("expected a token id for \"%.60s\", got %.60s", name, id.dump());
     }
     ids.push_back(id.get<int32_t>());
@@ -86,7 +86,7 @@ absl::StatusOr<std::vector<int32_t>> ReadSpecialIds(const Json& step, const Json
 
 class PipelineReader {
  public:
-  absl::StatusOr<Pipeline> Read(const Json& settings) && {
+  absl::StatusOr<TokenizerPipeline> Read(const Json& settings) && {
     RETURN_IF_ERROR(WithContext(ReadModel(settings), "model"));
     RETURN_IF_ERROR(WithContext(ReadAddedTokens(settings), "added_tokens"));
     if (FindMember(settings, "decoder") == nullptr) return Unsupported("a missing decoder");
@@ -166,7 +166,7 @@ class PipelineReader {
       ASSIGN_OR_RETURN(std::string prefix, GetMember<std::string>(step, "prepend"));
       steps.emplace_back(Normalizer::Prepend{std::move(prefix)});
     } else if (type == "Replace") {
-      ASSIGN_OR_RETURN(Pattern pattern, ReadPattern(step));
+      ASSIGN_OR_RETURN(TextPattern pattern, ReadPattern(step));
       ASSIGN_OR_RETURN(std::string content, GetMember<std::string>(step, "content"));
       steps.emplace_back(Normalizer::Replace{std::move(pattern), std::move(content)});
     } else {
@@ -175,7 +175,8 @@ class PipelineReader {
     return absl::OkStatus();
   }
 
-  absl::Status AddSplit(absl::StatusOr<Pattern> pattern, Behavior behavior, bool invert = false) {
+  absl::Status AddSplit(absl::StatusOr<TextPattern> pattern, Behavior behavior,
+                        bool invert = false) {
     RETURN_IF_ERROR(pattern.status());
     pipeline_.pre_tokenizer.steps.emplace_back(
         PreTokenizer::Split{*std::move(pattern), behavior, invert});
@@ -190,9 +191,9 @@ class PipelineReader {
       pipeline_.bpe.byte_level = true;
       ASSIGN_OR_RETURN(const bool prefix, GetMember<bool>(step, "add_prefix_space"));
       ASSIGN_OR_RETURN(const bool split, GetMember<bool>(step, "use_regex", true));
-      if (prefix) steps.emplace_back(PreTokenizer::Spaces{" ", Prepend::kAlways});
+      if (prefix) steps.emplace_back(PreTokenizer::Metaspace{" ", Prepend::kAlways});
       if (!split) return absl::OkStatus();
-      return AddSplit(Pattern::Regex(kByteLevelRegex), Behavior::kIsolated);
+      return AddSplit(TextPattern::Regex(kByteLevelRegex), Behavior::kIsolated);
     }
     if (type == "Split") {
       ASSIGN_OR_RETURN(const Behavior behavior, ReadBehavior(step));
@@ -201,15 +202,15 @@ class PipelineReader {
     }
     if (type == "Digits") {
       ASSIGN_OR_RETURN(const bool individual, GetMember<bool>(step, "individual_digits"));
-      return AddSplit(Pattern::Regex(kDigitRegex),
+      return AddSplit(TextPattern::Regex(kDigitRegex),
                       individual ? Behavior::kIsolated : Behavior::kContiguous);
     }
     if (type == "Metaspace") {
-      ASSIGN_OR_RETURN(const PreTokenizer::Spaces spaces, ReadMetaspace(step));
+      ASSIGN_OR_RETURN(const PreTokenizer::Metaspace metaspace, ReadMetaspace(step));
       ASSIGN_OR_RETURN(const bool split, GetMember<bool>(step, "split", true));
-      steps.emplace_back(spaces);
+      steps.emplace_back(metaspace);
       if (!split) return absl::OkStatus();
-      return AddSplit(Pattern::Literal(spaces.space), Behavior::kMergedWithNext);
+      return AddSplit(TextPattern::Literal(metaspace.space), Behavior::kMergedWithNext);
     }
     return Unsupported(type);
   }
@@ -256,8 +257,8 @@ class PipelineReader {
     } else if (type == "ByteFallback") {
       rules.bytes = DecoderRules::Bytes::kFallback;
     } else if (type == "Metaspace") {
-      ASSIGN_OR_RETURN(const PreTokenizer::Spaces spaces, ReadMetaspace(step));
-      rules.replacements.push_back({spaces.space, " ", spaces.prepend != Prepend::kNever});
+      ASSIGN_OR_RETURN(const PreTokenizer::Metaspace metaspace, ReadMetaspace(step));
+      rules.replacements.push_back({metaspace.space, " ", metaspace.prepend != Prepend::kNever});
     } else if (type == "Replace") {
       const Json* pattern = FindMember(step, "pattern");
       if (pattern == nullptr) return Invalid("\"pattern\" is missing");
@@ -272,14 +273,14 @@ class PipelineReader {
     return absl::OkStatus();
   }
 
-  Pipeline pipeline_;
+  TokenizerPipeline pipeline_;
   size_t steps_in_stage_ = 0;
   bool fused_ = false;  // The decoders so far have joined the tokens into one text.
 };
 
 }  // namespace
 
-absl::StatusOr<Pipeline> ReadPipeline(const Json& settings) {
+absl::StatusOr<TokenizerPipeline> ReadPipeline(const Json& settings) {
   return PipelineReader().Read(settings);
 }
 

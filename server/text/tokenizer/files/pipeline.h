@@ -29,7 +29,7 @@ struct DecoderRules {
 };
 
 // All that a tokenizer.json says besides its vocabulary and merges.
-struct Pipeline {
+struct TokenizerPipeline {
   std::vector<AddedToken> added_tokens;  // Their ids are not yet assigned.
   Normalizer normalizer;
   PreTokenizer pre_tokenizer;
@@ -44,6 +44,6 @@ struct Pipeline {
 };
 
 // A component or option that is not supported is UNIMPLEMENTED, and named.
-absl::StatusOr<Pipeline> ReadPipeline(const Json& settings);
+absl::StatusOr<TokenizerPipeline> ReadPipeline(const Json& settings);
 
 }  // namespace bitsift

@@ -23,7 +23,7 @@ class Reader final : public nlohmann::json_sax<Json> {
   bool binary(binary_t& /*value*/) override { return false; }
 
   bool number_unsigned(uint64_t value) override {
-    if (table_ != Table::kVocabulary || value > Vocabulary::kMaxId) return Add(value);
+    if (table_ != Table::kVocabulary || value > BpeVocabulary::kMaxId) return Add(value);
     tokens.Add(key_);
     ids.push_back(static_cast<int32_t>(value));
     return true;
@@ -95,7 +95,7 @@ class Reader final : public nlohmann::json_sax<Json> {
   bool Add(Json value) {
     if (table_ == Table::kVocabulary) {
       return Fail(Invalid("the id of token \"%.60s\" must be from 0 to %d, got %.60s", key_,
-                          Vocabulary::kMaxId, value.dump()));
+                          BpeVocabulary::kMaxId, value.dump()));
     }
     if (table_ != Table::kNone) {
       return Fail(
@@ -150,10 +150,10 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json) {
   Json settings;
   Reader reader(&settings);
   if (!Json::sax_parse(json, &reader)) return reader.status;
-  ASSIGN_OR_RETURN(Pipeline pipeline, ReadPipeline(settings));
+  ASSIGN_OR_RETURN(TokenizerPipeline pipeline, ReadPipeline(settings));
   if (reader.ids.empty()) return Invalid("model: \"vocab\" must map tokens to ids");
   if (!settings["model"]["merges"].is_array()) return Invalid("model: \"merges\" must be a list");
-  return TokenizerFile{std::move(pipeline), Vocabulary(std::move(reader.tokens), reader.ids),
+  return TokenizerFile{std::move(pipeline), BpeVocabulary(std::move(reader.tokens), reader.ids),
                        std::move(reader.merges)};
 }
 

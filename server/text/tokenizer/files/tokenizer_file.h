@@ -12,8 +12,8 @@ namespace bitsift {
 
 // The contents of a tokenizer.json.
 struct TokenizerFile {
-  Pipeline pipeline;
-  Vocabulary vocabulary;
+  TokenizerPipeline pipeline;
+  BpeVocabulary vocabulary;
   StringList merges;  // The left and then the right token of each.
 };
 
