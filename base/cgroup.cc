@@ -49,7 +49,7 @@ Path Unescape(const std::string& field) {
 
 struct Groups {
   bool version_2 = true;
-  std::vector<Path> folders;  // the process's own, and those of the ancestors that it can see
+  std::vector<Path> folders;  // of the process's own group, and of the ancestors that it can see
 };
 
 Groups FindGroups(const Path& root, const std::string& controller) {
@@ -73,7 +73,7 @@ Groups FindGroups(const Path& root, const std::string& controller) {
     const std::string& type = fields[fields.size() - 3];
     if (type != (groups.version_2 ? "cgroup2" : "cgroup")) continue;
     if (!groups.version_2 && !Lists(fields.back(), controller)) continue;
-    // A container's mount may start at any group, also at one that this process is not in.
+    // A container's mount may start at any group, even at one that this process is not in.
     const Path below = own.lexically_relative(Unescape(fields[3]));
     if (below.empty() || *below.begin() == "..") continue;
     groups.folders.push_back(root / Unescape(fields[4]).relative_path());
@@ -104,7 +104,7 @@ std::optional<CgroupMemory> MemoryOf(const Path& folder, bool version_2) {
                            NumberAfter(stat, "hierarchical_memory_limit").value_or(kNone));
   if (limit == kNone) return std::nullopt;
 
-  // Not "file" or "cache": those include tmpfs, which cannot be dropped.
+  // The counters "file" and "cache" would not do: they include tmpfs, which cannot be reclaimed.
   const std::string with_descendants = version_2 ? "" : "total_";
   int64_t used = read(version_2 ? "memory.current" : "memory.usage_in_bytes").value_or(0);
   for (const char* reclaimable : {"active_file", "inactive_file", "slab_reclaimable"}) {

@@ -15,7 +15,7 @@ std::optional<double> CgroupCpuLimit(const std::filesystem::path& root = "/");
 
 struct CgroupMemory {
   int64_t limit_bytes = 0;
-  int64_t free_bytes = 0;  // with the page cache that the kernel would give up
+  int64_t free_bytes = 0;  // counts the page cache that the kernel could reclaim
 
   bool operator==(const CgroupMemory&) const = default;
 };

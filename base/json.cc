@@ -13,7 +13,7 @@ namespace {
 // Copying and printing a value recurse, so depth is bounded where the text comes in.
 constexpr int kMaxDepth = 128;
 
-// The library's own hook for this, a parser callback, takes quadratic time on long arrays.
+// Checked after parsing, since nlohmann's parser callback takes quadratic time on long arrays.
 bool NestsTooDeeply(const Json& value, int depth) {
   if (!value.is_structured()) return false;
   if (depth == kMaxDepth) return true;
@@ -30,8 +30,8 @@ absl::Status SyntaxError(const std::string& message) {
   return Invalid("not valid JSON: %.300s", message.substr(message.find("] ") + 2));
 }
 
-// The library's own builder copies an ordered object's values, at any depth, each time that it
-// grows.
+// Builds an OrderedJson from SAX events. nlohmann's own builder deep-copies an ordered object's
+// values each time that the object grows.
 class OrderedBuilder final : public OrderedJson::json_sax_t {
  public:
   absl::StatusOr<OrderedJson> Parse(std::string_view text) && {
@@ -97,7 +97,7 @@ class OrderedBuilder final : public OrderedJson::json_sax_t {
     return false;
   }
 
-  std::vector<Members> open_{1};
+  std::vector<Members> open_{1};  // the unclosed containers; the first receives the document
   absl::Status error_;
 };
 

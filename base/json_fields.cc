@@ -117,7 +117,8 @@ std::optional<std::string> JsonFields::JsonText(std::string_view name) const {
 
 void JsonFields::Fail(std::string_view name, std::string_view complaint) const {
   if (!status_->ok()) return;
-  // Only the outermost name is sure to be the reader's own, and not a key that the client chose.
+  // The refusal's field is the outermost name, since an inner one may be a key that the client
+  // chose.
   const std::string_view outermost = path_.empty() ? name : path_;
   *status_ = WithReason(Invalid("%s%.60s %s", path_, name, complaint), reason::kInvalidValue,
                         outermost.substr(0, outermost.find_first_of(".[")));

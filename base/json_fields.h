@@ -13,8 +13,9 @@
 
 namespace bitsift {
 
-// A member that is null counts as absent. One of the wrong type reads as absent too, and leaves an
-// error with its path in `status`, where the first stays. So a reader checks only once, at its end.
+// Typed access to the members of one object. A null member counts as absent. A member of the wrong
+// type also reads as absent, and records an error with its path in `status`. Only the first error
+// is kept, so a caller checks `status` once, after reading all members.
 class JsonFields {
  public:
   JsonFields(const OrderedJson& object, absl::Status& status, std::string path = "")
@@ -32,9 +33,10 @@ class JsonFields {
   std::vector<JsonFields> Objects(std::string_view name) const;
   // A lone string is a list of one.
   std::vector<std::string> Strings(std::string_view name) const;
-  // `list` is the member, or a part of it.
+  // Reads `list` as token ids. `list` is the member `name` or an item of it, and errors give
+  // `name`.
   std::vector<int32_t> Ids(std::string_view name, const OrderedJson& list) const;
-  // An object's text, whether it comes as an object or as a string.
+  // The JSON text of a member that is given either as an object or as a string of JSON.
   std::optional<std::string> JsonText(std::string_view name) const;
 
   // The error reads "<path> <complaint>".
@@ -47,7 +49,7 @@ class JsonFields {
   std::string path_;  // empty, or ends with a dot
 };
 
-// Bytes that are no part of a character become U+FFFD.
+// Serializes `value`. Invalid UTF-8 becomes U+FFFD.
 std::string ToJsonText(const OrderedJson& value);
 
 }  // namespace bitsift

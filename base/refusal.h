@@ -1,5 +1,5 @@
-// Why a request was refused, in words that programs can act on. An error's message may quote the
-// request, so a log cannot have it. These names are all our own.
+// Machine-readable codes for why a request was refused. An error's message may quote the request,
+// so it must not be logged. A code never holds a client's text, and is safe to log.
 #pragma once
 
 #include <string>
@@ -35,7 +35,7 @@ struct Refusal {
   std::string field;   // empty unless one field of the request is at fault
 };
 
-// Where none was attached, the reason follows from the status's code.
+// The refusal that WithReason attached to `status`, or else a general reason for its status code.
 Refusal RefusalOf(const absl::Status& status);
 
 // Attaches a refusal to an error that has none yet. OK stays OK. `field` must not be text that a

@@ -22,7 +22,7 @@ absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... arg
   return absl::InvalidArgumentError(absl::StrFormat(format, args...));
 }
 
-// The same error, with "context: " before its message. OK stays OK.
+// `status`, with "context: " before its message. OK stays OK.
 inline absl::Status WithContext(const absl::Status& status, const std::string& context) {
   if (status.ok()) return status;
   return {status.code(), absl::StrFormat("%s: %s", context, status.message())};

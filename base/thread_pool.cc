@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/check.h"
+
 namespace bitsift {
 namespace {
 
-// Longer than the gap between two steps of a model; a sleeper takes about as long to wake.
+// Longer than the gap between two steps of a model; a sleeping worker takes about as long to wake.
 constexpr std::chrono::microseconds kSpinTime(200);
 
 // Spins for a few microseconds at most, and says whether `ready` came true.
@@ -17,7 +19,7 @@ bool SpinBriefly(const auto& ready) {
     __builtin_ia32_pause();
 #endif
   }
-  // With more threads than cores, the one that we wait for may need this core.
+  // With more threads than cores, the thread that we wait for may need this core.
   std::this_thread::yield();
   return false;
 }
@@ -25,6 +27,7 @@ bool SpinBriefly(const auto& ready) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : threads_(threads), parts_(threads) {
+  DCHECK(threads >= 1);
   for (int thread = 1; thread < threads; ++thread) {
     workers_.emplace_back([this, thread] { Work(thread); });
   }
@@ -41,7 +44,7 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain, Body body) {
     body(0, count, 0);
     return;
   }
-  grain *= count / grain / INT32_MAX + 1;  // so that their number fits 32 bits
+  grain *= count / grain / INT32_MAX + 1;  // so that the number of grains fits 32 bits
   const int64_t grains = (count + grain - 1) / grain;
   const auto start_of = [&](int thread) {
     return static_cast<int32_t>((grains * thread + threads_ - 1) / threads_);
@@ -52,8 +55,8 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain, Body body) {
     parts_[thread].unclaimed.store({start_of(thread), start_of(thread + 1)},
                                    std::memory_order_release);
   }
-  // A worker that is falling asleep either sees its part, or is counted here: adding 0 orders
-  // the two as a fence would.
+  // A worker that is falling asleep either sees its part, or is counted in `sleepers_` here. The
+  // read-modify-write orders the stores above before this read, as a fence would.
   if (sleepers_.fetch_add(0) > 0) {
     ++wakeups_;
     wakeups_.notify_all();
@@ -63,7 +66,8 @@ void ThreadPool::ParallelFor(int64_t count, int64_t grain, Body body) {
   }
 }
 
-// Shares shrink as a part runs out: long runs of memory first, and an even finish.
+// Claims half of what is left of `part` at a time, the owner from the front and a thief from the
+// back. Ranges so shrink: long runs of memory first, and an even finish. Returns the grains done.
 int64_t ThreadPool::RunPart(Part& part, int thread) {
   const bool own = &part == &parts_[thread];
   int64_t done = 0;

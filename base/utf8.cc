@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/ascii.h"
+#include "base/check.h"
 #include "base/files.h"
 #include "base/status.h"
 
@@ -20,7 +21,7 @@ utf8proc_ssize_t Iterate(std::string_view text, size_t offset, utf8proc_int32_t*
 
 bool IsAscii(char byte) { return static_cast<unsigned char>(byte) < 0x80; }
 
-// Of the byte at `offset`, from 1. A line ends in LF, CRLF or CR.
+// The line of the byte at `offset`, counted from 1. A line ends in LF, CRLF or CR.
 int64_t LineOfByte(std::string_view bytes, size_t offset) {
   int64_t line = 1;
   for (size_t at = 0; at < offset; ++at) {
@@ -87,6 +88,7 @@ std::string WholeCharacters(std::string_view text) {
 }
 
 size_t ValidPrefixLength(std::string_view bytes) {
+  DCHECK(!bytes.empty());
   const auto lead = static_cast<unsigned char>(bytes[0]);
   if (lead < 0x80) return 1;
   if (lead < 0xC2 || lead > 0xF4) return 0;
@@ -111,6 +113,7 @@ CodePoint CharacterAt(std::string_view text, size_t offset) {
 }
 
 CodePoint CharacterBefore(std::string_view text, size_t offset) {
+  DCHECK(offset > 0 && offset <= text.size());
   do {
     --offset;
   } while ((text[offset] & 0xC0) == 0x80);

@@ -12,23 +12,25 @@
 namespace bitsift {
 
 // The text of a file's bytes, whichever editor saved it: lines end in "\n", and a byte order mark
-// is dropped from the start of each, since files get joined. Fails as CheckUtf8 does.
+// (BOM) is dropped from the start of each line, since files get concatenated. Fails as CheckUtf8
+// does.
 absl::StatusOr<std::string> DecodeText(std::string_view what, std::string_view bytes);
 
 // ReadFile, then DecodeText. Errors name the path; a missing file is NOT_FOUND.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
 
-// Refuses bytes that are not UTF-8, and NUL bytes, by which UTF-16 would pass for it. The error
-// calls them `what`, and gives the line.
+// Refuses invalid UTF-8, and NUL bytes, since UTF-16 could otherwise pass for UTF-8. The error
+// calls the input `what`, and gives the line.
 absl::Status CheckUtf8(std::string_view what, std::string_view bytes);
 
-// `text` with a space for each control character, so that it cannot steer a terminal.
+// `text` with a space for each control character, so that printing it sends a terminal no escape
+// codes.
 std::string Printable(std::string text);
 
-// The offset of the first byte that is part of no character.
+// The offset of the first byte that is not valid UTF-8, if any.
 std::optional<size_t> FindInvalidUtf8(std::string_view text);
 
-// The text without such bytes, which are left where a message cuts what it quotes short.
+// `text` without its invalid UTF-8, such as a message has where it truncates a quotation.
 std::string WholeCharacters(std::string_view text);
 
 // How many bytes the character that starts with `lead` has.
@@ -37,8 +39,8 @@ inline size_t CharacterLength(char lead) {
   return 1 + (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0);
 }
 
-// How many of the first bytes could belong to one character: CharacterLength(bytes[0]) if it is
-// whole, fewer if it is cut short, and 0 if no character starts so.
+// How many leading bytes could belong to one character: CharacterLength(bytes[0]) if the character
+// is complete, fewer if it is truncated, and 0 if bytes[0] starts none. `bytes` is not empty.
 size_t ValidPrefixLength(std::string_view bytes);
 
 struct CodePoint {
@@ -46,7 +48,7 @@ struct CodePoint {
   size_t length = 0;  // In bytes.
 };
 
-// These two expect valid text.
+// The character that starts, or ends, at `offset`. `text` is valid UTF-8.
 CodePoint CharacterAt(std::string_view text, size_t offset);
 CodePoint CharacterBefore(std::string_view text, size_t offset);
 

@@ -13,7 +13,7 @@ namespace bitsift {
 class WorkerPool {
  public:
   explicit WorkerPool(int threads);
-  // Runs the tasks that are left.
+  // Waits until the queued tasks have run.
   ~WorkerPool();
 
   // Thread-safe, and never waits for a task.
@@ -23,7 +23,8 @@ class WorkerPool {
   // Waits for a task. Returns an empty one when the pool is closed and has no more.
   std::function<void()> Next();
 
-  // Not Abseil's, which ThreadSanitizer cannot see into unless Abseil is built for it.
+  // Guards `tasks_` and `closed_`. Not absl::Mutex, which ThreadSanitizer understands only if
+  // Abseil is built for it.
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;  // The mutex guards this and the next.

@@ -27,7 +27,7 @@ std::string Timestamp() {
   return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone());
 }
 
-// All in ASCII, so that no character can end the line or steer a terminal.
+// Escapes all but ASCII, so that no character can end the line or control a terminal.
 std::string ToJson(const Log::Value& value) {
   const auto json = std::visit([](const auto& held) { return nlohmann::json(held); }, value);
   return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
@@ -56,7 +56,7 @@ std::string JsonLine(LogLevel level, const char* event, const Log::Fields& field
   return line + "}\n";
 }
 
-// Not through stdio, whose lock a blocked write would keep from everything else.
+// Bypasses stdio, whose lock a blocked write would hold against every other user of the stream.
 void WriteAll(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
     if (const ssize_t written = write(descriptor, bytes.data(), bytes.size()); written >= 0) {
@@ -102,7 +102,7 @@ class Log::Writer {
   int64_t dropped() const { return dropped_; }
 
  private:
-  // Empty once closed.
+  // Waits for a backlog, and takes it. Returns an empty string once the writer is closed.
   std::string Next() {
     const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return closed_ || !backlog_.empty();
@@ -122,7 +122,7 @@ class Log::Writer {
 };
 
 Log::Log(const LogOptions& options) : options_(options), writer_(std::make_shared<Writer>()) {
-  // Never joined, as it may be blocked for good.
+  // The writer thread is never joined, as it may be blocked for good.
   std::thread(&Writer::Run, writer_, options.descriptor).detach();
 }
 

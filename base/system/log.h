@@ -15,12 +15,12 @@ enum class LogLevel { kInfo, kWarning, kError };
 
 struct LogOptions {
   bool json = false;
-  LogLevel level = LogLevel::kInfo;  // the least that is written
+  LogLevel level = LogLevel::kInfo;  // events of a lower level are dropped
   int descriptor = 2;
 };
 
-// A server's log. A thread of its own writes it, and lines are dropped while its reader is far
-// behind, so a full pipe stops neither a request nor the exit. Thread-safe.
+// A server's log. A background thread writes it, and lines are dropped while the backlog is over
+// kMaxBacklogBytes, so a full pipe blocks neither a request nor the exit. Thread-safe.
 class Log {
  public:
   static constexpr size_t kMaxBacklogBytes = size_t{1} << 20;
@@ -37,16 +37,17 @@ class Log {
   // Writes one line, with the time. Values may be users' text.
   void Event(LogLevel level, const char* event, const Fields& fields);
 
-  // Writes `text` as it is for people, or the event as JSON. It is for what the server says as it
-  // starts and stops, so every level has it.
+  // For start-up and shutdown messages, which are written at every log level: `text` verbatim in a
+  // text log, and the event in a JSON log.
   void Announce(LogLevel level, const char* event, const Fields& fields, const std::string& text);
 
-  // Says something about a model or a port: as `row` until EndStart, and then as any other event.
+  // A note on a model or a port. Until EndStart a text log gets `row`, a line of the start-up
+  // report; afterwards the note is an ordinary "remark" event.
   void Remark(LogLevel level, const char* topic, const std::string& message,
               const std::string& row);
   void EndStart() { started_ = true; }
 
-  // Waits until all is written, or for a second.
+  // Waits until the backlog is written, for a second at most.
   void Flush();
 
   int64_t dropped_lines() const;

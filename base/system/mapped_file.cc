@@ -17,16 +17,17 @@
 namespace bitsift {
 namespace {
 
-// The mappings, as a signal handler can read them: with no lock.
+// An entry in the table of live mappings, which is lock-free so that a signal handler can read it.
 struct MappedRange {
-  std::atomic<std::byte*> start;  // null if the place is free
+  std::atomic<std::byte*> start;  // null if the entry is free
   std::atomic<size_t> size;
 };
 std::array<MappedRange, 4096> mapped_ranges;
 std::atomic<int64_t> file_changes;
 struct sigaction earlier_bus_action;
 
-// Reading a page that its file no longer has raises SIGBUS. This puts zeros in the file's place.
+// Reading a page that its file no longer has raises SIGBUS. The handler maps zeros over the whole
+// file.
 void OnBusError(int /*signal*/, siginfo_t* info, void* /*context*/) {
   for (const MappedRange& range : mapped_ranges) {
     std::byte* const start = range.start;
@@ -38,12 +39,12 @@ void OnBusError(int /*signal*/, siginfo_t* info, void* /*context*/) {
     if (mmap(start, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == start)
       return;
   }
-  // It is not ours.
+  // The fault is in no MappedFile, so the earlier handler gets it.
   sigaction(SIGBUS, &earlier_bus_action, nullptr);
   raise(SIGBUS);
 }
 
-// Null if there is no place left.
+// Registers a mapping with the SIGBUS handler. Returns null if the table is full.
 MappedRange* GuardRange(std::byte* start, size_t size) {
   static std::once_flag handled;
   std::call_once(handled, [] {

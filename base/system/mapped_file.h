@@ -10,8 +10,8 @@
 
 namespace bitsift {
 
-// A whole file, mapped read-only. Its bytes keep their address when it is moved. If the file
-// is cut short meanwhile, they read as zeros, and the process carries on: see FileChangeWatch.
+// A whole file, mapped read-only. bytes() stays valid when the object is moved. If the file is
+// truncated while mapped, the bytes read as zeros and the process carries on: see FileChangeWatch.
 class MappedFile {
  public:
   // Errors name the path; a missing file is NOT_FOUND.
@@ -40,8 +40,8 @@ class FileChangeWatch {
  public:
   FileChangeWatch();
 
-  // ABORTED if a mapped file could not be read since this was made, or if one that has been closed
-  // since then was written to while it was open.
+  // ABORTED if, since this watch was made, a mapped file could not be read, or a file was unmapped
+  // that had been written to while mapped.
   absl::Status Check() const;
 
  private:

@@ -9,8 +9,8 @@
 
 namespace bitsift {
 
-// While it lives, the first of `signals` to arrive calls `on_signal` on an ordinary thread, and a
-// second one ends the process at once. Only one may live at a time.
+// While a watcher lives, the first of `signals` to arrive calls `on_signal` on an ordinary thread,
+// and a second one ends the process at once. Only one watcher may live at a time.
 class SignalWatcher {
  public:
   SignalWatcher(std::initializer_list<int> signals, std::function<void()> on_signal);

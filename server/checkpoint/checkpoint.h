@@ -10,7 +10,7 @@
 
 namespace bitsift {
 
-// The model's config.json. Fails if it shows that the weights are in a layout that we cannot read.
+// The model's config.json. Fails if the quantization settings name a layout that we cannot read.
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model);
 
 // Whether the model is a GGUF file, or has quantization settings.

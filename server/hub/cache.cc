@@ -48,7 +48,8 @@ fs::path PrivateName(const fs::path& path, const char* extension) {
   return absl::StrFormat("%s.%08x.%s", path.string(), std::random_device()(), extension);
 }
 
-// Has `create` make an entry under a name of its own, which then replaces `path` in one step.
+// Creates `path` atomically: `create` makes the entry under a temporary name, which is then
+// renamed.
 absl::Status Publish(const fs::path& path, const std::function<bool(const fs::path&)>& create) {
   RETURN_IF_ERROR(MakeFolder(path.parent_path()));
   const fs::path temporary = PrivateName(path, "tmp");
@@ -193,7 +194,8 @@ absl::Status HubCache::LockAndStore(HubClient& client, const RemoteFile& file,
   using Clock = std::chrono::steady_clock;
   RETURN_IF_ERROR(MakeFolder(Blob(file).parent_path()));
   const fs::path shared = Blob(file) += ".incomplete";
-  // Shows how far the lock's holder has come. One that is stuck must not hold up a cached model.
+  // Shows how far the lock's holder has come. A holder that is stuck must not hold up a cached
+  // model.
   const auto waiting = [&, seen = int64_t{0}, since = Clock::now()]() mutable {
     const int64_t size = FileSizeOrZero(shared);
     if (std::exchange(seen, size) != size) since = Clock::now();

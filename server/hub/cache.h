@@ -7,7 +7,7 @@
 //                      /.asked/COMMIT/FILE      empty; a less certain 404. Only bitsift has it
 //   .locks/models--OWNER--NAME/ETAG.lock
 //
-// Each entry appears whole or not at all, so readers take no lock.
+// Each entry appears atomically, so readers take no lock.
 #pragma once
 
 #include <filesystem>
@@ -27,8 +27,9 @@ class HubCache {
 
   // The commit that `revision` is, or last stood for.
   std::optional<std::string> FindCommit(const std::string& revision) const;
-  // That commit, and then those that `revision` may have stood for earlier, the newest first.
-  // The cache keeps no history, so snapshots that no branch or tag names are taken to be main's.
+  // FindCommit's result, and then the commits that `revision` may have stood for earlier, the
+  // newest first. The cache keeps no history, so snapshots that no branch or tag names are taken to
+  // be main's.
   std::vector<std::string> FindCommits(const std::string& revision) const;
   absl::Status RememberCommit(const std::string& revision, const std::string& commit) const;
 
@@ -40,7 +41,7 @@ class HubCache {
   bool IsAltered(const std::string& commit, const std::string& name) const;
 
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
-  // Only saves a request next time, so a cache that is read-only is no error.
+  // Recording a 404 only saves a request next time, so a cache that is read-only is no error.
   void RememberAbsent(const std::string& commit, const std::string& name) const;
   // Whether a request for the file got a 404, certain or not. Tells a commit that lacks the file
   // from a snapshot that another program has filled only in part.
@@ -56,7 +57,7 @@ class HubCache {
   std::filesystem::path Blob(const RemoteFile& file) const;
   absl::Status LockAndStore(HubClient& client, const RemoteFile& file,
                             const Progress& progress) const;
-  // Downloads by way of `partial`, if need be.
+  // Adds `file` to its snapshot. Unless an intact blob is cached, first downloads it to `partial`.
   absl::Status StoreOnce(HubClient& client, const RemoteFile& file,
                          const std::filesystem::path& partial, const Progress& progress) const;
 

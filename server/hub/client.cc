@@ -21,7 +21,7 @@ constexpr const char* kLinkedEtag = "x-linked-etag";
 
 constexpr int kMaxRetries = 5;
 constexpr absl::Duration kFirstWait = absl::Milliseconds(500);
-// For all the retries of one request. The hub counts requests over five minutes.
+// The total backoff for one request. The hub's rate limit counts requests over five minutes.
 constexpr absl::Duration kBriefWaits = absl::Seconds(5);
 constexpr absl::Duration kFullWaits = absl::Minutes(10);
 
@@ -37,8 +37,9 @@ absl::Status BadHeader(const char* name, std::string_view value) {
       value.empty() ? "missing" : Quoted(value)));
 }
 
-// Whether a redirect is the last word on a file. The store to which it leads knows nothing
-// of commits, but a redirect within the hub, as for a renamed model, has yet to name the file.
+// Whether a redirect has a file's metadata, and so need not be followed. The CDN to which it leads
+// knows nothing of commits, but a redirect within the hub, as for a renamed model, has yet to name
+// the file.
 bool DescribesFile(const HttpResponse& response, const std::string& endpoint) {
   const auto& headers = response.headers;
   if (!headers.contains(kRepoCommit)) return false;
@@ -146,7 +147,7 @@ absl::Status HubClient::Retry(const std::function<absl::Status()>& attempt) {
     absl::Status status = attempt();
     if (!IsTransient(status) || retry_policy_ == RetryPolicy::kSingleTry || retries == kMaxRetries)
       return status;
-    // One stall outlasts all of a brief patience.
+    // One timeout takes longer than all the waits that kBrief allows.
     if (retry_policy_ == RetryPolicy::kBrief && absl::IsDeadlineExceeded(status)) return status;
     const absl::Duration wait = std::max(kFirstWait * (1 << retries), retry_after_);
     if (wait > time_left) return status;
@@ -169,7 +170,7 @@ absl::StatusOr<FileLookup> HubClient::FindOnce(const std::string& revision,
                           names_commit ? NotFoundCertainty::kCertain : NotFoundCertainty::kLikely};
   }
   if (response->status == 404 && reason.empty()) {
-    // Some mirrors answer so for a file that does not exist, and a faulty proxy for any file.
+    // Some mirrors give a bare 404 for a file that does not exist, and a faulty proxy for any file.
     ASSIGN_OR_RETURN(const RepoListing* listing, ListIfPossible(revision));
     if (listing == nullptr) return FileLookup();
     if (std::ranges::count(listing->files, name) == 0) {

@@ -1,4 +1,4 @@
-// Asking the hub, or a mirror of it, about one model's files.
+// The client for one model's repository on the Hugging Face Hub, or on a mirror of it.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct RemoteFile {
 
 // How far a 404 can be trusted.
 enum class NotFoundCertainty {
-  kUnconfirmed,  // Any proxy can answer so.
+  kUnconfirmed,  // A bare 404, which any proxy could have given.
   kLikely,       // The listing lacks the file too, or the hub denies it without naming the commit.
   kCertain,      // The hub itself says that this commit has no such file.
 };
@@ -40,11 +40,12 @@ struct RepoListing {
   std::vector<std::string> files;  // As the hub spells them.
 };
 
-// What the hub's answers say: to a HEAD request for the file `name`, and to one for the listing.
+// Parse the hub's responses: to a HEAD request for the file `name`, and to a request for the
+// listing.
 absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpResponse& response);
 absl::StatusOr<RepoListing> ParseListing(const std::string& body);
 
-// Whether another try may succeed.
+// Whether a retry may succeed.
 bool IsTransient(const absl::Status& status);
 
 // How long a hub that fails or is slow may hold up the start.
@@ -57,7 +58,7 @@ enum class RetryPolicy {
 // An error says what the user can do about it. Not thread-safe.
 class HubClient {
  public:
-  // Passes the time between a failure and the next try.
+  // Waits between a failure and the retry.
   using Backoff = std::function<void(const absl::Status& failure, absl::Duration wait)>;
 
   HubClient(HubSettings settings, std::string repository, Backoff backoff = nullptr);
@@ -77,20 +78,21 @@ class HubClient {
   // only the next range of a very large file. An offset at the end is OUT_OF_RANGE.
   absl::Status Read(const RemoteFile& file, int64_t offset, const ByteSink& sink);
 
-  // Calls `attempt`, which makes requests with this client, until it gives a result that no retry
-  // would change, or patience runs out.
+  // Calls `attempt`, which makes requests with this client, until it succeeds or fails for good, or
+  // the retry policy gives up.
   absl::Status Retry(const std::function<absl::Status()>& attempt);
 
  private:
   absl::StatusOr<FileLookup> FindOnce(const std::string& revision, const std::string& name);
   absl::StatusOr<RepoListing> ListOnce(const std::string& revision);
-  // Null for a mirror that does not list files, which is asked only once. An error may pass.
+  // Null for a mirror that does not list files, which is asked only once. Only a transient failure
+  // is an error.
   absl::StatusOr<const RepoListing*> ListIfPossible(const std::string& revision);
-  // `wanted` is for the error of a client that is offline.
+  // `wanted` names the resource in the error that an offline client gives.
   absl::StatusOr<HttpRequest> MakeRequest(const std::string& path, const std::string& wanted) const;
   absl::StatusOr<HttpRequest> MakeFileRequest(const std::string& revision,
                                               const std::string& name) const;
-  // Also notes how long the refusal says to wait.
+  // The error for a response that is no success. Also sets `retry_after_` from the response.
   absl::Status StatusOfResponse(const HttpResponse& refusal);
 
   const HubSettings settings_;

@@ -15,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// On some cluster file systems flock() succeeds for everyone. So this writes each byte at its own
-// offset and never shortens the file, and two downloads into one file do each other no harm.
+// On some cluster file systems flock() succeeds for everyone. So a download writes each byte at its
+// own offset and never shortens the file, and two downloads into one file do each other no harm.
 class PartialDownload {
  public:
   PartialDownload(HubClient& client, RemoteFile file, const fs::path& path,
@@ -41,7 +41,8 @@ class PartialDownload {
   }
 
  private:
-  // Always one code, as errno's own may read as the server's: EFBIG would be OUT_OF_RANGE.
+  // Always RESOURCE_EXHAUSTED, as errno's own code could be taken for the server's: EFBIG would be
+  // OUT_OF_RANGE.
   absl::Status WriteError() const {
     const absl::Status status = absl::ErrnoToStatus(errno, "cannot write " + path_.string());
     return absl::ResourceExhaustedError(status.message());
@@ -60,7 +61,7 @@ class PartialDownload {
         needed / 1'000'000, path_.parent_path().string(), space.available / 1'000'000));
   }
 
-  // Makes one request, and succeeds if that gets anywhere.
+  // Makes one request, and succeeds if the download gets further than before.
   absl::Status Advance() {
     Report();
     absl::Status status =
@@ -75,7 +76,7 @@ class PartialDownload {
       furthest_ = next_;
       return absl::OkStatus();
     }
-    if (progress_) progress_(task_, 1, 1);  // Makes way for the warning of a retry.
+    if (progress_) progress_(task_, 1, 1);  // Ends the progress bar before a retry's warning.
     if (!status.ok()) return status;
     return absl::UnavailableError(absl::StrFormat("expected %d bytes, got %d", file_.size, next_));
   }

@@ -1,4 +1,4 @@
-// Receiving one file from the hub, and checking it.
+// Resumable downloads of one file from the hub, with a check of its hash.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +16,12 @@ namespace bitsift {
 absl::Status CheckContents(const std::filesystem::path& path, const std::string& etag,
                            int64_t size);
 
-// Makes `partial` hold all of `file`, checked and on disk, starting from what it has. After a
-// failure it is left for the next try, unless it is damaged, which is DATA_LOSS.
+// Completes the download of `file` in `partial`, checks it and syncs it to disk. After a failure
+// `partial` is kept for the next try, unless it is damaged, which is DATA_LOSS.
 absl::Status Download(HubClient& client, const RemoteFile& file,
                       const std::filesystem::path& partial, const Progress& progress);
 
-// The task of which Download tells `progress`.
+// The name under which Download reports to `progress`.
 std::string DownloadTask(const RemoteFile& file);
 
 // 0 if there is no such file.

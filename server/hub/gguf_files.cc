@@ -25,7 +25,8 @@ absl::Status CheckHeader(std::string_view start, bool has_metadata) {
   return CheckGgufText(header.metadata);
 }
 
-// Reads until the header is whole. If it never is, the download and the load will tell why.
+// Streams the start of `file` until its header is complete, and refuses a model that cannot run. If
+// the header never completes, the download and the load will tell why.
 absl::Status Preview(HubClient& client, const RemoteFile& file, bool has_metadata) {
   std::string start;
   size_t next_try = 0;

@@ -44,7 +44,8 @@ absl::StatusCode StatusCodeOf(CURLcode code) {
 class Transfer {
  public:
   Transfer(CURL* curl, const HttpRequest& request) : curl_(curl) {
-    // Given the token this way, libcurl keeps it from other origins.
+    // With CURLOPT_XOAUTH2_BEARER, libcurl does not send the token to other origins after a
+    // redirect.
     if (!request.bearer_token.empty()) {
       Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
       Set(CURLOPT_XOAUTH2_BEARER, request.bearer_token.c_str());
@@ -70,7 +71,7 @@ class Transfer {
     Set(CURLOPT_HEADERDATA, this);
   }
 
-  // The options point into this object.
+  // libcurl's options point into this object.
   ~Transfer() { curl_easy_reset(curl_); }
 
   absl::StatusOr<HttpResponse> Head(const IsLastAnswer& is_last) {

@@ -52,9 +52,9 @@ using IsLastAnswer = std::function<bool(const HttpResponse&)>;
 
 // Makes one request at a time, and keeps its connections open for the next.
 //
-// A request follows redirects, and returns the last answer whatever its status. Having none is
-// DEADLINE_EXCEEDED past a limit, FAILED_PRECONDITION for a bad certificate or URL, and otherwise
-// UNAVAILABLE.
+// A request follows redirects, and returns the last response whatever its status. Getting no
+// response is DEADLINE_EXCEEDED past a limit, FAILED_PRECONDITION for a bad certificate or URL, and
+// otherwise UNAVAILABLE.
 class HttpSession {
  public:
   HttpSession();

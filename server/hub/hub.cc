@@ -24,7 +24,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Chooses the commit to load: the newest that can be had, or else one that is whole in the cache.
+// Chooses the commit to load: the newest that can be had, or else one that is complete in the
+// cache.
 class HubResolver {
  public:
   HubResolver(const HubName& name, const HubSettings& settings, const ResolveOptions& options)
@@ -58,7 +59,7 @@ class HubResolver {
     return absl::NotFoundError("files are missing from " + cache_.Snapshot(commit).string());
   }
 
-  // Whether the snapshot of `commit` is whole, and has a configuration that can run.
+  // Whether the snapshot of `commit` is complete, and has a configuration that can run.
   absl::Status Check(const std::string& commit) const {
     ASSIGN_OR_RETURN(const fs::path path, Locate(commit));
     return options_.check ? options_.check(path) : absl::OkStatus();
@@ -78,7 +79,8 @@ class HubResolver {
     return faults;
   }
 
-  // Fails if `commit` has a fault that makes `older` the better one to load. Both are whole.
+  // Fails if `commit` has a fault that makes `older` the better one to load. Both snapshots are
+  // complete.
   absl::Status CheckNoWorse(const std::string& commit, const std::string& older,
                             const ResolveOptions& wanted) {
     const ModelFaults& faults = Examine(commit, wanted);
@@ -104,7 +106,8 @@ class HubResolver {
            CheckNoWorse(commit, older, wanted).ok();
   }
 
-  // The revision's own commit if it is whole, unless an earlier one serves better.
+  // The best cached commit: the revision's own if its snapshot is complete, unless an earlier one
+  // serves better.
   std::optional<std::string> ChooseCached() {
     std::optional<std::string> best;
     for (const std::string& commit : cache_.FindCommits(name_.revision)) {
@@ -123,6 +126,7 @@ class HubResolver {
     if (commit.empty() || !(client_.is_offline() || IsCommit(name_.revision))) {
       ASSIGN_OR_RETURN(commit, client_.FindCommit(name_.revision, model_->Probe(cached_)));
     }
+    // If the newest commit can serve already, a failure to fetch more of it is only a warning.
     if (cached_ ? commit == *cached_ : Check(commit).ok()) {
       // Another program may have filled the snapshot, and left out optional files.
       client_.set_retry_policy(RetryPolicy::kSingleTry);
@@ -152,8 +156,9 @@ class HubResolver {
     return status;
   }
 
-  // Offline programs load what the ref names, so it never leaves a tokenizer or weights that work
-  // behind, even if this command has no use for them.
+  // Points refs/REVISION at `commit`. Offline programs load what the ref names, so the ref stays if
+  // the old commit has a working tokenizer or weights that `commit` lacks, even if this command has
+  // no use for them.
   void MoveRef(const std::string& commit) {
     const std::optional<std::string> old = cache_.FindCommit(name_.revision);
     if (old == commit) return;
@@ -168,8 +173,8 @@ class HubResolver {
     if (!status.ok()) Warn(std::string(status.message()));
   }
 
-  // Other programs do not check what they download. People also edit these files on purpose, so
-  // they are not replaced.
+  // Other programs do not check what they download. People also edit configuration and tokenizer
+  // files on purpose, so an altered file is not replaced.
   void WarnOfAlteredFiles(const std::string& commit) const {
     if (!name_.tag.empty()) return;
     for (const std::string& file : SettingsAndTextFiles()) {
@@ -227,13 +232,13 @@ absl::StatusOr<fs::path> CheckPath(const fs::path& path) {
   return path;
 }
 
-// One that ends in .gguf and has no tag is a mistyped path.
+// A name that ends in .gguf and has no tag is a mistyped path.
 std::optional<HubName> ParseName(std::string_view model) {
   std::optional<HubName> name = HubName::Parse(model);
   return name && name->repository.ends_with(".gguf") && name->tag.empty() ? std::nullopt : name;
 }
 
-// What the hub lists if it answers quickly, and otherwise what is cached.
+// The GGUF models that the hub lists, if it answers quickly, and otherwise the cached ones.
 GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
   const HubCache cache(settings.cache, name.repository);
   settings.etag_timeout = std::max(settings.etag_timeout, std::chrono::milliseconds(3000));

@@ -12,9 +12,9 @@
 
 namespace bitsift {
 
-// What the user is told about a model from the hub. An empty function means that nobody listens.
+// What the user is told about a model from the hub. Either function may be empty.
 struct HubLog {
-  std::function<void(const std::string&)> commit;  // The one that is loaded, as owner/name@HASH.
+  std::function<void(const std::string&)> commit;  // The loaded commit, as owner/name@HASH.
   std::function<void(const std::string&)> warning;
 };
 
@@ -31,8 +31,8 @@ struct ResolveOptions {
   // Refuses a model that cannot run, given its folder or GGUF file. A folder is checked as soon as
   // it has its configuration, so that nobody downloads gigabytes for nothing.
   std::function<absl::Status(const std::filesystem::path&)> check;
-  // Looks into the `wanted` parts of a whole model. That takes a while, so it is done only to
-  // choose between two commits.
+  // Checks the `wanted` parts of a complete model more deeply than `check`. That is slow, so it is
+  // done only to choose between two commits.
   std::function<ModelFaults(const std::filesystem::path&, const ResolveOptions& wanted)> examine;
   Progress progress;  // Told of each download, in bytes.
   HubLog log;
@@ -42,12 +42,13 @@ struct ResolveOptions {
 // `model` is a folder or a GGUF file, or a Hugging Face name with an optional @revision, whose
 // snapshot folder in the hub cache is returned once it holds what is wanted. A name with a :tag, or
 // a folder that has one GGUF model and no other, gives that file, whatever is wanted. If the newest
-// commit cannot be had or cannot run, one that is whole in the cache serves, with a warning.
-// Threads and processes may do this at the same time, beside huggingface_hub.
+// commit cannot be had or cannot run, a commit that is complete in the cache serves, with a
+// warning. Threads and processes may do this at the same time, beside huggingface_hub.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const ResolveOptions& options);
 
-// Adds to the refusal of a name without a tag the GGUF files that it has, if any.
+// If `model` is a hub name without a tag, and its repository has GGUF files, lists those in
+// `failure`.
 absl::Status WithGgufChoices(const absl::Status& failure, std::string_view model);
 
 }  // namespace bitsift

@@ -38,14 +38,14 @@ class HubModel {
                              const ResolveOptions& options) = 0;
 };
 
-// `client` and `cache` must outlive the result.
+// A model as transformers saves it. `client` and `cache` must outlive the result.
 std::unique_ptr<HubModel> MakeSafetensorsHubModel(HubClient& client, const HubCache& cache);
 
-// Every file but the weights that such a model may need.
+// Every file but the weights that a safetensors model may need.
 std::vector<std::string> SettingsAndTextFiles();
 
-// The file that `tag` picks, with all its shards, whatever is wanted. An architecture, setting,
-// tokenizer or type of tensor that we cannot run is refused after only the headers.
+// The GGUF file that `tag` picks, with all its shards, whatever is wanted. An architecture,
+// setting, tokenizer or type of tensor that we cannot run is refused after only the headers.
 // `client` and `cache` must outlive the result.
 std::unique_ptr<HubModel> MakeGgufHubModel(HubClient& client, const HubCache& cache,
                                            const std::string& tag);

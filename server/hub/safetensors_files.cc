@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
-// What older models have in its place.
+// What older models have in place of tokenizer.json.
 constexpr const char* kVocabularyFile = "vocab.json";
 constexpr const char* kMergesFile = "merges.txt";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
@@ -35,7 +35,8 @@ bool HasWeights(const HubCache& cache, const std::string& commit) {
 }
 
 // Fills one snapshot. Files are asked for by name, since a mirror may not list them. Optional files
-// come before the one that they go with, so an interrupted run leaves nothing that looks whole.
+// come before the required file that they go with, so an interrupted run leaves no snapshot that
+// looks complete.
 class SnapshotFetcher {
  public:
   SnapshotFetcher(HubClient& client, const HubCache& cache, const std::string& commit,
@@ -55,7 +56,8 @@ class SnapshotFetcher {
 
   absl::Status FetchText() {
     RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles));
-    // Another program may have cached the older files of a model that has the newer one too.
+    // Another program may have cached vocab.json and merges.txt of a model that has tokenizer.json
+    // too.
     RETURN_IF_ERROR(HasOlderTokenizer(cache_, commit_) ? FetchOptional({{kTokenizerFile}})
                                                        : FetchIfExists(kTokenizerFile));
     if (Has(kTokenizerFile)) return absl::OkStatus();
@@ -93,8 +95,8 @@ class SnapshotFetcher {
                                                kWeightsFile, kShardIndexFile));
   }
 
-  // Only these trust the cache's word that a file is absent, so that a mirror that lacks a needed
-  // file today does no lasting harm.
+  // Only for optional files is a cached 404 trusted, so that a mirror that lacks a needed file
+  // today does no lasting harm.
   absl::Status FetchOptional(std::span<const char* const> names) {
     for (const char* name : names) {
       if (client_.is_offline() || cache_.IsKnownAbsent(commit_, name)) continue;

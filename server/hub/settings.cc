@@ -24,7 +24,7 @@ std::string Variable(const char* name, const std::string& fallback = "") {
   return value == nullptr || *value == '\0' ? fallback : value;
 }
 
-// The first of `names` that is set, or else the first.
+// The first of `names` that is set in the environment, or the very first if none is.
 const char* FirstSet(std::initializer_list<const char*> names) {
   const auto* set = std::ranges::find_if(names, [](auto name) { return !Variable(name).empty(); });
   return set == names.end() ? *names.begin() : *set;

@@ -45,12 +45,13 @@ bool StartsAsStringList(absl::string_view text) {
   return rest.empty() || StartsWithQuote(rest) || StartsAsJsonObject(rest);
 }
 
-// Such as token ids. A footnote's mark has words after it.
+// Whether `text` is only lists of numbers, such as token ids. A footnote's "[1]" has words after
+// it.
 bool IsNumberLists(absl::string_view text) {
   return absl::StartsWith(text, "[") && Skip(text, "[]0123456789,.- \t\n").empty();
 }
 
-// How many of a file's lines are of each kind. Comments and code fences are of none.
+// How many of a file's lines are of each kind. Comments and code fences are not counted.
 struct LineKinds {
   void Count(absl::string_view line) {
     if (line[0] == '#' || absl::StartsWith(line, "//") || absl::StartsWith(line, "```")) return;
@@ -78,11 +79,11 @@ struct LineKinds {
   }
 
   int64_t all = 0;
-  int64_t brackets = 0;    // with nothing else
-  int64_t structures = 0;  // that start an object, a list or a member
+  int64_t brackets = 0;    // lines of only brackets and commas
+  int64_t structures = 0;  // lines that start an object, a list or a member
   int64_t strings = 0;
-  int64_t open_strings = 0;
-  bool has_escape = false;  // in one of the strings
+  int64_t open_strings = 0;  // lines that start a string and do not close it
+  bool has_escape = false;   // in one of the strings
 };
 
 }  // namespace
@@ -127,7 +128,8 @@ bool LooksLikeJson(absl::string_view text, RecordUse use) {
   if (2 * json_lines >= lines.all && (lines.structures > 0 || lines.has_escape)) return true;
   if (lines.strings == 0) return false;
   if (use == RecordUse::kPrompts && 2 * json_lines > lines.all) return true;
-  // A story may have most of its lines in quotes, so with no escape in them it takes all.
+  // A story may have most of its lines in quotes, so with no escape in them every line must be
+  // JSON.
   return json_lines + lines.open_strings == lines.all;
 }
 

@@ -8,12 +8,12 @@
 
 namespace bitsift {
 
-// The length of the value that `text` starts with: as far as its brackets or quotes close, or else
-// as far as it could go. 0 if it starts with no string, list or object.
+// The length of the value that `text` starts with: as far as its brackets or quotes close, or, if
+// they never do, as far as the value could go. 0 if `text` starts with no string, list or object.
 size_t JsonValueLength(absl::string_view text);
 
-// Whether `text` starts as an object does, or a list of them. True of Python's notation too, so
-// that it is refused, and false of prose such as "{name} is" or "[INST]".
+// Whether `text` starts as an object does, or a list of them. True of a Python dict too, so that
+// one is refused as bad JSON, and false of prose such as "{name} is" or "[INST]".
 bool StartsAsJsonObject(absl::string_view text);
 
 // Whether a file was meant to be JSON, even if it is damaged, and not prose.

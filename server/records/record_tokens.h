@@ -17,7 +17,7 @@ namespace bitsift {
 inline constexpr std::string_view kRecordSeparator = "\n\n";
 
 // Encodes chats as a model's template writes them. Public data sets have some that a template
-// refuses, such as those that start with the assistant, and these are left out.
+// refuses, such as those that start with the assistant, and such chats are left out.
 class ChatRecordEncoder {
  public:
   explicit ChatRecordEncoder(const ModelText& model) : model_(model) {}
@@ -34,8 +34,8 @@ class ChatRecordEncoder {
   absl::Status first_refusal_;
 };
 
-// The records in order, with no beginning-of-text token but those that a chat template writes. It
-// may stop once there are `enough` tokens.
+// The records in order, with no BOS tokens but those that a chat template writes. Encoding may stop
+// once there are `enough` tokens.
 absl::StatusOr<std::vector<int32_t>> EncodeRecords(std::span<const Record> records,
                                                    const ModelText& model, int64_t enough,
                                                    std::vector<std::string>& notes);

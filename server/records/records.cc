@@ -40,7 +40,8 @@ absl::StatusOr<OrderedJson> ParseJsonAt(absl::string_view json, RecordPlace plac
                  line > place.line ? absl::StrCat(" at line ", line) : "", after(" - "));
 }
 
-// Parses a record at a time, also inside a list, so that each has a line and memory stays small.
+// Parses a record at a time, also inside a list, so that each record has a line number and memory
+// stays small.
 class JsonRecordReader {
  public:
   JsonRecordReader(absl::string_view text, RecordUse use) : rest_(text), use_(use) {}
@@ -114,7 +115,8 @@ class JsonRecordReader {
     return absl::OkStatus();
   }
 
-  // A list must be the whole file: on each of many lines, it may as well be a question and answer.
+  // Reads a list of records, which must be the whole file. A list on each of many lines could as
+  // well be a question and its answer.
   absl::Status ReadList() {
     const int64_t first_line = line_;
     Take(1);
@@ -149,7 +151,8 @@ class JsonRecordReader {
   std::set<std::string> ignored_;
 };
 
-// Each line is a record of its own, so even one that is JSON would be sent as syntax.
+// Each line is a record of its own, so a line of JSON would be sent to the model as raw syntax, and
+// is refused.
 absl::StatusOr<RecordFile> ReadPlainPrompts(absl::string_view text) {
   RecordFile file;
   int64_t number = 0;
@@ -165,7 +168,8 @@ absl::StatusOr<RecordFile> ReadPlainPrompts(absl::string_view text) {
   return file;
 }
 
-// Its name does not say that it is JSON, so the user may not think so.
+// Reads a file that looks like JSON without a JSON extension. The user may not think of it as JSON,
+// so errors and notes say so.
 absl::StatusOr<RecordFile> ReadUnnamedJson(const std::string& extension, absl::string_view text,
                                            RecordUse use) {
   constexpr const char* kRemark =
@@ -196,7 +200,8 @@ absl::StatusOr<RecordFile> ParseByKind(const std::string& extension, std::string
   return file;
 }
 
-// It may be a slip, but some templates have roles of their own.
+// An unusual role may be a mistake, but some templates have roles of their own, so it gets only a
+// note.
 void NoteUnusualRole(RecordFile& file) {
   for (const Record& record : file.records) {
     for (const ChatMessage& message : record.chat.messages) {

@@ -39,7 +39,7 @@ struct Record {
 struct RecordFile {
   std::string name;                // what messages call the file
   std::vector<Record> records;     // at least one, and none is empty
-  std::vector<std::string> notes;  // for the user: on what was left out, or may be a slip
+  std::vector<std::string> notes;  // for the user: on what was left out, or may be a mistake
 };
 
 // The extension of `name` may say that the file is JSON; otherwise its contents decide. Errors are

@@ -28,7 +28,7 @@ struct LeadingMember {
   Shape shape;
 };
 
-// Of those that a record has, the first that is not empty says what the record is.
+// The first of these members that a record has, and that is not empty, decides the record's shape.
 constexpr auto kLeadingMembers = std::to_array<LeadingMember>({
     {"messages", Shape::kChat},
     {"conversations", Shape::kChat},
@@ -174,7 +174,7 @@ void AddHistory(const Members& fields, Chat& chat) {
 Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse use) {
   Chat chat;
   std::string request = fields.Text(name);
-  // A member named "prompt" has those parts in it already.
+  // A member named "prompt" includes the history and the context already.
   if (name != "prompt") {
     AddHistory(fields, chat);
     for (const std::string_view part : {"input", "context"}) {
@@ -189,7 +189,7 @@ Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse
   if (use == RecordUse::kPrompts) {
     if (chat.messages.size() > 1) record.chat = std::move(chat);
   } else if (HoldsString(fields, "completion")) {
-    record.text += fields.Text("completion");  // It goes on from the prompt's last character.
+    record.text += fields.Text("completion");  // A completion has no separator.
   } else {
     AddParagraph(ReadReply(fields, name), record.text);
   }
@@ -216,7 +216,7 @@ std::optional<int32_t> ReadTokenLimit(const JsonFields& fields) {
   return std::nullopt;
 }
 
-// Whether a member gives way to one that comes after it in kLeadingMembers.
+// Whether the member `name` yields to a later one in kLeadingMembers.
 bool GivesWay(const JsonFields& fields, std::string_view name, RecordUse use) {
   // Beside a request, the text is its reply, or has the reply in it.
   if (name == "text") {
@@ -250,7 +250,9 @@ absl::Status UnknownShapeError(const OrderedJson& object) {
       names.empty() ? "no member" : absl::StrJoin(names, ", "));
 }
 
-// Ids, dates and addresses are single words of ASCII. A list of strings may be one of choices.
+// Whether `value` has text that a model may be meant to read. Ids, dates and addresses do not
+// count, being single words of ASCII. A list of strings does, since it may hold a question's
+// choices.
 bool HasProse(const OrderedJson& value) {
   if (value.is_string()) {
     return std::ranges::any_of(value.get_ref<const std::string&>(),

@@ -22,7 +22,8 @@ const OrderedJson* FindWrappedList(const OrderedJson& value);
 // Whether `value` is a turn of a chat, so that a list which starts with it is one record.
 bool IsChatTurn(const OrderedJson& value);
 
-// Whether it is one of the roles that ReadRecord turns the names in data sets into.
+// Whether `role` is system, user, assistant or tool, to which ReadRecord maps the roles in data
+// sets.
 bool IsUsualRole(std::string_view role);
 
 }  // namespace bitsift

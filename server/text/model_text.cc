@@ -30,7 +30,8 @@ absl::StatusOr<std::shared_ptr<const ChatTemplate>> ParseTemplate(const std::str
   const std::string& source = found->second;
   const std::string title = name == "default" ? "chat template" : name + " chat template";
   for (const std::string& token : config.added_tokens) {
-    // transformers would add it, so spelling it out would give the model other ids than it knows.
+    // transformers would add the token to the tokenizer. Tokenizing it as plain text would give the
+    // model other ids than it was trained on.
     if (!tokenizer.FindToken(token) && FindText(source, token) != std::string::npos) {
       return CannotChat(
           absl::StrFormat("the %s uses \"%.60s\", which tokenizer.json lacks", title, token));

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/check.h"
 #include "base/system/mapped_file.h"
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
@@ -29,6 +30,7 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // Element `index` of data that may have any alignment.
 template <typename T>
 T ElementAt(std::span<const std::byte> data, int64_t index) {
+  DCHECK(index >= 0 && (index + 1) * sizeof(T) <= data.size());
   T value;
   std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
   return value;
@@ -39,14 +41,16 @@ float FloatAt(const StoredTensor& tensor, int64_t index);
 
 int64_t ElementsOf(const StoredTensor& tensor);
 
-// One tensor of a model, however many tensors of whatever layout its checkpoint spends on it.
+// One logical tensor of a model. A quantized checkpoint may store it as several, such as codes,
+// scales and zero points.
 struct StoredWeight {
   // F32, F16 or BF16 data that is read where it lies. Any other type gives no `import`.
   static StoredWeight Plain(const StoredTensor& tensor);
 
   std::string type;            // for people: "bf16", "Q4_K", "GPTQ 4-bit"
-  std::vector<int64_t> shape;  // of the values that it stands for
-  // It has a row for each output, even in a family whose own checkpoints are transposed.
+  std::vector<int64_t> shape;  // of the dequantized values
+  // The shape is [outputs][inputs], even in a family whose own checkpoints are transposed, as
+  // GPT-2's Conv1D weights are.
   bool never_transposed = false;
   QuantFormat format;                            // of what `import` gives
   std::vector<std::span<const std::byte>> data;  // all that `import` reads
@@ -59,9 +63,10 @@ struct StoredWeight {
 // By the names that `transformers` gives an unquantized model's, such as "lm_head.weight".
 using StoredWeights = std::map<std::string, StoredWeight>;
 
-// Threads may share it. The weights' data lives as long as it does, also across a move.
+// An opened checkpoint, which threads may share. The weights' data lives as long as the checkpoint
+// does, also across a move.
 struct Checkpoint {
-  // Drops the pages under a weight's data from resident memory. They stay readable.
+  // Drops the pages under a weight's data from resident memory. The data stays readable.
   void Evict(const StoredWeight& weight) const;
 
   std::vector<MappedFile> files;

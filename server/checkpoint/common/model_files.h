@@ -28,10 +28,11 @@ using ShardIndex = std::map<std::string, std::vector<std::string>>;
 // resolved to check this, because a snapshot in the hub cache is made of links that lead out of it.
 absl::StatusOr<ShardIndex> ReadShardIndex(const std::filesystem::path& path);
 
-// Whether `name` is one printable step down from a folder.
+// Whether `name` is a single path component: not empty, "." or "..", and with no slash or control
+// character.
 bool IsPlainName(std::string_view name);
 
-// Whether `path` is one or more such steps.
+// Whether `path` is one or more plain names, with slashes between them.
 bool IsPlainPath(std::string_view path);
 
 // The names in a folder; none if it cannot be read.
@@ -41,7 +42,7 @@ std::vector<std::string> ListFolder(const std::filesystem::path& folder);
 // AutoGPTQ writes gptq_model-4bit-128g.safetensors.
 std::optional<std::string> FindLoneWeights(const std::vector<std::string>& files);
 
-// Whether anything has this name, even a link that leads nowhere.
+// Whether anything has this name, even a dangling link.
 bool HasEntry(const std::filesystem::path& path);
 
 // The refusal of a model whose only weights are in `file`, one of kPickleFiles.

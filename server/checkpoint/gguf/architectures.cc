@@ -8,7 +8,7 @@
 namespace bitsift {
 namespace {
 
-// What most of them share with Llama.
+// The entries that most architectures share with Llama.
 GgufArchitecture Decoder(std::string_view name, std::string_view model_type) {
   return {
       .name = name,

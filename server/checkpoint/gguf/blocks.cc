@@ -1,4 +1,6 @@
-// Each struct is a block as the file has it. Fields named `d` and `dmin` are f16.
+// Each struct is a block as the file has it. `d` is the block's scale, in f16. In the K-quants a
+// super-block of 256 weights has groups with integer scales, which `d` multiplies, and perhaps
+// integer mins, which `dmin` multiplies.
 
 #include "server/checkpoint/gguf/blocks.h"
 
@@ -19,7 +21,7 @@ constexpr QuantFormat TwoLevel(Codec codec, int group_size, Shift shift = Shift:
   return {codec, group_size, ScaleType::kTwoLevel, shift};
 }
 
-// A block's share of a row of a QuantMatrix.
+// Where a block's parts go in a row of a QuantMatrix.
 struct Target {
   uint8_t* codes;
   std::byte* scales;
@@ -31,15 +33,16 @@ struct Target {
   void SetSubScale(int group, int scale) const { scales[group] = static_cast<std::byte>(scale); }
   void SetSubOffset(int group, int offset) const { shifts[group] = static_cast<std::byte>(offset); }
 
-  // The file subtracts dmin times a group's number, and a QuantMatrix adds.
+  // GGUF subtracts dmin times a group's min and a QuantMatrix adds, so the sign of dmin is flipped.
   void SetSpanFactors(uint16_t d, uint16_t dmin) const {
     span_factors[0] = d;
     span_factors[1] = dmin ^ 0x8000;
   }
 };
 
-// Adds fields of `Bits` bits to `codes`, from bit `At` up. Each run of `Run` bytes holds the lowest
-// field of so many neighbouring codes, then the second field of the next so many, and so on.
+// Unpacks fields of `Bits` bits into `codes`, at bit `At` of each code. A run of `Run` bytes has
+// the fields of `Run` neighbouring codes in its lowest bits, those of the next `Run` codes in the
+// bits above, and so on.
 template <int Bits, int Run, int At = 0, size_t Size>
 void AddFields(const std::array<uint8_t, Size>& bytes, uint8_t* __restrict codes) {
   for (size_t start = 0; start < Size; start += Run) {
@@ -122,7 +125,8 @@ struct Mxfp4 {
   uint8_t exponent;
   Bytes<16> low;
 
-  // The scale is 2^(exponent - 127), which at 0 is a subnormal bf16. 255 is no number.
+  // The scale is 2^(exponent - 127), which at 0 is a subnormal bf16. An exponent of 255 is not
+  // finite.
   void Write(const Target& target) const {
     target.SetScale(exponent == 0 ? 0x40 : exponent << 7);
     AddFields<4, 16>(low, target.codes);
@@ -169,7 +173,9 @@ struct Q4K {
   static constexpr QuantFormat kFormat = TwoLevel(Codec::kInt4, 32, Shift::kOffset);
   uint16_t d;
   uint16_t dmin;
-  // Six bits each: four scales, four offsets, and in the bits that are left four more of each.
+  // Eight scales and eight mins of six bits. Bytes 0-3 and 4-7 have the first four scales and mins
+  // in their low six bits. The last four of each have their low bits in the nibbles of bytes 8-11,
+  // and their top two bits at the top of bytes 0-7.
   Bytes<12> scales_and_mins;
   Bytes<128> low;
 

@@ -1,4 +1,5 @@
-// GGUF's types of tensor. A row is a run of blocks, each with the codes and scales of its weights.
+// GGUF's tensor types (ggml_type). A row is a run of blocks, each with the codes and scales of its
+// weights.
 #pragma once
 
 #include <cstddef>
@@ -20,8 +21,8 @@ struct GgmlType {
   std::string_view name;
   int weights;  // in a block
   int bytes;
-  QuantFormat format;  // holds the same values exactly
-  // Fills a row of a matrix in that format. `codes` is room for a byte for each weight.
+  QuantFormat format;  // our format that holds the same values exactly
+  // Fills a row of a matrix in `format`. `codes` is scratch, a byte for each weight.
   void (*import_row)(const std::byte* blocks, std::span<uint8_t> codes, QuantMatrix& matrix,
                      int64_t row);
 };

@@ -12,16 +12,16 @@
 namespace bitsift {
 namespace {
 
-// Only to bound the work here: the model's own limits are checked with its config.json.
+// These only bound the work here: the model's own limits are checked with its config.json.
 constexpr int64_t kMaxLayers = 1 << 16;
 constexpr int64_t kMaxRopeFactors = 1 << 16;
 
-// Keys that say nothing about the logits.
+// Keys that do not affect the logits.
 constexpr std::array kHarmlessKeys = {"vocab_size", "tensor_data_layout", "pooling_type",
                                       "rope.scaling.finetuned",
                                       "rope.scaling.original_context_length"};
 
-// Keys that we do not follow everywhere, with a value at which they change nothing.
+// Keys that we do not apply in every architecture, with a value at which they change nothing.
 constexpr std::pair<std::string_view, double> kNeutralValues[] = {
     {"attention.causal", 1},
     {"attention.clamp_kqv", 0},
@@ -48,7 +48,7 @@ constexpr std::string_view kRotationKeys = "prism.hadamard.";
 // Ollama's own conversion of Gemma 3 leaves out the RoPE scaling and the chat template.
 constexpr const char* kOllamaGemmaKey = "gemma3.rope.global.freq_base";
 
-// Given no tensors, it checks only the keys.
+// Translates GGUF metadata to a config.json. Given no tensors, it checks only the keys.
 class ConfigMaker {
  public:
   ConfigMaker(const Gguf& gguf, const GgufArchitecture& architecture)
@@ -76,14 +76,14 @@ class ConfigMaker {
   std::string FullKey(std::string_view key) const { return prefix_ + std::string(key); }
   bool Has(std::string_view key) const { return gguf_.metadata.Has(FullKey(key)); }
 
-  // Also notes that the key is followed.
+  // Reads a key of the architecture, and records it as applied, for RefuseOtherKeys.
   template <typename T>
   absl::StatusOr<T> Get(std::string_view key, std::optional<T> fallback = std::nullopt) {
     applied_.insert(FullKey(key));
     return gguf_.metadata.Get<T>(FullKey(key), fallback);
   }
 
-  // Those of `keys` that the file has.
+  // Copies each of `keys` that the file has to its member of `target`.
   template <typename T>
   absl::Status Copy(const GgufNameMap& keys, Json& target) {
     for (const auto& [key, member] : keys) {
@@ -172,7 +172,7 @@ class ConfigMaker {
       return Invalid("\"%s\" must be a head's size, %d, but is %d", FullKey("rope.dimension_count"),
                      head_size_, rotary_dim);
     }
-    // Its product with the head's size is rounded down, so it must not fall short.
+    // The fraction times the head size is later rounded down, so the fraction is rounded up.
     const double fraction = static_cast<double>(rotary_dim) / static_cast<double>(head_size_);
     config_[architecture_.rotary_fraction] = fraction == 1 ? 1 : std::nextafter(fraction, 1);
     ASSIGN_OR_RETURN(config_["rope_scaling"], RopeScaling());
@@ -209,8 +209,8 @@ class ConfigMaker {
     return GetSize(Has(kKey) ? kKey : "context_length");
   }
 
-  // Llama 3's scaling comes as its result, a divisor for each frequency. That is LongRoPE with the
-  // same factors at any length.
+  // Llama 3's RoPE scaling is stored as its result, a divisor for each frequency. That equals
+  // LongRoPE with the same factors at any length.
   absl::StatusOr<Json> ScalingByTensors() {
     const auto [always, if_short, if_long] = kRopeTensors;
     const bool is_fixed = gguf_.tensors.contains(always);
@@ -237,9 +237,10 @@ class ConfigMaker {
     return scaling;
   }
 
-  // The converter writes one key for "attention_factor", which is the whole magnitude, and for
-  // "attn_factor", which multiplies the usual one. YaRN only raises the magnitude, so a value below
-  // 1 is a multiplier. So is one beside "extrapolation_factor", of the same dialect of settings.
+  // The converter writes one key for "attention_factor", which is YaRN's whole mscale, and for
+  // "attn_factor", which multiplies the default mscale. YaRN's mscale is at least 1, so a value
+  // below 1 is a multiplier. So is a value beside "extrapolation_factor", which is from the same
+  // dialect of settings as "attn_factor".
   absl::Status AddYarnAttentionFactor(Json& scaling) {
     constexpr std::string_view kKey = "rope.scaling.yarn_attn_factor";
     if (!Has(kKey)) return absl::OkStatus();

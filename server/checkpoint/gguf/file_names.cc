@@ -59,7 +59,7 @@ std::string TypeIn(const std::string& model) {
   return type;
 }
 
-// Repositories also keep projectors for images, and the statistics that guided the quantizer.
+// Repositories also keep multimodal projectors (mmproj) and importance matrices (imatrix).
 bool IsLanguageModel(const std::string& file) {
   const std::string name = Lower(fs::path(file).filename().string());
   return IsPlainPath(file) && name.ends_with(kExtension) && !name.starts_with('.') &&

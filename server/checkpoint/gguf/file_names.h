@@ -1,4 +1,4 @@
-// What the names of GGUF files say: which of them are one model, and how that is quantized.
+// What the names of GGUF files say: which files make one model, and how the model is quantized.
 #pragma once
 
 #include <filesystem>
@@ -11,15 +11,15 @@
 
 namespace bitsift {
 
-// Whether a model's path is a GGUF file, and not a folder. One that ends otherwise than in .gguf
-// must start as the format does.
+// Whether a model's path is a GGUF file, and not a folder. A file without the extension .gguf must
+// start with GGUF's magic number.
 bool IsGgufPath(const std::filesystem::path& path);
 
-// The name STEM-00002-of-00003.gguf, of one part of a split model.
+// The name STEM-00002-of-00003.gguf, of one shard of a split model.
 struct GgufShardName {
   static std::optional<GgufShardName> Parse(std::string_view name);
 
-  // Of all the parts, in order.
+  // The names of all the shards, in order.
   std::vector<std::string> AllNames() const;
 
   std::string stem;
@@ -29,14 +29,14 @@ struct GgufShardName {
 // The models among the files of a folder or a repository, by their paths in it.
 class GgufChoices {
  public:
-  // Leaves out what is no language model, such as a projector for images.
+  // Leaves out files that are no language model, such as a multimodal projector (mmproj).
   explicit GgufChoices(const std::vector<std::string>& files);
 
   // Each model's file, or its first shard.
   const std::vector<std::string>& models() const { return models_; }
 
-  // The files of the one model that `tag` picks, in any case: its name, or a part such as Q4_K_M.
-  // An error lists the choices.
+  // The files of the one model that `tag` picks, ignoring case. A tag is the model's name, or a
+  // part of the name such as Q4_K_M. An error lists the choices.
   absl::StatusOr<std::vector<std::string>> Pick(std::string_view tag) const;
 
   // A tag for each model, with commas between them.

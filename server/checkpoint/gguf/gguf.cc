@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Where a file says that it belongs. One that is whole says nothing, or that there are no shards.
+// A file's "split.no" and "split.count". An unsplit file has neither key, or a count of 0 or 1.
 struct SplitPosition {
   int64_t index = 0;
   int64_t shards = 0;

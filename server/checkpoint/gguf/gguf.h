@@ -1,5 +1,5 @@
-// A model in GGUF files. The headers beside this one present it as a Hugging Face checkpoint:
-// config.h as a config.json, weights.h as its tensors, and text.h as its tokenizer's files.
+// A model in GGUF files, and its view as a Hugging Face checkpoint: a config.json and named
+// weights. text/text.h makes the tokenizer's files.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@
 
 namespace bitsift {
 
-// Names, strings and data point into `files`, and stay where they are when those are moved.
+// Names, strings and data point into `files`, and stay where they are when a Gguf is moved.
 struct Gguf {
   struct Tensor {
     const GgmlType* type = nullptr;
@@ -35,11 +35,11 @@ struct Gguf {
   std::map<std::string_view, Tensor> tensors;
 };
 
-// The config.json of the model in a GGUF file. A key of its architecture that we do not follow is
+// The config.json of the model in a GGUF file. A key of its architecture that we do not apply is
 // UNIMPLEMENTED, unless its value changes nothing.
 absl::StatusOr<Json> ReadGgufConfig(const std::filesystem::path& path);
 
-// What that would refuse, as far as the metadata shows it without the tensors.
+// Refuses what ReadGgufConfig would, as far as the metadata shows it without the tensors.
 absl::Status CheckGgufSettings(const GgufMetadata& metadata);
 
 // The tensors of a GGUF model under Hugging Face's names, with the converter's changes undone.

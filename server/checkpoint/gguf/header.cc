@@ -10,7 +10,8 @@
 namespace bitsift {
 namespace {
 
-// Far above any model's. They bound what a header costs to hold, and no sum of sizes overflows.
+// These limits are far above any model's needs. They bound a header's memory, and keep sums of
+// sizes from overflowing.
 constexpr uint64_t kMaxEntries = 1 << 16;
 constexpr uint64_t kMaxArrayItems = 1 << 24;
 constexpr uint64_t kMaxTensorWeights = uint64_t{1} << 40;
@@ -113,7 +114,8 @@ absl::StatusOr<GgufMetadata> ReadMetadata(Reader& reader, uint64_t count) {
   return metadata;
 }
 
-// Reads what follows the name. `tensor.offset` is where the data must start.
+// Reads the part of a tensor's description after its name. On entry `tensor.offset` is where the
+// data must start.
 absl::Status ReadTensor(Reader& reader, GgufTensor& tensor) {
   ASSIGN_OR_RETURN(const uint32_t rank, reader.Number<uint32_t>());
   if (rank < 1 || rank > kMaxRank) {

@@ -27,8 +27,9 @@ struct GgufHeader {
   std::vector<GgufTensor> tensors;  // in the order of their data, which does not overlap
 };
 
-// Reads the header from the start of a file, and points into it. The data need not have come yet.
-// A header that is cut off is DATA_LOSS, and a tensor's type that we cannot run is UNIMPLEMENTED.
+// Reads the header from the start of a file, and the result points into `start`. The tensors' data
+// need not be there. A header that is cut off is DATA_LOSS, and a tensor's type that we cannot run
+// is UNIMPLEMENTED.
 absl::StatusOr<GgufHeader> ParseGgufHeader(std::string_view start);
 
 }  // namespace bitsift

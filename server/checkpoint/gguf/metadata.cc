@@ -20,7 +20,7 @@ T Take(std::string_view& items) {
   return item;
 }
 
-// Each removes the first of `items`, or gives nothing if that is of another kind.
+// Removes and returns the first of `items`, or gives nothing if `type` does not convert to T.
 template <typename T>
 std::optional<T> TakeItem(GgufValueType type, std::string_view& items);
 

@@ -28,14 +28,14 @@ enum class GgufValueType : uint32_t {
   kF64,
 };
 
-// Of one item, or 0 for a string, an array or a number that names no type.
+// The bytes in one item, or 0 for a string, an array or a number that names no type.
 size_t SizeOf(GgufValueType type);
 
 struct GgufValue {
   GgufValueType type = {};  // of each item, in an array
   bool is_array = false;
   uint64_t count = 1;
-  std::string_view items;  // whole, as the file has them
+  std::string_view items;  // the raw bytes of all the items
 };
 
 // Keys and strings point into the file. T is bool, int64_t, double or std::string_view; an integer

@@ -19,10 +19,11 @@ using Tensor = Gguf::Tensor;
 // From a row or a vector's element in Hugging Face's order to its place in the file.
 using Order = std::function<int64_t(int64_t)>;
 
-// Each expert's matrices count. The largest mixtures have under a third as many.
+// The most weights in a model, counting each expert's matrices. The largest mixtures have under a
+// third as many.
 constexpr size_t kMaxWeights = 1 << 18;
 
-// The file has each head's two halves interleaved.
+// Undoes the converter's permutation of q and k, which interleaves the two halves of each head.
 Order UnpermuteHeads(int64_t head_size) {
   return [head_size, half = head_size / 2](int64_t row) {
     const int64_t within = row % head_size;
@@ -30,7 +31,8 @@ Order UnpermuteHeads(int64_t head_size) {
   };
 }
 
-// The file has all queries, all keys and then all values.
+// The file has all queries, then all keys, then all values. Hugging Face has the three of each head
+// together.
 Order HeadByHead(int64_t head_size, int64_t rows) {
   return [head_size, third = rows / 3](int64_t row) {
     const int64_t run = row / head_size;
@@ -46,7 +48,7 @@ const std::byte* RowOf(const Tensor& tensor, int64_t row) {
   return &tensor.data[row * tensor.type->BytesOf(tensor.shape.back())];
 }
 
-// All but `import`.
+// A StoredWeight with every member set but `import`.
 StoredWeight Describe(const Tensor& tensor) {
   return {.type = std::string(tensor.type->name),
           .shape = tensor.shape,
@@ -69,7 +71,8 @@ StoredWeight Matrix(const Tensor& tensor, Order order) {
   return weight;
 }
 
-// Taking away a 1 that was added in f32, and adding it again, gives the file's value.
+// Subtracts `norm_offset`, the 1 that the converter adds to Gemma's norms. That was added in f32,
+// so adding it again gives the file's value exactly.
 StoredWeight Vector(const Tensor& tensor, Order order, float norm_offset) {
   StoredWeight weight = Describe(tensor);
   weight.format = {Codec::kF32};
@@ -164,7 +167,7 @@ class WeightNamer {
     return absl::OkStatus();
   }
 
-  // Empty where the two orders are the same.
+  // The order of a module's rows. Empty if the file's order is Hugging Face's.
   absl::StatusOr<Order> OrderOf(const std::string& module, int64_t rows) const {
     const bool is_permuted =
         architecture_.permutes_qk && (module == "attn_q" || module == "attn_k");
@@ -190,7 +193,7 @@ class WeightNamer {
     return absl::OkStatus();
   }
 
-  // Names come in order, so the gate has been added by the time of what it gates.
+  // Tensors come sorted by name, so ffn_gate_exps has been added by the time of ffn_up_exps.
   absl::Status AddStack(const TensorName& name, const std::string& renamed, const Tensor& all) {
     if (!weights_.contains(renamed)) {
       weights_[renamed] = Matrix(all, {});

@@ -1,7 +1,7 @@
 // AutoAWQ's GEMM layout. With N outputs and K inputs:
 //
 //   qweight  [K][N / 8]       a word holds the 4-bit codes of eight outputs
-//   qzeros   [groups][N / 8]  the same, for their zero points
+//   qzeros   [groups][N / 8]  a word holds the zero points of eight outputs
 //   scales   [groups][N]
 #include <algorithm>
 #include <array>
@@ -13,6 +13,7 @@
 namespace bitsift {
 namespace {
 
+// AWQ interleaves a word's eight outputs: nibble i holds output kOutputOfNibble[i].
 constexpr std::array kOutputOfNibble = {0, 2, 4, 6, 1, 3, 5, 7};
 
 // Nibble j of word i becomes nibble i of word j, by swaps of ever smaller squares.
@@ -30,7 +31,7 @@ void TransposeNibbles(std::array<uint32_t, 8>& words) {
   swap_squares(1, 0x0F0F0F0F);
 }
 
-// A cache line of each row at a time.
+// Transposes qweight into rows [first, end), filling a cache line of each row at a time.
 void FillAwqCodes(std::span<const std::byte> stored, int64_t first, int64_t end,
                   QuantMatrix& matrix) {
   constexpr int64_t kLineColumns = 128;
@@ -80,7 +81,8 @@ absl::StatusOr<PackedLayout> TakeAwq(ModuleTensors& module) {
   RETURN_IF_ERROR(
       TakeScales(module, "scales", {1, layout.columns / groups}, layout, 1, ScaleOrder::kByGroup));
 
-  // An MLP with no gate has no matrix to fold its smoothing into, so its activation divides.
+  // An MLP with no gate has no matrix to fold AWQ's channel scales into, so AutoAWQ divides the
+  // activation's output by them (ScaledActivation).
   ModuleTensors activation = module.Sibling("act");
   if (activation.Find("scales") != nullptr &&
       (module.name().ends_with(".dense_4h_to_h") || module.name().ends_with(".c_proj"))) {

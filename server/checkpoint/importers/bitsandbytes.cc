@@ -1,6 +1,7 @@
 // The 4-bit formats of bitsandbytes. The matrix is one run of codes, the first of each byte in its
-// high nibble, and a block of that run shares a scale, even across the end of a row. The scales may
-// be "nested": 8-bit codes themselves, with a table, scales and an offset of their own.
+// high nibble, and a block of that run shares a scale, even across the end of a row. The scales
+// (absmax) may be "nested", or double-quantized: 8-bit codes themselves, with a table, scales and
+// an offset of their own.
 #include <algorithm>
 #include <numeric>
 
@@ -93,7 +94,7 @@ absl::StatusOr<PackedLayout> TakeBitsandbytes(ModuleTensors& module) {
   RETURN_IF_ERROR(WithContext(state.status(), "weight.quant_state"));
   RETURN_IF_ERROR(CheckTable(module, is_fp4 ? kBnbFp4Values : kNf4Values));
 
-  // Another type of storage is the same bytes.
+  // Whatever type bnb_4bit_quant_storage names, the bytes are the same.
   ASSIGN_OR_RETURN(
       const StoredTensor codes,
       module.Take("weight", {"U8", "I8", "F16", "BF16", "F32"}, {ModuleTensors::kAny, 1}));

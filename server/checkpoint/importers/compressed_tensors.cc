@@ -32,13 +32,14 @@ struct Scheme {
   bool has_act_order;
 };
 
-// Integers in 32-bit words. Before version 0.18, none straddled two words.
+// How integers are packed in 32-bit words. Before version 0.18 words were `padded`, so that no
+// integer straddled two.
 struct Packing {
   int64_t WordsFor(int64_t count) const {
     return padded ? CeilDiv(count, 32 / bits) : CeilDiv(count * bits, 32);
   }
 
-  // What makes up for a codec that is wider than the codes.
+  // What to add to each code so that it keeps its value in a codec that has more bits.
   int CodeOffset() const {
     return (1 << (InfoOf(IntegerCodec(bits)).bits - 1)) - (1 << (bits - 1));
   }
@@ -117,7 +118,7 @@ absl::Status TakeZeroPoints(const Scheme& scheme, std::optional<Packing> packing
   ASSIGN_OR_RETURN(const StoredTensor zeros, groups == 1
                                                  ? module.TakeVector(kPart, types, scale_rows)
                                                  : module.Take(kPart, types, {scale_rows, groups}));
-  // Old versions stored the zeros of symmetric schemes too.
+  // Old versions stored zero points, all 0, for symmetric schemes too.
   if (scheme.symmetric && std::ranges::count(zeros.data, std::byte{0}) == std::ssize(zeros.data)) {
     return absl::OkStatus();
   }
@@ -190,7 +191,7 @@ absl::StatusOr<PackedLayout> TakeCompressed(const Scheme& scheme, ModuleTensors&
   if (scheme.has_act_order || module.Find("weight_g_idx") != nullptr) {
     ASSIGN_OR_RETURN(const StoredTensor indices,
                      module.Take("weight_g_idx", {"I32"}, {layout.columns}));
-    // The library fills it with -1 until it is set.
+    // compressed-tensors fills weight_g_idx with -1 until it is set.
     if (std::ranges::count(indices.data, std::byte{0xFF}) < std::ssize(indices.data)) {
       layout.g_idx = indices;
     }
@@ -232,7 +233,8 @@ absl::StatusOr<Scheme> ReadScheme(const Json& weights) {
                 order == "group" || order == "dynamic"};
 }
 
-// With "dense", the weights are stored unrounded, for the library to round at run time.
+// Refuses "dense" among others: its weights are stored unquantized, for the library to round at run
+// time.
 absl::Status CheckFormatName(const Json& json) {
   return GetChoice(
              json, "format",

@@ -22,7 +22,8 @@ namespace {
 
 constexpr std::array kWidths = {2, 3, 4, 8};
 
-// How a writer took 1 from each zero point, which shows only where one was 0.
+// How a writer of version 1 subtracted 1 from each zero point. The ways differ only where a zero
+// point was 0.
 enum class Decrement {
   kNone,
   kByWord,   // GPTQModel subtracts from the whole word, which borrows from the next field
@@ -37,7 +38,7 @@ struct GptqSettings {
   bool needs_g_idx;
 };
 
-// Shared by a checkpoint's modules. `version` is set once all are taken.
+// Shared by a checkpoint's modules. `version` is set once all the modules are taken.
 struct VersionEvidence {
   std::vector<ZeroPointSummary> modules;
   GptqVersion version = GptqVersion::kV1;
@@ -58,6 +59,7 @@ std::vector<uint8_t> ZeroPoints::Read(Decrement decrement) const {
   std::vector<uint8_t> zeros(tensor.shape[0] * rows);
   for (int64_t group = 0; group < tensor.shape[0]; ++group) {
     std::ranges::copy(tensor.data.subspan(group * stream.size(), stream.size()), stream.begin());
+    // Adds 1 to every field of a word, with carries: 0xFF / mask has a 1 in each field of a byte.
     for (size_t at = 0; decrement == Decrement::kByWord && at < stream.size(); at += word_bytes) {
       int carry = 0;
       for (std::byte& fields : std::span(stream).subspan(at, word_bytes)) {
@@ -74,7 +76,7 @@ std::vector<uint8_t> ZeroPoints::Read(Decrement decrement) const {
   return zeros;
 }
 
-// Symmetric matrices need no zero points, so they get the kernels of our own formats.
+// A symmetric matrix is imported without zero points, so it gets the kernels of our own formats.
 void SetZeroPoints(const GptqSettings& settings, const ZeroPoints& points,
                    const std::shared_ptr<VersionEvidence>& evidence, PackedLayout& layout) {
   evidence->modules.push_back(ZeroPointSummary::Of(points.Read(Decrement::kNone), points.bits));
@@ -104,7 +106,8 @@ absl::StatusOr<std::vector<std::string>> SettleVersion(const GptqSettings& setti
   return notes;
 }
 
-// A cache line of each row at a time. A row may end within its last word.
+// Transposes qweight, filling a cache line of each row at a time. A row may end within its last
+// word.
 template <int WordBytes>
 PackedLayout::RowFiller TransposedWords(std::span<const std::byte> words) {
   return [=](int64_t first, int64_t end, QuantMatrix& matrix) {
@@ -136,7 +139,8 @@ absl::StatusOr<int> BitsOf(int stated, int64_t inputs, int64_t words, int word_b
                  words, word_bits, inputs);
 }
 
-// The stated size, unless the module has its own.
+// The settings' group size, unless qzeros shows that the module has its own, which g_idx then
+// gives.
 int64_t GroupSizeOf(int64_t stated, const StoredTensor& zeros, const PackedLayout& layout) {
   const int64_t groups = zeros.shape[0];
   if (groups == 1) return layout.columns;
@@ -187,7 +191,7 @@ absl::StatusOr<PackedLayout> TakeGptq(const GptqSettings& settings,
   return layout;
 }
 
-// For the whole model, or for the modules of one override.
+// Checks the settings of the whole model, or of one override in "dynamic", and returns their bits.
 absl::StatusOr<int> CheckedBits(const Json& json, std::optional<int64_t> fallback) {
   RETURN_IF_ERROR(RefuseIfSet(json, "rotation", "a rotation of the activations"));
   RETURN_IF_ERROR(RefuseIfSet(json, "adapter", "a low-rank adapter"));
@@ -212,7 +216,7 @@ absl::StatusOr<bool> IsByGptqModel(const Json& json) {
   const Json* meta = FindMember(json, "meta");
   if (meta == nullptr) return false;
   const auto names_it = [](const std::string& tool) { return tool.starts_with("gptqmodel:"); };
-  // Its first releases name one tool, and later ones a list.
+  // GPTQModel's first releases name one tool, and later ones a list.
   if (const auto tool = GetMember<std::string>(*meta, "quantizer"); tool.ok()) {
     return names_it(*tool);
   }

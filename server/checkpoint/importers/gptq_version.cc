@@ -12,8 +12,8 @@ namespace {
 
 using Summaries = std::vector<ZeroPointSummary>;
 
-// How far an offset may lie from a version's and still show it. Trained weights lean to one sign by
-// about a thousandth of their range: 0.02 steps at 4 bits, but 0.3 at 8.
+// How far an offset may lie from a version's and still show it. Trained weights are skewed to one
+// sign by about a thousandth of their range: 0.02 steps at 4 bits, but 0.3 at 8.
 constexpr double kMaxSkew = 1.0 / 3;
 constexpr double kStandardErrors = 3;
 
@@ -50,7 +50,8 @@ absl::StatusOr<GptqVersion> ByVote(const Summaries& modules, GptqVersion label) 
   return NotClear(modules, label);
 }
 
-// At 8 bits one module may lean by several steps, so only all together can outweigh the label.
+// At 8 bits one module may be skewed by several steps, so only all the modules together can
+// outweigh the label.
 absl::StatusOr<GptqVersion> ByMedian(const Summaries& modules, GptqVersion label) {
   const double median = MedianOffset(modules);
   double between = 0;

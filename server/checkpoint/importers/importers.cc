@@ -30,7 +30,7 @@ constexpr std::array kMethods = {
     Method{"modelopt", ModelOptImporter},
 };
 
-// What serves only to round activations, or the KV cache.
+// The tensors that serve only to quantize activations or the KV cache.
 constexpr std::array kActivationTensors = {
     ".activation_scale", ".input_global_scale", ".input_scale",
     ".input_scale_ub",   ".input_zero_point",   ".k_bias",

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <array>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift {
 namespace {
 
-// Where a row is stored as a column, a band uses whole cache lines, even of 4-bit codes.
+// Rows are imported in tiles of this many. Where the checkpoint is transposed, a tile then reads
+// whole cache lines, even of 4-bit codes.
 constexpr int64_t kTileRows = 128;
 
 // A tensor of scales, each of which serves some neighbouring rows.
@@ -34,7 +36,8 @@ void CopyScales(const ScaleGrid& grid, int64_t first, int64_t end, QuantMatrix& 
   }
 }
 
-// Both have the same exponent, but the least of E8M0 is subnormal and the greatest is NaN.
+// E8M0 and bf16 have the same exponent field, but E8M0's least value is a subnormal bf16, and its
+// greatest is NaN.
 uint16_t E8m0ToBf16(uint8_t exponent) {
   return exponent << 7 | (exponent == 0 || exponent == 255 ? 0x40 : 0);
 }
@@ -58,7 +61,8 @@ ScaleType ScaleTypeOf(const std::string& dtype) {
   return dtype == "F8_E4M3" ? ScaleType::kE4m3 : ScaleType::kBf16;
 }
 
-// The inputs, sorted by group, or nothing if they are in order already.
+// The permutation for act-order (desc_act): the inputs sorted by their group in g_idx. Empty if
+// they are in order already.
 absl::StatusOr<std::vector<int32_t>> SortedInputs(const StoredTensor& indices, int64_t columns,
                                                   int64_t group_size) {
   std::vector<int32_t> order(columns);
@@ -173,7 +177,8 @@ absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock
   const ScaleGrid grid{tensor, block.rows, by_row ? groups : 1, by_row ? 1 : scale_rows};
   layout.format.group_size = groups == 1 ? kWholeRow : block.columns;
 
-  // A row's only scale becomes its factor, which leaves the format that has the fastest kernels.
+  // A per-channel scale becomes the row's factor, which leaves the format that has the fastest
+  // kernels.
   const bool as_factor = groups == 1 && std::ranges::count(kFloatTypes, tensor.dtype) > 0;
   layout.format.scale_type = as_factor ? ScaleType::kF16 : ScaleTypeOf(tensor.dtype);
   layout.scales = [=](int64_t first, int64_t end, QuantMatrix& matrix) {
@@ -225,13 +230,16 @@ absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_vie
 }
 
 Codec IntegerCodec(int bits) {
+  DCHECK(bits >= 1 && bits <= 8);
   constexpr std::array kCodecs = {Codec::kInt2, Codec::kInt2, Codec::kInt3, Codec::kInt4,
                                   Codec::kInt5, Codec::kInt6, Codec::kInt8, Codec::kInt8};
   return kCodecs[bits - 1];
 }
 
 void UnpackCodes(std::span<const std::byte> stream, int bits, std::span<uint8_t> codes) {
-  // Eight codes fill a whole number of bytes. They move apart in fours, twos and ones.
+  DCHECK(codes.size() * bits <= 8 * stream.size());
+  // Eight codes fill a whole number of bytes. They are read as one word, and spread to a byte each
+  // in three steps: by fours, by twos and by ones.
   const auto low = [bits](int count) { return (uint64_t{1} << count * bits) - 1; };
   const uint64_t four = low(4);
   const uint64_t twos = low(2) * 0x0000000100000001;

@@ -1,4 +1,5 @@
-// What an importer says of a module, and the conversion that all of them share.
+// The description of a quantized module that each importer gives, and its conversion to a
+// QuantMatrix, which all importers share.
 #pragma once
 
 #include <cstddef>
@@ -16,8 +17,8 @@
 
 namespace bitsift {
 
-// Where the parts of a matrix lie. Its functions run only when the weight is imported, and may
-// count on the checks of Module::Take.
+// Where a matrix's codes, scales and zero points lie in the checkpoint. The functions run only when
+// the weight is imported, and may count on the checks of ModuleTensors::Take.
 struct PackedLayout {
   // Fills rows [first, end). `first` is a multiple of 8, and several threads call at once.
   using RowFiller = std::function<void(int64_t first, int64_t end, QuantMatrix& matrix)>;
@@ -31,7 +32,7 @@ struct PackedLayout {
   std::function<std::vector<uint8_t>()> zero_points;  // [groups][rows], if there are any
   std::optional<StoredTensor> g_idx;                  // I32 [columns]: the group of each input
   std::optional<StoredTensor> input_scales;           // [columns]
-  bool divides_inputs = false;                        // by their scales
+  bool divides_inputs = false;                        // by `input_scales`, which otherwise multiply
 };
 
 // Fails if our back ends cannot run the layout's format.
@@ -45,17 +46,18 @@ struct ScaleBlock {
 
 enum class ScaleOrder { kByRow, kByGroup };
 
-// Takes the tensor of a scale for each block, and sets `scales` and the format's group size and
-// scale type. Bytes are E8M0 exponents. Every scale is multiplied by `factor`.
+// Takes the tensor `part`, which has a scale for each block, and sets the layout's `scales`, group
+// size and scale type. A tensor of U8 holds E8M0 exponents. Every scale is multiplied by `factor`.
 absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock block,
                         PackedLayout& layout, float factor = 1,
                         ScaleOrder order = ScaleOrder::kByRow);
 
-// The whole matrix if the tensor has one element, and otherwise a row.
+// Per-tensor scaling if the tensor `part` has one element, and otherwise per-channel: a scale a
+// row.
 ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
                            const PackedLayout& layout);
 
-// For rows that are packed as ours are, each `stride` bytes from the last, but for the bits `flip`.
+// Copies rows that are packed as ours are, `stride` bytes apart, and XORs each byte with `flip`.
 PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t stride,
                                     uint8_t flip = 0);
 
@@ -65,7 +67,7 @@ absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors:
 // Takes a matrix of E2M1 codes, two to a byte, and gives a layout that lacks its scales.
 absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_view part);
 
-// The narrowest integer codec with at least these bits, from 1 to 8.
+// The narrowest integer codec with at least `bits` bits, which is from 1 to 8.
 Codec IntegerCodec(int bits);
 
 // Reads codes of up to 8 bits from a little-endian stream that holds at least as many.

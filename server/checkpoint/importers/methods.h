@@ -17,11 +17,11 @@
 namespace bitsift {
 
 struct Importer {
-  std::vector<std::string_view>
-      marker_tensors;  // a quantized module has a tensor with one of these names
+  // A module is quantized if it has a tensor with one of these names.
+  std::vector<std::string_view> marker_tensors;
   std::function<absl::StatusOr<PackedLayout>(ModuleTensors&)> take;
-  // If set, it runs after the last `take` and before any weight is imported, to settle what only
-  // all the modules together show. It gives notes for the log.
+  // Optional. Runs after the last `take` and before any weight is imported, to settle what only all
+  // the modules together show. Returns notes for the log.
   std::function<absl::StatusOr<std::vector<std::string>>()> finish;
   bool quantizes_activations = false;  // or the KV cache, by the checkpoint's settings
 };

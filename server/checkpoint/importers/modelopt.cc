@@ -56,7 +56,7 @@ absl::StatusOr<PackedLayout> TakeBytes(ModuleTensors& module) {
   return layout;
 }
 
-// The types show the algorithm, also in a model that mixes several.
+// The tensors' dtypes show the algorithm, even in a model that mixes several.
 absl::StatusOr<PackedLayout> TakeMatrix(ModuleTensors& module) {
   const StoredTensor* codes = module.Find("weight");
   const StoredTensor* scales = module.Find("weight_scale");
@@ -74,7 +74,8 @@ absl::StatusOr<PackedLayout> TakeModelOpt(ModuleTensors& module) {
   return layout;
 }
 
-// For the whole model, or for one layer. Says whether the algorithm rounds activations too.
+// Checks the settings of the whole model, or of one layer. Returns whether they ask for dynamic
+// quantization of activations.
 absl::StatusOr<bool> CheckAlgorithm(const Json& json) {
   ASSIGN_OR_RETURN(
       const std::string algorithm,
@@ -82,7 +83,8 @@ absl::StatusOr<bool> CheckAlgorithm(const Json& json) {
                 {"fp8", "fp8_per_channel_per_token", "w8a16", "w8a8_sq_per_channel", "w4a16_awq",
                  "nvfp4", "nvfp4_awq", "w4a16_nvfp4", "mixed_precision"}));
   RETURN_IF_ERROR(RefuseIfSet(json, "has_zero_point", "ModelOpt's zero points"));
-  // The others have static scales, which show among the tensors.
+  // The other algorithms that quantize activations have static scales, which show among the
+  // tensors.
   return algorithm == "fp8_per_channel_per_token";
 }
 

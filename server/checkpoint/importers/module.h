@@ -13,7 +13,8 @@
 
 namespace bitsift {
 
-// The tensors of one module, such as model.layers.0.mlp.up_proj, by the rest of their names.
+// The tensors of one module, such as model.layers.0.mlp.up_proj, by the last part of their names,
+// such as "qweight".
 class ModuleTensors {
  public:
   using Types = std::initializer_list<std::string_view>;
@@ -29,17 +30,17 @@ class ModuleTensors {
   // The tensor if it is there and has not been taken, or nullptr.
   const StoredTensor* Find(std::string_view part) const;
 
-  // Removes a tensor from the checkpoint's. It must have one of these types, and this shape.
+  // Removes a tensor from the checkpoint, and returns it. It must have one of `types`, and `shape`.
   absl::StatusOr<StoredTensor> Take(std::string_view part, Types types,
                                     const std::vector<int64_t>& shape);
 
-  // The same for `count` elements in a row or a column, or as a scalar.
+  // As Take, for `count` elements in a row or a column, or as a scalar.
   absl::StatusOr<StoredTensor> TakeVector(std::string_view part, Types types, int64_t count);
 
   // Another module with the same parent.
   ModuleTensors Sibling(std::string_view name) const;
 
-  // The data of all that was taken.
+  // The data of every tensor taken so far.
   const std::vector<std::span<const std::byte>>& taken() const { return taken_; }
 
  private:

@@ -26,8 +26,8 @@ absl::StatusOr<std::string> MethodOf(const Json& settings, const char* fallback)
   return absl::AsciiStrToLower(method);
 }
 
-// A side file's settings win, as they do for the tools that write one. But where the two name
-// different layouts, either choice could give nonsense.
+// A side file's settings win, as they do for the tools that write one. But where a side file and
+// config.json name different layouts, either choice could give nonsense.
 absl::Status MergeSettings(const Json& side, Json& settings) {
   for (const char* key : {"checkpoint_format", "format", "version", "quant_algo"}) {
     const absl::StatusOr<std::string> ours = GetMember<std::string>(side, key);

@@ -20,11 +20,11 @@ struct QuantizationSettings {
   std::shared_ptr<const Json> json;
 };
 
-// Gathers them from `config` and from the files that some tools write beside it.
+// Gathers the settings from `config` and from the files that some tools write beside config.json.
 absl::StatusOr<QuantizationSettings> ReadQuantizationSettings(const std::filesystem::path& folder,
                                                               const Json& config);
 
-// These spare the importers the JSON library's header, which is slow to compile.
+// The functions below spare the importers nlohmann/json.hpp, which is slow to compile.
 
 absl::StatusOr<std::shared_ptr<const Json>> ParseSettings(std::string_view text);
 
@@ -43,10 +43,11 @@ absl::StatusOr<std::vector<std::pair<std::string, const Json*>>> GetObjects(cons
 absl::StatusOr<std::string> GetChoice(const Json& object, std::string_view key,
                                       std::initializer_list<std::string_view> known);
 
-// A number of inputs that we can give one scale. One that is absent or -1 is kWholeRow.
+// The group size `key`, if we support it. A size that is absent or -1 is kWholeRow.
 absl::StatusOr<int64_t> GetGroupSize(const Json& object, std::string_view key);
 
-// The same for the columns of a list of rows and columns. An absent one is empty.
+// The block size `key`, a list of rows and columns, whose columns must be a group size that we
+// support. Empty if the key is absent.
 absl::StatusOr<std::vector<int64_t>> GetBlockSize(const Json& object, std::string_view key);
 
 // Fails if `key` is set, with `meaning` for what it asks for.

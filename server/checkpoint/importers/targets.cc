@@ -11,13 +11,14 @@
 namespace bitsift {
 namespace {
 
-// A step can read a whole name, so both are bounded. Usual targets take a few hundred steps.
+// A step of matching can read a whole name, so both steps and names are bounded. Usual targets take
+// a few hundred steps.
 constexpr int kMaxSteps = 100'000;
 constexpr size_t kMaxNameBytes = 256;
 constexpr size_t kMaxExpressions = 4096;
 constexpr uint32_t kMaxHeapKibibytes = 16 << 10;
 
-// The library's own limit is for one match, and this one is for all of a name's together.
+// PCRE2's own limit is for one match. This callout limits all the matches of a name together.
 int CountStep(pcre2_callout_block* /*block*/, void* steps) {
   return ++*static_cast<int*>(steps) > kMaxSteps ? PCRE2_ERROR_MATCHLIMIT : 0;
 }

@@ -11,14 +11,14 @@ struct pcre2_real_code_8;
 
 namespace bitsift {
 
-// The "targets" of compressed-tensors, each of which stands for a number. One is a module's name,
-// "re:" and an expression that matches from the start of a name, or the name of a class.
+// Maps modules to numbers by the "targets" of compressed-tensors. A target is a module's name,
+// "re:" and a regular expression that matches from the start of a name, or the name of a class.
 class TargetMatcher {
  public:
   absl::Status Add(const std::string& target, int number);
 
-  // A name beats the expressions, which are tried in sorted order, and they beat a class. Fails if
-  // the expressions take too many steps.
+  // A name beats the expressions, which are tried in sorted order, and an expression beats a class.
+  // Fails if the expressions take too many steps.
   absl::StatusOr<std::optional<int>> Find(const std::string& name,
                                           const std::string& class_name) const;
 

@@ -20,7 +20,7 @@ absl::Status AddFile(const std::filesystem::path& path, TensorFiles& opened) {
   ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
   auto tensors = ParseSafetensors(file.bytes());
   RETURN_IF_ERROR(WithContext(tensors.status(), path.string()));
-  // A merge leaves behind the names that were there already.
+  // std::map::merge leaves in `tensors` the names that `opened` had already.
   opened.tensors.merge(*tensors);
   if (!tensors->empty()) {
     return Invalid("%s: tensor %s is in another shard too", path.string(),

@@ -1,4 +1,4 @@
-// Writing files so that, after a crash, each is either whole or as it was.
+// Atomic, durable writes: after a crash, a file is either complete or as it was.
 #pragma once
 
 #include <filesystem>
@@ -17,8 +17,8 @@ absl::Status WriteWhole(const std::filesystem::path& path, std::string_view cont
 absl::Status WriteSafetensors(const std::filesystem::path& path, const StoredTensors& tensors,
                               const std::map<std::string, std::string>& metadata = {});
 
-// The same with one more tensor, kSealTensor, which ends the file and is the SHA-256 of every byte
-// before it.
+// As WriteSafetensors, with a checksum: one more tensor, kSealTensor, ends the file and is the
+// SHA-256 of every byte before it.
 inline constexpr const char* kSealTensor = "sha256";
 absl::Status WriteSealedSafetensors(const std::filesystem::path& path,
                                     const StoredTensors& tensors);

@@ -11,8 +11,8 @@ namespace bitsift {
 struct Tool {
   std::string name;
   std::string description;
-  std::string parameters;  // A JSON Schema, as the text of an object. Empty: it takes none.
-  bool strict = false;     // Whether the schema is enforced even where a call is not.
+  std::string parameters;  // A JSON Schema, as text. Empty if there are no parameters.
+  bool strict = false;     // Enforces the schema even when tool_choice is "auto".
 };
 
 struct ToolCall {
@@ -21,26 +21,26 @@ struct ToolCall {
   std::string arguments;  // The text of a JSON object. Empty stands for {}.
 };
 
-// A piece of a call that a reply makes. The pieces with one index add up to the call.
+// A streamed delta of a tool call. The parts with the same index add up to the call.
 struct ToolCallPart {
   int index = 0;
-  std::string id;  // This and the name come in a call's first piece alone.
+  std::string id;  // `id` and `name` are set only in a call's first part.
   std::string name;
   std::string arguments;
 };
 
-// Joins the pieces of one call where the two lists meet.
+// Appends `parts` to `earlier`, and merges neighbouring parts of the same call.
 void AppendParts(const std::vector<ToolCallPart>& parts, std::vector<ToolCallPart>& earlier);
 
 struct ChatMessage {
   std::string role;
   std::string content;
   std::vector<ToolCall> tool_calls;  // Only in the role "assistant".
-  std::string tool_call_id;          // Of the call whose result this is.
+  std::string tool_call_id;          // In the role "tool": the call that this message answers.
 };
 
 struct Chat {
-  // Of all its strings together.
+  // The total size of the strings in the messages and tools.
   size_t Bytes() const;
 
   std::vector<ChatMessage> messages;

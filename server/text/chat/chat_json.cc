@@ -21,7 +21,7 @@ std::string ReadContent(const JsonFields& message) {
   return absl::StrJoin(texts, "\n");
 }
 
-// A tool, a call and a choice of tool each wrap one.
+// Reads the "function" that a tool, a tool call and a tool_choice each wrap.
 std::optional<JsonFields> ReadFunction(const JsonFields& wrapper) {
   if (const auto type = wrapper.Get<std::string>("type"); type && type != "function") {
     wrapper.FailType("type", "function", *type);
@@ -36,7 +36,7 @@ ChatMessage ReadMessage(const JsonFields& fields) {
   ChatMessage message = {.role = fields.Required("role"),
                          .content = ReadContent(fields),
                          .tool_call_id = fields.Get<std::string>("tool_call_id").value_or("")};
-  // OpenAI's newer name for it, which few templates know.
+  // "developer" is OpenAI's newer name for "system", and few templates know it.
   if (message.role == "developer") message.role = "system";
   if (message.role != "assistant" && fields.Find("content") == nullptr)
     fields.Fail("content", "is missing");

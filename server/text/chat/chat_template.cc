@@ -13,10 +13,10 @@ namespace {
 
 using jinja::Value;
 
-// A part of a chat that many templates know nothing of.
+// A tool-related part of a chat, which many templates ignore.
 struct ToolPart {
   const char* name;
-  // The strings of this part that a template which knows it is sure to write.
+  // The strings that a template is sure to write if it supports this part.
   std::vector<std::string*> (*texts)(Chat& chat);
 };
 
@@ -79,8 +79,8 @@ absl::StatusOr<MarkedText> ChatTemplate::Render(const Chat& chat,
                                                 bool add_generation_prompt) const {
   ASSIGN_OR_RETURN(MarkedText prompt, Run(chat, add_generation_prompt));
   if (!UsesTools(chat)) return prompt;
-  // A part is left out if changing it changes nothing. The source cannot tell: a template may
-  // name `tools` and never write them, or write them only in some chats.
+  // The template ignores a part if changing the part leaves the prompt the same. The template's
+  // source cannot tell: it may name `tools` and never write them, or write them only in some chats.
   for (const ToolPart& part : kToolParts) {
     Chat changed = chat;
     const std::vector<std::string*> texts = part.texts(changed);

@@ -18,11 +18,13 @@ class ChatTemplate {
   static absl::StatusOr<ChatTemplate> Parse(std::string_view source,
                                             std::map<std::string, std::string> special_tokens);
 
-  // The prompt for the assistant's next turn, with all that came from the chat marked. Tools, tool
-  // calls or tool results that the template would leave out are FAILED_PRECONDITION.
+  // The prompt for the assistant's next turn, with all text that came from the chat marked (see
+  // MarkedText). Tools, tool calls or tool results that the template would leave out are
+  // FAILED_PRECONDITION.
   absl::StatusOr<MarkedText> Render(const Chat& chat, bool add_generation_prompt = true) const;
 
-  // What follows the assistant's text in a finished turn. Empty if the template does not show it.
+  // What follows the assistant's text in a finished turn. Empty if the template does not write the
+  // assistant's text.
   std::string EndOfTurn() const;
 
  private:

@@ -22,7 +22,7 @@
 namespace bitsift {
 namespace {
 
-// The JSON object that `text` is, or is a member of, or is the "chat_template" of.
+// Parses `text` as a JSON object, as members of one, or as the value of its "chat_template".
 std::optional<Json> AsTemplateHolder(absl::string_view text) {
   absl::ConsumeSuffix(&text, ",");
   for (const std::string& json : {std::string(text), absl::StrCat("{", text, "}"),
@@ -40,7 +40,7 @@ absl::StatusOr<std::string> OnlyTemplateIn(const Json& holder) {
 }
 
 // Whether a template's one line still has the escapes of a JSON or Python string. A backslash
-// belongs only in a Jinja string, and one that is doubled there would reach the prompt.
+// belongs only in a Jinja string, and a backslash that is doubled there would reach the prompt.
 bool HasEscapesLeft(absl::string_view line) {
   bool in_tag = false;
   char quote = 0;
@@ -61,7 +61,7 @@ bool HasEscapesLeft(absl::string_view line) {
   return false;
 }
 
-// As in JSON, YAML, TOML and Python.
+// Whether `line` assigns to chat_template, as in JSON, YAML, TOML or Python.
 bool AssignsTemplate(absl::string_view line) {
   line = line.substr(std::min(line.find_first_not_of("{ \t\"'"), line.size()));
   absl::ConsumePrefix(&line, "tokenizer.");
@@ -70,8 +70,9 @@ bool AssignsTemplate(absl::string_view line) {
   return sign != line.npos && (line[sign] == ':' || line[sign] == '=');
 }
 
-// For a text that does not parse as JSON. What was copied with a template is valid Jinja too, and
-// would be written into every prompt. A model's own template is spared this guesswork.
+// Refuses quotes, escapes, a key or a code fence that were copied along with a template, in a text
+// that is not valid JSON. They are valid Jinja too, and would be written into every prompt. These
+// heuristics are not applied to a model's own template.
 absl::Status CheckWasCopiedAlone(absl::string_view text) {
   const std::vector<absl::string_view> lines = absl::StrSplit(text, '\n');
   std::vector<absl::string_view> with_tags;
@@ -117,7 +118,8 @@ std::string WithoutTrailingSpace(absl::string_view source) {
 
 absl::Status CheckIsChatTemplate(const std::string& source) {
   RETURN_IF_ERROR(ChatTemplate::Parse(source, {}).status());
-  // Other failures may come of this chat, or of the special tokens that it goes without.
+  // Only UNIMPLEMENTED counts: another failure may be due to the sample chat, or to special tokens
+  // that the sample lacks.
   const absl::StatusOr<MarkedText> prompt = RenderGreeting(source);
   if (absl::IsUnimplemented(prompt.status())) return prompt.status();
   if (prompt.ok() && prompt->marks().empty()) return Invalid("it does not write a user's message");

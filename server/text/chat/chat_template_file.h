@@ -9,16 +9,16 @@
 
 namespace bitsift {
 
-// The Jinja source in a file's bytes. They hold it as it is, or as JSON does: a whole
+// Extracts the Jinja source from a file's bytes, which are either that source or JSON: a whole
 // tokenizer_config.json, or a string or member copied from one. Errors say why the template could
 // serve no model.
 absl::StatusOr<std::string> ParseChatTemplateFile(std::string_view bytes);
 
-// The same from a file, which errors name.
+// ParseChatTemplateFile of a file's contents. Errors name the path.
 absl::StatusOr<std::string> ReadChatTemplateFile(const std::filesystem::path& path);
 
-// Refuses a template that is still inside JSON or a Markdown code fence. Those are valid Jinja too,
-// which would write the quotes, backslashes or fence into every prompt.
+// Refuses a template that is still inside JSON or a Markdown code fence. Such a text is valid Jinja
+// too, and would write the quotes, backslashes or fence into every prompt.
 absl::Status CheckIsBareTemplate(std::string_view bytes);
 
 // Whether spaces at the end of a line, or blank lines at the end of the file, reach the prompt.

@@ -12,8 +12,8 @@ namespace {
 
 using jinja::Value;
 
-// These choose a turn and are not free text, so a template may build a control token from one, as
-// with '<|' + role + '|>'.
+// A standard role is not free text, and stays unmarked, so a template may build a control token
+// from one, as with '<|' + role + '|>'.
 bool IsStandardRole(std::string_view role) {
   return role == "system" || role == "developer" || role == "user" || role == "assistant" ||
          role == "tool";

@@ -9,12 +9,13 @@
 namespace bitsift {
 
 inline constexpr size_t kMaxChatMessages = 10'000;
-inline constexpr size_t kMaxChatTools = 1024;  // In a chat, and calls in a message.
+inline constexpr size_t kMaxChatTools = 1024;  // Tools in a chat, and calls in a message.
 inline constexpr size_t kMaxChatBytes = size_t{16} << 20;
 inline constexpr size_t kMaxChatJsonValues = size_t{1} << 18;  // Keys included.
 
-// `messages` and `tools`, in the shapes that transformers documents, with all free text marked.
-// A chat that is malformed or past a limit is INVALID_ARGUMENT, and the message names the field.
+// The template variables `messages` and `tools`, in the shapes that transformers documents, with
+// all free text marked. A chat that is malformed or past a limit is INVALID_ARGUMENT, and the error
+// names the field.
 absl::StatusOr<jinja::Variables> ToVariables(const Chat& chat);
 
 }  // namespace bitsift

@@ -1,4 +1,4 @@
-// The ways in which models write calls of tools.
+// The formats in which models write tool calls.
 #pragma once
 
 #include <string_view>
@@ -8,10 +8,11 @@ namespace bitsift {
 // A call is {"name": ..., arguments_key: {...}}. A reply's calls are written as `before`, the calls
 // with `between` between them, and `after`.
 struct ToolNotation {
-  // The one that a chat template teaches, or null.
+  // Detects the notation from a chat template's source. Null if it is none that we know.
   static const ToolNotation* OfTemplate(std::string_view source);
 
-  // What announces a call, and may close it. Neither's first character recurs in it.
+  // The tags that open a call and, if not empty, close it. A tag's first character does not recur
+  // in the tag, so matching one needs no backtracking.
   std::string_view opening_tag;
   std::string_view closing_tag;
   // Whether a call may go without a tag, at the start of a reply.
@@ -43,7 +44,8 @@ inline const ToolNotation* ToolNotation::OfTemplate(std::string_view source) {
   const auto has = [&](std::string_view text) {
     return source.find(text) != std::string_view::npos;
   };
-  // Later models of two families keep the tag, and write no JSON object after it.
+  // Later models of the Hermes and Mistral lineages keep the tag, but write no JSON object after
+  // it.
   if (has(kHermesNotation.opening_tag) && !has("<function=") && !has("<arg_key>")) {
     return &kHermesNotation;
   }

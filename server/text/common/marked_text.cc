@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/check.h"
+
 namespace bitsift {
 
 bool MarkedText::AnyMarked(ByteRange range) const {
@@ -15,6 +17,7 @@ void MarkedText::Append(std::string_view text, bool marked) {
 }
 
 void MarkedText::Append(const MarkedText& other, ByteRange range) {
+  DCHECK(range.begin <= range.end && range.end <= other.size());
   for (const ByteRange& mark : other.MarksEndingAfter(range.begin)) {
     if (mark.begin >= range.end) break;
     Mark({size() + std::max(mark.begin, range.begin) - range.begin,

@@ -17,8 +17,9 @@ struct ByteRange {
   bool operator==(const ByteRange&) const = default;
 };
 
-// A string that knows which of its bytes came from a chat message. The marks follow those bytes
-// through the template and the normalizer, to where the tokenizer looks for control tokens.
+// A string with taint tracking: a byte is marked if it came from a chat message. Marks follow their
+// bytes through the template and the normalizer. The tokenizer matches no control token that
+// overlaps a mark, so a message cannot inject one.
 class MarkedText {
  public:
   MarkedText() = default;
@@ -29,7 +30,7 @@ class MarkedText {
   size_t size() const { return text_.size(); }
   bool empty() const { return text_.empty(); }
 
-  // Sorted, and no two touch.
+  // The marked ranges, sorted. No two overlap or touch.
   std::span<const ByteRange> marks() const { return marks_; }
   bool AnyMarked(ByteRange range) const;
 

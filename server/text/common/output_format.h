@@ -1,4 +1,4 @@
-// What a reply's text must look like.
+// Structured output: the constraints that a request may put on its reply.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ struct OneOfTexts {
   std::vector<std::string> texts;
 };
 
-// The whole reply matches it.
+// The whole reply must match `pattern`.
 struct MatchingRegex {
   std::string pattern;
 };
@@ -29,11 +29,11 @@ struct ToolChoice {
   enum class Mode { kAuto, kNone, kRequired };
 
   Mode mode = Mode::kAuto;
-  std::string name;  // If not empty, it must call this tool, once.
-  bool one_call = false;
+  std::string name;       // If not empty, the model must call this tool, once.
+  bool one_call = false;  // `parallel_tool_calls` is false.
 };
 
-// Of a format, with the names and schemas of the tools that are enforced.
+// The most bytes in a format together with the names and schemas of the enforced tools.
 inline constexpr size_t kMaxFormatBytes = size_t{256} << 10;
 
 }  // namespace bitsift

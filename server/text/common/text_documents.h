@@ -9,13 +9,13 @@
 
 namespace bitsift {
 
-// The files that describe a model's text, in memory: read from a folder, or made from the metadata
-// of a GGUF file.
+// A model's tokenizer, chat template and generation files, in memory: read from a folder, or made
+// from the metadata of a GGUF file.
 struct TextDocuments {
   // Holds a file NAME.jinja for each chat template but the default one.
   static constexpr char kTemplateFolder[] = "additional_chat_templates";
 
-  // Reads those of the files in docs/users/text.md that `folder` has.
+  // Reads the files that docs/users/text.md lists, where `folder` has them.
   static absl::StatusOr<TextDocuments> Read(const std::filesystem::path& folder);
 
   // Makes `source` the only chat template.
@@ -24,7 +24,7 @@ struct TextDocuments {
   // The bytes of a document, or nullptr if there is none.
   const std::string* Find(const std::string& name) const;
 
-  // A document that is absent is NOT_FOUND. Errors name it.
+  // An absent document is NOT_FOUND. Errors name the document.
   absl::StatusOr<Json> ParseJson(const std::string& name) const;
 
   // What errors call a document.

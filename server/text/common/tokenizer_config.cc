@@ -15,14 +15,16 @@ using Templates = std::map<std::string, std::string>;
 constexpr auto kStandardTokens = std::to_array<std::string_view>(
     {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"});
 
-// Each is a string, or an object whose "content" is. Those already known stay as they are.
+// Adds the members named *_token, each a string or an object with a "content" string. A token that
+// `config` has already is kept.
 absl::Status AddSpecialTokens(const Json& file, TokenizerConfig& config) {
   for (const auto& [name, token] : file.items()) {
     if (!name.ends_with("_token") || token.is_null()) continue;
     const Json* content = token.is_object() ? FindMember(token, "content") : &token;
     if (content != nullptr && content->is_string()) {
       config.special_tokens.try_emplace(name, content->get<std::string>());
-    } else if (std::ranges::count(kStandardTokens, name) > 0) {  // Not so add_bos_token.
+      // Skips add_bos_token and its like.
+    } else if (std::ranges::count(kStandardTokens, name) > 0) {
       return Invalid("\"%s\" must be a string or an object with \"content\", got %.60s", name,
                      token.dump());
     }
@@ -80,7 +82,7 @@ absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documen
     RETURN_IF_ERROR(WithContext(AddAddedTokens(file, config), documents.Describe(name)));
     if (config.chat_templates.empty()) config.chat_templates = TemplatesInJson(file);
   }
-  // In transformers only the processors of models that also take images read this one.
+  // In transformers only the processors of models that also take images read chat_template.json.
   if (config.chat_templates.empty() && documents.Find("chat_template.json") != nullptr) {
     ASSIGN_OR_RETURN(const Json file, documents.ParseJson("chat_template.json"));
     config.chat_templates = TemplatesInJson(file);

@@ -9,15 +9,16 @@
 
 namespace bitsift {
 
-// What the files beside tokenizer.json add to it.
+// What the files beside tokenizer.json add to the tokenizer.
 struct TokenizerConfig {
-  // By the name that a template knows them by, such as "eos_token".
+  // The text of each special token, by its template variable, such as "eos_token".
   std::map<std::string, std::string> special_tokens;
-  std::vector<std::string> added_tokens;              // Normally a copy of those in tokenizer.json.
+  std::vector<std::string> added_tokens;              // Normally also listed in tokenizer.json.
   std::map<std::string, std::string> chat_templates;  // By name. A lone one is "default".
 };
 
-// By name. "chat_template" is a string, a list of {"name", "template"}, or an object of templates.
+// The templates in `file`, by name. Its "chat_template" is a string, a list of {"name",
+// "template"}, or an object of templates.
 std::map<std::string, std::string> TemplatesInJson(const Json& file);
 
 // Reads tokenizer_config.json, special_tokens_map.json and the chat templates, where they exist.

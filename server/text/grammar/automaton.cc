@@ -4,6 +4,8 @@
 #include <bitset>
 #include <map>
 
+#include "base/check.h"
+
 namespace bitsift::grammar {
 
 Automaton::Automaton(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(grammar)) {
@@ -22,7 +24,7 @@ Automaton::Automaton(std::shared_ptr<const Grammar> grammar) : grammar_(std::mov
 }
 
 bool Automaton::Accepts(State state) const {
-  // No reading sorts before this one.
+  // Configurations are sorted, and the accepting one sorts first.
   return state != kDead && configs_[state]->front() == Config(kEnd, kEmpty);
 }
 
@@ -109,6 +111,9 @@ void Automaton::Merge(std::vector<Config>& configs, int depth) {
 }
 
 State Automaton::Import(const Automaton& other, State state) {
+  DCHECK(other.grammar_ == grammar_);
+  // From the ids of the stacks that `state` reaches in `other` to the ids here. The map's ascending
+  // order translates each stack after those below it.
   std::map<Stack, Stack> ours;
   for (std::vector<Config> left = *other.configs_[state]; !left.empty();) {
     const Stack stack = left.back().second;

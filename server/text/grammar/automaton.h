@@ -1,4 +1,4 @@
-// A grammar as a table of states, which is filled in as bytes come.
+// A grammar as a deterministic automaton over bytes, whose states are built lazily.
 #pragma once
 
 #include <array>
@@ -19,9 +19,10 @@ using State = int32_t;
 
 inline constexpr State kDead = 0;  // The text can no longer match.
 
-// A state is every way to read the text so far: each node that it may have reached, with the calls
-// that may be open there. Stacks of calls are merged into a graph, since a recursive union whose
-// options start alike has exponentially many. Not thread-safe.
+// The grammar is a pushdown automaton, and a state here is the set of its configurations after the
+// text so far: each node that may have been reached, with the rule calls that may be open there.
+// The call stacks form a graph-structured stack, as in GLR parsing, since a recursive union whose
+// options start alike has exponentially many stacks. Not thread-safe.
 class Automaton {
  public:
   explicit Automaton(std::shared_ptr<const Grammar> grammar);
@@ -34,49 +35,51 @@ class Automaton {
     return known != kUnknown ? known : AddTransition(state, byte);
   }
 
-  // An ambiguous grammar has very many states, or large ones. Once this many steps have gone on new
-  // ones, Next gives kDead for them, and exhausted() says so.
+  // Limits the work on new states, of which an ambiguous grammar has very many, or large ones. Past
+  // the limit, exhausted() is true and Next gives kDead for any transition not yet in the table.
   void AllowSteps(int64_t steps) { steps_left_ = steps; }
   bool exhausted() const { return steps_left_ < 0; }
 
-  // The same state, from another automaton of this grammar.
+  // The state here that equals `state` of `other`, an automaton of the same grammar.
   State Import(const Automaton& other, State state);
 
-  // About how much memory it holds, apart from the grammar.
+  // An estimate of the automaton's memory, without the grammar's.
   size_t bytes() const;
 
  private:
-  // A set of stacks: each place where an innermost call may go on, with the set below that.
+  // The id of a set of call stacks. The set is stored as Configs: each node to which an innermost
+  // call may return, with the set of stacks below that call.
   using Stack = int32_t;
   using Config = std::pair<NodeId, Stack>;
 
   static constexpr State kUnknown = -1;
   static constexpr Stack kEmpty = 0;
-  static constexpr Config kNoCall = {kNever, kEmpty};  // in a set that has the empty stack
+  static constexpr Config kNoCall = {kNever, kEmpty};  // stands for the empty stack in a set
 
   State AddTransition(State state, uint8_t byte);
-  // The state of the readings in `unvisited_`, once each has gone on to a byte or the text's end.
+  // The state for the epsilon closure of `unvisited_`: follows choices, calls and returns until
+  // each configuration is at a byte or at the end of the text.
   State Closure();
   Stack InternStack(std::vector<Config> returns);
-  // Sorts them, and leaves one for each node.
+  // Sorts `configs`, and leaves one for each node, with the union of that node's stacks.
   void Merge(std::vector<Config>& configs, int depth = 0);
 
   std::shared_ptr<const Grammar> grammar_;
   // Bytes that no node tells apart share a class.
   std::array<uint8_t, 256> classes_ = {};
   int class_count_ = 0;
-  std::vector<State> table_;
+  std::vector<State> table_;  // [state][class of byte]
 
-  absl::node_hash_map<std::vector<Config>, State> states_;  // each sorted
-  std::vector<const std::vector<Config>*> configs_;
-  size_t config_count_ = 0;
-  absl::node_hash_map<std::vector<Config>, Stack> stack_ids_;  // each merged
-  std::vector<const std::vector<Config>*> stacks_;             // each after those below it
+  absl::node_hash_map<std::vector<Config>, State> states_;  // keys are sorted
+  std::vector<const std::vector<Config>*> configs_;         // by State
+  size_t config_count_ = 0;                                 // in all states and stacks, for bytes()
+  absl::node_hash_map<std::vector<Config>, Stack> stack_ids_;  // keys have passed Merge
+  std::vector<const std::vector<Config>*> stacks_;  // by Stack; a set follows those below it
   absl::flat_hash_map<std::pair<Stack, Stack>, Stack> unions_;
   State start_ = kDead;
   int64_t steps_left_ = INT64_MAX;
 
-  // Members only so that they keep their capacity.
+  // Scratch for Closure, kept for its capacity.
   std::vector<Config> unvisited_;
   absl::flat_hash_set<Config> visited_;
 };

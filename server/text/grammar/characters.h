@@ -1,4 +1,4 @@
-// Sets of characters, and the bytes that spell them.
+// Sets of code points, and the grammar of their encodings.
 #pragma once
 
 #include <compare>
@@ -40,7 +40,7 @@ class CharSet {
   std::vector<CodeRange> ranges_;
 };
 
-// Matches one digit from a range. Places count from 0 at the last digit.
+// Matches one digit from a range, in some encoding. Places count from 0 at the last digit.
 using DigitEncoder = absl::FunctionRef<NodeId(int place, CodeRange digits, NodeId next)>;
 
 // Matches a number from the range, written as `count` digits of `bits` bits each. The first digit

@@ -10,7 +10,7 @@ namespace {
 // Comparing is far cheaper than making a node.
 constexpr int64_t kComparisonsInAStep = 16;
 
-// The most comparisons that it takes to tell the value from another.
+// An upper bound on the comparisons that it takes to tell `value` from another value.
 int64_t SizeOf(const OrderedJson& value) {
   int64_t size = 1;
   if (value.is_string()) return size + std::ssize(value.get_ref<const std::string&>()) / 16;

@@ -1,4 +1,4 @@
-// What several schemas ask of one value together.
+// The constraints that several schemas put on one value together.
 #pragma once
 
 #include <string_view>
@@ -8,8 +8,8 @@
 
 namespace bitsift::grammar {
 
-// A set of schemas, with all that they bring in through allOf and $ref. An empty one takes any
-// value. Work is charged to the builder, and answers mean nothing once that has failed.
+// A set of schemas, closed under allOf and $ref. An empty set accepts any value. Work is charged to
+// the builder, and results mean nothing once the builder has failed.
 class Conjunction {
  public:
   struct Property {
@@ -22,22 +22,25 @@ class Conjunction {
   void Add(const Schema* schema);
   const std::vector<const Schema*>& parts() const { return parts_; }
 
-  // A part that has options, or null; and the same set with one of those in its place.
+  // FindChoice gives a part that is an anyOf or oneOf, or null. Choose gives a copy of this set
+  // with `option` in the place of that part.
   const Schema* FindChoice() const;
   Conjunction Choose(const Schema& choice, const Schema* option) const;
 
-  // These leave out what choices ask.
+  // The intersections of the parts' constraints. These and the methods below ignore anyOf and
+  // oneOf.
   unsigned Types() const;
   NumberRange Numbers() const;
   CountRange Tightest(CountRange Schema::* counts) const;
-  // If it is limited to a list. Those of a wrong type or size are left out.
+  // The values that `enum` and `const` allow, less those of a wrong type or size. Nothing if no
+  // part has either keyword.
   std::optional<std::vector<const OrderedJson*>> Values() const;
-  // In the order in which they are declared, and then those that are only required.
+  // The declared properties in order, and then the names that are only in `required`.
   std::vector<Property> Properties() const;
-  Conjunction OfProperty(std::optional<std::string_view> name) const;  // or of undeclared ones
+  Conjunction OfProperty(std::optional<std::string_view> name) const;  // nullopt: any undeclared
   Conjunction OfItem(int64_t index) const;
 
-  // Whether it is plain that no value meets both.
+  // Whether no value can meet both sets. Conservative: false if a simple test cannot tell.
   bool Excludes(const Conjunction& other) const;
 
  private:

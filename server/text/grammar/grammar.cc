@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/check.h"
 #include "base/status.h"
 
 namespace bitsift::grammar {
@@ -9,11 +10,12 @@ namespace {
 
 // Makes the nodes from which no text reaches an end match nothing. Returns whether `start` is left.
 bool RemoveDeadEnds(std::vector<Node>& nodes, NodeId start) {
-  // Link 2i is node i's `next`, and link 2i + 1 its `other`. Those to one node form a list.
+  // Link 2i is node i's `next`, and link 2i + 1 its `other`. The links into a node form a linked
+  // list, so the search can go backwards from kEnd.
   constexpr int32_t kNoLink = -1;
   std::vector<int32_t> first_link(nodes.size(), kNoLink);
   std::vector<int32_t> next_link(2 * nodes.size());
-  std::vector<int8_t> lacking(nodes.size());  // how many more of its links must reach an end
+  std::vector<int8_t> lacking(nodes.size());  // of a node's links, how many more must reach kEnd
   for (NodeId id = kEnd + 1; id < std::ssize(nodes); ++id) {
     next_link[size_t{2} * id] = std::exchange(first_link[nodes[id].next], 2 * id);
     next_link[size_t{2} * id + 1] = std::exchange(first_link[nodes[id].other], 2 * id + 1);
@@ -54,6 +56,7 @@ NodeId Builder::Call(NodeId rule, NodeId next) {
 }
 
 void Builder::AddOption(NodeId placeholder, NodeId option) {
+  DCHECK(nodes_[placeholder].kind == Node::Kind::kEither && nodes_[placeholder].other == kNever);
   const NodeId options = Either(nodes_[placeholder].next, option);
   if (ok()) nodes_[placeholder].next = options;
 }

@@ -1,4 +1,4 @@
-// A language of byte strings, as a graph whose rules may call each other.
+// A context-free grammar over bytes, as a graph of nodes whose rules may call each other.
 #pragma once
 
 #include <cstdint>
@@ -29,14 +29,15 @@ struct Node {
   NodeId other = kNever;
 };
 
-// It has no dead ends: whatever takes a byte can also be finished.
+// Has no dead ends: every prefix that it allows can be completed to a match.
 struct Grammar {
   std::vector<Node> nodes;
   NodeId start = kNever;
 };
 
-// Builds from the end of the text to its start: each piece is given what follows it. After a
-// failure every piece is kNever, and Finish says why.
+// Builds a grammar from the end of the text to its start: each method takes `next`, the node that
+// follows, and returns the node at which its piece starts. After a failure, new nodes are kNever
+// and Finish says why.
 class Builder {
  public:
   // A node costs one step, so this bounds both memory and the time to compile.
@@ -47,7 +48,7 @@ class Builder {
   NodeId Either(NodeId one, NodeId other);
   NodeId Call(NodeId rule, NodeId next);
 
-  // A choice whose options come later, as those of a loop or a recursive rule must.
+  // A choice whose options AddOption gives later, as a loop or a recursive rule needs.
   NodeId Placeholder() { return Make({}); }
   void AddOption(NodeId placeholder, NodeId option);
 

@@ -8,6 +8,7 @@
 namespace bitsift::grammar {
 namespace {
 
+// The printable ASCII characters that a JSON string need not escape.
 const CharSet kPlain = {{' ', '!'}, {'#', '['}, {']', '~'}};
 
 NodeId MatchPattern(Builder& builder, std::string_view pattern, NodeId next) {
@@ -78,8 +79,9 @@ NodeId JsonText::StringMatching(const Regex& regex, NodeId next) {
 }
 
 NodeId JsonText::StringOtherThan(std::span<const std::string_view> texts, NodeId next) {
+  // A node in a trie of `texts`. A string that leaves the trie may go on with any characters.
   struct Prefix {
-    std::map<char32_t, size_t> longer;  // These come later in the list.
+    std::map<char32_t, size_t> longer;  // Children, by index. They follow their parent.
     bool is_whole = false;
     NodeId node = kNever;
   };

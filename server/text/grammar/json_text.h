@@ -1,4 +1,4 @@
-// The pieces that JSON is written with.
+// The grammar of JSON's tokens: white space, strings, numbers and literals.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +13,10 @@
 
 namespace bitsift::grammar {
 
-// Each method gives a piece that goes on at `next`, as Builder's do.
+// As with Builder, each method returns the start of a piece that continues at `next`.
 class JsonText {
  public:
-  // Small models can go on with white space for ever, so it is bounded.
+  // Small models can go on with white space for ever, so indentation is bounded.
   static constexpr int kMaxIndent = 40;
 
   explicit JsonText(Builder& builder);
@@ -47,7 +47,8 @@ class JsonText {
   std::map<CharSet, NodeId> escapable_rules_;
   NodeId space_ = kNever;
   NodeId any_character_ = kNever;
-  // Rules for the rest of a string and its quote: of any length, and of at most i characters.
+  // Rules for the rest of a string, closing quote included: `any_rest_` for any length, and
+  // `bounded_rests_[i]` for at most i characters.
   NodeId any_rest_ = kNever;
   std::vector<NodeId> bounded_rests_;
 };

@@ -26,7 +26,8 @@ std::vector<int32_t> ListIfFew(std::span<const uint32_t> bits) {
 struct Language::Cache {
   explicit Cache(std::shared_ptr<const Grammar> grammar) : automaton(std::move(grammar)) {}
 
-  // Many states have one mask, as those of a string do that are far from its greatest length.
+  // Caches the mask of `state`. Equal masks are stored once: many states share one, as do those
+  // inside a string that is far from its maxLength.
   std::shared_ptr<const TokenMask> Keep(State state, std::vector<uint32_t> bits) {
     auto found = distinct.find(bits);
     if (found == distinct.end()) {

@@ -1,4 +1,4 @@
-// Follows a reply through a grammar, a token at a time.
+// Constrained decoding: follows a reply through a grammar, and gives the mask for each next token.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +12,21 @@
 
 namespace bitsift::grammar {
 
-// The tokens that may come next. It has at least one.
+// The tokens that may come next, of which there is at least one.
 struct TokenMask {
-  // A step decodes only the rows of these tokens; for more, the whole head is as fast.
+  // Up to this many tokens, a step computes only their rows of the LM head. For more, the whole
+  // head is as fast.
   static constexpr int kMostListed = 512;
 
   std::vector<uint32_t> bits;   // as TokenTrie::Allowed gives them
-  std::vector<int32_t> listed;  // the same, ascending; empty if they are too many
+  std::vector<int32_t> listed;  // the ids in `bits`, ascending; empty if over kMostListed
 };
 
-// A grammar over a vocabulary, with the masks that its replies have needed. Thread-safe.
+// A grammar compiled for a vocabulary, with a cache of token masks that its matchers share.
+// Thread-safe.
 class Language {
  public:
-  // When its states and masks pass `cache_bytes`, it starts afresh.
+  // When the states and masks outgrow `cache_bytes`, a new cache replaces the old.
   Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes = 8 << 20);
 
  private:
@@ -34,11 +36,11 @@ class Language {
   const std::shared_ptr<const Grammar> grammar_;
   const std::shared_ptr<const TokenTrie> tokens_;
   const size_t cache_bytes_;
-  std::mutex mutex_;  // guards the pointer below, and every cache that it has pointed to
+  std::mutex mutex_;  // guards `cache_`, and every Cache that it has pointed to
   std::shared_ptr<Cache> cache_;
 };
 
-// One thread at a time may use it.
+// One reply's position in a Language. Not thread-safe.
 class Matcher {
  public:
   // The most work on new states for one mask: a few tenths of a second.
@@ -48,23 +50,26 @@ class Matcher {
   explicit Matcher(std::shared_ptr<Language> language, bool drops_space = false)
       : language_(std::move(language)), drops_space_(drops_space) {}
 
-  // The last mask must have allowed the token. The work waits for the next mask.
+  // Advances past `token`, which the last mask must have allowed. The work is deferred to the next
+  // FindMask or BuildMask.
   void Accept(int32_t token) { unread_token_ = token; }
 
-  // Null unless it is known already. It never waits.
+  // The next mask if it is cached and the lock is free, and otherwise null. Never blocks.
   std::shared_ptr<const TokenMask> FindMask();
 
-  // Fails if the grammar is too ambiguous, or no token can spell what must come.
+  // The next mask, computed if need be. Fails if the grammar is too ambiguous, or no token can
+  // spell what must come.
   absl::StatusOr<std::shared_ptr<const TokenMask>> BuildMask();
 
  private:
+  // Feeds `unread_token_` to the automaton. The caller holds the language's mutex.
   void CatchUp();
   // A first token that loses its space has a mask of its own, kept under a key that is no state.
   State MaskKey() const { return drops_space_ ? -1 : state_; }
 
   std::shared_ptr<Language> language_;
   bool drops_space_;                        // until the first token is read
-  std::shared_ptr<Language::Cache> cache_;  // the one that `state_` belongs to
+  std::shared_ptr<Language::Cache> cache_;  // the cache whose automaton `state_` is in
   State state_ = kDead;
   std::optional<int32_t> unread_token_;
 };

@@ -33,10 +33,12 @@ struct Decimal {
   char At(int index) const { return index < std::ssize(digits) ? digits[index] : '0'; }
 
   std::string digits;  // without the point, or zeros at the end
-  int whole = 0;       // how many come before the point
+  int whole = 0;       // how many digits come before the point
 };
 
-// Compares a number with both bounds, a digit at a time.
+// Builds the grammar of the non-negative numbers in a range. For each count of digits before the
+// point, nodes compare the number with both bounds a digit at a time, and track whether it still
+// equals either.
 class Magnitudes {
  public:
   Magnitudes(Builder& builder, NumberRange range, Fractions fractions, NodeId next)
@@ -56,9 +58,12 @@ class Magnitudes {
   }
 
  private:
-  // How many digits have been read, and whether they equal those of the least and of the most.
+  // How many digits have been read, and whether they equal the first digits of `least_`, and of
+  // `most_`.
   using Place = std::tuple<int, bool, bool>;
 
+  // Matches the next digit. Digits that lead to the same Place share a node: the lower bound's
+  // digit, the upper bound's, and all between.
   NodeId Digit(Place place) {
     const auto [index, at_least, at_most] = place;
     const char low = at_least ? least_.At(index) : '0';
@@ -75,9 +80,10 @@ class Magnitudes {
     return options;
   }
 
+  // What may follow the digits that led to `place`: the end of the number, a point, or a digit.
   NodeId After(Place place) {
     auto& [index, at_least, at_most] = place;
-    // Any digits keep a number at or above a bound that has run out.
+    // Once the lower bound has no more digits, any further digits keep the number at or above it.
     at_least = at_least && index < std::ssize(least_.digits);
     // Past the digits of the bounds that still matter, all places in a fraction are alike.
     if (!at_least) {

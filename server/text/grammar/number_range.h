@@ -7,7 +7,7 @@
 
 namespace bitsift::grammar {
 
-// Both bounds are included. The type holds any double, and any 64-bit integer, exactly.
+// Both bounds are included. A long double holds any double, and any 64-bit integer, exactly.
 struct NumberRange {
   long double least = -std::numeric_limits<long double>::infinity();
   long double most = std::numeric_limits<long double>::infinity();

@@ -41,7 +41,7 @@ bool IsOneCharacter(const CharSet& set) {
   return set.ranges().size() == 1 && set.ranges()[0].first == set.ranges()[0].last;
 }
 
-// A failure empties the rest of the pattern, which ends every loop.
+// A recursive-descent parser. A failure empties the rest of the pattern, which ends every loop.
 class RegexParser {
  public:
   RegexParser(std::string_view pattern, Regex::Span span)

@@ -12,7 +12,7 @@
 namespace bitsift::grammar {
 namespace {
 
-// These ask nothing of a value.
+// Whether `keyword` puts no constraint on a value.
 bool IsAnnotation(std::string_view keyword) {
   constexpr std::string_view kAnnotations[] = {
       "$comment",   "$defs",       "$schema",       "default",         "definitions",
@@ -51,7 +51,7 @@ absl::Status ReadBound(std::string_view keyword, const OrderedJson& value, Numbe
   RETURN_IF_ERROR(Expected(value.is_number(), "a number"));
   const bool is_least = keyword.ends_with("inimum");
   auto bound = value.get<long double>();
-  // By a whole double, since that is what readers of JSON will compare.
+  // An exclusive bound moves to the next double, since readers of JSON compare doubles.
   if (keyword.starts_with("exclusive")) {
     bound = std::nextafter(value.get<double>(), is_least ? HUGE_VAL : -HUGE_VAL);
   }
@@ -95,7 +95,7 @@ class SchemaReader {
   const Schema* At(const OrderedJson& json, std::string pointer) {
     Schema*& schema = schemas_[&json];
     if (schema == nullptr) {
-      // Whole places would take memory by the square of a schema's size.
+      // Untruncated pointers would take memory quadratic in the schema's size.
       constexpr size_t kMaxPointerBytes = 200;
       if (pointer.size() > kMaxPointerBytes)
         pointer.replace(0, pointer.size() - kMaxPointerBytes, "...");
@@ -205,7 +205,8 @@ class SchemaReader {
     return absl::OkStatus();
   }
 
-  // The longest chain of schemas that all apply to one value. A cycle makes an endless one.
+  // The longest chain of schemas that all apply to one value. A cycle of $ref makes the chain
+  // endless, and so exceeds kMaxHeight.
   absl::StatusOr<int> Height(const Schema& schema, int depth) {
     const auto known = heights_.find(&schema);
     int height = known != heights_.end() ? known->second : 0;

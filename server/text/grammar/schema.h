@@ -17,12 +17,12 @@
 
 namespace bitsift::grammar {
 
-// Bits, for sets of them.
+// Each type is a bit, so that a set of types is a mask.
 enum JsonType : unsigned {
   kNull = 1,
   kBoolean = 2,
   kInteger = 4,
-  kFraction = 8,
+  kFraction = 8,  // a number that is no integer
   kString = 16,
   kArray = 32,
   kObject = 64,
@@ -38,17 +38,17 @@ struct CountRange {
   bool operator==(const CountRange&) const = default;
 };
 
-// What one object of a schema asks. A value must meet all of it.
+// The constraints of one object in a JSON Schema. A value must meet all of them.
 struct Schema {
-  std::string pointer;  // as a JSON pointer, for errors
-  // With $ref; and const, anyOf and oneOf each get a schema of their own here. There is no cycle
-  // through these and `options`.
+  std::string pointer;  // where the object is in the document, for errors
+  // Besides allOf, has the target of $ref, and a schema of its own for each of const, anyOf and
+  // oneOf. There is no cycle through `all_of` and `options`.
   std::vector<const Schema*> all_of;
-  std::vector<const Schema*> options;  // if any, it must meet one of them
+  std::vector<const Schema*> options;  // of anyOf or oneOf: the value must meet one, if any
   bool is_one_of = false;
 
   unsigned types = kAnyType;
-  std::optional<std::vector<const OrderedJson*>> values;
+  std::optional<std::vector<const OrderedJson*>> values;  // of enum or const
   NumberRange numbers;
 
   CountRange length;
@@ -59,17 +59,17 @@ struct Schema {
   std::vector<const Schema*> prefix_items;
   const Schema* items = nullptr;
 
-  bool lists_properties = false;  // even if it lists none
+  bool lists_properties = false;  // has "properties", even an empty one
   std::vector<std::pair<std::string_view, const Schema*>> properties;
   std::vector<std::string_view> required;
   const Schema* additional_properties = nullptr;
 };
 
 struct SchemaDocument {
-  // A keyword that cannot be enforced is refused by its name and place.
+  // A keyword that cannot be enforced is refused by its name and JSON pointer.
   static absl::StatusOr<SchemaDocument> Parse(std::string_view text);
 
-  std::shared_ptr<const OrderedJson> json;  // The schemas point into it.
+  std::shared_ptr<const OrderedJson> json;  // `schemas` points into this document.
   std::deque<Schema> schemas;               // the root first
 };
 

@@ -11,7 +11,7 @@
 namespace bitsift::grammar {
 namespace {
 
-// Null for a format that we do not know.
+// The regular expression for a value of the keyword "format", or null if we know none.
 const Regex* PatternOfFormat(std::string_view format) {
   static const std::map<std::string_view, Regex> kPatterns = [] {
     const std::string date =
@@ -41,7 +41,7 @@ const Regex* PatternOfFormat(std::string_view format) {
   return found == kPatterns.end() ? nullptr : &found->second;
 }
 
-// A keyword of the schema that looks inside values of this type, or null.
+// A keyword of the schema that constrains the contents of values of `type`, or null.
 const char* KeywordWithin(const Schema& schema, JsonType type) {
   if (type == kString && schema.pattern) return "pattern";
   if (type == kString && !schema.format.empty()) return "format";
@@ -165,7 +165,7 @@ class SchemaCompiler {
     if (count.least > count.most) return kNever;
     const NodeId close = builder_.Text("]", kEnd);
     const NodeId end = json_.Space(close);
-    // Items are spelled out as far as they differ or are counted, and a loop takes the others.
+    // Items are unrolled as far as they differ or are counted, and a loop takes the rest.
     int64_t spelled = count.most;
     NodeId rest = end;
     if (count.most == kUnbounded) {
@@ -190,7 +190,8 @@ class SchemaCompiler {
     const std::vector<Conjunction::Property> properties = schemas.Properties();
     const NodeId close = builder_.Text("}", kEnd);
     const NodeId end = json_.Space(close);
-    // Going backwards: the members that may come next, and what may follow the member before.
+    // The object is built backwards. `members` matches any member that may come next, and `rest`
+    // all that may follow the member before it.
     NodeId rest = builder_.Placeholder();
     NodeId members = OtherMember(schemas, properties, rest);
     builder_.AddOption(rest, builder_.Either(json_.Comma(members), end));

@@ -8,12 +8,12 @@
 namespace bitsift::grammar {
 
 struct SchemaOptions {
-  // For a function's arguments: the value is an object, and one that lists its properties gets no
-  // others unless the schema says so.
+  // For a function's arguments: the value is an object, and any object that lists its properties
+  // gets no others unless the schema says so.
   bool arguments = false;
 };
 
-// `schema` is the text of a JSON object. A fault in it fails the builder.
+// `schema` is the text of a JSON object. An error in the schema fails the builder.
 NodeId MatchSchema(JsonText& json, std::string_view schema, const SchemaOptions& options,
                    NodeId next);
 

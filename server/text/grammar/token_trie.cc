@@ -15,7 +15,7 @@ TokenTrie::TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> 
   }
   std::ranges::sort(tokens, {}, [this](int32_t token) { return Bytes(token); });
 
-  std::vector<int32_t> path;  // the entries of the token before
+  std::vector<int32_t> path;  // the entries along the previous token
   const auto close_down_to = [&](size_t depth) {
     for (; path.size() > depth; path.pop_back()) entries_[path.back()].end = std::ssize(entries_);
   };

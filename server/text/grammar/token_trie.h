@@ -11,11 +11,12 @@
 
 namespace bitsift::grammar {
 
-// Tokens by their bytes, so that one byte that a grammar refuses rules out all that start so.
-// Thread-safe.
+// A trie of the tokens' bytes, so that a byte that the grammar refuses prunes every token with that
+// prefix. Thread-safe.
 class TokenTrie {
  public:
-  // A token with no bytes is never allowed, unless it ends a text: then it is where the text may.
+  // An EOS token is allowed exactly where the text may end. Any other token with no bytes is never
+  // allowed.
   TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> eos_tokens);
 
   std::string_view Bytes(int32_t token) const { return token_bytes_[token]; }
@@ -27,7 +28,7 @@ class TokenTrie {
  private:
   struct Entry {
     int32_t token;  // the vocabulary's size if none ends here
-    int32_t end;    // the index after all the entries that go on from this one
+    int32_t end;    // the index after this entry's subtree
     uint16_t depth;
     uint8_t byte;
   };

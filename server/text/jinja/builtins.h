@@ -23,8 +23,8 @@ struct Call {
     Value fallback;
   };
 
-  // The arguments in the order of `parameters`. One that fits none of them is an error, so that no
-  // option is silently ignored.
+  // The arguments in the order of `parameters`. An argument that fits no parameter is an error, so
+  // that no option is silently ignored.
   template <size_t kCount>
   std::array<Value, kCount> Bind(const Parameter (&parameters)[kCount]) const {
     if (positional.size() > kCount) {
@@ -46,7 +46,7 @@ struct Call {
     if (!positional.empty() || !named.empty()) Unsupported("argument of", name);
   }
 
-  // `subject`, for what takes no arguments.
+  // Returns `subject`, after checking that the call has no arguments.
   const Value& Alone() const {
     ExpectNoArguments();
     return subject;
@@ -66,23 +66,24 @@ Value CallMethod(const Call& call);
 // A mapping's method as a value, which can be tested but not called.
 std::optional<Value> FindMethod(const Value& object, const Value& name);
 
-// `namespace` is among the names, but is the renderer's to make, since it owns the members.
+// The global functions. CallFunction runs all but `namespace`, which the renderer runs, since the
+// renderer owns a namespace's members.
 inline constexpr std::array kFunctionNames = {"namespace", "raise_exception", "range",
                                               "strftime_now"};
 Value CallFunction(const Call& call);
 
-// The filters `int` and `float`. What is no number gives their argument `default`.
+// The filters `int` and `float`. A subject that is no number gives the argument `default`.
 Value ToInt(const Call& call);
 Value ToFloat(const Call& call);
 
 // str.format, with the fields {}, {0} and {name}.
 Value Format(const Call& call);
 
+// The filters `dictsort` and `unique`.
 Value DictSort(const Call& call);
-
-// min and max.
-Value Extreme(const Call& call);
-
 Value Unique(const Call& call);
+
+// The filters `min` and `max`.
+Value Extreme(const Call& call);
 
 }  // namespace bitsift::jinja

@@ -85,7 +85,7 @@ Value Format(const Call& call) {
     if (doubled) continue;
     const Value text =
         ToString(Argument(call, pattern.view({brace + 1, close}), next), call.budget);
-    // As with `replace`, what stands in for marked text is marked.
+    // As with `replace`, text that replaces marked text is marked.
     if (pattern.AnyMarked({brace, copied})) {
       call.budget.Append(result, text.view(), /*marked=*/true);
     } else {

@@ -76,7 +76,7 @@ Value Join(const Call& call) {
   return Value::String(std::move(text));
 }
 
-// As transformers defines it, which unlike Jinja's own does not escape HTML.
+// The filter `tojson` as transformers defines it, which unlike Jinja's does not escape HTML.
 Value AsJson(const Call& call) {
   const auto [ensure_ascii, indent, separators, sort_keys] = call.Bind(
       {{"ensure_ascii", {}}, {"indent", Value::None()}, {"separators", {}}, {"sort_keys", {}}});

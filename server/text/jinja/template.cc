@@ -14,7 +14,8 @@ namespace {
 
 using Type = Value::Type;
 
-// Each pass of a loop and each call of a macro has its own, and `set` writes to the innermost.
+// Each iteration of a loop and each call of a macro has its own scope, and `set` writes to the
+// innermost.
 struct Scope {
   const Scope* parent = nullptr;
   Variables variables;
@@ -183,7 +184,7 @@ class Renderer {
     return true;
   }
 
-  // The expressions that need all their operands.
+  // Evaluates the kinds of expression that need all their operands, and never short-circuit.
   Value Combine(const Expression& expression, const Scope& scope) {
     using Kind = Expression::Kind;
     std::vector<Value> values;
@@ -199,8 +200,8 @@ class Renderer {
     }
   }
 
-  // `a.b` prefers a method to a key, and `a['b']`, which has no `name`, a key to a method. It shows
-  // in JSON Schemas, which have the key "items".
+  // `a.b` prefers a method to a key, and `a['b']`, which has no `name`, a key to a method. The
+  // difference matters for JSON Schemas, which have the key "items".
   Value Member(const Value& object, const Value& key, std::string_view name) {
     const Value found = Index(object, key, budget_);
     const bool missing = found.is(Type::kUndefined);
@@ -270,7 +271,8 @@ class Renderer {
   }
 
   Scope globals_;
-  // Values only point at these, so that a namespace which holds itself is still freed.
+  // Owns the members of every namespace. Values only point here, so that a namespace which contains
+  // itself is still freed.
   std::deque<Variables> namespaces_;
   std::vector<Value> loop_keys_;
   Budget budget_;

@@ -10,10 +10,12 @@
 
 namespace bitsift::jinja {
 
-// The part of Jinja that chat templates use, set up as transformers sets it up. Thread-safe.
+// The subset of Jinja that chat templates use, configured as transformers configures it.
+// Thread-safe.
 //
-// Errors give the line. What Jinja has and this lacks is UNIMPLEMENTED, and named. All else is
-// INVALID_ARGUMENT: bad syntax, wrong types, raise_exception, and passing one of limits.h.
+// Errors give the line. A feature of Jinja outside the subset is UNIMPLEMENTED, and named. All else
+// is INVALID_ARGUMENT: bad syntax, wrong types, raise_exception, and exceeding a limit in
+// values/limits.h.
 class Template {
  public:
   static absl::StatusOr<Template> Parse(std::string_view source);

@@ -37,7 +37,8 @@ NodeId MatchFormat(grammar::JsonText& json, const OutputFormat& format) {
   return options;
 }
 
-// What follows the opening tag, if the notation writes one, to the end of the reply.
+// Matches the calls: from after the opening tag, if the notation writes one, to the end of the
+// reply.
 absl::StatusOr<NodeId> MatchCalls(grammar::JsonText& json, std::span<const Tool> tools,
                                   const ToolNotation& notation, bool one_call) {
   constexpr std::string_view kNoParameters = R"({"additionalProperties": false})";
@@ -76,10 +77,10 @@ NodeId AnyByteBut(Builder& builder, std::string bytes, NodeId next) {
   return builder.Either(options, builder.Byte(first, UINT8_MAX, next));
 }
 
-// Any text, which goes on at `calls` if it comes to the opening tag.
+// Matches free text, and continues at `calls` if the text contains the opening tag.
 NodeId MatchTextUntilTag(Builder& builder, const ToolNotation& notation, NodeId calls) {
   const std::string_view tag = notation.opening_tag;
-  // A node for each count of the tag's bytes that the text may end with.
+  // `matched[i]` is the node for a text that ends with the tag's first i bytes.
   std::vector<NodeId> matched(tag.size() + 1, calls);
   std::generate_n(matched.begin(), tag.size(), [&] { return builder.Placeholder(); });
   for (size_t count = 0; count < tag.size(); ++count) {

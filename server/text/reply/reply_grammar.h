@@ -12,25 +12,25 @@
 
 namespace bitsift {
 
-// It refers to the request, and must not outlive that.
+// Points into the arguments of Create, and must not outlive them.
 class ReplyRules {
  public:
   // `notation` is the model's, or null if we know none for it.
   static absl::StatusOr<ReplyRules> Create(const OutputFormat& format, std::span<const Tool> tools,
                                            const ToolChoice& choice, const ToolNotation* notation);
 
-  // Whether calls are to be picked out of the reply's text.
+  // Whether tool calls are to be parsed out of the reply's text.
   bool finds_calls() const { return !tools_.empty(); }
   bool needs_grammar() const;
 
-  // The same for two requests only if their grammars are.
+  // A cache key: two requests have the same key only if they have the same grammar.
   std::string Key() const;
 
   absl::StatusOr<grammar::Grammar> Compile() const;
 
  private:
   const OutputFormat* format_ = nullptr;
-  std::span<const Tool> tools_;  // those that it may call
+  std::span<const Tool> tools_;  // the tools that the model may call
   const ToolNotation* notation_ = nullptr;
   bool must_call_ = false;
   bool one_call_ = false;

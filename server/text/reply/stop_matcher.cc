@@ -1,17 +1,21 @@
 #include "server/text/reply/stop_matcher.h"
 
+#include <algorithm>
 #include <string_view>
+
+#include "base/check.h"
 
 namespace bitsift {
 
 StopMatcher::StopMatcher(std::span<const std::string> stops) : nodes_(1) {
+  DCHECK(std::ranges::none_of(stops, [](const std::string& stop) { return stop.empty(); }));
   struct Cursor {
     std::string_view stop;
     uint32_t node = 0;
   };
   std::vector<Cursor> cursors;
   for (const std::string& stop : stops) cursors.push_back({stop});
-  // All strings grow a byte at a time, since a node's fallback is found among shorter nodes.
+  // The trie is built breadth first, since a node's failure link leads to a shorter node.
   for (uint32_t length = 1; !cursors.empty(); ++length) {
     for (Cursor& cursor : cursors) {
       const char byte = cursor.stop[length - 1];

@@ -29,8 +29,8 @@ class StopMatcher {
   // A prefix of some stop string.
   struct Node {
     uint32_t length = 0;
-    uint32_t failure_link = 0;  // Its longest proper suffix that is a node.
-    uint32_t stop_length = 0;   // Of the longest stop string that it ends with.
+    uint32_t failure_link = 0;  // The node of the prefix's longest proper suffix.
+    uint32_t stop_length = 0;   // Of the longest stop string that ends the prefix.
   };
 
   uint32_t Next(uint32_t node, char byte) const;

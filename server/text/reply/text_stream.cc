@@ -29,8 +29,8 @@ absl::StatusOr<TagStops> FindTagStops(const Tokenizer& tokenizer,
                          [&](int32_t id) { return tokenizer.IsTag(id); });
     if (found.tags.size() == known) continue;
     found.stops.push_back(stop);
-    // A model writes the string as its tokenizer does, which may put a space after a control token
-    // or swallow white space there.
+    // A model writes the stop string as its tokenizer does, which may put a space after a control
+    // token or swallow white space there.
     ASSIGN_OR_RETURN(std::string written, tokenizer.Decode(ids));
     if (!written.empty() && written != stop) found.stops.push_back(std::move(written));
   }
@@ -40,8 +40,10 @@ absl::StatusOr<TagStops> FindTagStops(const Tokenizer& tokenizer,
 
 }  // namespace
 
-// Stop strings are looked for twice: all of them in the text, and those that spell control tokens
-// in the text with those tokens shown. They are valid UTF-8, so they cut only between characters.
+// Two matchers look for stop strings: `in_text_` for all of them, in the visible text, and
+// `with_tags_` for those that spell control tokens, in the text with those tokens spelled out.
+// Bytes wait in `held_` while either matcher may be inside a stop string. Stop strings are valid
+// UTF-8, so they cut only between characters.
 class TextStream::State {
  public:
   State(const Tokenizer& tokenizer, const TextStreamOptions& options, TagStops tag_stops)
@@ -87,6 +89,7 @@ class TextStream::State {
   }
 
  private:
+  // A visible byte, a byte of a skipped control token, or the boundary after a token.
   struct Item {
     enum Kind : uint8_t { kText, kSkipped, kEndOfToken };
 
@@ -125,7 +128,8 @@ class TextStream::State {
     HoldDecoded();
   }
 
-  // Sends all but the last `text_bytes` of the text, and the last `bytes` with tags counted.
+  // Sends the held items, but keeps the last `text_bytes` visible bytes, and the last `bytes` bytes
+  // of either kind.
   Chunk Release(size_t text_bytes, size_t bytes) {
     Chunk chunk = {.stopped = stopped()};
     while (!held_.empty()) {
@@ -163,7 +167,7 @@ class TextStream::State {
   std::deque<Item> held_;
   size_t held_bytes_ = 0;
   size_t held_text_bytes_ = 0;
-  std::deque<TokenText> open_tokens_;  // Those whose ends have yet to leave `held_`.
+  std::deque<TokenText> open_tokens_;  // The tokens whose kEndOfToken has yet to leave `held_`.
 };
 
 absl::StatusOr<TextStream> TextStream::Create(const Tokenizer& tokenizer,

@@ -16,21 +16,22 @@ struct TextStreamOptions {
   // The tokens that the output continues. SentencePiece drops the space before the first word of a
   // text, but not before the first word that follows a prompt.
   std::span<const int32_t> prompt;
-  // The output ends before the first of these to be completed. A skipped control token counts only
-  // for a stop string that spells the whole of it.
+  // The output ends before the first stop string to be completed. A skipped control token counts
+  // only for a stop string that spells the whole of it.
   std::span<const std::string> stop;
-  // The output ends after that stop string instead, and shows its control tokens.
+  // Ends the output after the stop string instead of before it, and shows the stop string's control
+  // tokens.
   bool include_stop = false;
   bool skip_special_tokens = true;
   std::span<const int32_t> shown;  // Special tokens that are not skipped.
   // The text is what Tokenizer::TokenBytes gives, less one leading space if drops_space().
   bool exact = false;
-  bool token_texts = false;  // Whether chunks have them.
+  bool token_texts = false;  // Whether to fill Chunk::token_texts.
 };
 
-// Turns the tokens of one reply into text as they come. Each chunk is whole, valid UTF-8 that holds
-// no part of the stop string, and the chunks add up to what Tokenizer::Decode gives. Time is linear
-// in the output, whatever the stop strings. Not thread-safe.
+// Incremental detokenization of one reply, with stop strings. Each chunk is whole, valid UTF-8 that
+// holds no part of the stop string, and the chunks add up to what Tokenizer::Decode gives. Time is
+// linear in the output, whatever the stop strings. Not thread-safe.
 class TextStream {
  public:
   // For all the stop strings of a stream together.
@@ -38,7 +39,8 @@ class TextStream {
 
   struct Chunk {
     std::string text;  // Safe to send; often empty.
-    // Of the next tokens, in order. A token's comes once none of its bytes is held back.
+    // The shares of the next tokens, in order. A token's share comes once none of its bytes is held
+    // back.
     std::vector<TokenText> token_texts;
     bool stopped = false;  // A stop string ended the output. Later chunks have no text.
   };
@@ -59,13 +61,13 @@ class TextStream {
   // An id that the tokenizer lacks, as in a padded vocabulary, gives no text.
   Chunk Push(int32_t id);
 
-  // Treats any token as a skipped one, as the end-of-text token is whatever its kind.
+  // Pushes `id` as a skipped special token, whatever its type. This is for the EOS token.
   Chunk PushSkipped(int32_t id);
 
   // Ends the output, and returns all that was held back.
   Chunk Flush();
 
-  // Ends the output, and drops that.
+  // Ends the output, and drops the text that was held back.
   Chunk Abandon();
 
  private:

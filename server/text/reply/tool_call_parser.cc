@@ -11,7 +11,7 @@
 namespace bitsift {
 namespace {
 
-// Mistral's templates take back only nine letters and digits.
+// Mistral's templates accept only ids of nine letters and digits.
 std::string NewCallId() {
   constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz0123456789";
   thread_local std::random_device entropy;
@@ -59,7 +59,7 @@ void ToolCallParser::Take(char byte) {
   }
 }
 
-// White space is held too, since that before a call belongs to its notation.
+// White space is held too, since white space before a call belongs to the call's notation.
 void ToolCallParser::TakeText(char byte) {
   const std::string_view tag = notation_->opening_tag;
   if (tag_bytes_ > 0 && byte != tag[tag_bytes_]) Release();
@@ -77,6 +77,8 @@ void ToolCallParser::TakeText(char byte) {
   }
 }
 
+// After an opening tag or a call: skips further tags, white space and list punctuation up to the
+// next call's object. Any other byte returns to text.
 void ToolCallParser::TakeBetween(char byte) {
   if (byte == '{' && tag_bytes_ == 0) {
     phase_ = Phase::kHeader;
@@ -93,7 +95,7 @@ void ToolCallParser::TakeBetween(char byte) {
     tag_bytes_ =
         begun == notation_->opening_tag || begun == notation_->closing_tag ? 0 : begun.size();
   } else if (tag_bytes_ == 1 && is_mark(begun[0])) {
-    tag_bytes_ = 0;  // Mistral's tag starts as its list does.
+    tag_bytes_ = 0;  // The "[" starts Mistral's list of calls, and not its tag.
     Take(byte);
   } else if (tag_bytes_ == 0 && is_mark(byte)) {
     Hold(byte);
@@ -115,6 +117,8 @@ void ToolCallParser::TakeInObject(char byte) {
     if (depth_ == 0) phase_ = Phase::kAfterCall;
   } else {
     Hold(byte);
+    // At the first member that is an object, the header is closed with "}}" and parsed. If it names
+    // a tool, the arguments are streamed. Otherwise the call is parsed once it is complete.
     const bool opens_member = depth_before == 1 && depth_ == 2 && byte == '{';
     if (opens_member && !std::exchange(tried_header_, true) &&
         TryAnnounce(held_.substr(object_start_) + "}}")) {
@@ -141,7 +145,8 @@ void ToolCallParser::TrackNesting(char byte) {
   }
 }
 
-// Models mix up the two keys for arguments, so either will do.
+// Starts a call if `object` is one, of a tool on offer. Models mix up "arguments" and "parameters",
+// so either key will do.
 bool ToolCallParser::TryAnnounce(const std::string& object) {
   const absl::StatusOr<OrderedJson> call = ParseOrderedJsonObject(object);
   if (!call.ok()) return false;

@@ -1,4 +1,4 @@
-// Picks calls of tools out of a reply's text, as it comes.
+// A streaming parser that separates tool calls from a reply's text.
 #pragma once
 
 #include <cstddef>
@@ -14,22 +14,23 @@
 
 namespace bitsift {
 
-// The result does not depend on how the text is cut. What only looks like the start of a call, or
-// names no tool that was offered, stays text. Not thread-safe.
+// The result does not depend on how the text is chunked. Text that only looks like the start of a
+// call, or names no tool that was offered, stays text. Not thread-safe.
 class ToolCallParser {
  public:
-  // With `one_call`, the reply is over after its first.
+  // `names` are the tools on offer. With `one_call`, the reply is over after its first call.
   ToolCallParser(const ToolNotation& notation, std::vector<std::string> names, bool one_call)
       : notation_(&notation), names_(std::move(names)), one_call_(one_call) {}
 
-  // Both append what is now known to `text` and to `calls`.
+  // Push and Flush append the text and the calls that are now decided to `text` and `calls`.
   void Push(std::string_view piece, std::string& text, std::vector<ToolCallPart>& calls);
   void Flush(std::string& text, std::vector<ToolCallPart>& calls);
 
-  // Whether it has yet to decide if the last bytes pushed are text.
+  // Whether the last bytes pushed may still turn out to be either text or a call.
   bool undecided() const { return !held_.empty(); }
 
-  // Given the shares of what was pushed, in order and none undecided, leaves each its text.
+  // Removes the bytes of tool calls from a token's share. Call it for each pushed token in order,
+  // once the token's bytes are decided.
   void KeepText(TokenText& share);
 
   int count() const { return count_; }
@@ -40,8 +41,8 @@ class ToolCallParser {
     kText,
     kAfterTag,
     kHeader,     // in a call's object, up to its arguments
-    kArguments,  // which are passed on as they come
-    kTrailer,    // the rest of that object
+    kArguments,  // in the arguments, which are streamed as they come
+    kTrailer,    // in the call's object, after its arguments
     kAfterCall,
   };
 
@@ -60,8 +61,8 @@ class ToolCallParser {
 
   Phase phase_ = Phase::kText;
   bool at_start_ = true;
-  std::string held_;         // becomes text unless a call comes of it
-  size_t tag_bytes_ = 0;     // at the end of `held_`, that may be the start of a tag
+  std::string held_;         // undecided bytes: text, unless they start a call
+  size_t tag_bytes_ = 0;     // how many last bytes of `held_` may be the start of a tag
   size_t object_start_ = 0;  // in `held_`
   bool tried_header_ = false;
   int depth_ = 0;
@@ -72,8 +73,8 @@ class ToolCallParser {
   // Offsets in all that was pushed.
   size_t taken_ = 0;
   size_t held_end_ = 0;
-  size_t kept_ = 0;                    // by KeepText
-  std::deque<ByteRange> text_ranges_;  // those that became text, from `kept_` on
+  size_t kept_ = 0;                    // how far KeepText has come
+  std::deque<ByteRange> text_ranges_;  // the ranges that became text, from `kept_` on
 
   std::string text_;
   std::vector<ToolCallPart> calls_;

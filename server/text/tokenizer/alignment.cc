@@ -13,8 +13,8 @@
 namespace bitsift {
 namespace {
 
-// A text in a form that no normalizer changes: NFKD, with SentencePiece's mark as a space, and one
-// code for all accents, since normalizing reorders them. It is read from its end.
+// A text in a form that no normalizer changes: NFKD, with SentencePiece's metaspace (U+2581) as a
+// space, and one code for all accents, since normalizing reorders them. It is read from its end.
 class FoldedText {
  public:
   explicit FoldedText(std::string_view text) : position_(text.size()) {
@@ -68,13 +68,14 @@ class FoldedText {
   size_t position_;
 };
 
-// Goes from the end, so that of two spaces the first counts as the one that the tokenizer added.
+// Matches the decoded text against the original from the end, so that of two spaces the first
+// counts as the one that the tokenizer added.
 class Aligner {
  public:
   Aligner(std::string_view text, std::string_view decoded)
       : text_(text), decoded_(decoded), folded_text_(text), folded_decoded_(decoded) {}
 
-  // Where the token starts in the text that starts at `offset` of the decoded text.
+  // The offset in the original text of the token that starts at `offset` in the decoded text.
   size_t FindStart(size_t offset) {
     size_t lead = offset;
     while (lead < decoded_.size() && (decoded_[lead] & 0xC0) == 0x80) --lead;
@@ -102,7 +103,8 @@ class Aligner {
   }
 
  private:
-  // A space may have been added. Anything else is in the text, perhaps before what was dropped.
+  // Consumes `code` from the original text. A space may have been added by the tokenizer. Any other
+  // code is in the text, perhaps before characters that the tokenizer dropped.
   void Match(int32_t code) {
     if (code != ' ' && folded_text_.Has(code)) {
       while (folded_text_.Reaches(0) && folded_text_.Peek() != code) folded_text_.Read();

@@ -59,15 +59,16 @@ std::string_view Detokenizer::TokenOf(int32_t id) const {
   return added->second.content;
 }
 
-// An added token is found in text by its content, so that content is text already. `tokenizers`
-// takes it for a spelling all the same, and turns DeepSeek's "\u00FC" into the byte 0xFC.
+// An added token is matched in text by its content, so the content is plain text already.
+// `tokenizers` runs it through the byte-level decoder all the same, and turns DeepSeek's "\u00FC"
+// into the byte 0xFC.
 std::string Detokenizer::Bytes(int32_t id, bool first) const {
   const DecoderRules& rules = parts_->pipeline.decoder;
   std::string token(TokenOf(id));
   const auto added = parts_->added_tokens.find(id);
   const bool is_text =
       added != parts_->added_tokens.end() && !parts_->added_bpe_tokens.contains(id);
-  // Other added tokens do have marks for spaces, as Gemma's runs of them do.
+  // Other added tokens may have metaspaces, as Gemma's runs of spaces do.
   if (is_text && added->second.special && !added->second.normalized) return token;
   for (const auto& [from, to, dropped_in_first_token] : rules.replacements) {
     const bool dropped = dropped_in_first_token && first;

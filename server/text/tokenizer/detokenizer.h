@@ -17,9 +17,9 @@ class Detokenizer {
   struct Options {
     bool skip_special_tokens = false;
     std::span<const int32_t> shown;   // Special tokens that are not skipped.
-    std::span<const int32_t> prompt;  // The text continues that of these tokens.
-    // The text is its tokens' bytes, less one leading space if drops_space(). A Metaspace decoder
-    // would drop every space of the first token, which a grammar cannot follow.
+    std::span<const int32_t> prompt;  // The tokens whose text the output continues.
+    // Makes the text exactly its tokens' bytes, less one leading space if drops_space(). A
+    // Metaspace decoder would drop every space of the first token, which a grammar cannot follow.
     bool exact = false;
   };
 
@@ -35,8 +35,8 @@ class Detokenizer {
 
   bool Skips(int32_t id) const;
 
-  // What the token adds in the middle of a text, unless it is skipped. It may be part of a
-  // character. An unknown id has none.
+  // The bytes that the token adds in the middle of a text, unless it is skipped. They may be part
+  // of a character. An unknown id has none.
   std::string BytesOf(int32_t id) const { return Bytes(id, /*first=*/false); }
 
   // Whether the next token would lose its leading space.
@@ -62,7 +62,7 @@ class Detokenizer {
   bool at_first_token_ = false;
   int64_t spaces_to_drop_ = 0;
   std::string pending_;               // Between calls, the start of one character.
-  std::vector<size_t> pending_ends_;  // Of the tokens that end in `pending_`.
+  std::vector<size_t> pending_ends_;  // The offsets in `pending_` at which tokens end.
 };
 
 }  // namespace bitsift

@@ -18,9 +18,10 @@ struct Tokenizer::Parts {
   Bpe bpe;
   int32_t size = 0;
   absl::flat_hash_map<std::string, int32_t> added_ids;
-  // The content of one that is looked for in normalized text is normalized too.
+  // By id. The content of a `normalized` token has passed the normalizer.
   absl::flat_hash_map<int32_t, AddedToken> added_tokens;
-  // The added tokens that BPE makes too, whose content is therefore in the vocabulary's spelling.
+  // The added tokens that BPE can produce too. Their content is in the vocabulary's alphabet, with
+  // byte-level characters or metaspaces, and not plain text.
   absl::flat_hash_set<int32_t> added_bpe_tokens;
   AddedTokenMatcher raw_matcher;
   AddedTokenMatcher normalized_matcher;

@@ -17,8 +17,8 @@
 namespace bitsift {
 namespace {
 
-// As in `tokenizers`, the ids written beside added tokens do not count: one that the vocabulary has
-// keeps that id, and the others follow the vocabulary in order.
+// As in `tokenizers`, the ids written beside added tokens are ignored: a token that is in the
+// vocabulary keeps its id there, and the others follow the vocabulary in order.
 absl::flat_hash_map<std::string, int32_t> AssignIds(const BpeVocabulary& vocabulary,
                                                     std::span<AddedToken> tokens) {
   absl::flat_hash_map<std::string, int32_t> ids;

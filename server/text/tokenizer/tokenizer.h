@@ -19,13 +19,13 @@ class Detokenizer;
 struct TextDocuments;
 
 struct EncodeOptions {
-  // Adds what the post-processor asks for, such as a beginning-of-text token.
+  // Adds what the post-processor asks for, such as a BOS token.
   bool add_special_tokens = true;
 };
 
 struct DecodeOptions {
   bool skip_special_tokens = false;
-  // The model's vocabulary, which may be padded past the tokenizer's with ids that have no text.
+  // The model's vocab_size, which may be padded past the tokenizer's with ids that have no text.
   int32_t padded_size = 0;
 };
 
@@ -45,13 +45,14 @@ class Tokenizer {
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                               const EncodeOptions& options = {}) const;
 
-  // The same for a rendered chat. Neither a special token nor one of `tags` (sorted) is recognised
-  // where it would overlap a mark. Only a GGUF file's tokenizer adds anything: its prefix, if the
-  // template wrote none.
+  // Encodes a rendered chat. Neither a special token nor one of `tags` (sorted) is recognised where
+  // it would overlap a mark. Adds no special tokens, except that a GGUF file's tokenizer adds its
+  // BOS if the template wrote none.
   absl::StatusOr<std::vector<int32_t>> EncodeMarked(const MarkedText& text,
                                                     std::span<const int32_t> tags = {}) const;
 
-  // The added tokens in brackets, such as <think> or [INST], that `text` spells. Sorted.
+  // The ids of the tags that occur in `text`, sorted. A tag is an added token in brackets, such as
+  // <think> or [INST].
   std::vector<int32_t> FindTags(std::string_view text) const;
 
   // Whether the token is special, or an added token in brackets.
@@ -65,21 +66,23 @@ class Tokenizer {
   // Each token's share of what Decode gives, special tokens included. An unknown id has none.
   std::vector<TokenText> DecodeEach(std::span<const int32_t> ids) const;
 
-  // Each token's share of `text` itself, of which Encode made `ids`. A token or a space that the
-  // tokenizer added has none, and what it dropped goes with the token before.
+  // Each token's share of `text` itself, from which Encode made `ids`. A token or a space that the
+  // tokenizer added has no share, and text that the tokenizer dropped goes with the token before.
   std::vector<TokenText> Align(std::string_view text, std::span<const int32_t> ids) const;
 
-  // What a token would add in the place of the one that has `share`. A special token is spelled.
+  // The bytes that token `id` would add in the place of the token that has `share`, as for top
+  // log-probabilities. A special token is spelled out.
   std::string BytesInPlaceOf(const TokenText& share, int32_t id) const;
 
-  // What each of `ids` adds in the middle of a text. A special token adds nothing unless `shown`.
+  // The bytes that each of `ids` adds in the middle of a text. A special token adds none unless it
+  // is in `shown`.
   std::vector<std::string> TokenBytes(std::span<const int32_t> ids,
                                       std::span<const int32_t> shown) const;
 
   // The id of a token as tokenizer.json spells it.
   std::optional<int32_t> FindToken(std::string_view token) const;
 
-  // What Encode puts before a text: a beginning-of-text token, or nothing.
+  // What Encode puts before a text: a BOS token, or nothing.
   std::span<const int32_t> prefix_ids() const;
 
   // One more than the highest id. A model's vocabulary may be padded beyond it.
@@ -96,7 +99,7 @@ class Tokenizer {
 
   absl::StatusOr<std::vector<int32_t>> EncodeWithoutPostProcessor(
       const MarkedText& text, std::span<const int32_t> tags) const;
-  // Whether the prefix is in `ids`, with nothing but white space before it.
+  // Whether prefix_ids() is in `ids`, with nothing but white space before it.
   bool HasPrefix(std::span<const int32_t> ids) const;
 
   std::shared_ptr<const Parts> parts_;

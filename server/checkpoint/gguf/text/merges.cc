@@ -10,7 +10,8 @@
 namespace bitsift {
 namespace {
 
-// SentencePiece's tokens have at most 16 characters by default. The work grows with the square.
+// SentencePiece's tokens have at most 16 characters by default. Finding a token's merges takes time
+// quadratic in its length.
 constexpr size_t kMaxTokenBytes = 256;
 
 bool IsSpaces(std::string_view token) {
@@ -18,8 +19,8 @@ bool IsSpaces(std::string_view token) {
   return token.empty();
 }
 
-// A file made from a tokenizer.json has the same score for all tokens. They were learned in the
-// order of their ids, but for runs of spaces, which merge last.
+// A file made from a tokenizer.json has the same score for all tokens. The tokens were learned in
+// the order of their ids, except runs of spaces, which merge last.
 absl::StatusOr<std::vector<double>> ReadScores(const GgufMetadata& metadata,
                                                const GgufVocabulary& vocabulary) {
   const size_t size = vocabulary.tokens.size();

@@ -10,7 +10,7 @@
 
 namespace bitsift {
 
-// What SentencePiece writes for a space.
+// The metaspace, which SentencePiece writes for a space.
 inline constexpr std::string_view kMetaspace = "\u2581";
 
 struct BpeMerge {
@@ -18,11 +18,11 @@ struct BpeMerge {
   std::string_view right;
 };
 
-// Those that the file lists, for byte-level BPE.
+// The merges that the file lists, for byte-level BPE.
 absl::StatusOr<std::vector<BpeMerge>> ReadMerges(const GgufMetadata& metadata);
 
-// SentencePiece lists none: it joins the neighbours that make the token with the best score. So
-// these are all ways to make a token of two others, in the order of its score.
+// SentencePiece lists no merges: it joins the neighbours that make the token with the best score.
+// So the result is every way to make a token of two others, in the order of that token's score.
 absl::StatusOr<std::vector<BpeMerge>> MergesFromScores(const GgufMetadata& metadata,
                                                        const GgufVocabulary& vocabulary);
 

@@ -54,7 +54,7 @@ constexpr const char* kLastSpaces = R"((?<!\s)\s+$)";
 struct Fingerprint {
   size_t id;
   std::string_view token;
-  std::string_view name;  // of the vocabulary's rules
+  std::string_view name;  // of the vocabulary's pre-tokenizer
 };
 
 constexpr std::string_view kDeepSeekBos = "<\uFF5Cbegin\u2581of\u2581sentence\uFF5C>";
@@ -73,7 +73,7 @@ absl::StatusOr<std::string_view> ReadName(const GgufMetadata& metadata,
   // The converter takes Granite's tokenizer for Refact's, though it does not split off digits.
   if (model == "granitemoe" && name == "refact") return "gpt-2";
   if (name != "default") return name;
-  // Files from before the key. Only these architectures have one tokenizer each.
+  // The file is older than "tokenizer.ggml.pre". Only these architectures have one tokenizer each.
   if (model == "gpt2") return "gpt-2";
   if (model == "gptneox") return "olmo";
   if (model == "qwen2") return "qwen2";
@@ -98,7 +98,8 @@ absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata&
        .adds_bos = true},
       {.names = {"dbrx", "smaug-bpe"}, .splits = {kLlama3}},
       {.names = {"qwen2", "deepseek-r1-qwen"}, .splits = {kQwen2}, .nfc = true},
-      // Qwen3.5's own tokenizer has NFC too, but llama.cpp's test of these rules expects none.
+      // Qwen3.5's own tokenizer has NFC too, but llama.cpp's test of this pre-tokenizer expects
+      // none.
       {.names = {"qwen35"}, .splits = {kQwen35}},
       {.names = {"tekken", "pixtral"},
        .splits = {kTekken},

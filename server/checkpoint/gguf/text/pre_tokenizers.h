@@ -1,5 +1,5 @@
-// A GGUF file does not say how its byte-level BPE splits text into words. It has only a name,
-// `tokenizer.ggml.pre`, for the rules of the tokenizer that it was converted from.
+// A GGUF file does not store the pre-tokenizer of its byte-level BPE. It has only a name for it,
+// `tokenizer.ggml.pre`, which is looked up in a table here.
 #pragma once
 
 #include <string_view>
@@ -11,7 +11,7 @@
 
 namespace bitsift {
 
-// In place of a regular expression: each numeral is a word.
+// Stands in `splits` for the Digits pre-tokenizer, which makes each numeral a word.
 inline constexpr std::string_view kEachDigit = "digits";
 
 struct GgufPreTokenizer {

@@ -9,13 +9,13 @@
 
 namespace bitsift {
 
-// The files that would describe the model's text in a folder, by their paths there: tokenizer.json,
-// tokenizer_config.json, generation_config.json and the chat templates. None if it has no
-// tokenizer.
+// The files that a Hugging Face folder would have for a GGUF model's tokenizer, by their paths
+// there: tokenizer.json, tokenizer_config.json, generation_config.json and the chat templates.
+// Empty if the model has no tokenizer.
 absl::StatusOr<std::map<std::string, std::string>> ReadGgufTextFiles(
     const std::filesystem::path& path);
 
-// What that would refuse.
+// Refuses what ReadGgufTextFiles would.
 absl::Status CheckGgufText(const GgufMetadata& metadata);
 
 }  // namespace bitsift

@@ -11,7 +11,8 @@ namespace {
 
 using enum GgufVocabulary::TokenType;
 
-// What differs between the two kinds of tokenizer. The strings are JSON.
+// The parts of a tokenizer.json that differ between byte-level BPE and SentencePiece. The strings
+// are JSON.
 struct TokenizerParts {
   std::string normalizer = "null";
   std::string pre_tokenizer = "null";
@@ -49,8 +50,8 @@ absl::StatusOr<TokenizerParts> ByteLevelParts(const GgufMetadata& metadata,
     AppendJsonString(split, parts.pre_tokenizer);
     parts.pre_tokenizer += "}},";
   }
-  // "add_space_prefix" is left aside, as in llama.cpp: here it is only a copy of a setting that
-  // the original tokenizer.json overrides.
+  // "add_space_prefix" is ignored, as in llama.cpp: for byte-level BPE it is only a copy of a
+  // setting that the original tokenizer.json overrides.
   parts.pre_tokenizer += R"({"type":"ByteLevel","add_prefix_space":false,"use_regex":false}]})";
   ASSIGN_OR_RETURN(parts.merges, ReadMerges(metadata));
   return parts;
@@ -110,7 +111,7 @@ absl::StatusOr<TokenizerParts> ReadParts(const GgufMetadata& metadata,
 
 bool IsAdded(int64_t type) { return type == kUnknown || type == kControl || type == kUserDefined; }
 
-// A user-defined token is looked for in the text as it came, where spaces have no marks yet.
+// A user-defined token is matched in the raw text, where spaces are not yet metaspaces.
 void AppendToken(const GgufVocabulary& vocabulary, size_t id, const TokenizerParts& parts,
                  std::string& json) {
   const std::string_view token = vocabulary.tokens[id];

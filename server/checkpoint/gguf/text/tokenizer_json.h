@@ -8,8 +8,8 @@
 
 namespace bitsift {
 
-// The tokenizer.json of a GGUF file's byte-level BPE or SentencePiece tokenizer. Another kind, or
-// a way of splitting words that we do not know, is UNIMPLEMENTED.
+// The tokenizer.json of a GGUF file's byte-level BPE or SentencePiece tokenizer. Another kind, or a
+// pre-tokenizer that we do not know, is UNIMPLEMENTED.
 absl::StatusOr<std::string> MakeTokenizerJson(const GgufMetadata& metadata,
                                               const GgufVocabulary& vocabulary);
 

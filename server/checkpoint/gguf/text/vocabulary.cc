@@ -12,14 +12,14 @@ namespace {
 // names only some, and often gives them the wrong type, so llama.cpp knows the others by their
 // text, and files count on that.
 constexpr auto kEogTokens = std::to_array<std::string_view>({
-    // Of a text.
+    // The end of a text.
     "<|endoftext|>",
     "<|end_of_text|>",
     "</s>",
     "<eos>",
     "[EOS]",
     "<\uFF5Cend\u2581of\u2581sentence\uFF5C>",
-    // Of a turn.
+    // The end of a turn.
     "<|eot_id|>",
     "<|eot|>",
     "<|im_end|>",
@@ -34,12 +34,12 @@ constexpr auto kEogTokens = std::to_array<std::string_view>({
     "[e~[",
     "<|return|>",
     "<|flush|>",
-    // Of a message that calls a tool.
+    // The end of a message that calls a tool.
     "<|eom_id|>",
     "<|call|>",
     "<|calls|>",
     "<|tool_response>",
-    // Of a file, in models of code: padding, or the start of another repository or file.
+    // The end of a file, in models of code: padding, or the start of another repository or file.
     "<|fim_pad|>",
     "<fim-pad>",
     "<fim_pad>",
@@ -54,7 +54,7 @@ constexpr auto kEogTokens = std::to_array<std::string_view>({
     "<|plamo:file_separator|>",
 });
 
-// In the Harmony format and its like, <|end|> only parts the messages of one reply.
+// In the Harmony format and its like, <|end|> only separates the messages of one reply.
 bool EndSeparatesMessages(const GgufVocabulary& vocabulary) {
   const auto has = [&](std::string_view text) {
     return std::ranges::find(vocabulary.tokens, text) != vocabulary.tokens.end();
@@ -62,13 +62,13 @@ bool EndSeparatesMessages(const GgufVocabulary& vocabulary) {
   return (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>"));
 }
 
-// Ascending. `named` are the ids that the file's keys give such a role.
+// The ids of the EOG tokens, ascending. `named` are those that the file's keys give such a role.
 std::vector<int64_t> FindEogIds(const GgufVocabulary& vocabulary, std::vector<int64_t> named,
                                 std::string_view chat_template) {
   std::vector<int64_t> ids = std::move(named);
   for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const std::string_view token = vocabulary.tokens[id];
-    // To Gemma and Qwen it is HTML's tag, at which llama.cpp wrongly stops.
+    // In Gemma's and Qwen's vocabularies </s> is the HTML tag, at which llama.cpp wrongly stops.
     const bool is_html = token == "</s>" && vocabulary.types[id] != GgufVocabulary::kControl &&
                          chat_template.find(token) == std::string_view::npos;
     if (!is_html && std::ranges::find(kEogTokens, token) != kEogTokens.end()) ids.push_back(id);

@@ -13,16 +13,17 @@ namespace bitsift {
 
 // The tokens of a GGUF file, by id. They point into the file.
 struct GgufVocabulary {
-  // The format's numbers. Tokens of another kind, such as 5 for padding, have no text.
+  // The values of "tokenizer.ggml.token_type". Tokens of another type, such as 5 for unused, have
+  // no text.
   enum TokenType : int64_t { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kByte = 6 };
 
   static absl::StatusOr<GgufVocabulary> Read(const GgufMetadata& metadata);
 
   std::vector<std::string_view> tokens;
-  // As in the file, but that the tags which start a text or end a reply are control tokens.
+  // As in the file, except that BOS and EOG tokens that look like tags become control tokens.
   std::vector<int64_t> types;
   std::optional<int64_t> bos, eos, unknown, padding;  // the ids that the file gives these roles
-  std::vector<int64_t> eog_ids;                       // of a reply, ascending
+  std::vector<int64_t> eog_ids;                       // the tokens that end a reply, ascending
 };
 
 // Appends `text` as a JSON string. The documents are written as text, since as JSON nodes a large

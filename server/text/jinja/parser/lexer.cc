@@ -55,7 +55,8 @@ class Lexer {
 
   void SkipSpace() { Take(Stripped(rest(), Sides::kLeft).begin); }
 
-  // Up to the next tag, or the end.
+  // Emits the text up to the next tag or the end, less the white space that a "-" in the tag or
+  // lstrip_blocks removes.
   void LexText() {
     const bool starts_line = offset_ == 0 || source_[offset_ - 1] == '\n';
     size_t size = rest().find('{');

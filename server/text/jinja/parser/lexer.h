@@ -15,8 +15,8 @@ struct Token {
 };
 
 // Cuts valid UTF-8 into tokens, the last of which is kEnd. White space around tags is removed as
-// with trim_blocks and lstrip_blocks, which transformers sets. `line` follows the work, and so says
-// where an error is.
+// with trim_blocks and lstrip_blocks, which transformers sets. Keeps `line` at the current
+// position, for errors.
 std::vector<Token> Lex(std::string_view source, int& line);
 
 }  // namespace bitsift::jinja

@@ -1,3 +1,4 @@
+// Recursive-descent parsers for statements and expressions.
 #pragma once
 
 #include "server/text/jinja/parser/syntax.h"
@@ -5,15 +6,16 @@
 
 namespace bitsift::jinja {
 
-// Reads all the tokens.
+// Parses a whole template.
 Block ParseStatements(TokenReader& tokens);
 
 Expression ParseExpression(TokenReader& tokens);
 
-// Stops before an `if`, which in the head of a loop starts its filter.
+// As ParseExpression, but stops before an `if`, which in the head of a loop starts the loop's
+// filter.
 Expression ParseUnconditional(TokenReader& tokens);
 
-// Also takes "a, b", as a list.
+// As ParseExpression, but also takes "a, b", as a list.
 Expression ParseTuple(TokenReader& tokens);
 
 }  // namespace bitsift::jinja

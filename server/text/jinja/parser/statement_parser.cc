@@ -11,7 +11,7 @@ class StatementParser {
  public:
   explicit StatementParser(TokenReader& tokens) : tokens_(tokens) {}
 
-  // Up to the end, or to a tag that ends or divides a block.
+  // Parses up to the end of the template, or to a tag that ends or divides a block.
   Block Statements() {
     const Nesting nesting(depth_);
     Block block;
@@ -62,7 +62,7 @@ class StatementParser {
     if (name == "for") return For(statement);
     if (name == "set") return Set(statement);
     if (name == "macro") return Macro(statement);
-    if (name == "generation") {  // With it, transformers marks the assistant's text for training.
+    if (name == "generation") {  // transformers' tag for the assistant's text in training.
       statement.kind = Statement::Kind::kScope;
       return LastBody(statement, "endgeneration");
     }

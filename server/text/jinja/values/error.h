@@ -1,5 +1,5 @@
-// Inside this folder an error unwinds as an exception, which keeps the recursive code plain.
-// Template turns it into a status, so none leaves the folder.
+// Inside jinja/ an error unwinds as an exception, which keeps the recursive code plain. Template
+// turns the exception into a status, so none reaches a caller.
 #pragma once
 
 #include <exception>
@@ -21,7 +21,7 @@ template <typename... Args>
   throw Error(Invalid(format, args...));
 }
 
-// For what may be good Jinja, but is not part of ours.
+// Throws UNIMPLEMENTED, for what may be valid Jinja but is outside our subset.
 [[noreturn]] inline void Unsupported(std::string_view kind, std::string_view name) {
   throw Error(
       absl::UnimplementedError(absl::StrFormat("the %s '%.60s' is not supported", kind, name)));

@@ -9,11 +9,11 @@
 namespace bitsift::jinja {
 namespace {
 
-// Leaves room under the depth of limits.h for the chat around it.
+// Below kMaxDepth of limits.h, to leave room for the chat around the JSON.
 constexpr size_t kMaxJsonDepth = 64;
 
-// Builds values straight from the parser's events. The library's own document that keeps the order
-// of keys takes quadratic time in their number.
+// Builds values straight from the parser's events. nlohmann's ordered_json takes time quadratic in
+// the number of keys.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
   explicit Builder(size_t* values_left) : values_left_(values_left) {}
@@ -54,7 +54,7 @@ class Builder final : public nlohmann::json_sax<Json> {
 
   bool parse_error(size_t /*offset*/, const std::string& /*token*/,
                    const Json::exception& error) override {
-    // It quotes the input, and may cut a character in two.
+    // The library's message quotes the input, and may cut a character in two.
     const std::string message = error.what();
     std::string cause = message.substr(message.find("] ") + 2, 300);
     std::ranges::replace_if(cause, [](char byte) { return (byte & 0x80) != 0; }, '?');
@@ -68,8 +68,8 @@ class Builder final : public nlohmann::json_sax<Json> {
   struct Container {
     std::vector<Value> keys;
     std::vector<Value> values;
-    absl::flat_hash_map<std::string, size_t> places;  // Of the keys.
-    size_t next = 0;                                  // The place of the next value.
+    absl::flat_hash_map<std::string, size_t> places;  // Each key's index.
+    size_t next = 0;                                  // The index of the next value.
   };
 
   static Value Marked(std::string_view text) {
@@ -111,13 +111,13 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   size_t* values_left_;
-  std::vector<Container> open_;  // Those that have not ended, outermost first.
+  std::vector<Container> open_;  // The unclosed containers, outermost first.
 };
 
 }  // namespace
 
 absl::StatusOr<Value> ReadJsonObject(std::string_view text, size_t& values_left) {
-  // The parser would take one for the end of the text.
+  // The parser would take a NUL byte for the end of the text.
   if (text.find('\0') != std::string_view::npos)
     return Invalid("not valid JSON: it has a NUL byte");
   Builder builder(&values_left);

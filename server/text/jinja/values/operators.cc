@@ -51,7 +51,8 @@ bool Contains(const Value& container, const Value& wanted, Budget& budget) {
   return FindText(container.view(), wanted.view()) != std::string_view::npos;
 }
 
-// Joins strings, or lists, `times` times over. The first part decides which.
+// Concatenates `parts`, `times` times over. The first part decides whether they are strings or
+// lists.
 Value Concatenate(std::initializer_list<Value> parts, int64_t times, Budget& budget) {
   const bool is_text = parts.begin()->is(Type::kString);
   MarkedText text;

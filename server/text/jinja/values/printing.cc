@@ -30,7 +30,8 @@ bool IsPrintable(char32_t code) {
   return code == ' ' || (group != 'C' && group != 'Z');
 }
 
-// Writes a value as JSON, or as Python's repr() does, which differs only in its atoms.
+// Writes a value as JSON, or as Python's repr() does, which differs only in how it writes scalars
+// and strings.
 class Writer {
  public:
   Writer(bool json, const JsonStyle& style, MarkedText& text, Budget& budget)

@@ -1,4 +1,4 @@
-// Python's string methods, on text whose marks stay with the bytes that they are on.
+// Python's string methods, on MarkedText: marks follow their bytes.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,8 @@ namespace bitsift::jinja {
 enum class Sides { kLeft, kRight, kBoth };
 enum class Case { kLower, kUpper, kCapitalized, kTitle };
 
-// What is left without white space, or else without `characters`, at the sides.
+// Python's strip(): the range that is left after removing `characters`, or by default white space,
+// from `sides`.
 ByteRange Stripped(std::string_view text, Sides sides,
                    std::optional<std::string_view> characters = std::nullopt);
 
@@ -22,11 +23,12 @@ int64_t CountCharacters(std::string_view text);
 
 Value Substring(const MarkedText& text, ByteRange range, Budget& budget);
 
-// At `separator`, or else at runs of white space. A negative `most_cuts` is no limit.
+// Python's split(): at `separator`, or else at runs of white space. A negative `most_cuts` is no
+// limit.
 std::vector<Value> Split(const MarkedText& text, std::optional<std::string_view> separator,
                          int64_t most_cuts, Budget& budget);
 
-// What replaces marked text is marked. A negative `most` is no limit.
+// Python's replace(). Text that replaces marked text is marked. A negative `most` is no limit.
 Value Replace(const MarkedText& text, std::string_view from, const MarkedText& to, int64_t most,
               Budget& budget);
 

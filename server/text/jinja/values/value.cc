@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/check.h"
 #include "server/text/jinja/values/limits.h"
 
 namespace bitsift::jinja {
@@ -65,6 +66,7 @@ Value Value::List(std::vector<Value> items) {
 }
 
 Value Value::Dict(std::vector<Value> keys, std::vector<Value> values) {
+  DCHECK(keys.size() == values.size());
   return Containing(Type::kDict, std::move(keys), std::move(values));
 }
 

@@ -19,7 +19,7 @@ struct Statement;
 using Variables = std::map<std::string, Value, std::less<>>;
 
 // A Python object, as far as templates need one. Copies are cheap, and only a namespace can change.
-// Asking for the contents of another type than it has is an error that names both types.
+// An accessor for the wrong type throws an error that names both types.
 class Value {
  public:
   enum class Type : uint8_t {
@@ -38,13 +38,13 @@ class Value {
 
   Value() = default;
 
-  // `name`, and what the last three are given, must outlive the value.
+  // The arguments of Undefined, Namespace, Macro and Function must outlive the value.
   static Value Undefined(std::string_view name);
   static Value None();
   static Value Bool(bool value);
   static Value Int(int64_t value);
   static Value Float(double value);
-  // An integer past 64 bits. It counts as the fraction `nearest`, but prints as its digits.
+  // An integer past 64 bits. It computes as the float `nearest`, but prints as its digits.
   static Value LongInt(double nearest, std::string_view digits);
   static Value String(MarkedText text);
   static Value String(std::string_view text) { return String(MarkedText(text)); }
@@ -91,7 +91,7 @@ class Value {
 
   Type type_ = Type::kUndefined;
   bool safe_ = false;
-  int depth_ = 0;  // Of containers within containers, which bounds all recursion over a value.
+  int depth_ = 0;  // How deeply containers nest, which bounds all recursion over a value.
   union {
     std::string_view name_ = {};
     int64_t integer_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/tokenizer/bpe/byte_tokens.h"
@@ -12,8 +13,8 @@
 namespace bitsift {
 namespace {
 
-// The allocator gets memory for a huge word fresh from the kernel, each time. Taking that in pages
-// of 4 KiB would cost a good part of the time of merging.
+// The allocator gets memory for a huge word fresh from the kernel, each time. Faulting it in by
+// pages of 4 KiB would cost a good part of the time of merging.
 template <typename T>
 void ReserveInHugePages(std::vector<T>& items, size_t count) {
   constexpr size_t kHugePage = size_t{2} << 20;
@@ -52,6 +53,7 @@ absl::StatusOr<Bpe> Bpe::Create(BpeVocabulary vocabulary, const StringList& merg
 }
 
 absl::Status Bpe::AddMerges(const StringList& merges) {
+  DCHECK(merges.size() % 2 == 0);
   merged_ids_.resize(merges.size() / 2);
   ranks_.reserve(merged_ids_.size());
   std::string joined;
@@ -140,7 +142,7 @@ void Bpe::MergeAll(Workspace& workspace) const {
     __builtin_prefetch(&symbols[std::min<size_t>(upcoming + 2, symbols.size() - 1)]);
 
     Workspace::Symbol& left = symbols[merge->position];
-    if (left.rank != merge->rank) continue;  // One of the pair has since joined another.
+    if (left.rank != merge->rank) continue;  // Stale: one of the pair has since been merged.
     Workspace::Symbol& right = symbols[left.next];
     right.rank = kNoMerge;
     left.id = merged_ids_[merge->rank];

@@ -42,15 +42,15 @@ class Bpe {
     MergeQueue queue_;
   };
 
-  // `merges` holds the left and then the right token of each merge, by rank. No word is ever merged
-  // into one of `special_ids`, so that text which may not be a control token cannot be one here.
+  // `merges` holds the left and then the right token of each merge, by rank. No merge ever produces
+  // one of `special_ids`, so marked text cannot become a control token by way of BPE.
   static absl::StatusOr<Bpe> Create(BpeVocabulary vocabulary, const StringList& merges,
                                     BpeOptions options, absl::flat_hash_set<int32_t> special_ids);
 
   const BpeVocabulary& vocabulary() const { return vocabulary_; }
   std::optional<int32_t> unknown_id() const { return unknown_id_; }
 
-  // Those of `ids` that Encode can make of a word.
+  // The members of `ids` that Encode can produce.
   absl::flat_hash_set<int32_t> FindReachable(const absl::flat_hash_set<int32_t>& ids) const;
 
   // Appends the tokens of a word of valid UTF-8 to `ids`.

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "base/check.h"
+
 namespace bitsift {
 
 void MergeQueue::Start(size_t symbols) {
+  DCHECK(due_.empty() && sweep_.empty() && waiting_.empty());
   constexpr size_t kLongWord = 4096;
   sweep_rank_ = symbols < kLongWord ? UINT32_MAX : 0;
 }

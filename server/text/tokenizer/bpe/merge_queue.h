@@ -11,7 +11,8 @@
 
 namespace bitsift {
 
-// The merges that a word offers, lowest rank first, and leftmost first within a rank.
+// A priority queue of a word's candidate merges: lowest rank first, and leftmost first within a
+// rank.
 //
 // A short word uses a binary heap. On a long one each pop of a heap would miss the cache many
 // times, so merges of later ranks wait in an unsorted list for each rank. A list is sorted when its
@@ -41,7 +42,7 @@ class MergeQueue {
   using MinHeap = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
   uint32_t sweep_rank_ = 0;
-  std::vector<int32_t> sweep_;  // Positions with that rank, the leftmost last.
+  std::vector<int32_t> sweep_;  // Positions of merges of `sweep_rank_`, the leftmost last.
   MinHeap<Merge> due_;          // Pushed with a rank up to sweep_rank_.
   absl::flat_hash_map<uint32_t, std::vector<int32_t>> waiting_;
   MinHeap<uint32_t> waiting_ranks_;

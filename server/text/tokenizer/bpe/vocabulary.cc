@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "base/check.h"
+
 namespace bitsift {
 
 BpeVocabulary::BpeVocabulary(StringList tokens, std::span<const int32_t> ids)
     : tokens_(std::move(tokens)), spellings_(ids.empty() ? 0 : std::ranges::max(ids) + 1) {
+  DCHECK(tokens_.size() == ids.size());
   ids_.reserve(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
     ids_[tokens_[i]] = ids[i];

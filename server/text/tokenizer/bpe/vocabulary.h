@@ -54,7 +54,7 @@ class BpeVocabulary {
   }
 
  private:
-  StringList tokens_;  // The other two point into it.
+  StringList tokens_;  // `ids_` and `spellings_` point into this list.
   absl::flat_hash_map<std::string_view, int32_t> ids_;
   std::vector<std::string_view> spellings_;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
@@ -31,7 +32,7 @@ bool TouchesWord(std::string_view text, ByteRange range) {
          (range.end < text.size() && IsWordCharacter(CharacterAt(text, range.end).code));
 }
 
-// The match with the white space that the token swallows, none of which is before `floor`.
+// Extends `match` over the white space that lstrip and rstrip swallow, but not back past `floor`.
 ByteRange Widen(const AddedToken& token, std::string_view text, ByteRange match, size_t floor) {
   while (token.lstrip && match.begin > floor) {
     const CodePoint before = CharacterBefore(text, match.begin);
@@ -80,6 +81,7 @@ const AddedToken* AddedTokenMatcher::LongestAt(const MarkedText& text, size_t be
 
 absl::Status AddedTokenMatcher::Split(const MarkedText& text, std::span<const int32_t> tags,
                                       std::vector<int32_t>& ids, TextVisitor visit) const {
+  DCHECK(std::ranges::is_sorted(tags));
   size_t done = 0;
   for (size_t offset = 0; offset < text.size();) {
     const AddedToken* token = LongestAt(text, offset, tags);

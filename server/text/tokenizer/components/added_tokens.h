@@ -18,10 +18,10 @@ struct AddedToken {
   std::string content;
   int32_t id = 0;
   bool special = false;
-  bool normalized = false;   // It is looked for after the normalizer has run.
-  bool single_word = false;  // It does not match beside a letter or digit.
-  bool lstrip = false;       // It swallows the white space before it.
-  bool rstrip = false;       // It swallows the white space after it.
+  bool normalized = false;   // Matched in the normalized text.
+  bool single_word = false;  // Does not match beside a letter or digit.
+  bool lstrip = false;       // Swallows the white space before the token.
+  bool rstrip = false;       // Swallows the white space after the token.
 };
 
 // Finds added tokens in a text: the leftmost first, and the longest of those that start there.

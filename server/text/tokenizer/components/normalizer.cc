@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kMaxNormalizedBytes = size_t{256} << 20;
 constexpr size_t kLongestDecomposition = 18;  // Of U+FDFA.
-// It joins no syllable, but utf8proc 2.8 drops it after one.
+// U+11A7 composes with no Hangul syllable, but utf8proc 2.8 drops it after one.
 constexpr char32_t kHangulOYae = 0x11A7;
 
 absl::Status CheckSize(const MarkedText& text) {
@@ -50,7 +50,8 @@ std::string ToNormalForm(std::string_view text, const Normalizer::NormalForm& fo
   return result;
 }
 
-// Where the stretch that starts at `begin` ends: at a character that nothing before it affects.
+// The end of the segment that starts at `begin`: the next character that nothing before it affects,
+// so that segments can be normalized separately.
 size_t EndOfSegment(std::string_view text, size_t begin) {
   size_t end = begin + CharacterLength(text[begin]);
   if (EscapesNormalization(CharacterAt(text, begin).code)) return end;
@@ -62,7 +63,7 @@ size_t EndOfSegment(std::string_view text, size_t begin) {
   return end;
 }
 
-// In bytes, of whole characters.
+// The length in bytes of the whole characters that both texts start with.
 size_t CommonPrefix(std::string_view a, std::string_view b) {
   size_t size = std::ranges::mismatch(a, b).in1 - a.begin();
   while (size < a.size() && (a[size] & 0xC0) == 0x80) --size;
@@ -78,7 +79,7 @@ absl::StatusOr<MarkedText> ApplyStep(const Normalizer::NormalForm& form, const M
     if (EscapesNormalization(CharacterAt(text.view(), segment.begin).code)) continue;
     const std::string normal = ToNormalForm(text.view(segment), form);
     if (normal == text.view(segment)) continue;
-    // The stretch may start with the end of a control token, which a message must not mark.
+    // The segment may start with the end of a control token, which a message must not mark.
     const size_t kept = CommonPrefix(normal, text.view(segment));
     result.Append(text, {copied, segment.begin + kept});
     result.Append(std::string_view(normal).substr(kept),

@@ -10,7 +10,7 @@
 
 namespace bitsift {
 
-// Rewrites text before it is split. What is made from marked bytes is marked.
+// The normalizer of a tokenizer.json. Text that is made from marked bytes is marked.
 struct Normalizer {
   // NFC, NFD, NFKC or NFKD.
   struct NormalForm {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
@@ -38,7 +39,8 @@ std::optional<std::string> FindForeignSyntax(std::string_view expression) {
   return std::nullopt;
 }
 
-// A copy of the text with stand-ins for the characters that need one, or nothing if none does.
+// A copy of the text with each character replaced by StandInFor, or an empty string if that changes
+// none.
 std::string WithStandIns(std::string_view text) {
   std::string copy;
   for (size_t offset = 0; offset < text.size(); offset += CharacterLength(text[offset])) {
@@ -53,8 +55,8 @@ std::string WithStandIns(std::string_view text) {
 }
 
 // Searches one text again and again, and bounds the backtracking of all searches together. PCRE2
-// can only limit each, and does not say how much it did, so a search that needs much is repeated
-// with doubling limits, which it pays for.
+// limits only a single search, and does not report its work. So a search that hits its limit is
+// charged that limit, and repeated with twice as much.
 class Searcher {
  public:
   Searcher(const pcre2_code* regex, std::string_view text)
@@ -95,6 +97,7 @@ class Searcher {
 }  // namespace
 
 TextPattern TextPattern::Literal(std::string text) {
+  DCHECK(!text.empty());
   TextPattern pattern;
   pattern.literal_ = std::move(text);
   return pattern;
@@ -114,7 +117,7 @@ absl::StatusOr<TextPattern> TextPattern::Regex(const std::string& expression) {
     return Invalid("%s at byte %d of the regular expression %.200s", ErrorText(error), offset,
                    expression);
   }
-  // Where this fails, as it does without executable memory, pcre2_match interprets.
+  // If JIT compilation fails, as it does without executable memory, pcre2_match interprets.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
   TextPattern pattern;
   pattern.regex_.reset(code, pcre2_code_free);

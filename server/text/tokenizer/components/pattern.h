@@ -26,7 +26,7 @@ class TextPattern {
   // Syntax that the two engines read differently is UNIMPLEMENTED.
   static absl::StatusOr<TextPattern> Regex(const std::string& expression);
 
-  // Visits the matches in valid UTF-8 from left to right, until one fails.
+  // Visits the matches in valid UTF-8 from left to right, until `visit` fails.
   absl::Status ForEachMatch(std::string_view text, Visitor visit) const;
 
  private:

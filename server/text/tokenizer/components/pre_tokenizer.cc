@@ -20,7 +20,7 @@ bool JoinsPrevious(Split::Behavior behavior, bool previous_is_match, bool is_mat
 }
 
 absl::Status ForEachPiece(const Split& split, std::string_view text, TextPattern::Visitor visit) {
-  ByteRange piece;  // Held until it is known whether what follows joins it.
+  ByteRange piece;  // Held until we know whether the next range joins it.
   bool previous_is_match = false;
   const auto extend_to = [&](size_t end, bool is_match) {
     if (!JoinsPrevious(split.behavior, previous_is_match, is_match)) {

@@ -11,8 +11,9 @@
 
 namespace bitsift {
 
-// Cuts text into words, which no merge crosses. Each step cuts or rewrites the pieces of the one
-// before. The format's ByteLevel, Digits and Metaspace are all combinations of these two.
+// Splits text into words (pre-tokens), which no BPE merge crosses. Each step splits or rewrites the
+// pieces from the step before. ByteLevel, Digits and Metaspace of tokenizer.json are all
+// combinations of the two kinds of step here.
 struct PreTokenizer {
   // Cuts at each match of a pattern.
   struct Split {
@@ -24,7 +25,7 @@ struct PreTokenizer {
     bool invert = false;  // What lies between matches counts as the matches.
   };
 
-  // Writes each space as `space`, and puts one before pieces that start without.
+  // Writes each space as `space`, and may prepend one to a piece that starts with none.
   struct Metaspace {
     enum class Prepend { kNever, kFirst, kAlways };
 

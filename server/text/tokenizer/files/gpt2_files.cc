@@ -43,7 +43,7 @@ Json ParseMerges(const std::string& file) {
   return merges;
 }
 
-// By their text. An entry in the settings says more than the other places do.
+// The added tokens, by their content. An entry in "added_tokens_decoder" overrides the other files.
 absl::StatusOr<std::map<std::string, Json>> FindAddedTokens(const TextDocuments& documents,
                                                             const Json& settings,
                                                             const Json& vocabulary) {

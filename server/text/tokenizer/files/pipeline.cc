@@ -19,7 +19,8 @@ constexpr size_t kMaxSequence = 32;
 constexpr const char* kByteLevelRegex =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// Digits asks Rust, which unlike the regular expressions knows the numerals of Unicode 17.
+// The Digits pre-tokenizer uses Rust's own tables, which have the numerals of Unicode 17. The
+// regular expressions' tables lack those.
 constexpr const char* kDigitRegex = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
 absl::Status Unsupported(std::string_view what) {
@@ -216,7 +217,7 @@ class PipelineReader {
   }
 
   absl::Status AddPostProcessor(const std::string& type, const Json& step) {
-    if (type == "ByteLevel") return absl::OkStatus();  // It changes only offsets.
+    if (type == "ByteLevel") return absl::OkStatus();  // ByteLevel changes only offsets.
     if (type != "TemplateProcessing") return Unsupported(type);
     ASSIGN_OR_RETURN(const std::span<const Json> pieces, GetList(step, "single"));
     int texts = 0;

@@ -22,7 +22,8 @@ struct DecoderRules {
   };
   enum class Bytes { kNone, kByteLevel, kFallback };
 
-  // These apply in order: the first two to each token, and the last to the whole text.
+  // Applied in order: `replacements` and `bytes` to each token, and then the stripping of spaces to
+  // the whole text.
   std::vector<Replacement> replacements;
   Bytes bytes = Bytes::kNone;
   int64_t leading_spaces_dropped = 0;
@@ -37,8 +38,8 @@ struct TokenizerPipeline {
   // What the post-processor puts around a text.
   std::vector<int32_t> prefix_ids;
   std::vector<int32_t> suffix_ids;
-  // Ours, for GGUF: a text or a chat gets the prefix unless it starts with it. `tokenizers` always
-  // adds it to a text, and `transformers` leaves a chat's to the template.
+  // bitsift's extension, for GGUF: a text or a chat gets `prefix_ids` unless it starts with them.
+  // `tokenizers` always adds them to a text, and `transformers` leaves a chat's to the template.
   bool ensures_prefix = false;
   DecoderRules decoder;
 };

@@ -10,8 +10,9 @@ namespace {
 constexpr size_t kMaxFileBytes = size_t{1} << 30;
 constexpr size_t kMaxDepth = 64;
 
-// Builds the document as usual, but for model.vocab and model.merges, which go straight into string
-// lists. They are nearly all of the file, and as JSON nodes would take ten times its size.
+// Builds the document from SAX events, except for model.vocab and model.merges, which go straight
+// into string lists. They are nearly all of the file, and as JSON nodes would take ten times its
+// size.
 class Reader final : public nlohmann::json_sax<Json> {
  public:
   explicit Reader(Json* settings) : settings_(settings) {}
@@ -143,7 +144,7 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json) {
   if (json.starts_with("version https://git-lfs")) {
     return Invalid("this is a Git LFS pointer and not the file: run `git lfs pull`");
   }
-  // The parser would take one for the end of the file.
+  // The parser would take a NUL byte for the end of the file.
   if (json.find('\0') != std::string_view::npos) {
     return Invalid("not valid JSON: it has NUL bytes, as UTF-16 does; expected UTF-8");
   }

@@ -14,14 +14,13 @@ namespace bitsift {
 struct TokenizerFile {
   TokenizerPipeline pipeline;
   BpeVocabulary vocabulary;
-  StringList merges;  // The left and then the right token of each.
+  StringList merges;  // The left and then the right token of each merge.
 };
 
 absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json);
 
 // The tokenizer.json that `transformers` makes of vocab.json, merges.txt and any added tokens.
-// Those do not say how text is cut into words, so the other documents must show that it is done in
-// GPT-2's way.
+// Those files name no pre-tokenizer, so the other documents must show that it is GPT-2's.
 absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents);
 
 }  // namespace bitsift
