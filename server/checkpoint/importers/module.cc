@@ -1,7 +1,6 @@
 #include "server/checkpoint/importers/module.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"

@@ -6,7 +6,6 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/gguf.h"
-#include "server/checkpoint/gguf/text/tokenizer_json.h"
 #include "server/checkpoint/gguf/text/vocabulary.h"
 #include "server/sampling/settings.h"
 

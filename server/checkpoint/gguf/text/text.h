@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/gguf/metadata.h"
+#include "server/checkpoint/gguf/text/vocabulary.h"
 
 namespace bitsift {
 
@@ -17,5 +18,10 @@ absl::StatusOr<std::map<std::string, std::string>> ReadGgufTextFiles(
 
 // Refuses what ReadGgufTextFiles would.
 absl::Status CheckGgufText(const GgufMetadata& metadata);
+
+// The tokenizer.json of a GGUF file's byte-level BPE or SentencePiece tokenizer. Another kind, or a
+// pre-tokenizer that we do not know, is UNIMPLEMENTED.
+absl::StatusOr<std::string> MakeTokenizerJson(const GgufMetadata& metadata,
+                                              const GgufVocabulary& vocabulary);
 
 }  // namespace bitsift

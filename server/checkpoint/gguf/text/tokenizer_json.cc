@@ -1,10 +1,10 @@
-#include "server/checkpoint/gguf/text/tokenizer_json.h"
-
+// MakeTokenizerJson of text.h.
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/text/merges.h"
 #include "server/checkpoint/gguf/text/pre_tokenizers.h"
+#include "server/checkpoint/gguf/text/text.h"
 
 namespace bitsift {
 namespace {
