@@ -64,7 +64,7 @@ void CheckModelSpec(const ModelSpec& model) {
   }
   REQUIRE(is_positive(model.embedding.scale) && is_positive(model.residual_scale));
   REQUIRE(is_positive(model.head.scale) && model.head.cap >= 0);
-  REQUIRE(IsWithin(model.norm.epsilon, 0, 1));
+  REQUIRE(model.norm.epsilon >= 0 && model.norm.epsilon <= 1);
   for (const AttentionSpec* attention : BlocksOf<AttentionSpec>(model)) {
     REQUIRE(attention->heads > 0 && attention->kv_heads > 0 && attention->head_size > 0);
     REQUIRE(attention->heads % attention->kv_heads == 0 && attention->window >= 0);
