@@ -13,7 +13,7 @@ WORKDIR /src
 ENV CCACHE_DIR=/var/cache/ccache
 # The packages come first, so that a change to the code does not install them again.
 COPY scripts/setup scripts/setup
-RUN scripts/setup packages && apt-get install --yes --no-install-recommends dpkg-dev file
+RUN scripts/setup run && apt-get install --yes --no-install-recommends dpkg-dev file
 COPY . .
 
 FROM sources AS build-cpu
