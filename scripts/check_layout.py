@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 MOST_FILES_IN_A_FOLDER = 25
+NAMESPACE_OF_FOLDER = {"quantize": "quantizer"}
 
 INCLUDE = re.compile(r'#include "(.+?)"')
 NAMESPACE_START = re.compile(r"namespace (?:([\w:]+) )?\{$")
@@ -48,8 +49,18 @@ def named_types(file: Path) -> Iterator[str]:
             yield "::".join([*namespaces, definition[1] or definition[2]])
 
 
+def check_namespaces() -> Iterator[str]:
+    """Each folder of server/ has a namespace of its own, so short names can't clash across them."""
+    for file in repository_files("server/*.h"):
+        folder = NAMESPACE_OF_FOLDER.get(file.parts[1], file.parts[1])
+        for name in named_types(file):
+            if not name.startswith(f"bitsift::{folder}::"):
+                yield f"{file}: {name} is outside the namespace bitsift::{folder}"
+
+
 def check_names() -> Iterator[str]:
     """Two types of one name link without an error, and then share their inline functions."""
+    yield from check_namespaces()
     files_of: dict[str, set[str]] = defaultdict(set)
     for file in repository_files("*.h", "*.cuh", "*.cc", "*.cu", ":!tests"):
         for name in named_types(file):

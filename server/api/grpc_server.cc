@@ -23,14 +23,14 @@
 #include "server/api/transport/grpc/reflection_service.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 void SetTransportOptions(grpc::ServerBuilder& builder, int max_calls) {
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.SetMaxReceiveMessageSize(serving::kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
-  builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxHeaderBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxReceivingBytes));
+  builder.AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, serving::kMaxHeaderBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(serving::kMaxReceivingBytes));
   // Past HTTP/2's limit a client waits in silence, so --max-streams, which says why, must be lower.
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * max_calls + 64);
   // A long prompt is a long silence, and gRPC by default drops a client that pings during one.
@@ -67,7 +67,7 @@ void SetLibraryLog(Log* log) {
 
 }  // namespace
 
-GrpcServer::GrpcServer(ServerState& state, ModelAdmin* admin)
+GrpcServer::GrpcServer(serving::ServerState& state, serving::ModelAdmin* admin)
     : state_(state),
       admin_(admin),
       services_{MakeInferenceService(state), MakeAdminService(state, admin),
@@ -77,7 +77,7 @@ GrpcServer::GrpcServer(ServerState& state, ModelAdmin* admin)
 GrpcServer::~GrpcServer() { Stop(absl::ZeroDuration()); }
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions& options,
-                                                              ServerState& state) {
+                                                              serving::ServerState& state) {
   using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
   std::unique_ptr<GrpcServer> self(new GrpcServer(state, options.admin));
   grpc::ServerBuilder builder;
@@ -102,7 +102,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
 void GrpcServer::Stop(absl::Duration grace, Closing closing) {
   if (server_ == nullptr) return;
   const absl::Time deadline = absl::Now() + grace;
-  state_.health.Advance(Health::Phase::kClosing);
+  state_.health.Advance(serving::Health::Phase::kClosing);
   if (admin_ != nullptr) admin_->Abandon();
 
   // Shutdown sends GOAWAY, and then waits even for calls that never end, such as a watch on health.
@@ -138,4 +138,4 @@ std::shared_ptr<void> CaptureLibraryLogs(Log& log) {
   return {nullptr, [](void*) { SetLibraryLog(nullptr); }};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

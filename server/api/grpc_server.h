@@ -16,12 +16,12 @@ class Server;
 class Service;
 }  // namespace grpc
 
-namespace bitsift {
+namespace bitsift::api {
 
 struct GrpcOptions {
   ListenAddress address;
   std::optional<Tls> tls;
-  ModelAdmin* admin = nullptr;  // It must outlive the server.
+  serving::ModelAdmin* admin = nullptr;  // It must outlive the server.
   bool accepts_compressed = true;
 };
 
@@ -31,7 +31,7 @@ class GrpcServer {
  public:
   // `state` must outlive the server.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const GrpcOptions& options,
-                                                           ServerState& state);
+                                                           serving::ServerState& state);
   // Stops, with no grace.
   ~GrpcServer();
 
@@ -48,10 +48,10 @@ class GrpcServer {
   void Stop(absl::Duration grace, Closing closing = Closing::kLast);
 
  private:
-  GrpcServer(ServerState& state, ModelAdmin* admin);
+  GrpcServer(serving::ServerState& state, serving::ModelAdmin* admin);
 
-  ServerState& state_;
-  ModelAdmin* const admin_;
+  serving::ServerState& state_;
+  serving::ModelAdmin* const admin_;
   ListenAddress address_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;  // null once stopped
@@ -61,4 +61,4 @@ class GrpcServer {
 // Sends what gRPC and Protobuf would print to `log`, for as long as the result lives.
 [[nodiscard]] std::shared_ptr<void> CaptureLibraryLogs(Log& log);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

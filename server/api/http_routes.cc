@@ -6,7 +6,7 @@
 #include "server/api/openai/routes.h"
 #include "server/serving/metrics.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 HttpAnswer AnswerProbe(const absl::Status& status) {
@@ -14,16 +14,16 @@ HttpAnswer AnswerProbe(const absl::Status& status) {
   return {.status = 503, .body = absl::StrCat(status.message(), "\n")};
 }
 
-HttpAnswer AnswerMetrics(const ServerState& server, const HttpRequestHead& request) {
+HttpAnswer AnswerMetrics(const serving::ServerState& server, const HttpRequestHead& request) {
   if (request.lacks_certificate) {
     return {.status = 403, .body = "this server needs a client certificate\n"};
   }
-  if (const auto key = server.keys.Check(request.authorization, Right::kUse); !key.ok()) {
+  if (const auto key = server.keys.Check(request.authorization, serving::Right::kUse); !key.ok()) {
     return {.status = 401,
             .body = absl::StrCat(key.status().message(), "\n"),
             .headers = {{"WWW-Authenticate", "Bearer"}}};
   }
-  return {.body = RenderMetrics(server), .content_type = kMetricsContentType};
+  return {.body = serving::RenderMetrics(server), .content_type = serving::kMetricsContentType};
 }
 
 // Tools that are made for vLLM ask /health.
@@ -31,7 +31,7 @@ bool IsProbe(const std::string& path) {
   return path == "/livez" || path == "/readyz" || path == "/health";
 }
 
-HttpAnswer AnswerOperator(const ServerState& server, const HttpRequestHead& request) {
+HttpAnswer AnswerOperator(const serving::ServerState& server, const HttpRequestHead& request) {
   if (!IsProbe(request.path) && request.path != "/metrics") {
     return {.status = 404,
             .body = "this port has /livez, /readyz, /metrics, and the OpenAI API under /v1\n"};
@@ -40,12 +40,12 @@ HttpAnswer AnswerOperator(const ServerState& server, const HttpRequestHead& requ
     return {.status = 405, .body = "expected GET or HEAD\n", .headers = {{"Allow", "GET, HEAD"}}};
   }
   if (request.path == "/metrics") return AnswerMetrics(server, request);
-  const Health::Report health = server.health.report();
+  const serving::Health::Report health = server.health.report();
   return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
 }
 
 // What lets an allowed origin's page read an answer.
-HttpHeaders CorsHeaders(const BrowserGuard& guard, const std::string& origin) {
+HttpHeaders CorsHeaders(const serving::BrowserGuard& guard, const std::string& origin) {
   if (guard.origins.empty()) return {};
   HttpHeaders headers = {{"Vary", "Origin"}};
   if (!guard.Allows(origin)) return headers;
@@ -66,7 +66,7 @@ HttpAnswer AnswerPreflight(const HttpRequestHead& request) {
                       {"Access-Control-Max-Age", "600"}}};
 }
 
-HttpRoute ChooseRoute(ServerState& server, const HttpRequestHead& request) {
+HttpRoute ChooseRoute(serving::ServerState& server, const HttpRequestHead& request) {
   // Probes come by any name, and tell a page nothing.
   const absl::Status allowed = IsProbe(request.path)
                                    ? absl::OkStatus()
@@ -84,7 +84,7 @@ HttpRoute ChooseRoute(ServerState& server, const HttpRequestHead& request) {
 
 }  // namespace
 
-HttpRoute RouteHttp(ServerState& server, const HttpRequestHead& request) {
+HttpRoute RouteHttp(serving::ServerState& server, const HttpRequestHead& request) {
   HttpRoute route = ChooseRoute(server, request);
   const HttpHeaders cors = CorsHeaders(server.browsers, request.origin);
   std::visit([&](auto& way) { way.headers.insert(way.headers.end(), cors.begin(), cors.end()); },
@@ -92,4 +92,4 @@ HttpRoute RouteHttp(ServerState& server, const HttpRequestHead& request) {
   return route;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -3,9 +3,9 @@
 #include "server/api/transport/http/http_server.h"
 #include "server/serving/server_state.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // Routes the probes, /metrics and the OpenAI API.
-HttpRoute RouteHttp(ServerState& server, const HttpRequestHead& request);
+HttpRoute RouteHttp(serving::ServerState& server, const HttpRequestHead& request);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

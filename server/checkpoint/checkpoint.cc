@@ -11,7 +11,7 @@
 #include "server/checkpoint/importers/importers.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model) {
   if (IsGgufPath(model)) return ReadGgufConfig(model);
@@ -47,4 +47,4 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model) {
   return checkpoint;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "server/checkpoint/common/contents.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The model's config.json. Fails if the quantization settings name a layout that we cannot read.
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model);
@@ -19,4 +19,4 @@ bool MayBeQuantized(const std::filesystem::path& model);
 // Reads only headers, and checks that each weight's tensors agree with one another.
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

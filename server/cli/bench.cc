@@ -11,10 +11,11 @@
 #include "server/eval/benchmark.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
-void PrintAsJson(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
+void PrintAsJson(const BenchFlags& flags, const model::ModelInfo& info,
+                 const eval::BenchmarkResult& result) {
   nlohmann::ordered_json report = {{"model", flags.model.model},
                                    {"architecture", info.architecture},
                                    {"format", info.format},
@@ -34,14 +35,15 @@ void PrintAsJson(const BenchFlags& flags, const ModelInfo& info, const Benchmark
   PrintJson(report);
 }
 
-std::string Describe(const Throughput& throughput, int streams, int tokens) {
+std::string Describe(const eval::Throughput& throughput, int streams, int tokens) {
   const auto [slowest, fastest] = std::ranges::minmax(throughput.runs);
   return absl::StrFormat("%.1f tokens/s (%d x %d tokens; median of %d, from %.1f to %.1f)",
                          throughput.median, streams, tokens, throughput.runs.size(), slowest,
                          fastest);
 }
 
-void PrintAsText(const BenchFlags& flags, const ModelInfo& info, const BenchmarkResult& result) {
+void PrintAsText(const BenchFlags& flags, const model::ModelInfo& info,
+                 const eval::BenchmarkResult& result) {
   PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
   PrintRow(stdout, "Device", DescribeDevice(info.device));
   if (!flags.decode_only)
@@ -52,13 +54,15 @@ void PrintAsText(const BenchFlags& flags, const ModelInfo& info, const Benchmark
 }  // namespace
 
 absl::Status RunBench(const BenchFlags& flags) {
-  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.model));
+  ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags.model));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
-  ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                   FetchModel(flags.model, WantedFiles::kWeights, progress, PrintedHubLog()));
+  ASSIGN_OR_RETURN(
+      const std::filesystem::path folder,
+      serving::FetchModel(flags.model, serving::WantedFiles::kWeights, progress, PrintedHubLog()));
 
-  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
+  ASSIGN_OR_RETURN(const model::ModelSummary summary,
+                   model::InspectModel(folder, flags.model.weights));
   const int tokens = flags.prompt_tokens + flags.new_tokens;
   if (tokens > summary.trained_context) {
     return Invalid("--prompt-tokens and --new-tokens add up to %d, but the model's context is %d",
@@ -67,19 +71,19 @@ absl::Status RunBench(const BenchFlags& flags) {
   // With one more, decoding can start where the prompt ends, and not a page earlier.
   const int context = std::min<int>(tokens + 1, summary.trained_context);
   ASSIGN_OR_RETURN(
-      const std::unique_ptr<Model> model,
+      const std::unique_ptr<model::Model> model,
       LoadModel(flags.model, folder, std::move(device.backend),
                 {.context = context, .max_batch = flags.streams, .progress = progress}, PrintNote));
 
-  Engine engine(*model, /*text=*/nullptr);
-  ASSIGN_OR_RETURN(const BenchmarkResult result,
-                   RunBenchmark(engine, {.prompt_tokens = flags.prompt_tokens,
-                                         .new_tokens = flags.new_tokens,
-                                         .streams = flags.streams,
-                                         .repeat = flags.repeat,
-                                         .decode_only = flags.decode_only,
-                                         .weight_bits = flags.weight_bits,
-                                         .progress = progress}));
+  engine::Engine engine(*model, /*text=*/nullptr);
+  ASSIGN_OR_RETURN(const eval::BenchmarkResult result,
+                   eval::RunBenchmark(engine, {.prompt_tokens = flags.prompt_tokens,
+                                               .new_tokens = flags.new_tokens,
+                                               .streams = flags.streams,
+                                               .repeat = flags.repeat,
+                                               .decode_only = flags.decode_only,
+                                               .weight_bits = flags.weight_bits,
+                                               .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), result);
   } else {
@@ -88,4 +92,4 @@ absl::Status RunBench(const BenchFlags& flags) {
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

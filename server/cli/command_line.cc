@@ -10,10 +10,10 @@
 #include "server/cli/flags/flag_variables.h"
 #include "server/cli/serve/serve.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
-constexpr int kMaxBatch = ModelOptions::kMaxBatch;
+constexpr int kMaxBatch = model::ModelOptions::kMaxBatch;
 
 absl::StatusOr<KvType> ParseKvType(const std::string& text) {
   if (text == "f16") return KvType::kF16;
@@ -37,7 +37,7 @@ absl::StatusOr<bool> ParsePortable(const std::string& text) {
 
 absl::StatusOr<HttpFlag> ParseHttp(const std::string& text) {
   if (text == "off") return HttpFlag{.address = std::nullopt, .given = true};
-  ASSIGN_OR_RETURN(const ListenAddress address, ListenAddress::Parse(text));
+  ASSIGN_OR_RETURN(const api::ListenAddress address, api::ListenAddress::Parse(text));
   return HttpFlag{.address = address, .given = true};
 }
 
@@ -58,7 +58,7 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
   return Invalid("expected info, warning or error, got \"%s\"", text);
 }
 
-void AddLoadingFlags(CLI::App& app, LoadSettings& flags) {
+void AddLoadingFlags(CLI::App& app, serving::LoadSettings& flags) {
   AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,
             "int4, int8, int4+4, fp8 and more; int4g128 sets the group")
       ->type_name("FORMAT");
@@ -87,7 +87,7 @@ void AddLoadingFlags(CLI::App& app, LoadSettings& flags) {
   app.add_flag("--random-weights", flags.weights.random, "Make up weights from config.json alone");
 }
 
-void AddModelFlags(CLI::App& app, LoadSettings& flags) {
+void AddModelFlags(CLI::App& app, serving::LoadSettings& flags) {
   app.add_option("MODEL", flags.model, kModelHelp)->required()->type_name("");
   AddLoadingFlags(app, flags);
 }
@@ -96,7 +96,7 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
   const auto add = [&app](const char* name, auto& target, const char* type, const char* help) {
     AddParsed(app, name, target, ParseNotEmpty, help)->type_name(type);
   };
-  AddParsed(app, "--grpc", flags.grpc, ListenAddress::Parse, "Port 0 picks a free one")
+  AddParsed(app, "--grpc", flags.grpc, api::ListenAddress::Parse, "Port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultGrpcAddress);
   AddParsed(app, "--http", flags.http, ParseHttp, "For the OpenAI API, probes and metrics; or off")
@@ -112,11 +112,11 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
       "Require client certificates from this authority");
   add("--api-key", security.user.keys, "KEY,...", "Require one of these bearer keys");
   add("--api-keys-file", security.user.file, "FILE", "The same, with a key on each line");
-  AddParsed(app, "--allow-origin", security.origins, ParseOrigins,
+  AddParsed(app, "--allow-origin", security.origins, serving::ParseOrigins,
             "Let web pages from these origins call; or *")
       ->type_name("ORIGIN,...")
       ->join(',');
-  AddParsed(app, "--allow-host", security.hosts, ParseHosts,
+  AddParsed(app, "--allow-host", security.hosts, serving::ParseHosts,
             "Answer HTTP under these names, beside localhost; or *")
       ->type_name("NAME,...")
       ->join(',');
@@ -288,4 +288,4 @@ absl::StatusOr<Command> ParseCommandLine(int argc, const char* const* argv) {
   return Parser(argv[0]).Parse(argc, argv);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 using Command = std::function<absl::Status()>;
 
@@ -12,4 +12,4 @@ using Command = std::function<absl::Status()>;
 // name the flag.
 absl::StatusOr<Command> ParseCommandLine(int argc, const char* const* argv);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -8,10 +8,10 @@
 #include "absl/status/status.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 struct BenchFlags {
-  LoadSettings model;
+  serving::LoadSettings model;
   int prompt_tokens = 512;
   int new_tokens = 128;
   int streams = 1;
@@ -26,7 +26,7 @@ absl::Status RunBench(const BenchFlags& flags);
 struct EvalFlags {
   static constexpr int kUsualContext = 2048;
 
-  LoadSettings model;
+  serving::LoadSettings model;
   std::string text;  // a path
   int context = 0;   // 0: kUsualContext, or a model's own if that is shorter
   int windows = 0;   // 0: all
@@ -39,10 +39,10 @@ struct EvalFlags {
 absl::Status RunEval(const EvalFlags& flags);
 
 struct InspectFlags {
-  LoadSettings model;
+  serving::LoadSettings model;
   bool json = false;
 };
 
 absl::Status RunInspect(const InspectFlags& flags);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -14,35 +14,35 @@
 #include "server/eval/evaluate.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 // A model that is checked and on disk, but not yet loaded.
 struct Candidate {
-  LoadSettings flags;
+  serving::LoadSettings flags;
   std::unique_ptr<Backend> backend;
   std::filesystem::path folder;
   int trained_context = 0;
 };
 
-absl::StatusOr<Candidate> Find(const LoadSettings& flags, WantedFiles files,
+absl::StatusOr<Candidate> Find(const serving::LoadSettings& flags, serving::WantedFiles files,
                                const Progress& progress) {
-  ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags));
+  ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags));
   ASSIGN_OR_RETURN(std::filesystem::path folder,
-                   FetchModel(flags, files, progress, PrintedHubLog()));
-  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.weights));
+                   serving::FetchModel(flags, files, progress, PrintedHubLog()));
+  ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(folder, flags.weights));
   return Candidate{flags, std::move(device.backend), std::move(folder), summary.trained_context};
 }
 
-absl::StatusOr<std::unique_ptr<Model>> Load(Candidate candidate, int context,
-                                            const Progress& progress) {
+absl::StatusOr<std::unique_ptr<model::Model>> Load(Candidate candidate, int context,
+                                                   const Progress& progress) {
   return LoadModel(candidate.flags, candidate.folder, std::move(candidate.backend),
                    {.context = context, .max_batch = 1, .progress = progress}, PrintNote);
 }
 
 // The baseline has the model's device, weights as they are stored, and an unquantized KV cache.
-LoadSettings BaselineFlags(const EvalFlags& flags) {
-  LoadSettings baseline = flags.model;
+serving::LoadSettings BaselineFlags(const EvalFlags& flags) {
+  serving::LoadSettings baseline = flags.model;
   baseline.model = *flags.baseline;
   baseline.weights = {};
   if (baseline.kv_type != KvType::kF32) baseline.kv_type = KvType::kF16;
@@ -50,14 +50,15 @@ LoadSettings BaselineFlags(const EvalFlags& flags) {
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenize(const std::filesystem::path& folder,
-                                              const RecordFile& file, int width, int windows) {
-  ASSIGN_OR_RETURN(const TextDocuments documents, ReadTextDocuments(folder));
-  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(documents));
+                                              const records::RecordFile& file, int width,
+                                              int windows) {
+  ASSIGN_OR_RETURN(const text::TextDocuments documents, serving::ReadTextDocuments(folder));
+  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(documents));
   return TokenizeToScore(file, text, width, windows);
 }
 
-void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
-                 const Evaluation& result) {
+void PrintAsJson(const EvalFlags& flags, const model::ModelInfo& info, int context,
+                 const eval::Evaluation& result) {
   nlohmann::ordered_json report = {{"model", flags.model.model},
                                    {"format", info.format},
                                    {"device", info.device.name},
@@ -80,8 +81,8 @@ void PrintAsJson(const EvalFlags& flags, const ModelInfo& info, int context,
   PrintJson(report);
 }
 
-void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
-                 const Evaluation& result) {
+void PrintAsText(const EvalFlags& flags, const model::ModelInfo& info, int context,
+                 const eval::Evaluation& result) {
   PrintRow(stdout, "Model", absl::StrFormat("%s (%s)", flags.model.model, DescribeModel(info)));
   PrintRow(stdout, "Device", DescribeDevice(info.device));
   PrintRow(stdout, "Tokens",
@@ -98,15 +99,17 @@ void PrintAsText(const EvalFlags& flags, const ModelInfo& info, int context,
 }  // namespace
 
 absl::Status RunEval(const EvalFlags& flags) {
-  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.text));
+  ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(flags.text));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
-  ASSIGN_OR_RETURN(Candidate subject, Find(flags.model, WantedFiles::kWeightsAndText, progress));
+  ASSIGN_OR_RETURN(Candidate subject,
+                   Find(flags.model, serving::WantedFiles::kWeightsAndText, progress));
 
   int longest = subject.trained_context;
   std::optional<Candidate> rival;
   if (flags.baseline) {
-    ASSIGN_OR_RETURN(rival, Find(BaselineFlags(flags), WantedFiles::kWeightsAndText, progress));
+    ASSIGN_OR_RETURN(rival,
+                     Find(BaselineFlags(flags), serving::WantedFiles::kWeightsAndText, progress));
     longest = std::min(longest, rival->trained_context);
   }
   if (flags.context > longest) {
@@ -126,17 +129,18 @@ absl::Status RunEval(const EvalFlags& flags) {
   }
   const int context = std::min<int64_t>(wanted, std::ssize(tokens));
 
-  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, Load(std::move(subject), context, progress));
-  std::unique_ptr<Model> baseline;
+  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> model,
+                   Load(std::move(subject), context, progress));
+  std::unique_ptr<model::Model> baseline;
   if (rival) {
     ASSIGN_OR_RETURN(baseline, Load(*std::move(rival), context, progress));
   }
-  ASSIGN_OR_RETURN(const Evaluation result, Evaluate(*model, baseline.get(), tokens,
-                                                     {.context = context,
-                                                      .windows = flags.windows,
-                                                      .weight_bits = flags.weight_bits,
-                                                      .check_head = flags.check_head,
-                                                      .progress = progress}));
+  ASSIGN_OR_RETURN(const eval::Evaluation result, eval::Evaluate(*model, baseline.get(), tokens,
+                                                                 {.context = context,
+                                                                  .windows = flags.windows,
+                                                                  .weight_bits = flags.weight_bits,
+                                                                  .check_head = flags.check_head,
+                                                                  .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), context, result);
   } else {
@@ -145,4 +149,4 @@ absl::Status RunEval(const EvalFlags& flags) {
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -10,12 +10,12 @@
 #include "server/cli/report.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 struct Totals {
-  explicit Totals(const ModelSummary& summary) {
-    for (const TensorSummary& tensor : summary.tensors) {
+  explicit Totals(const model::ModelSummary& summary) {
+    for (const model::TensorSummary& tensor : summary.tensors) {
       parameters += tensor.parameters;
       bytes += tensor.bytes;
     }
@@ -28,9 +28,10 @@ struct Totals {
 // Scales and row factors count too.
 double BitsPerWeight(int64_t bytes, int64_t parameters) { return 8.0 * bytes / parameters; }
 
-void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary, BasisKind basis) {
+void PrintAsJson(const InspectFlags& flags, const model::ModelSummary& summary,
+                 checkpoint::BasisKind basis) {
   nlohmann::ordered_json tensors = nlohmann::ordered_json::array();
-  for (const TensorSummary& tensor : summary.tensors) {
+  for (const model::TensorSummary& tensor : summary.tensors) {
     tensors.push_back({{"name", tensor.name},
                        {"shape", tensor.shape},
                        {"stored", tensor.stored},
@@ -47,24 +48,25 @@ void PrintAsJson(const InspectFlags& flags, const ModelSummary& summary, BasisKi
              {"parameters", totals.parameters},
              {"bytes", totals.bytes},
              {"bits_per_weight", BitsPerWeight(totals.bytes, totals.parameters)},
-             {"basis", BasisKindName(basis)},
+             {"basis", checkpoint::BasisKindName(basis)},
              {"tensors", tensors}});
 }
 
-void PrintAsText(const InspectFlags& flags, const ModelSummary& summary, BasisKind basis) {
-  const auto widest = [&](std::string TensorSummary::* column) {
+void PrintAsText(const InspectFlags& flags, const model::ModelSummary& summary,
+                 checkpoint::BasisKind basis) {
+  const auto widest = [&](std::string model::TensorSummary::* column) {
     size_t width = std::string_view("Stored").size();
-    for (const TensorSummary& tensor : summary.tensors) {
+    for (const model::TensorSummary& tensor : summary.tensors) {
       width = std::max(width, (tensor.*column).size());
     }
     return static_cast<int>(width);
   };
-  const int names = widest(&TensorSummary::name);
-  const int stored = widest(&TensorSummary::stored);
-  const int loaded = widest(&TensorSummary::format);
+  const int names = widest(&model::TensorSummary::name);
+  const int stored = widest(&model::TensorSummary::stored);
+  const int loaded = widest(&model::TensorSummary::format);
   absl::PrintF("%-*s  %-16s %-*s %-*s %10s %6s\n", names, "Tensor", "Shape", stored, "Stored",
                loaded, "Loaded", "Size", "Bits");
-  for (const TensorSummary& tensor : summary.tensors) {
+  for (const model::TensorSummary& tensor : summary.tensors) {
     absl::PrintF("%-*s  %-16s %-*s %-*s %10s %6.2f\n", names, tensor.name,
                  absl::StrJoin(tensor.shape, " x "), stored, tensor.stored, loaded, tensor.format,
                  DescribeBytes(tensor.bytes), BitsPerWeight(tensor.bytes, tensor.parameters));
@@ -79,22 +81,23 @@ void PrintAsText(const InspectFlags& flags, const ModelSummary& summary, BasisKi
       stdout, "Weights",
       absl::StrFormat("%d in %s, %.2f bits each", totals.parameters, DescribeBytes(totals.bytes),
                       BitsPerWeight(totals.bytes, totals.parameters)));
-  const char* changed = basis == BasisKind::kOriginal ? "" : "changed, ";
-  PrintRow(stdout, "Basis", absl::StrFormat("%s%s", changed, BasisKindName(basis)));
+  const char* changed = basis == checkpoint::BasisKind::kOriginal ? "" : "changed, ";
+  PrintRow(stdout, "Basis", absl::StrFormat("%s%s", changed, checkpoint::BasisKindName(basis)));
 }
 
 }  // namespace
 
 absl::Status RunInspect(const InspectFlags& flags) {
-  RETURN_IF_ERROR(OpenDevice(flags.model).status());
+  RETURN_IF_ERROR(serving::OpenDevice(flags.model).status());
   ProgressDisplay display;
-  ASSIGN_OR_RETURN(
-      const std::filesystem::path folder,
-      FetchModel(flags.model, WantedFiles::kWeights, display.AsProgress(), PrintedHubLog()));
-  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(folder, flags.model.weights));
-  ModelBasis basis;
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   serving::FetchModel(flags.model, serving::WantedFiles::kWeights,
+                                       display.AsProgress(), PrintedHubLog()));
+  ASSIGN_OR_RETURN(const model::ModelSummary summary,
+                   model::InspectModel(folder, flags.model.weights));
+  checkpoint::ModelBasis basis;
   if (!flags.model.weights.random) {
-    ASSIGN_OR_RETURN(basis, ReadBasis(folder));
+    ASSIGN_OR_RETURN(basis, checkpoint::ReadBasis(folder));
   }
   if (flags.json) {
     PrintAsJson(flags, summary, basis.kind);
@@ -104,4 +107,4 @@ absl::Status RunInspect(const InspectFlags& flags) {
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -11,7 +11,8 @@ constexpr int kExitFailure = 1;
 constexpr int kExitBadUsage = 2;
 
 int Fail(absl::string_view message, int exit_status) {
-  if (!message.empty()) absl::FPrintF(stderr, "%s", bitsift::FormatError(std::string(message)));
+  if (!message.empty())
+    absl::FPrintF(stderr, "%s", bitsift::cli::FormatError(std::string(message)));
   return exit_status;
 }
 
@@ -21,7 +22,7 @@ int main(int argc, char** argv) {
   // Debian's Abseil leaves it on, at four times the cost of a lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
-  const absl::StatusOr<bitsift::Command> command = bitsift::ParseCommandLine(argc, argv);
+  const absl::StatusOr<bitsift::cli::Command> command = bitsift::cli::ParseCommandLine(argc, argv);
   if (!command.ok()) return Fail(command.status().message(), kExitBadUsage);
   if (const absl::Status status = (*command)(); !status.ok()) {
     return Fail(status.message(), kExitFailure);

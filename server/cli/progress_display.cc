@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 constexpr absl::Duration kBarInterval = absl::Milliseconds(100);
@@ -81,4 +81,4 @@ void ProgressDisplay::EraseBar() {
   bar_shown_ = false;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -10,7 +10,7 @@
 #include "absl/time/time.h"
 #include "base/progress.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // Shows long work: on a terminal as a bar that is erased when the work ends, and elsewhere as a
 // plain line every few seconds. Quick work shows nothing. Thread-safe.
@@ -41,4 +41,4 @@ class ProgressDisplay {
   bool bar_shown_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -9,7 +9,7 @@
 #include "server/quantize/quantizer.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 quantizer::Recipe RecipeOf(const QuantizeFlags& flags) {
@@ -25,9 +25,9 @@ quantizer::Recipe RecipeOf(const QuantizeFlags& flags) {
   return recipe;
 }
 
-absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
+absl::Status AddCalibration(const QuantizeFlags& flags, const text::ModelText& text,
                             quantizer::Job& job) {
-  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.calibration));
+  ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(flags.calibration));
   absl::StatusOr<quantizer::Calibration> calibration = quantizer::MakeCalibration(
       file.records, text,
       {.tokens = flags.calibration_tokens,
@@ -41,7 +41,7 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
   const bool rounds = job.recipe.format && IsQuantized(job.recipe.format->codec);
   if (!job.recipe.needs_text() && !rounds) return absl::OkStatus();
   job.windows = std::move(calibration->windows);
-  if (const int64_t found = CountTokens(job.windows); found < flags.calibration_tokens) {
+  if (const int64_t found = eval::CountTokens(job.windows); found < flags.calibration_tokens) {
     job.warnings.push_back(absl::StrFormat(
         "the calibration text gives %d tokens (and %d held out), of the %d that were asked for",
         found, job.held_out.size(), flags.calibration_tokens));
@@ -49,8 +49,9 @@ absl::Status AddCalibration(const QuantizeFlags& flags, const ModelText& text,
   return absl::OkStatus();
 }
 
-absl::Status AddEvalText(const QuantizeFlags& flags, const ModelText& text, quantizer::Job& job) {
-  ASSIGN_OR_RETURN(const RecordFile file, ReadDocuments(flags.eval_text));
+absl::Status AddEvalText(const QuantizeFlags& flags, const text::ModelText& text,
+                         quantizer::Job& job) {
+  ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(flags.eval_text));
   if (flags.eval_windows == 0) return absl::OkStatus();
   ASSIGN_OR_RETURN(job.held_out, TokenizeToScore(file, text, job.window, flags.eval_windows));
   return absl::OkStatus();
@@ -89,23 +90,24 @@ absl::Status RunQuantize(const QuantizeFlags& flags) {
   ProgressDisplay display;
   job.progress = display.AsProgress();
   job.note = PrintNote;
-  job.threads = ThreadCount(flags.model);
+  job.threads = serving::ThreadCount(flags.model);
   job.open_device = [&]() -> absl::StatusOr<std::unique_ptr<Backend>> {
-    ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(flags.model));
+    ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags.model));
     return std::move(device.backend);
   };
   RETURN_IF_ERROR(job.open_device().status());
-  ASSIGN_OR_RETURN(job.model, FetchModel(flags.model, WantedFiles::kWeightsAndText, job.progress,
-                                         PrintedHubLog()));
-  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(job.model, {}));
+  ASSIGN_OR_RETURN(job.model,
+                   serving::FetchModel(flags.model, serving::WantedFiles::kWeightsAndText,
+                                       job.progress, PrintedHubLog()));
+  ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(job.model, {}));
   if (flags.window > summary.trained_context) {
     return Invalid("--window: expected at most the model's context of %d, got %d",
                    summary.trained_context, flags.window);
   }
   job.window = flags.window > 0 ? flags.window
                                 : std::min(QuantizeFlags::kUsualWindow, summary.trained_context);
-  ASSIGN_OR_RETURN(job.documents, ReadTextDocuments(job.model));
-  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(job.documents));
+  ASSIGN_OR_RETURN(job.documents, serving::ReadTextDocuments(job.model));
+  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(job.documents));
   if (!flags.calibration.empty()) RETURN_IF_ERROR(AddCalibration(flags, text, job));
   if (!flags.eval_text.empty()) RETURN_IF_ERROR(AddEvalText(flags, text, job));
   for (const std::string& warning : job.warnings) PrintRow(stderr, "Warning", warning);
@@ -122,4 +124,4 @@ absl::Status RunQuantize(const QuantizeFlags& flags) {
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -8,13 +8,13 @@
 #include "server/quantize/recipe.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 struct QuantizeFlags {
   static constexpr int kUsualWindow = 512;
   static constexpr int kLongestWindow = 16384;
 
-  LoadSettings model;  // only its name, device and threads
+  serving::LoadSettings model;  // only its name, device and threads
   std::string output;
   quantizer::Method method = *quantizer::ParseMethod("default");
   quantizer::Recipe recipe;  // with no stages; what it sets overrides the method
@@ -29,4 +29,4 @@ struct QuantizeFlags {
 
 absl::Status RunQuantize(const QuantizeFlags& flags);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 std::string DescribeCount(int64_t count) {
@@ -22,7 +22,7 @@ std::string DescribeBytes(int64_t bytes) {
   return absl::StrFormat("%d B", bytes);
 }
 
-std::string DescribeModel(const ModelInfo& info) {
+std::string DescribeModel(const model::ModelInfo& info) {
   return absl::StrFormat("%s, %s parameters, %s", info.architecture, DescribeCount(info.parameters),
                          info.format);
 }
@@ -41,7 +41,7 @@ std::string FormatRow(std::string_view label, std::string_view value) {
 
 void PrintNote(const std::string& note) { PrintRow(stderr, "Note", note); }
 
-HubLog PrintedHubLog() {
+hub::HubLog PrintedHubLog() {
   return {.commit = [](const std::string& commit) { PrintRow(stderr, "Commit", commit); },
           .warning = [](const std::string& warning) { PrintRow(stderr, "Warning", warning); }};
 }
@@ -54,4 +54,4 @@ void PrintJson(const nlohmann::ordered_json& report) {
                                    nlohmann::ordered_json::error_handler_t::replace));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -11,13 +11,13 @@
 #include "server/hub/hub.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // "512 B", "83.2 MiB", "4.5 GiB".
 std::string DescribeBytes(int64_t bytes);
 
 // "llama, 134.5M parameters, int4g32".
-std::string DescribeModel(const ModelInfo& info);
+std::string DescribeModel(const model::ModelInfo& info);
 
 // "cpu (AVX2, 8 threads)".
 std::string DescribeDevice(const DeviceInfo& device);
@@ -28,7 +28,7 @@ std::string FormatRow(std::string_view label, std::string_view value);
 
 // These print rows on standard error.
 void PrintNote(const std::string& note);
-HubLog PrintedHubLog();
+hub::HubLog PrintedHubLog();
 
 // The line with which a command fails.
 std::string FormatError(const std::string& message);
@@ -36,4 +36,4 @@ std::string FormatError(const std::string& message);
 // Prints one line on standard output.
 void PrintJson(const nlohmann::ordered_json& report);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

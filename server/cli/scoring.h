@@ -9,16 +9,17 @@
 #include "server/records/records.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // Also prints the reader's notes.
-absl::StatusOr<RecordFile> ReadDocuments(const std::string& path);
+absl::StatusOr<records::RecordFile> ReadDocuments(const std::string& path);
 
 // Windows of `width` tokens, end to end, that each start as a prompt does. At most `windows` of
 // them, unless that is 0.
-absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const RecordFile& file, const ModelText& model,
-                                                     int width, int windows);
+absl::StatusOr<std::vector<int32_t>> TokenizeToScore(const records::RecordFile& file,
+                                                     const text::ModelText& model, int width,
+                                                     int windows);
 
-void PrintScores(const Evaluation& result);
+void PrintScores(const eval::Evaluation& result);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

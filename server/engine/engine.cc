@@ -16,11 +16,11 @@
 #include "server/engine/request/check_request.h"
 #include "server/engine/schedule/scheduler.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 class Engine::Loop {
  public:
-  Loop(StepRunner& runner, const ModelText* text, EngineOptions options)
+  Loop(model::StepRunner& runner, const text::ModelText* text, EngineOptions options)
       : limits_(runner.limits()),
         text_(text),
         options_(std::move(options)),
@@ -30,7 +30,7 @@ class Engine::Loop {
         guides_(text, limits_.vocabulary, [this] { OnMask(); }),
         thread_([this] { Run(); }) {}
 
-  const StepLimits& limits() const { return limits_; }
+  const model::StepLimits& limits() const { return limits_; }
   int capacity() const { return limits_.sequences + options_.max_queue; }
   absl::StatusOr<std::vector<Reply>> Submit(const Request& request, int choices);
   void StartDraining(absl::Time deadline);
@@ -56,12 +56,12 @@ class Engine::Loop {
   void Deliver();
   void Fail(const absl::Status& error);
 
-  const StepLimits limits_;
-  const ModelText* const text_;
+  const model::StepLimits limits_;
+  const text::ModelText* const text_;
   const EngineOptions options_;
 
   // Only the engine's thread uses these.
-  StepRunner& runner_;
+  model::StepRunner& runner_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Responder>> responders_;
   bool found_no_work_ = false;
@@ -204,7 +204,7 @@ bool Engine::Loop::AwaitWork() {
 }
 
 absl::Status Engine::Loop::Step() {
-  const StepPlan* plan = scheduler_.Plan(absl::Now());
+  const model::StepPlan* plan = scheduler_.Plan(absl::Now());
   // Readers are served while the device works, or before it keeps this thread for a whole step.
   if (limits_.asynchronous) {
     if (plan != nullptr) runner_.Submit(*plan);
@@ -220,9 +220,9 @@ absl::Status Engine::Loop::Step() {
   const int in_flight = scheduler_.steps_in_flight();
   found_no_work_ = in_flight == 0;
   const bool may_plan_ahead =
-      limits_.asynchronous && plan != nullptr && in_flight < StepRunner::kMaxStepsInFlight;
+      limits_.asynchronous && plan != nullptr && in_flight < model::StepRunner::kMaxStepsInFlight;
   if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::span<const RunResult> results, runner_.Collect());
+  ASSIGN_OR_RETURN(const std::span<const model::RunResult> results, runner_.Collect());
   scheduler_.Complete(results);
   return absl::OkStatus();
 }
@@ -250,7 +250,7 @@ void Engine::Loop::Fail(const absl::Status& error) {
   if (options_.on_failure) options_.on_failure(failure);
 }
 
-Engine::Engine(StepRunner& runner, const ModelText* text, EngineOptions options)
+Engine::Engine(model::StepRunner& runner, const text::ModelText* text, EngineOptions options)
     : loop_(std::make_unique<Loop>(runner, text, std::move(options))) {}
 
 Engine::~Engine() { Drain(absl::InfinitePast()); }
@@ -277,8 +277,8 @@ absl::Status Engine::health() const { return loop_->health(); }
 
 EngineStats Engine::stats() const { return loop_->stats(); }
 
-const StepLimits& Engine::limits() const { return loop_->limits(); }
+const model::StepLimits& Engine::limits() const { return loop_->limits(); }
 
 int Engine::capacity() const { return loop_->capacity(); }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -14,9 +14,11 @@
 #include "server/engine/ticket_lock.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
-
+namespace bitsift::text {
 class ModelText;
+}  // namespace bitsift::text
+
+namespace bitsift::engine {
 
 struct EngineOptions {
   // How many unfinished requests there may be beyond those that fit in a batch.
@@ -38,7 +40,7 @@ class Engine {
  public:
   // `runner` and `text` must outlive the engine, and nothing else may use the runner meanwhile.
   // With no `text`, requests and replies have only token ids.
-  Engine(StepRunner& runner, const ModelText* text, EngineOptions options = {});
+  Engine(model::StepRunner& runner, const text::ModelText* text, EngineOptions options = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   // Drains, with no time to spare.
@@ -71,7 +73,7 @@ class Engine {
   // As of the last step.
   EngineStats stats() const;
 
-  const StepLimits& limits() const;
+  const model::StepLimits& limits() const;
 
   // The most requests that may be unfinished at once.
   int capacity() const;
@@ -82,4 +84,4 @@ class Engine {
   std::unique_ptr<Loop> loop_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

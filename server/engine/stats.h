@@ -6,7 +6,7 @@
 
 #include "absl/time/time.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // A histogram.
 struct Durations {
@@ -53,4 +53,4 @@ struct EngineStats : SchedulerStats, ReplyStats {
   int64_t decoded_bytes = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // A fair lock: threads get it in the order in which they asked. With std::mutex, a busy engine
 // would lock again before a waiting engine had woken.
@@ -24,4 +24,4 @@ class TicketLock {
   std::atomic<uint32_t> serving_ = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

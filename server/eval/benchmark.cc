@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/random.h"
 
-namespace bitsift {
+namespace bitsift::eval {
 namespace {
 
 using Prompts = std::vector<std::vector<int32_t>>;
@@ -19,7 +19,7 @@ int DecodeStart(const BenchmarkOptions& options, int context) {
          kPageTokens;
 }
 
-absl::Status CheckOptions(const BenchmarkOptions& options, const StepLimits& limits) {
+absl::Status CheckOptions(const BenchmarkOptions& options, const model::StepLimits& limits) {
   for (const auto& [name, value] : {std::pair("prompt tokens", options.prompt_tokens),
                                     {"new tokens", options.new_tokens},
                                     {"streams", options.streams},
@@ -33,7 +33,8 @@ absl::Status CheckOptions(const BenchmarkOptions& options, const StepLimits& lim
   if (options.streams > limits.sequences) {
     return Invalid("%d streams do not fit a batch of %d", options.streams, limits.sequences);
   }
-  const int64_t pages = PagesForContext(limits.groups, options.prompt_tokens + options.new_tokens);
+  const int64_t pages =
+      model::PagesForContext(limits.groups, options.prompt_tokens + options.new_tokens);
   if (options.streams * pages > limits.pages) {
     return Invalid("%d streams of %d pages each do not fit a KV cache of %d pages", options.streams,
                    pages, limits.pages);
@@ -55,20 +56,21 @@ Prompts RandomPrompts(uint64_t seed, int streams, int length, int vocabulary) {
 
 // Runs all the prompts at once, and returns how many seconds that took. Each must find `cached`
 // tokens in the prefix cache.
-absl::StatusOr<double> TimePass(Engine& engine, Prompts prompts, int cached, int new_tokens,
+absl::StatusOr<double> TimePass(engine::Engine& engine, Prompts prompts, int cached, int new_tokens,
                                 std::optional<int64_t> weight_bits) {
   const auto start = std::chrono::steady_clock::now();
-  std::vector<Reply> replies;
+  std::vector<engine::Reply> replies;
   for (std::vector<int32_t>& prompt : prompts) {
-    ASSIGN_OR_RETURN(Reply reply, engine.Submit({.input = std::move(prompt),
-                                                 .max_tokens = new_tokens,
-                                                 .sampling = {.values = {{"temperature", 0}}},
-                                                 .ignore_eos = true,
-                                                 .weight_bits = weight_bits}));
+    ASSIGN_OR_RETURN(engine::Reply reply,
+                     engine.Submit({.input = std::move(prompt),
+                                    .max_tokens = new_tokens,
+                                    .sampling = {.values = {{"temperature", 0}}},
+                                    .ignore_eos = true,
+                                    .weight_bits = weight_bits}));
     replies.push_back(std::move(reply));
   }
-  for (Reply& reply : replies) {
-    const Output output = reply.WaitUntilFinished();
+  for (engine::Reply& reply : replies) {
+    const engine::Output output = reply.WaitUntilFinished();
     RETURN_IF_ERROR(output.status);
     if (output.usage.cached_tokens >= cached) continue;
     return absl::ResourceExhaustedError(
@@ -85,8 +87,9 @@ double Median(std::vector<double> values) {
 
 }  // namespace
 
-absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOptions& options) {
-  const StepLimits& limits = engine.limits();
+absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,
+                                             const BenchmarkOptions& options) {
+  const model::StepLimits& limits = engine.limits();
   RETURN_IF_ERROR(CheckOptions(options, limits));
 
   BenchmarkResult result{.decode_start = DecodeStart(options, limits.context)};
@@ -106,11 +109,11 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
       if (!warm_up)
         result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
     }
-    const EngineStats before = engine.stats();
+    const engine::EngineStats before = engine.stats();
     ASSIGN_OR_RETURN(const double decode,
                      time_pass(result.decode_start + 1, result.decode_start, options.new_tokens));
     if (!warm_up) result.decode.runs.push_back(options.new_tokens / decode * options.streams);
-    const EngineStats after = engine.stats();
+    const engine::EngineStats after = engine.stats();
     result.weight_bytes_per_step =
         (after.decoded_bytes - before.decoded_bytes) / (after.steps - before.steps);
   }
@@ -120,4 +123,4 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOpti
   return result;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

@@ -7,7 +7,7 @@
 #include "base/progress.h"
 #include "server/engine/engine.h"
 
-namespace bitsift {
+namespace bitsift::eval {
 
 struct BenchmarkOptions {
   int prompt_tokens = 512;  // of each stream
@@ -35,6 +35,7 @@ struct BenchmarkResult {
 // Times an otherwise idle engine on new random prompts. Prefill and decode are separate passes, so
 // no step holds both. Options that do not fit the engine's context, batch or KV cache all at once
 // are INVALID_ARGUMENT.
-absl::StatusOr<BenchmarkResult> RunBenchmark(Engine& engine, const BenchmarkOptions& options);
+absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,
+                                             const BenchmarkOptions& options);
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

@@ -9,7 +9,7 @@
 #include "server/model/checks/divergence.h"
 #include "server/model/run/plan_builder.h"
 
-namespace bitsift {
+namespace bitsift::eval {
 namespace {
 
 // Adds up one model's scores of windows, a chunk at a time.
@@ -18,7 +18,7 @@ class Scorer {
   // With `check_head`, each position has this many samples.
   static constexpr int kCheckedSamples = 5;
 
-  Scorer(Model& model, const char* name, Precision precision = Precision::kFull,
+  Scorer(model::Model& model, const char* name, Precision precision = Precision::kFull,
          bool check_head = false)
       : model_(model),
         name_(name),
@@ -35,12 +35,12 @@ class Scorer {
     builder_.AddRun(0, begin, window.subspan(begin, length), precision_);
     for (int i = 0; i < length; ++i) builder_.AddSample(i, &scored_, window[begin + i + 1]);
     if (check_head_) AddHeadChecks(length);
-    StepPlan plan = builder_.TakePlan();
+    model::StepPlan plan = builder_.TakePlan();
     plan.always_scans = check_head_;
     samples_ = plan.samples.size();
 
     model_.Submit(plan);
-    ASSIGN_OR_RETURN(const std::span<const RunResult> runs, model_.Collect());
+    ASSIGN_OR_RETURN(const std::span<const model::RunResult> runs, model_.Collect());
     const std::span<const SampleResult> results = runs.front().samples;
     for (const SampleResult& result : results.first(length)) {
       if (result.token == kNoToken) {
@@ -82,13 +82,13 @@ class Scorer {
       builder_.AddSample(i / (kCheckedSamples - 1), &head_checks_[i]);
   }
 
-  Model& model_;
+  model::Model& model_;
   const char* name_;
   Precision precision_;
   bool check_head_;
-  PlanBuilder builder_;
-  const Steering scored_ = {.wants_logprob = true};
-  std::vector<Steering> head_checks_;
+  model::PlanBuilder builder_;
+  const model::Steering scored_ = {.wants_logprob = true};
+  std::vector<model::Steering> head_checks_;
   uint64_t checked_positions_ = 0;
   std::array<int64_t, 2> head_agreements_ = {};
   size_t samples_ = 0;  // of the last run
@@ -105,7 +105,7 @@ struct Divergence {
     const auto baseline_best = std::ranges::max_element(baseline);
     const auto model_best = std::ranges::max_element(model);
     if (baseline_best - baseline.begin() == model_best - model.begin()) ++agreements;
-    kl += KlDivergence(baseline, model);
+    kl += model::KlDivergence(baseline, model);
   }
 
   absl::Status AddLastRun(Scorer& baseline, Scorer& model, size_t vocabulary) {
@@ -119,10 +119,11 @@ struct Divergence {
 };
 
 // What both models can do: `tokens` is the most that a step can score.
-absl::StatusOr<StepLimits> CommonLimits(const Model& model, const Model* baseline) {
-  StepLimits limits = model.limits();
+absl::StatusOr<model::StepLimits> CommonLimits(const model::Model& model,
+                                               const model::Model* baseline) {
+  model::StepLimits limits = model.limits();
   if (baseline == nullptr) return limits;
-  const StepLimits& other = baseline->limits();
+  const model::StepLimits& other = baseline->limits();
   if (other.vocabulary != limits.vocabulary) {
     return Invalid("the baseline has a vocabulary of %d tokens, but the model has %d",
                    other.vocabulary, limits.vocabulary);
@@ -134,7 +135,7 @@ absl::StatusOr<StepLimits> CommonLimits(const Model& model, const Model* baselin
 }
 
 absl::Status CheckInput(std::span<const int32_t> tokens, const EvaluateOptions& options,
-                        const StepLimits& limits) {
+                        const model::StepLimits& limits) {
   if (options.context != 0 && (options.context < 2 || options.context > limits.context)) {
     return Invalid("a window must have from 2 tokens to the context of %d, but has %d",
                    limits.context, options.context);
@@ -156,9 +157,10 @@ absl::Status CheckInput(std::span<const int32_t> tokens, const EvaluateOptions& 
 
 }  // namespace
 
-absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<const int32_t> tokens,
+absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
+                                    std::span<const int32_t> tokens,
                                     const EvaluateOptions& options) {
-  ASSIGN_OR_RETURN(const StepLimits limits, CommonLimits(model, baseline));
+  ASSIGN_OR_RETURN(const model::StepLimits limits, CommonLimits(model, baseline));
   RETURN_IF_ERROR(CheckInput(tokens, options, limits));
   const int64_t width =
       std::min<int64_t>(options.context > 0 ? options.context : limits.context, std::ssize(tokens));
@@ -210,4 +212,4 @@ absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<con
   return evaluation;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

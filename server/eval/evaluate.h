@@ -8,7 +8,7 @@
 #include "base/progress.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::eval {
 
 struct EvaluateOptions {
   int context = 0;  // tokens in a window; 0: as many as the models' contexts hold
@@ -42,7 +42,8 @@ struct Evaluation {
 // scores each from an empty context. A part of a window at the end is left out, unless it is all
 // there is. `baseline` may be null, and otherwise is another Model with the same vocabulary. No
 // engine may be using either.
-absl::StatusOr<Evaluation> Evaluate(Model& model, Model* baseline, std::span<const int32_t> tokens,
+absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
+                                    std::span<const int32_t> tokens,
                                     const EvaluateOptions& options);
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

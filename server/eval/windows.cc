@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace bitsift {
+namespace bitsift::eval {
 
 TokenWindows CutWindows(std::span<const int32_t> tokens, const WindowOptions& options) {
   const std::span<const int32_t> prefix = options.prefix;
@@ -36,4 +36,4 @@ std::vector<int32_t> JoinWindows(const TokenWindows& windows) {
   return tokens;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

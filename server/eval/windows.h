@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::eval {
 
 using TokenWindows = std::vector<std::vector<int32_t>>;
 
@@ -24,4 +24,4 @@ int64_t CountTokens(const TokenWindows& windows);
 // End to end, as Evaluate takes them.
 std::vector<int32_t> JoinWindows(const TokenWindows& windows);
 
-}  // namespace bitsift
+}  // namespace bitsift::eval

@@ -23,7 +23,7 @@
 #include "server/hub/download.h"
 #include "server/hub/name.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -113,10 +113,10 @@ std::optional<std::string> HubCache::FindCommit(const std::string& revision) con
 
 std::vector<std::string> HubCache::FindCommits(const std::string& revision) const {
   const std::optional<std::string> current = FindCommit(revision);
-  if (revision != "main" || !HasEntry(folder_ / "refs" / revision)) {
+  if (revision != "main" || !checkpoint::HasEntry(folder_ / "refs" / revision)) {
     return current ? std::vector{*current} : std::vector<std::string>();
   }
-  std::vector<std::string> commits = ListFolder(folder_ / "snapshots");
+  std::vector<std::string> commits = checkpoint::ListFolder(folder_ / "snapshots");
   std::erase_if(commits, std::not_fn(IsCommit));
   for (const std::string& ref : ListFilesBelow(folder_ / "refs")) {
     std::erase(commits, FindCommit(ref));
@@ -158,7 +158,7 @@ bool HubCache::IsAltered(const std::string& commit, const std::string& name) con
 }
 
 bool HubCache::IsKnownAbsent(const std::string& commit, const std::string& name) const {
-  return HasEntry(folder_ / ".no_exist" / commit / name);
+  return checkpoint::HasEntry(folder_ / ".no_exist" / commit / name);
 }
 
 void HubCache::RememberAbsent(const std::string& commit, const std::string& name) const {
@@ -166,7 +166,7 @@ void HubCache::RememberAbsent(const std::string& commit, const std::string& name
 }
 
 bool HubCache::WasAskedFor(const std::string& commit, const std::string& name) const {
-  return IsKnownAbsent(commit, name) || HasEntry(folder_ / ".asked" / commit / name);
+  return IsKnownAbsent(commit, name) || checkpoint::HasEntry(folder_ / ".asked" / commit / name);
 }
 
 void HubCache::RememberAskedFor(const std::string& commit, const std::string& name) const {
@@ -239,4 +239,4 @@ absl::Status HubCache::StoreOnce(HubClient& client, const RemoteFile& file, cons
   });
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

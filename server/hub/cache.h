@@ -19,7 +19,7 @@
 #include "base/progress.h"
 #include "server/hub/client.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 class HubCache {
  public:
@@ -65,4 +65,4 @@ class HubCache {
   std::filesystem::path locks_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -11,7 +11,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/hub/name.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 constexpr const char* kRepoCommit = "x-repo-commit";
@@ -34,7 +34,7 @@ std::string BareEtag(std::string etag) {
 absl::Status BadHeader(const char* name, std::string_view value) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "the answer is not a model hub's, as its %s is %s: check HF_ENDPOINT and any proxy", name,
-      value.empty() ? "missing" : Quoted(value)));
+      value.empty() ? "missing" : checkpoint::Quoted(value)));
 }
 
 // Whether a redirect has a file's metadata, and so need not be followed. The CDN to which it leads
@@ -66,7 +66,7 @@ absl::StatusOr<RemoteFile> ParseFileHeaders(const std::string& name, const HttpR
       .size = response.ResourceSize(),
   };
   if (!IsCommit(file.commit)) return BadHeader("X-Repo-Commit", file.commit);
-  if (!IsPlainName(file.etag)) return BadHeader("ETag", file.etag);
+  if (!checkpoint::IsPlainName(file.etag)) return BadHeader("ETag", file.etag);
   const std::string size = response.Header(kLinkedSize);
   if (!size.empty() && (!absl::SimpleAtoi(size, &file.size) || file.size < 0)) {
     return BadHeader("X-Linked-Size", size);
@@ -268,7 +268,7 @@ absl::Status HubClient::StatusOfResponse(const HttpResponse& refusal) {
         no_token));
   }
   std::string answer = absl::StrFormat("%s answered HTTP %d%s", hub_, refusal.status,
-                                       message.empty() ? "" : " " + Quoted(message));
+                                       message.empty() ? "" : " " + checkpoint::Quoted(message));
   if (refusal.status == 403) {
     return absl::PermissionDeniedError(answer + ": check the name, and that HF_TOKEN may read it" +
                                        no_token);
@@ -284,4 +284,4 @@ absl::Status HubClient::StatusOfResponse(const HttpResponse& refusal) {
   return absl::UnavailableError(answer);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

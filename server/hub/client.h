@@ -13,7 +13,7 @@
 #include "server/hub/http.h"
 #include "server/hub/settings.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // A file on the hub. `commit` and `etag` are safe to use in a path.
 struct RemoteFile {
@@ -106,4 +106,4 @@ class HubClient {
   std::map<std::string, std::optional<RepoListing>> listings_;  // By revision; empty if not listed.
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -10,7 +10,7 @@
 #include "base/system/sha256.h"
 #include "server/hub/name.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -154,4 +154,4 @@ int64_t FileSizeOrZero(const fs::path& path) {
   return error ? 0 : size;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

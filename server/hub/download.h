@@ -9,7 +9,7 @@
 #include "base/progress.h"
 #include "server/hub/client.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // DATA_LOSS unless the file at `path` has the hash `etag`, and the length `size` if that is not 0.
 // A mirror's ETag that does not look like a hash says nothing about the contents.
@@ -27,4 +27,4 @@ std::string DownloadTask(const RemoteFile& file);
 // 0 if there is no such file.
 int64_t FileSizeOrZero(const std::filesystem::path& path);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

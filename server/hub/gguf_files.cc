@@ -10,7 +10,7 @@
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/hub/model.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -19,10 +19,10 @@ namespace fs = std::filesystem;
 constexpr size_t kMaxPreviewBytes = size_t{64} << 20;
 
 absl::Status CheckHeader(std::string_view start, bool has_metadata) {
-  ASSIGN_OR_RETURN(const GgufHeader header, ParseGgufHeader(start));
+  ASSIGN_OR_RETURN(const checkpoint::GgufHeader header, checkpoint::ParseGgufHeader(start));
   if (!has_metadata) return absl::OkStatus();
-  RETURN_IF_ERROR(CheckGgufSettings(header.metadata));
-  return CheckGgufText(header.metadata);
+  RETURN_IF_ERROR(checkpoint::CheckGgufSettings(header.metadata));
+  return checkpoint::CheckGgufText(header.metadata);
 }
 
 // Streams the start of `file` until its header is complete, and refuses a model that cannot run. If
@@ -63,7 +63,7 @@ class GgufHubModel : public HubModel {
   }
 
   std::string Probe(const std::optional<std::string>& cached) const override {
-    const auto names = cached ? PickCached(*cached) : GgufChoices({tag_}).Pick(tag_);
+    const auto names = cached ? PickCached(*cached) : checkpoint::GgufChoices({tag_}).Pick(tag_);
     return names.ok() ? names->front() : "";
   }
 
@@ -96,7 +96,7 @@ class GgufHubModel : public HubModel {
 
  private:
   absl::StatusOr<std::vector<std::string>> PickCached(const std::string& commit) const {
-    return GgufChoices(cache_.List(commit)).Pick(tag_);
+    return checkpoint::GgufChoices(cache_.List(commit)).Pick(tag_);
   }
 
   absl::StatusOr<std::vector<std::string>> Pick(const std::string& commit) {
@@ -107,9 +107,9 @@ class GgufHubModel : public HubModel {
       return names;
     }
     const absl::StatusOr<RepoListing> listing = client_.List(commit);
-    if (listing.ok()) return GgufChoices(listing->files).Pick(tag_);
+    if (listing.ok()) return checkpoint::GgufChoices(listing->files).Pick(tag_);
     // A tag that is a file's whole path needs no list.
-    auto names = GgufChoices({tag_}).Pick(tag_);
+    auto names = checkpoint::GgufChoices({tag_}).Pick(tag_);
     return names.ok() ? names : listing.status();
   }
 
@@ -125,4 +125,4 @@ std::unique_ptr<HubModel> MakeGgufHubModel(HubClient& client, const HubCache& ca
   return std::make_unique<GgufHubModel>(client, cache, tag);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -13,7 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 constexpr long kConnectSeconds = 10;
@@ -194,4 +194,4 @@ std::string UrlEncode(std::string_view text) {
   return encoded.get();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

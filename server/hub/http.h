@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 struct HttpRequest {
   std::string url;
@@ -74,4 +74,4 @@ class HttpSession {
 // `text` as one segment of a URL's path.
 std::string UrlEncode(std::string_view text);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -19,7 +19,7 @@
 #include "server/hub/name.h"
 #include "server/hub/settings.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -206,7 +206,7 @@ class HubResolver {
 
 // A clone of a repository of GGUF files may have a config.json too.
 absl::StatusOr<fs::path> CheckPath(const fs::path& path) {
-  if (IsGgufPath(path)) return path;
+  if (checkpoint::IsGgufPath(path)) return path;
   std::error_code error;
   if (!fs::is_directory(path, error)) {
     return Invalid(
@@ -214,20 +214,21 @@ absl::StatusOr<fs::path> CheckPath(const fs::path& path) {
         "safetensors",
         path.string());
   }
-  const std::vector<std::string> files = ListFolder(path);
+  const std::vector<std::string> files = checkpoint::ListFolder(path);
   const auto is_safetensors = [](const std::string& name) {
     return name.ends_with(".safetensors");
   };
-  if (!HasEntry(path / kConfigFile) || std::ranges::none_of(files, is_safetensors)) {
-    const GgufChoices choices(files);
+  if (!checkpoint::HasEntry(path / checkpoint::kConfigFile) ||
+      std::ranges::none_of(files, is_safetensors)) {
+    const checkpoint::GgufChoices choices(files);
     if (choices.models().size() == 1) return path / choices.models()[0];
     if (choices.models().size() > 1) {
       return Invalid("%s holds %d GGUF models (%s): give the path of one", path.string(),
                      choices.models().size(), choices.Describe());
     }
   }
-  if (access((path / kConfigFile).c_str(), R_OK) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot read " + (path / kConfigFile).string());
+  if (access((path / checkpoint::kConfigFile).c_str(), R_OK) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot read " + (path / checkpoint::kConfigFile).string());
   }
   return path;
 }
@@ -239,22 +240,22 @@ std::optional<HubName> ParseName(std::string_view model) {
 }
 
 // The GGUF models that the hub lists, if it answers quickly, and otherwise the cached ones.
-GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
+checkpoint::GgufChoices FindGgufChoices(const HubName& name, HubSettings settings) {
   const HubCache cache(settings.cache, name.repository);
   settings.etag_timeout = std::max(settings.etag_timeout, std::chrono::milliseconds(3000));
   HubClient client(std::move(settings), name.repository);
   client.set_retry_policy(RetryPolicy::kSingleTry);
   if (const auto listing = client.List(name.revision); listing.ok()) {
-    return GgufChoices(listing->files);
+    return checkpoint::GgufChoices(listing->files);
   }
   const std::optional<std::string> commit = cache.FindCommit(name.revision);
-  return GgufChoices(commit ? cache.List(*commit) : std::vector<std::string>());
+  return checkpoint::GgufChoices(commit ? cache.List(*commit) : std::vector<std::string>());
 }
 
 }  // namespace
 
 absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptions& options) {
-  if (HasEntry(model)) {
+  if (checkpoint::HasEntry(model)) {
     ASSIGN_OR_RETURN(fs::path path, CheckPath(model));
     if (options.check) RETURN_IF_ERROR(options.check(path));
     return path;
@@ -264,7 +265,7 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, const ResolveOptio
     return absl::NotFoundError(
         absl::StrFormat("there is no folder or file %s, and that is not a Hugging Face name such "
                         "as owner/name, owner/name@revision or owner/name:Q4_K_M",
-                        Quoted(model)));
+                        checkpoint::Quoted(model)));
   }
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
   absl::StatusOr<fs::path> path = HubResolver(*name, settings, options).Resolve();
@@ -280,14 +281,14 @@ absl::Status WithGgufChoices(const absl::Status& failure, std::string_view model
   const absl::StatusOr<HubSettings> settings = HubSettings::FromEnvironment();
   const bool is_refusal = absl::IsNotFound(failure) || absl::IsInvalidArgument(failure) ||
                           absl::IsUnimplemented(failure);
-  if (!is_refusal || HasEntry(model) || !name || !name->tag.empty() || !settings.ok()) {
+  if (!is_refusal || checkpoint::HasEntry(model) || !name || !name->tag.empty() || !settings.ok()) {
     return failure;
   }
-  const GgufChoices choices = FindGgufChoices(*name, *settings);
+  const checkpoint::GgufChoices choices = FindGgufChoices(*name, *settings);
   if (choices.models().empty()) return failure;
   return {failure.code(),
           absl::StrFormat("%s. It has GGUF files: name one as %s:TAG, with a TAG from %s",
                           failure.message(), name->repository, choices.Describe())};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -10,7 +10,7 @@
 #include "absl/time/clock.h"
 #include "base/progress.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // What the user is told about a model from the hub. Either function may be empty.
 struct HubLog {
@@ -51,4 +51,4 @@ absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
 // `failure`.
 absl::Status WithGgufChoices(const absl::Status& failure, std::string_view model);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

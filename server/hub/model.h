@@ -11,7 +11,7 @@
 #include "server/hub/client.h"
 #include "server/hub/hub.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // Which of a repository's files make a model, in one format. Files are asked for by commit, so that
 // they belong together even if the branch moves meanwhile.
@@ -50,4 +50,4 @@ std::vector<std::string> SettingsAndTextFiles();
 std::unique_ptr<HubModel> MakeGgufHubModel(HubClient& client, const HubCache& cache,
                                            const std::string& tag);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

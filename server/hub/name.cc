@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 bool IsWordCharacter(char c) { return absl::ascii_isalnum(c) || c == '_'; }
@@ -49,7 +49,8 @@ std::optional<HubName> HubName::Parse(std::string_view text) {
   };
   const std::vector<std::string> parts = absl::StrSplit(name.repository, '/');
   if (parts.size() > 2 || !std::ranges::all_of(parts, IsRepositoryPart)) return std::nullopt;
-  if (!IsPlainPath(name.revision) || (tag && !IsPlainPath(*tag))) return std::nullopt;
+  if (!checkpoint::IsPlainPath(name.revision) || (tag && !checkpoint::IsPlainPath(*tag)))
+    return std::nullopt;
   if (std::ranges::count(text, ':') > 1) return std::nullopt;
   return name;
 }
@@ -58,4 +59,4 @@ bool IsCommit(std::string_view text) { return IsHex(text, 40); }
 
 bool IsSha256(std::string_view text) { return IsHex(text, 64); }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

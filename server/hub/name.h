@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // A model on the hub. All parts are safe to use in a path.
 struct HubName {
@@ -22,4 +22,4 @@ bool IsCommit(std::string_view text);
 // Whether `text` is a SHA-256 digest in hexadecimal.
 bool IsSha256(std::string_view text);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

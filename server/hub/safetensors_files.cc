@@ -7,7 +7,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/hub/model.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -26,9 +26,11 @@ bool HasOlderTokenizer(const HubCache& cache, const std::string& commit) {
 }
 
 bool HasWeights(const HubCache& cache, const std::string& commit) {
-  if (cache.Has(commit, kWeightsFile)) return true;
-  if (!cache.Has(commit, kShardIndexFile)) return FindLoneWeights(cache.List(commit)).has_value();
-  const auto index = ReadShardIndex(cache.Snapshot(commit) / kShardIndexFile);
+  if (cache.Has(commit, checkpoint::kWeightsFile)) return true;
+  if (!cache.Has(commit, checkpoint::kShardIndexFile))
+    return checkpoint::FindLoneWeights(cache.List(commit)).has_value();
+  const auto index =
+      checkpoint::ReadShardIndex(cache.Snapshot(commit) / checkpoint::kShardIndexFile);
   return index.ok() && std::ranges::all_of(*index, [&](const auto& shard) {
            return cache.Has(commit, shard.first);
          });
@@ -44,8 +46,8 @@ class SnapshotFetcher {
       : client_(client), cache_(cache), commit_(commit), cached_(cached), options_(options) {}
 
   absl::Status Fetch() {
-    RETURN_IF_ERROR(FetchOptional(kQuantizationFiles));
-    RETURN_IF_ERROR(Require(kConfigFile));
+    RETURN_IF_ERROR(FetchOptional(checkpoint::kQuantizationFiles));
+    RETURN_IF_ERROR(Require(checkpoint::kConfigFile));
     if (options_.check) RETURN_IF_ERROR(options_.check(cache_.Snapshot(commit_)));
     if (options_.text) RETURN_IF_ERROR(FetchText());
     return options_.weights ? FetchWeights() : absl::OkStatus();
@@ -72,12 +74,13 @@ class SnapshotFetcher {
 
   absl::Status FetchWeights() {
     if (HasWeights(cache_, commit_)) return absl::OkStatus();
-    if (!Has(kShardIndexFile)) RETURN_IF_ERROR(FetchIfExists(kWeightsFile));
-    if (Has(kWeightsFile)) return absl::OkStatus();
-    RETURN_IF_ERROR(FetchIfExists(kShardIndexFile));
-    if (!Has(kShardIndexFile)) return FetchLoneWeights();
-    ASSIGN_OR_RETURN(const ShardIndex index,
-                     ReadShardIndex(cache_.Snapshot(commit_) / kShardIndexFile));
+    if (!Has(checkpoint::kShardIndexFile)) RETURN_IF_ERROR(FetchIfExists(checkpoint::kWeightsFile));
+    if (Has(checkpoint::kWeightsFile)) return absl::OkStatus();
+    RETURN_IF_ERROR(FetchIfExists(checkpoint::kShardIndexFile));
+    if (!Has(checkpoint::kShardIndexFile)) return FetchLoneWeights();
+    ASSIGN_OR_RETURN(
+        const checkpoint::ShardIndex index,
+        checkpoint::ReadShardIndex(cache_.Snapshot(commit_) / checkpoint::kShardIndexFile));
     for (const auto& [shard, tensors] : index) RETURN_IF_ERROR(Require(shard));
     return absl::OkStatus();
   }
@@ -85,14 +88,15 @@ class SnapshotFetcher {
   absl::Status FetchLoneWeights() {
     const absl::StatusOr<RepoListing> listing = client_.List(commit_);
     if (IsTransient(listing.status())) return listing.status();
-    if (const auto name = FindLoneWeights(listing.value_or(RepoListing()).files))
+    if (const auto name = checkpoint::FindLoneWeights(listing.value_or(RepoListing()).files))
       return Require(*name);
-    for (const char* pickle : kPickleFiles) {
+    for (const char* pickle : checkpoint::kPickleFiles) {
       ASSIGN_OR_RETURN(const FileLookup lookup, client_.Find(commit_, pickle));
-      if (lookup.file) return PickleError("the model", pickle);
+      if (lookup.file) return checkpoint::PickleError("the model", pickle);
     }
     return absl::NotFoundError(absl::StrFormat("the model has no weights: expected %s or %s",
-                                               kWeightsFile, kShardIndexFile));
+                                               checkpoint::kWeightsFile,
+                                               checkpoint::kShardIndexFile));
   }
 
   // Only for optional files is a cached 404 trusted, so that a mirror that lacks a needed file
@@ -141,18 +145,20 @@ class SafetensorsHubModel : public HubModel {
   std::optional<fs::path> FindCached(const std::string& commit,
                                      const ResolveOptions& wanted) const override {
     const bool has_text = cache_.Has(commit, kTokenizerFile) || HasOlderTokenizer(cache_, commit);
-    const bool is_complete = cache_.Has(commit, kConfigFile) && (!wanted.text || has_text) &&
+    const bool is_complete = cache_.Has(commit, checkpoint::kConfigFile) &&
+                             (!wanted.text || has_text) &&
                              (!wanted.weights || HasWeights(cache_, commit));
     return is_complete ? std::optional(cache_.Snapshot(commit)) : std::nullopt;
   }
 
   std::string Probe(const std::optional<std::string>& /*cached*/) const override {
-    return kConfigFile;
+    return checkpoint::kConfigFile;
   }
 
   std::optional<std::string> FindOverlooked(const std::string& commit, const std::string& older,
                                             const ResolveOptions& wanted) const override {
-    std::vector<std::string> names(kQuantizationFiles.begin(), kQuantizationFiles.end());
+    std::vector<std::string> names(checkpoint::kQuantizationFiles.begin(),
+                                   checkpoint::kQuantizationFiles.end());
     if (wanted.text) {
       names.insert(names.end(), kOptionalTextFiles.begin(), kOptionalTextFiles.end());
       if (!cache_.Has(commit, kTokenizerFile)) {
@@ -183,11 +189,16 @@ std::unique_ptr<HubModel> MakeSafetensorsHubModel(HubClient& client, const HubCa
 }
 
 std::vector<std::string> SettingsAndTextFiles() {
-  std::vector<std::string> names = {kConfigFile,     kShardIndexFile, kTokenizerFile,
-                                    kVocabularyFile, kMergesFile,     kAddedTokensFile};
-  names.insert(names.end(), kQuantizationFiles.begin(), kQuantizationFiles.end());
+  std::vector<std::string> names = {checkpoint::kConfigFile,
+                                    checkpoint::kShardIndexFile,
+                                    kTokenizerFile,
+                                    kVocabularyFile,
+                                    kMergesFile,
+                                    kAddedTokensFile};
+  names.insert(names.end(), checkpoint::kQuantizationFiles.begin(),
+               checkpoint::kQuantizationFiles.end());
   names.insert(names.end(), kOptionalTextFiles.begin(), kOptionalTextFiles.end());
   return names;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

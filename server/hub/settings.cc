@@ -15,7 +15,7 @@
 #include "base/utf8.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 // An empty variable counts as unset.
@@ -72,7 +72,7 @@ void FindToken(const std::filesystem::path& file, HubSettings& settings) {
   std::string source = FirstSet({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   absl::StatusOr<std::string>& token = settings.token;
   token = std::string(absl::StripAsciiWhitespace(Variable(source.c_str())));
-  if (token->empty() && HasEntry(file)) {
+  if (token->empty() && checkpoint::HasEntry(file)) {
     source = file;
     token = ReadTextFile(file);
   }
@@ -94,7 +94,7 @@ absl::StatusOr<Duration> SecondsVariable(const char* name, double fallback, doub
   const std::string text = Variable(name, "0");
   double seconds = 0;
   if (!absl::SimpleAtod(text, &seconds) || std::isnan(seconds) || seconds < 0) {
-    return Invalid("%s must be a number of seconds, got %s", name, Quoted(text));
+    return Invalid("%s must be a number of seconds, got %s", name, checkpoint::Quoted(text));
   }
   return std::chrono::ceil<Duration>(
       std::chrono::duration<double>(seconds == 0 ? fallback : std::min(seconds, most)));
@@ -117,7 +117,7 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
     return Invalid("HF_ENDPOINT must start with https:// or http://, got %s",
-                   Quoted(settings.endpoint));
+                   checkpoint::Quoted(settings.endpoint));
   }
   const std::filesystem::path home = PathVariable(
       "HF_HOME", PathVariable("XDG_CACHE_HOME", HomeFolder() + "/.cache") / "huggingface");
@@ -135,4 +135,4 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   return settings;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // What the environment says about the hub, in huggingface_hub's variables.
 struct HubSettings {
@@ -30,4 +30,4 @@ struct HubSettings {
   int64_t range_bytes = int64_t{8} << 30;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -7,7 +7,7 @@
 #include "server/model/load/weight_source.h"
 #include "server/model/run/runner.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
                                                  std::shared_ptr<Backend> backend,
@@ -15,7 +15,8 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& fo
   const FileChangeWatch watch;
   auto model = [&]() -> absl::StatusOr<std::unique_ptr<Model>> {
     ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
-    if (!options.weights.random) RETURN_IF_ERROR(VerifyChecksums(folder, options.threads));
+    if (!options.weights.random)
+      RETURN_IF_ERROR(checkpoint::VerifyChecksums(folder, options.threads));
     return ModelRunner::Load(source, std::move(backend), options);
   }();
   // It comes first, as the cause of any other failure.
@@ -39,4 +40,4 @@ absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
   return summary;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -16,7 +16,7 @@
 #include "kernels/backend.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct WeightOptions {
   // The format of the layers' matrices; without one they stay as the checkpoint has them.
@@ -138,4 +138,4 @@ struct ModelSummary {
 absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
                                           const WeightOptions& options);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

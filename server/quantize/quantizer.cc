@@ -21,9 +21,9 @@
 namespace bitsift::quantizer {
 namespace {
 
-absl::Status CheckSource(const WeightSource& source) {
-  for (const TensorSpec& spec : source.tensors()) {
-    if (!IsQuantized(source.FormatOf(spec).codec) && spec.role != TensorRole::kMixerMatrix)
+absl::Status CheckSource(const model::WeightSource& source) {
+  for (const model::TensorSpec& spec : source.tensors()) {
+    if (!IsQuantized(source.FormatOf(spec).codec) && spec.role != model::TensorRole::kMixerMatrix)
       continue;
     return Invalid("the model is already quantized (%s is %s): start from the original", spec.name,
                    source.Summarize(spec).stored);
@@ -31,7 +31,7 @@ absl::Status CheckSource(const WeightSource& source) {
   return absl::OkStatus();
 }
 
-absl::Status CheckWindows(const Job& job, const ModelSpec& spec) {
+absl::Status CheckWindows(const Job& job, const model::ModelSpec& spec) {
   int32_t most = job.held_out.empty() ? 0 : std::ranges::max(job.held_out);
   for (const auto& window : job.windows) most = std::max(most, std::ranges::max(window));
   if (most >= spec.vocabulary) {
@@ -39,15 +39,15 @@ absl::Status CheckWindows(const Job& job, const ModelSpec& spec) {
                    spec.vocabulary);
   }
   const bool is_parallel =
-      std::ranges::count(spec.layers, Wiring::kParallel, &LayerSpec::wiring) > 0;
+      std::ranges::count(spec.layers, model::Wiring::kParallel, &model::LayerSpec::wiring) > 0;
   int64_t attended = 0;
-  for (const AttentionSpec* attention : BlocksOf<AttentionSpec>(spec))
+  for (const model::AttentionSpec* attention : model::BlocksOf<model::AttentionSpec>(spec))
     attended = std::max(attended, attention->query_width());
   const int streams = (job.recipe.stages.distill ? 2 : 1) * (is_parallel ? 2 : 1);
   const int64_t tables = int64_t{spec.head.tied ? 2 : 3} * spec.vocabulary * spec.hidden_size;
   const int64_t bytes =
       int64_t{sizeof(float)} *
-      (tables + CountTokens(job.windows) * (int64_t{streams} * spec.hidden_size + attended));
+      (tables + eval::CountTokens(job.windows) * (int64_t{streams} * spec.hidden_size + attended));
   if (const int64_t free = HostMemory().free_bytes; bytes > free) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the activations and the embedding need %d MiB, and %d MiB are free: lower "
@@ -63,7 +63,7 @@ Json DescribeRecipe(const Job& job) {
   Sha256 hash;
   for (const std::vector<int32_t>& window : job.windows) hash.Add(std::as_bytes(std::span(window)));
   recipe["calibration"] = job.windows.empty() ? Json()
-                                              : Json{{"tokens", CountTokens(job.windows)},
+                                              : Json{{"tokens", eval::CountTokens(job.windows)},
                                                      {"window", job.window},
                                                      {"sha256", std::move(hash).Finish()}};
   recipe["bitsift_version"] = BITSIFT_VERSION;
@@ -71,13 +71,13 @@ Json DescribeRecipe(const Job& job) {
 }
 
 // It reads every weight, so one that is not finite is found before any work.
-absl::StatusOr<std::string> Fingerprint(const WeightSource& source, const Json& settings,
+absl::StatusOr<std::string> Fingerprint(const model::WeightSource& source, const Json& settings,
                                         ThreadPool& pool) {
   Sha256 hash;
   const std::string text = settings.dump();
   hash.Add(std::as_bytes(std::span(text)));
-  for (const TensorSpec& spec : source.tensors()) {
-    ASSIGN_OR_RETURN(const auto tensor, source.Read(std::array{TensorPart{spec}}, pool));
+  for (const model::TensorSpec& spec : source.tensors()) {
+    ASSIGN_OR_RETURN(const auto tensor, source.Read(std::array{model::TensorPart{spec}}, pool));
     for (int64_t row = 0; row < spec.rows; ++row) hash.Add(tensor[0].codes(row));
     source.Release(spec);
   }
@@ -95,20 +95,20 @@ std::string DeviceKind(const DeviceInfo& device) {
 }
 
 absl::Status WriteJson(const std::filesystem::path& path, const Json& json) {
-  return WriteWhole(path, json.dump(2) + "\n");
+  return checkpoint::WriteWhole(path, json.dump(2) + "\n");
 }
 
 // All but the shards and the report.
 absl::Status WriteDocuments(const Job& job, const Json& config, const Catalog& catalog,
                             const std::filesystem::path& folder) {
   for (const auto& [name, contents] : job.documents.files) {
-    if (name == kConfigFile) continue;
+    if (name == checkpoint::kConfigFile) continue;
     std::error_code ignored;
     create_directories((folder / name).parent_path(), ignored);
-    RETURN_IF_ERROR(WriteWhole(folder / name, contents));
+    RETURN_IF_ERROR(checkpoint::WriteWhole(folder / name, contents));
   }
-  RETURN_IF_ERROR(WriteJson(folder / kShardIndexFile, ShardIndexOf(catalog)));
-  return WriteJson(folder / kConfigFile, config);
+  RETURN_IF_ERROR(WriteJson(folder / checkpoint::kShardIndexFile, ShardIndexOf(catalog)));
+  return WriteJson(folder / checkpoint::kConfigFile, config);
 }
 
 absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbench& bench,
@@ -133,17 +133,18 @@ absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbenc
 // Fills the work folder with a model that loads.
 absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
                                  std::optional<WorkFolder>& work) {
-  ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(job.model, {}));
-  ASSIGN_OR_RETURN(const Json original, ReadCheckpointConfig(job.model));
+  ASSIGN_OR_RETURN(const model::WeightSource source, model::WeightSource::Open(job.model, {}));
+  ASSIGN_OR_RETURN(const Json original, checkpoint::ReadCheckpointConfig(job.model));
   RETURN_IF_ERROR(CheckSource(source));
-  RETURN_IF_ERROR(VerifyChecksums(job.model, job.threads));
+  RETURN_IF_ERROR(checkpoint::VerifyChecksums(job.model, job.threads));
   RETURN_IF_ERROR(CheckWindows(job, source.model()));
-  ASSIGN_OR_RETURN(const ModelBasis source_basis, ReadBasis(job.model));
-  ASSIGN_OR_RETURN(const bool changes_basis, ChangesBasis(recipe));
+  ASSIGN_OR_RETURN(const checkpoint::ModelBasis source_basis, checkpoint::ReadBasis(job.model));
+  ASSIGN_OR_RETURN(const bool changes_basis, checkpoint::ChangesBasis(recipe));
   // A record starts from the original model, so none can follow a change that has no record.
-  const BasisKind basis = source_basis.kind == BasisKind::kOriginal && changes_basis
-                              ? BasisKind::kRecorded
-                              : source_basis.kind;
+  const checkpoint::BasisKind basis =
+      source_basis.kind == checkpoint::BasisKind::kOriginal && changes_basis
+          ? checkpoint::BasisKind::kRecorded
+          : source_basis.kind;
   ThreadPool pool(job.threads);
   const HostModel model(source, job.recipe, pool);
   ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, job.recipe));
@@ -153,17 +154,17 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
                    Workbench::Create(std::move(backend), model.spec(), job.window, pool));
   ASSIGN_OR_RETURN(
       const std::string fingerprint,
-      Fingerprint(source, Json::array({original, recipe, BasisKindName(basis)}), pool));
+      Fingerprint(source, Json::array({original, recipe, checkpoint::BasisKindName(basis)}), pool));
   ASSIGN_OR_RETURN(WorkFolder opened, WorkFolder::Open(job.output, {fingerprint, device}));
   work.emplace(std::move(opened));
 
   ASSIGN_OR_RETURN(RunState state, StartOrResume(job, std::move(planner), *bench, *work));
-  RETURN_IF_ERROR(
-      QuantizeLayerByLayer({model, job.recipe, job.windows, *bench, *work, job.progress,
-                            basis == BasisKind::kRecorded ? &source_basis.tensors : nullptr},
-                           state));
+  RETURN_IF_ERROR(QuantizeLayerByLayer(
+      {model, job.recipe, job.windows, *bench, *work, job.progress,
+       basis == checkpoint::BasisKind::kRecorded ? &source_basis.tensors : nullptr},
+      state));
   RETURN_IF_ERROR(work->CheckShards(state.catalog));
-  ASSIGN_OR_RETURN(auto tokenizer_checksums, TokenizerChecksums(job.documents.files));
+  ASSIGN_OR_RETURN(auto tokenizer_checksums, checkpoint::TokenizerChecksums(job.documents.files));
   state.catalog.checksums.merge(tokenizer_checksums);
   Json config =
       ShrinkConfig(original, PrunedSpec(model.spec(), job.recipe.pruned_share), state.plan.layers);
@@ -171,9 +172,9 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
                             ? NativeSettings(state.catalog, recipe, model.spec().head.mixer)
                             : CompressedSettings(state.catalog);
   if (!settings.is_null()) config["quantization_config"] = settings;
-  if (basis != BasisKind::kOriginal)
-    config[kBasisKey] = BasisSettings(state.catalog.basis_checksums);
-  if (basis == BasisKind::kUnrecorded) {
+  if (basis != checkpoint::BasisKind::kOriginal)
+    config[checkpoint::kBasisKey] = checkpoint::BasisSettings(state.catalog.basis_checksums);
+  if (basis == checkpoint::BasisKind::kUnrecorded) {
     state.warnings.emplace_back(
         "this model's basis was changed earlier with no record, so the result has none: start from "
         "the original to get one");
@@ -184,28 +185,28 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
                 .layers = state.plan.layers,
                 .original_layers = source.model().layer_count(),
                 .bytes = state.catalog.bytes,
-                .calibration_tokens = CountTokens(job.windows),
+                .calibration_tokens = eval::CountTokens(job.windows),
                 .matrices = std::move(state.matrices),
                 .warnings = std::move(state.warnings)};
-  for (const TensorSpec& spec : source.tensors())
+  for (const model::TensorSpec& spec : source.tensors())
     report.original_bytes += source.Summarize(spec).bytes;
   return report;
 }
 
 // Loads both as `serve` would.
-absl::StatusOr<Evaluation> Compare(const Job& job, const std::filesystem::path& quantized) {
+absl::StatusOr<eval::Evaluation> Compare(const Job& job, const std::filesystem::path& quantized) {
   const int context = static_cast<int>(std::min<int64_t>(job.window, std::ssize(job.held_out)));
   const auto load =
-      [&](const std::filesystem::path& path) -> absl::StatusOr<std::unique_ptr<Model>> {
+      [&](const std::filesystem::path& path) -> absl::StatusOr<std::unique_ptr<model::Model>> {
     ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
-    return LoadModel(
+    return model::LoadModel(
         path, std::move(backend),
         {.threads = job.threads, .context = context, .max_batch = 1, .progress = job.progress});
   };
-  ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, load(quantized));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Model> original, load(job.model));
-  return Evaluate(*model, original.get(), job.held_out,
-                  {.context = context, .progress = job.progress});
+  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> model, load(quantized));
+  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> original, load(job.model));
+  return eval::Evaluate(*model, original.get(), job.held_out,
+                        {.context = context, .progress = job.progress});
 }
 
 }  // namespace
@@ -218,11 +219,11 @@ absl::StatusOr<Outcome> QuantizeModel(const Job& job) {
   absl::StatusOr<Report> report = MakeModel(job, recipe, work);
   RETURN_IF_ERROR(watch.Check());
   RETURN_IF_ERROR(report.status());
-  RETURN_IF_ERROR(InspectModel(work->model(), {}).status());
+  RETURN_IF_ERROR(model::InspectModel(work->model(), {}).status());
 
   malloc_trim(0);  // The activations were freed in pieces that the allocator would keep.
   if (job.held_out.size() >= 2) {
-    const absl::StatusOr<Evaluation> scores = Compare(job, work->model());
+    const absl::StatusOr<eval::Evaluation> scores = Compare(job, work->model());
     if (absl::IsDataLoss(scores.status())) return scores.status();
     // A machine that can quantize a model need not have room to run the original.
     if (scores.ok()) {
@@ -234,7 +235,8 @@ absl::StatusOr<Outcome> QuantizeModel(const Job& job) {
   }
   const Json json = ReportAsJson(*report, recipe);
   RETURN_IF_ERROR(WriteJson(work->model() / "report.json", json));
-  RETURN_IF_ERROR(WriteWhole(work->model() / "report.html", ReportAsPage(*report, recipe)));
+  RETURN_IF_ERROR(
+      checkpoint::WriteWhole(work->model() / "report.html", ReportAsPage(*report, recipe)));
   RETURN_IF_ERROR(work->Commit());
   return Outcome{*std::move(report), json.dump()};
 }

@@ -20,10 +20,10 @@ struct Job {
   std::filesystem::path model;
   std::filesystem::path output;
   Recipe recipe;
-  TokenWindows windows;           // at least one, if the recipe needs text
+  eval::TokenWindows windows;     // at least one, if the recipe needs text
   std::vector<int32_t> held_out;  // what both models are scored on; with under two tokens, nothing
   int window = 0;                 // at least the longest of `windows`, and at most the context
-  TextDocuments documents;        // to copy
+  text::TextDocuments documents;  // to copy
   std::vector<std::string> warnings;  // that the report should repeat
 
   std::function<absl::StatusOr<std::unique_ptr<Backend>>()> open_device;

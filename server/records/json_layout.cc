@@ -9,7 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-namespace bitsift {
+namespace bitsift::records {
 namespace {
 
 absl::string_view Skip(absl::string_view text, absl::string_view characters) {
@@ -133,4 +133,4 @@ bool LooksLikeJson(absl::string_view text, RecordUse use) {
   return json_lines + lines.open_strings == lines.all;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::records

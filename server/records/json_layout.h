@@ -6,7 +6,7 @@
 #include "absl/strings/string_view.h"
 #include "server/records/records.h"
 
-namespace bitsift {
+namespace bitsift::records {
 
 // The length of the value that `text` starts with: as far as its brackets or quotes close, or, if
 // they never do, as far as the value could go. 0 if `text` starts with no string, list or object.
@@ -19,4 +19,4 @@ bool StartsAsJsonObject(absl::string_view text);
 // Whether a file was meant to be JSON, even if it is damaged, and not prose.
 bool LooksLikeJson(absl::string_view text, RecordUse use);
 
-}  // namespace bitsift
+}  // namespace bitsift::records

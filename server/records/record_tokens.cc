@@ -5,13 +5,13 @@
 #include "base/status.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::records {
 namespace {
 
 // Encodes the texts from `next` on, and moves `next` past them. They are joined first, so that they
 // give the tokens that they would give in a plain file.
 absl::StatusOr<std::vector<int32_t>> EncodeNextTexts(std::span<const Record> records,
-                                                     const ModelText& model, size_t& next) {
+                                                     const text::ModelText& model, size_t& next) {
   constexpr size_t kRunBytes = 4 << 20;
   std::string text;
   while (next < records.size() && !records[next].is_chat() && text.size() < kRunBytes) {
@@ -46,7 +46,7 @@ absl::Status ChatRecordEncoder::Finish(bool has_tokens, std::vector<std::string>
 }
 
 absl::StatusOr<std::vector<int32_t>> EncodeRecords(std::span<const Record> records,
-                                                   const ModelText& model, int64_t enough,
+                                                   const text::ModelText& model, int64_t enough,
                                                    std::vector<std::string>& notes) {
   ChatRecordEncoder chats(model);
   std::vector<int32_t> tokens;
@@ -60,4 +60,4 @@ absl::StatusOr<std::vector<int32_t>> EncodeRecords(std::span<const Record> recor
   return tokens;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::records

@@ -11,7 +11,7 @@
 #include "server/records/records.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::records {
 
 // What stands between the texts of two records.
 inline constexpr std::string_view kRecordSeparator = "\n\n";
@@ -20,7 +20,7 @@ inline constexpr std::string_view kRecordSeparator = "\n\n";
 // refuses, such as those that start with the assistant, and such chats are left out.
 class ChatRecordEncoder {
  public:
-  explicit ChatRecordEncoder(const ModelText& model) : model_(model) {}
+  explicit ChatRecordEncoder(const text::ModelText& model) : model_(model) {}
 
   // A chat that ends with a reply opens no further turn, and one that is left out has no tokens.
   absl::StatusOr<std::vector<int32_t>> Encode(const Record& record);
@@ -29,7 +29,7 @@ class ChatRecordEncoder {
   absl::Status Finish(bool has_tokens, std::vector<std::string>& notes) const;
 
  private:
-  const ModelText& model_;
+  const text::ModelText& model_;
   int64_t refused_ = 0;
   absl::Status first_refusal_;
 };
@@ -37,7 +37,7 @@ class ChatRecordEncoder {
 // The records in order, with no BOS tokens but those that a chat template writes. Encoding may stop
 // once there are `enough` tokens.
 absl::StatusOr<std::vector<int32_t>> EncodeRecords(std::span<const Record> records,
-                                                   const ModelText& model, int64_t enough,
+                                                   const text::ModelText& model, int64_t enough,
                                                    std::vector<std::string>& notes);
 
-}  // namespace bitsift
+}  // namespace bitsift::records

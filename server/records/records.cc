@@ -17,7 +17,7 @@
 #include "server/records/json_layout.h"
 #include "server/records/shapes.h"
 
-namespace bitsift {
+namespace bitsift::records {
 namespace {
 
 // `json` is one value of any type, which starts at `place`. Errors give the line in the file.
@@ -204,7 +204,7 @@ absl::StatusOr<RecordFile> ParseByKind(const std::string& extension, std::string
 // note.
 void NoteUnusualRole(RecordFile& file) {
   for (const Record& record : file.records) {
-    for (const ChatMessage& message : record.chat.messages) {
+    for (const text::ChatMessage& message : record.chat.messages) {
       if (IsUsualRole(message.role)) continue;
       file.notes.push_back(
           absl::StrFormat("%s has the role \"%.40s\", which is not system, user, assistant or tool",
@@ -243,4 +243,4 @@ absl::StatusOr<RecordFile> ReadRecords(const std::filesystem::path& path, Record
   return ParseRecords(path, bytes, use);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::records

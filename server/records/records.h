@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/text/chat/chat.h"
 
-namespace bitsift {
+namespace bitsift::records {
 
 enum class RecordUse {
   kDocuments,  // for a model to read: replies are kept, and plain text is one record
@@ -31,7 +31,7 @@ struct Record {
   bool is_chat() const { return !chat.messages.empty(); }
 
   std::string text;
-  Chat chat;
+  text::Chat chat;
   std::optional<int32_t> max_tokens;  // only of a prompt, and at least 1
   RecordPlace place;
 };
@@ -49,4 +49,4 @@ absl::StatusOr<RecordFile> ParseRecords(const std::string& name, std::string_vie
 
 absl::StatusOr<RecordFile> ReadRecords(const std::filesystem::path& path, RecordUse use);
 
-}  // namespace bitsift
+}  // namespace bitsift::records

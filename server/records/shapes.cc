@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "server/text/chat/chat_json.h"
 
-namespace bitsift {
+namespace bitsift::records {
 namespace {
 
 // What a member holds. A text or a request may also be a list of turns, and is then a chat.
@@ -100,10 +100,11 @@ void AddParagraph(const std::string& paragraph, std::string& text) {
 }
 
 // In OpenAI's form or in ShareGPT's.
-ChatMessage ReadTurn(const JsonFields& turn) {
+text::ChatMessage ReadTurn(const JsonFields& turn) {
   const bool is_share_gpt = turn.Find("role") == nullptr && turn.Find("from") != nullptr;
-  ChatMessage message =
-      is_share_gpt ? ChatMessage{turn.Required("from"), turn.Required("value")} : ReadMessage(turn);
+  text::ChatMessage message = is_share_gpt
+                                  ? text::ChatMessage{turn.Required("from"), turn.Required("value")}
+                                  : text::ReadMessage(turn);
   const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(message.role));
   const auto* known =
       std::ranges::find(kRoleNames, name, [](const auto& row) { return row.first; });
@@ -115,12 +116,12 @@ ChatMessage ReadTurn(const JsonFields& turn) {
   return message;
 }
 
-void AddTurns(const Members& fields, std::string_view name, Chat& chat) {
+void AddTurns(const Members& fields, std::string_view name, text::Chat& chat) {
   for (const JsonFields& turn : fields.Objects(fields.Use(name)))
     chat.messages.push_back(ReadTurn(turn));
 }
 
-void AddSystemPrompt(const Members& fields, Chat& chat) {
+void AddSystemPrompt(const Members& fields, text::Chat& chat) {
   for (const std::string_view name : {"system", "system_prompt", "instructions"}) {
     if (!Holds(fields, name) || chat.messages[0].role == "system") continue;
     chat.messages.insert(chat.messages.begin(), {"system", fields.Text(name)});
@@ -133,7 +134,7 @@ std::string ReadReply(const Members& fields, std::string_view request) {
   for (const std::string_view name : kReplyMembers) {
     if (name == request) continue;
     if (HoldsString(fields, name)) return fields.Text(name);
-    Chat turns;
+    text::Chat turns;
     if (IsTurns(fields.Find(name))) AddTurns(fields, name, turns);
     if (!turns.messages.empty()) return turns.messages.back().content;
   }
@@ -145,8 +146,8 @@ Record ReadChatRecord(const Members& fields, std::string_view name, RecordUse us
   AddTurns(fields, name, record.chat);
   if (!record.is_chat()) return record;
   AddSystemPrompt(fields, record.chat);
-  if (Holds(fields, fields.Use("tools"))) record.chat.tools = ReadTools(fields);
-  std::vector<ChatMessage>& messages = record.chat.messages;
+  if (Holds(fields, fields.Use("tools"))) record.chat.tools = text::ReadTools(fields);
+  std::vector<text::ChatMessage>& messages = record.chat.messages;
   if (use == RecordUse::kPrompts) {
     while (messages.size() > 1 && messages.back().role == "assistant") messages.pop_back();
     if (HoldsString(fields, "prompt")) record.text = fields.Text("prompt");
@@ -158,7 +159,7 @@ Record ReadChatRecord(const Members& fields, std::string_view name, RecordUse us
 }
 
 // Alpaca's earlier questions and answers.
-void AddHistory(const Members& fields, Chat& chat) {
+void AddHistory(const Members& fields, text::Chat& chat) {
   if (!Holds(fields, "history")) return;
   const OrderedJson& history = *fields.Find(fields.Use("history"));
   if (IsTurns(&history)) return AddTurns(fields, "history", chat);
@@ -172,7 +173,7 @@ void AddHistory(const Members& fields, Chat& chat) {
 }
 
 Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse use) {
-  Chat chat;
+  text::Chat chat;
   std::string request = fields.Text(name);
   // A member named "prompt" includes the history and the context already.
   if (name != "prompt") {
@@ -185,7 +186,7 @@ Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse
   AddSystemPrompt(fields, chat);
 
   Record record;
-  for (const ChatMessage& message : chat.messages) AddParagraph(message.content, record.text);
+  for (const text::ChatMessage& message : chat.messages) AddParagraph(message.content, record.text);
   if (use == RecordUse::kPrompts) {
     if (chat.messages.size() > 1) record.chat = std::move(chat);
   } else if (HoldsString(fields, "completion")) {
@@ -357,4 +358,4 @@ bool IsUsualRole(std::string_view role) {
   return std::ranges::any_of(kRoleNames, [&](const auto& row) { return role == row.second; });
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::records

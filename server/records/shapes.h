@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "server/records/records.h"
 
-namespace bitsift {
+namespace bitsift::records {
 
 // The record has no place, and may be empty. A shape that is not known is INVALID_ARGUMENT.
 // `ignored` gets the names of members that have text and are no part of the record, up to a few.
@@ -26,4 +26,4 @@ bool IsChatTurn(const OrderedJson& value);
 // sets.
 bool IsUsualRole(std::string_view role);
 
-}  // namespace bitsift
+}  // namespace bitsift::records

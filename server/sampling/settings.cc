@@ -6,7 +6,7 @@
 #include "base/refusal.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::sampling {
 
 double SettingInfo::Get(const SamplingSettings& settings) const {
   return std::visit([&settings](auto field) -> double { return settings.*field; }, member);
@@ -46,4 +46,4 @@ bool SettingValues::AsksToSample() const {
   });
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::sampling

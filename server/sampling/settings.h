@@ -17,7 +17,7 @@
 #include "absl/status/status.h"
 #include "kernels/sampling.h"
 
-namespace bitsift {
+namespace bitsift::sampling {
 
 // The most that a penalty or a logit bias may add to a logit, or scale it by.
 inline constexpr float kMaxPenalty = 100;
@@ -148,4 +148,4 @@ class SettingValues {
   std::array<std::optional<double>, std::size(kSettings)> values_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::sampling

@@ -10,7 +10,7 @@
 #include "base/refusal.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 constexpr std::string_view kAll = "*";
@@ -132,4 +132,4 @@ bool BrowserGuard::Allows(std::string_view origin) const {
          origins.contains(scheme + HostOf(origin.substr(scheme.size())) + std::string(kAnyPort));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

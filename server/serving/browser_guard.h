@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 using NameSet = std::set<std::string, std::less<>>;
 
@@ -32,4 +32,4 @@ struct BrowserGuard {
   NameSet hosts;  // beside localhost and IP addresses, which no one can rebind
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

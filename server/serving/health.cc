@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace bitsift {
+namespace bitsift::serving {
 
 void Health::Advance(Phase phase) {
   const absl::MutexLock lock(&mutex_);
@@ -47,4 +47,4 @@ void Health::Publish() {
   if (watcher_) watcher_(MakeReport());
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // What a server tells probes, on both ports. Thread-safe.
 class Health {
@@ -39,4 +39,4 @@ class Health {
   std::function<void(const Report&)> watcher_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -9,12 +9,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 struct ModelSample {
   std::string label;
-  EngineStats stats;
+  engine::EngineStats stats;
   int64_t device_bytes = 0;
 };
 
@@ -56,15 +56,16 @@ constexpr Number kNumbers[] = {
 struct Latency {
   const char* name;
   const char* help;
-  Durations ReplyStats::* histogram;
+  engine::Durations engine::ReplyStats::* histogram;
 };
 
 constexpr Latency kLatencies[] = {
     {"time_to_first_token_seconds", "From a request's arrival to its first token.",
-     &ReplyStats::first_token},
-    {"inter_token_latency_seconds", "Between two tokens of a reply.", &ReplyStats::between_tokens},
+     &engine::ReplyStats::first_token},
+    {"inter_token_latency_seconds", "Between two tokens of a reply.",
+     &engine::ReplyStats::between_tokens},
     {"request_duration_seconds", "From a request's arrival to its end, if that is no error.",
-     &ReplyStats::whole_request},
+     &engine::ReplyStats::whole_request},
 };
 
 std::string Label(const char* name, const std::string& value) {
@@ -86,11 +87,11 @@ class Page {
                           labels.empty() ? "" : "{" + labels + "}", value);
   }
 
-  void Add(const std::string& labels, const Durations& histogram) {
+  void Add(const std::string& labels, const engine::Durations& histogram) {
     int64_t count = 0;
     for (size_t i = 0; i < histogram.counts.size(); ++i) {
-      const bool bounded = i < Durations::kUpperBounds.size();
-      const std::string bound = bounded ? absl::StrCat(Durations::kUpperBounds[i]) : "+Inf";
+      const bool bounded = i < engine::Durations::kUpperBounds.size();
+      const std::string bound = bounded ? absl::StrCat(engine::Durations::kUpperBounds[i]) : "+Inf";
       count += histogram.counts[i];
       Add(labels + "," + Label("le", bound), count, "_bucket");
     }
@@ -152,4 +153,4 @@ std::string RenderMetrics(const ServerState& server) {
   return page.text();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -11,7 +11,7 @@
 #include "server/serving/health.h"
 #include "server/serving/models/model_registry.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // What all the ports and services of a server share. Each part is thread-safe.
 struct ServerState {
@@ -31,4 +31,4 @@ struct ServerState {
   ModelRegistry models;  // last, so that the engines stop before what they call
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -9,12 +9,13 @@
 #include "base/status.h"
 #include "server/text/reply/text_stream.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 
-absl::StatusOr<std::optional<double>> ReadSetting(const Json& config, const SettingInfo& setting) {
+absl::StatusOr<std::optional<double>> ReadSetting(const Json& config,
+                                                  const sampling::SettingInfo& setting) {
   const char* key = setting.name;
   if (FindMember(config, key) == nullptr) return std::nullopt;
   double value = 0;
@@ -122,7 +123,7 @@ absl::StatusOr<GenerationDefaults> ReadDefaults(const Json& config) {
   defaults.ignored = IgnoredKeys(config);
   ReadEndings(config, defaults);
   ASSIGN_OR_RETURN(defaults.sample, GetMember<bool>(config, "do_sample", false));
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     ASSIGN_OR_RETURN(defaults.settings[setting], ReadSetting(config, setting));
   }
   return defaults;
@@ -145,4 +146,4 @@ absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const TextDocuments& d
   return defaults.value_or(GenerationDefaults{});
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

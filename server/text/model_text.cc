@@ -10,7 +10,7 @@
 #include "server/text/chat/tool_notation.h"
 #include "server/text/common/tokenizer_config.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 absl::Status CannotChat(const std::string& reason) {
@@ -112,4 +112,4 @@ absl::StatusOr<std::vector<int32_t>> ModelText::EncodeChat(const Chat& chat,
   return tokenizer_.EncodeMarked(*prompt, template_tags_);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -12,7 +12,7 @@
 #include "server/text/generation_defaults.h"
 #include "server/text/tokenizer/tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 class ChatTemplate;
 struct ToolNotation;
@@ -66,4 +66,4 @@ class ModelText {
   std::vector<int32_t> tool_tags_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -66,9 +66,9 @@ std::vector<Fixture> FindFixtures() {
 
 // Only the GGUF fixtures have any.
 absl::Status UseText(const fs::path& model) {
-  TextDocuments documents;
-  ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(model));
-  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(documents));
+  text::TextDocuments documents;
+  ASSIGN_OR_RETURN(documents.files, checkpoint::ReadGgufTextFiles(model));
+  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(documents));
   text.tokenizer().Encode("Déjà vu, 1234 times").IgnoreError();
   return text.EncodeChat({.messages = {{"user", "Hello"}}}).status();
 }
@@ -76,11 +76,12 @@ absl::Status UseText(const fs::path& model) {
 absl::Status LoadAndRun(const fs::path& path) {
   if (path.extension() == ".gguf") UseText(path).IgnoreError();
   ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice("cpu", 1));
-  ASSIGN_OR_RETURN(const auto model,
-                   LoadModel(path, std::move(device.backend),
-                             {.context = kPageTokens, .max_batch = 1, .step_tokens = kPageTokens}));
-  const Steering plain;
-  PlanBuilder builder(model->limits());
+  ASSIGN_OR_RETURN(
+      const auto model,
+      model::LoadModel(path, std::move(device.backend),
+                       {.context = kPageTokens, .max_batch = 1, .step_tokens = kPageTokens}));
+  const model::Steering plain;
+  model::PlanBuilder builder(model->limits());
   builder.AddRun(0, 0, std::array{0, model->limits().vocabulary - 1});
   builder.AddSample(1, &plain);
   model->Submit(builder.TakePlan());

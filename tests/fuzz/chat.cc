@@ -22,7 +22,7 @@ bool Has(std::string_view text, std::string_view part) { return text.find(part) 
 // The library's own parser is the oracle.
 void CheckJson(const std::string& text) {
   size_t values_left = text.size();
-  const absl::StatusOr<jinja::Value> value = jinja::ReadJsonObject(text, values_left);
+  const absl::StatusOr<text::jinja::Value> value = text::jinja::ReadJsonObject(text, values_left);
   const absl::StatusOr<Json> expected = ParseJsonObject(text);
   if (!Accepted(value)) {
     const std::string message(value.status().message());
@@ -32,15 +32,15 @@ void CheckJson(const std::string& text) {
   }
   REQUIRE(expected.ok());
   Dice dice(text);
-  jinja::JsonStyle style{.ensure_ascii = dice.Below(2) == 0, .sort_keys = dice.Below(2) == 0};
+  text::jinja::JsonStyle style{.ensure_ascii = dice.Below(2) == 0, .sort_keys = dice.Below(2) == 0};
   if (dice.Below(2) == 0) style.indent = 2;
-  jinja::Budget budget;
-  REQUIRE(Json::parse(jinja::ToJson(*value, style, budget).view()) == *expected);
+  text::jinja::Budget budget;
+  REQUIRE(Json::parse(text::jinja::ToJson(*value, style, budget).view()) == *expected);
 }
 
-Chat MakeChat(Sections& sections) {
+text::Chat MakeChat(Sections& sections) {
   const std::string content = sections["content"] + kTracer;
-  Chat chat = {.messages = {{"system", content}, {"user", content}}};
+  text::Chat chat = {.messages = {{"system", content}, {"user", content}}};
   if (!sections.contains("json")) return chat;
   const std::string& json = sections["json"];
   chat.tools = {{"forecast", content, json}};
@@ -49,15 +49,16 @@ Chat MakeChat(Sections& sections) {
   return chat;
 }
 
-absl::StatusOr<MarkedText> Render(const std::string& source, const Chat& chat) {
-  ASSIGN_OR_RETURN(const ChatTemplate parsed,
-                   ChatTemplate::Parse(source, {{"bos_token", "<s>"}, {"eos_token", "</s>"}}));
+absl::StatusOr<text::MarkedText> Render(const std::string& source, const text::Chat& chat) {
+  ASSIGN_OR_RETURN(
+      const text::ChatTemplate parsed,
+      text::ChatTemplate::Parse(source, {{"bos_token", "<s>"}, {"eos_token", "</s>"}}));
   return parsed.Render(chat);
 }
 
-void CheckMarks(const MarkedText& prompt, const std::string& source) {
+void CheckMarks(const text::MarkedText& prompt, const std::string& source) {
   std::optional<size_t> last_end;
-  for (const ByteRange mark : prompt.marks()) {
+  for (const text::ByteRange mark : prompt.marks()) {
     REQUIRE(last_end < mark.begin && mark.begin < mark.end && mark.end <= prompt.size());
     REQUIRE(!FindInvalidUtf8(prompt.view(mark)));
     last_end = mark.end;
@@ -71,14 +72,14 @@ void CheckMarks(const MarkedText& prompt, const std::string& source) {
 
 // A file gives its own text or a refusal, and the same template from inside JSON.
 void CheckTemplateFile(const std::string& bytes) {
-  const absl::StatusOr<std::string> file = ParseChatTemplateFile(bytes);
+  const absl::StatusOr<std::string> file = text::ParseChatTemplateFile(bytes);
   if (!Accepted(file)) return;
-  REQUIRE(CheckIsBareTemplate(*file).ok());
-  if (CheckIsBareTemplate(bytes).ok()) REQUIRE(*file == DecodeText("it", bytes).value());
+  REQUIRE(text::CheckIsBareTemplate(*file).ok());
+  if (text::CheckIsBareTemplate(bytes).ok()) REQUIRE(*file == DecodeText("it", bytes).value());
   const std::string quoted = Json(*file).dump();
   const std::string member = "\"chat_template\": " + quoted;
   Dice dice(bytes);
-  const auto again = ParseChatTemplateFile(
+  const auto again = text::ParseChatTemplateFile(
       dice.Among(std::array{quoted, member + ",", "{" + member + "}", AsOnWindows(quoted + "\n")}));
   REQUIRE(again.ok() && *again == *file);
 }
@@ -87,18 +88,18 @@ bool TryChat(std::string_view input) {
   Sections sections = SplitSections(input);
   if (sections.contains("json")) CheckJson(sections["json"]);
   const std::string& source = sections[""];
-  const Chat chat = MakeChat(sections);
-  const absl::StatusOr<MarkedText> prompt = Render(source, chat);
+  const text::Chat chat = MakeChat(sections);
+  const absl::StatusOr<text::MarkedText> prompt = Render(source, chat);
   // Clients get this message, and its line must be the same in any editor.
   const std::string message(prompt.status().message());
   REQUIRE(!FindInvalidUtf8(message));
   if (Accepted(prompt)) {
-    REQUIRE(prompt->size() <= jinja::kMaxTextBytes && !FindInvalidUtf8(prompt->view()));
+    REQUIRE(prompt->size() <= text::jinja::kMaxTextBytes && !FindInvalidUtf8(prompt->view()));
     CheckMarks(*prompt, source);
   }
   // One tells the time, another gives an offset, and the last are too slow to repeat.
   if (!Has(source, "strftime_now") && !Has(message, "at byte") && !Has(message, "more than")) {
-    const absl::StatusOr<MarkedText> again = Render(AsOnWindows(source), chat);
+    const absl::StatusOr<text::MarkedText> again = Render(AsOnWindows(source), chat);
     REQUIRE(again.status() == prompt.status());
     REQUIRE(!prompt.ok() || again->view() == prompt->view());
     CheckTemplateFile(source);

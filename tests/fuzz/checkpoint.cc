@@ -38,8 +38,8 @@ uint64_t SizeOf(const std::string& dtype, const std::vector<int64_t>& shape) {
 }
 
 bool CheckSafetensors(const std::string& file) {
-  Accepted(ParseSafetensorsMetadata(BytesOf(file), "format"));
-  const auto tensors = ParseSafetensors(BytesOf(file));
+  Accepted(checkpoint::ParseSafetensorsMetadata(BytesOf(file), "format"));
+  const auto tensors = checkpoint::ParseSafetensors(BytesOf(file));
   if (!Accepted(tensors)) return false;
   uint64_t length = 0;
   std::memcpy(&length, file.data(), sizeof(length));
@@ -50,23 +50,24 @@ bool CheckSafetensors(const std::string& file) {
     REQUIRE(size == SizeOf(tensor.dtype, tensor.shape) && begin <= owners.size());
     REQUIRE(owners.substr(begin, size) == std::string(size, '-'));
     owners.replace(begin, size, size, '+');
-    CheckWeight(StoredWeight::Plain(tensor));
+    CheckWeight(checkpoint::StoredWeight::Plain(tensor));
   }
   REQUIRE(!absl::StrContains(owners, '-'));
   if (!owners.empty() && !tensors->contains("extra")) {
     const std::string extra = R"({"extra":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},)";
     const std::string overlapping = Safetensors(extra + file.substr(sizeof(length) + 1, length - 1),
                                                 file.substr(sizeof(length) + length));
-    REQUIRE(!ParseSafetensors(BytesOf(overlapping)).ok());
+    REQUIRE(!checkpoint::ParseSafetensors(BytesOf(overlapping)).ok());
   }
   const size_t cut = Dice(file).Below(file.size());
-  REQUIRE(absl::IsDataLoss(ParseSafetensors(BytesOf(file).first(cut)).status()));
+  REQUIRE(absl::IsDataLoss(checkpoint::ParseSafetensors(BytesOf(file).first(cut)).status()));
   return true;
 }
 
 bool CheckIndex(const std::string& text) {
-  const fs::path folder = WriteFolder({{kShardIndexFile, text}});
-  const absl::StatusOr<ShardIndex> index = ReadShardIndex(folder / kShardIndexFile);
+  const fs::path folder = WriteFolder({{checkpoint::kShardIndexFile, text}});
+  const absl::StatusOr<checkpoint::ShardIndex> index =
+      checkpoint::ReadShardIndex(folder / checkpoint::kShardIndexFile);
   if (!Accepted(index)) return false;
   for (const auto& [shard, tensors] : *index) {
     REQUIRE((folder / shard).lexically_normal().parent_path() == folder && !tensors.empty());
@@ -78,15 +79,15 @@ bool CheckIndex(const std::string& text) {
 // A record is written as it was read, and converts a delta of the shape that it states.
 bool CheckBasisRecord(const std::string& text) {
   constexpr int64_t kMostChannels = 256;
-  const absl::StatusOr<TensorBases> tensors = ParseBasisRecord(text);
+  const absl::StatusOr<checkpoint::TensorBases> tensors = checkpoint::ParseBasisRecord(text);
   if (!Accepted(tensors)) return false;
-  const std::string written = FormatBasisRecord(*tensors);
-  const absl::StatusOr<TensorBases> again = ParseBasisRecord(written);
-  REQUIRE(again.ok() && FormatBasisRecord(*again) == written);
+  const std::string written = checkpoint::FormatBasisRecord(*tensors);
+  const absl::StatusOr<checkpoint::TensorBases> again = checkpoint::ParseBasisRecord(written);
+  REQUIRE(again.ok() && checkpoint::FormatBasisRecord(*again) == written);
   for (const auto& [name, tensor] : *tensors) {
-    for (const MatrixBasis& matrix : tensor.matrices) {
+    for (const checkpoint::MatrixBasis& matrix : tensor.matrices) {
       if (matrix.rows > kMostChannels || matrix.columns > kMostChannels) continue;
-      const absl::StatusOr<ConvertedDelta> delta = ConvertDelta(
+      const absl::StatusOr<checkpoint::ConvertedDelta> delta = checkpoint::ConvertDelta(
           matrix, {{std::vector<float>(matrix.rows, 1), std::vector<float>(matrix.columns, 1)}});
       REQUIRE(delta.ok() && delta->terms.size() == 1);
       REQUIRE(delta->bias.empty() || delta->bias.size() == delta->terms[0].outputs.size());
@@ -97,10 +98,10 @@ bool CheckBasisRecord(const std::string& text) {
 
 // "tensors" gives each one's type and shape, and a section of its name gives bytes to repeat. Each
 // gets a file of its own in `files`, so that AddressSanitizer sees a read past its end.
-StoredTensors MakeTensors(Sections& sections, std::vector<std::string>& files) {
+checkpoint::StoredTensors MakeTensors(Sections& sections, std::vector<std::string>& files) {
   const Json list = ParseJsonObject(sections["tensors"]).value_or(Json::object());
   files.reserve(list.size());
-  StoredTensors tensors;
+  checkpoint::StoredTensors tensors;
   for (auto [name, entry] : list.get<std::map<std::string, Json>>()) {
     const Json* shape = FindMember(entry, "shape");
     const auto is_size = [](const Json& size) { return size.is_number_unsigned(); };
@@ -113,32 +114,33 @@ StoredTensors MakeTensors(Sections& sections, std::vector<std::string>& files) {
     entry["data_offsets"] = {0, size};
     files.push_back(Safetensors(Json{{name, entry}}.dump(), data.substr(0, size)));
     files.back().shrink_to_fit();
-    tensors.merge(ParseSafetensors(BytesOf(files.back())).value_or(StoredTensors()));
+    tensors.merge(
+        checkpoint::ParseSafetensors(BytesOf(files.back())).value_or(checkpoint::StoredTensors()));
   }
   return tensors;
 }
 
 bool CheckImport(const fs::path& folder, Sections& sections) {
-  const absl::StatusOr<Json> config = ParseJsonObject(sections[kConfigFile]);
+  const absl::StatusOr<Json> config = ParseJsonObject(sections[checkpoint::kConfigFile]);
   if (!Accepted(config)) return false;
   std::vector<std::string> files;
-  StoredTensors tensors = MakeTensors(sections, files);
-  Checkpoint checkpoint;
-  if (!Accepted(ImportQuantized(folder, *config, tensors, checkpoint))) return false;
+  checkpoint::StoredTensors tensors = MakeTensors(sections, files);
+  checkpoint::Checkpoint checkpoint;
+  if (!Accepted(checkpoint::ImportQuantized(folder, *config, tensors, checkpoint))) return false;
   // That one is asked before the weights are downloaded.
-  REQUIRE(CheckQuantization(folder, *config).ok());
+  REQUIRE(checkpoint::CheckQuantization(folder, *config).ok());
   for (const auto& [name, weight] : checkpoint.weights) CheckWeight(weight);
   return !checkpoint.weights.empty();
 }
 
 bool CheckConfig(Sections files) {
   const fs::path folder = WriteFolder(files);
-  Accepted(ReadBasis(folder));
-  const absl::StatusOr<ModelSpec> config = ReadModelSpec(folder);
+  Accepted(checkpoint::ReadBasis(folder));
+  const absl::StatusOr<model::ModelSpec> config = model::ReadModelSpec(folder);
   if (!Accepted(config)) return false;
   CheckModelSpec(*config);
   for (auto& [name, contents] : files) contents = AsOnWindows(contents);
-  const absl::StatusOr<ModelSpec> again = ReadModelSpec(WriteFolder(files));
+  const absl::StatusOr<model::ModelSpec> again = model::ReadModelSpec(WriteFolder(files));
   REQUIRE(again.ok() && again->architecture == config->architecture &&
           again->layers == config->layers);
   return true;
@@ -151,20 +153,20 @@ bool TryCheckpoint(std::string_view input) {
   }
   if (sections.contains("index")) return CheckIndex(sections["index"]);
   if (sections.contains("basis")) return CheckBasisRecord(sections["basis"]);
-  if (!sections.contains(kConfigFile)) return CheckSafetensors(std::string(input));
+  if (!sections.contains(checkpoint::kConfigFile)) return CheckSafetensors(std::string(input));
   Sections files;
-  for (const char* name : kQuantizationFiles) {
+  for (const char* name : checkpoint::kQuantizationFiles) {
     if (sections.contains(name)) files[name] = sections[name];
   }
   if (sections.contains("tensors")) return CheckImport(WriteFolder(files), sections);
-  files[kConfigFile] = sections[kConfigFile];
+  files[checkpoint::kConfigFile] = sections[checkpoint::kConfigFile];
   return CheckConfig(files);
 }
 
 // The settings of a quantized fixture, with the module whose name has `module` in it.
 std::string ImportExample(Sections files, const std::string& module) {
-  const std::string weights = files.extract(kWeightsFile).mapped();
-  const StoredTensors tensors = ParseSafetensors(BytesOf(weights)).value();
+  const std::string weights = files.extract(checkpoint::kWeightsFile).mapped();
+  const checkpoint::StoredTensors tensors = checkpoint::ParseSafetensors(BytesOf(weights)).value();
   Json list = Json::object();
   for (const auto& [name, tensor] : tensors) {
     if (!absl::StrContains(name, module)) continue;
@@ -175,10 +177,11 @@ std::string ImportExample(Sections files, const std::string& module) {
                        std::min(tensor.data.size(), is_bulk ? 16 : kExampleBytes));
   }
   files["tensors"] = list.dump();
-  Json config = Json::parse(files[kConfigFile]);
-  files[kConfigFile] = Json{{"model_type", config["model_type"]},
-                            {"quantization_config", config["quantization_config"]}}
-                           .dump();
+  Json config = Json::parse(files[checkpoint::kConfigFile]);
+  files[checkpoint::kConfigFile] = Json{
+      {"model_type", config["model_type"]},
+      {"quantization_config",
+       config["quantization_config"]}}.dump();
   return JoinSections(files);
 }
 
@@ -195,18 +198,19 @@ std::vector<std::string> CheckpointExamples() {
       "tensors":{"a":{"original":"b","matrices":[
           {"rows":4,"columns":2,"outputs":[0,1,2],"inputs":[3,2,4]}]}}})"}}));
   for (const std::string& folder : ListFixtures("native"))
-    examples.push_back(JoinSections({{kConfigFile, ReadFixtureFile(folder + "/" + kConfigFile)}}));
+    examples.push_back(JoinSections(
+        {{checkpoint::kConfigFile, ReadFixtureFile(folder + "/" + checkpoint::kConfigFile)}}));
   for (const std::string& folder : ListFixtures("models")) {
-    const Json config = Json::parse(ReadFixtureFile(folder + "/" + kConfigFile));
-    examples.push_back(JoinSections({{kConfigFile, config.dump()}}));
+    const Json config = Json::parse(ReadFixtureFile(folder + "/" + checkpoint::kConfigFile));
+    examples.push_back(JoinSections({{checkpoint::kConfigFile, config.dump()}}));
   }
   const Json variants = Json::parse(ReadFixtureFile("model_variants.json"));
   for (const Json& variant : variants["variants"]) {
     const std::string family = variant["family"];
-    Json config = Json::parse(ReadFixtureFile("models/" + family + "/" + kConfigFile));
+    Json config = Json::parse(ReadFixtureFile("models/" + family + "/" + checkpoint::kConfigFile));
     for (const Json& key : variant["removed"]) config.erase(key.get<std::string>());
     config.update(variant["changes"]);
-    examples.push_back(JoinSections({{kConfigFile, config.dump()}}));
+    examples.push_back(JoinSections({{checkpoint::kConfigFile, config.dump()}}));
   }
   for (const std::string& folder : ListFixtures("quantized")) {
     const Sections files = ReadFixture(folder);

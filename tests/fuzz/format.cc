@@ -13,24 +13,25 @@ namespace bitsift::fuzz {
 namespace {
 
 // Takes random bytes that the grammar allows. It must never be stuck, and what it accepts is text.
-bool CheckOutputFormat(const OutputFormat& format, Dice& dice) {
-  const absl::StatusOr<ReplyRules> rules = ReplyRules::Create(format, {}, {}, nullptr);
+bool CheckOutputFormat(const text::OutputFormat& format, Dice& dice) {
+  const absl::StatusOr<text::ReplyRules> rules = text::ReplyRules::Create(format, {}, {}, nullptr);
   if (!Accepted(rules)) return false;
-  absl::StatusOr<grammar::Grammar> compiled = rules->Compile();
+  absl::StatusOr<text::grammar::Grammar> compiled = rules->Compile();
   if (!Accepted(compiled)) return false;
-  grammar::Automaton automaton(std::make_shared<grammar::Grammar>(*std::move(compiled)));
+  text::grammar::Automaton automaton(
+      std::make_shared<text::grammar::Grammar>(*std::move(compiled)));
   automaton.AllowSteps(1 << 18);
   std::string text;
-  for (grammar::State state = automaton.start(); text.size() < 80;) {
+  for (text::grammar::State state = automaton.start(); text.size() < 80;) {
     if (automaton.Accepts(state)) {
       REQUIRE(!FindInvalidUtf8(text));
       // The library refuses a number that no double holds, which JSON does not.
-      REQUIRE(std::holds_alternative<MatchingRegex>(format) || Json::accept(text) ||
+      REQUIRE(std::holds_alternative<text::MatchingRegex>(format) || Json::accept(text) ||
               text.find_first_of("eE") != std::string::npos);
     }
     std::string allowed;
     for (int byte = 0; byte < 256; ++byte) {
-      if (automaton.Next(state, byte) != grammar::kDead) allowed += static_cast<char>(byte);
+      if (automaton.Next(state, byte) != text::grammar::kDead) allowed += static_cast<char>(byte);
     }
     if (allowed.empty()) {
       REQUIRE(automaton.Accepts(state) || automaton.exhausted());
@@ -44,17 +45,18 @@ bool CheckOutputFormat(const OutputFormat& format, Dice& dice) {
 
 bool CheckCalls(std::string_view reply) {
   bool found = false;
-  for (const ToolNotation& notation : {kHermesNotation, kLlama3Notation, kMistralNotation}) {
+  for (const text::ToolNotation& notation :
+       {text::kHermesNotation, text::kLlama3Notation, text::kMistralNotation}) {
     const auto parse = [&](size_t piece) {
-      ToolCallParser parser(notation, {"add"}, /*one_call=*/false);
+      text::ToolCallParser parser(notation, {"add"}, /*one_call=*/false);
       std::string text;
-      std::vector<ToolCallPart> calls;
+      std::vector<text::ToolCallPart> calls;
       for (size_t at = 0; at < reply.size(); at += piece)
         parser.Push(reply.substr(at, piece), text, calls);
       parser.Flush(text, calls);
       REQUIRE(!calls.empty() || text == reply);
       found = found || !calls.empty();
-      for (const ToolCallPart& call : calls) text += call.name + call.arguments;
+      for (const text::ToolCallPart& call : calls) text += call.name + call.arguments;
       return text;
     };
     REQUIRE(parse(1) == parse(reply.size()));
@@ -66,8 +68,8 @@ bool TryFormat(std::string_view input) {
   Dice dice(input);
   bool used = false;
   for (const auto& [name, text] : SplitSections(input)) {
-    if (name == "schema") used = CheckOutputFormat(MatchingSchema{text}, dice) || used;
-    if (name == "regex") used = CheckOutputFormat(MatchingRegex{text}, dice) || used;
+    if (name == "schema") used = CheckOutputFormat(text::MatchingSchema{text}, dice) || used;
+    if (name == "regex") used = CheckOutputFormat(text::MatchingRegex{text}, dice) || used;
     if (name == "reply") used = CheckCalls(text) || used;
   }
   return used;
@@ -80,7 +82,8 @@ std::vector<std::string> FormatExamples() {
   }
   for (const char* regex : {R"(^(yes|no)+[^\s\d]{2,3}\.?$)", R"((?:é|\ud83e\udda9|[a-f\x41-]).*)"})
     examples.push_back(JoinSections({{"regex", regex}}));
-  for (const ToolNotation& notation : {kHermesNotation, kLlama3Notation, kMistralNotation}) {
+  for (const text::ToolNotation& notation :
+       {text::kHermesNotation, text::kLlama3Notation, text::kMistralNotation}) {
     const std::string reply =
         absl::StrFormat(R"(%s{"name": "add", "%s": {"a": ["}\""]}}%s)", notation.before,
                         notation.arguments_key, notation.after);

@@ -18,7 +18,7 @@
 namespace bitsift::fuzz {
 namespace {
 
-using enum GgufValueType;
+using enum checkpoint::GgufValueType;
 
 constexpr int64_t kMostFileBytes = 1 << 18;
 constexpr uint64_t kAlignment = 32;
@@ -35,12 +35,12 @@ void PutString(const std::string& text, std::string& file) {
 
 uint64_t Whole(const Json& value) { return value.is_number_integer() ? value.get<uint64_t>() : 1; }
 
-void PutItem(GgufValueType type, const Json& item, std::string& file) {
+void PutItem(checkpoint::GgufValueType type, const Json& item, std::string& file) {
   const double number = item.is_number() ? item.get<double>() : 0;
   if (type == kString) return PutString(item.is_string() ? item.get<std::string>() : "", file);
   if (type == kF32) return Put(static_cast<float>(number), file);
   if (type == kF64) return Put(number, file);
-  Put(Whole(item), file, SizeOf(type));
+  Put(Whole(item), file, checkpoint::SizeOf(type));
 }
 
 // The members of `key` that are lists of two items or more.
@@ -57,12 +57,12 @@ std::map<std::string, const Json*> Entries(const Json& description, const char* 
 std::string WriteHeader(const Json& description) {
   const auto keys = Entries(description, "keys");
   const auto tensors = Entries(description, "tensors");
-  std::string file(kGgufMagic);
+  std::string file(checkpoint::kGgufMagic);
   Put<uint32_t>(3, file);
   Put<uint64_t>(tensors.size(), file);
   Put<uint64_t>(keys.size(), file);
   for (const auto& [name, entry] : keys) {
-    const auto type = static_cast<GgufValueType>(Whole(entry->front()));
+    const auto type = static_cast<checkpoint::GgufValueType>(Whole(entry->front()));
     const Json& value = entry->back();
     PutString(name, file);
     if (value.is_array()) Put(kArray, file);
@@ -85,7 +85,7 @@ std::string WriteHeader(const Json& description) {
     }
     Put<uint32_t>(Whole(entry->front()), file);
     Put(offset, file);
-    if (const auto type = FindGgmlType(Whole(entry->front())); type.ok()) {
+    if (const auto type = checkpoint::FindGgmlType(Whole(entry->front())); type.ok()) {
       offset += (weights / (*type)->weights * (*type)->bytes + kAlignment - 1) & -kAlignment;
     }
   }
@@ -93,35 +93,35 @@ std::string WriteHeader(const Json& description) {
 }
 
 // Returns the size of the whole file.
-int64_t CheckHeader(std::string_view start, const GgufHeader& header) {
+int64_t CheckHeader(std::string_view start, const checkpoint::GgufHeader& header) {
   int64_t end = 0;
-  for (const GgufTensor& tensor : header.tensors) {
+  for (const checkpoint::GgufTensor& tensor : header.tensors) {
     REQUIRE(tensor.offset >= end && tensor.bytes > 0);
     end = tensor.offset + tensor.bytes;
   }
   // A download asks again as more of the file comes, and must not give up on a good one.
   const absl::Status early =
-      ParseGgufHeader(start.substr(0, Dice(start).Below(start.size()))).status();
+      checkpoint::ParseGgufHeader(start.substr(0, Dice(start).Below(start.size()))).status();
   REQUIRE(early.ok() || absl::IsDataLoss(early));
   return end;
 }
 
-bool CheckText(const std::filesystem::path& path, const GgufMetadata& metadata) {
-  absl::StatusOr<Sections> files = ReadGgufTextFiles(path);
+bool CheckText(const std::filesystem::path& path, const checkpoint::GgufMetadata& metadata) {
+  absl::StatusOr<Sections> files = checkpoint::ReadGgufTextFiles(path);
   if (!Accepted(files) || files->empty()) return false;
-  REQUIRE(CheckGgufText(metadata).ok());
-  const absl::StatusOr<ModelText> text = ModelText::Parse({.files = *std::move(files)});
+  REQUIRE(checkpoint::CheckGgufText(metadata).ok());
+  const absl::StatusOr<text::ModelText> text = text::ModelText::Parse({.files = *std::move(files)});
   if (Accepted(text)) CheckModelText(*text, kSampleText);
   return text.ok();
 }
 
-bool CheckModel(const std::filesystem::path& path, const GgufMetadata& metadata) {
-  const absl::StatusOr<ModelSpec> config = ReadModelSpec(path);
+bool CheckModel(const std::filesystem::path& path, const checkpoint::GgufMetadata& metadata) {
+  const absl::StatusOr<model::ModelSpec> config = model::ReadModelSpec(path);
   if (!Accepted(config)) return false;
   // That one is asked before the tensors are downloaded.
-  REQUIRE(CheckGgufSettings(metadata).ok());
+  REQUIRE(checkpoint::CheckGgufSettings(metadata).ok());
   CheckModelSpec(*config);
-  const absl::StatusOr<Checkpoint> checkpoint = OpenCheckpoint(path);
+  const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::OpenCheckpoint(path);
   if (!Accepted(checkpoint)) return false;
   const std::span<const std::byte> file = checkpoint->files[0].bytes();
   Dice dice(file.size());
@@ -139,7 +139,7 @@ bool TryGguf(std::string_view input) {
   const absl::StatusOr<Json> description = ParseJsonObject(input);
   const std::string written = description.ok() ? WriteHeader(*description) : "";
   const std::string_view start = description.ok() ? written : input;
-  const absl::StatusOr<GgufHeader> header = ParseGgufHeader(start);
+  const absl::StatusOr<checkpoint::GgufHeader> header = checkpoint::ParseGgufHeader(start);
   if (!Accepted(header)) return false;
   const int64_t size = std::min(CheckHeader(start, *header), kMostFileBytes);
   std::string file(start);
@@ -151,7 +151,7 @@ bool TryGguf(std::string_view input) {
 }
 
 template <typename T>
-Json ValueOf(const GgufMetadata& metadata, std::string_view key) {
+Json ValueOf(const checkpoint::GgufMetadata& metadata, std::string_view key) {
   if (metadata.values().at(key).is_array) return metadata.GetArray<T>(key).value();
   return metadata.Get<T>(key).value();
 }
@@ -179,7 +179,7 @@ void KeepFewTokens(Json& keys) {
 }
 
 // The keys of the tokenizer, or else the other keys, with small tensors for one layer.
-Json Describe(const Gguf& gguf, bool tokenizer) {
+Json Describe(const checkpoint::Gguf& gguf, bool tokenizer) {
   Json description;
   for (const auto& [key, value] : gguf.metadata.values()) {
     const bool is_text = key.starts_with("tokenizer.") || key.starts_with("general.sampling");
@@ -208,7 +208,8 @@ std::vector<std::string> GgufExamples() {
   std::vector<std::string> examples;
   for (const std::string& folder : ListFixtures("gguf")) {
     const Sections files = ReadFixture(folder);
-    const Gguf gguf = Gguf::Open(WriteFolder(files) / files.begin()->first).value();
+    const checkpoint::Gguf gguf =
+        checkpoint::Gguf::Open(WriteFolder(files) / files.begin()->first).value();
     for (const bool tokenizer : {false, true}) {
       if (tokenizer && !gguf.metadata.Has("tokenizer.ggml.tokens")) continue;
       const Json description = Describe(gguf, tokenizer);

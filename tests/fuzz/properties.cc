@@ -12,19 +12,19 @@
 namespace bitsift::fuzz {
 namespace {
 
-void CheckDefaults(const GenerationDefaults& defaults) {
+void CheckDefaults(const text::GenerationDefaults& defaults) {
   REQUIRE(std::ranges::adjacent_find(defaults.eos_ids, std::greater_equal()) ==
           defaults.eos_ids.end());
   REQUIRE(defaults.eos_ids.empty() || defaults.eos_ids[0] >= 0);
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     REQUIRE(setting.Check(defaults.settings[setting].value_or(setting.least)).ok());
   }
 }
 
-void CheckIds(const Tokenizer& tokenizer, const std::vector<int32_t>& ids) {
+void CheckIds(const text::Tokenizer& tokenizer, const std::vector<int32_t>& ids) {
   const absl::StatusOr<std::string> text = tokenizer.Decode(ids, {.skip_special_tokens = true});
   REQUIRE(text.ok() && !FindInvalidUtf8(*text));
-  TextStream stream = TextStream::Create(tokenizer).value();
+  text::TextStream stream = text::TextStream::Create(tokenizer).value();
   std::string streamed;
   for (const int32_t id : ids) streamed += stream.Push(id).text;
   REQUIRE(streamed + stream.Flush().text == *text);
@@ -45,7 +45,7 @@ bool IsSampleToken(std::string_view token) {
          token == "<0x0A>" || token == "<0xCC>" || token == "<0x81>";
 }
 
-std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view text) {
+std::vector<int32_t> CheckModelText(const text::ModelText& model, std::string_view text) {
   CheckDefaults(model.defaults());
   const auto chat = model.EncodeChat({.messages = {{"user", std::string(text)}}});
   if (Accepted(chat)) CheckIds(model.tokenizer(), *chat);
@@ -57,7 +57,7 @@ std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view tex
   return *ids;
 }
 
-void CheckModelSpec(const ModelSpec& model) {
+void CheckModelSpec(const model::ModelSpec& model) {
   const auto is_positive = [](float factor) { return std::isfinite(factor) && factor > 0; };
   for (const int size : {model.vocabulary, model.hidden_size, model.layer_count(), model.context}) {
     REQUIRE(size > 0);
@@ -65,33 +65,34 @@ void CheckModelSpec(const ModelSpec& model) {
   REQUIRE(is_positive(model.embedding.scale) && is_positive(model.residual_scale));
   REQUIRE(is_positive(model.head.scale) && model.head.cap >= 0);
   REQUIRE(model.norm.epsilon >= 0 && model.norm.epsilon <= 1);
-  for (const AttentionSpec* attention : BlocksOf<AttentionSpec>(model)) {
+  for (const model::AttentionSpec* attention : model::BlocksOf<model::AttentionSpec>(model)) {
     REQUIRE(attention->heads > 0 && attention->kv_heads > 0 && attention->head_size > 0);
     REQUIRE(attention->heads % attention->kv_heads == 0 && attention->window >= 0);
     REQUIRE(is_positive(attention->scale) && attention->score_cap >= 0);
     REQUIRE(!attention->rope || model.ropes.at(*attention->rope).size() <= attention->head_size);
   }
-  for (const MlpSpec* mlp : BlocksOf<MlpSpec>(model)) REQUIRE(mlp->size > 0);
+  for (const model::MlpSpec* mlp : model::BlocksOf<model::MlpSpec>(model)) REQUIRE(mlp->size > 0);
   int experts = 0;
-  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(model)) {
+  for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(model)) {
     REQUIRE(mixture->choices > 0 && mixture->choices <= mixture->experts && mixture->size > 0);
     experts += mixture->experts;
   }
-  for (const Rope& rope : model.ropes) {
+  for (const model::Rope& rope : model.ropes) {
     REQUIRE(rope.size() >= 2);
     for (const std::vector<float>& frequencies : {rope.frequencies, rope.long_frequencies}) {
       for (const float frequency : frequencies) REQUIRE(IsFinite(frequency * model.context));
-      const std::vector<float> table = RopeTable(frequencies, rope.magnitude, 3, OneThread());
+      const std::vector<float> table =
+          model::RopeTable(frequencies, rope.magnitude, 3, OneThread());
       REQUIRE(std::ranges::all_of(table, IsFinite));
     }
   }
   if (std::max(model.layer_count(), experts) > 16) return;
-  for (const TensorSpec& tensor : ListTensors(model)) {
+  for (const model::TensorSpec& tensor : model::ListTensors(model)) {
     REQUIRE(tensor.rows > 0 && tensor.columns > 0);
   }
 }
 
-void CheckWeight(const StoredWeight& weight) {
+void CheckWeight(const checkpoint::StoredWeight& weight) {
   if (!weight.import) return;
   const absl::StatusOr<QuantMatrix> matrix = weight.import(OneThread());
   if (!Accepted(matrix)) return;

@@ -18,11 +18,11 @@ inline constexpr std::string_view kSampleText = "the  e\u0301th\u4f60 12\n<s> th
 bool IsSampleToken(std::string_view token);
 
 // Returns the ids of `text`, or none if it is refused.
-std::vector<int32_t> CheckModelText(const ModelText& model, std::string_view text);
+std::vector<int32_t> CheckModelText(const text::ModelText& model, std::string_view text);
 
-void CheckModelSpec(const ModelSpec& model);
+void CheckModelSpec(const model::ModelSpec& model);
 
 // Imports and decodes it.
-void CheckWeight(const StoredWeight& weight);
+void CheckWeight(const checkpoint::StoredWeight& weight);
 
 }  // namespace bitsift::fuzz

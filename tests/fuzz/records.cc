@@ -13,32 +13,34 @@ namespace bitsift::fuzz {
 namespace {
 
 // All of the records but their places.
-Json ContentsOf(const RecordFile& file) {
+Json ContentsOf(const records::RecordFile& file) {
   Json records = Json::array();
-  for (const Record& record : file.records) {
+  for (const records::Record& record : file.records) {
     Json turns = Json::array();
-    for (const ChatMessage& turn : record.chat.messages) turns.push_back({turn.role, turn.content});
+    for (const text::ChatMessage& turn : record.chat.messages)
+      turns.push_back({turn.role, turn.content});
     records.push_back({record.text, turns, record.chat.Bytes(), record.max_tokens.value_or(0)});
   }
   return records;
 }
 
-bool SameRecords(const absl::StatusOr<RecordFile>& a, const absl::StatusOr<RecordFile>& b) {
+bool SameRecords(const absl::StatusOr<records::RecordFile>& a,
+                 const absl::StatusOr<records::RecordFile>& b) {
   return a.ok() == b.ok() && (!a.ok() || ContentsOf(*a) == ContentsOf(*b));
 }
 
 // Where the library finds one JSON value, its layout changes nothing, and it is not plain text.
-void CheckAgainstLibrary(const std::string& text, RecordUse use) {
+void CheckAgainstLibrary(const std::string& text, records::RecordUse use) {
   if (!ParseOrderedJsonObject("{\"\":" + text + "}").ok() || !OrderedJson::accept(text)) return;
   const OrderedJson value = OrderedJson::parse(text);
-  const absl::StatusOr<RecordFile> file = ParseRecords("f.json", text, use);
-  REQUIRE(SameRecords(file, ParseRecords("f.json", value.dump(2, ' ', true), use)));
-  if (file.ok()) REQUIRE(SameRecords(file, ParseRecords("f", text, use)));
+  const absl::StatusOr<records::RecordFile> file = records::ParseRecords("f.json", text, use);
+  REQUIRE(SameRecords(file, records::ParseRecords("f.json", value.dump(2, ' ', true), use)));
+  if (file.ok()) REQUIRE(SameRecords(file, records::ParseRecords("f", text, use)));
 }
 
 // Any texts come back as they were from each layout.
-void CheckRoundTrip(const std::string& text, RecordUse use) {
-  RecordFile expected;
+void CheckRoundTrip(const std::string& text, records::RecordUse use) {
+  records::RecordFile expected;
   Json list = Json::array();
   std::string lines;
   for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
@@ -48,14 +50,14 @@ void CheckRoundTrip(const std::string& text, RecordUse use) {
   }
   if (list.empty()) return;
   for (const std::string& json : {lines, list.dump(), list.dump(1), Json{{"data", list}}.dump()}) {
-    REQUIRE(SameRecords(ParseRecords("f", json, use), expected));
+    REQUIRE(SameRecords(records::ParseRecords("f", json, use), expected));
   }
 }
 
-bool CheckRecords(const std::string& bytes, RecordUse use) {
-  const absl::StatusOr<RecordFile> file = ParseRecords("f", bytes, use);
+bool CheckRecords(const std::string& bytes, records::RecordUse use) {
+  const absl::StatusOr<records::RecordFile> file = records::ParseRecords("f", bytes, use);
   const absl::StatusOr<std::string> text = DecodeText("f", bytes);
-  REQUIRE(SameRecords(file, ParseRecords("f", AsOnWindows(bytes) + "\r\n\r\n", use)));
+  REQUIRE(SameRecords(file, records::ParseRecords("f", AsOnWindows(bytes) + "\r\n\r\n", use)));
   if (text.ok()) {
     CheckAgainstLibrary(*text, use);
     CheckRoundTrip(*text, use);
@@ -68,10 +70,10 @@ bool CheckRecords(const std::string& bytes, RecordUse use) {
   }
   REQUIRE(!file->records.empty());
   int64_t line = 0;
-  for (const Record& record : file->records) {
+  for (const records::Record& record : file->records) {
     REQUIRE(record.is_chat() || !record.text.empty());
     REQUIRE(!FindInvalidUtf8(record.text) && record.max_tokens.value_or(1) > 0);
-    REQUIRE(use == RecordUse::kPrompts || !record.is_chat() || record.text.empty());
+    REQUIRE(use == records::RecordUse::kPrompts || !record.is_chat() || record.text.empty());
     REQUIRE(record.place.line >= line);
     line = record.place.line;
   }
@@ -80,8 +82,8 @@ bool CheckRecords(const std::string& bytes, RecordUse use) {
 }
 
 bool TryRecords(std::string_view input) {
-  const bool has_documents = CheckRecords(std::string(input), RecordUse::kDocuments);
-  return CheckRecords(std::string(input), RecordUse::kPrompts) && has_documents;
+  const bool has_documents = CheckRecords(std::string(input), records::RecordUse::kDocuments);
+  return CheckRecords(std::string(input), records::RecordUse::kPrompts) && has_documents;
 }
 
 std::vector<std::string> RecordsExamples() {

@@ -31,12 +31,12 @@ bool StaysInside(const std::string& name) {
 }
 
 bool CheckHubName(const std::string& text) {
-  const std::optional<HubName> name = HubName::Parse(text);
+  const std::optional<hub::HubName> name = hub::HubName::Parse(text);
   if (!name) return false;
   REQUIRE(StaysInside(name->repository) && StaysInside(name->revision));
   REQUIRE(name->tag.empty() || StaysInside(name->tag));
   const std::string tag = name->tag.empty() ? "" : ":" + name->tag;
-  const auto again = HubName::Parse("hf.co/" + name->repository + tag + "@" + name->revision);
+  const auto again = hub::HubName::Parse("hf.co/" + name->repository + tag + "@" + name->revision);
   REQUIRE(again && again->repository == name->repository && again->revision == name->revision &&
           again->tag == name->tag);
   return true;
@@ -45,11 +45,12 @@ bool CheckHubName(const std::string& text) {
 // A tag, and then a file on each line.
 bool CheckFileNames(const std::string& text) {
   const std::vector<std::string> lines = Lines(text);
-  if (const std::optional<std::string> lone = FindLoneWeights(lines)) REQUIRE(StaysInside(*lone));
-  const GgufChoices choices(lines);
+  if (const std::optional<std::string> lone = checkpoint::FindLoneWeights(lines))
+    REQUIRE(StaysInside(*lone));
+  const checkpoint::GgufChoices choices(lines);
   for (const std::string& model : choices.models()) {
     REQUIRE(StaysInside(model));
-    const std::optional<GgufShardName> shard = GgufShardName::Parse(model);
+    const std::optional<checkpoint::GgufShardName> shard = checkpoint::GgufShardName::Parse(model);
     if (shard && shard->count > 100) return false;
     if (shard) REQUIRE(shard->AllNames().front() == model);
   }
@@ -60,19 +61,20 @@ bool CheckFileNames(const std::string& text) {
 }
 
 bool CheckListing(const std::string& text) {
-  const absl::StatusOr<RepoListing> listing = ParseListing(text);
+  const absl::StatusOr<hub::RepoListing> listing = hub::ParseListing(text);
   if (Accepted(listing)) REQUIRE(StaysInside(listing->commit));
   return listing.ok();
 }
 
 bool CheckHubHeaders(const std::string& text) {
-  HttpResponse response = {.status = text.find("content-range") == std::string::npos ? 200 : 206};
+  hub::HttpResponse response = {.status =
+                                    text.find("content-range") == std::string::npos ? 200 : 206};
   for (const std::string& line : Lines(text)) {
     const std::pair<std::string, std::string> header =
         absl::StrSplit(line, absl::MaxSplits(' ', 1));
     response.headers.insert(header);
   }
-  const absl::StatusOr<RemoteFile> file = ParseFileHeaders("config.json", response);
+  const absl::StatusOr<hub::RemoteFile> file = hub::ParseFileHeaders("config.json", response);
   if (!Accepted(file)) return false;
   REQUIRE(StaysInside(file->commit) && StaysInside(file->etag) && file->size >= 0);
   return true;
@@ -87,10 +89,10 @@ bool CheckFormatName(const std::string& text) {
 }
 
 bool CheckAddress(const std::string& text) {
-  const absl::StatusOr<ListenAddress> address = ListenAddress::Parse(text);
+  const absl::StatusOr<api::ListenAddress> address = api::ListenAddress::Parse(text);
   if (!Accepted(address)) return false;
   REQUIRE(!address->host.empty() && address->port >= 0 && address->port <= 65535);
-  const absl::StatusOr<ListenAddress> again = ListenAddress::Parse(address->ToString());
+  const absl::StatusOr<api::ListenAddress> again = api::ListenAddress::Parse(address->ToString());
   REQUIRE(again.ok() && again->host == address->host && again->port == address->port);
   return true;
 }
@@ -98,29 +100,30 @@ bool CheckAddress(const std::string& text) {
 // As a flag's value, and as the headers of a request.
 bool CheckOriginOrHost(const std::string& text) {
   bool accepted = false;
-  for (const auto parse : {ParseOrigins, ParseHosts}) {
-    const absl::StatusOr<NameSet> names = parse(text);
+  for (const auto parse : {serving::ParseOrigins, serving::ParseHosts}) {
+    const absl::StatusOr<serving::NameSet> names = parse(text);
     if (!Accepted(names)) continue;
     accepted = true;
     REQUIRE(parse(absl::StrJoin(*names, ",")) == names);
-    BrowserGuard guard = {.checks_origin = true, .checks_host = true};
-    (parse == ParseOrigins ? guard.origins : guard.hosts) = *names;
+    serving::BrowserGuard guard = {.checks_origin = true, .checks_host = true};
+    (parse == serving::ParseOrigins ? guard.origins : guard.hosts) = *names;
     for (const std::string& name : *names) {
       REQUIRE(std::ranges::all_of(name, absl::ascii_isgraph));
-      REQUIRE((parse == ParseOrigins ? guard.Check(name, "") : guard.Check("", name)).ok());
+      REQUIRE(
+          (parse == serving::ParseOrigins ? guard.Check(name, "") : guard.Check("", name)).ok());
     }
   }
-  const BrowserGuard strict = {.checks_origin = true, .checks_host = true};
+  const serving::BrowserGuard strict = {.checks_origin = true, .checks_host = true};
   REQUIRE(strict.Check(text, "").ok() == text.empty());
   REQUIRE(!strict.Check("", text + ".example").ok());
   return accepted;
 }
 
 bool CheckKeysFile(const std::string& text) {
-  const absl::StatusOr<std::vector<std::string>> keys = ParseKeys(text);
-  REQUIRE(ParseKeys(AsOnWindows(text)) == keys);
+  const absl::StatusOr<std::vector<std::string>> keys = serving::ParseKeys(text);
+  REQUIRE(serving::ParseKeys(AsOnWindows(text)) == keys);
   // A file differs from a flag only in refusing commas.
-  const absl::StatusOr<std::vector<std::string>> in_file = ParseKeysFile(text);
+  const absl::StatusOr<std::vector<std::string>> in_file = serving::ParseKeysFile(text);
   REQUIRE(in_file == keys || (!Accepted(in_file) && absl::StrContains(text, ',')));
   REQUIRE(!absl::StrContains(in_file.status().message(), "secret"));
   if (!Accepted(keys)) {
@@ -128,10 +131,10 @@ bool CheckKeysFile(const std::string& text) {
     REQUIRE(!absl::StrContains(keys.status().message(), "secret"));
     return false;
   }
-  REQUIRE(!keys->empty() && ParseKeys("," + absl::StrJoin(*keys, ",")) == keys);
-  const Keys guard(*keys, {});
+  REQUIRE(!keys->empty() && serving::ParseKeys("," + absl::StrJoin(*keys, ",")) == keys);
+  const serving::Keys guard(*keys, {});
   for (const std::string& key : *keys) {
-    const absl::StatusOr<int32_t> number = guard.Check("Bearer " + key, Right::kUse);
+    const absl::StatusOr<int32_t> number = guard.Check("Bearer " + key, serving::Right::kUse);
     REQUIRE(number.ok() && keys->at(*number - 1) == key);
   }
   return true;
@@ -139,11 +142,11 @@ bool CheckKeysFile(const std::string& text) {
 
 bool CheckAuthorization(const std::string& header) {
   static const std::string secrets[] = {"secret-1", "secret-2"};
-  static const Keys keys({&secrets[0], 1}, {&secrets[1], 1});
+  static const serving::Keys keys({&secrets[0], 1}, {&secrets[1], 1});
   const std::vector<std::string> words =
       absl::StrSplit(header, absl::ByAnyChar(" \t\n\v\f\r"), absl::SkipEmpty());
-  const absl::StatusOr<int32_t> number = keys.Check(header, Right::kUse);
-  REQUIRE(keys.Check(header, Right::kAdminister).ok() == (number.value_or(0) == 2));
+  const absl::StatusOr<int32_t> number = keys.Check(header, serving::Right::kUse);
+  REQUIRE(keys.Check(header, serving::Right::kAdminister).ok() == (number.value_or(0) == 2));
   if (!Accepted(number)) {
     REQUIRE(!absl::StrContains(number.status().message(), "secret"));
     return false;

@@ -17,14 +17,14 @@ using Stops = std::vector<std::string>;
 
 struct Style {
   std::string name;
-  ModelText text;
+  text::ModelText text;
 };
 
 const std::vector<Style>& Styles() {
   static const std::vector<Style> styles = [] {
     std::vector<Style> all;
     for (const std::string& folder : ListFixtures("text")) {
-      all.push_back({folder, ModelText::Parse({.files = ReadFixture(folder)}).value()});
+      all.push_back({folder, text::ModelText::Parse({.files = ReadFixture(folder)}).value()});
     }
     return all;
   }();
@@ -66,7 +66,7 @@ std::optional<size_t> FindStop(const std::string& text, const Stops& stops) {
 }
 
 void CheckMatcher(const std::string& text, const Stops& stops) {
-  StopMatcher matcher(stops);
+  text::StopMatcher matcher(stops);
   size_t taken = 0;
   while (taken < text.size() && matcher.matched() == 0) {
     matcher.Push(text[taken++]);
@@ -80,27 +80,28 @@ void CheckMatcher(const std::string& text, const Stops& stops) {
   REQUIRE(taken - matcher.matched() == stop.value_or(text.size()));
 }
 
-std::string JoinShares(const std::vector<TokenText>& shares) {
+std::string JoinShares(const std::vector<text::TokenText>& shares) {
   std::string text;
-  for (const TokenText& share : shares) text += share.bytes;
+  for (const text::TokenText& share : shares) text += share.bytes;
   return text;
 }
 
-bool SpellsTag(const Tokenizer& tokenizer, const std::string& stop) {
+bool SpellsTag(const text::Tokenizer& tokenizer, const std::string& stop) {
   return std::ranges::any_of(tokenizer.Encode(stop, {.add_special_tokens = false}).value(),
                              [&](int32_t id) { return tokenizer.IsTag(id); });
 }
 
-void CheckStream(const Tokenizer& tokenizer, const Ids& ids, const TextStreamOptions& options) {
+void CheckStream(const text::Tokenizer& tokenizer, const Ids& ids,
+                 const text::TextStreamOptions& options) {
   const Stops stops(options.stop.begin(), options.stop.end());
-  absl::StatusOr<TextStream> stream = TextStream::Create(tokenizer, options);
+  absl::StatusOr<text::TextStream> stream = text::TextStream::Create(tokenizer, options);
   REQUIRE(Accepted(stream) == std::ranges::none_of(stops, [](const std::string& stop) {
             return FindInvalidUtf8(stop).has_value();
           }));
   if (!stream.ok()) return;
-  TextStream::Chunk sent;
+  text::TextStream::Chunk sent;
   for (size_t i = 0; i <= ids.size(); ++i) {
-    const TextStream::Chunk chunk = i < ids.size() ? stream->Push(ids[i]) : stream->Flush();
+    const text::TextStream::Chunk chunk = i < ids.size() ? stream->Push(ids[i]) : stream->Flush();
     REQUIRE(!FindInvalidUtf8(chunk.text));
     sent.text += chunk.text;
     std::ranges::copy(chunk.token_texts, std::back_inserter(sent.token_texts));
@@ -120,7 +121,7 @@ void CheckStream(const Tokenizer& tokenizer, const Ids& ids, const TextStreamOpt
                                        : sent.text.size() == before);
 }
 
-Ids ControlTokens(const ModelText& model, const std::string& message) {
+Ids ControlTokens(const text::ModelText& model, const std::string& message) {
   Ids ids = model.EncodeChat({.messages = {{"user", message}}}).value();
   std::erase_if(ids, [&](int32_t id) {
     return model.tokenizer().Decode({&id, 1}, {.skip_special_tokens = true}).value() ==
@@ -130,7 +131,7 @@ Ids ControlTokens(const ModelText& model, const std::string& message) {
 }
 
 void CheckStyle(const Style& style, const std::string& text, const Stops& stops, Dice& dice) {
-  const Tokenizer& tokenizer = style.text.tokenizer();
+  const text::Tokenizer& tokenizer = style.text.tokenizer();
   Ids ids = tokenizer.Encode(text, {.add_special_tokens = false}).value();
   // The others normalize text, or add and drop spaces.
   if (style.name == "text/tiny" || style.name == "text/llama3" || style.name == "text/tekken") {

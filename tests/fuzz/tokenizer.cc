@@ -15,10 +15,10 @@ namespace bitsift::fuzz {
 namespace {
 
 bool CheckPattern(const std::string& expression, const std::string& text) {
-  const absl::StatusOr<TextPattern> pattern = TextPattern::Regex(expression);
+  const absl::StatusOr<text::TextPattern> pattern = text::TextPattern::Regex(expression);
   if (!Accepted(pattern) || FindInvalidUtf8(text)) return false;
   std::optional<size_t> last_end;
-  return Accepted(pattern->ForEachMatch(text, [&](ByteRange match) {
+  return Accepted(pattern->ForEachMatch(text, [&](text::ByteRange match) {
     REQUIRE(last_end <= match.begin && last_end < match.end);
     REQUIRE(match.begin <= match.end && match.end <= text.size());
     REQUIRE((text[match.begin] & 0xC0) != 0x80 && (text[match.end] & 0xC0) != 0x80);
@@ -28,17 +28,17 @@ bool CheckPattern(const std::string& expression, const std::string& text) {
 }
 
 bool TryTokenizer(std::string_view input) {
-  TextDocuments documents = {.files = SplitSections(input)};
+  text::TextDocuments documents = {.files = SplitSections(input)};
   const std::string text = documents.files[""];
   if (const std::string* expression = documents.Find("pattern")) {
     return CheckPattern(*expression, text);
   }
-  const absl::StatusOr<ModelText> model = ModelText::Parse(documents);
+  const absl::StatusOr<text::ModelText> model = text::ModelText::Parse(documents);
   if (!Accepted(model)) return false;
   const std::vector<int32_t> ids = CheckModelText(*model, text);
 
   for (auto& [name, contents] : documents.files) contents = AsOnWindows(contents);
-  const absl::StatusOr<ModelText> again = ModelText::Parse(documents);
+  const absl::StatusOr<text::ModelText> again = text::ModelText::Parse(documents);
   REQUIRE(again.ok() && again->defaults().eos_ids == model->defaults().eos_ids);
   REQUIRE(again->tokenizer().Encode(text).value_or(std::vector<int32_t>()) == ids);
   return true;

@@ -29,16 +29,17 @@ struct Plan {
   Workload warmup;
 };
 
-absl::StatusOr<std::vector<Record>> ReadPrompts(const std::optional<std::string>& path) {
-  if (!path) return std::vector<Record>();
-  ASSIGN_OR_RETURN(RecordFile file, ReadRecords(*path, RecordUse::kPrompts));
+absl::StatusOr<std::vector<records::Record>> ReadPrompts(const std::optional<std::string>& path) {
+  if (!path) return std::vector<records::Record>();
+  ASSIGN_OR_RETURN(records::RecordFile file,
+                   records::ReadRecords(*path, records::RecordUse::kPrompts));
   for (const std::string& note : file.notes) absl::FPrintF(stderr, "note: %s\n", note);
   return std::move(file.records);
 }
 
-absl::Status CheckModelTakes(const std::vector<Record>& prompts, const v1::Model& model) {
+absl::Status CheckModelTakes(const std::vector<records::Record>& prompts, const v1::Model& model) {
   const auto chat =
-      std::ranges::find_if(prompts, [](const Record& one) { return one.text.empty(); });
+      std::ranges::find_if(prompts, [](const records::Record& one) { return one.text.empty(); });
   if (chat == prompts.end() || model.has_chat_template()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("%s is a chat, but the model has no usable chat template: give texts instead",
@@ -46,7 +47,7 @@ absl::Status CheckModelTakes(const std::vector<Record>& prompts, const v1::Model
 }
 
 absl::StatusOr<Plan> MakePlan(const LoadTestFlags& flags) {
-  ASSIGN_OR_RETURN(std::vector<Record> prompts, ReadPrompts(flags.prompts));
+  ASSIGN_OR_RETURN(std::vector<records::Record> prompts, ReadPrompts(flags.prompts));
   ASSIGN_OR_RETURN(const Client client, Connect(flags.reply.server, flags.reply.access));
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
   const int context = model.context_length();

@@ -8,20 +8,20 @@
 namespace bitsift {
 namespace {
 
-void AddChat(const Chat& chat, v1::Chat& sent) {
-  for (const ChatMessage& message : chat.messages) {
+void AddChat(const text::Chat& chat, v1::Chat& sent) {
+  for (const text::ChatMessage& message : chat.messages) {
     v1::ChatMessage& turn = *sent.add_messages();
     turn.set_role(message.role);
     turn.set_content(message.content);
     turn.set_tool_call_id(message.tool_call_id);
-    for (const ToolCall& call : message.tool_calls) {
+    for (const text::ToolCall& call : message.tool_calls) {
       v1::ToolCall& copy = *turn.add_tool_calls();
       copy.set_id(call.id);
       copy.set_name(call.name);
       copy.set_arguments(call.arguments);
     }
   }
-  for (const Tool& tool : chat.tools) {
+  for (const text::Tool& tool : chat.tools) {
     v1::Tool& copy = *sent.add_tools();
     copy.set_name(tool.name);
     copy.set_description(tool.description);
@@ -43,10 +43,11 @@ Workload RandomWorkload(v1::GenerateRequest settings, int prompt_tokens, int voc
   };
 }
 
-Workload FileWorkload(v1::GenerateRequest settings, std::vector<Record> prompts, bool as_chat) {
+Workload FileWorkload(v1::GenerateRequest settings, std::vector<records::Record> prompts,
+                      bool as_chat) {
   return [settings = std::move(settings), prompts = std::move(prompts), as_chat,
           next = size_t{0}]() mutable {
-    const Record& prompt = prompts[next++ % prompts.size()];
+    const records::Record& prompt = prompts[next++ % prompts.size()];
     v1::GenerateRequest request = settings;
     if (prompt.max_tokens) request.set_max_tokens(*prompt.max_tokens);
     if (prompt.is_chat() && (as_chat || prompt.text.empty())) {

@@ -17,6 +17,7 @@ Workload RandomWorkload(v1::GenerateRequest settings, int prompt_tokens, int voc
 
 // Copies of `settings` with the prompts in turn, over and over. With `as_chat`, a text is a user's
 // message, and a prompt that is both a text and a chat goes as the chat.
-Workload FileWorkload(v1::GenerateRequest settings, std::vector<Record> prompts, bool as_chat);
+Workload FileWorkload(v1::GenerateRequest settings, std::vector<records::Record> prompts,
+                      bool as_chat);
 
 }  // namespace bitsift

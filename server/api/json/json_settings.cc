@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "server/sampling/settings.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 constexpr const char* kAnyObjectSchema = R"({"type": "object"})";
@@ -29,14 +29,14 @@ std::optional<T> GetByAnyName(const JsonFields& fields, std::initializer_list<co
 }
 
 template <typename T>
-std::optional<T> GetSetting(const JsonFields& fields, const SettingInfo& setting) {
+std::optional<T> GetSetting(const JsonFields& fields, const sampling::SettingInfo& setting) {
   if (setting.json_alias == nullptr) return fields.Get<T>(setting.name);
   return GetByAnyName<T>(fields, {setting.name, setting.json_alias});
 }
 
-SamplingOptions ReadSampling(const JsonFields& fields) {
-  SamplingOptions options;
-  for (const SettingInfo& setting : kSettings) {
+engine::SamplingOptions ReadSampling(const JsonFields& fields) {
+  engine::SamplingOptions options;
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     if (!setting.is_integer()) {
       options.values[setting] = GetSetting<float>(fields, setting);
     } else if (const std::optional<int64_t> count = GetSetting<int64_t>(fields, setting)) {
@@ -70,33 +70,33 @@ std::vector<LogitBias> ReadBiases(const JsonFields& fields) {
 
 class FormatReader {
  public:
-  OutputFormat Read(const JsonFields& fields) && {
+  text::OutputFormat Read(const JsonFields& fields) && {
     ReadVllm(fields, "guided_");
     for (const char* name : {"structured_outputs", "guided_decoding"}) {
       if (const std::optional<JsonFields> group = fields.Object(name)) ReadVllm(*group, "");
     }
     if (const auto schema = fields.JsonText("json_schema"))
-      Set(fields, "json_schema", MatchingSchema{*schema});
+      Set(fields, "json_schema", text::MatchingSchema{*schema});
     if (const auto format = fields.Object("response_format")) ReadOpenAi(*format);
     return std::move(format_);
   }
 
  private:
-  void Set(const JsonFields& fields, std::string_view name, OutputFormat format) {
+  void Set(const JsonFields& fields, std::string_view name, text::OutputFormat format) {
     if (!std::holds_alternative<std::monostate>(format_)) fields.Fail(name, "is a second format");
     format_ = std::move(format);
   }
 
   void ReadVllm(const JsonFields& fields, const std::string& prefix) {
     if (const auto schema = fields.JsonText(prefix + "json"))
-      Set(fields, prefix + "json", MatchingSchema{*schema});
+      Set(fields, prefix + "json", text::MatchingSchema{*schema});
     if (const auto regex = fields.Get<std::string>(prefix + "regex"))
-      Set(fields, prefix + "regex", MatchingRegex{*regex});
+      Set(fields, prefix + "regex", text::MatchingRegex{*regex});
     if (fields.Find(prefix + "choice") != nullptr) {
-      Set(fields, prefix + "choice", OneOfTexts{fields.Strings(prefix + "choice")});
+      Set(fields, prefix + "choice", text::OneOfTexts{fields.Strings(prefix + "choice")});
     }
     if (fields.Get<bool>(prefix + "json_object").value_or(false)) {
-      Set(fields, prefix + "json_object", MatchingSchema{kAnyObjectSchema});
+      Set(fields, prefix + "json_object", text::MatchingSchema{kAnyObjectSchema});
     }
   }
 
@@ -110,10 +110,10 @@ class FormatReader {
       schema = named->JsonText("schema");
     }
     if (type == "json_object") {
-      Set(format, "type", MatchingSchema{schema.value_or(kAnyObjectSchema)});
+      Set(format, "type", text::MatchingSchema{schema.value_or(kAnyObjectSchema)});
     } else if (type == "json_schema") {
       if (!schema) format.Fail("json_schema.schema", "is missing");
-      Set(format, "type", MatchingSchema{schema.value_or("")});
+      Set(format, "type", text::MatchingSchema{schema.value_or("")});
     } else if (type != "text") {
       format.FailType("type", "text, json_object or json_schema", type);
     } else if (schema) {
@@ -121,10 +121,10 @@ class FormatReader {
     }
   }
 
-  OutputFormat format_;
+  text::OutputFormat format_;
 };
 
-void ReadLength(const JsonFields& fields, Request& request) {
+void ReadLength(const JsonFields& fields, engine::Request& request) {
   // OpenAI's newer name overrules its older one.
   const char* openai_name =
       fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
@@ -146,8 +146,8 @@ int ReadChoices(const JsonFields& fields) {
   const int64_t choices = GetByAnyName<int64_t>(fields, {"n", "n_cmpl"}).value_or(1);
   if (fields.Get<int64_t>("best_of").value_or(choices) != choices)
     fields.Fail("best_of", "must equal n");
-  if (choices >= 1 && choices <= kMaxChoices) return static_cast<int>(choices);
-  fields.FailType("n", absl::StrFormat("from 1 to %d", kMaxChoices), choices);
+  if (choices >= 1 && choices <= serving::kMaxChoices) return static_cast<int>(choices);
+  fields.FailType("n", absl::StrFormat("from 1 to %d", serving::kMaxChoices), choices);
   return 1;
 }
 
@@ -162,8 +162,8 @@ std::string ReadCacheSalt(const JsonFields& fields) {
 
 }  // namespace
 
-void ReadSettings(const JsonFields& fields, Submission& submission) {
-  Request& request = submission.settings;
+void ReadSettings(const JsonFields& fields, serving::Submission& submission) {
+  engine::Request& request = submission.settings;
   ReadLength(fields, request);
   request.sampling = ReadSampling(fields);
   request.stop = fields.Strings("stop");
@@ -180,9 +180,9 @@ void ReadSettings(const JsonFields& fields, Submission& submission) {
   submission.cache_salt = ReadCacheSalt(fields);
 }
 
-const char* NameOf(FinishReason reason) {
-  if (reason == FinishReason::kToolCalls) return "tool_calls";
-  return reason == FinishReason::kStop ? "stop" : "length";
+const char* NameOf(engine::FinishReason reason) {
+  if (reason == engine::FinishReason::kToolCalls) return "tool_calls";
+  return reason == engine::FinishReason::kStop ? "stop" : "length";
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

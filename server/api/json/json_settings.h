@@ -8,15 +8,15 @@
 #include "base/json_fields.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // What both APIs give a prompt that is not a chat.
 inline constexpr int64_t kDefaultCompletionTokens = 16;
 
 // Reads all but the input, and which log-probabilities are wanted.
-void ReadSettings(const JsonFields& fields, Submission& submission);
+void ReadSettings(const JsonFields& fields, serving::Submission& submission);
 
 // As both APIs spell it.
-const char* NameOf(FinishReason reason);
+const char* NameOf(engine::FinishReason reason);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "server/sampling/settings.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using enum FieldRule::Treatment;
@@ -142,7 +142,7 @@ bool HasRulesUnder(const std::string& prefix) {
 
 class FieldChecker {
  public:
-  FieldChecker(const OrderedJson& request, JsonApi api, CallLog& log)
+  FieldChecker(const OrderedJson& request, JsonApi api, serving::CallLog& log)
       : request_(request), api_(api), log_(log) {}
 
   // `prefix` is the object's path, with its dot.
@@ -202,7 +202,7 @@ class FieldChecker {
 
   const OrderedJson& request_;
   JsonApi api_;
-  CallLog& log_;
+  serving::CallLog& log_;
 };
 
 }  // namespace
@@ -210,7 +210,7 @@ class FieldChecker {
 std::span<const FieldRule> FieldRules() {
   static const std::vector<FieldRule>* const kRules = [] {
     auto* rules = new std::vector<FieldRule>(std::begin(kFieldRules), std::end(kFieldRules));
-    for (const SettingInfo& setting : kSettings) {
+    for (const sampling::SettingInfo& setting : sampling::kSettings) {
       rules->push_back({setting.name});
       if (setting.json_alias != nullptr) rules->push_back({setting.json_alias});
     }
@@ -219,8 +219,8 @@ std::span<const FieldRule> FieldRules() {
   return *kRules;
 }
 
-absl::Status CheckFields(const OrderedJson& request, JsonApi api, CallLog& log) {
+absl::Status CheckFields(const OrderedJson& request, JsonApi api, serving::CallLog& log) {
   return FieldChecker(request, api, log).CheckMembers(request, "");
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

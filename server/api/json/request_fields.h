@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "server/serving/calls/call_log.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 enum class JsonApi { kCompletions, kChat, kKserve };
 
@@ -36,6 +36,6 @@ struct FieldRule {
 std::span<const FieldRule> FieldRules();
 
 // Refuses a field that the API does not follow, by name, and logs those that it does not know.
-absl::Status CheckFields(const OrderedJson& request, JsonApi api, CallLog& log);
+absl::Status CheckFields(const OrderedJson& request, JsonApi api, serving::CallLog& log);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -12,7 +12,7 @@
 #include "server/api/json/request_fields.h"
 #include "server/api/kserve/tensors.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 namespace {
 
 std::optional<bool> Flag(const Inputs& inputs, std::string_view name) {
@@ -80,8 +80,8 @@ std::vector<std::string> ChooseOutputs(const inference::ModelInferRequest& messa
 
 }  // namespace
 
-absl::StatusOr<Submission> Generation::Read(const inference::ModelInferRequest& message,
-                                            absl::Time deadline, CallLog& log) {
+absl::StatusOr<serving::Submission> Generation::Read(const inference::ModelInferRequest& message,
+                                                     absl::Time deadline, serving::CallLog& log) {
   id_ = message.id();
   RETURN_IF_ERROR(CheckVersion(message.model_version()));
   ASSIGN_OR_RETURN(const Inputs inputs, WithReason(ReadInputs(message), reason::kMalformedRequest));
@@ -99,10 +99,10 @@ absl::StatusOr<Submission> Generation::Read(const inference::ModelInferRequest& 
   if (!excludes_input) echoed_prompt_ = inputs.at("text_input");
   outputs_ = ChooseOutputs(message, inputs, fields);
 
-  Submission submission = {.model = message.model_name(),
-                           .inputs = {std::string(inputs.at("text_input"))},
-                           .stream = asks_stream && can_stream_};
-  Request& request = submission.settings;
+  serving::Submission submission = {.model = message.model_name(),
+                                    .inputs = {std::string(inputs.at("text_input"))},
+                                    .stream = asks_stream && can_stream_};
+  engine::Request& request = submission.settings;
   request.most_by_default = kDefaultCompletionTokens;
   request.logprobs = std::ranges::count(outputs_, "logprobs") +
                          std::ranges::count(outputs_, "cumulative_logprob") >
@@ -130,7 +130,7 @@ inference::ModelInferResponse Generation::TakeResponse() {
     (*response.mutable_parameters())["triton_final_response"].set_bool_param(call_.finished());
   if (!call_.status().ok()) return response;
 
-  const std::vector<Output> parts = call_.Take();
+  const std::vector<engine::Output> parts = call_.Take();
   for (size_t i = 0; i < parts.size(); ++i) {
     for (const float logprob : parts[i].logprobs) progress_[i].cumulative_logprob += logprob;
     if (parts[i].finished) progress_[i].finish_reason = NameOf(parts[i].finish_reason);
@@ -146,7 +146,7 @@ inference::ModelInferResponse Generation::TakeResponse() {
   return response;
 }
 
-std::string Generation::OutputOf(const std::string& name, const Output& part,
+std::string Generation::OutputOf(const std::string& name, const engine::Output& part,
                                  const Progress& progress) const {
   if (name == "text_output") return echoed_prompt_ + part.text;
   if (name == "finish_reason") return progress.finish_reason;
@@ -156,7 +156,7 @@ std::string Generation::OutputOf(const std::string& name, const Output& part,
 }
 
 // For each position, an object by token id. The rank of a token outside the likeliest is not known.
-std::string Generation::LogprobsOf(const Output& output) const {
+std::string Generation::LogprobsOf(const engine::Output& output) const {
   DCHECK(call_.tokenizer() != nullptr);  // The engine took a text.
   OrderedJson positions = OrderedJson::array();
   for (size_t i = 0; i < output.logprobs.size(); ++i) {
@@ -175,4 +175,4 @@ std::string Generation::LogprobsOf(const Output& output) const {
   return ToJsonText(positions);
 }
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

@@ -9,18 +9,18 @@
 #include "server/serving/calls/call.h"
 #include "server/serving/calls/call_log.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 
 // Translates one ModelInferRequest into a Submission, and its call's output into responses.
 class Generation {
  public:
   // `call` must outlive it. If the RPC cannot stream there is one response, whatever is asked. `id`
   // goes in the response to a request that is refused before Read.
-  Generation(Call& call, bool can_stream, std::string id = "")
+  Generation(serving::Call& call, bool can_stream, std::string id = "")
       : call_(call), can_stream_(can_stream), id_(std::move(id)) {}
 
-  absl::StatusOr<Submission> Read(const inference::ModelInferRequest& message, absl::Time deadline,
-                                  CallLog& log);
+  absl::StatusOr<serving::Submission> Read(const inference::ModelInferRequest& message,
+                                           absl::Time deadline, serving::CallLog& log);
 
   // Takes the call's output. After a failure, the response only names its request.
   inference::ModelInferResponse TakeResponse();
@@ -32,10 +32,11 @@ class Generation {
     const char* finish_reason = "None";
   };
 
-  std::string OutputOf(const std::string& name, const Output& part, const Progress& progress) const;
-  std::string LogprobsOf(const Output& output) const;
+  std::string OutputOf(const std::string& name, const engine::Output& part,
+                       const Progress& progress) const;
+  std::string LogprobsOf(const engine::Output& output) const;
 
-  Call& call_;
+  serving::Call& call_;
   bool can_stream_;
   std::string id_;
   std::string echoed_prompt_;
@@ -44,4 +45,4 @@ class Generation {
   int prompt_tokens_ = 0;
 };
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

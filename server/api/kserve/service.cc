@@ -9,7 +9,7 @@
 #include "server/api/kserve/tensors.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 namespace {
 
 using Bytes = grpc::ByteBuffer;
@@ -26,7 +26,7 @@ class Inquiry final : public GrpcCall<grpc::ServerUnaryReactor> {
   Inquiry* Start(
       Bytes& response,
       std::function<absl::StatusOr<Response>(const absl::StatusOr<std::string>&)> answer) {
-    Begin(Right::kUse, [this, &response, answer = std::move(answer)] {
+    Begin(serving::Right::kUse, [this, &response, answer = std::move(answer)] {
       inference::ModelMetadataRequest request;
       RETURN_IF_ERROR(Parse(request));
       End(answer(NameOfModel(request)), response);
@@ -37,7 +37,7 @@ class Inquiry final : public GrpcCall<grpc::ServerUnaryReactor> {
 
  private:
   absl::StatusOr<std::string> NameOfModel(const inference::ModelMetadataRequest& request) {
-    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, call().FindModel(request.name()));
+    ASSIGN_OR_RETURN(const serving::ModelRegistry::Lease model, call().FindModel(request.name()));
     RETURN_IF_ERROR(CheckVersion(request.version()));
     return model->name();
   }
@@ -48,12 +48,12 @@ class InferCall final : public GrpcCall<grpc::ServerUnaryReactor> {
   InferCall(const GrpcScope& scope, Bytes& response) : GrpcCall(scope), response_(response) {}
 
   InferCall* Start() {
-    Begin(Right::kUse, [this] {
-      RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
+    Begin(serving::Right::kUse, [this] {
+      RETURN_IF_ERROR(serving::CheckRequestSize(server().models, scope().request.Length()));
       inference::ModelInferRequest message;
       RETURN_IF_ERROR(Parse(message));
       const absl::Time deadline = absl::FromChrono(scope().context.deadline());
-      ASSIGN_OR_RETURN(Submission submission,
+      ASSIGN_OR_RETURN(serving::Submission submission,
                        generation_.Read(message, deadline, server().call_log));
       call().Submit(std::move(submission), message.ByteSizeLong(),
                     [this] { call().OnReady([this] { Answer(); }); });
@@ -88,7 +88,7 @@ class KserveService final : public RawService {
   using Reactor = grpc::ServerUnaryReactor;
   using Name = absl::StatusOr<std::string>;
 
-  explicit KserveService(ServerState& server) : server_(server) {}
+  explicit KserveService(serving::ServerState& server) : server_(server) {}
 
   Reactor* ServerLive(Context* context, const Bytes* /*request*/, Bytes* response) override {
     inference::ServerLiveResponse answer;
@@ -158,13 +158,13 @@ class KserveService final : public RawService {
         });
   }
 
-  ServerState& server_;
+  serving::ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(ServerState& server) {
+std::unique_ptr<grpc::Service> MakeService(serving::ServerState& server) {
   return std::make_unique<KserveService>(server);
 }
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

@@ -8,9 +8,9 @@ namespace grpc {
 class Service;
 }  // namespace grpc
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 
 // inference.GRPCInferenceService. `server` must outlive it.
-std::unique_ptr<grpc::Service> MakeService(ServerState& server);
+std::unique_ptr<grpc::Service> MakeService(serving::ServerState& server);
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

@@ -16,7 +16,7 @@
 #include "server/api/transport/grpc/inflate.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 namespace {
 
 // A request that is refused unread still needs its id. Clients write that among the first fields.
@@ -40,14 +40,15 @@ std::string PeekId(grpc::ByteBuffer request) {
 // one place among the open calls for all of them, and only while it has any.
 class Stream final : public StreamReactor,
                      public std::enable_shared_from_this<Stream>,
-                     private LiveCalls::Member {
+                     private serving::LiveCalls::Member {
  public:
-  Stream(ServerState& server, grpc::CallbackServerContext& context)
+  Stream(serving::ServerState& server, grpc::CallbackServerContext& context)
       : server_(server), context_(context), record_(StartRecord(context, "ModelStreamInfer")) {}
 
   void Start() {
     self_ = shared_from_this();
-    const absl::StatusOr<Caller> caller = IdentifyCaller(server_, context_, Right::kUse);
+    const absl::StatusOr<serving::Caller> caller =
+        IdentifyCaller(server_, context_, serving::Right::kUse);
     if (caller.ok()) {
       record_.caller = *caller;
       return Post([] {});
@@ -60,7 +61,7 @@ class Stream final : public StreamReactor,
 
   void OnReadDone(bool ok) override {
     if (!ok) return Post([this] { reader_ = Reader::kEnded; });
-    CallRecord record = record_;
+    serving::CallRecord record = record_;
     record.start = absl::Now();
     PrepareRequest(server_.dispatcher, incoming_,
                    [this, record = std::move(record)](const absl::Status& status) {
@@ -93,10 +94,11 @@ class Stream final : public StreamReactor,
 
   // One request of the stream.
   struct StreamedRequest {
-    StreamedRequest(ServerState& server, const CallRecord& record, const std::string& id)
+    StreamedRequest(serving::ServerState& server, const serving::CallRecord& record,
+                    const std::string& id)
         : call(server, record), generation(call, /*can_stream=*/true, id) {}
 
-    Call call;
+    serving::Call call;
     Generation generation;
   };
   using StreamedRequestPtr = std::shared_ptr<StreamedRequest>;
@@ -115,11 +117,11 @@ class Stream final : public StreamReactor,
 
   // Read and Deliver run on any thread, while the reader is busy. Unless Read fails, it delivers.
   absl::Status Read(const StreamedRequestPtr& request) {
-    RETURN_IF_ERROR(CheckRequestSize(server_.models, incoming_.Length()));
+    RETURN_IF_ERROR(serving::CheckRequestSize(server_.models, incoming_.Length()));
     inference::ModelInferRequest message;
     RETURN_IF_ERROR(Deserialize(incoming_, message));
     const absl::Time deadline = absl::FromChrono(context_.deadline());
-    ASSIGN_OR_RETURN(Submission submission,
+    ASSIGN_OR_RETURN(serving::Submission submission,
                      request->generation.Read(message, deadline, server_.call_log));
     request->call.Submit(std::move(submission), incoming_.Length(),
                          [this, request] { Deliver(request); });
@@ -133,7 +135,7 @@ class Stream final : public StreamReactor,
 
   void Adopt(const StreamedRequestPtr& request) {
     reader_ = Reader::kPaused;
-    Call& call = request->call;
+    serving::Call& call = request->call;
     if (call.status().ok() && !admitted_) {
       const absl::Status room = server_.live_calls.Admit(*this, absl::Now());
       admitted_ = room.ok();
@@ -204,9 +206,9 @@ class Stream final : public StreamReactor,
     Finish(abandoned_ ? grpc::Status::CANCELLED : grpc::Status::OK);
   }
 
-  ServerState& server_;
+  serving::ServerState& server_;
   grpc::CallbackServerContext& context_;  // gRPC keeps it until the call is done
-  CallRecord record_;
+  serving::CallRecord record_;
   std::shared_ptr<Stream> self_;  // keeps the stream alive until then
 
   Reader reader_ = Reader::kPaused;
@@ -223,10 +225,10 @@ class Stream final : public StreamReactor,
 
 }  // namespace
 
-StreamReactor* StartStream(ServerState& server, grpc::CallbackServerContext& context) {
+StreamReactor* StartStream(serving::ServerState& server, grpc::CallbackServerContext& context) {
   const auto stream = std::make_shared<Stream>(server, context);
   stream->Start();
   return stream.get();
 }
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

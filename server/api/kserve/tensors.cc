@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "as raw tensors are");
@@ -154,4 +154,4 @@ void AddOutput(inference::ModelInferResponse& response, std::string_view name,
   }
 }
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "inference/kserve.pb.h"
 
-namespace bitsift::kserve {
+namespace bitsift::api::kserve {
 
 // A model has one version.
 inline constexpr const char* kVersion = "1";
@@ -32,4 +32,4 @@ std::string Element(T number) {
   return {reinterpret_cast<const char*>(&number), sizeof(number)};
 }
 
-}  // namespace bitsift::kserve
+}  // namespace bitsift::api::kserve

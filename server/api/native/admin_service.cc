@@ -7,11 +7,11 @@
 #include "server/api/native/messages.h"
 #include "server/api/transport/grpc/grpc_call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
-LoadOrder ToOrder(const v1::LoadModelRequest& message) {
-  LoadOrder order = {.path = message.path(), .name = message.name()};
+serving::LoadOrder ToOrder(const v1::LoadModelRequest& message) {
+  serving::LoadOrder order = {.path = message.path(), .name = message.name()};
   if (message.has_quantize()) order.quantize = message.quantize();
   if (message.has_context()) order.context = message.context();
   if (message.has_kv_cache_mb()) order.kv_cache_mb = message.kv_cache_mb();
@@ -20,17 +20,18 @@ LoadOrder ToOrder(const v1::LoadModelRequest& message) {
 
 class AdminCall final : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
-  AdminCall(const GrpcScope& scope, ModelAdmin* admin, grpc::ByteBuffer& response)
+  AdminCall(const GrpcScope& scope, serving::ModelAdmin* admin, grpc::ByteBuffer& response)
       : GrpcCall(scope), admin_(admin), response_(response) {}
 
   template <typename Message>
   AdminCall* Start() {
-    Begin(Right::kAdminister, [this] {
+    Begin(serving::Right::kAdminister, [this] {
       if (admin_ == nullptr) {
         return absl::UnimplementedError("the admin service is off: --admin-dir turns it on");
       }
-      if (scope().request.Length() > Dispatcher::kSmallRequestBytes) {
-        return Invalid("an admin request has at most %d KiB", Dispatcher::kSmallRequestBytes >> 10);
+      if (scope().request.Length() > serving::Dispatcher::kSmallRequestBytes) {
+        return Invalid("an admin request has at most %d KiB",
+                       serving::Dispatcher::kSmallRequestBytes >> 10);
       }
       Message message;
       RETURN_IF_ERROR(Parse(message));
@@ -41,14 +42,15 @@ class AdminCall final : public GrpcCall<grpc::ServerUnaryReactor> {
 
  private:
   absl::Status Submit(const v1::LoadModelRequest& message) {
-    return admin_->Load(ToOrder(message), [this](const absl::StatusOr<ModelAdmin::Loaded>& loaded) {
-      if (!loaded.ok()) return End(loaded.status());
-      v1::LoadModelResponse answer;
-      *answer.mutable_model() = ToMessage(*loaded->model);
-      answer.set_replaced(loaded->replaced);
-      call().record().model = loaded->model->name();
-      End<v1::LoadModelResponse>(answer, response_);
-    });
+    return admin_->Load(ToOrder(message),
+                        [this](const absl::StatusOr<serving::ModelAdmin::Loaded>& loaded) {
+                          if (!loaded.ok()) return End(loaded.status());
+                          v1::LoadModelResponse answer;
+                          *answer.mutable_model() = ToMessage(*loaded->model);
+                          answer.set_replaced(loaded->replaced);
+                          call().record().model = loaded->model->name();
+                          End<v1::LoadModelResponse>(answer, response_);
+                        });
   }
 
   absl::Status Submit(const v1::UnloadModelRequest& message) {
@@ -60,7 +62,7 @@ class AdminCall final : public GrpcCall<grpc::ServerUnaryReactor> {
                           });
   }
 
-  ModelAdmin* const admin_;
+  serving::ModelAdmin* const admin_;
   grpc::ByteBuffer& response_;
 };
 
@@ -72,7 +74,8 @@ class AdminService final : public RawAdminService {
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;
 
-  AdminService(ServerState& server, ModelAdmin* admin) : server_(server), admin_(admin) {}
+  AdminService(serving::ServerState& server, serving::ModelAdmin* admin)
+      : server_(server), admin_(admin) {}
 
   grpc::ServerUnaryReactor* LoadModel(Context* context, const Bytes* request,
                                       Bytes* response) override {
@@ -87,14 +90,15 @@ class AdminService final : public RawAdminService {
   }
 
  private:
-  ServerState& server_;
-  ModelAdmin* const admin_;
+  serving::ServerState& server_;
+  serving::ModelAdmin* const admin_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeAdminService(ServerState& server, ModelAdmin* admin) {
+std::unique_ptr<grpc::Service> MakeAdminService(serving::ServerState& server,
+                                                serving::ModelAdmin* admin) {
   return std::make_unique<AdminService>(server, admin);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

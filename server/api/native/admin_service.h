@@ -9,9 +9,10 @@ namespace grpc {
 class Service;
 }
 
-namespace bitsift {
+namespace bitsift::api {
 
 // bitsift.v1.Admin. With no `admin`, its calls say how to turn it on. Both must outlive its calls.
-std::unique_ptr<grpc::Service> MakeAdminService(ServerState& server, ModelAdmin* admin);
+std::unique_ptr<grpc::Service> MakeAdminService(serving::ServerState& server,
+                                                serving::ModelAdmin* admin);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -14,7 +14,7 @@
 #include "server/api/transport/grpc/grpc_call.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 // Whether a message that is not yet parsed has this field.
@@ -30,7 +30,7 @@ bool HasField(grpc::ByteBuffer bytes, int number) {
 }
 
 // Such as those of a client that is newer than the server.
-void LogUnknownFields(const google::protobuf::Message& message, CallLog& log) {
+void LogUnknownFields(const google::protobuf::Message& message, serving::CallLog& log) {
   const auto& unknown = message.GetReflection()->GetUnknownFields(message);
   for (int i = 0; i < unknown.field_count(); ++i) {
     log.AddUnknownField(absl::StrFormat("%s.%d", message.GetTypeName(), unknown.field(i).number()));
@@ -44,17 +44,18 @@ class PlainCall final : public GrpcCall<grpc::ServerUnaryReactor> {
 
   template <typename Message>
   PlainCall* Start(grpc::ByteBuffer& response) {
-    Begin(Right::kUse, [this, &response] {
+    Begin(serving::Right::kUse, [this, &response] {
       if (std::is_same_v<Message, v1::TokenizeRequest> &&
           HasField(scope().request, v1::TokenizeRequest::kChatFieldNumber)) {
-        RETURN_IF_ERROR(CheckRequestSize(server().models, scope().request.Length()));
+        RETURN_IF_ERROR(serving::CheckRequestSize(server().models, scope().request.Length()));
       }
       Message message;
       RETURN_IF_ERROR(Parse(message));
       if constexpr (std::is_same_v<Message, v1::ListModelsRequest>) {
         End<v1::ListModelsResponse>(ListModels(server().models), response);
       } else {
-        ASSIGN_OR_RETURN(const ModelRegistry::Lease model, call().FindModel(message.model()));
+        ASSIGN_OR_RETURN(const serving::ModelRegistry::Lease model,
+                         call().FindModel(message.model()));
         End(Answer(*model, message), response);
       }
       return absl::OkStatus();
@@ -71,14 +72,14 @@ class EngineCall : public GrpcCall<Reactor> {
 
   template <typename Message>
   EngineCall* Start() {
-    this->Begin(Right::kUse, [this] {
+    this->Begin(serving::Right::kUse, [this] {
       const GrpcScope& scope = this->scope();
-      RETURN_IF_ERROR(CheckRequestSize(scope.server.models, scope.request.Length()));
+      RETURN_IF_ERROR(serving::CheckRequestSize(scope.server.models, scope.request.Length()));
       Message message;
       RETURN_IF_ERROR(this->Parse(message));
       RETURN_IF_ERROR(this->call().FindModel(message.model()).status());
       LogUnknownFields(message, scope.server.call_log);
-      Submission submission = {.model = message.model()};
+      serving::Submission submission = {.model = message.model()};
       // A score comes in one part, and does not use the prefix cache.
       if constexpr (std::is_same_v<Message, v1::GenerateRequest>) {
         submission.cache_salt = message.cache_salt();
@@ -100,14 +101,14 @@ class EngineCall : public GrpcCall<Reactor> {
  protected:
   void AwaitOutput() {
     this->call().OnReady([this] {
-      std::vector<Output> choices = this->call().Take();
+      std::vector<engine::Output> choices = this->call().Take();
       if (choices.empty()) return this->End(this->call().status());  // It was refused.
       OnOutput(std::move(choices.front()));
     });
   }
 
  private:
-  virtual void OnOutput(Output output) = 0;
+  virtual void OnOutput(engine::Output output) = 0;
 };
 
 class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
@@ -116,7 +117,7 @@ class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
       : EngineCall(scope), response_(response) {}
 
  private:
-  void OnOutput(Output output) override {
+  void OnOutput(engine::Output output) override {
     if (!call().status().ok()) return End(call().status());
     End<v1::ScoreResponse>(ToScoreResponse(output), response_);
   }
@@ -141,7 +142,7 @@ class GenerateCall final : public EngineCall<grpc::ServerWriteReactor<grpc::Byte
   }
 
  private:
-  void OnOutput(Output output) override {
+  void OnOutput(engine::Output output) override {
     const bool is_bare_error =
         !call().status().ok() && output.token_ids.empty() && output.text.empty();
     if (reader_left_ || is_bare_error) return Continue();
@@ -170,7 +171,7 @@ class InferenceService final : public RawInferenceService {
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;
 
-  explicit InferenceService(ServerState& server) : server_(server) {}
+  explicit InferenceService(serving::ServerState& server) : server_(server) {}
 
   grpc::ServerWriteReactor<Bytes>* Generate(Context* context, const Bytes* request) override {
     auto* call = new GenerateCall({server_, *context, *request, "Generate"});
@@ -202,13 +203,13 @@ class InferenceService final : public RawInferenceService {
   }
 
  private:
-  ServerState& server_;
+  serving::ServerState& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server) {
+std::unique_ptr<grpc::Service> MakeInferenceService(serving::ServerState& server) {
   return std::make_unique<InferenceService>(server);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

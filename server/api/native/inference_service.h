@@ -8,9 +8,9 @@ namespace grpc {
 class Service;
 }
 
-namespace bitsift {
+namespace bitsift::api {
 
 // bitsift.v1.Inference on gRPC's callback API. `server` must outlive all its calls.
-std::unique_ptr<grpc::Service> MakeInferenceService(ServerState& server);
+std::unique_ptr<grpc::Service> MakeInferenceService(serving::ServerState& server);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -10,15 +10,15 @@
 #include "server/sampling/settings.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 std::vector<int32_t> ToIds(const v1::Tokens& tokens) {
   return {tokens.ids().begin(), tokens.ids().end()};
 }
 
-Chat ToChat(const v1::Chat& source) {
-  Chat chat;
+text::Chat ToChat(const v1::Chat& source) {
+  text::Chat chat;
   chat.messages.reserve(source.messages_size());
   for (const v1::ChatMessage& message : source.messages()) {
     chat.messages.push_back({.role = message.role(),
@@ -34,37 +34,37 @@ Chat ToChat(const v1::Chat& source) {
   return chat;
 }
 
-OutputFormat ToFormat(const v1::OutputFormat& format) {
+text::OutputFormat ToFormat(const v1::OutputFormat& format) {
   switch (format.kind_case()) {
     case v1::OutputFormat::kChoices:
-      return OneOfTexts{{format.choices().texts().begin(), format.choices().texts().end()}};
-    case v1::OutputFormat::kRegex: return MatchingRegex{format.regex()};
-    case v1::OutputFormat::kJsonSchema: return MatchingSchema{format.json_schema()};
+      return text::OneOfTexts{{format.choices().texts().begin(), format.choices().texts().end()}};
+    case v1::OutputFormat::kRegex: return text::MatchingRegex{format.regex()};
+    case v1::OutputFormat::kJsonSchema: return text::MatchingSchema{format.json_schema()};
     case v1::OutputFormat::KIND_NOT_SET: break;
   }
   return {};
 }
 
-absl::StatusOr<ToolChoice> ToToolChoice(const v1::ToolChoice& message) {
-  ToolChoice choice = {.name = message.name(), .one_call = message.one_call()};
+absl::StatusOr<text::ToolChoice> ToToolChoice(const v1::ToolChoice& message) {
+  text::ToolChoice choice = {.name = message.name(), .one_call = message.one_call()};
   switch (message.mode()) {
     case v1::TOOL_MODE_UNSPECIFIED: break;
-    case v1::TOOL_MODE_NONE: choice.mode = ToolChoice::Mode::kNone; break;
-    case v1::TOOL_MODE_REQUIRED: choice.mode = ToolChoice::Mode::kRequired; break;
+    case v1::TOOL_MODE_NONE: choice.mode = text::ToolChoice::Mode::kNone; break;
+    case v1::TOOL_MODE_REQUIRED: choice.mode = text::ToolChoice::Mode::kRequired; break;
     default: return Invalid("tool_choice: there is no mode %d", message.mode());
   }
   return choice;
 }
 
-v1::FinishReason ToMessage(FinishReason reason) {
-  if (reason == FinishReason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
-  return reason == FinishReason::kStop ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH;
+v1::FinishReason ToMessage(engine::FinishReason reason) {
+  if (reason == engine::FinishReason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
+  return reason == engine::FinishReason::kStop ? v1::FINISH_REASON_STOP : v1::FINISH_REASON_LENGTH;
 }
 
-SamplingOptions ToSampling(const v1::GenerateRequest& message) {
-  SamplingOptions options;
+engine::SamplingOptions ToSampling(const v1::GenerateRequest& message) {
+  engine::SamplingOptions options;
   const google::protobuf::Reflection& reflection = *v1::GenerateRequest::GetReflection();
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     const auto* field = v1::GenerateRequest::descriptor()->FindFieldByName(setting.name);
     DCHECK(field != nullptr);
     if (!reflection.HasField(message, field)) continue;
@@ -78,7 +78,7 @@ SamplingOptions ToSampling(const v1::GenerateRequest& message) {
   return options;
 }
 
-absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model) {
+absl::StatusOr<const text::Tokenizer*> FindTokenizer(const serving::ServedModel& model) {
   if (model.text() == nullptr) {
     return absl::FailedPreconditionError("the model has no tokenizer: it takes only token ids");
   }
@@ -87,8 +87,8 @@ absl::StatusOr<const Tokenizer*> FindTokenizer(const ServedModel& model) {
 
 // A byte of ids can stand for a hundred of text, so the text is measured a slice at a time before
 // it is made.
-absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> ids,
-                           const DecodeOptions& options) {
+absl::Status CheckTextFits(const text::Tokenizer& tokenizer, std::span<const int32_t> ids,
+                           const text::DecodeOptions& options) {
   constexpr size_t kSlice = 1 << 16;
   size_t bytes = 0;
   for (size_t first = 0; first < ids.size(); first += kSlice) {
@@ -96,9 +96,9 @@ absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> 
         tokenizer.Decode(ids.subspan(first, std::min(kSlice, ids.size() - first)), options);
     if (!text.ok()) break;  // Decoding the whole names the bad id's true position.
     bytes += text->size();
-    if (bytes > kMaxMessageBytes) {
+    if (bytes > serving::kMaxMessageBytes) {
       return Invalid("the text of these %d ids is over the limit of %d MiB", ids.size(),
-                     kMaxMessageBytes >> 20);
+                     serving::kMaxMessageBytes >> 20);
     }
   }
   return absl::OkStatus();
@@ -106,8 +106,8 @@ absl::Status CheckTextFits(const Tokenizer& tokenizer, std::span<const int32_t> 
 
 }  // namespace
 
-absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
-  Request request;
+absl::StatusOr<engine::Request> ToRequest(const v1::GenerateRequest& message) {
+  engine::Request request;
   switch (message.input_case()) {
     case v1::GenerateRequest::kPrompt: request.input = message.prompt(); break;
     case v1::GenerateRequest::kTokens: request.input = ToIds(message.tokens()); break;
@@ -131,9 +131,9 @@ absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message) {
   return request;
 }
 
-absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message) {
-  Request request;
-  request.task = Task::kScore;
+absl::StatusOr<engine::Request> ToRequest(const v1::ScoreRequest& message) {
+  engine::Request request;
+  request.task = engine::Task::kScore;
   if (message.has_weight_bits()) request.weight_bits = message.weight_bits();
   switch (message.input_case()) {
     case v1::ScoreRequest::kPrompt: request.input = message.prompt(); break;
@@ -144,7 +144,7 @@ absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message) {
   return request;
 }
 
-v1::GenerateResponse ToGenerateResponse(Output output) {
+v1::GenerateResponse ToGenerateResponse(engine::Output output) {
   v1::GenerateResponse message;
   message.set_text(std::move(output.text));
   message.mutable_token_ids()->Add(output.token_ids.begin(), output.token_ids.end());
@@ -156,7 +156,7 @@ v1::GenerateResponse ToGenerateResponse(Output output) {
       top.add_logprobs(logprob);
     }
   }
-  for (ToolCallPart& part : output.tool_calls) {
+  for (text::ToolCallPart& part : output.tool_calls) {
     v1::ToolCall& call = *message.add_tool_calls();
     call.set_id(std::move(part.id));
     call.set_name(std::move(part.name));
@@ -171,16 +171,16 @@ v1::GenerateResponse ToGenerateResponse(Output output) {
   return message;
 }
 
-v1::ScoreResponse ToScoreResponse(const Output& output) {
+v1::ScoreResponse ToScoreResponse(const engine::Output& output) {
   v1::ScoreResponse message;
   message.mutable_token_ids()->Assign(output.token_ids.begin(), output.token_ids.end());
   message.mutable_logprobs()->Assign(output.logprobs.begin(), output.logprobs.end());
   return message;
 }
 
-absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
+absl::StatusOr<v1::TokenizeResponse> Answer(const serving::ServedModel& model,
                                             const v1::TokenizeRequest& request) {
-  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
+  ASSIGN_OR_RETURN(const text::Tokenizer* tokenizer, FindTokenizer(model));
   ASSIGN_OR_RETURN(const std::vector<int32_t> ids,
                    request.has_chat() ? model.text()->EncodeChat(ToChat(request.chat()))
                                       : tokenizer->Encode(request.text()));
@@ -189,24 +189,24 @@ absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
   return response;
 }
 
-absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
+absl::StatusOr<v1::DetokenizeResponse> Answer(const serving::ServedModel& model,
                                               const v1::DetokenizeRequest& request) {
-  ASSIGN_OR_RETURN(const Tokenizer* tokenizer, FindTokenizer(model));
+  ASSIGN_OR_RETURN(const text::Tokenizer* tokenizer, FindTokenizer(model));
   const std::span<const int32_t> ids(request.ids().data(), request.ids().size());
-  const DecodeOptions options = {.padded_size = model.limits().vocabulary};
+  const text::DecodeOptions options = {.padded_size = model.limits().vocabulary};
   RETURN_IF_ERROR(CheckTextFits(*tokenizer, ids, options));
   v1::DetokenizeResponse response;
   ASSIGN_OR_RETURN(*response.mutable_text(), tokenizer->Decode(ids, options));
   return response;
 }
 
-v1::ListModelsResponse ListModels(const ModelRegistry& models) {
+v1::ListModelsResponse ListModels(const serving::ModelRegistry& models) {
   v1::ListModelsResponse response;
   for (const auto& model : models.List()) *response.add_models() = ToMessage(*model);
   return response;
 }
 
-v1::Model ToMessage(const ServedModel& model) {
+v1::Model ToMessage(const serving::ServedModel& model) {
   v1::Model entry;
   entry.set_name(model.name());
   entry.set_architecture(model.info().architecture);
@@ -218,4 +218,4 @@ v1::Model ToMessage(const ServedModel& model) {
   return entry;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -6,22 +6,22 @@
 #include "server/engine/request/request.h"
 #include "server/serving/models/model_registry.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // These check only that there is an input. The engine checks the values, for every API alike.
-absl::StatusOr<Request> ToRequest(const v1::GenerateRequest& message);
-absl::StatusOr<Request> ToRequest(const v1::ScoreRequest& message);
+absl::StatusOr<engine::Request> ToRequest(const v1::GenerateRequest& message);
+absl::StatusOr<engine::Request> ToRequest(const v1::ScoreRequest& message);
 
-v1::GenerateResponse ToGenerateResponse(Output output);
-v1::ScoreResponse ToScoreResponse(const Output& output);
+v1::GenerateResponse ToGenerateResponse(engine::Output output);
+v1::ScoreResponse ToScoreResponse(const engine::Output& output);
 
 // The calls that need no engine.
-absl::StatusOr<v1::TokenizeResponse> Answer(const ServedModel& model,
+absl::StatusOr<v1::TokenizeResponse> Answer(const serving::ServedModel& model,
                                             const v1::TokenizeRequest& request);
-absl::StatusOr<v1::DetokenizeResponse> Answer(const ServedModel& model,
+absl::StatusOr<v1::DetokenizeResponse> Answer(const serving::ServedModel& model,
                                               const v1::DetokenizeRequest& request);
-v1::ListModelsResponse ListModels(const ModelRegistry& models);
+v1::ListModelsResponse ListModels(const serving::ModelRegistry& models);
 
-v1::Model ToMessage(const ServedModel& model);
+v1::Model ToMessage(const serving::ServedModel& model);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

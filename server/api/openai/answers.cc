@@ -7,7 +7,7 @@
 #include "base/refusal.h"
 #include "base/utf8.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 namespace {
 
 // A place in the queue opens whenever a reply ends. The clients add their own jitter and back off.
@@ -68,4 +68,4 @@ std::string ErrorEvents(const absl::Status& error) {
   return AsEvent(ErrorAnswer(error).body) + kDoneEvent;
 }
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

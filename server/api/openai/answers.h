@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "server/api/transport/http/http_server.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 
 inline constexpr const char* kDoneEvent = "data: [DONE]\n\n";
 
@@ -18,4 +18,4 @@ HttpAnswer ErrorAnswer(const absl::Status& error);
 // The events that end a stream early.
 std::string ErrorEvents(const absl::Status& error);
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

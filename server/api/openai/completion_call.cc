@@ -11,7 +11,7 @@
 #include "server/engine/request/check_request.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 namespace {
 
 constexpr const char* kRequestIdHeader = "X-Request-Id";
@@ -19,8 +19,8 @@ constexpr const char* kRequestIdHeader = "X-Request-Id";
 // The limit follows from the context, so a client should react as it does to a full context.
 absl::Status BodyTooLarge(const absl::Status& cause) {
   // LangChain looks for these words, where the status is not 400.
-  const absl::Status full =
-      PromptTooLong(absl::StrFormat("it exceeds the context window, and %s", cause.message()));
+  const absl::Status full = engine::PromptTooLong(
+      absl::StrFormat("it exceeds the context window, and %s", cause.message()));
   return WithReason(absl::OutOfRangeError(full.message()), reason::kContextLengthExceeded);
 }
 
@@ -28,7 +28,8 @@ absl::Status BodyTooLarge(const absl::Status& cause) {
 // time, and the output that comes meanwhile goes out together in the next.
 class CompletionCall final : public std::enable_shared_from_this<CompletionCall> {
  public:
-  CompletionCall(ServerState& server, CallRecord record, std::shared_ptr<HttpExchange> exchange)
+  CompletionCall(serving::ServerState& server, serving::CallRecord record,
+                 std::shared_ptr<HttpExchange> exchange)
       : server_(server), exchange_(std::move(exchange)), call_(server, std::move(record)) {}
 
   HttpUpload::OnGone Start(Endpoint endpoint, std::string body) {
@@ -108,9 +109,9 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
     exchange_->Send(std::move(answer), /*last=*/true, [self = shared_from_this()] {});
   }
 
-  ServerState& server_;
+  serving::ServerState& server_;
   const std::shared_ptr<HttpExchange> exchange_;  // outlives `call_`, whose eviction uses it
-  Call call_;
+  serving::Call call_;
   std::optional<ResponseWriter> writer_;
   bool stream_ = false;
   bool sent_head_ = false;
@@ -118,20 +119,21 @@ class CompletionCall final : public std::enable_shared_from_this<CompletionCall>
 
 }  // namespace
 
-CallRecord StartRecord(const HttpRequestHead& request, const char* method) {
-  return {.id = ChooseCallId(request.request_id), .method = method, .peer = request.peer};
+serving::CallRecord StartRecord(const HttpRequestHead& request, const char* method) {
+  return {.id = serving::ChooseCallId(request.request_id), .method = method, .peer = request.peer};
 }
 
-HttpAnswer EndCall(ServerState& server, const CallRecord& record, const absl::Status& status,
-                   HttpAnswer answer) {
+HttpAnswer EndCall(serving::ServerState& server, const serving::CallRecord& record,
+                   const absl::Status& status, HttpAnswer answer) {
   server.call_log.Add(record, status);
   answer.headers.emplace_back(kRequestIdHeader, record.id);
   return answer;
 }
 
-HttpUpload StartCompletion(ServerState& server, Endpoint endpoint, const CallRecord& record) {
+HttpUpload StartCompletion(serving::ServerState& server, Endpoint endpoint,
+                           const serving::CallRecord& record) {
   return {
-      .max_bytes = MaxRequestBytes(server.models),
+      .max_bytes = serving::MaxRequestBytes(server.models),
       .refuse =
           [&server, record](const absl::Status& cause) {
             const absl::Status error = absl::IsOutOfRange(cause) ? BodyTooLarge(cause) : cause;
@@ -144,4 +146,4 @@ HttpUpload StartCompletion(ServerState& server, Endpoint endpoint, const CallRec
           }};
 }
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

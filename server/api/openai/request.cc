@@ -8,16 +8,16 @@
 #include "server/api/json/request_fields.h"
 #include "server/text/chat/chat_json.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 namespace {
 
-std::vector<Request::Input> ReadPrompts(const JsonFields& fields) {
+std::vector<engine::Request::Input> ReadPrompts(const JsonFields& fields) {
   const OrderedJson* prompt = fields.Find("prompt");
   if (prompt == nullptr || prompt->empty()) {
     fields.Fail("prompt", "is missing");
     return {};
   }
-  std::vector<Request::Input> inputs;
+  std::vector<engine::Request::Input> inputs;
   if (prompt->is_array() && prompt->front().is_number()) {
     inputs.emplace_back(fields.Ids("prompt", *prompt));
   } else if (prompt->is_array() && prompt->front().is_array()) {
@@ -31,7 +31,7 @@ std::vector<Request::Input> ReadPrompts(const JsonFields& fields) {
 }  // namespace
 
 absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint, std::string_view body,
-                                                           CallLog& log) {
+                                                           serving::CallLog& log) {
   ASSIGN_OR_RETURN(const OrderedJson json,
                    WithReason(ParseOrderedJsonObject(body), reason::kMalformedRequest));
   RETURN_IF_ERROR(
@@ -47,10 +47,10 @@ absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint, st
     request.usage_in_each_event =
         options->Get<bool>("continuous_usage_stats").value_or(false) && request.streams_usage;
   }
-  Request& settings = request.settings;
+  engine::Request& settings = request.settings;
   if (endpoint == Endpoint::kChat) {
-    request.inputs.emplace_back(ReadChat(fields));
-    settings.tool_choice = ReadToolChoice(fields);
+    request.inputs.emplace_back(text::ReadChat(fields));
+    settings.tool_choice = text::ReadToolChoice(fields);
     settings.alternatives = fields.Get<int64_t>("top_logprobs").value_or(0);
     settings.logprobs = fields.Get<bool>("logprobs").value_or(false) || settings.alternatives > 0;
   } else {
@@ -65,4 +65,4 @@ absl::StatusOr<CompletionRequest> CompletionRequest::Parse(Endpoint endpoint, st
   return request;
 }
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

@@ -10,7 +10,7 @@
 #include "server/api/json/json_settings.h"
 #include "server/api/openai/answers.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 namespace {
 
 // How OpenAI shows a token that is only part of a character.
@@ -22,12 +22,12 @@ std::string Shown(const std::string& bytes) {
   return shown;
 }
 
-std::span<const TokenLogprob> AlternativesAt(const ScoredTokens& tokens, size_t index) {
+std::span<const TokenLogprob> AlternativesAt(const engine::ScoredTokens& tokens, size_t index) {
   if (tokens.alternatives.empty()) return {};
   return tokens.alternatives[index];
 }
 
-OrderedJson UsageJson(const Usage& usage) {
+OrderedJson UsageJson(const engine::Usage& usage) {
   return {{"prompt_tokens", usage.prompt_tokens},
           {"completion_tokens", usage.completion_tokens},
           {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
@@ -36,7 +36,7 @@ OrderedJson UsageJson(const Usage& usage) {
 
 }  // namespace
 
-ResponseWriter::ResponseWriter(const CompletionRequest& request, const Call& call)
+ResponseWriter::ResponseWriter(const CompletionRequest& request, const serving::Call& call)
     : call_(call),
       id_((request.endpoint == Endpoint::kChat ? "chatcmpl-" : "cmpl-") + call.record().id),
       created_(absl::ToUnixSeconds(absl::Now())),
@@ -47,13 +47,13 @@ ResponseWriter::ResponseWriter(const CompletionRequest& request, const Call& cal
       logprobs_(request.settings.logprobs),
       choices_per_input_(request.choices),
       progress_(request.replies()) {
-  for (const Request::Input& input : request.inputs) {
+  for (const engine::Request::Input& input : request.inputs) {
     const auto* text = std::get_if<std::string>(&input);
     if (text != nullptr && request.settings.echo) echoed_texts_.push_back(*text);
   }
 }
 
-std::string ResponseWriter::Events(std::span<const Output> choices) {
+std::string ResponseWriter::Events(std::span<const engine::Output> choices) {
   std::string events;
   for (int i = 0; i < std::ssize(choices); ++i) {
     if (choices[i].finished || !choices[i].token_ids.empty()) AppendEvent(i, choices[i], events);
@@ -61,7 +61,7 @@ std::string ResponseWriter::Events(std::span<const Output> choices) {
   return events;
 }
 
-void ResponseWriter::AppendEvent(int choice, const Output& part, std::string& events) {
+void ResponseWriter::AppendEvent(int choice, const engine::Output& part, std::string& events) {
   Progress& progress = progress_[choice];
   progress.tokens += std::ssize(part.token_ids);
   const bool has_only_text =
@@ -85,12 +85,12 @@ void ResponseWriter::AppendTextEvent(int choice, const std::string& text, std::s
   absl::StrAppend(&events, progress.before_text, ToJsonText(text), progress.after_text);
 }
 
-std::string ResponseWriter::Event(int choice, const Output& part) {
+std::string ResponseWriter::Event(int choice, const engine::Output& part) {
   OrderedJson event = Envelope();
   event["choices"].push_back(Choice(choice, part));
   if (streams_usage_) event["usage"] = nullptr;
   if (usage_in_each_event_) {
-    Usage so_far = part.usage;
+    engine::Usage so_far = part.usage;
     so_far.completion_tokens = progress_[choice].tokens;
     event["usage"] = UsageJson(so_far);
   }
@@ -104,7 +104,7 @@ std::string ResponseWriter::LastEvents() const {
   return AsEvent(ToJsonText(event)) + kDoneEvent;
 }
 
-HttpAnswer ResponseWriter::Whole(std::span<const Output> choices) {
+HttpAnswer ResponseWriter::Whole(std::span<const engine::Output> choices) {
   OrderedJson response = Envelope();
   response["usage"] = UsageJson(call_.usage());
   for (int i = 0; i < std::ssize(choices); ++i)
@@ -121,7 +121,7 @@ OrderedJson ResponseWriter::Envelope() const {
           {"choices", OrderedJson::array()}};
 }
 
-OrderedJson ResponseWriter::Choice(int choice, const Output& part) {
+OrderedJson ResponseWriter::Choice(int choice, const engine::Output& part) {
   Progress& progress = progress_[choice];
   const bool first = !std::exchange(progress.started, true);
   OrderedJson json = {{"index", choice}};
@@ -145,14 +145,14 @@ OrderedJson ResponseWriter::Choice(int choice, const Output& part) {
   return json;
 }
 
-OrderedJson ResponseWriter::Message(const Output& part, bool first) const {
+OrderedJson ResponseWriter::Message(const engine::Output& part, bool first) const {
   OrderedJson message = OrderedJson::object();
   if (first) message["role"] = "assistant";
   if (first || !part.text.empty()) {
     const bool only_calls = part.text.empty() && !part.tool_calls.empty();
     message["content"] = only_calls ? OrderedJson() : OrderedJson(part.text);
   }
-  for (const ToolCallPart& call : part.tool_calls) {
+  for (const text::ToolCallPart& call : part.tool_calls) {
     OrderedJson json;
     if (stream_) json["index"] = call.index;
     if (!call.name.empty()) {
@@ -166,8 +166,8 @@ OrderedJson ResponseWriter::Message(const Output& part, bool first) const {
   return message;
 }
 
-OrderedJson ResponseWriter::ChatLogprobs(const ScoredTokens& tokens) const {
-  const Tokenizer* tokenizer = call_.tokenizer();
+OrderedJson ResponseWriter::ChatLogprobs(const engine::ScoredTokens& tokens) const {
+  const text::Tokenizer* tokenizer = call_.tokenizer();
   OrderedJson list = OrderedJson::array();
   for (size_t i = 0; i < tokens.logprobs.size(); ++i) {
     const auto describe = [&](TokenLogprob one) {
@@ -187,7 +187,7 @@ OrderedJson ResponseWriter::ChatLogprobs(const ScoredTokens& tokens) const {
   return list;
 }
 
-void ResponseWriter::AddTextLogprobs(const ScoredTokens& tokens, Progress& progress,
+void ResponseWriter::AddTextLogprobs(const engine::ScoredTokens& tokens, Progress& progress,
                                      OrderedJson& lists) const {
   const size_t unscored = tokens.token_ids.size() - tokens.logprobs.size();
   for (size_t i = 0; i < tokens.token_ids.size(); ++i) {
@@ -219,10 +219,10 @@ std::string ResponseWriter::Echo(int choice, std::span<const int32_t> prompt) co
   return call_.tokenizer()->Decode(prompt, {.padded_size = INT32_MAX}).value_or("");
 }
 
-std::string ResponseWriter::BytesAt(const ScoredTokens& tokens, size_t position,
+std::string ResponseWriter::BytesAt(const engine::ScoredTokens& tokens, size_t position,
                                     int32_t token) const {
   if (call_.tokenizer() == nullptr) return absl::StrCat("token_id:", token);
   return tokens.BytesAt(position, token, *call_.tokenizer());
 }
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

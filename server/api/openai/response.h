@@ -11,19 +11,19 @@
 #include "server/api/transport/http/http_server.h"
 #include "server/serving/calls/call.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 
 // Writes what Call::Take gives.
 class ResponseWriter {
  public:
   // `call` must outlive the writer, and `request` need not.
-  ResponseWriter(const CompletionRequest& request, const Call& call);
+  ResponseWriter(const CompletionRequest& request, const serving::Call& call);
 
   // For a stream: an event for each choice that has something to say, and the events that end it.
-  std::string Events(std::span<const Output> choices);
+  std::string Events(std::span<const engine::Output> choices);
   std::string LastEvents() const;
 
-  HttpAnswer Whole(std::span<const Output> choices);
+  HttpAnswer Whole(std::span<const engine::Output> choices);
 
  private:
   struct Progress {
@@ -36,18 +36,19 @@ class ResponseWriter {
     std::string after_text;
   };
 
-  void AppendEvent(int choice, const Output& part, std::string& events);
+  void AppendEvent(int choice, const engine::Output& part, std::string& events);
   void AppendTextEvent(int choice, const std::string& text, std::string& events);
-  std::string Event(int choice, const Output& part);
+  std::string Event(int choice, const engine::Output& part);
   OrderedJson Envelope() const;
-  OrderedJson Choice(int choice, const Output& part);
-  OrderedJson Message(const Output& part, bool first) const;
-  OrderedJson ChatLogprobs(const ScoredTokens& tokens) const;
-  void AddTextLogprobs(const ScoredTokens& tokens, Progress& progress, OrderedJson& lists) const;
+  OrderedJson Choice(int choice, const engine::Output& part);
+  OrderedJson Message(const engine::Output& part, bool first) const;
+  OrderedJson ChatLogprobs(const engine::ScoredTokens& tokens) const;
+  void AddTextLogprobs(const engine::ScoredTokens& tokens, Progress& progress,
+                       OrderedJson& lists) const;
   std::string Echo(int choice, std::span<const int32_t> prompt) const;
-  std::string BytesAt(const ScoredTokens& tokens, size_t position, int32_t token) const;
+  std::string BytesAt(const engine::ScoredTokens& tokens, size_t position, int32_t token) const;
 
-  const Call& call_;
+  const serving::Call& call_;
   std::string id_;
   int64_t created_;
   bool chat_;
@@ -60,4 +61,4 @@ class ResponseWriter {
   std::vector<Progress> progress_;
 };
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

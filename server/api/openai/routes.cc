@@ -8,25 +8,28 @@
 #include "server/api/openai/answers.h"
 #include "server/api/openai/completion_call.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 namespace {
 
 constexpr std::string_view kModelsPath = "/v1/models";
 
-absl::Status Admit(const ServerState& server, const HttpRequestHead& request, CallRecord& record) {
+absl::Status Admit(const serving::ServerState& server, const HttpRequestHead& request,
+                   serving::CallRecord& record) {
   if (request.lacks_certificate) {
     return WithReason(absl::PermissionDeniedError("this server needs a client certificate"),
                       reason::kNoCertificate);
   }
-  const Credentials credentials = {request.authorization, request.certificate};
-  ASSIGN_OR_RETURN(record.caller, Caller::Identify(server.keys, credentials, Right::kUse));
+  const serving::Credentials credentials = {request.authorization, request.certificate};
+  ASSIGN_OR_RETURN(record.caller,
+                   serving::Caller::Identify(server.keys, credentials, serving::Right::kUse));
   // For the probes, the HTTP port is open before the models are loaded and after they have drained.
-  const Health::Phase phase = server.health.phase();
-  const bool is_open = phase == Health::Phase::kServing || phase == Health::Phase::kStopping;
+  const serving::Health::Phase phase = server.health.phase();
+  const bool is_open =
+      phase == serving::Health::Phase::kServing || phase == serving::Health::Phase::kStopping;
   return is_open ? absl::OkStatus() : server.health.report().ready;
 }
 
-OrderedJson Describe(const ServedModel& model) {
+OrderedJson Describe(const serving::ServedModel& model) {
   return {{"id", model.name()},
           {"object", "model"},
           {"created", 0},
@@ -34,11 +37,12 @@ OrderedJson Describe(const ServedModel& model) {
           {"max_model_len", model.limits().context}};
 }
 
-absl::StatusOr<OrderedJson> DescribeModels(const ModelRegistry& models, const std::string& path) {
+absl::StatusOr<OrderedJson> DescribeModels(const serving::ModelRegistry& models,
+                                           const std::string& path) {
   if (path.size() > kModelsPath.size() + 1) {
     const std::string name = absl::StrReplaceAll(path.substr(kModelsPath.size() + 1),
                                                  {{"%2F", "/"}, {"%40", "@"}, {"%3A", ":"}});
-    ASSIGN_OR_RETURN(const ModelRegistry::Lease model, models.Find(name));
+    ASSIGN_OR_RETURN(const serving::ModelRegistry::Lease model, models.Find(name));
     return Describe(*model);
   }
   OrderedJson list = {{"object", "list"}, {"data", OrderedJson::array()}};
@@ -55,7 +59,7 @@ HttpAnswer WrongMethod(const std::string& allowed) {
 
 }  // namespace
 
-HttpRoute Route(ServerState& server, const HttpRequestHead& request) {
+HttpRoute Route(serving::ServerState& server, const HttpRequestHead& request) {
   const bool is_models = request.path == kModelsPath || request.path.starts_with("/v1/models/");
   const bool is_chat = request.path == "/v1/chat/completions";
   if (!is_models && !is_chat && request.path != "/v1/completions") {
@@ -66,7 +70,7 @@ HttpRoute Route(ServerState& server, const HttpRequestHead& request) {
     return WrongMethod(method);
 
   const char* completions = is_chat ? "ChatCompletions" : "Completions";
-  CallRecord record = StartRecord(request, is_models ? "Models" : completions);
+  serving::CallRecord record = StartRecord(request, is_models ? "Models" : completions);
   if (const absl::Status admitted = Admit(server, request, record); !admitted.ok()) {
     return EndCall(server, record, admitted, ErrorAnswer(admitted));
   }
@@ -77,4 +81,4 @@ HttpRoute Route(ServerState& server, const HttpRequestHead& request) {
                  models.ok() ? JsonAnswer(*models) : ErrorAnswer(models.status()));
 }
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

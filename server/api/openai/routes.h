@@ -3,9 +3,9 @@
 #include "server/api/transport/http/http_server.h"
 #include "server/serving/server_state.h"
 
-namespace bitsift::openai {
+namespace bitsift::api::openai {
 
 // Routes a request whose path starts with /v1/.
-HttpRoute Route(ServerState& server, const HttpRequestHead& request);
+HttpRoute Route(serving::ServerState& server, const HttpRequestHead& request);
 
-}  // namespace bitsift::openai
+}  // namespace bitsift::api::openai

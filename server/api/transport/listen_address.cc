@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 absl::StatusOr<ListenAddress> ListenAddress::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');
@@ -31,4 +31,4 @@ std::string ListenAddress::ToString() const {
                                              : absl::StrFormat("[%s]:%d", host, port);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 struct ListenAddress {
   std::string host;  // a name or a number; an IPv6 number has no brackets
@@ -17,4 +17,4 @@ struct ListenAddress {
   std::string ToString() const;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -16,7 +16,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 union Endpoint {
@@ -163,4 +163,4 @@ void Listener::Run(const Handler& handler) const {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

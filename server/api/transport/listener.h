@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/api/transport/listen_address.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // Says why the address cannot be listened on, before a long load. It accepts no connection, so
 // clients that wait for the port still wait for the server.
@@ -46,4 +46,4 @@ class Listener {
   std::thread thread_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -10,7 +10,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 template <typename T>
@@ -62,4 +62,4 @@ absl::StatusOr<Tls> Tls::Read(const std::string& certificate, const std::string&
   return tls;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

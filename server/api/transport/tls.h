@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // What both ports need for TLS, in PEM.
 struct Tls {
@@ -18,4 +18,4 @@ struct Tls {
   std::string client_authorities;  // if not empty, clients need a certificate from one of these
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

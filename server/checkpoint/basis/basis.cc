@@ -13,7 +13,7 @@
 #include "server/checkpoint/importers/settings.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // AWQ and SmoothQuant move scales into the norms and the previous matrices, and keep no copy.
@@ -113,4 +113,4 @@ absl::StatusOr<bool> ChangesBasis(const Json& recipe) {
          FindMember(recipe, "keep_layers") != nullptr;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // One change to a vector that lies along an axis of a matrix.
 struct BasisStep {
@@ -77,4 +77,4 @@ Json BasisSettings(const std::vector<std::string>& checksums);
 // Whether a recipe, as `bitsift quantize` stores it, rotates, rescales, prunes or drops layers.
 absl::StatusOr<bool> ChangesBasis(const Json& recipe);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

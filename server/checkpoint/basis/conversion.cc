@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "kernels/random.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // The rotation that a size and a seed stand for in stored records, so it must never change: random
@@ -104,4 +104,4 @@ absl::StatusOr<ConvertedDelta> ConvertDelta(const MatrixBasis& basis,
   return delta;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "server/checkpoint/basis/basis.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Adds outputs[r] * inputs[k] to a matrix's element in row r and column k. A LoRA adapter has one
 // term for each rank: a column of its B, and a row of its A.
@@ -26,4 +26,4 @@ struct ConvertedDelta {
 absl::StatusOr<ConvertedDelta> ConvertDelta(const MatrixBasis& basis,
                                             std::vector<RankOneTerm> terms);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -12,7 +12,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 Json BasisStepAsJson(const BasisStep& step) {
@@ -161,4 +161,4 @@ absl::StatusOr<TensorBases> ParseBasisRecord(std::string_view text) {
   return tensors;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

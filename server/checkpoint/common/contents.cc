@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "kernels/quant/float_formats.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 float FloatAt(const StoredTensor& tensor, int64_t index) {
   if (tensor.dtype == "F32") return ElementAt<float>(tensor.data, index);
@@ -39,4 +39,4 @@ void Checkpoint::Evict(const StoredWeight& weight) const {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

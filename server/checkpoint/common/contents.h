@@ -16,7 +16,7 @@
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 struct StoredTensor {
   std::string dtype;  // As the format spells it, such as "BF16".
@@ -74,4 +74,4 @@ struct Checkpoint {
   std::vector<std::string> notes;  // for the log, a line each: what is stored and goes unused
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

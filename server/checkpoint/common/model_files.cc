@@ -10,7 +10,7 @@
 #include "base/json.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Json document, ReadJsonObject(path));
@@ -78,4 +78,4 @@ std::string Quoted(std::string_view text) {
                          absl::Utf8SafeCHexEscape(std::string(text.substr(0, kMaxLength))));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

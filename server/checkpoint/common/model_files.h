@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kWeightsFile = "model.safetensors";
@@ -51,4 +51,4 @@ absl::Status PickleError(const std::string& model, const char* file);
 // Text from a file or a server, made fit for a message: quoted, escaped and short.
 std::string Quoted(std::string_view text);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // The entries that most architectures share with Llama.
@@ -214,4 +214,4 @@ absl::StatusOr<int64_t> ReadHeadSize(const GgufMetadata& metadata,
       absl::StrFormat("heads with keys of %d and values of %d are not supported", keys, values));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

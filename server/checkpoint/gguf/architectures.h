@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/checkpoint/gguf/metadata.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Tensors that are settings, not weights: the divisors of RoPE's frequencies in any context, in a
 // short one and in a long one.
@@ -64,4 +64,4 @@ absl::StatusOr<const GgufArchitecture*> FindGgufArchitecture(const GgufMetadata&
 absl::StatusOr<int64_t> ReadHeadSize(const GgufMetadata& metadata,
                                      const GgufArchitecture& architecture);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

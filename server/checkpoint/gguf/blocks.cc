@@ -11,7 +11,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 template <int Size>
@@ -324,4 +324,4 @@ QuantMatrix ImportBlocks(const GgmlType& type, int64_t rows, int64_t columns,
   return matrix;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -12,7 +12,7 @@
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 struct GgmlType {
   int64_t BytesOf(int64_t count) const { return count / weights * bytes; }
@@ -35,4 +35,4 @@ QuantMatrix ImportBlocks(const GgmlType& type, int64_t rows, int64_t columns,
                          absl::FunctionRef<const std::byte*(int64_t row)> blocks_of,
                          ThreadPool& pool);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

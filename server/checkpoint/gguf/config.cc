@@ -9,7 +9,7 @@
 #include "server/checkpoint/gguf/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // These only bound the work here: the model's own limits are checked with its config.json.
@@ -322,4 +322,4 @@ absl::StatusOr<Json> ReadGgufConfig(const std::filesystem::path& path) {
   return config;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -13,7 +13,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/header.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -148,4 +148,4 @@ std::string GgufChoices::Describe() const {
   return absl::StrJoin(tags, ", ");
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

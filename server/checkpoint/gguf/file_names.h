@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Whether a model's path is a GGUF file, and not a folder. A file without the extension .gguf must
 // start with GGUF's magic number.
@@ -48,4 +48,4 @@ class GgufChoices {
   std::vector<std::string> models_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

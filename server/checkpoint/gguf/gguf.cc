@@ -6,7 +6,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/gguf/file_names.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -85,4 +85,4 @@ absl::StatusOr<Gguf> Gguf::Open(const fs::path& path) {
   return gguf;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -16,7 +16,7 @@
 #include "server/checkpoint/gguf/header.h"
 #include "server/checkpoint/gguf/metadata.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Names, strings and data point into `files`, and stay where they are when a Gguf is moved.
 struct Gguf {
@@ -45,4 +45,4 @@ absl::Status CheckGgufSettings(const GgufMetadata& metadata);
 // The tensors of a GGUF model under Hugging Face's names, with the converter's changes undone.
 absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

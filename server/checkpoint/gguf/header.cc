@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // These limits are far above any model's needs. They bound a header's memory, and keep sums of
@@ -176,4 +176,4 @@ absl::StatusOr<GgufHeader> ParseGgufHeader(std::string_view start) {
   return header;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

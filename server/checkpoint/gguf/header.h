@@ -10,7 +10,7 @@
 #include "server/checkpoint/gguf/blocks.h"
 #include "server/checkpoint/gguf/metadata.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 inline constexpr std::string_view kGgufMagic = "GGUF";
 
@@ -32,4 +32,4 @@ struct GgufHeader {
 // is UNIMPLEMENTED.
 absl::StatusOr<GgufHeader> ParseGgufHeader(std::string_view start);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

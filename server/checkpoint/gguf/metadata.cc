@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using enum GgufValueType;
@@ -116,4 +116,4 @@ template absl::StatusOr<std::string_view> GgufMetadata::Get(Key,
                                                             std::optional<std::string_view>) const;
 template absl::StatusOr<std::vector<std::string_view>> GgufMetadata::GetArray(Key) const;
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

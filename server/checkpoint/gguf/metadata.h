@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // In the order of the format's numbers.
 enum class GgufValueType : uint32_t {
@@ -62,4 +62,4 @@ class GgufMetadata {
   Values values_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -11,7 +11,7 @@
 #include "server/checkpoint/gguf/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using Tensor = Gguf::Tensor;
@@ -229,4 +229,4 @@ absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path)
   return Checkpoint{.files = std::move(gguf.files), .weights = *std::move(weights)};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -10,7 +10,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // AWQ interleaves a word's eight outputs: nibble i holds output kOutputOfNibble[i].
@@ -116,4 +116,4 @@ absl::StatusOr<Importer> AwqImporter(const Json& settings) {
   return Importer{.marker_tensors = {"qweight"}, .take = TakeAwq};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

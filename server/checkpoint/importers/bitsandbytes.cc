@@ -9,7 +9,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 struct BlockScales {
@@ -125,4 +125,4 @@ absl::StatusOr<Importer> BitsandbytesImporter(const Json& settings) {
   return Importer{.marker_tensors = {"weight.absmax"}, .take = TakeBitsandbytes};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

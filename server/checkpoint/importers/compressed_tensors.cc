@@ -15,7 +15,7 @@
 #include "server/checkpoint/importers/settings.h"
 #include "server/checkpoint/importers/targets.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 constexpr int64_t kAll = std::numeric_limits<int32_t>::max();
@@ -292,4 +292,4 @@ absl::StatusOr<Importer> CompressedTensorsImporter(const Json& settings) {
                   .quantizes_activations = activations};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -4,7 +4,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 absl::StatusOr<PackedLayout> TakeFp8(const std::vector<int64_t>& block, ModuleTensors& module) {
@@ -29,4 +29,4 @@ absl::StatusOr<Importer> Fp8Importer(const Json& settings) {
                   .quantizes_activations = true};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -17,7 +17,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 constexpr std::array kWidths = {2, 3, 4, 8};
@@ -248,4 +248,4 @@ absl::StatusOr<Importer> GptqImporter(const Json& settings) {
                   .quantizes_activations = IsSet(settings, "activation")};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using Summaries = std::vector<ZeroPointSummary>;
@@ -114,4 +114,4 @@ absl::StatusOr<GptqVersion> FindGptqVersion(std::span<const ZeroPointSummary> mo
       "the GPTQ zero points all lie at the ends of their range, and so fit neither v1 nor v2");
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

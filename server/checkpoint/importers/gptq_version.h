@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 enum class GptqVersion { kV1 = 1, kV2 = 2 };
 
@@ -29,4 +29,4 @@ struct ZeroPointSummary {
 absl::StatusOr<GptqVersion> FindGptqVersion(std::span<const ZeroPointSummary> modules,
                                             GptqVersion label);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

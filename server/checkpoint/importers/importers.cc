@@ -12,7 +12,7 @@
 #include "server/checkpoint/importers/native.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 struct Method {
@@ -112,4 +112,4 @@ absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& co
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "server/checkpoint/common/contents.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Refuses a method or a setting that we cannot run. Needs no weights.
 absl::Status CheckQuantization(const std::filesystem::path& folder, const Json& config);
@@ -17,4 +17,4 @@ absl::Status CheckQuantization(const std::filesystem::path& folder, const Json& 
 absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& config,
                              StoredTensors& tensors, Checkpoint& checkpoint);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/quant/float_formats.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // Rows are imported in tiles of this many. Where the checkpoint is transposed, a tile then reads
@@ -255,4 +255,4 @@ void UnpackCodes(std::span<const std::byte> stream, int bits, std::span<uint8_t>
   for (; done < codes.size(); ++done) codes[done] = ReadCode(stream.data(), bits, done);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -15,7 +15,7 @@
 #include "server/checkpoint/common/contents.h"
 #include "server/checkpoint/importers/module.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Where a matrix's codes, scales and zero points lie in the checkpoint. The functions run only when
 // the weight is imported, and may count on the checks of ModuleTensors::Take.
@@ -73,4 +73,4 @@ Codec IntegerCodec(int bits);
 // Reads codes of up to 8 bits from a little-endian stream that holds at least as many.
 void UnpackCodes(std::span<const std::byte> stream, int bits, std::span<uint8_t> codes);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

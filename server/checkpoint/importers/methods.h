@@ -14,7 +14,7 @@
 #include "server/checkpoint/importers/layout.h"
 #include "server/checkpoint/importers/module.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 struct Importer {
   // A module is quantized if it has a tensor with one of these names.
@@ -33,4 +33,4 @@ absl::StatusOr<Importer> Fp8Importer(const Json& settings);
 absl::StatusOr<Importer> GptqImporter(const Json& settings);
 absl::StatusOr<Importer> ModelOptImporter(const Json& settings);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -10,7 +10,7 @@
 #include "server/checkpoint/importers/methods.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 void FillInt4(std::span<const std::byte> stored, int64_t first, int64_t end, QuantMatrix& matrix) {
@@ -104,4 +104,4 @@ absl::StatusOr<Importer> ModelOptImporter(const Json& settings) {
                                            IsSet(settings, "kv_cache_scheme")};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

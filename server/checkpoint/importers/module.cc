@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 std::string ShapeText(const std::vector<int64_t>& shape) {
@@ -59,4 +59,4 @@ ModuleTensors ModuleTensors::Sibling(std::string_view name) const {
   return {name_.substr(0, name_.rfind('.') + 1) + std::string(name), tensors_};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

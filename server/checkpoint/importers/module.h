@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/checkpoint/common/contents.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The tensors of one module, such as model.layers.0.mlp.up_proj, by the last part of their names,
 // such as "qweight".
@@ -51,4 +51,4 @@ class ModuleTensors {
 
 inline const ModuleTensors::Types kFloatTypes = {"F32", "F16", "BF16"};
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

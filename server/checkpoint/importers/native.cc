@@ -13,7 +13,7 @@
 #include "server/checkpoint/importers/module.h"
 #include "server/checkpoint/importers/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 absl::StatusOr<StoredWeight> TakeNativeWeight(const Json& entry, ModuleTensors module) {
@@ -143,4 +143,4 @@ absl::Status VerifyTokenizer(const std::filesystem::path& model, const TextFiles
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -11,7 +11,7 @@
 #include "server/checkpoint/common/contents.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 inline constexpr const char* kNativeMethod = "bitsift";  // its "quant_method"
 inline constexpr int64_t kNativeVersion = 1;             // every earlier one must stay readable
@@ -36,4 +36,4 @@ absl::StatusOr<std::map<std::string, std::string>> TokenizerChecksums(const Text
 // or differs there. A model in another format passes.
 absl::Status VerifyTokenizer(const std::filesystem::path& model, const TextFiles& files);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

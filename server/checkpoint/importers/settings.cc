@@ -10,7 +10,7 @@
 #include "kernels/quant/codec.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // Files from before "quant_method" show their method by their other keys.
@@ -157,4 +157,4 @@ absl::Status RefuseIfSet(const Json& object, std::string_view key, std::string_v
                                                   std::string(key), std::string(meaning)));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 struct QuantizationSettings {
   std::string method;  // in lower case; empty for a model that is not quantized
@@ -53,4 +53,4 @@ absl::StatusOr<std::vector<int64_t>> GetBlockSize(const Json& object, std::strin
 // Fails if `key` is set, with `meaning` for what it asks for.
 absl::Status RefuseIfSet(const Json& object, std::string_view key, std::string_view meaning);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // A step of matching can read a whole name, so both steps and names are bounded. Usual targets take
@@ -71,4 +71,4 @@ absl::StatusOr<std::optional<int>> TargetMatcher::Find(const std::string& name,
   return std::nullopt;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

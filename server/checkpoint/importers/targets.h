@@ -9,7 +9,7 @@
 
 struct pcre2_real_code_8;
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Maps modules to numbers by the "targets" of compressed-tensors. A target is a module's name,
 // "re:" and a regular expression that matches from the start of a name, or the name of a class.
@@ -32,4 +32,4 @@ class TargetMatcher {
   std::map<std::string, Expression> expressions_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
@@ -167,4 +167,4 @@ absl::StatusOr<std::string> ParseSafetensorsMetadata(std::span<const std::byte> 
   return GetMember<std::string>(*metadata, key, "");
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

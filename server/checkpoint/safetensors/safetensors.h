@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "server/checkpoint/common/contents.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The tensors of a whole file, by name. Their data points into `file`.
 absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensors(
@@ -22,4 +22,4 @@ absl::StatusOr<std::map<std::string, StoredTensor>> ParseSafetensors(
 absl::StatusOr<std::string> ParseSafetensorsMetadata(std::span<const std::byte> file,
                                                      const std::string& key);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

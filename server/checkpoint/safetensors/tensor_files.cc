@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 absl::Status NoWeightsError(const std::filesystem::path& folder) {
@@ -61,4 +61,4 @@ absl::StatusOr<TensorFiles> TensorFiles::Open(const std::filesystem::path& folde
   return opened;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -10,7 +10,7 @@
 #include "base/system/mapped_file.h"
 #include "server/checkpoint/safetensors/safetensors.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 struct TensorFiles {
   // Maps model.safetensors, or else the shards that model.safetensors.index.json names, or else
@@ -22,4 +22,4 @@ struct TensorFiles {
   StoredTensors tensors;  // point into the files
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

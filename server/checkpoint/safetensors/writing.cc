@@ -12,7 +12,7 @@
 #include "base/system/file_descriptor.h"
 #include "base/system/sha256.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 constexpr size_t kSealBytes = 64;  // in hexadecimal
@@ -106,4 +106,4 @@ absl::Status RenameDurably(const std::filesystem::path& from, const std::filesys
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -10,7 +10,7 @@
 #include "base/system/mapped_file.h"
 #include "server/checkpoint/safetensors/tensor_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 absl::Status WriteWhole(const std::filesystem::path& path, std::string_view contents);
 
@@ -29,4 +29,4 @@ bool HasIntactSeal(const MappedFile& file);
 // Renames a file or folder, and waits until its new name is on the disk.
 absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -11,7 +11,7 @@
 #include "server/cli/flags/flag_kinds.h"
 #include "server/sampling/settings.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
@@ -25,7 +25,7 @@ constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 
 // gRPC would take a name with no port to mean port 443.
 absl::StatusOr<std::string> ParseServer(const std::string& text) {
-  RETURN_IF_ERROR(ListenAddress::Parse(text).status());
+  RETURN_IF_ERROR(api::ListenAddress::Parse(text).status());
   return text;
 }
 
@@ -44,7 +44,7 @@ void AddModelNameFlag(CLI::App& app, std::string& model) {
   app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
 }
 
-void AddSettingFlag(CLI::App& app, const SettingInfo& setting, ReplyFlags& flags) {
+void AddSettingFlag(CLI::App& app, const sampling::SettingInfo& setting, ReplyFlags& flags) {
   constexpr float kMostReal = 1e6;  // reads better in an error than the largest float
   const std::string flag = "--" + absl::StrReplaceAll(setting.name, {{"_", "-"}});
   std::optional<double>& value = flags.sampling[setting.name];
@@ -61,7 +61,8 @@ void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
   AddModelNameFlag(app, flags.model);
   app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
   AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
-  for (const SettingInfo& setting : kSettings) AddSettingFlag(app, setting, flags);
+  for (const sampling::SettingInfo& setting : sampling::kSettings)
+    AddSettingFlag(app, setting, flags);
   AddParsed(app, "--seed", flags.seed, ParseSeed, "Makes sampling repeatable; -1 is none")
       ->type_name("N");
   app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
@@ -136,7 +137,7 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
   app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
       ->needs("--prompts");
   app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
-  AddSettingFlag(app, SettingNamed("temperature"), flags.reply);
+  AddSettingFlag(app, sampling::SettingNamed("temperature"), flags.reply);
   AddWeightBitsFlag(app, flags.reply.weight_bits);
   AddSweepFlags(app, flags);
   AddJsonFlag(app, flags.json);
@@ -193,4 +194,4 @@ void AddClientCommands(CLI::App& app, Command& chosen) {
   AddCommand(app, chosen, "unload", "Have a server drop a model", AddUnloadFlags, RunUnload);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -16,7 +16,7 @@
 #include "server/cli/command_line.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // Far beyond any use, and small enough that sums and products of flags do not overflow.
 inline constexpr int kMaxTokens = 1 << 24;
@@ -63,7 +63,7 @@ inline absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
   return text;
 }
 
-inline void AddDeviceFlags(CLI::App& app, LoadSettings& flags) {
+inline void AddDeviceFlags(CLI::App& app, serving::LoadSettings& flags) {
   app.add_option("--device", flags.device, "auto, cpu, cuda, cuda:N or reference")
       ->type_name("NAME")
       ->capture_default_str();
@@ -98,4 +98,4 @@ void AddClientCommands(CLI::App& app, Command& chosen);
 
 void AddQuantizeCommand(CLI::App& app, Command& chosen);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -15,7 +15,7 @@
 #include "absl/strings/str_replace.h"
 #include "server/cli/flags/flag_kinds.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 std::optional<std::string> ValueOfVariable(const std::string& name) {
@@ -145,4 +145,4 @@ void RefuseEmptyVariables(const CLI::App& subcommand, std::initializer_list<cons
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

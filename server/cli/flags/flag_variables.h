@@ -9,7 +9,7 @@ namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
 }
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // Lets variables set the flags of whichever subcommand `arguments` name. It must precede parsing,
 // which then throws if a variable is a near miss of one of that subcommand's.
@@ -22,4 +22,4 @@ std::vector<std::string> UnknownVariables(const CLI::App& subcommand);
 // missing. For other flags that means unset.
 void RefuseEmptyVariables(const CLI::App& subcommand, std::initializer_list<const char*> flags);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

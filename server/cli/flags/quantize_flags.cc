@@ -3,7 +3,7 @@
 #include "server/cli/flags/flag_kinds.h"
 #include "server/cli/quantize.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 absl::StatusOr<quantizer::Container> ParseContainer(const std::string& text) {
@@ -84,4 +84,4 @@ void AddQuantizeCommand(CLI::App& app, Command& chosen) {
              AddQuantizeFlags, RunQuantize);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

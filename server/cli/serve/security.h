@@ -7,12 +7,12 @@
 #include "server/cli/serve/serve.h"
 #include "server/serving/calls/keys.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 struct Security {
-  std::optional<Tls> tls;
-  Keys keys;
-  BrowserGuard browsers;
+  std::optional<api::Tls> tls;
+  serving::Keys keys;
+  serving::BrowserGuard browsers;
 };
 
 // Reads the certificates and keys, and refuses flags that would leave the admin service to
@@ -20,6 +20,7 @@ struct Security {
 absl::StatusOr<Security> ReadSecurity(const ServeFlags& flags);
 
 // Warns if other machines can reach the port with no key, or must send theirs in the clear.
-void WarnIfOpen(Log& log, const Security& security, const char* flag, const ListenAddress& address);
+void WarnIfOpen(Log& log, const Security& security, const char* flag,
+                const api::ListenAddress& address);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

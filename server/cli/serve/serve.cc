@@ -27,7 +27,7 @@
 #include "server/cli/serve/served_models.h"
 #include "server/serving/models/model_admin.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 void LogFailure(Log& log, const std::string& message) {
@@ -136,8 +136,8 @@ class Serving {
     }
     // A delay means that there is a balancer, and that it has had its time to ask for health.
     grpc_->Stop(absl::Seconds(flags_.grace_seconds), flags_.drain_delay_seconds > 0
-                                                         ? GrpcServer::Closing::kFirst
-                                                         : GrpcServer::Closing::kLast);
+                                                         ? api::GrpcServer::Closing::kFirst
+                                                         : api::GrpcServer::Closing::kLast);
     // Lets replies over HTTP that were cut short say so.
     state_.live_calls.AwaitNone(absl::Now() + absl::Milliseconds(500));
     return stop_.Await();
@@ -148,19 +148,20 @@ class Serving {
     const absl::Time start = absl::Now();
     ASSIGN_OR_RETURN(const std::filesystem::path admin_folder, AdminFolder(flags_));
     RETURN_IF_ERROR(WithContext(StartHttp(), "--http"));
-    RETURN_IF_ERROR(WithContext(CheckCanListen(flags_.grpc), "--grpc"));
+    RETURN_IF_ERROR(WithContext(api::CheckCanListen(flags_.grpc), "--grpc"));
     RETURN_IF_ERROR(LoadFirstModels());
     if (!admin_folder.empty()) {
-      admin_.emplace(state_, admin_folder, std::bind_front(&ModelLoader::LoadLater, &loader_));
+      admin_.emplace(state_, admin_folder,
+                     std::bind_front(&serving::ModelLoader::LoadLater, &loader_));
       LogRow(log_, "Admin", "models may be loaded from " + admin_folder.string());
     }
     state_.health.SetHasModels(!flags_.models.empty());
-    const GrpcOptions options = {.address = flags_.grpc,
-                                 .tls = security_.tls,
-                                 .admin = admin_ ? &*admin_ : nullptr,
-                                 .accepts_compressed = flags_.compression};
-    ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, state_));
-    state_.health.Advance(Health::Phase::kServing);
+    const api::GrpcOptions options = {.address = flags_.grpc,
+                                      .tls = security_.tls,
+                                      .admin = admin_ ? &*admin_ : nullptr,
+                                      .accepts_compressed = flags_.compression};
+    ASSIGN_OR_RETURN(grpc_, api::GrpcServer::Start(options, state_));
+    state_.health.Advance(serving::Health::Phase::kServing);
     WarnIfOpen(log_, security_, "--grpc", grpc_->address());
     AnnounceReady(absl::Now() - start);
     log_.EndStart();
@@ -168,7 +169,7 @@ class Serving {
   }
 
   absl::Status LoadFirstModels() {
-    ASSIGN_OR_RETURN(const std::vector<LoadOrder> orders, ToLoadOrders(flags_));
+    ASSIGN_OR_RETURN(const std::vector<serving::LoadOrder> orders, ToLoadOrders(flags_));
     ProgressDisplay display;
     return loader_.LoadFirstModels(orders, log_.json() ? Progress() : display.AsProgress());
   }
@@ -178,8 +179,8 @@ class Serving {
     // By default it gives way to gRPC, and to any other program.
     const bool is_grpc_port = flags_.http.address->port == flags_.grpc.port;
     if (!flags_.http.given && is_grpc_port) return absl::OkStatus();
-    auto started = HttpServer::Start({*flags_.http.address, security_.tls},
-                                     std::bind_front(RouteHttp, std::ref(state_)));
+    auto started = api::HttpServer::Start({*flags_.http.address, security_.tls},
+                                          std::bind_front(api::RouteHttp, std::ref(state_)));
     if (!flags_.http.given && absl::IsUnavailable(started.status())) {
       LogRow(log_, "No HTTP", absl::StrCat(started.status().message(), " (see --http)"));
       return absl::OkStatus();
@@ -195,7 +196,7 @@ class Serving {
   void AnnounceReady(absl::Duration taken) {
     const double seconds = absl::ToInt64Milliseconds(taken) / 1000.0;
     const std::string address = grpc_->address().ToString();
-    const std::vector<ModelRegistry::Lease> models = state_.models.List();
+    const std::vector<serving::ModelRegistry::Lease> models = state_.models.List();
     log_.Announce(
         LogLevel::kInfo, "ready",
         {{"seconds", seconds},
@@ -220,16 +221,16 @@ class Serving {
   void OnSignal() {
     // There is nothing to finish, and a download resumes. As a container's first process, the
     // program would otherwise ignore the signal.
-    if (state_.health.phase() == Health::Phase::kStarting) {
+    if (state_.health.phase() == serving::Health::Phase::kStarting) {
       log_.Flush();
       std::_Exit(0);
     }
-    state_.health.Advance(Health::Phase::kStopping);
+    state_.health.Advance(serving::Health::Phase::kStopping);
     stop_.Report(absl::OkStatus());
   }
 
   void OnFault(const absl::Status& fault) {
-    state_.health.Advance(Health::Phase::kFailed);
+    state_.health.Advance(serving::Health::Phase::kFailed);
     state_.models.Abort(fault);
     state_.live_calls.StopAwaiting();
     stop_.Report(fault);
@@ -242,11 +243,11 @@ class Serving {
   Log& log_;
   StopCause stop_;
   Watchdog watchdog_{log_, stop_};  // before all that may be slow to stop
-  ServerState state_;
-  ModelLoader loader_;
-  std::unique_ptr<HttpServer> http_;
-  std::optional<ModelAdmin> admin_;
-  std::unique_ptr<GrpcServer> grpc_;
+  serving::ServerState state_;
+  serving::ModelLoader loader_;
+  std::unique_ptr<api::HttpServer> http_;
+  std::optional<serving::ModelAdmin> admin_;
+  std::unique_ptr<api::GrpcServer> grpc_;
 };
 
 absl::Status Serve(const ServeFlags& flags, Log& log) {
@@ -255,7 +256,7 @@ absl::Status Serve(const ServeFlags& flags, Log& log) {
     LogWarning(
         log, "these variables stand for no flag: " + absl::StrJoin(flags.unknown_variables, ", "));
   }
-  if (security.browsers.origins.contains("*") && !security.keys.guard(Right::kUse)) {
+  if (security.browsers.origins.contains("*") && !security.keys.guard(serving::Right::kUse)) {
     LogWarning(log, "--allow-origin is * and there is no key, so any web page can use this server");
   }
   return Serving(flags, security, log).Run();
@@ -268,11 +269,11 @@ absl::Status RunServe(const ServeFlags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllDescriptors();
   Log log(flags.log);
-  const std::shared_ptr<void> capture = CaptureLibraryLogs(log);
+  const std::shared_ptr<void> capture = api::CaptureLibraryLogs(log);
   const absl::Status status = Serve(flags, log);
   if (status.ok()) return absl::OkStatus();
   LogFailure(log, std::string(status.message()));
   return {status.code(), ""};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -12,12 +12,12 @@
 #include "server/serving/calls/live_calls.h"
 #include "server/serving/models/loading.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 inline constexpr const char* kDefaultHttpAddress = "127.0.0.1:8000";
 
 struct HttpFlag {
-  std::optional<ListenAddress> address = *ListenAddress::Parse(kDefaultHttpAddress);
+  std::optional<api::ListenAddress> address = *api::ListenAddress::Parse(kDefaultHttpAddress);
   bool given = false;  // If not, a server does without HTTP where the port is taken.
 };
 
@@ -32,13 +32,13 @@ struct SecurityFlags {
   std::string tls_client_authorities;
   KeyFlags user;
   KeyFlags admin;
-  NameSet origins;
-  NameSet hosts;
+  serving::NameSet origins;
+  serving::NameSet hosts;
 };
 
 struct ServeFlags {
   std::vector<std::string> models;  // each MODEL or NAME=MODEL
-  LoadSettings model;               // for all of them
+  serving::LoadSettings model;      // for all of them
   std::string program;              // how this program was called, for the calls that it suggests
   std::string name;                 // empty: the Hugging Face name, or the folder's
   std::optional<std::string> chat_template;  // a path
@@ -46,7 +46,7 @@ struct ServeFlags {
   int kv_cache_mb = 0;
   double memory_fraction = 0;
 
-  ListenAddress grpc = *ListenAddress::Parse(kDefaultGrpcAddress);
+  api::ListenAddress grpc = *api::ListenAddress::Parse(kDefaultGrpcAddress);
   HttpFlag http;
   bool compression = true;
   SecurityFlags security;
@@ -56,7 +56,7 @@ struct ServeFlags {
 
   int max_batch = 64;
   int max_queue = 256;
-  int max_streams = CallLimits().calls;
+  int max_streams = serving::CallLimits().calls;
   // About 100,000 tokens, and well within the 4 MiB that most clients take in one message.
   int max_unread_kb = 1024;
   int stream_interval_ms = 20;  // a message costs the two ends about 0.4 ms when caches are cold
@@ -69,4 +69,4 @@ struct ServeFlags {
 // the log already has no message.
 absl::Status RunServe(const ServeFlags& flags);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

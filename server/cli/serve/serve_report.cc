@@ -7,11 +7,11 @@
 #include "absl/strings/str_replace.h"
 #include "server/cli/report.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
-std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
-  const StepLimits& limits = model.limits();
+std::string DescribeContext(const ServeFlags& flags, const serving::ServedModel& model) {
+  const model::StepLimits& limits = model.limits();
   std::string text = absl::StrFormat("%d tokens", limits.context);
   if (flags.context == 0 && limits.context < model.info().trained_context) {
     absl::StrAppendFormat(&text, ", shortened from %d to fit in memory (see --kv-cache-mb)",
@@ -23,7 +23,7 @@ std::string DescribeContext(const ServeFlags& flags, const ServedModel& model) {
 }
 
 // Replies would otherwise end early for no reason that a client can see.
-void LogEndings(Log& log, const GenerationDefaults& defaults) {
+void LogEndings(Log& log, const text::GenerationDefaults& defaults) {
   std::vector<std::string> endings;
   if (defaults.max_tokens)
     endings.push_back(absl::StrFormat("within %d tokens", *defaults.max_tokens));
@@ -35,8 +35,8 @@ void LogEndings(Log& log, const GenerationDefaults& defaults) {
 }
 
 // What is odd in the model's files, and would otherwise show only in replies.
-void LogWarnings(Log& log, const ModelText& text, int vocabulary) {
-  const GenerationDefaults& defaults = text.defaults();
+void LogWarnings(Log& log, const text::ModelText& text, int vocabulary) {
+  const text::GenerationDefaults& defaults = text.defaults();
   if (text.tokenizer().size() > vocabulary) {
     LogWarning(
         log, absl::StrFormat("tokenizer.json has %d tokens but the model has %d: prompts that use "
@@ -73,9 +73,9 @@ void LogWarning(Log& log, const std::string& message) {
   log.Remark(LogLevel::kWarning, "Warning", message, FormatRow("Warning", message));
 }
 
-void LogSummary(Log& log, const ServeFlags& flags, const ServedModel& model,
+void LogSummary(Log& log, const ServeFlags& flags, const serving::ServedModel& model,
                 const std::string& why_not_gpu) {
-  const ModelInfo& info = model.info();
+  const model::ModelInfo& info = model.info();
   LogRow(log, "Model", absl::StrFormat("%s (%s)", model.name(), DescribeModel(info)));
   LogRow(log, "Device", DescribeDevice(info.device));
   if (info.self_check_time) {
@@ -105,8 +105,8 @@ void LogSummary(Log& log, const ServeFlags& flags, const ServedModel& model,
   LogWarnings(log, *model.text(), model.limits().vocabulary);
 }
 
-std::string CallsToTry(const ServeFlags& flags, const ServedModel& model,
-                       const ListenAddress& address) {
+std::string CallsToTry(const ServeFlags& flags, const serving::ServedModel& model,
+                       const api::ListenAddress& address) {
   const SecurityFlags& security = flags.security;
   const bool tls = !security.tls_certificate.empty();
   const bool keyed = security.user.keys || security.user.file;
@@ -135,4 +135,4 @@ std::string CallsToTry(const ServeFlags& flags, const ServedModel& model,
   return text;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

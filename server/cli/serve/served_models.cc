@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "server/cli/serve/serve_report.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 std::string DefaultName(const std::string& model) {
@@ -21,7 +21,7 @@ std::string DefaultName(const std::string& model) {
 }
 
 // From MODEL or NAME=MODEL. A path with "=" in it is still a path.
-LoadOrder ToOrder(const std::string& argument) {
+serving::LoadOrder ToOrder(const std::string& argument) {
   std::error_code error;
   const size_t equals = argument.find('=');
   if (equals == std::string::npos || equals == 0 || std::filesystem::exists(argument, error)) {
@@ -32,12 +32,12 @@ LoadOrder ToOrder(const std::string& argument) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<LoadOrder>> ToLoadOrders(const ServeFlags& flags) {
-  std::vector<LoadOrder> orders;
+absl::StatusOr<std::vector<serving::LoadOrder>> ToLoadOrders(const ServeFlags& flags) {
+  std::vector<serving::LoadOrder> orders;
   for (const std::string& argument : flags.models) {
-    LoadOrder order = ToOrder(argument);
+    serving::LoadOrder order = ToOrder(argument);
     if (!flags.name.empty()) order.name = flags.name;
-    if (std::ranges::count(orders, order.name, &LoadOrder::name) > 0) {
+    if (std::ranges::count(orders, order.name, &serving::LoadOrder::name) > 0) {
       return Invalid("two models would be named \"%s\": give each as NAME=MODEL", order.name);
     }
     orders.push_back(std::move(order));
@@ -45,8 +45,8 @@ absl::StatusOr<std::vector<LoadOrder>> ToLoadOrders(const ServeFlags& flags) {
   return orders;
 }
 
-LoaderOptions ToLoaderOptions(const ServeFlags& flags,
-                              std::function<void(const absl::Status&)> on_fault) {
+serving::LoaderOptions ToLoaderOptions(const ServeFlags& flags,
+                                       std::function<void(const absl::Status&)> on_fault) {
   return {.settings = flags.model,
           .model = {.context = flags.context,
                     .max_batch = flags.max_batch,
@@ -61,17 +61,18 @@ LoaderOptions ToLoaderOptions(const ServeFlags& flags,
           .chat_template = flags.chat_template};
 }
 
-LoaderLog LogOfLoader(const ServeFlags& flags, ServerState& server) {
-  const NoteTaker warn = std::bind_front(LogWarning, std::ref(server.log));
+serving::LoaderLog LogOfLoader(const ServeFlags& flags, serving::ServerState& server) {
+  const serving::NoteTaker warn = std::bind_front(LogWarning, std::ref(server.log));
   return {
       .hub = {.commit = std::bind_front(LogRow, std::ref(server.log), "Commit"), .warning = warn},
       .note = std::bind_front(LogRow, std::ref(server.log), "Note"),
       .warning = warn,
-      .loaded = [&flags, &server](const ServedModel& model, const std::string& why_not_gpu) {
+      .loaded = [&flags, &server](const serving::ServedModel& model,
+                                  const std::string& why_not_gpu) {
         LogSummary(server.log, flags, model, why_not_gpu);
         // The next model's progress bar would otherwise break into the summary.
-        if (server.health.phase() == Health::Phase::kStarting) server.log.Flush();
+        if (server.health.phase() == serving::Health::Phase::kStarting) server.log.Flush();
       }};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -9,16 +9,16 @@
 #include "server/serving/models/model_loader.h"
 #include "server/serving/server_state.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 
 // The models that the command line names, each with a name of its own.
-absl::StatusOr<std::vector<LoadOrder>> ToLoadOrders(const ServeFlags& flags);
+absl::StatusOr<std::vector<serving::LoadOrder>> ToLoadOrders(const ServeFlags& flags);
 
 // `on_fault` hears of a device that has failed, on any thread, and must not block.
-LoaderOptions ToLoaderOptions(const ServeFlags& flags,
-                              std::function<void(const absl::Status&)> on_fault);
+serving::LoaderOptions ToLoaderOptions(const ServeFlags& flags,
+                                       std::function<void(const absl::Status&)> on_fault);
 
 // Writes to the server's log. Both arguments must outlive it.
-LoaderLog LogOfLoader(const ServeFlags& flags, ServerState& server);
+serving::LoaderLog LogOfLoader(const ServeFlags& flags, serving::ServerState& server);
 
-}  // namespace bitsift
+}  // namespace bitsift::cli

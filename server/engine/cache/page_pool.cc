@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 PagePool::PagePool(int pages) : pages_(pages), free_(pages) {
   // Low pages go first, so that the memory of the others stays untouched for as long as it can.
@@ -86,4 +86,4 @@ void PagePool::Dequeue(PageId id) {
   --queue.size;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

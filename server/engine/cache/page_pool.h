@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::engine {
 
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
@@ -72,4 +72,4 @@ class PagePool {
   int64_t allocations_ = 0;  // the clock by which pages age
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -2,7 +2,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 NodeId PrefixTree::Allocate() {
   const NodeId node = ids_.Allocate();
@@ -26,4 +26,4 @@ std::optional<NodeId> PrefixTree::Find(const NodeKey& key) const {
   return found->second;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

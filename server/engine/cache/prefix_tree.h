@@ -11,7 +11,7 @@
 #include "server/engine/cache/page_pool.h"
 #include "server/engine/request/tenant.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // Only sequences of one domain share prefixes. Keys and values depend on the precision and the
 // LongRoPE factors that made them, and tenants must not learn of each other's prompts.
@@ -72,4 +72,4 @@ class PrefixTree {
   absl::flat_hash_map<NodeKey, NodeId> nodes_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -6,7 +6,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 // The key of the node that follows `path`, in a sequence of these tokens.
@@ -19,12 +19,12 @@ NodeKey KeyAfter(std::span<const NodeId> path, std::span<const int32_t> tokens,
 
 }  // namespace
 
-StateCache::StateCache(const StepLimits& limits)
+StateCache::StateCache(const model::StepLimits& limits)
     : pool_(limits.pages), tree_(limits.history_pages) {
   // With fewer pages, a sequence could wait for ever.
-  DCHECK(limits.pages >= PagesForContext(limits.groups, limits.context));
-  DCHECK(limits.history_pages >= PagesFor(limits.context));
-  for (const StateSpec spec : limits.groups)
+  DCHECK(limits.pages >= model::PagesForContext(limits.groups, limits.context));
+  DCHECK(limits.history_pages >= model::PagesFor(limits.context));
+  for (const model::StateSpec spec : limits.groups)
     groups_.push_back(StateGroup::Create(spec, pool_, limits.history_pages));
 }
 
@@ -40,7 +40,7 @@ bool StateCache::HasRoomFor(PageCounts pages) const {
 }
 
 PageCounts StateCache::Missing(const Holding& holding, int end) const {
-  const int pages = std::max(PagesFor(end) - holding.end(), 0);
+  const int pages = std::max(model::PagesFor(end) - holding.end(), 0);
   return {.history = pages, .state = pages * std::ssize(groups_)};
 }
 
@@ -105,11 +105,11 @@ void StateCache::Release(Holding& holding) {
   holding.points = {.prompt_end = holding.points.prompt_end};
 }
 
-void StateCache::AppendTables(const Holding& holding, const StepPlan::Run& run,
-                              StepPlan& plan) const {
-  CHECK(PagesFor(run.end()) <= holding.end());
+void StateCache::AppendTables(const Holding& holding, const model::StepPlan::Run& run,
+                              model::StepPlan& plan) const {
+  CHECK(model::PagesFor(run.end()) <= holding.end());
   plan.history_pages.insert(plan.history_pages.end(), holding.nodes.begin(),
-                            holding.nodes.begin() + PagesFor(run.end()));
+                            holding.nodes.begin() + model::PagesFor(run.end()));
   for (size_t i = 0; i < groups_.size(); ++i)
     groups_[i]->AppendTable(holding.tables[i], run, plan.pages[i]);
 }
@@ -146,4 +146,4 @@ void StateCache::Truncate(Holding& holding, int end) {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

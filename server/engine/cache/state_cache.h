@@ -10,7 +10,7 @@
 #include "server/engine/cache/state_group.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // A number of pages from each of the two pools.
 struct PageCounts {
@@ -46,7 +46,7 @@ struct Holding {
 // step has it, and a page may go to another sequence while its last reader is still in flight.
 class StateCache {
  public:
-  explicit StateCache(const StepLimits& limits);
+  explicit StateCache(const model::StepLimits& limits);
   StateCache(const StateCache&) = delete;
   StateCache& operator=(const StateCache&) = delete;
 
@@ -82,7 +82,8 @@ class StateCache {
   void Release(Holding& holding);
 
   // Appends the page tables of a run, which must have its pages.
-  void AppendTables(const Holding& holding, const StepPlan::Run& run, StepPlan& plan) const;
+  void AppendTables(const Holding& holding, const model::StepPlan::Run& run,
+                    model::StepPlan& plan) const;
 
  private:
   void PublishNext(Holding& holding, std::span<const int32_t> tokens);
@@ -96,4 +97,4 @@ class StateCache {
   std::vector<NodeId> path_;  // a member only so that it keeps its capacity
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 // For layers that attend to every position: a sequence holds all its pages to its end.
@@ -31,7 +31,7 @@ class PagedGroup final : public StateGroup {
 // them to go on from one of the sequence's resume points.
 class WindowGroup final : public StateGroup {
  public:
-  WindowGroup(StateSpec spec, PagePool& pool, int nodes) : StateGroup(spec, pool, nodes) {}
+  WindowGroup(model::StateSpec spec, PagePool& pool, int nodes) : StateGroup(spec, pool, nodes) {}
 
   int Resumable(std::span<const NodeId> path) const override {
     int length = static_cast<int>(path.size());
@@ -80,13 +80,13 @@ class WindowGroup final : public StateGroup {
 
 }  // namespace
 
-std::unique_ptr<StateGroup> StateGroup::Create(StateSpec spec, PagePool& pool, int nodes) {
+std::unique_ptr<StateGroup> StateGroup::Create(model::StateSpec spec, PagePool& pool, int nodes) {
   if (spec.window == 0) return std::make_unique<PagedGroup>(pool, nodes);
   return std::make_unique<WindowGroup>(spec, pool, nodes);
 }
 
 int StateGroup::Claim(const PageTable& table, int end) const {
-  const int most_at_once = std::min(PagesFor(end) - table.first, spec_.PagesToRun(end));
+  const int most_at_once = std::min(model::PagesFor(end) - table.first, spec_.PagesToRun(end));
   return std::max(most_at_once - (table.end() - table.first), 0);
 }
 
@@ -118,14 +118,14 @@ void StateGroup::Forget(NodeId node) {
   if (PageOf(node) != kNoPage) pool_.Evict(PageOf(node));
 }
 
-void StateGroup::AppendTable(const PageTable& table, const StepPlan::Run& run,
+void StateGroup::AppendTable(const PageTable& table, const model::StepPlan::Run& run,
                              std::vector<int32_t>& tables) const {
   const int first = spec_.FirstPage(run.position);
-  const int end = PagesFor(run.end());
+  const int end = model::PagesFor(run.end());
   CHECK(table.first <= first && end <= table.end());
   const auto pages = std::span(table.pages).subspan(first, end - first);
   DCHECK(std::ranges::all_of(pages, [this](PageId page) { return pool_.IsHeld(page); }));
   tables.insert(tables.end(), pages.begin(), pages.end());
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

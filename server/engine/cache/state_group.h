@@ -10,7 +10,7 @@
 #include "server/engine/cache/prefix_tree.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // A sequence's pages in one group, from position 0.
 struct PageTable {
@@ -34,7 +34,7 @@ struct ResumePoints {
 class StateGroup {
  public:
   // `pool` must outlive the group.
-  static std::unique_ptr<StateGroup> Create(StateSpec spec, PagePool& pool, int nodes);
+  static std::unique_ptr<StateGroup> Create(model::StateSpec spec, PagePool& pool, int nodes);
 
   StateGroup(const StateGroup&) = delete;
   StateGroup& operator=(const StateGroup&) = delete;
@@ -68,11 +68,11 @@ class StateGroup {
   void Forget(NodeId node);
 
   // Appends the part of the table that StepPlan::pages has for `run`.
-  void AppendTable(const PageTable& table, const StepPlan::Run& run,
+  void AppendTable(const PageTable& table, const model::StepPlan::Run& run,
                    std::vector<int32_t>& tables) const;
 
  protected:
-  StateGroup(StateSpec spec, PagePool& pool, int nodes)
+  StateGroup(model::StateSpec spec, PagePool& pool, int nodes)
       : spec_(spec), pool_(pool), node_pages_(nodes, kNoPage) {}
 
   // The first page that a token of page `next` reads.
@@ -81,9 +81,9 @@ class StateGroup {
   PagePool& pool() { return pool_; }
 
  private:
-  const StateSpec spec_;
+  const model::StateSpec spec_;
   PagePool& pool_;
   std::vector<PageId> node_pages_;  // The pool clears an entry when it evicts the page.
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 std::shared_ptr<Guide> Guide::StartAnother() const {
   auto guide = std::make_shared<Guide>(owner_, start_);
@@ -31,15 +31,15 @@ void Guide::SeekMask() {
   });
 }
 
-absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, const Tenant& tenant,
-                                                     bool drops_space) {
+absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const text::ReplyRules& rules,
+                                                     const Tenant& tenant, bool drops_space) {
   const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
-  std::shared_ptr<grammar::Language> language = Find(key);
+  std::shared_ptr<text::grammar::Language> language = Find(key);
   if (language == nullptr) {
-    ASSIGN_OR_RETURN(grammar::Grammar compiled, rules.Compile());
+    ASSIGN_OR_RETURN(text::grammar::Grammar compiled, rules.Compile());
     const size_t bytes = std::span(compiled.nodes).size_bytes();
-    language.reset(new grammar::Language(std::move(compiled), Tokens()),
-                   [total = grammar_bytes_, bytes](grammar::Language* unused) {
+    language.reset(new text::grammar::Language(std::move(compiled), Tokens()),
+                   [total = grammar_bytes_, bytes](text::grammar::Language* unused) {
                      *total -= bytes;
                      delete unused;
                    });
@@ -50,12 +50,13 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const ReplyRules& rules, co
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();
   }
-  auto guide = std::make_shared<Guide>(*this, grammar::Matcher(std::move(language), drops_space));
+  auto guide =
+      std::make_shared<Guide>(*this, text::grammar::Matcher(std::move(language), drops_space));
   guide->SeekMask();
   return guide;
 }
 
-std::shared_ptr<grammar::Language> Guides::Find(const std::string& key) {
+std::shared_ptr<text::grammar::Language> Guides::Find(const std::string& key) {
   const std::lock_guard lock(mutex_);
   const auto found =
       std::ranges::find_if(languages_, [&](const auto& one) { return one.first == key; });
@@ -64,14 +65,14 @@ std::shared_ptr<grammar::Language> Guides::Find(const std::string& key) {
   return found->second;
 }
 
-std::shared_ptr<const grammar::TokenTrie> Guides::Tokens() {
+std::shared_ptr<const text::grammar::TokenTrie> Guides::Tokens() {
   std::call_once(made_tokens_, [this] {
     std::vector<int32_t> ids(vocabulary_);
     std::iota(ids.begin(), ids.end(), 0);
-    tokens_ = std::make_shared<grammar::TokenTrie>(
+    tokens_ = std::make_shared<text::grammar::TokenTrie>(
         text_->tokenizer().TokenBytes(ids, text_->tool_tags()), text_->defaults().eos_ids);
   });
   return tokens_;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -17,21 +17,21 @@
 #include "server/text/model_text.h"
 #include "server/text/reply/reply_grammar.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 class Guides;
 
 // One reply's masks. One thread at a time may use it, and no method waits.
 class Guide : public std::enable_shared_from_this<Guide> {
  public:
-  Guide(Guides& owner, grammar::Matcher start)
+  Guide(Guides& owner, text::grammar::Matcher start)
       : owner_(owner), start_(std::move(start)), matcher_(start_) {}
 
   // A guide for another reply in the same format, from the reply's start.
   std::shared_ptr<Guide> StartAnother() const;
 
   // The next token's mask. Null while it is being built, or if building has failed.
-  const grammar::TokenMask* mask() const {
+  const text::grammar::TokenMask* mask() const {
     return !building_ && mask_.ok() ? mask_->get() : nullptr;
   }
   absl::Status status() const { return building_ ? absl::OkStatus() : mask_.status(); }
@@ -45,22 +45,22 @@ class Guide : public std::enable_shared_from_this<Guide> {
   void SeekMask();
 
   Guides& owner_;
-  const grammar::Matcher start_;
+  const text::grammar::Matcher start_;
   std::atomic<bool> building_ = false;  // While it is set, the builder's thread owns all below.
-  grammar::Matcher matcher_;
-  absl::StatusOr<std::shared_ptr<const grammar::TokenMask>> mask_;
+  text::grammar::Matcher matcher_;
+  absl::StatusOr<std::shared_ptr<const text::grammar::TokenMask>> mask_;
 };
 
 // A model's recent grammars, and the thread that builds their masks. Thread-safe.
 class Guides {
  public:
   // `on_mask` is called on the builder's thread, after each mask that is built.
-  Guides(const ModelText* text, int vocabulary, std::function<void()> on_mask)
+  Guides(const text::ModelText* text, int vocabulary, std::function<void()> on_mask)
       : text_(text), vocabulary_(vocabulary), on_mask_(std::move(on_mask)) {}
 
   // Compiles on the caller's thread. The model must have text. With `drops_space`, the reply's
   // first token loses its leading space.
-  absl::StatusOr<std::shared_ptr<Guide>> Start(const ReplyRules& rules, const Tenant& tenant,
+  absl::StatusOr<std::shared_ptr<Guide>> Start(const text::ReplyRules& rules, const Tenant& tenant,
                                                bool drops_space);
 
  private:
@@ -68,18 +68,18 @@ class Guides {
 
   static constexpr size_t kCachedLanguages = 32;
   static constexpr size_t kMaxGrammarBytes = size_t{256} << 20;
-  static_assert(kMaxGrammarBytes >
-                (kCachedLanguages + 1) * grammar::Builder::kMaxSteps * sizeof(grammar::Node));
+  static_assert(kMaxGrammarBytes > (kCachedLanguages + 1) * text::grammar::Builder::kMaxSteps *
+                                       sizeof(text::grammar::Node));
 
-  std::shared_ptr<grammar::Language> Find(const std::string& key);
-  std::shared_ptr<const grammar::TokenTrie> Tokens();
+  std::shared_ptr<text::grammar::Language> Find(const std::string& key);
+  std::shared_ptr<const text::grammar::TokenTrie> Tokens();
 
-  const ModelText* const text_;
+  const text::ModelText* const text_;
   const int vocabulary_;
   const std::function<void()> on_mask_;
 
   std::once_flag made_tokens_;  // at the first use, since most servers never need them
-  std::shared_ptr<const grammar::TokenTrie> tokens_;
+  std::shared_ptr<const text::grammar::TokenTrie> tokens_;
 
   // The size of all grammars that are alive. Shared, as a grammar may outlive this object.
   const std::shared_ptr<std::atomic<size_t>> grammar_bytes_ =
@@ -87,9 +87,9 @@ class Guides {
 
   std::mutex mutex_;
   // An LRU cache by tenant and rules, the most recent first. `mutex_` guards it.
-  std::list<std::pair<std::string, std::shared_ptr<grammar::Language>>> languages_;
+  std::list<std::pair<std::string, std::shared_ptr<text::grammar::Language>>> languages_;
 
   WorkerPool builder_{1};  // last, so that it stops before what its tasks use
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

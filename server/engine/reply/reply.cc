@@ -2,7 +2,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 void ReplyChannel::Send(Output& part) {
   std::function<void()> wake;
@@ -66,4 +66,4 @@ Output Reply::WaitUntilFinished() {
 
 void Reply::Cancel() { channel_->cancelled_.store(true, std::memory_order_relaxed); }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -10,7 +10,7 @@
 
 #include "server/engine/request/request.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // What a Reply shares with the engine's thread. The public methods are the engine's end.
 class ReplyChannel {
@@ -72,4 +72,4 @@ class Reply {
   std::shared_ptr<ReplyChannel> channel_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -9,14 +9,15 @@
 #include "base/refusal.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
-static_assert(Request::kMaxStopStrings * Request::kMaxStopStringBytes <= TextStream::kMaxStopBytes);
+static_assert(Request::kMaxStopStrings * Request::kMaxStopStringBytes <=
+              text::TextStream::kMaxStopBytes);
 
 absl::StatusOr<Responder> Responder::Create(const Request& request,
                                             const TokenizedRequest& tokenized,
                                             const Options& options) {
-  const ModelText* text = options.text;
+  const text::ModelText* text = options.text;
   Responder responder;
   responder.options_ = options;
   responder.scoring_ = tokenized.task == Task::kScore;
@@ -50,15 +51,15 @@ std::unique_ptr<Responder> Responder::Clone() const {
 }
 
 absl::Status Responder::FollowRules(const Request& request, const TokenizedRequest& tokenized) {
-  const ModelText* text = options_.text;
-  std::span<const Tool> tools;
-  if (const Chat* chat = std::get_if<Chat>(&request.input)) tools = chat->tools;
-  const ToolNotation* notation = text != nullptr ? text->tool_notation() : nullptr;
-  ASSIGN_OR_RETURN(const ReplyRules rules,
-                   ReplyRules::Create(request.format, tools, request.tool_choice, notation));
+  const text::ModelText* text = options_.text;
+  std::span<const text::Tool> tools;
+  if (const text::Chat* chat = std::get_if<text::Chat>(&request.input)) tools = chat->tools;
+  const text::ToolNotation* notation = text != nullptr ? text->tool_notation() : nullptr;
+  ASSIGN_OR_RETURN(const text::ReplyRules rules,
+                   text::ReplyRules::Create(request.format, tools, request.tool_choice, notation));
   if (rules.finds_calls()) {
     std::vector<std::string> names;
-    for (const Tool& tool : tools) names.push_back(tool.name);
+    for (const text::Tool& tool : tools) names.push_back(tool.name);
     calls_.emplace(*notation, std::move(names), request.tool_choice.one_call);
   }
   if (text != nullptr) RETURN_IF_ERROR(StartText(request, tokenized, rules.needs_grammar()));
@@ -79,21 +80,21 @@ absl::Status Responder::FollowRules(const Request& request, const TokenizedReque
 
 absl::Status Responder::StartText(const Request& request, const TokenizedRequest& tokenized,
                                   bool has_grammar) {
-  const ModelText& text = *options_.text;
+  const text::ModelText& text = *options_.text;
   if (!request.ignore_eos) eos_ids_ = text.defaults().eos_ids;
   shows_eos_ = request.include_stop && !has_grammar;
-  TextStreamOptions streaming = {.stop = request.stop,
-                                 .include_stop = request.include_stop,
-                                 .skip_special_tokens = request.skip_special_tokens,
-                                 .exact = has_grammar,
-                                 .token_texts = logprobs_};
+  text::TextStreamOptions streaming = {.stop = request.stop,
+                                       .include_stop = request.include_stop,
+                                       .skip_special_tokens = request.skip_special_tokens,
+                                       .exact = has_grammar,
+                                       .token_texts = logprobs_};
   // A chat's reply is a text of its own, whatever the template ends with.
-  if (!std::holds_alternative<Chat>(request.input)) streaming.prompt = tokenized.prompt;
+  if (!std::holds_alternative<text::Chat>(request.input)) streaming.prompt = tokenized.prompt;
   if (request.stop.empty() && !request.ignore_eos && !has_grammar) {
     streaming.stop = text.defaults().stop;
   }
   if (has_grammar || calls_) streaming.shown = text.tool_tags();
-  ASSIGN_OR_RETURN(stream_, TextStream::Create(text.tokenizer(), streaming));
+  ASSIGN_OR_RETURN(stream_, text::TextStream::Create(text.tokenizer(), streaming));
   return absl::OkStatus();
 }
 
@@ -107,14 +108,14 @@ absl::Status Responder::CheckWanted() const {
   return WithReason(absl::ResourceExhaustedError(message), reason::kSlowReader);
 }
 
-std::optional<TokenFilter> Responder::NextFilter() const {
-  const grammar::TokenMask* mask = guide_->mask();
+std::optional<model::TokenFilter> Responder::NextFilter() const {
+  const text::grammar::TokenMask* mask = guide_->mask();
   if (mask == nullptr) return std::nullopt;
-  if (mask->listed.empty()) return TokenFilter{.mask = mask->bits};
-  return TokenFilter{.listed = mask->listed};
+  if (mask->listed.empty()) return model::TokenFilter{.mask = mask->bits};
+  return model::TokenFilter{.listed = mask->listed};
 }
 
-void Responder::OnAlternatives(const Alternatives& alternatives) {
+void Responder::OnAlternatives(const model::Alternatives& alternatives) {
   std::vector<TokenLogprob>& best = Scores().alternatives.emplace_back(alternatives_);
   std::ranges::partial_sort_copy(alternatives, best, [](TokenLogprob one, TokenLogprob other) {
     return std::pair(-one.logprob, one.token) < std::pair(-other.logprob, other.token);
@@ -174,7 +175,7 @@ void Responder::Send(absl::Time now) {
   next_send_ = now + options_.send_interval;
 }
 
-void Responder::Append(TextStream::Chunk chunk) {
+void Responder::Append(text::TextStream::Chunk chunk) {
   if (calls_) {
     calls_->Push(chunk.text, unsent_.text, unsent_.tool_calls);
   } else {
@@ -186,11 +187,11 @@ void Responder::Append(TextStream::Chunk chunk) {
 }
 
 void Responder::SettleTokenTexts() {
-  for (TokenText& share : unsettled_texts_) {
+  for (text::TokenText& share : unsettled_texts_) {
     if (calls_) calls_->KeepText(share);
     unsent_.token_texts.push_back(std::move(share));
   }
   unsettled_texts_.clear();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

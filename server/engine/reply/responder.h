@@ -15,14 +15,14 @@
 #include "server/text/reply/text_stream.h"
 #include "server/text/reply/tool_call_parser.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // Turns a request's tokens into its reply, and decides where the text ends. That happens between
 // steps, so the number of tokens never depends on how fast anybody reads.
 class Responder final : public SequenceListener {
  public:
   struct Options {
-    const ModelText* text = nullptr;
+    const text::ModelText* text = nullptr;
     absl::Time arrival;
     size_t max_unread_bytes = 0;
     absl::Duration send_interval;
@@ -41,8 +41,8 @@ class Responder final : public SequenceListener {
   Reply MakeReply() const { return Reply(channel_); }
 
   absl::Status CheckWanted() const override;
-  std::optional<TokenFilter> NextFilter() const override;
-  void OnAlternatives(const Alternatives& alternatives) override;
+  std::optional<model::TokenFilter> NextFilter() const override;
+  void OnAlternatives(const model::Alternatives& alternatives) override;
   bool OnToken(const SampleResult& sample) override;
   void OnEnd(const absl::Status& status, const Usage& usage) override;
 
@@ -65,7 +65,7 @@ class Responder final : public SequenceListener {
   ScoredTokens& Scores() {
     return prompt_scores_due_ > 0 && unsent_.prompt ? *unsent_.prompt : unsent_;
   }
-  void Append(TextStream::Chunk chunk);
+  void Append(text::TextStream::Chunk chunk);
   void SettleTokenTexts();
 
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
@@ -79,12 +79,13 @@ class Responder final : public SequenceListener {
   int prompt_scores_due_ = 0;  // samples still to come that score the prompt, and are no reply
   std::span<const int32_t> eos_ids_;  // sorted
   bool shows_eos_ = false;            // unless special tokens are skipped, and it is one
-  std::optional<TextStream> stream_;
+  std::optional<text::TextStream> stream_;
   std::shared_ptr<Guide> guide_;
-  std::optional<ToolCallParser> calls_;
-  std::vector<TokenText> unsettled_texts_;  // while they may yet turn out to be part of a call
+  std::optional<text::ToolCallParser> calls_;
+  std::vector<text::TokenText>
+      unsettled_texts_;  // while they may yet turn out to be part of a call
   bool stopped_ = false;
   Output unsent_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

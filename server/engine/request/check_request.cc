@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 absl::Status NeedsTokenizer(std::string_view what) {
@@ -43,7 +43,7 @@ absl::Status CheckLength(size_t tokens, Task task, int context) {
 }
 
 absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int context,
-                                              const ModelText* text) {
+                                              const text::ModelText* text) {
   if (const auto* ids = std::get_if<std::vector<int32_t>>(&request.input)) return *ids;
 
   if (const auto* prompt = std::get_if<std::string>(&request.input)) {
@@ -54,7 +54,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenize(const Request& request, int contex
     return text->tokenizer().Encode(*prompt);
   }
 
-  const auto& chat = std::get<Chat>(request.input);
+  const auto& chat = std::get<text::Chat>(request.input);
   if (text == nullptr) return NeedsTokenizer("chat");
   if (std::ssize(chat.messages) > context) {
     return PromptTooLong(
@@ -76,9 +76,9 @@ absl::Status CheckIds(std::span<const int32_t> ids, std::string_view field, int 
 }
 
 absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, int vocabulary) {
-  if (ids.size() > kMaxAllowedTokens) {
-    return Invalid("allowed_token_ids must have at most %d ids, but has %d", kMaxAllowedTokens,
-                   ids.size());
+  if (ids.size() > model::kMaxAllowedTokens) {
+    return Invalid("allowed_token_ids must have at most %d ids, but has %d",
+                   model::kMaxAllowedTokens, ids.size());
   }
   RETURN_IF_ERROR(CheckIds(ids, "allowed_token_ids", vocabulary));
   std::ranges::sort(ids);
@@ -88,8 +88,9 @@ absl::StatusOr<std::vector<int32_t>> ResolveAllowed(std::vector<int32_t> ids, in
 
 absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> biases,
                                                      int vocabulary) {
-  if (biases.size() > kMaxBiases) {
-    return Invalid("logit_bias must have at most %d tokens, but has %d", kMaxBiases, biases.size());
+  if (biases.size() > model::kMaxBiases) {
+    return Invalid("logit_bias must have at most %d tokens, but has %d", model::kMaxBiases,
+                   biases.size());
   }
   std::ranges::sort(biases, {}, &LogitBias::token);
   int32_t previous = kNoToken;
@@ -100,15 +101,15 @@ absl::StatusOr<std::vector<LogitBias>> ResolveBiases(std::vector<LogitBias> bias
     }
     if (token == std::exchange(previous, token))
       return Invalid("logit_bias has token %d twice", token);
-    if (!(std::abs(bias) <= kMaxPenalty)) {
-      return Invalid("logit_bias must be from %g to %g, but is %g", -kMaxPenalty, kMaxPenalty,
-                     bias);
+    if (!(std::abs(bias) <= sampling::kMaxPenalty)) {
+      return Invalid("logit_bias must be from %g to %g, but is %g", -sampling::kMaxPenalty,
+                     sampling::kMaxPenalty, bias);
     }
   }
   return biases;
 }
 
-absl::Status CheckStopStrings(std::span<const std::string> stop, const ModelText* text) {
+absl::Status CheckStopStrings(std::span<const std::string> stop, const text::ModelText* text) {
   if (!stop.empty() && text == nullptr) return NeedsTokenizer("stop strings");
   if (stop.size() > Request::kMaxStopStrings) {
     return Invalid("stop must have at most %d strings, but has %d", Request::kMaxStopStrings,
@@ -129,9 +130,9 @@ uint64_t RandomSeed() {
 }
 
 absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
-                                                 const GenerationDefaults& defaults, int vocabulary,
-                                                 int choices) {
-  SettingValues fallbacks = defaults.settings;
+                                                 const text::GenerationDefaults& defaults,
+                                                 int vocabulary, int choices) {
+  sampling::SettingValues fallbacks = defaults.settings;
   std::optional<double>& temperature = fallbacks["temperature"];
   // A filter, a seed or a second choice would add nothing to a greedy reply.
   const bool asks_to_sample = asked.values.AsksToSample() || asked.seed || choices > 1;
@@ -139,7 +140,7 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
   if (choices > 1 && temperature == 0) temperature = 1;
 
   SamplingSettings settings;
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     const std::optional<double>& given = asked.values[setting];
     const double value = given.value_or(fallbacks[setting].value_or(setting.Get({})));
     RETURN_IF_ERROR(setting.Check(value));
@@ -153,8 +154,8 @@ absl::StatusOr<SamplingSettings> ResolveSampling(const SamplingOptions& asked,
 absl::Status FollowPenaltyWindow(int64_t window, TokenizedRequest& tokenized) {
   SamplingSettings& settings = tokenized.steering.settings;
   bool has_penalty = false;
-  for (const SettingInfo& setting : kSettings) {
-    if (setting.effect != SettingInfo::Effect::kPenalizes) continue;
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
+    if (setting.effect != sampling::SettingInfo::Effect::kPenalizes) continue;
     const double off = setting.Get({});
     if (window == 0) setting.Set(settings, off);
     has_penalty = has_penalty || setting.Get(settings) != off;
@@ -172,11 +173,12 @@ absl::Status PromptTooLong(const std::string& detail) {
   return WithReason(Invalid("the prompt is too long: %s", detail), reason::kContextLengthExceeded);
 }
 
-absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request, const StepLimits& limits,
-                                              const ModelText* text, int choices) {
-  if (request.alternatives < 0 || request.alternatives > kMaxAlternatives) {
+absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request,
+                                              const model::StepLimits& limits,
+                                              const text::ModelText* text, int choices) {
+  if (request.alternatives < 0 || request.alternatives > model::kMaxAlternatives) {
     return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
-                                           kMaxAlternatives, request.alternatives));
+                                           model::kMaxAlternatives, request.alternatives));
   }
   TokenizedRequest tokenized{
       .task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
@@ -197,8 +199,8 @@ absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request, const Step
     ASSIGN_OR_RETURN(
         tokenized.steering.allowed_tokens,
         OfField("allowed_token_ids", ResolveAllowed(request.allowed_token_ids, limits.vocabulary)));
-    const GenerationDefaults none{.sample = true};
-    const GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
+    const text::GenerationDefaults none{.sample = true};
+    const text::GenerationDefaults& defaults = text != nullptr ? text->defaults() : none;
     max_tokens = request.max_tokens.value_or(
         std::min<int64_t>(defaults.max_tokens.value_or(limits.context), request.most_by_default));
     if (max_tokens < 1) {
@@ -218,4 +220,4 @@ absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request, const Step
   return tokenized;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -6,11 +6,11 @@
 
 #include "server/text/tokenizer/tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 std::string ScoredTokens::BytesAt(size_t position, int32_t token,
-                                  const Tokenizer& tokenizer) const {
-  const TokenText& share = token_texts[position];
+                                  const text::Tokenizer& tokenizer) const {
+  const text::TokenText& share = token_texts[position];
   return token == token_ids[position] ? share.bytes : tokenizer.BytesInPlaceOf(share, token);
 }
 
@@ -20,7 +20,7 @@ void Output::Append(Output& next) {
   logprobs.insert(logprobs.end(), next.logprobs.begin(), next.logprobs.end());
   std::ranges::move(next.alternatives, std::back_inserter(alternatives));
   std::ranges::move(next.token_texts, std::back_inserter(token_texts));
-  AppendParts(next.tool_calls, tool_calls);
+  text::AppendParts(next.tool_calls, tool_calls);
   if (next.prompt) prompt = std::move(next.prompt);
   finished = next.finished;
   status = next.status;
@@ -44,9 +44,10 @@ size_t Output::Bytes() const {
   if (!alternatives.empty()) {
     bytes += sizeof(TokenLogprob) * alternatives.size() * alternatives.front().size();
   }
-  bytes += sizeof(TokenText) * token_texts.size();
-  for (const ToolCallPart& call : tool_calls) bytes += call.name.size() + call.arguments.size();
+  bytes += sizeof(text::TokenText) * token_texts.size();
+  for (const text::ToolCallPart& call : tool_calls)
+    bytes += call.name.size() + call.arguments.size();
   return bytes;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -18,20 +18,22 @@
 #include "server/text/common/output_format.h"
 #include "server/text/common/token_text.h"
 
-namespace bitsift {
-
+namespace bitsift::text {
 class Tokenizer;
+}  // namespace bitsift::text
+
+namespace bitsift::engine {
 
 struct SamplingOptions {
-  SettingValues values;          // The model's generation defaults fill the gaps.
-  std::optional<uint64_t> seed;  // random if unset
+  sampling::SettingValues values;  // The model's generation defaults fill the gaps.
+  std::optional<uint64_t> seed;    // random if unset
   // llama.cpp's repeat_last_n. It must be 0, which turns penalties off, or cover all the tokens.
   std::optional<int64_t> penalty_window;
 };
 
 struct Request {
   // Text, token ids, or a chat for the model's own template.
-  using Input = std::variant<std::string, std::vector<int32_t>, Chat>;
+  using Input = std::variant<std::string, std::vector<int32_t>, text::Chat>;
 
   static constexpr size_t kMaxStopStrings = 64;
   static constexpr size_t kMaxStopStringBytes = 1024;
@@ -64,8 +66,8 @@ struct Request {
   int64_t alternatives = 0;
   // Whether the reply has Output::prompt. `max_tokens` may then be 0.
   bool echo = false;
-  OutputFormat format;
-  ToolChoice tool_choice;
+  text::OutputFormat format;
+  text::ToolChoice tool_choice;
 };
 
 enum class FinishReason {
@@ -76,7 +78,7 @@ enum class FinishReason {
 
 struct ScoredTokens {
   // What `token` adds to the text at `position`, or would have added. It needs `token_texts`.
-  std::string BytesAt(size_t position, int32_t token, const Tokenizer& tokenizer) const;
+  std::string BytesAt(size_t position, int32_t token, const text::Tokenizer& tokenizer) const;
 
   std::vector<int32_t> token_ids;
   // If asked for, one for each token. The first of a prompt has none.
@@ -84,7 +86,7 @@ struct ScoredTokens {
   std::vector<std::vector<TokenLogprob>> alternatives;  // the likeliest first
   // With log-probabilities and a tokenizer, one for each token. They add up to the text: a part's
   // to its `text`, and a prompt's to the request's, or to what its ids decode to.
-  std::vector<TokenText> token_texts;
+  std::vector<text::TokenText> token_texts;
 };
 
 // A part of a reply. The parts add up to the whole, however they happen to be cut.
@@ -100,7 +102,7 @@ struct Output : ScoredTokens {
   size_t Bytes() const;
 
   std::string text;  // whole UTF-8, with no part of a stop string or of a call
-  std::vector<ToolCallPart> tool_calls;
+  std::vector<text::ToolCallPart> tool_calls;
   std::optional<ScoredTokens> prompt;  // in the first part, if asked for
 
   // The fields below count only in the last part, but for usage.prompt_tokens.
@@ -113,4 +115,4 @@ struct Output : ScoredTokens {
   Usage usage;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -12,7 +12,7 @@
 #include "server/engine/request/tenant.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 enum class Task {
   kGenerate,
@@ -31,7 +31,7 @@ struct TokenizedRequest {
   Task task = Task::kGenerate;
   std::vector<int32_t> prompt;  // not empty
   int max_tokens = 0;           // 0 for a score. With the prompt, they fit the context.
-  Steering steering;            // The scheduler sets its prompt_tokens.
+  model::Steering steering;     // The scheduler sets its prompt_tokens.
   absl::Time deadline = absl::InfiniteFuture();
   Precision precision = Precision::kFull;
   Tenant tenant = {};
@@ -50,10 +50,10 @@ class SequenceListener {
   virtual absl::Status CheckWanted() const = 0;
 
   // For a guided request: what its next token may be, once that is known. Valid until OnToken.
-  virtual std::optional<TokenFilter> NextFilter() const { return std::nullopt; }
+  virtual std::optional<model::TokenFilter> NextFilter() const { return std::nullopt; }
 
   // Comes before each OnToken of a request that wants them.
-  virtual void OnAlternatives(const Alternatives& /*alternatives*/) {}
+  virtual void OnAlternatives(const model::Alternatives& /*alternatives*/) {}
 
   // The next token of a reply or a score. Returns whether the request should go on.
   virtual bool OnToken(const SampleResult& sample) = 0;
@@ -62,4 +62,4 @@ class SequenceListener {
   virtual void OnEnd(const absl::Status& status, const Usage& usage) = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -5,15 +5,15 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 void Scheduler::Add(TokenizedRequest request, SequenceListener& listener) {
   waiting_.push_back(
       std::make_unique<Sequence>(std::move(request), listener, cache_, limits_.short_context));
 }
 
-const StepPlan* Scheduler::Plan(absl::Time now) {
-  DCHECK(steps_in_flight() < StepRunner::kMaxStepsInFlight);
+const model::StepPlan* Scheduler::Plan(absl::Time now) {
+  DCHECK(steps_in_flight() < model::StepRunner::kMaxStepsInFlight);
   for (const auto& sequence : running_) sequence->Poll(now);
   for (const auto& sequence : waiting_) sequence->Poll(now);
   RemoveEnded();
@@ -45,7 +45,7 @@ const StepPlan* Scheduler::Plan(absl::Time now) {
   return &plan_;
 }
 
-void Scheduler::Complete(std::span<const RunResult> results) {
+void Scheduler::Complete(std::span<const model::RunResult> results) {
   const std::vector<Sequence*>& step = StepAt(completed_steps_++);
   CHECK(results.size() == step.size());
   for (size_t i = 0; i < step.size(); ++i) step[i]->CompleteRun(results[i]);
@@ -139,4 +139,4 @@ void Scheduler::PlanRun(Sequence& sequence, int length) {
   StepAt(planned_steps_).push_back(&sequence);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -15,7 +15,7 @@
 #include "server/engine/stats.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // Decides which tokens each step runs, in which pages. It touches no model, clock or thread.
 class Scheduler {
@@ -24,7 +24,7 @@ class Scheduler {
   // about as long for each token, and the stream stands still meanwhile.
   static constexpr int kPromptTokensBesideDecodes = 64;
 
-  explicit Scheduler(const StepLimits& limits) : limits_(limits), cache_(limits) {}
+  explicit Scheduler(const model::StepLimits& limits) : limits_(limits), cache_(limits) {}
 
   // `listener` must live until its OnEnd, which may come from this or any later call.
   void Add(TokenizedRequest request, SequenceListener& listener);
@@ -33,10 +33,10 @@ class Scheduler {
   // then submit. Null if there is nothing to run before a step completes, a request is added or a
   // filter comes. The plan is valid until the next call of any method. Fewer than
   // StepRunner::kMaxStepsInFlight steps must be in flight.
-  const StepPlan* Plan(absl::Time now);
+  const model::StepPlan* Plan(absl::Time now);
 
   // Takes the results of the oldest step in flight.
-  void Complete(std::span<const RunResult> results);
+  void Complete(std::span<const model::RunResult> results);
 
   // Ends every request with `status`, and forgets the steps in flight. No request may be added
   // afterwards.
@@ -64,21 +64,21 @@ class Scheduler {
   void PlanPrompts(int budget);
   void PlanRun(Sequence& sequence, int length);
 
-  const StepLimits limits_;
+  const model::StepLimits limits_;
   StateCache cache_;
   // Both in order of arrival, and all that run are older than all that wait.
   std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
 
   // The sequence of each run of the steps in flight.
-  std::array<std::vector<Sequence*>, StepRunner::kMaxStepsInFlight> steps_;
+  std::array<std::vector<Sequence*>, model::StepRunner::kMaxStepsInFlight> steps_;
   int64_t planned_steps_ = 0;
   int64_t completed_steps_ = 0;
   int64_t preemptions_ = 0;
 
   // Members only so that they keep their capacity.
-  StepPlan plan_;
+  model::StepPlan plan_;
   std::vector<Chunk> chunks_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 Sequence::Sequence(TokenizedRequest request, SequenceListener& listener, StateCache& cache,
                    int short_context)
@@ -78,10 +78,11 @@ void Sequence::Preempt() {
   preempted_ = true;
 }
 
-void Sequence::PlanRun(int length, StepPlan& plan) {
+void Sequence::PlanRun(int length, model::StepPlan& plan) {
   DCHECK(length > 0 && length <= runnable());
-  StepPlan::Run run = {planned_, length, request_.precision, short_rope()};
-  const TokenFilter filter = std::exchange(filter_, std::nullopt).value_or(TokenFilter{});
+  model::StepPlan::Run run = {planned_, length, request_.precision, short_rope()};
+  const model::TokenFilter filter =
+      std::exchange(filter_, std::nullopt).value_or(model::TokenFilter{});
   for (int position = run.position; position < run.end(); ++position) {
     plan.tokens.push_back(position < size() ? tokens_[position] : PendingToken(pending_row_));
     if (position < next_sample_) continue;
@@ -99,7 +100,7 @@ void Sequence::PlanRun(int length, StepPlan& plan) {
   ++steps_in_flight_;
 }
 
-void Sequence::CompleteRun(const RunResult& result) {
+void Sequence::CompleteRun(const model::RunResult& result) {
   --steps_in_flight_;
   for (size_t i = 0; i < result.samples.size() && !ended(); ++i) {
     if (request_.steering.wants_alternatives && result.samples[i].token != kNoToken)
@@ -149,4 +150,4 @@ void Sequence::ReleasePages() {
   planned_ = 0;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -10,7 +10,7 @@
 #include "server/engine/request/tokenized_request.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 // A request's tokens, the pages that hold them, and how far the steps have come.
 class Sequence {
@@ -55,11 +55,11 @@ class Sequence {
   void Preempt();
 
   // Appends a run of `length` tokens that have their pages, and its samples, to the next step.
-  void PlanRun(int length, StepPlan& plan);
+  void PlanRun(int length, model::StepPlan& plan);
 
   // Takes the result of its oldest run in flight. A sequence that has just outgrown LongRoPE's
   // short factors starts again from its first token.
-  void CompleteRun(const RunResult& result);
+  void CompleteRun(const model::RunResult& result);
 
   // Before each step: ends the sequence if it is cancelled or late, and looks for its next filter.
   void Poll(absl::Time now);
@@ -82,7 +82,7 @@ class Sequence {
 
   // A guided sequence runs its last known token only once it has this, as the sample that follows
   // that token must keep to the format. Only Poll sets it, so it is fixed while a step is planned.
-  std::optional<TokenFilter> filter_;
+  std::optional<model::TokenFilter> filter_;
   int planned_ = 0;          // positions that are computed, or in flight
   int next_sample_;          // the first position whose sample has yet to come
   int32_t pending_row_ = 0;  // the index of its latest sample among those of that step
@@ -90,4 +90,4 @@ class Sequence {
   bool preempted_ = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

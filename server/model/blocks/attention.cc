@@ -3,7 +3,7 @@
 
 #include "server/model/blocks/blocks.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 enum AttentionModule { kQkv, kQueryNorm, kKeyNorm, kAttentionOutput, kAttentionModules };
@@ -65,4 +65,4 @@ void RecordOps(const AttentionSpec& attention, const BlockData& data, Pass& pass
   pass.Write(data.modules[kAttentionOutput], op.output);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "server/model/blocks/pass.h"
 #include "server/model/spec/modules.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // A block on a device, as RecordOps takes it.
 struct BlockData {
@@ -33,4 +33,4 @@ void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass);
 Routes RecordRouter(const MixtureSpec& mixture, const Projection& router, Pass& pass);
 ExpertWeights ExpertsIn(std::span<const Projection> mixture_modules);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

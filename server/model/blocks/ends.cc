@@ -1,6 +1,6 @@
 #include "server/model/blocks/ends.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model) {
   const ModuleBuilder body(model, std::string(model.checkpoint.body));
@@ -63,4 +63,4 @@ void RecordEmbedding(const EndWeights& weights, const int32_t* tokens, const int
   add(weights.positions, positions, 1);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 
 #include "server/model/blocks/pass.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Indexes into what DescribeEnds gives. A module that the model lacks is empty. The final norm is
 // the mixer's, if there is one, and otherwise the head's. A tied head has no matrix of its own.
@@ -37,4 +37,4 @@ struct EndWeights {
 void RecordEmbedding(const EndWeights& weights, const int32_t* tokens, const int32_t* positions,
                      Pass& pass);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 std::optional<BlockState> StateOfBlock(const BlockSpec& block) {
@@ -62,4 +62,4 @@ void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, NextState 
   pass.EndLayer();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

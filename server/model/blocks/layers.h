@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "server/model/blocks/blocks.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Where one block's modules are among its layer's, by their roles.
 struct BlockModules {
@@ -48,4 +48,4 @@ void RecordBlock(const BlockSpec& block, std::span<const Projection> modules, Ne
 void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, NextState next_state,
                  Pass& pass);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

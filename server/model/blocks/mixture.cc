@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "server/model/blocks/blocks.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // The router's norm is the experts' too.
@@ -81,4 +81,4 @@ void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass) {
                      .input_bits = pass.inputs().input_bits});
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

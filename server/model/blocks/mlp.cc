@@ -3,7 +3,7 @@
 
 #include "server/model/blocks/blocks.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 enum MlpModule { kMlpInput, kMlpOutput };
@@ -28,4 +28,4 @@ void RecordOps(const MlpSpec& mlp, const BlockData& data, Pass& pass) {
   pass.Write(data.modules[kMlpOutput], hidden);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

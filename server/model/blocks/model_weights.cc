@@ -1,6 +1,6 @@
 #include "server/model/blocks/model_weights.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 LayerWeights AssembleLayer(const ModelSpec& model, int layer, const TensorLoaders& load) {
@@ -43,4 +43,4 @@ std::vector<TensorSpec> ListTensors(const ModelSpec& model) {
   return specs;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "server/model/blocks/ends.h"
 #include "server/model/blocks/layers.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Points to device memory that it does not own.
 struct ModelWeights {
@@ -27,4 +27,4 @@ ModelWeights AssembleWeights(const ModelSpec& model, const TensorLoaders& load);
 // What AssembleWeights asks for.
 std::vector<TensorSpec> ListTensors(const ModelSpec& model);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -2,7 +2,7 @@
 
 #include "kernels/copies.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 Pass::Pass(const ModelSpec& model, int most_tokens, int context)
     : model_(&model), most_tokens_(most_tokens), context_(context), ropes_(model.ropes.size()) {}
@@ -106,4 +106,4 @@ void Pass::SetRope(int index, AttentionOp& op) const {
   op.unrotated = op.shape.head_size - model_->ropes[index].size();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

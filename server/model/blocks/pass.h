@@ -8,7 +8,7 @@
 #include "server/model/blocks/scratch.h"
 #include "server/model/spec/modules.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // What a block keeps of each sequence from step to step.
 struct BlockState {
@@ -124,4 +124,4 @@ class Pass {
   const float* tap_ = nullptr;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/backend.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // A bump allocator of device memory, which sizes itself. Until Allocate it hands out null pointers
 // and only notes the most that was taken at once, so recording the largest step plans its memory.
@@ -46,4 +46,4 @@ class ScratchArena {
   int64_t taken_ = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

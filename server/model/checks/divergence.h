@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::model {
 
 // KL(softmax(baseline) || softmax(other)), in nats, for finite logits.
 inline double KlDivergence(std::span<const float> baseline, std::span<const float> other) {
@@ -42,4 +42,4 @@ inline double DivergenceQuantile(std::span<const float> baseline, std::span<cons
   return *quantile;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "kernels/quant/float_formats.h"
 #include "kernels/reference/reference.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // The deviation that rounding may give any head's scores, in nats, and the layer's values, as a
@@ -185,4 +185,4 @@ std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, 
                          absl::StrJoin(parts, " and "), KvTypeName(wanted));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 
 #include "server/model/checks/probe.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct KvFormat {
   KvType type = KvType::kF16;
@@ -27,4 +27,4 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted);
 // For the log: which layers do not have the wanted type, if any.
 std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, KvType wanted);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 #include "server/model/checks/divergence.h"
 #include "server/model/heads/head_rounding.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // Every load pays for the short probe, which shows whether anything is amiss. The long one finds
@@ -93,4 +93,4 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
   return chosen;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

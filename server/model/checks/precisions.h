@@ -7,7 +7,7 @@
 #include "server/model/checks/kv_format.h"
 #include "server/model/load/weight_source.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // They depend on the weights, the device and the type of KV cache that was asked for, and on no
 // size that a server is given.
@@ -31,4 +31,4 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
                                             const ModelWeights& weights,
                                             const ModelOptions& options);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "kernels/reference/reference.h"
 #include "server/model/run/prompt_runner.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr uint64_t kTokenSeed = 1;
@@ -130,4 +130,4 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
   return outputs;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "kernels/backend.h"
 #include "server/model/blocks/model_weights.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // What one layer's attention gets.
 struct AttentionSample {
@@ -37,4 +37,4 @@ struct ProbeOutputs {
 absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
                                       const ModelWeights& weights, const ProbeOptions& options);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -11,7 +11,7 @@
 #include "server/model/run/decode_buckets.h"
 #include "server/model/run/plan_builder.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // `most`, and then each power of two below it and the number half way between two of them. No
@@ -293,4 +293,4 @@ absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& 
   return Fallback(model, gpu).Run();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "kernels/gpu_backend.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // What the self-check needs of a model, beyond its steps.
 class CheckableModel : public Model {
@@ -40,4 +40,4 @@ struct SelfCheckReport {
 // without any, or if a fault ends the CUDA context. The KV cache holds rubbish afterwards.
 absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& gpu);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 template <typename T>
@@ -53,4 +53,4 @@ absl::StatusOr<const Json*> GetSection(const Json& json, std::string_view key) {
   return Invalid("\"%s\" must be an object", key);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

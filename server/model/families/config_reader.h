@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Well above any published model, and low enough that no product of sizes overflows.
 inline constexpr int64_t kMaxLayers = 1 << 10;
@@ -51,4 +51,4 @@ absl::StatusOr<double> GetUnlessOff(const Json& json, const Setting<double>& set
 // The member that holds the text model's settings, in a model that also sees images.
 absl::StatusOr<const Json*> GetSection(const Json& json, std::string_view key);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

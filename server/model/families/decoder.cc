@@ -4,7 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 absl::Status RefuseUnsupported(const Json& json, const DecoderKeys& keys) {
@@ -141,4 +141,4 @@ absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder
   return model;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

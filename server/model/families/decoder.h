@@ -9,7 +9,7 @@
 #include "server/model/families/window_config.h"
 #include "server/model/spec/model_spec.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct ExpertKeys {
   int64_t count = 0;  // where config.json gives none; 0 for a family that has no experts
@@ -65,4 +65,4 @@ absl::StatusOr<ModelSpec> ReadAs(const Json& config) {
 // Llama, from which most families start.
 Decoder LlamaDecoder();
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 #include "server/checkpoint/checkpoint.h"
 #include "server/model/families/config_reader.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 absl::StatusOr<Family> FindFamily(const Json& config) {
@@ -34,10 +34,10 @@ absl::StatusOr<ModelSpec> ParseModelSpec(const Json& config) {
 }  // namespace
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const Json config, ReadCheckpointConfig(path));
+  ASSIGN_OR_RETURN(const Json config, checkpoint::ReadCheckpointConfig(path));
   absl::StatusOr<ModelSpec> model = ParseModelSpec(config);
   RETURN_IF_ERROR(WithContext(model.status(), is_directory(path) ? path / "config.json" : path));
   return model;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

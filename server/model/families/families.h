@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "server/model/spec/model_spec.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct Family {
   std::string_view model_type;
@@ -31,4 +31,4 @@ inline constexpr auto kLineages = {LlamaFamilies, GemmaFamilies, QwenFamilies,
 // From a folder's config.json, or from the metadata of a GGUF file.
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& path);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr std::string_view kScoreCap = "attn_logit_softcapping";
@@ -96,4 +96,4 @@ std::vector<Family> GemmaFamilies() {
   return {{"gemma2", ReadGemma2}, {"gemma3_text", ReadGemma3Text}, {"gemma3", ReadGemma3}};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 Decoder Gpt2() {
@@ -119,4 +119,4 @@ std::vector<Family> GptFamilies() {
   return {{"gpt2", ReadGpt2}, {"gpt_neo", ReadGptNeo}, {"gpt_neox", ReadGptNeoX}};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

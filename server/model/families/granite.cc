@@ -3,7 +3,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 Decoder GraniteMoe() {
@@ -33,4 +33,4 @@ absl::StatusOr<ModelSpec> ReadGraniteMoe(const Json& config) {
 
 std::vector<Family> GraniteFamilies() { return {{"granitemoe", ReadGraniteMoe}}; }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

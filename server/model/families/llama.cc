@@ -3,7 +3,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 Decoder Mistral() {
@@ -95,4 +95,4 @@ std::vector<Family> LlamaFamilies() {
           {"phi3", ReadAs<Phi3>}};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -3,7 +3,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 Decoder Olmoe() {
@@ -23,4 +23,4 @@ Decoder Olmoe() {
 
 std::vector<Family> OlmoFamilies() { return {{"olmoe", ReadAs<Olmoe>}}; }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

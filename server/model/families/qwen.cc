@@ -3,7 +3,7 @@
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 Decoder Qwen2() {
@@ -51,4 +51,4 @@ std::vector<Family> QwenFamilies() {
   return {{"qwen2", ReadAs<Qwen2>}, {"qwen3", ReadAs<Qwen3>}, {"qwen3_moe", ReadAs<Qwen3Moe>}};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

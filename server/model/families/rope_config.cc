@@ -10,7 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <numbers>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr const char* kOriginalContext = "original_max_position_embeddings";
@@ -218,4 +218,4 @@ absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& 
   return ropes;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

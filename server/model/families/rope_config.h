@@ -6,7 +6,7 @@
 #include "server/model/families/config_reader.h"
 #include "server/model/spec/rope.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The keys from before "rope_parameters", which comes first where it is given.
 struct RopeKeys {
@@ -21,4 +21,4 @@ struct RopeKeys {
 absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& keys, int head_size,
                                             int context);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // Appends whether a layer of this type, which `key` gives, has a window.
@@ -84,4 +84,4 @@ absl::StatusOr<std::vector<int>> ReadWindows(const Json& json, const WindowKeys&
   return windows;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 
 #include "server/model/families/config_reader.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // "layer_types", if given, overrides `first_layer` and `period`.
 struct WindowKeys {
@@ -19,4 +19,4 @@ struct WindowKeys {
 // Each layer's window, or 0 for a layer that sees every position.
 absl::StatusOr<std::vector<int>> ReadWindows(const Json& json, const WindowKeys& keys, int layers);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Computes the logits of the samples in [first, end). Samples are sorted by HeadMode, so each mode
 // is one range of them:
@@ -170,4 +170,4 @@ void Head::RecordLogits(const EndWeights& weights, const int32_t* tokens, int co
   Slice(*this, weights, inputs, 0, count, pass).Record(nullptr);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

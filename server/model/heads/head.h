@@ -6,7 +6,7 @@
 #include "server/model/blocks/ends.h"
 #include "server/model/run/step_inputs.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Device memory that sampling uses, and that outlives a step.
 struct SampleBuffers {
@@ -67,4 +67,4 @@ class Head {
   TokenLogprob* alternatives_ = nullptr;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "kernels/quant/float_formats.h"
 #include "kernels/quant/scale_layout.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // Makes each block's values whole steps, the largest 127 of them. Every back end then multiplies
@@ -110,4 +110,4 @@ absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source
   return bias;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -10,7 +10,7 @@
 #include "kernels/backend.h"
 #include "server/model/load/weight_source.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The mean of these vectors, if taking it out would at least halve their length. Otherwise empty.
 std::vector<float> DominantMean(std::span<const float> vectors, int64_t width);
@@ -28,4 +28,4 @@ absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source
                                                       const EndWeights& weights,
                                                       std::vector<float> mean, ThreadPool& pool);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

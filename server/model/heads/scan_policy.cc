@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // A scan reads 53% of the head's bytes, and its bounds 6% again. Scattered rows cost more than a
@@ -29,4 +29,4 @@ void ScanPolicy::Record(Scan scan, int64_t rows_read) {
   history.share += kNewestWeight * (share - history.share);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

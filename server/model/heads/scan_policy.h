@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-namespace bitsift {
+namespace bitsift::model {
 
 // In a larger batch, arithmetic limits the head and not bytes, and each sample rescores other rows.
 inline constexpr int kMostScannedSamples = 4;
@@ -35,4 +35,4 @@ class ScanPolicy {
   std::array<History, 2> histories_;  // by Scan::top_k
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "kernels/copies.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 class Loader {
@@ -117,4 +117,4 @@ absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const Mode
   return Loader(source, options, backend).Load();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -7,7 +7,7 @@
 #include "kernels/backend.h"
 #include "server/model/load/weight_source.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // A model's weights on a device, and the memory that they point to.
 struct DeviceWeights {
@@ -22,4 +22,4 @@ struct DeviceWeights {
 absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
                                           Backend& backend);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

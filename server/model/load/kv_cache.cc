@@ -4,7 +4,7 @@
 
 #include "kernels/copies.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 absl::StatusOr<KvCache> KvCache::Create(Backend& backend, const StateLayout& layout, int64_t pages,
                                         std::span<const KvFormat> formats) {
@@ -39,4 +39,4 @@ StateView KvCache::ViewOf(int block, const StepInputs& inputs) const {
   return view;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "server/model/load/state_layout.h"
 #include "server/model/run/step_inputs.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 class KvCache {
  public:
@@ -31,4 +31,4 @@ class KvCache {
   std::vector<BlockCache> blocks_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "kernels/host_backend.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // The device memory that the weights take.
@@ -112,4 +112,4 @@ bool MemoryBudget::FitsReplacement(int64_t scratch_bytes, int64_t cache_bytes,
          context.least;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

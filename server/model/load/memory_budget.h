@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The KV cache that one whole context takes.
 struct ContextBytes {
@@ -46,4 +46,4 @@ class MemoryBudget {
 // Rounded up, for messages.
 inline int64_t MiB(int64_t bytes) { return CeilDiv(bytes, 1 << 20); }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 #include "server/model/run/decode_buckets.h"
 #include "server/model/run/step_inputs.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr int kMaxStepTokens = 1 << 14;
@@ -170,4 +170,4 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelSpec& model, const MemoryBudget
   return MemoryPlanner(model, budget, precisions, options, backend).Plan();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -10,7 +10,7 @@
 #include "server/model/load/state_layout.h"
 #include "server/model/run/forward.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // All the device memory that a model will use besides its weights.
 struct MemoryPlan {
@@ -38,4 +38,4 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelSpec& model, const MemoryBudget
                                       const Precisions& precisions, const ModelOptions& options,
                                       const Backend& backend);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 
 #include "kernels/quant/quant_matrix.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr int kMostGroups = 16;
@@ -86,4 +86,4 @@ StateLayout LayOutState(std::span<const BlockPages> asked, int context) {
   return best;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

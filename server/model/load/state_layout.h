@@ -13,7 +13,7 @@
 
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct BlockPages {
   int window = 0;
@@ -39,4 +39,4 @@ struct StateLayout {
 // counts as full attention.
 StateLayout LayOutState(std::span<const BlockPages> blocks, int context);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

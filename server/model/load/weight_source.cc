@@ -13,10 +13,10 @@
 #include "server/model/families/families.h"
 #include "server/model/heads/head_rounding.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
-using TensorsByName = std::map<std::string, const StoredWeight*>;
+using TensorsByName = std::map<std::string, const checkpoint::StoredWeight*>;
 
 bool IsWeight(const std::string& name, const CheckpointNames& names) {
   const auto starts_name = [&](std::string_view start) { return name.starts_with(start); };
@@ -35,7 +35,8 @@ std::string OurName(const std::string& name, const ModelSpec& model) {
 }
 
 // The checkpoint's weights, by their names in a model with a head.
-absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const ModelSpec& model) {
+absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,
+                                          const ModelSpec& model) {
   TensorsByName weights;
   for (const auto& [name, tensor] : checkpoint.weights) {
     if (!IsWeight(name, model.checkpoint)) continue;
@@ -48,13 +49,13 @@ absl::StatusOr<TensorsByName> NameWeights(const Checkpoint& checkpoint, const Mo
 
 // A tied matrix may be stored as the embedding, as the head, or as both. Leaves the embedding
 // alone, and says whether the two are one: a stored head that differs from it is used.
-bool Tie(const Checkpoint& checkpoint, const ModelSpec& model, TensorsByName& weights) {
+bool Tie(const checkpoint::Checkpoint& checkpoint, const ModelSpec& model, TensorsByName& weights) {
   const auto head = weights.find(absl::StrFormat("%s.weight", model.head.names.output));
   if (head == weights.end()) return true;
   const std::string embedding =
       absl::StrFormat("%s%s.weight", model.checkpoint.body, model.embedding.names.tokens);
-  const StoredWeight& ours = *head->second;
-  const StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
+  const checkpoint::StoredWeight& ours = *head->second;
+  const checkpoint::StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
   const auto same_bytes = [](std::span<const std::byte> a, std::span<const std::byte> b) {
     return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
   };
@@ -129,13 +130,13 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
   }
   WeightSource source(std::move(model), options);
   if (options.random) {
-    if (!options.quantize && MayBeQuantized(folder)) {
+    if (!options.quantize && checkpoint::MayBeQuantized(folder)) {
       return Invalid(
           "random weights do not follow a quantized model's own format: name one with --quantize");
     }
     source.tensors_ = ListTensors(source.model_);
   } else {
-    ASSIGN_OR_RETURN(source.checkpoint_, OpenCheckpoint(folder));
+    ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenCheckpoint(folder));
     RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
   }
   return source;
@@ -185,7 +186,8 @@ absl::Status WeightSource::CheckExpertFormats() const {
   return absl::OkStatus();
 }
 
-absl::Status WeightSource::Match(const TensorSpec& spec, const StoredWeight& weight) const {
+absl::Status WeightSource::Match(const TensorSpec& spec,
+                                 const checkpoint::StoredWeight& weight) const {
   if (!weight.import) {
     return absl::UnimplementedError(absl::StrFormat(
         "the tensor %s has the type %s: expected F32, F16 or BF16, or quantization settings that "
@@ -351,4 +353,4 @@ void WeightSource::Release(const TensorSpec& spec) const {
   if (checkpoint_) checkpoint_->Evict(*stored_.at(spec.name));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

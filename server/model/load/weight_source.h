@@ -13,7 +13,7 @@
 #include "server/model/blocks/model_weights.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct CentredMatrix {
   QuantMatrix matrix;
@@ -58,7 +58,7 @@ class WeightSource {
 
   absl::Status MatchCheckpoint();
   absl::Status CheckExpertFormats() const;
-  absl::Status Match(const TensorSpec& spec, const StoredWeight& weight) const;
+  absl::Status Match(const TensorSpec& spec, const checkpoint::StoredWeight& weight) const;
   absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
                                       Precision favoured = Precision::kCoarse) const;
   absl::StatusOr<QuantMatrix> ConvertCentred(const TensorPart& part, const QuantMatrix& rows,
@@ -69,8 +69,8 @@ class WeightSource {
   ModelSpec model_;
   WeightOptions options_;
   std::vector<TensorSpec> tensors_;
-  std::optional<Checkpoint> checkpoint_;               // none for random weights
-  std::map<std::string, const StoredWeight*> stored_;  // by the names in `tensors_`
+  std::optional<checkpoint::Checkpoint> checkpoint_;               // none for random weights
+  std::map<std::string, const checkpoint::StoredWeight*> stored_;  // by the names in `tensors_`
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr int kBucketStep = kMostPaddingSequences + 1;
@@ -52,4 +52,4 @@ bool GraphIncludesHead(const StepInputs& inputs) {
          inputs.biases == nullptr && !inputs.wants_alternatives;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 
 #include "server/model/run/step_inputs.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The most sequences that are added to a step. Each has a page of its own after StepLimits::pages,
 // and another after StepLimits::history_pages.
@@ -28,4 +28,4 @@ bool GraphIncludesHead(const StepInputs& inputs);
 // The most graphs that steps of up to this many sequences can have.
 int MostGraphs(int sequences);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // A step whose samples all read the head in one way, and use every operation that can follow.
@@ -91,4 +91,4 @@ void Forward::RecordLayers(const ModelWeights& weights, const StepInputs& inputs
     RecordLayer(model_.layers[layer], weights.layers[layer], next_state, pass_);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "server/model/blocks/model_weights.h"
 #include "server/model/heads/head.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The most that one step may have.
 struct ForwardLimits {
@@ -57,4 +57,4 @@ class Forward {
   std::vector<Op> largest_;  // their weights are in `shapes_`
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

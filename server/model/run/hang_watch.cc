@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 HangWatch::HangWatch(absl::Duration timeout, std::function<void(const absl::Status&)> on_hang) {
   if (!on_hang) return;
@@ -23,4 +23,4 @@ HangWatch::HangWatch(absl::Duration timeout, std::function<void(const absl::Stat
   });
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -10,7 +10,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Reports a call to a device that does not return. Nothing can interrupt a kernel that hangs, so
 // the report comes from a thread of the watch's own.
@@ -32,4 +32,4 @@ class HangWatch {
   std::jthread thread_;  // last, so that it is joined first
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 int32_t PlanBuilder::Pool::Take() {
   CHECK(available() > 0);
@@ -83,4 +83,4 @@ StepPlan PlanBuilder::TakePlan() {
   return plan;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

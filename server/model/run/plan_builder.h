@@ -9,7 +9,7 @@
 
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Builds one step's plan after another, and keeps each sequence's page tables between them. The
 // caller numbers the sequences. They share no page, and new pages have the lowest ids.
@@ -71,4 +71,4 @@ class PlanBuilder {
   StepPlan plan_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

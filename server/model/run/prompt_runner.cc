@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "server/model/run/plan_builder.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 PromptRunner::PromptRunner(Backend& backend, const ModelSpec& model, const ForwardLimits& limits,
                            KvType kv_type)
@@ -48,4 +48,4 @@ const StepInputs& PromptRunner::Begin(std::span<const int32_t> tokens, int input
   return inputs_;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 
 #include "server/model/run/forward.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 class PromptRunner {
  public:
@@ -42,4 +42,4 @@ class PromptRunner {
   StepInputs inputs_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

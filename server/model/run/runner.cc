@@ -10,7 +10,7 @@
 #include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // A step's results follow a running count of the rows that the head has rescored, so that one copy
@@ -237,4 +237,4 @@ absl::Status ModelRunner::ReadLogits(std::span<float> logits) {
   return backend_->Finish();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

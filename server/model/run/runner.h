@@ -17,7 +17,7 @@
 #include "server/model/run/step_inputs.h"
 #include "server/model/run/weight_reads.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 class ModelRunner final : public CheckableModel {
  public:
@@ -105,4 +105,4 @@ class ModelRunner final : public CheckableModel {
   uint32_t rescored_rows_ = 0;  // as of the last step that was collected
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

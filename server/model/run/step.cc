@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 int StateSpec::PagesToRun(int context) const {
   // Long enough to keep a GPU busy, and half of what a window of 1,024 takes anyway.
@@ -76,4 +76,4 @@ void StepResults::Reset(const StepPlan& plan) {
   DCHECK(first == samples_.size());
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/ops/ops.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 inline constexpr int kMaxAllowedTokens = 1 << 15;
 inline constexpr int kMaxBiases = 1024;
@@ -175,4 +175,4 @@ class StepRunner {
   virtual int64_t decoded_bytes() const { return 0; }
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -6,7 +6,7 @@
 #include "kernels/quant/quant_matrix.h"
 #include "server/sampling/settings.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // All that the places of a step's arrays depend on.
 struct StagedCounts {
@@ -90,7 +90,7 @@ HeadMode ModeOf(const StepPlan::Sample& sample, Precision precision, bool coarse
   if (steering.wants_logprob || sample.forced_token != kNoToken) return HeadMode::kWhole;
   // A penalty or a bias could lift a token that the scan has ruled out.
   const SamplingSettings& settings = steering.settings;
-  if (NeedsAllLogits(settings) || !steering.biases.empty()) return HeadMode::kWhole;
+  if (sampling::NeedsAllLogits(settings) || !steering.biases.empty()) return HeadMode::kWhole;
   const int32_t top_k = TopKOf(settings);
   return top_k > 0 && top_k <= kMaxRescoredTopK ? HeadMode::kScanned : HeadMode::kWhole;
 }
@@ -324,4 +324,4 @@ void StepStager::StageSteering(Arrays& arrays, StepInputs& inputs) const {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

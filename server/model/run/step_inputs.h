@@ -10,7 +10,7 @@
 #include "server/model/heads/scan_policy.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // How much of the head a sample reads.
 enum class HeadMode {
@@ -104,4 +104,4 @@ class StepStager {
   std::vector<const StepPlan::Sample*> row_samples_;  // for each row of logits
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace bitsift {
+namespace bitsift::model {
 
 WeightReads::WeightReads(const WeightSource& source) : vocabulary_(source.model().vocabulary) {
   if (const auto mixtures = BlocksOf<MixtureSpec>(source.model()); !mixtures.empty()) {
@@ -46,4 +46,4 @@ int64_t WeightReads::OfHead(const StepInputs& inputs) const {
   return head_bytes_ * (2 * whole_rows + half_rows) / (2 * vocabulary_);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

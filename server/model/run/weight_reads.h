@@ -5,7 +5,7 @@
 #include "server/model/load/weight_source.h"
 #include "server/model/run/step_inputs.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Works out on the host how many bytes of packed weights a step needs, each counted once.
 class WeightReads {
@@ -30,4 +30,4 @@ class WeightReads {
   int64_t choices_ = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -10,7 +10,7 @@
 #include "kernels/ops/ops.h"
 #include "server/model/spec/rope.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // In each spec below, `names` are those of modules in a checkpoint, without ".weight" or ".bias". A
 // block's names follow its layer's prefix. A name only finds a tensor, and decides nothing else.
@@ -215,4 +215,4 @@ auto BlocksOf(auto& model) {
   return found;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

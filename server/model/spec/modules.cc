@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 TensorSpec ModuleBuilder::Matrix(std::string_view name, TensorRole role, int64_t rows,
                                  int64_t columns) const {
@@ -69,4 +69,4 @@ ModuleSpec ModuleBuilder::Writer(std::string_view name, int64_t columns, bool ha
   return module;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

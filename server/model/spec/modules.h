@@ -8,7 +8,7 @@
 
 #include "server/model/spec/model_spec.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // What decides a tensor's format.
 enum class TensorRole {
@@ -133,4 +133,4 @@ class ModuleBuilder {
   Wiring wiring_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace bitsift {
+namespace bitsift::model {
 
 // The angle is rounded to float, as in `transformers`: far into a context the difference shows.
 void WriteRopeRow(std::span<const float> frequencies, float magnitude, int64_t position,
@@ -25,4 +25,4 @@ std::vector<float> RopeTable(std::span<const float> frequencies, float magnitude
   return table;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

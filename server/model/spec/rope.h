@@ -6,7 +6,7 @@
 
 #include "base/thread_pool.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 struct Rope {
   // The angle by which each pair of a head's elements turns from one position to the next.
@@ -33,4 +33,4 @@ void WriteRopeRow(std::span<const float> frequencies, float magnitude, int64_t p
 std::vector<float> RopeTable(std::span<const float> frequencies, float magnitude, int positions,
                              ThreadPool& pool);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

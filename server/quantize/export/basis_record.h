@@ -10,8 +10,9 @@ namespace bitsift::quantizer {
 
 // `before` and `after` describe `modules` in the source model and in the new one. `source` is the
 // source's own record, if it has one: its steps come first, so the result starts from its original.
-absl::StatusOr<TensorBases> DescribeBases(const std::vector<ModuleSpec>& before,
-                                          const std::vector<ModuleSpec>& after,
-                                          const HostModules& modules, const TensorBases& source);
+absl::StatusOr<checkpoint::TensorBases> DescribeBases(const std::vector<model::ModuleSpec>& before,
+                                                      const std::vector<model::ModuleSpec>& after,
+                                                      const HostModules& modules,
+                                                      const checkpoint::TensorBases& source);
 
 }  // namespace bitsift::quantizer

@@ -41,25 +41,25 @@ void AddActivationsOfExperts(const std::vector<std::string>& modules, Json& grou
 
 }  // namespace
 
-absl::Status CheckExportable(const ModelSpec& spec) {
+absl::Status CheckExportable(const model::ModelSpec& spec) {
   const auto refuse = [&](const char* reason) {
     return absl::UnimplementedError(absl::StrFormat(
         "--export: a %s model cannot be exported, as %s", spec.architecture, reason));
   };
   if (spec.checkpoint.transposed) return refuse("its matrices are not Linear modules");
   if (!spec.prunable.section.empty()) return refuse("bitsift reads only its text model");
-  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec)) {
+  for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec)) {
     if (mixture->names.each.empty()) return refuse("its experts are not Linear modules");
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
+absl::Status CheckExportable(const model::TensorSpec& spec, QuantFormat format) {
   if (!IsQuantized(format.codec)) return absl::OkStatus();
   const auto refuse = [&](const std::string& reason) {
     return Invalid("--export: %s cannot be %s: %s", spec.name, FormatName(format), reason);
   };
-  if (spec.role != TensorRole::kLayerMatrix && spec.role != TensorRole::kExpertMatrix)
+  if (spec.role != model::TensorRole::kLayerMatrix && spec.role != model::TensorRole::kExpertMatrix)
     return refuse("only the layers' matrices are exported quantized");
   if (format.codec != Codec::kInt4 && format.codec != Codec::kInt8 && format.codec != Codec::kFp8)
     return refuse("expected int4, int8 or fp8");
@@ -73,7 +73,8 @@ absl::Status CheckExportable(const TensorSpec& spec, QuantFormat format) {
   return absl::OkStatus();
 }
 
-absl::Status CheckExportableExperts(const ModelSpec& spec, QuantFormat up, QuantFormat down) {
+absl::Status CheckExportableExperts(const model::ModelSpec& spec, QuantFormat up,
+                                    QuantFormat down) {
   if (!IsQuantized(up.codec) && !IsQuantized(down.codec)) return absl::OkStatus();
   if (up != down) {
     return Invalid("--export: vLLM needs one format for all of a layer's experts, got %s and %s",

@@ -9,20 +9,20 @@ namespace bitsift::quantizer {
 namespace {
 
 // Patterns that count layers no longer hold, so each layer's kind is written out.
-void ListLayerKinds(Json& section, const ModelSpec& spec, const std::vector<int>& layers) {
-  const PrunableKeys& keys = spec.prunable;
+void ListLayerKinds(Json& section, const model::ModelSpec& spec, const std::vector<int>& layers) {
+  const model::PrunableKeys& keys = spec.prunable;
   const bool by_patterns = !keys.window_patterns.empty();
-  const auto has_window = [](const LayerSpec& layer) {
-    return FindBlock<AttentionSpec>(layer)->window > 0;
+  const auto has_window = [](const model::LayerSpec& layer) {
+    return model::FindBlock<model::AttentionSpec>(layer)->window > 0;
   };
   Json types = Json::array();
   Json dense = Json::array();
   for (size_t i = 0; i < layers.size(); ++i) {
-    const LayerSpec& layer = spec.layers[layers[i]];
+    const model::LayerSpec& layer = spec.layers[layers[i]];
     const char* windowed = by_patterns ? "local" : "sliding_attention";
     const char* full = by_patterns ? "global" : "full_attention";
     types.push_back(has_window(layer) ? windowed : full);
-    if (FindBlock<MixtureSpec>(layer) == nullptr) dense.push_back(i);
+    if (model::FindBlock<model::MixtureSpec>(layer) == nullptr) dense.push_back(i);
   }
   const bool is_mixed =
       std::ranges::any_of(spec.layers, has_window) && !std::ranges::all_of(spec.layers, has_window);
@@ -40,16 +40,16 @@ void ListLayerKinds(Json& section, const ModelSpec& spec, const std::vector<int>
 
 }  // namespace
 
-Json ShrinkConfig(Json original, const ModelSpec& pruned, const std::vector<int>& layers) {
-  const PrunableKeys& keys = pruned.prunable;
+Json ShrinkConfig(Json original, const model::ModelSpec& pruned, const std::vector<int>& layers) {
+  const model::PrunableKeys& keys = pruned.prunable;
   original.erase("quantization_config");
   original.erase("compression_config");
   Json& section = keys.section.empty() ? original : original[std::string(keys.section)];
   section[std::string(keys.layers)] = layers.size();
   section[std::string(keys.tied_head)] = pruned.head.tied;
-  for (const MlpSpec* mlp : BlocksOf<MlpSpec>(pruned))
+  for (const model::MlpSpec* mlp : model::BlocksOf<model::MlpSpec>(pruned))
     section[std::string(keys.mlp_size)] = mlp->size;
-  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(pruned))
+  for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(pruned))
     section[std::string(keys.expert_size)] = mixture->size;
   if (std::ssize(layers) < pruned.layer_count()) ListLayerKinds(section, pruned, layers);
   return original;
@@ -61,9 +61,12 @@ Json NativeSettings(const Catalog& catalog, const Json& recipe, bool head_mixer)
     if (IsQuantized(ParseFormat(entry.format)->codec))
       tensors[name] = {{"format", entry.format}, {"shape", entry.shape}};
   }
-  return {{"quant_method", kNativeMethod}, {"format_version", kNativeVersion},
-          {"head_mixer", head_mixer},      {"recipe", recipe},
-          {"sha256", catalog.checksums},   {"tensors", tensors}};
+  return {{"quant_method", checkpoint::kNativeMethod},
+          {"format_version", checkpoint::kNativeVersion},
+          {"head_mixer", head_mixer},
+          {"recipe", recipe},
+          {"sha256", catalog.checksums},
+          {"tensors", tensors}};
 }
 
 Json ShardIndexOf(const Catalog& catalog) {

@@ -26,7 +26,7 @@ Json ReportAsJson(const Report& report, const Json& recipe) {
          {"bits_per_weight", 8.0 * matrix.bytes / matrix.parameters},
          {"error", matrix.error}});
   }
-  const std::optional<Evaluation>& scores = report.evaluation;
+  const std::optional<eval::Evaluation>& scores = report.evaluation;
   return {{"architecture", report.architecture},
           {"recipe", recipe},
           {"layers", report.layers},

@@ -36,7 +36,7 @@ struct Report {
   int64_t calibration_tokens = 0;
   std::vector<MatrixReport> matrices;
   std::vector<std::string> warnings;
-  std::optional<Evaluation> evaluation;
+  std::optional<eval::Evaluation> evaluation;
 };
 
 // Neither holds a time or a path, so equal runs give equal bytes.

@@ -34,7 +34,7 @@ std::string Summary(const Report& report) {
                         report.layers.size());
   absl::StrAppendFormat(&html, "<tr><th>Bits a weight, in the layers<td><td>%.3f\n",
                         report.BitsPerWeight());
-  if (const std::optional<Evaluation>& scores = report.evaluation) {
+  if (const std::optional<eval::Evaluation>& scores = report.evaluation) {
     absl::StrAppendFormat(&html,
                           "<tr><th>Perplexity, on %d held-out tokens<td>%.3f<td>%.3f\n"
                           "<tr><th>KL divergence, nats a token<td><td>%.5f\n"

@@ -14,8 +14,9 @@ namespace bitsift::quantizer {
 namespace {
 
 // The reverse of WeightSource::ReadVectors.
-void AddVectors(const VectorLayout& specs, std::span<const float> values, TensorBundle& bundle) {
-  for (const TensorSpec& spec : specs) {
+void AddVectors(const model::VectorLayout& specs, std::span<const float> values,
+                TensorBundle& bundle) {
+  for (const model::TensorSpec& spec : specs) {
     const std::span<std::byte> data = bundle.Add(spec.name, "F32", sizeof(float), {spec.columns});
     for (int64_t i = 0; i < spec.columns; ++i) {
       const float value = values[i] - spec.added;
@@ -49,13 +50,13 @@ void AddNative(const std::string& module, const QuantMatrix& matrix, TensorBundl
 }
 
 // Each tensor, put together from its parts.
-auto WholeTensors(const ModuleSpec& layout, const HostModule& module) {
-  std::map<std::string, std::pair<const TensorSpec*, QuantMatrix>> tensors;
+auto WholeTensors(const model::ModuleSpec& layout, const HostModule& module) {
+  std::map<std::string, std::pair<const model::TensorSpec*, QuantMatrix>> tensors;
   for (size_t i = 0; i < layout.stacks.size(); ++i) {
     for (size_t slice = 0; slice < layout.stacks[i].size(); ++slice) {
-      const TensorPart& part = layout.stacks[i][slice];
+      const model::TensorPart& part = layout.stacks[i][slice];
       const QuantMatrix& matrix = module.stacks[i][slice];
-      const TensorSpec& spec = part.tensor;
+      const model::TensorSpec& spec = part.tensor;
       if (!tensors.contains(spec.name))
         tensors.try_emplace(spec.name, &spec,
                             QuantMatrix(matrix.format(), spec.rows, spec.columns));
@@ -66,11 +67,12 @@ auto WholeTensors(const ModuleSpec& layout, const HostModule& module) {
   return tensors;
 }
 
-void AddMatrix(const ShardTarget& target, ModuleRole role, const TensorSpec& spec,
+void AddMatrix(const ShardTarget& target, model::ModuleRole role, const model::TensorSpec& spec,
                const QuantMatrix& matrix, TensorBundle& bundle, Catalog& catalog) {
   std::vector shape = {spec.rows, spec.columns};
   if (spec.slices > 0) shape = {spec.slices, spec.rows / spec.slices, spec.columns};
-  catalog.matrices[spec.name] = {FormatName(matrix.format()), shape, role != ModuleRole::kTable};
+  catalog.matrices[spec.name] = {FormatName(matrix.format()), shape,
+                                 role != model::ModuleRole::kTable};
   const std::string module = spec.name.substr(0, spec.name.rfind('.'));
   if (IsQuantized(matrix.format().codec)) {
     (target.container == Container::kNative ? AddNative : AddCompressed)(module, matrix, bundle);
@@ -97,7 +99,7 @@ int64_t StoredBytes(Container container, QuantFormat format, int64_t rows, int64
              : CompressedBytes(format, rows, columns);
 }
 
-absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleSpec>& layout,
+absl::Status WriteShard(const ShardTarget& target, const std::vector<model::ModuleSpec>& layout,
                         const HostModules& modules, Catalog& catalog) {
   TensorBundle bundle;
   for (size_t i = 0; i < layout.size(); ++i) {
@@ -114,10 +116,10 @@ absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleSpec>
   }
   std::map<std::string, std::string> metadata;
   if (!target.basis_record.empty()) {
-    metadata[kBasisKey] = target.basis_record;
-    catalog.basis_checksums.push_back(BasisRecordChecksum(target.basis_record));
+    metadata[checkpoint::kBasisKey] = target.basis_record;
+    catalog.basis_checksums.push_back(checkpoint::BasisRecordChecksum(target.basis_record));
   }
-  RETURN_IF_ERROR(WriteSafetensors(target.path, bundle.tensors(), metadata));
+  RETURN_IF_ERROR(checkpoint::WriteSafetensors(target.path, bundle.tensors(), metadata));
   const std::string file = target.path.filename();
   ASSIGN_OR_RETURN(catalog.checksums[file], Sha256Of(target.path));
   for (const auto& [name, tensor] : bundle.tensors()) {

@@ -34,11 +34,11 @@ class TensorBundle {
   std::span<std::byte> Add(const std::string& name, const char* type, int64_t element_bytes,
                            std::vector<int64_t> shape);
 
-  const StoredTensors& tensors() const { return tensors_; }
+  const checkpoint::StoredTensors& tensors() const { return tensors_; }
 
  private:
   std::deque<std::vector<std::byte>> data_;
-  StoredTensors tensors_;
+  checkpoint::StoredTensors tensors_;
 };
 
 // What a matrix takes in a file.
@@ -51,7 +51,7 @@ struct ShardTarget {
 };
 
 // `layout` has the modules' names and shapes in the new model.
-absl::Status WriteShard(const ShardTarget& target, const std::vector<ModuleSpec>& layout,
+absl::Status WriteShard(const ShardTarget& target, const std::vector<model::ModuleSpec>& layout,
                         const HostModules& modules, Catalog& catalog);
 
 }  // namespace bitsift::quantizer

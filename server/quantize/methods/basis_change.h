@@ -11,24 +11,26 @@
 namespace bitsift::quantizer {
 
 struct BasisChange {
-  BasisSteps inputs;
+  checkpoint::BasisSteps inputs;
 
   // The outputs' changes apply in this order. They are not yet steps, because a stored tensor may
   // interleave the rows of several matrices.
-  std::optional<BasisStep> output_rotation;  // with every block that turns in its `indexes`
-  Indexes kept_outputs;                      // empty: all
-  Row output_divisors;                       // of the last outputs
+  std::optional<checkpoint::BasisStep>
+      output_rotation;   // with every block that turns in its `indexes`
+  Indexes kept_outputs;  // empty: all
+  Row output_divisors;   // of the last outputs
 };
 
 // kScale or kFoldBias.
-inline std::shared_ptr<const BasisStep> StepOfValues(BasisStep::Kind kind, const Row& values) {
-  return std::make_shared<const BasisStep>(
-      BasisStep{.kind = kind, .values = {values.begin(), values.end()}});
+inline std::shared_ptr<const checkpoint::BasisStep> StepOfValues(checkpoint::BasisStep::Kind kind,
+                                                                 const Row& values) {
+  return std::make_shared<const checkpoint::BasisStep>(
+      checkpoint::BasisStep{.kind = kind, .values = {values.begin(), values.end()}});
 }
 
-inline std::shared_ptr<const BasisStep> KeepStep(Indexes kept) {
-  return std::make_shared<const BasisStep>(
-      BasisStep{.kind = BasisStep::Kind::kKeep, .indexes = std::move(kept)});
+inline std::shared_ptr<const checkpoint::BasisStep> KeepStep(Indexes kept) {
+  return std::make_shared<const checkpoint::BasisStep>(checkpoint::BasisStep{
+      .kind = checkpoint::BasisStep::Kind::kKeep, .indexes = std::move(kept)});
 }
 
 }  // namespace bitsift::quantizer

@@ -21,8 +21,8 @@ class ExpertFitter {
       : context_(context),
         bench_(context.bench),
         spec_(bench_.spec()),
-        mixture_(std::get<MixtureSpec>(spec_.layers[index.layer].blocks[index.block])),
-        layout_(DescribeLayer(spec_, index.layer)),
+        mixture_(std::get<model::MixtureSpec>(spec_.layers[index.layer].blocks[index.block])),
+        layout_(model::DescribeLayer(spec_, index.layer)),
         place_(layout_.blocks[index.block]),
         router_(layer[*place_.router]),
         input_(layer[place_.reader]),
@@ -49,7 +49,7 @@ class ExpertFitter {
                      ChooseDivisors(context_.recipe.stages, samples, moments.peak, moments.hessian,
                                     Ascending(spec_.hidden_size), bench_.pool()));
     DivideNorm(router_, divisors);
-    const auto step = StepOfValues(BasisStep::Kind::kScale, divisors);
+    const auto step = StepOfValues(checkpoint::BasisStep::Kind::kScale, divisors);
     for (HostModule* reader : {&router_, &input_}) {
       reader->NoteInputStep(step);
       for (std::vector<QuantMatrix>& stack : reader->stacks) {
@@ -130,10 +130,10 @@ class ExpertFitter {
 
   const FitContext& context_;
   Workbench& bench_;
-  const ModelSpec& spec_;
-  const MixtureSpec& mixture_;
-  const LayerLayout layout_;
-  const BlockModules place_;
+  const model::ModelSpec& spec_;
+  const model::MixtureSpec& mixture_;
+  const model::LayerLayout layout_;
+  const model::BlockModules place_;
   HostModule& router_;
   HostModule& input_;
   HostModule& output_;

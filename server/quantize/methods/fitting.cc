@@ -48,10 +48,10 @@ class Fitter {
 
   void NoteInputSteps() const {
     for (const FitTarget& target : problem_.targets) {
-      BasisSteps& steps = target.basis->inputs;
+      checkpoint::BasisSteps& steps = target.basis->inputs;
       if (!change_.kept.empty()) steps.push_back(KeepStep(change_.kept));
       if (change_.divisors.size() > 0)
-        steps.push_back(StepOfValues(BasisStep::Kind::kScale, change_.divisors));
+        steps.push_back(StepOfValues(checkpoint::BasisStep::Kind::kScale, change_.divisors));
     }
   }
 

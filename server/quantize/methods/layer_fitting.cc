@@ -17,7 +17,7 @@ Row RelativeWeights(const Matrix& residual) {
 }
 
 // The value channel behind each input of attention's output matrix.
-Indexes ValueChannels(const AttentionSpec& attention) {
+Indexes ValueChannels(const model::AttentionSpec& attention) {
   const int64_t group_width = attention.query_width() / attention.kv_heads;
   Indexes channels = Ascending(attention.query_width());
   for (int64_t& i : channels) i = i / group_width * attention.head_size + i % attention.head_size;
@@ -32,7 +32,7 @@ class LayerFitter {
         task_(task),
         bench_(context.bench),
         spec_(bench_.spec()),
-        layout_(DescribeLayer(spec_, task.index)),
+        layout_(model::DescribeLayer(spec_, task.index)),
         block_{task.index},
         layer_(layer),
         streams_(streams),
@@ -43,7 +43,7 @@ class LayerFitter {
       ASSIGN_OR_RETURN(teacher_, bench_.Upload(layer_));
     }
     if (is_parallel()) layer_inputs_ = streams_;
-    for (const BlockSpec& block : spec_.layers[task_.index].blocks) {
+    for (const model::BlockSpec& block : spec_.layers[task_.index].blocks) {
       RETURN_IF_ERROR(std::visit([&](const auto& kind) { return FitBlock(kind); }, block));
       if (++block_.block < std::ssize(layout_.blocks)) task_.progress(2 * block_.block);
     }
@@ -51,8 +51,8 @@ class LayerFitter {
   }
 
  private:
-  bool is_parallel() const { return spec_.layers[task_.index].wiring == Wiring::kParallel; }
-  const BlockModules& place() const { return layout_.blocks[block_.block]; }
+  bool is_parallel() const { return spec_.layers[task_.index].wiring == model::Wiring::kParallel; }
+  const model::BlockModules& place() const { return layout_.blocks[block_.block]; }
   const Streams& BlockInputs() const { return is_parallel() ? layer_inputs_ : streams_; }
 
   // Only a layer's last block stands in for the dropped layers after it.
@@ -67,7 +67,7 @@ class LayerFitter {
     return absl::OkStatus();
   }
 
-  absl::Status FitBlock(const AttentionSpec& attention) {
+  absl::Status FitBlock(const model::AttentionSpec& attention) {
     RETURN_IF_ERROR(FitBlockReader());
     HostModule& qkv = layer_[place().reader];
     const Indexes channels = ValueChannels(attention);
@@ -87,7 +87,7 @@ class LayerFitter {
     return absl::OkStatus();
   }
 
-  absl::Status FitBlock(const MlpSpec& mlp) {
+  absl::Status FitBlock(const model::MlpSpec& mlp) {
     RETURN_IF_ERROR(FitBlockReader());
     HostModule& input = layer_[place().reader];
     // A factor passes through a gate's product, but not through an activation.
@@ -104,7 +104,7 @@ class LayerFitter {
     return absl::OkStatus();
   }
 
-  absl::Status FitBlock(const MixtureSpec& mixture) {
+  absl::Status FitBlock(const model::MixtureSpec& mixture) {
     RETURN_IF_ERROR(
         FitExperts(context_, block_, task_.KeptChannels(mixture.size), layer_, streams_));
     task_.progress(2 * block_.block + 1);
@@ -167,8 +167,8 @@ class LayerFitter {
   const FitContext& context_;
   const LayerTask& task_;
   Workbench& bench_;
-  const ModelSpec& spec_;
-  const LayerLayout layout_;
+  const model::ModelSpec& spec_;
+  const model::LayerLayout layout_;
   BlockIndex block_;  // the one being fitted
   HostModules& layer_;
   Streams& streams_;

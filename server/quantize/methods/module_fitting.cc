@@ -4,7 +4,7 @@
 
 namespace bitsift::quantizer {
 
-std::vector<FitTarget> FitContext::TargetsOf(const ModuleSpec& layout, HostModule& module,
+std::vector<FitTarget> FitContext::TargetsOf(const model::ModuleSpec& layout, HostModule& module,
                                              int slice) const {
   std::vector<FitTarget> targets;
   for (size_t i = 0; i < module.stacks.size(); ++i) {
@@ -24,7 +24,7 @@ Row PositionWeights(int64_t tokens) {
 
 absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module,
                                       const Streams& streams) {
-  const ModelSpec& spec = bench.spec();
+  const model::ModelSpec& spec = bench.spec();
   const bool distills = !streams.teacher.empty();
   MomentSum sum(bench, spec.hidden_size, distills ? spec.hidden_size : 0);
   for (size_t i = 0; i < streams.student.size(); ++i) {
@@ -39,8 +39,8 @@ absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module
   return std::move(sum).Finish();
 }
 
-absl::Status FitReader(const FitContext& context, const ModuleSpec& layout, HostModule& module,
-                       const Streams& streams, bool may_rescale) {
+absl::Status FitReader(const FitContext& context, const model::ModuleSpec& layout,
+                       HostModule& module, const Streams& streams, bool may_rescale) {
   FitProblem problem{.targets = context.TargetsOf(layout, module, 0), .bias = module.bias};
   ASSIGN_OR_RETURN(problem.moments, NormedMoments(context.bench, module, streams));
   if (may_rescale) problem.channels = Ascending(std::ssize(module.norm_weight));

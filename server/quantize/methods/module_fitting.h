@@ -16,7 +16,7 @@ struct Streams {
 };
 
 // A stack goes by the name of its first tensor in the original model.
-inline const std::string& NameOf(const StackLayout& stack) { return stack[0].tensor.name; }
+inline const std::string& NameOf(const model::StackLayout& stack) { return stack[0].tensor.name; }
 using Choices = std::map<std::string, Choice>;
 
 struct Findings {
@@ -26,7 +26,8 @@ struct Findings {
 
 struct FitContext {
   // Matrix number `slice` of each of the module's stacks.
-  std::vector<FitTarget> TargetsOf(const ModuleSpec& layout, HostModule& module, int slice) const;
+  std::vector<FitTarget> TargetsOf(const model::ModuleSpec& layout, HostModule& module,
+                                   int slice) const;
 
   Workbench& bench;
   const Recipe& recipe;
@@ -42,8 +43,8 @@ absl::StatusOr<Moments> NormedMoments(Workbench& bench, const HostModule& module
                                       const Streams& streams);
 
 // Fits a module that reads the residual stream. If `may_rescale`, its norm may change too.
-absl::Status FitReader(const FitContext& context, const ModuleSpec& layout, HostModule& module,
-                       const Streams& streams, bool may_rescale = true);
+absl::Status FitReader(const FitContext& context, const model::ModuleSpec& layout,
+                       HostModule& module, const Streams& streams, bool may_rescale = true);
 
 void DivideNorm(HostModule& module, const Row& divisors);
 

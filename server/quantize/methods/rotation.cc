@@ -9,17 +9,17 @@ namespace bitsift::quantizer {
 namespace {
 
 // `blocks` are those that turn, counted in the rotation's size. Empty: all.
-std::optional<BasisStep> RotationStep(const Rotation& rotation, Indexes blocks) {
+std::optional<checkpoint::BasisStep> RotationStep(const Rotation& rotation, Indexes blocks) {
   if (!rotation.seed) return std::nullopt;
-  return BasisStep{.kind = BasisStep::Kind::kRotate,
-                   .indexes = std::move(blocks),
-                   .size = rotation.matrix.rows(),
-                   .seed = *rotation.seed};
+  return checkpoint::BasisStep{.kind = checkpoint::BasisStep::Kind::kRotate,
+                               .indexes = std::move(blocks),
+                               .size = rotation.matrix.rows(),
+                               .seed = *rotation.seed};
 }
 
-void NoteRotatedInputs(const Rotation& rotation, BasisSteps& inputs) {
-  if (const std::optional<BasisStep> step = RotationStep(rotation, {}))
-    inputs.push_back(std::make_shared<const BasisStep>(*step));
+void NoteRotatedInputs(const Rotation& rotation, checkpoint::BasisSteps& inputs) {
+  if (const std::optional<checkpoint::BasisStep> step = RotationStep(rotation, {}))
+    inputs.push_back(std::make_shared<const checkpoint::BasisStep>(*step));
 }
 
 // Scales the columns, and turns each row. A band at a time, as an embedding is large.
@@ -40,10 +40,10 @@ void RotateReaders(const Rotation& rotation, HostModule& normed,
                    const std::vector<HostModule*>& readers, ThreadPool& pool) {
   const Row gains = AsRow(normed.norm_weight);
   const bool moves_bias = !normed.norm_bias.empty() && !normed.bias.empty();
-  BasisSteps steps;
+  checkpoint::BasisSteps steps;
   if (moves_bias)
-    steps.push_back(StepOfValues(BasisStep::Kind::kFoldBias, AsRow(normed.norm_bias)));
-  steps.push_back(StepOfValues(BasisStep::Kind::kScale, gains));
+    steps.push_back(StepOfValues(checkpoint::BasisStep::Kind::kFoldBias, AsRow(normed.norm_bias)));
+  steps.push_back(StepOfValues(checkpoint::BasisStep::Kind::kScale, gains));
   NoteRotatedInputs(rotation, steps);
   for (HostModule* reader : readers) {
     for (const auto& step : steps) reader->NoteInputStep(step);
@@ -97,11 +97,11 @@ Matrix RandomRotation(int64_t size, uint64_t seed) {
   return rotation;
 }
 
-bool CanRotateResidual(const ModelSpec& spec) {
-  return std::ranges::count(spec.layers, Wiring::kSandwich, &LayerSpec::wiring) == 0;
+bool CanRotateResidual(const model::ModelSpec& spec) {
+  return std::ranges::count(spec.layers, model::Wiring::kSandwich, &model::LayerSpec::wiring) == 0;
 }
 
-void RotateBlock(const Rotation& rotation, const BlockModules& block, HostModules& layer,
+void RotateBlock(const Rotation& rotation, const model::BlockModules& block, HostModules& layer,
                  ThreadPool& pool) {
   std::vector readers = {&layer[block.reader]};
   if (block.router) readers.push_back(&layer[*block.router]);
@@ -110,29 +110,29 @@ void RotateBlock(const Rotation& rotation, const BlockModules& block, HostModule
 }
 
 void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
-  for (const int table : {kTokenTable, kPositionTable}) {
+  for (const int table : {model::kTokenTable, model::kPositionTable}) {
     for (std::vector<QuantMatrix>& stack : ends[table].stacks) {
       RotateRows(rotation.matrix, Row::Ones(rotation.matrix.rows()), stack[0], pool);
       NoteRotatedInputs(rotation, ends[table].changes[{0, 0}].inputs);
     }
   }
-  HostModule& head = ends[kLmHead];
+  HostModule& head = ends[model::kLmHead];
   if (head.stacks.empty()) return AddMixer(rotation, ends, pool);
   RotateReaders(rotation, head, {&head}, pool);
 }
 
 void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
   // It starts as the turn into the embedding's new coordinates.
-  HostModule& mixer = ends[kHeadMixer];
-  std::swap(mixer, ends[kLmHead]);
+  HostModule& mixer = ends[model::kHeadMixer];
+  std::swap(mixer, ends[model::kLmHead]);
   mixer.stacks.emplace_back().push_back(CopyOf(rotation.matrix.transpose()));
   mixer.changes[{0, 0}].output_rotation = RotationStep(rotation, {0});
   mixer.bias.resize(mixer.norm_bias.size());
   RotateReaders(rotation, mixer, {&mixer}, pool);
 }
 
-void RotateValues(const Rotation& rotation, const AttentionSpec& attention,
-                  const BlockModules& block, HostModules& layer, ThreadPool& pool) {
+void RotateValues(const Rotation& rotation, const model::AttentionSpec& attention,
+                  const model::BlockModules& block, HostModules& layer, ThreadPool& pool) {
   const int64_t size = attention.head_size;
   const Matrix inverse = rotation.matrix.transpose();
   // The values are the last outputs, whether or not they have a matrix of their own.

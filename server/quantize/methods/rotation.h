@@ -11,11 +11,11 @@ namespace bitsift::quantizer {
 Matrix RandomRotation(int64_t size, uint64_t seed);
 
 // A norm after a block weighs the residual's own channels, and no matrix follows to absorb that.
-bool CanRotateResidual(const ModelSpec& spec);
+bool CanRotateResidual(const model::ModelSpec& spec);
 
 // Rotates the residual stream as one block reads and writes it. The weights of the block's norm
 // move into the matrices that read the norm.
-void RotateBlock(const Rotation& rotation, const BlockModules& block, HostModules& layer,
+void RotateBlock(const Rotation& rotation, const model::BlockModules& block, HostModules& layer,
                  ThreadPool& pool);
 
 // Rotates the residual stream in the embedding and the head. A tied head gets a mixer, which takes
@@ -26,7 +26,7 @@ void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool);
 
 // Turns each head's values, and turns them back in attention's output matrix.
-void RotateValues(const Rotation& rotation, const AttentionSpec& attention,
-                  const BlockModules& block, HostModules& layer, ThreadPool& pool);
+void RotateValues(const Rotation& rotation, const model::AttentionSpec& attention,
+                  const model::BlockModules& block, HostModules& layer, ThreadPool& pool);
 
 }  // namespace bitsift::quantizer

@@ -21,7 +21,7 @@ absl::StatusOr<Matrix> LogitsOf(const HostModules& ends, const Matrix& residual,
 
 absl::StatusOr<double> HeadRoundingDivergence(const HostModel& model, QuantFormat format,
                                               Workbench& bench) {
-  const ModelSpec& spec = model.spec();
+  const model::ModelSpec& spec = model.spec();
   std::vector<int32_t> tokens(std::min(kMostTokens, bench.window()));
   for (size_t i = 0; i < tokens.size(); ++i)
     tokens[i] = static_cast<int32_t>(RandomBits(0, i) % spec.vocabulary);
@@ -34,12 +34,12 @@ absl::StatusOr<double> HeadRoundingDivergence(const HostModel& model, QuantForma
   }
 
   ASSIGN_OR_RETURN(const Matrix exact, LogitsOf(ends, residual, bench));
-  QuantMatrix& head = ends[HeadMatrixIn(spec)].stacks[0][0];
+  QuantMatrix& head = ends[model::HeadMatrixIn(spec)].stacks[0][0];
   ASSIGN_OR_RETURN(head, Quantize(head, format, bench.pool()));
   ASSIGN_OR_RETURN(const Matrix rounded, LogitsOf(ends, residual, bench));
   RETURN_IF_ERROR(bench.status());
   const auto all_of = [](const Matrix& logits) { return std::span(logits.data(), logits.size()); };
-  return DivergenceQuantile(all_of(exact), all_of(rounded), spec.vocabulary, 0.5);
+  return model::DivergenceQuantile(all_of(exact), all_of(rounded), spec.vocabulary, 0.5);
 }
 
 }  // namespace bitsift::quantizer

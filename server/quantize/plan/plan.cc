@@ -33,15 +33,16 @@ std::vector<QuantFormat> FormatsToMix(Container container, int64_t columns) {
   return formats;
 }
 
-int64_t StackBytes(Container container, const StackLayout& stack, QuantFormat format) {
+int64_t StackBytes(Container container, const model::StackLayout& stack, QuantFormat format) {
   return std::ssize(stack) * StoredBytes(container, format, stack[0].rows, stack[0].tensor.columns);
 }
 
 }  // namespace
 
-ModelSpec PrunedSpec(ModelSpec spec, double share) {
-  for (MlpSpec* mlp : BlocksOf<MlpSpec>(spec)) mlp->size = PrunedSize(mlp->size, share);
-  for (MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec))
+model::ModelSpec PrunedSpec(model::ModelSpec spec, double share) {
+  for (model::MlpSpec* mlp : model::BlocksOf<model::MlpSpec>(spec))
+    mlp->size = PrunedSize(mlp->size, share);
+  for (model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec))
     mixture->size = PrunedSize(mixture->size, share);
   return spec;
 }
@@ -60,20 +61,21 @@ absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& re
   Planner planner(model, recipe);
   if (recipe.container != Container::kNative) RETURN_IF_ERROR(CheckExportable(model.spec()));
   if (recipe.container != Container::kNative && recipe.bits_per_weight &&
-      !BlocksOf<MixtureSpec>(model.spec()).empty()) {
+      !model::BlocksOf<model::MixtureSpec>(model.spec()).empty()) {
     return Invalid("--export: a layer's experts need one format, so give --quantize");
   }
   RETURN_IF_ERROR(planner.CheckLayers());
   RETURN_IF_ERROR(planner.CheckRules());
   RETURN_IF_ERROR(planner.PlanEnds());
   for (const int layer : planner.plan_.layers) {
-    const std::vector<ModuleSpec> modules = DescribeLayer(planner.pruned_, layer).modules;
+    const std::vector<model::ModuleSpec> modules =
+        model::DescribeLayer(planner.pruned_, layer).modules;
     for (int index = 0; index < std::ssize(modules); ++index) {
-      const std::vector<StackLayout>& stacks = modules[index].stacks;
+      const std::vector<model::StackLayout>& stacks = modules[index].stacks;
       // vLLM fuses a module's matrices, and so do our kernels for experts.
       const bool together =
           stacks.size() > 1 && (recipe.container != Container::kNative ||
-                                stacks[0][0].tensor.role == TensorRole::kExpertMatrix ||
+                                stacks[0][0].tensor.role == model::TensorRole::kExpertMatrix ||
                                 NameOf(stacks[0]) == NameOf(stacks[1]));
       Unit unit{layer, index};
       for (size_t i = 0; i < stacks.size(); ++i) {
@@ -102,10 +104,10 @@ absl::Status Planner::CheckLayers() const {
 }
 
 absl::Status Planner::CheckRules() const {
-  const std::vector<TensorSpec> tensors = ListTensors(pruned_);
+  const std::vector<model::TensorSpec> tensors = model::ListTensors(pruned_);
   for (const Rule& rule : recipe_.rules) {
-    const auto matches = [&](const TensorSpec& spec) {
-      return spec.role != TensorRole::kVector && rule.Matches(spec.name);
+    const auto matches = [&](const model::TensorSpec& spec) {
+      return spec.role != model::TensorRole::kVector && rule.Matches(spec.name);
     };
     if (std::ranges::any_of(tensors, matches)) continue;
     return Invalid("--rule: \"%s\" matches no matrix: `bitsift inspect` lists their names",
@@ -114,11 +116,11 @@ absl::Status Planner::CheckRules() const {
   return absl::OkStatus();
 }
 
-absl::Status Planner::CheckExpertsForExport(const std::vector<ModuleSpec>& layer) const {
+absl::Status Planner::CheckExpertsForExport(const std::vector<model::ModuleSpec>& layer) const {
   std::vector<QuantFormat> formats;
-  for (const ModuleSpec& module : layer) {
-    for (const StackLayout& stack : module.stacks) {
-      if (stack[0].tensor.role == TensorRole::kExpertMatrix)
+  for (const model::ModuleSpec& module : layer) {
+    for (const model::StackLayout& stack : module.stacks) {
+      if (stack[0].tensor.role == model::TensorRole::kExpertMatrix)
         formats.push_back(plan_.choices.at(NameOf(stack)).format);
     }
   }
@@ -126,16 +128,18 @@ absl::Status Planner::CheckExpertsForExport(const std::vector<ModuleSpec>& layer
   return CheckExportableExperts(pruned_, formats.front(), formats.back());
 }
 
-const Rule* Planner::RuleFor(const StackLayout& stack) const {
+const Rule* Planner::RuleFor(const model::StackLayout& stack) const {
   const Rule* found = nullptr;
   for (const Rule& rule : recipe_.rules) {
-    const auto matches = [&](const TensorPart& part) { return rule.Matches(part.tensor.name); };
+    const auto matches = [&](const model::TensorPart& part) {
+      return rule.Matches(part.tensor.name);
+    };
     if (std::ranges::any_of(stack, matches)) found = &rule;
   }
   return found;
 }
 
-absl::Status Planner::Choose(const StackLayout& stack, std::optional<QuantFormat> format,
+absl::Status Planner::Choose(const model::StackLayout& stack, std::optional<QuantFormat> format,
                              bool frozen) {
   const Choice choice{format.value_or(model_.StoredFormat(stack[0].tensor)), frozen};
   plan_.choices[NameOf(stack)] = choice;
@@ -155,12 +159,12 @@ absl::Status Planner::PlanEnds() {
     head = head.value_or(kDefaultHead);
     embedding = embedding.value_or(kDefaultHead);
   }
-  const std::vector<ModuleSpec> ends = DescribeEnds(pruned_);
-  for (int index = 0; index < kEndModules; ++index) {
-    for (const StackLayout& stack : ends[index].stacks) {
+  const std::vector<model::ModuleSpec> ends = model::DescribeEnds(pruned_);
+  for (int index = 0; index < model::kEndModules; ++index) {
+    for (const model::StackLayout& stack : ends[index].stacks) {
       std::optional<QuantFormat> format;
-      if (index == kTokenTable) format = embedding;
-      if (index == kLmHead) format = head;
+      if (index == model::kTokenTable) format = embedding;
+      if (index == model::kLmHead) format = head;
       const Rule* rule = RuleFor(stack);
       RETURN_IF_ERROR(
           Choose(stack, rule != nullptr ? rule->format : format, rule != nullptr && !rule->format));
@@ -171,8 +175,8 @@ absl::Status Planner::PlanEnds() {
 
 // Narrower layers lose so much more than any head of eight bits that a wider one would not show.
 absl::Status Planner::WidenHardHead(Workbench& bench, std::vector<std::string>& warnings) {
-  const std::vector<ModuleSpec> ends = DescribeEnds(pruned_);
-  const StackLayout& head = ends[HeadMatrixIn(pruned_)].stacks[0];
+  const std::vector<model::ModuleSpec> ends = model::DescribeEnds(pruned_);
+  const model::StackLayout& head = ends[model::HeadMatrixIn(pruned_)].stacks[0];
   const bool was_named = recipe_.head_format || RuleFor(head) != nullptr ||
                          (pruned_.head.tied && recipe_.embedding_format);
   const double bits =
@@ -187,12 +191,12 @@ absl::Status Planner::WidenHardHead(Workbench& bench, std::vector<std::string>& 
   return Choose(head, stored.codec == Codec::kF32 ? QuantFormat{Codec::kF16} : stored, false);
 }
 
-absl::Status Planner::PlanUnit(Unit unit, const ModuleSpec& module) {
-  StackLayout parts;
+absl::Status Planner::PlanUnit(Unit unit, const model::ModuleSpec& module) {
+  model::StackLayout parts;
   for (const size_t i : unit.stacks)
     parts.insert(parts.end(), module.stacks[i].begin(), module.stacks[i].end());
   const Rule* rule = RuleFor(parts);
-  const bool is_router = module.role == ModuleRole::kRouter;
+  const bool is_router = module.role == model::ModuleRole::kRouter;
   if (rule == nullptr && !is_router && recipe_.bits_per_weight) {
     unit.formats = FormatsToMix(recipe_.container, parts[0].tensor.columns);
     open_.push_back(std::move(unit));
@@ -207,7 +211,7 @@ absl::Status Planner::PlanUnit(Unit unit, const ModuleSpec& module) {
 }
 
 int64_t Planner::BytesOf(const Unit& unit, QuantFormat format) const {
-  const ModuleSpec module = DescribeLayer(pruned_, unit.layer).modules[unit.module];
+  const model::ModuleSpec module = model::DescribeLayer(pruned_, unit.layer).modules[unit.module];
   int64_t bytes = 0;
   for (const size_t i : unit.stacks)
     bytes += StackBytes(recipe_.container, module.stacks[i], format);
@@ -218,9 +222,9 @@ absl::StatusOr<int64_t> Planner::Budget() const {
   int64_t weights = 0;
   int64_t settled = 0;
   for (const int layer : plan_.layers) {
-    for (const ModuleSpec& module : DescribeLayer(pruned_, layer).modules) {
-      for (const StackLayout& stack : module.stacks) {
-        if (stack[0].tensor.role == TensorRole::kRouterMatrix) continue;
+    for (const model::ModuleSpec& module : model::DescribeLayer(pruned_, layer).modules) {
+      for (const model::StackLayout& stack : module.stacks) {
+        if (stack[0].tensor.role == model::TensorRole::kRouterMatrix) continue;
         const auto choice = plan_.choices.find(NameOf(stack));
         if (choice != plan_.choices.end()) {
           if (!recipe_.budget_is_binding) continue;
@@ -240,7 +244,7 @@ absl::StatusOr<int64_t> Planner::Budget() const {
                  *recipe_.bits_per_weight);
 }
 
-absl::StatusOr<Plan> Planner::Finish(const TokenWindows& windows, Workbench& bench,
+absl::StatusOr<Plan> Planner::Finish(const eval::TokenWindows& windows, Workbench& bench,
                                      const Progress& progress,
                                      std::vector<std::string>& warnings) && {
   RETURN_IF_ERROR(WidenHardHead(bench, warnings));
@@ -271,7 +275,8 @@ absl::StatusOr<Plan> Planner::Finish(const TokenWindows& windows, Workbench& ben
   ASSIGN_OR_RETURN(const int64_t budget, Budget());
   const std::vector<size_t> picks = SpendBudget(offers, budget);
   for (size_t i = 0; i < open_.size(); ++i) {
-    const ModuleSpec module = DescribeLayer(pruned_, open_[i].layer).modules[open_[i].module];
+    const model::ModuleSpec module =
+        model::DescribeLayer(pruned_, open_[i].layer).modules[open_[i].module];
     for (const size_t stack : open_[i].stacks)
       RETURN_IF_ERROR(Choose(module.stacks[stack], open_[i].formats[picks[i]], false));
   }

@@ -13,7 +13,7 @@ struct Plan {
 };
 
 // With the MLPs' and the experts' sizes after pruning.
-ModelSpec PrunedSpec(ModelSpec spec, double share);
+model::ModelSpec PrunedSpec(model::ModelSpec spec, double share);
 
 class Planner {
  public:
@@ -21,7 +21,7 @@ class Planner {
   static absl::StatusOr<Planner> Create(const HostModel& model, const Recipe& recipe);
 
   // Takes a survey, if the recipe leaves anything to choose. Adds to `warnings`.
-  absl::StatusOr<Plan> Finish(const TokenWindows& windows, Workbench& bench,
+  absl::StatusOr<Plan> Finish(const eval::TokenWindows& windows, Workbench& bench,
                               const Progress& progress, std::vector<std::string>& warnings) &&;
 
  private:
@@ -29,19 +29,20 @@ class Planner {
 
   absl::Status CheckLayers() const;
   absl::Status CheckRules() const;
-  absl::Status CheckExpertsForExport(const std::vector<ModuleSpec>& layer) const;
+  absl::Status CheckExpertsForExport(const std::vector<model::ModuleSpec>& layer) const;
   absl::Status PlanEnds();
   absl::Status WidenHardHead(Workbench& bench, std::vector<std::string>& warnings);
-  absl::Status PlanUnit(Unit unit, const ModuleSpec& module);
-  absl::Status Choose(const StackLayout& stack, std::optional<QuantFormat> format, bool frozen);
-  const Rule* RuleFor(const StackLayout& stack) const;
+  absl::Status PlanUnit(Unit unit, const model::ModuleSpec& module);
+  absl::Status Choose(const model::StackLayout& stack, std::optional<QuantFormat> format,
+                      bool frozen);
+  const Rule* RuleFor(const model::StackLayout& stack) const;
   int64_t BytesOf(const Unit& unit, QuantFormat format) const;
   // What the open units may take together.
   absl::StatusOr<int64_t> Budget() const;
 
   const HostModel& model_;
   const Recipe& recipe_;
-  ModelSpec pruned_;
+  model::ModelSpec pruned_;
   Plan plan_;
   std::vector<Unit> open_;  // whose formats the budget decides
 };

@@ -75,9 +75,9 @@ class Surveyor {
   absl::StatusOr<HostModules> Rounded(int index) {
     ASSIGN_OR_RETURN(HostModules layer, task_.model.ReadLayer(index));
     Choices choices;
-    for (const ModuleSpec& module : DescribeLayer(spec_, index).modules) {
-      for (const StackLayout& stack : module.stacks) {
-        const bool is_router = stack[0].tensor.role == TensorRole::kRouterMatrix;
+    for (const model::ModuleSpec& module : model::DescribeLayer(spec_, index).modules) {
+      for (const model::StackLayout& stack : module.stacks) {
+        const bool is_router = stack[0].tensor.role == model::TensorRole::kRouterMatrix;
         choices[NameOf(stack)] = {is_router ? QuantFormat{} : kTriedFormat};
       }
     }
@@ -160,7 +160,7 @@ class Surveyor {
 
   const SurveyTask& task_;
   Workbench& bench_;
-  const ModelSpec& spec_;
+  const model::ModelSpec& spec_;
   Streams fitting_;
   Probe clean_;
   std::vector<Probe> unit_probes_;

@@ -26,7 +26,7 @@ struct Survey {
 struct SurveyTask {
   const HostModel& model;
   const Recipe& recipe;
-  const TokenWindows& windows;
+  const eval::TokenWindows& windows;
   std::span<const Unit> units;  // in the order of their layers
   bool drops_layers = false;
   Progress progress;

@@ -12,7 +12,7 @@ namespace {
 
 struct Passage {
   std::string text;
-  const Record* chat = nullptr;  // in place of the text
+  const records::Record* chat = nullptr;  // in place of the text
 };
 
 // A few windows, so that a long text is sampled all through.
@@ -27,15 +27,15 @@ void AddPlainText(absl::string_view text, std::vector<Passage>& passages) {
   }
 }
 
-std::vector<Passage> SplitPassages(std::span<const Record> records) {
+std::vector<Passage> SplitPassages(std::span<const records::Record> records) {
   std::vector<Passage> passages;
-  for (const Record& record : records) {
+  for (const records::Record& record : records) {
     if (record.is_chat()) {
       passages.push_back({.chat = &record});
     } else if (record.place.line == 0) {
       AddPlainText(absl::StripAsciiWhitespace(record.text), passages);
     } else {
-      AddPlainText(record.text + std::string(kRecordSeparator), passages);
+      AddPlainText(record.text + std::string(records::kRecordSeparator), passages);
     }
   }
   return passages;
@@ -43,12 +43,13 @@ std::vector<Passage> SplitPassages(std::span<const Record> records) {
 
 }  // namespace
 
-absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, const ModelText& model,
+absl::StatusOr<Calibration> MakeCalibration(std::span<const records::Record> records,
+                                            const text::ModelText& model,
                                             const CalibrationOptions& options) {
   std::vector<Passage> passages = SplitPassages(records);
   const int64_t most_held_out = int64_t{options.held_out_windows} * options.window;
   const int64_t wanted = options.tokens + most_held_out;
-  ChatRecordEncoder chats(model);
+  records::ChatRecordEncoder chats(model);
   std::vector<int32_t> tokens;
   for (size_t i = 0; i < passages.size() && std::ssize(tokens) < wanted; ++i) {
     std::swap(passages[i], passages[i + RandomBits(options.seed, i) % (passages.size() - i)]);
@@ -71,8 +72,8 @@ absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, con
   const std::span<const int32_t> prefix = model.tokenizer().prefix_ids();
   const std::span<const int32_t> all(tokens);
   return Calibration{
-      CutWindows(all.first(all.size() - held_out), {prefix, options.window, options.tokens}),
-      JoinWindows(CutWindows(all.last(held_out), {prefix, options.window, held_out})),
+      eval::CutWindows(all.first(all.size() - held_out), {prefix, options.window, options.tokens}),
+      eval::JoinWindows(eval::CutWindows(all.last(held_out), {prefix, options.window, held_out})),
       std::move(notes)};
 }
 

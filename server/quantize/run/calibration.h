@@ -20,13 +20,14 @@ struct CalibrationOptions {
 };
 
 struct Calibration {
-  TokenWindows windows;            // with fewer tokens than were asked for, if the text is short
+  eval::TokenWindows windows;      // with fewer tokens than were asked for, if the text is short
   std::vector<int32_t> held_out;   // further windows, end to end
   std::vector<std::string> notes;  // for the user
 };
 
 // The documents' passages are shuffled, and only those that are needed are tokenized.
-absl::StatusOr<Calibration> MakeCalibration(std::span<const Record> records, const ModelText& model,
+absl::StatusOr<Calibration> MakeCalibration(std::span<const records::Record> records,
+                                            const text::ModelText& model,
                                             const CalibrationOptions& options);
 
 }  // namespace bitsift::quantizer

@@ -5,17 +5,18 @@
 
 namespace bitsift::quantizer {
 
-void HostModule::NoteInputStep(const std::shared_ptr<const BasisStep>& step) {
+void HostModule::NoteInputStep(const std::shared_ptr<const checkpoint::BasisStep>& step) {
   for (size_t stack = 0; stack < stacks.size(); ++stack) {
     for (size_t slice = 0; slice < stacks[stack].size(); ++slice)
       changes[{stack, slice}].inputs.push_back(step);
   }
 }
 
-HostModel::HostModel(const WeightSource& source, const Recipe& recipe, ThreadPool& pool)
+HostModel::HostModel(const model::WeightSource& source, const Recipe& recipe, ThreadPool& pool)
     : source_(source), pool_(pool), spec_(source.model()) {
   // Only a plain MLP can stand in for the layers after it. Failing that, a mixer can for the last.
-  const bool has_plain_mlps = CanRotateResidual(spec_) && BlocksOf<MixtureSpec>(spec_).empty();
+  const bool has_plain_mlps =
+      CanRotateResidual(spec_) && model::BlocksOf<model::MixtureSpec>(spec_).empty();
   spec_.head.mixer = spec_.head.tied && recipe.container == Container::kNative &&
                      recipe.stages.distill && recipe.layers.count > 0 && !has_plain_mlps;
   if (!recipe.stages.rotate) return;
@@ -27,35 +28,36 @@ HostModel::HostModel(const WeightSource& source, const Recipe& recipe, ThreadPoo
   spec_.head.mixer = spec_.head.tied;
 }
 
-QuantFormat HostModel::StoredFormat(const TensorSpec& spec) const {
-  if (spec.role == TensorRole::kMixerMatrix) return {Codec::kF16};
-  const bool is_tied = spec.role == TensorRole::kVocabularyMatrix && source_.model().head.tied;
+QuantFormat HostModel::StoredFormat(const model::TensorSpec& spec) const {
+  if (spec.role == model::TensorRole::kMixerMatrix) return {Codec::kF16};
+  const bool is_tied =
+      spec.role == model::TensorRole::kVocabularyMatrix && source_.model().head.tied;
   return source_.FormatOf(is_tied ? source_.tensors().front() : spec);
 }
 
-absl::StatusOr<HostModules> HostModel::Read(const std::vector<ModuleSpec>& layout) const {
+absl::StatusOr<HostModules> HostModel::Read(const std::vector<model::ModuleSpec>& layout) const {
   HostModules modules;
-  for (const ModuleSpec& wanted : layout) {
+  for (const model::ModuleSpec& wanted : layout) {
     HostModule& module = modules.emplace_back();
     ASSIGN_OR_RETURN(module.norm_weight, source_.ReadVectors(wanted.norm_weight, pool_));
     ASSIGN_OR_RETURN(module.norm_bias, source_.ReadVectors(wanted.norm_bias, pool_));
     ASSIGN_OR_RETURN(module.bias, source_.ReadVectors(wanted.bias, pool_));
     ASSIGN_OR_RETURN(module.output_norm, source_.ReadVectors(wanted.output_norm, pool_));
-    for (const StackLayout& parts : wanted.stacks) {
+    for (const model::StackLayout& parts : wanted.stacks) {
       ASSIGN_OR_RETURN(module.stacks.emplace_back(), source_.Read(parts, pool_));
       // Copies, so that the checkpoint's pages can go.
       for (QuantMatrix& matrix : module.stacks.back()) matrix = matrix.Rows(0, matrix.rows());
-      for (const TensorPart& part : parts) source_.Release(part.tensor);
+      for (const model::TensorPart& part : parts) source_.Release(part.tensor);
     }
   }
   return modules;
 }
 
 absl::StatusOr<HostModules> HostModel::ReadLayer(int layer) const {
-  const LayerLayout layout = DescribeLayer(source_.model(), layer);
+  const model::LayerLayout layout = model::DescribeLayer(source_.model(), layer);
   ASSIGN_OR_RETURN(HostModules modules, Read(layout.modules));
   for (size_t block = 0; block < layout.blocks.size(); ++block) {
-    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].blocks[block]);
+    const auto* attention = std::get_if<model::AttentionSpec>(&spec_.layers[layer].blocks[block]);
     if (value_seed_ && attention != nullptr) {
       RotateValues({RandomRotation(attention->head_size, *value_seed_), value_seed_}, *attention,
                    layout.blocks[block], modules, pool_);
@@ -66,10 +68,10 @@ absl::StatusOr<HostModules> HostModel::ReadLayer(int layer) const {
 }
 
 absl::StatusOr<HostModules> HostModel::ReadEnds() const {
-  ASSIGN_OR_RETURN(HostModules ends, Read(DescribeEnds(source_.model())));
+  ASSIGN_OR_RETURN(HostModules ends, Read(model::DescribeEnds(source_.model())));
   if (source_.model().head.tied && !spec_.head.tied) {
-    const QuantMatrix& embedding = ends[kTokenTable].stacks[0][0];
-    ends[kLmHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
+    const QuantMatrix& embedding = ends[model::kTokenTable].stacks[0][0];
+    ends[model::kLmHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
   }
   if (residual_rotation_) {
     RotateEnds(*residual_rotation_, ends, pool_);
@@ -79,7 +81,7 @@ absl::StatusOr<HostModules> HostModel::ReadEnds() const {
   return ends;
 }
 
-Matrix Normalize(const ModelSpec& spec, const HostModule& module, Matrix residual) {
+Matrix Normalize(const model::ModelSpec& spec, const HostModule& module, Matrix residual) {
   for (auto row : residual.rowwise()) {
     if (spec.norm.kind == NormKind::kLayer) row.array() -= row.mean();
     const float factor = 1 / std::sqrt(row.squaredNorm() / row.size() + spec.norm.epsilon);
@@ -89,10 +91,11 @@ Matrix Normalize(const ModelSpec& spec, const HostModule& module, Matrix residua
   return residual;
 }
 
-Matrix Embed(const ModelSpec& spec, const HostModules& ends, std::span<const int32_t> tokens) {
-  Matrix residual = Decode(ends[kTokenTable].stacks[0][0], {tokens.begin(), tokens.end()});
+Matrix Embed(const model::ModelSpec& spec, const HostModules& ends,
+             std::span<const int32_t> tokens) {
+  Matrix residual = Decode(ends[model::kTokenTable].stacks[0][0], {tokens.begin(), tokens.end()});
   residual *= spec.embedding.scale;
-  for (const auto& positions : ends[kPositionTable].stacks)
+  for (const auto& positions : ends[model::kPositionTable].stacks)
     residual += Decode(positions[0], Ascending(residual.rows()));
   return residual;
 }

@@ -14,9 +14,9 @@
 
 namespace bitsift::quantizer {
 
-struct HostModule : ModuleOf<std::vector<QuantMatrix>, std::vector<float>> {
+struct HostModule : model::ModuleOf<std::vector<QuantMatrix>, std::vector<float>> {
   // Notes that the inputs of all its matrices took this step.
-  void NoteInputStep(const std::shared_ptr<const BasisStep>& step);
+  void NoteInputStep(const std::shared_ptr<const checkpoint::BasisStep>& step);
 
   std::map<std::pair<size_t, size_t>, BasisChange> changes;  // of stacks[first][second]
 };
@@ -33,31 +33,32 @@ struct Rotation {
 class HostModel {
  public:
   // The source and the pool must outlive it.
-  HostModel(const WeightSource& source, const Recipe& recipe, ThreadPool& pool);
+  HostModel(const model::WeightSource& source, const Recipe& recipe, ThreadPool& pool);
 
   // The original's, but that the head may have been untied or given a mixer.
-  const ModelSpec& spec() const { return spec_; }
+  const model::ModelSpec& spec() const { return spec_; }
 
   // In the checkpoint. A tensor that it lacks has the embedding's, or f16 if it is the mixer.
-  QuantFormat StoredFormat(const TensorSpec& spec) const;
+  QuantFormat StoredFormat(const model::TensorSpec& spec) const;
 
   absl::StatusOr<HostModules> ReadLayer(int layer) const;
   absl::StatusOr<HostModules> ReadEnds() const;
 
  private:
-  absl::StatusOr<HostModules> Read(const std::vector<ModuleSpec>& layout) const;
+  absl::StatusOr<HostModules> Read(const std::vector<model::ModuleSpec>& layout) const;
 
-  const WeightSource& source_;
+  const model::WeightSource& source_;
   ThreadPool& pool_;
-  ModelSpec spec_;
+  model::ModelSpec spec_;
   std::optional<Rotation> residual_rotation_;
   std::optional<uint64_t> value_seed_;  // of the rotation of attention's values
 };
 
 // What a module's matrices read: each row of `residual`, through its norm.
-Matrix Normalize(const ModelSpec& spec, const HostModule& module, Matrix residual);
+Matrix Normalize(const model::ModelSpec& spec, const HostModule& module, Matrix residual);
 
 // The residual stream before the first layer.
-Matrix Embed(const ModelSpec& spec, const HostModules& ends, std::span<const int32_t> tokens);
+Matrix Embed(const model::ModelSpec& spec, const HostModules& ends,
+             std::span<const int32_t> tokens);
 
 }  // namespace bitsift::quantizer

@@ -7,8 +7,8 @@
 namespace bitsift::quantizer {
 namespace {
 
-ModelSpec KeepLayers(ModelSpec spec, const std::vector<int>& layers) {
-  std::vector<LayerSpec> kept;
+model::ModelSpec KeepLayers(model::ModelSpec spec, const std::vector<int>& layers) {
+  std::vector<model::LayerSpec> kept;
   kept.reserve(layers.size());
   for (const int layer : layers) kept.push_back(spec.layers[layer]);
   spec.layers = std::move(kept);
@@ -45,8 +45,8 @@ class Walker {
 
   // Nothing is known of their use before the layers have run, so they are only rounded.
   absl::Status RoundTables(HostModules& ends) {
-    const std::vector<ModuleSpec> layout = DescribeEnds(spec_);
-    for (const int table : {kTokenTable, kPositionTable}) {
+    const std::vector<model::ModuleSpec> layout = model::DescribeEnds(spec_);
+    for (const int table : {model::kTokenTable, model::kPositionTable}) {
       RETURN_IF_ERROR(Fit({.targets = context_.TargetsOf(layout[table], ends[table], 0)},
                           run_.recipe, run_.bench.pool())
                           .status());
@@ -87,28 +87,29 @@ class Walker {
                               .pass_dropped = [&] { return PassTeacher(index + 1, next); },
                               .progress = [&](int steps) { ShowProgress(steps); }},
                              layer, state_.streams));
-    const std::vector<ModuleSpec> layout = DescribeLayer(spec_, index).modules;
-    Record(layout, layer, index);
-    return Write(layout, DescribeLayer(result_, place).modules, layer);
+    const std::vector<model::ModuleSpec> layout = model::DescribeLayer(spec_, index).modules;
+    AddToReport(layout, layer, index);
+    return Write(layout, model::DescribeLayer(result_, place).modules, layer);
   }
 
   absl::Status QuantizeEnds() {
-    const std::vector<ModuleSpec> layout = DescribeEnds(spec_);
+    const std::vector<model::ModuleSpec> layout = model::DescribeEnds(spec_);
     ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
     RETURN_IF_ERROR(RoundTables(ends));
-    for (const int reader : {kHeadMixer, kLmHead}) {
+    for (const int reader : {model::kHeadMixer, model::kLmHead}) {
       if (ends[reader].stacks.empty()) continue;
       RETURN_IF_ERROR(WithContext(FitReader(context_, layout[reader], ends[reader], state_.streams),
                                   "the head"));
     }
-    Record(layout, ends, MatrixReport::kNoLayer);
+    AddToReport(layout, ends, MatrixReport::kNoLayer);
     return Write(layout, layout, ends);
   }
 
-  void Record(const std::vector<ModuleSpec>& layout, const HostModules& modules, int layer) {
+  void AddToReport(const std::vector<model::ModuleSpec>& layout, const HostModules& modules,
+                   int layer) {
     for (size_t module = 0; module < layout.size(); ++module) {
       for (size_t i = 0; i < layout[module].stacks.size(); ++i) {
-        const StackLayout& parts = layout[module].stacks[i];
+        const model::StackLayout& parts = layout[module].stacks[i];
         const std::string& name = NameOf(parts);
         const QuantMatrix& first = modules[module].stacks[i][0];
         const OutputError error = findings_.errors[name];
@@ -116,7 +117,7 @@ class Walker {
           state_.matrices.push_back(
               {.name = name,
                .layer = layer,
-               .is_router = parts[0].tensor.role == TensorRole::kRouterMatrix,
+               .is_router = parts[0].tensor.role == model::TensorRole::kRouterMatrix,
                .format = FormatName(first.format()),
                .error = error.signal > 0 ? std::sqrt(error.noise / error.signal) : 0});
         }
@@ -131,23 +132,23 @@ class Walker {
   }
 
   // The layouts are those of the modules in the source and in the new model.
-  absl::Status Write(const std::vector<ModuleSpec>& before, const std::vector<ModuleSpec>& after,
-                     const HostModules& modules) {
+  absl::Status Write(const std::vector<model::ModuleSpec>& before,
+                     const std::vector<model::ModuleSpec>& after, const HostModules& modules) {
     const std::string name = absl::StrFormat("model-%05d-of-%05d.safetensors",
                                              state_.finished_layers + 1, layers_.size() + 1);
     ShardTarget target{run_.work.model() / name, run_.recipe.container};
     if (run_.source_bases != nullptr) {
-      ASSIGN_OR_RETURN(const TensorBases bases,
+      ASSIGN_OR_RETURN(const checkpoint::TensorBases bases,
                        DescribeBases(before, after, modules, *run_.source_bases));
-      target.basis_record = FormatBasisRecord(bases);
+      target.basis_record = checkpoint::FormatBasisRecord(bases);
     }
     return WriteShard(target, after, modules, state_.catalog);
   }
 
   const Run& run_;
   RunState& state_;
-  const ModelSpec& spec_;
-  const ModelSpec result_;
+  const model::ModelSpec& spec_;
+  const model::ModelSpec result_;
   const std::vector<int>& layers_;
   Findings findings_;
   const FitContext context_;

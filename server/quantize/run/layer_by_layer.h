@@ -8,13 +8,13 @@ namespace bitsift::quantizer {
 struct Run {
   const HostModel& model;
   const Recipe& recipe;
-  const TokenWindows& windows;  // none, if the recipe needs no text
+  const eval::TokenWindows& windows;  // none, if the recipe needs no text
   Workbench& bench;
   const WorkFolder& work;
   Progress progress;
   // The record that each shard's adds to: empty if the source is in its original basis. Null if the
   // shards get no records.
-  const TensorBases* source_bases;
+  const checkpoint::TensorBases* source_bases;
 };
 
 // Writes a shard for each layer of the plan that is not yet finished, saving the state after each,

@@ -51,8 +51,9 @@ struct SavedRun {
 
 // Nothing if the file is not as it was written.
 std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
-  if (!HasIntactSeal(file)) return std::nullopt;
-  const absl::StatusOr<StoredTensors> tensors = ParseSafetensors(file.bytes());
+  if (!checkpoint::HasIntactSeal(file)) return std::nullopt;
+  const absl::StatusOr<checkpoint::StoredTensors> tensors =
+      checkpoint::ParseSafetensors(file.bytes());
   if (!tensors.ok() || !tensors->contains(kLedgerTensor)) return std::nullopt;
   SavedRun saved;
   try {
@@ -65,7 +66,7 @@ std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
   }
   Streams& streams = saved.state.streams;
   for (const auto& [name, tensor] : *tensors) {
-    if (name == kLedgerTensor || name == kSealTensor) continue;
+    if (name == kLedgerTensor || name == checkpoint::kSealTensor) continue;
     if (tensor.dtype != "F32" || tensor.shape.size() != 2) return std::nullopt;
     auto& stream = name.starts_with("student") ? streams.student : streams.teacher;
     Matrix& window = stream.emplace_back(tensor.shape[0], tensor.shape[1]);
@@ -78,7 +79,7 @@ std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
 }  // namespace
 
 absl::Status WorkFolder::CheckVacant(const fs::path& output) {
-  if (!HasEntry(output)) return absl::OkStatus();
+  if (!checkpoint::HasEntry(output)) return absl::OkStatus();
   std::error_code error;
   const char* fault = nullptr;
   struct statx facts = {};
@@ -110,15 +111,17 @@ absl::StatusOr<WorkFolder> WorkFolder::Open(const fs::path& output, RunIdentity 
   RETURN_IF_ERROR(work.Claim());
   RETURN_IF_ERROR(MakeFolders(work.model()));
   // A folder that the user made private stays so.
-  if (HasEntry(named)) permissions(work.model(), status(named, error).permissions(), error);
+  if (checkpoint::HasEntry(named))
+    permissions(work.model(), status(named, error).permissions(), error);
   return work;
 }
 
 absl::Status WorkFolder::Claim() const {
-  if (HasEntry(folder_ / kMarkFile)) return absl::OkStatus();
+  if (checkpoint::HasEntry(folder_ / kMarkFile)) return absl::OkStatus();
   // A run that was killed may have left the mark's draft.
   const auto is_ours = [](const std::string& name) { return name.starts_with(kMarkFile); };
-  if (std::ranges::all_of(ListFolder(folder_), is_ours)) return WriteWhole(folder_ / kMarkFile, "");
+  if (std::ranges::all_of(checkpoint::ListFolder(folder_), is_ours))
+    return checkpoint::WriteWhole(folder_ / kMarkFile, "");
   return absl::AlreadyExistsError(absl::StrFormat(
       "%s is needed for unfinished work, but holds other files, or another version's: move it "
       "away, or give another --output",
@@ -151,7 +154,7 @@ absl::Status WorkFolder::CheckShards(const Catalog& catalog) const {
 }
 
 absl::Status WorkFolder::KeepOnlyShards(const Catalog& catalog) const {
-  for (const std::string& name : ListFolder(model())) {
+  for (const std::string& name : checkpoint::ListFolder(model())) {
     std::error_code error;
     if (!catalog.checksums.contains(name)) fs::remove_all(model() / name, error);
     RETURN_IF_ERROR(absl::ErrnoToStatus(error.value(), "cannot remove " + name));
@@ -161,9 +164,9 @@ absl::Status WorkFolder::KeepOnlyShards(const Catalog& catalog) const {
 
 absl::StatusOr<std::optional<RunState>> WorkFolder::Resume() const {
   const fs::path path = folder_ / kStateFile;
-  if (!HasEntry(path)) {
+  if (!checkpoint::HasEntry(path)) {
     // A run saves its state before its first shard.
-    if (ListFolder(model()).empty()) return std::nullopt;
+    if (checkpoint::ListFolder(model()).empty()) return std::nullopt;
     return DamageError(path);
   }
   ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
@@ -179,7 +182,7 @@ absl::StatusOr<std::optional<RunState>> WorkFolder::Resume() const {
 
 absl::Status WorkFolder::Save(const RunState& state) const {
   const std::string ledger = Json{{"identity", identity_}, {"state", state}}.dump();
-  StoredTensors tensors = {
+  checkpoint::StoredTensors tensors = {
       {kLedgerTensor, {"U8", {std::ssize(ledger)}, std::as_bytes(std::span(ledger))}}};
   const auto add = [&](const char* name, const std::vector<Matrix>& stream) {
     for (size_t i = 0; i < stream.size(); ++i) {
@@ -192,11 +195,11 @@ absl::Status WorkFolder::Save(const RunState& state) const {
   };
   add("student", state.streams.student);
   add("teacher", state.streams.teacher);
-  return WriteSealedSafetensors(folder_ / kStateFile, tensors);
+  return checkpoint::WriteSealedSafetensors(folder_ / kStateFile, tensors);
 }
 
 absl::Status WorkFolder::Commit() const {
-  RETURN_IF_ERROR(RenameDurably(model(), output_));
+  RETURN_IF_ERROR(checkpoint::RenameDurably(model(), output_));
   std::error_code ignored;
   fs::remove_all(folder_, ignored);
   return absl::OkStatus();

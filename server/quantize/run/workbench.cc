@@ -34,21 +34,21 @@ struct Uploader {
 
 }  // namespace
 
-Workbench::Workbench(std::unique_ptr<Backend> backend, const ModelSpec& spec, int window,
+Workbench::Workbench(std::unique_ptr<Backend> backend, const model::ModelSpec& spec, int window,
                      ThreadPool& pool)
     : backend_(std::move(backend)),
       spec_(spec),
       pool_(pool),
-      limits_(
-          ForwardLimits::For(backend_->device(), std::max<int>(window, kBandFeatures), 1, window)),
+      limits_(model::ForwardLimits::For(backend_->device(), std::max<int>(window, kBandFeatures), 1,
+                                        window)),
       runner_(*backend_, spec, limits_, KvType::kF16) {
   for (int layer = 0; layer < spec.layer_count(); ++layer)
-    blocks_.push_back(DescribeLayer(spec, layer).blocks);
+    blocks_.push_back(model::DescribeLayer(spec, layer).blocks);
 }
 
 absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(std::unique_ptr<Backend> backend,
-                                                             const ModelSpec& spec, int window,
-                                                             ThreadPool& pool) {
+                                                             const model::ModelSpec& spec,
+                                                             int window, ThreadPool& pool) {
   std::unique_ptr<Workbench> bench(new Workbench(std::move(backend), spec, window, pool));
   RETURN_IF_ERROR(bench->Allocate());
   return bench;
@@ -56,11 +56,11 @@ absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(std::unique_ptr<Bac
 
 // Beside the forward pass, there must be room for a MomentSum's GEMM, and for one expert as an MLP.
 absl::Status Workbench::Allocate() {
-  Forward& forward = runner_.forward();
+  model::Forward& forward = runner_.forward();
   pass().Begin({.tokens = most_tokens()});
   pass().Add(
       pass().LinearOf({.matrices = {forward.ShapeOf(kBandFeatures, kChunkTokens)}}, nullptr));
-  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(spec_)) {
+  for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec_)) {
     const Weights* matrix = forward.ShapeOf(mixture->size, spec_.hidden_size);
     pass().Read({.matrices = {matrix, matrix}}, mixture->activation, /*gated=*/true);
     pass().EndBlock();
@@ -74,14 +74,14 @@ absl::StatusOr<DeviceModules> Workbench::Upload(std::span<const HostModule> modu
   absl::Status status;
   for (const HostModule& module : modules)
     device.modules.push_back(
-        AssembleModule(spec_.norm, module, Uploader{*backend_, device, status}));
+        model::AssembleModule(spec_.norm, module, Uploader{*backend_, device, status}));
   RETURN_IF_ERROR(status);
   return device;
 }
 
-const StepInputs& Workbench::Begin(const Matrix& residual) {
+const model::StepInputs& Workbench::Begin(const Matrix& residual) {
   // The embedding does not run, so any tokens will do.
-  const StepInputs& inputs = runner_.Begin(std::vector<int32_t>(residual.rows()));
+  const model::StepInputs& inputs = runner_.Begin(std::vector<int32_t>(residual.rows()));
   backend_->Upload(pass().residual(), residual.data(), residual.size() * sizeof(float));
   return inputs;
 }
@@ -100,15 +100,15 @@ Matrix Workbench::Finish(const float* result, int64_t rows, int64_t columns) {
 
 void Workbench::RunLayer(int layer, const DeviceModules& weights, Matrix& residual) {
   Begin(residual);
-  RecordLayer(
+  model::RecordLayer(
       spec_.layers[layer], {weights.modules, blocks_[layer]}, [&] { return runner_.state(); },
       pass());
   residual = Finish(pass().residual(), residual.rows(), residual.cols());
 }
 
 void Workbench::Record(BlockIndex index, const DeviceModules& weights) {
-  const BlockModules& place = blocks_[index.layer][index.block];
-  RecordBlock(
+  const model::BlockModules& place = blocks_[index.layer][index.block];
+  model::RecordBlock(
       spec_.layers[index.layer].blocks[index.block],
       std::span(weights.modules).subspan(place.first, place.count), [&] { return runner_.state(); },
       pass());
@@ -124,13 +124,14 @@ Matrix Workbench::WriterInputs(BlockIndex index, const DeviceModules& weights,
                                const Matrix& residual) {
   Begin(residual);
   Record(index, weights);
-  const Pass::Tap tap = pass().last_write_input();
+  const model::Pass::Tap tap = pass().last_write_input();
   runner_.Run(tap.ops);
-  const Projection& writer = weights.modules[blocks_[index.layer][index.block].writer];
+  const model::Projection& writer = weights.modules[blocks_[index.layer][index.block].writer];
   return Fetch(tap.values, residual.rows(), writer.matrices[0]->columns());
 }
 
-void Workbench::AddToResidual(const Projection& writer, const Matrix& input, Matrix& residual) {
+void Workbench::AddToResidual(const model::Projection& writer, const Matrix& input,
+                              Matrix& residual) {
   Begin(residual);
   auto* uploaded = pass().Temporary<float>(input.cols());
   backend_->Upload(uploaded, input.data(), input.size() * sizeof(float));
@@ -138,10 +139,10 @@ void Workbench::AddToResidual(const Projection& writer, const Matrix& input, Mat
   residual = Finish(pass().residual(), residual.rows(), residual.cols());
 }
 
-HostRoutes Workbench::Route(const MixtureSpec& mixture, const Projection& router,
+HostRoutes Workbench::Route(const model::MixtureSpec& mixture, const model::Projection& router,
                             const Matrix& residual) {
   Begin(residual);
-  const Routes chosen = RecordRouter(mixture, router, pass());
+  const Routes chosen = model::RecordRouter(mixture, router, pass());
   runner_.Run(pass().ops());
   const size_t count = residual.rows() * mixture.choices;
   HostRoutes routes{std::vector<int32_t>(count), std::vector<float>(count)};
@@ -150,16 +151,16 @@ HostRoutes Workbench::Route(const MixtureSpec& mixture, const Projection& router
   return status().ok() ? routes : HostRoutes{};
 }
 
-Matrix Workbench::ExpertHidden(const MixtureSpec& mixture, const Projection& gate_and_up,
-                               const Matrix& normed) {
+Matrix Workbench::ExpertHidden(const model::MixtureSpec& mixture,
+                               const model::Projection& gate_and_up, const Matrix& normed) {
   Begin(normed);
   const float* hidden = pass().Read(gate_and_up, mixture.activation, /*gated=*/true);
   return Finish(hidden, normed.rows(), gate_and_up.matrices[0]->rows());
 }
 
 Matrix Workbench::Logits(const DeviceModules& ends, const Matrix& residual) {
-  const EndWeights weights = EndWeights::Of(spec_, ends.modules);
-  const Head& head = runner_.forward().head();
+  const model::EndWeights weights = model::EndWeights::Of(spec_, ends.modules);
+  const model::Head& head = runner_.forward().head();
   Matrix logits(residual.rows(), spec_.vocabulary);
   for (int64_t first = 0; first < residual.rows(); first += head.logit_rows()) {
     const int rows = std::min<int>(head.logit_rows(), residual.rows() - first);

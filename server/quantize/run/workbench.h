@@ -12,7 +12,7 @@ namespace bitsift::quantizer {
 
 // HostModules on the device, in the same order.
 struct DeviceModules {
-  std::vector<Projection> modules;
+  std::vector<model::Projection> modules;
   std::vector<std::unique_ptr<Weights>> matrices;
   std::vector<Buffer> vectors;
 };
@@ -36,11 +36,11 @@ class Workbench {
 
   // The model and the pool must outlive it.
   static absl::StatusOr<std::unique_ptr<Workbench>> Create(std::unique_ptr<Backend> backend,
-                                                           const ModelSpec& spec, int window,
+                                                           const model::ModelSpec& spec, int window,
                                                            ThreadPool& pool);
 
   Backend& backend() { return *backend_; }
-  const ModelSpec& spec() const { return spec_; }
+  const model::ModelSpec& spec() const { return spec_; }
   ThreadPool& pool() { return pool_; }
   int window() const { return limits_.context; }
   int most_tokens() const { return limits_.tokens; }
@@ -56,30 +56,32 @@ class Workbench {
   Matrix WriterInputs(BlockIndex index, const DeviceModules& weights, const Matrix& residual);
 
   // These treat each token by itself.
-  void AddToResidual(const Projection& writer, const Matrix& input, Matrix& residual);
-  HostRoutes Route(const MixtureSpec& mixture, const Projection& router, const Matrix& residual);
-  Matrix ExpertHidden(const MixtureSpec& mixture, const Projection& gate_and_up,
+  void AddToResidual(const model::Projection& writer, const Matrix& input, Matrix& residual);
+  HostRoutes Route(const model::MixtureSpec& mixture, const model::Projection& router,
+                   const Matrix& residual);
+  Matrix ExpertHidden(const model::MixtureSpec& mixture, const model::Projection& gate_and_up,
                       const Matrix& normed);
   Matrix Logits(const DeviceModules& ends, const Matrix& residual);
 
  private:
-  Workbench(std::unique_ptr<Backend> backend, const ModelSpec& spec, int window, ThreadPool& pool);
+  Workbench(std::unique_ptr<Backend> backend, const model::ModelSpec& spec, int window,
+            ThreadPool& pool);
 
   absl::Status Allocate();
   // Uploads the residual stream, and starts a list of operations.
-  const StepInputs& Begin(const Matrix& residual);
+  const model::StepInputs& Begin(const Matrix& residual);
   void Record(BlockIndex index, const DeviceModules& weights);
   // Runs the list, and fetches one of its results.
   Matrix Finish(const float* result, int64_t rows, int64_t columns);
   Matrix Fetch(const float* from, int64_t rows, int64_t columns);
-  Pass& pass() { return runner_.forward().pass(); }
+  model::Pass& pass() { return runner_.forward().pass(); }
 
   std::unique_ptr<Backend> backend_;  // first, as all memory below is its own
-  const ModelSpec& spec_;
+  const model::ModelSpec& spec_;
   ThreadPool& pool_;
-  ForwardLimits limits_;
-  PromptRunner runner_;
-  std::vector<std::vector<BlockModules>> blocks_;  // of each layer
+  model::ForwardLimits limits_;
+  model::PromptRunner runner_;
+  std::vector<std::vector<model::BlockModules>> blocks_;  // of each layer
 };
 
 }  // namespace bitsift::quantizer

@@ -9,7 +9,7 @@
 #include "server/engine/request/check_request.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 constexpr size_t kOtherFieldsBytes = size_t{1} << 20;
@@ -32,17 +32,17 @@ absl::Status CheckCanEverFit(size_t replies, int capacity) {
 // In the bytes of Dispatcher::Prepare. Each choice gets a copy of the prompt and of the stop
 // matcher, and even a small schema can take long to compile.
 size_t CostOf(const Submission& submission, size_t request_bytes) {
-  const Chat* chat =
-      submission.inputs.empty() ? nullptr : std::get_if<Chat>(&submission.inputs.front());
+  const text::Chat* chat =
+      submission.inputs.empty() ? nullptr : std::get_if<text::Chat>(&submission.inputs.front());
   const bool may_compile = !std::holds_alternative<std::monostate>(submission.settings.format) ||
                            (chat != nullptr && !chat->tools.empty());
-  return std::clamp(request_bytes * submission.choices, may_compile ? kMaxFormatBytes : 0,
+  return std::clamp(request_bytes * submission.choices, may_compile ? text::kMaxFormatBytes : 0,
                     kMaxMessageBytes);
 }
 
 // With the alternatives, and with those of the prompt.
-size_t CountLogprobs(const Output& output) {
-  const auto count = [](const ScoredTokens& tokens) {
+size_t CountLogprobs(const engine::Output& output) {
+  const auto count = [](const engine::ScoredTokens& tokens) {
     return tokens.logprobs.size() *
            (tokens.alternatives.empty() ? 1 : 1 + tokens.alternatives[0].size());
   };
@@ -60,13 +60,13 @@ absl::Status TooManyLogprobs() {
 
 size_t MaxRequestBytes(const ModelRegistry& models) {
   // Twice the most text leaves room for the framing of a chat's messages.
-  return std::min(2 * kMaxBytesPerToken * LongestContext(models) + kOtherFieldsBytes,
+  return std::min(2 * engine::kMaxBytesPerToken * LongestContext(models) + kOtherFieldsBytes,
                   kMaxMessageBytes);
 }
 
 absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
   if (bytes <= kOtherFieldsBytes || bytes <= MaxRequestBytes(models)) return absl::OkStatus();
-  return PromptTooLong(
+  return engine::PromptTooLong(
       absl::StrFormat("the request has %d bytes, far more than fits in the context of %d tokens",
                       bytes, LongestContext(models)));
 }
@@ -143,20 +143,21 @@ void Call::Submit(Submission submission, size_t request_bytes, std::function<voi
 
 absl::Status Call::Enqueue(Submission& submission) {
   ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(submission.model));
-  Engine& engine = model->engine();
+  engine::Engine& engine = model->engine();
   RETURN_IF_ERROR(CheckCanEverFit(submission.replies(), engine.capacity()));
-  Request& request = submission.settings;
+  engine::Request& request = submission.settings;
   request.tenant = record_.caller->TenantFor(submission.cache_salt);
-  std::vector<Reply> replies;
-  for (Request::Input& input : submission.inputs) {
+  std::vector<engine::Reply> replies;
+  for (engine::Request::Input& input : submission.inputs) {
     if (cancelled()) return absl::CancelledError("the request was cancelled");
     request.input = std::move(input);
-    ASSIGN_OR_RETURN(std::vector<Reply> choices, engine.SubmitChoices(request, submission.choices));
-    for (Reply& reply : choices) replies.push_back(std::move(reply));
+    ASSIGN_OR_RETURN(std::vector<engine::Reply> choices,
+                     engine.SubmitChoices(request, submission.choices));
+    for (engine::Reply& reply : choices) replies.push_back(std::move(reply));
   }
 
   stream_ = submission.stream;
-  scoring_ = request.task == Task::kScore;
+  scoring_ = request.task == engine::Task::kScore;
   choices_per_input_ = submission.choices;
   if (model->text() != nullptr) tokenizer_ = model->text()->tokenizer();
   unfinished_ = static_cast<int>(replies.size());
@@ -190,7 +191,7 @@ void Call::Collect() {
   {
     const absl::MutexLock lock(&mutex_);
     for (const int choice : inbox_->Take()) {
-      Output part = replies_[choice].Take();
+      engine::Output part = replies_[choice].Take();
       if (!part.finished) Watch(choice);
       Hold(choice, part);
     }
@@ -198,13 +199,13 @@ void Call::Collect() {
   // A score is exempt: it has one float a token, so the context bounds it.
   if (held_logprobs_ > kMaxHeldLogprobs && !scoring_) {
     status_.Update(TooManyLogprobs());
-    std::ranges::fill(held_, Output());
+    std::ranges::fill(held_, engine::Output());
   }
   if (!status_.ok()) Fail(status_);
   if (finished()) record_.usage = usage_;
 }
 
-void Call::Hold(int choice, Output& part) {
+void Call::Hold(int choice, engine::Output& part) {
   if (!scoring_ && !part.token_ids.empty() && !record_.first_token) {
     record_.first_token = absl::Now();
   }
@@ -221,9 +222,9 @@ void Call::Hold(int choice, Output& part) {
   held_[choice].Append(part);
 }
 
-std::vector<Output> Call::Take() {
+std::vector<engine::Output> Call::Take() {
   held_logprobs_ = 0;
-  return std::exchange(held_, std::vector<Output>(held_.size()));
+  return std::exchange(held_, std::vector<engine::Output>(held_.size()));
 }
 
 size_t Call::TakeCost() const {
@@ -235,13 +236,13 @@ void Call::Fail(const absl::Status& error) {
   DCHECK(!error.ok());
   status_.Update(error);
   const absl::MutexLock lock(&mutex_);
-  for (Reply& reply : replies_) reply.Cancel();
+  for (engine::Reply& reply : replies_) reply.Cancel();
 }
 
 void Call::Cancel() {
   const absl::MutexLock lock(&mutex_);
   cancelled_ = true;
-  for (Reply& reply : replies_) reply.Cancel();
+  for (engine::Reply& reply : replies_) reply.Cancel();
 }
 
 bool Call::cancelled() const {
@@ -251,4 +252,4 @@ bool Call::cancelled() const {
 
 void Call::End(const absl::Status& ending) { server_.call_log.Add(record_, ending); }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -16,7 +16,7 @@
 #include "server/engine/reply/reply.h"
 #include "server/serving/server_state.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // For one call, over all its inputs.
 inline constexpr int kMaxChoices = 128;
@@ -29,9 +29,9 @@ absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes);
 // What one call asks of a model.
 struct Submission {
   std::string model;  // as ModelRegistry::Find takes it
-  std::vector<Request::Input> inputs;
-  int choices = 1;   // for each input
-  Request settings;  // with no input and no tenant
+  std::vector<engine::Request::Input> inputs;
+  int choices = 1;           // for each input
+  engine::Request settings;  // with no input and no tenant
   std::string cache_salt;
   bool stream = false;  // whether output is wanted as it comes, and not only at the end
 
@@ -77,7 +77,7 @@ class Call final : private LiveCalls::Member {
 
   // Each choice's output since the last Take, which may be empty. Choices are numbered through all
   // the inputs in turn. Only one part of each choice has `finished` set.
-  std::vector<Output> Take();
+  std::vector<engine::Output> Take();
 
   // What to tell Dispatcher::Prepare of the work of writing the next Take as JSON.
   size_t TakeCost() const;
@@ -87,9 +87,9 @@ class Call final : private LiveCalls::Member {
   // The first error of the call or of any choice.
   const absl::Status& status() const { return status_; }
   // Of the choices that have ended. Each input's prompt counts once.
-  const Usage& usage() const { return usage_; }
+  const engine::Usage& usage() const { return usage_; }
   // The model's, once a submission has been queued. Null if the model has none.
-  const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
+  const text::Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
 
   // Makes the call finish soon, with `error` unless it already has one.
   void Fail(const absl::Status& error);
@@ -109,7 +109,7 @@ class Call final : private LiveCalls::Member {
   absl::Status Enqueue(Submission& submission);
   void Watch(int choice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Collect();
-  void Hold(int choice, Output& part);
+  void Hold(int choice, engine::Output& part);
 
   ServerState& server_;
   CallRecord record_;
@@ -117,18 +117,18 @@ class Call final : private LiveCalls::Member {
   std::shared_ptr<Inbox> inbox_;
 
   mutable absl::Mutex mutex_;
-  std::vector<Reply> replies_ ABSL_GUARDED_BY(mutex_);  // by choice
+  std::vector<engine::Reply> replies_ ABSL_GUARDED_BY(mutex_);  // by choice
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
 
   bool stream_ = false;
   bool scoring_ = false;
   int choices_per_input_ = 1;
-  std::optional<Tokenizer> tokenizer_;
-  std::vector<Output> held_;  // by choice: collected from the reply, and not yet taken
+  std::optional<text::Tokenizer> tokenizer_;
+  std::vector<engine::Output> held_;  // by choice: collected from the reply, and not yet taken
   size_t held_logprobs_ = 0;
   int unfinished_ = 0;
-  Usage usage_;
+  engine::Usage usage_;
   absl::Status status_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "base/refusal.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 // To one decimal.
@@ -85,4 +85,4 @@ std::map<CallLog::Kind, int64_t> CallLog::counts() const {
   return counts_;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

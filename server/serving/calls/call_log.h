@@ -16,7 +16,7 @@
 #include "server/engine/request/request.h"
 #include "server/serving/calls/caller.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // What the log says of a call.
 struct CallRecord {
@@ -25,7 +25,7 @@ struct CallRecord {
   std::string peer;
   std::optional<Caller> caller;  // once it has been identified
   std::string model;             // empty unless there is such a model
-  std::optional<Usage> usage;
+  std::optional<engine::Usage> usage;
   absl::Time start = absl::Now();
   std::optional<absl::Time> first_token;
 };
@@ -55,4 +55,4 @@ class CallLog {
   std::set<std::string> unknown_fields_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

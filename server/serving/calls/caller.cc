@@ -6,14 +6,14 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 // `earlier` has a fixed length, so no two lists of parts give the hash the same bytes.
-Tenant Chain(const Tenant& earlier, std::string_view part) {
+engine::Tenant Chain(const engine::Tenant& earlier, std::string_view part) {
   std::string bytes(earlier.begin(), earlier.end());
   bytes += part;
-  Tenant digest;
+  engine::Tenant digest;
   SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
   return digest;
 }
@@ -31,6 +31,8 @@ absl::StatusOr<Caller> Caller::Identify(const Keys& keys, const Credentials& cre
   return caller;
 }
 
-Tenant Caller::TenantFor(std::string_view cache_salt) const { return Chain(identity_, cache_salt); }
+engine::Tenant Caller::TenantFor(std::string_view cache_salt) const {
+  return Chain(identity_, cache_salt);
+}
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

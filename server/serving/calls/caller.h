@@ -8,7 +8,7 @@
 #include "server/engine/request/tenant.h"
 #include "server/serving/calls/keys.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // Each is empty if the client gave none.
 struct Credentials {
@@ -27,13 +27,13 @@ class Caller {
   int32_t key() const { return key_; }
 
   // Each salt gives the caller other caches.
-  Tenant TenantFor(std::string_view cache_salt) const;
+  engine::Tenant TenantFor(std::string_view cache_salt) const;
 
  private:
   Caller() = default;
 
   int32_t key_ = 0;
-  Tenant identity_ = {};
+  engine::Tenant identity_ = {};
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 absl::Status Dispatcher::Prepare(size_t request_bytes, std::function<void()> work) {
   if (request_bytes <= kSmallRequestBytes) {
@@ -29,4 +29,4 @@ void Dispatcher::AwaitPrepared() {
   const absl::MutexLock lock(&mutex_, absl::Condition(&is_idle));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -10,7 +10,7 @@
 #include "base/worker_pool.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // Decides on which thread each part of a call runs. All calls share gRPC's few threads and the
 // engine's one, so no call may keep either for long. Thread-safe.
@@ -38,4 +38,4 @@ class Dispatcher {
   WorkerPool preparers_{2};  // last, so that it stops before what its tasks use
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 // As in an env file. Base64 has an equals sign too, but only at its end.
@@ -105,4 +105,4 @@ Keys::Digest Keys::DigestOf(std::string_view key) {
   return digest;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 inline constexpr size_t kMaxKeyBytes = 4096;
 
@@ -60,4 +60,4 @@ class Keys {
   bool guard_admin_ = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

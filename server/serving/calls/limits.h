@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // The largest request that the server reads, and the largest text that it sends.
 inline constexpr size_t kMaxMessageBytes = size_t{64} << 20;
@@ -18,4 +18,4 @@ inline constexpr size_t kMaxHeaderBytes = size_t{16} << 10;
 inline constexpr size_t kMaxReceivingBytes = 16 * kMaxMessageBytes;
 inline constexpr size_t kMaxUnsentBytes = 8 * kMaxMessageBytes;
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

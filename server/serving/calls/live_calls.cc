@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "base/refusal.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 absl::Status LiveCalls::Admit(Member& call, absl::Time now) {
   const absl::MutexLock lock(&mutex_);
@@ -69,4 +69,4 @@ bool LiveCalls::EvictStalled(absl::Time now) {
   return true;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

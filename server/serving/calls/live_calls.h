@@ -9,7 +9,7 @@
 #include "absl/time/time.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 struct CallLimits {
   int calls = 4096;
@@ -65,4 +65,4 @@ class LiveCalls {
   bool awaiting_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

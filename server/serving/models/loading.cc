@@ -12,18 +12,18 @@
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 // Also sets `chat_fault`, if the model has a chat template that cannot be used.
 absl::Status ExamineText(const std::filesystem::path& path,
                          const std::optional<std::string>& chat_template,
                          absl::Status& chat_fault) {
-  ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(path));
+  ASSIGN_OR_RETURN(text::TextDocuments documents, ReadTextDocuments(path));
   if (chat_template) documents.SetChatTemplate(*chat_template);
-  ASSIGN_OR_RETURN(const ModelText text, ModelText::Parse(documents));
+  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(documents));
   if (text.chat_status().ok()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(documents));
+  ASSIGN_OR_RETURN(const text::TokenizerConfig config, text::ReadTokenizerConfig(documents));
   if (!config.chat_templates.empty()) chat_fault = text.chat_status();
   return absl::OkStatus();
 }
@@ -43,14 +43,14 @@ absl::StatusOr<OpenedDevice> OpenDevice(const LoadSettings& settings) {
 }
 
 absl::StatusOr<std::filesystem::path> FetchModel(const LoadSettings& settings, WantedFiles files,
-                                                 const Progress& progress, const HubLog& log,
+                                                 const Progress& progress, const hub::HubLog& log,
                                                  const std::optional<std::string>& chat_template) {
-  const auto examine = [&](const std::filesystem::path& model, const ResolveOptions& wanted) {
-    ModelFaults faults;
+  const auto examine = [&](const std::filesystem::path& model, const hub::ResolveOptions& wanted) {
+    hub::ModelFaults faults;
     if (wanted.weights) {
-      faults.loading =
-          InspectModel(model, settings.weights.random ? WeightOptions() : settings.weights)
-              .status();
+      faults.loading = model::InspectModel(model, settings.weights.random ? model::WeightOptions()
+                                                                          : settings.weights)
+                           .status();
     }
     if (wanted.text && faults.loading.ok()) {
       faults.loading = ExamineText(model, chat_template, faults.chat);
@@ -58,37 +58,39 @@ absl::StatusOr<std::filesystem::path> FetchModel(const LoadSettings& settings, W
     return faults;
   };
   absl::StatusOr<std::filesystem::path> path =
-      ResolveModel(settings.model, {.text = files == WantedFiles::kWeightsAndText,
-                                    .weights = !settings.weights.random,
-                                    .check = CheckModelConfig,
-                                    .examine = examine,
-                                    .progress = progress,
-                                    .log = log});
-  if (!path.ok()) return WithGgufChoices(path.status(), settings.model);
+      hub::ResolveModel(settings.model, {.text = files == WantedFiles::kWeightsAndText,
+                                         .weights = !settings.weights.random,
+                                         .check = model::CheckModelConfig,
+                                         .examine = examine,
+                                         .progress = progress,
+                                         .log = log});
+  if (!path.ok()) return hub::WithGgufChoices(path.status(), settings.model);
   return path;
 }
 
-absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path) {
-  if (!IsGgufPath(path)) {
-    ASSIGN_OR_RETURN(TextDocuments documents, TextDocuments::Read(path));
-    RETURN_IF_ERROR(VerifyTokenizer(path, documents.files));
+absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::path& path) {
+  if (!checkpoint::IsGgufPath(path)) {
+    ASSIGN_OR_RETURN(text::TextDocuments documents, text::TextDocuments::Read(path));
+    RETURN_IF_ERROR(checkpoint::VerifyTokenizer(path, documents.files));
     return documents;
   }
-  TextDocuments documents = {.origin = path};
-  ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
+  text::TextDocuments documents = {.origin = path};
+  ASSIGN_OR_RETURN(documents.files, checkpoint::ReadGgufTextFiles(path));
   return documents;
 }
 
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const LoadSettings& settings,
-                                                 const std::filesystem::path& folder,
-                                                 std::unique_ptr<Backend> backend,
-                                                 ModelOptions options, const NoteTaker& note) {
+absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const LoadSettings& settings,
+                                                        const std::filesystem::path& folder,
+                                                        std::unique_ptr<Backend> backend,
+                                                        model::ModelOptions options,
+                                                        const NoteTaker& note) {
   options.weights = settings.weights;
   options.kv_type = settings.kv_type;
   options.expert_cache_bytes = settings.expert_cache_mb << 20;
   options.full_head = settings.full_head;
   options.threads = ThreadCount(settings);
-  absl::StatusOr<std::unique_ptr<Model>> model = LoadModel(folder, std::move(backend), options);
+  absl::StatusOr<std::unique_ptr<model::Model>> model =
+      LoadModel(folder, std::move(backend), options);
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
   if (model.ok()) {
@@ -102,4 +104,4 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const LoadSettings& settings,
   return model;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

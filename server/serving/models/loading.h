@@ -16,7 +16,7 @@
 #include "server/model/model.h"
 #include "server/text/common/text_documents.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // Which model to load, where to, and in what form. Every command that loads one takes these.
 struct LoadSettings {
@@ -24,7 +24,7 @@ struct LoadSettings {
   std::string device = "auto";
   GpuOptions gpu;
   int threads = 0;  // 0: one for each core
-  WeightOptions weights;
+  model::WeightOptions weights;
   KvType kv_type = KvType::kF16;
   int64_t expert_cache_mb = 0;
   bool full_head = false;
@@ -41,19 +41,20 @@ enum class WantedFiles { kWeights, kWeightsAndText };
 // The model's folder or GGUF file, downloaded if need be. Random weights need no weight files.
 // `chat_template` is one that will take the place of the model's.
 absl::StatusOr<std::filesystem::path> FetchModel(
-    const LoadSettings& settings, WantedFiles files, const Progress& progress, const HubLog& log,
-    const std::optional<std::string>& chat_template = {});
+    const LoadSettings& settings, WantedFiles files, const Progress& progress,
+    const hub::HubLog& log, const std::optional<std::string>& chat_template = {});
 
 // `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
-absl::StatusOr<TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
+absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
 
 // Takes a remark on what a model leaves unused.
 using NoteTaker = std::function<void(const std::string&)>;
 
 // Loads with the weights, cache type and threads of `settings`, and with the rest of `options`.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const LoadSettings& settings,
-                                                 const std::filesystem::path& folder,
-                                                 std::unique_ptr<Backend> backend,
-                                                 ModelOptions options, const NoteTaker& note);
+absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const LoadSettings& settings,
+                                                        const std::filesystem::path& folder,
+                                                        std::unique_ptr<Backend> backend,
+                                                        model::ModelOptions options,
+                                                        const NoteTaker& note);
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -8,7 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 namespace fs = std::filesystem;
@@ -118,4 +118,4 @@ absl::StatusOr<ModelAdmin::Loaded> ModelAdmin::LoadNow(const LoadOrder& order) {
   return Loaded{std::move(lease), replaced};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

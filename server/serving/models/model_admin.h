@@ -11,7 +11,7 @@
 #include "server/serving/models/model_loader.h"
 #include "server/serving/server_state.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // As ModelLoader::LoadLater.
 using LoadFunction = std::function<absl::StatusOr<std::unique_ptr<ServedModel>>(
@@ -56,4 +56,4 @@ class ModelAdmin {
   WorkerPool worker_{1};
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -10,7 +10,7 @@
 #include "base/utf8.h"
 #include "server/text/chat/chat_template_file.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 absl::Status CheckName(const std::string& name) {
@@ -24,26 +24,25 @@ absl::Status CheckName(const std::string& name) {
 
 absl::StatusOr<std::optional<std::string>> ReadTemplate(const std::optional<std::string>& path) {
   if (!path) return std::nullopt;
-  absl::StatusOr<std::string> source = ReadChatTemplateFile(*path);
+  absl::StatusOr<std::string> source = text::ReadChatTemplateFile(*path);
   RETURN_IF_ERROR(WithContext(source.status(), "--chat-template"));
   return *std::move(source);
 }
 
 // Random weights may go without a tokenizer.
-absl::StatusOr<std::optional<ModelText>> LoadText(const LoadSettings& settings,
-                                                  const std::filesystem::path& folder,
-                                                  const std::optional<std::string>& chat_template,
-                                                  const NoteTaker& warn) {
-  ASSIGN_OR_RETURN(TextDocuments documents, ReadTextDocuments(folder));
+absl::StatusOr<std::optional<text::ModelText>> LoadText(
+    const LoadSettings& settings, const std::filesystem::path& folder,
+    const std::optional<std::string>& chat_template, const NoteTaker& warn) {
+  ASSIGN_OR_RETURN(text::TextDocuments documents, ReadTextDocuments(folder));
   if (chat_template) documents.SetChatTemplate(*chat_template);
   if (const std::string* source = documents.Find("chat_template.jinja");
-      source != nullptr && WritesTrailingSpace(*source)) {
+      source != nullptr && text::WritesTrailingSpace(*source)) {
     warn(
         "the chat template has spaces at the end of a line, or blank lines at its end, that "
         "are written into every prompt");
   }
   if (chat_template) {
-    ASSIGN_OR_RETURN(ModelText text, ModelText::Parse(documents));
+    ASSIGN_OR_RETURN(text::ModelText text, text::ModelText::Parse(documents));
     RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
     return text;
   }
@@ -51,11 +50,11 @@ absl::StatusOr<std::optional<ModelText>> LoadText(const LoadSettings& settings,
       documents.Find("vocab.json") == nullptr) {
     return std::nullopt;
   }
-  return ModelText::Parse(documents);
+  return text::ModelText::Parse(documents);
 }
 
 // Ids past the tokenizer's have no text, so the rows that pad a model's vocabulary are left out.
-LoadSettings WithoutPadding(LoadSettings settings, const std::optional<ModelText>& text) {
+LoadSettings WithoutPadding(LoadSettings settings, const std::optional<text::ModelText>& text) {
   if (settings.weights.random || !text) return settings;
   settings.weights.vocabulary = text->tokenizer().size();
   for (const int32_t id : text->defaults().eos_ids) {
@@ -66,9 +65,9 @@ LoadSettings WithoutPadding(LoadSettings settings, const std::optional<ModelText
 
 absl::StatusOr<int64_t> WeightBytes(const std::filesystem::path& path,
                                     const LoadSettings& settings) {
-  ASSIGN_OR_RETURN(const ModelSummary summary, InspectModel(path, settings.weights));
+  ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(path, settings.weights));
   int64_t bytes = 0;
-  for (const TensorSummary& tensor : summary.tensors) bytes += tensor.bytes;
+  for (const model::TensorSummary& tensor : summary.tensors) bytes += tensor.bytes;
   return bytes;
 }
 
@@ -139,7 +138,7 @@ absl::StatusOr<ModelLoader::Plan> ModelLoader::MakePlan(const LoadOrder& order,
 
 absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
   const FileChangeWatch watch;
-  ASSIGN_OR_RETURN(std::optional<ModelText> text,
+  ASSIGN_OR_RETURN(std::optional<text::ModelText> text,
                    LoadText(plan.settings, plan.path, chat_template_, log_.warning));
   RETURN_IF_ERROR(watch.Check());
   if (device_.backend == nullptr) {
@@ -155,7 +154,7 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
   if (const auto old = models_.Find(plan.name); old.ok()) {
     plan.options.sharing.replaced = (*old)->info().device_bytes;
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+  ASSIGN_OR_RETURN(std::unique_ptr<model::Model> model,
                    LoadModel(WithoutPadding(plan.settings, text), plan.path,
                              std::move(device_.backend), plan.options, log_.note));
   auto served = std::make_unique<ServedModel>(std::move(plan.name), std::move(model),
@@ -164,4 +163,4 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
   return served;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -13,7 +13,7 @@
 #include "server/serving/models/loading.h"
 #include "server/serving/models/model_registry.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // A model to load. What is not set follows the server's LoaderOptions.
 struct LoadOrder {
@@ -27,14 +27,16 @@ struct LoadOrder {
 // For all the models of a server.
 struct LoaderOptions {
   LoadSettings settings;  // with no model
-  ModelOptions model;     // The loader fills in how the device is shared, but for may_be_replaced.
-  EngineOptions engine;   // Its on_failure also hears of a device that hangs, or fails in a load.
+  model::ModelOptions
+      model;  // The loader fills in how the device is shared, but for may_be_replaced.
+  engine::EngineOptions
+      engine;  // Its on_failure also hears of a device that hangs, or fails in a load.
   std::optional<std::string> chat_template;  // a file, in place of each model's own
 };
 
 // What a loader has to say. All must be set.
 struct LoaderLog {
-  HubLog hub;
+  hub::HubLog hub;
   NoteTaker note;
   NoteTaker warning;
   // `why_not_gpu` is as in OpenedDevice.
@@ -62,7 +64,7 @@ class ModelLoader {
     std::string name;
     LoadSettings settings;
     std::filesystem::path path;
-    ModelOptions options;
+    model::ModelOptions options;
   };
 
   absl::StatusOr<Plan> MakePlan(const LoadOrder& order, const Progress& progress) const;
@@ -76,4 +78,4 @@ class ModelLoader {
   int64_t free_at_start_ = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 namespace {
 
 std::string QuotedNames(const std::map<std::string, ModelRegistry::Lease>& models) {
@@ -135,4 +135,4 @@ bool ModelRegistry::Retire(const std::string& name) {
   return true;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

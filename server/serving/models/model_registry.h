@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "server/serving/models/served_model.h"
 
-namespace bitsift {
+namespace bitsift::serving {
 
 // The models of a server, by name. A model that is replaced or removed is *retired*: no new request
 // finds it, but it takes those that already have, and finishes them. Thread-safe.
@@ -68,4 +68,4 @@ class ModelRegistry {
   bool draining_ = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::serving

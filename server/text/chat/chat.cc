@@ -1,6 +1,6 @@
 #include "server/text/chat/chat.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 size_t Chat::Bytes() const {
   size_t bytes = 0;
@@ -26,4 +26,4 @@ void AppendParts(const std::vector<ToolCallPart>& parts, std::vector<ToolCallPar
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

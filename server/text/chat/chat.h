@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A function that the model may ask for.
 struct Tool {
@@ -47,4 +47,4 @@ struct Chat {
   std::vector<Tool> tools;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_join.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 std::string ReadContent(const JsonFields& message) {
@@ -89,4 +89,4 @@ ToolChoice ReadToolChoice(const JsonFields& fields) {
   return choice;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

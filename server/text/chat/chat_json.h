@@ -5,7 +5,7 @@
 #include "server/text/chat/chat.h"
 #include "server/text/common/output_format.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // From one item of "messages".
 ChatMessage ReadMessage(const JsonFields& fields);
@@ -19,4 +19,4 @@ Chat ReadChat(const JsonFields& fields);
 // From "tool_choice" and "parallel_tool_calls".
 ToolChoice ReadToolChoice(const JsonFields& fields);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -8,7 +8,7 @@
 #include "base/utf8.h"
 #include "server/text/chat/chat_variables.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using jinja::Value;
@@ -106,4 +106,4 @@ std::string ChatTemplate::EndOfTurn() const {
   return std::string(text->view().substr(start + reply.size()));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

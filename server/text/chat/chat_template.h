@@ -9,7 +9,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/jinja/template.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A model's chat template, given the variables that transformers gives it. Thread-safe.
 class ChatTemplate {
@@ -37,4 +37,4 @@ class ChatTemplate {
   std::map<std::string, std::string> special_tokens_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

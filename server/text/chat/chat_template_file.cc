@@ -19,7 +19,7 @@
 #include "server/text/chat/chat_template.h"
 #include "server/text/common/tokenizer_config.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // Parses `text` as a JSON object, as members of one, or as the value of its "chat_template".
@@ -175,4 +175,4 @@ bool WritesTrailingSpace(std::string_view bytes) {
   return prompt.ok() && tidy.ok() && prompt->view() != tidy->view();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

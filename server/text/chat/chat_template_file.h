@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Extracts the Jinja source from a file's bytes, which are either that source or JSON: a whole
 // tokenizer_config.json, or a string or member copied from one. Errors say why the template could
@@ -25,4 +25,4 @@ absl::Status CheckIsBareTemplate(std::string_view bytes);
 // Editors do not show them, and Jinja keeps them.
 bool WritesTrailingSpace(std::string_view bytes);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -7,7 +7,7 @@
 #include "base/utf8.h"
 #include "server/text/jinja/values/json_reader.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using jinja::Value;
@@ -125,4 +125,4 @@ absl::StatusOr<jinja::Variables> ToVariables(const Chat& chat) {
                           {"tools", chat.tools.empty() ? Value::None() : tools}};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

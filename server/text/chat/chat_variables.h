@@ -6,7 +6,7 @@
 #include "server/text/chat/chat.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 inline constexpr size_t kMaxChatMessages = 10'000;
 inline constexpr size_t kMaxChatTools = 1024;  // Tools in a chat, and calls in a message.
@@ -18,4 +18,4 @@ inline constexpr size_t kMaxChatJsonValues = size_t{1} << 18;  // Keys included.
 // names the field.
 absl::StatusOr<jinja::Variables> ToVariables(const Chat& chat);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

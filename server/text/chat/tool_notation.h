@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A call is {"name": ..., arguments_key: {...}}. A reply's calls are written as `before`, the calls
 // with `between` between them, and `after`.
@@ -53,4 +53,4 @@ inline const ToolNotation* ToolNotation::OfTemplate(std::string_view source) {
   return has("<|start_header_id|>") && has("ipython") ? &kLlama3Notation : nullptr;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 bool MarkedText::AnyMarked(ByteRange range) const {
   const std::span<const ByteRange> later = MarksEndingAfter(range.begin);
@@ -46,4 +46,4 @@ void MarkedText::Mark(ByteRange range) {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::text {
 
 // The bytes [begin, end) of a text.
 struct ByteRange {
@@ -48,4 +48,4 @@ class MarkedText {
   std::vector<ByteRange> marks_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct OneOfTexts {
   std::vector<std::string> texts;
@@ -36,4 +36,4 @@ struct ToolChoice {
 // The most bytes in a format together with the names and schemas of the enforced tools.
 inline constexpr size_t kMaxFormatBytes = size_t{256} << 10;
 
-}  // namespace bitsift
+}  // namespace bitsift::text

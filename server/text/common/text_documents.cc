@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 absl::StatusOr<TextDocuments> TextDocuments::Read(const std::filesystem::path& folder) {
   std::vector<std::string> names = {
@@ -50,4 +50,4 @@ absl::StatusOr<Json> TextDocuments::ParseJson(const std::string& name) const {
   return document;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

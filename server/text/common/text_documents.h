@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "base/json.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A model's tokenizer, chat template and generation files, in memory: read from a folder, or made
 // from the metadata of a GGUF file.
@@ -34,4 +34,4 @@ struct TextDocuments {
   std::map<std::string, std::string> files;  // By their path in a folder, such as "tokenizer.json".
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -2,7 +2,7 @@
 
 #include <string>
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A token's share of a text: the bytes that the token accounts for. The shares of all the tokens
 // add up to the text, byte for byte.
@@ -16,4 +16,4 @@ struct TokenText {
   bool in_call = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using Templates = std::map<std::string, std::string>;
@@ -90,4 +90,4 @@ absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documen
   return config;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "server/text/common/text_documents.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // What the files beside tokenizer.json add to the tokenizer.
 struct TokenizerConfig {
@@ -24,4 +24,4 @@ std::map<std::string, std::string> TemplatesInJson(const Json& file);
 // Reads tokenizer_config.json, special_tokens_map.json and the chat templates, where they exist.
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const TextDocuments& documents);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -6,7 +6,7 @@
 
 #include "base/check.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 Automaton::Automaton(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(grammar)) {
   std::bitset<257> starts_class;
@@ -136,4 +136,4 @@ size_t Automaton::bytes() const {
          sizeof(Config) * (config_count_ + 2 * unions_.size());
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

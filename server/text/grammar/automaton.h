@@ -13,7 +13,7 @@
 #include "absl/container/node_hash_map.h"
 #include "server/text/grammar/grammar.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 using State = int32_t;
 
@@ -84,4 +84,4 @@ class Automaton {
   absl::flat_hash_set<Config> visited_;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 CharSet::CharSet(std::vector<CodeRange> ranges) {
   std::ranges::sort(ranges);
@@ -76,4 +76,4 @@ NodeId Utf8Character(Builder& builder, const CharSet& characters, NodeId next) {
   return options;
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "server/text/grammar/grammar.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 struct CodeRange {
   char32_t first = 0;
@@ -51,4 +51,4 @@ NodeId Digits(Builder& builder, CodeRange numbers, int count, int bits, DigitEnc
 // Matches one of the characters in UTF-8, which has no surrogates.
 NodeId Utf8Character(Builder& builder, const CharSet& characters, NodeId next);
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

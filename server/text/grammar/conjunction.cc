@@ -4,7 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // Comparing is far cheaper than making a node.
@@ -159,4 +159,4 @@ bool Conjunction::ExcludesByValue(const Conjunction& other) const {
   return both.Types() == 0 || (values && values->empty());
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -6,7 +6,7 @@
 
 #include "server/text/grammar/schema.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // A set of schemas, closed under allOf and $ref. An empty set accepts any value. Work is charged to
 // the builder, and results mean nothing once the builder has failed.
@@ -50,4 +50,4 @@ class Conjunction {
   std::vector<const Schema*> parts_;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

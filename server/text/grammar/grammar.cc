@@ -5,7 +5,7 @@
 #include "base/check.h"
 #include "base/status.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // Makes the nodes from which no text reaches an end match nothing. Returns whether `start` is left.
@@ -88,4 +88,4 @@ absl::StatusOr<Grammar> Builder::Finish(NodeId start) && {
   return Grammar{std::move(nodes_), start};
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 using NodeId = int32_t;
 
@@ -70,4 +70,4 @@ class Builder {
   absl::Status status_;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -5,7 +5,7 @@
 
 #include "base/utf8.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // The printable ASCII characters that a JSON string need not escape.
@@ -166,4 +166,4 @@ NodeId JsonText::HexEscape(CodeRange units, NodeId next) {
   return builder_.Text("\\u", Digits(builder_, units, 4, 4, hex_digit, next));
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -11,7 +11,7 @@
 #include "server/text/grammar/characters.h"
 #include "server/text/grammar/regex.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // As with Builder, each method returns the start of a piece that continues at `next`.
 class JsonText {
@@ -53,4 +53,4 @@ class JsonText {
   std::vector<NodeId> bounded_rests_;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -7,7 +7,7 @@
 #include "absl/types/span.h"
 #include "base/status.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 std::vector<int32_t> ListIfFew(std::span<const uint32_t> bits) {
@@ -96,4 +96,4 @@ absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
   return cache_->Keep(MaskKey(), std::move(bits));
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "server/text/grammar/token_trie.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // The tokens that may come next, of which there is at least one.
 struct TokenMask {
@@ -74,4 +74,4 @@ class Matcher {
   std::optional<int32_t> unread_token_;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

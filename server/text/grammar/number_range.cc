@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_format.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // A number that is not negative.
@@ -126,4 +126,4 @@ NodeId MatchNumberIn(Builder& builder, NumberRange range, Fractions fractions, N
   return builder.Either(magnitudes(range.least, range.most), negative);
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

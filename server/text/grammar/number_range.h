@@ -5,7 +5,7 @@
 
 #include "server/text/grammar/grammar.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // Both bounds are included. A long double holds any double, and any 64-bit integer, exactly.
 struct NumberRange {
@@ -19,4 +19,4 @@ enum class Fractions { kRefused, kAllowed };
 
 NodeId MatchNumberIn(Builder& builder, NumberRange range, Fractions fractions, NodeId next);
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 Regex OneOf(CharSet characters) {
@@ -256,4 +256,4 @@ NodeId MatchRegex(Builder& builder, const Regex& regex, CharEncoder encode, Node
   return node;
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "server/text/grammar/characters.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 inline constexpr int64_t kUnbounded = INT64_MAX;
 
@@ -32,4 +32,4 @@ using CharEncoder = absl::FunctionRef<NodeId(const CharSet& characters, NodeId n
 
 NodeId MatchRegex(Builder& builder, const Regex& regex, CharEncoder encode, NodeId next);
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // Whether `keyword` puts no constraint on a value.
@@ -248,4 +248,4 @@ absl::StatusOr<SchemaDocument> SchemaDocument::Parse(std::string_view text) {
   return document;
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

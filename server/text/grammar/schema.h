@@ -15,7 +15,7 @@
 #include "server/text/grammar/number_range.h"
 #include "server/text/grammar/regex.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // Each type is a bit, so that a set of types is a mask.
 enum JsonType : unsigned {
@@ -73,4 +73,4 @@ struct SchemaDocument {
   std::deque<Schema> schemas;               // the root first
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "server/text/grammar/conjunction.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 // The regular expression for a value of the keyword "format", or null if we know none.
@@ -234,4 +234,4 @@ NodeId MatchSchema(JsonText& json, std::string_view schema, const SchemaOptions&
   return SchemaCompiler(json, options).Compile(document->schemas.front(), next);
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -5,7 +5,7 @@
 
 #include "server/text/grammar/json_text.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 struct SchemaOptions {
   // For a function's arguments: the value is an object, and any object that lists its properties
@@ -17,4 +17,4 @@ struct SchemaOptions {
 NodeId MatchSchema(JsonText& json, std::string_view schema, const SchemaOptions& options,
                    NodeId next);
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

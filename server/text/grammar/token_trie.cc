@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 TokenTrie::TokenTrie(std::vector<std::string> token_bytes, std::vector<int32_t> eos_tokens)
     : token_bytes_(std::move(token_bytes)), eos_tokens_(std::move(eos_tokens)) {
@@ -63,4 +63,4 @@ std::vector<uint32_t> TokenTrie::Allowed(Automaton& automaton, State state,
   return bits;
 }
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -9,7 +9,7 @@
 
 #include "server/text/grammar/automaton.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 
 // A trie of the tokens' bytes, so that a byte that the grammar refuses prunes every token with that
 // prefix. Thread-safe.
@@ -39,4 +39,4 @@ class TokenTrie {
   size_t longest_ = 0;
 };
 
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

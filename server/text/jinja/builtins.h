@@ -14,7 +14,7 @@
 #include "server/text/jinja/values/limits.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // One use of a filter, test, method or function.
 struct Call {
@@ -86,4 +86,4 @@ Value Unique(const Call& call);
 // The filters `min` and `max`.
 Value Extreme(const Call& call);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

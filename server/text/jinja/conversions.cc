@@ -7,7 +7,7 @@
 #include "server/text/jinja/values/printing.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -96,4 +96,4 @@ Value Format(const Call& call) {
   return Value::String(std::move(result));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -4,7 +4,7 @@
 #include "server/text/jinja/values/printing.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -211,4 +211,4 @@ bool ApplyTest(const Call& call) {
   return passes;
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

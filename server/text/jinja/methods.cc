@@ -6,7 +6,7 @@
 #include "server/text/jinja/values/printing.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -137,4 +137,4 @@ Value CallFunction(const Call& call) {
   Fail("%s", Slice(text, Value::None(), Value::Int(500), Value::None(), call.budget).view());
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

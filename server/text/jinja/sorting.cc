@@ -3,7 +3,7 @@
 #include "server/text/jinja/values/operators.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 std::vector<Value> SortKeys(std::span<const Value> items, const Value& case_sensitive,
@@ -59,4 +59,4 @@ Value Unique(const Call& call) {
   return Value::List(std::move(firsts));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

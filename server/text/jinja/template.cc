@@ -9,7 +9,7 @@
 #include "server/text/jinja/values/operators.h"
 #include "server/text/jinja/values/printing.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -313,4 +313,4 @@ absl::StatusOr<MarkedText> Template::Render(Variables variables) const {
   }
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

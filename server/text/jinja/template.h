@@ -8,7 +8,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // The subset of Jinja that chat templates use, configured as transformers configures it.
 // Thread-safe.
@@ -30,4 +30,4 @@ class Template {
   std::shared_ptr<const std::vector<Statement>> statements_;
 };
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

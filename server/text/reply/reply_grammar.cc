@@ -8,7 +8,7 @@
 #include "base/utf8.h"
 #include "server/text/grammar/schema_grammar.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using grammar::Builder;
@@ -174,4 +174,4 @@ absl::StatusOr<grammar::Grammar> ReplyRules::Compile() const {
   return compiled;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

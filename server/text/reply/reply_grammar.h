@@ -10,7 +10,7 @@
 #include "server/text/common/output_format.h"
 #include "server/text/grammar/grammar.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Points into the arguments of Create, and must not outlive them.
 class ReplyRules {
@@ -36,4 +36,4 @@ class ReplyRules {
   bool one_call_ = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

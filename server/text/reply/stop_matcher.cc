@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 StopMatcher::StopMatcher(std::span<const std::string> stops) : nodes_(1) {
   DCHECK(std::ranges::none_of(stops, [](const std::string& stop) { return stop.empty(); }));
@@ -41,4 +41,4 @@ uint32_t StopMatcher::Next(uint32_t node, char byte) const {
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

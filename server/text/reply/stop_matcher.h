@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Finds the first stop string to be completed in a text that comes a byte at a time. An
 // Aho-Corasick automaton, so each byte takes constant time on average.
@@ -40,4 +40,4 @@ class StopMatcher {
   uint32_t state_ = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -9,7 +9,7 @@
 #include "server/text/reply/stop_matcher.h"
 #include "server/text/tokenizer/detokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // The stop strings that spell control tokens, and those tokens.
@@ -204,4 +204,4 @@ TextStream::Chunk TextStream::Flush() { return state_->Flush(); }
 
 TextStream::Chunk TextStream::Abandon() { return state_->Abandon(); }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

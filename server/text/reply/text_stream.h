@@ -10,7 +10,7 @@
 #include "server/text/common/token_text.h"
 #include "server/text/tokenizer/tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct TextStreamOptions {
   // The tokens that the output continues. SentencePiece drops the space before the first word of a
@@ -78,4 +78,4 @@ class TextStream {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

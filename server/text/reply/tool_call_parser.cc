@@ -8,7 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "base/json.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // Mistral's templates accept only ids of nine letters and digits.
@@ -182,4 +182,4 @@ void ToolCallParser::Release() {
   phase_ = Phase::kText;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

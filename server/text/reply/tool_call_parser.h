@@ -12,7 +12,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/common/token_text.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // The result does not depend on how the text is chunked. Text that only looks like the start of a
 // call, or names no tool that was offered, stays text. Not thread-safe.
@@ -80,4 +80,4 @@ class ToolCallParser {
   std::vector<ToolCallPart> calls_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

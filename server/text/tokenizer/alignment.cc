@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // A text in a form that no normalizer changes: NFKD, with SentencePiece's metaspace (U+2581) as a
@@ -139,4 +139,4 @@ std::vector<std::string_view> FindTokensInText(std::string_view text,
   return parts;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct DecodedToken {
   std::string_view bytes;  // The bytes of all the tokens together are valid UTF-8.
@@ -19,4 +19,4 @@ struct DecodedToken {
 std::vector<std::string_view> FindTokensInText(std::string_view text,
                                                std::span<const DecodedToken> tokens);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -7,7 +7,7 @@
 #include "server/text/tokenizer/bpe/byte_tokens.h"
 #include "server/text/tokenizer/parts.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, const Options& options)
     : parts_(tokenizer.parts_),
@@ -120,4 +120,4 @@ void Detokenizer::Drain(bool at_end, Decoded& decoded) {
   for (size_t& later : pending_ends_) later -= done;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -9,7 +9,7 @@
 
 #include "server/text/tokenizer/tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Decodes a token at a time. Whole and streamed text both come from here, so they cannot differ.
 class Detokenizer {
@@ -65,4 +65,4 @@ class Detokenizer {
   std::vector<size_t> pending_ends_;  // The offsets in `pending_` at which tokens end.
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

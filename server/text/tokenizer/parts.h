@@ -11,7 +11,7 @@
 #include "server/text/tokenizer/files/pipeline.h"
 #include "server/text/tokenizer/tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct Tokenizer::Parts {
   TokenizerPipeline pipeline;
@@ -28,4 +28,4 @@ struct Tokenizer::Parts {
   mutable int64_t encoded_texts = 0;  // only through std::atomic_ref
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -14,7 +14,7 @@
 #include "server/text/tokenizer/files/tokenizer_file.h"
 #include "server/text/tokenizer/parts.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // As in `tokenizers`, the ids written beside added tokens are ignored: a token that is in the
@@ -249,4 +249,4 @@ int32_t Tokenizer::size() const { return parts_->size; }
 
 int64_t Tokenizer::encoded_texts() const { return std::atomic_ref(parts_->encoded_texts); }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -13,7 +13,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/common/token_text.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 class Detokenizer;
 struct TextDocuments;
@@ -105,4 +105,4 @@ class Tokenizer {
   std::shared_ptr<const Parts> parts_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

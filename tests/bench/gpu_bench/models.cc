@@ -13,14 +13,14 @@ namespace bitsift::bench {
 namespace {
 
 // It reads the whole head, and its log-probability depends on every logit.
-const Steering kScored = {.settings = {.temperature = 0}, .wants_logprob = true};
+const model::Steering kScored = {.settings = {.temperature = 0}, .wants_logprob = true};
 
 bool SameBits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
 
 std::vector<std::vector<float>> LogitsOf(RandomModel& random, const Json& steps) {
   std::vector<std::vector<float>> logits;
   for (const Json& runs : steps) {
-    const StepPlan plan = random.Plan(runs, kScored);
+    const model::StepPlan plan = random.Plan(runs, kScored);
     if (std::ssize(plan.samples) > random.model().logit_rows())
       throw std::runtime_error("a step has more samples than the model keeps logits for");
     // The second time replays a graph, and starts while the first still runs.
@@ -41,12 +41,12 @@ RandomModel& Models::Load(const Json& spec) {
 
 Json Models::MeasureRequests(const Json& spec) {
   RandomModel& random = Load(spec);
-  Engine engine(random.model(), /*text=*/nullptr);
-  const BenchmarkResult result =
-      Require(RunBenchmark(engine, {.prompt_tokens = spec.at("prompt_tokens"),
-                                    .new_tokens = spec.at("new_tokens"),
-                                    .streams = spec.at("streams"),
-                                    .repeat = spec.at("repeat")}));
+  engine::Engine engine(random.model(), /*text=*/nullptr);
+  const eval::BenchmarkResult result =
+      Require(eval::RunBenchmark(engine, {.prompt_tokens = spec.at("prompt_tokens"),
+                                          .new_tokens = spec.at("new_tokens"),
+                                          .streams = spec.at("streams"),
+                                          .repeat = spec.at("repeat")}));
   return {{"prefill_tokens_per_s", result.prefill.median},
           {"decode_tokens_per_s", result.decode.median},
           {"prefill_runs", result.prefill.runs},
@@ -57,7 +57,7 @@ Json Models::MeasureRequests(const Json& spec) {
 
 Json Models::MeasureStep(const Json& spec) {
   RandomModel& random = Load(spec);
-  const StepPlan plan = random.Plan(spec.at("runs"), {SamplingFrom(spec.at("sampling"))});
+  const model::StepPlan plan = random.Plan(spec.at("runs"), {SamplingFrom(spec.at("sampling"))});
   random.Repeat(plan, 1);
   const int times = spec.at("times");
   const Stopwatch watch;
@@ -78,7 +78,7 @@ Json Models::TraceStep(const Json& spec) {
   // Tracing slows a step, and this time says by how much.
   Json result = MeasureStep(spec);
   RandomModel& random = Load(spec);
-  const StepPlan plan = random.Plan(spec.at("runs"), {SamplingFrom(spec.at("sampling"))});
+  const model::StepPlan plan = random.Plan(spec.at("runs"), {SamplingFrom(spec.at("sampling"))});
   trace_->Take();
   random.Repeat(plan, 1);
   result["kernels"] = trace_->Take();

@@ -14,7 +14,7 @@ namespace bitsift::bench {
 RandomModel::RandomModel(const Json& model, const Json& gpu) {
   const Stopwatch watch;
   const int threads = DefaultThreadCount();
-  const ModelOptions options{
+  const model::ModelOptions options{
       .weights = {.quantize = FormatFrom(model.at("format")), .random = true},
       .kv_type = model.value("kv_int8", false) ? KvType::kInt8 : KvType::kF16,
       .threads = threads,
@@ -24,14 +24,15 @@ RandomModel::RandomModel(const Json& model, const Json& gpu) {
       .kv_cache_bytes = model.value("kv_cache_mb", int64_t{0}) << 20,
       .full_head = model.value("full_head", false)};
   auto backend = gpu == "cpu" ? Require(OpenDevice("cpu", threads)).backend : OpenGpu(gpu);
-  model_ = Require(LoadModel(model.at("folder").get<std::string>(), std::move(backend), options));
+  model_ =
+      Require(model::LoadModel(model.at("folder").get<std::string>(), std::move(backend), options));
   load_seconds_ = watch.seconds();
 }
 
-StepPlan RandomModel::Plan(const Json& runs, const Steering& steering) {
-  const StepLimits& limits = model_->limits();
+model::StepPlan RandomModel::Plan(const Json& runs, const model::Steering& steering) {
+  const model::StepLimits& limits = model_->limits();
   steering_ = steering;
-  PlanBuilder builder(limits);
+  model::PlanBuilder builder(limits);
   int sequence = 0;
   for (const RunCase& run : RunsFrom(runs)) {
     if (run.position + run.length > limits.context)
@@ -42,7 +43,7 @@ StepPlan RandomModel::Plan(const Json& runs, const Steering& steering) {
     builder.AddRun(sequence++, run.position, DrawTokens(run.length));
     builder.AddSample(run.length - 1, &steering_);
   }
-  StepPlan plan = builder.TakePlan();
+  model::StepPlan plan = builder.TakePlan();
   if (std::ssize(plan.tokens) > limits.tokens || std::ssize(plan.runs) > limits.sequences) {
     throw std::runtime_error(
         absl::StrFormat("the step has %d tokens and %d sequences, but the limits are %d and %d",
@@ -52,13 +53,13 @@ StepPlan RandomModel::Plan(const Json& runs, const Steering& steering) {
   return plan;
 }
 
-std::vector<std::vector<SampleResult>> RandomModel::Repeat(const StepPlan& plan, int times) {
+std::vector<std::vector<SampleResult>> RandomModel::Repeat(const model::StepPlan& plan, int times) {
   std::vector<std::vector<SampleResult>> results;
   model_->Submit(plan);
   for (int i = 1; i <= times; ++i) {
     if (i < times) model_->Submit(plan);
     std::vector<SampleResult>& samples = results.emplace_back();
-    for (const RunResult& run : Require(model_->Collect()))
+    for (const model::RunResult& run : Require(model_->Collect()))
       samples.insert(samples.end(), run.samples.begin(), run.samples.end());
     if (std::ranges::count(samples, kNoToken, &SampleResult::token) > 0)
       throw std::runtime_error("the logits are not finite");
@@ -75,7 +76,7 @@ std::vector<int32_t> RandomModel::DrawTokens(int count) {
 
 void RandomModel::FillPages(int count) {
   // Builders hand out the lowest ids first, so these prompts fill the pages of any other plan.
-  const StepLimits& limits = model_->limits();
+  const model::StepLimits& limits = model_->limits();
   const int most = std::min(limits.tokens, limits.context) / kPageTokens;
   if (most == 0) throw std::runtime_error("a step and the context must each hold a page");
   if (!filler_) filler_.emplace(limits);

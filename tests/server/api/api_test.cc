@@ -16,7 +16,7 @@
 #include "tests/server/api/counting_model.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using absl::StatusCode;
@@ -59,18 +59,18 @@ void ExpectCount(ReplyStream& stream, int tokens) {
 class GrpcServerTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_OK(state.models.Install(std::unique_ptr<ServedModel>(&served)));
+    ASSERT_OK(state.models.Install(std::unique_ptr<serving::ServedModel>(&served)));
     ASSERT_OK_AND_ASSIGN(server, GrpcServer::Start({{.host = "127.0.0.1"}}, state));
     client = std::make_unique<Client>(
         Client::Create(server->address().ToString(), {.retries = 0}).value());
   }
   void TearDown() override { model->AllowSteps(CountingModel::kNoLimit); }
 
-  EngineStats Stats() { return served.engine().stats(); }
+  engine::EngineStats Stats() { return served.engine().stats(); }
 
   bool AwaitRequests(int count) {
     return Eventually([&] {
-      const EngineStats stats = Stats();
+      const engine::EngineStats stats = Stats();
       return stats.running + stats.waiting == count;
     });
   }
@@ -79,16 +79,16 @@ class GrpcServerTest : public ::testing::Test {
   bool AwaitFreedEngine() {
     return Eventually([&] {
       model->AllowSteps(1);
-      const EngineStats stats = Stats();
+      const engine::EngineStats stats = Stats();
       return stats.running + stats.waiting + stats.used_pages == 0;
     });
   }
 
   CountingModel* const model = new CountingModel;
-  ServedModel& served =
-      *new ServedModel("counter", std::unique_ptr<Model>(model), {}, {.max_queue = kMaxQueue});
+  serving::ServedModel& served = *new serving::ServedModel(
+      "counter", std::unique_ptr<model::Model>(model), {}, {.max_queue = kMaxQueue});
   Log log{{.level = LogLevel::kError}};
-  ServerState state{log};
+  serving::ServerState state{log};
   std::unique_ptr<GrpcServer> server;
   std::unique_ptr<Client> client;
 };
@@ -222,7 +222,7 @@ TEST_F(GrpcServerTest, AReplacedModelFinishesItsRequestsWhileTheNewOneTakesOther
   const auto live = client->Generate(CountTo(50));
   ASSERT_TRUE(AwaitRequests(1));
   ASSERT_OK_AND_ASSIGN(const bool replaced,
-                       state.models.Install(std::make_unique<ServedModel>(
+                       state.models.Install(std::make_unique<serving::ServedModel>(
                            "counter", std::make_unique<CountingModel>(), std::nullopt)));
   EXPECT_TRUE(replaced);
   ExpectCount(*client->Generate(CountTo(3)), 3);
@@ -268,15 +268,15 @@ TEST(DispatcherTest, BoundsTheBacklogOfLargeRequestsAndLetsSmallOnesPass) {
   absl::Notification release;
   std::atomic<int> done = 0;
   {
-    Dispatcher dispatcher;
+    serving::Dispatcher dispatcher;
     const auto slow = [&] {
       release.WaitForNotification();
       ++done;
     };
-    EXPECT_OK(dispatcher.Prepare(Dispatcher::kMaxBacklogBytes, slow));
-    EXPECT_THAT(dispatcher.Prepare(Dispatcher::kSmallRequestBytes + 1, slow),
+    EXPECT_OK(dispatcher.Prepare(serving::Dispatcher::kMaxBacklogBytes, slow));
+    EXPECT_THAT(dispatcher.Prepare(serving::Dispatcher::kSmallRequestBytes + 1, slow),
                 IsError(StatusCode::kResourceExhausted, "try again later"));
-    EXPECT_OK(dispatcher.Prepare(Dispatcher::kSmallRequestBytes, [&] { ++done; }));
+    EXPECT_OK(dispatcher.Prepare(serving::Dispatcher::kSmallRequestBytes, [&] { ++done; }));
     EXPECT_EQ(done, 1);
     release.Notify();
   }
@@ -284,4 +284,4 @@ TEST(DispatcherTest, BoundsTheBacklogOfLargeRequestsAndLetsSmallOnesPass) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -3,17 +3,19 @@
 #include "base/refusal.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using ::testing::ElementsAre;
 
-std::string Verdict(const BrowserGuard& guard, std::string_view origin, std::string_view host) {
+std::string Verdict(const serving::BrowserGuard& guard, std::string_view origin,
+                    std::string_view host) {
   return RefusalOf(guard.Check(origin, host)).reason;
 }
 
 TEST(BrowserGuard, AnswersOnlyToNamesThatCannotBeRebound) {
-  const BrowserGuard guard = {.checks_origin = true, .checks_host = true, .hosts = {"llm.example"}};
+  const serving::BrowserGuard guard = {
+      .checks_origin = true, .checks_host = true, .hosts = {"llm.example"}};
   for (const char* host :
        {"", "localhost", "LocalHost.:8000", "a.localhost:1", "127.0.0.1:8000", "192.0.2.1",
         "[::1]:8000", "[::1]", "LLM.example:443", "host.docker.internal:8000"}) {
@@ -27,7 +29,7 @@ TEST(BrowserGuard, AnswersOnlyToNamesThatCannotBeRebound) {
 }
 
 TEST(BrowserGuard, TakesAnOriginOnlyIfItIsListedOrItsOwn) {
-  const BrowserGuard guard = {.checks_origin = true, .origins = {"https://app.example"}};
+  const serving::BrowserGuard guard = {.checks_origin = true, .origins = {"https://app.example"}};
   EXPECT_EQ(Verdict(guard, "https://app.example", "127.0.0.1:8000"), "");
   EXPECT_EQ(Verdict(guard, "http://localhost:5173", "localhost:5173"), "");
   for (const char* origin :
@@ -41,9 +43,10 @@ TEST(BrowserGuard, TakesAnOriginOnlyIfItIsListedOrItsOwn) {
 }
 
 TEST(BrowserGuard, TakesDesktopApplicationsAndPatterns) {
-  const BrowserGuard guard = {
+  const serving::BrowserGuard guard = {
       .checks_origin = true,
-      .origins = ParseOrigins("app://./,file://,vscode-webview://*,http://localhost:*").value()};
+      .origins =
+          serving::ParseOrigins("app://./,file://,vscode-webview://*,http://localhost:*").value()};
   for (const char* origin :
        {"app://.", "file://", "vscode-webview://1a2b", "http://localhost", "http://localhost:1"}) {
     EXPECT_EQ(Verdict(guard, origin, ""), "") << origin;
@@ -56,21 +59,22 @@ TEST(BrowserGuard, TakesDesktopApplicationsAndPatterns) {
 
 TEST(BrowserGuard, ReadsFlagsAsPeopleTypeThem) {
   EXPECT_THAT(
-      ParseOrigins(
+      serving::ParseOrigins(
           "HTTPS://App.example:443/, http://[::1]:80,chrome-extension://abc,null,http://a:8080")
           .value(),
       ElementsAre("chrome-extension://abc", "http://[::1]", "http://a:8080", "https://app.example",
                   "null"));
   for (const char* text :
        {"", "localhost:3000", "http://", "http://a/chat", "https://*.example", "http://a,"}) {
-    EXPECT_THAT(ParseOrigins(text),
+    EXPECT_THAT(serving::ParseOrigins(text),
                 IsError(absl::StatusCode::kInvalidArgument, "expected an origin"));
   }
-  EXPECT_THAT(ParseHosts("LLM.example.:8443, *").value(), ElementsAre("*", "llm.example"));
+  EXPECT_THAT(serving::ParseHosts("LLM.example.:8443, *").value(), ElementsAre("*", "llm.example"));
   for (const char* text : {"", "https://llm.example", "*.example", "a b"}) {
-    EXPECT_THAT(ParseHosts(text), IsError(absl::StatusCode::kInvalidArgument, "expected a host"));
+    EXPECT_THAT(serving::ParseHosts(text),
+                IsError(absl::StatusCode::kInvalidArgument, "expected a host"));
   }
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -11,7 +11,7 @@
 #include "tests/server/api/counting_model.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using absl::StatusCode;
@@ -21,23 +21,25 @@ using Prompt = std::vector<int32_t>;
 class CallTest : public testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_OK(state.models.Install(
-        std::make_unique<ServedModel>("counter", std::unique_ptr<Model>(model), std::nullopt)));
+    ASSERT_OK(state.models.Install(std::make_unique<serving::ServedModel>(
+        "counter", std::unique_ptr<model::Model>(model), std::nullopt)));
   }
   void TearDown() override { model->AllowSteps(CountingModel::kNoLimit); }
 
-  CallRecord RecordOf(const char* authorization = "") const {
-    return {.method = "Test",
-            .caller = Caller::Identify(state.keys, {authorization}, Right::kUse).value()};
+  serving::CallRecord RecordOf(const char* authorization = "") const {
+    return {
+        .method = "Test",
+        .caller =
+            serving::Caller::Identify(state.keys, {authorization}, serving::Right::kUse).value()};
   }
 
-  static void Submit(Call& call, Submission submission) {
+  static void Submit(serving::Call& call, serving::Submission submission) {
     absl::Notification submitted;
     call.Submit(std::move(submission), /*request_bytes=*/0, [&submitted] { submitted.Notify(); });
     submitted.WaitForNotification();
   }
 
-  static std::vector<Output> AwaitOutput(Call& call) {
+  static std::vector<engine::Output> AwaitOutput(serving::Call& call) {
     absl::Notification ready;
     call.OnReady([&ready] { ready.Notify(); });
     ready.WaitForNotification();
@@ -47,15 +49,15 @@ class CallTest : public testing::Test {
   CountingModel* const model = new CountingModel;
   const FileDescriptor nowhere{open("/dev/null", O_WRONLY | O_CLOEXEC)};
   Log log{{.descriptor = nowhere.get()}};
-  ServerState state{log, {}, {.calls = 1}};
+  serving::ServerState state{log, {}, {.calls = 1}};
 };
 
 TEST_F(CallTest, NumbersChoicesThroughTheInputsAndCountsEachPromptOnce) {
-  Call call(state, RecordOf());
+  serving::Call call(state, RecordOf());
   Submit(call,
          {.inputs = {Prompt{1, 2, 3}, Prompt{7}}, .choices = 2, .settings = {.max_tokens = 2}});
   std::vector<Prompt> replies;
-  for (const Output& choice : AwaitOutput(call)) replies.push_back(choice.token_ids);
+  for (const engine::Output& choice : AwaitOutput(call)) replies.push_back(choice.token_ids);
   EXPECT_THAT(replies, ElementsAre(Prompt{4, 5}, Prompt{4, 5}, Prompt{8, 9}, Prompt{8, 9}));
   EXPECT_TRUE(call.finished());
   EXPECT_EQ(call.record().model, "counter");
@@ -68,7 +70,7 @@ TEST_F(CallTest, NumbersChoicesThroughTheInputsAndCountsEachPromptOnce) {
 
 TEST_F(CallTest, AStreamHasEachTokenAsItComesAndACancelEndsEveryChoice) {
   model->AllowSteps(1);
-  Call call(state, RecordOf());
+  serving::Call call(state, RecordOf());
   Submit(call, {.inputs = {Prompt{0}}, .choices = 2, .stream = true});
   EXPECT_THAT(AwaitOutput(call).at(0).token_ids, ElementsAre(1));
   EXPECT_FALSE(call.finished());
@@ -79,12 +81,12 @@ TEST_F(CallTest, AStreamHasEachTokenAsItComesAndACancelEndsEveryChoice) {
 }
 
 TEST_F(CallTest, ARefusedSubmissionFinishesWithItsError) {
-  Call unknown(state, RecordOf());
+  serving::Call unknown(state, RecordOf());
   Submit(unknown, {.model = "other", .inputs = {Prompt{0}}});
   EXPECT_THAT(AwaitOutput(unknown), testing::IsEmpty());
   EXPECT_THAT(unknown.status(), IsError(StatusCode::kNotFound, "other"));
 
-  Call abandoned(state, RecordOf());
+  serving::Call abandoned(state, RecordOf());
   abandoned.Cancel();
   Submit(abandoned, {.inputs = {Prompt{0}}});
   EXPECT_THAT(AwaitOutput(abandoned), testing::IsEmpty());
@@ -93,7 +95,7 @@ TEST_F(CallTest, ARefusedSubmissionFinishesWithItsError) {
 
 TEST_F(CallTest, OnlyTheSameCallerWithTheSameSaltSharesACachedPrefix) {
   const auto cached = [this](const char* authorization, const char* salt) {
-    Call call(state, RecordOf(authorization));
+    serving::Call call(state, RecordOf(authorization));
     Submit(call, {.inputs = {Prompt(40, 1)}, .settings = {.max_tokens = 1}, .cache_salt = salt});
     AwaitOutput(call);
     return call.usage().cached_tokens;
@@ -106,13 +108,13 @@ TEST_F(CallTest, OnlyTheSameCallerWithTheSameSaltSharesACachedPrefix) {
 
 TEST_F(CallTest, KeepsItsPlaceUntilItIsDestroyed) {
   {
-    Call call(state, RecordOf());
+    serving::Call call(state, RecordOf());
     ASSERT_OK(call.Admit([] {}));
-    EXPECT_THAT(Call(state, RecordOf()).Admit([] {}),
+    EXPECT_THAT(serving::Call(state, RecordOf()).Admit([] {}),
                 IsError(StatusCode::kResourceExhausted, "1 open calls"));
   }
   EXPECT_EQ(state.live_calls.count(), 0);
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

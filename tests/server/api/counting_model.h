@@ -8,10 +8,10 @@
 #include "absl/synchronization/mutex.h"
 #include "server/model/model.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // A model that follows each token with the next higher one, and whose steps a test can hold back.
-class CountingModel final : public Model {
+class CountingModel final : public model::Model {
  public:
   static constexpr int kContext = 1 << 16;
   static constexpr int kVocabulary = 1 << 30;
@@ -31,14 +31,14 @@ class CountingModel final : public Model {
     steps_allowed_ = kNoLimit;
   }
 
-  const StepLimits& limits() const override { return limits_; }
-  const ModelInfo& info() const override { return info_; }
+  const model::StepLimits& limits() const override { return limits_; }
+  const model::ModelInfo& info() const override { return info_; }
   int logit_rows() const override { return 0; }
   absl::Status ReadLogits(std::span<float> /*logits*/) override {
     return absl::UnimplementedError("no logits");
   }
 
-  void Submit(const StepPlan& plan) override {
+  void Submit(const model::StepPlan& plan) override {
     results_.Reset(plan);
     for (size_t i = 0; i < plan.samples.size(); ++i) {
       const int32_t next = plan.tokens[plan.samples[i].token] + 1;
@@ -48,7 +48,7 @@ class CountingModel final : public Model {
     }
   }
 
-  absl::StatusOr<std::span<const RunResult>> Collect() override {
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override {
     const auto allowed = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return steps_allowed_ > 0; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&allowed));
     --steps_allowed_;
@@ -57,19 +57,19 @@ class CountingModel final : public Model {
   }
 
  private:
-  const StepLimits limits_ = {.tokens = 256,
-                              .sequences = kBatch,
-                              .context = kContext,
-                              .groups = {StateSpec{}},
-                              .pages = kBatch * PagesFor(kContext),
-                              .history_pages = kBatch * PagesFor(kContext),
-                              .vocabulary = kVocabulary};
-  const ModelInfo info_;
-  StepResults results_;
+  const model::StepLimits limits_ = {.tokens = 256,
+                                     .sequences = kBatch,
+                                     .context = kContext,
+                                     .groups = {model::StateSpec{}},
+                                     .pages = kBatch * model::PagesFor(kContext),
+                                     .history_pages = kBatch * model::PagesFor(kContext),
+                                     .vocabulary = kVocabulary};
+  const model::ModelInfo info_;
+  model::StepResults results_;
 
   absl::Mutex mutex_;
   int64_t steps_allowed_ ABSL_GUARDED_BY(mutex_) = kNoLimit;
   bool broken_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -11,7 +11,7 @@
 #include "base/files.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 // In the words of the manual.
@@ -59,4 +59,4 @@ TEST(RequestFields, AreThoseOfTheManual) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -17,7 +17,7 @@
 #include "tests/server/api/counting_model.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using absl::StatusCode;
@@ -26,11 +26,12 @@ using ::testing::EndsWith;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-std::unique_ptr<ServedModel> Counter(const std::string& name) {
-  return std::make_unique<ServedModel>(name, std::make_unique<CountingModel>(), std::nullopt);
+std::unique_ptr<serving::ServedModel> Counter(const std::string& name) {
+  return std::make_unique<serving::ServedModel>(name, std::make_unique<CountingModel>(),
+                                                std::nullopt);
 }
 
-Request RequestToCount(int tokens) {
+engine::Request RequestToCount(int tokens) {
   return {.input = std::vector<int32_t>{0}, .max_tokens = tokens};
 }
 
@@ -45,45 +46,47 @@ std::string ReadToEnd(int descriptor) {
 
 TEST(KeysTest, ReadsAFileHoweverItWasSaved) {
   for (const char* text : {"a\nb\n", "a\r\nb", "\uFEFFa\rb\r", "# x, y\n\n  a \n\tb\n", "a, b,"}) {
-    EXPECT_THAT(ParseKeys(text).value(), ElementsAre("a", "b")) << text;
+    EXPECT_THAT(serving::ParseKeys(text).value(), ElementsAre("a", "b")) << text;
   }
 }
 
 TEST(KeysTest, NamesWhatIsWrongAndNotTheKey) {
   const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };
-  EXPECT_THAT(ParseKeysFile("name,key\nalice,123\n"), invalid("no comma"));
-  EXPECT_THAT(ParseKeys("--log-format=json"), invalid("does not start"));
-  EXPECT_THAT(ParseKeys("# none\n"), invalid("at least one key"));
-  EXPECT_THAT(ParseKeys("\"a\""), invalid("without quotes"));
-  EXPECT_THAT(ParseKeys(std::string("\xFF\xFE"
-                                    "a\0",
-                                    4)),
+  EXPECT_THAT(serving::ParseKeysFile("name,key\nalice,123\n"), invalid("no comma"));
+  EXPECT_THAT(serving::ParseKeys("--log-format=json"), invalid("does not start"));
+  EXPECT_THAT(serving::ParseKeys("# none\n"), invalid("at least one key"));
+  EXPECT_THAT(serving::ParseKeys("\"a\""), invalid("without quotes"));
+  EXPECT_THAT(serving::ParseKeys(std::string("\xFF\xFE"
+                                             "a\0",
+                                             4)),
               invalid("UTF-16"));
-  EXPECT_THAT(ParseKeys(std::string(kMaxKeyBytes + 1, 'a')), invalid("at most 4096 bytes"));
-  const absl::Status spaced = ParseKeys("a\nsecret # mine").status();
+  EXPECT_THAT(serving::ParseKeys(std::string(serving::kMaxKeyBytes + 1, 'a')),
+              invalid("at most 4096 bytes"));
+  const absl::Status spaced = serving::ParseKeys("a\nsecret # mine").status();
   EXPECT_THAT(spaced, invalid("key 2: "));
   EXPECT_THAT(spaced.ToString(), Not(HasSubstr("secret")));
 }
 
 TEST(KeysTest, GiveEachTheirOwnRights) {
-  const Keys keys(std::vector<std::string>{"u1", "u2"}, std::vector<std::string>{"root"});
-  EXPECT_EQ(keys.Check("Bearer u2", Right::kUse).value(), 2);
-  EXPECT_EQ(keys.Check("bearer  root", Right::kUse).value(), 3);
-  EXPECT_OK(keys.Check("Bearer root", Right::kAdminister));
-  EXPECT_THAT(keys.Check("Bearer u1", Right::kAdminister),
+  const serving::Keys keys(std::vector<std::string>{"u1", "u2"}, std::vector<std::string>{"root"});
+  EXPECT_EQ(keys.Check("Bearer u2", serving::Right::kUse).value(), 2);
+  EXPECT_EQ(keys.Check("bearer  root", serving::Right::kUse).value(), 3);
+  EXPECT_OK(keys.Check("Bearer root", serving::Right::kAdminister));
+  EXPECT_THAT(keys.Check("Bearer u1", serving::Right::kAdminister),
               IsError(StatusCode::kPermissionDenied, "admin"));
   for (const char* header : {"", "u1", "Bearer ", "Bearer u", "Bearer u11", "Basic u1"}) {
-    EXPECT_THAT(keys.Check(header, Right::kUse), IsError(StatusCode::kUnauthenticated, "key"));
+    EXPECT_THAT(keys.Check(header, serving::Right::kUse),
+                IsError(StatusCode::kUnauthenticated, "key"));
   }
 }
 
-struct Member final : LiveCalls::Member {
+struct Member final : serving::LiveCalls::Member {
   void Evict() override { evicted = true; }
   bool evicted = false;
 };
 
 TEST(LiveCallsTest, OnlyAStalledCallMakesWayAndOnlyAtTheLimit) {
-  LiveCalls calls({.calls = 2, .stall = absl::Seconds(30)});
+  serving::LiveCalls calls({.calls = 2, .stall = absl::Seconds(30)});
   const auto at = absl::FromUnixSeconds;
   Member reading;
   Member stalled;
@@ -103,7 +106,7 @@ TEST(LiveCallsTest, OnlyAStalledCallMakesWayAndOnlyAtTheLimit) {
 }
 
 TEST(LiveCallsTest, BoundsWhatAllReadersLeaveUnread) {
-  LiveCalls calls({.unsent_bytes = 1 << 20});
+  serving::LiveCalls calls({.unsent_bytes = 1 << 20});
   Member first;
   Member second;
   ASSERT_OK(calls.Admit(first, absl::UnixEpoch()));
@@ -138,9 +141,9 @@ TEST(LogTest, TextStaysWithinItsField) {
 }
 
 TEST(CallIdTest, IsTheClientsOnlyIfPlain) {
-  EXPECT_EQ(ChooseCallId("trace-1.a"), "trace-1.a");
+  EXPECT_EQ(serving::ChooseCallId("trace-1.a"), "trace-1.a");
   for (const std::string& offered : {std::string(), std::string("a b"), std::string(129, 'a')}) {
-    EXPECT_THAT(ChooseCallId(offered), testing::MatchesRegex("[0-9a-f]{16}"));
+    EXPECT_THAT(serving::ChooseCallId(offered), testing::MatchesRegex("[0-9a-f]{16}"));
   }
 }
 
@@ -148,7 +151,7 @@ class ServerStateTest : public testing::Test {
  protected:
   const FileDescriptor nowhere{open("/dev/null", O_WRONLY | O_CLOEXEC)};
   Log log{{.descriptor = nowhere.get()}};
-  ServerState state{log};
+  serving::ServerState state{log};
 };
 
 TEST_F(ServerStateTest, FindsAModelByNameOrAlone) {
@@ -163,15 +166,15 @@ TEST_F(ServerStateTest, FindsAModelByNameOrAlone) {
 
 TEST_F(ServerStateTest, ARequestThatHasFoundAModelOutlivesItsRemoval) {
   ASSERT_OK(state.models.Install(Counter("a")));
-  ModelRegistry::Lease lease = state.models.Find("a").value();
+  serving::ModelRegistry::Lease lease = state.models.Find("a").value();
   ASSERT_OK(state.models.Remove("a"));
   std::jthread freeing([&] { state.models.FreeRetired(); });
   absl::SleepFor(absl::Milliseconds(20));  // time for a wrong one to stop the engine
-  absl::StatusOr<Reply> reply = lease->engine().Submit(RequestToCount(5000));
+  absl::StatusOr<engine::Reply> reply = lease->engine().Submit(RequestToCount(5000));
   lease.reset();
   freeing.join();
   ASSERT_OK(reply);
-  const Output output = reply->Take();
+  const engine::Output output = reply->Take();
   EXPECT_OK(output.status);
   EXPECT_EQ(output.token_ids.size(), 5000);
 }
@@ -180,9 +183,9 @@ TEST_F(ServerStateTest, AFaultEndsTheRequestsOfEveryModelWithItsCause) {
   auto model = std::make_unique<CountingModel>();
   CountingModel& counting = *model;
   counting.AllowSteps(0);
-  ASSERT_OK(
-      state.models.Install(std::make_unique<ServedModel>("a", std::move(model), std::nullopt)));
-  ASSERT_OK_AND_ASSIGN(Reply reply,
+  ASSERT_OK(state.models.Install(
+      std::make_unique<serving::ServedModel>("a", std::move(model), std::nullopt)));
+  ASSERT_OK_AND_ASSIGN(engine::Reply reply,
                        state.models.Find("a").value()->engine().Submit(RequestToCount(9)));
   state.models.Abort(absl::UnavailableError("the device failed"));
   counting.AllowSteps(CountingModel::kNoLimit);
@@ -192,7 +195,7 @@ TEST_F(ServerStateTest, AFaultEndsTheRequestsOfEveryModelWithItsCause) {
 TEST_F(ServerStateTest, MetricsCountTokensAndEscapeNames) {
   ASSERT_OK(state.models.Install(Counter("a\"\\")));
   state.models.Find("").value()->engine().Submit(RequestToCount(7))->WaitUntilFinished();
-  const std::string page = RenderMetrics(state);
+  const std::string page = serving::RenderMetrics(state);
   EXPECT_THAT(page, HasSubstr(R"(bitsift_generated_tokens_total{model="a\"\\"} 7)"
                               "\n"));
   EXPECT_THAT(page, HasSubstr(R"(first_token_seconds_count{model="a\"\\"} 1)"
@@ -208,32 +211,32 @@ TEST_F(ServerStateTest, StoppingAbandonsALoadAndThoseBehindIt) {
   std::atomic<int> refused = 0;
   const auto done = [&](const auto& loaded) { refused += absl::IsUnavailable(loaded.status()); };
   {
-    ModelAdmin admin(state, canonical(folder.path()),
-                     [&](const LoadOrder& order, const auto& abandoned) {
-                       loading.Notify();
-                       while (!abandoned) std::this_thread::yield();
-                       return Counter(order.name);
-                     });
+    serving::ModelAdmin admin(state, canonical(folder.path()),
+                              [&](const serving::LoadOrder& order, const auto& abandoned) {
+                                loading.Notify();
+                                while (!abandoned) std::this_thread::yield();
+                                return Counter(order.name);
+                              });
     ASSERT_OK(admin.Load({.path = "m"}, done));
     loading.WaitForNotification();
-    for (int i = 0; i < ModelAdmin::kMaxWaitingChanges; ++i)
+    for (int i = 0; i < serving::ModelAdmin::kMaxWaitingChanges; ++i)
       ASSERT_OK(admin.Load({.path = "m"}, done));
     EXPECT_THAT(admin.Load({.path = "m"}, done),
                 IsError(StatusCode::kResourceExhausted, "waiting"));
   }
-  EXPECT_EQ(refused, 1 + ModelAdmin::kMaxWaitingChanges);
+  EXPECT_EQ(refused, 1 + serving::ModelAdmin::kMaxWaitingChanges);
   EXPECT_TRUE(state.models.List().empty());
 }
 
 TEST(HealthTest, AFaultIsNotForgottenByAStop) {
-  Health health;
-  health.Advance(Health::Phase::kServing);
+  serving::Health health;
+  health.Advance(serving::Health::Phase::kServing);
   EXPECT_THAT(health.report().ready, IsError(StatusCode::kUnavailable, "no model"));
   health.SetHasModels(true);
   EXPECT_OK(health.report().ready);
   EXPECT_OK(health.report().live);
-  health.Advance(Health::Phase::kFailed);
-  health.Advance(Health::Phase::kStopping);
+  health.Advance(serving::Health::Phase::kFailed);
+  health.Advance(serving::Health::Phase::kStopping);
   EXPECT_THAT(health.report().live, IsError(StatusCode::kUnavailable, "device failed"));
 }
 
@@ -301,4 +304,4 @@ TEST_F(HttpServerTest, IdleClientsCannotKeepANewOneOut) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

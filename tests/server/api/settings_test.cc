@@ -11,7 +11,7 @@
 #include "server/api/native/messages.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using TypesByName = std::map<std::string, std::string>;
@@ -24,7 +24,7 @@ TypesByName WithoutOtherNumbers(TypesByName types) {
 
 TypesByName TableTypes(const char* integer) {
   TypesByName types;
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     types[setting.name] = setting.is_integer() ? integer : "float";
   }
   return types;
@@ -58,22 +58,23 @@ TEST(SettingsTest, AreTheNumbersOfThePythonClient) {
 }
 
 TEST(SettingsTest, EachRowHasAMemberOfItsOwnThatIsOffWithinItsRange) {
-  for (const SettingInfo& changed : kSettings) {
+  for (const sampling::SettingInfo& changed : sampling::kSettings) {
     EXPECT_OK(changed.Check(changed.Get({})));
     SamplingSettings settings;
     changed.Set(settings, 7);
-    for (const SettingInfo& setting : kSettings) {
+    for (const sampling::SettingInfo& setting : sampling::kSettings) {
       EXPECT_EQ(setting.Get(settings), &setting == &changed ? 7 : setting.Get({})) << changed.name;
     }
   }
 }
 
 TEST(SettingsTest, OnlyThoseThatShapeTheDrawAllowTheSelectiveHead) {
-  EXPECT_FALSE(NeedsAllLogits({}));
-  EXPECT_FALSE(NeedsAllLogits({.temperature = 2, .top_k = 5, .top_p = 0.5, .min_p = 0.1F}));
-  EXPECT_TRUE(NeedsAllLogits({.repetition_penalty = 1.1F}));
-  EXPECT_TRUE(NeedsAllLogits({.presence_penalty = -1}));
-  EXPECT_TRUE(NeedsAllLogits({.frequency_penalty = 1}));
+  EXPECT_FALSE(sampling::NeedsAllLogits({}));
+  EXPECT_FALSE(
+      sampling::NeedsAllLogits({.temperature = 2, .top_k = 5, .top_p = 0.5, .min_p = 0.1F}));
+  EXPECT_TRUE(sampling::NeedsAllLogits({.repetition_penalty = 1.1F}));
+  EXPECT_TRUE(sampling::NeedsAllLogits({.presence_penalty = -1}));
+  EXPECT_TRUE(sampling::NeedsAllLogits({.frequency_penalty = 1}));
 }
 
 TEST(SettingsTest, AMessageGivesOnlyThoseThatAreSet) {
@@ -81,11 +82,11 @@ TEST(SettingsTest, AMessageGivesOnlyThoseThatAreSet) {
   message.set_prompt("a");
   message.set_top_k(0);
   message.set_min_p(0.25);
-  ASSERT_OK_AND_ASSIGN(const Request request, ToRequest(message));
+  ASSERT_OK_AND_ASSIGN(const engine::Request request, ToRequest(message));
   EXPECT_EQ(request.sampling.values["top_k"], 0);
   EXPECT_EQ(request.sampling.values["min_p"], 0.25);
   EXPECT_EQ(request.sampling.values["top_p"], std::nullopt);
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using absl::StatusCode;
@@ -202,4 +202,4 @@ TEST_F(CheckpointTest, EvictsItsOwnPagesAndNoOthers) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -6,7 +6,7 @@
 #include "kernels/random.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using enum GptqVersion;
@@ -64,4 +64,4 @@ TEST(GptqVersionTest, RefusesWhatIsNotClear) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -6,7 +6,7 @@
 
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::cli {
 namespace {
 
 // What is shown of 100 units of work, when `start` are done already and each takes `pace`.
@@ -43,4 +43,4 @@ TEST(ProgressDisplayTest, RedrawsAndErasesABarOnATerminal) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::cli

@@ -10,7 +10,7 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 constexpr int kRequests = 16;
@@ -18,7 +18,7 @@ constexpr int kContext = 96;
 constexpr int kReplyTokens = 24;
 
 // Prompts of 1 to 61 tokens, in four families that share a prefix, with every kind of sampling.
-std::vector<Request> SeededRequests(const StepLimits& limits) {
+std::vector<Request> SeededRequests(const model::StepLimits& limits) {
   const int vocabulary = limits.vocabulary;
   std::vector<Request> requests;
   for (int i = 0; i < kRequests; ++i) {
@@ -39,9 +39,9 @@ std::vector<Request> SeededRequests(const StepLimits& limits) {
 }
 
 // An engine that runs no step until a whole group of requests is in, so that they surely meet.
-class GroupEngine final : private StepRunner {
+class GroupEngine final : private model::StepRunner {
  public:
-  explicit GroupEngine(Model& model) : model_(model), engine_(*this, nullptr) {}
+  explicit GroupEngine(model::Model& model) : model_(model), engine_(*this, nullptr) {}
 
   std::vector<Output> Run(std::span<const Request> requests) {
     std::vector<Reply> replies;
@@ -58,14 +58,14 @@ class GroupEngine final : private StepRunner {
   int64_t preemptions() const { return engine_.stats().preemptions; }
 
  private:
-  const StepLimits& limits() const override { return model_.limits(); }
-  void Submit(const StepPlan& plan) override {
+  const model::StepLimits& limits() const override { return model_.limits(); }
+  void Submit(const model::StepPlan& plan) override {
     const std::lock_guard pass(gate_);
     model_.Submit(plan);
   }
-  absl::StatusOr<std::span<const RunResult>> Collect() override { return model_.Collect(); }
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override { return model_.Collect(); }
 
-  Model& model_;
+  model::Model& model_;
   std::mutex gate_;
   Engine engine_;
 };
@@ -83,19 +83,19 @@ void ExpectSame(std::span<const Output> outputs, std::span<const Output> alone, 
 // The parameters are a fixture and a format.
 class CompanyTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
-  static std::unique_ptr<Model> Load(int threads, ModelOptions options) {
+  static std::unique_ptr<model::Model> Load(int threads, model::ModelOptions options) {
     const auto& [family, format] = GetParam();
     if (format != "stored") options.weights.quantize = ParseFormat(format).value();
     options.context = kContext;
     options.max_batch = kRequests;
-    return LoadModel(FixturePath("models/" + family), OpenDevice("cpu", threads).value().backend,
-                     options)
+    return model::LoadModel(FixturePath("models/" + family),
+                            OpenDevice("cpu", threads).value().backend, options)
         .value();
   }
 };
 
 TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
-  const std::unique_ptr<Model> model = Load(/*threads=*/2, {});
+  const std::unique_ptr<model::Model> model = Load(/*threads=*/2, {});
   const std::vector<Request> requests = SeededRequests(model->limits());
   std::vector<Output> alone;
   for (const Request& request : requests) {
@@ -113,7 +113,7 @@ TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   }
 
   const int64_t page_bytes = model->info().kv_cache_bytes / model->limits().pages;
-  const std::unique_ptr<Model> cramped =
+  const std::unique_ptr<model::Model> cramped =
       Load(/*threads=*/1, {.step_tokens = 19, .kv_cache_bytes = 8 * page_bytes});
   GroupEngine cramped_engine(*cramped);
   ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
@@ -130,4 +130,4 @@ INSTANTIATE_TEST_SUITE_P(
     });
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -9,7 +9,7 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 using absl::StatusCode;
@@ -48,8 +48,8 @@ class Gate {
 // The parameter says whether the device is asynchronous.
 class EngineTest : public testing::TestWithParam<bool> {
  protected:
-  static StepLimits Limits(int pages = kFakeLimits.pages) {
-    StepLimits limits = WithPages(kFakeLimits, pages);
+  static model::StepLimits Limits(int pages = kFakeLimits.pages) {
+    model::StepLimits limits = WithPages(kFakeLimits, pages);
     limits.asynchronous = GetParam();
     return limits;
   }
@@ -274,10 +274,10 @@ TEST_P(EngineTest, TheBenchmarkRunsEachPromptOnceAndThenOnlyDecodes) {
   for (const int prompt_tokens : {1, 40, 64, 240}) {
     FakeRunner runner(Limits());
     Engine engine(runner, nullptr);
-    const BenchmarkOptions options{
+    const eval::BenchmarkOptions options{
         .prompt_tokens = prompt_tokens, .new_tokens = 16, .streams = 4, .repeat = 3};
-    ASSERT_OK_AND_ASSIGN(const BenchmarkResult result, RunBenchmark(engine, options));
-    for (Throughput throughput : {result.prefill, result.decode}) {
+    ASSERT_OK_AND_ASSIGN(const eval::BenchmarkResult result, eval::RunBenchmark(engine, options));
+    for (eval::Throughput throughput : {result.prefill, result.decode}) {
       ASSERT_EQ(throughput.runs.size(), 3);
       std::ranges::sort(throughput.runs);
       EXPECT_EQ(throughput.median, throughput.runs[1]);
@@ -292,9 +292,9 @@ TEST_P(EngineTest, TheBenchmarkRunsEachPromptOnceAndThenOnlyDecodes) {
 TEST_P(EngineTest, TheBenchmarkOfDecodingAloneReadsItsPromptsOnce) {
   FakeRunner runner(Limits());
   Engine engine(runner, nullptr);
-  const BenchmarkOptions options{
+  const eval::BenchmarkOptions options{
       .prompt_tokens = 64, .new_tokens = 16, .streams = 4, .repeat = 3, .decode_only = true};
-  ASSERT_OK_AND_ASSIGN(const BenchmarkResult result, RunBenchmark(engine, options));
+  ASSERT_OK_AND_ASSIGN(const eval::BenchmarkResult result, eval::RunBenchmark(engine, options));
   EXPECT_EQ(result.prefill.runs.size(), 0);
   EXPECT_EQ(result.decode.runs.size(), 3);
   const EngineStats stats = engine.stats();
@@ -305,7 +305,7 @@ TEST_P(EngineTest, TheBenchmarkOfDecodingAloneReadsItsPromptsOnce) {
 TEST_P(EngineTest, TheBenchmarkRefusesWhatDoesNotFitAtOnce) {
   FakeRunner runner(Limits(16));
   Engine engine(runner, nullptr);
-  const std::pair<BenchmarkOptions, const char*> cases[] = {
+  const std::pair<eval::BenchmarkOptions, const char*> cases[] = {
       {{.prompt_tokens = 0}, "prompt tokens must be at least 1, but is 0"},
       {{.repeat = -1}, "runs must be at least 1, but is -1"},
       {{.prompt_tokens = INT32_MAX}, "do not fit a context of 256"},
@@ -313,7 +313,7 @@ TEST_P(EngineTest, TheBenchmarkRefusesWhatDoesNotFitAtOnce) {
       {{.prompt_tokens = 1, .streams = 2}, "2 streams of 9 pages each do not fit"},
   };
   for (const auto& [options, message] : cases) {
-    EXPECT_THAT(RunBenchmark(engine, options).status(),
+    EXPECT_THAT(eval::RunBenchmark(engine, options).status(),
                 IsError(StatusCode::kInvalidArgument, message));
   }
 }
@@ -323,4 +323,4 @@ INSTANTIATE_TEST_SUITE_P(Devices, EngineTest, testing::Bool(), [](const auto& in
 });
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "kernels/random.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 uint64_t Hash(std::span<const int32_t> tokens, uint64_t hash) {
@@ -41,28 +41,28 @@ Tokens HashedReply(Tokens prompt, uint64_t seed, int length) {
 
 Tokens RandomTokens(uint64_t seed, int length) { return HashedReply({0}, seed, length); }
 
-StepLimits WithPages(StepLimits limits, int64_t pages) {
+model::StepLimits WithPages(model::StepLimits limits, int64_t pages) {
   limits.pages = static_cast<int>(pages);
-  limits.history_pages =
-      static_cast<int>(HistoryPagesFor(limits.groups, pages, limits.context, limits.sequences));
+  limits.history_pages = static_cast<int>(
+      model::HistoryPagesFor(limits.groups, pages, limits.context, limits.sequences));
   return limits;
 }
 
 // A run, with its parts of the plan's arrays.
 struct FakeRunner::RunView {
-  StepPlan::Run run;
+  model::StepPlan::Run run;
   std::span<const int32_t> tokens;
   std::span<const int32_t> history_pages;
   std::vector<std::span<const int32_t>> pages;  // for each group
 };
 
-FakeRunner::FakeRunner(const StepLimits& limits)
+FakeRunner::FakeRunner(const model::StepLimits& limits)
     : limits_(limits),
       history_slots_(static_cast<size_t>(limits.history_pages) * kPageTokens),
       state_slots_(static_cast<size_t>(limits.pages) * kPageTokens) {}
 
 // Steps run in order, so running each at once gives what a device would.
-void FakeRunner::Submit(const StepPlan& plan) {
+void FakeRunner::Submit(const model::StepPlan& plan) {
   Tokens tokens = plan.tokens;
   for (int32_t& token : tokens) {
     if (token < 0) token = std::max(last_samples_.at(PendingToken(token)).token, 0);
@@ -75,7 +75,7 @@ void FakeRunner::Submit(const StepPlan& plan) {
   std::span samples(plan.samples);
   for (const RunView& view : runs) {
     const Tokens history = Run(view);
-    for (const StepPlan::Sample& sample : TakeFirst(samples, view.run.samples)) {
+    for (const model::StepPlan::Sample& sample : TakeFirst(samples, view.run.samples)) {
       const int64_t offset = &tokens.at(sample.token) - view.tokens.data();
       CHECK(offset >= 0 && offset < view.run.length);
       const auto seen = std::span(history).first(view.run.position + offset + 1);
@@ -93,24 +93,24 @@ void FakeRunner::Submit(const StepPlan& plan) {
   std::ranges::copy(last_samples_, queue_.back().samples().begin());
 }
 
-absl::StatusOr<std::span<const RunResult>> FakeRunner::Collect() {
+absl::StatusOr<std::span<const model::RunResult>> FakeRunner::Collect() {
   if (before_step) RETURN_IF_ERROR(before_step(steps_++));
   collected_ = std::move(queue_.at(0));
   queue_.pop_front();
   return collected_.runs();
 }
 
-std::vector<FakeRunner::RunView> FakeRunner::SplitIntoRuns(const StepPlan& plan,
+std::vector<FakeRunner::RunView> FakeRunner::SplitIntoRuns(const model::StepPlan& plan,
                                                            const Tokens& tokens) const {
   CHECK(plan.pages.size() == limits_.groups.size());
   RunView rest = {{}, tokens, plan.history_pages, {plan.pages.begin(), plan.pages.end()}};
   std::vector<RunView> runs;
-  for (const StepPlan::Run& run : plan.runs) {
+  for (const model::StepPlan::Run& run : plan.runs) {
     RunView view = {run, TakeFirst(rest.tokens, run.length),
-                    TakeFirst(rest.history_pages, PagesFor(run.end()))};
+                    TakeFirst(rest.history_pages, model::PagesFor(run.end()))};
     for (size_t group = 0; group < limits_.groups.size(); ++group) {
       const int first = limits_.groups[group].FirstPage(run.position);
-      view.pages.push_back(TakeFirst(rest.pages[group], PagesFor(run.end()) - first));
+      view.pages.push_back(TakeFirst(rest.pages[group], model::PagesFor(run.end()) - first));
     }
     runs.push_back(std::move(view));
   }
@@ -119,7 +119,7 @@ std::vector<FakeRunner::RunView> FakeRunner::SplitIntoRuns(const StepPlan& plan,
   return runs;
 }
 
-void FakeRunner::CheckLimits(const StepPlan& plan, std::span<const RunView> runs) const {
+void FakeRunner::CheckLimits(const model::StepPlan& plan, std::span<const RunView> runs) const {
   EXPECT_LT(steps_in_flight(), limits_.asynchronous ? kMaxStepsInFlight : 1);
   EXPECT_FALSE(plan.tokens.empty());
   EXPECT_LE(plan.tokens.size(), limits_.tokens);
@@ -132,9 +132,9 @@ void FakeRunner::CheckLimits(const StepPlan& plan, std::span<const RunView> runs
 
 void FakeRunner::CheckWritesAreUnshared(std::span<const RunView> runs) const {
   struct Uses {
-    void Add(std::span<const int32_t> table, const StepPlan::Run& run) {
+    void Add(std::span<const int32_t> table, const model::StepPlan::Run& run) {
       for (const int32_t page : table) ++counts.at(page);
-      const auto last = table.last(PagesFor(run.end()) - run.position / kPageTokens);
+      const auto last = table.last(model::PagesFor(run.end()) - run.position / kPageTokens);
       written.insert(written.end(), last.begin(), last.end());
     }
 
@@ -154,7 +154,7 @@ void FakeRunner::CheckWritesAreUnshared(std::span<const RunView> runs) const {
 }
 
 Tokens FakeRunner::Run(const RunView& view) {
-  const StepPlan::Run& run = view.run;
+  const model::StepPlan::Run& run = view.run;
   Tokens history(run.end());
   std::vector<uint64_t> hashes(run.end());
   uint64_t hash = (run.short_rope ? 1 : 0) + (run.precision == Precision::kCoarse ? 2 : 0);
@@ -184,4 +184,4 @@ Tokens FakeRunner::Run(const RunView& view) {
   return history;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -9,20 +9,20 @@
 #include "server/model/model.h"
 #include "server/model/run/step.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 using Tokens = std::vector<int32_t>;
 
-inline const StepLimits kFakeLimits = {.tokens = 32,
-                                       .sequences = 4,
-                                       .context = 256,
-                                       .groups = {StateSpec{}},
-                                       .pages = 64,
-                                       .history_pages = 64,
-                                       .vocabulary = 331};
+inline const model::StepLimits kFakeLimits = {.tokens = 32,
+                                              .sequences = 4,
+                                              .context = 256,
+                                              .groups = {model::StateSpec{}},
+                                              .pages = 64,
+                                              .history_pages = 64,
+                                              .vocabulary = 331};
 
 // `limits` with a pool of so many pages, and the history pages that a model would give it.
-StepLimits WithPages(StepLimits limits, int64_t pages);
+model::StepLimits WithPages(model::StepLimits limits, int64_t pages);
 
 // The trivial model: a hash of the seed and of every token so far.
 int32_t HashedToken(std::span<const int32_t> history, uint64_t seed);
@@ -35,13 +35,13 @@ Tokens RandomTokens(uint64_t seed, int length);
 // mistake in sharing, preemption or planning ahead changes the tokens. It fails the test if a plan
 // breaks StepRunner's contract, or if a position that a token sees in some group does not hold what
 // that group computed from the same tokens.
-class FakeRunner final : public StepRunner {
+class FakeRunner final : public model::StepRunner {
  public:
-  explicit FakeRunner(const StepLimits& limits = kFakeLimits);
+  explicit FakeRunner(const model::StepLimits& limits = kFakeLimits);
 
-  const StepLimits& limits() const override { return limits_; }
-  void Submit(const StepPlan& plan) override;
-  absl::StatusOr<std::span<const RunResult>> Collect() override;
+  const model::StepLimits& limits() const override { return limits_; }
+  void Submit(const model::StepPlan& plan) override;
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override;
 
   int steps_in_flight() const { return static_cast<int>(queue_.size()); }
 
@@ -58,29 +58,29 @@ class FakeRunner final : public StepRunner {
     uint64_t prefix_hash = 0;
   };
 
-  std::vector<RunView> SplitIntoRuns(const StepPlan& plan, const Tokens& tokens) const;
-  void CheckLimits(const StepPlan& plan, std::span<const RunView> runs) const;
+  std::vector<RunView> SplitIntoRuns(const model::StepPlan& plan, const Tokens& tokens) const;
+  void CheckLimits(const model::StepPlan& plan, std::span<const RunView> runs) const;
   void CheckWritesAreUnshared(std::span<const RunView> runs) const;
   // Returns all the sequence's tokens so far.
   Tokens Run(const RunView& view);
 
-  StepLimits limits_;
+  model::StepLimits limits_;
   std::vector<HistorySlot> history_slots_;
   std::vector<uint64_t> state_slots_;
   std::vector<SampleResult> last_samples_;  // of the step that was submitted last
-  std::deque<StepResults> queue_;
-  StepResults collected_;
+  std::deque<model::StepResults> queue_;
+  model::StepResults collected_;
   int steps_ = 0;
 };
 
-class FakeModel final : public Model {
+class FakeModel final : public model::Model {
  public:
-  explicit FakeModel(const StepLimits& limits) : runner_(limits) {}
+  explicit FakeModel(const model::StepLimits& limits) : runner_(limits) {}
 
-  const StepLimits& limits() const override { return runner_.limits(); }
-  void Submit(const StepPlan& plan) override { runner_.Submit(plan); }
-  absl::StatusOr<std::span<const RunResult>> Collect() override { return runner_.Collect(); }
-  const ModelInfo& info() const override { return info_; }
+  const model::StepLimits& limits() const override { return runner_.limits(); }
+  void Submit(const model::StepPlan& plan) override { runner_.Submit(plan); }
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override { return runner_.Collect(); }
+  const model::ModelInfo& info() const override { return info_; }
   int logit_rows() const override { return 0; }
   absl::Status ReadLogits(std::span<float> /*logits*/) override {
     return absl::UnimplementedError("no logits");
@@ -88,7 +88,7 @@ class FakeModel final : public Model {
 
  private:
   FakeRunner runner_;
-  ModelInfo info_;
+  model::ModelInfo info_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

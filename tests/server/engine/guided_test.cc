@@ -10,29 +10,29 @@
 #include "server/text/model_text.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 // Claims to be a device that runs behind the host, so that the engine plans a step ahead.
-class PlannedAhead final : public StepRunner {
+class PlannedAhead final : public model::StepRunner {
  public:
-  explicit PlannedAhead(Model& model) : model_(model), limits_(model.limits()) {
+  explicit PlannedAhead(model::Model& model) : model_(model), limits_(model.limits()) {
     limits_.asynchronous = true;
   }
 
-  const StepLimits& limits() const override { return limits_; }
-  void Submit(const StepPlan& plan) override { model_.Submit(plan); }
-  absl::StatusOr<std::span<const RunResult>> Collect() override { return model_.Collect(); }
+  const model::StepLimits& limits() const override { return limits_; }
+  void Submit(const model::StepPlan& plan) override { model_.Submit(plan); }
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override { return model_.Collect(); }
 
  private:
-  Model& model_;
-  StepLimits limits_;
+  model::Model& model_;
+  model::StepLimits limits_;
 };
 
 TEST(GuidedTest, TenantsShareNoMask) {
-  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
-  const OutputFormat format = MatchingRegex{"yes|no"};
-  const ReplyRules rules = ReplyRules::Create(format, {}, {}, nullptr).value();
+  const text::ModelText text = text::ModelText::Load(FixturePath("text/tiny")).value();
+  const text::OutputFormat format = text::MatchingRegex{"yes|no"};
+  const text::ReplyRules rules = text::ReplyRules::Create(format, {}, {}, nullptr).value();
   std::atomic<int> built = 0;
   {
     Guides guides(&text, text.tokenizer().size(), [&built] { ++built; });
@@ -46,12 +46,13 @@ TEST(GuidedTest, TenantsShareNoMask) {
 }
 
 TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
-  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
-  const auto model =
-      LoadModel(FixturePath("models/llama"), OpenDevice("cpu", 1).value().backend, {.context = 32})
-          .value();
+  const text::ModelText text = text::ModelText::Load(FixturePath("text/tiny")).value();
+  const auto model = model::LoadModel(FixturePath("models/llama"),
+                                      OpenDevice("cpu", 1).value().backend, {.context = 32})
+                         .value();
   Engine engine(*model, &text);
-  Request request = {.input = "a", .sampling = {.seed = 3}, .format = MatchingRegex{"[a-z]{6}"}};
+  Request request = {
+      .input = "a", .sampling = {.seed = 3}, .format = text::MatchingRegex{"[a-z]{6}"}};
   std::vector<Reply> choices = engine.SubmitChoices(request, 3).value();
   for (Reply& choice : choices) {
     const std::string reply = choice.WaitUntilFinished().text;
@@ -62,9 +63,10 @@ TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
 }
 
 TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
-  const ModelText text = ModelText::Load(FixturePath("text/tiny")).value();
-  const auto load = [](const ModelOptions& options) {
-    return LoadModel(FixturePath("models/llama"), OpenDevice("cpu", 1).value().backend, options)
+  const text::ModelText text = text::ModelText::Load(FixturePath("text/tiny")).value();
+  const auto load = [](const model::ModelOptions& options) {
+    return model::LoadModel(FixturePath("models/llama"), OpenDevice("cpu", 1).value().backend,
+                            options)
         .value();
   };
   const char* patterns[] = {"[a-z]{20}", "(yes|no)(, (yes|no)){5}", "\\d{3}-[ -~]{9}"};
@@ -75,7 +77,7 @@ TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
                         .sampling = {.seed = i},
                         .alternatives = i % 3,
                         .echo = i % 5 == 0});
-    if (i % 4 < 3) requests.back().format = MatchingRegex{patterns[i % 4]};
+    if (i % 4 < 3) requests.back().format = text::MatchingRegex{patterns[i % 4]};
   }
 
   const auto model = load({.context = 96});
@@ -105,4 +107,4 @@ TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -7,14 +7,14 @@
 #include "server/model/model.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 TEST(LongRope, ScoresAndRepliesAreThoseOfTransformersAtEveryLength) {
   ASSERT_OK_AND_ASSIGN(OpenedDevice cpu, OpenDevice("cpu", 2));
-  ASSERT_OK_AND_ASSIGN(
-      const auto model,
-      LoadModel(FixturePath("models/phi3"), std::move(cpu.backend), {.kv_type = KvType::kF32}));
+  ASSERT_OK_AND_ASSIGN(const auto model,
+                       model::LoadModel(FixturePath("models/phi3"), std::move(cpu.backend),
+                                        {.kv_type = KvType::kF32}));
   Engine engine(*model, nullptr);
   const Json cases = ReadJsonObject(FixturePath("longrope.json")).value().at("cases");
   ASSERT_EQ(cases.size(), 4);
@@ -41,4 +41,4 @@ TEST(LongRope, ScoresAndRepliesAreThoseOfTransformersAtEveryLength) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

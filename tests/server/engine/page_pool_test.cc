@@ -4,7 +4,7 @@
 
 #include "server/engine/cache/prefix_tree.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 constexpr std::array<int32_t, kPageTokens> kOnes = {1};
@@ -70,4 +70,4 @@ TEST(PagePool, TakesFreePagesThenUnlikelyOnesThenWhatWasReleasedLongestAgo) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

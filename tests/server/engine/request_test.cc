@@ -9,7 +9,7 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 using absl::StatusCode;
@@ -40,7 +40,7 @@ class RequestTest : public testing::Test {
 
   // The reply of a model that says `script` over and over. It plans ahead, so it runs past the end.
   Output Say(const Tokens& script, Request request) const {
-    StepLimits limits = limits_;
+    model::StepLimits limits = limits_;
     limits.asynchronous = true;
     FakeRunner runner(limits);
     runner.pick = [&](std::span<const int32_t> history, uint64_t) {
@@ -51,8 +51,8 @@ class RequestTest : public testing::Test {
     return engine.Submit(request).value().WaitUntilFinished();
   }
 
-  ModelText text_ = ModelText::Load(FixturePath("text/tiny")).value();
-  StepLimits limits_ = kFakeLimits;
+  text::ModelText text_ = text::ModelText::Load(FixturePath("text/tiny")).value();
+  model::StepLimits limits_ = kFakeLimits;
 };
 
 TEST_F(RequestTest, RefusesSettingsOutOfRangeByName) {
@@ -93,12 +93,12 @@ TEST_F(RequestTest, RefusesInputsThatCannotRun) {
   ExpectInvalid({.input = Tokens(257)}, "has 257 tokens, but the context holds 256");
   ExpectInvalid({.input = Tokens(256)}, "no room for a reply");
   ExpectInvalid({.input = "\xff"}, "UTF-8");
-  ExpectInvalid({.input = Chat{std::vector<ChatMessage>(257)}}, "257 messages");
+  ExpectInvalid({.input = text::Chat{std::vector<text::ChatMessage>(257)}}, "257 messages");
   // Not UTF-8, so the tokenizer would have said something else.
   const std::string huge(256 * kMaxBytesPerToken + 1, '\xff');
   ExpectInvalid({.input = huge}, "16385 bytes, but a context of 256 tokens takes at most 16384");
-  ExpectInvalid({.input = Chat{{{"user", huge}}}}, "16389 bytes");
-  ExpectInvalid({.input = Chat{{{"user", ""}}, {{"f", huge}}}}, "16390 bytes");
+  ExpectInvalid({.input = text::Chat{{{"user", huge}}}}, "16389 bytes");
+  ExpectInvalid({.input = text::Chat{{{"user", ""}}, {{"f", huge}}}}, "16390 bytes");
   limits_.vocabulary = 1;
   ExpectInvalid({.input = "some text"}, "out of range: expected 0 to 0");
 }
@@ -111,15 +111,16 @@ TEST_F(RequestTest, RefusesStopStringsPastTheLimits) {
 }
 
 TEST_F(RequestTest, AModelWithNoTokenizerTakesOnlyIds) {
-  for (const Request& request : {Request{.input = "a"}, Request{.input = Chat{{{"user", "a"}}}},
-                                 Request{.input = Tokens{1}, .stop = {"x"}}}) {
+  for (const Request& request :
+       {Request{.input = "a"}, Request{.input = text::Chat{{{"user", "a"}}}},
+        Request{.input = Tokens{1}, .stop = {"x"}}}) {
     EXPECT_THAT(CheckRequest(request, limits_, nullptr).status(),
                 IsError(StatusCode::kFailedPrecondition, "no tokenizer"));
   }
 }
 
 TEST_F(RequestTest, AChatGoesThroughTheTemplate) {
-  const Chat chat = {{{"user", "Hello"}}};
+  const text::Chat chat = {{{"user", "Hello"}}};
   EXPECT_EQ(Check({.input = chat}).value().prompt, text_.EncodeChat(chat).value());
 }
 
@@ -128,7 +129,7 @@ TEST_F(RequestTest, TheModelsDefaultsFillOnlyTheGaps) {
   folder.Write("tokenizer.json", ReadFile(FixturePath("text/tiny/tokenizer.json")).value());
   folder.Write("generation_config.json",
                R"({"do_sample": true, "temperature": 0.5, "top_k": 9, "top_p": 0.75})");
-  ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
+  ASSERT_OK_AND_ASSIGN(text_, text::ModelText::Load(folder.path()));
   ASSERT_OK_AND_ASSIGN(
       const TokenizedRequest tokenized,
       Check({.input = "a", .sampling = {.values = {{"temperature", 0}}, .seed = 0}}));
@@ -145,7 +146,7 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
   const TempFolder folder;
   folder.Write("tokenizer.json", ReadFile(FixturePath("text/tiny/tokenizer.json")).value());
   folder.Write("generation_config.json", R"({"temperature": 0.5, "top_k": 9})");
-  ASSERT_OK_AND_ASSIGN(text_, ModelText::Load(folder.path()));
+  ASSERT_OK_AND_ASSIGN(text_, text::ModelText::Load(folder.path()));
   const auto settings = [&](const SamplingOptions& asked) {
     return Check({.input = "a", .sampling = asked}).value().steering.settings;
   };
@@ -159,7 +160,7 @@ TEST_F(RequestTest, AGreedyModelSamplesOnceARequestHasAFilterOrASeed) {
 TEST_F(RequestTest, ChoicesAreTokenizedOnceAndEachIsTheReplyToItsOwnSeed) {
   FakeRunner runner(limits_);
   Engine engine(runner, &text_);
-  const Request chat = {.input = Chat{{{"user", "Hello"}}},
+  const Request chat = {.input = text::Chat{{{"user", "Hello"}}},
                         .max_tokens = 9,
                         .sampling = {.seed = 5},
                         .stop = {"never"},
@@ -208,7 +209,7 @@ TEST_F(RequestTest, AllowedTokensComeInAnyOrderAndAreChecked) {
   EXPECT_THAT(Check({.input = "a", .allowed_token_ids = {9, 2, 9}}).value().steering.allowed_tokens,
               testing::ElementsAre(2, 9));
   ExpectInvalid({.input = "a", .allowed_token_ids = {9, -1}}, "index 1 of allowed_token_ids");
-  ExpectInvalid({.input = "a", .allowed_token_ids = Tokens(kMaxAllowedTokens + 1)},
+  ExpectInvalid({.input = "a", .allowed_token_ids = Tokens(model::kMaxAllowedTokens + 1)},
                 "at most 32768");
 }
 
@@ -253,4 +254,4 @@ TEST_F(RequestTest, IgnoreEosRunsPastTheEndOfText) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

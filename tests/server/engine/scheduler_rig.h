@@ -10,7 +10,7 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 
 inline Tokens Join(Tokens first, const Tokens& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -27,9 +27,9 @@ struct Client final : SequenceListener {
   absl::Status CheckWanted() const override {
     return cancel ? absl::CancelledError("cancelled") : absl::OkStatus();
   }
-  std::optional<TokenFilter> NextFilter() const override {
+  std::optional<model::TokenFilter> NextFilter() const override {
     if (!filter_is_ready) return std::nullopt;
-    return TokenFilter{.listed = AllowedAt(tokens.size())};
+    return model::TokenFilter{.listed = AllowedAt(tokens.size())};
   }
   bool OnToken(const SampleResult& sample) override {
     EXPECT_FALSE(end);
@@ -56,7 +56,7 @@ struct Client final : SequenceListener {
 // Steps a scheduler as the engine does, with a clock that moves a second for each step.
 class Rig {
  public:
-  explicit Rig(const StepLimits& limits) : runner(limits), scheduler(limits) {}
+  explicit Rig(const model::StepLimits& limits) : runner(limits), scheduler(limits) {}
 
   Client& Add(const TokenizedRequest& request) {
     Client& client = clients.emplace_back();
@@ -71,9 +71,9 @@ class Rig {
 
   // Completes a step, after planning as far ahead as the device allows. False if there was none.
   bool Step() {
-    const int depth = runner.limits().asynchronous ? StepRunner::kMaxStepsInFlight : 1;
+    const int depth = runner.limits().asynchronous ? model::StepRunner::kMaxStepsInFlight : 1;
     while (scheduler.steps_in_flight() < depth) {
-      const StepPlan* plan = scheduler.Plan(now);
+      const model::StepPlan* plan = scheduler.Plan(now);
       if (plan == nullptr) break;
       runner.Submit(*plan);
       plans.push_back(*plan);
@@ -97,14 +97,14 @@ class Rig {
 
   std::vector<int> RunLengths(size_t step) const {
     std::vector<int> lengths;
-    for (const StepPlan::Run& run : plans.at(step).runs) lengths.push_back(run.length);
+    for (const model::StepPlan::Run& run : plans.at(step).runs) lengths.push_back(run.length);
     return lengths;
   }
 
   FakeRunner runner;
   std::deque<Client> clients;
   Scheduler scheduler;
-  std::vector<StepPlan> plans;
+  std::vector<model::StepPlan> plans;
   absl::Time now = absl::UnixEpoch();
 
  private:
@@ -139,4 +139,4 @@ class Rig {
   size_t checked_ = 0;  // clients
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::engine

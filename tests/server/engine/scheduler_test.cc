@@ -5,7 +5,7 @@
 #include "tests/server/engine/scheduler_rig.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 using absl::StatusCode;
@@ -14,8 +14,9 @@ using ::testing::ElementsAre;
 // The parameter says whether the device is asynchronous.
 class SchedulerTest : public testing::TestWithParam<bool> {
  protected:
-  static StepLimits Limits(int pages = kFakeLimits.pages, int context = kFakeLimits.context) {
-    StepLimits limits = kFakeLimits;
+  static model::StepLimits Limits(int pages = kFakeLimits.pages,
+                                  int context = kFakeLimits.context) {
+    model::StepLimits limits = kFakeLimits;
     limits.context = context;
     limits.asynchronous = GetParam();
     return WithPages(limits, pages);
@@ -28,13 +29,13 @@ TEST_P(SchedulerTest, CutsAPromptIntoChunksAndRunsNothingAfterTheLastToken) {
   rig.Finish();
   std::vector<size_t> sizes;
   sizes.reserve(rig.plans.size());
-  for (const StepPlan& plan : rig.plans) sizes.push_back(plan.tokens.size());
+  for (const model::StepPlan& plan : rig.plans) sizes.push_back(plan.tokens.size());
   EXPECT_THAT(sizes, ElementsAre(32, 32, 6, 1, 1));
   EXPECT_EQ(rig.plans.back().tokens[0] == PendingToken(0), GetParam());
 }
 
 TEST_P(SchedulerTest, AStreamGetsATokenInEveryStepOfAnothersPrompt) {
-  StepLimits limits = Limits(128, 1024);
+  model::StepLimits limits = Limits(128, 1024);
   limits.tokens = 256;
   Rig rig(limits);
   const Client& stream = rig.Add({1}, 100);
@@ -200,7 +201,7 @@ TEST_P(SchedulerTest, LogitsThatAreNotFiniteFailOnlyTheirOwnRequest) {
 }
 
 TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
-  StepLimits limits = Limits();
+  model::StepLimits limits = Limits();
   limits.short_context = 20;
   Rig rig(limits);
   const Tokens prompt = RandomTokens(1, 19);
@@ -213,7 +214,7 @@ TEST_P(SchedulerTest, ASequenceThatOutgrowsTheShortContextIsComputedAgain) {
 
   std::vector<std::tuple<int, int, bool>> runs;
   runs.reserve(rig.plans.size());
-  for (const StepPlan& plan : rig.plans)
+  for (const model::StepPlan& plan : rig.plans)
     runs.emplace_back(plan.runs[0].position, plan.runs[0].length, plan.runs[0].short_rope);
   using testing::FieldsAre;
   EXPECT_THAT(
@@ -246,7 +247,7 @@ TEST_P(SchedulerTest, AGuidedRequestSitsOutTheStepsThatArePlannedAheadOfItsFilte
   EXPECT_EQ(plain.tokens.size(), 40);
   EXPECT_EQ(guided.tokens.size(), GetParam() ? 20 : 40);
   // The plain request's run is first. Its token is pending only if its step was planned ahead.
-  for (const StepPlan& plan : std::span(rig.plans).subspan(1))
+  for (const model::StepPlan& plan : std::span(rig.plans).subspan(1))
     EXPECT_EQ(plan.tokens[0] == PendingToken(0), GetParam());
   rig.Finish();
 }
@@ -288,4 +289,4 @@ INSTANTIATE_TEST_SUITE_P(Devices, SchedulerTest, testing::Bool(), [](const auto&
 });
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

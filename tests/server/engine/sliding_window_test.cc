@@ -8,7 +8,7 @@
 #include "server/model/model.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 // Gemma 3's pattern of layers, with heads so small that a whole context takes a moment.
@@ -27,12 +27,12 @@ class GemmaWindows : public testing::Test {
     folder_.Write("config.json", config.dump());
   }
 
-  std::unique_ptr<Model> LoadWith(int context, int64_t kv_cache_bytes = 0) const {
-    return LoadModel(folder_.path(), OpenDevice("cpu", 2).value().backend,
-                     {.weights = {.random = true},
-                      .context = context,
-                      .max_batch = 1,
-                      .kv_cache_bytes = kv_cache_bytes})
+  std::unique_ptr<model::Model> LoadWith(int context, int64_t kv_cache_bytes = 0) const {
+    return model::LoadModel(folder_.path(), OpenDevice("cpu", 2).value().backend,
+                            {.weights = {.random = true},
+                             .context = context,
+                             .max_batch = 1,
+                             .kv_cache_bytes = kv_cache_bytes})
         .value();
   }
 
@@ -88,4 +88,4 @@ TEST_F(GemmaWindows, ASecondQuestionAboutADocumentHitsTheDefaultCacheOfAWarmServ
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

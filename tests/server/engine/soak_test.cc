@@ -17,10 +17,10 @@ void absl::Status::UnrefNonInlined(uintptr_t rep) {
 }
 #endif
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
-void AskAtRandom(const ModelRegistry& models, std::mt19937& random) {
+void AskAtRandom(const serving::ModelRegistry& models, std::mt19937& random) {
   Tokens prompt = RandomTokens(random() % 4, 1 + random() % 60);
   const int length = 1 + random() % 40;
   Request request = {.input = prompt, .max_tokens = length, .sampling = {.seed = random()}};
@@ -46,14 +46,14 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
   constexpr int kCallers = 8;
   constexpr int kRequestsEach = 250;
   const EngineOptions options = {.max_queue = kCallers * kRequestsEach};
-  ModelRegistry models;
+  serving::ModelRegistry models;
   const auto install = [&](const char* name, bool asynchronous) {
-    StepLimits limits = kFakeLimits;
+    model::StepLimits limits = kFakeLimits;
     if (name[0] == 'b') limits.groups.push_back({.window = 24});
     // Few enough pages for preemptions.
-    limits = WithPages(limits, PagesForContext(limits.groups, limits.context));
+    limits = WithPages(limits, model::PagesForContext(limits.groups, limits.context));
     limits.asynchronous = asynchronous;
-    EXPECT_OK(models.Install(std::make_unique<ServedModel>(
+    EXPECT_OK(models.Install(std::make_unique<serving::ServedModel>(
         name, std::make_unique<FakeModel>(limits), std::nullopt, options)));
     models.FreeRetired();
   };
@@ -91,4 +91,4 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

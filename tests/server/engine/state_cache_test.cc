@@ -4,20 +4,21 @@
 
 #include "tests/server/engine/scheduler_rig.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
 // The parameter says whether the device is asynchronous.
 class StateCacheTest : public testing::TestWithParam<bool> {
  protected:
   // With a pool that only just holds one context, and `spare` pages.
-  static StepLimits Limits(std::vector<StateSpec> groups, int context, int spare = 0) {
-    StepLimits limits = kFakeLimits;
+  static model::StepLimits Limits(std::vector<model::StateSpec> groups, int context,
+                                  int spare = 0) {
+    model::StepLimits limits = kFakeLimits;
     limits.tokens = 256;
     limits.context = context;
     limits.groups = std::move(groups);
     limits.asynchronous = GetParam();
-    return WithPages(limits, PagesForContext(limits.groups, context) + spare);
+    return WithPages(limits, model::PagesForContext(limits.groups, context) + spare);
   }
 
   // Runs one request to its end, and returns it.
@@ -40,16 +41,16 @@ class StateCacheTest : public testing::TestWithParam<bool> {
   }
 
   // Layers as Gemma has them, and as Mistral has.
-  const std::vector<StateSpec> mixed = {{}, {64}, {64}};
-  const std::vector<StateSpec> windows_only = {{64}};
+  const std::vector<model::StateSpec> mixed = {{}, {64}, {64}};
+  const std::vector<model::StateSpec> windows_only = {{64}};
 };
 
 TEST_P(StateCacheTest, ALongContextWithWindowsTakesLittleMemoryAndItsNextTurnStartsFromTheCache) {
   constexpr int kContext = 32768;
-  constexpr StateSpec kWindow = {1024};
-  StepLimits limits = Limits({{}, kWindow, kWindow, kWindow, kWindow, kWindow}, kContext);
+  constexpr model::StateSpec kWindow = {1024};
+  model::StepLimits limits = Limits({{}, kWindow, kWindow, kWindow, kWindow, kWindow}, kContext);
   limits.tokens = 2048;
-  const int least_pages = PagesFor(kContext) + 5 * PagesFor(kWindow.window);
+  const int least_pages = model::PagesFor(kContext) + 5 * model::PagesFor(kWindow.window);
   EXPECT_LE(limits.pages, 1.15 * least_pages);
 
   Rig rig(limits);
@@ -71,7 +72,7 @@ TEST_P(StateCacheTest, AWindowFreesItsPagesAsTheSequenceMovesOn) {
   rig.Steps(3);
   int most_used = 0;
   while (rig.Step()) most_used = std::max(most_used, rig.scheduler.stats().used_pages);
-  EXPECT_EQ(most_used, PagesFor(64) + 1);
+  EXPECT_EQ(most_used, model::PagesFor(64) + 1);
   rig.Finish();
 }
 
@@ -128,7 +129,7 @@ TEST_P(StateCacheTest, ChoicesComputeTheirLongPromptOnce) {
   for (int choice = 0; choice < 4; ++choice) rig.Add(prompt, 5);
   rig.Finish();
   size_t tokens = 0;
-  for (const StepPlan& plan : rig.plans) tokens += plan.tokens.size();
+  for (const model::StepPlan& plan : rig.plans) tokens += plan.tokens.size();
   EXPECT_LT(tokens, 900 + 256 + 4 * 5);
 }
 
@@ -191,17 +192,17 @@ void RunRandomOperations(Rig& rig, std::mt19937& random) {
 }
 
 TEST_P(StateCacheTest, RandomOperationsAgreeWithTheTrivialModel) {
-  const std::vector<StateSpec> models[] = {
+  const std::vector<model::StateSpec> models[] = {
       {{}}, {{}, {20}, {20}}, {{17}}, {{1}, {}, {33}, {}}, {{16}, {40}}};
-  for (const std::vector<StateSpec>& groups : models) {
+  for (const std::vector<model::StateSpec>& groups : models) {
     SCOPED_TRACE(testing::Message() << "model " << &groups - models);
     int64_t preemptions = 0;
     int cached_tokens = 0;
     for (int seed = 0; seed < 24 && !HasFailure(); ++seed) {
       SCOPED_TRACE(seed);
       std::mt19937 random(seed);
-      StepLimits limits = Limits(groups, 128, seed % 11);
-      if (seed % 5 == 0) limits.history_pages = PagesFor(limits.context) + seed % 3;
+      model::StepLimits limits = Limits(groups, 128, seed % 11);
+      if (seed % 5 == 0) limits.history_pages = model::PagesFor(limits.context) + seed % 3;
       limits.sequences = 1 + seed % 7;
       limits.tokens = limits.sequences + (seed % 4) * 23;
       limits.short_context = seed % 3 == 0 ? 4 * seed : 0;
@@ -221,4 +222,4 @@ INSTANTIATE_TEST_SUITE_P(Devices, StateCacheTest, testing::Bool(), [](const auto
 });
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

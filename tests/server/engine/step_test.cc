@@ -11,60 +11,62 @@
 #include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::engine {
 namespace {
 
-StepLimits LimitsOf(std::vector<StateSpec> groups, int contexts) {
-  StepLimits limits = kFakeLimits;
+model::StepLimits LimitsOf(std::vector<model::StateSpec> groups, int contexts) {
+  model::StepLimits limits = kFakeLimits;
   limits.tokens = 200;
   limits.groups = std::move(groups);
-  return WithPages(limits, contexts * PagesForContext(limits.groups, limits.context));
+  return WithPages(limits, contexts * model::PagesForContext(limits.groups, limits.context));
 }
 
 // Stages plans in memory of the size that the limits ask for, which also stands for the device's.
 class HostStager {
  public:
-  explicit HostStager(const StepLimits& limits)
-      : stager_(limits.groups, nullptr), memory_(MaxStepInputBytes(limits)) {}
+  explicit HostStager(const model::StepLimits& limits)
+      : stager_(limits.groups, nullptr), memory_(model::MaxStepInputBytes(limits)) {}
 
-  StepInputs Stage(const StepPlan& plan) {
+  model::StepInputs Stage(const model::StepPlan& plan) {
     std::vector<int32_t> rows;
     return stager_.Stage(plan, {}, rows, memory_, memory_.data());
   }
 
  private:
-  StepStager stager_;
+  model::StepStager stager_;
   std::vector<std::byte> memory_;
 };
 
 TEST(StepSizes, ContextForPagesIsTheInverseOfPagesForContext) {
-  const std::vector<StateSpec> groups = {{}, {40}, {100}};
+  const std::vector<model::StateSpec> groups = {{}, {40}, {100}};
   for (int pages = 0; pages < 90; ++pages) {
-    const int context = ContextForPages(groups, pages, 1000);
-    EXPECT_LE(PagesForContext(groups, context), pages);
-    EXPECT_TRUE(context == 1000 || PagesForContext(groups, context + 1) > pages) << pages;
+    const int context = model::ContextForPages(groups, pages, 1000);
+    EXPECT_LE(model::PagesForContext(groups, context), pages);
+    EXPECT_TRUE(context == 1000 || model::PagesForContext(groups, context + 1) > pages) << pages;
   }
-  const std::vector<StateSpec> window = {{4096}};
-  EXPECT_EQ(ContextForPages(window, PagesForContext(window, 8192), INT32_MAX), INT32_MAX);
+  const std::vector<model::StateSpec> window = {{4096}};
+  EXPECT_EQ(model::ContextForPages(window, model::PagesForContext(window, 8192), INT32_MAX),
+            INT32_MAX);
 }
 
 TEST(StepSizes, HistoryCoversEveryContextThatThePoolHolds) {
-  for (const std::vector<StateSpec>& groups :
-       {std::vector<StateSpec>{{}}, {{}, {}, {1024}}, {{4096}}, {{1}, {1}}}) {
-    const int64_t pages = 3 * PagesForContext(groups, 32768);
-    EXPECT_THAT(HistoryPagesFor(groups, pages, 32768, 4),
-                testing::AllOf(testing::Ge(3 * PagesFor(32768)), testing::Le(8 * PagesFor(32768))));
+  for (const std::vector<model::StateSpec>& groups :
+       {std::vector<model::StateSpec>{{}}, {{}, {}, {1024}}, {{4096}}, {{1}, {1}}}) {
+    const int64_t pages = 3 * model::PagesForContext(groups, 32768);
+    EXPECT_THAT(model::HistoryPagesFor(groups, pages, 32768, 4),
+                testing::AllOf(testing::Ge(3 * model::PagesFor(32768)),
+                               testing::Le(8 * model::PagesFor(32768))));
   }
 }
 
 TEST(StepStager, EachBatchFindsItsGroupsPagesByPosition) {
-  const StepLimits limits = LimitsOf({{20}, {}}, 2);
-  PlanBuilder builder(limits);
+  const model::StepLimits limits = LimitsOf({{20}, {}}, 2);
+  model::PlanBuilder builder(limits);
   builder.AddRun(0, 100, Tokens(30));                    // reads pages 5 to 8 of the window
   builder.AddRun(1, 40, Tokens(1), Precision::kCoarse);  // 1 and 2, and is staged first
-  const StepPlan plan = builder.TakePlan();
+  const model::StepPlan plan = builder.TakePlan();
   HostStager stager(limits);
-  const StepInputs inputs = stager.Stage(plan);
+  const model::StepInputs inputs = stager.Stage(plan);
 
   const auto listed = [](const Batch& batch, int first_of_0, int first_of_1) {
     const int32_t* of_0 = batch.pages + batch.page_starts[1];
@@ -79,18 +81,18 @@ TEST(StepStager, EachBatchFindsItsGroupsPagesByPosition) {
 }
 
 TEST(StepStager, DecodeStepsOfOneBucketHaveTheSamePointers) {
-  const StepLimits limits = LimitsOf({{}, {20}}, 4);
-  const Steering plain;
+  const model::StepLimits limits = LimitsOf({{}, {20}}, 4);
+  const model::Steering plain;
   HostStager stager(limits);
   const auto pointers = [&](int sequences, int position) {
-    PlanBuilder builder(limits);
+    model::PlanBuilder builder(limits);
     for (int i = 0; i < sequences; ++i) {
       builder.AddRun(i, position, Tokens(1));
       builder.AddSample(0, &plain);
     }
-    StepPlan padded;
-    PadToBucket(builder.TakePlan(), limits, padded);
-    const StepInputs inputs = stager.Stage(padded);
+    model::StepPlan padded;
+    model::PadToBucket(builder.TakePlan(), limits, padded);
+    const model::StepInputs inputs = stager.Stage(padded);
     std::vector<const void*> all = {inputs.tokens, inputs.short_tokens, inputs.sample_tokens,
                                     inputs.sample_requests};
     for (const Batch& batch : {inputs.batch, inputs.BatchOf(0), inputs.BatchOf(1)}) {
@@ -103,28 +105,28 @@ TEST(StepStager, DecodeStepsOfOneBucketHaveTheSamePointers) {
 }
 
 TEST(StepStager, TheLargestStepsFit) {
-  const StepLimits limits = LimitsOf({{}, {20}}, 8);
-  const Steering steering = {.allowed_tokens = Tokens(limits.vocabulary),
-                             .biases = std::vector<LogitBias>(limits.vocabulary)};
+  const model::StepLimits limits = LimitsOf({{}, {20}}, 8);
+  const model::Steering steering = {.allowed_tokens = Tokens(limits.vocabulary),
+                                    .biases = std::vector<LogitBias>(limits.vocabulary)};
   const std::vector<uint32_t> mask(MaskWords(limits.vocabulary));
-  for (const TokenFilter filter : {TokenFilter{}, {.mask = mask}}) {
+  for (const model::TokenFilter filter : {model::TokenFilter{}, {.mask = mask}}) {
     const int length = limits.tokens / limits.sequences;
-    PlanBuilder builder(limits);
+    model::PlanBuilder builder(limits);
     for (int i = 0; i < limits.sequences; ++i) {
       builder.AddRun(i, limits.context - length, Tokens(length));
       for (int j = 0; j < length; ++j)
         builder.AddSample(j, &steering, j + 1 < length ? 1 : kNoToken, filter);
     }
     HostStager stager(limits);
-    EXPECT_GT(stager.Stage(builder.TakePlan()).bytes, 0.75 * MaxStepInputBytes(limits));
+    EXPECT_GT(stager.Stage(builder.TakePlan()).bytes, 0.75 * model::MaxStepInputBytes(limits));
   }
 }
 
 TEST(Evaluate, WindowsInTheSmallestPoolGiveTheSameScores) {
   const Tokens tokens = RandomTokens(1, 2 * kFakeLimits.context);
-  const auto perplexity = [&](std::vector<StateSpec> groups) {
+  const auto perplexity = [&](std::vector<model::StateSpec> groups) {
     FakeModel model(LimitsOf(std::move(groups), 1));
-    return Evaluate(model, nullptr, tokens, {}).value().perplexity;
+    return eval::Evaluate(model, nullptr, tokens, {}).value().perplexity;
   };
   const double expected = perplexity({{}});
   EXPECT_EQ(perplexity({{}, {20}, {20}}), expected);
@@ -132,4 +134,4 @@ TEST(Evaluate, WindowsInTheSmallestPoolGiveTheSameScores) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::engine

@@ -16,15 +16,15 @@
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 absl::StatusOr<std::string> CheckVocabulary(const std::string& path) {
   ASSIGN_OR_RETURN(const Gguf gguf, Gguf::Open(path));
   if (!FindGgufArchitecture(gguf.metadata).ok()) return "an architecture that we do not run";
-  TextDocuments documents = {.origin = path};
+  text::TextDocuments documents = {.origin = path};
   ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
-  ASSIGN_OR_RETURN(const ModelText model, ModelText::Parse(documents));
+  ASSIGN_OR_RETURN(const text::ModelText model, text::ModelText::Parse(documents));
   const absl::StatusOr<std::string> input = ReadFile(path + ".inp");
   if (absl::IsNotFound(input.status())) return "loads";
   RETURN_IF_ERROR(input.status());
@@ -48,7 +48,7 @@ absl::StatusOr<std::string> CheckVocabulary(const std::string& path) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint
 
 int main(int argc, char** argv) {
   if (argc < 2) {
@@ -57,7 +57,7 @@ int main(int argc, char** argv) {
   }
   bool failed = false;
   for (int i = 1; i < argc; ++i) {
-    const absl::StatusOr<std::string> result = bitsift::CheckVocabulary(argv[i]);
+    const absl::StatusOr<std::string> result = bitsift::checkpoint::CheckVocabulary(argv[i]);
     absl::PrintF("%s: %s\n", argv[i], result.ok() ? *result : result.status().ToString());
     failed = failed || !result.ok();
   }

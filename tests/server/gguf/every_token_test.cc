@@ -2,7 +2,7 @@
 
 #include "tests/server/gguf/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 class CpuGgufTest : public testing::TestWithParam<const char*> {};
@@ -12,10 +12,10 @@ INSTANTIATE_TEST_SUITE_P(Files, CpuGgufTest, testing::ValuesIn(kGgufFixtures),
 
 TEST_P(CpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
   const GgufFixture fixture(GetParam());
-  EXPECT_TRUE(
-      ScoresEveryToken({fixture.path, {fixture.tokens, fixture.logprobs}, "cpu", kCpuTolerance}));
-  EXPECT_TRUE(DecodesAsItScoresAPrompt(fixture.path, fixture.tokens));
+  EXPECT_TRUE(model::ScoresEveryToken(
+      {fixture.path, {fixture.tokens, fixture.logprobs}, "cpu", model::kCpuTolerance}));
+  EXPECT_TRUE(model::DecodesAsItScoresAPrompt(fixture.path, fixture.tokens));
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

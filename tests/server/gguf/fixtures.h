@@ -10,7 +10,7 @@
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // "llama" has every type of tensor, and "qwen2" is split.
 inline constexpr std::array kGgufFixtures = {
@@ -19,7 +19,7 @@ inline constexpr std::array kGgufFixtures = {
 
 struct GgufFixture {
   explicit GgufFixture(const std::string& name)
-      : path(Require(ResolveModel(FixturePath("gguf/" + name).string(), {}))),
+      : path(Require(hub::ResolveModel(FixturePath("gguf/" + name).string(), {}))),
         expected(Require(ReadJsonObject(path.parent_path() / "expected.json"))),
         tokens(expected.at("tokens").get<std::vector<int32_t>>()),
         logprobs(expected.at("logprobs").get<std::vector<float>>()) {}
@@ -30,4 +30,4 @@ struct GgufFixture {
   std::vector<float> logprobs;  // of each token after the first, from `transformers`
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

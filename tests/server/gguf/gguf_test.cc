@@ -13,7 +13,7 @@
 #include "server/text/tokenizer/files/tokenizer_file.h"
 #include "tests/server/gguf/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -37,10 +37,10 @@ uint64_t Checksum(const QuantMatrix& matrix) {
   return sum;
 }
 
-absl::StatusOr<ModelText> TextOf(const fs::path& path) {
-  TextDocuments documents = {.origin = path};
+absl::StatusOr<text::ModelText> TextOf(const fs::path& path) {
+  text::TextDocuments documents = {.origin = path};
   ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
-  return ModelText::Parse(documents);
+  return text::ModelText::Parse(documents);
 }
 
 class GgufTest : public testing::TestWithParam<const char*> {
@@ -71,8 +71,9 @@ TEST_P(GgufTest, PassesTheChecksThatComeBeforeADownload) {
 }
 
 TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
-  const auto model = Load(fixture.path, "reference", {.kv_type = KvType::kF32});
-  EXPECT_THAT(Score(*model, fixture.tokens, 37), Pointwise(FloatNear(1e-4), fixture.logprobs));
+  const auto model = model::Load(fixture.path, "reference", {.kv_type = KvType::kF32});
+  EXPECT_THAT(model::Score(*model, fixture.tokens, 37),
+              Pointwise(FloatNear(1e-4), fixture.logprobs));
 }
 
 TEST(GgufFixturesTest, HaveEveryType) {
@@ -88,8 +89,8 @@ TEST(GgufFixturesTest, HaveEveryType) {
 TEST(GgufTextTest, GivesTheIdsOfTheOriginalTokenizer) {
   for (const char* name : {"llama", "mistral", "qwen2", "olmoe", "granitemoe", "gemma2", "gpt2"}) {
     const GgufFixture fixture(name);
-    ASSERT_OK_AND_ASSIGN(const ModelText text, TextOf(fixture.path));
-    const Tokenizer& tokenizer = text.tokenizer();
+    ASSERT_OK_AND_ASSIGN(const text::ModelText text, TextOf(fixture.path));
+    const text::Tokenizer& tokenizer = text.tokenizer();
     for (const Json& pair : fixture.expected.at("encodings")) {
       EXPECT_EQ(Require(tokenizer.Encode(pair[0].get<std::string>())),
                 pair[1].get<std::vector<int32_t>>())
@@ -103,9 +104,9 @@ TEST(GgufTextTest, GivesTheIdsOfTheOriginalTokenizer) {
 }
 
 TEST(GgufTextTest, HasItsTemplateItsEndingsAndNoTextForPadding) {
-  ASSERT_OK_AND_ASSIGN(const ModelText text, TextOf(GgufFixture("qwen2").path));
-  const Tokenizer& tokenizer = text.tokenizer();
-  const Chat chat = {.messages = {{.role = "user", .content = "Hello"}}};
+  ASSERT_OK_AND_ASSIGN(const text::ModelText text, TextOf(GgufFixture("qwen2").path));
+  const text::Tokenizer& tokenizer = text.tokenizer();
+  const text::Chat chat = {.messages = {{.role = "user", .content = "Hello"}}};
   EXPECT_EQ(
       Require(text.EncodeChat(chat)),
       Require(tokenizer.Encode("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")));
@@ -160,7 +161,7 @@ class Edited {
 
   const std::string& bytes() const { return bytes_; }
   fs::path path() const { return folder_.Write("model.gguf", bytes_); }
-  absl::Status Load() const { return TryLoad(path(), "reference").status(); }
+  absl::Status model::Load() const { return model::TryLoad(path(), "reference").status(); }
   Json Config() const { return Require(ReadCheckpointConfig(path())); }
 
  private:
@@ -173,7 +174,7 @@ auto IsUnsupported(const char* text) { return IsError(StatusCode::kUnimplemented
 
 TEST(GgufContainerTest, NamesWhatIsNoFileThatWeRead) {
   const auto start_with = [](size_t at, const std::string& bytes) {
-    return Edited("gpt2").Overwrite(at, bytes).Load();
+    return Edited("gpt2").Overwrite(at, bytes).model::Load();
   };
   EXPECT_OK(start_with(4, BytesOf(2)));
   EXPECT_THAT(start_with(0, "version https://git-lfs.github.com"), IsInvalid("Git LFS"));
@@ -199,7 +200,7 @@ TEST(GgufContainerTest, SaysThatAFileIsCutOffWhereverItIs) {
 TEST(GgufContainerTest, ChecksEachTensor) {
   // A matrix's name is followed by its rank, two dimensions, its type and its offset.
   const auto with = [](size_t skip, const std::string& bytes) {
-    return Edited("gpt2").After("token_embd.weight", skip, bytes).Load();
+    return Edited("gpt2").After("token_embd.weight", skip, bytes).model::Load();
   };
   EXPECT_THAT(with(0, BytesOf(5)), IsInvalid("dimensions"));
   EXPECT_THAT(with(4, BytesOf<int64_t>(33)), IsInvalid("Q8_0 blocks"));
@@ -208,10 +209,12 @@ TEST(GgufContainerTest, ChecksEachTensor) {
   EXPECT_THAT(with(20, BytesOf(16)), IsUnsupported("\"token_embd.weight\": the type IQ2_XXS"));
   EXPECT_THAT(with(20, BytesOf(35)), IsUnsupported("TQ2_0"));
   EXPECT_THAT(with(24, BytesOf<int64_t>(-32)), IsInvalid("offset"));
-  EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).Load(), IsInvalid("alignment"));
+  EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).model::Load(),
+              IsInvalid("alignment"));
   const std::string up = "blk.0.ffn_up.weight";
-  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.1.ffn_up.weight").Load(), IsInvalid("twice"));
-  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.0.ssm_in.weight").Load(), IsUnsupported("ssm_in"));
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.1.ffn_up.weight").model::Load(), IsInvalid("twice"));
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.0.ssm_in.weight").model::Load(),
+              IsUnsupported("ssm_in"));
 }
 
 TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
@@ -219,8 +222,9 @@ TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
   for (const auto& [name, tensor] : gguf.tensors) {
     if (tensor.shape.size() == 1) continue;
     const size_t at = tensor.data.data() - gguf.files[0].bytes().data();
-    EXPECT_THAT(Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).Load(),
-                IsInvalid("the tensor model."))
+    EXPECT_THAT(
+        Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).model::Load(),
+        IsInvalid("the tensor model."))
         << tensor.type->name;
   }
 }
@@ -231,7 +235,7 @@ TEST(GgufContainerTest, OpensASplitModelFromAnyShardAndNamesOneThatIsWrong) {
   const auto shard = [&](int number) {
     return folder.path() / absl::StrFormat("model-%05d-of-00003.gguf", number);
   };
-  EXPECT_OK(TryLoad(shard(2), "reference"));
+  EXPECT_OK(model::TryLoad(shard(2), "reference"));
   fs::rename(shard(3), folder.path() / "other.gguf");
   EXPECT_THAT(Gguf::Open(shard(1)), IsError(StatusCode::kNotFound, shard(3).string()));
   EXPECT_THAT(Gguf::Open(folder.path() / "other.gguf"), IsInvalid("one of 3 shards"));
@@ -243,8 +247,8 @@ TEST(GgufContainerTest, OpensASplitModelFromAnyShardAndNamesOneThatIsWrong) {
 TEST(GgufContainerTest, TakesAFileOfAnyNameOrAFoldersOnlyModel) {
   const TempFolder folder;
   const std::string bytes = Edited("gpt2").bytes();
-  const auto resolve = [](const fs::path& path) { return ResolveModel(path.string(), {}); };
-  EXPECT_OK(TryLoad(Require(resolve(folder.Write("sha256-0123", bytes))), "reference"));
+  const auto resolve = [](const fs::path& path) { return hub::ResolveModel(path.string(), {}); };
+  EXPECT_OK(model::TryLoad(Require(resolve(folder.Write("sha256-0123", bytes))), "reference"));
   const fs::path model = folder.Write("m-Q8_0.gguf", bytes);
   folder.Write("mmproj-F16.gguf", "");
   folder.Write("config.json", "{}");
@@ -257,7 +261,7 @@ TEST(GgufContainerTest, TakesAFileOfAnyNameOrAFoldersOnlyModel) {
 
 TEST(GgufConfigTest, RefusesWhatWouldChangeTheMathematics) {
   const auto with = [](const std::string& key, const std::string& value) {
-    return Edited("mistral").Set(key, value).Load();
+    return Edited("mistral").Set(key, value).model::Load();
   };
   EXPECT_THAT(with("general.architecture", Text("mamba")), IsUnsupported("\"mamba\""));
   EXPECT_THAT(with("general.type", Text("adapter")), IsInvalid("\"adapter\""));
@@ -281,7 +285,7 @@ TEST(GgufConfigTest, RefusesWhatWouldChangeTheMathematics) {
 TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   Edited llama("mistral");
   llama.Set("llama.attention.sliding_window", Number(16)).Set("llama.rope.scale_linear", Real(2));
-  EXPECT_OK(llama.Load());
+  EXPECT_OK(llama.model::Load());
   EXPECT_EQ(llama.Config()["model_type"], "mistral");
   EXPECT_EQ(llama.Config()["rope_scaling"]["factor"], 2);
   Edited gemma("gemma3");
@@ -291,14 +295,16 @@ TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   EXPECT_EQ(gemma.Config()["query_pre_attn_scalar"], 168);
   gemma.Rename("gemma3.rope.freq_base", "_emma3.rope.freq_base");
   EXPECT_EQ(gemma.Config()["rope_theta"], 1e6);
-  EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).Load(), IsUnsupported("Ollama"));
+  EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).model::Load(),
+              IsUnsupported("Ollama"));
 }
 
 TEST(GgufConfigTest, TellsYarnsMultiplierFromItsWholeMagnitude) {
   for (const char* name : {"yarn_multiplier", "yarn_magnitude"}) {
     const GgufFixture fixture(name);
-    const auto model = Load(fixture.path, "reference", {.kv_type = KvType::kF32});
-    EXPECT_THAT(Score(*model, fixture.tokens, 37), Pointwise(FloatNear(1e-4), fixture.logprobs))
+    const auto model = model::Load(fixture.path, "reference", {.kv_type = KvType::kF32});
+    EXPECT_THAT(model::Score(*model, fixture.tokens, 37),
+                Pointwise(FloatNear(1e-4), fixture.logprobs))
         << name;
   }
   // The qwen3 fixture has the usual magnitude, which a multiplier of 1 leaves.
@@ -307,7 +313,8 @@ TEST(GgufConfigTest, TellsYarnsMultiplierFromItsWholeMagnitude) {
   file.Set("qwen3.rope.scaling.yarn_attn_factor", Real(1));
   EXPECT_EQ(file.Config()["rope_scaling"]["attention_factor"], 1);
   file.Set("qwen3.rope.scaling.yarn_ext_factor", Real(1));
-  EXPECT_THAT(Score(*Load(file.path(), "reference", {.kv_type = KvType::kF32}), usual.tokens, 37),
+  EXPECT_THAT(model::Score(*model::Load(file.path(), "reference", {.kv_type = KvType::kF32}),
+                           usual.tokens, 37),
               Pointwise(FloatNear(1e-4), usual.logprobs));
 }
 
@@ -317,20 +324,20 @@ using Ids = std::vector<int32_t>;
 class GgufChatTest : public testing::Test {
  protected:
   Ids ChatIds(const std::string& template_start) const {
-    TextDocuments documents = {.files = Require(ReadGgufTextFiles(fixture.path))};
+    text::TextDocuments documents = {.files = Require(ReadGgufTextFiles(fixture.path))};
     documents.SetChatTemplate(template_start + documents.files.at("chat_template.jinja"));
-    return Require(Require(ModelText::Parse(documents)).EncodeChat(chat));
+    return Require(Require(text::ModelText::Parse(documents)).EncodeChat(chat));
   }
 
   static bool Ends(const Edited& file, const char* token) {
-    const ModelText text = Require(TextOf(file.path()));
+    const text::ModelText text = Require(TextOf(file.path()));
     return std::ranges::binary_search(text.defaults().eos_ids,
                                       text.tokenizer().FindToken(token).value());
   }
 
   const GgufFixture fixture{"chat"};
-  const ModelText text = Require(TextOf(fixture.path));
-  const Chat chat = {.messages = {{"user", "Hello"}}};
+  const text::ModelText text = Require(TextOf(fixture.path));
+  const text::Chat chat = {.messages = {{"user", "Hello"}}};
 };
 
 TEST_F(GgufChatTest, AChatStartsWithOneBosToken) {
@@ -371,7 +378,7 @@ TEST_F(GgufChatTest, EndsAtATokenThatAKeyNames) {
 TEST_F(GgufChatTest, PlainTextWithARoleStaysText) {
   Edited file("chat");
   file.Set("tokenizer.ggml.bos_token_id", Number(text.tokenizer().FindToken("e").value()));
-  const auto encode = [](const ModelText& model) {
+  const auto encode = [](const text::ModelText& model) {
     return Require(model.tokenizer().Encode("the server", {.add_special_tokens = false}));
   };
   EXPECT_EQ(encode(Require(TextOf(file.path()))), encode(text));
@@ -398,14 +405,14 @@ TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
   EXPECT_THAT(with("olmoe", "tokenizer.ggml.model", Text("bert")), IsUnsupported("\"bert\""));
   EXPECT_THAT(with("olmoe", "tokenizer.ggml.eos_token_id", Number(9999)), IsInvalid("eos_token"));
   for (const char* rules : {"tekken", "gpt-4o", "dbrx", "deepseek-coder"}) {
-    const Tokenizer tokenizer =
+    const text::Tokenizer tokenizer =
         Require(with("llama", "tokenizer.ggml.pre", Text(rules))).tokenizer();
     const std::vector ids = Require(tokenizer.Encode("It's 1234", {.add_special_tokens = false}));
     EXPECT_EQ(Require(tokenizer.Decode(ids)), "It's 1234") << rules;
   }
 
   const auto encode = [&](const std::string& key, const std::string& value) {
-    const ModelText text = Require(with("mistral", "tokenizer.ggml." + key, value));
+    const text::ModelText text = Require(with("mistral", "tokenizer.ggml." + key, value));
     return Require(text.tokenizer().Decode(Require(text.tokenizer().Encode("a</s>b"))));
   };
   EXPECT_EQ(encode("add_bos_token", Number(0)), "a</s> b");
@@ -413,7 +420,7 @@ TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
   EXPECT_EQ(encode("add_space_prefix", Number(0)), "<s>a</s>b");
   EXPECT_EQ(encode("metaspace.prepend_scheme", Text("first")), "<s> a</s>b");
 
-  const GenerationDefaults defaults =
+  const text::GenerationDefaults defaults =
       Require(with("mistral", "general.sampling.temp", Real(0.6F))).defaults();
   EXPECT_TRUE(defaults.sample);
   EXPECT_EQ(defaults.settings["temperature"], 0.6F);
@@ -425,7 +432,7 @@ TEST(GgufTextTest, SplitsWordsAsDeepSeekAndQwenDo) {
     const auto files =
         Require(ReadGgufTextFiles(Edited("llama").Set("tokenizer.ggml.pre", Text(rules)).path()));
     std::string found;
-    EXPECT_OK(Require(ParseTokenizerFile(files.at("tokenizer.json")))
+    EXPECT_OK(Require(text::ParseTokenizerFile(files.at("tokenizer.json")))
                   .pipeline.pre_tokenizer.ForEachWord(
                       text, true, [&](std::string_view word) { found.append(word).append("/"); }));
     return found;
@@ -458,4 +465,4 @@ TEST(GgufTextTest, KnowsAVocabularyByAControlTokenIfTheFileNamesNoRules) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -4,7 +4,7 @@
 #include "tests/server/gguf/fixtures.h"
 #include "tests/server/model/every_token.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 class GpuGgufTest : public testing::TestWithParam<const char*> {};
@@ -16,9 +16,9 @@ TEST_P(GpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
   const absl::Status gpu = OpenDevice("cuda", 1).status();
   if (!gpu.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr) GTEST_SKIP() << gpu;
   const GgufFixture fixture(GetParam());
-  const Expected expected = Shortened({fixture.tokens, fixture.logprobs}, 41);
-  EXPECT_TRUE(ScoresEveryToken({fixture.path, expected, "cuda", kGpuTolerance}));
+  const model::Expected expected = model::Shortened({fixture.tokens, fixture.logprobs}, 41);
+  EXPECT_TRUE(model::ScoresEveryToken({fixture.path, expected, "cuda", model::kGpuTolerance}));
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

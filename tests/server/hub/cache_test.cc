@@ -36,7 +36,7 @@ extern "C" int symlink(const char* target, const char* path) noexcept {
   return symlinkat(target, AT_FDCWD, path);
 }
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -121,7 +121,7 @@ TEST_F(HubTest, NeedsNoLocksThatWork) {
     }));
     EXPECT_THAT(TakeWeightOffsets(), ElementsAre(0, 0));
     EXPECT_EQ(CachedWeights(), kWeights);
-    EXPECT_THAT(ListFolder(cache_ / "blobs"), SizeIs(model_.files.size()));
+    EXPECT_THAT(checkpoint::ListFolder(cache_ / "blobs"), SizeIs(model_.files.size()));
   }
 }
 
@@ -132,7 +132,7 @@ TEST_F(HubTest, WithoutLinksTheSnapshotHoldsTheOnlyCopy) {
     remove_all(cache_);
     ASSERT_OK(Resolve());
     EXPECT_EQ(CachedWeights(), kWeights);
-    EXPECT_THAT(ListFolder(cache_ / "blobs"), IsEmpty());
+    EXPECT_THAT(checkpoint::ListFolder(cache_ / "blobs"), IsEmpty());
     ASSERT_OK(Resolve());
     EXPECT_THAT(TakeWeightOffsets(), SizeIs(1));
   }
@@ -214,4 +214,4 @@ TEST_F(HubTest, MendsALinkWithNoBlobAndARefThatIsEmpty) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -3,7 +3,7 @@
 
 #include "tests/server/hub/hub_testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 using absl::StatusCode;
@@ -199,4 +199,4 @@ TEST_F(HubChoiceTest, ASnapshotThatNoRefNamesShortensNoWait) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

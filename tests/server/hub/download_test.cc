@@ -2,7 +2,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "tests/server/hub/hub_testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 using absl::StatusCode;
@@ -74,7 +74,7 @@ TEST_F(HubTest, ASmallFileThatArrivesDamagedIsFetchedAgainOrRefused) {
   const Reply damaged = {.body = "tenplate"};
   Serve("tokenizer_config.json", Fail("GET", damaged));
   EXPECT_THAT(Resolve(), IsError(StatusCode::kDataLoss, "expected Git hash " + EtagOf("template")));
-  EXPECT_THAT(ListFolder(cache_ / "blobs"), ElementsAre(EtagOf("config")));
+  EXPECT_THAT(checkpoint::ListFolder(cache_ / "blobs"), ElementsAre(EtagOf("config")));
   Serve("tokenizer_config.json", Fail("GET", damaged, 1));
   ASSERT_OK(Resolve());
   EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
@@ -217,4 +217,4 @@ TEST_F(HubTest, AsksForAVeryLargeFileByRange) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

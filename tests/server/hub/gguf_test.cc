@@ -1,7 +1,7 @@
 #include "server/checkpoint/common/model_files.h"
 #include "tests/server/hub/hub_testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -36,7 +36,7 @@ class GgufHubTest : public HubTest {
 
 TEST_F(GgufHubTest, ATagPicksOneFileInAnyCase) {
   EXPECT_EQ(Pick("owner/model:q4_k_m"), "m-Q4_K_M.gguf");
-  EXPECT_THAT(ListFolder(snapshot_), ElementsAre("m-Q4_K_M.gguf"));
+  EXPECT_THAT(checkpoint::ListFolder(snapshot_), ElementsAre("m-Q4_K_M.gguf"));
   EXPECT_EQ(Pick("owner/model:Q4_K@v1"), "m.q4_k.gguf");
   EXPECT_EQ(Pick("owner/model@refs/pr/1:F16"), "m-F16.gguf");
   EXPECT_EQ(Contents(cache_ / "refs/v1") + Contents(cache_ / "refs/refs/pr/1"),
@@ -141,4 +141,4 @@ TEST_F(GgufHubTest, AFilesPathNeedsNoList) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -4,7 +4,7 @@
 
 #include "tests/server/hub/hub_testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -327,4 +327,4 @@ TEST_F(HubTest, FindsTheWholeSnapshotThatARefHasLeft) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -12,7 +12,7 @@
 #include "tests/server/hub/mock_hub.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 class HubTest : public ::testing::Test {
  protected:
@@ -138,4 +138,4 @@ class HubTest : public ::testing::Test {
   std::vector<double> waits_;  // In seconds.
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

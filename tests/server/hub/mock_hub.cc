@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "base/system/sha256.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 MockServer::Request ReadRequest(const FileDescriptor& connection) {
@@ -130,4 +130,4 @@ std::string EtagOf(const std::string& contents) {
   return std::move(hash).Finish();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -11,7 +11,7 @@
 
 #include "base/system/file_descriptor.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 
 // An HTTP server on a free port of the loopback interface. It answers one request at a time.
 class MockServer {
@@ -68,4 +68,4 @@ struct MockModel {
 // The hash that Git gives a file.
 std::string EtagOf(const std::string& contents);
 
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -2,7 +2,7 @@
 
 #include "tests/server/hub/hub_testing.h"
 
-namespace bitsift {
+namespace bitsift::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -142,4 +142,4 @@ TEST_F(HubTest, BoundsTheWaitOfACachedModel) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::hub

@@ -6,7 +6,7 @@
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 using Tensor = ModelCopy::Tensor;
@@ -179,4 +179,4 @@ TEST(EveryFormatTest, ScoresAsTheSameWeightsDoUnquantized) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -8,7 +8,7 @@
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/forwarding_backend.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // What a router made of one token.
@@ -150,4 +150,4 @@ Expected Shortened(Expected expected, int tokens) {
   return expected;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

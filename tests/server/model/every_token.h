@@ -6,7 +6,7 @@
 
 #include "tests/server/model/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // How far log-probabilities may lie from the right ones.
 struct Tolerance {
@@ -45,4 +45,4 @@ testing::AssertionResult DecodesAsItScoresAPrompt(const std::filesystem::path& m
 // The first tokens of a text, and their scores.
 Expected Shortened(Expected expected, int tokens);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

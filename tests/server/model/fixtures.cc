@@ -7,7 +7,7 @@
 #include "kernels/devices.h"
 #include "tests/kernels/device_data.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 std::vector<SampleResult> CollectSamples(Model& model) {
@@ -152,4 +152,4 @@ double MeanDifference(const std::vector<float>& a, const std::vector<float>& b) 
   return sum / a.size();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "server/model/run/plan_builder.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 inline constexpr std::array kFixtureFamilies = {"llama", "qwen2", "qwen3", "gpt2"};
 inline constexpr std::array kOtherDenseFamilies = {"mistral", "gemma2",  "gemma3_text", "gemma3",
@@ -61,4 +61,4 @@ std::vector<std::vector<int32_t>> ContinueEveryKind(Model& model, int count, int
 
 double MeanDifference(const std::vector<float>& a, const std::vector<float>& b);
 
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -4,7 +4,7 @@
 #include "tests/server/model/every_token.h"
 #include "tests/server/model/quantized_fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 using ::testing::FloatNear;
@@ -123,4 +123,4 @@ TEST(Capping, LeavesMaskedTokensOutAndTheSelectiveHeadRight) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

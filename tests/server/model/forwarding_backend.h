@@ -5,7 +5,7 @@
 
 #include "kernels/backend.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // Passes every call on, for a test to override the ones that it watches or spoils.
 class ForwardingBackend : public Backend {
@@ -50,4 +50,4 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Backend> inner_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

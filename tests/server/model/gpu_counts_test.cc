@@ -12,7 +12,7 @@
 #include "tests/kernels/problems.h"
 #include "tests/server/model/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 struct Counts {
@@ -173,4 +173,4 @@ TEST_F(CountsTest, TheHeadIsReadOnlyAsFarAsASampleNeedsIt) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -4,7 +4,7 @@
 #include "tests/server/model/every_token.h"
 #include "tests/server/model/quantized_fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 class GpuImportTest : public testing::TestWithParam<const char*> {};
@@ -20,4 +20,4 @@ TEST_P(GpuImportTest, ScoresEveryTokenAsTheDecodedWeightsDo) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -5,7 +5,7 @@
 #include "tests/server/model/every_token.h"
 #include "tests/server/model/offset_heads.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 class GpuModelTest : public testing::TestWithParam<const char*> {
@@ -134,4 +134,4 @@ TEST_P(GpuModelTest, AStepCanFollowATokenThatTheHostHasNotSeen) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

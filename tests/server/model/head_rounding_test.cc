@@ -5,7 +5,7 @@
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/offset_heads.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 constexpr int kTokens = kPageTokens;
@@ -79,4 +79,4 @@ TEST(HeadRounding, AScanOfACorrectedHeadFindsWhatTheWholeHeadDoes) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

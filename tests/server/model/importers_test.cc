@@ -12,7 +12,7 @@
 #include "tests/server/model/model_copy.h"
 #include "tests/server/model/quantized_fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 using ::testing::ElementsAre;
@@ -44,7 +44,7 @@ uint32_t Checksum(const QuantMatrix& matrix, bool in_bf16) {
 
 // The same for each quantized module.
 Json Checksums(const std::filesystem::path& folder, bool in_bf16 = false) {
-  const Checkpoint checkpoint = OpenCheckpoint(folder).value();
+  const checkpoint::Checkpoint checkpoint = checkpoint::OpenCheckpoint(folder).value();
   ThreadPool pool(2);
   Json checksums;
   for (const auto& [name, weight] : checkpoint.weights) {
@@ -63,13 +63,13 @@ void ExpectWeightsOf(const std::string& fixture, const std::filesystem::path& fo
 }
 
 std::vector<std::string> Notes(const std::filesystem::path& folder) {
-  return OpenCheckpoint(folder).value().notes;
+  return checkpoint::OpenCheckpoint(folder).value().notes;
 }
 
 class ImportedCopy : public ModelCopy {
  public:
   explicit ImportedCopy(const std::string& fixture) : ModelCopy(FolderOf(fixture)) {
-    for (const char* file : kQuantizationFiles) {
+    for (const char* file : checkpoint::kQuantizationFiles) {
       if (config.contains("quantization_config")) break;
       if (const auto text = ReadFile(FolderOf(fixture) / file); text.ok())
         folder.Write(file, *text);
@@ -110,7 +110,8 @@ TEST_P(ImportTest, ReadsModulesThatAreUnalignedAndSplitOverShards) {
 // Each has half its data and a shape to match, or is gone.
 TEST_P(ImportTest, RefusesAModuleWithATensorThatIsShortOrMissing) {
   ImportedCopy copy(GetParam());
-  const Checkpoint checkpoint = OpenCheckpoint(FolderOf(GetParam())).value();
+  const checkpoint::Checkpoint checkpoint =
+      checkpoint::OpenCheckpoint(FolderOf(GetParam())).value();
   const auto is_quantized = [](const auto& entry) {
     return IsQuantized(entry.second.format.codec);
   };
@@ -271,7 +272,7 @@ TEST(Gptq, SymmetricZeroPointsShowTheirVersionAndTakeNoMemory) {
   }
   ExpectWeightsOf("gptq_4bit", copy.Save());
   EXPECT_THAT(Notes(copy.Save()), ElementsAre(HasSubstr("labelled v1")));
-  const Checkpoint checkpoint = OpenCheckpoint(copy.Save()).value();
+  const checkpoint::Checkpoint checkpoint = checkpoint::OpenCheckpoint(copy.Save()).value();
   EXPECT_EQ(FormatName(checkpoint.weights.at(kDown).format), "int4g32");
 }
 
@@ -310,7 +311,7 @@ TEST(Gptq, ReadsAZeroPointOfZeroAsItsWriterMeantIt) {
   ImportedCopy copy("gptq_act_order");
   const auto first_zeros = [&](uint32_t word) {
     copy.Set("qzeros", 0, word);
-    const Checkpoint checkpoint = OpenCheckpoint(copy.Save()).value();
+    const checkpoint::Checkpoint checkpoint = checkpoint::OpenCheckpoint(copy.Save()).value();
     ThreadPool pool(1);
     const QuantMatrix matrix = checkpoint.weights.at(kDown).import(pool).value();
     std::vector<int> zeros(8);
@@ -405,7 +406,7 @@ TEST(ImportedModelTest, ExpertsOfUnlikeTypesAreRefusedBeforeAnyIsRead) {
     ImportedCopy copy("gptq_experts");
     const std::string name = "model.layers.0.mlp.experts.1." + module;
     const std::vector<int64_t> shape =
-        OpenCheckpoint(copy.Save()).value().weights.at(name + ".weight").shape;
+        checkpoint::OpenCheckpoint(copy.Save()).value().weights.at(name + ".weight").shape;
     std::erase_if(copy.tensors, [&](const auto& tensor) { return tensor.first.starts_with(name); });
     copy.tensors[name + ".weight"] = {"F16", shape, std::string(2 * shape[0] * shape[1], '\0')};
     EXPECT_THAT(InspectModel(copy.Save(), {}), IsError(kUnsupported, name + ".weight is f16"));
@@ -413,4 +414,4 @@ TEST(ImportedModelTest, ExpertsOfUnlikeTypesAreRefusedBeforeAnyIsRead) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -7,7 +7,7 @@
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // The Qwen2 fixture, with biases in the keys of its first layer. A head has eight channels, and
@@ -98,4 +98,4 @@ TEST(KvFormat, AWiderLayerStaysWithinTheMemoryThatWasGiven) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

@@ -9,7 +9,7 @@
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 using absl::StatusCode;
@@ -475,4 +475,4 @@ TEST(MemoryPlan, RefusesOptionsOutOfRange) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

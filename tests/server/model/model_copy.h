@@ -9,7 +9,7 @@
 #include "server/checkpoint/safetensors/tensor_files.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // A model folder's config.json and tensors, to alter and then save. A failure throws.
 class ModelCopy {
@@ -22,7 +22,7 @@ class ModelCopy {
 
   explicit ModelCopy(const std::filesystem::path& model)
       : config(ReadJsonObject(model / "config.json").value()) {
-    const TensorFiles files = TensorFiles::Open(model).value();
+    const checkpoint::TensorFiles files = checkpoint::TensorFiles::Open(model).value();
     for (const auto& [name, stored] : files.tensors) {
       tensors[name] = {stored.dtype,
                        stored.shape,
@@ -64,4 +64,4 @@ class ModelCopy {
   TempFolder folder;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

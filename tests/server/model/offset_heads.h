@@ -9,7 +9,7 @@
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
-namespace bitsift {
+namespace bitsift::model {
 
 // A fixture with one seeded vector added to every row of a tensor of f32 or f16, and saved in f32.
 // The vector's elements reach `ratio` times the tensor's largest.
@@ -46,4 +46,4 @@ class OffsetModel : public ModelCopy {
   }
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::model

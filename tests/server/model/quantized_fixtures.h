@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-namespace bitsift {
+namespace bitsift::model {
 
 inline constexpr std::array kQuantizedFixtures = {"autogptq",
                                                   "awq",
@@ -40,4 +40,4 @@ inline constexpr std::array kQuantizedFixtures = {"autogptq",
 // The name by which ModelFixture and ExpectedOf know one.
 inline std::string Quantized(const std::string& fixture) { return "../quantized/" + fixture; }
 
-}  // namespace bitsift
+}  // namespace bitsift::model

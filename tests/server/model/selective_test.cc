@@ -7,7 +7,7 @@
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/fixtures.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 using ::testing::AnyOfArray;
@@ -172,4 +172,4 @@ TEST_F(SelectiveTest, EveryKindOfSampleSharesAStepAndGetsWhatItWouldAlone) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

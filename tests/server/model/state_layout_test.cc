@@ -5,7 +5,7 @@
 #include "kernels/random.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 // The last of every six layers sees everything, and the others a window of 1,024.
@@ -57,4 +57,4 @@ TEST(StateLayout, NoTwoBlocksOfAGroupShareALane) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model

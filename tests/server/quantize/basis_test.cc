@@ -23,10 +23,10 @@ constexpr double kFp12Error = 1.0 / 128;
 
 // Every tensor of a model by name, with a row for each output. A vector is one row.
 std::map<std::string, Matrix> TensorsOf(const std::filesystem::path& model) {
-  const WeightSource source = WeightSource::Open(model, {}).value();
+  const model::WeightSource source = model::WeightSource::Open(model, {}).value();
   ThreadPool pool(1);
   std::map<std::string, Matrix> tensors;
-  for (const TensorSpec& spec : source.tensors())
+  for (const model::TensorSpec& spec : source.tensors())
     tensors[spec.name] = Decode(source.Import(spec, pool).value());
   if (source.model().head.tied) tensors["lm_head.weight"] = tensors.at(source.head().name);
   return tensors;
@@ -37,8 +37,8 @@ std::string BiasName(const std::string& weight) {
 }
 
 // A whole matrix is a delta from zero, with a term for each column.
-std::vector<RankOneTerm> TermsOf(const Matrix& matrix) {
-  std::vector<RankOneTerm> terms(matrix.cols());
+std::vector<checkpoint::RankOneTerm> TermsOf(const Matrix& matrix) {
+  std::vector<checkpoint::RankOneTerm> terms(matrix.cols());
   for (int64_t k = 0; k < matrix.cols(); ++k) {
     terms[k].outputs.assign(matrix.col(k).begin(), matrix.col(k).end());
     terms[k].inputs.resize(matrix.cols());
@@ -47,9 +47,9 @@ std::vector<RankOneTerm> TermsOf(const Matrix& matrix) {
   return terms;
 }
 
-Matrix SumOf(const std::vector<RankOneTerm>& terms) {
+Matrix SumOf(const std::vector<checkpoint::RankOneTerm>& terms) {
   Matrix sum = Matrix::Zero(std::ssize(terms[0].outputs), std::ssize(terms[0].inputs));
-  for (const RankOneTerm& term : terms) {
+  for (const checkpoint::RankOneTerm& term : terms) {
     for (int64_t row = 0; row < sum.rows(); ++row) {
       float* values = &sum(row, 0);
       for (const float input : term.inputs) *values++ += term.outputs[row] * input;
@@ -72,24 +72,24 @@ double WorstError(const Matrix& found, const Matrix& expected) {
 // original plus any delta to the folder's plus the converted delta.
 void ExpectRecordMaps(const std::filesystem::path& original, const std::filesystem::path& folder,
                       double tolerance) {
-  ASSERT_OK_AND_ASSIGN(const ModelBasis basis, ReadBasis(folder));
-  ASSERT_EQ(basis.kind, BasisKind::kRecorded);
-  const WeightSource source = WeightSource::Open(folder, {}).value();
+  ASSERT_OK_AND_ASSIGN(const checkpoint::ModelBasis basis, checkpoint::ReadBasis(folder));
+  ASSERT_EQ(basis.kind, checkpoint::BasisKind::kRecorded);
+  const model::WeightSource source = model::WeightSource::Open(folder, {}).value();
   const auto before = TensorsOf(original);
   const auto after = TensorsOf(folder);
-  for (const TensorSpec& spec : source.tensors()) {
-    if (spec.role == TensorRole::kVector) continue;
+  for (const model::TensorSpec& spec : source.tensors()) {
+    if (spec.role == model::TensorRole::kVector) continue;
     SCOPED_TRACE(spec.name);
-    const TensorBasis& tensor = basis.tensors.at(spec.name);
+    const checkpoint::TensorBasis& tensor = basis.tensors.at(spec.name);
     const Matrix whole = tensor.original.empty() ? Matrix(Matrix::Identity(spec.rows, spec.rows))
                                                  : before.at(tensor.original);
     const int64_t rows = spec.rows / std::ssize(tensor.matrices);
     for (int64_t i = 0; i < std::ssize(tensor.matrices); ++i) {
-      const MatrixBasis& matrix = tensor.matrices[i];
+      const checkpoint::MatrixBasis& matrix = tensor.matrices[i];
       ASSERT_EQ(whole.rows(), matrix.rows * std::ssize(tensor.matrices));
-      ASSERT_OK_AND_ASSIGN(
-          const ConvertedDelta delta,
-          ConvertDelta(matrix, TermsOf(whole.middleRows(i * matrix.rows, matrix.rows))));
+      ASSERT_OK_AND_ASSIGN(const checkpoint::ConvertedDelta delta,
+                           checkpoint::ConvertDelta(
+                               matrix, TermsOf(whole.middleRows(i * matrix.rows, matrix.rows))));
       EXPECT_LT(WorstError(after.at(spec.name).middleRows(i * rows, rows), SumOf(delta.terms)),
                 tolerance);
       if (!after.contains(BiasName(spec.name))) {
@@ -97,9 +97,10 @@ void ExpectRecordMaps(const std::filesystem::path& original, const std::filesyst
         continue;
       }
       // A bias takes the steps of the outputs, and is never rounded.
-      RankOneTerm term{std::vector<float>(matrix.rows), std::vector<float>(matrix.columns)};
+      checkpoint::RankOneTerm term{std::vector<float>(matrix.rows),
+                                   std::vector<float>(matrix.columns)};
       if (!tensor.original.empty()) AsRow(term.outputs) = before.at(BiasName(tensor.original));
-      Row bias = AsRow(ConvertDelta(matrix, {term}).value().terms[0].outputs);
+      Row bias = AsRow(checkpoint::ConvertDelta(matrix, {term}).value().terms[0].outputs);
       if (!delta.bias.empty()) bias += AsRow(delta.bias);
       EXPECT_LE((after.at(BiasName(spec.name)) - bias).norm(), kF32Error * bias.norm());
     }
@@ -122,15 +123,15 @@ class BasisTest : public testing::Test {
     return job.output;
   }
 
-  static BasisKind KindOf(const std::filesystem::path& model) {
-    return ReadBasis(model).value().kind;
+  static checkpoint::BasisKind KindOf(const std::filesystem::path& model) {
+    return checkpoint::ReadBasis(model).value().kind;
   }
 
   // Leaves the folder as a release that recorded no basis wrote it, to any reader of config.json.
   static void ForgetBasis(const std::filesystem::path& model) {
     Json config = ReadJsonObject(model / "config.json").value();
-    ASSERT_EQ(config.erase(kBasisKey), 1);
-    ASSERT_OK(WriteWhole(model / "config.json", config.dump()));
+    ASSERT_EQ(config.erase(checkpoint::kBasisKey), 1);
+    ASSERT_OK(checkpoint::WriteWhole(model / "config.json", config.dump()));
   }
 
   const TempFolder folder_;
@@ -158,12 +159,12 @@ TEST_F(BasisTest, AwqAloneIsRecorded) {
 
 TEST_F(BasisTest, AnExportRecordsTheHeadThatItUnties) {
   Job job = JobOf("qwen2", "rotate", "f32");
-  ASSERT_TRUE(ReadModelSpec(job.model)->head.tied);
+  ASSERT_TRUE(model::ReadModelSpec(job.model)->head.tied);
   job.recipe.container = Container::kCompressedTensors;
   const std::filesystem::path exported = Make(job);
   ExpectRecordMaps(job.model, exported, kF32Error);
   ForgetBasis(exported);
-  EXPECT_EQ(KindOf(exported), BasisKind::kUnrecorded);
+  EXPECT_EQ(KindOf(exported), checkpoint::BasisKind::kUnrecorded);
 }
 
 TEST_F(BasisTest, ASecondRunAddsToTheRecord) {
@@ -171,7 +172,8 @@ TEST_F(BasisTest, ASecondRunAddsToTheRecord) {
     Job job = JobOf(family, "rotate", "f32");
     const std::filesystem::path original = job.model;
     // An export has no mixer, with which a folder could not be quantized again.
-    if (ReadModelSpec(original)->head.tied) job.recipe.container = Container::kCompressedTensors;
+    if (model::ReadModelSpec(original)->head.tied)
+      job.recipe.container = Container::kCompressedTensors;
     job.recipe.pruned_share = 0.25;
     job.recipe.layers = ParseKeptLayers("1,").value();
     job.model = Make(job);
@@ -190,45 +192,47 @@ TEST_F(BasisTest, NoRecordFollowsAnUnrecordedChange) {
   ForgetBasis(job.model);
   for (const bool rotates : {true, false}) {
     job.recipe.stages.rotate = rotates;
-    EXPECT_EQ(KindOf(Make(job)), BasisKind::kUnrecorded);
+    EXPECT_EQ(KindOf(Make(job)), checkpoint::BasisKind::kUnrecorded);
     EXPECT_THAT(warnings_, testing::Contains(testing::HasSubstr("with no record")));
   }
 }
 
 TEST_F(BasisTest, ModelsWithNoRecordAreKnownByTheirSettings) {
-  EXPECT_EQ(KindOf(Make(JobOf("llama", "distill,gptq", "int8"))), BasisKind::kOriginal);
+  EXPECT_EQ(KindOf(Make(JobOf("llama", "distill,gptq", "int8"))), checkpoint::BasisKind::kOriginal);
   for (const char* model : {"models/llama", "quantized/gptq_act_order", "quantized/modelopt_fp8",
                             "gguf/llama/model.gguf"})
-    EXPECT_EQ(KindOf(FixturePath(model)), BasisKind::kOriginal) << model;
+    EXPECT_EQ(KindOf(FixturePath(model)), checkpoint::BasisKind::kOriginal) << model;
   for (const char* model : {"native/v1_gpt2", "native/v1_granitemoe", "quantized/awq",
                             "quantized/modelopt_int4_awq", "quantized/modelopt_int8_smooth"})
-    EXPECT_EQ(KindOf(FixturePath(model)), BasisKind::kUnrecorded) << model;
+    EXPECT_EQ(KindOf(FixturePath(model)), checkpoint::BasisKind::kUnrecorded) << model;
   for (const char* recipe :
        {R"({"stages":["rotate"]})", R"({"stages":["awq","gptq"]})", R"({"stages":["smoothquant"]})",
         R"({"stages":[],"prune":0.5})", R"({"stages":[],"keep_layers":[1]})", "null"})
-    EXPECT_TRUE(ChangesBasis(Json::parse(recipe)).value()) << recipe;
+    EXPECT_TRUE(checkpoint::ChangesBasis(Json::parse(recipe)).value()) << recipe;
 }
 
 TEST_F(BasisTest, ADamagedRecordIsRefused) {
   const std::filesystem::path model = Make(JobOf("llama", "rotate", "f32"));
   const std::filesystem::path shard = model / "model-00002-of-00003.safetensors";
   const std::string good = ReadFile(shard).value();
-  for (const auto& [from, to] :
-       {std::pair{R"(seed\":0)", R"(seed\":1)"}, std::pair{kBasisKey, "bitsift_other"}}) {
-    ASSERT_OK(WriteWhole(shard, absl::StrReplaceAll(good, {{from, to}})));
-    EXPECT_THAT(ReadBasis(model), IsError(absl::StatusCode::kDataLoss, "records differ"));
+  for (const auto& [from, to] : {std::pair{R"(seed\":0)", R"(seed\":1)"},
+                                 std::pair{checkpoint::kBasisKey, "bitsift_other"}}) {
+    ASSERT_OK(checkpoint::WriteWhole(shard, absl::StrReplaceAll(good, {{from, to}})));
+    EXPECT_THAT(checkpoint::ReadBasis(model),
+                IsError(absl::StatusCode::kDataLoss, "records differ"));
   }
 }
 
 TEST_F(BasisTest, WeightsThatWereSavedAgainHaveLostTheRecord) {
   const std::filesystem::path model = Make(JobOf("llama", "rotate", "f32"));
-  const TensorFiles stored = TensorFiles::Open(model).value();
-  ASSERT_OK(WriteSafetensors(model / "model.safetensors", stored.tensors));
-  EXPECT_EQ(KindOf(model), BasisKind::kUnrecorded);
+  const checkpoint::TensorFiles stored = checkpoint::TensorFiles::Open(model).value();
+  ASSERT_OK(checkpoint::WriteSafetensors(model / "model.safetensors", stored.tensors));
+  EXPECT_EQ(KindOf(model), checkpoint::BasisKind::kUnrecorded);
 }
 
-absl::StatusOr<TensorBases> RecordOfOneStep(const char* step, const char* axis = "inputs") {
-  return ParseBasisRecord(absl::StrFormat(
+absl::StatusOr<checkpoint::TensorBases> RecordOfOneStep(const char* step,
+                                                        const char* axis = "inputs") {
+  return checkpoint::ParseBasisRecord(absl::StrFormat(
       R"({"steps":[%s],"tensors":{"w":{"original":"w","matrices":[{"rows":1,"columns":7,"%s":[0]}]}}})",
       step, axis));
 }
@@ -254,12 +258,14 @@ TEST(BasisRecordTest, StepsThatDoNotFitAreRefused) {
 // Stored folders rely on these values, which were worked out from the format's definition with
 // NumPy.
 TEST(BasisRecordTest, ASeedAlwaysMeansTheSameRotation) {
-  const MatrixBasis basis = RecordOfOneStep(R"({"rotate":7,"seed":7})")->at("w").matrices[0];
-  EXPECT_THAT(ConvertDelta(basis, {{{1}, {1, 2, 4, 8, -3, 5, 0}}})->terms[0].inputs,
+  const checkpoint::MatrixBasis basis =
+      RecordOfOneStep(R"({"rotate":7,"seed":7})")->at("w").matrices[0];
+  EXPECT_THAT(checkpoint::ConvertDelta(basis, {{{1}, {1, 2, 4, 8, -3, 5, 0}}})->terms[0].inputs,
               testing::Pointwise(testing::FloatNear(1e-5F),
                                  std::array{3.184500F, 0.298739F, 4.879360F, 0.930709F, 7.766377F,
                                             -3.477809F, 3.418124F}));
-  EXPECT_THAT(ConvertDelta(basis, {{{1}, {1, 2}}}), IsError(kInvalid, "7 inputs, got 1 and 2"));
+  EXPECT_THAT(checkpoint::ConvertDelta(basis, {{{1}, {1, 2}}}),
+              IsError(kInvalid, "7 inputs, got 1 and 2"));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include "server/eval/windows.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::quantizer {
 namespace {
 
 using absl::StatusCode;
@@ -21,18 +21,18 @@ constexpr Bigrams kSticky = {{{0.75, 0.25}, {0.125, 0.875}}};
 constexpr Bigrams kLikesZero = {{{0.9, 0.1}, {0.6, 0.4}}};
 
 // A model of two tokens, whose figures can be worked out on paper.
-class BigramModel final : public Model {
+class BigramModel final : public model::Model {
  public:
   explicit BigramModel(const Bigrams& bigrams) : bigrams_(bigrams) {}
 
-  const StepLimits& limits() const override { return step_limits; }
-  const ModelInfo& info() const override { return info_; }
+  const model::StepLimits& limits() const override { return step_limits; }
+  const model::ModelInfo& info() const override { return info_; }
   int logit_rows() const override { return rows; }
 
-  void Submit(const StepPlan& plan) override {
-    const StepPlan::Run run = plan.runs.at(0);
+  void Submit(const model::StepPlan& plan) override {
+    const model::StepPlan::Run run = plan.runs.at(0);
     runs.emplace_back(run.position, run.length);
-    EXPECT_EQ(plan.pages.at(0).size(), PagesFor(run.end()));
+    EXPECT_EQ(plan.pages.at(0).size(), model::PagesFor(run.end()));
     results_.Reset(plan);
     logits_.clear();
     for (size_t row = 0; row < plan.samples.size(); ++row) {
@@ -45,7 +45,7 @@ class BigramModel final : public Model {
     }
   }
 
-  absl::StatusOr<std::span<const RunResult>> Collect() override { return results_.runs(); }
+  absl::StatusOr<std::span<const model::RunResult>> Collect() override { return results_.runs(); }
 
   absl::Status ReadLogits(std::span<float> logits) override {
     EXPECT_LE(results_.samples().size(), rows);
@@ -54,50 +54,52 @@ class BigramModel final : public Model {
     return absl::OkStatus();
   }
 
-  StepLimits step_limits = {.tokens = 20,
-                            .sequences = 1,
-                            .context = 48,
-                            .groups = {StateSpec{}},
-                            .pages = 3,
-                            .history_pages = 3,
-                            .vocabulary = 2};
+  model::StepLimits step_limits = {.tokens = 20,
+                                   .sequences = 1,
+                                   .context = 48,
+                                   .groups = {model::StateSpec{}},
+                                   .pages = 3,
+                                   .history_pages = 3,
+                                   .vocabulary = 2};
   int rows = 20;
   std::vector<std::pair<int, int>> runs;  // the position and length of each
 
  private:
   Bigrams bigrams_;
-  ModelInfo info_;
-  StepResults results_;
+  model::ModelInfo info_;
+  model::StepResults results_;
   std::vector<float> logits_;
 };
 
 TEST(Windows, EachStartsWithThePrefixOnce) {
   const Tokens bos = {9};
-  EXPECT_THAT(CutWindows(Tokens{9, 1, 2, 3, 4, 9, 5, 6, 7}, {bos, 3}),
+  EXPECT_THAT(eval::CutWindows(Tokens{9, 1, 2, 3, 4, 9, 5, 6, 7}, {bos, 3}),
               ElementsAre(Tokens{9, 1, 2}, Tokens{9, 3, 4}, Tokens{9, 5, 6}, Tokens{9, 7}));
-  EXPECT_THAT(CutWindows(Tokens{1, 2, 3, 4, 5}, {bos, 3, 5}),
+  EXPECT_THAT(eval::CutWindows(Tokens{1, 2, 3, 4, 5}, {bos, 3, 5}),
               ElementsAre(Tokens{9, 1, 2}, Tokens{9, 3}));
   const Tokens text = {1, 2, 3, 4, 5, 6, 7};
-  EXPECT_EQ(JoinWindows(CutWindows(text, {.width = 3})), text);
+  EXPECT_EQ(eval::JoinWindows(eval::CutWindows(text, {.width = 3})), text);
 }
 
 TEST(Evaluate, ScoresAllButTheFirstTokenOfEachWholeWindow) {
   BigramModel model(kSticky);
   const Tokens tokens = {0, 0, 1, /**/ 1, 1, 0, /**/ 0, 1};
-  ASSERT_OK_AND_ASSIGN(const Evaluation all, Evaluate(model, nullptr, tokens, {.context = 3}));
+  ASSERT_OK_AND_ASSIGN(const eval::Evaluation all,
+                       eval::Evaluate(model, nullptr, tokens, {.context = 3}));
   EXPECT_EQ(all.windows, 2);
   EXPECT_EQ(all.tokens, 4);
   EXPECT_NEAR(all.perplexity, std::pow(0.75 * 0.25 * 0.875 * 0.125, -0.25), 1e-6);
   EXPECT_FALSE(all.baseline);
 
-  ASSERT_OK_AND_ASSIGN(const Evaluation first,
-                       Evaluate(model, nullptr, tokens, {.context = 3, .windows = 1}));
+  ASSERT_OK_AND_ASSIGN(const eval::Evaluation first,
+                       eval::Evaluate(model, nullptr, tokens, {.context = 3, .windows = 1}));
   EXPECT_NEAR(first.perplexity, std::pow(0.75 * 0.25, -0.5), 1e-6);
 }
 
 TEST(Evaluate, ATextShorterThanAWindowIsOneWindow) {
   BigramModel model(kSticky);
-  ASSERT_OK_AND_ASSIGN(const Evaluation result, Evaluate(model, nullptr, Tokens{1, 0}, {}));
+  ASSERT_OK_AND_ASSIGN(const eval::Evaluation result,
+                       eval::Evaluate(model, nullptr, Tokens{1, 0}, {}));
   EXPECT_EQ(result.tokens, 1);
   EXPECT_NEAR(result.perplexity, 8, 1e-5);
 }
@@ -106,7 +108,7 @@ TEST(Evaluate, CutsWindowsIntoStepsAndReportsProgress) {
   BigramModel model(kSticky);
   std::vector<int64_t> progress;
   const auto record = [&](std::string_view, int64_t done, int64_t) { progress.push_back(done); };
-  ASSERT_OK(Evaluate(model, nullptr, Tokens(100), {.progress = record}).status());
+  ASSERT_OK(eval::Evaluate(model, nullptr, Tokens(100), {.progress = record}).status());
   using Run = std::pair<int, int>;
   EXPECT_THAT(model.runs, ElementsAre(Run(0, 20), Run(20, 20), Run(40, 7), Run(0, 20), Run(20, 20),
                                       Run(40, 7)));
@@ -117,8 +119,8 @@ TEST(Evaluate, ComparesWithABaselineInStepsThatBothCanRead) {
   BigramModel model(kLikesZero);
   BigramModel baseline(kSticky);
   baseline.rows = 3;
-  ASSERT_OK_AND_ASSIGN(const Evaluation result,
-                       Evaluate(model, &baseline, Tokens{0, 0, 0, 1, 1}, {}));
+  ASSERT_OK_AND_ASSIGN(const eval::Evaluation result,
+                       eval::Evaluate(model, &baseline, Tokens{0, 0, 0, 1, 1}, {}));
   const double after_zero = 0.75 * std::log(0.75 / 0.9) + 0.25 * std::log(0.25 / 0.1);
   const double after_one = 0.125 * std::log(0.125 / 0.6) + 0.875 * std::log(0.875 / 0.4);
   EXPECT_NEAR(result.baseline.value().kl, (3 * after_zero + after_one) / 4, 1e-5);
@@ -129,9 +131,9 @@ TEST(Evaluate, ComparesWithABaselineInStepsThatBothCanRead) {
 
 TEST(Evaluate, NamesWhatItCannotScore) {
   BigramModel model(kSticky);
-  const auto expect_invalid = [&](Model* baseline, const Tokens& tokens,
-                                  const EvaluateOptions& options, const char* message) {
-    EXPECT_THAT(Evaluate(model, baseline, tokens, options).status(),
+  const auto expect_invalid = [&](model::Model* baseline, const Tokens& tokens,
+                                  const eval::EvaluateOptions& options, const char* message) {
+    EXPECT_THAT(eval::Evaluate(model, baseline, tokens, options).status(),
                 IsError(StatusCode::kInvalidArgument, message));
   };
   expect_invalid(nullptr, {0}, {}, "at least 2 tokens, but has 1");
@@ -142,11 +144,11 @@ TEST(Evaluate, NamesWhatItCannotScore) {
   expect_invalid(nullptr, {0, 1}, {.windows = -1}, "must not be negative");
 
   BigramModel baseline({{{1, 0}, {1, 0}}});
-  EXPECT_THAT(Evaluate(model, &baseline, Tokens{0, 1}, {}).status(),
+  EXPECT_THAT(eval::Evaluate(model, &baseline, Tokens{0, 1}, {}).status(),
               IsError(StatusCode::kInternal, "the baseline's logits are not finite"));
   baseline.step_limits.vocabulary = 3;
   expect_invalid(&baseline, {0, 1}, {}, "a vocabulary of 3 tokens, but the model has 2");
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::quantizer

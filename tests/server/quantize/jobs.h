@@ -9,9 +9,10 @@
 namespace bitsift::quantizer {
 
 inline std::vector<const char*> AllFamilies() {
-  std::vector<const char*> families(kFixtureFamilies.begin(), kFixtureFamilies.end());
-  families.insert(families.end(), kOtherDenseFamilies.begin(), kOtherDenseFamilies.end());
-  families.insert(families.end(), kMixtureFamilies.begin(), kMixtureFamilies.end());
+  std::vector<const char*> families(model::kFixtureFamilies.begin(), model::kFixtureFamilies.end());
+  families.insert(families.end(), model::kOtherDenseFamilies.begin(),
+                  model::kOtherDenseFamilies.end());
+  families.insert(families.end(), model::kMixtureFamilies.begin(), model::kMixtureFamilies.end());
   return families;
 }
 
@@ -24,7 +25,7 @@ inline Job SeededJob(const std::string& family, const std::string& method, const
     for (int i = 0; i < count; ++i) ids[i] = RandomBits(seed, i) % kLeastVocabulary;
     return ids;
   };
-  Job job{.model = ModelFixture(family),
+  Job job{.model = model::ModelFixture(family),
           .recipe = {.stages = ParseMethod(method)->stages},
           .held_out = tokens(0, std::min(windows, 8) * kWindow),
           .window = kWindow};

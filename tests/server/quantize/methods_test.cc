@@ -38,7 +38,7 @@ class MethodTest : public testing::Test {
   }
 
   ThreadPool pool_{2};
-  ModelSpec spec_ = ReadModelSpec(ModelFixture("llama")).value();
+  model::ModelSpec spec_ = model::ReadModelSpec(model::ModelFixture("llama")).value();
   std::unique_ptr<Workbench> bench_ =
       Workbench::Create(OpenDevice("cpu", 2).value().backend, spec_, 64, pool_).value();
   OutputError error_;

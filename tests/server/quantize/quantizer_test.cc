@@ -33,9 +33,10 @@ TEST_P(QuantizeFamilyTest, RotationAndDistillationLeaveTheScoresOfTransformers) 
   job.recipe.rules = {ParseRule("*=f32").value()};
   job.output = folder.path() / "model";
   ASSERT_OK(QuantizeModel(job));
-  const Expected expected = ExpectedOf(GetParam());
-  const auto model = Load(job.output, "cpu", {.kv_type = KvType::kF32, .max_batch = 2});
-  EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 42), expected.logprobs), 1e-4);
+  const model::Expected expected = model::ExpectedOf(GetParam());
+  const auto model = model::Load(job.output, "cpu", {.kv_type = KvType::kF32, .max_batch = 2});
+  EXPECT_LT(model::MeanDifference(model::Score(*model, expected.tokens, 42), expected.logprobs),
+            1e-4);
 }
 
 TEST_P(QuantizeFamilyTest, RescalingLeavesTheFunction) {
@@ -212,27 +213,29 @@ constexpr std::array kWrittenFolders = {"../native/v1_gpt2", "../native/v1_grani
 
 TEST(NativeFormatTest, EveryVersionScoresAsItsDefinitionSays) {
   for (const char* folder : kWrittenFolders) {
-    const Expected expected = ExpectedOf(folder);
-    const auto model =
-        Load(ModelFixture(folder), "reference", {.kv_type = KvType::kF32, .max_batch = 2});
-    EXPECT_LT(MeanDifference(Score(*model, expected.tokens, 42), expected.logprobs), 1e-4)
+    const model::Expected expected = model::ExpectedOf(folder);
+    const auto model = model::Load(model::ModelFixture(folder), "reference",
+                                   {.kv_type = KvType::kF32, .max_batch = 2});
+    EXPECT_LT(model::MeanDifference(model::Score(*model, expected.tokens, 42), expected.logprobs),
+              1e-4)
         << folder;
   }
 }
 
 TEST(NativeFormatTest, DamageAndNewerVersionsAreRefused) {
   const TempFolder folder;
-  auto files = FilesIn(ModelFixture(kWrittenFolders[0]));
+  auto files = FilesIn(model::ModelFixture(kWrittenFolders[0]));
   for (const auto& [name, contents] : files) folder.Write(name, contents);
   auto& [name, shard] = *files.lower_bound("model-");
   shard.back() ^= 1;
   folder.Write(name, shard);
-  EXPECT_THAT(TryLoad(folder.path(), "cpu"), IsError(absl::StatusCode::kDataLoss, name));
+  EXPECT_THAT(model::TryLoad(folder.path(), "cpu"), IsError(absl::StatusCode::kDataLoss, name));
 
   Json config = Json::parse(files["config.json"]);
   config["quantization_config"]["format_version"] = 999;
   folder.Write("config.json", config.dump());
-  EXPECT_THAT(TryLoad(folder.path(), "cpu"), IsError(absl::StatusCode::kUnimplemented, "newer"));
+  EXPECT_THAT(model::TryLoad(folder.path(), "cpu"),
+              IsError(absl::StatusCode::kUnimplemented, "newer"));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::records {
 namespace {
 
 constexpr RecordUse kDocuments = RecordUse::kDocuments;
@@ -16,10 +16,10 @@ std::string Read(std::string_view bytes, RecordUse use, const std::string& name 
   if (!file.ok()) return file.status().ToString();
   return absl::StrJoin(file->records, " | ", [](std::string* out, const Record& record) {
     *out += record.text;
-    for (const Tool& tool : record.chat.tools) absl::StrAppend(out, "<tool ", tool.name, ">");
-    for (const ChatMessage& message : record.chat.messages) {
+    for (const text::Tool& tool : record.chat.tools) absl::StrAppend(out, "<tool ", tool.name, ">");
+    for (const text::ChatMessage& message : record.chat.messages) {
       absl::StrAppend(out, "<", message.role, ">", message.content);
-      for (const ToolCall& call : message.tool_calls) *out += call.name + call.arguments;
+      for (const text::ToolCall& call : message.tool_calls) *out += call.name + call.arguments;
     }
     if (record.max_tokens) absl::StrAppend(out, " #", *record.max_tokens);
   });
@@ -206,4 +206,4 @@ TEST(RecordsTest, AnErrorHasTheLineAndTheCause) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::records

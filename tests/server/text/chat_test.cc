@@ -10,7 +10,7 @@
 #include "server/text/model_text.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using testing::ElementsAre;
@@ -435,4 +435,4 @@ TEST(JinjaTest, SurvivesSeededDamage) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -12,7 +12,7 @@
 #include "server/text/reply/reply_grammar.h"
 #include "tests/testing.h"
 
-namespace bitsift::grammar {
+namespace bitsift::text::grammar {
 namespace {
 
 absl::StatusOr<Grammar> CompileFormat(const OutputFormat& format) {
@@ -259,4 +259,4 @@ TEST_F(MaskTest, GivesUpOnATextThatHasTooManyReadings) {
 }
 
 }  // namespace
-}  // namespace bitsift::grammar
+}  // namespace bitsift::text::grammar

@@ -9,7 +9,7 @@
 #include "server/text/reply/text_stream.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 Chat ToChat(const Json& source) {
@@ -133,4 +133,4 @@ TEST(Gpt2FilesTest, GiveTheIdsOfTheirTokenizerJson) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text

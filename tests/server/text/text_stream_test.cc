@@ -6,7 +6,7 @@
 #include "base/utf8.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using testing::ElementsAre;
@@ -207,4 +207,4 @@ TEST(TextStreamTest, RefusesBadStopStrings) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -14,7 +14,7 @@
 #include "kernels/random.h"
 #include "server/text/model_text.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 constexpr size_t kMegabyte = 1'000'000;
@@ -88,7 +88,7 @@ absl::Status Measure(const std::string& folder) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text
 
 int main(int argc, char** argv) {
   if (argc < 2) {
@@ -97,7 +97,7 @@ int main(int argc, char** argv) {
   }
   int failures = 0;
   for (int i = 1; i < argc; ++i) {
-    const absl::Status status = bitsift::Measure(argv[i]);
+    const absl::Status status = bitsift::text::Measure(argv[i]);
     if (!status.ok()) absl::FPrintF(stderr, "%s: %s\n", argv[i], status.message());
     failures += status.ok() ? 0 : 1;
   }

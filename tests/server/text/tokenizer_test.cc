@@ -9,7 +9,7 @@
 #include "server/text/tokenizer/bpe/merge_queue.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using testing::ElementsAre;
@@ -252,4 +252,4 @@ TEST(MergeQueueTest, OrdersALongWordAsAShortOne) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -5,7 +5,7 @@
 #include "server/text/reply/tool_call_parser.h"
 #include "tests/testing.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // The text, and then each call as |name arguments.
@@ -107,4 +107,4 @@ TEST(ToolGrammarTest, SaysWhyACallCannotBeEnforced) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -13,7 +13,7 @@
 #include "base/utf8.h"
 #include "server/api/transport/grpc/inflate.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using Wire = grpc::SerializationTraits<google::protobuf::Message>;
@@ -58,40 +58,42 @@ absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& mess
 }
 
 absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message) {
-  constexpr size_t kMost = Dispatcher::kSmallRequestBytes;
+  constexpr size_t kMost = serving::Dispatcher::kSmallRequestBytes;
   if (bytes.Length() > kMost) return Invalid("this request has at most %d KiB", kMost >> 10);
   RETURN_IF_ERROR(Inflate(bytes, kMost));
   return Deserialize(bytes, message);
 }
 
-CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
-  CallRecord record = {.id = ChooseCallId(Header(context, kIdHeader)),
-                       .method = method,
-                       .peer = PeerAddress(context)};
+serving::CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
+  serving::CallRecord record = {.id = serving::ChooseCallId(Header(context, kIdHeader)),
+                                .method = method,
+                                .peer = PeerAddress(context)};
   // A trailer, because clients do not retry a call that has had headers.
   context.AddTrailingMetadata(kIdHeader, record.id);
   return record;
 }
 
-absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
-                                      const grpc::CallbackServerContext& context, Right right) {
+absl::StatusOr<serving::Caller> IdentifyCaller(const serving::ServerState& server,
+                                               const grpc::CallbackServerContext& context,
+                                               serving::Right right) {
   // A browser speaks HTTP/2 only with TLS. Without it, an origin is one that a proxy has let in.
   if (AuthProperty(context, GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) ==
       GRPC_SSL_TRANSPORT_SECURITY_TYPE) {
     RETURN_IF_ERROR(server.browsers.Check(Header(context, "origin"), /*host=*/""));
   }
   const std::string certificate = AuthProperty(context, GRPC_X509_PEM_CERT_PROPERTY_NAME);
-  return Caller::Identify(server.keys, {Header(context, "authorization"), certificate}, right);
+  return serving::Caller::Identify(server.keys, {Header(context, "authorization"), certificate},
+                                   right);
 }
 
-void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
+void PrepareRequest(serving::Dispatcher& dispatcher, grpc::ByteBuffer& request,
                     const std::function<void(const absl::Status&)>& next) {
   absl::Status taken;
   if (IsCompressed(request)) {
     // However few its bytes, they may stand for many.
-    const size_t cost = std::max(request.Length(), Dispatcher::kSmallRequestBytes + 1);
+    const size_t cost = std::max(request.Length(), serving::Dispatcher::kSmallRequestBytes + 1);
     taken = dispatcher.Prepare(cost, [&dispatcher, &request, next] {
-      const absl::Status inflated = Inflate(request, kMaxMessageBytes);
+      const absl::Status inflated = Inflate(request, serving::kMaxMessageBytes);
       if (!inflated.ok()) return next(inflated);
       PrepareRequest(dispatcher, request, next);
     });
@@ -117,7 +119,7 @@ void AddReasonTrailer(grpc::CallbackServerContext& context, const absl::Status& 
 GrpcCallBase::GrpcCallBase(const GrpcScope& scope)
     : scope_(scope), call_(scope.server, StartRecord(scope.context, scope.method)) {}
 
-void GrpcCallBase::Begin(Right right, std::function<absl::Status()> work) {
+void GrpcCallBase::Begin(serving::Right right, std::function<absl::Status()> work) {
   if (const absl::Status admitted = Admit(right); !admitted.ok()) return End(admitted);
   PrepareRequest(server().dispatcher, scope_.request,
                  [this, work = std::move(work)](absl::Status status) {
@@ -127,7 +129,7 @@ void GrpcCallBase::Begin(Right right, std::function<absl::Status()> work) {
                  });
 }
 
-absl::Status GrpcCallBase::Admit(Right right) {
+absl::Status GrpcCallBase::Admit(serving::Right right) {
   ASSIGN_OR_RETURN(call_.record().caller, IdentifyCaller(server(), scope_.context, right));
   return call_.Admit([&context = scope_.context] { context.TryCancel(); });
 }
@@ -149,4 +151,4 @@ void GrpcCallBase::End(const absl::Status& status) {
   SendStatus(ToGrpc(status));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

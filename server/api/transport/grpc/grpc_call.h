@@ -18,11 +18,11 @@
 
 #include "server/serving/calls/call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 // gRPC keeps the context until the call is done.
 struct GrpcScope {
-  ServerState& server;
+  serving::ServerState& server;
   grpc::CallbackServerContext& context;
   grpc::ByteBuffer request;  // A copy shares its bytes.
   const char* method;
@@ -35,13 +35,14 @@ absl::Status Deserialize(grpc::ByteBuffer bytes, google::protobuf::Message& mess
 absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message& message);
 
 // The record of a call that starts now. The client gets its id.
-CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method);
-absl::StatusOr<Caller> IdentifyCaller(const ServerState& server,
-                                      const grpc::CallbackServerContext& context, Right right);
+serving::CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method);
+absl::StatusOr<serving::Caller> IdentifyCaller(const serving::ServerState& server,
+                                               const grpc::CallbackServerContext& context,
+                                               serving::Right right);
 
 // Inflates a request if need be, and calls `next` where Dispatcher::Prepare puts work of its size.
 // If either fails, `next` gets the error. `request` must live until then.
-void PrepareRequest(Dispatcher& dispatcher, grpc::ByteBuffer& request,
+void PrepareRequest(serving::Dispatcher& dispatcher, grpc::ByteBuffer& request,
                     const std::function<void(const absl::Status&)>& next);
 
 grpc::Status ToGrpc(const absl::Status& status);
@@ -58,13 +59,13 @@ class GrpcCallBase {
   explicit GrpcCallBase(const GrpcScope& scope);
   virtual ~GrpcCallBase() = default;
 
-  ServerState& server() const { return scope_.server; }
+  serving::ServerState& server() const { return scope_.server; }
   const GrpcScope& scope() const { return scope_; }
-  Call& call() { return call_; }
+  serving::Call& call() { return call_; }
 
   // The first step. If the caller lacks the right, or `work` fails, the call ends; otherwise `work`
   // has started the next step.
-  void Begin(Right right, std::function<absl::Status()> work);
+  void Begin(serving::Right right, std::function<absl::Status()> work);
 
   // Lets go of the request's bytes, which no limit counts once they are inflated.
   absl::Status Parse(google::protobuf::Message& message);
@@ -82,10 +83,10 @@ class GrpcCallBase {
  private:
   virtual void SendStatus(const grpc::Status& status) = 0;
 
-  absl::Status Admit(Right right);
+  absl::Status Admit(serving::Right right);
 
   GrpcScope scope_;
-  Call call_;
+  serving::Call call_;
   size_t response_bytes_ = 0;
 };
 
@@ -100,4 +101,4 @@ class GrpcCall : public Reactor, public GrpcCallBase {
   void SendStatus(const grpc::Status& status) final { this->Finish(status); }
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -9,14 +9,14 @@
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "server/api/transport/grpc/grpc_call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using HealthProtocol = grpc::health::v1::Health;
 using HealthResponse = grpc::health::v1::HealthCheckResponse;
 using ServingStatus = HealthResponse::ServingStatus;
 
-ServingStatus StatusOfService(const std::string& service, const Health::Report& report) {
+ServingStatus StatusOfService(const std::string& service, const serving::Health::Report& report) {
   const bool is_liveness = service == "liveness";
   if (!is_liveness && !service.empty() && service != "bitsift.v1.Inference") {
     return HealthResponse::SERVICE_UNKNOWN;
@@ -38,8 +38,8 @@ class HealthService final
   using Bytes = grpc::ByteBuffer;
   using Context = grpc::CallbackServerContext;
 
-  explicit HealthService(Health& health) : health_(health) {
-    health_.Watch([this](const Health::Report& report) {
+  explicit HealthService(serving::Health& health) : health_(health) {
+    health_.Watch([this](const serving::Health::Report& report) {
       const absl::MutexLock lock(&mutex_);
       report_ = report;
       for (Watcher* watcher : watchers_) watcher->SendNews();
@@ -113,16 +113,16 @@ class HealthService final
     return absl::NotFoundError("the services are \"\", \"bitsift.v1.Inference\" and \"liveness\"");
   }
 
-  Health& health_;
+  serving::Health& health_;
   absl::Mutex mutex_;
-  Health::Report report_ ABSL_GUARDED_BY(mutex_);
+  serving::Health::Report report_ ABSL_GUARDED_BY(mutex_);
   std::set<Watcher*> watchers_ ABSL_GUARDED_BY(mutex_);  // that have not finished
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeHealthService(Health& health) {
+std::unique_ptr<grpc::Service> MakeHealthService(serving::Health& health) {
   return std::make_unique<HealthService>(health);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

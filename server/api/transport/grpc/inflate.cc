@@ -13,7 +13,7 @@
 #include "base/refusal.h"
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 // Gives the inflated bytes to `take` a piece at a time, with their offset. Returns how many they
@@ -73,4 +73,4 @@ absl::Status Inflate(grpc::ByteBuffer& message, size_t max_bytes) {
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

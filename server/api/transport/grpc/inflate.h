@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 bool IsCompressed(const grpc::ByteBuffer& message);
 
@@ -16,4 +16,4 @@ bool IsCompressed(const grpc::ByteBuffer& message);
 // with RESOURCE_EXHAUSTED, as gRPC's own limit does, and takes no memory.
 absl::Status Inflate(grpc::ByteBuffer& message, size_t max_bytes);
 
-}  // namespace bitsift
+}  // namespace bitsift::api

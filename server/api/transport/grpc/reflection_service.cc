@@ -10,7 +10,7 @@
 #include "grpc/reflection/v1alpha/reflection.grpc.pb.h"
 #include "server/api/transport/grpc/grpc_call.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 using google::protobuf::DescriptorPool;
@@ -120,4 +120,4 @@ std::unique_ptr<grpc::Service> MakeReflectionV1Alpha() {
   return std::make_unique<ReflectionService<grpc::reflection::v1alpha::ServerReflection>>();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -6,10 +6,10 @@ namespace grpc {
 class Service;
 }
 
-namespace bitsift {
+namespace bitsift::api {
 
 // gRPC's server reflection, which needs no key, under its two names. gRPC 1.51 has only the older.
 std::unique_ptr<grpc::Service> MakeReflectionV1();
 std::unique_ptr<grpc::Service> MakeReflectionV1Alpha();
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -26,7 +26,7 @@
 #include "server/api/transport/listener.h"
 #include "server/serving/calls/limits.h"
 
-namespace bitsift {
+namespace bitsift::api {
 namespace {
 
 namespace asio = boost::asio;
@@ -73,7 +73,7 @@ HttpAnswer AnswerToBadHead(const Error& error) {
   if (error == http::error::header_limit) {
     return {.status = 431,
             .body = absl::StrFormat("the headers are over the limit of %d KiB\n",
-                                    kMaxHeaderBytes >> 10)};
+                                    serving::kMaxHeaderBytes >> 10)};
   }
   return {.status = 400, .body = "expected an HTTP/1.1 request: " + error.message() + "\n"};
 }
@@ -232,7 +232,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     phase_ = Phase::kReceiving;
     header_bytes_ = 0;
     parser_.emplace();
-    parser_->header_limit(kMaxHeaderBytes);
+    parser_->header_limit(serving::kMaxHeaderBytes);
     parser_->body_limit(UINT64_MAX);  // Each route has its own.
     Parse();
   }
@@ -254,7 +254,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (upload_) continue;
       // Beast counts only what it is given at one time.
       header_bytes_ += parsed;
-      if (header_bytes_ > kMaxHeaderBytes) error = http::error::header_limit;
+      if (header_bytes_ > serving::kMaxHeaderBytes) error = http::error::header_limit;
       if (!error && parser_->is_header_done()) return Route();
     }
     if (error == http::error::need_more) error = {};
@@ -314,7 +314,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return absl::OutOfRangeError(
           absl::StrFormat("the request is over the limit of %d KiB", upload_->max_bytes >> 10));
     }
-    if (state_.receiving_bytes <= kMaxReceivingBytes) return absl::OkStatus();
+    if (state_.receiving_bytes <= serving::kMaxReceivingBytes) return absl::OkStatus();
     return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
   }
 
@@ -487,4 +487,4 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const HttpOptions&
   }
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::api

@@ -13,7 +13,7 @@
 #include "server/api/transport/listen_address.h"
 #include "server/api/transport/tls.h"
 
-namespace bitsift {
+namespace bitsift::api {
 
 struct HttpRequestHead {
   std::string method;
@@ -90,4 +90,4 @@ class HttpServer {
   virtual const ListenAddress& address() const = 0;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::api

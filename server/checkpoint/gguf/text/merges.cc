@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // SentencePiece's tokens have at most 16 characters by default. Finding a token's merges takes time
@@ -90,4 +90,4 @@ absl::StatusOr<std::vector<BpeMerge>> MergesFromScores(const GgufMetadata& metad
   return merges;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -8,7 +8,7 @@
 #include "server/checkpoint/gguf/metadata.h"
 #include "server/checkpoint/gguf/text/vocabulary.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The metaspace, which SentencePiece writes for a space.
 inline constexpr std::string_view kMetaspace = "\u2581";
@@ -26,4 +26,4 @@ absl::StatusOr<std::vector<BpeMerge>> ReadMerges(const GgufMetadata& metadata);
 absl::StatusOr<std::vector<BpeMerge>> MergesFromScores(const GgufMetadata& metadata,
                                                        const GgufVocabulary& vocabulary);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 #define CONTRACTION R"((?i:'s|'t|'re|'ve|'m|'ll|'d))"
@@ -124,4 +124,4 @@ absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata&
       "the \"tokenizer.ggml.pre\" %s is not supported: expected one of %s", Quoted(wanted), known));
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

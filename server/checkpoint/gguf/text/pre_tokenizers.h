@@ -9,7 +9,7 @@
 #include "server/checkpoint/gguf/metadata.h"
 #include "server/checkpoint/gguf/text/vocabulary.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // Stands in `splits` for the Digits pre-tokenizer, which makes each numeral a word.
 inline constexpr std::string_view kEachDigit = "digits";
@@ -26,4 +26,4 @@ struct GgufPreTokenizer {
 absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata& metadata,
                                                              const GgufVocabulary& vocabulary);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

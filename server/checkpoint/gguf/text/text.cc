@@ -9,7 +9,7 @@
 #include "server/checkpoint/gguf/text/vocabulary.h"
 #include "server/sampling/settings.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using Files = std::map<std::string, std::string>;
@@ -32,14 +32,14 @@ absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
                                                  const GgufVocabulary& vocabulary) {
   std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.eog_ids, ",") + "]";
   bool samples = false;
-  for (const SettingInfo& setting : kSettings) {
+  for (const sampling::SettingInfo& setting : sampling::kSettings) {
     if (setting.gguf_name == nullptr) continue;
     const std::string key = std::string("general.sampling.") + setting.gguf_name;
     if (!metadata.Has(key)) continue;
     ASSIGN_OR_RETURN(const double value, metadata.Get<double>(key));
     if (!std::isfinite(value)) return Invalid("\"%s\" must be finite", key);
     absl::StrAppendFormat(&json, ",\"%s\":%.9g", setting.name, value);
-    samples = samples || setting.effect == SettingInfo::Effect::kShapesDraw;
+    samples = samples || setting.effect == sampling::SettingInfo::Effect::kShapesDraw;
   }
   return json + (samples ? ",\"do_sample\":true}" : "}");
 }
@@ -84,4 +84,4 @@ absl::StatusOr<Files> ReadGgufTextFiles(const std::filesystem::path& path) {
   return files;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

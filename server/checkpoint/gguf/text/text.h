@@ -8,7 +8,7 @@
 #include "server/checkpoint/gguf/metadata.h"
 #include "server/checkpoint/gguf/text/vocabulary.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The files that a Hugging Face folder would have for a GGUF model's tokenizer, by their paths
 // there: tokenizer.json, tokenizer_config.json, generation_config.json and the chat templates.
@@ -24,4 +24,4 @@ absl::Status CheckGgufText(const GgufMetadata& metadata);
 absl::StatusOr<std::string> MakeTokenizerJson(const GgufMetadata& metadata,
                                               const GgufVocabulary& vocabulary);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

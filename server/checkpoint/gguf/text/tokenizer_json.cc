@@ -6,7 +6,7 @@
 #include "server/checkpoint/gguf/text/pre_tokenizers.h"
 #include "server/checkpoint/gguf/text/text.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 using enum GgufVocabulary::TokenType;
@@ -191,4 +191,4 @@ absl::StatusOr<std::string> MakeTokenizerJson(const GgufMetadata& metadata,
   return json;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 namespace {
 
 // The tokens that end a reply, which llama.cpp calls end-of-generation (EOG) tokens. A GGUF file
@@ -156,4 +156,4 @@ void AppendJsonString(std::string_view text, std::string& json) {
   json += '"';
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "server/checkpoint/gguf/metadata.h"
 
-namespace bitsift {
+namespace bitsift::checkpoint {
 
 // The tokens of a GGUF file, by id. They point into the file.
 struct GgufVocabulary {
@@ -30,4 +30,4 @@ struct GgufVocabulary {
 // vocabulary would take ten times its size.
 void AppendJsonString(std::string_view text, std::string& json);
 
-}  // namespace bitsift
+}  // namespace bitsift::checkpoint

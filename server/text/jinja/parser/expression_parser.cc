@@ -5,7 +5,7 @@
 #include "server/text/jinja/parser/parser.h"
 #include "server/text/jinja/values/limits.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 // From the loosest to the tightest.
@@ -266,4 +266,4 @@ Expression ParseExpression(TokenReader& tokens) { return ExpressionParser(tokens
 Expression ParseUnconditional(TokenReader& tokens) { return ExpressionParser(tokens).Binary(kOr); }
 Expression ParseTuple(TokenReader& tokens) { return ExpressionParser(tokens).Tuple(); }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -9,7 +9,7 @@
 #include "server/text/jinja/values/error.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
@@ -178,4 +178,4 @@ std::vector<Token> Lex(std::string_view source, int& line) {
   return Lexer(text, line).Run();
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 struct Token {
   enum class Kind { kText, kName, kString, kNumber, kSymbol, kEnd };
@@ -19,4 +19,4 @@ struct Token {
 // position, for errors.
 std::vector<Token> Lex(std::string_view source, int& line);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

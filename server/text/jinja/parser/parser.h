@@ -4,7 +4,7 @@
 #include "server/text/jinja/parser/syntax.h"
 #include "server/text/jinja/parser/token_reader.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // Parses a whole template.
 Block ParseStatements(TokenReader& tokens);
@@ -18,4 +18,4 @@ Expression ParseUnconditional(TokenReader& tokens);
 // As ParseExpression, but also takes "a, b", as a list.
 Expression ParseTuple(TokenReader& tokens);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -3,7 +3,7 @@
 #include "server/text/jinja/parser/parser.h"
 #include "server/text/jinja/values/limits.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 // Each function for a tag starts after the tag's name, and stops before the last "%}".
@@ -142,4 +142,4 @@ Block ParseStatements(TokenReader& tokens) {
   return block;
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -6,7 +6,7 @@
 
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 struct Expression {
   enum class Kind {
@@ -58,4 +58,4 @@ struct Statement {
   std::vector<Block> blocks;
 };
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -7,7 +7,7 @@
 #include "server/text/jinja/parser/lexer.h"
 #include "server/text/jinja/values/error.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // The parsers' place among the tokens. It never moves past kEnd, and keeps `line` up to date.
 class TokenReader {
@@ -56,4 +56,4 @@ class TokenReader {
   int& line_;
 };
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 struct Error : std::exception {
   explicit Error(absl::Status cause) : status(std::move(cause)) {}
@@ -27,4 +27,4 @@ template <typename... Args>
       absl::UnimplementedError(absl::StrFormat("the %s '%.60s' is not supported", kind, name)));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/status.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 // Below kMaxDepth of limits.h, to leave room for the chat around the JSON.
@@ -127,4 +127,4 @@ absl::StatusOr<Value> ReadJsonObject(std::string_view text, size_t& values_left)
   return builder.result;
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

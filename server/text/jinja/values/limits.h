@@ -8,7 +8,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/jinja/values/error.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 inline constexpr size_t kMaxTextBytes = size_t{32} << 20;  // Of any string, and of the output.
@@ -67,4 +67,4 @@ class Budget {
   size_t bytes_left_ = kMaxSteps * kStepBytes;
 };
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

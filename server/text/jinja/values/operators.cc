@@ -9,7 +9,7 @@
 #include "server/text/jinja/values/printing.h"
 #include "server/text/jinja/values/strings.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -235,4 +235,4 @@ Value Slice(const Value& object, const Value& start, const Value& stop, const Va
   return Value::String(std::move(text));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

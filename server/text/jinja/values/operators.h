@@ -10,7 +10,7 @@
 #include "server/text/jinja/values/limits.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // Any binary operator but `and` and `or`, by its spelling.
 Value ApplyOperator(std::string_view name, const Value& left, const Value& right, Budget& budget);
@@ -33,4 +33,4 @@ Value Index(const Value& object, const Value& key, Budget& budget);
 Value Slice(const Value& object, const Value& start, const Value& stop, const Value& step,
             Budget& budget);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

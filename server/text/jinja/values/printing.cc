@@ -9,7 +9,7 @@
 #include "base/utf8.h"
 #include "server/text/jinja/values/operators.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 using Type = Value::Type;
@@ -158,4 +158,4 @@ Value ToJson(const Value& value, const JsonStyle& style, Budget& budget) {
   return Value::String(std::move(text));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

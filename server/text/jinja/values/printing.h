@@ -7,7 +7,7 @@
 #include "server/text/jinja/values/limits.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 // Appends what Python's str() gives.
 void Print(const Value& value, MarkedText& text, Budget& budget);
@@ -24,4 +24,4 @@ struct JsonStyle {
 
 Value ToJson(const Value& value, const JsonStyle& style, Budget& budget);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

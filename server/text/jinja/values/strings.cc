@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/utf8.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 // Python also counts the four ASCII separators.
@@ -118,4 +118,4 @@ Value ChangeCase(const MarkedText& text, Case wanted, Budget& budget) {
   return Value::String(std::move(result));
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -9,7 +9,7 @@
 #include "server/text/jinja/values/limits.h"
 #include "server/text/jinja/values/value.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 enum class Sides { kLeft, kRight, kBoth };
 enum class Case { kLower, kUpper, kCapitalized, kTitle };
@@ -34,4 +34,4 @@ Value Replace(const MarkedText& text, std::string_view from, const MarkedText& t
 
 Value ChangeCase(const MarkedText& text, Case wanted, Budget& budget);
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -6,7 +6,7 @@
 #include "base/check.h"
 #include "server/text/jinja/values/limits.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 namespace {
 
 const char* NameOf(Value::Type type) {
@@ -165,4 +165,4 @@ std::string_view Value::function_name() const {
   return name_;
 }
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

@@ -11,7 +11,7 @@
 
 #include "server/text/common/marked_text.h"
 
-namespace bitsift::jinja {
+namespace bitsift::text::jinja {
 
 class Value;
 struct Statement;
@@ -102,4 +102,4 @@ class Value {
   std::shared_ptr<const void> contents_;  // A MarkedText or a Container.
 };
 
-}  // namespace bitsift::jinja
+}  // namespace bitsift::text::jinja

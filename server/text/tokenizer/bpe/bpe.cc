@@ -10,7 +10,7 @@
 #include "base/utf8.h"
 #include "server/text/tokenizer/bpe/byte_tokens.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // The allocator gets memory for a huge word fresh from the kernel, each time. Faulting it in by
@@ -176,4 +176,4 @@ void Bpe::Encode(std::string_view word, Workspace& workspace, std::vector<int32_
   for (int32_t i = 0; i >= 0; i = symbols[i].next) ids.push_back(symbols[i].id);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

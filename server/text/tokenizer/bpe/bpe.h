@@ -13,7 +13,7 @@
 #include "server/text/tokenizer/bpe/merge_queue.h"
 #include "server/text/tokenizer/bpe/vocabulary.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct BpeOptions {
   bool byte_level = false;     // A word starts as its bytes, and not as its characters.
@@ -76,4 +76,4 @@ class Bpe {
   std::vector<int32_t> merged_ids_;  // By rank.
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

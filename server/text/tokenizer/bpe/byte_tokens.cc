@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 constexpr int kUnprintableBytes = 68;
@@ -55,4 +55,4 @@ std::optional<uint8_t> FromFallbackToken(std::string_view token) {
   return byte;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

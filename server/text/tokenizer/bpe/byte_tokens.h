@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Byte-level BPE gives each byte a printable character: a space is "Ġ".
 std::string ToByteLevel(std::string_view bytes);
@@ -18,4 +18,4 @@ std::optional<std::string> FromByteLevel(std::string_view token);
 std::string ToFallbackToken(uint8_t byte);
 std::optional<uint8_t> FromFallbackToken(std::string_view token);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 void MergeQueue::Start(size_t symbols) {
   DCHECK(due_.empty() && sweep_.empty() && waiting_.empty());
@@ -44,4 +44,4 @@ std::optional<MergeQueue::Merge> MergeQueue::Pop() {
   return next;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

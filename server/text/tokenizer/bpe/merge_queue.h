@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A priority queue of a word's candidate merges: lowest rank first, and leftmost first within a
 // rank.
@@ -48,4 +48,4 @@ class MergeQueue {
   MinHeap<uint32_t> waiting_ranks_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

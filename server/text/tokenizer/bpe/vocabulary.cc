@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 BpeVocabulary::BpeVocabulary(StringList tokens, std::span<const int32_t> ids)
     : tokens_(std::move(tokens)), spellings_(ids.empty() ? 0 : std::ranges::max(ids) + 1) {
@@ -21,4 +21,4 @@ std::optional<int32_t> BpeVocabulary::Find(std::string_view token) const {
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

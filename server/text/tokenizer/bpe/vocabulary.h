@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Many short strings, under 4 GiB in all, in one allocation. Views survive a move of the list.
 class StringList {
@@ -59,4 +59,4 @@ class BpeVocabulary {
   std::vector<std::string_view> spellings_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

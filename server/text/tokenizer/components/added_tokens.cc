@@ -9,7 +9,7 @@
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 // Circled and squared Latin letters are symbols by category, but alphabetic.
@@ -100,4 +100,4 @@ absl::Status AddedTokenMatcher::Split(const MarkedText& text, std::span<const in
   return done < text.size() ? visit({done, text.size()}) : absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

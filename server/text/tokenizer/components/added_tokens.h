@@ -11,7 +11,7 @@
 #include "absl/status/status.h"
 #include "server/text/common/marked_text.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A token that is found in the text as a whole, before BPE sees it.
 struct AddedToken {
@@ -46,4 +46,4 @@ class AddedTokenMatcher {
   std::array<bool, 256> starts_token_{};
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

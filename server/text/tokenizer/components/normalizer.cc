@@ -9,7 +9,7 @@
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 constexpr size_t kMaxNormalizedBytes = size_t{256} << 20;
@@ -119,4 +119,4 @@ absl::StatusOr<MarkedText> Normalizer::Apply(MarkedText text) const {
   return text;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -8,7 +8,7 @@
 #include "server/text/common/marked_text.h"
 #include "server/text/tokenizer/components/pattern.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // The normalizer of a tokenizer.json. Text that is made from marked bytes is marked.
 struct Normalizer {
@@ -30,4 +30,4 @@ struct Normalizer {
   std::vector<std::variant<NormalForm, Prepend, Replace>> steps;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -13,7 +13,7 @@
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 std::string ErrorText(int code) {
@@ -158,4 +158,4 @@ absl::Status TextPattern::ForEachRegexMatch(std::string_view text, Visitor visit
   return absl::OkStatus();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

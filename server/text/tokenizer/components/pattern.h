@@ -10,7 +10,7 @@
 
 struct pcre2_real_code_8;
 
-namespace bitsift {
+namespace bitsift::text {
 
 // What a tokenizer splits on or replaces: a fixed string, or a regular expression written for
 // Oniguruma and run by PCRE2. Thread-safe.
@@ -36,4 +36,4 @@ class TextPattern {
   std::shared_ptr<pcre2_real_code_8> regex_;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

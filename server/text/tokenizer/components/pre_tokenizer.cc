@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using Split = PreTokenizer::Split;
@@ -78,4 +78,4 @@ absl::Status PreTokenizer::ForEachWord(std::string_view text, bool at_start, Vis
   return RunSteps(steps, text, at_start, visit);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "server/text/tokenizer/components/pattern.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // Splits text into words (pre-tokens), which no BPE merge crosses. Each step splits or rewrites the
 // pieces from the step before. ByteLevel, Digits and Metaspace of tokenizer.json are all
@@ -41,4 +41,4 @@ struct PreTokenizer {
   std::vector<std::variant<Split, Metaspace>> steps;
 };
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -1,7 +1,7 @@
 // Made by tests/oracles/make_unicode_tables.py.
 #pragma once
 
-namespace bitsift {
+namespace bitsift::text {
 
 struct CodeRange {
   char32_t first;
@@ -80,4 +80,4 @@ inline constexpr CodeRange kUnnormalized[] = {
 
 // clang-format on
 
-}  // namespace bitsift
+}  // namespace bitsift::text

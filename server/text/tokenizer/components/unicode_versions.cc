@@ -5,7 +5,7 @@
 
 #include "server/text/tokenizer/components/unicode_tables.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 const CodeRange* FindRange(std::span<const CodeRange> ranges, char32_t code) {
@@ -25,4 +25,4 @@ bool EscapesNormalization(char32_t code) {
   return FindRange(kUnnormalized, code) != nullptr || FindRange(kStandIns, code) != nullptr;
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -2,7 +2,7 @@
 // others again. Ids must not depend on those versions, so these functions bridge the gaps.
 #pragma once
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A character that our libraries class as `tokenizers` classes `code`, and that has the same length
 // in UTF-8. For most it is the character itself.
@@ -12,4 +12,4 @@ char32_t StandInFor(char32_t code);
 // compose or decompose it.
 bool EscapesNormalization(char32_t code);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -10,7 +10,7 @@
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/tokenizer/files/tokenizer_file.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 absl::StatusOr<Json> ParseIfPresent(const TextDocuments& documents, const std::string& name) {
@@ -101,4 +101,4 @@ absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents) {
   return tokenizer.dump();
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

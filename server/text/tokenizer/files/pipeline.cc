@@ -6,7 +6,7 @@
 #include "base/status.h"
 #include "base/utf8.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 using Behavior = PreTokenizer::Split::Behavior;
@@ -285,4 +285,4 @@ absl::StatusOr<TokenizerPipeline> ReadPipeline(const Json& settings) {
   return PipelineReader().Read(settings);
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -11,7 +11,7 @@
 #include "server/text/tokenizer/components/normalizer.h"
 #include "server/text/tokenizer/components/pre_tokenizer.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // A tokenizer.json's chain of decoders, in a form that can run a token at a time.
 struct DecoderRules {
@@ -47,4 +47,4 @@ struct TokenizerPipeline {
 // A component or option that is not supported is UNIMPLEMENTED, and named.
 absl::StatusOr<TokenizerPipeline> ReadPipeline(const Json& settings);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

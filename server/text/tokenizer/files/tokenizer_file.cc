@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace bitsift {
+namespace bitsift::text {
 namespace {
 
 constexpr size_t kMaxFileBytes = size_t{1} << 30;
@@ -158,4 +158,4 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json) {
                        std::move(reader.merges)};
 }
 
-}  // namespace bitsift
+}  // namespace bitsift::text

@@ -8,7 +8,7 @@
 #include "server/text/tokenizer/bpe/vocabulary.h"
 #include "server/text/tokenizer/files/pipeline.h"
 
-namespace bitsift {
+namespace bitsift::text {
 
 // The contents of a tokenizer.json.
 struct TokenizerFile {
@@ -23,4 +23,4 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json);
 // Those files name no pre-tokenizer, so the other documents must show that it is GPT-2's.
 absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents);
 
-}  // namespace bitsift
+}  // namespace bitsift::text

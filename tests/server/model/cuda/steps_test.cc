@@ -9,7 +9,7 @@
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/every_token.h"
 
-namespace bitsift {
+namespace bitsift::model {
 namespace {
 
 struct Calls {
@@ -141,7 +141,7 @@ TEST_F(GpuStepTest, DeterministicResultsDoNotDependOnTheBatch) {
 }
 
 }  // namespace
-}  // namespace bitsift
+}  // namespace bitsift::model
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
