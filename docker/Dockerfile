@@ -11,9 +11,10 @@ ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${BASE_IMAGE} AS sources
 WORKDIR /src
 ENV CCACHE_DIR=/var/cache/ccache
-# The packages come first, so that a change to the code does not install them again.
+# The packages come first, so that a change to the code does not install them again. There is
+# nothing to configure yet, so CMake is asked only for its version.
 COPY scripts/setup scripts/setup
-RUN scripts/setup run && apt-get install --yes --no-install-recommends dpkg-dev file
+RUN scripts/setup run --version && apt-get install --yes --no-install-recommends dpkg-dev file
 COPY . .
 
 FROM sources AS build-cpu
