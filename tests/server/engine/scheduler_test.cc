@@ -267,10 +267,11 @@ TEST_P(SchedulerTest, GuidedRequestsAloneShareEveryStep) {
   Rig rig(Limits());
   const Client& first = rig.Add({.prompt = {1}, .max_tokens = 50, .guided = true});
   rig.Steps(3);
-  const Client& second = rig.Add({.prompt = {2}, .max_tokens = 50, .guided = true});
+  // Its prompt takes two steps, the second of which could be planned ahead without the first job.
+  const Client& second = rig.Add({.prompt = RandomTokens(1, 40), .max_tokens = 50, .guided = true});
   rig.Steps(20);
   EXPECT_EQ(first.tokens.size(), 23);
-  EXPECT_EQ(second.tokens.size(), 20);
+  EXPECT_EQ(second.tokens.size(), 19);
   rig.Finish();
 }
 

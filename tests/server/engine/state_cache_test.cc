@@ -87,15 +87,31 @@ TEST_P(StateCacheTest, ScoresDoNotDependOnHowFewPagesAWindowHas) {
 
 TEST_P(StateCacheTest, ANextTurnThatRewritesTheReplyStartsFromTheEndOfThePrompt) {
   // The longer reply pushes the whole of the prompt's last window out of its own.
-  for (const int reply : {40, 400}) {
+  for (const int reply : {32, 400}) {
     Rig rig(Limits(mixed, 1024));
-    const Tokens prompt = Text(1, 940 - reply);
+    const Tokens prompt = Text(1, 931 - reply);
     Ask(rig, prompt, reply);
-    // The template also drops the last few tokens of the prompt.
+    // The template also drops the last few tokens of the prompt, and with them a page.
     const Tokens kept(prompt.begin(), prompt.end() - 7);
     EXPECT_EQ(Ask(rig, Join(kept, Text(2, 30)), 5).usage.cached_tokens, WholePages(kept.size()))
         << reply;
   }
+}
+
+TEST_P(StateCacheTest, AnotherRequestEvictsWhatLeftTheWindowsAndThenAChatFromItsEnd) {
+  // The chat's resume points take 60 of the 82 pages. The other request takes 3 for 16 tokens.
+  const auto cached_after = [&](int other_tokens, int kept_tokens) {
+    Rig rig(Limits(mixed, 1024));
+    const Client& first = Ask(rig, Text(1, 320), 259);
+    rig.Add({.task = Task::kScore, .prompt = Text(2, other_tokens)});
+    rig.Finish();
+    Tokens kept = Join(first.request.prompt, first.tokens);
+    kept.resize(kept_tokens);
+    return Ask(rig, Join(kept, Text(3, 30)), 1).usage.cached_tokens;
+  };
+  EXPECT_EQ(cached_after(100, 572), 560);  // as if a stop string was cut from the reply
+  EXPECT_EQ(cached_after(140, 579), 544);
+  EXPECT_EQ(cached_after(140, 320), 320);
 }
 
 TEST_P(StateCacheTest, EveryTurnOfAChatStartsFromTheLastOne) {
