@@ -1,6 +1,5 @@
 #include "server/api/json/json_settings.h"
 
-#include <atomic>
 #include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <tuple>
@@ -151,15 +150,6 @@ int ReadChoices(const JsonFields& fields) {
   return 1;
 }
 
-std::string ReadCacheSalt(const JsonFields& fields) {
-  std::string salt = fields.Get<std::string>("cache_salt").value_or("");
-  const bool reads_cache = fields.Get<bool>("cache_prompt").value_or(true) &&
-                           !fields.Get<bool>("skip_reading_prefix_cache").value_or(false);
-  // No other request has this salt, since JSON's text is UTF-8.
-  static std::atomic<uint64_t> uncached = 0;
-  return reads_cache ? salt : absl::StrFormat("\xff%d", uncached++);
-}
-
 }  // namespace
 
 void ReadSettings(const JsonFields& fields, serving::Submission& submission) {
@@ -177,7 +167,9 @@ void ReadSettings(const JsonFields& fields, serving::Submission& submission) {
   request.logit_bias = ReadBiases(fields);
   request.format = FormatReader().Read(fields);
   submission.choices = ReadChoices(fields);
-  submission.cache_salt = ReadCacheSalt(fields);
+  submission.cache_salt = fields.Get<std::string>("cache_salt").value_or("");
+  request.uses_prefix_cache = fields.Get<bool>("cache_prompt").value_or(true) &&
+                              !fields.Get<bool>("skip_reading_prefix_cache").value_or(false);
 }
 
 const char* NameOf(engine::FinishReason reason) {
