@@ -182,17 +182,18 @@ void Engine::Loop::Run() {
 }
 
 // Sleeps while there is nothing to do, and takes in the arrivals. Returns false when it is time to
-// stop, after which none can come.
+// stop, after which no request can arrive.
 bool Engine::Loop::AwaitWork() {
   std::unique_lock lock(mutex_);
   if (found_no_work_ && !responders_.empty()) {
-    // They all wait for masks. Cancels and deadlines do not wake this thread, so it looks for them.
+    // Every request waits for its format's mask. A cancel or a deadline does not wake this thread,
+    // so the wait is short.
     constexpr std::chrono::milliseconds kLongestWait(10);
     work_arrived_.wait_for(lock, kLongestWait,
                            [this] { return mask_arrived_ || !arrivals_.empty(); });
   }
   mask_arrived_ = false;
-  // Pages that the last step freed have yet to be reported.
+  // One more pass is due while a step is in flight, or `stats_` counts pages that have been freed.
   const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
   work_arrived_.wait(lock, [&] { return unfinished_ > 0 || !settled || !health_.ok(); });
   for (Arrival& arrival : arrivals_) {
@@ -203,9 +204,11 @@ bool Engine::Loop::AwaitWork() {
   return health_.ok() || (unfinished_ > 0 && absl::Now() < drain_deadline_);
 }
 
+// Submits the next step if there is one, and then collects the oldest, unless the device has room
+// for another step to be planned ahead.
 absl::Status Engine::Loop::Step() {
   const model::StepPlan* plan = scheduler_.Plan(absl::Now());
-  // Readers are served while the device works, or before it keeps this thread for a whole step.
+  // Replies are delivered while a GPU works, and before a CPU's step takes this thread.
   if (limits_.asynchronous) {
     if (plan != nullptr) runner_.Submit(*plan);
     Deliver();
