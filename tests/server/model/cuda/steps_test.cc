@@ -152,26 +152,27 @@ decltype(cudaMemcpyAsync) __real_cudaMemcpyAsync;
 unsigned __real___cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t);
 
 cudaError_t __wrap_cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  ++bitsift::calls.graphs;
+  ++bitsift::model::calls.graphs;
   return __real_cudaGraphLaunch(graph, stream);
 }
 
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
                                        void** arguments) {
-  ++bitsift::calls.kernels;
+  ++bitsift::model::calls.kernels;
   return __real_cudaLaunchKernelExC(config, kernel, arguments);
 }
 
 // What <<<...>>> calls.
 unsigned __wrap___cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared,
                                             cudaStream_t stream) {
-  ++bitsift::calls.kernels;
+  ++bitsift::model::calls.kernels;
   return __real___cudaPushCallConfiguration(grid, block, shared, stream);
 }
 
 cudaError_t __wrap_cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                                    cudaStream_t stream) {
-  ++(kind == cudaMemcpyDeviceToHost ? bitsift::calls.downloads : bitsift::calls.uploads);
+  ++(kind == cudaMemcpyDeviceToHost ? bitsift::model::calls.downloads
+                                    : bitsift::model::calls.uploads);
   return __real_cudaMemcpyAsync(to, from, bytes, kind, stream);
 }
 
