@@ -161,7 +161,7 @@ class Edited {
 
   const std::string& bytes() const { return bytes_; }
   fs::path path() const { return folder_.Write("model.gguf", bytes_); }
-  absl::Status model::Load() const { return model::TryLoad(path(), "reference").status(); }
+  absl::Status Load() const { return model::TryLoad(path(), "reference").status(); }
   Json Config() const { return Require(ReadCheckpointConfig(path())); }
 
  private:
@@ -174,7 +174,7 @@ auto IsUnsupported(const char* text) { return IsError(StatusCode::kUnimplemented
 
 TEST(GgufContainerTest, NamesWhatIsNoFileThatWeRead) {
   const auto start_with = [](size_t at, const std::string& bytes) {
-    return Edited("gpt2").Overwrite(at, bytes).model::Load();
+    return Edited("gpt2").Overwrite(at, bytes).Load();
   };
   EXPECT_OK(start_with(4, BytesOf(2)));
   EXPECT_THAT(start_with(0, "version https://git-lfs.github.com"), IsInvalid("Git LFS"));
@@ -200,7 +200,7 @@ TEST(GgufContainerTest, SaysThatAFileIsCutOffWhereverItIs) {
 TEST(GgufContainerTest, ChecksEachTensor) {
   // A matrix's name is followed by its rank, two dimensions, its type and its offset.
   const auto with = [](size_t skip, const std::string& bytes) {
-    return Edited("gpt2").After("token_embd.weight", skip, bytes).model::Load();
+    return Edited("gpt2").After("token_embd.weight", skip, bytes).Load();
   };
   EXPECT_THAT(with(0, BytesOf(5)), IsInvalid("dimensions"));
   EXPECT_THAT(with(4, BytesOf<int64_t>(33)), IsInvalid("Q8_0 blocks"));
@@ -209,12 +209,10 @@ TEST(GgufContainerTest, ChecksEachTensor) {
   EXPECT_THAT(with(20, BytesOf(16)), IsUnsupported("\"token_embd.weight\": the type IQ2_XXS"));
   EXPECT_THAT(with(20, BytesOf(35)), IsUnsupported("TQ2_0"));
   EXPECT_THAT(with(24, BytesOf<int64_t>(-32)), IsInvalid("offset"));
-  EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).model::Load(),
-              IsInvalid("alignment"));
+  EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).Load(), IsInvalid("alignment"));
   const std::string up = "blk.0.ffn_up.weight";
-  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.1.ffn_up.weight").model::Load(), IsInvalid("twice"));
-  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.0.ssm_in.weight").model::Load(),
-              IsUnsupported("ssm_in"));
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.1.ffn_up.weight").Load(), IsInvalid("twice"));
+  EXPECT_THAT(Edited("gpt2").Rename(up, "blk.0.ssm_in.weight").Load(), IsUnsupported("ssm_in"));
 }
 
 TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
@@ -222,9 +220,8 @@ TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
   for (const auto& [name, tensor] : gguf.tensors) {
     if (tensor.shape.size() == 1) continue;
     const size_t at = tensor.data.data() - gguf.files[0].bytes().data();
-    EXPECT_THAT(
-        Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).model::Load(),
-        IsInvalid("the tensor model."))
+    EXPECT_THAT(Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).Load(),
+                IsInvalid("the tensor model."))
         << tensor.type->name;
   }
 }
@@ -261,7 +258,7 @@ TEST(GgufContainerTest, TakesAFileOfAnyNameOrAFoldersOnlyModel) {
 
 TEST(GgufConfigTest, RefusesWhatWouldChangeTheMathematics) {
   const auto with = [](const std::string& key, const std::string& value) {
-    return Edited("mistral").Set(key, value).model::Load();
+    return Edited("mistral").Set(key, value).Load();
   };
   EXPECT_THAT(with("general.architecture", Text("mamba")), IsUnsupported("\"mamba\""));
   EXPECT_THAT(with("general.type", Text("adapter")), IsInvalid("\"adapter\""));
@@ -285,7 +282,7 @@ TEST(GgufConfigTest, RefusesWhatWouldChangeTheMathematics) {
 TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   Edited llama("mistral");
   llama.Set("llama.attention.sliding_window", Number(16)).Set("llama.rope.scale_linear", Real(2));
-  EXPECT_OK(llama.model::Load());
+  EXPECT_OK(llama.Load());
   EXPECT_EQ(llama.Config()["model_type"], "mistral");
   EXPECT_EQ(llama.Config()["rope_scaling"]["factor"], 2);
   Edited gemma("gemma3");
@@ -295,8 +292,7 @@ TEST(GgufConfigTest, FollowsKeysThatTheFixturesLack) {
   EXPECT_EQ(gemma.Config()["query_pre_attn_scalar"], 168);
   gemma.Rename("gemma3.rope.freq_base", "_emma3.rope.freq_base");
   EXPECT_EQ(gemma.Config()["rope_theta"], 1e6);
-  EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).model::Load(),
-              IsUnsupported("Ollama"));
+  EXPECT_THAT(gemma.Set("gemma3.rope.global.freq_base", Real(1e6)).Load(), IsUnsupported("Ollama"));
 }
 
 TEST(GgufConfigTest, TellsYarnsMultiplierFromItsWholeMagnitude) {
