@@ -1,5 +1,6 @@
-// Replies that have a format, on the real CPU back end.
+// Replies that have a format.
 #include <atomic>
+#include <future>
 #include <regex>
 #include <thread>
 
@@ -8,6 +9,7 @@
 #include "server/engine/reply/guide.h"
 #include "server/model/model.h"
 #include "server/text/model_text.h"
+#include "tests/server/engine/fake_runner.h"
 #include "tests/testing.h"
 
 namespace bitsift::engine {
@@ -60,6 +62,34 @@ TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
     EXPECT_EQ(reply, engine.Submit(request).value().WaitUntilFinished().text);
     ++*request.sampling.seed;
   }
+}
+
+TEST(GuidedTest, AFormatDoesNotStopPlanningAheadForOthers) {
+  constexpr int kPlainTokens = 100;
+  const text::ModelText text = text::ModelText::Load(FixturePath("text/tiny")).value();
+  model::StepLimits limits = kFakeLimits;
+  limits.asynchronous = true;
+  FakeRunner runner(limits);
+  std::promise<void> both_are_in;
+  std::vector<int> steps_in_flight;
+  runner.before_step = [&](int step) {
+    if (step == 0) both_are_in.get_future().wait();
+    if (step < kPlainTokens - 1) steps_in_flight.push_back(runner.steps_in_flight());
+    return absl::OkStatus();
+  };
+  Engine engine(runner, &text);
+  Reply plain =
+      engine.Submit({.input = Tokens{9}, .max_tokens = kPlainTokens, .ignore_eos = true}).value();
+  Reply guided =
+      engine
+          .Submit(
+              {.input = Tokens{8}, .max_tokens = 40, .format = text::MatchingRegex{"[a-z]{30}"}})
+          .value();
+  both_are_in.set_value();
+
+  EXPECT_OK(plain.WaitUntilFinished().status);
+  EXPECT_THAT(guided.WaitUntilFinished().text, testing::MatchesRegex("[a-z]{30}"));
+  EXPECT_EQ(steps_in_flight, std::vector(kPlainTokens - 1, model::StepRunner::kMaxStepsInFlight));
 }
 
 TEST(GuidedTest, RepliesKeepToTheirFormatsAndDoNotDependOnHowTheyRun) {
