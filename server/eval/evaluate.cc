@@ -54,7 +54,7 @@ class Scorer {
     return absl::OkStatus();
   }
 
-  // Those of the last run, [positions][vocabulary].
+  // The logits of the last run, [positions][vocabulary].
   absl::StatusOr<std::span<const float>> ReadLogits() {
     logits_.resize(samples_ * model_.limits().vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits_));

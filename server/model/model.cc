@@ -19,7 +19,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& fo
       RETURN_IF_ERROR(checkpoint::VerifyChecksums(folder, options.threads));
     return ModelRunner::Load(source, std::move(backend), options);
   }();
-  // It comes first, as the cause of any other failure.
+  // A file that changed is reported first, as it would be the cause of any other failure.
   RETURN_IF_ERROR(watch.Check());
   return model;
 }

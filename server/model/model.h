@@ -103,12 +103,14 @@ class Model : public StepRunner {
   virtual int logit_rows() const = 0;
 
   // Copies out the logits of the last step, [samples][vocabulary], once it has been collected.
-  // Its samples must all have asked for log-probabilities, at one precision, over all tokens.
+  // The step's samples must all have asked for log-probabilities, at one precision, over all
+  // tokens.
   virtual absl::Status ReadLogits(std::span<float> logits) = 0;
 };
 
 // Loads a folder's config.json and safetensors, or a GGUF file, onto `backend`. Models that share a
 // back end share its queue and its scratch memory, so one thread at a time may use any of them.
+// At most one may have an expert cache, and loading one drops the graphs of the others.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
                                                  std::shared_ptr<Backend> backend,
                                                  const ModelOptions& options);

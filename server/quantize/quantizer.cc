@@ -70,7 +70,7 @@ Json DescribeRecipe(const Job& job) {
   return recipe;
 }
 
-// It reads every weight, so one that is not finite is found before any work.
+// The fingerprint reads every weight, so one that is not finite is found before any work.
 absl::StatusOr<std::string> Fingerprint(const model::WeightSource& source, const Json& settings,
                                         ThreadPool& pool) {
   Sha256 hash;

@@ -12,7 +12,7 @@
 
 namespace bitsift::quantizer {
 
-// They run in this order, whatever the order of their names.
+// The stages run in this order, whatever the order of their names.
 struct Stages {
   bool rotate = false;
   bool distill = false;

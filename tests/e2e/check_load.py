@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from harness import PATIENCE, PROGRAM, SMOL, Server, run
+from harness import PROGRAM, SMOL, TIMEOUT, Server, run
 
 SHORT = ["--prompt-tokens", 32, "--new-tokens", 16]
 LEAST_SHARE_OF_PEAK = 0.9
@@ -71,7 +71,7 @@ def longest_pause(server):
         reader = load(server, *once, "--prompt-tokens", 1900, "--new-tokens", 1)
         time.sleep(head_start)
         process.send_signal(signal.SIGINT)
-        stream = json.loads(process.communicate(timeout=PATIENCE)[0])
+        stream = json.loads(process.communicate(timeout=TIMEOUT)[0])
     assert (reader["prompt_tokens"], reader["cached_tokens"]) == (1900, 0), reader
     # The stream ran from before the long prompt until after it.
     assert stream["ttft_ms"]["max"] < head_start * 1000 and stream["cancelled"] == 1, stream

@@ -19,7 +19,7 @@ FIXTURES = ROOT / "tests/fixtures"
 PROGRAM = os.environ.pop("BITSIFT_PROGRAM", str(ROOT / "build/bitsift"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only turns a hang into a failure.
-PATIENCE = 300
+TIMEOUT = 300
 
 sys.path.append(str(ROOT / "proto"))
 pb, services = grpc.protos_and_services("bitsift/v1/inference.proto")
@@ -32,7 +32,7 @@ def run(*arguments, stdin=b"", env=None):
         input=stdin,
         capture_output=True,
         env=os.environ | (env or {}),
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
     result.stdout = result.stdout.decode()
     result.stderr = result.stderr.decode(errors="replace")
@@ -59,7 +59,7 @@ def error(*arguments, status=1, **options):
 
 def check(*command, **options):
     """What a command prints when it succeeds."""
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -69,7 +69,7 @@ def user(content):
 
 
 def eventually(condition):
-    limit = time.monotonic() + PATIENCE
+    limit = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < limit
         time.sleep(0.01)
@@ -140,7 +140,7 @@ class Server:
         return match
 
     def wait(self):
-        self.process.wait(timeout=PATIENCE)
+        self.process.wait(timeout=TIMEOUT)
         self.reading.set()
         self.reader.join()
         return self.process.returncode
@@ -149,9 +149,9 @@ class Server:
         """The response to an HTTP request, with its body as `text`."""
         scheme, address = self.url.split("://")
         if scheme == "https":
-            connection = http.client.HTTPSConnection(address, timeout=PATIENCE, context=tls)
+            connection = http.client.HTTPSConnection(address, timeout=TIMEOUT, context=tls)
         else:
-            connection = http.client.HTTPConnection(address, timeout=PATIENCE)
+            connection = http.client.HTTPConnection(address, timeout=TIMEOUT)
         with contextlib.closing(connection):
             connection.request(method, path, body, dict(headers))
             response = connection.getresponse()
@@ -175,7 +175,7 @@ class Server:
         assert series, name
         return sum(float(value) for has, value in series if all(one in has for one in wanted))
 
-    def stream(self, timeout=PATIENCE, metadata=None, **fields):
+    def stream(self, timeout=TIMEOUT, metadata=None, **fields):
         return self.stub.Generate(pb.GenerateRequest(**fields), timeout=timeout, metadata=metadata)
 
     def generate(self, **fields):

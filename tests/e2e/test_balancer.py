@@ -12,7 +12,7 @@ import socket
 import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAM, Server, eventually, run
+from harness import PROGRAM, TIMEOUT, Server, eventually, run
 from test_deployment import DOCKER, packaged_program
 
 HAPROXY_CONFIG = DOCKER / "haproxy.cfg"
@@ -71,7 +71,7 @@ def test_replicas_restart_in_turn_under_load_and_no_request_fails(tiny, stack):
     eventually(lambda: balancer.poll() is not None or run("health", *server).returncode == 0)
 
     # It is interrupted once both have restarted, long before its duration.
-    flags = ["--concurrency", CONCURRENCY, "--duration", PATIENCE, "--warmup", 0, "--json"]
+    flags = ["--concurrency", CONCURRENCY, "--duration", TIMEOUT, "--warmup", 0, "--json"]
     lengths = ["--prompt-tokens", 8, "--new-tokens", 24]
     load = launch(stack, PROGRAM, "loadtest", *server, *flags, *lengths, stdout=subprocess.PIPE)
 
@@ -87,7 +87,7 @@ def test_replicas_restart_in_turn_under_load_and_no_request_fails(tiny, stack):
         eventually(both_have_served)
 
     load.send_signal(signal.SIGINT)
-    report = json.loads(load.communicate(timeout=PATIENCE)[0])
+    report = json.loads(load.communicate(timeout=TIMEOUT)[0])
     print(report)
     assert (report["failed"], report["rejected"]) == (0, 0)
     assert report["completed"] >= 2 * CONCURRENCY

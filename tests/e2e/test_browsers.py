@@ -11,7 +11,7 @@ import threading
 
 import grpc
 import pytest
-from harness import PATIENCE, Server, bearer, eventually, failure, pb, services
+from harness import TIMEOUT, Server, bearer, eventually, failure, pb, services
 from test_deployment import packaged_program
 from test_security import context, tls_flags
 
@@ -118,7 +118,7 @@ def test_an_allowed_page_streams_a_generation(tiny, chromium, site, keys):
 def test_a_name_that_is_rebound_to_loopback_reads_nothing(tiny, chromium, flags, seen):
     with Server(tiny, *flags) as server:
         url = server.url.replace("127.0.0.1", "rebound.test") + "/v1/models"
-        page = subprocess.run([*chromium, "--dump-dom", url], capture_output=True, timeout=PATIENCE)
+        page = subprocess.run([*chromium, "--dump-dom", url], capture_output=True, timeout=TIMEOUT)
         assert seen in page.stdout.decode()
 
 

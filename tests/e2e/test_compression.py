@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from harness import PATIENCE, Server, bearer, failure, pb
+from harness import TIMEOUT, Server, bearer, failure, pb
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 GZIP = grpc.Compression.Gzip
@@ -29,18 +29,18 @@ def infer_request(text, name=""):
 
 def stream_infer(server, *requests, **options):
     stub = service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
-    return list(stub.ModelStreamInfer(iter(requests), PATIENCE, **options))
+    return list(stub.ModelStreamInfer(iter(requests), TIMEOUT, **options))
 
 
 def reflect(server, host):
     stub = reflection_pb2_grpc.ServerReflectionStub(server.channel)
     request = reflection_pb2.ServerReflectionRequest(host=host, list_services="")
-    return next(stub.ServerReflectionInfo(iter([request]), PATIENCE, compression=GZIP))
+    return next(stub.ServerReflectionInfo(iter([request]), TIMEOUT, compression=GZIP))
 
 
 def check_health(server, service):
     request = health_pb2.HealthCheckRequest(service=service)
-    return health_pb2_grpc.HealthStub(server.channel).Check(request, PATIENCE, compression=GZIP)
+    return health_pb2_grpc.HealthStub(server.channel).Check(request, TIMEOUT, compression=GZIP)
 
 
 @pytest.mark.parametrize("compression", [GZIP, grpc.Compression.Deflate])
@@ -91,7 +91,7 @@ def test_an_idle_stream_holds_no_inflated_request(tiny):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
         streams = []
         for _ in range(4):
-            streams.append(stub.ModelStreamInfer(requests(), PATIENCE, compression=GZIP))
+            streams.append(stub.ModelStreamInfer(requests(), TIMEOUT, compression=GZIP))
             reason = next(streams[-1]).infer_response.parameters["error_reason"]
             assert reason.string_param == "context_length_exceeded"
         assert peak_kilobytes(server) - before < 100 << 10

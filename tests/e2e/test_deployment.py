@@ -10,7 +10,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, PROGRAM, ROOT, Server, bearer, check, output
+from harness import PROGRAM, ROOT, TIMEOUT, Server, bearer, check, output
 
 DOCKER = ROOT / "docker"
 BUILD = Path(PROGRAM).parent
@@ -85,7 +85,7 @@ def test_the_deployment_answers_its_probes_and_feeds_its_autoscaler(tiny, promto
     with Server("--drain-delay-seconds", 0, env=env | {"BITSIFT_MODEL": str(tiny)}) as server:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             request = health_pb2.HealthCheckRequest(service=container[probe]["grpc"].get("service"))
-            answer = health_pb2_grpc.HealthStub(server.channel).Check(request, timeout=PATIENCE)
+            answer = health_pb2_grpc.HealthStub(server.channel).Check(request, timeout=TIMEOUT)
             assert answer.status == answer.SERVING, probe
         server.generate(prompt="Hi", max_tokens=4, metadata=bearer("secret"))
         status, metrics = server.get("/metrics", bearer("secret"))

@@ -6,7 +6,7 @@ import queue
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from harness import PATIENCE, SMOL, Server, eventually
+from harness import SMOL, TIMEOUT, Server, eventually
 from test_openai import connect as connect_openai
 
 PROMPT = "Once upon a time"
@@ -103,11 +103,11 @@ def test_one_stream_carries_several_requests_and_outlives_a_bad_one(smol, client
     for seed in range(4):
         inputs = tensors(settings={"max_tokens": 12, "seed": seed}, stream=True)
         client.async_stream_infer(SMOL, inputs, request_id=str(seed))
-    assert "top_p must be" in responses.get(timeout=PATIENCE)[1].message()
+    assert "top_p must be" in responses.get(timeout=TIMEOUT)[1].message()
 
     replies, finished = dict.fromkeys("0123", ""), 0
     while finished < len(replies):
-        result, _ = responses.get(timeout=PATIENCE)
+        result, _ = responses.get(timeout=TIMEOUT)
         response = result.get_response()
         replies[response.id] += texts(result)[0]
         finished += response.parameters["triton_final_response"].bool_param
@@ -138,7 +138,7 @@ def test_says_what_is_wrong(client, model, inputs, status, cause):
 def test_a_request_that_is_too_large_to_read_keeps_its_id(smol):
     request = triton.service_pb2.ModelInferRequest(id="large", raw_input_contents=[bytes(2 << 20)])
     stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(smol.channel)
-    (response,) = stub.ModelStreamInfer(iter([request]), timeout=PATIENCE)
+    (response,) = stub.ModelStreamInfer(iter([request]), timeout=TIMEOUT)
     assert response.infer_response.id == "large" and "far more" in response.error_message
 
 
@@ -170,4 +170,4 @@ def test_keys_guard_all_but_the_probes(tiny, tmp_path):
             stub.ModelStreamInfer(iter([])).cancel()  # as the server refuses it
         errors = queue.Queue()
         client.start_stream(lambda result, error: errors.put(error))
-        assert errors.get(timeout=PATIENCE).status() == "StatusCode.UNAUTHENTICATED"
+        assert errors.get(timeout=TIMEOUT).status() == "StatusCode.UNAUTHENTICATED"

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, SMOL, Server, error, join, pb, services
+from harness import SMOL, TIMEOUT, Server, error, join, pb, services
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 WHY_NO_GPU = "no CUDA back end|no NVIDIA driver|NVIDIA driver s(ees no GPU|upports CUDA)"
@@ -31,7 +31,7 @@ def test_says_what_it_uses_and_suggests_a_call_that_works():
         assert "MiB of weights" in rows["Memory"]
         (call,) = [line for line in server.log.splitlines() if " generate " in line]
         call = [*shlex.split(call), "--max-tokens", "8"]
-        assert subprocess.check_output(call, timeout=PATIENCE).strip()
+        assert subprocess.check_output(call, timeout=TIMEOUT).strip()
 
 
 def test_follows_its_flags(tiny):
@@ -103,7 +103,7 @@ def test_refuses_an_unknown_architecture_before_it_downloads_weights(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_turns_health_off_and_lets_a_reply_finish(stop):
-    with Server(SMOL, "--quantize", "int4", "--grace-seconds", PATIENCE) as server:
+    with Server(SMOL, "--quantize", "int4", "--grace-seconds", TIMEOUT) as server:
         watch = health_pb2_grpc.HealthStub(server.channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
         stream = server.stream(**ENDLESS, max_tokens=64)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import openai
 import pydantic
 import pytest
-from harness import PATIENCE, ROOT, SMOL, Server, eventually, pb, user
+from harness import ROOT, SMOL, TIMEOUT, Server, eventually, pb, user
 
 # The package calls completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -43,7 +43,7 @@ def connect(server, key="none"):
         base_url=f"{server.url}/v1",
         api_key=key,
         max_retries=0,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
         http_client=direct,
     )
 
@@ -51,7 +51,7 @@ def connect(server, key="none"):
 def send(server, head, body=b""):
     """A connection on which these bytes have gone, with no library to correct them."""
     url = urlsplit(server.url)
-    connection = socket.create_connection((url.hostname, url.port), PATIENCE)
+    connection = socket.create_connection((url.hostname, url.port), TIMEOUT)
     connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode() + body)
     return connection
 
@@ -261,7 +261,7 @@ def test_a_closed_connection_cancels_its_request(roomy, stream):
 
 def test_a_stopping_server_finishes_its_requests_and_takes_no_more(roomy):
     body = json.dumps({"prompt": "a", "max_tokens": 60000, "ignore_eos": True})
-    flags = ["--context", 1 << 16, "--drain-delay-seconds", 0.01, "--grace-seconds", PATIENCE]
+    flags = ["--context", 1 << 16, "--drain-delay-seconds", 0.01, "--grace-seconds", TIMEOUT]
     with Server(roomy, *flags) as server:
         with send(server, f"Content-Length: {len(body)}", body.encode()):
             eventually(lambda: server.metric("bitsift_requests_running") == 1)

@@ -12,8 +12,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import (
     FIXTURES,
-    PATIENCE,
     PROGRAM,
+    TIMEOUT,
     Server,
     error,
     eventually,
@@ -44,12 +44,12 @@ def test_a_loading_server_is_live_but_not_ready_and_stops_at_once(tiny, tmp_path
         server.url = re.search(r"http://\S+", process.stderr.readline())[0]
         answers = server.get("/livez"), server.get("/readyz")
         process.terminate()
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
     assert answers == ((200, "ok\n"), (503, "loading\n"))
 
 
 def test_takes_requests_for_a_while_after_readiness_goes_off(tiny):
-    with Server(tiny, "--drain-delay-seconds", PATIENCE) as server:
+    with Server(tiny, "--drain-delay-seconds", TIMEOUT) as server:
         assert server.get("/readyz") == (200, "ok\n")
         server.process.terminate()
         server.await_line("Stopping")
@@ -203,13 +203,13 @@ def test_outlives_more_connections_than_it_has_descriptors(tiny):
     with Server(tiny, launcher=["prlimit", "--nofile=128"]) as server:
         host, port = server.address.split(":")
         assert is_serving(server, "")
-        crowd = [socket.create_connection((host, port), PATIENCE) for _ in range(200)]
+        crowd = [socket.create_connection((host, port), TIMEOUT) for _ in range(200)]
         assert crowd[-1].recv(1) == b""
         assert server.generate(**ENDLESS, max_tokens=1).token_ids
         for connection in crowd:
             connection.close()
         with server.connect(("grpc.use_local_subchannel_pool", 1)) as channel:
-            grpc.channel_ready_future(channel).result(PATIENCE)
+            grpc.channel_ready_future(channel).result(TIMEOUT)
 
 
 def test_variables_yield_to_typed_flags_and_touch_only_their_own_command(tiny):
@@ -221,7 +221,7 @@ def test_variables_yield_to_typed_flags_and_touch_only_their_own_command(tiny):
 
 
 def test_after_the_delay_clients_take_new_requests_to_another_replica(roomy):
-    flags = [roomy, "--drain-delay-seconds", 0.01, "--grace-seconds", PATIENCE]
+    flags = [roomy, "--drain-delay-seconds", 0.01, "--grace-seconds", TIMEOUT]
     with Server(*flags) as first, Server(*flags) as second:
         both = f"ipv4:{first.address},{second.address}"
         with grpc.insecure_channel(both, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -261,12 +261,12 @@ def test_calls_of_every_kind_may_be_cancelled_time_out_or_meet_a_stop(tiny):
                 for method, request in requests.items()
             ]
 
-        for call in start_many([PATIENCE] * 20):
+        for call in start_many([TIMEOUT] * 20):
             call.cancel()
         late = {call.code().name for call in start_many([i / 2000 for i in range(20)])}
         assert late - {"OK"} == {"DEADLINE_EXCEEDED"}
         eventually(lambda: server.metric("bitsift_open_calls") == 0)
-        last = start_many([PATIENCE] * 20)
+        last = start_many([TIMEOUT] * 20)
         server.process.terminate()
         assert {call.code().name for call in last} <= {"OK", "UNAVAILABLE", "CANCELLED"}
         assert server.wait() == 0

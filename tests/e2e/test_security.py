@@ -5,7 +5,7 @@ import ssl
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, Server, bearer, error, failure, output, pb, services
+from harness import TIMEOUT, Server, bearer, error, failure, output, pb, services
 
 ASK = {"tokens": {"ids": [5] * 40}, "max_tokens": 1}
 
@@ -18,7 +18,7 @@ def list_models(server, pki, holder=None):
     own = [(pki / f"{holder}.{part}").read_bytes() for part in ("key", "crt") if holder]
     credentials = grpc.ssl_channel_credentials((pki / "ca.crt").read_bytes(), *own)
     with grpc.secure_channel(server.address, credentials, [("grpc.enable_http_proxy", 0)]) as line:
-        return services.InferenceStub(line).ListModels(pb.ListModelsRequest(), PATIENCE).models
+        return services.InferenceStub(line).ListModels(pb.ListModelsRequest(), TIMEOUT).models
 
 
 def context(pki, holder=None):

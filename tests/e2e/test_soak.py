@@ -7,7 +7,7 @@ import random
 from collections import Counter
 
 import grpc
-from harness import PATIENCE, Server, eventually, join, pb, services
+from harness import TIMEOUT, Server, eventually, join, pb, services
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", "2000"))
 # A shorter run is all warm-up.
@@ -56,13 +56,13 @@ def prompt(dice):
 
 async def ask(stub, dice, ending):
     if ending == "score":
-        await stub.Score(pb.ScoreRequest(tokens=prompt(dice)), timeout=PATIENCE)
+        await stub.Score(pb.ScoreRequest(tokens=prompt(dice)), timeout=TIMEOUT)
         return
     tokens = dice.randrange(1, {"read": 24, "burst": 300}.get(ending, 100))
     request = pb.GenerateRequest(
         tokens=prompt(dice), max_tokens=tokens, ignore_eos=True, logprobs=True
     )
-    call = stub.Generate(request, timeout=dice.random() / 50 if ending == "deadline" else PATIENCE)
+    call = stub.Generate(request, timeout=dice.random() / 50 if ending == "deadline" else TIMEOUT)
     if ending in ("read", "burst", "deadline"):
         assert len(join([piece async for piece in call]).token_ids) == tokens
         return

@@ -4,7 +4,7 @@ import re
 
 import grpc
 import pytest
-from harness import PATIENCE, Server, bearer, eventually, join, pb, services
+from harness import TIMEOUT, Server, bearer, eventually, join, pb, services
 from test_compression import infer_request
 from test_security import context, tls_flags
 from tritonclient.grpc import service_pb2_grpc
@@ -28,7 +28,7 @@ class Caller:
 
     def generate(self):
         request = pb.GenerateRequest(prompt=PROMPT, max_tokens=1, cache_salt=self.salt)
-        join(services.InferenceStub(self.channel).Generate(request, PATIENCE, self.metadata))
+        join(services.InferenceStub(self.channel).Generate(request, TIMEOUT, self.metadata))
 
     def post(self, path, fields):
         fields |= {"max_tokens": 1, "cache_salt": self.salt}
@@ -47,11 +47,11 @@ class Caller:
 
     def infer(self):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
-        stub.ModelInfer(self.infer_request(), PATIENCE, self.metadata)
+        stub.ModelInfer(self.infer_request(), TIMEOUT, self.metadata)
 
     def stream_infer(self):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
-        (reply,) = stub.ModelStreamInfer(iter([self.infer_request()]), PATIENCE, self.metadata)
+        (reply,) = stub.ModelStreamInfer(iter([self.infer_request()]), TIMEOUT, self.metadata)
         assert not reply.error_message
 
     def reads_cache(self, api):

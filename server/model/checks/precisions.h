@@ -9,8 +9,8 @@
 
 namespace bitsift::model {
 
-// They depend on the weights, the device and the type of KV cache that was asked for, and on no
-// size that a server is given.
+// The choices depend on the weights, the device and the type of KV cache that was asked for, and on
+// no size that a server is given.
 struct Precisions {
   // As they stand before the model is checked.
   static Precisions AsAsked(const ModelSpec& model, const ModelOptions& options) {

@@ -1,5 +1,5 @@
 // Runs seeded tokens through a model at load, to see the sizes and offsets of its activations.
-// Those come from the weights far more than from the text, so the tokens need no tokenizer.
+// Both come from the weights far more than from the text, so the tokens need no tokenizer.
 #pragma once
 
 #include <functional>

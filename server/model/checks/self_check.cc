@@ -140,7 +140,7 @@ class SelfCheck {
     ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, scored_), 1));
     std::vector<float> logits(limits_.vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits));
-    // Such weights fail each request in the same way on any device.
+    // Weights that give a NaN fail each request in the same way on any device.
     if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }))
       return absl::OkStatus();
     const auto [least, best] = std::ranges::minmax(logits);

@@ -18,7 +18,7 @@ struct SampleBuffers {
 // Like a Pass, it records operations, and has only null pointers until Allocate.
 class Head {
  public:
-  // It has room for the logits of `logit_rows` samples at a time. The model must outlive it.
+  // A head has room for the logits of `logit_rows` samples at a time. The model must outlive it.
   Head(const ModelSpec& model, int most_samples, int logit_rows);
 
   int64_t DeviceBytes() const { return floats_.bytes() + ids_.bytes() + logprobs_.bytes(); }

@@ -23,7 +23,7 @@ QuantMatrix SubtractRow(const QuantMatrix& matrix, const QuantMatrix& row, Threa
 
 // Bias correction (Nagel et al., 2019): what the head's rounding takes from each logit for the
 // DominantMean of its inputs. Empty if that is, or unless the head was quantized at load. The back
-// end must have reserved room for the head's product.
+// end must have reserved room for the head's GEMM.
 absl::StatusOr<std::vector<float>> CorrectiveHeadBias(const WeightSource& source, Backend& backend,
                                                       const EndWeights& weights,
                                                       std::vector<float> mean, ThreadPool& pool);

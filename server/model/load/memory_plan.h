@@ -32,8 +32,8 @@ inline int64_t SampleBytes(const StepLimits& limits) {
   return int64_t{sizeof(SampleResult)} * (limits.tokens + 1);
 }
 
-// It needs no weights and allocates nothing, so a model that cannot fit can fail at once. Also
-// checks the options.
+// Planning needs no weights and allocates nothing, so a model that cannot fit can fail at once.
+// Also checks the options.
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelSpec& model, const MemoryBudget& budget,
                                       const Precisions& precisions, const ModelOptions& options,
                                       const Backend& backend);

@@ -84,7 +84,7 @@ uint64_t SeedOf(const TensorPart& part, uint64_t seed) {
 
 QuantMatrix RandomPart(const TensorPart& part, QuantFormat format) {
   const TensorSpec& spec = part.tensor;
-  // Products then have about the size of their inputs, through any number of layers.
+  // A GEMM's outputs then have about the size of its inputs, through any number of layers.
   const float deviation = spec.role == TensorRole::kVector ? 1 : 1 / std::sqrt(spec.columns);
   return QuantMatrix::Random(format, part.rows, spec.columns, deviation, SeedOf(part, 0));
 }
@@ -315,7 +315,7 @@ absl::StatusOr<QuantMatrix> WeightSource::ConvertCentred(const TensorPart& part,
   QuantMatrix result(FormatOf(part.tensor), rows.rows(), rows.columns());
   for (int64_t first = 0; first < rows.rows(); first += kBandRows) {
     const TensorPart band{part.tensor, first, std::min(kBandRows, rows.rows() - first)};
-    // Such a head's rows differ little and meet large inputs, so its logits need every bit.
+    // A centred head's rows differ little and meet large inputs, so its logits need every bit.
     ASSIGN_OR_RETURN(
         const QuantMatrix rounded,
         Convert(band, SubtractRow(RowsOf(rows, band), mean, pool), pool, Precision::kFull));

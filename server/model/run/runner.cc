@@ -58,7 +58,7 @@ absl::StatusOr<std::unique_ptr<Model>> ModelRunner::Load(const WeightSource& sou
   ASSIGN_OR_RETURN(model->weights_, LoadWeights(source, options, device));
   ASSIGN_OR_RETURN(const Precisions precisions, model->Probe(source, options));
   const absl::StatusOr<MemoryPlan> plan = PlanMemory(spec, budget, precisions, options, device);
-  // Only what the probe has widened can have made it too large.
+  // The first plan fitted, so only a format that the probe has widened can make this one fail.
   if (!plan.ok()) return WithContext(plan.status(), absl::StrJoin(precisions.notes, "; "));
   model->plan_ = *plan;
   model->plan_.limits.codec =

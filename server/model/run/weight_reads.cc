@@ -17,7 +17,7 @@ WeightReads::WeightReads(const WeightSource& source) : vocabulary_(source.model(
     } else if (spec.role == TensorRole::kExpertMatrix) {
       expert_bytes_ += bytes;
     } else if (spec.role == TensorRole::kVocabularyMatrix) {
-      head_bytes_ = bytes;  // It is the embedding, or comes after it.
+      head_bytes_ = bytes;  // the last such matrix is the head's
     }
   }
 }

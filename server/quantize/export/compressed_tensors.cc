@@ -99,7 +99,7 @@ int64_t CompressedBytes(QuantFormat format, int64_t rows, int64_t columns) {
   return rows * (codes + 2 * groups);
 }
 
-// Its integers are packed as ours are, but that rows end on a word.
+// compressed-tensors packs integers as we do, except that each row ends on a word.
 void AddCompressed(const std::string& module, const QuantMatrix& matrix, TensorBundle& bundle) {
   const std::array<int64_t, 2> shape = {matrix.rows(), matrix.columns()};
   const auto [rows, columns] = shape;

@@ -6,7 +6,7 @@
 namespace bitsift::quantizer {
 namespace {
 
-// Enough for a product to reach its full speed.
+// Enough for a GEMM to reach its full speed.
 constexpr int64_t kRowsInARun = 96;
 
 }  // namespace
@@ -53,7 +53,7 @@ void ForEachRun(int64_t items, int64_t size, ThreadPool& pool,
   });
 }
 
-Matrix Product(const Matrix& left, const Matrix& right, ThreadPool& pool) {
+Matrix MatMul(const Matrix& left, const Matrix& right, ThreadPool& pool) {
   Matrix product(left.rows(), right.cols());
   ForEachRun(left.rows(), kRowsInARun, pool, [&](int64_t first, int64_t count) {
     product.middleRows(first, count).noalias() = left.middleRows(first, count) * right;

@@ -40,7 +40,7 @@ Matrix ScaleColumns(Matrix matrix, const Row& factors);
 void ForEachRun(int64_t items, int64_t size, ThreadPool& pool,
                 absl::FunctionRef<void(int64_t first, int64_t count)> use);
 
-Matrix Product(const Matrix& left, const Matrix& right, ThreadPool& pool);
+Matrix MatMul(const Matrix& left, const Matrix& right, ThreadPool& pool);
 
 // The lower triangular L for which L * L^T is a symmetric matrix.
 class Cholesky {

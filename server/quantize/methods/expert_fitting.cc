@@ -120,7 +120,7 @@ class ExpertFitter {
     return Normalize(spec_, router_, RowsOf(stream[part.window], part.tokens));
   }
 
-  // Its gate and up matrices, as an MLP's.
+  // Uploads one expert's gate and up matrices, as the input module of an MLP.
   absl::StatusOr<DeviceModules> UploadInput(int expert) {
     HostModule own;
     for (const std::vector<QuantMatrix>& stack : input_.stacks)

@@ -98,7 +98,7 @@ class Fitter {
     const Matrix change = hessian.Solve(moments_.cross, pool_);
     for (size_t i = 0; i < weights_.size(); ++i) {
       if (!MayRefit(i)) continue;
-      weights_[i] += problem_.misses_outputs ? change : Product(weights_[i], change, pool_);
+      weights_[i] += problem_.misses_outputs ? change : MatMul(weights_[i], change, pool_);
     }
     return absl::OkStatus();
   }
@@ -137,7 +137,7 @@ class Fitter {
       moments_.peak = ColumnsOf(moments_.peak, kept);
       if (!refits) continue;
       ASSIGN_OR_RETURN(const Cholesky hessian, Cholesky::Of(DampedHessian()));
-      weights += hessian.Solve(Product(lost, with_kept, pool_), pool_);
+      weights += hessian.Solve(MatMul(lost, with_kept, pool_), pool_);
     }
     problem_.channels.resize(std::min<size_t>(problem_.channels.size(), weights.cols()));
     return absl::OkStatus();

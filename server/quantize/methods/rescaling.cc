@@ -65,7 +65,7 @@ absl::StatusOr<Row> ChooseDivisors(const Stages& stages, std::span<const RowSamp
 }
 
 double OutputEnergy(const Matrix& rows, const Matrix& hessian, ThreadPool& pool) {
-  return std::max(0.0, Product(rows, hessian, pool).cwiseProduct(rows).cast<double>().sum());
+  return std::max(0.0, MatMul(rows, hessian, pool).cwiseProduct(rows).cast<double>().sum());
 }
 
 }  // namespace bitsift::quantizer

@@ -28,7 +28,7 @@ void RotateRows(const Matrix& rotation, const Row& gains, QuantMatrix& matrix, T
   QuantMatrix result({Codec::kF32}, matrix.rows(), matrix.columns());
   for (int64_t first = 0; first < matrix.rows(); first += kBandRows) {
     const QuantMatrix band = matrix.Rows(first, std::min(kBandRows, matrix.rows() - first));
-    const Matrix turned = Product(ScaleColumns(Decode(band), gains), rotation, pool);
+    const Matrix turned = MatMul(ScaleColumns(Decode(band), gains), rotation, pool);
     const QuantMatrix view = ViewOf(turned);
     for (int64_t row = 0; row < band.rows(); ++row) result.CopyRow(first + row, view, row);
   }
@@ -60,20 +60,20 @@ void RotateReaders(const Rotation& rotation, HostModule& normed,
     AsRow(normed.norm_bias).setZero();
   } else if (!normed.norm_bias.empty()) {
     const Matrix unscaled = AsRow(normed.norm_bias).cwiseQuotient(gains);
-    AsRow(normed.norm_bias) = Product(unscaled, rotation.matrix, pool);
+    AsRow(normed.norm_bias) = MatMul(unscaled, rotation.matrix, pool);
   }
   AsRow(normed.norm_weight).setOnes();
 }
 
-// Its outputs become theirs times `rotation`.
+// Multiplies the module's outputs by `rotation`.
 void RotateWriter(const Rotation& rotation, HostModule& module, ThreadPool& pool) {
   const Matrix inverse = rotation.matrix.transpose();
   for (size_t slice = 0; slice < module.stacks[0].size(); ++slice) {
     QuantMatrix& matrix = module.stacks[0][slice];
-    matrix = CopyOf(Product(inverse, Decode(matrix), pool));
+    matrix = CopyOf(MatMul(inverse, Decode(matrix), pool));
     module.changes[{0, slice}].output_rotation = RotationStep(rotation, {0});
   }
-  if (!module.bias.empty()) AsRow(module.bias) = Product(AsRow(module.bias), rotation.matrix, pool);
+  if (!module.bias.empty()) AsRow(module.bias) = MatMul(AsRow(module.bias), rotation.matrix, pool);
 }
 
 }  // namespace
@@ -122,7 +122,7 @@ void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
 }
 
 void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
-  // It starts as the turn into the embedding's new coordinates.
+  // The mixer starts as the rotation into the embedding's new basis.
   HostModule& mixer = ends[model::kHeadMixer];
   std::swap(mixer, ends[model::kLmHead]);
   mixer.stacks.emplace_back().push_back(CopyOf(rotation.matrix.transpose()));
@@ -142,10 +142,10 @@ void RotateValues(const Rotation& rotation, const model::AttentionSpec& attentio
   for (int64_t back = attention.kv_width(); back > 0; back -= size) {
     heads.push_back((values.rows() - back) / size);
     auto head = values.middleRows(values.rows() - back, size);
-    head = Product(inverse, head, pool);
+    head = MatMul(inverse, head, pool);
     if (qkv.bias.empty()) continue;
     auto bias = AsRow(qkv.bias).segment(std::ssize(qkv.bias) - back, size);
-    bias = Product(bias, rotation.matrix, pool);
+    bias = MatMul(bias, rotation.matrix, pool);
   }
   qkv.stacks.back()[0] = CopyOf(values);
   qkv.changes[{qkv.stacks.size() - 1, 0}].output_rotation = RotationStep(rotation, heads);
@@ -155,7 +155,7 @@ void RotateValues(const Rotation& rotation, const model::AttentionSpec& attentio
   QuantMatrix& stored = projection.stacks[0][0];
   Matrix output = Decode(stored);
   for (int64_t first = 0; first < output.cols(); first += size)
-    output.middleCols(first, size) = Product(output.middleCols(first, size), rotation.matrix, pool);
+    output.middleCols(first, size) = MatMul(output.middleCols(first, size), rotation.matrix, pool);
   stored = CopyOf(output);
 }
 

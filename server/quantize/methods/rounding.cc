@@ -210,7 +210,7 @@ class BandRounder {
 absl::StatusOr<QuantMatrix> RoundOnSchedule(const Matrix& weights, const Schedule& schedule,
                                             QuantFormat format, ThreadPool& pool) {
   RETURN_IF_ERROR(CheckFinite(ViewOf(weights), pool));
-  // Its scales must suit the upper plane, whose error is not the one that is fed back.
+  // The scales of int4+4 must suit the upper plane, whose error is not the one that is fed back.
   std::optional<QuantMatrix> nested;
   if (format.codec == Codec::kInt4Plus4) {
     ASSIGN_OR_RETURN(nested, Quantize(ViewOf(weights), format, pool));

@@ -30,7 +30,7 @@ struct HostRoutes {
 // As with a back end, a failure of the device shows in the next check of status().
 class Workbench {
  public:
-  // The most tokens that one product of a MomentSum covers, and the features that it yields.
+  // The most tokens that one GEMM of a MomentSum covers, and the features that it yields.
   static constexpr int64_t kChunkTokens = 960;
   static constexpr int64_t kBandFeatures = 192;
 
@@ -55,7 +55,7 @@ class Workbench {
   // What the block's last matrix multiplies: attention's outputs, or an MLP's hidden values.
   Matrix WriterInputs(BlockIndex index, const DeviceModules& weights, const Matrix& residual);
 
-  // These treat each token by itself.
+  // The rest do not attend, so the rows may be any tokens in any order.
   void AddToResidual(const model::Projection& writer, const Matrix& input, Matrix& residual);
   HostRoutes Route(const model::MixtureSpec& mixture, const model::Projection& router,
                    const Matrix& residual);

@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAM, SMOL, Server, error, output, report, run, user
+from harness import PROGRAM, SMOL, TIMEOUT, Server, error, output, report, run, user
 
 QUESTION = "What is the capital of France?"
 INFERENCE = [
@@ -117,7 +117,7 @@ def test_ctrl_c_stops_a_reply_and_not_the_chat(smol):
         chat.stdin.write(b"Tell a long story.\n")
         assert chat.stdout.read(1)
         chat.send_signal(signal.SIGINT)
-        _, log = chat.communicate(b"/exit\n", timeout=PATIENCE)
+        _, log = chat.communicate(b"/exit\n", timeout=TIMEOUT)
     assert (chat.returncode, log) == (0, b"(interrupted)\n")
 
 
@@ -191,7 +191,7 @@ def test_health_works_in_the_servers_own_environment(tiny, pem, more):
         "BITSIFT_TLS_KEY": "client.key",
         "BITSIFT_API_KEY": "one,two",
     }
-    with Server(tiny, "--drain-delay-seconds", PATIENCE, env=env) as server:
+    with Server(tiny, "--drain-delay-seconds", TIMEOUT, env=env) as server:
         env["BITSIFT_GRPC"] = server.address.replace("127.0.0.1", "0.0.0.0")
         env["BITSIFT_HTTP"] = server.url.removeprefix("https://")
         assert output("health", env=env) == "ready\n"

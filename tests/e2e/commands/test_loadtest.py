@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 
 import grpc
 import pytest
-from harness import PATIENCE, PROGRAM, Server, error, output, pb, report, run, services
+from harness import PROGRAM, TIMEOUT, Server, error, output, pb, report, run, services
 
 SHORT = ["--prompt-tokens", 40, "--new-tokens", 5]
 
@@ -59,7 +59,7 @@ class Mock(services.InferenceServicer):
 def hold(context):
     ended = threading.Event()
     if context.add_callback(ended.set):
-        ended.wait(PATIENCE)
+        ended.wait(TIMEOUT)
 
 
 def test_counts_exact_lengths_without_the_warm_up_or_the_cache(flags):
@@ -112,7 +112,7 @@ def test_sends_the_prompts_of_a_file_in_turn(tmp_path):
 
 @pytest.mark.parametrize("load", [["--rate", 200], ["--concurrency", 24, "--requests", 48]])
 def test_requests_do_not_wait_for_each_other(load):
-    everyone = threading.Barrier(24, timeout=PATIENCE)
+    everyone = threading.Barrier(24, timeout=TIMEOUT)
     with Mock(lambda *_: everyone.wait()) as mock:
         result = report(*mock.flags, "--requests", 24, *load, "--connections", 3)
     assert counts(result) == (len(mock.requests), 0, 0)
@@ -153,11 +153,11 @@ def test_ctrl_c_reports_what_there_is():
             hold(context)
 
     with Mock(hold_the_third) as mock:
-        command = [PROGRAM, *map(str, mock.flags), "--duration", str(PATIENCE), "--json"]
+        command = [PROGRAM, *map(str, mock.flags), "--duration", str(TIMEOUT), "--json"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            assert held.wait(PATIENCE)
+            assert held.wait(TIMEOUT)
             process.send_signal(signal.SIGINT)
-            result = json.loads(process.communicate(timeout=PATIENCE)[0])
+            result = json.loads(process.communicate(timeout=TIMEOUT)[0])
     assert (process.returncode, counts(result)) == (0, (2, 0, 0))
     assert (result["interrupted"], result["cancelled"]) == (True, 1)
 

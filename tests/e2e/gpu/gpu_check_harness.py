@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 # Only turns a hang into a failure.
-PATIENCE = 300
+TIMEOUT = 300
 
 
 def write_program(path, source):
@@ -21,7 +21,7 @@ def write_program(path, source):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -52,7 +52,7 @@ class Bundle:
     def run(self, *arguments, **variables):
         """The exit status and the console."""
         with self.start(*arguments, **variables) as check:
-            console = check.communicate(timeout=PATIENCE)[0]
+            console = check.communicate(timeout=TIMEOUT)[0]
         return check.returncode, console
 
     def lines(self, stage):

@@ -8,7 +8,7 @@ import sys
 import tarfile
 
 import pytest
-from gpu_check_harness import PATIENCE, ROOT, Bundle, wait_until, write_program
+from gpu_check_harness import ROOT, TIMEOUT, Bundle, wait_until, write_program
 
 sys.path.append(str(ROOT / "tests/bench"))
 from gpu_check.results import Results  # noqa: E402
@@ -96,7 +96,7 @@ def test_a_killed_run_leaves_its_results_and_no_process(bundle, number, send):
         before = bundle.lines("ceilings")
         assert len(bundle.processes()) >= 3
         send(check.pid, number)
-        check.communicate(timeout=PATIENCE)
+        check.communicate(timeout=TIMEOUT)
     if number == signal.SIGKILL:
         wait_until(lambda: not bundle.processes())
     else:
@@ -120,7 +120,7 @@ def test_a_benchmark_that_crashes_or_is_wrong_costs_only_its_own_line(bundle):
 
 def test_a_benchmark_that_hangs_costs_only_its_own_line(bundle, tmp_path):
     visit = Visit(Results(bundle.out), tmp_path, os.environ | {"HANG": "second"}, stage="any")
-    limits = {"first": PATIENCE, "second": 0.2, "third": PATIENCE}
+    limits = {"first": TIMEOUT, "second": 0.2, "third": TIMEOUT}
     cases = [Case(name, {"kind": name}, seconds) for name, seconds in limits.items()]
     run_batch(visit, cases, lambda rest: [bundle.root / "bin/gpu_bench", write_specs(visit, rest)])
     assert list(bundle.lines("any")) == list(limits)

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from gpu_check_harness import PATIENCE, ROOT, Bundle, wait_until
+from gpu_check_harness import ROOT, TIMEOUT, Bundle, wait_until
 from harness import PROGRAM
 
 pytestmark = pytest.mark.skipif(
@@ -30,7 +30,7 @@ def gpu_bench(folder, specs, **variables):
     file = folder / "cases"
     file.write_text("".join(json.dumps(spec) + "\n" for spec in specs))
     environment = os.environ | {"PTXSIM_ARCH": "90"} | variables
-    output = subprocess.check_output([GPU_BENCH, file], env=environment, timeout=PATIENCE)
+    output = subprocess.check_output([GPU_BENCH, file], env=environment, timeout=TIMEOUT)
     return [json.loads(line) for line in output.splitlines()]
 
 
@@ -53,7 +53,7 @@ def test_a_killed_run_leaves_its_results_and_no_process(bundle, number):
         wait_until(lambda: bundle.lines("ceilings"))
         before = bundle.lines("ceilings")
         check.send_signal(number)
-        check.communicate(timeout=PATIENCE)
+        check.communicate(timeout=TIMEOUT)
     assert check.returncode != 0
     wait_until(lambda: not bundle.processes())
     assert before.items() <= bundle.lines("ceilings").items()

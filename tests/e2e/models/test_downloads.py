@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import PATIENCE, PROGRAM, Server, error, eventually, run
+from harness import PROGRAM, TIMEOUT, Server, error, eventually, run
 
 FIRST, SECOND = "a" * 40, "b" * 40
 SHARD = "model-00002-of-00002.safetensors"
@@ -155,7 +155,7 @@ def test_waiting_processes_resume_the_download_of_one_that_is_killed(hub):
         eventually(lambda: partial.stat().st_size == 1000)
         others = [start_inspect(hub) for _ in range(3)]
         first.kill()
-    assert [process.wait(PATIENCE) for process in others] == [0, 0, 0]
+    assert [process.wait(TIMEOUT) for process in others] == [0, 0, 0]
     assert hub.downloads[-2:] == [(SHARD, 0), (SHARD, 1000)]
     assert len(set(hub.downloads)) == len(hub.downloads)
 

@@ -6,7 +6,7 @@ import shutil
 import urllib.request
 
 import pytest
-from harness import FIXTURES, PATIENCE, Server, user
+from harness import FIXTURES, TIMEOUT, Server, user
 
 CONTROL = ["<unk>", "<s>", "</s>", "<|user|>"]
 TAGS = ["<tool_call>", "</tool_call>"]
@@ -48,7 +48,7 @@ def choices(server, **body):
         server.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(request, timeout=PATIENCE) as response:
+    with opener.open(request, timeout=TIMEOUT) as response:
         text = response.read().decode()
     events = [line[6:] for line in text.split("\n") if line.startswith("data: {")] or [text]
     return [json.loads(event)["choices"][0] for event in events]

@@ -34,7 +34,7 @@ class MethodTest : public testing::Test {
   }
 
   Matrix Outputs(const Matrix& inputs, const Matrix& weights) {
-    return Product(inputs, weights.transpose(), pool_);
+    return MatMul(inputs, weights.transpose(), pool_);
   }
 
   ThreadPool pool_{2};
@@ -52,13 +52,13 @@ TEST_F(MethodTest, MomentsAreTheWeightedMeansAcrossBandsAndChunks) {
   const Moments moments = MomentsOf(inputs, misses, weights);
   const Row shares = weights.cwiseAbs2() / weights.squaredNorm();
   const auto mean_product = [&](const Matrix& left) {
-    return Product(ScaleColumns(left.transpose(), shares), inputs, pool_);
+    return MatMul(ScaleColumns(left.transpose(), shares), inputs, pool_);
   };
   EXPECT_EQ(moments.tokens, 1100);
   EXPECT_LT(Distance(moments.hessian, mean_product(inputs)), 1e-5);
   EXPECT_LT(Distance(moments.cross, mean_product(misses)), 1e-5);
-  EXPECT_LT(Distance(moments.mean, Product(shares, inputs, pool_)), 1e-5);
-  EXPECT_LT(Distance(moments.miss_mean, Product(shares, misses, pool_)), 1e-5);
+  EXPECT_LT(Distance(moments.mean, MatMul(shares, inputs, pool_)), 1e-5);
+  EXPECT_LT(Distance(moments.miss_mean, MatMul(shares, misses, pool_)), 1e-5);
 }
 
 TEST_F(MethodTest, FeedbackBeatsPlainRoundingInEveryCodec) {

@@ -81,7 +81,7 @@ void ExpectSame(std::span<const Output> outputs, std::span<const Output> alone, 
 }
 
 // The parameters are a fixture and a format.
-class CompanyTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+class BatchInvarianceTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   static std::unique_ptr<model::Model> Load(int threads, model::ModelOptions options) {
     const auto& [family, format] = GetParam();
@@ -94,7 +94,7 @@ class CompanyTest : public testing::TestWithParam<std::tuple<std::string, std::s
   }
 };
 
-TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
+TEST_P(BatchInvarianceTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   const std::unique_ptr<model::Model> model = Load(/*threads=*/2, {});
   const std::vector<Request> requests = SeededRequests(model->limits());
   std::vector<Output> alone;
@@ -121,7 +121,7 @@ TEST_P(CompanyTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Cpu, CompanyTest,
+    Cpu, BatchInvarianceTest,
     testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2", "olmoe"),
                      testing::Values("stored", "int8", "int4", "fp8", "int4+4")),
     [](const auto& info) {
