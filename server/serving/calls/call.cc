@@ -127,7 +127,7 @@ absl::StatusOr<ModelRegistry::Lease> Call::FindModel(const std::string& name) {
   return model;
 }
 
-void Call::Submit(Submission submission, size_t request_bytes, std::function<void()> next) {
+void Call::Submit(Submission submission, size_t request_bytes, const std::function<void()>& next) {
   // With no caller there is no tenant, and callers would share their cached prefixes.
   CHECK(record_.caller.has_value());
   const size_t cost = CostOf(submission, request_bytes);

@@ -69,7 +69,7 @@ class Call final : private LiveCalls::Member {
   // Tokenizes and queues a submission that came as `request_bytes`, on another thread if that is
   // much work, and then calls `next`. A submission that is refused finishes the call with the
   // error. The record must have its caller.
-  void Submit(Submission submission, size_t request_bytes, std::function<void()> next);
+  void Submit(Submission submission, size_t request_bytes, const std::function<void()>& next);
 
   // Calls `next` once, on the dispatcher's sending thread: when the call has finished or, for a
   // stream with no error, when there is output to take.

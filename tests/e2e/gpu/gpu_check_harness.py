@@ -9,7 +9,7 @@ import tarfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 # Only turns a hang into a failure.
 TIMEOUT = 300
 

@@ -53,7 +53,7 @@ class GemmaWindows : public testing::Test {
 };
 
 TEST_F(GemmaWindows, AWholeContextRunsInLittleMoreThanTheLeastMemoryAndIsThenCached) {
-  constexpr int64_t kLeastBytes = 2 * kHeadSize * sizeof(uint16_t) * (kContext + 5 * kWindow);
+  constexpr int64_t kLeastBytes = sizeof(uint16_t) * 2 * kHeadSize * (kContext + 5 * kWindow);
   // With heads this small the token history adds 5%, and that too must fit.
   const auto model = LoadWith(kContext, kLeastBytes * 115 / 100);
 

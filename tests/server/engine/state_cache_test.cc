@@ -214,14 +214,14 @@ TEST_P(StateCacheTest, RandomOperationsAgreeWithTheTrivialModel) {
     SCOPED_TRACE(testing::Message() << "model " << &groups - models);
     int64_t preemptions = 0;
     int cached_tokens = 0;
-    for (int seed = 0; seed < 24 && !HasFailure(); ++seed) {
+    for (int seed = 0; seed < 48 && !HasFailure(); ++seed) {
       SCOPED_TRACE(seed);
       std::mt19937 random(seed);
       model::StepLimits limits = Limits(groups, 128, seed % 11);
       if (seed % 5 == 0) limits.history_pages = model::PagesFor(limits.context) + seed % 3;
       limits.sequences = 1 + seed % 7;
       limits.tokens = limits.sequences + (seed % 4) * 23;
-      limits.short_context = seed % 3 == 0 ? 4 * seed : 0;
+      limits.short_context = seed % 3 == 0 ? 4 * (seed % 24) : 0;
       Rig rig(limits);
       RunRandomOperations(rig, random);
       preemptions += rig.scheduler.stats().preemptions;
