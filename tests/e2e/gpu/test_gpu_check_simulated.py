@@ -93,7 +93,7 @@ def test_counts_are_compared_with_the_folder_s_profile(bundle):
 
 
 def test_the_sweep_runs_the_tile_that_each_case_names(bundle):
-    status, console = bundle.run("sweep", "--only", "llama_down/.*/(8|65)/tile=[nwh].*splits=3")
+    status, console = bundle.run("sweep", "--only", "llama_down/.*/(8|65)/tile=[sth].*splits=3")
     assert status == 0, console
     lines = bundle.lines("sweep").values()
     assert len({line["spec"]["gpu"]["tile"] for line in lines}) == 6
