@@ -1,5 +1,5 @@
 // Whether a model's matrices are in the basis of the model that it was made from, and if they are
-// not, the map into theirs. docs/quantized-folder.md defines the stored form.
+// not, the map into theirs. docs/users/quantized-folder.md defines the stored form.
 #pragma once
 
 #include <cstdint>
