@@ -15,22 +15,22 @@ WorkerPool::WorkerPool(int threads) {
 
 WorkerPool::~WorkerPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
   for (std::thread& thread : threads_) thread.join();
 }
 
 void WorkerPool::Post(std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   tasks_.push_back(std::move(task));
-  changed_.notify_one();
+  changed_.NotifyOne();
 }
 
 std::function<void()> WorkerPool::Next() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
+  const MutexLock lock(mutex_);
+  while (!closed_ && tasks_.empty()) changed_.Wait(mutex_);
   if (tasks_.empty()) return {};
   std::function<void()> task = std::move(tasks_.front());
   tasks_.pop_front();

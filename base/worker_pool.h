@@ -1,11 +1,11 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "base/locks.h"
 
 namespace bitsift {
 
@@ -23,12 +23,10 @@ class WorkerPool {
   // Waits for a task. Returns an empty one when the pool is closed and has no more.
   std::function<void()> Next();
 
-  // Guards `tasks_` and `closed_`. Not absl::Mutex, which ThreadSanitizer understands only if
-  // Abseil is built for it.
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;  // The mutex guards this and the next.
-  bool closed_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;
 };
 

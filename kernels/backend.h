@@ -73,6 +73,9 @@ class Backend {
   // recently used ones in at most `bytes` of device memory, and returns how many the cache holds.
   // ExpertsOp then fills the cache, and reads from the host the experts that find no place. A
   // device that shares the host's memory has no use for a cache, and says FAILED_PRECONDITION.
+  //
+  // Each call adds a cache, which lasts as long as the back end. Pack nothing once cached experts
+  // have been freed.
   virtual absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers,
                                            int64_t bytes) = 0;
 

@@ -3,11 +3,10 @@
 #include <arpa/inet.h>
 #include <grpcpp/impl/client_unary_call.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 #include <utility>
 
+#include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "bitsift/v1/admin.grpc.pb.h"
 #include "bitsift/v1/inference.grpc.pb.h"
@@ -70,18 +69,17 @@ class GrpcReplyStream final : public ReplyStream {
   absl::Status status() const override { return status_; }
 
   void Cancel() override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     cancelled_ = true;
     context_->TryCancel();
-    was_cancelled_.notify_all();
   }
 
  private:
   void Attempt(Retries::Clock::time_point start) {
     reader_.reset();
     {
-      std::unique_lock lock(mutex_);
-      was_cancelled_.wait_until(lock, start, [this] { return cancelled_; });
+      const absl::MutexLock lock(&mutex_);
+      mutex_.AwaitWithDeadline(absl::Condition(&cancelled_), absl::FromChrono(start));
       context_.emplace();
       if (cancelled_) context_->TryCancel();
     }
@@ -94,9 +92,8 @@ class GrpcReplyStream final : public ReplyStream {
   const std::string api_key_;
   Retries retries_;
 
-  std::mutex mutex_;  // guards the flag, and the making of a context
-  std::condition_variable was_cancelled_;
-  bool cancelled_ = false;
+  absl::Mutex mutex_;  // also guards the making of a context
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<grpc::ClientContext> context_;
 
   std::unique_ptr<grpc::ClientReader<v1::GenerateResponse>> reader_;

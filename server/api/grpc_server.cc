@@ -11,10 +11,10 @@
 
 #include <chrono>
 #include <future>
-#include <mutex>
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "base/locks.h"
 #include "base/status.h"
 #include "server/api/kserve/service.h"
 #include "server/api/native/admin_service.h"
@@ -51,17 +51,17 @@ std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const std::optional<Tls
 }
 
 // The libraries take plain functions, with no argument of ours.
-std::mutex library_log_mutex;
-Log* library_log = nullptr;
+Mutex library_log_mutex;
+Log* library_log ABSL_GUARDED_BY(library_log_mutex) = nullptr;
 
 void LogForLibrary(const char* library, const std::string& message) {
-  const std::lock_guard lock(library_log_mutex);
+  const MutexLock lock(library_log_mutex);
   if (library_log != nullptr)
     library_log->Event(LogLevel::kWarning, library, {{"message", message}});
 }
 
 void SetLibraryLog(Log* log) {
-  const std::lock_guard lock(library_log_mutex);
+  const MutexLock lock(library_log_mutex);
   library_log = log;
 }
 

@@ -72,8 +72,10 @@ absl::Status RunBench(const BenchFlags& flags) {
   const int context = std::min<int>(tokens + 1, summary.trained_context);
   ASSIGN_OR_RETURN(
       const std::unique_ptr<model::Model> model,
-      LoadModel(flags.model, folder, std::move(device.backend),
-                {.context = context, .max_batch = flags.streams, .progress = progress}, PrintNote));
+      serving::LoadModel({flags.model,
+                          folder,
+                          {.context = context, .max_batch = flags.streams, .progress = progress}},
+                         std::move(device.backend), PrintNote));
 
   engine::Engine engine(*model, /*text=*/nullptr);
   ASSIGN_OR_RETURN(const eval::BenchmarkResult result,

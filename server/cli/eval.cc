@@ -20,24 +20,16 @@ namespace {
 // A model that is checked and on disk, but not yet loaded.
 struct Candidate {
   serving::LoadSettings flags;
-  std::unique_ptr<Backend> backend;
   std::filesystem::path folder;
   int trained_context = 0;
 };
 
 absl::StatusOr<Candidate> Find(const serving::LoadSettings& flags, serving::WantedFiles files,
                                const Progress& progress) {
-  ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags));
   ASSIGN_OR_RETURN(std::filesystem::path folder,
                    serving::FetchModel(flags, files, progress, PrintedHubLog()));
   ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(folder, flags.weights));
-  return Candidate{flags, std::move(device.backend), std::move(folder), summary.trained_context};
-}
-
-absl::StatusOr<std::unique_ptr<model::Model>> Load(Candidate candidate, int context,
-                                                   const Progress& progress) {
-  return LoadModel(candidate.flags, candidate.folder, std::move(candidate.backend),
-                   {.context = context, .max_batch = 1, .progress = progress}, PrintNote);
+  return Candidate{flags, std::move(folder), summary.trained_context};
 }
 
 // The baseline has the model's device, weights as they are stored, and an unquantized KV cache.
@@ -102,7 +94,8 @@ absl::Status RunEval(const EvalFlags& flags) {
   ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(flags.text));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
-  ASSIGN_OR_RETURN(Candidate subject,
+  ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags.model));
+  ASSIGN_OR_RETURN(const Candidate subject,
                    Find(flags.model, serving::WantedFiles::kWeightsAndText, progress));
 
   int longest = subject.trained_context;
@@ -129,22 +122,22 @@ absl::Status RunEval(const EvalFlags& flags) {
   }
   const int context = std::min<int64_t>(wanted, std::ssize(tokens));
 
-  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> model,
-                   Load(std::move(subject), context, progress));
-  std::unique_ptr<model::Model> baseline;
-  if (rival) {
-    ASSIGN_OR_RETURN(baseline, Load(*std::move(rival), context, progress));
-  }
-  ASSIGN_OR_RETURN(const eval::Evaluation result, eval::Evaluate(*model, baseline.get(), tokens,
+  const model::ModelOptions options = {.context = context, .max_batch = 1, .progress = progress};
+  std::vector<serving::FetchedModel> fetched = {{subject.flags, subject.folder, options}};
+  if (rival) fetched.push_back({rival->flags, rival->folder, options});
+  ASSIGN_OR_RETURN(const auto models, LoadModels(fetched, std::move(device.backend), PrintNote));
+  model::Model& model = *models.front();
+  model::Model* const baseline = rival ? models.back().get() : nullptr;
+  ASSIGN_OR_RETURN(const eval::Evaluation result, eval::Evaluate(model, baseline, tokens,
                                                                  {.context = context,
                                                                   .windows = flags.windows,
                                                                   .weight_bits = flags.weight_bits,
                                                                   .check_head = flags.check_head,
                                                                   .progress = progress}));
   if (flags.json) {
-    PrintAsJson(flags, model->info(), context, result);
+    PrintAsJson(flags, model.info(), context, result);
   } else {
-    PrintAsText(flags, model->info(), context, result);
+    PrintAsText(flags, model.info(), context, result);
   }
   return absl::OkStatus();
 }

@@ -1,7 +1,6 @@
 #include "server/engine/engine.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <iterator>
 #include <mutex>
 #include <thread>
@@ -10,6 +9,7 @@
 
 #include "absl/time/clock.h"
 #include "base/check.h"
+#include "base/locks.h"
 #include "base/refusal.h"
 #include "base/status.h"
 #include "server/engine/reply/responder.h"
@@ -45,7 +45,7 @@ class Engine::Loop {
     std::unique_ptr<Responder> responder;
   };
 
-  absl::Status CheckRoom(int replies) const;  // needs `mutex_`
+  absl::Status CheckRoom(int replies) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void OnMask();
 
@@ -66,16 +66,16 @@ class Engine::Loop {
   std::vector<std::unique_ptr<Responder>> responders_;
   bool found_no_work_ = false;
 
-  mutable std::mutex mutex_;  // guards all below
-  std::condition_variable work_arrived_;
-  std::condition_variable has_stopped_;
-  std::vector<Arrival> arrivals_;
-  int64_t unfinished_ = 0;
-  EngineStats stats_;
-  absl::Status health_;
-  absl::Time drain_deadline_ = absl::InfiniteFuture();
-  bool stopped_ = false;
-  bool mask_arrived_ = false;
+  mutable Mutex mutex_;
+  CondVar work_arrived_;
+  CondVar has_stopped_;
+  std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  EngineStats stats_ ABSL_GUARDED_BY(mutex_);
+  absl::Status health_ ABSL_GUARDED_BY(mutex_);
+  absl::Time drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  bool mask_arrived_ ABSL_GUARDED_BY(mutex_) = false;
 
   Guides guides_;        // thread-safe
   std::jthread thread_;  // last, so that it starts last and is joined first
@@ -89,7 +89,7 @@ absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, 
   ASSIGN_OR_RETURN(TokenizedRequest tokenized, CheckRequest(request, limits_, text_, choices));
   {
     // Asked twice, so that an overloaded server compiles no format for a request that it refuses.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     RETURN_IF_ERROR(CheckRoom(choices));
   }
   absl::StatusOr<Responder> created = Responder::Create(
@@ -109,40 +109,40 @@ absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, 
     replies.push_back(arrivals.back().responder->MakeReply());
   }
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckRoom(choices));
   std::ranges::move(arrivals, std::back_inserter(arrivals_));
   unfinished_ += choices;
-  work_arrived_.notify_one();
+  work_arrived_.NotifyOne();
   return replies;
 }
 
 void Engine::Loop::StartDraining(absl::Time deadline) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (health_.ok()) health_ = absl::UnavailableError("the server is shutting down");
   drain_deadline_ = std::min(drain_deadline_, deadline);
-  work_arrived_.notify_one();
+  work_arrived_.NotifyOne();
 }
 
 void Engine::Loop::Abort(const absl::Status& cause) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   health_ = cause;
   drain_deadline_ = absl::InfinitePast();
-  work_arrived_.notify_one();
+  work_arrived_.NotifyOne();
 }
 
 void Engine::Loop::AwaitStop() {
-  std::unique_lock lock(mutex_);
-  has_stopped_.wait(lock, [this] { return stopped_; });
+  const MutexLock lock(mutex_);
+  while (!stopped_) has_stopped_.Wait(mutex_);
 }
 
 absl::Status Engine::Loop::health() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return health_;
 }
 
 EngineStats Engine::Loop::stats() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   EngineStats stats = stats_;
   stats.waiting = static_cast<int>(unfinished_ - stats.running);  // with the arrivals
   return stats;
@@ -158,9 +158,9 @@ absl::Status Engine::Loop::CheckRoom(int replies) const {
 }
 
 void Engine::Loop::OnMask() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   mask_arrived_ = true;
-  work_arrived_.notify_one();
+  work_arrived_.NotifyOne();
 }
 
 void Engine::Loop::Run() {
@@ -176,26 +176,25 @@ void Engine::Loop::Run() {
   scheduler_.Abort(health());
   Deliver();
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
-  has_stopped_.notify_all();
+  has_stopped_.NotifyAll();
 }
 
 // Sleeps while there is nothing to do, and takes in the arrivals. Returns false when it is time to
 // stop, after which no request can arrive.
 bool Engine::Loop::AwaitWork() {
-  std::unique_lock lock(mutex_);
-  if (found_no_work_ && !responders_.empty()) {
+  const MutexLock lock(mutex_);
+  if (found_no_work_ && !responders_.empty() && !mask_arrived_ && arrivals_.empty()) {
     // Every request waits for its format's mask. A cancel or a deadline does not wake this thread,
     // so the wait is short.
     constexpr std::chrono::milliseconds kLongestWait(10);
-    work_arrived_.wait_for(lock, kLongestWait,
-                           [this] { return mask_arrived_ || !arrivals_.empty(); });
+    work_arrived_.WaitFor(mutex_, kLongestWait);
   }
   mask_arrived_ = false;
   // One more pass is due while a step is in flight, or `stats_` counts pages that have been freed.
   const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
-  work_arrived_.wait(lock, [&] { return unfinished_ > 0 || !settled || !health_.ok(); });
+  while (unfinished_ == 0 && settled && health_.ok()) work_arrived_.Wait(mutex_);
   for (Arrival& arrival : arrivals_) {
     scheduler_.Add(std::move(arrival.tokenized), *arrival.responder);
     responders_.push_back(std::move(arrival.responder));
@@ -234,7 +233,7 @@ void Engine::Loop::Deliver() {
   const absl::Time now = absl::Now();
   {
     // The counts change first, so that whoever sees a reply finish finds its place free.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     static_cast<SchedulerStats&>(stats_) = scheduler_.stats();
     stats_.decoded_bytes = runner_.decoded_bytes();
     for (const auto& responder : responders_) {

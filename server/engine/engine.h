@@ -8,10 +8,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/locks.h"
 #include "server/engine/reply/reply.h"
 #include "server/engine/request/request.h"
 #include "server/engine/stats.h"
-#include "server/engine/ticket_lock.h"
 #include "server/model/run/step.h"
 
 namespace bitsift::text {

@@ -1,7 +1,6 @@
 #include "server/eval/evaluate.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <vector>
 
@@ -12,86 +11,94 @@
 namespace bitsift::eval {
 namespace {
 
-// Adds up one model's scores of windows, a chunk at a time.
+// After each token, a greedy sample and a top-k one are each drawn twice: from the whole head,
+// which asking for a log-probability forces, and from the selective one.
+class HeadCheck {
+ public:
+  static constexpr int kSamplesPerPosition = 4;
+
+  // For the first `positions` tokens of the builder's last run.
+  void AddSamples(int positions, model::PlanBuilder& builder) {
+    steerings_.clear();
+    for (int i = 0; i < positions; ++i) {
+      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = positions_++};
+      for (const SamplingSettings& settings : {SamplingSettings{.temperature = 0}, top_k}) {
+        steerings_.push_back({.settings = settings, .wants_logprob = true});
+        steerings_.push_back({.settings = settings});
+      }
+    }
+    for (int i = 0; i < std::ssize(steerings_); ++i)
+      builder.AddSample(i / kSamplesPerPosition, &steerings_[i]);
+  }
+
+  void Count(std::span<const SampleResult> results) {
+    for (size_t i = 0; i < results.size(); i += kSamplesPerPosition) {
+      greedy_ += results[i].token == results[i + 1].token ? 1 : 0;
+      top_k_ += results[i + 2].token == results[i + 3].token ? 1 : 0;
+    }
+  }
+
+  HeadAgreement agreement() const {
+    const auto positions = static_cast<double>(positions_);
+    return {greedy_ / positions, top_k_ / positions};
+  }
+
+ private:
+  std::vector<model::Steering> steerings_;
+  uint64_t positions_ = 0;
+  int64_t greedy_ = 0;
+  int64_t top_k_ = 0;
+};
+
+// Adds up one model's log-probabilities of windows, a chunk at a time. It does not go through an
+// engine, because a comparison needs the whole logits of the same chunk from two models.
 class Scorer {
  public:
-  // With `check_head`, each position has this many samples.
-  static constexpr int kCheckedSamples = 5;
-
-  Scorer(model::Model& model, const char* name, Precision precision = Precision::kFull,
-         bool check_head = false)
-      : model_(model),
-        name_(name),
-        precision_(precision),
-        check_head_(check_head),
-        builder_(model.limits()) {}
+  Scorer(model::Model& model, const char* name, Precision precision = Precision::kFull)
+      : model_(model), name_(name), precision_(precision), builder_(model.limits()) {}
 
   // The longest chunk at `begin` that the KV cache has room for.
   int MostTokens(int begin) const { return builder_.MostTokens(0, begin); }
 
   // Scores the tokens that follow positions [begin, end). Those before must have been run.
-  absl::Status Run(std::span<const int32_t> window, int begin, int end) {
-    const int length = end - begin;
-    builder_.AddRun(0, begin, window.subspan(begin, length), precision_);
-    for (int i = 0; i < length; ++i) builder_.AddSample(i, &scored_, window[begin + i + 1]);
-    if (check_head_) AddHeadChecks(length);
+  absl::Status Run(std::span<const int32_t> window, int begin, int end,
+                   HeadCheck* head_check = nullptr) {
+    length_ = end - begin;
+    builder_.AddRun(0, begin, window.subspan(begin, length_), precision_);
+    for (int i = 0; i < length_; ++i) builder_.AddSample(i, &scored_, window[begin + i + 1]);
+    if (head_check != nullptr) head_check->AddSamples(length_, builder_);
     model::StepPlan plan = builder_.TakePlan();
-    plan.always_scans = check_head_;
-    samples_ = plan.samples.size();
+    plan.always_scans = head_check != nullptr;
 
     model_.Submit(plan);
     ASSIGN_OR_RETURN(const std::span<const model::RunResult> runs, model_.Collect());
     const std::span<const SampleResult> results = runs.front().samples;
-    for (const SampleResult& result : results.first(length)) {
+    for (const SampleResult& result : results.first(length_)) {
       if (result.token == kNoToken) {
         return absl::InternalError(absl::StrFormat("the %s's logits are not finite", name_));
       }
       total_logprob_ += result.logprob;
     }
-    for (size_t i = length; i < results.size(); i += 2) {
-      if (results[i].token == results[i + 1].token) ++head_agreements_[(i - length) / 2 % 2];
-    }
+    if (head_check != nullptr) head_check->Count(results.subspan(length_));
     return absl::OkStatus();
   }
 
-  // The logits of the last run, [positions][vocabulary].
+  // The logits of the last run, [positions][vocabulary], which must have had no head check.
   absl::StatusOr<std::span<const float>> ReadLogits() {
-    logits_.resize(samples_ * model_.limits().vocabulary);
+    logits_.resize(int64_t{length_} * model_.limits().vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits_));
     return std::span<const float>(logits_);
   }
 
   double Perplexity(int64_t tokens) const { return std::exp(-total_logprob_ / tokens); }
-  HeadAgreement Agreement(double tokens) const {
-    return {head_agreements_[0] / tokens, head_agreements_[1] / tokens};
-  }
 
  private:
-  // After each token, a greedy sample and a top-k one are each drawn twice: from the whole head,
-  // which asking for a log-probability forces, and from the selective one.
-  void AddHeadChecks(int length) {
-    head_checks_.clear();
-    for (int i = 0; i < length; ++i) {
-      const SamplingSettings top_k = {.top_k = kMaxRescoredTopK, .seed = checked_positions_++};
-      for (const SamplingSettings& settings : {SamplingSettings{.temperature = 0}, top_k}) {
-        head_checks_.push_back({.settings = settings, .wants_logprob = true});
-        head_checks_.push_back({.settings = settings});
-      }
-    }
-    for (int i = 0; i < std::ssize(head_checks_); ++i)
-      builder_.AddSample(i / (kCheckedSamples - 1), &head_checks_[i]);
-  }
-
   model::Model& model_;
   const char* name_;
   Precision precision_;
-  bool check_head_;
   model::PlanBuilder builder_;
   const model::Steering scored_ = {.wants_logprob = true};
-  std::vector<model::Steering> head_checks_;
-  uint64_t checked_positions_ = 0;
-  std::array<int64_t, 2> head_agreements_ = {};
-  size_t samples_ = 0;  // of the last run
+  int length_ = 0;  // of the last run
   std::vector<float> logits_;
   double total_logprob_ = 0;
 };
@@ -175,14 +182,16 @@ absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
   constexpr int kMostExactSamples = 16;
   const int samples =
       limits.asynchronous ? std::min(limits.tokens, kMostExactSamples) : limits.tokens;
-  const int chunk = options.check_head ? samples / Scorer::kCheckedSamples : limits.tokens;
+  const int chunk =
+      options.check_head ? samples / (1 + HeadCheck::kSamplesPerPosition) : limits.tokens;
   if (options.check_head && (!model.info().selective_head || precision != Precision::kFull ||
                              baseline != nullptr || chunk == 0)) {
     return Invalid(
         "checking the head needs a selective one, in int4+4 at full precision, and no baseline");
   }
 
-  Scorer scorer(model, "model", precision, options.check_head);
+  Scorer scorer(model, "model", precision);
+  HeadCheck head_check;
   std::optional<Scorer> baseline_scorer;
   if (baseline != nullptr) baseline_scorer.emplace(*baseline, "baseline");
   Divergence divergence;
@@ -192,7 +201,7 @@ absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
       if (options.progress) options.progress("Evaluating", index * positions + begin, scored);
       end = begin + std::min({chunk, positions - begin, scorer.MostTokens(begin)});
       if (baseline_scorer) end = std::min(end, begin + baseline_scorer->MostTokens(begin));
-      RETURN_IF_ERROR(scorer.Run(window, begin, end));
+      RETURN_IF_ERROR(scorer.Run(window, begin, end, options.check_head ? &head_check : nullptr));
       if (!baseline_scorer) continue;
       RETURN_IF_ERROR(baseline_scorer->Run(window, begin, end));
       RETURN_IF_ERROR(divergence.AddLastRun(*baseline_scorer, scorer, limits.vocabulary));
@@ -203,7 +212,7 @@ absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
   Evaluation evaluation{.windows = static_cast<int>(windows),
                         .tokens = scored,
                         .perplexity = scorer.Perplexity(scored)};
-  if (options.check_head) evaluation.head_agreement = scorer.Agreement(scored);
+  if (options.check_head) evaluation.head_agreement = head_check.agreement();
   if (baseline_scorer) {
     evaluation.baseline = {.perplexity = baseline_scorer->Perplexity(scored),
                            .kl = divergence.kl / scored,

@@ -8,20 +8,45 @@
 #include "server/model/run/runner.h"
 
 namespace bitsift::model {
+namespace {
 
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 std::shared_ptr<Backend> backend,
-                                                 const ModelOptions& options) {
+absl::StatusOr<std::unique_ptr<ModelRunner>> LoadRunner(const ModelOrder& order,
+                                                        std::shared_ptr<Backend> backend) {
   const FileChangeWatch watch;
-  auto model = [&]() -> absl::StatusOr<std::unique_ptr<Model>> {
-    ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(folder, options.weights));
+  auto runner = [&]() -> absl::StatusOr<std::unique_ptr<ModelRunner>> {
+    const ModelOptions& options = order.options;
+    ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(order.path, options.weights));
     if (!options.weights.random)
-      RETURN_IF_ERROR(checkpoint::VerifyChecksums(folder, options.threads));
+      RETURN_IF_ERROR(checkpoint::VerifyChecksums(order.path, options.threads));
     return ModelRunner::Load(source, std::move(backend), options);
   }();
   // A file that changed is reported first, as it would be the cause of any other failure.
   RETURN_IF_ERROR(watch.Check());
-  return model;
+  return runner;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::unique_ptr<Model>>> LoadModels(std::span<const ModelOrder> orders,
+                                                               std::unique_ptr<Backend> backend) {
+  const std::shared_ptr<Backend> shared = std::move(backend);
+  std::vector<std::unique_ptr<Model>> models;
+  std::vector<CheckableModel*> to_check;
+  for (const ModelOrder& order : orders) {
+    ASSIGN_OR_RETURN(std::unique_ptr<ModelRunner> runner, LoadRunner(order, shared));
+    if (order.options.self_check) to_check.push_back(runner.get());
+    models.push_back(std::move(runner));
+  }
+  if (GpuBackend* const gpu = AsGpu(*shared)) RETURN_IF_ERROR(RunSelfCheck(to_check, *gpu));
+  return models;
+}
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
+                                                 std::unique_ptr<Backend> backend,
+                                                 const ModelOptions& options) {
+  const ModelOrder order = {path, options};
+  ASSIGN_OR_RETURN(auto models, LoadModels({&order, 1}, std::move(backend)));
+  return std::move(models.front());
 }
 
 absl::Status CheckModelConfig(const std::filesystem::path& folder) {

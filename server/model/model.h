@@ -32,7 +32,7 @@ struct WeightOptions {
   int vocabulary = 0;
 };
 
-// How a model shares its device's memory with the other models of a server.
+// How a model shares its device's memory with other models.
 struct MemorySharing {
   int64_t free_at_start = 0;  // before any model was loaded; 0 takes what is free now
   int64_t taken = 0;          // by the models that are loaded, whether they have touched it or not
@@ -108,11 +108,22 @@ class Model : public StepRunner {
   virtual absl::Status ReadLogits(std::span<float> logits) = 0;
 };
 
-// Loads a folder's config.json and safetensors, or a GGUF file, onto `backend`. Models that share a
-// back end share its queue and its scratch memory, so one thread at a time may use any of them.
-// At most one may have an expert cache, and loading one drops the graphs of the others.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& folder,
-                                                 std::shared_ptr<Backend> backend,
+struct ModelOrder {
+  std::filesystem::path path;  // a folder with config.json and safetensors, or a GGUF file
+  ModelOptions options;
+};
+
+// Loads models that share `backend`: its queue, its threads and its scratch memory. One thread at a
+// time may use any of them. Each plans with the memory that is free when its turn comes, so one
+// that could take it all needs a `sharing`.
+//
+// They load together because a load invalidates a GPU's graphs, and may turn off its fast paths.
+absl::StatusOr<std::vector<std::unique_ptr<Model>>> LoadModels(std::span<const ModelOrder> orders,
+                                                               std::unique_ptr<Backend> backend);
+
+// Loads a model that has `backend` to itself.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
+                                                 std::unique_ptr<Backend> backend,
                                                  const ModelOptions& options);
 
 // Fails if LoadModel would refuse the folder's config.json; needs no other file.

@@ -193,19 +193,15 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   return report;
 }
 
-// Loads both as `serve` would.
+// Loads both from their files, as `eval --baseline` would.
 absl::StatusOr<eval::Evaluation> Compare(const Job& job, const std::filesystem::path& quantized) {
   const int context = static_cast<int>(std::min<int64_t>(job.window, std::ssize(job.held_out)));
-  const auto load =
-      [&](const std::filesystem::path& path) -> absl::StatusOr<std::unique_ptr<model::Model>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
-    return model::LoadModel(
-        path, std::move(backend),
-        {.threads = job.threads, .context = context, .max_batch = 1, .progress = job.progress});
-  };
-  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> model, load(quantized));
-  ASSIGN_OR_RETURN(const std::unique_ptr<model::Model> original, load(job.model));
-  return eval::Evaluate(*model, original.get(), job.held_out,
+  const model::ModelOptions options = {
+      .threads = job.threads, .context = context, .max_batch = 1, .progress = job.progress};
+  const std::vector<model::ModelOrder> orders = {{quantized, options}, {job.model, options}};
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
+  ASSIGN_OR_RETURN(const auto models, model::LoadModels(orders, std::move(backend)));
+  return eval::Evaluate(*models[0], models[1].get(), job.held_out,
                         {.context = context, .progress = job.progress});
 }
 

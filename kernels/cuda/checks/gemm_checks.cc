@@ -241,7 +241,7 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const DeviceUnderTest& subjec
 }  // namespace
 
 std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op) {
-  std::string kind = op.gated ? "the gated product of " : "the product of ";
+  std::string kind = op.gated ? "the gated GEMM of " : "the GEMM of ";
   for (const Weights* matrix : op.weights) {
     const KernelChoice choice =
         ChooseKernel(subject.queue, matrix->format().codec, op.tokens, subject.has_cublas);
@@ -267,7 +267,7 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const LinearOp& op) {
 }
 
 std::string KindOf(const DeviceUnderTest& /*subject*/, const ChosenRowsOp& op) {
-  return absl::StrCat("the product of chosen rows of ", NameOf(*op.linear.weights[0]),
+  return absl::StrCat("the GEMM of chosen rows of ", NameOf(*op.linear.weights[0]),
                       NameOfPrecision(op.linear.coarse_tokens, op.linear.tokens));
 }
 

@@ -84,51 +84,51 @@ int PassTokens(const Queue& queue, int tokens, int choices, int experts) {
   return ChoosePassKernel(queue, tokens <= kOnePassTokens ? tokens : share).block_tokens;
 }
 
-absl::StatusOr<int> CachedExperts::Create(const Queue& queue, std::span<const ExpertWeights> layers,
-                                          int64_t bytes) {
+absl::StatusOr<int> CachedExperts::Add(const Queue& queue, std::span<const ExpertWeights> layers,
+                                       int64_t bytes) {
   if (layers.empty()) return Invalid("there are no experts to cache");
   RETURN_IF_ERROR(CudaStatus(cudaStreamSynchronize(queue.stream), "running queued work"));
-  first_experts_.clear();
-  cache_memory_ = {};
-  cache_ = {};
+  ExpertCache cache;
+  const auto memory = std::make_shared<DeviceArrays>();
   // Layers may differ in format, and a slot holds any of their experts.
   for (const ExpertWeights& layer : layers) {
     int64_t expert_bytes = 0;
     for (const Weights* stack : StacksOf(layer))
       expert_bytes += PackedWeights::Of(stack).slice_bytes;
-    cache_.slot_bytes = std::max(cache_.slot_bytes, expert_bytes);
+    cache.slot_bytes = std::max(cache.slot_bytes, expert_bytes);
   }
   const int experts = layers[0].gate->slices();
   const int64_t all_experts = experts * std::ssize(layers);
-  cache_.slots = std::min(bytes / cache_.slot_bytes, all_experts);
-  if (cache_.slots < 1) {
+  cache.slots = std::min(bytes / cache.slot_bytes, all_experts);
+  if (cache.slots < 1) {
     return Invalid("an expert cache must hold at least one expert, of %d MiB",
-                   CeilDiv(cache_.slot_bytes, 1 << 20));
+                   CeilDiv(cache.slot_bytes, 1 << 20));
   }
 
   // Every byte of kNone is all ones.
   const auto filled = [&]<typename T>(T*& array, int64_t count, int byte) {
-    array = cache_memory_.Allocate<T>(count);
+    array = memory->Allocate<T>(count);
     if (array != nullptr) cudaMemsetAsync(array, byte, count * sizeof(T), queue.stream);
   };
-  cache_.memory = cache_memory_.Allocate<std::byte>(cache_.slots * cache_.slot_bytes);
-  cache_.fills = cache_memory_.Allocate<ExpertCache::Fill>(experts);
-  filled(cache_.slots_of, all_experts, 0xFF);
-  filled(cache_.owners, cache_.slots, 0xFF);
-  filled(cache_.last_uses, cache_.slots, 0);
-  filled(cache_.clock, 1, 0);
-  RETURN_IF_ERROR(cache_memory_.status());
+  cache.memory = memory->Allocate<std::byte>(cache.slots * cache.slot_bytes);
+  cache.fills = memory->Allocate<ExpertCache::Fill>(experts);
+  filled(cache.slots_of, all_experts, 0xFF);
+  filled(cache.owners, cache.slots, 0xFF);
+  filled(cache.last_uses, cache.slots, 0);
+  filled(cache.clock, 1, 0);
+  RETURN_IF_ERROR(memory->status());
   RETURN_IF_ERROR(CudaStatus(cudaGetLastError(), "clearing the expert cache"));
-  for (size_t i = 0; i < layers.size(); ++i) first_experts_[layers[i].gate] = i * experts;
-  return cache_.slots;
+  for (size_t i = 0; i < layers.size(); ++i)
+    layers_[layers[i].gate] = {cache, static_cast<int>(i) * experts, memory};
+  return cache.slots;
 }
 
 ExpertLayer CachedExperts::LayerOf(const ExpertWeights& weights) const {
   ExpertLayer layer;
   std::ranges::transform(StacksOf(weights), layer.stacks, PackedWeights::Of);
-  if (const auto cached = first_experts_.find(weights.gate); cached != first_experts_.end()) {
-    layer.cache = cache_;
-    layer.first_expert = cached->second;
+  if (const auto cached = layers_.find(weights.gate); cached != layers_.end()) {
+    layer.cache = cached->second.cache;
+    layer.first_expert = cached->second.first_expert;
   }
   return layer;
 }

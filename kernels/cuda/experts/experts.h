@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 
 #include "kernels/cuda/linear/linear.h"
 
@@ -60,20 +61,23 @@ void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpe
 // The most pairs in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
 int PassTokens(const Queue& queue, int tokens, int choices, int experts);
 
-// The memory of an ExpertCache, and which layers it serves.
+// The memory of a device's expert caches, and which layers each serves.
 class CachedExperts {
  public:
   // As Backend::CacheExperts.
-  absl::StatusOr<int> Create(const Queue& queue, std::span<const ExpertWeights> layers,
-                             int64_t bytes);
+  absl::StatusOr<int> Add(const Queue& queue, std::span<const ExpertWeights> layers, int64_t bytes);
 
-  // With the cache, if it serves these experts.
+  // With the cache that serves these experts, if there is one.
   ExpertLayer LayerOf(const ExpertWeights& weights) const;
 
  private:
-  DeviceArrays cache_memory_;
-  ExpertCache cache_;
-  std::map<const Weights*, int> first_experts_;  // of the cached layers, by their gates
+  struct CachedLayer {
+    ExpertCache cache;
+    int first_expert = 0;
+    std::shared_ptr<DeviceArrays> memory;  // of the cache
+  };
+
+  std::map<const Weights*, CachedLayer> layers_;  // by their gates
 };
 
 }  // namespace bitsift::gpu

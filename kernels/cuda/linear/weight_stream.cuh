@@ -19,9 +19,7 @@ struct ScalingSums : Decoder {
 // With this decoder, scaled weights are then rounded to an 8-bit type, under PackedMatrix::gains.
 // So the tensor cores sum whole rows, and groups cost them nothing.
 template <typename Decoder, GemmType Type>
-struct InBytes : Decoder {
-  static constexpr GemmType kByteType = Type;
-};
+struct InBytes : Decoder {};
 
 template <typename Decoder>
 constexpr bool kScalesSums = requires { typename Decoder::Unscaled; };

@@ -131,7 +131,7 @@ class CudaBackend final : public GpuBackend {
   absl::StatusOr<int> CacheExperts(std::span<const ExpertWeights> layers, int64_t bytes) override {
     device_.Enter();
     graphs_.clear();
-    return cached_experts_.Create(queue_, layers, bytes);
+    return cached_experts_.Add(queue_, layers, bytes);
   }
 
   absl::StatusOr<int64_t> Reserve(std::span<const Op> largest) override {

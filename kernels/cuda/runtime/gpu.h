@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/linear/gemm_overrides.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift::gpu {

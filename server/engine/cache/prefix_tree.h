@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "kernels/ops/ops.h"
 #include "server/engine/cache/page_pool.h"
-#include "server/engine/request/tenant.h"
+#include "server/engine/request/tokenized_request.h"
 
 namespace bitsift::engine {
 

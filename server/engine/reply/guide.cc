@@ -46,7 +46,7 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const text::ReplyRules& rul
     if (grammar_bytes_->fetch_add(bytes) + bytes > kMaxGrammarBytes) {
       return absl::ResourceExhaustedError("too many large formats are in use; try again later");
     }
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     languages_.emplace_front(key, language);
     if (languages_.size() > kCachedLanguages) languages_.pop_back();
   }
@@ -57,7 +57,7 @@ absl::StatusOr<std::shared_ptr<Guide>> Guides::Start(const text::ReplyRules& rul
 }
 
 std::shared_ptr<text::grammar::Language> Guides::Find(const std::string& key) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found =
       std::ranges::find_if(languages_, [&](const auto& one) { return one.first == key; });
   if (found == languages_.end()) return nullptr;

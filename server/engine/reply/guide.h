@@ -11,8 +11,9 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "base/locks.h"
 #include "base/worker_pool.h"
-#include "server/engine/request/tenant.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/text/grammar/matcher.h"
 #include "server/text/model_text.h"
 #include "server/text/reply/reply_grammar.h"
@@ -85,9 +86,10 @@ class Guides {
   const std::shared_ptr<std::atomic<size_t>> grammar_bytes_ =
       std::make_shared<std::atomic<size_t>>();
 
-  std::mutex mutex_;
-  // An LRU cache by tenant and rules, the most recent first. `mutex_` guards it.
-  std::list<std::pair<std::string, std::shared_ptr<text::grammar::Language>>> languages_;
+  Mutex mutex_;
+  // An LRU cache by tenant and rules, the most recent first.
+  std::list<std::pair<std::string, std::shared_ptr<text::grammar::Language>>> languages_
+      ABSL_GUARDED_BY(mutex_);
 
   WorkerPool builder_{1};  // last, so that it stops before what its tasks use
 };

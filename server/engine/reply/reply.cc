@@ -7,14 +7,14 @@ namespace bitsift::engine {
 void ReplyChannel::Send(Output& part) {
   std::function<void()> wake;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     DCHECK(!unread_.finished);
     unread_.Append(part);
     unread_bytes_ = unread_.Bytes();
     wake.swap(wake_);
   }
-  became_ready_.notify_all();
-  if (part.finished) became_finished_.notify_all();
+  became_ready_.NotifyAll();
+  if (part.finished) became_finished_.NotifyAll();
   if (wake) wake();
 }
 
@@ -29,7 +29,7 @@ Reply::~Reply() {
 
 void Reply::OnReady(std::function<void()> wake) {
   {
-    const std::lock_guard lock(channel_->mutex_);
+    const MutexLock lock(channel_->mutex_);
     DCHECK(!channel_->wake_);
     if (!channel_->ready()) {
       channel_->wake_ = std::move(wake);
@@ -40,7 +40,7 @@ void Reply::OnReady(std::function<void()> wake) {
 }
 
 Output Reply::Take() {
-  const std::lock_guard lock(channel_->mutex_);
+  const MutexLock lock(channel_->mutex_);
   // A copy leaves the channel its capacity, so that the engine's thread need not allocate.
   Output output = channel_->unread_;
   channel_->unread_.Clear();
@@ -50,16 +50,16 @@ Output Reply::Take() {
 
 Output Reply::Wait() {
   {
-    std::unique_lock lock(channel_->mutex_);
-    channel_->became_ready_.wait(lock, [this] { return channel_->ready(); });
+    const MutexLock lock(channel_->mutex_);
+    while (!channel_->ready()) channel_->became_ready_.Wait(channel_->mutex_);
   }
   return Take();
 }
 
 Output Reply::WaitUntilFinished() {
   {
-    std::unique_lock lock(channel_->mutex_);
-    channel_->became_finished_.wait(lock, [this] { return channel_->unread_.finished; });
+    const MutexLock lock(channel_->mutex_);
+    while (!channel_->unread_.finished) channel_->became_finished_.Wait(channel_->mutex_);
   }
   return Take();
 }

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "base/locks.h"
 #include "server/engine/request/request.h"
 
 namespace bitsift::engine {
@@ -24,17 +23,19 @@ class ReplyChannel {
   friend class Reply;
 
   // Text only ever comes with a token, or with the end.
-  bool ready() const { return unread_.finished || !unread_.token_ids.empty(); }
+  bool ready() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return unread_.finished || !unread_.token_ids.empty();
+  }
 
   std::atomic<bool> cancelled_ = false;
   std::atomic<size_t> unread_bytes_ = 0;
 
-  std::mutex mutex_;  // guards all below
+  Mutex mutex_;
   // Two, so that a reader who wants only the end is not woken by every token.
-  std::condition_variable became_ready_;
-  std::condition_variable became_finished_;
-  Output unread_;
-  std::function<void()> wake_;
+  CondVar became_ready_;
+  CondVar became_finished_;
+  Output unread_ ABSL_GUARDED_BY(mutex_);
+  std::function<void()> wake_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The caller's end of a request. One reader at a time may use it, and any thread may Cancel. It may

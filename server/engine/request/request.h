@@ -11,7 +11,6 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "kernels/sampling.h"
-#include "server/engine/request/tenant.h"
 #include "server/engine/request/tokenized_request.h"
 #include "server/sampling/settings.h"
 #include "server/text/chat/chat.h"

@@ -1,6 +1,7 @@
 // A request as the scheduler sees it: checked, in tokens, and with no gaps.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -9,10 +10,14 @@
 #include "absl/time/time.h"
 #include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
-#include "server/engine/request/tenant.h"
 #include "server/model/run/step.h"
 
 namespace bitsift::engine {
+
+// Whose caches a request uses. Tenants share no cached prefix or grammar, so none can tell from
+// `cached_tokens`, or from the time that a reply takes, what another has asked. It is a SHA-256
+// digest, so that no client can find a salt that leads to another's.
+using Tenant = std::array<uint8_t, 32>;
 
 enum class Task {
   kGenerate,

@@ -59,14 +59,18 @@ class SelfCheck {
     if (limits_.codec == Codec::kInt4Plus4) precisions_.push_back(Precision::kCoarse);
   }
 
-  // Returns the number of graphs.
-  absl::StatusOr<int> Run() {
+  absl::Status ProveKernels() {
     const absl::Cleanup unchecked = [this] { gpu_.SetChecks({}); };
     gpu_.SetChecks({.operations = true, .drops_repeats = true});
     for (const Precision precision : precisions_) RETURN_IF_ERROR(CheckOperations(precision));
     gpu_.SetChecks({});
     RETURN_IF_ERROR(CheckSampling());
-    RETURN_IF_ERROR(CheckOverlap());
+    return CheckOverlap();
+  }
+
+  // Captures the graphs, and returns their number.
+  absl::StatusOr<int> ProveGraphs() {
+    const absl::Cleanup unchecked = [this] { gpu_.SetChecks({}); };
     const std::vector<StepPlan> captured = CaptureGraphs();
     RETURN_IF_ERROR(gpu_.Finish());
     RETURN_IF_ERROR(CheckGraphs(captured));
@@ -232,14 +236,31 @@ class SelfCheck {
       .settings = {.temperature = 0}, .wants_logprob = true, .wants_alternatives = true};
 };
 
+// Returns each model's number of graphs.
+absl::StatusOr<std::vector<int>> ProveModels(std::span<CheckableModel* const> models,
+                                             GpuBackend& gpu) {
+  for (CheckableModel* model : models) {
+    // Otherwise the operations that an earlier model has proved would be dropped, and this model's
+    // others would read activations that nothing wrote. Restart forgets graphs, so those come last.
+    if (model != models.front()) RETURN_IF_ERROR(gpu.Restart(gpu.fast_paths()));
+    RETURN_IF_ERROR(SelfCheck(*model, gpu).ProveKernels());
+  }
+  std::vector<int> graphs;
+  for (CheckableModel* model : models) {
+    ASSIGN_OR_RETURN(graphs.emplace_back(), SelfCheck(*model, gpu).ProveGraphs());
+  }
+  return graphs;
+}
+
 // Finds the fast paths to do without.
 class Fallback {
  public:
-  Fallback(CheckableModel& model, GpuBackend& gpu)
-      : model_(model), gpu_(gpu), paths_(gpu.fast_paths()) {}
+  Fallback(std::span<CheckableModel* const> models, GpuBackend& gpu)
+      : models_(models), gpu_(gpu), paths_(gpu.fast_paths()) {}
 
-  absl::StatusOr<SelfCheckReport> Run() {
-    result_ = SelfCheck(model_, gpu_).Run();
+  absl::Status Run() {
+    const absl::Time start = absl::Now();
+    result_ = ProveModels(models_, gpu_);
     // Each with the failure that came while it was on.
     std::vector<std::pair<FastPath, absl::Status>> given_up;
     for (const FastPath& path : kFastPaths) {
@@ -262,8 +283,14 @@ class Fallback {
           absl::StrFormat("the GPU's self-check turned off %s: %s", path.name, failure.message()));
     }
     if (!result_.ok()) RETURN_IF_ERROR(TryWith(given_up.back().first, false));
-    ASSIGN_OR_RETURN(report.graphs, result_);
-    return report;
+    RETURN_IF_ERROR(result_.status());
+    report.time = absl::Now() - start;
+    for (size_t i = 0; i < models_.size(); ++i) {
+      report.graphs = (*result_)[i];
+      models_[i]->NotePassed(report);
+      report.notes.clear();  // They are about the device, so once is enough.
+    }
+    return absl::OkStatus();
   }
 
  private:
@@ -277,20 +304,20 @@ class Fallback {
                           "with --cuda-disable): %s",
                           (result_.ok() ? restart : result_.status()).message())};
     }
-    result_ = SelfCheck(model_, gpu_).Run();
+    result_ = ProveModels(models_, gpu_);
     return absl::OkStatus();
   }
 
-  CheckableModel& model_;
+  std::span<CheckableModel* const> models_;
   GpuBackend& gpu_;
   FastPaths paths_;
-  absl::StatusOr<int> result_;  // of the last try
+  absl::StatusOr<std::vector<int>> result_;  // of the last try
 };
 
 }  // namespace
 
-absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& gpu) {
-  return Fallback(model, gpu).Run();
+absl::Status RunSelfCheck(std::span<CheckableModel* const> models, GpuBackend& gpu) {
+  return Fallback(models, gpu).Run();
 }
 
 }  // namespace bitsift::model

@@ -2,6 +2,7 @@
 // captures every graph that a request could need.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,12 @@
 #include "server/model/model.h"
 
 namespace bitsift::model {
+
+struct SelfCheckReport {
+  absl::Duration time;
+  int graphs = 0;                  // of this model
+  std::vector<std::string> notes;  // one for each fast path that was turned off, with the reason
+};
 
 // What the self-check needs of a model, beyond its steps.
 class CheckableModel : public Model {
@@ -26,18 +33,16 @@ class CheckableModel : public Model {
 
   // Captures the graph that Submit would launch for the plan. Returns whether that made a new one.
   virtual bool CaptureStep(const StepPlan& plan) = 0;
+
+  virtual void NotePassed(const SelfCheckReport& report) = 0;
 };
 
 inline constexpr const char* kFailsWithoutFastPaths =
     "the GPU fails its self-check with every fast path off";
 
-struct SelfCheckReport {
-  int graphs = 0;
-  std::vector<std::string> notes;  // one for each fast path that was turned off, with the reason
-};
-
-// Leaves `gpu`, the model's back end, with the most fast paths that pass. Fails if it cannot pass
-// without any, or if a fault ends the CUDA context. The KV cache holds rubbish afterwards.
-absl::StatusOr<SelfCheckReport> RunSelfCheck(CheckableModel& model, GpuBackend& gpu);
+// Leaves `gpu`, the back end of all the models, with the most fast paths that they all pass with.
+// Fails if one cannot pass without any, or if a fault ends the CUDA context. The KV caches hold
+// rubbish afterwards.
+absl::Status RunSelfCheck(std::span<CheckableModel* const> models, GpuBackend& gpu);
 
 }  // namespace bitsift::model

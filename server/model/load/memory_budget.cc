@@ -88,7 +88,10 @@ absl::StatusOr<MemoryBudget> MemoryBudget::Measure(const ModelInfo& weights,
   }
   const bool on_host = backend.device().shares_host_memory;
   ASSIGN_OR_RETURN(const int64_t weight_bytes, WeightBudget(weights, options, on_host));
-  return MemoryBudget(options, on_host, backend.memory().free_bytes, weight_bytes);
+  // A plan counts all the back end's scratch memory, of which an earlier model may have some
+  // already.
+  const int64_t free_bytes = backend.memory().free_bytes + backend.ScratchBytes({});
+  return MemoryBudget(options, on_host, free_bytes, weight_bytes);
 }
 
 absl::StatusOr<int64_t> MemoryBudget::CacheBytes(int64_t scratch_bytes,

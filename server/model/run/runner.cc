@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "base/status.h"
 #include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
@@ -42,9 +41,9 @@ ModelInfo DescribeWeights(const WeightSource& source) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Model>> ModelRunner::Load(const WeightSource& source,
-                                                         std::shared_ptr<Backend> backend,
-                                                         const ModelOptions& options) {
+absl::StatusOr<std::unique_ptr<ModelRunner>> ModelRunner::Load(const WeightSource& source,
+                                                               std::shared_ptr<Backend> backend,
+                                                               const ModelOptions& options) {
   std::unique_ptr<ModelRunner> model(new ModelRunner(source, std::move(backend), options));
   Backend& device = *model->backend_;
   GpuBackend* const gpu = AsGpu(device);
@@ -66,7 +65,7 @@ absl::StatusOr<std::unique_ptr<Model>> ModelRunner::Load(const WeightSource& sou
   model->Describe(precisions, options);
   model->info_.device_bytes = budget.weight_bytes() + plan->scratch_bytes + plan->cache_bytes;
   RETURN_IF_ERROR(model->AllocateBuffers(precisions, options));
-  if (gpu != nullptr && options.self_check) RETURN_IF_ERROR(model->CheckGpu(*gpu));
+  RETURN_IF_ERROR(device.Finish());
   return model;
 }
 
@@ -101,15 +100,12 @@ void ModelRunner::Describe(const Precisions& precisions, const ModelOptions& opt
   }
 }
 
-absl::Status ModelRunner::CheckGpu(GpuBackend& gpu) {
-  const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(const SelfCheckReport report, RunSelfCheck(*this, gpu));
-  info_.self_check_time = absl::Now() - start;
+void ModelRunner::NotePassed(const SelfCheckReport& report) {
+  info_.self_check_time = report.time;
   info_.graphs = report.graphs;
   info_.notes.insert(info_.notes.end(), report.notes.begin(), report.notes.end());
-  info_.device = gpu.device();
+  info_.device = backend_->device();
   decoded_bytes_ = 0;
-  return absl::OkStatus();
 }
 
 ModelRunner::~ModelRunner() { backend_->Finish().IgnoreError(); }

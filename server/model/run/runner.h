@@ -21,9 +21,10 @@ namespace bitsift::model {
 
 class ModelRunner final : public CheckableModel {
  public:
-  static absl::StatusOr<std::unique_ptr<Model>> Load(const WeightSource& source,
-                                                     std::shared_ptr<Backend> backend,
-                                                     const ModelOptions& options);
+  // Leaves the self-check to the caller.
+  static absl::StatusOr<std::unique_ptr<ModelRunner>> Load(const WeightSource& source,
+                                                           std::shared_ptr<Backend> backend,
+                                                           const ModelOptions& options);
   ~ModelRunner() override;
 
   const ModelInfo& info() const override { return info_; }
@@ -38,6 +39,7 @@ class ModelRunner final : public CheckableModel {
   int layers() const override { return spec_.layer_count(); }
   absl::StatusOr<Outcome> RunStep(const StepPlan& plan, int layers) override;
   bool CaptureStep(const StepPlan& plan) override;
+  void NotePassed(const SelfCheckReport& report) override;
 
  private:
   // What a step keeps to itself while it is in flight.
@@ -64,7 +66,6 @@ class ModelRunner final : public CheckableModel {
   absl::StatusOr<Precisions> Probe(const WeightSource& source, const ModelOptions& options);
   void Describe(const Precisions& precisions, const ModelOptions& options);
   absl::Status AllocateBuffers(const Precisions& precisions, const ModelOptions& options);
-  absl::Status CheckGpu(GpuBackend& gpu);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void SubmitLayers(const StepPlan& plan, int layers);

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/engine/request/tenant.h"
+#include "server/engine/request/tokenized_request.h"
 #include "server/serving/calls/keys.h"
 
 namespace bitsift::serving {

@@ -2,6 +2,8 @@
 
 #include <malloc.h>
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/status.h"
@@ -26,6 +28,24 @@ absl::Status ExamineText(const std::filesystem::path& path,
   ASSIGN_OR_RETURN(const text::TokenizerConfig config, text::ReadTokenizerConfig(documents));
   if (!config.chat_templates.empty()) chat_fault = text.chat_status();
   return absl::OkStatus();
+}
+
+model::ModelOrder OrderFor(const FetchedModel& fetched) {
+  const LoadSettings& settings = fetched.settings;
+  model::ModelOptions options = fetched.options;
+  options.weights = settings.weights;
+  options.kv_type = settings.kv_type;
+  options.expert_cache_bytes = settings.expert_cache_mb << 20;
+  options.full_head = settings.full_head;
+  options.threads = ThreadCount(settings);
+  return {fetched.path, std::move(options)};
+}
+
+void TellNotes(const model::Model& model, const LoadSettings& settings, const NoteTaker& note) {
+  for (const std::string& remark : model.info().notes) note(remark);
+  const bool all_in_bytes = HasByteKernels(model.limits().codec) && model.info().experts == 0;
+  if (settings.gpu.activations != GemmType::k16Bit && !all_in_bytes)
+    note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
 }
 
 }  // namespace
@@ -79,29 +99,24 @@ absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::pat
   return documents;
 }
 
-absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const LoadSettings& settings,
-                                                        const std::filesystem::path& folder,
-                                                        std::unique_ptr<Backend> backend,
-                                                        model::ModelOptions options,
-                                                        const NoteTaker& note) {
-  options.weights = settings.weights;
-  options.kv_type = settings.kv_type;
-  options.expert_cache_bytes = settings.expert_cache_mb << 20;
-  options.full_head = settings.full_head;
-  options.threads = ThreadCount(settings);
-  absl::StatusOr<std::unique_ptr<model::Model>> model =
-      LoadModel(folder, std::move(backend), options);
+absl::StatusOr<std::vector<std::unique_ptr<model::Model>>> LoadModels(
+    std::span<const FetchedModel> fetched, std::unique_ptr<Backend> backend,
+    const NoteTaker& note) {
+  std::vector<model::ModelOrder> orders;
+  std::ranges::transform(fetched, std::back_inserter(orders), OrderFor);
+  auto models = model::LoadModels(orders, std::move(backend));
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
-  if (model.ok()) {
-    for (const std::string& remark : (*model)->info().notes) note(remark);
-    const bool all_in_bytes =
-        HasByteKernels((*model)->limits().codec) && (*model)->info().experts == 0;
-    if (settings.gpu.activations != GemmType::k16Bit && !all_in_bytes) {
-      note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
-    }
-  }
-  return model;
+  RETURN_IF_ERROR(models.status());
+  for (size_t i = 0; i < fetched.size(); ++i) TellNotes(*(*models)[i], fetched[i].settings, note);
+  return models;
+}
+
+absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const FetchedModel& fetched,
+                                                        std::unique_ptr<Backend> backend,
+                                                        const NoteTaker& note) {
+  ASSIGN_OR_RETURN(auto models, LoadModels({&fetched, 1}, std::move(backend), note));
+  return std::move(models.front());
 }
 
 }  // namespace bitsift::serving

@@ -6,7 +6,9 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/progress.h"
@@ -50,11 +52,20 @@ absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::pat
 // Takes a remark on what a model leaves unused.
 using NoteTaker = std::function<void(const std::string&)>;
 
-// Loads with the weights, cache type and threads of `settings`, and with the rest of `options`.
-absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const LoadSettings& settings,
-                                                        const std::filesystem::path& folder,
+// A model that FetchModel has found. Its weights, cache type, expert cache, head and threads follow
+// `settings`, and the rest `options`.
+struct FetchedModel {
+  LoadSettings settings;
+  std::filesystem::path path;
+  model::ModelOptions options;
+};
+
+// As model::LoadModels.
+absl::StatusOr<std::vector<std::unique_ptr<model::Model>>> LoadModels(
+    std::span<const FetchedModel> fetched, std::unique_ptr<Backend> backend, const NoteTaker& note);
+
+absl::StatusOr<std::unique_ptr<model::Model>> LoadModel(const FetchedModel& fetched,
                                                         std::unique_ptr<Backend> backend,
-                                                        model::ModelOptions options,
                                                         const NoteTaker& note);
 
 }  // namespace bitsift::serving

@@ -155,8 +155,8 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
     plan.options.sharing.replaced = (*old)->info().device_bytes;
   }
   ASSIGN_OR_RETURN(std::unique_ptr<model::Model> model,
-                   LoadModel(WithoutPadding(plan.settings, text), plan.path,
-                             std::move(device_.backend), plan.options, log_.note));
+                   LoadModel({WithoutPadding(plan.settings, text), plan.path, plan.options},
+                             std::move(device_.backend), log_.note));
   auto served = std::make_unique<ServedModel>(std::move(plan.name), std::move(model),
                                               std::move(text), options_.engine);
   log_.loaded(*served, device_.why_not_gpu);

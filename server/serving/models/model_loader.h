@@ -43,7 +43,8 @@ struct LoaderLog {
   std::function<void(const ServedModel& model, const std::string& why_not_gpu)> loaded;
 };
 
-// Makes the models of one server, on one device and within one budget of memory.
+// Makes the models of one server, on one device and within one budget of memory. Each has a back
+// end of its own, so that one can load, and check its kernels, while the others serve.
 class ModelLoader {
  public:
   ModelLoader(ModelRegistry& models, LoaderOptions options, LoaderLog log)

@@ -32,7 +32,7 @@ ModelRegistry::ModelRegistry() = default;
 ModelRegistry::~ModelRegistry() = default;
 
 absl::StatusOr<ModelRegistry::Lease> ModelRegistry::Find(const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (name.empty() && served_.size() > 1) {
     return Invalid("the request must name a model; this server has %s", QuotedNames(served_));
   }
@@ -43,7 +43,7 @@ absl::StatusOr<ModelRegistry::Lease> ModelRegistry::Find(const std::string& name
 
 std::vector<ModelRegistry::Lease> ModelRegistry::List() const {
   std::vector<Lease> leases;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leases.reserve(served_.size());
   for (const auto& [name, lease] : served_) leases.push_back(lease);
   return leases;
@@ -56,7 +56,7 @@ absl::StatusOr<bool> ModelRegistry::Install(std::unique_ptr<ServedModel> model) 
   Lease lease(entry->model.get(),
               [ended = std::move(ended)](ServedModel*) mutable { ended.set_value(); });
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (draining_) return absl::UnavailableError("the server is shutting down");
   const bool replaced = Retire(lease->name());
   served_.emplace(entry->model->name(), std::move(lease));
@@ -65,15 +65,15 @@ absl::StatusOr<bool> ModelRegistry::Install(std::unique_ptr<ServedModel> model) 
 }
 
 absl::Status ModelRegistry::Remove(const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Retire(name) ? absl::OkStatus() : NoSuchModel(name);
 }
 
 void ModelRegistry::FreeRetired() {
-  const std::lock_guard only_one(freeing_);
+  const MutexLock only_one(freeing_);
   std::vector<std::shared_ptr<Entry>> retired;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::ranges::copy_if(entries_, std::back_inserter(retired), &Entry::retired);
   }
   // Waiting and freeing are slow, so neither holds `mutex_`. An entry stays, and its memory counts
@@ -83,17 +83,17 @@ void ModelRegistry::FreeRetired() {
     entry->model->engine().Drain(absl::InfiniteFuture());
     std::shared_ptr<ServedModel> last_owner;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       last_owner = std::move(entry->model);
     }
     last_owner.reset();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase(entries_, entry);
   }
 }
 
 ModelRegistry::Memory ModelRegistry::memory() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Memory memory;
   for (const auto& entry : entries_)
     (entry->retired ? memory.retired : memory.served) += entry->device_bytes;
@@ -103,7 +103,7 @@ ModelRegistry::Memory ModelRegistry::memory() const {
 void ModelRegistry::Drain(absl::Time deadline) {
   std::vector<std::shared_ptr<ServedModel>> models;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     draining_ = true;
     for (const auto& entry : entries_) {
       if (entry->model != nullptr) models.push_back(entry->model);
@@ -114,7 +114,7 @@ void ModelRegistry::Drain(absl::Time deadline) {
 }
 
 void ModelRegistry::Abort(const absl::Status& cause) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   draining_ = true;
   for (const auto& entry : entries_) {
     if (entry->model != nullptr) entry->model->engine().Abort(cause);

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/locks.h"
 #include "server/serving/models/served_model.h"
 
 namespace bitsift::serving {
@@ -55,17 +55,14 @@ class ModelRegistry {
  private:
   struct Entry;
 
-  // These need `mutex_`.
-  absl::Status NoSuchModel(const std::string& name) const;
-  bool Retire(const std::string& name);
+  absl::Status NoSuchModel(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Retire(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Not absl::Mutex: ThreadSanitizer, which checks this class, cannot see into Debian's build of
-  // it.
-  std::mutex freeing_;        // held throughout FreeRetired
-  mutable std::mutex mutex_;  // guards all below
-  std::map<std::string, Lease> served_;
-  std::vector<std::shared_ptr<Entry>> entries_;  // served and retired
-  bool draining_ = false;
+  Mutex freeing_;  // held throughout FreeRetired
+  mutable Mutex mutex_;
+  std::map<std::string, Lease> served_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);  // served and retired
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace bitsift::serving

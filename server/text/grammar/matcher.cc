@@ -64,15 +64,15 @@ void Matcher::CatchUp() {
 }
 
 std::shared_ptr<const TokenMask> Matcher::FindMask() {
-  const std::unique_lock lock(language_->mutex_, std::try_to_lock);
-  if (!lock) return nullptr;
+  if (!language_->mutex_.TryLock()) return nullptr;
+  const MutexLock lock(language_->mutex_, std::adopt_lock);
   CatchUp();
   const auto found = cache_->masks.find(MaskKey());
   return found == cache_->masks.end() ? nullptr : found->second;
 }
 
 absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
-  const std::lock_guard lock(language_->mutex_);
+  const MutexLock lock(language_->mutex_);
   CatchUp();
   std::shared_ptr<Language::Cache>& newest = language_->cache_;
   if (newest->automaton.bytes() + newest->mask_bytes > language_->cache_bytes_) {

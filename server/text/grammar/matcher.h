@@ -3,11 +3,11 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/locks.h"
 #include "server/text/grammar/token_trie.h"
 
 namespace bitsift::text::grammar {
@@ -36,8 +36,8 @@ class Language {
   const std::shared_ptr<const Grammar> grammar_;
   const std::shared_ptr<const TokenTrie> tokens_;
   const size_t cache_bytes_;
-  std::mutex mutex_;  // guards `cache_`, and every Cache that it has pointed to
-  std::shared_ptr<Cache> cache_;
+  Mutex mutex_;  // also guards every Cache that `cache_` has pointed to
+  std::shared_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
 };
 
 // One reply's position in a Language. Not thread-safe.
@@ -62,8 +62,8 @@ class Matcher {
   absl::StatusOr<std::shared_ptr<const TokenMask>> BuildMask();
 
  private:
-  // Feeds `unread_token_` to the automaton. The caller holds the language's mutex.
-  void CatchUp();
+  // Feeds `unread_token_` to the automaton.
+  void CatchUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(language_->mutex_);
   // A first token that loses its space has a mask of its own, kept under a key that is no state.
   State MaskKey() const { return drops_space_ ? -1 : state_; }
 

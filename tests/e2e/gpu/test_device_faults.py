@@ -92,7 +92,7 @@ def test_an_unknown_fast_path_is_refused(tiny):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("products", "every fast path off.*checking the product of"),
+        ("products", "every fast path off.*checking the GEMM of"),
         ("attention", "every fast path off.*checking attention"),
         ("experts", "every fast path off.*checking the experts"),
         ("packing", "the GPU decodes .* wrongly"),
@@ -117,15 +117,17 @@ def test_the_other_commands_are_checked_too(tiny, tmp_path):
     text = tmp_path / "text"
     text.write_text("The ferry leaves at nine, but fog often cancels the crossing. " * 20)
     on_gpu = [tiny, "--device", "cuda"]
+    against_itself = ["--quantize", "int4", "--baseline", tiny]
     for command in (
         ["eval", *on_gpu, "--text", text, "--context", 32, "--windows", 1],
+        ["eval", *on_gpu, "--text", text, "--context", 32, "--windows", 1, *against_itself],
         ["bench", *on_gpu, "--prompt-tokens", 20, "--new-tokens", 2, "--repeat", 1],
     ):
         result = run(*command, env=planted("wgmma"))
         assert (result.returncode, turned_off(result.stderr)) == (0, ["wgmma"]), result.stderr
     quantize = ["quantize", *on_gpu, "--calibration", text, "--window", 32, "--eval-windows", 0]
     quantize += ["--calibration-tokens", 64, "--output", tmp_path / "out"]
-    assert "checking the product of" in error(*quantize, env=planted("products"))
+    assert "checking the GEMM of" in error(*quantize, env=planted("products"))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -438,22 +438,17 @@ TEST(Loading, SurvivesAndRefusesFilesThatChangeUnderIt) {
 }
 
 TEST(Loading, ModelsCanShareABackEnd) {
-  const std::shared_ptr<Backend> device = OpenDevice("cpu", 2).value().backend;
   // The second needs more scratch memory than the first, and the third less.
-  const std::array<std::pair<const char*, int>, 3> loads = {
-      {{"gpt2", 40}, {"mixtral", 500}, {"gemma2", 33}}};
-  std::vector<std::unique_ptr<Model>> models;
-  models.reserve(loads.size());
-  for (const auto& [family, tokens] : loads) {
-    models.push_back(
-        LoadModel(ModelFixture(family), device, {.max_batch = 2, .step_tokens = tokens}).value());
-  }
-  for (size_t i = 0; i < loads.size(); ++i) {
-    const auto& [family, tokens] = loads[i];
-    const std::vector<int32_t> text = ExpectedOf(family).tokens;
-    EXPECT_EQ(Score(*models[i], text, tokens - 1),
-              Score(*Load(ModelFixture(family), "cpu"), text, 7))
-        << family;
+  const std::vector<ModelOrder> orders = {
+      {ModelFixture("gpt2"), {.max_batch = 2, .step_tokens = 40}},
+      {ModelFixture("mixtral"), {.max_batch = 2, .step_tokens = 500}},
+      {ModelFixture("gemma2"), {.max_batch = 2, .step_tokens = 33}}};
+  const auto models = LoadModels(orders, OpenDevice("cpu", 2).value().backend).value();
+  for (size_t i = 0; i < orders.size(); ++i) {
+    const auto& [path, options] = orders[i];
+    const std::vector<int32_t> text = ExpectedOf(path.filename()).tokens;
+    EXPECT_EQ(Score(*models[i], text, options.step_tokens - 1), Score(*Load(path, "cpu"), text, 7))
+        << path;
   }
 }
 

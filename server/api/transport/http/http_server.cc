@@ -16,11 +16,11 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <list>
-#include <mutex>
 #include <thread>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/locks.h"
 #include "base/refusal.h"
 #include "base/status.h"
 #include "server/api/transport/listener.h"
@@ -95,12 +95,12 @@ class Connection;
 // Takes work to the server's thread, for as long as there is one.
 struct Mailbox {
   void Post(std::function<void()> work) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     if (io != nullptr) asio::post(*io, std::move(work));
   }
 
-  std::mutex mutex;
-  asio::io_context* io = nullptr;
+  Mutex mutex;
+  asio::io_context* io ABSL_GUARDED_BY(mutex) = nullptr;
 };
 
 // What a server's connections share. Only the server's thread uses it, but for the mailbox.
@@ -428,13 +428,14 @@ class AsioServer final : public HttpServer {
  public:
   AsioServer(const HttpOptions& options, Handler handler) : state_{options, std::move(handler)} {
     if (options.tls) tls_.emplace(MakeTlsContext(*options.tls));
+    const MutexLock lock(state_.mailbox->mutex);
     state_.mailbox->io = &io_;
     thread_ = std::jthread([this] { io_.run(); });
   }
 
   ~AsioServer() override {
     listener_.reset();
-    const std::lock_guard lock(state_.mailbox->mutex);
+    const MutexLock lock(state_.mailbox->mutex);
     state_.mailbox->io = nullptr;
     io_.stop();
   }

@@ -127,6 +127,25 @@ TEST_F(GpuStepTest, TheSelfCheckPassesWithEveryOption) {
   check("../quantized/modelopt_int4_awq", {}, {});
 }
 
+// The second model's load moves the scratch memory, and gives the device another expert cache.
+TEST_F(GpuStepTest, ModelsThatShareADeviceKeepTheirGraphs) {
+  const std::vector<ModelOrder> orders = {
+      {ModelFixture("olmoe"),
+       {.context = 24, .max_batch = 2, .step_tokens = 8, .expert_cache_bytes = 1 << 16}},
+      {ModelFixture("mixtral"), {.context = 24, .max_batch = 2, .expert_cache_bytes = 1 << 17}}};
+  const auto models = Require(LoadModels(orders, Require(OpenDevice("cuda", 1)).backend));
+  for (const auto& model : models) {
+    EXPECT_THAT(model->info().notes,
+                testing::Not(testing::Contains(testing::HasSubstr("self-check"))));
+    EXPECT_EQ(Decode(*model, 2, 0), (Calls{.graphs = 1, .uploads = 1, .downloads = 1}));
+  }
+  for (size_t i = 0; i < orders.size(); ++i) {
+    const Expected expected = Shortened(ExpectedOf(orders[i].path.filename()), 8);
+    EXPECT_THAT(ScoreTogether(*models[i], expected.tokens, 2),
+                testing::Pointwise(testing::FloatNear(kGpuTolerance.each), expected.logprobs));
+  }
+}
+
 TEST_F(GpuStepTest, DeterministicResultsDoNotDependOnTheBatch) {
   for (const char* family : {"mistral", "qwen3_moe"}) {
     const Expected expected = ExpectedOf(family);
