@@ -90,8 +90,10 @@ class Backend {
   // What Reserve would return now. It allocates nothing.
   virtual int64_t ScratchBytes(std::span<const Op> largest) const = 0;
 
-  // The size of one layer's page of keys and values, whose layout is the back end's own.
+  // The size of one layer's page of keys and values, or of latents, whose layout is the back end's
+  // own. A multiple of 16.
   virtual int64_t KvPageBytes(const AttentionShape& shape) const = 0;
+  virtual int64_t LatentPageBytes(const LatentShape& shape) const = 0;
 
   // `host` must stay as it is, or unread, until a later fence has been waited for.
   virtual void Upload(void* device, const void* host, int64_t bytes) = 0;

@@ -35,6 +35,10 @@ class CpuBackend final : public HostBackend {
   int64_t KvPageBytes(const AttentionShape& shape) const override {
     return device_.kernels.kv_page_bytes(shape);
   }
+  int64_t LatentPageBytes(const LatentShape& shape) const override {
+    return int64_t{kPageTokens} * (shape.latent_size + shape.rope_size) *
+           (shape.kv_type == KvType::kF32 ? 4 : 2);
+  }
 
   void Upload(void* device, const void* host, int64_t bytes) override {
     constexpr int64_t kPart = 1 << 17;

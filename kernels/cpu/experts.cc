@@ -92,7 +92,7 @@ void Run(Device& device, const ExpertsOp& op) {
   float* const outputs = device.scratch[kOutputs].data();
   Gemm(device,
        {.tokens = op.tokens * choices,
-        .input = op.residual,
+        .input = op.input,
         .input_rows = device.scratch[kPairTokens].data(),
         .norm = op.norm,
         .weights = {op.weights.gate, op.weights.up},
@@ -113,7 +113,7 @@ void Run(Device& device, const ExpertsOp& op) {
   const std::span<const int32_t> route_pairs = device.scratch[kRoutePairs];
   const int64_t width = op.weights.down->rows();
   device.ForEach(op.tokens, width * choices, [&](int64_t token, int /*thread*/) {
-    float* residual = op.residual + token * width;
+    float* residual = op.output + token * width;
     for (int64_t i = token * choices; i < (token + 1) * choices; ++i) {
       const float* output = outputs + route_pairs[i] * width;
       const float weight = op.routes.weights[i];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,7 +19,7 @@ constexpr const char* KvTypeName(KvType type) {
 }
 
 inline constexpr int kHeadSizeQuantum = 8;
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 
 struct AttentionShape {
   int heads = 0;
@@ -32,7 +33,8 @@ struct AttentionShape {
 
 // Evens out the channels of keys before they are rounded for the cache. A rotated key becomes
 // (key - mean) / scale, and a rotated query becomes query * scale. Smoothing moves all the scores
-// of a query by one amount, which the softmax ignores; under a score cap, the means must be zero.
+// of a query by one amount, which the softmax ignores. With a score cap or sinks, the means must be
+// zero.
 struct KeySmoothing {
   const float* means = nullptr;   // [kv_heads][head_size]
   const float* scales = nullptr;  // [kv_heads][head_size]; both are null for no smoothing
@@ -40,16 +42,40 @@ struct KeySmoothing {
   bool operator==(const KeySmoothing&) const = default;
 };
 
+// Sharpens attention far into a context, as Llama 4 and Mistral 3 do.
+struct QueryScaling {
+  float strength = 0;  // 0: off
+  int period = 1;
+
+  // What the queries at a position are multiplied by.
+  [[gnu::always_inline]] constexpr float At(int position) const {
+    const int periods = position / period;
+    return periods == 0 ? 1 : 1 + strength * logf(static_cast<float>(1 + periods));
+  }
+  bool operator==(const QueryScaling&) const = default;
+};
+
+// Where the keys and values of an operation's own tokens come from.
+enum class KvSource {
+  kKeysAndValues,  // both follow the queries
+  kKeys,           // the values are the keys, as they are before their norm and rotation
+  kCache,          // an earlier operation has written them, and this one writes none
+};
+
 // Norms and rotates each head of the queries and keys, writes keys and values to the cache, and
 // attends from each token to the positions of its sequence up to its own.
 struct AttentionOp {
   Batch batch;
   AttentionShape shape;
-  // [tokens][shape.qkv_width()]: queries, keys, values. The operation may overwrite it.
+  // [tokens][row_width()]: queries, then the keys and values that `source` calls for, which the
+  // operation may all overwrite, and then `extra_width` floats that it leaves alone.
   float* qkv = nullptr;
+  KvSource source = KvSource::kKeysAndValues;
+  int extra_width = 0;
   Norm query_norm;  // kNone or kRms, with no bias
   Norm key_norm;
   bool norms_span_heads = false;  // all the queries as one vector, and all the keys; or each head
+  Norm value_norm;                // of each head; kNone or kRms, with no bias
   // [positions][rope_size()], optional: rope_size() / 2 cosines, then as many sines. Element i of a
   // head turns with element i + rope_size() / 2.
   const float* rope = nullptr;
@@ -59,14 +85,23 @@ struct AttentionOp {
   int unrotated = 0;    // the last elements of a head, which do not turn; an even number
   float scale = 1;      // of the dot products
   float score_cap = 0;  // if not 0, the scaled products are then capped as by SoftCapOp
+  QueryScaling query_scaling;
+  // [heads], optional: one more score in each softmax, with no value. It is neither scaled nor
+  // capped.
+  const float* sinks = nullptr;
   // If not 0, a token sees only this many positions, its own included. Pages that no token of a run
   // sees are not read, and nor are their entries in the page table.
   int window = 0;
   KeySmoothing smoothing;
   // [pages][Backend::KvPageBytes], one layer's. Slots that were never written may hold anything.
   std::byte* cache = nullptr;
+  int64_t page_gap = 0;     // bytes between one page's end and the next's start; a multiple of 16
   float* output = nullptr;  // [tokens][heads * head_size]
 
+  [[gnu::always_inline]] constexpr int64_t row_width() const {
+    const int parts = source == KvSource::kKeysAndValues ? 2 : source == KvSource::kKeys ? 1 : 0;
+    return int64_t{shape.heads + parts * shape.kv_heads} * shape.head_size + extra_width;
+  }
   constexpr int rope_size() const { return shape.head_size - unrotated; }
   // The cosines and sines of a token, which is at this position.
   [[gnu::always_inline]] constexpr const float* RopeRow(int token, int position) const {

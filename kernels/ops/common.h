@@ -41,8 +41,18 @@ struct Norm {
   bool operator==(const Norm&) const = default;
 };
 
-// The activation function. kGelu is x times the normal distribution's integral up to x, which
-// kGeluTanh approximates.
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu };
+enum class Activation {
+  kNone,
+  kSilu,
+  kGeluTanh,  // approximates kGelu
+  kGelu,      // x times the normal distribution's integral up to x
+  kReluSquared,
+  // Only in a gated unit. With g = min(gate, kSwigluLimit), and u = up clamped to that limit on
+  // both sides, the unit gives g * sigmoid(kSwigluAlpha * g) * (u + 1).
+  kClampedSwiglu,
+};
+
+inline constexpr float kSwigluAlpha = 1.702F;
+inline constexpr float kSwigluLimit = 7;
 
 }  // namespace bitsift

@@ -12,7 +12,7 @@
 
 namespace bitsift {
 
-inline constexpr int kMaxFusedMatrices = 3;
+inline constexpr int kMaxFusedMatrices = 4;
 
 // Up to kMaxFusedMatrices matrices. The list is held by value, so that an operation can be kept and
 // compared after its caller's array is gone.

@@ -11,8 +11,10 @@
 
 #include "kernels/ops/attention.h"
 #include "kernels/ops/experts.h"
+#include "kernels/ops/latent_attention.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/logits.h"
+#include "kernels/ops/recurrent.h"
 #include "kernels/ops/rows.h"
 #include "kernels/ops/sample.h"
 #include "kernels/ops/selective.h"
@@ -20,9 +22,12 @@
 namespace bitsift {
 
 using Op = std::variant<GatherRowsOp, DequantizeOp, AddNormedOp, SoftCapOp,  // rows.h
+                        GateOp, GatedNormOp,                                 // rows.h
                         LinearOp,                                            // linear.h
                         ChosenRowsOp, RescoreOp,                             // selective.h
                         AttentionOp,                                         // attention.h
+                        LatentAttentionOp,                                   // latent_attention.h
+                        CausalConvOp, RecurrenceOp,                          // recurrent.h
                         RouteOp, ExpertsOp,                                  // experts.h
                         ShortlistOp, MaskOp, BiasOp, LogprobsOp,             // logits.h
                         RecordTokensOp, SampleOp>;                           // sample.h

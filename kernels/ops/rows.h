@@ -44,8 +44,39 @@ struct AddNormedOp {
   float* input = nullptr;   // [tokens][width]; the operation may overwrite it
   Norm norm;                // kRms, with no bias
   float* output = nullptr;  // [tokens][width], apart from `input`
+  bool accumulate = true;   // or else the norm replaces the output, which is then not read
 
   bool operator==(const AddNormedOp&) const = default;
+};
+
+enum class GateFunction { kIdentity, kSigmoid, kSoftplus };
+
+// Multiplies each value by a function of its gate.
+struct GateOp {
+  int tokens = 0;
+  int64_t width = 0;
+  float* values = nullptr;       // [tokens][width]
+  const float* gates = nullptr;  // [tokens][gate_stride], of which the first width / span are read
+  int64_t gate_stride = 0;       // 0 if all tokens have the same gates
+  int64_t span = 1;              // how many neighbouring values share a gate; divides `width`
+  GateFunction function = GateFunction::kIdentity;
+
+  bool operator==(const GateOp&) const = default;
+};
+
+// Norms each group of neighbouring values in place, and multiplies by the SiLU of their gates.
+struct GatedNormOp {
+  int tokens = 0;
+  int64_t width = 0;
+  int64_t group = 0;             // a multiple of 8 that divides `width`
+  float* values = nullptr;       // [tokens][width]
+  const float* gates = nullptr;  // [tokens][gate_stride], of which the first `width` are read
+  int64_t gate_stride = 0;
+  bool gates_first = false;     // the gates apply before the norm, and not after it
+  Norm norm;                    // kRms, with no bias
+  bool shares_weights = false;  // the norm has the weights of one group, and not of all
+
+  bool operator==(const GatedNormOp&) const = default;
 };
 
 // Replaces each x by cap * tanh(x / cap). Infinities stay, so what was masked is still masked.

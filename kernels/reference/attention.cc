@@ -24,52 +24,46 @@ void Smooth(const AttentionOp& op, std::span<float> qkv) {
   const int queries = op.shape.heads * size;
   for (int i = 0; i < queries; ++i)
     qkv[i] *= op.smoothing.scales[i / size / group * size + i % size];
-  for (int i = 0; i < op.shape.kv_heads * size; ++i)
+  for (int i = 0; i < (std::ssize(qkv) - queries) / 2; ++i)
     qkv[queries + i] = (qkv[queries + i] - op.smoothing.means[i]) / op.smoothing.scales[i];
 }
 
 // A slot of the cache holds a token's keys for all heads, then its values.
-float* CacheSlot(const AttentionOp& op, int sequence, int position) {
-  return reinterpret_cast<float*>(op.cache) +
-         SlotOf(op.batch, sequence, position) * 2 * op.shape.kv_heads * op.shape.head_size;
+float* KvSlot(const AttentionOp& op, int sequence, int position) {
+  return CacheSlot(op.batch, op.cache, op.page_gap,
+                   int64_t{2} * op.shape.kv_heads * op.shape.head_size, sequence, position);
 }
 
-void PrepareToken(const AttentionOp& op, int token) {
-  const AttentionShape& shape = op.shape;
-  const size_t size = shape.head_size;
-  const int position = op.batch.positions[token];
-  const std::span<float> qkv(op.qkv + token * shape.qkv_width(), shape.qkv_width());
-  NormAndRotate(op, token);
-  if (op.smoothing.scales != nullptr) Smooth(op, qkv);
-  for (int head = shape.heads; head < shape.heads + 2 * shape.kv_heads; ++head) {
-    // The cache is float32, but holds only values that an 8-bit one could.
-    RoundToBytes(shape.kv_type, qkv.subspan(head * size, size));
-  }
-  std::ranges::copy(qkv.subspan(shape.heads * size),
-                    CacheSlot(op, op.batch.token_sequences[token], position));
+void WriteKv(const AttentionOp& op, int token, std::span<float> keys_and_values) {
+  const size_t size = op.shape.head_size;
+  // The cache is float32, but holds only values that an 8-bit one could.
+  for (size_t first = 0; first < keys_and_values.size(); first += size)
+    RoundToBytes(op.shape.kv_type, keys_and_values.subspan(first, size));
+  std::ranges::copy(keys_and_values,
+                    KvSlot(op, op.batch.token_sequences[token], op.batch.positions[token]));
 }
 
-void Attend(const AttentionOp& op, int64_t token, int head) {
+void Attend(const AttentionOp& op, int64_t token, int head, std::span<const float> query) {
   const AttentionShape& shape = op.shape;
   const size_t size = shape.head_size;
   const int sequence = op.batch.token_sequences[token];
   const int kv_head = head / (shape.heads / shape.kv_heads);
-  const std::span<const float> query(op.qkv + token * shape.qkv_width() + head * size, size);
 
   const int last = op.batch.positions[token];
   const int first = op.FirstSeenFrom(last);
   std::vector<double> scores;
   for (int position = first; position <= last; ++position) {
-    const double score = op.scale * Dot(query, CacheSlot(op, sequence, position) + kv_head * size);
+    const double score = op.scale * Dot(query, KvSlot(op, sequence, position) + kv_head * size);
     scores.push_back(op.score_cap > 0 ? Capped(score, op.score_cap) : score);
   }
+  if (op.sinks != nullptr) scores.push_back(op.sinks[head]);
   const double best = std::ranges::max(scores);
   double total = 0;
+  for (const double score : scores) total += std::exp(score - best);
   std::vector<double> sums(size);
   for (int position = first; position <= last; ++position) {
     const double weight = std::exp(scores[position - first] - best);
-    const float* value = CacheSlot(op, sequence, position) + (shape.kv_heads + kv_head) * size;
-    total += weight;
+    const float* value = KvSlot(op, sequence, position) + (shape.kv_heads + kv_head) * size;
     for (size_t i = 0; i < size; ++i) sums[i] += weight * value[i];
   }
   float* output = op.output + (token * shape.heads + head) * size;
@@ -78,20 +72,36 @@ void Attend(const AttentionOp& op, int64_t token, int head) {
 
 }  // namespace
 
-void NormAndRotate(const AttentionOp& op, int token) {
-  const AttentionShape& shape = op.shape;
-  const size_t size = shape.head_size;
-  const std::span<float> qkv(op.qkv + token * shape.qkv_width(), shape.qkv_width());
-  if (op.norms_span_heads) {
-    Normalize(op.query_norm, qkv.first(shape.heads * size));
-    Normalize(op.key_norm, qkv.subspan(shape.heads * size, shape.kv_heads * size));
-  }
-  for (int head = 0; head < shape.heads + shape.kv_heads; ++head) {
-    const std::span<float> values = qkv.subspan(head * size, size);
-    if (!op.norms_span_heads) Normalize(head < shape.heads ? op.query_norm : op.key_norm, values);
-    if (op.rope == nullptr) continue;
-    Rotate(op.RopeRow(token, op.batch.positions[token]), values.first(op.rope_size()));
-  }
+float* CacheSlot(const Batch& batch, std::byte* cache, int64_t page_gap, int64_t slot_floats,
+                 int sequence, int position) {
+  const int64_t slot = SlotOf(batch, sequence, position);
+  return reinterpret_cast<float*>(cache + slot / kPageTokens * page_gap) + slot * slot_floats;
+}
+
+std::vector<float> PrepareHeads(const AttentionOp& op, int token) {
+  const size_t size = op.shape.head_size;
+  const size_t query_width = op.shape.heads * size;
+  const size_t kv_width = op.source == KvSource::kCache ? 0 : op.shape.kv_heads * size;
+  const float* row = op.qkv + token * op.row_width();
+  std::vector<float> qkv(row, row + query_width + kv_width);
+  const float* values = row + query_width + (op.source == KvSource::kKeys ? 0 : kv_width);
+  qkv.insert(qkv.end(), values, values + kv_width);
+
+  const int position = op.batch.positions[token];
+  const auto prepare = [&](const Norm& norm, std::span<float> heads) {
+    if (op.norms_span_heads) Normalize(norm, heads);
+    for (size_t first = 0; first < heads.size(); first += size) {
+      if (!op.norms_span_heads) Normalize(norm, heads.subspan(first, size));
+      if (op.rope != nullptr)
+        Rotate(op.RopeRow(token, position), heads.subspan(first, op.rope_size()));
+    }
+  };
+  prepare(op.query_norm, std::span(qkv).first(query_width));
+  prepare(op.key_norm, std::span(qkv).subspan(query_width, kv_width));
+  for (size_t i = 0; i < query_width; ++i) qkv[i] *= op.query_scaling.At(position);
+  for (size_t first = query_width + kv_width; first < qkv.size(); first += size)
+    Normalize(op.value_norm, std::span(qkv).subspan(first, size));
+  return qkv;
 }
 
 void RoundToBytes(KvType type, std::span<float> head) {
@@ -107,8 +117,12 @@ void RoundToBytes(KvType type, std::span<float> head) {
 template <>
 void Run(const AttentionOp& op) {
   for (int token = 0; token < op.batch.tokens; ++token) {
-    PrepareToken(op, token);
-    for (int head = 0; head < op.shape.heads; ++head) Attend(op, token, head);
+    const size_t size = op.shape.head_size;
+    std::vector<float> qkv = PrepareHeads(op, token);
+    if (op.smoothing.scales != nullptr) Smooth(op, qkv);
+    WriteKv(op, token, std::span(qkv).subspan(op.shape.heads * size));
+    for (int head = 0; head < op.shape.heads; ++head)
+      Attend(op, token, head, std::span(qkv).subspan(head * size, size));
   }
 }
 

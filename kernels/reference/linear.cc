@@ -59,8 +59,26 @@ void Normalize(const Norm& norm, std::span<float> values) {
   }
 }
 
+std::vector<float> Multiply(const Weights& stack, int slice, std::span<const float> input,
+                            Precision precision, const float* bias) {
+  std::vector<float> output(stack.rows());
+  for (int64_t row = 0; row < stack.rows(); ++row) {
+    output[row] =
+        Dot(RowOf(stack, slice, row, precision), input.data()) + (bias != nullptr ? bias[row] : 0);
+  }
+  return output;
+}
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double Softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
+
 double Activate(Activation activation, double x) {
   switch (activation) {
+    case Activation::kReluSquared: return x < 0 ? 0 : x * x;
+    case Activation::kClampedSwiglu:
+      x = std::min<double>(x, kSwigluLimit);
+      return x * Sigmoid(kSwigluAlpha * x);
     case Activation::kSilu: return x / (1 + std::exp(-x));
     case Activation::kGeluTanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
@@ -70,14 +88,20 @@ double Activate(Activation activation, double x) {
   return x;
 }
 
+double GatedUnit(Activation activation, double gate, double up) {
+  if (activation == Activation::kClampedSwiglu)
+    up = std::clamp<double>(up, -kSwigluLimit, kSwigluLimit) + 1;
+  return Activate(activation, gate) * up;
+}
+
 template <>
 void Run(const LinearOp& op) {
   const int64_t width = op.output_width();
   float* output = op.output;
   for (const std::vector<double>& sums : Project(op)) {
     for (int64_t i = 0; i < width; ++i, ++output) {
-      const double value =
-          op.scale * Activate(op.activation, sums[i]) * (op.gated ? sums[width + i] : 1);
+      const double value = op.scale * (op.gated ? GatedUnit(op.activation, sums[i], sums[width + i])
+                                                : Activate(op.activation, sums[i]));
       *output = op.accumulate ? *output + value : value;
     }
   }

@@ -28,6 +28,10 @@ class ReferenceBackend final : public HostBackend {
     return int64_t{sizeof(float)} * kPageTokens * 2 * shape.kv_heads * shape.head_size;
   }
 
+  int64_t LatentPageBytes(const LatentShape& shape) const override {
+    return int64_t{sizeof(float)} * kPageTokens * (shape.latent_size + shape.rope_size);
+  }
+
   void Run(const Op& op) override {
     std::visit([](const auto& typed) { reference::Run(typed); }, op);
   }

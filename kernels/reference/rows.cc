@@ -36,7 +36,35 @@ void Run(const AddNormedOp& op) {
   for (int token = 0; token < op.tokens; ++token) {
     Normalize(op.norm, std::span(op.input + token * op.width, op.width));
   }
-  for (int64_t i = 0; i < op.tokens * op.width; ++i) op.output[i] += op.input[i];
+  for (int64_t i = 0; i < op.tokens * op.width; ++i)
+    op.output[i] = op.accumulate ? op.output[i] + op.input[i] : op.input[i];
+}
+
+template <>
+void Run(const GateOp& op) {
+  for (int64_t token = 0; token < op.tokens; ++token) {
+    for (int64_t i = 0; i < op.width; ++i) {
+      double gate = op.gates[token * op.gate_stride + i / op.span];
+      if (op.function == GateFunction::kSigmoid) gate = Sigmoid(gate);
+      if (op.function == GateFunction::kSoftplus) gate = Softplus(gate);
+      op.values[token * op.width + i] *= gate;
+    }
+  }
+}
+
+template <>
+void Run(const GatedNormOp& op) {
+  for (int64_t token = 0; token < op.tokens; ++token) {
+    for (int64_t first = 0; first < op.width; first += op.group) {
+      const std::span values(op.values + token * op.width + first, op.group);
+      const float* gates = op.gates + token * op.gate_stride + first;
+      Norm norm = op.norm;
+      if (!op.shares_weights) norm.weight += first;
+      if (!op.gates_first) Normalize(norm, values);
+      for (int64_t i = 0; i < op.group; ++i) values[i] *= Activate(Activation::kSilu, gates[i]);
+      if (op.gates_first) Normalize(norm, values);
+    }
+  }
 }
 
 template <>

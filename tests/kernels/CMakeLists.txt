@@ -13,13 +13,16 @@ bitsift_test(quant SOURCES quant_test.cc reference_test.cc
              LIBRARIES bitsift_kernel_cases bitsift_reference)
 
 bitsift_test(cpu SOURCES cpu_test.cc LIBRARIES bitsift_backend_suite)
-if(TARGET bitsift_cpu_avx512)
+if(TARGET bitsift_cpu_avx2)
   bitsift_vector_code(emulated_avx512 16 -march=x86-64-v3 -O1 -Wno-psabi
                       -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h)
   target_link_libraries(cpu_test PRIVATE bitsift_cpu_emulated_avx512)
   # Sanitizers keep functions out of line.
   if(NOT BITSIFT_SANITIZE)
     foreach(isa avx2 avx512bw avx512)
+      if(NOT TARGET bitsift_cpu_${isa})
+        continue()
+      endif()
       add_test(NAME InstructionSets.Only_${isa}_CodeIsCompiledForIt
                COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
                        -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>

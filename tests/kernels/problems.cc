@@ -136,14 +136,16 @@ ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Reside
                       [&](int32_t id) { return RandomBits(spec.crowded ? 0 : token, id); });
     chosen.insert(chosen.end(), experts.begin(), experts.begin() + spec.choices);
   }
+  float* const residual = data_.Put(RandomFloats(spec.tokens * spec.width, 1));
   op_ = {.tokens = spec.tokens,
-         .residual = data_.Put(RandomFloats(spec.tokens * spec.width, 1)),
+         .input = residual,
          .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
          .routes = {spec.choices, data_.Put(chosen),
                     data_.Put(RandomFloats(std::ssize(chosen), 2, 0.2F, 0.6F))},
          .weights = {stack(spec.size, spec.width), stack(spec.size, spec.width),
                      stack(spec.width, spec.size)},
          .activation = Activation::kSilu,
+         .output = residual,
          .scale = 1.5F,
          .coarse_tokens = spec.coarse_tokens};
   Reserve(backend, op_);

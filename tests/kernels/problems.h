@@ -39,7 +39,7 @@ class ExpertsProblem {
   const ExpertsOp& op() const { return op_; }
   void Run() { data_.backend().Run(op_); }
   std::vector<float> Output() const {
-    return data_.Get(op_.residual, op_.tokens * op_.weights.gate->columns());
+    return data_.Get(op_.output, op_.tokens * op_.weights.gate->columns());
   }
 
  private:

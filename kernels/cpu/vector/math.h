@@ -117,6 +117,10 @@ inline Floats Activate(Activation activation, Floats x) {
     case Activation::kSilu: return x / (1 + Exp(-x));
     case Activation::kGeluTanh: return x / (1 + Exp(-x * (kGeluLinear + kGeluCubic * x * x)));
     case Activation::kGelu: return x * NormalIntegral(x);
+    case Activation::kReluSquared: return x < 0 ? Floats{} : x * x;
+    case Activation::kClampedSwiglu:
+      x = x > kSwigluLimit ? Splat(kSwigluLimit) : x;
+      return x / (1 + Exp(-kSwigluAlpha * x));
     case Activation::kNone: break;
   }
   return x;

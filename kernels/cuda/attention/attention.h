@@ -14,7 +14,7 @@ inline constexpr int kWarpQueries = 16;
 // a kernel.
 constexpr int CachedHeadSize(const AttentionShape& shape) {
   if (shape.kv_type == KvType::kF32) return shape.head_size;
-  return shape.head_size > 4 * kHeadUnit ? kMaxHeadSize : RoundUp(shape.head_size, kHeadUnit);
+  return shape.head_size > 4 * kHeadUnit ? 8 * kHeadUnit : RoundUp(shape.head_size, kHeadUnit);
 }
 
 constexpr bool HasScales(KvType type) { return type == KvType::kInt8 || type == KvType::kFp8; }

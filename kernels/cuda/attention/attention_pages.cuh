@@ -246,7 +246,7 @@ void WithPageType(const AttentionShape& shape, Visitor visit) {
     case 2: return with_units.template operator()<2>();
     case 3: return with_units.template operator()<3>();
     case 4: return with_units.template operator()<4>();
-    default: return with_units.template operator()<kMaxHeadSize / kHeadUnit>();
+    default: return with_units.template operator()<8>();
   }
 }
 

@@ -189,7 +189,7 @@ absl::StatusOr<std::vector<Expected>> PlainExpert(const DeviceUnderTest& subject
   const auto expected = [](const Dot& dot, const Weights* stack) {
     return WithTolerance(dot, stack->format().codec, GemmType::k16Bit);
   };
-  const Inputs inputs{op.residual, nullptr, static_cast<int>(gate->columns()), op.norm};
+  const Inputs inputs{op.input, nullptr, static_cast<int>(gate->columns()), op.norm};
   const std::vector<Dot> rows = RowsOf(*gate, expert, token);
   ASSIGN_OR_RETURN(const std::vector<Dot> gates, Solve(subject, *gate, precision, inputs, rows));
   ASSIGN_OR_RETURN(const std::vector<Dot> ups, Solve(subject, *up, precision, inputs, rows));
@@ -223,7 +223,7 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const DeviceUnderTest& subjec
   Backend& backend = subject.backend;
   const int64_t width = op.weights.down->rows();
   const int64_t choices = op.routes.choices;
-  ASSIGN_OR_RETURN(const auto before, CopyToHost(backend, op.residual + token * width, width));
+  ASSIGN_OR_RETURN(const auto before, CopyToHost(backend, op.output + token * width, width));
   ASSIGN_OR_RETURN(const auto experts,
                    CopyToHost(backend, op.routes.experts + token * choices, choices));
   ASSIGN_OR_RETURN(const auto weights,
@@ -322,7 +322,7 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const ExpertsOp& op) {
   subject.backend.Run(op);
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(const auto output,
-                     CopyToHost(subject.backend, op.residual + tokens[i] * width, width));
+                     CopyToHost(subject.backend, op.output + tokens[i] * width, width));
     for (int64_t column = 0; column < width; column += kExpertOutputStride) {
       RETURN_IF_ERROR(
           expected[i][column / kExpertOutputStride].Check(output[column], tokens[i], column));

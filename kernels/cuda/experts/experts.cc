@@ -40,7 +40,7 @@ void RunOnePrecision(const Device& device, const ExpertsOp& op, Precision precis
   float* const outputs = scratch[kOutputs].data();
   RunGroupedGemm(device,
                  {.tokens = count,
-                  .input = op.residual,
+                  .input = op.input,
                   .input_rows = pairs.tokens,
                   .norm = op.norm,
                   .weights = {op.weights.gate, op.weights.up},
@@ -70,7 +70,8 @@ void RunEachPrecision(const Device& device, const ExpertsOp& op) {
   ExpertsOp full = op;
   const int64_t done = coarse.tokens;
   full.tokens -= done;
-  full.residual += done * op.weights.gate->columns();
+  full.input += done * op.weights.gate->columns();
+  full.output += done * op.weights.gate->columns();
   full.routes.experts += done * op.routes.choices;
   full.routes.weights += done * op.routes.choices;
   if (full.tokens > 0) RunOnePrecision(device, full, Precision::kFull);

@@ -195,7 +195,7 @@ void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpe
                         const float* outputs) {
   const int width = op.weights.down->rows();
   CombinePairs<<<dim3(op.tokens, CeilDiv(width, kThreads)), kThreads, 0, queue.stream>>>(
-      op.routes, pairs.places, outputs, width, op.residual);
+      op.routes, pairs.places, outputs, width, op.output);
 }
 
 }  // namespace bitsift::gpu

@@ -148,6 +148,10 @@ class CudaBackend final : public GpuBackend {
   }
 
   int64_t KvPageBytes(const AttentionShape& shape) const override { return CachedPageBytes(shape); }
+  int64_t LatentPageBytes(const LatentShape& shape) const override {
+    return int64_t{kPageTokens} * (shape.latent_size + shape.rope_size) *
+           (shape.kv_type == KvType::kF32 ? 4 : 2);
+  }
 
   void Upload(void* device, const void* host, int64_t bytes) override {
     device_.Enqueue(bytes, "copying to the GPU", [&](const Queue& queue) {

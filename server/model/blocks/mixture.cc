@@ -71,11 +71,12 @@ Routes RecordRouter(const MixtureSpec& mixture, const Projection& router, Pass& 
 
 void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass) {
   pass.Add(ExpertsOp{.tokens = pass.inputs().tokens,
-                     .residual = pass.residual(),
+                     .input = pass.residual(),
                      .norm = data.modules[kRouter].norm,
                      .routes = RecordRouter(mixture, data.modules[kRouter], pass),
                      .weights = ExpertsIn(data.modules),
                      .activation = mixture.activation,
+                     .output = pass.residual(),
                      .scale = pass.model().residual_scale,
                      .coarse_tokens = pass.inputs().coarse_tokens,
                      .input_bits = pass.inputs().input_bits});

@@ -78,7 +78,9 @@ absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelSpe
                             .norms_span_heads = op.norms_span_heads,
                             .rope = rope.empty() ? nullptr : rope.data(),
                             .unrotated = op.unrotated};
-  for (int token = 0; token < tokens; ++token) reference::NormAndRotate(on_host, token);
+  for (int token = 0; token < tokens; ++token)
+    std::ranges::copy(reference::PrepareHeads(on_host, token),
+                      &sample.qkv[token * shape.qkv_width()]);
   return sample;
 }
 

@@ -30,6 +30,9 @@ class ForwardingBackend : public Backend {
   int64_t KvPageBytes(const AttentionShape& shape) const override {
     return inner_->KvPageBytes(shape);
   }
+  int64_t LatentPageBytes(const LatentShape& shape) const override {
+    return inner_->LatentPageBytes(shape);
+  }
   void Upload(void* device, const void* host, int64_t bytes) override {
     inner_->Upload(device, host, bytes);
   }
