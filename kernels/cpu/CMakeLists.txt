@@ -3,8 +3,8 @@
 # Compiles vector/ for one instruction set, into the namespace bitsift::cpu::NAME.
 function(bitsift_vector_code name lanes)
   set(hot attention.cc float_gemm.cc integer_gemm.cc)
-  set(others bounds.cc elementwise.cc entries.cc heads.cc inputs.cc linear.cc sample.cc shortlist.cc
-             scale_reader.cc)
+  set(others bounds.cc convolution.cc elementwise.cc entries.cc heads.cc inputs.cc linear.cc
+             recurrence.cc sample.cc shortlist.cc scale_reader.cc)
   list(TRANSFORM hot PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   list(TRANSFORM others PREPEND ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/)
   bitsift_library(cpu_${name} SOURCES ${hot} ${others} PUBLIC bitsift_backend)

@@ -172,6 +172,18 @@ struct AttentionTile {
       partials;  // [chunks][queries][PartialFloats], if threads share the positions; otherwise null
 };
 
+inline constexpr int kConvTileChannels = 256;
+
+// A strip of a recurrent state has this many of a head's values, for all its keys.
+inline constexpr int kStateStripValues = 16;
+
+struct RecurrenceTile {
+  int sequence;
+  int head;
+  int first_strip;  // among the head's
+  int end_strip;
+};
+
 // Scratch rows are padded to a multiple of this many floats.
 inline constexpr int kScratchQuantum = 64;
 
@@ -199,6 +211,15 @@ struct Kernels {
   void (*shortlist)(const ShortlistOp& op, int row, float* scratch);
   void (*logprobs)(const LogprobsOp& op, int row, float* scratch);
   SampleResult (*sample)(const SampleOp& op, int row, float* scratch);
+
+  void (*gate)(const GateOp& op, int token);
+  // The group that starts at the token's value `first`.
+  void (*gated_norm)(const GatedNormOp& op, int token, int64_t first);
+
+  // Up to kConvTileChannels channels.
+  void (*convolve)(const CausalConvOp& op, int sequence, int first_channel);
+  // `scratch` holds a head's state.
+  void (*recur)(const RecurrenceOp& op, const RecurrenceTile& tile, float* scratch);
 };
 
 }  // namespace bitsift::cpu

@@ -53,6 +53,26 @@ void Run(Device& device, const AddNormedOp& op) {
 }
 
 template <>
+void Plan(const Device& /*device*/, const GateOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const GateOp& op) {
+  device.ForEach(op.tokens, op.width,
+                 [&](int64_t token, int /*thread*/) { device.kernels.gate(op, token); });
+}
+
+template <>
+void Plan(const Device& /*device*/, const GatedNormOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const GatedNormOp& op) {
+  const int64_t groups = op.width / op.group;
+  device.ForEach(op.tokens * groups, op.group, [&](int64_t i, int /*thread*/) {
+    device.kernels.gated_norm(op, i / groups, i % groups * op.group);
+  });
+}
+
+template <>
 void Plan(const Device& /*device*/, const SoftCapOp& /*op*/, ScratchSizes& /*sizes*/) {}
 
 template <>

@@ -16,6 +16,7 @@
 #include "tests/bench/dequantize_problem.h"
 #include "tests/bench/rotation.h"
 #include "tests/kernels/problems.h"
+#include "tests/kernels/recurrent/state_problems.h"
 
 namespace bitsift {
 namespace {
@@ -75,6 +76,29 @@ void AddLinearCases(Backend& backend, std::vector<Case>& cases) {
   }
 }
 
+// Each state is read once and written once, and so are the rows of each token.
+void AddStateCases(Backend& backend, std::vector<Case>& cases) {
+  for (const ConvCase& spec : ModelSizedConvCases()) {
+    const auto [channels, taps] = spec.shape;
+    const int64_t sequences = std::ssize(spec.runs);
+    const int64_t tokens = sequences * spec.runs[0].length;
+    const int64_t rows = taps + 2 * sequences * (taps - 1) + tokens * (spec.gated ? 4 : 2);
+    cases.push_back({"convolution/" + spec.name, 4 * rows * channels, 0, "",
+                     Maker<ConvProblem>(backend, spec)});
+  }
+  for (const RecurrenceCase& spec : ModelSizedRecurrenceCases()) {
+    const RecurrenceShape& shape = spec.shape;
+    const int64_t state = shape.value_width() * shape.key_size;
+    const int64_t sequences = std::ssize(spec.runs);
+    const int64_t tokens = sequences * spec.runs[0].length;
+    // Multiply-adds for each element: the decay, the update, and one or two products.
+    const double operations = spec.rule == RecurrenceRule::kDelta ? 4 : 3;
+    cases.push_back({"recurrence/" + spec.name,
+                     8 * (sequences * state + tokens * (shape.key_width() + shape.value_width())),
+                     2 * operations * tokens * state, "", Maker<RecurrenceProblem>(backend, spec)});
+  }
+}
+
 std::vector<Case> AllCases(Backend& backend, bool once) {
   std::vector<Case> cases;
   AddLinearCases(backend, cases);
@@ -104,6 +128,7 @@ std::vector<Case> AllCases(Backend& backend, bool once) {
                      4 * scores * spec.shape.heads * spec.shape.head_size, "",
                      Maker<AttentionProblem>(backend, spec)});
   }
+  AddStateCases(backend, cases);
   for (const SampleCase& spec : ModelSizedSampleCases()) {
     cases.push_back({"sample/" + spec.name, int64_t{4} * spec.rows * spec.vocabulary, 0, "",
                      Maker<SampleProblem>(backend, spec)});

@@ -52,3 +52,4 @@ if(NOT BITSIFT_SANITIZE)
 endif()
 
 add_subdirectory(cuda)
+add_subdirectory(recurrent)

@@ -8,6 +8,7 @@ static_assert(kStrip <= kMostPanelRows);
 
 extern const Kernels kKernels = {kStrip,       PrepareInput, Multiply,      BoundPanel, KvPageBytes,
                                  PrepareHeads, Attend,       MergePartials, AddNormed,  SoftCap,
-                                 Shortlist,    Logprobs,     Sample};
+                                 Shortlist,    Logprobs,     Sample,        Gate,       GatedNorm,
+                                 Convolve,     Recur};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

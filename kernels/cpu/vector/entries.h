@@ -17,5 +17,9 @@ void SoftCap(const SoftCapOp& op);
 void Shortlist(const ShortlistOp& op, int row, float* scratch);
 void Logprobs(const LogprobsOp& op, int row, float* scratch);
 SampleResult Sample(const SampleOp& op, int row, float* scratch);
+void Gate(const GateOp& op, int token);
+void GatedNorm(const GatedNormOp& op, int token, int64_t first);
+void Convolve(const CausalConvOp& op, int sequence, int first_channel);
+void Recur(const RecurrenceOp& op, const RecurrenceTile& tile, float* scratch);
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

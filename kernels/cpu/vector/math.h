@@ -83,6 +83,21 @@ inline Floats Exp(Floats x) {
 
 inline Floats Abs(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
 
+inline Floats Sigmoid(Floats x) { return 1 / (1 + Exp(-x)); }
+inline Floats Silu(Floats x) { return x / (1 + Exp(-x)); }
+
+// ln(1 + e^x). With y = e^-|x|, ln(1 + y) is 2 artanh(z), where z = y / (2 + y) is at most 1/3.
+inline Floats Softplus(Floats x) {
+  const Floats y = Exp(-Abs(x));
+  const Floats z = y / (2 + y);
+  Floats series = Splat(2.0F / 15);
+#pragma GCC unroll 7
+  for (const float term : {2.0F / 13, 2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F}) {
+    series = MulAdd(series, z * z, Splat(term));
+  }
+  return MulAdd(series, z, Max(x, Floats{}));
+}
+
 // cap * tanh(x / cap), for finite x.
 inline Floats Capped(Floats x, float cap) {
   const Floats ratio = Abs(x) / cap;
@@ -114,7 +129,7 @@ inline Floats Activate(Activation activation, Floats x) {
   constexpr float kGeluLinear = 2 * 0.7978845608F;
   constexpr float kGeluCubic = kGeluLinear * 0.044715F;
   switch (activation) {
-    case Activation::kSilu: return x / (1 + Exp(-x));
+    case Activation::kSilu: return Silu(x);
     case Activation::kGeluTanh: return x / (1 + Exp(-x * (kGeluLinear + kGeluCubic * x * x)));
     case Activation::kGelu: return x * NormalIntegral(x);
     case Activation::kReluSquared: return x < 0 ? Floats{} : x * x;

@@ -1,0 +1,2 @@
+target_sources(bitsift_kernel_cases PRIVATE state_problems.cc)
+target_sources(bitsift_backend_suite PRIVATE gate_suite.cc state_suite.cc)
