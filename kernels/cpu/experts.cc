@@ -2,12 +2,9 @@
 // token, so that a grouped GEMM reads each expert once.
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "kernels/cpu/linear.h"
-#include "kernels/quant/float_formats.h"
 
 namespace bitsift::cpu {
 namespace {
@@ -43,36 +40,6 @@ std::span<const TokenGroup> SortPairsByExpert(const Scratch& scratch, const Expe
 }  // namespace
 
 template <>
-void Plan(const Device& /*device*/, const RouteOp& /*op*/, ScratchSizes& /*sizes*/) {}
-
-template <>
-void Run(Device& device, const RouteOp& op) {
-  const int choices = op.routes.choices;
-  constexpr int kFloatsForAnExponential = 32;
-  device.ForEach(
-      op.tokens, int64_t{op.experts} * kFloatsForAnExponential, [&](int64_t token, int /*thread*/) {
-        const float* logits = op.logits + token * op.experts;
-        std::array<int32_t, kMaxExperts> storage;
-        const std::span ranked = std::span(storage).first(op.experts);
-        std::iota(ranked.begin(), ranked.end(), 0);
-        std::ranges::partial_sort(ranked, ranked.begin() + choices, {}, [&](int32_t expert) {
-          return std::pair(std::isnan(logits[expert]) ? -kInfinity : -logits[expert], expert);
-        });
-
-        const auto share = [&](int32_t expert) {
-          return std::exp(logits[expert] - logits[ranked[0]]);
-        };
-        double total = 0;
-        for (const int32_t expert : ranked.first(op.renormalize ? choices : op.experts))
-          total += share(expert);
-        for (int i = 0; i < choices; ++i) {
-          op.routes.experts[token * choices + i] = ranked[i];
-          op.routes.weights[token * choices + i] = share(ranked[i]) / total;
-        }
-      });
-}
-
-template <>
 void Plan(const Device& device, const ExpertsOp& op, ScratchSizes& sizes) {
   const Weights& gate = *op.weights.gate;
   const int64_t pairs = int64_t{op.tokens} * op.routes.choices;
@@ -90,34 +57,38 @@ void Run(Device& device, const ExpertsOp& op) {
   const int choices = op.routes.choices;
   float* const hidden = device.scratch[kHidden].data();
   float* const outputs = device.scratch[kOutputs].data();
+  const auto& [gate, up, down] = op.weights;
   Gemm(device,
        {.tokens = op.tokens * choices,
         .input = op.input,
         .input_rows = device.scratch[kPairTokens].data(),
         .norm = op.norm,
-        .weights = {op.weights.gate, op.weights.up},
+        .weights = up != nullptr ? MatrixList{gate, up} : MatrixList{gate},
+        .bias = op.input_bias,
         .activation = op.activation,
-        .gated = true,
+        .gated = up != nullptr,
         .output = hidden,
         .input_bits = op.input_bits},
        groups);
   Gemm(device,
        {.tokens = op.tokens * choices,
         .input = hidden,
-        .weights = {op.weights.down},
+        .weights = {down},
+        .bias = op.output_bias,
         .output = outputs,
         .scale = op.scale,
         .input_bits = op.input_bits},
        groups);
 
   const std::span<const int32_t> route_pairs = device.scratch[kRoutePairs];
-  const int64_t width = op.weights.down->rows();
+  const int64_t width = down->rows();
   device.ForEach(op.tokens, width * choices, [&](int64_t token, int /*thread*/) {
-    float* residual = op.output + token * width;
+    float* sums = op.output + token * width;
+    if (!op.accumulate) std::fill_n(sums, width, 0.0F);
     for (int64_t i = token * choices; i < (token + 1) * choices; ++i) {
       const float* output = outputs + route_pairs[i] * width;
       const float weight = op.routes.weights[i];
-      for (int64_t j = 0; j < width; ++j) residual[j] += weight * output[j];
+      for (int64_t j = 0; j < width; ++j) sums[j] += weight * output[j];
     }
   });
 }

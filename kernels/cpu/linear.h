@@ -21,7 +21,8 @@ void PlanGemm(const Device& device, const LinearOp& op, ScratchSizes& sizes);
 void PlanGroupedGemm(const Device& device, int64_t tokens, int64_t columns, int groups,
                      ScratchSizes& sizes);
 
-// The groups cover the operation's tokens, and stand in for its `coarse_tokens`.
+// The groups cover the operation's tokens, and stand in for its `coarse_tokens`. Its bias is
+// [slices][all rows].
 void Gemm(Device& device, const LinearOp& op, std::span<const TokenGroup> groups);
 
 // Norms and rounds the inputs into scratch memory, where they stay until the next call. With

@@ -106,12 +106,12 @@ std::vector<Case> AllCases(Backend& backend, bool once) {
     // Routes are random, so this many experts are visited on average.
     const double visited =
         spec.experts * (1 - std::pow(1 - 1.0 * spec.choices / spec.experts, spec.tokens));
-    const int64_t bytes = 3 * QuantMatrix::BytesOf(spec.format, spec.size, spec.width);
+    const int64_t bytes = spec.stacks() * QuantMatrix::BytesOf(spec.format, spec.size, spec.width);
     // One copy, as a layer of experts is large. The same few are visited in every run, so a
     // single token may find them in a cache.
     cases.push_back(
         {"experts/" + spec.name, static_cast<int64_t>(visited * bytes),
-         6.0 * spec.tokens * spec.choices * spec.size * spec.width, "",
+         2.0 * spec.stacks() * spec.tokens * spec.choices * spec.size * spec.width, "",
          [make = Maker<ExpertsProblem>(backend, spec)](int /*copies*/) { return make(1); }});
   }
   for (const auto& [name, side] : {std::pair{"smollm2_135m", 576}, {"llama3_8b", 4096}}) {

@@ -28,19 +28,21 @@ void CheckLinearCases(Backend& backend, Arithmetic arithmetic, int least_tokens)
     LinearCase ungated = spec;
     ungated.gated = false;
     ungated.activation = Activation::kNone;
+    const bool squares = spec.activation == Activation::kReluSquared;
     const auto factors =
-        spec.gated ? Solve<LinearProblem>(*reference, ungated) : std::vector<float>();
+        spec.gated || squares ? Solve<LinearProblem>(*reference, ungated) : std::vector<float>();
     const size_t width = spec.matrices[0].rows;
-
+    const auto tolerance_of = [&](size_t i) {
+      if (squares) return tolerance * (2 * std::abs(factors[i]) + tolerance);
+      if (!spec.gated) return tolerance * kSteepestActivation;
+      // The error of each factor is multiplied by the other.
+      const size_t gate = i / width * 2 * width + i % width;
+      const double up =
+          std::abs(factors[gate + width]) + (spec.activation == Activation::kClampedSwiglu ? 1 : 0);
+      return tolerance * (std::abs(factors[gate]) + tolerance + kSteepestActivation * up);
+    };
     EXPECT_TRUE(AllNear(Solve<LinearProblem>(backend, spec), Solve<LinearProblem>(*reference, spec),
-                        [&](size_t i) {
-                          if (!spec.gated) return tolerance * kSteepestActivation;
-                          // The error of each factor is multiplied by the other.
-                          const size_t gate = i / width * 2 * width + i % width;
-                          return tolerance *
-                                 (std::abs(factors[gate]) + tolerance +
-                                  kSteepestActivation * std::abs(factors[gate + width]));
-                        }))
+                        tolerance_of))
         << spec.name;
   }
 }
@@ -119,6 +121,56 @@ TEST_P(BackendTest, ActivationsFollowTheirDefinitions) {
     EXPECT_TRUE(AllNear(activate(*backend), activate(*reference), [&](size_t i) {
       return 8 * 0x1p-24 * std::abs(bias[i]);
     })) << static_cast<int>(activation);
+  }
+}
+
+// A comparison with a limit must not turn a fault into a number.
+TEST_P(BackendTest, ANanPassesThroughTheClampsOfActivations) {
+  DeviceData data(*backend);
+  const auto pack = [&](Codec codec) {
+    return Require(backend->Pack(QuantMatrix::Random({codec}, 3, 1, 1, 1)));
+  };
+  const auto gate = pack(Codec::kBf16);
+  const auto other = pack(Codec::kF16);
+  for (const Activation activation : {Activation::kReluSquared, Activation::kClampedSwiglu}) {
+    for (const Weights* up : {gate.get(), other.get()}) {
+      float* output = data.Put(std::vector(3, 1.0F));
+      ReserveAndRun(*backend, LinearOp{.tokens = 1,
+                                       .input = data.Put(std::vector{0.0F}),
+                                       .weights = {gate.get(), up},
+                                       .bias = data.Put(std::vector<float>{kNan, 1, 0, 1, kNan, 1}),
+                                       .activation = activation,
+                                       .gated = true,
+                                       .output = output});
+      EXPECT_THAT(data.Get(output, 3), testing::ElementsAre(testing::IsNan(), testing::IsNan(), 0));
+    }
+  }
+}
+
+// Kernels keep partial sums in few bits, and random data never fills them.
+TEST_P(BackendTest, TheLargestProductsDoNotOverflow) {
+  constexpr int kColumns = 64;
+  for (const CodecInfo& codec : AllCodecs()) {
+    if (!cpu::MultipliesInIntegers(codec.codec)) continue;
+    uint32_t highest = 0;
+    for (uint32_t code = 0; code < 1U << codec.bits; ++code)
+      highest = codec.decode(code) > codec.decode(highest) ? code : highest;
+    QuantMatrix matrix({codec.codec, kColumns}, 1, kColumns);
+    matrix.mutable_scales(0)[0] = FloatToF16(1);
+    matrix.set_row_factor(0, 1);
+    for (int column = 0; column < kColumns; ++column) matrix.SetCode(0, column, highest);
+    const auto weights = Require(backend->Pack(matrix));
+    for (const int tokens : {1, 5}) {
+      DeviceData data(*backend);
+      float* output = data.Put(std::vector(tokens, kNan));
+      ReserveAndRun(*backend, LinearOp{.tokens = tokens,
+                                       .input = data.Put(std::vector(tokens * kColumns, 127.0F)),
+                                       .weights = {weights.get()},
+                                       .output = output});
+      EXPECT_THAT(data.Get(output, tokens),
+                  testing::Each(testing::FloatEq(127 * kColumns * codec.decode(highest))))
+          << codec.name;
+    }
   }
 }
 

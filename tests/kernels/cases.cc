@@ -13,6 +13,7 @@ constexpr QuantFormat kFp8{Codec::kFp8, 128};
 constexpr QuantFormat kBf16{Codec::kBf16, 0};
 constexpr QuantFormat kGptq{Codec::kInt4, 128, ScaleType::kF16, Shift::kZeroPoint};
 constexpr QuantFormat kQ4K{Codec::kInt4, 32, ScaleType::kTwoLevel, Shift::kOffset};
+constexpr QuantFormat kMxfp4{Codec::kFp4, 32, ScaleType::kBf16};
 
 // The ways in which a model uses the operation.
 std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
@@ -81,6 +82,76 @@ std::vector<LinearCase> FusedCases(QuantFormat format, int tokens) {
   };
 }
 
+// Uses that differ from those only in the epilogue, or in the number of matrices. Products of
+// inputs this large often pass kSwigluLimit.
+std::vector<LinearCase> EpilogueCases(int tokens) {
+  const auto clamped = [&](const char* name, QuantFormat up) {
+    return LinearCase{.name = name,
+                      .tokens = tokens,
+                      .columns = 64,
+                      .matrices = {{kInt4, 21}, {up, 21}},
+                      .bias = true,
+                      .activation = Activation::kClampedSwiglu,
+                      .gated = true,
+                      .accumulate = true,
+                      .input_exponent = 2,
+                      .scale = 0.75F};
+  };
+  return {
+      clamped("clamped", kInt4),
+      clamped("mixed_clamped", kInt8),
+      {.name = "relu_squared",
+       .tokens = tokens,
+       .columns = 72,
+       .matrices = {{kInt4, 45}},
+       .bias = true,
+       .activation = Activation::kReluSquared},
+      {.name = "four",
+       .tokens = tokens,
+       .columns = 64,
+       .matrices = {{kInt4, 35}, {kInt4, 1}, {kInt4, 16}, {kInt4, 3}},
+       .norm = NormKind::kRms,
+       .bias = true},
+      {.name = "four_mixed",
+       .tokens = tokens,
+       .columns = 64,
+       .matrices = {{kInt4, 17}, {kBf16, 1}, {kInt8, 6, 3}, {kInt8, 5, 1}},
+       .bias = true},
+  };
+}
+
+// The experts of the families that are not plain SwiGLU.
+std::vector<ExpertsCase> ExpertVariants(int tokens) {
+  const auto variant = [&](const char* name, ExpertsCase spec) {
+    spec.name = absl::StrCat(name, "_", tokens);
+    spec.tokens = tokens;
+    spec.experts = 5;
+    spec.choices = 2;
+    spec.width = 104;
+    spec.size = 49;
+    return spec;
+  };
+  constexpr Activation kClamped = Activation::kClampedSwiglu;
+  constexpr Activation kRelu = Activation::kReluSquared;
+  return {
+      variant("clamped", {.format = kMxfp4, .activation = kClamped, .biases = true}),
+      variant("mixed_clamped",
+              {.format = kMxfp4, .activation = kClamped, .up_format = kInt8, .biases = true}),
+      variant("mixed", {.format = kQ4K, .up_format = kFp8, .in_place = false}),
+      variant("mixed_mapped", {.format = kGptq, .input_maps = true, .up_format = kInt8}),
+      variant("ungated", {.format = kInt4,
+                          .activation = kRelu,
+                          .gated = false,
+                          .biases = true,
+                          .in_place = false,
+                          .accumulate = false}),
+      variant("overwritten", {.format = kInt4Plus4,
+                              .coarse_tokens = tokens / 2,
+                              .up_format = kInt4,
+                              .accumulate = false}),
+  };
+}
+
 void AddNamed(LinearCase added, std::vector<LinearCase>& cases) {
   absl::StrAppend(&added.name, "_", FormatName(added.matrices[0].format), "_", added.tokens, "x",
                   added.columns, "x", added.matrices[0].rows);
@@ -107,7 +178,7 @@ std::vector<QuantFormat> TestedFormats() {
       {Codec::kInt6, 16, ScaleType::kTwoLevel},
       {Codec::kIq4, 32, ScaleType::kTwoLevel},
       {Codec::kFp4, 16, ScaleType::kE4m3},
-      {Codec::kFp4, 32, ScaleType::kBf16},
+      kMxfp4,
       {Codec::kNf4, 64, ScaleType::kF32},
       {Codec::kFp8, 128, ScaleType::kF32}};
   for (const CodecInfo& codec : AllCodecs())
@@ -150,6 +221,9 @@ std::vector<LinearCase> LinearCases() {
       AddNamed(fused, cases);
     }
   }
+  for (const int tokens : {1, 13, 70}) {
+    for (const LinearCase& fused : EpilogueCases(tokens)) AddNamed(fused, cases);
+  }
   // Matrices with the same input map, and with one each.
   for (const auto& [tokens, step] : {std::pair{1, 0}, {2, 1}, {21, 1}, {101, 1}}) {
     for (LinearCase fused : FusedCases(kGptq, tokens)) {
@@ -185,6 +259,9 @@ std::vector<ExpertsCase> ExpertsCases() {
   };
   for (const QuantFormat format : TestedFormats()) {
     cases.push_back({FormatName(format), format, 5, 4, 2, 104, 49});
+  }
+  for (const int tokens : {1, 11, 50}) {
+    for (const ExpertsCase& variant : ExpertVariants(tokens)) cases.push_back(variant);
   }
   return cases;
 }
@@ -328,6 +405,17 @@ std::vector<ExpertsCase> ModelSizedExpertsCases() {
   std::vector<ExpertsCase> cases;
   for (const int tokens : {1, 16, 512}) {
     cases.push_back({absl::StrCat("qwen3_30b_int4g32_", tokens), kInt4, tokens, 128, 8, 2048, 768});
+    for (const auto& [name, format] : {std::pair{"mxfp4", kMxfp4}, {"int4g32", kInt4}}) {
+      cases.push_back({.name = absl::StrCat("gpt_oss_20b_", name, "_", tokens),
+                       .format = format,
+                       .tokens = tokens,
+                       .experts = 32,
+                       .choices = 4,
+                       .width = 2880,
+                       .size = 2880,
+                       .activation = Activation::kClampedSwiglu,
+                       .biases = true});
+    }
   }
   return cases;
 }

@@ -2,6 +2,7 @@
 // benchmarks time it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,14 @@ struct ExpertsCase {
   int coarse_tokens = 0;
   bool crowded = false;     // every token goes to the same experts
   bool input_maps = false;  // that differ from expert to expert
+  Activation activation = Activation::kSilu;
+  bool gated = true;
+  std::optional<QuantFormat> up_format;  // if it is not `format`
+  bool biases = false;
+  bool in_place = true;  // the output is the input
+  bool accumulate = true;
+
+  int stacks() const { return gated ? 3 : 2; }
 };
 
 struct RunCase {

@@ -98,7 +98,8 @@ TEST(CpuBackend, ATokensExpertsDoNotDependOnTheBatchOrTheThreads) {
       ExpertsOp op = alone.op();
       op.tokens = 1;
       op.coarse_tokens = token < spec.coarse_tokens ? 1 : 0;
-      op.input = op.output += token * spec.width;
+      op.input += token * spec.width;
+      op.output += token * spec.width;
       op.routes.experts += token * spec.choices;
       op.routes.weights += token * spec.choices;
       one_thread->Run(op);

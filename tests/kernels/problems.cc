@@ -122,8 +122,8 @@ std::unique_ptr<Weights> PackStack(Backend& backend, const std::vector<QuantMatr
 
 ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Residence residence)
     : data_(backend) {
-  const auto stack = [&](int64_t rows, int64_t columns) {
-    auto slices = RandomSlices(spec.format, spec.experts, rows, columns, 10 * stacks_.size());
+  const auto stack = [&](QuantFormat format, int64_t rows, int64_t columns) {
+    auto slices = RandomSlices(format, spec.experts, rows, columns, 10 * stacks_.size());
     for (int i = 0; spec.input_maps && i < spec.experts; ++i)
       slices[i].set_input_map(RandomInputMap(columns, i));
     return stacks_.emplace_back(PackStack(backend, slices, residence)).get();
@@ -142,12 +142,25 @@ ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Reside
          .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
          .routes = {spec.choices, data_.Put(chosen),
                     data_.Put(RandomFloats(std::ssize(chosen), 2, 0.2F, 0.6F))},
-         .weights = {stack(spec.size, spec.width), stack(spec.size, spec.width),
-                     stack(spec.width, spec.size)},
-         .activation = Activation::kSilu,
+         .weights = {stack(spec.format, spec.size, spec.width),
+                     spec.gated ? stack(spec.up_format.value_or(spec.format), spec.size, spec.width)
+                                : nullptr,
+                     stack(spec.format, spec.width, spec.size)},
+         .activation = spec.activation,
+         .accumulate = spec.accumulate,
          .output = residual,
          .scale = 1.5F,
          .coarse_tokens = spec.coarse_tokens};
+  if (spec.biases) {
+    // Some of the sums then pass kSwigluLimit.
+    const int64_t rows = (spec.stacks() - 1) * spec.size;
+    op_.input_bias = data_.Put(RandomFloats(spec.experts * rows, 3, -9, 9));
+    op_.output_bias = data_.Put(RandomFloats(spec.experts * spec.width, 4, -9, 9));
+  }
+  if (!spec.in_place) {
+    const int64_t outputs = spec.tokens * spec.width;
+    op_.output = data_.Put(spec.accumulate ? RandomFloats(outputs, 8) : std::vector(outputs, kNan));
+  }
   Reserve(backend, op_);
 }
 

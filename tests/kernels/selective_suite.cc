@@ -48,15 +48,58 @@ struct Routed {
   std::vector<float> weights;
 };
 
-Routed RouteOn(Backend& backend, const std::vector<float>& logits, int experts, int choices,
-               bool renormalize) {
-  const int tokens = static_cast<int>(logits.size()) / experts;
-  const int count = tokens * choices;
+struct Router {
+  RouteOp op;  // without its tokens and arrays
+  bool bias = false;
+  bool factors = false;
+};
+
+Routed RouteOn(Backend& backend, const std::vector<float>& logits, const Router& router) {
+  RouteOp op = router.op;
+  op.tokens = static_cast<int>(logits.size()) / (op.experts + op.extra_width);
+  const int count = op.tokens * op.routes.choices;
   DeviceData data(backend);
-  const Routes routes{choices, data.Put(std::vector(count, -1)),
-                      data.Put(std::vector(count, kNan))};
-  backend.Run(RouteOp{tokens, experts, data.Put(logits), renormalize, routes});
-  return {data.Get(routes.experts, count), data.Get(routes.weights, count)};
+  op.logits = data.Put(logits);
+  op.routes.experts = data.Put(std::vector(count, -1));
+  op.routes.weights = data.Put(std::vector(count, kNan));
+  // A bias is about as large as a score, so that both have a say.
+  const float most = op.scoring == Scoring::kSigmoid ? 0.3F : 4.0F / op.experts;
+  if (router.bias) op.bias = data.Put(RandomFloats(op.experts, 2, -most, most));
+  if (router.factors) op.factors = data.Put(RandomFloats(op.experts, 3, 0.5F, 1));
+  backend.Run(op);
+  return {data.Get(op.routes.experts, count), data.Get(op.routes.weights, count)};
+}
+
+void ExpectSameRoutes(Backend& backend, Backend& reference, const std::vector<float>& logits,
+                      const Router& router) {
+  const Routed actual = RouteOn(backend, logits, router);
+  const Routed expected = RouteOn(reference, logits, router);
+  EXPECT_EQ(actual.experts, expected.experts);
+  // A few roundings of a number below 1.
+  EXPECT_TRUE(AllNear(actual.weights, expected.weights, [](size_t) { return 0x1p-21; }));
+}
+
+// Both scorings, with and without a bias and renormalization, on each of these shapes.
+std::vector<Router> Routers() {
+  const std::array<RouteOp, 6> shapes = {
+      RouteOp{.experts = 5, .routes = {4}, .extra_width = 1},
+      {.experts = 512, .routes = {22}, .extra_width = 3},
+      {.experts = 6, .routes = {2}, .groups = 3, .chosen_groups = 1},
+      {.experts = 160, .routes = {6}, .groups = 8, .chosen_groups = 3},
+      {.experts = 256, .routes = {8}, .groups = 8, .chosen_groups = 4},
+      {.experts = kMaxExperts,
+       .routes = {kMaxChosenExperts},
+       .groups = kMaxExpertGroups,
+       .chosen_groups = 2}};
+  std::vector<Router> routers;
+  for (RouteOp op : shapes) {
+    for (int options = 0; options < 8; ++options) {
+      op.scoring = (options & 1) != 0 ? Scoring::kSigmoid : Scoring::kSoftmax;
+      op.renormalize = (options & 2) != 0;
+      routers.push_back({op, (options & 4) != 0, options % 3 == 0});
+    }
+  }
+  return routers;
 }
 
 std::vector<int32_t> ShortlistOn(Backend& backend, const std::vector<float>& logits, int rows,
@@ -180,28 +223,56 @@ TEST_P(BackendTest, RouteMatchesTheReference) {
   for (const auto& [experts, choices] : {std::pair{1, 1}, {8, 2}, {40, 32}, {kMaxExperts, 8}}) {
     std::vector<float> logits = RandomFloats(int64_t{11} * experts, 1, 95, 103);
     for (int i = 0; i < 2 * experts; ++i) logits[i] = std::round(logits[i]);
+    SCOPED_TRACE(experts);
     for (const bool renormalize : {false, true}) {
-      const Routed actual = RouteOn(*backend, logits, experts, choices, renormalize);
-      const Routed expected = RouteOn(*reference, logits, experts, choices, renormalize);
-      EXPECT_EQ(actual.experts, expected.experts) << experts;
-      // A few roundings of a number below 1.
-      EXPECT_TRUE(AllNear(actual.weights, expected.weights, [](size_t) { return 0x1p-21; }));
+      ExpectSameRoutes(*backend, *reference, logits,
+                       {{.experts = experts, .renormalize = renormalize, .routes = {choices}}});
     }
   }
-  const Routed routed = RouteOn(*backend, {1, kNan, kNan, -kInfinity, kNan}, 5, 4, true);
+  const Routed routed = RouteOn(*backend, {1, kNan, kNan, -kInfinity, kNan},
+                                {{.experts = 5, .renormalize = true, .routes = {4}}});
   ExpectDistinctAndBelow(routed.experts, 5);
   EXPECT_THAT(routed.weights, testing::Each(testing::IsNan()));
+}
+
+TEST_P(BackendTest, EveryKindOfRouterMatchesTheReference) {
+  int number = 0;
+  for (const Router& router : Routers()) {
+    SCOPED_TRACE(number++);
+    // Scores of different logits are then far enough apart that no rounding changes their order,
+    // and there are ties among experts and among groups.
+    const int width = router.op.experts + router.op.extra_width;
+    std::vector<float> logits = RandomFloats(int64_t{3} * width, 1, -5, 3);
+    for (float& logit : logits) logit = std::round(logit * 8) / 8;
+    std::fill_n(logits.begin(), width, 0.5F);
+    for (int i = router.op.experts; i < width; ++i) logits[width + i] = kNan;
+    ExpectSameRoutes(*backend, *reference, logits, router);
+
+    logits.resize(width);
+    logits[router.op.experts - 2] = kNan;
+    const Routed routed = RouteOn(*backend, logits, router);
+    ExpectDistinctAndBelow(routed.experts, router.op.experts);
+    EXPECT_THAT(routed.weights, testing::Contains(testing::IsNan()));
+  }
+}
+
+TEST_P(BackendTest, ScoresTooSmallForAFloatStillRenormalize) {
+  ExpectSameRoutes(
+      *backend, *reference, {-201, -200, -203, -202},
+      {{.experts = 4, .renormalize = true, .routes = {3}, .scoring = Scoring::kSigmoid}});
 }
 
 TEST_P(BackendTest, ExpertsMatchTheReference) {
   for (const ExpertsCase& spec : ExpertsCases()) {
     ExpertsProblem oracle(*reference, spec);
-    const std::vector<float> before = oracle.Output();
+    std::vector<float> before = oracle.Output();
+    if (!spec.accumulate) std::ranges::fill(before, 0);
     oracle.Run();
     const std::vector<float> expected = oracle.Output();
     // Three products add their errors, and the last has inputs with twice as long a tail.
-    const LinearCase product{
-        .columns = spec.width, .matrices = {{spec.format}}, .norm = NormKind::kRms};
+    const LinearCase product{.columns = spec.width,
+                             .matrices = {{spec.format}, {spec.up_format.value_or(spec.format)}},
+                             .norm = NormKind::kRms};
     const double error = std::sqrt(1 + 1 + 4) * RelativeError(GetParam().arithmetic, product);
     const double tolerance = kDeviations * error * Deviation(expected, before);
     EXPECT_TRUE(AllNear(Solve<ExpertsProblem>(*backend, spec), expected, [&](size_t) {

@@ -68,7 +68,7 @@ inline Shorts MultiplySignedBytePairs(Ints weights, Ints inputs) {
 #else
 
 // At the top of its byte, the middle code of every width is the bias, so that comes off for free.
-struct VnniDot {
+struct VnniDot : PlainDot {
   static constexpr bool kCodesAtTop = true;
   static constexpr int kRemovedBias = InputBlock::kBias;
   static Ints Start(Ints minus_bias_sums) { return minus_bias_sums; }

@@ -91,6 +91,10 @@ template <typename Dot, int Tokens, int Parts>
     const InputBlock& input = inputs[t * kRunBlocks];
     sums[t][0] = sums[t][1] = Dot::Start(of_part(input.minus_bias_sum, input.minus_bias_half_sum));
   }
+  // What `sums` had to give up, to make room.
+  constexpr bool kCarries = Dot::kMostAdds < kQuads / Parts;
+  Ints carried[Tokens][kStripVectors] = {};
+  static_assert(2 * Dot::kMostAdds >= kQuads);
 #pragma GCC unroll kDecodeUnroll
   for (int i = 0; i < kQuads / Parts; ++i) {
     const int quad = part * kQuads / Parts + i;
@@ -100,6 +104,10 @@ template <typename Dot, int Tokens, int Parts>
       const Ints four = Splat(Load<int32_t>(&inputs[t * kRunBlocks].values[size_t{4} * quad]));
 #pragma GCC unroll 2
       for (int v = 0; v < kStripVectors; ++v) {
+        if (kCarries && i == Dot::kMostAdds) {
+          carried[t][v] = Dot::Widen(sums[t][v]);
+          sums[t][v] = Ints{};
+        }
         sums[t][v] = Dot::Add(sums[t][v], weights[v], four);
         KeepInRegister(sums[t][v]);
       }
@@ -110,7 +118,9 @@ template <typename Dot, int Tokens, int Parts>
     const Floats scale = Splat(inputs[t * kRunBlocks].scale);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
-      const Floats products = __builtin_convertvector(Dot::Widen(sums[t][v]), Floats);
+      Ints whole = Dot::Widen(sums[t][v]);
+      if constexpr (kCarries) whole += carried[t][v];
+      const Floats products = __builtin_convertvector(whole, Floats);
       totals[t][v] = MulAdd(products, params.scales[part][v] * scale, totals[t][v]);
     }
   }

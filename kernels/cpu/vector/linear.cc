@@ -36,6 +36,7 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* sums) {
   __builtin_prefetch(row_factors + kStrip - 1);
   const float* bias = work.op->bias;
   if (bias != nullptr) {
+    bias += tile.slice * work.output_width * (work.op->gated ? 2 : 1);
     __builtin_prefetch(bias + tile.first_row + tile.panel * kStrip);
     __builtin_prefetch(bias + tile.first_row + tile.panel * kStrip + kStrip - 1);
   }
@@ -55,6 +56,14 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* sums) {
     const Floats offsets =
         bias != nullptr ? LoadUpTo(bias + tile.first_row + row, matrix.rows - row) : Floats{};
     for (int t = 0; t < tile.tokens; ++t) sums[t][v] = MulAdd(sums[t][v], factors, offsets);
+  }
+}
+
+// The second factor of Activation::kClampedSwiglu. A NaN stays one.
+void ClampUps(int tokens, Strip* ups) {
+  const Floats limit = Splat(kSwigluLimit);
+  for (int t = 0; t < tokens; ++t) {
+    for (Floats& up : ups[t]) up = Max(-limit, up > limit ? limit : up) + 1;
   }
 }
 
@@ -78,6 +87,7 @@ void Multiply(const LinearWork& work, const LinearTile& tile) {
     partner.matrix = 1;
     partner.first_row = rows;
     Project(work, partner, ups);
+    if (op.activation == Activation::kClampedSwiglu) ClampUps(tile.tokens, ups);
   }
 
   for (int t = 0; t < tile.tokens; ++t) {

@@ -18,6 +18,11 @@ struct NibbleDot : PlainDot {
   static Ints Widen(Ints sums) { return AddPairs(Shorts(sums)); }
 };
 
+// Half a block's do: 8 products of at most 31 * 127 each.
+struct FiveBitDot : NibbleDot {
+  static constexpr int kMostAdds = 4;
+};
+
 struct SevenBitDot : PlainDot {
   static Ints Add(Ints sums, Ints codes, Ints inputs) {
     return sums + AddPairs(MultiplyBytePairs(codes, inputs));
@@ -34,7 +39,7 @@ struct ByteDot : SevenBitDot {
 };
 
 template <int Bits>
-using Dot =
-    std::conditional_t<Bits <= 4, NibbleDot, std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
+using Dot = std::conditional_t<Bits <= 5, std::conditional_t<Bits <= 4, NibbleDot, FiveBitDot>,
+                               std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -81,16 +81,17 @@ template <ScaleType Type, int Parts>
   offsets_ = offsets;
 }
 
-// The default formats have an f16 scale for each block and no shift, which needs no branch.
+// The default formats and MXFP4 have a scale for each block and no shift, which needs no branch.
+template <ScaleType Type>
 void ScaleReader::ReadBlockScales(int64_t count, BlockParams* params) {
   const float step = numbering_.step;
   const float offset = numbering_.bias - numbering_.zero;
   const std::byte* stream = stream_;
-  for (int64_t i = 0; i < count; ++i, stream += kScaleBytes<ScaleType::kF16>) {
+  for (int64_t i = 0; i < count; ++i, stream += kScaleBytes<Type>) {
     FetchToL2(stream + kAhead);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
-      const Floats scales = LoadNumbers<ScaleType::kF16>(stream, nullptr, v) * step;
+      const Floats scales = LoadNumbers<Type>(stream, nullptr, v) * step;
       params[i].scales[0][v] = scales;
       params[i].offsets[0][v] = scales * offset;
     }
@@ -100,9 +101,12 @@ void ScaleReader::ReadBlockScales(int64_t count, BlockParams* params) {
 
 [[gnu::flatten]] void ScaleReader::Read(int64_t count, BlockParams* params) {
   const QuantFormat& format = layout_.format;
-  if (format.scale_type == ScaleType::kF16 && format.shift == Shift::kNone &&
-      format.group_size == kBlockColumns)
-    return ReadBlockScales(count, params);
+  if (format.shift == Shift::kNone && format.group_size == kBlockColumns) {
+    if (format.scale_type == ScaleType::kF16)
+      return ReadBlockScales<ScaleType::kF16>(count, params);
+    if (format.scale_type == ScaleType::kBf16)
+      return ReadBlockScales<ScaleType::kBf16>(count, params);
+  }
   const auto read = [&]<ScaleType Type> {
     if (layout_.half_groups()) return ReadAs<Type, 2>(count, params);
     ReadAs<Type, 1>(count, params);

@@ -40,6 +40,7 @@ class ScaleReader {
  private:
   template <ScaleType Type, int Parts>
   void ReadAs(int64_t count, BlockParams* params);
+  template <ScaleType Type>
   void ReadBlockScales(int64_t count, BlockParams* params);
 
   const ScaleLayout& layout_;

@@ -73,6 +73,7 @@ inline constexpr int kE4m3OverF16 = 256;
 struct PlainDot {
   static constexpr bool kCodesAtTop = false;
   static constexpr int kRemovedBias = 0;
+  static constexpr int kMostAdds = kBlockColumns / 4;
   static Ints Start(Ints /*minus_bias_sums*/) { return Ints{}; }
 };
 
@@ -100,7 +101,8 @@ void WithConstant(int count, const auto& body) {
 //     kCodesAtTop                          whether a code is to lie in the high bits of its byte
 //     Start                                the first sums, given InputBlock::minus_bias_sum
 //     Add                                  in each lane, four codes times four int8 inputs, onto
-//                                          the sums, for one block at most
+//                                          the sums
+//     kMostAdds                            how many of those the sums have room for
 //     Widen                                those sums as int32
 //     kRemovedBias                         what all that has subtracted from each byte
 #if BITSIFT_LANES == 16
