@@ -136,16 +136,22 @@ struct LinearTile {
 
 // Among the rows of one panel of a RescoreOp, for one token. A NaN counts as infinity.
 struct PanelBound {
-  float best;   // the highest output of the upper plane
-  float reach;  // the highest that both planes could give
+  float best;   // the highest output by the scan
+  float reach;  // the highest that rescoring could give
+};
+
+// Over the inputs of a group of columns that share a scale.
+struct GroupSums {
+  float squares;
+  float dither;  // each input times DitherOf its column; 0 for an upper plane
 };
 
 struct BoundWork {
-  const PanelMatrix* matrix;
-  const float*
-      group_squares;  // for each group of columns that share a scale: the inputs' sum of squares
+  const PanelMatrix* matrix;  // that was scanned
+  const GroupSums* groups;
   const float* outputs;
-  float scale;  // of the outputs
+  float scale;        // of the outputs
+  float error_bound;  // as RescoreOp gives it
 };
 
 // The query heads that share one KV head are numbered token by token within a run. A tile is a few

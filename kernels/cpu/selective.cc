@@ -6,16 +6,18 @@
 #include <numeric>
 
 #include "kernels/cpu/linear.h"
+#include "kernels/cpu/panels.h"
+#include "kernels/quant/dither.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift::cpu {
 namespace {
 
-constexpr ScratchArray<float> kGroupSquares{{"the sums of squares of a head's inputs"}};
+constexpr ScratchArray<GroupSums> kGroupSums{{"the sums of a head's inputs"}};
 constexpr ScratchArray<PanelBound> kBounds{{"the bounds of a head's logits"}};
 constexpr ScratchArray<int32_t> kPanelList{{"a list of a head's panels"}};
 
-// The upper plane often has the best few rows in the wrong order, so a few more panels than
+// A scan often has the best few rows in the wrong order, so a few more panels than
 // `top_k` give a higher threshold.
 constexpr int kSparePanels = 3;
 
@@ -25,20 +27,24 @@ std::span<float> LogitsOf(const Device& device, const LinearWork& work, int toke
   return {logits + panel * rows, logits + std::min((panel + 1) * rows, work.output_width)};
 }
 
-std::span<PanelBound> BoundPanels(Device& device, const LinearWork& work, int token) {
-  const PanelMatrix& matrix = *work.matrices[0];
+std::span<PanelBound> BoundPanels(Device& device, const RescoreOp& op, const LinearWork& work,
+                                  int token) {
+  const PanelMatrix& matrix = PanelWeights::Of(op.scanned()).matrix();
   const float* input = work.inputs[0].floats + token * work.blocks * kBlockColumns;
   const int64_t group_size = matrix.scale_layout.format.group_size;
-  const std::span<float> group_squares =
-      device.scratch[kGroupSquares].first(matrix.scale_layout.groups);
-  std::ranges::fill(group_squares, 0.0F);
+  const std::span<GroupSums> groups = device.scratch[kGroupSums].first(matrix.scale_layout.groups);
+  std::ranges::fill(groups, GroupSums{});
   for (int64_t first = 0; first < matrix.columns; first += group_size) {
-    const float* end = input + std::min(first + group_size, matrix.columns);
-    group_squares[first / group_size] = std::inner_product(input + first, end, input + first, 0.0F);
+    GroupSums sums{};
+    for (int64_t i = first; i < std::min(first + group_size, matrix.columns); ++i) {
+      sums.squares += input[i] * input[i];
+      if (op.copy != nullptr) sums.dither += input[i] * DitherOf(i);
+    }
+    groups[first / group_size] = sums;
   }
 
-  const BoundWork bound_work{&matrix, group_squares.data(), LogitsOf(device, work, token, 0).data(),
-                             work.op->scale};
+  const BoundWork bound_work{&matrix, groups.data(), LogitsOf(device, work, token, 0).data(),
+                             op.linear.scale, op.error_bound()};
   const std::span<PanelBound> bounds = device.scratch[kBounds].first(matrix.panel_count);
   device.ForEach(matrix.panel_count, matrix.scale_layout.groups,
                  [&](int64_t panel, int /*thread*/) {
@@ -62,9 +68,10 @@ void RescorePanels(Device& device, const LinearWork& work, int token,
 
 // Rescores the leading panels, takes a threshold from their logits, and then rescores every other
 // panel whose bound reaches the threshold. Returns how many panels it read.
-int64_t RescoreToken(Device& device, const LinearWork& work, int token, int top_k) {
+int64_t RescoreToken(Device& device, const RescoreOp& op, const LinearWork& work, int token) {
+  const int top_k = TopKOf(op.requests[token].settings);
   DCHECK(top_k >= 1 && top_k <= kMaxRescoredTopK);
-  const std::span<PanelBound> bounds = BoundPanels(device, work, token);
+  const std::span<PanelBound> bounds = BoundPanels(device, op, work, token);
   const std::span<int32_t> panels = device.scratch[kPanelList].first(bounds.size());
   std::iota(panels.begin(), panels.end(), 0);
   const auto leaders = panels.first(std::min<size_t>(top_k + kSparePanels, panels.size()));
@@ -139,7 +146,7 @@ template <>
 void Plan(const Device& device, const RescoreOp& op, ScratchSizes& sizes) {
   PlanGemm(device, op.linear, sizes);
   const int64_t panels = CeilDiv(op.linear.total_rows(), device.kernels.panel_rows);
-  sizes.Need(kGroupSquares, RoundUp(op.linear.columns(), kBlockColumns) / kGroupQuantum);
+  sizes.Need(kGroupSums, RoundUp(op.linear.columns(), kBlockColumns) / kGroupQuantum);
   sizes.Need(kBounds, panels);
   sizes.Need(kPanelList, panels);
 }
@@ -149,8 +156,7 @@ void Run(Device& device, const RescoreOp& op) {
   const LinearWork work =
       PrepareInputs(device, op.linear, std::array{TokenGroup{}}, /*keep_floats=*/true);
   for (int token = 0; token < op.linear.tokens; ++token) {
-    const int64_t panels = RescoreToken(device, work, token, TopKOf(op.requests[token].settings));
-    *op.rows_read += panels * device.kernels.panel_rows;
+    *op.rows_read += RescoreToken(device, op, work, token) * device.kernels.panel_rows;
   }
 }
 

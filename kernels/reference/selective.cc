@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "kernels/host_backend.h"
+#include "kernels/quant/dither.h"
 #include "kernels/quant/float_formats.h"
 #include "kernels/reference/reference.h"
 
@@ -14,16 +15,20 @@ float RowOutput(const LinearOp& op, int64_t row, Precision precision, const floa
   return op.scale * (Dot(RowOf(*op.weights[0], 0, row, precision), input) + bias);
 }
 
-double CoarseErrorBound(const LinearOp& op, int64_t row, const float* input) {
-  const QuantMatrix& matrix = SliceOf(*op.weights[0], 0);
+// How far a row's output may lie above that of the scan.
+double MostAboveScan(const RescoreOp& op, int64_t row, const float* input) {
+  const QuantMatrix& matrix = SliceOf(*op.scanned(), 0);
   const InputMap& map = matrix.input_map();
   double squares = 0;
+  double dither = 0;
   for (int64_t column = 0; column < matrix.columns(); ++column) {
     const double scale = matrix.Params(row, column / matrix.format().group_size).scale;
     const double term = scale * map.ScaleOf(column) * input[map.InputOf(column)];
     squares += term * term;
+    if (op.copy != nullptr) dither += term * DitherOf(column);
   }
-  return kCoarseErrorBound * std::abs(op.scale * matrix.row_factor(row)) * std::sqrt(squares);
+  const double factor = op.linear.scale * matrix.row_factor(row);
+  return factor * dither + op.error_bound() * std::abs(factor) * std::sqrt(squares);
 }
 
 }  // namespace
@@ -60,7 +65,8 @@ void Run(const RescoreOp& op) {
       threshold = std::min(threshold, logits[row]);
     }
     for (int row = 0; row < rows; ++row) {
-      const bool loses = logits[row] + CoarseErrorBound(linear, row, input.data()) < threshold;
+      const bool loses =
+          logits[row] < threshold && logits[row] + MostAboveScan(op, row, input.data()) < threshold;
       logits[row] = loses ? -kInfinity : rescore(row);
     }
   }

@@ -125,6 +125,8 @@ absl::Status RunEval(const EvalFlags& flags) {
   const model::ModelOptions options = {.context = context, .max_batch = 1, .progress = progress};
   std::vector<serving::FetchedModel> fetched = {{subject.flags, subject.folder, options}};
   if (rival) fetched.push_back({rival->flags, rival->folder, options});
+  // Scores need every logit, so a copy of the head would go unused.
+  for (serving::FetchedModel& one : fetched) one.settings.full_head |= !flags.check_head;
   ASSIGN_OR_RETURN(const auto models, LoadModels(fetched, std::move(device.backend), PrintNote));
   model::Model& model = *models.front();
   model::Model* const baseline = rival ? models.back().get() : nullptr;

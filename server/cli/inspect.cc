@@ -28,6 +28,10 @@ struct Totals {
 // Scales and row factors count too.
 double BitsPerWeight(int64_t bytes, int64_t parameters) { return 8.0 * bytes / parameters; }
 
+int64_t HeadCopyBytes(const InspectFlags& flags, const model::ModelSummary& summary) {
+  return flags.model.full_head ? 0 : summary.head_copy_bytes;
+}
+
 void PrintAsJson(const InspectFlags& flags, const model::ModelSummary& summary,
                  checkpoint::BasisKind basis) {
   nlohmann::ordered_json tensors = nlohmann::ordered_json::array();
@@ -48,6 +52,7 @@ void PrintAsJson(const InspectFlags& flags, const model::ModelSummary& summary,
              {"parameters", totals.parameters},
              {"bytes", totals.bytes},
              {"bits_per_weight", BitsPerWeight(totals.bytes, totals.parameters)},
+             {"head_copy_bytes", HeadCopyBytes(flags, summary)},
              {"basis", checkpoint::BasisKindName(basis)},
              {"tensors", tensors}});
 }
@@ -81,6 +86,11 @@ void PrintAsText(const InspectFlags& flags, const model::ModelSummary& summary,
       stdout, "Weights",
       absl::StrFormat("%d in %s, %.2f bits each", totals.parameters, DescribeBytes(totals.bytes),
                       BitsPerWeight(totals.bytes, totals.parameters)));
+  if (const int64_t bytes = HeadCopyBytes(flags, summary); bytes > 0) {
+    PrintRow(stdout, "Head",
+             absl::StrFormat("%s more for a 4-bit copy, which --full-head leaves out",
+                             DescribeBytes(bytes)));
+  }
   const char* changed = basis == checkpoint::BasisKind::kOriginal ? "" : "changed, ";
   PrintRow(stdout, "Basis", absl::StrFormat("%s%s", changed, checkpoint::BasisKindName(basis)));
 }

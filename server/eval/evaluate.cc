@@ -186,8 +186,7 @@ absl::StatusOr<Evaluation> Evaluate(model::Model& model, model::Model* baseline,
       options.check_head ? samples / (1 + HeadCheck::kSamplesPerPosition) : limits.tokens;
   if (options.check_head && (!model.info().selective_head || precision != Precision::kFull ||
                              baseline != nullptr || chunk == 0)) {
-    return Invalid(
-        "checking the head needs a selective one, in int4+4 at full precision, and no baseline");
+    return Invalid("checking the head needs a selective one, full precision and no baseline");
   }
 
   Scorer scorer(model, "model", precision);

@@ -4,6 +4,7 @@
 #include "base/system/mapped_file.h"
 #include "server/checkpoint/importers/native.h"
 #include "server/model/families/families.h"
+#include "server/model/heads/head_copy.h"
 #include "server/model/load/weight_source.h"
 #include "server/model/run/runner.h"
 
@@ -60,7 +61,8 @@ absl::StatusOr<ModelSummary> InspectModel(const std::filesystem::path& folder,
   ModelSummary summary{.architecture = std::string(model.architecture),
                        .layers = model.layer_count(),
                        .trained_context = model.context,
-                       .vocabulary = model.vocabulary};
+                       .vocabulary = model.vocabulary,
+                       .head_copy_bytes = HeadCopyBytes(source)};
   for (const TensorSpec& spec : source.tensors()) summary.tensors.push_back(source.Summarize(spec));
   return summary;
 }

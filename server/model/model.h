@@ -62,7 +62,7 @@ struct ModelOptions {
   double memory_fraction = 0;
   // If not 0, experts reside on the host, and a GPU caches them in this much of its own memory.
   int64_t expert_cache_bytes = 0;
-  bool full_head = false;  // never finds the best tokens from the head's upper plane
+  bool full_head = false;  // never scans the head, and makes no copy of it
   MemorySharing sharing;
   Progress progress;
   const std::atomic<bool>* abandoned = nullptr;  // once it is true, loading fails with CANCELLED
@@ -80,7 +80,7 @@ struct ModelInfo {
   DeviceInfo device;
   int64_t parameters = 0;
   int trained_context = 0;
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;  // with any copy of the head
   int64_t kv_cache_bytes = 0;
   int64_t scratch_bytes = 0;  // activations, logits and the back end's own
   int64_t device_bytes = 0;   // those three, less the experts that stay on the host
@@ -145,6 +145,7 @@ struct ModelSummary {
   int trained_context = 0;
   int vocabulary = 0;
   std::vector<TensorSummary> tensors;
+  int64_t head_copy_bytes = 0;  // besides the tensors, unless ModelOptions::full_head
 };
 
 // What LoadModel would load, with the same checks of names and shapes, converting nothing.

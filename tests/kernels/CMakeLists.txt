@@ -9,7 +9,7 @@ target_link_libraries(bitsift_backend_suite
 target_compile_options(bitsift_backend_suite PRIVATE -O0)
 bitsift_unite(bitsift_backend_suite)
 
-bitsift_test(quant SOURCES quant_test.cc reference_test.cc
+bitsift_test(quant SOURCES dither_test.cc quant_test.cc reference_test.cc
              LIBRARIES bitsift_kernel_cases bitsift_reference)
 
 bitsift_test(cpu SOURCES cpu_test.cc LIBRARIES bitsift_backend_suite)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/quant/dither.h"
 #include "kernels/quant/float_formats.h"
 #include "kernels/quant/quantize.h"
 #include "tests/kernels/problems.h"
@@ -18,18 +19,25 @@ QuantMatrix Rounded(const std::vector<float>& weights, int64_t columns, QuantFor
       QuantMatrix::View(Codec::kF32, std::ssize(weights) / columns, columns, bytes), format, pool));
 }
 
-// A head whose first column is the same in every row, as the columns that meet outliers are in real
-// models. An outlier there adds nothing to the differences of the logits but rounding error.
+// A head that is plain kInt4Plus4, or has a copy.
 class HeadProblem {
  public:
   static constexpr int kRows = 3001;
   static constexpr int kColumns = 72;
 
-  HeadProblem(Backend& backend, int64_t group_size) : backend_(backend), data_(backend) {
+  // The first column is the same in every row, as the columns that meet outliers are in real
+  // models. An outlier there adds nothing to the differences of the logits but rounding error.
+  static QuantMatrix Seeded(QuantFormat format) {
     std::vector<float> weights = RandomFloats(int64_t{kRows} * kColumns, 1);
     for (int64_t row = 0; row < kRows; ++row) weights[row * kColumns] = 0.3F;
-    matrix_ = Require(backend.Pack(Rounded(weights, kColumns, {Codec::kInt4Plus4, group_size})));
-    weights_ = {matrix_.get()};
+    return Rounded(weights, kColumns, format);
+  }
+
+  HeadProblem(Backend& backend, QuantMatrix matrix)
+      : backend_(backend), data_(backend), matrix_(Require(backend.Pack(matrix))) {
+    if (matrix.format().codec == Codec::kInt4Plus4) return;
+    ThreadPool pool(1);
+    copy_ = Require(backend.Pack(DitheredCopy(std::move(matrix), pool)));
   }
 
   struct Result {
@@ -39,19 +47,24 @@ class HeadProblem {
     uint32_t rows_read;
   };
 
-  // Each `masked_step`th row is allowed.
   Result Run(uint64_t seed, float outlier, int top_k, int masked_step = 1) {
     std::vector<float> input = RandomFloats(kColumns, seed);
     input[0] = outlier;
-    LinearOp op{.tokens = 1,
-                .input = data_.Put(input),
-                .weights = weights_,
-                .bias = data_.Put(RandomFloats(kRows, 2)),
-                .output = data_.Put(std::vector(kRows, kNan)),
-                .scale = 0.5F};
-    const auto masked_product = [&](int coarse_tokens) {
-      LinearOp product = op;
-      product.coarse_tokens = coarse_tokens;
+    return Run(input, top_k, masked_step);
+  }
+
+  // Each `masked_step`th row is allowed.
+  Result Run(const std::vector<float>& input, int top_k, int masked_step = 1) {
+    const LinearOp op{.tokens = 1,
+                      .input = data_.Put(input),
+                      .weights = {matrix_.get()},
+                      .bias = data_.Put(RandomFloats(kRows, 2)),
+                      .output = data_.Put(std::vector(kRows, kNan)),
+                      .scale = 0.5F};
+    RescoreOp rescore{op, data_.Put(std::vector{SampleRequest{.settings = {.top_k = top_k}}}),
+                      data_.Put(std::vector(kRescoreScratch, kNan)), data_.Put(std::vector{7U}),
+                      copy_.get()};
+    const auto masked_product = [&](const LinearOp& product) {
       ReserveAndRun(backend_, product);
       std::vector<float> logits = data_.Get(op.output, kRows);
       for (int row = 0; row < kRows; ++row) {
@@ -59,14 +72,11 @@ class HeadProblem {
       }
       return logits;
     };
-    Result result{.whole = masked_product(0), .coarse = masked_product(1)};
-    op.output = data_.Put(result.coarse);
-    uint32_t* rows_read = data_.Put(std::vector{7U});
-    ReserveAndRun(backend_,
-                  RescoreOp{op, data_.Put(std::vector{SampleRequest{.settings = {.top_k = top_k}}}),
-                            data_.Put(std::vector(kRescoreScratch, kNan)), rows_read});
-    result.rescored = data_.Get(op.output, kRows);
-    result.rows_read = data_.Get(rows_read, 1)[0] - 7;
+    Result result{.whole = masked_product(op), .coarse = masked_product(rescore.Scan())};
+    rescore.linear.output = data_.Put(result.coarse);
+    ReserveAndRun(backend_, rescore);
+    result.rescored = data_.Get(rescore.linear.output, kRows);
+    result.rows_read = data_.Get(rescore.rows_read, 1)[0] - 7;
     return result;
   }
 
@@ -74,7 +84,7 @@ class HeadProblem {
   Backend& backend_;
   DeviceData data_;
   std::unique_ptr<Weights> matrix_;
-  std::array<const Weights*, 1> weights_;
+  std::unique_ptr<Weights> copy_;
 };
 
 float KthBest(std::vector<float> logits, int k) {
@@ -96,7 +106,7 @@ void ExpectTheBestAreKept(const HeadProblem::Result& result, int top_k) {
 
 TEST_P(BackendTest, RescoringKeepsTheBestRowsAndReadsFewOthers) {
   for (const int64_t group_size : {int64_t{16}, int64_t{32}, kWholeRow}) {
-    HeadProblem head(*backend, group_size);
+    HeadProblem head(*backend, HeadProblem::Seeded({Codec::kInt4Plus4, group_size}));
     for (const int top_k : {1, kMaxRescoredTopK}) {
       const HeadProblem::Result result = head.Run(top_k, 1, top_k);
       ExpectTheBestAreKept(result, top_k);
@@ -109,26 +119,65 @@ TEST_P(BackendTest, RescoringKeepsTheBestRowsAndReadsFewOthers) {
   }
 }
 
-TEST_P(BackendTest, RescoringFindsAWinnerThatTheUpperPlaneRanksLow) {
-  HeadProblem head(*backend, 32);
-  int64_t worst_rank = 0;
-  for (uint64_t seed = 0; seed < 4; ++seed) {
-    const HeadProblem::Result result = head.Run(seed, 150, 1);
-    ExpectTheBestAreKept(result, 1);
-    const float coarse =
-        result.coarse[std::ranges::max_element(result.whole) - result.whole.begin()];
-    worst_rank = std::max<int64_t>(
-        worst_rank, std::ranges::count_if(result.coarse, [&](float x) { return x > coarse; }));
+TEST_P(BackendTest, RescoringAfterTheScanOfACopyKeepsTheBestRowsOfAnyHead) {
+  constexpr QuantFormat kQ6K{Codec::kInt6, 16, ScaleType::kTwoLevel};
+  constexpr QuantFormat kGptq{Codec::kInt8, 32, ScaleType::kF16, Shift::kZeroPoint};
+  for (const QuantFormat format :
+       {QuantFormat{Codec::kF16}, {Codec::kBf16}, {Codec::kFp8, kWholeRow}, kQ6K, kGptq}) {
+    SCOPED_TRACE(FormatName(format));
+    QuantMatrix matrix =
+        QuantMatrix::Random(format, HeadProblem::kRows, HeadProblem::kColumns, 0.6F, 1);
+    if (format == kGptq) matrix.set_input_map(RandomInputMap(HeadProblem::kColumns, 3));
+    HeadProblem head(*backend, std::move(matrix));
+    const HeadProblem::Result greedy = head.Run(1, 1, 1);
+    ExpectTheBestAreKept(greedy, 1);
+    EXPECT_LT(greedy.rows_read, HeadProblem::kRows / 4);
+    const HeadProblem::Result top_k = head.Run(2, 1, kMaxRescoredTopK);
+    ExpectTheBestAreKept(top_k, kMaxRescoredTopK);
+    if (GetParam().arithmetic != Arithmetic::kInt8OrF32) continue;
+    for (int row = 0; row < HeadProblem::kRows; ++row)
+      ASSERT_THAT(top_k.rescored[row], testing::AnyOf(top_k.whole[row], -kInfinity));
   }
-  EXPECT_GT(worst_rank, 256) << "a list of a fixed length would have passed";
+}
+
+// The input follows the dither, and a run of rows has scales of one sign. So the scan is too low
+// for half the rows, and too high for the others, by several times the bound.
+TEST_P(BackendTest, RescoringAddsBackTheDither) {
+  constexpr int kColumns = 256;
+  std::vector<float> weights = RandomFloats(int64_t{HeadProblem::kRows} * kColumns, 1, -0.2F, 0.2F);
+  for (size_t i = 0; i < weights.size(); i += kDitheredFormat.group_size)
+    weights[i] = i / kColumns / 64 % 2 == 0 ? 1 : -1;
+  std::vector<float> input(kColumns);
+  for (int i = 0; i < kColumns; ++i)
+    input[i] = i % kDitheredFormat.group_size == 0 ? 0 : 4 * DitherOf(i);
+  HeadProblem head(*backend, Rounded(weights, kColumns, {Codec::kF16}));
+  ExpectTheBestAreKept(head.Run(input, kMaxRescoredTopK), kMaxRescoredTopK);
+}
+
+TEST_P(BackendTest, RescoringFindsAWinnerThatTheScanRanksLow) {
+  for (const QuantFormat format : {QuantFormat{Codec::kInt4Plus4, 32}, {Codec::kF16}}) {
+    HeadProblem head(*backend, HeadProblem::Seeded(format));
+    int64_t worst_rank = 0;
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      const HeadProblem::Result result = head.Run(seed, 150, 1);
+      ExpectTheBestAreKept(result, 1);
+      const float coarse =
+          result.coarse[std::ranges::max_element(result.whole) - result.whole.begin()];
+      worst_rank = std::max<int64_t>(
+          worst_rank, std::ranges::count_if(result.coarse, [&](float x) { return x > coarse; }));
+    }
+    EXPECT_GT(worst_rank, 256) << "a list of a fixed length would have passed";
+  }
 }
 
 TEST_P(BackendTest, RescoringKeepsMasksAndFaults) {
-  HeadProblem head(*backend, 32);
-  // The second mask leaves fewer rows than are wanted.
-  for (const int step : {3, 500})
-    ExpectTheBestAreKept(head.Run(5, 1, kMaxRescoredTopK, step), kMaxRescoredTopK);
-  EXPECT_THAT(head.Run(5, kNan, 1).rescored, testing::Contains(testing::IsNan()));
+  for (const QuantFormat format : {QuantFormat{Codec::kInt4Plus4, 32}, {Codec::kF16}}) {
+    HeadProblem head(*backend, HeadProblem::Seeded(format));
+    // The second mask leaves fewer rows than are wanted.
+    for (const int step : {3, 500})
+      ExpectTheBestAreKept(head.Run(5, 1, kMaxRescoredTopK, step), kMaxRescoredTopK);
+    EXPECT_THAT(head.Run(5, kNan, 1).rescored, testing::Contains(testing::IsNan()));
+  }
 }
 
 // The outliers meet weights of zero, so the outputs are those of the other inputs alone.

@@ -286,10 +286,8 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const RescoreOp& op) {
   const LinearOp& linear = op.linear;
   const auto rescore = [&](const SampleRequest* requests) {
     // The step's own scan may have been dropped as a repeat.
-    LinearOp scan = linear;
-    scan.coarse_tokens = scan.tokens;
-    backend.Run(scan);
-    backend.Run(RescoreOp{linear, requests, op.scratch, op.rows_read});
+    backend.Run(op.Scan());
+    backend.Run(RescoreOp{linear, requests, op.scratch, op.rows_read, op.copy});
   };
   const int64_t width = linear.output_width();
   backend.Run(linear);

@@ -53,7 +53,7 @@ struct PackedMatrix {
   int tiles = 0;  // in a strip
   // 2^30 / (units in a group), rounded up: a multiplication finds the group of a unit.
   uint32_t group_reciprocal = 0;
-  float largest_scale = 0;  // in magnitude; set only for a matrix that RescoreOp takes
+  float largest_scale = 0;  // in magnitude; set only if RescoreOp can scan the upper plane
   int slices = 0;
   int64_t slice_bytes = 0;
 

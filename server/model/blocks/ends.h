@@ -31,6 +31,7 @@ struct EndWeights {
   // Each is null, or one row that was subtracted from all of its matrix's before rounding.
   const Weights* embedding_mean = nullptr;
   const Weights* head_mean = nullptr;
+  const Weights* head_copy = nullptr;  // as RescoreOp::copy
 };
 
 // Fills the residual stream. The arrays have an element for each of the pass's tokens.

@@ -10,8 +10,10 @@ namespace bitsift::model {
 // is one range of them:
 //
 //   kCoarse, kScanned, kWhole    one GEMM, in which the first two read only the upper plane
-//   kScanned                     then both planes of the rows that could still win
+//   kScanned                     then all the bits of the rows that could still win
 //   kAllowedCoarse, kAllowed     only the rows of each sample's allowed tokens
+//
+// A head with a copy has no sample that is kCoarse, and its scan is a GEMM of its own.
 class Head::Slice {
  public:
   Slice(const Head& head, const EndWeights& weights, const StepInputs& inputs, int first, int end,
@@ -31,16 +33,21 @@ class Head::Slice {
     const int scanned = StartOf(HeadMode::kScanned);
     const int whole = StartOf(HeadMode::kWhole);
     const int allowed = StartOf(HeadMode::kAllowedCoarse);
-    if (first_ < allowed) pass_.Add(Gemm(first_, allowed, whole - first_));
+    const RescoreOp rescore{Gemm(scanned, whole, 0), inputs_.sample_requests + scanned,
+                            head_.rescore_scratch_, rescored_rows, weights_.head_copy};
+    if (rescore.copy == nullptr) {
+      if (first_ < allowed) pass_.Add(Gemm(first_, allowed, whole - first_));
+    } else {
+      CHECK(scanned == first_);
+      if (scanned < whole) pass_.Add(rescore.Scan());
+      if (whole < allowed) pass_.Add(Gemm(whole, allowed, 0));
+    }
     // Before the rescoring, whose threshold must come from tokens that the mask allows.
     if (inputs_.masks != nullptr) {
       pass_.Add(MaskOp{allowed - first_, model_.vocabulary, head_.logits_,
                        inputs_.row_masks + first_, inputs_.masks});
     }
-    if (scanned < whole) {
-      pass_.Add(RescoreOp{Gemm(scanned, whole, 0), inputs_.sample_requests + scanned,
-                          head_.rescore_scratch_, rescored_rows});
-    }
+    if (scanned < whole) pass_.Add(rescore);
     if (allowed < end_) {
       const int in_earlier_slices =
           allowed - inputs_.mode_starts[static_cast<int>(HeadMode::kAllowedCoarse)];

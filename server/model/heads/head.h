@@ -24,8 +24,10 @@ class Head {
   int64_t DeviceBytes() const { return floats_.bytes() + ids_.bytes() + logprobs_.bytes(); }
   absl::Status Allocate(Backend& backend);
 
-  // Whether samples may use HeadMode::kScanned with this matrix.
-  static bool CanScan(const Weights& matrix) {
+  // Whether samples may use HeadMode::kScanned with these weights.
+  static bool CanScan(const EndWeights& weights) {
+    if (weights.head_copy != nullptr) return true;
+    const Weights& matrix = *weights.head.matrices[0];
     return matrix.format().codec == Codec::kInt4Plus4 && matrix.format().is_plain() &&
            matrix.columns() <= kMaxRescoredColumns;
   }

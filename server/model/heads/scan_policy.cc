@@ -5,19 +5,25 @@
 namespace bitsift::model {
 namespace {
 
-// A scan reads 53% of the head's bytes, and its bounds 6% again. Scattered rows cost more than a
-// stream does, so it stops paying before it has rescored the other 41%.
-constexpr double kBreakEvenShare = 0.3;
+// The bounds read the scales again, which are a ninth of what the scan read.
+constexpr double kScanWithBounds = 10.0 / 9;
+// Scattered rows cost this much more than a stream does.
+constexpr double kScatteredCost = 1.37;
 constexpr double kNewestWeight = 1.0 / 16;
 // Other text may pay again. Trying this seldom costs under 1% of the head's time.
 constexpr int kRefusalsBeforeRetry = 128;
 
 }  // namespace
 
+ScanPolicy::ScanPolicy(int vocabulary, double scanned_share)
+    : vocabulary_(vocabulary),
+      break_even_share_((1 - kScanWithBounds * scanned_share) / kScatteredCost) {}
+
 bool ScanPolicy::ShouldScan(Scan scan) {
   if (scan.samples > kMostScannedSamples) return false;
   History& history = histories_[scan.top_k ? 1 : 0];
-  if (scan.samples * history.share >= kBreakEvenShare && ++history.refusals < kRefusalsBeforeRetry)
+  if (scan.samples * history.share >= break_even_share_ &&
+      ++history.refusals < kRefusalsBeforeRetry)
     return false;
   history.refusals = 0;
   return true;

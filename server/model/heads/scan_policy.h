@@ -10,7 +10,7 @@ namespace bitsift::model {
 // In a larger batch, arithmetic limits the head and not bytes, and each sample rescores other rows.
 inline constexpr int kMostScannedSamples = 4;
 
-// The samples of a step that scan the head's upper plane.
+// The samples of a step that scan the head's upper plane, or its copy.
 struct Scan {
   int samples = 0;
   bool top_k = false;  // one of them needs more than the best token, and so far more rows
@@ -18,7 +18,8 @@ struct Scan {
 
 class ScanPolicy {
  public:
-  explicit ScanPolicy(int vocabulary) : vocabulary_(vocabulary) {}
+  // `scanned_share` is the size of what a scan reads, over that of the head.
+  ScanPolicy(int vocabulary, double scanned_share);
 
   bool ShouldScan(Scan scan);
 
@@ -32,6 +33,7 @@ class ScanPolicy {
   };
 
   int vocabulary_;
+  double break_even_share_;           // of the head: a step that rescores more gains nothing
   std::array<History, 2> histories_;  // by Scan::top_k
 };
 

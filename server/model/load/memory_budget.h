@@ -24,6 +24,10 @@ class MemoryBudget {
   // Of the weights that are on the device.
   int64_t weight_bytes() const { return weight_bytes_; }
 
+  MemoryBudget WithMoreWeights(int64_t bytes) const {
+    return {*options_, on_host_, free_bytes_, weight_bytes_ + bytes};
+  }
+
   // The bytes for the KV cache, beside the weights and `scratch_bytes`.
   absl::StatusOr<int64_t> CacheBytes(int64_t scratch_bytes, ContextBytes context) const;
 

@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
+#include "server/model/heads/head_copy.h"
 
 namespace bitsift::model {
 namespace {
@@ -60,10 +61,11 @@ absl::StatusOr<std::unique_ptr<ModelRunner>> ModelRunner::Load(const WeightSourc
   // The first plan fitted, so only a format that the probe has widened can make this one fail.
   if (!plan.ok()) return WithContext(plan.status(), absl::StrJoin(precisions.notes, "; "));
   model->plan_ = *plan;
+  model->info_.device_bytes = budget.weight_bytes();
+  RETURN_IF_ERROR(model->AddHeadCopy(source, budget, precisions, options));
   model->plan_.limits.codec =
       model->weights_.model.layers[0].modules[0].matrices[0]->format().codec;
   model->Describe(precisions, options);
-  model->info_.device_bytes = budget.weight_bytes() + plan->scratch_bytes + plan->cache_bytes;
   RETURN_IF_ERROR(model->AllocateBuffers(precisions, options));
   RETURN_IF_ERROR(device.Finish());
   return model;
@@ -86,13 +88,37 @@ absl::StatusOr<Precisions> ModelRunner::Probe(const WeightSource& source,
   return precisions;
 }
 
+// The copy only saves time, so it gives way to anything else that the plan has room for.
+absl::Status ModelRunner::AddHeadCopy(const WeightSource& source, const MemoryBudget& budget,
+                                      const Precisions& precisions, const ModelOptions& options) {
+  const int64_t bytes = HeadCopyBytes(source);
+  if (bytes == 0 || !MayScan(options)) return absl::OkStatus();
+  const absl::StatusOr<MemoryPlan> plan =
+      PlanMemory(spec_, budget.WithMoreWeights(bytes), precisions, options, *backend_);
+  if (!plan.ok() || plan->limits.context < plan_.limits.context ||
+      (options.sharing.may_be_replaced && plan_.fits_replacement && !plan->fits_replacement)) {
+    info_.notes.push_back(absl::StrFormat(
+        "decoding reads the whole head, as its 4-bit copy would need %d MiB more (see --context)",
+        MiB(bytes)));
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
+                   LoadHeadCopy(source, *backend_, options.threads));
+  weights_.model.ends.head_copy = weights_.matrices.back().get();
+  plan_ = *plan;
+  reads_.ScanCopy(bytes);
+  info_.weight_bytes += bytes;
+  info_.device_bytes += bytes;
+  return absl::OkStatus();
+}
+
 void ModelRunner::Describe(const Precisions& precisions, const ModelOptions& options) {
   info_.device = backend_->device();
   info_.kv_cache_bytes = plan_.cache_bytes;
   info_.scratch_bytes = plan_.scratch_bytes;
+  info_.device_bytes += plan_.scratch_bytes + plan_.cache_bytes;
   info_.cached_experts = weights_.cached_experts;
-  info_.selective_head = !options.full_head && !info_.device.forbids_rescoring &&
-                         Head::CanScan(*weights_.model.ends.head.matrices[0]);
+  info_.selective_head = MayScan(options) && Head::CanScan(weights_.model.ends);
   info_.notes.insert(info_.notes.end(), precisions.notes.begin(), precisions.notes.end());
   if (options.sharing.may_be_replaced && !plan_.fits_replacement) {
     info_.notes.emplace_back(
@@ -118,8 +144,9 @@ absl::Status ModelRunner::AllocateBuffers(const Precisions& precisions,
   }
   input_bits_ = precisions.input_bits;
   RETURN_IF_ERROR(forward_.emplace(spec_, plan_.forward).Allocate(*backend_, options.threads));
-  stager_.emplace(limits().groups, info_.selective_head ? &scan_policy_ : nullptr,
-                  precisions.coarse_head);
+  if (info_.selective_head) scan_policy_.emplace(spec_.vocabulary, reads_.scanned_share());
+  stager_.emplace(limits().groups, scan_policy_ ? &*scan_policy_ : nullptr,
+                  precisions.coarse_head && weights_.model.ends.head_copy == nullptr);
   input_bytes_ = MaxStepInputBytes(limits());
   const int64_t sample_bytes = SampleBytes(limits());
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(input_bytes_));
@@ -215,7 +242,8 @@ absl::StatusOr<std::span<const RunResult>> ModelRunner::Collect() {
   const uint32_t total = *RescoredRowsIn(step.downloaded_samples);
   const uint32_t rescored = total - std::exchange(rescored_rows_, total);
   decoded_bytes_ += reads_.OfRescoring(rescored);
-  if (step.scan.samples > 0 && !step.is_check) scan_policy_.Record(step.scan, rescored);
+  if (scan_policy_ && step.scan.samples > 0 && !step.is_check)
+    scan_policy_->Record(step.scan, rescored);
   for (size_t i = 0; i < step.rows.size(); ++i)
     step.results.samples()[i] = ResultsIn(step.downloaded_samples)[step.rows[i]];
   const std::span<Alternatives> alternatives = step.results.alternatives();

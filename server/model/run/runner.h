@@ -59,11 +59,15 @@ class ModelRunner final : public CheckableModel {
       : backend_(std::move(backend)),
         spec_(source.model()),
         reads_(source),
-        scan_policy_(spec_.vocabulary),
         hang_watch_(options.step_timeout, AsGpu(*backend_) != nullptr ? options.on_hang : nullptr) {
   }
 
   absl::StatusOr<Precisions> Probe(const WeightSource& source, const ModelOptions& options);
+  absl::Status AddHeadCopy(const WeightSource& source, const MemoryBudget& budget,
+                           const Precisions& precisions, const ModelOptions& options);
+  bool MayScan(const ModelOptions& options) const {
+    return !options.full_head && !backend_->device().forbids_rescoring;
+  }
   void Describe(const Precisions& precisions, const ModelOptions& options);
   absl::Status AllocateBuffers(const Precisions& precisions, const ModelOptions& options);
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
@@ -82,7 +86,7 @@ class ModelRunner final : public CheckableModel {
   std::shared_ptr<Backend> backend_;  // first, as all memory below is its own
   ModelSpec spec_;
   WeightReads reads_;
-  ScanPolicy scan_policy_;
+  std::optional<ScanPolicy> scan_policy_;  // if the head is selective
   HangWatch hang_watch_;
   ModelInfo info_;
   MemoryPlan plan_;

@@ -15,7 +15,7 @@ namespace bitsift::model {
 // How much of the head a sample reads.
 enum class HeadMode {
   kCoarse,   // all rows of the upper plane
-  kScanned,  // those, and then both planes of the rows that could still win
+  kScanned,  // those or the head's copy, and then the whole rows that could still win
   kWhole,
   kAllowedCoarse,  // only the rows of its allowed tokens
   kAllowed,

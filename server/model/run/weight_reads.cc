@@ -29,7 +29,8 @@ int64_t WeightReads::OfStep(const StepInputs& inputs, int tokens) const {
 }
 
 int64_t WeightReads::OfRescoring(int64_t rows) const {
-  return head_bytes_ * std::min(rows, vocabulary_) / (2 * vocabulary_);
+  const int64_t bytes = head_bytes_ * std::min(rows, vocabulary_) / vocabulary_;
+  return copy_bytes_ > 0 ? bytes : bytes / 2;
 }
 
 int64_t WeightReads::OfHead(const StepInputs& inputs) const {
@@ -37,10 +38,12 @@ int64_t WeightReads::OfHead(const StepInputs& inputs) const {
     const int index = static_cast<int>(mode);
     return inputs.mode_starts[index + 1] - inputs.mode_starts[index];
   };
-  if (samples(HeadMode::kWhole) > 0) return head_bytes_;
+  const int64_t copy = samples(HeadMode::kScanned) > 0 ? copy_bytes_ : 0;
+  if (samples(HeadMode::kWhole) > 0) return head_bytes_ + copy;
   const int64_t allowed =
       (samples(HeadMode::kAllowedCoarse) + samples(HeadMode::kAllowed)) * inputs.most_allowed;
   const int64_t whole_rows = std::min(allowed, vocabulary_);
+  if (copy > 0) return head_bytes_ * whole_rows / vocabulary_ + copy;
   const bool reads_upper_plane = samples(HeadMode::kScanned) > 0 || samples(HeadMode::kCoarse) > 0;
   const int64_t half_rows = reads_upper_plane ? vocabulary_ - whole_rows : 0;
   return head_bytes_ * (2 * whole_rows + half_rows) / (2 * vocabulary_);

@@ -29,8 +29,9 @@ def test_gpt2_writes_the_likeliest_token_with_and_without_logprobs():
 
 
 @pytest.mark.parametrize("model", [GPT2, PYTHIA])
-def test_the_selective_head_gives_the_whole_heads_token(model, prose):
-    result = report("eval", model, *prose, "--quantize", "int4", "--check-head")
+@pytest.mark.parametrize("flags", [["--quantize", "int4"], []], ids=["upper plane", "copy"])
+def test_the_selective_head_gives_the_whole_heads_token(model, flags, prose):
+    result = report("eval", model, *prose, *flags, "--check-head")
     assert result["head_agreement"] == {"greedy": 1, "top_k": 1}
 
 

@@ -70,6 +70,12 @@ def test_eval_checks_the_head(tiny):
     assert "needs a selective one" in error(*command)
 
 
+def test_inspect_gives_the_size_of_the_heads_copy():
+    assert report("inspect", SMOL)["head_copy_bytes"] == 49152 * (576 * 9 // 16 + 4)
+    for flags in (["--full-head"], ["--quantize", "int4"]):
+        assert report("inspect", SMOL, *flags)["head_copy_bytes"] == 0
+
+
 def test_serves_a_mixture_of_experts(tmp_path):
     shutil.copytree(FIXTURES / "models/qwen3_moe", tmp_path, dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "text/tiny", tmp_path, dirs_exist_ok=True)

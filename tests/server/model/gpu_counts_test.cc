@@ -72,7 +72,8 @@ void RunSteps(const Json& changes, const ModelOptions& options, Precision precis
   const TempFolder folder;
   folder.Write("config.json", config.dump());
   ModelOptions small = options;
-  small.weights = {.quantize = *ParseFormat("int4+4"), .random = true};
+  small.weights.quantize = *ParseFormat("int4+4");
+  small.weights.random = true;
   small.max_batch = small.step_tokens = 1;
   const auto model = Load(folder.path(), "cuda", small);
   steering.settings.temperature = 0;
@@ -124,6 +125,13 @@ TEST(Scenario, DISABLED_WholeHead) {
 }
 TEST(Scenario, DISABLED_SelectiveHead) { RunSteps(kLargeHead, {}, Precision::kFull, {}); }
 
+const ModelOptions kF16Head = {.weights = {.quantize_head = QuantFormat{Codec::kF16}}};
+
+TEST(Scenario, DISABLED_WholeF16Head) {
+  RunSteps(kLargeHead, kF16Head, Precision::kFull, {.wants_logprob = true});
+}
+TEST(Scenario, DISABLED_CopyOfF16Head) { RunSteps(kLargeHead, kF16Head, Precision::kFull, {}); }
+
 TEST(Scenario, DISABLED_AllowedTokens) {
   RunSteps(kLargeHead, {}, Precision::kFull,
            {.wants_logprob = true, .allowed_tokens = {3, 900, 16000}});
@@ -170,6 +178,12 @@ TEST_F(CountsTest, TheHeadIsReadOnlyAsFarAsASampleNeedsIt) {
   const int64_t whole = CountsOf("WholeHead").read;
   EXPECT_GT(whole - CountsOf("SelectiveHead").read, 0.4 * head);
   EXPECT_GT(whole - CountsOf("AllowedTokens").read, 0.99 * head);
+}
+
+// The copy is 29% of the head, and its scales 3%.
+TEST_F(CountsTest, AScanOfACopyReadsAThirdOfAnF16Head) {
+  const int64_t head = QuantMatrix::BytesOf({Codec::kF16}, kHeadRows, 256);
+  EXPECT_GT(CountsOf("WholeF16Head").read - CountsOf("CopyOfF16Head").read, 0.62 * head);
 }
 
 }  // namespace

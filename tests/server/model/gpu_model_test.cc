@@ -3,6 +3,7 @@
 #include "kernels/devices.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/every_token.h"
+#include "tests/server/model/model_copy.h"
 #include "tests/server/model/offset_heads.h"
 
 namespace bitsift::model {
@@ -106,6 +107,22 @@ TEST_P(GpuSelectiveTest, ACentredAndCorrectedHeadPassesTheSelfCheckAndFollowsThe
   EXPECT_THAT(gpu->info().notes, testing::Each(testing::Not(testing::HasSubstr("self-check"))));
   EXPECT_TRUE(ScoresEveryToken(
       {copy.Save(), {Shortened(expected, 40).tokens}, "cuda", kGpuTolerance, options.weights}));
+}
+
+TEST_P(GpuSelectiveTest, AHeadWithACopyPassesTheSelfCheckAndPicksWhatTheWholeHeadDoes) {
+  ModelCopy shape(ModelFixture("llama"));
+  shape.config.merge_patch(
+      {{"vocab_size", 4099}, {"tie_word_embeddings", false}, {"num_hidden_layers", 1}});
+  const ModelOptions options{.weights = {.random = true}, .context = 16, .max_batch = 1};
+  const auto gpu =
+      Require(LoadModel(shape.Save(), Require(OpenDevice("cuda", 1)).backend, options));
+  ASSERT_TRUE(gpu->info().selective_head);
+  EXPECT_THAT(gpu->info().notes, testing::Each(testing::Not(testing::HasSubstr("self-check"))));
+  for (const SamplingSettings settings :
+       {SamplingSettings{.temperature = 0}, {.top_k = 20, .seed = 3}}) {
+    EXPECT_EQ(SampleOnce(*gpu, {settings}).token,
+              SampleOnce(*gpu, {.settings = settings, .wants_logprob = true}).token);
+  }
 }
 
 TEST_P(GpuSelectiveTest, AWrongPositionInDecodeStepsIsCaught) {

@@ -103,7 +103,7 @@ TEST_F(SelectiveTest, AModelWhoseScansDoNotPayStopsScanning) {
 }
 
 TEST(ScanPolicy, FollowsWhatEachKindOfScanHasCostAndTriesAgain) {
-  ScanPolicy policy(1000);
+  ScanPolicy policy(1000, 0.53);
   const auto count_scans = [&](Scan scan, int rows_read, int steps) {
     int scans = 0;
     for (int step = 0; step < steps; ++step) {
@@ -118,6 +118,16 @@ TEST(ScanPolicy, FollowsWhatEachKindOfScanHasCostAndTriesAgain) {
   EXPECT_LT(count_scans({4, false}, 400, 2000), 20);
   count_scans({1, true}, 10, 3000);
   EXPECT_EQ(count_scans({1, true}, 10, 100), 100);
+}
+
+TEST(ScanPolicy, AllowsMoreRescoringWhereTheScanSavesMore) {
+  const auto scans_after_rescoring_two_fifths = [](double scanned_share) {
+    ScanPolicy policy(1000, scanned_share);
+    for (int step = 0; step < 100; ++step) policy.Record({1}, 400);
+    return policy.ShouldScan({1});
+  };
+  EXPECT_TRUE(scans_after_rescoring_two_fifths(4.5 / 16));
+  EXPECT_FALSE(scans_after_rescoring_two_fifths(4.5 / 8.5));
 }
 
 TEST_F(SelectiveTest, AllowedTokensKeepTheirOddsAndShareAllTheProbability) {
