@@ -1,9 +1,9 @@
 // Cuts attention into tiles for the threads. With too few tiles, long ones are split along the
 // context (split-KV), and their partial results are merged.
 
-#include <algorithm>
+#include "kernels/cpu/attention.h"
 
-#include "kernels/cpu/device.h"
+#include <algorithm>
 
 namespace bitsift::cpu {
 namespace {
@@ -15,12 +15,36 @@ constexpr ScratchArray<float> kPartials{{"attention's partial results"}};
 
 // Tiles are split until each thread has about this many, so that all finish together.
 constexpr int kPiecesForAThread = 4;
+// There is room to split this many tokens at the longest context. More bring more tiles anyway.
+constexpr int64_t kSplitTokens = 2;
+
+// A tile of latents pays for laying them out as keys, so it takes more queries. The largest holds
+// all 128 heads of DeepSeek V3.
+int LeastTileQueries(const AttentionWork& work) {
+  return (work.latent_size > 0 ? 6 : 1) * kBlockQueries;
+}
+int MostTileQueries(const AttentionWork& work) {
+  return (work.latent_size > 0 ? 22 : 4) * kBlockQueries;
+}
+
+// As many as leave each thread its pieces.
+int TileQueries(const AttentionWork& work, int threads) {
+  const AttentionOp& op = *work.op;
+  const int context = op.batch.longest_context;
+  const int64_t splits = op.batch.tokens <= kSplitTokens
+                             ? CeilDiv(context - op.FirstSeenFrom(context - 1), kChunkPositions)
+                             : 1;
+  const int64_t share = splits * op.batch.tokens * op.shape.heads / kPiecesForAThread / threads;
+  return std::clamp<int64_t>(share / kBlockQueries * kBlockQueries, LeastTileQueries(work),
+                             MostTileQueries(work));
+}
 
 int64_t ChunksOf(const AttentionTile& tile) {
   return CeilDiv(tile.end, kChunkPositions) - tile.start / kChunkPositions;
 }
 
-std::span<AttentionTile> ListTiles(const Scratch& scratch, const AttentionOp& op) {
+std::span<AttentionTile> ListTiles(const Scratch& scratch, const AttentionOp& op,
+                                   int most_queries) {
   const int group = op.shape.heads / op.shape.kv_heads;
   const std::span<AttentionTile> tiles = scratch[kTiles];
   size_t listed = 0;
@@ -28,8 +52,8 @@ std::span<AttentionTile> ListTiles(const Scratch& scratch, const AttentionOp& op
     const int32_t* positions = op.batch.positions + op.batch.run_starts[sequence];
     const int queries = (op.batch.run_starts[sequence + 1] - op.batch.run_starts[sequence]) * group;
     for (int kv_head = 0; kv_head < op.shape.kv_heads; ++kv_head) {
-      for (int first = 0; first < queries; first += kQueriesPerTile) {
-        const int count = std::min(kQueriesPerTile, queries - first);
+      for (int first = 0; first < queries; first += most_queries) {
+        const int count = std::min(most_queries, queries - first);
         tiles[listed++] = {
             .sequence = sequence,
             .kv_head = kv_head,
@@ -44,7 +68,7 @@ std::span<AttentionTile> ListTiles(const Scratch& scratch, const AttentionOp& op
 }
 
 // Returns the pieces of work, and gives each tile that it splits a place for its partial results.
-std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionShape& shape,
+std::span<AttentionTile> SplitLongTiles(const Device& device, int64_t partial_floats,
                                         std::span<AttentionTile> tiles) {
   const int threads = device.pool.threads();
   int64_t all_chunks = 0;
@@ -56,7 +80,7 @@ std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionSha
   const std::span<float> partials = device.scratch[kPartials];
   // The two arrays may have been sized for different heads, so either can be the limit.
   const int64_t capacity =
-      std::min(std::ssize(partials) / PartialFloats(shape), std::ssize(pieces) - std::ssize(tiles));
+      std::min(std::ssize(partials) / partial_floats, std::ssize(pieces) - std::ssize(tiles));
   size_t listed = 0;
   int64_t parts = 0;
   for (AttentionTile& tile : tiles) {
@@ -65,10 +89,10 @@ std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionSha
       pieces[listed++] = tile;
       continue;
     }
-    tile.partials = &partials[parts * PartialFloats(shape)];
+    tile.partials = &partials[parts * partial_floats];
     for (AttentionTile piece = tile; piece.start < tile.end; piece.start = piece.end) {
       piece.end = std::min<int>(tile.end, RoundUp(piece.start + 1, kChunkPositions));
-      piece.partials = &partials[parts * PartialFloats(shape)];
+      piece.partials = &partials[parts * partial_floats];
       pieces[listed++] = piece;
       parts += tile.queries;
     }
@@ -78,34 +102,48 @@ std::span<AttentionTile> SplitLongTiles(const Device& device, const AttentionSha
 
 }  // namespace
 
-// There is room to split two tokens at the longest context. More tokens bring more tiles anyway.
-template <>
-void Plan(const Device& /*device*/, const AttentionOp& op, ScratchSizes& sizes) {
-  const AttentionShape& shape = op.shape;
+void PlanAttention(const Device& device, const AttentionWork& work, ScratchSizes& sizes) {
+  const Batch& batch = work.op->batch;
+  const AttentionShape& shape = work.op->shape;
   const int64_t parts =
-      int64_t{2} * shape.heads * CeilDiv(op.batch.longest_context, kChunkPositions);
-  const int64_t tiles = int64_t{op.batch.tokens} * shape.heads / kQueriesPerTile +
-                        int64_t{op.batch.sequences} * shape.kv_heads;
+      kSplitTokens * shape.heads * CeilDiv(batch.longest_context, kChunkPositions);
+  const int64_t tiles = int64_t{batch.tokens} * shape.heads / LeastTileQueries(work) +
+                        int64_t{batch.sequences} * shape.kv_heads;
   sizes.Need(kTiles, tiles);
   sizes.Need(kPieces, tiles + parts);
-  sizes.Need(kPartials, parts * PartialFloats(shape));
+  sizes.Need(kPartials, parts * PartialFloats(work.value_size()));
+  const int64_t key_floats = work.latent_size > 0 ? int64_t{kChunkPositions} * shape.head_size : 0;
+  device.NeedRows(MostTileQueries(work) * kQueryFloats + key_floats, sizes);
 }
 
-template <>
-void Run(Device& device, const AttentionOp& op) {
+void AttendToCache(Device& device, const AttentionWork& work) {
   const Kernels& kernels = device.kernels;
-  device.ForEach(op.batch.tokens, op.shape.qkv_width(),
-                 [&](int64_t token, int /*thread*/) { kernels.prepare_heads(op, token); });
-  const std::span<AttentionTile> tiles = ListTiles(device.scratch, op);
-  const std::span<AttentionTile> pieces = SplitLongTiles(device, op.shape, tiles);
-  device.ForEach(std::ssize(pieces), kFloatsWorthAThread,
-                 [&](int64_t i, int /*thread*/) { kernels.attend(op, pieces[i]); });
+  const int64_t partial_floats = PartialFloats(work.value_size());
+  const std::span<AttentionTile> tiles =
+      ListTiles(device.scratch, *work.op, TileQueries(work, device.pool.threads()));
+  const std::span<AttentionTile> pieces = SplitLongTiles(device, partial_floats, tiles);
+  device.ForEach(std::ssize(pieces), kFloatsWorthAThread, [&](int64_t i, int thread) {
+    kernels.attend(work, pieces[i], device.Row(thread));
+  });
 
   const auto is_whole = [](const AttentionTile& tile) { return tile.partials == nullptr; };
   const int64_t split = std::ssize(tiles) - std::ssize(std::ranges::remove_if(tiles, is_whole));
   if (split == 0) return;
-  device.ForEach(split, ChunksOf(tiles[0]) * tiles[0].queries * PartialFloats(op.shape),
-                 [&](int64_t i, int /*thread*/) { kernels.merge_partials(op, tiles[i]); });
+  device.ForEach(
+      split, ChunksOf(tiles[0]) * tiles[0].queries * partial_floats,
+      [&](int64_t i, int thread) { kernels.merge_partials(work, tiles[i], device.Row(thread)); });
+}
+
+template <>
+void Plan(const Device& device, const AttentionOp& op, ScratchSizes& sizes) {
+  PlanAttention(device, {&op}, sizes);
+}
+
+template <>
+void Run(Device& device, const AttentionOp& op) {
+  device.ForEach(op.batch.tokens, op.row_width(),
+                 [&](int64_t token, int /*thread*/) { device.kernels.prepare_heads(op, token); });
+  AttendToCache(device, {&op});
 }
 
 }  // namespace bitsift::cpu

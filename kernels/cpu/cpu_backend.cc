@@ -36,8 +36,7 @@ class CpuBackend final : public HostBackend {
     return device_.kernels.kv_page_bytes(shape);
   }
   int64_t LatentPageBytes(const LatentShape& shape) const override {
-    return int64_t{kPageTokens} * (shape.latent_size + shape.rope_size) *
-           (shape.kv_type == KvType::kF32 ? 4 : 2);
+    return device_.kernels.latent_page_bytes(shape);
   }
 
   void Upload(void* device, const void* host, int64_t bytes) override {

@@ -154,18 +154,35 @@ struct BoundWork {
   float error_bound;  // as RescoreOp gives it
 };
 
-// The query heads that share one KV head are numbered token by token within a run. A tile is a few
-// neighbours, which read each key and value once.
-inline constexpr int kQueriesPerTile = 6;
+// Attention, or latent attention as attention to one KV head.
+struct AttentionWork {
+  const AttentionOp* op;
+  // If not 0, the cache holds one vector for each token. It is the key, and this many of its first
+  // elements are the value.
+  int latent_size;
+
+  [[gnu::always_inline]] constexpr int64_t value_size() const {
+    return latent_size > 0 ? latent_size : op->shape.head_size;
+  }
+};
+
+// The query heads that share one KV head are numbered token by token within a run. A tile is some
+// neighbours, which read each key and value from memory once. They go through the registers in
+// blocks of up to this many.
+inline constexpr int kBlockQueries = 6;
 
 // Chunks end at multiples of this for every query, so that its sums do not depend on its tile.
 inline constexpr int kChunkPositions = 256;
 
 // The floats in a partial result of split-KV, which is one query's softmax over one chunk: its best
 // score, its total and its sums.
-[[gnu::always_inline]] constexpr int64_t PartialFloats(const AttentionShape& shape) {
-  return shape.head_size + 2;
+[[gnu::always_inline]] constexpr int64_t PartialFloats(int64_t value_size) {
+  return value_size + 2;
 }
+
+// A tile's scratch row has this many floats for each query. For latents, a chunk of keys follows.
+inline constexpr int64_t kMostKeySize = kMaxLatentSize + kMaxLatentRopeSize;
+inline constexpr int64_t kQueryFloats = kMostKeySize + kChunkPositions + 2 * kMaxHeadSize + 16;
 
 struct AttentionTile {
   int sequence;
@@ -207,8 +224,11 @@ struct Kernels {
   // Norms and rotates one token's heads, and writes its keys and values.
   void (*prepare_heads)(const AttentionOp& op, int token);
   // Writes the tile's partials if it has any, and otherwise its outputs.
-  void (*attend)(const AttentionOp& op, const AttentionTile& tile);
-  void (*merge_partials)(const AttentionOp& op, const AttentionTile& tile);
+  void (*attend)(const AttentionWork& work, const AttentionTile& tile, float* row);
+  void (*merge_partials)(const AttentionWork& work, const AttentionTile& tile, float* row);
+  int64_t (*latent_page_bytes)(const LatentShape& shape);
+  // Norms one token's latent, rotates its rotary key and queries, and writes to the cache.
+  void (*prepare_latent)(const LatentAttentionOp& op, int token);
 
   void (*add_normed)(const AddNormedOp& op, int token);
   void (*soft_cap)(const SoftCapOp& op);

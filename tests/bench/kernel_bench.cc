@@ -15,6 +15,7 @@
 #include "kernels/devices.h"
 #include "tests/bench/dequantize_problem.h"
 #include "tests/bench/rotation.h"
+#include "tests/kernels/attention/latent_problem.h"
 #include "tests/kernels/problems.h"
 #include "tests/kernels/recurrent/state_problems.h"
 
@@ -99,6 +100,27 @@ void AddStateCases(Backend& backend, std::vector<Case>& cases) {
   }
 }
 
+double ScoresForAHead(const std::vector<RunCase>& runs) {
+  double scores = 0;
+  for (const RunCase& run : runs) scores += run.length * (run.position + (run.length + 1) / 2.0);
+  return scores;
+}
+
+void AddLatentCases(Backend& backend, bool once, std::vector<Case>& cases) {
+  for (LatentCase& spec : ModelSizedLatentCases()) {
+    spec.empty_cache = once;
+    const LatentShape& shape = spec.shape;
+    const int64_t rows = int64_t{shape.heads} * (shape.key_size + shape.value_size);
+    double products =
+        ScoresForAHead(spec.runs) * shape.heads * (2 * shape.latent_size + shape.rope_size);
+    for (const RunCase& run : spec.runs) products += 1.0 * run.length * rows * shape.latent_size;
+    cases.push_back({"latent/" + spec.name,
+                     PagesOf(spec.runs) * backend.LatentPageBytes(shape) +
+                         QuantMatrix::BytesOf(spec.format, rows, shape.latent_size),
+                     2 * products, "", Maker<LatentProblem>(backend, spec)});
+  }
+}
+
 std::vector<Case> AllCases(Backend& backend, bool once) {
   std::vector<Case> cases;
   AddLinearCases(backend, cases);
@@ -119,16 +141,14 @@ std::vector<Case> AllCases(Backend& backend, bool once) {
                      Maker<DequantizeProblem>(backend, side)});
   }
   for (AttentionCase& spec : ModelSizedAttentionCases()) {
-    spec.empty_cache = once;
-    double scores = 0;
-    for (const RunCase& run : spec.runs) {
-      scores += run.length * (run.position + (run.length + 1) / 2.0);
-    }
+    spec.empty_cache = spec.empty_cache || once;
+    const double scores = ScoresForAHead(spec.runs);
     cases.push_back({"attention/" + spec.name, PagesOf(spec.runs) * backend.KvPageBytes(spec.shape),
                      4 * scores * spec.shape.heads * spec.shape.head_size, "",
                      Maker<AttentionProblem>(backend, spec)});
   }
   AddStateCases(backend, cases);
+  AddLatentCases(backend, once, cases);
   for (const SampleCase& spec : ModelSizedSampleCases()) {
     cases.push_back({"sample/" + spec.name, int64_t{4} * spec.rows * spec.vocabulary, 0, "",
                      Maker<SampleProblem>(backend, spec)});

@@ -51,5 +51,6 @@ if(NOT BITSIFT_SANITIZE)
     PASS_REGULAR_EXPRESSION "5.00 2.00 5.00 and 1 rejected")
 endif()
 
+add_subdirectory(attention)
 add_subdirectory(cuda)
 add_subdirectory(recurrent)

@@ -427,6 +427,28 @@ std::vector<AttentionCase> ModelSizedAttentionCases() {
       {"llama3_8b_prefill_512", {32, 8, 128}, {{0, 512}}},
       {"llama3_8b_decode_8192", {32, 8, 128}, {{8191, 1}}},
       {"llama3_8b_decode_64x256", {32, 8, 128}, std::vector<RunCase>(64, {255, 1})},
+      // Filling these caches would take far longer than timing them.
+      {.name = "qwen3_5_35b_prefill_2048",
+       .shape = {16, 2, 256},
+       .runs = {{1536, 512}},
+       .empty_cache = true},
+      {.name = "qwen3_5_35b_decode_8192",
+       .shape = {16, 2, 256},
+       .runs = {{8191, 1}},
+       .empty_cache = true},
+      {.name = "gemma4_31b_prefill_2048",
+       .shape = {32, 4, 512},
+       .runs = {{1536, 512}},
+       .empty_cache = true},
+      {.name = "gemma4_31b_decode_8192",
+       .shape = {32, 4, 512},
+       .runs = {{8191, 1}},
+       .empty_cache = true},
+      {.name = "gpt_oss_decode_8192",
+       .shape = {64, 8, 64},
+       .runs = {{8191, 1}},
+       .empty_cache = true,
+       .sinks = true},
   };
 }
 

@@ -72,6 +72,12 @@ struct AttentionCase {
   bool empty_cache = false;  // no earlier step runs, which would take long under a simulator
   bool smoothed = false;
   bool short_rope = false;  // for some of the tokens
+  KvSource source = KvSource::kKeysAndValues;
+  int extra_width = 0;
+  bool value_norm = false;
+  QueryScaling query_scaling;
+  bool sinks = false;
+  int64_t page_gap = 0;
 };
 
 struct ElementwiseCase {

@@ -32,18 +32,6 @@ Norm PutNorm(DeviceData& data, NormKind kind, int64_t width, uint64_t seed) {
       kind == NormKind::kLayer ? data.Put(RandomFloats(width, seed + 1, -0.3F, 0.3F)) : nullptr};
 }
 
-std::vector<float> RandomRope(int positions, int size, uint64_t seed = 2) {
-  const int half = size / 2;
-  std::vector<float> table = RandomFloats(int64_t{positions} * size, seed, -3, 3);
-  for (float* row = table.data(); row != table.data() + table.size(); row += size) {
-    for (int i = 0; i < half; ++i) {
-      row[half + i] = std::sin(row[i]);
-      row[i] = std::cos(row[i]);
-    }
-  }
-  return table;
-}
-
 // A few hundred tokens have nearly all the probability, so that a draw seldom falls within
 // rounding error of the edge between two.
 std::vector<float> RandomLogits(const SampleCase& spec) {
@@ -164,6 +152,18 @@ ExpertsProblem::ExpertsProblem(Backend& backend, const ExpertsCase& spec, Reside
   Reserve(backend, op_);
 }
 
+std::vector<float> RandomRope(int positions, int size, uint64_t seed) {
+  const int half = size / 2;
+  std::vector<float> table = RandomFloats(int64_t{positions} * size, seed, -3, 3);
+  for (float* row = table.data(); row != table.data() + table.size(); row += size) {
+    for (int i = 0; i < half; ++i) {
+      row[half + i] = std::sin(row[i]);
+      row[i] = std::cos(row[i]);
+    }
+  }
+  return table;
+}
+
 AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) : data_(backend) {
   Batch most{.sequences = static_cast<int>(spec.runs.size())};
   for (const RunCase& run : spec.runs) {
@@ -175,22 +175,30 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
 
   const int size = spec.shape.head_size;
   const NormKind norm = spec.head_norms ? NormKind::kRms : NormKind::kNone;
-  const int64_t cache_bytes = PagesOf(spec.runs) * backend.KvPageBytes(spec.shape);
+  const int64_t cache_bytes =
+      PagesOf(spec.runs) * (backend.KvPageBytes(spec.shape) + spec.page_gap);
+  const bool shares = spec.source == KvSource::kCache;
   op_ = {.shape = spec.shape,
+         .source = shares ? KvSource::kKeysAndValues : spec.source,
+         .extra_width = spec.extra_width,
          .query_norm =
              PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.heads * size : size, 11),
          .key_norm =
              PutNorm(data_, norm, spec.norms_span_heads ? spec.shape.kv_heads * size : size, 13),
          .norms_span_heads = spec.norms_span_heads,
+         .value_norm = PutNorm(data_, spec.value_norm ? NormKind::kRms : NormKind::kNone, size, 17),
          .rope = spec.rope ? data_.Put(RandomRope(most.longest_context, size - spec.unrotated))
                            : nullptr,
          .unrotated = spec.unrotated,
          // Scores then have a deviation of about 2: far from an even average.
          .scale = (spec.head_norms ? 3 : 6) / std::sqrt(static_cast<float>(size)),
          .score_cap = spec.score_cap,
+         .query_scaling = spec.query_scaling,
+         .sinks = spec.sinks ? data_.Put(RandomFloats(spec.shape.heads, 19, 0, 8)) : nullptr,
          .window = spec.window,
-         .cache = data_.Put(
-             std::vector(cache_bytes, spec.empty_cache ? std::byte{0} : std::byte{0xFF}))};
+         .cache =
+             data_.Put(std::vector(cache_bytes, spec.empty_cache ? std::byte{0} : std::byte{0xFF})),
+         .page_gap = spec.page_gap};
   if (spec.smoothed) {
     const int64_t channels = int64_t{spec.shape.kv_heads} * size;
     op_.smoothing = {data_.Put(RandomFloats(channels, 21, -0.3F, 0.3F)),
@@ -205,12 +213,13 @@ AttentionProblem::AttentionProblem(Backend& backend, const AttentionCase& spec) 
 
   const std::vector<std::vector<int32_t>> tables = ShuffledTables(spec.runs);
   for (size_t i = 0; i < spec.runs.size(); ++i) {
-    for (int done = 0; done < spec.runs[i].position && !spec.empty_cache; done += kFillChunk) {
-      SetStep({{done, std::min(kFillChunk, spec.runs[i].position - done)}}, {tables[i]},
-              100 + i + done);
+    const int filled = spec.runs[i].position + (shares ? spec.runs[i].length : 0);
+    for (int done = 0; done < filled && !spec.empty_cache; done += kFillChunk) {
+      SetStep({{done, std::min(kFillChunk, filled - done)}}, {tables[i]}, 100 + i + done);
       Run();
     }
   }
+  op_.source = spec.source;
   SetStep(spec.runs, tables, 15);
 }
 
@@ -218,7 +227,7 @@ void AttentionProblem::SetStep(const std::vector<RunCase>& runs,
                                const std::vector<std::vector<int32_t>>& tables, uint64_t seed) {
   op_.batch = data_.PutBatch(runs, tables, op_.window);
   const int64_t tokens = op_.batch.tokens;
-  op_.qkv = data_.Put(RandomFloats(tokens * op_.shape.qkv_width(), seed));
+  op_.qkv = data_.Put(RandomFloats(tokens * op_.row_width(), seed));
   op_.output = data_.Put(std::vector(tokens * op_.shape.heads * op_.shape.head_size, kNan));
 }
 

@@ -57,6 +57,9 @@ std::vector<QuantMatrix> RandomSlices(QuantFormat format, int count, int64_t row
 std::unique_ptr<Weights> PackStack(Backend& backend, const std::vector<QuantMatrix>& slices,
                                    Residence residence = Residence::kDevice);
 
+// [positions][size], as AttentionOp::rope, with seeded angles.
+std::vector<float> RandomRope(int positions, int size, uint64_t seed = 2);
+
 // Earlier steps have filled the cache up to each run's position; its other slots hold NaN. Values
 // are within [-1, 1].
 class AttentionProblem {

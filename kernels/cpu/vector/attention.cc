@@ -14,12 +14,12 @@ struct Softmax {
   float total;
   float sums[kMaxHeadSize];
 };
-static_assert(offsetof(Softmax, sums) == PartialFloats({}) * sizeof(float));
+static_assert(offsetof(Softmax, sums) == PartialFloats(0) * sizeof(float));
 
 struct Query {
   bool Sees(int start, int end) const { return first < end && start < context; }
 
-  alignas(Floats) float vector[kMaxHeadSize];      // times the scale
+  alignas(Floats) float vector[kMostKeySize];      // times the scale
   alignas(Floats) float weights[kChunkPositions];  // scores, and then their exponentials
   Softmax chunk;
   Softmax merged;
@@ -27,6 +27,7 @@ struct Query {
   int context;
   float* output;
 };
+static_assert(sizeof(Query) <= kQueryFloats * sizeof(float) && kMaxLatentSize <= kMaxHeadSize);
 
 // Positions [start, end) of one chunk, from the start of a page. The cache goes on to `context`.
 struct Chunk {
@@ -51,7 +52,7 @@ void ScoreChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
                                                cache.Key(after(kStrip + kLanes))};
     const Element* values[kStripVectors] = {cache.Value(position), cache.Value(after(kLanes))};
     Floats scores[Queries][kStripVectors] = {};
-    for (int64_t line = 0; line < cache.head_size; line += kRowsInLine) {
+    for (int64_t line = 0; line < cache.key_size; line += kRowsInLine) {
 #pragma GCC unroll 2
       for (int page = 0; page < kPagesInStrip; ++page) {
         FetchToL2(next_keys[page] + line * kPageTokens);
@@ -111,22 +112,22 @@ void ScoreChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
 
 // Sums the chunk's values by their weights, and fetches the next chunk's keys.
 template <int Queries, typename Element>
-void AddChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
+void AddChunk(const HeadCache<Element>& cache, Chunk chunk, int64_t size, Query* queries) {
   for (int i = 0; kScaled<Element> && i < chunk.end - chunk.start; i += kLanes) {
     const Floats scales = Load(cache.ValueScale(chunk.start + i));
     for (int q = 0; q < Queries; ++q)
       Store(Load(queries[q].weights + i) * scales, queries[q].weights + i);
   }
-  for (int i = 0; i < cache.padded_size; i += kStrip) {
+  for (int64_t i = 0; i < size; i += kStrip) {
     Floats sums[Queries][kStripVectors] = {};
     for (int page = chunk.start; page < chunk.end; page += kPageTokens) {
-      const Element* values = cache.Value(page) + i;
+      const Element* values = cache.Value(page) + i * kPageTokens;
       const Element* next_keys = page + kChunkPositions < chunk.context
                                      ? cache.Key(page + kChunkPositions) + i * kPageTokens
                                      : values;
       const int64_t page_end = std::min(chunk.end, page + kPageTokens) - chunk.start;
       for (int64_t slot = page - chunk.start; slot < page_end;
-           ++slot, values += cache.padded_size, next_keys += kStrip) {
+           ++slot, values += kStrip, next_keys += kStrip) {
         FetchToL2(next_keys);
         const Strip value = {LoadCached(values), LoadCached(values + kLanes)};
 #pragma GCC unroll 8
@@ -145,6 +146,88 @@ void AddChunk(const HeadCache<Element>& cache, Chunk chunk, Query* queries) {
   }
 }
 
+// Turns eight rows of eight elements into columns.
+template <typename Element>
+[[gnu::always_inline]] inline void TransposeOctets(const Element* from, Element* to) {
+  using Octet [[gnu::vector_size(8 * sizeof(Element))]] = Element;
+  Octet rows[8];
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < 8; ++i) std::memcpy(&rows[i], from + i * kStrip, sizeof(Octet));
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; ++round) {
+    Octet mixed[8];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < 4; ++i) {
+      mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) rows[i] = mixed[i];
+  }
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < 8; ++i) std::memcpy(to + i * kPageTokens, &rows[i], sizeof(Octet));
+}
+
+// Latents are cached once, as values. This lays a chunk of them out as keys, for a whole tile.
+template <typename Element>
+[[gnu::noinline]] void TransposeLatents(const HeadCache<Element>& latents, Chunk chunk,
+                                        const HeadCache<Element>& keys) {
+  for (int position = chunk.start; position < chunk.end; position += kPageTokens) {
+    const Element* from = latents.Value(position);
+    const Element* next = latents.Value(std::min(position + kPageTokens, chunk.end - 1));
+    Element* to = keys.Key(position - chunk.start);
+    for (int64_t i = 0; i < keys.key_size; i += 8) {
+      for (int64_t slot = 0; slot < kPageTokens; slot += 8) {
+        for (size_t line = 0; line < 64; line += kCacheLine / sizeof(Element))
+          FetchToL2(next + i * kPageTokens + 8 * slot + line);
+        TransposeOctets(from + (i - i % kStrip) * kPageTokens + slot * kStrip + i % kStrip,
+                        to + i * kPageTokens + slot);
+      }
+    }
+  }
+}
+
+// Calls visit<Queries>(the part of the chunk that they see, the first of them) for each block of a
+// tile. Blocks are even, as a small one has too few sums to keep the multipliers busy.
+void ForEachBlock(Chunk chunk, Query* queries, int count, const auto& visit) {
+  const int blocks = (count + kBlockQueries - 1) / kBlockQueries;
+  for (int block = 0, first = 0, end; block < blocks; ++block, first = end) {
+    end = count * (block + 1) / blocks;
+    const Chunk seen{std::max(chunk.start, queries[first].first / kPageTokens * kPageTokens),
+                     std::min(chunk.end, queries[end - 1].context), chunk.context};
+    if (seen.start >= seen.end) continue;
+    WithConstant<kBlockQueries>(end - first, [&]<int Queries> {
+      visit.template operator()<Queries>(seen, queries + first);
+    });
+  }
+}
+
+// All the scores come before all the sums, so that the blocks find first the keys, and then the
+// values, in the L2 cache.
+template <typename Element>
+void AttendToChunk(const AttentionWork& work, const AttentionTile& tile, Chunk chunk,
+                   Query* queries) {
+  using Cache = HeadCache<Element>;
+  const AttentionOp& op = *work.op;
+  const bool latent = work.latent_size > 0;
+  const Cache cache = latent ? Cache::OfLatents(op, op.shape.head_size, tile.sequence)
+                             : Cache::OfHead(op, tile.sequence, tile.kv_head);
+  const Cache keys =
+      latent ? Cache::OfKeys(op.shape.head_size, reinterpret_cast<Element*>(queries + tile.queries))
+             : cache;
+  if constexpr (!kScaled<Element>) {
+    if (latent) TransposeLatents(cache, chunk, keys);
+  }
+  const int origin = latent ? chunk.start : 0;
+  ForEachBlock(chunk, queries, tile.queries, [&]<int Queries>(Chunk seen, Query* block) {
+    ScoreChunk<Queries>(keys, {seen.start - origin, seen.end - origin}, block);
+    for (int q = 0; q < Queries; ++q) SoftenChunk(seen, op.score_cap, block[q]);
+  });
+  ForEachBlock(chunk, queries, tile.queries, [&]<int Queries>(Chunk seen, Query* block) {
+    AddChunk<Queries>(cache, seen, work.value_size(), block);
+  });
+}
+
 // `part` is laid out as a Softmax.
 void Merge(const float* part, int64_t size, Softmax& merged) {
   const float best = std::max(merged.best, part[0]);
@@ -158,24 +241,30 @@ void Merge(const float* part, int64_t size, Softmax& merged) {
   }
 }
 
-void StartQueries(const AttentionOp& op, const AttentionTile& tile, Query* queries) {
+// A sink is a softmax over one position, with a value of zero, that each query starts from.
+Query* StartQueries(const AttentionWork& work, const AttentionTile& tile, float* row) {
+  const AttentionOp& op = *work.op;
   const int64_t size = op.shape.head_size;
   const int group = op.shape.heads / op.shape.kv_heads;
+  auto* queries = reinterpret_cast<Query*>(row);
   for (int q = 0; q < tile.queries; ++q) {
     const int64_t token = op.batch.run_starts[tile.sequence] + (tile.first_query + q) / group;
     const int head = tile.kv_head * group + (tile.first_query + q) % group;
-    const float* vector = op.qkv + token * op.shape.qkv_width() + head * size;
+    const int position = op.batch.positions[token];
+    const float* vector = op.qkv + token * op.row_width() + head * size;
+    const float scale =
+        op.query_scaling.strength != 0 ? op.scale * op.query_scaling.At(position) : op.scale;
     Query& query = queries[q];
-    for (int i = 0; i < size; i += kLanes) {
-      Store(LoadUpTo(vector + i, size - i) * op.scale, query.vector + i);
-      Store(Floats{}, query.merged.sums + i);
-    }
-    query.merged.best = kMinusInfinity;
-    query.merged.total = 0;
-    query.context = op.batch.positions[token] + 1;
-    query.first = op.FirstSeenFrom(query.context - 1);
-    query.output = op.output + (token * op.shape.heads + head) * size;
+    for (int i = 0; i < size; i += kLanes)
+      Store(LoadUpTo(vector + i, size - i) * scale, query.vector + i);
+    for (int i = 0; i < work.value_size(); i += kLanes) Store(Floats{}, query.merged.sums + i);
+    query.merged.best = op.sinks != nullptr ? op.sinks[head] : kMinusInfinity;
+    query.merged.total = op.sinks != nullptr ? 1 : 0;
+    query.context = position + 1;
+    query.first = op.FirstSeenFrom(position);
+    query.output = op.output + (token * op.shape.heads + head) * work.value_size();
   }
+  return queries;
 }
 
 void WriteOutput(const Query& query, int64_t size) {
@@ -192,25 +281,18 @@ void ForEachChunk(const AttentionTile& tile, const auto& visit) {
 
 }  // namespace
 
-void Attend(const AttentionOp& op, const AttentionTile& tile) {
-  const int64_t size = op.shape.head_size;
-  Query queries[kQueriesPerTile];
-  StartQueries(op, tile, queries);
+void Attend(const AttentionWork& work, const AttentionTile& tile, float* row) {
+  const int64_t size = work.value_size();
+  Query* queries = StartQueries(work, tile, row);
   float* part = tile.partials;
   ForEachChunk(tile, [&](int start, int end) {
-    const Chunk chunk{start, end, queries[tile.queries - 1].context};
-    WithElement(op.shape.kv_type, [&]<typename Element>(Element) {
-      const HeadCache<Element> cache(op, tile.sequence, tile.kv_head);
-      WithConstant<kQueriesPerTile>(tile.queries, [&]<int Queries> {
-        ScoreChunk<Queries>(cache, chunk, queries);
-        for (int q = 0; q < Queries; ++q) SoftenChunk(chunk, op.score_cap, queries[q]);
-        AddChunk<Queries>(cache, chunk, queries);
-      });
+    WithElement(work.op->shape.kv_type, [&]<typename Element>(Element) {
+      AttendToChunk<Element>(work, tile, {start, end, queries[tile.queries - 1].context}, queries);
     });
     for (int q = 0; q < tile.queries; ++q) {
       if (part != nullptr) {
-        std::memcpy(part, &queries[q].chunk, PartialFloats(op.shape) * sizeof(float));
-        part += PartialFloats(op.shape);
+        std::memcpy(part, &queries[q].chunk, PartialFloats(size) * sizeof(float));
+        part += PartialFloats(size);
       } else if (queries[q].Sees(start, end)) {
         Merge(reinterpret_cast<const float*>(&queries[q].chunk), size, queries[q].merged);
       }
@@ -219,16 +301,16 @@ void Attend(const AttentionOp& op, const AttentionTile& tile) {
   for (int q = 0; part == nullptr && q < tile.queries; ++q) WriteOutput(queries[q], size);
 }
 
-void MergePartials(const AttentionOp& op, const AttentionTile& tile) {
-  Query queries[kQueriesPerTile];
-  StartQueries(op, tile, queries);
+void MergePartials(const AttentionWork& work, const AttentionTile& tile, float* row) {
+  const int64_t size = work.value_size();
+  Query* queries = StartQueries(work, tile, row);
   const float* part = tile.partials;
   ForEachChunk(tile, [&](int start, int end) {
-    for (int q = 0; q < tile.queries; ++q, part += PartialFloats(op.shape)) {
-      if (queries[q].Sees(start, end)) Merge(part, op.shape.head_size, queries[q].merged);
+    for (int q = 0; q < tile.queries; ++q, part += PartialFloats(size)) {
+      if (queries[q].Sees(start, end)) Merge(part, size, queries[q].merged);
     }
   });
-  for (int q = 0; q < tile.queries; ++q) WriteOutput(queries[q], op.shape.head_size);
+  for (int q = 0; q < tile.queries; ++q) WriteOutput(queries[q], size);
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

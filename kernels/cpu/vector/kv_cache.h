@@ -1,6 +1,7 @@
 // The paged KV cache. A page holds, for each KV head, its keys as [head_size][kPageTokens] and then
-// its values as [kPageTokens][padded head_size]. Both GEMMs of attention then run down the lanes.
-// With 8-bit elements, the scales of its keys and of its values follow.
+// its values as [strips][kPageTokens][kStrip]. Both GEMMs of attention then run down the lanes, and
+// read whole cache lines in order. With 8-bit elements, the scales of its keys and of its values
+// follow. A page of latents is one head that has only values.
 #pragma once
 
 #include "kernels/cpu/vector/math.h"
@@ -73,43 +74,66 @@ void WithElement(KvType type, const auto& body) {
   }
 }
 
-inline int64_t PaddedSize(const AttentionShape& shape) {
-  return int64_t{shape.head_size + kStrip - 1} / kStrip * kStrip;
-}
+inline int64_t PaddedSize(int64_t size) { return (size + kStrip - 1) / kStrip * kStrip; }
 
 template <typename Element>
-int64_t HeadElements(const AttentionShape& shape) {
+int64_t HeadElements(int64_t key_size, int64_t value_size) {
   return kPageTokens *
-         (shape.head_size + PaddedSize(shape) + (kScaled<Element> ? 2 * sizeof(float) : 0));
+         (key_size + PaddedSize(value_size) + (kScaled<Element> ? 2 * sizeof(float) : 0));
 }
 
 // One KV head of one sequence.
 template <typename Element>
 class HeadCache {
  public:
-  HeadCache(const AttentionOp& op, int sequence, int kv_head)
-      : head_size(op.shape.head_size),
-        padded_size(PaddedSize(op.shape)),
-        pages_(op.batch.pages + op.batch.page_starts[sequence]),
-        page_elements_(op.shape.kv_heads * HeadElements<Element>(op.shape)),
-        start_(reinterpret_cast<Element*>(op.cache) + kv_head * HeadElements<Element>(op.shape)) {}
+  static HeadCache OfHead(const AttentionOp& op, int sequence, int kv_head) {
+    const int64_t size = op.shape.head_size;
+    const int64_t head_elements = HeadElements<Element>(size, size);
+    return {size, PaddedSize(size), op.batch.pages + op.batch.page_starts[sequence],
+            op.shape.kv_heads * head_elements + op.page_gap / kElementBytes,
+            reinterpret_cast<Element*>(op.cache) + kv_head * head_elements};
+  }
+
+  static HeadCache OfLatents(const auto& op, int64_t size, int sequence) {
+    return {0, PaddedSize(size), op.batch.pages + op.batch.page_starts[sequence],
+            HeadElements<Element>(0, size) + op.page_gap / kElementBytes,
+            reinterpret_cast<Element*>(op.cache)};
+  }
+
+  // A chunk of keys in scratch memory, from position 0.
+  static HeadCache OfKeys(int64_t size, Element* keys) {
+    static constexpr int32_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static_assert(sizeof(kInOrder) / sizeof(int32_t) * kPageTokens == kChunkPositions);
+    return {size, 0, kInOrder, kPageTokens * size, keys};
+  }
 
   // The key's first element. The next is kPageTokens further.
   Element* Key(unsigned position) const { return Page(position) + position % kPageTokens; }
+  // The value's first strip. That from element i is i * kPageTokens further.
   Element* Value(unsigned position) const {
-    return Page(position) + kPageTokens * head_size + position % kPageTokens * padded_size;
+    return Page(position) + kPageTokens * key_size + position % kPageTokens * int64_t{kStrip};
   }
 
   float* KeyScale(unsigned position) const {
-    return reinterpret_cast<float*>(Page(position) + kPageTokens * (head_size + padded_size)) +
+    return reinterpret_cast<float*>(Page(position) + kPageTokens * (key_size + padded_size)) +
            position % kPageTokens;
   }
   float* ValueScale(unsigned position) const { return KeyScale(position) + kPageTokens; }
 
-  const int64_t head_size;
-  const int64_t padded_size;
+  const int64_t key_size;
+  const int64_t padded_size;  // of a value
 
  private:
+  static constexpr int64_t kElementBytes = sizeof(Element);
+
+  HeadCache(int64_t key_size, int64_t padded_size, const int32_t* pages, int64_t page_elements,
+            Element* start)
+      : key_size(key_size),
+        padded_size(padded_size),
+        pages_(pages),
+        page_elements_(page_elements),
+        start_(start) {}
+
   Element* Page(unsigned position) const {
     return start_ + pages_[position / kPageTokens] * page_elements_;
   }

@@ -1,0 +1,3 @@
+target_sources(bitsift_kernel_cases PRIVATE latent_problem.cc)
+target_sources(bitsift_backend_suite PRIVATE attention_suite.cc)
+target_sources(cpu_test PRIVATE cpu_invariance_test.cc)
