@@ -30,6 +30,18 @@ std::string NameOf(const KernelChoice& choice) {
                          choice.block_tokens);
 }
 
+const char* NameOf(Activation activation) {
+  switch (activation) {
+    case Activation::kSilu: return ", with SiLU";
+    case Activation::kGeluTanh: return ", with approximate GELU";
+    case Activation::kGelu: return ", with GELU";
+    case Activation::kReluSquared: return ", with squared ReLU";
+    case Activation::kClampedSwiglu: return ", with clamped SwiGLU";
+    case Activation::kNone: break;
+  }
+  return "";
+}
+
 // At least ten standard deviations of the rounding of both operands, and more than the worst case
 // of a sum that one term dominates. A weight is rounded on the scale of its group, not its own.
 Expected WithTolerance(const Dot& dot, Codec codec, GemmType activations) {
@@ -45,8 +57,17 @@ Expected WithTolerance(const Dot& dot, Codec codec, GemmType activations) {
 Expected Activated(Activation activation, const Expected& x) {
   constexpr double kSteepestSlope = 1.13;  // GELU's
   if (activation == Activation::kNone) return x;
-  return {reference::Activate(activation, x.value),
-          kSteepestSlope * x.tolerance + 0x1p-16 * std::abs(x.value)};
+  const double value = reference::Activate(activation, x.value);
+  if (activation == Activation::kReluSquared) return {value, (x * x).tolerance};
+  return {value, kSteepestSlope * x.tolerance + 0x1p-16 * std::abs(x.value)};
+}
+
+Expected Gated(Activation activation, const Expected& gate, Expected up) {
+  if (activation == Activation::kClampedSwiglu) {
+    up.value = std::clamp<double>(up.value, -kSwigluLimit, kSwigluLimit);
+    up = up + Expected{1};
+  }
+  return Activated(activation, gate) * up;
 }
 
 absl::StatusOr<std::vector<Dot>> Solve(const DeviceUnderTest& subject, const Weights& stack,
@@ -120,8 +141,10 @@ absl::Status CheckCells(const DeviceUnderTest& subject, const LinearOp& op,
   ASSIGN_OR_RETURN(const std::vector<Expected> partners, PlainSums(subject, op, cells, width));
   for (size_t i = 0; i < cells.size(); ++i) {
     const auto [token, column] = cells[i];
-    Expected result = Activated(op.activation, sums[i] + Expected{bias[column]});
-    if (op.gated) result = result * (partners[i] + Expected{bias[width + column]});
+    const Expected sum = sums[i] + Expected{bias[column]};
+    Expected result = op.gated
+                          ? Gated(op.activation, sum, partners[i] + Expected{bias[width + column]})
+                          : Activated(op.activation, sum);
     result = result * Expected{op.scale};
     if (op.accumulate) result = result + Expected{before[token * width + column]};
     RETURN_IF_ERROR(result.Check(output[token * width + column], token, column));
@@ -181,23 +204,40 @@ std::vector<Dot> RowsOf(const Weights& stack, int slice, int token, int stride =
 // Prime, so that the outputs that are checked fall on all the rows of a strip.
 constexpr int kExpertOutputStride = 7;
 
+// Zeros, if the operation has no such biases.
+absl::StatusOr<std::vector<float>> BiasOfExpert(Backend& backend, const float* biases, int expert,
+                                                int64_t rows) {
+  if (biases == nullptr) return std::vector<float>(rows);
+  return CopyToHost(backend, biases + expert * rows, rows);
+}
+
 // What one expert makes of one token, before its weight: every kExpertOutputStride-th output.
 absl::StatusOr<std::vector<Expected>> PlainExpert(const DeviceUnderTest& subject,
                                                   const ExpertsOp& op, int token, int expert) {
   const auto [gate, up, down] = op.weights;
   const Precision precision = PrecisionOf(token, op.coarse_tokens);
-  const auto expected = [](const Dot& dot, const Weights* stack) {
-    return WithTolerance(dot, stack->format().codec, GemmType::k16Bit);
+  const auto expected = [](const Dot& dot, const Weights* stack, std::span<const float> bias) {
+    return WithTolerance(dot, stack->format().codec, GemmType::k16Bit) + Expected{bias[dot.row]};
   };
+  ASSIGN_OR_RETURN(
+      const std::vector<float> input_bias,
+      BiasOfExpert(subject.backend, op.input_bias, expert, gate->rows() * (up != nullptr ? 2 : 1)));
+  ASSIGN_OR_RETURN(const std::vector<float> output_bias,
+                   BiasOfExpert(subject.backend, op.output_bias, expert, down->rows()));
   const Inputs inputs{op.input, nullptr, static_cast<int>(gate->columns()), op.norm};
   const std::vector<Dot> rows = RowsOf(*gate, expert, token);
   ASSIGN_OR_RETURN(const std::vector<Dot> gates, Solve(subject, *gate, precision, inputs, rows));
-  ASSIGN_OR_RETURN(const std::vector<Dot> ups, Solve(subject, *up, precision, inputs, rows));
+  std::vector<Dot> ups;
+  if (up != nullptr) {
+    ASSIGN_OR_RETURN(ups, Solve(subject, *up, precision, inputs, rows));
+  }
+  const std::span up_bias = std::span(input_bias).last(rows.size());
   std::vector<float> hidden;
   double squared_tolerances = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
-    const Expected value =
-        Activated(op.activation, expected(gates[i], gate)) * expected(ups[i], up);
+    const Expected sum = expected(gates[i], gate, input_bias);
+    const Expected value = up != nullptr ? Gated(op.activation, sum, expected(ups[i], up, up_bias))
+                                         : Activated(op.activation, sum);
     hidden.push_back(static_cast<float>(value.value));
     squared_tolerances += value.tolerance * value.tolerance;
   }
@@ -211,8 +251,10 @@ absl::StatusOr<std::vector<Expected>> PlainExpert(const DeviceUnderTest& subject
   const double typical_tolerance = std::sqrt(squared_tolerances / hidden.size());
   std::vector<Expected> outputs;
   outputs.reserve(dots.size());
-  for (const Dot& dot : dots)
-    outputs.push_back(expected(dot, down) + Expected{0, dot.weights_norm * typical_tolerance});
+  for (const Dot& dot : dots) {
+    outputs.push_back(expected(dot, down, output_bias) +
+                      Expected{0, dot.weights_norm * typical_tolerance});
+  }
   return outputs;
 }
 
@@ -229,7 +271,8 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const DeviceUnderTest& subjec
   ASSIGN_OR_RETURN(const auto weights,
                    CopyToHost(backend, op.routes.weights + token * choices, choices));
   std::vector<Expected> results;
-  for (int64_t i = 0; i < width; i += kExpertOutputStride) results.push_back({before[i]});
+  for (int64_t i = 0; i < width; i += kExpertOutputStride)
+    results.push_back({op.accumulate ? before[i] : 0});
   for (int choice = 0; choice < choices; ++choice) {
     ASSIGN_OR_RETURN(const auto outputs, PlainExpert(subject, op, token, experts[choice]));
     for (size_t i = 0; i < results.size(); ++i)
@@ -249,7 +292,7 @@ std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op) {
   }
   // The small-batch kernel prepares a single token in another way.
   return absl::StrCat(kind, op.tokens == 1 ? "with one token" : "with a batch",
-                      op.norm.kind != NormKind::kNone ? ", normed" : "",
+                      op.norm.kind != NormKind::kNone ? ", normed" : "", NameOf(op.activation),
                       op.accumulate ? ", accumulating" : "",
                       NameOfPrecision(op.coarse_tokens, op.tokens));
 }
@@ -303,10 +346,13 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const RescoreOp& op) {
 
 std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op) {
   const auto [gate, up, down] = op.weights;
-  return absl::StrFormat("the experts of %s and %s, in passes of %d tokens%s", NameOf(*gate),
-                         NameOf(*down),
-                         PassTokens(subject.queue, op.tokens, op.routes.choices, gate->slices()),
-                         NameOfPrecision(op.coarse_tokens, op.tokens));
+  return absl::StrFormat(
+      "the experts of %s%s and %s, in passes of %d tokens%s%s%s%s%s", NameOf(*gate),
+      up != nullptr ? ", " + NameOf(*up) : "", NameOf(*down),
+      PassTokens(subject.queue, op.tokens, op.routes.choices, gate->slices()),
+      NameOf(op.activation), op.input_bias != nullptr ? ", with input biases" : "",
+      op.output_bias != nullptr ? ", with output biases" : "",
+      op.accumulate ? ", accumulating" : "", NameOfPrecision(op.coarse_tokens, op.tokens));
 }
 
 // A token costs all the rows of its experts, so only the first and the last are checked.
@@ -317,6 +363,8 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const ExpertsOp& op) {
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(expected[i], PlainExperts(subject, op, tokens[i]));
   }
+  if (!op.accumulate && op.output != op.input)
+    cudaMemsetAsync(op.output, 0xFF, op.tokens * width * sizeof(float), subject.queue.stream);
   subject.backend.Run(op);
   for (size_t i = 0; i < tokens.size(); ++i) {
     ASSIGN_OR_RETURN(const auto output,

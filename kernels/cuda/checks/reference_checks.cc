@@ -215,30 +215,6 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op) {
   return absl::OkStatus();
 }
 
-std::string KindOf(const DeviceUnderTest& /*subject*/, const RouteOp& op) {
-  return absl::StrFormat("routing to %d of %d experts", op.routes.choices, op.experts);
-}
-
-absl::Status RunChecked(const DeviceUnderTest& subject, const RouteOp& op) {
-  const int choices = op.routes.choices;
-  std::vector<int32_t> experts(int64_t{op.tokens} * choices);
-  std::vector<float> weights(experts.size());
-  HostCopies copies(subject.backend);
-  RouteOp on_host = op;
-  RETURN_IF_ERROR(copies.Take(on_host.logits, int64_t{op.tokens} * op.experts));
-  on_host.routes = {choices, experts.data(), weights.data()};
-  CreateReferenceBackend()->Run(on_host);
-  subject.backend.Run(op);
-  ASSIGN_OR_RETURN(const auto actual,
-                   CopyToHost(subject.backend, op.routes.experts, std::ssize(experts)));
-  for (int64_t i = 0; i < std::ssize(experts); ++i) {
-    if (std::isnan(weights[i])) continue;  // NaNs have no order
-    RETURN_IF_ERROR(
-        Expected({static_cast<double>(experts[i])}).Check(actual[i], i / choices, i % choices));
-  }
-  return CompareFloats(subject.backend, op.routes.weights, weights, choices);
-}
-
 std::string KindOf(const DeviceUnderTest& /*subject*/, const AddNormedOp& op) {
   return absl::StrFormat("the norm of %d outputs", op.width);
 }

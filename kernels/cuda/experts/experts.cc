@@ -26,42 +26,62 @@ std::array<const Weights*, kExpertStacks> StacksOf(const ExpertWeights& weights)
   return {weights.gate, weights.up, weights.down};
 }
 
+PackedMatrix MatrixOf(const Weights* stack) {
+  return stack != nullptr ? PackedWeights::Of(stack) : PackedMatrix{};
+}
+
 void RunOnePrecision(const Device& device, const ExpertsOp& op, Precision precision) {
   const Scratch& scratch = device.scratch;
+  const auto [gate, up, down] = op.weights;
+  const bool mixed = up != nullptr && up->format() != gate->format();
   const ExpertLayer layer = device.cached_experts->LayerOf(op.weights);
   const int count = op.tokens * op.routes.choices;
   TokenExpertPairs pairs{scratch[kPairTokens].data(), scratch[kRoutePairs].data(),
-                         scratch[kPassList].data()};
+                         scratch[kPassList].data(), mixed ? kPassLists : kUpPasses};
   pairs.pass_tokens = PassTokens(device.queue, op.tokens, op.routes.choices, layer.experts());
   pairs.most_passes = MostPasses(count, layer.experts(), pairs.pass_tokens);
   LaunchSortPairs(device.queue, op, layer, pairs);
+  const auto passes = [&](PassList list) {
+    return Passes{pairs.List(list), pairs.most_passes, pairs.pass_tokens};
+  };
 
   float* const hidden = scratch[kHidden].data();
+  LinearOp first{.tokens = count,
+                 .input = op.input,
+                 .input_rows = pairs.tokens,
+                 .norm = op.norm,
+                 .weights = {gate},
+                 .bias = op.input_bias,
+                 .activation = op.activation,
+                 .output = hidden};
+  if (mixed) {
+    // The gate's GEMM then replaces each of these outputs with its product.
+    LinearOp partner = first;
+    partner.weights = {up};
+    partner.activation = Activation::kNone;
+    if (partner.bias != nullptr) partner.bias += gate->rows();
+    RunGroupedGemm(device, partner, precision, passes(kUpPasses));
+  } else if (up != nullptr) {
+    first.weights = {gate, up};
+    first.gated = true;
+  }
+  RunGroupedGemm(device, first, precision, passes(kGatePasses), mixed ? hidden : nullptr);
+
   float* const outputs = scratch[kOutputs].data();
   RunGroupedGemm(device,
                  {.tokens = count,
-                  .input = op.input,
-                  .input_rows = pairs.tokens,
-                  .norm = op.norm,
-                  .weights = {op.weights.gate, op.weights.up},
-                  .activation = op.activation,
-                  .gated = true,
-                  .output = hidden},
-                 precision, {pairs.passes, pairs.most_passes, pairs.pass_tokens});
-  RunGroupedGemm(device,
-                 {.tokens = count,
                   .input = hidden,
-                  .weights = {op.weights.down},
+                  .weights = {down},
+                  .bias = op.output_bias,
                   .output = outputs,
                   .scale = op.scale},
-                 precision,
-                 {pairs.passes + pairs.most_passes, pairs.most_passes, pairs.pass_tokens});
+                 precision, passes(kDownPasses));
   LaunchCombinePairs(device.queue, op, pairs, outputs);
 }
 
 void RunEachPrecision(const Device& device, const ExpertsOp& op) {
   const auto has_planes = [](const Weights* stack) {
-    return stack->format().codec == Codec::kInt4Plus4;
+    return stack != nullptr && stack->format().codec == Codec::kInt4Plus4;
   };
   ExpertsOp coarse = op;
   coarse.tokens = std::ranges::any_of(StacksOf(op.weights), has_planes) ? op.coarse_tokens : 0;
@@ -94,8 +114,7 @@ absl::StatusOr<int> CachedExperts::Add(const Queue& queue, std::span<const Exper
   // Layers may differ in format, and a slot holds any of their experts.
   for (const ExpertWeights& layer : layers) {
     int64_t expert_bytes = 0;
-    for (const Weights* stack : StacksOf(layer))
-      expert_bytes += PackedWeights::Of(stack).slice_bytes;
+    for (const Weights* stack : StacksOf(layer)) expert_bytes += MatrixOf(stack).slice_bytes;
     cache.slot_bytes = std::max(cache.slot_bytes, expert_bytes);
   }
   const int experts = layers[0].gate->slices();
@@ -126,7 +145,7 @@ absl::StatusOr<int> CachedExperts::Add(const Queue& queue, std::span<const Exper
 
 ExpertLayer CachedExperts::LayerOf(const ExpertWeights& weights) const {
   ExpertLayer layer;
-  std::ranges::transform(StacksOf(weights), layer.stacks, PackedWeights::Of);
+  std::ranges::transform(StacksOf(weights), layer.stacks, MatrixOf);
   if (const auto cached = layers_.find(weights.gate); cached != layers_.end()) {
     layer.cache = cached->second.cache;
     layer.first_expert = cached->second.first_expert;
@@ -150,7 +169,7 @@ void Plan(const Device& device, const ExpertsOp& op, ScratchSizes& sizes) {
   PlanFusedGemm(device.queue, pairs, std::max(gate.columns(), gate.rows()), sizes);
   sizes.Need(kPairTokens, pairs);
   sizes.Need(kRoutePairs, pairs);
-  sizes.Need(kPassList, int64_t{2} * MostPasses(pairs, gate.slices(), least_pass_tokens));
+  sizes.Need(kPassList, int64_t{kPassLists} * MostPasses(pairs, gate.slices(), least_pass_tokens));
   sizes.Need(kHidden, pairs * gate.rows());
   sizes.Need(kOutputs, pairs * gate.columns());
 }

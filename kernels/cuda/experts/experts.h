@@ -11,16 +11,23 @@ namespace bitsift::gpu {
 
 inline constexpr int kExpertStacks = 3;  // gate, up and down
 
+// The lists of passes. The gate's serves `up` too, unless a format of its own gives that a GEMM of
+// its own.
+enum PassList { kGatePasses, kDownPasses, kUpPasses, kPassLists };
+
 // An operation's pairs, with those of an expert as neighbours.
 struct TokenExpertPairs {
   int32_t* tokens = nullptr;  // [pairs]
   int32_t* places = nullptr;  // [tokens][choices]: the pair of each route
-  Pass* passes = nullptr;     // [2][most_passes]: for the gate and up GEMM, and for the down GEMM
+  Pass* passes = nullptr;     // [lists][most_passes]
+  int lists = 0;
   int pass_tokens = 0;
   int most_passes = 0;
+
+  constexpr Pass* List(PassList list) const { return passes + list * most_passes; }
 };
 
-// The device's copies of experts that reside on the host. A slot holds an expert's three slices.
+// The device's copies of experts that reside on the host. A slot holds an expert's slices.
 struct ExpertCache {
   static constexpr int32_t kNone = -1;
 
@@ -41,7 +48,7 @@ struct ExpertCache {
 
 // A layer's experts as the kernels see them.
 struct ExpertLayer {
-  PackedMatrix stacks[kExpertStacks];
+  PackedMatrix stacks[kExpertStacks];  // a missing `up` has no rows and no bytes
   ExpertCache cache;
   int first_expert = 0;  // in ExpertCache::slots_of
 
@@ -54,7 +61,7 @@ void LaunchRoute(const Queue& queue, const RouteOp& op);
 void LaunchSortPairs(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
                      const TokenExpertPairs& pairs);
 
-// Adds the pairs' outputs, [pairs][width], to the residual.
+// Adds the pairs' outputs, [pairs][width], to the operation's.
 void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpertPairs& pairs,
                         const float* outputs);
 

@@ -1,6 +1,8 @@
-// The kernels around the experts' GEMMs: routing, grouping, the cache, and the final sum.
-
-#include <algorithm>
+// Chooses each token's experts. A warp takes a token, and lane i keeps its choice number i.
+//
+// An expert's key is the RankOf what it is chosen by, or 0 once it is taken or ruled out. Keys lie
+// in shared memory, in rows of 32, and lane r keeps the best of row r. So a choice reads one row,
+// however many experts there are.
 
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/experts/experts.h"
@@ -8,194 +10,154 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int32_t kNone = ExpertCache::kNone;
+constexpr int kWarps = 4;
 
-using Key = unsigned long long;
+static_assert(kMaxChosenExperts <= kWarpSize && kMaxExpertGroups <= kWarpSize &&
+              kMaxExperts <= kWarpSize * kWarpSize);
 
-// A warp takes a token, and lane i keeps its choice number i.
-__global__ void Route(RouteOp op) {
-  static_assert(kMaxChosenExperts <= kWarpSize);
+__device__ int Lane() { return threadIdx.x % kWarpSize; }
+
+__device__ uint32_t BestOfLanes(uint32_t key) { return __reduce_max_sync(kAllLanes, key); }
+
+// The lowest lane that holds `best`.
+__device__ int LaneOf(uint32_t best, uint32_t key) {
+  return __reduce_min_sync(kAllLanes, key == best ? Lane() : kWarpSize);
+}
+
+// The inverse of RankOf.
+__device__ float ValueOf(uint32_t key) {
+  return __uint_as_float(key ^ (static_cast<int32_t>(~key) >> 31 | 0x80000000));
+}
+
+// An expert's score is exp(logit - peak) / total.
+struct Softmax {
+  float peak = 0;
+  float total = 1;
+};
+
+__device__ Softmax SoftmaxOf(const float* logits, int experts) {
+  uint32_t best = 0;
+  for (int expert = Lane(); expert < experts; expert += kWarpSize)
+    best = max(best, RankOf(logits[expert]));
+  const float peak = ValueOf(BestOfLanes(best));
+  float total = 0;
+  for (int expert = Lane(); expert < experts; expert += kWarpSize)
+    total += expf(logits[expert] - peak);
+  return {peak, WarpReduce(total, Sum())};
+}
+
+// The sum of the best two of `count` keys.
+__device__ uint32_t GroupKey(const uint32_t* keys, int count) {
+  uint32_t first = 0;
+  uint32_t second = 0;
+#pragma unroll 1
+  for (int i = Lane(); i < count; i += kWarpSize) {
+    second = max(second, min(first, keys[i]));
+    first = max(first, keys[i]);
+  }
+  const uint32_t best = BestOfLanes(first);
+  const uint32_t next = BestOfLanes(Lane() == LaneOf(best, first) ? second : first);
+  return RankOf(ValueOf(best) + ValueOf(next));
+}
+
+// Rules out the experts of all but the best groups. Lane g keeps the key of group g.
+__device__ void KeepBestGroups(const RouteOp& op, uint32_t* keys) {
+  const int size = op.experts / op.groups;
+  uint32_t key = 0;
+  __syncwarp();
+#pragma unroll 1
+  for (int group = 0; group < op.groups; ++group) {
+    const uint32_t of_group = GroupKey(keys + group * size, size);
+    if (Lane() == group) key = of_group;
+  }
+#pragma unroll 1
+  for (int i = 0; i < op.chosen_groups; ++i) {
+    if (Lane() == LaneOf(BestOfLanes(key), key)) key = 0;
+  }
+  for (uint32_t rest = __ballot_sync(kAllLanes, key != 0); rest != 0; rest &= rest - 1) {
+#pragma unroll 1
+    for (int i = Lane(); i < size; i += kWarpSize) keys[(__ffs(rest) - 1) * size + i] = 0;
+  }
+  __syncwarp();
+}
+
+__device__ void WriteScoreKeys(const RouteOp& op, const float* logits, const Softmax& softmax,
+                               uint32_t* keys) {
+#pragma unroll 4
+  for (int expert = Lane(); expert < op.experts; expert += kWarpSize) {
+    const float score = op.scoring == Scoring::kSigmoid
+                            ? 1 / (1 + expf(-logits[expert]))
+                            : expf(logits[expert] - softmax.peak) / softmax.total;
+    keys[expert] = RankOf(score + (op.bias != nullptr ? op.bias[expert] : 0));
+  }
+  if (op.groups > 1) KeepBestGroups(op, keys);
+}
+
+// Returns this lane's choice, or 0 past the last. A lane touches only its own column of the keys.
+__device__ int Choose(const RouteOp& op, uint32_t* keys) {
+  const auto key_in = [&](int row) {
+    const int expert = row * kWarpSize + Lane();
+    return expert < op.experts ? keys[expert] : 0;
+  };
+  uint32_t best_of_row = 0;
+#pragma unroll 1
+  for (int row = 0; row * kWarpSize < op.experts; ++row) {
+    const uint32_t best = BestOfLanes(key_in(row));
+    if (Lane() == row) best_of_row = best;
+  }
+  int chosen = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < op.routes.choices; ++choice) {
+    const uint32_t best = BestOfLanes(best_of_row);
+    const int row = LaneOf(best, best_of_row);
+    const uint32_t key = key_in(row);
+    const int column = LaneOf(best, key);
+    if (Lane() == choice) chosen = row * kWarpSize + column;
+    if (Lane() == column) keys[row * kWarpSize + column] = 0;
+    const uint32_t next = BestOfLanes(Lane() == column ? 0 : key);
+    if (Lane() == row) best_of_row = next;
+  }
+  return chosen;
+}
+
+__global__ void Route(const __grid_constant__ RouteOp op) {
+  __shared__ uint32_t keys_of_warps[kWarps][kMaxExperts];
   const int64_t token = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   if (token >= op.tokens) return;
-  const int lane = threadIdx.x % kWarpSize;
-  const float* logits = op.logits + token * op.experts;
-  const int choices = op.routes.choices;
+  uint32_t* keys = keys_of_warps[threadIdx.x / kWarpSize];
+  const float* logits = op.logits + token * (op.experts + op.extra_width);
+  const bool sigmoid = op.scoring == Scoring::kSigmoid;
+  const bool by_scores = op.bias != nullptr || op.groups > 1;
 
-  Key last = ~Key{0};
-  int chosen = 0;
-  for (int choice = 0; choice < choices; ++choice) {
-    Key best = 0;
-    for (int expert = lane; expert < op.experts; expert += kWarpSize) {
-      const Key key = Key{RankOf(logits[expert])} << 32 | (kMaxExperts - expert);
-      if (key < last) best = max(best, key);
-    }
-    last = WarpReduce(best, Max());
-    if (lane == choice) chosen = kMaxExperts - static_cast<int32_t>(last);
-  }
-
-  const float peak = logits[__shfl_sync(kAllLanes, chosen, 0)];
-  const float share = lane < choices ? expf(logits[chosen] - peak) : 0;
-  float total = op.renormalize ? share : 0;
-  for (int expert = lane; !op.renormalize && expert < op.experts; expert += kWarpSize)
-    total += expf(logits[expert] - peak);
-  total = WarpReduce(total, Sum());
-  if (lane >= choices) return;
-  op.routes.experts[token * choices + lane] = chosen;
-  op.routes.weights[token * choices + lane] = share / total;
-}
-
-// The slot that was used longest ago, or kNone if this operation uses them all.
-__device__ int OldestSlot(const ExpertCache& cache, uint64_t now) {
-  // There are at most 2^20 experts in a model, which leaves 44 bits for an age.
-  constexpr int kSlotBits = 20;
-  Key oldest = 0;
-  for (int slot = threadIdx.x; slot < cache.slots; slot += kThreads) {
-    oldest = max(oldest, Key{now - cache.last_uses[slot]} << kSlotBits | slot);
-  }
-  oldest = BlockReduce(oldest, Max());
-  return oldest >> kSlotBits == 0 ? kNone : static_cast<int>(oldest % (1 << kSlotBits));
-}
-
-// Finds a slot for as many of the visited experts as it can, and lists those that must be copied.
-__device__ void AssignSlots(const ExpertLayer& layer, const int* counts) {
-  __shared__ int32_t missed[kMaxExperts];
-  __shared__ int misses;
-  const ExpertCache& cache = layer.cache;
-  int32_t* slots = cache.slots_of + layer.first_expert;
-  const uint64_t now = *cache.clock + 1;
-  if (threadIdx.x == 0) misses = 0;
-  __syncthreads();
-  for (int expert = threadIdx.x; expert < layer.experts(); expert += kThreads) {
-    cache.fills[expert].expert = kNone;
-    if (counts[expert] == 0) continue;
-    if (slots[expert] != kNone) {
-      cache.last_uses[slots[expert]] = now;
-    } else {
-      missed[atomicAdd(&misses, 1)] = expert;
-    }
-  }
-  if (threadIdx.x == 0) *cache.clock = now;
-  __syncthreads();
-
-  for (int miss = 0; miss < misses; ++miss) {
-    const int slot = OldestSlot(cache, now);
-    if (slot == kNone) break;
-    if (threadIdx.x == 0) {
-      if (cache.owners[slot] != kNone) cache.slots_of[cache.owners[slot]] = kNone;
-      cache.owners[slot] = layer.first_expert + missed[miss];
-      cache.last_uses[slot] = now;
-      slots[missed[miss]] = slot;
-      cache.fills[miss] = {missed[miss], slot};
-    }
-    __syncthreads();
-  }
-}
-
-__device__ std::byte* CachedSlice(const ExpertLayer& layer, int slot, int stack) {
-  std::byte* slice = layer.cache.memory + slot * layer.cache.slot_bytes;
-  for (int i = 0; i < stack; ++i) slice += layer.stacks[i].slice_bytes;
-  return slice;
-}
-
-// How far an expert's slice is from the start of its stack. One with no slot is read in place.
-__device__ int64_t SliceOffset(const ExpertLayer& layer, int expert, int stack) {
-  const int slot =
-      layer.cache.slots > 0 ? layer.cache.slots_of[layer.first_expert + expert] : kNone;
-  if (slot == kNone) return expert * layer.stacks[stack].slice_bytes;
-  return reinterpret_cast<intptr_t>(CachedSlice(layer, slot, stack)) -
-         reinterpret_cast<intptr_t>(layer.stacks[stack].codes);
-}
-
-// One block. An expert's pairs come out in any order, on which their results do not depend.
-__global__ void SortPairs(Routes routes, int tokens, const __grid_constant__ ExpertLayer layer,
-                          TokenExpertPairs pairs) {
-  __shared__ int counts[kMaxExperts];
-  __shared__ int next_places[kMaxExperts];
-  const int total = tokens * routes.choices;
-  for (int expert = threadIdx.x; expert < layer.experts(); expert += kThreads) counts[expert] = 0;
-  for (int i = threadIdx.x; i < 2 * pairs.most_passes; i += kThreads) pairs.passes[i].tokens = 0;
-  __syncthreads();
-  for (int i = threadIdx.x; i < total; i += kThreads) atomicAdd(&counts[routes.experts[i]], 1);
-  __syncthreads();
-  if (layer.cache.slots > 0) AssignSlots(layer, counts);
-
-  for (int expert = threadIdx.x; expert < layer.experts(); expert += kThreads) {
-    if (counts[expert] == 0) continue;
-    int first = 0;
-    int pass = 0;
-    for (int earlier = 0; earlier < expert; ++earlier) {
-      first += counts[earlier];
-      pass += (counts[earlier] + pairs.pass_tokens - 1) / pairs.pass_tokens;
-    }
-    next_places[expert] = first;
-    for (int done = 0; done < counts[expert]; done += pairs.pass_tokens, ++pass) {
-      const int count = min(pairs.pass_tokens, counts[expert] - done);
-      pairs.passes[pass] = {
-          first + done, count, {SliceOffset(layer, expert, 0), SliceOffset(layer, expert, 1)}};
-      pairs.passes[pairs.most_passes + pass] = {
-          first + done, count, {SliceOffset(layer, expert, 2)}};
-    }
-  }
-  __syncthreads();
-  for (int i = threadIdx.x; i < total; i += kThreads) {
-    const int place = atomicAdd(&next_places[routes.experts[i]], 1);
-    pairs.places[i] = place;
-    pairs.tokens[place] = i / routes.choices;
-  }
-}
-
-// The grid is [shares of a slice][fills][stacks].
-__global__ void FillSlots(const __grid_constant__ ExpertLayer layer) {
-  const auto [expert, slot] = layer.cache.fills[blockIdx.y];
-  if (expert == kNone) return;
-  const PackedMatrix& stack = layer.stacks[blockIdx.z];
-  const uint4* from = stack.Moved(expert * stack.slice_bytes).codes;
-  auto* to = reinterpret_cast<uint4*>(CachedSlice(layer, slot, blockIdx.z));
+  Softmax softmax;
+  if (!sigmoid && (by_scores || !op.renormalize)) softmax = SoftmaxOf(logits, op.experts);
+  // One NaN spoils every score of a softmax, and only the logits say which expert has it.
+  if (by_scores && !isnan(softmax.total)) {
+    WriteScoreKeys(op, logits, softmax, keys);
+  } else {
 #pragma unroll 4
-  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < stack.slice_bytes / sizeof(uint4);
-       i += gridDim.x * kThreads) {
-    to[i] = __ldg(from + i);
+    for (int expert = Lane(); expert < op.experts; expert += kWarpSize)
+      keys[expert] = RankOf(logits[expert]);
   }
-}
+  const int chosen = Choose(op, keys);
 
-// The grid is [tokens][columns].
-__global__ void CombinePairs(Routes routes, const int32_t* places, const float* outputs, int width,
-                             float* residual) {
-  const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (column >= width) return;
-  float& sum = residual[int64_t{blockIdx.x} * width + column];
-  float total = sum;
-  for (int i = blockIdx.x * routes.choices; i < (blockIdx.x + 1) * routes.choices; ++i) {
-    total += routes.weights[i] * outputs[int64_t{places[i]} * width + column];
-  }
-  sum = total;
+  // Shares that are renormalized are relative to the best one, so that they cannot all underflow.
+  const bool has_choice = Lane() < op.routes.choices;
+  const float logit = has_choice ? logits[chosen] : -INFINITY;
+  const float peak = op.renormalize ? ValueOf(BestOfLanes(RankOf(logit))) : softmax.peak;
+  const float share = sigmoid ? expf(min(logit, 0.0f) - min(peak, 0.0f)) / (1 + expf(-fabsf(logit)))
+                              : expf(logit - peak);
+  const float total = op.renormalize ? WarpReduce(share, Sum()) : softmax.total;
+  if (!has_choice) return;
+  const int64_t route = token * op.routes.choices + Lane();
+  op.routes.experts[route] = chosen;
+  op.routes.weights[route] = share / total * (op.factors != nullptr ? op.factors[chosen] : 1);
 }
 
 }  // namespace
 
 void LaunchRoute(const Queue& queue, const RouteOp& op) {
-  Route<<<CeilDiv(op.tokens, kWarps), kThreads, 0, queue.stream>>>(op);
-}
-
-void LaunchSortPairs(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
-                     const TokenExpertPairs& pairs) {
-  SortPairs<<<1, kThreads, 0, queue.stream>>>(op.routes, op.tokens, layer, pairs);
-  if (layer.cache.slots == 0) return;
-  // So many blocks keep about a megabyte in flight, which covers the latency of the bus.
-  constexpr int64_t kMostShares = 24;
-  const dim3 grid(
-      std::min(kMostShares, CeilDiv(layer.stacks[0].slice_bytes, 4 * kThreads * sizeof(uint4))),
-      std::min({op.tokens * op.routes.choices, layer.experts(), layer.cache.slots}), kExpertStacks);
-  FillSlots<<<grid, kThreads, 0, queue.stream>>>(layer);
-}
-
-void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpertPairs& pairs,
-                        const float* outputs) {
-  const int width = op.weights.down->rows();
-  CombinePairs<<<dim3(op.tokens, CeilDiv(width, kThreads)), kThreads, 0, queue.stream>>>(
-      op.routes, pairs.places, outputs, width, op.output);
+  Route<<<CeilDiv(op.tokens, kWarps), kWarps * kWarpSize, 0, queue.stream>>>(op);
 }
 
 }  // namespace bitsift::gpu

@@ -23,9 +23,8 @@ __device__ inline Strip StripOf(const Gemm& gemm, int pair, int side) {
 #pragma unroll
     for (int i = 0; i + 1 < kMaxFusedMatrices; ++i) {
       const PackedMatrix& matrix = gemm.matrices[i];
-      if (strip.matrix == i && i + 1 < gemm.matrix_count && strip.index >= matrix.strips) {
-        strip = {i + 1, strip.index - matrix.strips, strip.first_row + matrix.rows, true};
-      }
+      if (i + 1 == gemm.matrix_count || strip.index < matrix.strips) break;
+      strip = {i + 1, strip.index - matrix.strips, strip.first_row + matrix.rows, true};
     }
   }
   const int last = gemm.matrices[strip.matrix].strips - 1;
@@ -36,12 +35,30 @@ __device__ inline int64_t OffsetOf(const Gemm& gemm, const Pass& pass, int side)
   return gemm.gated && side == 1 ? pass.offsets[1] : pass.offsets[0];
 }
 
+// Unlike fminf, this keeps a NaN.
+__device__ inline float AtMost(float x, float limit) { return x > limit ? limit : x; }
+
 __device__ inline float Activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
-  if (activation == Activation::kGelu) return 0.5f * x * (1 + erff(0.70710678f * x));
-  // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
-  const float gate = activation == Activation::kSilu ? x : 1.5957691f * (x + 0.044715f * x * x * x);
+  float gate = x;
+  if (activation != Activation::kSilu) {
+    if (activation == Activation::kGelu) return 0.5f * x * (1 + erff(0.70710678f * x));
+    if (activation == Activation::kReluSquared) return x < 0 ? 0 : x * x;
+    if (activation == Activation::kClampedSwiglu) {
+      x = AtMost(x, kSwigluLimit);
+      gate = kSwigluAlpha * x;
+    } else {
+      // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
+      gate = 1.5957691f * (x + 0.044715f * x * x * x);
+    }
+  }
   return x / (1 + __expf(-gate));
+}
+
+// What a gated unit multiplies its activated gate by.
+__device__ inline float UpFactor(Activation activation, float up) {
+  if (activation != Activation::kClampedSwiglu) return up;
+  return 1 + copysignf(AtMost(fabsf(up), kSwigluLimit), up);
 }
 
 // The same row of both strips of a pair. The constructor starts the loads of the rows' constants,
@@ -60,7 +77,7 @@ class RowPair {
       rows_[side] = strip.first_row + row;
       factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(gemm, pass, side))[row];
       if (gemm.choice.type != GemmType::k16Bit) factors_[side] /= matrix.gains[row];
-      if (gemm.bias != nullptr) biases_[side] = gemm.bias[rows_[side]];
+      if (gemm.bias != nullptr) biases_[side] = gemm.bias[pass.first_bias + rows_[side]];
     }
   }
 
@@ -79,7 +96,8 @@ class RowPair {
     for (int side = 0; side < 2; ++side) {
       if (!IsStored(gemm, side)) continue;
       const int64_t index = token * gemm.output_stride + rows_[side];
-      if (gemm.gates != nullptr) fetched.multipliers[side] *= gemm.gates[index];
+      if (gemm.ups != nullptr)
+        fetched.multipliers[side] *= UpFactor(gemm.activation, gemm.ups[index]);
       if (gemm.accumulate) fetched.addends[side] = gemm.output[index];
     }
     return fetched;
@@ -93,7 +111,11 @@ class RowPair {
     const auto store = [&](int side, float value) {
       output[rows_[side]] = fmaf(value, fetched.multipliers[side], fetched.addends[side]);
     };
-    if (IsStored(gemm, 0)) store(0, gemm.gated ? first * second : first);
+    if (gemm.gated) {
+      if (IsStored(gemm, 0)) store(0, first * UpFactor(gemm.activation, second));
+      return;
+    }
+    if (IsStored(gemm, 0)) store(0, first);
     if (IsStored(gemm, 1)) store(1, Activate(gemm.activation, second));
   }
 

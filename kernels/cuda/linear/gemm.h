@@ -30,9 +30,10 @@ enum class Preparer {
 };
 
 // One group of a grouped GEMM: neighbouring tokens that go through the same slice of the stacks.
-struct Pass {
+struct alignas(16) Pass {
   int first_token;
   int tokens;
+  int first_bias;      // of its slice
   int64_t offsets[2];  // for each matrix, as PackedMatrix::Moved takes them
 };
 
@@ -58,13 +59,15 @@ struct Gemm {
   Inputs inputs;
   Preparer preparer = Preparer::kEarlierKernel;
   Operands operands;
-  const float* bias = nullptr;  // [all rows], optional
+  const float* bias = nullptr;  // [slices][all rows], optional
   Activation activation = Activation::kNone;
   bool gated = false;  // as in LinearOp
   bool accumulate = false;
   float scale = 1;
-  const float* gates = nullptr;  // shaped like `output`, optional: multiplies each result
-  float* output = nullptr;       // [tokens][output_stride]
+  // Optional, for a gate whose partner has a GEMM of its own: that GEMM's results. They are shaped
+  // like `output`, and may be the same array.
+  const float* ups = nullptr;
+  float* output = nullptr;  // [tokens][output_stride]
   int64_t output_stride = 0;
 
   // Whether the stored scales are all that a kernel needs, one for each unit.

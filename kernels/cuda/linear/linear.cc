@@ -15,14 +15,14 @@ constexpr ScratchArray<float> kOperandScales{{"the scales of a GEMM's inputs"}};
 constexpr ScratchArray<float> kSplitSums{{"split-K's partial sums"}};
 constexpr ScratchArray<unsigned> kSplitArrivals{{"split-K's counters", true}};
 constexpr ScratchArray<unsigned> kLatchCounters{{"a GEMM's counters", true}};
-constexpr ScratchArray<float> kGateOutputs{{"the outputs of a gate"}};
+constexpr ScratchArray<float> kUpOutputs{{"the outputs of a gate's partner"}};
 constexpr ScratchArray<uint16_t> kSliceWeights{{"dequantized weights"}};
 constexpr ScratchArray<float> kSliceSums{{"cuBLASLt's outputs"}};
 constexpr ScratchArray<std::byte> kCublasWorkspace{{"cuBLASLt's workspace"}};
 
-// A gate whose format differs from its partner's is worked out first, for a few tokens at a time.
+// A gate's partner of another format is worked out first, for a few tokens at a time.
 // This is the room for its outputs, which is at least one token's.
-int64_t GateFloats(const LinearOp& op) {
+int64_t UpFloats(const LinearOp& op) {
   constexpr int64_t kMostTokens = 64;
   constexpr int64_t kMostFloats = 1 << 20;
   const int64_t width = op.total_rows() / 2;
@@ -148,11 +148,11 @@ absl::Status MultiplyInSlices(const Device& device, const Gemm& gemm) {
 }
 
 absl::Status RunOneFormat(const Device& device, const LinearOp& op, int64_t output_stride,
-                          const float* gates = nullptr) {
+                          const float* ups = nullptr) {
   const Queue& queue = device.queue;
   Gemm gemm = Describe(device, op, output_stride);
   gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, queue.uses.cublaslt);
-  gemm.gates = gates;
+  gemm.ups = ups;
   if (gemm.choice.kernel == GemmKernel::kCublas) {
     if (CanMultiplyInSlices(device, gemm)) return MultiplyInSlices(device, gemm);
     gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, false);
@@ -174,24 +174,23 @@ absl::Status RunSideBySide(const Device& device, const LinearOp& op) {
 }
 
 absl::Status RunMixedGate(const Device& device, const LinearOp& op) {
-  float* const gates = device.scratch[kGateOutputs].data();
+  float* const ups = device.scratch[kUpOutputs].data();
   const int64_t width = op.output_width();
-  const int64_t chunk = GateFloats(op) / width;
+  const int64_t chunk = UpFloats(op) / width;
   for (int64_t first = 0; first < op.tokens; first += chunk) {
     LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
     gate.gated = false;
-    LinearOp partner = gate;
-
     gate.weights = {op.weights[0]};
-    gate.accumulate = false;
-    gate.scale = 1;
-    gate.output = gates;
-    RETURN_IF_ERROR(RunOneFormat(device, gate, width));
 
+    LinearOp partner = gate;
     partner.weights = {op.weights[1]};
-    partner.activation = Activation::kNone;
     if (op.bias != nullptr) partner.bias += width;
-    RETURN_IF_ERROR(RunOneFormat(device, partner, width, gates));
+    partner.activation = Activation::kNone;
+    partner.accumulate = false;
+    partner.output = ups;
+    partner.scale = 1;
+    RETURN_IF_ERROR(RunOneFormat(device, partner, width));
+    RETURN_IF_ERROR(RunOneFormat(device, gate, width, ups));
   }
   return absl::OkStatus();
 }
@@ -234,18 +233,19 @@ Operands QueueOperands(const Device& device, const LinearOp& op) {
 }
 
 void RunGroupedGemm(const Device& device, const LinearOp& op, Precision precision,
-                    const Passes& passes) {
+                    const Passes& passes, const float* ups) {
   Gemm gemm = Describe(device, op, op.output_width());
   gemm.precision = precision;
   gemm.choice = ChoosePassKernel(device.queue, passes.most_tokens);
   gemm.passes = passes;
+  gemm.ups = ups;
   LaunchFused(device, gemm);
 }
 
 template <>
 void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
   PlanFusedGemm(device.queue, op.tokens, op.columns(), sizes);
-  sizes.Need(kGateOutputs, GateFloats(op));
+  sizes.Need(kUpOutputs, UpFloats(op));
 
   // A failed self-check may turn wgmma off, and cuBLASLt then takes smaller batches.
   Queue without_wgmma = device.queue;

@@ -17,8 +17,8 @@ void PlanFusedGemm(const Queue& queue, int64_t tokens, int64_t columns, ScratchS
 // kernel.
 Operands QueueOperands(const Device& device, const LinearOp& op);
 
-// For stacks of one format. The passes cover the operation's tokens.
+// For stacks of one format. The passes cover the operation's tokens. `ups` is as in Gemm.
 void RunGroupedGemm(const Device& device, const LinearOp& op, Precision precision,
-                    const Passes& passes);
+                    const Passes& passes, const float* ups = nullptr);
 
 }  // namespace bitsift::gpu

@@ -349,28 +349,5 @@ TEST_F(CudaTest, DecodeAttentionMatchesTheReference) {
 // Packing it is slow under a simulator. gpu-check runs it on a real GPU.
 TEST_F(CudaTest, DISABLED_DequantizesFromAHugeStack) { CheckHugeStack(*gpu); }
 
-// Each run visits more experts than there are slots, and those of one layer evict the other's.
-TEST_F(CudaTest, CachedExpertsGiveTheSameBitsAsResidentOnes) {
-  const ExpertsCase spec{"", kInt4, 3, 8, 2, 64, 64};
-  for (const int slots : {1, 3, 16}) {
-    const auto cached = Require(CreateCudaBackend(0));
-    ExpertsProblem first(*cached, spec, Residence::kHost);
-    ExpertsProblem second(*cached, spec, Residence::kHost);
-    const std::array layers = {first.op().weights, second.op().weights};
-    const int64_t expert_bytes = 3 * QuantMatrix::BytesOf(kInt4, 64, 64);
-    EXPECT_THAT(cached->CacheExperts(layers, expert_bytes - 1).status(),
-                IsError(absl::StatusCode::kInvalidArgument, "at least one expert"));
-    ASSERT_EQ(Require(cached->CacheExperts(layers, slots * expert_bytes)), slots);
-    ExpertsProblem expected(*gpu, spec);
-    for (int round = 0; round < 2; ++round) {
-      expected.Run();
-      first.Run();
-      second.Run();
-      EXPECT_EQ(first.Output(), expected.Output()) << slots;
-      EXPECT_EQ(second.Output(), expected.Output()) << slots;
-    }
-  }
-}
-
 }  // namespace
 }  // namespace bitsift

@@ -19,6 +19,7 @@ struct Counts {
   int64_t read = 0;  // distinct bytes of each launch, from the device's memory
   int64_t written = 0;
   int64_t host = 0;
+  int64_t routing_instructions = 0;  // of the longest warps that choose experts and sort pairs
   int64_t requested = 0;  // by all loads and stores of the products, so with every rereading
 };
 
@@ -43,6 +44,8 @@ Counts CountsOf(const std::string& scenario) {
     counts.written += kernel.at("distinct_bytes_written").get<int64_t>();
     if (name.find("SmallBatchGemm") != std::string::npos)
       counts.requested += kernel.at("requested_bytes").get<int64_t>();
+    if (name.find("Route(") != std::string::npos || name.find("SortPairs") != std::string::npos)
+      counts.routing_instructions += kernel.at("busiest_warp_instructions").get<int64_t>();
     counts.host += kernel.at("host_bytes").get<int64_t>();
   }
   std::printf("%s: %ld bytes read, %ld written, %ld from the host\n", scenario.c_str(), counts.read,
@@ -53,10 +56,11 @@ Counts CountsOf(const std::string& scenario) {
 // Every token goes to the same two experts.
 const ExpertsCase kTwoOf64 = {"", {Codec::kInt4, 32}, 1, 64, 2, 512, 256, 0, true};
 
-int64_t RoutedBytes() {
-  const auto [format, width, size] = std::tuple(kTwoOf64.format, kTwoOf64.width, kTwoOf64.size);
-  return 2 * (2 * QuantMatrix::BytesOf(format, size, width) +
-              QuantMatrix::BytesOf(format, width, size));
+int64_t RoutedBytes(const ExpertsCase& spec = kTwoOf64) {
+  const QuantFormat up = spec.up_format.value_or(spec.format);
+  return spec.choices * (QuantMatrix::BytesOf(spec.format, spec.size, spec.width) +
+                         (spec.gated ? QuantMatrix::BytesOf(up, spec.size, spec.width) : 0) +
+                         QuantMatrix::BytesOf(spec.format, spec.width, spec.size));
 }
 
 std::unique_ptr<Backend> Gpu() { return Require(OpenDevice("cuda", 1)).backend; }
@@ -97,17 +101,65 @@ ModelOptions QuarterCached() {
                                      QuantMatrix::BytesOf(kFormat, 256, 64))};
 }
 
-void RunTwoOf64(int tokens) {
-  ExpertsCase spec = kTwoOf64;
-  spec.tokens = tokens;
+// Widths that are no multiples of 128, as gpt-oss and Nemotron have.
+const ExpertsCase kClamped = {.format = {Codec::kFp4, 32, ScaleType::kBf16},
+                              .tokens = 1,
+                              .experts = 8,
+                              .choices = 4,
+                              .width = 704,
+                              .size = 704,
+                              .activation = Activation::kClampedSwiglu,
+                              .biases = true};
+const ExpertsCase kUngated = {.format = {Codec::kInt4, 32},
+                              .tokens = 1,
+                              .experts = 4,
+                              .choices = 2,
+                              .width = 448,
+                              .size = 1856,
+                              .activation = Activation::kReluSquared,
+                              .gated = false,
+                              .in_place = false,
+                              .accumulate = false};
+const ExpertsCase kMixed = {.format = {Codec::kInt4, 32, ScaleType::kTwoLevel, Shift::kOffset},
+                            .tokens = 1,
+                            .experts = 4,
+                            .choices = 2,
+                            .width = 768,
+                            .size = 512,
+                            .up_format = QuantFormat{Codec::kInt6, 16, ScaleType::kTwoLevel}};
+
+void RunExperts(const ExpertsCase& spec) {
   const auto gpu = Gpu();
   ExpertsProblem problem(*gpu, spec);
   problem.Run();
   ASSERT_OK(gpu->Finish());
 }
 
-TEST(Scenario, DISABLED_TwoOf64) { RunTwoOf64(1); }
-TEST(Scenario, DISABLED_TwoOf64ForSixteen) { RunTwoOf64(16); }
+TEST(Scenario, DISABLED_Clamped) { RunExperts(kClamped); }
+TEST(Scenario, DISABLED_Ungated) { RunExperts(kUngated); }
+TEST(Scenario, DISABLED_Mixed) { RunExperts(kMixed); }
+
+TEST(Scenario, DISABLED_TwentyTwoOf512) {
+  const auto gpu = Gpu();
+  DeviceData data(*gpu);
+  ExpertsProblem problem(*gpu, {"", {Codec::kInt4, 32}, 1, 512, 22, 16, 16});
+  gpu->Run(RouteOp{.tokens = 1,
+                   .experts = 512,
+                   .logits = data.Put(RandomFloats(512, 1)),
+                   .renormalize = true,
+                   .routes = problem.op().routes,
+                   .scoring = Scoring::kSigmoid,
+                   .bias = data.Put(RandomFloats(512, 2))});
+  problem.Run();
+  ASSERT_OK(gpu->Finish());
+}
+
+TEST(Scenario, DISABLED_TwoOf64) { RunExperts(kTwoOf64); }
+TEST(Scenario, DISABLED_TwoOf64ForSixteen) {
+  ExpertsCase spec = kTwoOf64;
+  spec.tokens = 16;
+  RunExperts(spec);
+}
 TEST(Scenario, DISABLED_EightBits) {
   RunSteps(kSame, {}, Precision::kFull, {.wants_logprob = true});
 }
@@ -153,6 +205,23 @@ TEST_F(CountsTest, ExpertsReadOnlyTheRoutedOnesAndWriteNoDenseWeights) {
   EXPECT_LE(counts.read, 1.05 * RoutedBytes());
   // Even one matrix in f16 would be more than half of the packed bytes.
   EXPECT_LE(counts.written, 0.05 * RoutedBytes());
+}
+
+TEST_F(CountsTest, EveryKindOfExpertsMovesLittleBesidesItsWeights) {
+  for (const auto& [scenario, spec] :
+       {std::pair{"Clamped", kClamped}, {"Ungated", kUngated}, {"Mixed", kMixed}}) {
+    const Counts counts = CountsOf(scenario);
+    EXPECT_GE(counts.read, RoutedBytes(spec)) << scenario;
+    EXPECT_LE(counts.read + counts.written, 1.1 * RoutedBytes(spec)) << scenario;
+  }
+}
+
+// Everything else in the step waits for these two kernels, of one block each. A scan of all the
+// experts for each choice would take over 3,000 instructions.
+TEST_F(CountsTest, RoutingAmongManyExpertsIsShort) {
+  const int64_t instructions = CountsOf("TwentyTwoOf512").routing_instructions;
+  EXPECT_GT(instructions, 500);
+  EXPECT_LT(instructions, 2000);
 }
 
 // For each 64 rows, a block also loads 16 tokens' inputs, which are 8/9 as large, and stores sums.
