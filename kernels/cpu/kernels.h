@@ -25,6 +25,7 @@ constexpr bool MultipliesInIntegers(Codec codec) {
     case Codec::kInt6:
     case Codec::kInt8:
     case Codec::kInt4Plus4:
+    case Codec::kIq2:
     case Codec::kIq4:
     case Codec::kFp4: return true;
     default: return false;

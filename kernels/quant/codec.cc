@@ -1,6 +1,7 @@
 #include "kernels/quant/codec.h"
 
 #include <array>
+#include <bit>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -58,14 +59,15 @@ struct FiniteFloat {
   static uint32_t Encode(float value) { return Type::Encode(value, Type::kSign - 1); }
 };
 
-template <const std::array<float, 16>& Values>
+template <const auto& Values>
 struct Table {
-  static constexpr int kBits = 4;
+  static constexpr int kBits = std::countr_zero(Values.size());
   static float Decode(uint32_t code) { return Values[code]; }
   static uint32_t Encode(float value) {
     static constexpr std::array kAscending = AscendingCodes(Values);
-    int rank = 0;
-    while (rank < 15 && value > (Values[kAscending[rank]] + Values[kAscending[rank + 1]]) / 2)
+    size_t rank = 0;
+    while (rank + 1 < Values.size() &&
+           value > (Values[kAscending[rank]] + Values[kAscending[rank + 1]]) / 2)
       ++rank;
     return kAscending[rank];
   }
@@ -106,6 +108,7 @@ constexpr std::array kCodecs = {
     Describe<FiniteFloat<4, 7>>(Codec::kFp12, "fp12", 128),
     Describe<Table<kIq4Values>>(Codec::kIq4, "iq4", 32),
     Describe<Table<kBnbFp4Values>>(Codec::kBnbFp4, "bnbfp4", 64),
+    Describe<Table<kIq2Values>>(Codec::kIq2, "iq2", 32),
 };
 
 }  // namespace

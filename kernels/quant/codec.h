@@ -36,6 +36,7 @@ enum class Codec {
   kFp12,  // E4M7
   kIq4,
   kBnbFp4,
+  kIq2,
 };
 
 // QLoRA's NormalFloat: quantiles of a normal distribution, with an exact zero.
@@ -60,6 +61,10 @@ inline constexpr std::array<float, 16> kNf4Values = {-1.0F,
 inline constexpr std::array<float, 16> kIq4Values = {-127, -104, -83, -65, -49, -35, -22, -10,
                                                      1,    13,   25,  38,  53,  69,  89,  113};
 
+// The six values of GGUF's IQ2 types, in three bits. The two spare codes are a zero, and a longer
+// negative end as the integers have.
+inline constexpr std::array<float, 8> kIq2Values = {-61, -43, -25, -8, 0, 8, 25, 43};
+
 // What bitsandbytes calls FP4. It is not E2M1.
 inline constexpr std::array<float, 16> kBnbFp4Values = [] {
   std::array<float, 16> values = {0, 0.0625F,  8,  12,  4,  6,  2,  3,
@@ -69,11 +74,12 @@ inline constexpr std::array<float, 16> kBnbFp4Values = [] {
 }();
 
 // The codes of a table in the order of their values.
-constexpr std::array<int, 16> AscendingCodes(const std::array<float, 16>& values) {
-  std::array<int, 16> codes{};
-  for (int code = 0; code < 16; ++code) {
+template <size_t Size>
+constexpr std::array<int, Size> AscendingCodes(const std::array<float, Size>& values) {
+  std::array<int, Size> codes{};
+  for (int code = 0; code < int{Size}; ++code) {
     int rank = 0;
-    for (int other = 0; other < 16; ++other)
+    for (int other = 0; other < int{Size}; ++other)
       rank +=
           values[other] < values[code] || (values[other] == values[code] && other < code) ? 1 : 0;
     codes[rank] = code;

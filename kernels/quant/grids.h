@@ -8,6 +8,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "kernels/quant/codec.h"
@@ -97,16 +98,16 @@ struct Float {
 };
 
 // The targets lie around the value `End`, which is on the side that has more values.
-template <const std::array<float, 16>& Values, int End>
+template <const auto& Values, int End>
 struct Table {
-  static constexpr int kBits = 4;
+  static constexpr int kBits = std::countr_zero(Values.size());
   static constexpr std::array kTargets = Spaced(1.15F * End, -0.045F * End);
   static constexpr std::array kAscending = AscendingCodes(Values);
 
   static Ints Encode(Floats x) {
     Ints rank{};
 #pragma GCC unroll 15
-    for (int i = 0; i < 15; ++i)
+    for (int i = 0; i < (1 << kBits) - 1; ++i)
       rank -= x > (Values[kAscending[i]] + Values[kAscending[i + 1]]) / 2;
     return Ints{kAscending[rank[0]], kAscending[rank[1]], kAscending[rank[2]], kAscending[rank[3]]};
   }
@@ -130,6 +131,7 @@ Result WithGrid(Codec codec, const auto& use, Result otherwise) {
     case Codec::kInt4Plus4: return use.template operator()<Int4Plus4>();
     case Codec::kNf4: return use.template operator()<Table<kNf4Values, 1>>();
     case Codec::kIq4: return use.template operator()<Table<kIq4Values, -127>>();
+    case Codec::kIq2: return use.template operator()<Table<kIq2Values, -61>>();
     case Codec::kBnbFp4: return use.template operator()<Table<kBnbFp4Values, 1>>();
     case Codec::kFp4: return use.template operator()<Float<2, 1, 6, 16>>();
     case Codec::kFp6: return use.template operator()<Float<3, 2, 28>>();

@@ -17,6 +17,7 @@ if(TARGET bitsift_cpu_avx2)
   bitsift_vector_code(emulated_avx512 16 -march=x86-64-v3 -O1 -Wno-psabi
                       -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h)
   target_link_libraries(cpu_test PRIVATE bitsift_cpu_emulated_avx512)
+  target_compile_definitions(cpu_test PRIVATE BITSIFT_EMULATED_AVX512)
   # Sanitizers keep functions out of line.
   if(NOT BITSIFT_SANITIZE)
     foreach(isa avx2 avx512bw avx512)

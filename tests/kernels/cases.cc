@@ -176,6 +176,7 @@ std::vector<QuantFormat> TestedFormats() {
       kQ4K,
       {Codec::kInt2, 16, ScaleType::kTwoLevel, Shift::kOffset},
       {Codec::kInt6, 16, ScaleType::kTwoLevel},
+      {Codec::kIq2, 16, ScaleType::kTwoLevel},
       {Codec::kIq4, 32, ScaleType::kTwoLevel},
       {Codec::kFp4, 16, ScaleType::kE4m3},
       kMxfp4,

@@ -24,7 +24,7 @@ Subject SubjectOf(const cpu::InstructionSet& set) {
 
 std::vector<cpu::InstructionSet> TestedSets() {
   std::vector sets(cpu::InstructionSets().begin(), cpu::InstructionSets().end());
-#ifdef __x86_64__
+#ifdef BITSIFT_EMULATED_AVX512
   sets.push_back({"emulated_avx512", "", __builtin_cpu_supports("x86-64-v3") != 0,
                   &cpu::emulated_avx512::kKernels});
 #endif

@@ -123,7 +123,7 @@ TEST(Codecs, EncodeToTheNearestCodeAndTiesToTheEvenOne) {
       ASSERT_EQ(codec.encode(std::nextafter(middle, low)), code) << codec.name;
       ASSERT_EQ(codec.encode(std::nextafter(middle, high)), code + 1) << codec.name;
       // A table has no even codes.
-      if (codec.codec == Codec::kNf4 || codec.codec == Codec::kIq4) continue;
+      if (codec.codec == Codec::kNf4 || codec.name.starts_with("iq")) continue;
       ASSERT_EQ(codec.encode(middle), code + code % 2) << codec.name;
     }
   }
@@ -218,7 +218,7 @@ TEST(QuantMatrix, Transposes) {
 TEST(Quantize, LosesLessThanScalingToTheLargestWeight) {
   const std::vector<float> weights = BellShaped(size_t{16} * 256);
   for (const char* name : {"int2", "int3", "int4", "int4g128", "int5", "int6", "int8", "fp4", "nf4",
-                           "iq4", "bnbfp4", "fp6", "fp8", "fp8e5m2", "fp12"}) {
+                           "iq2", "iq4", "bnbfp4", "fp6", "fp8", "fp8e5m2", "fp12"}) {
     const QuantFormat format = ParseFormat(name).value();
     const CodecInfo& codec = InfoOf(format.codec);
     std::vector<float> plain = weights;

@@ -35,19 +35,20 @@ struct BothPlanes : Integer<8> {
   }
 };
 
-// Four-bit codes for values that, times `Multiple`, are integers of `Bits` bits.
-template <const std::array<float, 16>& Values, int Multiple, int Bits>
+// Codes of up to four bits for values that, times `Multiple`, are integers of `Bits` bits.
+template <const auto& Values, int Multiple, int Bits>
 struct Table : Integer<Bits> {
-  using Reader = PanelReader<4>;
+  static constexpr int kCodeBits = std::countr_zero(Values.size());
+  using Reader = PanelReader<kCodeBits>;
   static constexpr float kStep = Integer<Bits>::kStep / Multiple;
   static constexpr std::array kNumbers = [] {
-    std::array<uint8_t, Values.size()> numbers{};
-    for (size_t i = 0; i < numbers.size(); ++i)
+    std::array<uint8_t, 16> numbers{};
+    for (size_t i = 0; i < Values.size(); ++i)
       numbers[i] = static_cast<uint8_t>(Values[i] / kStep + Integer<Bits>::kZero);
     return numbers;
   }();
   static Ints Quad(const Block& block, int v, int quad) {
-    return LookUpBytes(kNumbers.data(), WholeQuad<4>(block.codes, v, quad));
+    return LookUpBytes(kNumbers.data(), WholeQuad<kCodeBits>(block.codes, v, quad));
   }
 };
 
@@ -258,6 +259,7 @@ auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
     case Codec::kInt6: return KernelOf<Integer<6>>(matrix);
     case Codec::kInt8: return KernelOf<Integer<8>>(matrix);
     case Codec::kFp4: return KernelOf<Table<kFp4Values, 2, 5>>(matrix);
+    case Codec::kIq2: return KernelOf<Table<kIq2Values, 1, 7>>(matrix);
     case Codec::kIq4: return KernelOf<Table<kIq4Values, 1, 8>>(matrix);
     default:
       return precision == Precision::kCoarse ? KernelOf<UpperPlane>(matrix)

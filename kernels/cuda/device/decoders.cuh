@@ -232,6 +232,25 @@ struct TableDecoder : BasicDecoder<4> {
   }
 };
 
+// Eight bytes in registers are the table, with a bias that makes the first the high byte of 1024 in
+// f16. So a selector of two codes and two zeros gives a pair of 1024 + bias + value.
+struct Iq2Decoder : PlanarDecoder<Iq2Decoder, 3> {
+  static constexpr int kBias = int{kTwo1024s >> 24} - static_cast<int>(kIq2Values[0]);
+  static constexpr uint64_t kTable = [] {
+    uint64_t bytes = 0;
+    for (int code = 0; code < 8; ++code)
+      bytes |= static_cast<uint64_t>(kIq2Values[code] + kBias) << 8 * code;
+    return bytes;
+  }();
+
+  __device__ static Pair Two(const uint32_t* words, int pair) {
+    const uint32_t selector = __byte_perm(Codes<0>(words, pair, 0), 0, 0x4420);
+    return Subtract(
+        __byte_perm(static_cast<uint32_t>(kTable), static_cast<uint32_t>(kTable >> 32), selector),
+        kTwo1024s + kBias * 0x10001);
+  }
+};
+
 // Calls `visit` with the decoder of the codec's packed form.
 template <typename Visitor>
 void WithDecoder(Codec codec, Precision precision, Visitor visit) {
@@ -249,6 +268,7 @@ void WithDecoder(Codec codec, Precision precision, Visitor visit) {
       return precision == Precision::kCoarse ? visit(UpperPlaneDecoder())
                                              : visit(BothPlanesDecoder());
     case Codec::kNf4: return visit(TableDecoder<Codec::kNf4>());
+    case Codec::kIq2: return visit(Iq2Decoder());
     case Codec::kIq4: return visit(TableDecoder<Codec::kIq4>());
     case Codec::kBnbFp4: return visit(TableDecoder<Codec::kBnbFp4>());
     case Codec::kFp4: return visit(FloatDecoder<2, 1>());
