@@ -229,6 +229,7 @@ const Target kGguf = {"gguf", TryGguf, GgufExamples, R"(
     rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.original_context_length
     rope_freqs rope_factors_long rope_factors_short sliding_window sliding_window_pattern key_length
     value_length expert_count expert_used_count ffn_gate_exps ffn_up_exps attn_qkv bias
+    ffn_gate_up_exps scale input_scale k_scale head_count_kv
     add_bos_token add_eos_token add_space_prefix remove_extra_whitespaces normalizer.nfc eot_token_id
     metaspace.prepend_scheme chat_template.tool_use default llama-bpe gpt-4o tekken smollm starcoder
     deepseek-coder qwen2 gpt-2 no_vocab)"};

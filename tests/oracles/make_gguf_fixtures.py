@@ -46,6 +46,7 @@ class Model:
     settings: dict[str, Any]
     types: dict[str, str] = field(default_factory=dict)  # exceptions to the recipe, by tensor
     shard_tensors: int = 0
+    flags: tuple[str, ...] = ()  # for the converter
 
 
 SENTENCEPIECE: dict[str, dict[str, Any]] = {
@@ -60,6 +61,12 @@ DECODER: dict[str, Any] = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
     "tie_word_embeddings": True,
+}
+SMALL = DECODER | {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
 }
 MIXTURE = DECODER | {"intermediate_size": 32, "num_experts_per_tok": 2}
 GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
@@ -88,8 +95,7 @@ ORIGINAL = {"original_max_position_embeddings": 64}
 
 def yarn_model(**settings: Any) -> Model:
     scaling = rope("yarn", 900.0, factor=4.0, **ORIGINAL, **settings)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-    return Model("qwen3", "qwen2", "Q8_0", DECODER | sizes | {"rope_parameters": scaling})
+    return Model("qwen3", "qwen2", "Q8_0", SMALL | {"rope_parameters": scaling})
 
 
 MODELS = {
@@ -203,6 +209,35 @@ MODELS = {
         "Q8_0",
         {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128, "n_ctx": 128},
     ),
+    "fused_qkv": Model(
+        "llama", "llama", "Q4_0", SMALL | {"attention_bias": True}, flags=("--fuse-qkv",)
+    ),
+    "fused_experts": Model(
+        "qwen3_moe",
+        "qwen2",
+        "Q4_0",
+        SMALL
+        | {
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "norm_topk_prob": True,
+        },
+        flags=("--fuse-qkv", "--fuse-gate-up-exps"),
+    ),
+    "fused_stacks": Model(
+        "granitemoe",
+        "gpt-2",
+        "F16",
+        SMALL
+        | {
+            "num_local_experts": 3,
+            "num_experts_per_tok": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        },
+        flags=("--fuse-qkv", "--fuse-gate-up-exps"),
+    ),
     # The converter writes one key for both settings. The first is DeepSeek-R1-0528-Qwen3-8B's.
     "yarn_multiplier": yarn_model(attn_factor=0.8782488562869419),
     "yarn_magnitude": yarn_model(attention_factor=1.3),
@@ -257,6 +292,10 @@ def write_byte_level(folder: Path, style: str) -> tuple[int, Encoder]:
     return tokenizer.get_vocab_size() + padding, lambda text: tokenizer.encode(text).ids
 
 
+def write_tokenizer(folder: Path, style: str) -> tuple[int, Encoder]:
+    return (write_sentencepiece if style in SENTENCEPIECE else write_byte_level)(folder, style)
+
+
 def write_original(folder: Path, model: Model, vocabulary: int) -> None:
     bos, eos = (1, 2) if model.tokenizer in SENTENCEPIECE else (None, None)
     config = transformers.AutoConfig.for_model(
@@ -275,6 +314,10 @@ def write_original(folder: Path, model: Model, vocabulary: int) -> None:
 def convert(folder: Path, model: Model, path: Path, shard_tensors: int = 0) -> None:
     converter = importlib.import_module("convert_hf_to_gguf")
     options = ["--outtype", "f32", "--model-name", "tiny", "--split-max-tensors", shard_tensors]
+    options += model.flags
+    if "--fuse-gate-up-exps" in model.flags:  # It fuses them only for newer architectures.
+        for tensors in converter.gguf.MODEL_TENSORS.values():
+            tensors.append(converter.gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)
     # It knows GPT-NeoX's share of turning elements only by a key that `transformers` has renamed.
     settings = converter.ModelBase.load_hparams(folder, False) | {"rotary_pct": 0.25}
     # It names a tokenizer's rules by a hash of its ids, so it cannot know ours.
@@ -344,6 +387,12 @@ def score(folder: Path, vocabulary: int) -> dict[str, Any]:
     return {"tokens": tokens.tolist(), "logprobs": [round(x, 6) for x in scores.tolist()]}
 
 
+def expect(folder: Path, model: Model, vocabulary: int, decoded: dict[str, Any]) -> dict[str, Any]:
+    weights = restore_weights(folder, model, decoded)
+    checksums = {key: checksum(key, tensor) for key, tensor in weights.items()}
+    return score(folder, vocabulary) | {"checksums": checksums}
+
+
 def encodings(style: str, encode: Encoder) -> list[tuple[str, list[int]]]:
     texts = [PROSE, *text_styles.AWKWARD]
     if style in SENTENCEPIECE:  # Its library does not look for control tokens in a text.
@@ -353,8 +402,7 @@ def encodings(style: str, encode: Encoder) -> list[tuple[str, list[int]]]:
 
 def write_fixture(name: str, model: Model, scratch: Path, quantizer: str) -> None:
     torch.manual_seed(sum(name.encode()))
-    write = write_sentencepiece if model.tokenizer in SENTENCEPIECE else write_byte_level
-    vocabulary, encode = write(scratch, model.tokenizer)
+    vocabulary, encode = write_tokenizer(scratch, model.tokenizer)
     write_original(scratch, model, vocabulary)
     convert(scratch, model, scratch / "f32.gguf", model.shard_tensors)
 
@@ -369,9 +417,7 @@ def write_fixture(name: str, model: Model, scratch: Path, quantizer: str) -> Non
         [quantizer, *options, *paths, model.recipe, "1"], check=True, capture_output=True
     )
 
-    weights = restore_weights(scratch, model, decode(sorted(folder.glob("*.gguf"))))
-    expected = score(scratch, vocabulary)
-    expected["checksums"] = {key: checksum(key, tensor) for key, tensor in weights.items()}
+    expected = expect(scratch, model, vocabulary, decode(sorted(folder.glob("*.gguf"))))
     if next(key for key, other in MODELS.items() if other.tokenizer == model.tokenizer) == name:
         expected["encodings"] = encodings(model.tokenizer, encode)
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift::checkpoint {
@@ -37,6 +38,13 @@ void Checkpoint::Evict(const StoredWeight& weight) const {
   for (const std::span<const std::byte> data : weight.data) {
     for (const MappedFile& file : files) file.Evict(data);
   }
+}
+
+void Checkpoint::NoteUnusedActivationScales(int64_t count) {
+  notes.push_back(absl::StrFormat(
+      "the checkpoint's rounding of activations or the KV cache goes unused (%d stored scales): "
+      "bitsift's own scales are dynamic",
+      count));
 }
 
 }  // namespace bitsift::checkpoint

@@ -69,6 +69,9 @@ struct Checkpoint {
   // Drops the pages under a weight's data from resident memory. The data stays readable.
   void Evict(const StoredWeight& weight) const;
 
+  // Notes that the checkpoint quantizes activations or the KV cache, with `count` stored scales.
+  void NoteUnusedActivationScales(int64_t count);
+
   std::vector<MappedFile> files;
   StoredWeights weights;
   std::vector<std::string> notes;  // for the log, a line each: what is stored and goes unused

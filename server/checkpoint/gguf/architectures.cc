@@ -8,6 +8,31 @@
 namespace bitsift::checkpoint {
 namespace {
 
+using FusedParts = std::vector<GgufFusedTensor::Part>;
+
+// What the converter's --fuse-qkv makes.
+absl::StatusOr<FusedParts> SplitQkv(const GgufFusedTensor& fused) {
+  const auto get = [&](const char* key, std::optional<int64_t> fallback = std::nullopt) {
+    return fused.metadata.Get<int64_t>(absl::StrFormat("%s.%s", fused.architecture.name, key),
+                                       fallback);
+  };
+  ASSIGN_OR_RETURN(const int64_t head_size, ReadHeadSize(fused.metadata, fused.architecture));
+  ASSIGN_OR_RETURN(const int64_t heads, get("attention.head_count"));
+  ASSIGN_OR_RETURN(int64_t kv_heads, get("attention.head_count_kv", 0));
+  if (kv_heads == 0) kv_heads = heads;
+  if (kv_heads < 1 || kv_heads > fused.rows / head_size / 3) {
+    return Invalid("its %d rows cannot hold q, k and v for %d KV heads of %d", fused.rows, kv_heads,
+                   head_size);
+  }
+  const int64_t kv_rows = kv_heads * head_size;
+  return FusedParts{{"attn_q", fused.rows - 2 * kv_rows}, {"attn_k", kv_rows}, {"attn_v", kv_rows}};
+}
+
+// What the converter's --fuse-gate-up-exps makes.
+absl::StatusOr<FusedParts> SplitExpertGateUp(const GgufFusedTensor& fused) {
+  return FusedParts{{"ffn_gate_exps", fused.rows / 2}, {"ffn_up_exps", fused.rows / 2}};
+}
+
 // The entries that most architectures share with Llama.
 GgufArchitecture Decoder(std::string_view name, std::string_view model_type) {
   return {
@@ -36,6 +61,7 @@ GgufArchitecture Decoder(std::string_view name, std::string_view model_type) {
                         {"ffn_gate", "mlp.gate_proj"},
                         {"ffn_up", "mlp.up_proj"},
                         {"ffn_down", "mlp.down_proj"}},
+      .fused_modules = {{"attn_qkv", SplitQkv}, {"ffn_gate_up_exps", SplitExpertGateUp}},
   };
 }
 

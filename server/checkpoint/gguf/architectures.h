@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/gguf/metadata.h"
@@ -20,6 +21,24 @@ inline constexpr std::array<std::string_view, 3> kRopeTensors = {
 
 // From the name of a GGUF key or tensor to its name in Hugging Face's files.
 using GgufNameMap = std::map<std::string_view, std::string_view>;
+
+struct GgufArchitecture;
+
+// A tensor of a layer that holds several modules, one's rows after another's. In a tensor of
+// experts, each expert's matrix is made that way.
+struct GgufFusedTensor {
+  struct Part {
+    std::string_view module;  // the GGUF name that it would have alone
+    int64_t rows;
+  };
+  // Gives the parts in order. The caller checks that their rows add up.
+  using Splitter = absl::StatusOr<std::vector<Part>> (*)(const GgufFusedTensor&);
+
+  const GgufMetadata& metadata;
+  const GgufArchitecture& architecture;
+  int64_t layer;
+  int64_t rows;
+};
 
 struct GgufArchitecture {
   std::string_view name;  // general.architecture, which also starts its keys
@@ -51,6 +70,9 @@ struct GgufArchitecture {
   // Modules that hold all of a layer's experts. A module whose new name has %d is split into one
   // for each expert. Two modules with the same new name are joined, with each expert's gate first.
   GgufNameMap expert_modules;
+  // Modules of a layer that are split, unless one of those two maps takes them whole. Each part is
+  // then read as if the file had it alone.
+  std::map<std::string_view, GgufFusedTensor::Splitter> fused_modules;
 
   bool permutes_qk = false;   // q and k have each head's halves interleaved, for RoPE
   bool regroups_qkv = false;  // all heads' q, then k, then v; Hugging Face goes head by head

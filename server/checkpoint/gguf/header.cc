@@ -114,8 +114,7 @@ absl::StatusOr<GgufMetadata> ReadMetadata(Reader& reader, uint64_t count) {
   return metadata;
 }
 
-// Reads the part of a tensor's description after its name. On entry `tensor.offset` is where the
-// data must start.
+// Reads the part of a tensor's description after its name.
 absl::Status ReadTensor(Reader& reader, GgufTensor& tensor) {
   ASSIGN_OR_RETURN(const uint32_t rank, reader.Number<uint32_t>());
   if (rank < 1 || rank > kMaxRank) {
@@ -137,11 +136,21 @@ absl::Status ReadTensor(Reader& reader, GgufTensor& tensor) {
                    tensor.type->name, tensor.type->weights);
   }
   tensor.bytes = tensor.type->BytesOf(static_cast<int64_t>(weights));
-  ASSIGN_OR_RETURN(const int64_t offset, reader.Number<int64_t>());
-  if (offset != tensor.offset) {
-    return Invalid("expected its data at offset %d, got %d", tensor.offset, offset);
-  }
+  ASSIGN_OR_RETURN(tensor.offset, reader.Number<int64_t>());
   return absl::OkStatus();
+}
+
+// The last of `tensors` must start at `expected`, where the one before it ends.
+absl::Status CheckOffset(const std::vector<GgufTensor>& tensors, int64_t expected) {
+  const int64_t offset = tensors.back().offset;
+  if (offset == expected) return absl::OkStatus();
+  // Only its size tells the fork's type from llama.cpp's, which has the same number.
+  if (tensors.size() > 1 && tensors.end()[-2].type->name == "Q2_0" && offset < expected) {
+    return absl::UnimplementedError(
+        "the Q2_0 tensor before it is too short for groups of 64: the Q2_0 with groups of 128, of "
+        "a fork of llama.cpp, is not supported");
+  }
+  return Invalid("expected its data at offset %d, got %d", expected, offset);
 }
 
 }  // namespace
@@ -164,11 +173,11 @@ absl::StatusOr<GgufHeader> ParseGgufHeader(std::string_view start) {
   const auto align = [alignment](int64_t size) { return (size + alignment - 1) & -alignment; };
 
   for (int64_t offset = 0; header.tensors.size() < tensors;) {
-    GgufTensor& tensor = header.tensors.emplace_back(GgufTensor{.offset = offset});
+    GgufTensor& tensor = header.tensors.emplace_back();
     ASSIGN_OR_RETURN(tensor.name, reader.String());
-    if (const absl::Status status = ReadTensor(reader, tensor); !status.ok()) {
-      return WithContext(status, "the tensor " + Quoted(tensor.name));
-    }
+    absl::Status status = ReadTensor(reader, tensor);
+    if (status.ok()) status = CheckOffset(header.tensors, offset);
+    if (!status.ok()) return WithContext(status, "the tensor " + Quoted(tensor.name));
     offset += align(tensor.bytes);
   }
   const int64_t data_start = align(static_cast<int64_t>(reader.position()));

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/checkpoint/gguf/blocks.h"
 #include "server/checkpoint/gguf/metadata.h"
+#include "server/checkpoint/gguf/types/blocks.h"
 
 namespace bitsift::checkpoint {
 

@@ -104,10 +104,7 @@ absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& co
                                [&](const char* ending) { return tensor.first.ends_with(ending); });
   });
   if (unused > 0 || importer->quantizes_activations) {
-    checkpoint.notes.push_back(absl::StrFormat(
-        "the checkpoint's rounding of activations or the KV cache goes unused (%d stored scales): "
-        "bitsift's own scales are dynamic",
-        unused));
+    checkpoint.NoteUnusedActivationScales(static_cast<int64_t>(unused));
   }
   return absl::OkStatus();
 }

@@ -12,10 +12,11 @@
 
 namespace bitsift::checkpoint {
 
-// "llama" has every type of tensor, and "qwen2" is split.
+// "llama", "low_bits" and "scaled" have every type of tensor between them, and "qwen2" is split.
 inline constexpr std::array kGgufFixtures = {
-    "llama",      "mistral", "mixtral", "qwen2", "qwen3",   "qwen3moe", "olmoe",
-    "granitemoe", "gemma2",  "gemma3",  "phi3",  "gptneox", "gpt2"};
+    "llama", "mistral",    "mixtral", "qwen2",     "qwen3",         "qwen3moe",
+    "olmoe", "granitemoe", "gemma2",  "gemma3",    "phi3",          "gptneox",
+    "gpt2",  "low_bits",   "scaled",  "fused_qkv", "fused_experts", "fused_stacks"};
 
 struct GgufFixture {
   explicit GgufFixture(const std::string& name)

@@ -76,10 +76,14 @@ TEST_P(GgufTest, ScoresAsTransformersDoesWithTheDecodedWeights) {
               Pointwise(FloatNear(1e-4), fixture.logprobs));
 }
 
+constexpr std::array kFixturesOfTypes = {"llama", "low_bits", "scaled"};
+
 TEST(GgufFixturesTest, HaveEveryType) {
-  ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture("llama").path));
   std::set<const GgmlType*> types;
-  for (const auto& [name, tensor] : gguf.tensors) types.insert(tensor.type);
+  for (const char* fixture : kFixturesOfTypes) {
+    ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture(fixture).path));
+    for (const auto& [name, tensor] : gguf.tensors) types.insert(tensor.type);
+  }
   for (uint32_t id = 0; id < 100; ++id) {
     const absl::StatusOr<const GgmlType*> type = FindGgmlType(id);
     EXPECT_TRUE(!type.ok() || types.contains(*type)) << id;
@@ -206,8 +210,8 @@ TEST(GgufContainerTest, ChecksEachTensor) {
   EXPECT_THAT(with(4, BytesOf<int64_t>(33)), IsInvalid("Q8_0 blocks"));
   EXPECT_THAT(with(4, BytesOf<int64_t>(0)), IsInvalid("empty"));
   EXPECT_THAT(with(4, BytesOf(1L << 32) + BytesOf(1L << 32)), IsInvalid("too large"));
-  EXPECT_THAT(with(20, BytesOf(16)), IsUnsupported("\"token_embd.weight\": the type IQ2_XXS"));
-  EXPECT_THAT(with(20, BytesOf(35)), IsUnsupported("TQ2_0"));
+  EXPECT_THAT(with(20, BytesOf(15)), IsUnsupported("\"token_embd.weight\": the type Q8_K"));
+  EXPECT_THAT(with(20, BytesOf(142)), IsUnsupported("the type 142"));
   EXPECT_THAT(with(24, BytesOf<int64_t>(-32)), IsInvalid("offset"));
   EXPECT_THAT(Edited("gpt2").Set("general.alignment", Number(0)).Load(), IsInvalid("alignment"));
   const std::string up = "blk.0.ffn_up.weight";
@@ -216,14 +220,44 @@ TEST(GgufContainerTest, ChecksEachTensor) {
 }
 
 TEST(GgufContainerTest, RefusesAScaleThatIsNoNumberInEveryType) {
-  ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture("llama").path));
-  for (const auto& [name, tensor] : gguf.tensors) {
-    if (tensor.shape.size() == 1) continue;
-    const size_t at = tensor.data.data() - gguf.files[0].bytes().data();
-    EXPECT_THAT(Edited("llama").Overwrite(at, std::string(tensor.type->bytes, '\xFF')).Load(),
-                IsInvalid("the tensor model."))
-        << tensor.type->name;
+  for (const char* fixture : kFixturesOfTypes) {
+    ASSERT_OK_AND_ASSIGN(const Gguf gguf, Gguf::Open(GgufFixture(fixture).path));
+    for (const auto& [name, tensor] : gguf.tensors) {
+      if (tensor.shape.size() == 1 && !name.ends_with(".scale")) continue;
+      const size_t at = tensor.data.data() - gguf.files[0].bytes().data();
+      EXPECT_THAT(Edited(fixture).Overwrite(at, std::string(tensor.type->bytes, '\xFF')).Load(),
+                  IsInvalid("the tensor model."))
+          << name << " of " << tensor.type->name;
+    }
   }
+}
+
+TEST(GgufContainerTest, NamesTheForksTypeThatHasTheNumberOfQ20) {
+  // Q1_0 takes less than Q2_0, as groups of 128 do.
+  EXPECT_THAT(Edited("low_bits").After("blk.1.attn_output.weight", 20, BytesOf(42)).Load(),
+              IsUnsupported("groups of 128"));
+}
+
+TEST(GgufWeightsTest, AScaleNeedsAQuantizedWeightOfItsShape) {
+  const auto with = [](const std::string& name, const std::string& other) {
+    return Edited("scaled").Rename(name, other).Load();
+  };
+  EXPECT_THAT(with("blk.0.attn_k.scale", "blk.7.attn_k.scale"), IsUnsupported("blk.7.attn_k"));
+  EXPECT_THAT(with("blk.0.ffn_up_exps.scale", "blk.0.attn_q_norm.scale"),
+              IsUnsupported("only a quantized tensor"));
+  // A vector's name is followed by its rank and its size.
+  EXPECT_THAT(Edited("scaled").After("blk.0.ffn_up_exps.scale", 4, BytesOf(2L)).Load(),
+              IsInvalid("a vector of 3 F32"));
+  EXPECT_THAT(Require(OpenCheckpoint(GgufFixture("scaled").path)).notes,
+              ElementsAre(testing::HasSubstr("(8 stored scales)")));
+}
+
+TEST(GgufWeightsTest, AFusedTensorMustHoldItsPartsAndBeTheirOnlyCopy) {
+  const auto open = [](const Edited& file) { return OpenCheckpoint(file.path()).status(); };
+  EXPECT_THAT(open(Edited("fused_qkv").Set("llama.attention.head_count_kv", Number(3))),
+              IsInvalid("cannot hold q, k and v"));
+  EXPECT_THAT(open(Edited("fused_qkv").Rename("blk.0.ffn_up.weight", "blk.0.attn_v.weight")),
+              IsInvalid("both alone and fused"));
 }
 
 TEST(GgufContainerTest, OpensASplitModelFromAnyShardAndNamesOneThatIsWrong) {
