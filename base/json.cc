@@ -116,6 +116,22 @@ std::pair<bool, const char*> HasType(const Json& value) {
   }
 }
 
+// Python writes an infinity as a bare word, which is no JSON, and Mamba's config.json files have
+// one. This gives it the form that `transformers` 5 writes.
+std::string WrapInfinities(std::string_view text) {
+  constexpr std::string_view kWord = "Infinity";
+  std::string wrapped;
+  bool in_string = false;
+  while (!text.empty()) {
+    const bool is_word = !in_string && text.starts_with(kWord);
+    const size_t length = is_word ? kWord.size() : in_string && text[0] == '\\' ? 2 : 1;
+    in_string = in_string != (text[0] == '"');
+    wrapped += is_word ? R"({"__float__": "Infinity"})" : text.substr(0, length);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return wrapped;
+}
+
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
@@ -141,6 +157,7 @@ absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text) {
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
   absl::StatusOr<Json> document = ParseJsonObject(text);
+  if (!document.ok()) document = ParseJsonObject(WrapInfinities(text));
   RETURN_IF_ERROR(WithContext(document.status(), path.string()));
   return document;
 }

@@ -109,6 +109,11 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,
       if (!warm_up)
         result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
     }
+    // A recurrent state is cached only where a run has ended.
+    if (model::RecurrentPages(limits.groups) > 0 && result.decode_start > 0 &&
+        result.decode_start != options.prompt_tokens && (warm_up || !options.decode_only)) {
+      RETURN_IF_ERROR(time_pass(result.decode_start, 0, 1).status());
+    }
     const engine::EngineStats before = engine.stats();
     ASSIGN_OR_RETURN(const double decode,
                      time_pass(result.decode_start + 1, result.decode_start, options.new_tokens));

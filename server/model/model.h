@@ -83,7 +83,8 @@ struct ModelInfo {
   int64_t weight_bytes = 0;  // with any copy of the head
   int64_t kv_cache_bytes = 0;
   int64_t scratch_bytes = 0;  // activations, logits and the back end's own
-  int64_t device_bytes = 0;   // those three, less the experts that stay on the host
+  int64_t device_bytes = 0;   // those three, less the weights that stay on the host
+  int64_t table_bytes = 0;    // of per-layer embeddings, which a GPU reads from the host
   int experts = 0;            // in all layers
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one

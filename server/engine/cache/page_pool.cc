@@ -29,6 +29,11 @@ void PagePool::Cache(PageId page, PageId* entry) {
   if (entry != nullptr) *entry = page;
 }
 
+void PagePool::Uncache(PageId page) {
+  DCHECK(pages_[page].holders == 1 && pages_[page].cached);
+  pages_[page] = {.holders = 1};
+}
+
 void PagePool::Evict(PageId page) {
   DCHECK(!IsHeld(page) && pages_[page].cached);
   Dequeue(page);

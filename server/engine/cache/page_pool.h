@@ -26,6 +26,7 @@ class PagePool {
   int available() const { return static_cast<int>(free_.size()) + evictable(); }
   int used() const { return static_cast<int>(pages_.size()) - available(); }
   bool IsHeld(PageId page) const { return pages_[page].holders > 0; }
+  bool IsShared(PageId page) const { return pages_[page].holders > 1; }
 
   // Takes a page to write, evicting one if none is free. One must be available.
   PageId Allocate();
@@ -33,6 +34,9 @@ class PagePool {
   // Caches a held page that is full. If there is an `entry`, it holds the page's id for as long as
   // the page is cached, and kNoPage afterwards.
   void Cache(PageId page, PageId* entry = nullptr);
+
+  // Takes a page that has one holder out of the cache, for that holder to write again.
+  void Uncache(PageId page);
 
   // Frees a cached page that has no holder.
   void Evict(PageId page);

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "server/engine/cache/page_pool.h"
 #include "server/engine/cache/prefix_tree.h"
+#include "server/engine/cache/recurrent_group.h"
 #include "server/engine/cache/state_group.h"
 #include "server/model/run/step.h"
 
@@ -32,11 +34,13 @@ struct Holding {
 
   CacheDomain domain;  // may change only while the sequence holds nothing
   bool shares = true;
+  int prompt_tokens = 0;
   ResumePoints points;
 
   std::vector<NodeId> nodes;      // the history's page table
   int published = 0;              // how many of `nodes`, from the first, are in the tree
-  std::vector<PageTable> tables;  // for each group
+  std::vector<PageTable> tables;  // for each group that keeps positions
+  RecurrentHolding recurrent;
 };
 
 // Hands out the pages of all the groups of a model, and of its token history, and keeps the full
@@ -66,6 +70,12 @@ class StateCache {
   // than are missing if windows free some on the way.
   PageCounts Claim(const Holding& holding, int end) const;
 
+  // The position, at most `end`, at which the sequence's next run has to stop for a snapshot.
+  int RunEnd(const Holding& holding, int end) const;
+
+  // Gives up a snapshot that the sequence has just made or resumed from, if that spares it pages.
+  void ForgoSnapshot(Holding& holding);
+
   // Takes pages for the positions before `end`, or for as many as there is room for. Returns the
   // position, at most `end`, that the sequence can now run to.
   int Grow(Holding& holding, int end);
@@ -81,9 +91,8 @@ class StateCache {
   // Lets go of all the sequence's pages.
   void Release(Holding& holding);
 
-  // Appends the page tables of a run, which must have its pages.
-  void AppendTables(const Holding& holding, const model::StepPlan::Run& run,
-                    model::StepPlan& plan) const;
+  // Appends the page tables of the sequence's next run, which must have its pages.
+  void AppendTables(Holding& holding, const model::StepPlan::Run& run, model::StepPlan& plan) const;
 
  private:
   void PublishNext(Holding& holding, std::span<const int32_t> tokens);
@@ -93,7 +102,8 @@ class StateCache {
 
   PagePool pool_;
   PrefixTree tree_;
-  std::vector<std::unique_ptr<StateGroup>> groups_;
+  std::vector<std::unique_ptr<StateGroup>> groups_;  // that keep positions
+  std::optional<RecurrentGroup> recurrent_;
   std::vector<NodeId> path_;  // a member only so that it keeps its capacity
 };
 

@@ -90,6 +90,13 @@ bool Scheduler::AwaitsGuidedRuns() const {
 bool Scheduler::GrowRunning() {
   PageCounts missing;
   for (const auto& sequence : running_) missing = missing + sequence->missing_pages();
+  // A snapshot is not worth a wait or a preemption.
+  for (size_t i = running_.size(); i > 0 && !cache_.HasRoomFor(missing); --i) {
+    Sequence& sequence = *running_[i - 1];
+    missing = missing - sequence.missing_pages();
+    sequence.ForgoSnapshot();
+    missing = missing + sequence.missing_pages();
+  }
   if (!cache_.HasRoomFor(missing) && steps_in_flight() > 0) return false;
   while (!cache_.HasRoomFor(missing)) {
     missing = missing - running_.back()->missing_pages();

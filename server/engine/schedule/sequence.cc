@@ -28,9 +28,9 @@ Sequence::Sequence(TokenizedRequest request, SequenceListener& listener, StateCa
 
 int Sequence::runnable() const {
   if (ended()) return 0;
-  if (guided() && !filter_) return std::max(size() - 1 - planned_, 0);
+  if (guided() && !filter_) return std::max(cache_.RunEnd(holding_, size() - 1) - planned_, 0);
   // Once every known token is planned, the next is the one that the step in flight samples.
-  const int end = std::min(std::max(size(), planned_ + 1), positions_);
+  const int end = cache_.RunEnd(holding_, std::min(std::max(size(), planned_ + 1), positions_));
   return (short_rope() ? std::min(end, short_context_) : end) - planned_;
 }
 

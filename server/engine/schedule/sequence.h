@@ -51,6 +51,9 @@ class Sequence {
   // Moves past the tokens that other sequences have committed by now.
   void SkipCached();
 
+  // Gives up a snapshot of its recurrent state, if it would need new pages to go on beside that.
+  void ForgoSnapshot() { cache_.ForgoSnapshot(holding_); }
+
   // Gives all its pages back, to compute them again later. Not while in flight.
   void Preempt();
 

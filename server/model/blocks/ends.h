@@ -10,7 +10,15 @@ namespace bitsift::model {
 
 // Indexes into what DescribeEnds gives. A module that the model lacks is empty. The final norm is
 // the mixer's, if there is one, and otherwise the head's. A tied head has no matrix of its own.
-enum EndModule { kTokenTable, kPositionTable, kHeadMixer, kLmHead, kEndModules };
+enum EndModule {
+  kTokenTable,
+  kPositionTable,
+  kPerLayerTable,
+  kPerLayerProjection,
+  kHeadMixer,
+  kLmHead,
+  kEndModules
+};
 
 std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model);
 
@@ -26,6 +34,8 @@ struct EndWeights {
 
   const Weights* embedding = nullptr;
   const Weights* positions = nullptr;
+  const Weights* per_layer_table = nullptr;
+  Projection per_layer_projection;
   Projection head_mixer;
   Projection head;
   // Each is null, or one row that was subtracted from all of its matrix's before rounding.
@@ -34,7 +44,8 @@ struct EndWeights {
   const Weights* head_copy = nullptr;  // as RescoreOp::copy
 };
 
-// Fills the residual stream. The arrays have an element for each of the pass's tokens.
+// Fills the residual stream, and any per-layer inputs. The arrays have an element for each of the
+// pass's tokens.
 void RecordEmbedding(const EndWeights& weights, const int32_t* tokens, const int32_t* positions,
                      Pass& pass);
 

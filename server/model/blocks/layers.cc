@@ -1,17 +1,17 @@
 #include "server/model/blocks/layers.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_format.h"
 
 namespace bitsift::model {
-namespace {
 
-std::optional<BlockState> StateOfBlock(const BlockSpec& block) {
-  return std::visit([](const auto& spec) { return StateOf(spec); }, block);
+int64_t BlockState::PageBytes(const Backend& backend, KvType type) const {
+  if (const auto* heads = std::get_if<AttentionShape>(&shape))
+    return backend.KvPageBytes({heads->heads, heads->kv_heads, heads->head_size, type});
+  if (!std::holds_alternative<LatentShape>(shape)) return 0;
+  LatentShape latent = std::get<LatentShape>(shape);
+  latent.kv_type = LatentKvType(type);
+  return backend.LatentPageBytes(latent);
 }
-
-}  // namespace
 
 LayerLayout DescribeLayer(const ModelSpec& model, int layer) {
   const CheckpointNames& names = model.checkpoint;
@@ -22,16 +22,15 @@ LayerLayout DescribeLayer(const ModelSpec& model, int layer) {
   for (const BlockSpec& block : model.layers[layer].blocks) {
     BlockModules place{.first = static_cast<int>(layout.modules.size())};
     for (ModuleSpec& module : std::visit(declare, block)) {
-      const int index = place.first + place.count++;
-      if (module.role == ModuleRole::kReadsResidual) place.reader = index;
-      if (module.role == ModuleRole::kWritesResidual) place.writer = index;
-      if (module.role == ModuleRole::kRouter) place.router = index;
       layout.modules.push_back(std::move(module));
+      ++place.count;
     }
-    // The quantizer would leave a second reader or writer out of its rotation.
-    for (const ModuleRole role : {ModuleRole::kReadsResidual, ModuleRole::kWritesResidual})
-      CHECK(std::ranges::count(std::span(layout.modules).last(place.count), role,
-                               &ModuleSpec::role) == 1);
+    for (int index = place.first + place.count - 1; index >= place.first; --index) {
+      const ModuleRole role = layout.modules[index].role;
+      if (role == ModuleRole::kReadsResidual) place.reader = index;
+      if (role == ModuleRole::kWritesResidual) place.writer = index;
+      if (role == ModuleRole::kRouter) place.router = index;
+    }
     layout.blocks.push_back(place);
   }
   return layout;
@@ -39,26 +38,32 @@ LayerLayout DescribeLayer(const ModelSpec& model, int layer) {
 
 std::vector<BlockState> DescribeState(const ModelSpec& model) {
   std::vector<BlockState> states;
-  for (const LayerSpec& layer : model.layers) {
-    for (const BlockSpec& block : layer.blocks) {
-      if (const std::optional<BlockState> state = StateOfBlock(block)) states.push_back(*state);
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
+    for (const BlockSpec& block : model.layers[layer].blocks) {
+      const auto state = std::visit([](const auto& spec) { return StateOf(spec); }, block);
+      if (!state) continue;
+      DCHECK(states.empty() || states.back().layer < layer);
+      states.emplace_back(*state).layer = layer;
     }
   }
   return states;
 }
 
-void RecordBlock(const BlockSpec& block, std::span<const Projection> modules, NextState next_state,
-                 Pass& pass) {
-  const BlockData data{modules, StateOfBlock(block) ? next_state() : StateView{}};
+int StateLayerOf(const ModelSpec& model, int layer) {
+  const AttentionSpec* attention = FindBlock<AttentionSpec>(model.layers[layer]);
+  return attention != nullptr ? attention->kv_layer.value_or(layer) : layer;
+}
+
+void RecordBlock(const BlockSpec& block, const BlockData& data, Pass& pass) {
   std::visit([&](const auto& spec) { RecordOps(spec, data, pass); }, block);
   pass.EndBlock();
 }
 
-void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, NextState next_state,
+void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, const StateView& state,
                  Pass& pass) {
   pass.BeginLayer(layer.wiring);
   for (size_t block = 0; block < layer.blocks.size(); ++block)
-    RecordBlock(layer.blocks[block], weights.ModulesOfBlock(block), next_state, pass);
+    RecordBlock(layer.blocks[block], {weights.ModulesOfBlock(block), state}, pass);
   pass.EndLayer();
 }
 

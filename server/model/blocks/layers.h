@@ -5,12 +5,12 @@
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "server/model/blocks/blocks.h"
 
 namespace bitsift::model {
 
-// Where one block's modules are among its layer's, by their roles.
+// Where one block's modules are among its layer's, by their roles. If it has several readers or
+// writers, these are the first.
 struct BlockModules {
   int first = 0;
   int count = 0;
@@ -40,12 +40,11 @@ LayerLayout DescribeLayer(const ModelSpec& model, int layer);
 // Of each block that has state, in the order of the forward pass.
 std::vector<BlockState> DescribeState(const ModelSpec& model);
 
-// Called once for each block that has state, in that order.
-using NextState = absl::FunctionRef<StateView()>;
+// The layer whose state this one uses: itself, unless it reads an earlier one's keys and values.
+int StateLayerOf(const ModelSpec& model, int layer);
 
-void RecordBlock(const BlockSpec& block, std::span<const Projection> modules, NextState next_state,
-                 Pass& pass);
-void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, NextState next_state,
+void RecordBlock(const BlockSpec& block, const BlockData& data, Pass& pass);
+void RecordLayer(const LayerSpec& layer, const LayerWeights& weights, const StateView& state,
                  Pass& pass);
 
 }  // namespace bitsift::model

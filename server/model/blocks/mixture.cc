@@ -1,6 +1,9 @@
-// A mixture of experts: the router's GEMM, its top-k, and one operation for all the chosen experts.
-// That operation adds to the residual stream by itself, so no norm can follow it, and in a parallel
-// layer the mixture must be the last block.
+// A mixture of experts: the router's GEMM, its top-k, one operation for all the chosen experts, and
+// the GEMMs of any shared expert. The experts add to the residual stream by themselves, so in a
+// parallel layer the mixture must be the last block.
+
+#include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "server/model/blocks/blocks.h"
@@ -8,78 +11,259 @@
 namespace bitsift::model {
 namespace {
 
-// The router's norm is the experts' too.
-enum MixtureModule { kRouter, kExpertInputs, kExpertOutputs, kMixtureModules };
+// Those that a mixture has no use for are empty.
+enum MixtureModule {
+  kRouter,  // with the shared expert's gate as a second matrix, and the selection bias or factors
+  kExpertInputs,
+  kExpertOutputs,
+  kSharedInput,
+  kSharedOutput,
+  kLatentDown,
+  kLatentUp,
+  kMixtureNorm,  // of the sum, in a sandwich
+  kMixtureModules
+};
 
-// Which of the matrices that one stored tensor holds for each expert.
-struct FusedPart {
+int InputMatrices(const MixtureSpec& mixture) { return mixture.gated ? 2 : 1; }
+
+// One matrix of each expert.
+struct ExpertMatrix {
+  std::string_view name;
+  std::string_view stacked_name;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  // Its place among the matrices that a stacked tensor holds for each expert.
   int index = 0;
   int count = 1;
 };
 
+std::string StackedName(const MixtureSpec& mixture, std::string_view name) {
+  return absl::StrFormat("%s.%s", mixture.names.experts, name);
+}
+
 StackLayout ExpertStack(const MixtureSpec& mixture, const ModuleBuilder& builder,
-                        std::string_view name, FusedPart fused, int64_t rows, int64_t columns) {
+                        const ExpertMatrix& matrix) {
+  const auto [name, stacked_name, rows, columns, index, count] = matrix;
   StackLayout parts;
   for (int64_t expert = 0; expert < mixture.experts; ++expert) {
-    if (mixture.names.each.empty()) {
-      TensorSpec all = builder.Matrix(name, TensorRole::kExpertMatrix,
-                                      rows * fused.count * mixture.experts, columns);
-      all.slices = mixture.experts;
-      parts.push_back({all, (expert * fused.count + fused.index) * rows, rows});
-    } else {
-      DCHECK(fused.count == 1);
-      const std::string own = absl::StrFormat("%s.%d.%s", mixture.names.each, expert, name);
+    if (mixture.storage == MixtureSpec::Storage::kEach) {
+      const std::string own = absl::StrFormat("%s.%d.%s", mixture.names.experts, expert, name);
       parts.push_back({builder.Matrix(own, TensorRole::kExpertMatrix, rows, columns)});
+      continue;
+    }
+    TensorSpec all = builder.Matrix(StackedName(mixture, stacked_name), TensorRole::kExpertMatrix,
+                                    rows * count * mixture.experts, columns);
+    all.slices = mixture.experts;
+    all.transposed = mixture.storage == MixtureSpec::Storage::kTransposed;
+    if (mixture.interleaved && count > 1) {
+      parts.push_back({all, expert * count * rows + index, rows, 1, count});
+    } else {
+      parts.push_back({all, (expert * count + index) * rows, rows});
     }
   }
   return parts;
 }
 
+// Biases are stacked however the matrices are stored.
+TensorSpec ExpertBiases(const MixtureSpec& mixture, const ModuleBuilder& builder,
+                        std::string_view name, int count, int64_t rows) {
+  const int64_t width = count * rows;
+  TensorSpec biases = builder.Bias(StackedName(mixture, name), mixture.experts * width);
+  biases.shape = {mixture.experts, width};
+  for (int64_t i = 0; mixture.interleaved && count > 1 && i < biases.columns; ++i)
+    biases.order.push_back(i / width * width + i % rows * count + i % width / rows);
+  return biases;
+}
+
+void DeclareExperts(const MixtureSpec& mixture, const ModuleBuilder& builder, ModuleSpec& inputs,
+                    ModuleSpec& outputs) {
+  const MixtureSpec::Names& names = mixture.names;
+  const bool is_latent = mixture.latent_size > 0;
+  const int64_t width = is_latent ? mixture.latent_size : builder.hidden_size();
+  const int count = InputMatrices(mixture);
+  inputs.role = is_latent ? ModuleRole::kInner : ModuleRole::kReadsResidual;
+  for (int i = 0; i < count; ++i) {
+    inputs.stacks.push_back(ExpertStack(
+        mixture, builder, {names.input[i], names.stacked_input, mixture.size, width, i, count}));
+  }
+  outputs.role = is_latent ? ModuleRole::kInner : ModuleRole::kWritesResidual;
+  outputs.stacks = {
+      ExpertStack(mixture, builder, {names.output, names.stacked_output, width, mixture.size})};
+  if (!mixture.bias) return;
+  inputs.bias = {ExpertBiases(mixture, builder, names.stacked_input, count, mixture.size)};
+  outputs.bias = {ExpertBiases(mixture, builder, names.stacked_output, 1, width)};
+}
+
+ModuleSpec RouterModule(const MixtureSpec& mixture, const ModuleBuilder& builder) {
+  const MixtureSpec::Names& names = mixture.names;
+  const int64_t hidden = builder.hidden_size();
+  ModuleSpec router = builder.Normed(ModuleRole::kRouter, names.norm, hidden);
+  const auto add = [&](std::string_view name, int64_t rows) {
+    router.stacks.push_back(
+        {TensorPart{builder.Matrix(name, TensorRole::kRouterMatrix, rows, hidden)}});
+  };
+  add(names.router, mixture.experts);
+  if (mixture.shared_gate) add(names.shared_gate, 1);
+  if (mixture.bias) router.bias = {builder.Bias(names.router, mixture.experts)};
+  if (mixture.selection_bias)
+    router.parameters = {builder.Vector(names.selection_bias, mixture.experts)};
+  return router;
+}
+
+// Gives the router, the experts and their results the norms of a sandwich.
+void AddSandwichNorms(const MixtureSpec& mixture, const ModuleBuilder& builder,
+                      std::span<ModuleSpec> modules) {
+  CHECK(mixture.shared && mixture.latent_size == 0 && !mixture.selection_bias);
+  const MixtureSpec::Names& names = mixture.names;
+  const int64_t hidden = builder.hidden_size();
+  const auto weights_of = [&](std::string_view norm) {
+    return builder.Normed(ModuleRole::kInner, norm, hidden).norm_weight;
+  };
+  modules[kRouter].norm_weight = {builder.Vector(names.router_norm, hidden)};
+  modules[kRouter].parameters = {builder.Vector(names.factors, mixture.experts)};
+  modules[kExpertInputs].norm_weight = weights_of(names.norm);
+  modules[kExpertOutputs].output_norm = weights_of(names.experts_norm);
+  modules[kMixtureNorm].output_norm = weights_of(names.output_norm);
+}
+
+struct Routing {
+  const float* logits = nullptr;
+  Routes routes;
+};
+
+Routing RecordRouting(const MixtureSpec& mixture, const Projection& router, Pass& pass) {
+  const int tokens = pass.inputs().tokens;
+  const bool in_sandwich = pass.wiring() == Wiring::kSandwich;
+  LinearOp linear = pass.LinearOf(router, pass.residual());
+  linear.output = pass.Temporary<float>(linear.output_width());
+  if (in_sandwich) linear.scale = 1 / std::sqrt(static_cast<float>(pass.model().hidden_size));
+  pass.Add(linear);
+  if (mixture.logit_cap > 0)
+    pass.Add(SoftCapOp{tokens * linear.output_width(), linear.output, mixture.logit_cap});
+  const Routes routes{mixture.choices, pass.Temporary<int32_t>(mixture.choices),
+                      pass.Temporary<float>(mixture.choices)};
+  pass.Add(RouteOp{.tokens = tokens,
+                   .experts = mixture.experts,
+                   .logits = linear.output,
+                   .renormalize = mixture.renormalize,
+                   .routes = routes,
+                   .extra_width = mixture.shared_gate ? 1 : 0,
+                   .scoring = mixture.scoring,
+                   .bias = mixture.selection_bias ? router.parameters : nullptr,
+                   .groups = mixture.groups,
+                   .chosen_groups = mixture.chosen_groups,
+                   .factors = in_sandwich ? router.parameters : nullptr});
+  return {linear.output, routes};
+}
+
+Projection WithNorm(Projection projection, const Norm& norm) {
+  projection.norm = norm;
+  return projection;
+}
+
+// The shared expert's hidden values.
+const float* RecordSharedInput(const MixtureSpec& mixture, const Projection& input,
+                               const float* logits, Pass& pass) {
+  const MlpSpec& shared = *mixture.shared;
+  float* hidden = pass.Read(input, shared.activation, shared.gated);
+  if (mixture.shared_gate) {
+    pass.Add(GateOp{.tokens = pass.inputs().tokens,
+                    .width = shared.size,
+                    .values = hidden,
+                    .gates = Advanced(logits, mixture.experts),
+                    .gate_stride = mixture.experts + 1,
+                    .span = shared.size,
+                    .function = GateFunction::kSigmoid});
+  }
+  return hidden;
+}
+
+// residual += norm(norm(shared expert) + norm(experts))
+void RecordSandwich(const MixtureSpec& mixture, std::span<const Projection> modules,
+                    ExpertsOp experts, Pass& pass) {
+  const int tokens = pass.inputs().tokens;
+  const int64_t width = pass.model().hidden_size;
+  float* shared = pass.Multiply(modules[kSharedOutput],
+                                RecordSharedInput(mixture, modules[kSharedInput], nullptr, pass));
+  experts.norm = modules[kExpertInputs].norm;
+  experts.accumulate = false;
+  experts.output = pass.Temporary<float>(width);
+  pass.Add(experts);
+  auto* sum = pass.Temporary<float>(width);
+  pass.Add(AddNormedOp{tokens, width, shared, modules[kSharedOutput].output_norm, sum,
+                       /*accumulate=*/false});
+  pass.Add(AddNormedOp{tokens, width, experts.output, modules[kExpertOutputs].output_norm, sum});
+  pass.Add(AddNormedOp{tokens, width, sum, modules[kMixtureNorm].output_norm, pass.residual()});
+}
+
 }  // namespace
 
 std::vector<ModuleSpec> ModulesOf(const MixtureSpec& mixture, const ModuleBuilder& builder) {
-  CHECK(builder.wiring() != Wiring::kSandwich);
+  CHECK(builder.wiring() != Wiring::kPostNorm);
   const MixtureSpec::Names& names = mixture.names;
-  const int64_t hidden = builder.hidden_size();
-  const int fused = names.input.size() == 1 ? 2 : 1;
+  const bool in_sandwich = builder.wiring() == Wiring::kSandwich;
   std::vector<ModuleSpec> modules(kMixtureModules);
-  modules[kRouter] = builder.Normed(ModuleRole::kRouter, names.norm, hidden);
-  modules[kRouter].stacks = {{TensorPart{
-      builder.Matrix(names.router, TensorRole::kRouterMatrix, mixture.experts, hidden)}}};
-  modules[kExpertInputs].role = ModuleRole::kReadsResidual;
-  modules[kExpertInputs].stacks = {
-      ExpertStack(mixture, builder, names.input.front(), {0, fused}, mixture.size, hidden),
-      ExpertStack(mixture, builder, names.input.back(), {fused - 1, fused}, mixture.size, hidden)};
-  modules[kExpertOutputs].role = ModuleRole::kWritesResidual;
-  modules[kExpertOutputs].stacks = {
-      ExpertStack(mixture, builder, names.output, {}, hidden, mixture.size)};
+  modules[kRouter] = RouterModule(mixture, builder);
+  DeclareExperts(mixture, builder, modules[kExpertInputs], modules[kExpertOutputs]);
+  if (mixture.shared) {
+    MlpSpec shared = *mixture.shared;
+    if (!in_sandwich) shared.names.norm = {};
+    std::ranges::move(ModulesOf(shared, builder), modules.begin() + kSharedInput);
+  }
+  if (mixture.latent_size > 0) {
+    modules[kLatentDown] =
+        builder.Reader({}, {&names.latent_input, 1}, {mixture.latent_size}, false);
+    modules[kLatentUp] = builder.Writer(names.latent_output, mixture.latent_size, false, {});
+  }
+  if (in_sandwich) AddSandwichNorms(mixture, builder, modules);
   return modules;
 }
 
 ExpertWeights ExpertsIn(std::span<const Projection> mixture_modules) {
   const std::vector<const Weights*>& inputs = mixture_modules[kExpertInputs].matrices;
-  return {inputs[0], inputs[1], mixture_modules[kExpertOutputs].matrices[0]};
+  return {inputs[0], inputs.size() > 1 ? inputs[1] : nullptr,
+          mixture_modules[kExpertOutputs].matrices[0]};
 }
 
 Routes RecordRouter(const MixtureSpec& mixture, const Projection& router, Pass& pass) {
-  const float* logits = pass.Read(router);
-  const Routes routes{mixture.choices, pass.Temporary<int32_t>(mixture.choices),
-                      pass.Temporary<float>(mixture.choices)};
-  pass.Add(RouteOp{pass.inputs().tokens, mixture.experts, logits, mixture.renormalize, routes});
-  return routes;
+  return RecordRouting(mixture, router, pass).routes;
 }
 
 void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass) {
-  pass.Add(ExpertsOp{.tokens = pass.inputs().tokens,
-                     .input = pass.residual(),
-                     .norm = data.modules[kRouter].norm,
-                     .routes = RecordRouter(mixture, data.modules[kRouter], pass),
-                     .weights = ExpertsIn(data.modules),
-                     .activation = mixture.activation,
-                     .output = pass.residual(),
-                     .scale = pass.model().residual_scale,
-                     .coarse_tokens = pass.inputs().coarse_tokens,
-                     .input_bits = pass.inputs().input_bits});
+  const std::span<const Projection> modules = data.modules;
+  const Norm& norm = modules[kRouter].norm;
+  const Routing routing = RecordRouting(mixture, modules[kRouter], pass);
+  ExpertsOp experts{.tokens = pass.inputs().tokens,
+                    .input = pass.residual(),
+                    .norm = norm,
+                    .routes = routing.routes,
+                    .weights = ExpertsIn(modules),
+                    .input_bias = modules[kExpertInputs].bias,
+                    .output_bias = modules[kExpertOutputs].bias,
+                    .activation = mixture.activation,
+                    .output = pass.residual(),
+                    .scale = mixture.scale,
+                    .coarse_tokens = pass.inputs().coarse_tokens,
+                    .input_bits = pass.inputs().input_bits};
+  if (pass.wiring() == Wiring::kSandwich) return RecordSandwich(mixture, modules, experts, pass);
+
+  // The shared expert reads the stream before the others add to it.
+  const float* shared = nullptr;
+  if (mixture.shared)
+    shared =
+        RecordSharedInput(mixture, WithNorm(modules[kSharedInput], norm), routing.logits, pass);
+  if (mixture.latent_size > 0) {
+    experts.input = pass.Read(WithNorm(modules[kLatentDown], norm));
+    experts.norm = {};
+    experts.accumulate = false;
+    experts.output = pass.Temporary<float>(mixture.latent_size);
+    pass.Add(experts);
+    pass.Write(modules[kLatentUp], experts.output);
+  } else {
+    experts.scale *= pass.model().residual_scale;
+    pass.Add(experts);
+  }
+  if (mixture.shared) pass.Write(modules[kSharedOutput], shared);
 }
 
 }  // namespace bitsift::model

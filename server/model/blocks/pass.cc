@@ -1,5 +1,7 @@
 #include "server/model/blocks/pass.h"
 
+#include <algorithm>
+
 #include "kernels/copies.h"
 
 namespace bitsift::model {
@@ -7,8 +9,15 @@ namespace bitsift::model {
 Pass::Pass(const ModelSpec& model, int most_tokens, int context)
     : model_(&model), most_tokens_(most_tokens), context_(context), ropes_(model.ropes.size()) {}
 
+int64_t Pass::OnesCount() const { return std::max(model_->hidden_size, kMaxHeadSize); }
+
+int64_t Pass::PerLayerFloats() const {
+  return int64_t{most_tokens_} * model_->layer_count() * model_->embedding.per_layer_size;
+}
+
 int64_t Pass::DeviceBytes() const {
-  int64_t words = most_tokens_ * (int64_t{model_->hidden_size} + 1);
+  int64_t words =
+      most_tokens_ * (int64_t{model_->hidden_size} + 1) + PerLayerFloats() + OnesCount();
   for (const Rope& rope : model_->ropes) {
     const int short_context = rope.HasLongSequences(context_) ? rope.short_context : 0;
     words += int64_t{context_ + short_context} * rope.size();
@@ -20,6 +29,8 @@ absl::Status Pass::Allocate(Backend& backend, int threads) {
   ASSIGN_OR_RETURN(residual_,
                    backend.Allocate(int64_t{sizeof(float)} * most_tokens_ * model_->hidden_size));
   ASSIGN_OR_RETURN(zeros_, CopyToDevice(backend, std::vector<int32_t>(most_tokens_)));
+  ASSIGN_OR_RETURN(ones_, CopyToDevice(backend, std::vector<float>(OnesCount(), 1)));
+  ASSIGN_OR_RETURN(per_layer_inputs_, backend.Allocate(int64_t{sizeof(float)} * PerLayerFloats()));
   RETURN_IF_ERROR(activations_.Allocate(backend));
   RETURN_IF_ERROR(indexes_.Allocate(backend));
   ThreadPool pool(threads);
@@ -48,7 +59,7 @@ void Pass::Begin(const PassInputs& inputs) {
 
 void Pass::EndBlock() {
   // A deferred write has yet to read its block's temporaries.
-  if (defers_writes_) return;
+  if (DefersWrites()) return;
   activations_.Rewind();
   indexes_.Rewind();
 }
@@ -56,7 +67,7 @@ void Pass::EndBlock() {
 void Pass::EndLayer() {
   ops_.insert(ops_.end(), deferred_.begin(), deferred_.end());
   deferred_.clear();
-  defers_writes_ = false;
+  wiring_ = Wiring::kPreNorm;
   EndBlock();
 }
 
@@ -79,6 +90,13 @@ float* Pass::Read(const Projection& projection, Activation activation, bool gate
   return op.output;
 }
 
+float* Pass::Multiply(const Projection& projection, const float* input) {
+  LinearOp op = LinearOf(projection, input);
+  op.output = Temporary<float>(op.output_width());
+  Add(op);
+  return op.output;
+}
+
 void Pass::Write(const Projection& projection, const float* input) {
   tap_op_count_ = ops_.size();
   tap_ = input;
@@ -87,7 +105,7 @@ void Pass::Write(const Projection& projection, const float* input) {
   op.accumulate = !normed;
   op.output = normed ? Temporary<float>(model_->hidden_size) : residual();
   op.scale = model_->residual_scale;
-  std::vector<Op>& list = defers_writes_ ? deferred_ : ops_;
+  std::vector<Op>& list = DefersWrites() ? deferred_ : ops_;
   list.emplace_back(op);
   if (!normed) return;
   list.emplace_back(AddNormedOp{inputs_.tokens, model_->hidden_size, op.output,
@@ -104,6 +122,7 @@ void Pass::SetRope(int index, AttentionOp& op) const {
   if (inputs_.short_tokens != nullptr) op.short_rope = As<float>(ropes_[index].for_short_runs);
   op.short_tokens = inputs_.short_tokens;
   op.unrotated = op.shape.head_size - model_->ropes[index].size();
+  op.query_scaling = model_->ropes[index].query_scaling;
 }
 
 }  // namespace bitsift::model

@@ -10,20 +10,6 @@
 
 namespace bitsift::model {
 
-// What a block keeps of each sequence from step to step.
-struct BlockState {
-  AttentionShape shape;  // with any KV type
-  int window = 0;        // only this many of the latest positions are read again; 0: all
-};
-
-// Where that state is in one step.
-struct StateView {
-  Batch batch;  // with the page table of the block's state group
-  std::byte* pages = nullptr;
-  KvType type = KvType::kF16;
-  KeySmoothing smoothing;
-};
-
 // The tokens of one step.
 struct PassInputs {
   int tokens = 0;
@@ -52,17 +38,23 @@ class Pass {
   std::span<const Op> state_ops() const { return ops().first(state_op_count_); }
 
   // Around each layer, and after each of its blocks.
-  void BeginLayer(Wiring wiring) { defers_writes_ = wiring == Wiring::kParallel; }
+  void BeginLayer(Wiring wiring) { wiring_ = wiring; }
   void EndBlock();
   void EndLayer();
 
   // The rest is for blocks.
 
   const ModelSpec& model() const { return *model_; }
+  Wiring wiring() const { return wiring_; }  // of the layer
   const PassInputs& inputs() const { return inputs_; }
   float* residual() const { return As<float>(residual_); }  // [tokens][hidden size]
   // 0 for every token, to index a table of one row.
   const int32_t* zeros() const { return As<int32_t>(zeros_); }
+
+  // [tokens][layers][EmbeddingSpec::per_layer_size], for the whole pass.
+  float* per_layer_inputs() const { return As<float>(per_layer_inputs_); }
+  // For rows of at most the hidden size, or kMaxHeadSize.
+  Norm UnweightedNorm() const { return {NormKind::kRms, model_->norm.epsilon, As<float>(ones_)}; }
 
   // [tokens][width], until the block ends. Its address does not depend on the number of tokens.
   template <typename T>
@@ -80,6 +72,9 @@ class Pass {
   float* Read(const Projection& projection, Activation activation = Activation::kNone,
               bool gated = false);
 
+  // Norms and multiplies the values of an earlier operation, into a temporary.
+  float* Multiply(const Projection& projection, const float* input);
+
   // Multiplies `input`, and adds the result to the residual stream.
   void Write(const Projection& projection, const float* input);
 
@@ -91,6 +86,9 @@ class Pass {
 
   // Sets the RoPE tables of `op`, for ModelSpec::ropes[index].
   void SetRope(int index, AttentionOp& op) const;
+
+  // The table of a RoPE that has only one.
+  const float* RopeTableOf(int index) const { return As<float>(ropes_[index].usual); }
 
   // For the quantizer, which fits a matrix to its inputs.
   struct Tap {
@@ -105,11 +103,18 @@ class Pass {
     Buffer for_short_runs;  // only with LongRoPE, in a context that has long sequences too
   };
 
+  // In a parallel layer, writes wait until every block has read the stream.
+  bool DefersWrites() const { return wiring_ == Wiring::kParallel; }
+  int64_t OnesCount() const;
+  int64_t PerLayerFloats() const;
+
   const ModelSpec* model_;
   int most_tokens_;
   int context_;
   Buffer residual_;
+  Buffer per_layer_inputs_;
   Buffer zeros_;
+  Buffer ones_;
   std::vector<RopeTables> ropes_;
   ScratchArena<float> activations_;
   ScratchArena<int32_t> indexes_;
@@ -117,8 +122,7 @@ class Pass {
   PassInputs inputs_;
   std::vector<Op> ops_;
   size_t state_op_count_ = 0;
-  // In a parallel layer, writes wait until every block has read the stream.
-  bool defers_writes_ = false;
+  Wiring wiring_ = Wiring::kPreNorm;
   std::vector<Op> deferred_;
   size_t tap_op_count_ = 0;
   const float* tap_ = nullptr;

@@ -9,6 +9,12 @@
 
 namespace bitsift::model {
 
+// `array + count`, but null stays null: no array has an address while memory is being planned.
+template <typename T>
+T* Advanced(T* array, int64_t count) {
+  return array == nullptr ? nullptr : array + count;
+}
+
 // A bump allocator of device memory, which sizes itself. Until Allocate it hands out null pointers
 // and only notes the most that was taken at once, so recording the largest step plans its memory.
 template <typename T>

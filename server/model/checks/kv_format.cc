@@ -42,7 +42,8 @@ class Channels {
     for (int64_t token = 0; token < sample.tokens(); ++token) {
       const float* row = Head(token, 0).data();
       for (size_t i = 0; i < means_.size(); ++i)
-        ranges_[i] = std::max(ranges_[i], std::abs(row[i] - (sample.capped ? 0 : means_[i])));
+        ranges_[i] =
+            std::max(ranges_[i], std::abs(row[i] - (sample.needs_plain_scores ? 0 : means_[i])));
     }
   }
 
@@ -68,7 +69,8 @@ class Channels {
       }
       const double largest = std::ranges::max(scales);
       for (int i = 0; i < size(); ++i) {
-        format.means.push_back(sample_.capped ? 0 : static_cast<float>(means_[first + i]));
+        format.means.push_back(sample_.needs_plain_scores ? 0
+                                                          : static_cast<float>(means_[first + i]));
         format.scales.push_back(static_cast<float>(std::max(scales[i] / largest, kLeastScale)));
       }
     }
@@ -150,6 +152,14 @@ class Channels {
   std::vector<double> ranges_;   // the farthest that a token is from what smoothing subtracts
 };
 
+KvFormat FirstHarmless(const Channels& channels, KvFormat format) {
+  for (const auto* next = std::ranges::find(kTypes, format.type); *next != KvType::kF32; ++next) {
+    format.type = *next;
+    if (channels.Take(format)) return format;
+  }
+  return {KvType::kF32};
+}
+
 }  // namespace
 
 bool TakesPlainF16(const AttentionSample& sample) {
@@ -162,11 +172,13 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted) {
   // No type would mend such weights, and their requests fail with the reason.
   if (!channels.AreFinite()) return {wanted};
   KvFormat format = channels.Smoothed();
-  for (const auto* next = std::ranges::find(kTypes, wanted); *next != KvType::kF32; ++next) {
-    format.type = *next;
-    if (channels.Take(format)) return format;
-  }
-  return {KvType::kF32};
+  format.type = wanted;
+  return FirstHarmless(channels, format);
+}
+
+KvFormat WidenKvFormat(const AttentionSample& sample, KvFormat format) {
+  const Channels channels(sample);
+  return channels.AreFinite() ? FirstHarmless(channels, format) : format;
 }
 
 std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, KvType wanted) {

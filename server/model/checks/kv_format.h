@@ -24,6 +24,10 @@ bool TakesPlainF16(const AttentionSample& sample);
 // is harmless.
 KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted);
 
+// The same from the type of `format` on, and with its smoothing, for another layer that reads the
+// same cache.
+KvFormat WidenKvFormat(const AttentionSample& sample, KvFormat format);
+
 // For the log: which layers do not have the wanted type, if any.
 std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, KvType wanted);
 

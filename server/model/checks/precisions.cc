@@ -51,6 +51,8 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
   const ModelSpec& model = source.model();
   const KvType wanted = options.kv_type;
   Precisions chosen = Precisions::AsAsked(model, options);
+  if (!BlocksOf<LatentAttentionSpec>(model).empty() && LatentKvType(wanted) != wanted)
+    chosen.notes.emplace_back("the KV cache is f16, as latent attention takes no 8-bit type");
   if (options.weights.random) return chosen;
 
   if (backend.device().rounds_inputs && HasByteIntegerLayers(source)) {
@@ -79,11 +81,11 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     ASSIGN_OR_RETURN(chosen.head_bias,
                      CorrectiveHeadBias(source, backend, weights.ends, mean, pool));
   }
-  if (!needs_smoothing) return chosen;
+  if (!needs_smoothing || BlocksOf<AttentionSpec>(model).empty()) return chosen;
 
-  chosen.kv_formats.clear();
   const auto choose_format = [&](const AttentionSample& sample) {
-    chosen.kv_formats.push_back(ChooseKvFormat(sample, wanted));
+    KvFormat& format = chosen.kv_formats[sample.layer];
+    format = sample.borrows_keys ? WidenKvFormat(sample, format) : ChooseKvFormat(sample, wanted);
   };
   RETURN_IF_ERROR(
       RunProbe(backend, model, weights, {.tokens = kLongProbeTokens, .visit_layer = choose_format})

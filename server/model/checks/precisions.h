@@ -14,10 +14,10 @@ namespace bitsift::model {
 struct Precisions {
   // As they stand before the model is checked.
   static Precisions AsAsked(const ModelSpec& model, const ModelOptions& options) {
-    return {.kv_formats = std::vector(DescribeState(model).size(), KvFormat{options.kv_type})};
+    return {.kv_formats = std::vector(model.layers.size(), KvFormat{options.kv_type})};
   }
 
-  std::vector<KvFormat> kv_formats;  // for each block that has state
+  std::vector<KvFormat> kv_formats;  // for each layer
   int input_bits = 8;                // as in LinearOp
   std::vector<float> head_bias;      // for each logit, or empty
   // Whether a coarse run may sample from the head's upper plane. Not if the head's rows or inputs

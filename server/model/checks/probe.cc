@@ -1,6 +1,7 @@
 #include "server/model/checks/probe.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "kernels/copies.h"
@@ -51,37 +52,72 @@ std::vector<float> ScatteredRopeTable(const Rope& rope, int context, int64_t tok
   return table;
 }
 
-// The operation must not have run yet.
-absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelSpec& model,
-                                                const AttentionSpec& attention,
-                                                const AttentionOp& op) {
+// The operation must not have run yet. With KvSource::kCache, `owner` has the keys and values.
+absl::StatusOr<AttentionSample> SampleAttention(Backend& backend, const ModelSpec& model, int layer,
+                                                const AttentionOp& op,
+                                                const AttentionSample* owner) {
   const AttentionShape& shape = op.shape;
   const int tokens = op.batch.tokens;
-  AttentionSample sample{.shape = shape, .scale = op.scale, .capped = op.score_cap > 0};
-  ASSIGN_OR_RETURN(sample.qkv, CopyToHost(backend, op.qkv, tokens * shape.qkv_width()));
+  ASSIGN_OR_RETURN(std::vector<float> given, CopyToHost(backend, op.qkv, tokens * op.row_width()));
   const auto copy_norm = [&](const Norm& norm, int64_t heads) {
     return HostNorm::Copy(backend, norm, (op.norms_span_heads ? heads : 1) * shape.head_size);
   };
   ASSIGN_OR_RETURN(const HostNorm query_norm, copy_norm(op.query_norm, shape.heads));
   ASSIGN_OR_RETURN(const HostNorm key_norm, copy_norm(op.key_norm, shape.kv_heads));
+  ASSIGN_OR_RETURN(const HostNorm value_norm, copy_norm(op.value_norm, 1));
   std::vector<int32_t> rows(tokens);
   std::iota(rows.begin(), rows.end(), 0);
   std::vector<float> rope;
-  if (attention.rope)
-    rope = ScatteredRopeTable(model.ropes[*attention.rope], model.context, tokens);
+  if (const std::optional<int> index = FindBlock<AttentionSpec>(model.layers[layer])->rope)
+    rope = ScatteredRopeTable(model.ropes[*index], model.context, tokens);
 
   const AttentionOp on_host{.batch = {.positions = rows.data()},
                             .shape = shape,
-                            .qkv = sample.qkv.data(),
+                            .qkv = given.data(),
+                            .source = op.source,
+                            .extra_width = op.extra_width,
                             .query_norm = query_norm.norm(),
                             .key_norm = key_norm.norm(),
                             .norms_span_heads = op.norms_span_heads,
+                            .value_norm = value_norm.norm(),
                             .rope = rope.empty() ? nullptr : rope.data(),
                             .unrotated = op.unrotated};
+  AttentionSample sample{
+      .shape = shape,
+      .scale = op.scale * op.query_scaling.At(model.context - 1),
+      .needs_plain_scores = op.score_cap > 0 || op.sinks != nullptr,
+      .layer = StateLayerOf(model, layer),
+      .borrows_keys = owner != nullptr,
+      .qkv = owner != nullptr ? owner->qkv : std::vector<float>(tokens * shape.qkv_width())};
   for (int token = 0; token < tokens; ++token)
     std::ranges::copy(reference::PrepareHeads(on_host, token),
                       &sample.qkv[token * shape.qkv_width()]);
   return sample;
+}
+
+// Runs the operations, and shows `visit` what each AttentionOp gets.
+absl::Status RunAndVisit(Backend& backend, const ModelSpec& model, std::span<const Op> ops,
+                         const std::function<void(const AttentionSample&)>& visit) {
+  std::vector<int> layers;
+  std::map<int, AttentionSample> lenders;  // of the layers whose caches later ones read
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
+    if (FindBlock<AttentionSpec>(model.layers[layer]) != nullptr) layers.push_back(layer);
+    if (StateLayerOf(model, layer) != layer) lenders[StateLayerOf(model, layer)];
+  }
+  auto next = layers.begin();
+  for (const Op& op : ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op); attention && visit) {
+      const int layer = *next++;
+      const int owner = StateLayerOf(model, layer);
+      ASSIGN_OR_RETURN(AttentionSample sample,
+                       SampleAttention(backend, model, layer, *attention,
+                                       owner != layer ? &lenders[owner] : nullptr));
+      visit(sample);
+      if (lenders.contains(layer)) lenders[layer] = std::move(sample);
+    }
+    backend.Run(op);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<float>> FinalNorm(Backend& backend, const ModelSpec& model,
@@ -108,20 +144,12 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
   const StepInputs& inputs =
       runner.Begin(SeededPrompt(tokens, model.vocabulary), options.input_bits);
   Forward& forward = runner.forward();
-  forward.RecordLayers(weights, inputs, model.layer_count(), [&] { return runner.state(); });
+  forward.RecordLayers(weights, inputs, model.layer_count(),
+                       [&](int layer) { return runner.StateOf(layer); });
   if (options.wants_logits)
     forward.head().RecordLogits(weights.ends, inputs.sample_tokens, tokens, forward.pass());
 
-  const std::vector<const AttentionSpec*> attentions = BlocksOf<AttentionSpec>(model);
-  size_t visited = 0;
-  for (const Op& op : forward.pass().ops()) {
-    if (const auto* attention = std::get_if<AttentionOp>(&op); attention && options.visit_layer) {
-      ASSIGN_OR_RETURN(const AttentionSample sample,
-                       SampleAttention(backend, model, *attentions[visited++], *attention));
-      options.visit_layer(sample);
-    }
-    backend.Run(op);
-  }
+  RETURN_IF_ERROR(RunAndVisit(backend, model, forward.pass().ops(), options.visit_layer));
 
   ProbeOutputs outputs;
   ASSIGN_OR_RETURN(outputs.normed,

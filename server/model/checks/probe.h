@@ -14,7 +14,10 @@ namespace bitsift::model {
 struct AttentionSample {
   AttentionShape shape;
   float scale = 1;  // of the scores
-  bool capped = false;
+  // A score cap or a sink would notice if all of a query's scores moved by one amount.
+  bool needs_plain_scores = false;
+  int layer = 0;              // that owns the cache
+  bool borrows_keys = false;  // the queries are a later layer's
   // [tokens][shape.qkv_width()], normed. Each token is rotated as at a position of its own, drawn
   // from the model's whole context: a channel that RoPE turns slowly must not seem constant.
   std::vector<float> qkv;

@@ -26,20 +26,23 @@ std::vector<int> SizesDownFrom(int most) {
   return sizes;
 }
 
-// The most pages that new sequences can have, as each needs its pages in every group at once.
-int MostNewPages(const StepLimits& limits) {
-  const int groups = std::max(static_cast<int>(limits.groups.size()), 1);
-  return std::min(limits.pages / groups, limits.history_pages);
+// The most new sequences of one page each. Each needs that page in every group at once, and any
+// recurrent state.
+int MostNewSequences(const StepLimits& limits) {
+  const int each = std::max(PagedGroups(limits.groups) + RecurrentPages(limits.groups), 1);
+  return std::min({limits.sequences, limits.pages / each, limits.history_pages});
 }
 
 // The most tokens that a step and the KV cache have room for. New sequences take the fewest pages.
 int MostStepTokens(const StepLimits& limits) {
-  const int64_t pages = MostNewPages(limits);
+  const int64_t sequences = MostNewSequences(limits);
+  int64_t pages = limits.history_pages;
+  if (const int groups = PagedGroups(limits.groups); groups > 0)
+    pages = std::min(pages, (limits.pages - sequences * RecurrentPages(limits.groups)) / groups);
   const int64_t context_pages = PagesFor(limits.context);
   const int64_t cached =
       pages / context_pages * limits.context + pages % context_pages * kPageTokens;
-  return static_cast<int>(
-      std::min<int64_t>({limits.tokens, int64_t{limits.sequences} * limits.context, cached}));
+  return static_cast<int>(std::min<int64_t>({limits.tokens, sequences * limits.context, cached}));
 }
 
 template <typename T>
@@ -54,7 +57,7 @@ class SelfCheck {
       : model_(model),
         gpu_(gpu),
         limits_(model.limits()),
-        sequences_(std::min(limits_.sequences, MostNewPages(limits_))),
+        sequences_(MostNewSequences(limits_)),
         tokens_(MostStepTokens(limits_)) {
     if (limits_.codec == Codec::kInt4Plus4) precisions_.push_back(Precision::kCoarse);
   }

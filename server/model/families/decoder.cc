@@ -22,7 +22,7 @@ absl::Status RefuseUnsupported(const Json& json, const DecoderKeys& keys) {
       layers != nullptr && !layers->empty()) {
     return Unsupported("\"per_layer_config\" is not supported");
   }
-  return absl::OkStatus();
+  return ExpectMembers(json, keys.expected);
 }
 
 absl::Status ReadEnds(const Json& json, const DecoderKeys& keys, ModelSpec& model) {
@@ -63,51 +63,58 @@ absl::StatusOr<AttentionSpec> ReadAttention(const Json& json, const Decoder& dec
 absl::StatusOr<Activation> ReadActivation(const Json& json, const DecoderKeys& keys) {
   ASSIGN_OR_RETURN(const std::string name, Get<std::string>(json, keys.activation));
   if (name == "silu" || name == "swish") return Activation::kSilu;
+  if (name == "relu2") return Activation::kReluSquared;
   if (name == "gelu" || name == "gelu_python") return Activation::kGelu;
   if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") {
     return Activation::kGeluTanh;
   }
-  return Unsupported("the activation \"%s\" is not supported: expected silu, gelu or gelu_new",
-                     name);
+  return Unsupported(
+      "the activation \"%s\" is not supported: expected silu, gelu, gelu_new or relu2", name);
 }
 
 // Each layer's second block: experts where the keys call for them, and otherwise an MLP.
 absl::StatusOr<std::vector<BlockSpec>> ReadFeedForward(const Json& json, const Decoder& decoder,
                                                        int hidden, int layers) {
-  MlpSpec mlp = decoder.mlp;
-  ASSIGN_OR_RETURN(mlp.size, GetSize(json, decoder.keys.mlp_size, kMaxWidth, int64_t{4} * hidden));
-  ASSIGN_OR_RETURN(mlp.activation, ReadActivation(json, decoder.keys));
-  ASSIGN_OR_RETURN(mlp.bias, Get<bool>(json, decoder.keys.mlp_bias));
+  ASSIGN_OR_RETURN(const MlpSpec mlp, ReadMlp(json, decoder, hidden));
   std::vector<BlockSpec> blocks(layers, mlp);
   const ExpertKeys& keys = decoder.keys.experts;
   if (keys.count == 0) return blocks;
 
   MixtureSpec mixture = decoder.mixture;
-  mixture.activation = mlp.activation;
-  // `transformers` takes either name in every family.
-  const char* count_key =
-      FindMember(json, "num_experts") != nullptr ? "num_experts" : "num_local_experts";
-  ASSIGN_OR_RETURN(mixture.experts, GetSize(json, {count_key, keys.count}, kMaxExperts));
-  ASSIGN_OR_RETURN(mixture.choices,
-                   GetSize(json, keys.choices, std::min(mixture.experts, kMaxChosenExperts)));
-  ASSIGN_OR_RETURN(mixture.size, GetSize(json, keys.size, kMaxWidth));
-  ASSIGN_OR_RETURN(mixture.renormalize, Get<bool>(json, keys.renormalize));
-  ASSIGN_OR_RETURN(const int step, GetSize(json, keys.layer_step, kMaxLayers));
-  const Json* dense = keys.dense_layers.empty() ? nullptr : FindMember(json, keys.dense_layers);
-  const auto is_number = [](const Json& layer) { return layer.is_number_integer(); };
-  if (dense != nullptr &&
-      !(dense->is_array() && std::all_of(dense->begin(), dense->end(), is_number))) {
-    return Invalid("\"%s\" must be a list of layers' numbers", keys.dense_layers);
-  }
+  if (mixture.activation == Activation::kNone) mixture.activation = mlp.activation;
+  ASSIGN_OR_RETURN(mixture, ReadMixture(json, keys, mixture));
+  ASSIGN_OR_RETURN(const std::vector<bool> sparse, ReadSparseLayers(json, keys, layers));
   for (int layer = 0; layer < layers; ++layer) {
-    const bool listed =
-        dense != nullptr && std::find(dense->begin(), dense->end(), layer) != dense->end();
-    if ((layer + 1) % step == 0 && !listed) blocks[layer] = mixture;
+    if (sparse[layer]) blocks[layer] = mixture;
   }
   return blocks;
 }
 
 }  // namespace
+
+absl::StatusOr<MlpSpec> ReadMlp(const Json& config, const Decoder& decoder, int hidden_size) {
+  MlpSpec mlp = decoder.mlp;
+  ASSIGN_OR_RETURN(mlp.size,
+                   GetSize(config, decoder.keys.mlp_size, kMaxWidth, int64_t{4} * hidden_size));
+  ASSIGN_OR_RETURN(mlp.activation, ReadActivation(config, decoder.keys));
+  ASSIGN_OR_RETURN(mlp.bias, Get<bool>(config, decoder.keys.mlp_bias));
+  return mlp;
+}
+
+absl::Status AddRecurrentBlocks(const Json& config, const BlockSpec& block,
+                                absl::FunctionRef<bool(int layer)> usually_recurrent,
+                                ModelSpec& model) {
+  const auto usual_type = [&](int layer) -> std::string {
+    return usually_recurrent(layer) ? "linear_attention" : "full_attention";
+  };
+  ASSIGN_OR_RETURN(
+      const std::vector<std::string> types,
+      GetForEachLayer<std::string>(config, "layer_types", model.layer_count(), usual_type));
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
+    if (IsRecurrentType(types[layer])) model.layers[layer].blocks[0] = block;
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder) {
   const DecoderKeys& keys = decoder.keys;
@@ -119,7 +126,7 @@ absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder
   ASSIGN_OR_RETURN(const std::vector<BlockSpec> feed_forward,
                    ReadFeedForward(config, decoder, model.hidden_size, layers));
   ASSIGN_OR_RETURN(const std::vector<int> windows, ReadWindows(config, keys.window, layers));
-  if (!model.embedding.learned_positions) {
+  if (decoder.has_rope && !model.embedding.learned_positions) {
     ASSIGN_OR_RETURN(model.ropes, ReadRopes(config, keys.rope, attention.head_size, model.context));
     // Model cards tell people to add YaRN's settings, and to leave the context as it is.
     model.context = static_cast<int>(
@@ -131,6 +138,9 @@ absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder
       attention.rope = model.ropes.size() > 1 && attention.window > 0 ? 1 : 0;
     model.layers.push_back({{attention, feed_forward[layer]}, decoder.wiring});
   }
+  ASSIGN_OR_RETURN(const int64_t drafts, GetUnlessOff(config, keys.draft_layers));
+  for (int64_t layer = layers; layer < layers + std::min(drafts, kMaxLayers); ++layer)
+    model.checkpoint.unused.push_back(absl::StrFormat("%s.%d.", model.checkpoint.layers, layer));
   model.prunable = {.layers = keys.layers.key,
                     .tied_head = keys.tied_head.key,
                     .mlp_size = keys.mlp_size.key,

@@ -4,21 +4,13 @@
 
 #include <vector>
 
-#include "server/model/families/config_reader.h"
-#include "server/model/families/rope_config.h"
-#include "server/model/families/window_config.h"
+#include "server/model/families/config/config_reader.h"
+#include "server/model/families/config/mixture_config.h"
+#include "server/model/families/config/rope_config.h"
+#include "server/model/families/config/window_config.h"
 #include "server/model/spec/model_spec.h"
 
 namespace bitsift::model {
-
-struct ExpertKeys {
-  int64_t count = 0;  // where config.json gives none; 0 for a family that has no experts
-  Setting<int64_t> choices;
-  Setting<int64_t> size;
-  Setting<bool> renormalize = {.fallback = true};
-  Setting<int64_t> layer_step = {.fallback = 1};  // only every so many layers have experts
-  std::string_view dense_layers;                  // a list of further layers that have none
-};
 
 struct DecoderKeys {
   // These four must be given, unless they have a fallback.
@@ -37,6 +29,9 @@ struct DecoderKeys {
   Setting<bool> attention_output_bias;
   Setting<bool> mlp_bias;
   std::vector<std::string_view> unsupported;  // members that must be absent, null or false
+  std::string_view expected = "{}";           // as ExpectMembers takes it
+  // How many more layers the checkpoint may hold, of a draft head (MTP) that is not loaded.
+  Setting<int64_t> draft_layers;
   RopeKeys rope;
   WindowKeys window;
   ExpertKeys experts;
@@ -48,6 +43,7 @@ struct Decoder {
   DecoderKeys keys;
   ModelSpec model;
   Wiring wiring = Wiring::kPreNorm;
+  bool has_rope = true;  // unless it has learned positions
   AttentionSpec attention;
   MlpSpec mlp;
   MixtureSpec mixture;
@@ -55,6 +51,15 @@ struct Decoder {
 
 // Attention's scale is the usual one, 1 / sqrt(head size).
 absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder);
+
+// The MLP that ReadDecoder gives a layer, for a family that puts its layers together itself.
+absl::StatusOr<MlpSpec> ReadMlp(const Json& config, const Decoder& decoder, int hidden_size);
+
+// Puts `block` in place of attention in the layers whose "layer_types" call for a recurrent block,
+// or, without that list, in those that are `usually_recurrent`.
+absl::Status AddRecurrentBlocks(const Json& config, const BlockSpec& block,
+                                absl::FunctionRef<bool(int layer)> usually_recurrent,
+                                ModelSpec& model);
 
 // A Family::read for a family that needs nothing but its Decoder.
 template <Decoder (*Describe)()>
@@ -64,5 +69,16 @@ absl::StatusOr<ModelSpec> ReadAs(const Json& config) {
 
 // Llama, from which most families start.
 Decoder LlamaDecoder();
+
+// Gives each block a norm on both sides, with Gemma's names.
+void UseSandwichNorms(Decoder& decoder);
+
+// The two usual ways to name a shared expert.
+inline const MlpSpec::Names kSharedExperts = {
+    .input = {"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"},
+    .output = "mlp.shared_experts.down_proj"};
+inline const MlpSpec::Names kSharedExpert = {
+    .input = {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"},
+    .output = "mlp.shared_expert.down_proj"};
 
 }  // namespace bitsift::model

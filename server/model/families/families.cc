@@ -1,37 +1,83 @@
 #include "server/model/families/families.h"
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string>
 
+#include "absl/strings/str_join.h"
 #include "server/checkpoint/checkpoint.h"
-#include "server/model/families/config_reader.h"
+#include "server/model/families/config/config_reader.h"
+#include "server/model/families/wrappers.h"
 
 namespace bitsift::model {
 namespace {
 
+// Families that people serve, and what they need that no block has.
+struct MissingFamily {
+  std::string_view type_prefix;
+  std::string_view needs;
+};
+constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
+    {"deepseek_v32", "an indexer for sparse attention"},
+    {"deepseek_v4",
+     "an indexer for sparse attention, a compressed KV cache and several residual streams"},
+    {"glm_moe_dsa", "an indexer for sparse attention"},
+    {"glm5_next",
+     "Kimi Delta Attention, an indexer for sparse attention and several residual streams"},
+    {"kimi_linear", "Kimi Delta Attention"},
+    {"kimi_k3", "Kimi Delta Attention and residual connections across layers"},
+    {"llama4", "chunked attention, and experts whose inputs the router scales"},
+    {"minimax_m3", "an indexer for sparse attention"},
+    {"qwen4", "an indexer for sparse attention, several residual streams and n-gram embeddings"},
+});
+
 absl::StatusOr<Family> FindFamily(const Json& config) {
   ASSIGN_OR_RETURN(const std::string type, GetMember<std::string>(config, "model_type"));
-  std::string known;
+  std::set<std::string> known;
   for (const auto lineage : kLineages) {
     for (const Family& family : lineage()) {
       if (family.model_type == type) return family;
-      known.append(known.empty() ? "" : ", ").append(family.model_type);
+      known.emplace(family.model_type);
     }
   }
-  return Unsupported("unknown architecture \"%s\": expected one of %s", type, known);
+  for (const auto& [prefix, needs] : kMissingFamilies) {
+    if (type.starts_with(prefix))
+      return Unsupported("the architecture \"%s\" is not supported yet: it needs %s", type, needs);
+  }
+  for (const Wrapper& wrapper : Wrappers()) known.emplace(wrapper.model_type);
+  return Unsupported("unknown architecture \"%s\": expected one of %s", type,
+                     absl::StrJoin(known, ", "));
 }
 
-absl::StatusOr<ModelSpec> ParseModelSpec(const Json& config) {
+absl::StatusOr<ModelSpec> ParseTextModel(const Json& config) {
   ASSIGN_OR_RETURN(const Family family, FindFamily(config));
   ASSIGN_OR_RETURN(ModelSpec model, family.read(config));
   model.architecture = family.model_type;
+  return model;
+}
+
+absl::StatusOr<ModelSpec> ParseAnyModel(const Json& config) {
+  ASSIGN_OR_RETURN(const std::string type, GetMember<std::string>(config, "model_type"));
+  const auto wrapper = std::ranges::find(Wrappers(), type, &Wrapper::model_type);
+  if (wrapper == Wrappers().end()) return ParseTextModel(config);
+  ASSIGN_OR_RETURN(const Json text, TextConfigOf(config, *wrapper));
+  ASSIGN_OR_RETURN(ModelSpec model, ParseTextModel(text));
+  RETURN_IF_ERROR(Wrap(config, *wrapper, model));
+  model.architecture = wrapper->model_type;
+  return model;
+}
+
+}  // namespace
+
+absl::StatusOr<ModelSpec> ParseModelSpec(const Json& config) {
+  ASSIGN_OR_RETURN(ModelSpec model, ParseAnyModel(config));
   if (const Json* quantization = FindMember(config, "quantization_config")) {
     ASSIGN_OR_RETURN(model.head.mixer, GetMember<bool>(*quantization, "head_mixer", false));
   }
   return model;
 }
-
-}  // namespace
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Json config, checkpoint::ReadCheckpointConfig(path));

@@ -18,15 +18,25 @@ struct Family {
   absl::StatusOr<ModelSpec> (*read)(const Json& config);
 };
 
+std::vector<Family> DeepSeekFamilies();
 std::vector<Family> GemmaFamilies();
+std::vector<Family> Gemma4Families();
 std::vector<Family> GptFamilies();
+std::vector<Family> GptOssFamilies();
 std::vector<Family> GraniteFamilies();
+std::vector<Family> LfmFamilies();
 std::vector<Family> LlamaFamilies();
+std::vector<Family> MuseFamilies();
+std::vector<Family> NemotronFamilies();
 std::vector<Family> OlmoFamilies();
 std::vector<Family> QwenFamilies();
 
-inline constexpr auto kLineages = {LlamaFamilies, GemmaFamilies, QwenFamilies,
-                                   GptFamilies,   OlmoFamilies,  GraniteFamilies};
+inline constexpr auto kLineages = {
+    LlamaFamilies,    GemmaFamilies, Gemma4Families,  QwenFamilies,     GptFamilies, GptOssFamilies,
+    DeepSeekFamilies, OlmoFamilies,  GraniteFamilies, NemotronFamilies, LfmFamilies, MuseFamilies};
+
+// From the contents of a config.json.
+absl::StatusOr<ModelSpec> ParseModelSpec(const Json& config);
 
 // From a folder's config.json, or from the metadata of a GGUF file.
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& path);

@@ -27,10 +27,7 @@ Decoder Gemma2() {
   keys.mlp_bias = {};
   keys.window = {.size = {"sliding_window", 4096}, .period = {.fallback = 2}};
   decoder.model.norm.offset = 1;
-  decoder.wiring = Wiring::kSandwich;
-  decoder.attention.names.output_norm = "post_attention_layernorm";
-  decoder.mlp.names.norm = "pre_feedforward_layernorm";
-  decoder.mlp.names.output_norm = "post_feedforward_layernorm";
+  UseSandwichNorms(decoder);
   return decoder;
 }
 
@@ -71,29 +68,17 @@ absl::StatusOr<ModelSpec> ReadGemma3Text(const Json& config) {
   return ReadGemma(config, Gemma3(), {}, {kLogitCap, 0});
 }
 
-// The text model of a checkpoint that also sees images.
-absl::StatusOr<ModelSpec> ReadGemma3(const Json& config) {
-  constexpr std::string_view kSection = "text_config";
-  Decoder decoder = Gemma3();
-  // In this wrapper, `transformers` does not cap the logits either.
-  decoder.keys.unsupported.push_back(kLogitCap);
-  CheckpointNames& names = decoder.model.checkpoint;
-  names.body = "model.language_model.";
-  names.other_parts = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
-                       "model.multi_modal_projector."};
-  names.aliases = {{"language_model.lm_head.", "lm_head."},
-                   {"language_model.model.", names.body},
-                   {"language_model.", names.body}};
-  ASSIGN_OR_RETURN(const Json* section, GetSection(config, kSection));
-  ASSIGN_OR_RETURN(ModelSpec model, ReadGemma(*section, decoder, {}, {}));
-  model.prunable.section = kSection;
-  return model;
-}
-
 }  // namespace
 
+void UseSandwichNorms(Decoder& decoder) {
+  decoder.wiring = Wiring::kSandwich;
+  decoder.attention.names.output_norm = "post_attention_layernorm";
+  decoder.mlp.names.norm = "pre_feedforward_layernorm";
+  decoder.mlp.names.output_norm = "post_feedforward_layernorm";
+}
+
 std::vector<Family> GemmaFamilies() {
-  return {{"gemma2", ReadGemma2}, {"gemma3_text", ReadGemma3Text}, {"gemma3", ReadGemma3}};
+  return {{"gemma2", ReadGemma2}, {"gemma3_text", ReadGemma3Text}};
 }
 
 }  // namespace bitsift::model

@@ -17,6 +17,40 @@ Decoder Mistral() {
   return decoder;
 }
 
+Decoder Ministral3() {
+  Decoder decoder = Mistral();
+  DecoderKeys& keys = decoder.keys;
+  keys.vocabulary.fallback = 131072;
+  keys.head_size.fallback = 128;
+  keys.context.fallback = 262144;
+  keys.norm_epsilon.fallback = 1e-5;
+  keys.window.size.fallback = 0;
+  keys.rope.scales_queries = true;
+  keys.rope.defaults = R"({"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1,
+      "mscale_all_dim": 1, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1})";
+  return decoder;
+}
+
+// In "no_rope_layers", 1 means that a layer has RoPE.
+absl::StatusOr<ModelSpec> ReadSmolLm3(const Json& config) {
+  Decoder decoder = LlamaDecoder();
+  DecoderKeys& keys = decoder.keys;
+  keys.vocabulary.fallback = 128256;
+  keys.kv_heads.fallback = 4;
+  keys.context.fallback = 32768;
+  keys.tied_head.fallback = true;
+  keys.rope.base.fallback = 2e6;
+  ASSIGN_OR_RETURN(ModelSpec model, ReadDecoder(config, decoder));
+  ASSIGN_OR_RETURN(const int period, GetSize(config, {"no_rope_layer_interval", 4}, kMaxLayers));
+  ASSIGN_OR_RETURN(const std::vector<int64_t> turns,
+                   GetForEachLayer<int64_t>(config, "no_rope_layers", model.layer_count(),
+                                            [&](int layer) { return (layer + 1) % period; }));
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
+    if (turns[layer] == 0) FindBlock<AttentionSpec>(model.layers[layer])->rope.reset();
+  }
+  return model;
+}
+
 Decoder Mixtral() {
   Decoder decoder = Mistral();
   DecoderKeys& keys = decoder.keys;
@@ -26,7 +60,7 @@ Decoder Mixtral() {
   keys.experts = {8, {"num_experts_per_tok", 2}, {"intermediate_size", 14336}};
   decoder.mixture.names = {.norm = decoder.mlp.names.norm,
                            .router = "block_sparse_moe.gate",
-                           .each = "block_sparse_moe.experts",
+                           .experts = "block_sparse_moe.experts",
                            .input = {"w1", "w3"},
                            .output = "w2"};
   return decoder;
@@ -69,11 +103,15 @@ Decoder LlamaDecoder() {
                 .head = {.names = {.norm = "norm", .output = "lm_head"}},
                 .checkpoint = {.body = "model.",
                                .layers = "layers",
-                               .buffers = {"rotary_emb.inv_freq"}}},
+                               .buffers = {"rotary_emb.inv_freq"},
+                               // Stacks of experts are bare tensors.
+                               .endings = {{"_proj", "_proj.weight"},
+                                           {"_proj_bias", "_proj.bias"}}}},
       .attention = {.names = {.norm = "input_layernorm",
                               .qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
                               .query_norm = "self_attn.q_norm",
                               .key_norm = "self_attn.k_norm",
+                              .gate = "self_attn.g_proj",
                               .output = "self_attn.o_proj"}},
       .mlp = {.gated = true,
               .names = {.norm = "post_attention_layernorm",
@@ -81,7 +119,7 @@ Decoder LlamaDecoder() {
                         .output = "mlp.down_proj"}},
       .mixture = {.names = {.norm = "post_attention_layernorm",
                             .router = "mlp.gate",
-                            .each = "mlp.experts",
+                            .experts = "mlp.experts",
                             .input = {"gate_proj", "up_proj"},
                             .output = "down_proj"}},
   };
@@ -91,8 +129,10 @@ std::vector<Family> LlamaFamilies() {
   return {{"llama", ReadAs<LlamaDecoder>},
           {"mistral", ReadAs<Mistral>},
           {"ministral", ReadAs<Mistral>},  // a Mistral that has "layer_types"
+          {"ministral3", ReadAs<Ministral3>},
           {"mixtral", ReadAs<Mixtral>},
-          {"phi3", ReadAs<Phi3>}};
+          {"phi3", ReadAs<Phi3>},
+          {"smollm3", ReadSmolLm3}};
 }
 
 }  // namespace bitsift::model

@@ -1,4 +1,4 @@
-// OLMoE: experts in every layer, and one norm over all the queries and one over all the keys.
+// OLMoE and OLMo 3: one norm over all the queries, and one over all the keys.
 
 #include "server/model/families/decoder.h"
 #include "server/model/families/families.h"
@@ -19,8 +19,23 @@ Decoder Olmoe() {
   return decoder;
 }
 
+// Its norms follow the blocks.
+Decoder Olmo3() {
+  Decoder decoder = LlamaDecoder();
+  DecoderKeys& keys = decoder.keys;
+  keys.norm_epsilon.fallback = 1e-5;
+  keys.mlp_bias = {};
+  keys.rope.base = keys.rope.window_base = {"rope_theta", 500000};
+  keys.window = {.size = {"sliding_window", 4096}, .period = {.fallback = 4}};
+  decoder.wiring = Wiring::kPostNorm;
+  decoder.attention.qk_norm = AttentionSpec::QkNorm::kAllHeads;
+  decoder.attention.names.output_norm = "post_attention_layernorm";
+  decoder.mlp.names.output_norm = "post_feedforward_layernorm";
+  return decoder;
+}
+
 }  // namespace
 
-std::vector<Family> OlmoFamilies() { return {{"olmoe", ReadAs<Olmoe>}}; }
+std::vector<Family> OlmoFamilies() { return {{"olmoe", ReadAs<Olmoe>}, {"olmo3", ReadAs<Olmo3>}}; }
 
 }  // namespace bitsift::model

@@ -56,7 +56,10 @@ class Loader {
     std::vector<const QuantMatrix*> slices;
     slices.reserve(matrices.size());
     for (const QuantMatrix& matrix : matrices) slices.push_back(&matrix);
-    const bool on_host = spec.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0;
+    // A step reads only a few rows of a per-layer table, which is often half of its model.
+    const bool on_host =
+        spec.role == TensorRole::kPerLayerTable ||
+        (spec.role == TensorRole::kExpertMatrix && options_.expert_cache_bytes > 0);
     ASSIGN_OR_RETURN(weights_.matrices.emplace_back(),
                      backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
     for (const TensorPart& part : parts) Finish(part);
@@ -82,8 +85,10 @@ class Loader {
       const std::vector<BlockSpec>& blocks = source_.model().layers[layer].blocks;
       for (size_t block = 0; block < blocks.size(); ++block) {
         if (!std::holds_alternative<MixtureSpec>(blocks[block])) continue;
-        mixtures.push_back(ExpertsIn(weights_.model.layers[layer].ModulesOfBlock(block)));
-        if (mixtures.back().gate->input_maps() == mixtures.back().up->input_maps()) continue;
+        const ExpertWeights& experts =
+            mixtures.emplace_back(ExpertsIn(weights_.model.layers[layer].ModulesOfBlock(block)));
+        if (experts.up == nullptr || experts.gate->input_maps() == experts.up->input_maps())
+          continue;
         return absl::UnimplementedError(absl::StrFormat(
             "an expert's gate and up matrices must order and scale their inputs alike, but those "
             "of layer %d differ",

@@ -1,7 +1,5 @@
 #include "server/model/load/kv_cache.h"
 
-#include <numeric>
-
 #include "kernels/copies.h"
 
 namespace bitsift::model {
@@ -16,26 +14,32 @@ absl::StatusOr<KvCache> KvCache::Create(Backend& backend, const StateLayout& lay
   }
   KvCache cache;
   ASSIGN_OR_RETURN(cache.smoothing_, CopyToDevice(backend, numbers));
-  ASSIGN_OR_RETURN(cache.pages_, backend.Allocate(pages * layout.page_bytes()));
-  std::vector<int64_t> lane_starts(layout.lane_bytes.size());
-  std::exclusive_scan(layout.lane_bytes.begin(), layout.lane_bytes.end(), lane_starts.begin(),
-                      int64_t{0});
+  ASSIGN_OR_RETURN(cache.pages_, backend.Allocate(pages * layout.page_bytes));
+  std::byte* const pool = cache.pages_.get();
   const float* means = As<float>(cache.smoothing_);
   for (size_t i = 0; i < formats.size(); ++i) {
-    const auto [group, lane] = layout.places[i];
+    const auto [group, offset, bytes] = layout.places[i];
+    StateView view{.type = formats[i].type};
+    if (const int state_pages = layout.groups[group].recurrent_pages; state_pages > 0) {
+      view.recurrent = {pool, layout.page_bytes, layout.page_floats, state_pages,
+                        static_cast<int>(offset)};
+    } else if (layout.in_lanes) {
+      view.pages = pool + pages * offset;
+    } else {
+      view.pages = pool + offset;
+      view.page_gap = layout.page_bytes - bytes;
+    }
     const size_t channels = formats[i].means.size();
-    StateView view{.pages = cache.pages_.get() + pages * lane_starts[lane],
-                   .type = formats[i].type};
     if (channels > 0) view.smoothing = {means, means + channels};
-    cache.blocks_.push_back({group, view});
+    cache.layers_.push_back({group, view});
     means += 2 * channels;
   }
   return cache;
 }
 
-StateView KvCache::ViewOf(int block, const StepInputs& inputs) const {
-  StateView view = blocks_[block].view;
-  view.batch = inputs.BatchOf(blocks_[block].group);
+StateView KvCache::ViewOf(int layer, const StepInputs& inputs) const {
+  StateView view = layers_[layer].view;
+  view.batch = inputs.BatchOf(layers_[layer].group);
   return view;
 }
 

@@ -11,7 +11,8 @@ namespace {
 // The device memory that the weights take.
 absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOptions& options,
                                      bool on_host) {
-  if (options.expert_cache_bytes == 0) return weights.weight_bytes;
+  const int64_t bytes = weights.weight_bytes - (on_host ? 0 : weights.table_bytes);
+  if (options.expert_cache_bytes == 0) return bytes;
   if (options.expert_cache_bytes < 0)
     return Invalid("the expert cache's size must not be negative");
   if (weights.experts == 0) return Invalid("this model has no experts to cache");
@@ -26,8 +27,7 @@ absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOption
         absl::StrFormat("the experts need %d MiB of the host's memory, and %d MiB are free",
                         MiB(weights.expert_bytes), MiB(free)));
   }
-  return weights.weight_bytes - weights.expert_bytes +
-         std::min(options.expert_cache_bytes, weights.expert_bytes);
+  return bytes - weights.expert_bytes + std::min(options.expert_cache_bytes, weights.expert_bytes);
 }
 
 // The most of `left` that this model's KV cache may take, if the others are to have theirs.

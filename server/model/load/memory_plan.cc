@@ -55,7 +55,7 @@ class MemoryPlanner {
         wanted_context_(options.context > 0 ? options.context : model.context) {}
 
   absl::StatusOr<MemoryPlan> Plan() && {
-    LayOutPages();
+    RETURN_IF_ERROR(LayOutPool());
     StepLimits& limits = plan_.limits;
     const int default_tokens = on_host_ ? kHostStepTokens : kGpuStepTokens;
     limits.tokens = std::max(options_.step_tokens > 0 ? options_.step_tokens : default_tokens,
@@ -82,14 +82,25 @@ class MemoryPlanner {
   }
 
  private:
-  void LayOutPages() {
-    std::vector<BlockPages> blocks;
-    for (BlockState state : DescribeState(model_)) {
-      state.shape.kv_type = precisions_.kv_formats[blocks.size()].type;
-      blocks.push_back({state.window, backend_.KvPageBytes(state.shape)});
+  absl::Status LayOutPool() {
+    // Far above any published model, and low enough that an index into the state fits an int.
+    constexpr int64_t kMaxRecurrentFloats = 1 << 30;
+    std::vector<LayerState> layers(model_.layer_count());
+    int64_t floats = 0;
+    for (const BlockState& state : DescribeState(model_)) {
+      const auto* recurrent = std::get_if<RecurrentSize>(&state.shape);
+      layers[state.layer] = {state.window,
+                             state.PageBytes(backend_, precisions_.kv_formats[state.layer].type),
+                             recurrent != nullptr ? recurrent->floats() : 0};
+      floats += layers[state.layer].recurrent_floats;
     }
-    plan_.state = LayOutState(blocks, wanted_context_);
+    if (floats > kMaxRecurrentFloats) {
+      return Invalid("a sequence's recurrent state may have at most %d MiB, but has %d MiB",
+                     MiB(4 * kMaxRecurrentFloats), MiB(4 * floats));
+    }
+    plan_.state = LayOutState(layers, wanted_context_);
     plan_.limits.groups = plan_.state.groups;
+    return absl::OkStatus();
   }
 
   int64_t HistoryPages(int64_t pages, int context) const {
@@ -97,13 +108,18 @@ class MemoryPlanner {
   }
 
   int64_t CacheBytes(int64_t pages, int context) const {
-    return pages * plan_.state.page_bytes() + HistoryPages(pages, context) * kHistoryPageBytes;
+    return pages * plan_.state.page_bytes + HistoryPages(pages, context) * kHistoryPageBytes;
   }
 
   ContextBytes BytesOf(int context) const {
     const std::vector<StateSpec>& groups = plan_.state.groups;
+    // A sequence's own state, and the snapshots at its branch, its prompt's end and its reply's
+    // end.
+    constexpr int64_t kKeptStates = 5;
+    const int64_t kept =
+        int64_t{PagedGroups(groups)} * PagesFor(context) + kKeptStates * RecurrentPages(groups);
     return {.least = CacheBytes(PagesForContext(groups, context), context),
-            .kept = CacheBytes(std::ssize(groups) * PagesFor(context), context)};
+            .kept = CacheBytes(kept, context)};
   }
 
   // The most pages that fit, with the history for the longest context that they can hold.
@@ -111,7 +127,7 @@ class MemoryPlanner {
     int64_t fits = 0;
     for (int64_t step = kMaxPoolPages; step > 0; step /= 2) {
       const int64_t pages = std::min<int64_t>(fits + step, kMaxPoolPages);
-      if (pages > bytes / plan_.state.page_bytes()) continue;
+      if (pages > bytes / plan_.state.page_bytes) continue;
       if (CacheBytes(pages, ContextWithin(pages)) <= bytes) fits = pages;
     }
     return fits;
@@ -147,7 +163,7 @@ class MemoryPlanner {
       corrections += std::ssize(format.means) + std::ssize(format.scales);
     return Forward(model_, plan_.forward).DeviceBytes(backend_) + MaxStepInputBytes(plan_.limits) +
            SampleBytes(plan_.limits) + corrections * int64_t{sizeof(float)} +
-           plan_.padding_pages * (plan_.state.page_bytes() + kHistoryPageBytes) +
+           plan_.padding_pages * (plan_.state.page_bytes + kHistoryPageBytes) +
            (on_host_ ? 0 : DriverBytes(model_, options_, backend_.memory().total_bytes));
   }
 

@@ -1,7 +1,6 @@
 #include "server/model/load/weight_source.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -12,40 +11,10 @@
 #include "kernels/random.h"
 #include "server/model/families/families.h"
 #include "server/model/heads/head_rounding.h"
+#include "server/model/load/stored_forms.h"
 
 namespace bitsift::model {
 namespace {
-
-using TensorsByName = std::map<std::string, const checkpoint::StoredWeight*>;
-
-bool IsWeight(const std::string& name, const CheckpointNames& names) {
-  const auto starts_name = [&](std::string_view start) { return name.starts_with(start); };
-  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
-  return std::ranges::none_of(names.other_parts, starts_name) &&
-         std::ranges::none_of(names.buffers, ends_name);
-}
-
-std::string OurName(const std::string& name, const ModelSpec& model) {
-  const CheckpointNames& names = model.checkpoint;
-  for (const auto& [stored, ours] : names.aliases) {
-    if (name.starts_with(stored)) return std::string(ours) + name.substr(stored.size());
-  }
-  const bool is_whole = name.starts_with(names.body) || name.starts_with(model.head.names.output);
-  return is_whole ? name : std::string(names.body) + name;
-}
-
-// The checkpoint's weights, by their names in a model with a head.
-absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,
-                                          const ModelSpec& model) {
-  TensorsByName weights;
-  for (const auto& [name, tensor] : checkpoint.weights) {
-    if (!IsWeight(name, model.checkpoint)) continue;
-    if (!weights.emplace(OurName(name, model), &tensor).second) {
-      return Invalid("the tensor %s is stored under two names", name);
-    }
-  }
-  return weights;
-}
 
 // A tied matrix may be stored as the embedding, as the head, or as both. Leaves the embedding
 // alone, and says whether the two are one: a stored head that differs from it is used.
@@ -145,6 +114,7 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
 absl::Status WeightSource::MatchCheckpoint() {
   ASSIGN_OR_RETURN(TensorsByName unused, NameWeights(*checkpoint_, model_));
   model_.head.tied = model_.head.tied && Tie(*checkpoint_, model_, unused);
+  RETURN_IF_ERROR(MatchStoredForms(model_, unused, derived_));
   tensors_ = ListTensors(model_);
   for (const TensorSpec& spec : tensors_) {
     const auto tensor = unused.extract(spec.name);
@@ -165,19 +135,18 @@ absl::Status WeightSource::MatchCheckpoint() {
   return CheckExpertFormats();
 }
 
-// One kernel runs all the experts of a module: their gate and up matrices, or their down matrices.
+// One kernel runs a matrix of all the experts.
 absl::Status WeightSource::CheckExpertFormats() const {
   for (int layer = 0; layer < model_.layer_count(); ++layer) {
     for (const ModuleSpec& module : DescribeLayer(model_, layer).modules) {
       for (const StackLayout& stack : module.stacks) {
-        const TensorSpec& leader = module.stacks[0][0].tensor;
+        const TensorSpec& leader = stack[0].tensor;
         const auto other = std::ranges::find_if(stack, [&](const TensorPart& part) {
           return FormatOf(part.tensor) != FormatOf(leader);
         });
         if (leader.role != TensorRole::kExpertMatrix || other == stack.end()) continue;
         return absl::UnimplementedError(absl::StrFormat(
-            "%s is %s, but %s is %s: a layer's experts need one type for their gate and up "
-            "matrices, and one for their down matrices",
+            "%s is %s, but %s is %s: all of a layer's experts need the same type for each matrix",
             leader.name, FormatName(FormatOf(leader)), other->tensor.name,
             FormatName(FormatOf(other->tensor))));
       }
@@ -223,10 +192,9 @@ bool WeightSource::IsTransposed(const TensorSpec& spec) const {
 }
 
 std::vector<int64_t> WeightSource::StoredShape(const TensorSpec& spec) const {
-  if (spec.role == TensorRole::kVector) return {spec.columns};
-  if (spec.slices > 0) return {spec.slices, spec.rows / spec.slices, spec.columns};
-  if (IsTransposed(spec)) return {spec.columns, spec.rows};
-  return {spec.rows + spec.padding, spec.columns};
+  std::vector<int64_t> shape = spec.StoredShape();
+  if (IsTransposed(spec)) std::swap(shape[shape.size() - 2], shape.back());
+  return shape;
 }
 
 QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
@@ -237,6 +205,9 @@ QuantFormat WeightSource::FormatOf(const TensorSpec& spec) const {
   switch (spec.role) {
     case TensorRole::kLayerMatrix:
     case TensorRole::kExpertMatrix: return layers;
+    case TensorRole::kPerLayerTable:
+      return IsQuantized(layers.codec) && !IsQuantized(stored.codec) ? QuantFormat{Codec::kInt8, 32}
+                                                                     : layers;
     case TensorRole::kVocabularyMatrix:
       if (IsQuantized(stored.codec)) return options_.quantize_head.value_or(stored);
       return options_.quantize_head.value_or(IsQuantized(layers.codec) ? kEightBits : layers);
@@ -267,8 +238,17 @@ TensorSummary WeightSource::Summarize(const TensorSpec& spec) const {
 
 absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadPool& pool) const {
   ASSIGN_OR_RETURN(QuantMatrix matrix, stored_.at(spec.name)->import(pool));
-  if (IsTransposed(spec)) return matrix.Transposed();
-  return matrix;
+  if (!IsTransposed(spec)) return matrix;
+  if (spec.slices == 0) return matrix.Transposed();
+  QuantMatrix stack(matrix.format(), spec.rows, spec.columns);
+  pool.ParallelFor(spec.slices, 1, [&](int64_t begin, int64_t end, int /*thread*/) {
+    for (int64_t i = begin; i < end; ++i) {
+      const QuantMatrix slice = matrix.Rows(i * spec.columns, spec.columns).Transposed();
+      for (int64_t row = 0; row < slice.rows(); ++row)
+        stack.CopyRow(i * slice.rows() + row, slice, row);
+    }
+  });
+  return stack;
 }
 
 absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantMatrix matrix,
@@ -339,9 +319,16 @@ absl::StatusOr<std::vector<float>> WeightSource::ReadVectors(std::span<const Ten
                                                              ThreadPool& pool) const {
   std::vector<float> values;
   for (const TensorSpec& spec : specs) {
-    ASSIGN_OR_RETURN(const auto vector, Read(std::array{TensorPart{spec}}, pool));
+    // It has a row for each index of all but its last dimension.
+    TensorPart whole{spec};
+    whole.tensor.columns = spec.StoredShape().back();
+    whole.rows = whole.run = whole.stride = spec.columns / whole.tensor.columns;
+    ASSIGN_OR_RETURN(const auto vector, Read({&whole, 1}, pool));
     std::vector<float> stored(spec.columns);
-    vector[0].DecodeRow(0, stored);
+    for (int64_t row = 0; row < whole.rows; ++row) {
+      const int64_t width = whole.tensor.columns;
+      vector[0].DecodeRow(row, std::span(stored).subspan(row * width, width));
+    }
     for (int64_t i = 0; i < spec.columns; ++i) {
       values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
     }

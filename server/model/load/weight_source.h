@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -70,6 +71,7 @@ class WeightSource {
   WeightOptions options_;
   std::vector<TensorSpec> tensors_;
   std::optional<checkpoint::Checkpoint> checkpoint_;               // none for random weights
+  std::deque<checkpoint::StoredWeight> derived_;                   // from the checkpoint's
   std::map<std::string, const checkpoint::StoredWeight*> stored_;  // by the names in `tensors_`
 };
 

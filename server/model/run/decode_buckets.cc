@@ -28,7 +28,11 @@ void PadToBucket(const StepPlan& plan, const StepLimits& limits, StepPlan& padde
     padded.tokens.push_back(0);
     padded.history_pages.push_back(limits.history_pages + added);
     // The groups can share a page: at position 0, a layer reads only what it has just written.
-    for (std::vector<int32_t>& tables : padded.pages) tables.push_back(limits.pages + added);
+    for (size_t i = 0; i < limits.groups.size(); ++i) {
+      const StateSpec group = limits.groups[i];
+      padded.pages[i].insert(padded.pages[i].end(), group.TablePages(0, 1),
+                             group.recurrent_pages > 0 ? kNoStatePage : limits.pages + added);
+    }
     // A copy of a real sample, so that padding adds no other way of reading the head.
     padded.samples.push_back(plan.samples.back());
     padded.samples.back().token = runs + added;

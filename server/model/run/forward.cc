@@ -59,7 +59,8 @@ void Forward::RecordLargestStep(const ForwardLimits& limits) {
                   .longest_context = limits.context};
   pass_.Begin({.tokens = limits.tokens});
   pass_.Add(RecordTokensOp{inputs.batch});
-  RecordLayers(weights, inputs, model_.layer_count(), [&] { return StateView{inputs.batch}; });
+  RecordLayers(weights, inputs, model_.layer_count(),
+               [&](int /*layer*/) { return StateView{inputs.batch}; });
   for (int mode = 0; mode < kHeadModes; ++mode) {
     head_.RecordSampling(weights.ends,
                          LargestSampling(inputs.batch, static_cast<HeadMode>(mode),
@@ -85,10 +86,11 @@ Pass& Forward::Begin(const StepInputs& inputs, int input_bits) {
 }
 
 void Forward::RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
-                           NextState next_state) {
+                           absl::FunctionRef<StateView(int layer)> state_of) {
   RecordEmbedding(weights.ends, inputs.tokens, inputs.batch.positions, pass_);
   for (int layer = 0; layer < layers; ++layer)
-    RecordLayer(model_.layers[layer], weights.layers[layer], next_state, pass_);
+    RecordLayer(model_.layers[layer], weights.layers[layer], state_of(StateLayerOf(model_, layer)),
+                pass_);
 }
 
 }  // namespace bitsift::model

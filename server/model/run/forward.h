@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "server/model/blocks/model_weights.h"
 #include "server/model/heads/head.h"
 
@@ -37,9 +38,9 @@ class Forward {
   // Starts the list of a step's operations.
   Pass& Begin(const StepInputs& inputs, int input_bits);
 
-  // From the step's tokens through the first `layers` layers.
+  // From the step's tokens through the first `layers` layers. `state_of` finds a layer's own state.
   void RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
-                    NextState next_state);
+                    absl::FunctionRef<StateView(int layer)> state_of);
 
   Pass& pass() { return pass_; }
   const Head& head() const { return head_; }

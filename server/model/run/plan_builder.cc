@@ -33,20 +33,24 @@ void PlanBuilder::Table::Grow(const StepPlan::Run& run, Pool& pool, std::vector<
 }
 
 PlanBuilder::PlanBuilder(const StepLimits& limits)
-    : groups_(limits.groups),
+    : groups_(limits.groups.begin(), limits.groups.begin() + PagedGroups(limits.groups)),
+      recurrent_pages_(RecurrentPages(limits.groups)),
+      all_groups_(limits.groups.size()),
       context_(limits.context),
       pool_{.size = limits.pages},
       history_pool_{.size = limits.history_pages} {
-  plan_.Clear(groups_.size());
+  plan_.Clear(all_groups_);
 }
 
 int PlanBuilder::MostTokens(int sequence, int position) const {
-  int64_t pages = pool_.available();
+  int64_t pages = pool_.available() - recurrent_pages_;
   int64_t end_page = history_pool_.available();
   if (const auto found = sequences_.find(sequence); found != sequences_.end()) {
     end_page += std::ssize(found->second.history.pages);
     for (const Table& table : found->second.groups) pages += std::ssize(table.pages);
+    pages += std::ssize(found->second.recurrent);
   }
+  if (pages < 0) return 0;
   // Every group's table ends at the same page, and a window's lacks those before its first.
   for (const StateSpec& group : groups_) pages += group.FirstPage(position);
   if (!groups_.empty()) end_page = std::min(end_page, pages / std::ssize(groups_));
@@ -66,6 +70,11 @@ void PlanBuilder::AddRun(int sequence, int position, std::span<const int32_t> to
   tables.groups.resize(groups_.size());
   for (size_t i = 0; i < groups_.size(); ++i) tables.groups[i].Trim(groups_[i], run, pool_);
   for (size_t i = 0; i < groups_.size(); ++i) tables.groups[i].Grow(run, pool_, plan_.pages[i]);
+  if (recurrent_pages_ == 0) return;
+  while (std::ssize(tables.recurrent) < recurrent_pages_) tables.recurrent.push_back(pool_.Take());
+  std::vector<int32_t>& lists = plan_.pages.back();
+  for (int list = 0; list < 2; ++list)
+    lists.insert(lists.end(), tables.recurrent.begin(), tables.recurrent.end());
 }
 
 void PlanBuilder::AddSample(int offset, const Steering* steering, int32_t forced_token,
@@ -79,7 +88,7 @@ void PlanBuilder::AddSample(int offset, const Steering* steering, int32_t forced
 
 StepPlan PlanBuilder::TakePlan() {
   StepPlan plan = std::exchange(plan_, {});
-  plan_.Clear(groups_.size());
+  plan_.Clear(all_groups_);
   return plan;
 }
 

@@ -60,10 +60,13 @@ class PlanBuilder {
 
   struct Tables {
     Table history;
-    std::vector<Table> groups;
+    std::vector<Table> groups;       // that keep positions
+    std::vector<int32_t> recurrent;  // the pages of any recurrent state, which runs change in place
   };
 
-  std::vector<StateSpec> groups_;
+  std::vector<StateSpec> groups_;  // that keep positions
+  int recurrent_pages_;
+  size_t all_groups_;
   int context_;
   Pool pool_;
   Pool history_pool_;

@@ -24,15 +24,29 @@ PromptRunner::PromptRunner(Backend& backend, const ModelSpec& model, const Forwa
 
 absl::Status PromptRunner::Allocate(int threads) {
   RETURN_IF_ERROR(forward_.Allocate(backend_, threads));
+  const ModelSpec& model = forward_.pass().model();
+  for (int layer = 0; layer < model.layer_count(); ++layer) {
+    if (StateLayerOf(model, layer) != layer) shared_pages_[StateLayerOf(model, layer)];
+  }
   int64_t page_bytes = 0;
-  for (BlockState state : DescribeState(forward_.pass().model())) {
-    state.shape.kv_type = kv_type_;
-    page_bytes = std::max(page_bytes, backend_.KvPageBytes(state.shape));
+  for (const BlockState& state : DescribeState(model)) {
+    const int64_t bytes = state.PageBytes(backend_, kv_type_);
+    page_bytes = std::max(page_bytes, bytes);
+    if (const auto shared = shared_pages_.find(state.layer); shared != shared_pages_.end()) {
+      ASSIGN_OR_RETURN(shared->second, backend_.Allocate(limits_.pages * bytes));
+    }
   }
   ASSIGN_OR_RETURN(pages_, backend_.Allocate(limits_.pages * page_bytes));
   ASSIGN_OR_RETURN(staged_, backend_.AllocateStaging(input_bytes_));
   ASSIGN_OR_RETURN(uploaded_, backend_.Allocate(input_bytes_));
   return absl::OkStatus();
+}
+
+StateView PromptRunner::StateOf(int layer) const {
+  const auto shared = shared_pages_.find(layer);
+  return {.batch = inputs_.BatchOf(0),
+          .pages = (shared != shared_pages_.end() ? shared->second : pages_).get(),
+          .type = kv_type_};
 }
 
 const StepInputs& PromptRunner::Begin(std::span<const int32_t> tokens, int input_bits) {

@@ -1,7 +1,8 @@
-// The forward pass for one prompt at a time, with no KV cache that outlasts a block. The probe at
+// The forward pass for one prompt at a time, with no state that outlasts the prompt. The probe at
 // load and the quantizer use it to look at the activations between operations.
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "server/model/run/forward.h"
@@ -20,8 +21,9 @@ class PromptRunner {
   // of its operations. The device must have finished with the prompt before.
   const StepInputs& Begin(std::span<const int32_t> tokens, int input_bits = 8);
 
-  // For any block. There is one step, so each block may overwrite the pages of the one before.
-  StateView state() const { return {inputs_.BatchOf(0), pages_.get(), kv_type_}; }
+  // There is one step, so a layer overwrites the pages of the one before, unless later layers read
+  // those. No recurrent state is kept.
+  StateView StateOf(int layer) const;
 
   void Run(std::span<const Op> ops) {
     for (const Op& op : ops) backend_.Run(op);
@@ -39,6 +41,7 @@ class PromptRunner {
   Buffer staged_;
   Buffer uploaded_;
   Buffer pages_;
+  std::map<int, Buffer> shared_pages_;  // by the layer that writes them
   StepInputs inputs_;
 };
 

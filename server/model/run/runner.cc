@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "kernels/copies.h"
 #include "kernels/quant/float_formats.h"
+#include "kernels/quant/scale_layout.h"
 #include "server/model/heads/head_copy.h"
 
 namespace bitsift::model {
@@ -29,6 +30,7 @@ ModelInfo DescribeWeights(const WeightSource& source) {
     info.weight_bytes += tensor.bytes;
     if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kExpertMatrix)
       format_bytes[tensor.imported ? tensor.stored : tensor.format] += tensor.bytes;
+    if (spec.role == TensorRole::kPerLayerTable) info.table_bytes += tensor.bytes;
     if (spec.role == TensorRole::kExpertMatrix) info.expert_bytes += tensor.bytes;
   }
   std::multimap<int64_t, std::string, std::greater<>> formats;
@@ -38,6 +40,14 @@ ModelInfo DescribeWeights(const WeightSource& source) {
   for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(source.model()))
     info.experts += mixture->experts;
   return info;
+}
+
+// That of the first layer's first matrix stands for all.
+Codec LayerCodec(const WeightSource& source) {
+  const auto first = std::ranges::find_if(source.tensors(), [](const TensorSpec& spec) {
+    return spec.role == TensorRole::kLayerMatrix;
+  });
+  return PackedFormat(source.FormatOf(*first)).codec;
 }
 
 }  // namespace
@@ -63,8 +73,7 @@ absl::StatusOr<std::unique_ptr<ModelRunner>> ModelRunner::Load(const WeightSourc
   model->plan_ = *plan;
   model->info_.device_bytes = budget.weight_bytes();
   RETURN_IF_ERROR(model->AddHeadCopy(source, budget, precisions, options));
-  model->plan_.limits.codec =
-      model->weights_.model.layers[0].modules[0].matrices[0]->format().codec;
+  model->plan_.limits.codec = LayerCodec(source);
   model->Describe(precisions, options);
   RETURN_IF_ERROR(model->AllocateBuffers(precisions, options));
   RETURN_IF_ERROR(device.Finish());
@@ -180,9 +189,8 @@ StepInputs ModelRunner::Stage(const StepPlan& plan, bool as_graph) {
 ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, bool as_graph) {
   Pass& pass = forward_->Begin(inputs, input_bits_);
   pass.Add(RecordTokensOp{inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)});
-  int block = 0;
   forward_->RecordLayers(weights_.model, inputs, layers,
-                         [&] { return cache_.ViewOf(block++, inputs); });
+                         [&](int layer) { return cache_.ViewOf(layer, inputs); });
   // A step that samples nothing is only there to fill the cache.
   if (inputs.samples == 0 && layers == spec_.layer_count()) return {.rest = pass.state_ops()};
 

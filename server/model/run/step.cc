@@ -9,6 +9,7 @@ namespace bitsift::model {
 int StateSpec::PagesToRun(int context) const {
   // Long enough to keep a GPU busy, and half of what a window of 1,024 takes anyway.
   constexpr int kLongestReservedChunk = 512;
+  if (recurrent_pages > 0) return 2 * recurrent_pages;
   if (window == 0 || window >= context) return PagesFor(context);
   const int chunk = std::min(window, kLongestReservedChunk);
   // The chunk may start inside a page, and the window is held from the start of that page.
@@ -19,6 +20,14 @@ int64_t PagesForContext(std::span<const StateSpec> groups, int context) {
   int64_t pages = 0;
   for (const StateSpec& group : groups) pages += group.PagesToRun(context);
   return pages;
+}
+
+int RecurrentPages(std::span<const StateSpec> groups) {
+  return groups.empty() ? 0 : groups.back().recurrent_pages;
+}
+
+int PagedGroups(std::span<const StateSpec> groups) {
+  return static_cast<int>(groups.size()) - (RecurrentPages(groups) > 0 ? 1 : 0);
 }
 
 int ContextForPages(std::span<const StateSpec> groups, int64_t pages, int most) {
@@ -41,9 +50,9 @@ int64_t HistoryPagesFor(std::span<const StateSpec> groups, int64_t pages, int co
   const int64_t paged_groups = std::ranges::count(groups, StateSpec{});
   if (paged_groups > 0) return std::max(longest, pages / paged_groups);
 
-  // With windows only, a whole context's history goes with one window of each group. Under tiny
+  // Otherwise a whole context's history goes with one window, or state, of each group. Under tiny
   // windows that would be vast, so the cache gets only as many such contexts as can run.
-  int64_t window_pages = 0;
+  int64_t window_pages = RecurrentPages(groups);
   for (const StateSpec& group : groups) window_pages += PagesFor(std::min(group.window, context));
   const int64_t filling_the_pool = pages * longest / std::max<int64_t>(window_pages, 1);
   const int64_t most = std::min<int64_t>(std::max(pages, 2 * longest * sequences), kMaxPoolPages);

@@ -25,14 +25,22 @@ constexpr int PagesFor(int tokens) {
 struct StateSpec {
   // 0 keeps every position. Otherwise a sliding window, as in AttentionOp::window.
   int window = 0;
+  // If not 0, the group keeps no positions, but a recurrent state of this many pages.
+  int recurrent_pages = 0;
 
   // The index, in its sequence, of the first page that a token at `position` reads.
   constexpr int FirstPage(int position) const {
     return AttentionOp{.window = window}.FirstSeenFrom(position) / kPageTokens;
   }
 
+  // The length of the page table of a run from `position` to `end`.
+  constexpr int TablePages(int position, int end) const {
+    return recurrent_pages > 0 ? 2 * recurrent_pages : PagesFor(end) - FirstPage(position);
+  }
+
   // The pages to count on for a sequence of `context` positions. A window's leave room for a chunk
-  // of a prompt beside the window itself; a longer chunk runs only if there are pages to spare.
+  // of a prompt beside the window itself; a longer chunk runs only if there are pages to spare. A
+  // recurrent state's leave room for the snapshot that a sequence goes on from.
   int PagesToRun(int context) const;
 
   bool operator==(const StateSpec&) const = default;
@@ -40,6 +48,10 @@ struct StateSpec {
 
 // The fewest pages with which one sequence of `context` positions always runs to its end.
 int64_t PagesForContext(std::span<const StateSpec> groups, int context);
+
+// The pages of one recurrent state, and the number of groups that keep positions.
+int RecurrentPages(std::span<const StateSpec> groups);
+int PagedGroups(std::span<const StateSpec> groups);
 
 // The longest context, up to `most`, for which `pages` are enough. 0 if there is none.
 int ContextForPages(std::span<const StateSpec> groups, int64_t pages, int most);
@@ -53,7 +65,8 @@ struct StepLimits {
   int tokens = 0;     // in a step; at least `sequences`
   int sequences = 0;  // in a step
   int context = 0;    // positions in a sequence
-  // Several groups may have equal specs. All of them draw page ids from one pool.
+  // Several groups may have equal specs, and only the last can be recurrent. All of them draw page
+  // ids from one pool.
   std::vector<StateSpec> groups;
   int pages = 0;  // in that pool; at least PagesForContext(groups, context)
   // The token ids that penalties read have a pool of their own, so that they outlive the pages that
@@ -121,7 +134,8 @@ struct StepPlan {
   std::vector<int32_t> history_pages;
   // For each group. A run's table starts at the group's FirstPage(run.position), and ends as the
   // history table does. Steps run in order, so a page that one step reads for the last time may be
-  // written by the next, even while the first is in flight.
+  // written by the next, even while the first is in flight. A recurrent group's table is as
+  // RecurrentState has it.
   std::vector<std::vector<int32_t>> pages;
   // For checks: every sample that can use the selective head does, whether or not that pays.
   bool always_scans = false;

@@ -115,7 +115,8 @@ StagedCounts LargestCounts(const StepLimits& limits) {
   // Sequences that share pages each list them.
   const int64_t dense_tables = sequences * PagesFor(limits.context);
   int64_t pages = dense_tables;
-  for (const StateSpec& group : limits.groups) {
+  pages += sequences * 2 * RecurrentPages(limits.groups);
+  for (const StateSpec& group : std::span(limits.groups).first(PagedGroups(limits.groups))) {
     // Beside its tokens, a run lists one window, and a part of a page at each end.
     const int64_t windows = sequences * (PagesFor(group.window) + 2) + PagesFor(limits.tokens);
     pages += group.window == 0 ? dense_tables : std::min(dense_tables, windows);
@@ -228,9 +229,9 @@ void StepStager::StagePages(const StepPlan& plan, Arrays& arrays, StepInputs& in
     int32_t table = arrays.pages.size();
     for (size_t i = 0; i < plan.runs.size(); ++i) {
       // Kernels index a table from position 0, so its start is lowered by the pages that it omits.
-      const int32_t start = table - spec.FirstPage(plan.runs[i].position);
-      starts[run_places_[i]] = start;
-      table = start + PagesFor(plan.runs[i].end());
+      const StepPlan::Run& run = plan.runs[i];
+      starts[run_places_[i]] = table - spec.FirstPage(run.position);
+      table += spec.TablePages(run.position, run.end());
     }
     arrays.pages.Append(tables);
     CHECK(table == arrays.pages.size());

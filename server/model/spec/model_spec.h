@@ -3,102 +3,20 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "kernels/ops/ops.h"
+#include "server/model/spec/block_specs.h"
 #include "server/model/spec/rope.h"
 
 namespace bitsift::model {
 
-// In each spec below, `names` are those of modules in a checkpoint, without ".weight" or ".bias". A
-// block's names follow its layer's prefix. A name only finds a tensor, and decides nothing else.
-
-// Multi-head or grouped-query attention over a KV cache.
-struct AttentionSpec {
-  enum class QkNorm { kNone, kEachHead, kAllHeads };
-  // One matrix may hold all the queries, then the keys and the values, or those of each head in
-  // turn.
-  enum class QkvStorage { kSeparate, kConcatenated, kByHead };
-  struct Names {
-    std::string_view norm;
-    std::vector<std::string_view> qkv;  // three if kSeparate, or else one
-    std::string_view query_norm;
-    std::string_view key_norm;
-    std::string_view output;
-    std::string_view output_norm;  // with Wiring::kSandwich
-
-    bool operator==(const Names&) const = default;
-  };
-
-  int heads = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  float scale = 1;          // of the scores
-  float score_cap = 0;      // 0: none
-  int window = 0;           // of a sliding window; 0: none
-  std::optional<int> rope;  // an index into ModelSpec::ropes
-  QkNorm qk_norm = QkNorm::kNone;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  QkvStorage storage = QkvStorage::kSeparate;
-  Names names;
-
-  int64_t query_width() const { return int64_t{heads} * head_size; }
-  int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
-  bool operator==(const AttentionSpec&) const = default;
-};
-
-struct MlpSpec {
-  struct Names {
-    std::string_view norm;
-    // If gated, the gate and the up projection, or one matrix that holds both in that order.
-    std::vector<std::string_view> input;
-    std::string_view output;
-    std::string_view output_norm;  // with Wiring::kSandwich
-
-    bool operator==(const Names&) const = default;
-  };
-
-  int size = 0;  // of the hidden layer
-  Activation activation = Activation::kNone;
-  bool gated = false;
-  bool bias = false;
-  Names names;
-
-  bool operator==(const MlpSpec&) const = default;
-};
-
-// A mixture of experts, each of which is a gated MLP.
-struct MixtureSpec {
-  struct Names {
-    std::string_view norm;
-    std::string_view router;
-    // Comes before an expert's number and the next two. Empty if each tensor stacks all experts.
-    std::string_view each;
-    std::vector<std::string_view> input;  // as in MlpSpec::Names
-    std::string_view output;
-
-    bool operator==(const Names&) const = default;
-  };
-
-  int experts = 0;
-  int choices = 0;           // experts for each token
-  int size = 0;              // of an expert's hidden layer
-  bool renormalize = false;  // so that the chosen experts' weights add up to 1
-  Activation activation = Activation::kNone;
-  Names names;
-
-  bool operator==(const MixtureSpec&) const = default;
-};
-
-// What reads the residual stream through a norm, and adds to it. Each kind has a file in blocks/.
-using BlockSpec = std::variant<AttentionSpec, MlpSpec, MixtureSpec>;
-
 enum class Wiring {
   kPreNorm,   // each block reads what the one before has added to
   kSandwich,  // as kPreNorm, with a second norm between a block's output and the stream
+  kPostNorm,  // as kSandwich, with no norm before a block
   kParallel,  // every block reads the layer's input
 };
 
@@ -113,17 +31,25 @@ struct LayerSpec {
 struct NormSpec {
   NormKind kind = NormKind::kRms;
   float epsilon = 0;
-  float offset = 0;  // added to the stored weights
+  float offset = 0;                     // added to the stored weights
+  std::optional<float> output_epsilon;  // of the norms that follow a block, if they have their own
 };
 
 struct EmbeddingSpec {
   struct Names {
     std::string_view tokens;
     std::string_view positions;
+    std::string_view per_layer_tokens;
+    std::string_view per_layer_projection;
+    std::string_view per_layer_norm;
   };
 
   float scale = 1;
   bool learned_positions = false;
+  bool normed = false;  // by an RMSNorm with no weights
+  // If not 0, a second table and a projection of the embedding give each token this many values for
+  // each layer's PerLayerInputSpec.
+  int per_layer_size = 0;
   Names names;
 };
 
@@ -138,8 +64,9 @@ struct HeadSpec {
   // A square matrix lies between the final norm and the head. `quantize` adds one to a tied head,
   // which cannot absorb that norm's weights.
   bool mixer = false;
-  float scale = 1;  // of the logits
-  float cap = 0;    // a soft cap on the logits; 0: none
+  bool plain_norm = false;  // the final norm has no NormSpec::offset
+  float scale = 1;          // of the logits
+  float cap = 0;            // a soft cap on the logits; 0: none
   Names names;
 };
 
@@ -157,7 +84,10 @@ struct CheckpointNames {
   std::vector<std::string_view> buffers;
   // Prefixes of other parts of the model, such as a vision tower, which are not loaded.
   std::vector<std::string_view> other_parts;
+  // Prefixes, after `body`, of tensors that the model's own layers do not use.
+  std::vector<std::string> unused;
   std::vector<Alias> aliases;  // of prefixes; the first that fits applies
+  std::vector<Alias> endings;  // likewise, of suffixes
   bool transposed = false;     // the layers' matrices have a row for each input, as Conv1D's do
 };
 

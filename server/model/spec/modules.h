@@ -15,7 +15,8 @@ enum class TensorRole {
   kLayerMatrix,
   kExpertMatrix,
   kVocabularyMatrix,
-  kRouterMatrix,
+  kPerLayerTable,  // has a row for each token too, and is only ever read by row
+  kRouterMatrix,   // of routers and of other gates that are too small to be worth quantizing
   kPositionMatrix,
   kMixerMatrix,
   kVector
@@ -26,11 +27,15 @@ struct TensorSpec {
   TensorRole role;
   int64_t rows;  // outputs; 1 for a vector
   int64_t columns;
-  int slices = 0;       // if not 0, its rows are stored as that many matrices, one for each expert
+  int slices = 0;       // if not 0, its rows are stored as that many matrices: of experts, or heads
   float added = 0;      // to each value of a vector
   int64_t padding = 0;  // rows that are stored after `rows`, and not loaded
   std::vector<int64_t> order;  // if not empty, the stored index of each value of a vector
-  bool transposed = false;     // unless quantized, it is stored with a row for each input
+  bool transposed = false;     // unless quantized, each slice is stored with a row for each input
+  std::vector<int64_t> shape;  // of a vector that is stored with several dimensions
+
+  // As a checkpoint has it, unless it is transposed.
+  std::vector<int64_t> StoredShape() const;
 };
 
 // Some rows of a tensor: runs of neighbours, whose starts are `stride` rows apart.
@@ -52,6 +57,7 @@ struct ModuleOf {
   std::vector<Stack> stacks;  // each has one matrix, or one for each expert
   Vector bias;                // of all the stacks, end to end
   Vector output_norm;
+  Vector parameters;  // any other vectors, whose meaning the block knows
 };
 
 using StackLayout = std::vector<TensorPart>;
@@ -59,15 +65,15 @@ using VectorLayout = std::vector<TensorSpec>;  // end to end
 
 // Where a module stands. The quantizer walks modules by this, whatever their block.
 enum class ModuleRole {
-  kReadsResidual,   // through its own norm, or else through its block's router's
+  kReadsResidual,   // through its own norm, or else through its block's router's, if any
   kRouter,          // reads the residual stream too, to choose experts
-  kInnerNorm,       // only a norm, inside a block
+  kInner,           // inside a block
   kWritesResidual,  // its outputs are added to the stream
   kTable,           // its rows are added to the stream
 };
 
 struct ModuleSpec : ModuleOf<StackLayout, VectorLayout> {
-  ModuleRole role = ModuleRole::kInnerNorm;
+  ModuleRole role = ModuleRole::kInner;
 };
 
 // A module on a device: the weights of one LinearOp. It owns none of them.
@@ -76,6 +82,7 @@ struct Projection {
   std::vector<const Weights*> matrices;
   const float* bias = nullptr;
   Norm output_norm;  // between the result and the residual stream
+  const float* parameters = nullptr;
 };
 
 // Turns any kind of ModuleOf into a Projection. `load.stack` and `load.vectors` give the device's
@@ -93,6 +100,9 @@ Projection AssembleModule(const NormSpec& norms, const Module& module, auto&& lo
   for (const auto& stack : module.stacks) projection.matrices.push_back(load.stack(stack));
   projection.bias = vector(module.bias);
   projection.output_norm = norm(module.output_norm);
+  if (!module.output_norm.empty())
+    projection.output_norm.epsilon = norms.output_epsilon.value_or(norms.epsilon);
+  projection.parameters = vector(module.parameters);
   return projection;
 }
 
@@ -103,16 +113,22 @@ class ModuleBuilder {
   ModuleBuilder(const ModelSpec& model, std::string prefix, Wiring wiring = Wiring::kPreNorm)
       : model_(model), prefix_(std::move(prefix)), wiring_(wiring) {}
 
+  const ModelSpec& model() const { return model_; }
   int64_t hidden_size() const { return model_.hidden_size; }
   Wiring wiring() const { return wiring_; }
 
   TensorSpec Matrix(std::string_view name, TensorRole role, int64_t rows, int64_t columns) const;
   TensorSpec Bias(std::string_view name, int64_t size) const;
+  TensorSpec Vector(std::string_view whole_name, int64_t size) const;
+
+  // The weights, as CausalConvOp takes them, and perhaps a bias.
+  ModuleSpec Convolution(std::string_view name, ConvShape shape, bool has_bias) const;
 
   // A module that has only a norm so far.
   ModuleSpec Normed(ModuleRole role, std::string_view norm, int64_t width) const;
 
-  // Reads the residual stream through `norm`, with matrix i giving rows[i] outputs.
+  // Reads the residual stream, with matrix i giving rows[i] outputs. It has no norm if the wiring
+  // calls for none, or if `norm` is empty.
   ModuleSpec Reader(std::string_view norm, std::span<const std::string_view> names,
                     const std::vector<int64_t>& rows, bool has_bias) const;
 
@@ -121,13 +137,11 @@ class ModuleBuilder {
   ModuleSpec FusedReader(std::string_view norm, std::string_view name, int count, int64_t rows,
                          int64_t run, bool has_bias) const;
 
-  // Adds to the residual stream, through `output_norm` if the wiring is kSandwich.
+  // Adds to the residual stream, through `output_norm` if the wiring calls for one.
   ModuleSpec Writer(std::string_view name, int64_t columns, bool has_bias,
                     std::string_view output_norm) const;
 
  private:
-  TensorSpec Vector(std::string_view name, std::string_view suffix, int64_t size) const;
-
   const ModelSpec& model_;
   std::string prefix_;
   Wiring wiring_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "kernels/ops/attention.h"
 
 namespace bitsift::model {
 
@@ -14,8 +15,10 @@ struct Rope {
   // LongRoPE has others for every position of a sequence longer than `short_context`.
   std::vector<float> long_frequencies;
   int short_context = 0;
-  float magnitude = 1;           // of the cosines and sines
-  double stretched_context = 0;  // what YaRN makes of the original context
+  float magnitude = 1;             // of the cosines and sines
+  double stretched_context = 0;    // what YaRN makes of the original context
+  double latent_score_factor = 1;  // by which YaRN multiplies the scores of latent attention
+  QueryScaling query_scaling;
 
   int size() const { return static_cast<int>(2 * frequencies.size()); }
 

@@ -49,7 +49,8 @@ absl::Status CheckExportable(const model::ModelSpec& spec) {
   if (spec.checkpoint.transposed) return refuse("its matrices are not Linear modules");
   if (!spec.prunable.section.empty()) return refuse("bitsift reads only its text model");
   for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec)) {
-    if (mixture->names.each.empty()) return refuse("its experts are not Linear modules");
+    if (mixture->storage != model::MixtureSpec::Storage::kEach)
+      return refuse("its experts are not Linear modules");
   }
   return absl::OkStatus();
 }

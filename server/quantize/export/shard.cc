@@ -17,7 +17,8 @@ namespace {
 void AddVectors(const model::VectorLayout& specs, std::span<const float> values,
                 TensorBundle& bundle) {
   for (const model::TensorSpec& spec : specs) {
-    const std::span<std::byte> data = bundle.Add(spec.name, "F32", sizeof(float), {spec.columns});
+    const std::span<std::byte> data =
+        bundle.Add(spec.name, "F32", sizeof(float), spec.StoredShape());
     for (int64_t i = 0; i < spec.columns; ++i) {
       const float value = values[i] - spec.added;
       std::memcpy(&data[(spec.order.empty() ? i : spec.order[i]) * sizeof(float)], &value,
@@ -111,6 +112,7 @@ absl::Status WriteShard(const ShardTarget& target, const std::vector<model::Modu
     AddVectors(layout[i].norm_bias, modules[i].norm_bias, bundle);
     AddVectors(layout[i].bias, modules[i].bias, bundle);
     AddVectors(layout[i].output_norm, modules[i].output_norm, bundle);
+    AddVectors(layout[i].parameters, modules[i].parameters, bundle);
     for (const auto& [name, tensor] : WholeTensors(layout[i], modules[i]))
       AddMatrix(target, layout[i].role, *tensor.first, tensor.second, bundle, catalog);
   }

@@ -114,6 +114,10 @@ class LayerFitter {
     return PassDropped();
   }
 
+  absl::Status FitBlock(const auto& /*block*/) {
+    return absl::UnimplementedError("this kind of block cannot be calibrated");
+  }
+
   Matrix WriterInputs(const DeviceModules& weights, const Matrix& block_input) {
     return bench_.WriterInputs(block_, weights, block_input);
   }

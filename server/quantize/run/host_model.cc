@@ -43,6 +43,7 @@ absl::StatusOr<HostModules> HostModel::Read(const std::vector<model::ModuleSpec>
     ASSIGN_OR_RETURN(module.norm_bias, source_.ReadVectors(wanted.norm_bias, pool_));
     ASSIGN_OR_RETURN(module.bias, source_.ReadVectors(wanted.bias, pool_));
     ASSIGN_OR_RETURN(module.output_norm, source_.ReadVectors(wanted.output_norm, pool_));
+    ASSIGN_OR_RETURN(module.parameters, source_.ReadVectors(wanted.parameters, pool_));
     for (const model::StackLayout& parts : wanted.stacks) {
       ASSIGN_OR_RETURN(module.stacks.emplace_back(), source_.Read(parts, pool_));
       // Copies, so that the checkpoint's pages can go.

@@ -100,18 +100,17 @@ Matrix Workbench::Finish(const float* result, int64_t rows, int64_t columns) {
 
 void Workbench::RunLayer(int layer, const DeviceModules& weights, Matrix& residual) {
   Begin(residual);
-  model::RecordLayer(
-      spec_.layers[layer], {weights.modules, blocks_[layer]}, [&] { return runner_.state(); },
-      pass());
+  model::RecordLayer(spec_.layers[layer], {weights.modules, blocks_[layer]},
+                     runner_.StateOf(model::StateLayerOf(spec_, layer)), pass());
   residual = Finish(pass().residual(), residual.rows(), residual.cols());
 }
 
 void Workbench::Record(BlockIndex index, const DeviceModules& weights) {
   const model::BlockModules& place = blocks_[index.layer][index.block];
-  model::RecordBlock(
-      spec_.layers[index.layer].blocks[index.block],
-      std::span(weights.modules).subspan(place.first, place.count), [&] { return runner_.state(); },
-      pass());
+  model::RecordBlock(spec_.layers[index.layer].blocks[index.block],
+                     {std::span(weights.modules).subspan(place.first, place.count),
+                      runner_.StateOf(model::StateLayerOf(spec_, index.layer))},
+                     pass());
 }
 
 void Workbench::RunBlock(BlockIndex index, const DeviceModules& weights, Matrix& residual) {

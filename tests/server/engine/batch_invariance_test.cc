@@ -107,14 +107,17 @@ TEST_P(BatchInvarianceTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   ExpectSame(engine.Run(requests), alone, "together");
   const std::vector<Output> cached = engine.Run(requests);
   ExpectSame(cached, alone, "from the prefix cache");
+  const int state_pages = model::RecurrentPages(model->limits().groups);
   for (const Output& output : cached) {
     const Usage& usage = output.usage;
+    // A recurrent state gets a snapshot only in a prompt that is worth one.
+    if (state_pages > 0 && usage.prompt_tokens < 56) continue;
     EXPECT_EQ(usage.cached_tokens, (usage.prompt_tokens - 1) / kPageTokens * kPageTokens);
   }
 
   const int64_t page_bytes = model->info().kv_cache_bytes / model->limits().pages;
-  const std::unique_ptr<model::Model> cramped =
-      Load(/*threads=*/1, {.step_tokens = 19, .kv_cache_bytes = 8 * page_bytes});
+  const std::unique_ptr<model::Model> cramped = Load(
+      /*threads=*/1, {.step_tokens = 19, .kv_cache_bytes = (8 + 2 * state_pages) * page_bytes});
   GroupEngine cramped_engine(*cramped);
   ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
   EXPECT_GT(cramped_engine.preemptions(), 0);
@@ -128,6 +131,12 @@ INSTANTIATE_TEST_SUITE_P(
       return std::get<0>(info.param) + "_" +
              absl::StrReplaceAll(std::get<1>(info.param), {{"+", "plus"}});
     });
+
+INSTANTIATE_TEST_SUITE_P(
+    Hybrids, BatchInvarianceTest,
+    testing::Combine(testing::Values("qwen3_5", "qwen3_next", "lfm2", "nemotron_h", "deepseek_v3"),
+                     testing::Values("stored", "int4")),
+    [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
 
 }  // namespace
 }  // namespace bitsift::engine

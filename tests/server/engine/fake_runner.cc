@@ -109,8 +109,8 @@ std::vector<FakeRunner::RunView> FakeRunner::SplitIntoRuns(const model::StepPlan
     RunView view = {run, TakeFirst(rest.tokens, run.length),
                     TakeFirst(rest.history_pages, model::PagesFor(run.end()))};
     for (size_t group = 0; group < limits_.groups.size(); ++group) {
-      const int first = limits_.groups[group].FirstPage(run.position);
-      view.pages.push_back(TakeFirst(rest.pages[group], model::PagesFor(run.end()) - first));
+      view.pages.push_back(
+          TakeFirst(rest.pages[group], limits_.groups[group].TablePages(run.position, run.end())));
     }
     runs.push_back(std::move(view));
   }
@@ -138,6 +138,13 @@ void FakeRunner::CheckWritesAreUnshared(std::span<const RunView> runs) const {
       written.insert(written.end(), last.begin(), last.end());
     }
 
+    void AddState(std::span<const int32_t> before, std::span<const int32_t> after) {
+      for (const int32_t page : after) ++counts.at(page);
+      written.insert(written.end(), after.begin(), after.end());
+      if (std::ranges::equal(before, after)) return;
+      for (const int32_t page : before) ++counts.at(page);
+    }
+
     std::vector<int> counts;
     std::vector<int32_t> written;
   };
@@ -145,12 +152,29 @@ void FakeRunner::CheckWritesAreUnshared(std::span<const RunView> runs) const {
   Uses state = {std::vector<int>(limits_.pages)};
   for (const RunView& view : runs) {
     history.Add(view.history_pages, view.run);
-    for (const std::span<const int32_t> table : view.pages) state.Add(table, view.run);
+    for (int group = 0; group < model::PagedGroups(limits_.groups); ++group)
+      state.Add(view.pages[group], view.run);
+    if (const int pages = model::RecurrentPages(limits_.groups); pages > 0)
+      state.AddState(view.pages.back().first(pages), view.pages.back().last(pages));
   }
   for (const Uses* uses : {&history, &state}) {
     for (const int32_t page : uses->written)
       EXPECT_EQ(uses->counts[page], 1) << "page " << page << " is written, and shared";
   }
+}
+
+// Each page of a state holds the hash of all the tokens that the state has taken in.
+void FakeRunner::AdvanceState(const RunView& view, std::span<const uint64_t> hashes) {
+  const std::span<const int32_t> table = view.pages.back();
+  const auto slots = [&](int32_t page) {
+    return std::span(state_slots_).subspan(size_t{1} * page * kPageTokens, kPageTokens);
+  };
+  const size_t pages = table.size() / 2;
+  for (size_t i = 0; i < pages && view.run.position > 0; ++i) {
+    EXPECT_EQ(std::ranges::count(slots(table[i]), ~hashes[view.run.position - 1] + i), kPageTokens)
+        << "the state is not that of position " << view.run.position;
+  }
+  for (size_t i = 0; i < pages; ++i) std::ranges::fill(slots(table[pages + i]), ~hashes.back() + i);
 }
 
 Tokens FakeRunner::Run(const RunView& view) {
@@ -169,7 +193,7 @@ Tokens FakeRunner::Run(const RunView& view) {
   }
   EXPECT_EQ(stale_slots, 0) << "history slots that were written after another prefix";
 
-  for (size_t group = 0; group < view.pages.size(); ++group) {
+  for (int group = 0; group < model::PagedGroups(limits_.groups); ++group) {
     const int window = limits_.groups[group].window;
     const int first_seen = window == 0 ? 0 : std::max(run.position + 1 - window, 0);
     stale_slots = 0;
@@ -181,6 +205,7 @@ Tokens FakeRunner::Run(const RunView& view) {
     }
     EXPECT_EQ(stale_slots, 0) << "slots of group " << group << " that hold other state";
   }
+  if (model::RecurrentPages(limits_.groups) > 0) AdvanceState(view, hashes);
   return history;
 }
 

@@ -61,6 +61,7 @@ class FakeRunner final : public model::StepRunner {
   std::vector<RunView> SplitIntoRuns(const model::StepPlan& plan, const Tokens& tokens) const;
   void CheckLimits(const model::StepPlan& plan, std::span<const RunView> runs) const;
   void CheckWritesAreUnshared(std::span<const RunView> runs) const;
+  void AdvanceState(const RunView& view, std::span<const uint64_t> hashes);
   // Returns all the sequence's tokens so far.
   Tokens Run(const RunView& view);
 

@@ -27,8 +27,8 @@ void AskAtRandom(const serving::ModelRegistry& models, std::mt19937& random) {
   request.tenant[0] = random() % 2;
   const unsigned ending = random() % 5;
   if (ending == 0) request.deadline = absl::Now() + absl::Microseconds(random() % 2000);
-  ASSERT_OK_AND_ASSIGN(
-      Reply reply, models.Find(random() % 2 == 0 ? "a" : "b").value()->engine().Submit(request));
+  const std::string name(1, "abc"[random() % 3]);
+  ASSERT_OK_AND_ASSIGN(Reply reply, models.Find(name).value()->engine().Submit(request));
   if (ending == 1) return;
   if (ending == 2) {
     const Output first = reply.Wait();
@@ -50,6 +50,8 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
   const auto install = [&](const char* name, bool asynchronous) {
     model::StepLimits limits = kFakeLimits;
     if (name[0] == 'b') limits.groups.push_back({.window = 24});
+    // A hybrid, which is never replaced, so that no state can be lost with its engine.
+    if (name[0] == 'c') limits.groups.push_back({.recurrent_pages = 3});
     // Few enough pages for preemptions.
     limits = WithPages(limits, model::PagesForContext(limits.groups, limits.context));
     limits.asynchronous = asynchronous;
@@ -59,6 +61,7 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
   };
   install("a", false);
   install("b", false);
+  install("c", true);
 
   std::atomic<int> asked = 0;
   std::vector<std::jthread> callers;

@@ -16,6 +16,15 @@ inline constexpr std::array kOtherDenseFamilies = {"mistral", "gemma2",  "gemma3
                                                    "phi3",    "gpt_neo", "gpt_neox"};
 inline constexpr std::array kMixtureFamilies = {"mixtral", "qwen3_moe", "olmoe", "granitemoe"};
 
+inline constexpr std::array kHybridFamilies = {"qwen3_5",    "qwen3_5_moe_text", "qwen3_next",
+                                               "lfm2",       "lfm2_moe",         "lfm3",
+                                               "nemotron_h", "granitemoehybrid", "granite_mamba"};
+inline constexpr std::array kLatentFamilies = {"deepseek_v3", "glm4_moe_lite", "mistral4"};
+inline constexpr std::array kRecentFamilies = {
+    "gemma4_text", "gemma4",       "mistral3",     "smollm3",    "olmo3",
+    "granite",     "muse_glimmer", "gpt_oss",      "glm4_moe",   "minimax_m2",
+    "laguna",      "qwen3_vl",     "qwen3_vl_moe", "qwen2_5_vl", "idefics3"};
+
 std::filesystem::path ModelFixture(const std::string& family);
 
 // A text, and what `transformers` gives each token after the first.

@@ -29,6 +29,13 @@ INSTANTIATE_TEST_SUITE_P(OtherFamilies, ExactTest, testing::ValuesIn(kOtherDense
 INSTANTIATE_TEST_SUITE_P(Mixtures, ExactTest, testing::ValuesIn(kMixtureFamilies),
                          [](const auto& info) { return info.param; });
 
+INSTANTIATE_TEST_SUITE_P(Hybrids, ExactTest, testing::ValuesIn(kHybridFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Latents, ExactTest, testing::ValuesIn(kLatentFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Recent, ExactTest, testing::ValuesIn(kRecentFamilies),
+                         [](const auto& info) { return info.param; });
+
 // The longest chunk has more samples than the logits have rows.
 TEST_P(ExactTest, ScoresAsTransformersDoes) {
   for (const char* device : {"reference", "cpu"}) {

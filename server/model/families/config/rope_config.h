@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "server/model/families/config_reader.h"
+#include "server/model/families/config/config_reader.h"
 #include "server/model/spec/rope.h"
 
 namespace bitsift::model {
@@ -14,6 +14,11 @@ struct RopeKeys {
   Setting<double> window_base;              // with a key, layers with a window have their own RoPE
   Setting<double> share = {.fallback = 1};  // of a head that turns; with no key, it must be all
   int64_t original_context = 0;             // where config.json gives none; 0: the context
+  // The text of "rope_parameters" where config.json has neither that nor "rope_scaling".
+  std::string_view defaults = "{}";
+  // mRoPE gives a token three positions, which are equal in text, so its settings change nothing.
+  bool has_mrope = false;
+  bool scales_queries = false;  // by "llama_4_scaling_beta"
 };
 
 // One RoPE for all layers, or a second for those with a window. An unknown kind of scaling, or an

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "server/model/families/config_reader.h"
+#include "server/model/families/config/config_reader.h"
 
 namespace bitsift::model {
 
@@ -14,9 +14,14 @@ struct WindowKeys {
   Setting<int64_t> first_layer;  // layers before this one have no window
   Setting<int64_t> period;       // if not 0, the last of every so many layers has no window
   std::string_view patterns;     // GPT-Neo's way: a list of [["global" or "local", ...], repeats]
+  // "layer_types" may name layers that have a recurrent block in place of attention.
+  bool has_recurrent_layers = false;
 };
 
 // Each layer's window, or 0 for a layer that sees every position.
 absl::StatusOr<std::vector<int>> ReadWindows(const Json& json, const WindowKeys& keys, int layers);
+
+// Whether a type in "layer_types" is that of a recurrent block.
+bool IsRecurrentType(std::string_view type);
 
 }  // namespace bitsift::model

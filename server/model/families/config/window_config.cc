@@ -1,4 +1,4 @@
-#include "server/model/families/window_config.h"
+#include "server/model/families/config/window_config.h"
 
 #include <nlohmann/json.hpp>
 
@@ -48,7 +48,14 @@ absl::StatusOr<std::vector<bool>> ReadWindowedLayers(const Json& json, const Win
   } else if (!types->is_array()) {
     return Invalid("\"%s\" must be a list", key);
   } else if (keys.patterns.empty()) {
-    for (const Json& type : *types) RETURN_IF_ERROR(AddLayerType(type, key, windowed));
+    for (const Json& type : *types) {
+      if (keys.has_recurrent_layers && type.is_string() &&
+          (type == "attention" || IsRecurrentType(type.get<std::string>()))) {
+        windowed.push_back(false);
+      } else {
+        RETURN_IF_ERROR(AddLayerType(type, key, windowed));
+      }
+    }
   } else {
     ASSIGN_OR_RETURN(windowed, ExpandPatterns(*types, key));
   }
@@ -59,6 +66,10 @@ absl::StatusOr<std::vector<bool>> ReadWindowedLayers(const Json& json, const Win
 }
 
 }  // namespace
+
+bool IsRecurrentType(std::string_view type) {
+  return type == "linear_attention" || type == "mamba" || type == "conv";
+}
 
 absl::StatusOr<std::vector<int>> ReadWindows(const Json& json, const WindowKeys& keys, int layers) {
   ASSIGN_OR_RETURN(const bool sliding, GetMember<bool>(json, "use_sliding_window", false));

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/json.h"
 #include "base/status.h"
 
@@ -47,6 +49,20 @@ absl::StatusOr<int> GetSize(const Json& json, const Setting<int64_t>& setting, i
 // For a setting that null turns off, as 0 does, although an absent one has its fallback.
 absl::StatusOr<int64_t> GetUnlessOff(const Json& json, const Setting<int64_t>& setting);
 absl::StatusOr<double> GetUnlessOff(const Json& json, const Setting<double>& setting);
+
+// A list with an int64_t, a double or a std::string for each layer. If it is absent, `fallback`
+// gives each layer's.
+template <typename T>
+absl::StatusOr<std::vector<T>> GetForEachLayer(const Json& json, std::string_view key, int layers,
+                                               absl::FunctionRef<T(int layer)> fallback);
+
+// Refuses any member that `expected`, the text of a JSON object, has with another value. For
+// settings of which only one value is known to be in use, and is followed.
+absl::Status ExpectMembers(const Json& json, std::string_view expected);
+
+// A size that kernels take only in multiples of `quantum`.
+absl::StatusOr<int> GetMultiple(const Json& json, const Setting<int64_t>& setting, int quantum,
+                                int64_t most, std::optional<int64_t> derived = std::nullopt);
 
 // The member that holds the text model's settings, in a model that also sees images.
 absl::StatusOr<const Json*> GetSection(const Json& json, std::string_view key);

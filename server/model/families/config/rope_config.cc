@@ -1,7 +1,7 @@
 // Frequencies are rounded to float where `transformers` rounds them. That is not the
 // most exact, but far into a context the difference shows, and models were trained this way.
 
-#include "server/model/families/rope_config.h"
+#include "server/model/families/config/rope_config.h"
 
 #include <algorithm>
 #include <array>
@@ -15,12 +15,20 @@ namespace {
 
 constexpr const char* kOriginalContext = "original_max_position_embeddings";
 constexpr const char* kShare = "partial_rotary_factor";
+constexpr const char* kQueryScaling = "llama_4_scaling_beta";
 
 // "finetuned" is a remark in the first YaRN checkpoints, and changes nothing.
 constexpr auto kKnownSettings = std::to_array<std::string_view>(
     {"rope_type", "type", "rope_theta", kShare, kOriginalContext, "factor", "low_freq_factor",
      "high_freq_factor", "attention_factor", "attn_factor", "mscale", "mscale_all_dim", "beta_fast",
      "beta_slow", "truncate", "finetuned", "short_factor", "long_factor"});
+
+bool IsKnown(std::string_view setting, const RopeKeys& keys) {
+  if (setting.starts_with("mrope_") || setting == "interleaved") return keys.has_mrope;
+  // The second is a copy of the model's own setting.
+  if (setting == kQueryScaling || setting == "max_position_embeddings") return keys.scales_queries;
+  return std::ranges::count(kKnownSettings, setting) > 0;
+}
 
 // What each kind of scaling starts from.
 struct Unscaled {
@@ -55,7 +63,7 @@ absl::Status ScaleAsLlama3(const Json& settings, const Unscaled& unscaled, Rope&
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> YarnMagnitude(const Json& settings, double factor) {
+absl::Status ReadYarnMagnitudes(const Json& settings, double factor, Rope& rope) {
   const auto magnitude = [&](double strength) {
     return factor > 1 ? 1 + 0.1 * strength * std::log(factor) : 1;
   };
@@ -64,7 +72,9 @@ absl::StatusOr<double> YarnMagnitude(const Json& settings, double factor) {
   ASSIGN_OR_RETURN(const double extra, GetPositive(settings, "attn_factor", 1));
   const double usual =
       above != 0 && below != 0 ? magnitude(above) / magnitude(below) : magnitude(1);
-  return GetPositive(settings, "attention_factor", usual * extra);
+  ASSIGN_OR_RETURN(rope.magnitude, GetPositive(settings, "attention_factor", usual * extra));
+  rope.latent_score_factor = magnitude(below) * magnitude(below);
+  return absl::OkStatus();
 }
 
 // As Llama 3's, but the blend is linear in a pair's index, and scores grow.
@@ -74,7 +84,7 @@ absl::Status ScaleAsYarn(const Json& settings, const Unscaled& unscaled, Rope& r
   ASSIGN_OR_RETURN(const double often, GetPositive(settings, "beta_fast", 32));
   ASSIGN_OR_RETURN(const double few, GetPositive(settings, "beta_slow", 1));
   ASSIGN_OR_RETURN(const bool truncate, GetMember<bool>(settings, "truncate", true));
-  ASSIGN_OR_RETURN(rope.magnitude, YarnMagnitude(settings, factor));
+  RETURN_IF_ERROR(ReadYarnMagnitudes(settings, factor, rope));
   rope.stretched_context = unscaled.original_context * factor;
 
   const auto pair_that_turns = [&](double times) {
@@ -124,23 +134,42 @@ absl::Status ScaleAsLongRope(const Json& settings, const Unscaled& unscaled, Rop
   return absl::OkStatus();
 }
 
-absl::Status Scale(const Json& settings, const Unscaled& unscaled, Rope& rope) {
+// The pairs and their frequencies are those of the whole head, and only the first of them turn.
+absl::Status ScaleProportionally(const Json& settings, Rope& rope) {
+  ASSIGN_OR_RETURN(const double share, GetPositive(settings, kShare, 1));
+  ASSIGN_OR_RETURN(const double factor, GetPositive(settings, "factor", 1));
+  if (share > 1) return Invalid("\"%s\" must be at most 1, but is %g", kShare, share);
+  const auto turning = static_cast<size_t>(share * static_cast<double>(rope.frequencies.size()));
+  for (size_t i = 0; i < rope.frequencies.size(); ++i)
+    rope.frequencies[i] = i < turning ? rope.frequencies[i] / static_cast<float>(factor) : 0;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadKind(const Json& settings, const RopeKeys& keys) {
   const auto has = [&](std::string_view key) { return FindMember(settings, key) != nullptr; };
   if ((has("factor") || has("long_factor")) && !has("rope_type") && !has("type")) {
     return Invalid("it has a factor, but no \"rope_type\" to say how it applies");
   }
   ASSIGN_OR_RETURN(const std::string old_kind, GetMember<std::string>(settings, "type", "default"));
-  ASSIGN_OR_RETURN(const std::string kind, GetMember<std::string>(settings, "rope_type", old_kind));
+  ASSIGN_OR_RETURN(std::string kind, GetMember<std::string>(settings, "rope_type", old_kind));
   // The first Phi-3 checkpoints call LongRoPE "su" or "yarn".
-  if (kind == "longrope" || kind == "su" || (kind == "yarn" && has("long_factor"))) {
-    return ScaleAsLongRope(settings, unscaled, rope);
-  }
+  if (kind == "su" || (kind == "yarn" && has("long_factor"))) return "longrope";
+  if (kind == "mrope" && keys.has_mrope) return "default";
+  return kind;
+}
+
+absl::Status Scale(std::string_view kind, const Json& settings, const Unscaled& unscaled,
+                   Rope& rope) {
+  if (kind == "longrope") return ScaleAsLongRope(settings, unscaled, rope);
   if (kind == "yarn") return ScaleAsYarn(settings, unscaled, rope);
   if (kind == "llama3") return ScaleAsLlama3(settings, unscaled, rope);
   if (kind == "linear") return ScaleLinearly(settings, rope);
+  if (kind == "proportional") return ScaleProportionally(settings, rope);
   if (kind == "default") return absl::OkStatus();
   return Unsupported(
-      "the type \"%s\" is not supported: expected default, linear, llama3, yarn or longrope", kind);
+      "the type \"%s\" is not supported: expected default, linear, llama3, yarn, longrope or "
+      "proportional",
+      kind);
 }
 
 absl::StatusOr<int> ReadSize(const Json& config, const Json& settings, const RopeKeys& keys,
@@ -161,8 +190,12 @@ absl::StatusOr<int> ReadSize(const Json& config, const Json& settings, const Rop
 
 absl::StatusOr<Rope> ReadRope(const Json& config, const Json& settings, const RopeKeys& keys,
                               const Setting<double>& old_base, int head_size, int context) {
-  Unscaled unscaled{.context = static_cast<double>(context)};
-  ASSIGN_OR_RETURN(unscaled.size, ReadSize(config, settings, keys, head_size));
+  const absl::StatusOr<std::string> kind = ReadKind(settings, keys);
+  RETURN_IF_ERROR(WithContext(kind.status(), "RoPE scaling"));
+  Unscaled unscaled{.size = head_size, .context = static_cast<double>(context)};
+  if (*kind != "proportional") {
+    ASSIGN_OR_RETURN(unscaled.size, ReadSize(config, settings, keys, head_size));
+  }
   ASSIGN_OR_RETURN(unscaled.base, GetPositive(config, old_base.key, old_base.fallback));
   ASSIGN_OR_RETURN(unscaled.base, GetPositive(settings, "rope_theta", unscaled.base));
   double& original = unscaled.original_context;
@@ -172,9 +205,14 @@ absl::StatusOr<Rope> ReadRope(const Json& config, const Json& settings, const Ro
 
   Rope rope;
   for (int i = 0; 2 * i < unscaled.size; ++i) rope.frequencies.push_back(1 / unscaled.Period(i));
-  RETURN_IF_ERROR(WithContext(Scale(settings, unscaled, rope), "RoPE scaling"));
+  RETURN_IF_ERROR(WithContext(Scale(*kind, settings, unscaled, rope), "RoPE scaling"));
+  ASSIGN_OR_RETURN(const double strength, GetUnlessOff(settings, Setting<double>{kQueryScaling}));
+  if (strength > 0) {
+    rope.query_scaling = {static_cast<float>(strength),
+                          static_cast<int>(std::clamp<double>(original, 1, INT_MAX))};
+  }
   for (const auto& [key, value] : settings.items()) {
-    if (!value.is_null() && std::ranges::count(kKnownSettings, key) == 0) {
+    if (!value.is_null() && !IsKnown(key, keys)) {
       return Unsupported("the RoPE setting \"%s\" is not supported", key);
     }
   }
@@ -199,10 +237,17 @@ absl::StatusOr<Json> GetObject(const Json& parent, std::string_view key) {
 absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& keys, int head_size,
                                             int context) {
   ASSIGN_OR_RETURN(Json settings, GetObject(config, "rope_parameters"));
+  ASSIGN_OR_RETURN(const Json scaling, GetObject(config, "rope_scaling"));
+  // Defaults by type of layer stay under an old key, which only ever scales the full layers.
+  if (settings.empty() && (scaling.empty() || !keys.window_base.key.empty())) {
+    ASSIGN_OR_RETURN(settings, ParseJsonObject(keys.defaults));
+  }
   std::vector<Rope> ropes(1);
   if (!keys.window_base.key.empty()) {
     for (const auto& [key, value] : settings.items()) {
-      if (key == "full_attention" || key == "sliding_attention") continue;
+      // Laguna's files repeat their full layers' original context here.
+      if (key == "full_attention" || key == "sliding_attention" || key == kOriginalContext)
+        continue;
       return Invalid("\"rope_parameters\" must be given by type of layer, but has \"%s\"", key);
     }
     ASSIGN_OR_RETURN(const Json window, GetObject(settings, "sliding_attention"));
@@ -211,7 +256,6 @@ absl::StatusOr<std::vector<Rope>> ReadRopes(const Json& config, const RopeKeys& 
     ASSIGN_OR_RETURN(settings, GetObject(settings, "full_attention"));
   }
   // People add the old key to a file that has the new one, to lengthen its context.
-  ASSIGN_OR_RETURN(const Json scaling, GetObject(config, "rope_scaling"));
   if (FindMember(scaling, "type") != nullptr) settings.erase("rope_type");
   settings.update(scaling);
   ASSIGN_OR_RETURN(ropes[0], ReadRope(config, settings, keys, keys.base, head_size, context));
