@@ -243,8 +243,11 @@ struct Kernels {
   // The group that starts at the token's value `first`.
   void (*gated_norm)(const GatedNormOp& op, int token, int64_t first);
 
-  // Up to kConvTileChannels channels.
-  void (*convolve)(const CausalConvOp& op, int sequence, int first_channel);
+  // For up to kConvTileChannels channels, the tokens of a run that need its state, and the new
+  // state.
+  void (*convolve_start)(const CausalConvOp& op, int sequence, int first_channel);
+  // Nothing, if the token is one of those.
+  void (*convolve_later)(const CausalConvOp& op, int token);
   // `scratch` holds a head's state.
   void (*recur)(const RecurrenceOp& op, const RecurrenceTile& tile, float* scratch);
 };

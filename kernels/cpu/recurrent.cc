@@ -1,5 +1,4 @@
-// Cuts the operations that keep a state into tiles for the threads. A tile takes a part of one
-// sequence's state through all the tokens of its run.
+// Cuts the operations that keep a state into tiles for the threads.
 
 #include <algorithm>
 
@@ -13,11 +12,13 @@ void Plan(const Device& /*device*/, const CausalConvOp& /*op*/, ScratchSizes& /*
 template <>
 void Run(Device& device, const CausalConvOp& op) {
   const int64_t tiles = CeilDiv(op.shape.channels, kConvTileChannels);
-  device.ForEach(op.batch.sequences * tiles,
-                 int64_t{op.batch.longest_run} * op.shape.taps * kConvTileChannels,
+  device.ForEach(op.batch.sequences * tiles, int64_t{op.shape.taps} * kConvTileChannels,
                  [&](int64_t i, int /*thread*/) {
-                   device.kernels.convolve(op, i / tiles, i % tiles * kConvTileChannels);
+                   device.kernels.convolve_start(op, i / tiles, i % tiles * kConvTileChannels);
                  });
+  if (op.batch.longest_run < op.shape.taps) return;
+  device.ForEach(op.batch.tokens, op.shape.channels,
+                 [&](int64_t token, int /*thread*/) { device.kernels.convolve_later(op, token); });
 }
 
 template <>

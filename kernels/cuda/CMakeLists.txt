@@ -19,6 +19,13 @@ if(BITSIFT_UNITY)
   file(CONFIGURE OUTPUT ${small} CONTENT "${includes}")
 endif()
 
+function(bitsift_forbid_spills)
+  if(BITSIFT_FORBID_SPILLS)
+    set_source_files_properties(${ARGN} PROPERTIES
+      COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
+  endif()
+endfunction()
+
 # bitsift_gemm_units(VARIABLE NAME COUNT kernel...)
 #
 # Writes the source files NAME_0.cu and on, and lists them in VARIABLE. Each has the GEMM kernels of
@@ -37,10 +44,7 @@ function(bitsift_gemm_units variable name count)
     file(CONFIGURE OUTPUT ${name}_${unit}.cu CONTENT "${content}")
     list(APPEND units ${CMAKE_CURRENT_BINARY_DIR}/${name}_${unit}.cu)
   endforeach()
-  if(BITSIFT_FORBID_SPILLS)
-    set_source_files_properties(${units} PROPERTIES
-      COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
-  endif()
+  bitsift_forbid_spills(${units})
   set(${variable} ${units} PARENT_SCOPE)
 endfunction()
 
@@ -60,6 +64,7 @@ bitsift_library(cuda
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 bitsift_cuda_options(bitsift_cuda)
+bitsift_forbid_spills(recurrent/convolution.cu recurrent/recurrence.cu rows/gates.cu)
 # A specialization of Plan or Run may not follow the use of it in one unit.
 set_source_files_properties(runtime/cuda_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -1,9 +1,9 @@
-"""Counts what the GPU kernels do on a Llama-3-8B layer, and fails if a count is past its limit.
+"""Counts what the GPU kernels do on layers of real sizes, and fails if a count is past its limit.
 
 ptxsim/run python tests/bench/gpu_counts.py KERNEL_BENCH [MATRIX...]
 
-The matrices are qkv, out, up and down; all by default. A bound is the least time that one resource
-of an H100 would allow, as in ptxsim's own report. It is no measurement.
+The matrices are Llama-3-8B's qkv, out, up and down; all by default. A bound is the least time that
+one resource of an H100 would allow, as in ptxsim's own report. It is no measurement.
 """
 
 import json
@@ -29,6 +29,15 @@ MATRICES = {
 # Bits and group size.
 FORMATS = {"int4g128": (4, 128), "int8g32": (8, 32), "fp8g128": (8, 128)}
 
+# The floats that a sequence's decode step must move: its state each way, the weights, and the
+# token's rows.
+STATE_FLOATS = {
+    "convolution/qwen3_5": (2 * 3 + 4 + 2) * 8192,
+    "convolution/lfm2": (2 * 2 + 3 + 4) * 2048,
+    "recurrence/qwen3_5": 2 * 32 * 128 * 128 + 2 * (16 + 32) * 128,
+    "recurrence/nemotron3": 2 * 64 * 128 * 64 + 2 * (8 * 128 + 64 * 64),
+}
+
 
 @dataclass
 class Figure:
@@ -49,7 +58,7 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder) / "profile"
         settings = {"PTXSIM_PROFILE": str(profile), "PTXSIM_ARCH": "90", "PTXSIM_RACES": "0"}
-        command = [program, "--device=cuda", "--once", f"--benchmark_filter=/llama3_8b_{case}"]
+        command = [program, "--device=cuda", "--once", f"--benchmark_filter={case}"]
         subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
         launched = [json.loads(line) for line in profile.read_text().splitlines()]
     total: Counter[str] = Counter()
@@ -76,7 +85,7 @@ def count(program: str, case: str, kernels: str) -> Counter[str]:
 
 
 def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[Figure]:
-    total = count(program, f"{matrix}_{form}_{tokens}x", "Gemm|PrepareOperands")
+    total = count(program, f"/llama3_8b_{matrix}_{form}_{tokens}x", "Gemm|PrepareOperands")
     figures = [Figure("local bytes", total["local_bytes"], 0)]
     rows, columns, floats = MATRICES[matrix]
     bits, group = FORMATS[form]
@@ -95,12 +104,47 @@ def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[F
     ]
 
 
+def state_figures(program: str) -> Iterator[tuple[str, list[Figure]]]:
+    for case, floats in STATE_FLOATS.items():
+        total = count(program, f"{case}_decode_1/", "Convolve|Recurrence")
+        figures = [
+            Figure("local bytes", total["local_bytes"], 0),
+            Figure("moved/needed", total["moved"] / (4 * floats), 1.1),
+        ]
+        if case.startswith("recurrence"):
+            figures += [
+                # Each warp asks for the query and the key. A state read twice would add half.
+                Figure("sectors/needed", total["sector_bytes"] / (4 * floats), 1.25),
+                Figure("issue/memory", total["issue"] / total["memory"], 0.3),
+            ]
+        yield f"{case} x 1", figures
+    for case, operations in {"recurrence/qwen3_5": 4, "recurrence/nemotron3": 3}.items():
+        total = count(program, f"{case}_prefill_64/", "RecurrencePrefill")
+        # Both have states of 2^19 floats, and an instruction works on 32.
+        arithmetic = 64 * operations * 2**19 / 32
+        yield (
+            f"{case} x 64",
+            [
+                Figure("local bytes", total["local_bytes"], 0),
+                Figure("issued/arithmetic", total["warp_instructions"] / arithmetic, 1.6),
+                Figure(
+                    "banks", total["shared_wavefronts"] / total["shared_wavefronts_ideal"], 1.05
+                ),
+                Figure("chain", total["load_chain"], 4),
+                Figure(
+                    "blocks/multiprocessors", total["blocks"] / MULTIPROCESSORS, 1, is_floor=True
+                ),
+            ],
+        )
+
+
 def all_figures(program: str, matrices: list[str]) -> Iterator[tuple[str, list[Figure]]]:
+    yield from state_figures(program)
     for tokens in (1, 8, 128):
         for matrix in matrices:
             for form in FORMATS:
                 yield f"{matrix} {form} x {tokens}", product_figures(program, matrix, form, tokens)
-    total = count(program, "decode_8192", "Attention|KvWrite|MergeSplitKv")
+    total = count(program, "/llama3_8b_decode_8192", "Attention|KvWrite|MergeSplitKv")
     cache_bytes = 8192 * 2 * 8 * 128 * 2
     # A block with work leaves the sums of four queries. The output and the new token take the rest.
     working = (total["distinct_bytes_written"] - (64 << 10)) // (4 * (128 + 2) * 4)
@@ -120,7 +164,7 @@ def main() -> int:
         return SKIPPED
     missed = False
     for case, figures in all_figures(program, matrices or list(MATRICES)):
-        print(f"{case:22}", *figures, sep="  ", flush=True)
+        print(f"{case:26}", *figures, sep="  ", flush=True)
         missed |= not all(figure.holds() for figure in figures)
     return int(missed)
 

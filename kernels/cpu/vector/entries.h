@@ -21,7 +21,8 @@ void Logprobs(const LogprobsOp& op, int row, float* scratch);
 SampleResult Sample(const SampleOp& op, int row, float* scratch);
 void Gate(const GateOp& op, int token);
 void GatedNorm(const GatedNormOp& op, int token, int64_t first);
-void Convolve(const CausalConvOp& op, int sequence, int first_channel);
+void ConvolveStart(const CausalConvOp& op, int sequence, int first_channel);
+void ConvolveLater(const CausalConvOp& op, int token);
 void Recur(const RecurrenceOp& op, const RecurrenceTile& tile, float* scratch);
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

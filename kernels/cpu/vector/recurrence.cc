@@ -29,6 +29,7 @@ constexpr float kStateFloor = 0x1p-64F;
 struct TokenBlock {
   int64_t first;
   int count;
+  int next_count;        // the tokens of the run after these
   const float* queries;  // [count][stride]
   const float* keys;
   int64_t stride;
@@ -111,18 +112,34 @@ template <bool Recalls>
   return output.Total();
 }
 
+// A head's part of a row is too short for the processor to see a stream. Each strip fetches its own
+// line of a token's values and outputs, and its share of the query and the key.
+[[gnu::always_inline]] inline void FetchToken(const RecurrenceOp& op, int64_t token, int head,
+                                              int key_head, int64_t skipped) {
+  const int64_t channel = int64_t{head} * op.shape.value_size + skipped;
+  FetchToL2(op.values + token * op.stride + channel);
+  FetchToL2(op.output + token * op.shape.value_width() + channel);
+  const int64_t start = token * op.stride + int64_t{key_head} * op.shape.key_size;
+  for (int64_t i = skipped; i < op.shape.key_size; i += op.shape.value_size) {
+    FetchToL2(op.queries + start + i);
+    FetchToL2(op.keys + start + i);
+  }
+}
+
 void AdvanceStrip(const RecurrenceOp& op, const TokenBlock& block, int head, int strip,
                   StripPass pass) {
   const bool is_delta = op.rule == RecurrenceRule::kDelta;
   const int64_t skipped = int64_t{strip} * kStateStripValues;
   const int64_t channel = int64_t{head} * op.shape.value_size + skipped;
   const int64_t left = op.shape.value_size - skipped;
+  const int key_head = op.KeyHeadOf(head);
   StateRow recalled{};
   if (is_delta) recalled = Recall(pass.from, block.keys, pass.key_size);
   for (int token = 0; token < block.count; ++token, pass.from = pass.to) {
     const float* inputs = op.values + (block.first + token) * op.stride + channel;
     float* outputs = op.output + (block.first + token) * op.shape.value_width() + channel;
-    if (token + 1 < block.count) __builtin_prefetch(inputs + op.stride);
+    if (token < block.next_count)
+      FetchToken(op, block.first + kBlockTokens + token, head, key_head, skipped);
     StateRow values;
     StateRow update;
 #pragma GCC unroll 4
@@ -154,10 +171,11 @@ void ScaleToLength(const float* from, int64_t size, float length, float* to) {
 
 // Queries and keys are copied to `rows`: in place they are often a multiple of 4 KiB apart, and
 // would share a few sets of the cache.
-TokenBlock PrepareBlock(const RecurrenceOp& op, int head, int64_t first, int count, float* rows) {
+TokenBlock PrepareBlock(const RecurrenceOp& op, int head, int first, int end, float* rows) {
+  const int count = std::min(kBlockTokens, end - first);
   const bool is_delta = op.rule == RecurrenceRule::kDelta;
   const int64_t size = op.shape.key_size;
-  TokenBlock block{first, count, rows, rows + size, 2 * size, {}, {}};
+  TokenBlock block{first, count, end - first - count, rows, rows + size, 2 * size, {}, {}};
   for (int64_t token = first; token < first + count; ++token, rows += block.stride) {
     const int64_t offset = token * op.stride + op.KeyHeadOf(head) * size;
     block.decays[token - first] = op.steps[token * op.step_stride + head];
@@ -189,8 +207,7 @@ void Recur(const RecurrenceOp& op, const RecurrenceTile& tile, float* scratch) {
   const int end = op.batch.run_starts[tile.sequence + 1];
   alignas(kCacheLine) float rows[kBlockTokens * 2 * kMaxRecurrentKeySize];
   for (int first = start; first < end; first += kBlockTokens) {
-    const TokenBlock block =
-        PrepareBlock(op, tile.head, first, std::min(kBlockTokens, end - first), rows);
+    const TokenBlock block = PrepareBlock(op, tile.head, first, end, rows);
     for (int strip = tile.first_strip; strip < tile.end_strip; ++strip) {
       const int index = (tile.head * head_strips + strip) * strip_floats;
       float* to = op.state.After(op.batch, tile.sequence, index);

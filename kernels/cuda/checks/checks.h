@@ -24,6 +24,10 @@ std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op);
 std::string KindOf(const DeviceUnderTest& subject, const AttentionOp& op);
 std::string KindOf(const DeviceUnderTest& subject, const RouteOp& op);
 std::string KindOf(const DeviceUnderTest& subject, const AddNormedOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const CausalConvOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const RecurrenceOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const GateOp& op);
+std::string KindOf(const DeviceUnderTest& subject, const GatedNormOp& op);
 
 absl::Status RunChecked(const DeviceUnderTest& subject, const LinearOp& op);
 absl::Status RunChecked(const DeviceUnderTest& subject, const ChosenRowsOp& op);
@@ -32,6 +36,10 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const ExpertsOp& op);
 absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op);
 absl::Status RunChecked(const DeviceUnderTest& subject, const RouteOp& op);
 absl::Status RunChecked(const DeviceUnderTest& subject, const AddNormedOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const CausalConvOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const RecurrenceOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const GateOp& op);
+absl::Status RunChecked(const DeviceUnderTest& subject, const GatedNormOp& op);
 
 template <typename T>
 concept HasCheck =

@@ -1,7 +1,9 @@
 // What the checks share: seeded inputs, and values with a tolerance.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "base/status.h"
@@ -45,5 +47,45 @@ struct Expected {
                         actual, value, tolerance));
   }
 };
+
+// Copies of the arrays that an operation points to, for the reference back end.
+class HostCopies {
+ public:
+  explicit HostCopies(Backend& gpu) : gpu_(gpu) {}
+
+  // Points `array` at a copy of itself, unless it is null.
+  template <typename T>
+  absl::Status Take(T*& array, int64_t count) {
+    ASSIGN_OR_RETURN(
+        auto bytes, CopyToHost(gpu_, reinterpret_cast<const std::byte*>(array), count * sizeof(T)));
+    if (array != nullptr)
+      array = reinterpret_cast<T*>(copies_.emplace_back(std::move(bytes)).data());
+    return absl::OkStatus();
+  }
+
+ private:
+  Backend& gpu_;
+  std::vector<std::vector<std::byte>> copies_;
+};
+
+// For results that differ only by the rounding of float32.
+inline absl::Status CompareFloats(std::span<const float> actual, std::span<const float> expected,
+                                  int64_t width) {
+  for (int64_t start = 0; start < std::ssize(expected); start += width) {
+    double peak = 0;
+    for (const float value : expected.subspan(start, width))
+      peak = std::max<double>(peak, std::abs(value));
+    for (int64_t i = start; i < start + width; ++i)
+      RETURN_IF_ERROR(
+          Expected({expected[i], 0x1p-10 * peak}).Check(actual[i], i / width, i - start));
+  }
+  return absl::OkStatus();
+}
+
+inline absl::Status CompareFloats(Backend& gpu, const float* device,
+                                  std::span<const float> expected, int64_t width) {
+  ASSIGN_OR_RETURN(const auto actual, CopyToHost(gpu, device, std::ssize(expected)));
+  return CompareFloats(actual, expected, width);
+}
 
 }  // namespace bitsift::gpu

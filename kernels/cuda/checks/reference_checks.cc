@@ -102,26 +102,6 @@ std::vector<AttentionTrial::Runs> TrialSteps(const Batch& most, int context) {
   return steps;
 }
 
-// Copies of the arrays that an operation points to, for the reference back end.
-class HostCopies {
- public:
-  explicit HostCopies(Backend& gpu) : gpu_(gpu) {}
-
-  // Points `array` at a copy of itself, unless it is null.
-  template <typename T>
-  absl::Status Take(T*& array, int64_t count) {
-    ASSIGN_OR_RETURN(
-        auto bytes, CopyToHost(gpu_, reinterpret_cast<const std::byte*>(array), count * sizeof(T)));
-    if (array != nullptr)
-      array = reinterpret_cast<T*>(copies_.emplace_back(std::move(bytes)).data());
-    return absl::OkStatus();
-  }
-
- private:
-  Backend& gpu_;
-  std::vector<std::vector<std::byte>> copies_;
-};
-
 // Moves each value by up to twice as much as rounding it to f16 would.
 std::vector<float> Perturbed(std::vector<float> values) {
   const std::vector<float> noise = SeededValues(std::ssize(values), 0);
@@ -144,21 +124,6 @@ absl::Status CompareAttention(std::span<const float> actual, std::span<const flo
   for (int64_t i = 0; i < std::ssize(expected); ++i) {
     RETURN_IF_ERROR(
         Expected({expected[i], least + 8 * sensitivity}).Check(actual[i], i / width, i % width));
-  }
-  return absl::OkStatus();
-}
-
-// For results that differ only by the rounding of float32.
-absl::Status CompareFloats(Backend& gpu, const float* device, std::span<const float> expected,
-                           int64_t width) {
-  ASSIGN_OR_RETURN(const auto actual, CopyToHost(gpu, device, std::ssize(expected)));
-  for (int64_t start = 0; start < std::ssize(expected); start += width) {
-    double peak = 0;
-    for (const float value : expected.subspan(start, width))
-      peak = std::max<double>(peak, std::abs(value));
-    for (int64_t i = start; i < start + width; ++i)
-      RETURN_IF_ERROR(
-          Expected({expected[i], 0x1p-10 * peak}).Check(actual[i], i / width, i - start));
   }
   return absl::OkStatus();
 }
@@ -216,7 +181,7 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op) {
 }
 
 std::string KindOf(const DeviceUnderTest& /*subject*/, const AddNormedOp& op) {
-  return absl::StrFormat("the norm of %d outputs", op.width);
+  return absl::StrFormat("the norm of %d %s", op.width, op.accumulate ? "outputs" : "values");
 }
 
 absl::Status RunChecked(const DeviceUnderTest& subject, const AddNormedOp& op) {

@@ -117,7 +117,7 @@ __global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__
   for (int i = threadIdx.x; i < op.width; i += blockDim.x) squares += input[i] * input[i];
   const float gain = rsqrtf(BlockReduce(squares, Sum()) / op.width + op.norm.epsilon);
   for (int i = threadIdx.x; i < op.width; i += blockDim.x)
-    output[i] += input[i] * gain * op.norm.weight[i];
+    output[i] = (op.accumulate ? output[i] : 0) + input[i] * gain * op.norm.weight[i];
 }
 
 __global__ void SoftCap(SoftCapOp op) {
