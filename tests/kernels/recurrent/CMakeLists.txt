@@ -1,3 +1,6 @@
 target_sources(bitsift_kernel_cases PRIVATE state_problems.cc)
 target_sources(bitsift_backend_suite PRIVATE gate_suite.cc state_suite.cc)
 target_sources(gpu_test PRIVATE cuda_state_test.cc)
+if(BITSIFT_HAS_CUDA)
+  target_sources(gpu_test PRIVATE state_checks_test.cc)
+endif()
