@@ -17,12 +17,15 @@ constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kVocabularyFile = "vocab.json";
 constexpr const char* kMergesFile = "merges.txt";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
+// What Kimi's models have in its place.
+constexpr const char* kTiktokenFile = "tiktoken.model";
 constexpr std::array kOptionalTextFiles = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
 
-bool HasOlderTokenizer(const HubCache& cache, const std::string& commit) {
-  return cache.Has(commit, kVocabularyFile) && cache.Has(commit, kMergesFile);
+bool HasOtherTokenizer(const HubCache& cache, const std::string& commit) {
+  return cache.Has(commit, kTiktokenFile) ||
+         (cache.Has(commit, kVocabularyFile) && cache.Has(commit, kMergesFile));
 }
 
 bool HasWeights(const HubCache& cache, const std::string& commit) {
@@ -58,15 +61,17 @@ class SnapshotFetcher {
 
   absl::Status FetchText() {
     RETURN_IF_ERROR(FetchOptional(kOptionalTextFiles));
-    // Another program may have cached vocab.json and merges.txt of a model that has tokenizer.json
-    // too.
-    RETURN_IF_ERROR(HasOlderTokenizer(cache_, commit_) ? FetchOptional({{kTokenizerFile}})
+    // Another program may have cached the other files of a model that has tokenizer.json too.
+    RETURN_IF_ERROR(HasOtherTokenizer(cache_, commit_) ? FetchOptional({{kTokenizerFile}})
                                                        : FetchIfExists(kTokenizerFile));
-    if (Has(kTokenizerFile)) return absl::OkStatus();
+    if (Has(kTokenizerFile) || Has(kTiktokenFile)) return absl::OkStatus();
     RETURN_IF_ERROR(FetchIfExists(kMergesFile));
     if (!Has(kMergesFile)) {
-      return absl::NotFoundError(absl::StrFormat("the model has no %s, nor %s and %s",
-                                                 kTokenizerFile, kVocabularyFile, kMergesFile));
+      RETURN_IF_ERROR(FetchIfExists(kTiktokenFile));
+      if (Has(kTiktokenFile)) return absl::OkStatus();
+      return absl::NotFoundError(absl::StrFormat("the model has no %s, nor %s and %s, nor %s",
+                                                 kTokenizerFile, kVocabularyFile, kMergesFile,
+                                                 kTiktokenFile));
     }
     RETURN_IF_ERROR(FetchOptional({{kAddedTokensFile}}));
     return Require(kVocabularyFile);
@@ -144,7 +149,7 @@ class SafetensorsHubModel : public HubModel {
 
   std::optional<fs::path> FindCached(const std::string& commit,
                                      const ResolveOptions& wanted) const override {
-    const bool has_text = cache_.Has(commit, kTokenizerFile) || HasOlderTokenizer(cache_, commit);
+    const bool has_text = cache_.Has(commit, kTokenizerFile) || HasOtherTokenizer(cache_, commit);
     const bool is_complete = cache_.Has(commit, checkpoint::kConfigFile) &&
                              (!wanted.text || has_text) &&
                              (!wanted.weights || HasWeights(cache_, commit));

@@ -232,6 +232,6 @@ const Target kGguf = {"gguf", TryGguf, GgufExamples, R"(
     ffn_gate_up_exps scale input_scale k_scale head_count_kv
     add_bos_token add_eos_token add_space_prefix remove_extra_whitespaces normalizer.nfc eot_token_id
     metaspace.prepend_scheme chat_template.tool_use default llama-bpe gpt-4o tekken smollm starcoder
-    deepseek-coder qwen2 gpt-2 no_vocab)"};
+    deepseek-coder qwen2 gpt-2 no_vocab gemma4 laguna kimi-k2 deepseek-v3)"};
 
 }  // namespace bitsift::fuzz

@@ -72,6 +72,7 @@ std::vector<std::string> TokenizerExamples() {
   std::vector<std::string> examples;
   for (const std::string& folder : ListFixtures("text")) {
     Sections files = ReadFixture(folder);
+    if (!files.contains("tokenizer.json")) continue;
     std::erase_if(files, [](const auto& file) { return file.first.ends_with(".jinja"); });
     files["tokenizer.json"] = WithFewTokens(Json::parse(files["tokenizer.json"])).dump();
     files[""] = text;
@@ -99,8 +100,16 @@ std::vector<std::string> TokenizerExamples() {
       {"chat_template.json", R"({"chat_template": "{{ messages }}"})"},
       {"additional_chat_templates/tool_use.jinja", "{{ tools }}\n"},
   }));
+  examples.push_back(JoinSections({
+      {"", text},
+      {"tiktoken.model", "dA== 0\naA== 1\nZQ== 2\nIA== 3\ndGhl 4\ndGg= 5\nIHRoZQ== 6\n"},
+      {"tokenizer_config.json", R"({"tokenizer_class": "TikTokenTokenizer", "eos_token": "</s>",
+          "added_tokens_decoder": {"7": {"content": "</s>", "special": true},
+          "9": {"content": "<s>"}}})"},
+  }));
   for (const char* pattern : {R"((?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\s*[\r\n]+)",
-                              R"(\s+(?!\S)|(?<=e)|^[\x{4e00}-\x{9fa5}]*$)"}) {
+                              R"(\s+(?!\S)|(?<=e)|^[\x{4e00}-\x{9fa5}]*$)",
+                              R"(\p{Han}+|[\p{L}&&[^\p{Han}e]]+|(?:\r?\n)+)"}) {
     examples.push_back(JoinSections({{"", text}, {"pattern", pattern}}));
   }
   return examples;
@@ -113,7 +122,7 @@ const Target kTokenizer = {"tokenizer", TryTokenizer, TokenizerExamples, R"dicti
     ByteFallback Sequence Removed Isolated MergedWithPrevious MergedWithNext Contiguous Regex String
     never first always invert split lstrip rstrip single_word normalized special ignore_merges
     fuse_unk unk_token byte_fallback dropout add_bos_token eos_token_id chat_template <0x41> <0xC3>
-    \\s* (?=e) (?<!t) \Q \E \c \G \X \R \K (*ACCEPT) (*SKIP) (*CRLF) (?x) (?R) [^ ] | * + ? {2,}
+    \\s* (?=e) (?<!t) \Q \E \c \G \X \R \K (*ACCEPT) (*SKIP) (*CRLF) (?x) (?R) [^ ] | * + ? {2,} &&
     )dictionary"};
 
 }  // namespace bitsift::fuzz

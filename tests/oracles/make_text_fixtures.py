@@ -1,11 +1,14 @@
-"""Writes tests/fixtures/text, with what `tokenizers` and `transformers` make of each case.
+"""Writes tests/fixtures/text: what `tokenizers`, `tiktoken` and `transformers` make of each case.
 
 The .jinja files there are inputs.
 """
 
+import base64
 import json
+import random
 from pathlib import Path
 
+import tiktoken
 from jinja_cases import JSON_CHAT, TEMPLATES, TOOL_TEMPLATES
 from text_cases import (
     CHATS,
@@ -17,7 +20,17 @@ from text_cases import (
     write_config,
     write_expected,
 )
-from text_styles import AWKWARD, CHATML_TOKENS, STYLES, random_texts, train_byte_level
+from text_styles import (
+    AWKWARD,
+    CHATML_TOKENS,
+    KIMI_SPLIT,
+    SPLITS,
+    STYLES,
+    random_texts,
+    train_byte_level,
+)
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from transformers.utils.chat_template_utils import render_jinja_template
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/text"
@@ -27,6 +40,8 @@ sends. Hello, world! You are a helpful assistant. The system keeps the weights p
 there is nothing in the answer that the tokens of the question did not lead to. Once upon a time,
 in 1234, they said that it's the other thing, and we don't think that this is the end of the story.
 """
+# Han beside other letters, its shared punctuation, and the kinds of line end.
+MIXED = "ab\u4e2d\u6587Cd\u3002\u4e2d\u3001\u3005\u30fc\u304b12345 .x/\n/ a \r\n\r\n b!\r\r\n\n"
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -40,6 +55,51 @@ def write_tiny(folder: Path) -> None:
     config = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "chat_template": CHATML}
     write(folder / "tokenizer_config.json", json.dumps(config, indent=2))
     write(folder / "generation_config.json", json.dumps({"eos_token_id": 2}, indent=2))
+
+
+def write_tiktoken(folder: Path) -> None:
+    """Its ranks are shuffled, so that tokens also form from parts of higher rank, or not at all."""
+    texts = [PROSE, MIXED, *AWKWARD]
+    rng = random.Random(0)
+    words = [word.encode() for text in texts for word in text.replace(" ", "| ").split("|")]
+    runs = {
+        word[i : i + n] for word in words for n in range(2, 6) for i in range(len(word) - n + 1)
+    }
+    chosen = rng.sample(sorted(runs), len(runs) // 3)
+    ranks = {token: i for i, token in enumerate([*(bytes([b]) for b in range(256)), *chosen])}
+    lines = (f"{base64.b64encode(token).decode()} {rank}" for token, rank in ranks.items())
+    write(folder / "tiktoken.model", "\n".join(lines))
+
+    added = {text: len(ranks) + 3 * i for i, text in enumerate([*CHATML_TOKENS, "<think>"])}
+    described = {i: {"content": text, "special": text != "<think>"} for text, i in added.items()}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": described}
+    write(folder / "tokenizer_config.json", json.dumps(config))
+
+    oracle = tiktoken.Encoding("", pat_str=KIMI_SPLIT, mergeable_ranks=ranks, special_tokens=added)
+    special = {added[text] for text in CHATML_TOKENS}
+    cases = []
+    for text in [*texts, *random_texts(12, seed=1)]:
+        ids = oracle.encode(text, allowed_special="all")
+        decoded = oracle.decode([i for i in ids if i not in special])
+        cases.append({"text": text, "ids": ids} | ({} if decoded == text else {"decoded": decoded}))
+    write_cases(folder / "expected.json", {"texts": cases, "chats": []})
+
+
+def write_words(path: Path) -> None:
+    """The length in bytes of each word that each family's pre-tokenizer makes of one text."""
+    text = " ".join([MIXED, *AWKWARD])
+    cases = []
+    for name, splits in SPLITS.items():
+        steps = [
+            {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": False}
+            for regex, behavior in splits
+        ]
+        sequence = {"type": "Sequence", "pretokenizers": steps}
+        spec = json.loads(Tokenizer(BPE()).to_str()) | {"pre_tokenizer": sequence}
+        words = Tokenizer.from_str(json.dumps(spec)).pre_tokenizer.pre_tokenize_str(text)
+        lengths = [len(word.encode()) for word, _ in words]
+        cases.append({"name": name, "pre_tokenizer": sequence, "lengths": lengths})
+    write_cases(path, {"texts": [text], "families": cases})
 
 
 def write_renderings(path: Path, chat: Chat, templates: list[str]) -> None:
@@ -65,6 +125,8 @@ def main() -> None:
     write_config(FIXTURES / "tekken", "<s>", "</s>")
     for name in ["tiny", *STYLES]:
         write_expected(FIXTURES / name, [PROSE, *AWKWARD, *random_texts(12, seed=1)])
+    write_tiktoken(FIXTURES / "tiktoken")
+    write_words(FIXTURES / "words.json")
     write_chats(FIXTURES)
     write_renderings(FIXTURES / "renderings.json", CHATS[1], TEMPLATES)
     write_renderings(FIXTURES / "tool_renderings.json", JSON_CHAT, TOOL_TEMPLATES)

@@ -19,6 +19,40 @@ TEKKEN_SPLIT = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35_SPLIT = QWEN2_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
+KIMI_SPLIT = (
+    r"[\p{Han}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DEEPSEEK3_SPLITS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+# The families' own pre-tokenizers, by their `tokenizer.ggml.pre`: patterns and their behaviours.
+SPLITS = {
+    "qwen35": [(QWEN35_SPLIT, "Isolated")],
+    "tekken": [(TEKKEN_SPLIT, "Isolated")],
+    "kimi-k2": [(KIMI_SPLIT, "Isolated")],
+    "deepseek-v3": [(split, "Isolated") for split in DEEPSEEK3_SPLITS],
+    "laguna": [(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), (QWEN2_SPLIT, "Isolated")],
+    **{name: [(O200K_SPLIT, "Isolated")] for name in ("gpt-4o", "llama4", "minimax-m2")},
+    **{name: [(LLAMA3_SPLIT, "Isolated")] for name in ("dbrx", "glm4", "lfm2")},
+}
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 SPACE = "\u2581"
 
@@ -159,6 +193,18 @@ def gemma(corpus: Sequence[str], size: int) -> Tokenizer:
     return tokenizer
 
 
+def gemma4(corpus: Sequence[str], size: int) -> Tokenizer:
+    """Runs of white space are left to the merges, and the file adds no BOS token."""
+    tokenizer = llama2(corpus, size)
+    older = gemma(corpus, size)
+    tokenizer.normalizer = older.normalizer
+    tokenizer.pre_tokenizer = older.pre_tokenizer
+    tokenizer.decoder = older.decoder
+    tokenizer.add_special_tokens(["<bos>", "<eos>", "<|turn>", "<turn|>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A")
+    return tokenizer
+
+
 def phi3(corpus: Sequence[str], size: int) -> Tokenizer:
     """Its turn markers swallow the white space after them."""
     tokenizer = llama2_legacy(corpus, size)
@@ -217,5 +263,8 @@ def odd_options(corpus: Sequence[str], size: int) -> Tokenizer:
 
 STYLES: dict[str, Callable[[Sequence[str], int], Tokenizer]] = {
     style.__name__: style
-    for style in (llama3, qwen2, llama2, llama2_legacy, gemma, phi3, tekken, neox, odd_options)
+    for style in (
+        *(llama3, qwen2, llama2, llama2_legacy, gemma, gemma4),
+        *(phi3, tekken, neox, odd_options),
+    )
 }

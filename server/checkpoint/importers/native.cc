@@ -117,7 +117,8 @@ absl::Status VerifyChecksums(const std::filesystem::path& model, int threads) {
 
 absl::StatusOr<std::map<std::string, std::string>> TokenizerChecksums(const TextFiles& files) {
   std::map<std::string, std::string> checksums;
-  for (const char* name : {"tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"}) {
+  for (const char* name :
+       {"tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model"}) {
     if (!files.contains(name)) continue;
     ASSIGN_OR_RETURN(checksums[name], TextChecksum(name, files.at(name)));
   }

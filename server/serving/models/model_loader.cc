@@ -46,10 +46,7 @@ absl::StatusOr<std::optional<text::ModelText>> LoadText(
     RETURN_IF_ERROR(WithContext(text.chat_status(), "--chat-template"));
     return text;
   }
-  if (settings.weights.random && documents.Find("tokenizer.json") == nullptr &&
-      documents.Find("vocab.json") == nullptr) {
-    return std::nullopt;
-  }
+  if (settings.weights.random && !documents.HasTokenizer()) return std::nullopt;
   return text::ModelText::Parse(documents);
 }
 

@@ -21,7 +21,7 @@ absl::StatusOr<TextDocuments> TextDocuments::Read(const std::filesystem::path& f
     }
   }
   if (!exists(symlink_status(folder / "tokenizer.json", error))) {
-    names.insert(names.end(), {"vocab.json", "merges.txt", "added_tokens.json"});
+    names.insert(names.end(), {"vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model"});
   }
   TextDocuments documents = {.origin = folder};
   for (const std::string& name : names) {
@@ -35,6 +35,11 @@ absl::StatusOr<TextDocuments> TextDocuments::Read(const std::filesystem::path& f
 void TextDocuments::SetChatTemplate(std::string source) {
   std::erase_if(files, [](const auto& file) { return file.first.starts_with(kTemplateFolder); });
   files["chat_template.jinja"] = std::move(source);
+}
+
+bool TextDocuments::HasTokenizer() const {
+  return files.contains("tokenizer.json") || files.contains("vocab.json") ||
+         files.contains("tiktoken.model");
 }
 
 const std::string* TextDocuments::Find(const std::string& name) const {

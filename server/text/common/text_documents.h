@@ -21,6 +21,9 @@ struct TextDocuments {
   // Makes `source` the only chat template.
   void SetChatTemplate(std::string source);
 
+  // Whether there is a tokenizer.json, or a file that may stand in for it.
+  bool HasTokenizer() const;
+
   // The bytes of a document, or nullptr if there is none.
   const std::string* Find(const std::string& name) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "base/files.h"
@@ -47,6 +48,14 @@ absl::Status CheckLength(std::string_view text) {
                  Tokenizer::kMaxTextBytes);
 }
 
+// Gemma 4 writes nonsense without its BOS token, which some of its tokenizer.json files do not add.
+std::string RequiredBos(const TextDocuments& documents) {
+  const absl::StatusOr<Json> config = documents.ParseJson("config.json");
+  if (!config.ok()) return "";
+  const std::string family = GetMember<std::string>(*config, "model_type").value_or("");
+  return family.starts_with("gemma4") ? "<bos>" : "";
+}
+
 bool IsInBrackets(std::string_view content) {
   return content.starts_with('<') || content.starts_with('[');
 }
@@ -61,25 +70,33 @@ absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<Tokenizer> Tokenizer::Parse(const TextDocuments& documents) {
-  const std::string name = documents.Describe("tokenizer.json");
-  const std::string* json = documents.Find("tokenizer.json");
-  if (json == nullptr && documents.Find("vocab.json") != nullptr) {
-    ASSIGN_OR_RETURN(const std::string converted, ConvertGpt2Files(documents));
-    absl::StatusOr<Tokenizer> tokenizer = Parse(converted);
-    RETURN_IF_ERROR(
-        WithContext(tokenizer.status(), documents.Describe("vocab.json and merges.txt")));
+  const auto parse = [&](std::string_view json, const std::string& source) {
+    absl::StatusOr<Tokenizer> tokenizer = Parse(json, RequiredBos(documents));
+    if (!tokenizer.ok()) tokenizer = WithContext(tokenizer.status(), documents.Describe(source));
     return tokenizer;
+  };
+  if (const std::string* json = documents.Find("tokenizer.json")) {
+    return parse(*json, "tokenizer.json");
   }
-  if (json == nullptr) return absl::ErrnoToStatus(ENOENT, "cannot read " + name);
-  absl::StatusOr<Tokenizer> tokenizer = Parse(*json);
-  RETURN_IF_ERROR(WithContext(tokenizer.status(), name));
-  return tokenizer;
+  if (documents.Find("vocab.json") != nullptr) {
+    ASSIGN_OR_RETURN(const std::string converted, ConvertGpt2Files(documents));
+    return parse(converted, "vocab.json and merges.txt");
+  }
+  if (documents.Find("tiktoken.model") != nullptr) {
+    ASSIGN_OR_RETURN(const std::string converted, ConvertTiktokenFile(documents));
+    return parse(converted, "tiktoken.model");
+  }
+  return absl::ErrnoToStatus(ENOENT, "cannot read " + documents.Describe("tokenizer.json"));
 }
 
-absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
+absl::StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json, const std::string& required_bos) {
   ASSIGN_OR_RETURN(TokenizerFile file, ParseTokenizerFile(json));
   std::vector<AddedToken> added_tokens = std::move(file.pipeline.added_tokens);
   auto added_ids = AssignIds(file.vocabulary, added_tokens);
+  if (file.pipeline.prefix_ids.empty() && added_ids.contains(required_bos)) {
+    file.pipeline.prefix_ids = {added_ids.at(required_bos)};
+    file.pipeline.ensures_prefix = true;
+  }
   int32_t size = file.vocabulary.size();
   absl::flat_hash_set<int32_t> all_ids;
   absl::flat_hash_set<int32_t> special_ids;

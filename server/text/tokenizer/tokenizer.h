@@ -38,7 +38,10 @@ class Tokenizer {
   // A part of the format that is not supported is UNIMPLEMENTED, and named.
   static absl::StatusOr<Tokenizer> Load(const std::filesystem::path& path);
   static absl::StatusOr<Tokenizer> Parse(const TextDocuments& documents);
-  static absl::StatusOr<Tokenizer> Parse(std::string_view json);
+  // If the file puts no token before a text, the added token `required_bos` starts each text and
+  // chat that lacks it.
+  static absl::StatusOr<Tokenizer> Parse(std::string_view json,
+                                         const std::string& required_bos = "");
 
   // Special tokens written in the text become their ids. Text that is not UTF-8, or is longer than
   // kMaxTextBytes, is INVALID_ARGUMENT.
@@ -46,8 +49,8 @@ class Tokenizer {
                                               const EncodeOptions& options = {}) const;
 
   // Encodes a rendered chat. Neither a special token nor one of `tags` (sorted) is recognised where
-  // it would overlap a mark. Adds no special tokens, except that a GGUF file's tokenizer adds its
-  // BOS if the template wrote none.
+  // it would overlap a mark. Adds no special tokens, except that a GGUF file's tokenizer, or
+  // Gemma 4's, adds its BOS if the template wrote none.
   absl::StatusOr<std::vector<int32_t>> EncodeMarked(const MarkedText& text,
                                                     std::span<const int32_t> tags = {}) const;
 

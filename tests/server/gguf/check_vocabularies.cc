@@ -21,7 +21,9 @@ namespace {
 
 absl::StatusOr<std::string> CheckVocabulary(const std::string& path) {
   ASSIGN_OR_RETURN(const Gguf gguf, Gguf::Open(path));
-  if (!FindGgufArchitecture(gguf.metadata).ok()) return "an architecture that we do not run";
+  if (!CheckGgufText(gguf.metadata).ok() && !FindGgufArchitecture(gguf.metadata).ok()) {
+    return "an architecture that we do not run";
+  }
   text::TextDocuments documents = {.origin = path};
   ASSIGN_OR_RETURN(documents.files, ReadGgufTextFiles(path));
   ASSIGN_OR_RETURN(const text::ModelText model, text::ModelText::Parse(documents));

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "absl/strings/str_join.h"
 #include "base/files.h"
 #include "server/checkpoint/checkpoint.h"
 #include "server/checkpoint/gguf/text/pre_tokenizers.h"
@@ -131,6 +132,11 @@ std::string Number(uint32_t number) { return BytesOf(GgufValueType::kU32) + Byte
 std::string Real(float number) { return BytesOf(GgufValueType::kF32) + BytesOf(number); }
 std::string Text(const std::string& text) {
   return BytesOf(GgufValueType::kString) + Counted(text);
+}
+
+std::string List(GgufValueType type, const std::vector<std::string>& items) {
+  return BytesOf(GgufValueType::kArray) + BytesOf(type) + BytesOf<uint64_t>(items.size()) +
+         absl::StrJoin(items, "");
 }
 
 // A copy of a fixture, to change.
@@ -476,15 +482,95 @@ TEST(GgufTextTest, SplitsWordsAsDeepSeekAndQwenDo) {
   EXPECT_TRUE(words("deepseek-llm", spaces + "1") == spaces + "/1/");
 }
 
+std::vector<size_t> WordLengths(const std::string& tokenizer_json, std::string_view text) {
+  std::vector<size_t> lengths;
+  EXPECT_OK(Require(text::ParseTokenizerFile(tokenizer_json))
+                .pipeline.pre_tokenizer.ForEachWord(
+                    text, true, [&](std::string_view word) { lengths.push_back(word.size()); }));
+  return lengths;
+}
+
+TEST(GgufTextTest, EachFamilySplitsAsTokenizersDoesByNameAndFromItsOwnFile) {
+  const Json cases = Require(ReadJsonObject(FixturePath("text/words.json")));
+  const std::string sample = cases.at("texts")[0];
+  ASSERT_FALSE(cases.at("families").empty());
+  for (const Json& family : cases.at("families")) {
+    const std::string name = family.at("name");
+    const std::string named =
+        Require(ReadGgufTextFiles(Edited("llama").Set("tokenizer.ggml.pre", Text(name)).path()))
+            .at("tokenizer.json");
+    Json own = Json::parse(named);
+    own["pre_tokenizer"] = family.at("pre_tokenizer");
+    for (const std::string& file : {named, own.dump()}) {
+      EXPECT_EQ(WordLengths(file, sample), family.at("lengths").get<std::vector<size_t>>()) << name;
+      // A repeated group takes stack for each repeat.
+      for (const char letter : {'a', 'A', '\n'}) {
+        EXPECT_THAT(WordLengths(file, std::string(100'000, letter)), ElementsAre(100'000)) << name;
+      }
+    }
+  }
+}
+
+TEST(GgufTextTest, RestoresWhatTheNameOfAFamilysRulesLeavesOut) {
+  const auto rules = [](const char* architecture, const char* name) {
+    Edited file("gpt2");
+    file.Set("general.architecture", Text(architecture)).Set("tokenizer.ggml.pre", Text(name));
+    return Require(FindGgufPreTokenizer(Require(Gguf::Open(file.path())).metadata, {}));
+  };
+  EXPECT_TRUE(rules("qwen35moe", "qwen35").nfc);
+  EXPECT_FALSE(rules("qwen2", "qwen35").nfc);
+  EXPECT_TRUE(rules("smollm3", "smaug-bpe").ignore_merges);
+  EXPECT_TRUE(rules("gpt-oss", "gpt-4o").ignore_merges);
+  EXPECT_FALSE(rules("phi3", "gpt-4o").ignore_merges);
+  EXPECT_EQ(rules("granite", "refact").names.front(), "gpt-2");
+}
+
+TEST(GgufTextTest, GivesGemma4sIdsAfterABosTokenWhateverTheFileSays) {
+  const Json original = Require(ReadJsonObject(FixturePath("text/gemma4/tokenizer.json")));
+  const text::Tokenizer known =
+      Require(text::Tokenizer::Load(FixturePath("text/gemma4/tokenizer.json")));
+  std::vector<std::string> tokens(known.size());
+  std::vector<std::string> types(known.size());
+  const auto add = [&](size_t id, const std::string& token, int32_t type) {
+    tokens.at(id) = Counted(token);
+    types.at(id) = BytesOf(type);
+  };
+  for (const auto& [token, id] : original["model"]["vocab"].items())
+    add(id, token, token.starts_with("<0x") ? GgufVocabulary::kByte : GgufVocabulary::kNormal);
+  for (const Json& token : original["added_tokens"])
+    add(token["id"], token["content"], GgufVocabulary::kControl);
+  std::vector<std::string> merges;
+  for (const std::vector<std::string> pair : original["model"]["merges"])
+    merges.push_back(Counted(absl::StrJoin(pair, " ")));
+  const int32_t bos = known.FindToken("<bos>").value();
+
+  Edited file("gemma2");
+  file.Set("tokenizer.ggml.model", Text("gemma4"))
+      .Set("tokenizer.ggml.tokens", List(GgufValueType::kString, tokens))
+      .Set("tokenizer.ggml.token_type", List(GgufValueType::kI32, types))
+      .Set("tokenizer.ggml.merges", List(GgufValueType::kString, merges))
+      .Set("tokenizer.ggml.bos_token_id", Number(bos))
+      .Set("tokenizer.ggml.add_bos_token", Number(0));
+  const text::Tokenizer tokenizer = Require(TextOf(file.path())).tokenizer();
+  const Json expected = Require(ReadJsonObject(FixturePath("text/gemma4/expected.json")));
+  for (const Json& sample : expected.at("texts")) {
+    Ids ids = sample.at("ids");
+    ids.insert(ids.begin(), bos);
+    const std::string text = sample.at("text");
+    EXPECT_EQ(Require(tokenizer.Encode(text)), ids) << text;
+    EXPECT_EQ(Require(tokenizer.Decode(ids, {.skip_special_tokens = true})),
+              sample.value("decoded", text));
+  }
+}
+
 TEST(GgufTextTest, KnowsAVocabularyByAControlTokenIfTheFileNamesNoRules) {
   Edited file("llama");
   const Gguf gguf = Require(Gguf::Open(file.Set("tokenizer.ggml.pre", Text("default")).path()));
   const auto rules = [&](size_t id, std::string_view token) -> absl::StatusOr<std::string_view> {
     GgufVocabulary vocabulary = {.tokens = std::vector<std::string_view>(id + 1)};
     vocabulary.tokens[id] = token;
-    ASSIGN_OR_RETURN(const GgufPreTokenizer* found,
-                     FindGgufPreTokenizer(gguf.metadata, vocabulary));
-    return found->names.front();
+    ASSIGN_OR_RETURN(const GgufPreTokenizer found, FindGgufPreTokenizer(gguf.metadata, vocabulary));
+    return found.names.front();
   };
   const char* deepseek = "<\uFF5Cbegin\u2581of\u2581sentence\uFF5C>";
   EXPECT_EQ(Require(rules(32013, deepseek)), "deepseek-coder");

@@ -140,6 +140,20 @@ TEST_F(HubTest, FetchesAQuantizersSettingsFirstAndWeightsOfAnyName) {
   EXPECT_THAT(hub_.TakeRequests(), SizeIs(1));
 }
 
+TEST_F(HubTest, FetchesTiktokenModelOnlyInPlaceOfTokenizerJson) {
+  model_.files["tiktoken.model"] = "ranks";
+  Serve();
+  ASSERT_OK(Resolve());
+  EXPECT_FALSE(exists(snapshot_ / "tiktoken.model"));
+  remove_all(cache_);
+  model_.files.erase("tokenizer.json");
+  Serve();
+  ASSERT_OK(Resolve());
+  EXPECT_EQ(Contents(snapshot_ / "tiktoken.model"), "ranks");
+  AnswerAllWith({.status = 503});
+  EXPECT_OK(Resolve());
+}
+
 TEST_F(HubTest, FetchesGpt2sTokenizerFilesOnlyInPlaceOfTokenizerJson) {
   model_.files.erase("tokenizer.json");
   Serve();

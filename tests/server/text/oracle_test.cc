@@ -110,6 +110,40 @@ TEST(JinjaOracleTest, RendersTheSameText) { ExpectRenderings("renderings.json");
 
 TEST(JinjaOracleTest, ReadsAndWritesJsonAsPythonDoes) { ExpectRenderings("tool_renderings.json"); }
 
+TEST(TiktokenFileTest, NamesWhatIsWrong) {
+  const auto load = [](const std::string& ranks, const std::string& settings = "") {
+    return Tokenizer::Parse(
+        TextDocuments{.files = {{"tiktoken.model", ranks},
+                                {"tokenizer_config.json",
+                                 R"({"tokenizer_class": "TikTokenTokenizer")" + settings + "}"}}});
+  };
+  const auto is_invalid = [](const char* text) {
+    return IsError(absl::StatusCode::kInvalidArgument, text);
+  };
+  EXPECT_OK(load("YQ== 0\r\nYg== 1\r\n"));
+  EXPECT_THAT(load("YQ== 0\nYg== 2\n"), is_invalid("the rank 1"));
+  EXPECT_THAT(load("YQ== 0\nYQ== 1\n"), is_invalid("twice"));
+  EXPECT_THAT(load("$$ 0\n"), is_invalid("Base64"));
+  EXPECT_THAT(load(std::string(2000, 'A') + " 0"), is_invalid("at most 1024 bytes"));
+  EXPECT_THAT(load("version https://git-lfs.github.com"), is_invalid("Git LFS"));
+  EXPECT_THAT(load("YQ== 0", R"(, "added_tokens_decoder": {"0": {"content": "<s>"}})"),
+              is_invalid("at least 1"));
+  EXPECT_THAT(load("YQ== 0", R"(, "tokenizer_class": "QWenTokenizer")"),
+              IsError(absl::StatusCode::kNotFound, "this one is QWenTokenizer"));
+}
+
+TEST(Gemma4Test, StartsWithOneBosTokenThoughItsFileAddsNone) {
+  ASSERT_OK_AND_ASSIGN(TextDocuments documents, TextDocuments::Read(FixturePath("text/gemma4")));
+  const auto round_trip = [&](const char* family, const char* text) {
+    documents.files["config.json"] = absl::StrCat(R"({"model_type": ")", family, R"("})");
+    const Tokenizer tokenizer = Tokenizer::Parse(documents).value();
+    return tokenizer.Decode(tokenizer.Encode(text).value()).value();
+  };
+  EXPECT_EQ(round_trip("gemma4", "a"), "<bos>a");
+  EXPECT_EQ(round_trip("gemma4_text", "<bos>a"), "<bos>a");
+  EXPECT_EQ(round_trip("llama", "a"), "a");
+}
+
 TEST(Gpt2FilesTest, GiveTheIdsOfTheirTokenizerJson) {
   const Json file = ReadJsonObject(FixturePath("text/tiny/tokenizer.json")).value();
   const Json expected = ReadJsonObject(FixturePath("text/tiny/expected.json")).value();

@@ -67,7 +67,8 @@ TEST(TokenizerTest, RefusesWhatItLacksByName) {
   EXPECT_THAT(WithStage("pre_tokenizer", R"({"type": "Whitespace"})"), names("Whitespace"));
   EXPECT_THAT(WithStage("post_processor", R"({"type": "BertProcessing"})"), names("Bert"));
   EXPECT_THAT(SplittingOn(R"(\\h+)"), names("\\h"));
-  EXPECT_THAT(SplittingOn("[a-z&&b]"), names("character class"));
+  for (const char* regex : {"[a-z&&b]", "[^a&&[^b]]", "[a&&[^b]c]", "[a[b&&[^c]]]", "[a&&[^^b]]"})
+    EXPECT_THAT(SplittingOn(regex), names("character class")) << regex;
 }
 
 TEST(TokenizerTest, NamesTheDamageInAFile) {

@@ -12,6 +12,8 @@ namespace {
 #define LEAD R"([^\r\n\p{L}\p{N}]?)"
 #define UPPER R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])"
 #define LOWER R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])"
+#define UPPER_BUT_HAN R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])"
+#define LOWER_BUT_HAN R"([\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])"
 #define SIGNS R"( ?[^\s\p{L}\p{N}]+)"
 #define SPACES R"(\s*[\r\n]+|\s+(?!\S)|\s+)"
 
@@ -27,7 +29,13 @@ constexpr const char* kTekken =
 constexpr const char* kGpt4o =
     LEAD UPPER "*" LOWER "+" CONTRACTION "?|" LEAD UPPER "+" LOWER "*" CONTRACTION
                R"(?|\p{N}{1,3}|)" SIGNS R"([\r\n/]*|)" SPACES;
+constexpr const char* kKimi =
+    R"([\p{Han}]+|)" LEAD UPPER_BUT_HAN "*" LOWER_BUT_HAN "+" CONTRACTION "?|" LEAD UPPER_BUT_HAN
+    "+" LOWER_BUT_HAN "*" CONTRACTION R"(?|\p{N}{1,3}|)" SIGNS R"([\r\n]*|)" SPACES;
 
+constexpr const char* kDeepSeek3Cjk = "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+";
+constexpr const char* kDeepSeek3 =
+    R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|)" SPACES;
 constexpr const char* kDeepSeekCjk = "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+";
 constexpr const char* kDeepSeekSigns =
     "\\s?[!-/:-~\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002]+";
@@ -71,7 +79,7 @@ absl::StatusOr<std::string_view> ReadName(const GgufMetadata& metadata,
                    metadata.Get<std::string_view>("tokenizer.ggml.pre", "default"));
   ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("general.architecture", ""));
   // The converter takes Granite's tokenizer for Refact's, though it does not split off digits.
-  if (model == "granitemoe" && name == "refact") return "gpt-2";
+  if (model.starts_with("granite") && name == "refact") return "gpt-2";
   if (name != "default") return name;
   // The file is older than "tokenizer.ggml.pre". Only these architectures have one tokenizer each.
   if (model == "gpt2") return "gpt-2";
@@ -84,39 +92,49 @@ absl::StatusOr<std::string_view> ReadName(const GgufMetadata& metadata,
       "the file has no \"tokenizer.ggml.pre\" to say how words are split: convert the model again");
 }
 
+// Restores what a family's own tokenizer has, and the name that the converter gives it lacks.
+GgufPreTokenizer AsInOriginal(GgufPreTokenizer pre, std::string_view architecture) {
+  if (architecture.starts_with("qwen35")) pre.nfc = true;
+  if (architecture == "smollm3" || architecture == "gpt-oss") pre.ignore_merges = true;
+  return pre;
+}
+
 }  // namespace
 
-absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata& metadata,
-                                                             const GgufVocabulary& vocabulary) {
-  static const std::array<GgufPreTokenizer, 11> table = {{
+absl::StatusOr<GgufPreTokenizer> FindGgufPreTokenizer(const GgufMetadata& metadata,
+                                                      const GgufVocabulary& vocabulary) {
+  static const std::vector<GgufPreTokenizer> table = {
       {.names = {"gpt-2", "phi-2"}, .splits = {kGpt2}},
       {.names = {"olmo", "mpt"}, .splits = {kGpt2}, .nfc = true},
       {.names = {"smollm", "starcoder", "refact"}, .splits = {kEachDigit, kGpt2}},
-      {.names = {"llama-bpe", "llama3", "llama-v3"},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "lfm2"},
        .splits = {kLlama3},
        .ignore_merges = true,
        .adds_bos = true},
-      {.names = {"dbrx", "smaug-bpe"}, .splits = {kLlama3}},
+      {.names = {"dbrx", "smaug-bpe", "chatglm-bpe"}, .splits = {kLlama3}},
+      {.names = {"glm4", "glm5"}, .splits = {kLlama3}, .ignore_merges = true},
       {.names = {"qwen2", "deepseek-r1-qwen"}, .splits = {kQwen2}, .nfc = true},
-      // Qwen3.5's own tokenizer has NFC too, but llama.cpp's test of this pre-tokenizer expects
-      // none.
+      {.names = {"laguna"}, .splits = {kBeforeLineEnds, kQwen2}},
       {.names = {"qwen35"}, .splits = {kQwen35}},
       {.names = {"tekken", "pixtral"},
        .splits = {kTekken},
        .ignore_merges = true,
        .adds_bos = true},
-      {.names = {"gpt-4o"}, .splits = {kGpt4o}},
+      {.names = {"gpt-4o", "llama4", "minimax-m2"}, .splits = {kGpt4o}},
+      {.names = {"kimi-k2"}, .splits = {kKimi}, .ignore_merges = true},
+      {.names = {"deepseek-v3"}, .splits = {R"(\p{N}{1,3})", kDeepSeek3Cjk, kDeepSeek3}},
       {.names = {"deepseek-coder"},
        .splits = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", kDeepSeekCjk, kEachDigit}},
       {.names = {"deepseek-llm"},
        .splits = {R"([\r\n])", kDeepSeekLetters, kDeepSeekSigns, kLastSpaces, kDeepSeekCjk,
                   kEachDigit}},
-  }};
+  };
+  ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("general.architecture", ""));
   ASSIGN_OR_RETURN(const std::string_view wanted, ReadName(metadata, vocabulary));
   std::string known;
   for (const GgufPreTokenizer& pre : table) {
     for (const std::string_view name : pre.names) {
-      if (name == wanted) return &pre;
+      if (name == wanted) return AsInOriginal(pre, model);
       known.append(known.empty() ? "" : ", ").append(name);
     }
   }

@@ -13,6 +13,8 @@ namespace bitsift::checkpoint {
 
 // Stands in `splits` for the Digits pre-tokenizer, which makes each numeral a word.
 inline constexpr std::string_view kEachDigit = "digits";
+// Stands in `splits` for a cut before each run of line ends.
+inline constexpr std::string_view kBeforeLineEnds = "line ends";
 
 struct GgufPreTokenizer {
   std::vector<std::string_view> names;
@@ -23,7 +25,7 @@ struct GgufPreTokenizer {
 };
 
 // A name that we do not know is UNIMPLEMENTED.
-absl::StatusOr<const GgufPreTokenizer*> FindGgufPreTokenizer(const GgufMetadata& metadata,
-                                                             const GgufVocabulary& vocabulary);
+absl::StatusOr<GgufPreTokenizer> FindGgufPreTokenizer(const GgufMetadata& metadata,
+                                                      const GgufVocabulary& vocabulary);
 
 }  // namespace bitsift::checkpoint

@@ -19,7 +19,8 @@ struct TokenizerParts {
   std::string decoder;
   std::string model_options;
   std::vector<BpeMerge> merges;
-  bool adds_bos = false;
+  bool adds_bos = false;   // unless the file says otherwise
+  bool needs_bos = false;  // whatever the file says
   bool uses_metaspace = false;
   bool rstrips_added_tokens = false;
 };
@@ -30,26 +31,27 @@ void Close(const char* ending, std::string& json) {
   json += ending;
 }
 
+std::string SplitStep(std::string_view split) {
+  if (split == kEachDigit) return R"({"type":"Digits","individual_digits":true})";
+  const bool is_line_ends = split == kBeforeLineEnds;
+  std::string step = absl::StrFormat(R"({"type":"Split","behavior":"%s","pattern":{"Regex":)",
+                                     is_line_ends ? "MergedWithNext" : "Isolated");
+  AppendJsonString(is_line_ends ? R"((?:\r?\n)+)" : split, step);
+  return step + "}}";
+}
+
 absl::StatusOr<TokenizerParts> ByteLevelParts(const GgufMetadata& metadata,
                                               const GgufVocabulary& vocabulary) {
-  ASSIGN_OR_RETURN(const GgufPreTokenizer* pre, FindGgufPreTokenizer(metadata, vocabulary));
+  ASSIGN_OR_RETURN(const GgufPreTokenizer pre, FindGgufPreTokenizer(metadata, vocabulary));
   TokenizerParts parts = {
       .pre_tokenizer = R"({"type":"Sequence","pretokenizers":[)",
       .decoder = R"({"type":"ByteLevel"})",
-      .model_options = pre->ignore_merges ? R"("ignore_merges":true,)" : "",
-      .adds_bos = pre->adds_bos,
+      .model_options = pre.ignore_merges ? R"("ignore_merges":true,)" : "",
+      .adds_bos = pre.adds_bos,
   };
-  ASSIGN_OR_RETURN(const bool nfc, metadata.Get<bool>("tokenizer.ggml.normalizer.nfc", pre->nfc));
+  ASSIGN_OR_RETURN(const bool nfc, metadata.Get<bool>("tokenizer.ggml.normalizer.nfc", pre.nfc));
   if (nfc) parts.normalizer = R"({"type":"NFC"})";
-  for (const std::string_view split : pre->splits) {
-    if (split == kEachDigit) {
-      parts.pre_tokenizer += R"({"type":"Digits","individual_digits":true},)";
-      continue;
-    }
-    parts.pre_tokenizer += R"({"type":"Split","behavior":"Isolated","pattern":{"Regex":)";
-    AppendJsonString(split, parts.pre_tokenizer);
-    parts.pre_tokenizer += "}},";
-  }
+  for (const std::string_view split : pre.splits) parts.pre_tokenizer += SplitStep(split) + ",";
   // "add_space_prefix" is ignored, as in llama.cpp: for byte-level BPE it is only a copy of a
   // setting that the original tokenizer.json overrides.
   parts.pre_tokenizer += R"({"type":"ByteLevel","add_prefix_space":false,"use_regex":false}]})";
@@ -57,8 +59,9 @@ absl::StatusOr<TokenizerParts> ByteLevelParts(const GgufMetadata& metadata,
   return parts;
 }
 
-absl::StatusOr<TokenizerParts> SentencePieceParts(const GgufMetadata& metadata,
-                                                  const GgufVocabulary& vocabulary) {
+// All but the merges.
+absl::StatusOr<TokenizerParts> MetaspaceParts(const GgufMetadata& metadata,
+                                              const GgufVocabulary& vocabulary, bool usual_prefix) {
   constexpr const char* kMark = R"({"type":"Replace","pattern":{"String":" "},"content":"\u2581"})";
   ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("general.architecture", ""));
   TokenizerParts parts = {.normalizer = kMark,
@@ -72,7 +75,8 @@ absl::StatusOr<TokenizerParts> SentencePieceParts(const GgufMetadata& metadata,
     parts.model_options += ',';
   }
 
-  ASSIGN_OR_RETURN(const bool prefix, metadata.Get<bool>("tokenizer.ggml.add_space_prefix", true));
+  ASSIGN_OR_RETURN(const bool prefix,
+                   metadata.Get<bool>("tokenizer.ggml.add_space_prefix", usual_prefix));
   ASSIGN_OR_RETURN(const auto scheme,
                    metadata.Get<std::string_view>("tokenizer.ggml.metaspace.prepend_scheme", ""));
   if (prefix && scheme.empty()) {
@@ -90,7 +94,23 @@ absl::StatusOr<TokenizerParts> SentencePieceParts(const GgufMetadata& metadata,
                       R"({"type":"ByteFallback"},{"type":"Fuse"},)"
                       R"({"type":"Strip","content":" ","start":%d,"stop":0}]})",
                       prefix && scheme != "never" ? 1 : 0);
+  return parts;
+}
+
+absl::StatusOr<TokenizerParts> SentencePieceParts(const GgufMetadata& metadata,
+                                                  const GgufVocabulary& vocabulary) {
+  ASSIGN_OR_RETURN(TokenizerParts parts,
+                   MetaspaceParts(metadata, vocabulary, /*usual_prefix=*/true));
   ASSIGN_OR_RETURN(parts.merges, MergesFromScores(metadata, vocabulary));
+  return parts;
+}
+
+absl::StatusOr<TokenizerParts> Gemma4Parts(const GgufMetadata& metadata,
+                                           const GgufVocabulary& vocabulary) {
+  ASSIGN_OR_RETURN(TokenizerParts parts,
+                   MetaspaceParts(metadata, vocabulary, /*usual_prefix=*/false));
+  ASSIGN_OR_RETURN(parts.merges, ReadMerges(metadata));
+  parts.needs_bos = true;
   return parts;
 }
 
@@ -105,8 +125,9 @@ absl::StatusOr<TokenizerParts> ReadParts(const GgufMetadata& metadata,
   ASSIGN_OR_RETURN(const auto model, metadata.Get<std::string_view>("tokenizer.ggml.model"));
   if (model == "gpt2") return ByteLevelParts(metadata, vocabulary);
   if (model == "llama") return SentencePieceParts(metadata, vocabulary);
-  return absl::UnimplementedError(
-      absl::StrFormat("the tokenizer %s is not supported: expected gpt2 or llama", Quoted(model)));
+  if (model == "gemma4") return Gemma4Parts(metadata, vocabulary);
+  return absl::UnimplementedError(absl::StrFormat(
+      "the tokenizer %s is not supported: expected gpt2, llama or gemma4", Quoted(model)));
 }
 
 bool IsAdded(int64_t type) { return type == kUnknown || type == kControl || type == kUserDefined; }
@@ -141,8 +162,9 @@ void AppendAddedTokens(const GgufVocabulary& vocabulary, const TokenizerParts& p
 
 absl::Status AppendPostProcessor(const GgufMetadata& metadata, const GgufVocabulary& vocabulary,
                                  const TokenizerParts& parts, std::string& json) {
-  ASSIGN_OR_RETURN(const bool bos,
+  ASSIGN_OR_RETURN(const bool asks_for_bos,
                    metadata.Get<bool>("tokenizer.ggml.add_bos_token", parts.adds_bos));
+  const bool bos = asks_for_bos || parts.needs_bos;
   ASSIGN_OR_RETURN(const bool eos, metadata.Get<bool>("tokenizer.ggml.add_eos_token", false));
   if ((bos && !vocabulary.bos) || (eos && !vocabulary.eos)) {
     return Invalid("the tokenizer adds a BOS or EOS token, but the file does not give its id");

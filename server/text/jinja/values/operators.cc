@@ -111,6 +111,20 @@ Value Arithmetic(std::string_view name, const Value& left, const Value& right) {
   Unsupported("operator on fractions", name);
 }
 
+Value Power(const Value& base, const Value& exponent) {
+  const double result = std::pow(base.number(), exponent.number());
+  if (!std::isfinite(result)) Fail("a power is not a finite, real number");
+  if (!base.is_integer() || !exponent.is_integer() || exponent.integer() < 0) {
+    return Value::Float(result);
+  }
+  // Only 0, 1 and -1 have powers past the 64th that fit, and there the parity alone counts.
+  const int64_t times = std::min(exponent.integer(), 64 + exponent.integer() % 2);
+  Value power = Value::Int(1);
+  for (int64_t i = 0; i < times; ++i)
+    power = IntegerArithmetic("*", power.integer(), base.integer());
+  return power;
+}
+
 bool IsSequence(const Value& value) { return value.is(Type::kString) || value.is(Type::kList); }
 
 // The characters [begin, end) of a string.
@@ -144,7 +158,7 @@ Value ApplyOperator(std::string_view name, const Value& left, const Value& right
   if (name == "*" && IsSequence(left)) return Concatenate({left}, right.integer(), budget);
   if (name == "*" && IsSequence(right)) return Concatenate({right}, left.integer(), budget);
   if (name == "%" && left.is(Type::kString)) Unsupported("operator on strings", name);
-  if (name == "**") Unsupported("operator", name);
+  if (name == "**") return Power(left, right);
   return Arithmetic(name, left, right);
 }
 

@@ -11,6 +11,7 @@
 #include "base/check.h"
 #include "base/status.h"
 #include "base/utf8.h"
+#include "server/text/tokenizer/components/regex_dialect.h"
 #include "server/text/tokenizer/components/unicode_versions.h"
 
 namespace bitsift::text {
@@ -20,23 +21,6 @@ std::string ErrorText(int code) {
   std::array<PCRE2_UCHAR, 256> message{};
   pcre2_get_error_message(code, message.data(), message.size());
   return reinterpret_cast<const char*>(message.data());
-}
-
-// The first construct that PCRE2 would accept with another meaning than Oniguruma gives it.
-std::optional<std::string> FindForeignSyntax(std::string_view expression) {
-  bool in_class = false;
-  for (size_t i = 0; i < expression.size(); ++i) {
-    const std::string_view pair = expression.substr(i, 2);
-    if (pair[0] == '\\') {
-      if (pair.find_first_of("wWbBhHvK") != std::string_view::npos) return std::string(pair);
-      ++i;
-    } else if (in_class && (pair[0] == '[' || pair == "&&")) {
-      return "a nested or intersected character class";
-    } else if (pair[0] == '[' || pair[0] == ']') {
-      in_class = pair[0] == '[';
-    }
-  }
-  return std::nullopt;
 }
 
 // A copy of the text with each character replaced by StandInFor, or an empty string if that changes
@@ -66,9 +50,13 @@ class Searcher {
   int Search(size_t from) {
     for (size_t limit = kFreeLimit;; limit *= 2) {
       pcre2_set_match_limit(context_.get(), std::min<size_t>(limit, UINT32_MAX));
-      const int result =
-          pcre2_match(regex_, reinterpret_cast<PCRE2_SPTR>(text_.data()), text_.size(), from,
-                      PCRE2_NO_UTF_CHECK, data_.get(), context_.get());
+      int result = Match(from);
+      if (result == PCRE2_ERROR_JIT_STACKLIMIT && stack_ == nullptr) {
+        stack_.reset(pcre2_jit_stack_create(kLeastStack, kLeastStack + kStackPerByte * text_.size(),
+                                            nullptr));
+        pcre2_jit_stack_assign(context_.get(), nullptr, stack_.get());
+        result = Match(from);
+      }
       if (result != PCRE2_ERROR_MATCHLIMIT || limit > budget_) return result;
       budget_ -= limit;
     }
@@ -84,6 +72,15 @@ class Searcher {
   // A search may cross the whole text a few times, as `\s*[\r\n]+` does on a run of spaces.
   static constexpr size_t kBudgetPerByte = 64;
   static constexpr size_t kLeastBudget = 1'000'000;
+  // A repeated group takes stack for each repeat, and PCRE2's own has room for about a thousand.
+  // A larger one is only reserved, and takes memory as far as it is used.
+  static constexpr size_t kLeastStack = 1 << 16;
+  static constexpr size_t kStackPerByte = 64;
+
+  int Match(size_t from) {
+    return pcre2_match(regex_, reinterpret_cast<PCRE2_SPTR>(text_.data()), text_.size(), from,
+                       PCRE2_NO_UTF_CHECK, data_.get(), context_.get());
+  }
 
   const pcre2_code* regex_;
   std::string_view text_;
@@ -92,6 +89,8 @@ class Searcher {
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
   std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context_{
       pcre2_match_context_create(nullptr), pcre2_match_context_free};
+  std::unique_ptr<pcre2_jit_stack, decltype(&pcre2_jit_stack_free)> stack_{nullptr,
+                                                                           pcre2_jit_stack_free};
 };
 
 }  // namespace
@@ -104,18 +103,15 @@ TextPattern TextPattern::Literal(std::string text) {
 }
 
 absl::StatusOr<TextPattern> TextPattern::Regex(const std::string& expression) {
-  if (const std::optional<std::string> foreign = FindForeignSyntax(expression)) {
-    return absl::UnimplementedError(absl::StrFormat(
-        "%s in the regular expression %.200s is not supported", *foreign, expression));
-  }
+  ASSIGN_OR_RETURN(const std::string translated, ToPcre2Syntax(expression));
   int error = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code = pcre2_compile(
-      reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(),
+      reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
       PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
   if (code == nullptr) {
     return Invalid("%s at byte %d of the regular expression %.200s", ErrorText(error), offset,
-                   expression);
+                   translated);
   }
   // If JIT compilation fails, as it does without executable memory, pcre2_match interprets.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);

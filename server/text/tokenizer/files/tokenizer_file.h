@@ -23,4 +23,8 @@ absl::StatusOr<TokenizerFile> ParseTokenizerFile(std::string_view json);
 // Those files name no pre-tokenizer, so the other documents must show that it is GPT-2's.
 absl::StatusOr<std::string> ConvertGpt2Files(const TextDocuments& documents);
 
+// The tokenizer.json that equals Kimi's tiktoken.model, which `documents` must have, with the added
+// tokens of its tokenizer_config.json.
+absl::StatusOr<std::string> ConvertTiktokenFile(const TextDocuments& documents);
+
 }  // namespace bitsift::text
