@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/quant/float_formats.h"
 #include "tests/kernels/device_data.h"
 #include "tests/kernels/tolerance.h"
 
