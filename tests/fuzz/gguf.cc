@@ -198,6 +198,7 @@ Json Describe(const checkpoint::Gguf& gguf, bool tokenizer) {
     std::vector<int64_t> entry = tensor.shape;
     const bool has_heads = name.find("attn_q") != name.npos || name.find("attn_k") != name.npos;
     if (entry.size() > 1 && !has_heads) std::fill(entry.begin(), entry.end() - 1, 2);
+    if (name.ends_with("_exps.scale")) entry = {2};  // one for each expert
     entry.insert(entry.begin(), tensor.type->id);
     description["tensors"][std::string(name)] = entry;
   }

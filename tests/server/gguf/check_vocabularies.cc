@@ -32,8 +32,9 @@ absl::StatusOr<std::string> CheckVocabulary(const std::string& path) {
   RETURN_IF_ERROR(input.status());
   ASSIGN_OR_RETURN(const std::string output, ReadFile(path + ".out"));
 
-  // Both files end with their separator.
-  const std::vector<std::string> texts = absl::StrSplit(*input, "\n__ggml_vocab_test__\n");
+  // Both files end with their separator, except for Gemma 4's texts.
+  std::vector<std::string> texts = absl::StrSplit(*input, "\n__ggml_vocab_test__\n");
+  if (!texts.back().empty()) texts.emplace_back();
   std::vector<std::string> lines = absl::StrSplit(output, '\n');
   if (texts.size() != lines.size()) return Invalid("the numbers of texts and of lines differ");
   for (size_t i = 0; i + 1 < texts.size(); ++i) {
