@@ -35,6 +35,8 @@ WORKS = {
     "16-streams": Work(16, 16, 16, (2.0, 1.3)),
     "4096-context": Work(4096, 32, 1, (1.3, 1.1)),
 }
+# Against either peer, for the shapes that are no Llama.
+OTHER_TARGETS = {"prefill": 1.3, "decode": 1.1, "16-streams": 1.1, "4096-context": 1.1}
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,18 @@ class Row:
     def gguf(self) -> Path:
         return self.ggufs / FORMATS[self.format]
 
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads((self.shape / "config.json").read_bytes()))
+
+    def is_llama(self) -> bool:
+        return bool(self.config()["model_type"] == "llama")
+
+    def model_flags(self) -> list[object]:
+        """`--quantize` cannot give gpt-oss's experts a format of their own, so it runs the GGUF."""
+        if self.config()["model_type"] == "gpt_oss":
+            return [self.gguf()]
+        return [self.shape, "--random-weights", "--quantize", self.format]
+
     def name(self) -> str:
         return f"{self.shape.name}, `{self.format}`, {self.work}"
 
@@ -100,8 +114,8 @@ def time_bitsift(flags: argparse.Namespace, row: Row) -> float:
     only = ["--decode-only"] if work.new_tokens else []
     report = json.loads(
         run(
-            *(flags.build / "bitsift", "bench", row.shape, "--random-weights", "--json"),
-            *("--device", "cpu", "--threads", flags.threads, "--quantize", row.format),
+            *(flags.build / "bitsift", "bench", *row.model_flags(), "--json"),
+            *("--device", "cpu", "--threads", flags.threads),
             *("--prompt-tokens", work.prompt_tokens, "--new-tokens", work.new_tokens or 1),
             *("--streams", work.streams, "--repeat", 1, *only),
         )
@@ -130,16 +144,16 @@ def time_peer(command: list[str], threads: int, row: Row) -> float:
 
 def measure(flags: argparse.Namespace, peers: dict[str, list[str]], row: Row) -> None:
     work = WORKS[row.work]
-    shape = Shape(json.loads((row.shape / "config.json").read_bytes()))
+    shape = Shape(row.config())
     speed = time_bitsift(flags, row)
-    step_bytes = row.weight_bytes + shape.cache_bytes(work)
+    step_bytes = row.weight_bytes + (shape.cache_bytes(work) if row.is_llama() else 0)
     program = flags.build / "tests/bench/machine_limits"
     limits = json.loads(run(program, flags.threads, max(step_bytes // 10**6, 1)))
     row.ours.append(speed)
     row.limits.append(limits)
-    if work.new_tokens:
+    if work.new_tokens and row.is_llama():
         row.read_shares.append(speed / work.streams * step_bytes / limits["read_bytes_per_s"])
-    if limits["int8_operations_per_s"]:
+    if limits["int8_operations_per_s"] and row.is_llama():
         operations = speed * shape.operations(work)
         row.arithmetic_shares.append(operations / limits["int8_operations_per_s"])
     for name, command in peers.items():
@@ -148,7 +162,9 @@ def measure(flags: argparse.Namespace, peers: dict[str, list[str]], row: Row) ->
 
 def compare(row: Row, peer: str) -> tuple[str, bool]:
     """The cell of the table, and whether the target is met."""
-    target = WORKS[row.work].targets[PEERS.index(peer)]
+    target = (
+        WORKS[row.work].targets[PEERS.index(peer)] if row.is_llama() else OTHER_TARGETS[row.work]
+    )
     ratios = [ours / theirs for ours, theirs in zip(row.ours, row.peers[peer], strict=True)]
     ratio = statistics.median(ratios)
     cell = (
@@ -203,7 +219,7 @@ def parse_flags() -> argparse.Namespace:
         action="append",
         required=True,
         metavar=("SHAPE", "GGUFS"),
-        help="a folder with a Llama config.json, and one with q4_0.gguf and q8_0.gguf",
+        help="a folder with a config.json, and one with q4_0.gguf and q8_0.gguf",
     )
     for peer in PEERS:
         parser.add_argument(

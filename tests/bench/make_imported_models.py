@@ -1,4 +1,7 @@
-"""Writes a Llama shape in other programs' formats, with seeded codes, to time them."""
+"""Writes a shape in other programs' formats, with seeded codes, to time them.
+
+GPTQ and AWQ take a Llama shape, and GGUF any in gguf_shapes.py.
+"""
 
 import argparse
 import json
@@ -8,12 +11,12 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf_shapes import ARCHITECTURES, Config, Tensor, describe
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 GROUP = 128
 RANDOM = np.random.default_rng(0)
-Config = dict[str, Any]
 FORMATS = ("gptq", "awq", "q4_k", "q4_0", "q8_0")
 # Where a block of each GGUF type has its f16 factors, and values that keep activations moderate.
 FACTORS = {
@@ -72,32 +75,31 @@ def write_safetensors(config: Config, method: str, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
+def add_tensor(writer: gguf.GGUFWriter, tensor: Tensor, type_name: str) -> None:
+    if tensor.kind == "float":
+        values = RANDOM.standard_normal(tensor.shape, np.float32) / 50
+        writer.add_tensor(
+            tensor.name, values if tensor.value is None else values * 0 + tensor.value
+        )
+        return
+    kind = gguf.GGMLQuantizationType[type_name]
+    columns, size = gguf.GGML_QUANT_SIZES[kind]
+    *rows, inputs = tensor.shape
+    blocks = RANDOM.integers(0, 256, (*rows, inputs // columns, size), dtype=np.uint8)
+    if type_name == "MXFP4":
+        blocks[..., 0] = 127 - 7  # the scale's exponent
+    for place, factor in FACTORS.get(type_name, {}).items():
+        signs = RANDOM.integers(0, 2, blocks.shape[:-1], dtype=np.uint16) << 15
+        blocks.view("u2")[..., place] = np.float16(factor).view("u2") | signs
+    writer.add_tensor(tensor.name, blocks.reshape(*rows, -1), raw_dtype=kind)
+
+
 def write_gguf(config: Config, layers: str, path: Path) -> None:
-    """The head has the type that llama-quantize gives it."""
+    """The head has the type that llama-quantize gives it, and gpt-oss's experts keep MXFP4."""
     head = "Q6_K" if layers != "Q8_0" and config["hidden_size"] % 256 == 0 else "Q8_0"
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    embedding = ("model.embed_tokens", config["vocab_size"], config["hidden_size"])
-    for name, outputs, inputs in (embedding, *modules(config)):
-        stored = f"{names.get_name(name)}.weight"
-        if outputs == 0:
-            writer.add_tensor(stored, np.ones(inputs, np.float32))
-            continue
-        kind = gguf.GGMLQuantizationType[head if name == embedding[0] else layers]
-        columns, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = RANDOM.integers(0, 256, (outputs, inputs // columns, size), dtype=np.uint8)
-        for place, factor in FACTORS[kind.name].items():
-            blocks.view("f2")[..., place] = factor * RANDOM.choice((-1, 1), blocks.shape[:2])
-        writer.add_tensor(stored, blocks.reshape(outputs, -1), raw_dtype=kind)
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[config["model_type"]].name)
+    for tensor in describe(config, writer):
+        add_tensor(writer, tensor, {"head": head, "expert": "MXFP4"}.get(tensor.kind, layers))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -106,7 +106,9 @@ def score_variant(variant: Variant) -> list[float]:
 def write_variants(names: list[str]) -> None:
     """The last digits of a score depend on the processor, so other fixtures' lines stay."""
     path = FOLDER.parent / "model_variants.json"
-    old = {(each["name"], each["family"]): each for each in json.loads(path.read_text())["variants"]}
+    old = {
+        (each["name"], each["family"]): each for each in json.loads(path.read_text())["variants"]
+    }
     entries = [
         asdict(each) | {"logprobs": score_variant(each)}
         if each.family in names

@@ -210,7 +210,11 @@ VISION = {
 }
 LFM = SMALL | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 SLIDING, FULL = "sliding_attention", "full_attention"
-GEMMA4 = WINDOWED | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA4 = WINDOWED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 # The scored text passes the original context twice.
 MISTRAL_YARN = {
     "rope_type": "yarn",
@@ -281,12 +285,13 @@ MODELS |= {
             vision_config=QWEN_VISION | {"deepstack_visual_indexes": []},
         ),
         "qwen2_5_vl": wrapped(SMALL | {"rope_parameters": MROPE}, vision_config=QWEN_VISION),
-        "idefics3": wrapped(SMALL | {"model_type": "llama"}, vision_config=VISION, pad_token_id=None),
+        "idefics3": wrapped(
+            SMALL | {"model_type": "llama"}, vision_config=VISION, pad_token_id=None
+        ),
         "lfm2": LFM | {"intermediate_size": 55, "block_multiple_of": 8, "conv_bias": True},
-        "lfm2_moe": LFM
-        | SHARED_EXPERT
-        | {"num_dense_layers": 1, "routed_scaling_factor": 1.3},
-        "lfm3": LFM | {"layer_types": ["conv", SLIDING, FULL], "head_dim": 24, "sliding_window": 21},
+        "lfm2_moe": LFM | SHARED_EXPERT | {"num_dense_layers": 1, "routed_scaling_factor": 1.3},
+        "lfm3": LFM
+        | {"layer_types": ["conv", SLIDING, FULL], "head_dim": 24, "sliding_window": 21},
         "gemma4_text": GEMMA4
         | {
             "num_hidden_layers": 4,
@@ -330,7 +335,8 @@ MODELS |= {
         },
         "granite": SMALL | GRANITE,
         "muse_glimmer": wrapped(
-            WINDOWED | {"head_dim": 24, "qk_scale_factor": 1.4, "post_norm_eps": 0.3}
+            WINDOWED
+            | {"head_dim": 24, "qk_scale_factor": 1.4, "post_norm_eps": 0.3}
             | {"output_multiplier": 0.8, "final_logit_softcapping": 5.0},
             vision_config=VISION,
             out_hidden_size=32,

@@ -187,14 +187,14 @@ class SelfCheck {
     return absl::OkStatus();
   }
 
-  // In two layers, each kernel follows every kernel that it can. The sizes are one token, a small
-  // batch and a large one.
+  // In the varied layers, each kernel follows those that it does in the whole model. The sizes are
+  // one token, a small batch and a large one.
   absl::Status CheckOverlap() {
     if (!gpu_.fast_paths().dependent_launch) return absl::OkStatus();
     for (const int size : {1, 12, 72}) {
       const int tokens = std::min(size, tokens_);
       const StepPlan plan = Plan(tokens, LengthFor(tokens), 0, greedy_);
-      RETURN_IF_ERROR(CheckRepeats(plan, std::min(model_.layers(), 2), 2, "a step"));
+      RETURN_IF_ERROR(CheckRepeats(plan, model_.varied_layers(), 2, "a step"));
     }
     return absl::OkStatus();
   }

@@ -26,6 +26,8 @@ class CheckableModel : public Model {
   };
 
   virtual int layers() const = 0;
+  // How many layers, from the first, have each kind of layer with another after it.
+  virtual int varied_layers() const = 0;
 
   // Runs a step through the first `layers` layers and the head, and waits for it. Only a step
   // through all of them can be a graph.

@@ -143,6 +143,20 @@ void ModelRunner::NotePassed(const SelfCheckReport& report) {
   decoded_bytes_ = 0;
 }
 
+int ModelRunner::varied_layers() const {
+  const auto same_kinds = [](const LayerSpec& a, const LayerSpec& b) {
+    return std::ranges::equal(a.blocks, b.blocks, {}, &BlockSpec::index, &BlockSpec::index);
+  };
+  int last_new = 0;
+  for (int layer = 1; layer < layers(); ++layer) {
+    const auto is_alike = [&](const LayerSpec& other) {
+      return same_kinds(other, spec_.layers[layer]);
+    };
+    if (std::ranges::none_of(std::span(spec_.layers).first(layer), is_alike)) last_new = layer;
+  }
+  return std::min(last_new + 2, layers());
+}
+
 ModelRunner::~ModelRunner() { backend_->Finish().IgnoreError(); }
 
 absl::Status ModelRunner::AllocateBuffers(const Precisions& precisions,

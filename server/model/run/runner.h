@@ -37,6 +37,7 @@ class ModelRunner final : public CheckableModel {
   absl::Status ReadLogits(std::span<float> logits) override;
 
   int layers() const override { return spec_.layer_count(); }
+  int varied_layers() const override;
   absl::StatusOr<Outcome> RunStep(const StepPlan& plan, int layers) override;
   bool CaptureStep(const StepPlan& plan) override;
   void NotePassed(const SelfCheckReport& report) override;

@@ -1,6 +1,6 @@
 bitsift_library(model_fixtures
   SOURCES every_token.cc fixtures.cc
-  PUBLIC bitsift_devices bitsift_kernel_cases bitsift_model bitsift_testing)
+  PUBLIC bitsift_devices bitsift_kernel_cases bitsift_model bitsift_reference bitsift_testing)
 target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 
 bitsift_test(model SOURCES forward_test.cc head_rounding_test.cc kv_format_test.cc loading_test.cc

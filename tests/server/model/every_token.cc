@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "kernels/devices.h"
+#include "kernels/reference/reference.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/forwarding_backend.h"
 
@@ -21,7 +22,7 @@ struct Routing {
 Routing RoutingOf(Backend& backend, const RouteOp& op, int64_t token) {
   const DeviceData data(backend);
   const int choices = op.routes.choices;
-  return {data.Get(op.logits + token * op.experts, op.experts),
+  return {data.Get(op.logits + token * (op.experts + op.extra_width), op.experts),
           data.Get(op.routes.experts + token * choices, choices),
           data.Get(op.routes.weights + token * choices, choices)};
 }
@@ -79,14 +80,36 @@ class RouteFollower final : public ForwardingBackend {
       const Routing& right = routings_.at(0);
       const Routing own = RoutingOf(*this, op, token);
       if (std::ranges::is_permutation(own.experts, right.experts)) continue;
-      for (int rank = 0; rank < choices; ++rank) {
-        widest_tie_ = std::max<double>(
-            widest_tie_, right.logits[right.experts[rank]] - right.logits.at(own.experts[rank]));
-      }
+      widest_tie_ = std::max(widest_tie_, TieOf(op, own, right));
       Upload(op.routes.experts + token * choices, right.experts.data(), choices * 4);
       Upload(op.routes.weights + token * choices, right.weights.data(), choices * 4);
       Require(Finish());
     }
+  }
+
+  double TieOf(RouteOp op, const Routing& own, const Routing& right) {
+    double tie = 0;
+    if (op.bias == nullptr && op.groups == 1) {
+      for (int rank = 0; rank < op.routes.choices; ++rank)
+        tie = std::max<double>(
+            tie, right.logits[right.experts[rank]] - right.logits.at(own.experts[rank]));
+      return tie;
+    }
+    // Logits alone do not rank these. The choice must follow from the device's own, which must lie
+    // near the right ones.
+    const std::vector<float> bias =
+        DeviceData(*this).Get(op.bias, op.bias != nullptr ? op.experts : 0);
+    Routing derived = own;
+    op.tokens = 1;
+    op.logits = own.logits.data();
+    op.routes = {op.routes.choices, derived.experts.data(), derived.weights.data()};
+    op.bias = bias.empty() ? nullptr : bias.data();
+    op.factors = nullptr;
+    reference::Run(op);
+    if (!std::ranges::is_permutation(derived.experts, own.experts)) return INFINITY;
+    for (int i = 0; i < op.experts; ++i)
+      tie = std::max<double>(tie, std::abs(own.logits[i] - right.logits[i]));
+    return tie;
   }
 
   Op Planted(Op op) const {

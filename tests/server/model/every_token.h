@@ -19,12 +19,12 @@ inline constexpr Tolerance kGpuTolerance = {.each = 0.06, .mean = 0.02};
 // tokens.
 inline constexpr Tolerance kCpuTolerance = {.each = 0.4, .mean = 0.04};
 
-// More than a page, so that they start a new one.
-inline constexpr int kDecodeSteps = 20;
+// They fill two pages.
+inline constexpr int kDecodeSteps = 32;
 
 struct Trial {
   std::filesystem::path model;
-  // The last kDecodeSteps are scored by a step each, and those before them as one prompt. Without
+  // The last kDecodeSteps are scored by a step each, and those before them as a prompt. Without
   // log-probabilities, the right ones are those of the reference back end.
   Expected expected;
   std::string device;

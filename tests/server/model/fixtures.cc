@@ -78,7 +78,9 @@ std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& token
   PlanBuilder builder(model.limits());
   std::vector<float> logprobs;
   for (int done = 0, step = 0; done < inputs; ++step) {
-    const int length = step == 0 ? inputs - steps : 1;
+    // The cut lies inside a page, and leaves the second chunk the longer.
+    const int prompt = inputs - steps;
+    const int length = done >= prompt ? 1 : step == 0 ? (prompt + 1) * 2 / 5 + 1 : prompt - done;
     builder.AddRun(1, step, std::array{7});
     builder.AddSample(0, &plain, 7);
     builder.AddRun(0, done, std::span(tokens).subspan(done, length));

@@ -53,7 +53,8 @@ SampleResult SampleOnce(Model& model, const Steering& steering, int32_t forced_t
 std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int chunk,
                          Precision precision = Precision::kFull);
 
-// The same, from one prompt and then `steps` decode steps, each of which a GPU repeats as a graph.
+// The same, from a prompt in two uneven chunks and then `steps` decode steps, each of which a GPU
+// repeats as a graph.
 std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& tokens, int steps);
 
 // Draws `count` tokens after the prompt, with penalties. If `ahead`, each step is submitted before

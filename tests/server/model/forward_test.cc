@@ -49,6 +49,18 @@ TEST_P(ExactTest, ScoresAsTransformersDoes) {
   }
 }
 
+TEST_P(ExactTest, DecodesAfterAPromptInChunksAsTransformersDoes) {
+  const auto model = Load(folder, "cpu", {.kv_type = KvType::kF32});
+  EXPECT_THAT(ScoreDecoding(*model, expected.tokens, kDecodeSteps),
+              Pointwise(FloatNear(1e-4), expected.logprobs));
+}
+
+// Layers then differ in their pages, and some read the smoothed keys of others.
+TEST_P(ExactTest, AnEightBitCacheStaysNearAtEveryToken) {
+  EXPECT_THAT(Score(*Load(folder, "cpu", {.kv_type = KvType::kInt8}), expected.tokens, 37),
+              Pointwise(FloatNear(kCpuTolerance.each), expected.logprobs));
+}
+
 TEST_P(ForwardTest, LosesLessWithMoreBits) {
   const auto loss = [&](const char* format) {
     const auto model = Load(folder, "reference", {.weights = {*ParseFormat(format)}});

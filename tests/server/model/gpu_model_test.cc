@@ -32,8 +32,14 @@ INSTANTIATE_TEST_SUITE_P(OtherFamilies, GpuFamilyTest, testing::ValuesIn(kOtherD
                          [](const auto& info) { return info.param; });
 INSTANTIATE_TEST_SUITE_P(Mixtures, GpuFamilyTest, testing::ValuesIn(kMixtureFamilies),
                          [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Hybrids, GpuFamilyTest, testing::ValuesIn(kHybridFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Latents, GpuFamilyTest, testing::ValuesIn(kLatentFamilies),
+                         [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Recent, GpuFamilyTest, testing::ValuesIn(kRecentFamilies),
+                         [](const auto& info) { return info.param; });
 
-// The decode steps start past a page that a window leaves out.
+// The decode steps start past a page that a window leaves out, and end past any original context.
 TEST_P(GpuFamilyTest, ScoresEveryTokenAsTransformersDoes) {
   EXPECT_TRUE(ScoresEveryToken({folder, Shortened(expected, 78), "cuda", kGpuTolerance}));
 }

@@ -71,6 +71,24 @@ TEST_F(GpuStepTest, ASteadyStepIsOneGraphAndOneCopyEachWay) {
   }
 }
 
+TEST_F(GpuStepTest, SoIsOneOfEveryKindOfBlock) {
+  for (const char* family : {"qwen3_next", "lfm2_moe", "nemotron_h", "deepseek_v3", "gemma4_text",
+                             "gemma4", "gpt_oss"}) {
+    const auto model = LoadWith(ModelFixture(family), {}, {.context = 16, .max_batch = 4});
+    PlanBuilder builder(model->limits());
+    const Steering greedy = {.settings = {.temperature = 0}};
+    for (int position = 0; position < 2; ++position) {
+      for (int i = 0; i < 4 - position; ++i) {
+        builder.AddRun(i, position, std::array{i});
+        builder.AddSample(0, &greedy);
+      }
+      calls = {};
+      RunStep(*model, builder);
+    }
+    EXPECT_EQ(calls, (Calls{.graphs = 1, .uploads = 1, .downloads = 1})) << family;
+  }
+}
+
 TEST_F(GpuStepTest, ALlamaLayerIsFiveKernels) {
   const auto shallow = RandomLlama(1);
   const auto deep = RandomLlama(2);
@@ -98,7 +116,7 @@ std::vector<float> ScoreTogether(Model& model, const std::vector<int32_t>& token
 }
 
 TEST_F(GpuStepTest, RepeatedAndPaddedStepsScoreAsTransformersDoes) {
-  for (const char* family : {"qwen3", "gemma2", "mixtral"}) {
+  for (const char* family : {"qwen3", "gemma2", "mixtral", "qwen3_5", "granite_mamba"}) {
     const Expected expected = Shortened(ExpectedOf(family), 26);
     const auto model = LoadWith(ModelFixture(family), {}, {.max_batch = 4});
     EXPECT_THAT(ScoreTogether(*model, expected.tokens, 3),
@@ -123,6 +141,9 @@ TEST_F(GpuStepTest, TheSelfCheckPassesWithEveryOption) {
   check("qwen3", {.activations = GemmType::kInt8}, {.weights = int4, .kv_type = KvType::kInt8});
   check("gpt2", {.activations = GemmType::kFp8}, {.weights = int4, .kv_type = KvType::kFp8});
   check("olmoe", {.deterministic = true}, {.kv_type = KvType::kF32, .expert_cache_bytes = 1 << 16});
+  check("gemma4_text", {.deterministic = true}, {.weights = int4, .kv_type = KvType::kInt8});
+  check("nemotron_h", {}, {.weights = int4, .expert_cache_bytes = 1 << 16});
+  check("deepseek_v3", {.deterministic = true}, {.weights = int4});
   check("../quantized/gptq_act_order", {}, {});
   check("../quantized/modelopt_int4_awq", {}, {});
 }
