@@ -24,6 +24,7 @@ SCORED_TOKENS = 150
 # The mean and deviation of the tensors whose names end so, where the usual ones would test little.
 SPECIAL = {
     "A_log": (-2.0, 1.5),  # from a memory of a few tokens to one of the whole text
+    "linear_attn.out_proj.weight": (0.0, 0.05),  # seeded DeltaNets magnify any rounding
     "sinks": (2.0, 1.0),
     "gate_up_proj_bias": (0.0, 4.0),  # reaches gpt-oss's clamps
     "correction_bias": (0.0, 0.2),

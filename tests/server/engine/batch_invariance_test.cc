@@ -116,11 +116,17 @@ TEST_P(BatchInvarianceTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   }
 
   const int64_t page_bytes = model->info().kv_cache_bytes / model->limits().pages;
-  const std::unique_ptr<model::Model> cramped = Load(
-      /*threads=*/1, {.step_tokens = 19, .kv_cache_bytes = (8 + 2 * state_pages) * page_bytes});
-  GroupEngine cramped_engine(*cramped);
-  ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
-  EXPECT_GT(cramped_engine.preemptions(), 0);
+  // Which sizes lead to a preemption depends on how many pages a state takes.
+  int64_t preemptions = 0;
+  for (int pages = 8; pages < 14 && preemptions == 0; ++pages) {
+    const std::unique_ptr<model::Model> cramped = Load(
+        /*threads=*/1,
+        {.step_tokens = 19, .kv_cache_bytes = (pages + 2 * state_pages) * page_bytes});
+    GroupEngine cramped_engine(*cramped);
+    ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
+    preemptions = cramped_engine.preemptions();
+  }
+  EXPECT_GT(preemptions, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(

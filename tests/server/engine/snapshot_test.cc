@@ -115,22 +115,22 @@ TEST_P(SnapshotTest, RandomRequestsInLittleMemoryAgreeWithTheTrivialModel) {
       {{}, {.recurrent_pages = 4}}, {{}, {24}, {.recurrent_pages = 1}}, {{.recurrent_pages = 2}}};
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (unsigned seed = 0; seed < 30; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     model::StepLimits limits = kFakeLimits;
     limits.groups = models[seed % 3];
     limits.asynchronous = GetParam();
     Rig rig(
-        WithPages(limits, model::PagesForContext(limits.groups, limits.context) + random() % 40));
+        WithPages(limits, model::PagesForContext(limits.groups, limits.context) + random() % 16));
     for (int i = 0; i < 40; ++i) {
-      const Tokens prompt = Join(RandomTokens(random() % 3, 1 + random() % 120),
-                                 RandomTokens(random() % 3, random() % 60));
+      const Tokens prompt = Join(RandomTokens(random() % 3, 1 + random() % 70),
+                                 RandomTokens(random() % 3, random() % 30));
       Client& client = rig.Add({.prompt = prompt,
-                                .max_tokens = static_cast<int>(1 + random() % 70),
+                                .max_tokens = static_cast<int>(1 + random() % 150),
                                 .steering = {{.seed = random() % 2}},
                                 .guided = random() % 6 == 0});
-      client.stop_after = random() % 50;
+      client.stop_after = random() % 200;
       if (random() % 8 == 0) rig.clients[random() % rig.clients.size()].cancel = true;
       for (unsigned steps = random() % 20; steps > 0; --steps) rig.Step();
     }

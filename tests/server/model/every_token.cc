@@ -129,7 +129,7 @@ class RouteFollower final : public ForwardingBackend {
 
 testing::AssertionResult ScoresEveryToken(const Trial& trial) {
   const std::vector<int32_t>& tokens = trial.expected.tokens;
-  const ModelOptions options{.weights = trial.weights, .max_batch = 2};
+  ModelOptions options{.weights = trial.weights, .max_batch = 2};
   std::deque<Routing> routings;
   const auto load = [&](auto backend) {
     bool& loaded = backend->loaded;
@@ -143,6 +143,7 @@ testing::AssertionResult ScoresEveryToken(const Trial& trial) {
 
   auto backend = std::make_unique<RouteFollower>(trial, std::move(routings));
   const RouteFollower& follower = *backend;
+  options.kv_type = trial.kv_type;
   const auto model = load(std::move(backend));
   const std::vector<float> actual = ScoreDecoding(*model, tokens, kDecodeSteps);
   for (size_t i = 0; i + 1 < tokens.size(); ++i) {

@@ -30,6 +30,7 @@ struct Trial {
   std::string device;
   Tolerance tolerance;
   WeightOptions weights;
+  KvType kv_type = KvType::kF16;       // on the device
   bool plants_wrong_position = false;  // decode steps take the next position's row of RoPE
 };
 

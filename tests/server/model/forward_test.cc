@@ -57,8 +57,9 @@ TEST_P(ExactTest, DecodesAfterAPromptInChunksAsTransformersDoes) {
 
 // Layers then differ in their pages, and some read the smoothed keys of others.
 TEST_P(ExactTest, AnEightBitCacheStaysNearAtEveryToken) {
-  EXPECT_THAT(Score(*Load(folder, "cpu", {.kv_type = KvType::kInt8}), expected.tokens, 37),
-              Pointwise(FloatNear(kCpuTolerance.each), expected.logprobs));
+  Trial trial{folder, expected, "cpu", kCpuTolerance};
+  trial.kv_type = KvType::kInt8;
+  EXPECT_TRUE(ScoresEveryToken(trial));
 }
 
 TEST_P(ForwardTest, LosesLessWithMoreBits) {
