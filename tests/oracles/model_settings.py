@@ -176,6 +176,8 @@ GATED_DELTA = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 24,
     "linear_value_head_dim": 8,
+    # Otherwise the norm blows up a head whose query misses its keys, and rounding decides its sign.
+    "rms_norm_eps": 0.002,
 }
 SHARED_EXPERT = {
     "num_experts": 5,

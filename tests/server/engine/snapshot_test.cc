@@ -121,8 +121,8 @@ TEST_P(SnapshotTest, RandomRequestsInLittleMemoryAgreeWithTheTrivialModel) {
     model::StepLimits limits = kFakeLimits;
     limits.groups = models[seed % 3];
     limits.asynchronous = GetParam();
-    Rig rig(
-        WithPages(limits, model::PagesForContext(limits.groups, limits.context) + random() % 16));
+    Rig rig(WithPages(limits, model::PagesForContext(limits.groups, limits.context) +
+                                  random() % (seed % 2 == 0 ? 12 : 150)));
     for (int i = 0; i < 40; ++i) {
       const Tokens prompt = Join(RandomTokens(random() % 3, 1 + random() % 70),
                                  RandomTokens(random() % 3, random() % 30));
