@@ -15,22 +15,31 @@ namespace bitsift::checkpoint {
 
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model) {
   if (IsGgufPath(model)) return ReadGgufConfig(model);
-  ASSIGN_OR_RETURN(Json config, ReadJsonObject(model / kConfigFile));
-  RETURN_IF_ERROR(WithContext(CheckQuantization(model, config), model));
-  return config;
+  return ReadJsonObject(model / kConfigFile);
+}
+
+absl::Status CheckCheckpointFormat(const std::filesystem::path& model, const Json& config) {
+  if (IsGgufPath(model)) return absl::OkStatus();
+  return WithContext(CheckQuantization(model, config), model);
 }
 
 bool MayBeQuantized(const std::filesystem::path& model) {
   const auto is_there = [&](const char* file) { return HasEntry(model / file); };
   if (IsGgufPath(model) || std::ranges::any_of(kQuantizationFiles, is_there)) return true;
   const absl::StatusOr<Json> config = ReadJsonObject(model / kConfigFile);
-  return config.ok() && FindMember(*config, "quantization_config") != nullptr;
+  if (!config.ok()) return false;
+  const Json* text = FindMember(*config, "text_config");
+  return FindMember(*config, "quantization_config") != nullptr ||
+         (text != nullptr && FindMember(*text, "quantization_config") != nullptr);
 }
 
-absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model) {
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model,
+                                          const std::function<bool(const std::string&)>& unwanted) {
   if (IsGgufPath(model)) return OpenGgufCheckpoint(model);
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
   ASSIGN_OR_RETURN(TensorFiles stored, TensorFiles::Open(model));
+  if (unwanted)
+    std::erase_if(stored.tensors, [&](const auto& tensor) { return unwanted(tensor.first); });
   Checkpoint checkpoint{.files = std::move(stored.files)};
   RETURN_IF_ERROR(WithContext(ImportQuantized(model, config, stored.tensors, checkpoint), model));
   for (const auto& [name, tensor] : stored.tensors) {

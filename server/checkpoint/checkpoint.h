@@ -3,6 +3,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "base/json.h"
@@ -10,13 +12,19 @@
 
 namespace bitsift::checkpoint {
 
-// The model's config.json. Fails if the quantization settings name a layout that we cannot read.
+// The model's config.json.
 absl::StatusOr<Json> ReadCheckpointConfig(const std::filesystem::path& model);
+
+// Fails if the model's quantization settings name a layout that we cannot read. Needs no weights.
+absl::Status CheckCheckpointFormat(const std::filesystem::path& model, const Json& config);
 
 // Whether the model is a GGUF file, or has quantization settings.
 bool MayBeQuantized(const std::filesystem::path& model);
 
-// Reads only headers, and checks that each weight's tensors agree with one another.
-absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model);
+// Reads only headers, and checks that each weight's tensors agree with one another. The tensors of
+// a folder that are `unwanted` are left out unchecked, so they may be in any format.
+absl::StatusOr<Checkpoint> OpenCheckpoint(
+    const std::filesystem::path& model,
+    const std::function<bool(const std::string& tensor)>& unwanted = nullptr);
 
 }  // namespace bitsift::checkpoint

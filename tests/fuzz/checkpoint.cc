@@ -178,6 +178,8 @@ std::string ImportExample(Sections files, const std::string& module) {
   }
   files["tensors"] = list.dump();
   Json config = Json::parse(files[checkpoint::kConfigFile]);
+  if (!config.contains("quantization_config") && config.contains("text_config"))
+    config = Json(config["text_config"]);
   files[checkpoint::kConfigFile] = Json{
       {"model_type", config["model_type"]},
       {"quantization_config",
@@ -216,7 +218,9 @@ std::vector<std::string> CheckpointExamples() {
     const Sections files = ReadFixture(folder);
     const size_t before = examples.size();
     for (const char* module :
-         {"0.self_attn.q_proj", "0.mlp.down_proj", "0.attention.dense.", "0.attn.c_proj"}) {
+         {"0.self_attn.q_proj", "0.mlp.down_proj", "0.attention.dense.", "0.attn.c_proj",
+          "experts.0.down_proj", ".experts.down_proj", "0.block_sparse_moe.input_linear",
+          "language_model.layers.0.mlp.experts."}) {
       const std::string example = ImportExample(files, module);
       if (TryCheckpoint(example)) examples.push_back(example);
     }
@@ -238,6 +242,9 @@ const Target kCheckpoint = {"checkpoint", TryCheckpoint, CheckpointExamples, R"(
     beta_slow mscale mscale_all_dim attention_factor truncate original_max_position_embeddings
     partial_rotary_factor head_dim layer_types sliding_window sliding_window_pattern mlp_only_layers
     decoder_sparse_step query_pre_attn_scalar attention_multiplier attn_logit_softcapping
-    bitsift_basis sha256)"};
+    bitsift_basis sha256 mxfp4 _blocks _scales _scale_inv text_config transform_config apply location
+    weight_input Infinity time_step_limit output_gate_type full_attention_interval gating n_group
+    topk_group global_head_dim num_global_key_value_heads num_kv_shared_layers q_lora_rank rotary_dim
+    hybrid_override_pattern moe_latent_size full_attn_idxs block_ff_dim no_rope_layer_interval)"};
 
 }  // namespace bitsift::fuzz

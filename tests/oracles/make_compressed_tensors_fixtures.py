@@ -15,7 +15,22 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from quantized_fixture import LLAMA, Fixture, Settings, seeded_model
+from model_settings import MODELS, wrapped
+from quantized_fixture import (
+    FEW_EXPERTS,
+    LLAMA,
+    VOCABULARY,
+    Fixture,
+    Settings,
+    Tensors,
+    seeded_family,
+    seeded_model,
+)
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+FP8: Settings = {"num_bits": 8, "type": "float"}
+FP4: Settings = {"num_bits": 4, "type": "float"}
+MX: Settings = {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
 
 
 def blocks_of(module: Any) -> Any:
@@ -65,15 +80,10 @@ def decode_nvfp4(module: Any) -> Any:
     )
 
 
-def write(
-    name: str,
-    groups: list[Settings],
-    ignore: tuple[str, ...] = ("lm_head",),
-    model_settings: Settings = LLAMA,
-    dtype: Any = torch.bfloat16,
-) -> None:
-    model = seeded_model(name, model_settings, dtype)
-    fixture = Fixture(name, model)
+def compress(
+    model: Any, groups: list[Settings], ignore: tuple[str, ...] = ()
+) -> tuple[Settings, dict[str, Tensors], Tensors]:
+    """The library's settings, and each module's stored tensors and decoded matrix."""
     config = {f"group_{i}": {"targets": ["Linear"]} | group for i, group in enumerate(groups)}
     apply_quantization_config(model, QuantizationConfig(config_groups=config, ignore=list(ignore)))
     modules = {key: m for key, m in model.named_modules() if hasattr(m, "quantization_scheme")}
@@ -92,11 +102,77 @@ def write(
         if module.weight_scale.is_floating_point():
             module.weight_scale.data = module.weight_scale.float()
     compressor.decompress_model(model)
+    decoded = {key: nvfp4.get(key, module.weight.float()) for key, module in modules.items()}
     for key, module in modules.items():
-        decoded = nvfp4.get(key, module.weight.float())
-        assert torch.equal(decoded.to(module.weight.dtype), module.weight)
-        fixture.replace(key, stored[key], decoded)
-    fixture.write(["compressed-tensors"], written, rounded=bool(nvfp4))
+        assert torch.equal(decoded[key].to(module.weight.dtype), module.weight)
+    return written, stored, decoded
+
+
+def write(
+    name: str,
+    groups: list[Settings],
+    ignore: tuple[str, ...] = ("lm_head",),
+    model_settings: Settings = LLAMA,
+    dtype: Any = torch.bfloat16,
+) -> None:
+    fixture = Fixture(name, seeded_model(name, model_settings, dtype))
+    settings, stored, decoded = compress(fixture.model, groups, ignore)
+    for module, tensors in stored.items():
+        fixture.replace(module, tensors, decoded[module])
+    is_nvfp4 = any("weight_global_scale" in tensors for tensors in stored.values())
+    fixture.write(["compressed-tensors"], settings, rounded=is_nvfp4)
+
+
+def as_layers(matrices: Tensors) -> Any:
+    """A layer for each, under its name in the checkpoint. A stack's rows are taken end to end."""
+    root = torch.nn.Module()
+    for name, matrix in matrices.items():
+        *parents, last = name.split(".")
+        parent = root
+        for part in parents:
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = getattr(parent, part)
+        rows = matrix.flatten(0, -2).clone()
+        is_table = last.startswith("embed")
+        layer = (
+            torch.nn.Embedding(*rows.shape) if is_table else torch.nn.Linear(*rows.T.shape, False)
+        )
+        layer.weight.data = rows
+        parent.add_module(last, layer)
+    return root.requires_grad_(False)
+
+
+def write_family(
+    name: str, family: str | Settings, pattern: str, groups: list[Settings], **changes: Any
+) -> None:
+    """Quantizes the modules whose names match `pattern`."""
+    fixture = Fixture(name, seeded_family(name, family, **changes))
+    matrices = fixture.matching(pattern)
+    settings, stored, decoded = compress(as_layers(matrices), groups)
+    for module, matrix in matrices.items():
+        tensors = stored[module]
+        if matrix.dim() == 3:
+            tensors = {key: part.unflatten(0, matrix.shape[:2]) for key, part in tensors.items()}
+        fixture.replace(module, tensors, decoded[module].view(matrix.shape))
+    is_kimi = fixture.config["model_type"] == "kimi_k25"
+    fixture.write(["compressed-tensors"], settings, in_text_config=is_kimi)
+
+
+def write_gpt_oss(name: str) -> None:
+    """OpenAI's packer needs a GPU. This library's has the same codes, as the decoder confirms."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 3}
+    fixture = Fixture(name, seeded_family(name, "gpt_oss", **sizes))
+    stacks = {key: stack.mT for key, stack in fixture.matching(r"experts\.\w+_proj$").items()}
+    _, stored, decoded = compress(as_layers(stacks), [{"weights": FP4 | MX}])
+    for module, stack in stacks.items():
+        blocks = stored[module]["weight_packed"].view(*stack.shape[:2], -1, 16)
+        scales = stored[module]["weight_scale"].view(blocks.shape[:3])
+        values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+        assert torch.equal(values.flatten(0, 1), decoded[module])
+        fixture.replace_stack(module, {"_blocks": blocks, "_scales": scales}, values, turned=True)
+    left = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    fixture.write(["compressed-tensors"], {"quant_method": "mxfp4", "modules_to_not_convert": left})
 
 
 def integers(bits: int, target: str = "Linear", **weights: Any) -> Settings:
@@ -133,21 +209,46 @@ def write_current() -> None:
         ],
         dtype=torch.float16,
     )
-    fp8 = {"num_bits": 8, "type": "float"}
     by_block = {"strategy": "block", "block_structure": [64, 32]}
     write(
         "ct_fp8",
         [
-            {"weights": fp8, "input_activations": fp8},
-            {"weights": fp8 | {"strategy": "channel"}, "targets": ["re:.*[ko]_proj"]},
-            {"weights": fp8 | by_block, "targets": ["re:.*mlp"]},
+            {"weights": FP8, "input_activations": FP8},
+            {"weights": FP8 | {"strategy": "channel"}, "targets": ["re:.*[ko]_proj"]},
+            {"weights": FP8 | by_block, "targets": ["re:.*mlp"]},
         ],
     )
-    fp4 = {"num_bits": 4, "type": "float"}
-    nvfp4 = fp4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
+    nvfp4 = FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
     write("ct_nvfp4", [{"weights": nvfp4, "input_activations": nvfp4 | {"dynamic": "local"}}])
-    mx = {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
-    write("ct_mxfp4", [{"weights": fp4 | mx}, {"weights": fp8 | mx, "targets": ["re:.*o_proj"]}])
+    write("ct_mxfp4", [{"weights": FP4 | MX}, {"weights": FP8 | MX, "targets": ["re:.*o_proj"]}])
+    write_families()
+
+
+def write_families() -> None:
+    write_gpt_oss("gpt_oss_mxfp4")
+    int4 = integers(4, group_size=16)
+    write_family(
+        "gemma4_int4",
+        "gemma4_text",
+        "_proj$|per_layer_(input_gate|(model_)?projection)$|tokens_per_layer",
+        [int4, integers(8, "Embedding", strategy="channel")],
+        intermediate_size=16,
+        num_attention_heads=2,
+        hidden_size_per_layer_input=16,
+        vocab_size_per_layer_input=VOCABULARY,
+    )
+    experts = FEW_EXPERTS | {"moe_intermediate_size": 32}
+    vision = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "patch_size": 1}
+    vision |= {"num_attention_heads": 1, "pos_emb_height": 2, "pos_emb_width": 2}
+    kimi = wrapped(MODELS["deepseek_v3"][1], model_type="kimi_k25", vision_config=vision)
+    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0} | experts
+    ungrouped = one_layer | {"n_group": 1, "topk_group": 1}
+    write_family("kimi_k25_int4", kimi, r"experts\.\d", [int4], **ungrouped)
+    write_family("laguna_int4", "laguna", r"experts\.\d", [int4], num_experts=3)
+    by_token = FP8 | {"strategy": "token", "dynamic": True}
+    fp8 = [{"weights": FP8 | {"strategy": "channel"}, "input_activations": by_token}]
+    write_family("glm4_moe_fp8", "glm4_moe", "_proj$", fp8, **one_layer, head_dim=16)
+    write_family("granite_fp8", "granitemoehybrid", "_(proj|linear)$", fp8, num_local_experts=3)
 
 
 def write_old() -> None:

@@ -20,7 +20,17 @@ from gptqmodel.utils.model import (
     convert_gptq_v1_to_v2_format_module,
     convert_gptq_v2_to_v1_format_module,
 )
-from quantized_fixture import LLAMA, MIXTURE, Fixture, Settings, seeded_model
+from model_settings import MODELS, QWEN_VISION, wrapped
+from quantized_fixture import (
+    LLAMA,
+    MIXTURE,
+    TWO_KINDS,
+    Fixture,
+    Settings,
+    Tensors,
+    seeded_family,
+    seeded_model,
+)
 
 PACKED = ("qweight", "qzeros", "scales", "g_idx")
 
@@ -48,8 +58,22 @@ def groups_of(inputs: int, group_size: int, shuffled: bool) -> Any:
 
 def write_gptqmodel(name: str, model: Settings, **settings: Any) -> None:
     fixture = Fixture(name, seeded_model(name, model, torch.float16))
+    pack_with_gptqmodel(fixture, fixture.layer_matrices(), **settings)
+
+
+def write_qwen3_5(name: str) -> None:
+    """As in Qwen's own releases, only the routed experts are quantized."""
+    text = MODELS["qwen3_5_moe_text"][1]
+    family = wrapped(text, model_type="qwen3_5_moe", vision_config=QWEN_VISION)
+    sizes = {"num_experts": 3, "moe_intermediate_size": 32, "hidden_size": 32}
+    fixture = Fixture(name, seeded_family(name, family, **TWO_KINDS, **sizes))
+    left: Settings = {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")}
+    settings = {"bits": 4, "group_size": 16, "sym": True, "desc_act": False, "format": "gptq"}
+    pack_with_gptqmodel(fixture, fixture.matching("_proj"), dynamic=left, **settings)
+
+
+def pack_with_gptqmodel(fixture: Fixture, matrices: Tensors, **settings: Any) -> None:
     config = QuantizeConfig(offload_to_disk=False, **settings)
-    matrices = fixture.layer_matrices()
     if config.lm_head:
         matrices["lm_head"] = fixture.plain["lm_head.weight"]
     for module, weight in matrices.items():
@@ -142,6 +166,7 @@ def main() -> None:
     )
     gpt2 = {"model_type": "gpt2", "n_embd": 64, "n_inner": 96, "n_layer": 1, "n_head": 2}
     write_gptqmodel("gptq_gpt2", gpt2, bits=8, **plain)
+    write_qwen3_5("qwen3_5_gptq")
     write_autogptq("autogptq", bits=4, group_size=64, shuffled=True)
     write_awq("awq", LLAMA | {"model_type": "qwen2"}, skipped="o_proj")
     write_awq("awq_experts", MIXTURE)

@@ -493,4 +493,45 @@ VARIANTS = [
     Variant("unnormalized", "deepseek_v3", {"norm_topk_prob": False}),
     Variant("pattern", "nemotron_h", {"hybrid_override_pattern": "ME*-M"}, ("layers_block_type",)),
     Variant("old_types", "granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
+    # As in published files. Kimi K2's ramp has no width.
+    Variant(
+        "old_keys",
+        "deepseek_v3",
+        {
+            "rope_theta": 600.0,
+            "rope_scaling": YARN
+            | {"type": "yarn", "beta_fast": 1.0, "beta_slow": 1.0}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+        (*NEW_ROPE, "rope_interleave", "head_dim"),
+    ),
+    Variant(
+        "old_keys",
+        "olmo3",
+        {
+            "rope_theta": 500000,
+            "rope_scaling": YARN | {"rope_type": "yarn", "attention_factor": 1.2},
+        },
+        NEW_ROPE,
+    ),
+    Variant(
+        "old_keys",
+        "glm4_moe",
+        {"rope_theta": 900, "partial_rotary_factor": 0.25, "rope_scaling": None},
+        NEW_ROPE,
+    ),
+    Variant(
+        "yarn",
+        "laguna",
+        {
+            "gating": "per-head",
+            "partial_rotary_factor": 0.5,
+            "rope_parameters": {
+                FULL: YARN
+                | {"rope_type": "yarn", "rope_theta": 900.0, "partial_rotary_factor": 0.5}
+                | {"beta_fast": 64.0, "attention_factor": 1.0},
+                SLIDING: {"rope_type": "default", "rope_theta": 70.0, "partial_rotary_factor": 1.0},
+            },
+        },
+    ),
 ]

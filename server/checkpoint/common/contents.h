@@ -53,6 +53,7 @@ struct StoredWeight {
   // GPT-2's Conv1D weights are.
   bool never_transposed = false;
   QuantFormat format;                            // of what `import` gives
+  bool may_map_inputs = false;                   // if not, that has no InputMap
   std::vector<std::span<const std::byte>> data;  // all that `import` reads
 
   // Gives exactly the stored values, with the last dimension as columns and all others as rows.

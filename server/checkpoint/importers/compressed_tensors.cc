@@ -1,7 +1,7 @@
 // compressed-tensors, which llm-compressor writes. With b bits, N outputs and K inputs:
 //
 //   weight_packed        I32 [N][K * b / 32] integers plus 2^(b - 1), or U8 [N][K / 2] of E2M1
-//   weight               I8 or E4M3 [N][K], in place of weight_packed
+//   weight               I8 or E4M3 [N][K] or [experts][N][K], in place of weight_packed
 //   weight_scale         one for each block of the strategy
 //   weight_zero_point    I32 [N * b / 32][groups], packed along N, or I8 in the scales' shape
 //   weight_global_scale  divides NVFP4
@@ -105,6 +105,8 @@ absl::Status TakeZeroPoints(const Scheme& scheme, std::optional<Packing> packing
   constexpr const char* kPart = "weight_zero_point";
   const StoredTensor* found = module.Find(kPart);
   if (found == nullptr && scheme.symmetric) return absl::OkStatus();
+  if (layout.slices > 0)
+    return absl::UnimplementedError("zero points of stacked experts are not supported");
   const int64_t rows = layout.rows;
   const int64_t scale_rows = CeilDiv(rows, scheme.block.rows);
   const int64_t groups = CeilDiv(layout.columns, scheme.block.columns);
@@ -243,6 +245,23 @@ absl::Status CheckFormatName(const Json& json) {
       .status();
 }
 
+// Rotations of weights alone, such as SpinQuant's R1 and R2, are already in the stored values.
+absl::Status CheckTransforms(const Json& transforms) {
+  ASSIGN_OR_RETURN(const auto groups, GetObjects(transforms, "config_groups"));
+  if (groups.empty()) return Invalid("\"config_groups\" is missing");
+  for (const auto& [name, group] : groups) {
+    ASSIGN_OR_RETURN(const std::vector<const Json*> uses, GetObjectList(*group, "apply"));
+    for (const Json* use : uses) {
+      ASSIGN_OR_RETURN(const std::string location, GetMember<std::string>(*use, "location"));
+      if (location == "weight_input" || location == "weight_output") continue;
+      return absl::UnimplementedError(absl::StrFormat(
+          "%s asks for a rotation of the activations, at %s, which is not supported", Quoted(name),
+          Quoted(location)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 struct Schemes {
   absl::Status Add(const Json& settings, const Json& group) {
     const Json* weights = FindMember(group, "weights");
@@ -273,7 +292,10 @@ struct Schemes {
 }  // namespace
 
 absl::StatusOr<Importer> CompressedTensorsImporter(const Json& settings) {
-  RETURN_IF_ERROR(RefuseIfSet(settings, "transform_config", "a rotation of the activations"));
+  if (IsSet(settings, "transform_config")) {
+    RETURN_IF_ERROR(WithContext(CheckTransforms(*FindMember(settings, "transform_config")),
+                                "transform_config"));
+  }
   RETURN_IF_ERROR(RefuseIfSet(settings, "moe_sparsity_config", "pruned experts"));
   if (const Json* sparsity = FindMember(settings, "sparsity_config")) {
     RETURN_IF_ERROR(

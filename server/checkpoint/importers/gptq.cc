@@ -234,12 +234,14 @@ absl::StatusOr<Importer> GptqImporter(const Json& settings) {
   ASSIGN_OR_RETURN(gptq.by_gptqmodel, IsByGptqModel(settings));
   ASSIGN_OR_RETURN(const auto overrides, GetObjects(settings, "dynamic"));
   // The oldest files have no g_idx. With one group, the order of the inputs does not matter.
-  gptq.needs_g_idx =
-      !overrides.empty() || (IsSet(settings, "desc_act") && gptq.group_size != kWholeRow);
+  gptq.needs_g_idx = IsSet(settings, "desc_act") && gptq.group_size != kWholeRow;
   for (const auto& [pattern, own] : overrides) {
     const std::string context = "the override " + Quoted(pattern);
     RETURN_IF_ERROR(WithContext(CheckedBits(*own, gptq.bits).status(), context));
     RETURN_IF_ERROR(WithContext(GetGroupSize(*own, "group_size").status(), context));
+    // An override that only leaves modules out changes nothing for the others.
+    for (const char* key : {"bits", "group_size", "desc_act"})
+      gptq.needs_g_idx = gptq.needs_g_idx || IsSet(*own, key);
   }
   const auto evidence = std::make_shared<VersionEvidence>();
   return Importer{.marker_tensors = {"qweight"},

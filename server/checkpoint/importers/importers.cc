@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <optional>
-#include <set>
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
@@ -28,6 +28,7 @@ constexpr std::array kMethods = {
     Method{"fp8", Fp8Importer},
     Method{"gptq", GptqImporter},
     Method{"modelopt", ModelOptImporter},
+    Method{"mxfp4", Mxfp4Importer},
 };
 
 // The tensors that serve only to quantize activations or the KV cache.
@@ -37,7 +38,7 @@ constexpr std::array kActivationTensors = {
     ".k_scale",          ".k_zero_point",       ".kv_scale",
     ".output_scale",     ".output_zero_point",  ".prob_scale",
     ".q_scale",          ".q_zero_point",       ".v_bias",
-    ".v_scale",          ".v_zero_point"};
+    ".v_scale",          ".v_zero_point",       "_proj_activation_scale"};
 
 absl::StatusOr<std::optional<Importer>> FindImporter(const QuantizationSettings& settings) {
   if (settings.method.empty()) return std::nullopt;
@@ -53,19 +54,25 @@ absl::StatusOr<std::optional<Importer>> FindImporter(const QuantizationSettings&
   return *std::move(importer);
 }
 
-std::set<std::string> QuantizedModules(const Importer& importer, const StoredTensors& tensors) {
-  std::set<std::string> modules;
-  for (const std::string_view mark : importer.marker_tensors) {
-    const std::string ending = "." + std::string(mark);
+// Each one's name, and the character that follows it in the names of its parts.
+std::map<std::string, char> QuantizedModules(const Importer& importer,
+                                             const StoredTensors& tensors) {
+  std::map<std::string, char> modules;
+  const auto add = [&](std::string_view last_name, char separator, std::string_view marker) {
+    const std::string ending = std::string(last_name) + separator + std::string(marker);
     for (const auto& [name, tensor] : tensors) {
-      if (name.ends_with(ending)) modules.insert(name.substr(0, name.size() - ending.size()));
+      if (name.ends_with(ending))
+        modules.emplace(name.substr(0, name.size() - marker.size() - 1), separator);
     }
-  }
+  };
+  for (const std::string_view marker : importer.marker_tensors) add("", '.', marker);
+  for (const std::string_view marker : importer.stack_markers) add("_proj", '_', marker);
   return modules;
 }
 
-absl::Status ImportModule(const Importer& importer, ModuleTensors module, Checkpoint& checkpoint) {
-  ASSIGN_OR_RETURN(PackedLayout layout, importer.take(module));
+absl::Status ImportModule(const decltype(Importer::take)& take, ModuleTensors module,
+                          Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(PackedLayout layout, take(module));
   ASSIGN_OR_RETURN(checkpoint.weights[module.name() + ".weight"],
                    WeightOf(std::move(layout), module));
   return absl::OkStatus();
@@ -85,14 +92,15 @@ absl::Status ImportQuantized(const std::filesystem::path& folder, const Json& co
   if (settings.method == kNativeMethod) return ImportNative(*settings.json, tensors, checkpoint);
   ASSIGN_OR_RETURN(const std::optional<Importer> importer, FindImporter(settings));
   if (!importer) return absl::OkStatus();
-  const std::set<std::string> modules = QuantizedModules(*importer, tensors);
+  const std::map<std::string, char> modules = QuantizedModules(*importer, tensors);
   if (modules.empty()) {
     checkpoint.notes.emplace_back(
         "the checkpoint has quantization settings, but no weight is stored that way: they run "
         "unrounded, unless --quantize is given");
   }
-  for (const std::string& name : modules) {
-    RETURN_IF_ERROR(WithContext(ImportModule(*importer, {name, tensors}, checkpoint),
+  for (const auto& [name, separator] : modules) {
+    const auto& take = separator == '.' ? importer->take : importer->take_stack;
+    RETURN_IF_ERROR(WithContext(ImportModule(take, {name, tensors, separator}, checkpoint),
                                 "the module " + Quoted(name)));
   }
   if (importer->finish) {

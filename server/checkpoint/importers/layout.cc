@@ -16,9 +16,13 @@ constexpr int64_t kTileRows = 128;
 
 // A tensor of scales, each of which serves some neighbouring rows.
 struct ScaleGrid {
-  int64_t IndexOf(int64_t row) const { return row / block_rows * row_stride; }
+  int64_t IndexOf(int64_t row) const {
+    return row / slice_rows * slice_stride + row % slice_rows / block_rows * row_stride;
+  }
 
   StoredTensor tensor;
+  int64_t slice_rows;
+  int64_t slice_stride;
   int64_t block_rows;
   int64_t row_stride;
   int64_t group_stride;
@@ -151,10 +155,12 @@ absl::StatusOr<StoredWeight> WeightOf(PackedLayout layout, const ModuleTensors& 
   if (layout.zero_points) layout.format.shift = Shift::kZeroPoint;
   RETURN_IF_ERROR(CheckFormat(layout.format));
   StoredWeight weight{.type = layout.type,
-                      .shape = {layout.rows, layout.columns},
+                      .shape = {layout.slice_rows(), layout.columns},
                       .never_transposed = true,
                       .format = layout.format,
+                      .may_map_inputs = layout.g_idx || layout.input_scales,
                       .data = module.taken()};
+  if (layout.slices > 0) weight.shape.insert(weight.shape.begin(), layout.slices);
   weight.import = [layout = std::move(layout)](ThreadPool& pool) { return Import(layout, pool); };
   return weight;
 }
@@ -165,16 +171,23 @@ absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock
     return Invalid("expected at least 1 x 1 weights for a scale, got %d x %d", block.rows,
                    block.columns);
   }
-  const int64_t scale_rows = CeilDiv(layout.rows, std::min(block.rows, layout.rows));
+  const int64_t rows = layout.slice_rows();
+  const int64_t scale_rows = CeilDiv(rows, std::min(block.rows, rows));
   const int64_t groups = CeilDiv(layout.columns, std::min(block.columns, layout.columns));
   const bool by_row = order == ScaleOrder::kByRow;
   const ModuleTensors::Types types = {"F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8"};
-  ASSIGN_OR_RETURN(
-      const StoredTensor tensor,
-      groups == 1
-          ? module.TakeVector(part, types, scale_rows)
-          : module.Take(part, types, {by_row ? scale_rows : groups, by_row ? groups : scale_rows}));
-  const ScaleGrid grid{tensor, block.rows, by_row ? groups : 1, by_row ? 1 : scale_rows};
+  std::vector<int64_t> shape = {by_row ? scale_rows : groups, by_row ? groups : scale_rows};
+  if (layout.slices > 0) shape.insert(shape.begin(), layout.slices);
+  const bool is_vector = groups == 1 && (layout.slices == 0 || scale_rows == 1);
+  ASSIGN_OR_RETURN(const StoredTensor tensor,
+                   is_vector ? module.TakeVector(part, types, layout.rows / rows * scale_rows)
+                             : module.Take(part, types, shape));
+  const ScaleGrid grid{.tensor = tensor,
+                       .slice_rows = rows,
+                       .slice_stride = scale_rows * groups,
+                       .block_rows = block.rows,
+                       .row_stride = by_row ? groups : 1,
+                       .group_stride = by_row ? 1 : scale_rows};
   layout.format.group_size = groups == 1 ? kWholeRow : block.columns;
 
   // A per-channel scale becomes the row's factor, which leaves the format that has the fastest
@@ -195,7 +208,11 @@ absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock
 ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
                            const PackedLayout& layout) {
   const StoredTensor* scales = module.Find(part);
-  return {scales != nullptr && ElementsOf(*scales) == 1 ? layout.rows : 1, layout.columns};
+  const int64_t count = scales != nullptr ? ElementsOf(*scales) : 0;
+  const int64_t rows = layout.slice_rows();
+  if (count == layout.rows / rows) return {rows, layout.columns};
+  const bool by_half = layout.slices > 0 && count == 2 * layout.slices && rows % 2 == 0;
+  return {by_half ? rows / 2 : 1, layout.columns};
 }
 
 PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t stride, uint8_t flip) {
@@ -208,16 +225,22 @@ PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t str
   };
 }
 
-absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types) {
-  ASSIGN_OR_RETURN(const StoredTensor codes,
-                   module.Take("weight", types, {ModuleTensors::kAny, ModuleTensors::kAny}));
+absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types,
+                                           std::string_view part) {
+  const StoredTensor* found = module.Find(part);
+  const bool is_stack = found != nullptr && found->shape.size() == 3;
+  ASSIGN_OR_RETURN(
+      const StoredTensor codes,
+      module.Take(part, types, std::vector<int64_t>(is_stack ? 3 : 2, ModuleTensors::kAny)));
+  const int64_t columns = codes.shape.back();
   const bool is_integer = codes.dtype == "I8";
   const Codec floats = codes.dtype == "F8_E5M2" ? Codec::kFp8E5m2 : Codec::kFp8;
   return PackedLayout{.type = is_integer ? "INT8" : "FP8",
-                      .rows = codes.shape[0],
-                      .columns = codes.shape[1],
+                      .rows = ElementsOf(codes) / columns,
+                      .columns = columns,
+                      .slices = is_stack ? codes.shape[0] : 0,
                       .format = {is_integer ? Codec::kInt8 : floats},
-                      .codes = CopiedCodes(codes.data, codes.shape[1], is_integer ? 0x80 : 0)};
+                      .codes = CopiedCodes(codes.data, columns, is_integer ? 0x80 : 0)};
 }
 
 absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_view part) {

@@ -23,9 +23,12 @@ struct PackedLayout {
   // Fills rows [first, end). `first` is a multiple of 8, and several threads call at once.
   using RowFiller = std::function<void(int64_t first, int64_t end, QuantMatrix& matrix)>;
 
+  int64_t slice_rows() const { return slices > 0 ? rows / slices : rows; }
+
   std::string type;  // for people
   int64_t rows = 0;
   int64_t columns = 0;
+  int64_t slices = 0;  // if not 0, `rows` are those of so many experts, stacked in one tensor
   QuantFormat format;
   RowFiller codes;  // in the order of the inputs
   RowFiller scales;
@@ -48,12 +51,13 @@ enum class ScaleOrder { kByRow, kByGroup };
 
 // Takes the tensor `part`, which has a scale for each block, and sets the layout's `scales`, group
 // size and scale type. A tensor of U8 holds E8M0 exponents. Every scale is multiplied by `factor`.
+// Each slice of a stack has its own blocks.
 absl::Status TakeScales(ModuleTensors& module, std::string_view part, ScaleBlock block,
                         PackedLayout& layout, float factor = 1,
                         ScaleOrder order = ScaleOrder::kByRow);
 
-// Per-tensor scaling if the tensor `part` has one element, and otherwise per-channel: a scale a
-// row.
+// Per-tensor scaling if the tensor `part` has one element for each slice, and otherwise
+// per-channel: a scale a row. A stack may also have two, for an expert's gate and up matrices.
 ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
                            const PackedLayout& layout);
 
@@ -61,8 +65,9 @@ ScaleBlock TensorOrChannel(const ModuleTensors& module, std::string_view part,
 PackedLayout::RowFiller CopiedCodes(std::span<const std::byte> data, int64_t stride,
                                     uint8_t flip = 0);
 
-// Takes "weight" as a matrix of 8-bit integers or floats, and gives a layout that lacks its scales.
-absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types);
+// Takes a matrix or a stack of 8-bit integers or floats, and gives a layout that lacks its scales.
+absl::StatusOr<PackedLayout> TakeByteCodes(ModuleTensors& module, ModuleTensors::Types types,
+                                           std::string_view part = "weight");
 
 // Takes a matrix of E2M1 codes, two to a byte, and gives a layout that lacks its scales.
 absl::StatusOr<PackedLayout> TakeFp4Codes(ModuleTensors& module, std::string_view part);

@@ -20,6 +20,9 @@ struct Importer {
   // A module is quantized if it has a tensor with one of these names.
   std::vector<std::string_view> marker_tensors;
   std::function<absl::StatusOr<PackedLayout>(ModuleTensors&)> take;
+  // Optional. The same two for stacks of experts that are bare tensors.
+  std::vector<std::string_view> stack_markers;
+  std::function<absl::StatusOr<PackedLayout>(ModuleTensors&)> take_stack;
   // Optional. Runs after the last `take` and before any weight is imported, to settle what only all
   // the modules together show. Returns notes for the log.
   std::function<absl::StatusOr<std::vector<std::string>>()> finish;
@@ -32,5 +35,6 @@ absl::StatusOr<Importer> CompressedTensorsImporter(const Json& settings);
 absl::StatusOr<Importer> Fp8Importer(const Json& settings);
 absl::StatusOr<Importer> GptqImporter(const Json& settings);
 absl::StatusOr<Importer> ModelOptImporter(const Json& settings);
+absl::StatusOr<Importer> Mxfp4Importer(const Json& settings);
 
 }  // namespace bitsift::checkpoint

@@ -18,18 +18,23 @@ std::string ShapeText(const std::vector<int64_t>& shape) {
 
 bool ModuleTensors::IsEmbedding() const {
   const std::string_view last = std::string_view(name_).substr(name_.rfind('.') + 1);
-  return last == "embed_tokens" || last == "embed_in" || last == "wte" || last == "wpe";
+  return last.starts_with("embed") ? last != "embed_out" : last == "wte" || last == "wpe";
+}
+
+std::string ModuleTensors::NameOf(std::string_view part) const {
+  return part.empty() ? name_ : name_ + separator_ + std::string(part);
 }
 
 const StoredTensor* ModuleTensors::Find(std::string_view part) const {
-  const auto tensor = tensors_.find(name_ + "." + std::string(part));
+  const auto tensor = tensors_.find(NameOf(part));
   return tensor == tensors_.end() ? nullptr : &tensor->second;
 }
 
 absl::StatusOr<StoredTensor> ModuleTensors::Take(std::string_view part, Types types,
                                                  const std::vector<int64_t>& shape) {
-  const std::string label(part);
-  const auto node = tensors_.extract(name_ + "." + label);
+  const std::string label =
+      separator_ == '.' ? std::string(part) : NameOf(part).substr(name_.rfind('.') + 1);
+  const auto node = tensors_.extract(NameOf(part));
   if (!node) return Invalid("the tensor %s is missing", label);
   const StoredTensor& tensor = node.mapped();
   if (std::ranges::count(types, tensor.dtype) == 0) {
@@ -56,7 +61,7 @@ absl::StatusOr<StoredTensor> ModuleTensors::TakeVector(std::string_view part, Ty
 }
 
 ModuleTensors ModuleTensors::Sibling(std::string_view name) const {
-  return {name_.substr(0, name_.rfind('.') + 1) + std::string(name), tensors_};
+  return {name_.substr(0, name_.rfind('.') + 1) + std::string(name), tensors_, separator_};
 }
 
 }  // namespace bitsift::checkpoint

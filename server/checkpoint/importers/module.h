@@ -15,14 +15,18 @@ namespace bitsift::checkpoint {
 
 // The tensors of one module, such as model.layers.0.mlp.up_proj, by the last part of their names,
 // such as "qweight".
+//
+// `transformers` keeps a stack of experts as a bare tensor, such as experts.down_proj, and its
+// other parts after an underscore, such as experts.down_proj_scale_inv. The bare one is the part
+// "".
 class ModuleTensors {
  public:
   using Types = std::initializer_list<std::string_view>;
   // In an expected shape, any size above 0.
   static constexpr int64_t kAny = -1;
 
-  ModuleTensors(std::string name, StoredTensors& tensors)
-      : name_(std::move(name)), tensors_(tensors) {}
+  ModuleTensors(std::string name, StoredTensors& tensors, char separator = '.')
+      : name_(std::move(name)), tensors_(tensors), separator_(separator) {}
 
   const std::string& name() const { return name_; }
   bool IsEmbedding() const;
@@ -44,8 +48,11 @@ class ModuleTensors {
   const std::vector<std::span<const std::byte>>& taken() const { return taken_; }
 
  private:
+  std::string NameOf(std::string_view part) const;
+
   std::string name_;
   StoredTensors& tensors_;
+  char separator_;
   std::vector<std::span<const std::byte>> taken_;
 };
 

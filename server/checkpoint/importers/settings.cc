@@ -50,20 +50,22 @@ absl::Status CheckGroupSize(std::string_view key, int64_t size) {
                       std::string(key), size, kGroupQuantum, kWholeRow));
 }
 
+absl::StatusOr<QuantizationSettings> SettingsIn(const Json& config) {
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (!IsSet(config, key)) continue;
+    if (!config[key].is_object()) return Invalid("\"%s\" must be an object", key);
+    const auto method = MethodOf(config[key], IsSet(config, "quantization") ? "mlx" : "");
+    RETURN_IF_ERROR(WithContext(method.status(), key));
+    return QuantizationSettings{*method, std::make_shared<const Json>(config[key])};
+  }
+  return QuantizationSettings{"", std::make_shared<const Json>(Json::object())};
+}
+
 }  // namespace
 
 absl::StatusOr<QuantizationSettings> ReadQuantizationSettings(const std::filesystem::path& folder,
                                                               const Json& config) {
-  const auto settings = std::make_shared<Json>(Json::object());
-  std::string method;
-  for (const char* key : {"quantization_config", "compression_config"}) {
-    if (!method.empty() || !IsSet(config, key)) continue;
-    *settings = config[key];
-    if (!settings->is_object()) return Invalid("\"%s\" must be an object", key);
-    const auto named = MethodOf(*settings, IsSet(config, "quantization") ? "mlx" : "");
-    RETURN_IF_ERROR(WithContext(named.status(), key));
-    method = *named;
-  }
+  ASSIGN_OR_RETURN(QuantizationSettings own, SettingsIn(config));
   for (const char* file : kQuantizationFiles) {
     if (!HasEntry(folder / file)) continue;
     ASSIGN_OR_RETURN(const Json document, ReadJsonObject(folder / file));
@@ -73,12 +75,15 @@ absl::StatusOr<QuantizationSettings> ReadQuantizationSettings(const std::filesys
     const auto named = MethodOf(side, is_modelopt ? "modelopt" : "gptq");
     RETURN_IF_ERROR(WithContext(named.status(), file));
     // A model that was converted again keeps the files of its earlier method.
-    if (!method.empty() && method != *named) continue;
-    method = *named;
-    RETURN_IF_ERROR(WithContext(MergeSettings(side, *settings), file));
-    break;
+    if (!own.method.empty() && own.method != *named) continue;
+    const auto merged = std::make_shared<Json>(*own.json);
+    RETURN_IF_ERROR(WithContext(MergeSettings(side, *merged), file));
+    return QuantizationSettings{*named, merged};
   }
-  return QuantizationSettings{method, settings};
+  // Kimi K2.5 has them there. They come last, as a tool that converts it again may leave them.
+  const Json* text = FindMember(config, "text_config");
+  if (own.method.empty() && text != nullptr) return SettingsIn(*text);
+  return own;
 }
 
 absl::StatusOr<std::shared_ptr<const Json>> ParseSettings(std::string_view text) {
@@ -120,6 +125,17 @@ absl::StatusOr<std::vector<std::pair<std::string, const Json*>>> GetObjects(cons
     return Invalid("\"%s\" must map names to objects, got %.60s", std::string(key), parent->dump());
   }
   for (const auto& [name, child] : parent->items()) objects.emplace_back(name, &child);
+  return objects;
+}
+
+absl::StatusOr<std::vector<const Json*>> GetObjectList(const Json& object, std::string_view key) {
+  std::vector<const Json*> objects;
+  const Json* list = FindMember(object, key);
+  if (list == nullptr) return objects;
+  const auto is_object = [](const Json& item) { return item.is_object(); };
+  if (!list->is_array() || !std::all_of(list->begin(), list->end(), is_object))
+    return Invalid("\"%s\" must be a list of objects, got %.60s", std::string(key), list->dump());
+  for (const Json& item : *list) objects.push_back(&item);
   return objects;
 }
 

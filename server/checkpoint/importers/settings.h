@@ -39,6 +39,9 @@ absl::StatusOr<std::vector<T>> GetList(const Json& object, std::string_view key)
 absl::StatusOr<std::vector<std::pair<std::string, const Json*>>> GetObjects(const Json& object,
                                                                             std::string_view key);
 
+// The objects in the list `key`. An absent one is empty.
+absl::StatusOr<std::vector<const Json*>> GetObjectList(const Json& object, std::string_view key);
+
 // The string `key` in lower case, or "" if it is absent. Fails unless `known` has it.
 absl::StatusOr<std::string> GetChoice(const Json& object, std::string_view key,
                                       std::initializer_list<std::string_view> known);

@@ -81,7 +81,8 @@ Decoder Laguna() {
   keys.mlp_size.fallback = 8192;
   keys.context.fallback = 131072;
   keys.qkv_bias = keys.attention_output_bias = {};
-  keys.unsupported = {"attention_bias", "moe_apply_router_weight_on_input"};
+  keys.unsupported = {"attention_bias", "moe_apply_router_weight_on_input",
+                      "swa_attention_sink_enabled", "swa_rope_parameters"};
   keys.expected = R"({"norm_topk_prob": true})";
   keys.window = {.size = {"sliding_window", 512}, .first_layer = {.fallback = kMaxLayers}};
   keys.rope.window_base = keys.rope.base;
@@ -106,6 +107,10 @@ absl::StatusOr<ModelSpec> ReadLaguna(const Json& config) {
   Decoder decoder = Laguna();
   const Json* gating = FindMember(config, "gating");
   const bool by_head = gating == nullptr || *gating == true || *gating == "per-head";
+  if (!by_head && *gating != "per-element") {
+    return Unsupported(R"("gating" is %.60s: expected true, "per-head" or "per-element")",
+                       gating->dump());
+  }
   decoder.attention.gate =
       by_head ? AttentionSpec::Gate::kEachHead : AttentionSpec::Gate::kEachValue;
   ASSIGN_OR_RETURN(decoder.mixture.logit_cap,

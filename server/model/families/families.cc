@@ -83,6 +83,8 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Json config, checkpoint::ReadCheckpointConfig(path));
   absl::StatusOr<ModelSpec> model = ParseModelSpec(config);
   RETURN_IF_ERROR(WithContext(model.status(), is_directory(path) ? path / "config.json" : path));
+  // Second, since another format is no help to someone whose architecture is refused.
+  RETURN_IF_ERROR(checkpoint::CheckCheckpointFormat(path, config));
   return model;
 }
 

@@ -127,6 +127,11 @@ Decoder Qwen3Next() {
 template <Decoder (*Describe)(), bool Fused = false>
 absl::StatusOr<ModelSpec> ReadWithDeltaNet(const Json& config) {
   ASSIGN_OR_RETURN(ModelSpec model, ReadDecoder(config, Describe()));
+  // `transformers` ignores this, and vLLM follows it.
+  ASSIGN_OR_RETURN(const std::string gate,
+                   GetMember<std::string>(config, "output_gate_type", "silu"));
+  if (gate != "silu" && gate != "swish")
+    return Unsupported(R"("output_gate_type" is "%.60s": expected silu or swish)", gate);
   DeltaNetSpec net{.fuses_gates = Fused,
                    .fuses_steps = Fused,
                    .names = {.norm = "input_layernorm",

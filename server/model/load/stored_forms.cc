@@ -25,26 +25,17 @@ std::string OurName(std::string name, const ModelSpec& model) {
   return is_whole ? name : std::string(names.body) + name;
 }
 
-bool IsWeight(const std::string& stored, const std::string& ours, const CheckpointNames& names) {
-  const auto starts_name = [&](std::string_view start) { return stored.starts_with(start); };
-  const auto ends_name = [&](std::string_view ending) { return stored.ends_with(ending); };
-  const auto starts_ours = [&](const std::string& start) {
-    return ours.starts_with(names.body) &&
-           ours.compare(names.body.size(), start.size(), start) == 0;
-  };
-  return std::ranges::none_of(names.other_parts, starts_name) &&
-         std::ranges::none_of(names.buffers, ends_name) &&
-         std::ranges::none_of(names.unused, starts_ours);
-}
-
 // `rows` rows from `first` of each head's part of a matrix, perhaps transposed head by head.
 checkpoint::StoredWeight HeadParts(const checkpoint::StoredWeight& fused, int64_t heads,
                                    int64_t first, int64_t rows, bool transposed) {
   const int64_t columns = fused.shape[1];
   checkpoint::StoredWeight parts = fused;
   parts.shape = {heads, transposed ? columns : rows, transposed ? rows : columns};
-  // Groups run along the rows, so only a matrix of floats can be transposed with no loss.
-  if (IsQuantized(fused.format.codec)) parts.format = {Codec::kF32};
+  // Groups run along the rows, so only a matrix of floats can be transposed with no loss. Decoding
+  // also applies an input map, which latent attention does not take.
+  if (IsQuantized(fused.format.codec) && (transposed || fused.may_map_inputs))
+    parts.format = {Codec::kF32};
+  parts.may_map_inputs = false;
   parts.import = [=, format = parts.format](ThreadPool& pool) -> absl::StatusOr<QuantMatrix> {
     ASSIGN_OR_RETURN(const QuantMatrix whole, fused.import(pool));
     QuantMatrix all(format, heads * (transposed ? columns : rows), transposed ? rows : columns);
@@ -138,12 +129,25 @@ class FormMatcher {
 
 }  // namespace
 
+bool IsUnused(const std::string& stored, const ModelSpec& model) {
+  const CheckpointNames& names = model.checkpoint;
+  const std::string ours = OurName(stored, model);
+  const auto starts_name = [&](std::string_view start) { return stored.starts_with(start); };
+  const auto ends_name = [&](std::string_view ending) { return stored.ends_with(ending); };
+  const auto starts_ours = [&](const std::string& start) {
+    return ours.starts_with(names.body) &&
+           ours.compare(names.body.size(), start.size(), start) == 0;
+  };
+  return std::ranges::any_of(names.other_parts, starts_name) ||
+         std::ranges::any_of(names.buffers, ends_name) ||
+         std::ranges::any_of(names.unused, starts_ours);
+}
+
 absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,
                                           const ModelSpec& model) {
   TensorsByName weights;
   for (const auto& [name, tensor] : checkpoint.weights) {
-    const std::string ours = OurName(name, model);
-    if (IsWeight(name, ours, model.checkpoint) && !weights.emplace(ours, &tensor).second)
+    if (!IsUnused(name, model) && !weights.emplace(OurName(name, model), &tensor).second)
       return Invalid("the tensor %s is stored under two names", name);
   }
   return weights;

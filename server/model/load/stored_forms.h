@@ -13,8 +13,11 @@ namespace bitsift::model {
 
 using TensorsByName = std::map<std::string, const checkpoint::StoredWeight*>;
 
-// The checkpoint's weights, by the names that the model's modules give them. Those of other parts,
-// such as a vision tower, are left out.
+// Whether a stored tensor is a buffer, or belongs to a part that is not loaded, such as a vision
+// tower or a draft head.
+bool IsUnused(const std::string& stored, const ModelSpec& model);
+
+// The checkpoint's weights that are used, by the names that the model's modules give them.
 absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,
                                           const ModelSpec& model);
 

@@ -105,7 +105,8 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     }
     source.tensors_ = ListTensors(source.model_);
   } else {
-    ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenCheckpoint(folder));
+    const auto unwanted = [&](const std::string& name) { return IsUnused(name, source.model_); };
+    ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenCheckpoint(folder, unwanted));
     RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
   }
   return source;

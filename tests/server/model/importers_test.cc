@@ -116,11 +116,12 @@ TEST_P(ImportTest, RefusesAModuleWithATensorThatIsShortOrMissing) {
     return IsQuantized(entry.second.format.codec);
   };
   const std::string weight = std::ranges::find_if(checkpoint.weights, is_quantized)->first;
-  const std::string module = weight.substr(0, weight.rfind('.') + 1);
+  const std::string module = weight.substr(0, weight.rfind('.'));
   int damaged = 0;
   for (const auto& [name, whole] : std::map(copy.tensors)) {
-    const std::string part = name.starts_with(module) ? name.substr(module.size()) : "bias";
-    if (part == "bias" || part.starts_with("input_")) continue;
+    if (!name.starts_with(module)) continue;
+    const std::string part = name.substr(std::min(module.size() + 1, name.size()));
+    if (part == "bias" || part == "activation_scale" || part.starts_with("input_")) continue;
     for (size_t axis = 0; axis < whole.shape.size(); ++axis) {
       if (whole.shape[axis] % 2 != 0) continue;
       copy.tensors[name].shape[axis] /= 2;
@@ -170,7 +171,9 @@ TEST(Importers, RefuseFromTheSettingsAlone) {
       {"ct_nvfp4", R"({"config_groups": {"group_0": {"weights": {"type": "codebook"}}}})",
        "codebook"},
       {"ct_nvfp4", R"({"sparsity_config": {"format": "sparse-24-bitmask"}})", "sparse-24-bitmask"},
-      {"ct_nvfp4", R"({"transform_config": {"config_groups": {"u": {}}}})", "rotation"},
+      {"ct_nvfp4", R"({"transform_config": {"config_groups": {"R4": {"apply":
+          [{"location": "weight_input"}, {"location": "input"}]}}}})",
+       "rotation"},
       {"fp8_block", R"({"expert_dtype": "fp4"})", "\"fp4\""},
       {"fp8_block", R"({"weight_scale_semantics": "inverse"})", "dividing"},
       {"modelopt_nvfp4", R"({"quant_algo": "NVFP4_SVD"})", "NVFP4_SVD"},
@@ -342,6 +345,14 @@ TEST(Gptq, RefusesActivationOrderWithoutItsIndices) {
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "g_idx is missing"));
 }
 
+TEST(Gptq, NeedsIndicesOnlyForOverridesThatChangeALayout) {
+  ImportedCopy copy("qwen3_5_gptq");
+  std::erase_if(copy.tensors, [](const auto& tensor) { return tensor.first.ends_with("g_idx"); });
+  ExpectWeightsOf("qwen3_5_gptq", copy.Save());
+  copy.settings()["dynamic"][".*up_proj"] = {{"bits", 8}};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "g_idx is missing"));
+}
+
 TEST(Gptq, IgnoresOnlyABiasOfZeros) {
   ImportedCopy copy("autogptq");
   copy.Set("bias", 63, FloatToF16(1));
@@ -368,6 +379,56 @@ TEST(CompressedTensors, RefusesTargetsThatAreMalformedSlowOrAbsent) {
   EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "the target of none"));
 }
 
+TEST(CompressedTensors, PassesOverRotationsThatAreInTheWeights) {
+  ImportedCopy copy("laguna_int4");
+  Json& uses = copy.settings()["transform_config"]["config_groups"]["R1"]["apply"];
+  uses = Json::parse(R"([{"location": "weight_output"}, {"location": "weight_input"}])");
+  ExpectWeightsOf("laguna_int4", copy.Save());
+  uses = {"weight_input"};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "\"apply\" must be a list of objects"));
+}
+
+TEST(CompressedTensors, RefusesZeroPointsOfAStack) {
+  ImportedCopy copy("granite_fp8");
+  copy.tensors["model.layers.0.block_sparse_moe.input_linear.weight_zero_point"] = {
+      "F8_E4M3", {3, 32, 1}, std::string(96, 1)};
+  EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "zero points of stacked experts"));
+}
+
+TEST(Importers, ReadSettingsInTheTextConfigLast) {
+  EXPECT_THAT(InspectModel(FolderOf("kimi_k25_int4"), {.random = true}),
+              IsError(kInvalid, "--quantize"));
+  ImportedCopy copy("gemma4_nvfp4");
+  copy.config["text_config"]["quantization_config"] = {{"quant_method", "aqlm"}};
+  ExpectWeightsOf("gemma4_nvfp4", copy.Save());
+  copy.config.erase("quantization_config");
+  EXPECT_THAT(copy.LoadStatus(), IsError(kUnsupported, "\"aqlm\""));
+  copy.folder.Write("hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
+  ExpectWeightsOf("gemma4_nvfp4", copy.Save());
+}
+
+TEST(Fp8, ReadsAStackWithAScaleForEachExpertOrEachOfItsMatrices) {
+  ImportedCopy copy("mistral4_fp8");
+  const std::string stack = "language_model.model.layers.0.mlp.experts.gate_up_proj";
+  ImportedCopy::Tensor& scales = copy.tensors.at(stack + "_scale_inv");
+  scales.shape = {4};
+  ExpectWeightsOf("mistral4_fp8", copy.Save());
+
+  const std::vector<float> values = {1, 2, 3, 4, 5, 6, 7, 8};
+  scales = {"F32", {4, 2, 1}, {reinterpret_cast<const char*>(values.data()), 8 * sizeof(float)}};
+  const checkpoint::Checkpoint checkpoint = checkpoint::OpenCheckpoint(copy.Save()).value();
+  ThreadPool pool(1);
+  const QuantMatrix matrix = checkpoint.weights.at(stack + ".weight").import(pool).value();
+  for (int64_t row = 0; row < matrix.rows(); ++row)
+    EXPECT_EQ(matrix.row_factor(row), values[row * 8 / matrix.rows()]) << row;
+}
+
+TEST(Mxfp4, RefusesAScaleThatIsNoNumber) {
+  ImportedCopy copy("gpt_oss_mxfp4");
+  copy.tensors.at("model.layers.1.mlp.experts.down_proj_scales").data.back() = '\xFF';
+  EXPECT_THAT(copy.LoadStatus(), IsError(kInvalid, "layers.1.mlp.experts.down_proj"));
+}
+
 TEST(Bitsandbytes, RefusesAnotherTable) {
   ImportedCopy copy("bnb_nf4_nested");
   copy.Set("weight.quant_map", 3, 0.5F);
@@ -380,6 +441,53 @@ TEST(ImportedModelTest, SaysWhenItsSettingsAreLost) {
     copy.config.erase("quantization_config");
     EXPECT_THAT(InspectModel(copy.Save(), {}), IsError(kInvalid, "no \"quantization_config\""));
   }
+}
+
+// A module that has only scales would be refused, if it were looked at.
+TEST(ImportedModelTest, PassesOverPartsThatAreNotLoadedWhateverTheirFormat) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"qwen3_5_gptq", "model.visual.blocks.0.mlp.linear_fc2.qweight"},
+      {"qwen3_next_fp8", "mtp.layers.0.self_attn.q_proj.weight_scale_inv"},
+      {"deepseek_v3_fp8", "model.layers.2.eh_proj.weight_scale_inv"},
+      {"kimi_k25_int4", "vision_tower.encoder.blocks.0.wo.weight_scale"},
+      {"gemma4_int4", "model.layers.3.self_attn.k_proj.weight_scale"},
+      {"nemotron_h_nvfp4", "mtp.layers.1.mixer.experts.0.up_proj.weight_scale"}};
+  for (const auto& [fixture, name] : cases) {
+    ImportedCopy copy(fixture);
+    copy.tensors[name] = {"F32", {1}, "1234"};
+    EXPECT_THAT(checkpoint::OpenCheckpoint(copy.Save()), IsError(kInvalid, "the module")) << name;
+    EXPECT_OK(InspectModel(copy.Save(), {})) << name;
+  }
+}
+
+TEST(ImportedModelTest, KeepsStacksAndTheValueExpansionPacked) {
+  const auto format = [](const char* fixture, std::string_view ending) {
+    const ModelSummary summary = InspectModel(FolderOf(fixture), {}).value();
+    for (const TensorSummary& tensor : summary.tensors) {
+      if (tensor.name.ends_with(ending)) return tensor.format;
+    }
+    return std::string();
+  };
+  EXPECT_THAT(format("gpt_oss_mxfp4", "gate_up_proj.weight"), testing::StartsWith("fp4g32"));
+  EXPECT_THAT(format("qwen3_vl_moe_fp8", "gate_up_proj.weight"), testing::StartsWith("fp8g32"));
+  EXPECT_THAT(format("deepseek_v3_fp8", "v_b_proj.weight"), testing::StartsWith("fp8"));
+  EXPECT_EQ(format("deepseek_v3_fp8", "k_b_proj.weight"), "f32");
+}
+
+// Latent attention takes no input map. Halving the inputs and doubling the weights is exact.
+TEST(ImportedModelTest, DecodesAnExpansionThatScalesItsInputs) {
+  ImportedCopy copy("glm4_moe_lite_nvfp4");
+  const std::string module = "model.layers.0.self_attn.kv_b_proj.";
+  const std::vector<float> halves(32, 0.5F);
+  copy.tensors[module + "pre_quant_scale"] = {
+      "F32", {32}, {reinterpret_cast<const char*>(halves.data()), 32 * sizeof(float)}};
+  std::string& stored = copy.tensors.at(module + "weight_scale_2").data;
+  const float factor = 2 * checkpoint::ElementAt<float>(std::as_bytes(std::span(stored)), 0);
+  std::memcpy(stored.data(), &factor, sizeof(factor));
+  const Expected expected = ExpectedOf(Quantized("glm4_moe_lite_nvfp4"));
+  EXPECT_THAT(
+      Score(*Load(copy.Save(), "reference", {.kv_type = KvType::kF32}), expected.tokens, 42),
+      Pointwise(FloatNear(1e-4), expected.logprobs));
 }
 
 TEST(ImportedModelTest, IsNeverRoundedAgain) {

@@ -1,8 +1,19 @@
 #include "server/model/families/config/recurrent_config.h"
 
+#include <limits>
 #include <nlohmann/json.hpp>
 
 namespace bitsift::model {
+namespace {
+
+// JSON has no infinity, so some files have a number past the range of a float in its place.
+bool IsNoLimit(const Json& limits) {
+  if (!limits.is_array() || limits.size() != 2 || limits[0] != 0) return false;
+  if (limits[1].is_number()) return limits[1].get<double>() >= std::numeric_limits<float>::max();
+  return limits[1] == Json{{"__float__", "Infinity"}};
+}
+
+}  // namespace
 
 absl::StatusOr<RecurrenceShape> ReadRecurrence(const Json& config, const RecurrenceKeys& keys) {
   constexpr int kMaxValueSize = 1024;
@@ -29,7 +40,10 @@ absl::StatusOr<int> ReadTaps(const Json& config, const Setting<int64_t>& setting
 absl::StatusOr<Mamba2Spec> ReadMamba2(const Json& config, const Mamba2Keys& keys,
                                       const Mamba2Spec::Names& names) {
   // `transformers` follows any other limit in a prompt, and ignores it in a reply.
-  RETURN_IF_ERROR(ExpectMembers(config, R"({"time_step_limit": [0, {"__float__": "Infinity"}]})"));
+  if (const Json* limits = FindMember(config, "time_step_limit"); limits && !IsNoLimit(*limits)) {
+    return Unsupported("\"time_step_limit\" is %.60s, but only [0, Infinity] is supported",
+                       limits->dump());
+  }
   Mamba2Spec mamba{.names = names};
   ASSIGN_OR_RETURN(mamba.shape, ReadRecurrence(config, keys.recurrence));
   ASSIGN_OR_RETURN(mamba.taps, ReadTaps(config, keys.taps));
