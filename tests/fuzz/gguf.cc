@@ -195,6 +195,8 @@ Json Describe(const checkpoint::Gguf& gguf, bool tokenizer) {
   }
   for (const auto& [name, tensor] : gguf.tensors) {
     if (name.starts_with("blk.") && !name.starts_with("blk.0.")) continue;
+    // Gemma 4 takes only the divisors of proportional RoPE, and a description has no values.
+    if (name == "rope_freqs.weight" && gguf.metadata.Has("gemma4.block_count")) continue;
     std::vector<int64_t> entry = tensor.shape;
     const bool has_heads = name.find("attn_q") != name.npos || name.find("attn_k") != name.npos;
     if (entry.size() > 1 && !has_heads) std::fill(entry.begin(), entry.end() - 1, 2);
@@ -230,7 +232,9 @@ const Target kGguf = {"gguf", TryGguf, GgufExamples, R"(
     rope.scaling.attn_factor rope.scaling.yarn_beta_fast rope.scaling.original_context_length
     rope_freqs rope_factors_long rope_factors_short sliding_window sliding_window_pattern key_length
     value_length expert_count expert_used_count ffn_gate_exps ffn_up_exps attn_qkv bias
-    ffn_gate_up_exps scale input_scale k_scale head_count_kv
+    ffn_gate_up_exps scale input_scale k_scale head_count_kv nextn_predict_layers recurrent_layers
+    rope_pattern freq_base_swa dimension_count_swa key_length_mla expert_gating_func temperature_scale
+    temperature_length yarn_log_multiplier attn_qkv_gate ssm_beta_alpha ssm_in ssm_a attn_kv_b
     add_bos_token add_eos_token add_space_prefix remove_extra_whitespaces normalizer.nfc eot_token_id
     metaspace.prepend_scheme chat_template.tool_use default llama-bpe gpt-4o tekken smollm starcoder
     deepseek-coder qwen2 gpt-2 no_vocab gemma4 laguna kimi-k2 deepseek-v3)"};

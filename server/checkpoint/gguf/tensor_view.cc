@@ -1,5 +1,6 @@
 #include "server/checkpoint/gguf/tensor_view.h"
 
+#include <array>
 #include <cstring>
 
 namespace bitsift::checkpoint {
@@ -76,6 +77,19 @@ GgufTensorView GgufTensorView::Expert(int64_t index) const {
           .scales = scales.empty() ? scales : scales.subspan(index * sizeof(float), sizeof(float))};
 }
 
+GgufTensorView GgufTensorView::Flattened() const {
+  GgufTensorView vector = AsMatrix();
+  vector.shape = {vector.shape[0] * vector.shape[1]};
+  return vector;
+}
+
+GgufTensorView GgufTensorView::AsMatrix() const {
+  DCHECK(shape.size() <= 2);
+  GgufTensorView matrix = *this;
+  if (shape.size() == 1) matrix.shape = {1, shape[0]};
+  return matrix;
+}
+
 StoredWeight GgufMatrix(const GgufTensorView& view, GgufRowOrder order) {
   StoredWeight weight = DescribeView(view);
   weight.import = [view, order = std::move(order)](ThreadPool& pool) {
@@ -90,20 +104,46 @@ StoredWeight GgufMatrix(const GgufTensorView& view, GgufRowOrder order) {
   return weight;
 }
 
-StoredWeight GgufVector(const GgufTensorView& view, GgufRowOrder order, float offset) {
+StoredWeight GgufVector(const GgufTensorView& view, GgufRowOrder order, GgufValueMap restore) {
   StoredWeight weight = DescribeView(view);
   weight.format = {Codec::kF32};
-  weight.import = [view, order = std::move(order), offset](ThreadPool& pool) {
+  weight.import = [view, order = std::move(order), restore](ThreadPool& pool) {
     const int64_t size = view.shape[0];
     std::vector<float> values(size);
     const auto whole = [&](int64_t /*row*/) { return ViewRow{view, 0}; };
     ImportRows(view, 1, whole, pool).DecodeRow(0, values);
     QuantMatrix vector({Codec::kF32}, 1, size);
     for (int64_t i = 0; i < size; ++i) {
-      const float value = values[order ? order(i) : i] - offset;
+      const float stored = values[order ? order(i) : i];
+      const float value = restore != nullptr ? restore(stored) : stored;
       std::memcpy(&vector.mutable_codes(0)[i * sizeof(value)], &value, sizeof(value));
     }
     return vector;
+  };
+  return weight;
+}
+
+StoredWeight AlternateGgufValues(const GgufTensorView& even, const GgufTensorView& odd) {
+  StoredWeight weight = DescribeView(even);
+  weight.shape[1] *= 2;
+  weight.format = {Codec::kF32};
+  AddDataOf(odd, weight);
+  weight.import = [halves = std::array{even, odd}](ThreadPool& pool) {
+    const int64_t rows = halves[0].rows();
+    std::vector<float> values(halves[0].shape[1]);
+    QuantMatrix both({Codec::kF32}, rows, 2 * std::ssize(values));
+    for (size_t half = 0; half < halves.size(); ++half) {
+      const auto source_of = [&](int64_t row) { return ViewRow{halves[half], row}; };
+      const QuantMatrix matrix = ImportRows(halves[half], rows, source_of, pool);
+      for (int64_t row = 0; row < rows; ++row) {
+        matrix.DecodeRow(row, values);
+        for (size_t i = 0; i < values.size(); ++i) {
+          std::memcpy(&both.mutable_codes(row)[(2 * i + half) * sizeof(float)], &values[i],
+                      sizeof(float));
+        }
+      }
+    }
+    return both;
   };
   return weight;
 }

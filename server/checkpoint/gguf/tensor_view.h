@@ -22,6 +22,9 @@ struct GgufTensorView {
   // These rows of each matrix. A vector must not be in blocks.
   GgufTensorView Rows(int64_t first, int64_t count) const;
   GgufTensorView Expert(int64_t index) const;
+  // Of a whole vector or matrix: all its values as a vector, and a vector as a matrix of one row.
+  GgufTensorView Flattened() const;
+  GgufTensorView AsMatrix() const;
 
   const GgmlType* type = nullptr;
   std::vector<int64_t> shape;
@@ -36,9 +39,14 @@ using GgufRowOrder = std::function<int64_t(int64_t)>;
 
 StoredWeight GgufMatrix(const GgufTensorView& view, GgufRowOrder order = {});
 
-// Subtracts `offset`, such as the 1 that the converter adds to Gemma's norms. That was added in
-// f32, so adding it again gives the file's value exactly.
-StoredWeight GgufVector(const GgufTensorView& view, GgufRowOrder order, float offset);
+// From a value in the file to Hugging Face's. Null if the two are the same.
+using GgufValueMap = float (*)(float);
+
+StoredWeight GgufVector(const GgufTensorView& view, GgufRowOrder order = {},
+                        GgufValueMap restore = nullptr);
+
+// A matrix of F32 whose rows have a value of each in turn. The two have the same shape.
+StoredWeight AlternateGgufValues(const GgufTensorView& even, const GgufTensorView& odd);
 
 // For each expert, the rows of `gate` and then those of `up`, which has the same type and shape.
 StoredWeight JoinGgufExperts(const GgufTensorView& gate, const GgufTensorView& up);

@@ -1,13 +1,16 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "server/checkpoint/common/model_files.h"
-#include "server/checkpoint/gguf/architectures.h"
+#include "server/checkpoint/gguf/architectures/architectures.h"
+#include "server/checkpoint/gguf/architectures/rope.h"
+#include "server/checkpoint/gguf/config.h"
 #include "server/checkpoint/gguf/gguf.h"
 #include "server/checkpoint/gguf/tensor_view.h"
 
@@ -39,22 +42,31 @@ GgufRowOrder HeadByHead(int64_t head_size, int64_t rows) {
   };
 }
 
-// "MODULE.PART", or "blk.LAYER.MODULE.PART".
+// "MODULE.PART" or "MODULE", perhaps after "blk.LAYER.". A module's name may have dots.
 struct TensorName {
-  static std::optional<TensorName> Parse(std::string_view text) {
-    const std::vector<std::string> words =
-        absl::StrSplit(absl::string_view(text.data(), text.size()), absl::MaxSplits('.', 4));
-    if (words.size() == 2) return TensorName{"", words[0], words[1]};
-    if (words.size() != 4 || words[0] != "blk" || words[1].empty() || words[1].size() > 6 ||
-        !std::ranges::all_of(words[1], absl::ascii_isdigit)) {
-      return std::nullopt;
+  static TensorName Parse(std::string_view text) {
+    TensorName name;
+    constexpr std::string_view kBlock = "blk.";
+    const size_t end = text.find('.', kBlock.size());
+    if (text.starts_with(kBlock) && end != std::string_view::npos) {
+      const std::string_view digits = text.substr(kBlock.size(), end - kBlock.size());
+      if (!digits.empty() && digits.size() <= 6 &&
+          std::ranges::all_of(digits, absl::ascii_isdigit)) {
+        name.layer = digits;
+        text.remove_prefix(end + 1);
+      }
     }
-    return TensorName{words[1], words[2], words[3]};
+    const size_t dot = text.rfind('.');
+    name.module = text.substr(0, dot);
+    if (dot != std::string_view::npos) name.part = text.substr(dot + 1);
+    return name;
   }
 
   std::string WithPart(std::string_view other) const {
     return absl::StrFormat("%s%s.%s", layer.empty() ? "" : "blk." + layer + ".", module, other);
   }
+
+  std::string WithoutLayer() const { return part.empty() ? module : module + "." + part; }
 
   std::string layer;
   std::string module;
@@ -63,8 +75,12 @@ struct TensorName {
 
 class WeightNamer {
  public:
-  WeightNamer(const Gguf& gguf, const GgufArchitecture& architecture, int64_t head_size)
-      : gguf_(gguf), architecture_(architecture), head_size_(head_size) {}
+  WeightNamer(const GgufSettings& settings, const Json& config)
+      : settings_(settings),
+        gguf_(settings.file()),
+        architecture_(settings.architecture()),
+        config_(config),
+        head_size_(config.value("head_dim", int64_t{0})) {}
 
   // The result has no files.
   absl::StatusOr<Checkpoint> NameAll() && {
@@ -84,7 +100,19 @@ class WeightNamer {
   }
 
   absl::Status AddTensor(std::string_view text, const Gguf::Tensor& tensor) {
-    const TensorName name = TensorName::Parse(text).value_or(TensorName{});
+    const TensorName name = TensorName::Parse(text);
+    const int64_t layer = name.layer.empty() ? 0 : std::stoi(name.layer);
+    if (layer >= settings_.stored_layers()) return NoPartOfModel();
+    if (layer >= settings_.layers()) return absl::OkStatus();  // of the draft head
+    if (tensor.shape.size() > 3) {
+      return Invalid("expected 1 to 3 dimensions, got %d", tensor.shape.size());
+    }
+    GgufTensorView view = GgufTensorView::Of(tensor);
+    if (name.part == "weight") RETURN_IF_ERROR(AttachScales(name, view));
+    const auto special = architecture_.special_tensors.find(name.WithoutLayer());
+    if (special != architecture_.special_tensors.end())
+      return AddSpecial(Prefix(name) + std::string(special->second.name), special->second.form,
+                        view);
     if (std::ranges::count(kActivationParts, name.part) > 0) {
       ++activation_scales_;
       return absl::OkStatus();
@@ -94,22 +122,21 @@ class WeightNamer {
       return absl::OkStatus();
     }
     if (name.part != "weight" && name.part != "bias") return NoPartOfModel();
-    if (tensor.shape.size() > 3) {
-      return Invalid("expected 1 to 3 dimensions, got %d", tensor.shape.size());
-    }
-    GgufTensorView view = GgufTensorView::Of(tensor);
-    if (name.part == "weight") RETURN_IF_ERROR(AttachScales(name.WithPart("scale"), view));
     const auto fused = architecture_.fused_modules.find(name.module);
     const bool is_whole = name.layer.empty() || fused == architecture_.fused_modules.end() ||
                           architecture_.layer_modules.contains(name.module) ||
-                          architecture_.expert_modules.contains(name.module);
+                          architecture_.stacked_modules.contains(name.module);
     return is_whole ? AddModule(name, view) : AddParts(name, view, fused->second);
   }
 
   // The converter keeps the per-tensor scales of NVFP4 and FP8 beside the weights.
-  absl::Status AttachScales(const std::string& name, GgufTensorView& view) const {
+  absl::Status AttachScales(const TensorName& weight, GgufTensorView& view) const {
+    const std::string name = weight.WithPart("scale");
     const auto found = gguf_.tensors.find(name);
-    if (found == gguf_.tensors.end()) return absl::OkStatus();
+    if (found == gguf_.tensors.end() ||
+        architecture_.special_tensors.contains(weight.module + ".scale")) {
+      return absl::OkStatus();
+    }
     const Gguf::Tensor& scales = found->second;
     if (!IsQuantized(view.type->format.codec)) {
       return absl::UnimplementedError(absl::StrFormat(
@@ -123,13 +150,50 @@ class WeightNamer {
     return absl::OkStatus();
   }
 
+  std::string Prefix(const TensorName& name) const {
+    return name.layer.empty() ? "" : absl::StrFormat("%s.%s.", architecture_.layers, name.layer);
+  }
+
+  absl::Status Add(const std::string& renamed, StoredWeight weight) {
+    if (weights_.emplace(renamed, std::move(weight)).second) return absl::OkStatus();
+    return Invalid("another tensor stands for %s too", renamed);
+  }
+
+  absl::Status AddSpecial(const std::string& renamed, GgufSpecialTensor::Form form,
+                          const GgufTensorView& view) {
+    using enum GgufSpecialTensor::Form;
+    if (view.shape.size() > 2) {
+      return Invalid("expected 1 or 2 dimensions, got %d", view.shape.size());
+    }
+    switch (form) {
+      case kVector: return Add(renamed, GgufVector(view.Flattened()));
+      case kNegatedExp:
+        return Add(renamed, GgufVector(view.Flattened(), {}, [](float x) { return std::log(-x); }));
+      case kMatrix: return Add(renamed, GgufMatrix(view.AsMatrix()));
+      case kConvolution: {
+        StoredWeight weight = GgufMatrix(view.AsMatrix());
+        weight.shape.insert(weight.shape.begin() + 1, 1);
+        return Add(renamed, std::move(weight));
+      }
+      case kAlternating: {
+        // Tensors come sorted by name, so the gate's is the first.
+        const auto [first, is_first] = stacks_.emplace(renamed, view.AsMatrix());
+        if (is_first) return absl::OkStatus();
+        if (first->second.shape != view.AsMatrix().shape)
+          return Invalid("its shape must be that of the other half of %s", renamed);
+        return Add(renamed, AlternateGgufValues(first->second, view.AsMatrix()));
+      }
+      case kSetting: break;
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status AddParts(const TensorName& name, const GgufTensorView& whole,
                         GgufFusedTensor::Splitter split) {
     if (whole.shape.size() == 1 && whole.type->weights != 1) {
       return Invalid("a vector of %s blocks cannot be split", whole.type->name);
     }
-    ASSIGN_OR_RETURN(const auto parts,
-                     split({gguf_.metadata, architecture_, std::stoi(name.layer), whole.rows()}));
+    ASSIGN_OR_RETURN(const auto parts, split({config_, std::stoi(name.layer), whole.rows()}));
     int64_t first = 0;
     for (const auto& [module, rows] : parts) {
       if (rows < 1 || rows > whole.rows() - first) {
@@ -144,30 +208,28 @@ class WeightNamer {
   }
 
   absl::Status AddModule(const TensorName& name, const GgufTensorView& view) {
-    const bool is_experts =
-        !name.layer.empty() && architecture_.expert_modules.contains(name.module);
+    const bool is_stacked =
+        !name.layer.empty() && architecture_.stacked_modules.contains(name.module);
     const GgufNameMap& modules = name.layer.empty() ? architecture_.modules
-                                 : is_experts       ? architecture_.expert_modules
+                                 : is_stacked       ? architecture_.stacked_modules
                                                     : architecture_.layer_modules;
     const auto module = modules.find(name.module);
     if (module == modules.end()) return NoPartOfModel();
     if (!added_.insert(name.WithPart(name.part)).second) {
       return Invalid("%s is stored both alone and fused", name.WithPart(name.part));
     }
-    const std::string layer =
-        name.layer.empty() ? "" : absl::StrFormat("%s.%s.", architecture_.layers, name.layer);
-    const std::string renamed = absl::StrFormat("%s%s.%s", layer, module->second, name.part);
-    if (is_experts) return AddExperts(renamed, view);
+    const std::string renamed = absl::StrFormat("%s%s.%s", Prefix(name), module->second, name.part);
+    if (is_stacked) return AddStacked(renamed, view);
 
     if (view.shape.size() > 2) {
       return Invalid("expected 1 or 2 dimensions, got %d", view.shape.size());
     }
     ASSIGN_OR_RETURN(GgufRowOrder order, OrderOf(name.module, view.rows()));
     const bool has_norm_offset = architecture_.adds_one_to_norms && name.module.ends_with("norm");
-    weights_[renamed] = view.shape.size() == 1
-                            ? GgufVector(view, std::move(order), has_norm_offset ? 1 : 0)
-                            : GgufMatrix(view, std::move(order));
-    return absl::OkStatus();
+    if (view.shape.size() == 2) return Add(renamed, GgufMatrix(view, std::move(order)));
+    // The 1 was added in f32, so adding it again gives the file's value exactly.
+    const GgufValueMap less_one = [](float x) { return x - 1; };
+    return Add(renamed, GgufVector(view, std::move(order), has_norm_offset ? less_one : nullptr));
   }
 
   // The order of a module's rows. Empty if the file's order is Hugging Face's.
@@ -182,7 +244,7 @@ class WeightNamer {
     return is_permuted ? UnpermuteHeads(head_size_) : HeadByHead(head_size_, rows);
   }
 
-  absl::Status AddExperts(const std::string& renamed, const GgufTensorView& all) {
+  absl::Status AddStacked(const std::string& renamed, const GgufTensorView& all) {
     if (all.shape.size() != 3) return Invalid("expected 3 dimensions, got %d", all.shape.size());
     if (renamed.find("%d") == std::string::npos) return AddStack(renamed, all);
     const int64_t experts = all.shape[0];
@@ -205,8 +267,10 @@ class WeightNamer {
     return absl::OkStatus();
   }
 
+  const GgufSettings& settings_;
   const Gguf& gguf_;
   const GgufArchitecture& architecture_;
+  const Json& config_;
   const int64_t head_size_;
   StoredWeights weights_;
   std::set<std::string> added_;                   // by their GGUF names
@@ -215,9 +279,9 @@ class WeightNamer {
 };
 
 absl::StatusOr<Checkpoint> NameWeights(const Gguf& gguf) {
-  ASSIGN_OR_RETURN(const GgufArchitecture* architecture, FindGgufArchitecture(gguf.metadata));
-  ASSIGN_OR_RETURN(const int64_t head_size, ReadHeadSize(gguf.metadata, *architecture));
-  return WeightNamer(gguf, *architecture, head_size).NameAll();
+  ASSIGN_OR_RETURN(GgufSettings settings, GgufSettings::Of(gguf));
+  ASSIGN_OR_RETURN(const Json config, MakeGgufConfig(settings));
+  return WeightNamer(settings, config).NameAll();
 }
 
 }  // namespace

@@ -1,37 +1,18 @@
 #include "server/model/families/families.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <string>
 
 #include "absl/strings/str_join.h"
 #include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/common/missing_families.h"
 #include "server/model/families/config/config_reader.h"
 #include "server/model/families/wrappers.h"
 
 namespace bitsift::model {
 namespace {
-
-// Families that people serve, and what they need that no block has.
-struct MissingFamily {
-  std::string_view type_prefix;
-  std::string_view needs;
-};
-constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
-    {"deepseek_v32", "an indexer for sparse attention"},
-    {"deepseek_v4",
-     "an indexer for sparse attention, a compressed KV cache and several residual streams"},
-    {"glm_moe_dsa", "an indexer for sparse attention"},
-    {"glm5_next",
-     "Kimi Delta Attention, an indexer for sparse attention and several residual streams"},
-    {"kimi_linear", "Kimi Delta Attention"},
-    {"kimi_k3", "Kimi Delta Attention and residual connections across layers"},
-    {"llama4", "chunked attention, and experts whose inputs the router scales"},
-    {"minimax_m3", "an indexer for sparse attention"},
-    {"qwen4", "an indexer for sparse attention, several residual streams and n-gram embeddings"},
-});
 
 absl::StatusOr<Family> FindFamily(const Json& config) {
   ASSIGN_OR_RETURN(const std::string type, GetMember<std::string>(config, "model_type"));
@@ -42,10 +23,7 @@ absl::StatusOr<Family> FindFamily(const Json& config) {
       known.emplace(family.model_type);
     }
   }
-  for (const auto& [prefix, needs] : kMissingFamilies) {
-    if (type.starts_with(prefix))
-      return Unsupported("the architecture \"%s\" is not supported yet: it needs %s", type, needs);
-  }
+  RETURN_IF_ERROR(checkpoint::RefuseMissingFamily(type));
   for (const Wrapper& wrapper : Wrappers()) known.emplace(wrapper.model_type);
   return Unsupported("unknown architecture \"%s\": expected one of %s", type,
                      absl::StrJoin(known, ", "));

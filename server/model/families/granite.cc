@@ -76,6 +76,9 @@ absl::StatusOr<ModelSpec> ReadGraniteHybrid(const Json& config) {
   keys.mlp_size = keys.experts.shared_size = {"shared_intermediate_size", 1024};
   keys.window.has_recurrent_layers = true;
   decoder.mlp.names.input = {"shared_mlp.input_linear"};
+  // Our own key, for the way in which a GGUF file stores gate and up.
+  ASSIGN_OR_RETURN(const bool unfused, GetMember<bool>(config, "shared_mlp_unfused", false));
+  if (unfused) decoder.mlp.names.input = {"shared_mlp.gate_proj", "shared_mlp.up_proj"};
   decoder.mlp.names.output = "shared_mlp.output_linear";
   decoder.mixture.shared = decoder.mlp;
   ASSIGN_OR_RETURN(keys.experts.count,

@@ -1,4 +1,4 @@
-bitsift_test(gguf SOURCES every_token_test.cc gguf_test.cc
+bitsift_test(gguf SOURCES architectures_test.cc every_token_test.cc gguf_test.cc
              LIBRARIES bitsift_hub bitsift_model_fixtures bitsift_text)
 target_sources(gpu_test PRIVATE gpu_gguf_test.cc)
 target_link_libraries(gpu_test PRIVATE bitsift_hub)

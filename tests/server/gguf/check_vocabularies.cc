@@ -11,7 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 #include "base/status.h"
-#include "server/checkpoint/gguf/architectures.h"
+#include "server/checkpoint/gguf/architectures/architectures.h"
 #include "server/checkpoint/gguf/gguf.h"
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/text/model_text.h"

@@ -9,6 +9,8 @@ class CpuGgufTest : public testing::TestWithParam<const char*> {};
 
 INSTANTIATE_TEST_SUITE_P(Files, CpuGgufTest, testing::ValuesIn(kGgufFixtures),
                          [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Families, CpuGgufTest, testing::ValuesIn(kGgufFamilyFixtures),
+                         [](const auto& info) { return info.param; });
 
 TEST_P(CpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
   const GgufFixture fixture(GetParam());

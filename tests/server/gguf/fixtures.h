@@ -18,6 +18,18 @@ inline constexpr std::array kGgufFixtures = {
     "olmoe", "granitemoe", "gemma2",  "gemma3",    "phi3",          "gptneox",
     "gpt2",  "low_bits",   "scaled",  "fused_qkv", "fused_experts", "fused_stacks"};
 
+// These have no tokenizer and no checksums. Those that end in "_old" are as earlier converters
+// wrote them.
+inline constexpr std::array kGgufFamilyFixtures = {
+    "qwen35",     "qwen35moe",      "qwen3next",      "qwen3next_old",
+    "lfm2",       "lfm2moe",        "lfm3",           "gemma4",
+    "gemma4_moe", "mistral3",       "mistral3_small", "smollm3",
+    "olmo2",      "granite",        "granite4",       "muse_glimmer",
+    "qwen2vl",    "qwen3vl",        "qwen3vlmoe",     "gpt_oss",
+    "glm4moe",    "minimax_m2",     "laguna",         "laguna_full",
+    "deepseek2",  "deepseek2_old",  "glm_flash",      "mistral4",
+    "nemotron_h", "nemotron_h_moe", "granitehybrid",  "granitehybrid_dense"};
+
 struct GgufFixture {
   explicit GgufFixture(const std::string& name)
       : path(Require(hub::ResolveModel(FixturePath("gguf/" + name).string(), {}))),

@@ -12,6 +12,7 @@
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/text/model_text.h"
 #include "server/text/tokenizer/files/tokenizer_file.h"
+#include "tests/server/gguf/edited.h"
 #include "tests/server/gguf/fixtures.h"
 
 namespace bitsift::checkpoint {
@@ -119,68 +120,6 @@ TEST(GgufTextTest, HasItsTemplateItsEndingsAndNoTextForPadding) {
               ElementsAre(tokenizer.FindToken("<|endoftext|>"), tokenizer.FindToken("<|im_end|>")));
   EXPECT_EQ(tokenizer.FindToken("</think>"), tokenizer.size() - 1);
 }
-
-template <typename T>
-std::string BytesOf(T number) {
-  return {reinterpret_cast<const char*>(&number), sizeof(number)};
-}
-
-std::string Counted(const std::string& text) { return BytesOf<uint64_t>(text.size()) + text; }
-
-// Values, each after its type.
-std::string Number(uint32_t number) { return BytesOf(GgufValueType::kU32) + BytesOf(number); }
-std::string Real(float number) { return BytesOf(GgufValueType::kF32) + BytesOf(number); }
-std::string Text(const std::string& text) {
-  return BytesOf(GgufValueType::kString) + Counted(text);
-}
-
-std::string List(GgufValueType type, const std::vector<std::string>& items) {
-  return BytesOf(GgufValueType::kArray) + BytesOf(type) + BytesOf<uint64_t>(items.size()) +
-         absl::StrJoin(items, "");
-}
-
-// A copy of a fixture, to change.
-class Edited {
- public:
-  explicit Edited(const std::string& name) : bytes_(Require(ReadFile(GgufFixture(name).path))) {}
-
-  Edited& Overwrite(size_t at, const std::string& bytes) {
-    bytes_.replace(at, bytes.size(), bytes);
-    return *this;
-  }
-
-  // Overwrites what lies `skip` bytes after a key or a tensor's name.
-  Edited& After(const std::string& name, size_t skip, const std::string& bytes) {
-    return Overwrite(bytes_.find(Counted(name)) + Counted(name).size() + skip, bytes);
-  }
-
-  Edited& Rename(const std::string& name, const std::string& other) {
-    return Overwrite(bytes_.find(Counted(name)), Counted(other));
-  }
-
-  // Hides any such key under another name. A second key keeps the data aligned.
-  Edited& Set(const std::string& key, const std::string& value) {
-    constexpr size_t kKeyCount = 16;
-    if (bytes_.find(Counted(key)) != std::string::npos) Rename(key, "_" + key.substr(1));
-    std::string added = Counted(key) + value + Counted("padding." + key);
-    added += Text(std::string(32 - (added.size() + Text("").size()) % 32, ' '));
-    bytes_.insert(kKeyCount + 8, added);
-    bytes_[kKeyCount] += 2;
-    return *this;
-  }
-
-  const std::string& bytes() const { return bytes_; }
-  fs::path path() const { return folder_.Write("model.gguf", bytes_); }
-  absl::Status Load() const { return model::TryLoad(path(), "reference").status(); }
-  Json Config() const { return Require(ReadCheckpointConfig(path())); }
-
- private:
-  TempFolder folder_;
-  std::string bytes_;
-};
-
-auto IsInvalid(const char* text) { return IsError(StatusCode::kInvalidArgument, text); }
-auto IsUnsupported(const char* text) { return IsError(StatusCode::kUnimplemented, text); }
 
 TEST(GgufContainerTest, NamesWhatIsNoFileThatWeRead) {
   const auto start_with = [](size_t at, const std::string& bytes) {
