@@ -10,7 +10,8 @@ find_package(CUDAToolkit REQUIRED GLOBAL)
 
 # These take less time than their headers. CMake unites CUDA files itself only from 3.31.
 set(small attention/attention_f32.cu attention/attention_merge.cu attention/kv_write.cu
-          linear/cublas_gemm.cu logits/logits.cu logits/sample.cu weights/repack.cu)
+          attention/latent_pairs.cu linear/cublas_gemm.cu logits/logits.cu logits/sample.cu
+          weights/repack.cu)
 set(united ${small})
 if(BITSIFT_UNITY)
   list(TRANSFORM small REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")
@@ -65,6 +66,7 @@ bitsift_library(cuda
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 bitsift_cuda_options(bitsift_cuda)
 bitsift_forbid_spills(recurrent/convolution.cu recurrent/recurrence.cu rows/gates.cu)
+bitsift_forbid_spills(attention/latent_f16.cu)
 # A specialization of Plan or Run may not follow the use of it in one unit.
 set_source_files_properties(runtime/cuda_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

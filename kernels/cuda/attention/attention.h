@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/runtime/gpu.h"
+#include "kernels/scratch.h"
 
 namespace bitsift::gpu {
 
@@ -14,7 +15,14 @@ inline constexpr int kWarpQueries = 16;
 // a kernel.
 constexpr int CachedHeadSize(const AttentionShape& shape) {
   if (shape.kv_type == KvType::kF32) return shape.head_size;
+  if (shape.head_size > 8 * kHeadUnit) return 16 * kHeadUnit;
   return shape.head_size > 4 * kHeadUnit ? 8 * kHeadUnit : RoundUp(shape.head_size, kHeadUnit);
+}
+
+// A warp has no registers for the widest heads, so a team of warps takes a slice of each.
+inline constexpr int kWideHeadSlices = 4;
+constexpr int HeadSlices(const AttentionShape& shape) {
+  return shape.head_size > 8 * kHeadUnit ? kWideHeadSlices : 1;
 }
 
 constexpr bool HasScales(KvType type) { return type == KvType::kInt8 || type == KvType::kFp8; }
@@ -43,11 +51,37 @@ struct SplitKv {
   int filling = 1;
   // [tokens * heads][count][head_size]: the sum of the values, each times e^(score - peak).
   float* values = nullptr;
+  // If set, `values` holds f16 instead, divided by the part's total. That halves their bytes.
+  bool narrow = false;
   // [tokens * heads][count]: the peak score, which is -infinity for an empty part, and the sum of
   // e^(score - peak).
   float2* weights = nullptr;
   unsigned* arrivals = nullptr;  // [sequences][KV heads], zero between launches
 };
+
+// The parts of a deterministic context, and the most of a long one in a batch that fills the
+// device.
+inline constexpr int kFixedParts = 8;
+
+// The scratch memory for the parts of some queries, whose values have `size` elements.
+void PlanSplitKv(const Queue& queue, int64_t queries, int context, int size, ScratchSizes& sizes);
+
+// As near to `wanted` parts as that memory allows and `seen` positions deserve, or the fixed parts
+// of a deterministic queue.
+SplitKv SplitContexts(const Queue& queue, const Scratch& scratch, int64_t queries, int seen,
+                      int64_t wanted);
+
+// Where finished softmaxes go.
+struct SoftmaxOutput {
+  float* values = nullptr;  // [queries][size]
+  int size = 0;
+  const float* sinks = nullptr;  // [heads], optional; queries count heads, then tokens
+  int heads = 1;
+};
+
+constexpr SoftmaxOutput OutputOf(const AttentionOp& op) {
+  return {op.output, op.shape.head_size, op.sinks, op.shape.heads};
+}
 
 // The decode kernel is the whole operation, KV write and merge included, where it fits.
 bool FitsDecodeAttention(const AttentionOp& op);
@@ -61,6 +95,7 @@ int64_t F16AttentionWarps(const AttentionOp& op);
 
 void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
 void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
-void LaunchMergeSplitKv(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
+void LaunchMergeSplitKv(const Queue& queue, int64_t queries, const SplitKv& parts,
+ const SoftmaxOutput& output);
 
 }  // namespace bitsift::gpu

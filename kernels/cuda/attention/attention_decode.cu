@@ -1,7 +1,7 @@
 // All of attention in one kernel, for a batch in which each sequence has one token.
 //
 // The grid is [split-KV parts][KV heads][sequences]. A block prepares the queries that share
-// its KV head, and its warps share out its pages, so each page is read once. The last block of a
+// its KV head, and its warps share out its pages, or the slices of a wide head, so each page is read once. The last block of a
 // head to finish merges the parts. Only the kernel looks at the contexts' lengths, so a graph can
 // repeat it.
 
@@ -22,9 +22,11 @@ constexpr int kLeastBlockPages = 2 * kWarps;
 constexpr int kMostBlockPages = 64;
 // Padding keeps the rows of different queries in different banks.
 constexpr int kRowPadding = 8;
+constexpr int kMostSharedBytes = 36 << 10;  // of those that SharedBytes counts
 
 int SharedBytes(const AttentionShape& shape) {
-  return kWarps * (shape.heads / shape.kv_heads) * (shape.head_size + kRowPadding) * sizeof(float);
+  return kWarps / HeadSlices(shape) * (shape.heads / shape.kv_heads) *
+         (shape.head_size + kRowPadding) * sizeof(float);
 }
 
 // Four elements of a softmax that is not finished, as SplitKv has them.
@@ -53,9 +55,10 @@ __device__ Partial Merge(int count, Weights weights_of, Values values_of) {
   return merged;
 }
 
-// Merges the warps' results, and then those of the `blocks` that share the context.
+// Merges the teams' results, and then those of the `blocks` that share the context.
+template <int Teams>
 __device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
-                       const float2 (&weights)[kWarps][kWarpQueries], const float* values) {
+                       const float2 (&weights)[Teams][kWarpQueries], const float* values) {
   const AttentionShape& shape = op.shape;
   const int group = shape.heads / shape.kv_heads;
   const int quads = shape.head_size / 4;
@@ -65,7 +68,7 @@ __device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
       visit(i / quads, i % quads, (first_query + i / quads) * parts.count);
   };
   const auto store = [&](int query, int quad, const Partial& whole) {
-    const float inverse = 1 / whole.weights.y;
+    const float inverse = FinishSoftmax(OutputOf(op), first_query + query, whole.weights);
     const float4 sum = whole.values;
     reinterpret_cast<float4*>(op.output)[(first_query + query) * quads + quad] = {
         sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
@@ -74,10 +77,10 @@ __device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
 
   for_each_quad([&](int query, int quad, int64_t first_part) {
     const Partial merged = Merge(
-        kWarps, [&](int warp) { return weights[warp][query]; },
-        [&](int warp) {
+        Teams, [&](int team) { return weights[team][query]; },
+        [&](int team) {
           return reinterpret_cast<const float4*>(
-              values)[(warp * group + query) * (quads + kRowPadding / 4) + quad];
+              values)[(team * group + query) * (quads + kRowPadding / 4) + quad];
         });
     if (blocks == 1) return store(query, quad, merged);
     part_values[(first_part + blockIdx.x) * quads + quad] = merged.values;
@@ -93,12 +96,13 @@ __device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
   });
 }
 
-template <int Units, typename Element>
+template <int Units, int Slices, typename Element>
 __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constant__ AttentionOp op,
                                                             SplitKv parts) {
-  extern __shared__ float4 warp_values[];
-  __shared__ float2 warp_weights[kWarps][kWarpQueries];
-  __shared__ uint4 shared_queries[kWarpQueries][4 * Units];
+  constexpr int kTeams = kWarps / Slices;
+  extern __shared__ float4 team_values[];
+  __shared__ float2 team_weights[kTeams][kWarpQueries];
+  __shared__ uint4 shared_queries[kWarpQueries][4 * Units * Slices];
   AwaitEarlierKernels();
   const AttentionShape& shape = op.shape;
   const int group = shape.heads / shape.kv_heads;
@@ -123,10 +127,11 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
   }
   // Only the last block reads the token's own page, and the barrier orders these writes before
   // that.
-  if (blockIdx.x == blocks - 1 && warp < 2)
+  if (blockIdx.x == blocks - 1 && warp < 2 && op.source != KvSource::kCache)
     CacheHead(op, token, shape.heads + warp * shape.kv_heads + kv_head);
   __syncthreads();
 
+  const int first = SliceStart<Units, Slices>();
   Query queries[2];
   uint4 octets[2][Units] = {};
 #pragma unroll
@@ -135,32 +140,32 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
     queries[row] = {token, query, position, query < group};
 #pragma unroll
     for (int unit = 0; unit < Units; ++unit) {
-      const int octet = 4 * unit + threadIdx.x % 4;
+      const int octet = first / 8 + 4 * unit + threadIdx.x % 4;
       if (query < group && 8 * octet < shape.head_size)
         octets[row][unit] = shared_queries[query][octet];
     }
   }
   const auto start_of = [&](int share) {
-    return first_page + static_cast<int>(int64_t{pages} * share / (blocks * kWarps));
+    return first_page + static_cast<int>(int64_t{pages} * share / (blocks * kTeams));
   };
-  const int share = blockIdx.x * kWarps + warp;
+  const int team = warp / Slices;
+  const int share = blockIdx.x * kTeams + team;
   OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Element, true>>(op, PageTable(op.batch, token),
+  AttendToPages<LanePage<Units, Slices, Element, true>>(op, PageTable(op.batch, token),
                                                 {start_of(share), start_of(share + 1), 1}, kv_head,
                                                 position, queries, octets, softmax);
-  auto* values = reinterpret_cast<float*>(warp_values);
-  softmax.Store(op, queries, [&](const Query& query, float2 weights, bool leader) {
-    if (leader) warp_weights[warp][query.head] = weights;
-    return QueryResult{values + (warp * group + query.head) * (shape.head_size + kRowPadding), 1};
+  auto* values = reinterpret_cast<float*>(team_values);
+  softmax.Store(first, shape.head_size, queries, [&](const Query& query, float2 weights, bool leader) {
+    if (leader) team_weights[team][query.head] = weights;
+    return QueryResult<>{values + (team * group + query.head) * (shape.head_size + kRowPadding), 1};
   });
   __syncthreads();
-  Finish(op, parts, blocks, warp_weights, values);
+  Finish(op, parts, blocks, team_weights, values);
 }
 
 }  // namespace
 
 bool FitsDecodeAttention(const AttentionOp& op) {
-  constexpr int kMostSharedBytes = 36 << 10;
   return op.batch.longest_run == 1 && op.shape.kv_type != KvType::kF32 && !op.norms_span_heads &&
          op.shape.heads / op.shape.kv_heads <= kWarpQueries &&
          SharedBytes(op.shape) <= kMostSharedBytes;
@@ -169,8 +174,12 @@ bool FitsDecodeAttention(const AttentionOp& op) {
 void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
   const Grid grid{dim3(parts.count, op.shape.kv_heads, op.batch.sequences), dim3(kWarpSize, kWarps),
                   static_cast<size_t>(SharedBytes(op.shape))};
-  WithPageType(op.shape, [&]<int Units, typename Element> {
-    Launch(queue, grid, DecodeAttention<Units, Element>, op, parts);
+  WithPageType(op.shape, [&]<int Units, int Slices, typename Element> {
+    const auto kernel = DecodeAttention<Units, Slices, Element>;
+    // With what the kernel declares itself, that may pass the default limit.
+    if (Slices > 1)
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
+    Launch(queue, grid, kernel, op, parts);
   });
 }
 

@@ -1,114 +1,71 @@
 // Attention in f16 for any batch.
 //
-// The queries of a sequence that share a KV head are numbered by token, then by head, and a warp
-// takes a tile of 16 of them. So a page is read once for all the heads that share it.
+// A team of warps, which is one warp unless the heads are wide, takes a tile of 16 queries. So a
+// page is read once for all the heads that share it.
 
 #include "kernels/cuda/attention/attention_pages.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int BlockWarps(int slices) { return slices == 1 ? 4 : kMostAttentionWarps; }
 
-// Sequence s has the tiles from FirstTile(run_starts[s], s) on. That leaves each sequence enough of
-// them and at most one to spare, and needs no table.
-constexpr int FirstTile(int tokens_before, int sequence, int group) {
-  return tokens_before * group / kWarpQueries + sequence;
+constexpr QueryTiling TilingOf(const AttentionOp& op) {
+  return {op.shape.heads / op.shape.kv_heads, kWarpQueries};
 }
 
-__device__ int SequenceOfTile(const Batch& batch, int group, int tile) {
-  int started = 0;
-  for (int sequence = threadIdx.x; sequence < batch.sequences; sequence += kWarpSize) {
-    started += FirstTile(batch.run_starts[sequence], sequence, group) <= tile ? 1 : 0;
-  }
-  return __reduce_add_sync(kAllLanes, started) - 1;
-}
-
-template <int Units>
-__device__ void LoadQuery(const AttentionOp& op, const Query& query, uint4 (&octets)[Units]) {
-  const AttentionShape& shape = op.shape;
-  const float* head =
-      op.qkv +
-      (int64_t{query.token} * (shape.heads + 2 * shape.kv_heads) + query.head) * shape.head_size;
-#pragma unroll
-  for (int unit = 0; unit < Units; ++unit) {
-    const int first = unit * kHeadUnit + threadIdx.x % 4 * 8;
-    const auto narrow = [](float a, float b) {
-      return AsPair({SaturateToHalf(a), SaturateToHalf(b)});
-    };
-    octets[unit] = {};
-    if (first >= shape.head_size) continue;
-    const float4 a = *reinterpret_cast<const float4*>(head + first);
-    const float4 b = *reinterpret_cast<const float4*>(head + first + 4);
-    octets[unit] = {narrow(a.x, a.y), narrow(a.z, a.w), narrow(b.x, b.y), narrow(b.z, b.w)};
-  }
-}
-
-// Warps are numbered by KV head, then part, then tile: the warps of a block read the same pages of
-// a prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
-template <int Units, typename Element>
-__global__ __launch_bounds__(kWarps* kWarpSize) void F16Attention(
+// Teams are numbered by KV head, then part, then tile: those of a block read the same pages of a
+// prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
+template <int Units, int Slices, typename Element>
+__global__ __launch_bounds__(BlockWarps(Slices) * kWarpSize) void F16Attention(
     const __grid_constant__ AttentionOp op, SplitKv parts, int tiles) {
-  const Batch& batch = op.batch;
-  const int warp = blockIdx.x * kWarps + threadIdx.y;
-  const int tile = tiles - 1 - warp % tiles;
-  const int part = warp / tiles % parts.count;
-  const int kv_head = warp / tiles / parts.count;
+  const int team = (blockIdx.x * BlockWarps(Slices) + threadIdx.y) / Slices;
+  const int part = team / tiles % parts.count;
+  const int kv_head = team / tiles / parts.count;
   if (kv_head >= op.shape.kv_heads) return;
+  const QueryTiling tiling = TilingOf(op);
+  const QueryTile tile(op.batch, tiling, tiles - 1 - team % tiles);
+  if (tile.empty()) return;
 
-  const int group = op.shape.heads / op.shape.kv_heads;
-  const int sequence = SequenceOfTile(batch, group, tile);
-  const int first_token = batch.run_starts[sequence];
-  const int last_query = (batch.run_starts[sequence + 1] - first_token) * group - 1;
-  const int first_query = (tile - FirstTile(first_token, sequence, group)) * kWarpQueries;
-  if (first_query > last_query) return;
-
-  const int first_position = batch.positions[first_token];
+  const int first = SliceStart<Units, Slices>();
   Query queries[2];
   uint4 octets[2][Units];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int wanted = first_query + 8 * row + threadIdx.x / 4;
-    const int query = min(wanted, last_query);
-    queries[row] = {first_token + query / group, kv_head * group + query % group,
-                    first_position + query / group, wanted <= last_query};
-    LoadQuery(op, queries[row], octets[row]);
+    queries[row] = tile.At(8 * row + threadIdx.x / 4, kv_head * tiling.group);
+    const float* head = HeadOf(op, queries[row].token, queries[row].head);
+#pragma unroll
+    for (int unit = 0; unit < Units; ++unit)
+      octets[row][unit] = LoadOctet(head, first + unit * kHeadUnit, op.shape.head_size);
   }
 
-  const int last_position = __shfl_sync(kAllLanes, queries[1].position, kWarpSize - 1);
-  const int first_seen = op.FirstSeenFrom(first_position + first_query / group);
-  const int first_page = first_seen / kPageTokens;
-  const int last_page = last_position / kPageTokens;
-  const Span span(first_page, last_page, part, parts.count);
-  PageRange range{span.begin, span.end, 1};
-  if (parts.interleaved) {
-    const int skipped = (part + parts.count - first_page % parts.count) % parts.count;
-    range = {first_page + skipped, last_page + 1, parts.count};
-  }
+  const PageRange range =
+      PagesOfPart(op.FirstSeenFrom(tile.first_position()) / kPageTokens,
+                  tile.last_position() / kPageTokens, part, parts.count, parts.interleaved);
   OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Element, false>>(op, PageTable(batch, sequence), range, kv_head,
-                                                 last_position, queries, octets, softmax);
-  softmax.Store(op, queries, [&](const Query& query, float2 weights, bool leader) {
-    return BeginResult(op, parts, int64_t{query.token} * op.shape.heads + query.head, part, weights,
-                       leader);
-  });
-}
-
-int TileCount(const AttentionOp& op) {
-  return FirstTile(op.batch.tokens, op.batch.sequences, op.shape.heads / op.shape.kv_heads);
+  AttendToPages<LanePage<Units, Slices, Element, false>>(op, PageTable(op.batch, tile.sequence()),
+                                                         range, kv_head, tile.last_position(),
+                                                         queries, octets, softmax);
+  softmax.Store(first, op.shape.head_size, queries,
+                [&](const Query& query, float2 weights, bool leader) {
+                  return BeginResult(OutputOf(op), parts,
+                                     int64_t{query.token} * op.shape.heads + query.head, part,
+                                     weights, leader);
+                });
 }
 
 }  // namespace
 
 int64_t F16AttentionWarps(const AttentionOp& op) {
-  return int64_t{TileCount(op)} * op.shape.kv_heads;
+  return int64_t{TilingOf(op).Count(op.batch)} * op.shape.kv_heads * HeadSlices(op.shape);
 }
 
 void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
-  const int blocks = CeilDiv(F16AttentionWarps(op) * parts.count, kWarps);
-  WithPageType(op.shape, [&]<int Units, typename Element> {
-    F16Attention<Units, Element>
-        <<<blocks, dim3(kWarpSize, kWarps), 0, queue.stream>>>(op, parts, TileCount(op));
+  WithPageType(op.shape, [&]<int Units, int Slices, typename Element> {
+    const int blocks = CeilDiv(F16AttentionWarps(op) * parts.count, BlockWarps(Slices));
+    F16Attention<Units, Slices, Element>
+        <<<blocks, dim3(kWarpSize, BlockWarps(Slices)), 0, queue.stream>>>(
+            op, parts, TilingOf(op).Count(op.batch));
   });
 }
 

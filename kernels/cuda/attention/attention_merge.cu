@@ -2,15 +2,15 @@
 
 #include <cmath>
 
-#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/kv_cache.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
 // A warp takes 32 elements of a query. Some part holds its own position, so the peak is finite,
-// and an empty part gets the weight e^-infinity = 0.
-__global__ void MergeSplitKv(SplitKv parts, int head_size, float* output) {
+// and an empty part gets the weight e^-infinity = 0. Its values need not have been written.
+__global__ void MergeSplitKv(SplitKv parts, SoftmaxOutput output) {
   const int64_t query = blockIdx.x;
   const float2* weights = parts.weights + query * parts.count;
   float peak = -INFINITY;
@@ -20,8 +20,8 @@ __global__ void MergeSplitKv(SplitKv parts, int head_size, float* output) {
   peak = WarpReduce(peak, Max());
 
   const int element = blockIdx.y * kWarpSize + threadIdx.x;
-  if (element >= head_size) return;
-  const float* values = parts.values + query * parts.count * head_size + element;
+  if (element >= output.size) return;
+  const int64_t first = query * parts.count * output.size + element;
   float total = 0;
   float sum = 0;
 #pragma unroll 8
@@ -29,16 +29,24 @@ __global__ void MergeSplitKv(SplitKv parts, int head_size, float* output) {
     const float2 peak_and_total = weights[part];
     const float shrink = expf(peak_and_total.x - peak);
     total += shrink * peak_and_total.y;
-    sum += shrink * values[part * head_size];
+    const int64_t index = first + part * output.size;
+    float value = 0;
+    if (peak_and_total.x != -INFINITY) {
+      value = parts.narrow
+                  ? peak_and_total.y * __half2float(reinterpret_cast<__half*>(parts.values)[index])
+                  : parts.values[index];
+    }
+    sum += shrink * value;
   }
-  output[query * head_size + element] = sum / total;
+  output.values[query * output.size + element] = sum * FinishSoftmax(output, query, {peak, total});
 }
 
 }  // namespace
 
-void LaunchMergeSplitKv(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
-  const dim3 grid(op.batch.tokens * op.shape.heads, CeilDiv(op.shape.head_size, kWarpSize));
-  MergeSplitKv<<<grid, kWarpSize, 0, queue.stream>>>(parts, op.shape.head_size, op.output);
+void LaunchMergeSplitKv(const Queue& queue, int64_t queries, const SplitKv& parts,
+                        const SoftmaxOutput& output) {
+  const dim3 grid(queries, CeilDiv(output.size, kWarpSize));
+  MergeSplitKv<<<grid, kWarpSize, 0, queue.stream>>>(parts, output);
 }
 
 }  // namespace bitsift::gpu

@@ -2,88 +2,10 @@
 // is decoded in registers. A warp's lanes are along x.
 #pragma once
 
-#include <climits>
-#include <cmath>
-
-#include "kernels/cuda/attention/kv_cache.cuh"
+#include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/device/decoders.cuh"
-#include "kernels/cuda/device/reduce.cuh"
 
 namespace bitsift::gpu {
-
-// One of the two queries that a lane has a share of.
-struct Query {
-  int token;
-  int head;
-  int position;
-  bool present;  // if not, the others repeat the sequence's last query
-};
-
-// A tile's softmax so far. A lane has a quarter of rows g and g + 8, as Mma lays them out.
-template <int Units>
-class OnlineSoftmax {
- public:
-  // Turns a page's scores into weights, and shrinks the earlier sums if a peak has risen.
-  __device__ void Weigh(const float (&scores)[2][4], Pair (&weights)[4]) {
-    float shrink[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float* early = &scores[0][2 * row];
-      const float* late = &scores[1][2 * row];
-      const float own_peak = max(max(early[0], early[1]), max(late[0], late[1]));
-      const float peak = max(peaks_[row], WarpReduce<4>(own_peak, Max()));
-      // A query that has seen nothing yet must not compute infinity minus infinity.
-      const float origin = peak == -INFINITY ? 0 : peak;
-      shrink[row] = __expf(peaks_[row] - origin);
-      peaks_[row] = peak;
-      weights[row] =
-          AsPair(__floats2half2_rn(__expf(early[0] - origin), __expf(early[1] - origin)));
-      weights[2 + row] =
-          AsPair(__floats2half2_rn(__expf(late[0] - origin), __expf(late[1] - origin)));
-    }
-    if (__all_sync(kAllLanes, shrink[0] == 1 && shrink[1] == 1)) return;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      totals_[i] *= shrink[i / 2];
-#pragma unroll
-      for (auto& sums : sums_) sums[i] *= shrink[i / 2];
-    }
-  }
-
-  __device__ void Add(const Pair (&weights)[4], const uint4 (&values)[2 * Units]) {
-    // A product with ones adds up the weights as they were rounded, across the lanes.
-    constexpr Pair kOnes = 0x3C003C00;
-    Mma<__half>(weights, kOnes, kOnes, totals_);
-#pragma unroll
-    for (int i = 0; i < 2 * Units; ++i) {
-      Mma<__half>(weights, values[i].x, values[i].y, sums_[2 * i]);
-      Mma<__half>(weights, values[i].z, values[i].w, sums_[2 * i + 1]);
-    }
-  }
-
-  // begin(query, peak and total, whether this lane is the first of its four) gives a QueryResult.
-  template <typename Begin>
-  __device__ void Store(const AttentionOp& op, const Query (&queries)[2], Begin begin) const {
-    const int t = threadIdx.x % 4;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (!queries[row].present) continue;
-      const auto [values, factor] =
-          begin(queries[row], float2{peaks_[row], totals_[2 * row]}, t == 0);
-#pragma unroll
-      for (int i = 0; i < 4 * Units; ++i) {
-        if (8 * i >= op.shape.head_size) break;
-        reinterpret_cast<float2*>(values)[4 * i + t] = {sums_[i][2 * row] * factor,
-                                                        sums_[i][2 * row + 1] * factor};
-      }
-    }
-  }
-
- private:
-  float peaks_[2] = {-INFINITY, -INFINITY};
-  float totals_[4] = {};
-  float sums_[4 * Units][4] = {};
-};
 
 // A slot that was never written may hold NaN, which a weight of zero would not hide.
 template <int Count>
@@ -97,14 +19,21 @@ __device__ void ClearSlotsAfter(int last_slot, uint4 (&values)[Count]) {
   for (uint4& four : values) four = {four.x & early, four.y & late, four.z & early, four.w & late};
 }
 
+// The first element of this warp's slice of a head.
+template <int Units, int Slices>
+__device__ int SliceStart() {
+  return threadIdx.y % Slices * Units * kHeadUnit;
+}
+
 // A lane's share of one head of a page. If `Fresh`, it may have been written while the kernel runs.
-template <int Units, typename Element, bool Fresh>
+template <int Units, int Slices, typename Element, bool Fresh>
 class LanePage {
  public:
+  static constexpr int kSlices = Slices;
   static constexpr bool kScaled = sizeof(Element) == 1;
 
   __device__ LanePage(const AttentionOp& op, int page, int kv_head)
-      : head_(PageKeys<const Element>(op, Units * kHeadUnit, page, kv_head)),
+      : head_(PageKeys<const Element>(op, Slices * Units * kHeadUnit, page, kv_head)),
         fp8_(op.shape.kv_type == KvType::kFp8) {}
 
   // Unscaled.
@@ -133,7 +62,7 @@ class LanePage {
   }
 
  private:
-  static constexpr int kElements = kPageTokens * Units * kHeadUnit;  // of the keys
+  static constexpr int kElements = kPageTokens * Slices * Units * kHeadUnit;  // of the keys
 
   // The read-only cache is not coherent with writes (PTX manual, ld.global.nc).
   template <typename T>
@@ -147,6 +76,7 @@ class LanePage {
   }
 
   __device__ void Load(const Element* from, uint4 (&to)[2 * Units]) const {
+    from += kPageTokens * SliceStart<Units, Slices>();
     if constexpr (kScaled) {
       uint32_t words[4 * Units];
 #pragma unroll
@@ -194,31 +124,20 @@ __device__ void AttendToPage(const AttentionOp& op, Page page, int start, int la
     for (int i = 0; i < 4; ++i)
       scores[half][i] *= (i % 2 == 0 ? key_scales.x : key_scales.y) * op.scale;
   }
+  AddTeamScores<Page::kSlices>(scores);
   // One branch for the page, and not one for each score.
   if (op.score_cap > 0) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] = CappedScore(op, scores[i / 4][i % 4]);
   }
-  // A later position is further back than any, once the distance is unsigned.
-  const unsigned window = op.window > 0 ? op.window : INT_MAX;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const unsigned position = start + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    if (queries[i / 2 % 2].position - position >= window) scores[i / 4][i % 4] = -INFINITY;
-  }
+  HideUnseen(start, op.window, queries, scores);
   Pair weights[4];
   softmax.Weigh(scores, weights);
 
   if (!kLoadTogether) page.LoadValues(values);
   if (last_position - start < kPageTokens - 1) ClearSlotsAfter(last_position - start, values);
-  softmax.Add(weights, values);
+  softmax.Add(weights, [&](int i) { return values[i]; });
 }
-
-struct PageRange {
-  int begin;
-  int end;
-  int stride;
-};
 
 template <typename Page, int Units>
 __device__ void AttendToPages(const AttentionOp& op, const int32_t* table, PageRange range,
@@ -234,19 +153,20 @@ __device__ void AttendToPages(const AttentionOp& op, const int32_t* table, PageR
   }
 }
 
-// Calls visit<Units, Element>() for a cache of this shape.
+// Calls visit<Units, Slices, Element>() for a cache of this shape. A slice has `Units`.
 template <typename Visitor>
 void WithPageType(const AttentionShape& shape, Visitor visit) {
-  const auto with_units = [&]<int Units> {
-    if (HasScales(shape.kv_type)) return visit.template operator()<Units, uint8_t>();
-    visit.template operator()<Units, __half>();
+  const auto with_units = [&]<int Units, int Slices> {
+    if (HasScales(shape.kv_type)) return visit.template operator()<Units, Slices, uint8_t>();
+    visit.template operator()<Units, Slices, __half>();
   };
   switch (CachedHeadSize(shape) / kHeadUnit) {
-    case 1: return with_units.template operator()<1>();
-    case 2: return with_units.template operator()<2>();
-    case 3: return with_units.template operator()<3>();
-    case 4: return with_units.template operator()<4>();
-    default: return with_units.template operator()<8>();
+    case 1: return with_units.template operator()<1, 1>();
+    case 2: return with_units.template operator()<2, 1>();
+    case 3: return with_units.template operator()<3, 1>();
+    case 4: return with_units.template operator()<4, 1>();
+    case 8: return with_units.template operator()<8, 1>();
+    default: return with_units.template operator()<16 / kWideHeadSlices, kWideHeadSlices>();
   }
 }
 

@@ -31,6 +31,7 @@ __device__ void TransformHead(const float* head, int size, const Norm& norm, Rot
   const auto normed = [&](int i) {
     return norm.kind != NormKind::kNone ? head[i] * (gain * norm.weight[i]) : head[i];
   };
+#pragma unroll 2
   for (int i = lane; i < rope.pairs; i += kWarpSize) {
     const float first = normed(i);
     const float second = normed(rope.pairs + i);
@@ -39,7 +40,12 @@ __device__ void TransformHead(const float* head, int size, const Norm& norm, Rot
     store(i, first * cosine - second * sine);
     store(rope.pairs + i, second * cosine + first * sine);
   }
+#pragma unroll 4
   for (int i = 2 * rope.pairs + lane; i < size; i += kWarpSize) store(i, normed(i));
+}
+
+__device__ inline float QueryFactor(const QueryScaling& scaling, int position) {
+  return scaling.strength != 0 ? scaling.At(position) : 1;
 }
 
 __device__ inline Rotation RotationOf(const AttentionOp& op, int token, int position) {
@@ -47,89 +53,74 @@ __device__ inline Rotation RotationOf(const AttentionOp& op, int token, int posi
   return {op.RopeRow(token, position), op.rope_size() / 2};
 }
 
-// `head` counts through a token's queries, keys and values.
-__device__ inline float* HeadOf(const AttentionOp& op, int token, int head) {
-  return op.qkv +
-         (int64_t{token} * (op.shape.heads + 2 * op.shape.kv_heads) + head) * op.shape.head_size;
-}
-
-// TransformHead for a query, which is then smoothed.
+// TransformHead for a query, which is then scaled and smoothed.
 template <typename Store>
 __device__ void TransformQuery(const AttentionOp& op, int token, int position, int head,
                                int kv_head, Store store) {
   const int size = op.shape.head_size;
   const float* scales = op.smoothing.scales;
-  TransformHead(
-      HeadOf(op, token, head), size, op.query_norm, RotationOf(op, token, position),
-      [&](int i, float x) { store(i, scales != nullptr ? x * scales[kv_head * size + i] : x); });
-}
-
-// The same for a key.
-template <typename Store>
-__device__ void TransformKey(const AttentionOp& op, int token, int position, int kv_head,
-                             Store store) {
-  const int size = op.shape.head_size;
-  const KeySmoothing& smoothing = op.smoothing;
-  TransformHead(HeadOf(op, token, op.shape.heads + kv_head), size, op.key_norm,
-                RotationOf(op, token, position), [&](int i, float x) {
-                  if (smoothing.scales == nullptr) return store(i, x);
-                  const int channel = kv_head * size + i;
-                  store(i, (x - smoothing.means[channel]) / smoothing.scales[channel]);
+  const float factor = QueryFactor(op.query_scaling, position);
+  TransformHead(HeadOf(op, token, head), size, op.query_norm, RotationOf(op, token, position),
+                [&](int i, float x) {
+                  store(i, x * (scales != nullptr ? factor * scales[kv_head * size + i] : factor));
                 });
 }
 
-// Writes a finished head with store(element, code), and returns its scale.
+// The same for a key or a value. It leaves the row as it is, since the two may be one.
 template <typename Store>
-__device__ float QuantizeHead(const float* head, const AttentionShape& shape, Store store) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
-  uint32_t largest = 0;
-  for (int i = threadIdx.x; i < shape.head_size; i += kWarpSize)
-    largest = max(largest, __float_as_uint(head[i]) & 0x7FFFFFFF);
-  const bool fp8 = shape.kv_type == KvType::kFp8;
-  const float scale = __uint_as_float(WarpReduce(largest, Max())) / (fp8 ? 448 : 127);
-  for (int i = threadIdx.x; i < CachedHeadSize(shape); i += kWarpSize) {
-    const float x = i < shape.head_size && scale > 1e-36f ? head[i] / scale : 0;
-    store(i, fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128);
-  }
-  return scale;
+__device__ void TransformCached(const AttentionOp& op, int token, int position, int kv_head,
+                                bool is_value, Store store) {
+  const AttentionShape& shape = op.shape;
+  const int skipped = is_value && op.source == KvSource::kKeysAndValues ? shape.kv_heads : 0;
+  const KeySmoothing& smoothing = op.smoothing;
+  TransformHead(HeadOf(op, token, shape.heads + skipped + kv_head), shape.head_size,
+                is_value ? op.value_norm : op.key_norm,
+                is_value ? Rotation{} : RotationOf(op, token, position), [&](int i, float x) {
+                  const int channel = kv_head * shape.head_size + i;
+                  if (!is_value && smoothing.scales != nullptr)
+                    x = (x - smoothing.means[channel]) / smoothing.scales[channel];
+                  store(i, x);
+                });
 }
 
-// For a key or a value.
+// Writes a key or a value. `head` counts through queries, keys and values, whatever the source.
 __device__ inline void CacheHead(const AttentionOp& op, int token, int head) {
   const AttentionShape& shape = op.shape;
-  const int size = shape.head_size;
   const int position = op.batch.positions[token];
-  float* source = HeadOf(op, token, head);
   const bool is_value = head >= shape.heads + shape.kv_heads;
   const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
   const int page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
   const int slot = position % kPageTokens;
   const int cached_size = CachedHeadSize(shape);
   const int start = is_value ? kPageTokens * cached_size : 0;
+  const bool fp8 = shape.kv_type == KvType::kFp8;
+  uint8_t* const codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
+  float scale = 1;
   if (HasScales(shape.kv_type)) {
-    if (!is_value)
-      TransformKey(op, token, position, kv_head, [&](int i, float x) { source[i] = x; });
-    __syncwarp();
-    uint8_t* codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
-    const float scale = QuantizeHead(source, shape, [&](int i, uint8_t code) {
-      codes[start + (is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i))] = code;
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+    uint32_t largest = 0;
+    TransformCached(op, token, position, kv_head, is_value, [&](int /*i*/, float x) {
+      largest = max(largest, __float_as_uint(x) & 0x7FFFFFFF);
     });
+    scale = __uint_as_float(WarpReduce(largest, Max())) / (fp8 ? 448 : 127);
     auto* scales = reinterpret_cast<float*>(codes + 2 * kPageTokens * cached_size);
     if (threadIdx.x == 0) scales[(is_value ? kPageTokens : 0) + slot] = scale;
-    return;
   }
   const auto store = [&](int i, float x) {
-    if (shape.kv_type == KvType::kF32) {
-      PageKeys<float>(op, cached_size, page, kv_head)[start + slot * size + i] = x;
+    const int index = start + (is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i));
+    if (shape.kv_type == KvType::kF16) {
+      PageKeys<__half>(op, cached_size, page, kv_head)[index] = SaturateToHalf(x);
+    } else if (shape.kv_type == KvType::kF32) {
+      PageKeys<float>(op, cached_size, page, kv_head)[start + slot * cached_size + i] = x;
     } else {
-      const int index = is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i);
-      PageKeys<__half>(op, cached_size, page, kv_head)[start + index] = SaturateToHalf(x);
+      x = scale > 1e-36f ? x / scale : 0;
+      codes[index] =
+          fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128;
     }
   };
-  if (!is_value) TransformKey(op, token, position, kv_head, store);
-  for (int i = (is_value ? 0 : size) + threadIdx.x; i < cached_size; i += kWarpSize) {
-    store(i, i < size ? source[i] : 0);
-  }
+  TransformCached(op, token, position, kv_head, is_value, store);
+#pragma unroll 1
+  for (int i = shape.head_size + threadIdx.x; i < cached_size; i += kWarpSize) store(i, 0);
 }
 
 }  // namespace bitsift::gpu

@@ -21,8 +21,9 @@ __device__ Element* PageKeys(const AttentionOp& op, int cached_size, int page, i
   constexpr KvType kLike = sizeof(Element) == 4   ? KvType::kF32
                            : sizeof(Element) == 2 ? KvType::kF16
                                                   : KvType::kInt8;
-  return reinterpret_cast<Element*>(op.cache + (int64_t{page} * op.shape.kv_heads + kv_head) *
-                                                   CachedHeadBytes(kLike, cached_size));
+  const int head_bytes = CachedHeadBytes(kLike, cached_size);
+  return reinterpret_cast<Element*>(op.cache + kv_head * head_bytes +
+                                    page * (op.shape.kv_heads * head_bytes + op.page_gap));
 }
 
 // In f32, keys and values are [slot][element]. Otherwise they are in the order of the tensor cores'
@@ -38,6 +39,18 @@ __device__ inline int F16KeyIndex(int slot, int element) {
 __device__ inline int F16ValueIndex(int slot, int element) {
   const int lane = element % 8 * 4 + slot % 8 / 2;
   return (element / 16 * kWarpSize + lane) * 8 + element / 8 % 2 * 4 + slot / 8 * 2 + slot % 2;
+}
+
+// `head` counts through a token's queries, keys and values.
+__device__ inline float* HeadOf(const AttentionOp& op, int token, int head) {
+  return op.qkv + token * op.row_width() + head * op.shape.head_size;
+}
+
+// Four floats of a query, whose row need not be aligned.
+__device__ inline float4 LoadQueryQuad(const float* from) {
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(float4) == 0)
+    return *reinterpret_cast<const float4*>(from);
+  return {from[0], from[1], from[2], from[3]};
 }
 
 // A part's share of the steps from `first` to `last` along a context. It may be empty.
@@ -56,20 +69,30 @@ __device__ inline float CappedScore(const AttentionOp& op, float score) {
   return op.score_cap > 0 ? op.score_cap * tanhf(__fdividef(score, op.score_cap)) : score;
 }
 
+// The end of a softmax: what a query's sums are multiplied by. A sink far above the peak gives 0.
+__device__ inline float FinishSoftmax(const SoftmaxOutput& output, int64_t query,
+                                      float2 peak_and_total) {
+  const auto [peak, total] = peak_and_total;
+  if (output.sinks == nullptr) return 1 / total;
+  return 1 / (total + expf(output.sinks[static_cast<unsigned>(query) % output.heads] - peak));
+}
+
 // Where a warp puts its sums for a query, and what it multiplies them by.
+template <typename Element = float>
 struct QueryResult {
-  float* values;
+  Element* values;
   float factor;
 };
 
-// Also records the part's weights, if `leader`. `query` counts heads, then tokens.
-__device__ inline QueryResult BeginResult(const AttentionOp& op, const SplitKv& parts,
-                                          int64_t query, int part, float2 peak_and_total,
-                                          bool leader) {
-  if (parts.count == 1) return {op.output + query * op.shape.head_size, 1 / peak_and_total.y};
+// Also records the part's weights, if `leader`.
+__device__ inline QueryResult<> BeginResult(const SoftmaxOutput& output, const SplitKv& parts,
+                                            int64_t query, int part, float2 peak_and_total,
+                                            bool leader) {
+  if (parts.count == 1)
+    return {output.values + query * output.size, FinishSoftmax(output, query, peak_and_total)};
   const int64_t index = query * parts.count + part;
   if (leader) parts.weights[index] = peak_and_total;
-  return {parts.values + index * op.shape.head_size, 1};
+  return {parts.values + index * output.size, 1};
 }
 
 }  // namespace bitsift::gpu

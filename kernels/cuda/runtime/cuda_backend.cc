@@ -8,6 +8,7 @@
 
 #include "base/status.h"
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/latent_attention.h"
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/experts/experts.h"
 #include "kernels/cuda/runtime/cublas_lt.h"
@@ -149,8 +150,7 @@ class CudaBackend final : public GpuBackend {
 
   int64_t KvPageBytes(const AttentionShape& shape) const override { return CachedPageBytes(shape); }
   int64_t LatentPageBytes(const LatentShape& shape) const override {
-    return int64_t{kPageTokens} * (shape.latent_size + shape.rope_size) *
-           (shape.kv_type == KvType::kF32 ? 4 : 2);
+    return CachedPageBytes(shape);
   }
 
   void Upload(void* device, const void* host, int64_t bytes) override {

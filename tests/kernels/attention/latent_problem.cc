@@ -19,6 +19,7 @@ std::vector<LatentCase> LatentCases() {
       {"many_heads", {128, 16, 8, 8, 8}, {{35, 1}, {2, 1}}},
       {"odd_heads", {70, 72, 8, 8, 8}, {{17, 1}, {2, 3}}},
       {"widest", {20, 512, 64, 24, 16}, {{18, 1}, {0, 1}}},
+      {"widest_in_parts", {2, 512, 64, 8, 8}, {{150, 1}}},
       {"half_as_wide", {5, 256, 64, 8, 8}, {{9, 11}}},
       {"between_widths", {2, 328, 40, 8, 8}, {{20, 2}}},
       {.name = "interleaved_and_scaled",
