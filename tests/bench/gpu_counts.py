@@ -164,7 +164,9 @@ def attention_figures(program: str) -> Iterator[tuple[str, list[Figure]]]:
             f"{case} x 1",
             [
                 Figure("local bytes", total["local_bytes"], 0),
-                Figure("moved/needed", total["moved"] / needed, 1.4 if "deepseek" in case else 1.25),
+                Figure(
+                    "moved/needed", total["moved"] / needed, 1.4 if "deepseek" in case else 1.25
+                ),
                 Figure("with projections", 1 + (total["moved"] - needed) / block_needed, 1.1),
                 Figure("requested/cache", requested / cache_bytes, most_requested),
                 Figure("banks", total["shared_wavefronts"] / total["shared_wavefronts_ideal"], 1.2),

@@ -1,6 +1,8 @@
 // The attention operation, and the kernels that it is made of.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/scratch.h"
 
@@ -19,10 +21,10 @@ constexpr int CachedHeadSize(const AttentionShape& shape) {
   return shape.head_size > 4 * kHeadUnit ? 8 * kHeadUnit : RoundUp(shape.head_size, kHeadUnit);
 }
 
-// A warp has no registers for the widest heads, so a team of warps takes a slice of each.
-inline constexpr int kWideHeadSlices = 4;
+// A warp has registers for this many units, so a team of warps takes a slice each of a wider head.
+inline constexpr int kMostSliceUnits = 4;
 constexpr int HeadSlices(const AttentionShape& shape) {
-  return shape.head_size > 8 * kHeadUnit ? kWideHeadSlices : 1;
+  return std::max(1, CachedHeadSize(shape) / (kMostSliceUnits * kHeadUnit));
 }
 
 constexpr bool HasScales(KvType type) { return type == KvType::kInt8 || type == KvType::kFp8; }

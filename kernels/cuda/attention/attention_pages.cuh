@@ -107,10 +107,8 @@ __device__ void AttendToPage(const AttentionOp& op, Page page, int start, int la
                              OnlineSoftmax<Units>& softmax) {
   uint4 keys[2 * Units];
   uint4 values[2 * Units];
-  // The widest heads have no registers for both at once.
-  constexpr bool kLoadTogether = Units <= 4;
   page.LoadKeys(keys);
-  if (kLoadTogether) page.LoadValues(values);
+  page.LoadValues(values);
 
   float scores[2][4] = {};
 #pragma unroll
@@ -134,7 +132,6 @@ __device__ void AttendToPage(const AttentionOp& op, Page page, int start, int la
   Pair weights[4];
   softmax.Weigh(scores, weights);
 
-  if (!kLoadTogether) page.LoadValues(values);
   if (last_position - start < kPageTokens - 1) ClearSlotsAfter(last_position - start, values);
   softmax.Add(weights, [&](int i) { return values[i]; });
 }
@@ -165,8 +162,8 @@ void WithPageType(const AttentionShape& shape, Visitor visit) {
     case 2: return with_units.template operator()<2, 1>();
     case 3: return with_units.template operator()<3, 1>();
     case 4: return with_units.template operator()<4, 1>();
-    case 8: return with_units.template operator()<8, 1>();
-    default: return with_units.template operator()<16 / kWideHeadSlices, kWideHeadSlices>();
+    case 8: return with_units.template operator()<kMostSliceUnits, 2>();
+    default: return with_units.template operator()<kMostSliceUnits, 4>();
   }
 }
 
