@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
@@ -13,9 +14,12 @@
 #include "server/checkpoint/common/model_files.h"
 #include "server/checkpoint/importers/native.h"
 #include "server/checkpoint/safetensors/writing.h"
+#include "server/model/families/families.h"
 #include "server/quantize/export/compressed_tensors.h"
 #include "server/quantize/export/output_config.h"
+#include "server/quantize/methods/layer_fitting.h"
 #include "server/quantize/methods/rotation.h"
+#include "server/quantize/pruning.h"
 #include "server/quantize/run/layer_by_layer.h"
 
 namespace bitsift::quantizer {
@@ -38,21 +42,49 @@ absl::Status CheckWindows(const Job& job, const model::ModelSpec& spec) {
     return Invalid("the tokenizer gives the id %d, but the model has only %d tokens", most,
                    spec.vocabulary);
   }
-  const bool is_parallel =
-      std::ranges::count(spec.layers, model::Wiring::kParallel, &model::LayerSpec::wiring) > 0;
-  int64_t attended = 0;
-  for (const model::AttentionSpec* attention : model::BlocksOf<model::AttentionSpec>(spec))
-    attended = std::max(attended, attention->query_width());
-  const int streams = (job.recipe.stages.distill ? 2 : 1) * (is_parallel ? 2 : 1);
-  const int64_t tables = int64_t{spec.head.tied ? 2 : 3} * spec.vocabulary * spec.hidden_size;
+  // A per-layer table is never in floats, but writing it takes three copies of about eight bits.
+  const int64_t tables =
+      int64_t{spec.vocabulary} * ((spec.head.tied ? 2 : 3) * spec.hidden_size +
+                                  spec.layer_count() * spec.embedding.per_layer_size);
   const int64_t bytes =
-      int64_t{sizeof(float)} *
-      (tables + eval::CountTokens(job.windows) * (int64_t{streams} * spec.hidden_size + attended));
+      int64_t{sizeof(float)} * (tables + eval::CountTokens(job.windows) *
+                                             CalibrationFloats(spec, job.recipe.stages.distill));
   if (const int64_t free = HostMemory().free_bytes; bytes > free) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the activations and the embedding need %d MiB, and %d MiB are free: lower "
                         "--calibration-tokens",
                         bytes >> 20, free >> 20));
+  }
+  return absl::OkStatus();
+}
+
+// Warns of what rotation must leave as it is. If that is everything, the stage goes or is refused.
+absl::Status CheckRotation(Job& job) {
+  Stages& stages = job.recipe.stages;
+  if (!stages.rotate) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const model::ModelSpec spec, model::ReadModelSpec(job.model));
+  const auto attentions = model::BlocksOf<model::AttentionSpec>(spec);
+  const int64_t turning = std::ranges::count_if(
+      attentions,
+      [](const model::AttentionSpec* attention) { return CanRotateValues(*attention); });
+  if (!CanRotateResidual(spec) && turning == 0) {
+    constexpr const char* kReason =
+        "this model has norms after its blocks, and attention's values each have a gate or are the "
+        "keys";
+    if (!stages.optional)
+      return absl::UnimplementedError(absl::StrFormat("--method: leave out rotate: %s", kReason));
+    stages.rotate = false;
+    job.warnings.push_back(absl::StrFormat("the stage rotate was left out: %s", kReason));
+    return absl::OkStatus();
+  }
+  if (!CanRotateResidual(spec))
+    job.warnings.emplace_back(
+        "this model has norms after its blocks, so only attention's values were rotated");
+  if (turning < std::ssize(attentions)) {
+    job.warnings.push_back(
+        absl::StrFormat("in %d of %d layers with attention, the values each have a gate or are the "
+                        "keys, so they were not rotated",
+                        std::ssize(attentions) - turning, attentions.size()));
   }
   return absl::OkStatus();
 }
@@ -77,8 +109,13 @@ absl::StatusOr<std::string> Fingerprint(const model::WeightSource& source, const
   const std::string text = settings.dump();
   hash.Add(std::as_bytes(std::span(text)));
   for (const model::TensorSpec& spec : source.tensors()) {
-    ASSIGN_OR_RETURN(const auto tensor, source.Read(std::array{model::TensorPart{spec}}, pool));
-    for (int64_t row = 0; row < spec.rows; ++row) hash.Add(tensor[0].codes(row));
+    if (spec.role == model::TensorRole::kVector) {
+      ASSIGN_OR_RETURN(const std::vector<float> values, source.ReadVectors({&spec, 1}, pool));
+      hash.Add(std::as_bytes(std::span(values)));
+    } else {
+      ASSIGN_OR_RETURN(const auto tensor, source.Read(std::array{model::TensorPart{spec}}, pool));
+      for (int64_t row = 0; row < spec.rows; ++row) hash.Add(tensor[0].codes(row));
+    }
     source.Release(spec);
   }
   return std::move(hash).Finish();
@@ -122,10 +159,6 @@ absl::StatusOr<RunState> StartOrResume(const Job& job, Planner planner, Workbenc
   RunState state{.warnings = job.warnings};
   ASSIGN_OR_RETURN(state.plan,
                    std::move(planner).Finish(job.windows, bench, job.progress, state.warnings));
-  if (job.recipe.stages.rotate && !CanRotateResidual(bench.spec())) {
-    state.warnings.emplace_back(
-        "this model has norms after its blocks, so only attention's values were rotated");
-  }
   RETURN_IF_ERROR(work.Save(state));
   return state;
 }
@@ -147,11 +180,13 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
           : source_basis.kind;
   ThreadPool pool(job.threads);
   const HostModel model(source, job.recipe, pool);
-  ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, job.recipe));
+  ASSIGN_OR_RETURN(Planner planner, Planner::Create(model, original, job.recipe));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, job.open_device());
   const std::string device = DeviceKind(backend->device());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Workbench> bench,
-                   Workbench::Create(std::move(backend), model.spec(), job.window, pool));
+  ASSIGN_OR_RETURN(std::optional<PerLayerEmbedding> per_layer, model.ViewPerLayerEmbedding());
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<Workbench> bench,
+      Workbench::Create(std::move(backend), model.spec(), job.window, pool, std::move(per_layer)));
   ASSIGN_OR_RETURN(
       const std::string fingerprint,
       Fingerprint(source, Json::array({original, recipe, checkpoint::BasisKindName(basis)}), pool));
@@ -159,8 +194,10 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
   work.emplace(std::move(opened));
 
   ASSIGN_OR_RETURN(RunState state, StartOrResume(job, std::move(planner), *bench, *work));
+  ASSIGN_OR_RETURN(const model::ModelSpec result,
+                   OutputSpec(original, model.spec(), job.recipe.pruned_share, state.plan.layers));
   RETURN_IF_ERROR(QuantizeLayerByLayer(
-      {model, job.recipe, job.windows, *bench, *work, job.progress,
+      {model, result, job.recipe, job.windows, *bench, *work, job.progress,
        basis == checkpoint::BasisKind::kRecorded ? &source_basis.tensors : nullptr},
       state));
   RETURN_IF_ERROR(work->CheckShards(state.catalog));
@@ -207,8 +244,10 @@ absl::StatusOr<eval::Evaluation> Compare(const Job& job, const std::filesystem::
 
 }  // namespace
 
-absl::StatusOr<Outcome> QuantizeModel(const Job& job) {
-  RETURN_IF_ERROR(WorkFolder::CheckVacant(job.output));
+absl::StatusOr<Outcome> QuantizeModel(const Job& asked) {
+  RETURN_IF_ERROR(WorkFolder::CheckVacant(asked.output));
+  Job job = asked;
+  RETURN_IF_ERROR(CheckRotation(job));
   const Json recipe = DescribeRecipe(job);
   const FileChangeWatch watch;
   std::optional<WorkFolder> work;

@@ -39,6 +39,6 @@ struct Outcome {
 
 // The output appears whole, or not at all. The same job on one machine and device gives the same
 // bytes, with any number of threads, and whether or not it was interrupted.
-absl::StatusOr<Outcome> QuantizeModel(const Job& job);
+absl::StatusOr<Outcome> QuantizeModel(const Job& asked);
 
 }  // namespace bitsift::quantizer

@@ -21,7 +21,8 @@ constexpr std::array kStageNames = {
 
 constexpr std::array<std::pair<const char*, Method>, 6> kNamedMethods = {{
     {"default",
-     {.stages = {.rotate = true, .distill = true, .gptq = true}, .bits_per_weight = 4.25}},
+     {.stages = {.rotate = true, .distill = true, .gptq = true, .optional = true},
+      .bits_per_weight = 4.25}},
     {"none", {}},
     {"fp8", {.format = QuantFormat{Codec::kFp8, kWholeRow}}},
     {"int8_sq", {{.smooth = true}, QuantFormat{Codec::kInt8, kWholeRow}}},

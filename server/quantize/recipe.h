@@ -19,6 +19,8 @@ struct Stages {
   bool smooth = false;
   bool awq = false;
   bool gptq = false;
+  // The user named no stage, so one that does not apply to the model is left out, and not refused.
+  bool optional = false;
 
   bool rescales() const { return smooth || awq; }
   bool needs_text() const { return distill || rescales() || gptq; }

@@ -18,6 +18,29 @@ struct BlockData {
   StateView state;                      // its layer's
 };
 
+// The order of a mixture's modules. Those that it has no use for are empty.
+enum MixtureModule {
+  kRouter,  // with the shared expert's gate as a second matrix, and the selection bias or factors
+  kExpertInputs,
+  kExpertOutputs,
+  kSharedInput,
+  kSharedOutput,
+  kLatentDown,
+  kLatentUp,
+  kMixtureNorm,  // of the sum, in a sandwich
+  kMixtureModules
+};
+
+// Likewise, of latent attention's.
+enum LatentModule {
+  kLatentInputs,  // the queries or their latent, and then the cached latent with the rotary key
+  kQueryExpansion,
+  kKeyExpansion,  // with the cached latent's norm
+  kValueExpansion,
+  kLatentOutput,
+  kLatentModules
+};
+
 // Of the kinds that have none.
 std::optional<BlockState> StateOf(const auto& /*block*/) { return std::nullopt; }
 

@@ -75,7 +75,7 @@ EndWeights EndWeights::Of(const ModelSpec& model, std::span<const Projection> mo
                   .head_mixer = modules[kHeadMixer],
                   .head = modules[kLmHead]};
   if (model.embedding.learned_positions) ends.positions = modules[kPositionTable].matrices[0];
-  if (model.embedding.per_layer_size > 0)
+  if (!modules[kPerLayerTable].matrices.empty())
     ends.per_layer_table = modules[kPerLayerTable].matrices[0];
   ends.head.matrices = modules[HeadMatrixIn(model)].matrices;
   return ends;

@@ -8,15 +8,6 @@
 namespace bitsift::model {
 namespace {
 
-enum LatentModule {
-  kLatentInputs,  // the queries or their latent, and then the cached latent with the rotary key
-  kQueryExpansion,
-  kKeyExpansion,  // with the cached latent's norm
-  kValueExpansion,
-  kLatentOutput,
-  kLatentModules
-};
-
 StackLayout HeadStack(const ModuleBuilder& builder, std::string_view name, int heads, int64_t rows,
                       int64_t columns) {
   TensorSpec all = builder.Matrix(name, TensorRole::kLayerMatrix, heads * rows, columns);

@@ -11,19 +11,6 @@
 namespace bitsift::model {
 namespace {
 
-// Those that a mixture has no use for are empty.
-enum MixtureModule {
-  kRouter,  // with the shared expert's gate as a second matrix, and the selection bias or factors
-  kExpertInputs,
-  kExpertOutputs,
-  kSharedInput,
-  kSharedOutput,
-  kLatentDown,
-  kLatentUp,
-  kMixtureNorm,  // of the sum, in a sandwich
-  kMixtureModules
-};
-
 int InputMatrices(const MixtureSpec& mixture) { return mixture.gated ? 2 : 1; }
 
 // One matrix of each expert.

@@ -145,7 +145,9 @@ absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder
                     .tied_head = keys.tied_head.key,
                     .mlp_size = keys.mlp_size.key,
                     .expert_size = keys.experts.size.key,
+                    .shared_expert_size = keys.experts.shared_size.key,
                     .expert_layer_step = keys.experts.layer_step.key,
+                    .first_expert_layer = keys.experts.first_layer.key,
                     .dense_layers = keys.experts.dense_layers,
                     .window_patterns = keys.window.patterns};
   return model;

@@ -45,7 +45,6 @@ absl::StatusOr<ModelSpec> ReadGpt2(const Json& config) {
     const double scale = by_size ? 1 / std::sqrt(attention->head_size) : 1;
     attention->scale = static_cast<float>(by_layer ? scale / ++number : scale);
   }
-  model.prunable.numbers_matter = by_layer;
   return model;
 }
 

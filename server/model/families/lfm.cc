@@ -86,6 +86,7 @@ absl::StatusOr<ModelSpec> ReadLfm2(const Json& config) {
   for (MlpSpec* mlp : BlocksOf<MlpSpec>(model)) {
     ASSIGN_OR_RETURN(mlp->size, AdjustedMlpSize(config, mlp->size));
   }
+  model.prunable.adjusts_mlp_size = "block_auto_adjust_ff_dim";
   return model;
 }
 

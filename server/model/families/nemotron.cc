@@ -137,6 +137,7 @@ absl::StatusOr<ModelSpec> ReadNemotron(const Json& config) {
   }
   model.prunable.layers = "num_hidden_layers";
   model.prunable.expert_size = "moe_intermediate_size";
+  model.prunable.shared_expert_size = "moe_shared_expert_intermediate_size";
   return model;
 }
 

@@ -98,11 +98,13 @@ struct PrunableKeys {
   std::string_view layers;
   std::string_view tied_head;
   std::string_view mlp_size;
+  std::string_view adjusts_mlp_size;  // a flag, which must be off for that to be the real size
   std::string_view expert_size;
+  std::string_view shared_expert_size;  // with none, it is a multiple of an expert's
   std::string_view expert_layer_step;
+  std::string_view first_expert_layer;
   std::string_view dense_layers;
   std::string_view window_patterns;
-  bool numbers_matter = false;  // a layer's mathematics depends on its number
 };
 
 struct ModelSpec {

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "base/status.h"
 #include "kernels/quant/float_formats.h"
+#include "server/model/families/wrappers.h"
 
 namespace bitsift::quantizer {
 namespace {
@@ -47,7 +48,21 @@ absl::Status CheckExportable(const model::ModelSpec& spec) {
         "--export: a %s model cannot be exported, as %s", spec.architecture, reason));
   };
   if (spec.checkpoint.transposed) return refuse("its matrices are not Linear modules");
-  if (!spec.prunable.section.empty()) return refuse("bitsift reads only its text model");
+  if (std::ranges::count(model::Wrappers(), spec.architecture, &model::Wrapper::model_type) > 0)
+    return refuse("bitsift reads only its text model");
+  if (!model::BlocksOf<model::LatentAttentionSpec>(spec).empty())
+    return refuse("bitsift takes its kv_b_proj apart");
+  const auto is_recurrent = [](const model::BlockState& state) {
+    return std::holds_alternative<model::RecurrentSize>(state.shape);
+  };
+  if (std::ranges::any_of(model::DescribeState(spec), is_recurrent))
+    return refuse("the export covers no recurrent or convolution blocks");
+  const auto lacks_values = [](const model::AttentionSpec* attention) {
+    return attention->kv_layer || attention->values_from_keys;
+  };
+  if (spec.embedding.per_layer_size > 0 ||
+      std::ranges::any_of(model::BlocksOf<model::AttentionSpec>(spec), lacks_values))
+    return refuse("the export covers no per-layer embeddings, and no attention without a v_proj");
   for (const model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec)) {
     if (mixture->storage != model::MixtureSpec::Storage::kEach)
       return refuse("its experts are not Linear modules");

@@ -1,5 +1,6 @@
 #include "server/quantize/export/shard.h"
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
@@ -50,6 +51,21 @@ void AddNative(const std::string& module, const QuantMatrix& matrix, TensorBundl
   }
 }
 
+// Gives each of the tensor's slices a row for each input.
+void AddTransposed(const model::TensorSpec& spec, const QuantMatrix& matrix, TensorBundle& bundle) {
+  const int64_t slices = std::max(spec.slices, 1);
+  const int64_t rows = spec.rows / slices;
+  QuantMatrix stack(matrix.format(), slices * spec.columns, rows);
+  for (int64_t i = 0; i < slices; ++i) {
+    const QuantMatrix slice = matrix.Rows(i * rows, rows).Transposed();
+    for (int64_t row = 0; row < slice.rows(); ++row)
+      stack.CopyRow(i * spec.columns + row, slice, row);
+  }
+  std::vector<int64_t> shape = spec.StoredShape();
+  std::swap(shape[shape.size() - 2], shape.back());
+  AddPlain(spec.name, stack, std::move(shape), bundle);
+}
+
 // Each tensor, put together from its parts.
 auto WholeTensors(const model::ModuleSpec& layout, const HostModule& module) {
   std::map<std::string, std::pair<const model::TensorSpec*, QuantMatrix>> tensors;
@@ -78,7 +94,7 @@ void AddMatrix(const ShardTarget& target, model::ModuleRole role, const model::T
   if (IsQuantized(matrix.format().codec)) {
     (target.container == Container::kNative ? AddNative : AddCompressed)(module, matrix, bundle);
   } else if (spec.transposed) {
-    AddPlain(spec.name, matrix.Transposed(), {spec.columns, spec.rows}, bundle);
+    AddTransposed(spec, matrix, bundle);
   } else {
     AddPlain(spec.name, matrix, shape, bundle);
   }

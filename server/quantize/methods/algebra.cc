@@ -1,6 +1,7 @@
 #include "server/quantize/methods/algebra.h"
 
 #include <Eigen/Cholesky>
+#include <cmath>
 #include <numeric>
 
 namespace bitsift::quantizer {
@@ -43,6 +44,11 @@ Matrix ColumnsOf(const Matrix& matrix, const Indexes& columns) {
 
 Matrix ScaleColumns(Matrix matrix, const Row& factors) {
   matrix.array().rowwise() *= factors.array();
+  return matrix;
+}
+
+Matrix DivideByRms(Matrix matrix, float epsilon) {
+  for (auto row : matrix.rowwise()) row /= std::sqrt(row.squaredNorm() / row.size() + epsilon);
   return matrix;
 }
 

@@ -35,6 +35,8 @@ QuantMatrix CopyOf(const Matrix& matrix);
 Matrix RowsOf(const Matrix& matrix, const Indexes& rows);
 Matrix ColumnsOf(const Matrix& matrix, const Indexes& columns);
 Matrix ScaleColumns(Matrix matrix, const Row& factors);
+// An RMSNorm of each row, with no weights.
+Matrix DivideByRms(Matrix matrix, float epsilon);
 
 // Calls use(first, count) for each run of `size` items, on several threads.
 void ForEachRun(int64_t items, int64_t size, ThreadPool& pool,

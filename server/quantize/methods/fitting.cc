@@ -147,6 +147,7 @@ class Fitter {
     std::vector<RowSample> samples;
     for (size_t i = 0; i < weights_.size(); ++i) {
       const QuantFormat format = problem_.targets[i].choice.format;
+      if (problem_.targets[i].is_gate && MayRefit(i)) continue;
       if (!IsQuantized(format.codec)) return absl::OkStatus();
       const Indexes rows = Spread(weights_[i].rows(), kSampledRows);
       samples.push_back(

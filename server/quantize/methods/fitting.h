@@ -25,8 +25,9 @@ struct OutputError {
 struct FitTarget {
   QuantMatrix* matrix;  // unquantized, until it is replaced
   Choice choice;
-  OutputError* error;  // is added to
-  BasisChange* basis;  // gets the steps that the inputs take
+  OutputError* error;    // is added to
+  BasisChange* basis;    // gets the steps that the inputs take
+  bool is_gate = false;  // so small that it takes any scales that suit the other targets
 };
 
 struct FitProblem {

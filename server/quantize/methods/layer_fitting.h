@@ -6,21 +6,12 @@
 
 namespace bitsift::quantizer {
 
-// The hidden channels that pruning `share` of them leaves: whole tiles of the kernels, where a tile
-// is a small step.
-int PrunedSize(int size, double share);
-
 struct LayerTask {
-  static constexpr int kSteps = 4;  // for progress: two for each block
-
-  // Of an MLP or an expert that has `size`. 0 stands for all.
-  int64_t KeptChannels(int size) const {
-    return pruned_share > 0 ? PrunedSize(size, pruned_share) : 0;
-  }
+  static constexpr int kSteps = 4;  // for progress
 
   int index = 0;  // in the original model
-  double pruned_share = 0;
-  // Takes the teacher through the dropped layers after this one, for which the MLP then stands in.
+  // Takes the teacher through the dropped layers after this one, for which its last block stands
+  // in.
   std::function<absl::Status()> pass_dropped = absl::OkStatus;
   std::function<void(int steps_done)> progress = [](int /*steps_done*/) {};
 };
@@ -29,5 +20,8 @@ struct LayerTask {
 // already quantized, and takes the streams past the layer.
 absl::Status FitLayer(const FitContext& context, const LayerTask& task, HostModules& layer,
                       Streams& streams);
+
+// The most floats that FitLayer's streams hold for each token of the calibration text.
+int64_t CalibrationFloats(const model::ModelSpec& spec, bool distills);
 
 }  // namespace bitsift::quantizer

@@ -73,7 +73,30 @@ void RotateWriter(const Rotation& rotation, HostModule& module, ThreadPool& pool
     matrix = CopyOf(MatMul(inverse, Decode(matrix), pool));
     module.changes[{0, slice}].output_rotation = RotationStep(rotation, {0});
   }
-  if (!module.bias.empty()) AsRow(module.bias) = MatMul(AsRow(module.bias), rotation.matrix, pool);
+  // Each expert has a bias of its own.
+  const int64_t size = rotation.matrix.rows();
+  Eigen::Map<Matrix> biases(module.bias.data(), std::ssize(module.bias) / size, size);
+  if (!module.bias.empty()) biases = MatMul(biases, rotation.matrix, pool);
+}
+
+// The values are the last outputs of their stack, whether or not they have it to themselves.
+void RotateValueRows(const Rotation& rotation, const model::AttentionSpec& attention,
+                     HostModule& qkv, ThreadPool& pool) {
+  const int64_t size = attention.head_size;
+  const Matrix inverse = rotation.matrix.transpose();
+  const size_t stack = ValueStack(qkv);
+  Matrix values = Decode(qkv.stacks[stack][0]);
+  Indexes heads;
+  for (int64_t back = attention.kv_width(); back > 0; back -= size) {
+    heads.push_back((values.rows() - back) / size);
+    auto head = values.middleRows(values.rows() - back, size);
+    head = MatMul(inverse, head, pool);
+    if (qkv.bias.empty()) continue;
+    auto bias = AsRow(qkv.bias).segment(std::ssize(qkv.bias) - back, size);
+    bias = MatMul(bias, rotation.matrix, pool);
+  }
+  qkv.stacks[stack][0] = CopyOf(values);
+  qkv.changes[{stack, 0}].output_rotation = RotationStep(rotation, heads);
 }
 
 }  // namespace
@@ -98,15 +121,28 @@ Matrix RandomRotation(int64_t size, uint64_t seed) {
 }
 
 bool CanRotateResidual(const model::ModelSpec& spec) {
-  return std::ranges::count(spec.layers, model::Wiring::kSandwich, &model::LayerSpec::wiring) == 0;
+  return std::ranges::all_of(spec.layers, [](const model::LayerSpec& layer) {
+    return layer.wiring == model::Wiring::kPreNorm || layer.wiring == model::Wiring::kParallel;
+  });
 }
 
-void RotateBlock(const Rotation& rotation, const model::BlockModules& block, HostModules& layer,
-                 ThreadPool& pool) {
-  std::vector readers = {&layer[block.reader]};
-  if (block.router) readers.push_back(&layer[*block.router]);
-  RotateReaders(rotation, layer[block.normed()], readers, pool);
-  RotateWriter(rotation, layer[block.writer], pool);
+bool CanRotateValues(const model::AttentionSpec& attention) {
+  using Gate = model::AttentionSpec::Gate;
+  return !attention.values_from_keys &&
+         (attention.gate == Gate::kNone || attention.gate == Gate::kEachHead);
+}
+
+void RotateBlock(const Rotation& rotation, const model::LayerLayout& layout, size_t block,
+                 HostModules& layer, ThreadPool& pool) {
+  const model::BlockModules& place = layout.blocks[block];
+  std::vector<HostModule*> readers;
+  for (int i = place.first; i < place.first + place.count; ++i) {
+    const model::ModuleRole role = layout.modules[i].role;
+    if (role == model::ModuleRole::kReadsResidual || role == model::ModuleRole::kRouter)
+      readers.push_back(&layer[i]);
+    if (role == model::ModuleRole::kWritesResidual) RotateWriter(rotation, layer[i], pool);
+  }
+  RotateReaders(rotation, layer[place.normed()], readers, pool);
 }
 
 void RotateEnds(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
@@ -134,21 +170,8 @@ void AddMixer(const Rotation& rotation, HostModules& ends, ThreadPool& pool) {
 void RotateValues(const Rotation& rotation, const model::AttentionSpec& attention,
                   const model::BlockModules& block, HostModules& layer, ThreadPool& pool) {
   const int64_t size = attention.head_size;
-  const Matrix inverse = rotation.matrix.transpose();
-  // The values are the last outputs, whether or not they have a matrix of their own.
-  HostModule& qkv = layer[block.reader];
-  Matrix values = Decode(qkv.stacks.back()[0]);
-  Indexes heads;
-  for (int64_t back = attention.kv_width(); back > 0; back -= size) {
-    heads.push_back((values.rows() - back) / size);
-    auto head = values.middleRows(values.rows() - back, size);
-    head = MatMul(inverse, head, pool);
-    if (qkv.bias.empty()) continue;
-    auto bias = AsRow(qkv.bias).segment(std::ssize(qkv.bias) - back, size);
-    bias = MatMul(bias, rotation.matrix, pool);
-  }
-  qkv.stacks.back()[0] = CopyOf(values);
-  qkv.changes[{qkv.stacks.size() - 1, 0}].output_rotation = RotationStep(rotation, heads);
+  // A layer that reads another's cache finds values that the same rotation has turned.
+  if (!attention.kv_layer) RotateValueRows(rotation, attention, layer[block.reader], pool);
 
   HostModule& projection = layer[block.writer];
   NoteRotatedInputs(rotation, projection.changes[{0, 0}].inputs);

@@ -13,10 +13,14 @@ Matrix RandomRotation(int64_t size, uint64_t seed);
 // A norm after a block weighs the residual's own channels, and no matrix follows to absorb that.
 bool CanRotateResidual(const model::ModelSpec& spec);
 
+// A gate for each value weighs the values' own channels, and keys must stay as RoPE expects them.
+// A gate for a whole head, and a norm with no weights, commute with a rotation.
+bool CanRotateValues(const model::AttentionSpec& attention);
+
 // Rotates the residual stream as one block reads and writes it. The weights of the block's norm
 // move into the matrices that read the norm.
-void RotateBlock(const Rotation& rotation, const model::BlockModules& block, HostModules& layer,
-                 ThreadPool& pool);
+void RotateBlock(const Rotation& rotation, const model::LayerLayout& layout, size_t block,
+                 HostModules& layer, ThreadPool& pool);
 
 // Rotates the residual stream in the embedding and the head. A tied head gets a mixer, which takes
 // the final norm's weights.

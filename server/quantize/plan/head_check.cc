@@ -26,17 +26,17 @@ absl::StatusOr<double> HeadRoundingDivergence(const HostModel& model, QuantForma
   for (size_t i = 0; i < tokens.size(); ++i)
     tokens[i] = static_cast<int32_t>(RandomBits(0, i) % spec.vocabulary);
   ASSIGN_OR_RETURN(HostModules ends, model.ReadEnds());
-  Matrix residual = Embed(spec, ends, tokens);
+  Window window = Embed(spec, ends, tokens);
   for (int index = 0; index < spec.layer_count(); ++index) {
     ASSIGN_OR_RETURN(const HostModules layer, model.ReadLayer(index));
     ASSIGN_OR_RETURN(const DeviceModules weights, bench.Upload(layer));
-    bench.RunLayer(index, weights, residual);
+    bench.RunLayer(index, weights, window);
   }
 
-  ASSIGN_OR_RETURN(const Matrix exact, LogitsOf(ends, residual, bench));
+  ASSIGN_OR_RETURN(const Matrix exact, LogitsOf(ends, window.residual, bench));
   QuantMatrix& head = ends[model::HeadMatrixIn(spec)].stacks[0][0];
   ASSIGN_OR_RETURN(head, Quantize(head, format, bench.pool()));
-  ASSIGN_OR_RETURN(const Matrix rounded, LogitsOf(ends, residual, bench));
+  ASSIGN_OR_RETURN(const Matrix rounded, LogitsOf(ends, window.residual, bench));
   RETURN_IF_ERROR(bench.status());
   const auto all_of = [](const Matrix& logits) { return std::span(logits.data(), logits.size()); };
   return model::DivergenceQuantile(all_of(exact), all_of(rounded), spec.vocabulary, 0.5);

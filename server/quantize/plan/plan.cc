@@ -5,14 +5,16 @@
 
 #include "base/status.h"
 #include "server/quantize/export/compressed_tensors.h"
-#include "server/quantize/methods/layer_fitting.h"
+#include "server/quantize/export/output_config.h"
 #include "server/quantize/plan/budget.h"
 #include "server/quantize/plan/head_check.h"
+#include "server/quantize/pruning.h"
 
 namespace bitsift::quantizer {
 namespace {
 
 constexpr QuantFormat kDefaultHead{Codec::kInt4Plus4, 32};
+constexpr QuantFormat kDefaultPerLayerEmbedding{Codec::kInt8, 32};
 
 // The KL divergence that the default head may add to layers of eight bits, which cost about as
 // much.
@@ -37,18 +39,29 @@ int64_t StackBytes(Container container, const model::StackLayout& stack, QuantFo
   return std::ssize(stack) * StoredBytes(container, format, stack[0].rows, stack[0].tensor.columns);
 }
 
-}  // namespace
-
-model::ModelSpec PrunedSpec(model::ModelSpec spec, double share) {
-  for (model::MlpSpec* mlp : model::BlocksOf<model::MlpSpec>(spec))
-    mlp->size = PrunedSize(mlp->size, share);
-  for (model::MixtureSpec* mixture : model::BlocksOf<model::MixtureSpec>(spec))
-    mixture->size = PrunedSize(mixture->size, share);
-  return spec;
+// A module's stacks, in groups that must share a format: the parts of one tensor, and the matrices
+// that our kernels for experts or vLLM fuse.
+std::vector<std::vector<size_t>> GroupStacks(Container container,
+                                             const std::vector<model::StackLayout>& stacks) {
+  std::vector<std::vector<size_t>> groups;
+  for (size_t i = 0; i < stacks.size(); ++i) {
+    const model::TensorRole role = stacks[i][0].tensor.role;
+    const bool fuses = role == model::TensorRole::kExpertMatrix || container != Container::kNative;
+    const auto group = std::ranges::find_if(groups, [&](const std::vector<size_t>& members) {
+      const model::StackLayout& other = stacks[members[0]];
+      return NameOf(other) == NameOf(stacks[i]) ||
+             (fuses && !IsGate(other) && other[0].tensor.role == role);
+    });
+    (group == groups.end() ? groups.emplace_back() : *group).push_back(i);
+  }
+  return groups;
 }
 
-Planner::Planner(const HostModel& model, const Recipe& recipe)
+}  // namespace
+
+Planner::Planner(const HostModel& model, const Json& config, const Recipe& recipe)
     : model_(model),
+      config_(config),
       recipe_(recipe),
       pruned_(PrunedSpec(model.spec(), recipe.pruned_share)),
       plan_{.layers = recipe.layers.list} {
@@ -57,32 +70,23 @@ Planner::Planner(const HostModel& model, const Recipe& recipe)
   std::iota(plan_.layers.begin(), plan_.layers.end(), 0);
 }
 
-absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& recipe) {
-  Planner planner(model, recipe);
+absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Json& config,
+                                        const Recipe& recipe) {
+  Planner planner(model, config, recipe);
   if (recipe.container != Container::kNative) RETURN_IF_ERROR(CheckExportable(model.spec()));
   if (recipe.container != Container::kNative && recipe.bits_per_weight &&
       !model::BlocksOf<model::MixtureSpec>(model.spec()).empty()) {
     return Invalid("--export: a layer's experts need one format, so give --quantize");
   }
-  RETURN_IF_ERROR(planner.CheckLayers());
+  RETURN_IF_ERROR(planner.CheckPruning());
   RETURN_IF_ERROR(planner.CheckRules());
   RETURN_IF_ERROR(planner.PlanEnds());
   for (const int layer : planner.plan_.layers) {
     const std::vector<model::ModuleSpec> modules =
         model::DescribeLayer(planner.pruned_, layer).modules;
     for (int index = 0; index < std::ssize(modules); ++index) {
-      const std::vector<model::StackLayout>& stacks = modules[index].stacks;
-      // vLLM fuses a module's matrices, and so do our kernels for experts.
-      const bool together =
-          stacks.size() > 1 && (recipe.container != Container::kNative ||
-                                stacks[0][0].tensor.role == model::TensorRole::kExpertMatrix ||
-                                NameOf(stacks[0]) == NameOf(stacks[1]));
-      Unit unit{layer, index};
-      for (size_t i = 0; i < stacks.size(); ++i) {
-        unit.stacks.push_back(i);
-        if (together && i + 1 < stacks.size()) continue;
-        RETURN_IF_ERROR(planner.PlanUnit(std::exchange(unit, {layer, index}), modules[index]));
-      }
+      for (std::vector<size_t>& group : GroupStacks(recipe.container, modules[index].stacks))
+        RETURN_IF_ERROR(planner.PlanUnit({layer, index, std::move(group)}, modules[index]));
     }
     if (recipe.container != Container::kNative)
       RETURN_IF_ERROR(planner.CheckExpertsForExport(modules));
@@ -91,16 +95,38 @@ absl::StatusOr<Planner> Planner::Create(const HostModel& model, const Recipe& re
   return planner;
 }
 
-absl::Status Planner::CheckLayers() const {
+absl::Status Planner::CheckPruning() const {
   const KeptLayers& kept = recipe_.layers;
   if (kept.count > pruned_.layer_count() || plan_.layers.back() >= pruned_.layer_count()) {
     return Invalid("--keep-layers: the model has only %d, numbered from 0", pruned_.layer_count());
   }
-  if (kept.count > 0 && kept.count < pruned_.layer_count() && pruned_.prunable.numbers_matter) {
-    return absl::UnimplementedError(
-        "--keep-layers: this model's attention depends on each layer's number");
+  std::vector<int> all(pruned_.layer_count());
+  std::iota(all.begin(), all.end(), 0);
+  RETURN_IF_ERROR(WithContext(CheckOutput(all), recipe_.pruned_share > 0 ? "--prune" : "--output"));
+  if (kept.count == 0 || kept.count == pruned_.layer_count()) return absl::OkStatus();
+  return kept.list.empty() ? DropLayers(all).status()
+                           : WithContext(CheckOutput(kept.list), "--keep-layers");
+}
+
+absl::Status Planner::CheckOutput(const std::vector<int>& layers) const {
+  return OutputSpec(config_, model_.spec(), recipe_.pruned_share, layers).status();
+}
+
+absl::StatusOr<std::vector<int>> Planner::DropLayers(std::vector<int> layers) const {
+  const auto check_without = [&](int layer) {
+    std::vector<int> rest = layers;
+    std::erase(rest, layer);
+    std::ranges::sort(rest);
+    return CheckOutput(rest);
+  };
+  while (std::ssize(layers) > recipe_.layers.count) {
+    const auto last = std::find_if(layers.rbegin(), layers.rend(),
+                                   [&](int layer) { return check_without(layer).ok(); });
+    if (last == layers.rend()) return WithContext(check_without(layers.back()), "--keep-layers");
+    layers.erase(std::next(last).base());
   }
-  return absl::OkStatus();
+  std::ranges::sort(layers);
+  return layers;
 }
 
 absl::Status Planner::CheckRules() const {
@@ -165,6 +191,8 @@ absl::Status Planner::PlanEnds() {
       std::optional<QuantFormat> format;
       if (index == model::kTokenTable) format = embedding;
       if (index == model::kLmHead) format = head;
+      if (quantizes && (index == model::kPerLayerTable || index == model::kPerLayerProjection))
+        format = kDefaultPerLayerEmbedding;
       const Rule* rule = RuleFor(stack);
       RETURN_IF_ERROR(
           Choose(stack, rule != nullptr ? rule->format : format, rule != nullptr && !rule->format));
@@ -196,7 +224,7 @@ absl::Status Planner::PlanUnit(Unit unit, const model::ModuleSpec& module) {
   for (const size_t i : unit.stacks)
     parts.insert(parts.end(), module.stacks[i].begin(), module.stacks[i].end());
   const Rule* rule = RuleFor(parts);
-  const bool is_router = module.role == model::ModuleRole::kRouter;
+  const bool is_router = IsGate(parts);
   if (rule == nullptr && !is_router && recipe_.bits_per_weight) {
     unit.formats = FormatsToMix(recipe_.container, parts[0].tensor.columns);
     open_.push_back(std::move(unit));
@@ -224,7 +252,7 @@ absl::StatusOr<int64_t> Planner::Budget() const {
   for (const int layer : plan_.layers) {
     for (const model::ModuleSpec& module : model::DescribeLayer(pruned_, layer).modules) {
       for (const model::StackLayout& stack : module.stacks) {
-        if (stack[0].tensor.role == model::TensorRole::kRouterMatrix) continue;
+        if (IsGate(stack)) continue;
         const auto choice = plan_.choices.find(NameOf(stack));
         if (choice != plan_.choices.end()) {
           if (!recipe_.budget_is_binding) continue;
@@ -256,8 +284,7 @@ absl::StatusOr<Plan> Planner::Finish(const eval::TokenWindows& windows, Workbenc
   if (drops_layers) {
     std::ranges::stable_sort(plan_.layers, std::greater(),
                              [&](int layer) { return survey.dropping[layer]; });
-    plan_.layers.resize(count);
-    std::ranges::sort(plan_.layers);
+    ASSIGN_OR_RETURN(plan_.layers, DropLayers(plan_.layers));
   }
   if (open_.empty()) return std::move(plan_);
 

@@ -12,22 +12,25 @@ struct Plan {
   Choices choices;
 };
 
-// With the MLPs' and the experts' sizes after pruning.
-model::ModelSpec PrunedSpec(model::ModelSpec spec, double share);
-
 class Planner {
  public:
-  // Finds every fault of the recipe that needs no measuring. Both must outlive it.
-  static absl::StatusOr<Planner> Create(const HostModel& model, const Recipe& recipe);
+  // Finds every fault of the recipe that needs no measuring. `config` is the model's config.json.
+  // All three must outlive it.
+  static absl::StatusOr<Planner> Create(const HostModel& model, const Json& config,
+                                        const Recipe& recipe);
 
   // Takes a survey, if the recipe leaves anything to choose. Adds to `warnings`.
   absl::StatusOr<Plan> Finish(const eval::TokenWindows& windows, Workbench& bench,
                               const Progress& progress, std::vector<std::string>& warnings) &&;
 
  private:
-  Planner(const HostModel& model, const Recipe& recipe);
+  Planner(const HostModel& model, const Json& config, const Recipe& recipe);
 
-  absl::Status CheckLayers() const;
+  absl::Status CheckPruning() const;
+  absl::Status CheckOutput(const std::vector<int>& layers) const;
+  // Drops the last of `layers` without which config.json can describe the rest, down to the
+  // recipe's count. The result ascends.
+  absl::StatusOr<std::vector<int>> DropLayers(std::vector<int> layers) const;
   absl::Status CheckRules() const;
   absl::Status CheckExpertsForExport(const std::vector<model::ModuleSpec>& layer) const;
   absl::Status PlanEnds();
@@ -41,6 +44,7 @@ class Planner {
   absl::StatusOr<int64_t> Budget() const;
 
   const HostModel& model_;
+  const Json& config_;
   const Recipe& recipe_;
   model::ModelSpec pruned_;
   Plan plan_;

@@ -14,7 +14,7 @@ constexpr int64_t kMostFittingTokens = 8192;
 constexpr int64_t kMostProbeTokens = 1024;
 constexpr int64_t kScoredPerWindow = 256;
 
-using Probe = std::vector<Matrix>;
+using Probe = std::vector<Window>;
 
 // The squared error of some of the unit's rows in each of its formats, over that in the tried one.
 absl::StatusOr<std::vector<double>> RelativeErrors(const Unit& unit, const HostModules& layer,
@@ -77,8 +77,7 @@ class Surveyor {
     Choices choices;
     for (const model::ModuleSpec& module : model::DescribeLayer(spec_, index).modules) {
       for (const model::StackLayout& stack : module.stacks) {
-        const bool is_router = stack[0].tensor.role == model::TensorRole::kRouterMatrix;
-        choices[NameOf(stack)] = {is_router ? QuantFormat{} : kTriedFormat};
+        choices[NameOf(stack)] = {IsGate(stack) ? QuantFormat{} : kTriedFormat};
       }
     }
     // The other stages would change a matrix's neighbours too.
@@ -91,7 +90,7 @@ class Surveyor {
   }
 
   void Advance(int index, const DeviceModules& weights, Probe& probe) {
-    for (Matrix& window : probe) bench_.RunLayer(index, weights, window);
+    for (Window& window : probe) bench_.RunLayer(index, weights, window);
   }
 
   absl::Status StartUnitProbes(int index, HostModules& layer) {
@@ -122,8 +121,9 @@ class Surveyor {
     return bench_.status();
   }
 
-  Matrix LogProbabilities(const DeviceModules& ends, const Matrix& window) {
-    Matrix logits = bench_.Logits(ends, RowsOf(window, Spread(window.rows(), kScoredPerWindow)));
+  Matrix LogProbabilities(const DeviceModules& ends, const Window& window) {
+    const Indexes scored = Spread(window.residual.rows(), kScoredPerWindow);
+    Matrix logits = bench_.Logits(ends, RowsOf(window.residual, scored));
     ForEachRun(logits.rows(), 1, bench_.pool(), [&](int64_t i, int64_t /*count*/) {
       auto row = logits.row(i).array();
       row -= row.maxCoeff();

@@ -1,5 +1,6 @@
 #include "server/quantize/run/host_model.h"
 
+#include "base/check.h"
 #include "base/status.h"
 #include "server/quantize/methods/rotation.h"
 
@@ -59,17 +60,19 @@ absl::StatusOr<HostModules> HostModel::ReadLayer(int layer) const {
   ASSIGN_OR_RETURN(HostModules modules, Read(layout.modules));
   for (size_t block = 0; block < layout.blocks.size(); ++block) {
     const auto* attention = std::get_if<model::AttentionSpec>(&spec_.layers[layer].blocks[block]);
-    if (value_seed_ && attention != nullptr) {
+    if (value_seed_ && attention != nullptr && CanRotateValues(*attention)) {
       RotateValues({RandomRotation(attention->head_size, *value_seed_), value_seed_}, *attention,
                    layout.blocks[block], modules, pool_);
     }
-    if (residual_rotation_) RotateBlock(*residual_rotation_, layout.blocks[block], modules, pool_);
+    if (residual_rotation_) RotateBlock(*residual_rotation_, layout, block, modules, pool_);
   }
   return modules;
 }
 
 absl::StatusOr<HostModules> HostModel::ReadEnds() const {
-  ASSIGN_OR_RETURN(HostModules ends, Read(model::DescribeEnds(source_.model())));
+  std::vector<model::ModuleSpec> layout = model::DescribeEnds(source_.model());
+  layout[model::kPerLayerTable] = {};
+  ASSIGN_OR_RETURN(HostModules ends, Read(layout));
   if (source_.model().head.tied && !spec_.head.tied) {
     const QuantMatrix& embedding = ends[model::kTokenTable].stacks[0][0];
     ends[model::kLmHead].stacks.emplace_back().push_back(embedding.Rows(0, embedding.rows()));
@@ -82,7 +85,15 @@ absl::StatusOr<HostModules> HostModel::ReadEnds() const {
   return ends;
 }
 
+absl::StatusOr<std::optional<PerLayerEmbedding>> HostModel::ViewPerLayerEmbedding() const {
+  if (spec_.embedding.per_layer_size == 0) return std::nullopt;
+  CHECK(!residual_rotation_);
+  ASSIGN_OR_RETURN(PerLayerEmbedding embedding, PerLayerEmbedding::View(source_, pool_));
+  return std::optional(std::move(embedding));
+}
+
 Matrix Normalize(const model::ModelSpec& spec, const HostModule& module, Matrix residual) {
+  if (module.norm_weight.empty()) return residual;
   for (auto row : residual.rowwise()) {
     if (spec.norm.kind == NormKind::kLayer) row.array() -= row.mean();
     const float factor = 1 / std::sqrt(row.squaredNorm() / row.size() + spec.norm.epsilon);
@@ -92,13 +103,14 @@ Matrix Normalize(const model::ModelSpec& spec, const HostModule& module, Matrix 
   return residual;
 }
 
-Matrix Embed(const model::ModelSpec& spec, const HostModules& ends,
+Window Embed(const model::ModelSpec& spec, const HostModules& ends,
              std::span<const int32_t> tokens) {
   Matrix residual = Decode(ends[model::kTokenTable].stacks[0][0], {tokens.begin(), tokens.end()});
   residual *= spec.embedding.scale;
   for (const auto& positions : ends[model::kPositionTable].stacks)
     residual += Decode(positions[0], Ascending(residual.rows()));
-  return residual;
+  if (spec.embedding.normed) residual = DivideByRms(std::move(residual), spec.norm.epsilon);
+  return {std::move(residual), {tokens.begin(), tokens.end()}};
 }
 
 }  // namespace bitsift::quantizer

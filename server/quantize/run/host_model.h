@@ -1,6 +1,7 @@
 // The parts of the original model, on the host, where they can be changed.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "server/quantize/methods/algebra.h"
 #include "server/quantize/methods/basis_change.h"
 #include "server/quantize/recipe.h"
+#include "server/quantize/run/per_layer_embedding.h"
 
 namespace bitsift::quantizer {
 
@@ -22,6 +24,19 @@ struct HostModule : model::ModuleOf<std::vector<QuantMatrix>, std::vector<float>
 };
 using HostModules =
     std::vector<HostModule>;  // in the order of DescribeLayer's or DescribeEnds' modules
+
+// Among the stacks of attention's reader: the third if they are apart, before that of any gates.
+inline size_t ValueStack(const HostModule& qkv) {
+  return std::min<size_t>(qkv.stacks.size() - 1, 2);
+}
+
+// Some text on its way through the layers, from position 0.
+struct Window {
+  Matrix residual;  // a row for each token
+  std::vector<int32_t> tokens;
+  // The pages of keys and values that later layers read, by the layer that wrote them.
+  std::map<int, std::vector<std::byte>> caches;
+};
 
 // A row vector x becomes x * matrix.
 struct Rotation {
@@ -42,7 +57,10 @@ class HostModel {
   QuantFormat StoredFormat(const model::TensorSpec& spec) const;
 
   absl::StatusOr<HostModules> ReadLayer(int layer) const;
+  // Without the per-layer table, which may be larger than all the layers together.
   absl::StatusOr<HostModules> ReadEnds() const;
+  // Nothing if the model has none.
+  absl::StatusOr<std::optional<PerLayerEmbedding>> ViewPerLayerEmbedding() const;
 
  private:
   absl::StatusOr<HostModules> Read(const std::vector<model::ModuleSpec>& layout) const;
@@ -54,11 +72,11 @@ class HostModel {
   std::optional<uint64_t> value_seed_;  // of the rotation of attention's values
 };
 
-// What a module's matrices read: each row of `residual`, through its norm.
+// What a module's matrices read: each row of `residual`, through any norm that it has.
 Matrix Normalize(const model::ModelSpec& spec, const HostModule& module, Matrix residual);
 
-// The residual stream before the first layer.
-Matrix Embed(const model::ModelSpec& spec, const HostModules& ends,
+// Before the first layer.
+Window Embed(const model::ModelSpec& spec, const HostModules& ends,
              std::span<const int32_t> tokens);
 
 }  // namespace bitsift::quantizer

@@ -1,19 +1,15 @@
 #include "server/quantize/run/layer_by_layer.h"
 
+#include <algorithm>
+
 #include "base/status.h"
+#include "kernels/quant/quantize.h"
 #include "server/quantize/export/basis_record.h"
 #include "server/quantize/methods/layer_fitting.h"
+#include "server/quantize/methods/rescaling.h"
 
 namespace bitsift::quantizer {
 namespace {
-
-model::ModelSpec KeepLayers(model::ModelSpec spec, const std::vector<int>& layers) {
-  std::vector<model::LayerSpec> kept;
-  kept.reserve(layers.size());
-  for (const int layer : layers) kept.push_back(spec.layers[layer]);
-  spec.layers = std::move(kept);
-  return spec;
-}
 
 class Walker {
  public:
@@ -21,7 +17,6 @@ class Walker {
       : run_(run),
         state_(state),
         spec_(run.model.spec()),
-        result_(KeepLayers(PrunedSpec(spec_, run.recipe.pruned_share), state.plan.layers)),
         layers_(state.plan.layers),
         context_{run.bench, run.recipe, state.plan.choices, findings_} {}
 
@@ -46,17 +41,30 @@ class Walker {
   // Nothing is known of their use before the layers have run, so they are only rounded.
   absl::Status RoundTables(HostModules& ends) {
     const std::vector<model::ModuleSpec> layout = model::DescribeEnds(spec_);
-    for (const int table : {model::kTokenTable, model::kPositionTable}) {
-      RETURN_IF_ERROR(Fit({.targets = context_.TargetsOf(layout[table], ends[table], 0)},
-                          run_.recipe, run_.bench.pool())
-                          .status());
-    }
+    for (const int table : {model::kTokenTable, model::kPositionTable, model::kPerLayerProjection})
+      RETURN_IF_ERROR(RoundModule(context_, layout[table], ends[table]));
+    return absl::OkStatus();
+  }
+
+  // Straight from the checkpoint: in floats, it might not fit in memory.
+  absl::Status RoundPerLayerTable(const model::ModuleSpec& layout, HostModule& module) {
+    ASSIGN_OR_RETURN(const std::optional<PerLayerEmbedding> original,
+                     run_.model.ViewPerLayerEmbedding());
+    if (!original) return absl::OkStatus();
+    const std::string& name = NameOf(layout.stacks[0]);
+    ASSIGN_OR_RETURN(
+        QuantMatrix rounded,
+        Quantize(original->table, context_.choices.at(name).format, run_.bench.pool()));
+    const Indexes rows = Spread(rounded.rows(), kSampledRows);
+    const Matrix wanted = Decode(original->table, rows);
+    findings_.errors[name] = {(Decode(rounded, rows) - wanted).squaredNorm(), wanted.squaredNorm()};
+    module.stacks.emplace_back().push_back(std::move(rounded));
     return absl::OkStatus();
   }
 
   absl::Status StartStreams() {
     ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
-    const auto embed = [&](std::vector<Matrix>& stream) {
+    const auto embed = [&](std::vector<Window>& stream) {
       for (const auto& window : run_.windows) stream.push_back(Embed(spec_, ends, window));
     };
     if (run_.recipe.stages.distill) embed(state_.streams.teacher);
@@ -70,7 +78,7 @@ class Walker {
     for (int index = begin; index < end && !state_.streams.teacher.empty(); ++index) {
       ASSIGN_OR_RETURN(const HostModules layer, run_.model.ReadLayer(index));
       ASSIGN_OR_RETURN(const DeviceModules weights, run_.bench.Upload(layer));
-      for (Matrix& window : state_.streams.teacher) run_.bench.RunLayer(index, weights, window);
+      for (Window& window : state_.streams.teacher) run_.bench.RunLayer(index, weights, window);
     }
     return absl::OkStatus();
   }
@@ -83,19 +91,19 @@ class Walker {
     ASSIGN_OR_RETURN(HostModules layer, run_.model.ReadLayer(index));
     RETURN_IF_ERROR(FitLayer(context_,
                              {.index = index,
-                              .pruned_share = run_.recipe.pruned_share,
                               .pass_dropped = [&] { return PassTeacher(index + 1, next); },
                               .progress = [&](int steps) { ShowProgress(steps); }},
                              layer, state_.streams));
     const std::vector<model::ModuleSpec> layout = model::DescribeLayer(spec_, index).modules;
     AddToReport(layout, layer, index);
-    return Write(layout, model::DescribeLayer(result_, place).modules, layer);
+    return Write(layout, model::DescribeLayer(run_.result, place).modules, layer);
   }
 
   absl::Status QuantizeEnds() {
     const std::vector<model::ModuleSpec> layout = model::DescribeEnds(spec_);
     ASSIGN_OR_RETURN(HostModules ends, run_.model.ReadEnds());
     RETURN_IF_ERROR(RoundTables(ends));
+    RETURN_IF_ERROR(RoundPerLayerTable(layout[model::kPerLayerTable], ends[model::kPerLayerTable]));
     for (const int reader : {model::kHeadMixer, model::kLmHead}) {
       if (ends[reader].stacks.empty()) continue;
       RETURN_IF_ERROR(WithContext(FitReader(context_, layout[reader], ends[reader], state_.streams),
@@ -113,18 +121,18 @@ class Walker {
         const std::string& name = NameOf(parts);
         const QuantMatrix& first = modules[module].stacks[i][0];
         const OutputError error = findings_.errors[name];
-        if (state_.matrices.empty() || state_.matrices.back().name != name) {
-          state_.matrices.push_back(
-              {.name = name,
-               .layer = layer,
-               .is_router = parts[0].tensor.role == model::TensorRole::kRouterMatrix,
-               .format = FormatName(first.format()),
-               .error = error.signal > 0 ? std::sqrt(error.noise / error.signal) : 0});
+        auto entry = std::ranges::find(state_.matrices, name, &MatrixReport::name);
+        if (entry == state_.matrices.end()) {
+          entry = state_.matrices.insert(
+              entry, {.name = name,
+                      .layer = layer,
+                      .is_router = IsGate(parts),
+                      .format = FormatName(first.format()),
+                      .error = error.signal > 0 ? std::sqrt(error.noise / error.signal) : 0});
         }
-        state_.matrices.back().parameters += std::ssize(parts) * first.rows() * first.columns();
-        state_.matrices.back().bytes +=
-            std::ssize(parts) *
-            StoredBytes(run_.recipe.container, first.format(), first.rows(), first.columns());
+        entry->parameters += std::ssize(parts) * first.rows() * first.columns();
+        entry->bytes += std::ssize(parts) * StoredBytes(run_.recipe.container, first.format(),
+                                                        first.rows(), first.columns());
       }
     }
     std::ranges::move(findings_.warnings, std::back_inserter(state_.warnings));
@@ -148,7 +156,6 @@ class Walker {
   const Run& run_;
   RunState& state_;
   const model::ModelSpec& spec_;
-  const model::ModelSpec result_;
   const std::vector<int>& layers_;
   Findings findings_;
   const FitContext context_;

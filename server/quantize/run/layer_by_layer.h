@@ -7,6 +7,7 @@ namespace bitsift::quantizer {
 
 struct Run {
   const HostModel& model;
+  const model::ModelSpec& result;  // OutputSpec's, for the plan's layers
   const Recipe& recipe;
   const eval::TokenWindows& windows;  // none, if the recipe needs no text
   Workbench& bench;

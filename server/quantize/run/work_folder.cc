@@ -8,6 +8,8 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/system/sha256.h"
 #include "server/checkpoint/common/model_files.h"
@@ -49,6 +51,53 @@ struct SavedRun {
   RunState state;
 };
 
+// A window's residual stream is the tensor STREAM.NUMBER. Its other parts add ".tokens" to that, or
+// ".cache." and a layer.
+std::string WindowName(const char* stream, size_t window) {
+  return absl::StrFormat("%s.%09d", stream, window);
+}
+
+void AddStream(const char* name, const std::vector<Window>& stream,
+               checkpoint::StoredTensors& tensors) {
+  for (size_t i = 0; i < stream.size(); ++i) {
+    const auto& [residual, tokens, caches] = stream[i];
+    const std::string window = WindowName(name, i);
+    tensors[window] = {"F32",
+                       {residual.rows(), residual.cols()},
+                       std::as_bytes(std::span(residual.data(), residual.size()))};
+    tensors[window + ".tokens"] = {"I32", {std::ssize(tokens)}, std::as_bytes(std::span(tokens))};
+    for (const auto& [layer, pages] : caches)
+      tensors[absl::StrFormat("%s.cache.%d", window, layer)] = {"U8", {std::ssize(pages)}, pages};
+  }
+}
+
+// Stops at a window that is not as AddStream left it, as in another version's file. The run's
+// identity then differs too.
+void RestoreStream(const MappedFile& file, const checkpoint::StoredTensors& tensors,
+                   const char* name, std::vector<Window>& stream) {
+  while (true) {
+    const std::string prefix = WindowName(name, stream.size());
+    const auto residual = tensors.find(prefix);
+    const auto tokens = tensors.find(prefix + ".tokens");
+    if (residual == tensors.end() || tokens == tensors.end()) return;
+    const checkpoint::StoredTensor& rows = residual->second;
+    if (rows.dtype != "F32" || rows.shape.size() != 2 || tokens->second.dtype != "I32") return;
+    Window& window = stream.emplace_back();
+    window.residual.resize(rows.shape[0], rows.shape[1]);
+    std::memcpy(window.residual.data(), rows.data.data(), rows.data.size());
+    file.Evict(rows.data);
+    window.tokens.resize(tokens->second.data.size() / sizeof(int32_t));
+    std::memcpy(window.tokens.data(), tokens->second.data.data(), tokens->second.data.size());
+    const std::string caches = prefix + ".cache.";  // which sorts just before the tokens
+    for (auto cache = tensors.lower_bound(caches); cache != tokens; ++cache) {
+      int layer = 0;
+      if (!absl::SimpleAtoi(absl::StripPrefix(cache->first, caches), &layer)) return;
+      window.caches[layer].assign(cache->second.data.begin(), cache->second.data.end());
+      file.Evict(cache->second.data);
+    }
+  }
+}
+
 // Nothing if the file is not as it was written.
 std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
   if (!checkpoint::HasIntactSeal(file)) return std::nullopt;
@@ -64,15 +113,8 @@ std::optional<SavedRun> ParseSavedRun(const MappedFile& file) {
   } catch (const Json::exception&) {
     return std::nullopt;
   }
-  Streams& streams = saved.state.streams;
-  for (const auto& [name, tensor] : *tensors) {
-    if (name == kLedgerTensor || name == checkpoint::kSealTensor) continue;
-    if (tensor.dtype != "F32" || tensor.shape.size() != 2) return std::nullopt;
-    auto& stream = name.starts_with("student") ? streams.student : streams.teacher;
-    Matrix& window = stream.emplace_back(tensor.shape[0], tensor.shape[1]);
-    std::memcpy(window.data(), tensor.data.data(), tensor.data.size());
-    file.Evict(tensor.data);
-  }
+  RestoreStream(file, *tensors, "student", saved.state.streams.student);
+  RestoreStream(file, *tensors, "teacher", saved.state.streams.teacher);
   return saved;
 }
 
@@ -184,17 +226,8 @@ absl::Status WorkFolder::Save(const RunState& state) const {
   const std::string ledger = Json{{"identity", identity_}, {"state", state}}.dump();
   checkpoint::StoredTensors tensors = {
       {kLedgerTensor, {"U8", {std::ssize(ledger)}, std::as_bytes(std::span(ledger))}}};
-  const auto add = [&](const char* name, const std::vector<Matrix>& stream) {
-    for (size_t i = 0; i < stream.size(); ++i) {
-      const Matrix& window = stream[i];
-      tensors[absl::StrFormat("%s.%09d", name, i)] = {
-          "F32",
-          {window.rows(), window.cols()},
-          std::as_bytes(std::span(window.data(), window.size()))};
-    }
-  };
-  add("student", state.streams.student);
-  add("teacher", state.streams.teacher);
+  AddStream("student", state.streams.student, tensors);
+  AddStream("teacher", state.streams.teacher, tensors);
   return checkpoint::WriteSealedSafetensors(folder_ / kStateFile, tensors);
 }
 

@@ -2,7 +2,9 @@
 // live on the host.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "server/model/run/prompt_runner.h"
@@ -20,6 +22,7 @@ struct DeviceModules {
 struct BlockIndex {
   int layer = 0;
   int block = 0;
+  const model::BlockSpec* changed = nullptr;  // runs in place of the model's, with the same modules
 };
 
 struct HostRoutes {
@@ -34,10 +37,10 @@ class Workbench {
   static constexpr int64_t kChunkTokens = 960;
   static constexpr int64_t kBandFeatures = 192;
 
-  // The model and the pool must outlive it.
-  static absl::StatusOr<std::unique_ptr<Workbench>> Create(std::unique_ptr<Backend> backend,
-                                                           const model::ModelSpec& spec, int window,
-                                                           ThreadPool& pool);
+  // The model and the pool must outlive it. `per_layer` is for a model that has such an embedding.
+  static absl::StatusOr<std::unique_ptr<Workbench>> Create(
+      std::unique_ptr<Backend> backend, const model::ModelSpec& spec, int window, ThreadPool& pool,
+      std::optional<PerLayerEmbedding> per_layer = {});
 
   Backend& backend() { return *backend_; }
   const model::ModelSpec& spec() const { return spec_; }
@@ -48,19 +51,18 @@ class Workbench {
 
   absl::StatusOr<DeviceModules> Upload(std::span<const HostModule> modules);
 
-  // Each row of `residual` is a token, and the first is at position 0. `weights` are a layer's.
-  void RunLayer(int layer, const DeviceModules& weights, Matrix& residual);
-  void RunBlock(BlockIndex index, const DeviceModules& weights, Matrix& residual);
-
-  // What the block's last matrix multiplies: attention's outputs, or an MLP's hidden values.
-  Matrix WriterInputs(BlockIndex index, const DeviceModules& weights, const Matrix& residual);
+  // `weights` are a layer's. These three leave in the window any cache that later layers read.
+  void RunLayer(int layer, const DeviceModules& weights, Window& window);
+  void RunBlock(BlockIndex index, const DeviceModules& weights, Window& window);
+  // What the block's last matrix multiplies, such as attention's outputs or an MLP's hidden values.
+  Matrix WriterInputs(BlockIndex index, const DeviceModules& weights, Window& window);
 
   // The rest do not attend, so the rows may be any tokens in any order.
+  Matrix Read(const model::Projection& reader, const Matrix& residual);
   void AddToResidual(const model::Projection& writer, const Matrix& input, Matrix& residual);
-  HostRoutes Route(const model::MixtureSpec& mixture, const model::Projection& router,
-                   const Matrix& residual);
-  Matrix ExpertHidden(const model::MixtureSpec& mixture, const model::Projection& gate_and_up,
-                      const Matrix& normed);
+  HostRoutes Route(BlockIndex index, const model::Projection& router, const Matrix& residual);
+  // Of an expert, or a shared one. `input` has a second matrix only if it is gated.
+  Matrix ExpertHidden(const model::Projection& input, Activation activation, const Matrix& normed);
   Matrix Logits(const DeviceModules& ends, const Matrix& residual);
 
  private:
@@ -68,9 +70,19 @@ class Workbench {
             ThreadPool& pool);
 
   absl::Status Allocate();
-  // Uploads the residual stream, and starts a list of operations.
+  // Starts a list of operations.
+  const model::StepInputs& Begin(int64_t tokens);
+  // And uploads the residual stream.
   const model::StepInputs& Begin(const Matrix& residual);
-  void Record(BlockIndex index, const DeviceModules& weights);
+  const model::BlockSpec& SpecOf(BlockIndex index) const;
+  // Begins a list with only this block.
+  void Record(BlockIndex index, const DeviceModules& weights, const Window& window);
+  const float* RecordExpertHidden(const model::Projection& input, Activation activation,
+                                  const float* normed);
+  // What a block reads beside the residual stream: another layer's cache, or per-layer inputs.
+  void UploadSideInputs(const model::BlockSpec& block, const Window& window);
+  // Fetches the cache that a block has just written, if later layers read it.
+  void KeepCache(BlockIndex index, Window& window);
   // Runs the list, and fetches one of its results.
   Matrix Finish(const float* result, int64_t rows, int64_t columns);
   Matrix Fetch(const float* from, int64_t rows, int64_t columns);
@@ -82,6 +94,9 @@ class Workbench {
   model::ForwardLimits limits_;
   model::PromptRunner runner_;
   std::vector<std::vector<model::BlockModules>> blocks_;  // of each layer
+  std::map<int, int64_t> shared_cache_bytes_;             // by the layer that writes the cache
+  std::optional<PerLayerEmbedding> per_layer_;
+  Matrix per_layer_inputs_;  // as Pass has them, with only the current layer's share filled
 };
 
 }  // namespace bitsift::quantizer

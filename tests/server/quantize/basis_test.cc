@@ -96,13 +96,14 @@ void ExpectRecordMaps(const std::filesystem::path& original, const std::filesyst
         EXPECT_THAT(delta.bias, testing::IsEmpty());
         continue;
       }
-      // A bias takes the steps of the outputs, and is never rounded.
+      // A bias takes the steps of the outputs, and is never rounded. Each expert has a row.
       checkpoint::RankOneTerm term{std::vector<float>(matrix.rows),
                                    std::vector<float>(matrix.columns)};
-      if (!tensor.original.empty()) AsRow(term.outputs) = before.at(BiasName(tensor.original));
+      if (!tensor.original.empty())
+        AsRow(term.outputs) = before.at(BiasName(tensor.original)).row(i);
       Row bias = AsRow(checkpoint::ConvertDelta(matrix, {term}).value().terms[0].outputs);
       if (!delta.bias.empty()) bias += AsRow(delta.bias);
-      EXPECT_LE((after.at(BiasName(spec.name)) - bias).norm(), kF32Error * bias.norm());
+      EXPECT_LE((after.at(BiasName(spec.name)).row(i) - bias).norm(), kF32Error * bias.norm());
     }
   }
 }
@@ -146,9 +147,10 @@ INSTANTIATE_TEST_SUITE_P(All, FamilyBasisTest, testing::ValuesIn(AllFamilies()),
 
 TEST_P(FamilyBasisTest, TheRecordMapsEveryMatrixAndBias) {
   Job job = JobOf(GetParam(), "rotate,smoothquant", "fp12");
+  job.recipe.stages.optional = true;
   job.recipe.seed = ~uint64_t{0};
   job.recipe.pruned_share = 0.25;
-  if (job.model.filename() != "gpt2") job.recipe.layers = ParseKeptLayers("1,").value();
+  job.recipe.layers = LaterLayers(job.model);
   ExpectRecordMaps(job.model, Make(job), kFp12Error);
 }
 

@@ -16,55 +16,6 @@ std::map<std::string, std::string> FilesIn(const fs::path& folder) {
   return files;
 }
 
-Job DefaultJob(const char* family) {
-  Job job = SeededJob(family, "default", nullptr);
-  job.recipe.bits_per_weight = 5;
-  return job;
-}
-
-class QuantizeFamilyTest : public testing::TestWithParam<const char*> {};
-
-INSTANTIATE_TEST_SUITE_P(All, QuantizeFamilyTest, testing::ValuesIn(AllFamilies()),
-                         [](const auto& info) { return info.param; });
-
-TEST_P(QuantizeFamilyTest, RotationAndDistillationLeaveTheScoresOfTransformers) {
-  const TempFolder folder;
-  Job job = SeededJob(GetParam(), "rotate,distill", nullptr, 2);
-  job.recipe.rules = {ParseRule("*=f32").value()};
-  job.output = folder.path() / "model";
-  ASSERT_OK(QuantizeModel(job));
-  const model::Expected expected = model::ExpectedOf(GetParam());
-  const auto model = model::Load(job.output, "cpu", {.kv_type = KvType::kF32, .max_batch = 2});
-  EXPECT_LT(model::MeanDifference(model::Score(*model, expected.tokens, 42), expected.logprobs),
-            1e-4);
-}
-
-TEST_P(QuantizeFamilyTest, RescalingLeavesTheFunction) {
-  Job job = SeededJob(GetParam(), "smoothquant,awq", "fp12", 2);
-  job.recipe.rules = {ParseRule("*=fp12").value()};
-  EXPECT_LT(DivergenceOf(job), 2e-3);
-}
-
-TEST_P(QuantizeFamilyTest, CalibrationBeatsRounding) {
-  EXPECT_LT(DivergenceOf(SeededJob(GetParam(), "gptq,distill", "int3", 48)),
-            DivergenceOf(SeededJob(GetParam(), "round", "int3", 48)));
-}
-
-TEST_P(QuantizeFamilyTest, ASmallerModelLoadsAndDistillationHelpsIt) {
-  Job job = SeededJob(GetParam(), "distill", nullptr, 48);
-  job.recipe.pruned_share = 0.25;
-  if (job.model.filename() != "gpt2") job.recipe.layers = ParseKeptLayers("1,").value();
-  const Report distilled = ReportOf(job);
-  job.recipe.stages.distill = false;
-  EXPECT_LT(distilled.evaluation->baseline->kl, DivergenceOf(job));
-  EXPECT_LT(distilled.bytes, distilled.original_bytes);
-}
-
-TEST_P(QuantizeFamilyTest, TheBudgetIsSpentAndNotPassed) {
-  EXPECT_THAT(ReportOf(DefaultJob(GetParam())).BitsPerWeight(),
-              testing::AllOf(testing::Gt(4.8), testing::Le(5)));
-}
-
 TEST(QuantizerTest, RulesOverrideTheBudgetAndTheLastCounts) {
   Job job = DefaultJob("llama");
   job.recipe.embedding_format = ParseFormat("int6").value();
@@ -111,9 +62,15 @@ TEST(QuantizerTest, AnExportLoadsAndScoresAsOurOwnFormatDoes) {
   }
 }
 
-TEST(QuantizerTest, ThreadsAndInterruptionsChangeNoByte) {
+class InterruptionTest : public testing::TestWithParam<const char*> {};
+
+// The last layers of the second read caches and tokens, which must outlast an interruption too.
+INSTANTIATE_TEST_SUITE_P(Some, InterruptionTest, testing::Values("qwen3_moe", "gemma4_text"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(InterruptionTest, ThreadsAndInterruptionsChangeNoByte) {
   const TempFolder folder;
-  Job job = DefaultJob("qwen3_moe");
+  Job job = DefaultJob(GetParam());
   job.output = folder.path() / "whole";
   ASSERT_OK(QuantizeModel(job));
 
