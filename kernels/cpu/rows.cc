@@ -1,3 +1,4 @@
+#include <cstring>
 #include <vector>
 
 #include "kernels/cpu/device.h"
@@ -41,6 +42,16 @@ void Run(Device& device, const DequantizeOp& op) {
     PanelWeights::Of(op.stack).DecodeRow(slice, i % rows, values, Precision::kFull);
     StoreDequantized(op, i * columns, values);
   });
+}
+
+template <>
+void Plan(const Device& /*device*/, const KeepRowsOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& /*device*/, const KeepRowsOp& op) {
+  for (int i = 0; i < op.count; ++i)
+    std::memmove(op.values + i * op.width, op.values + op.indexes[i] * op.width,
+                 op.width * sizeof(float));
 }
 
 template <>

@@ -36,6 +36,16 @@ struct DequantizeOp {
   bool operator==(const DequantizeOp&) const = default;
 };
 
+// Moves the chosen rows of an array to its start.
+struct KeepRowsOp {
+  int count = 0;
+  int64_t width = 0;
+  const int32_t* indexes = nullptr;  // [count], ascending
+  float* values = nullptr;           // [any][width]
+
+  bool operator==(const KeepRowsOp&) const = default;
+};
+
 // Adds the norm of each token's input to its output: the residual connection of a block that is
 // normed at its end.
 struct AddNormedOp {

@@ -32,6 +32,12 @@ void Run(const DequantizeOp& op) {
 }
 
 template <>
+void Run(const KeepRowsOp& op) {
+  for (int64_t i = 0; i < op.count * op.width; ++i)
+    op.values[i] = op.values[op.indexes[i / op.width] * op.width + i % op.width];
+}
+
+template <>
 void Run(const AddNormedOp& op) {
   for (int token = 0; token < op.tokens; ++token) {
     Normalize(op.norm, std::span(op.input + token * op.width, op.width));

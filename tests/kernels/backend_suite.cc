@@ -83,6 +83,20 @@ std::vector<float> CapAt30(Backend& backend, const std::vector<float>& values) {
   return data.Get(op.values, op.count);
 }
 
+TEST_P(BackendTest, KeptRowsMoveToTheStart) {
+  constexpr int kWidth = 301;
+  const std::vector<int32_t> indexes = {0, 2, 3, 4, 6, 7, 8, 9, 10, 11, 19};
+  const std::vector<float> values = RandomFloats(int64_t{20} * kWidth, 1);
+  std::vector<float> expected = values;
+  for (size_t i = 0; i < indexes.size(); ++i)
+    std::copy_n(&values[size_t{kWidth} * indexes[i]], kWidth, &expected[kWidth * i]);
+  DeviceData data(*backend);
+  const KeepRowsOp op{static_cast<int>(indexes.size()), kWidth, data.Put(indexes),
+                      data.Put(values)};
+  backend->Run(op);
+  EXPECT_EQ(data.Get(op.values, std::ssize(values)), expected);
+}
+
 TEST_P(BackendTest, SoftCapMatchesTheReference) {
   for (const ElementwiseCase& spec : ElementwiseCases()) {
     std::vector<float> values = RandomFloats(spec.tokens * spec.width, 1, -7, 7);

@@ -107,7 +107,7 @@ __global__ void Dequantize(DequantizeOp op, PackedMatrix stack, int columns) {
 }
 
 constexpr int kMaxThreads = 1024;
-constexpr int kCapThreads = 256;
+constexpr int kElementThreads = 256;
 
 // A block takes a token. The second pass finds it in the L1 cache.
 __global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__ AddNormedOp op) {
@@ -121,10 +121,28 @@ __global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__
 }
 
 __global__ void SoftCap(SoftCapOp op) {
-  const int64_t i = int64_t{blockIdx.x} * kCapThreads + threadIdx.x;
+  const int64_t i = int64_t{blockIdx.x} * kElementThreads + threadIdx.x;
   if (i >= op.count) return;
   const float x = op.values[i];
   if (!isinf(x)) op.values[i] = op.cap * tanhf(x / op.cap);
+}
+
+// A thread has a column to itself, and no row is read after an earlier one has replaced it. Loading
+// a few rows before storing any makes their waits overlap.
+__global__ void KeepRows(KeepRowsOp op) {
+  constexpr int kRowsAtOnce = 8;
+  const int64_t column = int64_t{blockIdx.x} * kElementThreads + threadIdx.x;
+  if (column >= op.width) return;
+  for (int first = 0; first < op.count; first += kRowsAtOnce) {
+    float values[kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i)
+      values[i] = op.values[op.indexes[min(first + i, op.count - 1)] * op.width + column];
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      if (first + i < op.count) op.values[(first + i) * op.width + column] = values[i];
+    }
+  }
 }
 
 }  // namespace
@@ -177,7 +195,17 @@ void Plan(const Device& /*device*/, const SoftCapOp& /*op*/, ScratchSizes& /*siz
 template <>
 void Run(Device& device, const SoftCapOp& op) {
   device.Enqueue(op.count, "capping", [&](const Queue& queue) {
-    SoftCap<<<CeilDiv(op.count, kCapThreads), kCapThreads, 0, queue.stream>>>(op);
+    SoftCap<<<CeilDiv(op.count, kElementThreads), kElementThreads, 0, queue.stream>>>(op);
+  });
+}
+
+template <>
+void Plan(const Device& /*device*/, const KeepRowsOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const KeepRowsOp& op) {
+  device.Enqueue(op.count, "keeping rows", [&](const Queue& queue) {
+    KeepRows<<<CeilDiv(op.width, kElementThreads), kElementThreads, 0, queue.stream>>>(op);
   });
 }
 

@@ -17,7 +17,7 @@ constexpr int kSlackTokens = 8;
 constexpr int kLeastSnapshotGap = 3;
 
 bool IsWanted(const RecurrentHolding& holding, int place) {
-  return place >= std::max({holding.start, holding.branch, holding.prompt_end}) + kLeastSnapshotGap;
+  return place >= holding.anchor() + kLeastSnapshotGap;
 }
 
 }  // namespace
@@ -76,6 +76,12 @@ void RecurrentGroup::Commit(RecurrentHolding& holding, std::span<const NodeId> p
     Drop(published, std::exchange(holding.branch, place));
   } else {
     AddPassing(holding, published);
+    // The anchor must outlast a long reply, and is worth more than a passing snapshot. Nothing
+    // holds it, as that would halve how many sequences can run.
+    if (holding.anchor() > 0 && Find(published[holding.anchor() - 1]) != nullptr) {
+      Refresh(published[holding.anchor() - 1]);
+      if (pool_.available() <= 2 * state_pages_) return;
+    }
   }
   const NodeId node = published.back();
   if (Find(node) != nullptr) {
@@ -133,7 +139,11 @@ void RecurrentGroup::Stop(RecurrentHolding& holding, std::span<const NodeId> nod
 // A snapshot was released when the sequence went past it. Releasing it again puts it beside its
 // node's other pages in the order of eviction, so that a prefix is evicted from its end.
 void RecurrentGroup::Leave(const RecurrentHolding& holding, int place, NodeId node) {
-  const Snapshot* snapshot = holding.Keeps(place) ? Find(node) : nullptr;
+  if (holding.Keeps(place)) Refresh(node);
+}
+
+void RecurrentGroup::Refresh(NodeId node) {
+  const Snapshot* snapshot = Find(node);
   if (snapshot == nullptr) return;
   for (const PageId page : snapshot->pages) {
     pool_.Hold(page);
@@ -159,8 +169,10 @@ const RecurrentGroup::Snapshot* RecurrentGroup::Find(NodeId node) const {
 
 void RecurrentGroup::ReleaseSource(RecurrentHolding& holding) {
   if (holding.source == kNoNode) return;
+  // A passing snapshot becomes likely to be wanted only if the sequence ends soon after it.
+  const bool passes = std::ranges::count(holding.passing, holding.source_place) > 0;
   for (const PageId page : snapshots_.at(std::exchange(holding.source, kNoNode)).pages)
-    pool_.Release(page);
+    pool_.Release(page, passes ? PagePool::Reuse::kUnlikely : PagePool::Reuse::kLikely);
 }
 
 void RecurrentGroup::AddPassing(RecurrentHolding& holding, std::span<const NodeId> path) {

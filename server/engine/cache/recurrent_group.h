@@ -9,6 +9,7 @@
 // Places in a sequence are counted in pages, and positions in tokens.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -33,6 +34,8 @@ struct RecurrentHolding {
   std::vector<int> passing;  // the latest two of any others, ascending
 
   bool Keeps(int place) const;
+  // The latest of those that are not passing: where a next turn resumes if it drops the reply.
+  int anchor() const { return std::max({start, branch, prompt_end}); }
 };
 
 // The places at which a sequence should leave a lasting snapshot. 0 stands for none.
@@ -90,6 +93,8 @@ class RecurrentGroup {
 
   // Null unless the node has a snapshot with all its pages.
   const Snapshot* Find(NodeId node) const;
+  // Makes any snapshot of the node the last to be evicted.
+  void Refresh(NodeId node);
   void ReleaseSource(RecurrentHolding& holding);
   void AddPassing(RecurrentHolding& holding, std::span<const NodeId> path);
   // Frees the snapshot at a place of `nodes`, unless it lasts or is held.

@@ -93,6 +93,7 @@ bool Scheduler::GrowRunning() {
   // A snapshot is not worth a wait or a preemption.
   for (size_t i = running_.size(); i > 0 && !cache_.HasRoomFor(missing); --i) {
     Sequence& sequence = *running_[i - 1];
+    if (sequence.runnable() == 0) continue;
     missing = missing - sequence.missing_pages();
     sequence.ForgoSnapshot();
     missing = missing + sequence.missing_pages();

@@ -57,8 +57,7 @@ TensorSpec ExpertBiases(const MixtureSpec& mixture, const ModuleBuilder& builder
   const int64_t width = count * rows;
   TensorSpec biases = builder.Bias(StackedName(mixture, name), mixture.experts * width);
   biases.shape = {mixture.experts, width};
-  for (int64_t i = 0; mixture.interleaved && count > 1 && i < biases.columns; ++i)
-    biases.order.push_back(i / width * width + i % rows * count + i % width / rows);
+  if (mixture.interleaved) biases.order = {rows, count};
   return biases;
 }
 

@@ -57,6 +57,13 @@ void Pass::Begin(const PassInputs& inputs) {
   state_op_count_ = 0;
 }
 
+void Pass::Narrow(const int32_t* indexes, int tokens, int coarse_tokens) {
+  inputs_ = {tokens, coarse_tokens, inputs_.input_bits};
+  Add(KeepRowsOp{tokens, model_->hidden_size, indexes, residual()});
+  if (PerLayerFloats() > 0)
+    Add(KeepRowsOp{tokens, PerLayerFloats() / most_tokens_, indexes, per_layer_inputs()});
+}
+
 void Pass::EndBlock() {
   // A deferred write has yet to read its block's temporaries.
   if (DefersWrites()) return;

@@ -37,6 +37,9 @@ class Pass {
   // needs no others.
   std::span<const Op> state_ops() const { return ops().first(state_op_count_); }
 
+  // Goes on with only some of the tokens. `indexes` are theirs, ascending.
+  void Narrow(const int32_t* indexes, int tokens, int coarse_tokens);
+
   // Around each layer, and after each of its blocks.
   void BeginLayer(Wiring wiring) { wiring_ = wiring; }
   void EndBlock();

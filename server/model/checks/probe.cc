@@ -144,8 +144,9 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
   const StepInputs& inputs =
       runner.Begin(SeededPrompt(tokens, model.vocabulary), options.input_bits);
   Forward& forward = runner.forward();
-  forward.RecordLayers(weights, inputs, model.layer_count(),
-                       [&](int layer) { return runner.StateOf(layer); });
+  forward.RecordLayers(
+      weights, inputs, model.layer_count(),
+      [&](int layer, const StepInputs& /*step*/) { return runner.StateOf(layer); });
   if (options.wants_logits)
     forward.head().RecordLogits(weights.ends, inputs.sample_tokens, tokens, forward.pass());
 

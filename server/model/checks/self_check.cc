@@ -26,23 +26,19 @@ std::vector<int> SizesDownFrom(int most) {
   return sizes;
 }
 
-// The most new sequences of one page each. Each needs that page in every group at once, and any
-// recurrent state.
-int MostNewSequences(const StepLimits& limits) {
-  const int each = std::max(PagedGroups(limits.groups) + RecurrentPages(limits.groups), 1);
-  return std::min({limits.sequences, limits.pages / each, limits.history_pages});
+// Whether a step and the cache have room for so many tokens, in new sequences of up to `length`.
+bool HasRoomFor(const StepLimits& limits, int tokens, int length) {
+  const int64_t sequences = CeilDiv(tokens, length);
+  const int64_t pages = int64_t{tokens / length} * PagesFor(length) + PagesFor(tokens % length);
+  return sequences <= limits.sequences && pages <= limits.history_pages &&
+         pages * PagedGroups(limits.groups) + sequences * RecurrentPages(limits.groups) <=
+             limits.pages;
 }
 
-// The most tokens that a step and the KV cache have room for. New sequences take the fewest pages.
-int MostStepTokens(const StepLimits& limits) {
-  const int64_t sequences = MostNewSequences(limits);
-  int64_t pages = limits.history_pages;
-  if (const int groups = PagedGroups(limits.groups); groups > 0)
-    pages = std::min(pages, (limits.pages - sequences * RecurrentPages(limits.groups)) / groups);
-  const int64_t context_pages = PagesFor(limits.context);
-  const int64_t cached =
-      pages / context_pages * limits.context + pages % context_pages * kPageTokens;
-  return static_cast<int>(std::min<int64_t>({limits.tokens, sequences * limits.context, cached}));
+// The most tokens, up to `most`, that there is room for in new sequences of up to `length`.
+int MostTokens(const StepLimits& limits, int most, int length) {
+  while (most > 1 && !HasRoomFor(limits, most, length)) --most;
+  return most;
 }
 
 template <typename T>
@@ -57,8 +53,8 @@ class SelfCheck {
       : model_(model),
         gpu_(gpu),
         limits_(model.limits()),
-        sequences_(MostNewSequences(limits_)),
-        tokens_(MostStepTokens(limits_)) {
+        sequences_(MostTokens(limits_, limits_.sequences, 1)),
+        tokens_(MostTokens(limits_, limits_.tokens, limits_.context)) {
     if (limits_.codec == Codec::kInt4Plus4) precisions_.push_back(Precision::kCoarse);
   }
 
@@ -108,7 +104,9 @@ class SelfCheck {
   // The shortest sequences that fit a step of these tokens, as those cost attention the least.
   int LengthFor(int tokens) const {
     if (tokens <= sequences_) return 1;
-    return std::min<int>(RoundUp(CeilDiv(tokens, sequences_), kPageTokens), limits_.context);
+    int length = kPageTokens;
+    while (length < limits_.context && !HasRoomFor(limits_, tokens, length)) length += kPageTokens;
+    return std::min(length, limits_.context);
   }
 
   absl::Status RunWhole(const StepPlan& plan) {

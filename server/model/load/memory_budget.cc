@@ -11,7 +11,14 @@ namespace {
 // The device memory that the weights take.
 absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOptions& options,
                                      bool on_host) {
-  const int64_t bytes = weights.weight_bytes - (on_host ? 0 : weights.table_bytes);
+  const int64_t table_bytes = on_host ? 0 : weights.table_bytes;
+  const int64_t host_free = HostMemory().free_bytes - table_bytes;
+  if (host_free < 0) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the per-layer embeddings need %d MiB of the host's memory, and %d MiB are free",
+        MiB(table_bytes), MiB(host_free + table_bytes)));
+  }
+  const int64_t bytes = weights.weight_bytes - table_bytes;
   if (options.expert_cache_bytes == 0) return bytes;
   if (options.expert_cache_bytes < 0)
     return Invalid("the expert cache's size must not be negative");
@@ -22,10 +29,10 @@ absl::StatusOr<int64_t> WeightBudget(const ModelInfo& weights, const ModelOption
       options.expert_cache_bytes < expert) {
     return Invalid("an expert cache must hold at least one expert, of %d MiB", MiB(expert));
   }
-  if (const int64_t free = HostMemory().free_bytes; weights.expert_bytes > free) {
+  if (weights.expert_bytes > host_free) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the experts need %d MiB of the host's memory, and %d MiB are free",
-                        MiB(weights.expert_bytes), MiB(free)));
+                        MiB(weights.expert_bytes), MiB(host_free)));
   }
   return bytes - weights.expert_bytes + std::min(options.expert_cache_bytes, weights.expert_bytes);
 }

@@ -113,8 +113,8 @@ class MemoryPlanner {
 
   ContextBytes BytesOf(int context) const {
     const std::vector<StateSpec>& groups = plan_.state.groups;
-    // A sequence's own state, and the snapshots at its branch, its prompt's end and its reply's
-    // end.
+    // A sequence's own state, the snapshots at its branch and its prompt's end, and two of its
+    // reply.
     constexpr int64_t kKeptStates = 5;
     const int64_t kept =
         int64_t{PagedGroups(groups)} * PagesFor(context) + kKeptStates * RecurrentPages(groups);

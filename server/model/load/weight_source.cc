@@ -331,7 +331,7 @@ absl::StatusOr<std::vector<float>> WeightSource::ReadVectors(std::span<const Ten
       vector[0].DecodeRow(row, std::span(stored).subspan(row * width, width));
     }
     for (int64_t i = 0; i < spec.columns; ++i) {
-      values.push_back(stored[spec.order.empty() ? i : spec.order[i]] + spec.added);
+      values.push_back(stored[spec.order.StoredIndex(i)] + spec.added);
     }
   }
   return values;

@@ -34,6 +34,7 @@ ForwardLimits ForwardLimits::For(const DeviceInfo& device, int tokens, int seque
 
 Forward::Forward(const ModelSpec& model, const ForwardLimits& limits)
     : model_(model),
+      stateful_layers_(DescribeState(model).back().layer + 1),
       pass_(model, limits.tokens, limits.context),
       head_(model, limits.tokens, limits.logit_rows) {
   RecordLargestStep(limits);
@@ -60,7 +61,7 @@ void Forward::RecordLargestStep(const ForwardLimits& limits) {
   pass_.Begin({.tokens = limits.tokens});
   pass_.Add(RecordTokensOp{inputs.batch});
   RecordLayers(weights, inputs, model_.layer_count(),
-               [&](int /*layer*/) { return StateView{inputs.batch}; });
+               [](int /*layer*/, const StepInputs& step) { return StateView{step.batch}; });
   for (int mode = 0; mode < kHeadModes; ++mode) {
     head_.RecordSampling(weights.ends,
                          LargestSampling(inputs.batch, static_cast<HeadMode>(mode),
@@ -85,12 +86,26 @@ Pass& Forward::Begin(const StepInputs& inputs, int input_bits) {
   return pass_;
 }
 
-void Forward::RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
-                           absl::FunctionRef<StateView(int layer)> state_of) {
+StepInputs Forward::RecordLayers(
+    const ModelWeights& weights, StepInputs inputs, int layers,
+    absl::FunctionRef<StateView(int layer, const StepInputs&)> state_of) {
   RecordEmbedding(weights.ends, inputs.tokens, inputs.batch.positions, pass_);
-  for (int layer = 0; layer < layers; ++layer)
-    RecordLayer(model_.layers[layer], weights.layers[layer], state_of(StateLayerOf(model_, layer)),
-                pass_);
+  for (int layer = 0; layer < layers; ++layer) {
+    if (layer == stateful_layers_ && inputs.sampled) {
+      inputs = inputs.Narrowed();
+      pass_.Narrow(inputs.sampled->indexes, inputs.batch.tokens, inputs.coarse_tokens);
+    }
+    RecordLayer(model_.layers[layer], weights.layers[layer],
+                state_of(StateLayerOf(model_, layer), inputs), pass_);
+  }
+  return inputs;
+}
+
+bool Forward::CanNarrow() const {
+  // The sampled tokens do not say which of LongRoPE's tables they take.
+  const auto has_two_tables = [](const Rope& rope) { return !rope.long_frequencies.empty(); };
+  return stateful_layers_ < model_.layer_count() &&
+         std::ranges::none_of(model_.ropes, has_two_tables);
 }
 
 }  // namespace bitsift::model

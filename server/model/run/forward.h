@@ -39,8 +39,15 @@ class Forward {
   Pass& Begin(const StepInputs& inputs, int input_bits);
 
   // From the step's tokens through the first `layers` layers. `state_of` finds a layer's own state.
-  void RecordLayers(const ModelWeights& weights, const StepInputs& inputs, int layers,
-                    absl::FunctionRef<StateView(int layer)> state_of);
+  //
+  // The layers after the last that keeps state matter only to the tokens that samples follow. If
+  // the step has those as `sampled`, no others pass through such layers. Returns the inputs of the
+  // tokens that are then in the residual stream.
+  StepInputs RecordLayers(const ModelWeights& weights, StepInputs inputs, int layers,
+                          absl::FunctionRef<StateView(int layer, const StepInputs&)> state_of);
+
+  // Whether a stager that narrows would spare any work.
+  bool CanNarrow() const;
 
   Pass& pass() { return pass_; }
   const Head& head() const { return head_; }
@@ -52,6 +59,7 @@ class Forward {
   void RecordLargestStep(const ForwardLimits& limits);
 
   const ModelSpec& model_;
+  int stateful_layers_;  // up to the last that keeps state
   Pass pass_;
   Head head_;
   std::deque<Weights> shapes_;

@@ -169,7 +169,8 @@ absl::Status ModelRunner::AllocateBuffers(const Precisions& precisions,
   RETURN_IF_ERROR(forward_.emplace(spec_, plan_.forward).Allocate(*backend_, options.threads));
   if (info_.selective_head) scan_policy_.emplace(spec_.vocabulary, reads_.scanned_share());
   stager_.emplace(limits().groups, scan_policy_ ? &*scan_policy_ : nullptr,
-                  precisions.coarse_head && weights_.model.ends.head_copy == nullptr);
+                  precisions.coarse_head && weights_.model.ends.head_copy == nullptr,
+                  forward_->CanNarrow());
   input_bytes_ = MaxStepInputBytes(limits());
   const int64_t sample_bytes = SampleBytes(limits());
   ASSIGN_OR_RETURN(inputs_, backend_->Allocate(input_bytes_));
@@ -203,14 +204,15 @@ StepInputs ModelRunner::Stage(const StepPlan& plan, bool as_graph) {
 ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, bool as_graph) {
   Pass& pass = forward_->Begin(inputs, input_bits_);
   pass.Add(RecordTokensOp{inputs.batch, inputs.tokens, ResultsIn(samples_), As<int32_t>(history_)});
-  forward_->RecordLayers(weights_.model, inputs, layers,
-                         [&](int layer) { return cache_.ViewOf(layer, inputs); });
+  const StepInputs left = forward_->RecordLayers(
+      weights_.model, inputs, layers,
+      [&](int layer, const StepInputs& step) { return cache_.ViewOf(layer, step); });
   // A step that samples nothing is only there to fill the cache.
   if (inputs.samples == 0 && layers == spec_.layer_count()) return {.rest = pass.state_ops()};
 
   size_t in_graph = as_graph ? pass.ops().size() : 0;
   forward_->head().RecordSampling(
-      weights_.model.ends, inputs,
+      weights_.model.ends, left,
       {As<int32_t>(history_), ResultsIn(samples_), RescoredRowsIn(samples_)}, pass);
   if (as_graph && GraphIncludesHead(inputs)) in_graph = pass.ops().size();
   return {pass.ops().first(in_graph), pass.ops().subspan(in_graph)};

@@ -19,6 +19,7 @@ struct StagedCounts {
   int64_t allowed_tokens = 0;
   int64_t mask_words = 0;
   int64_t biases = 0;
+  int64_t sampled = 0;  // tokens in StepInputs::sampled
 };
 
 // Gives arrays their offsets, one after another, which are the same on the host and on the device.
@@ -52,6 +53,9 @@ class StagedArray {
 
   int64_t room() const { return room_; }
   int32_t size() const { return static_cast<int32_t>(size_); }
+  std::span<T> host() const {
+    return {reinterpret_cast<T*>(cursor_.host + offset_), static_cast<size_t>(size_)};
+  }
   T* device() const { return reinterpret_cast<T*>(cursor_.device + offset_); }
 
  private:
@@ -128,7 +132,8 @@ StagedCounts LargestCounts(const StepLimits& limits) {
           .pages = pages,
           .allowed_tokens = sequences * std::min(limits.vocabulary, kMaxAllowedTokens),
           .mask_words = sequences * MaskWords(limits.vocabulary),
-          .biases = sequences * std::min(limits.vocabulary, kMaxBiases)};
+          .biases = sequences * std::min(limits.vocabulary, kMaxBiases),
+          .sampled = sequences};
 }
 
 }  // namespace
@@ -155,7 +160,23 @@ struct StepStager::Arrays {
   StagedArray<int32_t> row_masks{cursor, counts.mask_words > 0 ? counts.samples : 0};
   StagedArray<LogitBias> biases{cursor, counts.biases};
   StagedArray<int32_t> bias_starts{cursor, counts.biases > 0 ? counts.samples + 1 : 0};
+  StagedArray<int32_t> sampled_indexes{cursor, counts.sampled};
+  StagedArray<int32_t> sampled_positions{cursor, counts.sampled};
+  StagedArray<int32_t> sampled_runs{cursor, counts.sampled > 0 ? counts.sampled + 1 : 0};
+  StagedArray<int32_t> sampled_page_starts{cursor, (1 + counts.groups) * counts.sampled};
+  StagedArray<int32_t> sampled_rows{cursor, counts.sampled};
 };
+
+StepInputs StepInputs::Narrowed() const {
+  StepInputs narrow = *this;
+  narrow.batch = sampled->batch;
+  narrow.group_page_starts = sampled->group_page_starts;
+  narrow.coarse_tokens = sampled->coarse_tokens;
+  narrow.sample_tokens = sampled->sample_tokens;
+  narrow.tokens = nullptr;
+  narrow.short_tokens = nullptr;
+  return narrow;
+}
 
 int64_t MaxStepInputBytes(const StepLimits& limits) {
   StepStager::Arrays largest = {LargestCounts(limits)};
@@ -165,7 +186,10 @@ int64_t MaxStepInputBytes(const StepLimits& limits) {
 StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> previous_rows,
                              std::vector<int32_t>& rows, std::span<std::byte> staging,
                              std::byte* device) {
-  Arrays arrays = {CountsOf(plan), {staging.data(), device}};
+  StagedCounts counts = CountsOf(plan);
+  if (narrows_ && counts.samples <= counts.sequences && counts.samples < counts.tokens)
+    counts.sampled = counts.samples;
+  Arrays arrays = {counts, {staging.data(), device}};
   CHECK(arrays.cursor.bytes <= std::ssize(staging));
   StepInputs inputs = {.bytes = arrays.cursor.bytes};
   OrderRuns(plan);
@@ -173,6 +197,7 @@ StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> prev
   StagePages(plan, arrays, inputs);
   StageSamples(plan, rows, arrays, inputs);
   StageSteering(arrays, inputs);
+  if (counts.sampled > 0) StageSampledTokens(arrays, inputs);
   return inputs;
 }
 
@@ -323,6 +348,39 @@ void StepStager::StageSteering(Arrays& arrays, StepInputs& inputs) const {
     inputs.biases = arrays.biases.device();
     inputs.bias_starts = arrays.bias_starts.device();
   }
+}
+
+// They keep the batch's order, in which coarse runs come first.
+void StepStager::StageSampledTokens(Arrays& arrays, StepInputs& inputs) {
+  arrays.sampled_indexes.Append(arrays.sample_tokens.host());
+  const std::span<int32_t> indexes = arrays.sampled_indexes.host();
+  std::ranges::sort(indexes);
+  const auto place_of = [&](int32_t token) {
+    return static_cast<int32_t>(std::ranges::lower_bound(indexes, token) - indexes.begin());
+  };
+  for (const int32_t token : arrays.sample_tokens.host()) arrays.sampled_rows.Add(place_of(token));
+  for (const int32_t token : indexes) arrays.sampled_positions.Add(arrays.positions.host()[token]);
+  const auto count = static_cast<int>(indexes.size());
+  for (int run = 0; run <= count; ++run) arrays.sampled_runs.Add(run);
+  for (int64_t table = 0; table <= arrays.counts.groups; ++table) {
+    const std::span<const int32_t> starts =
+        arrays.page_starts.host().subspan(table * inputs.batch.sequences);
+    for (const int32_t token : indexes)
+      arrays.sampled_page_starts.Add(starts[arrays.token_sequences.host()[token]]);
+  }
+  inputs.sampled = {.indexes = arrays.sampled_indexes.device(),
+                    .batch = {.tokens = count,
+                              .sequences = count,
+                              .longest_run = 1,
+                              .longest_context = inputs.batch.longest_context,
+                              .positions = arrays.sampled_positions.device(),
+                              .token_sequences = arrays.sampled_runs.device(),
+                              .run_starts = arrays.sampled_runs.device(),
+                              .page_starts = arrays.sampled_page_starts.device(),
+                              .pages = inputs.batch.pages},
+                    .group_page_starts = arrays.sampled_page_starts.device() + count,
+                    .coarse_tokens = place_of(inputs.coarse_tokens),
+                    .sample_tokens = arrays.sampled_rows.device()};
 }
 
 }  // namespace bitsift::model

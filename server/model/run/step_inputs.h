@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,6 +23,16 @@ enum class HeadMode {
 };
 inline constexpr int kHeadModes = 5;
 
+// Only the tokens that a step's samples follow, each as a run of its own. The members stand in for
+// those of StepInputs.
+struct SampledTokens {
+  const int32_t* indexes = nullptr;  // in the whole batch, ascending
+  Batch batch;
+  const int32_t* group_page_starts = nullptr;
+  int coarse_tokens = 0;
+  const int32_t* sample_tokens = nullptr;
+};
+
 // Pointers into the uploaded memory. Coarse runs come first, and samples are in the order of their
 // modes, so that each kind is one range. Steps with as many tokens, runs and samples have the same
 // pointers, but for those of allowed tokens, masks and biases.
@@ -32,6 +43,9 @@ struct StepInputs {
     of_group.page_starts = group_page_starts + int64_t{group} * batch.sequences;
     return of_group;
   }
+
+  // The same step with only its `sampled` tokens.
+  StepInputs Narrowed() const;
 
   Batch batch;                                 // with the page tables of the token history
   const int32_t* group_page_starts = nullptr;  // [groups][batch.sequences]
@@ -54,6 +68,9 @@ struct StepInputs {
   const int32_t* bias_starts = nullptr;
   const LogitBias* biases = nullptr;
   bool wants_alternatives = false;
+  // Only from a stager that narrows, for a step with more tokens than samples, and no more samples
+  // than runs.
+  std::optional<SampledTokens> sampled;
 
   int64_t bytes = 0;  // to upload
 };
@@ -64,9 +81,13 @@ int64_t MaxStepInputBytes(const StepLimits& limits);
 class StepStager {
  public:
   // Without a policy, no sample is kScanned; a policy must outlive the stager. `coarse_head` is as
-  // in Precisions.
-  StepStager(std::span<const StateSpec> groups, ScanPolicy* policy, bool coarse_head = true)
-      : groups_(groups.begin(), groups.end()), policy_(policy), coarse_head_(coarse_head) {}
+  // in Precisions. One that `narrows` gives StepInputs::sampled.
+  StepStager(std::span<const StateSpec> groups, ScanPolicy* policy, bool coarse_head = true,
+             bool narrows = false)
+      : groups_(groups.begin(), groups.end()),
+        policy_(policy),
+        coarse_head_(coarse_head),
+        narrows_(narrows) {}
 
   // Writes the inputs to `staging`, for the caller to upload to `device`; they must fit. Sets
   // `rows` to the place of each of the plan's samples, as `previous_rows` has them for the step
@@ -86,6 +107,7 @@ class StepStager {
   void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Arrays& arrays,
                     StepInputs& inputs);
   void StageSteering(Arrays& arrays, StepInputs& inputs) const;
+  static void StageSampledTokens(Arrays& arrays, StepInputs& inputs);
 
   // A run of the plan, in the device's order.
   struct PlacedRun {
@@ -96,6 +118,7 @@ class StepStager {
   std::vector<StateSpec> groups_;
   ScanPolicy* policy_;
   bool coarse_head_;
+  bool narrows_;
   // Members only so that they keep their capacity.
   std::vector<PlacedRun> placed_runs_;
   std::vector<int32_t> run_places_;    // for each of the plan's runs, its sequence in the batch

@@ -36,8 +36,7 @@ TensorSpec ModuleBuilder::Bias(std::string_view name, int64_t size) const {
 ModuleSpec ModuleBuilder::Convolution(std::string_view name, ConvShape shape, bool has_bias) const {
   TensorSpec weights = Vector(std::string(name) + ".weight", int64_t{shape.taps} * shape.channels);
   weights.shape = {shape.channels, 1, shape.taps};
-  for (int64_t i = 0; i < weights.columns; ++i)
-    weights.order.push_back(i % shape.channels * shape.taps + i / shape.channels);
+  weights.order = {shape.channels, shape.taps};
   ModuleSpec module{{.parameters = {std::move(weights)}}};
   if (has_bias) module.bias = {Bias(name, shape.channels)};
   return module;
@@ -68,13 +67,8 @@ ModuleSpec ModuleBuilder::FusedReader(std::string_view norm, std::string_view na
                                       int64_t rows, int64_t run, bool has_bias) const {
   const TensorSpec all = Matrix(name, TensorRole::kLayerMatrix, count * rows, hidden_size());
   ModuleSpec module = Reader(norm, {}, {}, false);
-  if (has_bias) module.bias = {Bias(name, all.rows)};
-  for (int i = 0; i < count; ++i) {
-    const TensorPart part{all, i * run, rows, run, count * run};
-    module.stacks.push_back({part});
-    for (int64_t row = 0; has_bias && row < rows; ++row)
-      module.bias[0].order.push_back(part.RowOf(row));
-  }
+  for (int i = 0; i < count; ++i) module.stacks.push_back({{all, i * run, rows, run, count * run}});
+  if (has_bias) module.bias.emplace_back(Bias(name, all.rows)).order = {rows / run, count, run};
   return module;
 }
 

@@ -22,6 +22,19 @@ enum class TensorRole {
   kVector
 };
 
+// How a vector's stored order differs from ours: it is [any][outer][inner][run] there, and
+// [any][inner][outer][run] here.
+struct AxisSwap {
+  int64_t outer = 1;
+  int64_t inner = 1;
+  int64_t run = 1;
+
+  int64_t StoredIndex(int64_t index) const {
+    const int64_t place = index / run % (outer * inner);
+    return index + (place % outer * inner + place / outer - place) * run;
+  }
+};
+
 struct TensorSpec {
   std::string name;
   TensorRole role;
@@ -30,7 +43,7 @@ struct TensorSpec {
   int slices = 0;       // if not 0, its rows are stored as that many matrices: of experts, or heads
   float added = 0;      // to each value of a vector
   int64_t padding = 0;  // rows that are stored after `rows`, and not loaded
-  std::vector<int64_t> order;  // if not empty, the stored index of each value of a vector
+  AxisSwap order;       // of a vector
   bool transposed = false;     // unless quantized, each slice is stored with a row for each input
   std::vector<int64_t> shape;  // of a vector that is stored with several dimensions
 

@@ -22,8 +22,7 @@ void AddVectors(const model::VectorLayout& specs, std::span<const float> values,
         bundle.Add(spec.name, "F32", sizeof(float), spec.StoredShape());
     for (int64_t i = 0; i < spec.columns; ++i) {
       const float value = values[i] - spec.added;
-      std::memcpy(&data[(spec.order.empty() ? i : spec.order[i]) * sizeof(float)], &value,
-                  sizeof(float));
+      std::memcpy(&data[spec.order.StoredIndex(i) * sizeof(float)], &value, sizeof(float));
     }
     values = values.subspan(spec.columns);
   }

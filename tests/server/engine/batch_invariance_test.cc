@@ -121,7 +121,9 @@ TEST_P(BatchInvarianceTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
   for (int pages = 8; pages < 14 && preemptions == 0; ++pages) {
     const std::unique_ptr<model::Model> cramped = Load(
         /*threads=*/1,
-        {.step_tokens = 19, .kv_cache_bytes = (pages + 2 * state_pages) * page_bytes});
+        {.step_tokens = 19,
+         .kv_cache_bytes =
+             (pages * model::PagedGroups(model->limits().groups) + 2 * state_pages) * page_bytes});
     GroupEngine cramped_engine(*cramped);
     ExpectSame(cramped_engine.Run(requests), alone, "in small steps, with few pages");
     preemptions = cramped_engine.preemptions();
@@ -131,7 +133,7 @@ TEST_P(BatchInvarianceTest, SeededRequestsGiveTheSameRepliesHoweverTheyRun) {
 
 INSTANTIATE_TEST_SUITE_P(
     Cpu, BatchInvarianceTest,
-    testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2", "olmoe"),
+    testing::Combine(testing::Values("llama", "qwen2", "qwen3", "gpt2", "olmoe", "gemma4_text"),
                      testing::Values("stored", "int8", "int4", "fp8", "int4+4")),
     [](const auto& info) {
       return std::get<0>(info.param) + "_" +

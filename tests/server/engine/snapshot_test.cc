@@ -81,6 +81,33 @@ TEST_P(SnapshotTest, ALongRequestLeavesOnlyThoseOfItsPromptAndItsReply) {
   EXPECT_EQ(CachedSnapshots(1499), 2);
 }
 
+TEST_P(SnapshotTest, ThatOfAPromptOutlastsALongReplyOnABusyServer) {
+  model::StepLimits limits = HybridLimits(150, GetParam());
+  Rig rig(limits);
+  const Tokens chat = RandomTokens(1, 200);
+  const Client& long_one = rig.Add(chat, 1000);
+  for (int other = 2; !long_one.end; ++other) {
+    rig.Add(RandomTokens(other, 70), 10);
+    for (int step = 0; step < 12; ++step) rig.Step();
+  }
+  rig.Finish();
+  const Client& next = rig.Add(Join(chat, RandomTokens(0, 30)), 1);
+  rig.Finish();
+  EXPECT_EQ(next.usage.cached_tokens, 192);
+}
+
+TEST_P(SnapshotTest, AndOutlastsItInTheLeastMemory) {
+  model::StepLimits limits = HybridLimits(0, GetParam());
+  limits.context = 320;
+  Rig rig(WithPages(limits, model::PagesForContext(limits.groups, limits.context)));
+  const Tokens chat = RandomTokens(1, 200);
+  rig.Add(chat, 120);
+  rig.Finish();
+  const Client& next = rig.Add(Join(chat, RandomTokens(0, 30)), 1);
+  rig.Finish();
+  EXPECT_EQ(next.usage.cached_tokens, 192);
+}
+
 TEST_P(SnapshotTest, ChoicesOfOnePromptShareItsWorkAndLeaveFewSnapshots) {
   const Tokens prompt = RandomTokens(1, 1500);
   for (int choice = 0; choice < 4; ++choice) rig_.Add(prompt, 1);

@@ -92,6 +92,19 @@ std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& token
   return logprobs;
 }
 
+std::vector<float> ScoreEnds(Model& model, const std::vector<int32_t>& tokens,
+                             std::initializer_list<int> lengths) {
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model.limits());
+  for (const int length : lengths) {
+    builder.AddRun(length, 0, std::span(tokens).first(length));
+    builder.AddSample(length - 1, &scored, tokens[length]);
+  }
+  std::vector<float> logprobs;
+  for (const SampleResult& result : RunStep(model, builder)) logprobs.push_back(result.logprob);
+  return logprobs;
+}
+
 std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, int count,
                               bool ahead) {
   const auto prompt_tokens = static_cast<int32_t>(prompt.size());

@@ -57,6 +57,10 @@ std::vector<float> Score(Model& model, const std::vector<int32_t>& tokens, int c
 // repeats as a graph.
 std::vector<float> ScoreDecoding(Model& model, const std::vector<int32_t>& tokens, int steps);
 
+// The log-probability of the token after each of these prefixes, from one step that runs them all.
+std::vector<float> ScoreEnds(Model& model, const std::vector<int32_t>& tokens,
+                             std::initializer_list<int> lengths);
+
 // Draws `count` tokens after the prompt, with penalties. If `ahead`, each step is submitted before
 // the one before it is collected.
 std::vector<int32_t> Continue(Model& model, const std::vector<int32_t>& prompt, int count,

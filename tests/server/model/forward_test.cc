@@ -128,6 +128,15 @@ TEST_P(ForwardTest, ReadsOutTheLogitsOfTheLastStep) {
   EXPECT_NEAR(logits[expected.tokens.back()] - std::log(total), expected.logprobs.back(), 1e-4);
 }
 
+// Its last two layers keep no state. With a sample after each token, all tokens pass through them.
+TEST(Narrowing, GivesTheSampledTokensTheSameScores) {
+  const Expected expected = ExpectedOf("gemma4_text");
+  const auto model = Load(ModelFixture("gemma4_text"), "cpu", {.kv_type = KvType::kF32});
+  EXPECT_THAT(ScoreEnds(*model, expected.tokens, {5, 70, 1}),
+              Pointwise(FloatNear(1e-4),
+                        {expected.logprobs[4], expected.logprobs[69], expected.logprobs[0]}));
+}
+
 // Mixtures of precisions, scans and allowed tokens, under a cap on the logits.
 TEST(Capping, LeavesMaskedTokensOutAndTheSelectiveHeadRight) {
   ModelOptions options{.weights = {*ParseFormat("int4+4")}};

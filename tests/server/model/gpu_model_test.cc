@@ -53,6 +53,18 @@ TEST_P(GpuFamilyTest, PassesItsSelfCheckWithEveryFastPath) {
   EXPECT_GT(model->info().graphs, 0);
 }
 
+class GpuSharedKvTest : public GpuModelTest {};
+
+INSTANTIATE_TEST_SUITE_P(Families, GpuSharedKvTest, testing::Values("gemma4_text"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(GpuSharedKvTest, OnlyTheSampledTokensNeedTheLastLayers) {
+  const std::vector<float>& right = expected.logprobs;
+  EXPECT_THAT(
+      ScoreEnds(*Load(folder, "cuda", {.max_batch = 3}), expected.tokens, {5, 70, 1}),
+      testing::Pointwise(testing::FloatNear(kGpuTolerance.each), {right[4], right[69], right[0]}));
+}
+
 class GpuMixtureTest : public GpuModelTest {};
 
 INSTANTIATE_TEST_SUITE_P(Families, GpuMixtureTest, testing::ValuesIn(kMixtureFamilies),
