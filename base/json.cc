@@ -117,7 +117,7 @@ std::pair<bool, const char*> HasType(const Json& value) {
 }
 
 // Python writes an infinity as a bare word, which is no JSON, and Mamba's config.json files have
-// one. This gives it the form that `transformers` 5 writes.
+// one.
 std::string WrapInfinities(std::string_view text) {
   constexpr std::string_view kWord = "Infinity";
   std::string wrapped;
@@ -154,10 +154,15 @@ absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text) {
   return document;
 }
 
+absl::StatusOr<Json> ParseJsonFile(std::string_view text) {
+  absl::StatusOr<Json> document = ParseJsonObject(text);
+  if (document.ok() || text.find("Infinity") == std::string_view::npos) return document;
+  return ParseJsonObject(WrapInfinities(text));
+}
+
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-  absl::StatusOr<Json> document = ParseJsonObject(text);
-  if (!document.ok()) document = ParseJsonObject(WrapInfinities(text));
+  absl::StatusOr<Json> document = ParseJsonFile(text);
   RETURN_IF_ERROR(WithContext(document.status(), path.string()));
   return document;
 }

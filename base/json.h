@@ -23,7 +23,11 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text);
 inline constexpr size_t kMaxOrderedMembers = 1024;
 absl::StatusOr<OrderedJson> ParseOrderedJsonObject(std::string_view text);
 
-// ParseJsonObject of a file's contents. Errors name the path.
+// As ParseJsonObject, for a file that Python may have written: a bare Infinity becomes
+// {"__float__": "Infinity"}, as `transformers` 5 writes it.
+absl::StatusOr<Json> ParseJsonFile(std::string_view text);
+
+// ParseJsonFile of a file's contents. Errors name the path.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
 
 // The member `key`, or nullptr if it is absent or null, or if `object` is no object.

@@ -3,7 +3,6 @@
 // parallel layer the mixture must be the last block.
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "server/model/blocks/blocks.h"
@@ -93,20 +92,20 @@ ModuleSpec RouterModule(const MixtureSpec& mixture, const ModuleBuilder& builder
   if (mixture.bias) router.bias = {builder.Bias(names.router, mixture.experts)};
   if (mixture.selection_bias)
     router.parameters = {builder.Vector(names.selection_bias, mixture.experts)};
+  if (mixture.factors) router.parameters = {builder.Vector(names.factors, mixture.experts)};
   return router;
 }
 
 // Gives the router, the experts and their results the norms of a sandwich.
 void AddSandwichNorms(const MixtureSpec& mixture, const ModuleBuilder& builder,
                       std::span<ModuleSpec> modules) {
-  CHECK(mixture.shared && mixture.latent_size == 0 && !mixture.selection_bias);
+  CHECK(mixture.shared && mixture.latent_size == 0);
   const MixtureSpec::Names& names = mixture.names;
   const int64_t hidden = builder.hidden_size();
   const auto weights_of = [&](std::string_view norm) {
     return builder.Normed(ModuleRole::kInner, norm, hidden).norm_weight;
   };
   modules[kRouter].norm_weight = {builder.Vector(names.router_norm, hidden)};
-  modules[kRouter].parameters = {builder.Vector(names.factors, mixture.experts)};
   modules[kExpertInputs].norm_weight = weights_of(names.norm);
   modules[kExpertOutputs].output_norm = weights_of(names.experts_norm);
   modules[kMixtureNorm].output_norm = weights_of(names.output_norm);
@@ -119,10 +118,9 @@ struct Routing {
 
 Routing RecordRouting(const MixtureSpec& mixture, const Projection& router, Pass& pass) {
   const int tokens = pass.inputs().tokens;
-  const bool in_sandwich = pass.wiring() == Wiring::kSandwich;
   LinearOp linear = pass.LinearOf(router, pass.residual());
   linear.output = pass.Temporary<float>(linear.output_width());
-  if (in_sandwich) linear.scale = 1 / std::sqrt(static_cast<float>(pass.model().hidden_size));
+  linear.scale = mixture.logit_scale;
   pass.Add(linear);
   if (mixture.logit_cap > 0)
     pass.Add(SoftCapOp{tokens * linear.output_width(), linear.output, mixture.logit_cap});
@@ -138,7 +136,7 @@ Routing RecordRouting(const MixtureSpec& mixture, const Projection& router, Pass
                    .bias = mixture.selection_bias ? router.parameters : nullptr,
                    .groups = mixture.groups,
                    .chosen_groups = mixture.chosen_groups,
-                   .factors = in_sandwich ? router.parameters : nullptr});
+                   .factors = mixture.factors ? router.parameters : nullptr});
   return {linear.output, routes};
 }
 

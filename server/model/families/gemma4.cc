@@ -39,23 +39,19 @@ Decoder Gemma4() {
   return decoder;
 }
 
-// The dense MLP becomes the shared expert.
 void AddExperts(Decoder& decoder) {
-  decoder.keys.experts = {.count = 128,
-                          .choices = {"top_k_experts"},
-                          .size = {"moe_intermediate_size"},
-                          .shared_size = decoder.keys.mlp_size};
+  decoder.keys.experts = {
+      .count = 128, .choices = {"top_k_experts"}, .size = {"moe_intermediate_size"}};
   MixtureSpec& mixture = decoder.mixture;
   mixture.storage = MixtureSpec::Storage::kStacked;
-  mixture.shared = decoder.mlp;
-  mixture.shared->names.output_norm = "post_feedforward_layernorm_1";
+  mixture.factors = true;
   mixture.names = {.norm = "pre_feedforward_layernorm_2",
                    .router = "router.proj",
                    .experts = "experts",
                    .input = {"gate_proj", "up_proj"},
                    .output = "down_proj",
-                   .router_norm = "router.scale",
                    .factors = "router.per_expert_scale",
+                   .router_norm = "router.scale",
                    .experts_norm = "post_feedforward_layernorm_2",
                    .output_norm = "post_feedforward_layernorm"};
 }
@@ -137,7 +133,7 @@ absl::Status ReadSharedLayers(const Json& config, ModelSpec& model) {
     if (!doubles) continue;
     if (auto* mlp = FindBlock<MlpSpec>(model.layers[layer])) mlp->size *= 2;
     auto* mixture = FindBlock<MixtureSpec>(model.layers[layer]);
-    if (mixture != nullptr && mixture->shared) mixture->shared->size *= 2;
+    if (mixture != nullptr) mixture->shared->size *= 2;
   }
   return absl::OkStatus();
 }
@@ -177,9 +173,14 @@ absl::StatusOr<ModelSpec> ReadAnyGemma4(const Json& config, Decoder decoder,
   model.embedding.scale = static_cast<float>(std::sqrt(model.hidden_size));
   ASSIGN_OR_RETURN(model.head.cap,
                    GetUnlessOff(config, Setting<double>{"final_logit_softcapping"}));
+  ASSIGN_OR_RETURN(const MlpSpec mlp, ReadMlp(config, decoder, model.hidden_size));
+  for (MixtureSpec* mixture : BlocksOf<MixtureSpec>(model)) {
+    mixture->logit_scale = 1 / std::sqrt(static_cast<float>(model.hidden_size));
+    mixture->shared = mlp;  // the dense MLP runs beside the experts
+    mixture->shared->names.output_norm = "post_feedforward_layernorm_1";
+  }
   RETURN_IF_ERROR(ReadFullLayers(config, decoder.keys.rope, model));
   RETURN_IF_ERROR(ReadSharedLayers(config, model));
-  ASSIGN_OR_RETURN(const MlpSpec mlp, ReadMlp(config, decoder, model.hidden_size));
   RETURN_IF_ERROR(ReadPerLayerInputs(config, usual_per_layer_size, mlp.activation, model));
   for (LayerSpec& layer : model.layers) layer.blocks.emplace_back(ScaleSpec{"layer_scalar"});
   return model;

@@ -128,7 +128,15 @@ absl::StatusOr<ModelSpec> ReadLfm3(const Json& config) {
   if (gated) decoder.attention.gate = AttentionSpec::Gate::kEachHead;
   decoder.attention.names.gate = "self_attn.gate_proj";
   decoder.attention.names.output_norm = "post_operator_norm";
-  return ReadWithConvolutions(config, decoder, 7);
+  if (FindMember(config, "layer_types") != nullptr) return ReadWithConvolutions(config, decoder, 7);
+  ASSIGN_OR_RETURN(const int layers, GetSize(config, keys.layers, kMaxLayers));
+  Json typed = config;
+  for (int layer = 0; layer < layers; ++layer) {
+    typed["layer_types"].push_back(layer % 4 == 2                ? "full_attention"
+                                   : layer % 4 == 0 && layer > 0 ? "sliding_attention"
+                                                                 : "conv");
+  }
+  return ReadWithConvolutions(typed, decoder, 7);
 }
 
 }  // namespace

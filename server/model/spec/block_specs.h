@@ -207,12 +207,12 @@ struct MixtureSpec {
     std::string_view stacked_input = "gate_up_proj";
     std::string_view stacked_output = "down_proj";
     std::string_view selection_bias;  // whole
+    std::string_view factors;         // whole
     std::string_view shared_gate;
     std::string_view latent_input;
     std::string_view latent_output;
     // With Wiring::kSandwich.
     std::string_view router_norm;  // whole
-    std::string_view factors;      // whole
     std::string_view experts_norm;
     std::string_view output_norm;
 
@@ -233,6 +233,8 @@ struct MixtureSpec {
   int groups = 1;
   int chosen_groups = 1;
   bool renormalize = false;
+  bool factors = false;  // not with a selection bias
+  float logit_scale = 1;
   float logit_cap = 0;  // a soft cap; 0: none
   float scale = 1;      // of the chosen experts' weights
 

@@ -50,7 +50,7 @@ const std::string* TextDocuments::Find(const std::string& name) const {
 absl::StatusOr<Json> TextDocuments::ParseJson(const std::string& name) const {
   const std::string* bytes = Find(name);
   if (bytes == nullptr) return absl::NotFoundError("there is no " + Describe(name));
-  absl::StatusOr<Json> document = ParseJsonObject(*bytes);
+  absl::StatusOr<Json> document = ParseJsonFile(*bytes);
   RETURN_IF_ERROR(WithContext(document.status(), Describe(name)));
   return document;
 }

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_replace.h"
+#include "server/model/families/families.h"
 #include "tests/server/model/fixtures.h"
 #include "tests/server/model/model_copy.h"
 
@@ -80,6 +81,24 @@ TEST(Families, ReadPythonsBareInfinity) {
   EXPECT_THAT(CheckModelConfig(folder), IsError(kInvalid, "not valid JSON"));
 }
 
+TEST(Families, Gemma4sExpertsAlwaysHaveAnMlpBesideThem) {
+  ModelCopy copy(ModelFixture("gemma4"));
+  copy.config["text_config"]["intermediate_size"] = nullptr;
+  EXPECT_THAT(TryLoad(copy.Save(), "reference"), IsError(kInvalid, "calls for [9216, 48]"));
+}
+
+TEST(Families, Lfm3HasItsUsualPatternOfLayers) {
+  ModelCopy copy(ModelFixture("lfm3"));
+  copy.config.merge_patch({{"layer_types", nullptr}, {"num_hidden_layers", 7}});
+  std::vector<int> windows;
+  const ModelSpec model = Require(ParseModelSpec(copy.config));
+  for (const LayerSpec& layer : model.layers) {
+    const AttentionSpec* attention = FindBlock<AttentionSpec>(layer);
+    windows.push_back(attention != nullptr ? attention->window : -1);
+  }
+  EXPECT_THAT(windows, testing::ElementsAre(-1, -1, 0, -1, 21, -1, 0));
+}
+
 TEST(Families, RefuseMalformedSettings) {
   const std::tuple<const char*, const char*, const char*> cases[] = {
       {"qwen3_5", R"({"text_config": 3})", "\"text_config\" must be an object"},
@@ -126,6 +145,7 @@ TEST(Families, RefuseSettingsThatChangeTheMathematics) {
       {"gemma4_text", R"({"use_bidirectional_attention": "all"})", "bidirectional"},
       {"gemma4_text", R"({"per_layer_config": {"0": {"head_dim": 8}}})", "all the full layers"},
       {"gemma4_text", R"({"vocab_size_per_layer_input": 300})", "equal to \"vocab_size\""},
+      {"nemotron_h", R"({"mamba_dt_limit": [0, 5]})", "\"mamba_dt_limit\" is [0,5]"},
       {"gpt_oss", R"({"swiglu_limit": 10})", "\"swiglu_limit\" is 10"},
       {"minimax_m2", R"({"qk_norm_type": "per_head"})", "\"qk_norm_type\" is"},
       {"laguna", R"({"gating": false})", "\"gating\" is false"},

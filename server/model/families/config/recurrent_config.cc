@@ -40,9 +40,10 @@ absl::StatusOr<int> ReadTaps(const Json& config, const Setting<int64_t>& setting
 absl::StatusOr<Mamba2Spec> ReadMamba2(const Json& config, const Mamba2Keys& keys,
                                       const Mamba2Spec::Names& names) {
   // `transformers` follows any other limit in a prompt, and ignores it in a reply.
-  if (const Json* limits = FindMember(config, "time_step_limit"); limits && !IsNoLimit(*limits)) {
-    return Unsupported("\"time_step_limit\" is %.60s, but only [0, Infinity] is supported",
-                       limits->dump());
+  for (const char* key : {"time_step_limit", "mamba_dt_limit"}) {
+    const Json* limits = FindMember(config, key);
+    if (limits == nullptr || IsNoLimit(*limits)) continue;
+    return Unsupported("\"%s\" is %.60s, but only [0, Infinity] is supported", key, limits->dump());
   }
   Mamba2Spec mamba{.names = names};
   ASSIGN_OR_RETURN(mamba.shape, ReadRecurrence(config, keys.recurrence));
