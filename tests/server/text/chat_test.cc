@@ -314,9 +314,10 @@ TEST(GenerationDefaultsTest, ReadsSamplingSettingsAndEveryEndToken) {
 }
 
 TEST(GenerationDefaultsTest, IsGreedyWithoutDoSampleAndFindsTheEndInTheConfig) {
-  ASSERT_OK_AND_ASSIGN(const ModelText model,
-                       LoadWith({{"generation_config.json", R"({"temperature": 0.5})"},
-                                 {"config.json", R"({"eos_token_id": 5})"}}));
+  ASSERT_OK_AND_ASSIGN(
+      const ModelText model,
+      LoadWith({{"generation_config.json", R"({"temperature": 0.5})"},
+                {"config.json", R"({"eos_token_id": 5, "limit": [0, Infinity]})"}}));
   EXPECT_FALSE(model.defaults().sample);
   EXPECT_EQ(model.defaults().settings["temperature"], 0.5F);
   EXPECT_THAT(model.defaults().eos_ids, ElementsAre(5));
