@@ -63,7 +63,7 @@ void KeepBestGroups(const RouteOp& op, std::span<float> keys) {
 
 void RankExperts(const RouteOp& op, std::span<const float> logits, std::span<int32_t> ranked) {
   if (op.bias == nullptr && op.groups == 1) return RankKeys(logits, op.routes.choices, ranked);
-  std::array<float, kMaxExperts> storage;
+  std::array<float, kMaxExperts> storage = {};
   const std::span keys = std::span(storage).first(op.experts);
   ScoreExperts(op.scoring, logits, keys);
   // One NaN spoils every score of a softmax, and only the logits say which expert has it.

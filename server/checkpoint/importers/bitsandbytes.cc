@@ -39,7 +39,7 @@ void FillNibbles(std::span<const std::byte> stored, int64_t first, int64_t end,
   }
 }
 
-void FillScales(const BlockScales& blocks, int64_t first, int64_t end, QuantMatrix& matrix) {
+void FillBlockScales(const BlockScales& blocks, int64_t first, int64_t end, QuantMatrix& matrix) {
   for (int64_t row = first; row < end; ++row) {
     int64_t weight = row * matrix.columns();
     for (float& scale : matrix.mutable_scales<float>(row)) {
@@ -112,7 +112,7 @@ absl::StatusOr<PackedLayout> TakeBitsandbytes(ModuleTensors& module) {
                       .format = {is_fp4 ? Codec::kBnbFp4 : Codec::kNf4,
                                  std::gcd(shape[1], blocks.size), ScaleType::kF32},
                       .codes = std::bind_front(FillNibbles, codes.data),
-                      .scales = std::bind_front(FillScales, blocks)};
+                      .scales = std::bind_front(FillBlockScales, blocks)};
 }
 
 }  // namespace

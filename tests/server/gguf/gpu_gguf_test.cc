@@ -11,6 +11,11 @@ class GpuGgufTest : public testing::TestWithParam<const char*> {};
 
 INSTANTIATE_TEST_SUITE_P(Files, GpuGgufTest, testing::ValuesIn(kGgufFixtures),
                          [](const auto& info) { return info.param; });
+// Those with quantized tensors.
+INSTANTIATE_TEST_SUITE_P(Families, GpuGgufTest,
+                         testing::Values("qwen35", "qwen35moe", "gemma4", "gemma4_moe", "gpt_oss",
+                                         "deepseek2"),
+                         [](const auto& info) { return info.param; });
 
 TEST_P(GpuGgufTest, ScoresEveryTokenAsTransformersDoesWithTheDecodedWeights) {
   const absl::Status gpu = OpenDevice("cuda", 1).status();
