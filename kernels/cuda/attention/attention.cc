@@ -60,7 +60,8 @@ void PlanSplitKv(const Queue& queue, int64_t queries, int context, int size, Scr
 SplitKv SplitContexts(const Queue& queue, const Scratch& scratch, int64_t queries, int seen,
                       int64_t wanted) {
   const bool fixed = queue.options.deterministic;
-  const int64_t count = std::min({wanted, MostParts(seen), PartCapacity(queue, queries, seen) / queries});
+  const int64_t count =
+      std::min({wanted, MostParts(seen), PartCapacity(queue, queries, seen) / queries});
   return {.count = fixed ? kFixedParts : std::max(static_cast<int>(count), 1),
           .interleaved = fixed,
           .values = scratch[kPartValues].data(),

@@ -98,6 +98,6 @@ int64_t F16AttentionWarps(const AttentionOp& op);
 void LaunchF16Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
 void LaunchF32Attention(const Queue& queue, const AttentionOp& op, const SplitKv& parts);
 void LaunchMergeSplitKv(const Queue& queue, int64_t queries, const SplitKv& parts,
- const SoftmaxOutput& output);
+                        const SoftmaxOutput& output);
 
 }  // namespace bitsift::gpu

@@ -1,9 +1,9 @@
 // All of attention in one kernel, for a batch in which each sequence has one token.
 //
 // The grid is [split-KV parts][KV heads][sequences]. A block prepares the queries that share
-// its KV head, and its warps share out its pages, or the slices of a wide head, so each page is read once. The last block of a
-// head to finish merges the parts. Only the kernel looks at the contexts' lengths, so a graph can
-// repeat it.
+// its KV head, and its warps share out its pages, or the slices of a wide head, so each page is
+// read once. The last block of a head to finish merges the parts. Only the kernel looks at the
+// contexts' lengths, so a graph can repeat it.
 
 #include <algorithm>
 
@@ -151,14 +151,16 @@ __global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constan
   const int team = warp / Slices;
   const int share = blockIdx.x * kTeams + team;
   OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Slices, Element, true>>(op, PageTable(op.batch, token),
-                                                {start_of(share), start_of(share + 1), 1}, kv_head,
-                                                position, queries, octets, softmax);
+  AttendToPages<LanePage<Units, Slices, Element, true>>(
+      op, PageTable(op.batch, token), {start_of(share), start_of(share + 1), 1}, kv_head, position,
+      queries, octets, softmax);
   auto* values = reinterpret_cast<float*>(team_values);
-  softmax.Store(first, shape.head_size, queries, [&](const Query& query, float2 weights, bool leader) {
-    if (leader) team_weights[team][query.head] = weights;
-    return QueryResult<>{values + (team * group + query.head) * (shape.head_size + kRowPadding), 1};
-  });
+  softmax.Store(first, shape.head_size, queries,
+                [&](const Query& query, float2 weights, bool leader) {
+                  if (leader) team_weights[team][query.head] = weights;
+                  return QueryResult<>{
+                      values + (team * group + query.head) * (shape.head_size + kRowPadding), 1};
+                });
   __syncthreads();
   Finish(op, parts, blocks, team_weights, values);
 }

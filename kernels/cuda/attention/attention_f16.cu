@@ -17,8 +17,9 @@ constexpr QueryTiling TilingOf(const AttentionOp& op) {
 // Teams are numbered by KV head, then part, then tile: those of a block read the same pages of a
 // prompt, and find them in the L1 cache. Later tiles have more to do, so they start first.
 template <int Units, int Slices, typename Element>
-__global__ __launch_bounds__(BlockWarps(Slices) * kWarpSize) void F16Attention(
-    const __grid_constant__ AttentionOp op, SplitKv parts, int tiles) {
+__global__ __launch_bounds__(BlockWarps(Slices) *
+                             kWarpSize) void F16Attention(const __grid_constant__ AttentionOp op,
+                                                          SplitKv parts, int tiles) {
   const int team = (blockIdx.x * BlockWarps(Slices) + threadIdx.y) / Slices;
   const int part = team / tiles % parts.count;
   const int kv_head = team / tiles / parts.count;
@@ -46,12 +47,11 @@ __global__ __launch_bounds__(BlockWarps(Slices) * kWarpSize) void F16Attention(
   AttendToPages<LanePage<Units, Slices, Element, false>>(op, PageTable(op.batch, tile.sequence()),
                                                          range, kv_head, tile.last_position(),
                                                          queries, octets, softmax);
-  softmax.Store(first, op.shape.head_size, queries,
-                [&](const Query& query, float2 weights, bool leader) {
-                  return BeginResult(OutputOf(op), parts,
-                                     int64_t{query.token} * op.shape.heads + query.head, part,
-                                     weights, leader);
-                });
+  softmax.Store(
+      first, op.shape.head_size, queries, [&](const Query& query, float2 weights, bool leader) {
+        return BeginResult(OutputOf(op), parts, int64_t{query.token} * op.shape.heads + query.head,
+                           part, weights, leader);
+      });
 }
 
 }  // namespace

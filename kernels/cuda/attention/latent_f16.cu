@@ -1,10 +1,10 @@
 // Latent attention in f16, on the tensor cores, for any batch.
 //
-// The grid is [tiles][split-KV parts]. A block takes a tile of up to 64 queries, whose sums fill half
-// of a multiprocessor's registers, and streams its pages through shared memory. There a page serves
-// all the queries, as keys and again as values. A team of two warps takes 16 queries, and each warp
-// half of the latent and half of the rotary key. Only the kernel looks at the contexts' lengths, so
-// a graph can repeat it.
+// The grid is [tiles][split-KV parts]. A block takes a tile of up to 64 queries, whose sums fill
+// half of a multiprocessor's registers, and streams its pages through shared memory. There a page
+// serves all the queries, as keys and again as values. A team of two warps takes 16 queries, and
+// each warp half of the latent and half of the rotary key. Only the kernel looks at the contexts'
+// lengths, so a graph can repeat it.
 
 #include <algorithm>
 
@@ -35,7 +35,8 @@ class PageRing {
   static constexpr int kStages = Units == 8 ? 4 : 6;
   static constexpr size_t kBytes = sizeof(uint4) * kStages * kPageOctets;
 
-  __device__ PageRing(const LatentHeads& work, const int32_t* table, PageRange range, int last_position, uint4* stages)
+  __device__ PageRing(const LatentHeads& work, const int32_t* table, PageRange range,
+                      int last_position, uint4* stages)
       : work_(work), table_(table), range_(range), last_position_(last_position), stages_(stages) {
     LookUp();
 #pragma unroll 1
@@ -58,8 +59,8 @@ class PageRing {
   // As OnlineSoftmax::Add takes them, for a half of the unit.
   __device__ uint4 Values(int unit, int half) const {
     const int octet = threadIdx.x % kPageTokens * 4 + 2 * half + threadIdx.x / kPageTokens;
-    const auto address =
-        static_cast<uint32_t>(__cvta_generic_to_shared(page() + Swizzled(octet) + unit * kUnitOctets));
+    const auto address = static_cast<uint32_t>(
+        __cvta_generic_to_shared(page() + Swizzled(octet) + unit * kUnitOctets));
     uint4 values;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
@@ -118,8 +119,9 @@ __device__ PageRange PagesOfBlock(const SplitKv& parts, int last_position) {
 
 // `Units` are those of half a latent. Later tiles have more to do, so they start first.
 template <int Units>
-__global__ __launch_bounds__(kMostAttentionWarps* kWarpSize, 1) void F16LatentAttention(
-    const __grid_constant__ LatentHeads work, SplitKv parts, QueryTiling tiling) {
+__global__ __launch_bounds__(kMostAttentionWarps* kWarpSize,
+                             1) void F16LatentAttention(const __grid_constant__ LatentHeads work,
+                                                        SplitKv parts, QueryTiling tiling) {
   extern __shared__ uint4 stages[];
   AwaitEarlierKernels();
   const LatentAttentionOp& op = work.op;

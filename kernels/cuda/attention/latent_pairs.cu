@@ -9,8 +9,8 @@ namespace {
 constexpr int kPairWarps = 4;
 static_assert(kMaxLatentRopeSize <= 2 * kWarpSize);
 
-// Calls store(element, value) for each element of a rotary part, perhaps in place. Interleaved pairs
-// come out apart, in queries and keys alike, which keeps their products.
+// Calls store(element, value) for each element of a rotary part, perhaps in place. Interleaved
+// pairs come out apart, in queries and keys alike, which keeps their products.
 template <typename Store>
 __device__ void RotateLatentPart(const LatentAttentionOp& op, int position, const float* part,
                                  Store store) {

@@ -1,5 +1,5 @@
-// A tile of 16 queries on the tensor cores: its operands, and its softmax over pages. A warp's lanes
-// are along x, and a block's warps along y.
+// A tile of 16 queries on the tensor cores: its operands, and its softmax over pages. A warp's
+// lanes are along x, and a block's warps along y.
 #pragma once
 
 #include <climits>
@@ -176,7 +176,8 @@ class QueryTile {
     first_token_ = batch.run_starts[sequence_];
     first_position_ = batch.positions[first_token_];
     first_ = (tile - tiling.First(first_token_, sequence_)) * tiling.size;
-    last_ = min(first_ + tiling.size, (batch.run_starts[sequence_ + 1] - first_token_) * group_) - 1;
+    last_ =
+        min(first_ + tiling.size, (batch.run_starts[sequence_ + 1] - first_token_) * group_) - 1;
   }
 
   __device__ bool empty() const { return first_ > last_; }
