@@ -179,6 +179,7 @@ absl::StatusOr<ModelSpec> ReadAnyGemma4(const Json& config, Decoder decoder,
     mixture->shared = mlp;  // the dense MLP runs beside the experts
     mixture->shared->names.output_norm = "post_feedforward_layernorm_1";
   }
+  if (has_experts) model.prunable.shared_expert_size = model.prunable.mlp_size;
   RETURN_IF_ERROR(ReadFullLayers(config, decoder.keys.rope, model));
   RETURN_IF_ERROR(ReadSharedLayers(config, model));
   RETURN_IF_ERROR(ReadPerLayerInputs(config, usual_per_layer_size, mlp.activation, model));

@@ -142,7 +142,7 @@ TEST_P(SnapshotTest, RandomRequestsInLittleMemoryAgreeWithTheTrivialModel) {
       {{}, {.recurrent_pages = 4}}, {{}, {24}, {.recurrent_pages = 1}}, {{.recurrent_pages = 2}}};
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (unsigned seed = 0; seed < 30; ++seed) {
+  for (unsigned seed = 0; seed < 72; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     model::StepLimits limits = kFakeLimits;
