@@ -183,7 +183,8 @@ inline constexpr int kChunkPositions = 256;
 
 // A tile's scratch row has this many floats for each query. For latents, a chunk of keys follows.
 inline constexpr int64_t kMostKeySize = kMaxLatentSize + kMaxLatentRopeSize;
-inline constexpr int64_t kQueryFloats = kMostKeySize + kChunkPositions + 2 * kMaxHeadSize + 16;
+inline constexpr int64_t kQueryFloats =
+    kMostKeySize + kChunkPositions + int64_t{2} * kMaxHeadSize + 16;
 
 struct AttentionTile {
   int sequence;

@@ -49,7 +49,7 @@ struct RecurrentState {
   [[gnu::always_inline]] constexpr float* Find(const int32_t* list, int index) const {
     const int32_t page = list[index / page_floats];
     if (page == kNoStatePage) return nullptr;
-    return static_cast<float*>(static_cast<void*>(pool + page * page_bytes)) + index % page_floats;
+    return reinterpret_cast<float*>(pool + page * page_bytes) + index % page_floats;
   }
 };
 
@@ -61,7 +61,7 @@ struct ConvShape {
 
   // There is room for the channels of each earlier token to start at a multiple of 64.
   [[gnu::always_inline]] constexpr int64_t state_floats() const {
-    return int64_t{taps - 1} * ((channels + 63) / 64 * 64);
+    return int64_t{taps - 1} * ((channels + int64_t{63}) / 64 * 64);
   }
   bool operator==(const ConvShape&) const = default;
 };
@@ -116,7 +116,8 @@ struct RecurrenceShape {
   }
   // There is room to cut each matrix into strips of 16 values, none of which crosses a frame.
   [[gnu::always_inline]] constexpr int64_t state_floats() const {
-    return int64_t{heads} * ((value_size + 15) / 16 * 16) * std::bit_ceil<unsigned>(key_size);
+    return int64_t{heads} * ((value_size + int64_t{15}) / 16 * 16) *
+           std::bit_ceil<unsigned>(key_size);
   }
   bool operator==(const RecurrenceShape&) const = default;
 };
@@ -128,7 +129,8 @@ struct RecurrenceOp {
   RecurrenceRule rule = RecurrenceRule::kDelta;
   // Head i takes key head i % key_heads. Otherwise neighbouring heads share one.
   bool tiled_heads = false;
-  // These three are [tokens][stride]. The operation may overwrite the queries and the keys.
+  // These three are [tokens][stride], and aligned to 16 bytes, as the output is. The operation may
+  // overwrite the queries and the keys.
   float* queries = nullptr;       // [key_heads][key_size] in each row
   float* keys = nullptr;          // likewise
   const float* values = nullptr;  // [heads][value_size] in each row

@@ -177,10 +177,11 @@ TEST_P(BackendTest, TheLargestProductsDoNotOverflow) {
     for (const int tokens : {1, 5}) {
       DeviceData data(*backend);
       float* output = data.Put(std::vector(tokens, kNan));
-      ReserveAndRun(*backend, LinearOp{.tokens = tokens,
-                                       .input = data.Put(std::vector(tokens * kColumns, 127.0F)),
-                                       .weights = {weights.get()},
-                                       .output = output});
+      ReserveAndRun(*backend,
+                    LinearOp{.tokens = tokens,
+                             .input = data.Put(std::vector(size_t{1} * tokens * kColumns, 127.0F)),
+                             .weights = {weights.get()},
+                             .output = output});
       EXPECT_THAT(data.Get(output, tokens),
                   testing::Each(testing::FloatEq(127 * kColumns * codec.decode(highest))))
           << codec.name;

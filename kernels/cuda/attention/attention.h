@@ -18,7 +18,8 @@ inline constexpr int kWarpQueries = 16;
 constexpr int CachedHeadSize(const AttentionShape& shape) {
   if (shape.kv_type == KvType::kF32) return shape.head_size;
   if (shape.head_size > 8 * kHeadUnit) return 16 * kHeadUnit;
-  return shape.head_size > 4 * kHeadUnit ? 8 * kHeadUnit : RoundUp(shape.head_size, kHeadUnit);
+  return shape.head_size > 4 * kHeadUnit ? 8 * kHeadUnit
+                                         : static_cast<int>(RoundUp(shape.head_size, kHeadUnit));
 }
 
 // A warp has registers for this many units, so a team of warps takes a slice each of a wider head.

@@ -24,7 +24,7 @@ struct TokenExpertPairs {
   int pass_tokens = 0;
   int most_passes = 0;
 
-  constexpr Pass* List(PassList list) const { return passes + list * most_passes; }
+  constexpr Pass* List(PassList list) const { return passes + int64_t{list} * most_passes; }
 };
 
 // The device's copies of experts that reside on the host. A slot holds an expert's slices.

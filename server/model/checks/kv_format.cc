@@ -176,7 +176,7 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted) {
   return FirstHarmless(channels, format);
 }
 
-KvFormat WidenKvFormat(const AttentionSample& sample, KvFormat format) {
+KvFormat WidenKvFormat(const AttentionSample& sample, const KvFormat& format) {
   const Channels channels(sample);
   return channels.AreFinite() ? FirstHarmless(channels, format) : format;
 }

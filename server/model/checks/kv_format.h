@@ -26,7 +26,7 @@ KvFormat ChooseKvFormat(const AttentionSample& sample, KvType wanted);
 
 // The same from the type of `format` on, and with its smoothing, for another layer that reads the
 // same cache.
-KvFormat WidenKvFormat(const AttentionSample& sample, KvFormat format);
+KvFormat WidenKvFormat(const AttentionSample& sample, const KvFormat& format);
 
 // For the log: which layers do not have the wanted type, if any.
 std::optional<std::string> DescribeExceptions(std::span<const KvFormat> layers, KvType wanted);

@@ -67,7 +67,7 @@ absl::StatusOr<Json> FullLayerSettings(const Json& config, const ModelSpec& mode
     if (heads != nullptr && has_own) settings["num_key_value_heads"] = *heads;
     return settings;
   }
-  const absl::Status refusal = Unsupported(
+  absl::Status refusal = Unsupported(
       R"("%s" may only give all the full layers one "head_dim" and "num_key_value_heads")",
       kOverrides);
   if (!overrides->is_object()) return refusal;

@@ -143,6 +143,13 @@ class MemoryPlanner {
                      budget_.CacheBytes(plan_.scratch_bytes, BytesOf(wanted_context_)));
     const int64_t pages = PagesWithin(bytes);
     const int least = std::max(options_.context, 1);
+    if (const int state_pages = RecurrentPages(plan_.state.groups);
+        state_pages > 0 && ContextWithin(pages) == 0) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("a sequence's recurrent state and a snapshot of it need %d MiB of KV "
+                          "cache, but there are %d MiB (see --kv-cache-mb)",
+                          MiB(BytesOf(1).least), bytes >> 20));
+    }
     if (ContextWithin(pages) < least) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",

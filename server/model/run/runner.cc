@@ -129,6 +129,13 @@ void ModelRunner::Describe(const Precisions& precisions, const ModelOptions& opt
   info_.cached_experts = weights_.cached_experts;
   info_.selective_head = MayScan(options) && Head::CanScan(weights_.model.ends);
   info_.notes.insert(info_.notes.end(), precisions.notes.begin(), precisions.notes.end());
+  if (const int state_pages = RecurrentPages(limits().groups); state_pages > 0) {
+    info_.notes.push_back(
+        absl::StrFormat("each sequence and snapshot has a recurrent state of %.3g MiB, and the KV "
+                        "cache has room for %d",
+                        static_cast<double>(state_pages * plan_.state.page_bytes) / (1 << 20),
+                        limits().pages / state_pages));
+  }
   if (options.sharing.may_be_replaced && !plan_.fits_replacement) {
     info_.notes.emplace_back(
         "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");

@@ -15,7 +15,7 @@ std::string ReadContent(const JsonFields& message) {
   for (const JsonFields& part : message.Objects("content")) {
     const std::string type = part.Required("type");
     if (type != "text" && type != "refusal")
-      part.FailType("type", "text, since the model takes nothing else", type);
+      part.FailType("type", "text, since bitsift runs only text models", type);
     texts.push_back(part.Required(type));
   }
   return absl::StrJoin(texts, "\n");

@@ -128,7 +128,7 @@ TEST_P(SnapshotTest, APromptThatStaysOutOfTheCacheIsNotCutAndLeavesNothing) {
 }
 
 TEST_P(SnapshotTest, NoSequenceIsPreemptedForASnapshot) {
-  model::StepLimits limits = HybridLimits(4 * (kStatePages + 6), GetParam());
+  model::StepLimits limits = HybridLimits(int64_t{4} * (kStatePages + 6), GetParam());
   limits.context = 96;
   Rig rig(WithPages(limits, limits.pages));
   for (int i = 0; i < 4; ++i) rig.Add(RandomTokens(i, 10), 86);

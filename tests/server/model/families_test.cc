@@ -99,6 +99,14 @@ TEST(Families, Lfm3HasItsUsualPatternOfLayers) {
   EXPECT_THAT(windows, testing::ElementsAre(-1, -1, 0, -1, 21, -1, 0));
 }
 
+TEST(Families, AHybridSaysWhatItsStateTakes) {
+  const std::filesystem::path folder = ModelFixture("qwen3_5");
+  EXPECT_THAT(TryLoad(folder, "cpu", {.kv_cache_bytes = 100 << 10}),
+              IsError(absl::StatusCode::kResourceExhausted, "recurrent state and a snapshot"));
+  EXPECT_THAT(Load(folder, "cpu", {.kv_cache_bytes = 1 << 20})->info().notes,
+              testing::Contains(testing::EndsWith("0.0625 MiB, and the KV cache has room for 15")));
+}
+
 TEST(Families, RefuseMalformedSettings) {
   const std::tuple<const char*, const char*, const char*> cases[] = {
       {"qwen3_5", R"({"text_config": 3})", "\"text_config\" must be an object"},

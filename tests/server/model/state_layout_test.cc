@@ -45,7 +45,7 @@ TEST(StateLayout, TheLargestGemma4WastesNothing) {
 
 // Qwen3.5-0.8B's sizes, and then those of a model with no attention.
 TEST(StateLayout, ARecurrentStateFillsItsPages) {
-  constexpr int64_t kFloats = 69 * kStateFrame;
+  constexpr int64_t kFloats = int64_t{69} * kStateFrame;
   std::vector<LayerState> layers(24, {.recurrent_floats = kFloats});
   for (int layer = 3; layer < 24; layer += 4) layers[layer] = {.page_bytes = 32768};
   StateLayout layout = LayOutState(layers, 32768);
