@@ -7,7 +7,8 @@ import random
 from collections import Counter
 
 import grpc
-from harness import TIMEOUT, Server, eventually, join, pb, services
+import pytest
+from harness import FIXTURES, TIMEOUT, Server, eventually, join, pb, services
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", "2000"))
 # A shorter run is all warm-up.
@@ -114,16 +115,18 @@ async def soak(server, requests, first_seed, outcomes):
     return server.metric("process_resident_memory_bytes")
 
 
-def test_leaves_no_page_no_call_and_no_memory_behind(tiny):
+# With these layers the cache holds few requests, so that they preempt each other. The second is a
+# hybrid, whose recurrent states and snapshots take pages too.
+@pytest.mark.parametrize(("family", "layers"), [("llama", 6), ("qwen3_next", 3)])
+def test_leaves_no_page_no_call_and_no_memory_behind(tiny, family, layers):
     outcomes = Counter()
 
     async def warm_up_and_soak():
         warm = await soak(server, REQUESTS // 10, 0, outcomes)
         return warm, await soak(server, REQUESTS, CLIENTS, outcomes)
 
-    # With these layers the cache holds few requests, so that they preempt each other.
-    config = json.loads((tiny / "config.json").read_text())
-    (tiny / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 6}))
+    config = json.loads((FIXTURES / "models" / family / "config.json").read_text())
+    (tiny / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     limits = ["--random-weights", "--kv-cache-mb", 1, "--kv-cache", "f32", "--threads", 1]
     with Server(tiny, *limits, "--log-level", "error") as server:
         probe = {"tokens": {"ids": [3] * 40}, "max_tokens": 20, "ignore_eos": True}

@@ -73,6 +73,8 @@ absl::Status Wrap(const Json& config, const Wrapper& wrapper, ModelSpec& model) 
                        "model.mm_projector.",
                        "model.connector."};
   names.aliases = {{"language_model.lm_head.", "lm_head."},
+                   // As `transformers` saves Kimi K2.5.
+                   {"language_model.model.blocks.", "model.language_model.layers."},
                    {"language_model.model.", names.body},
                    {"language_model.", names.body},
                    {"model.text_model.", names.body},

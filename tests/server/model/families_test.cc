@@ -66,6 +66,14 @@ TEST(Families, ReadAQwen2VlThatHasNoTextConfig) {
   ExpectScoresOf("qwen2_5_vl", copy.Save());
 }
 
+TEST(Families, ReadKimiAsTransformersSavesIt) {
+  ModelCopy copy(ModelFixture("deepseek_v3"));
+  copy.config = {{"model_type", "kimi_k25"}, {"text_config", copy.config}};
+  for (auto& [name, tensor] : std::exchange(copy.tensors, {}))
+    copy.tensors["language_model." + absl::StrReplaceAll(name, {{"layers", "blocks"}})] = tensor;
+  ExpectScoresOf("deepseek_v3", copy.Save());
+}
+
 TEST(Families, ReadPythonsBareInfinity) {
   ModelCopy copy(ModelFixture("nemotron_h"));
   copy.config["note"] = "a \" and Infinity in a string";

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -189,6 +190,71 @@ TEST(Scenario, DISABLED_AllowedTokens) {
            {.wants_logprob = true, .allowed_tokens = {3, 900, 16000}});
 }
 
+// A layer of a published model's sizes, beside an MLP and a vocabulary too small to matter.
+struct BlockCase {
+  const char* config;
+  int64_t state_bytes;  // that a step at the end of the context must move
+};
+constexpr int64_t kBlockContext = 8192;
+const std::map<std::string, BlockCase> kBlockCases = {
+    {"DeltaNet",  // Qwen3.5-0.8B
+     {R"({"model_type": "qwen3_5_text", "hidden_size": 1024, "num_attention_heads": 8,
+          "linear_num_value_heads": 16})",
+      int64_t{2} * 4 * (16 * 128 * 128 + 3 * 6144)}},
+    {"GatedAttention",  // Qwen3.5-35B-A3B
+     {R"({"model_type": "qwen3_5_text", "hidden_size": 2048, "num_attention_heads": 16,
+          "num_key_value_heads": 2, "full_attention_interval": 1})",
+      kBlockContext * 2 * 2 * 2 * 256}},
+    {"ShortConv",  // LFM2-350M
+     {R"({"model_type": "lfm2", "hidden_size": 1024, "num_attention_heads": 16,
+          "layer_types": ["conv"], "block_auto_adjust_ff_dim": false})",
+      int64_t{2} * 4 * 2 * 1024}},
+    {"Mamba2",  // Nemotron 3 Nano
+     {R"({"model_type": "nemotron_h", "hidden_size": 2688, "num_attention_heads": 32,
+          "hybrid_override_pattern": "M", "mamba_num_heads": 64})",
+      int64_t{2} * 4 * (64 * 64 * 128 + 3 * 6144)}},
+    {"WideHeads",  // Gemma 4 E2B
+     {R"({"model_type": "gemma4_text", "hidden_size": 1536, "num_attention_heads": 8,
+          "num_key_value_heads": 1, "vocab_size_per_layer_input": 16})",
+      kBlockContext * 2 * 2 * 512}},
+    {"Sinks",  // gpt-oss
+     {R"({"model_type": "gpt_oss", "hidden_size": 2880, "num_attention_heads": 64,
+          "num_local_experts": 4, "layer_types": ["full_attention"]})",
+      kBlockContext * 2 * 2 * 8 * 64}},
+    {"Latent",  // GLM-4.7-Flash
+     {R"({"model_type": "glm4_moe_lite", "hidden_size": 2048, "num_attention_heads": 20})",
+      kBlockContext * 2 * 576}},
+    {"LatentOf128Heads",  // DeepSeek V3
+     {R"({"model_type": "deepseek_v3", "hidden_size": 7168, "num_attention_heads": 128})",
+      kBlockContext * 2 * 576}},
+};
+
+const WeightOptions kRandomInt4 = {.quantize = QuantFormat{Codec::kInt4, 32}, .random = true};
+
+void WriteBlockConfig(const BlockCase& block, const TempFolder& folder) {
+  Json config = Json::parse(block.config);
+  config.update({{"vocab_size", 16},
+                 {"intermediate_size", 64},
+                 {"num_hidden_layers", 1},
+                 {"tie_word_embeddings", true},
+                 {"max_position_embeddings", kBlockContext}});
+  folder.Write("config.json", config.dump());
+}
+
+// No earlier step has filled the cache, which changes no count.
+TEST(Scenario, DISABLED_Block) {
+  const TempFolder folder;
+  WriteBlockConfig(kBlockCases.at(std::getenv("BLOCK")), folder);
+  const auto model =
+      Load(folder.path(), "cuda",
+           {.weights = kRandomInt4, .context = kBlockContext, .max_batch = 1, .step_tokens = 1});
+  const Steering scored = {.wants_logprob = true};
+  PlanBuilder builder(model->limits());
+  builder.AddRun(0, kBlockContext - 1, std::array{1});
+  builder.AddSample(0, &scored, 1);
+  EXPECT_EQ(RunStep(*model, builder).size(), 1);
+}
+
 class CountsTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -213,6 +279,23 @@ TEST_F(CountsTest, EveryKindOfExpertsMovesLittleBesidesItsWeights) {
     const Counts counts = CountsOf(scenario);
     EXPECT_GE(counts.read, RoutedBytes(spec)) << scenario;
     EXPECT_LE(counts.read + counts.written, 1.1 * RoutedBytes(spec)) << scenario;
+  }
+}
+
+TEST_F(CountsTest, ADecodeStepOfEachBlockMovesLittleBesidesItsWeightsAndState) {
+  for (const auto& [name, block] : kBlockCases) {
+    const TempFolder folder;
+    WriteBlockConfig(block, folder);
+    int64_t needed = block.state_bytes;
+    const ModelSummary summary = Require(InspectModel(folder.path(), kRandomInt4));
+    for (const TensorSummary& tensor : summary.tensors) needed += tensor.bytes;
+    setenv("BLOCK", name.c_str(), 1);
+    const Counts counts = CountsOf("Block");
+    const double ratio =
+        static_cast<double>(counts.read + counts.written) / static_cast<double>(needed);
+    std::printf("%s: %.3f\n", name.c_str(), ratio);
+    EXPECT_GT(ratio, 0.98) << name;
+    EXPECT_LT(ratio, 1.1) << name;
   }
 }
 
