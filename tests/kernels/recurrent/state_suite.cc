@@ -1,6 +1,7 @@
 // More tests of every back end: the causal convolution and the recurrences.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -116,18 +117,21 @@ TEST_P(BackendTest, StatesDoNotDependOnTheBatchOrOnHowAPromptIsCut) {
   });
 }
 
-TEST_P(BackendTest, AStateThatOnlyDecaysNeverBecomesSubnormal) {
-  if (!backend->device().shares_host_memory) GTEST_SKIP() << "they do not slow a GPU down";
+TEST_P(BackendTest, AStateThatOnlyDecaysVanishesAndOnACpuIsNeverSubnormal) {
+  const bool on_cpu = backend->device().shares_host_memory;
+  constexpr std::array<float, 8> kNoKey = {};
+  constexpr float kStep = 100;  // for a decay of about 1/6
   for (const RecurrenceRule rule : {RecurrenceRule::kDelta, RecurrenceRule::kMamba2}) {
     RecurrenceProblem problem(*backend, {"", {1, 1, 8, 16}, rule, false, {.slots = 1}});
     RunStateSteps(problem, {{{0, 0, 3, 0, 0}}});
     problem.SetStep({{0, 3, 1, 0, 0}});
-    std::fill_n(problem.op().keys, 8, 0.0F);
-    *const_cast<float*>(problem.op().steps) = 100;  // for a decay of about 1/6
+    backend->Upload(problem.op().keys, kNoKey.data(), sizeof(kNoKey));
+    backend->Upload(const_cast<float*>(problem.op().steps), &kStep, sizeof(kStep));
+    ASSERT_OK(backend->Finish());
     for (int step = 0; step < 100; ++step) {
       problem.Run();
       for (const float value : problem.pool().Range(0))
-        ASSERT_NE(std::fpclassify(value), FP_SUBNORMAL) << step;
+        ASSERT_FALSE(on_cpu && std::fpclassify(value) == FP_SUBNORMAL) << step;
     }
     EXPECT_THAT(problem.pool().Range(0), testing::Each(testing::FloatNear(0, 1e-18F)));
   }
