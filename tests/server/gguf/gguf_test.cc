@@ -399,6 +399,11 @@ TEST(GgufTextTest, RefusesRulesThatItDoesNotKnowAndFollowsTheOthers) {
       Require(with("mistral", "general.sampling.temp", Real(0.6F))).defaults();
   EXPECT_TRUE(defaults.sample);
   EXPECT_EQ(defaults.settings["temperature"], 0.6F);
+
+  const std::string suppressed = List(GgufValueType::kI32, {BytesOf<int32_t>(7)});
+  EXPECT_THAT(
+      Require(with("mistral", "tokenizer.ggml.suppress_tokens", suppressed)).defaults().ignored,
+      ElementsAre("suppress_tokens"));
 }
 
 // The words are those of `tokenizers`, with each model's own pre-tokenizer.

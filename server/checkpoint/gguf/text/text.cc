@@ -31,6 +31,9 @@ std::string MakeTokenizerConfig(const GgufVocabulary& vocabulary) {
 absl::StatusOr<std::string> MakeGenerationConfig(const GgufMetadata& metadata,
                                                  const GgufVocabulary& vocabulary) {
   std::string json = "{\"eos_token_id\":[" + absl::StrJoin(vocabulary.eog_ids, ",") + "]";
+  ASSIGN_OR_RETURN(const std::vector suppressed,
+                   metadata.GetArray<int64_t>("tokenizer.ggml.suppress_tokens"));
+  if (!suppressed.empty()) json += ",\"suppress_tokens\":[" + absl::StrJoin(suppressed, ",") + "]";
   bool samples = false;
   for (const sampling::SettingInfo& setting : sampling::kSettings) {
     if (setting.gguf_name == nullptr) continue;
