@@ -23,7 +23,7 @@ set_tests_properties(MachineLimits.PrintsBoth PROPERTIES PASS_REGULAR_EXPRESSION
 if(BITSIFT_HAS_CUDA)
   add_subdirectory(gpu_bench)
   add_test(NAME GpuCounts.StayWithinTheirLimits
-           COMMAND ${BITSIFT_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_counts.py
-                   $<TARGET_FILE:kernel_bench>)
+           COMMAND ${BITSIFT_TEST_PYTHON} -m gpu_counts $<TARGET_FILE:kernel_bench>
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(GpuCounts.StayWithinTheirLimits PROPERTIES LABELS counts SKIP_RETURN_CODE 77)
 endif()

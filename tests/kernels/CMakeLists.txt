@@ -2,8 +2,7 @@ bitsift_library(kernel_cases SOURCES cases.cc device_data.cc problems.cc PUBLIC 
 target_compile_options(bitsift_kernel_cases PRIVATE -O1)
 
 # An object library, since nothing refers to the tests that it registers.
-add_library(bitsift_backend_suite OBJECT backend_suite.cc logits_suite.cc rescore_suite.cc
-                                         selective_suite.cc)
+add_library(bitsift_backend_suite OBJECT backend_suite.cc rescore_suite.cc selective_suite.cc)
 target_link_libraries(bitsift_backend_suite
   PUBLIC bitsift_cpu bitsift_kernel_cases bitsift_reference bitsift_testing)
 target_compile_options(bitsift_backend_suite PRIVATE -O0)
@@ -54,4 +53,5 @@ endif()
 
 add_subdirectory(attention)
 add_subdirectory(cuda)
+add_subdirectory(logits)
 add_subdirectory(recurrent)

@@ -1,4 +1,4 @@
-target_sources(bitsift_kernel_cases PRIVATE latent_problem.cc)
+target_sources(bitsift_kernel_cases PRIVATE attention_cases.cc latent_problem.cc)
 target_sources(bitsift_backend_suite PRIVATE attention_suite.cc)
 target_sources(cpu_test PRIVATE cpu_invariance_test.cc)
 if(BITSIFT_HAS_CUDA)

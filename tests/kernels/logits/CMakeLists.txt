@@ -1,0 +1,2 @@
+target_sources(bitsift_kernel_cases PRIVATE sample_cases.cc)
+target_sources(bitsift_backend_suite PRIVATE logits_suite.cc)
