@@ -8,7 +8,7 @@ option(BITSIFT_TESTS "Build the tests and benchmarks" ON)
 option(BITSIFT_AVX512 "On x86-64, build the CPU kernels for AVX-512 too" ON)
 option(BITSIFT_UNITY "Compile a library as one unit: quicker from scratch, slower after an edit" ON)
 option(BITSIFT_PRECOMPILE "Precompile the library headers that most units include" OFF)
-option(BITSIFT_FORBID_SPILLS "Fail if a product kernel spills or uses local memory" OFF)
+option(BITSIFT_FORBID_SPILLS "Fail if a CUDA kernel spills or uses local memory" OFF)
 option(BITSIFT_FUZZ "Instrument for libFuzzer and build its targets; needs Clang" OFF)
 set(BITSIFT_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 

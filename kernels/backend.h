@@ -101,11 +101,14 @@ class Backend {
 
   virtual void Run(const Op& op) = 0;
 
-  // Runs a list that is likely to come again. A GPU keeps a graph, and some memory, for each
-  // distinct list, and finds the graph by comparing the operations.
-  virtual void Replay(std::span<const Op> ops) {
+  // Runs the operations in order. A GPU may fuse neighbours.
+  virtual void RunAll(std::span<const Op> ops) {
     for (const Op& op : ops) Run(op);
   }
+
+  // The same for a list that is likely to come again. A GPU keeps a graph, and some memory, for
+  // each distinct list, and finds the graph by comparing the operations.
+  virtual void Replay(std::span<const Op> ops) { RunAll(ops); }
 
   // The operation that the installed library offers by name.
   void Dequantize(const DequantizeOp& op) { Run(op); }

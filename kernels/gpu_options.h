@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "kernels/quant/codec.h"
 
 namespace bitsift {
@@ -15,13 +17,18 @@ constexpr bool HasByteKernels(Codec codec) {
 // The ways to go faster that a GPU can do without. Each is used where the GPU has it.
 struct FastPaths {
   static constexpr FastPaths None() {
-    return {.dependent_launch = false, .wgmma = false, .graphs = false, .cublaslt = false};
+    return {.dependent_launch = false,
+            .wgmma = false,
+            .graphs = false,
+            .cublaslt = false,
+            .clusters = false};
   }
 
   bool dependent_launch = true;  // a kernel starts while the one before it runs: sm_90 and later
   bool wgmma = true;             // with bulk copies: sm_90 only
   bool graphs = true;            // a decode step is one CUDA graph
   bool cublaslt = true;          // multiplies the largest batches, where it is installed
+  bool clusters = true;          // pairs of blocks share a GEMM's inputs: sm_90 and later
 };
 
 struct GpuOptions {
@@ -29,6 +36,11 @@ struct GpuOptions {
   bool deterministic = false;  // a token's results are batch-invariant
   bool portable = false;       // uses nothing that only sm_90 has
   FastPaths fast_paths;
+  // The most time that the self-check spends on timing kernels. With 0, or `deterministic`, all
+  // choices are the built-in ones.
+  double tune_seconds = 0;
+  // Where the choices that come of that are kept between runs. If empty, they are not kept.
+  std::string plan_folder;
 };
 
 }  // namespace bitsift

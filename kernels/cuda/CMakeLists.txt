@@ -20,32 +20,24 @@ if(BITSIFT_UNITY)
   file(CONFIGURE OUTPUT ${small} CONTENT "${includes}")
 endif()
 
-function(bitsift_forbid_spills)
-  if(BITSIFT_FORBID_SPILLS)
-    set_source_files_properties(${ARGN} PROPERTIES
-      COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
-  endif()
-endfunction()
-
-# bitsift_gemm_units(VARIABLE NAME COUNT kernel...)
+# bitsift_gemm_units(VARIABLE NAME FOLDER COUNT kernel...)
 #
 # Writes the source files NAME_0.cu and on, and lists them in VARIABLE. Each has the GEMM kernels of
 # some decoders, so that they build in parallel. linear/gemm.h has the same counts.
-function(bitsift_gemm_units variable name count)
+function(bitsift_gemm_units variable name folder count)
   math(EXPR last "${count} - 1")
   foreach(unit RANGE ${last})
     set(content "")
     foreach(kernel IN LISTS ARGN)
       string(REGEX REPLACE "(.)([A-Z])" "\\1_\\2" header ${kernel})
       string(TOLOWER ${header} header)
-      string(APPEND content "#include \"kernels/cuda/linear/${header}.cuh\"\n"
+      string(APPEND content "#include \"kernels/cuda/${folder}/${header}.cuh\"\n"
              "template void bitsift::gpu::Launch${kernel}<${unit}>("
              "const Queue&, const Gemm&, const SplitKWorkspace&);\n")
     endforeach()
     file(CONFIGURE OUTPUT ${name}_${unit}.cu CONTENT "${content}")
     list(APPEND units ${CMAKE_CURRENT_BINARY_DIR}/${name}_${unit}.cu)
   endforeach()
-  bitsift_forbid_spills(${units})
   set(${variable} ${units} PARENT_SCOPE)
 endfunction()
 
@@ -54,9 +46,13 @@ function(bitsift_cuda_options target)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
+  if(BITSIFT_FORBID_SPILLS)
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>")
+  endif()
 endfunction()
 
-bitsift_gemm_units(mma_units mma_gemm 4 SmallBatchGemm TiledGemm)
+bitsift_gemm_units(mma_units mma_gemm linear 4 SmallBatchGemm TiledGemm)
 file(GLOB_RECURSE others CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc *.cu)
 list(REMOVE_ITEM others ${united} runtime/no_cuda.cc)
 
@@ -65,9 +61,6 @@ bitsift_library(cuda
   PUBLIC bitsift_backend CUDA::cudart
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 bitsift_cuda_options(bitsift_cuda)
-bitsift_forbid_spills(recurrent/convolution.cu recurrent/recurrence.cu rows/gates.cu)
-bitsift_forbid_spills(attention/attention_decode.cu attention/attention_f16.cu
-                      attention/latent_f16.cu)
 # A specialization of Plan or Run may not follow the use of it in one unit.
 set_source_files_properties(runtime/cuda_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -75,7 +68,7 @@ set_source_files_properties(runtime/cuda_backend.cc PROPERTIES SKIP_UNITY_BUILD_
 set(hopper_architectures ${CMAKE_CUDA_ARCHITECTURES})
 list(FILTER hopper_architectures INCLUDE REGEX "^90a")
 if(hopper_architectures)
-  bitsift_gemm_units(hopper_units hopper_gemm 2 HopperGemm)
+  bitsift_gemm_units(hopper_units hopper_gemm linear/hopper 2 HopperGemm)
   add_library(bitsift_cuda_hopper OBJECT ${hopper_units})
   target_link_libraries(bitsift_cuda_hopper PRIVATE bitsift_backend CUDA::cudart)
   set_target_properties(bitsift_cuda_hopper PROPERTIES CUDA_ARCHITECTURES "${hopper_architectures}")

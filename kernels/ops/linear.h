@@ -61,6 +61,8 @@ struct LinearOp {
   // The fewest bits that the inputs of integer weights may be rounded to, on a device that has
   // DeviceInfo::rounds_inputs: 8, or 16 at twice the work.
   int input_bits = 8;
+  // Nothing reads the output but the next operation of a list, which may then leave it undefined.
+  bool has_transient_output = false;
 
   int64_t columns() const { return weights.front()->columns(); }
   int64_t total_rows() const {

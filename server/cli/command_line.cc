@@ -74,9 +74,11 @@ void AddLoadingFlags(CLI::App& app, serving::LoadSettings& flags) {
       ->type_name("TYPE")
       ->default_str("f16");
   AddParsed(app, "--cuda-kernels", flags.gpu.portable, ParsePortable,
-            "best, or portable for no wgmma or dependent launch")
+            "best, or portable for no wgmma, clusters or dependent launch")
       ->type_name("KIND")
       ->default_str("best");
+  AddNumber(app, "--cuda-tune-seconds", flags.gpu.tune_seconds, 0.0, 3600.0,
+            "The most time for choosing a GPU's kernels by timing them; 0 takes the built-in ones");
   app.add_flag("--deterministic", flags.gpu.deterministic,
                "Make a GPU's results independent of the batch");
   AddNumber(app, "--stochastic-rounding", flags.weights.rounding_seed, uint64_t{0},

@@ -111,6 +111,10 @@ void FindCertificates(HubSettings& settings) {
 
 }  // namespace
 
+std::filesystem::path UserCacheFolder() {
+  return PathVariable("XDG_CACHE_HOME", HomeFolder() + "/.cache");
+}
+
 absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   HubSettings settings;
   settings.endpoint = Variable("HF_ENDPOINT", "https://huggingface.co");
@@ -119,8 +123,7 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
     return Invalid("HF_ENDPOINT must start with https:// or http://, got %s",
                    checkpoint::Quoted(settings.endpoint));
   }
-  const std::filesystem::path home = PathVariable(
-      "HF_HOME", PathVariable("XDG_CACHE_HOME", HomeFolder() + "/.cache") / "huggingface");
+  const std::filesystem::path home = PathVariable("HF_HOME", UserCacheFolder() / "huggingface");
   FindToken(PathVariable("HF_TOKEN_PATH", home / "token"), settings);
   FindCertificates(settings);
   settings.cache = PathVariable(FirstSet({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), home / "hub");

@@ -30,4 +30,7 @@ struct HubSettings {
   int64_t range_bytes = int64_t{8} << 30;
 };
 
+// XDG_CACHE_HOME, or else ~/.cache.
+std::filesystem::path UserCacheFolder();
+
 }  // namespace bitsift::hub

@@ -93,6 +93,7 @@ struct ModelInfo {
   std::vector<std::string> notes;
   std::optional<absl::Duration> self_check_time;  // if a GPU has passed one
   int graphs = 0;                                 // that the self-check captured
+  int timed_cases = 0;                            // as in SelfCheckReport
 };
 
 // A model on a device, with all the memory that it will ever use.

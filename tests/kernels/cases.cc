@@ -180,6 +180,8 @@ std::vector<QuantFormat> TestedFormats() {
       {Codec::kIq4, 32, ScaleType::kTwoLevel},
       {Codec::kFp4, 16, ScaleType::kE4m3},
       kMxfp4,
+      {Codec::kInt5, 32, ScaleType::kTwoLevel, Shift::kOffset},
+      {Codec::kInt4, 32, ScaleType::kBf16, Shift::kZeroPoint},
       {Codec::kNf4, 64, ScaleType::kF32},
       {Codec::kFp8, 128, ScaleType::kF32}};
   for (const CodecInfo& codec : AllCodecs())

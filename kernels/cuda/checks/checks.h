@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/cuda/runtime/gpu.h"
+#include "kernels/cuda/runtime/fusion.h"
 
 namespace bitsift::gpu {
 
@@ -13,7 +13,7 @@ namespace bitsift::gpu {
 struct DeviceUnderTest {
   Backend& backend;
   const Queue& queue;
-  bool has_cublas = false;
+  const Device& device;
 };
 
 // Operations of one kind, in the sense of GpuChecks, have the same text. It names them in errors.
@@ -57,6 +57,10 @@ int TokensIn(const HasCheck auto& op) {
     return op.tokens;
   }
 }
+
+// Leaves the output as it was, so the operations have still to run.
+std::string KindOf(const DeviceUnderTest& subject, const Fusion& fusion);
+absl::Status CheckFusion(const DeviceUnderTest& subject, const Fusion& fusion);
 
 // Compares the plain kernel, on the last slice of `packed`, with the host's own decoding of it.
 absl::Status CheckPacking(const DeviceUnderTest& subject, const Weights& packed,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/checks/comparison.h"
 #include "kernels/cuda/checks/plain_dots.h"
@@ -14,20 +15,27 @@ namespace bitsift::gpu {
 namespace {
 
 std::string NameOf(const Weights& matrix) {
-  return absl::StrFormat("%d x %d of %s%s", matrix.rows(), matrix.columns(),
-                         FormatName(matrix.format()),
-                         matrix.input_maps().empty() ? "" : " with an input map");
+  return absl::StrFormat(
+      "%d x %d of %s%s", matrix.rows(), matrix.columns(),
+      FormatName(matrix.format()) +
+          (PackedWeights::FormatOf(&matrix).scale_type != matrix.format().scale_type ? " as f16"
+                                                                                     : ""),
+      matrix.input_maps().empty() ? "" : " with an input map");
 }
 
 const char* NameOfPrecision(int coarse_tokens, int tokens) {
   return coarse_tokens == 0 ? "" : coarse_tokens == tokens ? ", coarse" : ", partly coarse";
 }
 
-std::string NameOf(const KernelChoice& choice) {
-  if (choice.kernel == GemmKernel::kCublas) return "cuBLASLt";
-  return absl::StrFormat("%s for %d tokens",
-                         choice.kernel == GemmKernel::kHopper ? "wgmma" : "mma.sync",
-                         choice.block_tokens);
+// Such as "hopper128 and tiled64".
+template <typename T>
+std::string NameOfKernels(const Device& device, const T& op) {
+  std::vector<std::string> names;
+  for (const GemmCase& gemm : CasesOf(device, op)) {
+    std::string name = NameOf(device.plan.Choose(device.queue, gemm));
+    if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+  }
+  return absl::StrJoin(names, " and ");
 }
 
 const char* NameOf(Activation activation) {
@@ -285,13 +293,10 @@ absl::StatusOr<std::vector<Expected>> PlainExperts(const DeviceUnderTest& subjec
 
 std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op) {
   std::string kind = op.gated ? "the gated GEMM of " : "the GEMM of ";
-  for (const Weights* matrix : op.weights) {
-    const KernelChoice choice =
-        ChooseKernel(subject.queue, matrix->format().codec, op.tokens, subject.has_cublas);
-    absl::StrAppend(&kind, NameOf(*matrix), ", by ", NameOf(choice), ", ");
-  }
+  for (const Weights* matrix : op.weights) absl::StrAppend(&kind, NameOf(*matrix), ", ");
   // The small-batch kernel prepares a single token in another way.
-  return absl::StrCat(kind, op.tokens == 1 ? "with one token" : "with a batch",
+  return absl::StrCat(kind, "by ", NameOfKernels(subject.device, op),
+                      op.tokens == 1 ? ", with one token" : ", with a batch",
                       op.norm.kind != NormKind::kNone ? ", normed" : "", NameOf(op.activation),
                       op.accumulate ? ", accumulating" : "",
                       NameOfPrecision(op.coarse_tokens, op.tokens));
@@ -347,9 +352,12 @@ absl::Status RunChecked(const DeviceUnderTest& subject, const RescoreOp& op) {
 std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op) {
   const auto [gate, up, down] = op.weights;
   return absl::StrFormat(
-      "the experts of %s%s and %s, in passes of %d tokens%s%s%s%s%s", NameOf(*gate),
-      up != nullptr ? ", " + NameOf(*up) : "", NameOf(*down),
-      PassTokens(subject.queue, op.tokens, op.routes.choices, gate->slices()),
+      "the experts of %s%s and %s, by %s%s%s%s%s%s%s", NameOf(*gate),
+      up != nullptr ? ", " + NameOf(*up) : "", NameOf(*down), NameOfKernels(subject.device, op),
+      // A small batch is combined in the last GEMM, and one token is prepared in another way.
+      op.tokens == 1                       ? ", with one token"
+      : op.tokens <= kMostSmallBatchTokens ? ", with a small batch"
+                                           : "",
       NameOf(op.activation), op.input_bias != nullptr ? ", with input biases" : "",
       op.output_bias != nullptr ? ", with output biases" : "",
       op.accumulate ? ", accumulating" : "", NameOfPrecision(op.coarse_tokens, op.tokens));

@@ -4,9 +4,8 @@
 //   kBits                  the bits of a code that it reads: a lane's words of a tile
 //   kStoredBits            those that a tile holds
 //   kScaled                whether the codec has scales
-//   kCommon                whether it is worth the build time of a second, faster small-batch
-//   kernel Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its
-//   words Decode(words, octet)   the values of an octet as operands, in the order of its columns
+//   Place(code, bit)       where a bit of one of a lane's 32 codes is, among the bits of its words
+//   Decode(words, octet)   the values of an octet as operands, in the order of its columns
 //   Exact(words, code)     one value as a float, where an operand cannot hold it
 #pragma once
 
@@ -24,7 +23,6 @@ struct BasicDecoder {
   static constexpr int kBits = Bits;
   static constexpr int kStoredBits = Bits;
   static constexpr bool kScaled = Bits < 16;
-  static constexpr bool kCommon = false;
 
   static constexpr int Place(int code, int bit) { return code * Bits + bit; }
 };
@@ -79,6 +77,9 @@ __device__ inline Pair Subtract(Pair a, Pair b) {
 __device__ inline Pair Multiply(Pair a, Pair b) {
   return AsPair(__hmul2(AsHalves(a), AsHalves(b)));
 }
+__device__ inline Pair MultiplyAdd(Pair a, Pair b, Pair c) {
+  return AsPair(__hfma2(AsHalves(a), AsHalves(b), AsHalves(c)));
+}
 
 __device__ inline uint4 Multiply(uint4 octet, Pair b) {
   return {Multiply(octet.x, b), Multiply(octet.y, b), Multiply(octet.z, b), Multiply(octet.w, b)};
@@ -93,22 +94,29 @@ struct IntegerDecoder : PlanarDecoder<IntegerDecoder<Bits>, Bits> {
 };
 
 struct Int4Decoder : PlanarDecoder<Int4Decoder, 4> {
-  static constexpr bool kCommon = true;
+  // The codes of a pair minus a zero point, of which `biased_zero` has 1024 more in both halves.
+  __device__ static Pair Two(const uint32_t* words, int pair, Pair biased_zero) {
+    if (pair % 2 == 0) return Subtract(Codes<0>(words, pair, kTwo1024s), biased_zero);
+    // Leaving the code four bits up saves a shift: (1024 + 16 code) / 16 - (64 + zero).
+    constexpr Pair kTwo960s = 0x63806380;
+    return FromSixteenths(words, pair, Subtract(kTwo960s, biased_zero));
+  }
 
   __device__ static Pair Two(const uint32_t* words, int pair) {
-    if (pair % 2 == 0) return IntegerDecoder<4>::Two(words, pair);
-    // Leaving the code four bits up saves a shift: (1024 + 16 code) / 16 - 72.
-    constexpr Pair kSixteenths = 0x2C002C00;
     constexpr Pair kMinus72s = 0xD480D480;
-    return AsPair(__hfma2(AsHalves(Codes<4>(words, pair, kTwo1024s)), AsHalves(kSixteenths),
-                          AsHalves(kMinus72s)));
+    return pair % 2 == 0 ? IntegerDecoder<4>::Two(words, pair)
+                         : FromSixteenths(words, pair, kMinus72s);
+  }
+
+ private:
+  __device__ static Pair FromSixteenths(const uint32_t* words, int pair, Pair addend) {
+    constexpr Pair kSixteenths = 0x2C002C00;
+    return MultiplyAdd(Codes<4>(words, pair, kTwo1024s), kSixteenths, addend);
   }
 };
 
 // A tile of int4+4 holds its upper plane, and then its lower one.
 struct BothPlanesDecoder : PlanarDecoder<BothPlanesDecoder, 8> {
-  static constexpr bool kCommon = true;
-
   static constexpr int Place(int code, int bit) {
     return (bit < 4 ? 128 : 0) + Int4Decoder::Place(code, bit % 4);
   }
@@ -121,7 +129,6 @@ struct BothPlanesDecoder : PlanarDecoder<BothPlanesDecoder, 8> {
 };
 
 struct UpperPlaneDecoder : PlanarDecoder<UpperPlaneDecoder, 4> {
-  static constexpr bool kCommon = true;
   static constexpr int kStoredBits = 8;
 
   // The last bit of 512 is worth a half: (512 + 16 code) - 640.5.
@@ -147,9 +154,33 @@ struct FloatDecoder
   }
 };
 
-struct Int8Decoder : BasicDecoder<8> {
-  static constexpr bool kCommon = true;
+// E2M1, laid out so that a mask alone makes an f16 of a code. A byte holds one code where the high
+// byte of an f16 has its sign and magnitude, in bit 7 and bits 1 to 3, and another in the rest.
+struct Fp4Decoder : BasicDecoder<4> {
+  // What the values of Tiny are too small by.
+  static constexpr float kShortfall = 0x1p14f;
 
+  static constexpr int Place(int code, int bit) {
+    const int pair = code % kOctet / 2;
+    const int byte = code % 2 * 2 + 1 - pair % 2;
+    const int in_byte = pair < 2 ? (bit < 3 ? 1 + bit : 7) : (bit < 3 ? 4 + bit : 0);
+    return code / kOctet * 32 + byte * 8 + in_byte;
+  }
+
+  __device__ static uint4 Tiny(const uint32_t* words, int octet) {
+    constexpr uint32_t kCodes = 0x8E008E00;
+    const uint32_t first = words[octet];
+    const uint32_t second = SelectBits(first << 7, first >> 3, 0x80808080);
+    return {first & kCodes, first << 8 & kCodes, second & kCodes, second << 8 & kCodes};
+  }
+
+  __device__ static uint4 Decode(const uint32_t* words, int octet) {
+    constexpr Pair kShortfalls = 0x74007400;
+    return Multiply(Tiny(words, octet), kShortfalls);
+  }
+};
+
+struct Int8Decoder : BasicDecoder<8> {
   __device__ static uint4 Decode(const uint32_t* words, int octet) {
     words += 2 * octet;
     return {Two(words[0], 0x5150), Two(words[0], 0x5352), Two(words[1], 0x5150),
@@ -163,8 +194,6 @@ struct Int8Decoder : BasicDecoder<8> {
 };
 
 struct Fp8Decoder : BasicDecoder<8> {
-  static constexpr bool kCommon = true;
-
   __device__ static uint4 Decode(const uint32_t* words, int octet) {
     words += 2 * octet;
     return {Two(words[0]), Two(words[0] >> 16), Two(words[1]), Two(words[1] >> 16)};
@@ -253,7 +282,7 @@ struct Iq2Decoder : PlanarDecoder<Iq2Decoder, 3> {
 
 // Calls `visit` with the decoder of the codec's packed form.
 template <typename Visitor>
-void WithDecoder(Codec codec, Precision precision, Visitor visit) {
+constexpr void WithDecoder(Codec codec, Precision precision, Visitor visit) {
   switch (codec) {
     case Codec::kF32:
     case Codec::kF16: return visit(PlainDecoder<__half>());
@@ -271,7 +300,7 @@ void WithDecoder(Codec codec, Precision precision, Visitor visit) {
     case Codec::kIq2: return visit(Iq2Decoder());
     case Codec::kIq4: return visit(TableDecoder<Codec::kIq4>());
     case Codec::kBnbFp4: return visit(TableDecoder<Codec::kBnbFp4>());
-    case Codec::kFp4: return visit(FloatDecoder<2, 1>());
+    case Codec::kFp4: return visit(Fp4Decoder());
     case Codec::kFp6: return visit(FloatDecoder<3, 2>());
     case Codec::kFp8: return visit(Fp8Decoder());
     case Codec::kFp8E5m2: return visit(FloatDecoder<5, 2>());

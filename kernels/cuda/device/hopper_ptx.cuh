@@ -1,13 +1,9 @@
 // The instructions of sm_90a: bulk copies, their barriers, and wgmma.
 #pragma once
 
-#include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/device/cluster.cuh"
 
 namespace bitsift::gpu {
-
-__device__ inline uint32_t SharedAddress(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
 
 // Ordinary stores are in the generic proxy and bulk copies in the async one, so a copy of what such
 // stores wrote needs a fence between the two (PTX manual, async proxy).
@@ -15,53 +11,104 @@ __device__ inline void FenceBeforeBulkCopies() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// Tells when one bulk copy after another has landed.
-class CopyBarrier {
+// An mbarrier: a phase ends when it has had its arrivals, and the bytes that were announced.
+class PhaseBarrier {
  public:
-  // The copies update it through the async proxy, which sees the initialization only after a proxy
-  // fence (PTX manual, async proxy). A block barrier must follow, for the threads that will wait.
-  __device__ void Initialize() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(SharedAddress(&state_)) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  // Copies update it through the async proxy, which sees the initialization only after a proxy
+  // fence (PTX manual, async proxy). Cluster::Sync must follow, for the threads that will use it.
+  __device__ void Initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
+                     : "memory");
   }
 
-  // For one thread. Both addresses and the size are multiples of 16.
-  __device__ void StartCopy(void* shared, const void* global, uint32_t bytes) {
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // At this barrier's twin in a block of the cluster.
+  __device__ void ArriveIn(int rank) {
     asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(&state_)),
-        "r"(bytes)
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(Cluster::AddressIn(rank, this))
         : "memory");
+  }
+
+  // Once all the thread's CopyAsync so far have landed.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  __device__ void ArriveExpecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // A bulk copy whose bytes count for this barrier. Addresses and sizes are multiples of 16.
+  __device__ void StartCopy(uint32_t shared, const void* global, uint32_t bytes) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(SharedAddress(shared)),
-        "l"(global), "r"(bytes), "r"(SharedAddress(&state_))
+            "r"(shared),
+        "l"(global), "r"(bytes), "r"(address())
         : "memory");
   }
 
-  // For a copy whose number has this parity. Its bytes are then visible to the thread, and to its
-  // wgmma, with no further fence (PTX manual, mbarrier.try_wait).
+  // The same to both blocks of a cluster, each at its own twin of the address and the barrier.
+  __device__ void StartMulticast(uint32_t shared, const void* global, uint32_t bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(shared),
+        "l"(global), "r"(bytes), "r"(address()), "h"(uint16_t{0b11})
+        : "memory");
+  }
+
+  // For the end of a phase whose number has this parity. The copied bytes are then visible to the
+  // thread, and to its wgmma, with no further fence (PTX manual, mbarrier.try_wait).
   __device__ void Wait(uint32_t parity) {
     for (uint32_t done = 0; done == 0;) {
       asm volatile(
           "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
           "p;}"
           : "=r"(done)
-          : "r"(SharedAddress(&state_)), "r"(parity)
+          : "r"(address()), "r"(parity)
           : "memory");
     }
   }
 
  private:
+  __device__ uint32_t address() const { return SharedAddress(&state_); }
+
   uint64_t state_;
 };
 
 // Four neighbouring warps, which issue each wgmma together.
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWgmmaTokens = 64;
 
 __device__ inline void SyncWarpgroup() {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kWarpgroupThreads), "n"(kWarpgroupThreads)
-               : "memory");
+  SyncNamed<kWarpgroupThreads>(1 + threadIdx.x / kWarpgroupThreads);
+}
+
+// The same, which also tells whether any thread's `vote` is set.
+__device__ inline bool AnyOfWarpgroup(bool vote) {
+  uint32_t any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(uint32_t{vote}), "r"(1 + threadIdx.x / kWarpgroupThreads), "n"(kWarpgroupThreads)
+      : "memory");
+  return any != 0;
+}
+
+// A warpgroup gives registers back to its block, or waits to take those that another gave.
+template <int Registers>
+__device__ void LowerRegistersTo() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+__device__ void RaiseRegistersTo() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 // Describes a second operand whose tokens have `RowBytes` each, 64 or 128, swizzled over that
@@ -83,38 +130,56 @@ __device__ inline void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" :
 __device__ inline void CommitWgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
-// Only after this may those registers be touched, or the second operand be overwritten.
-__device__ inline void WaitForWgmma() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Waits for all but the newest `Pending` groups. Only then may their registers be touched, or their
+// second operands be overwritten.
+template <int Pending>
+__device__ void WaitForWgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 #define BITSIFT_FOUR(kind, i) kind(sums[i][0]), kind(sums[i][1]), kind(sums[i][2]), kind(sums[i][3])
-#define BITSIFT_WGMMA(types, options, kind)                                                        \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64" types   \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "          \
-               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " \
-               "{%32, %33, %34, %35}, %36, p" options ";}"                                         \
-               : BITSIFT_FOUR(kind, 0), BITSIFT_FOUR(kind, 1), BITSIFT_FOUR(kind, 2),              \
-                 BITSIFT_FOUR(kind, 3), BITSIFT_FOUR(kind, 4), BITSIFT_FOUR(kind, 5),              \
-                 BITSIFT_FOUR(kind, 6), BITSIFT_FOUR(kind, 7)                                      \
+#define BITSIFT_EIGHT(kind, i) BITSIFT_FOUR(kind, i), BITSIFT_FOUR(kind, i + 1)
+#define BITSIFT_ISSUE(instruction, registers, flag, options, ...)              \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " flag                           \
+               ", 0; wgmma.mma_async.sync.aligned." instruction                \
+               " {%0, %1, %2, %3, %4, %5, %6, %7" registers ", p" options ";}" \
+               : __VA_ARGS__                                                   \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(uint32_t{accumulate}))
+#define BITSIFT_WGMMA(types, options, kind)                                                    \
+  if constexpr (Tokens == 16) {                                                                \
+    BITSIFT_ISSUE("m64n16" types, "}, {%8, %9, %10, %11}, %12", "%13", options,                \
+                  BITSIFT_EIGHT(kind, 0));                                                     \
+  } else if constexpr (Tokens == 32) {                                                         \
+    BITSIFT_ISSUE("m64n32" types,                                                              \
+                  ", %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20", "%21", \
+                  options, BITSIFT_EIGHT(kind, 0), BITSIFT_EIGHT(kind, 2));                    \
+  } else {                                                                                     \
+    BITSIFT_ISSUE("m64n64" types,                                                              \
+                  ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, "     \
+                  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, "  \
+                  "%36",                                                                       \
+                  "%37", options, BITSIFT_EIGHT(kind, 0), BITSIFT_EIGHT(kind, 2),              \
+                  BITSIFT_EIGHT(kind, 4), BITSIFT_EIGHT(kind, 6));                             \
+  }
 
-// Starts sums += a * b, or sums = a * b, for 64 tokens and 32 bytes of each. A warp's `a` and
-// `sums` are those of eight Mma or MmaBytes side by side.
-template <typename Operand, typename Sum>
+// Starts sums += a * b, or sums = a * b, for 16, 32 or 64 tokens and 32 bytes of each. A warp's `a`
+// and `sums` are those of several Mma or MmaBytes side by side.
+template <typename Operand, int Tokens, typename Sum>
 __device__ void Wgmma(uint4 a, uint64_t b, Sum (*sums)[4], bool accumulate) {
   if constexpr (std::is_same_v<Operand, __half>) {
-    BITSIFT_WGMMA("k16.f32.f16.f16", ", 1, 1, 0", "+f");
+    BITSIFT_WGMMA("k16.f32.f16.f16", ", 1, 1, 0", "+f")
   } else if constexpr (std::is_same_v<Operand, __nv_bfloat16>) {
-    BITSIFT_WGMMA("k16.f32.bf16.bf16", ", 1, 1, 0", "+f");
+    BITSIFT_WGMMA("k16.f32.bf16.bf16", ", 1, 1, 0", "+f")
   } else if constexpr (std::is_same_v<Sum, float>) {
-    BITSIFT_WGMMA("k32.f32.e4m3.e4m3", ", 1, 1", "+f");
+    BITSIFT_WGMMA("k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   } else {
-    BITSIFT_WGMMA("k32.s32.s8.s8", "", "+r");
+    BITSIFT_WGMMA("k32.s32.s8.s8", "", "+r")
   }
 }
 
 #undef BITSIFT_WGMMA
+#undef BITSIFT_ISSUE
+#undef BITSIFT_EIGHT
 #undef BITSIFT_FOUR
 
 }  // namespace bitsift::gpu

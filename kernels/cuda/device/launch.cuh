@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/runtime/gpu.h"
 
 namespace bitsift::gpu {
@@ -20,11 +21,17 @@ __device__ inline void AwaitEarlierKernels() {
 #endif
 }
 
+__device__ inline std::byte* DynamicShared() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<std::byte*>(dynamic_shared);
+}
+
 struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
   bool starts_early = true;  // only for a kernel that calls AwaitEarlierKernels
+  int cluster = 1;           // blocks, along x; more than one only with FastPaths::clusters
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -39,24 +46,28 @@ void Launch(const Queue& queue, const Grid& grid, void (*kernel)(Parameters...),
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                          cudaSharedmemCarveoutMaxShared);
   }
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const bool starts_early = queue.uses.dependent_launch && grid.starts_early;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (queue.uses.dependent_launch && grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{grid.blocks,  grid.threads, grid.shared_bytes,
-                                  queue.stream, &early,       starts_early};
+                                  queue.stream, attributes,   count};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 // Whether this block is the last of `count` to have stored what they share. All its threads call
 // it.
 __device__ inline bool ArrivesLast(unsigned* arrivals, unsigned count) {
-  // Release and acquire, as in the programming guide's example for __threadfence: each thread's
-  // stores are visible to the device before the count rises, and the last block reads after it.
-  __threadfence();
+  // The barriers extend one thread's release and acquire to the block (PTX manual, causality).
   __syncthreads();
-  // atomicInc wraps to zero at the last arrival, ready for the next launch.
-  const bool last = threadIdx.x + threadIdx.y == 0 && atomicInc(arrivals, count - 1) == count - 1;
-  __threadfence();
+  const bool last =
+      threadIdx.x + threadIdx.y == 0 && CountArrival(arrivals, count - 1) == count - 1;
   return __syncthreads_or(last) != 0;
 }
 

@@ -39,6 +39,13 @@ __device__ inline uint32_t MaskAndFill(uint32_t bits, uint32_t mask, uint32_t fi
   return result;
 }
 
+// The bits of `a` where the mask is set, and those of `b` elsewhere.
+__device__ inline uint32_t SelectBits(uint32_t a, uint32_t b, uint32_t mask) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "r"(mask));
+  return result;
+}
+
 // sums += a * b on the tensor cores, for a of 16 x 16 and b of 16 x 8. With g = lane / 4 and
 // t = lane % 4, and in units of pairs along the inner dimension, a lane holds
 //   a:     (row g, t), (row g + 8, t), (row g, t + 4), (row g + 8, t + 4)
@@ -90,6 +97,10 @@ __device__ inline void MmaBytes(uint4 a, uint32_t b0, uint32_t b1, float (&sums)
 #endif
 }
 
+// The thread's warp, in a block that has only an x. The shuffle tells the compiler that all the
+// lanes agree, so what follows from it takes no divergent branches.
+__device__ inline int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 // Hides how a value was worked out, so that it stays in a register. The compiler would otherwise
 // work it out again in every turn of a loop.
 template <typename T>
@@ -108,6 +119,52 @@ __device__ inline unsigned LoadAcquire(const unsigned* address) {
   return value;
 }
 
+// A release and an acquire. Returns the count before, and sets it back to zero if that was `last`.
+__device__ inline unsigned CountArrival(unsigned* count, unsigned last) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(last)
+               : "memory");
+  return before;
+}
+
+// Reads nothing, so it may come before AwaitEarlierKernels whoever writes the line.
+__device__ inline void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Adds to a float without waiting for its old value.
+__device__ inline void AddInMemory(float* address, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
+}
+
+// A barrier for some of a block's warps. Number 0 is that of __syncthreads.
+template <int Threads>
+__device__ void SyncNamed(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+template <typename T>
+__device__ T* AtSharedAddress(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Lanes 0 to 7 each name a row of eight 16-bit numbers in shared memory. Lane 4g + t gets number g
+// of rows 2t and 2t + 1.
+__device__ inline uint32_t LoadTransposed(uint32_t row) {
+  uint32_t two;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
+               : "=r"(two)
+               : "r"(row)
+               : "memory");
+  return two;
+}
+
 // Starts a copy from global to shared memory, which takes no register while it is in flight.
 // Copies of 16 bytes bypass the L1 cache.
 template <typename T>
@@ -120,6 +177,15 @@ __device__ void CopyAsync(T* shared, const T* global) {
     static_assert(sizeof(T) == 4);
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global) : "memory");
   }
+}
+
+// The same for 16 bytes, with no branch: the assembler pads each branch's first copy with no-ops.
+__device__ inline void CopyAsyncIf(bool wanted, uint32_t shared, const void* global) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(
+          shared),
+      "l"(global), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 // Closes a group of this thread's copies, which may be empty.

@@ -6,6 +6,8 @@
 
 namespace bitsift::gpu {
 
+inline constexpr int kSpanUnits = kSpanColumns / kUnitColumns;
+
 // The group of a unit, or of its first half.
 __device__ inline uint32_t GroupOfUnit(uint32_t group_reciprocal, uint32_t unit) {
   return __umulhi(4 * unit, group_reciprocal);
@@ -17,34 +19,29 @@ __device__ inline const std::byte* ScalePackOf(const PackedMatrix& matrix, int s
 
 // The aligned words that hold two rows' parameters: the scales, the shifts, and then the span's two
 // factors, or else the second f32 scale. Two rows' bytes share a word with those of two others.
-inline constexpr int kParamWords = 4;
-
-// Calls visit(index, address) for those words that the format has. `half` is 0 without half groups.
-template <typename Visitor>
-__device__ void ForEachParamWord(const PackedMatrix& matrix, const std::byte* pack, int unit,
-                                 int half, int g, Visitor visit) {
-  const ScaleLayout& scale_layout = matrix.scale_layout;
-  const QuantFormat& format = scale_layout.format;
-  const auto word = [g](const std::byte* numbers, int bytes) {
-    return reinterpret_cast<const uint32_t*>(numbers) + g * bytes / 2;
-  };
-  const int span = unit / (kSpanColumns / kUnitColumns);
-  const std::byte* group =
-      pack + scale_layout.GroupStart(GroupOfUnit(matrix.group_reciprocal, unit) + half, span);
-  const int scale_bytes = format.scale_bytes();
-  visit(0, word(group, scale_bytes));
-  if (format.shift != Shift::kNone)
-    visit(1, word(group + kStripRows * scale_bytes, format.shift_bytes()));
-  if (format.scale_type == ScaleType::kF32) visit(2, word(group, scale_bytes) + 1);
-  if (format.scale_type == ScaleType::kTwoLevel) {
-    const uint32_t* factors = word(pack + scale_layout.SpanStart(span), 2);
-    visit(2, factors);
-    if (format.shift == Shift::kOffset) visit(3, factors + kHalfStrip);
+struct ParamWords {
+  // From a group's part of a scale pack and its span's, in global or shared memory.
+  __device__ ParamWords(const QuantFormat& format, const std::byte* group, const std::byte* span,
+                        int g) {
+    const auto word = [g](const std::byte* numbers, int bytes) {
+      return reinterpret_cast<const uint32_t*>(numbers) + g * bytes / 2;
+    };
+    const int scale_bytes = format.scale_bytes();
+    words[0] = *word(group, scale_bytes);
+    if (format.shift != Shift::kNone)
+      words[1] = *word(group + kStripRows * scale_bytes, format.shift_bytes());
+    if (format.scale_type == ScaleType::kF32) words[2] = word(group, scale_bytes)[1];
+    if (format.scale_type == ScaleType::kTwoLevel) {
+      words[2] = *word(span, 2);
+      if (format.shift == Shift::kOffset) words[3] = word(span, 2)[kHalfStrip];
+    }
   }
-}
+
+  uint32_t words[4] = {};
+};
 
 // Parameters for the tensor cores: an operand is value * scale + offset, in f16.
-struct OperandParams {
+struct alignas(8) OperandParams {
   Pair scales;
   Pair offsets;
 
@@ -63,8 +60,8 @@ struct OperandParams {
 // The QuantParams of two rows.
 struct ParamPair {
   // `bits` is the codec's.
-  __device__ ParamPair(const QuantFormat& format, int bits, int g,
-                       const uint32_t (&words)[kParamWords]) {
+  __device__ ParamPair(const QuantFormat& format, int bits, int g, const ParamWords& stored) {
+    const auto& words = stored.words;
     const auto two_bytes = [&](int index) -> uint16_t { return words[index] >> g % 2 * 16; };
     const auto two_levels = [&](int index) -> float2 {
       const float2 factors = Widen<__half>(words[index + 2]);
@@ -114,11 +111,14 @@ struct ParamPair {
 // The parameters of a lane's octets in a unit.
 template <typename Decoder>
 __device__ ParamPair LaneParams(const PackedMatrix& matrix, int strip, int unit, int lane) {
-  uint32_t words[kParamWords] = {};
-  const int half = matrix.scale_layout.half_groups() ? lane / 2 % 2 : 0;
-  ForEachParamWord(matrix, ScalePackOf(matrix, strip), unit, half, lane / 4,
-                   [&](int index, const uint32_t* word) { words[index] = *word; });
-  return {matrix.scale_layout.format, Decoder::kBits, lane / 4, words};
+  const ScaleLayout& layout = matrix.scale_layout;
+  const int half = layout.half_groups() ? lane / 2 % 2 : 0;
+  const int span = unit / kSpanUnits;
+  const std::byte* pack = ScalePackOf(matrix, strip);
+  const std::byte* group =
+      pack + layout.GroupStart(GroupOfUnit(matrix.group_reciprocal, unit) + half, span);
+  return {layout.format, Decoder::kBits, lane / 4,
+          ParamWords(layout.format, group, pack + layout.SpanStart(span), lane / 4)};
 }
 
 }  // namespace bitsift::gpu

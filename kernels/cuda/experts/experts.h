@@ -18,10 +18,13 @@ enum PassList { kGatePasses, kDownPasses, kUpPasses, kPassLists };
 // An operation's pairs, with those of an expert as neighbours.
 struct TokenExpertPairs {
   int32_t* tokens = nullptr;  // [pairs]
+  float* weights = nullptr;   // [pairs]
   int32_t* places = nullptr;  // [tokens][choices]: the pair of each route
   Pass* passes = nullptr;     // [lists][most_passes]
+  int* used_passes = nullptr;
   int lists = 0;
-  int pass_tokens = 0;
+  int pass_tokens = 0;  // with those back to a multiple of `alignment`
+  int alignment = 1;
   int most_passes = 0;
 
   constexpr Pass* List(PassList list) const { return passes + int64_t{list} * most_passes; }
@@ -55,18 +58,49 @@ struct ExpertLayer {
   constexpr int experts() const { return stacks[0].slices; }
 };
 
-void LaunchRoute(const Queue& queue, const RouteOp& op);
+// What comes before the experts' GEMMs, in one kernel. Either part may be left out.
+struct Dispatch {
+  RouteOp route;  // unless it has no tokens
 
-// Sorts the pairs, gives their experts slots in the cache if there is one, and fills the slots.
-void LaunchSortPairs(const Queue& queue, const ExpertsOp& op, const ExpertLayer& layer,
-                     const TokenExpertPairs& pairs);
+  // Unless there are no lists: sorts the pairs, and gives their experts slots in any cache.
+  Routes routes;
+  int tokens = 0;
+  ExpertLayer layer;
+  TokenExpertPairs pairs;
+
+  unsigned* arrivals = nullptr;  // zero between launches
+};
+
+void LaunchDispatch(const Queue& queue, const Dispatch& dispatch);
+
+// The same at the end of the router's GEMM, which must be one that IsPlainRouter.
+bool IsPlainRouter(const Gemm& router);
+void LaunchRouterGemm(const Queue& queue, const Gemm& router, const SplitKWorkspace& workspace,
+                      const Dispatch& dispatch);
+
+// Copies in the experts that were given a slot.
+void LaunchFillSlots(const Queue& queue, const Dispatch& dispatch);
 
 // Adds the pairs' outputs, [pairs][width], to the operation's.
 void LaunchCombinePairs(const Queue& queue, const ExpertsOp& op, const TokenExpertPairs& pairs,
                         const float* outputs);
 
-// The most pairs in a pass, for a batch of `tokens` that each choose `choices` of `experts`.
-int PassTokens(const Queue& queue, int tokens, int choices, int experts);
+template <>
+void Run(Device& device, const ExpertsOp& op);
+
+inline std::span<float> OutputsOf(const ExpertsOp& op) {
+  return {op.output, static_cast<size_t>(op.tokens * op.weights.down->rows())};
+}
+
+// One for each precision that the operation has tokens of.
+std::vector<GemmCase> CasesOf(const Device& device, const ExpertsOp& op);
+
+// Whether `route`, which is the operation before, can be part of the experts' own dispatch. So can
+// the GEMM before that, if it is the router.
+bool CanDispatchWith(const Device& device, const RouteOp& route, const ExpertsOp& experts);
+bool IsRouterOf(const Device& device, const LinearOp& linear, const RouteOp& route);
+void RunRoutedExperts(Device& device, const LinearOp* router, const RouteOp& route,
+                      const ExpertsOp& experts);
 
 // The memory of a device's expert caches, and which layers each serves.
 class CachedExperts {

@@ -1,7 +1,8 @@
-// Which rows a pair of strips holds, and the epilogue's arithmetic: factors, bias, activation, gate
-// and residual.
+// Which rows a pair of strips holds and which tokens a pass, and the epilogue's arithmetic:
+// factors, bias, activation, gate and residual.
 #pragma once
 
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/linear/gemm.h"
 
 namespace bitsift::gpu {
@@ -29,6 +30,22 @@ __device__ inline Strip StripOf(const Gemm& gemm, int pair, int side) {
   }
   const int last = gemm.matrices[strip.matrix].strips - 1;
   return {strip.matrix, min(strip.index, last), strip.first_row, strip.index <= last};
+}
+
+// A GEMM without a list of passes has one for each block of tokens. A list may be read before
+// AwaitEarlierKernels, so its loads bypass the L1 cache, which may hold an older one.
+__device__ inline int PassCount(const Gemm& gemm, int block_tokens) {
+  if (gemm.passes.list == nullptr) return (gemm.tokens + block_tokens - 1) / block_tokens;
+  return gemm.passes.used != nullptr ? __ldcg(gemm.passes.used) : gemm.passes.count;
+}
+
+__device__ inline Pass PassAt(const Gemm& gemm, int index, int block_tokens) {
+  const int first = index * block_tokens;
+  if (gemm.passes.list == nullptr) return {first, min(gemm.tokens - first, block_tokens)};
+  const Pass& pass = gemm.passes.list[index];
+  const int4 head = __ldcg(reinterpret_cast<const int4*>(&pass));
+  const longlong2 offsets = __ldcg(reinterpret_cast<const longlong2*>(pass.offsets));
+  return {head.x, head.y, head.z, {offsets.x, offsets.y}};
 }
 
 __device__ inline int64_t OffsetOf(const Gemm& gemm, const Pass& pass, int side) {
@@ -61,13 +78,14 @@ __device__ inline float UpFactor(Activation activation, float up) {
   return 1 + copysignf(AtMost(fabsf(up), kSwigluLimit), up);
 }
 
-// The same row of both strips of a pair. The constructor starts the loads of the rows' constants,
-// so a kernel that calls it early does not wait for them at its end.
+// The same row of both strips of a pair.
 class RowPair {
  public:
   RowPair() = default;
 
-  __device__ RowPair(const Gemm& gemm, int pair, int row_in_strip, const Pass& pass = {}) {
+  // If `is_affine_done`, the sums will already have their factors and biases.
+  __device__ RowPair(const Gemm& gemm, int pair, int row_in_strip, const Pass& pass,
+                     bool is_affine_done = false) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Strip strip = StripOf(gemm, pair, side);
@@ -75,59 +93,63 @@ class RowPair {
       const int row = strip.index * kStripRows + row_in_strip;
       if (!strip.present || row >= matrix.rows) continue;
       rows_[side] = strip.first_row + row;
+      if (is_affine_done) continue;
       factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(gemm, pass, side))[row];
       if (gemm.choice.type != GemmType::k16Bit) factors_[side] /= matrix.gains[row];
       if (gemm.bias != nullptr) biases_[side] = gemm.bias[pass.first_bias + rows_[side]];
     }
   }
 
-  // What a token's outputs need from memory. Fetching that for several tokens before any is stored
-  // makes it one wait.
-  struct Fetched {
-    float scale;
-    float multipliers[2];
-    float addends[2];
-  };
-
-  // `scales` stands in for those of the GEMM's operands.
-  __device__ Fetched Fetch(const Gemm& gemm, const float* scales, int token) const {
-    Fetched fetched{scales[token], {gemm.scale, gemm.scale}, {}};
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if (!IsStored(gemm, side)) continue;
-      const int64_t index = token * gemm.output_stride + rows_[side];
-      if (gemm.ups != nullptr)
-        fetched.multipliers[side] *= UpFactor(gemm.activation, gemm.ups[index]);
-      if (gemm.accumulate) fetched.addends[side] = gemm.output[index];
-    }
-    return fetched;
+  // `scale` is the token's.
+  __device__ float2 Affine(float2 sums, float scale, bool with_bias = true) const {
+    return {fmaf(sums.x * factors_[0], scale, with_bias ? biases_[0] : 0),
+            fmaf(sums.y * factors_[1], scale, with_bias ? biases_[1] : 0)};
   }
 
-  __device__ void Finish(const Gemm& gemm, int token, float2 sums, const Fetched& fetched) const {
-    const float first =
-        Activate(gemm.activation, fmaf(sums.x * factors_[0], fetched.scale, biases_[0]));
-    const float second = fmaf(sums.y * factors_[1], fetched.scale, biases_[1]);
-    float* output = gemm.output + token * gemm.output_stride;
-    const auto store = [&](int side, float value) {
-      output[rows_[side]] = fmaf(value, fetched.multipliers[side], fetched.addends[side]);
-    };
-    if (gemm.gated) {
-      if (IsStored(gemm, 0)) store(0, first * UpFactor(gemm.activation, second));
-      return;
+  // For a gated GEMM: where its output goes, or a negative number, and that before Gemm::scale.
+  __device__ int output_column() const { return rows_[0]; }
+  __device__ float Gate(Activation activation, float2 sums, float scale) const {
+    const float2 both = Affine(sums, scale);
+    return Activate(activation, both.x) * UpFactor(activation, both.y);
+  }
+
+  __device__ void Finish(const Gemm& gemm, int token, float2 sums, float scale) const {
+    float2 values = Affine(sums, scale);
+    // One copy of the activations' code serves both sides.
+#pragma unroll 1
+    for (int side = 0; side < (gemm.gated ? 1 : 2); ++side) {
+      const int row = side == 0 ? rows_[0] : rows_[1];
+      float value = Activate(gemm.activation, side == 0 ? values.x : values.y);
+      if (row == kPadding) continue;
+      const int64_t index = token * gemm.output_stride + row;
+      if (gemm.gated || gemm.ups != nullptr)
+        value *= UpFactor(gemm.activation, gemm.gated ? values.y : gemm.ups[index]);
+      Store(gemm, index, value);
     }
-    if (IsStored(gemm, 0)) store(0, first);
-    if (IsStored(gemm, 1)) store(1, Activate(gemm.activation, second));
+  }
+
+  // A shorter Finish, for a GEMM of which IsAffine holds.
+  __device__ static bool IsAffine(const Gemm& gemm) {
+    return gemm.activation == Activation::kNone && !gemm.gated && gemm.ups == nullptr;
+  }
+
+  __device__ void FinishAffine(const Gemm& gemm, int token, float2 sums, float scale) const {
+    const float2 values = Affine(sums, scale);
+    if (rows_[0] != kPadding) Store(gemm, token * gemm.output_stride + rows_[0], values.x);
+    if (rows_[1] != kPadding) Store(gemm, token * gemm.output_stride + rows_[1], values.y);
   }
 
  private:
   static constexpr int kPadding = -1;
 
-  __device__ bool IsStored(const Gemm& gemm, int side) const {
-    return rows_[side] != kPadding && !(side == 1 && gemm.gated);
+  // An output has one writer, so adding in memory gives the same bits on every run.
+  __device__ static void Store(const Gemm& gemm, int64_t index, float value) {
+    if (gemm.accumulate) return AddInMemory(gemm.output + index, value * gemm.scale);
+    gemm.output[index] = value * gemm.scale;
   }
 
   int rows_[2] = {kPadding, kPadding};
-  float factors_[2] = {};
+  float factors_[2] = {1, 1};
   float biases_[2] = {};
 };
 

@@ -10,9 +10,18 @@ namespace bitsift::gpu {
 // brings its largest value just under 2^14, so no outlier overflows f16 and no quiet token
 // underflows it. In 8 bits, its largest value becomes the type's.
 struct Operands {
-  std::byte* values = nullptr;  // as OperandOffset says, padded with zeros to whole tiles
+  std::byte* values = nullptr;  // as OperandOffset says, padded with zeros to Gemm::operand_tiles
   float* scales = nullptr;      // [tokens]: what each token's values were divided by
 };
+
+// The bytes of one token in one tile.
+constexpr int TileOperandBytes(GemmType type) {
+  return type == GemmType::k16Bit ? 2 * kTileColumns : kTileColumns;
+}
+
+// wgmma swizzles operands within groups of this many tokens, and takes two tiles at a step.
+inline constexpr int kSwizzleTokens = 8;
+inline constexpr int kHopperStepTiles = 2;
 
 // What operands are made from. The fields are those of LinearOp.
 struct Inputs {
@@ -20,12 +29,28 @@ struct Inputs {
   const int32_t* rows = nullptr;
   int columns = 0;
   Norm norm;
+  bool are_narrow = false;  // as NarrowRows, with no norm, rows or input map
+};
+
+// The outputs of a GEMM that only the next one reads, in about half the bytes of the floats whose
+// place they take. Each block of a row is in f16, under a power of two of its own, so no more is
+// lost than in making operands.
+struct NarrowRows {
+  static constexpr int kBlock = kWarpSize;
+
+  // `width` is a multiple of kBlock.
+  BITSIFT_HOST_DEVICE NarrowRows(const float* floats, int64_t tokens, int64_t width)
+      : values(reinterpret_cast<uint16_t*>(const_cast<float*>(floats))),
+        scales(const_cast<float*>(floats) + tokens * width / 2) {}
+
+  uint16_t* values;  // [tokens][width]
+  float* scales;     // [tokens][width / kBlock]
 };
 
 // Who makes a GEMM's operands.
 enum class Preparer {
   kEarlierKernel,
-  kEveryBlock,   // of the small-batch kernel, for one token, in its own shared memory
+  kEveryBlock,   // of the small-batch kernel, for one token, in shared memory
   kFirstBlocks,  // of the small-batch kernel, a token each, while the others fetch weights
 };
 
@@ -37,27 +62,44 @@ struct alignas(16) Pass {
   int64_t offsets[2];  // for each matrix, as PackedMatrix::Moved takes them
 };
 
-// A list in device memory, which the device itself fills. Unused passes have no tokens.
+// A list in device memory, which the device itself fills.
 struct Passes {
   const Pass* list = nullptr;
   int count = 0;
-  int most_tokens = 0;  // as ChoosePassKernel takes it
+  int most_tokens = 0;        // in a pass
+  const int* used = nullptr;  // optional: only so many passes, from the first, were written
+  // Whether the kernel just before the GEMM leaves the list, and the weights, alone. Those are then
+  // read before AwaitEarlierKernels.
+  bool are_settled = false;
+  // Whether the batch is one token. Its passes then have one row each, and with Inputs::rows, all
+  // have the same.
+  bool of_one_token = false;
+};
+
+// For the small-batch kernel, with no activation: the results of a grouped GEMM are weighted, and
+// added up for each token of the batch. Only those sums are outputs.
+struct Combination {
+  int tokens = 0;                    // as Passes::most_tokens; 0 for no combination
+  const int32_t* targets = nullptr;  // [Gemm::tokens], distinct within a pass
+  const float* weights = nullptr;    // [Gemm::tokens]
 };
 
 // Matrices of one format and input map times operands. The unit of work is a pair of strips: if
 // `gated`, the same strip of both matrices; otherwise two neighbours among the strips of all the
 // matrices.
 struct Gemm {
-  QuantFormat format;
+  QuantFormat format;  // as packed
   Precision precision = Precision::kFull;
   KernelChoice choice;
   PackedMatrix matrices[kMaxFusedMatrices];
   int matrix_count = 0;
   int pairs = 0;
   int tokens = 0;
-  Passes passes;  // optional, for one matrix or a gated pair; not for wgmma or cuBLASLt
+  Passes passes;  // optional, for one matrix or a gated pair; not for cuBLASLt
+  Combination combine;
   Inputs inputs;
   Preparer preparer = Preparer::kEarlierKernel;
+  int resident_rows = 0;  // of the input, with Preparer::kEveryBlock
   Operands operands;
   const float* bias = nullptr;  // [slices][all rows], optional
   Activation activation = Activation::kNone;
@@ -69,13 +111,13 @@ struct Gemm {
   const float* ups = nullptr;
   float* output = nullptr;  // [tokens][output_stride]
   int64_t output_stride = 0;
+  bool narrows_output = false;  // as NarrowRows; for a gated GEMM on the Hopper kernel
 
-  // Whether the stored scales are all that a kernel needs, one for each unit.
-  constexpr bool has_plain_scales() const {
-    return format.is_plain() && format.group_size % kUnitColumns == 0 &&
-           choice.type == GemmType::k16Bit;
-  }
+  constexpr bool combines() const { return combine.tokens > 0; }
   constexpr int tiles() const { return matrices[0].tiles; }
+  constexpr int operand_tiles() const {
+    return choice.kernel == GemmKernel::kHopper ? RoundUp(tiles(), kHopperStepTiles) : tiles();
+  }
 };
 
 inline constexpr int kPairRows = 2 * kStripRows;
@@ -90,7 +132,7 @@ struct SplitKWorkspace {
   // Split-K: blocks that share the columns leave their partial sums here, and the last one adds
   // them.
   float* sums = nullptr;
-  unsigned* arrivals = nullptr;  // [multiprocessors]
+  unsigned* arrivals = nullptr;  // [2 * multiprocessors]
   unsigned* latch = nullptr;     // [kLatchCounts], for Preparer::kFirstBlocks
 };
 
@@ -102,10 +144,9 @@ inline constexpr int kLatchCounts = 3;
 inline constexpr int kMmaBuildUnits = 4;
 inline constexpr int kHopperBuildUnits = 2;
 
-// Queues LaunchPrepareOperands first, where the kernel needs that.
+// Each queues LaunchPrepareOperands first, where the kernel needs that.
 template <int BuildUnit>
 void LaunchSmallBatchGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace);
-// The tiled and the Hopper kernel need their operands prepared.
 template <int BuildUnit>
 void LaunchTiledGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace);
 template <int BuildUnit>
@@ -124,8 +165,10 @@ cudaError_t FindLoadedCode(LoadedCode* code);
 struct CublasSlice {
   int first_pair = 0;
   int pairs = 0;
-  uint16_t* weights = nullptr;  // [pairs * kPairRows][tiles * kTileColumns], without row factors
-  float* sums = nullptr;        // [tokens][pairs * kPairRows]
+  // [pairs * kPairRows] rows without their factors, each in the type and order of a token's
+  // operands.
+  std::byte* weights = nullptr;
+  float* sums = nullptr;  // [tokens][pairs * kPairRows]; int32 with int8 operands
 };
 
 void LaunchDequantizeSlice(const Queue& queue, const Gemm& gemm, const CublasSlice& slice);

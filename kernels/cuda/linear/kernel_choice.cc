@@ -1,136 +1,182 @@
 #include "kernels/cuda/linear/kernel_choice.h"
 
 #include <algorithm>
-#include <optional>
-#include <span>
+#include <array>
+#include <bit>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/linear/hopper/schedule.h"
+#include "kernels/cuda/weights/common_formats.h"
 
 namespace bitsift::gpu {
 namespace {
 
-struct Row {
-  int least_tokens;
-  GemmKernel kernel;
-  int block_tokens;
-};
+GemmType TypeOf(const Queue& queue, const GemmShape& shape) {
+  // A few tokens wait for memory, and would gain nothing from 8 bits.
+  const bool is_small = shape.tokens <= kMostSmallBatchTokens && !queue.options.deterministic;
+  return HasByteKernels(shape.format.codec) && !is_small ? queue.options.activations
+                                                         : GemmType::k16Bit;
+}
 
-// Dequantize + cuBLASLt first writes out every weight in 16 bits, and only a large batch earns that
-// back.
-constexpr Row kPortable[] = {{1, GemmKernel::kSmallBatch, 8},
-                             {9, GemmKernel::kSmallBatch, 16},
-                             {17, GemmKernel::kTiled, 32},
-                             {33, GemmKernel::kTiled, 64},
-                             {256, GemmKernel::kCublas}};
-constexpr Row kHopper[] = {{1, GemmKernel::kSmallBatch, 8},
-                           {9, GemmKernel::kSmallBatch, 16},
-                           {17, GemmKernel::kHopper, 64},
-                           {65, GemmKernel::kHopper, kMostBlockTokens},
-                           {1024, GemmKernel::kCublas}};
-// For batch invariance: both tiles add up each output in the same order.
-constexpr Row kDeterministic[] = {{1, GemmKernel::kTiled, 32}, {33, GemmKernel::kTiled, 64}};
+// Whether the build has a kernel in all its tile sizes, and not only in those of 64 and 128 tokens.
+bool HasAllTiles(const Queue& queue, const GemmShape& shape) {
+  return IsCommon(shape.format) && TypeOf(queue, shape) == GemmType::k16Bit;
+}
 
-KernelChoice LookUp(std::span<const Row> table, int tokens, bool may_use_cublas) {
-  KernelChoice choice;
-  for (const Row& row : table) {
-    if (tokens >= row.least_tokens && (may_use_cublas || row.kernel != GemmKernel::kCublas))
-      choice = {row.kernel, row.block_tokens};
+// The smallest tile that holds the tokens, or the largest.
+int TileFor(int tokens, int least, int most) {
+  return std::clamp<int>(std::bit_ceil<unsigned>(tokens), least, most);
+}
+
+KernelChoice SmallestFused(const Queue& queue, int tokens, bool has_all_tiles) {
+  const bool deterministic = queue.options.deterministic;
+  if (tokens <= kMostSmallBatchTokens && !deterministic)
+    return {GemmKernel::kSmallBatch, TileFor(tokens, 8, kMostSmallBatchTokens)};
+  const int least = has_all_tiles ? 32 : 64;
+  // For batch invariance: both of these tiles add up each output in the same order.
+  if (deterministic || !queue.uses.wgmma) return {GemmKernel::kTiled, TileFor(tokens, least, 64)};
+  return {GemmKernel::kHopper, TileFor(tokens, least, has_all_tiles ? kMostBlockTokens : 128)};
+}
+
+// The largest tile decodes each weight half as often, unless it is half empty or leaves
+// multiprocessors without a tile.
+bool SuitsLargestTile(const Queue& queue, const GemmShape& shape) {
+  const int64_t blocks = CeilDiv(shape.tokens, kMostBlockTokens);
+  return 4 * blocks * CeilDiv(shape.rows, kHopperRows) >= int64_t{3} * queue.multiprocessors &&
+         7 * blocks * kMostBlockTokens <= 8 * RoundUp(shape.tokens, kMostBlockTokens / 2);
+}
+
+// Dequantize + cuBLASLt first writes out every weight, and only a large batch earns that back.
+bool SuitsCublas(const Queue& queue, const GemmShape& shape) {
+  if (!queue.uses.cublaslt || queue.options.deterministic) return false;
+  if (!queue.uses.wgmma) return shape.tokens >= 256;
+  return shape.tokens >= 1024 && !HasAllTiles(queue, shape);
+}
+
+void AddSmallBatchCandidates(const Queue& queue, const GemmShape& shape,
+                             std::vector<KernelChoice>& list) {
+  const KernelChoice plain = SmallestFused(queue, shape.tokens, true);
+  const int64_t tiles = CeilDiv(shape.rows, int64_t{plain.block_tokens} / 8 * kPairRows);
+  for (const int splits : {1, 2, 4}) {
+    if (tiles * splits <= int64_t{2} * queue.multiprocessors)
+      list.push_back({plain.kernel, plain.block_tokens, splits, /*occupancy=*/2});
   }
-  return choice;
+  if (tiles > queue.multiprocessors) list.push_back({plain.kernel, plain.block_tokens, 1, 1});
+  if (tiles > int64_t{2} * queue.multiprocessors)
+    list.push_back({plain.kernel, plain.block_tokens, 1, 2});
+  if (shape.tokens == 1 && queue.uses.clusters)
+    list.push_back({.kernel = plain.kernel, .block_tokens = plain.block_tokens, .cluster = 1});
 }
 
-// The overriding tile, if there is one and it can take the batch.
-std::optional<KernelChoice> ForcedChoice(const Queue& queue, int tokens) {
-  if (!queue.overrides.tile) return std::nullopt;
-  const auto only_if = [](bool fits, GemmKernel kernel, int block_tokens) {
-    return fits ? std::optional(KernelChoice{kernel, block_tokens}) : std::nullopt;
-  };
-  switch (*queue.overrides.tile) {
-    // A small-batch grid has one block of tokens, and only the smaller tile can keep a lone token.
-    case GemmTile::kSmallBatch8: return only_if(tokens <= 8, GemmKernel::kSmallBatch, 8);
-    case GemmTile::kSmallBatch16:
-      return only_if(tokens > 1 && tokens <= 16, GemmKernel::kSmallBatch, 16);
-    case GemmTile::kTiled32: return KernelChoice{GemmKernel::kTiled, 32};
-    case GemmTile::kTiled64: return KernelChoice{GemmKernel::kTiled, 64};
-    case GemmTile::kHopper64: return only_if(queue.uses.wgmma, GemmKernel::kHopper, 64);
-    // SplitKFloats has room for this tile's partial sums only above 64 tokens.
-    case GemmTile::kHopper128:
-      return only_if(queue.uses.wgmma && tokens > 64, GemmKernel::kHopper, kMostBlockTokens);
+void AddHopperCandidates(const Queue& queue, const GemmShape& shape,
+                         std::vector<KernelChoice>& list) {
+  const bool all = HasAllTiles(queue, shape);
+  const int least = all ? 16 : 64;
+  const int largest = TileFor(shape.tokens, least, all ? kMostBlockTokens : 128);
+  for (int tile = largest; tile >= std::max(largest / 2, std::min(largest, 64)); tile /= 2) {
+    for (int cluster = 1; cluster <= (queue.uses.clusters ? 2 : 1); ++cluster) {
+      const int64_t tiles = CeilDiv(shape.rows, kHopperRows) * CeilDiv(shape.tokens, tile);
+      for (const int splits : {1, 2, 4, kStreamK}) {
+        if (splits <= 1 || tiles * splits <= queue.multiprocessors)
+          list.push_back({GemmKernel::kHopper, tile, splits, 0, cluster});
+      }
+    }
   }
-  return std::nullopt;
 }
 
-// With fewer steps, a block of split-K would spend longer on handing over its sums than on making
-// them.
-constexpr int kLeastSplitSteps = 2;
-
-// For blocks that share a multiprocessor: enough splits to give nearly every multiprocessor one.
-int StepsToFill(int multiprocessors, const UnsplitGrid& grid) {
-  const int64_t wanted = CeilDiv(CeilDiv(int64_t{7} * multiprocessors, 8), grid.blocks);
-  return std::max<int>(CeilDiv(grid.steps, wanted), kLeastSplitSteps);
-}
-
-// A block that has a multiprocessor to itself runs in a wave, and a few too many make another.
-int StepsForWholeWaves(int multiprocessors, const UnsplitGrid& grid) {
-  constexpr int kStepsToStartAndEnd = 4;
-  const auto cost = [&](int split_steps) {
-    const int64_t splits = CeilDiv(grid.steps, split_steps);
-    return CeilDiv(grid.blocks * splits, multiprocessors) * (split_steps + kStepsToStartAndEnd) +
-           splits;
-  };
-  int best = grid.steps;
-  for (int splits = 2; grid.blocks * splits <= int64_t{2} * multiprocessors &&
-                       splits * kLeastSplitSteps <= grid.steps;
-       ++splits) {
-    if (cost(CeilDiv(grid.steps, splits)) < cost(best)) best = CeilDiv(grid.steps, splits);
+void AddTiledCandidates(const Queue& queue, const GemmShape& shape,
+                        std::vector<KernelChoice>& list) {
+  const int largest = TileFor(shape.tokens, HasAllTiles(queue, shape) ? 32 : 64, 64);
+  const int64_t tiles =
+      CeilDiv(shape.rows, int64_t{4} * kPairRows) * CeilDiv(shape.tokens, largest);
+  for (const int splits : {1, 2, 3, 4, 8}) {
+    if (splits == 1 || tiles * splits <= int64_t{2} * queue.multiprocessors)
+      list.push_back({GemmKernel::kTiled, largest, splits});
   }
-  return best;
-}
-
-int ForcedSteps(const Queue& queue, const UnsplitGrid& grid) {
-  // SplitKWorkspace::arrivals has a count for each multiprocessor, and each unsplit block needs
-  // one.
-  if (grid.blocks > queue.multiprocessors) return grid.steps;
-  const int64_t splits = std::min<int64_t>(queue.overrides.splits, grid.most_blocks / grid.blocks);
-  return std::max<int>(CeilDiv(grid.steps, splits), kLeastSplitSteps);
+  if (largest == 64 && shape.tokens <= 128 && HasAllTiles(queue, shape))
+    list.push_back({GemmKernel::kTiled, 32});
 }
 
 }  // namespace
 
-KernelChoice ChooseKernel(const Queue& queue, Codec codec, int tokens, bool has_cublas) {
-  const GpuOptions& options = queue.options;
-  const GemmType activations = HasByteKernels(codec) ? options.activations : GemmType::k16Bit;
-  const bool may_use_cublas = has_cublas && activations == GemmType::k16Bit;
-  const int least_cublas = queue.overrides.least_cublas_tokens;
-  if (may_use_cublas && least_cublas > 0 && tokens >= least_cublas) return {GemmKernel::kCublas};
-  std::span<const Row> table = queue.uses.wgmma ? kHopper : kPortable;
-  if (options.deterministic) table = kDeterministic;
-  KernelChoice choice = ForcedChoice(queue, tokens).value_or(LookUp(table, tokens, may_use_cublas));
-  // A few tokens wait for memory, and would gain nothing from 8 bits.
-  if (choice.kernel == GemmKernel::kSmallBatch || activations == GemmType::k16Bit) return choice;
-  choice.type = activations;
-  // mma.sync has one kernel in 8 bits, and wgmma needs a second set of sums in FP8.
-  if (choice.kernel == GemmKernel::kTiled || activations == GemmType::kFp8)
-    choice.block_tokens = 64;
+std::string NameOf(const KernelChoice& choice) {
+  constexpr std::array kNames = {"smallbatch", "tiled", "hopper", "cublas"};
+  std::string name = kNames[static_cast<int>(choice.kernel)];
+  if (choice.block_tokens > 0) absl::StrAppend(&name, choice.block_tokens);
+  if (choice.splits == kStreamK) name += "/stream-k";
+  if (choice.splits > 0) absl::StrAppend(&name, "/splits=", choice.splits);
+  if (choice.occupancy > 0) absl::StrAppend(&name, "/occupancy=", choice.occupancy);
+  if (choice.cluster > 0) absl::StrAppend(&name, "/cluster=", choice.cluster);
+  return name;
+}
+
+KernelChoice BuiltInChoice(const Queue& queue, const GemmShape& shape) {
+  KernelChoice choice = SmallestFused(queue, shape.tokens, HasAllTiles(queue, shape));
+  if (choice.block_tokens == kMostBlockTokens && !SuitsLargestTile(queue, shape))
+    choice.block_tokens /= 2;
+  if (SuitsCublas(queue, shape)) choice = {GemmKernel::kCublas};
+  choice.type = TypeOf(queue, shape);
   return choice;
 }
 
-KernelChoice ChoosePassKernel(const Queue& queue, int tokens) {
-  if (queue.options.deterministic) return LookUp(kDeterministic, tokens, false);
-  return LookUp(kPortable, tokens, false);
+std::vector<KernelChoice> Candidates(const Queue& queue, const GemmShape& shape) {
+  std::vector<KernelChoice> list = {BuiltInChoice(queue, shape)};
+  if (queue.options.deterministic) return list;
+  if (shape.tokens <= kMostSmallBatchTokens) AddSmallBatchCandidates(queue, shape, list);
+  // With more than 8 tokens, the small-batch kernel reads as many operands as weights.
+  if (shape.tokens > 8)
+    (queue.uses.wgmma ? AddHopperCandidates : AddTiledCandidates)(queue, shape, list);
+  if (queue.uses.cublaslt && shape.tokens >= kLeastCublasTokens &&
+      list[0].kernel != GemmKernel::kCublas)
+    list.push_back({GemmKernel::kCublas});
+  for (KernelChoice& choice : list) choice.type = list[0].type;
+  return list;
 }
 
-int ChooseSplitSteps(const Queue& queue, GemmKernel kernel, const UnsplitGrid& grid) {
-  // The number of passes follows the batch, so a split that followed it would break batch
-  // invariance.
-  if (queue.options.deterministic && grid.has_passes) return grid.steps;
-  if (queue.overrides.splits > 0 && !grid.has_passes) return ForcedSteps(queue, grid);
-  return kernel == GemmKernel::kSmallBatch ? StepsToFill(queue.multiprocessors, grid)
-                                           : StepsForWholeWaves(queue.multiprocessors, grid);
+std::optional<KernelChoice> Adapted(const Queue& queue, const GemmShape& shape,
+                                    KernelChoice choice) {
+  choice.type = TypeOf(queue, shape);
+  const int tile = choice.block_tokens;
+  const bool has_tile = HasAllTiles(queue, shape) || tile == 64 || tile == 128;
+  bool can_run = false;
+  switch (choice.kernel) {
+    case GemmKernel::kSmallBatch: can_run = shape.tokens <= tile; break;
+    case GemmKernel::kTiled: can_run = has_tile; break;
+    // SplitKFloats has room for no larger tile.
+    case GemmKernel::kHopper:
+      can_run = has_tile && queue.uses.wgmma && tile <= TileFor(shape.tokens, 64, kMostBlockTokens);
+      break;
+    case GemmKernel::kCublas:
+      can_run = queue.uses.cublaslt && shape.tokens >= kLeastCublasTokens;
+      break;
+  }
+  return can_run ? std::optional(choice) : std::nullopt;
+}
+
+KernelChoice ChoosePassKernel(const Queue& queue, int tokens) {
+  const KernelChoice choice = SmallestFused(queue, tokens, true);
+  if (choice.kernel != GemmKernel::kHopper) return choice;
+  return {GemmKernel::kTiled, TileFor(tokens, 32, 64)};
+}
+
+std::vector<KernelChoice> ExpertCandidates(const Queue& queue, int share, bool are_common) {
+  // Routes are uneven, so a pass has room for twice an expert's share. The last pass of an expert
+  // is half empty on average, which costs the largest tile more than it saves.
+  const int room = std::clamp(2 * share, kMostSmallBatchTokens, kMostBlockTokens / 2);
+  std::vector<KernelChoice> list = {SmallestFused(queue, room, are_common)};
+  if (queue.options.deterministic) return list;
+  for (const int tokens : {room / 2, 2 * room}) {
+    const KernelChoice other =
+        SmallestFused(queue, std::max(tokens, kMostSmallBatchTokens), are_common);
+    if (std::ranges::count(list, other) == 0) list.push_back(other);
+  }
+  return list;
 }
 
 int64_t SplitKFloats(const Queue& queue, int64_t tokens) {
-  constexpr int64_t kMostBlockRows = 128;  // four pairs of strips
-  // ChooseSplitSteps makes at most two blocks for each multiprocessor.
-  return kMostBlockRows * 2 * queue.multiprocessors * (tokens <= 64 ? 64 : kMostBlockTokens);
+  // There are at most two slots for each multiprocessor, each of a tile with so many rows.
+  return int64_t{kHopperRows} * 2 * queue.multiprocessors *
+         TileFor(std::min<int64_t>(tokens, kMostBlockTokens), 64, kMostBlockTokens);
 }
 
 }  // namespace bitsift::gpu

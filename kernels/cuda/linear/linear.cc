@@ -16,7 +16,7 @@ constexpr ScratchArray<float> kSplitSums{{"split-K's partial sums"}};
 constexpr ScratchArray<unsigned> kSplitArrivals{{"split-K's counters", true}};
 constexpr ScratchArray<unsigned> kLatchCounters{{"a GEMM's counters", true}};
 constexpr ScratchArray<float> kUpOutputs{{"the outputs of a gate's partner"}};
-constexpr ScratchArray<uint16_t> kSliceWeights{{"dequantized weights"}};
+constexpr ScratchArray<std::byte> kSliceWeights{{"dequantized weights"}};
 constexpr ScratchArray<float> kSliceSums{{"cuBLASLt's outputs"}};
 constexpr ScratchArray<std::byte> kCublasWorkspace{{"cuBLASLt's workspace"}};
 
@@ -33,7 +33,7 @@ int64_t UpFloats(const LinearOp& op) {
 MatrixList LeadingAlike(std::span<const Weights* const> weights) {
   const auto differs = [&](const Weights* other) {
     if (other == weights[0]) return false;
-    return other->format() != weights[0]->format() ||
+    return PackedWeights::FormatOf(other) != PackedWeights::FormatOf(weights[0]) ||
            other->input_maps() != weights[0]->input_maps();
   };
   return weights.first(std::ranges::find_if(weights, differs) - weights.begin());
@@ -55,7 +55,7 @@ LinearOp TokensOf(LinearOp op, int64_t first, int count) {
 // For matrices of one format. All the tokens count as coarse, if any is.
 Gemm Describe(const Device& device, const LinearOp& op, int64_t output_stride) {
   Gemm gemm{
-      .format = op.weights[0]->format(),
+      .format = PackedWeights::FormatOf(op.weights[0]),
       .precision = op.coarse_tokens > 0 ? Precision::kCoarse : Precision::kFull,
       .tokens = op.tokens,
       .inputs = {op.input, op.input_rows, static_cast<int>(op.columns()), op.norm},
@@ -76,6 +76,11 @@ Gemm Describe(const Device& device, const LinearOp& op, int64_t output_stride) {
   return gemm;
 }
 
+GemmCase CaseOf(const Gemm& gemm) {
+  return {{gemm.format, int64_t{gemm.pairs} * kPairRows, gemm.inputs.columns, gemm.tokens},
+          gemm.precision == Precision::kCoarse && gemm.format.codec == Codec::kInt4Plus4};
+}
+
 template <int Count>
 void ForEachBuildUnit(const auto& launch) {
   if constexpr (Count > 1) ForEachBuildUnit<Count - 1>(launch);
@@ -84,14 +89,11 @@ void ForEachBuildUnit(const auto& launch) {
 
 void LaunchFused(const Device& device, const Gemm& gemm) {
   const Queue& queue = device.queue;
-  const SplitKWorkspace workspace{device.scratch[kSplitSums].data(),
-                                  device.scratch[kSplitArrivals].data(),
-                                  device.scratch[kLatchCounters].data()};
+  const SplitKWorkspace workspace = WorkspaceOf(device);
   if (gemm.choice.kernel == GemmKernel::kSmallBatch) {
     return ForEachBuildUnit<kMmaBuildUnits>(
         [&]<int Unit> { LaunchSmallBatchGemm<Unit>(queue, gemm, workspace); });
   }
-  LaunchPrepareOperands(queue, gemm);
   if (gemm.choice.kernel == GemmKernel::kTiled) {
     return ForEachBuildUnit<kMmaBuildUnits>(
         [&]<int Unit> { LaunchTiledGemm<Unit>(queue, gemm, workspace); });
@@ -105,20 +107,27 @@ void LaunchFused(const Device& device, const Gemm& gemm) {
 // The pairs of strips that cuBLASLt is given at once. Their dequantized weights take at most
 // `slice_bytes`, and so do their sums, unless a single pair needs more.
 int SlicePairs(const Device& device, const Gemm& gemm) {
-  const int64_t row_bytes = std::max(int64_t{gemm.tiles()} * kTileColumns * sizeof(uint16_t),
-                                     gemm.tokens * sizeof(float));
+  const int64_t row_bytes = std::max<int64_t>(
+      int64_t{gemm.tiles()} * TileOperandBytes(gemm.choice.type), gemm.tokens * sizeof(float));
   const int64_t most_pairs = std::max<int64_t>(device.slice_bytes / row_bytes / kPairRows, 1);
   // Slices of one size, so that the last is not too small to fill the device.
   return CeilDiv(gemm.pairs, CeilDiv(gemm.pairs, most_pairs));
+}
+
+CublasGemm::Type CublasTypeOf(const Gemm& gemm) {
+  using Type = CublasGemm::Type;
+  if (gemm.choice.type == GemmType::k16Bit)
+    return MultipliesInBf16(gemm.format.codec) ? Type::kBf16 : Type::kF16;
+  return gemm.choice.type == GemmType::kInt8 ? Type::kInt8 : Type::kFp8;
 }
 
 CublasGemm CublasGemmOf(const Device& device, const Gemm& gemm, int pairs) {
   return {.tokens = gemm.tokens,
           .rows = int64_t{pairs} * kPairRows,
           .columns = int64_t{gemm.tiles()} * kTileColumns,
-          .bf16 = MultipliesInBf16(gemm.format.codec),
+          .type = CublasTypeOf(gemm),
           .weights = device.scratch[kSliceWeights].data(),
-          .operands = reinterpret_cast<const uint16_t*>(gemm.operands.values),
+          .operands = gemm.operands.values,
           .sums = device.scratch[kSliceSums].data(),
           .workspace = device.scratch[kCublasWorkspace].data()};
 }
@@ -147,83 +156,123 @@ absl::Status MultiplyInSlices(const Device& device, const Gemm& gemm) {
   return absl::OkStatus();
 }
 
-absl::Status RunOneFormat(const Device& device, const LinearOp& op, int64_t output_stride,
-                          const float* ups = nullptr) {
-  const Queue& queue = device.queue;
-  Gemm gemm = Describe(device, op, output_stride);
-  gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, queue.uses.cublaslt);
-  gemm.ups = ups;
+absl::Status Multiply(const Device& device, Gemm gemm) {
   if (gemm.choice.kernel == GemmKernel::kCublas) {
     if (CanMultiplyInSlices(device, gemm)) return MultiplyInSlices(device, gemm);
-    gemm.choice = ChooseKernel(queue, gemm.format.codec, op.tokens, false);
+    Queue without_cublas = device.queue;
+    without_cublas.uses.cublaslt = false;
+    gemm.choice = BuiltInChoice(without_cublas, CaseOf(gemm).shape);
   }
   LaunchFused(device, gemm);
   return absl::OkStatus();
 }
 
-absl::Status RunSideBySide(const Device& device, const LinearOp& op) {
-  LinearOp part = op;
-  for (std::span<const Weights* const> rest = op.weights; !rest.empty();
-       rest = rest.subspan(part.weights.size())) {
-    part.weights = LeadingAlike(rest);
-    RETURN_IF_ERROR(RunOneFormat(device, part, op.output_width()));
-    part.output += part.output_width();
-    if (part.bias != nullptr) part.bias += part.output_width();
+// Cuts an operation into GEMMs of one format and precision, and visits them in the order in which
+// they must run.
+class GemmCutter {
+ public:
+  GemmCutter(const Device& device, absl::FunctionRef<void(const Gemm&)> visit)
+      : device_(device), visit_(visit) {}
+
+  void Cut(const LinearOp& op) const {
+    const Queue& queue = device_.queue;
+    const auto has_planes = [](const Weights* matrix) {
+      return matrix->format().codec == Codec::kInt4Plus4;
+    };
+    const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
+    // Batch invariance: with one block of tokens in a launch, split-K depends on the matrix alone.
+    const int most =
+        queue.options.deterministic ? ChoosePassKernel(queue, op.tokens).block_tokens : op.tokens;
+    for (int first = 0, count = 0; first < op.tokens; first += count) {
+      count = std::min(most, (first < coarse ? coarse : op.tokens) - first);
+      CutOnePrecision(TokensOf(op, first, count));
+    }
   }
-  return absl::OkStatus();
-}
 
-absl::Status RunMixedGate(const Device& device, const LinearOp& op) {
-  float* const ups = device.scratch[kUpOutputs].data();
-  const int64_t width = op.output_width();
-  const int64_t chunk = UpFloats(op) / width;
-  for (int64_t first = 0; first < op.tokens; first += chunk) {
-    LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
-    gate.gated = false;
-    gate.weights = {op.weights[0]};
-
-    LinearOp partner = gate;
-    partner.weights = {op.weights[1]};
-    if (op.bias != nullptr) partner.bias += width;
-    partner.activation = Activation::kNone;
-    partner.accumulate = false;
-    partner.output = ups;
-    partner.scale = 1;
-    RETURN_IF_ERROR(RunOneFormat(device, partner, width));
-    RETURN_IF_ERROR(RunOneFormat(device, gate, width, ups));
+ private:
+  void CutOnePrecision(const LinearOp& op) const {
+    if (LeadingAlike(op.weights) == op.weights) return Visit(op, op.output_width());
+    return op.gated ? CutMixedGate(op) : CutSideBySide(op);
   }
-  return absl::OkStatus();
-}
 
-absl::Status RunOnePrecision(const Device& device, const LinearOp& op) {
-  if (LeadingAlike(op.weights) == op.weights) return RunOneFormat(device, op, op.output_width());
-  return op.gated ? RunMixedGate(device, op) : RunSideBySide(device, op);
-}
-
-absl::Status RunEachPrecision(const Device& device, const LinearOp& op) {
-  const Queue& queue = device.queue;
-  const auto has_planes = [](const Weights* matrix) {
-    return matrix->format().codec == Codec::kInt4Plus4;
-  };
-  const int coarse = std::ranges::any_of(op.weights, has_planes) ? op.coarse_tokens : 0;
-  // Batch invariance: with one block of tokens in a launch, split-K depends on the matrix alone.
-  const int most =
-      queue.options.deterministic ? ChoosePassKernel(queue, op.tokens).block_tokens : op.tokens;
-  for (int first = 0, count = 0; first < op.tokens; first += count) {
-    count = std::min(most, (first < coarse ? coarse : op.tokens) - first);
-    RETURN_IF_ERROR(RunOnePrecision(device, TokensOf(op, first, count)));
+  void CutSideBySide(const LinearOp& op) const {
+    LinearOp part = op;
+    for (std::span<const Weights* const> rest = op.weights; !rest.empty();
+         rest = rest.subspan(part.weights.size())) {
+      part.weights = LeadingAlike(rest);
+      Visit(part, op.output_width());
+      part.output += part.output_width();
+      if (part.bias != nullptr) part.bias += part.output_width();
+    }
   }
-  return absl::OkStatus();
+
+  void CutMixedGate(const LinearOp& op) const {
+    float* const ups = device_.scratch[kUpOutputs].data();
+    const int64_t width = op.output_width();
+    const int64_t chunk = UpFloats(op) / width;
+    for (int64_t first = 0; first < op.tokens; first += chunk) {
+      LinearOp gate = TokensOf(op, first, std::min(chunk, op.tokens - first));
+      gate.gated = false;
+      gate.weights = {op.weights[0]};
+
+      LinearOp partner = gate;
+      partner.weights = {op.weights[1]};
+      if (op.bias != nullptr) partner.bias += width;
+      partner.activation = Activation::kNone;
+      partner.accumulate = false;
+      partner.output = ups;
+      partner.scale = 1;
+      Visit(partner, width);
+      Visit(gate, width, ups);
+    }
+  }
+
+  void Visit(const LinearOp& op, int64_t output_stride, const float* ups = nullptr) const {
+    Gemm gemm = Describe(device_, op, output_stride);
+    gemm.choice = device_.plan.Choose(device_.queue, CaseOf(gemm));
+    gemm.ups = ups;
+    visit_(gemm);
+  }
+
+  const Device& device_;
+  absl::FunctionRef<void(const Gemm&)> visit_;
+};
+
+void ForEachGemm(const Device& device, const LinearOp& op,
+                 absl::FunctionRef<void(const Gemm&)> visit) {
+  GemmCutter(device, visit).Cut(op);
 }
 
 }  // namespace
 
 void PlanFusedGemm(const Queue& queue, int64_t tokens, int64_t columns, ScratchSizes& sizes) {
-  sizes.Need(kOperandValues, 2 * RoundUp(tokens, 8) * RoundUp(columns, kTileColumns));
+  sizes.Need(kOperandValues, 2 * RoundUp(tokens, kSwizzleTokens) *
+                                 RoundUp(columns, int64_t{kHopperStepTiles} * kTileColumns));
   sizes.Need(kOperandScales, tokens);
   sizes.Need(kSplitSums, SplitKFloats(queue, tokens));
-  sizes.Need(kSplitArrivals, queue.multiprocessors);
+  sizes.Need(kSplitArrivals, int64_t{2} * queue.multiprocessors);
   sizes.Need(kLatchCounters, kLatchCounts);
+}
+
+std::vector<GemmCase> CasesOf(const Device& device, const LinearOp& op) {
+  std::vector<GemmCase> cases;
+  ForEachGemm(device, op, [&](const Gemm& gemm) { cases.push_back(CaseOf(gemm)); });
+  return cases;
+}
+
+std::optional<Gemm> AsOneGemm(const Device& device, const LinearOp& op) {
+  std::optional<Gemm> only;
+  int count = 0;
+  ForEachGemm(device, op, [&](const Gemm& gemm) {
+    only = gemm;
+    ++count;
+  });
+  return count == 1 ? only : std::nullopt;
+}
+
+SplitKWorkspace WorkspaceOf(const Device& device) {
+  return {device.scratch[kSplitSums].data(), device.scratch[kSplitArrivals].data(),
+          device.scratch[kLatchCounters].data()};
 }
 
 Operands QueueOperands(const Device& device, const LinearOp& op) {
@@ -233,13 +282,41 @@ Operands QueueOperands(const Device& device, const LinearOp& op) {
 }
 
 void RunGroupedGemm(const Device& device, const LinearOp& op, Precision precision,
-                    const Passes& passes, const float* ups) {
+                    const Passes& passes, const Grouping& grouping) {
   Gemm gemm = Describe(device, op, op.output_width());
   gemm.precision = precision;
-  gemm.choice = ChoosePassKernel(device.queue, passes.most_tokens);
+  gemm.choice = grouping.choice.value_or(ChoosePassKernel(device.queue, passes.most_tokens));
   gemm.passes = passes;
-  gemm.ups = ups;
+  gemm.ups = grouping.ups;
+  gemm.combine = grouping.combine;
   LaunchFused(device, gemm);
+}
+
+bool CanHandOver(const Device& device, const LinearOp& first, const LinearOp& second) {
+  if (!first.has_transient_output || !first.gated || first.accumulate ||
+      first.output_width() % NarrowRows::kBlock != 0 || second.input != first.output ||
+      second.tokens != first.tokens || second.columns() != first.output_width() ||
+      second.input_rows != nullptr || second.norm.kind != NormKind::kNone)
+    return false;
+  const std::optional<Gemm> writer = AsOneGemm(device, first);
+  if (!writer || writer->choice.kernel != GemmKernel::kHopper) return false;
+  // The small-batch kernel makes its own operands, from floats.
+  const std::optional<Gemm> reader = AsOneGemm(device, second);
+  return reader && reader->choice.kernel != GemmKernel::kSmallBatch &&
+         reader->matrices[0].input_map.empty();
+}
+
+void RunHandingOver(Device& device, const LinearOp& first, const LinearOp& second) {
+  device.Enqueue(first.tokens, "starting a GEMM", [&](const Queue& /*queue*/) {
+    ForEachGemm(device, first, [&](Gemm gemm) {
+      gemm.narrows_output = true;
+      LaunchFused(device, gemm);
+    });
+    ForEachGemm(device, second, [&](Gemm gemm) {
+      gemm.inputs.are_narrow = true;
+      device.status.Update(Multiply(device, gemm));
+    });
+  });
 }
 
 template <>
@@ -247,11 +324,8 @@ void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
   PlanFusedGemm(device.queue, op.tokens, op.columns(), sizes);
   sizes.Need(kUpOutputs, UpFloats(op));
 
-  // A failed self-check may turn wgmma off, and cuBLASLt then takes smaller batches.
-  Queue without_wgmma = device.queue;
-  without_wgmma.uses.wgmma = false;
-  if (ChooseKernel(without_wgmma, Codec::kF16, op.tokens, device.cublas != nullptr).kernel !=
-      GemmKernel::kCublas)
+  if (device.cublas == nullptr || device.queue.options.deterministic ||
+      op.tokens < kLeastCublasTokens)
     return;
   // Each matrix is padded to whole strips, and the strips to whole pairs.
   const int64_t padded_rows = op.total_rows() + int64_t{kMaxFusedMatrices + 1} * kStripRows;
@@ -259,7 +333,7 @@ void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
     return std::clamp(device.slice_bytes / element_bytes, kPairRows * row_elements,
                       padded_rows * row_elements);
   };
-  sizes.Need(kSliceWeights, slice_elements(RoundUp(op.columns(), kTileColumns), sizeof(uint16_t)));
+  sizes.Need(kSliceWeights, slice_elements(RoundUp(op.columns(), kTileColumns) * 2, 1));
   sizes.Need(kSliceSums, slice_elements(op.tokens, sizeof(float)));
   sizes.Need(kCublasWorkspace, CublasLt::kWorkspaceBytes);
 }
@@ -267,7 +341,8 @@ void Plan(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
 template <>
 void Run(Device& device, const LinearOp& op) {
   device.Enqueue(op.tokens, "starting a GEMM", [&](const Queue& /*queue*/) {
-    device.status.Update(RunEachPrecision(device, op));
+    ForEachGemm(device, op,
+                [&](const Gemm& gemm) { device.status.Update(Multiply(device, gemm)); });
   });
 }
 

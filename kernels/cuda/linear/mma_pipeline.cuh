@@ -1,9 +1,11 @@
 // The loop of the kernels that use cp.async and mma.sync: while one stage is multiplied, all the
-// others fill.
+// others fill. Each team has a ring of its own, and its copies run ahead from one segment into the
+// next, so memory stays busy during an epilogue.
 #pragma once
 
+#include "kernels/cuda/linear/mma_epilogue.cuh"
 #include "kernels/cuda/linear/operands.cuh"
-#include "kernels/cuda/linear/weight_stream.cuh"
+#include "kernels/cuda/linear/weight_reader.cuh"
 
 namespace bitsift::gpu {
 
@@ -24,168 +26,221 @@ __device__ inline void AddByteTile(const uint4 (&weights)[kLaneOctets], uint4 op
   for (int i = 0; i < 4; ++i) sums[i] += of_tile[i];
 }
 
+// Shared memory has the readers' scratch, and then the stages. A stage has two TileRecords for each
+// warp, and then a tile of operands for each team, unless all the operands are resident.
 template <typename Decoder, typename Tile>
 class MmaPipeline {
-  // The most that sm_86 and sm_89 give a block, less a little for reductions.
-  static constexpr int kSharedBytes = (99 << 10) - 512;
-  static constexpr int kTokenQuads = TileOperandBytes(kGemmTypeOf<Decoder>) / sizeof(uint4);
-  // In 16 bits, odd tokens have their two units swapped, so that a load of two tokens' units uses
-  // all banks.
-  using OperandStage = uint4[Tile::kStepTiles][Tile::kTokens][kTokenQuads];
-  using Weights = WeightStream<Decoder, Tile>;
-  static constexpr int kStages =
-      std::min<int>(kSharedBytes / (Weights::kStageBytes + sizeof(OperandStage)), 5);
-  static constexpr int kAhead = kStages - 1;
-  static_assert(kAhead >= 1);
+  static constexpr bool kFewTokens = Tile::kTokens <= 16;
+  using Reader = WeightReader<Decoder, kFewTokens>;
+  static constexpr int kWarpBytes = 2 * TileRecord<Decoder>::kBytes;
 
  public:
-  union Shared {
-    struct {
-      WeightStage<Decoder> weights[kStages];
-      OperandStage operands[kStages];
-    } stages;
-    SharedSums<Tile> sums;
-  };
+  static constexpr float kSumFactor = Reader::kSumFactor;
+  static constexpr int kStagesStart = kBlockWarps * Reader::kScratchBytes;
+  static constexpr int kWeightBytes = kBlockWarps * kWarpBytes;
 
-  // The most tiles of one token that the operands' stages hold, in place of all tokens' stages.
-  static constexpr int kResidentTiles = kStages * Tile::kStepTiles * Tile::kTokens;
+  __device__ MmaPipeline(const Gemm& gemm, const MmaLaunch& launch,
+                         const TeamSchedule<Tile>& schedule)
+      : gemm_(gemm),
+        launch_(launch),
+        schedule_(schedule),
+        shared_(SharedAddress(DynamicShared())),
+        loader_(gemm, shared_ + kStagesStart + place_.warp * kWarpBytes),
+        copies_(Opaque(OperandSlot(CopiedToken(), place_.lane % kTokenQuads))),
+        spent_((launch.stages - 1) * launch.stage_bytes) {}
 
-  // If `resident`, the caller writes one token's operands to the start of their stages.
-  __device__ MmaPipeline(const Gemm& gemm, const BlockTile<Tile>& block, Shared& shared,
-                         bool resident)
-      : block_(block),
-        resident_(resident),
-        one_scale_a_tile_(gemm.format.group_size % kTileColumns == 0),
-        weights_(gemm, block, place_, shared.stages.weights[0]),
-        copies_(&shared.stages.operands[0][place_.tile][CopiedToken()]
-                                       [Swizzled(CopiedToken(), place_.lane % kTokenQuads)]),
-        units_{UnitSlot(shared, 0), UnitSlot(shared, 1)},
-        tokens_left_(Opaque(block.pass.tokens - CopiedToken())),
-        token_quads_(gemm.tiles() * kTokenQuads),
-        operands_(Opaque(reinterpret_cast<const uint4*>(gemm.operands.values) +
-                         int64_t{block.pass.first_token + CopiedToken()} * token_quads_ +
-                         (block.first_tile + place_.tile) * kTokenQuads +
-                         place_.lane % kTokenQuads)) {}
-
-  // StartWeights and StartOperands fill the first stages. Only the operands need earlier kernels to
-  // end.
+  // StartWeights and then StartOperands fill all the stages but one. Only the operands need earlier
+  // kernels to end.
   __device__ void StartWeights() {
 #pragma unroll 1
-    for (int i = 0; i < kAhead && i * Tile::kStepTiles + place_.tile < block_.tiles; ++i)
-      weights_.LoadNext(i * Weights::kStageBytes);
-  }
-
-  __device__ void StartOperands() {
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      if (!resident_ && i * Tile::kStepTiles + place_.tile < block_.tiles)
-        LoadOperands(i * sizeof(OperandStage));
+    for (uint32_t stage = 0; stage < spent_; stage += launch_.stage_bytes) {
+      if (Advance<kWeights>(ahead_)) loader_.Load(stage, ahead_.tile++);
       CommitCopies();
     }
   }
 
-  __device__ void Run(Sums<Tile, SumOf<Decoder>>& sums) {
-    if (kScalesSums<Decoder> && !one_scale_a_tile_) return RunSteps<1>(sums);
-    RunSteps<kTileUnits>(sums);
+  __device__ void StartOperands() {
+    if (resident()) return;
+    Cursor cursor;
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < spent_; stage += launch_.stage_bytes) {
+      if (Advance<kOperands>(cursor)) LoadOperands(stage, cursor.tile++);
+      CommitCopies();
+    }
+  }
+
+  // For each segment of the schedule in turn.
+  __device__ void Multiply(const Segment& segment, Sums<Tile, SumOf<Decoder>>& sums) {
+    Reader reader(gemm_, shared_ + kStagesStart + place_.warp * kWarpBytes,
+                  DynamicShared() + place_.warp * Reader::kScratchBytes);
+    reader.Seek(gemm_, segment.row_block * Tile::kPairs + place_.pair, Reader::OwnRecord());
+    SeekUnits(segment);
+#pragma unroll 1
+    for (int left = segment.tiles; left > 0;) {
+      const bool loads = Advance<kWeights | kOperands>(ahead_);
+      const int steps = loads ? min(left, ahead_.end - ahead_.tile) : left;
+      left -= steps;
+      if constexpr (Reader::kScalesSums) {
+        if (gemm_.format.group_size % kTileColumns == 0) {
+          RunSteps<kTileUnits>(reader, steps, loads, sums);
+          continue;
+        }
+      }
+      RunSteps<1>(reader, steps, loads, sums);
+    }
   }
 
  private:
+  static constexpr int kTokenBytes = TileOperandBytes(kGemmTypeOf<Decoder>);
+  static constexpr int kTokenQuads = kTokenBytes / kQuadBytes;
   static constexpr int kCopyTokens = kWarpSize / kTokenQuads;
+  enum { kWeights = 1, kOperands = 2 };
 
-  __device__ static int Swizzled(int token, int quad) {
-    return kInBytes<Decoder> ? quad : quad ^ token % 2 * 4;
+  // The next tile to copy, and the end of its segment.
+  struct Cursor {
+    int segment = -1;
+    int tile = 0;
+    int end = 0;
+  };
+
+  __device__ bool resident() const {
+    return Tile::kTokens == kMmaTokens && gemm_.preparer == Preparer::kEveryBlock;
   }
 
-  // The first token that a thread copies, in its block.
+  // Moves on to the next segment with tiles, if this one has no more. Returns false at the end.
+  template <int Streams>
+  __device__ bool Advance(Cursor& cursor) {
+#pragma unroll 1
+    while (cursor.tile >= cursor.end) {
+      if (cursor.segment + 1 >= schedule_.count()) return false;
+      const Segment segment = schedule_[++cursor.segment];
+      const Pass pass = PassAt(gemm_, segment.pass, Tile::kTokens);
+      cursor.tile = segment.first_tile;
+      cursor.end = segment.first_tile + segment.tiles;
+      if (Streams & kWeights) loader_.Seek(segment.row_block * Tile::kPairs + place_.pair, pass);
+      if ((Streams & kOperands) && !resident()) {
+        tokens_left_ = pass.tokens - CopiedToken();
+        operands_ = Opaque(reinterpret_cast<const uint4*>(gemm_.operands.values) +
+                           int64_t{pass.first_token + CopiedToken()} * gemm_.tiles() * kTokenQuads +
+                           place_.lane % kTokenQuads);
+      }
+    }
+    return true;
+  }
+
+  // The first token that a thread copies, in its pass.
   __device__ int CopiedToken() const {
     return place_.pair * kCopyTokens + place_.lane / kTokenQuads;
   }
 
-  // Where a lane finds its operands of a unit. In 8 bits, the first slot has both units.
-  __device__ StageSlot<uint4> UnitSlot(Shared& shared, int unit) const {
-    const int g = place_.lane / 4;
-    const int quad = unit * 4 % kTokenQuads + place_.lane % 4;
-    uint4* first = &shared.stages.operands[0][0][0][0];
-    return StageSlot(
-        first + (resident_ ? (block_.first_tile + place_.tile) * kTokenQuads + quad
-                           : (place_.tile * Tile::kTokens + g) * kTokenQuads + Swizzled(g, quad)));
+  // In 16 bits, odd tokens have their two units swapped, so that a load of two tokens' units uses
+  // all banks.
+  __device__ uint32_t OperandSlot(int token, int quad) const {
+    return shared_ + kStagesStart + kWeightBytes +
+           (place_.team * launch_.held_tokens + token) * kTokenBytes +
+           (kInBytes<Decoder> ? quad : quad ^ token % 2 * 4) * kQuadBytes;
+  }
+
+  // Where a lane finds its operands of each unit. In 8 bits, the first place has both units.
+  __device__ void SeekUnits(const Segment& segment) {
+    // Resident operands have a row for each pass, or one for all.
+    const int row = gemm_.resident_rows > 1 ? PassAt(gemm_, segment.pass, 0).first_token : 0;
+#pragma unroll
+    for (int unit = 0; unit < kTileUnits; ++unit) {
+      const int quad = unit * 4 % kTokenQuads + place_.lane % 4;
+      units_[unit] = Opaque<uint32_t>(
+          resident()
+              ? shared_ + launch_.resident_start +
+                    (row * gemm_.tiles() + segment.first_tile) * kTokenBytes + quad * kQuadBytes
+              : OperandSlot(min(place_.lane / 4, launch_.held_tokens - 1), quad));
+    }
+    operand_offset_ = resident() ? 0 : stage_;
   }
 
   // Tokens past the last keep whatever the stage held, which reaches only sums that nobody reads.
-  __device__ void LoadOperands(uint32_t stage) {
+  __device__ void LoadOperands(uint32_t stage, uint32_t tile) const {
+    const uint4* from = operands_ + uint64_t{tile} * kTokenQuads;
 #pragma unroll
     for (int i = 0; i < Tile::kTokens; i += Tile::kPairs * kCopyTokens) {
-      if (i >= tokens_left_) break;
-      CopyAsync(copies_.In(stage) + i * kTokenQuads, operands_ + i * token_quads_);
+      CopyAsyncIf(i < tokens_left_, copies_ + stage + i * kTokenBytes, from);
+      from += operand_stride_;
     }
-    operands_ += Tile::kStepTiles * kTokenQuads;
+  }
+
+  // Afterwards the team's copies into the next stage are visible, and nobody reads the spent one.
+  __device__ void WaitForStage() const {
+    // The longest ring holds more before earlier kernels end, but has no more in flight after.
+    static_assert(kRingStages == std::array{9, 5, 3, 2});
+    WaitForCopies<3>();
+    if (launch_.stages < 5) {
+      WaitForCopies<1>();
+      if (launch_.stages < 3) WaitForCopies<0>();
+    }
+    if constexpr (Tile::kPairs == 1) {
+      __syncwarp();
+    } else {
+      SyncNamed<Tile::kPairs * kWarpSize>(1 + place_.team);
+    }
   }
 
   // Scales that are applied to sums are the same for every `ScaleUnits` units.
   template <int ScaleUnits>
-  __device__ void RunSteps(Sums<Tile, SumOf<Decoder>>& sums) {
-    constexpr uint32_t kStepBytes = Tile::kStepTiles * kTokenQuads * sizeof(uint4);
-    // Warps that have their own columns share nothing, so each may stop at its own last tile.
-    constexpr bool kAlone = Tile::kPairs == 1;
-    const int end = kAlone ? 0 : Opaque(-place_.tile);
-    // The offsets of a stage's weights, and of its operands.
-    uint2 spent = {kAhead * Weights::kStageBytes, kAhead * sizeof(OperandStage)};
-    uint2 stage = {};
-    const uint32_t operand_step = Opaque<uint32_t>(resident_ ? kStepBytes : sizeof(OperandStage));
-    const uint32_t operand_end = Opaque<uint32_t>(resident_ ? ~0U : kStages * sizeof(OperandStage));
+  __device__ void RunSteps(const Reader& reader, int steps, bool loads,
+                           Sums<Tile, SumOf<Decoder>>& sums) {
+    const uint32_t ring_bytes = launch_.stages * launch_.stage_bytes;
+    const int end = ahead_.tile + steps;
+    const bool is_resident = Opaque<int>(resident()) != 0;
 #pragma unroll 1
-    for (int left = block_.tiles - place_.tile; left > end; left -= Tile::kStepTiles) {
-      WaitForCopies<kAhead - 1>();
-      // After this barrier everyone's copies into `stage` are visible, and nobody reads `spent`.
-      if constexpr (kAlone) {
-        __syncwarp();
-      } else {
-        __syncthreads();
-      }
-      if (left > kAhead * Tile::kStepTiles) {
-        weights_.LoadNext(spent.x);
-        if (!resident_) LoadOperands(spent.y);
+    do {
+      WaitForStage();
+      if (loads) {
+        LoadOperands(spent_, ahead_.tile);
+        loader_.Load(spent_, ahead_.tile);
       }
       CommitCopies();
-      if (kAlone || left > 0) Add<ScaleUnits>(stage, sums);
-      spent = stage;
-      stage = {stage.x + Weights::kStageBytes, stage.y + operand_step};
-      if (stage.x == kStages * Weights::kStageBytes) stage.x = 0;
-      if (stage.y == operand_end) stage.y = 0;
-    }
+      Add<ScaleUnits>(reader, sums);
+      spent_ = stage_;
+      stage_ = stage_ + launch_.stage_bytes == ring_bytes ? 0 : stage_ + launch_.stage_bytes;
+      operand_offset_ = is_resident ? operand_offset_ + kTokenBytes : stage_;
+    } while (++ahead_.tile < end);
   }
 
   template <int ScaleUnits>
-  __device__ void Add(uint2 stage, Sums<Tile, SumOf<Decoder>>& sums) const {
+  __device__ void Add(const Reader& reader, Sums<Tile, SumOf<Decoder>>& sums) const {
     constexpr GemmType kType = kGemmTypeOf<Decoder>;
-    TilePair tiles = weights_.Decode(stage.x);
-    if constexpr (kInBytes<Decoder>) {
+    TileParams params[2] = {};
+    reader.template ReadParams<ScaleUnits>(stage_, params);
+    uint4 weights[2][kLaneOctets];
 #pragma unroll
-      for (auto& octets : tiles.octets) {
+    for (int side = 0; side < 2; ++side) {
+      uint4(&octets)[kLaneOctets] = weights[side];
+      reader.Decode(stage_, side, params[side], octets);
+      if constexpr (kInBytes<Decoder>) {
         octets[0] = ByteOperand<kType>(octets[0], octets[1]);
         octets[1] = ByteOperand<kType>(octets[2], octets[3]);
       }
     }
 #pragma unroll
     for (int group = 0; group < Tile::kTokenGroups; ++group) {
-      const int skipped = group * kMmaTokens * kTokenQuads;
-      const uint4 first = units_[0].In(stage.y)[skipped];
-      const uint4 second = kInBytes<Decoder> ? first : units_[1].In(stage.y)[skipped];
+      const auto unit = [&](int i) {
+        return AtSharedAddress<uint4>(units_[i] +
+                                      operand_offset_)[group * kMmaTokens * kTokenQuads];
+      };
+      const uint4 first = unit(0);
+      const uint4 second = kInBytes<Decoder> ? first : unit(1);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         if constexpr (kInBytes<Decoder>) {
-          AddByteTile(tiles.octets[side], first, sums[side][group]);
+          AddByteTile(weights[side], first, sums[side][group]);
         } else {
-          AddTile<ScaleUnits>(tiles.octets[side], tiles.scales[side], {first, second},
-                              sums[side][group]);
+          AddTile<ScaleUnits>(weights[side], params[side], {first, second}, sums[side][group]);
         }
       }
     }
   }
 
   template <int ScaleUnits>
-  __device__ static void AddTile(const uint4 (&weights)[kLaneOctets],
-                                 const Pair (&scales)[kTileUnits],
+  __device__ static void AddTile(const uint4 (&weights)[kLaneOctets], const TileParams& params,
                                  const uint4 (&operands)[kTileUnits], float (&sums)[4]) {
 #pragma unroll
     for (int first = 0; first < kTileUnits; first += ScaleUnits) {
@@ -193,27 +248,46 @@ class MmaPipeline {
 #pragma unroll
       for (int unit = first; unit < first + ScaleUnits; ++unit) {
         MmaOctets<typename Decoder::Operand>(weights[2 * unit], weights[2 * unit + 1],
-                                             operands[unit],
-                                             kScalesSums<Decoder> ? unscaled : sums);
+                                             operands[unit], Reader::kScalesSums ? unscaled : sums);
       }
-      if constexpr (kScalesSums<Decoder>) {
-        const float2 scale = Widen<__half>(scales[first]);
+      if constexpr (Reader::kScalesSums) {
+        const float2 scale = params[first].wide_scales;
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] += unscaled[i] * (i < 2 ? scale.x : scale.y);
       }
     }
   }
 
+  const Gemm& gemm_;
+  const MmaLaunch& launch_;
+  const TeamSchedule<Tile>& schedule_;
   const Place<Tile> place_;
-  const BlockTile<Tile>& block_;
-  const bool resident_;
-  const bool one_scale_a_tile_;
-  Weights weights_;
-  StageSlot<uint4> copies_;
-  StageSlot<uint4> units_[kTileUnits];
-  int tokens_left_;
-  int token_quads_;
-  const uint4* operands_;
+  const uint32_t shared_;
+  WeightLoader<Decoder> loader_;
+  const uint32_t copies_;
+
+  Cursor ahead_;
+  const uint4* operands_ = nullptr;
+  int tokens_left_ = 0;
+  const int64_t operand_stride_ = Tile::kPairs * kCopyTokens * kTokenQuads * gemm_.tiles();
+
+  // Stages are named by their offsets.
+  uint32_t stage_ = 0;
+  uint32_t spent_;
+  uint32_t units_[kTileUnits];
+  uint32_t operand_offset_;
 };
+
+// For a kernel whose parameters are a Gemm, an MmaLaunch, and then `more`.
+template <typename Decoder, typename Tile, typename... Parameters, typename... More>
+void LaunchMma(const Queue& queue, void (*kernel)(Parameters...), Gemm gemm,
+               const SplitKWorkspace& workspace, const More&... more) {
+  using Pipeline = MmaPipeline<Decoder, Tile>;
+  const MmaLaunch launch = PrepareMmaLaunch(
+      queue, {Tile::kTokens, Tile::kPairs, Pipeline::kStagesStart, Pipeline::kWeightBytes},
+      workspace, gemm);
+  Launch(queue, {launch.blocks, dim3(kBlockThreads), launch.shared_bytes, true, launch.cluster},
+         kernel, gemm, launch, more...);
+}
 
 }  // namespace bitsift::gpu

@@ -6,14 +6,6 @@
 
 namespace bitsift::gpu {
 
-// The bytes of one token in one tile.
-constexpr int TileOperandBytes(GemmType type) {
-  return type == GemmType::k16Bit ? 2 * kTileColumns : kTileColumns;
-}
-
-// wgmma swizzles within groups of this many tokens.
-inline constexpr int kSwizzleTokens = 8;
-
 // Where the word that starts with a token's column lies. A lane multiplies neighbouring octets of
 // weights, and a sum does not care about the order of its terms, so each layout puts the operands
 // where its instruction expects those of the lane.

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/linear/epilogue.cuh"
 #include "kernels/cuda/linear/operands.cuh"
 
 namespace bitsift::gpu {
@@ -43,7 +44,19 @@ struct Token {
   int columns;
   Norm norm;
   DeviceInputMap map;
+  const uint16_t* narrow = nullptr;  // in place of `values`, with their scales
+  const float* narrow_scales = nullptr;
   float mean = 0;
+
+  __device__ float4 LoadValues(int column) const {
+    if (narrow == nullptr) return Load(values, column);
+    if (column >= columns) return {};
+    const uint2 pairs = *reinterpret_cast<const uint2*>(narrow + column);
+    const float scale = narrow_scales[column / NarrowRows::kBlock];
+    const float2 low = Widen<__half>(pairs.x);
+    const float2 high = Widen<__half>(pairs.y);
+    return {low.x * scale, low.y * scale, high.x * scale, high.y * scale};
+  }
 
   // The values of a vector over the inputs, for four columns.
   __device__ float4 Load(const float* vector, int column) const {
@@ -63,7 +76,7 @@ struct Token {
   }
 
   __device__ float4 Centered(int column) const {
-    const float4 x = Load(values, column);
+    const float4 x = LoadValues(column);
     if (norm.kind != NormKind::kLayer) return x;
     const auto center = [&](float value, int i) { return column + i < columns ? value - mean : 0; };
     return {center(x.x, 0), center(x.y, 1), center(x.z, 2), center(x.w, 3)};
@@ -110,9 +123,9 @@ __device__ DeviceInputMap MapOfToken(const Gemm& gemm) {
   const PackedMatrix& matrix = gemm.matrices[0];
   if (matrix.input_map.empty() || gemm.passes.list == nullptr) return matrix.input_map;
   __shared__ int64_t offset;
-  for (int i = threadIdx.x; i < gemm.passes.count; i += blockDim.x) {
+  for (int i = threadIdx.x; i < PassCount(gemm, 0); i += blockDim.x) {
     const Pass& pass = gemm.passes.list[i];
-    if (pass.tokens > 0 && blockIdx.x - pass.first_token < pass.tokens) offset = pass.offsets[0];
+    if (blockIdx.x - pass.first_token < pass.tokens) offset = pass.offsets[0];
   }
   __syncthreads();
   return matrix.Moved(offset).input_map;
@@ -124,6 +137,11 @@ __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const __grid_cons
   const int columns = gemm.inputs.columns;
   const Norm& norm = gemm.inputs.norm;
   Token token{InputOf(gemm.inputs, blockIdx.x), columns, norm, MapOfToken(gemm)};
+  if (gemm.inputs.are_narrow) {
+    const NarrowRows rows(gemm.inputs.values, gemm.tokens, columns);
+    token.narrow = rows.values + int64_t{blockIdx.x} * columns;
+    token.narrow_scales = rows.scales + int64_t{blockIdx.x} * (columns / NarrowRows::kBlock);
+  }
   if (norm.kind == NormKind::kLayer) {
     float sum = 0;
     token.ForEachQuad(columns, [&](int column) {
@@ -148,7 +166,7 @@ __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const __grid_cons
   // An integer has no NaN, so the scale carries it to the outputs.
   if (threadIdx.x == 0) gemm.operands.scales[blockIdx.x] = isnan(squares) ? squares : scale.scale;
 
-  token.ForEachQuad(RoundUp(columns, kTileColumns), [&](int column) {
+  token.ForEachQuad(gemm.operand_tiles() * kTileColumns, [&](int column) {
     StoreQuad(gemm, blockIdx.x, column,
               Map(token.Weighted(token.Centered(column), column), token.Bias(column),
                   [&](float value, float bias) { return (value * gain + bias) * scale.inverse; }));

@@ -1,4 +1,4 @@
-// The tiled GEMM, for middle and large batches on any GPU. It dequantizes weights in registers.
+// The tiled GEMM, for middle and large batches on any GPU. A block takes one tile of the outputs.
 #pragma once
 
 #include "kernels/cuda/linear/mma_pipeline.cuh"
@@ -7,26 +7,22 @@ namespace bitsift::gpu {
 namespace {
 
 template <typename Decoder, typename Tile>
-__global__ __launch_bounds__(kBlockThreads, 1) void TiledGemm(const __grid_constant__ Gemm gemm,
-                                                              int split_tiles,
-                                                              SplitKWorkspace workspace) {
-  extern __shared__ uint4 shared_memory[];
-  auto& shared = *reinterpret_cast<typename MmaPipeline<Decoder, Tile>::Shared*>(shared_memory);
-  const BlockTile<Tile> block(gemm, split_tiles);
-  if (block.pass.tokens == 0) return;
-  MmaPipeline<Decoder, Tile> pipeline(gemm, block, shared, false);
+__global__ __launch_bounds__(kBlockThreads,
+                             1) void TiledGemm(const __grid_constant__ Gemm gemm,
+                                               const __grid_constant__ MmaLaunch launch) {
+  using Pipeline = MmaPipeline<Decoder, Tile>;
+  const TeamSchedule<Tile> schedule(gemm, launch);
+  Pipeline pipeline(gemm, launch, schedule);
   pipeline.StartWeights();
   AwaitEarlierKernels();
+  if (schedule.count() == 0) return;
   pipeline.StartOperands();
+  const Segment segment = schedule[0];
   Sums<Tile, SumOf<Decoder>> sums = {};
-  pipeline.Run(sums);
-  Epilogue<Tile>(gemm, block.pass).Run(sums, shared.sums, gemm.operands.scales, workspace);
-}
-
-template <typename Decoder, typename Tile>
-void LaunchTiledAs(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace) {
-  LaunchBlocks<Tile>(queue, TiledGemm<Decoder, Tile>,
-                     sizeof(typename MmaPipeline<Decoder, Tile>::Shared), gemm, workspace);
+  pipeline.Multiply(segment, sums);
+  const MmaEpilogue<Tile> epilogue(gemm, launch);
+  epilogue.Share(sums, Pipeline::kSumFactor);
+  epilogue.Finish(segment, {gemm.operands.scales});
 }
 
 }  // namespace
@@ -35,11 +31,13 @@ template <int BuildUnit>
 void LaunchTiledGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& workspace) {
   WithGemmDecoder(gemm, [&]<typename Decoder>(Decoder) {
     if constexpr (kBuildUnitOf<Decoder> == BuildUnit) {
-      if constexpr (!kInBytes<Decoder>) {
-        if (gemm.choice.block_tokens == 32)
-          return LaunchTiledAs<Decoder, Tiling<32, 4>>(queue, gemm, workspace);
+      const auto launch = [&]<typename Tile>(Tile) {
+        LaunchMma<Decoder, Tile>(queue, TiledGemm<Decoder, Tile>, gemm, workspace);
+      };
+      if constexpr (kIsCommon<Decoder>) {
+        if (gemm.choice.block_tokens == 32) return launch(Tiling<32, 4>());
       }
-      LaunchTiledAs<Decoder, Tiling<64, 4>>(queue, gemm, workspace);
+      launch(Tiling<64, 4>());
     }
   });
 }

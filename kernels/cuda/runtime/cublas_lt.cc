@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <bit>
 #include <map>
 
 #include "base/status.h"
@@ -67,20 +68,17 @@ class OpenedCublasLt final : public CublasLt {
 
   ~OpenedCublasLt() override {
     if (preference_ != nullptr) lt_.cublasLtMatmulPreferenceDestroy(preference_);
-    if (operation_ != nullptr) lt_.cublasLtMatmulDescDestroy(operation_);
+    for (cublasLtMatmulDesc_t operation : {in_floats_, in_integers_}) {
+      if (operation != nullptr) lt_.cublasLtMatmulDescDestroy(operation);
+    }
     if (handle_ != nullptr) lt_.cublasLtDestroy(handle_);
   }
 
   absl::Status Start() {
-    const int32_t transpose = CUBLAS_OP_T;
     const uint64_t workspace_bytes = kWorkspaceBytes;
     RETURN_IF_ERROR(Check(lt_.cublasLtCreate(&handle_), "starting"));
-    RETURN_IF_ERROR(Check(lt_.cublasLtMatmulDescCreate(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-                          "starting"));
-    RETURN_IF_ERROR(
-        Check(lt_.cublasLtMatmulDescSetAttribute(operation_, CUBLASLT_MATMUL_DESC_TRANSA,
-                                                 &transpose, sizeof transpose),
-              "starting"));
+    RETURN_IF_ERROR(CreateOperation(CUBLAS_COMPUTE_32F, CUDA_R_32F, in_floats_));
+    RETURN_IF_ERROR(CreateOperation(CUBLAS_COMPUTE_32I, CUDA_R_32I, in_integers_));
     RETURN_IF_ERROR(Check(lt_.cublasLtMatmulPreferenceCreate(&preference_), "starting"));
     return Check(lt_.cublasLtMatmulPreferenceSetAttribute(preference_,
                                                           CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
@@ -92,12 +90,13 @@ class OpenedCublasLt final : public CublasLt {
 
   absl::Status Multiply(cudaStream_t stream, const CublasGemm& gemm) override {
     ASSIGN_OR_RETURN(const Plan* plan, PlanFor(gemm));
-    const float one = 1;
-    const float zero = 0;
-    return Check(lt_.cublasLtMatmul(handle_, operation_, &one, gemm.weights, plan->weights.get(),
-                                    gemm.operands, plan->operands.get(), &zero, gemm.sums,
-                                    plan->sums.get(), gemm.sums, plan->sums.get(), &plan->algorithm,
-                                    gemm.workspace, kWorkspaceBytes, stream),
+    // Of the sums' type.
+    const int32_t one = InIntegers(gemm) ? 1 : std::bit_cast<int32_t>(1.0F);
+    const int32_t zero = 0;
+    return Check(lt_.cublasLtMatmul(handle_, OperationOf(gemm), &one, gemm.weights,
+                                    plan->weights.get(), gemm.operands, plan->operands.get(), &zero,
+                                    gemm.sums, plan->sums.get(), gemm.sums, plan->sums.get(),
+                                    &plan->algorithm, gemm.workspace, kWorkspaceBytes, stream),
                  "multiplying");
   }
 
@@ -115,18 +114,36 @@ class OpenedCublasLt final : public CublasLt {
   // Every layer of a step has the same few shapes, but the next step may have other tokens.
   static constexpr size_t kMostPlans = 1024;
 
+  static bool InIntegers(const CublasGemm& gemm) { return gemm.type == CublasGemm::Type::kInt8; }
+
+  cublasLtMatmulDesc_t OperationOf(const CublasGemm& gemm) const {
+    return InIntegers(gemm) ? in_integers_ : in_floats_;
+  }
+
+  // FP8's fast accumulation is off by default, so its sums are promoted to float32.
+  absl::Status CreateOperation(cublasComputeType_t compute, cudaDataType scale,
+                               cublasLtMatmulDesc_t& operation) const {
+    const int32_t transpose = CUBLAS_OP_T;
+    RETURN_IF_ERROR(Check(lt_.cublasLtMatmulDescCreate(&operation, compute, scale), "starting"));
+    return Check(lt_.cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA,
+                                                    &transpose, sizeof transpose),
+                 "starting");
+  }
+
   absl::StatusOr<const Plan*> PlanFor(const CublasGemm& gemm) {
-    const Shape shape = {gemm.tokens, gemm.rows, gemm.columns, gemm.bf16 ? 1 : 0};
+    const Shape shape = {gemm.tokens, gemm.rows, gemm.columns, static_cast<int64_t>(gemm.type)};
     if (const auto known = plans_.find(shape); known != plans_.end()) return &known->second;
-    const cudaDataType type = gemm.bf16 ? CUDA_R_16BF : CUDA_R_16F;
+    constexpr std::array kTypes = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_8I, CUDA_R_8F_E4M3};
+    const cudaDataType type = kTypes[static_cast<size_t>(gemm.type)];
     ASSIGN_OR_RETURN(Layout weights, Describe(type, gemm.columns, gemm.rows));
     ASSIGN_OR_RETURN(Layout operands, Describe(type, gemm.columns, gemm.tokens));
-    ASSIGN_OR_RETURN(Layout sums, Describe(CUDA_R_32F, gemm.rows, gemm.tokens));
+    ASSIGN_OR_RETURN(Layout sums,
+                     Describe(InIntegers(gemm) ? CUDA_R_32I : CUDA_R_32F, gemm.rows, gemm.tokens));
     cublasLtMatmulHeuristicResult_t choice{};
     int choices = 0;
-    RETURN_IF_ERROR(Check(lt_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_, weights.get(),
-                                                             operands.get(), sums.get(), sums.get(),
-                                                             preference_, 1, &choice, &choices),
+    RETURN_IF_ERROR(Check(lt_.cublasLtMatmulAlgoGetHeuristic(
+                              handle_, OperationOf(gemm), weights.get(), operands.get(), sums.get(),
+                              sums.get(), preference_, 1, &choice, &choices),
                           "choosing a kernel"));
     if (choices == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED, "choosing a kernel");
     if (plans_.size() == kMostPlans) plans_.clear();
@@ -146,7 +163,8 @@ class OpenedCublasLt final : public CublasLt {
   Functions lt_;
   std::map<Shape, Plan> plans_;
   cublasLtHandle_t handle_ = nullptr;
-  cublasLtMatmulDesc_t operation_ = nullptr;
+  cublasLtMatmulDesc_t in_floats_ = nullptr;
+  cublasLtMatmulDesc_t in_integers_ = nullptr;
   cublasLtMatmulPreference_t preference_ = nullptr;
 };
 

@@ -6,16 +6,18 @@
 
 namespace bitsift::gpu {
 
-// sums = operands * transpose(weights), in device memory, with 16-bit inputs and float sums.
+// sums = operands * transpose(weights), in device memory, with float sums, or int32 ones of int8.
 struct CublasGemm {
+  enum class Type { kF16, kBf16, kInt8, kFp8 };
+
   int64_t tokens = 0;
   int64_t rows = 0;
   int64_t columns = 0;
-  bool bf16 = false;                   // or f16
-  const uint16_t* weights = nullptr;   // [rows][columns]
-  const uint16_t* operands = nullptr;  // [tokens][columns]
-  float* sums = nullptr;               // [tokens][rows]
-  std::byte* workspace = nullptr;      // [CublasLt::kWorkspaceBytes]
+  Type type = Type::kF16;
+  const void* weights = nullptr;   // [rows][columns]
+  const void* operands = nullptr;  // [tokens][columns]
+  void* sums = nullptr;            // [tokens][rows]
+  std::byte* workspace = nullptr;  // [CublasLt::kWorkspaceBytes]
 };
 
 // cuBLASLt on the current device. It is opened at run time: linked, it would stop the program from

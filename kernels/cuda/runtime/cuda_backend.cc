@@ -14,6 +14,7 @@
 #include "kernels/cuda/runtime/cublas_lt.h"
 #include "kernels/cuda/runtime/device.h"
 #include "kernels/cuda/runtime/graph.h"
+#include "kernels/cuda/runtime/tuning.h"
 #include "kernels/gpu_backend.h"
 
 namespace bitsift {
@@ -23,7 +24,7 @@ namespace {
 // cp.async and the 16 x 8 x 16 matrix instruction came with sm_80.
 constexpr int kOldestMajorVersion = 8;
 constexpr int kOldestFp8Architecture = 89;
-constexpr int kOldestDependentLaunchArchitecture = 90;
+constexpr int kOldestHopperArchitecture = 90;
 
 struct CapturedOps {
   std::vector<Op> ops;
@@ -35,6 +36,7 @@ class CudaBackend final : public GpuBackend {
   CudaBackend(int index, const CudaOptions& options) : options_(options) {
     device_.index = index;
     device_.slice_bytes = options.slice_bytes;
+    device_.plan.forced = options.forced;
     device_.cached_experts = &cached_experts_;
   }
 
@@ -61,6 +63,8 @@ class CudaBackend final : public GpuBackend {
     }
     RETURN_IF_ERROR(CudaStatus(cudaSetDevice(device_.index), "opening the GPU"));
     RETURN_IF_ERROR(ChooseKernels(properties));
+    if (options_.gpu.tune_seconds > 0 && !options_.gpu.deterministic)
+      tuner_ = OpenTuner(queue_, properties);
     RETURN_IF_ERROR(CudaStatus(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking),
                                "creating a stream"));
     for (cudaEvent_t& event : events_) {
@@ -81,17 +85,18 @@ class CudaBackend final : public GpuBackend {
   FastPaths fast_paths() const override { return queue_.uses; }
 
   absl::Status Restart(const FastPaths& paths) override {
-    device_.Enter();
-    // An error that has ended the context comes back from every call, and any other does not.
-    status_ = CudaStatus(cudaStreamSynchronize(queue_.stream), "running queued work");
     checked_kinds_.clear();
-    for (const FastPath& path : kFastPaths)
-      queue_.uses.*path.on =
-          available_.*path.on && options_.gpu.fast_paths.*path.on && paths.*path.on;
     graphs_.clear();
-    RETURN_IF_ERROR(status_);
-    // A kernel that failed may have left counters half way.
-    return ClearCounters();
+    for (const FastPath& path : kFastPaths) {
+      const bool on = available_.*path.on && options_.gpu.fast_paths.*path.on && paths.*path.on;
+      if (std::exchange(queue_.uses.*path.on, on) != on) device_.plan.Clear();
+    }
+    return Recover();
+  }
+
+  TuningReport FinishTuning() override {
+    if (!tuner_) return {};
+    return {tuner_->TakeTunings(), tuner_->Save()};
   }
 
   void SetChecks(const GpuChecks& checks) override {
@@ -174,8 +179,17 @@ class CudaBackend final : public GpuBackend {
         op);
   }
 
+  void RunAll(std::span<const Op> ops) override {
+    if (checks_.operations) return RunAllChecked(ops);
+    while (!ops.empty()) {
+      const std::optional<Fusion> fusion = FindFusion(device_, ops);
+      fusion ? fusion->run() : Run(ops.front());
+      ops = ops.subspan(fusion ? fusion->ops.size() : 1);
+    }
+  }
+
   void Replay(std::span<const Op> ops) override {
-    if (!queue_.uses.graphs || checks_.operations || checks_.serial) return RunEach(ops);
+    if (!queue_.uses.graphs || checks_.operations || checks_.serial) return RunAll(ops);
     device_.Enqueue(std::ssize(ops), "repeating a step", [&](const Queue& queue) {
       const Graph* graph = FindGraph(ops);
       if (graph == nullptr) {
@@ -183,7 +197,7 @@ class CudaBackend final : public GpuBackend {
         AddGraph(ops).IgnoreError();
         graph = &graphs_.back().graph;
       }
-      if (status_.ok() && !graph->Launch(queue)) RunEach(ops);
+      if (status_.ok() && !graph->Launch(queue)) RunAll(ops);
     });
   }
 
@@ -236,8 +250,13 @@ class CudaBackend final : public GpuBackend {
     return CudaStatus(cudaGetLastError(), "clearing scratch memory");
   }
 
-  void RunEach(std::span<const Op> ops) {
-    for (const Op& op : ops) Run(op);
+  absl::Status Recover() {
+    device_.Enter();
+    // An error that has ended the context comes back from every call, and any other does not.
+    status_ = CudaStatus(cudaStreamSynchronize(queue_.stream), "running queued work");
+    RETURN_IF_ERROR(status_);
+    // A kernel that failed may have left counters half way.
+    return ClearCounters();
   }
 
   // Lists for batches of different sizes differ in their first operation, so the search is short.
@@ -251,25 +270,69 @@ class CudaBackend final : public GpuBackend {
   // A failed capture is kept too, so that it is not tried at every step.
   absl::Status AddGraph(std::span<const Op> ops) {
     graphs_.push_back({{ops.begin(), ops.end()}, Graph()});
-    return graphs_.back().graph.Capture(queue_, [&] { RunEach(ops); });
+    return graphs_.back().graph.Capture(queue_, [&] { RunAll(ops); });
   }
 
-  DeviceUnderTest subject() { return {*this, queue_, queue_.uses.cublaslt}; }
+  DeviceUnderTest subject() { return {*this, queue_, device_}; }
+
+  // Runs `check` with the back end unchecked, and notes the kind if that passes.
+  absl::Status CheckKind(const std::string& kind, absl::FunctionRef<absl::Status()> check) {
+    const GpuChecks checks = checks_;
+    SetChecks({});
+    const absl::Status status = WithContext(check(), "checking " + kind);
+    SetChecks(checks);
+    if (status.ok()) checked_kinds_.insert(kind);
+    return status;
+  }
 
   // Returns whether the checks have run the operation, or dropped it.
   template <typename T>
   bool Intercept(const T& op) {
     if constexpr (HasCheck<T>) {
       if (!checks_.operations || !status_.ok() || TokensIn(op) == 0) return false;
-      const auto [kind, is_new] = checked_kinds_.insert(KindOf(subject(), op));
-      if (!is_new) return checks_.drops_repeats;
-      const GpuChecks checks = checks_;
-      SetChecks({});
-      status_ = WithContext(RunChecked(subject(), op), "checking " + *kind);
-      SetChecks(checks);
+      const std::string kind = KindOf(subject(), op);
+      if (checked_kinds_.contains(kind)) return checks_.drops_repeats;
+      status_ = CheckKind(kind, [&] { return RunChecked(subject(), op); });
       return true;
     } else {
       return false;
+    }
+  }
+
+  // Chooses the kernels of the list's first operation.
+  void Tune(std::span<const Op> ops) {
+    if (!checks_.tunes || !tuner_ || !status_.ok()) return;
+    const auto check = [&]<typename T>(const T& op) -> absl::Status {
+      if constexpr (HasCheck<T>) {
+        const std::string kind = KindOf(subject(), op);
+        if (!checked_kinds_.contains(kind))
+          return CheckKind(kind, [&] { return RunChecked(subject(), op); });
+      }
+      return absl::OkStatus();
+    };
+    const absl::Status status =
+        TuneFirst({device_, *tuner_, [&](const Op& op) { return std::visit(check, op); },
+                   [&] { return Recover(); }},
+                  ops);
+    status_.Update(status);
+  }
+
+  // Runs a list one operation at a time. A fusion is checked after its last operation, when all its
+  // kernels have been chosen and proved.
+  void RunAllChecked(std::span<const Op> ops) {
+    for (size_t i = 0; i < ops.size(); ++i) {
+      Tune(ops.subspan(i));
+      Run(ops[i]);
+      // A fusion's check repeats operations, which spoils the step's results.
+      if (!checks_.drops_repeats) continue;
+      // A fusion that ends here started at most two operations earlier.
+      for (size_t first = i - std::min<size_t>(i, 2); first < i && status_.ok(); ++first) {
+        const std::optional<Fusion> fusion = FindFusion(device_, ops.subspan(first, i + 1 - first));
+        if (!fusion) continue;
+        const std::string kind = KindOf(subject(), *fusion);
+        if (!checked_kinds_.contains(kind))
+          status_ = CheckKind(kind, [&] { return CheckFusion(subject(), *fusion); });
+      }
     }
   }
 
@@ -278,12 +341,12 @@ class CudaBackend final : public GpuBackend {
     RETURN_IF_ERROR(WithContext(CudaStatus(FindLoadedCode(&code), "loading this build's kernels"),
                                 description_));
     const GpuOptions& options = options_.gpu;
-    available_.dependent_launch =
-        code.architecture >= kOldestDependentLaunchArchitecture && !options.portable;
+    available_.dependent_launch = available_.clusters =
+        code.architecture >= kOldestHopperArchitecture && !options.portable;
     available_.wgmma = code.has_wgmma && !options.portable;
     queue_ = {.multiprocessors = properties.multiProcessorCount,
-              .options = options,
-              .overrides = options_.overrides};
+              .shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
+              .options = options};
     for (const FastPath& path : kFastPaths)
       queue_.uses.*path.on = available_.*path.on && options.fast_paths.*path.on;
     if (options.activations == GemmType::kFp8 && code.architecture < kOldestFp8Architecture) {
@@ -310,6 +373,7 @@ class CudaBackend final : public GpuBackend {
   Queue& queue_ = device_.queue;
   absl::Status& status_ = device_.status;
   GpuChecks checks_;
+  std::optional<Tuner> tuner_;
   std::set<std::string> checked_kinds_;
   std::set<std::string> checked_formats_;
   std::array<cudaEvent_t, 8> events_{};

@@ -1,6 +1,7 @@
 // What the GPU's operations run on.
 #pragma once
 
+#include "kernels/cuda/linear/gemm_plan.h"
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/scratch.h"
 
@@ -28,6 +29,7 @@ struct Device {
   absl::Status status;  // the first failure
   bool serial = false;  // as in GpuChecks
   Scratch scratch;
+  GemmPlan plan;
   CublasLt* cublas = nullptr;  // if it was opened; queue.uses says whether it is in use now
   int64_t slice_bytes = 0;     // as in CudaOptions
   const CachedExperts* cached_experts = nullptr;

@@ -8,7 +8,6 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/gpu_options.h"
 
 namespace bitsift::gpu {
@@ -19,10 +18,10 @@ inline constexpr int kWarpSize = 32;
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  int shared_bytes = 0;  // of a multiprocessor
   GpuOptions options;
   // Those of options.fast_paths that this GPU has.
-  FastPaths uses = {.dependent_launch = false, .wgmma = false, .graphs = false, .cublaslt = false};
-  GemmOverrides overrides;
+  FastPaths uses = FastPaths::None();
 };
 
 // OK, or an error that says what was being done.

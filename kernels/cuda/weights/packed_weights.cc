@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "kernels/cuda/linear/kernel_choice.h"
+#include "kernels/cuda/weights/wide_scales.h"
 #include "kernels/quant/float_formats.h"
 
 namespace bitsift::gpu {
@@ -33,30 +33,6 @@ float NarrowingFactor(std::span<const std::byte> row) {
     largest = std::max(largest, std::abs(value));
   }
   return std::ldexp(1.0F, std::clamp(std::ilogb(largest), -100, 127) - 13);
-}
-
-// Divides the f32 or bf16 scales of a lane by the power of two that brings them within [-1, 1], and
-// returns it. No weight changes, and the kernels can scale in f16.
-float NormalizeScales(const ScaleLayout& scale_layout, std::byte* pack, int lane) {
-  // Both types are the upper bytes of a float.
-  const int bytes = scale_layout.format.scale_bytes();
-  const auto update_each = [&](const auto& update) {
-    for (int group = 0; group < scale_layout.groups; ++group) {
-      std::byte* place = pack + scale_layout.GroupStart(group, 0) + ptrdiff_t{lane} * bytes;
-      std::array<std::byte, sizeof(float)> scale{};
-      std::copy_n(place, bytes, scale.end() - bytes);
-      scale = std::bit_cast<decltype(scale)>(update(std::bit_cast<float>(scale)));
-      std::copy_n(scale.end() - bytes, bytes, place);
-    }
-  };
-  float largest = 0;
-  update_each([&](float scale) {
-    largest = std::max(largest, std::abs(scale));
-    return scale;
-  });
-  const float power = std::ldexp(1.0F, std::clamp(std::ilogb(largest), -100, 126) + 1);
-  update_each([&](float scale) { return scale / power; });
-  return power;
 }
 
 float LargestF16Scale(const QuantMatrix& source) {
@@ -90,8 +66,6 @@ float ByteGain(const QuantMatrix& source, int64_t row, GemmType type) {
 std::vector<std::byte> LayOutScales(const QuantMatrix& source, const PackedMatrix& matrix,
                                     GemmType activations) {
   const QuantFormat format = source.format();
-  const bool wide_scales =
-      format.scale_type == ScaleType::kF32 || format.scale_type == ScaleType::kBf16;
   std::vector<std::byte> bytes(reinterpret_cast<std::byte*>(matrix.codes) + matrix.slice_bytes -
                                matrix.scale_packs);
   const auto write = [&]<typename T>(T* array, int64_t index, T value) {
@@ -101,10 +75,9 @@ std::vector<std::byte> LayOutScales(const QuantMatrix& source, const PackedMatri
   for (int row = 0; row < matrix.rows; ++row) {
     std::byte* pack = bytes.data() + row / kStripRows * matrix.scale_layout.pack_bytes;
     const int lane = row % kHalfStrip * 2 + row / kHalfStrip % 2;
-    matrix.scale_layout.WriteLane(source, row, pack, lane);
+    const float power = WriteScales(source, row, matrix.scale_layout, pack, lane);
     const float factor =
         format.codec == Codec::kF32 ? NarrowingFactor(source.codes(row)) : source.row_factor(row);
-    const float power = wide_scales ? NormalizeScales(matrix.scale_layout, pack, lane) : 1;
     write(matrix.factors, row, factor * power);
     if (matrix.gains != nullptr)
       write(matrix.gains, row, ByteGain(source, row, activations) * power);
@@ -226,7 +199,7 @@ absl::StatusOr<std::unique_ptr<Weights>> PackedWeights::Create(
   const QuantFormat format = source.format();
   const int64_t rows = RoundUp(source.rows(), kStripRows);
   const int64_t columns = RoundUp(source.columns(), kTileColumns);
-  PackedMatrix matrix{.scale_layout = {format, kStripRows, columns},
+  PackedMatrix matrix{.scale_layout = {NarrowestFormat(slices), kStripRows, columns},
                       .rows = static_cast<int>(source.rows()),
                       .strips = static_cast<int>(rows / kStripRows),
                       .tiles = static_cast<int>(columns / kTileColumns)};

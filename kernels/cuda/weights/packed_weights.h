@@ -87,6 +87,9 @@ class PackedWeights final : public Weights {
     return static_cast<const PackedWeights*>(weights)->matrix_;
   }
 
+  // It may have narrower scales, and smaller groups, than Weights::format.
+  static QuantFormat FormatOf(const Weights* weights) { return Of(weights).scale_layout.format; }
+
   PackedWeights(std::span<const QuantMatrix* const> slices, Buffer memory,
                 const PackedMatrix& matrix)
       : Weights(slices), memory_(std::move(memory)), matrix_(matrix) {}

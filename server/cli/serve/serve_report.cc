@@ -83,6 +83,10 @@ void LogSummary(Log& log, const ServeFlags& flags, const serving::ServedModel& m
            absl::StrFormat("the GPU passed its self-check in %.2f s, and holds %d graphs",
                            absl::ToDoubleSeconds(*info.self_check_time), info.graphs));
   }
+  if (info.timed_cases > 0) {
+    LogRow(log, "Tuning",
+           absl::StrFormat("timed the kernels of %d shapes and batch sizes", info.timed_cases));
+  }
   if (!why_not_gpu.empty()) LogRow(log, "No GPU", why_not_gpu);
   LogRow(log, "Memory",
          absl::StrFormat("%s of weights, up to %s of KV cache, %s of scratch",

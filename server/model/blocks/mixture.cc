@@ -146,20 +146,29 @@ Projection WithNorm(Projection projection, const Norm& norm) {
 }
 
 // The shared expert's hidden values.
-const float* RecordSharedInput(const MixtureSpec& mixture, const Projection& input,
-                               const float* logits, Pass& pass) {
-  const MlpSpec& shared = *mixture.shared;
-  float* hidden = pass.Read(input, shared.activation, shared.gated);
-  if (mixture.shared_gate) {
-    pass.Add(GateOp{.tokens = pass.inputs().tokens,
-                    .width = shared.size,
-                    .values = hidden,
-                    .gates = Advanced(logits, mixture.experts),
-                    .gate_stride = mixture.experts + 1,
-                    .span = shared.size,
-                    .function = GateFunction::kSigmoid});
-  }
-  return hidden;
+float* RecordSharedInput(const MixtureSpec& mixture, const Projection& input, Pass& pass) {
+  return pass.Read(input, mixture.shared->activation, mixture.shared->gated);
+}
+
+// Routes the tokens and adds the experts. They are neighbours, so that a GPU can fuse them. Returns
+// the router's logits.
+const float* RecordRouted(const MixtureSpec& mixture, const Projection& router, ExpertsOp experts,
+                          Pass& pass) {
+  const Routing routing = RecordRouting(mixture, router, pass);
+  experts.routes = routing.routes;
+  pass.Add(experts);
+  return routing.logits;
+}
+
+void RecordSharedGate(const MixtureSpec& mixture, float* hidden, const float* logits, Pass& pass) {
+  const int64_t size = mixture.shared->size;
+  pass.Add(GateOp{.tokens = pass.inputs().tokens,
+                  .width = size,
+                  .values = hidden,
+                  .gates = Advanced(logits, mixture.experts),
+                  .gate_stride = mixture.experts + 1,
+                  .span = size,
+                  .function = GateFunction::kSigmoid});
 }
 
 // residual += norm(norm(shared expert) + norm(experts))
@@ -168,11 +177,11 @@ void RecordSandwich(const MixtureSpec& mixture, std::span<const Projection> modu
   const int tokens = pass.inputs().tokens;
   const int64_t width = pass.model().hidden_size;
   float* shared = pass.Multiply(modules[kSharedOutput],
-                                RecordSharedInput(mixture, modules[kSharedInput], nullptr, pass));
+                                RecordSharedInput(mixture, modules[kSharedInput], pass));
   experts.norm = modules[kExpertInputs].norm;
   experts.accumulate = false;
   experts.output = pass.Temporary<float>(width);
-  pass.Add(experts);
+  RecordRouted(mixture, modules[kRouter], experts, pass);
   auto* sum = pass.Temporary<float>(width);
   pass.Add(AddNormedOp{tokens, width, shared, modules[kSharedOutput].output_norm, sum,
                        /*accumulate=*/false});
@@ -216,11 +225,9 @@ Routes RecordRouter(const MixtureSpec& mixture, const Projection& router, Pass& 
 void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass) {
   const std::span<const Projection> modules = data.modules;
   const Norm& norm = modules[kRouter].norm;
-  const Routing routing = RecordRouting(mixture, modules[kRouter], pass);
   ExpertsOp experts{.tokens = pass.inputs().tokens,
                     .input = pass.residual(),
                     .norm = norm,
-                    .routes = routing.routes,
                     .weights = ExpertsIn(modules),
                     .input_bias = modules[kExpertInputs].bias,
                     .output_bias = modules[kExpertOutputs].bias,
@@ -232,21 +239,20 @@ void RecordOps(const MixtureSpec& mixture, const BlockData& data, Pass& pass) {
   if (pass.wiring() == Wiring::kSandwich) return RecordSandwich(mixture, modules, experts, pass);
 
   // The shared expert reads the stream before the others add to it.
-  const float* shared = nullptr;
+  float* shared = nullptr;
   if (mixture.shared)
-    shared =
-        RecordSharedInput(mixture, WithNorm(modules[kSharedInput], norm), routing.logits, pass);
+    shared = RecordSharedInput(mixture, WithNorm(modules[kSharedInput], norm), pass);
   if (mixture.latent_size > 0) {
     experts.input = pass.Read(WithNorm(modules[kLatentDown], norm));
     experts.norm = {};
     experts.accumulate = false;
     experts.output = pass.Temporary<float>(mixture.latent_size);
-    pass.Add(experts);
-    pass.Write(modules[kLatentUp], experts.output);
   } else {
     experts.scale *= pass.model().residual_scale;
-    pass.Add(experts);
   }
+  const float* logits = RecordRouted(mixture, modules[kRouter], experts, pass);
+  if (mixture.latent_size > 0) pass.Write(modules[kLatentUp], experts.output);
+  if (mixture.shared && mixture.shared_gate) RecordSharedGate(mixture, shared, logits, pass);
   if (mixture.shared) pass.Write(modules[kSharedOutput], shared);
 }
 

@@ -24,8 +24,8 @@ std::vector<ModuleSpec> ModulesOf(const MlpSpec& mlp, const ModuleBuilder& build
 }
 
 void RecordOps(const MlpSpec& mlp, const BlockData& data, Pass& pass) {
-  const float* hidden = pass.Read(data.modules[kMlpInput], mlp.activation, mlp.gated);
-  pass.Write(data.modules[kMlpOutput], hidden);
+  pass.Read(data.modules[kMlpInput], mlp.activation, mlp.gated);
+  pass.WriteLastRead(data.modules[kMlpOutput]);
 }
 
 }  // namespace bitsift::model

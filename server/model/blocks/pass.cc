@@ -119,6 +119,12 @@ void Pass::Write(const Projection& projection, const float* input) {
                                 projection.output_norm, residual()});
 }
 
+void Pass::WriteLastRead(const Projection& projection) {
+  auto& read = std::get<LinearOp>(ops_.back());
+  read.has_transient_output = !DefersWrites();
+  Write(projection, read.output);
+}
+
 void Pass::AddStateful(const Op& op) {
   Add(op);
   state_op_count_ = ops_.size();

@@ -81,6 +81,9 @@ class Pass {
   // Multiplies `input`, and adds the result to the residual stream.
   void Write(const Projection& projection, const float* input);
 
+  // The same for the result of the Read just before, which nothing else may read.
+  void WriteLastRead(const Projection& projection);
+
   // What Read and Write start from: a GEMM for all the tokens, at their precisions, with no output.
   LinearOp LinearOf(const Projection& projection, const float* input) const;
 

@@ -60,7 +60,7 @@ class SelfCheck {
 
   absl::Status ProveKernels() {
     const absl::Cleanup unchecked = [this] { gpu_.SetChecks({}); };
-    gpu_.SetChecks({.operations = true, .drops_repeats = true});
+    gpu_.SetChecks({.operations = true, .drops_repeats = true, .tunes = true});
     for (const Precision precision : precisions_) RETURN_IF_ERROR(CheckOperations(precision));
     gpu_.SetChecks({});
     RETURN_IF_ERROR(CheckSampling());
@@ -253,6 +253,32 @@ absl::StatusOr<std::vector<int>> ProveModels(std::span<CheckableModel* const> mo
   return graphs;
 }
 
+void AddTuning(const TuningReport& tuning, SelfCheckReport& report) {
+  int rejected = 0;
+  std::string first_reason;
+  for (const auto& [name, candidates, chosen] : tuning.tunings) {
+    // If all failed, a fast path was turned off, and has a note of its own.
+    if (chosen.empty()) continue;
+    const auto is_timed = [](const Tuning::Candidate& one) { return one.time.has_value(); };
+    report.timed_cases += std::ranges::any_of(candidates, is_timed) ? 1 : 0;
+    for (const Tuning::Candidate& candidate : candidates) {
+      if (!candidate.failure.ok() && rejected++ == 0)
+        first_reason =
+            absl::StrFormat("%s, for %s: %s", candidate.name, name, candidate.failure.message());
+    }
+  }
+  if (rejected > 0) {
+    report.notes.push_back(
+        absl::StrFormat("the GPU's self-check rejected %d choices of kernel, the first of them %s",
+                        rejected, first_reason));
+  }
+  if (!tuning.saving.ok()) {
+    report.notes.push_back(
+        absl::StrFormat("kernels will be timed again at the next start (see XDG_CACHE_HOME): %s",
+                        tuning.saving.message()));
+  }
+}
+
 // Finds the fast paths to do without.
 class Fallback {
  public:
@@ -285,6 +311,7 @@ class Fallback {
     }
     if (!result_.ok()) RETURN_IF_ERROR(TryWith(given_up.back().first, false));
     RETURN_IF_ERROR(result_.status());
+    AddTuning(gpu_.FinishTuning(), report);
     report.time = absl::Now() - start;
     for (size_t i = 0; i < models_.size(); ++i) {
       report.graphs = (*result_)[i];

@@ -13,8 +13,9 @@ namespace bitsift::model {
 
 struct SelfCheckReport {
   absl::Duration time;
-  int graphs = 0;                  // of this model
-  std::vector<std::string> notes;  // one for each fast path that was turned off, with the reason
+  int graphs = 0;       // of this model
+  int timed_cases = 0;  // shapes and batches whose kernels were chosen by timing them now
+  std::vector<std::string> notes;  // for what was turned off or rejected, with the reason
 };
 
 // What the self-check needs of a model, beyond its steps.

@@ -145,6 +145,7 @@ void ModelRunner::Describe(const Precisions& precisions, const ModelOptions& opt
 void ModelRunner::NotePassed(const SelfCheckReport& report) {
   info_.self_check_time = report.time;
   info_.graphs = report.graphs;
+  info_.timed_cases = report.timed_cases;
   info_.notes.insert(info_.notes.end(), report.notes.begin(), report.notes.end());
   info_.device = backend_->device();
   decoded_bytes_ = 0;
@@ -236,7 +237,7 @@ void ModelRunner::SubmitLayers(const StepPlan& plan, int layers) {
 
   const StepOps ops = Record(inputs, layers, as_graph);
   if (as_graph) backend_->Replay(ops.graph);
-  for (const Op& op : ops.rest) backend_->Run(op);
+  backend_->RunAll(ops.rest);
   backend_->Download(step.downloaded_samples.get(), samples_.get(),
                      (1 + inputs.samples) * sizeof(SampleResult));
   step.scan = inputs.scan;

@@ -55,8 +55,10 @@ int ThreadCount(const LoadSettings& settings) {
 }
 
 absl::StatusOr<OpenedDevice> OpenDevice(const LoadSettings& settings) {
+  GpuOptions options = settings.gpu;
+  options.plan_folder = hub::UserCacheFolder() / "bitsift/gpu-plans";
   ASSIGN_OR_RETURN(OpenedDevice device,
-                   OpenDevice(settings.device, ThreadCount(settings), settings.gpu));
+                   OpenDevice(settings.device, ThreadCount(settings), options));
   if (GpuBackend* gpu = AsGpu(*device.backend))
     gpu->SetChecks({.packing = true, .operations = true, .serial = true});
   return device;

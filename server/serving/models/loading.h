@@ -24,7 +24,7 @@ namespace bitsift::serving {
 struct LoadSettings {
   std::string model;  // a folder, a GGUF file, or a Hugging Face name
   std::string device = "auto";
-  GpuOptions gpu;
+  GpuOptions gpu = {.tune_seconds = 20};
   int threads = 0;  // 0: one for each core
   model::WeightOptions weights;
   KvType kv_type = KvType::kF16;

@@ -33,6 +33,8 @@ void RunCases(std::istream& lines) {
       {"sample", MeasureSample},
       {"dequantize", MeasureDequantize},
       {"product", std::bind_front(&Products::Measure, &products)},
+      {"sweep", std::bind_front(&Products::Sweep, &products)},
+      {"one_step", std::bind_front(&Models::RunOneStep, &models)},
       {"requests", std::bind_front(&Models::MeasureRequests, &models)},
       {"step", std::bind_front(&Models::MeasureStep, &models)},
       {"timeline", std::bind_front(&Models::TraceStep, &models)},

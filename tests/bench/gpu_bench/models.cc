@@ -68,6 +68,13 @@ Json Models::MeasureStep(const Json& spec) {
           {"load_seconds", random.load_seconds()}};
 }
 
+Json Models::RunOneStep(const Json& spec) {
+  RandomModel& random = Load(spec);
+  random.model().Submit(
+      random.Plan(spec.at("runs"), {SamplingFrom(spec.at("sampling"))}, /*fills_pages=*/false));
+  return {{"runs", Require(random.model().Collect()).size()}};
+}
+
 Json Models::TraceStep(const Json& spec) {
   // Before the model, so that CUPTI sees its graphs being made.
   if (trace_ == nullptr) {

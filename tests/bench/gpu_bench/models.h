@@ -16,6 +16,8 @@ class Models {
   Json MeasureRequests(const Json& spec);
   // One step, over and over, with no engine.
   Json MeasureStep(const Json& spec);
+  // For counts: a step on a KV cache that nothing has filled, whose results mean nothing.
+  Json RunOneStep(const Json& spec);
   // The start and end of each kernel of a step.
   Json TraceStep(const Json& spec);
   // Whether a step gives the same bits every time.

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/cuda/runtime/gpu.h"
+#include "kernels/gpu_backend.h"
+#include "kernels/quant/scale_layout.h"
 #include "tests/bench/gpu_bench/measure.h"
 #include "tests/bench/gpu_bench/specs.h"
 #include "tests/bench/rotation.h"
@@ -60,6 +63,32 @@ class BorrowedProduct final : public Workload {
 }  // namespace
 
 Json Products::Measure(const Json& spec) {
+  return MeasureWith(spec, CudaOptionsFrom(spec.at("gpu")));
+}
+
+Json Products::Sweep(const Json& spec) {
+  CudaOptions options = CudaOptionsFrom(spec.at("gpu"));
+  const LinearCase product = LinearCaseFrom(spec.at("product"));
+  gpu::Queue queue{.options = options.gpu,
+                   .uses = AsGpu(*Require(CreateCudaBackend(0, options)))->fast_paths()};
+  cudaDeviceGetAttribute(&queue.multiprocessors, cudaDevAttrMultiProcessorCount, 0);
+  Json result;
+  for (const gpu::KernelChoice& choice :
+       gpu::Candidates(queue, {PackedFormat(product.matrices.at(0).format), TotalRows(product),
+                               product.columns, spec.at("tokens")})) {
+    options.forced = choice;
+    // Opening cuBLASLt takes longer than timing a fused kernel.
+    options.gpu.fast_paths.cublaslt = choice.kernel == gpu::GemmKernel::kCublas;
+    Json measured = MeasureWith(spec, options);
+    measured["name"] = NameOf(choice);
+    if (measured.contains("error"))
+      result["error"] = NameOf(choice) + ": " + measured["error"].get<std::string>();
+    result["candidates"].push_back(std::move(measured));
+  }
+  return result;
+}
+
+Json Products::MeasureWith(const Json& spec, const CudaOptions& options) {
   const LinearCase largest = LinearCaseFrom(spec.at("product"));
   const int tokens = spec.at("tokens");
   if (tokens > largest.tokens) throw std::runtime_error("the product has too few inputs");
@@ -78,7 +107,7 @@ Json Products::Measure(const Json& spec) {
       made->copies.push_back(std::make_unique<LinearProblem>(*made->packer, copy));
     return made;
   });
-  const auto gpu = OpenGpu(spec.at("gpu"));
+  const auto gpu = Require(CreateCudaBackend(0, options));
   BorrowedProduct product(*gpu, data.copies, tokens);
   if (seconds > 0) product.WarmUp();
   Json result = Time(product, work, CopiesToRotate(work.bytes, work.flops), seconds);

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "tests/bench/gpu_bench/kinds.h"
 #include "tests/kernels/problems.h"
 
@@ -15,7 +16,12 @@ class Products {
  public:
   Json Measure(const Json& spec);
 
+  // The same for each of the tuner's candidates, the built-in one first.
+  Json Sweep(const Json& spec);
+
  private:
+  Json MeasureWith(const Json& spec, const CudaOptions& options);
+
   // Weights are plain device memory. Any back end on the same GPU can multiply them, in 16 bits or
   // with the activations that they were packed for.
   struct Data {

@@ -22,14 +22,16 @@ RandomModel::RandomModel(const Json& model, const Json& gpu) {
       .max_batch = model.at("max_batch"),
       .step_tokens = model.at("step_tokens"),
       .kv_cache_bytes = model.value("kv_cache_mb", int64_t{0}) << 20,
-      .full_head = model.value("full_head", false)};
+      .full_head = model.value("full_head", false),
+      .self_check = model.value("self_check", true)};
   auto backend = gpu == "cpu" ? Require(OpenDevice("cpu", threads)).backend : OpenGpu(gpu);
   model_ =
       Require(model::LoadModel(model.at("folder").get<std::string>(), std::move(backend), options));
   load_seconds_ = watch.seconds();
 }
 
-model::StepPlan RandomModel::Plan(const Json& runs, const model::Steering& steering) {
+model::StepPlan RandomModel::Plan(const Json& runs, const model::Steering& steering,
+                                  bool fills_pages) {
   const model::StepLimits& limits = model_->limits();
   steering_ = steering;
   model::PlanBuilder builder(limits);
@@ -49,7 +51,7 @@ model::StepPlan RandomModel::Plan(const Json& runs, const model::Steering& steer
         absl::StrFormat("the step has %d tokens and %d sequences, but the limits are %d and %d",
                         plan.tokens.size(), plan.runs.size(), limits.tokens, limits.sequences));
   }
-  FillPages(builder.touched_pages());
+  if (fills_pages) FillPages(builder.touched_pages());
   return plan;
 }
 

@@ -24,7 +24,7 @@ class RandomModel {
   // No two share a page. Pages are filled first, from random prompts, so attention reads true keys
   // and values, and the step gives the same results however often it runs. The plan is valid until
   // the next call.
-  model::StepPlan Plan(const Json& runs, const model::Steering& steering);
+  model::StepPlan Plan(const Json& runs, const model::Steering& steering, bool fills_pages = true);
 
   // Runs the step so many times, with the next queued behind each, and gives each one's results.
   std::vector<std::vector<SampleResult>> Repeat(const model::StepPlan& plan, int times);

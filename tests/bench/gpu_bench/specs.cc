@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "kernels/cuda/runtime/cuda_backend.h"
 #include "tests/kernels/device_data.h"
 
 namespace bitsift::bench {
@@ -19,11 +18,12 @@ T Named(const std::string& name, const std::map<std::string, T>& choices) {
 
 }  // namespace
 
-std::unique_ptr<Backend> OpenGpu(const Json& options) {
+CudaOptions CudaOptionsFrom(const Json& options) {
   CudaOptions cuda;
   for (const Json& path : options.value("disable", Json::array())) {
     FastPaths& paths = cuda.gpu.fast_paths;
     *Named<bool*>(path, {{"dependent_launch", &paths.dependent_launch},
+                         {"clusters", &paths.clusters},
                          {"wgmma", &paths.wgmma},
                          {"graphs", &paths.graphs}}) = false;
   }
@@ -34,22 +34,27 @@ std::unique_ptr<Backend> OpenGpu(const Json& options) {
   cuda.gpu.portable = options.value("portable", false);
   cuda.gpu.fast_paths.cublaslt = options.value("cublas", true);
   cuda.slice_bytes = options.value("slice_mb", cuda.slice_bytes >> 20) << 20;
-  cuda.overrides.splits = options.value("splits", 0);
-  if (const std::string tile = options.value("tile", ""); tile == "cublas") {
-    cuda.overrides.least_cublas_tokens = 1;
-  } else if (!tile.empty()) {
-    cuda.overrides.tile = Named<GemmTile>(tile, {{"smallbatch8", GemmTile::kSmallBatch8},
-                                                 {"smallbatch16", GemmTile::kSmallBatch16},
-                                                 {"tiled32", GemmTile::kTiled32},
-                                                 {"tiled64", GemmTile::kTiled64},
-                                                 {"hopper64", GemmTile::kHopper64},
-                                                 {"hopper128", GemmTile::kHopper128}});
+  cuda.gpu.tune_seconds = options.value("tune_seconds", 0.0);
+  if (options.contains("kernel")) {
+    using gpu::GemmKernel;
+    cuda.forced = {Named<GemmKernel>(options.at("kernel"), {{"smallbatch", GemmKernel::kSmallBatch},
+                                                            {"tiled", GemmKernel::kTiled},
+                                                            {"hopper", GemmKernel::kHopper},
+                                                            {"cublas", GemmKernel::kCublas}}),
+                   options.value("tile", 0), options.value("splits", 0)};
   }
-  return Require(CreateCudaBackend(0, cuda));
+  return cuda;
+}
+
+std::unique_ptr<Backend> OpenGpu(const Json& options) {
+  return Require(CreateCudaBackend(0, CudaOptionsFrom(options)));
 }
 
 QuantFormat FormatFrom(const Json& name) {
   const std::string text = name;
+  if (text == "q4_k") return {Codec::kInt4, 32, ScaleType::kTwoLevel, Shift::kOffset};
+  if (text == "nvfp4") return {Codec::kFp4, 16, ScaleType::kE4m3};
+  if (text == "block_fp8") return {Codec::kFp8, 128, ScaleType::kF32};
   if (!text.ends_with("_zero")) return Require(ParseFormat(text));
   QuantFormat format = Require(ParseFormat(text.substr(0, text.rfind('_'))));
   format.shift = Shift::kZeroPoint;

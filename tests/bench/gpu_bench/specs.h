@@ -4,17 +4,19 @@
 #include <memory>
 
 #include "base/json.h"
-#include "kernels/backend.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "tests/kernels/cases.h"
 
 namespace bitsift::bench {
 
-// {"disable": ["dependent_launch", "wgmma", "graphs"], "activations": "int8" | "fp8",
-//  "deterministic", "portable", "cublas", "tile": "smallbatch8" ... "hopper128" | "cublas",
-//  "splits", "slice_mb"}, all optional.
+// {"disable": ["dependent_launch", "clusters", "wgmma", "graphs"], "activations": "int8" | "fp8",
+//  "deterministic", "portable", "cublas", "slice_mb", "tune_seconds",
+//  "kernel": "smallbatch" | "tiled" | "hopper" | "cublas", with "tile" and "splits"}, all optional.
+CudaOptions CudaOptionsFrom(const Json& options);
 std::unique_ptr<Backend> OpenGpu(const Json& options);
 
-// As --quantize takes it, or with "_zero" after it for zero points.
+// As --quantize takes it, or with "_zero" after it for zero points, or "q4_k", "nvfp4" or
+// "block_fp8".
 QuantFormat FormatFrom(const Json& name);
 
 // {"rows": [...], "columns", "format", "tokens"}, and optionally "normed", "gated", "accumulate".

@@ -124,7 +124,7 @@ class Operations:
             "product": layer.products()[matrix] | {"format": form, "tokens": most_tokens or tokens},
             "tokens": tokens,
             # Opening cuBLASLt takes longer than timing a fused kernel.
-            "gpu": gpu | {"cublas": gpu.get("tile", "cublas") == "cublas"},
+            "gpu": gpu | {"cublas": gpu.get("kernel", "cublas") == "cublas"},
         }
         if checked:
             spec["most_error"] = MOST_PRODUCT_ERROR[gpu.get("activations", "f16")]

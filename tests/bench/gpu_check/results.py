@@ -40,8 +40,11 @@ def describe(line: Fields) -> str:
         for key in HEADLINES
         if line.get(key) is not None
     ]
+    figures += [
+        f"\n{'':13}{one['us']:10.2f} us  {one['name']}" for one in line.get("candidates", [])
+    ]
     reason = [line["reason"]] if "reason" in line else []
-    return " ".join([f"{line['status']:10} {line['stage']}/{line['case']}", *figures, *reason])
+    return " ".join([f"{line['status']:10} {line['stage']}/{line['case']}", *reason, *figures])
 
 
 class Results:

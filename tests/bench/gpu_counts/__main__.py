@@ -9,10 +9,12 @@ ptxsim's own report. It is no measurement.
 import os
 import sys
 
-from gpu_counts import attention, gemm, recurrent, sampling
+from gpu_counts import attention, gemm, recurrent, sampling, sass, steps
 
 SKIPPED = 77
 GROUPS = {
+    "sass": sass.figures,
+    "steps": steps.figures,
     "gemm": gemm.figures,
     "attention": attention.figures,
     "recurrent": recurrent.figures,

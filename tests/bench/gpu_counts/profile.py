@@ -1,4 +1,4 @@
-"""Runs a case of kernel_bench under ptxsim, and gives the counts of its kernels."""
+"""Runs a benchmark under ptxsim, and gives the counts of its kernels."""
 
 import json
 import os
@@ -32,12 +32,23 @@ Report = Iterator[tuple[str, list[Figure]]]
 
 
 def profile(program: str, case: str, *options: str) -> dict[str, Counter[str]]:
+    """Of a case of kernel_bench."""
+    command = [program, "--device=cuda", "--once", f"--benchmark_filter={case}", *options]
+    return profile_command(command)
+
+
+def profile_command(command: list[str], **variables: str) -> dict[str, Counter[str]]:
     """Each kernel's counts, summed over its launches, and its bounds in microseconds."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "profile"
         settings = {"PTXSIM_PROFILE": str(file), "PTXSIM_ARCH": "90", "PTXSIM_RACES": "0"}
-        command = [program, "--device=cuda", "--once", f"--benchmark_filter={case}", *options]
-        subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
+        subprocess.run(
+            command,
+            env=os.environ | settings | variables,
+            check=True,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         launched = [json.loads(line) for line in file.read_text().splitlines()]
     kernels: dict[str, Counter[str]] = {}
     for kernel in launched:

@@ -2,19 +2,21 @@
 //
 //   GPU_FAULTS   the faults to plant, of those named below, with commas between them
 //   GPU_TRIGGER  if set, they are planted only once this file exists
-//   GPU_TRACE    a file that gets a line for each kernel's first launch, capture, allocation and
-//   wait
+//   GPU_TRACE    a file that gets a line for each kernel's first launch, capture, allocation,
+//                timing and wait
 
 #include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
 #include <mutex>
 #include <set>
+#include <span>
 #include <string>
 
 #include "kernels/cuda/linear/gemm.h"
@@ -44,8 +46,13 @@ void Trace(const std::string& event) {
 // Whether a kernel has been launched since the host last waited.
 std::atomic<bool> is_busy = false;
 
+// The tuner's timings are made up: a GEMM that was told not to split its columns takes 1 ms, one
+// without clusters 2, and any other 3.
+std::atomic<int> last_choice_rank = 3;
+
 // Plants the faults of one launch in its arguments. Returns false if it should not run at all.
-bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early) {
+bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early,
+            bool in_clusters) {
   const char* mangled = nullptr;
   cudaFuncGetName(&mangled, kernel);
   const std::string name = mangled;
@@ -62,15 +69,23 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
       hits("products", "SmallBatchGemm") || hits("products", "TiledGemm")) {
     static_cast<Gemm*>(arguments[0])->scale *= 1.1F;
   }
+  if (name.find("Gemm") != std::string::npos) {
+    Gemm& gemm = *static_cast<Gemm*>(arguments[0]);
+    last_choice_rank = gemm.choice.splits == 1 ? 1 : gemm.choice.cluster == 1 ? 2 : 3;
+    if (last_choice_rank == 1 && IsPlanted("unsplit")) gemm.scale *= 1.1F;
+  }
   if (hits("attention", "DecodeAttention")) static_cast<AttentionOp*>(arguments[0])->scale *= 2;
   // Its threshold is then too high: every row that is kept is right, and some are dropped.
   if (hits("threshold", "RescoreLeaders")) static_cast<RescoreOp*>(arguments[0])->linear.scale *= 2;
+  if (hits("hand-over", "HopperGemm") && static_cast<Gemm*>(arguments[0])->narrows_output)
+    static_cast<Gemm*>(arguments[0])->scale *= 2;
   // The runtime refuses the launch, and the context survives.
   if (hits("wgmma-launch", "HopperGemm")) block.x = 4096;
   while (hits("wgmma-hang", "HopperGemm")) pause();
   // As a race would, this shows only if the kernel before is still running.
   const bool overlaps = is_busy.exchange(true) && starts_early;
-  return !(overlaps && hits("dependent-launch", "SmallBatchGemm")) &&
+  return !(in_clusters && IsPlanted("clusters")) &&
+         !(overlaps && hits("dependent-launch", "SmallBatchGemm")) &&
          !hits("experts", "CombinePairs") && !hits("packing", "RepackCodes");
 }
 
@@ -112,15 +127,28 @@ void* dlsym(void* library, const char* name) noexcept {
 // What <<<...>>> calls. Under ptxsim, a kernel's handle is its address.
 cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments,
                                size_t shared, cudaStream_t stream) {
-  if (!Tamper(kernel, arguments, block, false)) return cudaSuccess;
+  if (!Tamper(kernel, arguments, block, false, false)) return cudaSuccess;
   return REAL(__cudaLaunchKernel)(kernel, grid, block, arguments, shared, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
                                 void** arguments) {
   cudaLaunchConfig_t changed = *config;
-  if (!Tamper(kernel, arguments, changed.blockDim, config->numAttrs > 0)) return cudaSuccess;
+  const auto has = [&](cudaLaunchAttributeID id) {
+    return std::ranges::count(std::span(config->attrs, config->numAttrs), id,
+                              &cudaLaunchAttribute::id) > 0;
+  };
+  if (!Tamper(kernel, arguments, changed.blockDim,
+              has(cudaLaunchAttributeProgrammaticStreamSerialization),
+              has(cudaLaunchAttributeClusterDimension)))
+    return cudaSuccess;
   return REAL(cudaLaunchKernelExC)(&changed, kernel, arguments);
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t /*start*/, cudaEvent_t /*end*/) {
+  Trace("times");
+  *milliseconds = static_cast<float>(last_choice_rank);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {

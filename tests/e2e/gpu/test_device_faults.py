@@ -25,9 +25,11 @@ from harness import (
 pytestmark = pytest.mark.skipif(
     "ptxsim" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs ptxsim"
 )
-SMALL = ["--device", "cuda", "--max-batch", 2, "--context", 64]
+# Times mean nothing under the simulator.
+UNTUNED = ["--device", "cuda", "--cuda-tune-seconds", 0]
+SMALL = [*UNTUNED, "--max-batch", 2, "--context", 64]
 # With room for a step that goes to cuBLASLt.
-LARGE = ["--device", "cuda", "--max-batch", 4, "--context", 256]
+LARGE = [*UNTUNED, "--max-batch", 4, "--context", 256]
 PORTS = ["--grpc", "127.0.0.1:0", "--http", "off"]
 ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 # As for every token in tests/server/model.
@@ -64,24 +66,73 @@ def assert_right_scores(server, model, prompt_tokens=40):
     ("faults", "flags", "paths"),
     [
         ("dependent-launch", SMALL, ["dependent-launch"]),
+        ("clusters", SMALL, ["clusters"]),
+        ("hand-over", SMALL, ["wgmma"]),
         ("wgmma", SMALL, ["wgmma"]),
         ("graphs", SMALL, ["graphs"]),
-        ("cublaslt", LARGE, ["cublaslt"]),
+        ("cublaslt", [*LARGE, "--cuda-disable", "wgmma"], ["cublaslt"]),
         ("wgmma-launch,graph-memory", SMALL, ["wgmma", "graphs"]),
     ],
 )
 def test_a_faulty_fast_path_is_turned_off_and_no_other(tiny, faults, flags, paths):
     with Server(tiny, *flags, env=planted(faults)) as server:
         assert turned_off(server.log) == paths
-        assert re.findall(r", ([\w-]+) off", server.log) == paths
+        disabled = flags[-1:] if "--cuda-disable" in flags else []
+        assert re.findall(r", ([\w-]+) off", server.log) == disabled + paths
         assert_right_scores(server, tiny)
 
 
 def test_a_fast_path_that_is_disabled_is_never_used(tiny):
-    paths = "dependent-launch,wgmma,graphs,cublaslt"
+    paths = "dependent-launch,clusters,wgmma,graphs,cublaslt"
     with Server(tiny, *LARGE, "--cuda-disable", paths, env=planted(paths)) as server:
         assert turned_off(server.log) == []
         assert_right_scores(server, tiny)
+
+
+def tuned_start(model, cache, faults="", *flags):
+    """Returns the log, the choices on file, and whether anything was timed."""
+    trace = model.parent / "trace"
+    trace.write_text("")
+    environment = planted(faults, trace=trace) | {"XDG_CACHE_HOME": str(cache)}
+    sizes = ["--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 3600]
+    with Server(model, "--device", "cuda", *sizes, *flags, env=environment) as server:
+        assert turned_off(server.log) == []
+        before = trace.read_text()
+        assert_right_scores(server, model, prompt_tokens=20)
+        assert "loads" not in trace.read_text().removeprefix(before)
+    files = cache.glob("bitsift/gpu-plans/*") if cache.is_dir() else []
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    return server.log, [line.split("\t")[1] for line in lines], "times" in before.split()
+
+
+def test_the_fastest_kernels_that_pass_are_chosen_once(tiny, tmp_path):
+    """gpu_faults.cc makes up the timings."""
+    cache = tmp_path / "cache"
+    log, choices, timed = tuned_start(tiny, cache)
+    assert timed
+    assert f"timed the kernels of {len(choices)} shapes" in log
+    assert all("splits=1" in choice for choice in choices)
+
+    log, kept, timed = tuned_start(tiny, cache)
+    assert (kept, timed, "Tuning" in log) == (choices, False, False)
+
+    # What is on file is checked at each start.
+    log, others, timed = tuned_start(tiny, cache, "unsplit")
+    assert re.search(r"rejected \d+ choices of kernel.*splits=1.*expected", log)
+    assert len(others) == len(choices)
+    assert not any("splits=1" in choice for choice in others)
+    assert any("cluster=1" in choice for choice in others)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tiny, tmp_path):
+    (tmp_path / "file").touch()
+    log, _, timed = tuned_start(tiny, tmp_path / "file")
+    assert timed
+    assert re.search("timed again at the next start.*cannot write", log)
+
+
+def test_a_deterministic_gpu_is_not_tuned(tiny, tmp_path):
+    assert tuned_start(tiny, tmp_path / "cache", "", "--deterministic")[1:] == ([], False)
 
 
 def test_an_unknown_fast_path_is_refused(tiny):
@@ -116,7 +167,7 @@ def test_a_fault_that_ends_the_context_in_the_self_check_names_the_way_out(tiny)
 def test_the_other_commands_are_checked_too(tiny, tmp_path):
     text = tmp_path / "text"
     text.write_text("The ferry leaves at nine, but fog often cancels the crossing. " * 20)
-    on_gpu = [tiny, "--device", "cuda"]
+    on_gpu = [tiny, *UNTUNED]
     against_itself = ["--quantize", "int4", "--baseline", tiny]
     for command in (
         ["eval", *on_gpu, "--text", text, "--context", 32, "--windows", 1],
@@ -125,7 +176,18 @@ def test_the_other_commands_are_checked_too(tiny, tmp_path):
     ):
         result = run(*command, env=planted("wgmma"))
         assert (result.returncode, turned_off(result.stderr)) == (0, ["wgmma"]), result.stderr
-    quantize = ["quantize", *on_gpu, "--calibration", text, "--window", 32, "--eval-windows", 0]
+    quantize = [
+        "quantize",
+        tiny,
+        "--device",
+        "cuda",
+        "--calibration",
+        text,
+        "--window",
+        32,
+        "--eval-windows",
+        0,
+    ]
     quantize += ["--calibration-tokens", 64, "--output", tmp_path / "out"]
     assert "checking the GEMM of" in error(*quantize, env=planted("products"))
 
@@ -134,7 +196,7 @@ def test_the_other_commands_are_checked_too(tiny, tmp_path):
 def test_no_request_loads_a_kernel_captures_or_allocates(tiny, tmp_path, family):
     shutil.copytree(FIXTURES / "models" / family, tiny, dirs_exist_ok=True)
     trace = tmp_path / "trace"
-    flags = ["--device", "cuda", "--quantize", "int4+4", "--max-batch", 20, "--context", 256]
+    flags = [*UNTUNED, "--quantize", "int4+4", "--max-batch", 20, "--context", 256]
     kinds = [
         {"temperature": 0},
         {"top_k": 5},
@@ -186,7 +248,7 @@ def test_a_graph_that_cannot_be_launched_costs_only_time(tiny, tmp_path):
 
 def test_a_batch_for_which_cublaslt_has_no_kernel_goes_to_the_fused_ones(tiny, tmp_path):
     files = {"trigger": tmp_path / "trigger", "trace": tmp_path / "trace"}
-    flags = ["--device", "cuda", "--max-batch", 1, "--context", 300, "--cuda-disable", "wgmma"]
+    flags = [*UNTUNED, "--max-batch", 1, "--context", 300, "--cuda-disable", "wgmma"]
     with Server(tiny, *flags, env=planted("no-algorithm", **files)) as server:
         files["trigger"].touch()
         assert_right_scores(server, tiny, prompt_tokens=270)

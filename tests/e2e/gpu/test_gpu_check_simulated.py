@@ -41,10 +41,9 @@ def product(tokens, rows=128, columns=1024, most_error=6 * 2**-11, seconds=0, **
 
 
 def tile_of(result):
-    """As a case names it, and its splits."""
-    launch = result["launches"][-1]
-    kernel, tokens = re.match(r"(\w+)Gemm<.*Tiling<(\d+)", launch["kernel"]).groups()
-    return kernel.lower() + tokens, launch["grid"][1]
+    """As a candidate's name starts."""
+    kernel = result["launches"][-1]["kernel"]
+    return "".join(re.match(r"(\w+)Gemm<.*?(\d+)(?:, \d)?> ?>?$", kernel).groups()).lower()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
@@ -82,7 +81,7 @@ def test_a_case_of_each_kind_passes(bundle):
 
 
 def test_counts_are_compared_with_the_folder_s_profile(bundle):
-    case, logit_bytes = "llama_sample/greedy/1", 4 * 128256
+    case, logit_bytes = "llama_sample/greedy/1", 4 * 128256 + 16 * 501  # with the slices' summaries
     kernels = [{"dram__bytes_read.sum": 2 * logit_bytes}]
     profile = {"stage": "profile", "case": case, "status": "passed", "kernels": kernels}
     bundle.out.mkdir()
@@ -92,35 +91,31 @@ def test_counts_are_compared_with_the_folder_s_profile(bundle):
     assert ratios["dram__bytes_read.sum"] == pytest.approx(2, rel=0.01)
 
 
-def test_the_sweep_runs_the_tile_that_each_case_names(bundle):
-    status, console = bundle.run("sweep", "--only", "llama_down/.*/(8|65)/tile=[sth].*splits=3")
+def test_the_sweep_runs_and_prints_each_of_the_tuner_s_candidates(bundle):
+    status, console = bundle.run("sweep", "--only", "llama_down/.*/(8|65)")
     assert status == 0, console
-    lines = bundle.lines("sweep").values()
-    assert len({line["spec"]["gpu"]["tile"] for line in lines}) == 6
-    for line in lines:
-        tile, splits = tile_of(line)
-        assert tile == line["spec"]["gpu"]["tile"]
-        assert splits == 3 or tile.startswith("smallbatch")
+    candidates = [one for line in bundle.lines("sweep").values() for one in line["candidates"]]
+    assert {one["name"].split("/")[0] for one in candidates} == {
+        *("smallbatch8", "hopper64", "hopper128", "cublas")
+    }
+    for one in candidates:
+        assert f"us  {one['name']}" in console
+        assert one["name"] == "cublas" or tile_of(one) == one["name"].split("/")[0]
 
 
-def test_overrides_stay_within_the_scratch_memory(tmp_path):
+def test_forced_choices_stay_within_the_scratch_memory(tmp_path):
     """ptxsim stops at the first byte past an allocation."""
     specs = [
-        product(65, tile="hopper128", splits=1000),
-        product(17, rows=384, tile="tiled32", splits=1000),
-        product(64, tile="hopper128"),
-        product(17, tile="smallbatch16"),
-        product(1, tile="smallbatch16"),
+        product(65, kernel="hopper", tile=128, splits=1000),
+        product(17, rows=384, kernel="tiled", tile=32, splits=1000),
+        product(1, rows=32, kernel="smallbatch", tile=16, splits=1000),
+        product(64, kernel="hopper", tile=128),
+        product(17, kernel="smallbatch", tile=16),
     ]
-    results = gpu_bench(tmp_path, specs, PTXSIM_SMS="1")
+    results = gpu_bench(tmp_path, specs, PTXSIM_SMS="2")
     assert not any("error" in result for result in results)
-    assert list(map(tile_of, results)) == [
-        ("hopper128", 2),
-        ("tiled32", 1),
-        ("hopper64", 1),
-        ("hopper64", 1),
-        ("smallbatch8", 1),
-    ]
+    expected = ["hopper128", "tiled32", "smallbatch16", "hopper64", "hopper32"]
+    assert list(map(tile_of, results)) == expected
 
 
 def test_results_that_differ_are_errors(tmp_path):

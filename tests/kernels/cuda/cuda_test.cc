@@ -18,6 +18,7 @@ namespace {
 constexpr QuantFormat kInt4{Codec::kInt4, 32};
 constexpr QuantFormat kInt8g64{Codec::kInt8, 64};
 constexpr QuantFormat kF32{Codec::kF32, 0};
+constexpr gpu::KernelChoice kCublas{gpu::GemmKernel::kCublas};
 
 bool GpuRequired() { return std::getenv("BITSIFT_REQUIRE_GPU") != nullptr; }
 
@@ -209,7 +210,7 @@ TEST_F(CudaTest, KeysAndValuesBeyondF16Saturate) {
   EXPECT_THAT(problem.Output(), testing::Each(-65504));
 }
 
-TEST_F(CudaTest, ABlockSamplesSeveralRows) {
+TEST_F(CudaTest, SamplesABatchThatTakesSeveralLaunches) {
   const SampleCase spec{"", 300, 90, {1.3F, 0.5F, 0.4F, 0.9F, 20, 0.8F}};
   const std::vector<SampleResult> actual = Solve<SampleProblem>(*gpu, spec);
   const std::vector<SampleResult> expected = Solve<SampleProblem>(*reference, spec);
@@ -250,18 +251,26 @@ TEST_F(CudaTest, ThePortableKernelsMatchTheReference) {
 }
 
 TEST_F(CudaTest, CublasMatchesTheReference) {
-  CheckLinearCases(*Require(CreateCudaBackend(0, {.overrides = {.least_cublas_tokens = 70}})),
-                   Arithmetic::k16Bit, 70);
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.forced = kCublas})), Arithmetic::k16Bit, 70);
 }
 
 TEST_F(CudaTest, CublasWorksInTheSmallestSlices) {
-  CheckLinearCases(
-      *Require(CreateCudaBackend(0, {.overrides = {.least_cublas_tokens = 70}, .slice_bytes = 1})),
-      Arithmetic::k16Bit, 70);
+  CheckLinearCases(*Require(CreateCudaBackend(0, {.forced = kCublas, .slice_bytes = 1})),
+                   Arithmetic::k16Bit, 70);
+}
+
+TEST_F(CudaTest, CublasMultipliesInEightBits) {
+  for (const auto& [type, arithmetic] :
+       {std::pair{GemmType::kInt8, Arithmetic::kInt8}, {GemmType::kFp8, Arithmetic::kFp8}}) {
+    const auto backend = CreateCudaBackend(0, {.gpu = {.activations = type}, .forced = kCublas});
+    if (type == GemmType::kFp8 && absl::IsFailedPrecondition(backend.status())) continue;
+    ASSERT_OK(backend);
+    CheckLinearCases(**backend, arithmetic, 70);
+  }
 }
 
 TEST_F(CudaTest, TheLargestBatchesWorkWithCublasAndWithout) {
-  const LinearCase spec{"", 1030, 70, {{kInt4, 40}}};
+  const LinearCase spec{"", 1030, 70, {{{Codec::kInt5, 32}, 40}}};
   for (const bool use_cublas : {false, true}) {
     EXPECT_LT(
         WorstError(

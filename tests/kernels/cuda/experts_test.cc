@@ -3,13 +3,14 @@
 #include "kernels/cuda/experts/experts.h"
 
 #include <array>
-#include <cstdlib>
 #include <functional>
 #include <vector>
 
 #include "kernels/cuda/checks/checks.h"
+#include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/gpu_backend.h"
 #include "kernels/quant/float_formats.h"
+#include "tests/kernels/cuda/gpu_fixture.h"
 #include "tests/kernels/problems.h"
 #include "tests/server/model/forwarding_backend.h"
 #include "tests/testing.h"
@@ -19,15 +20,8 @@ namespace {
 
 constexpr QuantFormat kFormat{Codec::kInt4, 32};
 
-class GpuExpertsTest : public testing::Test {
+class GpuExpertsTest : public GpuFixture {
  protected:
-  void SetUp() override {
-    auto created = CreateCudaBackend(0);
-    if (!created.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr)
-      GTEST_SKIP() << created.status().message();
-    ASSERT_OK_AND_ASSIGN(backend, std::move(created));
-  }
-
   // What the self-check says of the operation.
   absl::Status Check(const Op& op) {
     GpuBackend& device = *AsGpu(*backend);
@@ -37,8 +31,6 @@ class GpuExpertsTest : public testing::Test {
     device.SetChecks({});
     return device.Finish();
   }
-
-  std::unique_ptr<Backend> backend;
 };
 
 // Plain SwiGLU; clamped, with biases and two formats; and not gated.
@@ -159,12 +151,12 @@ class FaultyDevice final : public model::ForwardingBackend {
 
   template <typename T>
   void ExpectCaught(const T& op, const std::vector<std::function<void(T&)>>& faults) {
-    const gpu::Queue queue;
+    const gpu::Device device;
     fault_ = [](Op&) {};
-    EXPECT_OK(gpu::RunChecked({*this, queue}, op));
+    EXPECT_OK(gpu::RunChecked({*this, device.queue, device}, op));
     for (size_t i = 0; i < faults.size(); ++i) {
       fault_ = [&](Op& spoiled) { faults[i](std::get<T>(spoiled)); };
-      EXPECT_THAT(gpu::RunChecked({*this, queue}, op),
+      EXPECT_THAT(gpu::RunChecked({*this, device.queue, device}, op),
                   IsError(absl::StatusCode::kFailedPrecondition, "expected"))
           << i;
     }

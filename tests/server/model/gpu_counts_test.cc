@@ -45,7 +45,7 @@ Counts CountsOf(const std::string& scenario) {
     counts.written += kernel.at("distinct_bytes_written").get<int64_t>();
     if (name.find("SmallBatchGemm") != std::string::npos)
       counts.requested += kernel.at("requested_bytes").get<int64_t>();
-    if (name.find("Route(") != std::string::npos || name.find("SortPairs") != std::string::npos)
+    if (name.find("DispatchTokens") != std::string::npos)
       counts.routing_instructions += kernel.at("busiest_warp_instructions").get<int64_t>();
     counts.host += kernel.at("host_bytes").get<int64_t>();
   }

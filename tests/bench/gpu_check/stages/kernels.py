@@ -10,7 +10,7 @@ from gpu_check.visit import Case, Visit
 
 TOKENS = (1, 8, 16, 17, 64, 65, 128, 129, 256, 512, 1024, 4096)
 BYTE_TOKENS = (256, 1024, 4096)
-OTHER_FORMATS = (ZERO_POINT_FORMAT, "int4g32", "int8g32", "fp8g128")
+OTHER_FORMATS = (ZERO_POINT_FORMAT, "q4_k", "nvfp4", "int4g32", "int8g32", "block_fp8")
 ATTENTION: list[Runs] = [
     [(1, 127, 1)],
     [(1, 8191, 1)],

@@ -77,11 +77,15 @@ def variant_cases(loaded: Loaded) -> Iterator[Case]:
 
 
 def cases(visit: Visit) -> Iterator[Case]:
-    yield from main_cases(load(visit, "llama"))
-    yield from main_cases(load(visit, "qwen"))
+    # The targets are for a tuned GPU, as users have it. The variants have the built-in kernels.
+    tuned = visit.gpu(tune_seconds=visit.pick(20, 0))
+    yield from main_cases(load(visit, "llama", gpu=tuned))
+    yield from main_cases(load(visit, "qwen", gpu=tuned))
+    for label, form in (("_zero_points", ZERO_POINT_FORMAT), ("_q4_k", "q4_k")):
+        yield load(visit, "llama", label, tuned, format=form).requests(1, 128)
     for variant in (
+        load(visit, "llama", "_untuned"),
         load(visit, "llama", "_full_head", full_head=True),
-        load(visit, "llama", "_zero_points", format=ZERO_POINT_FORMAT),
         load(visit, "llama", "_without_dependent_launch", visit.gpu(["dependent_launch"])),
         load(visit, "llama", "_without_graphs", visit.gpu(["graphs"])),
         load(visit, "llama", "_deterministic", visit.gpu(deterministic=True)),

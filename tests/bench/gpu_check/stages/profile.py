@@ -56,7 +56,7 @@ def launches(visit: Visit, llama: Layer, qwen: Layer) -> Iterator[Case]:
     yield once.experts(qwen, 64)
     yield once.sample(llama, 1, GREEDY)
     yield once.sample(llama, 1, TOP_P)
-    yield once.product(llama, "out", 256, tile="cublas")
+    yield once.product(llama, "out", 256, kernel="cublas")
 
 
 def collecting_flags(report: Path, source_counters: bool = False) -> Command:

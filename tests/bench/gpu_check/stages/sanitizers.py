@@ -22,8 +22,9 @@ def short_list(visit: Visit) -> Iterator[Case]:
     for tokens in (1, 8, 16, 64, 128):
         yield once.product(SMALL_LLAMA, "down" if tokens > 1 else "up", tokens)
     yield once.product(SMALL_LLAMA, "qkv", 1, ZERO_POINT_FORMAT)
-    yield once.product(SMALL_LLAMA, "down", 40, tile="tiled64")
-    yield once.product(SMALL_LLAMA, "up", 40, tile="cublas")
+    yield once.product(SMALL_LLAMA, "down", 40, kernel="tiled", tile=64)
+    yield once.product(SMALL_LLAMA, "up", 70, kernel="cublas")
+    yield once.product(SMALL_LLAMA, "qkv", 200, "q4_k", kernel="hopper", tile=256)
     yield once.attention(SMALL_LLAMA, [(2, 300, 1)])
     yield once.attention(SMALL_LLAMA, [(1, 300, 1), (1, 0, 40)])
     yield once.experts(SMALL_QWEN, 40)

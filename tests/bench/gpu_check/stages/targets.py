@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gpu_check.cases import FORMAT, LLAMA
+from gpu_check.cases import FORMAT, LLAMA, name_of
 from gpu_check.results import Fields
 from gpu_check.visit import Case, Visit
 
 # By tokens: how many times as fast as cuBLASLt in bf16 a layer's products should be.
 PRODUCT_TARGETS = {1: 3.0, 8: 3.0, 16: 3.0, 17: 1.0, 64: 1.0, 65: 1.0, 128: 1.0}
 PRODUCT_TARGETS |= {129: 0.75, 256: 0.75, 512: 0.75, 1024: 0.75, 4096: 0.9}
-BYTE_TARGETS = {256: 1.2, 1024: 1.2, 4096: 1.2}
+BYTE_TARGETS = {256: 1.2, 1024: 1.2, 4096: 1.3}
+# By model and streams, in tokens a second.
+DECODE_TARGETS = {("llama", 1): 580, ("llama", 64): 18_000, ("qwen", 1): 700}
+DECODE_TARGETS |= {("llama_zero_points", 1): 540, ("llama_q4_k", 1): 540}
+PREFILL_TOKENS, PREFILL_SECONDS = 4096, 0.1
 
 
 def figures(lines: dict[str, Fields]) -> Iterator[tuple[str, float, Callable[[], float]]]:
@@ -29,9 +32,16 @@ def figures(lines: dict[str, Fields]) -> Iterator[tuple[str, float, Callable[[],
     def speedup(ours: str, stage: str, theirs: str) -> float:
         return layer_time(stage, theirs) / layer_time("kernels", f"{FORMAT}/{ours}")
 
-    for streams, target in ((1, 450), (64, 10_000)):
-        name = f"models/llama/requests/{streams}x128"
-        yield f"decode_tokens_per_s/{streams}", target, partial(field, name, "decode_tokens_per_s")
+    def over_sdpa(runs: str) -> float:
+        theirs = [field(f"peers/llama_attention/{one}/{runs}", "us") for one in ("flash", "cudnn")]
+        return min(theirs) / field(f"kernels/llama_attention/{runs}", "us")
+
+    for (model, streams), target in DECODE_TARGETS.items():
+        figure = partial(field, f"models/{model}/requests/{streams}x128", "decode_tokens_per_s")
+        yield f"decode_tokens_per_s/{model}/{streams}", target, figure
+    figure = partial(field, f"models/llama/requests/1x{PREFILL_TOKENS}", "prefill_tokens_per_s")
+    yield "prefill_tokens_per_s/llama", PREFILL_TOKENS / PREFILL_SECONDS, figure
+    yield "over_sdpa/prefill", 0.8, partial(over_sdpa, name_of([(1, 0, PREFILL_TOKENS)]))
     batches = [(str(tokens), tokens, least) for tokens, least in PRODUCT_TARGETS.items()]
     for kind in ("int8", "fp8"):
         batches += [(f"{n}/activations={kind}", n, least) for n, least in BYTE_TARGETS.items()]
@@ -48,16 +58,13 @@ def figures(lines: dict[str, Fields]) -> Iterator[tuple[str, float, Callable[[],
 
 
 def better_choices(lines: list[Fields]) -> Iterator[tuple[str, Fields]]:
-    """The products of the sweep for which another choice beat the back end's by over 5%."""
-    products = defaultdict(list)
+    """The products of the sweep for which another choice beat the built-in one by over 5%."""
     for line in lines:
-        if line["stage"] == "sweep" and line["status"] == "passed":
-            products["/".join(line["case"].split("/")[:3])].append(line)
-    for name, variants in products.items():
-        best = min(variants, key=lambda line: line["us"])
-        gain = variants[0]["us"] / best["us"]
-        if variants[0]["case"] == name and gain > 1.05:
-            yield f"better_choice/{name}", {"best": best["case"][len(name) + 1 :], "value": gain}
+        if line["stage"] == "sweep" and line["status"] == "passed" and "candidates" in line:
+            best = min(line["candidates"], key=lambda one: one["us"])
+            gain = line["candidates"][0]["us"] / best["us"]
+            if gain > 1.05:
+                yield f"better_choice/{line['case']}", {"best": best["name"], "value": gain}
 
 
 def run(visit: Visit) -> None:

@@ -3,29 +3,27 @@
 // An expert's key is the RankOf what it is chosen by, or 0 once it is taken or ruled out. Keys lie
 // in shared memory, in rows of 32, and lane r keeps the best of row r. So a choice reads one row,
 // however many experts there are.
+#pragma once
 
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/experts/experts.h"
 
-namespace bitsift::gpu {
-namespace {
-
-constexpr int kWarps = 4;
+namespace bitsift::gpu::routing {
 
 static_assert(kMaxChosenExperts <= kWarpSize && kMaxExpertGroups <= kWarpSize &&
               kMaxExperts <= kWarpSize * kWarpSize);
 
-__device__ int Lane() { return threadIdx.x % kWarpSize; }
+__device__ inline int Lane() { return threadIdx.x % kWarpSize; }
 
-__device__ uint32_t BestOfLanes(uint32_t key) { return __reduce_max_sync(kAllLanes, key); }
+__device__ inline uint32_t BestOfLanes(uint32_t key) { return __reduce_max_sync(kAllLanes, key); }
 
 // The lowest lane that holds `best`.
-__device__ int LaneOf(uint32_t best, uint32_t key) {
+__device__ inline int LaneOf(uint32_t best, uint32_t key) {
   return __reduce_min_sync(kAllLanes, key == best ? Lane() : kWarpSize);
 }
 
 // The inverse of RankOf.
-__device__ float ValueOf(uint32_t key) {
+__device__ inline float ValueOf(uint32_t key) {
   return __uint_as_float(key ^ (static_cast<int32_t>(~key) >> 31 | 0x80000000));
 }
 
@@ -35,7 +33,7 @@ struct Softmax {
   float total = 1;
 };
 
-__device__ Softmax SoftmaxOf(const float* logits, int experts) {
+__device__ inline Softmax SoftmaxOf(const float* logits, int experts) {
   uint32_t best = 0;
   for (int expert = Lane(); expert < experts; expert += kWarpSize)
     best = max(best, RankOf(logits[expert]));
@@ -47,7 +45,7 @@ __device__ Softmax SoftmaxOf(const float* logits, int experts) {
 }
 
 // The sum of the best two of `count` keys.
-__device__ uint32_t GroupKey(const uint32_t* keys, int count) {
+__device__ inline uint32_t GroupKey(const uint32_t* keys, int count) {
   uint32_t first = 0;
   uint32_t second = 0;
 #pragma unroll 1
@@ -61,7 +59,7 @@ __device__ uint32_t GroupKey(const uint32_t* keys, int count) {
 }
 
 // Rules out the experts of all but the best groups. Lane g keeps the key of group g.
-__device__ void KeepBestGroups(const RouteOp& op, uint32_t* keys) {
+__device__ inline void KeepBestGroups(const RouteOp& op, uint32_t* keys) {
   const int size = op.experts / op.groups;
   uint32_t key = 0;
   __syncwarp();
@@ -81,8 +79,8 @@ __device__ void KeepBestGroups(const RouteOp& op, uint32_t* keys) {
   __syncwarp();
 }
 
-__device__ void WriteScoreKeys(const RouteOp& op, const float* logits, const Softmax& softmax,
-                               uint32_t* keys) {
+__device__ inline void WriteScoreKeys(const RouteOp& op, const float* logits,
+                                      const Softmax& softmax, uint32_t* keys) {
 #pragma unroll 4
   for (int expert = Lane(); expert < op.experts; expert += kWarpSize) {
     const float score = op.scoring == Scoring::kSigmoid
@@ -94,7 +92,7 @@ __device__ void WriteScoreKeys(const RouteOp& op, const float* logits, const Sof
 }
 
 // Returns this lane's choice, or 0 past the last. A lane touches only its own column of the keys.
-__device__ int Choose(const RouteOp& op, uint32_t* keys) {
+__device__ inline int Choose(const RouteOp& op, uint32_t* keys) {
   const auto key_in = [&](int row) {
     const int expert = row * kWarpSize + Lane();
     return expert < op.experts ? keys[expert] : 0;
@@ -120,11 +118,8 @@ __device__ int Choose(const RouteOp& op, uint32_t* keys) {
   return chosen;
 }
 
-__global__ void Route(const __grid_constant__ RouteOp op) {
-  __shared__ uint32_t keys_of_warps[kWarps][kMaxExperts];
-  const int64_t token = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  if (token >= op.tokens) return;
-  uint32_t* keys = keys_of_warps[threadIdx.x / kWarpSize];
+// `keys` is shared memory for a key of each expert.
+__device__ inline void Route(const RouteOp& op, int64_t token, uint32_t* keys) {
   const float* logits = op.logits + token * (op.experts + op.extra_width);
   const bool sigmoid = op.scoring == Scoring::kSigmoid;
   const bool by_scores = op.bias != nullptr || op.groups > 1;
@@ -154,10 +149,4 @@ __global__ void Route(const __grid_constant__ RouteOp op) {
   op.routes.weights[route] = share / total * (op.factors != nullptr ? op.factors[chosen] : 1);
 }
 
-}  // namespace
-
-void LaunchRoute(const Queue& queue, const RouteOp& op) {
-  Route<<<CeilDiv(op.tokens, kWarps), kWarps * kWarpSize, 0, queue.stream>>>(op);
-}
-
-}  // namespace bitsift::gpu
+}  // namespace bitsift::gpu::routing

@@ -1,0 +1,161 @@
+// The end of a block tile in the kernels that use mma.sync: the sums of a block's teams, and then
+// those of the blocks of split-K, are added up and become outputs.
+#pragma once
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/linear/mma_schedule.cuh"
+
+namespace bitsift::gpu {
+
+// A warp's running sums, as Mma lays them out.
+template <typename Tile, typename Sum = float>
+using Sums = Sum[2][Tile::kTokenGroups][4];
+
+// What the tokens' operands were divided by.
+struct TokenScales {
+  __device__ float operator[](int token) const { return each != nullptr ? each[token] : all; }
+
+  const float* each = nullptr;
+  float all = 1;
+};
+
+template <typename Tile>
+class MmaEpilogue {
+ public:
+  __device__ MmaEpilogue(const Gemm& gemm, const MmaLaunch& launch)
+      : gemm_(gemm),
+        launch_(launch),
+        shared_(reinterpret_cast<float*>(DynamicShared() + launch.sums_start)) {}
+
+  // Leaves a warp's sums, times a factor, for Finish. They may lie where the stages were.
+  template <typename Sum>
+  __device__ void Share(const Sums<Tile, Sum>& sums, float factor) const {
+    __syncthreads();
+    ForEachToken(launch_.held_tokens, [&](int token, int group, int i) {
+      float* to = OfWarp(place_.warp, token) + place_.lane / 4;
+#pragma unroll
+      for (int half = 0; half < 4; ++half)
+        to[half * kHalfStrip] = factor * sums[half / 2][group][half % 2 * 2 + i];
+    });
+  }
+
+  // In place of Share, for a GEMM that combines its passes: Clear, and then Combine for each
+  // segment, which adds its weighted results to those of the tokens that they belong to.
+  __device__ void Clear() const {
+    for (int token = 0; token < gemm_.combine.tokens; ++token)
+      OfWarp(place_.warp, token)[place_.lane] = 0;
+  }
+
+  __device__ void Combine(const Sums<Tile>& sums, float factor, const Segment& segment,
+                          TokenScales scales) const {
+    const Pass pass = PassAt(gemm_, segment.pass, Tile::kTokens);
+    const int pair = segment.row_block * Tile::kPairs + place_.pair;
+    const int g = place_.lane / 4;
+    const RowPair rows[] = {{gemm_, pair, g, pass}, {gemm_, pair, g + kHalfStrip, pass}};
+    // A token has other lanes in other passes.
+    __syncwarp();
+    ForEachToken(pass.tokens, [&](int token, int group, int i) {
+      const int index = pass.first_token + token;
+      const float weight = gemm_.combine.weights[index];
+      float* to = OfWarp(place_.warp, gemm_.combine.targets[index]) + g;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 own = {sums[0][group][2 * half + i], sums[1][group][2 * half + i]};
+        const float2 result =
+            rows[half].Affine(own, factor * scales[index], segment.first_tile == 0);
+        to[half * kHalfStrip] += weight * result.x;
+        to[half * kHalfStrip + kStripRows] += weight * result.y;
+      }
+    });
+  }
+
+  // For the whole block. A thread takes a RowPair, for every kTokenStride-th token.
+  __device__ void Finish(const Segment& segment, TokenScales scales) const {
+    const bool combined = gemm_.combines();
+    const Pass pass =
+        combined ? Pass{0, gemm_.combine.tokens} : PassAt(gemm_, segment.pass, Tile::kTokens);
+    if (combined) scales = {};
+    RowPair rows;
+    if (first_token_ < pass.tokens)
+      rows = {gemm_, segment.row_block * Tile::kPairs + pair_, row_, pass, combined};
+    __syncthreads();
+
+    // With split-K, a block has only one tile.
+    float2* const of_splits = reinterpret_cast<float2*>(launch_.workspace.sums) +
+                              blockIdx.x * gridDim.y * kBlockSums + pair_ * kStripRows + row_;
+    if (gridDim.y > 1) {
+#pragma unroll 1
+      for (int token = first_token_; token < pass.tokens; token += kTokenStride)
+        of_splits[blockIdx.y * kBlockSums + token * kTokenSums] = OfBlock(token);
+      if (!ArrivesLast(launch_.workspace.arrivals + blockIdx.x, gridDim.y)) return;
+    }
+#pragma unroll 1
+    for (int first = first_token_; first < pass.tokens; first += kBatch * kTokenStride) {
+      const auto for_batch = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (i == 0 || first + i * kTokenStride < pass.tokens) visit(i, first + i * kTokenStride);
+        }
+      };
+      float own_scales[kBatch];
+      float2 totals[kBatch] = {};
+      for_batch([&](int i, int token) {
+        own_scales[i] = scales[pass.first_token + token];
+        if (gridDim.y == 1) totals[i] = OfBlock(token);
+      });
+      // The splits are added in their own order, so the result does not depend on who came last.
+#pragma unroll 2
+      for (int split = 0; split < gridDim.y && gridDim.y > 1; ++split) {
+        for_batch([&](int i, int token) {
+          const float2 part = __ldcg(of_splits + split * kBlockSums + token * kTokenSums);
+          totals[i] = {totals[i].x + part.x, totals[i].y + part.y};
+        });
+      }
+      for_batch([&](int i, int token) {
+        rows.Finish(gemm_, pass.first_token + token, totals[i], own_scales[i]);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kTokenSums = Tile::kPairs * kStripRows;
+  static constexpr int kBlockSums = Tile::kTokens * kTokenSums;
+  static constexpr int kTokenStride = kBlockThreads / kTokenSums;
+  // Tokens whose loads are in flight together.
+  static constexpr int kBatch = Tile::kTokens > 16 ? 4 : 1;
+
+  // Calls visit(token, group, i) for the lane's tokens below `end`, whose sums are [group][i] for
+  // row g, and [group][2 + i] for row g + 8.
+  template <typename Visitor>
+  __device__ void ForEachToken(int end, Visitor visit) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kTokenGroups; ++i) {
+      const int token = i / 2 * kMmaTokens + place_.lane % 4 * 2 + i % 2;
+      if (token < end) visit(token, i / 2, i % 2);
+    }
+  }
+
+  __device__ float* OfWarp(int warp, int token) const {
+    return shared_ + warp * WarpSumFloats(launch_.held_tokens) + token * kTokenSumFloats;
+  }
+
+  __device__ float2 OfBlock(int token) const {
+    float2 total = {};
+#pragma unroll
+    for (int team = 0; team < Tile::kTeams; ++team) {
+      const float* of_warp = OfWarp(team * Tile::kPairs + pair_, token);
+      total = {total.x + of_warp[row_], total.y + of_warp[kStripRows + row_]};
+    }
+    return total;
+  }
+
+  const Gemm& gemm_;
+  const MmaLaunch& launch_;
+  float* const shared_;
+  const Place<Tile> place_;
+  const int row_ = threadIdx.x % kStripRows;
+  const int pair_ = threadIdx.x / kStripRows % Tile::kPairs;
+  const int first_token_ = threadIdx.x / kTokenSums;
+};
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,49 @@
+// Chooses among kernels by timing them, and keeps its choices in a file between runs.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "kernels/gpu_backend.h"
+
+namespace bitsift::gpu {
+
+// How a candidate, given by its index, is tried. An error rules the candidate out.
+struct Trials {
+  absl::FunctionRef<absl::StatusOr<absl::Duration>(size_t)> time;
+  absl::FunctionRef<absl::Status(size_t)> check;  // of its results
+};
+
+class Tuner {
+ public:
+  // Timing stops once it has taken `budget` in all. `file` may be empty, missing or damaged: a line
+  // counts only if it names a case and one of its candidates.
+  Tuner(std::filesystem::path file, absl::Duration budget);
+
+  // The candidate that is on file for the case, or else the fastest, among those that pass their
+  // check. With no time left, it is the first that passes. Fails if none does.
+  absl::StatusOr<size_t> Choose(const std::string& name, std::span<const std::string> candidates,
+                                const Trials& trials);
+
+  // Writes the file, if anything was timed. Another process sees all of it or none.
+  absl::Status Save();
+
+  // Each call of Choose since the last call of this.
+  std::vector<Tuning> TakeTunings() { return std::exchange(tunings_, {}); }
+
+ private:
+  // Returns the indexes of the candidates that could run, the fastest first.
+  std::vector<size_t> Rank(Tuning& tuning, const Trials& trials);
+
+  std::filesystem::path file_;
+  absl::Duration time_left_;
+  std::map<std::string, std::string> choices_;
+  bool has_changed_ = false;
+  std::vector<Tuning> tunings_;
+};
+
+}  // namespace bitsift::gpu

@@ -1,0 +1,75 @@
+// Operations that the GPU runs as one, if it is given them in a list.
+
+#include <array>
+
+#include "kernels/gpu_backend.h"
+#include "tests/kernels/cuda/gpu_fixture.h"
+#include "tests/kernels/problems.h"
+
+namespace bitsift {
+namespace {
+
+using GpuFusionTest = GpuFixture;
+
+constexpr QuantFormat kFusedFormat{Codec::kInt4, 32};
+
+void RunList(Backend& backend, std::span<const Op> ops, bool fused) {
+  Require(backend.Reserve(ops));
+  if (fused) return backend.RunAll(ops);
+  for (const Op& op : ops) backend.Run(op);
+}
+
+// Up to 16 tokens, a router of 16 bits takes the routing into its own kernel.
+TEST_F(GpuFusionTest, RoutedExpertsGiveTheSameBits) {
+  for (const QuantFormat router_format :
+       {QuantFormat{Codec::kBf16}, {Codec::kF32}, {Codec::kInt8, 32}}) {
+    for (const int tokens : {1, 7, 16, 40}) {
+      const auto run = [&](bool fused) {
+        const ExpertsProblem experts(*backend, {"", kFusedFormat, tokens, 70, 3, 1088, 16});
+        const LinearProblem router(*backend, {"", tokens, 1088, {{router_format, 70}}});
+        const RouteOp route{.tokens = tokens,
+                            .experts = 70,
+                            .logits = router.op().output,
+                            .renormalize = true,
+                            .routes = experts.op().routes};
+        RunList(*backend, std::array<Op, 3>{router.op(), route, experts.op()}, fused);
+        return experts.Output();
+      };
+      EXPECT_EQ(run(true), run(false)) << FormatName(router_format) << " for " << tokens;
+    }
+  }
+}
+
+// The hidden values of the larger inputs are far beyond f16, and those of the smaller far below.
+TEST_F(GpuFusionTest, AnMlpHandsOverHiddenValuesOfAnySize) {
+  constexpr int kTokens = 70;
+  constexpr int64_t kHiddenSize = 160;
+  for (const int exponent : {-20, 0, 20}) {
+    std::vector<float> hidden;
+    const auto run = [&](bool fused) {
+      const LinearProblem up(
+          *backend, {.tokens = kTokens,
+                     .columns = 64,
+                     .matrices = {{kFusedFormat, kHiddenSize}, {kFusedFormat, kHiddenSize}},
+                     .activation = Activation::kSilu,
+                     .gated = true,
+                     .input_exponent = exponent});
+      const LinearProblem down(*backend, {"", kTokens, kHiddenSize, {{kFusedFormat, 40}}});
+      LinearOp first = up.op();
+      first.has_transient_output = true;
+      LinearOp second = down.op();
+      second.input = first.output;
+      RunList(*backend, std::array<Op, 2>{first, second}, fused);
+      hidden = up.Output();
+      return down.Output();
+    };
+    const std::vector<float> expected = run(false);
+    const float peak = std::ranges::max(expected);
+    EXPECT_THAT(run(true), testing::Pointwise(testing::FloatNear(0x1p-20F * peak), expected));
+    // The floats' second half is never written if they are handed over.
+    EXPECT_EQ(std::isnan(hidden.back()), AsGpu(*backend)->fast_paths().wgmma);
+  }
+}
+
+}  // namespace
+}  // namespace bitsift
