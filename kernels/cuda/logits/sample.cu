@@ -1,185 +1,249 @@
-// Sampling, with a block for each row of logits and no sort. Top-k and top-p each find their least
-// logit by a radix selection. Weights are summed as integers, so the order of the additions, and
-// with it the schedule of the warps, cannot change a draw.
+// Sampling in one launch, with a team of blocks for each row of logits. The settings are in device
+// memory, so a row's team makes only the passes that they need:
+//
+//   Summarize      always; a greedy or forced row needs no other, and its team never meets
+//   Filter         up to three passes for top-k, and up to three for top-p
+//   WeighSlices    for a draw
+//
+// The last block to leave then picks the token.
 
-#include <algorithm>
-#include <cfloat>
 #include <string>
 
-#include "kernels/cuda/attention/kv_cache.cuh"
-#include "kernels/cuda/logits/selection.cuh"
-#include "kernels/cuda/runtime/device.h"
+#include "kernels/cuda/logits/penalties.cuh"
 #include "kernels/random.h"
 
 namespace bitsift::gpu {
+namespace sampling {
 namespace {
-
-using namespace selection;
 
 // Up to here, the weights of a row add up within 64 bits.
 constexpr int kMaxVocabulary = 1 << 23;
 
-constexpr ScratchArray<uint32_t> kPenalizedLogits{{"penalized logits"}};  // [blocks][vocabulary]
+// The model's own logits must last, for the log-probability of the token that is drawn.
+constexpr ScratchArray<float> kPenalizedLogits{
+    {"penalized logits"}};                                         // [rows][slices][kSliceLogits]
+constexpr ScratchArray<Mass> kSliceMasses{{"weights of logits"}};  // [rows][slices]
+constexpr ScratchArray<float> kLeastLogits{{"thresholds of sampling"}};  // [rows]
+
+struct SampleScratch {
+  Summary* summaries;
+  TeamHistograms* histograms;
+  Mass* slice_masses;
+  float* penalized_logits;
+  float* least_logits;
+};
 
 __global__ void RecordTokens(RecordTokensOp op) {
+  AwaitEarlierKernels();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= op.batch.tokens) return;
   int32_t token = op.tokens[i];
-  if (token < 0) op.tokens[i] = token = max(op.previous[PendingToken(token)].token, 0);
   const int32_t* table = PageTable(op.batch, op.batch.token_sequences[i]);
-  op.history[PagedIndex(table, op.batch.positions[i])] = token;
+  const int64_t place = PagedIndex(table, op.batch.positions[i]);
+  if (token < 0) op.tokens[i] = token = max(op.previous[PendingToken(token)].token, 0);
+  op.history[place] = token;
 }
 
-// The lowest id with the highest logit, or kNoToken if that is not finite or a logit is NaN.
-__device__ int BestToken(Row row) {
-  float best = -INFINITY;
-  uint32_t best_id = 0;
-  bool usable = true;
-  row.ForEach([&](int id, float logit) {
-    usable = usable && logit < INFINITY;
-    if (logit > best) best_id = id;
-    best = max(best, logit);
-  });
-  const Mass winner = BlockReduce(Mass{RankOf(best)} << 32 | ~best_id, Max());
-  usable = usable && winner >> 32 != RankOf(-INFINITY);
-  return __syncthreads_and(usable) != 0 ? static_cast<int>(~winner) : kNoToken;
-}
-
-// Returns the penalized logits, which it writes to `scratch`.
-__device__ Row Penalize(const SampleOp& op, int token, const SampleRequest& request, Row row,
-                        uint32_t* scratch) {
-  // Until then, a word counts its token's uses in the reply, and has this bit for the prompt.
-  constexpr uint32_t kInPrompt = 0x80000000;
-  for (int id = threadIdx.x; id < row.size; id += kThreads) scratch[id] = 0;
-  __syncthreads();
-  const int32_t* table = PageTable(op.batch, op.batch.token_sequences[token]);
-  for (int position = threadIdx.x; position <= op.batch.positions[token]; position += kThreads) {
-    uint32_t* uses = &scratch[op.history[PagedIndex(table, position)]];
-    if (position < request.prompt_tokens) {
-      atomicOr(uses, kInPrompt);
-    } else {
-      atomicAdd(uses, 1);
-    }
-  }
-  __syncthreads();
-
-  const SamplingSettings& settings = request.settings;
-  row.ForEach([&](int id, float logit) {
-    const bool allowed = logit != -INFINITY;
-    const uint32_t uses = scratch[id];
-    if (uses != 0) {
-      logit = logit > 0 ? logit / settings.repetition_penalty
-                        : __fmul_rn(logit, settings.repetition_penalty);
-    }
-    if (const uint32_t in_reply = uses & ~kInPrompt; in_reply > 0) {
-      logit -= settings.presence_penalty + __fmul_rn(settings.frequency_penalty, in_reply);
-    }
-    scratch[id] = __float_as_uint(allowed ? min(max(logit, -FLT_MAX), FLT_MAX) : -INFINITY);
-  });
-  __syncthreads();
-  return {reinterpret_cast<const float*>(scratch), row.size};
-}
-
-// The tokens that are still in the draw, and their weights.
-struct Distribution {
-  float best;
-  float temperature;
-  float least_logit = -INFINITY;
-  float least_weight = 0;
+// A logit's weight in the draw, or 0 if it is under either limit.
+class Weigher {
+ public:
+  // The reciprocal of a tiny temperature would overflow, so part of it is a factor of its own.
+  __device__ Weigher(float best, float temperature, float least_logit, float least_weight)
+      : best_(best),
+        boost_(temperature < 0x1p-64F ? 0x1p64F : 1),
+        scale_(kLog2E / (temperature * boost_)),
+        least_logit_(least_logit),
+        least_weight_(least_weight) {}
 
   __device__ Mass operator()(float logit) const {
-    if (logit < least_logit) return 0;
-    const float weight = expf((logit - best) / temperature);
-    return weight < least_weight ? 0 : __float2ull_rn(weight * 0x1p40f);
+    const float weight = exp2f((logit - best_) * boost_ * scale_);
+    return __float2ull_rn(logit >= least_logit_ && weight >= least_weight_ ? weight * 0x1p40F : 0);
   }
+
+ private:
+  float best_;
+  float boost_;
+  float scale_;
+  float least_logit_;
+  float least_weight_;
 };
 
-// The first token at which the weights add up to more than `unit` of their total. Each round gives
-// every warp a piece of the ids that are left, and keeps the piece that holds that token.
-__device__ int Draw(Row row, const Distribution& weigh, float unit) {
-  __shared__ Mass of_warps[kWarpSize];
-  const int lane = threadIdx.x % kWarpSize;
-  const int warp = threadIdx.x / kWarpSize;
-  int first = 0;
-  Mass goal = 0;
-  for (int count = row.size; count > 1;) {
-    const int piece = (count + kWarpSize - 1) / kWarpSize;
-    Mass mass = 0;
-    row.Visit<kWarpSize>(first + warp * piece + lane, first + min((warp + 1) * piece, count),
-                         [&](int, float logit) { mass += weigh(logit); });
-    mass = WarpReduce(mass, Sum());
-    if (lane == 0) of_warps[warp] = mass;
-    __syncthreads();
-    mass = of_warps[lane];
-    __syncthreads();
-
-    if (count == row.size) goal = __umul64hi(WarpReduce(mass, Sum()), unit * 0x1p64f);
-    const Crossing crossing = FindCrossing(mass, goal);
-    goal -= crossing.before;
-    first += crossing.lane * piece;
-    count = min(piece, count - crossing.lane * piece);
-  }
-  return first;
+// A row cannot be sampled if a logit is NaN or plus infinity, or none is finite.
+__device__ bool IsUsable(uint32_t best_rank) {
+  return best_rank > kLowestRank && best_rank < kInfiniteRank;
 }
 
-__device__ int FilterAndDraw(Row row, float best, const SamplingSettings& settings, int position) {
-  __shared__ Histogram histogram;
-  Distribution kept{best, settings.temperature};
-  if (settings.top_k > 0 && settings.top_k < row.size) {
-    kept.least_logit = SelectLogit(
-        row, histogram, [](float) { return Mass{1}; },
-        [&](Mass) { return static_cast<Mass>(settings.top_k); });
+// The stages of sampling the block's row. All the block's threads call each.
+class RowSampler {
+ public:
+  __device__ RowSampler(const SampleOp& op, const Teams& teams, const SampleScratch& scratch)
+      : op_(op),
+        teams_(teams),
+        scratch_(scratch),
+        row_(teams.first_row + blockIdx.y),
+        request_(op.requests[row_]),
+        summaries_(scratch.summaries, teams) {}
+
+  __device__ bool draws() const { return !is_forced() && request_.settings.temperature > 0; }
+  __device__ bool selects() const { return draws() && (has_top_k() || has_top_p()); }
+
+  __device__ void Summarize(Share share, BlockCounters& uses) const {
+#pragma unroll 1
+    for (int first = share.first; first < share.end; first += kWindowSlices) {
+      if (penalizes()) CountUses(op_, row_, first * kSliceLogits, uses);
+      ForEachSliceOf({first, min(first + kWindowSlices, share.end)}, [&](int index) {
+        Slice slice = model_logits().Load(index);
+        Summary summary{};
+        summary.rank = summary.model_rank = slice.BestRank();
+        if (request_.want_logprob)
+          summary.model_sum = slice.SumOfExponentials(LogitOf(summary.rank));
+        if (penalizes()) {
+          Penalize(request_.settings, uses, first * kSliceLogits, slice);
+          summary.rank = slice.BestRank();
+          if (draws()) slice.Store(penalized_logits());
+        }
+        if (!draws()) summary.id = slice.FirstId(LogitOf(summary.rank));
+        summaries_.Write(index, summary);
+      });
+    }
   }
-  if (settings.top_p < 1) {
-    kept.least_logit = SelectLogit(row, histogram, kept, [&](Mass total) {
-      return max(__double2ull_ru(static_cast<double>(total) * settings.top_p), Mass{1});
+
+  // Leaves what Draw needs: the least logit that is kept, and the kept weight of each slice.
+  __device__ void FilterAndWeigh(const Team& team, Selector& selector) const {
+    const uint32_t best_rank = summaries_.BestRank();
+    if (!IsUsable(best_rank)) return;
+    const float least_logit = LogitOf(Filter(selector, best_rank));
+    if (team.is_leader() && threadIdx.x == 0) scratch_.least_logits[blockIdx.y] = least_logit;
+    WeighSlices(team, KeptWeights(best_rank, least_logit));
+  }
+
+  __device__ SampleResult Pick() const {
+    const uint32_t best_rank = summaries_.BestRank();
+    if (!IsUsable(best_rank)) return {};
+    SampleResult result{request_.forced_token};
+    if (!is_forced()) result.token = draws() ? Draw(best_rank) : summaries_.BestId(best_rank);
+    if (request_.want_logprob) {
+      const float logit = model_logits().logits[result.token];
+      result.logprob = summaries_.ModelLogSoftmax()(logit);
+    }
+    return result;
+  }
+
+ private:
+  __device__ bool is_forced() const { return request_.forced_token != kNoToken; }
+  __device__ bool penalizes() const { return !is_forced() && HasPenalty(request_.settings); }
+  __device__ bool has_top_p() const { return request_.settings.top_p < 1; }
+  __device__ bool has_top_k() const {
+    return request_.settings.top_k > 0 && request_.settings.top_k < op_.vocabulary;
+  }
+
+  __device__ Row model_logits() const {
+    return {op_.logits + int64_t{row_} * op_.vocabulary, op_.vocabulary};
+  }
+  __device__ float* penalized_logits() const {
+    return scratch_.penalized_logits + int64_t{blockIdx.y} * teams_.slices * kSliceLogits;
+  }
+  __device__ Row drawn_logits() const {
+    return {penalizes() ? penalized_logits() : model_logits().logits, op_.vocabulary};
+  }
+  __device__ Mass* slice_masses() const {
+    return scratch_.slice_masses + blockIdx.y * teams_.slices;
+  }
+
+  __device__ Weigher KeptWeights(uint32_t best_rank, float least_logit) const {
+    return {LogitOf(best_rank), request_.settings.temperature, least_logit,
+            request_.settings.min_p};
+  }
+
+  // Returns the least rank that top-k and top-p keep.
+  __device__ uint32_t Filter(Selector& selector, uint32_t best_rank) const {
+    const SamplingSettings& settings = request_.settings;
+    uint32_t least = kLowestRank;
+    if (has_top_k()) {
+      least = selector.SelectBest(
+          drawn_logits(), {summaries_.RankReachedBy(settings.top_k), best_rank}, settings.top_k);
+    }
+    if (!has_top_p()) return least;
+    // This many temperatures below the best logit, a weight rounds to 0.
+    constexpr float kWeightlessDepth = 29;
+    const float best = LogitOf(best_rank);
+    least = max(least, RankOf(best - kWeightlessDepth * settings.temperature));
+    return selector.Select(
+        drawn_logits(), {least, best_rank}, Weigher(best, settings.temperature, -INFINITY, 0),
+        [&](Mass total) {
+          return max(__double2ull_ru(static_cast<double>(total) * settings.top_p), Mass{1});
+        });
+  }
+
+  __device__ void WeighSlices(const Team& team, const Weigher& weigh) const {
+    team.ForEachSlice([&](int index) {
+      const Slice slice = drawn_logits().Load(index);
+      Mass own = 0;
+#pragma unroll
+      for (const float logit : slice.logits) own += weigh(logit);
+      // A lane has at most 2^43, so each part adds up over the warp within 32 bits.
+      constexpr int kLowBits = 22;
+      const uint32_t low = own % (1U << kLowBits);
+      const uint32_t high = own >> kLowBits;
+      const Mass mass = (Mass{__reduce_add_sync(kAllLanes, high)} << kLowBits) +
+                        __reduce_add_sync(kAllLanes, low);
+      if (threadIdx.x % kWarpSize == 0) slice_masses()[index] = mass;
     });
   }
-  kept.least_weight = settings.min_p;
-  return Draw(row, kept, RandomUnit(settings.seed, position));
-}
 
-__device__ SampleResult SampleRow(const SampleOp& op, int index, uint32_t* scratch) {
-  const SampleRequest request = op.requests[index];
-  const SamplingSettings& settings = request.settings;
-  const Row row{op.logits + int64_t{index} * op.vocabulary, op.vocabulary};
-  int token = BestToken(row);
-  if (token == kNoToken) return {};
-
-  const float best = row.logits[token];
-  float total = 0;
-  if (request.want_logprob) {
-    row.ForEach([&](int, float logit) { total += expf(logit - best); });
-    total = BlockReduce(total, Sum());
+  // Finds the slice in which the weights pass the draw, and then the token, with a thread for each.
+  __device__ int Draw(uint32_t best_rank) const {
+    static_assert(kSliceLogits == kThreads);
+    const Weigher weigh = KeptWeights(best_rank, scratch_.least_logits[blockIdx.y]);
+    const float unit =
+        RandomUnit(request_.settings.seed, op_.batch.positions[op_.row_tokens[row_]]);
+    const Crossing slice = FindCrossing(
+        teams_.slices, [&](int index) { return slice_masses()[index]; },
+        [&](Mass total) { return __umul64hi(total, unit * 0x1p64F); });
+    const int first_id = slice.index * kSliceLogits;
+    const Mass own = weigh(drawn_logits().At(first_id + threadIdx.x));
+    const Crossing token =
+        FindCrossing(kSliceLogits, [&](int) { return own; }, [&](Mass) { return slice.rest; });
+    return first_id + token.index;
   }
 
-  if (request.forced_token != kNoToken) {
-    token = request.forced_token;
-  } else {
-    Row penalized = row;
-    if (settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
-        settings.frequency_penalty != 0) {
-      penalized = Penalize(op, op.row_tokens[index], request, row, scratch);
-      token = BestToken(penalized);
-    }
-    if (settings.temperature > 0) {
-      token = FilterAndDraw(penalized, penalized.logits[token], settings,
-                            op.batch.positions[op.row_tokens[index]]);
-    }
-  }
-  return {token, request.want_logprob ? row.logits[token] - best - logf(total) : 0};
-}
+  const SampleOp& op_;
+  const Teams& teams_;
+  const SampleScratch& scratch_;
+  const int row_;
+  const SampleRequest request_;
+  const Summaries summaries_;
+};
 
-__global__ __launch_bounds__(kThreads) void Sample(const __grid_constant__ SampleOp op,
-                                                   uint32_t* scratch) {
-  for (int row = blockIdx.x; row < op.rows; row += gridDim.x) {
-    const SampleResult result = SampleRow(op, row, scratch + int64_t{blockIdx.x} * op.vocabulary);
-    if (threadIdx.x == 0) op.results[row] = result;
-    __syncthreads();
-  }
+__global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void Sample(
+    const __grid_constant__ SampleOp op, const __grid_constant__ Teams teams,
+    const __grid_constant__ SampleScratch scratch) {
+  __shared__ BlockCounters counters;
+  AwaitEarlierKernels();
+  const RowSampler sampler(op, teams, scratch);
+  Team team(teams);
+  Selector selector(team, scratch.histograms, counters, sampler.selects());
+  team.Start(sampler.draws(), [&](Share share) { sampler.Summarize(share, counters); });
+  if (sampler.draws() && team.is_member()) sampler.FilterAndWeigh(team, selector);
+  if (!team.LeavesLast()) return;
+  const SampleResult result = sampler.Pick();
+  if (threadIdx.x == 0) op.results[teams.first_row + blockIdx.y] = result;
 }
 
 }  // namespace
+
+void RunWithPatience(Device& device, const SampleOp& op, int patience) {
+  device.Enqueue(op.rows, "starting to sample", [&](const Queue& queue) {
+    const Scratch& arrays = device.scratch;
+    const SampleScratch scratch{arrays[kSummaries].data(), arrays[kHistograms].data(),
+                                arrays[kSliceMasses].data(), arrays[kPenalizedLogits].data(),
+                                arrays[kLeastLogits].data()};
+    ForEachLaunch(device, op.rows, op.vocabulary, patience,
+                  [&](Grid grid, Teams teams) { Launch(queue, grid, Sample, op, teams, scratch); });
+  });
+}
+
+}  // namespace sampling
 
 template <>
 void Plan(const Device& /*device*/, const RecordTokensOp& /*op*/, ScratchSizes& /*sizes*/) {}
@@ -187,27 +251,32 @@ void Plan(const Device& /*device*/, const RecordTokensOp& /*op*/, ScratchSizes& 
 template <>
 void Run(Device& device, const RecordTokensOp& op) {
   device.Enqueue(op.batch.tokens, "recording tokens", [&](const Queue& queue) {
-    RecordTokens<<<CeilDiv(op.batch.tokens, kThreads), kThreads, 0, queue.stream>>>(op);
+    // A step's first kernel follows the copy of its inputs, and AwaitEarlierKernels is defined only
+    // for kernels. So it starts as usual, and only lets the next one start early.
+    const Grid grid{.blocks = dim3(CeilDiv(op.batch.tokens, sampling::kThreads)),
+                    .threads = sampling::kThreads,
+                    .starts_early = false};
+    Launch(queue, grid, sampling::RecordTokens, op);
   });
 }
 
 template <>
-void Plan(const Device& device, const SampleOp& op, ScratchSizes& sizes) {
+void Plan(const Device& /*device*/, const SampleOp& op, ScratchSizes& sizes) {
+  using namespace sampling;
   if (op.vocabulary > kMaxVocabulary) {
     sizes.Refuse(absl::InvalidArgumentError("a vocabulary on the GPU has at most " +
                                             std::to_string(kMaxVocabulary) + " tokens, got " +
                                             std::to_string(op.vocabulary)));
   }
-  sizes.Need(kPenalizedLogits,
-             int64_t{std::min(op.rows, device.queue.multiprocessors)} * op.vocabulary);
+  PlanSelection(op.rows, op.vocabulary, sizes);
+  sizes.Need(kPenalizedLogits, LaunchRowsOf(op.rows) * SlicesOf(op.vocabulary) * kSliceLogits);
+  sizes.Need(kSliceMasses, LaunchRowsOf(op.rows) * SlicesOf(op.vocabulary));
+  sizes.Need(kLeastLogits, LaunchRowsOf(op.rows));
 }
 
 template <>
 void Run(Device& device, const SampleOp& op) {
-  device.Enqueue(op.rows, "starting to sample", [&](const Queue& queue) {
-    Sample<<<std::min(op.rows, queue.multiprocessors), kThreads, 0, queue.stream>>>(
-        op, device.scratch[kPenalizedLogits].data());
-  });
+  sampling::RunWithPatience(device, op, sampling::kPatience);
 }
 
 }  // namespace bitsift::gpu
