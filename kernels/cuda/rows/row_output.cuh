@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/tiles.cuh"
 #include "kernels/cuda/linear/gemm.h"
@@ -29,14 +30,17 @@ __device__ void WidenOctet(uint4 octet, float (&values)[kOctet]) {
   }
 }
 
-// An output of an operation that has one matrix and no activation. The whole warp must call it.
+inline constexpr int kWarpTiles = kWarpSize / kRowLanes;  // of a row, that a warp reads at once
+
+// One of `parts` terms of a row's product with a token's operands. The whole warp must call it.
 template <typename Decoder>
-__device__ float RowOutput(const LinearOp& op, const PackedMatrix& matrix, const Operands& operands,
-                           int64_t token, int row) {
+__device__ float PartialProduct(const PackedMatrix& matrix, const uint4* octets, int row, int part,
+                                int parts) {
   const int lane = threadIdx.x % kWarpSize;
-  const uint4* octets = OperandOctets(operands, matrix, token);
   float sum = 0;
-  for (int tile = lane / kRowLanes; tile < matrix.tiles; tile += kWarpSize / kRowLanes) {
+#pragma unroll 1
+  for (int tile = part * kWarpTiles + lane / kRowLanes; tile < matrix.tiles;
+       tile += parts * kWarpTiles) {
     VisitRowOctets<Decoder>(
         matrix, row, tile, lane % kRowLanes, [&](int column, const float (&weights)[kOctet]) {
           float inputs[kOctet];
@@ -45,13 +49,19 @@ __device__ float RowOutput(const LinearOp& op, const PackedMatrix& matrix, const
           for (int i = 0; i < kOctet; ++i) sum += weights[i] * inputs[i];
         });
   }
+  return WarpReduce(sum, Sum());
+}
+
+// An output of an operation that has one matrix and no activation, from its row's whole product.
+__device__ inline float RowOutput(const LinearOp& op, const Operands& operands, int64_t token,
+                                  int row, float product) {
   const float bias = op.bias != nullptr ? op.bias[row] : 0;
-  return (WarpReduce(sum, Sum()) * operands.scales[token] + bias) * op.scale;
+  return (product * operands.scales[token] + bias) * op.scale;
 }
 
 // Calls launch(decoder, first, count) for the coarse items and for the rest, if there are any.
-template <typename Launch>
-void ForEachPrecision(Codec codec, int count, int coarse_count, Launch launch) {
+template <typename Launcher>
+void ForEachPrecision(Codec codec, int count, int coarse_count, Launcher launch) {
   const int coarse = codec == Codec::kInt4Plus4 ? coarse_count : 0;
   if (coarse > 0)
     WithDecoder(codec, Precision::kCoarse, [&](auto decoder) { launch(decoder, 0, coarse); });

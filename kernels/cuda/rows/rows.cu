@@ -12,6 +12,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 // The grid is [rows][tiles].
 template <typename Decoder>
 __global__ void GatherRows(GatherRowsOp op, PackedMatrix table, int columns, int first) {
+  AwaitEarlierKernels();
   const int tile = (blockIdx.y * kThreads + threadIdx.x) / kRowLanes;
   if (tile >= table.tiles) return;
   const int64_t index = first + blockIdx.x;
@@ -113,6 +114,7 @@ constexpr int kElementThreads = 256;
 __global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__ AddNormedOp op) {
   const float* input = op.input + blockIdx.x * op.width;
   float* output = op.output + blockIdx.x * op.width;
+  AwaitEarlierKernels();
   float squares = 0;
   for (int i = threadIdx.x; i < op.width; i += blockDim.x) squares += input[i] * input[i];
   const float gain = rsqrtf(BlockReduce(squares, Sum()) / op.width + op.norm.epsilon);
@@ -121,6 +123,7 @@ __global__ __launch_bounds__(kMaxThreads) void AddNormed(const __grid_constant__
 }
 
 __global__ void SoftCap(SoftCapOp op) {
+  AwaitEarlierKernels();
   const int64_t i = int64_t{blockIdx.x} * kElementThreads + threadIdx.x;
   if (i >= op.count) return;
   const float x = op.values[i];
@@ -131,6 +134,7 @@ __global__ void SoftCap(SoftCapOp op) {
 // a few rows before storing any makes their waits overlap.
 __global__ void KeepRows(KeepRowsOp op) {
   constexpr int kRowsAtOnce = 8;
+  AwaitEarlierKernels();
   const int64_t column = int64_t{blockIdx.x} * kElementThreads + threadIdx.x;
   if (column >= op.width) return;
   for (int first = 0; first < op.count; first += kRowsAtOnce) {
@@ -157,8 +161,8 @@ void Run(Device& device, const GatherRowsOp& op) {
     ForEachPrecision(op.table->format().codec, op.count, op.coarse_count,
                      [&]<typename Decoder>(Decoder, int first, int count) {
                        const dim3 grid(count, CeilDiv(table.tiles * kRowLanes, kThreads));
-                       GatherRows<Decoder><<<grid, kThreads, 0, queue.stream>>>(
-                           op, table, op.table->columns(), first);
+                       Launch(queue, {grid, kThreads}, GatherRows<Decoder>, op, table,
+                              op.table->columns(), first);
                      });
   });
 }
@@ -185,7 +189,7 @@ template <>
 void Run(Device& device, const AddNormedOp& op) {
   device.Enqueue(op.tokens, "adding to the residual", [&](const Queue& queue) {
     const int threads = std::min<int64_t>(RoundUp(CeilDiv(op.width, 4), kWarpSize), kMaxThreads);
-    AddNormed<<<op.tokens, threads, 0, queue.stream>>>(op);
+    Launch(queue, {dim3(op.tokens), dim3(threads)}, AddNormed, op);
   });
 }
 
@@ -195,7 +199,7 @@ void Plan(const Device& /*device*/, const SoftCapOp& /*op*/, ScratchSizes& /*siz
 template <>
 void Run(Device& device, const SoftCapOp& op) {
   device.Enqueue(op.count, "capping", [&](const Queue& queue) {
-    SoftCap<<<CeilDiv(op.count, kElementThreads), kElementThreads, 0, queue.stream>>>(op);
+    Launch(queue, {dim3(CeilDiv(op.count, kElementThreads)), kElementThreads}, SoftCap, op);
   });
 }
 
@@ -205,7 +209,7 @@ void Plan(const Device& /*device*/, const KeepRowsOp& /*op*/, ScratchSizes& /*si
 template <>
 void Run(Device& device, const KeepRowsOp& op) {
   device.Enqueue(op.count, "keeping rows", [&](const Queue& queue) {
-    KeepRows<<<CeilDiv(op.width, kElementThreads), kElementThreads, 0, queue.stream>>>(op);
+    Launch(queue, {dim3(CeilDiv(op.width, kElementThreads)), kElementThreads}, KeepRows, op);
   });
 }
 
