@@ -16,6 +16,7 @@
 #include "tests/bench/dequantize_problem.h"
 #include "tests/bench/rotation.h"
 #include "tests/kernels/attention/latent_problem.h"
+#include "tests/kernels/logits/logit_problems.h"
 #include "tests/kernels/problems.h"
 #include "tests/kernels/recurrent/state_problems.h"
 
@@ -121,6 +122,46 @@ void AddLatentCases(Backend& backend, bool once, std::vector<Case>& cases) {
   }
 }
 
+// Rescoring changes its logits, so each run makes them anew with the scan.
+class SelectiveHeadWorkload final : public Workload {
+ public:
+  SelectiveHeadWorkload(Backend& backend, const RescoreCase& spec)
+      : backend_(backend), problem_(backend, spec) {}
+
+  void Run(int times) override {
+    while (std::ssize(ops_) < 2 * times)
+      ops_.insert(ops_.end(), {problem_.op().Scan(), problem_.op()});
+    backend_.Replay(std::span(ops_).first(2 * times));
+  }
+  void Finish() override { Require(backend_.Finish()); }
+
+ private:
+  Backend& backend_;
+  RescoreProblem problem_;
+  std::vector<Op> ops_;
+};
+
+void AddSamplingCases(Backend& backend, std::vector<Case>& cases) {
+  const auto bytes = [](const SampleCase& spec) {
+    return int64_t{4} * spec.rows * spec.vocabulary;
+  };
+  for (const SampleCase& spec : ModelSizedSampleCases())
+    cases.push_back(
+        {"sample/" + spec.name, bytes(spec), 0, "", Maker<SampleProblem>(backend, spec)});
+  for (const SampleCase& spec : ModelSizedShortlistCases()) {
+    cases.push_back(
+        {"shortlist/" + spec.name, bytes(spec), 0, "", Maker<ShortlistProblem>(backend, spec)});
+    cases.push_back(
+        {"logprobs/" + spec.name, bytes(spec), 0, "", Maker<LogprobsProblem>(backend, spec)});
+  }
+  for (const RescoreCase& spec : ModelSizedRescoreCases()) {
+    cases.push_back({"selective/" + spec.name, spec.rows * spec.columns / 2, 0, "",
+                     [&backend, spec](int /*copies*/) {
+                       return std::make_unique<SelectiveHeadWorkload>(backend, spec);
+                     }});
+  }
+}
+
 std::vector<Case> AllCases(Backend& backend, bool once) {
   std::vector<Case> cases;
   AddLinearCases(backend, cases);
@@ -149,10 +190,7 @@ std::vector<Case> AllCases(Backend& backend, bool once) {
   }
   AddStateCases(backend, cases);
   AddLatentCases(backend, once, cases);
-  for (const SampleCase& spec : ModelSizedSampleCases()) {
-    cases.push_back({"sample/" + spec.name, int64_t{4} * spec.rows * spec.vocabulary, 0, "",
-                     Maker<SampleProblem>(backend, spec)});
-  }
+  AddSamplingCases(backend, cases);
   return cases;
 }
 

@@ -86,6 +86,13 @@ struct ElementwiseCase {
   int64_t width = 0;
 };
 
+enum class LogitShape {
+  kPeaked,  // a few hundred tokens have nearly all the probability
+  kBell,    // about normal, with a deviation of 3
+  kFlat,    // distinct, but within 0.001 of each other, except for one that is far below
+  kEqual,
+};
+
 struct SampleCase {
   std::string name;
   int rows = 0;
@@ -94,6 +101,8 @@ struct SampleCase {
   bool forced = false;
   bool ties = false;    // many logits are equal
   bool masked = false;  // most logits are minus infinity
+  LogitShape shape = LogitShape::kPeaked;
+  int history = 20;  // tokens in the shortest sequence
 };
 
 // Every codec, and each quantized one at other group sizes too, and every kind of scale and shift.

@@ -32,18 +32,6 @@ Norm PutNorm(DeviceData& data, NormKind kind, int64_t width, uint64_t seed) {
       kind == NormKind::kLayer ? data.Put(RandomFloats(width, seed + 1, -0.3F, 0.3F)) : nullptr};
 }
 
-// A few hundred tokens have nearly all the probability, so that a draw seldom falls within
-// rounding error of the edge between two.
-std::vector<float> RandomLogits(const SampleCase& spec) {
-  std::vector<float> logits = RandomFloats(int64_t{spec.rows} * spec.vocabulary, 3, -4, 4);
-  for (size_t i = 0; i < logits.size(); ++i) {
-    if (spec.ties) logits[i] = std::round(logits[i]);
-    if (RandomBits(4, i) % spec.vocabulary >= 300) logits[i] -= 40;
-    if (spec.masked && RandomBits(5, i) % 20 != 0) logits[i] = -kInfinity;
-  }
-  return logits;
-}
-
 }  // namespace
 
 LinearProblem::LinearProblem(Backend& backend, const LinearCase& spec) : data_(backend) {
@@ -239,13 +227,29 @@ AddNormedProblem::AddNormedProblem(Backend& backend, const ElementwiseCase& spec
           .norm = PutNorm(data_, NormKind::kRms, spec.width, 5),
           .output = data_.Put(RandomFloats(spec.tokens * spec.width, 2))} {}
 
+// With peaked logits, a draw seldom falls within rounding error of the edge between two tokens.
+std::vector<float> LogitsOf(const SampleCase& spec) {
+  std::vector<float> logits = RandomFloats(int64_t{spec.rows} * spec.vocabulary, 3, -4, 4);
+  for (size_t i = 0; i < logits.size(); ++i) {
+    float& logit = logits[i];
+    if (spec.shape == LogitShape::kBell)
+      logit = 0.75F * logit + 6 * (RandomUnit(6, i) + RandomUnit(7, i) - 1);
+    if (spec.shape == LogitShape::kFlat) logit = i % spec.vocabulary == 1 ? -20 : 1 + logit / 8192;
+    if (spec.shape == LogitShape::kEqual) logit = -1.5F;
+    if (spec.ties) logit = std::round(logit);
+    if (spec.shape == LogitShape::kPeaked && RandomBits(4, i) % spec.vocabulary >= 300) logit -= 40;
+    if (spec.masked && RandomBits(5, i) % 20 != 0) logit = -kInfinity;
+  }
+  return logits;
+}
+
 SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(backend) {
   std::vector<RunCase> runs;
   std::vector<int32_t> row_tokens;
   std::vector<SampleRequest> requests;
   std::vector<int32_t> tokens;
   for (int row = 0; row < spec.rows; ++row) {
-    const int length = 20 + 7 * (row % 5);
+    const int length = spec.history + 7 * (row % 5);
     runs.push_back({0, length});
     for (int i = 0; i < length; ++i) tokens.push_back(RandomBits(row, i) % spec.vocabulary);
     row_tokens.push_back(static_cast<int32_t>(tokens.size()) - 1);
@@ -259,7 +263,7 @@ SampleProblem::SampleProblem(Backend& backend, const SampleCase& spec) : data_(b
   op_ = {.batch = batch,
          .rows = spec.rows,
          .vocabulary = spec.vocabulary,
-         .logits = data_.Put(RandomLogits(spec)),
+         .logits = data_.Put(LogitsOf(spec)),
          .row_tokens = data_.Put(row_tokens),
          .requests = data_.Put(requests),
          .history = history,

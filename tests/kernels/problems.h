@@ -93,6 +93,8 @@ class AddNormedProblem {
   AddNormedOp op_;
 };
 
+std::vector<float> LogitsOf(const SampleCase& spec);
+
 // Each row follows the last token of a sequence of its own, whose history is recorded.
 class SampleProblem {
  public:

@@ -6,6 +6,7 @@
 #include "kernels/quant/dither.h"
 #include "kernels/quant/float_formats.h"
 #include "kernels/quant/quantize.h"
+#include "tests/kernels/logits/logit_problems.h"
 #include "tests/kernels/problems.h"
 #include "tests/kernels/tolerance.h"
 
@@ -177,6 +178,28 @@ TEST_P(BackendTest, RescoringKeepsMasksAndFaults) {
     for (const int step : {3, 500})
       ExpectTheBestAreKept(head.Run(5, 1, kMaxRescoredTopK, step), kMaxRescoredTopK);
     EXPECT_THAT(head.Run(5, kNan, 1).rescored, testing::Contains(testing::IsNan()));
+  }
+}
+
+// A GPU spreads such a row over a block's warps, some of which take two turns.
+TEST_P(BackendTest, RescoringKeepsEachTokensBestRowsOfAWideHead) {
+  constexpr int kRows = 90;
+  constexpr int kTokens = 3;
+  constexpr int kTopK = 4;
+  for (const QuantFormat format : {QuantFormat{Codec::kInt4Plus4, 16}, {Codec::kInt8, 32}}) {
+    const RescoreProblem problem(*backend, {"", format, kRows, 4300, kTopK, kTokens});
+    ReserveAndRun(*backend, problem.op().linear);
+    const std::vector<float> whole = problem.Output();
+    backend->Run(problem.op().Scan());
+    backend->Run(problem.op());
+    const std::vector<float> rescored = problem.Output();
+    for (int first = 0; first < kTokens * kRows; first += kRows) {
+      const float least = KthBest({whole.begin() + first, whole.begin() + first + kRows}, kTopK);
+      for (int i = first; i < first + kRows; ++i) {
+        if (whole[i] < least && rescored[i] == -kInfinity) continue;
+        ASSERT_NEAR(rescored[i], whole[i], 0.02F) << FormatName(format) << ", output " << i;
+      }
+    }
   }
 }
 

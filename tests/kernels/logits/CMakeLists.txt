@@ -1,2 +1,5 @@
-target_sources(bitsift_kernel_cases PRIVATE sample_cases.cc)
+target_sources(bitsift_kernel_cases PRIVATE logit_problems.cc sample_cases.cc)
 target_sources(bitsift_backend_suite PRIVATE logits_suite.cc)
+if(BITSIFT_HAS_CUDA)
+  target_sources(gpu_test PRIVATE cuda_teams_test.cc)
+endif()

@@ -4,6 +4,7 @@
 
 #include "kernels/quant/float_formats.h"
 #include "kernels/random.h"
+#include "tests/kernels/logits/logit_problems.h"
 #include "tests/kernels/problems.h"
 
 namespace bitsift {
@@ -84,6 +85,29 @@ TEST_P(BackendTest, LogprobsAreTheLogSoftmaxOfWhatIsAllowed) {
       EXPECT_EQ(actual[i].token, ids[i]);
       EXPECT_THAT(actual[i].logprob, testing::FloatNear(row[ids[i]] - std::log(total), 2e-5F));
     }
+  }
+}
+
+TEST_P(BackendTest, ShortlistsOfAnyShapeMatchTheReference) {
+  for (const LogitShape shape : {LogitShape::kBell, LogitShape::kFlat, LogitShape::kEqual}) {
+    for (const int count : {1, 20, kMaxShortlist}) {
+      const SampleCase spec{
+          .rows = 2, .vocabulary = 8321, .settings = {.top_k = count}, .shape = shape};
+      EXPECT_EQ(Solve<ShortlistProblem>(*backend, spec), Solve<ShortlistProblem>(*reference, spec))
+          << static_cast<int>(shape) << ", " << count;
+    }
+  }
+}
+
+// Past 64 rows, a GPU takes a second launch. Masks leave some of its slices with no finite logit.
+TEST_P(BackendTest, EveryRowOfALargeBatchHasItsOwnShortlistAndLogprobs) {
+  const SampleCase spec{.rows = 67, .vocabulary = 260, .settings = {.top_k = 260}, .masked = true};
+  EXPECT_EQ(Solve<ShortlistProblem>(*backend, spec), Solve<ShortlistProblem>(*reference, spec));
+  const std::vector<TokenLogprob> actual = Solve<LogprobsProblem>(*backend, spec);
+  const std::vector<TokenLogprob> expected = Solve<LogprobsProblem>(*reference, spec);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    ASSERT_EQ(actual[i].token, expected[i].token);
+    ASSERT_THAT(actual[i].logprob, testing::FloatNear(expected[i].logprob, 2e-5F));
   }
 }
 
