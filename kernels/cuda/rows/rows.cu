@@ -9,6 +9,52 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
+// Eight neighbouring weights of a row, in registers.
+struct Octet {
+  __device__ explicit Octet(const float (&weights)[kOctet]) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] = weights[i];
+  }
+
+  // Removes the first. A loop that indexed the array would put it in local memory.
+  __device__ float Pop() {
+    const float first = values[0];
+#pragma unroll
+    for (int i = 1; i < kOctet; ++i) values[i - 1] = values[i];
+    return first;
+  }
+
+  float values[kOctet];
+};
+
+// Whether an octet can be stored 16 bytes at a time.
+__device__ bool IsWholeAndAligned(const DeviceInputMap& map, int column, int columns,
+                                  const void* place) {
+  return map.empty() && column + kOctet <= columns &&
+         reinterpret_cast<uintptr_t>(place) % sizeof(uint4) == 0;
+}
+
+template <typename Element>
+__device__ void StoreOctet(const Element (&values)[kOctet], void* to) {
+#pragma unroll
+  for (int i = 0; i < sizeof(values) / sizeof(uint4); ++i) {
+    uint4 quad;
+    memcpy(&quad, values + i * sizeof(uint4) / sizeof(Element), sizeof(quad));
+    static_cast<uint4*>(to)[i] = quad;
+  }
+}
+
+// For any other octet: calls store(input, weight) for each column that the row has. The loop is not
+// unrolled, since every decoder has copies of it to compile.
+template <typename Store>
+__device__ void ForEachInput(const DeviceInputMap& map, int column, int columns, Octet octet,
+                             Store store) {
+  const int end = min(column + kOctet, columns);
+#pragma unroll 1
+  for (; column < end; ++column)
+    store(map.InputOf(column), __fmul_rn(octet.Pop(), map.ScaleOf(column)));
+}
+
 // The grid is [rows][tiles].
 template <typename Decoder>
 __global__ void GatherRows(GatherRowsOp op, PackedMatrix table, int columns, int first) {
@@ -20,33 +66,22 @@ __global__ void GatherRows(GatherRowsOp op, PackedMatrix table, int columns, int
   VisitRowOctets<Decoder>(
       table, op.indexes[index], tile, threadIdx.x % kRowLanes,
       [&](int column, const float (&weights)[kOctet]) {
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i) {
-          if (column + i >= columns) break;
-          const float value =
-              __fmul_rn(op.scale, __fmul_rn(weights[i], table.input_map.ScaleOf(column + i)));
-          float& place = output[table.input_map.InputOf(column + i)];
-          place = op.accumulate ? place + value : value;
+        if (!IsWholeAndAligned(table.input_map, column, columns, output + column)) {
+          return ForEachInput(table.input_map, column, columns, Octet(weights),
+                              [&](int input, float weight) {
+                                const float value = __fmul_rn(op.scale, weight);
+                                output[input] = op.accumulate ? output[input] + value : value;
+                              });
         }
+        float values[kOctet];
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) values[i] = __fmul_rn(op.scale, weights[i]);
+        if (op.accumulate) {
+#pragma unroll
+          for (int i = 0; i < kOctet; ++i) values[i] += output[column + i];
+        }
+        StoreOctet(values, output + column);
       });
-}
-
-// Stores the first `count` values. A whole octet at an aligned address goes 16 bytes at a time.
-template <typename Element>
-__device__ void StoreOctet(const Element (&values)[kOctet], int count, Element* to) {
-  if (count >= kOctet && reinterpret_cast<uintptr_t>(to) % sizeof(uint4) == 0) {
-#pragma unroll
-    for (int i = 0; i < sizeof(values) / sizeof(uint4); ++i) {
-      uint4 quad;
-      memcpy(&quad, values + i * sizeof(uint4) / sizeof(Element), sizeof(quad));
-      reinterpret_cast<uint4*>(to)[i] = quad;
-    }
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    if (i < count) to[i] = values[i];
-  }
 }
 
 __device__ uint16_t Narrow(float value, Codec type) {
@@ -54,15 +89,24 @@ __device__ uint16_t Narrow(float value, Codec type) {
                              : __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
 
-// Stores a column's weight as that of its input, in the row that starts at element `start`.
-__device__ __noinline__ void StoreMapped(void* output, Codec type, int64_t start,
-                                         DeviceInputMap map, int column, float weight) {
-  const float value = __fmul_rn(weight, map.ScaleOf(column));
-  if (type == Codec::kF32) {
-    static_cast<float*>(output)[start + map.InputOf(column)] = value;
-  } else {
-    static_cast<uint16_t*>(output)[start + map.InputOf(column)] = Narrow(value, type);
+// Stores an octet in a row of values of this type.
+__device__ void StoreDequantized(std::byte* row, Codec type, const DeviceInputMap& map, int column,
+                                 int columns, const float (&weights)[kOctet]) {
+  std::byte* place = row + column * (type == Codec::kF32 ? sizeof(float) : sizeof(uint16_t));
+  if (!IsWholeAndAligned(map, column, columns, place)) {
+    return ForEachInput(map, column, columns, Octet(weights), [&](int input, float weight) {
+      if (type == Codec::kF32) {
+        reinterpret_cast<float*>(row)[input] = weight;
+      } else {
+        reinterpret_cast<uint16_t*>(row)[input] = Narrow(weight, type);
+      }
+    });
   }
+  if (type == Codec::kF32) return StoreOctet(weights, place);
+  uint16_t narrow[kOctet];
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) narrow[i] = Narrow(weights[i], type);
+  StoreOctet(narrow, place);
 }
 
 // Blocks take turns with the strips of all the chosen slices. A warp takes a tile at a time.
@@ -78,31 +122,19 @@ __global__ void Dequantize(DequantizeOp op, PackedMatrix stack, int columns) {
       continue;
     }
     const PackedMatrix slice = stack.Moved(index * stack.slice_bytes);
+#pragma unroll 1
     for (int half_tile = threadIdx.x / kWarpSize; half_tile < 2 * stack.tiles;
          half_tile += kWarps) {
       const int row = strip * kStripRows + half_tile % 2 * kHalfStrip + lane / kRowLanes;
       if (row >= stack.rows) continue;
-      const int64_t start = (place * stack.rows + row) * columns;
-      VisitRowOctets<Decoder>(
-          slice, row, half_tile / 2, lane % kRowLanes,
-          [&](int column, const float (&weights)[kOctet]) {
-            if (!slice.input_map.empty()) {
-#pragma unroll
-              for (int i = 0; i < kOctet; ++i) {
-                if (column + i < columns)
-                  StoreMapped(op.output, op.type, start, slice.input_map, column + i, weights[i]);
-              }
-              return;
-            }
-            if (op.type == Codec::kF32)
-              return StoreOctet(weights, columns - column,
-                                static_cast<float*>(op.output) + start + column);
-            uint16_t narrow[kOctet];
-#pragma unroll
-            for (int i = 0; i < kOctet; ++i) narrow[i] = Narrow(weights[i], op.type);
-            StoreOctet(narrow, columns - column,
-                       static_cast<uint16_t*>(op.output) + start + column);
-          });
+      const int value_bytes = op.type == Codec::kF32 ? sizeof(float) : sizeof(uint16_t);
+      std::byte* output =
+          static_cast<std::byte*>(op.output) + (place * stack.rows + row) * columns * value_bytes;
+      VisitRowOctets<Decoder>(slice, row, half_tile / 2, lane % kRowLanes,
+                              [&](int column, const float (&weights)[kOctet]) {
+                                StoreDequantized(output, op.type, slice.input_map, column, columns,
+                                                 weights);
+                              });
     }
   }
 }
