@@ -19,10 +19,10 @@ namespace {
 // Up to here, the weights of a row add up within 64 bits.
 constexpr int kMaxVocabulary = 1 << 23;
 
-// The model's own logits must last, for the log-probability of the token that is drawn.
-constexpr ScratchArray<float> kPenalizedLogits{
-    {"penalized logits"}};                                         // [rows][slices][kSliceLogits]
-constexpr ScratchArray<Mass> kSliceMasses{{"weights of logits"}};  // [rows][slices]
+// [rows][slices][kSliceLogits]. The model's own logits must last, for the log-probability of the
+// token that is drawn.
+constexpr ScratchArray<float> kPenalizedLogits{{"penalized logits"}};
+constexpr ScratchArray<Mass> kSliceMasses{{"weights of logits"}};        // [rows][slices]
 constexpr ScratchArray<float> kLeastLogits{{"thresholds of sampling"}};  // [rows]
 
 struct SampleScratch {
