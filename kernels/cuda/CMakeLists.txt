@@ -66,7 +66,7 @@ bitsift_library(cuda
   PRIVATE bitsift_reference ${CMAKE_DL_LIBS})
 bitsift_cuda_options(bitsift_cuda)
 bitsift_forbid_spills(recurrent/convolution.cu recurrent/recurrence.cu rows/gates.cu)
-bitsift_forbid_spills(attention/attention_decode.cu attention/attention_f16.cu
+bitsift_forbid_spills(attention/attention_decode.cu attention/attention_prefill.cu
                       attention/latent_f16.cu)
 # A specialization of Plan or Run may not follow the use of it in one unit.
 set_source_files_properties(runtime/cuda_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

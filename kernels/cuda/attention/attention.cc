@@ -1,78 +1,47 @@
 #include "kernels/cuda/attention/attention.h"
 
-#include <algorithm>
-
 #include "kernels/cuda/runtime/device.h"
 
 namespace bitsift::gpu {
 namespace {
 
-// A warp has a page of a head in flight, so this many keep a multiprocessor's loads busy.
-constexpr int64_t kWarpsForAMultiprocessor = 8;
-constexpr int64_t kDecodeBlocksForAMultiprocessor = 2;
-// A shorter part would write nearly as much as it reads.
-constexpr int64_t kLeastPartTokens = int64_t{4} * kPageTokens;
-
-int64_t MostParts(int context) { return CeilDiv(context, kLeastPartTokens); }
-
-constexpr ScratchArray<float> kPartValues{{"attention's partial sums"}};
-constexpr ScratchArray<float2> kPartWeights{{"attention's partial softmaxes"}};
-constexpr ScratchArray<unsigned> kPartArrivals{{"attention's counters", true}};
-
-// The most parts that all the queries of an operation have together.
-int64_t PartCapacity(const Queue& queue, int64_t queries, int context) {
-  if (queue.options.deterministic) return queries * kFixedParts;
-  return std::min(queue.multiprocessors * kWarpsForAMultiprocessor * kWarpQueries,
-                  queries * MostParts(context));
+AttentionQueries QueriesOf(const AttentionOp& op) {
+  const AttentionShape& shape = op.shape;
+  return {.batch = op.batch,
+          .kv_heads = shape.kv_heads,
+          .group = shape.heads / shape.kv_heads,
+          .window = op.window,
+          .output = {.values = op.output,
+                     .size = shape.head_size,
+                     .token_stride = shape.heads,
+                     .sinks = op.sinks}};
 }
 
 void LaunchAttention(const Queue& queue, const Scratch& scratch, const AttentionOp& op) {
-  const bool f16 = op.shape.kv_type != KvType::kF32;
-  const int64_t queries = int64_t{op.batch.tokens} * op.shape.heads;
-  const int seen = op.batch.longest_context - op.FirstSeenFrom(op.batch.longest_context - 1);
-  if (!queue.options.deterministic && FitsDecodeAttention(op)) {
-    const int filling = CeilDiv(kDecodeBlocksForAMultiprocessor * queue.multiprocessors,
-                                int64_t{op.batch.sequences} * op.shape.kv_heads);
-    SplitKv parts = SplitContexts(queue, scratch, queries, seen, std::max(filling, kFixedParts));
-    parts.filling = filling;
-    parts.arrivals = scratch[kPartArrivals].data();
-    return LaunchDecodeAttention(queue, op, parts);
+  const AttentionQueries queries = QueriesOf(op);
+  const bool f32 = op.shape.kv_type == KvType::kF32;
+  const bool fused = !f32 && !queue.options.deterministic && op.batch.longest_run == 1 &&
+                     queries.group <= kWarpQueries && !op.norms_span_heads;
+  if (!fused) LaunchKvWrite(queue, op);
+  for (const RunLengths runs : RunClasses(queue, op.batch)) {
+    if (runs.are_short() && !f32) {
+      LaunchDecodeAttention(queue, op,
+                            ListWork(queue, scratch, queries, runs, DecodeRule(queue, op)), fused);
+      continue;
+    }
+    const WorkList list = ListWork(queue, scratch, queries, runs,
+                                   f32 ? F32Rule(queue) : PrefillRule(queue, op.shape));
+    (f32 ? LaunchF32Attention : LaunchPrefillAttention)(queue, op, list);
+    LaunchMergeSplitKv(queue, list);
   }
-
-  SplitKv parts = SplitContexts(
-      queue, scratch, queries, seen,
-      queue.multiprocessors * kWarpsForAMultiprocessor / (f16 ? F16AttentionWarps(op) : queries));
-  // The f32 kernel cannot interleave its parts.
-  if (parts.interleaved && !f16) parts.count = 1;
-  LaunchKvWrite(queue, op);
-  (f16 ? LaunchF16Attention : LaunchF32Attention)(queue, op, parts);
-  if (parts.count > 1) LaunchMergeSplitKv(queue, queries, parts, OutputOf(op));
 }
 
 }  // namespace
 
-void PlanSplitKv(const Queue& queue, int64_t queries, int context, int size, ScratchSizes& sizes) {
-  const int64_t parts = PartCapacity(queue, queries, context);
-  sizes.Need(kPartValues, parts * size);
-  sizes.Need(kPartWeights, parts);
-}
-
-SplitKv SplitContexts(const Queue& queue, const Scratch& scratch, int64_t queries, int seen,
-                      int64_t wanted) {
-  const bool fixed = queue.options.deterministic;
-  const int64_t count =
-      std::min({wanted, MostParts(seen), PartCapacity(queue, queries, seen) / queries});
-  return {.count = fixed ? kFixedParts : std::max(static_cast<int>(count), 1),
-          .interleaved = fixed,
-          .values = scratch[kPartValues].data(),
-          .weights = scratch[kPartWeights].data()};
-}
-
 template <>
 void Plan(const Device& device, const AttentionOp& op, ScratchSizes& sizes) {
-  PlanSplitKv(device.queue, int64_t{op.batch.tokens} * op.shape.heads, op.batch.longest_context,
-              op.shape.head_size, sizes);
-  sizes.Need(kPartArrivals, int64_t{op.batch.sequences} * op.shape.kv_heads);
+  PlanWorkList(device.queue, int64_t{op.batch.tokens} * op.shape.heads, op.batch.longest_context,
+               op.shape.head_size, sizes);
 }
 
 template <>

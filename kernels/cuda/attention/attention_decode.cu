@@ -1,187 +1,322 @@
-// All of attention in one kernel, for a batch in which each sequence has one token.
+// Attention for short runs, which is bound by memory. In a decode step it is the whole operation.
 //
-// The grid is [split-KV parts][KV heads][sequences]. A block prepares the queries that share
-// its KV head, and its warps share out its pages, or the slices of a wide head, so each page is
-// read once. The last block of a head to finish merges the parts. Only the kernel looks at the
-// contexts' lengths, so a graph can repeat it.
+// A block takes an item of the work list: up to 16 queries that share a KV head, and a part of
+// their context. Its teams take turns along that part, so each page is read once. A team is one
+// warp, or a warp for each 128 elements of a wide head. Each warp streams its pages through a ring
+// of its own in shared memory. The last block of a tile to finish merges the parts.
 
 #include <algorithm>
 
-#include "kernels/cuda/attention/attention_pages.cuh"
 #include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/attention/split_kv.cuh"
+#include "kernels/cuda/attention/staged_page.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-// A block with fewer pages would write nearly as much as it reads.
-constexpr int kLeastBlockPages = 2 * kWarps;
-// A block with more pages would still be at work when the rest of a batch is done.
-constexpr int kMostBlockPages = 64;
-// Padding keeps the rows of different queries in different banks.
-constexpr int kRowPadding = 8;
-constexpr int kMostSharedBytes = 36 << 10;  // of those that SharedBytes counts
+constexpr int kBlocksForAMultiprocessor = 2;
+constexpr int kMostTeamPages = 16;
+constexpr int kMergeLoads = 12;
 
-int SharedBytes(const AttentionShape& shape) {
-  return kWarps / HeadSlices(shape) * (shape.heads / shape.kv_heads) *
-         (shape.head_size + kRowPadding) * sizeof(float);
-}
+constexpr int SlicesOf(int head_units) { return std::max(1, head_units / 4); }
 
-// Four elements of a softmax that is not finished, as SplitKv has them.
-struct Partial {
-  float2 weights;
-  float4 values;
+template <int HeadUnits, typename Element>
+struct DecodeLayout {
+  static constexpr int kSlices = SlicesOf(HeadUnits);
+  static constexpr int kUnits = HeadUnits / kSlices;
+  static constexpr int kTeams = kWarps / kSlices;
+  static constexpr int kHeadSize = HeadUnits * kHeadUnit;
+  using CacheElement = Element;
+  using Side = StagedSide<kUnits, kSlices, Element>;
+  using Transform = HeadTransform<(HeadUnits + 1) / 2>;
+
+  struct Page {
+    Side keys;
+    Side values;
+  };
+  // About 64 KB a block, which leaves room for two blocks on an A100.
+  static constexpr int kStages = std::min<int>(4, (17 << 10) / sizeof(Page));
+
+  // The padding of rows keeps different queries in different banks.
+  struct Shared {
+    uint4 queries[kWarpQueries][(HeadUnits | 1) * 4];
+    float2 team_weights[kTeams][kWarpQueries];
+    union {
+      Page rings[kWarps][kStages];
+      float4 team_values[kTeams][kWarpQueries][kHeadSize / 4 + 2];
+    };
+  };
 };
 
-// Some part has a finite peak, and an empty one gets the weight e^-infinity = 0.
-template <typename Weights, typename Values>
-__device__ Partial Merge(int count, Weights weights_of, Values values_of) {
-  float peak = -INFINITY;
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) peak = max(peak, weights_of(i).x);
-  Partial merged{{peak, 0}, {}};
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) {
-    const float2 weights = weights_of(i);
-    const float4 values = values_of(i);
-    const float shrink = __expf(weights.x - peak);
-    const float4 sum = merged.values;
-    merged.weights.y += shrink * weights.y;
-    merged.values = {sum.x + shrink * values.x, sum.y + shrink * values.y,
-                     sum.z + shrink * values.z, sum.w + shrink * values.w};
+// A warp's pages, of which kStages are in flight or waiting to be read.
+template <typename Layout>
+class DecodeRing {
+ public:
+  using Page = typename Layout::Page;
+  static constexpr int kStages = Layout::kStages;
+
+  __device__ DecodeRing(const AttentionOp& op, const WorkItem& item, PageRange range, Page* stages)
+      : op_(op), item_(item), kv_head_(item.kv_head), range_(range), stages_(stages) {
+    LookUp();
   }
-  return merged;
+
+  // Fills the empty stages, but stops at the table's entry `barred`. It must be called with no bar
+  // before the first Await.
+  __device__ void Fill(int barred = INT_MAX) {
+#pragma unroll 1
+    for (; filled_ < kStages && range_.begin < barred; ++filled_) Fetch(stages_[filled_]);
+  }
+
+  __device__ Page& Await() {
+    WaitForCopies<kStages - 1>();
+    __syncwarp();
+    return stages_[oldest_];
+  }
+
+  // Refills the stage that Await gave.
+  __device__ void Release() {
+    __syncwarp();
+    Fetch(stages_[oldest_]);
+    oldest_ = oldest_ == kStages - 1 ? 0 : oldest_ + 1;
+  }
+
+ private:
+  // A lane takes one entry, so 32 pages cost one trip to the table.
+  __device__ void LookUp() {
+    const int index = range_.begin + threadIdx.x * range_.stride;
+    entry_ = index < range_.end ? __ldg(item_.table + index) : kNoPage;
+    next_lane_ = 0;
+  }
+
+  __device__ void Fetch(Page& stage) {
+    if (range_.begin < range_.end) {
+      const int page = __shfl_sync(kAllLanes, entry_, next_lane_);
+      __builtin_assume(page >= 0);
+      const int slice = threadIdx.y % Layout::kSlices;
+      stage.keys.Fetch(op_, page, kv_head_, PageSide::kKeys, slice);
+      stage.values.Fetch(op_, page, kv_head_, PageSide::kValues, slice);
+      range_.begin += range_.stride;
+      if (++next_lane_ == kWarpSize) LookUp();
+    }
+    CommitCopies();
+  }
+
+  const AttentionOp& op_;
+  const WorkItem& item_;
+  int kv_head_;
+  PageRange range_;  // of those not yet fetched
+  int entry_;
+  int next_lane_;
+  Page* stages_;
+  int filled_ = 0;
+  int oldest_ = 0;
+};
+
+// Starts to bring a head of a page into the L2 cache. A prefetch is no read, so it may race.
+template <typename Layout>
+__device__ void PrefetchPage(const AttentionOp& op, int page, int kv_head) {
+  constexpr int kLineBytes = 128;
+  const auto* head = reinterpret_cast<const std::byte*>(
+      PageKeys<typename Layout::CacheElement>(op, Layout::kHeadSize, page, kv_head));
+  const int bytes = CachedHeadBytes(op.shape.kv_type, Layout::kHeadSize);
+  for (int i = (threadIdx.y * kWarpSize + threadIdx.x) * kLineBytes; i < bytes;
+       i += kThreads * kLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(head + i));
+  }
 }
 
-// Merges the teams' results, and then those of the `blocks` that share the context.
-template <int Teams>
-__device__ void Finish(const AttentionOp& op, const SplitKv& parts, int blocks,
-                       const float2 (&weights)[Teams][kWarpQueries], const float* values) {
-  const AttentionShape& shape = op.shape;
-  const int group = shape.heads / shape.kv_heads;
-  const int quads = shape.head_size / 4;
-  const int64_t first_query = int64_t{blockIdx.z} * shape.heads + blockIdx.y * group;
-  const auto for_each_quad = [&](auto visit) {
-    for (int i = threadIdx.y * kWarpSize + threadIdx.x; i < group * quads; i += kThreads)
-      visit(i / quads, i % quads, (first_query + i / quads) * parts.count);
+// The warps take turns at the tile's queries, which go to shared memory in f16 and with the scale
+// of the scores. Before those come the token's key and value, unless `own_page` is kNoPage.
+template <typename Layout>
+__device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
+                             const typename Layout::Transform& transform, int own_page,
+                             typename Layout::Shared& shared) {
+  const auto id_of = [&](int index) -> HeadId {
+    if (index < 0) {
+      return {index == -2 ? HeadKind::kKey : HeadKind::kValue, item.run_token, item.kv_head,
+              item.kv_head};
+    }
+    const Query query = item.QueryAt(index);
+    return {HeadKind::kQuery, query.token, query.head, item.kv_head};
   };
-  const auto store = [&](int query, int quad, const Partial& whole) {
-    const float inverse = FinishSoftmax(OutputOf(op), first_query + query, whole.weights);
-    const float4 sum = whole.values;
-    reinterpret_cast<float4*>(op.output)[(first_query + query) * quads + quad] = {
-        sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
-  };
-  auto* part_values = reinterpret_cast<float4*>(parts.values);
-
-  for_each_quad([&](int query, int quad, int64_t first_part) {
-    const Partial merged = Merge(
-        Teams, [&](int team) { return weights[team][query]; },
-        [&](int team) {
-          return reinterpret_cast<const float4*>(
-              values)[(team * group + query) * (quads + kRowPadding / 4) + quad];
-        });
-    if (blocks == 1) return store(query, quad, merged);
-    part_values[(first_part + blockIdx.x) * quads + quad] = merged.values;
-    if (quad == 0) parts.weights[first_part + blockIdx.x] = merged.weights;
-  });
-  if (blocks == 1 || !ArrivesLast(parts.arrivals + blockIdx.z * gridDim.y + blockIdx.y, blocks))
-    return;
-  for_each_quad([&](int query, int quad, int64_t first_part) {
-    store(query, quad,
-          Merge(
-              blocks, [&](int part) { return __ldcg(parts.weights + first_part + part); },
-              [&](int part) { return __ldcg(part_values + (first_part + part) * quads + quad); }));
-  });
-}
-
-template <int Units, int Slices, typename Element>
-__global__ __launch_bounds__(kThreads) void DecodeAttention(const __grid_constant__ AttentionOp op,
-                                                            SplitKv parts) {
-  constexpr int kTeams = kWarps / Slices;
-  extern __shared__ float4 team_values[];
-  __shared__ float2 team_weights[kTeams][kWarpQueries];
-  __shared__ uint4 shared_queries[kWarpQueries][4 * Units * Slices];
-  AwaitEarlierKernels();
-  const AttentionShape& shape = op.shape;
-  const int group = shape.heads / shape.kv_heads;
-  const int warp = threadIdx.y;
-  const int kv_head = blockIdx.y;
-  const int token = blockIdx.z;
-  const int position = op.batch.positions[token];
-  const int first_page = op.FirstSeenFrom(position) / kPageTokens;
-  const int pages = position / kPageTokens + 1 - first_page;
-  // Enough blocks to fill the device, while each keeps kLeastBlockPages, and more than that if a
-  // block would pass kMostBlockPages. The grid is sized for the longest context, so other blocks
-  // leave.
-  const int wanted = max(min(parts.filling, (pages + kLeastBlockPages - 1) / kLeastBlockPages),
-                         (pages + kMostBlockPages - 1) / kMostBlockPages);
-  const int blocks = min(gridDim.x, wanted);
-  if (blockIdx.x >= blocks) return;
-
-  for (int query = warp; query < group; query += kWarps) {
-    auto* narrow = reinterpret_cast<__half*>(shared_queries[query]);
-    TransformQuery(op, token, position, kv_head * group + query, kv_head,
-                   [&](int i, float x) { narrow[i] = SaturateToHalf(x); });
-  }
-  // Only the last block reads the token's own page, and the barrier orders these writes before
-  // that.
-  if (blockIdx.x == blocks - 1 && warp < 2 && op.source != KvSource::kCache)
-    CacheHead(op, token, shape.heads + warp * shape.kv_heads + kv_head);
-  __syncthreads();
-
-  const int first = SliceStart<Units, Slices>();
-  Query queries[2];
-  uint4 octets[2][Units] = {};
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int query = 8 * row + threadIdx.x / 4;
-    queries[row] = {token, query, position, query < group};
-#pragma unroll
-    for (int unit = 0; unit < Units; ++unit) {
-      const int octet = first / 8 + 4 * unit + threadIdx.x % 4;
-      if (query < group && 8 * octet < shape.head_size)
-        octets[row][unit] = shared_queries[query][octet];
+  int index = threadIdx.y - (own_page != kNoPage ? 2 : 0);
+  HeadId next_id = id_of(index);
+  auto next = transform.Load(next_id);
+#pragma unroll 1
+  for (; index < item.queries; index += kWarps) {
+    const HeadId id = next_id;
+    auto head = next;
+    if (index + kWarps < item.queries) {
+      next_id = id_of(index + kWarps);
+      next = transform.Load(next_id);
+    }
+    transform.Apply(id, head);
+    if (index < 0) {
+      transform.template Cache<typename Layout::CacheElement>(
+          id, head, {own_page, item.last_position % kPageTokens});
+    } else {
+      auto* row = reinterpret_cast<__half*>(shared.queries[index]);
+      const float factor = op.scale * kLog2E;
+      transform.ForEach(head, [&](int i, float x) { row[i] = SaturateToHalf(x * factor); });
     }
   }
-  const auto start_of = [&](int share) {
-    return first_page + static_cast<int>(int64_t{pages} * share / (blocks * kTeams));
-  };
-  const int team = warp / Slices;
-  const int share = blockIdx.x * kTeams + team;
-  OnlineSoftmax<Units> softmax;
-  AttendToPages<LanePage<Units, Slices, Element, true>>(
-      op, PageTable(op.batch, token), {start_of(share), start_of(share + 1), 1}, kv_head, position,
-      queries, octets, softmax);
-  auto* values = reinterpret_cast<float*>(team_values);
-  softmax.Store(first, shape.head_size, queries,
-                [&](const Query& query, float2 weights, bool leader) {
-                  if (leader) team_weights[team][query.head] = weights;
-                  return QueryResult<>{
-                      values + (team * group + query.head) * (shape.head_size + kRowPadding), 1};
+}
+
+template <typename Layout>
+__device__ void AttendToPages(const AttentionOp& op, const WorkItem& item, PageRange range,
+                              const typename Layout::Shared& shared, DecodeRing<Layout>& ring,
+                              OnlineSoftmax<Layout::kUnits>& softmax) {
+  constexpr int kUnits = Layout::kUnits;
+  uint4 octets[2][kUnits] = {};
+  int positions[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    positions[row] = item.QueryAt(LaneRow(row)).position;
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int octet = (threadIdx.y % Layout::kSlices * kUnits + unit) * 4 + threadIdx.x % 4;
+      if (LaneRow(row) < item.queries && 8 * octet < op.shape.head_size)
+        octets[row][unit] = shared.queries[LaneRow(row)][octet];
+    }
+  }
+  const bool fp8 = op.shape.kv_type == KvType::kFp8;
+  const int last_position = item.last_position;
+  // Every query sees the whole of the pages that start in this range.
+  const int first_whole = op.FirstSeenFrom(last_position);
+  const int last_whole = item.run_position + 1 - kPageTokens;
+
+#pragma unroll 1
+  for (int start = range.begin * kPageTokens; start < range.end * kPageTokens;
+       start += range.stride * kPageTokens) {
+    auto& page = ring.Await();
+    uint4 keys[2 * kUnits];
+    page.keys.ReadKeys(fp8, keys);
+    Scores<1> scores;
+#pragma unroll
+    for (int i = 0; i < 2 * kUnits; ++i) scores.Add(0, QueryOperand(octets, i), keys[i]);
+    if constexpr (Layout::Side::kScaled) scores.Scale(page.keys.scales());
+    AddTeamScores<Layout::kSlices, kWarps>(scores);
+    if (op.score_cap > 0) scores.Cap(op.score_cap);
+    if (start < first_whole || start > last_whole) {
+      scores.HideUnseen(start, op.window, positions);
+      if (last_position - start < kPageTokens - 1) page.values.ClearAfter(last_position - start);
+    }
+    uint4 values[2 * kUnits];
+    page.values.ReadValues(fp8, values);
+    ring.Release();
+    Pair weights[1][4];
+    softmax.Weigh(scores, weights);
+#pragma unroll
+    for (int i = 0; i < 2 * kUnits; ++i) softmax.Add(weights[0], i, values[i]);
+  }
+}
+
+// Merges the teams' softmaxes into the block's result. They pass through the rings' memory.
+template <typename Layout>
+__device__ void MergeTeams(const WorkList& list, const WorkItem& item,
+                           const OnlineSoftmax<Layout::kUnits>& softmax,
+                           typename Layout::Shared& shared) {
+  const int team = threadIdx.y / Layout::kSlices;
+  __syncthreads();
+  softmax.Store(item.queries, threadIdx.y % Layout::kSlices * Layout::kUnits * kHeadUnit,
+                Layout::kHeadSize, [&](int row, float2 weights, bool leader) {
+                  if (leader) shared.team_weights[team][row] = weights;
+                  return QueryResult<>{&shared.team_values[team][row][0].x, 1};
                 });
   __syncthreads();
-  Finish(op, parts, blocks, team_weights, values);
+  const unsigned quads = list.output.size / 4;
+#pragma unroll 1
+  for (unsigned i = threadIdx.y * kWarpSize + threadIdx.x; i < item.queries * quads;
+       i += kThreads) {
+    const int row = i / quads;
+    const int quad = i % quads;
+    const PartialQuad merged = MergeParts<Layout::kTeams>(Layout::kTeams, [&](int of) {
+      return PartialQuad{shared.team_weights[of][row], shared.team_values[of][row][quad]};
+    });
+    const auto [values, factor] = BeginResult(list, item, row, merged.weights, quad == 0);
+    reinterpret_cast<float4*>(values)[quad] = Times(merged.values, factor);
+  }
+}
+
+// What may be read before AwaitEarlierKernels follows from the one kernel that may still run:
+//
+//  - No kernel writes the batch's arrays or the RoPE table.
+//  - If not `fused`, that kernel may be KvWrite, so no page is fetched early.
+//  - If `fused`, it belongs to another operation of the same step, since a step starts with an
+//    upload. With KvSource::kCache, that may be the one that writes this cache. But an operation
+//    that starts with KvWrite has a second kernel, and a fused one writes only the slots of the
+//    step's own tokens. So every page before the token's own is complete.
+template <typename Layout>
+__global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void DecodeAttention(
+    const __grid_constant__ AttentionOp op, const __grid_constant__ WorkList list, bool fused) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<typename Layout::Shared*>(memory);
+  const WorkItem& item = FindWork(list);
+  if (!item.exists()) return LeaveWithoutWork();
+
+  const PageRange part = item.Steps(list);
+  const PageRange range{part.begin + static_cast<int>(threadIdx.y) / Layout::kSlices, part.end,
+                        Layout::kTeams};
+  DecodeRing<Layout> ring(op, item, range, shared.rings[threadIdx.y]);
+  const typename Layout::Transform transform(op, item.run_token, item.run_position);
+  // Only the last part reads the token's own page, so that block writes it.
+  const bool writes = fused && op.source != KvSource::kCache && item.part == item.parts - 1;
+  const int own_page = writes ? item.PageAt(item.last_page()) : kNoPage;
+  if (!fused) AwaitEarlierKernels();
+  ring.Fill(fused ? item.last_page() : INT_MAX);
+  if (writes) PrefetchPage<Layout>(op, own_page, item.kv_head);
+  if (fused) AwaitEarlierKernels();
+
+  PrepareHeads<Layout>(op, item, transform, own_page, shared);
+  // This also orders the writes to the token's own page before its copies.
+  __syncthreads();
+  ring.Fill();
+  OnlineSoftmax<Layout::kUnits> softmax;
+  AttendToPages(op, item, range, shared, ring, softmax);
+  MergeTeams<Layout>(list, item, softmax, shared);
+  if (item.parts > 1 && ArrivesLast(list.partials.arrivals + item.counter, item.parts))
+    MergeTile<kMergeLoads, false>(list, item, threadIdx.y * kWarpSize + threadIdx.x, kThreads);
+}
+
+template <typename Layout>
+void LaunchAs(const Queue& queue, const AttentionOp& op, const WorkList& list, bool fused) {
+  constexpr size_t kBytes = sizeof(typename Layout::Shared);
+  static_assert(kBytes <= kMostAttentionSharedBytes);
+  Launch(queue, {dim3(list.blocks()), dim3(kWarpSize, kWarps), kBytes}, DecodeAttention<Layout>, op,
+         list, fused);
+}
+
+// The operation that is left to do once KvWrite has run.
+AttentionOp WithQueriesReady(AttentionOp op) {
+  op.query_norm = {};
+  op.rope = nullptr;
+  op.query_scaling = {};
+  op.smoothing = {};
+  return op;
 }
 
 }  // namespace
 
-bool FitsDecodeAttention(const AttentionOp& op) {
-  return op.batch.longest_run == 1 && op.shape.kv_type != KvType::kF32 && !op.norms_span_heads &&
-         op.shape.heads / op.shape.kv_heads <= kWarpQueries &&
-         SharedBytes(op.shape) <= kMostSharedBytes;
+WorkRule DecodeRule(const Queue& queue, const AttentionOp& op) {
+  const int filling = kBlocksForAMultiprocessor * queue.multiprocessors;
+  const int teams = kWarps / SlicesOf(CachedHeadSize(op.shape) / kHeadUnit);
+  // A graph is sized for the model's longest context, so a decode step may have only as many more
+  // blocks as keep a part under twice the mean context. Other steps are sized for their own.
+  const int most = op.batch.longest_run == 1 ? op.batch.sequences * op.shape.kv_heads : 4 * filling;
+  return {.tile_queries = kWarpQueries,
+          .filling_blocks = filling,
+          .most_pages = teams * kMostTeamPages,
+          .most_blocks = most};
 }
 
-void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const SplitKv& parts) {
-  const Grid grid{dim3(parts.count, op.shape.kv_heads, op.batch.sequences), dim3(kWarpSize, kWarps),
-                  static_cast<size_t>(SharedBytes(op.shape))};
-  WithPageType(op.shape, [&]<int Units, int Slices, typename Element> {
-    const auto kernel = DecodeAttention<Units, Slices, Element>;
-    // With what the kernel declares itself, that may pass the default limit.
-    if (Slices > 1)
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
-    Launch(queue, grid, kernel, op, parts);
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const WorkList& list,
+                           bool fused) {
+  WithHeadUnits(op.shape, [&](auto units) {
+    const auto launch = HasScales(op.shape.kv_type) ? LaunchAs<DecodeLayout<units, uint8_t>>
+                                                    : LaunchAs<DecodeLayout<units, __half>>;
+    launch(queue, fused ? op : WithQueriesReady(op), list, fused);
   });
 }
 

@@ -1,5 +1,5 @@
 // What a warp does to a head before attention: its norm, RoPE, smoothing, and the write to the
-// cache.
+// cache. A head stays in registers, so all its loads are in flight at once.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -9,118 +9,180 @@
 
 namespace bitsift::gpu {
 
-// One position's row of AttentionOp::rope. With no pairs, nothing turns.
-struct Rotation {
-  const float* cosines = nullptr;
-  int pairs = 0;
-};
-
-// Calls store(element, value) once for each element of a head, normed and rotated. A lane has read
+// Calls store(element, value) once for each element of a normed vector of any size. A lane has read
 // an element before it stores it, and no other lane reads it later, so `store` may write in place.
 template <typename Store>
-__device__ void TransformHead(const float* head, int size, const Norm& norm, Rotation rope,
-                              Store store) {
-  const int lane = threadIdx.x;
-  float gain = 1;
-  if (norm.kind != NormKind::kNone) {
-    float squares = 0;
-    for (int i = lane; i < size; i += kWarpSize) squares += head[i] * head[i];
-    gain = rsqrtf(WarpReduce(squares, Sum()) / size + norm.epsilon);
-    __syncwarp();
-  }
-  const auto normed = [&](int i) {
-    return norm.kind != NormKind::kNone ? head[i] * (gain * norm.weight[i]) : head[i];
-  };
-#pragma unroll 2
-  for (int i = lane; i < rope.pairs; i += kWarpSize) {
-    const float first = normed(i);
-    const float second = normed(rope.pairs + i);
-    const float cosine = rope.cosines[i];
-    const float sine = rope.cosines[rope.pairs + i];
-    store(i, first * cosine - second * sine);
-    store(rope.pairs + i, second * cosine + first * sine);
-  }
+__device__ void NormVector(const float* vector, int size, const Norm& norm, Store store) {
+  const bool norms = norm.kind != NormKind::kNone;
+  float squares = 0;
+  for (int i = threadIdx.x; norms && i < size; i += kWarpSize) squares += vector[i] * vector[i];
+  const float gain = rsqrtf(WarpReduce(squares, Sum()) / size + norm.epsilon);
 #pragma unroll 4
-  for (int i = 2 * rope.pairs + lane; i < size; i += kWarpSize) store(i, normed(i));
+  for (int i = threadIdx.x; i < size; i += kWarpSize)
+    store(i, norms ? vector[i] * (gain * norm.weight[i]) : vector[i]);
 }
 
 __device__ inline float QueryFactor(const QueryScaling& scaling, int position) {
   return scaling.strength != 0 ? scaling.At(position) : 1;
 }
 
-__device__ inline Rotation RotationOf(const AttentionOp& op, int token, int position) {
-  if (op.rope == nullptr) return {};
-  return {op.RopeRow(token, position), op.rope_size() / 2};
-}
+enum class HeadKind { kQuery, kKey, kValue };
 
-// TransformHead for a query, which is then scaled and smoothed.
-template <typename Store>
-__device__ void TransformQuery(const AttentionOp& op, int token, int position, int head,
-                               int kv_head, Store store) {
-  const int size = op.shape.head_size;
-  const float* scales = op.smoothing.scales;
-  const float factor = QueryFactor(op.query_scaling, position);
-  TransformHead(HeadOf(op, token, head), size, op.query_norm, RotationOf(op, token, position),
-                [&](int i, float x) {
-                  store(i, x * (scales != nullptr ? factor * scales[kv_head * size + i] : factor));
-                });
-}
+// A head of a token's row.
+struct HeadId {
+  HeadKind kind;
+  int token;
+  int head;  // among those of its kind
+  int kv_head;
+};
 
-// The same for a key or a value. It leaves the row as it is, since the two may be one.
-template <typename Store>
-__device__ void TransformCached(const AttentionOp& op, int token, int position, int kv_head,
-                                bool is_value, Store store) {
-  const AttentionShape& shape = op.shape;
-  const int skipped = is_value && op.source == KvSource::kKeysAndValues ? shape.kv_heads : 0;
-  const KeySmoothing& smoothing = op.smoothing;
-  TransformHead(HeadOf(op, token, shape.heads + skipped + kv_head), shape.head_size,
-                is_value ? op.value_norm : op.key_norm,
-                is_value ? Rotation{} : RotationOf(op, token, position), [&](int i, float x) {
-                  const int channel = kv_head * shape.head_size + i;
-                  if (!is_value && smoothing.scales != nullptr)
-                    x = (x - smoothing.means[channel]) / smoothing.scales[channel];
-                  store(i, x);
-                });
-}
+// Where a key or a value goes.
+struct CacheSlot {
+  int page;
+  int slot;
+};
 
-// Writes a key or a value. `head` counts through queries, keys and values, whatever the source.
-__device__ inline void CacheHead(const AttentionOp& op, int token, int head) {
-  const AttentionShape& shape = op.shape;
-  const int position = op.batch.positions[token];
-  const bool is_value = head >= shape.heads + shape.kv_heads;
-  const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
-  const int page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
-  const int slot = position % kPageTokens;
-  const int cached_size = CachedHeadSize(shape);
-  const int start = is_value ? kPageTokens * cached_size : 0;
-  const bool fp8 = shape.kv_type == KvType::kFp8;
-  uint8_t* const codes = PageKeys<uint8_t>(op, cached_size, page, kv_head);
-  float scale = 1;
-  if (HasScales(shape.kv_type)) {
-    // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
-    uint32_t largest = 0;
-    TransformCached(op, token, position, kv_head, is_value, [&](int /*i*/, float x) {
-      largest = max(largest, __float_as_uint(x) & 0x7FFFFFFF);
-    });
-    scale = __uint_as_float(WarpReduce(largest, Max())) / (fp8 ? 448 : 127);
-    auto* scales = reinterpret_cast<float*>(codes + 2 * kPageTokens * cached_size);
-    if (threadIdx.x == 0) scales[(is_value ? kPageTokens : 0) + slot] = scale;
-  }
-  const auto store = [&](int i, float x) {
-    const int index = start + (is_value ? F16ValueIndex(slot, i) : F16KeyIndex(slot, i));
-    if (shape.kv_type == KvType::kF16) {
-      PageKeys<__half>(op, cached_size, page, kv_head)[index] = SaturateToHalf(x);
-    } else if (shape.kv_type == KvType::kF32) {
-      PageKeys<float>(op, cached_size, page, kv_head)[start + slot * cached_size + i] = x;
-    } else {
-      x = scale > 1e-36f ? x / scale : 0;
-      codes[index] =
-          fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128;
-    }
+// Transforms heads of up to 64 * `Count` elements, at one position. A lane holds `Count` couples of
+// elements: the two that RoPE turns together, or two that do not turn.
+template <int Count>
+class HeadTransform {
+ public:
+  struct Head {
+    float2 couples[Count];
   };
-  TransformCached(op, token, position, kv_head, is_value, store);
+
+  // Reads the token's row of the RoPE table, and nothing that a kernel writes.
+  __device__ HeadTransform(const AttentionOp& op, int token, int position)
+      : op_(op),
+        pairs_(op.rope != nullptr ? op.rope_size() / 2 : 0),
+        query_factor_(QueryFactor(op.query_scaling, position)) {
+    const float* row = pairs_ > 0 ? op.RopeRow(token, position) : nullptr;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      turns_[i] = Turns(i) ? float2{row[Couple(i)], row[pairs_ + Couple(i)]} : float2{};
+    }
+  }
+
+  __device__ Head Load(const HeadId& id) const {
+    const AttentionShape& shape = op_.shape;
+    const bool follows_keys = id.kind == HeadKind::kValue && op_.source == KvSource::kKeysAndValues;
+    const int before =
+        id.kind == HeadKind::kQuery ? 0 : shape.heads + (follows_keys ? shape.kv_heads : 0);
+    return Gather(HeadOf(op_, id.token, before + id.head), true, 0);
+  }
+
+  // Norms a head, rotates and smooths it unless it is a value, and scales it if it is a query.
+  __device__ void Apply(const HeadId& id, Head& head) const {
+    const bool is_query = id.kind == HeadKind::kQuery;
+    const bool is_key = id.kind == HeadKind::kKey;
+    const Norm& norm = is_query ? op_.query_norm : is_key ? op_.key_norm : op_.value_norm;
+    const bool norms = norm.kind != NormKind::kNone;
+    const bool smooths = op_.smoothing.scales != nullptr && (is_query || is_key);
+    const int channel = id.kv_head * op_.shape.head_size;
+    const Head weights = Gather(norm.weight, norms, 1);
+    const Head scales = Gather(op_.smoothing.scales + channel, smooths, 1);
+    const Head means = Gather(op_.smoothing.means + channel, smooths && is_key, 0);
+
+    float gain = 1;
+    if (norms) {
+      float squares = 0;
+#pragma unroll
+      for (const auto [x, y] : head.couples) squares += x * x + y * y;
+      gain = rsqrtf(WarpReduce(squares, Sum()) / op_.shape.head_size + norm.epsilon);
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      auto [x, y] = head.couples[i];
+      x *= gain * weights.couples[i].x;
+      y *= gain * weights.couples[i].y;
+      const auto [cosine, sine] = turns_[i];
+      float2 two{x, y};
+      if (Turns(i) && (is_query || is_key)) two = {x * cosine - y * sine, y * cosine + x * sine};
+      const float2 scale = scales.couples[i];
+      if (is_query) {
+        two = {two.x * (query_factor_ * scale.x), two.y * (query_factor_ * scale.y)};
+      } else if (smooths) {
+        two = {(two.x - means.couples[i].x) / scale.x, (two.y - means.couples[i].y) / scale.y};
+      }
+      head.couples[i] = two;
+    }
+  }
+
+  // Calls store(element, value) for each of this lane's elements.
+  template <typename Store>
+  __device__ void ForEach(const Head& head, Store store) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (!Exists(i)) break;
+      store(Elements(i).x, head.couples[i].x);
+      store(Elements(i).y, head.couples[i].y);
+    }
+  }
+
+  // Writes a key or a value to a cache of `Element`: float, __half, or uint8_t for 8 bits.
+  template <typename Element>
+  __device__ void Cache(const HeadId& id, const Head& head, CacheSlot place) const {
+    const int size = CachedHeadSize(op_.shape);
+    const bool is_value = id.kind == HeadKind::kValue;
+    const bool fp8 = op_.shape.kv_type == KvType::kFp8;
+    Element* const keys = PageKeys<Element>(op_, size, place.page, id.kv_head);
+    float scale = 1;
+    if constexpr (sizeof(Element) == 1) {
+      scale = LargestMagnitude(head) / (fp8 ? 448 : 127);
+      auto* scales = reinterpret_cast<float*>(keys + 2 * kPageTokens * size);
+      if (threadIdx.x == 0) scales[(is_value ? kPageTokens : 0) + place.slot] = scale;
+    }
+    Element* const elements = keys + (is_value ? kPageTokens * size : 0);
+    const auto store = [&](int i, float x) {
+      const int index = is_value ? F16ValueIndex(place.slot, i) : F16KeyIndex(place.slot, i);
+      if constexpr (sizeof(Element) == 4) {
+        elements[place.slot * size + i] = x;
+      } else if constexpr (sizeof(Element) == 2) {
+        elements[index] = SaturateToHalf(x);
+      } else {
+        x = scale > 1e-36f ? x / scale : 0;
+        elements[index] =
+            fp8 ? __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3) : __float2int_rn(x) + 128;
+      }
+    };
+    ForEach(head, store);
 #pragma unroll 1
-  for (int i = shape.head_size + threadIdx.x; i < cached_size; i += kWarpSize) store(i, 0);
-}
+    for (int i = op_.shape.head_size + threadIdx.x; i < size; i += kWarpSize) store(i, 0);
+  }
+
+ private:
+  __device__ static int Couple(int i) { return i * kWarpSize + threadIdx.x; }
+  __device__ bool Exists(int i) const { return 2 * Couple(i) < op_.shape.head_size; }
+  __device__ bool Turns(int i) const { return Couple(i) < pairs_; }
+  __device__ int2 Elements(int i) const {
+    return Turns(i) ? int2{Couple(i), pairs_ + Couple(i)}
+                    : int2{pairs_ + Couple(i), op_.shape.head_size / 2 + Couple(i)};
+  }
+
+  __device__ Head Gather(const float* from, bool present, float otherwise) const {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      head.couples[i] = present && Exists(i) ? float2{from[Elements(i).x], from[Elements(i).y]}
+                                             : float2{otherwise, otherwise};
+    }
+    return head;
+  }
+
+  // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+  __device__ static float LargestMagnitude(const Head& head) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const auto [x, y] : head.couples) {
+      largest = max(largest, max(__float_as_uint(x) & 0x7FFFFFFF, __float_as_uint(y) & 0x7FFFFFFF));
+    }
+    return __uint_as_float(__reduce_max_sync(kAllLanes, largest));
+  }
+
+  const AttentionOp& op_;
+  int pairs_;
+  float query_factor_;
+  float2 turns_[Count];  // cosines and sines
+};
 
 }  // namespace bitsift::gpu

@@ -1,10 +1,15 @@
-// Where things are in the paged cache.
+// Where things are in the paged cache, and the units of scores.
 #pragma once
+
+#include <cmath>
+#include <numbers>
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/device/ptx.cuh"
 
 namespace bitsift::gpu {
+
+inline constexpr int kNoPage = -1;
 
 __device__ inline const int32_t* PageTable(const Batch& batch, int sequence) {
   return batch.pages + batch.page_starts[sequence];
@@ -27,16 +32,20 @@ __device__ Element* PageKeys(const AttentionOp& op, int cached_size, int page, i
 }
 
 // In f32, keys and values are [slot][element]. Otherwise they are in the order of the tensor cores'
-// second operand, so that a warp loads them straight into its registers.
+// second operand, so that a warp loads them with no shuffle or bank conflict.
 
-// Keys are [unit][slot][element of the unit], as MmaOctets takes them.
-__device__ inline int F16KeyIndex(int slot, int element) {
-  return (element / kHeadUnit * kPageTokens + slot) * kHeadUnit + element % kHeadUnit;
+// Of each unit of the keys, lane 4g + t has two octets. The first holds elements 8t to 8t + 3 of
+// slot g and then of slot g + 8, and the second the next four. So the two products of an octet do
+// not wait for each other.
+__device__ inline int F16KeyIndex(unsigned slot, unsigned element) {
+  const int octet = element / kHeadUnit * 2 + element / 4 % 2;
+  const int lane = slot % 8 * 4 + element / 8 % 4;
+  return (octet * kWarpSize + lane) * 8 + slot / 8 * 4 + element % 4;
 }
 
 // Values are summed over slots, so they are transposed. Of each 16 elements, lane 4g + t holds
 // slots 2t, 2t + 1, 2t + 8 and 2t + 9 of element g, then the same of element g + 8.
-__device__ inline int F16ValueIndex(int slot, int element) {
+__device__ inline int F16ValueIndex(unsigned slot, unsigned element) {
   const int lane = element % 8 * 4 + slot % 8 / 2;
   return (element / 16 * kWarpSize + lane) * 8 + element / 8 % 2 * 4 + slot / 8 * 2 + slot % 2;
 }
@@ -46,53 +55,18 @@ __device__ inline float* HeadOf(const AttentionOp& op, int token, int head) {
   return op.qkv + token * op.row_width() + head * op.shape.head_size;
 }
 
-// Four floats of a query, whose row need not be aligned.
-__device__ inline float4 LoadQueryQuad(const float* from) {
-  if (reinterpret_cast<uintptr_t>(from) % sizeof(float4) == 0)
-    return *reinterpret_cast<const float4*>(from);
-  return {from[0], from[1], from[2], from[3]};
+// Scores are kept in units of log2, so that a weight takes one subtraction and one instruction.
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+// exp2f would spend three more instructions on subnormal results.
+__device__ inline float Exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
-// A part's share of the steps from `first` to `last` along a context. It may be empty.
-struct Span {
-  __device__ Span(int first, int last, int part, int parts) {
-    const int share = (last - first + parts) / parts;
-    begin = first + part * share;
-    end = min(begin + share, last + 1);
-  }
-
-  int begin;
-  int end;
-};
-
-__device__ inline float CappedScore(const AttentionOp& op, float score) {
-  return op.score_cap > 0 ? op.score_cap * tanhf(__fdividef(score, op.score_cap)) : score;
-}
-
-// The end of a softmax: what a query's sums are multiplied by. A sink far above the peak gives 0.
-__device__ inline float FinishSoftmax(const SoftmaxOutput& output, int64_t query,
-                                      float2 peak_and_total) {
-  const auto [peak, total] = peak_and_total;
-  if (output.sinks == nullptr) return 1 / total;
-  return 1 / (total + expf(output.sinks[static_cast<unsigned>(query) % output.heads] - peak));
-}
-
-// Where a warp puts its sums for a query, and what it multiplies them by.
-template <typename Element = float>
-struct QueryResult {
-  Element* values;
-  float factor;
-};
-
-// Also records the part's weights, if `leader`.
-__device__ inline QueryResult<> BeginResult(const SoftmaxOutput& output, const SplitKv& parts,
-                                            int64_t query, int part, float2 peak_and_total,
-                                            bool leader) {
-  if (parts.count == 1)
-    return {output.values + query * output.size, FinishSoftmax(output, query, peak_and_total)};
-  const int64_t index = query * parts.count + part;
-  if (leader) parts.weights[index] = peak_and_total;
-  return {parts.values + index * output.size, 1};
-}
+// What scores are measured from. A query that has seen nothing yet must not compute infinity minus
+// infinity.
+__device__ inline float OriginOf(float peak) { return peak == -INFINITY ? 0 : peak; }
 
 }  // namespace bitsift::gpu

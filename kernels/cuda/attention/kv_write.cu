@@ -1,6 +1,7 @@
 // The first step of attention: head norms, RoPE, and the write to the cache.
 
 #include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/device/launch.cuh"
 
 namespace bitsift::gpu {
 namespace {
@@ -9,34 +10,65 @@ constexpr int kWriteWarps = 4;
 
 // A warp norms all the queries of a token as one vector, or all its keys.
 __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
+  AwaitEarlierKernels();
   const bool keys = threadIdx.y == 1;
   const Norm& norm = keys ? op.key_norm : op.query_norm;
   if (norm.kind == NormKind::kNone || (keys && op.source == KvSource::kCache)) return;
   const AttentionShape& shape = op.shape;
   float* values = HeadOf(op, blockIdx.x, keys ? shape.heads : 0);
-  TransformHead(values, (keys ? shape.kv_heads : shape.heads) * shape.head_size, norm, {},
-                [&](int i, float x) { values[i] = x; });
+  NormVector(values, (keys ? shape.kv_heads : shape.heads) * shape.head_size, norm,
+             [&](int i, float x) { values[i] = x; });
 }
 
-// A warp takes a head of a token: a query, a key or a value.
+// `head` counts through queries, keys and values, whatever the source.
+__device__ HeadId IdOfHead(const AttentionShape& shape, int token, int head) {
+  if (head < shape.heads)
+    return {HeadKind::kQuery, token, head, head / (shape.heads / shape.kv_heads)};
+  const bool is_value = head >= shape.heads + shape.kv_heads;
+  const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
+  return {is_value ? HeadKind::kValue : HeadKind::kKey, token, kv_head, kv_head};
+}
+
+// A warp takes a head of a token. Keys and values stay as they are in the row, since the two may be
+// one. No kernel writes the batch's arrays or the RoPE table, so they are read before the wait.
+template <int Count>
 __global__ void KvWrite(const __grid_constant__ AttentionOp op, int first_head, int end_head) {
   const int token = blockIdx.x;
-  const int head = first_head + blockIdx.y * kWriteWarps + threadIdx.y;
-  if (head >= end_head) return;
-  if (head >= op.shape.heads) return CacheHead(op, token, head);
-  float* query = HeadOf(op, token, head);
-  const int kv_head = head / (op.shape.heads / op.shape.kv_heads);
-  TransformQuery(op, token, op.batch.positions[token], head, kv_head,
-                 [&](int i, float x) { query[i] = x; });
+  const int index = first_head + blockIdx.y * kWriteWarps + threadIdx.y;
+  if (index >= end_head) return;
+  const HeadId id = IdOfHead(op.shape, token, index);
+  const int position = op.batch.positions[token];
+  const HeadTransform<Count> transform(op, token, position);
+  CacheSlot place{0, position % kPageTokens};
+  if (id.kind != HeadKind::kQuery)
+    place.page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
+  AwaitEarlierKernels();
+
+  auto head = transform.Load(id);
+  transform.Apply(id, head);
+  if (id.kind == HeadKind::kQuery) {
+    float* query = HeadOf(op, token, index);
+    transform.ForEach(head, [&](int i, float x) { query[i] = x; });
+  } else if (op.shape.kv_type == KvType::kF32) {
+    transform.template Cache<float>(id, head, place);
+  } else if (op.shape.kv_type == KvType::kF16) {
+    transform.template Cache<__half>(id, head, place);
+  } else {
+    transform.template Cache<uint8_t>(id, head, place);
+  }
 }
 
 }  // namespace
 
 void LaunchKvWrite(const Queue& queue, const AttentionOp& op) {
+  constexpr int kCoupleElements = 2 * kWarpSize;
+  const auto kernel = op.shape.head_size <= 2 * kCoupleElements
+                          ? KvWrite<2>
+                          : KvWrite<kMaxHeadSize / kCoupleElements>;
   AttentionOp rest = op;
   const auto write = [&](int first_head, int end_head) {
-    const dim3 grid(op.batch.tokens, CeilDiv(end_head - first_head, kWriteWarps));
-    KvWrite<<<grid, dim3(kWarpSize, kWriteWarps), 0, queue.stream>>>(rest, first_head, end_head);
+    const dim3 blocks(op.batch.tokens, CeilDiv(end_head - first_head, kWriteWarps));
+    Launch(queue, {blocks, dim3(kWarpSize, kWriteWarps)}, kernel, rest, first_head, end_head);
   };
   int end_head = op.shape.heads + (op.source == KvSource::kCache ? 0 : 2 * op.shape.kv_heads);
   if (op.norms_span_heads) {
@@ -45,7 +77,7 @@ void LaunchKvWrite(const Queue& queue, const AttentionOp& op) {
       write(end_head - op.shape.kv_heads, end_head);
       end_head -= op.shape.kv_heads;
     }
-    NormAcrossHeads<<<op.batch.tokens, dim3(kWarpSize, 2), 0, queue.stream>>>(op);
+    Launch(queue, {dim3(op.batch.tokens), dim3(kWarpSize, 2)}, NormAcrossHeads, op);
     rest.query_norm = rest.key_norm = {};
   }
   write(0, end_head);

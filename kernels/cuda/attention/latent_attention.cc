@@ -23,19 +23,20 @@ ExpansionPasses PassesOfTokens(const Queue& queue, int first_token, int tokens, 
 
 void AttendToLatents(const Device& device, const LatentHeads& work) {
   const Queue& queue = device.queue;
-  const int context = work.op.batch.longest_context;
-  const bool f16 = work.op.shape.kv_type == KvType::kF16;
-  constexpr int64_t kF32WarpsForAMultiprocessor = 8;
-  const int filling = f16 ? CeilDiv(queue.multiprocessors, F16LatentBlocks(work))
-                          : queue.multiprocessors * kF32WarpsForAMultiprocessor / work.pairs();
-  SplitKv parts = SplitContexts(queue, device.scratch, work.pairs(), context,
-                                f16 ? std::max(filling, kFixedParts) : filling);
-  parts.filling = filling;
-  parts.narrow = f16;
-  // The f32 kernel cannot interleave its parts.
-  if (parts.interleaved && !f16) parts.count = 1;
-  (f16 ? LaunchF16LatentAttention : LaunchF32LatentAttention)(queue, work, parts);
-  if (parts.count > 1) LaunchMergeSplitKv(queue, work.pairs(), parts, work.sums());
+  const LatentAttentionOp& op = work.op;
+  const bool f16 = op.shape.kv_type == KvType::kF16;
+  const AttentionQueries queries{.batch = op.batch,
+                                 .group = work.heads,
+                                 .output = {.values = work.absorbed,
+                                            .size = op.shape.latent_size,
+                                            .token_stride = 1,
+                                            .head_stride = op.batch.tokens}};
+  for (const RunLengths runs : RunClasses(queue, op.batch)) {
+    const WorkList list = ListWork(queue, device.scratch, queries, runs,
+                                   f16 ? F16LatentRule(queue, work, runs) : F32Rule(queue));
+    (f16 ? LaunchF16LatentAttention : LaunchF32LatentAttention)(queue, work, list);
+    LaunchMergeSplitKv(queue, list);
+  }
 }
 
 void AttendFromHeads(const Device& device, const LatentHeads& work) {
@@ -84,7 +85,7 @@ void Plan(const Device& device, const LatentAttentionOp& op, ScratchSizes& sizes
   const int64_t pairs = std::min<int64_t>(int64_t{op.batch.tokens} * shape.heads,
                                           std::max(op.batch.tokens, MostHeadPairs(queue)));
   PlanFusedGemm(queue, pairs, std::max(shape.key_size, shape.latent_size), sizes);
-  PlanSplitKv(queue, pairs, op.batch.longest_context, shape.latent_size, sizes);
+  PlanWorkList(queue, pairs, op.batch.longest_context, shape.latent_size, sizes);
   sizes.Need(kExpanded, pairs * std::max(shape.key_size, shape.value_size));
   sizes.Need(kAbsorbed, pairs * shape.latent_size);
   // Each precision of each head ends with one pass that is not full.

@@ -19,7 +19,11 @@ constexpr int CachedLatentWidth(const LatentShape& shape) {
          (shape.kv_type == KvType::kF32 ? shape.rope_size : kMaxLatentRopeSize);
 }
 
-// A page is laid out as the keys of one head are.
+// In f32 a page is [slot][element]. In f16 it is [unit][slot][element of the unit].
+constexpr int F16LatentIndex(int slot, int element) {
+  return (element / kHeadUnit * kPageTokens + slot) * kHeadUnit + element % kHeadUnit;
+}
+
 constexpr int64_t CachedPageBytes(const LatentShape& shape) {
   return int64_t{kPageTokens} * CachedLatentWidth(shape) * (shape.kv_type == KvType::kF32 ? 4 : 2);
 }
@@ -54,7 +58,6 @@ struct LatentHeads {
   constexpr std::byte* Page(int page) const {
     return op.cache + page * (CachedPageBytes(op.shape) + op.page_gap);
   }
-  constexpr SoftmaxOutput sums() const { return {absorbed, op.shape.latent_size}; }
 };
 
 // The passes through both expansions of the tokens that have one precision.
@@ -71,11 +74,9 @@ struct ExpansionPasses {
 void LaunchPrepareLatents(const Queue& queue, const LatentHeads& work,
                           const ExpansionPasses& coarse, const ExpansionPasses& full);
 
-// The blocks with work that each part of the contexts takes.
-int64_t F16LatentBlocks(const LatentHeads& work);
-
-void LaunchF16LatentAttention(const Queue& queue, const LatentHeads& work, const SplitKv& parts);
-void LaunchF32LatentAttention(const Queue& queue, const LatentHeads& work, const SplitKv& parts);
+WorkRule F16LatentRule(const Queue& queue, const LatentHeads& work, RunLengths runs);
+void LaunchF16LatentAttention(const Queue& queue, const LatentHeads& work, const WorkList& list);
+void LaunchF32LatentAttention(const Queue& queue, const LatentHeads& work, const WorkList& list);
 
 // Copies `expanded` to the operation's output.
 void LaunchScatterValues(const Queue& queue, const LatentHeads& work);

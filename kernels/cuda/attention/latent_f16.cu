@@ -1,30 +1,23 @@
 // Latent attention in f16, on the tensor cores, for any batch.
 //
-// The grid is [tiles][split-KV parts]. A block takes a tile of up to 64 queries, whose sums fill
-// half of a multiprocessor's registers, and streams its pages through shared memory. There a page
-// serves all the queries, as keys and again as values. A team of two warps takes 16 queries, and
-// each warp half of the latent and half of the rotary key. Only the kernel looks at the contexts'
-// lengths, so a graph can repeat it.
+// A block takes an item of the work list, with a tile of up to 64 queries, whose sums fill half of
+// a multiprocessor's registers. It streams its pages through shared memory, where a page serves all
+// the queries, as keys and again as values. A team of two warps takes 16 queries, and each warp
+// half of the latent and half of the rotary key.
 
 #include <algorithm>
 
 #include "kernels/cuda/attention/latent_attention.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
-#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/attention/split_kv.cuh"
 
 namespace bitsift::gpu {
 namespace {
 
+constexpr int kMostLatentWarps = 8;
 constexpr int kLatentSlices = 2;
 static_assert(kLatentSlices * kHeadUnit == kMaxLatentRopeSize);
 constexpr int kUnitOctets = kPageTokens * kHeadUnit / 8;  // in a page
-
-// A part writes as much as 3.5 pages hold for each 64 queries, and the merge reads it. Past the
-// first few, each must have this many pages.
-constexpr int kFirstParts = 2;
-constexpr int kLeastPartPages = 16;
-// A part with more would still be at work when the rest of a batch is done.
-constexpr int kMostPartPages = 128;
 
 // A ring of pages in shared memory. The four octets of a slot's unit change places from slot to
 // slot, so that neither keys nor values are read with bank conflicts.
@@ -108,114 +101,104 @@ class PageRing {
   int next_page_;
 };
 
-// The pages of this block's part, which may be none.
-__device__ PageRange PagesOfBlock(const SplitKv& parts, int last_position) {
-  const int pages = last_position / kPageTokens + 1;
-  const int wanted = max(min(parts.filling, kFirstParts + pages / kLeastPartPages),
-                         (pages + kMostPartPages - 1) / kMostPartPages);
-  const int count = parts.interleaved ? parts.count : min(parts.count, wanted);
-  return PagesOfPart(0, pages - 1, blockIdx.y, count, parts.interleaved);
-}
-
-// `Units` are those of half a latent. Later tiles have more to do, so they start first.
+// `Units` are those of half a latent.
 template <int Units>
-__global__ __launch_bounds__(kMostAttentionWarps* kWarpSize,
+__global__ __launch_bounds__(kMostLatentWarps* kWarpSize,
                              1) void F16LatentAttention(const __grid_constant__ LatentHeads work,
-                                                        SplitKv parts, QueryTiling tiling) {
+                                                        const __grid_constant__ WorkList list) {
   extern __shared__ uint4 stages[];
+  const WorkItem& item = FindWork(list);
+  if (!item.exists()) return LeaveWithoutWork();
   AwaitEarlierKernels();
   const LatentAttentionOp& op = work.op;
-  const QueryTile tile(op.batch, tiling, gridDim.x - 1 - blockIdx.x);
-  if (tile.empty()) return;
-  const auto part_of = [&](const Query& query) {
-    return work.Pair(query.token, query.head) * parts.count + blockIdx.y;
-  };
-  const PageRange range = PagesOfBlock(parts, tile.last_position());
+  const PartialSums& partials = list.partials;
+  const PageRange range = item.Steps(list);
   if (range.begin >= range.end) {
-    const Query query = tile.At(threadIdx.y * kWarpSize + threadIdx.x, 0);
-    if (query.present) parts.weights[part_of(query)] = {-INFINITY, 0};
+    const int index = threadIdx.y * kWarpSize + threadIdx.x;
+    if (index < item.queries) partials.weights[item.PartialRow(index, item.part)] = {-INFINITY, 0};
     return;
   }
-  PageRing<Units> ring(work, PageTable(op.batch, tile.sequence()), range, tile.last_position(),
-                       stages);
+  PageRing<Units> ring(work, item.table, range, item.last_position, stages);
 
   const int slice = threadIdx.y % kLatentSlices;
   const int first = slice * Units * kHeadUnit;
-  Query queries[2];
+  const int first_row = threadIdx.y / kLatentSlices * kWarpQueries;
+  const int size = op.shape.latent_size;
+  int positions[2];
   uint4 octets[2][Units + 1];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    queries[row] =
-        tile.At(threadIdx.y / kLatentSlices * kWarpQueries + 8 * row + threadIdx.x / 4, 0);
-    const Query& query = queries[row];
-#pragma unroll
-    for (int unit = 0; unit < Units; ++unit) {
-      octets[row][unit] = LoadOctet(work.AbsorbedQuery(query.token, query.head),
-                                    first + unit * kHeadUnit, op.shape.latent_size);
-    }
-    octets[row][Units] =
-        LoadOctet(work.RotaryQuery(query.token, query.head), slice * kHeadUnit, op.shape.rope_size);
+    const Query query = item.QueryAt(first_row + LaneRow(row));
+    positions[row] = query.position;
+    LoadOctets<Units>(work.AbsorbedQuery(query.token, query.head), first, size, op.scale * kLog2E,
+                      octets[row]);
+    LoadOctets<1>(work.RotaryQuery(query.token, query.head), slice * kHeadUnit, op.shape.rope_size,
+                  op.scale * kLog2E, octets[row] + Units);
   }
 
   OnlineSoftmax<Units> softmax;
 #pragma unroll 1
   for (int page = range.begin; page < range.end; page += range.stride) {
     ring.Advance();
-    float scores[2][4] = {};
+    Scores<1> scores;
 #pragma unroll
     for (int i = 0; i < 2 * (Units + 1); ++i) {
       const int unit = i / 2 < Units ? slice * Units + i / 2 : kLatentSlices * Units + slice;
-      MmaOctets<__half>(octets[0][i / 2], octets[1][i / 2], ring.Keys(unit, i % 2), scores[i % 2]);
+      MmaOctets<__half>(octets[0][i / 2], octets[1][i / 2], ring.Keys(unit, i % 2),
+                        scores.halves[i % 2]);
     }
-    AddTeamScores<kLatentSlices>(scores);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] *= op.scale;
-    HideUnseen(page * kPageTokens, 0, queries, scores);
-    Pair weights[4];
+    AddTeamScores<kLatentSlices, kMostLatentWarps>(scores);
+    scores.HideUnseen(page * kPageTokens, 0, positions);
+    Pair weights[1][4];
     softmax.Weigh(scores, weights);
-    softmax.Add(weights, [&](int i) { return ring.Values(slice * Units + i / 2, i % 2); });
+#pragma unroll
+    for (int i = 0; i < 2 * Units; ++i)
+      softmax.Add(weights[0], i, ring.Values(slice * Units + i / 2, i % 2));
   }
 
-  const int size = op.shape.latent_size;
-  if (parts.count == 1) {
-    softmax.Store(first, size, queries, [&](const Query& query, float2 weights, bool leader) {
-      return BeginResult(work.sums(), parts, part_of(query), 0, weights, leader);
+  const int rows = item.queries - first_row;
+  if (item.parts == 1) {
+    softmax.Store(rows, first, size, [&](int row, float2 weights, bool /*leader*/) {
+      return FinishSoftmax(list.output, item.QueryAt(first_row + row), weights);
     });
     return;
   }
-  softmax.Store(first, size, queries, [&](const Query& query, float2 weights, bool leader) {
-    if (leader) parts.weights[part_of(query)] = weights;
-    return QueryResult<__half>{reinterpret_cast<__half*>(parts.values) + part_of(query) * size,
+  softmax.Store(rows, first, size, [&](int row, float2 weights, bool leader) {
+    const int64_t partial = item.PartialRow(first_row + row, item.part);
+    if (leader) partials.weights[partial] = weights;
+    return QueryResult<__half>{reinterpret_cast<__half*>(partials.values) + partial * size,
                                1 / weights.y};
   });
 }
 
-QueryTiling LatentTiling(const LatentHeads& work) {
-  const int64_t teams = CeilDiv(int64_t{work.op.batch.longest_run} * work.heads, kWarpQueries);
-  return {work.heads,
-          kWarpQueries * std::min(static_cast<int>(teams), kMostAttentionWarps / kLatentSlices)};
-}
-
 template <int Units>
-void LaunchLatentAs(const Queue& queue, const LatentHeads& work, const SplitKv& parts) {
-  const QueryTiling tiling = LatentTiling(work);
-  const Grid grid{dim3(tiling.Count(work.op.batch), parts.count),
-                  dim3(kWarpSize, tiling.size / kWarpQueries * kLatentSlices),
+void LaunchLatentAs(const Queue& queue, const LatentHeads& work, const WorkList& list) {
+  const Grid grid{dim3(list.blocks()),
+                  dim3(kWarpSize, list.tile_queries / kWarpQueries * kLatentSlices),
                   PageRing<Units>::kBytes};
-  Launch(queue, grid, F16LatentAttention<Units>, work, parts, tiling);
+  Launch(queue, grid, F16LatentAttention<Units>, work, list);
 }
 
 }  // namespace
 
-int64_t F16LatentBlocks(const LatentHeads& work) {
-  return std::max<int64_t>(work.op.batch.sequences, CeilDiv(work.pairs(), LatentTiling(work).size));
+// A part writes as much as 3.5 pages hold for each 64 queries, and the merge reads it.
+WorkRule F16LatentRule(const Queue& queue, const LatentHeads& work, RunLengths runs) {
+  const int64_t queries = int64_t{std::min(work.op.batch.longest_run, runs.most)} * work.heads;
+  const int teams =
+      std::min<int64_t>(CeilDiv(queries, kWarpQueries), kMostLatentWarps / kLatentSlices);
+  return {.tile_queries = teams * kWarpQueries,
+          .filling_blocks = queue.multiprocessors,
+          .least_pages = 16,
+          .most_pages = 128,
+          .most_blocks = 2 * queue.multiprocessors,
+          .narrow = true};
 }
 
-void LaunchF16LatentAttention(const Queue& queue, const LatentHeads& work, const SplitKv& parts) {
+void LaunchF16LatentAttention(const Queue& queue, const LatentHeads& work, const WorkList& list) {
   constexpr int kMostUnits = kMaxLatentSize / kLatentSlices / kHeadUnit;
   if (CachedLatentSize(work.op.shape) == kMaxLatentSize)
-    return LaunchLatentAs<kMostUnits>(queue, work, parts);
-  LaunchLatentAs<kMostUnits / 2>(queue, work, parts);
+    return LaunchLatentAs<kMostUnits>(queue, work, list);
+  LaunchLatentAs<kMostUnits / 2>(queue, work, list);
 }
 
 }  // namespace bitsift::gpu

@@ -37,11 +37,11 @@ __device__ void CacheLatent(const LatentHeads& work, int token, int position) {
     if (shape.kv_type == KvType::kF32) {
       reinterpret_cast<float*>(page)[slot * width + i] = x;
     } else {
-      reinterpret_cast<__half*>(page)[F16KeyIndex(slot, i)] = SaturateToHalf(x);
+      reinterpret_cast<__half*>(page)[F16LatentIndex(slot, i)] = SaturateToHalf(x);
     }
   };
   const float* latent = op.latents + int64_t{token} * (shape.latent_size + shape.rope_size);
-  TransformHead(latent, shape.latent_size, op.latent_norm, {}, store);
+  NormVector(latent, shape.latent_size, op.latent_norm, store);
   RotateLatentPart(op, position, latent + shape.latent_size,
                    [&](int i, float x) { store(rotary + i, x); });
   for (int i = shape.latent_size + threadIdx.x; i < width; i += kWarpSize) {
