@@ -20,13 +20,11 @@ AttentionQueries QueriesOf(const AttentionOp& op) {
 void LaunchAttention(const Queue& queue, const Scratch& scratch, const AttentionOp& op) {
   const AttentionQueries queries = QueriesOf(op);
   const bool f32 = op.shape.kv_type == KvType::kF32;
-  const bool fused = !f32 && !queue.options.deterministic && op.batch.longest_run == 1 &&
-                     queries.group <= kWarpQueries && !op.norms_span_heads;
-  if (!fused) LaunchKvWrite(queue, op);
+  if (!FusesKvWrite(queue, op)) LaunchKvWrite(queue, op);
   for (const RunLengths runs : RunClasses(queue, op.batch)) {
     if (runs.are_short() && !f32) {
       LaunchDecodeAttention(queue, op,
-                            ListWork(queue, scratch, queries, runs, DecodeRule(queue, op)), fused);
+                            ListWork(queue, scratch, queries, runs, DecodeRule(queue, op)));
       continue;
     }
     const WorkList list = ListWork(queue, scratch, queries, runs,
@@ -37,6 +35,12 @@ void LaunchAttention(const Queue& queue, const Scratch& scratch, const Attention
 }
 
 }  // namespace
+
+// A block that writes a token's key and value must be the only one to read them.
+bool FusesKvWrite(const Queue& queue, const AttentionOp& op) {
+  return op.batch.longest_run == 1 && op.shape.heads / op.shape.kv_heads <= kWarpQueries &&
+         !op.norms_span_heads && op.shape.kv_type != KvType::kF32 && !queue.options.deterministic;
+}
 
 template <>
 void Plan(const Device& device, const AttentionOp& op, ScratchSizes& sizes) {

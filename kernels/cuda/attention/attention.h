@@ -35,16 +35,17 @@ constexpr int64_t CachedPageBytes(const AttentionShape& shape) {
   return int64_t{shape.kv_heads} * CachedHeadBytes(shape.kv_type, CachedHeadSize(shape));
 }
 
+// Whether the decode kernel is the whole operation. Otherwise KvWrite comes first.
+bool FusesKvWrite(const Queue& queue, const AttentionOp& op);
+
 // Norms and rotates queries in place, and keys on their way to the cache with the values.
 void LaunchKvWrite(const Queue& queue, const AttentionOp& op);
 
 // Each kernel has a rule for its work list, which its launch must be given.
 
-// For short runs. It merges its own parts. If `fused`, it does KvWrite's work too, which takes runs
-// of one token, a group that fits one tile, and no norm that spans heads.
+// For short runs. It merges its own parts.
 WorkRule DecodeRule(const Queue& queue, const AttentionOp& op);
-void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const WorkList& list,
-                           bool fused);
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const WorkList& list);
 
 WorkRule PrefillRule(const Queue& queue, const AttentionShape& shape);
 void LaunchPrefillAttention(const Queue& queue, const AttentionOp& op, const WorkList& list);

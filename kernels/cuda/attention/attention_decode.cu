@@ -133,35 +133,29 @@ template <typename Layout>
 __device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
                              const typename Layout::Transform& transform, int own_page,
                              typename Layout::Shared& shared) {
-  const auto id_of = [&](int index) -> HeadId {
-    if (index < 0) {
-      return {index == -2 ? HeadKind::kKey : HeadKind::kValue, item.run_token, item.kv_head,
-              item.kv_head};
-    }
-    const Query query = item.QueryAt(index);
-    return {HeadKind::kQuery, query.token, query.head, item.kv_head};
-  };
-  int index = threadIdx.y - (own_page != kNoPage ? 2 : 0);
-  HeadId next_id = id_of(index);
-  auto next = transform.Load(next_id);
-#pragma unroll 1
-  for (; index < item.queries; index += kWarps) {
-    const HeadId id = next_id;
-    auto head = next;
-    if (index + kWarps < item.queries) {
-      next_id = id_of(index + kWarps);
-      next = transform.Load(next_id);
-    }
-    transform.Apply(id, head);
-    if (index < 0) {
-      transform.template Cache<typename Layout::CacheElement>(
-          id, head, {own_page, item.last_position % kPageTokens});
-    } else {
-      auto* row = reinterpret_cast<__half*>(shared.queries[index]);
-      const float factor = op.scale * kLog2E;
-      transform.ForEach(head, [&](int i, float x) { row[i] = SaturateToHalf(x * factor); });
-    }
-  }
+  const int cached = own_page != kNoPage ? 2 : 0;
+  const float factor = transform.query_factor() * op.scale * kLog2E;
+  int row = threadIdx.y - cached;
+  transform.Run(
+      row, item.queries, kWarps,
+      [&](int index) -> HeadId {
+        if (index < 0) {
+          return {index == -2 ? HeadKind::kKey : HeadKind::kValue, item.run_token, item.kv_head,
+                  item.kv_head};
+        }
+        const Query query = item.QueryAt(index);
+        return {HeadKind::kQuery, query.token, query.head, item.kv_head};
+      },
+      [&](const HeadId& id, const auto& head) {
+        if (row < 0) {
+          transform.template Cache<typename Layout::CacheElement>(
+              id, head, {own_page, item.last_position % kPageTokens});
+        } else {
+          auto* query = reinterpret_cast<__half*>(shared.queries[row]);
+          transform.ForEach(head, [&](int i, float x) { query[i] = SaturateToHalf(x * factor); });
+        }
+        row += kWarps;
+      });
 }
 
 template <typename Layout>
@@ -311,8 +305,8 @@ WorkRule DecodeRule(const Queue& queue, const AttentionOp& op) {
           .most_blocks = most};
 }
 
-void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const WorkList& list,
-                           bool fused) {
+void LaunchDecodeAttention(const Queue& queue, const AttentionOp& op, const WorkList& list) {
+  const bool fused = FusesKvWrite(queue, op);
   WithHeadUnits(op.shape, [&](auto units) {
     const auto launch = HasScales(op.shape.kv_type) ? LaunchAs<DecodeLayout<units, uint8_t>>
                                                     : LaunchAs<DecodeLayout<units, __half>>;

@@ -63,50 +63,33 @@ class HeadTransform {
     }
   }
 
-  __device__ Head Load(const HeadId& id) const {
-    const AttentionShape& shape = op_.shape;
-    const bool follows_keys = id.kind == HeadKind::kValue && op_.source == KvSource::kKeysAndValues;
-    const int before =
-        id.kind == HeadKind::kQuery ? 0 : shape.heads + (follows_keys ? shape.kv_heads : 0);
-    return Gather(HeadOf(op_, id.token, before + id.head), true, 0);
-  }
-
-  // Norms a head, rotates and smooths it unless it is a value, and scales it if it is a query.
-  __device__ void Apply(const HeadId& id, Head& head) const {
-    const bool is_query = id.kind == HeadKind::kQuery;
-    const bool is_key = id.kind == HeadKind::kKey;
-    const Norm& norm = is_query ? op_.query_norm : is_key ? op_.key_norm : op_.value_norm;
-    const bool norms = norm.kind != NormKind::kNone;
-    const bool smooths = op_.smoothing.scales != nullptr && (is_query || is_key);
-    const int channel = id.kv_head * op_.shape.head_size;
-    const Head weights = Gather(norm.weight, norms, 1);
-    const Head scales = Gather(op_.smoothing.scales + channel, smooths, 1);
-    const Head means = Gather(op_.smoothing.means + channel, smooths && is_key, 0);
-
-    float gain = 1;
-    if (norms) {
-      float squares = 0;
-#pragma unroll
-      for (const auto [x, y] : head.couples) squares += x * x + y * y;
-      gain = rsqrtf(WarpReduce(squares, Sum()) / op_.shape.head_size + norm.epsilon);
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      auto [x, y] = head.couples[i];
-      x *= gain * weights.couples[i].x;
-      y *= gain * weights.couples[i].y;
-      const auto [cosine, sine] = turns_[i];
-      float2 two{x, y};
-      if (Turns(i) && (is_query || is_key)) two = {x * cosine - y * sine, y * cosine + x * sine};
-      const float2 scale = scales.couples[i];
-      if (is_query) {
-        two = {two.x * (query_factor_ * scale.x), two.y * (query_factor_ * scale.y)};
-      } else if (smooths) {
-        two = {(two.x - means.couples[i].x) / scale.x, (two.y - means.couples[i].y) / scale.y};
+  // Calls finish(id, head) for id_of(first), id_of(first + stride) and so on, before `end`. A head
+  // is normed, and then rotated and smoothed unless it is a value. Each is
+  // loaded while the one before it is at work.
+  template <typename IdOf, typename Finish>
+  __device__ void Run(int first, int end, int stride, IdOf id_of, Finish finish) const {
+    if (first >= end) return;
+    HeadId next_id = id_of(first);
+    Head next = Load(next_id);
+#pragma unroll 1
+    for (int index = first; index < end; index += stride) {
+      const HeadId id = next_id;
+      Head head = next;
+      if (index + stride < end) {
+        next_id = id_of(index + stride);
+        next = Load(next_id);
       }
-      head.couples[i] = two;
+      Normalize(id, head);
+      if (id.kind != HeadKind::kValue) {
+        Rotate(head);
+        if (op_.smoothing.scales != nullptr) Smooth(id, head);
+      }
+      finish(id, head);
     }
   }
+
+  // What a finished query must still be multiplied by.
+  __device__ float query_factor() const { return query_factor_; }
 
   // Calls store(element, value) for each of this lane's elements.
   template <typename Store>
@@ -159,14 +142,62 @@ class HeadTransform {
                     : int2{pairs_ + Couple(i), op_.shape.head_size / 2 + Couple(i)};
   }
 
-  __device__ Head Gather(const float* from, bool present, float otherwise) const {
+  __device__ Head Gather(const float* from) const {
     Head head;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      head.couples[i] = present && Exists(i) ? float2{from[Elements(i).x], from[Elements(i).y]}
-                                             : float2{otherwise, otherwise};
-    }
+    for (int i = 0; i < Count; ++i)
+      head.couples[i] = Exists(i) ? float2{from[Elements(i).x], from[Elements(i).y]} : float2{};
     return head;
+  }
+
+  __device__ Head Load(const HeadId& id) const {
+    const AttentionShape& shape = op_.shape;
+    const bool follows_keys = id.kind == HeadKind::kValue && op_.source == KvSource::kKeysAndValues;
+    const int before =
+        id.kind == HeadKind::kQuery ? 0 : shape.heads + (follows_keys ? shape.kv_heads : 0);
+    return Gather(HeadOf(op_, id.token, before + id.head));
+  }
+
+  __device__ void Normalize(const HeadId& id, Head& head) const {
+    const Norm& norm = id.kind == HeadKind::kQuery ? op_.query_norm
+                       : id.kind == HeadKind::kKey ? op_.key_norm
+                                                   : op_.value_norm;
+    if (norm.kind == NormKind::kNone) return;
+    const Head weights = Gather(norm.weight);
+    float squares = 0;
+#pragma unroll
+    for (const auto [x, y] : head.couples) squares += x * x + y * y;
+    const float gain = rsqrtf(WarpReduce(squares, Sum()) / op_.shape.head_size + norm.epsilon);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      head.couples[i].x *= gain * weights.couples[i].x;
+      head.couples[i].y *= gain * weights.couples[i].y;
+    }
+  }
+
+  __device__ void Rotate(Head& head) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const auto [x, y] = head.couples[i];
+      const auto [cosine, sine] = turns_[i];
+      if (Turns(i)) head.couples[i] = {x * cosine - y * sine, y * cosine + x * sine};
+    }
+  }
+
+  __device__ void Smooth(const HeadId& id, Head& head) const {
+    const int channel = id.kv_head * op_.shape.head_size;
+    const Head scales = Gather(op_.smoothing.scales + channel);
+    const Head means = Gather(op_.smoothing.means + channel);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (!Exists(i)) break;
+      const auto [x, y] = head.couples[i];
+      const float2 scale = scales.couples[i];
+      const float2 mean = means.couples[i];
+      head.couples[i] = id.kind == HeadKind::kQuery
+                            ? float2{x * scale.x, y * scale.y}
+                            : float2{(x - mean.x) / scale.x, (y - mean.y) / scale.y};
+    }
   }
 
   // Magnitudes are compared as integers, so that a NaN wins and reaches the output.

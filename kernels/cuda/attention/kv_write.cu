@@ -1,5 +1,7 @@
 // The first step of attention: head norms, RoPE, and the write to the cache.
 
+#include <algorithm>
+
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/device/launch.cuh"
 
@@ -7,6 +9,7 @@ namespace bitsift::gpu {
 namespace {
 
 constexpr int kWriteWarps = 4;
+constexpr int kHeadsOfAWarp = 6;  // which share a token's position, page and row of RoPE
 
 // A warp norms all the queries of a token as one vector, or all its keys.
 __global__ void NormAcrossHeads(const __grid_constant__ AttentionOp op) {
@@ -29,33 +32,34 @@ __device__ HeadId IdOfHead(const AttentionShape& shape, int token, int head) {
   return {is_value ? HeadKind::kValue : HeadKind::kKey, token, kv_head, kv_head};
 }
 
-// A warp takes a head of a token. Keys and values stay as they are in the row, since the two may be
-// one. No kernel writes the batch's arrays or the RoPE table, so they are read before the wait.
+// A warp takes some heads of a token. Keys and values stay as they are in the row, since the two
+// may be one. No kernel writes the batch's arrays or the RoPE table, so they are read before the
+// wait.
 template <int Count>
 __global__ void KvWrite(const __grid_constant__ AttentionOp op, int first_head, int end_head) {
   const int token = blockIdx.x;
-  const int index = first_head + blockIdx.y * kWriteWarps + threadIdx.y;
-  if (index >= end_head) return;
-  const HeadId id = IdOfHead(op.shape, token, index);
   const int position = op.batch.positions[token];
   const HeadTransform<Count> transform(op, token, position);
-  CacheSlot place{0, position % kPageTokens};
-  if (id.kind != HeadKind::kQuery)
-    place.page = PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens];
+  const CacheSlot place{
+      PageTable(op.batch, op.batch.token_sequences[token])[position / kPageTokens],
+      position % kPageTokens};
   AwaitEarlierKernels();
 
-  auto head = transform.Load(id);
-  transform.Apply(id, head);
-  if (id.kind == HeadKind::kQuery) {
-    float* query = HeadOf(op, token, index);
-    transform.ForEach(head, [&](int i, float x) { query[i] = x; });
-  } else if (op.shape.kv_type == KvType::kF32) {
-    transform.template Cache<float>(id, head, place);
-  } else if (op.shape.kv_type == KvType::kF16) {
-    transform.template Cache<__half>(id, head, place);
-  } else {
-    transform.template Cache<uint8_t>(id, head, place);
-  }
+  transform.Run(
+      first_head + blockIdx.y * blockDim.y + threadIdx.y, end_head, gridDim.y * blockDim.y,
+      [&](int index) { return IdOfHead(op.shape, token, index); },
+      [&](const HeadId& id, const auto& head) {
+        if (id.kind == HeadKind::kQuery) {
+          float* query = HeadOf(op, token, id.head);
+          transform.ForEach(head, [&](int i, float x) { query[i] = x * transform.query_factor(); });
+        } else if (op.shape.kv_type == KvType::kF32) {
+          transform.template Cache<float>(id, head, place);
+        } else if (op.shape.kv_type == KvType::kF16) {
+          transform.template Cache<__half>(id, head, place);
+        } else {
+          transform.template Cache<uint8_t>(id, head, place);
+        }
+      });
 }
 
 }  // namespace
@@ -67,8 +71,10 @@ void LaunchKvWrite(const Queue& queue, const AttentionOp& op) {
                           : KvWrite<kMaxHeadSize / kCoupleElements>;
   AttentionOp rest = op;
   const auto write = [&](int first_head, int end_head) {
-    const dim3 blocks(op.batch.tokens, CeilDiv(end_head - first_head, kWriteWarps));
-    Launch(queue, {blocks, dim3(kWarpSize, kWriteWarps)}, kernel, rest, first_head, end_head);
+    const int warps = CeilDiv(end_head - first_head, kHeadsOfAWarp);
+    const Grid grid{dim3(op.batch.tokens, CeilDiv(warps, kWriteWarps)),
+                    dim3(kWarpSize, std::min(warps, kWriteWarps))};
+    Launch(queue, grid, kernel, rest, first_head, end_head);
   };
   int end_head = op.shape.heads + (op.source == KvSource::kCache ? 0 : 2 * op.shape.kv_heads);
   if (op.norms_span_heads) {

@@ -55,7 +55,7 @@ void PlanWorkList(const Queue& queue, int64_t queries, int context, int size, Sc
   int64_t floats = rows * size;
   if (!queue.options.deterministic) {
     rows = std::min(rows, queue.multiprocessors * kPartRowsForAMultiprocessor);
-    floats = std::min(floats, queue.multiprocessors * kPartFloatsForAMultiprocessor);
+    floats = std::min(rows * size, queue.multiprocessors * kPartFloatsForAMultiprocessor);
     sizes.Need(kPartArrivals, rows);
   }
   sizes.Need(kPartValues, floats);
@@ -91,7 +91,7 @@ WorkList ListWork(const Queue& queue, const Scratch& scratch, const AttentionQue
   list.filling_items = static_cast<int>(filling);
   const int64_t shared = has_long_parts ? std::max(filling, budget) : filling;
   list.most_split_items = MostParts(seen) > 1 && shared > 1 ? static_cast<int>(shared) : 0;
-  // Every tile that is not split adds an item, and if all are such then none has been shared out.
+  // Each tile that is not split adds an item. If any is split, that leaves one tile fewer.
   list.most_items = static_cast<int>(
       std::min(tiles + std::max(list.most_split_items - 1, 0), tiles * MostParts(seen)));
   return list;

@@ -124,7 +124,7 @@ __device__ inline int PartsOf(const WorkList& list, unsigned pages, float page_s
   const unsigned wanted =
       max(share_of(list.filling_items), (pages + list.most_pages - 1) / list.most_pages);
   const unsigned deserved =
-      min((pages + kLeastPartPages - 1) / kLeastPartPages, 2 + pages / list.least_pages);
+      pages <= kLeastPartPages ? 1 : max(2U, (pages + list.least_pages - 1) / list.least_pages);
   return max(min(min(wanted, deserved), share_of(list.most_split_items)), 1U);
 }
 

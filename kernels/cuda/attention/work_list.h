@@ -56,7 +56,8 @@ struct WorkRule {
   int tile_queries = 0;
   // Contexts are cut until the launch has about this many blocks, in proportion to their work.
   int filling_blocks = 0;
-  // Past the first two parts, a context has at most one for each this many pages.
+  // A context has at most one part for each this many pages, or else two. It is no less than
+  // kLeastPartPages.
   int least_pages = kLeastPartPages;
   // A part with more pages would still be at work when the rest of a batch is done. So it is cut
   // further, as long as its share of `most_blocks` allows.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/checks/comparison.h"
 #include "kernels/cuda/linear/kernel_choice.h"
@@ -107,25 +108,38 @@ class AttentionTrial {
   int64_t outputs_ = 0;  // of the step
 };
 
-// Both the prefill and the decode kernel split a context that is longer than kUnsplitContext.
-constexpr int kUnsplitContext = 128;
+// Every kernel splits a context that is longer than kUnsplitContext, if it has few queries.
+constexpr int kUnsplitContext = kLeastPartPages * kPageTokens;
 constexpr int kTrialContext = 160;
 
-// A short prompt, the rest of it, a decode step beside another prompt, and a decode step of both.
-// No step is larger than `most`, the batch of the checked operation, for which there is scratch
-// memory.
+// A prompt in three chunks, of which the last is small enough to be split. Then a decode row beside
+// another prompt, a short run beside a decode row, and a decode step of both. No step is larger
+// than `most`, the batch of the checked operation, for which there is scratch memory.
 std::vector<AttentionTrial::Runs> TrialSteps(const Batch& most, int context) {
-  constexpr int kShortPrompt = 21;
+  constexpr int kChunk = 21;
+  constexpr int kShortRun = 3;
+  const int prompt = std::max(context - kShortRun - 2, 0);
   std::vector<AttentionTrial::Runs> steps;
-  for (int done = 0; done < context - 2; done += steps.back()[0]) {
-    steps.push_back(
-        {std::min({done == 0 ? kShortPrompt : context, context - 2 - done, most.tokens}), 0});
+  int done = 0;
+  for (const int end : {std::min(kChunk, prompt), prompt - kChunk, prompt}) {
+    for (; done < end; done += steps.back()[0])
+      steps.push_back({std::min(end - done, most.tokens), 0});
   }
   const int second = most.sequences > 1 ? 1 : 0;
   if (context > 1)
-    steps.push_back({1, second * std::min({kShortPrompt, context - 1, most.tokens - 1})});
+    steps.push_back({1, second * std::min({kChunk, std::max(context - 2, 1), most.tokens - 1})});
+  if (context > 2)
+    steps.push_back({std::min({kShortRun, context - 2, most.tokens - second}), second});
   steps.push_back({1, second});
   return steps;
+}
+
+// The launches that a batch has, and whether they may split it.
+std::string PathsOf(const Queue& queue, const Batch& batch) {
+  std::string paths;
+  for (const RunLengths runs : RunClasses(queue, batch))
+    paths += runs.are_short() ? ", in short runs" : ", in long runs";
+  return batch.longest_context <= kUnsplitContext ? paths + ", in a short context" : paths;
 }
 
 // A real gap would take much memory, and a real period would not end within the trial.
@@ -192,7 +206,7 @@ absl::StatusOr<std::unique_ptr<Weights>> FirstAndLastSlices(Backend& gpu, const 
 
 }  // namespace
 
-std::string KindOf(const DeviceUnderTest& /*subject*/, const AttentionOp& op) {
+std::string KindOf(const DeviceUnderTest& subject, const AttentionOp& op) {
   std::string kind = absl::StrFormat(
       "attention with %d and %d heads of %d, %d of them rotated, a window of %d and a cache of %s",
       op.shape.heads, op.shape.kv_heads, op.shape.head_size,
@@ -205,8 +219,8 @@ std::string KindOf(const DeviceUnderTest& /*subject*/, const AttentionOp& op) {
   if (op.sinks != nullptr) kind += ", with sinks";
   if (op.extra_width > 0) kind += absl::StrFormat(", in rows of %d", op.row_width());
   if (op.page_gap > 0) kind += ", in pages with gaps";
-  if (op.batch.longest_context <= kUnsplitContext) kind += ", in a short context";
-  return kind;
+  if (FusesKvWrite(subject.queue, op)) kind += ", in one kernel";
+  return kind + PathsOf(subject.queue, op.batch);
 }
 
 absl::Status RunChecked(const DeviceUnderTest& subject, const AttentionOp& op) {
@@ -267,7 +281,7 @@ std::string KindOf(const DeviceUnderTest& subject, const LatentAttentionOp& op) 
       shape.heads, shape.latent_size, shape.rope_size, KvTypeName(shape.kv_type),
       FormatName(op.key_expansion->format()), FormatName(op.value_expansion->format()),
       ChoosePassKernel(subject.queue, op.batch.tokens).block_tokens,
-      op.batch.longest_context <= kUnsplitContext ? ", in a short context" : "");
+      PathsOf(subject.queue, op.batch));
 }
 
 // The reference would take many seconds over 128 heads, so it has only the first and the last.

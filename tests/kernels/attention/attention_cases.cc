@@ -64,6 +64,14 @@ std::vector<AttentionCase> AttentionCases() {
 }
 
 std::vector<AttentionCase> ModelSizedAttentionCases() {
+  // A long context beside a prompt chunk, alone and in the middle of 63 other decode rows.
+  const std::vector<RunCase> mixed = {{0, 32}, {32767, 1}};
+  std::vector<RunCase> crowded(63, {255, 1});
+  crowded.insert(crowded.begin() + 40, mixed.begin(), mixed.end());
+  const auto unfilled = [](const char* name, AttentionShape shape, std::vector<RunCase> runs) {
+    return AttentionCase{
+        .name = name, .shape = shape, .runs = std::move(runs), .empty_cache = true};
+  };
   return {
       {"smollm2_135m_prefill_512", {9, 3, 64}, {{0, 512}}},
       {"smollm2_135m_decode_4096", {9, 3, 64}, {{4095, 1}}},
@@ -71,6 +79,15 @@ std::vector<AttentionCase> ModelSizedAttentionCases() {
       {"llama3_8b_decode_8192", {32, 8, 128}, {{8191, 1}}},
       {"llama3_8b_decode_64x256", {32, 8, 128}, std::vector<RunCase>(64, {255, 1})},
       // Filling these caches would take far longer than timing them.
+      unfilled("llama3_8b_decode_4608", {32, 8, 128}, {{4607, 1}}),
+      unfilled("llama3_8b_mixed_32768", {32, 8, 128}, mixed),
+      unfilled("llama3_8b_crowded_32768", {32, 8, 128}, crowded),
+      unfilled("qwen3_30b_mixed_32768", {32, 4, 128}, mixed),
+      unfilled("qwen3_30b_crowded_32768", {32, 4, 128}, crowded),
+      unfilled("one_kv_head_short_run_32768", {4, 1, 128}, {{0, 32}, {32760, 8}}),
+      unfilled("one_kv_head_large_group_32768", {24, 1, 128}, {{0, 9}, {32767, 1}}),
+      unfilled("one_kv_head_long_run_32768", {4, 1, 128}, {{0, 128}, {32736, 32}}),
+      unfilled("one_kv_head_f32_8192", {1, 1, 128, KvType::kF32}, {{0, 32}, {8191, 1}}),
       {.name = "qwen3_5_35b_prefill_2048",
        .shape = {16, 2, 256},
        .runs = {{1536, 512}},

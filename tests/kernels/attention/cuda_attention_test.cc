@@ -2,7 +2,9 @@
 
 #include <cstdlib>
 #include <functional>
+#include <set>
 
+#include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/checks/checks.h"
 #include "kernels/cuda/runtime/cuda_backend.h"
 #include "kernels/gpu_backend.h"
@@ -46,6 +48,16 @@ class CudaAttentionTest : public testing::Test {
                         [](size_t) { return kDeviations * 2.5 * 0x1p-11; }));
   }
 
+  // As in AttentionMatchesTheReference.
+  static testing::AssertionResult AreNear(const std::vector<float>& actual,
+                                          const std::vector<float>& expected) {
+    return AllNear(actual, expected, [](size_t) { return kDeviations * 2 * 0x1p-12; });
+  }
+
+  testing::AssertionResult MatchesReference(const AttentionCase& spec) {
+    return AreNear(Solve<AttentionProblem>(*gpu, spec), Solve<AttentionProblem>(*reference, spec));
+  }
+
   template <typename Problem, typename T>
   void ExpectCheckFinds(const auto& spec, std::initializer_list<void (*)(T&)> faults) {
     MiswiredBackend<T> backend(Require(CreateCudaBackend(0)));
@@ -82,6 +94,130 @@ TEST_F(CudaAttentionTest, DeterministicResultsDoNotDependOnHowAPromptIsCut) {
     EXPECT_TRUE(SolveInChunks<AttentionProblem>(*deterministic, wide, chunk) == whole_wide);
     EXPECT_TRUE(SolveInChunks<LatentProblem>(*deterministic, latent, chunk) == whole_latent);
   }
+}
+
+// The chunks end inside steps of 64 keys, and the window starts inside them.
+TEST_F(CudaAttentionTest, DeterministicWindowsDoNotDependOnHowAPromptIsCut) {
+  const AttentionCase spec{.shape = {4, 1, 16, KvType::kFp8}, .runs = {{100, 45}}, .window = 70};
+  const auto whole = SolveInChunks<AttentionProblem>(*deterministic, spec, 45);
+  for (const int chunk : {4, 29})
+    EXPECT_TRUE(SolveInChunks<AttentionProblem>(*deterministic, spec, chunk) == whole) << chunk;
+}
+
+// Decode rows, short runs and chunks, in any order. Those with long contexts are split.
+TEST_F(CudaAttentionTest, AMixedStepSplitsEachRunByItsOwnContext) {
+  const std::vector<RunCase> runs = {{5, 1}, {0, 70}, {330, 1}, {270, 8}, {290, 9}, {14, 2}};
+  for (const KvType type : {KvType::kF16, KvType::kInt8})
+    EXPECT_TRUE(MatchesReference({"", {6, 2, 16, type}, runs})) << KvTypeName(type);
+  const LatentCase latent{"", {3, 24, 8, 16, 8}, {{0, 30}, {150, 1}, {140, 9}, {3, 2}}};
+  ExpectNearReference(Solve<LatentProblem>(*gpu, latent), latent);
+}
+
+// By its totals, the batch might have a short run. So the decode kernel finds nothing to do.
+TEST_F(CudaAttentionTest, ALaunchMayHaveNoWork) {
+  EXPECT_TRUE(MatchesReference({"", {2, 1, 16}, {{0, 30}, {0, 9}, {7, 9}}}));
+}
+
+TEST_F(CudaAttentionTest, ADecodeRowOfALargeGroupTakesSeveralTiles) {
+  EXPECT_TRUE(MatchesReference({"", {35, 1, 8}, {{140, 1}, {0, 1}}}));
+}
+
+// Several tiles of queries, and steps that are masked on the diagonal, by the window, or not at
+// all.
+TEST_F(CudaAttentionTest, PrefillMatchesTheReferenceWithEachSizeOfHead) {
+  for (const auto& [size, type] : {std::pair{64, KvType::kF16},
+                                   {96, KvType::kFp8},
+                                   {128, KvType::kF16},
+                                   {256, KvType::kInt8},
+                                   {512, KvType::kF16},
+                                   {512, KvType::kFp8}}) {
+    const int tokens = size <= 128 ? 150 : 70;
+    EXPECT_TRUE(MatchesReference(
+        {.shape = {1, 1, size, type}, .runs = {{3, tokens}}, .window = size == 64 ? 100 : 0}))
+        << size;
+  }
+}
+
+// So many sequences share a prefix that none is split, and a warp has more pages than lanes.
+TEST_F(CudaAttentionTest, AWarpLooksUpMoreThan32Pages) {
+  const AttentionCase spec{.shape = {1, 1, 8}, .runs = {{2150, 1}}, .source = KvSource::kCache};
+  constexpr int kSequences = 140;
+  const auto solve = [&](Backend& backend) {
+    const AttentionProblem problem(backend, spec);
+    DeviceData data(backend);
+    AttentionOp op = problem.op();
+    op.batch = data.PutBatch(std::vector(kSequences, spec.runs[0]),
+                             std::vector(kSequences, ShuffledTables(spec.runs)[0]));
+    op.qkv = data.Put(RandomFloats(kSequences * op.row_width(), 1));
+    op.output = data.Put(std::vector<float>(kSequences * op.row_width(), NAN));
+    ReserveAndRun(backend, op);
+    return data.Get(op.output, kSequences * op.row_width());
+  };
+  EXPECT_TRUE(AreNear(solve(*gpu), solve(*reference)));
+}
+
+// The second kernel starts while the first still writes the tokens' own pages.
+TEST_F(CudaAttentionTest, ALayerMayShareTheCacheOfTheKernelBeforeIt) {
+  const AttentionCase spec{"", {4, 2, 16}, {{150, 1}, {16, 1}, {31, 1}}};
+  const auto solve = [&](Backend& backend) {
+    AttentionProblem problem(backend, spec);
+    DeviceData data(backend);
+    AttentionOp reader = problem.op();
+    reader.source = KvSource::kCache;
+    reader.qkv = data.Put(RandomFloats(reader.batch.tokens * reader.row_width(), 1));
+    problem.Run();
+    backend.Run(reader);
+    return problem.Output();
+  };
+  EXPECT_TRUE(AreNear(solve(*gpu), solve(*reference)));
+}
+
+// The graph is sized for the model's longest context. Its counters must be zero again for the
+// second replay, which has other positions.
+TEST_F(CudaAttentionTest, AGraphFindsItsWorkAnewAtEachReplay) {
+  const AttentionCase spec{
+      .shape = {4, 2, 16}, .runs = {{20, 1}, {300, 1}, {270, 1}}, .source = KvSource::kCache};
+  const AttentionProblem tested(*gpu, spec);
+  const AttentionProblem exact(*reference, spec);
+  std::array<Op, 1> ops = {tested.op()};
+  std::get<AttentionOp>(ops[0]).batch.longest_context = 1 << 17;
+  Require(gpu->Reserve(ops));
+  ASSERT_TRUE(AsGpu(*gpu)->Capture(ops));
+  const std::vector<float> queries = RandomFloats(3 * exact.op().row_width(), 1);
+  for (const std::vector<int32_t>& positions : {std::vector{20, 300, 270}, {0, 100, 255}}) {
+    for (const auto& [backend, op] :
+         {std::pair{gpu.get(), tested.op()}, {reference.get(), exact.op()}}) {
+      backend->Upload(const_cast<int32_t*>(op.batch.positions), positions.data(),
+                      3 * sizeof(int32_t));
+      backend->Upload(op.qkv, queries.data(), std::ssize(queries) * 4);
+    }
+    gpu->Replay(ops);
+    reference->Run(exact.op());
+    EXPECT_TRUE(AreNear(tested.Output(), exact.Output()));
+  }
+}
+
+TEST(WorkListTest, AGraphLaunchesUnderTwoBlocksForEachTile) {
+  const gpu::Queue queue{.multiprocessors = 132};
+  const AttentionOp op{
+      .batch = {.tokens = 64, .sequences = 64, .longest_run = 1, .longest_context = 1 << 17},
+      .shape = {32, 8, 128}};
+  const gpu::WorkList list = gpu::ListWork(
+      queue, {}, {.batch = op.batch, .kv_heads = 8, .group = 4, .output = {.size = 128}},
+      gpu::RunClasses(queue, op.batch).at(0), gpu::DecodeRule(queue, op));
+  EXPECT_GE(list.blocks(), 64 * 8);
+  EXPECT_LT(list.blocks(), 2 * 64 * 8);
+}
+
+TEST_F(CudaAttentionTest, TheSelfCheckTellsThePathsOfAStepApart) {
+  const gpu::Queue queue;
+  std::set<std::string> kinds;
+  // Tokens, sequences, the longest run and the longest context.
+  const std::vector<Batch> batches = {{2, 2, 1, 50},   {2, 2, 1, 500},  {4, 2, 3, 50},
+                                      {40, 2, 20, 50}, {21, 2, 20, 50}, {21, 2, 20, 500}};
+  for (const Batch& batch : batches)
+    kinds.insert(gpu::KindOf({*gpu, queue}, AttentionOp{.batch = batch, .shape = {4, 2, 16}}));
+  EXPECT_EQ(kinds.size(), batches.size());
 }
 
 // A deterministic queue takes 8,192 pairs of a head and a token at a time.

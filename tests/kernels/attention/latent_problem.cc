@@ -66,6 +66,7 @@ std::vector<LatentCase> ModelSizedLatentCases() {
       {"glm4_7_flash_decode_8192", kGlm, {{8191, 1}}},
       {"glm4_7_flash_prefill_512", kGlm, {{0, 512}}},
       {"mistral_small4_decode_8192", kMistral, {{8191, 1}}},
+      {"four_heads_mixed_8192", {4, 256, 64, 64, 128}, {{0, 32}, {8191, 1}}},
   };
   for (LatentCase& spec : cases) {
     spec.format = {Codec::kInt8, 32};
