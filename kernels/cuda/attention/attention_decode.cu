@@ -3,7 +3,7 @@
 // A block takes an item of the work list: up to 16 queries that share a KV head, and a part of
 // their context. Its teams take turns along that part, so each page is read once. A team is one
 // warp, or a warp for each 128 elements of a wide head. Each warp streams its pages through a ring
-// of its own in shared memory. The last block of a tile to finish merges the parts.
+// of its own in shared memory. The last blocks to finish merge the parts.
 
 #include <algorithm>
 
@@ -86,7 +86,7 @@ class DecodeRing {
   // A lane takes one entry, so 32 pages cost one trip to the table.
   __device__ void LookUp() {
     const int index = range_.begin + threadIdx.x * range_.stride;
-    entry_ = index < range_.end ? __ldg(item_.table + index) : kNoPage;
+    entry_ = index < range_.end ? __ldca(item_.table + index) : kNoPage;
     next_lane_ = 0;
   }
 
@@ -234,6 +234,37 @@ __device__ void MergeTeams(const WorkList& list, const WorkItem& item,
   }
 }
 
+// The last block of a tile to arrive merges its parts. With many, that would be a long wait for one
+// block's loads. So the last of each kMergeLoads neighbours first merges them into their first.
+__device__ void MergeBlocks(const WorkList& list, const WorkItem& item,
+                            float2 (&group_weights)[kWarpQueries]) {
+  const PartialSums& partials = list.partials;
+  const int thread = threadIdx.y * kWarpSize + threadIdx.x;
+  const int span = item.parts > 3 * kMergeLoads ? kMergeLoads : 1;
+  const int first = item.part / span * span;
+#pragma unroll 1
+  for (int round = span > 1 ? 0 : 1; round < 2; ++round) {
+    const bool is_last = round == 1;
+    const PartRange parts = is_last ? PartRange{0, (item.parts + span - 1) / span, span}
+                                    : PartRange{first, min(span, item.parts - first), 1};
+    // No group starts at part 1, so its counter is free.
+    if (!ArrivesLast(partials.arrivals + item.PartialRow(0, is_last ? 1 : first), parts.count))
+      return;
+    MergeTile<kMergeLoads, false>(
+        list, item, parts, thread, kThreads, [&](int row, int quad, const PartialQuad& merged) {
+          if (is_last) return FinishQuad(list, item, row, quad, merged);
+          float* values = partials.values + item.PartialRow(row, first) * list.output.size;
+          reinterpret_cast<float4*>(values)[quad] = merged.values;
+          if (quad == 0) group_weights[row] = merged.weights;
+        });
+    if (is_last) return;
+    // Until here, other threads read the weights that these replace.
+    __syncthreads();
+    if (thread < item.queries)
+      partials.weights[item.PartialRow(thread, first)] = group_weights[thread];
+  }
+}
+
 // What may be read before AwaitEarlierKernels follows from the one kernel that may still run:
 //
 //  - No kernel writes the batch's arrays or the RoPE table.
@@ -270,8 +301,7 @@ __global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void DecodeAtt
   OnlineSoftmax<Layout::kUnits> softmax;
   AttendToPages(op, item, range, shared, ring, softmax);
   MergeTeams<Layout>(list, item, softmax, shared);
-  if (item.parts > 1 && ArrivesLast(list.partials.arrivals + item.counter, item.parts))
-    MergeTile<kMergeLoads, false>(list, item, threadIdx.y * kWarpSize + threadIdx.x, kThreads);
+  if (item.parts > 1) MergeBlocks(list, item, shared.team_weights[0]);
 }
 
 template <typename Layout>

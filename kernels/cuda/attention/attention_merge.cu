@@ -16,9 +16,11 @@ __global__ __launch_bounds__(kMergeThreads) void MergeSplitKv(
   const WorkItem& item = FindWork(list);
   if (item.parts <= 1) return LeaveWithoutWork();
   AwaitEarlierKernels();
-  MergeTile<kFixedParts, Narrow>(list, item,
-                                 item.part * kMergeThreads + threadIdx.y * kWarpSize + threadIdx.x,
-                                 item.parts * kMergeThreads);
+  const int first = item.part * kMergeThreads + threadIdx.y * kWarpSize + threadIdx.x;
+  MergeTile<kFixedParts, Narrow>(list, item, {0, item.parts, 1}, first, item.parts * kMergeThreads,
+                                 [&](int index, int quad, const PartialQuad& whole) {
+                                   FinishQuad(list, item, index, quad, whole);
+                                 });
 }
 
 }  // namespace

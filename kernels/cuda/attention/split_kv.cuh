@@ -71,21 +71,29 @@ __device__ PartialQuad MergeParts(int count, Load load) {
   return merged;
 }
 
-// Merges all the parts of a tile, for every `stride`-th of its quads from `first`. Other blocks
-// wrote them, perhaps in this launch, so the loads bypass the L1 cache.
-template <int AtOnce, bool Narrow>
-__device__ void MergeTile(const WorkList& list, const WorkItem& item, int first, int stride) {
+// `count` parts from `first`, `stride` apart.
+struct PartRange {
+  int first;
+  int count;
+  int stride;
+};
+
+// Merges some parts of a tile, for some of its quads, and calls finish(query, quad, merged) for
+// each. Other blocks wrote the parts, perhaps in this launch, so the loads bypass the L1 cache.
+template <int AtOnce, bool Narrow, typename Finish>
+__device__ void MergeTile(const WorkList& list, const WorkItem& item, PartRange parts,
+                          int first_quad, int quad_stride, Finish finish) {
   const unsigned quads = list.output.size / 4;
 #pragma unroll 1
-  for (unsigned i = first; i < item.queries * quads; i += stride) {
-    const int64_t row = item.PartialRow(i / quads, 0);
+  for (unsigned i = first_quad; i < item.queries * quads; i += quad_stride) {
+    const int64_t row = item.PartialRow(i / quads, parts.first);
     const float2* weights = list.partials.weights + row;
     using Quad = std::conditional_t<Narrow, uint2, float4>;
     const Quad* values =
         reinterpret_cast<const Quad*>(list.partials.values) + row * quads + i % quads;
-    const PartialQuad whole = MergeParts<AtOnce>(item.parts, [&](int part) -> PartialQuad {
-      const float2 own = __ldcg(weights + part);
-      const Quad quad = __ldcg(values + part * quads);
+    const auto load = [&](int part) -> PartialQuad {
+      const float2 own = __ldcg(weights + part * parts.stride);
+      const Quad quad = __ldcg(values + part * parts.stride * quads);
       if constexpr (Narrow) {
         const float2 low = Widen<__half>(quad.x);
         const float2 high = Widen<__half>(quad.y);
@@ -94,11 +102,16 @@ __device__ void MergeTile(const WorkList& list, const WorkItem& item, int first,
       } else {
         return {own, quad};
       }
-    });
-    const auto [output, factor] =
-        FinishSoftmax(list.output, item.QueryAt(i / quads), whole.weights);
-    reinterpret_cast<float4*>(output)[i % quads] = Times(whole.values, factor);
+    };
+    finish(i / quads, i % quads, MergeParts<AtOnce>(parts.count, load));
   }
+}
+
+// For query `index` of an item's tile, once all its parts are merged.
+__device__ inline void FinishQuad(const WorkList& list, const WorkItem& item, int index, int quad,
+                                  const PartialQuad& whole) {
+  const auto [output, factor] = FinishSoftmax(list.output, item.QueryAt(index), whole.weights);
+  reinterpret_cast<float4*>(output)[quad] = Times(whole.values, factor);
 }
 
 }  // namespace bitsift::gpu

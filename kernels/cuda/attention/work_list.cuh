@@ -44,7 +44,7 @@ struct WorkItem {
 
   // An entry of the page table, or kNoPage if the tile does not see that page.
   __device__ int PageAt(int index) const {
-    return index >= first_page && index <= last_page() ? __ldg(table + index) : kNoPage;
+    return index >= first_page && index <= last_page() ? __ldca(table + index) : kNoPage;
   }
 
   // Of PartialSums.
@@ -64,7 +64,6 @@ struct WorkItem {
   int part;
   int parts;
   int first_partial_row;
-  int counter;  // among PartialSums::arrivals
 };
 
 namespace work_list {
@@ -138,11 +137,11 @@ __device__ inline int SumOfEarlierLanes(int value) {
   return sum - value;
 }
 
-// Item `index` of a run, which `items_before` items and `rows_before` partial rows precede for each
-// KV head. The tiles of a part are neighbours, so they find its pages in the L2 cache. Later tiles
-// have more to do, so they start first.
+// Item `index` of a run, which `rows_before` partial rows precede for each KV head. The tiles of a
+// part are neighbours, so they find its pages in the L2 cache. Later tiles have more to do, so they
+// start first.
 __device__ inline WorkItem ItemOf(const WorkList& list, const ListedRun& run, int parts,
-                                  unsigned index, int items_before, int rows_before) {
+                                  unsigned index, int rows_before) {
   const int kv_head = blockIdx.x % list.kv_heads;
   const int tile = run.tiles - 1 - index % run.tiles;
   const unsigned first = tile * list.tile_queries;
@@ -160,7 +159,6 @@ __device__ inline WorkItem ItemOf(const WorkList& list, const ListedRun& run, in
   item.part = index / run.tiles;
   item.parts = parts;
   item.first_partial_row = rows_before * list.kv_heads + (kv_head * run.queries + first) * parts;
-  item.counter = (items_before + tile) * list.kv_heads + kv_head;
   return item;
 }
 
@@ -184,7 +182,7 @@ __device__ inline void Search(const WorkList& list, WorkItem& found) {
       const bool precedes = items_before + own_items <= wanted;
       rows += __reduce_add_sync(kAllLanes, precedes ? run.queries * parts : 0);
       if (items_before <= wanted && !precedes)
-        found = ItemOf(list, run, parts, wanted - items_before, items_before, rows);
+        found = ItemOf(list, run, parts, wanted - items_before, rows);
       items = __shfl_sync(kAllLanes, items_before + own_items, kWarpSize - 1);
       if (items > wanted) return;
     }

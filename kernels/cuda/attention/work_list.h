@@ -75,7 +75,7 @@ struct PartialSums {
   bool narrow = false;
   // [rows]: the peak score, which is -infinity for an empty part, and the sum of 2^(score - peak).
   float2* weights = nullptr;
-  unsigned* arrivals = nullptr;  // one for each split tile and KV head; zero between launches
+  unsigned* arrivals = nullptr;  // [rows], zero between launches
 };
 
 // Items are counted for one KV head. Those of split runs come first, as they tend to be longest.

@@ -138,20 +138,29 @@ TEST_F(CudaAttentionTest, PrefillMatchesTheReferenceWithEachSizeOfHead) {
   }
 }
 
-// So many sequences share a prefix that none is split, and a warp has more pages than lanes.
-TEST_F(CudaAttentionTest, AWarpLooksUpMoreThan32Pages) {
-  const AttentionCase spec{.shape = {1, 1, 8}, .runs = {{2150, 1}}, .source = KvSource::kCache};
-  constexpr int kSequences = 140;
+// Sequences that share one long prefix, which a window of 1 makes cheap to write.
+TEST_F(CudaAttentionTest, LongContextsMatchTheReference) {
+  const RunCase whole = {0, 4730};
   const auto solve = [&](Backend& backend) {
-    const AttentionProblem problem(backend, spec);
+    const AttentionProblem writer(backend, {.shape = {1, 1, 8}, .runs = {whole}, .window = 1});
+    backend.Run(writer.op());
     DeviceData data(backend);
-    AttentionOp op = problem.op();
-    op.batch = data.PutBatch(std::vector(kSequences, spec.runs[0]),
-                             std::vector(kSequences, ShuffledTables(spec.runs)[0]));
-    op.qkv = data.Put(RandomFloats(kSequences * op.row_width(), 1));
-    op.output = data.Put(std::vector<float>(kSequences * op.row_width(), NAN));
-    ReserveAndRun(backend, op);
-    return data.Get(op.output, kSequences * op.row_width());
+    std::vector<float> outputs;
+    // A run alone has 37 parts, which are merged in groups. Among 140, a context is not split, so a
+    // warp has more pages than it looks up at once.
+    for (const auto& runs :
+         {std::vector<RunCase>{{4727, 3}}, std::vector<RunCase>(140, {2150, 1})}) {
+      AttentionOp op = writer.op();
+      op.source = KvSource::kCache;
+      op.window = 0;
+      op.batch = data.PutBatch(runs, std::vector(runs.size(), ShuffledTables({whole})[0]));
+      const int64_t floats = op.batch.tokens * op.row_width();
+      op.qkv = data.Put(RandomFloats(floats, 1));
+      op.output = data.Put(std::vector<float>(floats, NAN));
+      ReserveAndRun(backend, op);
+      std::ranges::copy(data.Get(op.output, floats), std::back_inserter(outputs));
+    }
+    return outputs;
   };
   EXPECT_TRUE(AreNear(solve(*gpu), solve(*reference)));
 }
