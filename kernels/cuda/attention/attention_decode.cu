@@ -17,9 +17,10 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBlocksForAMultiprocessor = 2;
-constexpr int kMostTeamPages = 16;
-constexpr int kMergeLoads = 12;
+constexpr int kMostTeamPages = 16;  // as in WorkRule
+constexpr int kMergeLoads = 12;     // parts that a thread has in flight
 
+// A warp has registers for the queries, keys, values and sums of four units.
 constexpr int SlicesOf(int head_units) { return std::max(1, head_units / 4); }
 
 template <int HeadUnits, typename Element>
@@ -36,7 +37,7 @@ struct DecodeLayout {
     Side keys;
     Side values;
   };
-  // About 64 KB a block, which leaves room for two blocks on an A100.
+  // The rings take at most 68 KB, which leaves room for two blocks on an A100.
   static constexpr int kStages = std::min<int>(4, (17 << 10) / sizeof(Page));
 
   // The padding of rows keeps different queries in different banks.
@@ -62,11 +63,11 @@ class DecodeRing {
     LookUp();
   }
 
-  // Fills the empty stages, but stops at the table's entry `barred`. It must be called with no bar
-  // before the first Await.
-  __device__ void Fill(int barred = INT_MAX) {
+  // Fills the empty stages, with pages before entry `limit` of the table. Await needs all stages
+  // filled, so a call with no limit must come before it.
+  __device__ void Fill(int limit = INT_MAX) {
 #pragma unroll 1
-    for (; filled_ < kStages && range_.begin < barred; ++filled_) Fetch(stages_[filled_]);
+    for (; filled_ < kStages && range_.begin < limit; ++filled_) Fetch(stages_[filled_]);
   }
 
   __device__ Page& Await() {
@@ -158,6 +159,7 @@ __device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
       });
 }
 
+// The main loop. A stage is refilled as soon as its page is in registers.
 template <typename Layout>
 __device__ void AttendToPages(const AttentionOp& op, const WorkItem& item, PageRange range,
                               const typename Layout::Shared& shared, DecodeRing<Layout>& ring,
@@ -326,8 +328,8 @@ AttentionOp WithQueriesReady(AttentionOp op) {
 WorkRule DecodeRule(const Queue& queue, const AttentionOp& op) {
   const int filling = kBlocksForAMultiprocessor * queue.multiprocessors;
   const int teams = kWarps / SlicesOf(CachedHeadSize(op.shape) / kHeadUnit);
-  // A graph is sized for the model's longest context, so a decode step may have only as many more
-  // blocks as keep a part under twice the mean context. Other steps are sized for their own.
+  // A graph is sized for the model's longest context, so its spare blocks mostly find no work. One
+  // for each tile keeps every part under twice the mean context. Other steps are never graphs.
   const int most = op.batch.longest_run == 1 ? op.batch.sequences * op.shape.kv_heads : 4 * filling;
   return {.tile_queries = kWarpQueries,
           .filling_blocks = filling,

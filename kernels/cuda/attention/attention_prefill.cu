@@ -15,8 +15,9 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// A warp has registers for 4,096 sums. So with heads of 256 it takes 16 queries, and with heads of
-// 512 two warps compute the same scores and each sums a slice of the values.
+// A warp has registers for 4,096 sums. So with heads of 256 it takes 16 queries. With heads of 512,
+// a team of two warps computes the same scores and each sums a slice of the values, and a step has
+// only the 32 keys that fit in shared memory.
 template <int HeadUnits>
 struct PrefillLayout {
   static constexpr int kSlices = HeadUnits > 8 ? 2 : 1;
