@@ -128,14 +128,14 @@ __device__ void PrefetchPage(const AttentionOp& op, int page, int kv_head) {
   }
 }
 
-// The warps take turns at the tile's queries, which go to shared memory in f16 and with the scale
-// of the scores. Before those come the token's key and value, unless `own_page` is kNoPage.
+// The warps take turns at the tile's queries, which go to shared memory in f16. Before those come
+// the token's key and value, unless `own_page` is kNoPage.
 template <typename Layout>
 __device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
                              const typename Layout::Transform& transform, int own_page,
                              typename Layout::Shared& shared) {
   const int cached = own_page != kNoPage ? 2 : 0;
-  const float factor = transform.query_factor() * op.scale * kLog2E;
+  const float factor = transform.query_factor();
   int row = threadIdx.y - cached;
   transform.Run(
       row, item.queries, kWarps,
@@ -193,6 +193,8 @@ __device__ void AttendToPages(const AttentionOp& op, const WorkItem& item, PageR
 #pragma unroll
     for (int i = 0; i < 2 * kUnits; ++i) scores.Add(0, QueryOperand(octets, i), keys[i]);
     if constexpr (Layout::Side::kScaled) scores.Scale(page.keys.scales());
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores.halves[i / 4][i % 4] *= op.scale * kLog2E;
     AddTeamScores<Layout::kSlices, kWarps>(scores);
     if (op.score_cap > 0) scores.Cap(op.score_cap);
     if (start < first_whole || start > last_whole) {
