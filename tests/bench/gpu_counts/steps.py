@@ -77,7 +77,7 @@ def dense_decode(program: str) -> Report:
 
 
 def mixture_decode(program: str) -> Report:
-    """One token has experts of their real size, but only 16 of them. A batch has all 128, narrow."""
+    """One token has only 16 experts, of their real size. A batch has all 128, but narrow."""
     kernels = step(program, "qwen3-30b-a3b", [(1, 127, 1)], num_experts=16)
     gemms = total_of(kernels, LAYER_GEMMS)
     requested = Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.25)
@@ -97,7 +97,7 @@ def prefill(program: str) -> Report:
         program, "llama3-8b", runs, FORMATS[0], MULTIPROCESSORS // cut, **widths, **heads
     )
     passes = total_of(kernels, "PrepareOperands|DequantizeSlice|CublasEpilogue")["moved"]
-    # Split-K's partial sums are written and read. The MLP's hidden values take 2 bytes, and 4 for 32.
+    # What the GEMMs write beyond their outputs is split-K's partial sums, which they read too.
     outputs = tokens * (4 * (3 * hidden + 2 * keys) + (2 + 4 / 32) * inner)
     partial = max(total_of(kernels, LAYER_GEMMS)["distinct_bytes_written"] - outputs, 0)
     yield "llama x 2,048", [Figure("GB in extra passes", cut * (passes + 2 * partial) / 1e9, 0.3)]

@@ -20,7 +20,7 @@ def cases(visit: Visit) -> Iterator[Case]:
     if visit.simulated:
         plan = [(llama, FORMAT, (1, 8, 65))]
     for layer, form, batches in plan:
-        for matrix, product in layer.products().items():
+        for matrix in layer.products():
             for tokens in batches:
                 case = timed.product(layer, matrix, tokens, form, max(batches), checked=True)
                 yield Case(case.name, case.spec | {"kind": "sweep"}, case.seconds)
