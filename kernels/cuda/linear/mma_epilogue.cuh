@@ -11,20 +11,14 @@ namespace bitsift::gpu {
 template <typename Tile, typename Sum = float>
 using Sums = Sum[2][Tile::kTokenGroups][4];
 
-// What the tokens' operands were divided by.
-struct TokenScales {
-  __device__ float operator[](int token) const { return each != nullptr ? each[token] : all; }
-
-  const float* each = nullptr;
-  float all = 1;
-};
-
 template <typename Tile>
 class MmaEpilogue {
  public:
-  __device__ MmaEpilogue(const Gemm& gemm, const MmaLaunch& launch)
+  // `resident_scale` is what resident operands were divided by.
+  __device__ MmaEpilogue(const Gemm& gemm, const MmaLaunch& launch, float resident_scale = 0)
       : gemm_(gemm),
         launch_(launch),
+        resident_scale_(resident_scale),
         shared_(reinterpret_cast<float*>(DynamicShared() + launch.sums_start)) {}
 
   // Leaves a warp's sums, times a factor, for Finish. They may lie where the stages were.
@@ -46,8 +40,7 @@ class MmaEpilogue {
       OfWarp(place_.warp, token)[place_.lane] = 0;
   }
 
-  __device__ void Combine(const Sums<Tile>& sums, float factor, const Segment& segment,
-                          TokenScales scales) const {
+  __device__ void Combine(const Sums<Tile>& sums, float factor, const Segment& segment) const {
     const Pass pass = PassAt(gemm_, segment.pass, Tile::kTokens);
     const int pair = segment.row_block * Tile::kPairs + place_.pair;
     const int g = place_.lane / 4;
@@ -62,7 +55,7 @@ class MmaEpilogue {
       for (int half = 0; half < 2; ++half) {
         const float2 own = {sums[0][group][2 * half + i], sums[1][group][2 * half + i]};
         const float2 result =
-            rows[half].Affine(own, factor * scales[index], segment.first_tile == 0);
+            rows[half].Affine(own, factor * ScaleOf(index), segment.first_tile == 0);
         to[half * kHalfStrip] += weight * result.x;
         to[half * kHalfStrip + kStripRows] += weight * result.y;
       }
@@ -70,11 +63,10 @@ class MmaEpilogue {
   }
 
   // For the whole block. A thread takes a RowPair, for every kTokenStride-th token.
-  __device__ void Finish(const Segment& segment, TokenScales scales) const {
+  __device__ void Finish(const Segment& segment) const {
     const bool combined = gemm_.combines();
     const Pass pass =
         combined ? Pass{0, gemm_.combine.tokens} : PassAt(gemm_, segment.pass, Tile::kTokens);
-    if (combined) scales = {};
     RowPair rows;
     if (first_token_ < pass.tokens)
       rows = {gemm_, segment.row_block * Tile::kPairs + pair_, row_, pass, combined};
@@ -100,7 +92,7 @@ class MmaEpilogue {
       float own_scales[kBatch];
       float2 totals[kBatch] = {};
       for_batch([&](int i, int token) {
-        own_scales[i] = scales[pass.first_token + token];
+        own_scales[i] = combined ? 1 : ScaleOf(pass.first_token + token);
         if (gridDim.y == 1) totals[i] = OfBlock(token);
       });
       // The splits are added in their own order, so the result does not depend on who came last.
@@ -135,6 +127,10 @@ class MmaEpilogue {
     }
   }
 
+  __device__ float ScaleOf(int token) const {
+    return gemm_.preparer == Preparer::kEveryBlock ? resident_scale_ : gemm_.operands.scales[token];
+  }
+
   __device__ float* OfWarp(int warp, int token) const {
     return shared_ + warp * WarpSumFloats(launch_.held_tokens) + token * kTokenSumFloats;
   }
@@ -151,11 +147,12 @@ class MmaEpilogue {
 
   const Gemm& gemm_;
   const MmaLaunch& launch_;
+  const float resident_scale_;
   float* const shared_;
   const Place<Tile> place_;
-  const int row_ = threadIdx.x % kStripRows;
-  const int pair_ = threadIdx.x / kStripRows % Tile::kPairs;
-  const int first_token_ = threadIdx.x / kTokenSums;
+  const int row_ = place_.thread % kStripRows;
+  const int pair_ = place_.thread / kStripRows % Tile::kPairs;
+  const int first_token_ = place_.thread / kTokenSums;
 };
 
 }  // namespace bitsift::gpu

@@ -40,13 +40,12 @@ class MmaPipeline {
   static constexpr int kWeightBytes = kBlockWarps * kWarpBytes;
 
   __device__ MmaPipeline(const Gemm& gemm, const MmaLaunch& launch,
-                         const TeamSchedule<Tile>& schedule)
+                         const TeamSchedule<Tile>& schedule, Place<Tile> place = {})
       : gemm_(gemm),
         launch_(launch),
         schedule_(schedule),
-        shared_(SharedAddress(DynamicShared())),
-        loader_(gemm, shared_ + kStagesStart + place_.warp * kWarpBytes),
-        copies_(Opaque(OperandSlot(CopiedToken(), place_.lane % kTokenQuads))),
+        loader_(gemm, FirstRecord(place)),
+        copies_(Opaque(OperandSlot(place, CopiedToken(place), place.lane % kTokenQuads))),
         spent_((launch.stages - 1) * launch.stage_bytes) {}
 
   // StartWeights and then StartOperands fill all the stages but one. Only the operands need earlier
@@ -71,10 +70,11 @@ class MmaPipeline {
 
   // For each segment of the schedule in turn.
   __device__ void Multiply(const Segment& segment, Sums<Tile, SumOf<Decoder>>& sums) {
-    Reader reader(gemm_, shared_ + kStagesStart + place_.warp * kWarpBytes,
-                  DynamicShared() + place_.warp * Reader::kScratchBytes);
-    reader.Seek(gemm_, segment.row_block * Tile::kPairs + place_.pair, Reader::OwnRecord());
-    SeekUnits(segment);
+    if (segment.tiles <= 0) return;
+    const Place<Tile> place;
+    Reader reader(gemm_, FirstRecord(place), DynamicShared() + place.warp * Reader::kScratchBytes);
+    reader.Seek(gemm_, segment.row_block * Tile::kPairs + place.pair, Reader::OwnRecord());
+    SeekUnits(place, segment);
 #pragma unroll 1
     for (int left = segment.tiles; left > 0;) {
       const bool loads = Advance<kWeights | kOperands>(ahead_);
@@ -113,46 +113,52 @@ class MmaPipeline {
 #pragma unroll 1
     while (cursor.tile >= cursor.end) {
       if (cursor.segment + 1 >= schedule_.count()) return false;
+      const Place<Tile> place;
       const Segment segment = schedule_[++cursor.segment];
       const Pass pass = PassAt(gemm_, segment.pass, Tile::kTokens);
       cursor.tile = segment.first_tile;
       cursor.end = segment.first_tile + segment.tiles;
-      if (Streams & kWeights) loader_.Seek(segment.row_block * Tile::kPairs + place_.pair, pass);
-      if ((Streams & kOperands) && !resident()) {
-        tokens_left_ = pass.tokens - CopiedToken();
-        operands_ = Opaque(reinterpret_cast<const uint4*>(gemm_.operands.values) +
-                           int64_t{pass.first_token + CopiedToken()} * gemm_.tiles() * kTokenQuads +
-                           place_.lane % kTokenQuads);
+      if (Streams & kWeights) loader_.Seek(segment.row_block * Tile::kPairs + place.pair, pass);
+      if (Streams & kOperands) {
+        tokens_left_ = resident() ? 0 : pass.tokens - CopiedToken(place);
+        operands_ =
+            Opaque(reinterpret_cast<const uint4*>(gemm_.operands.values) +
+                   int64_t{pass.first_token + CopiedToken(place)} * gemm_.tiles() * kTokenQuads +
+                   place.lane % kTokenQuads);
       }
     }
     return true;
   }
 
+  __device__ static uint32_t FirstRecord(Place<Tile> place) {
+    return SharedAddress(DynamicShared()) + kStagesStart + place.warp * kWarpBytes;
+  }
+
   // The first token that a thread copies, in its pass.
-  __device__ int CopiedToken() const {
-    return place_.pair * kCopyTokens + place_.lane / kTokenQuads;
+  __device__ static int CopiedToken(Place<Tile> place) {
+    return place.pair * kCopyTokens + place.lane / kTokenQuads;
   }
 
   // In 16 bits, odd tokens have their two units swapped, so that a load of two tokens' units uses
   // all banks.
-  __device__ uint32_t OperandSlot(int token, int quad) const {
-    return shared_ + kStagesStart + kWeightBytes +
-           (place_.team * launch_.held_tokens + token) * kTokenBytes +
+  __device__ uint32_t OperandSlot(Place<Tile> place, int token, int quad) const {
+    return SharedAddress(DynamicShared()) + kStagesStart + kWeightBytes +
+           (place.team * launch_.held_tokens + token) * kTokenBytes +
            (kInBytes<Decoder> ? quad : quad ^ token % 2 * 4) * kQuadBytes;
   }
 
   // Where a lane finds its operands of each unit. In 8 bits, the first place has both units.
-  __device__ void SeekUnits(const Segment& segment) {
+  __device__ void SeekUnits(Place<Tile> place, const Segment& segment) {
     // Resident operands have a row for each pass, or one for all.
     const int row = gemm_.resident_rows > 1 ? PassAt(gemm_, segment.pass, 0).first_token : 0;
 #pragma unroll
     for (int unit = 0; unit < kTileUnits; ++unit) {
-      const int quad = unit * 4 % kTokenQuads + place_.lane % 4;
+      const int quad = unit * 4 % kTokenQuads + place.lane % 4;
       units_[unit] = Opaque<uint32_t>(
           resident()
-              ? shared_ + launch_.resident_start +
+              ? SharedAddress(DynamicShared()) + launch_.resident_start +
                     (row * gemm_.tiles() + segment.first_tile) * kTokenBytes + quad * kQuadBytes
-              : OperandSlot(min(place_.lane / 4, launch_.held_tokens - 1), quad));
+              : OperandSlot(place, min(place.lane / 4, launch_.held_tokens - 1), quad));
     }
     operand_offset_ = resident() ? 0 : stage_;
   }
@@ -179,7 +185,7 @@ class MmaPipeline {
     if constexpr (Tile::kPairs == 1) {
       __syncwarp();
     } else {
-      SyncNamed<Tile::kPairs * kWarpSize>(1 + place_.team);
+      SyncNamed<Tile::kPairs * kWarpSize>(1 + threadIdx.x / (Tile::kPairs * kWarpSize));
     }
   }
 
@@ -212,15 +218,6 @@ class MmaPipeline {
     reader.template ReadParams<ScaleUnits>(stage_, params);
     uint4 weights[2][kLaneOctets];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      uint4(&octets)[kLaneOctets] = weights[side];
-      reader.Decode(stage_, side, params[side], octets);
-      if constexpr (kInBytes<Decoder>) {
-        octets[0] = ByteOperand<kType>(octets[0], octets[1]);
-        octets[1] = ByteOperand<kType>(octets[2], octets[3]);
-      }
-    }
-#pragma unroll
     for (int group = 0; group < Tile::kTokenGroups; ++group) {
       const auto unit = [&](int i) {
         return AtSharedAddress<uint4>(units_[i] +
@@ -230,10 +227,16 @@ class MmaPipeline {
       const uint4 second = kInBytes<Decoder> ? first : unit(1);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
+        uint4(&octets)[kLaneOctets] = weights[side];
+        if (group == 0) reader.Decode(stage_, side, params[side], octets);
         if constexpr (kInBytes<Decoder>) {
-          AddByteTile(weights[side], first, sums[side][group]);
+          if (group == 0) {
+            octets[0] = ByteOperand<kType>(octets[0], octets[1]);
+            octets[1] = ByteOperand<kType>(octets[2], octets[3]);
+          }
+          AddByteTile(octets, first, sums[side][group]);
         } else {
-          AddTile<ScaleUnits>(weights[side], params[side], {first, second}, sums[side][group]);
+          AddTile<ScaleUnits>(octets, params[side], {first, second}, sums[side][group]);
         }
       }
     }
@@ -261,15 +264,13 @@ class MmaPipeline {
   const Gemm& gemm_;
   const MmaLaunch& launch_;
   const TeamSchedule<Tile>& schedule_;
-  const Place<Tile> place_;
-  const uint32_t shared_;
   WeightLoader<Decoder> loader_;
   const uint32_t copies_;
 
   Cursor ahead_;
   const uint4* operands_ = nullptr;
   int tokens_left_ = 0;
-  const int64_t operand_stride_ = Tile::kPairs * kCopyTokens * kTokenQuads * gemm_.tiles();
+  const int operand_stride_ = Tile::kPairs * kCopyTokens * kTokenQuads * gemm_.tiles();
 
   // Stages are named by their offsets.
   uint32_t stage_ = 0;

@@ -20,11 +20,13 @@ struct Tiling {
   static constexpr int kTeams = kBlockWarps / Pairs;
 };
 
-// A thread's place in its block.
+// A thread's place in its block. It is opaque, so that what follows from it is worked out where it
+// is needed, and holds no register through the main loop.
 template <typename Tile>
 struct Place {
-  int lane = threadIdx.x % kWarpSize;
-  int warp = WarpIndex();
+  unsigned thread = Opaque(threadIdx.x);
+  int lane = thread % kWarpSize;
+  int warp = thread / kWarpSize;
   int pair = warp % Tile::kPairs;
   int team = warp / Tile::kPairs;
 };

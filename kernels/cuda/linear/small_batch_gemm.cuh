@@ -18,26 +18,27 @@ __device__ void MultiplySmallBatch(const Gemm& gemm, const MmaLaunch& launch) {
   pipeline.StartWeights();
 
   const OperandLatch latch(launch.workspace.latch, gemm.tokens);
-  const TokenScales scales = AwaitOperands<kBf16>(gemm, Cluster(launch.cluster), latch,
-                                                  DynamicShared() + launch.resident_start);
+  const float resident_scale = AwaitOperands<kBf16>(gemm, Cluster(launch.cluster), latch,
+                                                    DynamicShared() + launch.resident_start);
   pipeline.StartOperands();
   if (gemm.preparer == Preparer::kFirstBlocks) latch.Leave();
 
-  const MmaEpilogue<Tile> epilogue(gemm, launch);
-  epilogue.Clear();
+  MmaEpilogue<Tile>(gemm, launch).Clear();
   // If the passes are combined, even a team with no tiles has a part in finishing the block.
   const int count = max(schedule.count(), gemm.combines() ? 1 : 0);
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
-    const Segment segment = schedule[i];
     Sums<Tile> sums = {};
-    if (segment.tiles > 0) pipeline.Multiply(segment, sums);
+    pipeline.Multiply(schedule[i], sums);
+    // Worked out again, as the main loop has no registers to spare.
+    const Segment segment = schedule[Opaque(i)];
+    const MmaEpilogue<Tile> epilogue(gemm, launch, resident_scale);
     if (!gemm.combines()) {
       epilogue.Share(sums, Pipeline::kSumFactor);
     } else if (segment.tiles > 0) {
-      epilogue.Combine(sums, Pipeline::kSumFactor, segment, scales);
+      epilogue.Combine(sums, Pipeline::kSumFactor, segment);
     }
-    if (!gemm.combines() || i + 1 == count) epilogue.Finish(segment, scales);
+    if (!gemm.combines() || i + 1 == count) epilogue.Finish(segment);
   }
 }
 

@@ -132,10 +132,10 @@ class OperandLatch {
 };
 
 // Returns once the operands are there, whoever makes them. `resident` is where each block keeps its
-// own, with Preparer::kEveryBlock.
+// own, with Preparer::kEveryBlock, and the result is their scale.
 template <bool Bf16>
-__device__ TokenScales AwaitOperands(const Gemm& gemm, const Cluster& cluster,
-                                     const OperandLatch& latch, std::byte* resident) {
+__device__ float AwaitOperands(const Gemm& gemm, const Cluster& cluster, const OperandLatch& latch,
+                               std::byte* resident) {
   const bool is_resident = gemm.preparer == Preparer::kEveryBlock;
   const bool latched = gemm.preparer == Preparer::kFirstBlocks;
   // A step's weights have long since pushed those of the norm out of the cache.
@@ -160,7 +160,7 @@ __device__ TokenScales AwaitOperands(const Gemm& gemm, const Cluster& cluster,
   }
   if (is_resident) cluster.Sync();
   if (latched) latch.Wait();
-  return {is_resident ? nullptr : gemm.operands.scales, scale};
+  return scale;
 }
 
 }  // namespace bitsift::gpu

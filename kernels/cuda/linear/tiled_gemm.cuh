@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kBlockThreads,
   pipeline.Multiply(segment, sums);
   const MmaEpilogue<Tile> epilogue(gemm, launch);
   epilogue.Share(sums, Pipeline::kSumFactor);
-  epilogue.Finish(segment, {gemm.operands.scales});
+  epilogue.Finish(segment);
 }
 
 }  // namespace

@@ -41,18 +41,20 @@ class WeightLoader {
   }
 
   __device__ void Seek(int pair, const Pass& pass) {
+    // Or else all that follows from the lane would hold registers between two calls.
+    const int lane = Opaque(Lane());
+    const std::byte* pack = nullptr;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Strip strip = StripOf(gemm_, pair, side);
       const PackedMatrix matrix = gemm_.matrices[strip.matrix].Moved(OffsetOf(gemm_, pass, side));
-      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, 0) + Lane());
+      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, 0) + lane);
       // For the epilogue.
       PrefetchToL2(matrix.factors + strip.index * kStripRows);
-      if (side == ParamSide())
-        params_ = Opaque(
-            reinterpret_cast<const uint4*>(ScalePackOf(matrix, strip.index) + ParamOffset()) +
-            (kUnitGroups > 0 ? ParamUnit() * group_stride_ / kTileUnits : 0));
+      if (side == 0 || ParamSide(lane) == 1) pack = ScalePackOf(matrix, strip.index);
     }
+    const int skipped = kUnitGroups > 0 ? ParamUnit(lane) * group_stride_ / kTileUnits : 0;
+    params_ = Opaque(reinterpret_cast<const uint4*>(pack) + skipped + lane % kUnitLanes);
   }
 
   // Starts to copy a tile of both strips. `stage` is added to the records' addresses.
@@ -82,8 +84,8 @@ class WeightLoader {
   static constexpr int kUnitLanes = kWarpSize / (2 * kTileUnits);
 
   __device__ static int Lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int ParamSide() { return Lane() / (kTileUnits * kUnitLanes); }
-  __device__ static int ParamUnit() { return Lane() / kUnitLanes % kTileUnits; }
+  __device__ static int ParamSide(int lane = Lane()) { return lane / (kTileUnits * kUnitLanes); }
+  __device__ static int ParamUnit(int lane = Lane()) { return lane / kUnitLanes % kTileUnits; }
   __device__ static int ParamOffset() { return Lane() % kUnitLanes * kQuadBytes; }
 
   __device__ void LoadParams(uint32_t stage, uint32_t tile) const {
