@@ -13,7 +13,7 @@ namespace bitsift::gpu {
 struct DeviceUnderTest {
   Backend& backend;
   const Queue& queue;
-  const Device& device;
+  const Device* device = nullptr;  // only KindOf needs it, for the kernels of GEMMs
 };
 
 // Operations of one kind, in the sense of GpuChecks, have the same text. It names them in errors.

@@ -295,7 +295,7 @@ std::string KindOf(const DeviceUnderTest& subject, const LinearOp& op) {
   std::string kind = op.gated ? "the gated GEMM of " : "the GEMM of ";
   for (const Weights* matrix : op.weights) absl::StrAppend(&kind, NameOf(*matrix), ", ");
   // The small-batch kernel prepares a single token in another way.
-  return absl::StrCat(kind, "by ", NameOfKernels(subject.device, op),
+  return absl::StrCat(kind, "by ", NameOfKernels(*subject.device, op),
                       op.tokens == 1 ? ", with one token" : ", with a batch",
                       op.norm.kind != NormKind::kNone ? ", normed" : "", NameOf(op.activation),
                       op.accumulate ? ", accumulating" : "",
@@ -353,7 +353,7 @@ std::string KindOf(const DeviceUnderTest& subject, const ExpertsOp& op) {
   const auto [gate, up, down] = op.weights;
   return absl::StrFormat(
       "the experts of %s%s and %s, by %s%s%s%s%s%s%s", NameOf(*gate),
-      up != nullptr ? ", " + NameOf(*up) : "", NameOf(*down), NameOfKernels(subject.device, op),
+      up != nullptr ? ", " + NameOf(*up) : "", NameOf(*down), NameOfKernels(*subject.device, op),
       // A small batch is combined in the last GEMM, and one token is prepared in another way.
       op.tokens == 1                       ? ", with one token"
       : op.tokens <= kMostSmallBatchTokens ? ", with a small batch"

@@ -273,7 +273,7 @@ class CudaBackend final : public GpuBackend {
     return graphs_.back().graph.Capture(queue_, [&] { RunAll(ops); });
   }
 
-  DeviceUnderTest subject() { return {*this, queue_, device_}; }
+  DeviceUnderTest subject() { return {*this, queue_, &device_}; }
 
   // Runs `check` with the back end unchecked, and notes the kind if that passes.
   absl::Status CheckKind(const std::string& kind, absl::FunctionRef<absl::Status()> check) {

@@ -11,6 +11,7 @@
 #include "server/checkpoint/gguf/file_names.h"
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/checkpoint/importers/native.h"
+#include "server/hub/settings.h"
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
 

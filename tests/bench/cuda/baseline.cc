@@ -25,7 +25,7 @@ class CublasBaseline final : public Workload {
         product_{.tokens = spec.tokens,
                  .rows = TotalRows(spec),
                  .columns = spec.columns,
-                 .bf16 = true,
+                 .type = gpu::CublasGemm::Type::kBf16,
                  .operands = data_.Put(RandomHalves(spec.tokens, spec.columns)),
                  .sums = data_.Put(std::vector<float>(spec.tokens * TotalRows(spec))),
                  .workspace = data_.Put(std::vector<std::byte>(gpu::CublasLt::kWorkspaceBytes))},

@@ -66,10 +66,6 @@ class Kernel:
         """The shortest with matrix instructions. Plain scales have another, for groups of 32."""
         return min((loop for loop in self.loops() if count(loop, "MMA")), key=len)
 
-    def longest_run(self, wanted: str, breaks: str) -> int:
-        runs = re.split(f".*(?:{breaks}).*", "\n".join(self.code))
-        return max(count(run.splitlines(), wanted) for run in runs)
-
     def early_constant_loads(self) -> int:
         """The assembler may lift a load of read-only data above the wait for earlier kernels."""
         wait = next(i for i, instruction in enumerate(self.code) if "ACQBULK" in instruction)
@@ -78,6 +74,11 @@ class Kernel:
 
 def count(code: list[str], pattern: str) -> int:
     return sum(re.search(pattern, instruction) is not None for instruction in code)
+
+
+def longest_run(code: list[str], wanted: str, breaks: str) -> int:
+    runs = re.split(f"(?m)^.*(?:{breaks}).*", "\n".join(code))
+    return max(count(run.splitlines(), wanted) for run in runs)
 
 
 def stored(codec: str, group: int, scales: int, shift: int) -> str:
@@ -96,7 +97,10 @@ def gemm_figures(program: str) -> Report:
         [
             Figure("instructions a step", step, 160),
             Figure(
-                "input loads in a row", plain.longest_run(r"LDG\.E\.128", r"\bST"), 8, is_floor=True
+                "input loads in a row",
+                longest_run(plain.code, r"LDG\.E\.128", r"\bST"),
+                8,
+                is_floor=True,
             ),
             Figure("early constant loads", plain.early_constant_loads(), 0),
         ],
@@ -119,6 +123,27 @@ def gemm_figures(program: str) -> Report:
         )
 
 
+def attention_figures(program: str) -> Report:
+    """For heads of 128 in f16."""
+    decode = Kernel(program, "DecodeAttention.*DecodeLayoutILi4E6__half")
+    pages = decode.main_loop()
+    yield (
+        "decode attention",
+        [
+            Figure("instructions a page", len(pages), 400),
+            Figure("copies in a row", longest_run(pages, "LDGSTS", "HMMA"), 16, is_floor=True),
+            Figure(
+                "merge loads in a row",
+                longest_run(decode.code, r"LDG\.", r"\bST|BAR"),
+                24,
+                is_floor=True,
+            ),
+        ],
+    )
+    keys = Kernel(program, "PrefillAttention.*PrefillLayoutILi4EE").main_loop()
+    yield "prefill attention", [Figure("instructions/HMMA", len(keys) / count(keys, "HMMA"), 8)]
+
+
 def figures(program: str) -> Report:
     kernels = stacks(program)
     with_stack = [name for name, size in kernels if size > 0]
@@ -130,3 +155,4 @@ def figures(program: str) -> Report:
         ],
     )
     yield from gemm_figures(program)
+    yield from attention_figures(program)

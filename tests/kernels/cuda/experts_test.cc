@@ -151,12 +151,12 @@ class FaultyDevice final : public model::ForwardingBackend {
 
   template <typename T>
   void ExpectCaught(const T& op, const std::vector<std::function<void(T&)>>& faults) {
-    const gpu::Device device;
+    const gpu::Queue queue;
     fault_ = [](Op&) {};
-    EXPECT_OK(gpu::RunChecked({*this, device.queue, device}, op));
+    EXPECT_OK(gpu::RunChecked({*this, queue}, op));
     for (size_t i = 0; i < faults.size(); ++i) {
       fault_ = [&](Op& spoiled) { faults[i](std::get<T>(spoiled)); };
-      EXPECT_THAT(gpu::RunChecked({*this, device.queue, device}, op),
+      EXPECT_THAT(gpu::RunChecked({*this, queue}, op),
                   IsError(absl::StatusCode::kFailedPrecondition, "expected"))
           << i;
     }
