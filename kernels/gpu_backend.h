@@ -58,6 +58,7 @@ struct Tuning {
   std::string name;
   std::vector<Candidate> candidates;  // the built-in choice first
   std::string chosen;                 // empty if all failed
+  bool is_postponed = false;          // to the next start, as time ran out
 };
 
 struct TuningReport {

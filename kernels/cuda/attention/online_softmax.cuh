@@ -80,9 +80,7 @@ __device__ void AddTeamScores(Scores<1>& scores) {
   if constexpr (Slices > 1) {
     __shared__ float4 of_warps[Warps][2][kWarpSize];
     const int team = threadIdx.y / Slices;
-    const auto wait_for_team = [team] {
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(Slices * kWarpSize) : "memory");
-    };
+    const auto wait_for_team = [team] { SyncTeam<Slices * kWarpSize, Warps / Slices>(team); };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float* own = scores.halves[half];

@@ -32,7 +32,10 @@ template <typename T>
 std::string NameOfKernels(const Device& device, const T& op) {
   std::vector<std::string> names;
   for (const GemmCase& gemm : CasesOf(device, op)) {
-    std::string name = NameOf(device.plan.Choose(device.queue, gemm));
+    const KernelChoice choice = device.plan.Choose(device.queue, gemm);
+    // One choice may split a small batch and not a large one, which is other code.
+    const bool is_split = gemm.GridOf(device.queue, choice).split_steps > 0;
+    std::string name = NameOf(choice) + (is_split ? " with split-K" : "");
     if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
   }
   return absl::StrJoin(names, " and ");

@@ -11,7 +11,7 @@ struct Cluster {
   __device__ explicit Cluster(int blocks) : size(blocks), rank(blockIdx.x & (blocks - 1)) {}
 
   // In the grid.
-  __device__ int index() const { return blockIdx.x >> (size - 1); }
+  __device__ int index() const { return size > 1 ? blockIdx.x / 2 : blockIdx.x; }
 
   // As __syncthreads, for all the threads of the cluster and all its shared memory. A block may
   // touch another's memory only after one of these, and must not exit while others still do.

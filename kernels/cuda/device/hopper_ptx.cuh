@@ -87,7 +87,7 @@ class PhaseBarrier {
 inline constexpr int kWarpgroupThreads = 128;
 
 __device__ inline void SyncWarpgroup() {
-  SyncNamed<kWarpgroupThreads>(1 + threadIdx.x / kWarpgroupThreads);
+  SyncTeam<kWarpgroupThreads, 3>(threadIdx.x / kWarpgroupThreads);
 }
 
 // The same, which also tells whether any thread's `vote` is set.

@@ -37,15 +37,7 @@ struct Grid {
 template <typename... Parameters, typename... Arguments>
 void Launch(const Queue& queue, const Grid& grid, void (*kernel)(Parameters...),
             const Arguments&... arguments) {
-  constexpr size_t kDefaultSharedBytes = 47 << 10;
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
-  }
-  // Kernels overlap on a multiprocessor only while it need not divide its memory anew.
-  if (queue.uses.dependent_launch) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                         cudaSharedmemCarveoutMaxShared);
-  }
+  AllowSharedMemory(queue, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (queue.uses.dependent_launch && grid.starts_early) {

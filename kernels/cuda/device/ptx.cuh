@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -139,10 +140,12 @@ __device__ inline void AddInMemory(float* address, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
 }
 
-// A barrier for some of a block's warps. Number 0 is that of __syncthreads.
-template <int Threads>
-__device__ void SyncNamed(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+// A barrier for one of a block's teams of warps. Its number is a constant, as a block otherwise
+// reserves all 16, and sm_120 has only 24 in a multiprocessor. Number 0 is that of __syncthreads.
+template <int Threads, int Teams>
+__device__ void SyncTeam(int team) {
+  if (team == Teams - 1) asm volatile("bar.sync %0, %1;" ::"n"(Teams), "n"(Threads) : "memory");
+  if constexpr (Teams > 1) SyncTeam<Threads, Teams - 1>(team);
 }
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {
@@ -179,13 +182,29 @@ __device__ void CopyAsync(T* shared, const T* global) {
   }
 }
 
-// The same for 16 bytes, with no branch: the assembler pads each branch's first copy with no-ops.
-__device__ inline void CopyAsyncIf(bool wanted, uint32_t shared, const void* global) {
+// The same for 16 bytes, at `Offset` from both addresses.
+template <int Offset>
+__device__ void CopyAsyncAt(uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0+%2], [%1+%2], 16;" ::"r"(shared), "l"(global),
+               "n"(Offset)
+               : "memory");
+}
+
+// With no branch: the assembler pads each branch's first copy with no-ops.
+template <int Offset>
+__device__ void CopyAsyncIf(bool wanted, uint32_t shared, const void* global) {
   asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(
-          shared),
-      "l"(global), "r"(uint32_t{wanted})
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0+%2], [%1+%2], 16;}" ::
+          "r"(shared),
+      "l"(global), "n"(Offset), "r"(uint32_t{wanted})
       : "memory");
+}
+
+// base + index * stride, in one instruction.
+__device__ inline const std::byte* Indexed(const std::byte* base, uint32_t index, uint32_t stride) {
+  const std::byte* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
 }
 
 // Closes a group of this thread's copies, which may be empty.

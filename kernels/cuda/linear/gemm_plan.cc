@@ -1,8 +1,11 @@
 #include "kernels/cuda/linear/gemm_plan.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/linear/hopper/schedule.h"
+#include "kernels/cuda/linear/mma_launch.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -20,10 +23,32 @@ std::string GemmCase::Name() const {
 }
 
 std::vector<KernelChoice> GemmCase::Candidates(const Queue& queue) const {
-  if (experts == 0) return gpu::Candidates(queue, shape);
+  if (experts == 0) {
+    std::vector<KernelChoice> distinct;
+    for (const KernelChoice& choice : gpu::Candidates(queue, shape)) {
+      const auto is_alike = [&](const KernelChoice& other) {
+        return other.kernel == choice.kernel && other.block_tokens == choice.block_tokens &&
+               GridOf(queue, other) == GridOf(queue, choice);
+      };
+      if (std::ranges::none_of(distinct, is_alike)) distinct.push_back(choice);
+    }
+    return distinct;
+  }
   // All the pairs of an expert are then one pass, which reads it once.
   if (shape.tokens <= kMostSmallBatchTokens) return {ChoosePassKernel(queue, shape.tokens)};
   return ExpertCandidates(queue, shape.tokens * choices / experts, are_common);
+}
+
+GemmGrid GemmCase::GridOf(const Queue& queue, const KernelChoice& choice) const {
+  if (experts > 0 || choice.kernel == GemmKernel::kCublas) return {};
+  Gemm gemm{.choice = choice,
+            .pairs = static_cast<int>(CeilDiv(shape.rows, kPairRows)),
+            .tokens = shape.tokens};
+  gemm.matrices[0].tiles = CeilDiv(shape.columns, kTileColumns);
+  if (choice.kernel != GemmKernel::kHopper) return GridOfMmaGemm(queue, gemm);
+  const HopperSchedule schedule = ScheduleHopperGemm(queue, gemm, {});
+  return {schedule.clusters * schedule.cluster,
+          schedule.share < schedule.steps ? schedule.share : 0, schedule.cluster};
 }
 
 KernelChoice GemmPlan::Choose(const Queue& queue, const GemmCase& gemm) const {

@@ -21,7 +21,10 @@ struct GemmCase {
 
   // Batches up to the same power of two have the same kernel, and the same name.
   std::string Name() const;
+  // No two run in the same way.
   std::vector<KernelChoice> Candidates(const Queue& queue) const;
+  // Empty for cuBLASLt, and for experts, whose grids follow their routes.
+  GemmGrid GridOf(const Queue& queue, const KernelChoice& choice) const;
 };
 
 class GemmPlan {

@@ -11,6 +11,8 @@
 namespace bitsift::gpu {
 namespace {
 
+constexpr int kMostRouterRows = 512;
+
 GemmType TypeOf(const Queue& queue, const GemmShape& shape) {
   // A few tokens wait for memory, and would gain nothing from 8 bits.
   const bool is_small = shape.tokens <= kMostSmallBatchTokens && !queue.options.deterministic;
@@ -124,7 +126,9 @@ std::vector<KernelChoice> Candidates(const Queue& queue, const GemmShape& shape)
   if (queue.options.deterministic) return list;
   if (shape.tokens <= kMostSmallBatchTokens) AddSmallBatchCandidates(queue, shape, list);
   // With more than 8 tokens, the small-batch kernel reads as many operands as weights.
-  if (shape.tokens > 8)
+  // Only that kernel also routes, and other GEMMs of so few rows take little time.
+  const bool may_route = shape.tokens <= kMostSmallBatchTokens && shape.rows <= kMostRouterRows;
+  if (shape.tokens > 8 && !may_route)
     (queue.uses.wgmma ? AddHopperCandidates : AddTiledCandidates)(queue, shape, list);
   if (queue.uses.cublaslt && shape.tokens >= kLeastCublasTokens &&
       list[0].kernel != GemmKernel::kCublas)

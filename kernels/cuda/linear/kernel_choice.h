@@ -39,6 +39,15 @@ struct KernelChoice {
 // Such as "hopper128", "smallbatch8/splits=2" or "cublas". It leaves out the type.
 std::string NameOf(const KernelChoice& choice);
 
+// How a choice divides a GEMM, once its rules and limits are applied.
+struct GemmGrid {
+  int blocks = 0;
+  int split_steps = 0;  // of a block that shares an output tile with others; 0 if none does
+  int cluster = 1;
+
+  bool operator==(const GemmGrid&) const = default;
+};
+
 // What a choice depends on.
 struct GemmShape {
   QuantFormat format;  // as packed

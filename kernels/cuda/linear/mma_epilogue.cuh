@@ -16,10 +16,7 @@ class MmaEpilogue {
  public:
   // `resident_scale` is what resident operands were divided by.
   __device__ MmaEpilogue(const Gemm& gemm, const MmaLaunch& launch, float resident_scale = 0)
-      : gemm_(gemm),
-        launch_(launch),
-        resident_scale_(resident_scale),
-        shared_(reinterpret_cast<float*>(DynamicShared() + launch.sums_start)) {}
+      : gemm_(gemm), launch_(launch), resident_scale_(resident_scale) {}
 
   // Leaves a warp's sums, times a factor, for Finish. They may lie where the stages were.
   template <typename Sum>
@@ -71,6 +68,7 @@ class MmaEpilogue {
     if (first_token_ < pass.tokens)
       rows = {gemm_, segment.row_block * Tile::kPairs + pair_, row_, pass, combined};
     __syncthreads();
+    if (first_token_ >= pass.tokens && gridDim.y == 1) return;
 
     // With split-K, a block has only one tile.
     float2* const of_splits = reinterpret_cast<float2*>(launch_.workspace.sums) +
@@ -132,15 +130,19 @@ class MmaEpilogue {
   }
 
   __device__ float* OfWarp(int warp, int token) const {
-    return shared_ + warp * WarpSumFloats(launch_.held_tokens) + token * kTokenSumFloats;
+    return reinterpret_cast<float*>(
+        DynamicShared() +
+        (launch_.sums_start + warp * launch_.warp_sum_bytes + token * kTokenSumFloats * 4));
   }
 
   __device__ float2 OfBlock(int token) const {
+    const uint32_t first = Opaque(SharedAddress(OfWarp(pair_, token) + row_));
     float2 total = {};
 #pragma unroll
     for (int team = 0; team < Tile::kTeams; ++team) {
-      const float* of_warp = OfWarp(team * Tile::kPairs + pair_, token);
-      total = {total.x + of_warp[row_], total.y + of_warp[kStripRows + row_]};
+      const float* of_warp =
+          AtSharedAddress<float>(first + team * Tile::kPairs * launch_.warp_sum_bytes);
+      total = {total.x + of_warp[0], total.y + of_warp[kStripRows]};
     }
     return total;
   }
@@ -148,7 +150,6 @@ class MmaEpilogue {
   const Gemm& gemm_;
   const MmaLaunch& launch_;
   const float resident_scale_;
-  float* const shared_;
   const Place<Tile> place_;
   const int row_ = place_.thread % kStripRows;
   const int pair_ = place_.thread / kStripRows % Tile::kPairs;

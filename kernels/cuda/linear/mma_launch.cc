@@ -5,8 +5,8 @@
 namespace bitsift::gpu {
 namespace {
 
-// What the driver keeps for each block, and what the kernels declare themselves.
-constexpr int kReservedSharedBytes = 1024 + 256;
+// With what the kernels declare themselves.
+constexpr int kReservedSharedBytes = kDriverSharedBytes + 512;
 // Each block reads all of a resident input, so a longer one is better prepared once.
 constexpr int kMostResidentColumns = 1 << 15;
 // With fewer steps, a block of split-K would spend longer on handing over its sums than on making
@@ -77,20 +77,21 @@ int PersistentBlocks(const Queue& queue, const Gemm& gemm, int64_t tiles) {
     return CeilDiv(tiles, CeilDiv(tiles, int64_t{occupancy} * queue.multiprocessors));
   };
   if (gemm.choice.occupancy > 0) return blocks(gemm.choice.occupancy);
-  return blocks(10 * blocks(1) >= int64_t{7} * queue.multiprocessors ? 1 : 2);
+  return blocks(8 * blocks(1) >= int64_t{7} * queue.multiprocessors ? 1 : 2);
 }
 
-void DivideWork(const Queue& queue, const MmaShape& shape, const Gemm& gemm, MmaLaunch& launch) {
-  const int teams = kBlockWarps / shape.pairs;
+void DivideWork(const Queue& queue, int block_tokens, const Gemm& gemm, MmaLaunch& launch) {
+  const int teams = kBlockWarps / BlockPairs(block_tokens);
   const int passes =
-      gemm.passes.list != nullptr ? gemm.passes.count : CeilDiv(gemm.tokens, shape.tokens);
-  launch.row_blocks = CeilDiv(gemm.pairs, shape.pairs);
+      gemm.passes.list != nullptr ? gemm.passes.count : CeilDiv(gemm.tokens, block_tokens);
+  launch.row_blocks = CeilDiv(gemm.pairs, BlockPairs(block_tokens));
   if (gemm.combines()) {
     const int steps = CeilDiv(int64_t{passes} * gemm.tiles(), teams);
     launch.blocks = dim3(launch.row_blocks, ChooseSplits(queue, gemm, launch.row_blocks, steps));
     return;
   }
   const int64_t tiles = int64_t{launch.row_blocks} * passes;
+  launch.items = tiles;
   const int steps = CeilDiv(gemm.tiles(), teams);
   launch.team_tiles = CeilDiv(steps, ChooseSplits(queue, gemm, tiles, steps));
   const int splits = CeilDiv(steps, launch.team_tiles);
@@ -104,14 +105,18 @@ bool LayOutSharedMemory(const Queue& queue, const MmaShape& shape, const Gemm& g
                         MmaLaunch& launch) {
   const bool is_tiled = gemm.choice.kernel == GemmKernel::kTiled;
   const int token_bytes = TileOperandBytes(gemm.choice.type);
-  const int streamed_tokens = gemm.resident_rows > 0 ? 0 : launch.held_tokens;
-  const uint32_t sums_bytes = kBlockWarps * WarpSumFloats(launch.held_tokens) * sizeof(float);
-  launch.stage_bytes =
-      shape.weight_bytes + kBlockWarps / shape.pairs * streamed_tokens * token_bytes;
+  // Only a team of several warps stages its operands.
+  const int pairs = BlockPairs(shape.tokens);
+  const int staged_tokens = pairs > 1 ? kBlockWarps / pairs * shape.tokens : 0;
+  launch.stage_bytes = shape.weight_bytes + staged_tokens * token_bytes;
+  // The padding puts the sums of two warps, which a warp loads at once, in different banks.
+  launch.warp_sum_bytes = (launch.held_tokens * kTokenSumFloats + kStripRows) * sizeof(float);
+  const uint32_t sums_bytes = kBlockWarps * launch.warp_sum_bytes;
   for (int blocks = is_tiled ? 1 : 2; blocks > 0; --blocks) {
     for (const int stages : kRingStages) {
       launch.stages = stages;
-      launch.resident_start = shape.stages_start + stages * launch.stage_bytes;
+      launch.ring_bytes = stages * launch.stage_bytes;
+      launch.resident_start = shape.stages_start + launch.ring_bytes;
       const uint32_t end = launch.resident_start + gemm.resident_rows * gemm.tiles() * token_bytes;
       // A tiled block has only one segment, and so is done with its stages when it has sums.
       launch.sums_start = is_tiled ? 0 : end;
@@ -123,14 +128,29 @@ bool LayOutSharedMemory(const Queue& queue, const MmaShape& shape, const Gemm& g
   return false;
 }
 
+// The blocks that prepare a resident input together.
+int ResidentCluster(const Queue& queue, const Gemm& gemm, const MmaLaunch& launch) {
+  return queue.uses.clusters && gemm.choice.cluster != 1 && launch.blocks.x % 2 == 0 ? 2 : 1;
+}
+
 }  // namespace
+
+GemmGrid GridOfMmaGemm(const Queue& queue, const Gemm& gemm) {
+  MmaLaunch launch;
+  DivideWork(queue, gemm.choice.block_tokens, gemm, launch);
+  const bool is_resident = gemm.choice.kernel == GemmKernel::kSmallBatch && gemm.tokens == 1;
+  return {static_cast<int>(launch.blocks.x * launch.blocks.y),
+          launch.blocks.y > 1 ? launch.team_tiles : 0,
+          is_resident ? ResidentCluster(queue, gemm, launch) : 1};
+}
 
 MmaLaunch PrepareMmaLaunch(const Queue& queue, const MmaShape& shape,
                            const SplitKWorkspace& workspace, Gemm& gemm) {
   MmaLaunch launch{.workspace = workspace};
   const int pass_tokens = gemm.passes.list != nullptr ? gemm.passes.most_tokens : gemm.tokens;
   launch.held_tokens = shape.tokens == kMmaTokens ? pass_tokens : shape.tokens;
-  DivideWork(queue, shape, gemm, launch);
+  launch.scale_units = gemm.format.group_size % kTileColumns == 0 ? kTileUnits : 1;
+  DivideWork(queue, shape.tokens, gemm, launch);
 
   const bool prepares = gemm.choice.kernel == GemmKernel::kSmallBatch && HasSimpleInputs(gemm);
   if (prepares && shape.tokens == kMmaTokens) gemm.resident_rows = ResidentRows(gemm);
@@ -138,13 +158,14 @@ MmaLaunch PrepareMmaLaunch(const Queue& queue, const MmaShape& shape,
     gemm.resident_rows = 0;
     CHECK(LayOutSharedMemory(queue, shape, gemm, launch));
   }
+  launch.input_quads = std::max(gemm.resident_rows, 1) * gemm.inputs.columns / 4;
+  launch.padding_quads = (gemm.tiles() * kTileColumns - gemm.inputs.columns) / 4;
 
   // A block prepares its tokens one after another, so more than a few need a kernel of their own.
   const int64_t most_tokens = std::max<int64_t>(int64_t{2} * launch.blocks.x * launch.blocks.y, 16);
   if (gemm.resident_rows > 0) {
     gemm.preparer = Preparer::kEveryBlock;
-    if (queue.uses.clusters && gemm.choice.cluster != 1 && launch.blocks.x % 2 == 0)
-      launch.cluster = 2;
+    launch.cluster = ResidentCluster(queue, gemm, launch);
   } else if (prepares && gemm.tokens <= most_tokens) {
     gemm.preparer = Preparer::kFirstBlocks;
   } else {

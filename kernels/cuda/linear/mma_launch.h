@@ -1,6 +1,7 @@
 // The grid and the shared memory of a kernel that uses mma.sync.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/cuda/linear/gemm.h"
@@ -15,34 +16,44 @@ inline constexpr int kMmaTokens = 8;
 inline constexpr std::array kRingStages = {9, 5, 3, 2};
 
 // A warp's sums in shared memory are [tokens][kPairRows]. The padding of a token puts the four that
-// a warp stores at once in different banks, and that of a warp does the same for the two warps'
-// sums that it loads at once.
+// a warp stores at once in different banks.
 inline constexpr int kTokenSumFloats = kPairRows + 4;
-constexpr int WarpSumFloats(int tokens) { return tokens * kTokenSumFloats + kStripRows; }
+
+// The pairs of strips in a block tile of so many tokens.
+constexpr int BlockPairs(int tokens) { return std::min(tokens / kMmaTokens, 4); }
 
 // What a kernel was compiled for.
 struct MmaShape {
   int tokens = 0;  // of a block
-  int pairs = 0;   // of a block
   int stages_start = 0;
   int weight_bytes = 0;  // of a stage
 };
 
-// Places in shared memory are offsets.
+// All that is the same for every thread, as a warp has few steps to spread its set-up over. Places
+// in shared memory are offsets.
 struct MmaLaunch {
   int row_blocks = 0;
+  int items = 0;        // row blocks of all passes, if the host knows the number of passes
   int team_tiles = 0;   // the columns of each team
-  int held_tokens = 0;  // that a stage, and a warp's sums, have room for
+  int held_tokens = 0;  // that a warp's sums have room for
+  int scale_units = 1;  // neighbouring units that always have one scale: 1 or kTileUnits
+  // Fours of floats that the small-batch kernel prepares at once, and the zeros that follow them.
+  int input_quads = 0;
+  uint32_t padding_quads = 0;
   int stages = 0;
   uint32_t stage_bytes = 0;
+  uint32_t ring_bytes = 0;
   uint32_t resident_start = 0;  // of the operands, with Preparer::kEveryBlock
   uint32_t sums_start = 0;
+  uint32_t warp_sum_bytes = 0;
   SplitKWorkspace workspace;
 
   dim3 blocks;
   int cluster = 1;
   uint32_t shared_bytes = 0;
 };
+
+GemmGrid GridOfMmaGemm(const Queue& queue, const Gemm& gemm);
 
 // Also sets the GEMM's preparer, and queues LaunchPrepareOperands if that is an earlier kernel.
 MmaLaunch PrepareMmaLaunch(const Queue& queue, const MmaShape& shape,

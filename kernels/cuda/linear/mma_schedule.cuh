@@ -10,14 +10,14 @@
 namespace bitsift::gpu {
 
 // The shape of a block tile. Each warp multiplies a pair of strips by all the block's tokens, a
-// tile at each step. A team is `Pairs` warps with different rows, which share the operands that
+// tile at each step. A team is kPairs warps with different rows, which share the operands that
 // they load. Teams have different columns, which gives a short matrix more blocks.
-template <int Tokens, int Pairs>
+template <int Tokens>
 struct Tiling {
   static constexpr int kTokens = Tokens;
-  static constexpr int kPairs = Pairs;
+  static constexpr int kPairs = BlockPairs(Tokens);
   static constexpr int kTokenGroups = Tokens / kMmaTokens;
-  static constexpr int kTeams = kBlockWarps / Pairs;
+  static constexpr int kTeams = kBlockWarps / kPairs;
 };
 
 // A thread's place in its block. It is opaque, so that what follows from it is worked out where it
@@ -47,9 +47,9 @@ class TeamSchedule {
  public:
   __device__ TeamSchedule(const Gemm& gemm, const MmaLaunch& launch)
       : gemm_(gemm), row_blocks_(launch.row_blocks) {
-    const int passes = PassCount(gemm, Tile::kTokens);
     const int team = blockIdx.y * Tile::kTeams + Place<Tile>().team;
     if (gemm.combines()) {
+      const int passes = PassCount(gemm, Tile::kTokens);
       const int teams = gridDim.y * Tile::kTeams;
       const int share = (passes * gemm.tiles() + teams - 1) / teams;
       begin_ = team * share;
@@ -59,7 +59,9 @@ class TeamSchedule {
     } else {
       begin_ = team * launch.team_tiles;
       end_ = min(begin_ + launch.team_tiles, gemm.tiles());
-      count_ = (passes * row_blocks_ + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+      const int items =
+          gemm.passes.used != nullptr ? __ldcg(gemm.passes.used) * row_blocks_ : launch.items;
+      count_ = (items + gridDim.x - 1 - blockIdx.x) / gridDim.x;
     }
   }
 

@@ -18,8 +18,7 @@ __device__ void MultiplySmallBatch(const Gemm& gemm, const MmaLaunch& launch) {
   pipeline.StartWeights();
 
   const OperandLatch latch(launch.workspace.latch, gemm.tokens);
-  const float resident_scale = AwaitOperands<kBf16>(gemm, Cluster(launch.cluster), latch,
-                                                    DynamicShared() + launch.resident_start);
+  const float resident_scale = AwaitOperands<kBf16>(gemm, launch, latch);
   pipeline.StartOperands();
   if (gemm.preparer == Preparer::kFirstBlocks) latch.Leave();
 
@@ -45,8 +44,8 @@ __device__ void MultiplySmallBatch(const Gemm& gemm, const MmaLaunch& launch) {
 // Calls visit(Tile()) with the tiling of a choice.
 template <typename Visitor>
 void WithSmallTile(const KernelChoice& choice, Visitor visit) {
-  if (choice.block_tokens == 8) return visit(Tiling<8, 1>());
-  visit(Tiling<16, 2>());
+  if (choice.block_tokens == 8) return visit(Tiling<8>());
+  visit(Tiling<16>());
 }
 
 namespace {

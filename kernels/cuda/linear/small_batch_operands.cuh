@@ -8,82 +8,122 @@
 
 namespace bitsift::gpu {
 
-// The cluster's sum of `x`, and its largest `y`, which is not negative and so orders as its bits
-// do.
-__device__ inline float2 SumAndPeak(const Cluster& cluster, float x, float y) {
+// The cluster's sum of `x`, if it is wanted, and its largest `y`, which is not negative and so
+// orders as its bits do. `thread` counts through the cluster.
+__device__ inline float2 SumAndPeak(const Cluster& cluster, unsigned thread, bool wants_sum,
+                                    float x, float y) {
   constexpr int kMostWarps = 2 * kBlockWarps;
   __shared__ uint2 of_warps[kMostWarps];
-  const uint2 of_warp = {__float_as_uint(WarpReduce(x, Sum())),
+  const uint2 of_warp = {wants_sum ? __float_as_uint(WarpReduce(x, Sum())) : 0,
                          __reduce_max_sync(kAllLanes, __float_as_uint(y))};
-  if (threadIdx.x % kWarpSize == 0)
-    cluster.Broadcast(of_warps + cluster.rank * kBlockWarps + threadIdx.x / kWarpSize, of_warp);
+  if (threadIdx.x % kWarpSize == 0) cluster.Broadcast(of_warps + thread / kWarpSize, of_warp);
   cluster.Sync();
   const int warp = threadIdx.x % kMostWarps;
   const uint2 other = warp < cluster.size * kBlockWarps ? of_warps[warp] : uint2{};
-  return {WarpReduce<kMostWarps>(__uint_as_float(other.x), Sum()),
+  return {wants_sum ? WarpReduce<kMostWarps>(__uint_as_float(other.x), Sum()) : 0,
           __uint_as_float(__reduce_max_sync(kAllLanes, other.y))};
 }
 
-// The blocks of a cluster make the operands of `rows` rows of the input under one scale, which they
-// return. Each block reads a share of the input, and gets all the operands. A barrier must follow.
-template <bool Bf16>
-__device__ float PrepareRows(const Gemm& gemm, const Cluster& cluster, int token, int rows,
-                             uint2* operands) {
-  // A thread has so many quads in flight, and keeps its first ones from the survey to the stores.
-  constexpr int kBatch = 4;
-  const Norm& norm = gemm.inputs.norm;
-  const bool normed = norm.kind != NormKind::kNone;
-  const auto* values = reinterpret_cast<const float4*>(InputOf(gemm.inputs, token));
-  const int quads = rows * gemm.inputs.columns / 4;
-  const int padded_quads = rows * gemm.tiles() * (kTileColumns / 4);
-  const int threads = cluster.size * kBlockThreads;
-  const int thread = cluster.rank * kBlockThreads + threadIdx.x;
-  float squares = 0;
-  float peak = 0;
-  const auto load = [&](int first, float4(&batch)[kBatch]) {
+// A thread's share of an input, which is every `stride`-th quad from its first.
+class InputShare {
+ public:
+  // There are registers for the norm's weights of so many quads.
+  static constexpr int kBatch = 4;
+
+  __device__ InputShare(const Inputs& inputs, int token, int quads, int stride)
+      : values_(reinterpret_cast<const float4*>(InputOf(inputs, token))),
+        norm_weights_(reinterpret_cast<const float4*>(inputs.norm.weight)),
+        normed_(inputs.norm.kind != NormKind::kNone),
+        quads_(quads),
+        stride_(stride) {}
+
+  // Calls visit(i, quad) for up to `Count` quads of the share.
+  template <int Count, typename Visitor>
+  __device__ void ForEach(int first, Visitor visit) const {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int quad = first + i * threads + thread;
-      const float4 x = quad < quads ? values[quad] : float4{};
-      const float4 weight = normed && quad < quads
-                                ? reinterpret_cast<const float4*>(norm.weight)[quad]
-                                : float4{1, 1, 1, 1};
-      squares = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, squares))));
-      batch[i] = Times(x, weight);
-      peak = max(peak, Peak(batch[i]));
-    }
-  };
-  const int batch_quads = kBatch * threads;
-  float4 first[kBatch];
-  float4 second[kBatch];
-  load(0, first);
-  if (batch_quads < padded_quads) load(batch_quads, second);
-#pragma unroll 1
-  for (int start = 2 * batch_quads; start < padded_quads; start += batch_quads) {
-    float4 batch[kBatch];
-    load(start, batch);
+    for (int i = 0; i < Count && first + i * stride_ < quads_; ++i) visit(i, first + i * stride_);
   }
 
-  const float2 totals = SumAndPeak(cluster, squares, peak);
-  const TokenScale narrowing(totals.y, GemmType::k16Bit);
-  const auto store = [&, inverse = narrowing.inverse](int start, const float4(&batch)[kBatch]) {
+  // With the norm's weights applied. The loads come first, so that they are in flight together.
+  template <int Count>
+  __device__ void Load(int first, float4 (&batch)[Count]) {
+    if (!normed_) {
+      ForEach<Count>(first, [&](int i, int quad) { batch[i] = values_[quad]; });
+      ForEach<Count>(first, [&](int i, int /*quad*/) { peak = max(peak, Peak(batch[i])); });
+      return;
+    }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int quad = start + i * threads + thread;
-      const float4 x = batch[i];
-      if (quad >= padded_quads) break;
-      cluster.Broadcast(operands + quad, {NarrowPair(x.x * inverse, x.y * inverse, Bf16),
-                                          NarrowPair(x.z * inverse, x.w * inverse, Bf16)});
+    for (int done = 0; done < Count && first < quads_; done += kBatch, first += kBatch * stride_) {
+      float4 weights[kBatch];
+      ForEach<kBatch>(first, [&](int i, int quad) {
+        batch[done + i] = values_[quad];
+        weights[i] = norm_weights_[quad];
+      });
+      ForEach<kBatch>(first, [&](int i, int /*quad*/) {
+        float4& x = batch[done + i];
+        squares = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, squares))));
+        x = Times(x, weights[i]);
+        peak = max(peak, Peak(x));
+      });
+    }
+  }
+
+  // Of all that was loaded: before the norm's weights, and after them.
+  float squares = 0;
+  float peak = 0;
+
+ private:
+  const float4* const values_;
+  const float4* const norm_weights_;
+  const bool normed_;
+  const int quads_;
+  const int stride_;
+};
+
+// The blocks of a cluster make the operands of a token, or of all resident rows, under one scale,
+// which they return. Each block reads a share of the input, and gets all the operands. A barrier
+// must follow.
+template <bool Bf16>
+__device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cluster& cluster,
+                             int token, uint2* operands) {
+  // A thread keeps so many quads from the survey to the stores, and loads any others twice.
+  constexpr int kKept = 8;
+  constexpr int kBatch = InputShare::kBatch;
+  const Norm& norm = gemm.inputs.norm;
+  const bool normed = norm.kind != NormKind::kNone;
+  const int quads = launch.input_quads;
+  const int threads = Opaque(cluster.size * kBlockThreads);
+  const int thread = Opaque(cluster.rank * kBlockThreads + threadIdx.x);
+  InputShare share(gemm.inputs, token, quads, threads);
+  float4 kept[kKept];
+  share.Load(thread, kept);
+  const auto for_others = [&](auto visit) {
+#pragma unroll 1
+    for (int first = thread + kKept * threads; first < quads; first += kBatch * threads) {
+      float4 batch[kBatch];
+      share.Load(first, batch);
+      visit(first, batch);
     }
   };
-  store(0, first);
-#pragma unroll 1
-  for (int start = batch_quads; start < padded_quads; start += batch_quads) {
-    if (start > batch_quads) load(start, second);
-    store(start, second);
-  }
+  for_others([](int /*first*/, const auto& /*batch*/) {});
+
+  const float2 totals = SumAndPeak(cluster, thread, normed, share.squares, share.peak);
+  const TokenScale narrowing(totals.y, GemmType::k16Bit);
   // The norm's gain is one more factor of the outputs.
-  return narrowing.scale * (normed ? rsqrtf(totals.x / gemm.inputs.columns + norm.epsilon) : 1);
+  const float scale =
+      narrowing.scale * (normed ? rsqrtf(totals.x / gemm.inputs.columns + norm.epsilon) : 1);
+  const auto store = [&, inverse = narrowing.inverse]<int Count>(int first,
+                                                                 const float4(&batch)[Count]) {
+    share.ForEach<Count>(first, [&](int i, int quad) {
+      const float4 x = batch[i];
+      cluster.Broadcast(operands + quad, {NarrowPair(x.x * inverse, x.y * inverse, Bf16),
+                                          NarrowPair(x.z * inverse, x.w * inverse, Bf16)});
+    });
+  };
+  store(thread, kept);
+  for_others(store);
+  if (threadIdx.x < launch.padding_quads) operands[quads + threadIdx.x] = {};
+  return scale;
 }
 
 // A latch across the grid, which holds every block back until all the operands are made. A block
@@ -131,36 +171,43 @@ class OperandLatch {
   unsigned tokens_;
 };
 
-// Returns once the operands are there, whoever makes them. `resident` is where each block keeps its
-// own, with Preparer::kEveryBlock, and the result is their scale.
+// Returns once the operands are there, whoever makes them. With Preparer::kEveryBlock, the result
+// is their scale.
 template <bool Bf16>
-__device__ float AwaitOperands(const Gemm& gemm, const Cluster& cluster, const OperandLatch& latch,
-                               std::byte* resident) {
+__device__ float AwaitOperands(const Gemm& gemm, const MmaLaunch& launch,
+                               const OperandLatch& latch) {
+  const Cluster cluster(launch.cluster);
   const bool is_resident = gemm.preparer == Preparer::kEveryBlock;
-  const bool latched = gemm.preparer == Preparer::kFirstBlocks;
   // A step's weights have long since pushed those of the norm out of the cache.
   constexpr int kLineFloats = 32;
-  const int line = blockIdx.x * kBlockThreads + threadIdx.x;
-  if (gemm.inputs.norm.weight != nullptr && line * kLineFloats < gemm.inputs.columns)
-    PrefetchToL2(gemm.inputs.norm.weight + line * kLineFloats);
+  if (blockIdx.x == 0 && gemm.inputs.norm.weight != nullptr) {
+#pragma unroll 1
+    for (int i = threadIdx.x * kLineFloats; i < gemm.inputs.columns;
+         i += kBlockThreads * kLineFloats)
+      PrefetchToL2(gemm.inputs.norm.weight + i);
+  }
   if (cluster.size > 1) cluster.Sync();
   AwaitEarlierKernels();
+  if (gemm.preparer == Preparer::kEarlierKernel) return 0;
 
-  const auto next_token = [&] { return latched ? latch.TakeTicket() : gemm.tokens; };
-  float scale = 0;
+  // One loop serves both other preparers, as each call of PrepareRows is a copy of its code.
 #pragma unroll 1
-  for (int token = is_resident ? 0 : next_token(); token < gemm.tokens; token = next_token()) {
+  for (int token = is_resident ? 0 : latch.TakeTicket(); token < gemm.tokens;
+       token = latch.TakeTicket()) {
     std::byte* row = is_resident
-                         ? resident
+                         ? DynamicShared() + launch.resident_start
                          : gemm.operands.values + int64_t{token} * gemm.tiles() * 2 * kTileColumns;
-    scale = PrepareRows<Bf16>(gemm, cluster, token, max(gemm.resident_rows, 1),
-                              reinterpret_cast<uint2*>(row));
-    if (latched && threadIdx.x == 0) gemm.operands.scales[token] = scale;
-    if (latched) latch.Deliver();
+    const float scale =
+        PrepareRows<Bf16>(gemm, launch, cluster, token, reinterpret_cast<uint2*>(row));
+    if (is_resident) {
+      cluster.Sync();
+      return scale;
+    }
+    if (threadIdx.x == 0) gemm.operands.scales[token] = scale;
+    latch.Deliver();
   }
-  if (is_resident) cluster.Sync();
-  if (latched) latch.Wait();
-  return scale;
+  latch.Wait();
+  return 0;
 }
 
 }  // namespace bitsift::gpu

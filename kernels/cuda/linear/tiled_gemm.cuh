@@ -35,9 +35,9 @@ void LaunchTiledGemm(const Queue& queue, const Gemm& gemm, const SplitKWorkspace
         LaunchMma<Decoder, Tile>(queue, TiledGemm<Decoder, Tile>, gemm, workspace);
       };
       if constexpr (kIsCommon<Decoder>) {
-        if (gemm.choice.block_tokens == 32) return launch(Tiling<32, 4>());
+        if (gemm.choice.block_tokens == 32) return launch(Tiling<32>());
       }
-      launch(Tiling<64, 4>());
+      launch(Tiling<64>());
     }
   });
 }

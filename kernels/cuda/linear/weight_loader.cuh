@@ -23,93 +23,106 @@ struct TileRecord {
   static constexpr int kBytes = kCodeBytes + kTileUnits * kUnitBytes;
 };
 
-// A warp's copies from a pair of strips. The two sides' records lie `SideRecords` apart.
+// A warp's copies from a pair of strips, whose records lie `SideRecords` apart. Each half of the
+// warp copies one side, and each half of that the parameters of one unit, whatever their format.
 template <typename Decoder, int SideRecords = 1>
 class WeightLoader {
  public:
-  __device__ WeightLoader(const Gemm& gemm, uint32_t first_record)
-      : gemm_(gemm),
-        codes_slot_(Opaque(first_record + Lane() * kQuadBytes)),
-        params_slot_(Opaque(first_record + ParamSide() * kSideBytes + Record::kCodeBytes +
-                            ParamUnit() * Record::kUnitBytes + ParamOffset())) {
+  __device__ WeightLoader(const Gemm& gemm, uint32_t first_record) : gemm_(gemm) {
     const ScaleLayout layout = LayoutFor<Decoder>(gemm.matrices[0].scale_layout);
-    const bool copies_factors = ParamOffset() < layout.span_bytes;
-    group_stride_ = (copies_factors ? 0 : layout.group_bytes) / kQuadBytes;
-    if constexpr (kUnitGroups > 0) group_stride_ *= kTileUnits * kUnitGroups;
-    span_stride_ = (copies_factors ? layout.span_stride : layout.span_bytes) / kQuadBytes;
-    params_left_ = Record::UnitBytes(layout) - ParamOffset();
+    const Lane lane(threadIdx.x);
+    const uint32_t record = first_record + lane.side * SideRecords * Record::kBytes;
+    codes_slot_ = Opaque(record + lane.code_offset);
+    params_slot_ =
+        Opaque(record + Record::kCodeBytes + lane.unit * Record::kUnitBytes + lane.param_offset);
+    params_left_ = Record::UnitBytes(layout) - lane.param_offset;
+    const bool copies_factors = lane.param_offset < layout.span_bytes;
+    group_stride_ = (copies_factors ? 0 : layout.group_bytes) * std::max(kTileGroups, 1);
+    span_stride_ = copies_factors ? layout.span_stride : layout.span_bytes;
+    unit_quarters_ = Opaque(4 * lane.unit);
   }
 
   __device__ void Seek(int pair, const Pass& pass) {
     // Or else all that follows from the lane would hold registers between two calls.
-    const int lane = Opaque(Lane());
-    const std::byte* pack = nullptr;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const Strip strip = StripOf(gemm_, pair, side);
-      const PackedMatrix matrix = gemm_.matrices[strip.matrix].Moved(OffsetOf(gemm_, pass, side));
-      codes_[side] = Opaque(TileCodes<Decoder>(matrix, strip.index, 0) + lane);
-      // For the epilogue.
-      PrefetchToL2(matrix.factors + strip.index * kStripRows);
-      if (side == 0 || ParamSide(lane) == 1) pack = ScalePackOf(matrix, strip.index);
-    }
-    const int skipped = kUnitGroups > 0 ? ParamUnit(lane) * group_stride_ / kTileUnits : 0;
-    params_ = Opaque(reinterpret_cast<const uint4*>(pack) + skipped + lane % kUnitLanes);
+    const Lane lane(Opaque(threadIdx.x));
+    const Strip strip = StripOf(gemm_, pair, lane.side);
+    const PackedMatrix matrix =
+        gemm_.matrices[strip.matrix].Moved(OffsetOf(gemm_, pass, lane.side));
+    codes_ = reinterpret_cast<const std::byte*>(TileCodes<Decoder>(matrix, strip.index, 0)) +
+             lane.code_offset;
+    params_ = ScalePackOf(matrix, strip.index) +
+              (lane.param_offset + (kTileGroups > 0 ? lane.unit * group_stride_ / kTileUnits : 0));
+    // For the epilogue.
+    PrefetchToL2(matrix.factors + strip.index * kStripRows);
   }
 
   // Starts to copy a tile of both strips. `stage` is added to the records' addresses.
   __device__ void Load(uint32_t stage, uint32_t tile) const {
     if constexpr (Decoder::kScaled) LoadParams(stage, tile);
-    constexpr int kQuads = Record::kCodeBytes / kQuadBytes;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const uint4* from = codes_[side] + uint64_t{tile} * (Decoder::kStoredBits * kQuadsForABit);
-#pragma unroll
-      for (int i = 0; i < kQuads; i += kWarpSize) {
-        CopyAsyncIf(i + kWarpSize <= kQuads || i + Lane() < kQuads,
-                    codes_slot_ + stage + side * kSideBytes + i * kQuadBytes, from + i);
-      }
-    }
+    constexpr int kStoredBytes = Decoder::kStoredBits * kQuadsForABit * kQuadBytes;
+    LoadCodes(codes_slot_ + stage, Indexed(codes_, tile, kStoredBytes));
   }
 
  private:
   using Record = TileRecord<Decoder>;
-  static constexpr int kSideBytes = SideRecords * Record::kBytes;
+  static constexpr int kSideLanes = kWarpSize / 2;
+  static constexpr int kUnitLanes = kSideLanes / kTileUnits;
   // 0 unless the decoder knows the size of a group.
-  static constexpr int kUnitGroups = [] {
+  static constexpr int kTileGroups = [] {
     constexpr ScaleLayout kLayout = LayoutFor<Decoder>({});
-    return kLayout.half_groups() ? 2 : kLayout.span_bytes > 0 ? 1 : 0;
+    return kTileUnits * (kLayout.half_groups() ? 2 : kLayout.span_bytes > 0 ? 1 : 0);
   }();
-  // Each unit of each side has so many lanes to copy its parameters, whatever their format.
-  static constexpr int kUnitLanes = kWarpSize / (2 * kTileUnits);
 
-  __device__ static int Lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int ParamSide(int lane = Lane()) { return lane / (kTileUnits * kUnitLanes); }
-  __device__ static int ParamUnit(int lane = Lane()) { return lane / kUnitLanes % kTileUnits; }
-  __device__ static int ParamOffset() { return Lane() % kUnitLanes * kQuadBytes; }
+  struct Lane {
+    __device__ explicit Lane(uint32_t thread)
+        : side(thread / kSideLanes % 2),
+          unit(thread / kUnitLanes % kTileUnits),
+          code_offset(thread % kSideLanes * kQuadBytes),
+          param_offset(thread % kUnitLanes * kQuadBytes) {}
+
+    int side;
+    uint32_t unit;
+    uint32_t code_offset;
+    int param_offset;
+  };
+
+  template <int Done = 0>
+  __device__ static void LoadCodes(uint32_t to, const std::byte* from) {
+    constexpr int kNext = Done + kSideLanes * kQuadBytes;
+    if constexpr (kNext <= Record::kCodeBytes) {
+      CopyAsyncAt<Done>(to, from);
+    } else {
+      CopyAsyncIf<Done>(Done + Lane(threadIdx.x).code_offset < Record::kCodeBytes, to, from);
+    }
+    if constexpr (kNext < Record::kCodeBytes) LoadCodes<kNext>(to, from);
+  }
 
   __device__ void LoadParams(uint32_t stage, uint32_t tile) const {
-    // With groups of a known size, Seek has added those of the lane's unit within its tile.
-    uint32_t quads =
-        group_stride_ * (kUnitGroups > 0 ? tile
-                                         : GroupOfUnit(gemm_.matrices[0].group_reciprocal,
-                                                       tile * kTileUnits + ParamUnit()));
+    // As GroupOfUnit. With groups of a known size, Seek has added those of the lane's unit.
+    const uint32_t index = kTileGroups > 0 ? tile
+                                           : __umulhi(tile * tile_quarters_ + unit_quarters_,
+                                                      gemm_.matrices[0].group_reciprocal);
+    const std::byte* from = Indexed(params_, index, group_stride_);
     if (!kKnowsFormat<Decoder> || LayoutFor<Decoder>({}).span_bytes > 0)
-      quads += tile / (kSpanUnits / kTileUnits) * span_stride_;
-    const auto* from = reinterpret_cast<const std::byte*>(params_ + quads);
-#pragma unroll
-    for (int done = 0; done < Record::kUnitBytes; done += kUnitLanes * kQuadBytes)
-      CopyAsyncIf(done < params_left_, params_slot_ + stage + done, from + done);
+      from = Indexed(from, tile / (kSpanUnits / kTileUnits), span_stride_);
+    constexpr int kCopyBytes = kUnitLanes * kQuadBytes;
+    static_assert(Record::kUnitBytes <= 2 * kCopyBytes);
+    CopyAsyncIf<0>(params_left_ > 0, params_slot_ + stage, from);
+    if constexpr (Record::kUnitBytes > kCopyBytes)
+      CopyAsyncIf<kCopyBytes>(params_left_ > kCopyBytes, params_slot_ + stage, from);
   }
 
   const Gemm& gemm_;
-  const uint32_t codes_slot_;
-  const uint32_t params_slot_;
-  uint32_t group_stride_;  // in quads; of a tile's groups if their size is known
-  uint32_t span_stride_;
+  uint32_t codes_slot_;
+  uint32_t params_slot_;
   int params_left_;
-  const uint4* codes_[2] = {};
-  const uint4* params_ = nullptr;
+  uint32_t group_stride_;  // of all of a tile's groups, if their size is known
+  uint32_t span_stride_;
+  uint32_t unit_quarters_;
+  // Opaque, which makes one instruction of a shift and an addition.
+  const uint32_t tile_quarters_ = Opaque(4 * kTileUnits);
+  const std::byte* codes_ = nullptr;
+  const std::byte* params_ = nullptr;
 };
 
 }  // namespace bitsift::gpu

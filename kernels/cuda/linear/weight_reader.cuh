@@ -43,16 +43,17 @@ class WeightReader {
         row_params_(
             Opaque<uint32_t>(first_record + Record::kCodeBytes + Half() * layout_.group_bytes +
                              Row() * 2 * (kKnown ? kFormat.scale_bytes() : sizeof(__half)))),
-        row_zeros_(Opaque<uint32_t>(first_record + Record::kCodeBytes +
-                                    kStripRows * sizeof(__half) + Row() * 2)),
-        own_unit_(Opaque(first_record + Record::kCodeBytes + UnitOffset(Lane() % 4))),
-        own_factors_(Opaque<uint32_t>(own_unit_ + Row() * sizeof(Pair))),
-        own_bytes_(Opaque(first_record + Record::kCodeBytes + UnitOffset(Lane() / 2 % 4) +
-                          layout_.span_bytes +
-                          (kFormat.shift == Shift::kOffset ? Lane() % 2 * kStripRows : 0))),
-        own_slot_(reinterpret_cast<OperandParams*>(scratch) + Opaque(Lane())),
+        row_zeros_(OpaqueIf<kHasZeros, uint32_t>(first_record + Record::kCodeBytes +
+                                                 kStripRows * sizeof(__half) + Row() * 2)),
+        own_unit_(
+            OpaqueIf<kSharesWork>(first_record + Record::kCodeBytes + UnitOffset(Lane() % 4))),
+        own_factors_(OpaqueIf<kSharesWork, uint32_t>(own_unit_ + Row() * sizeof(Pair))),
+        own_bytes_(OpaqueIf<kSharesWork>(
+            first_record + Record::kCodeBytes + UnitOffset(Lane() / 2 % 4) + layout_.span_bytes +
+            (kFormat.shift == Shift::kOffset ? Lane() % 2 * kStripRows : 0))),
+        own_slot_(reinterpret_cast<OperandParams*>(scratch) + OpaqueIf<kSharesWork>(Lane())),
         row_slots_(reinterpret_cast<uint4*>(scratch) +
-                   Opaque((Half() * kWarpSize + Row() * 4) / 2)) {}
+                   OpaqueIf<kSharesWork>((Half() * kWarpSize + Row() * 4) / 2)) {}
 
   // In 8 bits, before the tiles of a strip. Lanes whose OwnRecord differs may name different ones.
   __device__ void Seek(const Gemm& gemm, int pair, int side) {
@@ -98,6 +99,12 @@ class WeightReader {
   }
 
  private:
+  // An opaque value is worked out even if nothing uses it.
+  template <bool IsUsed, typename T>
+  __device__ static T OpaqueIf(T value) {
+    return IsUsed ? Opaque(value) : value;
+  }
+
   __device__ static int Lane() { return threadIdx.x % kWarpSize; }
   __device__ static int Row() { return Lane() / 4; }
   // The half of a unit that has this lane's octets, if halves have groups of their own.

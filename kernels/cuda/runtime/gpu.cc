@@ -16,6 +16,21 @@ absl::Status CudaStatus(cudaError_t error, const char* doing) {
                           cudaGetErrorName(error))};
 }
 
+void AllowSharedMemory(const Queue& queue, const void* kernel, size_t bytes) {
+  cudaFuncAttributes now = {};
+  cudaFuncGetAttributes(&now, kernel);
+  // All there is, so the limit never falls under what a graph, or another thread, still needs.
+  if (bytes > static_cast<size_t>(now.maxDynamicSharedSizeBytes)) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         queue.shared_bytes - kDriverSharedBytes - now.sharedSizeBytes);
+  }
+  // Kernels overlap on a multiprocessor only while it need not divide its memory anew.
+  if (queue.uses.dependent_launch && now.preferredShmemCarveout != cudaSharedmemCarveoutMaxShared) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                         cudaSharedmemCarveoutMaxShared);
+  }
+}
+
 absl::StatusOr<Buffer> AllocateOnDevice(int64_t bytes) {
   void* memory = nullptr;
   if (const cudaError_t error = cudaMalloc(&memory, std::max<int64_t>(bytes, 1))) {

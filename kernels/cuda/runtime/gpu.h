@@ -27,6 +27,12 @@ struct Queue {
 // OK, or an error that says what was being done.
 absl::Status CudaStatus(cudaError_t error, const char* doing);
 
+// Of a multiprocessor's shared memory, for each of its blocks.
+inline constexpr int kDriverSharedBytes = 1024;
+
+// Before a launch with so much dynamic shared memory.
+void AllowSharedMemory(const Queue& queue, const void* kernel, size_t bytes);
+
 // Memory on the calling thread's current device.
 absl::StatusOr<Buffer> AllocateOnDevice(int64_t bytes);
 

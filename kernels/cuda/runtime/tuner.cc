@@ -6,6 +6,7 @@
 #include <fstream>
 #include <numeric>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
@@ -17,18 +18,28 @@ namespace {
 // Room for the cases of about a thousand models. A larger file is started anew.
 constexpr uintmax_t kMostFileBytes = 16 << 20;
 
+// Noise must not replace the built-in choice, as the winner stays on file for good.
+constexpr double kLeastGain = 0.03;
+
+std::map<std::string, std::string> ReadChoices(const std::filesystem::path& file) {
+  std::map<std::string, std::string> choices;
+  // Whatever is not a regular file has the largest size.
+  std::error_code ignored;
+  if (std::filesystem::file_size(file, ignored) > kMostFileBytes) return choices;
+  const std::string text = ReadFile(file).value_or("");
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const std::pair<std::string, std::string> entry = absl::StrSplit(line, '\t');
+    if (!entry.second.empty() &&
+        std::ranges::all_of(entry.first + entry.second, absl::ascii_isprint))
+      choices.insert(entry);
+  }
+  return choices;
+}
+
 }  // namespace
 
 Tuner::Tuner(std::filesystem::path file, absl::Duration budget)
-    : file_(std::move(file)), time_left_(budget) {
-  // Whatever is not a regular file has the largest size.
-  std::error_code ignored;
-  if (std::filesystem::file_size(file_, ignored) > kMostFileBytes) return;
-  const std::string text = ReadFile(file_).value_or("");
-  for (const absl::string_view line : absl::StrSplit(text, '\n'))
-    choices_.insert(std::pair<std::string, std::string>(absl::StrSplit(line, '\t')));
-  std::erase_if(choices_, [](const auto& entry) { return entry.second.empty(); });
-}
+    : file_(std::move(file)), budget_(budget), choices_(ReadChoices(file_)) {}
 
 absl::StatusOr<size_t> Tuner::Choose(const std::string& name,
                                      std::span<const std::string> candidates,
@@ -47,10 +58,7 @@ absl::StatusOr<size_t> Tuner::Choose(const std::string& name,
   }
   for (const size_t index : Rank(tuning, trials)) {
     if (!passes(index)) continue;
-    if (tuning.candidates[index].time) {
-      choices_[name] = tuning.chosen;
-      has_changed_ = true;
-    }
+    if (tuning.candidates[index].time) choices_[name] = unsaved_[name] = tuning.chosen;
     return index;
   }
   return tuning.candidates.front().failure;
@@ -60,27 +68,31 @@ std::vector<size_t> Tuner::Rank(Tuning& tuning, const Trials& trials) {
   std::vector<size_t> order(tuning.candidates.size());
   std::iota(order.begin(), order.end(), 0);
   if (order.size() == 1) return order;
-  std::vector<absl::Duration> times(order.size());
+  std::vector<absl::Duration> times(order.size(), absl::InfiniteDuration());
   for (const size_t index : order) {
     // A winner among only some would stay on file for good.
-    if (time_left_ <= absl::ZeroDuration()) return order;
+    tuning.is_postponed = spent_ >= (trials.is_small_batch ? budget_ : budget_ / 2);
+    if (tuning.is_postponed) return order;
     absl::Status& failure = tuning.candidates[index].failure;
     if (!failure.ok()) continue;
     const absl::Time start = absl::Now();
     const absl::StatusOr<absl::Duration> time = trials.time(index);
-    time_left_ -= absl::Now() - start;
+    spent_ += absl::Now() - start;
     failure = time.status();
     times[index] = time.value_or(absl::InfiniteDuration());
   }
   for (const size_t index : order) {
     if (tuning.candidates[index].failure.ok()) tuning.candidates[index].time = times[index];
   }
+  times[0] *= 1 - kLeastGain;
   std::ranges::stable_sort(order, {}, [&](size_t index) { return times[index]; });
   return order;
 }
 
 absl::Status Tuner::Save() {
-  if (file_.empty() || !std::exchange(has_changed_, false)) return absl::OkStatus();
+  if (file_.empty() || unsaved_.empty()) return absl::OkStatus();
+  std::map<std::string, std::string> choices = std::exchange(unsaved_, {});
+  choices.merge(ReadChoices(file_));
   std::error_code error;
   std::filesystem::create_directories(file_.parent_path(), error);
   // Containers that share the folder may have the same process id.
@@ -88,7 +100,7 @@ absl::Status Tuner::Save() {
       absl::StrCat(file_.string(), ".", getpid(), ".", absl::GetCurrentTimeNanos());
   if (!error) {
     std::ofstream lines(draft);
-    for (const auto& [name, choice] : choices_) lines << name << '\t' << choice << '\n';
+    for (const auto& [name, choice] : choices) lines << name << '\t' << choice << '\n';
     lines.close();
     if (lines.fail()) error = {errno, std::generic_category()};
   }

@@ -16,6 +16,8 @@ namespace bitsift::gpu {
 struct Trials {
   absl::FunctionRef<absl::StatusOr<absl::Duration>(size_t)> time;
   absl::FunctionRef<absl::Status(size_t)> check;  // of its results
+  // Half of the time is kept for such cases, which come last.
+  bool is_small_batch = false;
 };
 
 class Tuner {
@@ -25,24 +27,27 @@ class Tuner {
   Tuner(std::filesystem::path file, absl::Duration budget);
 
   // The candidate that is on file for the case, or else the fastest, among those that pass their
-  // check. With no time left, it is the first that passes. Fails if none does.
+  // check. The first is preferred to any that is less than 3% faster. With no time left, the choice
+  // is the first that passes. Fails if none does.
   absl::StatusOr<size_t> Choose(const std::string& name, std::span<const std::string> candidates,
                                 const Trials& trials);
 
-  // Writes the file, if anything was timed. Another process sees all of it or none.
+  // Writes the file, if anything was timed. Other processes' lines stay, and they see all of it or
+  // none.
   absl::Status Save();
 
   // Each call of Choose since the last call of this.
   std::vector<Tuning> TakeTunings() { return std::exchange(tunings_, {}); }
 
  private:
-  // Returns the indexes of the candidates that could run, the fastest first.
+  // Returns the indexes of the candidates, the fastest first, or as they are if time runs out.
   std::vector<size_t> Rank(Tuning& tuning, const Trials& trials);
 
   std::filesystem::path file_;
-  absl::Duration time_left_;
+  absl::Duration budget_;
+  absl::Duration spent_;
   std::map<std::string, std::string> choices_;
-  bool has_changed_ = false;
+  std::map<std::string, std::string> unsaved_;
   std::vector<Tuning> tunings_;
 };
 

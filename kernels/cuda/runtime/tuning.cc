@@ -58,6 +58,9 @@ std::string NameOnFile(const Queue& queue, const GemmCase& gemm) {
   return name;
 }
 
+const absl::Status& StatusOf(const absl::Status& status) { return status; }
+const absl::Status& StatusOf(const absl::StatusOr<absl::Duration>& time) { return time.status(); }
+
 // Tunes one operation, which is a LinearOp or an ExpertsOp.
 template <typename T>
 class OpTuning {
@@ -90,14 +93,18 @@ class OpTuning {
       RETURN_IF_ERROR(device_.status);
       device_.plan.Set(gemm, choices[index]);
       auto result = work();
-      if (!result.ok()) device_.status = host_.recover();
+      if (!result.ok() && !host_.recover().ok()) {
+        device_.status = WithContext(StatusOf(result),
+                                     absl::StrCat("trying ", names[index], " for ", gemm.Name()));
+      }
       Copy(output.data(), before.data(), before.size());
       return result;
     };
     const absl::StatusOr<size_t> chosen = host_.tuner.Choose(
         NameOnFile(device_.queue, gemm), names,
         {[&](size_t index) { return trial(index, [&] { return Time(run); }); },
-         [&](size_t index) { return trial(index, [&] { return host_.check(op_); }); }});
+         [&](size_t index) { return trial(index, [&] { return host_.check(op_); }); },
+         gemm.shape.tokens <= kMostSmallBatchTokens});
     device_.plan.Set(gemm, choices[chosen.value_or(0)]);
     return chosen.status();
   }
@@ -140,7 +147,7 @@ class OpTuning {
     }
   }
 
-  // Of one operation, in the fastest of a few runs. A decode step is a graph, and so is its run.
+  // Of one operation, in the fastest of a few runs. As a graph, a run does not wait for the host.
   absl::StatusOr<absl::Duration> Time(std::span<const T> run) {
     const Queue& queue = device_.queue;
     const auto queue_each = [&] {
@@ -149,8 +156,7 @@ class OpTuning {
     // This loads the kernels.
     gpu::Run(device_, op_);
     Graph graph;
-    if (queue.uses.graphs && op_.tokens < kLeastCublasTokens)
-      graph.Capture(queue, queue_each).IgnoreError();
+    if (queue.uses.graphs) graph.Capture(queue, queue_each).IgnoreError();
     absl::Duration least = absl::InfiniteDuration();
     for (int i = 0; i < kTimedRuns; ++i) {
       RETURN_IF_ERROR(device_.status);
@@ -178,13 +184,12 @@ Tuner OpenTuner(const Queue& queue, const cudaDeviceProp& properties) {
   if (options.plan_folder.empty()) return {{}, budget};
   int cuda = 0;
   cudaDriverGetVersion(&cuda);
-  std::error_code ignored;
-  const std::filesystem::path program = "/proc/self/exe";
+  const auto hash_of = [](const char* file) {
+    return std::hash<std::string>()(ReadFile(file).value_or(""));
+  };
   const std::string identity = absl::StrCat(
       properties.name, " ", properties.major, ".", properties.minor, " ", queue.multiprocessors,
-      " ", cuda, " ", ReadFile("/proc/driver/nvidia/version").value_or(""), " ",
-      std::filesystem::file_size(program, ignored), " ",
-      std::filesystem::last_write_time(program, ignored).time_since_epoch().count());
+      " ", cuda, " ", hash_of("/proc/driver/nvidia/version"), " ", hash_of("/proc/self/exe"));
   return {std::filesystem::path(options.plan_folder) /
               absl::StrCat(absl::Hex(std::hash<std::string>()(identity), absl::kZeroPad16), ".tsv"),
           budget};

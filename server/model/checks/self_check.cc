@@ -255,12 +255,14 @@ absl::StatusOr<std::vector<int>> ProveModels(std::span<CheckableModel* const> mo
 
 void AddTuning(const TuningReport& tuning, SelfCheckReport& report) {
   int rejected = 0;
+  int postponed = 0;
   std::string first_reason;
-  for (const auto& [name, candidates, chosen] : tuning.tunings) {
+  for (const auto& [name, candidates, chosen, is_postponed] : tuning.tunings) {
     // If all failed, a fast path was turned off, and has a note of its own.
     if (chosen.empty()) continue;
     const auto is_timed = [](const Tuning::Candidate& one) { return one.time.has_value(); };
     report.timed_cases += std::ranges::any_of(candidates, is_timed) ? 1 : 0;
+    postponed += is_postponed ? 1 : 0;
     for (const Tuning::Candidate& candidate : candidates) {
       if (!candidate.failure.ok() && rejected++ == 0)
         first_reason =
@@ -271,6 +273,11 @@ void AddTuning(const TuningReport& tuning, SelfCheckReport& report) {
     report.notes.push_back(
         absl::StrFormat("the GPU's self-check rejected %d choices of kernel, the first of them %s",
                         rejected, first_reason));
+  }
+  if (postponed > 0) {
+    report.notes.push_back(absl::StrFormat(
+        "%d shapes and batch sizes are left for the next start to tune (see --cuda-tune-seconds)",
+        postponed));
   }
   if (!tuning.saving.ok()) {
     report.notes.push_back(
@@ -329,7 +336,7 @@ class Fallback {
       return {
           restart.code(),
           absl::StrFormat("the GPU cannot recover from a failure in its self-check (start again "
-                          "with --cuda-disable): %s",
+                          "with --cuda-tune-seconds 0, or with --cuda-disable): %s",
                           (result_.ok() ? restart : result_.status()).message())};
     }
     result_ = ProveModels(models_, gpu_);

@@ -9,8 +9,8 @@ from gpu_counts.profile import MULTIPROCESSORS, Figure, Report, profile_command,
 
 SHAPES = Path(__file__).parents[1] / "shapes"
 FORMATS = ("int4g128", "int4g128_zero", "q4_k", "nvfp4", "block_fp8")
-# The head's matrix is the only one of int8.
-LAYER_GEMMS = r"Gemm<(?!.*Int8Decoder)"
+# The head's matrix is the only one of int4+4.
+LAYER_GEMMS = r"Gemm<(?!.*BothPlanesDecoder)"
 # Those of a step that are not its layers': the tokens, the embedding, the head and sampling.
 OUTER_KERNELS = 4
 

@@ -27,7 +27,7 @@ class TunerTest : public testing::Test {
       return wrong.contains(index) ? absl::FailedPreconditionError("wrong " + names[index])
                                    : absl::OkStatus();
     };
-    return tuner.Choose(name, names, {time, check});
+    return tuner.Choose(name, names, {time, check, is_small_batch});
   }
 
   // As one start of the program does.
@@ -46,6 +46,7 @@ class TunerTest : public testing::Test {
   std::set<size_t> wrong;
   std::set<size_t> unlaunchable;
   absl::Duration delay;
+  bool is_small_batch = false;
   int timings = 0;
   absl::Status saving;
 };
@@ -75,6 +76,26 @@ TEST_F(TunerTest, PicksTheFastestThatWorksWhateverFails) {
     const absl::StatusOr<size_t> chosen = Choose(tuner);
     EXPECT_EQ(chosen.ok() ? std::optional(*chosen) : std::nullopt, expected) << seed;
   }
+}
+
+TEST_F(TunerTest, KeepsTheBuiltInChoiceUnlessAnotherIsClearlyFaster) {
+  Tuner tuner({}, absl::Seconds(20));
+  microseconds = {100, 99, 98, 200};
+  EXPECT_EQ(Require(Choose(tuner)), 0);
+  microseconds[2] = 96;
+  EXPECT_EQ(Require(Choose(tuner, "another")), 2);
+}
+
+TEST_F(TunerTest, LargeBatchesLeaveTimeForSmallOnes) {
+  Tuner tuner({}, absl::Seconds(4));
+  delay = absl::Seconds(2);
+  EXPECT_EQ(Require(Choose(tuner)), 0);
+  delay = absl::ZeroDuration();
+  is_small_batch = true;
+  EXPECT_EQ(Require(Choose(tuner, "another")), 2);
+  EXPECT_THAT(tuner.TakeTunings(),
+              testing::ElementsAre(testing::Field(&Tuning::is_postponed, true),
+                                   testing::Field(&Tuning::is_postponed, false)));
 }
 
 TEST_F(TunerTest, AChoiceOnFileThatFailsIsReplaced) {
@@ -107,11 +128,11 @@ TEST_F(TunerTest, WithNoTimeLeftTakesTheFirstThatPassesAndLeavesTheCaseForTheNex
   EXPECT_EQ(Start(), 2);
 }
 
-TEST_F(TunerTest, KeepsTheCasesOfOtherModels) {
+TEST_F(TunerTest, KeepsTheCasesOfAnotherModelThatStartsAtTheSameTime) {
   Tuner other(file, absl::Seconds(20));
   ASSERT_OK(Choose(other, "another"));
-  ASSERT_OK(other.Save());
   Start();
+  ASSERT_OK(other.Save());
   EXPECT_EQ(Require(ReadFile(file)), "another\tfastest\ncase\tfastest\n");
 }
 
@@ -128,6 +149,14 @@ TEST_F(TunerTest, SurvivesADamagedFileAndMendsIt) {
     EXPECT_EQ(Start(), 2) << seed;
     EXPECT_EQ(timings, 0) << seed;
   }
+}
+
+TEST_F(TunerTest, DropsLinesThatAreNotText) {
+  Start();
+  std::ofstream(file) << "\xEF\xBB\xBF"
+                         "case\tsecond\ncase\tsecond\r\n\x01\t\xFF\n";
+  EXPECT_EQ(Start(), 2);
+  EXPECT_EQ(Require(ReadFile(file)), "case\tfastest\n");
 }
 
 // Permissions would not stop root.
