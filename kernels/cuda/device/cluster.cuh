@@ -7,11 +7,13 @@
 namespace bitsift::gpu {
 
 struct Cluster {
-  // As Grid::cluster, which is 1 or 2.
+  static constexpr int kMostBlocks = 4;
+
+  // As Grid::cluster, which is 1, 2 or 4.
   __device__ explicit Cluster(int blocks) : size(blocks), rank(blockIdx.x & (blocks - 1)) {}
 
   // In the grid.
-  __device__ int index() const { return size > 1 ? blockIdx.x / 2 : blockIdx.x; }
+  __device__ int index() const { return blockIdx.x >> size / 2; }
 
   // As __syncthreads, for all the threads of the cluster and all its shared memory. A block may
   // touch another's memory only after one of these, and must not exit while others still do.
@@ -40,11 +42,16 @@ struct Cluster {
   __device__ void Broadcast(uint2* own, uint2 value) const {
     *own = value;
 #if __CUDA_ARCH__ >= 900
-    if (size > 1) {
-      asm volatile("st.shared::cluster.v2.u32 [%0], {%1, %2};" ::"r"(AddressIn(rank ^ 1, own)),
+    const auto store = [&](int other) {
+      asm volatile("st.shared::cluster.v2.u32 [%0], {%1, %2};" ::"r"(AddressIn(rank ^ other, own)),
                    "r"(value.x), "r"(value.y)
                    : "memory");
-    }
+    };
+    if (size == 1) return;
+    store(1);
+    if (size == 2) return;
+    store(2);
+    store(3);
 #endif
   }
 

@@ -66,8 +66,10 @@ void AddSmallBatchCandidates(const Queue& queue, const GemmShape& shape,
   if (tiles > queue.multiprocessors) list.push_back({plain.kernel, plain.block_tokens, 1, 1});
   if (tiles > int64_t{2} * queue.multiprocessors)
     list.push_back({plain.kernel, plain.block_tokens, 1, 2});
-  if (shape.tokens == 1 && queue.uses.clusters)
-    list.push_back({.kernel = plain.kernel, .block_tokens = plain.block_tokens, .cluster = 1});
+  if (shape.tokens > 1) return;
+  for (const int cluster : {1, 2})
+    list.push_back(
+        {.kernel = plain.kernel, .block_tokens = plain.block_tokens, .cluster = cluster});
 }
 
 void AddHopperCandidates(const Queue& queue, const GemmShape& shape,

@@ -30,7 +30,7 @@ struct KernelChoice {
   int block_tokens = 0;
   int splits = 0;     // of the columns (split-K), or as many as there is room for
   int occupancy = 0;  // blocks of the small-batch kernel for each multiprocessor
-  int cluster = 0;    // 1 does without clusters
+  int cluster = 0;    // blocks; 1 does without clusters
   GemmType type = GemmType::k16Bit;
 
   bool operator==(const KernelChoice&) const = default;

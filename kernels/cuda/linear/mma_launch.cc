@@ -1,12 +1,13 @@
 #include "kernels/cuda/linear/mma_launch.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace bitsift::gpu {
 namespace {
 
 // With what the kernels declare themselves.
-constexpr int kReservedSharedBytes = kDriverSharedBytes + 512;
+constexpr int kReservedSharedBytes = kDriverSharedBytes + 640;
 // Each block reads all of a resident input, so a longer one is better prepared once.
 constexpr int kMostResidentColumns = 1 << 15;
 // With fewer steps, a block of split-K would spend longer on handing over its sums than on making
@@ -130,7 +131,8 @@ bool LayOutSharedMemory(const Queue& queue, const MmaShape& shape, const Gemm& g
 
 // The blocks that prepare a resident input together.
 int ResidentCluster(const Queue& queue, const Gemm& gemm, const MmaLaunch& launch) {
-  return queue.uses.clusters && gemm.choice.cluster != 1 && launch.blocks.x % 2 == 0 ? 2 : 1;
+  if (!queue.uses.clusters) return 1;
+  return std::gcd<int, int>(launch.blocks.x, gemm.choice.cluster > 0 ? gemm.choice.cluster : 4);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace bitsift::gpu {
 // orders as its bits do. `thread` counts through the cluster.
 __device__ inline float2 SumAndPeak(const Cluster& cluster, unsigned thread, bool wants_sum,
                                     float x, float y) {
-  constexpr int kMostWarps = 2 * kBlockWarps;
+  constexpr int kMostWarps = Cluster::kMostBlocks * kBlockWarps;
   __shared__ uint2 of_warps[kMostWarps];
   const uint2 of_warp = {wants_sum ? __float_as_uint(WarpReduce(x, Sum())) : 0,
                          __reduce_max_sync(kAllLanes, __float_as_uint(y))};

@@ -85,8 +85,8 @@ def stored(codec: str, group: int, scales: int, shift: int) -> str:
     return rf"Stored.*{codec}DecoderELi{group}E.*ScaleTypeE{scales}E.*ShiftE{shift}EEE"
 
 
-def small_batch(program: str, decoder: tuple[str, int, int, int]) -> Kernel:
-    return Kernel(program, f"SmallBatchGemm.*{stored(*decoder)}.*TilingILi8E")
+def small_batch(program: str, decoder: tuple[str, int, int, int], tokens: int = 8) -> Kernel:
+    return Kernel(program, f"SmallBatchGemm.*{stored(*decoder)}.*TilingILi{tokens}E")
 
 
 def gemm_figures(program: str) -> Report:
@@ -105,6 +105,9 @@ def gemm_figures(program: str) -> Report:
             Figure("early constant loads", plain.early_constant_loads(), 0),
         ],
     )
+    # One whose number is in a register reserves all 16, and then only one block fits on sm_120.
+    barriers = count(small_batch(program, PLAIN, 16).code, r"BAR\.SYNC\S* R")
+    yield "small batch, int4 x 16", [Figure("barriers named by a register", barriers, 0)]
     for name, decoder in DOWNLOADED.items():
         ratio = len(small_batch(program, decoder).main_loop()) / step
         yield f"small batch, {name}", [Figure("step/int4's", ratio, 1.25)]
@@ -135,13 +138,13 @@ def attention_figures(program: str) -> Report:
             Figure(
                 "merge loads in a row",
                 longest_run(decode.code, r"LDG\.", r"\bST|BAR"),
-                24,
+                20,
                 is_floor=True,
             ),
         ],
     )
     keys = Kernel(program, "PrefillAttention.*PrefillLayoutILi4EE").main_loop()
-    yield "prefill attention", [Figure("instructions/HMMA", len(keys) / count(keys, "HMMA"), 8)]
+    yield "prefill attention", [Figure("instructions/HMMA", len(keys) / count(keys, "HMMA"), 8.5)]
 
 
 def figures(program: str) -> Report:

@@ -55,7 +55,7 @@ def decode_figures(kernels: Kernels, most_kernels: int) -> list[Figure]:
     return [
         Figure("kernels", everything["launches"] - OUTER_KERNELS, most_kernels),
         Figure("local bytes", everything["local_bytes"], 0),
-        Figure("chain/GEMM", gemms["load_chain"] / gemms["launches"], 3),
+        Figure("chain/GEMM", gemms["load_chain"] / gemms["launches"], 1.5),
     ]
 
 
@@ -70,7 +70,7 @@ def dense_decode(program: str) -> Report:
             [
                 *decode_figures(kernels, 5),
                 Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.15),
-                Figure("issue/memory", gemms["issue"] / gemms["memory"], 0.75),
+                Figure("issue/memory", gemms["issue"] / gemms["memory"], 0.65),
                 Figure("busiest/even", busiest, 1.15),
             ],
         )
@@ -80,7 +80,7 @@ def mixture_decode(program: str) -> Report:
     """One token has only 16 experts, of their real size. A batch has all 128, but narrow."""
     kernels = step(program, "qwen3-30b-a3b", [(1, 127, 1)], num_experts=16)
     gemms = total_of(kernels, LAYER_GEMMS)
-    requested = Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.25)
+    requested = Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.15)
     yield "qwen x 1", [*decode_figures(kernels, 6), requested]
     kernels = step(program, "qwen3-30b-a3b", [(16, 127, 1)], moe_intermediate_size=64)
     yield "qwen x 16", decode_figures(kernels, 6)
