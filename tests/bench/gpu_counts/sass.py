@@ -106,7 +106,7 @@ def gemm_figures(program: str) -> Report:
         ],
     )
     # One whose number is in a register reserves all 16, and then only one block fits on sm_120.
-    barriers = count(small_batch(program, PLAIN, 16).code, r"BAR\.SYNC\S* R")
+    barriers = count(small_batch(program, PLAIN, 16).main_loop(), r"BAR\.SYNC\S* R")
     yield "small batch, int4 x 16", [Figure("barriers named by a register", barriers, 0)]
     for name, decoder in DOWNLOADED.items():
         ratio = len(small_batch(program, decoder).main_loop()) / step

@@ -46,9 +46,10 @@ void Trace(const std::string& event) {
 // Whether a kernel has been launched since the host last waited.
 std::atomic<bool> is_busy = false;
 
-// The tuner's timings are made up: a GEMM that was told not to split its columns takes 1 ms, one
-// without clusters 2, and any other 3.
-std::atomic<int> last_choice_rank = 3;
+// The tuner's timings are made up: a GEMM that was told the size of its clusters takes as many
+// milliseconds, and any other takes 3.
+std::atomic<int> last_milliseconds = 3;
+std::atomic<bool> has_lost_context = false;
 
 // Plants the faults of one launch in its arguments. Returns false if it should not run at all.
 bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early,
@@ -71,8 +72,9 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   }
   if (name.find("Gemm") != std::string::npos) {
     Gemm& gemm = *static_cast<Gemm*>(arguments[0]);
-    last_choice_rank = gemm.choice.splits == 1 ? 1 : gemm.choice.cluster == 1 ? 2 : 3;
-    if (last_choice_rank == 1 && IsPlanted("unsplit")) gemm.scale *= 1.1F;
+    last_milliseconds = gemm.choice.cluster > 0 ? gemm.choice.cluster : 3;
+    if (last_milliseconds == 1 && IsPlanted("fastest")) gemm.scale *= 1.25F;
+    if (last_milliseconds == 1 && IsPlanted("fastest-address")) has_lost_context = true;
   }
   if (hits("attention", "DecodeAttention")) static_cast<AttentionOp*>(arguments[0])->scale *= 2;
   // Its threshold is then too high: every row that is kept is right, and some are dropped.
@@ -93,7 +95,7 @@ cudaError_t AfterWait(cudaError_t result) {
   Trace("waits");
   is_busy = false;
   while (IsPlanted("hang")) pause();
-  return IsPlanted("illegal-address") ? cudaErrorIllegalAddress : result;
+  return has_lost_context || IsPlanted("illegal-address") ? cudaErrorIllegalAddress : result;
 }
 
 decltype(&cublasLtMatmulAlgoGetHeuristic) real_heuristic = nullptr;
@@ -147,7 +149,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t /*start*/, cudaEvent_t /*end*/) {
   Trace("times");
-  *milliseconds = static_cast<float>(last_choice_rank);
+  *milliseconds = static_cast<float>(last_milliseconds);
   return cudaSuccess;
 }
 

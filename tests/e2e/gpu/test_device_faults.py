@@ -67,7 +67,6 @@ def assert_right_scores(server, model, prompt_tokens=40):
     [
         ("dependent-launch", SMALL, ["dependent-launch"]),
         ("clusters", SMALL, ["clusters"]),
-        ("hand-over", SMALL, ["wgmma"]),
         ("wgmma", SMALL, ["wgmma"]),
         ("graphs", SMALL, ["graphs"]),
         ("cublaslt", [*LARGE, "--cuda-disable", "wgmma"], ["cublaslt"]),
@@ -80,6 +79,14 @@ def test_a_faulty_fast_path_is_turned_off_and_no_other(tiny, faults, flags, path
         disabled = flags[-1:] if "--cuda-disable" in flags else []
         assert re.findall(r", ([\w-]+) off", server.log) == disabled + paths
         assert_right_scores(server, tiny)
+
+
+def test_a_faulty_fusion_is_found(tiny):
+    """An MLP's GEMMs are fused only if its width is a multiple of 32."""
+    config = json.loads((tiny / "config.json").read_text())
+    (tiny / "config.json").write_text(json.dumps(config | {"intermediate_size": 96}))
+    with Server(tiny, *SMALL, "--random-weights", env=planted("hand-over")) as server:
+        assert re.search("turned off wgmma: .*the fusion of", server.log)
 
 
 def test_a_fast_path_that_is_disabled_is_never_used(tiny):
@@ -111,17 +118,32 @@ def test_the_fastest_kernels_that_pass_are_chosen_once(tiny, tmp_path):
     log, choices, timed = tuned_start(tiny, cache)
     assert timed
     assert f"timed the kernels of {len(choices)} shapes" in log
-    assert all("splits=1" in choice for choice in choices)
+    assert all("cluster=" in choice for choice in choices)
+    assert any("cluster=1" in choice for choice in choices)
 
     log, kept, timed = tuned_start(tiny, cache)
     assert (kept, timed, "Tuning" in log) == (choices, False, False)
 
     # What is on file is checked at each start.
-    log, others, timed = tuned_start(tiny, cache, "unsplit")
-    assert re.search(r"rejected \d+ choices of kernel.*splits=1.*expected", log)
+    log, others, timed = tuned_start(tiny, cache, "fastest")
+    assert re.search(r"rejected \d+ choices of kernel.*cluster=1.*expected", log)
     assert len(others) == len(choices)
-    assert not any("splits=1" in choice for choice in others)
-    assert any("cluster=1" in choice for choice in others)
+    assert not any("cluster=1" in choice for choice in others)
+    assert any("cluster=2" in choice for choice in others)
+
+
+def test_a_candidate_that_ends_the_context_is_named(tiny, tmp_path):
+    environment = planted("fastest-address") | {"XDG_CACHE_HOME": str(tmp_path)}
+    flags = ["--device", "cuda", "--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 3600]
+    message = error("serve", tiny, *PORTS, *flags, env=environment)
+    assert re.search(r"--cuda-tune-seconds 0.*trying \S+cluster=1 for .*IllegalAddress", message)
+
+
+def test_what_there_was_no_time_to_tune_is_reported(tiny, tmp_path):
+    environment = planted() | {"XDG_CACHE_HOME": str(tmp_path)}
+    flags = ["--device", "cuda", "--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 1e-6]
+    with Server(tiny, *flags, env=environment) as server:
+        assert re.search(r"\d+ shapes and batch sizes are left for the next start", server.log)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tiny, tmp_path):

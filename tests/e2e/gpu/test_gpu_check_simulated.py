@@ -77,7 +77,7 @@ def test_a_case_of_each_kind_passes(bundle):
     stages = [pattern.split("/")[0] for pattern in only]
     status, console = bundle.run(*stages, "--only", "|".join(only))
     assert status == 0, console
-    assert [len(bundle.lines(stage)) for stage in stages] == [10, 3, 2]
+    assert [len(bundle.lines(stage)) for stage in stages] == [12, 3, 2]
 
 
 def test_counts_are_compared_with_the_folder_s_profile(bundle):

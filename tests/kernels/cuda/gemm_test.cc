@@ -89,8 +89,10 @@ TEST_F(GpuGemmTest, PersistentBlocksTakeSeveralTiles) {
 
 TEST_F(GpuGemmTest, OneTokenMayBeLongerThanItsBlocksKeepInRegisters) {
   for (const int64_t columns : {28672, 40000}) {
-    ExpectRight({"", 1, columns, {{{Codec::kInt4, 32}, 40}}, NormKind::kRms},
-                {{GemmKernel::kSmallBatch, 8, 1}, {GemmKernel::kSmallBatch, 8, 1, 0, 1}});
+    ExpectRight({"", 1, columns, {{{Codec::kInt4, 32}, 100}}, NormKind::kRms},
+                {{GemmKernel::kSmallBatch, 8, 1},
+                 {GemmKernel::kSmallBatch, 8, 1, 0, 2},
+                 {GemmKernel::kSmallBatch, 8, 1, 0, 1}});
   }
 }
 

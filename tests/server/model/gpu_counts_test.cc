@@ -25,15 +25,15 @@ struct Counts {
 };
 
 // Over all kernels but those that pack weights at load.
-Counts CountsOf(const std::string& scenario) {
+Counts CountsOf(const std::string& scenario, const std::string& variables = "") {
   const TempFolder folder;
   const std::filesystem::path profile = folder.path() / "counts";
   setenv("PTXSIM_PROFILE", profile.c_str(), 1);
   setenv("PROGRAM", std::filesystem::read_symlink("/proc/self/exe").c_str(), 1);
-  const std::string command =
-      "\"$PROGRAM\" --gtest_brief=1 --gtest_also_run_disabled_tests "
-      "--gtest_filter=Scenario.DISABLED_" +
-      scenario;
+  const std::string command = variables +
+                              " \"$PROGRAM\" --gtest_brief=1 --gtest_also_run_disabled_tests "
+                              "--gtest_filter=Scenario.DISABLED_" +
+                              scenario;
   EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
   Counts counts;
   std::ifstream lines(profile);
@@ -308,9 +308,10 @@ TEST_F(CountsTest, RoutingAmongManyExpertsIsShort) {
 }
 
 // For each 64 rows, a block also loads 16 tokens' inputs, which are 8/9 as large, and stores sums.
-// That leaves no room for a second reading.
+// That leaves no room for a second reading. On a larger GPU, split-K's sums would outweigh experts
+// this small.
 TEST_F(CountsTest, ASmallBatchReadsEachRoutedExpertOnce) {
-  const int64_t requested = CountsOf("TwoOf64ForSixteen").requested;
+  const int64_t requested = CountsOf("TwoOf64ForSixteen", "PTXSIM_SMS=8").requested;
   EXPECT_GT(requested, (1 + 8.0 / 9) * 0.95 * RoutedBytes());
   EXPECT_LT(requested, (2 + 8.0 / 9) * 0.95 * RoutedBytes());
 }
