@@ -7,7 +7,7 @@ namespace bitsift::gpu {
 namespace {
 
 // With what the kernels declare themselves.
-constexpr int kReservedSharedBytes = kDriverSharedBytes + 640;
+constexpr int kReservedSharedBytes = kDriverSharedBytes + 512;
 // Each block reads all of a resident input, so a longer one is better prepared once.
 constexpr int kMostResidentColumns = 1 << 15;
 // With fewer steps, a block of split-K would spend longer on handing over its sums than on making

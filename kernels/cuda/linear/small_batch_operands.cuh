@@ -10,10 +10,11 @@ namespace bitsift::gpu {
 
 // The cluster's sum of `x`, if it is wanted, and its largest `y`, which is not negative and so
 // orders as its bits do. `thread` counts through the cluster.
-__device__ inline float2 SumAndPeak(const Cluster& cluster, unsigned thread, bool wants_sum,
-                                    float x, float y) {
+__device__ inline float2 SumAndPeak(const MmaLaunch& launch, const Cluster& cluster,
+                                    unsigned thread, bool wants_sum, float x, float y) {
   constexpr int kMostWarps = Cluster::kMostBlocks * kBlockWarps;
-  __shared__ uint2 of_warps[kMostWarps];
+  // The epilogue has no use for this memory yet.
+  auto* const of_warps = reinterpret_cast<uint2*>(DynamicShared() + launch.sums_start);
   const uint2 of_warp = {wants_sum ? __float_as_uint(WarpReduce(x, Sum())) : 0,
                          __reduce_max_sync(kAllLanes, __float_as_uint(y))};
   if (threadIdx.x % kWarpSize == 0) cluster.Broadcast(of_warps + thread / kWarpSize, of_warp);
@@ -107,7 +108,7 @@ __device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cl
   };
   for_others([](int /*first*/, const auto& /*batch*/) {});
 
-  const float2 totals = SumAndPeak(cluster, thread, normed, share.squares, share.peak);
+  const float2 totals = SumAndPeak(launch, cluster, thread, normed, share.squares, share.peak);
   const TokenScale narrowing(totals.y, GemmType::k16Bit);
   // The norm's gain is one more factor of the outputs.
   const float scale =
