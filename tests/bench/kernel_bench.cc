@@ -129,9 +129,9 @@ class SelectiveHeadWorkload final : public Workload {
       : backend_(backend), problem_(backend, spec) {}
 
   void Run(int times) override {
-    while (std::ssize(ops_) < 2 * times)
+    while (std::ssize(ops_) < int64_t{2} * times)
       ops_.insert(ops_.end(), {problem_.op().Scan(), problem_.op()});
-    backend_.Replay(std::span(ops_).first(2 * times));
+    backend_.Replay(std::span(ops_).first(size_t{2} * times));
   }
   void Finish() override { Require(backend_.Finish()); }
 

@@ -14,7 +14,7 @@ constexpr ScratchArray<unsigned> kPartArrivals{{"attention's counters", true}};
 constexpr int64_t kPartRowsForAMultiprocessor = 256;
 constexpr int64_t kPartFloatsForAMultiprocessor = 128 * kPartRowsForAMultiprocessor;
 
-int64_t MostParts(int context) { return CeilDiv(context, kLeastPartPages * kPageTokens); }
+int64_t MostParts(int context) { return CeilDiv(context, int64_t{kLeastPartPages} * kPageTokens); }
 
 // The most split items that the scratch memory has rows for.
 int64_t RoomForItems(const Queue& queue, const AttentionQueries& queries, const WorkRule& rule) {

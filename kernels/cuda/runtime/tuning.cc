@@ -58,8 +58,8 @@ std::string NameOnFile(const Queue& queue, const GemmCase& gemm) {
   return name;
 }
 
-const absl::Status& StatusOf(const absl::Status& status) { return status; }
-const absl::Status& StatusOf(const absl::StatusOr<absl::Duration>& time) { return time.status(); }
+absl::Status StatusOf(const absl::Status& status) { return status; }
+absl::Status StatusOf(const absl::StatusOr<absl::Duration>& time) { return time.status(); }
 
 // Tunes one operation, which is a LinearOp or an ExpertsOp.
 template <typename T>
