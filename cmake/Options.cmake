@@ -70,6 +70,9 @@ if(BITSIFT_CUDA)
       set(BITSIFT_HAS_CUDA ON)
       # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
       add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-lineinfo>")
+      # Line tables are over half of the machine code's bytes. The PTX keeps its own.
+      add_compile_options(
+        "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<CONFIG:Release>>:-Xptxas=--suppress-debug-info>")
     else()
       message(WARNING "CUDA ${nvcc_release} is older than 13: building without it")
     endif()
