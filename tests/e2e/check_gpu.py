@@ -29,7 +29,8 @@ TEXTS = {"sentence": SHORT_TEXT, "paragraph": LONG_TEXT, "page": " ".join([LONG_
 def ask(device, env=None):
     """The server's log, a reply, and the log-probabilities of each kind of batch."""
     flags = ["--device", device, "--quantize", "int4", "--context", 512, "--max-batch", 2]
-    with Server(SMOL, *flags, env=env) as server:
+    # The built-in choices, so that every run takes the same kernels.
+    with Server(SMOL, *flags, "--cuda-tune-seconds", 0, env=env) as server:
         question = user("Name the capital of France in one short sentence.")
         reply = server.generate(chat=question, temperature=0, max_tokens=8, logprobs=True)
         logprobs = {"reply": reply.logprobs}
