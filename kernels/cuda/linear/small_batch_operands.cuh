@@ -55,7 +55,7 @@ class InputShare {
     }
 #pragma unroll
     for (int done = 0; done < Count && first < quads_; done += kBatch, first += kBatch * stride_) {
-      float4 weights[kBatch];
+      float4 weights[kBatch] = {};
       ForEach<kBatch>(first, [&](int i, int quad) {
         batch[done + i] = values_[quad];
         weights[i] = norm_weights_[quad];
@@ -96,12 +96,13 @@ __device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cl
   const int threads = Opaque(cluster.size * kBlockThreads);
   const int thread = Opaque(cluster.rank * kBlockThreads + threadIdx.x);
   InputShare share(gemm.inputs, token, quads, threads);
-  float4 kept[kKept];
+  // Quads past the end are never read, but without zeros they spill on sm_100 and sm_120.
+  float4 kept[kKept] = {};
   share.Load(thread, kept);
   const auto for_others = [&](auto visit) {
 #pragma unroll 1
     for (int first = thread + kKept * threads; first < quads; first += kBatch * threads) {
-      float4 batch[kBatch];
+      float4 batch[kBatch] = {};
       share.Load(first, batch);
       visit(first, batch);
     }

@@ -1,11 +1,11 @@
 // The teams of blocks that sample on a GPU: neither their size nor their schedule changes a result.
 
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
 #include "kernels/cuda/logits/patience.h"
 #include "kernels/reference/reference_backend.h"
+#include "tests/kernels/cuda/gpu_fixture.h"
 #include "tests/kernels/logits/logit_problems.h"
 #include "tests/kernels/problems.h"
 #include "tests/testing.h"
@@ -24,15 +24,8 @@ struct TeamSchedule {
 constexpr TeamSchedule kTeamSchedules[] = {
     {1, gpu::sampling::kPatience}, {4, gpu::sampling::kPatience}, {100, 0}, {100, 10}, {100, 30}};
 
-class GpuTeamsTest : public testing::Test {
+class GpuTeamsTest : public GpuFixture {
  protected:
-  void SetUp() override {
-    auto created = CreateCudaBackend(0);
-    if (!created.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr)
-      GTEST_SKIP() << created.status().message();
-    ASSERT_OK_AND_ASSIGN(backend, std::move(created));
-  }
-
   // Runs it twice, since a launch must leave its counters ready for the next.
   template <typename T, typename Result>
   static void RunAs(TeamSchedule schedule, const T& op, std::span<Result> results) {
@@ -50,8 +43,6 @@ class GpuTeamsTest : public testing::Test {
     Require(device.status);
     Require(gpu::CudaStatus(cudaDeviceSynchronize(), "sampling"));
   }
-
-  std::unique_ptr<Backend> backend;
 };
 
 // Gives every row other settings, and so other passes.
