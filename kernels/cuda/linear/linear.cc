@@ -300,9 +300,11 @@ bool CanHandOver(const Device& device, const LinearOp& first, const LinearOp& se
     return false;
   const std::optional<Gemm> writer = AsOneGemm(device, first);
   if (!writer || writer->choice.kernel != GemmKernel::kHopper) return false;
-  // The small-batch kernel makes its own operands, from floats.
   const std::optional<Gemm> reader = AsOneGemm(device, second);
-  return reader && reader->choice.kernel != GemmKernel::kSmallBatch &&
+  // The small-batch kernel makes its own operands, from floats.
+  if (!reader || reader->choice.kernel == GemmKernel::kSmallBatch) return false;
+  // Operands of another type than f16, or with input scales, would be rounded a second time.
+  return reader->choice.type == GemmType::k16Bit && !MultipliesInBf16(reader->format.codec) &&
          reader->matrices[0].input_map.empty();
 }
 

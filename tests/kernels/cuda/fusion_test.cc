@@ -40,34 +40,54 @@ TEST_F(GpuFusionTest, RoutedExpertsGiveTheSameBits) {
   }
 }
 
-// The hidden values of the larger inputs are far beyond f16, and those of the smaller far below.
-TEST_F(GpuFusionTest, AnMlpHandsOverHiddenValuesOfAnySize) {
+struct MlpResult {
+  std::vector<float> outputs;
+  bool was_handed_over = false;
+};
+
+MlpResult RunMlp(Backend& backend, QuantFormat format, int input_exponent, bool fused) {
   constexpr int kTokens = 70;
   constexpr int64_t kHiddenSize = 160;
+  const LinearProblem up(backend, {.tokens = kTokens,
+                                   .columns = 64,
+                                   .matrices = {{format, kHiddenSize}, {format, kHiddenSize}},
+                                   .activation = Activation::kSilu,
+                                   .gated = true,
+                                   .input_exponent = input_exponent});
+  const LinearProblem down(backend, {"", kTokens, kHiddenSize, {{format, 40}}});
+  LinearOp first = up.op();
+  first.has_transient_output = true;
+  LinearOp second = down.op();
+  second.input = first.output;
+  RunList(backend, std::array<Op, 2>{first, second}, fused);
+  // The floats' second half is never written if they are handed over.
+  return {down.Output(), std::isnan(up.Output().back())};
+}
+
+testing::Matcher<std::vector<float>> HasOutputsOf(const MlpResult& expected) {
+  const float peak = std::ranges::max(expected.outputs);
+  return testing::Pointwise(testing::FloatNear(0x1p-20F * peak), expected.outputs);
+}
+
+// The hidden values of the larger inputs are far beyond f16, and those of the smaller far below.
+TEST_F(GpuFusionTest, AnMlpHandsOverHiddenValuesOfAnySize) {
   for (const int exponent : {-20, 0, 20}) {
-    std::vector<float> hidden;
-    const auto run = [&](bool fused) {
-      const LinearProblem up(
-          *backend, {.tokens = kTokens,
-                     .columns = 64,
-                     .matrices = {{kFusedFormat, kHiddenSize}, {kFusedFormat, kHiddenSize}},
-                     .activation = Activation::kSilu,
-                     .gated = true,
-                     .input_exponent = exponent});
-      const LinearProblem down(*backend, {"", kTokens, kHiddenSize, {{kFusedFormat, 40}}});
-      LinearOp first = up.op();
-      first.has_transient_output = true;
-      LinearOp second = down.op();
-      second.input = first.output;
-      RunList(*backend, std::array<Op, 2>{first, second}, fused);
-      hidden = up.Output();
-      return down.Output();
-    };
-    const std::vector<float> expected = run(false);
-    const float peak = std::ranges::max(expected);
-    EXPECT_THAT(run(true), testing::Pointwise(testing::FloatNear(0x1p-20F * peak), expected));
-    // The floats' second half is never written if they are handed over.
-    EXPECT_EQ(std::isnan(hidden.back()), AsGpu(*backend)->fast_paths().wgmma);
+    const MlpResult fused = RunMlp(*backend, kFusedFormat, exponent, true);
+    EXPECT_THAT(fused.outputs, HasOutputsOf(RunMlp(*backend, kFusedFormat, exponent, false)));
+    EXPECT_EQ(fused.was_handed_over, AsGpu(*backend)->fast_paths().wgmma);
+  }
+}
+
+TEST_F(GpuFusionTest, AnMlpRoundsItsHiddenValuesOnlyOnce) {
+  for (const GemmType activations : {GemmType::k16Bit, GemmType::kInt8, GemmType::kFp8}) {
+    const auto gpu = CreateCudaBackend(0, {.gpu = {.activations = activations}});
+    if (activations == GemmType::kFp8 && absl::IsFailedPrecondition(gpu.status())) continue;
+    ASSERT_OK(gpu);
+    for (const QuantFormat format : {kFusedFormat, {Codec::kF16}, {Codec::kBf16}, {Codec::kF32}}) {
+      EXPECT_THAT(RunMlp(**gpu, format, 0, true).outputs,
+                  HasOutputsOf(RunMlp(**gpu, format, 0, false)))
+          << FormatName(format) << " with activations of type " << static_cast<int>(activations);
+    }
   }
 }
 
