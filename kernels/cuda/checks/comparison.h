@@ -73,8 +73,9 @@ inline absl::Status CompareFloats(std::span<const float> actual, std::span<const
                                   int64_t width) {
   for (int64_t start = 0; start < std::ssize(expected); start += width) {
     double peak = 0;
+    // Minus infinity marks a logit that was left out.
     for (const float value : expected.subspan(start, width))
-      peak = std::max<double>(peak, std::abs(value));
+      if (value != -INFINITY) peak = std::max<double>(peak, std::abs(value));
     for (int64_t i = start; i < start + width; ++i)
       RETURN_IF_ERROR(
           Expected({expected[i], 0x1p-10 * peak}).Check(actual[i], i / width, i - start));

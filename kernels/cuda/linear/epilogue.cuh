@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/linear/gemm.h"
+#include "kernels/cuda/linear/leaders.cuh"
 
 namespace bitsift::gpu {
 
@@ -137,6 +138,17 @@ class RowPair {
     const float2 values = Affine(sums, scale);
     if (rows_[0] != kPadding) Store(gemm, token * gemm.output_stride + rows_[0], values.x);
     if (rows_[1] != kPadding) Store(gemm, token * gemm.output_stride + rows_[1], values.y);
+  }
+
+  // For a GEMM with leaders. The lanes of all the pair's rows call it together.
+  __device__ void NominateRows(const Gemm& gemm, int token, float2 sums, float scale) const {
+    const float2 values = Affine(sums, scale);
+    const auto logit = [&](int side, float value) {
+      return rows_[side] != kPadding ? value * gemm.scale : -INFINITY;
+    };
+    const float best = fmaxf(logit(0, values.x), logit(1, values.y));
+    Nominate(gemm.leaders + token * kLeaderBuckets,
+             KeyOf(best, logit(1, values.y) == best ? rows_[1] : rows_[0]));
   }
 
  private:

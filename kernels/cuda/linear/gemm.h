@@ -84,6 +84,10 @@ struct Combination {
   const float* weights = nullptr;    // [Gemm::tokens]
 };
 
+// An output and its row, as one integer that orders as the output does (leaders.cuh).
+using LeaderKey = unsigned long long;  // the type of atomicMax
+inline constexpr int kLeaderBuckets = kRescoreScratch;
+
 // Matrices of one format and input map times operands. The unit of work is a pair of strips: if
 // `gated`, the same strip of both matrices; otherwise two neighbours among the strips of all the
 // matrices.
@@ -112,6 +116,9 @@ struct Gemm {
   float* output = nullptr;  // [tokens][output_stride]
   int64_t output_stride = 0;
   bool narrows_output = false;  // as NarrowRows; for a gated GEMM on the Hopper kernel
+  // Optional, for one matrix on the small-batch kernel, with no activation or accumulation:
+  // [tokens][kLeaderBuckets], each of which rises to the key of its best output.
+  LeaderKey* leaders = nullptr;
 
   constexpr bool combines() const { return combine.tokens > 0; }
   constexpr int tiles() const { return matrices[0].tiles; }

@@ -87,23 +87,6 @@ void ForEachBuildUnit(const auto& launch) {
   launch.template operator()<Count - 1>();
 }
 
-void LaunchFused(const Device& device, const Gemm& gemm) {
-  const Queue& queue = device.queue;
-  const SplitKWorkspace workspace = WorkspaceOf(device);
-  if (gemm.choice.kernel == GemmKernel::kSmallBatch) {
-    return ForEachBuildUnit<kMmaBuildUnits>(
-        [&]<int Unit> { LaunchSmallBatchGemm<Unit>(queue, gemm, workspace); });
-  }
-  if (gemm.choice.kernel == GemmKernel::kTiled) {
-    return ForEachBuildUnit<kMmaBuildUnits>(
-        [&]<int Unit> { LaunchTiledGemm<Unit>(queue, gemm, workspace); });
-  }
-#ifdef BITSIFT_HOPPER_GEMM
-  ForEachBuildUnit<kHopperBuildUnits>(
-      [&]<int Unit> { LaunchHopperGemm<Unit>(queue, gemm, workspace); });
-#endif
-}
-
 // The pairs of strips that cuBLASLt is given at once. Their dequantized weights take at most
 // `slice_bytes`, and so do their sums, unless a single pair needs more.
 int SlicePairs(const Device& device, const Gemm& gemm) {
@@ -268,6 +251,23 @@ std::optional<Gemm> AsOneGemm(const Device& device, const LinearOp& op) {
     ++count;
   });
   return count == 1 ? only : std::nullopt;
+}
+
+void LaunchFused(const Device& device, const Gemm& gemm) {
+  const Queue& queue = device.queue;
+  const SplitKWorkspace workspace = WorkspaceOf(device);
+  if (gemm.choice.kernel == GemmKernel::kSmallBatch) {
+    return ForEachBuildUnit<kMmaBuildUnits>(
+        [&]<int Unit> { LaunchSmallBatchGemm<Unit>(queue, gemm, workspace); });
+  }
+  if (gemm.choice.kernel == GemmKernel::kTiled) {
+    return ForEachBuildUnit<kMmaBuildUnits>(
+        [&]<int Unit> { LaunchTiledGemm<Unit>(queue, gemm, workspace); });
+  }
+#ifdef BITSIFT_HOPPER_GEMM
+  ForEachBuildUnit<kHopperBuildUnits>(
+      [&]<int Unit> { LaunchHopperGemm<Unit>(queue, gemm, workspace); });
+#endif
 }
 
 SplitKWorkspace WorkspaceOf(const Device& device) {

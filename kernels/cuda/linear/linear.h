@@ -26,6 +26,9 @@ std::vector<GemmCase> CasesOf(const Device& device, const LinearOp& op);
 // The operation as one GEMM with its kernel, if it is not cut.
 std::optional<Gemm> AsOneGemm(const Device& device, const LinearOp& op);
 
+// Queues a GEMM whose kernel is not cuBLASLt.
+void LaunchFused(const Device& device, const Gemm& gemm);
+
 SplitKWorkspace WorkspaceOf(const Device& device);
 
 // Queues the norm and the rounding of the operation's inputs, to the layout of the small-batch

@@ -103,6 +103,8 @@ class MmaEpilogue {
       }
       for_batch([&](int i, int token) {
         rows.Finish(gemm_, pass.first_token + token, totals[i], own_scales[i]);
+        if (Tile::kTokens <= kMostSmallBatchTokens && gemm_.leaders != nullptr)
+          rows.NominateRows(gemm_, pass.first_token + token, totals[i], own_scales[i]);
       });
     }
   }

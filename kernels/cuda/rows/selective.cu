@@ -2,9 +2,13 @@
 // few leading rows, whose k-th best logit is at most the k-th best of all. The second rescores
 // every row whose error bound reaches that threshold.
 
+#include "kernels/cuda/rows/selective.h"
+
 #include <algorithm>
+#include <cfloat>
 #include <utility>
 
+#include "kernels/cuda/linear/leaders.cuh"
 #include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/rows/row_output.cuh"
 #include "kernels/quant/dither.h"
@@ -15,9 +19,10 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kBlocksForAMultiprocessor = 4;
-// Runs of rows are dealt into this many buckets in turn. Each bucket's best row is a leader.
-constexpr int kBuckets = kRescoreScratch;
+constexpr int kBuckets = kLeaderBuckets;
 static_assert(kMaxRescoredTopK <= kBuckets && kBuckets == 2 * kWarpSize);
+// A smaller head is dealt row by row, since runs would leave its buckets uneven.
+constexpr int kLeastRowsForRuns = 4 * kLeaderRun * kBuckets;
 // The blocks of the first kernel that sum the inputs, while the others find the leaders.
 constexpr int kSummingBlocks = 16;
 constexpr int kBlockStrips = kThreads / kStripRows;
@@ -31,6 +36,7 @@ struct alignas(8) InputSums {
 };
 
 constexpr ScratchArray<InputSums> kGroupSums{{"sums of the head's inputs"}};  // [tokens][groups]
+constexpr ScratchArray<LeaderKey> kPickedLeaders{{"the head's leaders", true}};
 
 // The matrix that the scan read, and what bounds the scan's error.
 struct Scanned {
@@ -42,6 +48,7 @@ struct Scanned {
   float largest_scale;
   float error_bound;
   bool is_dithered;
+  LeaderKey* leaders;  // as Gemm::leaders, if the scan picked them
 };
 
 // The products of some rows with a token. A row is spread over the warps, so that its weights
@@ -53,9 +60,9 @@ struct RowProducts {
   }
 
   // The whole block calls it.
-  template <typename Decoder, typename RowOf>
+  template <typename Decoder, typename RowAt>
   __device__ void Compute(const PackedMatrix& matrix, const uint4* octets, int count,
-                          RowOf row_of) {
+                          RowAt row_of) {
     const int parts = PartsOf(matrix);
 #pragma unroll 1
     for (int i = threadIdx.x / kWarpSize; i < count * parts; i += kWarps) {
@@ -98,14 +105,22 @@ __device__ void SumGroups(const Scanned& scanned, const uint4* octets, int first
   }
 }
 
-// The row with the best logit in a bucket, or -1 if all are masked. The whole block calls it.
-__device__ int FindLeader(const float* logits, int rows, int bucket) {
+// Leaves the bucket empty for the next scan. The whole block calls it.
+__device__ LeaderKey TakeLeader(LeaderKey& bucket) {
+  const LeaderKey key = bucket;
+  __syncthreads();
+  if (threadIdx.x == 0) bucket = 0;
+  return key;
+}
+
+// For a scan that did not pick the leaders. The whole block calls it.
+__device__ LeaderKey FindLeader(const float* logits, int rows, int bucket) {
   constexpr int kBatch = 10;  // loads that overlap: all of a thread's, up to 163,840 rows
-  // A run fills a 32-byte sector, unless that would leave the buckets of a small head uneven.
-  const int run_bits = rows >= 32 * kBuckets ? 3 : 0;
+  static_assert(kLeaderRun == 1 << 5);
+  const int run_bits = rows >= kLeastRowsForRuns ? 5 : 0;
   const int run = threadIdx.x >> run_bits;
   const int own = ((run * kBuckets + bucket - run) << run_bits) + threadIdx.x;
-  float best = -INFINITY;
+  float best = -FLT_MAX;
   int best_row = -1;
 #pragma unroll 1
   for (int first = own; first < rows; first += kBatch * kThreads * kBuckets) {
@@ -118,12 +133,11 @@ __device__ int FindLeader(const float* logits, int rows, int bucket) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       // A NaN never leads. It contends whatever the threshold.
-      if (batch[i] > best) best_row = first + i * kThreads * kBuckets;
+      if (batch[i] >= best) best_row = first + i * kThreads * kBuckets;
       best = fmaxf(best, batch[i]);
     }
   }
-  const unsigned long long key = RankOf(best) * (1ULL << 32) + static_cast<uint32_t>(best_row);
-  return static_cast<int>(BlockReduce(key, Max()));
+  return BlockReduce(KeyOf(best, best_row), Max());
 }
 
 // The grid is [kBuckets + kSummingBlocks][tokens].
@@ -140,7 +154,9 @@ __global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void RescoreLe
     return SumGroups<typename Decoder::Operand>(scanned, octets, warp, scanned.SumsOf(token));
   }
   float* logits = op.linear.output + token * matrix.rows;
-  const int row = FindLeader(logits, matrix.rows, blockIdx.x);
+  const int row =
+      RowOf(scanned.leaders != nullptr ? TakeLeader(scanned.leaders[token * kBuckets + blockIdx.x])
+                                       : FindLeader(logits, matrix.rows, blockIdx.x));
   products.Compute<Decoder>(matrix, octets, row >= 0 ? 1 : 0, [&](int) { return row; });
   if (threadIdx.x != 0) return;
   float logit = -INFINITY;
@@ -279,6 +295,30 @@ __global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void RescoreCo
   if (threadIdx.x == 0) atomicAdd(op.rows_read, kRowsReadTogether * count);
 }
 
+void LaunchRescoring(const Device& device, const RescoreOp& op, LeaderKey* leaders) {
+  const Queue& queue = device.queue;
+  const Operands operands = QueueOperands(device, op.linear);
+  const PackedMatrix& matrix = PackedWeights::Of(op.linear.weights[0]);
+  const int tokens = op.linear.tokens;
+  const bool is_dithered = op.copy != nullptr;
+  const Scanned scanned{PackedWeights::Of(op.scanned()),
+                        device.scratch[kGroupSums].data(),
+                        is_dithered ? 1 : matrix.largest_scale,
+                        op.error_bound(),
+                        is_dithered,
+                        leaders};
+  const Codec codec = op.linear.weights[0]->format().codec;
+  CHECK(InfoOf(codec).bits >= kLeastRescoredBits);
+  WithDecoder(codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
+    if constexpr (Decoder::kBits >= kLeastRescoredBits) {
+      Launch(queue, {dim3(kBuckets + kSummingBlocks, tokens), kThreads}, RescoreLeaders<Decoder>,
+             op, matrix, scanned, operands);
+      Launch(queue, {dim3(CeilDiv(matrix.strips, kBlockStrips), tokens), kThreads},
+             RescoreContenders<Decoder>, op, matrix, scanned, operands);
+    }
+  });
+}
+
 constexpr int kChosenRowsThreads = 128;
 constexpr int kChosenRowsWarps = kChosenRowsThreads / kWarpSize;
 
@@ -335,27 +375,27 @@ void Plan(const Device& device, const RescoreOp& op, ScratchSizes& sizes) {
   Plan(device, op.linear, sizes);
   sizes.Need(kGroupSums,
              op.linear.tokens * RoundUp(op.linear.columns(), kTileColumns) / kGroupQuantum);
+  sizes.Need(kPickedLeaders, kMostSmallBatchTokens * kBuckets);
 }
 
 template <>
 void Run(Device& device, const RescoreOp& op) {
-  device.Enqueue(op.linear.tokens, "rescoring", [&](const Queue& queue) {
-    const Operands operands = QueueOperands(device, op.linear);
-    const PackedMatrix& matrix = PackedWeights::Of(op.linear.weights[0]);
-    const int tokens = op.linear.tokens;
-    const bool is_dithered = op.copy != nullptr;
-    const Scanned scanned{PackedWeights::Of(op.scanned()), device.scratch[kGroupSums].data(),
-                          is_dithered ? 1 : matrix.largest_scale, op.error_bound(), is_dithered};
-    const Codec codec = op.linear.weights[0]->format().codec;
-    CHECK(InfoOf(codec).bits >= kLeastRescoredBits);
-    WithDecoder(codec, Precision::kFull, [&]<typename Decoder>(Decoder) {
-      if constexpr (Decoder::kBits >= kLeastRescoredBits) {
-        Launch(queue, {dim3(kBuckets + kSummingBlocks, tokens), kThreads}, RescoreLeaders<Decoder>,
-               op, matrix, scanned, operands);
-        Launch(queue, {dim3(CeilDiv(matrix.strips, kBlockStrips), tokens), kThreads},
-               RescoreContenders<Decoder>, op, matrix, scanned, operands);
-      }
-    });
+  device.Enqueue(op.linear.tokens, "rescoring",
+                 [&](const Queue& /*queue*/) { LaunchRescoring(device, op, nullptr); });
+}
+
+bool CanPickLeaders(const Device& device, const LinearOp& scan, const RescoreOp& rescore) {
+  if (scan != rescore.Scan() || scan.output_width() < kLeastRowsForRuns) return false;
+  const std::optional<Gemm> gemm = AsOneGemm(device, scan);
+  return gemm && gemm->choice.kernel == GemmKernel::kSmallBatch;
+}
+
+void RunPickingLeaders(Device& device, const LinearOp& scan, const RescoreOp& rescore) {
+  device.Enqueue(scan.tokens, "rescoring", [&](const Queue& /*queue*/) {
+    Gemm gemm = *AsOneGemm(device, scan);
+    gemm.leaders = device.scratch[kPickedLeaders].data();
+    LaunchFused(device, gemm);
+    LaunchRescoring(device, rescore, gemm.leaders);
   });
 }
 

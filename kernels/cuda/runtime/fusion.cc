@@ -1,6 +1,7 @@
 #include "kernels/cuda/runtime/fusion.h"
 
 #include "kernels/cuda/experts/experts.h"
+#include "kernels/cuda/rows/selective.h"
 
 namespace bitsift::gpu {
 namespace {
@@ -32,10 +33,20 @@ std::optional<Fusion> FindHandOver(Device& device, std::span<const Op> ops) {
                 OutputsOf(*second), second->output_width()};
 }
 
+std::optional<Fusion> FindSelectiveHead(Device& device, std::span<const Op> ops) {
+  const auto* scan = OpAt<LinearOp>(ops, 0);
+  const auto* rescore = OpAt<RescoreOp>(ops, 1);
+  if (scan == nullptr || rescore == nullptr || !CanPickLeaders(device, *scan, *rescore))
+    return std::nullopt;
+  return Fusion{ops.first(2), [=, &device] { RunPickingLeaders(device, *scan, *rescore); },
+                OutputsOf(*scan), scan->output_width()};
+}
+
 }  // namespace
 
 std::optional<Fusion> FindFusion(Device& device, std::span<const Op> ops) {
   if (auto fusion = FindRoutedExperts(device, ops)) return fusion;
+  if (auto fusion = FindSelectiveHead(device, ops)) return fusion;
   return FindHandOver(device, ops);
 }
 

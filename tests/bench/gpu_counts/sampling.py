@@ -50,7 +50,7 @@ def selective_head(program: str) -> Report:
         [
             Figure("local bytes", total["local_bytes"], 0),
             Figure("busiest", total["busiest_block_instructions"], 4_000),
-            Figure("leaders' sectors/logits", leaders["sector_bytes"] / (4 * LLAMA3_LOGITS), 1.1),
+            Figure("leaders' sectors/logits", leaders["sector_bytes"] / (4 * LLAMA3_LOGITS), 0.1),
         ],
     )
     leaders = total_of(profile(program, "selective/llama3_columns/"), "RescoreLeaders")

@@ -4,6 +4,7 @@
 
 #include "kernels/gpu_backend.h"
 #include "tests/kernels/cuda/gpu_fixture.h"
+#include "tests/kernels/logits/logit_problems.h"
 #include "tests/kernels/problems.h"
 
 namespace bitsift {
@@ -36,6 +37,25 @@ TEST_F(GpuFusionTest, RoutedExpertsGiveTheSameBits) {
         return experts.Output();
       };
       EXPECT_EQ(run(true), run(false)) << FormatName(router_format) << " for " << tokens;
+    }
+  }
+}
+
+// Other leaders would give another threshold, and so leave out other rows. The cases share a back
+// end, so each also needs the leaders of the one before it to have been cleared.
+TEST_F(GpuFusionTest, AScanPicksTheLeadersThatASearchFinds) {
+  for (const QuantFormat format : {QuantFormat{Codec::kInt4Plus4, 32}, {Codec::kBf16}}) {
+    for (const auto& [tokens, rows] : {std::pair{1, 9003}, {3, 8192}, {13, 8210}}) {
+      const auto run = [&](bool fused) {
+        const RescoreProblem head(
+            *backend,
+            {.format = format, .rows = rows, .columns = 64, .top_k = 20, .tokens = tokens});
+        RunList(*backend, std::array<Op, 2>{head.op().Scan(), head.op()}, fused);
+        return head.Output();
+      };
+      const std::vector<float> expected = run(false);
+      EXPECT_GT(std::ranges::count(expected, -INFINITY), tokens * rows / 2);
+      EXPECT_EQ(run(true), expected) << FormatName(format) << " for " << tokens;
     }
   }
 }
