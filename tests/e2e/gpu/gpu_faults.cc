@@ -81,6 +81,8 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   if (hits("threshold", "RescoreLeaders")) static_cast<RescoreOp*>(arguments[0])->linear.scale *= 2;
   if (hits("hand-over", "HopperGemm") && static_cast<Gemm*>(arguments[0])->narrows_output)
     static_cast<Gemm*>(arguments[0])->scale *= 2;
+  if (hits("leaders", "SmallBatchGemm") && static_cast<Gemm*>(arguments[0])->leaders != nullptr)
+    static_cast<Gemm*>(arguments[0])->scale *= -1;
   // The runtime refuses the launch, and the context survives.
   if (hits("wgmma-launch", "HopperGemm")) block.x = 4096;
   while (hits("wgmma-hang", "HopperGemm")) pause();

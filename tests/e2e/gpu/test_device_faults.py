@@ -82,10 +82,11 @@ def test_a_faulty_fast_path_is_turned_off_and_no_other(tiny, faults, flags, path
 
 
 def test_a_faulty_fusion_is_found(tiny):
-    """An MLP's GEMMs are fused only if its width is a multiple of 32."""
+    """An MLP's GEMMs are fused only if they multiply in f16, and its width is a multiple of 32."""
     config = json.loads((tiny / "config.json").read_text())
     (tiny / "config.json").write_text(json.dumps(config | {"intermediate_size": 96}))
-    with Server(tiny, *SMALL, "--random-weights", env=planted("hand-over")) as server:
+    flags = [*SMALL, "--random-weights", "--quantize", "int8"]
+    with Server(tiny, *flags, env=planted("hand-over")) as server:
         assert re.search("turned off wgmma: .*the fusion of", server.log)
 
 
@@ -179,6 +180,15 @@ def test_a_gpu_whose_plain_path_is_wrong_does_not_serve(tiny, fault, cause):
 def test_a_gpu_whose_selective_head_drops_a_row_does_not_serve(tiny):
     message = error("serve", tiny, *PORTS, *SMALL, "--quantize", "int8", env=planted("threshold"))
     assert "checking the rescoring" in message
+
+
+def test_a_gpu_whose_scan_picks_wrong_leaders_does_not_serve(tiny):
+    """Only a large head's scan picks them."""
+    config = json.loads((tiny / "config.json").read_text())
+    (tiny / "config.json").write_text(json.dumps(config | {"vocab_size": 8192}))
+    flags = [*PORTS, *SMALL, "--random-weights", "--quantize", "int8"]
+    message = error("serve", tiny, *flags, env=planted("leaders"))
+    assert re.search("the fusion of .*the rescoring", message)
 
 
 def test_a_fault_that_ends_the_context_in_the_self_check_names_the_way_out(tiny):
