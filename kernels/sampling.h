@@ -33,6 +33,9 @@ struct SampleRequest {
   int32_t prompt_tokens = 0;        // where the reply starts, for the penalties
   int32_t forced_token = kNoToken;  // if set, it is the result, and the settings are unused
   bool want_logprob = false;
+  // Added to the position for the draw. An MTP head's positions lag those of the model whose draws
+  // it shares.
+  int16_t draw_offset = 0;
 };
 
 struct SampleResult {

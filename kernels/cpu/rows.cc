@@ -55,6 +55,16 @@ void Run(Device& /*device*/, const KeepRowsOp& op) {
 }
 
 template <>
+void Plan(const Device& /*device*/, const CopyRowsOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& /*device*/, const CopyRowsOp& op) {
+  for (int i = 0; i < op.count; ++i) {
+    if (float* const to = op.Target(i)) std::memcpy(to, op.Source(i), op.width * sizeof(float));
+  }
+}
+
+template <>
 void Plan(const Device& /*device*/, const AddNormedOp& /*op*/, ScratchSizes& /*sizes*/) {}
 
 template <>

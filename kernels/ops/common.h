@@ -8,6 +8,9 @@ namespace bitsift {
 // Tokens in a page of the KV cache.
 inline constexpr int kPageTokens = 16;
 
+// A decode token and a few drafts. A GPU has kernels and graphs for runs up to this long.
+inline constexpr int kLongestShortRun = 8;
+
 // The tokens of one step. Each sequence gives a run of tokens at consecutive positions: a chunk of
 // its prompt, or the one token that it sampled last. Position p of sequence s lives in slot
 // p % kPageTokens of page pages[page_starts[s] + p / kPageTokens]. Sequences may share the full
@@ -19,7 +22,7 @@ inline constexpr int kPageTokens = 16;
 struct Batch {
   int tokens = 0;
   int sequences = 0;
-  int longest_run = 0;                       // the most tokens that one sequence gives
+  int longest_run = 0;                       // of one sequence, or a bound up to kLongestShortRun
   int longest_context = 0;                   // greater than every position
   const int32_t* positions = nullptr;        // [tokens]
   const int32_t* token_sequences = nullptr;  // [tokens]

@@ -22,7 +22,7 @@
 namespace bitsift {
 
 using Op = std::variant<GatherRowsOp, DequantizeOp, AddNormedOp, SoftCapOp,  // rows.h
-                        GateOp, GatedNormOp, KeepRowsOp,                     // rows.h
+                        GateOp, GatedNormOp, KeepRowsOp, CopyRowsOp,         // rows.h
                         LinearOp,                                            // linear.h
                         ChosenRowsOp, RescoreOp,                             // selective.h
                         AttentionOp,                                         // attention.h

@@ -46,6 +46,29 @@ struct KeepRowsOp {
   bool operator==(const KeepRowsOp&) const = default;
 };
 
+inline constexpr int32_t kNoRow = -1;
+
+// Copies rows from one array to another: a gather, a scatter, or a part of a concatenation.
+struct CopyRowsOp {
+  int count = 0;
+  int64_t width = 0;
+  const float* from = nullptr;         // [any][width]
+  const int32_t* from_rows = nullptr;  // [count]; if null, the first rows
+  float* to = nullptr;                 // [any][to_stride], apart from `from`
+  const int32_t* to_rows = nullptr;    // likewise. They are distinct, but kNoRow skips its copy.
+  int64_t to_stride = 0;
+
+  [[gnu::always_inline]] constexpr const float* Source(int i) const {
+    return from + (from_rows != nullptr ? from_rows[i] : i) * width;
+  }
+  // Null for a copy that is skipped.
+  [[gnu::always_inline]] constexpr float* Target(int i) const {
+    const int32_t row = to_rows != nullptr ? to_rows[i] : i;
+    return row == kNoRow ? nullptr : to + row * to_stride;
+  }
+  bool operator==(const CopyRowsOp&) const = default;
+};
+
 // Adds the norm of each token's input to its output: the residual connection of a block that is
 // normed at its end.
 struct AddNormedOp {

@@ -34,6 +34,9 @@ struct SampleOp {
   const int32_t* history = nullptr;         // as RecordTokensOp left it
   SampleResult* results = nullptr;          // [rows]
 
+  [[gnu::always_inline]] constexpr int DrawIndex(int row) const {
+    return batch.positions[row_tokens[row]] + requests[row].draw_offset;
+  }
   bool operator==(const SampleOp&) const = default;
 };
 

@@ -38,6 +38,13 @@ void Run(const KeepRowsOp& op) {
 }
 
 template <>
+void Run(const CopyRowsOp& op) {
+  for (int i = 0; i < op.count; ++i) {
+    if (op.Target(i) != nullptr) std::copy_n(op.Source(i), op.width, op.Target(i));
+  }
+}
+
+template <>
 void Run(const AddNormedOp& op) {
   for (int token = 0; token < op.tokens; ++token) {
     Normalize(op.norm, std::span(op.input + token * op.width, op.width));

@@ -67,7 +67,7 @@ SampleResult SampleRow(const SampleOp& op, int row) {
   SampleResult result{request.forced_token};
   if (result.token == kNoToken) {
     Penalize(op, row, logits);
-    result.token = Draw(request.settings, logits, op.batch.positions[op.row_tokens[row]]);
+    result.token = Draw(request.settings, logits, op.DrawIndex(row));
   }
   if (request.want_logprob) result.logprob = original[result.token] - LogSumExp(original);
   return result;

@@ -48,6 +48,20 @@ struct MemorySharing {
   bool may_be_replaced = false;
 };
 
+// Where drafts come from. Text that a format forces is one with all but kOff.
+enum class Speculation {
+  kOff,
+  kAuto,  // n-grams, and the draft model, or else any MTP head that can be loaded
+  kNgram,
+  kMtp,  // which the model must have
+};
+
+// A small model with the same vocabulary. It shares its target's device and memory plan.
+struct DraftModel {
+  std::filesystem::path path;
+  WeightOptions weights;
+};
+
 struct ModelOptions {
   static constexpr int kMaxBatch = 1024;
 
@@ -63,6 +77,8 @@ struct ModelOptions {
   // If not 0, experts reside on the host, and a GPU caches them in this much of its own memory.
   int64_t expert_cache_bytes = 0;
   bool full_head = false;  // never scans the head, and makes no copy of it
+  Speculation speculation = Speculation::kOff;
+  std::optional<DraftModel> draft;  // only with Speculation::kAuto
   MemorySharing sharing;
   Progress progress;
   const std::atomic<bool>* abandoned = nullptr;  // once it is true, loading fails with CANCELLED
@@ -89,6 +105,9 @@ struct ModelInfo {
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one
   bool selective_head = false;
+  // For people: what draft_runner() is, and the bytes of its weights. The sizes above include it.
+  std::string drafter;
+  int64_t drafter_bytes = 0;
   // For the log: what the checkpoint holds and goes unused, and fast paths that were turned off.
   std::vector<std::string> notes;
   std::optional<absl::Duration> self_check_time;  // if a GPU has passed one

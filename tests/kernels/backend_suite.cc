@@ -97,6 +97,35 @@ TEST_P(BackendTest, KeptRowsMoveToTheStart) {
   EXPECT_EQ(data.Get(op.values, std::ssize(values)), expected);
 }
 
+TEST_P(BackendTest, CopiedRowsAreGatheredScatteredOrSkipped) {
+  constexpr int64_t kWidth = 301;
+  constexpr int64_t kStride = 2 * kWidth + 1;
+  const std::vector<float> from = RandomFloats(5 * kWidth, 1);
+  const std::vector<float> before = RandomFloats(4 * kStride, 2);
+  const std::vector<int32_t> from_rows = {4, 0, 4};
+  const std::vector<int32_t> to_rows = {3, kNoRow, 1};
+  for (const bool gathers : {false, true}) {
+    for (const bool scatters : {false, true}) {
+      std::vector<float> expected = before;
+      for (int i = 0; i < 3; ++i) {
+        const int to = scatters ? to_rows[i] : i;
+        if (to == kNoRow) continue;
+        std::copy_n(&from[kWidth * (gathers ? from_rows[i] : i)], kWidth, &expected[kStride * to]);
+      }
+      DeviceData data(*backend);
+      const CopyRowsOp op = {.count = 3,
+                             .width = kWidth,
+                             .from = data.Put(from),
+                             .from_rows = gathers ? data.Put(from_rows) : nullptr,
+                             .to = data.Put(before),
+                             .to_rows = scatters ? data.Put(to_rows) : nullptr,
+                             .to_stride = kStride};
+      backend->Run(op);
+      EXPECT_EQ(data.Get(op.to, std::ssize(before)), expected);
+    }
+  }
+}
+
 TEST_P(BackendTest, SoftCapMatchesTheReference) {
   for (const ElementwiseCase& spec : ElementwiseCases()) {
     std::vector<float> values = RandomFloats(spec.tokens * spec.width, 1, -7, 7);

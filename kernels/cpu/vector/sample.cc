@@ -165,7 +165,7 @@ SampleResult Sample(const SampleOp& op, int row, float* scratch) {
   SampleResult result{request.forced_token};
   if (result.token == kNoToken) {
     Penalize(op, row, logits, scratch);
-    const float draw = RandomUnit(request.settings.seed, op.batch.positions[op.row_tokens[row]]);
+    const float draw = RandomUnit(request.settings.seed, op.DrawIndex(row));
     result.token = Draw(request.settings, draw, scratch, padded);
   }
   if (request.want_logprob && result.token != kNoToken)

@@ -15,17 +15,14 @@
 
 namespace bitsift::gpu {
 
-// A decode row, or a few tokens more. Such runs have a launch and a work list of their own, so that
-// their contexts are spread over the device whatever else the step holds.
-inline constexpr int kLongestShortRun = 8;
-
 // A shorter part would write nearly as much as it reads.
 inline constexpr int kLeastPartPages = 8;
 
 // The parts of every context on a deterministic queue.
 inline constexpr int kFixedParts = 8;
 
-// The runs that a launch takes.
+// The runs that a launch takes. Short runs have a launch and a work list of their own, so that
+// their contexts are spread over the device whatever else the step holds.
 struct RunLengths {
   bool are_short() const { return most <= kLongestShortRun; }
 

@@ -195,8 +195,7 @@ class RowSampler {
   __device__ int Draw(uint32_t best_rank) const {
     static_assert(kSliceLogits == kThreads);
     const Weigher weigh = KeptWeights(best_rank, scratch_.least_logits[blockIdx.y]);
-    const float unit =
-        RandomUnit(request_.settings.seed, op_.batch.positions[op_.row_tokens[row_]]);
+    const float unit = RandomUnit(request_.settings.seed, op_.DrawIndex(row_));
     const Crossing slice = FindCrossing(
         teams_.slices, [&](int index) { return slice_masses()[index]; },
         [&](Mass total) { return __umul64hi(total, unit * 0x1p64F); });

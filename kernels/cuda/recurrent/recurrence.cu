@@ -233,9 +233,9 @@ void LaunchRecurrence(const Queue& queue, const RecurrenceOp& op, TokenFactors* 
         int64_t{batch.tokens} * (Rule == RecurrenceRule::kDelta ? kKeyLanes : 1);
     Launch(queue, {dim3(CeilDiv(threads, kFactorThreads), op.shape.heads), kFactorThreads},
            PrepareTokenFactors<Rule, Quads>, op, factors);
-    // Beside the longest, each long run takes one of the tokens that are not the first of a run.
-    const int most_runs =
-        std::min(batch.sequences, 1 + (batch.tokens - batch.sequences) - (batch.longest_run - 1));
+    // Each run of several tokens takes at least one of those that are not the first of a run.
+    const int taken = batch.longest_run > kLongestShortRun ? batch.longest_run - 1 : 1;
+    const int most_runs = std::min(batch.sequences, 1 + (batch.tokens - batch.sequences) - taken);
     Launch(queue, {dim3(strips, op.shape.heads, most_runs), kStripThreads},
            RecurrencePrefill<Rule, Quads>, op, factors);
     if (batch.tokens == int64_t{batch.sequences} * batch.longest_run) return;

@@ -181,6 +181,13 @@ __global__ void KeepRows(KeepRowsOp op) {
   }
 }
 
+__global__ void CopyRows(CopyRowsOp op) {
+  AwaitEarlierKernels();
+  const int64_t column = int64_t{blockIdx.y} * kElementThreads + threadIdx.x;
+  float* const to = op.Target(blockIdx.x);
+  if (column < op.width && to != nullptr) to[column] = op.Source(blockIdx.x)[column];
+}
+
 }  // namespace
 
 template <>
@@ -242,6 +249,17 @@ template <>
 void Run(Device& device, const KeepRowsOp& op) {
   device.Enqueue(op.count, "keeping rows", [&](const Queue& queue) {
     Launch(queue, {dim3(CeilDiv(op.width, kElementThreads)), kElementThreads}, KeepRows, op);
+  });
+}
+
+template <>
+void Plan(const Device& /*device*/, const CopyRowsOp& /*op*/, ScratchSizes& /*sizes*/) {}
+
+template <>
+void Run(Device& device, const CopyRowsOp& op) {
+  device.Enqueue(op.count, "copying rows", [&](const Queue& queue) {
+    Launch(queue, {dim3(op.count, CeilDiv(op.width, kElementThreads)), kElementThreads}, CopyRows,
+           op);
   });
 }
 

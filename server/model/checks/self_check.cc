@@ -72,17 +72,27 @@ class SelfCheck {
     const absl::Cleanup unchecked = [this] { gpu_.SetChecks({}); };
     const std::vector<StepPlan> captured = CaptureGraphs();
     RETURN_IF_ERROR(gpu_.Finish());
-    RETURN_IF_ERROR(CheckGraphs(captured));
+    const auto verifies = [](const StepPlan& plan) {
+      return plan.tokens.size() > plan.runs.size();
+    };
+    const auto first_verifying = std::ranges::find_if(captured, verifies);
+    RETURN_IF_ERROR(CheckGraphs({captured.begin(), first_verifying}));
+    RETURN_IF_ERROR(CheckGraphs({first_verifying, captured.end()}));
     return static_cast<int>(captured.size());
   }
 
  private:
+  std::vector<int32_t> RandomTokens(int count) const {
+    std::vector<int32_t> ids(count);
+    for (int i = 0; i < count; ++i)
+      ids[i] = static_cast<int32_t>(RandomBits(count, i) % limits_.vocabulary);
+    return ids;
+  }
+
   // New sequences of up to `length` tokens each. The last `samples` tokens are sampled.
   StepPlan Plan(int tokens, int length, int samples, const Steering& steering,
                 Precision precision = Precision::kFull, TokenFilter filter = {}) const {
-    std::vector<int32_t> ids(tokens);
-    for (int i = 0; i < tokens; ++i)
-      ids[i] = static_cast<int32_t>(RandomBits(tokens, i) % limits_.vocabulary);
+    const std::vector<int32_t> ids = RandomTokens(tokens);
     PlanBuilder builder(limits_);
     for (int first = 0; first < tokens; first += length) {
       const int end = std::min(first + length, tokens);
@@ -99,6 +109,17 @@ class SelfCheck {
   StepPlan Decode(int sequences, const Steering& steering, Precision precision = Precision::kFull,
                   TokenFilter filter = {}) const {
     return Plan(sequences, 1, sequences, steering, precision, filter);
+  }
+
+  // Runs that are as even as they can be, with a sample for each token.
+  StepPlan Verify(Bucket step, const Steering& steering, Precision precision) const {
+    PlanBuilder builder(limits_);
+    for (int run = 0; run < step.sequences; ++run) {
+      const int length = (step.tokens + run) / step.sequences;
+      builder.AddRun(run, 0, RandomTokens(length), precision);
+      for (int i = 0; i < length; ++i) builder.AddSample(i, &steering);
+    }
+    return builder.TakePlan();
   }
 
   // The shortest sequences that fit a step of these tokens, as those cost attention the least.
@@ -197,13 +218,23 @@ class SelfCheck {
     return absl::OkStatus();
   }
 
-  // Returns a plan for each graph, the smallest first.
+  // Returns a plan for each graph: those that decode, and then those that verify, the smallest
+  // first.
   std::vector<StepPlan> CaptureGraphs() {
     std::vector<StepPlan> captured;
     for (int sequences = 1; sequences <= std::min(sequences_, kMostGraphSequences); ++sequences) {
       for (const Precision precision : precisions_) {
         for (const Steering* steering : {&scored_, &greedy_, &with_alternatives_}) {
           const StepPlan plan = Decode(sequences, *steering, precision);
+          if (model_.CaptureStep(plan)) captured.push_back(plan);
+        }
+      }
+    }
+    for (const Bucket step : VerifyingSteps(limits_)) {
+      if (step.sequences > sequences_) break;
+      for (const Precision precision : precisions_) {
+        for (const Steering* steering : {&scored_, &greedy_, &with_alternatives_}) {
+          const StepPlan plan = Verify(step, *steering, precision);
           if (model_.CaptureStep(plan)) captured.push_back(plan);
         }
       }

@@ -15,6 +15,10 @@ constexpr int kMaxStepTokens = 1 << 14;
 constexpr int kHostStepTokens = 192;
 constexpr int kGpuStepTokens = 2048;
 
+// A wider step is bound by arithmetic, where a draft costs what it could save.
+constexpr int kMostDrafts = kMostVerifiedTokens;
+constexpr int kLongestHostDraft = 31;
+
 absl::Status CheckOptions(const ModelSpec& model, const ModelOptions& options) {
   if (options.context < 0 || options.context > model.context) {
     return Invalid("the context must be from 1 to the model's own %d tokens, but is %d",
@@ -34,12 +38,12 @@ absl::Status CheckOptions(const ModelSpec& model, const ModelOptions& options) {
 // What a GPU's driver takes for itself after the plan is made: the code of the kernels, cuBLASLt's
 // among them, and the graphs. It publishes no sizes, so these are generous guesses. The
 // self-check's own arrays come and go within the first.
-int64_t DriverBytes(const ModelSpec& model, const ModelOptions& options, int64_t device_bytes) {
+int64_t DriverBytes(const ModelSpec& model, const StepLimits& limits, int64_t device_bytes) {
   constexpr int64_t kCodeBytes = 256 << 20;
   constexpr int64_t kNodeBytes = 4 << 10;
   constexpr int64_t kLayerNodes = 12;
   return std::min(kCodeBytes, device_bytes / 32) +
-         kNodeBytes * kLayerNodes * (model.layer_count() + 1) * MostGraphs(options.max_batch);
+         kNodeBytes * kLayerNodes * (model.layer_count() + 1) * MostGraphs(limits);
 }
 
 class MemoryPlanner {
@@ -63,6 +67,11 @@ class MemoryPlanner {
     limits.sequences = options_.max_batch;
     limits.vocabulary = model_.vocabulary;
     limits.asynchronous = !on_host_;
+    if (options_.speculation != Speculation::kOff) {
+      limits.drafts = std::min(kMostDrafts, limits.tokens - 1);
+      limits.longest_draft =
+          std::min(on_host_ ? kLongestHostDraft : kLongestShortRun - 1, limits.drafts);
+    }
     plan_.padding_pages = on_host_ ? 0 : kMostPaddingSequences;
 
     // Scratch memory grows with the context, so the context is first cut to what the cache could
@@ -159,8 +168,8 @@ class MemoryPlanner {
     limits.pages = static_cast<int>(pages);
     limits.context = ContextWithin(pages);
     limits.history_pages = static_cast<int>(HistoryPages(pages, limits.context));
-    plan_.forward =
-        ForwardLimits::For(backend_.device(), limits.tokens, limits.sequences, limits.context);
+    plan_.forward = ForwardLimits::For(backend_.device(), limits.tokens,
+                                       MostPaddedSequences(limits), limits.context);
     return absl::OkStatus();
   }
 
@@ -171,7 +180,7 @@ class MemoryPlanner {
     return Forward(model_, plan_.forward).DeviceBytes(backend_) + MaxStepInputBytes(plan_.limits) +
            SampleBytes(plan_.limits) + corrections * int64_t{sizeof(float)} +
            plan_.padding_pages * (plan_.state.page_bytes + kHistoryPageBytes) +
-           (on_host_ ? 0 : DriverBytes(model_, options_, backend_.memory().total_bytes));
+           (on_host_ ? 0 : DriverBytes(model_, plan_.limits, backend_.memory().total_bytes));
   }
 
   const ModelSpec& model_;

@@ -204,8 +204,7 @@ StepInputs ModelRunner::Stage(const StepPlan& plan, bool as_graph) {
   StepInputs inputs = stager_->Stage(as_graph ? padded_ : plan, previous.rows, step.rows,
                                      {step.staged_inputs.get(), input_bytes_}, inputs_.get());
   step.rows.resize(plan.samples.size());
-  // Otherwise each length of context would have a graph of its own.
-  if (as_graph) inputs.batch.longest_context = limits().context;
+  if (as_graph) WidenToBucket(limits(), inputs.batch);
   return inputs;
 }
 
@@ -229,7 +228,8 @@ ModelRunner::StepOps ModelRunner::Record(const StepInputs& inputs, int layers, b
 void ModelRunner::SubmitLayers(const StepPlan& plan, int layers) {
   DCHECK(submitted_ - collected_ < kMaxStepsInFlight);
   const auto watched = hang_watch_.WatchCall();
-  const bool as_graph = limits().asynchronous && layers == spec_.layer_count() && CanBeGraph(plan);
+  const bool as_graph =
+      limits().asynchronous && layers == spec_.layer_count() && CanBeGraph(plan, limits());
   const StepInputs inputs = Stage(plan, as_graph);
   Step& step = StepNumber(submitted_++);
   decoded_bytes_ += reads_.OfStep(inputs, static_cast<int>(plan.tokens.size()));

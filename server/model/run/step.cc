@@ -63,10 +63,11 @@ void StepPlan::Clear(size_t groups) {
   runs.clear();
   tokens.clear();
   samples.clear();
+  hidden_slots.clear();
   history_pages.clear();
   pages.resize(groups);
   for (std::vector<int32_t>& table : pages) table.clear();
-  always_scans = false;
+  always_scans = never_scans = false;
 }
 
 void StepResults::Reset(const StepPlan& plan) {

@@ -60,6 +60,11 @@ int ContextForPages(std::span<const StateSpec> groups, int64_t pages, int most);
 int64_t HistoryPagesFor(std::span<const StateSpec> groups, int64_t pages, int context,
                         int sequences);
 
+// Where a position is in a sequence whose history table is `pages`.
+constexpr int32_t HistorySlot(std::span<const int32_t> pages, int position) {
+  return pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+}
+
 // Fixed when a model is loaded.
 struct StepLimits {
   int tokens = 0;     // in a step; at least `sequences`
@@ -79,6 +84,12 @@ struct StepLimits {
   // If not 0, LongRoPE turns all the keys of a sequence by other angles once it is longer than
   // this.
   int short_context = 0;
+  // The most guesses that a step may verify, and that one of its runs may. 0 without speculation.
+  int drafts = 0;
+  int longest_draft = 0;
+  // For an MTP head. Its token at position p is its model's at p + 1, and is joined with that
+  // model's hidden state at p. The model keeps a hidden state for each slot of its token history.
+  bool reads_hidden_states = false;
 };
 
 // How a request's tokens are picked. It is made once, and each of the request's samples points to
@@ -91,6 +102,7 @@ struct Steering {
   // If not empty, the only tokens that may be drawn: ascending, and at most kMaxAllowedTokens.
   std::vector<int32_t> allowed_tokens;
   std::vector<LogitBias> biases;  // at most kMaxBiases, of distinct tokens
+  int16_t draw_offset = 0;        // as in SampleRequest
 };
 
 // The tokens that a format allows at one sample, in place of Steering::allowed_tokens. At most one
@@ -111,16 +123,21 @@ struct StepPlan {
     // within StepLimits::short_context.
     bool short_rope = false;
     int32_t samples = 0;  // how many of the plan's are this run's
+    int32_t drafts = 0;   // how many of its last tokens are guesses, each of which has a sample
 
     int32_t end() const { return position + length; }
   };
 
-  // At most one sample of a run is drawn under biases, allowed tokens or a filter.
+  // Besides those that follow its drafts, at most one sample of a run is drawn under biases,
+  // allowed tokens or a filter.
   struct Sample {
     int32_t token = 0;  // the index in `tokens` of the token that the sample follows
     const Steering* steering = nullptr;
     int32_t forced_token = kNoToken;  // if set, it is the result, and nothing is drawn
     TokenFilter filter;
+    // For an MTP head: the HistorySlot of its model that gets the head's own hidden state, from
+    // which a later step guesses one token further. kNoRow for none.
+    int32_t hidden_slot = kNoRow;
   };
 
   // Makes it a plan of no runs, for a model with so many groups.
@@ -130,6 +147,8 @@ struct StepPlan {
   // The arrays below have each run's part in turn.
   std::vector<int32_t> tokens;  // One that the previous step samples is a PendingToken.
   std::vector<Sample> samples;  // at most StepLimits::tokens, and perhaps none
+  // Only for an MTP head: for each token, the HistorySlot of the hidden state that goes with it.
+  std::vector<int32_t> hidden_slots;
   // A run's history table lists the pages from position 0 up to that of the run's last token.
   std::vector<int32_t> history_pages;
   // For each group. A run's table starts at the group's FirstPage(run.position), and ends as the
@@ -139,6 +158,7 @@ struct StepPlan {
   std::vector<std::vector<int32_t>> pages;
   // For checks: every sample that can use the selective head does, whether or not that pays.
   bool always_scans = false;
+  bool never_scans = false;
 };
 
 // The likeliest tokens at a sample, in no order. A smaller vocabulary leaves the rest impossible.
@@ -187,6 +207,10 @@ class StepRunner {
 
   // The bytes of packed weights that all steps so far have needed.
   virtual int64_t decoded_bytes() const { return 0; }
+
+  // A draft model or an MTP head, or null. It has the same vocabulary and pages of its own, and the
+  // steps of the two runners run in one order.
+  virtual StepRunner* draft_runner() { return nullptr; }
 };
 
 }  // namespace bitsift::model

@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "kernels/quant/quant_matrix.h"
+#include "server/model/run/decode_buckets.h"
 #include "server/sampling/settings.h"
 
 namespace bitsift::model {
@@ -115,7 +116,7 @@ StagedCounts CountsOf(const StepPlan& plan) {
 }
 
 StagedCounts LargestCounts(const StepLimits& limits) {
-  const int64_t sequences = limits.sequences;
+  const int64_t sequences = MostPaddedSequences(limits);
   // Sequences that share pages each list them.
   const int64_t dense_tables = sequences * PagesFor(limits.context);
   int64_t pages = dense_tables;
@@ -125,14 +126,15 @@ StagedCounts LargestCounts(const StepLimits& limits) {
     const int64_t windows = sequences * (PagesFor(group.window) + 2) + PagesFor(limits.tokens);
     pages += group.window == 0 ? dense_tables : std::min(dense_tables, windows);
   }
+  const int64_t steered = sequences + limits.drafts;
   return {.tokens = limits.tokens,
           .sequences = sequences,
           .samples = limits.tokens,
           .groups = std::ssize(limits.groups),
           .pages = pages,
-          .allowed_tokens = sequences * std::min(limits.vocabulary, kMaxAllowedTokens),
-          .mask_words = sequences * MaskWords(limits.vocabulary),
-          .biases = sequences * std::min(limits.vocabulary, kMaxBiases),
+          .allowed_tokens = steered * std::min(limits.vocabulary, kMaxAllowedTokens),
+          .mask_words = steered * MaskWords(limits.vocabulary),
+          .biases = steered * std::min(limits.vocabulary, kMaxBiases),
           .sampled = sequences};
 }
 
@@ -284,7 +286,7 @@ Scan StepStager::ChooseModes(const StepPlan& plan) {
     }
   }
   CHECK(modes_.size() == plan.samples.size());
-  if (policy_ != nullptr && scan.samples > 0) {
+  if (policy_ != nullptr && scan.samples > 0 && !plan.never_scans) {
     // A step that reads the whole head for one sample has it for the others at no cost.
     const bool reads_whole = std::ranges::count(modes_, HeadMode::kWhole) > 0;
     if (plan.always_scans || (!reads_whole && policy_->ShouldScan(scan))) return scan;
@@ -307,8 +309,8 @@ void StepStager::StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, 
       rows[i] = inputs.samples++;
       row_samples_.push_back(&sample);
       arrays.sample_tokens.Add(token_places_[sample.token]);
-      arrays.sample_requests.Add(
-          {steering.settings, steering.prompt_tokens, sample.forced_token, steering.wants_logprob});
+      arrays.sample_requests.Add({steering.settings, steering.prompt_tokens, sample.forced_token,
+                                  steering.wants_logprob, steering.draw_offset});
       inputs.wants_alternatives = inputs.wants_alternatives || steering.wants_alternatives;
     }
     inputs.mode_starts[mode + 1] = inputs.samples;
