@@ -8,7 +8,9 @@
 #include "server/cli/commands.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
+#include "server/cli/scoring.h"
 #include "server/eval/benchmark.h"
+#include "server/serving/models/draft_loading.h"
 #include "server/serving/models/loading.h"
 
 namespace bitsift::cli {
@@ -30,7 +32,9 @@ void PrintAsJson(const BenchFlags& flags, const model::ModelInfo& info,
                                    {"prefill_runs", result.prefill.runs},
                                    {"decode_runs", result.decode.runs},
                                    {"decode_start", result.decode_start},
-                                   {"decode_weight_bytes_per_step", result.weight_bytes_per_step}};
+                                   {"decode_weight_bytes_per_step", result.weight_bytes_per_step},
+                                   {"draft_tokens", result.draft_tokens},
+                                   {"accepted_draft_tokens", result.accepted_draft_tokens}};
   if (flags.decode_only) report["prefill_tokens_per_s"] = nullptr;
   PrintJson(report);
 }
@@ -49,6 +53,25 @@ void PrintAsText(const BenchFlags& flags, const model::ModelInfo& info,
   if (!flags.decode_only)
     PrintRow(stdout, "Prefill", Describe(result.prefill, flags.streams, flags.prompt_tokens));
   PrintRow(stdout, "Decode", Describe(result.decode, flags.streams, flags.new_tokens));
+  if (flags.model.speculation == model::Speculation::kOff) return;
+  PrintRow(stdout, "Drafts",
+           absl::StrFormat("%d of %d guesses were accepted, for %d new tokens",
+                           result.accepted_draft_tokens, result.draft_tokens,
+                           int64_t{flags.repeat} * flags.streams * flags.new_tokens));
+  if (!flags.text)
+    PrintNote("replies to random prompts say little of speculation's gain (see --text)");
+}
+
+// Empty without a text. Enough tokens for every prompt to be another part of it, if it has them.
+absl::StatusOr<std::vector<int32_t>> ReadPromptText(const BenchFlags& flags,
+                                                    const std::filesystem::path& model) {
+  if (!flags.text) return std::vector<int32_t>();
+  ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(*flags.text));
+  ASSIGN_OR_RETURN(const text::TextDocuments documents, serving::ReadTextDocuments(model));
+  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(documents));
+  const int64_t prompts = (int64_t{flags.repeat} + 1) * flags.streams;
+  return TokenizeToScore(file, text, flags.prompt_tokens + 1,
+                         static_cast<int>(std::min<int64_t>(prompts, INT32_MAX)));
 }
 
 }  // namespace
@@ -57,9 +80,15 @@ absl::Status RunBench(const BenchFlags& flags) {
   ASSIGN_OR_RETURN(OpenedDevice device, serving::OpenDevice(flags.model));
   ProgressDisplay display;
   const Progress progress = display.AsProgress();
-  ASSIGN_OR_RETURN(
-      const std::filesystem::path folder,
-      serving::FetchModel(flags.model, serving::WantedFiles::kWeights, progress, PrintedHubLog()));
+  const bool reads_text = flags.text || (!flags.model.draft.empty() && !flags.model.weights.random);
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   serving::FetchModel(flags.model,
+                                       reads_text ? serving::WantedFiles::kWeightsAndText
+                                                  : serving::WantedFiles::kWeights,
+                                       progress, PrintedHubLog()));
+  ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> draft,
+                   serving::FetchDraft(flags.model, folder, progress, PrintedHubLog()));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> text, ReadPromptText(flags, folder));
 
   ASSIGN_OR_RETURN(const model::ModelSummary summary,
                    model::InspectModel(folder, flags.model.weights));
@@ -74,10 +103,12 @@ absl::Status RunBench(const BenchFlags& flags) {
       const std::unique_ptr<model::Model> model,
       serving::LoadModel({flags.model,
                           folder,
-                          {.context = context, .max_batch = flags.streams, .progress = progress}},
+                          {.context = context, .max_batch = flags.streams, .progress = progress},
+                          draft},
                          std::move(device.backend), PrintNote));
 
-  engine::Engine engine(*model, /*text=*/nullptr);
+  engine::Engine engine(*model, /*text=*/nullptr,
+                        {.speculation = serving::SpeculationOf(flags.model)});
   ASSIGN_OR_RETURN(const eval::BenchmarkResult result,
                    eval::RunBenchmark(engine, {.prompt_tokens = flags.prompt_tokens,
                                                .new_tokens = flags.new_tokens,
@@ -85,6 +116,7 @@ absl::Status RunBench(const BenchFlags& flags) {
                                                .repeat = flags.repeat,
                                                .decode_only = flags.decode_only,
                                                .weight_bits = flags.weight_bits,
+                                               .text = text,
                                                .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), result);

@@ -12,6 +12,7 @@ namespace bitsift::cli {
 
 struct BenchFlags {
   serving::LoadSettings model;
+  std::optional<std::string> text;  // a path
   int prompt_tokens = 512;
   int new_tokens = 128;
   int streams = 1;

@@ -27,6 +27,11 @@ std::string DescribeModel(const model::ModelInfo& info) {
                          info.format);
 }
 
+std::string DescribeDrafter(const model::ModelInfo& info) {
+  return absl::StrFormat("from %s, with %s of weights", info.drafter,
+                         DescribeBytes(info.drafter_bytes));
+}
+
 std::string DescribeDevice(const DeviceInfo& device) {
   return absl::StrFormat("%s (%s)", device.name, device.description);
 }

@@ -19,6 +19,9 @@ std::string DescribeBytes(int64_t bytes);
 // "llama, 134.5M parameters, int4g32".
 std::string DescribeModel(const model::ModelInfo& info);
 
+// Of its draft model or MTP head, which it must have.
+std::string DescribeDrafter(const model::ModelInfo& info);
+
 // "cpu (AVX2, 8 threads)".
 std::string DescribeDevice(const DeviceInfo& device);
 

@@ -25,7 +25,7 @@ class Engine::Loop {
         text_(text),
         options_(std::move(options)),
         runner_(runner),
-        scheduler_(limits_),
+        scheduler_(limits_, options_.speculation, StepsOf(runner.draft_runner())),
         stats_{scheduler_.stats()},
         guides_(text, limits_.vocabulary, [this] { OnMask(); }),
         thread_([this] { Run(); }) {}
@@ -48,11 +48,13 @@ class Engine::Loop {
   absl::Status CheckRoom(int replies) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void OnMask();
+  std::optional<DraftSteps> StepsOf(model::StepRunner* draft_runner);
 
   // On the engine's thread.
   void Run();
   bool AwaitWork();
   absl::Status Step();
+  absl::Time SubmitStep(model::StepRunner& runner, const model::StepPlan& plan) const;
   void Deliver();
   void Fail(const absl::Status& error);
 
@@ -65,6 +67,7 @@ class Engine::Loop {
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Responder>> responders_;
   bool found_no_work_ = false;
+  absl::Time step_start_;  // when the oldest step in flight got the device
 
   mutable Mutex mutex_;
   CondVar work_arrived_;
@@ -162,6 +165,26 @@ void Engine::Loop::OnMask() {
   work_arrived_.NotifyOne();
 }
 
+std::optional<DraftSteps> Engine::Loop::StepsOf(model::StepRunner* draft_runner) {
+  if (draft_runner == nullptr) return std::nullopt;
+  const auto run =
+      [this, draft_runner](const model::StepPlan& plan) -> absl::StatusOr<DraftSteps::Outcome> {
+    const absl::Time start = SubmitStep(*draft_runner, plan);
+    ASSIGN_OR_RETURN(const std::span<const model::RunResult> results, draft_runner->Collect());
+    return DraftSteps::Outcome{results, absl::Now() - start};
+  };
+  return DraftSteps{draft_runner->limits(), run};
+}
+
+// Returns when the step was given to the device, which on a CPU may be after another engine's.
+absl::Time Engine::Loop::SubmitStep(model::StepRunner& runner, const model::StepPlan& plan) const {
+  std::unique_lock turn(*options_.cpu_lock, std::defer_lock);
+  if (!limits_.asynchronous) turn.lock();
+  const absl::Time start = absl::Now();
+  runner.Submit(plan);
+  return start;
+}
+
 void Engine::Loop::Run() {
   absl::Status device;
   while (AwaitWork()) {
@@ -205,26 +228,24 @@ bool Engine::Loop::AwaitWork() {
 // Submits the next step if there is one, and then collects the oldest, unless the device has room
 // for another step to be planned ahead.
 absl::Status Engine::Loop::Step() {
+  // Replies are delivered while a GPU works, and before a CPU's step or a draft takes this thread.
+  if (runner_.draft_runner() != nullptr) Deliver();
   const model::StepPlan* plan = scheduler_.Plan(absl::Now());
-  // Replies are delivered while a GPU works, and before a CPU's step takes this thread.
-  if (limits_.asynchronous) {
-    if (plan != nullptr) runner_.Submit(*plan);
-    Deliver();
-  } else {
-    Deliver();
-    if (plan != nullptr) {
-      const std::lock_guard turn(*options_.cpu_lock);
-      runner_.Submit(*plan);
-    }
-  }
-
   const int in_flight = scheduler_.steps_in_flight();
+  if (!limits_.asynchronous) Deliver();
+  if (plan != nullptr) {
+    const absl::Time start = SubmitStep(runner_, *plan);
+    if (in_flight == 1) step_start_ = start;
+  }
+  if (limits_.asynchronous) Deliver();
+
   found_no_work_ = in_flight == 0;
   const bool may_plan_ahead =
       limits_.asynchronous && plan != nullptr && in_flight < model::StepRunner::kMaxStepsInFlight;
   if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::span<const model::RunResult> results, runner_.Collect());
-  scheduler_.Complete(results);
+  const absl::Time end = absl::Now();
+  scheduler_.Complete(results, end - std::exchange(step_start_, end));
   return absl::OkStatus();
 }
 

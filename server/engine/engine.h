@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/locks.h"
+#include "server/engine/draft/options.h"
 #include "server/engine/reply/reply.h"
 #include "server/engine/request/request.h"
 #include "server/engine/stats.h"
@@ -27,6 +28,7 @@ struct EngineOptions {
   size_t max_unread_bytes = std::numeric_limits<size_t>::max();
   // The least time between two parts of a reply, but for its last. Faster tokens share a part.
   absl::Duration send_interval;
+  SpeculationOptions speculation;  // if the runner has room for drafts
   // Held for each step on the CPU. A step uses every core, so the engines of a server share one
   // lock.
   std::shared_ptr<TicketLock> cpu_lock = std::make_shared<TicketLock>();

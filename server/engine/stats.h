@@ -29,8 +29,9 @@ struct SchedulerStats {
   int running = 0;
   int waiting = 0;
   int total_pages = 0;
-  int used_pages = 0;    // held by requests
-  int cached_pages = 0;  // held only by the prefix cache, and evictable
+  int used_pages = 0;        // held by requests
+  int cached_pages = 0;      // held only by the prefix cache, and evictable
+  int used_draft_pages = 0;  // in a draft runner's own pool
 
   // Totals since the start.
   int64_t steps = 0;
@@ -42,6 +43,8 @@ struct ReplyStats {
   // Of the requests that have finished, well or not.
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t draft_tokens = 0;
+  int64_t accepted_draft_tokens = 0;
 
   int64_t completion_tokens = 0;
   Durations first_token;

@@ -1,6 +1,8 @@
 #include "server/eval/benchmark.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <chrono>
 #include <utility>
 
@@ -42,22 +44,30 @@ absl::Status CheckOptions(const BenchmarkOptions& options, const model::StepLimi
   return absl::OkStatus();
 }
 
-// The first `length` tokens of each stream's endless prompt.
-Prompts RandomPrompts(uint64_t seed, int streams, int length, int vocabulary) {
-  Prompts prompts(streams, std::vector<int32_t>(length));
-  for (int stream = 0; stream < streams; ++stream) {
+// The first `length` tokens of each stream's endless prompt, in one run.
+Prompts PromptsOf(const BenchmarkOptions& options, int64_t run, int length, int vocabulary) {
+  Prompts prompts(options.streams, std::vector<int32_t>(length));
+  for (int stream = 0; stream < options.streams; ++stream) {
+    const int64_t index = run * options.streams + stream;
     for (int i = 0; i < length; ++i) {
       prompts[stream][i] =
-          static_cast<int32_t>(RandomBits(RandomBits(seed, stream), i) % vocabulary);
+          options.text.empty()
+              ? static_cast<int32_t>(RandomBits(index, i) % vocabulary)
+              : options.text[(index * (options.prompt_tokens + 1) + i) % options.text.size()];
     }
   }
   return prompts;
 }
 
+// No two streams or runs on one engine share a tenant, so none finds another's prompt in the cache.
+engine::Tenant TenantOf(uint64_t seed, uint64_t stream) {
+  return std::bit_cast<engine::Tenant>(std::array<uint64_t, 4>{seed, stream});
+}
+
 // Runs all the prompts at once, and returns how many seconds that took. Each must find `cached`
 // tokens in the prefix cache.
-absl::StatusOr<double> TimePass(engine::Engine& engine, Prompts prompts, int cached, int new_tokens,
-                                std::optional<int64_t> weight_bits) {
+absl::StatusOr<double> TimePass(engine::Engine& engine, Prompts prompts, uint64_t seed, int cached,
+                                int new_tokens, std::optional<int64_t> weight_bits) {
   const auto start = std::chrono::steady_clock::now();
   std::vector<engine::Reply> replies;
   for (std::vector<int32_t>& prompt : prompts) {
@@ -66,7 +76,8 @@ absl::StatusOr<double> TimePass(engine::Engine& engine, Prompts prompts, int cac
                                     .max_tokens = new_tokens,
                                     .sampling = {.values = {{"temperature", 0}}},
                                     .ignore_eos = true,
-                                    .weight_bits = weight_bits}));
+                                    .weight_bits = weight_bits,
+                                    .tenant = TenantOf(seed, replies.size())}));
     replies.push_back(std::move(reply));
   }
   for (engine::Reply& reply : replies) {
@@ -95,16 +106,17 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,
   BenchmarkResult result{.decode_start = DecodeStart(options, limits.context)};
   const int64_t runs = int64_t{options.repeat} + 1;
   uint64_t seed = 0;
+  int64_t prompt_set = 0;
   const auto time_pass = [&](int length, int cached, int new_tokens) {
-    return TimePass(engine, RandomPrompts(seed, options.streams, length, limits.vocabulary), cached,
+    return TimePass(engine, PromptsOf(options, prompt_set, length, limits.vocabulary), seed, cached,
                     new_tokens, options.weight_bits);
   };
   for (int64_t run = 0; run < runs; ++run) {
     if (options.progress) options.progress("Benchmarking", run, runs);
     const bool warm_up = run == 0;
     if (warm_up || !options.decode_only) {
-      // No two passes on one engine have the same seed, so none finds its prompts in the cache.
       seed = engine.stats().steps;
+      prompt_set = run;
       ASSIGN_OR_RETURN(const double prefill, time_pass(options.prompt_tokens, 0, 1));
       if (!warm_up)
         result.prefill.runs.push_back(options.prompt_tokens / prefill * options.streams);
@@ -119,6 +131,10 @@ absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,
                      time_pass(result.decode_start + 1, result.decode_start, options.new_tokens));
     if (!warm_up) result.decode.runs.push_back(options.new_tokens / decode * options.streams);
     const engine::EngineStats after = engine.stats();
+    if (!warm_up) {
+      result.draft_tokens += after.draft_tokens - before.draft_tokens;
+      result.accepted_draft_tokens += after.accepted_draft_tokens - before.accepted_draft_tokens;
+    }
     result.weight_bytes_per_step =
         (after.decoded_bytes - before.decoded_bytes) / (after.steps - before.steps);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -16,6 +17,9 @@ struct BenchmarkOptions {
   int repeat = 3;            // timed runs, after a warm-up
   bool decode_only = false;  // reads one set of prompts, untimed, for all the runs
   std::optional<int64_t> weight_bits;
+  // Prompts are stretches of these tokens, which start again at their end. If empty, they are
+  // random.
+  std::span<const int32_t> text;
   Progress progress;
 };
 
@@ -30,9 +34,12 @@ struct BenchmarkResult {
   Throughput decode;
   int decode_start = 0;               // the position of the first token that is decoded
   int64_t weight_bytes_per_step = 0;  // that decoding needs
+  // Totals of the timed decoding.
+  int64_t draft_tokens = 0;
+  int64_t accepted_draft_tokens = 0;
 };
 
-// Times an otherwise idle engine on new random prompts. Prefill and decode are separate passes, so
+// Times an otherwise idle engine on new prompts. Prefill and decode are separate passes, so
 // no step holds both. Options that do not fit the engine's context, batch or KV cache all at once
 // are INVALID_ARGUMENT.
 absl::StatusOr<BenchmarkResult> RunBenchmark(engine::Engine& engine,

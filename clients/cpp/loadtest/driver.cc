@@ -107,6 +107,7 @@ class Calls {
     trace.finished = true;
     trace.prompt_tokens = piece.usage().prompt_tokens();
     trace.cached_tokens = piece.usage().cached_tokens();
+    trace.accepted_draft_tokens = piece.usage().accepted_draft_tokens();
   }
 
   const std::string api_key_;

@@ -130,6 +130,12 @@ void Warn(const LoadResults& results) {
     absl::FPrintF(stderr, "note: %d of %d prompt tokens came from the prefix cache\n",
                   results.cached_tokens, results.prompt_tokens);
   }
+  if (results.accepted_draft_tokens > 0) {
+    absl::FPrintF(stderr,
+                  "note: the server guessed %d new tokens ahead; replies to random prompts often "
+                  "repeat themselves, which flatters speculation (see serve --speculate)\n",
+                  results.accepted_draft_tokens);
+  }
 }
 
 absl::Status CheckNoneFailed(int64_t failed, int64_t sent) {

@@ -72,6 +72,7 @@ void AddResults(const LoadResults& results, Object& json) {
   json["completion_tokens"] = results.new_tokens;
   json["prompt_tokens"] = results.prompt_tokens;
   json["cached_tokens"] = results.cached_tokens;
+  json["accepted_draft_tokens"] = results.accepted_draft_tokens;
   for (const Latency& latency : kLatencies) {
     const Histogram& times = results.*latency.times;
     json[latency.key] = TimesAsJson(times, MaxOf(results, times));

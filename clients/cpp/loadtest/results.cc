@@ -42,6 +42,7 @@ void LoadResults::End(const RequestTrace& trace, const absl::Status& status, dou
     new_tokens += trace.new_tokens;
     prompt_tokens += trace.prompt_tokens;
     cached_tokens += trace.cached_tokens;
+    accepted_draft_tokens += trace.accepted_draft_tokens;
   } else if (absl::IsResourceExhausted(status) && trace.new_tokens == 0) {
     ++rejected;
     refusal.Add((now - trace.start) * kMs);

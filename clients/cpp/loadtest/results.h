@@ -18,6 +18,7 @@ struct RequestTrace {
   int64_t new_tokens = 0;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t accepted_draft_tokens = 0;
   bool finished = false;  // a finish reason has come
 };
 
@@ -53,6 +54,7 @@ struct LoadResults {
   int64_t new_tokens = 0;  // of requests that did not fail
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t accepted_draft_tokens = 0;
 
   Histogram ttft;
   Histogram itl;             // the wait for a message is shared evenly among its tokens

@@ -85,6 +85,9 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0
+    # These depend on the server's load, so equal replies may differ in them.
+    draft_tokens: int = field(default=0, compare=False)
+    accepted_draft_tokens: int = field(default=0, compare=False)
 
 
 @dataclass

@@ -156,6 +156,8 @@ v1::GenerateResponse ToGenerateResponse(engine::Output output) {
   usage.set_cached_tokens(output.usage.cached_tokens);
   usage.set_completion_tokens(output.usage.completion_tokens);
   usage.set_reasoning_tokens(output.usage.reasoning_tokens);
+  usage.set_draft_tokens(output.usage.draft_tokens);
+  usage.set_accepted_draft_tokens(output.usage.accepted_draft_tokens);
   for (std::string& warning : output.warnings) message.add_warnings(std::move(warning));
   return message;
 }

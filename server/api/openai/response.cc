@@ -32,7 +32,9 @@ OrderedJson UsageJson(const engine::Usage& usage) {
           {"completion_tokens", usage.completion_tokens},
           {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
           {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}},
-          {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}}};
+          {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
+          {"draft_tokens", usage.draft_tokens},
+          {"accepted_draft_tokens", usage.accepted_draft_tokens}};
 }
 
 }  // namespace

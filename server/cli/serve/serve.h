@@ -38,9 +38,9 @@ struct SecurityFlags {
 
 struct ServeFlags {
   std::vector<std::string> models;  // each MODEL or NAME=MODEL
-  serving::LoadSettings model;      // for all of them
-  std::string program;              // how this program was called, for the calls that it suggests
-  std::string name;                 // empty: the Hugging Face name, or the folder's
+  serving::LoadSettings model = {.speculation = model::Speculation::kAuto};  // for all of them
+  std::string program;  // how this program was called, for the calls that it suggests
+  std::string name;     // empty: the Hugging Face name, or the folder's
   std::optional<std::string> chat_template;  // a path
   int context = 0;  // this and the two memory settings: 0 as in ModelOptions
   int kv_cache_mb = 0;

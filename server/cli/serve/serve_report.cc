@@ -97,6 +97,7 @@ void LogSummary(Log& log, const ServeFlags& flags, const serving::ServedModel& m
            absl::StrFormat("%s of the weights stay on the host; the GPU holds %d of %d",
                            DescribeBytes(info.expert_bytes), info.cached_experts, info.experts));
   }
+  if (!info.drafter.empty()) LogRow(log, "Drafts", DescribeDrafter(info));
   LogRow(log, "Context", DescribeContext(flags, model));
   if (model.text() == nullptr) {
     LogRow(log, "No text", "there is no tokenizer.json, so requests must give token ids");

@@ -57,6 +57,7 @@ serving::LoaderOptions ToLoaderOptions(const ServeFlags& flags,
           .engine = {.max_queue = flags.max_queue,
                      .max_unread_bytes = static_cast<size_t>(flags.max_unread_kb) << 10,
                      .send_interval = absl::Milliseconds(flags.stream_interval_ms),
+                     .speculation = serving::SpeculationOf(flags.model),
                      .on_failure = std::move(on_fault)},
           .chat_template = flags.chat_template};
 }

@@ -53,13 +53,33 @@ int RecurrentGroup::RunEnd(const RecurrentHolding& holding, SnapshotPlaces place
 void RecurrentGroup::AddRun(RecurrentHolding& holding, int end,
                             std::vector<int32_t>& tables) const {
   CHECK(std::ssize(holding.pages) == state_pages_);
-  const bool reads_snapshot =
-      holding.source != kNoNode && holding.position == holding.source_place * kPageTokens;
-  const std::vector<PageId>& before =
-      reads_snapshot ? snapshots_.at(holding.source).pages : holding.pages;
+  const bool reads_saved = !holding.saved.empty() && holding.position == holding.trial_start;
+  const std::vector<PageId>& before = holding.reads_snapshot() ? snapshots_.at(holding.source).pages
+                                      : reads_saved            ? holding.saved
+                                                               : holding.pages;
   tables.insert(tables.end(), before.begin(), before.end());
   tables.insert(tables.end(), holding.pages.begin(), holding.pages.end());
   holding.position = end;
+}
+
+// A trial is worth less than the snapshots that it would evict from a small pool.
+bool RecurrentGroup::CanBeginTrial(const RecurrentHolding& holding) const {
+  return holding.reads_snapshot() || pool_.available() > 2 * state_pages_;
+}
+
+void RecurrentGroup::BeginTrial(RecurrentHolding& holding) {
+  DCHECK(holding.saved.empty() && !holding.pages.empty());
+  holding.trial_start = holding.position;
+  if (holding.reads_snapshot()) return;
+  holding.saved.swap(holding.pages);
+  for (int i = 0; i < state_pages_; ++i) holding.pages.push_back(pool_.Allocate());
+}
+
+void RecurrentGroup::EndTrial(RecurrentHolding& holding, bool keeps) {
+  if (!keeps) holding.position = holding.trial_start;
+  if (!keeps && !holding.saved.empty()) holding.saved.swap(holding.pages);
+  for (const PageId page : holding.saved) pool_.Release(page);
+  holding.saved.clear();
 }
 
 void RecurrentGroup::Commit(RecurrentHolding& holding, std::span<const NodeId> published,

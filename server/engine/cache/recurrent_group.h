@@ -27,6 +27,9 @@ struct RecurrentHolding {
   // The snapshot that it holds, which the next run reads if it is at `position`.
   NodeId source = kNoNode;
   int source_place = 0;
+  // While runs are on trial: where they started, and the state there, unless `source` has it.
+  int trial_start = 0;
+  std::vector<PageId> saved;
   // The places of the snapshots that it keeps for later requests. 0 stands for none.
   int start = 0;  // that it was admitted at
   int branch = 0;
@@ -34,6 +37,9 @@ struct RecurrentHolding {
   std::vector<int> passing;  // the latest two of any others, ascending
 
   bool Keeps(int place) const;
+  bool reads_snapshot() const {
+    return source != kNoNode && position == source_place * kPageTokens;
+  }
   // The latest of those that are not passing: where a next turn resumes if it drops the reply.
   int anchor() const { return std::max({start, branch, prompt_end}); }
 };
@@ -64,6 +70,11 @@ class RecurrentGroup {
 
   // Appends the page table of a run to position `end`, and counts the run as done.
   void AddRun(RecurrentHolding& holding, int end, std::vector<int32_t>& tables) const;
+
+  // As StateCache's. The runs on trial write a second set of pages.
+  bool CanBeginTrial(const RecurrentHolding& holding) const;
+  void BeginTrial(RecurrentHolding& holding);
+  void EndTrial(RecurrentHolding& holding, bool keeps);
 
   // Lets go of a snapshot that a run has read, and makes one if the state is at the end of
   // `published`, which are the sequence's nodes in the tree. Its runs must have been submitted.

@@ -68,6 +68,20 @@ int StateCache::RunEnd(const Holding& holding, int end) const {
   return recurrent_ ? RecurrentGroup::RunEnd(holding.recurrent, PlacesOf(holding), end) : end;
 }
 
+bool StateCache::CanBeginTrial(const Holding& holding) const {
+  return !recurrent_ || recurrent_->CanBeginTrial(holding.recurrent);
+}
+
+bool StateCache::BeginTrial(Holding& holding) {
+  if (!CanBeginTrial(holding)) return false;
+  if (recurrent_) recurrent_->BeginTrial(holding.recurrent);
+  return true;
+}
+
+void StateCache::EndTrial(Holding& holding, bool keeps) {
+  if (recurrent_) recurrent_->EndTrial(holding.recurrent, keeps);
+}
+
 void StateCache::ForgoSnapshot(Holding& holding) {
   if (recurrent_) recurrent_->ForgoSnapshot(holding.recurrent);
 }

@@ -77,6 +77,13 @@ class StateCache {
   // taken in its token for good.
   bool CanRerun() const { return !recurrent_; }
 
+  // Puts the sequence's next runs on trial, as they have guesses: unless EndTrial `keeps` them, a
+  // recurrent state goes back to where it is now. That may take pages, and fails without them. The
+  // first of the runs must have its pages, and nothing may be committed meanwhile.
+  bool CanBeginTrial(const Holding& holding) const;
+  bool BeginTrial(Holding& holding);
+  void EndTrial(Holding& holding, bool keeps);
+
   // Gives up a snapshot that the sequence has just made or resumed from, if that spares it pages.
   void ForgoSnapshot(Holding& holding);
 

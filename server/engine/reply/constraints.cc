@@ -5,6 +5,32 @@
 
 namespace bitsift::engine {
 
+class Constraints::Ahead final : public Lookahead {
+ public:
+  explicit Ahead(const Constraints& start) : copy_(start) {
+    if (start.guide_) copy_.guide_ = start.guide_->Fork();
+  }
+
+  std::optional<model::TokenFilter> NextFilter() const override { return copy_.NextFilter(); }
+
+  int32_t ForcedToken() const override {
+    if (copy_.ends_reasoning()) {
+      const int32_t token = copy_.options_.end_of_reasoning[copy_.forced_];
+      if (token < copy_.options_.vocabulary) return token;
+    }
+    return copy_.guide_ ? copy_.guide_->mask()->forced.value_or(kNoToken) : kNoToken;
+  }
+
+  void Accept(int32_t token) override {
+    copy_.Accept(token, copy_.options_.in_reasoning, /*in_character=*/false);
+  }
+
+ private:
+  Constraints copy_;
+};
+
+std::unique_ptr<Lookahead> Constraints::LookAhead() const { return std::make_unique<Ahead>(*this); }
+
 Constraints Constraints::StartAnother() const {
   Constraints another(options_);
   if (guide_) another.guide_ = guide_->StartAnother();

@@ -51,6 +51,9 @@ class Constraints {
   // Nothing while a mask is being built. Valid until Accept.
   std::optional<model::TokenFilter> NextFilter() const;
 
+  // NextFilter must be known. The lookahead takes the reply to stay in the part that it is in.
+  std::unique_ptr<Lookahead> LookAhead() const;
+
   // `in_reasoning` is whether the reply is in its reasoning after the token, and `in_character`
   // whether the token ends inside a character, where reasoning is not cut off.
   void Accept(int32_t token, bool in_reasoning, bool in_character);
@@ -58,6 +61,8 @@ class Constraints {
   absl::Status status() const { return guide_ ? guide_->status() : absl::OkStatus(); }
 
  private:
+  class Ahead;
+
   bool ends_reasoning() const;
   model::TokenFilter WithoutEnds(model::TokenFilter filter) const;
 

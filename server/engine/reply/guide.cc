@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "absl/time/clock.h"
 #include "base/status.h"
 
 namespace bitsift::engine {
@@ -13,6 +14,13 @@ std::shared_ptr<Guide> Guide::StartAnother() const {
   return guide;
 }
 
+std::shared_ptr<Guide> Guide::Fork() const {
+  auto guide = std::make_shared<Guide>(owner_, matcher_);
+  guide->builds_ = false;
+  guide->mask_ = mask_;
+  return guide;
+}
+
 void Guide::Accept(int32_t token) {
   matcher_.Accept(token);
   SeekMask();
@@ -20,15 +28,26 @@ void Guide::Accept(int32_t token) {
 
 void Guide::SeekMask() {
   mask_ = matcher_.FindMask();
-  if (*mask_ != nullptr) return;
+  if (*mask_ != nullptr || !builds_) return;
   building_ = true;
   owner_.builder_.Post([weak = weak_from_this()] {
     const std::shared_ptr<Guide> self = weak.lock();
     if (self == nullptr) return;
     self->mask_ = self->matcher_.BuildMask();
+    self->BuildForcedMasks();
     self->building_ = false;
     self->owner_.on_mask_();
   });
+}
+
+// The reply is about to need these, and a draft of forced text needs them first.
+void Guide::BuildForcedMasks() const {
+  const absl::Time deadline = absl::Now() + absl::Milliseconds(1);
+  text::grammar::Matcher ahead = matcher_;
+  for (auto mask = mask_; mask.ok() && (*mask)->forced && absl::Now() < deadline;) {
+    ahead.Accept(*(*mask)->forced);
+    mask = ahead.BuildMask();
+  }
 }
 
 absl::StatusOr<std::shared_ptr<const CompiledRules>> Guides::Compile(const text::ReplyRules& rules,

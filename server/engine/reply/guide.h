@@ -40,6 +40,9 @@ class Guide : public std::enable_shared_from_this<Guide> {
   // A guide for another reply in the same format, from the reply's start.
   std::shared_ptr<Guide> StartAnother() const;
 
+  // A guide that goes on from here, with only the masks that are cached. This one must have a mask.
+  std::shared_ptr<Guide> Fork() const;
+
   // The next token's mask. Null while it is being built, or if building has failed.
   const text::grammar::TokenMask* mask() const {
     return !building_ && mask_.ok() ? mask_->get() : nullptr;
@@ -53,9 +56,11 @@ class Guide : public std::enable_shared_from_this<Guide> {
   friend class Guides;
 
   void SeekMask();
+  void BuildForcedMasks() const;
 
   Guides& owner_;
   const text::grammar::Matcher start_;
+  bool builds_ = true;
   std::atomic<bool> building_ = false;  // While it is set, the builder's thread owns all below.
   text::grammar::Matcher matcher_;
   absl::StatusOr<std::shared_ptr<const text::grammar::TokenMask>> mask_;

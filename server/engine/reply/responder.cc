@@ -63,6 +63,10 @@ std::optional<model::TokenFilter> Responder::NextFilter() const {
   return composer_->constraints().NextFilter();
 }
 
+std::unique_ptr<Lookahead> Responder::LookAhead() const {
+  return composer_->constraints().LookAhead();
+}
+
 void Responder::OnAlternatives(const model::Alternatives& alternatives) {
   std::vector<TokenLogprob>& best = Scores().alternatives.emplace_back(alternatives_);
   std::ranges::partial_sort_copy(alternatives, best, [](TokenLogprob one, TokenLogprob other) {
@@ -99,6 +103,8 @@ void Responder::Count(absl::Time now, ReplyStats& stats) {
   if (!finished()) return;
   stats.prompt_tokens += unsent_.usage.prompt_tokens;
   stats.cached_tokens += unsent_.usage.cached_tokens;
+  stats.draft_tokens += unsent_.usage.draft_tokens;
+  stats.accepted_draft_tokens += unsent_.usage.accepted_draft_tokens;
   if (unsent_.status.ok()) stats.whole_request.Add(now - options_.arrival);
 }
 

@@ -38,6 +38,7 @@ class Responder final : public SequenceListener {
 
   absl::Status CheckWanted() const override;
   std::optional<model::TokenFilter> NextFilter() const override;
+  std::unique_ptr<Lookahead> LookAhead() const override;
   void OnAlternatives(const model::Alternatives& alternatives) override;
   bool OnToken(const SampleResult& sample) override;
   void OnEnd(const absl::Status& status, const Usage& usage) override;

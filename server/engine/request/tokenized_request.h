@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct Usage {
   int cached_tokens = 0;  // of the prompt's, those that came from the prefix cache
   int completion_tokens = 0;
   int reasoning_tokens = 0;  // of the completion's
+  int draft_tokens = 0;      // guesses that steps have verified
+  int accepted_draft_tokens = 0;
 };
 
 struct TokenizedRequest {
@@ -44,6 +47,23 @@ struct TokenizedRequest {
   bool uses_prefix_cache = true;
   int alternatives = 0;
   bool scores_prompt = false;  // as a score does, before it generates
+};
+
+// The filters that a guided reply would have, if it went on with some guesses. They may be wrong,
+// so each is compared with the real one before its sample counts.
+class Lookahead {
+ public:
+  virtual ~Lookahead() = default;
+
+  // As SequenceListener's, and valid until Accept. Nothing if it cannot be had without a wait.
+  virtual std::optional<model::TokenFilter> NextFilter() const = 0;
+
+  // The token that is likeliest to spell what must come next. kNoToken if there is a choice of
+  // text.
+  virtual int32_t ForcedToken() const = 0;
+
+  // The filter must allow the token.
+  virtual void Accept(int32_t token) = 0;
 };
 
 // Hears what becomes of a request. It must not call the scheduler.
@@ -61,6 +81,9 @@ class SequenceListener {
   // While guided: what its next token may be, once that is known. An empty filter rules nothing
   // out. Valid until OnToken.
   virtual std::optional<model::TokenFilter> NextFilter() const { return std::nullopt; }
+
+  // While NextFilter is known: a lookahead from there. Without one, a guided reply has no drafts.
+  virtual std::unique_ptr<Lookahead> LookAhead() const { return nullptr; }
 
   // Comes before each OnToken of a request that wants them.
   virtual void OnAlternatives(const model::Alternatives& /*alternatives*/) {}

@@ -17,7 +17,7 @@ const model::StepPlan* Scheduler::Plan(absl::Time now) {
   for (const auto& sequence : running_) sequence->Poll(now);
   for (const auto& sequence : waiting_) sequence->Poll(now);
   RemoveEnded();
-  if (AwaitsGuidedRuns()) return nullptr;
+  if (AwaitsGuidedRuns() || AwaitsDrafts()) return nullptr;
   // Before any page is taken, so that what has left one sequence's window is still there for
   // others.
   for (const auto& sequence : running_) sequence->Commit();
@@ -26,29 +26,33 @@ const model::StepPlan* Scheduler::Plan(absl::Time now) {
   AdmitWaiting();
 
   plan_.Clear(limits_.groups.size());
-  StepAt(planned_steps_).clear();
-  chunks_.clear();
-  for (const auto& sequence : running_) {
-    if (sequence->runnable() > 1) {
-      chunks_.push_back({.sequence = sequence.get(), .arrival = chunks_.size()});
-    } else if (sequence->runnable() == 1) {
-      PlanRun(*sequence, 1);
-    }
-  }
+  const int decoded_tokens = SortRunning();
+  Step& step = StepAt(planned_steps_);
+  step.sequences.clear();
+  step.has_prompts = !chunks_.empty();
+  step.has_drafts = false;
+  // Prompts fill a step with tokens that are certain to count.
+  if (!step.has_prompts && steps_in_flight() == 0) Speculate(decoded_tokens);
+  for (Sequence* const sequence : decoding_) PlanRun(*sequence, sequence->runnable());
 
-  const int decodes = static_cast<int>(plan_.runs.size());
-  const int budget = limits_.tokens - decodes;
-  const bool streams_would_stall = decodes > 0 && !limits_.asynchronous;
+  const int budget = limits_.tokens - decoded_tokens;
+  const bool streams_would_stall = decoded_tokens > 0 && !limits_.asynchronous;
   PlanPrompts(streams_would_stall ? std::min(budget, kPromptTokensBesideDecodes) : budget);
   if (plan_.runs.empty()) return nullptr;
+  step.tokens = static_cast<int>(plan_.tokens.size());
   ++planned_steps_;
   return &plan_;
 }
 
-void Scheduler::Complete(std::span<const model::RunResult> results) {
-  const std::vector<Sequence*>& step = StepAt(completed_steps_++);
-  CHECK(results.size() == step.size());
-  for (size_t i = 0; i < step.size(); ++i) step[i]->CompleteRun(results[i]);
+void Scheduler::Complete(std::span<const model::RunResult> results, absl::Duration took) {
+  const Step& step = StepAt(completed_steps_++);
+  CHECK(results.size() == step.sequences.size());
+  for (size_t i = 0; i < results.size(); ++i) step.sequences[i]->CompleteRun(results[i]);
+  if (step.has_prompts) {
+    speculator_.costs().Interrupt();
+  } else {
+    speculator_.costs().Record(static_cast<int>(results.size()), step.tokens, took);
+  }
   RemoveEnded();
 }
 
@@ -67,6 +71,7 @@ SchedulerStats Scheduler::stats() const {
           .total_pages = limits_.pages,
           .used_pages = cache_.pool().used(),
           .cached_pages = cache_.pool().evictable(),
+          .used_draft_pages = speculator_.used_draft_pages(),
           .steps = completed_steps_,
           .preemptions = preemptions_};
 }
@@ -83,6 +88,17 @@ bool Scheduler::AwaitsGuidedRuns() const {
   const auto is_guided = [](const auto& sequence) { return sequence->guided(); };
   return steps_in_flight() > 0 &&
          2 * std::ranges::count_if(running_, is_guided) > std::ssize(running_);
+}
+
+// A draft follows tokens that the host has seen, and where a sequence stands after one is known
+// only once it is verified. So no step is planned ahead of a verifying step, or in place of one.
+bool Scheduler::AwaitsDrafts() {
+  if (steps_in_flight() == 0 || limits_.drafts == 0) return false;
+  if (StepAt(completed_steps_).has_drafts) return true;
+  const int tokens = SortRunning();
+  if (!chunks_.empty()) return false;
+  const Speculator::Step step = BeginDrafts(tokens);
+  return !step.drafts.empty() && speculator_.MayPay(step);
 }
 
 // Gives each sequence the pages for its next token, preempting the youngest to find them. Returns
@@ -124,6 +140,53 @@ void Scheduler::AdmitWaiting() {
   }
 }
 
+// Divides the sequences that can run into `decoding_` and `chunks_`, and returns the tokens of the
+// former. A replay decodes, unless the step has no room for it.
+int Scheduler::SortRunning() {
+  decoding_.clear();
+  chunks_.clear();
+  int tokens = 0;
+  int spare = limits_.tokens - static_cast<int>(running_.size());
+  for (const auto& sequence : running_) {
+    const int length = sequence->runnable();
+    if (length == 0) continue;
+    if (length == 1 || (sequence->replays() && length - 1 <= spare)) {
+      decoding_.push_back(sequence.get());
+      tokens += length;
+      spare -= length - 1;
+    } else {
+      chunks_.push_back({.sequence = sequence.get(), .arrival = chunks_.size()});
+    }
+  }
+  return tokens;
+}
+
+Speculator::Step Scheduler::BeginDrafts(int tokens) {
+  const auto sequences = static_cast<int>(decoding_.size());
+  drafting_.clear();
+  drafts_.clear();
+  if (sequences == 0 || speculator_.Budget(sequences, tokens) == 0) return {};
+  for (Sequence* const sequence : decoding_) {
+    Speculating* const draft = sequence->BeginDraft(speculator_);
+    if (draft == nullptr) continue;
+    drafting_.push_back(sequence);
+    drafts_.push_back(draft);
+  }
+  return {sequences, tokens, drafts_};
+}
+
+void Scheduler::Speculate(int tokens) {
+  const Speculator::Step step = BeginDrafts(tokens);
+  if (step.drafts.empty()) return;
+  speculator_.Propose(step);
+  // No guess is worth a preemption, so drafts leave each sequence its next page.
+  const int64_t sequences = std::ssize(running_);
+  const PageCounts spare = {sequences, sequences * model::PagedGroups(limits_.groups)};
+  for (Sequence* const sequence : drafting_) {
+    if (sequence->AdoptDraft(spare) > 0) StepAt(planned_steps_).has_drafts = true;
+  }
+}
+
 // The oldest prompt has half the budget, so it cannot starve. The rest goes to those nearest their
 // end, so a short prompt overtakes a long one, and equal ones finish one after the other. A chunk
 // is cut to the pages that there are, since a window's claim covers only a short one.
@@ -144,7 +207,7 @@ void Scheduler::PlanPrompts(int budget) {
 
 void Scheduler::PlanRun(Sequence& sequence, int length) {
   sequence.PlanRun(length, plan_);
-  StepAt(planned_steps_).push_back(&sequence);
+  StepAt(planned_steps_).sequences.push_back(&sequence);
 }
 
 }  // namespace bitsift::engine

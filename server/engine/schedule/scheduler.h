@@ -4,12 +4,15 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/engine/cache/state_cache.h"
+#include "server/engine/draft/speculator.h"
 #include "server/engine/request/tokenized_request.h"
 #include "server/engine/schedule/sequence.h"
 #include "server/engine/stats.h"
@@ -24,7 +27,10 @@ class Scheduler {
   // about as long for each token, and the stream stands still meanwhile.
   static constexpr int kPromptTokensBesideDecodes = 64;
 
-  explicit Scheduler(const model::StepLimits& limits) : limits_(limits), cache_(limits) {}
+  // It speculates if the limits have room for drafts. Plan then runs any `draft_steps`.
+  explicit Scheduler(const model::StepLimits& limits, SpeculationOptions speculation = {},
+                     std::optional<DraftSteps> draft_steps = std::nullopt)
+      : limits_(limits), cache_(limits), speculator_(limits, speculation, std::move(draft_steps)) {}
 
   // `listener` must live until its OnEnd, which may come from this or any later call.
   void Add(TokenizedRequest request, SequenceListener& listener);
@@ -35,8 +41,8 @@ class Scheduler {
   // StepRunner::kMaxStepsInFlight steps must be in flight.
   const model::StepPlan* Plan(absl::Time now);
 
-  // Takes the results of the oldest step in flight.
-  void Complete(std::span<const model::RunResult> results);
+  // Takes the results of the oldest step in flight, and the time for which it had the device.
+  void Complete(std::span<const model::RunResult> results, absl::Duration took = {});
 
   // Ends every request with `status`, and forgets the steps in flight. No request may be added
   // afterwards.
@@ -56,22 +62,33 @@ class Scheduler {
     int rest() const { return sequence->runnable() - length; }
   };
 
-  std::vector<Sequence*>& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
+  struct Step {
+    std::vector<Sequence*> sequences;  // for each run
+    int tokens = 0;
+    bool has_prompts = false;
+    bool has_drafts = false;
+  };
+
+  Step& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
   void RemoveEnded();
   bool AwaitsGuidedRuns() const;
+  bool AwaitsDrafts();
   bool GrowRunning();
   void AdmitWaiting();
+  int SortRunning();
+  Speculator::Step BeginDrafts(int tokens);
+  void Speculate(int tokens);
   void PlanPrompts(int budget);
   void PlanRun(Sequence& sequence, int length);
 
   const model::StepLimits limits_;
   StateCache cache_;
+  Speculator speculator_;
   // Both in order of arrival, and all that run are older than all that wait.
   std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
 
-  // The sequence of each run of the steps in flight.
-  std::array<std::vector<Sequence*>, model::StepRunner::kMaxStepsInFlight> steps_;
+  std::array<Step, model::StepRunner::kMaxStepsInFlight> steps_;
   int64_t planned_steps_ = 0;
   int64_t completed_steps_ = 0;
   int64_t preemptions_ = 0;
@@ -79,6 +96,9 @@ class Scheduler {
   // Members only so that they keep their capacity.
   model::StepPlan plan_;
   std::vector<Chunk> chunks_;
+  std::vector<Sequence*> decoding_;
+  std::vector<Sequence*> drafting_;   // of those
+  std::vector<Speculating*> drafts_;  // theirs
 };
 
 }  // namespace bitsift::engine

@@ -29,6 +29,7 @@ Sequence::Sequence(TokenizedRequest request, SequenceListener& listener, StateCa
 
 int Sequence::runnable() const {
   if (ended()) return 0;
+  if (guided() && !filter_ && replays_) return 0;
   if (guided() && !filter_) return std::max(cache_.RunEnd(holding_, size() - 1) - planned_, 0);
   // Once every known token is planned, the next is the one that the step in flight samples.
   const int end = cache_.RunEnd(holding_, std::min(std::max(size(), planned_ + 1), positions_));
@@ -81,6 +82,40 @@ void Sequence::Preempt() {
   preempted_ = true;
 }
 
+int Sequence::RoomForDraft(int longest) const {
+  int end = short_rope() ? std::min(positions_, short_context_) : positions_;
+  if (!cache_.CanRerun()) {
+    if (!cache_.CanBeginTrial(holding_)) return 0;
+    // A snapshot needs a run that ends with its page. That also bounds what is replayed.
+    end = std::min(end, model::PagesFor(size()) * kPageTokens);
+  }
+  const int replayed = std::max(size() - 1 - planned_, 0);
+  return std::min(longest - replayed, end - size());
+}
+
+Speculating* Sequence::BeginDraft(Speculator& speculator) {
+  if (ended() || next_sample_ != size() - 1 || (guided() && !filter_)) return nullptr;
+  const int room = RoomForDraft(speculator.longest_draft());
+  if (room <= 0) return nullptr;
+  std::unique_ptr<Lookahead> lookahead = guided() ? listener_->LookAhead() : nullptr;
+  if (guided() && lookahead == nullptr) return nullptr;
+  if (speculating_ == nullptr) speculating_ = speculator.Start(holding_, request_.steering);
+  speculating_->draft.Begin(tokens_, room, std::move(lookahead));
+  speculating_->tokens_left = positions_ - next_sample_;
+  return speculating_.get();
+}
+
+int Sequence::AdoptDraft(PageCounts spare) {
+  DCHECK(!in_flight() && planned_ + runnable() == size());
+  int end = size() + speculating_->draft.size();
+  if (!cache_.HasRoomFor(cache_.Missing(holding_, end) + spare))
+    end = std::min(end, holding_.end() * kPageTokens);
+  if (end == size() || !cache_.BeginTrial(holding_)) return 0;
+  trial_start_ = planned_;
+  drafts_ = cache_.Grow(holding_, end) - size();
+  return drafts_;
+}
+
 void Sequence::PlanRun(int length, model::StepPlan& plan) {
   DCHECK(length > 0 && length <= runnable());
   model::StepPlan::Run run = {planned_, length, request_.precision, short_rope()};
@@ -97,19 +132,27 @@ void Sequence::PlanRun(int length, model::StepPlan& plan) {
                             .filter = filter});
     ++run.samples;
   }
+  for (; run.drafts < drafts_; ++run.drafts, ++run.length, ++run.samples) {
+    const Draft& draft = speculating_->draft;
+    plan.samples.push_back({.token = static_cast<int32_t>(plan.tokens.size()),
+                            .steering = &request_.steering,
+                            .filter = draft.FilterAfter(run.drafts + 1)});
+    plan.tokens.push_back(draft.guesses()[run.drafts]);
+  }
   plan.runs.push_back(run);
   cache_.AppendTables(holding_, run, plan);
   planned_ = run.end();
+  replays_ = false;
   ++steps_in_flight_;
 }
 
 void Sequence::CompleteRun(const model::RunResult& result) {
   --steps_in_flight_;
   if (stale_run_) return UndoStaleRun();
-  for (size_t i = 0; i < result.samples.size() && !ended(); ++i) {
-    if (request_.steering.wants_alternatives && result.samples[i].token != kNoToken)
-      listener_->OnAlternatives(result.alternatives[i]);
-    Accept(result.samples[i]);
+  if (drafts_ > 0) {
+    Verify(result);
+  } else {
+    for (size_t i = 0; i < result.samples.size() && !ended(); ++i) Accept(result, i);
   }
   // No run is in flight then, as none is planned past the short context.
   if (short_rope() && size() > short_context_) {
@@ -136,12 +179,46 @@ void Sequence::End(const absl::Status& status) {
   if (!ended()) std::exchange(listener_, nullptr)->OnEnd(status, usage_);
 }
 
-void Sequence::Accept(const SampleResult& sample) {
+// A sample counts only if it was drawn after the very tokens, and under the very filter, that a
+// step without guesses would have had.
+void Sequence::Verify(const model::RunResult& result) {
+  const Draft& draft = speculating_->draft;
+  usage_.draft_tokens += drafts_;
+  for (int i = 0; i <= drafts_ && !ended(); ++i) {
+    if (i > 0 && !ExpectsFilter(draft.FilterAfter(i))) break;
+    const bool is_guessed = i < drafts_ && result.samples[i].token == draft.guesses()[i];
+    if (is_guessed) ++usage_.accepted_draft_tokens;
+    Accept(result, i);
+    if (!is_guessed) break;
+  }
+  DropRejectedGuesses();
+}
+
+bool Sequence::ExpectsFilter(model::TokenFilter filter) const {
+  const std::optional<model::TokenFilter> expected =
+      guided() ? listener_->NextFilter() : model::TokenFilter{};
+  return expected && std::ranges::equal(expected->listed, filter.listed) &&
+         std::ranges::equal(expected->mask, filter.mask);
+}
+
+// Later runs overwrite their keys and values. A recurrent state cannot be cut back, so it returns
+// to the start of the run.
+void Sequence::DropRejectedGuesses() {
+  if (std::exchange(drafts_, 0) == 0) return;
+  const bool keeps_all = planned_ == size() - 1;
+  cache_.EndTrial(holding_, keeps_all);
+  replays_ = !keeps_all && !cache_.CanRerun();
+  planned_ = replays_ ? trial_start_ : size() - 1;
+}
+
+void Sequence::Accept(const model::RunResult& result, size_t index) {
+  const SampleResult& sample = result.samples[index];
   if (sample.token == kNoToken) {
     End(absl::InternalError(
         absl::StrFormat("the model's logits at position %d are not finite", next_sample_)));
     return;
   }
+  if (request_.steering.wants_alternatives) listener_->OnAlternatives(result.alternatives[index]);
   const bool is_reply = ++next_sample_ >= usage_.prompt_tokens;
   if (is_reply) {
     tokens_.push_back(sample.token);
@@ -168,6 +245,9 @@ void Sequence::UndoStaleRun() {
 }
 
 void Sequence::ReleasePages() {
+  DropRejectedGuesses();
+  replays_ = false;
+  if (speculating_ != nullptr && speculating_->follower) speculating_->follower->Release();
   Commit();
   cache_.Release(holding_);
   planned_ = 0;

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/engine/cache/state_cache.h"
+#include "server/engine/draft/speculator.h"
 #include "server/engine/request/tokenized_request.h"
 #include "server/model/run/step.h"
 
@@ -29,6 +31,10 @@ class Sequence {
 
   // How many tokens the next step could run: the rest of a prompt, or one while decoding.
   int runnable() const;
+
+  // Whether its runnable tokens are accepted guesses that a recurrent state has yet to take in, and
+  // the token after them.
+  bool replays() const { return replays_; }
 
   // The pages that the sequence lacks to run one more token.
   PageCounts missing_pages() const;
@@ -57,7 +63,16 @@ class Sequence {
   // Gives all its pages back, to compute them again later. Not while in flight.
   void Preempt();
 
-  // Appends a run of `length` tokens that have their pages, and its samples, to the next step.
+  // Begins a draft that would follow its runnable tokens. Null if it can have none now. While the
+  // sequence is in flight, the draft starts a token early, and only shows what one would be worth.
+  Speculating* BeginDraft(Speculator& speculator);
+
+  // Takes the pages for the draft that it has begun, if `spare` more are left over. Returns how
+  // many guesses its next run then has.
+  int AdoptDraft(PageCounts spare);
+
+  // Appends a run of `length` tokens that have their pages, and any guesses that it has adopted,
+  // to the next step, with their samples.
   void PlanRun(int length, model::StepPlan& plan);
 
   // Takes the result of its oldest run in flight. A sequence that has just outgrown LongRoPE's
@@ -71,7 +86,11 @@ class Sequence {
  private:
   int size() const { return static_cast<int>(tokens_.size()); }
   bool short_rope() const { return holding_.domain.short_rope; }
-  void Accept(const SampleResult& sample);
+  int RoomForDraft(int longest) const;
+  void Verify(const model::RunResult& result);
+  bool ExpectsFilter(model::TokenFilter filter) const;
+  void DropRejectedGuesses();
+  void Accept(const model::RunResult& result, size_t index);
   void UndoStaleRun();
   void ReleasePages();
 
@@ -95,6 +114,11 @@ class Sequence {
   int32_t pending_row_ = 0;  // the index of its latest sample among those of that step
   int steps_in_flight_ = 0;
   bool preempted_ = false;
+
+  std::unique_ptr<Speculating> speculating_;  // from its first draft on
+  int drafts_ = 0;                            // in the run that is planned next, or in flight
+  int trial_start_ = 0;                       // the position of that run
+  bool replays_ = false;
 };
 
 }  // namespace bitsift::engine

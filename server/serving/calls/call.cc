@@ -216,6 +216,8 @@ void Call::Hold(int choice, engine::Output& part) {
     --unfinished_;
     usage_.completion_tokens += part.usage.completion_tokens;
     usage_.reasoning_tokens += part.usage.reasoning_tokens;
+    usage_.draft_tokens += part.usage.draft_tokens;
+    usage_.accepted_draft_tokens += part.usage.accepted_draft_tokens;
     if (choice % choices_per_input_ == 0) {
       usage_.prompt_tokens += part.usage.prompt_tokens;
       usage_.cached_tokens += part.usage.cached_tokens;

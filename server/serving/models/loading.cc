@@ -12,6 +12,7 @@
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/checkpoint/importers/native.h"
 #include "server/hub/settings.h"
+#include "server/serving/models/draft_loading.h"
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
 
@@ -38,6 +39,9 @@ model::ModelOrder OrderFor(const FetchedModel& fetched) {
   options.kv_type = settings.kv_type;
   options.expert_cache_bytes = settings.expert_cache_mb << 20;
   options.full_head = settings.full_head;
+  options.speculation = settings.speculation;
+  if (fetched.draft)
+    options.draft = {*fetched.draft, DraftWeights(*fetched.draft, settings.weights)};
   options.threads = ThreadCount(settings);
   return {fetched.path, std::move(options)};
 }
@@ -53,6 +57,11 @@ void TellNotes(const model::Model& model, const LoadSettings& settings, const No
 
 int ThreadCount(const LoadSettings& settings) {
   return settings.threads > 0 ? settings.threads : DefaultThreadCount();
+}
+
+engine::SpeculationOptions SpeculationOf(const LoadSettings& settings) {
+  return {.ngrams = settings.speculation != model::Speculation::kMtp,
+          .draft_tokens = settings.draft_tokens};
 }
 
 absl::StatusOr<OpenedDevice> OpenDevice(const LoadSettings& settings) {

@@ -14,6 +14,7 @@
 #include "base/progress.h"
 #include "kernels/devices.h"
 #include "kernels/gpu_options.h"
+#include "server/engine/draft/options.h"
 #include "server/hub/hub.h"
 #include "server/model/model.h"
 #include "server/text/common/text_documents.h"
@@ -30,7 +31,12 @@ struct LoadSettings {
   KvType kv_type = KvType::kF16;
   int64_t expert_cache_mb = 0;
   bool full_head = false;
+  model::Speculation speculation = model::Speculation::kOff;
+  std::string draft;     // as `model`; empty for none
+  int draft_tokens = 0;  // as in SpeculationOptions
 };
+
+engine::SpeculationOptions SpeculationOf(const LoadSettings& settings);
 
 int ThreadCount(const LoadSettings& settings);
 
@@ -52,12 +58,13 @@ absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::pat
 // Takes a remark on what a model leaves unused.
 using NoteTaker = std::function<void(const std::string&)>;
 
-// A model that FetchModel has found. Its weights, cache type, expert cache, head and threads follow
-// `settings`, and the rest `options`.
+// A model that FetchModel has found. Its weights, cache type, expert cache, head, speculation and
+// threads follow `settings`, and the rest `options`.
 struct FetchedModel {
   LoadSettings settings;
   std::filesystem::path path;
   model::ModelOptions options;
+  std::optional<std::filesystem::path> draft;  // as FetchDraft gave it
 };
 
 // As model::LoadModels.

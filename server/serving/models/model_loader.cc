@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/system/mapped_file.h"
 #include "base/utf8.h"
+#include "server/serving/models/draft_loading.h"
 #include "server/text/chat/chat_format.h"
 #include "server/text/chat/chat_template_file.h"
 
@@ -76,6 +77,7 @@ absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
   ASSIGN_OR_RETURN(device_, OpenDevice(options_.settings));
   free_at_start_ = device_.backend->memory().free_bytes;
   ASSIGN_OR_RETURN(chat_template_, ReadTemplate(options_.chat_template));
+  if (!orders.empty()) first_name_ = orders.front().name;
 
   const auto naming = [&](const absl::Status& status, const std::string& name) {
     return orders.size() > 1 ? WithContext(status, name) : status;
@@ -131,6 +133,8 @@ absl::StatusOr<ModelLoader::Plan> ModelLoader::MakePlan(const LoadOrder& order,
   }
   ASSIGN_OR_RETURN(plan.path, FetchModel(plan.settings, WantedFiles::kWeightsAndText, progress,
                                          log_.hub, chat_template_));
+  if (order.name != first_name_) plan.settings.draft.clear();
+  ASSIGN_OR_RETURN(plan.draft, FetchDraft(plan.settings, plan.path, progress, log_.hub));
   return plan;
 }
 
@@ -152,9 +156,10 @@ absl::StatusOr<std::unique_ptr<ServedModel>> ModelLoader::Load(Plan plan) {
   if (const auto old = models_.Find(plan.name); old.ok()) {
     plan.options.sharing.replaced = (*old)->info().device_bytes;
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<model::Model> model,
-                   LoadModel({WithoutPadding(plan.settings, text), plan.path, plan.options},
-                             std::move(device_.backend), log_.note));
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<model::Model> model,
+      LoadModel({WithoutPadding(plan.settings, text), plan.path, plan.options, plan.draft},
+                std::move(device_.backend), log_.note));
   if (const text::ChatFormat* format = text ? text->FormatFor(/*has_tools=*/true) : nullptr) {
     log_.note(Printable(format->Describe()));
   }

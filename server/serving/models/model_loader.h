@@ -26,7 +26,8 @@ struct LoadOrder {
 
 // For all the models of a server.
 struct LoaderOptions {
-  LoadSettings settings;  // with no model
+  // With no model. Its draft model is for the first model, and those that replace it.
+  LoadSettings settings;
   model::ModelOptions
       model;  // The loader fills in how the device is shared, but for may_be_replaced.
   engine::EngineOptions
@@ -66,6 +67,7 @@ class ModelLoader {
     LoadSettings settings;
     std::filesystem::path path;
     model::ModelOptions options;
+    std::optional<std::filesystem::path> draft;
   };
 
   absl::StatusOr<Plan> MakePlan(const LoadOrder& order, const Progress& progress) const;
@@ -77,6 +79,7 @@ class ModelLoader {
   std::optional<std::string> chat_template_;  // the source
   OpenedDevice device_;  // The first model takes its back end, and each later one opens another.
   int64_t free_at_start_ = 0;
+  std::optional<std::string> first_name_;
 };
 
 }  // namespace bitsift::serving

@@ -1,5 +1,6 @@
 #include "server/text/grammar/matcher.h"
 
+#include <algorithm>
 #include <bit>
 #include <span>
 #include <utility>
@@ -21,6 +22,26 @@ std::vector<int32_t> ListIfFew(std::span<const uint32_t> bits) {
   return tokens;
 }
 
+std::optional<int32_t> FindForced(std::span<const int32_t> listed, const TokenTrie& tokens) {
+  // The bytes on which no two tokens differ.
+  std::string_view shared;
+  size_t most = SIZE_MAX;
+  for (const int32_t token : listed) {
+    const std::string_view bytes = tokens.Bytes(token);
+    if (bytes.empty()) return std::nullopt;  // The text may end.
+    const auto [own, other] = std::ranges::mismatch(bytes, shared);
+    if (own != bytes.end() && other != shared.end()) most = own - bytes.begin();
+    shared = (bytes.size() > shared.size() ? bytes : shared).substr(0, most);
+  }
+  std::optional<int32_t> longest;
+  for (const int32_t token : listed) {
+    const size_t size = tokens.Bytes(token).size();
+    if (size <= shared.size() && (!longest || size > tokens.Bytes(*longest).size()))
+      longest = token;
+  }
+  return longest;
+}
+
 State ReadText(Automaton& automaton, State state, std::string_view text) {
   for (const char byte : text) state = automaton.Next(state, byte);
   return state;
@@ -33,11 +54,13 @@ struct Language::Cache {
 
   // Caches the mask of `state`. Equal masks are stored once: many states share one, as do those
   // inside a string that is far from its maxLength.
-  std::shared_ptr<const TokenMask> Keep(State state, std::vector<uint32_t> bits) {
+  std::shared_ptr<const TokenMask> Keep(State state, std::vector<uint32_t> bits,
+                                        const TokenTrie& tokens) {
     auto found = distinct.find(bits);
     if (found == distinct.end()) {
       const auto mask = std::make_shared<TokenMask>(TokenMask{.bits = std::move(bits)});
       mask->listed = ListIfFew(mask->bits);
+      mask->forced = FindForced(mask->listed, tokens);
       mask_bytes += sizeof(int32_t) * (mask->bits.size() + mask->listed.capacity());
       found = distinct.emplace(mask->bits, mask).first;
     }
@@ -115,7 +138,7 @@ absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
     return absl::FailedPreconditionError(
         "no token of this model spells what the format needs next");
   }
-  return cache_->Keep(MaskKey(), std::move(bits));
+  return cache_->Keep(MaskKey(), std::move(bits), *language_->tokens_);
 }
 
 }  // namespace bitsift::text::grammar

@@ -22,6 +22,8 @@ struct TokenMask {
 
   std::vector<uint32_t> bits;   // as TokenTrie::Allowed gives them
   std::vector<int32_t> listed;  // the ids in `bits`, ascending; empty if over kMostListed
+  // If they all spell the start of one text, the longest that goes no further than that text.
+  std::optional<int32_t> forced;
 };
 
 // A grammar compiled for a vocabulary, with a cache of token masks that its matchers share.

@@ -39,6 +39,19 @@ Tokens HashedReply(Tokens prompt, uint64_t seed, int length) {
   return {prompt.end() - length, prompt.end()};
 }
 
+// These ignore the first token, which an MTP head does not see.
+int32_t RepeatingToken(std::span<const int32_t> history, uint64_t seed) {
+  const uint64_t hash = Hash(history.subspan(1), seed);
+  for (size_t i = history.size() - 1; i > 1 && hash % 8 != 0; --i) {
+    if (history[i - 1] == history.back()) return history[i];
+  }
+  return static_cast<int32_t>(hash / 8 % 24);
+}
+
+int32_t GuessedToken(std::span<const int32_t> history, uint64_t seed) {
+  return RepeatingToken(history, seed) + (Hash(history, ~seed) % 4 == 0 ? 1 : 0);
+}
+
 Tokens RandomTokens(uint64_t seed, int length) { return HashedReply({0}, seed, length); }
 
 model::StepLimits WithPages(model::StepLimits limits, int64_t pages) {
@@ -61,6 +74,35 @@ FakeRunner::FakeRunner(const model::StepLimits& limits)
       history_slots_(static_cast<size_t>(limits.history_pages) * kPageTokens),
       state_slots_(static_cast<size_t>(limits.pages) * kPageTokens) {}
 
+FakeRunner& FakeRunner::AddDrafter(const model::StepLimits& limits) {
+  drafter_ = std::make_unique<FakeRunner>(limits);
+  drafter_->pick = GuessedToken;
+  if (!limits.reads_hidden_states) return *drafter_;
+  drafter_->hidden_states_ = hidden_states_ =
+      std::make_shared<std::vector<uint64_t>>(history_slots_.size());
+  drafter_->pick = [](std::span<const int32_t> history, uint64_t seed) {
+    Tokens whole = {0};
+    whole.insert(whole.end(), history.begin(), history.end());
+    return GuessedToken(whole, seed);
+  };
+  return *drafter_;
+}
+
+void FakeRunner::ExchangeHiddenStates(const model::StepPlan& plan, const RunView& view,
+                                      size_t first_token, std::span<const int32_t> history) {
+  for (int i = 0; i < view.run.length; ++i) {
+    const int position = view.run.position + i;
+    if (limits_.reads_hidden_states) {
+      EXPECT_EQ(hidden_states_->at(plan.hidden_slots.at(first_token + i)),
+                Hash(history.first(position), 0))
+          << "the hidden state of position " << position;
+    } else {
+      hidden_states_->at(model::HistorySlot(view.history_pages, position)) =
+          Hash(history.subspan(1, position), 0);
+    }
+  }
+}
+
 // Steps run in order, so running each at once gives what a device would.
 void FakeRunner::Submit(const model::StepPlan& plan) {
   Tokens tokens = plan.tokens;
@@ -75,10 +117,13 @@ void FakeRunner::Submit(const model::StepPlan& plan) {
   std::span samples(plan.samples);
   for (const RunView& view : runs) {
     const Tokens history = Run(view);
+    if (hidden_states_)
+      ExchangeHiddenStates(plan, view, view.tokens.data() - tokens.data(), history);
     for (const model::StepPlan::Sample& sample : TakeFirst(samples, view.run.samples)) {
       const int64_t offset = &tokens.at(sample.token) - view.tokens.data();
       CHECK(offset >= 0 && offset < view.run.length);
       const auto seen = std::span(history).first(view.run.position + offset + 1);
+      if (sample.hidden_slot != kNoRow) hidden_states_->at(sample.hidden_slot) = Hash(seen, 0);
       int32_t token = sample.forced_token;
       if (token == kNoToken) {
         token = pick(seen, sample.steering->settings.seed);
@@ -124,7 +169,11 @@ void FakeRunner::CheckLimits(const model::StepPlan& plan, std::span<const RunVie
   EXPECT_FALSE(plan.tokens.empty());
   EXPECT_LE(plan.tokens.size(), limits_.tokens);
   EXPECT_LE(runs.size(), limits_.sequences);
+  int drafts = 0;
   for (const RunView& view : runs) {
+    drafts += view.run.drafts;
+    EXPECT_LE(drafts, limits_.drafts);
+    EXPECT_LE(view.run.drafts, limits_.longest_draft);
     EXPECT_GT(view.run.length, 0);
     EXPECT_LE(view.run.end(), view.run.short_rope ? limits_.short_context : limits_.context);
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,11 @@ int32_t HashedToken(std::span<const int32_t> history, uint64_t seed);
 float HashedLogprob(std::span<const int32_t> history, int32_t token);
 Tokens HashedReply(Tokens prompt, uint64_t seed, int length);
 
+// A model that mostly goes on as its text did after the same token before, so n-grams are often
+// right. The second is a draft model for it, which is right more often than not.
+int32_t RepeatingToken(std::span<const int32_t> history, uint64_t seed);
+int32_t GuessedToken(std::span<const int32_t> history, uint64_t seed);
+
 Tokens RandomTokens(uint64_t seed, int length);
 
 // Runs the trivial model on the history that it reads back through each run's page table, so any
@@ -42,6 +48,12 @@ class FakeRunner final : public model::StepRunner {
   const model::StepLimits& limits() const override { return limits_; }
   void Submit(const model::StepPlan& plan) override;
   absl::StatusOr<std::span<const model::RunResult>> Collect() override;
+
+  model::StepRunner* draft_runner() override { return drafter_.get(); }
+
+  // Adds a draft runner, which picks GuessedToken. An MTP head fails the test if a hidden state is
+  // not that of its token.
+  FakeRunner& AddDrafter(const model::StepLimits& limits);
 
   int steps_in_flight() const { return static_cast<int>(queue_.size()); }
 
@@ -61,6 +73,8 @@ class FakeRunner final : public model::StepRunner {
   std::vector<RunView> SplitIntoRuns(const model::StepPlan& plan, const Tokens& tokens) const;
   void CheckLimits(const model::StepPlan& plan, std::span<const RunView> runs) const;
   void CheckWritesAreUnshared(std::span<const RunView> runs) const;
+  void ExchangeHiddenStates(const model::StepPlan& plan, const RunView& view, size_t first_token,
+                            std::span<const int32_t> history);
   void AdvanceState(const RunView& view, std::span<const uint64_t> hashes);
   // Returns all the sequence's tokens so far.
   Tokens Run(const RunView& view);
@@ -72,6 +86,9 @@ class FakeRunner final : public model::StepRunner {
   std::deque<model::StepResults> queue_;
   model::StepResults collected_;
   int steps_ = 0;
+  std::unique_ptr<FakeRunner> drafter_;
+  // For each history slot, a hash of the tokens from the second to its own. A head shares them.
+  std::shared_ptr<std::vector<uint64_t>> hidden_states_;
 };
 
 class FakeModel final : public model::Model {
@@ -81,6 +98,8 @@ class FakeModel final : public model::Model {
   const model::StepLimits& limits() const override { return runner_.limits(); }
   void Submit(const model::StepPlan& plan) override { runner_.Submit(plan); }
   absl::StatusOr<std::span<const model::RunResult>> Collect() override { return runner_.Collect(); }
+  model::StepRunner* draft_runner() override { return runner_.draft_runner(); }
+  FakeRunner& runner() { return runner_; }
   const model::ModelInfo& info() const override { return info_; }
   int logit_rows() const override { return 0; }
   absl::Status ReadLogits(std::span<float> /*logits*/) override {

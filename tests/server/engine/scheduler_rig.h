@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -40,6 +41,27 @@ struct Client final : SequenceListener {
     return std::span(kTokens).subspan(index % 3 * 2, index % 7 == 6 ? 0 : 2);
   }
 
+  // It takes the reply to stay guided, and now and then does not know a filter.
+  struct Ahead final : Lookahead {
+    explicit Ahead(size_t start) : index(start) {}
+    std::optional<model::TokenFilter> NextFilter() const override {
+      if (index % 11 == 10) return std::nullopt;
+      return model::TokenFilter{.listed = AllowedAt(index)};
+    }
+    int32_t ForcedToken() const override {
+      return index % 2 == 0 && !AllowedAt(index).empty() ? AllowedAt(index)[0] : kNoToken;
+    }
+    void Accept(int32_t token) override {
+      const std::span<const int32_t> allowed = AllowedAt(index++);
+      EXPECT_TRUE(allowed.empty() || std::ranges::count(allowed, token) > 0);
+    }
+
+    size_t index;
+  };
+
+  std::unique_ptr<Lookahead> LookAhead() const override {
+    return std::make_unique<Ahead>(tokens.size());
+  }
   absl::Status CheckWanted() const override {
     return cancel ? absl::CancelledError("cancelled") : absl::OkStatus();
   }
@@ -79,7 +101,9 @@ struct Client final : SequenceListener {
 // Steps a scheduler as the engine does, with a clock that moves a second for each step.
 class Rig {
  public:
-  explicit Rig(const model::StepLimits& limits) : runner(limits), scheduler(limits) {}
+  explicit Rig(const model::StepLimits& limits, SpeculationOptions speculation = {},
+               const std::optional<model::StepLimits>& drafter = std::nullopt)
+      : runner(limits), scheduler(limits, speculation, StepsOf(drafter)) {}
 
   Client& Add(const TokenizedRequest& request, Guiding guiding = Never) {
     Client& client = clients.emplace_back();
@@ -103,7 +127,10 @@ class Rig {
       plans.push_back(*plan);
     }
     if (scheduler.steps_in_flight() == 0) return false;
-    scheduler.Complete(*runner.Collect());
+    const size_t tokens = plans[plans.size() - scheduler.steps_in_flight()].tokens.size();
+    const absl::Duration took = absl::Seconds(cost(static_cast<int>(tokens)));
+    busy += took;
+    scheduler.Complete(*runner.Collect(), took);
     now += absl::Seconds(1);
     return true;
   }
@@ -115,7 +142,7 @@ class Rig {
   void Finish() {
     for (int steps = 0; Step(); ++steps) ASSERT_LT(steps, 100'000) << "no progress";
     const SchedulerStats stats = scheduler.stats();
-    EXPECT_EQ(stats.running + stats.waiting + stats.used_pages, 0);
+    EXPECT_EQ(stats.running + stats.waiting + stats.used_pages + stats.used_draft_pages, 0);
     for (; checked_ < clients.size(); ++checked_) Check(clients[checked_]);
   }
 
@@ -125,6 +152,13 @@ class Rig {
     return lengths;
   }
 
+  // The seconds that the scheduler is told a step has taken, by its tokens, and their total.
+  std::function<double(int)> cost = [](int /*tokens*/) { return 1; };
+  std::function<double(int)> draft_cost = [](int /*tokens*/) { return 0.05; };
+  absl::Duration busy;
+  int draft_steps = 0;
+  int64_t drafted_tokens = 0;  // that those have run
+
   FakeRunner runner;
   std::deque<Client> clients;
   Scheduler scheduler;
@@ -132,7 +166,21 @@ class Rig {
   absl::Time now = absl::UnixEpoch();
 
  private:
-  static void Check(const Client& client) {
+  std::optional<DraftSteps> StepsOf(const std::optional<model::StepLimits>& limits) {
+    if (!limits) return std::nullopt;
+    const auto run = [this, &drafter = runner.AddDrafter(*limits)](const model::StepPlan& plan) {
+      EXPECT_EQ(runner.steps_in_flight(), 0);
+      drafter.Submit(plan);
+      const absl::Duration took = absl::Seconds(draft_cost(static_cast<int>(plan.tokens.size())));
+      busy += took;
+      ++draft_steps;
+      drafted_tokens += std::ssize(plan.tokens);
+      return DraftSteps::Outcome{*drafter.Collect(), took};
+    };
+    return DraftSteps{*limits, run};
+  }
+
+  void Check(const Client& client) const {
     ASSERT_TRUE(client.end);
     const TokenizedRequest& request = client.request;
     const int count = static_cast<int>(client.tokens.size());
@@ -144,10 +192,11 @@ class Rig {
     EXPECT_EQ(client.usage.prompt_tokens, request.prompt.size());
     EXPECT_LT(client.usage.cached_tokens, scoring ? 1 : request.prompt.size());
     EXPECT_EQ(client.usage.completion_tokens, scoring ? 0 : count);
+    EXPECT_LE(client.usage.accepted_draft_tokens, std::min(client.usage.draft_tokens, count));
     if (!scoring) {
       Tokens expected = request.prompt;
       for (int i = 0; i < count; ++i) {
-        const int32_t token = HashedToken(expected, request.steering.settings.seed);
+        const int32_t token = runner.pick(expected, request.steering.settings.seed);
         const bool filtered = client.guiding(i) && !Client::AllowedAt(i).empty();
         expected.push_back(filtered ? Client::AllowedAt(i)[token % 2] : token);
       }

@@ -45,7 +45,8 @@ void AskAtRandom(const serving::ModelRegistry& models, std::mt19937& random) {
 TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
   constexpr int kCallers = 8;
   constexpr int kRequestsEach = 250;
-  const EngineOptions options = {.max_queue = kCallers * kRequestsEach};
+  const EngineOptions options = {.max_queue = kCallers * kRequestsEach,
+                                 .speculation = {.draft_tokens = 3}};
   serving::ModelRegistry models;
   const auto install = [&](const char* name, bool asynchronous) {
     model::StepLimits limits = kFakeLimits;
@@ -55,8 +56,15 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
     // Few enough pages for preemptions.
     limits = WithPages(limits, model::PagesForContext(limits.groups, limits.context));
     limits.asynchronous = asynchronous;
-    EXPECT_OK(models.Install(std::make_unique<serving::ServedModel>(
-        name, std::make_unique<FakeModel>(limits), std::nullopt, options)));
+    limits.drafts = 8;
+    limits.longest_draft = 3;
+    auto model = std::make_unique<FakeModel>(limits);
+    // It is right whenever the seed is even.
+    model->runner().AddDrafter(limits).pick = [](std::span<const int32_t> history, uint64_t seed) {
+      return HashedToken(history, seed & ~uint64_t{1});
+    };
+    EXPECT_OK(models.Install(
+        std::make_unique<serving::ServedModel>(name, std::move(model), std::nullopt, options)));
     models.FreeRetired();
   };
   install("a", false);
@@ -86,10 +94,13 @@ TEST(EngineSoakTest, EveryEndingLeavesEveryPageFreeOrEvictable) {
     const absl::Time limit = absl::Now() + absl::Seconds(60);
     const auto held = [&] {
       const EngineStats stats = model->engine().stats();
-      return stats.running + stats.waiting + stats.used_pages;
+      return stats.running + stats.waiting + stats.used_pages + stats.used_draft_pages;
     };
     while (held() > 0 && absl::Now() < limit) absl::SleepFor(absl::Milliseconds(1));
     EXPECT_EQ(held(), 0);
+    if (model->name() == "a") {
+      EXPECT_GT(model->engine().stats().accepted_draft_tokens, 0);
+    }
   }
 }
 
