@@ -127,8 +127,10 @@ def test_leaves_no_page_no_call_and_no_memory_behind(tiny, family, layers):
 
     config = json.loads((FIXTURES / "models" / family / "config.json").read_text())
     (tiny / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-    limits = ["--random-weights", "--kv-cache-mb", 1, "--kv-cache", "f32", "--threads", 1]
-    with Server(tiny, *limits, "--log-level", "error") as server:
+    limits = ["--random-weights", "--kv-cache-mb", 2, "--kv-cache", "f32", "--threads", 1]
+    # Its twin guesses well, and n-grams badly.
+    drafts = ["--draft", tiny, "--draft-tokens", 3]
+    with Server(tiny, *limits, *drafts, "--log-level", "error") as server:
         probe = {"tokens": {"ids": [3] * 40}, "max_tokens": 20, "ignore_eos": True}
         before = server.generate(**probe).token_ids
         warm, after = asyncio.run(warm_up_and_soak())
@@ -136,6 +138,7 @@ def test_leaves_no_page_no_call_and_no_memory_behind(tiny, family, layers):
         print(f"\n{dict(outcomes)}\n{preemptions:.0f} preemptions")
         print(f"resident: {warm / 2**20:.1f} MiB after warm-up, {after / 2**20:.1f} at the end")
         assert server.generate(**probe).token_ids == before
+        assert server.metric("bitsift_accepted_draft_tokens_total") > 0
     assert set(outcomes) - {("deadline", "OK")} == {
         *((ending, "OK") for ending in ENDINGS if ending != "deadline"),
         ("deadline", "DEADLINE_EXCEEDED"),

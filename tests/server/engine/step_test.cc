@@ -1,9 +1,11 @@
 // The step contract: its sizes, plans that are built without a scheduler, and their staging.
 #include "server/model/run/step.h"
 
+#include <set>
 #include <utility>
 #include <vector>
 
+#include "kernels/random.h"
 #include "server/eval/evaluate.h"
 #include "server/model/run/decode_buckets.h"
 #include "server/model/run/plan_builder.h"
@@ -102,6 +104,44 @@ TEST(StepStager, DecodeStepsOfOneBucketHaveTheSamePointers) {
     return all;
   };
   EXPECT_EQ(pointers(3, 0), pointers(4, 200));
+}
+
+TEST(DecodeBuckets, EveryVerifyingStepIsPaddedToOneThatIsCapturedAtLoad) {
+  for (const int most_sequences : {1, 2, 5, 8, 40}) {
+    model::StepLimits limits = WithPages(kFakeLimits, 256);
+    limits.tokens = 100;
+    limits.sequences = most_sequences;
+    limits.asynchronous = true;
+    limits.drafts = model::kMostVerifiedTokens;
+    std::set<model::Bucket> captured;
+    for (const model::Bucket step : model::VerifyingSteps(limits))
+      captured.insert(model::BucketOf(step, limits));
+    const model::Steering biased = {.biases = std::vector<LogitBias>(limits.vocabulary)};
+    int graphs = 0;
+    for (uint64_t seed = 0; seed < 300; ++seed) {
+      model::PlanBuilder builder(limits);
+      for (int run = 0; run <= static_cast<int>(seed % most_sequences); ++run) {
+        const int length =
+            (run == 0 ? 2 : 1) + static_cast<int>(RandomBits(seed, run) % (1 + seed % 7));
+        builder.AddRun(run, 0, Tokens(length));
+        builder.AddSample(length - 1, &biased);
+      }
+      const model::StepPlan plan = builder.TakePlan();
+      if (!model::CanBeGraph(plan, limits)) continue;
+      ++graphs;
+      model::StepPlan padded;
+      model::PadToBucket(plan, limits, padded);
+      Batch batch = HostStager(limits).Stage(padded).batch;
+      EXPECT_TRUE(captured.contains({batch.sequences, batch.tokens}));
+      EXPECT_LE(batch.sequences, model::MostPaddedSequences(limits));
+      EXPECT_LE(padded.runs.size() - plan.runs.size(), model::kMostPaddingSequences);
+      EXPECT_EQ(padded.samples.size(), padded.tokens.size());
+      const int longest = batch.longest_run;
+      model::WidenToBucket(limits, batch);
+      EXPECT_LE(longest, batch.longest_run);
+    }
+    EXPECT_GT(graphs, 100);
+  }
 }
 
 TEST(StepStager, TheLargestStepsFit) {
