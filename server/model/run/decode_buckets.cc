@@ -75,11 +75,10 @@ int MostPaddedSequences(const StepLimits& limits) {
 
 bool CanBeGraph(const StepPlan& plan, const StepLimits& limits) {
   const auto is_like_first = [&](const StepPlan::Run& run) {
-    return run.length <= kLongestShortRun && run.samples > 0 &&
-           run.precision == plan.runs[0].precision;
+    return run.length <= kLongestShortRun && run.precision == plan.runs[0].precision;
   };
   const Bucket step = SizeOf(plan);
-  return std::ranges::all_of(plan.runs, is_like_first) &&
+  return !plan.samples.empty() && std::ranges::all_of(plan.runs, is_like_first) &&
          (step.tokens == step.sequences ? step.sequences <= kMostGraphSequences
                                         : HasVerifyingGraph(step, limits));
 }

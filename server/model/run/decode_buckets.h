@@ -43,7 +43,7 @@ std::vector<Bucket> VerifyingSteps(const StepLimits& limits);
 // The most runs in a step, with those that pad it.
 int MostPaddedSequences(const StepLimits& limits);
 
-// Whether every run is short and ends with a sample, at one precision, and there are few enough
+// Whether the step samples, all its runs are short and of one precision, and there are few enough
 // that launching kernels one by one would show.
 bool CanBeGraph(const StepPlan& plan, const StepLimits& limits);
 
