@@ -35,7 +35,7 @@ bool MayBeQuantized(const std::filesystem::path& model) {
 
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model,
                                           const std::function<bool(const std::string&)>& unwanted) {
-  if (IsGgufPath(model)) return OpenGgufCheckpoint(model);
+  if (IsGgufPath(model)) return OpenGgufCheckpoint(model, GgufPart::kModel);
   ASSIGN_OR_RETURN(const Json config, ReadJsonObject(model / kConfigFile));
   ASSIGN_OR_RETURN(TensorFiles stored, TensorFiles::Open(model));
   if (unwanted)
@@ -54,6 +54,12 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& model,
         model.string()));
   }
   return checkpoint;
+}
+
+absl::StatusOr<Checkpoint> OpenMtpCheckpoint(
+    const std::filesystem::path& model, const std::function<bool(const std::string&)>& unwanted) {
+  if (IsGgufPath(model)) return OpenGgufCheckpoint(model, GgufPart::kMtpHead);
+  return OpenCheckpoint(model, unwanted);
 }
 
 }  // namespace bitsift::checkpoint

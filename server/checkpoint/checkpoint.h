@@ -27,4 +27,9 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(
     const std::filesystem::path& model,
     const std::function<bool(const std::string& tensor)>& unwanted = nullptr);
 
+// The same for the model's MTP head. In a folder, only `unwanted` tells its tensors from the rest.
+absl::StatusOr<Checkpoint> OpenMtpCheckpoint(
+    const std::filesystem::path& model,
+    const std::function<bool(const std::string& tensor)>& unwanted);
+
 }  // namespace bitsift::checkpoint

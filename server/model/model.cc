@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "base/system/mapped_file.h"
-#include "server/checkpoint/importers/native.h"
 #include "server/model/families/families.h"
 #include "server/model/heads/head_copy.h"
 #include "server/model/load/weight_source.h"
@@ -12,18 +11,13 @@ namespace bitsift::model {
 namespace {
 
 absl::StatusOr<std::unique_ptr<ModelRunner>> LoadRunner(const ModelOrder& order,
-                                                        std::shared_ptr<Backend> backend) {
+                                                        const std::shared_ptr<Backend>& backend) {
   const FileChangeWatch watch;
-  auto runner = [&]() -> absl::StatusOr<std::unique_ptr<ModelRunner>> {
-    const ModelOptions& options = order.options;
-    ASSIGN_OR_RETURN(const WeightSource source, WeightSource::Open(order.path, options.weights));
-    if (!options.weights.random)
-      RETURN_IF_ERROR(checkpoint::VerifyChecksums(order.path, options.threads));
-    return ModelRunner::Load(source, std::move(backend), options);
-  }();
+  absl::StatusOr<LoadedModels> loaded = LoadAndPlan(order.path, order.options, *backend);
   // A file that changed is reported first, as it would be the cause of any other failure.
   RETURN_IF_ERROR(watch.Check());
-  return runner;
+  RETURN_IF_ERROR(loaded.status());
+  return ModelRunner::Create(*std::move(loaded), backend, order.options);
 }
 
 }  // namespace
@@ -35,7 +29,10 @@ absl::StatusOr<std::vector<std::unique_ptr<Model>>> LoadModels(std::span<const M
   std::vector<CheckableModel*> to_check;
   for (const ModelOrder& order : orders) {
     ASSIGN_OR_RETURN(std::unique_ptr<ModelRunner> runner, LoadRunner(order, shared));
-    if (order.options.self_check) to_check.push_back(runner.get());
+    if (order.options.self_check) {
+      to_check.push_back(runner.get());
+      if (ModelRunner* const drafter = runner->draft_runner()) to_check.push_back(drafter);
+    }
     models.push_back(std::move(runner));
   }
   if (GpuBackend* const gpu = AsGpu(*shared)) RETURN_IF_ERROR(RunSelfCheck(to_check, *gpu));

@@ -105,13 +105,14 @@ struct ModelInfo {
   int64_t expert_bytes = 0;   // their share of `weight_bytes`
   int cached_experts = 0;     // the most that fit the expert cache, if there is one
   bool selective_head = false;
-  // For people: what draft_runner() is, and the bytes of its weights. The sizes above include it.
+  // For people: what draft_runner() is, and the bytes of its weights. The bytes above include it,
+  // but `parameters` and what is said of experts are the model's alone.
   std::string drafter;
   int64_t drafter_bytes = 0;
   // For the log: what the checkpoint holds and goes unused, and fast paths that were turned off.
   std::vector<std::string> notes;
   std::optional<absl::Duration> self_check_time;  // if a GPU has passed one
-  int graphs = 0;                                 // that the self-check captured
+  int graphs = 0;                                 // that the self-check captured, with a drafter's
   int timed_cases = 0;                            // as in SelfCheckReport
 };
 

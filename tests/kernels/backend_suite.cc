@@ -231,6 +231,25 @@ TEST_P(BackendTest, SampleMatchesTheReference) {
   }
 }
 
+TEST_P(BackendTest, AnOffsetGivesTheDrawOfALaterPosition) {
+  const auto draw = [&](int history, int16_t offset) {
+    SampleProblem problem(
+        *backend, {.rows = 8, .vocabulary = 700, .shape = LogitShape::kFlat, .history = history});
+    const SampleOp& op = problem.op();
+    std::vector<SampleRequest> requests = DeviceData(*backend).Get(op.requests, op.rows);
+    for (SampleRequest& request : requests) request.draw_offset = offset;
+    DeviceData data(*backend);
+    SampleOp shifted = op;
+    shifted.requests = data.Put(requests);
+    backend->Run(shifted);
+    std::vector<int32_t> tokens;
+    for (const SampleResult& result : problem.Output()) tokens.push_back(result.token);
+    return tokens;
+  };
+  EXPECT_EQ(draw(20, 1), draw(21, 0));
+  EXPECT_NE(draw(20, 1), draw(20, 0));
+}
+
 TEST_P(BackendTest, UnusableLogitsFailOnlyTheirRow) {
   const SampleCase spec{"", 5, 700, {.top_k = 9, .top_p = 0.9F}};
   const std::vector<SampleResult> clean = Solve<SampleProblem>(*backend, spec);

@@ -76,6 +76,7 @@ struct Checkpoint {
   std::vector<MappedFile> files;
   StoredWeights weights;
   std::vector<std::string> notes;  // for the log, a line each: what is stored and goes unused
+  bool omits_mtp_head = false;     // a GGUF file has layers after its model's, which are left out
 };
 
 }  // namespace bitsift::checkpoint

@@ -42,7 +42,11 @@ absl::StatusOr<Json> ReadGgufConfig(const std::filesystem::path& path);
 // Refuses what ReadGgufConfig would, as far as the metadata shows it without the tensors.
 absl::Status CheckGgufSettings(const GgufMetadata& metadata);
 
-// The tensors of a GGUF model under Hugging Face's names, with the converter's changes undone.
-absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path);
+// An MTP head is the first layer after the model's own.
+enum class GgufPart { kModel, kMtpHead };
+
+// The tensors of one part under Hugging Face's names, with the converter's changes undone.
+absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path,
+                                              GgufPart part = GgufPart::kModel);
 
 }  // namespace bitsift::checkpoint

@@ -75,11 +75,12 @@ struct TensorName {
 
 class WeightNamer {
  public:
-  WeightNamer(const GgufSettings& settings, const Json& config)
+  WeightNamer(const GgufSettings& settings, const Json& config, GgufPart part)
       : settings_(settings),
         gguf_(settings.file()),
         architecture_(settings.architecture()),
         config_(config),
+        part_(part),
         head_size_(config.value("head_dim", int64_t{0})) {}
 
   // The result has no files.
@@ -88,7 +89,7 @@ class WeightNamer {
       if (std::ranges::count(kRopeTensors, name) > 0) continue;
       RETURN_IF_ERROR(WithContext(AddTensor(name, tensor), "the tensor " + Quoted(name)));
     }
-    Checkpoint checkpoint = {.weights = std::move(weights_)};
+    Checkpoint checkpoint = {.weights = std::move(weights_), .omits_mtp_head = omits_mtp_head_};
     if (activation_scales_ > 0) checkpoint.NoteUnusedActivationScales(activation_scales_);
     return checkpoint;
   }
@@ -103,7 +104,11 @@ class WeightNamer {
     const TensorName name = TensorName::Parse(text);
     const int64_t layer = name.layer.empty() ? 0 : std::stoi(name.layer);
     if (layer >= settings_.stored_layers()) return NoPartOfModel();
-    if (layer >= settings_.layers()) return absl::OkStatus();  // of the draft head
+    if (part_ == GgufPart::kMtpHead && layer != settings_.layers()) return absl::OkStatus();
+    if (part_ == GgufPart::kModel && layer >= settings_.layers()) {
+      omits_mtp_head_ = true;
+      return absl::OkStatus();
+    }
     if (tensor.shape.size() > 3) {
       return Invalid("expected 1 to 3 dimensions, got %d", tensor.shape.size());
     }
@@ -150,7 +155,13 @@ class WeightNamer {
     return absl::OkStatus();
   }
 
+  bool IsBesideMtpLayer(const TensorName& name) const {
+    return part_ == GgufPart::kMtpHead && architecture_.mtp_modules.contains(name.module);
+  }
+
   std::string Prefix(const TensorName& name) const {
+    if (part_ == GgufPart::kMtpHead && !architecture_.mtp_prefix.empty())
+      return std::string(architecture_.mtp_prefix) + (IsBesideMtpLayer(name) ? "" : "layers.0.");
     return name.layer.empty() ? "" : absl::StrFormat("%s.%s.", architecture_.layers, name.layer);
   }
 
@@ -210,9 +221,10 @@ class WeightNamer {
   absl::Status AddModule(const TensorName& name, const GgufTensorView& view) {
     const bool is_stacked =
         !name.layer.empty() && architecture_.stacked_modules.contains(name.module);
-    const GgufNameMap& modules = name.layer.empty() ? architecture_.modules
-                                 : is_stacked       ? architecture_.stacked_modules
-                                                    : architecture_.layer_modules;
+    const GgufNameMap& modules = name.layer.empty()       ? architecture_.modules
+                                 : IsBesideMtpLayer(name) ? architecture_.mtp_modules
+                                 : is_stacked             ? architecture_.stacked_modules
+                                                          : architecture_.layer_modules;
     const auto module = modules.find(name.module);
     if (module == modules.end()) return NoPartOfModel();
     if (!added_.insert(name.WithPart(name.part)).second) {
@@ -271,24 +283,26 @@ class WeightNamer {
   const Gguf& gguf_;
   const GgufArchitecture& architecture_;
   const Json& config_;
+  const GgufPart part_;
   const int64_t head_size_;
   StoredWeights weights_;
   std::set<std::string> added_;                   // by their GGUF names
   std::map<std::string, GgufTensorView> stacks_;  // the first module of each, by its new name
   int64_t activation_scales_ = 0;
+  bool omits_mtp_head_ = false;
 };
 
-absl::StatusOr<Checkpoint> NameWeights(const Gguf& gguf) {
+absl::StatusOr<Checkpoint> NameWeights(const Gguf& gguf, GgufPart part) {
   ASSIGN_OR_RETURN(GgufSettings settings, GgufSettings::Of(gguf));
   ASSIGN_OR_RETURN(const Json config, MakeGgufConfig(settings));
-  return WeightNamer(settings, config).NameAll();
+  return WeightNamer(settings, config, part).NameAll();
 }
 
 }  // namespace
 
-absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path) {
+absl::StatusOr<Checkpoint> OpenGgufCheckpoint(const std::filesystem::path& path, GgufPart part) {
   ASSIGN_OR_RETURN(Gguf gguf, Gguf::Open(path));
-  absl::StatusOr<Checkpoint> checkpoint = NameWeights(gguf);
+  absl::StatusOr<Checkpoint> checkpoint = NameWeights(gguf, part);
   RETURN_IF_ERROR(WithContext(checkpoint.status(), path.string()));
   checkpoint->files = std::move(gguf.files);
   return checkpoint;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "server/model/blocks/mtp.h"
+
 namespace bitsift::model {
 namespace {
 
@@ -38,7 +40,7 @@ void RecordPerLayerInputs(const EndWeights& weights, const int32_t* tokens, Pass
 }  // namespace
 
 std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model) {
-  const ModuleBuilder body(model, std::string(model.checkpoint.body));
+  const ModuleBuilder body(model, model.checkpoint.body);
   const auto stack = [&](const ModuleBuilder& builder, std::string_view name, TensorRole role,
                          int64_t rows) {
     return StackLayout{TensorPart{builder.Matrix(name, role, rows, model.hidden_size)}};
@@ -52,6 +54,7 @@ std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model) {
         stack(body, model.embedding.names.positions, TensorRole::kPositionMatrix, model.context)};
   }
   if (model.embedding.per_layer_size > 0) DescribePerLayerInputs(model, body, ends);
+  if (model.embedding.join) ends[kJoin] = DescribeJoin(*model.embedding.join, body);
 
   ends[kHeadMixer].role = ends[kLmHead].role = ModuleRole::kReadsResidual;
   ModuleSpec& normed = ends[model.head.mixer ? kHeadMixer : kLmHead];
@@ -63,7 +66,8 @@ std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model) {
     if (!mixer.norm_bias.empty()) mixer.bias = {body.Bias("head_mixer", model.hidden_size)};
   }
   if (!model.head.tied) {
-    ends[kLmHead].stacks = {stack(ModuleBuilder(model, ""), model.head.names.output,
+    const ModuleBuilder top(model, "");
+    ends[kLmHead].stacks = {stack(model.is_mtp_head() ? body : top, model.head.names.output,
                                   TensorRole::kVocabularyMatrix, model.vocabulary)};
   }
   return ends;
@@ -72,6 +76,7 @@ std::vector<ModuleSpec> DescribeEnds(const ModelSpec& model) {
 EndWeights EndWeights::Of(const ModelSpec& model, std::span<const Projection> modules) {
   EndWeights ends{.embedding = modules[kTokenTable].matrices[0],
                   .per_layer_projection = modules[kPerLayerProjection],
+                  .join = modules[kJoin],
                   .head_mixer = modules[kHeadMixer],
                   .head = modules[kLmHead]};
   if (model.embedding.learned_positions) ends.positions = modules[kPositionTable].matrices[0];

@@ -15,6 +15,7 @@ enum EndModule {
   kPositionTable,
   kPerLayerTable,
   kPerLayerProjection,
+  kJoin,
   kHeadMixer,
   kLmHead,
   kEndModules
@@ -36,6 +37,7 @@ struct EndWeights {
   const Weights* positions = nullptr;
   const Weights* per_layer_table = nullptr;
   Projection per_layer_projection;
+  Projection join;  // with the weights of its two norms as parameters
   Projection head_mixer;
   Projection head;
   // Each is null, or one row that was subtracted from all of its matrix's before rounding.

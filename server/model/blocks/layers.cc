@@ -1,7 +1,5 @@
 #include "server/model/blocks/layers.h"
 
-#include "absl/strings/str_format.h"
-
 namespace bitsift::model {
 
 int64_t BlockState::PageBytes(const Backend& backend, KvType type) const {
@@ -14,8 +12,7 @@ int64_t BlockState::PageBytes(const Backend& backend, KvType type) const {
 }
 
 LayerLayout DescribeLayer(const ModelSpec& model, int layer) {
-  const CheckpointNames& names = model.checkpoint;
-  const ModuleBuilder builder(model, absl::StrFormat("%s%s.%d.", names.body, names.layers, layer),
+  const ModuleBuilder builder(model, model.checkpoint.LayerPrefix(layer),
                               model.layers[layer].wiring);
   const auto declare = [&](const auto& spec) { return ModulesOf(spec, builder); };
   LayerLayout layout;

@@ -17,7 +17,8 @@ ModelWeights AssembleWeights(const ModelSpec& model, const TensorLoaders& load) 
   const std::vector<ModuleSpec> layout = DescribeEnds(model);
   std::vector<Projection> ends(layout.size());
   ModelWeights weights;
-  for (const EndModule early : {kTokenTable, kPositionTable, kPerLayerTable, kPerLayerProjection})
+  for (const EndModule early :
+       {kTokenTable, kPositionTable, kPerLayerTable, kPerLayerProjection, kJoin})
     ends[early] = AssembleModule(model.norm, layout[early], load);
   for (int layer = 0; layer < model.layer_count(); ++layer)
     weights.layers.push_back(AssembleLayer(model, layer, load));

@@ -34,8 +34,10 @@ bool HasByteIntegerLayers(const WeightSource& source) {
 // text does, and most of them then show little but a changed route. So a mixture gets the median of
 // its best quarter.
 absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelSpec& model,
-                                               const ModelWeights& weights) {
-  ProbeOptions options{.tokens = kInputProbeTokens, .wants_logits = true};
+                                               const ModelWeights& weights,
+                                               std::span<const float> hidden_states) {
+  ProbeOptions options{
+      .tokens = kInputProbeTokens, .wants_logits = true, .hidden_states = hidden_states};
   ASSIGN_OR_RETURN(const ProbeOutputs narrow, RunProbe(backend, model, weights, options));
   options.input_bits = 16;
   ASSIGN_OR_RETURN(const ProbeOutputs wide, RunProbe(backend, model, weights, options));
@@ -47,7 +49,8 @@ absl::StatusOr<double> InputRoundingDivergence(Backend& backend, const ModelSpec
 
 absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
                                             const ModelWeights& weights,
-                                            const ModelOptions& options) {
+                                            const ModelOptions& options,
+                                            std::span<const float> hidden_states) {
   const ModelSpec& model = source.model();
   const KvType wanted = options.kv_type;
   Precisions chosen = Precisions::AsAsked(model, options);
@@ -56,7 +59,8 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
   if (options.weights.random) return chosen;
 
   if (backend.device().rounds_inputs && HasByteIntegerLayers(source)) {
-    ASSIGN_OR_RETURN(const double divergence, InputRoundingDivergence(backend, model, weights));
+    ASSIGN_OR_RETURN(const double divergence,
+                     InputRoundingDivergence(backend, model, weights, hidden_states));
     if (divergence > kMostInputDivergence) {
       chosen.input_bits = 16;
       chosen.notes.emplace_back(
@@ -65,14 +69,16 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     }
   }
 
+  const auto probe = [&](int tokens, const auto& visit) {
+    return RunProbe(backend, model, weights,
+                    {.tokens = tokens, .hidden_states = hidden_states, .visit_layer = visit});
+  };
   bool needs_smoothing = wanted == KvType::kInt8 || wanted == KvType::kFp8;
   if (wanted == KvType::kF16 || IsQuantized(source.FormatOf(source.head()).codec)) {
     const auto check_f16 = [&](const AttentionSample& sample) {
       if (wanted == KvType::kF16 && !TakesPlainF16(sample)) needs_smoothing = true;
     };
-    ASSIGN_OR_RETURN(
-        const ProbeOutputs outputs,
-        RunProbe(backend, model, weights, {.tokens = kShortProbeTokens, .visit_layer = check_f16}));
+    ASSIGN_OR_RETURN(const ProbeOutputs outputs, probe(kShortProbeTokens, check_f16));
     // The first token attends only to itself, and is like no other.
     const auto inputs = std::span(outputs.normed).subspan(model.hidden_size);
     const std::vector<float> mean = DominantMean(inputs, model.hidden_size);
@@ -87,12 +93,17 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     KvFormat& format = chosen.kv_formats[sample.layer];
     format = sample.borrows_keys ? WidenKvFormat(sample, format) : ChooseKvFormat(sample, wanted);
   };
-  RETURN_IF_ERROR(
-      RunProbe(backend, model, weights, {.tokens = kLongProbeTokens, .visit_layer = choose_format})
-          .status());
+  RETURN_IF_ERROR(probe(kLongProbeTokens, choose_format).status());
   if (const auto note = DescribeExceptions(chosen.kv_formats, wanted))
     chosen.notes.push_back(*note);
   return chosen;
+}
+
+absl::StatusOr<std::vector<float>> SampleHiddenStates(const ModelSpec& model, Backend& backend,
+                                                      const ModelWeights& weights) {
+  ASSIGN_OR_RETURN(ProbeOutputs outputs,
+                   RunProbe(backend, model, weights, {.tokens = kShortProbeTokens}));
+  return std::move(outputs.normed);
 }
 
 }  // namespace bitsift::model

@@ -1,6 +1,7 @@
 // Checks on a loaded model which roundings it can take. What it cannot take gets more bits.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,9 +27,14 @@ struct Precisions {
   std::vector<std::string> notes;  // for the log
 };
 
-// Random weights are not checked.
+// Random weights are not checked. An MTP head needs its model's SampleHiddenStates.
 absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend& backend,
                                             const ModelWeights& weights,
-                                            const ModelOptions& options);
+                                            const ModelOptions& options,
+                                            std::span<const float> hidden_states = {});
+
+// [some tokens][hidden size], from the final norm.
+absl::StatusOr<std::vector<float>> SampleHiddenStates(const ModelSpec& model, Backend& backend,
+                                                      const ModelWeights& weights);
 
 }  // namespace bitsift::model

@@ -141,6 +141,7 @@ absl::StatusOr<ProbeOutputs> RunProbe(Backend& backend, const ModelSpec& model,
   PromptRunner runner(backend, model, ForwardLimits::For(backend.device(), tokens, 1, tokens),
                       KvType::kF32);
   RETURN_IF_ERROR(runner.Allocate(/*threads=*/1));
+  if (model.is_mtp_head()) RETURN_IF_ERROR(runner.SetHiddenStates(options.hidden_states));
   const StepInputs& inputs =
       runner.Begin(SeededPrompt(tokens, model.vocabulary), options.input_bits);
   Forward& forward = runner.forward();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "kernels/backend.h"
@@ -26,9 +27,10 @@ struct AttentionSample {
 };
 
 struct ProbeOptions {
-  int tokens = 0;             // or the model's context, if that is less
-  int input_bits = 8;         // as in LinearOp
-  bool wants_logits = false;  // for at most ForwardLimits::logit_rows tokens
+  int tokens = 0;                        // or the model's context, if that is less
+  int input_bits = 8;                    // as in LinearOp
+  bool wants_logits = false;             // for at most ForwardLimits::logit_rows tokens
+  std::span<const float> hidden_states;  // for an MTP head: its model's ProbeOutputs::normed
   std::function<void(const AttentionSample&)> visit_layer;  // optional; called for each in order
 };
 

@@ -45,7 +45,8 @@ inline constexpr const char* kFailsWithoutFastPaths =
 
 // Leaves `gpu`, the back end of all the models, with the most fast paths that they all pass with.
 // Fails if one cannot pass without any, or if a fault ends the CUDA context. The KV caches hold
-// rubbish afterwards.
+// rubbish afterwards. An MTP head must come after its model, whose check leaves the hidden state
+// that the head's steps read.
 absl::Status RunSelfCheck(std::span<CheckableModel* const> models, GpuBackend& gpu);
 
 }  // namespace bitsift::model

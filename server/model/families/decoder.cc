@@ -138,6 +138,7 @@ absl::StatusOr<ModelSpec> ReadDecoder(const Json& config, const Decoder& decoder
       attention.rope = model.ropes.size() > 1 && attention.window > 0 ? 1 : 0;
     model.layers.push_back({{attention, feed_forward[layer]}, decoder.wiring});
   }
+  if (model.mtp) model.mtp->layer = model.layers.back();
   ASSIGN_OR_RETURN(const int64_t drafts, GetUnlessOff(config, keys.draft_layers));
   for (int64_t layer = layers; layer < layers + std::min(drafts, kMaxLayers); ++layer)
     model.checkpoint.unused.push_back(absl::StrFormat("%s.%d.", model.checkpoint.layers, layer));

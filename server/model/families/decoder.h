@@ -30,7 +30,7 @@ struct DecoderKeys {
   Setting<bool> mlp_bias;
   std::vector<std::string_view> unsupported;  // members that must be absent, null or false
   std::string_view expected = "{}";           // as ExpectMembers takes it
-  // How many more layers the checkpoint may hold, of a draft head (MTP) that is not loaded.
+  // How many more layers the checkpoint may hold, of an MTP head.
   Setting<int64_t> draft_layers;
   RopeKeys rope;
   WindowKeys window;

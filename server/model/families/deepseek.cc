@@ -32,8 +32,14 @@ Decoder SigmoidMixture() {
   return decoder;
 }
 
+Decoder WithMtpHead(Decoder decoder) {
+  decoder.model.mtp = {.join = {"enorm", "hnorm", "eh_proj"},
+                       .head = {.norm = "shared_head.norm", .output = "shared_head.head"}};
+  return decoder;
+}
+
 absl::StatusOr<ModelSpec> ReadGlm4Moe(const Json& config) {
-  Decoder decoder = SigmoidMixture();
+  Decoder decoder = WithMtpHead(SigmoidMixture());
   DecoderKeys& keys = decoder.keys;
   keys.kv_heads.fallback = 8;
   keys.mlp_size.fallback = 10944;
@@ -190,11 +196,12 @@ absl::StatusOr<ModelSpec> ReadWithLatents(const Json& config, Decoder decoder,
   latent.shape.heads = FindBlock<AttentionSpec>(model.layers[0])->heads;
   latent.scale = static_cast<float>(rope.latent_score_factor / std::sqrt(whole_key));
   for (LayerSpec& layer : model.layers) layer.blocks[0] = latent;
+  if (model.mtp) model.mtp->layer.blocks[0] = latent;
   return model;
 }
 
 absl::StatusOr<ModelSpec> ReadDeepSeekV3(const Json& config) {
-  Decoder decoder = SigmoidMixture();
+  Decoder decoder = WithMtpHead(SigmoidMixture());
   DecoderKeys& keys = decoder.keys;
   keys.mlp_size.fallback = 18432;
   keys.context.fallback = 4096;
@@ -206,7 +213,7 @@ absl::StatusOr<ModelSpec> ReadDeepSeekV3(const Json& config) {
 }
 
 absl::StatusOr<ModelSpec> ReadGlm4MoeLite(const Json& config) {
-  Decoder decoder = SigmoidMixture();
+  Decoder decoder = WithMtpHead(SigmoidMixture());
   DecoderKeys& keys = decoder.keys;
   keys.mlp_size.fallback = 10240;
   keys.context.fallback = 202752;

@@ -92,6 +92,9 @@ Decoder Qwen35() {
   keys.rope.share = {"partial_rotary_factor", 0.25};
   keys.window = {.has_recurrent_layers = true};
   decoder.model.norm.offset = 1;
+  decoder.model.mtp = {.prefix = "mtp.",
+                       .join = {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"},
+                       .head = {.norm = "norm", .output = "lm_head"}};
   decoder.model.checkpoint.other_parts = {"mtp.", "model.visual."};
   decoder.model.checkpoint.aliases = {{"model.language_model.", "model."}};
   decoder.attention.gate = AttentionSpec::Gate::kInQueries;

@@ -10,9 +10,16 @@ namespace {
 
 class Loader {
  public:
-  Loader(const WeightSource& source, const ModelOptions& options, Backend& backend)
-      : source_(source), options_(options), backend_(backend), pool_(options.threads) {
-    for (const TensorSpec& spec : source.tensors()) parameters_ += spec.rows * spec.columns;
+  Loader(const WeightSource& source, const ModelOptions& options, Backend& backend,
+         const EndWeights* lender)
+      : source_(source),
+        options_(options),
+        backend_(backend),
+        lender_(lender),
+        pool_(options.threads) {
+    for (const TensorSpec& spec : source.tensors()) {
+      if (!source.Borrows(spec)) parameters_ += spec.rows * spec.columns;
+    }
   }
 
   absl::StatusOr<DeviceWeights> Load() && {
@@ -50,6 +57,7 @@ class Loader {
       return absl::CancelledError("the load was abandoned");
     }
     const TensorSpec& spec = parts[0].tensor;
+    if (source_.Borrows(spec)) return Borrow(spec);
     if (spec.role == TensorRole::kVocabularyMatrix && source_.Quantizes(spec))
       return LoadCentred(parts[0]);
     ASSIGN_OR_RETURN(const std::vector<QuantMatrix> matrices, source_.Read(parts, pool_));
@@ -64,6 +72,13 @@ class Loader {
                      backend_.Pack(slices, on_host ? Residence::kHost : Residence::kDevice));
     for (const TensorPart& part : parts) Finish(part);
     return weights_.matrices.back().get();
+  }
+
+  const Weights* Borrow(const TensorSpec& spec) {
+    const bool is_head = spec.name == source_.head().name;
+    const Weights* matrix = is_head ? lender_->head.matrices[0] : lender_->embedding;
+    means_[matrix] = is_head ? lender_->head_mean : lender_->embedding_mean;
+    return matrix;
   }
 
   absl::StatusOr<const Weights*> LoadCentred(const TensorPart& part) {
@@ -108,6 +123,7 @@ class Loader {
   const WeightSource& source_;
   const ModelOptions& options_;
   Backend& backend_;
+  const EndWeights* lender_;
   ThreadPool pool_;
   int64_t parameters_ = 0;
   int64_t loaded_ = 0;
@@ -118,8 +134,8 @@ class Loader {
 }  // namespace
 
 absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
-                                          Backend& backend) {
-  return Loader(source, options, backend).Load();
+                                          Backend& backend, const EndWeights* lender) {
+  return Loader(source, options, backend, lender).Load();
 }
 
 }  // namespace bitsift::model

@@ -18,8 +18,8 @@ struct DeviceWeights {
 };
 
 // Converts and uploads one tensor or stack at a time, so that the host holds no more than one
-// besides.
+// besides. An MTP head needs a `lender`, its model's weights, for what its source Borrows.
 absl::StatusOr<DeviceWeights> LoadWeights(const WeightSource& source, const ModelOptions& options,
-                                          Backend& backend);
+                                          Backend& backend, const EndWeights* lender = nullptr);
 
 }  // namespace bitsift::model

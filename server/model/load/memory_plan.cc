@@ -1,6 +1,7 @@
 #include "server/model/load/memory_plan.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "base/status.h"
 #include "server/model/run/decode_buckets.h"
@@ -38,60 +39,60 @@ absl::Status CheckOptions(const ModelSpec& model, const ModelOptions& options) {
 // What a GPU's driver takes for itself after the plan is made: the code of the kernels, cuBLASLt's
 // among them, and the graphs. It publishes no sizes, so these are generous guesses. The
 // self-check's own arrays come and go within the first.
-int64_t DriverBytes(const ModelSpec& model, const StepLimits& limits, int64_t device_bytes) {
-  constexpr int64_t kCodeBytes = 256 << 20;
-  constexpr int64_t kNodeBytes = 4 << 10;
-  constexpr int64_t kLayerNodes = 12;
-  return std::min(kCodeBytes, device_bytes / 32) +
-         kNodeBytes * kLayerNodes * (model.layer_count() + 1) * MostGraphs(limits);
+int64_t DriverCodeBytes(int64_t device_bytes) {
+  return std::min<int64_t>(256 << 20, device_bytes / 32);
 }
 
-class MemoryPlanner {
- public:
-  MemoryPlanner(const ModelSpec& model, const MemoryBudget& budget, const Precisions& precisions,
-                const ModelOptions& options, const Backend& backend)
-      : model_(model),
-        budget_(budget),
-        precisions_(precisions),
-        options_(options),
-        backend_(backend),
-        on_host_(backend.device().shares_host_memory),
-        wanted_context_(options.context > 0 ? options.context : model.context) {}
+int64_t DriverGraphBytes(const ModelSpec& model, const StepLimits& limits) {
+  constexpr int64_t kNodeBytes = 4 << 10;
+  constexpr int64_t kLayerNodes = 12;
+  return kNodeBytes * kLayerNodes * (model.layer_count() + 1) * MostGraphs(limits);
+}
 
-  absl::StatusOr<MemoryPlan> Plan() && {
-    RETURN_IF_ERROR(LayOutPool());
+// The largest number up to `most` that `fits`, or 0. All smaller ones should fit too.
+int64_t LargestThatFits(int64_t most, absl::FunctionRef<bool(int64_t)> fits) {
+  int64_t found = 0;
+  while (found < most) {
+    const int64_t middle = most - (most - found) / 2;
+    if (fits(middle)) {
+      found = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return found;
+}
+
+// One runner's part of the plan.
+class RunnerPlanner {
+ public:
+  RunnerPlanner(ModelToPlan model, const ModelOptions& options, const Backend& backend)
+      : model_(model.spec), precisions_(model.precisions), backend_(backend) {
+    const bool on_host = backend.device().shares_host_memory;
     StepLimits& limits = plan_.limits;
-    const int default_tokens = on_host_ ? kHostStepTokens : kGpuStepTokens;
-    limits.tokens = std::max(options_.step_tokens > 0 ? options_.step_tokens : default_tokens,
-                             options_.max_batch);
-    limits.sequences = options_.max_batch;
+    const int default_tokens = on_host ? kHostStepTokens : kGpuStepTokens;
+    limits.tokens =
+        std::max(options.step_tokens > 0 ? options.step_tokens : default_tokens, options.max_batch);
+    limits.sequences = options.max_batch;
     limits.vocabulary = model_.vocabulary;
-    limits.asynchronous = !on_host_;
-    if (options_.speculation != Speculation::kOff) {
+    limits.asynchronous = !on_host;
+    limits.reads_hidden_states = model_.is_mtp_head();
+    if (options.speculation != Speculation::kOff) {
       limits.drafts = std::min(kMostDrafts, limits.tokens - 1);
       limits.longest_draft =
-          std::min(on_host_ ? kLongestHostDraft : kLongestShortRun - 1, limits.drafts);
+          std::min(on_host ? kLongestHostDraft : kLongestShortRun - 1, limits.drafts);
     }
-    plan_.padding_pages = on_host_ ? 0 : kMostPaddingSequences;
-
-    // Scratch memory grows with the context, so the context is first cut to what the cache could
-    // hold if there were no scratch.
-    limits.context = wanted_context_;
-    RETURN_IF_ERROR(FitCache());
-    plan_.scratch_bytes = ScratchBytes();
-    RETURN_IF_ERROR(FitCache());
-
-    for (const Rope& rope : model_.ropes) {
-      if (rope.HasLongSequences(limits.context)) limits.short_context = rope.short_context;
-    }
-    plan_.cache_bytes = CacheBytes(limits.pages, limits.context);
-    plan_.fits_replacement =
-        budget_.FitsReplacement(plan_.scratch_bytes, plan_.cache_bytes, BytesOf(limits.context));
-    return std::move(plan_);
+    plan_.padding_pages = on_host ? 0 : kMostPaddingSequences;
   }
 
- private:
-  absl::Status LayOutPool() {
+  const RunnerPlan& plan() const { return plan_; }
+  const ModelSpec& model() const { return model_; }
+
+  void KeepHiddenStates() {
+    plan_.hidden_page_bytes = int64_t{sizeof(float)} * kPageTokens * model_.hidden_size;
+  }
+
+  absl::Status LayOutPool(int context) {
     // Far above any published model, and low enough that an index into the state fits an int.
     constexpr int64_t kMaxRecurrentFloats = 1 << 30;
     std::vector<LayerState> layers(model_.layer_count());
@@ -107,99 +108,173 @@ class MemoryPlanner {
       return Invalid("a sequence's recurrent state may have at most %d MiB, but has %d MiB",
                      MiB(4 * kMaxRecurrentFloats), MiB(4 * floats));
     }
-    plan_.state = LayOutState(layers, wanted_context_);
+    plan_.state = LayOutState(layers, OwnContext(context));
     plan_.limits.groups = plan_.state.groups;
     return absl::OkStatus();
   }
 
+  int64_t PagesToRun(int context) const { return PagesForContext(plan_.state.groups, context); }
+
+  int64_t CacheBytes(int64_t pages, int context) const {
+    return pages * plan_.state.page_bytes + HistoryPages(pages, context) * HistoryPageBytes();
+  }
+
+  void SetPool(int64_t pages, int context) {
+    StepLimits& limits = plan_.limits;
+    limits.pages = static_cast<int>(pages);
+    limits.context = OwnContext(context);
+    limits.history_pages = static_cast<int>(HistoryPages(pages, context));
+    limits.short_context = 0;
+    for (const Rope& rope : model_.ropes) {
+      if (rope.HasLongSequences(limits.context)) limits.short_context = rope.short_context;
+    }
+    plan_.forward = ForwardLimits::For(backend_.device(), limits.tokens,
+                                       MostPaddedSequences(limits), limits.context);
+    plan_.forward.keeps_hidden_states = plan_.hidden_page_bytes > 0;
+  }
+
+  // Besides its Forward's.
+  int64_t ScratchBytes() const {
+    int64_t corrections = std::ssize(precisions_.head_bias);
+    for (const KvFormat& format : precisions_.kv_formats)
+      corrections += std::ssize(format.means) + std::ssize(format.scales);
+    const StepLimits& limits = plan_.limits;
+    return MaxStepInputBytes(limits) + SampleBytes(limits) + corrections * int64_t{sizeof(float)} +
+           plan_.padding_pages * (plan_.state.page_bytes + HistoryPageBytes()) +
+           (limits.asynchronous ? DriverGraphBytes(model_, limits) : 0);
+  }
+
+ private:
+  int OwnContext(int context) const { return std::min(context, model_.context); }
+  int64_t HistoryPageBytes() const { return kHistoryPageBytes + plan_.hidden_page_bytes; }
   int64_t HistoryPages(int64_t pages, int context) const {
-    return HistoryPagesFor(plan_.state.groups, pages, context, options_.max_batch);
+    return HistoryPagesFor(plan_.state.groups, pages, OwnContext(context), plan_.limits.sequences);
+  }
+
+  const ModelSpec& model_;
+  const Precisions& precisions_;
+  const Backend& backend_;
+  RunnerPlan plan_;
+};
+
+// Here `pages` and `context` are the model's, from which the drafter's follow.
+class MemoryPlanner {
+ public:
+  MemoryPlanner(ModelToPlan model, std::optional<ModelToPlan> drafter, const MemoryBudget& budget,
+                const ModelOptions& options, const Backend& backend)
+      : budget_(budget),
+        options_(options),
+        backend_(backend),
+        wanted_context_(options.context > 0 ? options.context : model.spec.context),
+        model_(model, options, backend) {
+    if (!drafter) return;
+    drafter_.emplace(*drafter, options, backend);
+    if (drafter->spec.is_mtp_head()) model_.KeepHiddenStates();
+  }
+
+  absl::StatusOr<MemoryPlan> Plan() && {
+    RETURN_IF_ERROR(model_.LayOutPool(wanted_context_));
+    if (drafter_) RETURN_IF_ERROR(drafter_->LayOutPool(wanted_context_));
+    // Scratch memory grows with the context, so the context is first cut to what the cache could
+    // hold if there were no scratch.
+    const StepLimits& limits = model_.plan().limits;
+    RETURN_IF_ERROR(FitCache(wanted_context_, 0));
+    const int64_t scratch_bytes = ScratchBytes();
+    RETURN_IF_ERROR(FitCache(limits.context, scratch_bytes));
+
+    MemoryPlan plan = {.model = model_.plan(),
+                       .scratch_bytes = scratch_bytes,
+                       .cache_bytes = CacheBytes(limits.pages, limits.context)};
+    if (drafter_) plan.drafter = drafter_->plan();
+    plan.fits_replacement =
+        budget_.FitsReplacement(scratch_bytes, plan.cache_bytes, BytesOf(limits.context));
+    return plan;
+  }
+
+ private:
+  // Enough for as many sequences of the model's context as the model's pages are.
+  int64_t DrafterPages(int64_t pages, int context) const {
+    const int64_t as_many = pages * drafter_->PagesToRun(context) / model_.PagesToRun(context);
+    return std::min<int64_t>(as_many, kMaxPoolPages);
   }
 
   int64_t CacheBytes(int64_t pages, int context) const {
-    return pages * plan_.state.page_bytes + HistoryPages(pages, context) * kHistoryPageBytes;
+    return model_.CacheBytes(pages, context) +
+           (drafter_ ? drafter_->CacheBytes(DrafterPages(pages, context), context) : 0);
   }
 
   ContextBytes BytesOf(int context) const {
-    const std::vector<StateSpec>& groups = plan_.state.groups;
+    const std::vector<StateSpec>& groups = model_.plan().state.groups;
     // A sequence's own state, the snapshots at its branch and its prompt's end, and two of its
     // reply.
     constexpr int64_t kKeptStates = 5;
     const int64_t kept =
         int64_t{PagedGroups(groups)} * PagesFor(context) + kKeptStates * RecurrentPages(groups);
-    return {.least = CacheBytes(PagesForContext(groups, context), context),
+    return {.least = CacheBytes(model_.PagesToRun(context), context),
             .kept = CacheBytes(kept, context)};
   }
 
-  // The most pages that fit, with the history for the longest context that they can hold.
-  int64_t PagesWithin(int64_t bytes) const {
-    int64_t fits = 0;
-    for (int64_t step = kMaxPoolPages; step > 0; step /= 2) {
-      const int64_t pages = std::min<int64_t>(fits + step, kMaxPoolPages);
-      if (pages > bytes / plan_.state.page_bytes) continue;
-      if (CacheBytes(pages, ContextWithin(pages)) <= bytes) fits = pages;
-    }
-    return fits;
+  bool Fits(int64_t pages, int context, int64_t bytes) const {
+    // The first two keep the sum from overflowing.
+    return pages <= kMaxPoolPages && pages <= bytes / model_.plan().state.page_bytes &&
+           CacheBytes(pages, context) <= bytes;
   }
 
-  int ContextWithin(int64_t pages) const {
-    return ContextForPages(plan_.state.groups, pages, plan_.limits.context);
-  }
-
-  // Sets the pages to what the budget leaves beside the scratch, and shortens the context to them.
-  absl::Status FitCache() {
+  // Takes the longest context, and then the most pages, that the budget leaves beside the scratch.
+  absl::Status FitCache(int longest, int64_t scratch_bytes) {
     ASSIGN_OR_RETURN(const int64_t bytes,
-                     budget_.CacheBytes(plan_.scratch_bytes, BytesOf(wanted_context_)));
-    const int64_t pages = PagesWithin(bytes);
-    const int least = std::max(options_.context, 1);
-    if (const int state_pages = RecurrentPages(plan_.state.groups);
-        state_pages > 0 && ContextWithin(pages) == 0) {
+                     budget_.CacheBytes(scratch_bytes, BytesOf(wanted_context_)));
+    const auto context = static_cast<int>(LargestThatFits(
+        longest, [&](int64_t length) { return Fits(model_.PagesToRun(length), length, bytes); }));
+    if (context == 0 && RecurrentPages(model_.plan().state.groups) > 0) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("a sequence's recurrent state and a snapshot of it need %d MiB of KV "
                           "cache, but there are %d MiB (see --kv-cache-mb)",
                           MiB(BytesOf(1).least), bytes >> 20));
     }
-    if (ContextWithin(pages) < least) {
+    if (const int least = std::max(options_.context, 1); context < least) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("a context of %d tokens needs %d MiB of KV cache, but there are %d MiB",
                           least, MiB(BytesOf(least).least), bytes >> 20));
     }
-    StepLimits& limits = plan_.limits;
-    limits.pages = static_cast<int>(pages);
-    limits.context = ContextWithin(pages);
-    limits.history_pages = static_cast<int>(HistoryPages(pages, limits.context));
-    plan_.forward = ForwardLimits::For(backend_.device(), limits.tokens,
-                                       MostPaddedSequences(limits), limits.context);
+    const int64_t pages =
+        LargestThatFits(kMaxPoolPages, [&](int64_t count) { return Fits(count, context, bytes); });
+    model_.SetPool(pages, context);
+    if (drafter_) drafter_->SetPool(DrafterPages(pages, context), context);
     return absl::OkStatus();
   }
 
+  // The runners share the back end's scratch memory, and its kernels.
   int64_t ScratchBytes() const {
-    int64_t corrections = std::ssize(precisions_.head_bias);
-    for (const KvFormat& format : precisions_.kv_formats)
-      corrections += std::ssize(format.means) + std::ssize(format.scales);
-    return Forward(model_, plan_.forward).DeviceBytes(backend_) + MaxStepInputBytes(plan_.limits) +
-           SampleBytes(plan_.limits) + corrections * int64_t{sizeof(float)} +
-           plan_.padding_pages * (plan_.state.page_bytes + kHistoryPageBytes) +
-           (on_host_ ? 0 : DriverBytes(model_, plan_.limits, backend_.memory().total_bytes));
+    std::deque<Forward> forwards;  // which hold the shapes that their operations point to
+    std::vector<Op> largest;
+    const auto own_bytes = [&](const RunnerPlanner& runner) {
+      const Forward& forward = forwards.emplace_back(runner.model(), runner.plan().forward);
+      largest.insert(largest.end(), forward.largest_ops().begin(), forward.largest_ops().end());
+      return forward.DeviceBytes() + runner.ScratchBytes();
+    };
+    int64_t bytes = own_bytes(model_);
+    if (drafter_) bytes += own_bytes(*drafter_);
+    if (!backend_.device().shares_host_memory)
+      bytes += DriverCodeBytes(backend_.memory().total_bytes);
+    return bytes + backend_.ScratchBytes(largest);
   }
 
-  const ModelSpec& model_;
   const MemoryBudget& budget_;
-  const Precisions& precisions_;
   const ModelOptions& options_;
   const Backend& backend_;
-  const bool on_host_;
   const int wanted_context_;
-  MemoryPlan plan_;
+  RunnerPlanner model_;
+  std::optional<RunnerPlanner> drafter_;
 };
 
 }  // namespace
 
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelSpec& model, const MemoryBudget& budget,
-                                      const Precisions& precisions, const ModelOptions& options,
+absl::StatusOr<MemoryPlan> PlanMemory(ModelToPlan model, std::optional<ModelToPlan> drafter,
+                                      const MemoryBudget& budget, const ModelOptions& options,
                                       const Backend& backend) {
-  RETURN_IF_ERROR(CheckOptions(model, options));
-  return MemoryPlanner(model, budget, precisions, options, backend).Plan();
+  RETURN_IF_ERROR(CheckOptions(model.spec, options));
+  return MemoryPlanner(model, drafter, budget, options, backend).Plan();
 }
 
 }  // namespace bitsift::model

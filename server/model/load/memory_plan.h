@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
@@ -12,16 +13,28 @@
 
 namespace bitsift::model {
 
-// All the device memory that a model will use besides its weights.
-struct MemoryPlan {
+// The sizes of one runner's arrays.
+struct RunnerPlan {
   StepLimits limits;
   ForwardLimits forward;
   StateLayout state;
-  int padding_pages = 0;  // after those of each pool, for the sequences that pad a step
+  int padding_pages = 0;          // after those of each pool, for the sequences that pad a step
+  int64_t hidden_page_bytes = 0;  // of the hidden states that go with each page of token history
+};
+
+// All the device memory that a model and its drafter will use besides their weights.
+struct MemoryPlan {
+  RunnerPlan model;
+  std::optional<RunnerPlan> drafter;
 
   int64_t scratch_bytes = 0;  // with the back end's own, its driver's, and the RoPE tables
-  int64_t cache_bytes = 0;    // with the token history
+  int64_t cache_bytes = 0;    // with the token history and any hidden states
   bool fits_replacement = false;
+};
+
+struct ModelToPlan {
+  const ModelSpec& spec;
+  const Precisions& precisions;
 };
 
 // The bytes of token history in a page.
@@ -34,8 +47,11 @@ inline int64_t SampleBytes(const StepLimits& limits) {
 
 // Planning needs no weights and allocates nothing, so a model that cannot fit can fail at once.
 // Also checks the options.
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelSpec& model, const MemoryBudget& budget,
-                                      const Precisions& precisions, const ModelOptions& options,
+//
+// A drafter, which is a draft model or an MTP head, gets pages for as many tokens as its model. It
+// has that model's context, or its own if that is shorter. The budget counts the weights of both.
+absl::StatusOr<MemoryPlan> PlanMemory(ModelToPlan model, std::optional<ModelToPlan> drafter,
+                                      const MemoryBudget& budget, const ModelOptions& options,
                                       const Backend& backend);
 
 }  // namespace bitsift::model

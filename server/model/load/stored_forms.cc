@@ -11,18 +11,25 @@
 namespace bitsift::model {
 namespace {
 
-std::string OurName(std::string name, const ModelSpec& model) {
-  const CheckpointNames& names = model.checkpoint;
+std::string WithoutAliases(std::string name, const CheckpointNames& names) {
   for (const auto& [stored, ours] : names.endings) {
     if (!name.ends_with(stored)) continue;
     name.replace(name.size() - stored.size(), stored.size(), ours);
     break;
   }
   for (const auto& [stored, ours] : names.aliases) {
-    if (name.starts_with(stored)) return std::string(ours) + name.substr(stored.size());
+    if (name.starts_with(stored)) return ours + name.substr(stored.size());
   }
-  const bool is_whole = name.starts_with(names.body) || name.starts_with(model.head.names.output);
-  return is_whole ? name : std::string(names.body) + name;
+  return name;
+}
+
+std::string OurName(const std::string& stored, const ModelSpec& model) {
+  const CheckpointNames& names = model.checkpoint;
+  std::string name = WithoutAliases(stored, names);
+  const auto is_alias = [&](const auto& alias) { return stored.starts_with(alias.stored); };
+  const bool is_whole = name.starts_with(names.body) || name.starts_with(model.head.names.output) ||
+                        std::ranges::any_of(names.aliases, is_alias);
+  return is_whole ? name : names.body + name;
 }
 
 // `rows` rows from `first` of each head's part of a matrix, perhaps transposed head by head.
@@ -59,7 +66,7 @@ class FormMatcher {
   FormMatcher(const ModelSpec& model, int layer, TensorsByName& weights,
               std::deque<checkpoint::StoredWeight>& derived)
       : model_(model),
-        prefix_(absl::StrFormat("%s%s.%d.", model.checkpoint.body, model.checkpoint.layers, layer)),
+        prefix_(model.checkpoint.LayerPrefix(layer)),
         weights_(weights),
         derived_(derived) {}
 
@@ -131,6 +138,7 @@ class FormMatcher {
 
 bool IsUnused(const std::string& stored, const ModelSpec& model) {
   const CheckpointNames& names = model.checkpoint;
+  if (model.is_mtp_head() && !WithoutAliases(stored, names).starts_with(names.body)) return true;
   const std::string ours = OurName(stored, model);
   const auto starts_name = [&](std::string_view start) { return stored.starts_with(start); };
   const auto ends_name = [&](std::string_view ending) { return stored.ends_with(ending); };
@@ -141,6 +149,11 @@ bool IsUnused(const std::string& stored, const ModelSpec& model) {
   return std::ranges::any_of(names.other_parts, starts_name) ||
          std::ranges::any_of(names.buffers, ends_name) ||
          std::ranges::any_of(names.unused, starts_ours);
+}
+
+bool IsOfMtpHead(const std::string& stored, const ModelSpec& model) {
+  return stored.starts_with("mtp.") ||
+         OurName(stored, model).starts_with(model.checkpoint.LayerPrefix(model.layer_count()));
 }
 
 absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,

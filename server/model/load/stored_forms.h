@@ -13,9 +13,12 @@ namespace bitsift::model {
 
 using TensorsByName = std::map<std::string, const checkpoint::StoredWeight*>;
 
-// Whether a stored tensor is a buffer, or belongs to a part that is not loaded, such as a vision
-// tower or a draft head.
+// Whether a stored tensor is a buffer, or belongs to another part of the checkpoint than `model`,
+// such as a vision tower or an MTP head.
 bool IsUnused(const std::string& stored, const ModelSpec& model);
+
+// Whether a stored tensor belongs to an MTP head, even to one that we cannot run.
+bool IsOfMtpHead(const std::string& stored, const ModelSpec& model);
 
 // The checkpoint's weights that are used, by the names that the model's modules give them.
 absl::StatusOr<TensorsByName> NameWeights(const checkpoint::Checkpoint& checkpoint,

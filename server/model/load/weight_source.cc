@@ -11,10 +11,17 @@
 #include "kernels/random.h"
 #include "server/model/families/families.h"
 #include "server/model/heads/head_rounding.h"
-#include "server/model/load/stored_forms.h"
+#include "server/model/spec/mtp_spec.h"
 
 namespace bitsift::model {
 namespace {
+
+bool AreStoredAlike(const checkpoint::StoredWeight& a, const checkpoint::StoredWeight& b) {
+  const auto same_bytes = [](std::span<const std::byte> x, std::span<const std::byte> y) {
+    return x.size() == y.size() && std::memcmp(x.data(), y.data(), x.size()) == 0;
+  };
+  return a.type == b.type && std::ranges::equal(a.data, b.data, same_bytes);
+}
 
 // A tied matrix may be stored as the embedding, as the head, or as both. Leaves the embedding
 // alone, and says whether the two are one: a stored head that differs from it is used.
@@ -25,11 +32,7 @@ bool Tie(const checkpoint::Checkpoint& checkpoint, const ModelSpec& model, Tenso
       absl::StrFormat("%s%s.weight", model.checkpoint.body, model.embedding.names.tokens);
   const checkpoint::StoredWeight& ours = *head->second;
   const checkpoint::StoredWeight& theirs = *weights.emplace(embedding, head->second).first->second;
-  const auto same_bytes = [](std::span<const std::byte> a, std::span<const std::byte> b) {
-    return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
-  };
-  const bool same =
-      ours.type == theirs.type && std::ranges::equal(ours.data, theirs.data, same_bytes);
+  const bool same = AreStoredAlike(ours, theirs);
   checkpoint.Evict(ours);
   if (same) weights.erase(head);
   return same;
@@ -97,24 +100,72 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     model.padding_tokens = model.vocabulary - options.vocabulary;
     model.vocabulary = options.vocabulary;
   }
-  WeightSource source(std::move(model), options);
+  WeightSource source(folder, std::move(model), options);
   if (options.random) {
     if (!options.quantize && checkpoint::MayBeQuantized(folder)) {
       return Invalid(
           "random weights do not follow a quantized model's own format: name one with --quantize");
     }
     source.tensors_ = ListTensors(source.model_);
-  } else {
-    const auto unwanted = [&](const std::string& name) { return IsUnused(name, source.model_); };
-    ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenCheckpoint(folder, unwanted));
-    RETURN_IF_ERROR(WithContext(source.MatchCheckpoint(), folder));
+    return source;
   }
+  ModelSpec& spec = source.model_;
+  const auto unwanted = [&](const std::string& name) {
+    if (!IsUnused(name, spec)) return false;
+    if (IsOfMtpHead(name, spec)) source.stores_mtp_head_ = true;
+    return true;
+  };
+  ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenCheckpoint(folder, unwanted));
+  if (source.checkpoint_->omits_mtp_head) source.stores_mtp_head_ = true;
+  absl::StatusOr<TensorsByName> weights = NameWeights(*source.checkpoint_, spec);
+  RETURN_IF_ERROR(WithContext(weights.status(), folder));
+  spec.head.tied = spec.head.tied && Tie(*source.checkpoint_, spec, *weights);
+  RETURN_IF_ERROR(WithContext(source.MatchTensors(*std::move(weights)), folder));
   return source;
 }
 
-absl::Status WeightSource::MatchCheckpoint() {
-  ASSIGN_OR_RETURN(TensorsByName unused, NameWeights(*checkpoint_, model_));
-  model_.head.tied = model_.head.tied && Tie(*checkpoint_, model_, unused);
+absl::StatusOr<WeightSource> WeightSource::OpenMtpHead() const {
+  if (!stores_mtp_head_ && !(options_.random && model_.mtp))
+    return Invalid("the checkpoint has none");
+  if (!model_.mtp) {
+    return absl::UnimplementedError(
+        absl::StrFormat("that of a %s model is not supported", model_.architecture));
+  }
+  if (model_.head.mixer)
+    return absl::UnimplementedError("`bitsift quantize` has changed its model's hidden states");
+  WeightSource source(path_, MtpHeadOf(model_), options_);
+  source.tensors_ = ListTensors(source.model_);
+  if (options_.random) {
+    source.borrowed_ = {source.embedding().name, source.head().name};
+    return source;
+  }
+  const auto unwanted = [&](const std::string& name) { return IsUnused(name, source.model_); };
+  ASSIGN_OR_RETURN(source.checkpoint_, checkpoint::OpenMtpCheckpoint(path_, unwanted));
+  ASSIGN_OR_RETURN(TensorsByName weights, NameWeights(*source.checkpoint_, source.model_));
+  source.Borrow(*this, weights);
+  RETURN_IF_ERROR(source.MatchTensors(std::move(weights)));
+  return source;
+}
+
+// Puts the lender's embedding and LM head among an MTP head's weights, but for one that the head
+// has of its own. Some checkpoints store mere copies.
+void WeightSource::Borrow(const WeightSource& lender, TensorsByName& weights) {
+  for (const auto& [ours, theirs] :
+       {std::pair(&embedding(), &lender.embedding()), std::pair(&head(), &lender.head())}) {
+    const checkpoint::StoredWeight* const lent = lender.stored_.at(theirs->name);
+    const checkpoint::StoredWeight*& own = weights[ours->name];
+    if (own != nullptr) {
+      const bool is_copy = AreStoredAlike(*own, *lent);
+      checkpoint_->Evict(*own);
+      lender.Release(*theirs);
+      if (!is_copy) continue;
+    }
+    own = lent;
+    borrowed_.insert(ours->name);
+  }
+}
+
+absl::Status WeightSource::MatchTensors(TensorsByName unused) {
   RETURN_IF_ERROR(MatchStoredForms(model_, unused, derived_));
   tensors_ = ListTensors(model_);
   for (const TensorSpec& spec : tensors_) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "kernels/quant/quant_matrix.h"
 #include "server/checkpoint/checkpoint.h"
 #include "server/model/blocks/model_weights.h"
+#include "server/model/load/stored_forms.h"
 #include "server/model/model.h"
 
 namespace bitsift::model {
@@ -29,8 +31,16 @@ class WeightSource {
   static absl::StatusOr<WeightSource> Open(const std::filesystem::path& folder,
                                            const WeightOptions& options);
 
+  // Whether the checkpoint has tensors of an MTP head, which this source leaves out.
+  bool stores_mtp_head() const { return stores_mtp_head_; }
+  // That head as a model of its own, with the same checks and formats. This must outlive it.
+  absl::StatusOr<WeightSource> OpenMtpHead() const;
+  // Whether an MTP head's embedding or LM head is its model's, and so is loaded already.
+  bool Borrows(const TensorSpec& spec) const { return borrowed_.contains(spec.name); }
+
   const ModelSpec& model() const { return model_; }
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  const TensorSpec& embedding() const { return tensors_.front(); }
   const TensorSpec& head() const;  // the embedding, if the two are tied
 
   // What the checkpoint holds and the model does not use, a line each.
@@ -54,10 +64,11 @@ class WeightSource {
   void Release(const TensorSpec& spec) const;
 
  private:
-  WeightSource(ModelSpec model, const WeightOptions& options)
-      : model_(std::move(model)), options_(options) {}
+  WeightSource(std::filesystem::path path, ModelSpec model, const WeightOptions& options)
+      : path_(std::move(path)), model_(std::move(model)), options_(options) {}
 
-  absl::Status MatchCheckpoint();
+  void Borrow(const WeightSource& lender, TensorsByName& weights);
+  absl::Status MatchTensors(TensorsByName unused);
   absl::Status CheckExpertFormats() const;
   absl::Status Match(const TensorSpec& spec, const checkpoint::StoredWeight& weight) const;
   absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
@@ -67,12 +78,15 @@ class WeightSource {
   bool IsTransposed(const TensorSpec& spec) const;
   std::vector<int64_t> StoredShape(const TensorSpec& spec) const;
 
+  std::filesystem::path path_;
   ModelSpec model_;
   WeightOptions options_;
   std::vector<TensorSpec> tensors_;
-  std::optional<checkpoint::Checkpoint> checkpoint_;               // none for random weights
-  std::deque<checkpoint::StoredWeight> derived_;                   // from the checkpoint's
-  std::map<std::string, const checkpoint::StoredWeight*> stored_;  // by the names in `tensors_`
+  std::optional<checkpoint::Checkpoint> checkpoint_;  // none for random weights
+  std::deque<checkpoint::StoredWeight> derived_;      // from the checkpoint's
+  TensorsByName stored_;                              // by the names in `tensors_`
+  std::set<std::string> borrowed_;
+  bool stores_mtp_head_ = false;
 };
 
 }  // namespace bitsift::model

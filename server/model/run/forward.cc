@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "server/model/blocks/mtp.h"
 
 namespace bitsift::model {
 namespace {
@@ -35,6 +36,7 @@ ForwardLimits ForwardLimits::For(const DeviceInfo& device, int tokens, int seque
 Forward::Forward(const ModelSpec& model, const ForwardLimits& limits)
     : model_(model),
       stateful_layers_(DescribeState(model).back().layer + 1),
+      keeps_hidden_states_(limits.keeps_hidden_states),
       pass_(model, limits.tokens, limits.context),
       head_(model, limits.tokens, limits.logit_rows) {
   RecordLargestStep(limits);
@@ -58,6 +60,7 @@ void Forward::RecordLargestStep(const ForwardLimits& limits) {
                   .sequences = limits.sequences,
                   .longest_run = std::min(limits.tokens, limits.context),
                   .longest_context = limits.context};
+  inputs.samples = limits.tokens;
   pass_.Begin({.tokens = limits.tokens});
   pass_.Add(RecordTokensOp{inputs.batch});
   RecordLayers(weights, inputs, model_.layer_count(),
@@ -69,10 +72,6 @@ void Forward::RecordLargestStep(const ForwardLimits& limits) {
                          {}, pass_);
   }
   largest_.assign(pass_.ops().begin(), pass_.ops().end());
-}
-
-int64_t Forward::DeviceBytes(const Backend& backend) const {
-  return pass_.DeviceBytes() + head_.DeviceBytes() + backend.ScratchBytes(largest_);
 }
 
 absl::Status Forward::Allocate(Backend& backend, int threads) {
@@ -90,6 +89,8 @@ StepInputs Forward::RecordLayers(
     const ModelWeights& weights, StepInputs inputs, int layers,
     absl::FunctionRef<StateView(int layer, const StepInputs&)> state_of) {
   RecordEmbedding(weights.ends, inputs.tokens, inputs.batch.positions, pass_);
+  const HiddenRows of_tokens = {inputs.hidden_states, inputs.token_slots};
+  if (model_.is_mtp_head()) RecordJoin(weights.ends.join, of_tokens, pass_);
   for (int layer = 0; layer < layers; ++layer) {
     if (layer == stateful_layers_ && inputs.sampled) {
       inputs = inputs.Narrowed();
@@ -98,13 +99,20 @@ StepInputs Forward::RecordLayers(
     RecordLayer(model_.layers[layer], weights.layers[layer],
                 state_of(StateLayerOf(model_, layer), inputs), pass_);
   }
+  const Norm& final_norm = weights.ends.head.norm;
+  if (keeps_hidden_states_)
+    RecordHiddenStates(final_norm, nullptr, inputs.batch.tokens, of_tokens, pass_);
+  if (model_.is_mtp_head() && inputs.samples > 0) {
+    RecordHiddenStates(final_norm, inputs.sample_tokens, inputs.samples,
+                       {inputs.hidden_states, inputs.sample_slots}, pass_);
+  }
   return inputs;
 }
 
 bool Forward::CanNarrow() const {
   // The sampled tokens do not say which of LongRoPE's tables they take.
   const auto has_two_tables = [](const Rope& rope) { return !rope.long_frequencies.empty(); };
-  return stateful_layers_ < model_.layer_count() &&
+  return stateful_layers_ < model_.layer_count() && !keeps_hidden_states_ &&
          std::ranges::none_of(model_.ropes, has_two_tables);
 }
 

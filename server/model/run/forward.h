@@ -20,6 +20,7 @@ struct ForwardLimits {
   int sequences = 0;
   int context = 0;
   int logit_rows = 0;
+  bool keeps_hidden_states = false;  // for an MTP head
 };
 
 // Holds the residual stream, the activations and the logits. The constructor sizes them by
@@ -31,8 +32,9 @@ class Forward {
   Forward(const Forward&) = delete;
   Forward& operator=(const Forward&) = delete;
 
-  // What Allocate takes, with the back end's scratch memory.
-  int64_t DeviceBytes(const Backend& backend) const;
+  // What Allocate takes, besides the scratch memory that the back end needs for largest_ops().
+  int64_t DeviceBytes() const { return pass_.DeviceBytes() + head_.DeviceBytes(); }
+  std::span<const Op> largest_ops() const { return largest_; }
   absl::Status Allocate(Backend& backend, int threads);
 
   // Starts the list of a step's operations.
@@ -43,6 +45,8 @@ class Forward {
   // The layers after the last that keeps state matter only to the tokens that samples follow. If
   // the step has those as `sampled`, no others pass through such layers. Returns the inputs of the
   // tokens that are then in the residual stream.
+  //
+  // A model that keeps hidden states ends by storing each token's, and an MTP head each sample's.
   StepInputs RecordLayers(const ModelWeights& weights, StepInputs inputs, int layers,
                           absl::FunctionRef<StateView(int layer, const StepInputs&)> state_of);
 
@@ -60,6 +64,7 @@ class Forward {
 
   const ModelSpec& model_;
   int stateful_layers_;  // up to the last that keeps state
+  bool keeps_hidden_states_;
   Pass pass_;
   Head head_;
   std::deque<Weights> shapes_;

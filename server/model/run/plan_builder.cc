@@ -37,6 +37,7 @@ PlanBuilder::PlanBuilder(const StepLimits& limits)
       recurrent_pages_(RecurrentPages(limits.groups)),
       all_groups_(limits.groups.size()),
       context_(limits.context),
+      reads_hidden_states_(limits.reads_hidden_states),
       pool_{.size = limits.pages},
       history_pool_{.size = limits.history_pages} {
   plan_.Clear(all_groups_);
@@ -63,6 +64,7 @@ void PlanBuilder::AddRun(int sequence, int position, std::span<const int32_t> to
   const StepPlan::Run run = {position, static_cast<int32_t>(tokens.size()), precision};
   plan_.runs.push_back(run);
   plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
+  if (reads_hidden_states_) plan_.hidden_slots.resize(plan_.tokens.size());
 
   Tables& tables = sequences_[sequence];
   tables.history.Trim({}, run, history_pool_);
@@ -84,6 +86,16 @@ void PlanBuilder::AddSample(int offset, const Steering* steering, int32_t forced
   const int32_t token = static_cast<int32_t>(plan_.tokens.size()) - run.length + offset;
   plan_.samples.push_back({token, steering, forced_token, filter});
   ++run.samples;
+}
+
+int32_t PlanBuilder::SlotOf(int sequence, int position) const {
+  const int32_t page = sequences_.at(sequence).history.pages.at(position / kPageTokens);
+  return HistorySlot({&page, 1}, position % kPageTokens);
+}
+
+void PlanBuilder::JoinWith(std::span<const int32_t> slots) {
+  CHECK(reads_hidden_states_ && std::ssize(slots) == plan_.runs.back().length);
+  std::ranges::copy(slots, plan_.hidden_slots.end() - std::ssize(slots));
 }
 
 StepPlan PlanBuilder::TakePlan() {

@@ -31,6 +31,14 @@ class PlanBuilder {
   void AddSample(int offset, const Steering* steering, int32_t forced_token = kNoToken,
                  TokenFilter filter = {});
 
+  // The HistorySlot of a position that `sequence` has had in a run.
+  int32_t SlotOf(int sequence, int position) const;
+
+  // For an MTP head, with slots of its model. The first joins the last run's tokens with these
+  // hidden states, and not all with that of slot 0. The second keeps that of the last sample.
+  void JoinWith(std::span<const int32_t> slots);
+  void KeepHiddenState(int32_t slot) { plan_.samples.back().hidden_slot = slot; }
+
   // Returns the plan, and starts that of the next step.
   StepPlan TakePlan();
 
@@ -68,6 +76,7 @@ class PlanBuilder {
   int recurrent_pages_;
   size_t all_groups_;
   int context_;
+  bool reads_hidden_states_;
   Pool pool_;
   Pool history_pool_;
   std::map<int, Tables> sequences_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/copies.h"
 #include "server/model/run/plan_builder.h"
 
 namespace bitsift::model {
@@ -17,7 +18,8 @@ PromptRunner::PromptRunner(Backend& backend, const ModelSpec& model, const Forwa
               .groups = {StateSpec{}},
               .pages = PagesFor(limits.context),
               .history_pages = PagesFor(limits.context),
-              .vocabulary = model.vocabulary},
+              .vocabulary = model.vocabulary,
+              .reads_hidden_states = model.is_mtp_head()},
       forward_(model, limits),
       stager_(limits_.groups, nullptr),
       input_bytes_(MaxStepInputBytes(limits_)) {}
@@ -42,6 +44,13 @@ absl::Status PromptRunner::Allocate(int threads) {
   return absl::OkStatus();
 }
 
+absl::Status PromptRunner::SetHiddenStates(std::span<const float> states) {
+  ASSIGN_OR_RETURN(hidden_states_,
+                   CopyToDevice(backend_, std::vector(states.begin(), states.end())));
+  hidden_rows_ = static_cast<int>(states.size()) / forward_.pass().model().hidden_size;
+  return absl::OkStatus();
+}
+
 StateView PromptRunner::StateOf(int layer) const {
   const auto shared = shared_pages_.find(layer);
   return {.batch = inputs_.BatchOf(0),
@@ -54,9 +63,11 @@ const StepInputs& PromptRunner::Begin(std::span<const int32_t> tokens, int input
   PlanBuilder builder(limits_);
   builder.AddRun(0, 0, tokens);
   for (int i = 0; i < std::ssize(tokens); ++i) builder.AddSample(i, &plain, /*forced_token=*/0);
+  StepPlan plan = builder.TakePlan();
+  for (int i = 0; i < std::ssize(plan.hidden_slots); ++i) plan.hidden_slots[i] = i % hidden_rows_;
   std::vector<int32_t> rows;
-  inputs_ =
-      stager_.Stage(builder.TakePlan(), {}, rows, {staged_.get(), input_bytes_}, uploaded_.get());
+  inputs_ = stager_.Stage(plan, {}, rows, {staged_.get(), input_bytes_}, uploaded_.get());
+  inputs_.hidden_states = As<float>(hidden_states_);
   backend_.Upload(uploaded_.get(), staged_.get(), inputs_.bytes);
   forward_.Begin(inputs_, input_bits);
   return inputs_;

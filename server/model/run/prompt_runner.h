@@ -17,6 +17,9 @@ class PromptRunner {
 
   absl::Status Allocate(int threads);
 
+  // For an MTP head: [any][hidden size], with which a prompt's tokens are joined in turn.
+  absl::Status SetHiddenStates(std::span<const float> states);
+
   // Uploads a prompt that starts at position 0, with a sample after each token, and starts the list
   // of its operations. The device must have finished with the prompt before.
   const StepInputs& Begin(std::span<const int32_t> tokens, int input_bits = 8);
@@ -42,6 +45,8 @@ class PromptRunner {
   Buffer uploaded_;
   Buffer pages_;
   std::map<int, Buffer> shared_pages_;  // by the layer that writes them
+  Buffer hidden_states_;
+  int hidden_rows_ = 0;
   StepInputs inputs_;
 };
 

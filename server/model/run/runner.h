@@ -7,24 +7,21 @@
 #include <vector>
 
 #include "server/model/checks/self_check.h"
-#include "server/model/load/device_weights.h"
 #include "server/model/load/kv_cache.h"
-#include "server/model/load/memory_plan.h"
+#include "server/model/load/loaded_model.h"
 #include "server/model/model.h"
 #include "server/model/run/decode_buckets.h"
 #include "server/model/run/forward.h"
 #include "server/model/run/hang_watch.h"
 #include "server/model/run/step_inputs.h"
-#include "server/model/run/weight_reads.h"
 
 namespace bitsift::model {
 
 class ModelRunner final : public CheckableModel {
  public:
-  // Leaves the self-check to the caller.
-  static absl::StatusOr<std::unique_ptr<ModelRunner>> Load(const WeightSource& source,
-                                                           std::shared_ptr<Backend> backend,
-                                                           const ModelOptions& options);
+  // Allocates what the plan has set aside, and leaves the self-check to the caller.
+  static absl::StatusOr<std::unique_ptr<ModelRunner>> Create(
+      LoadedModels loaded, const std::shared_ptr<Backend>& backend, const ModelOptions& options);
   ~ModelRunner() override;
 
   const ModelInfo& info() const override { return info_; }
@@ -34,6 +31,7 @@ class ModelRunner final : public CheckableModel {
   void Submit(const StepPlan& plan) override { SubmitLayers(plan, spec_.layer_count()); }
   absl::StatusOr<std::span<const RunResult>> Collect() override;
   int64_t decoded_bytes() const override { return decoded_bytes_; }
+  ModelRunner* draft_runner() override { return drafter_.get(); }
   absl::Status ReadLogits(std::span<float> logits) override;
 
   int layers() const override { return spec_.layer_count(); }
@@ -55,22 +53,12 @@ class ModelRunner final : public CheckableModel {
     Fence done = 0;
   };
 
-  ModelRunner(const WeightSource& source, std::shared_ptr<Backend> backend,
-              const ModelOptions& options)
-      : backend_(std::move(backend)),
-        spec_(source.model()),
-        reads_(source),
-        hang_watch_(options.step_timeout, AsGpu(*backend_) != nullptr ? options.on_hang : nullptr) {
-  }
+  ModelRunner(LoadedModel loaded, std::shared_ptr<Backend> backend, const ModelOptions& options,
+              ModelRunner* target);
 
-  absl::StatusOr<Precisions> Probe(const WeightSource& source, const ModelOptions& options);
-  absl::Status AddHeadCopy(const WeightSource& source, const MemoryBudget& budget,
-                           const Precisions& precisions, const ModelOptions& options);
-  bool MayScan(const ModelOptions& options) const {
-    return !options.full_head && !backend_->device().forbids_rescoring;
-  }
-  void Describe(const Precisions& precisions, const ModelOptions& options);
-  absl::Status AllocateBuffers(const Precisions& precisions, const ModelOptions& options);
+  absl::Status AllocateBuffers(int threads);
+  bool keeps_hidden_states() const { return plan_.forward.keeps_hidden_states; }
+  bool HasValidHiddenSlots(const StepPlan& plan) const;
   Step& StepNumber(int64_t number) { return steps_[number % kMaxStepsInFlight]; }
 
   void SubmitLayers(const StepPlan& plan, int layers);
@@ -85,22 +73,24 @@ class ModelRunner final : public CheckableModel {
   StepOps Record(const StepInputs& inputs, int layers, bool as_graph);
 
   std::shared_ptr<Backend> backend_;  // first, as all memory below is its own
+  ModelRunner* target_;               // if this is a drafter, the model that owns it
   ModelSpec spec_;
   WeightReads reads_;
   std::optional<ScanPolicy> scan_policy_;  // if the head is selective
   HangWatch hang_watch_;
   ModelInfo info_;
-  MemoryPlan plan_;
+  RunnerPlan plan_;
   DeviceWeights weights_;
+  Precisions precisions_;
 
   size_t input_bytes_ = 0;  // of the largest step
   Buffer inputs_;
   Buffer samples_;  // a step reads those of the one before, and then writes its own
   Buffer history_;
+  Buffer hidden_states_;  // for an MTP head: a row for each slot of the history
   Buffer head_bias_;
   KvCache cache_;
 
-  int input_bits_ = 8;
   std::optional<Forward> forward_;
   std::optional<StepStager> stager_;
   StepPlan padded_;
@@ -109,6 +99,8 @@ class ModelRunner final : public CheckableModel {
   int64_t collected_ = 0;
   int64_t decoded_bytes_ = 0;
   uint32_t rescored_rows_ = 0;  // as of the last step that was collected
+
+  std::unique_ptr<ModelRunner> drafter_;  // last, as an MTP head uses the memory above
 };
 
 }  // namespace bitsift::model

@@ -21,6 +21,9 @@ struct StagedCounts {
   int64_t mask_words = 0;
   int64_t biases = 0;
   int64_t sampled = 0;  // tokens in StepInputs::sampled
+  // Of hidden states: one for each token, or sample, or none.
+  int64_t token_slots = 0;
+  int64_t sample_slots = 0;
 };
 
 // Gives arrays their offsets, one after another, which are the same on the host and on the device.
@@ -112,6 +115,10 @@ StagedCounts CountsOf(const StepPlan& plan) {
     counts.mask_words += std::ssize(MaskOf(sample));
     counts.biases += std::ssize(BiasesOf(sample));
   }
+  if (!plan.hidden_slots.empty()) {
+    counts.token_slots = counts.tokens;
+    counts.sample_slots = counts.samples;
+  }
   return counts;
 }
 
@@ -135,7 +142,9 @@ StagedCounts LargestCounts(const StepLimits& limits) {
           .allowed_tokens = steered * std::min(limits.vocabulary, kMaxAllowedTokens),
           .mask_words = steered * MaskWords(limits.vocabulary),
           .biases = steered * std::min(limits.vocabulary, kMaxBiases),
-          .sampled = sequences};
+          .sampled = sequences,
+          .token_slots = limits.tokens,
+          .sample_slots = limits.reads_hidden_states ? limits.tokens : 0};
 }
 
 }  // namespace
@@ -153,6 +162,8 @@ struct StepStager::Arrays {
   StagedArray<int32_t> page_starts{cursor, (1 + counts.groups) * counts.sequences};
   StagedArray<int32_t> sample_tokens{cursor, counts.samples};
   StagedArray<SampleRequest> sample_requests{cursor, counts.samples};
+  StagedArray<int32_t> token_slots{cursor, counts.token_slots};
+  StagedArray<int32_t> sample_slots{cursor, counts.sample_slots};
   // Arrays whose lengths change from one decode step to the next come last, and all page tables are
   // one array. So every pointer that a replayed graph holds stays where it was.
   StagedArray<int32_t> pages{cursor, counts.pages};
@@ -189,7 +200,8 @@ StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> prev
                              std::vector<int32_t>& rows, std::span<std::byte> staging,
                              std::byte* device) {
   StagedCounts counts = CountsOf(plan);
-  if (narrows_ && counts.samples <= counts.sequences && counts.samples < counts.tokens)
+  if (options_.keeps_hidden_states) counts.token_slots = counts.tokens;
+  if (options_.narrows && counts.samples <= counts.sequences && counts.samples < counts.tokens)
     counts.sampled = counts.samples;
   Arrays arrays = {counts, {staging.data(), device}};
   CHECK(arrays.cursor.bytes <= std::ssize(staging));
@@ -199,6 +211,7 @@ StepInputs StepStager::Stage(const StepPlan& plan, std::span<const int32_t> prev
   StagePages(plan, arrays, inputs);
   StageSamples(plan, rows, arrays, inputs);
   StageSteering(arrays, inputs);
+  if (counts.token_slots > 0) StageHiddenSlots(plan, arrays, inputs);
   if (counts.sampled > 0) StageSampledTokens(arrays, inputs);
   return inputs;
 }
@@ -279,7 +292,7 @@ Scan StepStager::ChooseModes(const StepPlan& plan) {
   for (const StepPlan::Run& run : plan.runs) {
     CHECK(modes_.size() + run.samples <= plan.samples.size());
     for (const auto& sample : std::span(plan.samples).subspan(modes_.size(), run.samples)) {
-      modes_.push_back(ModeOf(sample, run.precision, coarse_head_));
+      modes_.push_back(ModeOf(sample, run.precision, options_.coarse_head));
       if (modes_.back() != HeadMode::kScanned) continue;
       ++scan.samples;
       scan.top_k = scan.top_k || TopKOf(sample.steering->settings) > 1;
@@ -350,6 +363,22 @@ void StepStager::StageSteering(Arrays& arrays, StepInputs& inputs) const {
     inputs.biases = arrays.biases.device();
     inputs.bias_starts = arrays.bias_starts.device();
   }
+}
+
+void StepStager::StageHiddenSlots(const StepPlan& plan, Arrays& arrays, StepInputs& inputs) const {
+  const std::span<int32_t> slots = arrays.token_slots.Extend(inputs.batch.tokens);
+  inputs.token_slots = arrays.token_slots.device();
+  if (options_.keeps_hidden_states) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const int32_t table = arrays.page_starts.host()[arrays.token_sequences.host()[i]];
+      slots[i] = HistorySlot(arrays.pages.host().subspan(table), arrays.positions.host()[i]);
+    }
+    return;
+  }
+  CHECK(plan.hidden_slots.size() == slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) slots[token_places_[i]] = plan.hidden_slots[i];
+  for (const StepPlan::Sample* sample : row_samples_) arrays.sample_slots.Add(sample->hidden_slot);
+  inputs.sample_slots = arrays.sample_slots.device();
 }
 
 // They keep the batch's order, in which coarse runs come first.

@@ -72,22 +72,29 @@ struct StepInputs {
   // than runs.
   std::optional<SampledTokens> sampled;
 
+  // The array of hidden states, which the stager leaves to its caller. A model writes the row of
+  // each token. Its MTP head reads those, and writes the row of each sample.
+  float* hidden_states = nullptr;
+  const int32_t* token_slots = nullptr;
+  const int32_t* sample_slots = nullptr;
+
   int64_t bytes = 0;  // to upload
 };
 
 // The size of the largest step's inputs. It does not depend on the sizes of the pools of pages.
 int64_t MaxStepInputBytes(const StepLimits& limits);
 
+struct StagerOptions {
+  bool coarse_head = true;           // as in Precisions
+  bool narrows = false;              // gives StepInputs::sampled
+  bool keeps_hidden_states = false;  // gives each token's HistorySlot in StepInputs::token_slots
+};
+
 class StepStager {
  public:
-  // Without a policy, no sample is kScanned; a policy must outlive the stager. `coarse_head` is as
-  // in Precisions. One that `narrows` gives StepInputs::sampled.
-  StepStager(std::span<const StateSpec> groups, ScanPolicy* policy, bool coarse_head = true,
-             bool narrows = false)
-      : groups_(groups.begin(), groups.end()),
-        policy_(policy),
-        coarse_head_(coarse_head),
-        narrows_(narrows) {}
+  // Without a policy, no sample is kScanned; a policy must outlive the stager.
+  StepStager(std::span<const StateSpec> groups, ScanPolicy* policy, StagerOptions options = {})
+      : groups_(groups.begin(), groups.end()), policy_(policy), options_(options) {}
 
   // Writes the inputs to `staging`, for the caller to upload to `device`; they must fit. Sets
   // `rows` to the place of each of the plan's samples, as `previous_rows` has them for the step
@@ -107,6 +114,7 @@ class StepStager {
   void StageSamples(const StepPlan& plan, std::vector<int32_t>& rows, Arrays& arrays,
                     StepInputs& inputs);
   void StageSteering(Arrays& arrays, StepInputs& inputs) const;
+  void StageHiddenSlots(const StepPlan& plan, Arrays& arrays, StepInputs& inputs) const;
   static void StageSampledTokens(Arrays& arrays, StepInputs& inputs);
 
   // A run of the plan, in the device's order.
@@ -117,8 +125,7 @@ class StepStager {
 
   std::vector<StateSpec> groups_;
   ScanPolicy* policy_;
-  bool coarse_head_;
-  bool narrows_;
+  StagerOptions options_;
   // Members only so that they keep their capacity.
   std::vector<PlacedRun> placed_runs_;
   std::vector<int32_t> run_places_;    // for each of the plan's runs, its sequence in the batch

@@ -35,6 +35,15 @@ struct NormSpec {
   std::optional<float> output_epsilon;  // of the norms that follow a block, if they have their own
 };
 
+// The start of an MTP head. It norms a token's embedding and a hidden state, puts them side by side
+// in that order, and projects them into the residual stream. A hidden state is what a model's final
+// norm gives, or the head's own.
+struct JoinSpec {
+  std::string_view embedding_norm;
+  std::string_view hidden_norm;
+  std::string_view projection;
+};
+
 struct EmbeddingSpec {
   struct Names {
     std::string_view tokens;
@@ -50,6 +59,7 @@ struct EmbeddingSpec {
   // If not 0, a second table and a projection of the embedding give each token this many values for
   // each layer's PerLayerInputSpec.
   int per_layer_size = 0;
+  std::optional<JoinSpec> join;  // only in an MTP head
   Names names;
 };
 
@@ -57,7 +67,7 @@ struct EmbeddingSpec {
 struct HeadSpec {
   struct Names {
     std::string_view norm;
-    std::string_view output;  // the only name that does not follow CheckpointNames::body
+    std::string_view output;  // it follows CheckpointNames::body only in an MTP head
   };
 
   bool tied = false;  // its matrix is the embedding
@@ -73,13 +83,18 @@ struct HeadSpec {
 // How a checkpoint names and stores its tensors.
 struct CheckpointNames {
   struct Alias {
-    std::string_view stored;
-    std::string_view ours;
+    std::string stored;
+    std::string ours;
   };
 
+  // What the names of a layer's modules start with.
+  std::string LayerPrefix(int layer) const {
+    return layers.empty() ? body : body + std::string(layers) + "." + std::to_string(layer) + ".";
+  }
+
   // The prefix of the modules' names. A checkpoint of the model without its head leaves it out.
-  std::string_view body;
-  std::string_view layers;  // comes before a layer's number
+  std::string body;
+  std::string_view layers;  // comes before a layer's number; if empty, the only layer has neither
   // Suffixes of the names of tensors that some checkpoints hold and that are no weights.
   std::vector<std::string_view> buffers;
   // Prefixes of other parts of the model, such as a vision tower, which are not loaded.
@@ -107,6 +122,16 @@ struct PrunableKeys {
   std::string_view window_patterns;
 };
 
+// The multi-token prediction (MTP) head that a checkpoint may hold beside its model: a JoinSpec,
+// one layer and a final norm, which guess the token after next.
+struct MtpSpec {
+  // What its tensors' names start with. If empty, they are those of a layer after the model's last.
+  std::string_view prefix;
+  JoinSpec join;
+  HeadSpec::Names head;
+  LayerSpec layer;
+};
+
 struct ModelSpec {
   std::string_view architecture;  // model_type in config.json
   int vocabulary = 0;
@@ -118,11 +143,13 @@ struct ModelSpec {
   EmbeddingSpec embedding;
   std::vector<LayerSpec> layers;
   HeadSpec head;
+  std::optional<MtpSpec> mtp;  // if the family has one that we can run
   std::vector<Rope> ropes;
   CheckpointNames checkpoint;
   PrunableKeys prunable;
 
   int layer_count() const { return static_cast<int>(layers.size()); }
+  bool is_mtp_head() const { return embedding.join.has_value(); }
 };
 
 // The first block of a kind in a layer, or null. Const if the layer is.

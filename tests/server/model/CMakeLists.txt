@@ -1,5 +1,5 @@
 bitsift_library(model_fixtures
-  SOURCES every_token.cc fixtures.cc
+  SOURCES drafts/guesses.cc every_token.cc fixtures.cc
   PUBLIC bitsift_devices bitsift_kernel_cases bitsift_model bitsift_reference bitsift_testing)
 target_compile_options(bitsift_model_fixtures PRIVATE -O0)
 
@@ -12,6 +12,9 @@ target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)
 target_sources(model_test PRIVATE every_format_test.cc families_test.cc head_copy_test.cc
                                   importers_test.cc)
 target_sources(gpu_test PRIVATE gpu_importers_test.cc)
+
+target_sources(model_test PRIVATE drafts/draft_model_test.cc drafts/mtp_test.cc)
+target_sources(gpu_test PRIVATE drafts/gpu_drafts_test.cc)
 
 if(BITSIFT_HAS_CUDA)
   target_sources(gpu_test PRIVATE cuda/steps_test.cc)

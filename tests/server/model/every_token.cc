@@ -129,7 +129,7 @@ class RouteFollower final : public ForwardingBackend {
 
 testing::AssertionResult ScoresEveryToken(const Trial& trial) {
   const std::vector<int32_t>& tokens = trial.expected.tokens;
-  ModelOptions options{.weights = trial.weights, .max_batch = 2};
+  ModelOptions options{.weights = trial.weights, .max_batch = 2, .speculation = trial.speculation};
   std::deque<Routing> routings;
   const auto load = [&](auto backend) {
     bool& loaded = backend->loaded;
@@ -137,17 +137,23 @@ testing::AssertionResult ScoresEveryToken(const Trial& trial) {
     loaded = true;
     return model;
   };
-  std::vector<float> expected =
-      ScoreDecoding(*load(std::make_unique<RouteRecorder>(routings)), tokens, kDecodeSteps);
+  const auto score = [&](Model& model) {
+    return trial.score ? trial.score(model, tokens) : ScoreDecoding(model, tokens, kDecodeSteps);
+  };
+  std::vector<float> expected = score(*load(std::make_unique<RouteRecorder>(routings)));
   if (!trial.expected.logprobs.empty()) expected = trial.expected.logprobs;
 
   auto backend = std::make_unique<RouteFollower>(trial, std::move(routings));
   const RouteFollower& follower = *backend;
   options.kv_type = trial.kv_type;
   const auto model = load(std::move(backend));
-  const std::vector<float> actual = ScoreDecoding(*model, tokens, kDecodeSteps);
-  for (size_t i = 0; i + 1 < tokens.size(); ++i) {
-    if (std::abs(actual.at(i) - expected.at(i)) <= trial.tolerance.each) continue;
+  const std::vector<float> actual = score(*model);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (std::abs(actual[i] - expected.at(i)) <= trial.tolerance.each) continue;
+    if (trial.score) {
+      return testing::AssertionFailure()
+             << "score " << i << " is " << actual[i] << ", expected " << expected[i];
+    }
     return testing::AssertionFailure()
            << (i + 1 + kDecodeSteps < tokens.size() ? "the prompt" : "a decode step")
            << " gives token " << i + 1 << " the score " << actual[i] << ", expected "

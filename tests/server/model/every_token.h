@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "tests/server/model/fixtures.h"
 
@@ -32,6 +33,9 @@ struct Trial {
   WeightOptions weights;
   KvType kv_type = KvType::kF16;       // on the device
   bool plants_wrong_position = false;  // decode steps take the next position's row of RoPE
+  Speculation speculation = Speculation::kOff;
+  // If set, it gives the scores in place of the prompt and the decode steps.
+  std::function<std::vector<float>(Model&, const std::vector<int32_t>& tokens)> score;
 };
 
 // Rounding can break a router's near tie the other way, and another expert gives quite other

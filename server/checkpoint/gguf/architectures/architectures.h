@@ -33,7 +33,7 @@ struct GgufFusedTensor {
   using Splitter = absl::StatusOr<Parts> (*)(const GgufFusedTensor&);
 
   const Json& config;
-  int64_t layer;  // one that `config` has
+  int64_t layer;  // one that `config` has, or the next, which is an MTP head's
   int64_t rows;
 };
 
@@ -85,6 +85,11 @@ struct GgufArchitecture {
   std::map<std::string_view, GgufFusedTensor::Splitter> fused_modules;
   // By their whole names, after any layer's prefix. They come before all of the above.
   std::map<std::string_view, GgufSpecialTensor> special_tensors;
+  // The modules that an MTP head has beside those of its layer. Both kinds are named as a layer's
+  // are, unless there is an `mtp_prefix`: the first then follow that, and the second its
+  // "layers.0".
+  GgufNameMap mtp_modules;
+  std::string_view mtp_prefix;
 
   bool permutes_qk = false;        // q and k have each head's halves interleaved, for RoPE
   bool regroups_qkv = false;       // all heads' q, then k, then v; Hugging Face goes head by head

@@ -25,6 +25,12 @@ GgufArchitecture SigmoidMixture(std::string_view name, std::string_view model_ty
   mixture.fixed = {{"expert_gating_func", kGgufSigmoid}};
   mixture.layer_modules.insert(kGgufSharedExperts.begin(), kGgufSharedExperts.end());
   mixture.special_tensors["exp_probs_b.bias"] = {"mlp.gate.e_score_correction_bias"};
+  mixture.mtp_modules = {{"nextn.embed_tokens", "embed_tokens"},
+                         {"nextn.enorm", "enorm"},
+                         {"nextn.hnorm", "hnorm"},
+                         {"nextn.eh_proj", "eh_proj"},
+                         {"nextn.shared_head_norm", "shared_head.norm"},
+                         {"nextn.shared_head_head", "shared_head.head"}};
   return mixture;
 }
 

@@ -48,7 +48,8 @@ absl::Status AddDeltaNet(GgufSettings& settings, Json& config) {
 
 // DeltaNet's one matrix for q, k and v has the same name as attention's fused one.
 absl::StatusOr<GgufFusedTensor::Parts> SplitQkvOfAttention(const GgufFusedTensor& fused) {
-  if (fused.config.at("layer_types").at(fused.layer) == "full_attention")
+  const Json& types = fused.config.at("layer_types");
+  if (fused.layer == std::ssize(types) || types.at(fused.layer) == "full_attention")
     return SplitGgufQkv(fused);
   return GgufFusedTensor::Parts{{"ssm_qkv", fused.rows}};
 }
@@ -79,6 +80,11 @@ GgufArchitecture WithDeltaNet(std::string_view name, std::string_view model_type
                           {"ssm_a", {"linear_attn.A_log", kNegatedExp}},
                           {"ssm_dt.bias", {"linear_attn.dt_bias"}},
                           {"ssm_norm.weight", {"linear_attn.norm.weight"}}};
+  qwen.mtp_prefix = "mtp.";
+  qwen.mtp_modules = {
+      {"nextn.embed_tokens", "embed_tokens"}, {"nextn.enorm", "pre_fc_norm_embedding"},
+      {"nextn.hnorm", "pre_fc_norm_hidden"},  {"nextn.eh_proj", "fc"},
+      {"nextn.shared_head_norm", "norm"},     {"nextn.shared_head_head", "lm_head"}};
   qwen.adds_one_to_norms = true;
   return qwen;
 }

@@ -26,7 +26,7 @@ class GgufSettings {
   const Gguf& file() const { return gguf_; }
   const GgufArchitecture& architecture() const { return architecture_; }
   int64_t layers() const { return layers_; }
-  // With those of a draft head (MTP), which follow the model's own.
+  // With those of an MTP head, which follow the model's own.
   int64_t stored_layers() const { return stored_layers_; }
 
   std::string FullKey(std::string_view key) const;

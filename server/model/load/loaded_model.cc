@@ -1,0 +1,334 @@
+#include "server/model/load/loaded_model.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/quant/scale_layout.h"
+#include "server/checkpoint/importers/native.h"
+#include "server/model/checks/self_check.h"
+#include "server/model/heads/head_copy.h"
+#include "server/model/run/hang_watch.h"
+
+namespace bitsift::model {
+namespace {
+
+constexpr const char* kDraftModel = "the draft model";
+constexpr const char* kMtpHead = "the MTP head";
+
+ModelInfo DescribeWeights(const WeightSource& source) {
+  ModelInfo info{.architecture = std::string(source.model().architecture),
+                 .trained_context = source.model().context,
+                 .notes = source.notes()};
+  std::map<std::string, int64_t> format_bytes;
+  for (const TensorSpec& spec : source.tensors()) {
+    if (source.Borrows(spec)) continue;
+    const TensorSummary tensor = source.Summarize(spec);
+    info.parameters += tensor.parameters;
+    info.weight_bytes += tensor.bytes;
+    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kExpertMatrix)
+      format_bytes[tensor.imported ? tensor.stored : tensor.format] += tensor.bytes;
+    if (spec.role == TensorRole::kPerLayerTable) info.table_bytes += tensor.bytes;
+    if (spec.role == TensorRole::kExpertMatrix) info.expert_bytes += tensor.bytes;
+  }
+  std::multimap<int64_t, std::string, std::greater<>> formats;
+  for (const auto& [format, bytes] : format_bytes) formats.emplace(bytes, format);
+  for (const auto& [bytes, format] : formats)
+    info.format += (info.format.empty() ? "" : ", ") + format;
+  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(source.model()))
+    info.experts += mixture->experts;
+  return info;
+}
+
+// That of the first layer's first matrix stands for all.
+Codec LayerCodec(const WeightSource& source) {
+  const auto first = std::ranges::find_if(source.tensors(), [](const TensorSpec& spec) {
+    return spec.role == TensorRole::kLayerMatrix;
+  });
+  return PackedFormat(source.FormatOf(*first)).codec;
+}
+
+// A model or a drafter, while it loads.
+struct PendingModel {
+  PendingModel(WeightSource opened, ModelOptions own_options, const char* role = "")
+      : source(std::move(opened)),
+        options(std::move(own_options)),
+        name(role),
+        loaded{.spec = source.model(),
+               .info = DescribeWeights(source),
+               .reads = WeightReads(source),
+               .precisions = Precisions::AsAsked(source.model(), options)} {}
+
+  ModelToPlan ToPlan() const { return {loaded.spec, loaded.precisions}; }
+
+  WeightSource source;
+  ModelOptions options;
+  const char* name;  // of a drafter, for messages
+  LoadedModel loaded;
+};
+
+// A drafter's experts all stay on the device.
+ModelOptions DrafterOptions(ModelOptions options, const char* name) {
+  if (options.draft) options.weights = options.draft->weights;
+  options.expert_cache_bytes = 0;
+  if (options.progress) {
+    options.progress = [report = options.progress, task = absl::StrFormat("Loading %s", name)](
+                           std::string_view /*task*/, int64_t done, int64_t total) {
+      report(task, done, total);
+    };
+  }
+  return options;
+}
+
+class JointLoader {
+ public:
+  // The options must outlive it.
+  JointLoader(WeightSource source, const ModelOptions& options, Backend& backend)
+      : options_(options), backend_(backend), model_(std::move(source), options) {}
+  // After a failure, queued work may still use the weights.
+  ~JointLoader() { backend_.Finish().IgnoreError(); }
+
+  absl::StatusOr<LoadedModels> Load(const std::filesystem::path& path) && {
+    ASSIGN_OR_RETURN(budget_, MemoryBudget::Measure(info(), options_, backend_));
+    if (options_.draft) RETURN_IF_ERROR(WithContext(OpenDraftModel(), kDraftModel));
+    if (options_.speculation == Speculation::kMtp)
+      RETURN_IF_ERROR(WithContext(OpenMtpHead(), "cannot speculate with an MTP head"));
+    RETURN_IF_ERROR(CheckFit());
+
+    RETURN_IF_ERROR(Verify(path, options_));
+    RETURN_IF_ERROR(ReadWeights(model_));
+    RETURN_IF_ERROR(Probe(model_));
+    if (drafter_) RETURN_IF_ERROR(WithContext(LoadDrafter(), drafter_->name));
+    const absl::StatusOr<MemoryPlan> plan = Plan();
+    // The first plan fitted, so only a format that a probe has widened can make this one fail.
+    if (!plan.ok()) return WithContext(plan.status(), absl::StrJoin(ProbeNotes(), "; "));
+    plan_ = *plan;
+
+    if (options_.speculation == Speculation::kAuto && !drafter_ && model_.source.stores_mtp_head())
+      RETURN_IF_ERROR(AddMtpHead());
+    RETURN_IF_ERROR(AddHeadCopy());
+    return TakeModels();
+  }
+
+ private:
+  ModelInfo& info() { return model_.loaded.info; }
+
+  absl::Status OpenDraftModel() {
+    ASSIGN_OR_RETURN(WeightSource source,
+                     WeightSource::Open(options_.draft->path, options_.draft->weights));
+    if (source.model().vocabulary != model_.loaded.spec.vocabulary) {
+      return Invalid("its vocabulary has %d tokens, but must be the model's, which has %d",
+                     source.model().vocabulary, model_.loaded.spec.vocabulary);
+    }
+    return SetDrafter(std::move(source), kDraftModel);
+  }
+
+  absl::Status OpenMtpHead() {
+    ASSIGN_OR_RETURN(WeightSource source, model_.source.OpenMtpHead());
+    return SetDrafter(std::move(source), kMtpHead);
+  }
+
+  absl::Status SetDrafter(WeightSource source, const char* name) {
+    drafter_.emplace(std::move(source), DrafterOptions(options_, name), name);
+    ASSIGN_OR_RETURN(const MemoryBudget own,
+                     MemoryBudget::Measure(drafter_->loaded.info, drafter_->options, backend_));
+    drafter_bytes_ = own.weight_bytes();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<MemoryPlan> Plan(int64_t more_weights = 0) const {
+    return PlanMemory(model_.ToPlan(), drafter_ ? std::optional(drafter_->ToPlan()) : std::nullopt,
+                      budget_->WithMoreWeights(drafter_bytes_ + more_weights), options_, backend_);
+  }
+
+  absl::Status CheckFit() const {
+    const absl::Status status = Plan().status();
+    if (!drafter_ || !absl::IsResourceExhausted(status)) return status;
+    return WithContext(status, absl::StrFormat("with %s", drafter_->name));
+  }
+
+  static absl::Status Verify(const std::filesystem::path& path, const ModelOptions& options) {
+    if (options.weights.random) return absl::OkStatus();
+    return checkpoint::VerifyChecksums(path, options.threads);
+  }
+
+  absl::Status ReadWeights(PendingModel& pending) {
+    if (GpuBackend* const gpu = AsGpu(backend_)) gpu->SetChecks({.packing = options_.self_check});
+    ASSIGN_OR_RETURN(pending.loaded.weights, LoadWeights(pending.source, pending.options, backend_,
+                                                         &model_.loaded.weights.model.ends));
+    return absl::OkStatus();
+  }
+
+  absl::Status LoadDrafter() {
+    if (options_.draft) RETURN_IF_ERROR(Verify(options_.draft->path, drafter_->options));
+    RETURN_IF_ERROR(ReadWeights(*drafter_));
+    return Probe(*drafter_);
+  }
+
+  absl::Status SetPrecisions(PendingModel& pending) {
+    std::vector<float> hidden_states;
+    if (pending.loaded.spec.is_mtp_head()) {
+      ASSIGN_OR_RETURN(hidden_states, SampleHiddenStates(model_.loaded.spec, backend_,
+                                                         model_.loaded.weights.model));
+    }
+    ASSIGN_OR_RETURN(pending.loaded.precisions,
+                     ChoosePrecisions(pending.source, backend_, pending.loaded.weights.model,
+                                      pending.options, hidden_states));
+    return absl::OkStatus();
+  }
+
+  // A GPU's fast paths are not proved yet, so the probe does without them, and checks each
+  // kind of operation that it does use.
+  absl::Status Probe(PendingModel& pending) {
+    GpuBackend* const gpu = AsGpu(backend_);
+    if (gpu == nullptr) return SetPrecisions(pending);
+    HangWatch hang_watch(options_.step_timeout, options_.on_hang);
+    const auto watched = hang_watch.WatchCall();
+    const FastPaths paths = gpu->fast_paths();
+    RETURN_IF_ERROR(gpu->Restart(FastPaths::None()));
+    gpu->SetChecks({.operations = options_.self_check});
+    absl::Status status = SetPrecisions(pending);
+    gpu->SetChecks({});
+    RETURN_IF_ERROR(WithContext(gpu->Finish(), kFailsWithoutFastPaths));
+    RETURN_IF_ERROR(gpu->Restart(paths));
+    return status;
+  }
+
+  // A plan that may take the place of `plan_`, as it costs neither context nor room to be replaced.
+  absl::StatusOr<MemoryPlan> PlanAtNoCost(int64_t more_weights = 0) const {
+    ASSIGN_OR_RETURN(MemoryPlan plan, Plan(more_weights));
+    if (plan.model.limits.context < plan_.model.limits.context) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("it would shorten the context from %d to %d tokens (see --context)",
+                          plan_.model.limits.context, plan.model.limits.context));
+    }
+    if (options_.sharing.may_be_replaced && plan_.fits_replacement && !plan.fits_replacement) {
+      return absl::ResourceExhaustedError(
+          "it would leave no room for a replacement of the model (see --context)");
+    }
+    return plan;
+  }
+
+  // Only a failure of the device, or an abandoned load, is more than a note.
+  absl::Status AddMtpHead() {
+    absl::Status status = OpenMtpHead();
+    if (status.ok()) status = PlanAtNoCost().status();
+    if (status.ok()) status = ReadWeights(*drafter_);
+    if (absl::IsCancelled(status)) return status;
+    if (status.ok()) {
+      RETURN_IF_ERROR(WithContext(Probe(*drafter_), kMtpHead));
+      const absl::StatusOr<MemoryPlan> plan = PlanAtNoCost();
+      status = plan.status();
+      if (plan.ok()) plan_ = *plan;
+    }
+    if (status.ok()) return status;
+    info().notes.push_back(absl::StrFormat("%s is not loaded: %s", kMtpHead, status.message()));
+    RETURN_IF_ERROR(backend_.Finish());
+    drafter_.reset();
+    drafter_bytes_ = 0;
+    return absl::OkStatus();
+  }
+
+  bool MayScan() const { return !options_.full_head && !backend_.device().forbids_rescoring; }
+
+  absl::Status AddHeadCopy() {
+    const int64_t bytes = HeadCopyBytes(model_.source);
+    if (bytes == 0 || !MayScan()) return absl::OkStatus();
+    const absl::StatusOr<MemoryPlan> plan = PlanAtNoCost(bytes);
+    if (!plan.ok()) {
+      info().notes.push_back(absl::StrFormat(
+          "decoding reads the whole head, as its 4-bit copy would need %d MiB more (see --context)",
+          MiB(bytes)));
+      return absl::OkStatus();
+    }
+    DeviceWeights& weights = model_.loaded.weights;
+    ASSIGN_OR_RETURN(weights.matrices.emplace_back(),
+                     LoadHeadCopy(model_.source, backend_, options_.threads));
+    weights.model.ends.head_copy = weights.matrices.back().get();
+    plan_ = *plan;
+    model_.loaded.reads.ScanCopy(bytes);
+    info().weight_bytes += bytes;
+    info().device_bytes += bytes;
+    return absl::OkStatus();
+  }
+
+  std::vector<std::string> ProbeNotes() const {
+    std::vector<std::string> notes = model_.loaded.precisions.notes;
+    if (!drafter_) return notes;
+    for (const std::string& note : drafter_->loaded.precisions.notes)
+      notes.push_back(absl::StrFormat("in %s, %s", drafter_->name, note));
+    return notes;
+  }
+
+  void Describe() {
+    ModelInfo& whole = info();
+    whole.device = backend_.device();
+    whole.kv_cache_bytes = plan_.cache_bytes;
+    whole.scratch_bytes = plan_.scratch_bytes;
+    whole.device_bytes +=
+        budget_->weight_bytes() + drafter_bytes_ + plan_.scratch_bytes + plan_.cache_bytes;
+    whole.cached_experts = model_.loaded.weights.cached_experts;
+    whole.selective_head = MayScan() && Head::CanScan(model_.loaded.weights.model.ends);
+    std::ranges::move(ProbeNotes(), std::back_inserter(whole.notes));
+    const RunnerPlan& plan = plan_.model;
+    if (const int state_pages = RecurrentPages(plan.limits.groups); state_pages > 0) {
+      whole.notes.push_back(absl::StrFormat(
+          "each sequence and snapshot has a recurrent state of %.3g MiB, and the KV "
+          "cache has room for %d",
+          static_cast<double>(state_pages * plan.state.page_bytes) / (1 << 20),
+          plan.limits.pages / state_pages));
+    }
+    if (options_.sharing.may_be_replaced && !plan_.fits_replacement) {
+      whole.notes.emplace_back(
+          "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");
+    }
+  }
+
+  void DescribeDrafter() {
+    const ModelInfo& own = drafter_->loaded.info;
+    ModelInfo& whole = info();
+    whole.drafter = options_.draft
+                        ? absl::StrFormat("a draft model (%s, %s)", own.architecture, own.format)
+                        : absl::StrFormat("its MTP head (%s)", own.format);
+    whole.drafter_bytes = own.weight_bytes;
+    whole.weight_bytes += own.weight_bytes;
+    whole.table_bytes += own.table_bytes;
+    if (const int context = plan_.drafter->limits.context; context < plan_.model.limits.context) {
+      whole.notes.push_back(absl::StrFormat("%s drafts only within its own context of %d tokens",
+                                            drafter_->name, context));
+    }
+  }
+
+  LoadedModels TakeModels() {
+    Describe();
+    if (drafter_) DescribeDrafter();
+    LoadedModels models = {std::move(model_.loaded)};
+    models.model.plan = plan_.model;
+    // A drafter's runs are never coarse, so its limits need no codec, and it gets no such graphs.
+    models.model.plan.limits.codec = LayerCodec(model_.source);
+    if (drafter_) models.drafter.emplace(std::move(drafter_->loaded)).plan = *plan_.drafter;
+    return models;
+  }
+
+  const ModelOptions& options_;
+  Backend& backend_;
+  PendingModel model_;
+  std::optional<PendingModel> drafter_;
+  std::optional<MemoryBudget> budget_;  // from before any weight was read, with the model's only
+  int64_t drafter_bytes_ = 0;           // of its weights on the device
+  MemoryPlan plan_;
+};
+
+}  // namespace
+
+absl::StatusOr<LoadedModels> LoadAndPlan(const std::filesystem::path& path,
+                                         const ModelOptions& options, Backend& backend) {
+  if (options.draft && options.speculation != Speculation::kAuto)
+    return Invalid("a draft model needs --speculate auto");
+  ASSIGN_OR_RETURN(WeightSource source, WeightSource::Open(path, options.weights));
+  return JointLoader(std::move(source), options, backend).Load(path);
+}
+
+}  // namespace bitsift::model
