@@ -15,9 +15,10 @@ struct Durations {
                                               0.1,   0.25,   0.5,   1.0,   2.5,   5.0,
                                               10.0,  25.0,   50.0,  100.0, 250.0};
 
-  void Add(absl::Duration duration) {
-    const double value = absl::ToDoubleSeconds(duration);
-    ++counts[std::ranges::lower_bound(kUpperBounds, value) - kUpperBounds.begin()];
+  // Adds `parts` equal durations that make up `whole`.
+  void Add(absl::Duration whole, int parts = 1) {
+    const double value = absl::ToDoubleSeconds(whole);
+    counts[std::ranges::lower_bound(kUpperBounds, value / parts) - kUpperBounds.begin()] += parts;
     seconds += value;
   }
 

@@ -95,9 +95,11 @@ void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
 
 void Responder::Count(absl::Time now, ReplyStats& stats) {
   if (uncounted_tokens_ > 0) {
-    stats.completion_tokens += std::exchange(uncounted_tokens_, 0);
-    (last_token_ ? stats.between_tokens : stats.first_token)
-        .Add(now - last_token_.value_or(options_.arrival));
+    stats.completion_tokens += uncounted_tokens_;
+    if (!last_token_) stats.first_token.Add(now - options_.arrival);
+    // The tokens of a verifying step share its time.
+    const int later = std::exchange(uncounted_tokens_, 0) - (last_token_ ? 0 : 1);
+    if (later > 0) stats.between_tokens.Add(now - last_token_.value_or(now), later);
     last_token_ = now;
   }
   if (!finished()) return;
