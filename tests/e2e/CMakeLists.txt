@@ -13,7 +13,7 @@ foreach(module IN LISTS modules)
 endforeach()
 
 # They need ptxsim, as the tests of counts do.
-set_tests_properties(e2e.device_faults e2e.gpu_check_simulated PROPERTIES
+set_tests_properties(e2e.device_faults e2e.gpu_check_simulated e2e.gpu_speculation PROPERTIES
   LABELS counts SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
 
 if(BITSIFT_HAS_CUDA)

@@ -20,10 +20,12 @@ def main():
         for at_once, length in ((1, []), (16, ["--draft-tokens", 2])):
             with Server(model, *flags, *drafter, *length) as server:
                 actual, drafts, accepted = replies(server, requests, at_once)
+                preemptions = server.metric("bitsift_preemptions_total")
             same = sum(one == other for one, other in zip(actual, expected, strict=True))
             print(
                 f"{' '.join(drafter)}, {at_once} at once: {same} of {len(requests)} replies are "
-                f"the same, with {accepted} of {drafts} guesses accepted",
+                f"the same, with {accepted} of {drafts} guesses accepted, and "
+                f"{preemptions:.0f} preemptions",
                 flush=True,
             )
             assert same == len(requests) and accepted > 0

@@ -1,40 +1,37 @@
 """Speculation changes no token, and says what it did."""
 
 import json
-import shutil
 
 import pytest
-from harness import FIXTURES, SMOL, Server, error, output, report, user
-from varied_requests import SCHEMA, replies, varied_requests
+from harness import SMOL, Server, error, output, report, user
+from varied_requests import SCHEMA, replies, varied_requests, with_text
 
 NESTED = ["--quantize", "int4+4", "--context", 128]
 
 
-def with_text(family, tmp_path):
-    folder = tmp_path / family.replace("/", "_")
-    shutil.copytree(FIXTURES / family, folder)
-    shutil.copytree(FIXTURES / "text/tiny", folder, dirs_exist_ok=True)
-    return folder
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5", "nemotron_h"])
-def test_replies_are_the_same_with_each_drafter_alone_together_and_preempted(family, tmp_path):
-    model = with_text(f"models/{family}", tmp_path)
+@pytest.mark.parametrize(
+    "family", ["models/llama", "models/gemma4_text", "models/nemotron_h", "mtp/qwen3_5"]
+)
+def test_replies_are_the_same_with_each_drafter_alone_and_together(family, tmp_path):
+    model = with_text(family, tmp_path)
     requests = varied_requests(200, max_tokens=32, extras=({}, {}, {"weight_bits": 4}))
     with Server(model, *NESTED, "--speculate", "off") as server:
         expected, drafts, _ = replies(server, requests, at_once=8)
         assert drafts == 0
-    for drafter in (["--speculate", "ngram"], ["--draft", model]):
+    runner = ["--speculate", "mtp"] if family.startswith("mtp") else ["--draft", model]
+    for drafter in (["--speculate", "ngram"], runner):
         with Server(model, *NESTED, *drafter, "--draft-tokens", 5) as server:
             for at_once in (1, 12):
                 actual, drafts, accepted = replies(server, requests, at_once)
                 assert actual == expected
                 assert 100 < accepted < drafts
-    with Server(model, *NESTED, "--draft", model, "--kv-cache-mb", 1) as server:
-        actual, _, accepted = replies(server, requests, at_once=64)
-        assert actual == expected
-        assert accepted > 0
-        assert server.metric("bitsift_preemptions_total") > 0
+
+
+def test_an_mtp_head_is_used_by_default(tmp_path):
+    with Server(with_text("mtp/glm4_moe", tmp_path), "--draft-tokens", 2) as server:
+        assert "from its MTP head" in server.log
+        reply = server.generate(tokens={"ids": [1, 2, 3]}, max_tokens=4, ignore_eos=True)
+    assert reply.usage.draft_tokens >= 2
 
 
 def test_a_draft_model_shares_the_random_draws(tiny):

@@ -2,7 +2,10 @@
 
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+
+from harness import FIXTURES
 
 PHRASES = (
     "The cat sat on the mat. ",
@@ -37,13 +40,20 @@ STEERING = (
     {"ignore_eos": True},
     {"stop": ["e ", "\n\n"]},
     {"stop_token_ids": list(range(100, 130))},
-    {"min_tokens": 6},
+    {"min_tokens": 5},
     {"allowed_token_ids": [70, 71, 72, 73]},
     {"logit_bias": {72: 12, 90: 11}},
     {"format": {"json_schema": json.dumps(SCHEMA)}},
     {"format": {"regex": r"(yes|no), because of the [a-z]{3,6}\."}},
     {"format": {"choices": {"texts": ["the first of them", "the second of them"]}}},
 )
+
+
+def with_text(family, tmp_path):
+    folder = tmp_path / family.replace("/", "_")
+    shutil.copytree(FIXTURES / family, folder)
+    shutil.copytree(FIXTURES / "text/tiny", folder, dirs_exist_ok=True)
+    return folder
 
 
 def varied_requests(count, max_tokens, extras=({},)):

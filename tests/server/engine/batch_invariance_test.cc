@@ -1,5 +1,4 @@
 // On the real CPU back end, a seeded request's reply does not depend on what else is running.
-#include <mutex>
 #include <string>
 #include <tuple>
 
@@ -8,6 +7,7 @@
 #include "server/engine/engine.h"
 #include "server/model/model.h"
 #include "tests/server/engine/fake_runner.h"
+#include "tests/server/engine/group_engine.h"
 #include "tests/testing.h"
 
 namespace bitsift::engine {
@@ -18,11 +18,11 @@ constexpr int kContext = 96;
 constexpr int kReplyTokens = 24;
 
 // Prompts of 1 to 61 tokens, in four families that share a prefix, with every kind of sampling.
-std::vector<Request> SeededRequests(const model::StepLimits& limits) {
+std::vector<Request> SeededRequests(const model::StepLimits& limits, int count = kRequests) {
   const int vocabulary = limits.vocabulary;
   std::vector<Request> requests;
-  for (int i = 0; i < kRequests; ++i) {
-    Tokens prompt = RandomTokens(i % 4, 1 + 4 * i);
+  for (int i = 0; i < count; ++i) {
+    Tokens prompt = RandomTokens(i % 4, 1 + 4 * (i % kRequests));
     for (int32_t& token : prompt) token %= vocabulary;
     SamplingOptions sampling = {.values = {{"temperature", 0.5 * (i % 5)}}, .seed = i};
     if (i % 2 == 1) sampling.values["top_p"] = 0.9F;
@@ -38,41 +38,9 @@ std::vector<Request> SeededRequests(const model::StepLimits& limits) {
   return requests;
 }
 
-// An engine that runs no step until a whole group of requests is in, so that they surely meet.
-class GroupEngine final : private model::StepRunner {
- public:
-  explicit GroupEngine(model::Model& model) : model_(model), engine_(*this, nullptr) {}
-
-  std::vector<Output> Run(std::span<const Request> requests) {
-    std::vector<Reply> replies;
-    {
-      const std::lock_guard hold(gate_);
-      for (const Request& request : requests) replies.push_back(engine_.Submit(request).value());
-    }
-    std::vector<Output> outputs;
-    outputs.reserve(replies.size());
-    for (Reply& reply : replies) outputs.push_back(reply.WaitUntilFinished());
-    return outputs;
-  }
-
-  int64_t preemptions() const { return engine_.stats().preemptions; }
-
- private:
-  const model::StepLimits& limits() const override { return model_.limits(); }
-  void Submit(const model::StepPlan& plan) override {
-    const std::lock_guard pass(gate_);
-    model_.Submit(plan);
-  }
-  absl::StatusOr<std::span<const model::RunResult>> Collect() override { return model_.Collect(); }
-
-  model::Model& model_;
-  std::mutex gate_;
-  Engine engine_;
-};
-
 // Log-probabilities must match to the bit: they show a changed sum long before a token does.
 void ExpectSame(std::span<const Output> outputs, std::span<const Output> alone, const char* how) {
-  for (int i = 0; i < kRequests; ++i) {
+  for (size_t i = 0; i < alone.size(); ++i) {
     SCOPED_TRACE(testing::Message() << "request " << i << ", " << how);
     EXPECT_OK(outputs[i].status);
     EXPECT_EQ(outputs[i].token_ids, alone[i].token_ids);
@@ -145,6 +113,47 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Combine(testing::Values("qwen3_5", "qwen3_next", "lfm2", "nemotron_h", "deepseek_v3"),
                      testing::Values("stored", "int4")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
+
+// The parameter is a fixture. One with no MTP head is its own draft model, at fewer bits.
+class PreemptedDraftsTest : public testing::TestWithParam<std::string> {};
+
+TEST_P(PreemptedDraftsTest, RepliesAreThoseOfNoSpeculation) {
+  const std::filesystem::path path = FixturePath(GetParam());
+  const auto load = [&](model::ModelOptions options) {
+    options.context = kContext;
+    options.max_batch = kRequests;
+    return model::LoadModel(path, OpenDevice("cpu", 1).value().backend, options).value();
+  };
+  const std::unique_ptr<model::Model> plain = load({});
+  std::vector<Request> requests = SeededRequests(plain->limits(), 200);
+  // Admission leaves room only for short replies.
+  for (Request& request : requests) request.max_tokens.reset();
+  const std::vector<Output> expected = GroupEngine(*plain).Run(requests);
+
+  model::ModelOptions with_runner = {.speculation = model::Speculation::kMtp};
+  if (GetParam().starts_with("models/")) {
+    with_runner = {.speculation = model::Speculation::kAuto,
+                   .draft = model::DraftModel{path, {.quantize = *ParseFormat("int6")}}};
+  }
+  for (model::ModelOptions options : {{.speculation = model::Speculation::kNgram}, with_runner}) {
+    options.kv_cache_bytes = load(options)->info().kv_cache_bytes / 6;
+    const std::unique_ptr<model::Model> cramped = load(options);
+    GroupEngine engine(*cramped, {.ngrams = cramped->draft_runner() == nullptr, .draft_tokens = 4});
+    const std::vector<Output> outputs = engine.Run(requests);
+    ExpectSame(outputs, expected, "with drafts");
+    int accepted = 0;
+    for (const Output& output : outputs) accepted += output.usage.accepted_draft_tokens;
+    EXPECT_GT(accepted, 0);
+    EXPECT_GT(engine.preemptions(), 0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, PreemptedDraftsTest,
+                         testing::Values("models/gemma3_text", "models/qwen3_next", "mtp/qwen3_5",
+                                         "mtp/glm4_moe"),
+                         [](const auto& info) {
+                           return absl::StrReplaceAll(info.param, {{"/", "_"}});
+                         });
 
 }  // namespace
 }  // namespace bitsift::engine

@@ -125,6 +125,40 @@ TEST_F(GpuStepTest, RepeatedAndPaddedStepsScoreAsTransformersDoes) {
   }
 }
 
+// The lengths differ from step to step, but all fall in one bucket.
+TEST_F(GpuStepTest, AVerifyingStepIsOneGraphAndScoresAsTransformersDoes) {
+  const std::vector<std::vector<int>> steps = {{2, 4, 3}, {1, 1, 8}, {5, 5}, {2, 7, 1}};
+  const Steering scored = {.wants_logprob = true};
+  for (const char* family : {"gemma2", "qwen3_next", "nemotron_h", "deepseek_v3"}) {
+    SCOPED_TRACE(family);
+    const Expected expected = ExpectedOf(family);
+    const auto model =
+        LoadWith(ModelFixture(family), {},
+                 {.context = 32, .max_batch = 3, .speculation = Speculation::kNgram});
+    PlanBuilder builder(model->limits());
+    std::array<int, 3> ends = {};
+    for (const std::vector<int>& lengths : steps) {
+      std::vector<float> wanted;
+      for (size_t run = 0; run < lengths.size(); ++run) {
+        int& end = ends[run];
+        builder.AddRun(static_cast<int>(run), end,
+                       std::span(expected.tokens).subspan(end, lengths[run]));
+        for (int i = 0; i < lengths[run]; ++i, ++end) {
+          builder.AddSample(i, &scored, expected.tokens[end + 1]);
+          wanted.push_back(expected.logprobs[end]);
+        }
+      }
+      calls = {};
+      std::vector<float> logprobs;
+      for (const SampleResult& sample : RunStep(*model, builder))
+        logprobs.push_back(sample.logprob);
+      EXPECT_THAT(logprobs, testing::Pointwise(testing::FloatNear(kGpuTolerance.each), wanted));
+      if (&lengths == steps.data()) continue;
+      EXPECT_EQ(calls, (Calls{.graphs = 1, .uploads = 1, .downloads = 1}));
+    }
+  }
+}
+
 // Each has kernels, or tolerances, of its own.
 TEST_F(GpuStepTest, TheSelfCheckPassesWithEveryOption) {
   const auto check = [](const char* family, const GpuOptions& gpu, ModelOptions options) {
