@@ -2,7 +2,8 @@
 //
 //   machine_limits THREADS MEGABYTES
 //
-// Each figure is the best of several ways to do the work, so that no kernel should exceed it.
+// Each figure is the best of several ways to do the work, so that no kernel should exceed it. If
+// BITSIFT_CPU_KERNELS forces the kernels of 256 bits, the arithmetic is of that width too.
 
 #include <sys/mman.h>
 
@@ -10,8 +11,10 @@
 #include <barrier>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -92,6 +95,15 @@ constexpr int64_t kRounds = 4'000'000;
   }
 }
 
+[[gnu::target("avx2,avxvnni")]] void MultiplyWithAvxVnni() {
+  __m256i sums[kChains] = {};
+  const __m256i bytes = _mm256_set1_epi32(0x01020304);
+  for (int64_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll kChains
+    for (__m256i& sum : sums) asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(bytes));
+  }
+}
+
 // Without VNNI, this is the only instruction that multiplies bytes. The sums are left out.
 [[gnu::target("avx2")]] void MultiplyWithAvx2() {
   __m256i products[kChains] = {};
@@ -105,11 +117,18 @@ constexpr int64_t kRounds = 4'000'000;
 
 // A multiplication and an addition count as two.
 double OperationsPerSecond(int threads) {
-  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
-  if (!has_vnni && !__builtin_cpu_supports("avx2")) return 0;
-  const double seconds = TimePass(
-      threads, [&](int /*thread*/) { has_vnni ? MultiplyWithVnni() : MultiplyWithAvx2(); });
-  return 2.0 * (has_vnni ? 64 : 32) * kChains * kRounds * threads / seconds;
+  const char* variable = std::getenv("BITSIFT_CPU_KERNELS");
+  const std::string_view forced = variable != nullptr ? variable : "";
+  const auto rate = [threads](void (*multiply)(), int bytes) {
+    const double seconds = TimePass(threads, [multiply](int /*thread*/) { multiply(); });
+    return 2.0 * bytes * kChains * kRounds * threads / seconds;
+  };
+  if (forced != "avx2") {
+    if (forced != "avxvnni" && __builtin_cpu_supports("avx512vnni"))
+      return rate(MultiplyWithVnni, 64);
+    if (__builtin_cpu_supports("avxvnni")) return rate(MultiplyWithAvxVnni, 32);
+  }
+  return __builtin_cpu_supports("avx2") ? rate(MultiplyWithAvx2, 32) : 0;
 }
 
 #else
