@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/check.h"
+#include "base/idle_prefetch.h"
 
 namespace bitsift {
 namespace {
@@ -15,8 +16,11 @@ constexpr std::chrono::microseconds kSpinTime(200);
 bool SpinBriefly(const auto& ready) {
   for (int i = 0; i < 256; ++i) {
     if (ready()) return true;
+    idle_prefetch.Step();
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // most Arm cores do not pause at YIELD
 #endif
   }
   // With more threads than cores, the thread that we wait for may need this core.

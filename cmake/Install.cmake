@@ -30,13 +30,9 @@ endif()
 add_library(kernels INTERFACE)
 target_link_libraries(kernels INTERFACE bitsift_devices)
 target_compile_features(kernels INTERFACE cxx_std_20)
-set(kernel_targets kernels bitsift_backend bitsift_base bitsift_cpu bitsift_cpu_portable
+get_target_property(vector_libraries bitsift_cpu VECTOR_LIBRARIES)
+set(kernel_targets kernels bitsift_backend bitsift_base bitsift_cpu ${vector_libraries}
                    bitsift_cuda bitsift_devices bitsift_quant bitsift_reference)
-foreach(target IN ITEMS bitsift_cpu_avx2 bitsift_cpu_avx512bw bitsift_cpu_avx512)
-  if(TARGET ${target})
-    list(APPEND kernel_targets ${target})
-  endif()
-endforeach()
 set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/bitsift)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitsift)
 install(TARGETS ${kernel_targets} EXPORT bitsift-targets ARCHIVE COMPONENT kernels

@@ -28,6 +28,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
+# Arm's plain char is unsigned. With this, code that reads bytes behaves there as it was tested.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsigned-char>)
+endif()
+
 # __FILE__ is then a path from the root, the same in every checkout.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>)
 

@@ -13,7 +13,7 @@ namespace {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const InstructionSet& instruction_set, int threads)
-      : description_(instruction_set.description), device_(*instruction_set.kernels, threads) {}
+      : description_(instruction_set.description), device_(instruction_set.kernels, threads) {}
 
   DeviceInfo device() const override {
     const int threads = device_.pool.threads();
@@ -52,6 +52,15 @@ class CpuBackend final : public HostBackend {
   void Run(const Op& op) override {
     DCHECK(device_.scratch.sizes().Covers(Planned({&op, 1}, {})));
     std::visit([this](const auto& typed) { cpu::Run(device_, typed); }, op);
+  }
+
+  void RunAll(std::span<const Op> ops) override {
+    const auto is_gemm = [](const Op& op) { return std::holds_alternative<LinearOp>(op); };
+    for (auto op = ops.begin(); op != ops.end(); ++op) {
+      const auto next = std::find_if(op + 1, ops.end(), is_gemm);
+      device_.next_gemm = next != ops.end() ? &std::get<LinearOp>(*next) : nullptr;
+      Run(*op);
+    }
   }
 
  private:

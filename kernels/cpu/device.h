@@ -34,9 +34,10 @@ class Device {
     return rows.data() + thread * (rows.size() / pool.threads());
   }
 
-  const Kernels& kernels;
+  const Kernels kernels;
   ThreadPool pool;
   Scratch scratch;
+  const LinearOp* next_gemm = nullptr;  // after the running operation, if that is known
 
  private:
   static constexpr ScratchArray<float> kRows{{"a row for each thread"}};

@@ -12,7 +12,7 @@ struct InstructionSet {
   std::string_view name;         // as BITSIFT_CPU_KERNELS takes it
   std::string_view description;  // for people
   bool supported;                // by this processor
-  const Kernels* kernels;
+  Kernels kernels;
 };
 
 // Those in this build, the fastest first.

@@ -114,8 +114,21 @@ struct InputWork {
   PreparedInputs prepared;
 };
 
+// A panel, counted through all slices, times a run of tokens.
+struct PanelGemm {
+  const PanelMatrix& matrix;
+  int64_t panel;
+  int tokens;
+  void* results;  // [tokens][panel rows] aligned floats, before the row factors
+};
+
+// The only kernel that multiplies bytes. Instruction sets that differ only in how they do that
+// share all the others.
+using IntegerGemm = void(const PanelGemm& gemm, Precision precision, const IntegerInputs& inputs);
+
 struct LinearWork {
   const LinearOp* op;
+  IntegerGemm* multiply_integers;
   std::array<const PanelMatrix*, kMaxFusedMatrices> matrices;
   std::array<PreparedInputs, kMaxFusedMatrices> inputs;  // shared, where input maps are equal
   int64_t output_width;
@@ -220,6 +233,7 @@ struct Kernels {
   // Norms, maps and quantizes. `row` is scratch for the input's padded length.
   void (*prepare_input)(const InputWork& work, int64_t columns, float* row);
   void (*multiply)(const LinearWork& work, const LinearTile& tile);
+  IntegerGemm* multiply_integers;  // for LinearWork
   PanelBound (*bound_panel)(const BoundWork& work, int64_t panel);
 
   int64_t (*kv_page_bytes)(const AttentionShape& shape);

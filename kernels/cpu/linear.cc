@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/idle_prefetch.h"
 #include "kernels/cpu/panels.h"
 
 namespace bitsift::cpu {
@@ -31,6 +32,47 @@ void PlanInputs(const Device& device, int64_t tokens, int64_t columns, int copie
   sizes.Need(kOutlierBlocks, kMostRoundings * blocks / kRunBlocks);
 }
 
+const PanelMatrix& MatrixOf(const LinearOp& op, size_t index) {
+  return PanelWeights::Of(op.weights[index]).matrix();
+}
+
+// The threads share the panels of one matrix after another. A gated pair counts once.
+int64_t CountPanels(const LinearOp& op) {
+  int64_t panels = 0;
+  for (size_t i = 0; i < (op.gated ? 1 : op.weights.size()); ++i)
+    panels += MatrixOf(op, i).panel_count;
+  return panels;
+}
+
+// Points the tile at one of those panels.
+LinearTile AtPanel(const LinearOp& op, int64_t panel, LinearTile tile = {}) {
+  for (tile.panel = panel; tile.panel >= MatrixOf(op, tile.matrix).panel_count; ++tile.matrix) {
+    tile.panel -= MatrixOf(op, tile.matrix).panel_count;
+    tile.first_row += MatrixOf(op, tile.matrix).rows;
+  }
+  return tile;
+}
+
+// The codes and scales with which a thread will start on a GEMM of few tokens.
+IdlePrefetch FirstReads(const LinearOp& op, int thread, int threads) {
+  // Smaller steps leave memory idle between spins. All the steps together fit any L2 cache.
+  constexpr int kStepBytes = 1024;
+  constexpr int kSteps = 128;
+  const int64_t panels = CountPanels(op);
+  const LinearTile tile = AtPanel(op, std::min(CeilDiv(panels * thread, threads), panels - 1));
+  const size_t matrices = op.gated ? 2 : 1;
+  IdlePrefetch reads{.steps = kSteps};
+  for (size_t i = 0; i < matrices; ++i) {
+    const PanelMatrix& matrix = MatrixOf(op, tile.matrix + i);
+    const int64_t pack_bytes = matrix.scale_layout.pack_bytes;
+    const int step = kStepBytes / matrices;
+    reads.streams[2 * i] = {matrix.panels + tile.panel * matrix.panel_bytes, step};
+    reads.streams[2 * i + 1] = {matrix.scale_packs + tile.panel * pack_bytes,
+                                static_cast<int>(step * pack_bytes / matrix.panel_bytes)};
+  }
+  return reads;
+}
+
 }  // namespace
 
 void PlanGemm(const Device& device, const LinearOp& op, ScratchSizes& sizes) {
@@ -46,8 +88,10 @@ void PlanGroupedGemm(const Device& device, int64_t tokens, int64_t columns, int 
 
 LinearWork PrepareInputs(Device& device, const LinearOp& op, std::span<const TokenGroup> groups,
                          bool keep_floats) {
-  LinearWork work{
-      .op = &op, .output_width = op.output_width(), .blocks = CeilDiv(op.columns(), kBlockColumns)};
+  LinearWork work{.op = &op,
+                  .multiply_integers = device.kernels.multiply_integers,
+                  .output_width = op.output_width(),
+                  .blocks = CeilDiv(op.columns(), kBlockColumns)};
   DCHECK(op.input_bits == 8 || op.input_bits == 16);
   const int64_t roundings = op.input_bits / 8;  // of a token, in the integer inputs
   // A matrix's leader is the first matrix with the same input maps, and the two share their inputs.
@@ -58,7 +102,7 @@ LinearWork PrepareInputs(Device& device, const LinearOp& op, std::span<const Tok
     while (leaders[i] < i && op.weights[i]->slices() == 1 &&
            op.weights[leaders[i]]->input_maps() != maps)
       ++leaders[i];
-    work.matrices[i] = &PanelWeights::Of(op.weights[i]).matrix();
+    work.matrices[i] = &MatrixOf(op, i);
     const bool in_integers = MultipliesInIntegers(work.matrices[i]->codec);
     const int64_t first_block = leaders[i] * op.tokens * PaddedBlocks(op.columns());
     PreparedInputs& inputs = work.inputs[leaders[i]];
@@ -103,18 +147,14 @@ void Gemm(Device& device, const LinearOp& op, std::span<const TokenGroup> groups
                               .slice = group.slice};
     }
   }
-  int64_t panels = 0;
-  for (size_t i = 0; i < (op.gated ? 1 : op.weights.size()); ++i)
-    panels += work.matrices[i]->panel_count;
 
-  device.ForEach(pass_count * panels, kFloatsWorthAThread, [&](int64_t index, int /*thread*/) {
-    LinearTile tile = passes[index / panels];
-    for (tile.panel = index % panels; tile.panel >= work.matrices[tile.matrix]->panel_count;
-         ++tile.matrix) {
-      tile.panel -= work.matrices[tile.matrix]->panel_count;
-      tile.first_row += work.matrices[tile.matrix]->rows;
-    }
-    device.kernels.multiply(work, tile);
+  const int64_t panels = CountPanels(op);
+  const LinearOp* next = device.next_gemm;
+  device.pool.ParallelFor(pass_count * panels, 1, [&](int64_t begin, int64_t end, int thread) {
+    for (int64_t i = begin; i < end; ++i)
+      device.kernels.multiply(work, AtPanel(op, i % panels, passes[i / panels]));
+    if (next != nullptr && next->tokens <= kTokensPerPass)
+      idle_prefetch = FirstReads(*next, thread, device.pool.threads());
   });
 }
 

@@ -21,18 +21,18 @@ constexpr ScratchArray<int32_t> kPanelList{{"a list of a head's panels"}};
 // `top_k` give a higher threshold.
 constexpr int kSparePanels = 3;
 
+// This many tokens are bounded together, on one reading of the scales.
+constexpr int kBoundedTokens = 8;
+
 std::span<float> LogitsOf(const Device& device, const LinearWork& work, int token, int64_t panel) {
   const int64_t rows = device.kernels.panel_rows;
   float* logits = work.op->output + token * work.output_width;
   return {logits + panel * rows, logits + std::min((panel + 1) * rows, work.output_width)};
 }
 
-std::span<PanelBound> BoundPanels(Device& device, const RescoreOp& op, const LinearWork& work,
-                                  int token) {
-  const PanelMatrix& matrix = PanelWeights::Of(op.scanned()).matrix();
-  const float* input = work.inputs[0].floats + token * work.blocks * kBlockColumns;
+void SumGroups(const RescoreOp& op, const PanelMatrix& matrix, const float* input,
+               std::span<GroupSums> groups) {
   const int64_t group_size = matrix.scale_layout.format.group_size;
-  const std::span<GroupSums> groups = device.scratch[kGroupSums].first(matrix.scale_layout.groups);
   std::ranges::fill(groups, GroupSums{});
   for (int64_t first = 0; first < matrix.columns; first += group_size) {
     GroupSums sums{};
@@ -42,14 +42,27 @@ std::span<PanelBound> BoundPanels(Device& device, const RescoreOp& op, const Lin
     }
     groups[first / group_size] = sums;
   }
+}
 
-  const BoundWork bound_work{&matrix, groups.data(), LogitsOf(device, work, token, 0).data(),
-                             op.linear.scale, op.error_bound()};
-  const std::span<PanelBound> bounds = device.scratch[kBounds].first(matrix.panel_count);
-  device.ForEach(matrix.panel_count, matrix.scale_layout.groups,
-                 [&](int64_t panel, int /*thread*/) {
-                   bounds[panel] = device.kernels.bound_panel(bound_work, panel);
-                 });
+// Returns [tokens][panels].
+std::span<PanelBound> BoundPanels(Device& device, const RescoreOp& op, const LinearWork& work,
+                                  int first_token, int tokens) {
+  const PanelMatrix& matrix = PanelWeights::Of(op.scanned()).matrix();
+  const int64_t group_count = matrix.scale_layout.groups;
+  std::array<BoundWork, kBoundedTokens> works;
+  for (int t = 0; t < tokens; ++t) {
+    const int token = first_token + t;
+    const auto groups = device.scratch[kGroupSums].subspan(t * group_count, group_count);
+    SumGroups(op, matrix, work.inputs[0].floats + token * work.blocks * kBlockColumns, groups);
+    works[t] = {&matrix, groups.data(), LogitsOf(device, work, token, 0).data(), op.linear.scale,
+                op.error_bound()};
+  }
+
+  const std::span<PanelBound> bounds = device.scratch[kBounds].first(tokens * matrix.panel_count);
+  device.ForEach(matrix.panel_count, tokens * group_count, [&](int64_t panel, int /*thread*/) {
+    for (int t = 0; t < tokens; ++t)
+      bounds[t * matrix.panel_count + panel] = device.kernels.bound_panel(works[t], panel);
+  });
   return bounds;
 }
 
@@ -68,10 +81,10 @@ void RescorePanels(Device& device, const LinearWork& work, int token,
 
 // Rescores the leading panels, takes a threshold from their logits, and then rescores every other
 // panel whose bound reaches the threshold. Returns how many panels it read.
-int64_t RescoreToken(Device& device, const RescoreOp& op, const LinearWork& work, int token) {
+int64_t RescoreToken(Device& device, const RescoreOp& op, const LinearWork& work, int token,
+                     std::span<PanelBound> bounds) {
   const int top_k = TopKOf(op.requests[token].settings);
   DCHECK(top_k >= 1 && top_k <= kMaxRescoredTopK);
-  const std::span<PanelBound> bounds = BoundPanels(device, op, work, token);
   const std::span<int32_t> panels = device.scratch[kPanelList].first(bounds.size());
   std::iota(panels.begin(), panels.end(), 0);
   const auto leaders = panels.first(std::min<size_t>(top_k + kSparePanels, panels.size()));
@@ -146,8 +159,9 @@ template <>
 void Plan(const Device& device, const RescoreOp& op, ScratchSizes& sizes) {
   PlanGemm(device, op.linear, sizes);
   const int64_t panels = CeilDiv(op.linear.total_rows(), device.kernels.panel_rows);
-  sizes.Need(kGroupSums, RoundUp(op.linear.columns(), kBlockColumns) / kGroupQuantum);
-  sizes.Need(kBounds, panels);
+  const int tokens = std::min(op.linear.tokens, kBoundedTokens);
+  sizes.Need(kGroupSums, tokens * RoundUp(op.linear.columns(), kBlockColumns) / kGroupQuantum);
+  sizes.Need(kBounds, tokens * panels);
   sizes.Need(kPanelList, panels);
 }
 
@@ -155,8 +169,15 @@ template <>
 void Run(Device& device, const RescoreOp& op) {
   const LinearWork work =
       PrepareInputs(device, op.linear, std::array{TokenGroup{}}, /*keep_floats=*/true);
-  for (int token = 0; token < op.linear.tokens; ++token) {
-    *op.rows_read += RescoreToken(device, op, work, token) * device.kernels.panel_rows;
+  const int64_t panels = work.matrices[0]->panel_count;
+  for (int first = 0; first < op.linear.tokens; first += kBoundedTokens) {
+    const int tokens = std::min(kBoundedTokens, op.linear.tokens - first);
+    const std::span<PanelBound> bounds = BoundPanels(device, op, work, first, tokens);
+    for (int t = 0; t < tokens; ++t) {
+      *op.rows_read +=
+          RescoreToken(device, op, work, first + t, bounds.subspan(t * panels, panels)) *
+          device.kernels.panel_rows;
+    }
   }
 }
 

@@ -17,22 +17,21 @@ if(TARGET bitsift_cpu_avx2)
                       -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_avx512.h)
   target_link_libraries(cpu_test PRIVATE bitsift_cpu_emulated_avx512)
   target_compile_definitions(cpu_test PRIVATE BITSIFT_EMULATED_AVX512)
-  # Sanitizers keep functions out of line.
-  if(NOT BITSIFT_SANITIZE)
-    foreach(isa avx2 avx512bw avx512)
-      if(NOT TARGET bitsift_cpu_${isa})
-        continue()
-      endif()
-      add_test(NAME InstructionSets.Only_${isa}_CodeIsCompiledForIt
-               COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
-                       -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>
-                       -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
-      add_test(NAME InstructionSets.The_${isa}_ProductsKeepTheirPrefetches
-               COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP}
-                       -DLIBRARY=$<TARGET_FILE:bitsift_cpu_${isa}>
-                       -P ${CMAKE_CURRENT_SOURCE_DIR}/check_prefetches.cmake)
-    endforeach()
-  endif()
+endif()
+# Sanitizers keep functions out of line.
+if(NOT BITSIFT_SANITIZE)
+  get_target_property(libraries bitsift_cpu VECTOR_LIBRARIES)
+  list(REMOVE_ITEM libraries bitsift_cpu_portable)
+  foreach(library IN LISTS libraries)
+    string(REPLACE bitsift_cpu_ "" isa ${library})
+    add_test(NAME InstructionSets.Only_${isa}_CodeIsCompiledForIt
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+                     -DLIBRARY=$<TARGET_FILE:${library}>
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+    add_test(NAME InstructionSets.The_${isa}_ProductsKeepTheirPrefetches
+             COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP} -DLIBRARY=$<TARGET_FILE:${library}>
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_prefetches.cmake)
+  endforeach()
 endif()
 
 # Other folders add their GPU tests to this program: each program holds a copy of all the kernels,

@@ -8,9 +8,16 @@
 
 namespace bitsift {
 
-namespace cpu::emulated_avx512 {
+namespace cpu {
+
+namespace emulated_avx512 {
 extern const Kernels kKernels;
 }
+
+// GoogleTest would otherwise print the bytes.
+void PrintTo(const InstructionSet& set, std::ostream* out) { *out << set.name; }
+
+}  // namespace cpu
 
 namespace {
 
@@ -26,7 +33,7 @@ std::vector<cpu::InstructionSet> TestedSets() {
   std::vector sets(cpu::InstructionSets().begin(), cpu::InstructionSets().end());
 #ifdef BITSIFT_EMULATED_AVX512
   sets.push_back({"emulated_avx512", "", __builtin_cpu_supports("x86-64-v3") != 0,
-                  &cpu::emulated_avx512::kKernels});
+                  cpu::emulated_avx512::kKernels});
 #endif
   return sets;
 }
@@ -39,50 +46,103 @@ std::vector<Subject> Subjects() {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, BackendTest, testing::ValuesIn(Subjects()), SubjectName);
 
-TEST(CpuBackend, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
-  for (const cpu::InstructionSet& set : TestedSets()) {
-    if (!set.supported) continue;
-    const auto many_threads = CreateCpuBackend(set, 3);
-    const auto one_thread = CreateCpuBackend(set, 1);
-    int number = 0;
-    for (LinearCase spec : LinearCases()) {
-      if (spec.tokens == 1) continue;
-      if (++number % 3 == 0) spec.input_bits = 16;
+// Tests that every instruction set must pass.
+class InstructionSetTest : public testing::TestWithParam<cpu::InstructionSet> {
+ protected:
+  void SetUp() override {
+    if (!GetParam().supported) GTEST_SKIP() << "this processor lacks the instruction set";
+    many_threads = CreateCpuBackend(GetParam(), 3);
+    one_thread = CreateCpuBackend(GetParam(), 1);
+  }
+
+  void RunEachTokenAlone(const LinearOp& all) {
+    for (int token = 0; token < all.tokens; ++token) {
+      LinearOp op = all;
+      op.tokens = 1;
+      op.input_rows = all.input_rows != nullptr ? all.input_rows + token : &token;
+      op.coarse_tokens = token < all.coarse_tokens ? 1 : 0;
+      op.output += token * op.output_width();
+      one_thread->Run(op);
+    }
+  }
+
+  std::unique_ptr<Backend> many_threads;
+  std::unique_ptr<Backend> one_thread;
+};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, InstructionSetTest, testing::ValuesIn(TestedSets()),
+                         [](const auto& test) { return std::string(test.param.name); });
+
+TEST_P(InstructionSetTest, ATokensProductsDoNotDependOnTheBatchOrTheThreads) {
+  int number = 0;
+  for (LinearCase spec : LinearCases()) {
+    if (spec.tokens == 1) continue;
+    if (++number % 3 == 0) spec.input_bits = 16;
+    LinearProblem together(*many_threads, spec);
+    together.Run();
+    const LinearProblem alone(*one_thread, spec);
+    RunEachTokenAlone(alone.op());
+    EXPECT_TRUE(together.Output() == alone.Output()) << spec.name;
+  }
+}
+
+// Each number of tokens has a kernel of its own, up to a tile, and again for the last tile.
+TEST_P(InstructionSetTest, EveryShortRunWithOutliersMatchesItsTokensAlone) {
+  constexpr int64_t kColumns = 600;
+  const auto add_outliers = [](const LinearOp& op) {
+    for (int64_t token = 0; token < op.tokens; token += 1 + token % 3)
+      const_cast<float*>(op.input)[token * kColumns + (kColumns - 1 - 47 * token % kColumns)] = 500;
+  };
+  for (const Codec codec : {Codec::kInt4, Codec::kInt8, Codec::kInt4Plus4, Codec::kIq4}) {
+    for (int tokens = 2; tokens <= 13; ++tokens) {
+      const LinearCase spec{.tokens = tokens,
+                            .columns = kColumns,
+                            .matrices = {{{codec, 32}, 33}},
+                            .coarse_tokens = tokens / 2};
       LinearProblem together(*many_threads, spec);
-      together.Run();
       const LinearProblem alone(*one_thread, spec);
-      for (int token = 0; token < spec.tokens; ++token) {
-        LinearOp op = alone.op();
-        op.tokens = 1;
-        op.input_rows = spec.chosen_rows ? op.input_rows + token : &token;
-        op.coarse_tokens = token < spec.coarse_tokens ? 1 : 0;
-        op.output += token * op.output_width();
-        one_thread->Run(op);
-      }
-      EXPECT_TRUE(together.Output() == alone.Output()) << set.name << " " << spec.name;
+      add_outliers(together.op());
+      add_outliers(alone.op());
+      together.Run();
+      RunEachTokenAlone(alone.op());
+      EXPECT_TRUE(together.Output() == alone.Output()) << InfoOf(codec).name << " " << tokens;
     }
   }
 }
 
-TEST(CpuBackend, SixteenBitInputsLoseNextToNothing) {
-  const auto reference = CreateReferenceBackend();
-  for (const cpu::InstructionSet& set : TestedSets()) {
-    if (!set.supported) continue;
-    for (const int tokens : {1, 101}) {
-      const LinearCase spec{.tokens = tokens,
-                            .columns = 600,
-                            .matrices = {{{Codec::kInt8, 32}, 35}, {{Codec::kInt4Plus4, 16}, 9, 3}},
-                            .norm = NormKind::kRms,
-                            .coarse_tokens = tokens / 3,
-                            .input_bits = 16};
-      // The remainder is at most half a step, and has 127 steps of its own.
-      const double tolerance =
-          kDeviations * 1.4 * RelativeError(Arithmetic::kInt8OrF32, spec) / 254;
-      EXPECT_TRUE(AllNear(Solve<LinearProblem>(*CreateCpuBackend(set, 2), spec),
-                          Solve<LinearProblem>(*reference, spec),
-                          [&](size_t) { return tolerance; }))
-          << set.name;
+// Tokens are bounded several at a time.
+TEST_P(InstructionSetTest, RescoringATokenDoesNotDependOnTheBatch) {
+  const LinearCase spec{.tokens = 11, .columns = 72, .matrices = {{{Codec::kInt4Plus4, 32}, 3001}}};
+  const std::vector<SampleRequest> requests(spec.tokens, {.settings = {.top_k = 2}});
+  const auto rescore = [&](Backend& backend, int at_once) {
+    const LinearProblem problem(backend, spec);
+    uint32_t rows_read = 0;
+    for (int token = 0; token < spec.tokens; token += at_once) {
+      RescoreOp op{.linear = problem.op(), .requests = &requests[token], .rows_read = &rows_read};
+      op.linear.tokens = at_once;
+      op.linear.input += token * spec.columns;
+      op.linear.output += token * op.linear.output_width();
+      backend.Run(op.Scan());
+      ReserveAndRun(backend, op);
     }
+    return std::pair(problem.Output(), rows_read);
+  };
+  EXPECT_TRUE(rescore(*many_threads, spec.tokens) == rescore(*one_thread, 1));
+}
+
+TEST_P(InstructionSetTest, SixteenBitInputsLoseNextToNothing) {
+  const auto reference = CreateReferenceBackend();
+  for (const int tokens : {1, 101}) {
+    const LinearCase spec{.tokens = tokens,
+                          .columns = 600,
+                          .matrices = {{{Codec::kInt8, 32}, 35}, {{Codec::kInt4Plus4, 16}, 9, 3}},
+                          .norm = NormKind::kRms,
+                          .coarse_tokens = tokens / 3,
+                          .input_bits = 16};
+    // The remainder is at most half a step, and has 127 steps of its own.
+    const double tolerance = kDeviations * 1.4 * RelativeError(Arithmetic::kInt8OrF32, spec) / 254;
+    EXPECT_TRUE(AllNear(Solve<LinearProblem>(*many_threads, spec),
+                        Solve<LinearProblem>(*reference, spec), [&](size_t) { return tolerance; }));
   }
 }
 
@@ -108,7 +168,7 @@ TEST(CpuBackend, ATokensExpertsDoNotDependOnTheBatchOrTheThreads) {
   }
 }
 
-TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
+TEST_P(InstructionSetTest, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
   constexpr int kLength = 800;
   AttentionShape shape{2, 1, 24};
   const auto tables = ShuffledTables({{0, kLength}});
@@ -131,19 +191,12 @@ TEST(CpuBackend, AttentionDoesNotDependOnHowAPromptIsCutOrOnTheThreads) {
     }
     return output;
   };
-  for (const cpu::InstructionSet& set : TestedSets()) {
-    if (!set.supported) continue;
-    const auto one_thread = CreateCpuBackend(set, 1);
-    const auto backend = CreateCpuBackend(set, 3);
-    for (const auto& [window, type] :
-         {std::pair{0, KvType::kF16}, {23, KvType::kF16}, {301, KvType::kInt8}}) {
-      shape.kv_type = type;
-      const std::vector<float> whole = attend(*one_thread, kLength, window);
-      for (const int chunk : {1, 7, 100}) {
-        EXPECT_TRUE(attend(*backend, chunk, window) == whole)
-            << set.name << " " << chunk << " " << window;
-      }
-    }
+  for (const auto& [window, type] :
+       {std::pair{0, KvType::kF16}, {23, KvType::kF16}, {301, KvType::kInt8}}) {
+    shape.kv_type = type;
+    const std::vector<float> whole = attend(*one_thread, kLength, window);
+    for (const int chunk : {1, 7, 100})
+      EXPECT_TRUE(attend(*many_threads, chunk, window) == whole) << chunk << " " << window;
   }
 }
 

@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C. Include simd.h, which says what each function does.
+// AVX2 with FMA and F16C, and with AVX-VNNI if the build enables that.
+// Include simd.h, which says what each function does.
 #pragma once
 
 #include <immintrin.h>
@@ -53,6 +54,15 @@ inline Floats LookUpFloats(const float* table, Ints indexes) {
                           Floats(indexes << 28));
 }
 
+#ifdef __AVXVNNI__
+
+inline Ints AddByteQuads(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+  return Ints(
+      _mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+
+#else
+
 inline Shorts MultiplyBytePairs(Ints unsigned_bytes, Ints signed_bytes) {
   return Shorts(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
@@ -66,6 +76,12 @@ inline Shorts MultiplySignedBytePairs(Ints weights, Ints inputs) {
                            Ints(_mm256_sign_epi8(__m256i(inputs), __m256i(weights))));
 }
 
+#endif
+
 }  // namespace bitsift::cpu::BITSIFT_ISA
 
+#ifdef __AVXVNNI__
+#include "kernels/cpu/vector/vnni_dot.h"
+#else
 #include "kernels/cpu/vector/paired_dots.h"
+#endif

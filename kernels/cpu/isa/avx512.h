@@ -67,19 +67,9 @@ inline Shorts MultiplySignedBytePairs(Ints weights, Ints inputs) {
 
 #else
 
-// At the top of its byte, the middle code of every width is the bias, so that comes off for free.
-struct VnniDot : PlainDot {
-  static constexpr bool kCodesAtTop = true;
-  static constexpr int kRemovedBias = InputBlock::kBias;
-  static Ints Start(Ints minus_bias_sums) { return minus_bias_sums; }
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
-  }
-  static Ints Widen(Ints sums) { return sums; }
-};
-
-template <int Bits>
-using Dot = VnniDot;
+inline Ints AddByteQuads(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
 
 #endif
 
@@ -87,4 +77,6 @@ using Dot = VnniDot;
 
 #ifdef BITSIFT_NO_VNNI
 #include "kernels/cpu/vector/paired_dots.h"
+#else
+#include "kernels/cpu/vector/vnni_dot.h"
 #endif

@@ -65,7 +65,8 @@ template <bool PairsFit>
 struct ShortDot : PlainDot {
   static Ints AddPairs(Shorts values) { return (Ints(values) << 16 >> 16) + (Ints(values) >> 16); }
 
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
+  static Ints Add(Ints sums, Ints codes, const InputBlock& input, int quad) {
+    const Ints inputs = InputQuad(input, quad);
     const Shorts even = (Shorts(codes) & 0xFF) * (Shorts(inputs) << 8 >> 8);
     const Shorts odd = (Shorts(codes) >> 8 & 0xFF) * (Shorts(inputs) >> 8);
     return sums + (PairsFit ? AddPairs(even + odd) : AddPairs(even) + AddPairs(odd));

@@ -6,10 +6,10 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 static_assert(kStrip <= kMostPanelRows);
 
-extern const Kernels kKernels = {kStrip,          PrepareInput,  Multiply,      BoundPanel,
-                                 KvPageBytes,     PrepareHeads,  Attend,        MergePartials,
-                                 LatentPageBytes, PrepareLatent, AddNormed,     SoftCap,
-                                 Shortlist,       Logprobs,      Sample,        Gate,
-                                 GatedNorm,       ConvolveStart, ConvolveLater, Recur};
+extern const Kernels kKernels = {
+    kStrip,        PrepareInput,  Multiply,      MultiplyIntegers, BoundPanel,    KvPageBytes,
+    PrepareHeads,  Attend,        MergePartials, LatentPageBytes,  PrepareLatent, AddNormed,
+    SoftCap,       Shortlist,     Logprobs,      Sample,           Gate,          GatedNorm,
+    ConvolveStart, ConvolveLater, Recur};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

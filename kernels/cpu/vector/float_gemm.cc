@@ -140,7 +140,8 @@ template <typename Codec>
   const int64_t columns = gemm.matrix.blocks * kBlockColumns;
   typename Codec::Reader reader(gemm);
   ScaleReader scale_reader(gemm.matrix, gemm.panel, {.step = Codec::kUnit});
-  for (int t = 0; t < gemm.tokens; ++t) gemm.results[t] = {};
+  Strip* results = ResultsOf(gemm);
+  for (int t = 0; t < gemm.tokens; ++t) results[t] = {};
 
   Decoded decoded;
   decoded.half_groups = gemm.matrix.scale_layout.half_groups();
@@ -148,12 +149,12 @@ template <typename Codec>
     const int64_t blocks = std::min(kHeldColumns, columns - first) / kBlockColumns;
     if constexpr (Codec::kScaled) scale_reader.Read(blocks, decoded.params);
     if (gemm.tokens == 1) {
-      Strip totals = gemm.results[0];
+      Strip totals = results[0];
       for (int64_t i = 0; i < blocks; ++i) {
         totals = AddBlock<Codec>(reader.Next().codes, decoded.params[i], decoded.half_groups,
                                  inputs + first + i * kBlockColumns, totals);
       }
-      gemm.results[0] = totals;
+      results[0] = totals;
       continue;
     }
     constexpr int kHeldBytes = kHeldBlocks * Codec::Reader::kBlockBytes;
@@ -170,7 +171,7 @@ template <typename Codec>
       lookahead.Step();
       WithConstant<kFloatTileTokens>(gemm.tokens - done, [&]<int Tokens> {
         AddDecoded<Tokens, Codec::kScaled>(decoded, inputs + done * columns + first, columns,
-                                           gemm.results + done);
+                                           results + done);
       });
     }
   }

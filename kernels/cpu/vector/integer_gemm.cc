@@ -1,12 +1,12 @@
 // Small integers times int8 inputs. A codec gives each lane four numbers at a time, one to a byte,
 // of kBits at most. Their values are kStep * (number - kZero).
 
+#include "kernels/cpu/vector/block_products.h"
+#include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/panel_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
-
-constexpr int kQuads = kBlockColumns / 4;
 
 template <int Bits>
 struct Integer {
@@ -16,22 +16,19 @@ struct Integer {
   static constexpr int kOne = 1 << kLowBit;
   static constexpr float kZero = kOne << (Bits - 1);
   static constexpr float kStep = 1.0F / kOne;
+  static constexpr int32_t kFlipped = Dot<Bits>::kSignedCodes ? int32_t(0x80808080) : 0;
   static Ints Quad(const Block& block, int v, int quad) {
-    return WholeQuad<Bits, kLowBit>(block.codes, v, quad);
+    return WholeQuad<Bits, kLowBit>(block.codes, v, quad) ^ kFlipped;
   }
-};
-
-struct UpperPlane : Integer<4> {
-  static constexpr float kZero = kCoarseZero * kOne;
-  static constexpr float kStep = kCoarseStep / kOne;
 };
 
 struct BothPlanes : Integer<8> {
   using Reader = PanelReader<4, 4>;
   static constexpr float kZero = kInt4Plus4Zero;
   static Ints Quad(const Block& block, int v, int quad) {
-    return PlaneQuad<0, 4, 4>(block.codes, v, quad) |
-           PlaneQuad<0, 4, 0>(block.lower_codes, v, quad);
+    return (PlaneQuad<0, 4, 4>(block.codes, v, quad) |
+            PlaneQuad<0, 4, 0>(block.lower_codes, v, quad)) ^
+           kFlipped;
   }
 };
 
@@ -44,7 +41,8 @@ struct Table : Integer<Bits> {
   static constexpr std::array kNumbers = [] {
     std::array<uint8_t, 16> numbers{};
     for (size_t i = 0; i < Values.size(); ++i)
-      numbers[i] = static_cast<uint8_t>(Values[i] / kStep + Integer<Bits>::kZero);
+      numbers[i] = static_cast<uint8_t>(Values[i] / kStep + Integer<Bits>::kZero) ^
+                   (Integer<Bits>::kFlipped & 0xFF);
     return numbers;
   }();
   static Ints Quad(const Block& block, int v, int quad) {
@@ -63,11 +61,13 @@ struct PackedBlock {
   Block block;
 };
 
-// The stream of int8 has this form already.
-struct DecodedBlock {
-  Ints Quad(int v, int quad) const { return quads[quad][v]; }
+// The same, which also leaves what it decodes for later tiles.
+template <typename Codec>
+struct KeptBlock {
+  Ints Quad(int v, int quad) const { return kept.quads[quad][v] = Codec::Quad(block, v, quad); }
 
-  Ints quads[kQuads][kStripVectors];
+  Block block;
+  QuadBlock& kept;
 };
 
 // Up to kRunBlocks neighbouring blocks of a GEMM.
@@ -92,36 +92,13 @@ template <typename Dot, int Tokens, int Parts>
     const InputBlock& input = inputs[t * kRunBlocks];
     sums[t][0] = sums[t][1] = Dot::Start(of_part(input.minus_bias_sum, input.minus_bias_half_sum));
   }
-  // What `sums` had to give up, to make room.
-  constexpr bool kCarries = Dot::kMostAdds < kQuads / Parts;
-  Ints carried[Tokens][kStripVectors] = {};
-  static_assert(2 * Dot::kMostAdds >= kQuads);
-#pragma GCC unroll kDecodeUnroll
-  for (int i = 0; i < kQuads / Parts; ++i) {
-    const int quad = part * kQuads / Parts + i;
-    const Ints weights[kStripVectors] = {block.Quad(0, quad), block.Quad(1, quad)};
-#pragma GCC unroll 8
-    for (int t = 0; t < Tokens; ++t) {
-      const Ints four = Splat(Load<int32_t>(&inputs[t * kRunBlocks].values[size_t{4} * quad]));
-#pragma GCC unroll 2
-      for (int v = 0; v < kStripVectors; ++v) {
-        if (kCarries && i == Dot::kMostAdds) {
-          carried[t][v] = Dot::Widen(sums[t][v]);
-          sums[t][v] = Ints{};
-        }
-        sums[t][v] = Dot::Add(sums[t][v], weights[v], four);
-        KeepInRegister(sums[t][v]);
-      }
-    }
-  }
+  SumProducts<Dot, kQuads / Parts>(block, part * kQuads / Parts, inputs, sums);
 #pragma GCC unroll 8
   for (int t = 0; t < Tokens; ++t) {
     const Floats scale = Splat(inputs[t * kRunBlocks].scale);
 #pragma GCC unroll 2
     for (int v = 0; v < kStripVectors; ++v) {
-      Ints whole = Dot::Widen(sums[t][v]);
-      if constexpr (kCarries) whole += carried[t][v];
-      const Floats products = __builtin_convertvector(whole, Floats);
+      const Floats products = __builtin_convertvector(sums[t][v], Floats);
       totals[t][v] = MulAdd(products, params.scales[part][v] * scale, totals[t][v]);
     }
   }
@@ -168,109 +145,146 @@ template <typename Dot, int Tokens, int Parts>
   lookahead = ahead;
 }
 
-// Adds what rounding left out of one token's blocks with outliers. `block_at` gives a run's blocks.
+// Adds what rounding left out of the tokens' blocks with outliers. `block_at` gives a run's blocks.
 template <typename Dot, int Parts>
-[[gnu::always_inline]] inline void AddRemainders(const auto& block_at, Run run,
-                                                 const IntegerInputs& token, Strip* results) {
-  for (uint32_t rest = *token.outlier_blocks; rest != 0; rest &= rest - 1) {
-    const int i = __builtin_ctz(rest);
-    AddBlocks<Dot, 1, Parts>([&]() -> decltype(auto) { return block_at(i); },
-                             {1, run.params + i, run.has_offsets, token.remainders + i}, results);
+[[gnu::always_inline]] inline void AddRemainders(const auto& block_at, const Run& run,
+                                                 const IntegerInputs& inputs, int tokens,
+                                                 Strip* results) {
+  for (int t = 0; t < tokens; ++t) {
+    const IntegerInputs token = inputs.From(0, t);
+    for (uint32_t rest = *token.outlier_blocks; rest != 0; rest &= rest - 1) {
+      const int i = __builtin_ctz(rest);
+      AddBlocks<Dot, 1, Parts>([&]() -> decltype(auto) { return block_at(i); },
+                               {1, run.params + i, run.has_offsets, token.remainders + i},
+                               results + t);
+    }
   }
 }
 
+// Adds a run for the tokens from `done` on, a tile at a time, and the remainders of all the tokens.
 template <typename Dot, int Parts>
-[[gnu::noinline]] void AddDecodedRemainders(const DecodedBlock* blocks, const Run& run,
-                                            const IntegerInputs& inputs, int tokens,
-                                            Strip* results) {
+[[gnu::noinline]] void AddTiles(const DecodedBlock* blocks, Run run, const IntegerInputs& inputs,
+                                int done, int tokens, Lookahead lookahead, Strip* results) {
+  for (; done < tokens; done += kIntegerTileTokens) {
+    run.inputs = inputs.blocks + done * kRunBlocks;
+    WithConstant<kIntegerTileTokens>(tokens - done, [&]<int Tokens> {
+      AddDecoded<Dot, Tokens, Parts>(blocks, run, lookahead, results + done);
+    });
+  }
   const auto block_at = [blocks](int i) -> const DecodedBlock& { return blocks[i]; };
-  for (int t = 0; t < tokens; ++t)
-    AddRemainders<Dot, Parts>(block_at, run, inputs.From(0, t), results + t);
+  AddRemainders<Dot, Parts>(block_at, run, inputs, tokens, results);
+}
+
+constexpr bool kDecodesToQuads = std::is_same_v<DecodedBlock, QuadBlock>;
+
+template <typename Codec>
+constexpr bool kNeedsNoDecoding =
+    std::is_same_v<Codec, Integer<8>> && kDecodesToQuads && !Dot<8>::kSignedCodes;
+
+// A whole tile can decode in registers, and so never stop reading memory. That takes a kernel for
+// each number of tokens, which only the default formats get.
+template <typename Codec, int Parts>
+constexpr bool kStreamsATile =
+    BITSIFT_TUNED_ISA && Parts == 1 && !kNeedsNoDecoding<Codec> &&
+    (std::is_same_v<Codec, Integer<4>> || std::is_same_v<Codec, Integer<8>>);
+
+// Adds a run, decoding it in registers for all the tokens at once.
+template <typename Codec, int Parts, int MostTokens>
+[[gnu::always_inline]] inline void AddStreamed(typename Codec::Reader& reader, const Run& run,
+                                               const IntegerInputs& inputs, int tokens,
+                                               Strip* results) {
+  using CodecDot = Dot<Codec::kBits>;
+  WithConstant<MostTokens>(tokens, [&]<int Tokens> {
+    const auto next = [&reader] { return PackedBlock<Codec>{reader.template Next<Tokens>()}; };
+    AddBlocks<CodecDot, Tokens, Parts>(next, run, results);
+  });
+  const auto block_at = [&](int i) { return PackedBlock<Codec>{reader.Earlier(run.blocks - i)}; };
+  AddRemainders<CodecDot, Parts>(block_at, run, inputs, tokens, results);
+}
+
+// Adds a run, decoding it once into the L1 cache for all the tiles.
+template <typename Codec, int Parts>
+[[gnu::always_inline]] inline void AddInTiles(typename Codec::Reader& reader, const Run& run,
+                                              const IntegerInputs& inputs, int tokens,
+                                              Strip* results) {
+  using CodecDot = Dot<Codec::kBits>;
+  constexpr int kBlockBytes = Codec::Reader::kBlockBytes;
+  Lookahead lookahead(reader.position() + kRunBlocks * kBlockBytes, kBlockBytes,
+                      (tokens + kIntegerTileTokens - 1) / kIntegerTileTokens);
+  DecodedBlock storage[kRunBlocks];
+  const DecodedBlock* decoded = storage;
+  int done = 0;
+  if constexpr (kNeedsNoDecoding<Codec>) {
+    decoded = reinterpret_cast<const DecodedBlock*>(reader.Skip(run.blocks));
+  } else if constexpr (kStreamsATile<Codec, Parts> && kDecodesToQuads) {
+    auto* kept = storage;
+    const auto next = [&] {
+      lookahead.Step();
+      return KeptBlock<Codec>{reader.NextUnfetched(), *kept++};
+    };
+    AddBlocks<CodecDot, kIntegerTileTokens, Parts>(next, run, results);
+    done = kIntegerTileTokens;
+  } else {
+    for (int64_t i = 0; i < run.blocks; ++i)
+      storage[i].Decode(PackedBlock<Codec>{reader.NextUnfetched()});
+  }
+  AddTiles<CodecDot, Parts>(decoded, run, inputs, done, tokens, lookahead, results);
 }
 
 template <typename Codec, int Parts>
-[[gnu::flatten]] void MultiplyAs(const PanelGemm& gemm, const IntegerInputs& all_inputs) {
-  using CodecDot = Dot<Codec::kBits>;
-  using Reader = typename Codec::Reader;
+[[gnu::flatten, gnu::noinline]] void MultiplyAs(const PanelGemm& gemm,
+                                                const IntegerInputs& all_inputs, float step,
+                                                float zero) {
+  // Whole bytes may need inputs of 16 bits, where one token counts as two.
+  constexpr int kMostStreamed = kStreamsATile<Codec, Parts> ? kIntegerTileTokens
+                                : Codec::kBits == 8         ? 2
+                                                            : 1;
   const int64_t blocks = gemm.matrix.blocks;
-  Reader reader(gemm);
-  ScaleReader scale_reader(gemm.matrix, gemm.panel,
-                           {Codec::kStep, Codec::kZero, CodecDot::kRemovedBias});
-  const auto next = [&reader] { return PackedBlock<Codec>{reader.Next()}; };
-  for (int t = 0; t < gemm.tokens; ++t) gemm.results[t] = {};
-  const int tiles = (gemm.tokens + kIntegerTileTokens - 1) / kIntegerTileTokens;
+  typename Codec::Reader reader(gemm);
+  ScaleReader scale_reader(gemm.matrix, gemm.panel, {step, zero, Dot<Codec::kBits>::kRemovedBias});
+  Strip* results = ResultsOf(gemm);
+  for (int t = 0; t < gemm.tokens; ++t) results[t] = {};
 
   BlockParams params[kRunBlocks];
-  DecodedBlock storage[kRunBlocks];
   for (int64_t first = 0; first < blocks; first += kRunBlocks) {
     const IntegerInputs inputs = all_inputs.From(first / kRunBlocks, 0);
-    Run run{std::min(kRunBlocks, blocks - first), params, scale_reader.has_offsets(),
-            inputs.blocks};
+    const Run run{std::min(kRunBlocks, blocks - first), params, scale_reader.has_offsets(),
+                  inputs.blocks};
     scale_reader.Read(run.blocks, params);
-    if (gemm.tokens == 1) {
-      AddBlocks<CodecDot, 1, Parts>(next, run, gemm.results);
-      const auto block_at = [&](int i) {
-        return PackedBlock<Codec>{reader.Earlier(run.blocks - i)};
-      };
-      AddRemainders<CodecDot, Parts>(block_at, run, inputs, gemm.results);
-      continue;
-    }
-    // One token in 16 bits, which waits for memory as one in 8 bits does.
-    if (Codec::kBits == 8 && gemm.tokens == 2 &&
-        (inputs.outlier_blocks[0] | inputs.outlier_blocks[1]) == 0) {
-      const auto next_for_two = [&reader] { return PackedBlock<Codec>{reader.template Next<2>()}; };
-      AddBlocks<CodecDot, 2, Parts>(next_for_two, run, gemm.results);
-      continue;
-    }
-    Lookahead lookahead(reader.position() + kRunBlocks * Reader::kBlockBytes, Reader::kBlockBytes,
-                        tiles);
-    const DecodedBlock* decoded = storage;
-    if constexpr (std::is_same_v<Codec, Integer<8>>) {
-      decoded = reinterpret_cast<const DecodedBlock*>(reader.Skip(run.blocks));
+    if (gemm.tokens <= kMostStreamed) {
+      AddStreamed<Codec, Parts, kMostStreamed>(reader, run, inputs, gemm.tokens, results);
     } else {
-      for (int64_t i = 0; i < run.blocks; ++i) {
-        const PackedBlock<Codec> block{reader.NextUnfetched()};
-#pragma GCC unroll kDecodeUnroll
-        for (int j = 0; j < kQuads * kStripVectors; ++j)
-          storage[i].quads[j / 2][j % 2] = block.Quad(j % 2, j / 2);
-      }
+      AddInTiles<Codec, Parts>(reader, run, inputs, gemm.tokens, results);
     }
-    for (int done = 0; done < gemm.tokens; done += kIntegerTileTokens) {
-      run.inputs = inputs.blocks + done * kRunBlocks;
-      WithConstant<kIntegerTileTokens>(gemm.tokens - done, [&]<int Tokens> {
-        AddDecoded<CodecDot, Tokens, Parts>(decoded, run, lookahead, gemm.results + done);
-      });
-    }
-    AddDecodedRemainders<CodecDot, Parts>(decoded, run, inputs, gemm.tokens, gemm.results);
   }
 }
 
 template <typename Codec>
-auto KernelOf(const PanelMatrix& matrix) {
-  return matrix.scale_layout.half_groups() ? &MultiplyAs<Codec, 2> : &MultiplyAs<Codec, 1>;
-}
-
-auto ChooseKernel(const PanelMatrix& matrix, Precision precision) {
-  switch (matrix.codec) {
-    case Codec::kInt2: return KernelOf<Integer<2>>(matrix);
-    case Codec::kInt3: return KernelOf<Integer<3>>(matrix);
-    case Codec::kInt4: return KernelOf<Integer<4>>(matrix);
-    case Codec::kInt5: return KernelOf<Integer<5>>(matrix);
-    case Codec::kInt6: return KernelOf<Integer<6>>(matrix);
-    case Codec::kInt8: return KernelOf<Integer<8>>(matrix);
-    case Codec::kFp4: return KernelOf<Table<kFp4Values, 2, 5>>(matrix);
-    case Codec::kIq2: return KernelOf<Table<kIq2Values, 1, 7>>(matrix);
-    case Codec::kIq4: return KernelOf<Table<kIq4Values, 1, 8>>(matrix);
-    default:
-      return precision == Precision::kCoarse ? KernelOf<UpperPlane>(matrix)
-                                             : KernelOf<BothPlanes>(matrix);
-  }
+void MultiplyCodes(const PanelGemm& gemm, const IntegerInputs& inputs, float step = Codec::kStep,
+                   float zero = Codec::kZero) {
+  if (gemm.matrix.scale_layout.half_groups()) return MultiplyAs<Codec, 2>(gemm, inputs, step, zero);
+  MultiplyAs<Codec, 1>(gemm, inputs, step, zero);
 }
 
 }  // namespace
 
 void MultiplyIntegers(const PanelGemm& gemm, Precision precision, const IntegerInputs& inputs) {
-  ChooseKernel(gemm.matrix, precision)(gemm, inputs);
+  switch (gemm.matrix.codec) {
+    case Codec::kInt2: return MultiplyCodes<Integer<2>>(gemm, inputs);
+    case Codec::kInt3: return MultiplyCodes<Integer<3>>(gemm, inputs);
+    case Codec::kInt4: return MultiplyCodes<Integer<4>>(gemm, inputs);
+    case Codec::kInt5: return MultiplyCodes<Integer<5>>(gemm, inputs);
+    case Codec::kInt6: return MultiplyCodes<Integer<6>>(gemm, inputs);
+    case Codec::kInt8: return MultiplyCodes<Integer<8>>(gemm, inputs);
+    case Codec::kFp4: return MultiplyCodes<Table<kFp4Values, 2, 5>>(gemm, inputs);
+    case Codec::kIq2: return MultiplyCodes<Table<kIq2Values, 1, 7>>(gemm, inputs);
+    case Codec::kIq4: return MultiplyCodes<Table<kIq4Values, 1, 8>>(gemm, inputs);
+    default: break;
+  }
+  if (precision == Precision::kFull) return MultiplyCodes<BothPlanes>(gemm, inputs);
+  // The upper plane alone is int4 with other values.
+  constexpr int kOne = Integer<4>::kOne;
+  MultiplyCodes<Integer<4>>(gemm, inputs, kCoarseStep / kOne, kCoarseZero * kOne);
 }
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -7,22 +7,23 @@
 namespace bitsift::cpu::BITSIFT_ISA {
 namespace {
 
-[[gnu::noinline]] void MultiplySplit(const PanelGemm& gemm, Precision precision,
-                                     const IntegerInputs& inputs) {
+[[gnu::noinline]] void MultiplySplit(const LinearWork& work, const PanelGemm& gemm,
+                                     Precision precision, const IntegerInputs& inputs) {
   Strip halves[2 * kTokensPerPass];
-  MultiplyIntegers({gemm.matrix, gemm.panel, 2 * gemm.tokens, halves}, precision, inputs);
+  work.multiply_integers({gemm.matrix, gemm.panel, 2 * gemm.tokens, halves}, precision, inputs);
   for (int64_t t = 0; t < gemm.tokens; ++t) {
     for (int v = 0; v < kStripVectors; ++v)
-      gemm.results[t][v] = halves[2 * t][v] + halves[2 * t + 1][v];
+      ResultsOf(gemm)[t][v] = halves[2 * t][v] + halves[2 * t + 1][v];
   }
 }
 
-[[gnu::always_inline]] inline void MultiplyTokens(const PanelGemm& gemm, Precision precision,
-                                                  const PreparedInputs& inputs,
+[[gnu::always_inline]] inline void MultiplyTokens(const LinearWork& work, const PanelGemm& gemm,
+                                                  Precision precision, const PreparedInputs& inputs,
                                                   int64_t first_token) {
   if (gemm.tokens == 0) return;
-  if (inputs.split) return MultiplySplit(gemm, precision, inputs.integers.From(0, 2 * first_token));
-  MultiplyIntegers(gemm, precision, inputs.integers.From(0, first_token));
+  if (inputs.split)
+    return MultiplySplit(work, gemm, precision, inputs.integers.From(0, 2 * first_token));
+  work.multiply_integers(gemm, precision, inputs.integers.From(0, first_token));
 }
 
 // One matrix's outputs for the tile, with their row factors and bias.
@@ -43,9 +44,10 @@ void Project(const LinearWork& work, const LinearTile& tile, Strip* sums) {
   const PreparedInputs& inputs = work.inputs[tile.matrix];
   if (MultipliesInIntegers(matrix.codec)) {
     const int coarse = matrix.codec == Codec::kInt4Plus4 ? tile.coarse_tokens : 0;
-    MultiplyTokens({matrix, panel, coarse, sums}, Precision::kCoarse, inputs, tile.first_token);
-    MultiplyTokens({matrix, panel, tile.tokens - coarse, sums + coarse}, Precision::kFull, inputs,
-                   tile.first_token + coarse);
+    MultiplyTokens(work, {matrix, panel, coarse, sums}, Precision::kCoarse, inputs,
+                   tile.first_token);
+    MultiplyTokens(work, {matrix, panel, tile.tokens - coarse, sums + coarse}, Precision::kFull,
+                   inputs, tile.first_token + coarse);
   } else {
     MultiplyFloats({matrix, panel, tile.tokens, sums},
                    inputs.floats + tile.first_token * work.blocks * kBlockColumns);

@@ -12,8 +12,8 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 // A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
 struct NibbleDot : PlainDot {
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return Ints(Shorts(sums) + MultiplyBytePairs(codes, inputs));
+  static Ints Add(Ints sums, Ints codes, const InputBlock& input, int quad) {
+    return Ints(Shorts(sums) + MultiplyBytePairs(codes, InputQuad(input, quad)));
   }
   static Ints Widen(Ints sums) { return AddPairs(Shorts(sums)); }
 };
@@ -24,17 +24,18 @@ struct FiveBitDot : NibbleDot {
 };
 
 struct SevenBitDot : PlainDot {
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return sums + AddPairs(MultiplyBytePairs(codes, inputs));
+  static Ints Add(Ints sums, Ints codes, const InputBlock& input, int quad) {
+    return sums + AddPairs(MultiplyBytePairs(codes, InputQuad(input, quad)));
   }
   static Ints Widen(Ints sums) { return sums; }
 };
 
 // Two products of 255 * 127 would saturate, so the bias comes off first.
 struct ByteDot : SevenBitDot {
+  static constexpr bool kSignedCodes = true;
   static constexpr int kRemovedBias = 128;
-  static Ints Add(Ints sums, Ints codes, Ints inputs) {
-    return sums + AddPairs(MultiplySignedBytePairs(codes ^ int32_t(0x80808080), inputs));
+  static Ints Add(Ints sums, Ints codes, const InputBlock& input, int quad) {
+    return sums + AddPairs(MultiplySignedBytePairs(codes, InputQuad(input, quad)));
   }
 };
 

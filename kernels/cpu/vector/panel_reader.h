@@ -1,6 +1,6 @@
 // What the two families of GEMM kernels share.
 //
-// One token takes each block straight from the stream, and decodes it in registers. More tokens
+// A few tokens take each block straight from the stream, and decode it in registers. More tokens
 // share the decoding: a few blocks at a time go to the L1 cache, and then through a kernel that
 // knows no codec. Both ways do the same arithmetic in the same order.
 #pragma once
@@ -12,15 +12,8 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
-// A panel, counted through all slices, times a run of tokens.
-struct PanelGemm {
-  const PanelMatrix& matrix;
-  int64_t panel;
-  int tokens;
-  Strip* results;  // [tokens], before the row factors
-};
+inline Strip* ResultsOf(const PanelGemm& gemm) { return static_cast<Strip*>(gemm.results); }
 
-void MultiplyIntegers(const PanelGemm& gemm, Precision precision, const IntegerInputs& inputs);
 void MultiplyFloats(const PanelGemm& gemm, const float* inputs);
 
 struct Block {
@@ -73,11 +66,11 @@ class PanelReader {
       : stream_(gemm.matrix.panels + gemm.panel * gemm.matrix.panel_bytes),
         lower_stream_(gemm.matrix.lower_panels + gemm.panel * gemm.matrix.lower_panel_bytes) {}
 
-  // For a caller that multiplies the block by this many tokens. Two measured best when fetching
-  // twice as far ahead as one.
+  // For a caller that multiplies the block by this many tokens. Whole bytes measured best when
+  // fetched twice as far ahead for several tokens as for one.
   template <int Tokens = 1>
   [[gnu::always_inline]] Block Next() {
-    FetchAhead<kBlockBytes>(stream_ + ptrdiff_t{Tokens - 1} * kAhead);
+    FetchAhead<kBlockBytes>(stream_ + (Tokens > 1 && Bits == 8 ? kAhead : 0));
     return NextUnfetched();
   }
 

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/cpu/kernels.h"
@@ -42,7 +43,8 @@ void Store(T value, void* to) {
 inline Floats Splat(float value) { return value - Floats{}; }
 inline Ints Splat(int32_t value) { return value - Ints{}; }
 
-#if (BITSIFT_LANES == 8 && defined(__AVX2__)) || (BITSIFT_LANES == 16 && defined(__AVX512F__))
+#if (BITSIFT_LANES == 8 && defined(__AVX2__)) || (BITSIFT_LANES == 16 && defined(__AVX512F__)) || \
+    defined(__ARM_FEATURE_DOTPROD)
 #define BITSIFT_TUNED_ISA 1
 #else
 #define BITSIFT_TUNED_ISA 0
@@ -55,7 +57,7 @@ inline constexpr int kDecodeUnroll = BITSIFT_TUNED_ISA ? 32 : 1;
 // Pins a running integer sum to a register. Otherwise the compiler reorders the additions so that
 // all the products come first, and spills them.
 inline void KeepInRegister([[maybe_unused]] Ints& sums) {
-#if BITSIFT_TUNED_ISA
+#if BITSIFT_TUNED_ISA && defined(__x86_64__)
   asm("" : "+v"(sums));
 #endif
 }
@@ -69,9 +71,15 @@ inline void KeepInRegister([[maybe_unused]] Ints& sums) {
 inline constexpr auto kE4m3InF16 = static_cast<int16_t>(0xBF80);
 inline constexpr int kE4m3OverF16 = 256;
 
+// Four neighbouring inputs, in every lane.
+inline Ints InputQuad(const InputBlock& input, int quad) {
+  return Splat(Load<int32_t>(&input.values[size_t{4} * quad]));
+}
+
 // What most kinds of Dot, which is described below, have in common.
 struct PlainDot {
   static constexpr bool kCodesAtTop = false;
+  static constexpr bool kSignedCodes = false;
   static constexpr int kRemovedBias = 0;
   static constexpr int kMostAdds = kBlockColumns / 4;
   static Ints Start(Ints /*minus_bias_sums*/) { return Ints{}; }
@@ -99,9 +107,10 @@ void WithConstant(int count, const auto& body) {
 //                                          byte, or by the low four bits of each lane
 //   Dot<Bits>                              for codes of at most that many bits:
 //     kCodesAtTop                          whether a code is to lie in the high bits of its byte
+//     kSignedCodes                         whether the byte is to have its top bit flipped
 //     Start                                the first sums, given InputBlock::minus_bias_sum
-//     Add                                  in each lane, four codes times four int8 inputs, onto
-//                                          the sums
+//     Add                                  in each lane, four codes times a quad of an InputBlock,
+//                                          onto the sums
 //     kMostAdds                            how many of those the sums have room for
 //     Widen                                those sums as int32
 //     kRemovedBias                         what all that has subtracted from each byte
@@ -109,6 +118,8 @@ void WithConstant(int count, const auto& body) {
 #include "kernels/cpu/isa/avx512.h"
 #elif BITSIFT_LANES == 8
 #include "kernels/cpu/isa/avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "kernels/cpu/isa/neon.h"
 #else
 #include "kernels/cpu/isa/portable.h"
 #endif
