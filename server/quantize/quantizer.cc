@@ -216,6 +216,10 @@ absl::StatusOr<Report> MakeModel(const Job& job, const Json& recipe,
         "this model's basis was changed earlier with no record, so the result has none: start from "
         "the original to get one");
   }
+  if (source.stores_mtp_head()) {
+    state.warnings.emplace_back(
+        "the MTP head was left out: to speculate with it, serve the original with --quantize");
+  }
   RETURN_IF_ERROR(WriteDocuments(job, config, state.catalog, work->model()));
 
   Report report{.architecture = std::string(source.model().architecture),

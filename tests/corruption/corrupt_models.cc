@@ -48,7 +48,7 @@ struct Fixture {
 
 std::vector<Fixture> FindFixtures() {
   std::map<fs::path, std::vector<fs::path>> folders;
-  for (const char* kind : {"models", "quantized", "gguf", "native"}) {
+  for (const char* kind : {"models", "quantized", "gguf", "native", "mtp"}) {
     for (const auto& entry : fs::recursive_directory_iterator(FixturePath(kind))) {
       const fs::path& file = entry.path();
       if (is_regular_file(file) && !file.filename().string().starts_with("expected"))
@@ -73,19 +73,25 @@ absl::Status UseText(const fs::path& model) {
   return text.EncodeChat({.messages = {{"user", "Hello"}}}).status();
 }
 
+absl::Status RunTwoTokens(model::StepRunner& runner) {
+  const model::Steering plain;
+  model::PlanBuilder builder(runner.limits());
+  builder.AddRun(0, 0, std::array{0, runner.limits().vocabulary - 1});
+  builder.AddSample(1, &plain);
+  runner.Submit(builder.TakePlan());
+  return runner.Collect().status();
+}
+
 absl::Status LoadAndRun(const fs::path& path) {
   if (path.extension() == ".gguf") UseText(path).IgnoreError();
   ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice("cpu", 1));
-  ASSIGN_OR_RETURN(
-      const auto model,
-      model::LoadModel(path, std::move(device.backend),
-                       {.context = kPageTokens, .max_batch = 1, .step_tokens = kPageTokens}));
-  const model::Steering plain;
-  model::PlanBuilder builder(model->limits());
-  builder.AddRun(0, 0, std::array{0, model->limits().vocabulary - 1});
-  builder.AddSample(1, &plain);
-  model->Submit(builder.TakePlan());
-  return model->Collect().status();
+  ASSIGN_OR_RETURN(const auto model, model::LoadModel(path, std::move(device.backend),
+                                                      {.context = kPageTokens,
+                                                       .max_batch = 1,
+                                                       .step_tokens = kPageTokens,
+                                                       .speculation = model::Speculation::kAuto}));
+  RETURN_IF_ERROR(RunTwoTokens(*model));
+  return model->draft_runner() != nullptr ? RunTwoTokens(*model->draft_runner()) : absl::OkStatus();
 }
 
 [[noreturn]] void RunChild(const fs::path& model) {

@@ -134,7 +134,7 @@ def hidden_states(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def run_head(mtp: Any, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-    """Joins each state with the token after its own, at that token's position, as `generate` does."""
+    """As `generate` does, joins each state with the next token, at that token's position."""
     end = states.shape[1] + 1
     positions = torch.arange(1, end).expand(len(tokens), -1)
     if "mrope_section" in mtp.config.rope_parameters or "3_5" in mtp.config.model_type:
@@ -167,7 +167,6 @@ def train(model: Any, mtp: Any, head: Tensors) -> None:
     head |= {name: parameter.detach().half().float() for name, parameter in own.items()}
 
 
-@torch.no_grad()
 def score(model: Any, mtp: Any, tokens: torch.Tensor) -> dict[str, Any]:
     """Entry i of the guesses scores token i + 2, or i + 3, from the model's state at token i."""
 
@@ -201,7 +200,8 @@ def write_fixture(name: str, original: Path) -> None:
     if fixture.trained:
         train(*load(original, tensors, head), head)
     tokens = torch.randint(text.vocab_size, (1, SCORED_TOKENS))
-    expected = score(*load(original, tensors, head), tokens)
+    with torch.no_grad():
+        expected = score(*load(original, tensors, head), tokens)
 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -162,8 +162,10 @@ class SelfCheck {
   // CheckOperations has proved the head's GEMM. This compares the sampling after it with the
   // host's.
   absl::Status CheckSampling() {
-    ASSIGN_OR_RETURN(const auto greedy, model_.RunStep(Decode(1, greedy_), 1));
-    ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, scored_), 1));
+    // A step through all the layers would capture its graph, which ProveGraphs would then miss.
+    const int layers = std::min(model_.layers() - 1, 1);
+    ASSIGN_OR_RETURN(const auto greedy, model_.RunStep(Decode(1, greedy_), layers));
+    ASSIGN_OR_RETURN(const auto scored, model_.RunStep(Decode(1, scored_), layers));
     std::vector<float> logits(limits_.vocabulary);
     RETURN_IF_ERROR(model_.ReadLogits(logits));
     // Weights that give a NaN fail each request in the same way on any device.

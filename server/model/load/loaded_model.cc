@@ -1,7 +1,7 @@
 #include "server/model/load/loaded_model.h"
 
 #include <algorithm>
-#include <map>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -10,6 +10,7 @@
 #include "server/checkpoint/importers/native.h"
 #include "server/model/checks/self_check.h"
 #include "server/model/heads/head_copy.h"
+#include "server/model/load/description.h"
 #include "server/model/run/hang_watch.h"
 
 namespace bitsift::model {
@@ -17,30 +18,6 @@ namespace {
 
 constexpr const char* kDraftModel = "the draft model";
 constexpr const char* kMtpHead = "the MTP head";
-
-ModelInfo DescribeWeights(const WeightSource& source) {
-  ModelInfo info{.architecture = std::string(source.model().architecture),
-                 .trained_context = source.model().context,
-                 .notes = source.notes()};
-  std::map<std::string, int64_t> format_bytes;
-  for (const TensorSpec& spec : source.tensors()) {
-    if (source.Borrows(spec)) continue;
-    const TensorSummary tensor = source.Summarize(spec);
-    info.parameters += tensor.parameters;
-    info.weight_bytes += tensor.bytes;
-    if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kExpertMatrix)
-      format_bytes[tensor.imported ? tensor.stored : tensor.format] += tensor.bytes;
-    if (spec.role == TensorRole::kPerLayerTable) info.table_bytes += tensor.bytes;
-    if (spec.role == TensorRole::kExpertMatrix) info.expert_bytes += tensor.bytes;
-  }
-  std::multimap<int64_t, std::string, std::greater<>> formats;
-  for (const auto& [format, bytes] : format_bytes) formats.emplace(bytes, format);
-  for (const auto& [bytes, format] : formats)
-    info.format += (info.format.empty() ? "" : ", ") + format;
-  for (const MixtureSpec* mixture : BlocksOf<MixtureSpec>(source.model()))
-    info.experts += mixture->experts;
-  return info;
-}
 
 // That of the first layer's first matrix stands for all.
 Codec LayerCodec(const WeightSource& source) {
@@ -265,45 +242,16 @@ class JointLoader {
   void Describe() {
     ModelInfo& whole = info();
     whole.device = backend_.device();
-    whole.kv_cache_bytes = plan_.cache_bytes;
-    whole.scratch_bytes = plan_.scratch_bytes;
-    whole.device_bytes +=
-        budget_->weight_bytes() + drafter_bytes_ + plan_.scratch_bytes + plan_.cache_bytes;
+    whole.device_bytes += budget_->weight_bytes() + drafter_bytes_;
     whole.cached_experts = model_.loaded.weights.cached_experts;
     whole.selective_head = MayScan() && Head::CanScan(model_.loaded.weights.model.ends);
     std::ranges::move(ProbeNotes(), std::back_inserter(whole.notes));
-    const RunnerPlan& plan = plan_.model;
-    if (const int state_pages = RecurrentPages(plan.limits.groups); state_pages > 0) {
-      whole.notes.push_back(absl::StrFormat(
-          "each sequence and snapshot has a recurrent state of %.3g MiB, and the KV "
-          "cache has room for %d",
-          static_cast<double>(state_pages * plan.state.page_bytes) / (1 << 20),
-          plan.limits.pages / state_pages));
-    }
-    if (options_.sharing.may_be_replaced && !plan_.fits_replacement) {
-      whole.notes.emplace_back(
-          "a replacement of this size would not fit beside it (see --kv-cache-mb and --context)");
-    }
-  }
-
-  void DescribeDrafter() {
-    const ModelInfo& own = drafter_->loaded.info;
-    ModelInfo& whole = info();
-    whole.drafter = options_.draft
-                        ? absl::StrFormat("a draft model (%s, %s)", own.architecture, own.format)
-                        : absl::StrFormat("its MTP head (%s)", own.format);
-    whole.drafter_bytes = own.weight_bytes;
-    whole.weight_bytes += own.weight_bytes;
-    whole.table_bytes += own.table_bytes;
-    if (const int context = plan_.drafter->limits.context; context < plan_.model.limits.context) {
-      whole.notes.push_back(absl::StrFormat("%s drafts only within its own context of %d tokens",
-                                            drafter_->name, context));
-    }
+    DescribePlan(plan_, options_, whole);
+    if (drafter_) DescribeDrafter(drafter_->loaded.spec, drafter_->loaded.info, whole);
   }
 
   LoadedModels TakeModels() {
     Describe();
-    if (drafter_) DescribeDrafter();
     LoadedModels models = {std::move(model_.loaded)};
     models.model.plan = plan_.model;
     // A drafter's runs are never coarse, so its limits need no codec, and it gets no such graphs.

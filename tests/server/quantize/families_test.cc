@@ -147,6 +147,17 @@ absl::StatusOr<Outcome> Attempt(Job job) {
   return outcome;
 }
 
+TEST(FamilyLimitsTest, AnMtpHeadIsLeftOutWithAWarning) {
+  const TempFolder folder;
+  Job job = SeededJob("glm4_moe", "rotate", "int8", 0);
+  job.model = FixturePath("mtp/glm4_moe");
+  job.output = folder.path() / "model";
+  EXPECT_THAT(QuantizeModel(job).value().report.warnings,
+              testing::Contains(testing::HasSubstr("the MTP head was left out")));
+  EXPECT_THAT(model::TryLoad(job.output, "cpu", {.speculation = model::Speculation::kMtp}).status(),
+              IsError(kInvalid, "the checkpoint has none"));
+}
+
 TEST(FamilyLimitsTest, RotationSaysWhatItLeaves) {
   const auto warnings_of = [](const char* family, const char* method) {
     return Attempt(SeededJob(family, method, "int8", 0)).value().report.warnings;

@@ -80,6 +80,14 @@ TEST(MtpHead, LoadsAnEmbeddingAndAnLmHeadOnlyIfTheyDiffer) {
   EXPECT_EQ(head_bytes(copy), with_copies);
 }
 
+TEST(MtpHead, LeavesOutThePaddingOfItsOwnAndOfBorrowedRows) {
+  for (const char* name : {"glm4_moe", "qwen3_5"}) {
+    const auto model =
+        Load(MtpFixture(name), "cpu", {.weights = {.vocabulary = 300}, .speculation = kOrFail});
+    EXPECT_EQ(DrafterOf(*model).limits().vocabulary, 300);
+  }
+}
+
 TEST(MtpHead, GivesWayUnlessItCostsNoContext) {
   const std::filesystem::path path = MtpFixture("glm4_moe_lite");
   ModelOptions options = {.max_batch = 1};

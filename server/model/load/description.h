@@ -1,0 +1,17 @@
+// What a ModelInfo says of a model's weights, its memory plan and its drafter.
+#pragma once
+
+#include "server/model/load/memory_plan.h"
+#include "server/model/load/weight_source.h"
+#include "server/model/model.h"
+
+namespace bitsift::model {
+
+// It reads no weight, and leaves out those that are borrowed.
+ModelInfo DescribeWeights(const WeightSource& source);
+
+// Both add to `info`.
+void DescribePlan(const MemoryPlan& plan, const ModelOptions& options, ModelInfo& info);
+void DescribeDrafter(const ModelSpec& drafter, const ModelInfo& weights, ModelInfo& info);
+
+}  // namespace bitsift::model
