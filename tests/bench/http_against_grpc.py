@@ -66,6 +66,7 @@ def serve(program: str, context: int, flags: list[str]) -> Iterator[Server]:
         config["max_position_embeddings"] = context
         (model / "config.json").write_text(json.dumps(config))
         command = [program, "serve", str(model), "--device", "cpu", "--threads", "1"]
+        command += ["--speculate", "off"]
         command += ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *flags]
         with log.open("w") as errors, subprocess.Popen(command, stderr=errors) as process:
             try:

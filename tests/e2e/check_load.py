@@ -21,7 +21,7 @@ LONGEST_PAUSE_MS = 250
 
 def serve(*flags):
     print("\nserve", *flags)
-    return Server(SMOL, "--quantize", "int4", *flags)
+    return Server(SMOL, "--quantize", "int4", "--speculate", "off", *flags)
 
 
 def load(server, *flags):

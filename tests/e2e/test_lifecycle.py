@@ -129,7 +129,9 @@ def test_a_reply_that_outlasts_the_grace_is_told_why_it_ends():
 def test_a_reader_that_stalls_holds_up_neither_others_nor_the_exit(roomy):
     request = {**ENDLESS, "max_tokens": 2000, "logprobs": True, "seed": 1}
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    with Server(roomy, "--grace-seconds", 0.1) as server, server.connect(*small_window) as channel:
+    # The counts of drafts would differ from reply to reply.
+    flags = ["--grace-seconds", 0.1, "--speculate", "off"]
+    with Server(roomy, *flags) as server, server.connect(*small_window) as channel:
         stub = services.InferenceStub(channel)
         late, never = (stub.Generate(pb.GenerateRequest(**request)) for _ in range(2))
         first = next(late)

@@ -17,9 +17,7 @@ OrderedJson UsageJson(const engine::Usage& usage) {
           {"cache_read_input_tokens", usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
           {"output_tokens", usage.completion_tokens},
-          {"output_tokens_details", {{"thinking_tokens", usage.reasoning_tokens}}},
-          {"draft_tokens", usage.draft_tokens},
-          {"accepted_draft_tokens", usage.accepted_draft_tokens}};
+          {"output_tokens_details", {{"thinking_tokens", usage.reasoning_tokens}}}};
 }
 
 OrderedJson EmptyBlock(const ReplyItem& item) {

@@ -32,9 +32,7 @@ OrderedJson UsageJson(const engine::Usage& usage) {
       {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
       {"output_tokens", usage.completion_tokens},
       {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
-      {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
-      {"draft_tokens", usage.draft_tokens},
-      {"accepted_draft_tokens", usage.accepted_draft_tokens}};
+      {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
 }
 
 // A response's error has one of a few fixed codes.
