@@ -121,7 +121,7 @@ class JointLoader {
   }
 
   absl::Status CheckFit() const {
-    const absl::Status status = Plan().status();
+    absl::Status status = Plan().status();
     if (!drafter_ || !absl::IsResourceExhausted(status)) return status;
     return WithContext(status, absl::StrFormat("with %s", drafter_->name));
   }
