@@ -256,6 +256,8 @@ void Engine::Loop::Deliver() {
     const MutexLock lock(mutex_);
     static_cast<SchedulerStats&>(stats_) = scheduler_.stats();
     stats_.decoded_bytes = runner_.decoded_bytes();
+    if (const model::StepRunner* drafter = runner_.draft_runner())
+      stats_.decoded_bytes += drafter->decoded_bytes();
     for (const auto& responder : responders_) {
       responder->Count(now, stats_);
       if (responder->finished()) --unfinished_;

@@ -21,7 +21,8 @@ def parse_address(_: Case, line: str) -> Fields | None:
 
 
 def serve_under_load(visit: Visit, case: Case) -> Fields:
-    flags = f"{SERVE} {LOOPBACK}".split()
+    # Replies to random prompts repeat themselves, so n-grams would flatter the steps.
+    flags = f"{SERVE} {LOOPBACK} --speculate off".split()
     folder = model_folder(visit, "llama")
     with Process([bundle.BITSIFT, "serve", folder, *flags], visit.environment) as server:
         started, ready = await_result(visit, case, server, parse_address)
