@@ -90,7 +90,7 @@ def test_build_has_a_program_and_keeps_the_one_for_the_tests(tests, built, expec
 
 @pytest.mark.parametrize("missing", ["ptxsim", "CUDA"])
 def test_only_ci_must_run_the_simulated_tests(monkeypatch, missing):
-    for script in ("setup", "lint", "test", "soak"):
+    for script in ("setup", "lint", "test", "test-arm64", "soak"):
         mock(f"scripts/{script}", "")
     if missing != "ptxsim":
         mock("../shared/ptxsim/run", "exit 1")
@@ -105,11 +105,12 @@ def test_only_ci_must_run_the_simulated_tests(monkeypatch, missing):
     assert "may not be skipped" in failure.value.stderr
 
 
-@pytest.mark.parametrize("failing", [None, "80", "89", "90", "lint"])
+@pytest.mark.parametrize("failing", [None, "80", "89", "90", "lint", "arm64"])
 def test_ci_fails_with_any_job_that_it_runs_in_the_background(failing):
     for script in ("setup", "test", "soak"):
         mock(f"scripts/{script}", "")
     mock("scripts/lint", f"test {failing} != lint")
+    mock("scripts/test-arm64", f"test {failing} != arm64")
     mock("../shared/ptxsim/run", f'test "$PTXSIM_ARCH" != {failing}')
     Path("build").mkdir()
     Path("build/compile_commands.json").write_text('"a.cu"')
