@@ -138,7 +138,7 @@ template <typename Dot, int Tokens, int Parts>
                                   Strip* results) {
   Lookahead ahead = lookahead;
   const auto next = [&]() -> const DecodedBlock& {
-    ahead.Step();
+    ahead.Step<Tokens, kIntegerTileTokens>();
     return *blocks++;
   };
   AddBlocks<Dot, Tokens, Parts>(next, run, results);
@@ -182,11 +182,12 @@ constexpr bool kNeedsNoDecoding =
     std::is_same_v<Codec, Integer<8>> && kDecodesToQuads && !Dot<8>::kSignedCodes;
 
 // A whole tile can decode in registers, and so never stop reading memory. That takes a kernel for
-// each number of tokens, which only the default formats get.
+// each number of tokens, which only the default formats and their LM head get.
 template <typename Codec, int Parts>
 constexpr bool kStreamsATile =
     BITSIFT_TUNED_ISA && Parts == 1 && !kNeedsNoDecoding<Codec> &&
-    (std::is_same_v<Codec, Integer<4>> || std::is_same_v<Codec, Integer<8>>);
+    (std::is_same_v<Codec, Integer<4>> || std::is_same_v<Codec, Integer<8>> ||
+     std::is_same_v<Codec, BothPlanes>);
 
 // Adds a run, decoding it in registers for all the tokens at once.
 template <typename Codec, int Parts, int MostTokens>
@@ -209,8 +210,9 @@ template <typename Codec, int Parts>
                                               Strip* results) {
   using CodecDot = Dot<Codec::kBits>;
   constexpr int kBlockBytes = Codec::Reader::kBlockBytes;
-  Lookahead lookahead(reader.position() + kRunBlocks * kBlockBytes, kBlockBytes,
-                      (tokens + kIntegerTileTokens - 1) / kIntegerTileTokens);
+  // Each tile fetches in proportion to its tokens, so that memory is read at an even rate.
+  Lookahead lookahead(reader.position() + kRunBlocks * kBlockBytes,
+                      kBlockBytes * kIntegerTileTokens, tokens);
   DecodedBlock storage[kRunBlocks];
   const DecodedBlock* decoded = storage;
   int done = 0;

@@ -49,8 +49,11 @@ class Lookahead {
   Lookahead(const std::byte* start, int bytes, int steps)
       : next_(start), lines_((bytes / kCacheLine + steps - 1) / steps) {}
 
+  // Takes Part / Whole of a step.
+  template <int Part = 1, int Whole = 1>
   [[gnu::always_inline]] void Step() {
-    for (int line = 0; line < lines_; ++line, next_ += kCacheLine) FetchToL2(next_);
+    const int lines = (lines_ * Part + Whole - 1) / Whole;
+    for (int line = 0; line < lines; ++line, next_ += kCacheLine) FetchToL2(next_);
   }
 
  private:
