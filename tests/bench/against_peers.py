@@ -35,6 +35,8 @@ WORKS = {
     "16-streams": Work(16, 16, 16, (2.0, 1.3)),
     "4096-context": Work(4096, 32, 1, (1.3, 1.1)),
 }
+# For a Llama's prefill, each format has a higher target against ik_llama.cpp.
+PREFILL_OVER_IK = {"int4": 2.0, "int8": 1.5}
 # Against either peer, for the shapes that are no Llama.
 OTHER_TARGETS = {"prefill": 1.3, "decode": 1.1, "16-streams": 1.1, "4096-context": 1.1}
 
@@ -165,6 +167,8 @@ def compare(row: Row, peer: str) -> tuple[str, bool]:
     target = (
         WORKS[row.work].targets[PEERS.index(peer)] if row.is_llama() else OTHER_TARGETS[row.work]
     )
+    if row.is_llama() and (row.work, peer) == ("prefill", "ik_llama.cpp"):
+        target = max(target, PREFILL_OVER_IK[row.format])
     ratios = [ours / theirs for ours, theirs in zip(row.ours, row.peers[peer], strict=True)]
     ratio = statistics.median(ratios)
     cell = (
