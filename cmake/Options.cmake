@@ -28,9 +28,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
-# Arm's plain char is unsigned. With this, code that reads bytes behaves there as it was tested.
+# Arm's plain char is unsigned. With this, code that reads bytes behaves there as it was tested. GCC
+# also notes each function whose calling convention was different before GCC 10.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsigned-char>)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsigned-char;-Wno-psabi>")
 endif()
 
 # __FILE__ is then a path from the root, the same in every checkout.
