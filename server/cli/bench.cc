@@ -62,15 +62,20 @@ void PrintAsText(const BenchFlags& flags, const model::ModelInfo& info,
     PrintNote("replies to random prompts say little of speculation's gain (see --text)");
 }
 
+absl::StatusOr<std::optional<text::ModelText>> ReadModelText(const std::filesystem::path& model,
+                                                             bool wanted) {
+  if (!wanted) return std::nullopt;
+  ASSIGN_OR_RETURN(const text::TextDocuments documents, serving::ReadTextDocuments(model));
+  return text::ModelText::Parse(documents);
+}
+
 // Empty without a text. Enough tokens for every prompt to be another part of it, if it has them.
-absl::StatusOr<std::vector<int32_t>> ReadPromptText(const BenchFlags& flags,
-                                                    const std::filesystem::path& model) {
+absl::StatusOr<std::vector<int32_t>> ReadPrompts(const BenchFlags& flags,
+                                                 const std::optional<text::ModelText>& text) {
   if (!flags.text) return std::vector<int32_t>();
   ASSIGN_OR_RETURN(const records::RecordFile file, ReadDocuments(*flags.text));
-  ASSIGN_OR_RETURN(const text::TextDocuments documents, serving::ReadTextDocuments(model));
-  ASSIGN_OR_RETURN(const text::ModelText text, text::ModelText::Parse(documents));
   const int64_t prompts = (int64_t{flags.repeat} + 1) * flags.streams;
-  return TokenizeToScore(file, text, flags.prompt_tokens + 1,
+  return TokenizeToScore(file, *text, flags.prompt_tokens + 1,
                          static_cast<int>(std::min<int64_t>(prompts, INT32_MAX)));
 }
 
@@ -88,7 +93,8 @@ absl::Status RunBench(const BenchFlags& flags) {
                                        progress, PrintedHubLog()));
   ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> draft,
                    serving::FetchDraft(flags.model, folder, progress, PrintedHubLog()));
-  ASSIGN_OR_RETURN(const std::vector<int32_t> text, ReadPromptText(flags, folder));
+  ASSIGN_OR_RETURN(const std::optional<text::ModelText> text, ReadModelText(folder, reads_text));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> prompts, ReadPrompts(flags, text));
 
   ASSIGN_OR_RETURN(const model::ModelSummary summary,
                    model::InspectModel(folder, flags.model.weights));
@@ -101,7 +107,7 @@ absl::Status RunBench(const BenchFlags& flags) {
   const int context = std::min<int>(tokens + 1, summary.trained_context);
   ASSIGN_OR_RETURN(
       const std::unique_ptr<model::Model> model,
-      serving::LoadModel({flags.model,
+      serving::LoadModel({serving::WithoutPadding(flags.model, text),
                           folder,
                           {.context = context, .max_batch = flags.streams, .progress = progress},
                           draft},
@@ -116,7 +122,7 @@ absl::Status RunBench(const BenchFlags& flags) {
                                                .repeat = flags.repeat,
                                                .decode_only = flags.decode_only,
                                                .weight_bits = flags.weight_bits,
-                                               .text = text,
+                                               .text = prompts,
                                                .progress = progress}));
   if (flags.json) {
     PrintAsJson(flags, model->info(), result);

@@ -119,10 +119,10 @@ void AddSpeculationFlags(CLI::App& app, serving::LoadSettings& flags) {
 void SettleSpeculation(const CLI::App& app, serving::LoadSettings& flags) {
   if (flags.draft.empty() && flags.draft_tokens == 0) return;
   if (app.count("--speculate") == 0) flags.speculation = model::Speculation::kAuto;
+  // So that one flag turns it off, whatever the environment says.
+  if (flags.speculation == model::Speculation::kOff) flags.draft.clear();
   if (!flags.draft.empty() && flags.speculation != model::Speculation::kAuto)
     throw CLI::ValidationError("--draft", "it goes only with --speculate auto");
-  if (flags.speculation == model::Speculation::kOff)
-    throw CLI::ValidationError("--draft-tokens", "it does not go with --speculate off");
 }
 
 void AddPortFlags(CLI::App& app, ServeFlags& flags) {

@@ -66,8 +66,10 @@ class Engine::Loop {
   model::StepRunner& runner_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Responder>> responders_;
-  bool found_no_work_ = false;
-  absl::Time step_start_;  // when the oldest step in flight got the device
+  bool found_no_work_ = true;
+  // A step's time runs from the end of the one before, and so includes the host's work unless that
+  // was planned ahead. Sleeping, draft steps and other engines' turns move this forward.
+  absl::Time step_start_;
 
   mutable Mutex mutex_;
   CondVar work_arrived_;
@@ -169,9 +171,12 @@ std::optional<DraftSteps> Engine::Loop::StepsOf(model::StepRunner* draft_runner)
   if (draft_runner == nullptr) return std::nullopt;
   const auto run =
       [this, draft_runner](const model::StepPlan& plan) -> absl::StatusOr<DraftSteps::Outcome> {
+    const absl::Time asked = absl::Now();
     const absl::Time start = SubmitStep(*draft_runner, plan);
     ASSIGN_OR_RETURN(const std::span<const model::RunResult> results, draft_runner->Collect());
-    return DraftSteps::Outcome{results, absl::Now() - start};
+    const absl::Time end = absl::Now();
+    step_start_ += end - asked;
+    return DraftSteps::Outcome{results, end - start};
   };
   return DraftSteps{draft_runner->limits(), run};
 }
@@ -228,14 +233,15 @@ bool Engine::Loop::AwaitWork() {
 // Submits the next step if there is one, and then collects the oldest, unless the device has room
 // for another step to be planned ahead.
 absl::Status Engine::Loop::Step() {
+  if (found_no_work_) step_start_ = absl::Now();
   // Replies are delivered while a GPU works, and before a CPU's step or a draft takes this thread.
   if (runner_.draft_runner() != nullptr) Deliver();
   const model::StepPlan* plan = scheduler_.Plan(absl::Now());
   const int in_flight = scheduler_.steps_in_flight();
   if (!limits_.asynchronous) Deliver();
   if (plan != nullptr) {
-    const absl::Time start = SubmitStep(runner_, *plan);
-    if (in_flight == 1) step_start_ = start;
+    const absl::Time asked = absl::Now();
+    step_start_ += SubmitStep(runner_, *plan) - asked;
   }
   if (limits_.asynchronous) Deliver();
 

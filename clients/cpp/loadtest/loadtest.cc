@@ -132,8 +132,8 @@ void Warn(const LoadResults& results) {
   }
   if (results.accepted_draft_tokens > 0) {
     absl::FPrintF(stderr,
-                  "note: the server guessed %d new tokens ahead; replies to random prompts often "
-                  "repeat themselves, which flatters speculation (see serve --speculate)\n",
+                  "note: %d new tokens were accepted drafts; speculation gains most on replies "
+                  "that repeat themselves\n",
                   results.accepted_draft_tokens);
   }
 }

@@ -68,7 +68,6 @@ bool DraftModel::Follower::PlanRun(int most, model::StepPlan& plan) {
     stalled_ = true;
     return false;
   }
-  // A long prompt is taken in over several drafts, so that it stalls no stream for long.
   stalled_ = end < known();
 
   const bool is_head = model_.limits_.reads_hidden_states;
@@ -102,13 +101,14 @@ void DraftModel::Follower::Settle() {
   model_.cache_.Commit(holding_, tokens().first(computed_));
 }
 
-const model::StepPlan* DraftModel::Plan(std::span<Follower* const> followers) {
+const model::StepPlan* DraftModel::Plan(std::span<Follower* const> followers, int backlog_tokens) {
   plan_.Clear(limits_.groups.size());
   planned_.clear();
-  // Those that are nearly up to date go first, and the others share the tokens that are left.
+  const auto tokens = [this] { return static_cast<int>(plan_.tokens.size()); };
   for (const bool lags : {false, true}) {
+    const int most = lags ? std::min(limits_.tokens, tokens() + backlog_tokens) : limits_.tokens;
     for (Follower* const follower : followers) {
-      const int room = limits_.tokens - static_cast<int>(plan_.tokens.size());
+      const int room = most - tokens();
       const bool has_place = room > 0 && std::ssize(planned_) < limits_.sequences;
       if (has_place && (follower->backlog() > kPageTokens) == lags &&
           follower->PlanRun(room, plan_)) {

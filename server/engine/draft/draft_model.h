@@ -65,9 +65,9 @@ class DraftModel {
   explicit DraftModel(const model::StepLimits& limits)
       : limits_(limits), lead_(limits.reads_hidden_states ? 1 : 0), cache_(limits) {}
 
-  // A step for followers that CanGuess. Null if none of them has pages. It is valid until Complete,
-  // which must come next.
-  const model::StepPlan* Plan(std::span<Follower* const> followers);
+  // A step for followers that CanGuess, of which those that are over a page behind share
+  // `backlog_tokens`. Null if none can run. It is valid until Complete, which must come next.
+  const model::StepPlan* Plan(std::span<Follower* const> followers, int backlog_tokens);
 
   // Adds the step's samples to their drafts.
   void Complete(std::span<const model::RunResult> results);

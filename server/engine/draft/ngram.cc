@@ -10,7 +10,7 @@ namespace bitsift::engine {
 namespace {
 
 constexpr int kLongestNgram = 8;
-constexpr int kMostIndexedAtOnce = 4096;
+constexpr int kMostIndexedAtOnce = 2048;
 
 // An edit may insert up to the first of these many tokens, and delete up to the second.
 constexpr int kLongestInsertion = 64;

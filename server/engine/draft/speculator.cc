@@ -14,7 +14,7 @@ constexpr double kLeastGain = 1.03;
 // No guess that is less likely pays for its place in a step.
 constexpr double kLeastChance = 0.04;
 
-// A draft model takes in a prompt only if the reply may have a token for each this many of its.
+// A draft model takes in a prompt only if the reply is to have a token for each this many of its.
 constexpr int kMostBacklogForAToken = 32;
 
 // An idle draft runner's cost is not measured. It counts for less as it ages, down to a half after
@@ -56,7 +56,7 @@ int Speculator::Budget(int sequences, int tokens) const {
 void Speculator::Propose(const Step& step) {
   const double spent = model_ ? AskModel(step) : 0;
   AddFreeGuesses(step, /*only_strong=*/false);
-  ListChances(step);
+  ListProspects(step);
   Cut(step, Choose(step, spent));
 }
 
@@ -68,7 +68,7 @@ bool Speculator::MayPay(const Step& step) {
     idle_steps_ = std::min(idle_steps_ + 1, kStepsToHalveCost);
   }
   AddFreeGuesses(step, /*only_strong=*/false);
-  ListChances(step);
+  ListProspects(step);
   return Choose(step, 0).guesses > 0;
 }
 
@@ -79,28 +79,54 @@ void Speculator::AddFreeGuesses(const Step& step, bool only_strong) const {
                               fixed() ? 0 : kLeastChance);
 }
 
-void Speculator::ListChances(const Step& step) {
-  chances_.clear();
-  for (const Speculating* one : step.drafts)
-    std::ranges::copy(one->draft.chances(), std::back_inserter(chances_));
+// The guess at `index` is the first wrong one with the chance that it takes off the draft's.
+Speculator::Prospect Speculator::ProspectOf(const Speculating& one, int index, double chance) {
+  if (one.replayed_on_miss == 0) return {chance};
+  const double before = index == 0 ? 1 : one.draft.chances()[index - 1];
+  return {chance, (before - chance) * (one.replayed_on_miss + index)};
 }
 
-// Each accepted guess is one more token, so a step is expected to give the sum of the chances.
+void Speculator::ListProspects(const Step& step) {
+  prospects_.clear();
+  for (const Speculating* one : step.drafts) {
+    for (int i = 0; i < one->draft.size(); ++i)
+      prospects_.push_back(ProspectOf(*one, i, one->draft.chances()[i]));
+  }
+}
+
+int Speculator::PaddedTokens(int sequences, int tokens) const {
+  return limits_.asynchronous ? model::BucketOf({sequences, tokens}, limits_).tokens : tokens;
+}
+
+void Speculator::RecordStep(int sequences, int tokens, absl::Duration took) {
+  costs_.Record(sequences, PaddedTokens(sequences, tokens), took);
+}
+
+// Each accepted guess is one more token, so a step is expected to give the sum of the chances. It
+// is charged for the replays that it may cause as if they were its own.
 Speculator::Choice Speculator::Choose(const Step& step, double spent) {
-  std::ranges::sort(chances_, std::greater());
-  const int most = std::min(Budget(step.sequences, step.tokens), static_cast<int>(chances_.size()));
+  std::ranges::sort(prospects_, std::greater(), &Prospect::chance);
+  const int most =
+      std::min(Budget(step.sequences, step.tokens), static_cast<int>(prospects_.size()));
   double tokens = step.sequences;
-  Choice best = {.tokens_per_second = kLeastGain * tokens / (costs_.Seconds(step.tokens) + spent)};
+  double replayed = 0;
+  const auto rate_with = [&](int guesses) {
+    return tokens /
+           (costs_.Seconds(PaddedTokens(step.sequences, step.tokens + guesses) + replayed) + spent);
+  };
+  Choice best = {.tokens_per_second = kLeastGain * rate_with(0)};
   for (int guesses = 1; guesses <= most; ++guesses) {
-    tokens += chances_[guesses - 1];
-    const double rate = tokens / (costs_.Seconds(step.tokens + guesses) + spent);
-    if (fixed() || rate > best.tokens_per_second) best = {guesses, chances_[guesses - 1], rate};
+    const Prospect& last = prospects_[guesses - 1];
+    tokens += last.chance;
+    replayed += last.replayed;
+    const double rate = rate_with(guesses);
+    if (fixed() || rate > best.tokens_per_second) best = {guesses, last.chance, rate};
   }
   return best;
 }
 
 double Speculator::DraftStepSeconds(int tokens) const {
-  if (!costs_.measured() || !model_costs_.measured()) return 0;
+  if (!measured()) return 0;
   return model_costs_.Seconds(tokens) * (1 - 0.5 * idle_steps_ / kStepsToHalveCost);
 }
 
@@ -114,16 +140,17 @@ void Speculator::ChooseAsked(const Step& step, double spent) {
   for (Speculating* one : step.drafts) {
     const DraftModel::Follower& follower = *one->follower;
     if (!follower.CanGuess()) continue;
-    if (!fixed() && follower.backlog() / kMostBacklogForAToken > one->tokens_left) continue;
+    if (!fixed() && follower.backlog() / kMostBacklogForAToken > one->tokens_to_come) continue;
     able_.push_back(one);
     // A longer backlog is paid for once, by all the later drafts.
     tokens += follower.backlog() > kLongestShortRun ? 1 : follower.backlog();
   }
   if (able_.empty()) return;
 
-  ListChances(step);
+  ListProspects(step);
   const Choice without = Choose(step, spent);
-  std::ranges::transform(able_, std::back_inserter(chances_), next_chance);
+  for (const Speculating* one : able_)
+    prospects_.push_back(ProspectOf(*one, one->draft.size(), next_chance(one)));
   const Choice with = Choose(step, spent + DraftStepSeconds(tokens));
   if (with.guesses == 0 || (!fixed() && with.tokens_per_second <= without.tokens_per_second))
     return;
@@ -135,11 +162,14 @@ void Speculator::ChooseAsked(const Step& step, double spent) {
 double Speculator::AskModel(const Step& step) {
   idle_steps_ = std::min(idle_steps_ + 1, kStepsToHalveCost);
   for (Speculating* one : step.drafts) one->follower->SkipCached();
+  // One chunk of backlog for each step of the model, so that no stream stands still for long. The
+  // first few have a single token, which shows whether the runner is worth reading a prompt with.
+  int backlog_tokens = fixed() || measured() ? steps_->limits.tokens : 1;
   double spent = 0;
   while (true) {
     AddFreeGuesses(step, /*only_strong=*/true);
     ChooseAsked(step, spent);
-    const model::StepPlan* plan = model_->Plan(asked_);
+    const model::StepPlan* plan = model_->Plan(asked_, std::exchange(backlog_tokens, 0));
     if (plan == nullptr) break;
     // The device is the model's too, whose next step will report a failure.
     const absl::StatusOr<DraftSteps::Outcome> outcome = steps_->run(*plan);
@@ -158,9 +188,8 @@ double Speculator::AskModel(const Step& step) {
 
 void Speculator::Cut(const Step& step, const Choice& choice) {
   // Guesses that are exactly as likely as the least one share what the likelier ones leave.
-  auto ties = choice.guesses -
-              std::ranges::count_if(std::span(chances_).first(choice.guesses),
-                                    [&](double chance) { return chance > choice.least_chance; });
+  auto ties = std::ranges::count(std::span(prospects_).first(choice.guesses), choice.least_chance,
+                                 &Prospect::chance);
   for (Speculating* one : step.drafts) {
     int kept = 0;
     for (const double chance : one->draft.chances()) {

@@ -34,7 +34,9 @@ struct Speculating {
 
   Draft draft;
   std::optional<DraftModel::Follower> follower;
-  int tokens_left = 0;  // that the reply may still have
+  int tokens_to_come = 0;  // in the reply, by a rough estimate
+  // Under a recurrent state, the tokens that a wrong first guess makes the next step run again.
+  int replayed_on_miss = 0;
 };
 
 class Speculator {
@@ -64,10 +66,18 @@ class Speculator {
   // Whether Propose would be likely to leave any guess. It runs no draft step.
   bool MayPay(const Step& step);
 
-  StepCosts& costs() { return costs_; }  // of the model's steps that only decode or verify
+  // Takes the time of one of the model's steps, or hears of one that had prompts.
+  void RecordStep(int sequences, int tokens, absl::Duration took);
+  void RecordPromptStep() { costs_.Interrupt(); }
+
   int used_draft_pages() const { return model_ ? model_->used_pages() : 0; }
 
  private:
+  struct Prospect {
+    double chance = 0;
+    double replayed = 0;  // the tokens that it is expected to add to the next step
+  };
+
   // The guesses to verify are the likeliest ones.
   struct Choice {
     int guesses = 0;
@@ -77,11 +87,14 @@ class Speculator {
 
   bool fixed() const { return options_.draft_tokens > 0; }
   void AddFreeGuesses(const Step& step, bool only_strong) const;
-  void ListChances(const Step& step);
-  // Among `chances_`, after `spent` seconds of drafting.
+  static Prospect ProspectOf(const Speculating& one, int index, double chance);
+  void ListProspects(const Step& step);
+  int PaddedTokens(int sequences, int tokens) const;
+  // Among `prospects_`, after `spent` seconds of drafting.
   Choice Choose(const Step& step, double spent);
   // Lists in `asked_` the sequences for which one more draft step pays.
   void ChooseAsked(const Step& step, double spent);
+  bool measured() const { return costs_.measured() && model_costs_.measured(); }
   double DraftStepSeconds(int tokens) const;
   // Returns the seconds that the steps took.
   double AskModel(const Step& step);
@@ -96,7 +109,7 @@ class Speculator {
   int idle_steps_ = 0;  // since the draft runner last ran
 
   // Members only so that they keep their capacity.
-  std::vector<double> chances_;
+  std::vector<Prospect> prospects_;
   std::vector<Speculating*> able_;
   std::vector<DraftModel::Follower*> asked_;
 };

@@ -27,14 +27,14 @@ double ReachInto(int doubling, int tokens) {
 
 StepCosts::StepCosts(bool is_gpu) : prior_(is_gpu ? kGpuSlopes : kCpuSlopes), slopes_(prior_) {}
 
-double StepCosts::LogShape(int tokens) const {
+double StepCosts::LogShape(double tokens) const {
   const double doublings = std::log2(tokens);
   double sum = std::max(doublings - kDoublings, 0.0);
   for (int i = 0; i < kDoublings; ++i) sum += slopes_[i] * std::clamp(doublings - i, 0.0, 1.0);
   return sum * std::numbers::ln2;
 }
 
-double StepCosts::Seconds(int tokens) const { return std::exp(log_level_ + LogShape(tokens)); }
+double StepCosts::Seconds(double tokens) const { return std::exp(log_level_ + LogShape(tokens)); }
 
 void StepCosts::Record(int sequences, int tokens, absl::Duration took) {
   if (took <= absl::ZeroDuration()) return Interrupt();

@@ -19,7 +19,7 @@ class StepCosts {
   // Whether the level means anything yet. The shape always does.
   bool measured() const { return steps_ >= kLeastSteps; }
 
-  double Seconds(int tokens) const;
+  double Seconds(double tokens) const;
 
   void Record(int sequences, int tokens, absl::Duration took);
 
@@ -37,7 +37,7 @@ class StepCosts {
     double log_seconds = 0;
   };
 
-  double LogShape(int tokens) const;
+  double LogShape(double tokens) const;
   void LearnShape(const Step& before, const Step& after);
 
   const Slopes prior_;

@@ -49,9 +49,9 @@ void Scheduler::Complete(std::span<const model::RunResult> results, absl::Durati
   CHECK(results.size() == step.sequences.size());
   for (size_t i = 0; i < results.size(); ++i) step.sequences[i]->CompleteRun(results[i]);
   if (step.has_prompts) {
-    speculator_.costs().Interrupt();
+    speculator_.RecordPromptStep();
   } else {
-    speculator_.costs().Record(static_cast<int>(results.size()), step.tokens, took);
+    speculator_.RecordStep(static_cast<int>(results.size()), step.tokens, took);
   }
   RemoveEnded();
 }

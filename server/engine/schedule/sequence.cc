@@ -95,18 +95,24 @@ int Sequence::RoomForDraft(int longest) const {
 
 Speculating* Sequence::BeginDraft(Speculator& speculator) {
   if (ended() || next_sample_ != size() - 1 || (guided() && !filter_)) return nullptr;
+  // A snapshot may cut a prompt's chunk down to one token, which is no decode.
+  if (planned_ + runnable() < size()) return nullptr;
   const int room = RoomForDraft(speculator.longest_draft());
   if (room <= 0) return nullptr;
   std::unique_ptr<Lookahead> lookahead = guided() ? listener_->LookAhead() : nullptr;
   if (guided() && lookahead == nullptr) return nullptr;
   if (speculating_ == nullptr) speculating_ = speculator.Start(holding_, request_.steering);
   speculating_->draft.Begin(tokens_, room, std::move(lookahead));
-  speculating_->tokens_left = positions_ - next_sample_;
+  // Few requests say how long their reply will be. One that has gone on is likely to go on.
+  constexpr int kUsualReply = 64;
+  speculating_->tokens_to_come =
+      std::min(positions_ - next_sample_, kUsualReply + 2 * usage_.completion_tokens);
+  if (!cache_.CanRerun()) speculating_->replayed_on_miss = std::max(size() - planned_, 1);
   return speculating_.get();
 }
 
 int Sequence::AdoptDraft(PageCounts spare) {
-  DCHECK(!in_flight() && planned_ + runnable() == size());
+  CHECK(!in_flight() && planned_ + runnable() == size());
   int end = size() + speculating_->draft.size();
   if (!cache_.HasRoomFor(cache_.Missing(holding_, end) + spare))
     end = std::min(end, holding_.end() * kPageTokens);

@@ -100,6 +100,15 @@ absl::StatusOr<std::filesystem::path> FetchModel(const LoadSettings& settings, W
   return path;
 }
 
+LoadSettings WithoutPadding(LoadSettings settings, const std::optional<text::ModelText>& text) {
+  if (settings.weights.random || !text) return settings;
+  settings.weights.vocabulary = text->tokenizer().size();
+  for (const int32_t id : text->defaults().eos_ids) {
+    if (id < INT32_MAX) settings.weights.vocabulary = std::max(settings.weights.vocabulary, id + 1);
+  }
+  return settings;
+}
+
 absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::path& path) {
   if (!checkpoint::IsGgufPath(path)) {
     ASSIGN_OR_RETURN(text::TextDocuments documents, text::TextDocuments::Read(path));

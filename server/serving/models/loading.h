@@ -18,6 +18,7 @@
 #include "server/hub/hub.h"
 #include "server/model/model.h"
 #include "server/text/common/text_documents.h"
+#include "server/text/model_text.h"
 
 namespace bitsift::serving {
 
@@ -54,6 +55,9 @@ absl::StatusOr<std::filesystem::path> FetchModel(
 
 // `path` is what FetchModel gave. A quantized folder's tokenizer is held to its checksums.
 absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::path& path);
+
+// Ids past the tokenizer's have no text, so the rows that pad a model's vocabulary are left out.
+LoadSettings WithoutPadding(LoadSettings settings, const std::optional<text::ModelText>& text);
 
 // Takes a remark on what a model leaves unused.
 using NoteTaker = std::function<void(const std::string&)>;

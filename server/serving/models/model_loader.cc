@@ -52,16 +52,6 @@ absl::StatusOr<std::optional<text::ModelText>> LoadText(
   return text::ModelText::Parse(documents);
 }
 
-// Ids past the tokenizer's have no text, so the rows that pad a model's vocabulary are left out.
-LoadSettings WithoutPadding(LoadSettings settings, const std::optional<text::ModelText>& text) {
-  if (settings.weights.random || !text) return settings;
-  settings.weights.vocabulary = text->tokenizer().size();
-  for (const int32_t id : text->defaults().eos_ids) {
-    if (id < INT32_MAX) settings.weights.vocabulary = std::max(settings.weights.vocabulary, id + 1);
-  }
-  return settings;
-}
-
 absl::StatusOr<int64_t> WeightBytes(const std::filesystem::path& path,
                                     const LoadSettings& settings) {
   ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(path, settings.weights));
@@ -101,6 +91,7 @@ absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
     RETURN_IF_ERROR(naming(model.status(), plan.name));
     RETURN_IF_ERROR(models_.Install(*std::move(model)).status());
   }
+  has_first_models_ = true;
   return absl::OkStatus();
 }
 
@@ -134,7 +125,13 @@ absl::StatusOr<ModelLoader::Plan> ModelLoader::MakePlan(const LoadOrder& order,
   ASSIGN_OR_RETURN(plan.path, FetchModel(plan.settings, WantedFiles::kWeightsAndText, progress,
                                          log_.hub, chat_template_));
   if (order.name != first_name_) plan.settings.draft.clear();
-  ASSIGN_OR_RETURN(plan.draft, FetchDraft(plan.settings, plan.path, progress, log_.hub));
+  const auto draft = FetchDraft(plan.settings, plan.path, progress, log_.hub);
+  // A later model of that name may be of another family, and its loader cannot change the flag.
+  if (has_first_models_ && absl::IsInvalidArgument(draft.status())) {
+    log_.note(absl::StrFormat("%s goes without %s", order.name, draft.status().message()));
+    return plan;
+  }
+  ASSIGN_OR_RETURN(plan.draft, draft);
   return plan;
 }
 

@@ -80,6 +80,7 @@ class ModelLoader {
   OpenedDevice device_;  // The first model takes its back end, and each later one opens another.
   int64_t free_at_start_ = 0;
   std::optional<std::string> first_name_;
+  bool has_first_models_ = false;
 };
 
 }  // namespace bitsift::serving

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import SMOL, Server, error, output, report, user
+from harness import SMOL, Server, admin_pb, error, output, report, user
 from varied_requests import SCHEMA, replies, varied_requests, with_text
 
 NESTED = ["--quantize", "int4+4", "--context", 128]
@@ -83,7 +83,7 @@ def test_a_draft_model_that_cannot_serve_is_refused(tiny, tmp_path):
     assert "--draft: a draft model needs its target's tokenizer" in error(*serve, "--draft", SMOL)
     assert "--draft" in error(*serve, "--draft", tmp_path / "missing")
     assert "only with --speculate auto" in error(
-        *serve, "--draft", tiny, "--speculate", "off", status=2
+        *serve, "--draft", tiny, "--speculate", "ngram", status=2
     )
     assert "MTP" in error(*serve, "--speculate", "mtp")
 
@@ -92,3 +92,22 @@ def test_the_draft_model_is_the_first_models(tiny):
     with Server(f"a={tiny}", f"b={tiny}", "--draft", tiny, "--log-format", "json") as server:
         rows = [json.loads(line) for line in server.lines]
     assert sum("draft model" in row.get("message", "") for row in rows) == 1
+
+
+def test_off_overrides_a_draft_model_from_the_environment(tiny):
+    with Server(tiny, "--speculate", "off", env={"BITSIFT_DRAFT": "/missing"}) as server:
+        assert server.generate(prompt="aaaa", max_tokens=9, temperature=0).usage.draft_tokens == 0
+
+
+def test_a_replacement_keeps_the_draft_model_if_it_has_its_tokenizer(tiny, tmp_path):
+    other = with_text("models/qwen2", tmp_path)
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    for one, another in zip("abcde", "ABCDE", strict=True):
+        ids[one], ids[another] = ids[another], ids[one]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with Server(f"a={tiny}", "--draft", tiny, "--admin-dir", tmp_path) as server:
+        server.admin.LoadModel(admin_pb.LoadModelRequest(name="a", path=tiny.name))
+        server.admin.LoadModel(admin_pb.LoadModelRequest(name="a", path=other.name))
+        server.await_line("a goes without --draft")
+        assert server.log.count("from a draft model") == 2

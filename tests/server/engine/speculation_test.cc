@@ -47,16 +47,16 @@ struct Totals {
 };
 
 void AddRandomClient(Rig& rig, std::mt19937& random) {
-  TokenizedRequest request = {.prompt = RandomTokens(random() % 3, 1 + random() % 50),
-                              .max_tokens = 1 + static_cast<int>(random() % 70),
+  TokenizedRequest request = {.prompt = RandomTokens(random() % 3, 1 + random() % 100),
                               .steering = {{.seed = random() % 3}},
                               .uses_prefix_cache = random() % 8 != 0};
   // A next turn, which finds the pages that verifying steps have left.
   if (!rig.clients.empty() && random() % 3 == 0) {
     const Client& earlier = rig.clients[random() % rig.clients.size()];
     request.prompt = Join(earlier.request.prompt, earlier.tokens);
-    request.prompt.resize(std::min<size_t>(request.prompt.size(), 56));
+    request.prompt.resize(std::min<size_t>(request.prompt.size(), 120));
   }
+  request.max_tokens = 1 + static_cast<int>(random() % (192 - request.prompt.size()));
   if (random() % 10 == 0) request = {.task = Task::kScore, .prompt = request.prompt};
   const bool generates = request.task == Task::kGenerate;
   Client& client = rig.Add(request, generates ? RandomGuiding(random()) : Never);
@@ -73,16 +73,18 @@ TEST_P(AnyDraftsTest, NoTokenChangesUnderAnyStateLoadOrEnding) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     model::StepLimits limits = WithDrafts(kFakeLimits, seed % 2 == 1);
-    limits.context = 128;
+    limits.context = 192;
+    limits.tokens = 21 + static_cast<int>(random() % 12);
+    limits.drafts = limits.tokens - 1;
     limits.short_context = random() % 6 == 0 ? 40 : 0;
     std::optional<model::StepLimits> drafter;
     if (GetParam() == Source::kModel) {
       drafter = limits;
-      drafter->context = random() % 4 == 0 ? 64 : 128;
+      drafter->context = random() % 4 == 0 ? 64 : 192;
       drafter->short_context = random() % 6 == 0 ? 24 : 0;
       drafter = RandomState(*drafter, random);
     } else if (GetParam() == Source::kHead) {
-      drafter = WithPages(limits, 8 + random() % 24);
+      drafter = WithPages(limits, 12 + random() % 36);
       drafter->reads_hidden_states = true;
     }
     const SpeculationOptions options = {.ngrams = !drafter || random() % 2 == 0,
@@ -221,6 +223,50 @@ TEST(SpeculationTest, ADraftModelCachesPrefixesForEachTenant) {
   EXPECT_GT(tokens_drafted_for(1), 100);
   EXPECT_LT(tokens_drafted_for(1), 40);
   EXPECT_GT(tokens_drafted_for(2), 100);
+}
+
+TEST(SpeculationTest, AChunkThatASnapshotCutsToOneTokenHasNoDraft) {
+  for (int length = 56; length < 100; ++length) {
+    model::StepLimits limits = WithDrafts(kFakeLimits);
+    limits.tokens = 21;  // so three chunks end a token before the fourth page does
+    limits.drafts = 20;
+    limits.groups.push_back({.recurrent_pages = 2});
+    Rig rig(limits, {.draft_tokens = 4});
+    rig.Add(Tokens(length, 7), 8);
+    rig.Finish();
+    if (length == 75) {
+      EXPECT_EQ(rig.RunLengths(3), std::vector{1});
+    }
+  }
+}
+
+TEST(SpeculationTest, AHybridIsChargedForItsReplays) {
+  for (const double slope : {0.1, 0.2, 0.3, 0.5}) {
+    std::array<absl::Duration, 2> busy;
+    for (const bool drafts : {false, true}) {
+      model::StepLimits limits = drafts ? WithDrafts(kFakeLimits) : kFakeLimits;
+      limits.groups.push_back({.recurrent_pages = 2});
+      Rig rig(limits);
+      rig.runner.pick = [](std::span<const int32_t> history, uint64_t seed) {
+        return HashedToken(history, seed) % 4;
+      };
+      rig.cost = [slope](int tokens) { return 1 + slope * (tokens - 1); };
+      for (int round = 0; round < 10; ++round) {
+        rig.Add(RandomTokens(round, 4), 240);
+        rig.Finish();
+      }
+      busy[drafts ? 1 : 0] = rig.busy;
+    }
+    EXPECT_LT(absl::FDivDuration(busy[1], busy[0]), 1.02) << slope;
+  }
+}
+
+TEST(SpeculationTest, ADraftModelThatCannotPayNeverReadsALongPrompt) {
+  Rig rig(WithDrafts(kFakeLimits), {}, kFakeLimits);
+  rig.draft_cost = [](int /*tokens*/) { return 1; };
+  rig.Add(RandomTokens(1, 200), 40);
+  rig.Finish();
+  EXPECT_LT(rig.drafted_tokens, 8);
 }
 
 TEST(SpeculationTest, AHybridsNextTurnResumesFromTheEndOfItsReply) {
