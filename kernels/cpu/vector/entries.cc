@@ -1,6 +1,6 @@
 #include "kernels/cpu/vector/entries.h"
 
-#include "kernels/cpu/vector/simd.h"
+#include "kernels/cpu/vector/panel_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {
 

@@ -7,7 +7,6 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 void PrepareInput(const InputWork& work, int64_t columns, float* row);
 void Multiply(const LinearWork& work, const LinearTile& tile);
-IntegerGemm MultiplyIntegers;
 PanelBound BoundPanel(const BoundWork& work, int64_t panel);
 int64_t KvPageBytes(const AttentionShape& shape);
 void PrepareHeads(const AttentionOp& op, int token);

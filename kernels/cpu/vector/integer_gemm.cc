@@ -2,7 +2,6 @@
 // of kBits at most. Their values are kStep * (number - kZero).
 
 #include "kernels/cpu/vector/block_products.h"
-#include "kernels/cpu/vector/entries.h"
 #include "kernels/cpu/vector/panel_reader.h"
 
 namespace bitsift::cpu::BITSIFT_ISA {

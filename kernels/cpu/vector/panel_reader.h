@@ -14,6 +14,7 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 inline Strip* ResultsOf(const PanelGemm& gemm) { return static_cast<Strip*>(gemm.results); }
 
+IntegerGemm MultiplyIntegers;
 void MultiplyFloats(const PanelGemm& gemm, const float* inputs);
 
 struct Block {
