@@ -45,8 +45,8 @@ std::optional<Draft::Guess> Draft::FreeGuess() const {
   const int position = known_ + size();
   std::optional<Guess> best;
   if (const auto match = uses_ngrams_ ? ngrams_.Find(text_) : std::nullopt;
-      match && Allows(FilterAfter(size()), text_[match->next])) {
-    best = {position, text_[match->next], Evidence::OfNgram(*match)};
+      match && Allows(FilterAfter(size()), match->token)) {
+    best = {position, match->token, Evidence::OfNgram(*match)};
   }
   const int32_t forced = lookahead_ != nullptr ? lookahead_->ForcedToken() : kNoToken;
   if (forced == kNoToken || !Allows(FilterAfter(size()), forced)) return best;

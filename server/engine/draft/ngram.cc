@@ -25,25 +25,41 @@ void ForEachNgram(std::span<const int32_t> text, const auto& visit) {
   }
 }
 
-// How many of the tokens before index `next` are the text's last ones.
-int MatchLength(std::span<const int32_t> text, int next) {
-  const int most = std::min(next, NgramMatch::kLongest);
-  int length = 0;
-  while (length < most && text[next - 1 - length] == text[text.size() - 1 - length]) ++length;
-  return length;
+}  // namespace
+
+int32_t NgramIndex::Replacement(int32_t token) const {
+  const auto found = replacements_.find(token);
+  return found == replacements_.end() ? token : found->second;
 }
 
-}  // namespace
+int NgramIndex::MatchLength(std::span<const int32_t> text, int next) const {
+  const int most = std::min(next, NgramMatch::kLongest);
+  for (int length = 0; length < most; ++length) {
+    const int32_t earlier = text[next - 1 - length];
+    const int32_t own = text[text.size() - 1 - length];
+    if (earlier != own && Replacement(earlier) != own) return length;
+  }
+  return most;
+}
+
+void NgramIndex::FollowCopy(std::span<const int32_t> known) {
+  for (auto& [from, to] = *copy_; to < std::ssize(known); ++from, ++to) {
+    if (known[from] == known[to]) {
+      replacements_.erase(known[from]);
+    } else if (Replacement(known[from]) != known[to]) {
+      // It was a replacement only if the copy goes on right after it.
+      if (to + 1 == std::ssize(known) || known[from + 1] != known[to + 1]) return;
+      replacements_[known[from]] = known[to];
+    }
+  }
+}
 
 void NgramIndex::Update(std::span<const int32_t> known) {
   const auto size = static_cast<int>(known.size());
   for (const int end = std::min(size, indexed_ + kMostIndexedAtOnce); indexed_ < end; ++indexed_)
     ForEachNgram(known.first(indexed_), [this](uint32_t hash) { followers_[hash] = indexed_; });
 
-  while (copy_ && copy_->to < size && known[copy_->from] == known[copy_->to]) {
-    ++copy_->from;
-    ++copy_->to;
-  }
+  if (copy_) FollowCopy(known);
   if (const std::optional<NgramMatch> match = Find(known); match && match->length >= kLongestNgram)
     copy_ = {match->next, size};
 }
@@ -56,6 +72,7 @@ std::optional<NgramMatch> NgramIndex::Find(std::span<const int32_t> text) const 
     const int length = MatchLength(text, found->second);
     if (length > (best ? best->length : 0)) best = {found->second, length};
   });
+  if (best) best->token = best->resumes_copy ? Replacement(text[best->next]) : text[best->next];
   return best;
 }
 

@@ -17,6 +17,7 @@ struct NgramMatch {
   int length = 0;  // of the tokens that agree, up to kLongest
   // It lies just after where a long copy broke off, as when the reply has edited a word.
   bool resumes_copy = false;
+  int32_t token = 0;  // that at `next`, or what the copy has been putting in its place
 };
 
 // An index of one sequence's own tokens, so that no request's timing depends on another's text.
@@ -36,12 +37,18 @@ class NgramIndex {
     int to = 0;
   };
 
+  int32_t Replacement(int32_t token) const;
+  // How many of the tokens before index `next` are the text's last ones, or were replaced by them.
+  int MatchLength(std::span<const int32_t> text, int next) const;
+  void FollowCopy(std::span<const int32_t> known);
   std::optional<NgramMatch> FindNearCopy(std::span<const int32_t> text) const;
 
   // From the hash of an n-gram to the index of the token that last followed it.
   absl::flat_hash_map<uint32_t, int32_t> followers_;
   int indexed_ = 0;
   std::optional<Copy> copy_;
+  // The tokens that a copy has last replaced by others, as when it renames a variable.
+  absl::flat_hash_map<int32_t, int32_t> replacements_;
 };
 
 }  // namespace bitsift::engine

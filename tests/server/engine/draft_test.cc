@@ -48,7 +48,22 @@ TEST(NgramTest, ACopyIsTakenUpAgainAfterAnEdit) {
   }
 }
 
-TEST(NgramTest, EveryMatchIsReal) {
+TEST(NgramTest, AReplacementIsMadeAgainUntilTheReplyStopsMakingIt) {
+  Tokens file = Counting(0, 60);
+  file[15] = file[25] = file[35] = file[45] = 700;
+  Tokens reply = file;
+  reply[15] = reply[25] = 800;
+  const auto guess_at = [&](int index) {
+    return MatchAfter(file, Tokens(reply.begin(), reply.begin() + index)).value().token;
+  };
+  EXPECT_EQ(guess_at(15), 700);
+  EXPECT_EQ(guess_at(25), 800);
+  EXPECT_EQ(guess_at(26), 26);
+  EXPECT_EQ(guess_at(35), 800);
+  EXPECT_EQ(guess_at(45), 700);
+}
+
+TEST(NgramTest, ATextHasAMatchJustIfItsLastTokenCameBefore) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
     Tokens text = {0};
     NgramIndex index;
@@ -59,8 +74,7 @@ TEST(NgramTest, EveryMatchIsReal) {
       ASSERT_EQ(match.has_value(), std::count(text.begin(), text.end() - 1, text.back()) > 0);
       if (!match) continue;
       ASSERT_LT(match->next, text.size());
-      EXPECT_TRUE(std::ranges::equal(std::span(text).last(match->length),
-                                     std::span(text).first(match->next).last(match->length)));
+      EXPECT_TRUE(match->length > 0 && match->length <= match->next);
     }
   }
 }
