@@ -9,7 +9,9 @@ import json
 import statistics
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +48,14 @@ FIELDS = {
 }
 
 
-def fields_for(work: str, turn: int) -> dict[str, Any]:
+def fields_for(work: str, number: int) -> dict[str, Any]:
     fields: dict[str, Any] = {}
+    lap, turn = divmod(number, len(QUESTIONS))
     if work == "chat":
         prompt = QUESTIONS[turn]
+    elif work == "random":
+        prompt = QUESTIONS[turn]
+        fields = {"temperature": 100, "seed": number, "ignore_eos": True}
     elif work == "edit":
         path, start, name = EDITS[turn]
         source = (ROOT / path).read_text()
@@ -70,6 +76,7 @@ def fields_for(work: str, turn: int) -> dict[str, Any]:
             "type": "json_schema",
             "json_schema": {"name": "person", "schema": schema},
         }
+    prompt = f"{lap}. {prompt}" if lap else prompt
     return fields | {"messages": [{"role": "user", "content": prompt}]}
 
 
@@ -103,16 +110,21 @@ def ask(url: str, fields: dict[str, Any]) -> Reply:
     return Reply(text, (usage["completion_tokens"] - 1) / (time.perf_counter() - start), usage)
 
 
-def describe(own: list[Reply], first: list[Reply]) -> str:
+def describe(own: list[Reply], first: list[Reply], streams: int) -> str:
+    def rates(replies: list[Reply]) -> list[float]:
+        rounds = (replies[i : i + streams] for i in range(0, len(replies), streams))
+        return [sum(reply.tokens_a_second for reply in together) for together in rounds]
+
     pairs = list(zip(own, first, strict=True))
-    ratios = [a.tokens_a_second / b.tokens_a_second for a, b in pairs]
+    ratios = [a / b for a, b in zip(rates(own), rates(first), strict=True)]
     drafts, accepted, tokens = (
         sum(reply.usage.get(key, 0) for reply in own)
         for key in ("draft_tokens", "accepted_draft_tokens", "completion_tokens")
     )
     return (
-        f"{statistics.median(reply.tokens_a_second for reply in own):.1f} tokens/s, "
-        f"{statistics.median(ratios):.2f} times the first ({min(ratios):.2f} to {max(ratios):.2f}), "
+        f"{statistics.median(rates(own)):.1f} tokens/s, "
+        f"{statistics.median(ratios):.2f} times the first "
+        f"({min(ratios):.2f} to {max(ratios):.2f}), "
         f"{sum(a.text == b.text for a, b in pairs)} of {len(own)} replies as the first's, "
         f"{tokens} tokens" + (f", {accepted} of {drafts} guesses accepted" if drafts else "")
     )
@@ -122,8 +134,9 @@ def main() -> None:
     works = ["chat", "edit", "summary", "json"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+", metavar="NAME=URL")
-    parser.add_argument("--works", nargs="+", choices=works, default=works)
-    parser.add_argument("--rounds", type=int, choices=range(1, len(QUESTIONS) + 1), default=5)
+    parser.add_argument("--works", nargs="+", choices=[*works, "random"], default=works)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--json", type=Path, help="Also write every rate and reply here")
@@ -134,10 +147,14 @@ def main() -> None:
     for work in flags.works:
         replies: dict[str, list[Reply]] = {name: [] for name in urls}
         for turn in range(flags.rounds):
+            numbers = range(turn * flags.streams, (turn + 1) * flags.streams)
+            requests = [settings | fields_for(work, number) for number in numbers]
             for name in list(urls)[:: 1 if turn % 2 == 0 else -1]:
-                replies[name].append(ask(urls[name], fields_for(work, turn) | settings))
+                with ThreadPoolExecutor(flags.streams) as pool:
+                    replies[name] += pool.map(partial(ask, urls[name]), requests)
         for name, own in replies.items():
-            print(f"{work}, {name}: {describe(own, next(iter(replies.values())))}", flush=True)
+            first = next(iter(replies.values()))
+            print(f"{work}, {name}: {describe(own, first, flags.streams)}", flush=True)
         record[work] = {name: list(map(vars, own)) for name, own in replies.items()}
     if flags.json:
         flags.json.write_text(json.dumps(record, indent=1))
