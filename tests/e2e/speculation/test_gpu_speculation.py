@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(
     "ptxsim" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs ptxsim"
 )
 REQUESTS = int(os.environ.get("GPU_REQUESTS", "10"))
-FLAGS = ["--device", "cuda", "--deterministic", "--max-batch", 3, "--context", 96]
+FLAGS = ["--device", "cuda", "--deterministic", "--max-batch", 3, "--context", 128]
 
 
 @pytest.mark.parametrize("family", ["models/gemma3_text", "mtp/qwen3_5"])
