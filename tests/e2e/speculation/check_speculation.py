@@ -4,7 +4,6 @@ import pytest
 from harness import SMOL, Server
 from varied_requests import replies, varied_requests
 
-# The cache is small enough for a full batch to be preempted.
 MODEL = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "--quantize", "int8", "--context", 128]
 MODEL += ["--kv-cache-mb", 80]
 REQUESTS = varied_requests(200, max_tokens=24)
