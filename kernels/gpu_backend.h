@@ -23,7 +23,6 @@ struct FastPath {
 // In the order in which a failed self-check gives them up.
 inline constexpr std::array kFastPaths = {
     FastPath{"dependent-launch", &FastPaths::dependent_launch},
-    FastPath{"clusters", &FastPaths::clusters},
     FastPath{"wgmma", &FastPaths::wgmma},
     FastPath{"graphs", &FastPaths::graphs},
     FastPath{"cublaslt", &FastPaths::cublaslt},

@@ -17,18 +17,13 @@ constexpr bool HasByteKernels(Codec codec) {
 // The ways to go faster that a GPU can do without. Each is used where the GPU has it.
 struct FastPaths {
   static constexpr FastPaths None() {
-    return {.dependent_launch = false,
-            .wgmma = false,
-            .graphs = false,
-            .cublaslt = false,
-            .clusters = false};
+    return {.dependent_launch = false, .wgmma = false, .graphs = false, .cublaslt = false};
   }
 
   bool dependent_launch = true;  // a kernel starts while the one before it runs: sm_90 and later
   bool wgmma = true;             // with bulk copies: sm_90 only
   bool graphs = true;            // a decode step is one CUDA graph
   bool cublaslt = true;          // multiplies the largest batches, where it is installed
-  bool clusters = true;          // pairs of blocks share a GEMM's inputs: sm_90 and later
 };
 
 struct GpuOptions {

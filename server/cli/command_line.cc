@@ -82,7 +82,7 @@ void AddLoadingFlags(CLI::App& app, serving::LoadSettings& flags) {
       ->type_name("TYPE")
       ->default_str("f16");
   AddParsed(app, "--cuda-kernels", flags.gpu.portable, ParsePortable,
-            "best, or portable for no wgmma, clusters or dependent launch")
+            "best, or portable for no wgmma or dependent launch")
       ->type_name("KIND")
       ->default_str("best");
   AddNumber(app, "--cuda-tune-seconds", flags.gpu.tune_seconds, 0.0, 3600.0,

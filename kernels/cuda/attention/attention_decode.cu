@@ -14,11 +14,12 @@
 namespace bitsift::gpu {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMostWarps = 4;
 constexpr int kBlocksForAMultiprocessor = 2;
 constexpr int kMostTeamPages = 16;  // as in WorkRule
 constexpr int kMergeLoads = 12;     // parts that a thread has in flight
+
+__device__ int BlockThreads() { return blockDim.y * kWarpSize; }
 
 // A warp has registers for the queries, keys, values and sums of four units.
 constexpr int SlicesOf(int head_units) { return std::max(1, head_units / 4); }
@@ -27,7 +28,7 @@ template <int HeadUnits, typename Element>
 struct DecodeLayout {
   static constexpr int kSlices = SlicesOf(HeadUnits);
   static constexpr int kUnits = HeadUnits / kSlices;
-  static constexpr int kTeams = kWarps / kSlices;
+  static constexpr int kMostTeams = kMostWarps / kSlices;
   static constexpr int kHeadSize = HeadUnits * kHeadUnit;
   using CacheElement = Element;
   using Side = StagedSide<kUnits, kSlices, Element>;
@@ -43,12 +44,18 @@ struct DecodeLayout {
   // The padding of rows keeps different queries in different banks.
   struct Shared {
     uint4 queries[kWarpQueries][(HeadUnits | 1) * 4];
-    float2 team_weights[kTeams][kWarpQueries];
+    float2 team_weights[kMostTeams][kWarpQueries];
     union {
-      Page rings[kWarps][kStages];
-      float4 team_values[kTeams][kWarpQueries][kHeadSize / 4 + 2];
+      Page rings[kMostWarps][kStages];
+      float4 team_values[kMostTeams][kWarpQueries][kHeadSize / 4 + 2];
     };
   };
+
+  // A block with fewer warps has only their part of the union.
+  static constexpr size_t SharedBytes(int warps) {
+    const size_t start = offsetof(Shared, rings);
+    return start + (sizeof(Shared) - start) * warps / kMostWarps;
+  }
 };
 
 // A warp's pages, of which kStages are in flight or waiting to be read.
@@ -123,7 +130,7 @@ __device__ void PrefetchPage(const AttentionOp& op, int page, int kv_head) {
       PageKeys<typename Layout::CacheElement>(op, Layout::kHeadSize, page, kv_head));
   const int bytes = CachedHeadBytes(op.shape.kv_type, Layout::kHeadSize);
   for (int i = (threadIdx.y * kWarpSize + threadIdx.x) * kLineBytes; i < bytes;
-       i += kThreads * kLineBytes) {
+       i += BlockThreads() * kLineBytes) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(head + i));
   }
 }
@@ -138,7 +145,7 @@ __device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
   const float factor = transform.query_factor();
   int row = threadIdx.y - cached;
   transform.Run(
-      row, item.queries, kWarps,
+      row, item.queries, blockDim.y,
       [&](int index) -> HeadId {
         if (index < 0) {
           return {index == -2 ? HeadKind::kKey : HeadKind::kValue, item.run_token, item.kv_head,
@@ -155,7 +162,7 @@ __device__ void PrepareHeads(const AttentionOp& op, const WorkItem& item,
           auto* query = reinterpret_cast<__half*>(shared.queries[row]);
           transform.ForEach(head, [&](int i, float x) { query[i] = SaturateToHalf(x * factor); });
         }
-        row += kWarps;
+        row += blockDim.y;
       });
 }
 
@@ -195,7 +202,7 @@ __device__ void AttendToPages(const AttentionOp& op, const WorkItem& item, PageR
     if constexpr (Layout::Side::kScaled) scores.Scale(page.keys.scales());
 #pragma unroll
     for (int i = 0; i < 8; ++i) scores.halves[i / 4][i % 4] *= op.scale * kLog2E;
-    AddTeamScores<Layout::kSlices, kWarps>(scores);
+    AddTeamScores<Layout::kSlices, kMostWarps>(scores);
     if (op.score_cap > 0) scores.Cap(op.score_cap);
     if (start < first_whole || start > last_whole) {
       scores.HideUnseen(start, op.window, positions);
@@ -227,12 +234,13 @@ __device__ void MergeTeams(const WorkList& list, const WorkItem& item,
   const unsigned quads = list.output.size / 4;
 #pragma unroll 1
   for (unsigned i = threadIdx.y * kWarpSize + threadIdx.x; i < item.queries * quads;
-       i += kThreads) {
+       i += BlockThreads()) {
     const int row = i / quads;
     const int quad = i % quads;
-    const PartialQuad merged = MergeParts<Layout::kTeams>(Layout::kTeams, [&](int of) {
-      return PartialQuad{shared.team_weights[of][row], shared.team_values[of][row][quad]};
-    });
+    const PartialQuad merged =
+        MergeParts<Layout::kMostTeams>(blockDim.y / Layout::kSlices, [&](int of) {
+          return PartialQuad{shared.team_weights[of][row], shared.team_values[of][row][quad]};
+        });
     const auto [values, factor] = BeginResult(list, item, row, merged.weights, quad == 0);
     reinterpret_cast<float4*>(values)[quad] = Times(merged.values, factor);
   }
@@ -254,13 +262,14 @@ __device__ void MergeBlocks(const WorkList& list, const WorkItem& item,
     // No group starts at part 1, so its counter is free.
     if (!ArrivesLast(partials.arrivals + item.PartialRow(0, is_last ? 1 : first), parts.count))
       return;
-    MergeTile<kMergeLoads, false>(
-        list, item, parts, thread, kThreads, [&](int row, int quad, const PartialQuad& merged) {
-          if (is_last) return FinishQuad(list, item, row, quad, merged);
-          float* values = partials.values + item.PartialRow(row, first) * list.output.size;
-          reinterpret_cast<float4*>(values)[quad] = merged.values;
-          if (quad == 0) group_weights[row] = merged.weights;
-        });
+    MergeTile<kMergeLoads, false>(list, item, parts, thread, BlockThreads(),
+                                  [&](int row, int quad, const PartialQuad& merged) {
+                                    if (is_last) return FinishQuad(list, item, row, quad, merged);
+                                    float* values = partials.values +
+                                                    item.PartialRow(row, first) * list.output.size;
+                                    reinterpret_cast<float4*>(values)[quad] = merged.values;
+                                    if (quad == 0) group_weights[row] = merged.weights;
+                                  });
     if (is_last) return;
     // Until here, other threads read the weights that these replace.
     __syncthreads();
@@ -278,16 +287,15 @@ __device__ void MergeBlocks(const WorkList& list, const WorkItem& item,
 //    that starts with KvWrite has a second kernel, and a fused one writes only the slots of the
 //    step's own tokens. So every page before the token's own is complete.
 template <typename Layout>
-__global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void DecodeAttention(
+__global__ __launch_bounds__(kMostWarps* kWarpSize, kBlocksForAMultiprocessor) void DecodeAttention(
     const __grid_constant__ AttentionOp op, const __grid_constant__ WorkList list, bool fused) {
-  extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<typename Layout::Shared*>(memory);
+  auto& shared = *reinterpret_cast<typename Layout::Shared*>(DynamicShared());
   const WorkItem& item = FindWork(list);
   if (!item.exists()) return LeaveWithoutWork();
 
   const PageRange part = item.Steps(list);
   const PageRange range{part.begin + static_cast<int>(threadIdx.y) / Layout::kSlices, part.end,
-                        Layout::kTeams};
+                        static_cast<int>(blockDim.y) / Layout::kSlices};
   DecodeRing<Layout> ring(op, item, range, shared.rings[threadIdx.y]);
   const typename Layout::Transform transform(op, item.run_token, item.run_position);
   // Only the last part reads the token's own page, so that block writes it.
@@ -310,10 +318,12 @@ __global__ __launch_bounds__(kThreads, kBlocksForAMultiprocessor) void DecodeAtt
 
 template <typename Layout>
 void LaunchAs(const Queue& queue, const AttentionOp& op, const WorkList& list, bool fused) {
-  constexpr size_t kBytes = sizeof(typename Layout::Shared);
-  static_assert(kBytes <= kMostAttentionSharedBytes);
-  Launch(queue, {dim3(list.blocks()), dim3(kWarpSize, kWarps), kBytes}, DecodeAttention<Layout>, op,
-         list, fused);
+  static_assert(sizeof(typename Layout::Shared) <= kMostAttentionSharedBytes);
+  // A block starts and ends slowly, so many sequences are better off in one wave of small blocks.
+  const bool is_crowded = op.batch.sequences * list.kv_heads > 3 * queue.multiprocessors;
+  const int warps = std::max(is_crowded ? kMostWarps / 2 : kMostWarps, Layout::kSlices);
+  Launch(queue, {dim3(list.blocks()), dim3(kWarpSize, warps), Layout::SharedBytes(warps)},
+         DecodeAttention<Layout>, op, list, fused);
 }
 
 // The operation that is left to do once KvWrite has run.
@@ -329,12 +339,13 @@ AttentionOp WithQueriesReady(AttentionOp op) {
 
 WorkRule DecodeRule(const Queue& queue, const AttentionOp& op) {
   const int filling = kBlocksForAMultiprocessor * queue.multiprocessors;
-  const int teams = kWarps / SlicesOf(CachedHeadSize(op.shape) / kHeadUnit);
+  const int teams = kMostWarps / SlicesOf(CachedHeadSize(op.shape) / kHeadUnit);
   // A graph is sized for the model's longest context, so its spare blocks mostly find no work. One
   // for each tile keeps every part under twice the mean context. Other steps are never graphs.
   const int most = op.batch.longest_run == 1 ? op.batch.sequences * op.shape.kv_heads : 4 * filling;
   return {.tile_queries = kWarpQueries,
           .filling_blocks = filling,
+          .whole_pages = std::max(4 * teams, kLeastPartPages),
           .most_pages = teams * kMostTeamPages,
           .most_blocks = most};
 }

@@ -233,8 +233,7 @@ template <typename Layout>
 __global__ __launch_bounds__(kWarps* kWarpSize,
                              2) void PrefillAttention(const __grid_constant__ AttentionOp op,
                                                       const __grid_constant__ WorkList list) {
-  extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<typename Layout::Shared*>(memory);
+  auto& shared = *reinterpret_cast<typename Layout::Shared*>(DynamicShared());
   const WorkItem& item = FindWork(list);
   if (!item.exists()) return LeaveWithoutWork();
 

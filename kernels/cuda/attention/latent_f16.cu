@@ -106,7 +106,7 @@ template <int Units>
 __global__ __launch_bounds__(kMostLatentWarps* kWarpSize,
                              1) void F16LatentAttention(const __grid_constant__ LatentHeads work,
                                                         const __grid_constant__ WorkList list) {
-  extern __shared__ uint4 stages[];
+  auto* const stages = reinterpret_cast<uint4*>(DynamicShared());
   const WorkItem& item = FindWork(list);
   if (!item.exists()) return LeaveWithoutWork();
   AwaitEarlierKernels();

@@ -68,6 +68,7 @@ WorkList ListWork(const Queue& queue, const Scratch& scratch, const AttentionQue
   list.runs = runs;
   list.tile_queries = rule.tile_queries;
   list.least_pages = rule.least_pages;
+  list.whole_pages = rule.whole_pages;
   list.most_pages = rule.most_pages;
   list.partials = {scratch[kPartValues].data(), rule.narrow, scratch[kPartWeights].data(),
                    scratch[kPartArrivals].data()};

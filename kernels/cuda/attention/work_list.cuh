@@ -101,17 +101,24 @@ __device__ inline ListedRun RunOf(const WorkList& list, int sequence) {
           middle / kPageTokens + 1 - FirstPageSeen(list, middle)};
 }
 
-// What one page of one tile is of the whole list's work. A kernel and its merge must agree on it
-// to the bit, so nothing is left for the compiler to contract.
-__device__ inline float ShareOfAPage(const WorkList& list) {
+struct Survey {
+  float page_share = 0;     // what one page of one tile is of the whole list's work
+  unsigned most_pages = 0;  // of a run
+};
+
+// A kernel and its merge must agree on it to the bit, so nothing is left for the compiler to
+// contract.
+__device__ inline Survey SurveyRuns(const WorkList& list) {
   float pages = 0;
+  unsigned most = 0;
 #pragma unroll 1
   for (int first = 0; first < list.batch.sequences; first += kWarpSize) {
     const ListedRun run = RunOf(list, first + threadIdx.x);
     pages = __fmaf_rn(run.tiles, run.pages, pages);
+    most = max(most, run.pages);
   }
   // The excess keeps a whole number of parts from being rounded down, and is too small to add one.
-  return __fdividef(1 + 0x1p-16f, WarpReduce(pages, Sum()));
+  return {__fdividef(1 + 0x1p-16f, WarpReduce(pages, Sum())), __reduce_max_sync(kAllLanes, most)};
 }
 
 // Shares are rounded down, so all the split runs together have at most `most_split_items`.
@@ -123,7 +130,7 @@ __device__ inline int PartsOf(const WorkList& list, unsigned pages, float page_s
   const unsigned wanted =
       max(share_of(list.filling_items), (pages + list.most_pages - 1) / list.most_pages);
   const unsigned deserved =
-      pages <= kLeastPartPages ? 1 : max(2U, (pages + list.least_pages - 1) / list.least_pages);
+      pages <= list.whole_pages ? 1 : max(2U, (pages + list.least_pages - 1) / list.least_pages);
   return max(min(min(wanted, deserved), share_of(list.most_split_items)), 1U);
 }
 
@@ -162,18 +169,21 @@ __device__ inline WorkItem ItemOf(const WorkList& list, const ListedRun& run, in
   return item;
 }
 
-// A warp walks the batch, 32 sequences at a time: once for the runs that are split, and once for
+// A warp walks the batch, 32 sequences at a time: once for any runs that are split, and once for
 // the others.
 __device__ inline void Search(const WorkList& list, WorkItem& found) {
   const int wanted = blockIdx.x / list.kv_heads;
   const bool shares = list.most_split_items > 0 && list.fixed_parts == 0;
-  const float page_share = shares ? ShareOfAPage(list) : 0;
-  int items = 0;
+  const auto [page_share, most_pages] = shares ? SurveyRuns(list) : Survey{};
+  const bool splits = list.most_split_items > 0 && PartsOf(list, most_pages, page_share) > 1;
+  // In a decode step with no splits, an item is a sequence, and the walk starts there.
+  const bool is_direct = !splits && list.batch.longest_run == 1 && list.group <= list.tile_queries;
+  int items = is_direct ? wanted : 0;
   int rows = 0;
 #pragma unroll 1
-  for (int round = list.most_split_items > 0 ? 0 : 1; round < 2; ++round) {
+  for (int round = splits ? 0 : 1; round < 2; ++round) {
 #pragma unroll 1
-    for (int first = 0; first < list.batch.sequences; first += kWarpSize) {
+    for (int first = is_direct ? wanted : 0; first < list.batch.sequences; first += kWarpSize) {
       const ListedRun run = RunOf(list, first + threadIdx.x);
       int parts = PartsOf(list, run.pages, page_share);
       if ((parts > 1) != (round == 0)) parts = 0;

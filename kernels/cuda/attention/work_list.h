@@ -56,6 +56,8 @@ struct WorkRule {
   // A context has at most one part for each this many pages, or else two. It is no less than
   // kLeastPartPages.
   int least_pages = kLeastPartPages;
+  // A context of no more pages is done sooner whole than its parts could be merged.
+  int whole_pages = kLeastPartPages;
   // A part with more pages would still be at work when the rest of a batch is done. So it is cut
   // further, as long as its share of `most_blocks` allows.
   int most_pages = 0;
@@ -85,6 +87,7 @@ struct WorkList : AttentionQueries {
   int most_split_items = 0;  // 0 if no run can be split
   int most_items = 0;
   int least_pages = 0;
+  int whole_pages = 0;
   int most_pages = 0;
   // If not 0, every context has this many parts, which take turns along it. That gives batch
   // invariance, as it does not depend on where a batch's queries end.

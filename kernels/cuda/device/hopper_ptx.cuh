@@ -1,7 +1,7 @@
 // The instructions of sm_90a: bulk copies, their barriers, and wgmma.
 #pragma once
 
-#include "kernels/cuda/device/cluster.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 
 namespace bitsift::gpu {
 
@@ -15,23 +15,15 @@ __device__ inline void FenceBeforeBulkCopies() {
 class PhaseBarrier {
  public:
   // Copies update it through the async proxy, which sees the initialization only after a proxy
-  // fence (PTX manual, async proxy). Cluster::Sync must follow, for the threads that will use it.
+  // fence (PTX manual, async proxy). A barrier must follow, for the threads that will use it.
   __device__ void Initialize(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-                     : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
   __device__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // At this barrier's twin in a block of the cluster.
-  __device__ void ArriveIn(int rank) {
-    asm volatile(
-        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(Cluster::AddressIn(rank, this))
-        : "memory");
   }
 
   // Once all the thread's CopyAsync so far have landed.
@@ -55,15 +47,6 @@ class PhaseBarrier {
         : "memory");
   }
 
-  // The same to both blocks of a cluster, each at its own twin of the address and the barrier.
-  __device__ void StartMulticast(uint32_t shared, const void* global, uint32_t bytes) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1], %2, [%3], %4;" ::"r"(shared),
-        "l"(global), "r"(bytes), "r"(address()), "h"(uint16_t{0b11})
-        : "memory");
-  }
-
   // For the end of a phase whose number has this parity. The copied bytes are then visible to the
   // thread, and to its wgmma, with no further fence (PTX manual, mbarrier.try_wait).
   __device__ void Wait(uint32_t parity) {
@@ -82,6 +65,12 @@ class PhaseBarrier {
 
   uint64_t state_;
 };
+
+// AddInMemory for four floats.
+__device__ inline void AddInMemory(float4* address, float4 values) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+}
 
 // Four neighbouring warps, which issue each wgmma together.
 inline constexpr int kWarpgroupThreads = 128;

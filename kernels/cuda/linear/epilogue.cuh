@@ -34,7 +34,7 @@ __device__ inline Strip StripOf(const Gemm& gemm, int pair, int side) {
 }
 
 // A GEMM without a list of passes has one for each block of tokens. A list may be read before
-// AwaitEarlierKernels, so its loads bypass the L1 cache, which may hold an older one.
+// the wait for earlier kernels, so its loads bypass the L1 cache, which may hold an older one.
 __device__ inline int PassCount(const Gemm& gemm, int block_tokens) {
   if (gemm.passes.list == nullptr) return (gemm.tokens + block_tokens - 1) / block_tokens;
   return gemm.passes.used != nullptr ? __ldcg(gemm.passes.used) : gemm.passes.count;
@@ -53,24 +53,42 @@ __device__ inline int64_t OffsetOf(const Gemm& gemm, const Pass& pass, int side)
   return gemm.gated && side == 1 ? pass.offsets[1] : pass.offsets[0];
 }
 
+// What a row's sums are multiplied by, in the slice at this offset.
+__device__ inline float FactorOf(const Gemm& gemm, const PackedMatrix& matrix, int row,
+                                 int64_t offset) {
+  // Like a list of passes, the slice of a cached expert may be read before the wait.
+  const float factor = __ldcg(PackedMatrix::Offset(matrix.factors, offset) + row);
+  return gemm.choice.type == GemmType::k16Bit ? factor : factor / matrix.gains[row];
+}
+
 // Unlike fminf, this keeps a NaN.
 __device__ inline float AtMost(float x, float limit) { return x > limit ? limit : x; }
 
+// Each branch takes all the values, so that their instructions overlap.
+template <int Count>
+__device__ void Activate(Activation activation, float (&values)[Count]) {
+  const auto map = [&](auto function) {
+#pragma unroll
+    for (float& x : values) x = function(x);
+  };
+  if (activation == Activation::kNone) return;
+  if (activation == Activation::kGelu)
+    return map([](float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); });
+  if (activation == Activation::kReluSquared) return map([](float x) { return x < 0 ? 0 : x * x; });
+  if (activation == Activation::kClampedSwiglu)
+    map([](float x) { return AtMost(x, kSwigluLimit); });
+  // The others are x times a logistic function: GELU's (1 + tanh(y)) / 2 is that of 2y.
+  const bool is_gelu = activation != Activation::kSilu && activation != Activation::kClampedSwiglu;
+  const float slope = is_gelu ? 1.5957691f : activation == Activation::kSilu ? 1 : kSwigluAlpha;
+  map([&](float x) {
+    return __fdividef(x, 1 + __expf(-slope * (is_gelu ? x + 0.044715f * x * x * x : x)));
+  });
+}
+
 __device__ inline float Activate(Activation activation, float x) {
-  if (activation == Activation::kNone) return x;
-  float gate = x;
-  if (activation != Activation::kSilu) {
-    if (activation == Activation::kGelu) return 0.5f * x * (1 + erff(0.70710678f * x));
-    if (activation == Activation::kReluSquared) return x < 0 ? 0 : x * x;
-    if (activation == Activation::kClampedSwiglu) {
-      x = AtMost(x, kSwigluLimit);
-      gate = kSwigluAlpha * x;
-    } else {
-      // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
-      gate = 1.5957691f * (x + 0.044715f * x * x * x);
-    }
-  }
-  return x / (1 + __expf(-gate));
+  float one[] = {x};
+  Activate(activation, one);
+  return one[0];
 }
 
 // What a gated unit multiplies its activated gate by.
@@ -95,8 +113,7 @@ class RowPair {
       if (!strip.present || row >= matrix.rows) continue;
       rows_[side] = strip.first_row + row;
       if (is_affine_done) continue;
-      factors_[side] = PackedMatrix::Offset(matrix.factors, OffsetOf(gemm, pass, side))[row];
-      if (gemm.choice.type != GemmType::k16Bit) factors_[side] /= matrix.gains[row];
+      factors_[side] = FactorOf(gemm, matrix, row, OffsetOf(gemm, pass, side));
       if (gemm.bias != nullptr) biases_[side] = gemm.bias[pass.first_bias + rows_[side]];
     }
   }
@@ -105,13 +122,6 @@ class RowPair {
   __device__ float2 Affine(float2 sums, float scale, bool with_bias = true) const {
     return {fmaf(sums.x * factors_[0], scale, with_bias ? biases_[0] : 0),
             fmaf(sums.y * factors_[1], scale, with_bias ? biases_[1] : 0)};
-  }
-
-  // For a gated GEMM: where its output goes, or a negative number, and that before Gemm::scale.
-  __device__ int output_column() const { return rows_[0]; }
-  __device__ float Gate(Activation activation, float2 sums, float scale) const {
-    const float2 both = Affine(sums, scale);
-    return Activate(activation, both.x) * UpFactor(activation, both.y);
   }
 
   __device__ void Finish(const Gemm& gemm, int token, float2 sums, float scale) const {
@@ -127,17 +137,6 @@ class RowPair {
         value *= UpFactor(gemm.activation, gemm.gated ? values.y : gemm.ups[index]);
       Store(gemm, index, value);
     }
-  }
-
-  // A shorter Finish, for a GEMM of which IsAffine holds.
-  __device__ static bool IsAffine(const Gemm& gemm) {
-    return gemm.activation == Activation::kNone && !gemm.gated && gemm.ups == nullptr;
-  }
-
-  __device__ void FinishAffine(const Gemm& gemm, int token, float2 sums, float scale) const {
-    const float2 values = Affine(sums, scale);
-    if (rows_[0] != kPadding) Store(gemm, token * gemm.output_stride + rows_[0], values.x);
-    if (rows_[1] != kPadding) Store(gemm, token * gemm.output_stride + rows_[1], values.y);
   }
 
   // For a GEMM with leaders. The lanes of all the pair's rows call it together.

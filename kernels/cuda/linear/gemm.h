@@ -69,7 +69,7 @@ struct Passes {
   int most_tokens = 0;        // in a pass
   const int* used = nullptr;  // optional: only so many passes, from the first, were written
   // Whether the kernel just before the GEMM leaves the list, and the weights, alone. Those are then
-  // read before AwaitEarlierKernels.
+  // read before the wait for it.
   bool are_settled = false;
   // Whether the batch is one token. Its passes then have one row each, and with Inputs::rows, all
   // have the same.
@@ -130,6 +130,11 @@ struct Gemm {
 inline constexpr int kPairRows = 2 * kStripRows;
 
 constexpr bool MultipliesInBf16(Codec codec) { return codec == Codec::kBf16; }
+
+// Whether each input is an aligned row of up to 4,096 whole octets that needs at most an RMS norm,
+// as every one of a Llama is. Only such inputs can be narrow, or be prepared by the small-batch
+// kernel itself.
+bool HasSimpleInputs(const Gemm& gemm);
 
 void LaunchPrepareOperands(const Queue& queue, const Gemm& gemm);
 

@@ -41,14 +41,14 @@ std::vector<KernelChoice> GemmCase::Candidates(const Queue& queue) const {
 
 GemmGrid GemmCase::GridOf(const Queue& queue, const KernelChoice& choice) const {
   if (experts > 0 || choice.kernel == GemmKernel::kCublas) return {};
-  Gemm gemm{.choice = choice,
+  Gemm gemm{.format = shape.format,
+            .choice = choice,
             .pairs = static_cast<int>(CeilDiv(shape.rows, kPairRows)),
             .tokens = shape.tokens};
   gemm.matrices[0].tiles = CeilDiv(shape.columns, kTileColumns);
   if (choice.kernel != GemmKernel::kHopper) return GridOfMmaGemm(queue, gemm);
   const HopperSchedule schedule = ScheduleHopperGemm(queue, gemm, {});
-  return {schedule.clusters * schedule.cluster,
-          schedule.share < schedule.steps ? schedule.share : 0, schedule.cluster};
+  return {schedule.blocks, schedule.share < schedule.steps ? schedule.share : 0};
 }
 
 KernelChoice GemmPlan::Choose(const Queue& queue, const GemmCase& gemm) const {

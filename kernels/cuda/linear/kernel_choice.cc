@@ -66,10 +66,6 @@ void AddSmallBatchCandidates(const Queue& queue, const GemmShape& shape,
   if (tiles > queue.multiprocessors) list.push_back({plain.kernel, plain.block_tokens, 1, 1});
   if (tiles > int64_t{2} * queue.multiprocessors)
     list.push_back({plain.kernel, plain.block_tokens, 1, 2});
-  if (shape.tokens > 1) return;
-  for (const int cluster : {1, 2})
-    list.push_back(
-        {.kernel = plain.kernel, .block_tokens = plain.block_tokens, .cluster = cluster});
 }
 
 void AddHopperCandidates(const Queue& queue, const GemmShape& shape,
@@ -78,12 +74,10 @@ void AddHopperCandidates(const Queue& queue, const GemmShape& shape,
   const int least = all ? 16 : 64;
   const int largest = TileFor(shape.tokens, least, all ? kMostBlockTokens : 128);
   for (int tile = largest; tile >= std::max(largest / 2, std::min(largest, 64)); tile /= 2) {
-    for (int cluster = 1; cluster <= (queue.uses.clusters ? 2 : 1); ++cluster) {
-      const int64_t tiles = CeilDiv(shape.rows, kHopperRows) * CeilDiv(shape.tokens, tile);
-      for (const int splits : {1, 2, 4, kStreamK}) {
-        if (splits <= 1 || tiles * splits <= queue.multiprocessors)
-          list.push_back({GemmKernel::kHopper, tile, splits, 0, cluster});
-      }
+    const int64_t tiles = CeilDiv(shape.rows, kHopperRows) * CeilDiv(shape.tokens, tile);
+    for (const int splits : {1, 2, 4, kStreamK}) {
+      if (splits <= 1 || tiles * splits <= queue.multiprocessors)
+        list.push_back({GemmKernel::kHopper, tile, splits});
     }
   }
 }
@@ -110,7 +104,6 @@ std::string NameOf(const KernelChoice& choice) {
   if (choice.splits == kStreamK) name += "/stream-k";
   if (choice.splits > 0) absl::StrAppend(&name, "/splits=", choice.splits);
   if (choice.occupancy > 0) absl::StrAppend(&name, "/occupancy=", choice.occupancy);
-  if (choice.cluster > 0) absl::StrAppend(&name, "/cluster=", choice.cluster);
   return name;
 }
 
@@ -172,8 +165,7 @@ std::vector<KernelChoice> ExpertCandidates(const Queue& queue, int share, bool a
   std::vector<KernelChoice> list = {SmallestFused(queue, room, are_common)};
   if (queue.options.deterministic) return list;
   for (const int tokens : {room / 2, 2 * room}) {
-    const KernelChoice other =
-        SmallestFused(queue, std::max(tokens, kMostSmallBatchTokens), are_common);
+    const KernelChoice other = SmallestFused(queue, tokens, are_common);
     if (std::ranges::count(list, other) == 0) list.push_back(other);
   }
   return list;

@@ -30,7 +30,6 @@ struct KernelChoice {
   int block_tokens = 0;
   int splits = 0;     // of the columns (split-K), or as many as there is room for
   int occupancy = 0;  // blocks of the small-batch kernel for each multiprocessor
-  int cluster = 0;    // blocks; 1 does without clusters
   GemmType type = GemmType::k16Bit;
 
   bool operator==(const KernelChoice&) const = default;
@@ -43,7 +42,6 @@ std::string NameOf(const KernelChoice& choice);
 struct GemmGrid {
   int blocks = 0;
   int split_steps = 0;  // of a block that shares an output tile with others; 0 if none does
-  int cluster = 1;
 
   bool operator==(const GemmGrid&) const = default;
 };

@@ -305,7 +305,7 @@ bool CanHandOver(const Device& device, const LinearOp& first, const LinearOp& se
   if (!reader || reader->choice.kernel == GemmKernel::kSmallBatch) return false;
   // Operands of another type than f16, or with input scales, would be rounded a second time.
   return reader->choice.type == GemmType::k16Bit && !MultipliesInBf16(reader->format.codec) &&
-         reader->matrices[0].input_map.empty();
+         HasSimpleInputs(*reader);
 }
 
 void RunHandingOver(Device& device, const LinearOp& first, const LinearOp& second) {

@@ -11,6 +11,14 @@ namespace bitsift::gpu {
 template <typename Tile, typename Sum = float>
 using Sums = Sum[2][Tile::kTokenGroups][4];
 
+// What a thread finishes in a round: a RowPair of one item, for some tokens of its pass.
+struct alignas(16) FinishPlan {
+  RowPair rows;
+  int first_token = 0;
+  int tokens = 0;
+};
+static_assert(sizeof(FinishPlan) == kFinishPlanBytes);
+
 template <typename Tile>
 class MmaEpilogue {
  public:
@@ -18,12 +26,12 @@ class MmaEpilogue {
   __device__ MmaEpilogue(const Gemm& gemm, const MmaLaunch& launch, float resident_scale = 0)
       : gemm_(gemm), launch_(launch), resident_scale_(resident_scale) {}
 
-  // Leaves a warp's sums, times a factor, for Finish. They may lie where the stages were.
+  // Leaves a warp's sums of a segment, times a factor, for Finish.
   template <typename Sum>
-  __device__ void Share(const Sums<Tile, Sum>& sums, float factor) const {
-    __syncthreads();
+  __device__ void Share(const Sums<Tile, Sum>& sums, float factor, const Segment& segment) const {
+    const int warp = place_.warp + segment.in_round * Tile::kPairs;
     ForEachToken(launch_.held_tokens, [&](int token, int group, int i) {
-      float* to = OfWarp(place_.warp, token) + place_.lane / 4;
+      float* to = OfWarp(warp, token) + place_.lane / 4;
 #pragma unroll
       for (int half = 0; half < 4; ++half)
         to[half * kHalfStrip] = factor * sums[half / 2][group][half % 2 * 2 + i];
@@ -59,39 +67,51 @@ class MmaEpilogue {
     });
   }
 
-  // For the whole block. A thread takes a RowPair, for every kTokenStride-th token.
-  __device__ void Finish(const Segment& segment) const {
-    const bool combined = gemm_.combines();
-    const Pass pass =
-        combined ? Pass{0, gemm_.combine.tokens} : PassAt(gemm_, segment.pass, Tile::kTokens);
-    RowPair rows;
-    if (first_token_ < pass.tokens)
-      rows = {gemm_, segment.row_block * Tile::kPairs + pair_, row_, pass, combined};
-    __syncthreads();
-    if (first_token_ >= pass.tokens && gridDim.y == 1) return;
+  // Comes before a round's sums are made, and for the first round before earlier kernels end.
+  __device__ void PlanAhead(const Round& round) const {
+    if (PlansAhead(Tile::kTokens) && place_.thread < (kTokenSums << ItemBits(round)))
+      plans()[place_.thread] = Plan(round);
+  }
 
-    // With split-K, a block has only one tile.
+  // For the whole block.
+  __device__ void Finish(const Round& round) const {
+    const int item_bits = ItemBits(round);
+    const int in_round = OwnItem(round);
+    const int first_token = (place_.thread / kTokenSums) >> item_bits;
+    const int token_stride = (kBlockThreads / kTokenSums) >> item_bits;
+    FinishPlan plan;
+    if constexpr (!PlansAhead(Tile::kTokens)) plan = Plan(round);
+    __syncthreads();
+    if constexpr (PlansAhead(Tile::kTokens))
+      plan = plans()[in_round * kTokenSums + place_.thread % kTokenSums];
+    const auto of_block = [&](int token) {
+      return OfBlock(in_round, token,
+                     [&](int team) { return combined() || round.Meet(team, in_round); });
+    };
+    if (first_token >= plan.tokens && gridDim.y == 1) return;
+
+    // With split-K, a block has only one item.
     float2* const of_splits = reinterpret_cast<float2*>(launch_.workspace.sums) +
                               blockIdx.x * gridDim.y * kBlockSums + pair_ * kStripRows + row_;
     if (gridDim.y > 1) {
 #pragma unroll 1
-      for (int token = first_token_; token < pass.tokens; token += kTokenStride)
-        of_splits[blockIdx.y * kBlockSums + token * kTokenSums] = OfBlock(token);
+      for (int token = first_token; token < plan.tokens; token += token_stride)
+        of_splits[blockIdx.y * kBlockSums + token * kTokenSums] = of_block(token);
       if (!ArrivesLast(launch_.workspace.arrivals + blockIdx.x, gridDim.y)) return;
     }
 #pragma unroll 1
-    for (int first = first_token_; first < pass.tokens; first += kBatch * kTokenStride) {
+    for (int first = first_token; first < plan.tokens; first += kBatch * token_stride) {
       const auto for_batch = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (i == 0 || first + i * kTokenStride < pass.tokens) visit(i, first + i * kTokenStride);
+          if (i == 0 || first + i * token_stride < plan.tokens) visit(i, first + i * token_stride);
         }
       };
       float own_scales[kBatch];
       float2 totals[kBatch] = {};
       for_batch([&](int i, int token) {
-        own_scales[i] = combined ? 1 : ScaleOf(pass.first_token + token);
-        if (gridDim.y == 1) totals[i] = OfBlock(token);
+        own_scales[i] = combined() ? 1 : ScaleOf(plan.first_token + token);
+        if (gridDim.y == 1) totals[i] = of_block(token);
       });
       // The splits are added in their own order, so the result does not depend on who came last.
 #pragma unroll 2
@@ -102,9 +122,9 @@ class MmaEpilogue {
         });
       }
       for_batch([&](int i, int token) {
-        rows.Finish(gemm_, pass.first_token + token, totals[i], own_scales[i]);
+        plan.rows.Finish(gemm_, plan.first_token + token, totals[i], own_scales[i]);
         if (Tile::kTokens <= kMostSmallBatchTokens && gemm_.leaders != nullptr)
-          rows.NominateRows(gemm_, pass.first_token + token, totals[i], own_scales[i]);
+          plan.rows.NominateRows(gemm_, plan.first_token + token, totals[i], own_scales[i]);
       });
     }
   }
@@ -112,9 +132,34 @@ class MmaEpilogue {
  private:
   static constexpr int kTokenSums = Tile::kPairs * kStripRows;
   static constexpr int kBlockSums = Tile::kTokens * kTokenSums;
-  static constexpr int kTokenStride = kBlockThreads / kTokenSums;
   // Tokens whose loads are in flight together.
   static constexpr int kBatch = Tile::kTokens > 16 ? 4 : 1;
+
+  __device__ bool combined() const { return Tile::kPersists && gemm_.combines(); }
+
+  // The threads are dealt to 2^bits items.
+  __device__ int ItemBits(const Round& round) const {
+    return combined() || !Tile::kPersists ? 0 : 32 - __clz(round.items - 1);
+  }
+
+  __device__ int OwnItem(const Round& round) const {
+    return (place_.thread / kTokenSums) & ((1 << ItemBits(round)) - 1);
+  }
+
+  __device__ FinishPlan Plan(const Round& round) const {
+    if (OwnItem(round) >= round.items && !combined()) return {};
+    const Item item = combined() ? Item{static_cast<int>(blockIdx.x)}
+                                 : ItemOfBlock(launch_, round.first_item + OwnItem(round));
+    const Pass pass =
+        combined() ? Pass{0, gemm_.combine.tokens} : PassAt(gemm_, item.pass, Tile::kTokens);
+    return {{gemm_, item.row_block * Tile::kPairs + pair_, row_, pass, combined()},
+            pass.first_token,
+            pass.tokens};
+  }
+
+  __device__ FinishPlan* plans() const {
+    return reinterpret_cast<FinishPlan*>(DynamicShared() + launch_.plans_start);
+  }
 
   // Calls visit(token, group, i) for the lane's tokens below `end`, whose sums are [group][i] for
   // row g, and [group][2 + i] for row g + 8.
@@ -137,11 +182,16 @@ class MmaEpilogue {
         (launch_.sums_start + warp * launch_.warp_sum_bytes + token * kTokenSumFloats * 4));
   }
 
-  __device__ float2 OfBlock(int token) const {
-    const uint32_t first = Opaque(SharedAddress(OfWarp(pair_, token) + row_));
+  // A team's sums of an item are in the place of the team `in_round` further on, which no other
+  // segment of the round takes.
+  template <typename Filter>
+  __device__ float2 OfBlock(int in_round, int token, Filter has_sums) const {
+    const uint32_t first =
+        Opaque(SharedAddress(OfWarp(in_round * Tile::kPairs + pair_, token) + row_));
     float2 total = {};
 #pragma unroll
     for (int team = 0; team < Tile::kTeams; ++team) {
+      if (!has_sums(team)) continue;
       const float* of_warp =
           AtSharedAddress<float>(first + team * Tile::kPairs * launch_.warp_sum_bytes);
       total = {total.x + of_warp[0], total.y + of_warp[kStripRows]};
@@ -155,7 +205,6 @@ class MmaEpilogue {
   const Place<Tile> place_;
   const int row_ = place_.thread % kStripRows;
   const int pair_ = place_.thread / kStripRows % Tile::kPairs;
-  const int first_token_ = place_.thread / kTokenSums;
 };
 
 }  // namespace bitsift::gpu

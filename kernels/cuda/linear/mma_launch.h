@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "kernels/cuda/linear/gemm.h"
 
@@ -12,12 +11,16 @@ inline constexpr int kBlockWarps = 8;
 inline constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 inline constexpr int kMmaTokens = 8;
 
-// The lengths that a ring of stages may have. A wait for copies names a constant, so they are few.
-inline constexpr std::array kRingStages = {9, 5, 3, 2};
+inline constexpr int kMostStages = 9;
 
 // A warp's sums in shared memory are [tokens][kPairRows]. The padding of a token puts the four that
 // a warp stores at once in different banks.
 inline constexpr int kTokenSumFloats = kPairRows + 4;
+
+// The smallest tile looks up its epilogue's rows early, and keeps them in shared memory. A GPU with
+// 100 KB has no room for that beside larger tiles.
+constexpr bool PlansAhead(int tokens) { return tokens == kMmaTokens; }
+inline constexpr int kFinishPlanBytes = 32;
 
 // The pairs of strips in a block tile of so many tokens.
 constexpr int BlockPairs(int tokens) { return std::min(tokens / kMmaTokens, 4); }
@@ -34,22 +37,28 @@ struct MmaShape {
 struct MmaLaunch {
   int row_blocks = 0;
   int items = 0;        // row blocks of all passes, if the host knows the number of passes
-  int team_tiles = 0;   // the columns of each team
-  int held_tokens = 0;  // that a warp's sums have room for
+  int block_tiles = 0;  // along the columns, for each split; 0 if passes are combined
+  int round_bits = 0;   // a Round has up to 2^round_bits items
+  int held_tokens = 0;  // that a warp's operands and sums have room for
   int scale_units = 1;  // neighbouring units that always have one scale: 1 or kTileUnits
   // Fours of floats that the small-batch kernel prepares at once, and the zeros that follow them.
   int input_quads = 0;
   uint32_t padding_quads = 0;
+  int release_steps = 0;  // after which the small-batch kernel lets the next one start
   int stages = 0;
   uint32_t stage_bytes = 0;
   uint32_t ring_bytes = 0;
-  uint32_t resident_start = 0;  // of the operands, with Preparer::kEveryBlock
+  // Operands that stay in shared memory, if any. Tokens that a block copies there lie a stride
+  // apart.
+  uint32_t resident_start = 0;
+  uint32_t resident_bytes = 0;
+  uint32_t resident_stride = 0;
+  uint32_t plans_start = 0;
   uint32_t sums_start = 0;
   uint32_t warp_sum_bytes = 0;
   SplitKWorkspace workspace;
 
   dim3 blocks;
-  int cluster = 1;
   uint32_t shared_bytes = 0;
 };
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/linear/mma_epilogue.cuh"
-#include "kernels/cuda/linear/operand_feeds.cuh"
+#include "kernels/cuda/linear/operand_feed.cuh"
 #include "kernels/cuda/linear/weight_reader.cuh"
 
 namespace bitsift::gpu {
@@ -26,16 +26,13 @@ __device__ inline void AddByteTile(const uint4 (&weights)[kLaneOctets], uint4 op
   for (int i = 0; i < 4; ++i) sums[i] += of_tile[i];
 }
 
-// Shared memory has the readers' scratch, and then the stages. A stage has two TileRecords for each
-// warp, and then any StagedOperands.
+// Shared memory has the readers' scratch, and then the stages. A stage has a TwoTiles for each
+// warp, and then the operands, unless they are resident.
 template <typename Decoder, typename Tile>
 class MmaPipeline {
   static constexpr bool kFewTokens = Tile::kTokens <= 16;
   using Reader = WeightReader<Decoder, kFewTokens>;
-  // Sharing out the work on scales takes long enough to cover a load.
-  using Feed = std::conditional_t<Tile::kPairs == 1, DirectOperands<Reader::kScratchBytes == 0>,
-                                  StagedOperands<Tile, kGemmTypeOf<Decoder>>>;
-  static constexpr int kWarpBytes = 2 * TileRecord<Decoder>::kBytes;
+  static constexpr int kWarpBytes = TwoTiles<Decoder>::kBytes;
 
  public:
   static constexpr float kSumFactor = Reader::kSumFactor;
@@ -47,7 +44,7 @@ class MmaPipeline {
       : gemm_(gemm),
         launch_(launch),
         schedule_(schedule),
-        loader_(gemm, FirstRecord(place)),
+        loader_(gemm, FirstTiles(place)),
         operands_(gemm, launch, SharedAddress(DynamicShared()) + kStagesStart + kWeightBytes),
         spent_(launch.ring_bytes - launch.stage_bytes) {}
 
@@ -58,9 +55,11 @@ class MmaPipeline {
   }
 
   __device__ void StartOperands() {
-    if constexpr (Feed::kIsStaged) {
+    if (!operands_.are_resident()) {
       Cursor cursor;
       Fill<kOperands>(cursor, [&](uint32_t stage, int tile) { operands_.Load(stage, tile); });
+    } else if (gemm_.preparer != Preparer::kEveryBlock) {
+      operands_.CopyAll();
     }
   }
 
@@ -68,13 +67,22 @@ class MmaPipeline {
   __device__ void Multiply(const Segment& segment, Sums<Tile, SumOf<Decoder>>& sums) {
     if (segment.tiles <= 0) return;
     const Place<Tile> place;
-    Reader reader(gemm_, FirstRecord(place), DynamicShared() + place.warp * Reader::kScratchBytes);
-    reader.Seek(gemm_, segment.row_block * Tile::kPairs + place.pair, Reader::OwnRecord());
-    if constexpr (!Feed::kIsStaged) operands_.Begin(place, segment);
+    Reader reader(gemm_, FirstTiles(place), DynamicShared() + place.warp * Reader::kScratchBytes);
+    reader.Seek(gemm_, segment.row_block * Tile::kPairs + place.pair, Reader::OwnTile());
+    operands_.Begin(segment);
 #pragma unroll 1
     for (int left = segment.tiles; left > 0;) {
       const bool loads = Advance<kWeights | kOperands>(ahead_);
-      const int after = loads ? max(left - (ahead_.end - ahead_.tile), 0) : 0;
+      int after = loads ? max(left - (ahead_.end - ahead_.tile), 0) : 0;
+      if constexpr (kFewTokens) {
+        // The steps pause where the next kernel is released.
+        if (!loads || until_release_ <= 0) {
+          ReleaseNextKernel();
+        } else {
+          after = max(after, left - until_release_);
+          until_release_ -= left - after;
+        }
+      }
       if constexpr (Reader::kScalesSums) {
         if (launch_.scale_units == kTileUnits) {
           RunSteps<kTileUnits>(reader, left, after, loads, sums);
@@ -102,11 +110,12 @@ class MmaPipeline {
     while (cursor.tile >= cursor.end && cursor.segment + 1 < schedule_.count()) {
       const Place<Tile> place;
       const Segment segment = schedule_[++cursor.segment];
+      if (segment.tiles <= 0) continue;
       const Pass pass = PassAt(gemm_, segment.pass, Tile::kTokens);
       cursor.tile = segment.first_tile;
       cursor.end = segment.first_tile + segment.tiles;
       if (Streams & kWeights) loader_.Seek(segment.row_block * Tile::kPairs + place.pair, pass);
-      if constexpr ((Streams & kOperands) && Feed::kIsStaged) operands_.Seek(place, pass);
+      if (Streams & kOperands) operands_.Seek(place, pass);
     }
     return cursor.tile < cursor.end;
   }
@@ -129,18 +138,18 @@ class MmaPipeline {
     for (; stage < spent_; stage += launch_.stage_bytes) CommitCopies();
   }
 
-  __device__ static uint32_t FirstRecord(Place<Tile> place) {
+  __device__ static uint32_t FirstTiles(Place<Tile> place) {
     return SharedAddress(DynamicShared()) + kStagesStart + place.warp * kWarpBytes;
   }
 
   // Afterwards the team's copies into the next stage are visible, and nobody reads the spent one.
   __device__ void WaitForStage() const {
-    // min(stages - 2, 3) groups may be pending, and a wait names a constant. The longest ring holds
-    // more before earlier kernels end, but has no more in flight after.
-    static_assert(kRingStages == std::array{9, 5, 3, 2});
+    // min(stages - 2, 3) groups may be pending, and a wait names a constant. A longer ring holds
+    // more before earlier kernels end, but more in flight after that would only queue.
     WaitForCopies<3>();
     if (has_short_ring_) {
-      WaitForCopies<1>();
+      WaitForCopies<2>();
+      if (launch_.stages < 4) WaitForCopies<1>();
       if (launch_.stages < 3) WaitForCopies<0>();
     }
     if constexpr (Tile::kPairs == 1) {
@@ -160,14 +169,14 @@ class MmaPipeline {
 #pragma unroll 1
     do {
       --left;
-      if constexpr (!Feed::kIsStaged) operands_.Fetch(left);
       WaitForStage();
       if (loads) {
-        if constexpr (Feed::kIsStaged) operands_.Load(spent_, ahead_.tile);
+        operands_.Load(spent_, ahead_.tile);
         loader_.Load(spent_, ahead_.tile++);
       }
       CommitCopies();
       Add<ScaleUnits>(reader, sums);
+      operands_.Advance();
       spent_ = stage_;
       stage_ = stage_ == last_stage ? 0 : stage_ + stage_bytes;
     } while (left > end);
@@ -227,9 +236,10 @@ class MmaPipeline {
   const Gemm& gemm_;
   const MmaLaunch& launch_;
   const TeamSchedule<Tile>& schedule_;
-  WeightLoader<Decoder> loader_;
-  Feed operands_;
+  WeightLoader<Decoder, true> loader_;
+  OperandFeed<Tile, kGemmTypeOf<Decoder>> operands_;
   const bool has_short_ring_ = launch_.stages < 5;
+  int until_release_ = launch_.release_steps;
   Cursor ahead_;
   // Stages are named by their offsets.
   uint32_t stage_ = 0;
@@ -243,8 +253,8 @@ void LaunchMma(const Queue& queue, void (*kernel)(Parameters...), Gemm gemm,
   using Pipeline = MmaPipeline<Decoder, Tile>;
   const MmaLaunch launch = PrepareMmaLaunch(
       queue, {Tile::kTokens, Pipeline::kStagesStart, Pipeline::kWeightBytes}, workspace, gemm);
-  Launch(queue, {launch.blocks, dim3(kBlockThreads), launch.shared_bytes, true, launch.cluster},
-         kernel, gemm, launch, more...);
+  Launch(queue, {launch.blocks, dim3(kBlockThreads), launch.shared_bytes}, kernel, gemm, launch,
+         more...);
 }
 
 }  // namespace bitsift::gpu

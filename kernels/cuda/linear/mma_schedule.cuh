@@ -18,6 +18,8 @@ struct Tiling {
   static constexpr int kPairs = BlockPairs(Tokens);
   static constexpr int kTokenGroups = Tokens / kMmaTokens;
   static constexpr int kTeams = kBlockWarps / kPairs;
+  // Otherwise a block has one item.
+  static constexpr bool kPersists = Tokens <= kMostSmallBatchTokens;
 };
 
 // A thread's place in its block. It is opaque, so that what follows from it is worked out where it
@@ -31,60 +33,107 @@ struct Place {
   int team = warp / Tile::kPairs;
 };
 
-// A run of tiles that a team multiplies into one set of sums. It may be empty.
-struct Segment {
+// A row block of a pass.
+struct Item {
   int row_block;
   int pass;
+};
+
+// Some of a block's items, which it finishes together. Their tiles are laid end to end, and each
+// team takes `share` of them. So a warp meets a barrier once a round, and not once an item.
+struct Round {
+  // Whether a team has tiles of the round's item with this number.
+  __device__ bool Meet(int team, int item) const {
+    return team * share < (item + 1) * item_tiles && item * item_tiles < (team + 1) * share;
+  }
+
+  int first_item;  // among the block's
+  int items;
+  int item_tiles;
+  int share;
+};
+
+// A run of tiles that a team multiplies into one set of sums. It may be empty.
+struct Segment : Item {
+  int in_round;  // the item's number
   int first_tile;
   int tiles;
 };
 
-// A team's segments. Blocks take turns with the row blocks of all the passes, and a team has the
-// same columns in each. If the GEMM combines its passes, a block has just one row block, and the
-// tiles of all its passes are shared out evenly.
+// Blocks take turns with the items.
+__device__ inline Item ItemOfBlock(const MmaLaunch& launch, int index) {
+  const unsigned item = blockIdx.x + index * gridDim.x;
+  const int pass = item < launch.row_blocks ? 0 : item / launch.row_blocks;
+  return {static_cast<int>(item) - pass * launch.row_blocks, pass};
+}
+
+// A team's segments, of which it has two in each round, as its share is no longer than an item. A
+// last round of one item has one. But if the GEMM combines its passes, a block's items are all the
+// passes of one row block, and they are one round for the teams of all the splits.
 template <typename Tile>
 class TeamSchedule {
  public:
   __device__ TeamSchedule(const Gemm& gemm, const MmaLaunch& launch)
-      : gemm_(gemm), row_blocks_(launch.row_blocks) {
-    const int team = blockIdx.y * Tile::kTeams + Place<Tile>().team;
-    if (gemm.combines()) {
-      const int passes = PassCount(gemm, Tile::kTokens);
-      const int teams = gridDim.y * Tile::kTeams;
-      const int share = (passes * gemm.tiles() + teams - 1) / teams;
-      begin_ = team * share;
-      end_ = min(begin_ + share, passes * gemm.tiles());
-      first_pass_ = begin_ / gemm.tiles();
-      count_ = begin_ < end_ ? (end_ - 1) / gemm.tiles() + 1 - first_pass_ : 0;
+      : gemm_(gemm), launch_(launch) {
+    if (combines()) {
+      items_ = PassCount(gemm, Tile::kTokens);
+      const Round round = RoundAt(0);
+      const int begin = team() * round.share;
+      const int end = min(begin + round.share, items_ * gemm.tiles());
+      // Even a team with no tiles has a part in finishing the block.
+      count_ = begin < end ? (end - 1) / gemm.tiles() + 1 - begin / gemm.tiles() : 1;
     } else {
-      begin_ = team * launch.team_tiles;
-      end_ = min(begin_ + launch.team_tiles, gemm.tiles());
       const int items =
-          gemm.passes.used != nullptr ? __ldcg(gemm.passes.used) * row_blocks_ : launch.items;
-      count_ = (items + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+          gemm.passes.used != nullptr ? __ldcg(gemm.passes.used) * launch.row_blocks : launch.items;
+      items_ = (items + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+      const int whole_rounds = items_ >> launch.round_bits;
+      const int rest = items_ - (whole_rounds << launch.round_bits);
+      count_ = Tile::kPersists ? 2 * whole_rounds + min(rest, 2) : items_;
     }
   }
 
   __device__ int count() const { return count_; }
 
-  __device__ Segment operator[](int index) const {
-    if (gemm_.combines()) {
-      const int start = (first_pass_ + index) * gemm_.tiles();
-      const int first = max(begin_, start);
-      return {static_cast<int>(blockIdx.x), first_pass_ + index, first - start,
-              min(end_, start + gemm_.tiles()) - first};
+  __device__ bool EndsRound(int segment) const {
+    return segment + 1 == count_ || (!combines() && segment % 2 == 1);
+  }
+
+  // The round of a segment.
+  __device__ Round RoundAt(int segment) const {
+    if (combines()) {
+      const unsigned teams = gridDim.y * Tile::kTeams;
+      return {0, items_, gemm_.tiles(),
+              static_cast<int>((items_ * gemm_.tiles() + teams - 1) / teams)};
     }
-    const unsigned item = blockIdx.x + index * gridDim.x;
-    const int pass = item < row_blocks_ ? 0 : item / row_blocks_;
-    return {static_cast<int>(item) - pass * row_blocks_, pass, begin_, end_ - begin_};
+    const int first = (segment / 2) << launch_.round_bits;
+    const int items = Tile::kPersists ? min(items_ - first, 1 << launch_.round_bits) : 1;
+    const int tiles = min(launch_.block_tiles, gemm_.tiles() - first_tile());
+    return {first, items, tiles, (items * tiles + Tile::kTeams - 1) / Tile::kTeams};
+  }
+
+  __device__ Segment operator[](int index) const {
+    const Round round = RoundAt(index);
+    const unsigned begin = team() * round.share;
+    const int end = min(begin + round.share, round.items * round.item_tiles);
+    const int item =
+        (round.items == 1 ? 0 : begin / round.item_tiles) + (combines() ? index : index % 2);
+    const int start = item * round.item_tiles;
+    const int first = max(static_cast<int>(begin), start);
+    return {combines() ? Item{static_cast<int>(blockIdx.x), item}
+                       : ItemOfBlock(launch_, round.first_item + item),
+            item, first_tile() + first - start, min(end, start + round.item_tiles) - first};
   }
 
  private:
+  __device__ bool combines() const { return Tile::kPersists && gemm_.combines(); }
+  __device__ int first_tile() const { return blockIdx.y * launch_.block_tiles; }
+  __device__ int team() const {
+    return (combines() ? blockIdx.y * Tile::kTeams : 0) + Place<Tile>().team;
+  }
+
   const Gemm& gemm_;
-  const int row_blocks_;
-  int first_pass_ = 0;
-  int begin_;
-  int end_;
+  const MmaLaunch& launch_;
+  int items_;
   int count_;
 };
 

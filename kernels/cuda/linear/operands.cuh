@@ -1,7 +1,7 @@
 // The layout and the scale of Operands.
 #pragma once
 
-#include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/linear/gemm.h"
 
 namespace bitsift::gpu {
@@ -60,6 +60,21 @@ __device__ inline float4 Times(float4 a, float4 b) {
 
 __device__ inline float Peak(float4 a) {
   return max(max(fabsf(a.x), fabsf(a.y)), max(fabsf(a.z), fabsf(a.w)));
+}
+
+// The sum of `x` and the largest `y`, in a block of up to `MostWarps`, with one barrier. No `y` is
+// negative, so they order as their bits do.
+template <int MostWarps>
+__device__ float2 SumAndPeak(float2* of_warps, float x, float y) {
+  const auto peak = [](float own) {
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(own)));
+  };
+  const float2 of_warp = {WarpReduce(x, Sum()), peak(y)};
+  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = of_warp;
+  __syncthreads();
+  const unsigned warp = threadIdx.x % MostWarps;
+  const float2 other = warp < blockDim.x / kWarpSize ? of_warps[warp] : float2{};
+  return {WarpReduce<MostWarps>(other.x, Sum()), peak(other.y)};
 }
 
 __device__ inline const float* InputOf(const Inputs& inputs, int token) {

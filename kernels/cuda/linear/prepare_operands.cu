@@ -22,6 +22,8 @@ __device__ LoadedCode loaded_code;
 #endif
 
 constexpr int kMaxThreads = 1024;
+// A thread of PrepareSimpleOperands has registers for so many.
+constexpr int kMostOctets = 4;
 
 // Four neighbouring values of a row, with zeros past its end. Real models have aligned rows.
 __device__ float4 LoadQuad(const float* row, int column, int columns) {
@@ -44,19 +46,7 @@ struct Token {
   int columns;
   Norm norm;
   DeviceInputMap map;
-  const uint16_t* narrow = nullptr;  // in place of `values`, with their scales
-  const float* narrow_scales = nullptr;
   float mean = 0;
-
-  __device__ float4 LoadValues(int column) const {
-    if (narrow == nullptr) return Load(values, column);
-    if (column >= columns) return {};
-    const uint2 pairs = *reinterpret_cast<const uint2*>(narrow + column);
-    const float scale = narrow_scales[column / NarrowRows::kBlock];
-    const float2 low = Widen<__half>(pairs.x);
-    const float2 high = Widen<__half>(pairs.y);
-    return {low.x * scale, low.y * scale, high.x * scale, high.y * scale};
-  }
 
   // The values of a vector over the inputs, for four columns.
   __device__ float4 Load(const float* vector, int column) const {
@@ -76,7 +66,7 @@ struct Token {
   }
 
   __device__ float4 Centered(int column) const {
-    const float4 x = LoadValues(column);
+    const float4 x = Load(values, column);
     if (norm.kind != NormKind::kLayer) return x;
     const auto center = [&](float value, int i) { return column + i < columns ? value - mean : 0; };
     return {center(x.x, 0), center(x.y, 1), center(x.z, 2), center(x.w, 3)};
@@ -131,17 +121,12 @@ __device__ DeviceInputMap MapOfToken(const Gemm& gemm) {
   return matrix.Moved(offset).input_map;
 }
 
-// A block prepares a token.
+// A block prepares a token of floats.
 __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const __grid_constant__ Gemm gemm) {
   AwaitEarlierKernels();
   const int columns = gemm.inputs.columns;
   const Norm& norm = gemm.inputs.norm;
   Token token{InputOf(gemm.inputs, blockIdx.x), columns, norm, MapOfToken(gemm)};
-  if (gemm.inputs.are_narrow) {
-    const NarrowRows rows(gemm.inputs.values, gemm.tokens, columns);
-    token.narrow = rows.values + int64_t{blockIdx.x} * columns;
-    token.narrow_scales = rows.scales + int64_t{blockIdx.x} * (columns / NarrowRows::kBlock);
-  }
   if (norm.kind == NormKind::kLayer) {
     float sum = 0;
     token.ForEachQuad(columns, [&](int column) {
@@ -173,16 +158,138 @@ __global__ __launch_bounds__(kMaxThreads) void PrepareOperands(const __grid_cons
   });
 }
 
+struct Octet {
+  float4 quads[2];
+};
+
+__device__ Octet LoadOctet(const float* from) {
+  return {{reinterpret_cast<const float4*>(from)[0], reinterpret_cast<const float4*>(from)[1]}};
+}
+
+__device__ Octet LoadNarrowOctet(const NarrowRows& rows, uint64_t index) {
+  const uint4 pairs = *reinterpret_cast<const uint4*>(rows.values + index);
+  const float scale = rows.scales[index / NarrowRows::kBlock];
+  const auto widen = [&](Pair first, Pair second) {
+    const float2 low = Widen<__half>(first);
+    const float2 high = Widen<__half>(second);
+    return float4{low.x * scale, low.y * scale, high.x * scale, high.y * scale};
+  };
+  return {{widen(pairs.x, pairs.y), widen(pairs.z, pairs.w)}};
+}
+
+// Among each four lanes, word i of lane t becomes word t of lane i.
+__device__ uint4 Transposed(uint4 words) {
+  const auto exchange = [](uint32_t& low, uint32_t& high, int distance) {
+    const bool is_upper = (threadIdx.x & distance) != 0;
+    const uint32_t other = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
+    low = is_upper ? other : low;
+    high = is_upper ? high : other;
+  };
+  exchange(words.x, words.y, 1);
+  exchange(words.z, words.w, 1);
+  exchange(words.x, words.z, 2);
+  exchange(words.y, words.w, 2);
+  return words;
+}
+
+// The lanes of a warp call it together, with neighbouring octets. It stores those before `end`.
+__device__ void StoreOctet(const Gemm& gemm, int token, int column, int end, const Octet& octet) {
+  const auto& [low, high] = octet.quads;
+  if (gemm.choice.type != GemmType::k16Bit) {
+    if (column >= end) return;
+    StoreQuad(gemm, token, column, low);
+    return StoreQuad(gemm, token, column + 4, high);
+  }
+  const bool bf16 = MultipliesInBf16(gemm.format.codec);
+  uint4 words = {NarrowPair(low.x, low.y, bf16), NarrowPair(low.z, low.w, bf16),
+                 NarrowPair(high.x, high.y, bf16), NarrowPair(high.z, high.w, bf16)};
+  if (gemm.choice.kernel == GemmKernel::kHopper) {
+    words = Transposed(words);
+    column = column / kUnitColumns * kUnitColumns + threadIdx.x % 4 * 2;
+  }
+  if (column < end)
+    *reinterpret_cast<uint4*>(gemm.operands.values + OperandOffset(gemm, token, column)) = words;
+}
+
+// The same for simple inputs. A token stays in registers, so it costs one trip to memory.
+__global__ __launch_bounds__(kMaxThreads) void PrepareSimpleOperands(
+    const __grid_constant__ Gemm gemm) {
+  __shared__ float2 of_warps[kMaxThreads / kWarpSize];
+  const Inputs& inputs = gemm.inputs;
+  const int token = blockIdx.x;
+  const bool normed = inputs.norm.kind != NormKind::kNone;
+  const auto for_each = [&](int end, auto visit) {
+#pragma unroll
+    for (int i = 0; i < kMostOctets; ++i) {
+      const int column = (i * blockDim.x + threadIdx.x) * kOctet;
+      if (column < end) visit(i, column);
+    }
+  };
+  if (normed && token == 0)
+    for_each(inputs.columns, [&](int, int column) { PrefetchToL2(inputs.norm.weight + column); });
+  AwaitEarlierKernels();
+
+  Octet octets[kMostOctets] = {};
+  if (inputs.are_narrow) {
+    const NarrowRows rows(inputs.values, gemm.tokens, inputs.columns);
+    for_each(inputs.columns, [&](int i, int column) {
+      octets[i] = LoadNarrowOctet(rows, int64_t{token} * inputs.columns + column);
+    });
+  } else {
+    const float* values = InputOf(inputs, token);
+    for_each(inputs.columns, [&](int i, int column) { octets[i] = LoadOctet(values + column); });
+  }
+  float squares = 0;
+  float peak = 0;
+  for_each(inputs.columns, [&](int i, int column) {
+    const Octet weights = normed ? LoadOctet(inputs.norm.weight + column) : Octet{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float4& x = octets[i].quads[half];
+      squares += (x.x * x.x + x.y * x.y) + (x.z * x.z + x.w * x.w);
+      if (normed) x = Times(x, weights.quads[half]);
+      peak = max(peak, Peak(x));
+    }
+  });
+  const float2 totals = SumAndPeak<kMaxThreads / kWarpSize>(of_warps, squares, peak);
+  const float gain = normed ? rsqrtf(totals.x / inputs.columns + inputs.norm.epsilon) : 1;
+  const TokenScale scale(totals.y * gain, gemm.choice.type);
+  if (threadIdx.x == 0) gemm.operands.scales[token] = isnan(totals.x) ? totals.x : scale.scale;
+
+  const int end = gemm.operand_tiles() * kTileColumns;
+  for_each(RoundUp(end, kWarpSize * kOctet), [&](int i, int column) {
+#pragma unroll
+    for (float4& x : octets[i].quads)
+      x = Map(x, x, [&](float value, float) { return value * gain * scale.inverse; });
+    StoreOctet(gemm, token, column, end, octets[i]);
+  });
+}
+
 }  // namespace
 
+bool HasSimpleInputs(const Gemm& gemm) {
+  const Inputs& inputs = gemm.inputs;
+  const auto is_aligned = [](const float* values) {
+    return reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0;
+  };
+  return gemm.matrices[0].input_map.empty() && inputs.norm.kind != NormKind::kLayer &&
+         inputs.norm.bias == nullptr && inputs.columns % kOctet == 0 &&
+         inputs.columns <= kMaxThreads * kMostOctets * kOctet && is_aligned(inputs.values) &&
+         is_aligned(inputs.norm.weight);
+}
+
 void LaunchPrepareOperands(const Queue& queue, const Gemm& gemm) {
-  // Few tokens cannot fill the device, so each is spread over as many threads as it has quads. With
-  // more, a thread takes several, and less of its work is the block's reductions.
+  // Few tokens cannot fill the device, so each is spread over as many threads as it has pieces.
+  // With more, a thread takes several, and less of its work is the block's reductions.
   const int filling = CeilDiv(2 * gemm.tokens, queue.multiprocessors);
-  const int quads = queue.options.deterministic ? 1 : std::min(filling, 4);
-  const int threads =
-      std::min<int64_t>(RoundUp(CeilDiv(gemm.inputs.columns, 4 * quads), kWarpSize), kMaxThreads);
-  Launch(queue, {dim3(gemm.tokens), dim3(threads)}, PrepareOperands, gemm);
+  const int pieces = queue.options.deterministic ? 1 : std::min(filling, kMostOctets);
+  const bool is_simple = HasSimpleInputs(gemm);
+  CHECK(is_simple || !gemm.inputs.are_narrow);
+  const int64_t threads =
+      CeilDiv(gemm.operand_tiles() * kTileColumns, (is_simple ? kOctet : 4) * pieces);
+  Launch(queue,
+         {dim3(gemm.tokens), dim3(std::min<int64_t>(RoundUp(threads, kWarpSize), kMaxThreads))},
+         is_simple ? PrepareSimpleOperands : PrepareOperands, gemm);
 }
 
 cudaError_t FindLoadedCode(LoadedCode* code) {

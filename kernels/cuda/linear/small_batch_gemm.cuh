@@ -11,33 +11,39 @@ namespace bitsift::gpu {
 template <typename Decoder, typename Tile>
 __device__ void MultiplySmallBatch(const Gemm& gemm, const MmaLaunch& launch) {
   using Pipeline = MmaPipeline<Decoder, Tile>;
-  constexpr bool kBf16 = std::is_same_v<typename Decoder::Operand, __nv_bfloat16>;
-  if (gemm.passes.list != nullptr && !gemm.passes.are_settled) AwaitEarlierKernels();
+  if (gemm.passes.list != nullptr && !gemm.passes.are_settled) AwaitWithoutRelease();
   const TeamSchedule<Tile> schedule(gemm, launch);
   Pipeline pipeline(gemm, launch, schedule);
   pipeline.StartWeights();
 
+  MmaEpilogue<Tile>(gemm, launch).Clear();
+  if (schedule.count() > 0) MmaEpilogue<Tile>(gemm, launch).PlanAhead(schedule.RoundAt(0));
+
   const OperandLatch latch(launch.workspace.latch, gemm.tokens);
-  const float resident_scale = AwaitOperands<kBf16>(gemm, launch, latch);
+  const float resident_scale = AwaitOperands<Decoder, Tile>(gemm, launch, latch);
   pipeline.StartOperands();
   if (gemm.preparer == Preparer::kFirstBlocks) latch.Leave();
 
-  MmaEpilogue<Tile>(gemm, launch).Clear();
-  // If the passes are combined, even a team with no tiles has a part in finishing the block.
-  const int count = max(schedule.count(), gemm.combines() ? 1 : 0);
 #pragma unroll 1
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < schedule.count(); ++i) {
     Sums<Tile> sums = {};
     pipeline.Multiply(schedule[i], sums);
     // Worked out again, as the main loop has no registers to spare.
     const Segment segment = schedule[Opaque(i)];
     const MmaEpilogue<Tile> epilogue(gemm, launch, resident_scale);
-    if (!gemm.combines()) {
-      epilogue.Share(sums, Pipeline::kSumFactor);
-    } else if (segment.tiles > 0) {
-      epilogue.Combine(sums, Pipeline::kSumFactor, segment);
+    if (segment.tiles > 0) {
+      if (gemm.combines()) {
+        epilogue.Combine(sums, Pipeline::kSumFactor, segment);
+      } else {
+        epilogue.Share(sums, Pipeline::kSumFactor, segment);
+      }
     }
-    if (!gemm.combines() || i + 1 == count) epilogue.Finish(segment);
+    if (!schedule.EndsRound(i)) continue;
+    epilogue.Finish(schedule.RoundAt(i));
+    if (i + 1 == schedule.count()) return;
+    // The next round's sums and plans take the same places.
+    __syncthreads();
+    epilogue.PlanAhead(schedule.RoundAt(i + 1));
   }
 }
 
@@ -50,7 +56,7 @@ void WithSmallTile(const KernelChoice& choice, Visitor visit) {
 
 namespace {
 
-// Two blocks fit a multiprocessor, so the next kernel's can start beside this one's.
+// A multiprocessor has registers for two blocks, or for one and those of another kernel.
 template <typename Decoder, typename Tile>
 __global__ __launch_bounds__(kBlockThreads,
                              2) void SmallBatchGemm(const __grid_constant__ Gemm gemm,

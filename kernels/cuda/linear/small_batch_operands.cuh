@@ -1,48 +1,30 @@
 // How the small-batch kernel makes its own operands, which saves a launch.
 #pragma once
 
-#include "kernels/cuda/device/cluster.cuh"
-#include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/linear/gemm_decoders.cuh"
 #include "kernels/cuda/linear/mma_epilogue.cuh"
 #include "kernels/cuda/linear/operands.cuh"
 
 namespace bitsift::gpu {
 
-// The cluster's sum of `x`, if it is wanted, and its largest `y`, which is not negative and so
-// orders as its bits do. `thread` counts through the cluster.
-__device__ inline float2 SumAndPeak(const MmaLaunch& launch, const Cluster& cluster,
-                                    unsigned thread, bool wants_sum, float x, float y) {
-  constexpr int kMostWarps = Cluster::kMostBlocks * kBlockWarps;
-  // The epilogue has no use for this memory yet.
-  auto* const of_warps = reinterpret_cast<uint2*>(DynamicShared() + launch.sums_start);
-  const uint2 of_warp = {wants_sum ? __float_as_uint(WarpReduce(x, Sum())) : 0,
-                         __reduce_max_sync(kAllLanes, __float_as_uint(y))};
-  if (threadIdx.x % kWarpSize == 0) cluster.Broadcast(of_warps + thread / kWarpSize, of_warp);
-  cluster.Sync();
-  const int warp = threadIdx.x % kMostWarps;
-  const uint2 other = warp < cluster.size * kBlockWarps ? of_warps[warp] : uint2{};
-  return {wants_sum ? WarpReduce<kMostWarps>(__uint_as_float(other.x), Sum()) : 0,
-          __uint_as_float(__reduce_max_sync(kAllLanes, other.y))};
-}
-
-// A thread's share of an input, which is every `stride`-th quad from its first.
+// A thread's share of an input, which is every kBlockThreads-th quad from its first.
 class InputShare {
  public:
   // There are registers for the norm's weights of so many quads.
   static constexpr int kBatch = 4;
 
-  __device__ InputShare(const Inputs& inputs, int token, int quads, int stride)
+  __device__ InputShare(const Inputs& inputs, int token, int quads)
       : values_(reinterpret_cast<const float4*>(InputOf(inputs, token))),
         norm_weights_(reinterpret_cast<const float4*>(inputs.norm.weight)),
         normed_(inputs.norm.kind != NormKind::kNone),
-        quads_(quads),
-        stride_(stride) {}
+        quads_(quads) {}
 
   // Calls visit(i, quad) for up to `Count` quads of the share.
   template <int Count, typename Visitor>
   __device__ void ForEach(int first, Visitor visit) const {
 #pragma unroll
-    for (int i = 0; i < Count && first + i * stride_ < quads_; ++i) visit(i, first + i * stride_);
+    for (int i = 0; i < Count && first + i * kBlockThreads < quads_; ++i)
+      visit(i, first + i * kBlockThreads);
   }
 
   // With the norm's weights applied. The loads come first, so that they are in flight together.
@@ -54,13 +36,16 @@ class InputShare {
       return;
     }
 #pragma unroll
-    for (int done = 0; done < Count && first < quads_; done += kBatch, first += kBatch * stride_) {
+    for (int done = 0; done < Count && first < quads_;
+         done += kBatch, first += kBatch * kBlockThreads) {
       float4 weights[kBatch] = {};
       ForEach<kBatch>(first, [&](int i, int quad) {
+        if (done + i >= Count) return;
         batch[done + i] = values_[quad];
         weights[i] = norm_weights_[quad];
       });
       ForEach<kBatch>(first, [&](int i, int /*quad*/) {
+        if (done + i >= Count) return;
         float4& x = batch[done + i];
         squares = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, squares))));
         x = Times(x, weights[i]);
@@ -78,30 +63,30 @@ class InputShare {
   const float4* const norm_weights_;
   const bool normed_;
   const int quads_;
-  const int stride_;
 };
 
-// The blocks of a cluster make the operands of a token, or of all resident rows, under one scale,
-// which they return. Each block reads a share of the input, and gets all the operands. A barrier
-// must follow.
-template <bool Bf16>
-__device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cluster& cluster,
-                             int token, uint2* operands) {
-  // A thread keeps so many quads from the survey to the stores, and loads any others twice.
-  constexpr int kKept = 8;
+// A block makes the operands of a token, or of all resident rows, under one scale, which it
+// returns. A barrier must follow.
+template <typename Decoder, typename Tile>
+__device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, int token,
+                             uint2* operands) {
+  constexpr bool kBf16 = std::is_same_v<typename Decoder::Operand, __nv_bfloat16>;
+  // A thread keeps so many quads from the survey to the stores, and loads any others twice. Only
+  // the leanest kernels have registers for 14,336 columns.
+  constexpr int kKept = kIsCommon<Decoder> && Tile::kTokens == kMmaTokens ? 14 : 8;
   constexpr int kBatch = InputShare::kBatch;
   const Norm& norm = gemm.inputs.norm;
   const bool normed = norm.kind != NormKind::kNone;
   const int quads = launch.input_quads;
-  const int threads = Opaque(cluster.size * kBlockThreads);
-  const int thread = Opaque(cluster.rank * kBlockThreads + threadIdx.x);
-  InputShare share(gemm.inputs, token, quads, threads);
+  const int thread = Opaque(threadIdx.x);
+  InputShare share(gemm.inputs, token, quads);
   // Quads past the end are never read, but without zeros they spill on sm_100 and sm_120.
   float4 kept[kKept] = {};
   share.Load(thread, kept);
   const auto for_others = [&](auto visit) {
 #pragma unroll 1
-    for (int first = thread + kKept * threads; first < quads; first += kBatch * threads) {
+    for (int first = thread + kKept * kBlockThreads; first < quads;
+         first += kBatch * kBlockThreads) {
       float4 batch[kBatch] = {};
       share.Load(first, batch);
       visit(first, batch);
@@ -109,7 +94,8 @@ __device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cl
   };
   for_others([](int /*first*/, const auto& /*batch*/) {});
 
-  const float2 totals = SumAndPeak(launch, cluster, thread, normed, share.squares, share.peak);
+  __shared__ float2 of_warps[kBlockWarps];
+  const float2 totals = SumAndPeak<kBlockWarps>(of_warps, share.squares, share.peak);
   const TokenScale narrowing(totals.y, GemmType::k16Bit);
   // The norm's gain is one more factor of the outputs.
   const float scale =
@@ -118,8 +104,8 @@ __device__ float PrepareRows(const Gemm& gemm, const MmaLaunch& launch, const Cl
                                                                  const float4(&batch)[Count]) {
     share.ForEach<Count>(first, [&](int i, int quad) {
       const float4 x = batch[i];
-      cluster.Broadcast(operands + quad, {NarrowPair(x.x * inverse, x.y * inverse, Bf16),
-                                          NarrowPair(x.z * inverse, x.w * inverse, Bf16)});
+      operands[quad] = {NarrowPair(x.x * inverse, x.y * inverse, kBf16),
+                        NarrowPair(x.z * inverse, x.w * inverse, kBf16)};
     });
   };
   store(thread, kept);
@@ -175,10 +161,9 @@ class OperandLatch {
 
 // Returns once the operands are there, whoever makes them. With Preparer::kEveryBlock, the result
 // is their scale.
-template <bool Bf16>
+template <typename Decoder, typename Tile>
 __device__ float AwaitOperands(const Gemm& gemm, const MmaLaunch& launch,
                                const OperandLatch& latch) {
-  const Cluster cluster(launch.cluster);
   const bool is_resident = gemm.preparer == Preparer::kEveryBlock;
   // A step's weights have long since pushed those of the norm out of the cache.
   constexpr int kLineFloats = 32;
@@ -188,8 +173,7 @@ __device__ float AwaitOperands(const Gemm& gemm, const MmaLaunch& launch,
          i += kBlockThreads * kLineFloats)
       PrefetchToL2(gemm.inputs.norm.weight + i);
   }
-  if (cluster.size > 1) cluster.Sync();
-  AwaitEarlierKernels();
+  AwaitWithoutRelease();
   if (gemm.preparer == Preparer::kEarlierKernel) return 0;
 
   // One loop serves both other preparers, as each call of PrepareRows is a copy of its code.
@@ -200,9 +184,9 @@ __device__ float AwaitOperands(const Gemm& gemm, const MmaLaunch& launch,
                          ? DynamicShared() + launch.resident_start
                          : gemm.operands.values + int64_t{token} * gemm.tiles() * 2 * kTileColumns;
     const float scale =
-        PrepareRows<Bf16>(gemm, launch, cluster, token, reinterpret_cast<uint2*>(row));
+        PrepareRows<Decoder, Tile>(gemm, launch, token, reinterpret_cast<uint2*>(row));
     if (is_resident) {
-      cluster.Sync();
+      __syncthreads();
       return scale;
     }
     if (threadIdx.x == 0) gemm.operands.scales[token] = scale;

@@ -21,8 +21,10 @@ __global__ __launch_bounds__(kBlockThreads,
   Sums<Tile, SumOf<Decoder>> sums = {};
   pipeline.Multiply(segment, sums);
   const MmaEpilogue<Tile> epilogue(gemm, launch);
-  epilogue.Share(sums, Pipeline::kSumFactor);
-  epilogue.Finish(segment);
+  // The sums take the place of the stages.
+  __syncthreads();
+  epilogue.Share(sums, Pipeline::kSumFactor, segment);
+  epilogue.Finish(schedule.RoundAt(0));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Copies tiles of weights from global to shared memory, with cp.async.
 #pragma once
 
+#include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/linear/epilogue.cuh"
 #include "kernels/cuda/linear/gemm_decoders.cuh"
 
@@ -8,10 +9,10 @@ namespace bitsift::gpu {
 
 inline constexpr int kQuadBytes = sizeof(uint4);
 
-// A tile in shared memory: its codes, and then for each unit the factors of its span and the
-// parameters of its group, or of both halves' groups, as they lie in the scale pack.
+// Two tiles in shared memory: the codes of both, and then for each unit the factors of its span and
+// the parameters of its group, or of both halves' groups, as they lie in the scale pack.
 template <typename Decoder>
-struct TileRecord {
+struct TwoTiles {
   static constexpr int UnitBytes(const ScaleLayout& layout) {
     return layout.span_bytes + (layout.half_groups() ? 2 : 1) * layout.group_bytes;
   }
@@ -20,22 +21,28 @@ struct TileRecord {
   // At most, both halves have f32 scales and zero points.
   static constexpr int kUnitBytes =
       kIsCommon<Decoder> ? UnitBytes(LayoutFor<Decoder>({})) : 2 * kStripRows * 5;
-  static constexpr int kBytes = kCodeBytes + kTileUnits * kUnitBytes;
+  static constexpr int kParamsStart = 2 * kCodeBytes;
+  static constexpr int kBytes =
+      RoundUp(kParamsStart + 2 * kTileUnits * kUnitBytes, kSharedLineBytes);
+  static_assert(kCodeBytes % kSharedLineBytes == 0);
 };
 
-// A warp's copies from a pair of strips, whose records lie `SideRecords` apart. Each half of the
-// warp copies one side, and each half of that the parameters of one unit, whatever their format.
-template <typename Decoder, int SideRecords = 1>
+// A warp's copies from a pair of strips, which share a TwoTiles, or else have neighbouring ones.
+// Each half of the warp copies one side, and each half of that the parameters of one unit, whatever
+// their format.
+template <typename Decoder, bool SidesShare>
 class WeightLoader {
  public:
-  __device__ WeightLoader(const Gemm& gemm, uint32_t first_record) : gemm_(gemm) {
+  // `first` is the address of a TwoTiles.
+  __device__ WeightLoader(const Gemm& gemm, uint32_t first) : gemm_(gemm) {
     const ScaleLayout layout = LayoutFor<Decoder>(gemm.matrices[0].scale_layout);
     const Lane lane(threadIdx.x);
-    const uint32_t record = first_record + lane.side * SideRecords * Record::kBytes;
-    codes_slot_ = Opaque(record + lane.code_offset);
-    params_slot_ =
-        Opaque(record + Record::kCodeBytes + lane.unit * Record::kUnitBytes + lane.param_offset);
-    params_left_ = Record::UnitBytes(layout) - lane.param_offset;
+    const uint32_t start = first + (SidesShare ? 0 : lane.side * Tiles::kBytes);
+    const int which = SidesShare ? lane.side : 0;
+    codes_slot_ = Opaque(start + which * Tiles::kCodeBytes + lane.code_offset);
+    params_slot_ = Opaque(start + Tiles::kParamsStart +
+                          (which * kTileUnits + lane.unit) * Tiles::kUnitBytes + lane.param_offset);
+    params_left_ = Tiles::UnitBytes(layout) - lane.param_offset;
     const bool copies_factors = lane.param_offset < layout.span_bytes;
     group_stride_ = (copies_factors ? 0 : layout.group_bytes) * std::max(kTileGroups, 1);
     span_stride_ = copies_factors ? layout.span_stride : layout.span_bytes;
@@ -56,15 +63,17 @@ class WeightLoader {
     PrefetchToL2(matrix.factors + strip.index * kStripRows);
   }
 
-  // Starts to copy a tile of both strips. `stage` is added to the records' addresses.
-  __device__ void Load(uint32_t stage, uint32_t tile) const {
-    if constexpr (Decoder::kScaled) LoadParams(stage, tile);
+  // Starts to copy a tile of both strips. `stage` is added to the addresses. Sides that do not
+  // share say `which` of their two tiles it becomes.
+  __device__ void Load(uint32_t stage, uint32_t tile, int which = 0) const {
+    if constexpr (Decoder::kScaled)
+      LoadParams(stage + which * kTileUnits * Tiles::kUnitBytes, tile);
     constexpr int kStoredBytes = Decoder::kStoredBits * kQuadsForABit * kQuadBytes;
-    LoadCodes(codes_slot_ + stage, Indexed(codes_, tile, kStoredBytes));
+    LoadCodes(codes_slot_ + stage + which * Tiles::kCodeBytes, Indexed(codes_, tile, kStoredBytes));
   }
 
  private:
-  using Record = TileRecord<Decoder>;
+  using Tiles = TwoTiles<Decoder>;
   static constexpr int kSideLanes = kWarpSize / 2;
   static constexpr int kUnitLanes = kSideLanes / kTileUnits;
   // 0 unless the decoder knows the size of a group.
@@ -89,12 +98,12 @@ class WeightLoader {
   template <int Done = 0>
   __device__ static void LoadCodes(uint32_t to, const std::byte* from) {
     constexpr int kNext = Done + kSideLanes * kQuadBytes;
-    if constexpr (kNext <= Record::kCodeBytes) {
+    if constexpr (kNext <= Tiles::kCodeBytes) {
       CopyAsyncAt<Done>(to, from);
     } else {
-      CopyAsyncIf<Done>(Done + Lane(threadIdx.x).code_offset < Record::kCodeBytes, to, from);
+      CopyAsyncIf<Done>(Done + Lane(threadIdx.x).code_offset < Tiles::kCodeBytes, to, from);
     }
-    if constexpr (kNext < Record::kCodeBytes) LoadCodes<kNext>(to, from);
+    if constexpr (kNext < Tiles::kCodeBytes) LoadCodes<kNext>(to, from);
   }
 
   __device__ void LoadParams(uint32_t stage, uint32_t tile) const {
@@ -106,9 +115,9 @@ class WeightLoader {
     if (!kKnowsFormat<Decoder> || LayoutFor<Decoder>({}).span_bytes > 0)
       from = Indexed(from, tile / (kSpanUnits / kTileUnits), span_stride_);
     constexpr int kCopyBytes = kUnitLanes * kQuadBytes;
-    static_assert(Record::kUnitBytes <= 2 * kCopyBytes);
+    static_assert(Tiles::kUnitBytes <= 2 * kCopyBytes);
     CopyAsyncIf<0>(params_left_ > 0, params_slot_ + stage, from);
-    if constexpr (Record::kUnitBytes > kCopyBytes)
+    if constexpr (Tiles::kUnitBytes > kCopyBytes)
       CopyAsyncIf<kCopyBytes>(params_left_ > kCopyBytes, params_slot_ + stage, from);
   }
 

@@ -1,4 +1,4 @@
-// Decodes two neighbouring TileRecords into a warp's registers.
+// Decodes a TwoTiles into a warp's registers.
 #pragma once
 
 #include "kernels/cuda/linear/weight_loader.cuh"
@@ -19,7 +19,7 @@ using TileParams = UnitParams[kTileUnits];
 // weights are scaled in f16.
 template <typename Decoder, bool FewTokens>
 class WeightReader {
-  using Record = TileRecord<Decoder>;
+  using Tiles = TwoTiles<Decoder>;
   static constexpr QuantFormat kFormat = LayoutFor<Decoder>({}).format;
   static constexpr bool kKnown = kKnowsFormat<Decoder>;
   static constexpr bool kHasZeros = kFormat.shift == Shift::kZeroPoint;
@@ -37,25 +37,24 @@ class WeightReader {
   static constexpr float kSumFactor = kIsTiny ? Fp4Decoder::kShortfall / kTinyBoost : 1;
   static constexpr int kScratchBytes = kSharesWork ? 2 * kWarpSize * sizeof(OperandParams) : 0;
 
-  __device__ WeightReader(const Gemm& gemm, uint32_t first_record, std::byte* scratch)
+  __device__ WeightReader(const Gemm& gemm, uint32_t first, std::byte* scratch)
       : layout_(LayoutFor<Decoder>(gemm.matrices[0].scale_layout)),
-        codes_(Opaque(first_record + Lane() * kQuadBytes)),
+        codes_(Opaque(first + Lane() * kQuadBytes)),
         row_params_(
-            Opaque<uint32_t>(first_record + Record::kCodeBytes + Half() * layout_.group_bytes +
+            Opaque<uint32_t>(first + Tiles::kParamsStart + Half() * layout_.group_bytes +
                              Row() * 2 * (kKnown ? kFormat.scale_bytes() : sizeof(__half)))),
-        row_zeros_(OpaqueIf<kHasZeros, uint32_t>(first_record + Record::kCodeBytes +
+        row_zeros_(OpaqueIf<kHasZeros, uint32_t>(first + Tiles::kParamsStart +
                                                  kStripRows * sizeof(__half) + Row() * 2)),
-        own_unit_(
-            OpaqueIf<kSharesWork>(first_record + Record::kCodeBytes + UnitOffset(Lane() % 4))),
+        own_unit_(OpaqueIf<kSharesWork>(first + Tiles::kParamsStart + UnitOffset(Lane() % 4))),
         own_factors_(OpaqueIf<kSharesWork, uint32_t>(own_unit_ + Row() * sizeof(Pair))),
         own_bytes_(OpaqueIf<kSharesWork>(
-            first_record + Record::kCodeBytes + UnitOffset(Lane() / 2 % 4) + layout_.span_bytes +
+            first + Tiles::kParamsStart + UnitOffset(Lane() / 2 % 4) + layout_.span_bytes +
             (kFormat.shift == Shift::kOffset ? Lane() % 2 * kStripRows : 0))),
         own_slot_(reinterpret_cast<OperandParams*>(scratch) + OpaqueIf<kSharesWork>(Lane())),
         row_slots_(reinterpret_cast<uint4*>(scratch) +
                    OpaqueIf<kSharesWork>((Half() * kWarpSize + Row() * 4) / 2)) {}
 
-  // In 8 bits, before the tiles of a strip. Lanes whose OwnRecord differs may name different ones.
+  // In 8 bits, before the tiles of a strip. Lanes whose OwnTile differs may name different ones.
   __device__ void Seek(const Gemm& gemm, int pair, int side) {
     if constexpr (kInBytes<Decoder>) {
       const Strip strip = StripOf(gemm, pair, side);
@@ -64,7 +63,7 @@ class WeightReader {
     }
   }
 
-  __device__ static int OwnRecord() { return Lane() / kTileUnits % 2; }
+  __device__ static int OwnTile() { return Lane() / kTileUnits % 2; }
 
   // The copies into the stage must have ended, with a barrier since that and since the last call.
   // `ScaleUnits` neighbouring units are in one group.
@@ -84,10 +83,10 @@ class WeightReader {
     }
   }
 
-  __device__ void Decode(uint32_t stage, int record, const TileParams& params,
+  __device__ void Decode(uint32_t stage, int which, const TileParams& params,
                          uint4 (&octets)[kLaneOctets]) const {
     const LaneWords<Decoder::kBits> loaded(
-        AtSharedAddress<uint4>(codes_ + stage + record * Record::kBytes), Lane());
+        AtSharedAddress<uint4>(codes_ + stage + which * Tiles::kCodeBytes), Lane());
 #pragma unroll
     for (int i = 0; i < kLaneOctets; ++i) {
       const auto of_row = [i](Pair rows) {
@@ -110,10 +109,8 @@ class WeightReader {
   // The half of a unit that has this lane's octets, if halves have groups of their own.
   __device__ int Half() const { return layout_.half_groups() ? Lane() / 2 % 2 : 0; }
 
-  // `unit` counts through both records.
-  __device__ static int UnitOffset(int unit) {
-    return unit / kTileUnits * Record::kBytes + unit % kTileUnits * Record::kUnitBytes;
-  }
+  // `unit` counts through both tiles.
+  __device__ static int UnitOffset(int unit) { return unit * Tiles::kUnitBytes; }
 
   // `offset` is that of a stage and a unit.
   __device__ UnitParams OwnParams(uint32_t offset) const {
@@ -171,12 +168,12 @@ class WeightReader {
     if (layout_.half_groups()) own_slot_[kWarpSize] = Narrow(stage, 1);
     __syncwarp();
 #pragma unroll
-    for (int record = 0; record < 2; ++record) {
-      const uint4 both = row_slots_[record];
-      params[record][0].scales = both.x;
-      params[record][0].shifts = both.y;
-      params[record][1].scales = both.z;
-      params[record][1].shifts = both.w;
+    for (int which = 0; which < 2; ++which) {
+      const uint4 both = row_slots_[which];
+      params[which][0].scales = both.x;
+      params[which][0].shifts = both.y;
+      params[which][1].scales = both.z;
+      params[which][1].shifts = both.w;
     }
   }
 

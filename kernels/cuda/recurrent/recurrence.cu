@@ -89,7 +89,7 @@ __device__ int FindLongRun(const Batch& batch, int index) {
 
 // The inputs of a strip for a few tokens, in shared memory.
 template <int Quads>
-struct TokenStage {
+struct alignas(kSharedLineBytes) TokenStage {
   static constexpr int kTokens = 64 / Quads;
   static constexpr int kVectorQuads = KeyPart<Quads>::kAllQuads;
 

@@ -341,7 +341,7 @@ class CudaBackend final : public GpuBackend {
     RETURN_IF_ERROR(WithContext(CudaStatus(FindLoadedCode(&code), "loading this build's kernels"),
                                 description_));
     const GpuOptions& options = options_.gpu;
-    available_.dependent_launch = available_.clusters =
+    available_.dependent_launch =
         code.architecture >= kOldestHopperArchitecture && !options.portable;
     available_.wgmma = code.has_wgmma && !options.portable;
     queue_ = {.multiprocessors = properties.multiProcessorCount,

@@ -69,7 +69,7 @@ inline void AddDeviceFlags(CLI::App& app, serving::LoadSettings& flags) {
       ->capture_default_str();
   AddNumber(app, "--threads", flags.threads, 1, kMaxThreads, "CPU threads (default: one a core)");
   AddParsed(app, "--cuda-disable", flags.gpu.fast_paths, FastPathsWithout,
-            "Any of dependent-launch, clusters, wgmma, graphs and cublaslt")
+            "Any of dependent-launch, wgmma, graphs and cublaslt")
       ->type_name("PATH,...");
 }
 

@@ -23,7 +23,6 @@ CudaOptions CudaOptionsFrom(const Json& options) {
   for (const Json& path : options.value("disable", Json::array())) {
     FastPaths& paths = cuda.gpu.fast_paths;
     *Named<bool*>(path, {{"dependent_launch", &paths.dependent_launch},
-                         {"clusters", &paths.clusters},
                          {"wgmma", &paths.wgmma},
                          {"graphs", &paths.graphs}}) = false;
   }

@@ -9,7 +9,7 @@
 
 namespace bitsift::bench {
 
-// {"disable": ["dependent_launch", "clusters", "wgmma", "graphs"], "activations": "int8" | "fp8",
+// {"disable": ["dependent_launch", "wgmma", "graphs"], "activations": "int8" | "fp8",
 //  "deterministic", "portable", "cublas", "slice_mb", "tune_seconds",
 //  "kernel": "smallbatch" | "tiled" | "hopper" | "cublas", with "tile" and "splits"}, all optional.
 CudaOptions CudaOptionsFrom(const Json& options);

@@ -16,7 +16,7 @@ from gpu_check.results import Results
 from gpu_check.stages import RUNS, STAGES, device, targets
 from gpu_check.visit import Case, Visit
 
-FAST_PATHS = ("dependent_launch", "clusters", "wgmma", "graphs")
+FAST_PATHS = ("dependent_launch", "wgmma", "graphs")
 
 
 def pattern(text: str) -> re.Pattern[str]:

@@ -46,14 +46,13 @@ void Trace(const std::string& event) {
 // Whether a kernel has been launched since the host last waited.
 std::atomic<bool> is_busy = false;
 
-// The tuner's timings are made up: a GEMM that was told the size of its clusters takes as many
-// milliseconds, and any other takes 3.
+// The tuner's timings are made up: the Hopper kernel's smallest tile takes a millisecond, and any
+// other GEMM takes 3.
 std::atomic<int> last_milliseconds = 3;
 std::atomic<bool> has_lost_context = false;
 
 // Plants the faults of one launch in its arguments. Returns false if it should not run at all.
-bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early,
-            bool in_clusters) {
+bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early) {
   const char* mangled = nullptr;
   cudaFuncGetName(&mangled, kernel);
   const std::string name = mangled;
@@ -72,7 +71,10 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   }
   if (name.find("Gemm") != std::string::npos) {
     Gemm& gemm = *static_cast<Gemm*>(arguments[0]);
-    last_milliseconds = gemm.choice.cluster > 0 ? gemm.choice.cluster : 3;
+    last_milliseconds =
+        gemm.choice.kernel == bitsift::gpu::GemmKernel::kHopper && gemm.choice.block_tokens == 16
+            ? 1
+            : 3;
     if (last_milliseconds == 1 && IsPlanted("fastest")) gemm.scale *= 1.25F;
     if (last_milliseconds == 1 && IsPlanted("fastest-address")) has_lost_context = true;
   }
@@ -88,8 +90,7 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   while (hits("wgmma-hang", "HopperGemm")) pause();
   // As a race would, this shows only if the kernel before is still running.
   const bool overlaps = is_busy.exchange(true) && starts_early;
-  return !(in_clusters && IsPlanted("clusters")) &&
-         !(overlaps && hits("dependent-launch", "SmallBatchGemm")) &&
+  return !(overlaps && hits("dependent-launch", "SmallBatchGemm")) &&
          !hits("experts", "CombinePairs") && !hits("packing", "RepackCodes");
 }
 
@@ -131,21 +132,17 @@ void* dlsym(void* library, const char* name) noexcept {
 // What <<<...>>> calls. Under ptxsim, a kernel's handle is its address.
 cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments,
                                size_t shared, cudaStream_t stream) {
-  if (!Tamper(kernel, arguments, block, false, false)) return cudaSuccess;
+  if (!Tamper(kernel, arguments, block, false)) return cudaSuccess;
   return REAL(__cudaLaunchKernel)(kernel, grid, block, arguments, shared, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
                                 void** arguments) {
   cudaLaunchConfig_t changed = *config;
-  const auto has = [&](cudaLaunchAttributeID id) {
-    return std::ranges::count(std::span(config->attrs, config->numAttrs), id,
-                              &cudaLaunchAttribute::id) > 0;
-  };
-  if (!Tamper(kernel, arguments, changed.blockDim,
-              has(cudaLaunchAttributeProgrammaticStreamSerialization),
-              has(cudaLaunchAttributeClusterDimension)))
-    return cudaSuccess;
+  const bool starts_early = std::ranges::count(std::span(config->attrs, config->numAttrs),
+                                               cudaLaunchAttributeProgrammaticStreamSerialization,
+                                               &cudaLaunchAttribute::id) > 0;
+  if (!Tamper(kernel, arguments, changed.blockDim, starts_early)) return cudaSuccess;
   return REAL(cudaLaunchKernelExC)(&changed, kernel, arguments);
 }
 

@@ -66,7 +66,6 @@ def assert_right_scores(server, model, prompt_tokens=40):
     ("faults", "flags", "paths"),
     [
         ("dependent-launch", SMALL, ["dependent-launch"]),
-        ("clusters", SMALL, ["clusters"]),
         ("wgmma", SMALL, ["wgmma"]),
         ("graphs", SMALL, ["graphs"]),
         ("cublaslt", [*LARGE, "--cuda-disable", "wgmma"], ["cublaslt"]),
@@ -91,7 +90,7 @@ def test_a_faulty_fusion_is_found(tiny):
 
 
 def test_a_fast_path_that_is_disabled_is_never_used(tiny):
-    paths = "dependent-launch,clusters,wgmma,graphs,cublaslt"
+    paths = "dependent-launch,wgmma,graphs,cublaslt"
     with Server(tiny, *LARGE, "--cuda-disable", paths, env=planted(paths)) as server:
         assert turned_off(server.log) == []
         assert_right_scores(server, tiny)
@@ -119,25 +118,23 @@ def test_the_fastest_kernels_that_pass_are_chosen_once(tiny, tmp_path):
     log, choices, timed = tuned_start(tiny, cache)
     assert timed
     assert f"timed the kernels of {len(choices)} shapes" in log
-    assert all("cluster=" in choice for choice in choices)
-    assert any("cluster=1" in choice for choice in choices)
+    assert any(choice.startswith("hopper16") for choice in choices)
 
     log, kept, timed = tuned_start(tiny, cache)
     assert (kept, timed, "Tuning" in log) == (choices, False, False)
 
     # What is on file is checked at each start.
     log, others, timed = tuned_start(tiny, cache, "fastest")
-    assert re.search(r"rejected \d+ choices of kernel.*cluster=1.*expected", log)
+    assert re.search(r"rejected \d+ choices of kernel.*hopper16.*expected", log)
     assert len(others) == len(choices)
-    assert not any("cluster=1" in choice for choice in others)
-    assert any("cluster=2" in choice for choice in others)
+    assert not any(choice.startswith("hopper16") for choice in others)
 
 
 def test_a_candidate_that_ends_the_context_is_named(tiny, tmp_path):
     environment = planted("fastest-address") | {"XDG_CACHE_HOME": str(tmp_path)}
     flags = ["--device", "cuda", "--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 3600]
     message = error("serve", tiny, *PORTS, *flags, env=environment)
-    assert re.search(r"--cuda-tune-seconds 0.*trying \S+cluster=1 for .*IllegalAddress", message)
+    assert re.search(r"--cuda-tune-seconds 0.*trying hopper16\S* for .*IllegalAddress", message)
 
 
 def test_what_there_was_no_time_to_tune_is_reported(tiny, tmp_path):

@@ -84,15 +84,25 @@ TEST_F(GpuGemmTest, PersistentBlocksTakeSeveralTiles) {
   ExpectRight({"", 11, 300, {{kFormat, 64 * (multiprocessors + 1)}}},
               {{GemmKernel::kSmallBatch, 16, 1, 1}});
   ExpectRight({"", 17, 500, {{kFormat, 64 * (multiprocessors + 6)}}},
-              {{GemmKernel::kHopper, 16, gpu::kStreamK, 0, 2}});
+              {{GemmKernel::kHopper, 16, gpu::kStreamK}});
+}
+
+// Blocks have a whole round and a short one, and a warp's share spans two items. With 16-bit
+// weights, a GPU with 100 KB of shared memory has room only for shorter rounds.
+TEST_F(GpuGemmTest, WarpsShareRoundsOfItems) {
+  const int64_t rows = 32 * (10 * DescribeGpu().multiprocessors + 1);
+  for (const int tokens : {1, 3})
+    ExpectRight({"", tokens, 136, {{{Codec::kInt4, 32}, rows}}},
+                {{GemmKernel::kSmallBatch, 8, 1, 1}});
+  for (const int tokens : {8, 16})
+    ExpectRight({"", tokens, 136, {{{Codec::kF16}, rows}}},
+                {{GemmKernel::kSmallBatch, tokens, 1, 1}});
 }
 
 TEST_F(GpuGemmTest, OneTokenMayBeLongerThanItsBlocksKeepInRegisters) {
   for (const int64_t columns : {28672, 40000}) {
     ExpectRight({"", 1, columns, {{{Codec::kInt4, 32}, 100}}, NormKind::kRms},
-                {{GemmKernel::kSmallBatch, 8, 1},
-                 {GemmKernel::kSmallBatch, 8, 1, 0, 2},
-                 {GemmKernel::kSmallBatch, 8, 1, 0, 1}});
+                {{GemmKernel::kSmallBatch, 8, 1}});
   }
 }
 

@@ -4,8 +4,8 @@
 //   two warpgroups   dequantize weights into registers, which is where wgmma may take its first
 //                    operand from, and multiply. Each decodes a tile while the last is multiplied.
 //   two warps        copy weights into one ring of stages, and need no earlier kernel to end.
-//   one thread       copies operands into another, already in the order of wgmma's second operand.
-//                    In a cluster, each block copies half of them to both.
+//   one thread       copies operands into the same ring or another, already in the order of wgmma's
+//                    second operand.
 //
 // The producers run ahead into the next output tile during an epilogue.
 #pragma once
@@ -20,6 +20,7 @@ namespace {
 constexpr int kConsumerWarps = kHopperStrips;
 constexpr int kWeightWarps = 2;
 constexpr int kHopperThreads = 3 * kWarpgroupThreads;
+constexpr int kMostSharedBytes = 227 << 10;
 constexpr int kSwizzleAlignment = kSwizzleTokens * 128;
 
 template <typename Decoder, int Tokens>
@@ -27,34 +28,52 @@ struct HopperShared {
   using Reader = WeightReader<Decoder, false>;
   using Chunk = typename HopperEpilogue<Tokens>::Chunk;
   static constexpr int kTokenBytes = TileOperandBytes(kGemmTypeOf<Decoder>);
-  static constexpr int kOperandBytes = Tokens * kTokenBytes;  // of a stage, which is one tile
-  static constexpr int kOperandStages = Tokens == 256 ? 4 : Tokens == 128 ? 6 : 8;
-  // A stage of weights is a step: [strip][tile] of records.
-  static constexpr int kStripBytes = kHopperStepTiles * TileRecord<Decoder>::kBytes;
+  static constexpr int kTileBytes = Tokens * kTokenBytes;  // of operands
+  // A stage of weights is a step: a TwoTiles for each strip.
+  static constexpr int kStripBytes = TwoTiles<Decoder>::kBytes;
   static constexpr int kWeightBytes = kHopperStrips * kStripBytes;
-  static constexpr int kWeightStages = std::min<int>(
-      ((222 << 10) - kOperandStages * kOperandBytes - 2 * sizeof(Chunk)) / kWeightBytes, 8);
+  using Scratch = std::byte[kConsumerWarps][std::max(Reader::kScratchBytes, kQuadBytes)];
+  static constexpr int kRoom = kMostSharedBytes - 2 * sizeof(Chunk) - sizeof(Scratch) - 512;
+  // With few tokens, barriers take a good part of a step. So where there is room, a stage of
+  // operands is a step too, and has the barriers of its weights. Otherwise it is a tile.
+  static constexpr int kWholeSteps = kRoom / (kWeightBytes + kHopperStepTiles * kTileBytes);
+  static constexpr bool kHasOneRing = kWholeSteps >= 5;
+  static constexpr int kStageTiles = kHasOneRing ? kHopperStepTiles : 1;
+  static constexpr int kOperandStages =
+      kHasOneRing ? std::min(kWholeSteps, 12) : std::clamp((128 << 10) / kTileBytes, 4, 8);
+  static constexpr int kWeightStages =
+      kHasOneRing ? kOperandStages
+                  : std::min((kRoom - kOperandStages * kTileBytes) / kWeightBytes, 8);
   static_assert(kWeightStages >= 2);
 
-  std::byte operands[kOperandStages][kOperandBytes];
+  __device__ auto& operand_ring() {
+    if constexpr (kHasOneRing) {
+      return weight_ring;
+    } else {
+      return own_operand_ring;
+    }
+  }
+
+  std::byte operands[kOperandStages][kStageTiles][kTileBytes];
   std::byte weights[kWeightStages][kWeightBytes];
-  std::byte scratch[kConsumerWarps][std::max(Reader::kScratchBytes, kQuadBytes)];
+  Scratch scratch;
   Chunk chunks[2];
-  RingBarriers<kOperandStages> operand_ring;
+  RingBarriers<kOperandStages> own_operand_ring;
   RingBarriers<kWeightStages> weight_ring;
 };
 
 template <typename Shared>
-__device__ void InitializeRings(Shared& shared, const Cluster& cluster) {
-  if (threadIdx.x < Shared::kOperandStages) {
-    shared.operand_ring.full[threadIdx.x].Initialize(1);
-    shared.operand_ring.empty[threadIdx.x].Initialize(kConsumerWarps * cluster.size);
+__device__ void InitializeRings(Shared& shared) {
+  if (!Shared::kHasOneRing && threadIdx.x < Shared::kOperandStages) {
+    shared.own_operand_ring.full[threadIdx.x].Initialize(1);
+    shared.own_operand_ring.empty[threadIdx.x].Initialize(kConsumerWarps);
   }
   if (threadIdx.x < Shared::kWeightStages) {
-    shared.weight_ring.full[threadIdx.x].Initialize(kWeightWarps * kWarpSize);
+    shared.weight_ring.full[threadIdx.x].Initialize(kWeightWarps * kWarpSize +
+                                                    (Shared::kHasOneRing ? 1 : 0));
     shared.weight_ring.empty[threadIdx.x].Initialize(kConsumerWarps);
   }
-  cluster.Sync();
+  __syncthreads();
 }
 
 // `warp` counts among those that copy weights.
@@ -65,7 +84,7 @@ __device__ void ProduceWeights(const Gemm& gemm, const HopperSchedule& schedule,
   constexpr int kPairs = kHopperPairs / kWeightWarps;
   constexpr int kPairBytes = 2 * Shared::kStripBytes;
   const uint32_t first = SharedAddress(shared.weights) + warp * kPairs * kPairBytes;
-  WeightLoader<Decoder, kHopperStepTiles> loaders[kPairs] = {{gemm, first}, {gemm, first}};
+  WeightLoader<Decoder, false> loaders[kPairs] = {{gemm, first}, {gemm, first}};
   RingCursor<Shared::kWeightStages> cursor;
   ForEachWork<Tokens>(gemm, schedule, [&](const TileWork& work, int /*index*/) {
     const Pass pass = PassAt(gemm, work.pass, Tokens);
@@ -79,9 +98,8 @@ __device__ void ProduceWeights(const Gemm& gemm, const HopperSchedule& schedule,
         const int in_step = i % kHopperStepTiles;
         // Past an odd number of tiles, the last is taken again, and its operands are zeros.
         loaders[i / kHopperStepTiles].Load(
-            cursor.stage * Shared::kWeightBytes + i / kHopperStepTiles * kPairBytes +
-                in_step * TileRecord<Decoder>::kBytes,
-            min(step * kHopperStepTiles + in_step, gemm.tiles() - 1));
+            cursor.stage * Shared::kWeightBytes + i / kHopperStepTiles * kPairBytes,
+            min(step * kHopperStepTiles + in_step, gemm.tiles() - 1), in_step);
       }
       shared.weight_ring.full[cursor.stage].ArriveAfterCopies();
     }
@@ -91,7 +109,7 @@ __device__ void ProduceWeights(const Gemm& gemm, const HopperSchedule& schedule,
 // Tokens past the last keep whatever the stage held, which reaches only sums that nobody reads.
 template <typename Decoder, int Tokens>
 __device__ void ProduceOperands(const Gemm& gemm, const HopperSchedule& schedule,
-                                HopperShared<Decoder, Tokens>& shared, const Cluster& cluster) {
+                                HopperShared<Decoder, Tokens>& shared) {
   using Shared = HopperShared<Decoder, Tokens>;
   const int64_t tile_bytes = RoundUp(gemm.tokens, kSwizzleTokens) * Shared::kTokenBytes;
   RingCursor<Shared::kOperandStages> cursor;
@@ -100,22 +118,18 @@ __device__ void ProduceOperands(const Gemm& gemm, const HopperSchedule& schedule
     const Pass pass = PassAt(gemm, work.pass, Tokens);
     const uint32_t bytes =
         RoundUp(LeadOf(pass) + pass.tokens, kSwizzleTokens) * Shared::kTokenBytes;
-    const uint32_t skipped = cluster.rank * bytes / 2;
     const std::byte* const first =
         gemm.operands.values + int64_t{pass.first_token - LeadOf(pass)} * Shared::kTokenBytes;
 #pragma unroll 1
     for (int tile = work.first_step * kHopperStepTiles; tile < work.end_step * kHopperStepTiles;
-         ++tile, cursor.Advance()) {
-      // The stage is then empty in both blocks, as all their consumers have arrived.
-      cursor.AwaitEmpty(shared.operand_ring);
-      PhaseBarrier& full = shared.operand_ring.full[cursor.stage];
-      full.ArriveExpecting(bytes);
-      const uint32_t to = SharedAddress(shared.operands[cursor.stage]) + skipped;
-      const std::byte* const from = first + tile * tile_bytes + skipped;
-      if (cluster.size > 1) {
-        full.StartMulticast(to, from, bytes / 2);
-      } else {
-        full.StartCopy(to, from, bytes);
+         tile += Shared::kStageTiles, cursor.Advance()) {
+      cursor.AwaitEmpty(shared.operand_ring());
+      PhaseBarrier& full = shared.operand_ring().full[cursor.stage];
+      full.ArriveExpecting(Shared::kStageTiles * bytes);
+#pragma unroll
+      for (int i = 0; i < Shared::kStageTiles; ++i) {
+        full.StartCopy(SharedAddress(shared.operands[cursor.stage][i]),
+                       first + (tile + i) * tile_bytes, bytes);
       }
     }
   });
@@ -133,10 +147,9 @@ class Consumer {
   using Parts = uint4[Shared::kTokenBytes / kInstructionBytes];
 
  public:
-  __device__ Consumer(const Gemm& gemm, Shared& shared, const Cluster& cluster)
+  __device__ Consumer(const Gemm& gemm, Shared& shared)
       : gemm_(gemm),
         shared_(shared),
-        cluster_(cluster),
         reader_(gemm, SharedAddress(shared.weights) + warp_ * Shared::kStripBytes,
                 shared.scratch[warp_]) {}
 
@@ -150,8 +163,9 @@ class Consumer {
       const Pass pass = PassAt(gemm_, work.pass, Tokens);
       const bool is_whole = work.end_step - work.first_step == schedule.steps;
       if (!is_whole && !GatherParts<Tokens>(schedule, work, pass, sums)) return;
-      HopperEpilogue<Tokens>(gemm_, pass, shared_.chunks[threadIdx.x / kWarpgroupThreads])
-          .Run(work.first_pair, sums, Shared::Reader::kSumFactor);
+      HopperEpilogue<Tokens>(gemm_, pass, work.first_pair,
+                             shared_.chunks[threadIdx.x / kWarpgroupThreads])
+          .Run(sums, Shared::Reader::kSumFactor);
     });
   }
 
@@ -170,18 +184,18 @@ class Consumer {
       TileParams params[2] = {};
       reader_.ReadParams(weights_.stage * Shared::kWeightBytes, params);
       Decode(0, params[0], even);
-      Start(even, running, !kPromotes);
+      Start(0, even, running, !kPromotes);
       WaitForWgmma<1>();
       PinParts(odd);
       if (step > 0 && !kPromotes) ReleaseOperands();
 
       Decode(1, params[1], odd);
       __syncwarp();
-      if (lane_ == 0) shared_.weight_ring.empty[weights_.stage].Arrive();
-      Start(odd, running, true);
+      if (!Shared::kHasOneRing && lane_ == 0) shared_.weight_ring.empty[weights_.stage].Arrive();
+      Start(1, odd, running, true);
       WaitForWgmma<1>();
       PinParts(even);
-      ReleaseOperands();
+      if (!Shared::kHasOneRing) ReleaseOperands();
       if constexpr (kPromotes) {
         Drain(odd, recent);
 #pragma unroll
@@ -191,9 +205,9 @@ class Consumer {
     if constexpr (!kPromotes) Drain(odd, sums);
   }
 
-  __device__ void Decode(int record, const TileParams& params, Parts& parts) const {
+  __device__ void Decode(int tile, const TileParams& params, Parts& parts) const {
     uint4 octets[kLaneOctets];
-    reader_.Decode(weights_.stage * Shared::kWeightBytes, record, params, octets);
+    reader_.Decode(weights_.stage * Shared::kWeightBytes, tile, params, octets);
 #pragma unroll
     for (int unit = 0; unit < kTileUnits; ++unit) {
       const uint4 upper = octets[2 * unit];
@@ -207,13 +221,16 @@ class Consumer {
     }
   }
 
-  // Starts to multiply a tile by the next stage of operands.
-  __device__ void Start(Parts& parts, BlockSums& sums, bool accumulate) {
+  // Starts to multiply one of a step's tiles.
+  __device__ void Start(int tile, Parts& parts, BlockSums& sums, bool accumulate) {
     using Operand = std::conditional_t<kInBytes<Decoder>, std::byte, typename Decoder::Operand>;
-    const uint64_t first =
-        DescribeOperand<Shared::kTokenBytes>(SharedAddress(shared_.operands[operands_.stage]));
-    operands_.AwaitFull(shared_.operand_ring);
-    operands_.Advance();
+    const uint64_t first = DescribeOperand<Shared::kTokenBytes>(
+        SharedAddress(Shared::kHasOneRing ? shared_.operands[weights_.stage][tile]
+                                          : shared_.operands[operands_.stage][0]));
+    if constexpr (!Shared::kHasOneRing) {
+      operands_.AwaitFull(shared_.operand_ring());
+      operands_.Advance();
+    }
     PinParts(parts);
     FenceWgmma();
 #pragma unroll
@@ -235,9 +252,9 @@ class Consumer {
     ReleaseOperands();
   }
 
-  // The oldest stage that the warp holds, in each block that copies into it.
+  // The oldest stage that the warp holds.
   __device__ void ReleaseOperands() {
-    if (lane_ < cluster_.size) shared_.operand_ring.empty[released_.stage].ArriveIn(lane_);
+    if (lane_ == 0) shared_.operand_ring().empty[released_.stage].Arrive();
     released_.Advance();
   }
 
@@ -258,7 +275,6 @@ class Consumer {
 
   const Gemm& gemm_;
   Shared& shared_;
-  const Cluster& cluster_;
   const int lane_ = threadIdx.x % kWarpSize;
   const int warp_ = WarpIndex();
   typename Shared::Reader reader_;
@@ -275,22 +291,18 @@ __global__ __launch_bounds__(kHopperThreads,
   constexpr bool kMovesRegisters = Tokens * (kGemmTypeOf<Decoder> == GemmType::kFp8 ? 2 : 1) > 128;
   extern __shared__ __align__(kSwizzleAlignment) std::byte swizzled[];
   auto& shared = *reinterpret_cast<HopperShared<Decoder, Tokens>*>(swizzled);
-  const Cluster cluster(schedule.cluster);
-  InitializeRings(shared, cluster);
+  InitializeRings(shared);
   const int producer = WarpIndex() - kConsumerWarps;
   if (producer < 0) {
     if constexpr (kMovesRegisters) RaiseRegistersTo<232>();
     AwaitEarlierKernels();
-    Consumer<Decoder, Tokens>(gemm, shared, cluster).Run(schedule);
+    Consumer<Decoder, Tokens>(gemm, shared).Run(schedule);
   } else {
     if constexpr (kMovesRegisters) LowerRegistersTo<40>();
     if (producer < kWeightWarps) ProduceWeights(gemm, schedule, shared, producer);
     AwaitEarlierKernels();
-    if (threadIdx.x == kHopperThreads - kWarpSize) ProduceOperands(gemm, schedule, shared, cluster);
-    __syncwarp();
+    if (threadIdx.x == kHopperThreads - kWarpSize) ProduceOperands(gemm, schedule, shared);
   }
-  // The other block may still be releasing stages here.
-  cluster.Sync();
 }
 
 template <typename Decoder, int Tokens>
@@ -299,10 +311,8 @@ void LaunchAs(const Queue& queue, const Gemm& gemm, const SplitKWorkspace& works
   LaunchPrepareOperands(queue, gemm);
   const HopperSchedule schedule = ScheduleHopperGemm(queue, gemm, workspace);
   constexpr size_t kSharedBytes = sizeof(HopperShared<Decoder, Tokens>);
-  static_assert(kSharedBytes <= 227 << 10);
-  Launch(queue,
-         {dim3(schedule.clusters * schedule.cluster), dim3(kHopperThreads), kSharedBytes, true,
-          schedule.cluster},
+  static_assert(kSharedBytes <= kMostSharedBytes);
+  Launch(queue, {dim3(schedule.blocks), dim3(kHopperThreads), kSharedBytes},
          HopperGemm<Decoder, Tokens>, gemm, schedule);
 }
 

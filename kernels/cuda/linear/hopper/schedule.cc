@@ -17,17 +17,17 @@ int WaveCost(int steps, int share) {
   return share + kStepsToMeet + CeilDiv(steps, share) + (steps % share == 0 ? 0 : 3);
 }
 
-// For the `tiles` that do not fill a wave of `clusters`.
-int ChooseShare(const Gemm& gemm, int tiles, int clusters, int steps, bool is_only_wave) {
+// For the `tiles` that do not fill a wave of `blocks`.
+int ChooseShare(const Gemm& gemm, int tiles, int blocks, int steps, bool is_only_wave) {
   const auto at_least = [](int64_t share) { return std::max<int>(share, kLeastShare); };
-  const int even = at_least(CeilDiv(int64_t{tiles} * steps, clusters));
+  const int even = at_least(CeilDiv(int64_t{tiles} * steps, blocks));
   const int splits = gemm.choice.splits;
   if (splits == kStreamK) return even;
-  if (splits > 0) return at_least(CeilDiv(steps, std::min(splits, clusters / tiles)));
+  if (splits > 0) return at_least(CeilDiv(steps, std::min(splits, blocks / tiles)));
   // After full waves, the gain is small beside the traffic of the partial sums.
-  if (!is_only_wave && 2 * tiles > clusters) return steps;
+  if (!is_only_wave && 2 * tiles > blocks) return steps;
   int best = even;
-  for (int parts = 1; parts <= clusters / tiles; ++parts) {
+  for (int parts = 1; parts <= blocks / tiles; ++parts) {
     const int share = at_least(CeilDiv(steps, parts));
     if (WaveCost(steps, share) <= WaveCost(steps, best)) best = share;
   }
@@ -39,27 +39,20 @@ int ChooseShare(const Gemm& gemm, int tiles, int clusters, int steps, bool is_on
 HopperSchedule ScheduleHopperGemm(const Queue& queue, const Gemm& gemm,
                                   const SplitKWorkspace& workspace) {
   HopperSchedule schedule{.steps = gemm.operand_tiles() / kHopperStepTiles, .workspace = workspace};
-  const int blocks_of_rows = CeilDiv(gemm.pairs, kHopperPairs);
-  // A cluster halves the traffic of operands, which up to 32 tokens is no more than the weights'.
-  const bool wants_cluster =
-      gemm.choice.cluster == 0 ? gemm.choice.block_tokens > 32 : gemm.choice.cluster > 1;
-  if (queue.uses.clusters && wants_cluster && blocks_of_rows > 1 && queue.multiprocessors > 1)
-    schedule.cluster = 2;
-  schedule.row_blocks = CeilDiv(blocks_of_rows, schedule.cluster);
-
+  schedule.row_blocks = CeilDiv(gemm.pairs, kHopperPairs);
   const bool has_passes = gemm.passes.list != nullptr;
   const int tiles =
       schedule.row_blocks *
       (has_passes ? gemm.passes.count : CeilDiv(gemm.tokens, gemm.choice.block_tokens));
-  const int clusters = queue.multiprocessors / schedule.cluster;
+  const int blocks = queue.multiprocessors;
   // Only the device knows how many passes there are.
-  const int rest = has_passes ? 0 : tiles % clusters;
+  const int rest = has_passes ? 0 : tiles % blocks;
   const int share =
-      rest > 0 ? ChooseShare(gemm, rest, clusters, schedule.steps, rest == tiles) : schedule.steps;
+      rest > 0 ? ChooseShare(gemm, rest, blocks, schedule.steps, rest == tiles) : schedule.steps;
   schedule.whole_tiles = share < schedule.steps ? tiles - rest : tiles;
   schedule.share = share;
-  schedule.clusters =
-      std::max<int>(std::min(schedule.whole_tiles, clusters),
+  schedule.blocks =
+      std::max<int>(std::min(schedule.whole_tiles, blocks),
                     CeilDiv(int64_t{tiles - schedule.whole_tiles} * schedule.steps, share));
   return schedule;
 }

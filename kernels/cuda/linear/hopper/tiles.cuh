@@ -14,7 +14,7 @@ __device__ inline int LeadOf(const Pass& pass) { return pass.first_token % kSwiz
 // Some steps of an output tile.
 struct TileWork {
   int pass;
-  int first_pair;  // of this block
+  int first_pair;
   int first_step;
   int end_step;
   int shared_tile;  // among those that stream-K shares out
@@ -23,17 +23,16 @@ struct TileWork {
 // The block's piece of work with this number, which has no steps if it is past the last.
 template <int Tokens>
 __device__ TileWork WorkAt(const Gemm& gemm, const HopperSchedule& schedule, int index) {
-  const Cluster cluster(schedule.cluster);
-  const int own = cluster.index();
+  const int own = blockIdx.x;
   const int passes = PassCount(gemm, Tokens);
   const int tiles = passes * schedule.row_blocks;
   const int whole = min(schedule.whole_tiles, tiles);
   TileWork work{.end_step = schedule.steps};
-  int tile = own + index * schedule.clusters;
+  int tile = own + index * schedule.blocks;
   if (tile >= whole) {
     const int begin = own * schedule.share;
     const int end = min(begin + schedule.share, (tiles - whole) * schedule.steps);
-    work.shared_tile = begin / schedule.steps + (tile - whole) / schedule.clusters;
+    work.shared_tile = begin / schedule.steps + (tile - whole) / schedule.blocks;
     work.first_step = max(begin - work.shared_tile * schedule.steps, 0);
     work.end_step = min(end - work.shared_tile * schedule.steps, schedule.steps);
     tile = whole + work.shared_tile;
@@ -42,8 +41,7 @@ __device__ TileWork WorkAt(const Gemm& gemm, const HopperSchedule& schedule, int
   const bool by_pass = gemm.passes.list != nullptr;
   const int inner = by_pass ? schedule.row_blocks : passes;
   work.pass = by_pass ? tile / inner : tile % inner;
-  work.first_pair =
-      ((by_pass ? tile % inner : tile / inner) * cluster.size + cluster.rank) * kHopperPairs;
+  work.first_pair = (by_pass ? tile % inner : tile / inner) * kHopperPairs;
   return work;
 }
 

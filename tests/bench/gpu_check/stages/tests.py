@@ -38,8 +38,9 @@ def run_program(visit: Visit, program: Path) -> None:
     listed = run_command(visit, listing, [program, "--gtest_list_tests"])
     if listed.failure:
         return visit.record(listing, listed.failure)
-    # Some tests are disabled only because they are slow under a simulator.
-    names = [n for n in parse_listing(listed.lines) if not (visit.simulated and "DISABLED_" in n)]
+    # Scenarios are parts of other tests. The other disabled ones are slow under a simulator.
+    left_out = "DISABLED_" if visit.simulated else "Scenario.DISABLED_"
+    names = [name for name in parse_listing(listed.lines) if left_out not in name]
     cases = visit.chosen(Case(name, seconds=40) for name in names)
 
     def command(pending: Sequence[Case]) -> Command:
