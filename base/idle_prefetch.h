@@ -7,7 +7,7 @@
 
 namespace bitsift {
 
-// Only prefetches are made of it, so it may run past its memory, or outlive it.
+// A prefetch cannot fault, so a stream may run past its memory, or outlive that memory.
 struct IdlePrefetch {
   struct Stream {
     const std::byte* next = nullptr;
@@ -30,7 +30,7 @@ struct IdlePrefetch {
   int steps = 0;
 };
 
-// A thread takes a step of its own each time that it spins in a ThreadPool.
+// A kernel sets this for its own thread. ThreadPool calls Step each time that the thread spins.
 inline thread_local constinit IdlePrefetch idle_prefetch;
 
 }  // namespace bitsift

@@ -18,6 +18,7 @@ RUN scripts/setup run --version && apt-get install --yes --no-install-recommends
 COPY . .
 
 FROM sources AS build-cpu
+ARG CMAKE_BUILD_PARALLEL_LEVEL
 RUN --mount=type=cache,target=/var/cache/ccache \
     cmake --preset release -DBITSIFT_TESTS=OFF -DBITSIFT_CUDA=OFF \
     && cmake --build build --target package
@@ -25,6 +26,7 @@ RUN --mount=type=cache,target=/var/cache/ccache \
 FROM ${CUDA_IMAGE} AS toolkit
 
 FROM sources AS build-cuda
+ARG CMAKE_BUILD_PARALLEL_LEVEL
 ARG CUDA_FOLDER=/usr/local/cuda-13.0
 ARG CUDA_ARCHITECTURES="80;89;90a;100;120"
 ARG CUDA_CMAKE_OPTIONS=""

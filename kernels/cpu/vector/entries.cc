@@ -7,9 +7,27 @@ namespace bitsift::cpu::BITSIFT_ISA {
 static_assert(kStrip <= kMostPanelRows);
 
 extern const Kernels kKernels = {
-    kStrip,        PrepareInput,  Multiply,      MultiplyIntegers, BoundPanel,    KvPageBytes,
-    PrepareHeads,  Attend,        MergePartials, LatentPageBytes,  PrepareLatent, AddNormed,
-    SoftCap,       Shortlist,     Logprobs,      Sample,           Gate,          GatedNorm,
-    ConvolveStart, ConvolveLater, Recur};
+    .panel_rows = kStrip,
+    .prepare_input = PrepareInput,
+    .multiply = Multiply,
+    .multiply_integers = MultiplyIntegers,
+    .bound_panel = BoundPanel,
+    .kv_page_bytes = KvPageBytes,
+    .prepare_heads = PrepareHeads,
+    .attend = Attend,
+    .merge_partials = MergePartials,
+    .latent_page_bytes = LatentPageBytes,
+    .prepare_latent = PrepareLatent,
+    .add_normed = AddNormed,
+    .soft_cap = SoftCap,
+    .shortlist = Shortlist,
+    .logprobs = Logprobs,
+    .sample = Sample,
+    .gate = Gate,
+    .gated_norm = GatedNorm,
+    .convolve_start = ConvolveStart,
+    .convolve_later = ConvolveLater,
+    .recur = Recur,
+};
 
 }  // namespace bitsift::cpu::BITSIFT_ISA

@@ -3,9 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
-
 #include "kernels/devices.h"
+#include "tests/kernels/cuda/gpu_fixture.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/every_token.h"
 
@@ -23,14 +22,7 @@ struct Calls {
 
 Calls calls;
 
-class GpuStepTest : public testing::Test {
- protected:
-  void SetUp() override {
-    const absl::Status gpu = OpenDevice("cuda", 1).status();
-    if (!gpu.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr) GTEST_SKIP() << gpu;
-    ASSERT_OK(gpu);
-  }
-};
+using GpuStepTest = GpuFixture;
 
 std::unique_ptr<Model> LoadWith(const std::filesystem::path& folder, const GpuOptions& gpu,
                                 ModelOptions options) {

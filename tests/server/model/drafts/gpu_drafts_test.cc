@@ -1,20 +1,13 @@
-#include <cstdlib>
-
 #include "kernels/devices.h"
+#include "tests/kernels/cuda/gpu_fixture.h"
 #include "tests/kernels/device_data.h"
 #include "tests/server/model/drafts/guesses.h"
 
 namespace bitsift::model {
 namespace {
 
-class GpuDrafterTest : public testing::Test {
+class GpuDrafterTest : public GpuFixture {
  protected:
-  void SetUp() override {
-    const absl::Status gpu = OpenDevice("cuda", 1).status();
-    if (!gpu.ok() && std::getenv("BITSIFT_REQUIRE_GPU") == nullptr) GTEST_SKIP() << gpu;
-    ASSERT_OK(gpu);
-  }
-
   static std::unique_ptr<Model> LoadChecked(const std::filesystem::path& path,
                                             ModelOptions options) {
     options.context = 24;
