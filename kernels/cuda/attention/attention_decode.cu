@@ -320,7 +320,8 @@ template <typename Layout>
 void LaunchAs(const Queue& queue, const AttentionOp& op, const WorkList& list, bool fused) {
   static_assert(sizeof(typename Layout::Shared) <= kMostAttentionSharedBytes);
   // A block starts and ends slowly, so many sequences are better off in one wave of small blocks.
-  const bool is_crowded = op.batch.sequences * list.kv_heads > 3 * queue.multiprocessors;
+  const bool is_crowded =
+      op.batch.longest_run == 1 && op.batch.sequences * list.kv_heads > 3 * queue.multiprocessors;
   const int warps = std::max(is_crowded ? kMostWarps / 2 : kMostWarps, Layout::kSlices);
   Launch(queue, {dim3(list.blocks()), dim3(kWarpSize, warps), Layout::SharedBytes(warps)},
          DecodeAttention<Layout>, op, list, fused);

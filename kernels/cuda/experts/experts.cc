@@ -119,7 +119,8 @@ class ExpertsRun {
                     .most_tokens = std::min(pairs.pass_tokens, op_.tokens),
                     .used = pairs.used_passes,
                     .are_settled = list == kDownPasses,
-                    .of_one_token = op_.tokens == 1},
+                    .of_one_token = op_.tokens == 1,
+                    .may_share_slices = op_.tokens > pairs.pass_tokens},
                    grouping);
   }
 

@@ -74,6 +74,9 @@ struct Passes {
   // Whether the batch is one token. Its passes then have one row each, and with Inputs::rows, all
   // have the same.
   bool of_one_token = false;
+  // Whether a slice may have several passes. Chance then decides which of them a token is in, so
+  // all must add up their products in the same order.
+  bool may_share_slices = false;
 };
 
 // For the small-batch kernel, with no activation: the results of a grouped GEMM are weighted, and

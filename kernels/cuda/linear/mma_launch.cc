@@ -93,6 +93,7 @@ void DivideWork(const Queue& queue, int block_tokens, const Gemm& gemm, MmaLaunc
   const int splits = CeilDiv(gemm.tiles(), launch.block_tiles);
   const bool persists = gemm.choice.kernel == GemmKernel::kSmallBatch && splits == 1;
   launch.blocks = dim3(persists ? PersistentBlocks(queue, gemm, tiles) : tiles, splits);
+  launch.keeps_items_whole = gemm.passes.may_share_slices && tiles > launch.blocks.x;
   launch.round_bits = std::countr_zero<unsigned>(teams);
   // The next kernel's first weights would compete with these, but it takes a while to start.
   launch.release_steps = CeilDiv(tiles, launch.blocks.x) * launch.block_tiles / teams * 2 / 3;

@@ -39,8 +39,9 @@ struct MmaLaunch {
   int items = 0;        // row blocks of all passes, if the host knows the number of passes
   int block_tiles = 0;  // along the columns, for each split; 0 if passes are combined
   int round_bits = 0;   // a Round has up to 2^round_bits items
-  int held_tokens = 0;  // that a warp's operands and sums have room for
-  int scale_units = 1;  // neighbouring units that always have one scale: 1 or kTileUnits
+  bool keeps_items_whole = false;  // each is then one team's, wherever it lies in its round
+  int held_tokens = 0;             // that a warp's operands and sums have room for
+  int scale_units = 1;             // neighbouring units that always have one scale: 1 or kTileUnits
   // Fours of floats that the small-batch kernel prepares at once, and the zeros that follow them.
   int input_quads = 0;
   uint32_t padding_quads = 0;

@@ -148,9 +148,11 @@ class MmaPipeline {
     // more before earlier kernels end, but more in flight after that would only queue.
     WaitForCopies<3>();
     if (has_short_ring_) {
+      // Or else both comparisons would hold a predicate through the loop.
+      const int stages = Opaque(launch_.stages);
       WaitForCopies<2>();
-      if (launch_.stages < 4) WaitForCopies<1>();
-      if (launch_.stages < 3) WaitForCopies<0>();
+      if (stages < 4) WaitForCopies<1>();
+      if (stages < 3) WaitForCopies<0>();
     }
     if constexpr (Tile::kPairs == 1) {
       __syncwarp();

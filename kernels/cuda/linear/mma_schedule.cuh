@@ -108,6 +108,7 @@ class TeamSchedule {
     const int first = (segment / 2) << launch_.round_bits;
     const int items = Tile::kPersists ? min(items_ - first, 1 << launch_.round_bits) : 1;
     const int tiles = min(launch_.block_tiles, gemm_.tiles() - first_tile());
+    if (Tile::kPersists && launch_.keeps_items_whole) return {first, items, tiles, tiles};
     return {first, items, tiles, (items * tiles + Tile::kTeams - 1) / Tile::kTeams};
   }
 

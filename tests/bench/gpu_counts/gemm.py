@@ -9,12 +9,14 @@ MATRICES = {
     "up": (28672, 4096, 4096 + 14336),
     "down": (4096, 14336, 14336 + 2 * 4096),
 }
+# A warp of the first two has only eight steps to spread its set-up over.
+MOST_ISSUE = {"qkv": 0.75, "out": 0.75, "up": 0.6, "down": 0.6}
 # Bits and group size.
 FORMATS = {"int4g128": (4, 128), "int8g32": (8, 32), "fp8g128": (8, 128)}
 
 
 def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[Figure]:
-    total = count(program, f"/llama3_8b_{matrix}_{form}_{tokens}x", "Gemm|PrepareOperands")
+    total = count(program, f"/llama3_8b_{matrix}_{form}_{tokens}x", "Gemm|Prepare.*Operands")
     figures = [Figure("local bytes", total["local_bytes"], 0)]
     rows, columns, floats = MATRICES[matrix]
     bits, group = FORMATS[form]
@@ -27,7 +29,7 @@ def product_figures(program: str, matrix: str, form: str, tokens: int) -> list[F
         ]
     return figures + [
         Figure("moved/needed", total["moved"] / needed, 1.03),
-        Figure("issue/memory", total["issue"] / total["memory"], 0.6),
+        Figure("issue/memory", total["issue"] / total["memory"], MOST_ISSUE[matrix]),
         Figure("sectors", total["sector_bytes"] / total["requested_bytes"], 1.05),
         Figure("banks", total["shared_wavefronts"] / total["shared_wavefronts_ideal"], 1.05),
     ]

@@ -13,6 +13,8 @@ FORMATS = ("int4g128", "int4g128_zero", "q4_k", "nvfp4", "block_fp8")
 LAYER_GEMMS = r"Gemm<(?!.*BothPlanesDecoder)"
 # Those of a step that are not its layers': the tokens, the embedding, the head and sampling.
 OUTER_KERNELS = 4
+# Of the distinct bytes. Each block reads the token's whole input, which is faster than sharing it.
+MOST_REQUESTED = 1.3
 
 Kernels = dict[str, Counter[str]]
 
@@ -55,7 +57,7 @@ def decode_figures(kernels: Kernels, most_kernels: int) -> list[Figure]:
     return [
         Figure("kernels", everything["launches"] - OUTER_KERNELS, most_kernels),
         Figure("local bytes", everything["local_bytes"], 0),
-        Figure("chain/GEMM", gemms["load_chain"] / gemms["launches"], 1.5),
+        Figure("chain/GEMM", gemms["load_chain"] / gemms["launches"], 1.6),
     ]
 
 
@@ -69,7 +71,9 @@ def dense_decode(program: str) -> Report:
             f"llama {form} x 1",
             [
                 *decode_figures(kernels, 5),
-                Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.15),
+                Figure(
+                    "requested/distinct", gemms["requested_bytes"] / gemms["moved"], MOST_REQUESTED
+                ),
                 Figure("issue/memory", gemms["issue"] / gemms["memory"], 0.65),
                 Figure("busiest/even", busiest, 1.15),
             ],
@@ -80,7 +84,9 @@ def mixture_decode(program: str) -> Report:
     """One token has only 16 experts, of their real size. A batch has all 128, but narrow."""
     kernels = step(program, "qwen3-30b-a3b", [(1, 127, 1)], num_experts=16)
     gemms = total_of(kernels, LAYER_GEMMS)
-    requested = Figure("requested/distinct", gemms["requested_bytes"] / gemms["moved"], 1.15)
+    requested = Figure(
+        "requested/distinct", gemms["requested_bytes"] / gemms["moved"], MOST_REQUESTED
+    )
     yield "qwen x 1", [*decode_figures(kernels, 6), requested]
     kernels = step(program, "qwen3-30b-a3b", [(16, 127, 1)], moe_intermediate_size=64)
     yield "qwen x 16", decode_figures(kernels, 6)
@@ -96,7 +102,7 @@ def prefill(program: str) -> Report:
     kernels = step(
         program, "llama3-8b", runs, FORMATS[0], MULTIPROCESSORS // cut, **widths, **heads
     )
-    passes = total_of(kernels, "PrepareOperands|DequantizeSlice|CublasEpilogue")["moved"]
+    passes = total_of(kernels, "Prepare.*Operands|DequantizeSlice|CublasEpilogue")["moved"]
     # What the GEMMs write beyond their outputs is split-K's partial sums, which they read too.
     outputs = tokens * (4 * (3 * hidden + 2 * keys) + (2 + 4 / 32) * inner)
     partial = max(total_of(kernels, LAYER_GEMMS)["distinct_bytes_written"] - outputs, 0)

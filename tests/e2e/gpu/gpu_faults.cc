@@ -46,8 +46,8 @@ void Trace(const std::string& event) {
 // Whether a kernel has been launched since the host last waited.
 std::atomic<bool> is_busy = false;
 
-// The tuner's timings are made up: the Hopper kernel's smallest tile takes a millisecond, and any
-// other GEMM takes 3.
+// The tuner's timings are made up: a GEMM that was told how to split takes a millisecond, and any
+// other takes 3.
 std::atomic<int> last_milliseconds = 3;
 std::atomic<bool> has_lost_context = false;
 
@@ -71,10 +71,7 @@ bool Tamper(const void* kernel, void** arguments, dim3& block, bool starts_early
   }
   if (name.find("Gemm") != std::string::npos) {
     Gemm& gemm = *static_cast<Gemm*>(arguments[0]);
-    last_milliseconds =
-        gemm.choice.kernel == bitsift::gpu::GemmKernel::kHopper && gemm.choice.block_tokens == 16
-            ? 1
-            : 3;
+    last_milliseconds = gemm.choice.splits != 0 ? 1 : 3;
     if (last_milliseconds == 1 && IsPlanted("fastest")) gemm.scale *= 1.25F;
     if (last_milliseconds == 1 && IsPlanted("fastest-address")) has_lost_context = true;
   }

@@ -30,6 +30,8 @@ UNTUNED = ["--device", "cuda", "--cuda-tune-seconds", 0]
 SMALL = [*UNTUNED, "--max-batch", 2, "--context", 64]
 # With room for a step that goes to cuBLASLt.
 LARGE = [*UNTUNED, "--max-batch", 4, "--context", 256]
+# So small a model has a choice of kernels only above 64 tokens.
+TUNABLE = ["--max-batch", 2, "--context", 33]
 PORTS = ["--grpc", "127.0.0.1:0", "--http", "off"]
 ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 # As for every token in tests/server/model.
@@ -101,7 +103,7 @@ def tuned_start(model, cache, faults="", *flags):
     trace = model.parent / "trace"
     trace.write_text("")
     environment = planted(faults, trace=trace) | {"XDG_CACHE_HOME": str(cache)}
-    sizes = ["--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 3600]
+    sizes = [*TUNABLE, "--cuda-tune-seconds", 3600]
     with Server(model, "--device", "cuda", *sizes, *flags, env=environment) as server:
         assert turned_off(server.log) == []
         before = trace.read_text()
@@ -118,28 +120,28 @@ def test_the_fastest_kernels_that_pass_are_chosen_once(tiny, tmp_path):
     log, choices, timed = tuned_start(tiny, cache)
     assert timed
     assert f"timed the kernels of {len(choices)} shapes" in log
-    assert any(choice.startswith("hopper16") for choice in choices)
+    assert any("splits=1" in choice for choice in choices)
 
     log, kept, timed = tuned_start(tiny, cache)
     assert (kept, timed, "Tuning" in log) == (choices, False, False)
 
     # What is on file is checked at each start.
     log, others, timed = tuned_start(tiny, cache, "fastest")
-    assert re.search(r"rejected \d+ choices of kernel.*hopper16.*expected", log)
+    assert re.search(r"rejected \d+ choices of kernel.*splits=1.*expected", log)
     assert len(others) == len(choices)
-    assert not any(choice.startswith("hopper16") for choice in others)
+    assert not any("splits=1" in choice for choice in others)
 
 
 def test_a_candidate_that_ends_the_context_is_named(tiny, tmp_path):
     environment = planted("fastest-address") | {"XDG_CACHE_HOME": str(tmp_path)}
-    flags = ["--device", "cuda", "--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 3600]
+    flags = ["--device", "cuda", *TUNABLE, "--cuda-tune-seconds", 3600]
     message = error("serve", tiny, *PORTS, *flags, env=environment)
-    assert re.search(r"--cuda-tune-seconds 0.*trying hopper16\S* for .*IllegalAddress", message)
+    assert re.search(r"--cuda-tune-seconds 0.*trying \S+splits=1 for .*IllegalAddress", message)
 
 
 def test_what_there_was_no_time_to_tune_is_reported(tiny, tmp_path):
     environment = planted() | {"XDG_CACHE_HOME": str(tmp_path)}
-    flags = ["--device", "cuda", "--max-batch", 2, "--context", 32, "--cuda-tune-seconds", 1e-6]
+    flags = ["--device", "cuda", *TUNABLE, "--cuda-tune-seconds", 1e-6]
     with Server(tiny, *flags, env=environment) as server:
         assert re.search(r"\d+ shapes and batch sizes are left for the next start", server.log)
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "kernels/cuda/checks/checks.h"
@@ -44,6 +45,35 @@ std::vector<ExpertsCase> KindsOfExperts() {
   cases[2].activation = Activation::kReluSquared;
   cases[2].gated = cases[2].in_place = cases[2].accumulate = false;
   return cases;
+}
+
+// Chance decides which of an expert's passes a token is in. Blocks take three items or four.
+TEST_F(GpuExpertsTest, EqualTokensGetEqualBitsInEveryPass) {
+  int multiprocessors = 0;
+  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0);
+  constexpr int kTokens = 40;
+  constexpr int64_t kWidth = 320;
+  ExpertsProblem problem(*backend, {.format = kFormat,
+                                    .tokens = kTokens,
+                                    .experts = 5,
+                                    .choices = 1,
+                                    .width = kWidth,
+                                    .size = 32 * (multiprocessors + 9),
+                                    .crowded = true,
+                                    .in_place = false,
+                                    .accumulate = false});
+  const ExpertsOp& op = problem.op();
+  DeviceData data(*backend);
+  std::vector<float> inputs = data.Get(op.input, kTokens * kWidth);
+  for (size_t i = kWidth; i < inputs.size(); ++i) inputs[i] = inputs[i - kWidth];
+  ExpertsOp alike = op;
+  alike.input = data.Put(inputs);
+  alike.routes.weights = data.Put(std::vector(kTokens, 1.0F));
+  backend->Run(alike);
+
+  const std::vector<float> outputs = problem.Output();
+  const std::span<const float> all = outputs;
+  EXPECT_THAT(all.subspan(kWidth), testing::ElementsAreArray(all.first(all.size() - kWidth)));
 }
 
 // Each run visits more experts than there are slots, and those of one layer evict the other's.
