@@ -81,8 +81,6 @@ class MmaEpilogue {
     const int token_stride = (kBlockThreads / kTokenSums) >> item_bits;
     FinishPlan plan;
     if constexpr (!PlansAhead(Tile::kTokens)) plan = Plan(round);
-    // racecheck loses count of a barrier at which some warps wait while a team passes its own.
-    if constexpr (Tile::kPersists && Tile::kPairs > 1) __syncthreads();
     __syncthreads();
     if constexpr (PlansAhead(Tile::kTokens))
       plan = plans()[in_round * kTokenSums + place_.thread % kTokenSums];

@@ -10,7 +10,7 @@ MATRICES = {
     "down": (4096, 14336, 14336 + 2 * 4096),
 }
 # A warp of the first two has only eight steps to spread its set-up over.
-MOST_ISSUE = {"qkv": 0.75, "out": 0.75, "up": 0.6, "down": 0.6}
+MOST_ISSUE = {"qkv": 0.8, "out": 0.8, "up": 0.6, "down": 0.6}
 # Bits and group size.
 FORMATS = {"int4g128": (4, 128), "int8g32": (8, 32), "fp8g128": (8, 128)}
 

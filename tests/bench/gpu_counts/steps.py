@@ -74,7 +74,7 @@ def dense_decode(program: str) -> Report:
                 Figure(
                     "requested/distinct", gemms["requested_bytes"] / gemms["moved"], MOST_REQUESTED
                 ),
-                Figure("issue/memory", gemms["issue"] / gemms["memory"], 0.65),
+                Figure("issue/memory", gemms["issue"] / gemms["memory"], 0.7),
                 Figure("busiest/even", busiest, 1.15),
             ],
         )

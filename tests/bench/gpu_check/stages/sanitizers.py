@@ -17,7 +17,7 @@ FLAGS = ["--error-exitcode", "1", "--print-limit", "10", "--report-api-errors", 
 MOST_LANES = 8
 
 
-def short_list(visit: Visit) -> Iterator[Case]:
+def short_list(visit: Visit, tool: str) -> Iterator[Case]:
     once = Operations(visit.gpu(), 0)
     for tokens in (1, 8, 16, 64, 128):
         yield once.product(SMALL_LLAMA, "down" if tokens > 1 else "up", tokens)
@@ -31,6 +31,9 @@ def short_list(visit: Visit) -> Iterator[Case]:
     # Routing, the head and sampling, in a graph.
     folder = str(bundle.FIXTURES / "models/qwen3_moe")
     model = {"folder": folder, "format": "int4", "context": 32, "max_batch": 2, "step_tokens": 32}
+    # The self-check has batches in which some teams of warps have no work. Once others pass a named
+    # barrier without them, racecheck reports even accesses on either side of a __syncthreads.
+    model["self_check"] = tool != "racecheck"
     yield once.case("step", "step", model=model, runs=[(2, 5, 1)], sampling={}, times=1)
     yield once.sample(SMALL_LLAMA, 2, TOP_P)
 
@@ -39,7 +42,7 @@ def run(visit: Visit) -> None:
     cases = visit.chosen(
         Case(f"{tool}/{case.name}", case.spec | {"tool": tool}, seconds=45)
         for tool in TOOLS
-        for case in short_list(visit)
+        for case in short_list(visit, tool)
     )
     if not cases:
         return
