@@ -58,7 +58,7 @@ TEST_F(GpuExpertsTest, EqualTokensGetEqualBitsInEveryPass) {
                                     .experts = 5,
                                     .choices = 1,
                                     .width = kWidth,
-                                    .size = 32 * (multiprocessors + 9),
+                                    .size = int64_t{32} * (multiprocessors + 9),
                                     .crowded = true,
                                     .in_place = false,
                                     .accumulate = false});

@@ -90,7 +90,7 @@ TEST_F(GpuGemmTest, PersistentBlocksTakeSeveralTiles) {
 // Blocks have a whole round and a short one, and a warp's share spans two items. With 16-bit
 // weights, a GPU with 100 KB of shared memory has room only for shorter rounds.
 TEST_F(GpuGemmTest, WarpsShareRoundsOfItems) {
-  const int64_t rows = 32 * (10 * DescribeGpu().multiprocessors + 1);
+  const int64_t rows = int64_t{32} * (10 * DescribeGpu().multiprocessors + 1);
   for (const int tokens : {1, 3})
     ExpectRight({"", tokens, 136, {{{Codec::kInt4, 32}, rows}}},
                 {{GemmKernel::kSmallBatch, 8, 1, 1}});
