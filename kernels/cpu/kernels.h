@@ -164,8 +164,9 @@ struct BoundWork {
   const PanelMatrix* matrix;  // that was scanned
   const GroupSums* groups;
   const float* outputs;
-  float scale;        // of the outputs
-  float error_bound;  // as RescoreOp gives it
+  float scale;         // of the outputs
+  float error_bound;   // as RescoreOp gives it
+  PanelBound* bounds;  // [panels], the result
 };
 
 // Attention, or latent attention as attention to one KV head.
@@ -234,7 +235,7 @@ struct Kernels {
   void (*prepare_input)(const InputWork& work, int64_t columns, float* row);
   void (*multiply)(const LinearWork& work, const LinearTile& tile);
   IntegerGemm* multiply_integers;  // for LinearWork
-  PanelBound (*bound_panel)(const BoundWork& work, int64_t panel);
+  void (*bound_panel)(const BoundWork* works, int tokens, int64_t panel);
 
   int64_t (*kv_page_bytes)(const AttentionShape& shape);
   // Norms and rotates one token's heads, and writes its keys and values.

@@ -49,19 +49,18 @@ std::span<PanelBound> BoundPanels(Device& device, const RescoreOp& op, const Lin
                                   int first_token, int tokens) {
   const PanelMatrix& matrix = PanelWeights::Of(op.scanned()).matrix();
   const int64_t group_count = matrix.scale_layout.groups;
+  const std::span<PanelBound> bounds = device.scratch[kBounds].first(tokens * matrix.panel_count);
   std::array<BoundWork, kBoundedTokens> works;
   for (int t = 0; t < tokens; ++t) {
     const int token = first_token + t;
     const auto groups = device.scratch[kGroupSums].subspan(t * group_count, group_count);
     SumGroups(op, matrix, work.inputs[0].floats + token * work.blocks * kBlockColumns, groups);
-    works[t] = {&matrix, groups.data(), LogitsOf(device, work, token, 0).data(), op.linear.scale,
-                op.error_bound()};
+    works[t] = {&matrix,         groups.data(),    LogitsOf(device, work, token, 0).data(),
+                op.linear.scale, op.error_bound(), &bounds[t * matrix.panel_count]};
   }
 
-  const std::span<PanelBound> bounds = device.scratch[kBounds].first(tokens * matrix.panel_count);
   device.ForEach(matrix.panel_count, tokens * group_count, [&](int64_t panel, int /*thread*/) {
-    for (int t = 0; t < tokens; ++t)
-      bounds[t * matrix.panel_count + panel] = device.kernels.bound_panel(works[t], panel);
+    device.kernels.bound_panel(works.data(), tokens, panel);
   });
   return bounds;
 }

@@ -7,7 +7,7 @@ namespace bitsift::cpu::BITSIFT_ISA {
 
 void PrepareInput(const InputWork& work, int64_t columns, float* row);
 void Multiply(const LinearWork& work, const LinearTile& tile);
-PanelBound BoundPanel(const BoundWork& work, int64_t panel);
+void BoundPanel(const BoundWork* works, int tokens, int64_t panel);
 int64_t KvPageBytes(const AttentionShape& shape);
 void PrepareHeads(const AttentionOp& op, int token);
 void Attend(const AttentionWork& work, const AttentionTile& tile, float* row);

@@ -237,9 +237,9 @@ template <typename Codec, int Parts>
                                                 const IntegerInputs& all_inputs, float step,
                                                 float zero) {
   // Whole bytes may need inputs of 16 bits, where one token counts as two.
-  constexpr int kMostStreamed = kStreamsATile<Codec, Parts> ? kIntegerTileTokens
-                                : Codec::kBits == 8         ? 2
-                                                            : 1;
+  constexpr int kRoundingsOfOneToken = Codec::kBits == 8 ? 2 : 1;
+  constexpr int kMostStreamed =
+      kStreamsATile<Codec, Parts> ? kIntegerTileTokens : kRoundingsOfOneToken;
   const int64_t blocks = gemm.matrix.blocks;
   typename Codec::Reader reader(gemm);
   ScaleReader scale_reader(gemm.matrix, gemm.panel, {step, zero, Dot<Codec::kBits>::kRemovedBias});

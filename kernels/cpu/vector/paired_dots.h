@@ -10,17 +10,26 @@
 
 namespace bitsift::cpu::BITSIFT_ISA {
 
-// A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
-struct NibbleDot : PlainDot {
+// Half a block's sums stay in 16 bits: 8 products of at most 31 * 127 each.
+struct FiveBitDot : PlainDot {
+  static constexpr int kMostAdds = 4;
   static Ints Add(Ints sums, Ints codes, const InputBlock& input, int quad) {
     return Ints(Shorts(sums) + MultiplyBytePairs(codes, InputQuad(input, quad)));
   }
   static Ints Widen(Ints sums) { return AddPairs(Shorts(sums)); }
 };
 
-// Half a block's do: 8 products of at most 31 * 127 each.
-struct FiveBitDot : NibbleDot {
-  static constexpr int kMostAdds = 4;
+// A whole block's do. A lane's upper short starts with the bias of all 32 inputs, which spares
+// the offsets' multiplication, and ends within 32 * 8 * 127 of zero.
+template <int Bits>
+struct NibbleDot : FiveBitDot {
+  static constexpr int kMostAdds = PlainDot::kMostAdds;
+  static constexpr int kRemovedBias = 1 << (Bits - 1);
+  static Ints Start(Ints minus_bias_sums) {
+    // Or GCC multiplies a scalar, and takes two more instructions to broadcast it.
+    KeepInRegister(minus_bias_sums);
+    return minus_bias_sums * ((kRemovedBias << 16) / InputBlock::kBias);
+  }
 };
 
 struct SevenBitDot : PlainDot {
@@ -40,7 +49,8 @@ struct ByteDot : SevenBitDot {
 };
 
 template <int Bits>
-using Dot = std::conditional_t<Bits <= 5, std::conditional_t<Bits <= 4, NibbleDot, FiveBitDot>,
-                               std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
+using Dot =
+    std::conditional_t<Bits <= 5, std::conditional_t<Bits <= 4, NibbleDot<Bits>, FiveBitDot>,
+                       std::conditional_t<Bits <= 7, SevenBitDot, ByteDot>>;
 
 }  // namespace bitsift::cpu::BITSIFT_ISA
