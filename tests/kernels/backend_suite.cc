@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "kernels/quant/float_formats.h"
 #include "kernels/reference/reference_backend.h"
@@ -195,25 +196,27 @@ TEST_P(BackendTest, TheLargestProductsDoNotOverflow) {
   constexpr int kColumns = 64;
   for (const CodecInfo& codec : AllCodecs()) {
     if (!cpu::MultipliesInIntegers(codec.codec)) continue;
-    uint32_t highest = 0;
-    for (uint32_t code = 0; code < 1U << codec.bits; ++code)
-      highest = codec.decode(code) > codec.decode(highest) ? code : highest;
-    QuantMatrix matrix({codec.codec, kColumns}, 1, kColumns);
-    matrix.mutable_scales(0)[0] = FloatToF16(1);
-    matrix.set_row_factor(0, 1);
-    for (int column = 0; column < kColumns; ++column) matrix.SetCode(0, column, highest);
-    const auto weights = Require(backend->Pack(matrix));
-    for (const int tokens : {1, 5}) {
-      DeviceData data(*backend);
-      float* output = data.Put(std::vector(tokens, kNan));
-      ReserveAndRun(*backend,
-                    LinearOp{.tokens = tokens,
-                             .input = data.Put(std::vector(size_t{1} * tokens * kColumns, 127.0F)),
-                             .weights = {weights.get()},
-                             .output = output});
-      EXPECT_THAT(data.Get(output, tokens),
-                  testing::Each(testing::FloatEq(127 * kColumns * codec.decode(highest))))
-          << codec.name;
+    const auto [lowest, highest] =
+        std::ranges::minmax(std::views::iota(0U, 1U << codec.bits), {}, codec.decode);
+    for (const uint32_t code : {lowest, highest}) {
+      QuantMatrix matrix({codec.codec, kColumns}, 1, kColumns);
+      matrix.mutable_scales(0)[0] = FloatToF16(1);
+      matrix.set_row_factor(0, 1);
+      for (int column = 0; column < kColumns; ++column) matrix.SetCode(0, column, code);
+      const auto weights = Require(backend->Pack(matrix));
+      for (const int tokens : {1, 5}) {
+        DeviceData data(*backend);
+        float* output = data.Put(std::vector(tokens, kNan));
+        ReserveAndRun(
+            *backend,
+            LinearOp{.tokens = tokens,
+                     .input = data.Put(std::vector(size_t{1} * tokens * kColumns, 127.0F)),
+                     .weights = {weights.get()},
+                     .output = output});
+        EXPECT_THAT(data.Get(output, tokens),
+                    testing::Each(testing::FloatEq(127 * kColumns * codec.decode(code))))
+            << codec.name << ", code " << code;
+      }
     }
   }
 }

@@ -19,14 +19,14 @@ struct FiveBitDot : PlainDot {
   static Ints Widen(Ints sums) { return AddPairs(Shorts(sums)); }
 };
 
-// A whole block's do. A lane's upper short starts with the bias of all 32 inputs, which spares
-// the offsets' multiplication, and ends within 32 * 8 * 127 of zero.
+// A whole block's sums stay in 16 bits. A lane's upper short starts with the bias of all 32 inputs,
+// which spares multiplying by the offsets, and ends within 32 * 8 * 127 of zero.
 template <int Bits>
 struct NibbleDot : FiveBitDot {
   static constexpr int kMostAdds = PlainDot::kMostAdds;
   static constexpr int kRemovedBias = 1 << (Bits - 1);
   static Ints Start(Ints minus_bias_sums) {
-    // Or GCC multiplies a scalar, and takes two more instructions to broadcast it.
+    // Without this, GCC multiplies a scalar, and takes two more instructions to broadcast it.
     KeepInRegister(minus_bias_sums);
     return minus_bias_sums * ((kRemovedBias << 16) / InputBlock::kBias);
   }
