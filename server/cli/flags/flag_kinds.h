@@ -93,6 +93,13 @@ void AddCommand(CLI::App& app, Command& chosen, const char* name, const char* he
   subcommand.callback([&chosen, flags, run] { chosen = [flags, run] { return run(*flags); }; });
 }
 
+void AddServeCommand(CLI::App& app, Command& chosen, const char* program);
+
+// The subcommands that fetch and describe models.
+void AddModelCommands(CLI::App& app, Command& chosen);
+
+void AddMeasuringCommands(CLI::App& app, Command& chosen);
+
 // The subcommands that talk to a server.
 void AddClientCommands(CLI::App& app, Command& chosen);
 
