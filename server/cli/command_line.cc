@@ -28,6 +28,7 @@ class Parser {
     AddModelCommands(app_, chosen_);
     AddQuantizeCommand(app_, chosen_);
     AddMeasuringCommands(app_, chosen_);
+    AddLoadTestCommand(app_, chosen_);
   }
 
   absl::StatusOr<Command> Parse(int argc, const char* const* argv) {

@@ -1,4 +1,5 @@
-// The flags of the commands that talk to a server.
+#include "server/cli/flags/client_flags.h"
+
 #include <algorithm>
 #include <limits>
 #include <string>
@@ -6,11 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "clients/cpp/commands.h"
-#include "clients/cpp/loadtest/loadtest.h"
 #include "server/api/transport/listen_address.h"
-#include "server/cli/flags/flag_kinds.h"
-#include "server/sampling/settings.h"
 
 namespace bitsift::cli {
 namespace {
@@ -21,7 +18,6 @@ absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
   return Invalid("expected a whole number from -1 to %d, got \"%s\"", UINT64_MAX, text);
 }
 
-constexpr double kWeek = 7 * 86400;
 constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 
 // gRPC would take a name with no port to mean port 443.
@@ -37,33 +33,6 @@ absl::StatusOr<std::vector<int32_t>> ParseIds(const std::string& text) {
       return Invalid("expected token ids with commas between them, got \"%s\"", text);
   }
   return ids;
-}
-
-void AddServerFlags(CLI::App& app, std::string& server, AccessFlags& access) {
-  AddParsed(app, "--server", server, ParseServer, "")->type_name("HOST:PORT")->default_str(server);
-  app.add_option("--api-key", access.api_key, "One of the server's keys")->type_name("KEY");
-  app.add_flag("--tls", access.tls, "Use TLS, and trust the system's authorities");
-  app.add_option("--tls-ca", access.tls_ca, "Use TLS, and trust only these certificates")
-      ->type_name("FILE");
-  app.add_option("--tls-cert", access.tls_cert, "Use TLS, and show this client certificate")
-      ->type_name("FILE");
-  app.add_option("--tls-key", access.tls_key, "The private key of --tls-cert")->type_name("FILE");
-}
-
-void AddModelNameFlag(CLI::App& app, std::string& model) {
-  app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
-}
-
-void AddSettingFlag(CLI::App& app, const sampling::SettingInfo& setting, ReplyFlags& flags) {
-  constexpr float kMostReal = 1e6;  // reads better in an error than the largest float
-  const std::string flag = "--" + absl::StrReplaceAll(setting.name, {{"_", "-"}});
-  std::optional<double>& value = flags.sampling[setting.name];
-  if (setting.is_integer()) {
-    AddNumber(app, flag, value, static_cast<int32_t>(setting.least),
-              static_cast<int32_t>(std::min<double>(setting.most, kMaxInt)), setting.help);
-  } else {
-    AddNumber(app, flag, value, setting.least, std::min(setting.most, kMostReal), setting.help);
-  }
 }
 
 void AddThinkingFlags(CLI::App& app, ReplyFlags& flags) {
@@ -108,65 +77,6 @@ void AddGenerateFlags(CLI::App& app, GenerateFlags& flags) {
   app.add_flag("--logprobs", flags.logprobs, "Add each token's log-probability")->needs("--json");
 }
 
-absl::StatusOr<int> ParsePercentile(const std::string& text) {
-  if (text == "50" || text == "90" || text == "99") return std::stoi(text);
-  return Invalid("expected 50, 90 or 99, got \"%s\"", text);
-}
-
-void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
-  constexpr double kLeastMs = 0.001;
-  constexpr double kMostMs = 1e8;
-  CLI::Option* sweep =
-      app.add_flag("--sweep", flags.sweep, "Find the highest rate within a latency target")
-          ->excludes("--concurrency")
-          ->excludes("--requests");
-  LatencyTarget& target = flags.target;
-  for (CLI::Option* option :
-       {AddNumber(app, "--target-ttft-ms", target.ttft_ms, kLeastMs, kMostMs,
-                  "Time to the first token"),
-        AddNumber(app, "--target-itl-ms", target.itl_ms, kLeastMs, kMostMs, "Time between tokens"),
-        AddNumber(app, "--target-total-ms", target.total_ms, kLeastMs, kMostMs, "Time to the end"),
-        AddParsed(app, "--percentile", target.percentile, ParsePercentile,
-                  "Of the targets: 50, 90 or 99")
-            ->type_name("N")
-            ->default_str("99"),
-        AddNumber(app, "--steps", flags.steps, 1, 64, "The most rates to try"),
-        app.add_option("--html", flags.html, "Draw latency against throughput")
-            ->type_name("FILE")}) {
-    option->needs(sweep);
-  }
-}
-
-void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
-  AddServerFlags(app, flags.reply.server, flags.reply.access);
-  AddModelNameFlag(app, flags.reply.model);
-  AddNumber(app, "--concurrency", flags.concurrency, 1, LoadTestFlags::kMaxConcurrency,
-            "Keep this many requests open");
-  AddNumber(app, "--rate", flags.rate, 0.001, kMaxRate,
-            "Poisson arrivals a second; a sweep's first")
-      ->excludes("--concurrency");
-  AddNumber(app, "--requests", flags.requests, 1, 1 << 30, "Send this many");
-  AddNumber(app, "--duration", flags.duration, 0.001, kWeek, "Send for this many seconds");
-  AddNumber(app, "--warmup", flags.warmup, 0, kMaxCount, "Requests before those that count");
-  AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds that a request may take");
-  AddNumber(app, "--connections", flags.connections, 1, 256, "Spread the requests over this many");
-  AddNumber(app, "--seed", flags.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
-            "Of the prompts and arrivals (default: a new one)");
-  AddNumber(app, "--prompt-tokens", flags.prompt_tokens, 1, kMaxTokens, "In each random prompt");
-  AddNumber(app, "--new-tokens", flags.new_tokens, 1, kMaxTokens, "In each reply");
-  app.add_option("--prompts", flags.prompts, "A prompt on each line, or JSON records")
-      ->type_name("FILE")
-      ->excludes("--prompt-tokens");
-  app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
-      ->needs("--prompts");
-  app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
-  AddSettingFlag(app, sampling::SettingNamed("temperature"), flags.reply);
-  AddWeightBitsFlag(app, flags.reply.weight_bits);
-  AddSweepFlags(app, flags);
-  AddJsonFlag(app, flags.json);
-  app.footer("Without --requests or --duration it sends for 10 s, or each of --prompts once.");
-}
-
 void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
   AddServerFlags(app, flags.server, flags.access);
   app.add_flag("--live", flags.live, "Ask whether it is alive, and not whether it is ready");
@@ -207,10 +117,36 @@ void AddUnloadFlags(CLI::App& app, UnloadFlags& flags) {
 
 }  // namespace
 
+void AddServerFlags(CLI::App& app, std::string& server, AccessFlags& access) {
+  AddParsed(app, "--server", server, ParseServer, "")->type_name("HOST:PORT")->default_str(server);
+  app.add_option("--api-key", access.api_key, "One of the server's keys")->type_name("KEY");
+  app.add_flag("--tls", access.tls, "Use TLS, and trust the system's authorities");
+  app.add_option("--tls-ca", access.tls_ca, "Use TLS, and trust only these certificates")
+      ->type_name("FILE");
+  app.add_option("--tls-cert", access.tls_cert, "Use TLS, and show this client certificate")
+      ->type_name("FILE");
+  app.add_option("--tls-key", access.tls_key, "The private key of --tls-cert")->type_name("FILE");
+}
+
+void AddModelNameFlag(CLI::App& app, std::string& model) {
+  app.add_option("--model", model, "Which model, if the server has several")->type_name("NAME");
+}
+
+void AddSettingFlag(CLI::App& app, const sampling::SettingInfo& setting, ReplyFlags& flags) {
+  constexpr float kMostReal = 1e6;  // reads better in an error than the largest float
+  const std::string flag = "--" + absl::StrReplaceAll(setting.name, {{"_", "-"}});
+  std::optional<double>& value = flags.sampling[setting.name];
+  if (setting.is_integer()) {
+    AddNumber(app, flag, value, static_cast<int32_t>(setting.least),
+              static_cast<int32_t>(std::min<double>(setting.most, kMaxInt)), setting.help);
+  } else {
+    AddNumber(app, flag, value, setting.least, std::min(setting.most, kMostReal), setting.help);
+  }
+}
+
 void AddClientCommands(CLI::App& app, Command& chosen) {
   AddCommand(app, chosen, "generate", "Ask a server for one reply", AddGenerateFlags, RunGenerate);
   AddCommand(app, chosen, "chat", "Hold a conversation with a server", AddReplyFlags, RunChat);
-  AddCommand(app, chosen, "loadtest", "Measure a server under load", AddLoadTestFlags, RunLoadTest);
   AddCommand(app, chosen, "health", "Ask whether a server is ready", AddHealthFlags, RunHealth);
   AddCommand(app, chosen, "models", "List a server's models", AddModelsFlags, RunModels);
   AddCommand(app, chosen, "load", "Have a server load or replace a model", AddLoadFlags, RunLoad);

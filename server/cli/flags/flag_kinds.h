@@ -103,6 +103,8 @@ void AddMeasuringCommands(CLI::App& app, Command& chosen);
 // The subcommands that talk to a server.
 void AddClientCommands(CLI::App& app, Command& chosen);
 
+void AddLoadTestCommand(CLI::App& app, Command& chosen);
+
 void AddQuantizeCommand(CLI::App& app, Command& chosen);
 
 }  // namespace bitsift::cli
