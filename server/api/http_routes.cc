@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/api/http_endpoints.h"
+#include "server/api/page/page.h"
 #include "server/serving/metrics.h"
 
 namespace bitsift::api {
@@ -13,9 +14,6 @@ HttpAnswer AnswerProbe(const absl::Status& status) {
 }
 
 HttpAnswer AnswerMetrics(const serving::ServerState& server, const HttpRequestHead& request) {
-  if (request.lacks_certificate) {
-    return {.status = 403, .body = "this server needs a client certificate\n"};
-  }
   if (const auto key = server.keys.Check(request.authorization, serving::Right::kUse); !key.ok()) {
     return {.status = 401,
             .body = absl::StrCat(key.status().message(), "\n"),
@@ -30,18 +28,23 @@ bool IsProbe(const std::string& path) {
 }
 
 HttpAnswer AnswerOperator(const serving::ServerState& server, const HttpRequestHead& request) {
-  if (!IsProbe(request.path) && request.path != "/metrics") {
+  if (!IsProbe(request.path) && !IsPagePath(request.path) && request.path != "/metrics") {
     return {.status = 404,
             .body =
-                "this port has /livez, /readyz, /metrics, /tokenize, /detokenize, and the APIs "
-                "under /v1\n"};
+                "this port has a page at /, /livez, /readyz, /metrics, /tokenize, /detokenize, and "
+                "the APIs under /v1\n"};
   }
   if (request.method != "GET" && request.method != "HEAD") {
     return {.status = 405, .body = "expected GET or HEAD\n", .headers = {{"Allow", "GET, HEAD"}}};
   }
-  if (request.path == "/metrics") return AnswerMetrics(server, request);
-  const serving::Health::Report health = server.health.report();
-  return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
+  if (IsProbe(request.path)) {
+    const serving::Health::Report health = server.health.report();
+    return AnswerProbe(request.path == "/livez" ? health.live : health.ready);
+  }
+  if (request.lacks_certificate) {
+    return {.status = 403, .body = "this server needs a client certificate\n"};
+  }
+  return request.path == "/metrics" ? AnswerMetrics(server, request) : AnswerPage(request.path);
 }
 
 // What lets an allowed origin's page read an answer.
@@ -67,10 +70,12 @@ HttpAnswer AnswerPreflight(const HttpRequestHead& request) {
 }
 
 HttpRoute ChooseRoute(serving::ServerState& server, const HttpRequestHead& request) {
+  // Browsers send an origin for scripts too. The page's own must load from any origin, so that the
+  // page can say why its calls are refused.
+  const std::string origin = IsPagePath(request.path) ? "" : request.origin;
   // Probes come by any name, and tell a page nothing.
-  const absl::Status allowed = IsProbe(request.path)
-                                   ? absl::OkStatus()
-                                   : server.browsers.Check(request.origin, request.host);
+  const absl::Status allowed =
+      IsProbe(request.path) ? absl::OkStatus() : server.browsers.Check(origin, request.host);
   if (!allowed.ok()) return RefuseRequest(server, request, allowed);
   if (request.method == "OPTIONS" && server.browsers.Allows(request.origin)) {
     return AnswerPreflight(request);

@@ -5,7 +5,7 @@
 
 namespace bitsift::api {
 
-// Routes the probes, /metrics and the APIs.
+// Routes the probes, /metrics, the page and the APIs.
 HttpRoute RouteHttp(serving::ServerState& server, const HttpRequestHead& request);
 
 }  // namespace bitsift::api

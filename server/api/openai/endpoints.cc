@@ -5,6 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/json_fields.h"
 #include "base/status.h"
+#include "kernels/quant/codec.h"
 #include "server/api/openai/request.h"
 #include "server/api/openai/response.h"
 
@@ -18,12 +19,22 @@ absl::StatusOr<TranslatedRequest> Translate(Endpoint endpoint, std::string_view 
   return TranslatedRequest{std::move(request), std::move(writer)};
 }
 
+// The values that a request's `weight_bits` may have.
+std::vector<int> WeightBitsOf(Codec codec) {
+  if (codec == Codec::kInt4Plus4) return {4, 8};
+  return {InfoOf(codec).bits};
+}
+
 OrderedJson Describe(const serving::ServedModel& model) {
   return {{"id", model.name()},
           {"object", "model"},
           {"created", 0},
           {"owned_by", "bitsift"},
-          {"max_model_len", model.limits().context}};
+          {"max_model_len", model.limits().context},
+          {"format", model.info().format},
+          {"device", model.info().device.name},
+          {"weight_bits", WeightBitsOf(model.limits().codec)},
+          {"has_chat_template", model.text() != nullptr && model.text()->chat_status().ok()}};
 }
 
 }  // namespace

@@ -1,0 +1,32 @@
+// Strings enter the document only as text nodes. The server's Content-Security-Policy makes any
+// other way, such as innerHTML, throw.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, children = []) {
+  const node = document.createElement(tag);
+  for (const child of children) node.append(child);
+  return node;
+}
+
+export function fromTemplate(name) {
+  return document.importNode(byId(`${name}-template`).content.firstElementChild, true);
+}
+
+// Unchanged text is left alone, so that it stays selected and is not announced again.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+// Keeps the leading children that are unchanged, so that they can be selected while a reply grows.
+export function updateChildren(parent, children) {
+  let kept = 0;
+  while (children[kept]?.isEqualNode(parent.childNodes[kept] ?? null)) kept++;
+  while (parent.childNodes.length > kept) parent.lastChild.remove();
+  for (const child of children.slice(kept)) parent.append(child);
+}
+
+// Has screen readers say `text`.
+export function announce(text) {
+  byId("announcement").textContent = text;
+}
