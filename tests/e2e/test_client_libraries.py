@@ -53,8 +53,10 @@ def flaky_server(*attempts):
     class Flaky(services.InferenceServicer):
         def Generate(self, request, context):
             text, code = left.pop(0)
+            context.set_trailing_metadata([("x-request-id", "theirs")])
             if text:
-                yield pb.GenerateResponse(text=text)
+                ending = pb.FINISH_REASON_UNSPECIFIED if code else pb.FINISH_REASON_STOP
+                yield pb.GenerateResponse(text=text, finish_reason=ending)
             if code:
                 context.abort(grpc.StatusCode[code], "flaky")
 
@@ -67,9 +69,24 @@ def flaky_server(*attempts):
     assert left == [("unreached", None)]
 
 
-async def generate_async(bitsift, address, *arguments, **settings):
-    async with bitsift.AsyncClient(address) as client:
-        return await client.generate(*arguments, **settings)
+class Blocking:
+    """Gives AsyncClient the calls of Client."""
+
+    def __init__(self, bitsift, address):
+        self.open = lambda: bitsift.AsyncClient(address)
+
+    def __getattr__(self, method):
+        async def call(*arguments, **options):
+            async with self.open() as client:
+                return await getattr(client, method)(*arguments, **options)
+
+        return lambda *arguments, **options: asyncio.run(call(*arguments, **options))
+
+
+def both_clients(bitsift, address):
+    with bitsift.Client(address) as client:
+        yield client
+    yield Blocking(bitsift, address)
 
 
 def test_installs_from_a_git_url(tmp_path, smol):
@@ -91,7 +108,7 @@ def test_both_python_clients_give_what_the_rpc_does(bitsift, smol):
     with bitsift.Client(smol.address) as client:
         for reply in (
             client.generate(messages, **settings),
-            asyncio.run(generate_async(bitsift, smol.address, messages, **settings)),
+            Blocking(bitsift, smol.address).generate(messages, **settings),
         ):
             assert (reply.text, reply.logprobs) == (expected.text, list(expected.logprobs))
             assert list(reply.top_logprobs[0]) == expected.top_logprobs[0].token_ids
@@ -108,6 +125,47 @@ def test_both_python_clients_give_what_the_rpc_does(bitsift, smol):
             client.generate(["A", "B"])
         with pytest.raises(TypeError, match="content must be one text"):
             client.generate([{"role": "user", "content": [{"type": "text", "text": "A"}]}])
+
+
+def test_python_sends_and_reads_request_ids(bitsift, smol):
+    for number, client in enumerate(both_clients(bitsift, smol.address)):
+        mine = f"mine-{number}"
+        assert client.generate("A", max_tokens=1, request_id=mine).request_id == mine
+        smol.await_line(f"id={mine} .*Generate")
+        client.models(request_id=f"{mine}/list")
+        smol.await_line(f"id={mine}/list .*ListModels")
+        smol.await_line(f"id={client.score('A B').request_id} .*Score")
+        with pytest.raises(bitsift.Error) as refused:
+            client.generate("A", top_p=2)
+        smol.await_line(f"id={refused.value.request_id} .*INVALID_ARGUMENT")
+        with pytest.raises(bitsift.Error, match="DEADLINE_EXCEEDED") as late:
+            client.generate("A", ignore_eos=True, timeout=0.1, request_id=mine)
+        assert late.value.request_id == mine
+        with pytest.raises(ValueError, match="request_id"):
+            client.tokenize("A", request_id="two words")
+
+
+def test_python_reads_the_id_that_a_proxy_put_in_place_of_its_own(bitsift):
+    attempts = [("whole", None), ("", "INTERNAL")] * 2
+    with flaky_server(*attempts, ("unreached", None)) as address:
+        for client in both_clients(bitsift, address):
+            assert client.generate("a", request_id="mine").request_id == "theirs"
+            with pytest.raises(bitsift.Error) as failed:
+                client.generate("a", request_id="mine")
+            assert failed.value.request_id == "theirs"
+
+
+def test_python_scores_a_chat(bitsift, smol):
+    asked = user("What is the capital of France?")["messages"]
+    reply = smol.generate(chat={"messages": asked}, temperature=0, max_tokens=5, logprobs=True)
+    for client in both_clients(bitsift, smol.address):
+        score = client.score([*asked, {"role": "assistant", "content": reply.text}])
+        assert score.token_ids == client.tokenize(asked) + list(reply.token_ids)
+        assert score.reply_logprobs == pytest.approx(list(reply.logprobs), abs=1e-4)
+        assert client.score(asked) == client.score(client.tokenize(asked))
+        assert client.score(asked).reply_logprobs == []
+        with pytest.raises(ValueError, match="thinking needs a list of messages"):
+            client.score("A", thinking=False)
 
 
 def test_python_joins_the_pieces_of_a_call(bitsift, tmp_path):
@@ -127,7 +185,7 @@ def test_python_has_reasoning_and_what_steers_it(bitsift, tmp_path):
         settings = {"thinking_budget": 2, "stop_token_ids": [ord("!")]}
         for reply in (
             client.generate(messages, **settings),
-            asyncio.run(generate_async(bitsift, server.address, messages, **settings)),
+            Blocking(bitsift, server.address).generate(messages, **settings),
         ):
             assert (reply.reasoning, reply.text, reply.usage.reasoning_tokens) == ("12", "Hi", 4)
 
@@ -199,7 +257,7 @@ def test_the_cpp_example_streams_a_reply(example, smol):
 def test_clients_retry_only_before_the_first_token(bitsift, example, attempts, expected):
     for generate in (
         lambda address: bitsift.Client(address).generate("a").text,
-        lambda address: asyncio.run(generate_async(bitsift, address, "a")).text,
+        lambda address: Blocking(bitsift, address).generate("a").text,
         lambda address: check(example, address, "a"),
     ):
         with flaky_server(*attempts, ("unreached", None)) as address:

@@ -7,8 +7,8 @@ from typing import Self, TypeVar, Unpack
 import grpc
 
 from bitsift import _messages
-from bitsift._connection import Connection
-from bitsift._types import ChatSettings, Input, Message, Model, Prompt, Reply, Score, Settings
+from bitsift._connection import Attempts, Connection
+from bitsift._types import ChatSettings, Input, Message, Model, Reply, Score, Settings
 
 T = TypeVar("T")
 
@@ -28,17 +28,26 @@ class AsyncClient(Connection):
         await self._channel.close()
 
     async def stream(
-        self, prompt: Input, *, timeout: float | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: Input,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+        **settings: Unpack[Settings],
     ) -> AsyncGenerator[Reply, None]:
         """Continues a text or token ids, or answers messages. Closing it cancels the request."""
         call = _messages.generate(prompt, settings)
-        attempts = self._attempts(timeout)
+        attempts = self._attempts(timeout, request_id)
         while True:
             pieces = self._channel.unary_stream(call.path)(call.request, **attempts.options())
             try:
                 async for piece in pieces:
                     attempts.begin()
-                    yield call.read(piece)
+                    reply = call.read(piece)
+                    if reply.finish_reason:
+                        attempts.hear(await pieces.trailing_metadata())
+                    reply.request_id = attempts.request_id
+                    yield reply
                 return
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))
@@ -46,23 +55,36 @@ class AsyncClient(Connection):
                 pieces.cancel()
 
     async def generate(
-        self, prompt: Input, *, timeout: float | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: Input,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+        **settings: Unpack[Settings],
     ) -> Reply:
         """All that `stream` gives, as one reply."""
         reply = Reply()
-        async for piece in self.stream(prompt, timeout=timeout, **settings):
+        async for piece in self.stream(prompt, timeout=timeout, request_id=request_id, **settings):
             reply.append(piece)
         return reply
 
     async def score(
         self,
-        prompt: Prompt,
+        prompt: Input,
         *,
         model: str = "",
         weight_bits: int | None = None,
         timeout: float | None = None,
+        request_id: str = "",
+        **chat: Unpack[ChatSettings],
     ) -> Score:
-        return await self._ask(_messages.score(prompt, model, weight_bits), timeout)
+        """Scores a text, token ids, or messages as the model's template writes them."""
+        attempts = self._attempts(timeout, request_id)
+        calls = _messages.tokenize_to_score(prompt, model, chat)
+        tokenized = [await self._ask(call, attempts) for call in calls]
+        score = await self._ask(_messages.score(prompt, tokenized, model, weight_bits), attempts)
+        score.request_id = attempts.request_id
+        return score
 
     async def tokenize(
         self,
@@ -70,23 +92,33 @@ class AsyncClient(Connection):
         *,
         model: str = "",
         timeout: float | None = None,
+        request_id: str = "",
         **chat: Unpack[ChatSettings],
     ) -> list[int]:
-        return await self._ask(_messages.tokenize(text, model, chat), timeout)
+        attempts = self._attempts(timeout, request_id)
+        return await self._ask(_messages.tokenize(text, model, chat), attempts)
 
     async def detokenize(
-        self, ids: Sequence[int], *, model: str = "", timeout: float | None = None
+        self,
+        ids: Sequence[int],
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        request_id: str = "",
     ) -> str:
-        return await self._ask(_messages.detokenize(ids, model), timeout)
+        return await self._ask(
+            _messages.detokenize(ids, model), self._attempts(timeout, request_id)
+        )
 
-    async def models(self, *, timeout: float | None = None) -> list[Model]:
-        return await self._ask(_messages.list_models(), timeout)
+    async def models(self, *, timeout: float | None = None, request_id: str = "") -> list[Model]:
+        return await self._ask(_messages.list_models(), self._attempts(timeout, request_id))
 
-    async def _ask(self, call: _messages.Call[T], timeout: float | None) -> T:
-        attempts = self._attempts(timeout)
+    async def _ask(self, call: _messages.Call[T], attempts: Attempts) -> T:
         while True:
             try:
-                send = self._channel.unary_unary(call.path)
-                return call.read(await send(call.request, **attempts.options()))
+                sent = self._channel.unary_unary(call.path)(call.request, **attempts.options())
+                response = await sent
+                attempts.hear(await sent.trailing_metadata())
+                return call.read(response)
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))

@@ -7,8 +7,8 @@ from typing import Self, TypeVar, Unpack
 import grpc
 
 from bitsift import _messages
-from bitsift._connection import Connection
-from bitsift._types import ChatSettings, Input, Message, Model, Prompt, Reply, Score, Settings
+from bitsift._connection import Attempts, Connection
+from bitsift._types import ChatSettings, Input, Message, Model, Reply, Score, Settings
 
 T = TypeVar("T")
 
@@ -28,17 +28,26 @@ class Client(Connection):
         self._channel.close()
 
     def stream(
-        self, prompt: Input, *, timeout: float | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: Input,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+        **settings: Unpack[Settings],
     ) -> Generator[Reply, None, None]:
         """Continues a text or token ids, or answers messages. Closing it cancels the request."""
         call = _messages.generate(prompt, settings)
-        attempts = self._attempts(timeout)
+        attempts = self._attempts(timeout, request_id)
         while True:
             pieces = self._channel.unary_stream(call.path)(call.request, **attempts.options())
             try:
                 for piece in pieces:
                     attempts.begin()
-                    yield call.read(piece)
+                    reply = call.read(piece)
+                    if reply.finish_reason:
+                        attempts.hear(pieces.trailing_metadata())
+                    reply.request_id = attempts.request_id
+                    yield reply
                 return
             except grpc.RpcError as failure:
                 time.sleep(attempts.pause_after(failure))
@@ -46,23 +55,36 @@ class Client(Connection):
                 pieces.cancel()
 
     def generate(
-        self, prompt: Input, *, timeout: float | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: Input,
+        *,
+        timeout: float | None = None,
+        request_id: str = "",
+        **settings: Unpack[Settings],
     ) -> Reply:
         """All that `stream` gives, as one reply."""
         reply = Reply()
-        for piece in self.stream(prompt, timeout=timeout, **settings):
+        for piece in self.stream(prompt, timeout=timeout, request_id=request_id, **settings):
             reply.append(piece)
         return reply
 
     def score(
         self,
-        prompt: Prompt,
+        prompt: Input,
         *,
         model: str = "",
         weight_bits: int | None = None,
         timeout: float | None = None,
+        request_id: str = "",
+        **chat: Unpack[ChatSettings],
     ) -> Score:
-        return self._ask(_messages.score(prompt, model, weight_bits), timeout)
+        """Scores a text, token ids, or messages as the model's template writes them."""
+        attempts = self._attempts(timeout, request_id)
+        calls = _messages.tokenize_to_score(prompt, model, chat)
+        tokenized = [self._ask(call, attempts) for call in calls]
+        score = self._ask(_messages.score(prompt, tokenized, model, weight_bits), attempts)
+        score.request_id = attempts.request_id
+        return score
 
     def tokenize(
         self,
@@ -70,23 +92,31 @@ class Client(Connection):
         *,
         model: str = "",
         timeout: float | None = None,
+        request_id: str = "",
         **chat: Unpack[ChatSettings],
     ) -> list[int]:
-        return self._ask(_messages.tokenize(text, model, chat), timeout)
+        attempts = self._attempts(timeout, request_id)
+        return self._ask(_messages.tokenize(text, model, chat), attempts)
 
     def detokenize(
-        self, ids: Sequence[int], *, model: str = "", timeout: float | None = None
+        self,
+        ids: Sequence[int],
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        request_id: str = "",
     ) -> str:
-        return self._ask(_messages.detokenize(ids, model), timeout)
+        return self._ask(_messages.detokenize(ids, model), self._attempts(timeout, request_id))
 
-    def models(self, *, timeout: float | None = None) -> list[Model]:
-        return self._ask(_messages.list_models(), timeout)
+    def models(self, *, timeout: float | None = None, request_id: str = "") -> list[Model]:
+        return self._ask(_messages.list_models(), self._attempts(timeout, request_id))
 
-    def _ask(self, call: _messages.Call[T], timeout: float | None) -> T:
-        attempts = self._attempts(timeout)
+    def _ask(self, call: _messages.Call[T], attempts: Attempts) -> T:
         while True:
             try:
                 send = self._channel.unary_unary(call.path)
-                return call.read(send(call.request, **attempts.options()))
+                response, ended = send.with_call(call.request, **attempts.options())
+                attempts.hear(ended.trailing_metadata())
+                return call.read(response)
             except grpc.RpcError as failure:
                 time.sleep(attempts.pause_after(failure))

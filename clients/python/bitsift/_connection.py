@@ -1,6 +1,8 @@
 """What the two clients share: the channel, keys, deadlines, retries and errors."""
 
 import random
+import re
+import secrets
 import time
 from dataclasses import dataclass
 from os import PathLike
@@ -10,15 +12,20 @@ from typing import Any
 import grpc
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_ID_HEADER = "x-request-id"
 
 
 class Error(Exception):
-    """A call that failed. `code` is gRPC's name for why, such as `INVALID_ARGUMENT`."""
+    """A call that failed. `code` is gRPC's name for why, such as `INVALID_ARGUMENT`.
 
-    def __init__(self, code: str, message: str) -> None:
+    `request_id` finds the call in the server's log, if it got that far.
+    """
+
+    def __init__(self, code: str, message: str, request_id: str = "") -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
+        self.request_id = request_id
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
@@ -34,17 +41,30 @@ class Tls:
 
 
 class Attempts:
-    """One call's deadline and retries."""
+    """One call's id, deadline and retries."""
 
-    def __init__(self, api_key: str, timeout: float | None, retries: int) -> None:
-        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+    def __init__(self, api_key: str, timeout: float | None, retries: int, request_id: str) -> None:
+        # The server would replace any other, and the caller would search its log in vain.
+        if not re.fullmatch(r"[A-Za-z0-9_.:/-]{0,128}", request_id):
+            raise ValueError("request_id takes at most 128 letters, digits and -_.:/")
+        # Made here, because a call that times out never hears the server's.
+        self.request_id = request_id or secrets.token_hex(8)
+        self._metadata = [(_ID_HEADER, self.request_id)]
+        if api_key:
+            self._metadata.append(("authorization", f"Bearer {api_key}"))
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._pause = 0.25
         self._retries = retries
 
     def options(self) -> dict[str, Any]:
         left = None if self._deadline is None else self._deadline - time.monotonic()
-        return {"timeout": left, "metadata": self._metadata}
+        return {"timeout": left, "metadata": tuple(self._metadata)}
+
+    def hear(self, trailers: Any) -> None:
+        """Takes the id that the server logged, since a proxy may have sent it another."""
+        for name, value in trailers or ():
+            if name == _ID_HEADER:
+                self.request_id = value
 
     def begin(self) -> None:
         """The caller has part of a reply, which another attempt would repeat."""
@@ -59,7 +79,8 @@ class Attempts:
         pause = self._pause * random.uniform(0.5, 1)
         late = self._deadline is not None and time.monotonic() + pause >= self._deadline
         if code not in ("UNAVAILABLE", "RESOURCE_EXHAUSTED") or self._retries < 0 or late:
-            raise Error(code, failure.details()) from None
+            self.hear(failure.trailing_metadata())
+            raise Error(code, failure.details(), self.request_id) from None
         return pause
 
 
@@ -101,5 +122,6 @@ class Connection:
         credentials = grpc.ssl_channel_credentials(*pems)
         self._channel = self._grpc.secure_channel(address, credentials, options)
 
-    def _attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self._api_key, self._timeout if timeout is None else timeout, self._retries)
+    def _attempts(self, timeout: float | None, request_id: str) -> Attempts:
+        seconds = self._timeout if timeout is None else timeout
+        return Attempts(self._api_key, seconds, self._retries, request_id)

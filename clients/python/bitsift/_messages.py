@@ -1,6 +1,7 @@
 """Between the package's types and the service's messages."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from importlib.resources import files
@@ -12,7 +13,6 @@ from bitsift._types import (
     ChatSettings,
     Input,
     Model,
-    Prompt,
     Reply,
     Score,
     Settings,
@@ -65,8 +65,12 @@ def _json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def _is_chat(given: Any) -> bool:
+    return len(given) > 0 and isinstance(given[0], Mapping)
+
+
 def _input(given: Any, chat: Mapping[str, Any], text: str = "prompt") -> dict[str, Any]:
-    if isinstance(given, str) or len(given) == 0 or not isinstance(given[0], Mapping):
+    if not _is_chat(given):
         if chat.get("tools"):
             raise ValueError("tools need a list of messages, not a prompt")
         if names := [name for name, value in chat.items() if value or name == "thinking"]:
@@ -140,9 +144,32 @@ def generate(given: Input, settings: Settings) -> Call[Reply]:
     return _call("Generate", request | {"format": chosen, "tool_choice": tool_choice}, _reply)
 
 
-def score(prompt: Prompt, model: str, weight_bits: int | None) -> Call[Score]:
+def tokenize_to_score(given: Any, model: str, chat: ChatSettings) -> list[Call[list[int]]]:
+    """For a chat: the call for its tokens, and one for the prompt of a reply that it ends with."""
+    settings = _given(chat, ChatSettings.__optional_keys__)
+    if not _is_chat(given):
+        _input(given, settings)  # which refuses them
+        return []
+    ends_with_reply = given[-1].get("role") == "assistant"
+    # Otherwise the template would open one more reply.
+    whole: Any = {"continue_final_message": ends_with_reply} | settings
+    calls = [tokenize(given, model, whole)]
+    if whole["continue_final_message"] and len(given) > 1:
+        calls.append(tokenize(given[:-1], model, {**chat, "continue_final_message": False}))
+    return calls
+
+
+def score(
+    given: Input, tokenized: Sequence[list[int]], model: str, weight_bits: int | None
+) -> Call[Score]:
+    """`tokenized` has the answers to `tokenize_to_score`."""
+    prompt = tokenized[0] if tokenized else given
     request = {"model": model, "weight_bits": weight_bits, **_input(prompt, {})}
-    return _call("Score", request, lambda got: Score(list(got.token_ids), list(got.logprobs)))
+    # A reply's first token may merge with its prompt's last, and then counts as the reply's.
+    reply_tokens = len(prompt) - len(os.path.commonprefix(tokenized)) if tokenized else 0
+    return _call(
+        "Score", request, lambda got: Score(list(got.token_ids), list(got.logprobs), reply_tokens)
+    )
 
 
 def tokenize(given: Input, model: str, chat: ChatSettings) -> Call[list[int]]:

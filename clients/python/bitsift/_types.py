@@ -103,6 +103,8 @@ class Reply:
     usage: Usage | None = None
     reasoning: str = ""
     warnings: list[str] = field(default_factory=list)
+    request_id: str = field(default="", compare=False)
+    """The `id` in the server's log. If a proxy replaces ids, only the last piece has its."""
 
     def append(self, piece: "Reply") -> None:
         self.reasoning += piece.reasoning
@@ -117,6 +119,7 @@ class Reply:
         self.finish_reason = piece.finish_reason
         self.usage = piece.usage
         self.warnings += piece.warnings
+        self.request_id = piece.request_id
 
 
 @dataclass
@@ -124,6 +127,13 @@ class Score:
     token_ids: list[int]
     logprobs: list[float]
     """One for each token after the first."""
+    reply_tokens: int = 0
+    """If a chat ends with the assistant's message: how many of the last tokens that message has."""
+    request_id: str = field(default="", compare=False)
+
+    @property
+    def reply_logprobs(self) -> list[float]:
+        return self.logprobs[-self.reply_tokens :] if self.reply_tokens else []
 
 
 @dataclass
