@@ -55,9 +55,14 @@ absl::Status TakeTurn(const Client& client, const v1::Model& model, const std::s
 
 }  // namespace
 
-absl::Status RunChat(const ReplyFlags& flags) {
+absl::Status RunChat(const ReplyFlags& flags, const Client* local) {
   ASSIGN_OR_RETURN(const v1::GenerateRequest opening, MakeRequest(flags));
-  ASSIGN_OR_RETURN(const Client client, Connect(flags.server, flags.access));
+  std::optional<Client> remote;
+  if (local == nullptr) {
+    ASSIGN_OR_RETURN(Client connected, Connect(flags.server, flags.access));
+    remote.emplace(std::move(connected));
+  }
+  const Client& client = remote ? *remote : *local;
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags));
   if (!model.has_chat_template()) {
     return absl::FailedPreconditionError(absl::StrFormat(

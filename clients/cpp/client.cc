@@ -167,6 +167,9 @@ Client::Client(const std::string& address) : Client(address, ClientOptions()) {}
 Client::Client(const std::string& address, const ClientOptions& options)
     : connection_(std::make_unique<Connection>(OpenChannel(address, options), options)) {}
 
+Client::Client(const std::shared_ptr<grpc::Channel>& channel, int retries)
+    : connection_(std::make_unique<Connection>(channel, ClientOptions{.retries = retries})) {}
+
 Client::Client(Client&&) noexcept = default;
 
 Client::~Client() = default;

@@ -11,6 +11,10 @@
 #include "bitsift/v1/inference.pb.h"
 #include "clients/cpp/client_options.h"
 
+namespace grpc {
+class Channel;
+}
+
 namespace bitsift {
 
 struct CallOptions {
@@ -47,6 +51,9 @@ class Client {
  public:
   // `address` is HOST:PORT. The first call makes the connection.
   explicit Client(const std::string& address);
+  // Over a channel that the caller has made, such as one to a server in the same process.
+  // `retries` is as in ClientOptions.
+  Client(const std::shared_ptr<grpc::Channel>& channel, int retries);
   Client(Client&&) noexcept;
   ~Client();
 

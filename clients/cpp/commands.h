@@ -11,6 +11,8 @@
 
 namespace bitsift {
 
+class Client;
+
 inline constexpr const char* kDefaultGrpcAddress = "127.0.0.1:50051";
 
 // How to be let in. Each of the three paths implies `tls`.
@@ -52,15 +54,22 @@ struct GenerateFlags {
   bool json = false;
 };
 
+// These two ask `local`, if it is not null, in place of the flags' server.
+
 // Streams one reply to standard output.
-absl::Status RunGenerate(const GenerateFlags& flags);
+absl::Status RunGenerate(const GenerateFlags& flags, const Client* local);
 
 // Holds a conversation, a line of standard input a turn.
-absl::Status RunChat(const ReplyFlags& flags);
+absl::Status RunChat(const ReplyFlags& flags, const Client* local);
 
 struct HealthFlags {
-  std::string server;  // empty: the one that this environment would start
+  std::string server = kDefaultGrpcAddress;
   AccessFlags access;
+  // Whether `server` is the one that these variables and this config file would start. The next two
+  // are then its flags.
+  bool is_own = false;
+  std::string http = "127.0.0.1:8000";
+  std::string tls_client_ca;
   bool live = false;
   double timeout = 2;  // seconds
 };

@@ -20,11 +20,16 @@ absl::Status PrintAsJson(ReplyStream& stream) {
 
 }  // namespace
 
-absl::Status RunGenerate(const GenerateFlags& flags) {
+absl::Status RunGenerate(const GenerateFlags& flags, const Client* local) {
   RETURN_IF_ERROR(CheckUtf8("the prompt", flags.prompt));
   ASSIGN_OR_RETURN(v1::GenerateRequest request, MakeRequest(flags.reply));
   request.set_logprobs(flags.logprobs);
-  ASSIGN_OR_RETURN(const Client client, Connect(flags.reply.server, flags.reply.access));
+  std::optional<Client> remote;
+  if (local == nullptr) {
+    ASSIGN_OR_RETURN(Client connected, Connect(flags.reply.server, flags.reply.access));
+    remote.emplace(std::move(connected));
+  }
+  const Client& client = remote ? *remote : *local;
   ASSIGN_OR_RETURN(const v1::Model model, FindModel(client, flags.reply));
 
   // An instruct model that is given a bare question often ends its turn without a word.

@@ -1,7 +1,6 @@
 #include <curl/curl.h>
 
 #include <chrono>
-#include <cstdlib>
 #include <memory>
 
 #include "base/status.h"
@@ -12,11 +11,6 @@ namespace bitsift {
 namespace {
 
 using std::chrono::milliseconds;
-
-std::string Variable(const char* name, const char* fallback) {
-  const char* const value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
-}
 
 absl::StatusOr<bool> AskGrpc(const std::string& server, const AccessFlags& access, bool verify,
                              bool live, milliseconds timeout) {
@@ -55,20 +49,18 @@ absl::StatusOr<bool> AskHttpsUnverified(const std::string& server, bool live,
 absl::Status RunHealth(const HealthFlags& flags) {
   AccessFlags access = flags.access;
   access.api_key.clear();
-  const bool own = flags.server.empty();
-  const std::string server = own ? Variable("BITSIFT_GRPC", kDefaultGrpcAddress) : flags.server;
+  const std::string& server = flags.server;
   // A server's certificate seldom lists loopback, and its issuer's is seldom in the container.
-  const bool verify =
-      access.tls_cert.empty() || !access.tls_ca.empty() || !(own || IsLocalAddress(server));
+  const bool verify = access.tls_cert.empty() || !access.tls_ca.empty() ||
+                      !(flags.is_own || IsLocalAddress(server));
   // Nor need its gRPC port take that certificate from a client. The HTTP probes ask for none.
-  const std::string http = Variable("BITSIFT_HTTP", "127.0.0.1:8000");
   const bool use_http =
-      own && !verify && http != "off" && !Variable("BITSIFT_TLS_CLIENT_CA", "").empty();
+      flags.is_own && !verify && flags.http != "off" && !flags.tls_client_ca.empty();
 
   const auto timeout =
       std::chrono::ceil<milliseconds>(std::chrono::duration<double>(flags.timeout));
   const absl::StatusOr<bool> healthy = use_http
-                                           ? AskHttpsUnverified(http, flags.live, timeout)
+                                           ? AskHttpsUnverified(flags.http, flags.live, timeout)
                                            : AskGrpc(server, access, verify, flags.live, timeout);
   if (absl::IsDeadlineExceeded(healthy.status())) {
     return absl::DeadlineExceededError(

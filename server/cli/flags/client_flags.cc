@@ -1,24 +1,13 @@
 #include "server/cli/flags/client_flags.h"
 
 #include <algorithm>
-#include <limits>
 #include <string>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "server/api/transport/listen_address.h"
 
 namespace bitsift::cli {
 namespace {
-
-absl::StatusOr<std::optional<uint64_t>> ParseSeed(const std::string& text) {
-  if (text == "-1") return std::optional<uint64_t>();
-  if (uint64_t seed = 0; absl::SimpleAtoi(text, &seed)) return std::optional(seed);
-  return Invalid("expected a whole number from -1 to %d, got \"%s\"", UINT64_MAX, text);
-}
-
-constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 
 // gRPC would take a name with no port to mean port 443.
 absl::StatusOr<std::string> ParseServer(const std::string& text) {
@@ -26,55 +15,14 @@ absl::StatusOr<std::string> ParseServer(const std::string& text) {
   return text;
 }
 
-absl::StatusOr<std::vector<int32_t>> ParseIds(const std::string& text) {
-  std::vector<int32_t> ids;
-  for (const absl::string_view id : absl::StrSplit(text, ',')) {
-    if (!absl::SimpleAtoi(id, &ids.emplace_back()))
-      return Invalid("expected token ids with commas between them, got \"%s\"", text);
-  }
-  return ids;
-}
-
-void AddThinkingFlags(CLI::App& app, ReplyFlags& flags) {
-  app.add_option("--reasoning-effort", flags.reasoning_effort, "Such as high; none is no thinking")
-      ->type_name("WORD");
-  AddNumber(app, "--thinking-budget", flags.thinking_budget, 0, kMaxInt,
-            "The most tokens of reasoning");
-  app.add_option("--template-variables", flags.template_variables, "An object, for the template")
-      ->type_name("JSON");
-}
-
-void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
-  AddServerFlags(app, flags.server, flags.access);
-  AddModelNameFlag(app, flags.model);
-  app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
-  AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
-  AddNumber(app, "--min-tokens", flags.min_tokens, 0, kMaxInt, "The shortest reply");
-  for (const sampling::SettingInfo& setting : sampling::kSettings)
-    AddSettingFlag(app, setting, flags);
-  AddParsed(app, "--seed", flags.seed, ParseSeed, "Makes sampling repeatable; -1 is none")
-      ->type_name("N");
-  app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
-      ->type_name("TEXT")
-      ->allow_extra_args(false)
-      ->take_all();
-  AddParsed(app, "--stop-token-ids", flags.stop_token_ids, ParseIds, "End it at these tokens")
-      ->type_name("N,...");
-  app.add_flag("--ignore-eos", flags.ignore_eos, "Carry on past the end-of-text token");
-  AddWeightBitsFlag(app, flags.weight_bits);
-  AddThinkingFlags(app, flags);
-  app.footer("Sampling settings that are not given are the model's own.");
-}
-
-void AddGenerateFlags(CLI::App& app, GenerateFlags& flags) {
-  app.add_option("PROMPT", flags.prompt, "A message for a chat model, or a text for another")
-      ->required()
-      ->type_name("");
-  AddReplyFlags(app, flags.reply);
-  app.add_flag("--raw", flags.raw, "Continue PROMPT as it is, with no chat template")
-      ->excludes("--system", "--reasoning-effort", "--thinking-budget", "--template-variables");
-  AddJsonFlag(app, flags.json);
-  app.add_flag("--logprobs", flags.logprobs, "Add each token's log-probability")->needs("--json");
+// Where a client on the same machine finds a server that listens at `text`.
+absl::StatusOr<std::string> ParseOwnServer(const std::string& text) {
+  ASSIGN_OR_RETURN(api::ListenAddress address, api::ListenAddress::Parse(text));
+  if (address.port == 0) return kDefaultGrpcAddress;
+  // A certificate may list loopback, but never a wildcard address.
+  if (address.host == "0.0.0.0") address.host = "127.0.0.1";
+  if (address.host == "::") address.host = "::1";
+  return address.ToString();
 }
 
 void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
@@ -82,8 +30,13 @@ void AddHealthFlags(CLI::App& app, HealthFlags& flags) {
   app.add_flag("--live", flags.live, "Ask whether it is alive, and not whether it is ready");
   AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds to wait for the answer");
   app.footer(
-      "It works in a server's own environment: without --server it follows BITSIFT_GRPC, it sends\n"
-      "no key, and with --tls-cert and no --tls-ca it does not verify that server's certificate.");
+      "It works with a server's own variables or --config: it sends no key, and with --tls-cert "
+      "and\n"
+      "no --tls-ca it does not verify that server's certificate.");
+  const FlagHeading hidden(app, "");
+  app.add_option("--http", flags.http);
+  app.add_option("--tls-client-ca", flags.tls_client_ca);
+  app.parse_complete_callback([&app, &flags] { flags.is_own = app.count("--server") == 0; });
 }
 
 void AddModelsFlags(CLI::App& app, ModelsFlags& flags) {
@@ -118,7 +71,15 @@ void AddUnloadFlags(CLI::App& app, UnloadFlags& flags) {
 }  // namespace
 
 void AddServerFlags(CLI::App& app, std::string& server, AccessFlags& access) {
-  AddParsed(app, "--server", server, ParseServer, "")->type_name("HOST:PORT")->default_str(server);
+  const FlagHeading heading(app, "Connection");
+  // Through this flag a client follows its server's variable or key, and --server overwrites it.
+  const auto parse_own = [&app](const std::string& text) {
+    return ParseOwnServer(app.count("--server") == 0 ? text : kDefaultGrpcAddress);
+  };
+  AddParsed(app, "--grpc", server, parse_own, "")->group("");
+  AddParsed(app, "--server", server, ParseServer, "Its gRPC address")
+      ->type_name("HOST:PORT")
+      ->default_str(absl::StrCat("BITSIFT_GRPC, or ", kDefaultGrpcAddress));
   app.add_option("--api-key", access.api_key, "One of the server's keys")->type_name("KEY");
   app.add_flag("--tls", access.tls, "Use TLS, and trust the system's authorities");
   app.add_option("--tls-ca", access.tls_ca, "Use TLS, and trust only these certificates")
@@ -145,8 +106,6 @@ void AddSettingFlag(CLI::App& app, const sampling::SettingInfo& setting, ReplyFl
 }
 
 void AddClientCommands(CLI::App& app, Command& chosen) {
-  AddCommand(app, chosen, "generate", "Ask a server for one reply", AddGenerateFlags, RunGenerate);
-  AddCommand(app, chosen, "chat", "Hold a conversation with a server", AddReplyFlags, RunChat);
   AddCommand(app, chosen, "health", "Ask whether a server is ready", AddHealthFlags, RunHealth);
   AddCommand(app, chosen, "models", "List a server's models", AddModelsFlags, RunModels);
   AddCommand(app, chosen, "load", "Have a server load or replace a model", AddLoadFlags, RunLoad);

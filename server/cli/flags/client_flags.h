@@ -1,6 +1,8 @@
 // The flags that the commands which talk to a server share.
 #pragma once
 
+#include <cstdint>
+#include <limits>
 #include <string>
 
 #include "clients/cpp/commands.h"
@@ -9,6 +11,7 @@
 
 namespace bitsift::cli {
 
+inline constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
 inline constexpr double kWeek = 7 * 86400;  // the most for a flag in seconds
 
 // --server, and the key and certificates that let a client in.

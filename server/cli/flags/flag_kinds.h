@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "kernels/devices.h"
 #include "server/cli/command_line.h"
+#include "server/cli/flags/flag_sources.h"
 #include "server/serving/models/loading.h"
 
 namespace bitsift::cli {
@@ -24,6 +25,28 @@ inline constexpr int kMaxCount = 1 << 20;
 inline constexpr int kMaxThreads = 1024;
 inline constexpr const char* kModelHelp =
     "A folder, a .gguf file, or owner/name[:QUANT][@revision]";
+inline constexpr char kNeedsQuotes[] = "unexpected \"%s\"; text with spaces needs quotes";
+
+// The first and the last heading of a command's help.
+inline constexpr const char* kMainGroup = "Options";
+inline constexpr const char* kGeneralGroup = "General";
+
+// While it lives, the flags that are added go under this heading of the help. With an empty
+// heading they are not shown.
+class FlagHeading {
+ public:
+  FlagHeading(CLI::App& app, const std::string& heading)
+      : defaults_(*app.option_defaults()), previous_(defaults_.get_group()) {
+    defaults_.group(heading);
+  }
+  FlagHeading(const FlagHeading&) = delete;
+  FlagHeading& operator=(const FlagHeading&) = delete;
+  ~FlagHeading() { defaults_.group(previous_); }
+
+ private:
+  CLI::OptionDefaults& defaults_;
+  const std::string previous_;
+};
 
 // Adds a flag whose value `parse` turns into a StatusOr of what `target` takes.
 template <typename Target, typename Parse>
@@ -64,8 +87,9 @@ inline absl::StatusOr<std::string> ParseNotEmpty(const std::string& text) {
 }
 
 inline void AddDeviceFlags(CLI::App& app, serving::LoadSettings& flags) {
-  app.add_option("--device", flags.device, "auto, cpu, cuda, cuda:N or reference")
-      ->type_name("NAME")
+  const FlagHeading heading(app, "Device");
+  app.add_option("--device", flags.device, "Or cuda:N, or reference")
+      ->type_name("auto|cpu|cuda")
       ->capture_default_str();
   AddNumber(app, "--threads", flags.threads, 1, kMaxThreads, "CPU threads (default: one a core)");
   AddParsed(app, "--cuda-disable", flags.gpu.fast_paths, FastPathsWithout,
@@ -88,6 +112,7 @@ void AddCommand(CLI::App& app, Command& chosen, const char* name, const char* he
                 Flags defaults = {}) {
   CLI::App& subcommand = *app.add_subcommand(name, help);
   subcommand.footer("");
+  AddConfigFlag(subcommand);
   const auto flags = std::make_shared<Flags>(std::move(defaults));
   add_flags(subcommand, *flags);
   subcommand.callback([&chosen, flags, run] { chosen = [flags, run] { return run(*flags); }; });
@@ -100,7 +125,10 @@ void AddModelCommands(CLI::App& app, Command& chosen);
 
 void AddMeasuringCommands(CLI::App& app, Command& chosen);
 
-// The subcommands that talk to a server.
+// `chat` and `generate`.
+void AddReplyCommands(CLI::App& app, Command& chosen);
+
+// The subcommands that manage a server.
 void AddClientCommands(CLI::App& app, Command& chosen);
 
 void AddLoadTestCommand(CLI::App& app, Command& chosen);

@@ -2,24 +2,28 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <vector>
 
-namespace CLI {  // NOLINT(readability-identifier-naming)
-class App;
-}
+#include "server/cli/flags/command_tree.h"
 
 namespace bitsift::cli {
 
-// Lets variables set the flags of whichever subcommand `arguments` name. It must precede parsing,
-// which then throws if a variable is a near miss of one of that subcommand's.
-void ReadFlagsFromVariables(CLI::App& app, const std::vector<std::string>& arguments);
+// BITSIFT_MAX_BATCH for max-batch.
+std::string VariableFor(const std::string& key);
 
-// The variables that are set, start with BITSIFT_, and mean nothing to any subcommand.
-std::vector<std::string> UnknownVariables(const CLI::App& subcommand);
+// Nothing if the key's variable is unset or empty.
+std::optional<std::string> ValueOfVariable(const std::string& key);
+
+// Throws if a variable that no command reads is a near miss of one of this command's.
+void RefuseMisspeltVariables(const CLI::App& command);
+
+// The variables that are set, start with BITSIFT_, and mean nothing to any command.
+std::vector<std::string> UnknownVariables(const CLI::App& command);
 
 // Throws if one of these flags was not given and its variable is set but empty, as when a secret is
 // missing. For other flags that means unset.
-void RefuseEmptyVariables(const CLI::App& subcommand, std::initializer_list<const char*> flags);
+void RefuseEmptyVariables(const CLI::App& command, std::initializer_list<const char*> flags);
 
 }  // namespace bitsift::cli

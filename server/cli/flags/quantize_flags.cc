@@ -12,6 +12,7 @@ absl::StatusOr<quantizer::Container> ParseContainer(const std::string& text) {
 }
 
 void AddFormatFlags(CLI::App& app, quantizer::Recipe& recipe) {
+  const FlagHeading heading(app, "Formats");
   // CLI11 stores options in the order in which they are added, and the formats depend on this one.
   AddParsed(app, "--export", recipe.container, ParseContainer,
             "compressed-tensors, for vLLM and transformers")

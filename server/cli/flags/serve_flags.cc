@@ -1,8 +1,9 @@
+#include "server/cli/flags/serve_flags.h"
+
 #include <string>
 
 #include "server/cli/flags/flag_variables.h"
 #include "server/cli/flags/model_flags.h"
-#include "server/cli/serve/serve.h"
 
 namespace bitsift::cli {
 namespace {
@@ -31,18 +32,21 @@ absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
 }
 
 void AddPortFlags(CLI::App& app, ServeFlags& flags) {
+  const FlagHeading ports(app, "Ports");
   const auto add = [&app](const char* name, auto& target, const char* type, const char* help) {
     AddParsed(app, name, target, ParseNotEmpty, help)->type_name(type);
   };
-  AddParsed(app, "--grpc", flags.grpc, api::ListenAddress::Parse, "Port 0 picks a free one")
+  AddParsed(app, "--grpc", flags.grpc, api::ListenAddress::Parse,
+            "For gRPC; port 0 picks a free one")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultGrpcAddress);
-  AddParsed(app, "--http", flags.http, ParseHttp, "For the OpenAI API, probes and metrics; or off")
+  AddParsed(app, "--http", flags.http, ParseHttp, "For the page, the HTTP APIs and metrics; or off")
       ->type_name("HOST:PORT")
       ->default_str(kDefaultHttpAddress);
   AddParsed(app, "--compression", flags.compression, ParseOnOrOff, "Accept compressed requests")
       ->type_name("on|off")
       ->default_str("on");
+  const FlagHeading heading(app, "Security");
   SecurityFlags& security = flags.security;
   add("--tls-cert", security.tls_certificate, "FILE", "Serve both ports with TLS");
   add("--tls-key", security.tls_key, "FILE", "The certificate's private key");
@@ -65,6 +69,7 @@ void AddPortFlags(CLI::App& app, ServeFlags& flags) {
 
 void AddOperatingFlags(CLI::App& app, ServeFlags& flags) {
   constexpr double kDay = 86400;
+  const FlagHeading limits(app, "Limits");
   AddNumber(app, "--max-batch", flags.max_batch, 1, kMaxBatch,
             "Requests that a model runs at once");
   AddNumber(app, "--max-queue", flags.max_queue, 0, kMaxCount,
@@ -78,6 +83,7 @@ void AddOperatingFlags(CLI::App& app, ServeFlags& flags) {
             "Output held for a slow reader, in KiB");
   AddNumber(app, "--step-timeout-seconds", flags.step_timeout_seconds, 1.0, kDay,
             "How long a GPU's step may take before it counts as hung");
+  const FlagHeading heading(app, "Stopping and logging");
   AddNumber(app, "--drain-delay-seconds", flags.drain_delay_seconds, 0.0, kDay,
             "How long new requests are taken after SIGTERM");
   AddNumber(app, "--grace-seconds", flags.grace_seconds, 0.0, kDay,
@@ -106,9 +112,19 @@ void AddServeFlags(CLI::App& app, ServeFlags& flags) {
       throw CLI::ValidationError("--name", "it is for one model; give several as NAME=MODEL");
     }
   });
-  AddLoadingFlags(app, flags.model);
-  AddSpeculationFlags(app, flags.model);
   app.add_option("--name", flags.name, "What clients call the model")->type_name("NAME");
+  AddServedModelFlags(app, flags);
+  AddPortFlags(app, flags);
+  AddOperatingFlags(app, flags);
+  app.footer(
+      "The HTTP port has a page at /, the OpenAI and Anthropic APIs at /v1, and /livez, /readyz "
+      "and\n"
+      "/metrics. The gRPC port has bitsift's own API and KServe's.");
+}
+
+}  // namespace
+
+void AddServedModelFlags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--chat-template", flags.chat_template,
                  "A Jinja file, in place of the model's own")
       ->type_name("FILE");
@@ -119,15 +135,13 @@ void AddServeFlags(CLI::App& app, ServeFlags& flags) {
   AddNumber(app, "--memory-fraction", flags.memory_fraction, 0.001, 1.0,
             "The share of free memory to use")
       ->excludes(cache);
-  AddPortFlags(app, flags);
-  AddOperatingFlags(app, flags);
+  AddLoadingFlags(app, flags.model);
+  AddSpeculationFlags(app, flags.model);
 }
 
-}  // namespace
-
 void AddServeCommand(CLI::App& app, Command& chosen, const char* program) {
-  AddCommand(app, chosen, "serve", "Serve models over gRPC", AddServeFlags, RunServe,
-             {.program = program});
+  AddCommand(app, chosen, "serve", "Serve models over gRPC and HTTP, with a page to chat in",
+             AddServeFlags, RunServe, {.program = program});
 }
 
 }  // namespace bitsift::cli
