@@ -1,14 +1,10 @@
 // What can be asked of the commands and their flags, once they are declared.
 #pragma once
 
+#include <CLI/App.hpp>
 #include <set>
 #include <string>
 #include <vector>
-
-namespace CLI {  // NOLINT(readability-identifier-naming)
-class App;
-class Option;
-}  // namespace CLI
 
 namespace bitsift::cli {
 
