@@ -14,6 +14,10 @@
 namespace bitsift::cli {
 namespace {
 
+// toml++ recurses on the parts of a dotted key, so a longer file could overflow the stack.
+constexpr size_t kMaxConfigBytes = size_t{32} << 10;
+constexpr int kMaxTableDepth = 8;
+
 absl::StatusOr<ConfigValue> ToConfigValue(const toml::node& node) {
   using Kind = ConfigValue::Kind;
   if (const auto* text = node.as_string()) {
@@ -41,12 +45,14 @@ absl::Status AddConfigTable(const std::string& path, const std::string& name,
   for (const auto& [spelling, node] : table) {
     std::string key(spelling.str());
     std::ranges::replace(key, '_', '-');
+    const std::string place = absl::StrCat(path, ":", node.source().begin.line);
     if (node.is_table()) {
+      if (std::ranges::count(name, '.') >= kMaxTableDepth)
+        return Invalid("%s: the table [%s] has more tables in it", place, name);
       const std::string inner = name.empty() ? key : absl::StrCat(name, ".", key);
       RETURN_IF_ERROR(AddConfigTable(path, inner, *node.as_table(), tables));
       continue;
     }
-    const std::string place = absl::StrCat(path, ":", node.source().begin.line);
     absl::StatusOr<ConfigValue> value = ToConfigValue(node);
     RETURN_IF_ERROR(WithContext(value.status(), absl::StrCat(place, ": ", key)));
     value->place = place;
@@ -60,6 +66,8 @@ absl::Status AddConfigTable(const std::string& path, const std::string& name,
 
 absl::StatusOr<ConfigTables> ReadConfigFile(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  if (text.size() > kMaxConfigBytes)
+    return Invalid("%s: expected at most %d KiB", path, kMaxConfigBytes >> 10);
   try {
     ConfigTables tables;
     RETURN_IF_ERROR(AddConfigTable(path, "", toml::parse(text), tables));

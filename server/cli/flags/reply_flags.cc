@@ -98,8 +98,8 @@ void RefuseUnquotedPrompt(const CLI::App& app, const WithModelFlags<GenerateFlag
   if (!flags.model || !OriginOf(*app.get_option("MODEL")).empty()) return;
   if (flags.model->find('/') != std::string::npos || std::filesystem::exists(*flags.model, error))
     return;
-  throw CLI::ValidationError(absl::StrCat(absl::StrFormat(kNeedsQuotes, flags.client.prompt),
-                                          ", and \"", *flags.model, "\" names no model"));
+  throw CLI::ValidationError(absl::StrFormat(kNeedsQuotes, flags.client.prompt) +
+                             ", and a MODEL before it must be a path or owner/name");
 }
 
 void AddGenerateFlags(CLI::App& app, WithModelFlags<GenerateFlags>& all) {

@@ -87,7 +87,9 @@ Completions ValuesOf(CLI::Option& option) {
   if (!Accepts(option, "anything")) absl::StrAppend(&help, " ", option.get_description());
   Completions found;
   for (const absl::string_view word : absl::StrSplit(help, absl::ByAnyChar(" ,;|()"))) {
-    if (!word.empty() && Accepts(option, std::string(word))) found.meanings[std::string(word)];
+    // A shell would expand "*".
+    if (!word.empty() && word != "*" && Accepts(option, std::string(word)))
+      found.meanings.emplace(word, "");
   }
   return found;
 }

@@ -90,6 +90,8 @@ def test_reads_files_as_editors_save_them(config):
         ("api-key = []", "got an empty one"),
         ('api-key = "a\\u0000hunter2"', "NUL"),
         ("\n\napi-key = hunter2", "a.toml:3: expected TOML"),
+        pytest.param("a." * 16_000 + "a = 1", "has more tables in it", id="deep"),
+        pytest.param("a." * 200_000 + "a = 1", "at most 32 KiB", id="long"),
         ("quantize: int8", "a.toml:1: expected TOML"),
         ("kv-cache-mb = 8\nmemory-fraction = 0.5", "a.toml:2 sets memory-fraction"),
     ],
