@@ -30,6 +30,8 @@ function explain({ message, code }) {
       return `The server refuses calls from this address. Start it with --allow-origin ${location.origin}`;
     case "context_length_exceeded":
       return `Start a new chat, or send less: ${message}.`;
+    case "not_serving":
+      return `The server is not ready: ${message}.`;
     default:
       return `The server says: ${message}.`;
   }
@@ -49,7 +51,10 @@ async function call(path, options) {
   throw new ApiError(message, response.status);
 }
 
-const get = (path) => call(path, { signal: AbortSignal.timeout(QUICK_CALL_TIMEOUT_MS) });
+function get(path, signal) {
+  const timeout = AbortSignal.timeout(QUICK_CALL_TIMEOUT_MS);
+  return call(path, { signal: signal ? AbortSignal.any([signal, timeout]) : timeout });
+}
 
 export async function listModels() {
   const response = await get("v1/models");
@@ -58,8 +63,8 @@ export async function listModels() {
 
 // Gives each model's name its metrics, without their prefix. Null if there is no answer, which need
 // not stop a chat: a gateway may keep /metrics to itself.
-export async function readMetrics() {
-  const text = await get("metrics")
+export async function readMetrics(signal) {
+  const text = await get("metrics", signal)
     .then((response) => response.text())
     .catch(() => null);
   if (text === null) return null;

@@ -1,23 +1,12 @@
 // The list of turns: it runs them one at a time, shows them, and keeps them over a reload.
 
-import { announce, byId } from "./dom.js";
+import { announce, byId, keepingEndInView, scrollToEnd } from "./dom.js";
 import { currentSettings } from "./settings.js";
 import { storedTurns } from "./storage.js";
 import { answer, isOver } from "./turn.js";
 import { describeTurn, TurnView } from "./turn_view.js";
 
-// A reader who has scrolled further than this from the end is left there.
-const FOLLOW_WITHIN_PX = 48;
-
 const scroller = byId("scroller");
-
-const scrollToEnd = () => scroller.scrollTo({ top: scroller.scrollHeight });
-
-function keepingEndInView(change) {
-  const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
-  change();
-  if (below < FOLLOW_WITHIN_PX) scrollToEnd();
-}
 
 // Events can come much faster than frames.
 function oncePerFrame(draw) {
@@ -40,7 +29,7 @@ export class Conversation {
       if (!isOver(reply)) reply.state = "stopped";
     }
     for (const turn of this.#turns) this.#show(turn);
-    scrollToEnd();
+    scrollToEnd(scroller);
     addEventListener("pagehide", () => this.#save());
   }
 
@@ -58,14 +47,14 @@ export class Conversation {
     const view = this.#show(turn);
     this.#running = new AbortController();
     this.#handlers.onChange();
-    scrollToEnd();
+    scrollToEnd(scroller);
     announce("Answering.");
 
     await answer(turn, {
       earlierTurns,
       settings: currentSettings(),
       signal: this.#running.signal,
-      onChange: oncePerFrame(() => keepingEndInView(() => view.update())),
+      onChange: oncePerFrame(() => keepingEndInView(scroller, () => view.update())),
     });
 
     this.#running = null;

@@ -1,6 +1,9 @@
 // Strings enter the document only as text nodes. The server's Content-Security-Policy makes any
 // other way, such as innerHTML, throw.
 
+// A reader who has scrolled further than this from the end is left there.
+const FOLLOW_WITHIN_PX = 32;
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, children = []) {
@@ -24,6 +27,14 @@ export function updateChildren(parent, children) {
   while (children[kept]?.isEqualNode(parent.childNodes[kept] ?? null)) kept++;
   while (parent.childNodes.length > kept) parent.lastChild.remove();
   for (const child of children.slice(kept)) parent.append(child);
+}
+
+export const scrollToEnd = (node) => node.scrollTo({ top: node.scrollHeight });
+
+export function keepingEndInView(node, change) {
+  const below = node.scrollHeight - node.scrollTop - node.clientHeight;
+  change();
+  if (below < FOLLOW_WITHIN_PX) scrollToEnd(node);
 }
 
 // Has screen readers say `text`.

@@ -11,7 +11,7 @@ import {
 } from "./format.js";
 
 // The width of a chart's viewBox.
-const HISTORY_LENGTH = 40;
+const HISTORY_LENGTH = 30;
 
 // `value` takes the model's metrics and the rate of each since the reading before. Where it is not
 // finite, the figure keeps its last reading. A chart's top is at least `scale`.

@@ -9,7 +9,7 @@ import { storedModel, storedPrecision } from "./storage.js";
 import { newTurn } from "./turn.js";
 import { watchServer } from "./watch.js";
 
-const NO_MODEL = "No model is loaded. This page will carry on as soon as one is.";
+const NO_MODEL = "No model is loaded. This page carries on as soon as one is.";
 
 const composer = byId("composer");
 const prompt = byId("prompt");

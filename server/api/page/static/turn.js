@@ -5,6 +5,8 @@ import { readMetrics, streamEvents } from "./api.js";
 
 // Without a limit /v1/completions gives 16 tokens, and a base model seldom ends by itself.
 const COMPLETION_TOKENS = 256;
+// A first reply that repeats itself for ever would keep the second from starting.
+const COMPARED_TOKENS = 1024;
 // Over less time than this, a speed says more about the network than about the model.
 const SHORTEST_TIMED_MS = 20;
 const SAMPLING_SETTINGS = ["temperature", "top_k", "top_p", "min_p", "seed"];
@@ -40,15 +42,21 @@ function sameDraws(settings) {
   return { seed: settings.seed ?? crypto.getRandomValues(new Uint32Array(1))[0] };
 }
 
+function defaultMaxTokens(turn) {
+  if (!turn.isChat) return COMPLETION_TOKENS;
+  return turn.replies.length > 1 ? COMPARED_TOKENS : undefined;
+}
+
 function requestFor(turn, earlierTurns, { system, reasoning_effort, ...sampling }) {
   const request = {
+    max_tokens: defaultMaxTokens(turn),
     ...sampling,
     ...(turn.replies.length > 1 && sameDraws(sampling)),
     model: turn.model,
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
   };
-  if (!turn.isChat) return { max_tokens: COMPLETION_TOKENS, ...request, prompt: turn.prompt };
+  if (!turn.isChat) return { ...request, prompt: turn.prompt };
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
     ...earlierTurns.flatMap(messagesOf),
@@ -94,7 +102,7 @@ function countBytes(reply, before, after) {
 // had both would read all 8 bits.
 export async function answer(turn, { earlierTurns, settings, signal, onChange }) {
   const request = requestFor(turn, earlierTurns, settings);
-  const readCounters = async () => (await readMetrics())?.get(turn.model);
+  const readCounters = async () => (await readMetrics(signal))?.get(turn.model);
   for (const reply of turn.replies) {
     try {
       signal.throwIfAborted();

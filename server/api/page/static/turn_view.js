@@ -1,6 +1,13 @@
 // Shows a turn, and says it in words for screen readers.
 
-import { announce, element, fromTemplate, setText, updateChildren } from "./dom.js";
+import {
+  announce,
+  element,
+  fromTemplate,
+  keepingEndInView,
+  setText,
+  updateChildren,
+} from "./dom.js";
 import {
   bytesReading,
   formatCount,
@@ -14,6 +21,8 @@ import { renderMarkdown } from "./markdown.js";
 import { isOver } from "./turn.js";
 
 const COPIED_MS = 1500;
+// The difference between two replies' shares of guessed tokens that calls for a caveat.
+const NOTABLE_SPECULATION = 0.05;
 
 const titleOf = (turn, reply) => (reply.bits ? `${reply.bits} bits` : turn.model);
 
@@ -31,11 +40,23 @@ function countsOf({ usage, firstTokenMs, shared }) {
   const counts = [
     formatCount(usage.completion_tokens, "token"),
     `first in ${formatDuration(firstTokenMs)}`,
-    cached > 0 && `${cached} from the cache`,
+    cached > 0 && `${cached} cached`,
     usage.accepted_draft_tokens > 0 && `${usage.accepted_draft_tokens} speculated`,
     shared && "ran beside other requests",
   ];
-  return counts.filter(Boolean).join(" · ");
+  // A line may break only between two counts.
+  return counts
+    .filter(Boolean)
+    .map((count) => count.replaceAll(" ", "\u00a0"))
+    .join(" · ");
+}
+
+// A reply that repeats itself is mostly guessed, and so looks fast whatever its weights.
+function caveatOn(replies) {
+  const shares = replies.map(({ usage }) => usage.accepted_draft_tokens / usage.completion_tokens);
+  if (Math.abs(shares[0] - shares[1]) < NOTABLE_SPECULATION) return "";
+  const guessed = shares.map(formatPercent).join(" and ");
+  return ` That is not the weights alone: speculation gave ${guessed} of their tokens.`;
 }
 
 function verdictOn({ replies: [narrow, wide] }) {
@@ -47,7 +68,7 @@ function verdictOn({ replies: [narrow, wide] }) {
     Number.isFinite(speedUp) && `ran ${speedUp.toFixed(2)} times as fast`,
     narrow.text === wide.text && "gave the same text",
   ];
-  return `${new Intl.ListFormat("en").format(facts.filter(Boolean))}.`;
+  return `${new Intl.ListFormat("en").format(facts.filter(Boolean))}.${caveatOn([narrow, wide])}`;
 }
 
 export function describeTurn(turn) {
@@ -115,7 +136,9 @@ export class TurnView {
 
   update() {
     const turn = this.#turn;
-    for (const [i, node] of this.#replyNodes.entries()) showReply(node, turn.replies[i], turn);
+    for (const [i, node] of this.#replyNodes.entries()) {
+      keepingEndInView(node.querySelector(".body"), () => showReply(node, turn.replies[i], turn));
+    }
     setText(this.node.querySelector(".verdict"), verdictOn(turn));
     this.node.querySelector(".again").hidden = !turn.replies.every(isOver);
   }
@@ -126,6 +149,7 @@ export class TurnView {
     node.ariaLabel = titleOf(turn, reply);
     setText(node.querySelector("h2"), titleOf(turn, reply));
     if (reply.bits) node.dataset.bits = reply.bits;
+    if (turn.replies.length > 1) node.querySelector(".body").tabIndex = 0;
 
     const choice = node.querySelector(".choose");
     choice.hidden = !turn.isChat || turn.replies.length === 1;

@@ -6,7 +6,8 @@ const POLL_INTERVAL_MS = 1000;
 
 // Changes when a model is loaded, unloaded, or replaced by one of another size.
 function fingerprintOf(metrics) {
-  return JSON.stringify([...(metrics ?? [])].map(([name, one]) => [name, one.model_memory_bytes]));
+  if (!metrics) return "unknown";
+  return JSON.stringify([...metrics].map(([name, one]) => [name, one.model_memory_bytes]));
 }
 
 // Returns a function that starts afresh, as is needed after a change of key.
@@ -20,7 +21,7 @@ export function watchServer({ onMetrics, onModels, onError }) {
     clearTimeout(timer);
     const thisPoll = ++latestPoll;
     const metrics = await readMetrics();
-    const fingerprint = fingerprintOf(metrics) + Boolean(metrics);
+    const fingerprint = fingerprintOf(metrics);
     const listing = fingerprint === listedFor ? null : await listModels().catch((error) => error);
     if (thisPoll !== latestPoll) return;
 
