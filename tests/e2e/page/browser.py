@@ -12,6 +12,7 @@ TIMEOUT_MS = 60_000
 FLAGS = [
     "--disable-background-networking",
     "--disable-gpu",
+    "--disable-lcd-text",
     "--no-proxy-server",
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
