@@ -41,6 +41,7 @@ class FlagHeading {
   }
   FlagHeading(const FlagHeading&) = delete;
   FlagHeading& operator=(const FlagHeading&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): CLI11 has accepted that heading before.
   ~FlagHeading() { defaults_.group(previous_); }
 
  private:

@@ -127,7 +127,7 @@ absl::Status RunWithModel(const WithModelFlags<ClientFlags>& flags,
 }
 
 absl::Status RunChatCommand(const WithModelFlags<ReplyFlags>& flags) {
-  const absl::Status status = RunWithModel(flags, RunChat);
+  absl::Status status = RunWithModel(flags, RunChat);
   if (flags.model || !absl::IsUnavailable(status)) return status;
   return absl::UnavailableError(
       absl::StrCat(status.message(), " (`bitsift chat MODEL` needs no server)"));
