@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "base/status.h"
-#include "clients/cpp/client.h"
 #include "server/api/native/inference_service.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"

@@ -4,7 +4,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "clients/cpp/commands.h"
+#include "clients/cpp/client.h"
 #include "server/cli/serve/serve.h"
 
 namespace bitsift::cli {
