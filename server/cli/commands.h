@@ -40,7 +40,12 @@ struct EvalFlags {
 absl::Status RunEval(const EvalFlags& flags);
 
 struct InspectFlags {
-  serving::LoadSettings model;
+  serving::LoadSettings model = {.speculation = model::Speculation::kAuto};
+  int context = 0;  // these four as `serve` takes them, and 0 if they are not given
+  int max_batch = 0;
+  int kv_cache_mb = 0;
+  double memory_fraction = 0;
+  double memory_mb = 0;  // 0: what the device has free
   bool json = false;
 };
 

@@ -7,14 +7,26 @@
 
 namespace bitsift::model {
 
+std::vector<TensorSummary> SummarizeTensors(const WeightSource& source) {
+  std::vector<TensorSummary> tensors;
+  tensors.reserve(source.tensors().size());
+  for (const TensorSpec& spec : source.tensors()) tensors.push_back(source.Summarize(spec));
+  return tensors;
+}
+
 ModelInfo DescribeWeights(const WeightSource& source) {
+  return DescribeWeights(source, SummarizeTensors(source));
+}
+
+ModelInfo DescribeWeights(const WeightSource& source, std::span<const TensorSummary> tensors) {
   ModelInfo info{.architecture = std::string(source.model().architecture),
                  .trained_context = source.model().context,
                  .notes = source.notes()};
   std::map<std::string, int64_t> format_bytes;
-  for (const TensorSpec& spec : source.tensors()) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorSpec& spec = source.tensors()[i];
+    const TensorSummary& tensor = tensors[i];
     if (source.Borrows(spec)) continue;
-    const TensorSummary tensor = source.Summarize(spec);
     info.parameters += tensor.parameters;
     info.weight_bytes += tensor.bytes;
     if (spec.role == TensorRole::kLayerMatrix || spec.role == TensorRole::kExpertMatrix)

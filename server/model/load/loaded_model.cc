@@ -11,13 +11,11 @@
 #include "server/model/checks/self_check.h"
 #include "server/model/heads/head_copy.h"
 #include "server/model/load/description.h"
+#include "server/model/load/joint_plan.h"
 #include "server/model/run/hang_watch.h"
 
 namespace bitsift::model {
 namespace {
-
-constexpr const char* kDraftModel = "the draft model";
-constexpr const char* kMtpHead = "the MTP head";
 
 // That of the first layer's first matrix stands for all.
 Codec LayerCodec(const WeightSource& source) {
@@ -67,21 +65,23 @@ class JointLoader {
   // After a failure, queued work may still use the weights.
   ~JointLoader() { backend_.Finish().IgnoreError(); }
 
-  absl::StatusOr<LoadedModels> Load(const std::filesystem::path& path) && {
-    ASSIGN_OR_RETURN(budget_, MemoryBudget::Measure(info(), options_, backend_));
+  absl::StatusOr<LoadedModels> Load(const std::filesystem::path& path,
+                                    const FreeMemory& memory) && {
+    ASSIGN_OR_RETURN(const MemoryBudget budget,
+                     MemoryBudget::Create(info(), options_, memory, backend_));
+    planner_.emplace(model_.ToPlan(), budget, options_, backend_);
     if (options_.draft) RETURN_IF_ERROR(WithContext(OpenDraftModel(), kDraftModel));
     if (options_.speculation == Speculation::kMtp)
       RETURN_IF_ERROR(WithContext(OpenMtpHead(), "cannot speculate with an MTP head"));
-    RETURN_IF_ERROR(CheckFit());
+    RETURN_IF_ERROR(planner_->Plan());
+    RETURN_IF_ERROR(planner_->CheckRoomToLoad());
 
     RETURN_IF_ERROR(Verify(path, options_));
     RETURN_IF_ERROR(ReadWeights(model_));
     RETURN_IF_ERROR(Probe(model_));
     if (drafter_) RETURN_IF_ERROR(WithContext(LoadDrafter(), drafter_->name));
-    const absl::StatusOr<MemoryPlan> plan = Plan();
     // The first plan fitted, so only a format that a probe has widened can make this one fail.
-    if (!plan.ok()) return WithContext(plan.status(), absl::StrJoin(ProbeNotes(), "; "));
-    plan_ = *plan;
+    RETURN_IF_ERROR(WithContext(planner_->Plan(), absl::StrJoin(ProbeNotes(), "; ")));
 
     if (options_.speculation == Speculation::kAuto && !drafter_ && model_.source.stores_mtp_head())
       RETURN_IF_ERROR(AddMtpHead());
@@ -109,21 +109,7 @@ class JointLoader {
 
   absl::Status SetDrafter(WeightSource source, const char* name) {
     drafter_.emplace(std::move(source), DrafterOptions(options_, name), name);
-    ASSIGN_OR_RETURN(const MemoryBudget own,
-                     MemoryBudget::Measure(drafter_->loaded.info, drafter_->options, backend_));
-    drafter_bytes_ = own.weight_bytes();
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<MemoryPlan> Plan(int64_t more_weights = 0) const {
-    return PlanMemory(model_.ToPlan(), drafter_ ? std::optional(drafter_->ToPlan()) : std::nullopt,
-                      budget_->WithMoreWeights(drafter_bytes_ + more_weights), options_, backend_);
-  }
-
-  absl::Status CheckFit() const {
-    absl::Status status = Plan().status();
-    if (!drafter_ || !absl::IsResourceExhausted(status)) return status;
-    return WithContext(status, absl::StrFormat("with %s", drafter_->name));
+    return planner_->SetDrafter(drafter_->ToPlan(), drafter_->loaded.info, name);
   }
 
   static absl::Status Verify(const std::filesystem::path& path, const ModelOptions& options) {
@@ -145,6 +131,10 @@ class JointLoader {
   }
 
   absl::Status SetPrecisions(PendingModel& pending) {
+    if (const auto limits = LongProbeLimits(pending.loaded.spec, options_, backend_.device())) {
+      const Forward probe(pending.loaded.spec, *limits);
+      RETURN_IF_ERROR(backend_.Reserve(probe.largest_ops()).status());
+    }
     std::vector<float> hidden_states;
     if (pending.loaded.spec.is_mtp_head()) {
       ASSIGN_OR_RETURN(hidden_states, SampleHiddenStates(model_.loaded.spec, backend_,
@@ -173,61 +163,32 @@ class JointLoader {
     return status;
   }
 
-  // A plan that may take the place of `plan_`, as it costs neither context nor room to be replaced.
-  absl::StatusOr<MemoryPlan> PlanAtNoCost(int64_t more_weights = 0) const {
-    ASSIGN_OR_RETURN(MemoryPlan plan, Plan(more_weights));
-    if (plan.model.limits.context < plan_.model.limits.context) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("it would shorten the context from %d to %d tokens (see --context)",
-                          plan_.model.limits.context, plan.model.limits.context));
-    }
-    if (options_.sharing.may_be_replaced && plan_.fits_replacement && !plan.fits_replacement) {
-      return absl::ResourceExhaustedError(
-          "it would leave no room for a replacement of the model (see --context)");
-    }
-    return plan;
-  }
-
   // Only a failure of the device, or an abandoned load, is more than a note.
   absl::Status AddMtpHead() {
     absl::Status status = OpenMtpHead();
-    if (status.ok()) status = PlanAtNoCost().status();
+    if (status.ok()) status = planner_->CheckCostsNothing();
     if (status.ok()) status = ReadWeights(*drafter_);
     if (absl::IsCancelled(status)) return status;
     if (status.ok()) {
       RETURN_IF_ERROR(WithContext(Probe(*drafter_), kMtpHead));
-      const absl::StatusOr<MemoryPlan> plan = PlanAtNoCost();
-      status = plan.status();
-      if (plan.ok()) plan_ = *plan;
+      status = planner_->PlanAtNoCost();
     }
     if (status.ok()) return status;
-    info().notes.push_back(absl::StrFormat("%s is not loaded: %s", kMtpHead, status.message()));
+    planner_->DropMtpHead(status, info().notes);
     RETURN_IF_ERROR(backend_.Finish());
     drafter_.reset();
-    drafter_bytes_ = 0;
     return absl::OkStatus();
   }
 
-  bool MayScan() const { return !options_.full_head && !backend_.device().forbids_rescoring; }
-
   absl::Status AddHeadCopy() {
-    const int64_t bytes = HeadCopyBytes(model_.source);
-    if (bytes == 0 || !MayScan()) return absl::OkStatus();
-    const absl::StatusOr<MemoryPlan> plan = PlanAtNoCost(bytes);
-    if (!plan.ok()) {
-      info().notes.push_back(absl::StrFormat(
-          "decoding reads the whole head, as its 4-bit copy would need %d MiB more (see --context)",
-          MiB(bytes)));
-      return absl::OkStatus();
-    }
+    const int64_t bytes = planner_->AddHeadCopy(HeadCopyBytes(model_.source), info().notes);
+    if (bytes == 0) return absl::OkStatus();
     DeviceWeights& weights = model_.loaded.weights;
     ASSIGN_OR_RETURN(weights.matrices.emplace_back(),
                      LoadHeadCopy(model_.source, backend_, options_.threads));
     weights.model.ends.head_copy = weights.matrices.back().get();
-    plan_ = *plan;
     model_.loaded.reads.ScanCopy(bytes);
     info().weight_bytes += bytes;
-    info().device_bytes += bytes;
     return absl::OkStatus();
   }
 
@@ -242,21 +203,23 @@ class JointLoader {
   void Describe() {
     ModelInfo& whole = info();
     whole.device = backend_.device();
-    whole.device_bytes += budget_->weight_bytes() + drafter_bytes_;
+    whole.device_bytes += planner_->weight_bytes();
     whole.cached_experts = model_.loaded.weights.cached_experts;
-    whole.selective_head = MayScan() && Head::CanScan(model_.loaded.weights.model.ends);
+    whole.selective_head =
+        planner_->MayScanHead() && Head::CanScan(model_.loaded.weights.model.ends);
     std::ranges::move(ProbeNotes(), std::back_inserter(whole.notes));
-    DescribePlan(plan_, options_, whole);
+    DescribePlan(planner_->plan(), options_, whole);
     if (drafter_) DescribeDrafter(drafter_->loaded.spec, drafter_->loaded.info, whole);
   }
 
   LoadedModels TakeModels() {
     Describe();
     LoadedModels models = {std::move(model_.loaded)};
-    models.model.plan = plan_.model;
+    models.model.plan = planner_->plan().model;
     // A drafter's runs are never coarse, so its limits need no codec, and it gets no such graphs.
     models.model.plan.limits.codec = LayerCodec(model_.source);
-    if (drafter_) models.drafter.emplace(std::move(drafter_->loaded)).plan = *plan_.drafter;
+    if (drafter_)
+      models.drafter.emplace(std::move(drafter_->loaded)).plan = *planner_->plan().drafter;
     return models;
   }
 
@@ -264,9 +227,7 @@ class JointLoader {
   Backend& backend_;
   PendingModel model_;
   std::optional<PendingModel> drafter_;
-  std::optional<MemoryBudget> budget_;  // from before any weight was read, with the model's only
-  int64_t drafter_bytes_ = 0;           // of its weights on the device
-  MemoryPlan plan_;
+  std::optional<JointPlanner> planner_;
 };
 
 }  // namespace
@@ -275,8 +236,9 @@ absl::StatusOr<LoadedModels> LoadAndPlan(const std::filesystem::path& path,
                                          const ModelOptions& options, Backend& backend) {
   if (options.draft && options.speculation != Speculation::kAuto)
     return Invalid("a draft model needs --speculate auto");
+  const FreeMemory memory = FreeMemory::Measure(backend);
   ASSIGN_OR_RETURN(WeightSource source, WeightSource::Open(path, options.weights));
-  return JointLoader(std::move(source), options, backend).Load(path);
+  return JointLoader(std::move(source), options, backend).Load(path, memory);
 }
 
 }  // namespace bitsift::model

@@ -184,7 +184,8 @@ class MemoryPlanner {
 
     MemoryPlan plan = {.model = model_.plan(),
                        .scratch_bytes = scratch_bytes,
-                       .cache_bytes = CacheBytes(limits.pages, limits.context)};
+                       .cache_bytes = CacheBytes(limits.pages, limits.context),
+                       .sequence_bytes = BytesOf(limits.context).least};
     if (drafter_) plan.drafter = drafter_->plan();
     plan.fits_replacement =
         budget_.FitsReplacement(scratch_bytes, plan.cache_bytes, BytesOf(limits.context));
@@ -248,15 +249,20 @@ class MemoryPlanner {
   int64_t ScratchBytes() const {
     std::deque<Forward> forwards;  // which hold the shapes that their operations point to
     std::vector<Op> largest;
-    const auto own_bytes = [&](const RunnerPlanner& runner) {
-      const Forward& forward = forwards.emplace_back(runner.model(), runner.plan().forward);
+    const auto add = [&](const ModelSpec& model, const ForwardLimits& limits) -> const Forward& {
+      const Forward& forward = forwards.emplace_back(model, limits);
       largest.insert(largest.end(), forward.largest_ops().begin(), forward.largest_ops().end());
-      return forward.DeviceBytes() + runner.ScratchBytes();
+      return forward;
+    };
+    const auto own_bytes = [&](const RunnerPlanner& runner) {
+      if (const auto probe = LongProbeLimits(runner.model(), options_, backend_.device()))
+        add(runner.model(), *probe);
+      return add(runner.model(), runner.plan().forward).DeviceBytes() + runner.ScratchBytes();
     };
     int64_t bytes = own_bytes(model_);
     if (drafter_) bytes += own_bytes(*drafter_);
     if (!backend_.device().shares_host_memory)
-      bytes += DriverCodeBytes(backend_.memory().total_bytes);
+      bytes += DriverCodeBytes(budget_.memory().device.total_bytes);
     return bytes + backend_.ScratchBytes(largest);
   }
 
@@ -269,6 +275,14 @@ class MemoryPlanner {
 };
 
 }  // namespace
+
+std::optional<ForwardLimits> LongProbeLimits(const ModelSpec& model, const ModelOptions& options,
+                                             const DeviceInfo& device) {
+  constexpr int kMostProbeTokens = 256;
+  if (options.weights.random || !device.shares_host_memory) return std::nullopt;
+  const int tokens = std::min(kMostProbeTokens, model.context);
+  return ForwardLimits::For(device, tokens, 1, tokens);
+}
 
 absl::StatusOr<MemoryPlan> PlanMemory(ModelToPlan model, std::optional<ModelToPlan> drafter,
                                       const MemoryBudget& budget, const ModelOptions& options,

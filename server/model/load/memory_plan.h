@@ -27,8 +27,9 @@ struct MemoryPlan {
   RunnerPlan model;
   std::optional<RunnerPlan> drafter;
 
-  int64_t scratch_bytes = 0;  // with the back end's own, its driver's, and the RoPE tables
-  int64_t cache_bytes = 0;    // with the token history and any hidden states
+  int64_t scratch_bytes = 0;   // with the back end's own, its driver's, and the RoPE tables
+  int64_t cache_bytes = 0;     // with the token history and any hidden states
+  int64_t sequence_bytes = 0;  // of the cache, for one sequence of the whole context
   bool fits_replacement = false;
 };
 
@@ -44,6 +45,12 @@ inline constexpr int64_t kHistoryPageBytes = kPageTokens * sizeof(int32_t);
 inline int64_t SampleBytes(const StepLimits& limits) {
   return int64_t{sizeof(SampleResult)} * (limits.tokens + 1);
 }
+
+// Of the longest probe that ChoosePrecisions may run, where it is longer than a step. The back
+// end's scratch memory serves it whether it runs or not, so that the plan does not depend on the
+// weights.
+std::optional<ForwardLimits> LongProbeLimits(const ModelSpec& model, const ModelOptions& options,
+                                             const DeviceInfo& device);
 
 // Planning needs no weights and allocates nothing, so a model that cannot fit can fail at once.
 // Also checks the options.

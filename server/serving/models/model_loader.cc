@@ -7,8 +7,11 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/system/mapped_file.h"
+#include "base/system/process_limits.h"
 #include "base/utf8.h"
+#include "server/model/fit/forecast.h"
 #include "server/serving/models/draft_loading.h"
+#include "server/serving/models/model_order.h"
 #include "server/text/chat/chat_format.h"
 #include "server/text/chat/chat_template_file.h"
 
@@ -52,20 +55,13 @@ absl::StatusOr<std::optional<text::ModelText>> LoadText(
   return text::ModelText::Parse(documents);
 }
 
-absl::StatusOr<int64_t> WeightBytes(const std::filesystem::path& path,
-                                    const LoadSettings& settings) {
-  ASSIGN_OR_RETURN(const model::ModelSummary summary, model::InspectModel(path, settings.weights));
-  int64_t bytes = 0;
-  for (const model::TensorSummary& tensor : summary.tensors) bytes += tensor.bytes;
-  return bytes;
-}
-
 }  // namespace
 
 absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
                                           const Progress& progress) {
+  LimitMallocArenas();
   ASSIGN_OR_RETURN(device_, OpenDevice(options_.settings));
-  free_at_start_ = device_.backend->memory().free_bytes;
+  free_at_start_ = model::FreeMemory::Measure(*device_.backend).device.free_bytes;
   ASSIGN_OR_RETURN(chat_template_, ReadTemplate(options_.chat_template));
   if (!orders.empty()) first_name_ = orders.front().name;
 
@@ -76,22 +72,45 @@ absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
   for (const LoadOrder& order : orders) {
     absl::StatusOr<Plan> plan = MakePlan(order, progress);
     RETURN_IF_ERROR(naming(plan.status(), order.name));
-    if (!plans.empty()) {
-      const absl::StatusOr<int64_t> bytes = WeightBytes(plan->path, plan->settings);
-      RETURN_IF_ERROR(naming(bytes.status(), order.name));
-      for (Plan& earlier : plans) {
-        ++earlier.options.sharing.later_models;
-        earlier.options.sharing.later_weight_bytes += *bytes;
-      }
-    }
     plans.push_back(*std::move(plan));
   }
+  if (plans.size() > 1) RETURN_IF_ERROR(LeaveRoomForLaterModels(plans));
   for (const Plan& plan : plans) {
     absl::StatusOr<std::unique_ptr<ServedModel>> model = Load(plan);
     RETURN_IF_ERROR(naming(model.status(), plan.name));
     RETURN_IF_ERROR(models_.Install(*std::move(model)).status());
   }
   has_first_models_ = true;
+  return absl::OkStatus();
+}
+
+// A model leaves the later ones all that they take besides their KV caches, so that what is left
+// is split evenly. If memory is short, it leaves nothing for what only saves them time.
+absl::Status ModelLoader::LeaveRoomForLaterModels(std::span<Plan> plans) const {
+  const Backend& backend = *device_.backend;
+  const model::FreeMemory memory = model::FreeMemory::Measure(backend);
+  std::vector<model::Forecast> alone;
+  int64_t wanted = 0;
+  for (const Plan& plan : plans) {
+    const model::ModelOrder order =
+        ToModelOrder({plan.settings, plan.path, plan.options, plan.draft});
+    const absl::StatusOr<model::ModelOutline> outline = model::OutlineModel(order);
+    RETURN_IF_ERROR(WithContext(outline.status(), plan.name));
+    const auto forecast = model::ForecastLoad(*outline, order.options, memory, backend);
+    RETURN_IF_ERROR(WithContext(forecast.status(), plan.name));
+    wanted += forecast->weight_bytes + forecast->scratch_bytes +
+              std::max(forecast->sequence_bytes, plan.options.kv_cache_bytes);
+    alone.push_back(*forecast);
+  }
+  const bool is_short = wanted > model::UsableBytes(options_.model, free_at_start_);
+  for (size_t later = 1; later < plans.size(); ++later) {
+    const model::Forecast& own = alone[later];
+    for (Plan& earlier : plans.first(later)) {
+      ++earlier.options.sharing.later_models;
+      earlier.options.sharing.later_weight_bytes +=
+          own.weight_bytes + own.scratch_bytes - (is_short ? own.optional_bytes : 0);
+    }
+  }
   return absl::OkStatus();
 }
 

@@ -71,6 +71,7 @@ class ModelLoader {
   };
 
   absl::StatusOr<Plan> MakePlan(const LoadOrder& order, const Progress& progress) const;
+  absl::Status LeaveRoomForLaterModels(std::span<Plan> plans) const;
   absl::StatusOr<std::unique_ptr<ServedModel>> Load(Plan plan);
 
   ModelRegistry& models_;

@@ -82,8 +82,8 @@ def hub(tiny, tmp_path):
         yield hub
 
 
-def start_inspect(hub):
-    command = [PROGRAM, "inspect", "owner/model"]
+def start_bench(hub):
+    command = [PROGRAM, "bench", "owner/model", "--prompt-tokens", "2", "--new-tokens", "2"]
     return subprocess.Popen(command, env=os.environ | hub.env, stdout=subprocess.DEVNULL)
 
 
@@ -106,10 +106,10 @@ def test_serves_and_logs_the_older_commit_until_the_newer_is_whole(hub):
 
 
 def test_a_commit_that_cannot_run_leaves_the_older_one(hub):
-    before = run("inspect", "owner/model", env=hub.env)
+    before = run("inspect", "owner/model", "--memory", "1GiB", env=hub.env)
     hub.commit = SECOND
     hub.files["config.json"] = b'{"model_type": "mamba"}'
-    after = run("inspect", "owner/model", env=hub.env)
+    after = run("inspect", "owner/model", "--memory", "1GiB", env=hub.env)
     assert (after.returncode, after.stdout) == (0, before.stdout)
     assert "mamba" in after.stderr
     assert f"owner/model@{FIRST}" in after.stderr
@@ -149,11 +149,11 @@ def test_a_commit_that_cannot_serve_leaves_the_older_one_whoever_moves_the_ref(h
 
 def test_waiting_processes_resume_the_download_of_one_that_is_killed(hub):
     hub.stalls_once = SHARD
-    with start_inspect(hub) as first:
+    with start_bench(hub) as first:
         eventually(lambda: (SHARD, 0) in hub.downloads)
         (partial,) = hub.cache.glob("blobs/*.incomplete")
         eventually(lambda: partial.stat().st_size == 1000)
-        others = [start_inspect(hub) for _ in range(3)]
+        others = [start_bench(hub) for _ in range(3)]
         first.kill()
     assert [process.wait(TIMEOUT) for process in others] == [0, 0, 0]
     assert hub.downloads[-2:] == [(SHARD, 0), (SHARD, 1000)]

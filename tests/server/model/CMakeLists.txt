@@ -9,7 +9,7 @@ bitsift_test(model SOURCES forward_test.cc head_rounding_test.cc kv_format_test.
 target_sources(gpu_test PRIVATE gpu_model_test.cc gpu_counts_test.cc)
 target_link_libraries(gpu_test PRIVATE bitsift_model_fixtures)
 
-target_sources(model_test PRIVATE every_format_test.cc families_test.cc head_copy_test.cc
+target_sources(model_test PRIVATE every_format_test.cc families_test.cc fit_test.cc head_copy_test.cc
                                   importers_test.cc)
 target_sources(gpu_test PRIVATE gpu_importers_test.cc)
 
