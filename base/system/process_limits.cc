@@ -7,7 +7,9 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <thread>
 #include <utility>
 
@@ -31,10 +33,15 @@ std::optional<int64_t> SoftLimit(int resource) {
   return static_cast<int64_t>(limit.rlim_cur);
 }
 
-// The engine's, the transports' and the workers' threads start after a model has loaded, and gRPC
-// adds some for each processor.
+// Most of a server's threads start after a model has loaded. The back end and gRPC have some for
+// each processor.
 int64_t LaterStackBytes() {
-  const int64_t threads = 32 + 2 * int64_t{std::thread::hardware_concurrency()};
+  constexpr int64_t kLeastLaterThreads = 12;
+  const int64_t expected = 36 + 3 * int64_t{std::thread::hardware_concurrency()};
+  std::error_code error;
+  const int64_t running =
+      std::distance(std::filesystem::directory_iterator("/proc/self/task", error), {});
+  const int64_t threads = std::max(expected - running, kLeastLaterThreads);
   pthread_attr_t defaults;
   pthread_attr_init(&defaults);
   size_t stack_bytes = 0;

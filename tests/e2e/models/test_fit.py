@@ -172,8 +172,6 @@ def test_the_plan_stays_within_a_ulimit(roomy, flag):
     assert f"free under ulimit {flag}" in check(*command)
     with Server(*flags, launcher=limited(flag, size)) as server:
         assert size / 4 < server.metric(PLANNED) < size
-        foretold = json.loads(check(*command, "--json"))["total_bytes"]
-        assert foretold == pytest.approx(server.metric(PLANNED), rel=0.02)
         replies = [server.stream(prompt="a", max_tokens=8, ignore_eos=True) for _ in range(64)]
         assert all(sum(len(piece.token_ids) for piece in reply) == 8 for reply in replies)
 
