@@ -97,20 +97,21 @@ TEST(Outline, AConfigTellsTheQuantizedWeightsOfEachMethod) {
 }
 
 TEST(Outline, AConfigTellsOfAnMtpHead) {
-  const ModelOrder order = {FixturePath("mtp/qwen3_5"), {.speculation = Speculation::kAuto}};
+  const ModelOrder order = {FixturePath("mtp/qwen3_5"),
+                            {.weights = {*ParseFormat("int8")}, .speculation = Speculation::kAuto}};
   EXPECT_EQ(OutlineWithoutWeights(order).mtp_head.value().value().info.weight_bytes,
             OutlineModel(order).value().mtp_head.value().value().info.weight_bytes);
 }
 
 TEST(MemoryPlan, AModelsCacheDoesNotDependOnThoseBeforeIt) {
   const auto load = [](MemorySharing sharing) {
-    sharing.free_at_start = 64 << 20;
+    sharing.free_at_start = 256 << 20;
     return Load(ModelFixture("qwen3"), "cpu", {.max_batch = 1024, .sharing = sharing})->info();
   };
   const ModelInfo first = load({});
-  ASSERT_LT(first.device_bytes, (64 << 20) * 0.9 / 2);
+  ASSERT_LT(first.device_bytes, (256 << 20) * 0.9 / 2);
   EXPECT_EQ(load({.taken = first.device_bytes}).kv_cache_bytes, first.kv_cache_bytes);
-  EXPECT_LT(load({.taken = 48 << 20}).kv_cache_bytes, first.kv_cache_bytes);
+  EXPECT_LT(load({.taken = 180 << 20}).kv_cache_bytes, first.kv_cache_bytes);
 }
 
 }  // namespace

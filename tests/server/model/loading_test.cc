@@ -408,8 +408,11 @@ TEST(MemoryPlan, ModelsShareOneBudget) {
     return static_cast<double>(load(sharing).value()->info().device_bytes);
   };
   EXPECT_NEAR(bytes({}), kBudget, kBudget / 100.0);
-  EXPECT_NEAR(bytes({.later_models = 1, .later_weight_bytes = 32 << 20}), kBudget / 4.0,
-              kBudget / 20.0);
+  const ModelInfo of_two =
+      load({.later_models = 1, .later_weight_bytes = 32 << 20}).value()->info();
+  EXPECT_NEAR(of_two.kv_cache_bytes,
+              (kBudget - (32 << 20) - of_two.weight_bytes - of_two.scratch_bytes) / 2.0,
+              kBudget / 100.0);
 
   const int64_t first = bytes({.may_be_replaced = true});
   EXPECT_NEAR(first, kBudget / 2.0, kBudget / 100.0);
