@@ -126,6 +126,11 @@ absl::StatusOr<RepoListing> HubClient::List(const std::string& revision) {
   return listing;
 }
 
+bool HubClient::IsUnlisted(const std::string& commit, const std::string& name) {
+  const RepoListing* const listing = ListIfPossible(commit).value_or(nullptr);
+  return listing != nullptr && std::ranges::count(listing->files, name) == 0;
+}
+
 absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const ByteSink& sink) {
   ASSIGN_OR_RETURN(HttpRequest request, MakeFileRequest(file.commit, file.name));
   request.total_timeout = {};

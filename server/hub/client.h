@@ -73,6 +73,8 @@ class HubClient {
   absl::StatusOr<std::string> FindCommit(const std::string& revision, const std::string& probe);
   absl::StatusOr<FileLookup> Find(const std::string& revision, const std::string& name);
   absl::StatusOr<RepoListing> List(const std::string& revision);
+  // Whether the hub lists the commit's files, and not this one. One request answers for all files.
+  bool IsUnlisted(const std::string& commit, const std::string& name);
 
   // Makes one try at the contents of `file` from `offset` on, as HttpSession::Get does. Asks for
   // only the next range of a very large file. An offset at the end is OUT_OF_RANGE.

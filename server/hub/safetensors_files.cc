@@ -109,6 +109,9 @@ class SnapshotFetcher {
   absl::Status FetchOptional(std::span<const char* const> names) {
     for (const char* name : names) {
       if (client_.is_offline() || cache_.IsKnownAbsent(commit_, name)) continue;
+      // Through a mirror that gives bare 404s, each start would otherwise ask for each absent file.
+      if (!Has(name) && cache_.WasAskedFor(commit_, name) && client_.IsUnlisted(commit_, name))
+        continue;
       RETURN_IF_ERROR(FetchIfExists(name));
     }
     return absl::OkStatus();

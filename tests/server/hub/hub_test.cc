@@ -250,6 +250,17 @@ TEST_F(HubTest, ABare404IsNotRemembered) {
   EXPECT_EQ(Contents(snapshot_ / "tokenizer_config.json"), "template");
 }
 
+TEST_F(HubTest, OneListingStandsForTheBare404sOfAnEarlierStart) {
+  Serve("", [](const Request& /*request*/, Reply& reply) {
+    if (reply.status == 404) reply = {.status = 404};
+  });
+  ASSERT_OK(Resolve());
+  hub_.TakeRequests();
+  ASSERT_OK(Resolve());
+  EXPECT_EQ(hub_.TakeRequests().size(), 2);
+  EXPECT_EQ(warnings_, "");
+}
+
 TEST_F(HubTest, ABare404ForAListedFileIsAFailure) {
   Serve("tokenizer_config.json", Fail("HEAD", {.status = 404}));
   EXPECT_THAT(Resolve(), IsError(StatusCode::kUnavailable, "lists tokenizer_config.json, but"));
