@@ -8,7 +8,7 @@ bitsift_library(cli
   SOURCES ${sources}
   PUBLIC bitsift_model bitsift_hub absl::synchronization absl::time
   PRIVATE bitsift_api bitsift_client bitsift_client_commands bitsift_devices bitsift_quantize
-          CLI11::CLI11)
+          bitsift_weight_cache CLI11::CLI11)
 target_include_directories(bitsift_cli SYSTEM PRIVATE ${TOML_HEADERS})
 target_compile_definitions(bitsift_cli PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 

@@ -37,6 +37,7 @@ class Parser {
     app_.group("Manage a server");
     AddClientCommands(app_, chosen_);
     app_.group("Prepare models");
+    AddCacheCommands(app_, chosen_);
     AddModelCommands(app_, chosen_);
     AddQuantizeCommand(app_, chosen_);
     app_.group("Measure");

@@ -132,6 +132,12 @@ std::vector<std::string> HubCache::FindCommits(const std::string& revision) cons
   return commits;
 }
 
+std::vector<std::string> HubCache::FindRefs(const std::string& commit) const {
+  std::vector<std::string> refs = ListFilesBelow(folder_ / "refs");
+  std::erase_if(refs, [&](const std::string& ref) { return FindCommit(ref) != commit; });
+  return refs;
+}
+
 absl::Status HubCache::RememberCommit(const std::string& revision,
                                       const std::string& commit) const {
   if (FindCommit(revision) == commit) return absl::OkStatus();

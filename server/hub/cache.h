@@ -25,12 +25,17 @@ class HubCache {
  public:
   HubCache(const std::filesystem::path& root, const std::string& repository);
 
+  const std::filesystem::path& folder() const { return folder_; }
+  const std::filesystem::path& locks() const { return locks_; }
+
   // The commit that `revision` is, or last stood for.
   std::optional<std::string> FindCommit(const std::string& revision) const;
   // FindCommit's result, and then the commits that `revision` may have stood for earlier, the
   // newest first. The cache keeps no history, so snapshots that no branch or tag names are taken to
   // be main's.
   std::vector<std::string> FindCommits(const std::string& revision) const;
+  // The branches and tags that last stood for `commit`.
+  std::vector<std::string> FindRefs(const std::string& commit) const;
   absl::Status RememberCommit(const std::string& revision, const std::string& commit) const;
 
   std::filesystem::path Snapshot(const std::string& commit) const;

@@ -1,1 +1,1 @@
-bitsift_library(model PUBLIC bitsift_backend PRIVATE bitsift_checkpoint bitsift_reference bitsift_sampling)
+bitsift_library(model PUBLIC bitsift_backend PRIVATE bitsift_checkpoint bitsift_reference bitsift_sampling bitsift_weight_cache)

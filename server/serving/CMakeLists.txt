@@ -2,4 +2,4 @@ find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 
 bitsift_library(serving
   PUBLIC bitsift_devices bitsift_engine bitsift_hub bitsift_system
-  PRIVATE OpenSSL::Crypto)
+  PRIVATE bitsift_weight_cache OpenSSL::Crypto)

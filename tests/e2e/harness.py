@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 # Taken out, since a server warns of a variable that stands for no flag.
 PROGRAM = os.environ.pop("BITSIFT_PROGRAM", str(ROOT / "build/bitsift"))
+# No test may fill the user's weight cache, or depend on it. Its own tests give it another folder.
+os.environ["BITSIFT_WEIGHT_CACHE_MB"] = "0"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only turns a hang into a failure.
 TIMEOUT = 300

@@ -124,6 +124,9 @@ void AddServeCommand(CLI::App& app, Command& chosen, const char* program);
 // The subcommands that fetch and describe models.
 void AddModelCommands(CLI::App& app, Command& chosen);
 
+// `pull` and `cache`.
+void AddCacheCommands(CLI::App& app, Command& chosen);
+
 void AddMeasuringCommands(CLI::App& app, Command& chosen);
 
 // `chat` and `generate`.

@@ -1,7 +1,8 @@
 #include "server/cli/flags/model_flags.h"
 
-#include <limits>
 #include <string>
+
+#include "server/cli/flags/cache_flags.h"
 
 namespace bitsift::cli {
 namespace {
@@ -37,12 +38,12 @@ absl::StatusOr<model::Speculation> ParseSpeculation(const std::string& text) {
 }  // namespace
 
 void AddLoadingFlags(CLI::App& app, serving::LoadSettings& flags) {
-  AddParsed(app, "--quantize", flags.weights.quantize, ParseFormat,
-            "int4, int8, int4+4, fp8 and more; int4g128 sets the group")
-      ->type_name("FORMAT");
-  AddParsed(app, "--quantize-head", flags.weights.quantize_head, ParseFormat,
-            "For the embedding and head (default: 8 bits)")
-      ->type_name("FORMAT");
+  const FlagHeading weights(app, "Weights");
+  AddQuantizingFlags(app, flags);
+  app.add_flag("--full-head", flags.full_head, "Read all of the head for every token");
+  app.add_flag("--random-weights", flags.weights.random, "Make up weights from config.json alone");
+
+  const FlagHeading device(app, "Device");
   AddDeviceFlags(app, flags);
   AddParsed(app, "--kv-cache", flags.kv_type, ParseKvType, "f16, f32, int8 or fp8")
       ->type_name("TYPE")
@@ -59,12 +60,8 @@ void AddLoadingFlags(CLI::App& app, serving::LoadSettings& flags) {
             "The most time for choosing a GPU's kernels by timing them; 0 takes the built-in ones");
   app.add_flag("--deterministic", flags.gpu.deterministic,
                "Make a GPU's results independent of the batch");
-  AddNumber(app, "--stochastic-rounding", flags.weights.rounding_seed, uint64_t{0},
-            std::numeric_limits<uint64_t>::max(), "Quantize with random rounding, from this seed");
   AddNumber(app, "--expert-cache-mb", flags.expert_cache_mb, 1, kMaxTokens,
             "Keep experts on the host, and this much on the GPU");
-  app.add_flag("--full-head", flags.full_head, "Read all of the head for every token");
-  app.add_flag("--random-weights", flags.weights.random, "Make up weights from config.json alone");
 }
 
 void AddModelFlags(CLI::App& app, serving::LoadSettings& flags) {
@@ -74,6 +71,7 @@ void AddModelFlags(CLI::App& app, serving::LoadSettings& flags) {
 
 void AddSpeculationFlags(CLI::App& app, serving::LoadSettings& flags) {
   constexpr int kMostDraftTokens = 31;
+  const FlagHeading heading(app, "Speculation");
   AddParsed(app, "--speculate", flags.speculation, ParseSpeculation,
             "Guess tokens ahead, which changes none: auto, off, ngram or mtp")
       ->type_name("MODE")

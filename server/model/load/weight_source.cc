@@ -11,7 +11,9 @@
 #include "kernels/random.h"
 #include "server/model/families/families.h"
 #include "server/model/heads/head_rounding.h"
+#include "server/model/load/cached_loading.h"
 #include "server/model/spec/mtp_spec.h"
+#include "server/weight_cache/weight_cache.h"
 
 namespace bitsift::model {
 namespace {
@@ -109,6 +111,8 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     source.tensors_ = ListTensors(source.model_);
     return source;
   }
+  if (quantizes(options.quantize) || quantizes(options.quantize_head))
+    source.cache_ = WeightCacheScope::OpenEntry(folder, options);
   ModelSpec& spec = source.model_;
   const auto unwanted = [&](const std::string& name) {
     if (!IsUnused(name, spec)) return false;
@@ -121,6 +125,7 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
   RETURN_IF_ERROR(WithContext(weights.status(), folder));
   spec.head.tied = spec.head.tied && Tie(*source.checkpoint_, spec, *weights);
   RETURN_IF_ERROR(WithContext(source.MatchTensors(*std::move(weights)), folder));
+  source.ExpectInCache();
   return source;
 }
 
@@ -144,7 +149,17 @@ absl::StatusOr<WeightSource> WeightSource::OpenMtpHead() const {
   ASSIGN_OR_RETURN(TensorsByName weights, NameWeights(*source.checkpoint_, source.model_));
   source.Borrow(*this, weights);
   RETURN_IF_ERROR(source.MatchTensors(std::move(weights)));
+  source.cache_ = cache_;
+  source.ExpectInCache();
   return source;
+}
+
+void WeightSource::ExpectInCache() const {
+  if (cache_ == nullptr) return;
+  for (const TensorSpec& spec : tensors_) {
+    if (Quantizes(spec) && !Borrows(spec))
+      cache_->Expect(QuantMatrix::BytesOf(FormatOf(spec), spec.rows, spec.columns));
+  }
 }
 
 // Puts the lender's embedding and LM head among an MTP head's weights, but for one that the head
@@ -303,6 +318,16 @@ absl::StatusOr<QuantMatrix> WeightSource::Import(const TensorSpec& spec, ThreadP
   return stack;
 }
 
+absl::StatusOr<QuantMatrix> WeightSource::Cached(
+    const TensorPart& part, std::string_view variant,
+    absl::FunctionRef<absl::StatusOr<QuantMatrix>()> convert, ThreadPool& pool) const {
+  if (cache_ == nullptr || !Quantizes(part.tensor)) return convert();
+  std::string name = absl::StrFormat("%s%s%s %d:%d:%d", variant, model_.is_mtp_head() ? "MTP " : "",
+                                     part.tensor.name, part.first_row, part.run, part.stride);
+  return cache_->Get({std::move(name), FormatOf(part.tensor), part.rows, part.tensor.columns},
+                     convert, pool);
+}
+
 absl::StatusOr<QuantMatrix> WeightSource::Convert(const TensorPart& part, QuantMatrix matrix,
                                                   ThreadPool& pool, Precision favoured) const {
   const QuantFormat format = FormatOf(part.tensor);
@@ -321,18 +346,19 @@ absl::StatusOr<std::vector<QuantMatrix>> WeightSource::Read(std::span<const Tens
   if (!checkpoint_) return RandomParts(parts, FormatOf(parts[0].tensor), pool);
   // Neighbouring parts of one tensor share its import.
   std::optional<QuantMatrix> whole;
-  const auto read = [&](size_t i) -> absl::StatusOr<QuantMatrix> {
-    const TensorPart& part = parts[i];
-    if (i == 0 || part.tensor.name != parts[i - 1].tensor.name) {
+  std::string_view imported;  // the name of `whole`
+  const auto read = [&](const TensorPart& part) -> absl::StatusOr<QuantMatrix> {
+    if (part.tensor.name != imported) {
       ASSIGN_OR_RETURN(whole, Import(part.tensor, pool));
+      imported = part.tensor.name;
     }
     return Convert(part, part.run == whole->rows() ? std::move(*whole) : RowsOf(*whole, part),
                    pool);
   };
   std::vector<QuantMatrix> matrices;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    absl::StatusOr<QuantMatrix> matrix = read(i);
-    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + parts[i].tensor.name));
+  for (const TensorPart& part : parts) {
+    absl::StatusOr<QuantMatrix> matrix = Cached(part, "", [&] { return read(part); }, pool);
+    RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
     matrices.push_back(*std::move(matrix));
   }
   return matrices;
@@ -361,8 +387,10 @@ absl::StatusOr<CentredMatrix> WeightSource::ReadCentred(const TensorPart& part,
   ASSIGN_OR_RETURN(QuantMatrix whole, Import(part.tensor, pool));
   QuantMatrix rows = part.run == whole.rows() ? std::move(whole) : RowsOf(whole, part);
   std::optional<QuantMatrix> mean = DominantMeanRow(rows);
-  absl::StatusOr<QuantMatrix> matrix =
-      mean ? ConvertCentred(part, rows, *mean, pool) : Convert(part, std::move(rows), pool);
+  const auto convert = [&] {
+    return mean ? ConvertCentred(part, rows, *mean, pool) : Convert(part, std::move(rows), pool);
+  };
+  absl::StatusOr<QuantMatrix> matrix = Cached(part, mean ? "centred " : "", convert, pool);
   RETURN_IF_ERROR(WithContext(matrix.status(), "the tensor " + part.tensor.name));
   return CentredMatrix{*std::move(matrix), std::move(mean)};
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/thread_pool.h"
 #include "kernels/quant/quant_matrix.h"
@@ -15,6 +16,10 @@
 #include "server/model/blocks/model_weights.h"
 #include "server/model/load/stored_forms.h"
 #include "server/model/model.h"
+
+namespace bitsift::weight_cache {
+class Entry;
+}  // namespace bitsift::weight_cache
 
 namespace bitsift::model {
 
@@ -71,6 +76,12 @@ class WeightSource {
   absl::Status MatchTensors(TensorsByName unused);
   absl::Status CheckExpertFormats() const;
   absl::Status Match(const TensorSpec& spec, const checkpoint::StoredWeight& weight) const;
+  void ExpectInCache() const;
+  // From the cache if this source has one and Quantizes the part, and otherwise from `convert`.
+  // `variant` tells apart the ways to convert one part.
+  absl::StatusOr<QuantMatrix> Cached(const TensorPart& part, std::string_view variant,
+                                     absl::FunctionRef<absl::StatusOr<QuantMatrix>()> convert,
+                                     ThreadPool& pool) const;
   absl::StatusOr<QuantMatrix> Convert(const TensorPart& part, QuantMatrix matrix, ThreadPool& pool,
                                       Precision favoured = Precision::kCoarse) const;
   absl::StatusOr<QuantMatrix> ConvertCentred(const TensorPart& part, const QuantMatrix& rows,
@@ -87,6 +98,7 @@ class WeightSource {
   TensorsByName stored_;                              // by the names in `tensors_`
   std::set<std::string> borrowed_;
   bool stores_mtp_head_ = false;
+  weight_cache::Entry* cache_ = nullptr;  // which an MTP head shares with its model
 };
 
 }  // namespace bitsift::model

@@ -12,9 +12,11 @@
 #include "server/checkpoint/gguf/text/text.h"
 #include "server/checkpoint/importers/native.h"
 #include "server/hub/settings.h"
+#include "server/model/load/cached_loading.h"
 #include "server/serving/models/draft_loading.h"
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
+#include "server/weight_cache/weight_cache.h"
 
 namespace bitsift::serving {
 namespace {
@@ -51,6 +53,31 @@ void TellNotes(const model::Model& model, const LoadSettings& settings, const No
   const bool all_in_bytes = HasByteKernels(model.limits().codec) && model.info().experts == 0;
   if (settings.gpu.activations != GemmType::k16Bit && !all_in_bytes)
     note("--activations applies only to int4, int8 and fp8 weights, and not to experts");
+}
+
+weight_cache::Options WeightCacheOptions(const LoadSettings& settings) {
+  return {.folder = WeightCacheFolder(), .max_bytes = settings.weight_cache_mb << 20};
+}
+
+absl::Status KeepingStatus(const weight_cache::Outcome& outcome) {
+  if (outcome.quantized_bytes == 0) return absl::OkStatus();
+  return WithContext(outcome.keeping,
+                     "the quantized weights are not kept in " + WeightCacheFolder().string());
+}
+
+void TellOutcome(const weight_cache::Outcome& outcome, const NoteTaker& note) {
+  const std::string folder = WeightCacheFolder();
+  if (!outcome.reading.ok()) {
+    note(
+        absl::StrFormat("an entry in %s could not be used: %s", folder, outcome.reading.message()));
+  }
+  if (const absl::Status keeping = KeepingStatus(outcome); !keeping.ok()) {
+    note(std::string(keeping.message()));
+  } else if (outcome.quantized_bytes > 0) {
+    note(absl::StrFormat("the quantized weights are kept for the next start in %s", folder));
+  } else if (outcome.read_bytes > 0) {
+    note(absl::StrFormat("the quantized weights were found in %s", folder));
+  }
 }
 
 }  // namespace
@@ -120,15 +147,38 @@ absl::StatusOr<text::TextDocuments> ReadTextDocuments(const std::filesystem::pat
   return documents;
 }
 
+std::filesystem::path WeightCacheFolder() { return hub::UserCacheFolder() / "bitsift/weights"; }
+
+absl::Status FillWeightCache(const LoadSettings& settings, const std::filesystem::path& path,
+                             const Progress& progress, const NoteTaker& note) {
+  ASSIGN_OR_RETURN(const text::TextDocuments documents, ReadTextDocuments(path));
+  ASSIGN_OR_RETURN(text::ModelText text, text::ModelText::Parse(documents));
+  weight_cache::WeightCache cache(WeightCacheOptions(settings));
+  const model::WeightCacheScope scope(&cache);
+  RETURN_IF_ERROR(model::QuantizeAhead(path, WithoutPadding(settings, std::move(text)).weights,
+                                       ThreadCount(settings), progress));
+  ASSIGN_OR_RETURN(const std::vector<weight_cache::Outcome> outcomes, cache.Commit());
+  for (const weight_cache::Outcome& outcome : outcomes) {
+    RETURN_IF_ERROR(KeepingStatus(outcome));
+    TellOutcome(outcome, note);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<std::unique_ptr<model::Model>>> LoadModels(
     std::span<const FetchedModel> fetched, std::unique_ptr<Backend> backend,
     const NoteTaker& note) {
   std::vector<model::ModelOrder> orders;
   std::ranges::transform(fetched, std::back_inserter(orders), OrderFor);
+  const weight_cache::Options cache_options = WeightCacheOptions(fetched.front().settings);
+  weight_cache::WeightCache cache(cache_options);
+  const model::WeightCacheScope scope(cache_options.max_bytes > 0 ? &cache : nullptr);
   auto models = model::LoadModels(orders, std::move(backend));
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);
   RETURN_IF_ERROR(models.status());
+  ASSIGN_OR_RETURN(const std::vector<weight_cache::Outcome> outcomes, cache.Commit());
+  for (const weight_cache::Outcome& outcome : outcomes) TellOutcome(outcome, note);
   for (size_t i = 0; i < fetched.size(); ++i) TellNotes(*(*models)[i], fetched[i].settings, note);
   return models;
 }

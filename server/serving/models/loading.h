@@ -31,6 +31,7 @@ struct LoadSettings {
   model::WeightOptions weights;
   KvType kv_type = KvType::kF16;
   int64_t expert_cache_mb = 0;
+  int64_t weight_cache_mb = 65536;  // on disk, for what is quantized at load; 0 for no cache
   bool full_head = false;
   model::Speculation speculation = model::Speculation::kOff;
   std::string draft;     // as `model`; empty for none
@@ -71,7 +72,15 @@ struct FetchedModel {
   std::optional<std::filesystem::path> draft;  // as FetchDraft gave it
 };
 
-// As model::LoadModels.
+// Where weights that were quantized at load are kept for the next start.
+std::filesystem::path WeightCacheFolder();
+
+// Puts into that cache what a server with these settings would quantize, and needs no device. Fails
+// unless all of it is then there. `path` is what FetchModel gave.
+absl::Status FillWeightCache(const LoadSettings& settings, const std::filesystem::path& path,
+                             const Progress& progress, const NoteTaker& note);
+
+// As model::LoadModels, through the weight cache of the first model's settings.
 absl::StatusOr<std::vector<std::unique_ptr<model::Model>>> LoadModels(
     std::span<const FetchedModel> fetched, std::unique_ptr<Backend> backend, const NoteTaker& note);
 
