@@ -34,6 +34,7 @@ struct Record {
   text::Chat chat;
   std::optional<int32_t> max_tokens;  // only of a prompt, and at least 1
   RecordPlace place;
+  std::vector<std::string> later_questions;  // only of a prompt: each is asked after a reply
 };
 
 struct RecordFile {

@@ -203,8 +203,8 @@ Record ReadRequestRecord(const Members& fields, std::string_view name, RecordUse
 
 Record ReadQuestionsRecord(const Members& fields, RecordUse use) {
   std::vector<std::string> turns = fields.Strings(fields.Use("turns"));
-  if (use == RecordUse::kPrompts) turns.resize(1);
-  return {.text = absl::StrJoin(turns, "\n\n")};
+  if (use == RecordUse::kDocuments || turns.empty()) return {.text = absl::StrJoin(turns, "\n\n")};
+  return {.text = turns[0], .later_questions = {turns.begin() + 1, turns.end()}};
 }
 
 std::optional<int32_t> ReadTokenLimit(const JsonFields& fields) {

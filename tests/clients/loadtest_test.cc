@@ -118,10 +118,11 @@ TEST(ResultsTest, TellsTheEndsApart) {
   end(3, absl::CancelledError("by us"));
   EXPECT_EQ(results.refusal.Max(), 250);
   EXPECT_EQ(results.new_tokens, 3);
-  EXPECT_THAT(RunAsText(results), AllOf(HasSubstr("0 completed, 1 rejected, 4 failed, 1 cancelled"),
-                                        HasSubstr("2 CANCELLED, the first: by the server\n"),
-                                        HasSubstr("1 RESOURCE_EXHAUSTED, the first: broken off"),
-                                        HasSubstr("1 DATA_LOSS")));
+  EXPECT_THAT(
+      RunAsText({}, results),
+      AllOf(HasSubstr("0 completed, 1 rejected, 4 failed, 1 cancelled"),
+            HasSubstr("2 CANCELLED, the first: by the server\n"),
+            HasSubstr("1 RESOURCE_EXHAUSTED, the first: broken off"), HasSubstr("1 DATA_LOSS")));
 }
 
 // A minute at `rate`, against a server that takes one request at a time, and 100 a second.

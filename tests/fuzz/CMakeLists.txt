@@ -1,13 +1,13 @@
 bitsift_library(fuzz_targets
-  SOURCES chat.cc checkpoint.cc format.cc gguf.cc mutator.cc properties.cc records.cc reply.cc
-          requests.cc strings.cc target.cc text.cc tokenizer.cc
+  SOURCES chat.cc checkpoint.cc events.cc format.cc gguf.cc mutator.cc properties.cc records.cc
+          reply.cc requests.cc strings.cc target.cc text.cc tokenizer.cc
   PUBLIC bitsift_base bitsift_random
-  PRIVATE bitsift_hub bitsift_model bitsift_records bitsift_template_rig bitsift_testing
-          bitsift_text)
+  PRIVATE bitsift_chunks bitsift_hub bitsift_model bitsift_records bitsift_template_rig
+          bitsift_testing bitsift_text)
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
-foreach(target chat checkpoint format gguf records reply requests text tokenizer)
+foreach(target chat checkpoint events format gguf records reply requests text tokenizer)
   add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 3000)
 endforeach()
 # Each input is a template that is rendered some fifty times.

@@ -24,8 +24,8 @@ struct Target {
   std::string_view dictionary;
 };
 
-extern const Target kChat, kCheckpoint, kFormat, kGguf, kNotation, kRecords, kReply, kRequests,
-    kStrings, kText, kTokenizer;
+extern const Target kChat, kCheckpoint, kEvents, kFormat, kGguf, kNotation, kRecords, kReply,
+    kRequests, kStrings, kText, kTokenizer;
 
 // Ends the program if there is none.
 const Target& FindTarget(std::string_view name);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 
@@ -13,8 +14,11 @@ namespace bitsift {
 struct LoadTestFlags {
   static constexpr int kMaxConcurrency = 65'536;
   static constexpr double kUsualSeconds = 10;
+  static constexpr int kAllTurns = std::numeric_limits<int>::max();
 
-  ReplyFlags reply;  // whom to ask, and the settings of every request
+  ReplyFlags reply;                // whom to ask, and the settings of every request
+  std::optional<std::string> url;  // of an OpenAI-compatible API, to ask in place of `reply.server`
+  std::string extra_body = "{}";
 
   int concurrency = 1;
   double rate = 0;  // 0: keep to `concurrency`, or in a sweep, pick the first rate
@@ -30,6 +34,10 @@ struct LoadTestFlags {
   int new_tokens = 64;
   std::optional<std::string> prompts;  // a path
   bool raw = false;
+
+  int turns = 0;  // if not 0, chats are replayed, and the load counts chats
+  double think_time = 0;
+  int system_tokens = 0;
 
   bool sweep = false;
   LatencyTarget target;

@@ -134,8 +134,8 @@ class Axes {
   int ticks_ = 0;
 };
 
-std::string DrawCurve(const Steps& steps, const Latency& latency, int percentile,
-                      const Axes& axes) {
+std::string DrawCurve(const Steps& steps, const Latency& latency, int percentile, const Axes& axes,
+                      const char* unit) {
   std::string points;
   std::string dots;
   for (const SweepStep* step : steps) {
@@ -144,8 +144,8 @@ std::string DrawCurve(const Steps& steps, const Latency& latency, int percentile
     absl::StrAppendFormat(&points, "%.1f,%.1f ", x, axes.Y(ms));
     absl::StrAppendFormat(&dots,
                           R"(<circle class="%s" cx="%.1f" cy="%.1f" r="3">)"
-                          "<title>%g requests/s: p%d is %s ms</title></circle>\n",
-                          step->miss.empty() ? "met" : "missed", x, axes.Y(ms), step->rate,
+                          "<title>%g %ss/s: p%d is %s ms</title></circle>\n",
+                          step->miss.empty() ? "met" : "missed", x, axes.Y(ms), step->rate, unit,
                           percentile, DescribeNumber(ms));
   }
   return absl::StrFormat("<g class=\"p%d\"><polyline points=\"%s\"/>\n%s</g>\n", percentile, points,
@@ -172,7 +172,9 @@ std::string DrawChart(Steps steps, const Latency& latency, const Sweep& sweep) {
                           "</g>\n",
                           axes.X(Throughput(*best)), Axes::kTop, Axes::kBottom, best->rate);
   }
-  for (const int percentile : kPercentiles) svg += DrawCurve(steps, latency, percentile, axes);
+  for (const int percentile : kPercentiles) {
+    svg += DrawCurve(steps, latency, percentile, axes, sweep.subject.Unit());
+  }
   return absl::StrFormat(
       "<section><h2>%1$s latency, ms</h2>\n"
       R"(<svg viewBox="0 0 356 284" role="img" aria-label="%1$s latency against throughput">)"
@@ -180,8 +182,11 @@ std::string DrawChart(Steps steps, const Latency& latency, const Sweep& sweep) {
       latency.name, svg);
 }
 
-std::string DrawTable(const Steps& steps, const SweepStep* best) {
-  std::string groups = R"(<th colspan="2">Requests/s</th><th>Tokens/s</th>)";
+std::string DrawTable(const Steps& steps, const Sweep& sweep) {
+  const SweepStep* const best = BestStep(sweep.steps);
+  std::string groups = sweep.subject.replays_chats ? "<th>Chats/s</th><th>Requests/s</th>"
+                                                   : R"(<th colspan="2">Requests/s</th>)";
+  groups += "<th>Tokens/s</th>";
   std::string columns = "<th>Offered</th><th>Served</th><th></th>";
   for (const Latency& latency : kLatencies) {
     absl::StrAppendFormat(&groups, R"(<th colspan="3">%s, ms</th>)", latency.name);
@@ -227,10 +232,10 @@ std::string SweepAsPage(const Sweep& sweep) {
   std::string page = kHead;
   absl::StrAppendFormat(&page, "<title>Load test of %1$s</title>\n<h1>Load test of %1$s</h1>\n",
                         EscapeHtml(subject.model));
-  absl::StrAppendFormat(
-      &page, "<p>%s on %s at %s · %s · Poisson arrivals for %g s at each rate · seed %d</p>\n",
-      EscapeHtml(subject.format), EscapeHtml(subject.device), EscapeHtml(subject.server),
-      EscapeHtml(subject.workload), sweep.step_seconds, subject.seed);
+  absl::StrAppendFormat(&page,
+                        "<p>%s · %s · Poisson arrivals for %g s at each rate · seed %d</p>\n",
+                        EscapeHtml(DescribeServer(subject)), EscapeHtml(subject.workload),
+                        sweep.step_seconds, subject.seed);
   absl::StrAppendFormat(
       &page,
       "<p class=\"answer\">%s</p>\n<p>The target: %s, with no request rejected or "
@@ -242,7 +247,7 @@ std::string SweepAsPage(const Sweep& sweep) {
     absl::StrAppendFormat(&page, R"(<b class="p%1$d">● p%1$d</b> )", percentile);
   }
   absl::StrAppend(&page, "Each point is a rate, and a hollow one missed the target.</p>\n",
-                  DrawTable(steps, BestStep(sweep.steps)), "</html>\n");
+                  DrawTable(steps, sweep), "</html>\n");
   return page;
 }
 

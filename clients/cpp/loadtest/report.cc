@@ -3,6 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/utf8.h"
 
@@ -45,8 +46,8 @@ Object SubjectAsJson(const TestSubject& subject) {
   Object json;
   json["server"] = subject.server;
   json["model"] = subject.model;
-  json["format"] = subject.format;
-  json["device"] = subject.device;
+  json["format"] = subject.format.empty() ? Object() : Object(subject.format);
+  json["device"] = subject.device.empty() ? Object() : Object(subject.device);
   json["workload"] = subject.workload;
   json["seed"] = subject.seed;
   return json;
@@ -60,11 +61,19 @@ void AddResults(const LoadResults& results, Object& json) {
   json["failed"] = results.failed;
   json["cancelled"] = results.cancelled;
   json["failures"] = Object::object();
-  for (const auto& [code, alike] : results.failures) {
-    Object& entry = json["failures"][absl::StatusCodeToString(code)];
+  for (const auto& [kind, alike] : results.failures) {
+    Object& entry = json["failures"][kind];
     entry["count"] = alike.count;
     entry["first_message"] = alike.first_message;
   }
+  json["http_statuses"] = Object::object();
+  for (const auto& [status, count] : results.http_statuses) {
+    json["http_statuses"][absl::StrCat(status)] = count;
+  }
+  json["no_status"] = results.no_status;
+  json["resent"] = results.resent;
+  json["chats"] = results.chats;
+  json["completed_chats"] = results.completed_chats;
   json["peak_open"] = results.peak_open;
   json["requests_per_s"] = ToThousandths(results.PerSecond(results.completed));
   json["tokens_per_s"] = ToThousandths(results.PerSecond(results.new_tokens));
@@ -73,12 +82,25 @@ void AddResults(const LoadResults& results, Object& json) {
   json["prompt_tokens"] = results.prompt_tokens;
   json["cached_tokens"] = results.cached_tokens;
   json["accepted_draft_tokens"] = results.accepted_draft_tokens;
+  json["short_replies"] = results.short_replies;
+  json["without_usage"] = results.without_usage;
   for (const Latency& latency : kLatencies) {
     const Histogram& times = results.*latency.times;
     json[latency.key] = TimesAsJson(times, MaxOf(results, times));
   }
+  json["later_ttft_ms"] = TimesAsJson(results.later_ttft, results.later_ttft.Max());
   json["refusal_ms"] = TimesAsJson(results.refusal, results.refusal.Max());
   json["send_lag_ms"] = TimesAsJson(results.send_lag, results.send_lag.Max());
+}
+
+// Empty over gRPC.
+std::string StatusesAsText(const LoadResults& results) {
+  if (results.http_statuses.empty() && results.no_status == 0) return "";
+  std::string row = absl::StrFormat("%-12s", "statuses");
+  for (const auto& [status, count] : results.http_statuses) {
+    absl::StrAppendFormat(&row, "%d with %d, ", count, status);
+  }
+  return absl::StrFormat("%s%d with none\n", row, results.no_status);
 }
 
 std::string Dump(const Object& json) {
@@ -94,29 +116,38 @@ std::string DescribeNumber(double value) {
   return absl::StrFormat("%.*f", value < 10 ? 2 : value < 100 ? 1 : 0, value);
 }
 
-std::string DescribeLoad(const OfferedLoad& load) {
-  if (load.rate > 0) return absl::StrFormat("%g requests/s", load.rate);
-  if (load.concurrency == 1) return "one request at a time";
-  return absl::StrFormat("%d concurrent requests", load.concurrency);
+std::string DescribeServer(const TestSubject& subject) {
+  if (subject.format.empty()) return subject.server;
+  return absl::StrFormat("%s on %s at %s", subject.format, subject.device, subject.server);
+}
+
+std::string DescribeLoad(const TestSubject& subject, const OfferedLoad& load) {
+  if (load.rate > 0) return absl::StrFormat("%g %ss/s", load.rate, subject.Unit());
+  if (load.concurrency == 1) return absl::StrFormat("one %s at a time", subject.Unit());
+  return absl::StrFormat("%d concurrent %ss", load.concurrency, subject.Unit());
 }
 
 std::string DescribeFailures(const LoadResults& results) {
   std::string text;
-  for (const auto& [code, alike] : results.failures) {
-    absl::StrAppendFormat(&text, "%-12s%d %s, the first: %s\n", "failed", alike.count,
-                          absl::StatusCodeToString(code), Printable(alike.first_message));
+  for (const auto& [kind, alike] : results.failures) {
+    absl::StrAppendFormat(&text, "%-12s%d %s, the first: %s\n", "failed", alike.count, kind,
+                          Printable(alike.first_message));
   }
   return text;
 }
 
-std::string RunAsText(const LoadResults& results) {
+std::string RunAsText(const TestSubject& subject, const LoadResults& results) {
   std::string text = absl::StrFormat(
       "%-12s%d completed, %d rejected, %d failed%s, in %s s; at most %d open\n", "requests",
       results.completed, results.rejected, results.failed,
       results.interrupted ? absl::StrFormat(", %d cancelled by the interruption", results.cancelled)
                           : "",
       DescribeNumber(results.seconds), results.peak_open);
-  text += DescribeFailures(results);
+  if (subject.replays_chats) {
+    absl::StrAppendFormat(&text, "%-12s%d started, %d completed\n", "chats", results.chats,
+                          results.completed_chats);
+  }
+  text += StatusesAsText(results) + DescribeFailures(results);
   absl::StrAppendFormat(&text, "%-12s%s requests/s, %s new tokens/s, %s prompt tokens/s\n",
                         "throughput", DescribeNumber(results.PerSecond(results.completed)),
                         DescribeNumber(results.PerSecond(results.new_tokens)),
@@ -125,6 +156,9 @@ std::string RunAsText(const LoadResults& results) {
   for (const Latency& latency : kLatencies) {
     const Histogram& times = results.*latency.times;
     rows += TimesAsText(latency.name, times, MaxOf(results, times));
+    if (&times == &results.ttft) {
+      rows += TimesAsText(" later turns", results.later_ttft, results.later_ttft.Max());
+    }
   }
   rows += TimesAsText("refusal", results.refusal, results.refusal.Max());
   if (rows.empty()) return text;

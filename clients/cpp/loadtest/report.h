@@ -12,13 +12,16 @@ namespace bitsift {
 // To about three digits: "0.42", "31.5", "1250".
 std::string DescribeNumber(double value);
 
-// "8 concurrent requests" or "2.5 requests/s".
-std::string DescribeLoad(const OfferedLoad& load);
+// "int4g32 on cpu at 127.0.0.1:50051", or only the address.
+std::string DescribeServer(const TestSubject& subject);
 
-// A line for each code.
+// "8 concurrent requests" or "2.5 chats/s".
+std::string DescribeLoad(const TestSubject& subject, const OfferedLoad& load);
+
+// A line for each kind.
 std::string DescribeFailures(const LoadResults& results);
 
-std::string RunAsText(const LoadResults& results);
+std::string RunAsText(const TestSubject& subject, const LoadResults& results);
 std::string RunAsJson(const TestSubject& subject, const OfferedLoad& load,
                       const LoadResults& results);
 

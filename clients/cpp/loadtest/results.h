@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -19,7 +20,11 @@ struct RequestTrace {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t accepted_draft_tokens = 0;
+  int64_t wanted_tokens = 0;  // if the reply was to have a fixed length
+  bool is_later_turn = false;
   bool finished = false;  // a finish reason has come
+  bool guessed_tokens = false;
+  std::optional<int> http_status;  // 0 if no status line came; nothing if none was due
 };
 
 struct LoadResults {
@@ -28,10 +33,12 @@ struct LoadResults {
     std::string first_message;
   };
 
-  // `planned` is the number of requests in a run at a rate, and 0 in any other.
+  // For a lone request, or a chat's first. `planned` is the number of those in a run at a rate, and
+  // 0 in any other.
   RequestTrace Start(double intended, double now, int64_t planned);
+  RequestTrace StartLaterTurn(double intended, double now);
   // A message with `count` tokens has come.
-  void AddTokens(RequestTrace& trace, int count, double now);
+  void AddTokens(RequestTrace& trace, int64_t count, double now);
   void End(const RequestTrace& trace, const absl::Status& status, double now);
 
   int64_t Open() const { return sent - completed - rejected - failed - cancelled; }
@@ -43,10 +50,15 @@ struct LoadResults {
 
   int64_t sent = 0;
   int64_t completed = 0;
-  int64_t rejected = 0;   // RESOURCE_EXHAUSTED, before any token
-  int64_t cancelled = 0;  // by an interruption
-  int64_t failed = 0;     // all the others
-  std::map<absl::StatusCode, Failures> failures;
+  int64_t rejected = 0;                      // RESOURCE_EXHAUSTED, before any token
+  int64_t cancelled = 0;                     // by an interruption
+  int64_t failed = 0;                        // all the others
+  std::map<std::string, Failures> failures;  // by the name of a code, "HTTP 500" or "NO_STATUS"
+  std::map<int, int64_t> http_statuses;
+  int64_t no_status = 0;  // HTTP requests that failed before any status line
+  int64_t resent = 0;
+  int64_t chats = 0;  // a lone request is a chat of one turn
+  int64_t completed_chats = 0;
   int64_t peak_open = 0;
   bool interrupted = false;
   double seconds = 0;
@@ -55,8 +67,11 @@ struct LoadResults {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t accepted_draft_tokens = 0;
+  int64_t short_replies = 0;  // completed with fewer tokens than were wanted
+  int64_t without_usage = 0;  // completed with tokens that had to be guessed
 
   Histogram ttft;
+  Histogram later_ttft;      // of the turns after a chat's first, which `ttft` has too
   Histogram itl;             // the wait for a message is shared evenly among its tokens
   double longest_pause = 0;  // between two messages of a stream, not shared
   Histogram total;           // of completed requests

@@ -7,13 +7,15 @@
 
 namespace bitsift {
 
-// One of `concurrency` and `rate` is set, and one or both of `requests` and `duration`.
+// One of `concurrency` and `rate` is set, and one or both of `requests` and `duration`. A chat of
+// several turns counts as one request here, and is open from its first turn to its last.
 struct OfferedLoad {
   int concurrency = 0;
   double rate = 0;  // requests a second
   int64_t requests = 0;
-  double duration = 0;  // of the sending; replies may end later
-  double timeout = 0;   // of each request, from its intended start
+  double duration = 0;    // of the sending; replies may end later
+  double timeout = 0;     // of each request, from its intended start
+  double think_time = 0;  // from a reply's end to the next turn
   uint64_t seed = 0;
 };
 

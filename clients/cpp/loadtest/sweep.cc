@@ -80,10 +80,12 @@ std::string Conclude(const Sweep& sweep) {
   const std::optional<double> miss = LowestMiss(sweep.steps);
   if (best == nullptr && !miss) return "No step ran to its end.";
   if (best == nullptr) {
-    return absl::StrFormat("No rate met the target, down to %g requests/s.", *miss);
+    return absl::StrFormat("No rate met the target, down to %g %ss/s.", *miss,
+                           sweep.subject.Unit());
   }
-  return absl::StrFormat("The highest rate within the target is %g requests/s (%.0f tokens/s); %s.",
-                         best->rate, best->results.PerSecond(best->results.new_tokens),
+  return absl::StrFormat("The highest rate within the target is %g %ss/s (%.0f tokens/s); %s.",
+                         best->rate, sweep.subject.Unit(),
+                         best->results.PerSecond(best->results.new_tokens),
                          miss ? absl::StrFormat("%g missed it", *miss) : "none higher was tried");
 }
 

@@ -61,12 +61,16 @@ std::optional<double> NextRate(std::span<const SweepStep> steps, const SearchLim
 
 // What was tested, for the reports.
 struct TestSubject {
+  // What a rate or a concurrency counts.
+  const char* Unit() const { return replays_chats ? "chat" : "request"; }
+
   std::string server;
   std::string model;
-  std::string format;
+  std::string format;  // this and the device are empty if the server does not say
   std::string device;
   std::string workload;  // in words
   uint64_t seed = 0;
+  bool replays_chats = false;
 };
 
 struct Sweep {

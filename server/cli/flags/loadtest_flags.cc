@@ -1,6 +1,7 @@
 #include <limits>
 #include <string>
 
+#include "absl/strings/numbers.h"
 #include "clients/cpp/loadtest/loadtest.h"
 #include "server/cli/flags/client_flags.h"
 
@@ -13,6 +14,7 @@ absl::StatusOr<int> ParsePercentile(const std::string& text) {
 }
 
 void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
+  const FlagHeading heading(app, "Sweeps");
   constexpr double kLeastMs = 0.001;
   constexpr double kMostMs = 1e8;
   CLI::Option* sweep =
@@ -36,9 +38,24 @@ void AddSweepFlags(CLI::App& app, LoadTestFlags& flags) {
   }
 }
 
-void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
+absl::StatusOr<int> ParseTurns(const std::string& text) {
+  constexpr int kMost = 10'000;
+  if (text == "all") return LoadTestFlags::kAllTurns;
+  if (int turns = 0; absl::SimpleAtoi(text, &turns) && turns >= 1 && turns <= kMost) return turns;
+  return Invalid("expected all, or a whole number from 1 to %d, got \"%s\"", kMost, text);
+}
+
+void AddTargetFlags(CLI::App& app, LoadTestFlags& flags) {
+  const FlagHeading heading(app, "Connection");
   AddServerFlags(app, flags.reply.server, flags.reply.access);
+  AddParsed(app, "--url", flags.url, ParseNotEmpty, "Test this OpenAI-compatible server instead")
+      ->type_name("URL")
+      ->excludes("--server");
   AddModelNameFlag(app, flags.reply.model);
+}
+
+void AddOfferedLoadFlags(CLI::App& app, LoadTestFlags& flags) {
+  const FlagHeading heading(app, "Load");
   AddNumber(app, "--concurrency", flags.concurrency, 1, LoadTestFlags::kMaxConcurrency,
             "Keep this many requests open");
   AddNumber(app, "--rate", flags.rate, 0.001, kMaxRate,
@@ -48,21 +65,49 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
   AddNumber(app, "--duration", flags.duration, 0.001, kWeek, "Send for this many seconds");
   AddNumber(app, "--warmup", flags.warmup, 0, kMaxCount, "Requests before those that count");
   AddNumber(app, "--timeout", flags.timeout, 0.001, kWeek, "Seconds that a request may take");
-  AddNumber(app, "--connections", flags.connections, 1, 256, "Spread the requests over this many");
+  AddNumber(app, "--connections", flags.connections, 1, 256, "Spread gRPC calls over this many")
+      ->excludes("--url");
   AddNumber(app, "--seed", flags.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
             "Of the prompts and arrivals (default: a new one)");
+}
+
+void AddWorkloadFlags(CLI::App& app, LoadTestFlags& flags) {
+  const FlagHeading heading(app, "Requests");
   AddNumber(app, "--prompt-tokens", flags.prompt_tokens, 1, kMaxTokens, "In each random prompt");
   AddNumber(app, "--new-tokens", flags.new_tokens, 1, kMaxTokens, "In each reply");
   app.add_option("--prompts", flags.prompts, "A prompt on each line, or JSON records")
       ->type_name("FILE")
       ->excludes("--prompt-tokens");
-  app.add_flag("--raw", flags.raw, "Send the file's texts with no chat template")
-      ->needs("--prompts");
+  app.add_flag("--raw", flags.raw, "Send texts with no chat template");
   app.add_flag("--ignore-eos", flags.reply.ignore_eos, "Make replies to the file full-length too");
   AddSettingFlag(app, sampling::SettingNamed("temperature"), flags.reply);
   AddWeightBitsFlag(app, flags.reply.weight_bits);
-  AddSweepFlags(app, flags);
+  app.add_option("--extra-body", flags.extra_body, "More fields for each request; null drops one")
+      ->type_name("JSON")
+      ->needs("--url");
+}
+
+void AddTurnFlags(CLI::App& app, LoadTestFlags& flags) {
+  const FlagHeading heading(app, "Chats of several turns");
+  AddParsed(app, "--turns", flags.turns, ParseTurns,
+            "Replay chats for this many turns; the load then counts chats")
+      ->type_name("N|all")
+      ->excludes("--raw");
+  AddNumber(app, "--think-time", flags.think_time, 0.0, kWeek, "Seconds between turns")
+      ->needs("--turns");
+  AddNumber(app, "--system-tokens", flags.system_tokens, 0, kMaxTokens,
+            "In a system message that random chats share")
+      ->needs("--turns")
+      ->excludes("--prompts");
+}
+
+void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
   AddJsonFlag(app, flags.json);
+  AddTargetFlags(app, flags);
+  AddOfferedLoadFlags(app, flags);
+  AddWorkloadFlags(app, flags);
+  AddTurnFlags(app, flags);
+  AddSweepFlags(app, flags);
   app.footer("Without --requests or --duration it sends for 10 s, or each of --prompts once.");
 }
 
