@@ -14,3 +14,4 @@ bitsift_library(utf8
   PRIVATE PkgConfig::UTF8PROC)
 
 add_subdirectory(system)
+add_subdirectory(sharing)

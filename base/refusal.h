@@ -27,6 +27,7 @@ inline constexpr const char* kForeignOrigin = "origin_not_allowed";
 inline constexpr const char* kForeignHost = "host_not_allowed";
 inline constexpr const char* kQueueFull = "queue_full";
 inline constexpr const char* kTooManyCalls = "too_many_calls";
+inline constexpr const char* kKeyLimit = "key_limit";
 inline constexpr const char* kSlowReader = "slow_reader";
 }  // namespace reason
 

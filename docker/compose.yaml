@@ -1,4 +1,4 @@
-# bitsift on the CPU, and a Prometheus that watches it. Both are published on loopback only.
+# bitsift on the CPU, with a Prometheus and a Grafana that watch it. All are published on loopback only.
 #
 #   docker compose --file docker/compose.yaml up --build
 name: bitsift
@@ -35,6 +35,18 @@ services:
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - metrics:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: docker.io/grafana/grafana:11.6.0
+    environment:
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/bitsift.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./grafana/dashboard.json:/etc/grafana/dashboards/bitsift.json:ro
+      - ./grafana/datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
+      - ./grafana/provider.yaml:/etc/grafana/provisioning/dashboards/bitsift.yaml:ro
     restart: unless-stopped
 
 volumes:

@@ -57,16 +57,18 @@ std::string JsonLine(LogLevel level, const char* event, const Log::Fields& field
 }
 
 // Bypasses stdio, whose lock a blocked write would hold against every other user of the stream.
-void WriteAll(int descriptor, std::string_view bytes) {
+// Returns what an error, such as a full disk, has left unwritten.
+std::string_view WriteAll(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
     if (const ssize_t written = write(descriptor, bytes.data(), bytes.size()); written >= 0) {
       bytes.remove_prefix(written);
     } else if (pollfd room = {.fd = descriptor, .events = POLLOUT}; errno == EAGAIN) {
       poll(&room, 1, -1);
     } else if (errno != EINTR) {
-      return;
+      break;
     }
   }
+  return bytes;
 }
 
 }  // namespace
@@ -83,7 +85,8 @@ class Log::Writer {
   }
 
   void Run(int descriptor) {
-    for (std::string lines = Next(); !lines.empty(); lines = Next()) WriteAll(descriptor, lines);
+    for (std::string lines = Next(); !lines.empty(); lines = Next())
+      dropped_ += std::ranges::count(WriteAll(descriptor, lines), '\n');
   }
 
   void AwaitWritten() {

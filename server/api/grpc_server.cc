@@ -19,6 +19,7 @@
 #include "server/api/kserve/service.h"
 #include "server/api/native/admin_service.h"
 #include "server/api/native/inference_service.h"
+#include "server/api/transport/grpc/credentials.h"
 #include "server/api/transport/grpc/health_service.h"
 #include "server/api/transport/grpc/reflection_service.h"
 #include "server/serving/calls/limits.h"
@@ -38,16 +39,6 @@ void SetTransportOptions(grpc::ServerBuilder& builder, int max_calls) {
   // Keepalives end the calls of a client whose machine has vanished in minutes, and not in hours.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5 * 60 * 1000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60 * 1000);
-}
-
-std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const std::optional<Tls>& tls) {
-  if (!tls) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      tls->client_authorities.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = tls->client_authorities;
-  options.pem_key_cert_pairs = {{tls->key, tls->certificate}};
-  return grpc::SslServerCredentials(options);
 }
 
 // The libraries take plain functions, with no argument of ours.
@@ -85,13 +76,14 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const GrpcOptions&
   for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
     builder.SetCompressionAlgorithmSupportStatus(algorithm, options.accepts_compressed);
   }
+  self->credentials_ = MakeCredentials(options.tls);
   const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      MakeCredentials(options.tls));
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, self->credentials_);
   for (const auto& service : self->services_) builder.RegisterService(service.get());
   self->server_ = builder.BuildAndStart();
   if (self->server_ == nullptr) return absl::InternalError("gRPC did not start");
-  ASSIGN_OR_RETURN(self->listener_, Listener::Start(options.address, [acceptor](int socket) {
+  ASSIGN_OR_RETURN(self->listener_,
+                   Listener::Start(options.address, options.connections, [acceptor](int socket) {
                      Acceptor::NewConnectionParameters connection = {.fd = socket};
                      acceptor->HandleNewConnection(&connection);
                    }));
@@ -118,6 +110,7 @@ void GrpcServer::Stop(absl::Duration grace, Closing closing) {
   }
   state_.models.Drain(deadline);
   state_.live_calls.AwaitNone(deadline);
+  state_.dispatcher.Abandon();
   if (closing == Closing::kLast) close_port();
 
   constexpr std::chrono::milliseconds kTimeToSendLastBytes(500);

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/replaceable.h"
 #include "server/api/transport/listener.h"
 #include "server/api/transport/tls.h"
 #include "server/serving/models/model_admin.h"
@@ -13,6 +13,7 @@
 
 namespace grpc {
 class Server;
+class ServerCredentials;
 class Service;
 }  // namespace grpc
 
@@ -20,8 +21,10 @@ namespace bitsift::api {
 
 struct GrpcOptions {
   ListenAddress address;
-  std::optional<Tls> tls;
-  serving::ModelAdmin* admin = nullptr;  // It must outlive the server.
+  // Each may be null, and must outlive the server.
+  const Replaceable<Tls>* tls = nullptr;
+  ConnectionLimit* connections = nullptr;
+  serving::ModelAdmin* admin = nullptr;
   bool accepts_compressed = true;
 };
 
@@ -54,6 +57,7 @@ class GrpcServer {
   serving::ModelAdmin* const admin_;
   ListenAddress address_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<grpc::Server> server_;  // null once stopped
   std::unique_ptr<Listener> listener_;
 };

@@ -78,7 +78,10 @@ HttpAnswer WrongMethod(const HttpDialect& dialect, const std::string& allowed) {
 }
 
 serving::CallRecord RecordOf(const HttpRequestHead& request, const char* method) {
-  return {.id = serving::ChooseCallId(request.request_id), .method = method, .peer = request.peer};
+  return {.id = serving::ChooseCallId(request.request_id),
+          .method = method,
+          .peer = request.peer,
+          .trace = serving::ParseTraceParent(request.traceparent)};
 }
 
 // Anthropic's clients send their key as X-Api-Key, and some send both headers with one of them a
@@ -90,7 +93,7 @@ absl::StatusOr<serving::Caller> IdentifyHttpCaller(const serving::Keys& keys,
                       reason::kNoCertificate);
   }
   const auto identify = [&](const std::string& authorization) {
-    return serving::Caller::Identify(keys, {authorization, request.certificate},
+    return serving::Caller::Identify(keys, {authorization, request.certificate, request.peer},
                                      serving::Right::kUse);
   };
   absl::StatusOr<serving::Caller> caller = identify(request.authorization);
@@ -100,7 +103,7 @@ absl::StatusOr<serving::Caller> IdentifyHttpCaller(const serving::Keys& keys,
 
 absl::Status AdmitHttpCaller(const serving::ServerState& server, const HttpRequestHead& request,
                              serving::CallRecord& record) {
-  ASSIGN_OR_RETURN(record.caller, IdentifyHttpCaller(server.keys, request));
+  ASSIGN_OR_RETURN(record.caller, IdentifyHttpCaller(*server.keys.Get(), request));
   // For the probes, the HTTP port is open before the models are loaded and after they have drained.
   const serving::Health::Phase phase = server.health.phase();
   const bool is_open =

@@ -14,12 +14,14 @@ HttpAnswer AnswerProbe(const absl::Status& status) {
 }
 
 HttpAnswer AnswerMetrics(const serving::ServerState& server, const HttpRequestHead& request) {
-  if (const auto key = server.keys.Check(request.authorization, serving::Right::kUse); !key.ok()) {
+  const auto key = server.keys.Get()->Check(request.authorization, serving::Right::kUse);
+  if (!key.ok()) {
     return {.status = 401,
             .body = absl::StrCat(key.status().message(), "\n"),
             .headers = {{"WWW-Authenticate", "Bearer"}}};
   }
-  return {.body = serving::RenderMetrics(server), .content_type = serving::kMetricsContentType};
+  return {.body = serving::RenderMetrics(server, *key),
+          .content_type = serving::kMetricsContentType};
 }
 
 // Tools that are made for vLLM ask /health.

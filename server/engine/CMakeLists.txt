@@ -1,2 +1,3 @@
 bitsift_library(engine
-  PUBLIC bitsift_model bitsift_text absl::flat_hash_map absl::synchronization absl::time)
+  PUBLIC bitsift_model bitsift_sharing bitsift_text absl::flat_hash_map absl::synchronization
+         absl::time)

@@ -11,6 +11,7 @@
 #include "base/check.h"
 #include "base/locks.h"
 #include "base/refusal.h"
+#include "base/sharing/fair_limit.h"
 #include "base/status.h"
 #include "server/engine/reply/responder.h"
 #include "server/engine/request/check_request.h"
@@ -26,13 +27,16 @@ class Engine::Loop {
         options_(std::move(options)),
         runner_(runner),
         scheduler_(limits_, options_.speculation, StepsOf(runner.draft_runner())),
+        unfinished_(capacity(), /*reserve=*/capacity()),
         stats_{scheduler_.stats()},
         guides_(text, limits_.vocabulary, [this] { OnMask(); }),
         thread_([this] { Run(); }) {}
 
   const model::StepLimits& limits() const { return limits_; }
   int capacity() const { return limits_.sequences + options_.max_queue; }
-  absl::StatusOr<std::vector<Reply>> Submit(const Request& request, int choices);
+  const text::ModelText* text() const { return text_; }
+  absl::StatusOr<std::vector<Reply>> Submit(const Request& request,
+                                            const TokenizedRequest& tokenized, int choices);
   void StartDraining(absl::Time deadline);
   void Abort(const absl::Status& cause);
   void AwaitStop();
@@ -45,7 +49,7 @@ class Engine::Loop {
     std::unique_ptr<Responder> responder;
   };
 
-  absl::Status CheckRoom(int replies) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckRoom(Account account, int replies) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void OnMask();
   std::optional<DraftSteps> StepsOf(model::StepRunner* draft_runner);
@@ -75,7 +79,7 @@ class Engine::Loop {
   CondVar work_arrived_;
   CondVar has_stopped_;
   std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
-  int64_t unfinished_ ABSL_GUARDED_BY(mutex_) = 0;
+  FairLimit unfinished_ ABSL_GUARDED_BY(mutex_);
   EngineStats stats_ ABSL_GUARDED_BY(mutex_);
   absl::Status health_ ABSL_GUARDED_BY(mutex_);
   absl::Time drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
@@ -86,16 +90,17 @@ class Engine::Loop {
   std::jthread thread_;  // last, so that it starts last and is joined first
 };
 
-absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, int choices) {
+// The request has been checked first, so that a full queue never tells a client to retry what can
+// never fit.
+absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request,
+                                                        const TokenizedRequest& tokenized,
+                                                        int choices) {
   DCHECK(choices >= 1);
-  const absl::Time arrival = absl::Now();
-  // The request is checked first, so that a full queue never tells a client to retry what can never
-  // fit.
-  ASSIGN_OR_RETURN(TokenizedRequest tokenized, CheckRequest(request, limits_, text_, choices));
+  const absl::Time arrival = request.arrival.value_or(absl::Now());
   {
     // Asked twice, so that an overloaded server compiles no format for a request that it refuses.
     const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(CheckRoom(choices));
+    RETURN_IF_ERROR(CheckRoom(tokenized.account, choices));
   }
   absl::StatusOr<Responder> created = Responder::Create(
       request, tokenized,
@@ -114,9 +119,9 @@ absl::StatusOr<std::vector<Reply>> Engine::Loop::Submit(const Request& request, 
   }
 
   const MutexLock lock(mutex_);
-  RETURN_IF_ERROR(CheckRoom(choices));
+  RETURN_IF_ERROR(CheckRoom(tokenized.account, choices));
   std::ranges::move(arrivals, std::back_inserter(arrivals_));
-  unfinished_ += choices;
+  unfinished_.Add(tokenized.account, choices);
   work_arrived_.NotifyOne();
   return replies;
 }
@@ -148,13 +153,13 @@ absl::Status Engine::Loop::health() const {
 EngineStats Engine::Loop::stats() const {
   const MutexLock lock(mutex_);
   EngineStats stats = stats_;
-  stats.waiting = static_cast<int>(unfinished_ - stats.running);  // with the arrivals
+  stats.waiting = static_cast<int>(unfinished_.used() - stats.running);  // with the arrivals
   return stats;
 }
 
-absl::Status Engine::Loop::CheckRoom(int replies) const {
+absl::Status Engine::Loop::CheckRoom(Account account, int replies) const {
   RETURN_IF_ERROR(health_);
-  if (unfinished_ + replies <= capacity()) return absl::OkStatus();
+  if (unfinished_.HasRoom(account, replies)) return absl::OkStatus();
   const std::string message = absl::StrFormat(
       "the queue is full: the server takes a batch of %d requests and %d more (see --max-queue)",
       limits_.sequences, options_.max_queue);
@@ -213,21 +218,21 @@ void Engine::Loop::Run() {
 bool Engine::Loop::AwaitWork() {
   const MutexLock lock(mutex_);
   if (found_no_work_ && !responders_.empty() && !mask_arrived_ && arrivals_.empty()) {
-    // Every request waits for its format's mask. A cancel or a deadline does not wake this thread,
-    // so the wait is short.
-    constexpr std::chrono::milliseconds kLongestWait(10);
+    // The scheduler waits for a format's mask. The end of its patience, a cancel or a deadline does
+    // not wake this thread, so the wait is short.
+    constexpr std::chrono::milliseconds kLongestWait(2);
     work_arrived_.WaitFor(mutex_, kLongestWait);
   }
   mask_arrived_ = false;
   // One more pass is due while a step is in flight, or `stats_` counts pages that have been freed.
   const bool settled = scheduler_.steps_in_flight() == 0 && stats_.used_pages == 0;
-  while (unfinished_ == 0 && settled && health_.ok()) work_arrived_.Wait(mutex_);
+  while (unfinished_.used() == 0 && settled && health_.ok()) work_arrived_.Wait(mutex_);
   for (Arrival& arrival : arrivals_) {
     scheduler_.Add(std::move(arrival.tokenized), *arrival.responder);
     responders_.push_back(std::move(arrival.responder));
   }
   arrivals_.clear();
-  return health_.ok() || (unfinished_ > 0 && absl::Now() < drain_deadline_);
+  return health_.ok() || (unfinished_.used() > 0 && absl::Now() < drain_deadline_);
 }
 
 // Submits the next step if there is one, and then collects the oldest, unless the device has room
@@ -266,7 +271,7 @@ void Engine::Loop::Deliver() {
       stats_.decoded_bytes += drafter->decoded_bytes();
     for (const auto& responder : responders_) {
       responder->Count(now, stats_);
-      if (responder->finished()) --unfinished_;
+      if (responder->finished()) unfinished_.Add(responder->account(), -1);
     }
   }
   for (const auto& responder : responders_) responder->Send(now);
@@ -286,12 +291,19 @@ Engine::Engine(model::StepRunner& runner, const text::ModelText* text, EngineOpt
 Engine::~Engine() { Drain(absl::InfinitePast()); }
 
 absl::StatusOr<Reply> Engine::Submit(const Request& request) {
-  ASSIGN_OR_RETURN(std::vector<Reply> replies, SubmitChoices(request, 1));
+  ASSIGN_OR_RETURN(const TokenizedRequest tokenized, Check(request, 1));
+  ASSIGN_OR_RETURN(std::vector<Reply> replies, SubmitChoices(request, tokenized, 1));
   return std::move(replies.front());
 }
 
-absl::StatusOr<std::vector<Reply>> Engine::SubmitChoices(const Request& request, int choices) {
-  return loop_->Submit(request, choices);
+absl::StatusOr<TokenizedRequest> Engine::Check(const Request& request, int choices) const {
+  return CheckRequest(request, limits(), loop_->text(), choices);
+}
+
+absl::StatusOr<std::vector<Reply>> Engine::SubmitChoices(const Request& request,
+                                                         const TokenizedRequest& tokenized,
+                                                         int choices) {
+  return loop_->Submit(request, tokenized, choices);
 }
 
 void Engine::Drain(absl::Time deadline) {

@@ -22,7 +22,8 @@ class ModelText;
 namespace bitsift::engine {
 
 struct EngineOptions {
-  // How many unfinished requests there may be beyond those that fit in a batch.
+  // How many unfinished requests there may be beyond those that fit in a batch. Accounts within
+  // their share may then add as many again, as FairLimit describes.
   int max_queue = 256;
   // A reply with more than this that its reader has not taken ends with RESOURCE_EXHAUSTED.
   size_t max_unread_bytes = std::numeric_limits<size_t>::max();
@@ -55,9 +56,12 @@ class Engine {
   //   UNAVAILABLE          if health() is not OK.
   absl::StatusOr<Reply> Submit(const Request& request);
 
-  // As Submit, for several replies to one request, which is checked, rendered, tokenized and
-  // compiled once. Choice i has the request's seed plus i. All of them are queued, or none.
-  absl::StatusOr<std::vector<Reply>> SubmitChoices(const Request& request, int choices);
+  // The two halves of Submit, for several replies to one request, which is checked, rendered,
+  // tokenized and compiled once. Choice i has the request's seed plus i. All of them are queued, or
+  // none.
+  absl::StatusOr<TokenizedRequest> Check(const Request& request, int choices) const;
+  absl::StatusOr<std::vector<Reply>> SubmitChoices(const Request& request,
+                                                   const TokenizedRequest& tokenized, int choices);
 
   // Refuses new requests, and returns once every reply has finished. Those that are still running
   // at `deadline` finish with UNAVAILABLE. Another call may bring the deadline forward.
@@ -77,7 +81,7 @@ class Engine {
 
   const model::StepLimits& limits() const;
 
-  // The most requests that may be unfinished at once.
+  // The most requests that one account may have unfinished at once.
   int capacity() const;
 
  private:

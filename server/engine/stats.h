@@ -4,27 +4,31 @@
 #include <array>
 #include <cstdint>
 
-#include "absl/time/time.h"
-
 namespace bitsift::engine {
 
-// A histogram.
-struct Durations {
-  // In seconds, from a GPU's step to a CPU's long reply.
-  static constexpr std::array kUpperBounds = {0.001, 0.0025, 0.005, 0.01,  0.025, 0.05,
-                                              0.1,   0.25,   0.5,   1.0,   2.5,   5.0,
-                                              10.0,  25.0,   50.0,  100.0, 250.0};
-
-  // Adds `parts` equal durations that make up `whole`.
-  void Add(absl::Duration whole, int parts = 1) {
-    const double value = absl::ToDoubleSeconds(whole);
-    counts[std::ranges::lower_bound(kUpperBounds, value / parts) - kUpperBounds.begin()] += parts;
-    seconds += value;
+template <const auto& kBounds>
+struct Histogram {
+  // Adds `parts` equal values that make up `whole`.
+  void Add(double whole, int parts = 1) {
+    counts[std::ranges::lower_bound(kBounds, whole / parts) - kBounds.begin()] += parts;
+    sum += whole;
   }
 
-  std::array<int64_t, kUpperBounds.size() + 1> counts = {};  // the last has no upper bound
-  double seconds = 0;
+  std::array<int64_t, kBounds.size() + 1> counts = {};  // the last has no upper bound
+  double sum = 0;
 };
+
+// From a GPU's step to a CPU's long reply.
+inline constexpr std::array kSecondsBounds = {0.001, 0.0025, 0.005, 0.01,  0.025, 0.05,
+                                              0.1,   0.25,   0.5,   1.0,   2.5,   5.0,
+                                              10.0,  25.0,   50.0,  100.0, 250.0};
+inline constexpr std::array kTokensBounds = {1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 1e2, 2e2, 5e2,
+                                             1e3, 2e3, 5e3, 1e4,  2e4,  5e4,  1e5, 2e5};
+using Seconds = Histogram<kSecondsBounds>;
+using Lengths = Histogram<kTokensBounds>;
+
+// How a reply ended: the values of FinishReason, and then those of a reply that is cut off.
+inline constexpr std::array kEndings = {"stop", "length", "tool_calls", "cancelled", "error"};
 
 struct SchedulerStats {
   int running = 0;
@@ -39,7 +43,7 @@ struct SchedulerStats {
   int64_t preemptions = 0;
 };
 
-// Totals since the start. Times run from Submit until a part is ready for its reader.
+// Totals since the start. Times run from a request's arrival until a part is ready for its reader.
 struct ReplyStats {
   // Of the requests that have finished, well or not.
   int64_t prompt_tokens = 0;
@@ -48,9 +52,14 @@ struct ReplyStats {
   int64_t accepted_draft_tokens = 0;
 
   int64_t completion_tokens = 0;
-  Durations first_token;
-  Durations between_tokens;
-  Durations whole_request;  // of those that finished well
+  Seconds queued;
+  Seconds first_token;
+  Seconds between_tokens;
+  // Of those that finished well.
+  Seconds whole_request;
+  Lengths prompt_lengths;
+  Lengths reply_lengths;
+  std::array<int64_t, kEndings.size()> endings = {};
 };
 
 struct EngineStats : SchedulerStats, ReplyStats {

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
+#include <map>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -57,19 +59,44 @@ constexpr Number kNumbers[] = {
      [](const ModelSample& model) -> double { return model.stats.decoded_bytes; }},
 };
 
-struct Latency {
+template <typename Histogram>
+struct Distribution {
   const char* name;
   const char* help;
-  engine::Durations engine::ReplyStats::* histogram;
+  Histogram engine::ReplyStats::* histogram;
 };
 
-constexpr Latency kLatencies[] = {
+constexpr Distribution<engine::Seconds> kLatencies[] = {
+    {"queue_time_seconds", "From a request's arrival to its first place in the batch.",
+     &engine::ReplyStats::queued},
     {"time_to_first_token_seconds", "From a request's arrival to its first token.",
      &engine::ReplyStats::first_token},
     {"inter_token_latency_seconds", "Between two tokens of a reply.",
      &engine::ReplyStats::between_tokens},
     {"request_duration_seconds", "From a request's arrival to its end, if that is no error.",
      &engine::ReplyStats::whole_request},
+};
+
+constexpr Distribution<engine::Lengths> kLengths[] = {
+    {"prompt_length_tokens", "Of requests that ended with no error.",
+     &engine::ReplyStats::prompt_lengths},
+    {"reply_length_tokens", "Of replies that ended with no error.",
+     &engine::ReplyStats::reply_lengths},
+};
+
+struct KeyNumber {
+  const char* name;
+  const char* help;
+  int64_t KeyLedger::Totals::* value;
+};
+
+constexpr KeyNumber kKeyNumbers[] = {
+    {"bitsift_key_open_calls", "A named key's calls that have not ended.",
+     &KeyLedger::Totals::open_calls},
+    {"bitsift_key_prompt_tokens_total", "Prompt tokens of a named key's calls that have ended.",
+     &KeyLedger::Totals::prompt_tokens},
+    {"bitsift_key_generated_tokens_total", "Tokens generated for those calls.",
+     &KeyLedger::Totals::completion_tokens},
 };
 
 std::string Label(const char* name, const std::string& value) {
@@ -91,15 +118,16 @@ class Page {
                           labels.empty() ? "" : "{" + labels + "}", value);
   }
 
-  void Add(const std::string& labels, const engine::Durations& histogram) {
+  template <const auto& kBounds>
+  void Add(const std::string& labels, const engine::Histogram<kBounds>& histogram) {
     int64_t count = 0;
     for (size_t i = 0; i < histogram.counts.size(); ++i) {
-      const bool bounded = i < engine::Durations::kUpperBounds.size();
-      const std::string bound = bounded ? absl::StrCat(engine::Durations::kUpperBounds[i]) : "+Inf";
+      const bool bounded = i < kBounds.size();
+      const std::string bound = bounded ? absl::StrCat(kBounds[i]) : "+Inf";
       count += histogram.counts[i];
       Add(labels + "," + Label("le", bound), count, "_bucket");
     }
-    Add(labels, histogram.seconds, "_sum");
+    Add(labels, histogram.sum, "_sum");
     Add(labels, count, "_count");
   }
 
@@ -120,9 +148,32 @@ void AddModels(const ModelRegistry& registry, Page& page) {
     page.Begin(absl::StrCat("bitsift_", number.name), number.help);
     for (const ModelSample& model : models) page.Add(model.label, number.value(model));
   }
-  for (const Latency& latency : kLatencies) {
-    page.Begin(absl::StrCat("bitsift_", latency.name), latency.help, "histogram");
-    for (const ModelSample& model : models) page.Add(model.label, model.stats.*latency.histogram);
+  const auto add = [&](const auto& one) {
+    page.Begin(absl::StrCat("bitsift_", one.name), one.help, "histogram");
+    for (const ModelSample& model : models) page.Add(model.label, model.stats.*one.histogram);
+  };
+  std::ranges::for_each(kLatencies, add);
+  std::ranges::for_each(kLengths, add);
+  page.Begin("bitsift_replies_total", "Replies that have ended.");
+  for (const ModelSample& model : models) {
+    for (size_t i = 0; i < engine::kEndings.size(); ++i)
+      page.Add(model.label + "," + Label("finish_reason", engine::kEndings[i]),
+               model.stats.endings[i]);
+  }
+}
+
+void AddKeys(const KeyLedger& ledger, const KeyHolder& reader, Page& page) {
+  std::map<std::string, KeyLedger::Totals> keys = ledger.totals();
+  if (!reader.name.empty() && !reader.is_admin)
+    std::erase_if(keys, [&reader](const auto& key) { return key.first != reader.name; });
+  for (const KeyNumber& number : kKeyNumbers) {
+    page.Begin(number.name, number.help);
+    for (const auto& [name, totals] : keys) page.Add(Label("key", name), totals.*number.value);
+  }
+  page.Begin("bitsift_key_requests_total", "A named key's calls that have ended.");
+  for (const auto& [name, totals] : keys) {
+    for (const auto& [code, count] : totals.endings)
+      page.Add(Label("key", name) + "," + Label("code", absl::StatusCodeToString(code)), count);
   }
 }
 
@@ -135,9 +186,12 @@ int64_t ResidentBytes() {
 
 }  // namespace
 
-std::string RenderMetrics(const ServerState& server) {
+std::string RenderMetrics(const ServerState& server, const KeyHolder& reader) {
   Page page;
+  page.Begin("bitsift_build_info", "Always 1. Its labels describe the program.");
+  page.Add(Label("version", BITSIFT_VERSION) + "," + Label("cuda", BITSIFT_HAS_CUDA), 1);
   AddModels(server.models, page);
+  AddKeys(server.key_ledger, reader, page);
   page.Begin("bitsift_requests_total", "Calls that have ended.");
   for (const auto& [kind, count] : server.call_log.counts()) {
     const auto& [model, method, code] = kind;
@@ -150,8 +204,13 @@ std::string RenderMetrics(const ServerState& server) {
   page.Begin("bitsift_retired_memory_bytes",
              "Device memory of models that are still finishing requests.");
   page.Add("", server.models.memory().retired);
-  page.Begin("bitsift_log_lines_dropped_total", "Log lines lost because their reader was behind.");
+  page.Begin("bitsift_log_lines_dropped_total",
+             "Log lines lost to a slow reader or a failed write.");
   page.Add("", server.log.dropped_lines());
+  page.Begin("bitsift_evicted_connections_total", "Idle connections closed to make room.");
+  page.Add("", server.evicted_connections);
+  page.Begin("bitsift_last_reload_successful", "0 while the last SIGHUP left the old keys in use.");
+  page.Add("", server.last_reload_worked ? 1 : 0);
   page.Begin("process_resident_memory_bytes", "Resident memory.");
   page.Add("", ResidentBytes());
   return page.text();

@@ -1,3 +1,3 @@
 bitsift_test(base
-  SOURCES cgroup_test.cc json_test.cc thread_pool_test.cc utf8_test.cc
-  LIBRARIES bitsift_base bitsift_utf8)
+  SOURCES cgroup_test.cc json_test.cc sharing_test.cc thread_pool_test.cc utf8_test.cc
+  LIBRARIES bitsift_base bitsift_sharing bitsift_utf8)

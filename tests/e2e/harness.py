@@ -170,10 +170,12 @@ class Server:
         response = self.http("POST", f"/v1/{path}", json.dumps(fields), **options)
         return response.status, json.loads(response.text)
 
-    def metric(self, name, **labels):
+    def metric(self, name, headers=(), **labels):
         """The sum of the series that have these labels."""
         wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)
+        series = re.findall(
+            rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics", headers)[1], re.MULTILINE
+        )
         assert series, name
         return sum(float(value) for has, value in series if all(one in has for one in wanted))
 

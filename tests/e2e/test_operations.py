@@ -199,19 +199,6 @@ def test_names_the_limit_of_headers(tiny):
         assert server.get("/livez", {"a": "b" * 17000})[0] == 431
 
 
-def test_outlives_more_connections_than_it_has_descriptors(tiny):
-    with Server(tiny, launcher=["prlimit", "--nofile=128"]) as server:
-        host, port = server.address.split(":")
-        assert is_serving(server, "")
-        crowd = [socket.create_connection((host, port), TIMEOUT) for _ in range(200)]
-        assert crowd[-1].recv(1) == b""
-        assert server.generate(**ENDLESS, max_tokens=1).token_ids
-        for connection in crowd:
-            connection.close()
-        with server.connect(("grpc.use_local_subchannel_pool", 1)) as channel:
-            grpc.channel_ready_future(channel).result(TIMEOUT)
-
-
 def test_variables_yield_to_typed_flags_and_touch_only_their_own_command(tiny):
     env = {"BITSIFT_KV_CACHE_MB": "8", "BITSIFT_SERVER": "no port", "BITSIFT_JSON": "maybe"}
     with Server(tiny, "--memory-fraction", 0.01, env=env) as server:

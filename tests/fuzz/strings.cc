@@ -16,6 +16,7 @@
 #include "server/hub/client.h"
 #include "server/hub/name.h"
 #include "server/serving/browser_guard.h"
+#include "server/serving/calls/call_log.h"
 #include "server/serving/calls/keys.h"
 #include "tests/fuzz/target.h"
 
@@ -120,40 +121,53 @@ bool CheckOriginOrHost(const std::string& text) {
 }
 
 bool CheckKeysFile(const std::string& text) {
-  const absl::StatusOr<std::vector<std::string>> keys = serving::ParseKeys(text);
+  const auto keys = serving::ParseKeys(text);
+  const auto in_file = serving::ParseKeysFile(text);
   REQUIRE(serving::ParseKeys(AsOnWindows(text)) == keys);
-  // A file differs from a flag only in refusing commas.
-  const absl::StatusOr<std::vector<std::string>> in_file = serving::ParseKeysFile(text);
-  REQUIRE(in_file == keys || (!Accepted(in_file) && absl::StrContains(text, ',')));
+  REQUIRE(serving::ParseKeysFile(AsOnWindows(text)) == in_file);
+  // A file differs from a flag only in refusing commas, and in taking settings.
+  REQUIRE(!Accepted(keys) || in_file == keys || absl::StrContains(text, ','));
+  // Errors go to the log.
+  REQUIRE(!absl::StrContains(keys.status().message(), "secret"));
   REQUIRE(!absl::StrContains(in_file.status().message(), "secret"));
-  if (!Accepted(keys)) {
-    // Errors go to the log.
-    REQUIRE(!absl::StrContains(keys.status().message(), "secret"));
-    return false;
-  }
-  REQUIRE(!keys->empty() && serving::ParseKeys("," + absl::StrJoin(*keys, ",")) == keys);
-  const serving::Keys guard(*keys, {});
-  for (const std::string& key : *keys) {
-    const absl::StatusOr<int32_t> number = guard.Check("Bearer " + key, serving::Right::kUse);
-    REQUIRE(number.ok() && keys->at(*number - 1) == key);
+  if (!Accepted(keys) && !Accepted(in_file)) return false;
+  const std::vector<serving::ListedKey>& listed = keys.ok() ? *keys : *in_file;
+  REQUIRE(!listed.empty());
+  if (!serving::CheckKeysAgree(listed).ok()) return false;
+  const serving::Keys guard(listed, {});
+  for (const serving::ListedKey& key : listed) {
+    const auto alone = serving::ParseKeys("," + key.secret);
+    REQUIRE(alone.ok() && alone->size() == 1 && alone->front().secret == key.secret);
+    const auto holder = guard.Check("Bearer " + key.secret, serving::Right::kUse);
+    REQUIRE(holder.ok() && listed.at(holder->number - 1) == key);
+    REQUIRE(holder->name == key.name && holder->limits == key.limits);
   }
   return true;
 }
 
+bool CheckTraceParent(const std::string& header) {
+  const std::optional<serving::TraceParent> trace = serving::ParseTraceParent(header);
+  if (!trace) return false;
+  REQUIRE(header.substr(3, 49) == trace->trace_id + "-" + trace->parent_id);
+  REQUIRE(std::ranges::all_of(trace->trace_id + trace->parent_id, absl::ascii_isxdigit));
+  return true;
+}
+
 bool CheckAuthorization(const std::string& header) {
-  static const std::string secrets[] = {"secret-1", "secret-2"};
+  static const serving::ListedKey secrets[] = {{"secret-1"}, {"secret-2"}};
   static const serving::Keys keys({&secrets[0], 1}, {&secrets[1], 1});
   const std::vector<std::string> words =
       absl::StrSplit(header, absl::ByAnyChar(" \t\n\v\f\r"), absl::SkipEmpty());
-  const absl::StatusOr<int32_t> number = keys.Check(header, serving::Right::kUse);
-  REQUIRE(keys.Check(header, serving::Right::kAdminister).ok() == (number.value_or(0) == 2));
-  if (!Accepted(number)) {
-    REQUIRE(!absl::StrContains(number.status().message(), "secret"));
+  const absl::StatusOr<serving::KeyHolder> holder = keys.Check(header, serving::Right::kUse);
+  const int32_t number = holder.ok() ? holder->number : 0;
+  REQUIRE(keys.Check(header, serving::Right::kAdminister).ok() == (number == 2));
+  if (!Accepted(holder)) {
+    REQUIRE(!absl::StrContains(holder.status().message(), "secret"));
     return false;
   }
-  REQUIRE(*number == 1 || *number == 2);
+  REQUIRE(number == 1 || number == 2);
   REQUIRE(words.size() == 2 && absl::EqualsIgnoreCase(words[0], "bearer") &&
-          words[1] == secrets[*number - 1]);
+          words[1] == secrets[number - 1].secret);
   return true;
 }
 
@@ -211,7 +225,11 @@ const std::vector<Parser>& Parsers() {
       {"origin",
        CheckOriginOrHost,
        {"https://App.example:443/, http://[::1]:3000,null", "localhost:80,llm.example.,*"}},
-      {"keys", CheckKeysFile, {"# The team's\n secret-1, secret-2\n\nsecret-1"}},
+      {"keys",
+       CheckKeysFile,
+       {"# The team's\n secret-1, secret-2\n\nsecret-1",
+        "secret-1 name=a max_calls=2\nsecret-2\tname=b.1 tokens_per_minute=90000"}},
+      {"traceparent", CheckTraceParent, {"00-" + std::string(32, 'a') + "-0123456789abcdef-01"}},
       {"authorization", CheckAuthorization, {"Bearer secret-1", "bearer  secret-2\t"}},
       {"cgroup",
        CheckCgroup,

@@ -31,12 +31,12 @@ endfunction()
 sanitized_program(bitsift_asan
   SANITIZER address
   SOURCES ${PROJECT_SOURCE_DIR}/server/cli/main.cc
-  REBUILD bitsift_api bitsift_engine bitsift_serving
+  REBUILD bitsift_api bitsift_engine bitsift_serving bitsift_sharing
   LIBRARIES bitsift_cli)
 
 sanitized_program(engine_tsan
   SANITIZER thread
-  SOURCES ../server/engine/engine_test.cc ../server/engine/fake_runner.cc
-          ../server/engine/soak_test.cc
-  REBUILD bitsift_engine bitsift_serving
+  SOURCES ../base/sharing_test.cc ../server/engine/engine_test.cc
+          ../server/engine/fake_runner.cc ../server/engine/soak_test.cc
+  REBUILD bitsift_engine bitsift_serving bitsift_sharing
   LIBRARIES bitsift_eval bitsift_testing GTest::gmock_main)

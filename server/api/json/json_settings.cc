@@ -166,6 +166,7 @@ void ReadSettings(const JsonFields& fields, serving::Submission& submission) {
   request.allowed_token_ids = ReadIds(fields, "allowed_token_ids");
   request.logit_bias = ReadBiases(fields);
   request.format = FormatReader().Read(fields);
+  request.priority = fields.Get<int64_t>("priority").value_or(0);
   submission.choices = ReadChoices(fields);
   submission.cache_salt = fields.Get<std::string>("cache_salt").value_or("");
   request.uses_prefix_cache = fields.Get<bool>("cache_prompt").value_or(true) &&

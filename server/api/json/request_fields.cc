@@ -45,7 +45,7 @@ constexpr FieldRule Refused(std::string_view names, std::string_view idle_values
 constexpr FieldRule kFieldRules[] = {
     {"allowed_token_ids best_of cache_prompt cache_salt ignore_eos include_stop_str_in_output "
      "logit_bias logprobs max_completion_tokens max_new_tokens max_tokens min_tokens n n_cmpl "
-     "n_predict repeat_last_n seed skip_reading_prefix_cache skip_special_tokens stop "
+     "n_predict priority repeat_last_n seed skip_reading_prefix_cache skip_special_tokens stop "
      "stop_token_ids stream weight_bits"},
     {"guided_choice guided_decoding guided_json guided_json_object guided_regex json_schema "
      "response_format response_format.json_schema response_format.json_schema.schema "
@@ -95,8 +95,7 @@ constexpr FieldRule kFieldRules[] = {
             "return_token_ids return_token_offsets return_tokens return_tokens_as_token_ids "
             "return_weight_versions stream_options.include_obfuscation timings_per_token verbose"),
     Refused("samplers web_search_options", ""),
-    Refused("dry_multiplier dynatemp_range mirostat n_indent n_probs priority xtc_probability",
-            "[0]"),
+    Refused("dry_multiplier dynatemp_range mirostat n_indent n_probs xtc_probability", "[0]"),
     Refused("tfs_z typical_p", "[1]"),
     Refused("min_keep", "[0, 1]"),
     Refused("adaptive_target", "[-1]"),

@@ -62,8 +62,6 @@ class InferCall final : public GrpcCall<grpc::ServerUnaryReactor> {
     return this;
   }
 
-  void OnCancel() override { call().Cancel(); }
-
  private:
   void Answer() {
     if (!call().status().ok()) return End(call().status());

@@ -4,6 +4,7 @@
 #include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <set>
@@ -63,7 +64,10 @@ class Stream final : public StreamReactor,
     if (!ok) return Post([this] { reader_ = Reader::kEnded; });
     serving::CallRecord record = record_;
     record.start = absl::Now();
-    PrepareRequest(server_.dispatcher, incoming_,
+    serving::Dispatcher::Job job = {
+        .account = record_.caller->account(),
+        .is_cancelled = [self = shared_from_this()] { return self->cancelled_.load(); }};
+    PrepareRequest(server_.dispatcher, std::move(job), incoming_,
                    [this, record = std::move(record)](const absl::Status& status) {
                      const std::string id = IsCompressed(incoming_) ? "" : PeekId(incoming_);
                      const auto request = std::make_shared<StreamedRequest>(server_, record, id);
@@ -84,6 +88,7 @@ class Stream final : public StreamReactor,
   }
 
   void OnCancel() override {
+    cancelled_ = true;
     Post([this] { Abandon(); });
   }
 
@@ -117,6 +122,10 @@ class Stream final : public StreamReactor,
 
   // Read and Deliver run on any thread, while the reader is busy. Unless Read fails, it delivers.
   absl::Status Read(const StreamedRequestPtr& request) {
+    // A stream may outlive its key, or its key's limits.
+    ASSIGN_OR_RETURN(request->call.record().caller,
+                     IdentifyCaller(server_, context_, serving::Right::kUse));
+    RETURN_IF_ERROR(request->call.AdmitToKey());
     RETURN_IF_ERROR(serving::CheckRequestSize(server_.models, incoming_.Length()));
     inference::ModelInferRequest message;
     RETURN_IF_ERROR(Deserialize(incoming_, message));
@@ -137,7 +146,8 @@ class Stream final : public StreamReactor,
     reader_ = Reader::kPaused;
     serving::Call& call = request->call;
     if (call.status().ok() && !admitted_) {
-      const absl::Status room = server_.live_calls.Admit(*this, absl::Now());
+      const absl::Status room =
+          server_.live_calls.Admit(*this, absl::Now(), record_.caller->account(), record_.peer);
       admitted_ = room.ok();
       if (!admitted_) call.Fail(room);
     }
@@ -210,6 +220,8 @@ class Stream final : public StreamReactor,
   grpc::CallbackServerContext& context_;  // gRPC keeps it until the call is done
   serving::CallRecord record_;
   std::shared_ptr<Stream> self_;  // keeps the stream alive until then
+
+  std::atomic<bool> cancelled_ = false;  // for the threads that prepare its requests
 
   Reader reader_ = Reader::kPaused;
   grpc::ByteBuffer incoming_;

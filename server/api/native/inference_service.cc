@@ -74,7 +74,8 @@ class EngineCall : public GrpcCall<Reactor> {
   EngineCall* Start() {
     this->Begin(serving::Right::kUse, [this] {
       const GrpcScope& scope = this->scope();
-      RETURN_IF_ERROR(serving::CheckRequestSize(scope.server.models, scope.request.Length()));
+      const size_t request_bytes = scope.request.Length();
+      RETURN_IF_ERROR(serving::CheckRequestSize(scope.server.models, request_bytes));
       Message message;
       RETURN_IF_ERROR(this->Parse(message));
       RETURN_IF_ERROR(this->call().FindModel(message.model()).status());
@@ -88,15 +89,11 @@ class EngineCall : public GrpcCall<Reactor> {
       ASSIGN_OR_RETURN(submission.settings, ToRequest(message));
       submission.settings.deadline = absl::FromChrono(scope.context.deadline());
       submission.inputs.push_back(std::exchange(submission.settings.input, {}));
-      // Begin has already moved a large request off gRPC's threads.
-      this->call().Submit(std::move(submission), /*request_bytes=*/0, [this] { AwaitOutput(); });
+      this->call().Submit(std::move(submission), request_bytes, [this] { AwaitOutput(); });
       return absl::OkStatus();
     });
     return this;
   }
-
-  // The client has cancelled or gone, or the deadline has passed.
-  void OnCancel() final { this->call().Cancel(); }
 
  protected:
   void AwaitOutput() {

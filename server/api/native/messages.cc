@@ -97,6 +97,7 @@ absl::StatusOr<engine::Request> ToRequest(const v1::GenerateRequest& message) {
   }
   if (message.has_max_tokens()) request.max_tokens = message.max_tokens();
   request.min_tokens = message.min_tokens();
+  request.priority = message.priority();
   if (message.has_thinking_budget()) {
     if (!message.has_chat()) return Invalid("thinking_budget needs a chat, and not a prompt");
     request.thinking_budget = message.thinking_budget();

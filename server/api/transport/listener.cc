@@ -98,7 +98,14 @@ absl::Status BindAll(ListenAddress& address, std::vector<int>& sockets) {
   return absl::OkStatus();
 }
 
-void Accept(int listening, const Listener::Handler& handler) {
+void Accept(int listening, ConnectionLimit* limit, const Listener::Handler& handler) {
+  const auto start = std::chrono::steady_clock::now();
+  if (limit != nullptr && !limit->MakeRoom(listening)) {
+    // So that the search for idle connections takes at most a third of a core.
+    const auto searched = std::chrono::steady_clock::now() - start;
+    std::this_thread::sleep_for(2 * searched + std::chrono::milliseconds(2));
+    return;
+  }
   const int accepted = accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (accepted < 0) {
     // The connection still waits, and would wake us again at once.
@@ -106,11 +113,7 @@ void Accept(int listening, const Listener::Handler& handler) {
     if (starved) std::this_thread::sleep_for(std::chrono::milliseconds(50));
     return;
   }
-  // A new descriptor has the lowest number that is free, so all below it are in use.
-  if (accepted >= sysconf(_SC_OPEN_MAX) - Listener::kSpareDescriptors) {
-    close(accepted);
-    return;
-  }
+  if (limit != nullptr) limit->Add(accepted);
   TurnOn(accepted, IPPROTO_TCP, TCP_NODELAY);
   handler(accepted);
 }
@@ -132,9 +135,10 @@ bool IsLoopback(const ListenAddress& address) {
 }
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenAddress& address,
-                                                          Handler handler) {
+                                                          ConnectionLimit* limit, Handler handler) {
   std::unique_ptr<Listener> self(new Listener);
   self->address_ = address;
+  self->limit_ = limit;
   RETURN_IF_ERROR(BindAll(self->address_, self->sockets_));
   for (const int socket : self->sockets_) {
     if (listen(socket, SOMAXCONN) == 0) continue;
@@ -158,7 +162,7 @@ void Listener::Run(const Handler& handler) const {
     if (poll(watched.data(), watched.size(), -1) < 0) continue;
     for (const pollfd& entry : watched) {
       if ((entry.revents & POLLHUP) != 0) return;
-      if ((entry.revents & POLLIN) != 0) Accept(entry.fd, handler);
+      if ((entry.revents & POLLIN) != 0) Accept(entry.fd, limit_, handler);
     }
   }
 }

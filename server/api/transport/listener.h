@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/api/transport/connection_limit.h"
 #include "server/api/transport/listen_address.h"
 
 namespace bitsift::api {
@@ -21,15 +22,13 @@ bool IsLoopback(const ListenAddress& address);
 // accepts another once the process has run out of descriptors.
 class Listener {
  public:
-  // A connection that would leave the process fewer descriptors than this is closed at once.
-  static constexpr int kSpareDescriptors = 64;
-
   // Gets a socket that does not block, and must see to closing it.
   using Handler = std::function<void(int socket)>;
 
-  // Listens on all the addresses of a name. 0.0.0.0 and [::] each mean both families.
+  // Listens on all the addresses of a name. 0.0.0.0 and [::] each mean both families. `limit` may
+  // be null, and must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(const ListenAddress& address,
-                                                         Handler handler);
+                                                         ConnectionLimit* limit, Handler handler);
   // Closes the port, but not its connections.
   ~Listener();
 
@@ -42,6 +41,7 @@ class Listener {
   void Run(const Handler& handler) const;
 
   ListenAddress address_;
+  ConnectionLimit* limit_ = nullptr;
   std::vector<int> sockets_;
   std::thread thread_;
 };

@@ -14,9 +14,10 @@ namespace bitsift::cli {
 namespace {
 
 // `flag` is that of the keys themselves.
-absl::StatusOr<std::vector<std::string>> ReadKeys(const KeyFlags& flags, const std::string& flag) {
-  std::vector<std::string> keys;
-  const auto add = [&keys](const absl::StatusOr<std::vector<std::string>>& more) {
+absl::StatusOr<std::vector<serving::ListedKey>> ReadKeys(const KeyFlags& flags,
+                                                         const std::string& flag) {
+  std::vector<serving::ListedKey> keys;
+  const auto add = [&keys](const absl::StatusOr<std::vector<serving::ListedKey>>& more) {
     if (more.ok()) keys.insert(keys.end(), more->begin(), more->end());
     return more.status();
   };
@@ -63,6 +64,9 @@ absl::StatusOr<Security> ReadSecurity(const ServeFlags& flags) {
   const SecurityFlags& given = flags.security;
   ASSIGN_OR_RETURN(const auto user_keys, ReadKeys(given.user, "--api-key"));
   ASSIGN_OR_RETURN(const auto admin_keys, ReadKeys(given.admin, "--admin-key"));
+  std::vector<serving::ListedKey> all_keys = user_keys;
+  all_keys.insert(all_keys.end(), admin_keys.begin(), admin_keys.end());
+  RETURN_IF_ERROR(serving::CheckKeysAgree(all_keys));
   if (user_keys.empty()) RETURN_IF_ERROR(CheckNoKeyWasMeant(flags.unknown_variables));
   const bool has_strangers = !user_keys.empty() || !api::IsLoopback(flags.grpc);
   if (!flags.admin_folder.empty() && admin_keys.empty() && has_strangers) {

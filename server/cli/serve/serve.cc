@@ -1,7 +1,9 @@
 #include "server/cli/serve/serve.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -17,6 +19,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "base/system/hangup_watcher.h"
 #include "base/system/signal_watcher.h"
 #include "server/api/grpc_server.h"
 #include "server/api/http_routes.h"
@@ -106,6 +109,21 @@ void AllowAllDescriptors() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// Each call may have a connection of its own. With the calls' reserve, they leave a quarter of the
+// descriptors for probes and refusals.
+int MostCalls(const ServeFlags& flags, int descriptors) {
+  return std::min(flags.max_streams, descriptors / 5 * 3);
+}
+
+api::ConnectionLimit::Options ConnectionOptions(int descriptors, serving::ServerState& state) {
+  // However many descriptors there are, each connection takes memory.
+  constexpr int kUsualConnections = 32768;
+  const int enough = std::max(kUsualConnections, 2 * state.live_calls.limits().calls);
+  return {.descriptors = std::min(descriptors, enough),
+          .busy_peers = [&state] { return state.live_calls.peers(); },
+          .on_eviction = [&state] { ++state.evicted_connections; }};
+}
+
 absl::StatusOr<std::filesystem::path> AdminFolder(const ServeFlags& flags) {
   if (flags.admin_folder.empty()) return std::filesystem::path();
   std::error_code error;
@@ -117,16 +135,24 @@ absl::StatusOr<std::filesystem::path> AdminFolder(const ServeFlags& flags) {
 // One run of `serve`, from its start to its stop.
 class Serving {
  public:
-  Serving(const ServeFlags& flags, const Security& security, Log& log)
+  Serving(const ServeFlags& flags, const Security& security, int descriptors, Log& log)
       : flags_(flags),
         security_(security),
         log_(log),
-        state_(log, security.keys, {.calls = flags.max_streams}, security.browsers),
+        state_(log, security.keys, {.calls = MostCalls(flags, descriptors)}, security.browsers),
+        connections_(ConnectionOptions(descriptors, state_)),
         loader_(state_.models, ToLoaderOptions(flags, std::bind_front(&Serving::OnFault, this)),
-                LogOfLoader(flags, state_)) {}
+                LogOfLoader(flags, state_)) {
+    if (security.tls) tls_.emplace(*security.tls);
+  }
 
   absl::Status Run() {
     const SignalWatcher watcher({SIGINT, SIGTERM}, [this] { OnSignal(); });
+    // With no file to read again, a server on a terminal ends with that, as other programs do.
+    const SecurityFlags& given = flags_.security;
+    std::optional<HangupWatcher> reloader;
+    if (tls_ || given.user.file || given.admin.file || isatty(STDERR_FILENO) == 0)
+      reloader.emplace([this] { Reload(); });
     RETURN_IF_ERROR(Start());
     const bool signalled = stop_.Await().ok();
     watchdog_.Arm(absl::Seconds(signalled ? flags_.drain_delay_seconds + flags_.grace_seconds : 0));
@@ -157,7 +183,8 @@ class Serving {
     }
     state_.health.SetHasModels(!flags_.models.empty());
     const api::GrpcOptions options = {.address = flags_.grpc,
-                                      .tls = security_.tls,
+                                      .tls = tls_ ? &*tls_ : nullptr,
+                                      .connections = &connections_,
                                       .admin = admin_ ? &*admin_ : nullptr,
                                       .accepts_compressed = flags_.compression};
     ASSIGN_OR_RETURN(grpc_, api::GrpcServer::Start(options, state_));
@@ -181,7 +208,8 @@ class Serving {
     if (!flags_.http.given && is_grpc_port) return absl::OkStatus();
     const api::HttpOptions options = {
         .address = *flags_.http.address,
-        .tls = security_.tls,
+        .tls = tls_ ? &*tls_ : nullptr,
+        .connections = &connections_,
         .keep_alive_interval = std::chrono::ceil<std::chrono::milliseconds>(
             std::chrono::duration<double>(flags_.stream_keep_alive_seconds))};
     auto started =
@@ -223,6 +251,20 @@ class Serving {
             flags_.grace_seconds));
   }
 
+  // All or nothing, so that a file that is half written locks nobody out.
+  void Reload() {
+    const absl::StatusOr<Security> read = ReadSecurity(flags_);
+    state_.last_reload_worked = read.ok();
+    if (!read.ok()) {
+      const std::string message =
+          absl::StrCat(read.status().message(), "; the old keys and certificates stay in use");
+      return log_.Event(LogLevel::kError, "reload_failed", {{"message", message}});
+    }
+    state_.keys.Set(read->keys);
+    if (read->tls) tls_->Set(*read->tls);
+    log_.Event(LogLevel::kInfo, "reloaded", {{"keys", static_cast<int64_t>(read->keys.size())}});
+  }
+
   void OnSignal() {
     // There is nothing to finish, and a download resumes. As a container's first process, the
     // program would otherwise ignore the signal.
@@ -249,6 +291,8 @@ class Serving {
   StopCause stop_;
   Watchdog watchdog_{log_, stop_};  // before all that may be slow to stop
   serving::ServerState state_;
+  api::ConnectionLimit connections_;
+  std::optional<Replaceable<api::Tls>> tls_;
   serving::ModelLoader loader_;
   std::unique_ptr<api::HttpServer> http_;
   std::optional<serving::ModelAdmin> admin_;
@@ -264,7 +308,13 @@ absl::Status Serve(const ServeFlags& flags, Log& log) {
   if (security.browsers.origins.contains("*") && !security.keys.guard(serving::Right::kUse)) {
     LogWarning(log, "--allow-origin is * and there is no key, so any web page can use this server");
   }
-  return Serving(flags, security, log).Run();
+  ASSIGN_OR_RETURN(const int descriptors, api::ConnectionLimit::UsableDescriptors());
+  if (const int calls = MostCalls(flags, descriptors); calls < flags.max_streams) {
+    LogWarning(log,
+               absl::StrFormat("the limit on open files lowers --max-streams to %d (see ulimit -n)",
+                               calls));
+  }
+  return Serving(flags, security, descriptors, log).Run();
 }
 
 }  // namespace

@@ -139,7 +139,7 @@ absl::Status Composer::CompileRules(const Request& request, const text::ModelTex
   binds_from_start_ = rules.binds_from_start();
   const absl::Status guidable = CheckGuidable(request, text);
   const absl::StatusOr<std::shared_ptr<const CompiledRules>> compiled =
-      guidable.ok() ? guides_->Compile(rules, request.tenant) : guidable;
+      guidable.ok() ? guides_->Compile(rules, request.tenant, request.account) : guidable;
   // Tools that are only on offer, and not strict, can go without a grammar.
   if (!compiled.ok())
     return rules.binds_from_start() || has_strict_tool_ ? compiled.status() : absl::OkStatus();
@@ -157,7 +157,7 @@ absl::Status Composer::BindFromStart(const Request& request, const text::ReplyRu
       return Invalid("the message to be continued is not the start of a text in the format");
     }
   }
-  constraints_.Follow(guides_->Start(rules_->language, stream_->drops_space(), std::move(prefix)));
+  constraints_.Follow(guides_->Start(*rules_, stream_->drops_space(), std::move(prefix)));
   return absl::OkStatus();
 }
 
@@ -184,7 +184,7 @@ void Composer::HoldBegunCalls() {
   if (begun) *begun += stream_->held();
   if (begun && rules_ != nullptr && rules_->language->MayStartWith(*begun)) {
     // The grammar takes white space wherever the stream may yet drop a first token's.
-    constraints_.Follow(guides_->Start(rules_->language, /*drops_space=*/false, *std::move(begun)));
+    constraints_.Follow(guides_->Start(*rules_, /*drops_space=*/false, *std::move(begun)));
   }
   if (constraints_.follows_grammar()) held_calls_ = parser_->calls();
   has_loose_call_ = has_loose_call_ || parser_->calls() > held_calls_;

@@ -1,21 +1,19 @@
 #include "server/engine/reply/guide.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "absl/time/clock.h"
-#include "base/status.h"
 
 namespace bitsift::engine {
 
 std::shared_ptr<Guide> Guide::StartAnother() const {
-  auto guide = std::make_shared<Guide>(owner_, start_);
+  auto guide = std::make_shared<Guide>(owner_, account_, start_);
   guide->SeekMask();
   return guide;
 }
 
 std::shared_ptr<Guide> Guide::Fork() const {
-  auto guide = std::make_shared<Guide>(owner_, matcher_);
+  auto guide = std::make_shared<Guide>(owner_, account_, matcher_);
   guide->builds_ = false;
   guide->mask_ = mask_;
   return guide;
@@ -30,14 +28,17 @@ void Guide::SeekMask() {
   mask_ = matcher_.FindMask();
   if (*mask_ != nullptr || !builds_) return;
   building_ = true;
-  owner_.builder_.Post([weak = weak_from_this()] {
-    const std::shared_ptr<Guide> self = weak.lock();
-    if (self == nullptr) return;
-    self->mask_ = self->matcher_.BuildMask();
-    self->BuildForcedMasks();
-    self->building_ = false;
-    self->owner_.on_mask_();
+  owner_.builders_.Post(account_, [weak = weak_from_this()] {
+    if (const std::shared_ptr<Guide> self = weak.lock()) self->BuildMask();
   });
+}
+
+void Guide::BuildMask() {
+  mask_ = matcher_.BuildMask();
+  BuildForcedMasks();
+  if (const absl::Status room = owner_.formats_.CheckAfterMask(account_); !room.ok()) mask_ = room;
+  building_ = false;
+  owner_.on_mask_();
 }
 
 // The reply is about to need these, and a draft of forced text needs them first.
@@ -51,49 +52,17 @@ void Guide::BuildForcedMasks() const {
 }
 
 absl::StatusOr<std::shared_ptr<const CompiledRules>> Guides::Compile(const text::ReplyRules& rules,
-                                                                     const Tenant& tenant) {
-  const std::string key = std::string(tenant.begin(), tenant.end()) + rules.Key();
-  if (std::shared_ptr<const CompiledRules> known = Find(key)) return known;
-  auto compiled = std::make_shared<CompiledRules>();
-  ASSIGN_OR_RETURN(text::grammar::Grammar grammar, rules.Compile(compiled->warnings));
-  const size_t bytes = std::span(grammar.nodes).size_bytes();
-  compiled->tools =
-      std::make_shared<text::CallableTools>(rules.tools(), rules.notation().arguments);
-  compiled->bytes = bytes + key.size();
-  compiled->language.reset(new text::grammar::Language(std::move(grammar), Tokens()),
-                           [total = grammar_bytes_, bytes](text::grammar::Language* unused) {
-                             *total -= bytes;
-                             delete unused;
-                           });
-  if (grammar_bytes_->fetch_add(bytes) + bytes > kMaxGrammarBytes) {
-    return absl::ResourceExhaustedError("too many large formats are in use; try again later");
-  }
-  const MutexLock lock(mutex_);
-  languages_.emplace_front(key, compiled);
-  size_t cached_bytes = 0;
-  size_t count = 0;
-  std::erase_if(languages_, [&](const auto& entry) {
-    cached_bytes += entry.second->bytes;
-    return ++count > kCachedLanguages || cached_bytes > kMaxCachedBytes;
-  });
-  return compiled;
+                                                                     const Tenant& tenant,
+                                                                     Account account) {
+  return formats_.Compile(rules, tenant, account, Tokens());
 }
 
-std::shared_ptr<Guide> Guides::Start(std::shared_ptr<text::grammar::Language> language,
-                                     bool drops_space, std::string prefix) {
+std::shared_ptr<Guide> Guides::Start(const CompiledRules& rules, bool drops_space,
+                                     std::string prefix) {
   auto guide = std::make_shared<Guide>(
-      *this, text::grammar::Matcher(std::move(language), drops_space, std::move(prefix)));
+      *this, rules.account, text::grammar::Matcher(rules.language, drops_space, std::move(prefix)));
   guide->SeekMask();
   return guide;
-}
-
-std::shared_ptr<const CompiledRules> Guides::Find(const std::string& key) {
-  const MutexLock lock(mutex_);
-  const auto found =
-      std::ranges::find_if(languages_, [&](const auto& one) { return one.first == key; });
-  if (found == languages_.end()) return nullptr;
-  languages_.splice(languages_.begin(), languages_, found);
-  return found->second;
 }
 
 std::shared_ptr<const text::grammar::TokenTrie> Guides::Tokens() {

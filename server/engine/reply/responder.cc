@@ -9,6 +9,16 @@
 #include "base/status.h"
 
 namespace bitsift::engine {
+namespace {
+
+// An index of kEndings.
+size_t EndingOf(const Output& last) {
+  if (last.status.ok()) return static_cast<size_t>(last.finish_reason);
+  const bool is_unwanted = absl::IsCancelled(last.status) || absl::IsDeadlineExceeded(last.status);
+  return kEndings.size() - (is_unwanted ? 2 : 1);
+}
+
+}  // namespace
 
 absl::StatusOr<Responder> Responder::Create(const Request& request,
                                             const TokenizedRequest& tokenized,
@@ -16,6 +26,7 @@ absl::StatusOr<Responder> Responder::Create(const Request& request,
   const text::ModelText* text = options.text;
   Responder responder;
   responder.options_ = options;
+  responder.account_ = tokenized.account;
   responder.scoring_ = tokenized.task == Task::kScore;
   responder.logprobs_ = tokenized.steering.wants_logprob || request.task == Task::kScore;
   responder.unsent_.usage.prompt_tokens = std::ssize(tokenized.prompt);
@@ -94,12 +105,15 @@ void Responder::OnEnd(const absl::Status& status, const Usage& usage) {
 }
 
 void Responder::Count(absl::Time now, ReplyStats& stats) {
+  const auto since = [now](absl::Time start) { return absl::ToDoubleSeconds(now - start); };
+  if (admitted_ && !std::exchange(counted_admission_, true))
+    stats.queued.Add(since(options_.arrival));
   if (uncounted_tokens_ > 0) {
     stats.completion_tokens += uncounted_tokens_;
-    if (!last_token_) stats.first_token.Add(now - options_.arrival);
+    if (!last_token_) stats.first_token.Add(since(options_.arrival));
     // The tokens of a verifying step share its time.
     const int later = std::exchange(uncounted_tokens_, 0) - (last_token_ ? 0 : 1);
-    if (later > 0) stats.between_tokens.Add(now - last_token_.value_or(now), later);
+    if (later > 0) stats.between_tokens.Add(since(last_token_.value_or(now)), later);
     last_token_ = now;
   }
   if (!finished()) return;
@@ -107,7 +121,11 @@ void Responder::Count(absl::Time now, ReplyStats& stats) {
   stats.cached_tokens += unsent_.usage.cached_tokens;
   stats.draft_tokens += unsent_.usage.draft_tokens;
   stats.accepted_draft_tokens += unsent_.usage.accepted_draft_tokens;
-  if (unsent_.status.ok()) stats.whole_request.Add(now - options_.arrival);
+  ++stats.endings[EndingOf(unsent_)];
+  if (!unsent_.status.ok()) return;
+  stats.whole_request.Add(since(options_.arrival));
+  stats.prompt_lengths.Add(unsent_.usage.prompt_tokens);
+  if (!scoring_) stats.reply_lengths.Add(unsent_.usage.completion_tokens);
 }
 
 void Responder::Send(absl::Time now) {

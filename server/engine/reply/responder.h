@@ -37,6 +37,7 @@ class Responder final : public SequenceListener {
   Reply MakeReply() const { return Reply(channel_); }
 
   absl::Status CheckWanted() const override;
+  void OnAdmitted() override { admitted_ = true; }
   std::optional<model::TokenFilter> NextFilter() const override;
   std::unique_ptr<Lookahead> LookAhead() const override;
   void OnAlternatives(const model::Alternatives& alternatives) override;
@@ -45,6 +46,7 @@ class Responder final : public SequenceListener {
 
   bool guided() const override { return composer_ && composer_->constraints().active(); }
   bool finished() const { return unsent_.finished; }
+  Account account() const { return account_; }
 
   // Adds to `stats` the tokens and latencies since the last call.
   void Count(absl::Time now, ReplyStats& stats);
@@ -62,8 +64,11 @@ class Responder final : public SequenceListener {
 
   std::shared_ptr<ReplyChannel> channel_ = std::make_shared<ReplyChannel>();
   Options options_;
+  Account account_ = 0;
   std::optional<absl::Time> last_token_;
   int uncounted_tokens_ = 0;
+  bool admitted_ = false;
+  bool counted_admission_ = false;
   absl::Time next_send_ = absl::InfinitePast();
   bool scoring_ = false;
   bool logprobs_ = false;

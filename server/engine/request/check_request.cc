@@ -4,6 +4,7 @@
 #include <cmath>
 #include <random>
 #include <string_view>
+#include <utility>
 
 #include "base/refusal.h"
 #include "base/status.h"
@@ -201,12 +202,18 @@ absl::StatusOr<TokenizedRequest> CheckRequest(const Request& request,
     return OfField("top_logprobs", Invalid("top_logprobs must be from 0 to %d, but is %d",
                                            model::kMaxAlternatives, request.alternatives));
   }
+  if (!std::in_range<int32_t>(request.priority)) {
+    return OfField("priority", Invalid("priority must be from %d to %d, but is %d", INT32_MIN,
+                                       INT32_MAX, request.priority));
+  }
   TokenizedRequest tokenized{
       .task = request.echo && request.max_tokens == 0 ? Task::kScore : request.task,
       .steering = {.wants_logprob = request.logprobs || request.alternatives > 0,
                    .wants_alternatives = request.alternatives > 0},
       .deadline = request.deadline,
       .tenant = request.tenant,
+      .account = request.account,
+      .priority = static_cast<int32_t>(request.priority),
       .uses_prefix_cache = request.uses_prefix_cache,
       .alternatives = static_cast<int>(request.alternatives)};
   tokenized.scores_prompt = request.echo && tokenized.steering.wants_logprob;

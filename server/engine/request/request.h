@@ -58,6 +58,10 @@ struct Request {
   // If not empty, the only tokens that the reply may have, in any order.
   std::vector<int32_t> allowed_token_ids;
   Tenant tenant = {};
+  Account account = 0;
+  // Orders the requests of one account, the lowest first. It fits in 32 bits.
+  int64_t priority = 0;
+  std::optional<absl::Time> arrival;  // from which latencies count; by default, when it is queued
   // If false, the request neither reads the prefix cache nor adds to it.
   bool uses_prefix_cache = true;
   // Added to the logits before anything else. Each is within kMaxPenalty of 0.

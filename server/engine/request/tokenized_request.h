@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "base/sharing/account.h"
 #include "kernels/quant/codec.h"
 #include "kernels/sampling.h"
 #include "server/model/run/step.h"
@@ -44,6 +45,8 @@ struct TokenizedRequest {
   absl::Time deadline = absl::InfiniteFuture();
   Precision precision = Precision::kFull;
   Tenant tenant = {};
+  Account account = 0;
+  int32_t priority = 0;
   bool uses_prefix_cache = true;
   int alternatives = 0;
   bool scores_prompt = false;  // as a score does, before it generates
@@ -73,6 +76,9 @@ class SequenceListener {
 
   // Asked before every step. An error ends the request.
   virtual absl::Status CheckWanted() const = 0;
+
+  // The request has left the queue. After a preemption, that happens again.
+  virtual void OnAdmitted() {}
 
   // Whether the next token needs a filter. It may change with the OnToken of any token of the
   // reply, but not with a prompt's scores.

@@ -1,15 +1,40 @@
 #include "server/engine/schedule/scheduler.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/check.h"
+#include "server/engine/schedule/admission.h"
 
 namespace bitsift::engine {
+namespace {
+
+// About as many tokens as double the time of a step: a GPU has far more arithmetic for each byte.
+constexpr int kIdleTokensOfCpu = 8;
+constexpr int kIdleTokensOfGpu = 64;
+
+using Owned = std::vector<std::unique_ptr<Sequence>>;
+
+void MoveSequence(const Sequence& sequence, Owned& from, Owned& to) {
+  const auto place = std::ranges::find(from, &sequence, &std::unique_ptr<Sequence>::get);
+  to.push_back(std::move(*place));
+  from.erase(place);
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const model::StepLimits& limits, SpeculationOptions speculation,
+                     std::optional<DraftSteps> draft_steps)
+    : limits_(limits),
+      cache_(limits),
+      speculator_(limits, speculation, std::move(draft_steps)),
+      shares_(limits.asynchronous ? kIdleTokensOfGpu : kIdleTokensOfCpu) {}
 
 void Scheduler::Add(TokenizedRequest request, SequenceListener& listener) {
-  waiting_.push_back(
-      std::make_unique<Sequence>(std::move(request), listener, cache_, limits_.short_context));
+  std::shared_ptr<Share> share = shares_.Join(request.account);
+  waiting_.push_back(std::make_unique<Sequence>(
+      std::move(request), listener, cache_, limits_.short_context, std::move(share), ++arrivals_));
 }
 
 const model::StepPlan* Scheduler::Plan(absl::Time now) {
@@ -22,8 +47,16 @@ const model::StepPlan* Scheduler::Plan(absl::Time now) {
   // others.
   for (const auto& sequence : running_) sequence->Commit();
   for (const auto& sequence : running_) sequence->SkipCached();
-  if (!GrowRunning()) return nullptr;
-  AdmitWaiting();
+  if (!GrowRunning() || !AdmitWaiting()) return nullptr;
+
+  // A stream that waits for its mask, or sits this step out, would stand still as well.
+  const bool streams_would_stall =
+      !limits_.asynchronous && std::ranges::any_of(running_, &Sequence::streams);
+  const int most_prompt_tokens = streams_would_stall ? kPromptTokensBesideDecodes : limits_.tokens;
+  CountShares();
+  const FairShares::StepKind kind =
+      shares_.ChooseStep(now, most_prompt_tokens, /*may_wait=*/!limits_.asynchronous);
+  if (kind == FairShares::StepKind::kNoneYet) return nullptr;
 
   plan_.Clear(limits_.groups.size());
   const int decoded_tokens = SortRunning();
@@ -31,13 +64,12 @@ const model::StepPlan* Scheduler::Plan(absl::Time now) {
   step.sequences.clear();
   step.has_prompts = !chunks_.empty();
   step.has_drafts = false;
+  step.catches_up = kind == FairShares::StepKind::kCatchUp;
   // Prompts fill a step with tokens that are certain to count.
   if (!step.has_prompts && steps_in_flight() == 0) Speculate(decoded_tokens);
   for (Sequence* const sequence : decoding_) PlanRun(*sequence, sequence->runnable());
 
-  const int budget = limits_.tokens - decoded_tokens;
-  const bool streams_would_stall = decoded_tokens > 0 && !limits_.asynchronous;
-  PlanPrompts(streams_would_stall ? std::min(budget, kPromptTokensBesideDecodes) : budget);
+  PlanPrompts(std::min(limits_.tokens - decoded_tokens, most_prompt_tokens));
   if (plan_.runs.empty()) return nullptr;
   step.tokens = static_cast<int>(plan_.tokens.size());
   ++planned_steps_;
@@ -53,6 +85,7 @@ void Scheduler::Complete(std::span<const model::RunResult> results, absl::Durati
   } else {
     speculator_.RecordStep(static_cast<int>(results.size()), step.tokens, took);
   }
+  shares_.RecordStep(step.catches_up, step.tokens, took);
   RemoveEnded();
 }
 
@@ -77,8 +110,13 @@ SchedulerStats Scheduler::stats() const {
 }
 
 void Scheduler::RemoveEnded() {
-  std::erase_if(running_, [](const auto& one) { return one->ended() && !one->in_flight(); });
+  std::erase_if(running_, [this](const auto& one) {
+    if (!one->ended() || one->in_flight()) return false;
+    one->share().admission_turn = shares_.NextTurn();
+    return true;
+  });
   std::erase_if(waiting_, [](const auto& one) { return one->ended(); });
+  shares_.DropUnused();
 }
 
 // A guided sequence sits out the step that is planned while its last one is in flight, since its
@@ -101,7 +139,7 @@ bool Scheduler::AwaitsDrafts() {
   return !step.drafts.empty() && speculator_.MayPay(step);
 }
 
-// Gives each sequence the pages for its next token, preempting the youngest to find them. Returns
+// Gives each sequence the pages for its next token, preempting others to find them. Returns
 // false if that has to wait for the steps in flight, as a sequence in flight cannot be preempted.
 bool Scheduler::GrowRunning() {
   PageCounts missing;
@@ -116,27 +154,66 @@ bool Scheduler::GrowRunning() {
   }
   if (!cache_.HasRoomFor(missing) && steps_in_flight() > 0) return false;
   while (!cache_.HasRoomFor(missing)) {
-    missing = missing - running_.back()->missing_pages();
-    running_.back()->Preempt();
-    waiting_.push_front(std::move(running_.back()));
-    running_.pop_back();
-    ++preemptions_;
+    CountShares();
+    Sequence& victim = ChooseToPreempt(running_);
+    missing = missing - victim.missing_pages();
+    Preempt(victim);
   }
   for (const auto& sequence : running_) sequence->TakePages(std::min(sequence->runnable(), 1));
   return true;
 }
 
-// Strictly in order, so that small requests cannot starve a large one. A claim covers a page of
-// reply too, which keeps a newcomer from being preempted as soon as it has started.
-void Scheduler::AdmitWaiting() {
-  if (waiting_.empty()) return;
-  PageCounts claimed;
-  for (const auto& sequence : running_) claimed = claimed + sequence->claimed_pages();
-  while (!waiting_.empty() && std::ssize(running_) < limits_.sequences &&
-         waiting_.front()->TryAdmit(claimed)) {
-    claimed = claimed + waiting_.front()->claimed_pages();
-    running_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
+// None passes the sequence whose turn it is, so that small requests cannot starve a large one. A
+// claim covers a page of reply too, which keeps a newcomer from being preempted as soon as it has
+// started. Returns false if a sequence that has to make way is in flight.
+bool Scheduler::AdmitWaiting() {
+  const Room room = {limits_.sequences,
+                     int64_t{limits_.pages} * kPageTokens /
+                         std::max<int64_t>(model::PagedGroups(limits_.groups), 1)};
+  const auto try_admit = [this](Sequence& candidate) {
+    if (std::ssize(running_) == limits_.sequences) return false;
+    PageCounts claimed;
+    for (const auto& sequence : running_) claimed = claimed + sequence->claimed_pages();
+    return candidate.TryAdmit(claimed);
+  };
+  while (!waiting_.empty()) {
+    CountShares();
+    Sequence& candidate = NextToAdmit(waiting_, room);
+    while (!try_admit(candidate)) {
+      Sequence* victim =
+          ChooseToDisplace(running_, candidate, std::ssize(running_) == limits_.sequences);
+      if (victim == nullptr) return true;
+      if (steps_in_flight() > 0) return false;
+      Preempt(*victim);
+      CountShares();
+    }
+    candidate.share().admission_turn = shares_.NextTurn();
+    MoveSequence(candidate, waiting_, running_);
+  }
+  return true;
+}
+
+void Scheduler::Preempt(Sequence& sequence) {
+  sequence.Preempt();
+  MoveSequence(sequence, running_, waiting_);
+  ++preemptions_;
+}
+
+void Scheduler::CountShares() {
+  for (const auto& share : shares_.all()) {
+    share->running = 0;
+    share->held_tokens = 0;
+    share->wanted_tokens = 0;
+    share->can_run = false;
+  }
+  for (const auto& sequence : running_) {
+    if (sequence->ended()) continue;
+    Share& share = sequence->share();
+    const int runnable = sequence->runnable();
+    ++share.running;
+    share.held_tokens += sequence->size();
+    share.wanted_tokens += std::max(runnable, sequence->awaits_filter() ? 1 : 0);
+    share.can_run = share.can_run || runnable > 0;
   }
 }
 
@@ -149,13 +226,13 @@ int Scheduler::SortRunning() {
   int spare = limits_.tokens - static_cast<int>(running_.size());
   for (const auto& sequence : running_) {
     const int length = sequence->runnable();
-    if (length == 0) continue;
+    if (length == 0 || sequence->share().sits_out) continue;
     if (length == 1 || (sequence->replays() && length - 1 <= spare)) {
       decoding_.push_back(sequence.get());
       tokens += length;
       spare -= length - 1;
     } else {
-      chunks_.push_back({.sequence = sequence.get(), .arrival = chunks_.size()});
+      chunks_.push_back({.sequence = sequence.get()});
     }
   }
   return tokens;
@@ -187,18 +264,41 @@ void Scheduler::Speculate(int tokens) {
   }
 }
 
-// The oldest prompt has half the budget, so it cannot starve. The rest goes to those nearest their
-// end, so a short prompt overtakes a long one, and equal ones finish one after the other. A chunk
-// is cut to the pages that there are, since a window's claim covers only a short one.
+// Accounts take turns to give half the budget to their oldest prompt, so none can starve. The rest
+// goes to those nearest their end, so a short prompt overtakes a long one, and equal ones finish
+// one after the other. A chunk is cut to the pages that there are, since a window's claim covers
+// only a short one.
 void Scheduler::PlanPrompts(int budget) {
+  if (chunks_.empty()) return;
   const auto extend = [&budget](Chunk& chunk, int most) {
     const int length = chunk.sequence->TakePages(chunk.length + std::min(chunk.rest(), most));
-    budget -= length - std::exchange(chunk.length, length);
+    const int added = length - std::exchange(chunk.length, length);
+    budget -= added;
+    chunk.sequence->share().prompt_tokens += added;
   };
-  if (chunks_.empty()) return;
-  extend(chunks_.front(), (budget + 1) / 2);
-  std::ranges::sort(chunks_, {},
-                    [](const Chunk& chunk) { return std::pair(chunk.rest(), chunk.arrival); });
+  for (const auto& share : shares_.all()) {
+    share->prompt_tokens = 0;
+    share->prompt_priority = INT32_MAX;
+  }
+  for (const Chunk& chunk : chunks_) {
+    int& priority = chunk.sequence->share().prompt_priority;
+    priority = std::min(priority, chunk.sequence->priority());
+  }
+  const int half = (budget + 1) / 2;
+  Chunk& oldest = *std::ranges::min_element(chunks_, {}, [](const Chunk& chunk) {
+    const Sequence& sequence = *chunk.sequence;
+    return std::tuple(sequence.share().prompt_turn, sequence.priority(), sequence.arrival());
+  });
+  oldest.sequence->share().prompt_turn = shares_.NextTurn();
+  extend(oldest, half);
+  std::ranges::sort(chunks_, {}, [](const Chunk& chunk) {
+    const Sequence& sequence = *chunk.sequence;
+    const bool yields = sequence.priority() > sequence.share().prompt_priority;
+    return std::tuple(yields, chunk.rest(), sequence.arrival());
+  });
+  // An account gets more than half only of what no other wants.
+  for (Chunk& chunk : chunks_)
+    extend(chunk, std::min(budget, half - chunk.sequence->share().prompt_tokens));
   for (Chunk& chunk : chunks_) extend(chunk, budget);
   for (const Chunk& chunk : chunks_) {
     if (chunk.length > 0) PlanRun(*chunk.sequence, chunk.length);

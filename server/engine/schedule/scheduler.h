@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,6 +13,7 @@
 #include "server/engine/cache/state_cache.h"
 #include "server/engine/draft/speculator.h"
 #include "server/engine/request/tokenized_request.h"
+#include "server/engine/schedule/fair_share.h"
 #include "server/engine/schedule/sequence.h"
 #include "server/engine/stats.h"
 #include "server/model/run/step.h"
@@ -29,16 +29,15 @@ class Scheduler {
 
   // It speculates if the limits have room for drafts. Plan then runs any `draft_steps`.
   explicit Scheduler(const model::StepLimits& limits, SpeculationOptions speculation = {},
-                     std::optional<DraftSteps> draft_steps = std::nullopt)
-      : limits_(limits), cache_(limits), speculator_(limits, speculation, std::move(draft_steps)) {}
+                     std::optional<DraftSteps> draft_steps = std::nullopt);
 
   // `listener` must live until its OnEnd, which may come from this or any later call.
   void Add(TokenizedRequest request, SequenceListener& listener);
 
   // Ends the requests that are cancelled or late, and plans the next step, which the caller must
   // then submit. Null if there is nothing to run before a step completes, a request is added or a
-  // filter comes. The plan is valid until the next call of any method. Fewer than
-  // StepRunner::kMaxStepsInFlight steps must be in flight.
+  // filter comes, or for a few milliseconds while one is expected. The plan is valid until the next
+  // call of any method. Fewer than StepRunner::kMaxStepsInFlight steps must be in flight.
   const model::StepPlan* Plan(absl::Time now);
 
   // Takes the results of the oldest step in flight, and the time for which it had the device.
@@ -56,7 +55,6 @@ class Scheduler {
   // A part of a prompt, for the next step.
   struct Chunk {
     Sequence* sequence = nullptr;
-    size_t arrival = 0;  // its rank among the prompts
     int length = 0;
 
     int rest() const { return sequence->runnable() - length; }
@@ -67,6 +65,7 @@ class Scheduler {
     int tokens = 0;
     bool has_prompts = false;
     bool has_drafts = false;
+    bool catches_up = false;
   };
 
   Step& StepAt(int64_t number) { return steps_[number % steps_.size()]; }
@@ -74,7 +73,9 @@ class Scheduler {
   bool AwaitsGuidedRuns() const;
   bool AwaitsDrafts();
   bool GrowRunning();
-  void AdmitWaiting();
+  bool AdmitWaiting();
+  void Preempt(Sequence& sequence);
+  void CountShares();
   int SortRunning();
   Speculator::Step BeginDrafts(int tokens);
   void Speculate(int tokens);
@@ -84,9 +85,10 @@ class Scheduler {
   const model::StepLimits limits_;
   StateCache cache_;
   Speculator speculator_;
-  // Both in order of arrival, and all that run are older than all that wait.
+  FairShares shares_;
   std::vector<std::unique_ptr<Sequence>> running_;
-  std::deque<std::unique_ptr<Sequence>> waiting_;
+  std::vector<std::unique_ptr<Sequence>> waiting_;
+  int64_t arrivals_ = 0;
 
   std::array<Step, model::StepRunner::kMaxStepsInFlight> steps_;
   int64_t planned_steps_ = 0;

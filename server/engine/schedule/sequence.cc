@@ -10,9 +10,11 @@
 namespace bitsift::engine {
 
 Sequence::Sequence(TokenizedRequest request, SequenceListener& listener, StateCache& cache,
-                   int short_context)
+                   int short_context, std::shared_ptr<Share> share, int64_t arrival)
     : cache_(cache),
       listener_(&listener),
+      share_(std::move(share)),
+      arrival_(arrival),
       request_(std::move(request)),
       tokens_(std::move(request_.prompt)),
       positions_(size() + request_.max_tokens - 1),
@@ -54,6 +56,7 @@ bool Sequence::TryAdmit(PageCounts others) {
     return false;
   }
   TakePages(std::min(runnable(), 1));
+  listener_->OnAdmitted();
   return true;
 }
 
@@ -78,6 +81,7 @@ void Sequence::SkipCached() {
 
 void Sequence::Preempt() {
   DCHECK(!in_flight());
+  preempted_at_ = std::max(preempted_at_, planned_);
   ReleasePages();
   preempted_ = true;
 }

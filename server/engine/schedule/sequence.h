@@ -10,6 +10,7 @@
 #include "server/engine/cache/state_cache.h"
 #include "server/engine/draft/speculator.h"
 #include "server/engine/request/tokenized_request.h"
+#include "server/engine/schedule/fair_share.h"
 #include "server/model/run/step.h"
 
 namespace bitsift::engine {
@@ -17,9 +18,9 @@ namespace bitsift::engine {
 // A request's tokens, the pages that hold them, and how far the steps have come.
 class Sequence {
  public:
-  // `short_context` is that of StepLimits.
+  // `short_context` is that of StepLimits. A later request has a greater `arrival`.
   Sequence(TokenizedRequest request, SequenceListener& listener, StateCache& cache,
-           int short_context);
+           int short_context, std::shared_ptr<Share> share, int64_t arrival);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() { ReleasePages(); }
@@ -28,6 +29,17 @@ class Sequence {
   bool ended() const { return listener_ == nullptr; }
   bool in_flight() const { return steps_in_flight_ > 0; }
   bool guided() const { return guided_; }
+  bool awaits_filter() const { return !ended() && guided() && !filter_; }
+  // Whether only its last token is left to run, so that its client is waiting for the next.
+  bool streams() const { return !ended() && (planned_ + 1 >= size() || replays_); }
+
+  Share& share() const { return *share_; }
+  int32_t priority() const { return request_.priority; }
+  int64_t arrival() const { return arrival_; }
+  int size() const { return static_cast<int>(tokens_.size()); }
+
+  // Whether it has come a page further than it was when it last lost its pages.
+  bool has_progressed() const { return !preempted_ || planned_ >= preempted_at_ + kPageTokens; }
 
   // How many tokens the next step could run: the rest of a prompt, or one while decoding.
   int runnable() const;
@@ -84,7 +96,6 @@ class Sequence {
   void End(const absl::Status& status);
 
  private:
-  int size() const { return static_cast<int>(tokens_.size()); }
   bool short_rope() const { return holding_.domain.short_rope; }
   int RoomForDraft(int longest) const;
   void Verify(const model::RunResult& result);
@@ -96,6 +107,8 @@ class Sequence {
 
   StateCache& cache_;
   SequenceListener* listener_;
+  const std::shared_ptr<Share> share_;
+  const int64_t arrival_;
   TokenizedRequest request_;     // without its prompt, which is in `tokens_`
   std::vector<int32_t> tokens_;  // the prompt, and the reply as far as the host has seen it
   const int positions_;          // the most that will run; nothing follows the reply's last token
@@ -114,6 +127,7 @@ class Sequence {
   int32_t pending_row_ = 0;  // the index of its latest sample among those of that step
   int steps_in_flight_ = 0;
   bool preempted_ = false;
+  int preempted_at_ = 0;
 
   std::unique_ptr<Speculating> speculating_;  // from its first draft on
   int drafts_ = 0;                            // in the run that is planned next, or in flight

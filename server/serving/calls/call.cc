@@ -1,6 +1,7 @@
 #include "server/serving/calls/call.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "base/check.h"
@@ -8,6 +9,7 @@
 #include "base/status.h"
 #include "server/engine/request/check_request.h"
 #include "server/serving/calls/limits.h"
+#include "server/serving/calls/logprob_limit.h"
 
 namespace bitsift::serving {
 namespace {
@@ -29,33 +31,6 @@ absl::Status CheckCanEverFit(size_t replies, int capacity) {
                     reason::kTooManyChoices, "n");
 }
 
-// In the bytes of Dispatcher::Prepare. Each choice gets a copy of the prompt and of the stop
-// matcher, and even a small schema can take long to compile.
-size_t CostOf(const Submission& submission, size_t request_bytes) {
-  const text::Chat* chat =
-      submission.inputs.empty() ? nullptr : std::get_if<text::Chat>(&submission.inputs.front());
-  const bool may_compile = !std::holds_alternative<std::monostate>(submission.settings.format) ||
-                           (chat != nullptr && !chat->tools.empty());
-  return std::clamp(request_bytes * submission.choices, may_compile ? text::kMaxFormatBytes : 0,
-                    kMaxMessageBytes);
-}
-
-// With the alternatives, and with those of the prompt.
-size_t CountLogprobs(const engine::Output& output) {
-  const auto count = [](const engine::ScoredTokens& tokens) {
-    return tokens.logprobs.size() *
-           (tokens.alternatives.empty() ? 1 : 1 + tokens.alternatives[0].size());
-  };
-  return count(output) + (output.prompt ? count(*output.prompt) : 0);
-}
-
-absl::Status TooManyLogprobs() {
-  return WithReason(
-      Invalid("at most %d log-probabilities may wait to be sent: ask for fewer, or stream them",
-              kMaxHeldLogprobs),
-      reason::kInvalidValue, "logprobs");
-}
-
 }  // namespace
 
 size_t MaxRequestBytes(const ModelRegistry& models) {
@@ -74,6 +49,7 @@ absl::Status CheckRequestSize(const ModelRegistry& models, size_t bytes) {
 // Where the engine's thread says which replies have output. It is shared with their callbacks, as a
 // cancelled reply's last callback may come after the call has been destroyed.
 struct Call::Inbox {
+  std::atomic<bool> cancelled = false;
   absl::Mutex mutex;
   std::vector<int> ready ABSL_GUARDED_BY(mutex);
   std::function<void()> wake ABSL_GUARDED_BY(mutex);  // set only while `ready` is empty
@@ -109,11 +85,33 @@ Call::Call(ServerState& server, CallRecord record)
 
 Call::~Call() {
   if (evict_) server_.live_calls.Remove(*this);
+  LeaveKey();
 }
 
 absl::Status Call::Admit(std::function<void()> evict) {
   evict_ = std::move(evict);
-  return server_.live_calls.Admit(*this, absl::Now());
+  RETURN_IF_ERROR(server_.live_calls.Admit(*this, absl::Now(), caller().account(), record_.peer));
+  return AdmitToKey();
+}
+
+absl::Status Call::AdmitToKey() {
+  RETURN_IF_ERROR(server_.key_ledger.Open(caller().key(), absl::Now()));
+  counts_for_key_ = true;
+  return absl::OkStatus();
+}
+
+void Call::LeaveKey() {
+  if (std::exchange(counts_for_key_, false)) server_.key_ledger.Close(caller().key());
+}
+
+// With no caller there would be no tenant, and callers would share their cached prefixes.
+const Caller& Call::caller() const {
+  CHECK(record_.caller.has_value());
+  return *record_.caller;
+}
+
+Dispatcher::Job Call::JobOf(size_t bytes) const {
+  return {caller().account(), bytes, [inbox = inbox_] { return inbox->cancelled.load(); }};
 }
 
 void Call::StartSending(size_t bytes) {
@@ -129,31 +127,40 @@ absl::StatusOr<ModelRegistry::Lease> Call::FindModel(const std::string& name) {
 }
 
 void Call::Submit(Submission submission, size_t request_bytes, const std::function<void()>& next) {
-  // With no caller there is no tenant, and callers would share their cached prefixes.
-  CHECK(record_.caller.has_value());
-  const size_t cost = CostOf(submission, request_bytes);
-  const absl::Status taken =
-      server_.dispatcher.Prepare(cost, [this, submission = std::move(submission), next]() mutable {
-        status_.Update(Enqueue(submission));
-        next();
-      });
-  if (taken.ok()) return;
-  status_.Update(taken);
-  next();
+  // Each choice gets a copy of the prompt and of the stop matcher.
+  const size_t cost = std::min(request_bytes * submission.choices, kMaxMessageBytes);
+  auto enqueue = [this, submission = std::move(submission),
+                  next](const absl::Status& turn) mutable {
+    status_.Update(turn.ok() ? server_.dispatcher.Explain(Enqueue(submission)) : turn);
+    next();
+  };
+  constexpr size_t kSmall = Dispatcher::kSmallRequestBytes;
+  if (cost <= kSmall || request_bytes > kSmall) return enqueue(absl::OkStatus());
+  server_.dispatcher.Prepare(JobOf(cost), std::move(enqueue));
 }
 
 absl::Status Call::Enqueue(Submission& submission) {
   ASSIGN_OR_RETURN(const ModelRegistry::Lease model, FindModel(submission.model));
   engine::Engine& engine = model->engine();
+  RETURN_IF_ERROR(engine.health());
   RETURN_IF_ERROR(CheckCanEverFit(submission.replies(), engine.capacity()));
   engine::Request& request = submission.settings;
-  request.tenant = record_.caller->TenantFor(submission.cache_salt);
-  std::vector<engine::Reply> replies;
+  request.tenant = caller().TenantFor(submission.cache_salt);
+  request.account = caller().account();
+  request.arrival = record_.start;
+  std::vector<engine::TokenizedRequest> checked;
   for (engine::Request::Input& input : submission.inputs) {
     if (cancelled()) return absl::CancelledError("the request was cancelled");
-    request.input = std::move(input);
+    request.input.swap(input);
+    ASSIGN_OR_RETURN(checked.emplace_back(), engine.Check(request, submission.choices));
+    request.input.swap(input);
+  }
+  RETURN_IF_ERROR(FitLogprobs(request, submission.choices, submission.stream, checked));
+  std::vector<engine::Reply> replies;
+  for (size_t i = 0; i < checked.size(); ++i) {
+    request.input = std::move(submission.inputs[i]);
     ASSIGN_OR_RETURN(std::vector<engine::Reply> choices,
-                     engine.SubmitChoices(request, submission.choices));
+                     engine.SubmitChoices(request, checked[i], submission.choices));
     for (engine::Reply& reply : choices) replies.push_back(std::move(reply));
   }
 
@@ -166,7 +173,7 @@ absl::Status Call::Enqueue(Submission& submission) {
   const absl::MutexLock lock(&mutex_);
   replies_ = std::move(replies);
   for (int choice = 0; choice < unfinished_; ++choice) {
-    if (cancelled_) replies_[choice].Cancel();
+    if (cancelled()) replies_[choice].Cancel();
     Watch(choice);
   }
   return absl::OkStatus();
@@ -247,15 +254,17 @@ void Call::Fail(const absl::Status& error) {
 
 void Call::Cancel() {
   const absl::MutexLock lock(&mutex_);
-  cancelled_ = true;
+  inbox_->cancelled = true;
   for (engine::Reply& reply : replies_) reply.Cancel();
 }
 
-bool Call::cancelled() const {
-  const absl::MutexLock lock(&mutex_);
-  return cancelled_;
-}
+bool Call::cancelled() const { return inbox_->cancelled; }
 
-void Call::End(const absl::Status& ending) { server_.call_log.Add(record_, ending); }
+void Call::End(const absl::Status& ending) {
+  // Before the client hears of the end, so that its next call finds the place free.
+  LeaveKey();
+  if (record_.caller) server_.key_ledger.Record(caller().key(), ending.code(), usage_, absl::Now());
+  server_.call_log.Add(record_, ending);
+}
 
 }  // namespace bitsift::serving

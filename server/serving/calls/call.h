@@ -56,9 +56,16 @@ class Call final : private LiveCalls::Member {
   CallRecord& record() { return record_; }
   const CallRecord& record() const { return record_; }
 
-  // Takes a place among the open calls, as LiveCalls::Admit does. `evict` must make the call end
-  // soon. It may be called on any thread until the call is destroyed.
+  // Takes a place among the open calls, as LiveCalls::Admit does, and then AdmitToKey. `evict` must
+  // make the call end soon. It may be called on any thread until the call is destroyed. From here
+  // on, the record must have its caller.
   absl::Status Admit(std::function<void()> evict);
+
+  // Counts the call against its key's limits.
+  absl::Status AdmitToKey();
+
+  // For Dispatcher::Prepare: work of this cost, which a cancel interrupts.
+  Dispatcher::Job JobOf(size_t bytes) const;
 
   // To be called around a write, which takes as long as the client likes.
   void StartSending(size_t bytes);
@@ -67,9 +74,8 @@ class Call final : private LiveCalls::Member {
   // As ModelRegistry::Find. The record gets the model's name.
   absl::StatusOr<ModelRegistry::Lease> FindModel(const std::string& name);
 
-  // Tokenizes and queues a submission that came as `request_bytes`, on another thread if that is
-  // much work, and then calls `next`. A submission that is refused finishes the call with the
-  // error. The record must have its caller.
+  // From a job of `request_bytes`: tokenizes and queues a submission, and then calls `next`. A
+  // submission that is refused finishes the call with the error.
   void Submit(Submission submission, size_t request_bytes, const std::function<void()>& next);
 
   // Calls `next` once, on the dispatcher's sending thread: when the call has finished or, for a
@@ -100,7 +106,7 @@ class Call final : private LiveCalls::Member {
 
   // The client has gone: makes the call finish soon.
   void Cancel() ABSL_LOCKS_EXCLUDED(mutex_);
-  bool cancelled() const ABSL_LOCKS_EXCLUDED(mutex_);
+  bool cancelled() const;
 
   // Logs and counts the call, which must happen exactly once.
   void End(const absl::Status& ending);
@@ -110,6 +116,8 @@ class Call final : private LiveCalls::Member {
 
   void Evict() override { evict_(); }
 
+  const Caller& caller() const;
+  void LeaveKey();
   absl::Status Enqueue(Submission& submission);
   void Watch(int choice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Collect();
@@ -122,8 +130,8 @@ class Call final : private LiveCalls::Member {
 
   mutable absl::Mutex mutex_;
   std::vector<engine::Reply> replies_ ABSL_GUARDED_BY(mutex_);  // by choice
-  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
 
+  bool counts_for_key_ = false;
   bool stream_ = false;
   bool scoring_ = false;
   int choices_per_input_ = 1;

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/refusal.h"
 
 namespace bitsift::serving {
@@ -36,6 +38,22 @@ bool IsPlainName(std::string_view name, std::string_view punctuation) {
 
 }  // namespace
 
+std::optional<TraceParent> ParseTraceParent(std::string_view header) {
+  // A later version may add fields.
+  const std::vector<std::string> fields =
+      absl::StrSplit(std::string(header), absl::MaxSplits('-', 4));
+  const auto is_hex = [&fields](size_t index, size_t digits) {
+    return index < fields.size() && fields[index].size() == digits &&
+           fields[index].find_first_not_of("0123456789abcdef") == std::string::npos;
+  };
+  const auto is_id = [&](size_t index, size_t digits) {
+    return is_hex(index, digits) && fields[index] != std::string(digits, '0');
+  };
+  if (!is_hex(0, 2) || !is_id(1, 32) || !is_id(2, 16) || !is_hex(3, 2)) return std::nullopt;
+  if (fields[0] == "ff" || (fields[0] == "00" && fields.size() > 4)) return std::nullopt;
+  return TraceParent{fields[1], fields[2]};
+}
+
 std::string ChooseCallId(std::string_view offered) {
   if (IsPlainName(offered, "-_.:/")) return std::string(offered);
   thread_local std::mt19937_64 random = [] {
@@ -62,7 +80,15 @@ void CallLog::Add(const CallRecord& call, const absl::Status& ending) {
     fields.emplace_back("ttft_ms", Milliseconds(*call.first_token - call.start));
   fields.emplace_back("total_ms", Milliseconds(absl::Now() - call.start));
   fields.emplace_back("peer", call.peer);
-  if (call.caller && call.caller->key() > 0) fields.emplace_back("key", call.caller->key());
+  if (call.caller) {
+    const KeyHolder& key = call.caller->key();
+    if (key.number > 0) fields.emplace_back("key", key.number);
+    if (!key.name.empty()) fields.emplace_back("key_name", key.name);
+  }
+  if (call.trace) {
+    fields.insert(fields.end(),
+                  {{"trace_id", call.trace->trace_id}, {"parent_id", call.trace->parent_id}});
+  }
   log_.Event(LevelOf(ending.code()), "request", fields);
 
   const absl::MutexLock lock(&mutex_);

@@ -18,11 +18,21 @@
 
 namespace bitsift::serving {
 
+// The ids in a header of W3C Trace Context, in hexadecimal.
+struct TraceParent {
+  std::string trace_id;
+  std::string parent_id;
+};
+
+// Nothing for a header that is not valid, which the standard says to ignore.
+std::optional<TraceParent> ParseTraceParent(std::string_view header);
+
 // What the log says of a call.
 struct CallRecord {
   std::string id;
   const char* method = "";
   std::string peer;
+  std::optional<TraceParent> trace;
   std::optional<Caller> caller;  // once it has been identified
   std::string model;             // empty unless there is such a model
   std::optional<engine::Usage> usage;

@@ -2,6 +2,7 @@
 
 #include <openssl/sha.h>
 
+#include <cstring>
 #include <string>
 
 #include "base/status.h"
@@ -28,6 +29,16 @@ absl::StatusOr<Caller> Caller::Identify(const Keys& keys, const Credentials& cre
   const std::string authorization =
       token ? "Bearer " + std::string(*token) : std::string(credentials.authorization);
   caller.identity_ = Chain(Chain({}, authorization), credentials.certificate);
+
+  std::string who;
+  if (caller.key_.number > 0) {
+    who = caller.key_.name.empty() ? authorization : caller.key_.name;
+  } else if (credentials.certificate.empty()) {
+    who = authorization + '\n';
+    who += credentials.peer.substr(0, credentials.peer.rfind(':'));
+  }
+  const engine::Tenant digest = Chain(Chain({}, who), credentials.certificate);
+  std::memcpy(&caller.account_, digest.data(), sizeof(Account));
   return caller;
 }
 

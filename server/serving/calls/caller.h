@@ -1,4 +1,4 @@
-// Who is calling, and so whose caches a request may use.
+// Who is calling, and so whose caches a request may use, and whose share it counts against.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@ namespace bitsift::serving {
 struct Credentials {
   std::string_view authorization;  // the header's value
   std::string_view certificate;    // in PEM, and already verified
+  std::string_view peer;           // HOST:PORT
 };
 
 class Caller {
@@ -23,8 +24,11 @@ class Caller {
   static absl::StatusOr<Caller> Identify(const Keys& keys, const Credentials& credentials,
                                          Right right);
 
-  // The number of its key, as Keys gives it.
-  int32_t key() const { return key_; }
+  const KeyHolder& key() const { return key_; }
+
+  // That of its key's name, or else of its key, and of its certificate. With neither, callers
+  // differ by their hosts and their authorization values, which is only as honest as they are.
+  Account account() const { return account_; }
 
   // Each salt gives the caller other caches.
   engine::Tenant TenantFor(std::string_view cache_salt) const;
@@ -32,7 +36,8 @@ class Caller {
  private:
   Caller() = default;
 
-  int32_t key_ = 0;
+  KeyHolder key_;
+  Account account_ = 0;
   engine::Tenant identity_ = {};
 };
 

@@ -1,41 +1,68 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <utility>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
+#include "base/locks.h"
+#include "base/sharing/fair_limit.h"
+#include "base/sharing/fair_pool.h"
 #include "base/worker_pool.h"
 #include "server/serving/calls/limits.h"
 
 namespace bitsift::serving {
 
-// Decides on which thread each part of a call runs. All calls share gRPC's few threads and the
-// engine's one, so no call may keep either for long. Thread-safe.
+// Decides on which thread each part of a call runs. All calls share the ports' few threads and the
+// engine's one, so no call may work on any of those. Thread-safe.
 class Dispatcher {
  public:
-  // Tokenizing this much takes about a millisecond.
+  // Tokenizing this much takes about a millisecond. Larger jobs have threads of their own, so that
+  // an account's small requests pass its large ones.
   static constexpr size_t kSmallRequestBytes = size_t{16} << 10;
-  // Of the larger requests that are waiting or being prepared.
+  // Of the larger jobs that are waiting or running.
   static constexpr size_t kMaxBacklogBytes = 4 * kMaxMessageBytes;
 
-  // Runs `work`, whose cost grows with the size of its request: now if that is small, and otherwise
-  // on another thread. If the backlog is full, fails with RESOURCE_EXHAUSTED and runs nothing.
-  absl::Status Prepare(size_t request_bytes, std::function<void()> work);
+  struct Job {
+    Account account = 0;
+    size_t bytes = 0;  // the work's cost, as that of a request of this size
+    // Cheap and thread-safe. Without it, the work is done whatever happens.
+    std::function<bool()> is_cancelled;
+  };
 
-  // Waits until no work from Prepare is left on another thread.
+  Dispatcher();
+
+  // Calls `work` on another thread, in the account's turn. In place of OK it gets CANCELLED or
+  // UNAVAILABLE if nobody waits for it any more; and at once RESOURCE_EXHAUSTED, if the backlog is
+  // full. While it runs, Interrupted() says whether it is still wanted.
+  void Prepare(Job job, std::function<void(const absl::Status&)> work);
+
+  // For a job's thread: `outcome`, or the cause if it is the error of an interruption.
+  absl::Status Explain(const absl::Status& outcome) const;
+
+  // Interrupts the jobs that can be cancelled, now and from now on.
+  void Abandon() { abandoned_ = true; }
+
+  // Waits until no job is left.
   void AwaitPrepared();
 
   // Runs `work`, which must be brief, on the thread that sends replies.
   void Send(std::function<void()> work) { sender_.Post(std::move(work)); }
 
  private:
-  absl::Mutex mutex_;
-  size_t backlog_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status Admit(Account account, int64_t large_bytes);
+  absl::Status CauseOfInterruption() const;
+
+  std::atomic<bool> abandoned_ = false;
+  Mutex mutex_;
+  CondVar became_idle_;
+  int64_t jobs_ ABSL_GUARDED_BY(mutex_) = 0;
+  FairLimit backlog_ ABSL_GUARDED_BY(mutex_){kMaxBacklogBytes, kMaxMessageBytes};
   WorkerPool sender_{1};
-  WorkerPool preparers_{2};  // last, so that it stops before what its tasks use
+  // Last, so that they stop before what their tasks use.
+  FairPool small_jobs_;
+  FairPool large_jobs_;
 };
 
 }  // namespace bitsift::serving

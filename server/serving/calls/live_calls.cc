@@ -1,18 +1,25 @@
 #include "server/serving/calls/live_calls.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "base/refusal.h"
 
 namespace bitsift::serving {
 
-absl::Status LiveCalls::Admit(Member& call, absl::Time now) {
+LiveCalls::LiveCalls(const CallLimits& limits)
+    : limits_(limits),
+      places_(limits.calls, limits.reserve()),
+      unsent_bytes_(limits.unsent_bytes, /*reserve=*/limits.unsent_bytes) {}
+
+absl::Status LiveCalls::Admit(Member& call, absl::Time now, Account account, std::string peer) {
   const absl::MutexLock lock(&mutex_);
-  for (absl::Status room = CheckRoom(); !room.ok(); room = CheckRoom()) {
+  for (absl::Status room = CheckRoom(account); !room.ok(); room = CheckRoom(account)) {
     if (!EvictStalled(now)) return room;
   }
-  calls_[&call] = {};
+  calls_[&call] = {account, std::move(peer)};
+  places_.Add(account, 1);
   return absl::OkStatus();
 }
 
@@ -20,13 +27,29 @@ void LiveCalls::StartSending(Member& call, size_t bytes, absl::Time now) {
   const absl::MutexLock lock(&mutex_);
   const auto found = calls_.find(&call);
   if (found == calls_.end()) return;
-  unsent_bytes_ += bytes - found->second.bytes;
-  found->second = {bytes, now};
+  Entry& entry = found->second;
+  const auto sending = static_cast<int64_t>(bytes);
+  unsent_bytes_.Add(entry.account, sending - std::exchange(entry.sending_bytes, sending));
+  entry.sending_since = now;
 }
 
 void LiveCalls::Remove(Member& call) {
   const absl::MutexLock lock(&mutex_);
-  if (const auto entry = calls_.extract(&call)) unsent_bytes_ -= entry.mapped().bytes;
+  Erase(call);
+}
+
+void LiveCalls::Erase(Member& call) {
+  const auto entry = calls_.extract(&call);
+  if (!entry) return;
+  places_.Add(entry.mapped().account, -1);
+  unsent_bytes_.Add(entry.mapped().account, -entry.mapped().sending_bytes);
+}
+
+std::set<std::string> LiveCalls::peers() const {
+  const absl::MutexLock lock(&mutex_);
+  std::set<std::string> peers;
+  for (const auto& [call, entry] : calls_) peers.insert(entry.peer);
+  return peers;
 }
 
 int LiveCalls::count() const {
@@ -46,13 +69,13 @@ void LiveCalls::StopAwaiting() {
   awaiting_ = false;
 }
 
-absl::Status LiveCalls::CheckRoom() const {
-  if (std::ssize(calls_) >= limits_.calls) {
+absl::Status LiveCalls::CheckRoom(Account account) const {
+  if (!places_.HasRoom(account, 1)) {
     const std::string message = absl::StrFormat(
         "the server has its limit of %d open calls (see --max-streams)", limits_.calls);
     return WithReason(absl::ResourceExhaustedError(message), reason::kTooManyCalls);
   }
-  if (unsent_bytes_ > limits_.unsent_bytes) {
+  if (!unsent_bytes_.HasRoom(account, 0)) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "over %d MiB of replies are waiting for slow readers", limits_.unsent_bytes >> 20));
   }
@@ -60,12 +83,11 @@ absl::Status LiveCalls::CheckRoom() const {
 }
 
 bool LiveCalls::EvictStalled(absl::Time now) {
-  const auto oldest =
-      std::ranges::min_element(calls_, {}, [](const auto& call) { return call.second.since; });
-  if (oldest == calls_.end() || now - oldest->second.since < limits_.stall) return false;
+  const auto oldest = std::ranges::min_element(
+      calls_, {}, [](const auto& call) { return call.second.sending_since; });
+  if (oldest == calls_.end() || now - oldest->second.sending_since < limits_.stall) return false;
   oldest->first->Evict();
-  unsent_bytes_ -= oldest->second.bytes;
-  calls_.erase(oldest);
+  Erase(*oldest->first);
   return true;
 }
 

@@ -132,8 +132,9 @@ State Automaton::Import(const Automaton& other, State state) {
 
 size_t Automaton::bytes() const {
   constexpr size_t kSetOverhead = 64;
-  return sizeof(State) * table_.size() + kSetOverhead * (configs_.size() + stacks_.size()) +
-         sizeof(Config) * (config_count_ + 2 * unions_.size());
+  const size_t scratch = unvisited_.capacity() + visited_.capacity();
+  return sizeof(State) * table_.capacity() + kSetOverhead * (configs_.size() + stacks_.size()) +
+         sizeof(Config) * (config_count_ + 2 * unions_.capacity() + scratch);
 }
 
 }  // namespace bitsift::text::grammar

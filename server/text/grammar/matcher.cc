@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/types/span.h"
 #include "base/status.h"
 
@@ -50,7 +51,21 @@ State ReadText(Automaton& automaton, State state, std::string_view text) {
 }  // namespace
 
 struct Language::Cache {
-  explicit Cache(std::shared_ptr<const Grammar> grammar) : automaton(std::move(grammar)) {}
+  explicit Cache(const Language& language) : automaton(language.grammar_), meter(language.meter_) {
+    Report();
+  }
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache() {
+    if (meter) meter->Add(-reported_bytes);
+  }
+
+  size_t bytes() const { return automaton.bytes() + mask_bytes; }
+
+  void Report() {
+    const auto now = static_cast<int64_t>(bytes());
+    if (meter) meter->Add(now - std::exchange(reported_bytes, now));
+  }
 
   // Caches the mask of `state`. Equal masks are stored once: many states share one, as do those
   // inside a string that is far from its maxLength.
@@ -71,13 +86,17 @@ struct Language::Cache {
   absl::flat_hash_map<State, std::shared_ptr<const TokenMask>> masks;
   absl::flat_hash_map<absl::Span<const uint32_t>, std::shared_ptr<const TokenMask>> distinct;
   size_t mask_bytes = 0;
+  const std::shared_ptr<CacheMeter> meter;
+  int64_t reported_bytes = 0;
 };
 
-Language::Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes)
+Language::Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes,
+                   std::shared_ptr<CacheMeter> meter)
     : grammar_(std::make_shared<const Grammar>(std::move(grammar))),
       tokens_(std::move(tokens)),
       cache_bytes_(cache_bytes),
-      cache_(std::make_shared<Cache>(grammar_)) {}
+      meter_(std::move(meter)),
+      cache_(std::make_shared<Cache>(*this)) {}
 
 bool Language::MayStartWith(std::string_view text) const {
   Automaton automaton(grammar_);
@@ -119,9 +138,11 @@ absl::StatusOr<std::shared_ptr<const TokenMask>> Matcher::BuildMask() {
   const MutexLock lock(language_->mutex_);
   CatchUp();
   std::shared_ptr<Language::Cache>& newest = language_->cache_;
-  if (newest->automaton.bytes() + newest->mask_bytes > language_->cache_bytes_) {
-    newest = std::make_shared<Language::Cache>(language_->grammar_);
+  const bool is_tight = language_->meter_ != nullptr && language_->meter_->tight();
+  if (newest->bytes() > language_->cache_bytes_ / (is_tight ? 16 : 1)) {
+    newest = std::make_shared<Language::Cache>(*language_);
   }
+  const absl::Cleanup report = [&cache = *newest] { cache.Report(); };
   Automaton& automaton = newest->automaton;
   automaton.AllowSteps(kMaxSteps);
   if (cache_ != newest) state_ = automaton.Import(std::exchange(cache_, newest)->automaton, state_);

@@ -26,12 +26,25 @@ struct TokenMask {
   std::optional<int32_t> forced;
 };
 
+// Hears how much memory a language's caches take. Thread-safe.
+class CacheMeter {
+ public:
+  virtual ~CacheMeter() = default;
+
+  // Negative for memory that is freed.
+  virtual void Add(int64_t bytes) = 0;
+
+  // Whether caches should stay small for now.
+  virtual bool tight() const = 0;
+};
+
 // A grammar compiled for a vocabulary, with a cache of token masks that its matchers share.
 // Thread-safe.
 class Language {
  public:
   // When the states and masks outgrow `cache_bytes`, a new cache replaces the old.
-  Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes = 8 << 20);
+  Language(Grammar grammar, std::shared_ptr<const TokenTrie> tokens, size_t cache_bytes = 8 << 20,
+           std::shared_ptr<CacheMeter> meter = nullptr);
 
   // Whether `text` is the start of a match, and whether it is a whole one. They use no cache, so
   // they never wait for a mask to be built.
@@ -45,6 +58,7 @@ class Language {
   const std::shared_ptr<const Grammar> grammar_;
   const std::shared_ptr<const TokenTrie> tokens_;
   const size_t cache_bytes_;
+  const std::shared_ptr<CacheMeter> meter_;
   Mutex mutex_;  // also guards every Cache that `cache_` has pointed to
   std::shared_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
 };

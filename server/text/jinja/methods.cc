@@ -2,6 +2,7 @@
 #include <ctime>
 
 #include "server/text/jinja/builtins.h"
+#include "server/text/jinja/loops.h"
 #include "server/text/jinja/values/operators.h"
 #include "server/text/jinja/values/printing.h"
 
@@ -47,15 +48,11 @@ Value CallDictMethod(const Call& call) {
 }
 
 Value Range(const Call& call) {
-  auto [start, stop, step] = call.Bind({{"start", {}}, {"stop", {}}, {"step", Value::Int(1)}});
-  if (call.positional.size() == 1) stop = std::exchange(start, Value::Int(0));
-  if (step.integer() == 0) Fail("the step of a range is 0");
+  const LoopItems range = LoopItems::Range(call);
+  call.budget.SpendSteps(range.size());
   std::vector<Value> items;
-  for (__int128 i = start.integer(); step.integer() > 0 ? i < stop.integer() : i > stop.integer();
-       i += step.integer()) {
-    call.budget.SpendSteps(1);
-    items.push_back(Value::Int(static_cast<int64_t>(i)));
-  }
+  items.reserve(range.size());
+  for (int64_t i = 0; i < range.size(); ++i) items.push_back(range.At(i));
   return Value::List(std::move(items));
 }
 

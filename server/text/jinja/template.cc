@@ -4,6 +4,7 @@
 
 #include "base/utf8.h"
 #include "server/text/jinja/builtins.h"
+#include "server/text/jinja/loops.h"
 #include "server/text/jinja/parser/parser.h"
 #include "server/text/jinja/values/limits.h"
 #include "server/text/jinja/values/operators.h"
@@ -107,39 +108,63 @@ class Renderer {
   }
 
   void RunFor(const Statement& loop, Scope& scope, MarkedText& output) {
-    const Value list = LoopItems(loop, scope);
-    const std::span<const Value> items = list.items();
-    for (int64_t i = 0; i < std::ssize(items); ++i) {
+    const LoopItems items = ItemsOf(loop, scope);
+    for (int64_t i = 0; i < items.size() && !WouldOnlyIdle(loop, scope); ++i) {
       Scope pass{&scope};
-      Unpack(loop.names, items[i], pass.variables);
+      Unpack(loop.names, items.At(i), pass.variables);
       Assign("loop", LoopVariable(items, i), pass.variables);
       if (Run(loop.blocks[0], pass, output) == Flow::kBreak) break;
     }
-    if (items.empty() && loop.blocks.size() > 1) {
+    if (items.size() == 0 && loop.blocks.size() > 1) {
       Print(Capture(loop.blocks[1], {&scope}), output, budget_);
     }
   }
 
-  Value LoopItems(const Statement& loop, Scope& scope) {
-    Value all = ToList(Evaluate(loop.expressions[0], scope), budget_);
-    if (loop.expressions.size() == 1) return all;
+  // Whether the body is one `if` that does nothing, whatever the item. Then no later pass would.
+  bool WouldOnlyIdle(const Statement& loop, Scope& scope) {
+    const Block& body = loop.blocks[0];
+    if (loop.names.size() != 1 || body.size() != 1 || body[0].kind != Statement::Kind::kIf)
+      return false;
+    const Statement& choice = body[0];
+    line_ = choice.line;
+    for (size_t i = 0; i < choice.blocks.size(); ++i) {
+      const bool is_else = i == choice.expressions.size();
+      if (!is_else && !IsLoopInvariant(choice.expressions[i], loop)) return false;
+      if (is_else || Evaluate(choice.expressions[i], scope).is_true())
+        return choice.blocks[i].empty();
+    }
+    return true;
+  }
+
+  LoopItems ItemsOf(const Statement& loop, Scope& scope) {
+    const Expression& source = loop.expressions[0];
+    Value all;
+    if (source.kind == Expression::Kind::kCall && loop.expressions.size() == 1) {
+      const Call call = MakeCall(source, scope);
+      if (call.subject.is(Type::kFunction) && call.subject.function_name() == "range")
+        return LoopItems::Range(call);
+      all = Invoke(call, scope);
+    } else {
+      all = Evaluate(source, scope);
+    }
+    all = ToList(all, budget_);
+    if (loop.expressions.size() == 1) return LoopItems(std::move(all));
     std::vector<Value> kept;
     Scope trial{&scope};
     for (const Value& item : all.items()) {
       Unpack(loop.names, item, trial.variables);
       if (Evaluate(loop.expressions[1], trial).is_true()) kept.push_back(item);
     }
-    return Value::List(std::move(kept));
+    return LoopItems(Value::List(std::move(kept)));
   }
 
-  Value LoopVariable(std::span<const Value> items, int64_t i) {
+  Value LoopVariable(const LoopItems& items, int64_t i) {
     budget_.SpendSteps(loop_keys_.size());
-    const int64_t size = std::ssize(items);
-    return Value::Dict(
-        loop_keys_,
-        {Value::Int(i + 1), Value::Int(i), Value::Bool(i == 0), Value::Bool(i + 1 == size),
-         Value::Int(size), Value::Int(size - i), Value::Int(size - i - 1),
-         i > 0 ? items[i - 1] : Value(), i + 1 < size ? items[i + 1] : Value()});
+    const int64_t size = items.size();
+    return Value::Dict(loop_keys_,
+                       {Value::Int(i + 1), Value::Int(i), Value::Bool(i == 0),
+                        Value::Bool(i + 1 == size), Value::Int(size), Value::Int(size - i),
+                        Value::Int(size - i - 1), items.At(i - 1), items.At(i + 1)});
   }
 
   void RunSet(const Statement& set, Scope& scope) {

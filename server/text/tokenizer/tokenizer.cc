@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/files.h"
+#include "base/sharing/interruption.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/common/spelled_text.h"
@@ -167,7 +168,9 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeWithoutPostProcessor(
   ++std::atomic_ref(parts.encoded_texts);
   std::vector<int32_t> ids;
   Bpe::Workspace workspace;
-  const auto encode_word = [&](std::string_view word) { parts.bpe.Encode(word, workspace, ids); };
+  const auto encode_word = [&](std::string_view word) {
+    if (!Interrupted()) parts.bpe.Encode(word, workspace, ids);
+  };
   const auto encode_between_raw_tokens = [&](ByteRange raw) -> absl::Status {
     ASSIGN_OR_RETURN(const MarkedText normal, parts.pipeline.normalizer.Apply(text.Substring(raw)));
     return parts.normalized_matcher.Split(normal, tags, ids, [&](ByteRange piece) {
@@ -176,6 +179,7 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::EncodeWithoutPostProcessor(
     });
   };
   RETURN_IF_ERROR(parts.raw_matcher.Split(text, tags, ids, encode_between_raw_tokens));
+  if (Interrupted()) return absl::CancelledError("tokenizing was interrupted");
   return ids;
 }
 

@@ -1,6 +1,7 @@
 // The server and the C++ client on loopback, around a model whose steps the tests control.
 #include <atomic>
 #include <chrono>
+#include <future>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -269,18 +270,30 @@ TEST(DispatcherTest, BoundsTheBacklogOfLargeRequestsAndLetsSmallOnesPass) {
   std::atomic<int> done = 0;
   {
     serving::Dispatcher dispatcher;
-    const auto slow = [&] {
+    const auto slow = [&](const absl::Status& turn) {
       release.WaitForNotification();
-      ++done;
+      done += turn.ok();
     };
-    EXPECT_OK(dispatcher.Prepare(serving::Dispatcher::kMaxBacklogBytes, slow));
-    EXPECT_THAT(dispatcher.Prepare(serving::Dispatcher::kSmallRequestBytes + 1, slow),
+    const auto turn_of = [&dispatcher](serving::Dispatcher::Job job) {
+      const auto turn = std::make_shared<std::promise<absl::Status>>();
+      dispatcher.Prepare(std::move(job),
+                         [turn](const absl::Status& status) { turn->set_value(status); });
+      return turn->get_future().get();
+    };
+    constexpr size_t kSmall = serving::Dispatcher::kSmallRequestBytes;
+    for (int i = 0; i < 4; ++i)
+      dispatcher.Prepare({1, serving::Dispatcher::kMaxBacklogBytes / 4}, slow);
+    EXPECT_THAT(turn_of({1, kSmall + 1}),
                 IsError(StatusCode::kResourceExhausted, "try again later"));
-    EXPECT_OK(dispatcher.Prepare(serving::Dispatcher::kSmallRequestBytes, [&] { ++done; }));
-    EXPECT_EQ(done, 1);
+    EXPECT_OK(turn_of({1, kSmall}));
+    EXPECT_OK(turn_of({2, kSmall + 1}));
+    EXPECT_THAT(turn_of({2, 0, [] { return true; }}), IsError(StatusCode::kCancelled, "cancelled"));
+    dispatcher.Abandon();
+    EXPECT_THAT(turn_of({2, 0, [] { return false; }}),
+                IsError(StatusCode::kUnavailable, "shutting"));
     release.Notify();
   }
-  EXPECT_EQ(done, 2);
+  EXPECT_EQ(done, 4);
 }
 
 }  // namespace

@@ -27,10 +27,10 @@ class CallTest : public testing::Test {
   void TearDown() override { model->AllowSteps(CountingModel::kNoLimit); }
 
   serving::CallRecord RecordOf(const char* authorization = "") const {
-    return {
-        .method = "Test",
-        .caller =
-            serving::Caller::Identify(state.keys, {authorization}, serving::Right::kUse).value()};
+    return {.method = "Test",
+            .caller =
+                serving::Caller::Identify(*state.keys.Get(), {authorization}, serving::Right::kUse)
+                    .value()};
   }
 
   static void Submit(serving::Call& call, serving::Submission submission) {
@@ -104,6 +104,16 @@ TEST_F(CallTest, OnlyTheSameCallerWithTheSameSaltSharesACachedPrefix) {
   EXPECT_EQ(cached("Bearer b", ""), 0);
   EXPECT_EQ(cached("Bearer a", "salt"), 0);
   EXPECT_EQ(cached("Bearer a", ""), 2 * kPageTokens);
+}
+
+TEST_F(CallTest, TooManyLogprobsAreRefusedBeforeAnyStep) {
+  model->AllowSteps(0);
+  serving::Call call(state, RecordOf());
+  Submit(
+      call,
+      {.inputs = {Prompt{0}}, .choices = 128, .settings = {.max_tokens = 196, .alternatives = 20}});
+  EXPECT_TRUE(call.finished());
+  EXPECT_THAT(call.status(), IsError(StatusCode::kInvalidArgument, "could have 526848"));
 }
 
 TEST_F(CallTest, KeepsItsPlaceUntilItIsDestroyed) {

@@ -1,7 +1,5 @@
 // The parts of a server that need no gRPC.
 #include <fcntl.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,21 +8,18 @@
 
 #include "absl/synchronization/notification.h"
 #include "base/system/file_descriptor.h"
-#include "server/api/transport/http/http_server.h"
-#include "server/api/transport/listener.h"
 #include "server/serving/metrics.h"
 #include "server/serving/models/model_admin.h"
 #include "tests/server/api/counting_model.h"
+#include "tests/server/api/read_to_end.h"
 #include "tests/testing.h"
 
 namespace bitsift::api {
 namespace {
 
 using absl::StatusCode;
-using ::testing::ElementsAre;
 using ::testing::EndsWith;
 using ::testing::HasSubstr;
-using ::testing::Not;
 
 std::unique_ptr<serving::ServedModel> Counter(const std::string& name) {
   return std::make_unique<serving::ServedModel>(name, std::make_unique<CountingModel>(),
@@ -33,51 +28,6 @@ std::unique_ptr<serving::ServedModel> Counter(const std::string& name) {
 
 engine::Request RequestToCount(int tokens) {
   return {.input = std::vector<int32_t>{0}, .max_tokens = tokens};
-}
-
-std::string ReadToEnd(int descriptor) {
-  std::string text;
-  std::array<char, 4096> chunk{};
-  for (ssize_t size = 0; (size = read(descriptor, chunk.data(), chunk.size())) > 0;) {
-    text.append(chunk.data(), size);
-  }
-  return text;
-}
-
-TEST(KeysTest, ReadsAFileHoweverItWasSaved) {
-  for (const char* text : {"a\nb\n", "a\r\nb", "\uFEFFa\rb\r", "# x, y\n\n  a \n\tb\n", "a, b,"}) {
-    EXPECT_THAT(serving::ParseKeys(text).value(), ElementsAre("a", "b")) << text;
-  }
-}
-
-TEST(KeysTest, NamesWhatIsWrongAndNotTheKey) {
-  const auto invalid = [](const char* text) { return IsError(StatusCode::kInvalidArgument, text); };
-  EXPECT_THAT(serving::ParseKeysFile("name,key\nalice,123\n"), invalid("no comma"));
-  EXPECT_THAT(serving::ParseKeys("--log-format=json"), invalid("does not start"));
-  EXPECT_THAT(serving::ParseKeys("# none\n"), invalid("at least one key"));
-  EXPECT_THAT(serving::ParseKeys("\"a\""), invalid("without quotes"));
-  EXPECT_THAT(serving::ParseKeys(std::string("\xFF\xFE"
-                                             "a\0",
-                                             4)),
-              invalid("UTF-16"));
-  EXPECT_THAT(serving::ParseKeys(std::string(serving::kMaxKeyBytes + 1, 'a')),
-              invalid("at most 4096 bytes"));
-  const absl::Status spaced = serving::ParseKeys("a\nsecret # mine").status();
-  EXPECT_THAT(spaced, invalid("key 2: "));
-  EXPECT_THAT(spaced.ToString(), Not(HasSubstr("secret")));
-}
-
-TEST(KeysTest, GiveEachTheirOwnRights) {
-  const serving::Keys keys(std::vector<std::string>{"u1", "u2"}, std::vector<std::string>{"root"});
-  EXPECT_EQ(keys.Check("Bearer u2", serving::Right::kUse).value(), 2);
-  EXPECT_EQ(keys.Check("bearer  root", serving::Right::kUse).value(), 3);
-  EXPECT_OK(keys.Check("Bearer root", serving::Right::kAdminister));
-  EXPECT_THAT(keys.Check("Bearer u1", serving::Right::kAdminister),
-              IsError(StatusCode::kPermissionDenied, "admin"));
-  for (const char* header : {"", "u1", "Bearer ", "Bearer u", "Bearer u11", "Basic u1"}) {
-    EXPECT_THAT(keys.Check(header, serving::Right::kUse),
-                IsError(StatusCode::kUnauthenticated, "key"));
-  }
 }
 
 struct Member final : serving::LiveCalls::Member {
@@ -103,6 +53,15 @@ TEST(LiveCallsTest, OnlyAStalledCallMakesWayAndOnlyAtTheLimit) {
   EXPECT_TRUE(stalled.evicted);
   EXPECT_FALSE(calls.Admit(later, at(1000)).ok());
   EXPECT_FALSE(reading.evicted);
+}
+
+TEST(LiveCallsTest, AnAccountThatHasEveryPlaceKeepsNoOtherOut) {
+  serving::LiveCalls calls({.calls = 4});
+  std::array<Member, 6> members;
+  for (int i = 0; i < 4; ++i) ASSERT_OK(calls.Admit(members[i], absl::UnixEpoch(), 1));
+  EXPECT_FALSE(calls.Admit(members[4], absl::UnixEpoch(), 1).ok());
+  EXPECT_OK(calls.Admit(members[4], absl::UnixEpoch(), 2));
+  EXPECT_FALSE(calls.Admit(members[5], absl::UnixEpoch(), 3).ok());
 }
 
 TEST(LiveCallsTest, BoundsWhatAllReadersLeaveUnread) {
@@ -138,6 +97,27 @@ TEST(LogTest, TextStaysWithinItsField) {
   EXPECT_THAT(Logged(true, fields),
               EndsWith(R"("event":"shown","a":"plain","b":"x\n\"y\" z=\u001b\ufffd","c":3})"
                        "\n"));
+}
+
+TEST(LogTest, CountsTheLinesThatAFullDiskLoses) {
+  const FileDescriptor full(open("/dev/full", O_WRONLY | O_CLOEXEC));
+  Log log({.descriptor = full.get()});
+  for (int i = 0; i < 3; ++i) log.Event(LogLevel::kInfo, "lost", {});
+  while (log.dropped_lines() < 3) log.Flush();
+  EXPECT_EQ(log.dropped_lines(), 3);
+}
+
+TEST(TraceParentTest, FollowsTheStandard) {
+  const std::string ids = "-" + std::string(32, 'a') + "-" + std::string(16, '1');
+  for (const std::string& valid : {"00" + ids + "-01", "cc" + ids + "-00-later"}) {
+    const serving::TraceParent trace = serving::ParseTraceParent(valid).value();
+    EXPECT_EQ("-" + trace.trace_id + "-" + trace.parent_id, ids);
+  }
+  for (const std::string& invalid :
+       {std::string(), "00" + ids, "ff" + ids + "-01", "00" + ids + "-01-later", "00" + ids + "-0G",
+        "00-" + std::string(32, '0') + "-" + std::string(16, '1') + "-01"}) {
+    EXPECT_FALSE(serving::ParseTraceParent(invalid)) << invalid;
+  }
 }
 
 TEST(CallIdTest, IsTheClientsOnlyIfPlain) {
@@ -238,69 +218,6 @@ TEST(HealthTest, AFaultIsNotForgottenByAStop) {
   health.Advance(serving::Health::Phase::kFailed);
   health.Advance(serving::Health::Phase::kStopping);
   EXPECT_THAT(health.report().live, IsError(StatusCode::kUnavailable, "device failed"));
-}
-
-TEST(ListenerTest, KnowsLoopback) {
-  for (const char* host : {"127.0.0.1", "127.1.2.3", "::1", "localhost"})
-    EXPECT_TRUE(IsLoopback({host})) << host;
-  for (const char* host : {"0.0.0.0", "::", "192.0.2.1"}) EXPECT_FALSE(IsLoopback({host})) << host;
-}
-
-class HttpServerTest : public testing::Test {
- protected:
-  void Start(HttpOptions options = {}) {
-    options.address = {"127.0.0.1"};
-    server_ = HttpServer::Start(options, [](const HttpRequestHead& request) {
-                return HttpAnswer{.body = "<" + request.path + ">"};
-              }).value();
-  }
-
-  FileDescriptor Send(const std::string& bytes) {
-    FileDescriptor client(socket(AF_INET, SOCK_STREAM, 0));
-    const sockaddr_in to = {AF_INET, htons(server_->address().port), {htonl(INADDR_LOOPBACK)}};
-    EXPECT_EQ(connect(client.get(), reinterpret_cast<const sockaddr*>(&to), sizeof(to)), 0);
-    EXPECT_EQ(write(client.get(), bytes.data(), bytes.size()), std::ssize(bytes));
-    return client;
-  }
-
-  std::string Ask(const std::string& bytes) { return ReadToEnd(Send(bytes).get()); }
-
- private:
-  std::unique_ptr<HttpServer> server_;
-};
-
-TEST_F(HttpServerTest, AnswersPipelinedRequestsInOrder) {
-  Start();
-  EXPECT_THAT(Ask("GET /a?x HTTP/1.1\r\n\r\nHEAD /b HTTP/1.1\r\n\r\nGET /c HTTP/1.0\r\n\r\n"),
-              testing::MatchesRegex("HTTP[^<]*</a>HTTP[^<]*HTTP[^<]*</c>"));
-}
-
-TEST_F(HttpServerTest, NeverTakesABodyForARequest) {
-  Start();
-  EXPECT_THAT(Ask("POST /a HTTP/1.1\r\nContent-Length: 19\r\n\r\nGET /b HTTP/1.1\r\n\r\n"),
-              EndsWith("</a>"));
-}
-
-TEST_F(HttpServerTest, RefusesNonsenseAndLargeHeaders) {
-  Start();
-  EXPECT_THAT(Ask("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"), HasSubstr("400 Bad Request"));
-  std::string many;
-  for (int i = 0; i < 3000; ++i) many += "a: b\r\n";
-  for (const std::string& headers : {many, "a: " + std::string(20000, 'b') + "\r\n"}) {
-    EXPECT_THAT(Ask("GET / HTTP/1.0\r\n" + headers + "\r\n"), HasSubstr("limit of 16 KiB"));
-  }
-}
-
-TEST_F(HttpServerTest, DropsAClientThatNeverFinishes) {
-  Start({.timeout = std::chrono::milliseconds(50)});
-  EXPECT_EQ(Ask("GET / HT"), "");
-}
-
-TEST_F(HttpServerTest, IdleClientsCannotKeepANewOneOut) {
-  Start({.max_connections = 2, .timeout = std::chrono::hours(1)});
-  const std::array idle = {Send(""), Send("")};
-  EXPECT_THAT(Ask("GET /a HTTP/1.0\r\n\r\n"), EndsWith("</a>"));
-  EXPECT_EQ(ReadToEnd(idle[0].get()), "");
 }
 
 }  // namespace

@@ -40,11 +40,32 @@ TEST(GuidedTest, TenantsShareNoMask) {
     Guides guides(&text, text.tokenizer().size(), [&built] { ++built; });
     for (const uint8_t tenant : {1, 1, 2, 1, 2}) {
       const std::shared_ptr<Guide> guide = guides.Start(
-          guides.Compile(rules, Tenant{tenant}).value()->language, /*drops_space=*/false);
+          *guides.Compile(rules, Tenant{tenant}, /*account=*/0).value(), /*drops_space=*/false);
       while (guide->mask() == nullptr) std::this_thread::yield();
     }
   }
   EXPECT_EQ(built, 2);
+}
+
+TEST(GuidedTest, OneAccountsFormatsLeaveRoomForAnothers) {
+  constexpr int64_t kMost = 1 << 20;
+  FormatCache cache(kMost);
+  const auto compile = [&cache](Account account, const std::string& pattern) {
+    const text::OutputFormat format = text::MatchingRegex{pattern};
+    return cache.Compile(text::ReplyRules::Create(format).value(), Tenant{}, account, nullptr);
+  };
+  const auto large = [](int i) { return std::to_string(i) + std::string(4000, 'a'); };
+  const std::weak_ptr<const CompiledRules> small = compile(2, "yes|no").value();
+  for (int i = 0; i < 100; ++i) ASSERT_OK(compile(1, large(i)));
+  EXPECT_FALSE(small.expired());
+
+  std::vector<std::shared_ptr<const CompiledRules>> in_use;
+  auto next = compile(1, large(0));
+  for (; next.ok() && in_use.size() < 100; next = compile(1, large(in_use.size())))
+    in_use.push_back(*next);
+  EXPECT_THAT(next, IsError(absl::StatusCode::kResourceExhausted, "too many large formats"));
+  EXPECT_OK(compile(2, large(1000)));
+  EXPECT_LE(cache.bytes(), kMost);
 }
 
 TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
@@ -55,7 +76,8 @@ TEST(GuidedTest, EachChoiceFollowsTheFormatByItself) {
   Engine engine(*model, &text);
   Request request = {
       .input = "a", .sampling = {.seed = 3}, .format = text::MatchingRegex{"[a-z]{6}"}};
-  std::vector<Reply> choices = engine.SubmitChoices(request, 3).value();
+  std::vector<Reply> choices =
+      engine.SubmitChoices(request, engine.Check(request, 3).value(), 3).value();
   for (Reply& choice : choices) {
     const std::string reply = choice.WaitUntilFinished().text;
     EXPECT_THAT(reply, testing::MatchesRegex("[a-z]{6}"));

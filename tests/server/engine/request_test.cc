@@ -169,7 +169,8 @@ TEST_F(RequestTest, ChoicesAreTokenizedOnceAndEachIsTheReplyToItsOwnSeed) {
       .input = "Hello", .max_tokens = 9, .sampling = {.seed = 5}, .logprobs = true, .echo = true};
   for (Request request : {chat, echo}) {
     const int64_t before = text_.tokenizer().encoded_texts();
-    ASSERT_OK_AND_ASSIGN(std::vector<Reply> choices, engine.SubmitChoices(request, 16));
+    ASSERT_OK_AND_ASSIGN(std::vector<Reply> choices,
+                         engine.SubmitChoices(request, engine.Check(request, 16).value(), 16));
     EXPECT_EQ(text_.tokenizer().encoded_texts() - before, 1 + std::ssize(request.stop));
     ASSERT_EQ(choices.size(), 16);
     for (Reply& choice : choices) {
@@ -188,9 +189,10 @@ TEST_F(RequestTest, ChoicesThatDoNotAllFitTakeNoPlace) {
   FakeRunner runner(limits_);
   Engine engine(runner, &text_, {.max_queue = 2});
   const Request request = {.input = "a", .max_tokens = 2};
-  EXPECT_THAT(engine.SubmitChoices(request, engine.capacity() + 1).status(),
+  const TokenizedRequest tokenized = engine.Check(request, 2).value();
+  EXPECT_THAT(engine.SubmitChoices(request, tokenized, engine.capacity() + 1).status(),
               IsError(StatusCode::kResourceExhausted, "the queue is full"));
-  EXPECT_OK(engine.SubmitChoices(request, engine.capacity()).status());
+  EXPECT_OK(engine.SubmitChoices(request, tokenized, engine.capacity()).status());
 }
 
 TEST_F(RequestTest, OnlyTwoPlanesGiveAChoiceOfPrecision) {

@@ -25,6 +25,8 @@ void AskAtRandom(const serving::ModelRegistry& models, std::mt19937& random) {
   const int length = 1 + random() % 40;
   Request request = {.input = prompt, .max_tokens = length, .sampling = {.seed = random()}};
   request.tenant[0] = random() % 2;
+  request.account = random() % 3;
+  request.priority = random() % 2;
   const unsigned ending = random() % 5;
   if (ending == 0) request.deadline = absl::Now() + absl::Microseconds(random() % 2000);
   const std::string name(1, "abc"[random() % 3]);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "base/sharing/interruption.h"
 #include "base/status.h"
 #include "server/text/jinja/template.h"
 #include "tests/testing.h"
@@ -102,6 +103,39 @@ TEST(JinjaGuardTest, LimitsStepsAndDepth) {
           {"{% macro m() %}{% call m() %}{% endcall %}{% endmacro %}{{ m() }}", "deep"},
           {"{{ ('%(a)s' * 9999) % {'a': 'b' * 9999} }}", "bytes of text"},
       });
+}
+
+TEST(JinjaLoopTest, ASearchForEachItemIsNotQuadratic) {
+  const std::string start = "{% for i in range(10000) %}{% set ns = namespace(done=false) %}";
+  const std::string found =
+      "{% set ns.done = true %}{% if j == 9998 %}{{ loop.length }}{% endif %}";
+  for (const std::string& body : {"{% if not ns.done %}" + found + "{% endif %}",
+                                  "{% if ns.done %}{% else %}" + found + "{% endif %}"}) {
+    const std::string search = "{% for j in range(i - 1, -1, -1) %}" + body + "{% endfor %}";
+    EXPECT_EQ(Expand(start + search + "{% endfor %}").value(), "9999");
+  }
+}
+
+TEST(JinjaLoopTest, APassThatDoesNothingEndsNoLoopThatCouldStillAct) {
+  for (const auto& [source, expected] : Expectations{
+           {"{% for i in range(3) %}{% if i %}{{ i }}{% endif %}{% endfor %}", "12"},
+           {"{% for i in range(3) %}{% if loop.last %}{{ i }}{% endif %}{% endfor %}", "2"},
+           {"{% set l = [1, 0, 0] %}{% for i in range(3) %}{% if l.pop() %}{{ i }}{% endif %}"
+            "{% endfor %}",
+            "2"},
+           {"{% for i in range(3) %}{% if false %}a{% endif %}{% else %}b{% endfor %}", ""},
+           {"{% for i in range(7, 0, -3) %}{{ loop.previtem }}<{{ i }} {% endfor %}",
+            "<7 7<4 4<1 "},
+           {"{% for i in range(3, 2, 5) %}a{% else %}b{% endfor %}", "b"}}) {
+    EXPECT_EQ(Expand(source).value(), expected) << source;
+  }
+}
+
+TEST(JinjaGuardTest, StopsWhenInterrupted) {
+  int checks = 0;
+  const InterruptionScope scope([&checks] { return ++checks > 2; });
+  EXPECT_THAT(Expand("{% for i in range(99999) %}{{ i }}{% endfor %}"),
+              IsError(kInvalid, "interrupted"));
 }
 
 }  // namespace

@@ -67,7 +67,8 @@ absl::Status DeserializeSmall(grpc::ByteBuffer bytes, google::protobuf::Message&
 serving::CallRecord StartRecord(grpc::CallbackServerContext& context, const char* method) {
   serving::CallRecord record = {.id = serving::ChooseCallId(Header(context, kIdHeader)),
                                 .method = method,
-                                .peer = PeerAddress(context)};
+                                .peer = PeerAddress(context),
+                                .trace = serving::ParseTraceParent(Header(context, "traceparent"))};
   // A trailer, because clients do not retry a call that has had headers.
   context.AddTrailingMetadata(kIdHeader, record.id);
   return record;
@@ -82,25 +83,23 @@ absl::StatusOr<serving::Caller> IdentifyCaller(const serving::ServerState& serve
     RETURN_IF_ERROR(server.browsers.Check(Header(context, "origin"), /*host=*/""));
   }
   const std::string certificate = AuthProperty(context, GRPC_X509_PEM_CERT_PROPERTY_NAME);
-  return serving::Caller::Identify(server.keys, {Header(context, "authorization"), certificate},
-                                   right);
+  return serving::Caller::Identify(
+      *server.keys.Get(), {Header(context, "authorization"), certificate, PeerAddress(context)},
+      right);
 }
 
-void PrepareRequest(serving::Dispatcher& dispatcher, grpc::ByteBuffer& request,
+void PrepareRequest(serving::Dispatcher& dispatcher, serving::Dispatcher::Job job,
+                    grpc::ByteBuffer& request,
                     const std::function<void(const absl::Status&)>& next) {
-  absl::Status taken;
-  if (IsCompressed(request)) {
-    // However few its bytes, they may stand for many.
-    const size_t cost = std::max(request.Length(), serving::Dispatcher::kSmallRequestBytes + 1);
-    taken = dispatcher.Prepare(cost, [&dispatcher, &request, next] {
-      const absl::Status inflated = Inflate(request, serving::kMaxMessageBytes);
-      if (!inflated.ok()) return next(inflated);
-      PrepareRequest(dispatcher, request, next);
-    });
-  } else {
-    taken = dispatcher.Prepare(request.Length(), [next] { next(absl::OkStatus()); });
-  }
-  if (!taken.ok()) next(taken);
+  job.bytes = request.Length();
+  if (!IsCompressed(request)) return dispatcher.Prepare(std::move(job), next);
+  // However few its bytes, they may stand for many.
+  job.bytes = std::max(job.bytes, serving::Dispatcher::kSmallRequestBytes + 1);
+  dispatcher.Prepare(job, [&dispatcher, job, &request, next](absl::Status status) {
+    if (status.ok()) status = Inflate(request, serving::kMaxMessageBytes);
+    if (!status.ok()) return next(status);
+    PrepareRequest(dispatcher, job, request, next);
+  });
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -121,10 +120,9 @@ GrpcCallBase::GrpcCallBase(const GrpcScope& scope)
 
 void GrpcCallBase::Begin(serving::Right right, std::function<absl::Status()> work) {
   if (const absl::Status admitted = Admit(right); !admitted.ok()) return End(admitted);
-  PrepareRequest(server().dispatcher, scope_.request,
+  PrepareRequest(server().dispatcher, call_.JobOf(0), scope_.request,
                  [this, work = std::move(work)](absl::Status status) {
-                   if (status.ok())
-                     status = scope_.context.IsCancelled() ? absl::CancelledError() : work();
+                   if (status.ok()) status = work();
                    if (!status.ok()) End(status);
                  });
 }
@@ -140,7 +138,8 @@ absl::Status GrpcCallBase::Parse(google::protobuf::Message& message) {
   return status;
 }
 
-void GrpcCallBase::End(const absl::Status& status) {
+void GrpcCallBase::End(const absl::Status& outcome) {
+  const absl::Status status = server().dispatcher.Explain(outcome);
   // gRPC reports a deadline that has passed as a cancel.
   const bool is_late =
       absl::IsCancelled(status) && absl::Now() >= absl::FromChrono(scope_.context.deadline());

@@ -40,9 +40,10 @@ absl::StatusOr<serving::Caller> IdentifyCaller(const serving::ServerState& serve
                                                const grpc::CallbackServerContext& context,
                                                serving::Right right);
 
-// Inflates a request if need be, and calls `next` where Dispatcher::Prepare puts work of its size.
-// If either fails, `next` gets the error. `request` must live until then.
-void PrepareRequest(serving::Dispatcher& dispatcher, grpc::ByteBuffer& request,
+// Inflates a request if need be, and calls `next` as Dispatcher::Prepare does for a job of its
+// size. `request` must live until then.
+void PrepareRequest(serving::Dispatcher& dispatcher, serving::Dispatcher::Job job,
+                    grpc::ByteBuffer& request,
                     const std::function<void(const absl::Status&)>& next);
 
 grpc::Status ToGrpc(const absl::Status& status);
@@ -70,7 +71,7 @@ class GrpcCallBase {
   // Lets go of the request's bytes, which no limit counts once they are inflated.
   absl::Status Parse(google::protobuf::Message& message);
 
-  void End(const absl::Status& status);
+  void End(const absl::Status& outcome);
 
   // Ends a unary call with its answer, or the error in its place.
   template <typename Message>
@@ -95,6 +96,8 @@ class GrpcCall : public Reactor, public GrpcCallBase {
  public:
   explicit GrpcCall(const GrpcScope& scope) : GrpcCallBase(scope) {}
 
+  // The client has cancelled or gone, or the deadline has passed.
+  void OnCancel() final { call().Cancel(); }
   void OnDone() final { delete this; }
 
  private:

@@ -13,8 +13,6 @@
 namespace bitsift::api {
 namespace {
 
-// A place in the queue opens whenever a reply ends. The clients add their own jitter and back off.
-constexpr const char* kRetryAfterSeconds = "1";
 constexpr const char* kKeepAliveComment = ": keep-alive\n\n";
 
 int HttpStatusOf(absl::StatusCode code) {
@@ -73,8 +71,8 @@ class HttpCall final : public std::enable_shared_from_this<HttpCall> {
       Fail(room);
       return nullptr;
     }
-    const size_t bytes = body.size();
-    Step(bytes, [this, handler, body = std::move(body)] {
+    serving::Dispatcher::Job job = call_.JobOf(body.size());
+    Step(std::move(job), [this, handler, body = std::move(body)] {
       std::visit([&](auto function) { Handle(function, body); }, handler);
     });
     return [weak = weak_from_this()] {
@@ -83,16 +81,17 @@ class HttpCall final : public std::enable_shared_from_this<HttpCall> {
   }
 
  private:
-  // Runs the next step where Dispatcher::Prepare puts work of this cost.
-  void Step(size_t cost, std::function<void()> work) {
-    const absl::Status taken = server_.dispatcher.Prepare(
-        cost, [self = shared_from_this(), work = std::move(work)] { work(); });
-    if (!taken.ok()) Fail(taken);
+  void Step(serving::Dispatcher::Job job, std::function<void()> work) {
+    server_.dispatcher.Prepare(std::move(job), [self = shared_from_this(),
+                                                work = std::move(work)](const absl::Status& turn) {
+      if (!turn.ok()) return self->Fail(turn);
+      work();
+    });
   }
 
   void Handle(Answerer answer, const std::string& body) {
     absl::StatusOr<std::string> json = answer(body, call_, server_.call_log);
-    if (!json.ok()) return Fail(json.status());
+    if (!json.ok()) return Fail(server_.dispatcher.Explain(json.status()));
     End(absl::OkStatus(), JsonAnswer(*std::move(json)));
   }
 
@@ -122,10 +121,15 @@ class HttpCall final : public std::enable_shared_from_this<HttpCall> {
 
   void OnOutput() {
     if (!call_.status().ok() && !sent_head_) return Fail(call_.status());
-    Step(call_.TakeCost(), [this] {
+    const auto write = [this] {
       if (stream_) return SendEvents();
       End(absl::OkStatus(), JsonAnswer(writer_->Whole(call_.Take())));
-    });
+    };
+    if (call_.TakeCost() <= serving::Dispatcher::kSmallRequestBytes) return write();
+    // A stream that is cancelled runs on to its end, which has the usage.
+    serving::Dispatcher::Job job = call_.JobOf(call_.TakeCost());
+    if (stream_) job.is_cancelled = nullptr;
+    Step(std::move(job), write);
   }
 
   void SendEvents() {
@@ -183,7 +187,7 @@ HttpAnswer ErrorAnswer(const HttpDialect& dialect, const absl::Status& error) {
   answer.status = HttpStatusOf(error.code());
   if (absl::IsUnauthenticated(error)) answer.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (absl::IsResourceExhausted(error))
-    answer.headers.emplace_back("Retry-After", kRetryAfterSeconds);
+    answer.headers.emplace_back("Retry-After", std::to_string(serving::RetryAfterSeconds(error)));
   return answer;
 }
 

@@ -15,7 +15,7 @@
 #include <boost/beast/http/chunk_encode.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <list>
+#include <optional>
 #include <thread>
 
 #include "absl/strings/match.h"
@@ -107,8 +107,6 @@ struct Mailbox {
 struct HttpState {
   HttpOptions options;
   HttpServer::Handler handler;
-  std::list<Connection*> idle;  // the one that has gone longest without a request first
-  std::list<Connection*> busy;  // with an exchange
   size_t receiving_bytes = 0;
   std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
 };
@@ -118,7 +116,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Tcp::socket socket, asio::ssl::context* tls, HttpState& state)
       : state_(state),
-        place_(state.idle.insert(state.idle.end(), this)),
         socket_(std::move(socket)),
         timer_(socket_.get_executor()),
         silence_timer_(socket_.get_executor()) {
@@ -137,7 +134,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Close() {
     if (!socket_.is_open()) return;
-    list_->erase(place_);
     CountBody(0);
     Error ignored;
     std::ignore = socket_.close(ignored);
@@ -226,10 +222,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
     SetSilenceTimer();
   }
 
-  void MoveTo(std::list<Connection*>& list) {
-    list.splice(list.end(), *std::exchange(list_, &list), place_);
-  }
-
   void CountBody(size_t bytes) {
     state_.receiving_bytes += bytes - std::exchange(body_bytes_, bytes);
   }
@@ -238,7 +230,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (std::exchange(reading_, true)) return;
     Completion next = [self = shared_from_this()](Error error, size_t bytes) {
       self->reading_ = false;
-      if (error || !self->socket_.is_open()) return self->Close();
+      if (!self->socket_.is_open()) return;
+      if (error) return self->OnEndOfRequests();
       self->OnRead(bytes);
     };
     if (tls_) return tls_->async_read_some(asio::buffer(chunk_), std::move(next));
@@ -268,7 +261,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Parse();
   }
 
+  // An eviction ends them too. A client that is slow with its first request may yet read the
+  // answer.
+  void OnEndOfRequests() {
+    if (phase_ != Phase::kReceiving || has_routed_) return Close();
+    phase_ = Phase::kClosing;
+    const HttpAnswer answer = {.status = 408, .body = "no whole request came in time\n"};
+    Write(SerializeWhole(answer, /*with_body=*/true, /*keep_alive=*/false), [this] { Close(); });
+  }
+
   void OnRead(size_t bytes) {
+    const bool begins_request =
+        phase_ == Phase::kReceiving && header_bytes_ == 0 && received_.empty();
+    if (begins_request) RestartTimeout();
     if (phase_ != Phase::kClosing) received_.append(chunk_.data(), bytes);
     if (phase_ == Phase::kReceiving) return Parse();
     // Reading goes on during an answer, since that is how a client is seen to go.
@@ -297,10 +302,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void Route() {
-    MoveTo(state_.idle);
+    has_routed_ = true;
     const auto& message = parser_->get();
     const auto target = message.target();
-    const bool wants_certificate = tls_ && !state_.options.tls->client_authorities.empty();
+    const bool wants_certificate = tls_ && !state_.options.tls->Get()->client_authorities.empty();
     const std::string certificate = tls_ ? PeerCertificate(tls_->native_handle()) : "";
     HttpRoute route = state_.handler(
         {.method = std::string(message.method_string()),
@@ -308,6 +313,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
          .authorization = std::string(message[http::field::authorization]),
          .api_key = std::string(message["x-api-key"]),
          .request_id = std::string(message["x-request-id"]),
+         .traceparent = std::string(message["traceparent"]),
          .host = std::string(message[http::field::host]),
          .origin = std::string(message[http::field::origin]),
          .preflight_headers = std::string(message[http::field::access_control_request_headers]),
@@ -346,7 +352,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return absl::OutOfRangeError(
           absl::StrFormat("the request is over the limit of %d KiB", upload_->max_bytes >> 10));
     }
-    if (state_.receiving_bytes <= serving::kMaxReceivingBytes) return absl::OkStatus();
+    // The number of connections bounds the small ones, so large ones need not keep those out.
+    if (state_.receiving_bytes <= serving::kMaxReceivingBytes ||
+        body_bytes_ <= serving::kMaxHeaderBytes)
+      return absl::OkStatus();
     return absl::ResourceExhaustedError("too many large requests are arriving; try again later");
   }
 
@@ -368,7 +377,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Serve() {
     phase_ = Phase::kAnswering;
     StopTimeout();
-    MoveTo(state_.busy);
     CountBody(0);
     sent_head_ = false;
     silent_since_ = std::chrono::steady_clock::now();
@@ -408,7 +416,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void EndAnswer(bool keep_alive) {
     if (!socket_.is_open()) return;
     on_gone_ = nullptr;
-    MoveTo(state_.idle);
     if (keep_alive) return AwaitRequest();
     // Closing with bytes unread would reset the connection, and the client might lose the response.
     phase_ = Phase::kClosing;
@@ -420,8 +427,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   HttpState& state_;
-  std::list<Connection*>* list_ = &state_.idle;
-  const std::list<Connection*>::iterator place_;  // in that list, while the socket is open
   Tcp::socket socket_;
   std::optional<asio::ssl::stream<Tcp::socket&>> tls_;
   asio::steady_timer timer_;
@@ -432,6 +437,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::function<void()> on_silence_;
   Phase phase_ = Phase::kReceiving;
 
+  bool has_routed_ = false;
   bool reading_ = false;
   std::array<char, 4096> chunk_{};
   std::string received_;
@@ -465,7 +471,7 @@ asio::ssl::context MakeTlsContext(const Tls& tls) {
 class AsioServer final : public HttpServer {
  public:
   AsioServer(const HttpOptions& options, Handler handler) : state_{options, std::move(handler)} {
-    if (options.tls) tls_.emplace(MakeTlsContext(*options.tls));
+    UpdateTls();
     const MutexLock lock(state_.mailbox->mutex);
     state_.mailbox->io = &io_;
     thread_ = std::jthread([this] { io_.run(); });
@@ -479,15 +485,26 @@ class AsioServer final : public HttpServer {
   }
 
   absl::Status Listen() {
-    ASSIGN_OR_RETURN(listener_, Listener::Start(state_.options.address, [this](int descriptor) {
-                       asio::post(io_, [this, descriptor] { Adopt(descriptor); });
-                     }));
+    ASSIGN_OR_RETURN(
+        listener_,
+        Listener::Start(state_.options.address, state_.options.connections, [this](int descriptor) {
+          asio::post(io_, [this, descriptor] { Adopt(descriptor); });
+        }));
     return absl::OkStatus();
   }
 
   const ListenAddress& address() const override { return listener_->address(); }
 
  private:
+  // Connections keep the context that they began with, since OpenSSL counts its references.
+  void UpdateTls() {
+    if (state_.options.tls == nullptr) return;
+    std::shared_ptr<const Tls> files = state_.options.tls->Get();
+    if (files == tls_files_) return;
+    tls_.emplace(MakeTlsContext(*files));
+    tls_files_ = std::move(files);
+  }
+
   void Adopt(int descriptor) {
     Tcp::socket socket(io_);
     // The family matters only to calls that make a socket.
@@ -498,14 +515,17 @@ class AsioServer final : public HttpServer {
     // A stream's parts are small, and each should go at once.
     Error ignored;
     std::ignore = socket.set_option(Tcp::no_delay(true), ignored);
-    // Refusing the newcomer would let idle clients keep a probe out.
-    if (std::ssize(state_.idle) >= state_.options.max_connections) {
-      state_.idle.front()->Close();
+    try {
+      UpdateTls();
+    } catch (const boost::system::system_error&) {
+      // Tls::Read has had OpenSSL try these files, so only a lack of memory leads here.
+      return;
     }
     std::make_shared<Connection>(std::move(socket), tls_ ? &*tls_ : nullptr, state_)->Start();
   }
 
   HttpState state_;
+  std::shared_ptr<const Tls> tls_files_;
   std::optional<asio::ssl::context> tls_;
   asio::io_context io_;  // owns the connections
   asio::executor_work_guard<asio::io_context::executor_type> keep_running_{io_.get_executor()};

@@ -3,13 +3,14 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/replaceable.h"
+#include "server/api/transport/connection_limit.h"
 #include "server/api/transport/listen_address.h"
 #include "server/api/transport/tls.h"
 
@@ -21,6 +22,7 @@ struct HttpRequestHead {
   std::string authorization;
   std::string api_key;  // X-Api-Key
   std::string request_id;
+  std::string traceparent;
   std::string host;
   std::string origin;
   std::string preflight_headers;  // Access-Control-Request-Headers
@@ -72,11 +74,11 @@ using HttpRoute = std::variant<HttpAnswer, HttpUpload>;
 
 struct HttpOptions {
   ListenAddress address;
-  std::optional<Tls> tls;
-  // Counts only connections that wait for no answer. At the limit, a new connection closes the one
-  // that has been idle longest.
-  int max_connections = 1024;
-  // For a handshake, for each request to arrive, and for each part of a response to be read.
+  // Each may be null, and must outlive the server.
+  const Replaceable<Tls>* tls = nullptr;
+  ConnectionLimit* connections = nullptr;
+  // For a handshake, for a request to begin, for the rest of it to arrive, and for each part of a
+  // response to be read.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
   // See HttpExchange::OnSilence. 0 is never.
   std::chrono::milliseconds keep_alive_interval{};

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <string_view>
 
+#include "base/sharing/interruption.h"
 #include "server/text/common/marked_text.h"
 #include "server/text/jinja/values/error.h"
 
@@ -40,6 +41,9 @@ class Budget {
   void SpendBytes(size_t bytes) {
     if (bytes > bytes_left_) Fail("took more than %d steps", kMaxSteps);
     bytes_left_ -= bytes;
+    if (bytes_left_ >= next_check_) return;
+    if (Interrupted()) Fail("was interrupted");
+    next_check_ = bytes_left_ - std::min(bytes_left_, kStepsBetweenChecks * kStepBytes);
   }
 
   void Append(MarkedText& text, std::string_view more, bool marked = false) {
@@ -58,6 +62,7 @@ class Budget {
 
  private:
   static constexpr size_t kStepBytes = 64;
+  static constexpr size_t kStepsBetweenChecks = 4096;
 
   void Grow(const MarkedText& text, size_t bytes) {
     if (text.size() + bytes > kMaxTextBytes) Fail("made more than %d bytes of text", kMaxTextBytes);
@@ -65,6 +70,7 @@ class Budget {
   }
 
   size_t bytes_left_ = kMaxSteps * kStepBytes;
+  size_t next_check_ = bytes_left_;
 };
 
 }  // namespace bitsift::text::jinja

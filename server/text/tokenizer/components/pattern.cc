@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "base/check.h"
+#include "base/sharing/interruption.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/tokenizer/components/regex_dialect.h"
@@ -136,6 +137,7 @@ absl::Status TextPattern::ForEachRegexMatch(std::string_view text, Visitor visit
   Searcher searcher(regex_.get(), text);
   std::optional<size_t> previous_end;
   for (size_t from = 0; from <= text.size();) {
+    if (Interrupted()) return absl::CancelledError("tokenizing was interrupted");
     const int result = searcher.Search(from);
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) {
