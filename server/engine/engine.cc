@@ -74,6 +74,7 @@ class Engine::Loop {
   // A step's time runs from the end of the one before, and so includes the host's work unless that
   // was planned ahead. Sleeping, draft steps and other engines' turns move this forward.
   absl::Time step_start_;
+  absl::Duration step_time_;  // of all steps
 
   mutable Mutex mutex_;
   CondVar work_arrived_;
@@ -256,7 +257,9 @@ absl::Status Engine::Loop::Step() {
   if (in_flight == 0 || may_plan_ahead) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::span<const model::RunResult> results, runner_.Collect());
   const absl::Time end = absl::Now();
-  scheduler_.Complete(results, end - std::exchange(step_start_, end));
+  const absl::Duration took = end - std::exchange(step_start_, end);
+  step_time_ += took;
+  scheduler_.Complete(results, took);
   return absl::OkStatus();
 }
 
@@ -266,6 +269,7 @@ void Engine::Loop::Deliver() {
     // The counts change first, so that whoever sees a reply finish finds its place free.
     const MutexLock lock(mutex_);
     static_cast<SchedulerStats&>(stats_) = scheduler_.stats();
+    stats_.step_seconds = absl::ToDoubleSeconds(step_time_);
     stats_.decoded_bytes = runner_.decoded_bytes();
     if (const model::StepRunner* drafter = runner_.draft_runner())
       stats_.decoded_bytes += drafter->decoded_bytes();

@@ -64,6 +64,7 @@ struct ReplyStats {
 
 struct EngineStats : SchedulerStats, ReplyStats {
   int64_t decoded_bytes = 0;
+  double step_seconds = 0;  // in total
 };
 
 }  // namespace bitsift::engine

@@ -221,7 +221,8 @@ class Serving {
     ASSIGN_OR_RETURN(http_, std::move(started));
     LogRow(log_, "HTTP",
            absl::StrCat(security_.tls ? "https://" : "http://", http_->address().ToString(),
-                        " has /livez, /readyz, /metrics and the OpenAI and Anthropic APIs at /v1"));
+                        " has /livez, /readyz, /metrics, a chat page at / and the OpenAI and "
+                        "Anthropic APIs at /v1"));
     WarnIfOpen(log_, security_, "--http", http_->address());
     return absl::OkStatus();
   }

@@ -1,6 +1,6 @@
 """Times one tenant's short request and /livez, alone and beside each of another's floods.
 
-It takes about three minutes, on a machine that is otherwise idle:
+It takes about two minutes, on a machine that is otherwise idle:
 
     PYTHONPATH=tests/e2e .venv/bin/python tests/e2e/sharing/check_fairness.py [FLOOD...]
 """
@@ -102,23 +102,25 @@ async def sample(server, times):
     connection.drop()
 
 
+def steps_so_far(server):
+    return server.metric("bitsift_steps_total"), server.metric("bitsift_step_seconds_total")
+
+
 async def beside(server, name, times, probes):
     """Returns the mean time of the flood's own steps."""
     connections, path, fields = FLOODS[name]
     tasks = [asyncio.create_task(flood(server, path, fields)) for _ in range(connections)]
     await asyncio.sleep(1)
     tasks.append(asyncio.create_task(probe(server, probes)))
-    steps, start = server.metric("bitsift_steps_total"), time.perf_counter()
+    before = steps_so_far(server)
     await asyncio.sleep(1.5)
-    steps, took = server.metric("bitsift_steps_total") - steps, time.perf_counter() - start
-    is_busy = steps > 0 and name not in ("masks", "templates", "schemas")
+    steps, seconds = (now - then for now, then in zip(steps_so_far(server), before, strict=True))
     await sample(server, times)
     for task in tasks:
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await task
-    # A device that often waits has steps far shorter than that, so they are not counted at all.
-    return took / steps if is_busy else 0
+    return seconds / max(steps, 1)
 
 
 def check(server, name):

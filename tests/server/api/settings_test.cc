@@ -18,8 +18,8 @@ using TypesByName = std::map<std::string, std::string>;
 
 // Numbers of a request that the table does not hold, because they are no part of the draw.
 TypesByName WithoutOtherNumbers(TypesByName types) {
-  for (const char* name :
-       {"max_tokens", "min_tokens", "seed", "thinking_budget", "top_logprobs", "weight_bits"})
+  for (const char* name : {"max_tokens", "min_tokens", "priority", "seed", "thinking_budget",
+                           "top_logprobs", "weight_bits"})
     types.erase(name);
   return types;
 }
