@@ -34,6 +34,7 @@ struct ReplyFlags {
   std::optional<std::string> system;  // opens the conversation
   std::optional<int32_t> max_tokens;
   int32_t min_tokens = 0;
+  int32_t priority = 0;
   std::map<std::string, std::optional<double>> sampling;  // by the name of the field
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;

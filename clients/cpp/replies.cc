@@ -52,6 +52,7 @@ absl::StatusOr<v1::GenerateRequest> MakeRequest(const ReplyFlags& flags) {
   }
   if (flags.max_tokens) request.set_max_tokens(*flags.max_tokens);
   request.set_min_tokens(flags.min_tokens);
+  request.set_priority(flags.priority);
   for (const auto& [name, value] : flags.sampling) {
     if (value) SetNumber(request, name, *value);
   }

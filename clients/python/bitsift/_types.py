@@ -48,6 +48,7 @@ class Settings(ChatSettings, total=False):
     model: str
     max_tokens: int
     min_tokens: int
+    priority: int
     thinking_budget: int
     temperature: float
     top_p: float

@@ -59,6 +59,8 @@ void AddReplyFlags(CLI::App& app, ReplyFlags& flags) {
   app.add_option("--system", flags.system, "A system message")->type_name("TEXT");
   AddNumber(app, "--max-tokens", flags.max_tokens, 1, kMaxInt, "The longest reply");
   AddNumber(app, "--min-tokens", flags.min_tokens, 0, kMaxInt, "The shortest reply");
+  AddNumber(app, "--priority", flags.priority, -kMaxInt, kMaxInt,
+            "Among your own requests, the lowest goes first");
   app.add_option("--stop", flags.stop, "End the reply before this; may be repeated")
       ->type_name("TEXT")
       ->allow_extra_args(false)

@@ -101,6 +101,8 @@ absl::StatusOr<ListedKey> ReadBareKey(absl::string_view text) {
 absl::StatusOr<ListedKey> ReadKeyLine(absl::string_view line) {
   const std::vector<absl::string_view> words =
       absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  const bool has_settings = words.size() > 1 && IsSetting(words[1]);
+  if (!has_settings && IsAssignment(line)) return CheckKey(line);
   ASSIGN_OR_RETURN(ListedKey key, ReadBareKey(words[0]));
   for (const absl::string_view word : std::span(words).subspan(1))
     RETURN_IF_ERROR(ReadSetting(word, key));

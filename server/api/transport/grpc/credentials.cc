@@ -40,9 +40,10 @@ class ReloadingCredentials final : public grpc::ServerCredentials {
     if (std::exchange(self.fetched_, files) == files)
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair = {files->key.c_str(), files->certificate.c_str()};
-    const std::string& authorities = files->client_authorities;
-    *config = grpc_ssl_server_certificate_config_create(
-        authorities.empty() ? nullptr : authorities.c_str(), &pair, 1);
+    // gRPC asserts that there are authorities, even where it asks for no client's certificate.
+    const std::string& authorities =
+        files->client_authorities.empty() ? files->certificate : files->client_authorities;
+    *config = grpc_ssl_server_certificate_config_create(authorities.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
