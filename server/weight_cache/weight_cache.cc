@@ -69,8 +69,7 @@ absl::Status Entry::Publish() {
 
 absl::StatusOr<Outcome> Entry::Commit() {
   if (FingerprintOf(label_.model).value_or("") != label_.fingerprint) {
-    const absl::Status changed =
-        absl::AbortedError("a file of the model changed while it was loading");
+    absl::Status changed = absl::AbortedError("a file of the model changed while it was loading");
     if (!read_.empty()) return changed;
     outcome_.keeping = changed;
   }
