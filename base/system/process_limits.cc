@@ -37,7 +37,7 @@ std::optional<int64_t> SoftLimit(int resource) {
 // each processor.
 int64_t LaterStackBytes() {
   constexpr int64_t kLeastLaterThreads = 12;
-  const int64_t expected = 36 + 3 * int64_t{std::thread::hardware_concurrency()};
+  const int64_t expected = 56 + 3 * int64_t{std::thread::hardware_concurrency()};
   std::error_code error;
   const int64_t running =
       std::distance(std::filesystem::directory_iterator("/proc/self/task", error), {});

@@ -1,12 +1,13 @@
 """Measures a real model under load with `bitsift loadtest`, and fails if a target is missed.
 
-It takes about two minutes, on a machine that is otherwise idle:
+It takes about three minutes, on a machine that is otherwise idle:
 
     .venv/bin/python tests/e2e/check_load.py
 """
 
 import json
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import time
 from harness import PROGRAM, SMOL, TIMEOUT, Server, run
 
 SHORT = ["--prompt-tokens", 32, "--new-tokens", 16]
+ROUNDS = 5
 LEAST_SHARE_OF_PEAK = 0.9
 SLOWEST_REFUSAL_MS = 100
 LONGEST_PAUSE_MS = 250
@@ -48,16 +50,25 @@ def check_many_streams():
 def check_overload():
     with serve("--max-queue", 32) as server:
         # The last is all that the batch and the queue hold.
-        runs = [load(server, *SHORT, "--concurrency", n, "--duration", 10) for n in (16, 48, 96)]
-        peak = max(runs, key=lambda result: result["tokens_per_s"])
-        result = load(server, *SHORT, "--rate", round(3 * peak["requests_per_s"]), "--duration", 20)
-    yield "the queue fills", result["rejected"] > 0
-    yield f"{result['failed']} requests fail under overload", result["failed"] == 0
-    refusal = result["refusal_ms"]
-    met = result["rejected"] > 0 and refusal["max"] <= SLOWEST_REFUSAL_MS
-    yield "refusals take {p50} ms at p50, {p99} at p99 and {max} at most".format(**refusal), met
-    share = result["tokens_per_s"] / peak["tokens_per_s"]
-    yield f"throughput under overload is {share:.1%} of its peak", share >= LEAST_SHARE_OF_PEAK
+        runs = {n: load(server, *SHORT, "--concurrency", n, "--duration", 5) for n in (16, 48, 96)}
+        best = max(runs, key=lambda n: runs[n]["tokens_per_s"])
+        shares, overloads = [], []
+        for _ in range(ROUNDS):
+            peak = load(server, *SHORT, "--concurrency", best, "--duration", 6)
+            rate = round(3 * peak["requests_per_s"])
+            overloads.append(load(server, *SHORT, "--rate", rate, "--duration", 6))
+            shares.append(overloads[-1]["tokens_per_s"] / peak["tokens_per_s"])
+    rejected, failed = (sum(run[count] for run in overloads) for count in ("rejected", "failed"))
+    yield f"under overload {rejected} requests are refused", rejected > 0
+    yield f"{failed} end in any other way than a reply or a refusal", failed == 0
+    slowest = max(run["refusal_ms"]["max"] or 0 for run in overloads)
+    yield f"refusals take {slowest} ms at most", 0 < slowest <= SLOWEST_REFUSAL_MS
+    share = statistics.median(shares)
+    spread = f"{min(shares):.0%} to {max(shares):.0%}"
+    yield (
+        f"throughput under overload is {share:.1%} of its peak ({spread})",
+        share >= LEAST_SHARE_OF_PEAK,
+    )
 
 
 def longest_pause(server):

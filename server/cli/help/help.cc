@@ -35,6 +35,7 @@ constexpr HelpExample kHelpExamples[] = {
     {"bench HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --streams 8"},
     {"eval ./my-model-4bit --text text.txt --baseline ./my-model"},
     {"loadtest --concurrency 16 --duration 30"},
+    {"loadtest --url http://127.0.0.1:8080 --concurrency 8 --turns 3"},
     {"loadtest --sweep --target-ttft-ms 500 --html sweep.html"},
 };
 
