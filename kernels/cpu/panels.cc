@@ -177,7 +177,17 @@ PanelWeights::BlockCodes PanelWeights::ReadCodes(const Place& place, Precision p
 
 void PanelWeights::PackRow(const QuantMatrix& source, int slice, int64_t row) {
   const CodecInfo& codec = InfoOf(format().codec);
-  for (int64_t block = 0; block < matrix_.blocks; ++block) {
+  int64_t block = 0;
+  if (has_planes_ && bits_ == 8) {
+    // Four 8-bit codes are a unit as they stand. Unpacking them would be half of a cached start.
+    block = columns() / kBlockColumns;
+    const std::byte* const codes = source.codes(row).data();
+    std::byte* const units = PlaceOf(slice, row, 0).units;
+    const int64_t step = kWordBytes * panel_rows_;
+    for (int64_t quad = 0; quad < block * kQuads; ++quad)
+      std::memcpy(units + quad * step, codes + quad * kWordBytes, kWordBytes);
+  }
+  for (; block < matrix_.blocks; ++block) {
     const int64_t column = block * kBlockColumns;
     BlockCodes codes{};
     codec.unpack_run(&source.codes(row)[column / 8 * codec.bits],

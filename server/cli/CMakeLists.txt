@@ -13,5 +13,5 @@ target_include_directories(bitsift_cli SYSTEM PRIVATE ${TOML_HEADERS})
 target_compile_definitions(bitsift_cli PRIVATE BITSIFT_VERSION="${PROJECT_VERSION}")
 
 add_executable(bitsift main.cc)
-target_link_libraries(bitsift PRIVATE bitsift_cli)
+target_link_libraries(bitsift PRIVATE bitsift_cli bitsift_system)
 set_target_properties(bitsift PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})

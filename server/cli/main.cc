@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
+#include "base/system/process_limits.h"
 #include "server/cli/command_line.h"
 #include "server/cli/report.h"
 
@@ -21,6 +22,7 @@ int Fail(absl::string_view message, int exit_status) {
 int main(int argc, char** argv) {
   // Debian's Abseil leaves it on, at four times the cost of a lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  bitsift::LimitMallocArenas();
 
   const absl::StatusOr<bitsift::cli::Command> command = bitsift::cli::ParseCommandLine(argc, argv);
   if (!command.ok()) return Fail(command.status().message(), kExitBadUsage);

@@ -16,6 +16,10 @@
 #include "kernels/backend.h"
 #include "server/model/run/step.h"
 
+namespace bitsift::weight_cache {
+class WeightCache;
+}  // namespace bitsift::weight_cache
+
 namespace bitsift::model {
 
 struct WeightOptions {
@@ -30,6 +34,7 @@ struct WeightOptions {
   // If not 0, the tokens that there are. Any further rows of the embedding and the head are
   // padding.
   int vocabulary = 0;
+  weight_cache::WeightCache* cache = nullptr;  // if set, what is quantized goes through it
 };
 
 // How a model shares its device's memory with other models.

@@ -1,13 +1,13 @@
 bitsift_library(fuzz_targets
   SOURCES chat.cc checkpoint.cc events.cc format.cc gguf.cc mutator.cc properties.cc records.cc
-          reply.cc requests.cc strings.cc target.cc text.cc tokenizer.cc
+          reply.cc requests.cc strings.cc target.cc text.cc tokenizer.cc weights.cc
   PUBLIC bitsift_base bitsift_random
   PRIVATE bitsift_chunks bitsift_hub bitsift_model bitsift_records bitsift_template_rig
-          bitsift_testing bitsift_text)
+          bitsift_testing bitsift_text bitsift_weight_cache)
 
 add_executable(check_parsers check_parsers.cc)
 target_link_libraries(check_parsers PRIVATE bitsift_fuzz_targets)
-foreach(target chat checkpoint events format gguf records reply requests text tokenizer)
+foreach(target chat checkpoint events format gguf records reply requests text tokenizer weights)
   add_test(NAME ParserProperties.${target} COMMAND check_parsers ${target} 3000)
 endforeach()
 # Each input is a template that is rendered some fifty times.
@@ -24,7 +24,8 @@ if(BITSIFT_FUZZ)
   find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
   set(borrowed api/anthropic/*.cc api/common/*.cc api/json/*.cc api/openai/answers.cc
                api/responses/*.cc api/tokenize/request.cc api/transport/listen_address.cc
-               serving/browser_guard.cc serving/calls/call_log.cc serving/calls/keys.cc)
+               serving/browser_guard.cc serving/calls/call_log.cc serving/calls/key_list.cc
+               serving/calls/keys.cc)
   list(TRANSFORM borrowed PREPEND ${PROJECT_SOURCE_DIR}/server/)
   file(GLOB borrowed CONFIGURE_DEPENDS ${borrowed})
   bitsift_library(fuzz_borrowed

@@ -13,8 +13,9 @@ namespace fs = std::filesystem;
 
 const Target& FindTarget(std::string_view name) {
   std::string known;
-  for (const Target* target : {&kChat, &kCheckpoint, &kEvents, &kFormat, &kGguf, &kNotation,
-                               &kRecords, &kReply, &kRequests, &kStrings, &kText, &kTokenizer}) {
+  for (const Target* target :
+       {&kChat, &kCheckpoint, &kEvents, &kFormat, &kGguf, &kNotation, &kRecords, &kReply,
+        &kRequests, &kStrings, &kText, &kTokenizer, &kWeights}) {
     if (target->name == name) return *target;
     known.append(" ").append(target->name);
   }

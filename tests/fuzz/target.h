@@ -25,7 +25,7 @@ struct Target {
 };
 
 extern const Target kChat, kCheckpoint, kEvents, kFormat, kGguf, kNotation, kRecords, kReply,
-    kRequests, kStrings, kText, kTokenizer;
+    kRequests, kStrings, kText, kTokenizer, kWeights;
 
 // Ends the program if there is none.
 const Target& FindTarget(std::string_view name);

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "base/status.h"
-#include "base/system/process_limits.h"
 #include "server/checkpoint/basis/basis.h"
 #include "server/cli/commands.h"
 #include "server/cli/inspect/fit_report.h"
@@ -135,7 +134,6 @@ model::ModelOptions PlanningOptions(const InspectFlags& flags) {
 }
 
 absl::StatusOr<Inspection> Inspect(const InspectFlags& flags) {
-  LimitMallocArenas();
   ASSIGN_OR_RETURN(const OpenedDevice device, serving::OpenDevice(flags.model));
   const Backend& backend = *device.backend;
   const model::FreeMemory memory =

@@ -12,7 +12,6 @@ namespace {
 // Every load pays for the short probe, which shows whether anything is amiss. The long one finds
 // each key channel's mean and range.
 constexpr int kShortProbeTokens = 16;
-constexpr int kLongProbeTokens = 256;
 constexpr int kInputProbeTokens = 48;
 
 // The KL divergence that rounding inputs to 8 bits may add. Eight-bit weights cost 0.0003 to 0.002.
@@ -93,7 +92,7 @@ absl::StatusOr<Precisions> ChoosePrecisions(const WeightSource& source, Backend&
     KvFormat& format = chosen.kv_formats[sample.layer];
     format = sample.borrows_keys ? WidenKvFormat(sample, format) : ChooseKvFormat(sample, wanted);
   };
-  RETURN_IF_ERROR(probe(kLongProbeTokens, choose_format).status());
+  RETURN_IF_ERROR(probe(Precisions::kLongProbeTokens, choose_format).status());
   if (const auto note = DescribeExceptions(chosen.kv_formats, wanted))
     chosen.notes.push_back(*note);
   return chosen;

@@ -13,6 +13,8 @@ namespace bitsift::model {
 // The choices depend on the weights, the device and the type of KV cache that was asked for, and on
 // no size that a server is given.
 struct Precisions {
+  static constexpr int kLongProbeTokens = 256;
+
   // As they stand before the model is checked.
   static Precisions AsAsked(const ModelSpec& model, const ModelOptions& options) {
     return {.kv_formats = std::vector(model.layers.size(), KvFormat{options.kv_type})};

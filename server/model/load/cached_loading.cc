@@ -1,7 +1,6 @@
 #include "server/model/load/cached_loading.h"
 
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -14,12 +13,10 @@
 namespace bitsift::model {
 namespace {
 
-thread_local weight_cache::WeightCache* scoped_cache = nullptr;
-
 std::string DescribeRounding(const WeightOptions& options) {
   // A new option stops this from compiling: if it changes a matrix, it belongs in the result.
   // Random weights are never cached, and the vocabulary shows in a matrix's rows.
-  const auto& [layers, head, random, seed, vocabulary] = options;
+  const auto& [layers, head, random, seed, vocabulary, cache] = options;
   std::vector<std::string> parts;
   if (layers) parts.push_back(FormatName(*layers));
   if (head) parts.push_back("head " + FormatName(*head));
@@ -65,14 +62,10 @@ absl::Status QuantizeWithMtpHead(const std::filesystem::path& model, const Weigh
 
 }  // namespace
 
-WeightCacheScope::WeightCacheScope(weight_cache::WeightCache* cache)
-    : outer_(std::exchange(scoped_cache, cache)) {}
-
-WeightCacheScope::~WeightCacheScope() { scoped_cache = outer_; }
-
-weight_cache::Entry* WeightCacheScope::OpenEntry(const std::filesystem::path& model,
-                                                 const WeightOptions& options) {
-  return scoped_cache != nullptr ? &scoped_cache->Open(model, DescribeRounding(options)) : nullptr;
+weight_cache::Entry* OpenCacheEntry(const std::filesystem::path& model,
+                                    const WeightOptions& options) {
+  return options.cache != nullptr ? &options.cache->Open(model, DescribeRounding(options))
+                                  : nullptr;
 }
 
 absl::Status QuantizeAhead(const std::filesystem::path& model, const WeightOptions& options,

@@ -9,27 +9,13 @@
 
 namespace bitsift::weight_cache {
 class Entry;
-class WeightCache;
 }  // namespace bitsift::weight_cache
 
 namespace bitsift::model {
 
-// While it lives, the models that this thread loads, and their drafters, quantize through `cache`,
-// which may be null.
-class WeightCacheScope {
- public:
-  explicit WeightCacheScope(weight_cache::WeightCache* cache);
-  WeightCacheScope(const WeightCacheScope&) = delete;
-  WeightCacheScope& operator=(const WeightCacheScope&) = delete;
-  ~WeightCacheScope();
-
-  // Null if this thread has no cache.
-  static weight_cache::Entry* OpenEntry(const std::filesystem::path& model,
-                                        const WeightOptions& options);
-
- private:
-  weight_cache::WeightCache* const outer_;
-};
+// Null if the options have no cache.
+weight_cache::Entry* OpenCacheEntry(const std::filesystem::path& model,
+                                    const WeightOptions& options);
 
 // Quantizes what a load would, with any MTP head, so that it reaches the cache. It holds one stack
 // of matrices at a time.

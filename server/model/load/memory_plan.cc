@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "base/status.h"
+#include "server/model/checks/precisions.h"
 #include "server/model/run/decode_buckets.h"
 #include "server/model/run/step_inputs.h"
 
@@ -278,9 +279,8 @@ class MemoryPlanner {
 
 std::optional<ForwardLimits> LongProbeLimits(const ModelSpec& model, const ModelOptions& options,
                                              const DeviceInfo& device) {
-  constexpr int kMostProbeTokens = 256;
   if (options.weights.random || !device.shares_host_memory) return std::nullopt;
-  const int tokens = std::min(kMostProbeTokens, model.context);
+  const int tokens = std::min(Precisions::kLongProbeTokens, model.context);
   return ForwardLimits::For(device, tokens, 1, tokens);
 }
 

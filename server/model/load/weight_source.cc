@@ -112,7 +112,7 @@ absl::StatusOr<WeightSource> WeightSource::Open(const std::filesystem::path& fol
     return source;
   }
   if (quantizes(options.quantize) || quantizes(options.quantize_head))
-    source.cache_ = WeightCacheScope::OpenEntry(folder, options);
+    source.cache_ = OpenCacheEntry(folder, options);
   ModelSpec& spec = source.model_;
   const auto unwanted = [&](const std::string& name) {
     if (!IsUnused(name, spec)) return false;

@@ -14,6 +14,7 @@
 #include "server/hub/settings.h"
 #include "server/model/load/cached_loading.h"
 #include "server/serving/models/draft_loading.h"
+#include "server/serving/models/model_order.h"
 #include "server/text/common/tokenizer_config.h"
 #include "server/text/model_text.h"
 #include "server/weight_cache/weight_cache.h"
@@ -32,20 +33,6 @@ absl::Status ExamineText(const std::filesystem::path& path,
   ASSIGN_OR_RETURN(const text::TokenizerConfig config, text::ReadTokenizerConfig(documents));
   if (!config.chat_templates.empty()) chat_fault = text.chat_status();
   return absl::OkStatus();
-}
-
-model::ModelOrder OrderFor(const FetchedModel& fetched) {
-  const LoadSettings& settings = fetched.settings;
-  model::ModelOptions options = fetched.options;
-  options.weights = settings.weights;
-  options.kv_type = settings.kv_type;
-  options.expert_cache_bytes = settings.expert_cache_mb << 20;
-  options.full_head = settings.full_head;
-  options.speculation = settings.speculation;
-  if (fetched.draft)
-    options.draft = {*fetched.draft, DraftWeights(*fetched.draft, settings.weights)};
-  options.threads = ThreadCount(settings);
-  return {fetched.path, std::move(options)};
 }
 
 void TellNotes(const model::Model& model, const LoadSettings& settings, const NoteTaker& note) {
@@ -154,9 +141,9 @@ absl::Status FillWeightCache(const LoadSettings& settings, const std::filesystem
   ASSIGN_OR_RETURN(const text::TextDocuments documents, ReadTextDocuments(path));
   ASSIGN_OR_RETURN(text::ModelText text, text::ModelText::Parse(documents));
   weight_cache::WeightCache cache(WeightCacheOptions(settings));
-  const model::WeightCacheScope scope(&cache);
-  RETURN_IF_ERROR(model::QuantizeAhead(path, WithoutPadding(settings, std::move(text)).weights,
-                                       ThreadCount(settings), progress));
+  model::WeightOptions weights = WithoutPadding(settings, std::move(text)).weights;
+  weights.cache = &cache;
+  RETURN_IF_ERROR(model::QuantizeAhead(path, weights, ThreadCount(settings), progress));
   ASSIGN_OR_RETURN(const std::vector<weight_cache::Outcome> outcomes, cache.Commit());
   for (const weight_cache::Outcome& outcome : outcomes) {
     RETURN_IF_ERROR(KeepingStatus(outcome));
@@ -169,10 +156,13 @@ absl::StatusOr<std::vector<std::unique_ptr<model::Model>>> LoadModels(
     std::span<const FetchedModel> fetched, std::unique_ptr<Backend> backend,
     const NoteTaker& note) {
   std::vector<model::ModelOrder> orders;
-  std::ranges::transform(fetched, std::back_inserter(orders), OrderFor);
+  std::ranges::transform(fetched, std::back_inserter(orders), ToModelOrder);
   const weight_cache::Options cache_options = WeightCacheOptions(fetched.front().settings);
   weight_cache::WeightCache cache(cache_options);
-  const model::WeightCacheScope scope(cache_options.max_bytes > 0 ? &cache : nullptr);
+  for (model::ModelOrder& order : orders) {
+    order.options.weights.cache = cache_options.max_bytes > 0 ? &cache : nullptr;
+    if (order.options.draft) order.options.draft->weights.cache = order.options.weights.cache;
+  }
   auto models = model::LoadModels(orders, std::move(backend));
   // Parsing and converting have freed much, in pieces that the allocator would otherwise keep.
   malloc_trim(0);

@@ -7,7 +7,6 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/system/mapped_file.h"
-#include "base/system/process_limits.h"
 #include "base/utf8.h"
 #include "server/model/fit/forecast.h"
 #include "server/serving/models/draft_loading.h"
@@ -59,7 +58,6 @@ absl::StatusOr<std::optional<text::ModelText>> LoadText(
 
 absl::Status ModelLoader::LoadFirstModels(std::span<const LoadOrder> orders,
                                           const Progress& progress) {
-  LimitMallocArenas();
   ASSIGN_OR_RETURN(device_, OpenDevice(options_.settings));
   free_at_start_ = model::FreeMemory::Measure(*device_.backend).device.free_bytes;
   ASSIGN_OR_RETURN(chat_template_, ReadTemplate(options_.chat_template));

@@ -5,7 +5,7 @@
 
 namespace bitsift::serving {
 
-// The order that LoadModel gives the model library, for a forecast of that load.
+// What the model library is asked for, by a load or by a forecast of one.
 model::ModelOrder ToModelOrder(const FetchedModel& fetched);
 
 }  // namespace bitsift::serving

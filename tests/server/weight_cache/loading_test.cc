@@ -22,10 +22,11 @@ class CachedLoadingTest : public testing::Test {
     return Score(*model, tokens, /*chunk=*/16);
   }
 
-  weight_cache::Outcome Through(const std::function<void()>& load) const {
+  weight_cache::Outcome Through(ModelOptions options,
+                                const std::function<void(const ModelOptions&)>& load) const {
     weight_cache::WeightCache cache({folder_.path() / "weights", 100 << 20});
-    const WeightCacheScope scope(&cache);
-    load();
+    options.weights.cache = &cache;
+    load(options);
     return cache.Commit().value().at(0);
   }
 
@@ -33,11 +34,15 @@ class CachedLoadingTest : public testing::Test {
   weight_cache::Outcome Start(const std::filesystem::path& path,
                               const ModelOptions& options) const {
     const std::vector<float> expected = Results(path, options);
-    return Through([&] { EXPECT_EQ(Results(path, options), expected) << path; });
+    return Through(options, [&](const ModelOptions& cached) {
+      EXPECT_EQ(Results(path, cached), expected) << path;
+    });
   }
 
   void ExpectCachedAhead(const std::filesystem::path& path, const ModelOptions& options) const {
-    const auto ahead = Through([&] { EXPECT_OK(QuantizeAhead(path, options.weights, 1, {})); });
+    const auto ahead = Through(options, [&](const ModelOptions& cached) {
+      EXPECT_OK(QuantizeAhead(path, cached.weights, 1, {}));
+    });
     const weight_cache::Outcome start = Start(path, options);
     EXPECT_GT(ahead.quantized_bytes, 0) << path;
     EXPECT_EQ(start.read_bytes, ahead.quantized_bytes) << path;
