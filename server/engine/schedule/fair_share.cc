@@ -9,11 +9,16 @@ namespace {
 // Most masks come within this. The device idles meanwhile.
 constexpr absl::Duration kLongestWaitForMask = absl::Milliseconds(4);
 
+// A short request can then finish before the next shared step.
+constexpr int kMostStepsOfCredit = 2;
+constexpr absl::Duration kMemoryOfSharing = absl::Seconds(30);
+
 bool HasCredit(const Share& share) { return share.credit > absl::ZeroDuration(); }
 
 }  // namespace
 
 std::shared_ptr<Share> FairShares::Join(Account account) {
+  if (std::exchange(last_account_, account).value_or(account) != account) another_has_come_ = true;
   const auto found = std::ranges::find(shares_, account, &Share::account);
   if (found != shares_.end()) return *found;
   return shares_.emplace_back(std::make_shared<Share>(
@@ -22,6 +27,12 @@ std::shared_ptr<Share> FairShares::Join(Account account) {
 
 void FairShares::DropUnused() {
   std::erase_if(shares_, [](const auto& share) { return share.use_count() == 1; });
+}
+
+bool FairShares::IsShared(absl::Time now) {
+  if (std::exchange(another_has_come_, false) || shares_.size() > 1)
+    shared_until_ = now + kMemoryOfSharing;
+  return now < shared_until_;
 }
 
 FairShares::StepKind FairShares::ChooseStep(absl::Time now, int most_tokens, bool may_wait) {
@@ -35,7 +46,7 @@ FairShares::StepKind FairShares::ChooseStep(absl::Time now, int most_tokens, boo
     // A newcomer has waited for the last step, and had no part in it.
     if (std::exchange(share->is_new, false) && active > 1 &&
         active * TimeAlone(*share) < shared_time_) {
-      share->credit = shared_time_ / (active - 1);
+      share->credit = kMostStepsOfCredit * shared_time_ / (active - 1);
     }
     is_owed = is_owed || HasCredit(*share);
     can_catch_up = can_catch_up || (HasCredit(*share) && share->can_run);
@@ -57,7 +68,8 @@ void FairShares::RecordStep(bool catches_up, int tokens, absl::Duration took) {
   if (catches_up) return Spend(took);
   shared_tokens_ = tokens;
   shared_time_ = took;
-  catch_up_left_ = took;
+  const absl::Duration most = kMostStepsOfCredit * took;
+  catch_up_left_ = std::min(catch_up_left_ + took, most);
   const int active = CountActive();
   for (const auto& share : shares_) {
     if (active < 2 || share->wanted_tokens == 0) {
@@ -66,7 +78,7 @@ void FairShares::RecordStep(bool catches_up, int tokens, absl::Duration took) {
     }
     // After catching up for this long, it has had 1/active of the time.
     const absl::Duration owed = (took - active * TimeAlone(*share)) / (active - 1);
-    share->credit = std::min(share->credit + std::max(owed, absl::ZeroDuration()), took);
+    share->credit = std::min(share->credit + std::max(owed, absl::ZeroDuration()), most);
   }
 }
 

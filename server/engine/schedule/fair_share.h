@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -49,6 +50,9 @@ class FairShares {
 
   const std::vector<std::shared_ptr<Share>>& all() const { return shares_; }
 
+  // Whether a second account has had requests lately, and so is likely to come again.
+  bool IsShared(absl::Time now);
+
   int64_t NextTurn() { return ++turns_; }
 
   enum class StepKind {
@@ -74,11 +78,15 @@ class FairShares {
   std::vector<std::shared_ptr<Share>> shares_;
   int64_t turns_ = 0;
   int most_tokens_ = 0;
+  std::optional<Account> last_account_;
+  bool another_has_come_ = false;
+  absl::Time shared_until_ = absl::InfinitePast();
 
   // Of the last shared step.
   int shared_tokens_ = 0;
   absl::Duration shared_time_;
-  // Catching up never takes longer than that step did, however many accounts come and go.
+  // Shared steps earn this, so catching up has at most half of the time, however many accounts come
+  // and go.
   absl::Duration catch_up_left_;
   absl::Time waiting_since_ = absl::InfiniteFuture();
 };

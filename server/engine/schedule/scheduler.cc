@@ -49,10 +49,12 @@ const model::StepPlan* Scheduler::Plan(absl::Time now) {
   for (const auto& sequence : running_) sequence->SkipCached();
   if (!GrowRunning() || !AdmitWaiting()) return nullptr;
 
-  // A stream that waits for its mask, or sits this step out, would stand still as well.
-  const bool streams_would_stall =
-      !limits_.asynchronous && std::ranges::any_of(running_, &Sequence::streams);
-  const int most_prompt_tokens = streams_would_stall ? kPromptTokensBesideDecodes : limits_.tokens;
+  // A stream that waits for its mask, or sits this step out, would stand still as well. So would
+  // another account's request that came during the step.
+  const bool stalls_others =
+      !limits_.asynchronous &&
+      (shares_.IsShared(now) || std::ranges::any_of(running_, &Sequence::streams));
+  const int most_prompt_tokens = stalls_others ? kPromptTokensBesideDecodes : limits_.tokens;
   CountShares();
   const FairShares::StepKind kind =
       shares_.ChooseStep(now, most_prompt_tokens, /*may_wait=*/!limits_.asynchronous);

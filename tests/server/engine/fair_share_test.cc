@@ -65,6 +65,7 @@ TEST_P(FairShareTest, AShortRequestBesideAnyFloodTakesAtMostThriceAsLongPlusASte
         // Of which the step that it arrives in is no part here.
         EXPECT_LE(beside, 3 * alone) << requests << " of " << prompt << ", " << own_reply;
       }
+      for (Client& client : rig.clients) client.cancel = true;
       rig.Finish();
     }
   }
@@ -168,6 +169,19 @@ TEST_P(CpuFairShareTest, AStreamThatWaitsForItsMaskIsStillProtectedFromLongPromp
   rig.Steps(1);
   EXPECT_EQ(rig.plans.back().tokens.size(), Scheduler::kPromptTokensBesideDecodes);
   stream.filter_is_ready = true;
+  rig.Finish();
+}
+
+TEST_P(CpuFairShareTest, StepsStayShortForAWhileAfterAnotherAccountHasCalled) {
+  Rig rig(Limits(4));
+  Ask(rig, kLight, 4, 1);
+  rig.Finish();
+  Ask(rig, kHeavy, 2000, 1);
+  rig.Steps(2);
+  EXPECT_EQ(rig.plans.back().tokens.size(), Scheduler::kPromptTokensBesideDecodes);
+  rig.now += absl::Minutes(1);
+  rig.Steps(1);
+  EXPECT_EQ(rig.plans.back().tokens.size(), 512);
   rig.Finish();
 }
 
