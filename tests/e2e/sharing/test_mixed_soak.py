@@ -1,4 +1,4 @@
-"""Tenants that use every API, and end calls in every way, while a model is replaced again and again.
+"""Tenants that use every API, and end calls in every way, while a model is often replaced.
 
 SOAK_REQUESTS sets how many requests there are.
 """
@@ -34,7 +34,8 @@ REQUESTS_FOR_MEMORY = 50_000
 REQUESTS_PER_REPLACEMENT = min(2000, REQUESTS // 10)
 CLIENTS = 24
 KEYS = ("ann", "ann", "ann", "bob", "cy", "dee")
-WORDS = "the quick brown fox jumps over a lazy dog and runs far away".split()
+SENTENCE = "the quick brown fox jumps over a lazy dog and runs far away"
+WORDS = SENTENCE.split()
 ENDINGS = {"read": 85, "cancel": 8, "drop": 7}
 
 
