@@ -12,8 +12,9 @@ namespace {
 
 // About a tenth of a core that another thread wants.
 constexpr int kSlowNiceness = 10;
-// So slow tasks take at most a fifth of a core at the normal priority.
-constexpr int kSlowTimePerTaskTime = 4;
+// So long tasks take about a fifth of a core at the normal priority.
+constexpr int kDebtPerTaskTime = 5;
+constexpr std::chrono::nanoseconds kLongestDebt = std::chrono::seconds(1);
 
 std::chrono::nanoseconds TimeOfThisThread() {
   timespec time = {};
@@ -74,21 +75,25 @@ void FairPool::Work(Lane lane) {
     mutex_.Lock();
 
     --queue->running[lane];
-    if (took > options_.slow_task) {
-      queue->slow_until = std::max(queue->slow_until, Clock::now() + kSlowTimePerTaskTime * took);
+    if (took > options_.slow_task / 10) {
+      const Clock::time_point now = Clock::now();
+      const std::chrono::nanoseconds debt = kDebtPerTaskTime * took;
+      queue->in_debt_until =
+          std::min(std::max(queue->in_debt_until, now) + debt, now + std::max(debt, kLongestDebt));
     }
     WakeLanes();
   }
 }
 
 FairPool::Lane FairPool::LaneOf(const Queue& queue, Clock::time_point now) const {
-  return now < queue.slow_until || options_.slow_task.count() == 0 ? kSlow : kQuick;
+  const bool is_slow = queue.in_debt_until > now + kDebtPerTaskTime * options_.slow_task;
+  return is_slow || options_.slow_task.count() == 0 ? kSlow : kQuick;
 }
 
 FairPool::Place FairPool::FindNext(Lane lane) {
   const Clock::time_point now = Clock::now();
   for (auto queue = queues_.begin(); queue != queues_.end();) {
-    if (queue->idle() && now >= queue->slow_until) {
+    if (queue->idle() && now >= queue->in_debt_until) {
       places_.erase(queue->account);
       queue = queues_.erase(queue);
     } else if (!queue->tasks.empty() && LaneOf(*queue, now) == lane &&

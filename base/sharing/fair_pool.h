@@ -15,13 +15,14 @@
 namespace bitsift {
 
 // Threads that accounts take in turns. An account's tasks start in order, and never have all the
-// threads. After a slow task, an account's next ones run on threads of a lower priority for a
-// while, since a busy thread beside a model's own stalls every step on the CPU.
+// threads. An account whose long tasks take over a fifth of a core has its next ones run on threads
+// of a lower priority, since a busy thread beside a model's own stalls every step on the CPU.
 class FairPool {
  public:
   struct Options {
     int threads_per_account = 1;
-    // In processor time. With 0, all tasks count as slow from the start.
+    // In processor time: as much work as may come at once at the normal priority. Tasks of under a
+    // tenth of this are not counted. With 0, all run at the lower priority.
     std::chrono::nanoseconds slow_task = std::chrono::milliseconds(5);
   };
 
@@ -41,7 +42,7 @@ class FairPool {
     Account account = 0;
     std::deque<std::function<void()>> tasks;
     std::array<int, kLanes> running = {};
-    Clock::time_point slow_until;
+    Clock::time_point in_debt_until;
 
     bool idle() const { return tasks.empty() && running[kQuick] + running[kSlow] == 0; }
   };

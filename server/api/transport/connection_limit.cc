@@ -44,8 +44,12 @@ std::string PeerOf(int socket) {
   return ListenAddress{host.data(), ntohs(peer.sin6_port)}.ToString();
 }
 
-// For how many milliseconds nothing has been sent either way. Nothing if bytes wait to be read.
-std::optional<uint32_t> SilenceOf(int socket) {
+// The greater goes first: any that has been silent both ways, by how long, and then any whose
+// client keeps sending though it has long had no answer. Nothing for one that is in use.
+std::optional<std::pair<bool, uint32_t>> IdlenessOf(int socket) {
+  // Long enough for a request that has been read to become a call.
+  constexpr uint32_t kLeastSilenceMs = 20;
+  constexpr uint32_t kLeastUnansweredMs = 500;
   int unread = 0;
   tcp_info info = {};
   socklen_t size = sizeof(info);
@@ -53,7 +57,10 @@ std::optional<uint32_t> SilenceOf(int socket) {
       getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) {
     return std::nullopt;
   }
-  return std::min(info.tcpi_last_data_recv, info.tcpi_last_data_sent);
+  const uint32_t silence = std::min(info.tcpi_last_data_recv, info.tcpi_last_data_sent);
+  if (silence >= kLeastSilenceMs) return std::pair(true, silence);
+  if (info.tcpi_last_data_sent < kLeastUnansweredMs) return std::nullopt;
+  return std::pair(false, info.tcpi_last_data_sent);
 }
 
 }  // namespace
@@ -82,24 +89,21 @@ void ConnectionLimit::Add(int socket) {
   connections_[socket] = {InodeOf(socket), std::chrono::steady_clock::now()};
 }
 
-// Looking at them all takes a while, so an eighth go at once: those that have been silent longest.
+// Looking at them all takes a while, so the idlest eighth go at once.
 void ConnectionLimit::EvictIdle() {
-  // Long enough for a request that has been read to become a call.
-  constexpr uint32_t kLeastSilenceMs = 50;
   const std::set<std::string> busy = options_.busy_peers();
   const auto accepted_by = std::chrono::steady_clock::now() - options_.least_age;
   const MutexLock lock(mutex_);
-  std::vector<std::pair<uint32_t, int>> idle;
+  std::vector<std::pair<std::pair<bool, uint32_t>, int>> idle;
   for (int socket = 0; socket < std::ssize(connections_); ++socket) {
     const Connection& connection = connections_[socket];
     if (connection.inode == 0 || connection.accepted > accepted_by) continue;
-    const uint32_t silence = SilenceOf(socket).value_or(0);
-    if (silence >= kLeastSilenceMs && !busy.contains(PeerOf(socket)))
-      idle.emplace_back(silence, socket);
+    const auto idleness = IdlenessOf(socket);
+    if (idleness && !busy.contains(PeerOf(socket))) idle.emplace_back(*idleness, socket);
   }
   std::ranges::sort(idle, std::greater());
   idle.resize(std::min(idle.size(), connections_.size() / 8 + 1));
-  for (const auto& [silence, socket] : idle) {
+  for (const auto& [idleness, socket] : idle) {
     // Unlike the original, the copy cannot come to be another file between the two calls.
     const FileDescriptor copy = Duplicate(socket);
     if (InodeOf(copy.get()) != std::exchange(connections_[socket].inode, 0)) continue;

@@ -24,8 +24,8 @@ class ConnectionLimit {
     // Those that await an answer, as HOST:PORT.
     std::function<std::set<std::string>()> busy_peers;
     std::function<void()> on_eviction;
-    // A client that has just connected has this long to send its request.
-    std::chrono::milliseconds least_age{250};
+    // A connection is accepted with its first bytes, and has this long to become a call.
+    std::chrono::milliseconds least_age{40};
   };
 
   // How many descriptors connections may have, given the process's limit. Fails if that is too few

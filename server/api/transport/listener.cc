@@ -141,6 +141,9 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenAddress& a
   self->limit_ = limit;
   RETURN_IF_ERROR(BindAll(self->address_, self->sockets_));
   for (const int socket : self->sockets_) {
+    // The kernel keeps a connection that has sent nothing, so that it takes no descriptor.
+    constexpr int kDeferSeconds = 30;
+    setsockopt(socket, IPPROTO_TCP, TCP_DEFER_ACCEPT, &kDeferSeconds, sizeof(kDeferSeconds));
     if (listen(socket, SOMAXCONN) == 0) continue;
     return CannotListen(address, std::generic_category().message(errno));
   }

@@ -252,7 +252,7 @@ class Serving {
             flags_.grace_seconds));
   }
 
-  // All or nothing, so that a file that is half written locks nobody out.
+  // All or nothing, so that a new certificate is never served with the old one's key.
   void Reload() {
     const absl::StatusOr<Security> read = ReadSecurity(flags_);
     state_.last_reload_worked = read.ok();

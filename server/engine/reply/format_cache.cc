@@ -92,7 +92,9 @@ absl::Status FormatCache::CheckAfterMask(Account account) {
   MakeRoom(account, 0);
   const MutexLock lock(memory_->mutex);
   const FairLimit& limit = memory_->limit;
-  if (limit.used() <= memory_->most || limit.IsWithinShare(account, 0)) return absl::OkStatus();
+  // Half of the reserve stays for the formats of others.
+  if (limit.used() <= (memory_->usual + memory_->most) / 2 || limit.IsWithinShare(account, 0))
+    return absl::OkStatus();
   return TooManyFormats();
 }
 

@@ -26,13 +26,20 @@ bool MayDisplace(const Sequence& victim, const Sequence& candidate, bool lacks_p
 
 }  // namespace
 
-Sequence& NextToAdmit(Sequences waiting, const Room& room) {
-  return **std::ranges::min_element(waiting, {}, [&room](const auto& sequence) {
-    const Share& share = sequence->share();
+Sequence* NextToAdmit(Sequences waiting, const Room& room, bool only_urgent) {
+  const auto rank = [&room](const Sequence& sequence) {
+    const Share& share = sequence.share();
     const double size =
         std::max(1.0 * share.running / room.sequences, 1.0 * share.held_tokens / room.tokens);
-    return std::tuple(size, share.admission_turn, sequence->priority(), sequence->arrival());
-  });
+    return std::tuple(size, share.admission_turn, sequence.priority(), sequence.arrival());
+  };
+  Sequence* next = nullptr;
+  for (const auto& sequence : waiting) {
+    const Share& share = sequence->share();
+    if (share.is_blocked || (only_urgent && sequence->priority() >= share.last_priority)) continue;
+    if (next == nullptr || rank(*sequence) < rank(*next)) next = sequence.get();
+  }
+  return next;
 }
 
 Sequence* ChooseToDisplace(Sequences running, const Sequence& candidate, bool lacks_place) {
@@ -41,9 +48,13 @@ Sequence* ChooseToDisplace(Sequences running, const Sequence& candidate, bool la
     return std::tuple(lacks_place ? share.running : MemoryOf(share), sequence.priority(),
                       sequence.arrival());
   };
+  const bool is_overdue = std::ranges::all_of(running, [&candidate](const auto& sequence) {
+    return sequence->passed() == candidate.arrival();
+  });
   Sequence* chosen = nullptr;
   for (const auto& sequence : running) {
-    if (sequence->ended() || !MayDisplace(*sequence, candidate, lacks_place)) continue;
+    if (sequence->ended() || !(is_overdue || MayDisplace(*sequence, candidate, lacks_place)))
+      continue;
     if (chosen == nullptr || rank(*sequence) > rank(*chosen)) chosen = sequence.get();
   }
   return chosen;

@@ -21,11 +21,13 @@ struct Room {
 };
 
 // An account's size is its share of the batch or of the cache, whichever is greater: dominant
-// resource fairness. `waiting` is not empty.
-Sequence& NextToAdmit(Sequences waiting, const Room& room);
+// resource fairness. Blocked accounts are left out. With `only_urgent`, so is any sequence that is
+// no more urgent than all that its account runs. Null if none is left.
+Sequence* NextToAdmit(Sequences waiting, const Room& room, bool only_urgent);
 
 // The sequence that gives up its place in the batch, or else its pages, to `candidate`. Null unless
-// that leaves things fairer in a way that the next step would not undo.
+// that leaves things fairer in a way that the next step would not undo, or all that run have passed
+// the candidate.
 Sequence* ChooseToDisplace(Sequences running, const Sequence& candidate, bool lacks_place);
 
 // The sequence that gives up its pages when those that run cannot all grow.

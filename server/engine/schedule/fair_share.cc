@@ -11,6 +11,8 @@ constexpr absl::Duration kLongestWaitForMask = absl::Milliseconds(4);
 
 // A short request can then finish before the next shared step.
 constexpr int kMostStepsOfCredit = 2;
+// Quick steps make up for slow ones, so that an occasional prompt causes no catching up.
+constexpr absl::Duration kMostSurplus = absl::Milliseconds(100);
 constexpr absl::Duration kMemoryOfSharing = absl::Seconds(30);
 
 bool HasCredit(const Share& share) { return share.credit > absl::ZeroDuration(); }
@@ -78,7 +80,8 @@ void FairShares::RecordStep(bool catches_up, int tokens, absl::Duration took) {
     }
     // After catching up for this long, it has had 1/active of the time.
     const absl::Duration owed = (took - active * TimeAlone(*share)) / (active - 1);
-    share->credit = std::min(share->credit + std::max(owed, absl::ZeroDuration()), most);
+    const absl::Duration least = std::min(share->credit, -kMostSurplus);
+    share->credit = std::clamp(share->credit + owed, least, most);
   }
 }
 

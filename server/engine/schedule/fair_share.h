@@ -25,18 +25,20 @@ struct Share {
   int64_t held_tokens = 0;
   int64_t wanted_tokens = 0;  // that the next step could run, if their masks had come
   bool can_run = false;
+  int32_t last_priority = 0;  // the least urgent
 
   // On the clock of FairShares::NextTurn. The earlier goes first.
   int64_t admission_turn = 0;
   int64_t prompt_turn = 0;
 
   // Of the step that is being planned.
+  bool is_blocked = false;  // its next sequence has found no room
   bool sits_out = false;
   int prompt_tokens = 0;
   int prompt_priority = 0;  // the most urgent among its prompts
 
-  absl::Duration credit;
-  bool is_new = true;  // until it has wanted a step
+  absl::Duration credit;  // negative after steps that were better than its promise
+  bool is_new = true;     // until it has wanted a step
 };
 
 class FairShares {

@@ -14,6 +14,9 @@ namespace {
 constexpr int kIdleTokensOfCpu = 8;
 constexpr int kIdleTokensOfGpu = 64;
 
+// Each attempt to admit a sequence looks up its whole prompt, and is repeated before every step.
+constexpr int kMostBlockedAccounts = 8;
+
 using Owned = std::vector<std::unique_ptr<Sequence>>;
 
 void MoveSequence(const Sequence& sequence, Owned& from, Owned& to) {
@@ -165,32 +168,46 @@ bool Scheduler::GrowRunning() {
   return true;
 }
 
-// None passes the sequence whose turn it is, so that small requests cannot starve a large one. A
-// claim covers a page of reply too, which keeps a newcomer from being preempted as soon as it has
-// started. Returns false if a sequence that has to make way is in flight.
+// Other accounts may pass a sequence that finds no room. They cannot starve it, since they make way
+// once those that ran before them have ended. A claim covers a page of reply too, which keeps a
+// newcomer from being preempted as soon as it has started. Returns false if a sequence that has to
+// make way is in flight.
 bool Scheduler::AdmitWaiting() {
+  if (waiting_.empty()) return true;
   const Room room = {limits_.sequences,
                      int64_t{limits_.pages} * kPageTokens /
                          std::max<int64_t>(model::PagedGroups(limits_.groups), 1)};
-  const auto try_admit = [this](Sequence& candidate) {
-    if (std::ssize(running_) == limits_.sequences) return false;
+  const auto is_full = [this] { return std::ssize(running_) == limits_.sequences; };
+  const auto try_admit = [&](Sequence& candidate) {
+    if (is_full()) return false;
     PageCounts claimed;
     for (const auto& sequence : running_) claimed = claimed + sequence->claimed_pages();
     return candidate.TryAdmit(claimed);
   };
-  while (!waiting_.empty()) {
+  for (const auto& share : shares_.all()) share->is_blocked = false;
+  int64_t first_blocked = 0;
+  for (int blocked = 0; blocked < kMostBlockedAccounts;) {
     CountShares();
-    Sequence& candidate = NextToAdmit(waiting_, room);
-    while (!try_admit(candidate)) {
-      Sequence* victim =
-          ChooseToDisplace(running_, candidate, std::ssize(running_) == limits_.sequences);
-      if (victim == nullptr) return true;
+    Sequence* const candidate =
+        NextToAdmit(waiting_, room, /*only_urgent=*/blocked > 0 && is_full());
+    if (candidate == nullptr) break;
+    bool is_admitted = try_admit(*candidate);
+    while (!is_admitted) {
+      Sequence* const victim = ChooseToDisplace(running_, *candidate, is_full());
+      if (victim == nullptr) break;
       if (steps_in_flight() > 0) return false;
       Preempt(*victim);
       CountShares();
+      is_admitted = try_admit(*candidate);
     }
-    candidate.share().admission_turn = shares_.NextTurn();
-    MoveSequence(candidate, waiting_, running_);
+    if (is_admitted) {
+      candidate->share().admission_turn = shares_.NextTurn();
+      candidate->set_passed(first_blocked);
+      MoveSequence(*candidate, waiting_, running_);
+    } else {
+      candidate->share().is_blocked = true;
+      if (blocked++ == 0) first_blocked = candidate->arrival();
+    }
   }
   return true;
 }
@@ -207,12 +224,14 @@ void Scheduler::CountShares() {
     share->held_tokens = 0;
     share->wanted_tokens = 0;
     share->can_run = false;
+    share->last_priority = INT32_MIN;
   }
   for (const auto& sequence : running_) {
     if (sequence->ended()) continue;
     Share& share = sequence->share();
     const int runnable = sequence->runnable();
     ++share.running;
+    share.last_priority = std::max(share.last_priority, sequence->priority());
     share.held_tokens += sequence->size();
     share.wanted_tokens += std::max(runnable, sequence->awaits_filter() ? 1 : 0);
     share.can_run = share.can_run || runnable > 0;

@@ -38,8 +38,12 @@ class Sequence {
   int64_t arrival() const { return arrival_; }
   int size() const { return static_cast<int>(tokens_.size()); }
 
-  // Whether it has come a page further than it was when it last lost its pages.
-  bool has_progressed() const { return !preempted_ || planned_ >= preempted_at_ + kPageTokens; }
+  // Whether it has come a page further than it was when it last lost its pages, if it ever has.
+  bool has_progressed() const { return planned_ >= preempted_at_ + kPageTokens; }
+
+  // The arrival of the blocked sequence that this one was admitted ahead of, or 0.
+  int64_t passed() const { return passed_; }
+  void set_passed(int64_t arrival) { passed_ = arrival; }
 
   // How many tokens the next step could run: the rest of a prompt, or one while decoding.
   int runnable() const;
@@ -128,6 +132,7 @@ class Sequence {
   int steps_in_flight_ = 0;
   bool preempted_ = false;
   int preempted_at_ = 0;
+  int64_t passed_ = 0;
 
   std::unique_ptr<Speculating> speculating_;  // from its first draft on
   int drafts_ = 0;                            // in the run that is planned next, or in flight

@@ -22,7 +22,7 @@ Dispatcher::Dispatcher()
 void Dispatcher::Prepare(Job job, std::function<void(const absl::Status&)> work) {
   const Account account = job.account;
   const int64_t large_bytes = job.bytes > kSmallRequestBytes ? static_cast<int64_t>(job.bytes) : 0;
-  if (const absl::Status room = Admit(account, large_bytes); !room.ok()) return work(room);
+  if (const absl::Status room = Admit(job, large_bytes); !room.ok()) return work(room);
   auto task = [this, job = std::move(job), large_bytes, work = std::move(work)] {
     const InterruptionScope scope(
         [&] { return job.is_cancelled && (abandoned_ || job.is_cancelled()); });
@@ -43,14 +43,14 @@ void Dispatcher::AwaitPrepared() {
   while (jobs_ > 0) became_idle_.Wait(mutex_);
 }
 
-absl::Status Dispatcher::Admit(Account account, int64_t large_bytes) {
+absl::Status Dispatcher::Admit(const Job& job, int64_t large_bytes) {
   const MutexLock lock(mutex_);
-  if (large_bytes > 0 && !backlog_.HasRoom(account, large_bytes)) {
+  if (job.may_be_refused && large_bytes > 0 && !backlog_.HasRoom(job.account, large_bytes)) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("%d MiB of large requests are waiting to be tokenized; try again later",
                         backlog_.used() >> 20));
   }
-  backlog_.Add(account, large_bytes);
+  backlog_.Add(job.account, large_bytes);
   ++jobs_;
   return absl::OkStatus();
 }

@@ -29,6 +29,7 @@ class Dispatcher {
     size_t bytes = 0;  // the work's cost, as that of a request of this size
     // Cheap and thread-safe. Without it, the work is done whatever happens.
     std::function<bool()> is_cancelled;
+    bool may_be_refused = true;
   };
 
   Dispatcher();
@@ -51,7 +52,7 @@ class Dispatcher {
   void Send(std::function<void()> work) { sender_.Post(std::move(work)); }
 
  private:
-  absl::Status Admit(Account account, int64_t large_bytes);
+  absl::Status Admit(const Job& job, int64_t large_bytes);
   absl::Status CauseOfInterruption() const;
 
   std::atomic<bool> abandoned_ = false;

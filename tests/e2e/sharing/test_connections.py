@@ -7,6 +7,7 @@ import resource
 import socket
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -33,9 +34,10 @@ def test_idle_connections_keep_no_probe_out_and_end_no_call(roomy, port):
         stream = server.stream(tokens={"ids": [5]}, max_tokens=3000, ignore_eos=True, logprobs=True)
         first = next(stream)
         address = tuple(server.address.split(":")) if port == "grpc" else http_address(server)
-        crowd = [
-            stack.enter_context(socket.create_connection(address, TIMEOUT)) for _ in range(400)
-        ]
+        crowd = []
+        for _ in range(400):
+            crowd.append(stack.enter_context(socket.create_connection(address, TIMEOUT)))
+            crowd[-1].sendall(b"P")  # of POST, or of HTTP/2's preface
         eventually(lambda: server.metric("bitsift_evicted_connections_total") >= 200)
         assert server.get("/livez")[0] == 200
         with server.connect(("grpc.use_local_subchannel_pool", 1)) as channel:
@@ -43,6 +45,24 @@ def test_idle_connections_keep_no_probe_out_and_end_no_call(roomy, port):
         assert len(join([first, *stream]).token_ids) == 3000
         if port == "http":
             assert crowd[0].recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_connections_that_trickle_keep_no_probe_out(tiny):
+    with Server(tiny, launcher=FEW_FILES) as server, ThreadPoolExecutor(1) as pool:
+        crowd = [socket.create_connection(http_address(server), TIMEOUT) for _ in range(220)]
+        for client in crowd:
+            client.sendall(b"GET /livez HTTP/1.1\r\nX: ")
+        probe = pool.submit(server.get, "/livez")
+        # The server would refuse these headers for their size only much later.
+        for _ in range(2000):
+            for client in crowd:
+                with contextlib.suppress(OSError):
+                    client.send(b"a")
+            if wait([probe], timeout=0.003).done:
+                break
+        assert probe.done() and probe.result()[0] == 200
+        for client in crowd:
+            client.close()
 
 
 @pytest.mark.parametrize("launcher", [[], FEW_FILES])

@@ -77,7 +77,7 @@ TEST_F(HttpServerTest, DropsAClientThatNeverFinishes) {
 TEST_F(HttpServerTest, IdleTimeDoesNotCountAgainstTheNextRequest) {
   constexpr std::chrono::milliseconds kTimeout(1500);
   Start({.timeout = kTimeout});
-  const FileDescriptor client = Send("");
+  const FileDescriptor client = Send("GET /first HTTP/1.1\r\n\r\n");
   for (const std::string_view part : {"GET /a HT", "TP/1.0\r\n\r\n"}) {
     std::this_thread::sleep_for(kTimeout * 0.55);
     send(client.get(), part.data(), part.size(), MSG_NOSIGNAL);

@@ -132,6 +132,36 @@ TEST_P(FairShareTest, ARequestThatFillsTheCacheFinishesAmongEndlessSmallOnes) {
   rig.Finish();
 }
 
+TEST_P(FairShareTest, ARequestThatWaitsForTheWholeCacheBlocksNoOtherAccount) {
+  Rig rig(Limits(8, 32, 512));
+  const Client& stream = Ask(rig, 3, 40, 200);
+  rig.Steps(2);
+  const Client& large = Ask(rig, kHeavy, 500, 4);
+  rig.Steps(2);
+  const Client& small = Ask(rig, kLight, 4, 4);
+  rig.Steps(8);
+  EXPECT_TRUE(small.end);
+  // They overlap, so the cache is never empty by itself.
+  for (int steps = 0; !large.end; ++steps) {
+    ASSERT_LT(steps, 2000);
+    if (steps % 10 == 0) Ask(rig, kLight + 2 * (steps / 10), 4, 30);
+    rig.Step();
+  }
+  EXPECT_TRUE(stream.end);
+  rig.Finish();
+}
+
+TEST_P(FairShareTest, PriorityPreemptsThoughAnotherAccountIsWaiting) {
+  Rig rig(Limits(4));
+  for (int i = 0; i < 2; ++i) Ask(rig, kLight, 40, 100, /*priority=*/1);
+  for (int i = 0; i < 4; ++i) Ask(rig, kHeavy, 4, 100);
+  rig.Steps(3);
+  const Client& urgent = Ask(rig, kLight, 4, 4);
+  rig.Steps(8);
+  EXPECT_TRUE(urgent.end);
+  rig.Finish();
+}
+
 TEST_P(FairShareTest, RandomTrafficGetsTheTokensThatItWouldAlone) {
   for (uint64_t seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);

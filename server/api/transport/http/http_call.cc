@@ -129,6 +129,7 @@ class HttpCall final : public std::enable_shared_from_this<HttpCall> {
     // A stream that is cancelled runs on to its end, which has the usage.
     serving::Dispatcher::Job job = call_.JobOf(call_.TakeCost());
     if (stream_) job.is_cancelled = nullptr;
+    job.may_be_refused = false;  // Its output is in memory either way.
     Step(std::move(job), write);
   }
 

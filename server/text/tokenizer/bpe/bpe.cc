@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/check.h"
+#include "base/sharing/interruption.h"
 #include "base/status.h"
 #include "base/utf8.h"
 #include "server/text/tokenizer/bpe/byte_tokens.h"
@@ -136,7 +137,11 @@ void Bpe::MergeAll(Workspace& workspace) const {
   for (int32_t position = 0; position < std::ssize(symbols); ++position) {
     OfferMerge(position, workspace);
   }
+  // A word may have megabytes. Whoever is interrupted drops the result, and the workspace.
+  constexpr int kMergesBetweenChecks = 1 << 14;
+  int64_t merges = 0;
   while (const std::optional<MergeQueue::Merge> merge = workspace.queue_.Pop()) {
+    if (++merges % kMergesBetweenChecks == 0 && Interrupted()) return;
     const int32_t upcoming = workspace.queue_.Upcoming();
     __builtin_prefetch(&symbols[std::max(upcoming - 2, 0)]);
     __builtin_prefetch(&symbols[std::min<size_t>(upcoming + 2, symbols.size() - 1)]);
