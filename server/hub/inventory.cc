@@ -136,7 +136,12 @@ absl::StatusOr<DownloadSelection> DownloadSelection::Of(const fs::path& root,
 }
 
 bool DownloadSelection::Covers(const fs::path& model) const {
-  return std::ranges::any_of(paths_, [&](const fs::path& top) { return IsWithin(model, top); });
+  // The repository's folder may be a link to another disk.
+  std::error_code error;
+  const fs::path target = fs::weakly_canonical(folder_, error);
+  const fs::path in_cache =
+      !error && IsWithin(model, target) ? folder_ / model.lexically_relative(target) : model;
+  return std::ranges::any_of(paths_, [&](const fs::path& top) { return IsWithin(in_cache, top); });
 }
 
 absl::StatusOr<RemovedBytes> DownloadSelection::Remove() const {

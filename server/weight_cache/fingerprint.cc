@@ -20,7 +20,10 @@ namespace fs = std::filesystem;
 
 // A file's times advance in ticks, so a second write within one tick would leave no trace.
 void AwaitNextTick(timespec written, absl::Duration tick) {
-  absl::SleepFor(std::min(tick, absl::TimeFromTimespec(written) + tick - absl::Now()));
+  // A file server's clock may be this far ahead. Any later time would not survive a write.
+  constexpr absl::Duration kMostSkew = absl::Minutes(1);
+  const absl::Duration ahead = absl::TimeFromTimespec(written) - absl::Now();
+  if (ahead < kMostSkew) absl::SleepFor(std::min(tick, ahead + tick));
 }
 
 // The hub cache names a blob after the hash of its contents: blobs/HASH in a model's folder, or

@@ -73,12 +73,20 @@ absl::Status CheckNoneFailed(int64_t failed, int64_t sent) {
   return absl::AbortedError(absl::StrFormat("%d of %d requests failed", failed, sent));
 }
 
+// Some rejections are a measurement, but a server that rejects everything has not been measured.
+absl::Status CheckNotAllRejected(const LoadResults& results) {
+  if (results.rejected == 0 || results.rejected < results.sent) return absl::OkStatus();
+  return absl::AbortedError("every request was rejected, the first with: " +
+                            Printable(results.first_rejection));
+}
+
 absl::Status RunOnce(const LoadTestFlags& flags, const LoadPlan& plan, LoadDriver& driver) {
   const LoadResults results = driver.Run(plan.load, plan.workload, ShowProgress);
   absl::PrintF("%s", flags.json ? RunAsJson(plan.subject, plan.load, results)
                                 : RunAsText(plan.subject, results));
   std::fflush(stdout);
   Warn(results);
+  RETURN_IF_ERROR(CheckNotAllRejected(results));
   return CheckNoneFailed(results.failed, results.sent);
 }
 
@@ -136,6 +144,7 @@ absl::Status RunSweep(const LoadTestFlags& flags, const LoadPlan& plan, LoadDriv
   if (flags.html) RETURN_IF_ERROR(WritePage(*flags.html, SweepAsPage(sweep), std::ios::trunc));
   RETURN_IF_ERROR(CheckNoneFailed(failed, sent));
   if (best != nullptr || sweep.interrupted) return absl::OkStatus();
+  if (!sweep.steps.empty()) RETURN_IF_ERROR(CheckNotAllRejected(sweep.steps.back().results));
   return absl::NotFoundError("no rate met the target of " + DescribeTarget(flags.target));
 }
 

@@ -47,7 +47,8 @@ struct LoadTestFlags {
   bool json = false;
 };
 
-// Prints the report. Then fails if a request did, or if no rate of a sweep met the target.
+// Prints the report. Then fails if a request did, if all were rejected, or if no rate of a sweep
+// met the target.
 absl::Status RunLoadTest(const LoadTestFlags& flags);
 
 }  // namespace bitsift

@@ -70,7 +70,7 @@ void LoadResults::End(const RequestTrace& trace, const absl::Status& status, dou
       ++short_replies;
     }
   } else if (absl::IsResourceExhausted(status) && trace.new_tokens == 0) {
-    ++rejected;
+    if (rejected++ == 0) first_rejection = std::string(status.message());
     refusal.Add((now - trace.start) * kMs);
   } else if (absl::IsCancelled(status) && interrupted) {
     ++cancelled;

@@ -54,6 +54,7 @@ struct LoadResults {
   int64_t cancelled = 0;                     // by an interruption
   int64_t failed = 0;                        // all the others
   std::map<std::string, Failures> failures;  // by the name of a code, "HTTP 500" or "NO_STATUS"
+  std::string first_rejection;               // its message
   std::map<int, int64_t> http_statuses;
   int64_t no_status = 0;  // HTTP requests that failed before any status line
   int64_t resent = 0;

@@ -32,6 +32,7 @@ std::vector<std::string> KeysOf(const CLI::App& command, const CLI::Option& opti
   if (name == "model") return {"model-name"};
   if (verb == "load" && name == "name") return {"load-name"};
   if ((verb == "load" || verb == "unload") && name == "api-key") return {"admin-key", "api-key"};
+  if (verb == "loadtest" && name == "api-key") return {"url-api-key", "api-key"};
   return {name};
 }
 

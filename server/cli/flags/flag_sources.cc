@@ -11,6 +11,7 @@
 #include "server/cli/flags/flag_kinds.h"
 #include "server/cli/flags/flag_variables.h"
 #include "server/cli/flags/near_miss.h"
+#include "server/cli/serve/served_models.h"
 
 namespace bitsift::cli {
 namespace {
@@ -54,12 +55,29 @@ void CheckConfigKeys(const CLI::App& running, const ConfigTables& tables) {
   }
 }
 
+// For a command that takes one model, where `model` may be written as `serve` takes it.
+std::string OnlyModelIn(const ConfigValue& value) {
+  if (value.texts.size() != 1) {
+    RefuseValue(value, absl::StrFormat("model lists %d models, and this command takes one: name it "
+                                       "on the command line",
+                                       value.texts.size()));
+  }
+  return ToLoadOrder(value.texts[0]).path;
+}
+
 // What a flag would be given on the command line, once for each element.
 std::vector<std::string> ArgumentsFor(const CLI::Option& option, const std::string& key,
                                       const ConfigValue& value) {
   const std::string type = option.get_type_name();
+  const bool takes_several = option.get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll;
+  const bool takes_one_model = key == "model" && !takes_several;
   switch (value.kind) {
-    case ConfigValue::Kind::kText: break;
+    case ConfigValue::Kind::kText:
+      if (takes_one_model) return {OnlyModelIn(value)};
+      if (bool on = false;
+          !TakesValue(option) && !value.place.empty() && !absl::SimpleAtob(value.texts[0], &on))
+        RefuseValue(value, key + " takes true or false");
+      break;
     case ConfigValue::Kind::kFraction:
       // The name 1.10 would become "1.1".
       if (type != "X" && type != "N") RefuseValue(value, key + " takes text in quotes");
@@ -70,8 +88,8 @@ std::vector<std::string> ArgumentsFor(const CLI::Option& option, const std::stri
       break;
     case ConfigValue::Kind::kList:
       if (type.ends_with(",...")) return {absl::StrJoin(value.texts, ",")};
-      if (option.get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll)
-        RefuseValue(value, key + " takes one value, and not a list");
+      if (takes_one_model) return {OnlyModelIn(value)};
+      if (!takes_several) RefuseValue(value, key + " takes one value, and not a list");
       break;
   }
   return value.texts;
@@ -115,6 +133,16 @@ class FlagFiller {
   std::set<const CLI::Option*> turned_off_;
 };
 
+// Whether the command will get a --url, which a stronger --server overrules.
+bool CallsOtherServer(const CLI::App& command, const std::vector<ConfigTable>& sources) {
+  if (command.get_option_no_throw("--url") == nullptr) return false;
+  if (command.count("--url") + command.count("--server") > 0) return command.count("--url") > 0;
+  const auto strongest = std::ranges::find_if(sources, [](const ConfigTable& source) {
+    return source.contains("url") || source.contains("server");
+  });
+  return strongest != sources.end() && strongest->contains("url");
+}
+
 // The variables, and then the parts of the file that are for this command.
 std::vector<ConfigTable> SourcesFor(const CLI::App& command, ConfigTables file) {
   ConfigTable variables;
@@ -122,8 +150,12 @@ std::vector<ConfigTable> SourcesFor(const CLI::App& command, ConfigTables file) 
     if (const auto value = ValueOfVariable(key)) variables[key] = {.texts = {*value}};
   }
   ConfigTable& top = file[""];
-  if (command.get_option_no_throw("--server") == nullptr)
-    return {variables, file[PathOf(command, ".")], top};
+  const ConfigTable& own = file[PathOf(command, ".")];
+  ConfigTable& server = file["serve"];
+  // These two prepare for what `serve` will do.
+  if (command.get_name() == "inspect" || command.get_name() == "pull")
+    return {variables, own, server, top};
+  if (command.get_option_no_throw("--server") == nullptr) return {variables, own, top};
 
   // A client must call its server, and not load a second copy of that server's model.
   const std::set<std::string> of_serve = FileKeysOf(*CommandOfTable(command, "serve"));
@@ -131,10 +163,17 @@ std::vector<ConfigTable> SourcesFor(const CLI::App& command, ConfigTables file) 
   if (std::ranges::all_of(top, [&](auto& entry) { return of_serve.contains(entry.first); }))
     top.erase("model");
   // `health` needs all that the server knows of its ports, and other clients only the address.
-  ConfigTable& server = file["serve"];
   if (command.get_name() != "health")
     std::erase_if(server, [](const auto& entry) { return entry.first != "grpc"; });
-  return {variables, file[PathOf(command, ".")], server, top};
+  // Neither one's own server nor another may be sent the other's key.
+  if (CallsOtherServer(command, {variables, own, top})) {
+    variables.erase("api-key");
+    top.erase("api-key");
+    return {variables, own, top};
+  }
+  std::vector<ConfigTable> sources = {variables, own, server, top};
+  for (ConfigTable& source : sources) source.erase("url-api-key");
+  return sources;
 }
 
 ConfigTables ReadConfigOf(const CLI::App& command, const CLI::Option& flag) {

@@ -108,7 +108,9 @@ void AddLoadTestFlags(CLI::App& app, LoadTestFlags& flags) {
   AddWorkloadFlags(app, flags);
   AddTurnFlags(app, flags);
   AddSweepFlags(app, flags);
-  app.footer("Without --requests or --duration it sends for 10 s, or each of --prompts once.");
+  app.footer(
+      "Without --requests or --duration it sends for 10 s, or each of --prompts once.\n"
+      "With --url, the variable of --api-key is BITSIFT_URL_API_KEY.");
 }
 
 }  // namespace

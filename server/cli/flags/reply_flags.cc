@@ -1,4 +1,5 @@
 // The flags of `chat` and `generate`.
+#include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -94,12 +95,26 @@ void AddChatFlags(CLI::App& app, WithModelFlags<ReplyFlags>& flags) {
   app.parse_complete_callback([&app, &flags] { SettleSpeculation(app, flags.loading.model); });
 }
 
+bool LooksLikeModel(const std::string& argument) {
+  std::error_code error;
+  return argument.find('/') != std::string::npos || std::filesystem::exists(argument, error);
+}
+
+// In `generate a/b --quantize int8`, the lone argument is no prompt.
+void RefuseModelAsPrompt(const CLI::App& app, const std::string& prompt) {
+  const CLI::Option* model = app.get_option("MODEL");
+  const auto needs_model = [model](const CLI::Option* option) {
+    return !option->empty() && std::ranges::count(option->get_needs(), model) > 0;
+  };
+  if (model->empty() && LooksLikeModel(prompt) &&
+      std::ranges::any_of(app.get_options(), needs_model))
+    throw CLI::RequiredError("PROMPT");
+}
+
 // In `generate why not`, the first word is no model.
 void RefuseUnquotedPrompt(const CLI::App& app, const WithModelFlags<GenerateFlags>& flags) {
-  std::error_code error;
   if (!flags.model || !OriginOf(*app.get_option("MODEL")).empty()) return;
-  if (flags.model->find('/') != std::string::npos || std::filesystem::exists(*flags.model, error))
-    return;
+  if (LooksLikeModel(*flags.model)) return;
   throw CLI::ValidationError(absl::StrFormat(kNeedsQuotes, flags.client.prompt) +
                              ", and a MODEL before it must be a path or owner/name");
 }
@@ -109,7 +124,8 @@ void AddGenerateFlags(CLI::App& app, WithModelFlags<GenerateFlags>& all) {
   AddReplyFlags(app, flags.reply);
   AddLocalModelFlags(app, all.model, all.loading);
   app.add_option("PROMPT", flags.prompt, "A message for a chat model, or a text for another")
-      ->required();
+      ->required()
+      ->each([&app](const std::string& prompt) { RefuseModelAsPrompt(app, prompt); });
   app.add_flag("--raw", flags.raw, "Continue PROMPT as it is, with no chat template")
       ->excludes("--system", "--reasoning-effort", "--thinking-budget", "--template-variables");
   AddJsonFlag(app, flags.json);

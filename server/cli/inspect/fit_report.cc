@@ -35,7 +35,14 @@ OrderedJson ForecastAsJson(const model::Forecast& load) {
 
 }  // namespace
 
-void PrintFit(const model::FitQuestion& question, const model::Fit& fit, const DeviceInfo& device) {
+void PrintFit(const model::FitQuestion& question, const absl::StatusOr<model::Fit>& answer,
+              const DeviceInfo& device) {
+  if (!answer.ok()) {
+    PrintRow(stdout, "Fits",
+             absl::StrFormat("no, not in any memory: %s", answer.status().message()));
+    return;
+  }
+  const model::Fit& fit = *answer;
   const model::Forecast& total = fit.total;
   PrintRow(stdout, "State",
            absl::StrFormat("%s for each sequence of %d tokens", DescribeBytes(total.sequence_bytes),
@@ -70,9 +77,13 @@ void PrintFit(const model::FitQuestion& question, const model::Fit& fit, const D
     PrintRow(stdout, "Note", "state takes more if the load finds layers that need over 8 bits");
 }
 
-OrderedJson FitAsJson(const model::FitQuestion& question, const model::Fit& fit,
+OrderedJson FitAsJson(const model::FitQuestion& question, const absl::StatusOr<model::Fit>& answer,
                       const DeviceInfo& device) {
+  const model::Fit fit = answer.ok() ? *answer : model::Fit{.load = answer.status()};
   OrderedJson report = ForecastAsJson(fit.total);
+  if (!answer.ok()) {
+    for (OrderedJson& figure : report) figure = nullptr;
+  }
   report["device"] = device.name;
   report["memory_bytes"] = question.memory.device.free_bytes;
   report["fits"] = fit.fits;

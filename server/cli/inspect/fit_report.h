@@ -6,10 +6,12 @@
 
 namespace bitsift::cli {
 
-void PrintFit(const model::FitQuestion& question, const model::Fit& fit, const DeviceInfo& device);
+// A failed `answer` is shown as the reason why the model does not fit.
+void PrintFit(const model::FitQuestion& question, const absl::StatusOr<model::Fit>& answer,
+              const DeviceInfo& device);
 
 // Members of the report.
-OrderedJson FitAsJson(const model::FitQuestion& question, const model::Fit& fit,
+OrderedJson FitAsJson(const model::FitQuestion& question, const absl::StatusOr<model::Fit>& answer,
                       const DeviceInfo& device);
 
 }  // namespace bitsift::cli

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -5,12 +6,14 @@
 
 #include "base/status.h"
 #include "server/checkpoint/basis/basis.h"
+#include "server/checkpoint/common/model_files.h"
 #include "server/cli/commands.h"
 #include "server/cli/inspect/fit_report.h"
 #include "server/cli/inspect/tensor_table.h"
 #include "server/cli/progress_display.h"
 #include "server/cli/report.h"
 #include "server/hub/gguf_headers.h"
+#include "server/hub/listed_weights.h"
 #include "server/serving/models/model_order.h"
 
 namespace bitsift::cli {
@@ -24,7 +27,7 @@ struct Inspection {
   std::optional<checkpoint::BasisKind> basis;
   DeviceInfo device;
   model::FitQuestion question;
-  model::Fit fit;
+  absl::StatusOr<model::Fit> fit;  // fails if `serve` would in any memory
 };
 
 int64_t HeadCopyBytes(const InspectFlags& flags, const Inspection& found) {
@@ -89,6 +92,13 @@ void PrintAsText(const InspectFlags& flags, const Inspection& found) {
   PrintTensorTable(found.outline.model.tensors);
 }
 
+// Weights may be `missing` if they are yet to come. `serve` completes a download, but not a folder.
+absl::Status CheckWeightsMayCome(const std::string& model, const absl::Status& missing) {
+  if (!checkpoint::HasEntry(model)) return hub::CheckListedWeights(model);
+  const auto is_shard = [](const std::string& name) { return name.ends_with(".safetensors"); };
+  return std::ranges::any_of(checkpoint::ListFolder(model), is_shard) ? missing : absl::OkStatus();
+}
+
 // The model's folder, which may have only its config, or its GGUF file.
 absl::StatusOr<hub::HeaderFiles> FetchWithoutWeights(const serving::LoadSettings& settings) {
   ASSIGN_OR_RETURN(const auto gguf, hub::FetchGgufHeaders(settings.model, PrintedHubLog()));
@@ -100,8 +110,11 @@ absl::StatusOr<hub::HeaderFiles> FetchWithoutWeights(const serving::LoadSettings
                                PrintedHubLog());
   };
   ASSIGN_OR_RETURN(std::filesystem::path path, fetch({.random = true}));
+  const absl::Status stored = model::InspectModel(path, {}).status();
+  if (absl::IsNotFound(stored) && !settings.weights.random)
+    RETURN_IF_ERROR(CheckWeightsMayCome(settings.model, stored));
   // If the newest commit's weights are here and do not load, `serve` takes an older commit.
-  if (absl::IsInvalidArgument(model::InspectModel(path, {}).status())) {
+  if (absl::IsInvalidArgument(stored)) {
     ASSIGN_OR_RETURN(path, fetch(settings.weights));
   }
   return hub::HeaderFiles{path};
@@ -155,7 +168,7 @@ absl::StatusOr<Inspection> Inspect(const InspectFlags& flags) {
   ASSIGN_OR_RETURN(found.outline, model::OutlineModel(stored));
   ASSIGN_OR_RETURN(found.basis, FindBasis(stored));
   found.question = {serving::ToModelOrder(AsServed(model)), flags.max_batch > 0, memory};
-  ASSIGN_OR_RETURN(found.fit, model::AssessFit(found.question, backend));
+  found.fit = model::AssessFit(found.question, backend);
   return found;
 }
 

@@ -20,8 +20,9 @@ std::string DefaultName(const std::string& model) {
   return (absolute(path, error) / "").lexically_normal().parent_path().filename();
 }
 
-// From MODEL or NAME=MODEL. A path with "=" in it is still a path.
-serving::LoadOrder ToOrder(const std::string& argument) {
+}  // namespace
+
+serving::LoadOrder ToLoadOrder(const std::string& argument) {
   std::error_code error;
   const size_t equals = argument.find('=');
   if (equals == std::string::npos || equals == 0 || std::filesystem::exists(argument, error)) {
@@ -30,12 +31,10 @@ serving::LoadOrder ToOrder(const std::string& argument) {
   return {.path = argument.substr(equals + 1), .name = argument.substr(0, equals)};
 }
 
-}  // namespace
-
 absl::StatusOr<std::vector<serving::LoadOrder>> ToLoadOrders(const ServeFlags& flags) {
   std::vector<serving::LoadOrder> orders;
   for (const std::string& argument : flags.models) {
-    serving::LoadOrder order = ToOrder(argument);
+    serving::LoadOrder order = ToLoadOrder(argument);
     if (!flags.name.empty()) order.name = flags.name;
     if (std::ranges::count(orders, order.name, &serving::LoadOrder::name) > 0) {
       return Invalid("two models would be named \"%s\": give each as NAME=MODEL", order.name);

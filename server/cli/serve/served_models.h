@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,9 @@
 #include "server/serving/server_state.h"
 
 namespace bitsift::cli {
+
+// From MODEL or NAME=MODEL. A path with "=" in it is still a path.
+serving::LoadOrder ToLoadOrder(const std::string& argument);
 
 // The models that the command line names, each with a name of its own.
 absl::StatusOr<std::vector<serving::LoadOrder>> ToLoadOrders(const ServeFlags& flags);

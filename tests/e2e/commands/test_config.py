@@ -64,6 +64,22 @@ def test_a_stronger_source_turns_off_a_switch_or_a_rival(config):
         assert "up to 8.0 MiB" not in server.log
 
 
+def test_inspect_and_pull_prepare_for_the_files_server(config):
+    serve = 'context = 32\n[serve]\nquantize = "int8"\ncontext = 64\nmax-queue = 3\n'
+    for model in ('"tiny"', '["tiny"]', '"one=tiny"', '["one=tiny"]'):
+        flags = config(f"{serve}model = {model}")
+        found = report("inspect", *flags)
+        assert (found["model"], found["context"]) == ("tiny", 64)
+        assert found["tensors"] == report("inspect", "tiny", "--quantize", "int8")["tensors"]
+        assert "--quantize fills" in error("pull", *flags, "--weight-cache-mb", 0)
+    assert output("pull", env={"BITSIFT_MODEL": "one=tiny"}) == "tiny\n"
+
+    flags = config(f'{serve}model = ["one=tiny", "two=tiny"]\n[inspect]\ncontext = 48')
+    for command in ("inspect", "pull"):
+        assert "a.toml:6: model lists 2 models" in error(command, *flags, status=2)
+    assert report("inspect", "tiny", *flags)["context"] == 48
+
+
 def test_reads_files_as_editors_save_them(config):
     text = 'model = "tiny"\n\n[inspect]\nquantize = "int8"\n'
     expected = output("inspect", "tiny", "--quantize", "int8")
@@ -85,6 +101,7 @@ def test_reads_files_as_editors_save_them(config):
         ("max-batch = 1\nmax_batch = 2", "max-batch is there twice"),
         ("context = [8, 9]", "context takes one value"),
         ("name = 1.10", "name takes text in quotes"),
+        ('full-head = ""', "a.toml:1: full-head takes true or false"),
         ("api-key = false", "api-key takes a value"),
         ('api-key = ""', "got an empty one"),
         ("api-key = []", "got an empty one"),

@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import PROGRAM, TIMEOUT, Server, error, report, run
+from harness import PROGRAM, TIMEOUT, Server, error, output, report, run
 from test_loadtest import Mock, counts
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 6, "prompt_tokens_details": {"cached_tokens": 4}}
@@ -58,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         self.drop()
 
     def do_GET(self):
+        self.server.keys.append(self.headers["Authorization"])
         self.server.paths.append(self.path)
         self.answer(200, json.dumps({"data": [{"id": name} for name in self.server.models]}))
 
@@ -65,6 +66,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.paths.append(self.path)
         self.server.bodies.append(body)
+        self.server.keys.append(self.headers["Authorization"])
         self.question = body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
         if unknown := self.server.unknown & body.keys():
             self.refuse(400, f"Unknown parameter: {unknown.pop()}")
@@ -83,7 +85,7 @@ class Other(ThreadingHTTPServer):
     def __init__(self, reply=lambda call: call.stream(REPLY), models=("m",), unknown=()):
         super().__init__(("127.0.0.1", 0), Handler)
         self.reply, self.models, self.unknown = reply, models, set(unknown)
-        self.paths, self.bodies, self.ports = [], [], set()
+        self.paths, self.bodies, self.keys, self.ports = [], [], [], set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.flags = ["loadtest", "--url", self.url, "--warmup", 0]
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -300,7 +302,8 @@ def test_has_keys_and_certificates(tiny, pki):
         flags += ["--tls-ca", pki / "ca.crt"]
         assert "certificate" in error(*flags, "--api-key", "k")
         flags += ["--tls-cert", pki / "client.crt", "--tls-key", pki / "client.key"]
-        assert "needs a key" in error(*flags)
+        said = error(*flags, env={"BITSIFT_API_KEY": "k"})
+        assert "needs a key" in said and "BITSIFT_URL_API_KEY" in said
         assert "does not take the key" in error(*flags, "--api-key", "x", "--model", "tiny")
         assert "HTTP 404" in error(*flags, "--api-key", "k", "--model", "other")
         assert counts(report(*flags, "--api-key", "k")) == (2, 0, 0)
@@ -325,6 +328,47 @@ def test_names_what_is_wrong_before_any_load():
         assert "--prompts" in error(*flags, "--turns", "all")
         assert "excludes" in error(*flags, "--server", address, status=2)
         assert other.bodies == []
-        assert "400: Unknown parameter: top_k" in error(*flags, "--extra-body", '{"top_k": 1}')
+        said = error(*flags, "--extra-body", '{"top_k": 1}')
+        assert "400: Unknown parameter: top_k" in said and "--raw" not in said
+        other.unknown.add("chat_template")
+        assert "needs --raw" in error(*flags, "--extra-body", '{"chat_template": ""}')
         few_files = ["prlimit", "--nofile=64", PROGRAM, *map(str, flags), "--concurrency", "99"]
         assert "ulimit" in subprocess.run(few_files, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "env", "key"),
+    [
+        ("", {"BITSIFT_API_KEY": "own"}, None),
+        ('api-key = "own"', {}, None),
+        ('[serve]\napi-key = "own"', {}, None),
+        ('[loadtest]\napi-key = "its"', {"BITSIFT_API_KEY": "own"}, "Bearer its"),
+        ('api-key = "own"', {"BITSIFT_URL_API_KEY": "its"}, "Bearer its"),
+    ],
+)
+def test_another_server_gets_only_a_key_that_is_meant_for_it(tmp_path, config, env, key):
+    file = tmp_path / "a.toml"
+    file.write_text(config)
+    flags = ["loadtest", "--config", file, "--warmup", 0, "--requests", 1]
+    with Other() as other:
+        output(*flags, "--url", other.url, env=env)
+        output(*flags, env=env | {"BITSIFT_URL": other.url})
+    assert set(other.keys) == {key}
+
+
+def test_ones_own_server_gets_only_its_own_key(tiny):
+    env = {"BITSIFT_API_KEY": "own", "BITSIFT_URL_API_KEY": "its"}
+    with Server(tiny, env=env) as server:
+        assert "stand for no flag" not in server.log
+        flags = ["--server", server.address, "--requests", 1, "--prompt-tokens", 4]
+        assert "1 completed" in output("loadtest", *flags, env=env | {"BITSIFT_URL": server.url})
+
+
+@pytest.mark.parametrize(
+    "load", [["--requests", 2], ["--sweep", "--rate", 50, "--duration", 0.1, "--steps", 1]]
+)
+def test_a_server_that_rejects_everything_fails_the_run(load):
+    with Other(lambda call: call.refuse(503, "Loading model")) as other:
+        ran = run(*other.flags, *load)
+    assert ran.returncode == 1
+    assert "every request was rejected, the first with: Loading model" in ran.stderr

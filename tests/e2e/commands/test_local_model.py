@@ -56,5 +56,7 @@ def test_names_what_does_not_go_together(tiny):
     assert "--server" in error("chat", tiny, "--server", "127.0.0.1:1", status=2)
     assert "empty" in error("chat", "", status=2)
     assert "PROMPT" in error("generate", status=2)
+    assert "PROMPT is required" in error("generate", "a/b.gguf", "--quantize", "int8", status=2)
+    assert "requires MODEL" in error("generate", "Hi", "--quantize", "int8", status=2)
     assert "/missing" in error("chat", tiny / "missing", *LOADING)
     assert "context holds 8" in error("generate", tiny, "word " * 20, "--context", 8, *LOADING)

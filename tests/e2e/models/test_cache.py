@@ -2,7 +2,9 @@
 
 import fcntl
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import harness
@@ -187,3 +189,24 @@ def test_quantized_weights_can_be_removed_alone(hub, tiny, weights):
     assert listed()[0] == (str(entry), "unreadable")
     output("cache", "remove", entry)
     assert listed() == [(NAME, None)]
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}@main"])
+def test_quantized_weights_are_found_when_the_download_is_behind_a_link(hub, tmp_path, name):
+    output("pull", NAME)
+    hub.cache.symlink_to(hub.cache.rename(tmp_path / "moved"))
+    output("pull", NAME, "--quantize", "int4")
+    assert "of quantized weights" in output("cache", "remove", name, "--keep-download")
+    assert listed() == [(NAME, None)]
+
+
+def test_files_from_the_future_are_not_waited_for(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    blob = tmp_path / "blobs" / ("a" * 64)
+    blob.parent.mkdir()
+    blob.touch()
+    os.utime(blob, (0, time.time() + 86400))
+    # A second for each would outlast the command's timeout.
+    for number in range(2 * int(harness.TIMEOUT)):
+        (folder / f"{number}.safetensors").symlink_to(blob)
+    assert KEPT in run("pull", folder, "--quantize", "int4").stderr

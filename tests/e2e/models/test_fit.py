@@ -18,7 +18,7 @@ from harness import (
     report,
     run,
 )
-from test_downloads import serve_hub
+from test_downloads import FIRST, SHARD, serve_hub
 
 GIB = 1 << 30
 PLANNED = "bitsift_model_memory_bytes"
@@ -150,6 +150,42 @@ def test_downloads_only_the_config(tiny, tmp_path):
         found = json.loads(output("inspect", "owner/model", "--json", env=hub.env))
     assert hub.downloads == [("config.json", 0)]
     assert (found["estimated"], found["bytes"]) == (True, inspect(tiny)["bytes"])
+
+
+def test_a_folder_must_have_all_its_shards_but_a_download_need_not(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "partial")
+    (folder / SHARD).unlink()
+    assert SHARD in error("inspect", folder)
+    assert inspect(folder, "--random-weights")["fits"]
+    with serve_hub(tiny, tmp_path / "hub") as hub:
+        output("pull", "owner/model", env=hub.env)
+        (hub.cache / "snapshots" / FIRST / SHARD).unlink()
+        assert json.loads(output("inspect", "owner/model", "--json", env=hub.env))["estimated"]
+
+
+def test_refuses_a_repository_that_lists_only_a_pickle(tiny, tmp_path):
+    with serve_hub(tiny, tmp_path / "hub") as hub:
+
+        def list_files(*names):
+            listing = {"sha": FIRST, "siblings": [{"rfilename": name} for name in names]}
+            hub.files["revision/main"] = json.dumps(listing).encode()
+
+        list_files("config.json", "pytorch_model.bin")
+        assert "only as a Python pickle" in error("inspect", "owner/model", env=hub.env)
+        list_files("config.json", "pytorch_model.bin", "model.safetensors")
+        assert "yes, in" in output("inspect", "owner/model", env=hub.env)
+
+
+@pytest.mark.parametrize("name", ["BITSIFT_CONTEXT", "BITSIFT_EXPERT_CACHE_MB"])
+def test_lists_the_tensors_even_if_serve_would_refuse_its_settings(tiny, name):
+    env = {name: "16384"}
+    found = json.loads(output("inspect", tiny, "--json", env=env))
+    assert (found["fits"], found["total_bytes"], found["suggestions"]) == (False, None, [])
+    assert found["tensors"] == inspect(tiny)["tensors"]
+    assert found["serve"]["error"] in error(
+        "serve", tiny, "--grpc", "127.0.0.1:0", "--http", "off", env=env
+    )
+    assert f"not in any memory: {found['serve']['error']}" in output("inspect", tiny, env=env)
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "gemma4", "muse_glimmer", "qwen2"])

@@ -107,6 +107,11 @@ MARKDOWN = {
         "<p>a <strong>b <code>c</code></strong> <em>d</em>\ne</p><p>f</p>"
     ),
     "2*3*4, a * b * c, __init__ and **open": "<p>2*3*4, a * b * c, __init__ and **open</p>",
+    "**a *b* c**, *d **e** f* and ***g***": (
+        "<p><strong>a <em>b</em> c</strong>, <em>d <strong>e</strong> f</em> and "
+        "<strong><em>g</em></strong></p>"
+    ),
+    "~~~md\n```\n# *a*\n~~~\nb": CODE.format("md", "```\n# *a*") + "<p>b</p>",
     "# a\n#b\n---\n> c": "<h3>a</h3><p>#b</p><hr><blockquote><p>c</p></blockquote>",
     "7. a\n   - b\n\n9) c": (
         '<ol><li value="7"><p>a</p><ul><li><p>b</p></li></ul></li><li value="9"><p>c</p></li></ol>'
@@ -143,11 +148,12 @@ def test_any_markdown_keeps_its_words_and_gives_only_known_elements(idle_page):
         "> ",
         "- ",
     ]
-    pieces += ["### ", "1. ", "---", "|", "\n|-|\n", "\\", "<U>", "</P>", "&", "A", "B", "Ж"]
+    pieces += ["~~~", "### ", "1. ", "---", "|", "\n|-|\n", "\\", "<U>", "</P>", "&", "A", "B", "Ж"]
     seeded = random.Random(1)
     texts = ["".join(seeded.choices(pieces, k=seeded.randrange(40))) for _ in range(2000)]
     # These would overflow the stack, or take quadratic time.
     texts += [piece * 50_000 + "A" for piece in ("> ", "- ", "*A ", "**A", "`", " ", "|-", "\n")]
+    texts += [piece * 20_000 + "A" for piece in ("~", "**A *B ", "*A **B ", " ***A")]
     rendered = idle_page.evaluate(RENDER, texts)
     assert set(re.findall(r"<(\w+)", "".join(rendered))) == set(known.split())
     for text, html in zip(texts, rendered, strict=True):

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/json.h"
 #include "base/status.h"
@@ -59,11 +61,12 @@ absl::StatusOr<ModelListing> GetListing(const ApiEndpoint& endpoint) {
 }
 
 absl::Status KeyError(const ApiEndpoint& endpoint, const std::string& message) {
-  return absl::UnauthenticatedError(
-      absl::StrFormat("%s %s (%s)", endpoint.name(),
-                      endpoint.has_key() ? "does not take the key of --api-key"
-                                         : "needs a key; give --api-key KEY or set BITSIFT_API_KEY",
-                      message));
+  return absl::UnauthenticatedError(absl::StrFormat(
+      "%s %s (%s)", endpoint.name(),
+      endpoint.has_key() ? "does not take the key of --api-key"
+                         : "needs a key; give --api-key KEY or set BITSIFT_URL_API_KEY, as "
+                           "--url sends neither BITSIFT_API_KEY nor a config's key for serve",
+      message));
 }
 
 v1::Model ModelNamed(const std::string& name) {
@@ -142,11 +145,11 @@ absl::StatusOr<RequestDialect> DiscoverDialect(const ApiEndpoint& endpoint, Requ
   if (status < 300 || status >= 500 || status == 429) return dialect;
   const std::string message(outcome.status.message());
   if (status == 401) return KeyError(endpoint, message);
+  const bool may_lack_template =
+      trial.has_chat() && absl::StrContains(absl::AsciiStrToLower(message), "template");
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s/%s answers a trial request with HTTP %d: %s%s", endpoint.name(), RouteOf(trial), status,
-      message,
-      FindsFault(outcome) && trial.has_chat() ? " (a model with no chat template needs --raw)"
-                                              : ""));
+      message, may_lack_template ? " (a model with no chat template needs --raw)" : ""));
 }
 
 }  // namespace bitsift

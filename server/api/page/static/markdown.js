@@ -6,24 +6,27 @@ import { element, fromTemplate } from "./dom.js";
 // Below this many lists and quotes, all is plain text.
 const DEEPEST = 8;
 
-const FENCE = /^( *)(`{3,})([^`]*)$/;
+const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)$/s;
 const HEADING = /^(#{1,6}) (.*)/s;
 const RULE = /^(?:-{3,}|\*{3,}) *$/;
 const QUOTE = /^> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const TABLE_ROW = /^ *\|/;
 const TABLE_RULE = /^ *\|[ :|]*-[ :|-]*$/;
-// Asterisks beside a letter or a digit, as in 2*3*4, are no emphasis.
-const SPAN = /`([^`\n]+)`|(?<![\w*])(\*\*?)([^\s*](?:[^*\n]*[^\s*])?)\2(?![\w*])/g;
+const CODE = /`([^`\n]+)`/;
+// Each may hold the other. Asterisks beside a letter or a digit, as in 2*3*4, are no emphasis.
+const STRONG = /(?<![\w*])\*\*(?!\s)((?:[^*\n]|\*[^*\n]+\*)+)(?<!\s)\*\*(?![\w*])/;
+const EMPHASIS = /(?<![\w*])\*(?!\s)((?:[^*\n]|\*\*[^*\n]+\*\*)+)(?<!\s)\*(?![\w*])/;
+const SPAN = new RegExp(`${CODE.source}|${STRONG.source}|${EMPHASIS.source}`, "g");
 
 function spans(text) {
   const nodes = [];
   let end = 0;
   for (const match of text.matchAll(SPAN)) {
-    const [whole, code, stars, stressed] = match;
+    const [whole, code, strong, emphasized] = match;
     nodes.push(text.slice(end, match.index));
     if (code) nodes.push(element("code", [code]));
-    else nodes.push(element(stars === "*" ? "em" : "strong", spans(stressed)));
+    else nodes.push(element(strong ? "strong" : "em", spans(strong ?? emphasized)));
     end = match.index + whole.length;
   }
   return [...nodes, text.slice(end)];
@@ -63,7 +66,7 @@ class Lines {
 // A block that is still streaming has no closing fence yet.
 function readCode(lines) {
   const [, indent, fence, language] = FENCE.exec(lines.take());
-  const closes = (line) => line.trim().startsWith(fence) && /^`+$/.test(line.trim());
+  const closes = (line) => line.trim().startsWith(fence) && /^(?:`+|~+)$/.test(line.trim());
   const code = lines.takeWhile((line) => !closes(line));
   lines.take();
   const node = fromTemplate("code");
