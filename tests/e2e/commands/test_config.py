@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from harness import Server, bearer, error, failure, output, report
 
+# The free memory would differ between two runs.
+INSPECT = ["inspect", "--memory", "1GiB"]
+
 
 @pytest.fixture
 def config(tiny, monkeypatch):
@@ -59,7 +62,7 @@ def test_flags_beat_variables_which_beat_a_table_which_beats_the_top(config):
 
 def test_a_stronger_source_turns_off_a_switch_or_a_rival(config):
     flags = config('model = "tiny"\njson = true')
-    assert output("inspect", *flags, env={"BITSIFT_JSON": "0"}) == output("inspect", "tiny")
+    assert output(*INSPECT, *flags, env={"BITSIFT_JSON": "0"}) == output(*INSPECT, "tiny")
     with Server("tiny", *config("kv-cache-mb = 8"), "--memory-fraction", 0.01) as server:
         assert "up to 8.0 MiB" not in server.log
 
@@ -82,9 +85,9 @@ def test_inspect_and_pull_prepare_for_the_files_server(config):
 
 def test_reads_files_as_editors_save_them(config):
     text = 'model = "tiny"\n\n[inspect]\nquantize = "int8"\n'
-    expected = output("inspect", "tiny", "--quantize", "int8")
+    expected = output(*INSPECT, "tiny", "--quantize", "int8")
     for saved in ("\ufeff" + text.replace("\n", "\r\n"), text.replace(" = ", "\t=\t").strip()):
-        assert output("inspect", *config(saved)) == expected
+        assert output(*INSPECT, *config(saved)) == expected
     assert "UTF-16" in error("inspect", *config(text, "utf-16"), status=2)
 
 
