@@ -144,7 +144,7 @@ TEST_P(FairShareTest, ARequestThatWaitsForTheWholeCacheBlocksNoOtherAccount) {
   // They overlap, so the cache is never empty by itself.
   for (int steps = 0; !large.end; ++steps) {
     ASSERT_LT(steps, 2000);
-    if (steps % 10 == 0) Ask(rig, kLight + 2 * (steps / 10), 4, 30);
+    if (steps % 10 == 0) Ask(rig, kLight + 2 + steps, 4, 30);
     rig.Step();
   }
   EXPECT_TRUE(stream.end);

@@ -5,7 +5,7 @@ bitsift_test(text
   SOURCES arguments_test.cc chat_test.cc grammar_test.cc jinja_test.cc notation_test.cc
           oracle_test.cc reply_parser_test.cc response_template_test.cc
           schema_keywords_test.cc text_stream_test.cc tokenizer_test.cc
-  LIBRARIES bitsift_template_rig bitsift_text)
+  LIBRARIES bitsift_sharing bitsift_template_rig bitsift_text)
 
 add_executable(check_notations check_notations.cc)
 target_link_libraries(check_notations PRIVATE bitsift_template_rig)
