@@ -18,9 +18,13 @@ void FairLimit::Add(Account account, int64_t amount) {
 }
 
 bool FairLimit::IsWithinShare(Account account, int64_t amount) const {
+  const int64_t accounts = std::ssize(held_) + (held_.contains(account) ? 0 : 1);
+  return held(account) + amount <= limit_ / accounts;
+}
+
+int64_t FairLimit::held(Account account) const {
   const auto found = held_.find(account);
-  const bool is_new = found == held_.end();
-  return (is_new ? 0 : found->second) + amount <= limit_ / (std::ssize(held_) + (is_new ? 1 : 0));
+  return found == held_.end() ? 0 : found->second;
 }
 
 }  // namespace bitsift

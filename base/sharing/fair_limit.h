@@ -23,6 +23,7 @@ class FairLimit {
   bool IsWithinShare(Account account, int64_t amount) const;
 
   int64_t used() const { return used_; }
+  int64_t held(Account account) const;
 
  private:
   const int64_t limit_;

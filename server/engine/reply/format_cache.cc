@@ -33,6 +33,12 @@ struct FormatCache::Memory {
     return limit.HasRoom(account, bytes);
   }
 
+  // A whole cache of such accounts takes a quarter of the memory.
+  bool HoldsLittle(Account account) {
+    const MutexLock lock(mutex);
+    return limit.held(account) <= most / 4 / int64_t{kMaxFormats};
+  }
+
   const int64_t most;
   const int64_t usual;
   Mutex mutex;
@@ -84,7 +90,7 @@ absl::StatusOr<std::shared_ptr<const CompiledRules>> FormatCache::Compile(
 
   const MutexLock lock(mutex_);
   entries_.push_front({std::move(key), compiled});
-  if (entries_.size() > kMaxFormats) EvictOne(/*only_unused=*/false);
+  if (entries_.size() > kMaxFormats) EvictOne([](const Entry& /*entry*/) { return true; });
   return compiled;
 }
 
@@ -109,17 +115,22 @@ std::shared_ptr<const CompiledRules> FormatCache::Find(const std::string& key) {
 }
 
 bool FormatCache::MakeRoom(Account account, int64_t bytes) {
+  // An account that holds little would lose its masks, and free next to nothing.
+  const auto may_go = [&](const Entry& entry) {
+    const Account owner = entry.rules->account;
+    return entry.rules.use_count() == 1 && (owner == account || !memory_->HoldsLittle(owner));
+  };
   const MutexLock lock(mutex_);
-  while (memory_->used() + bytes > memory_->usual && EvictOne(/*only_unused=*/true)) continue;
+  while (memory_->used() + bytes > memory_->usual && EvictOne(may_go)) continue;
   return memory_->HasRoom(account, bytes);
 }
 
 // The least recently used format of the account that has the most.
-bool FormatCache::EvictOne(bool only_unused) {
+bool FormatCache::EvictOne(absl::FunctionRef<bool(const Entry&)> may_go) {
   auto chosen = entries_.end();
   int64_t most = 0;
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-    if (only_unused && entry->rules.use_count() > 1) continue;
+    if (!may_go(*entry)) continue;
     const int64_t count = std::ranges::count(entries_, entry->rules->account,
                                              [](const Entry& one) { return one.rules->account; });
     if (count < most) continue;

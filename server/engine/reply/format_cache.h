@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/locks.h"
 #include "base/sharing/account.h"
@@ -57,7 +58,7 @@ class FormatCache {
   // Evicts unused formats until `bytes` more would fit without the reserve, and says if the account
   // has room for them.
   bool MakeRoom(Account account, int64_t bytes);
-  bool EvictOne(bool only_unused) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool EvictOne(absl::FunctionRef<bool(const Entry&)> may_go) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Memory> memory_;  // shared, as a format may outlive the cache
   Mutex mutex_;

@@ -64,6 +64,7 @@ TEST(GuidedTest, OneAccountsFormatsLeaveRoomForAnothers) {
   for (; next.ok() && in_use.size() < 100; next = compile(1, large(in_use.size())))
     in_use.push_back(*next);
   EXPECT_THAT(next, IsError(absl::StatusCode::kResourceExhausted, "too many large formats"));
+  EXPECT_FALSE(small.expired());
   EXPECT_OK(compile(2, large(1000)));
   EXPECT_LE(cache.bytes(), kMost);
 }
