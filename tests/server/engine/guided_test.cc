@@ -48,14 +48,15 @@ TEST(GuidedTest, TenantsShareNoMask) {
 }
 
 TEST(GuidedTest, OneAccountsFormatsLeaveRoomForAnothers) {
-  constexpr int64_t kMost = 1 << 20;
+  constexpr int64_t kMost = 8 << 20;
   FormatCache cache(kMost);
   const auto compile = [&cache](Account account, const std::string& pattern) {
     const text::OutputFormat format = text::MatchingRegex{pattern};
     return cache.Compile(text::ReplyRules::Create(format).value(), Tenant{}, account, nullptr);
   };
-  const auto large = [](int i) { return std::to_string(i) + std::string(4000, 'a'); };
+  const auto large = [](int i) { return std::to_string(i) + std::string(32000, 'a'); };
   const std::weak_ptr<const CompiledRules> small = compile(2, "yes|no").value();
+  ASSERT_LT(cache.bytes(), kMost / 128);
   for (int i = 0; i < 100; ++i) ASSERT_OK(compile(1, large(i)));
   EXPECT_FALSE(small.expired());
 
