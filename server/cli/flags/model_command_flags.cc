@@ -38,11 +38,7 @@ void AddInspectFlags(CLI::App& app, InspectFlags& flags) {
             "Tokens in a sequence (default: the model's)");
   AddNumber(app, "--max-batch", flags.max_batch, 1, kMaxBatch,
             "Sequences of that length that must fit at once (default: any)");
-  CLI::Option* cache = AddNumber(app, "--kv-cache-mb", flags.kv_cache_mb, 1, kMaxTokens,
-                                 "The size of the KV cache, in MiB");
-  AddNumber(app, "--memory-fraction", flags.memory_fraction, 0.001, 1.0,
-            "The share of free memory to use")
-      ->excludes(cache);
+  AddCacheSizeFlags(app, flags);
   AddParsed(app, "--memory", flags.memory_mb, ParseMebibytes,
             "Plan for a device with this much free, such as 24GiB (default: this one)")
       ->type_name("SIZE");

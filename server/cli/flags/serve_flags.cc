@@ -130,11 +130,7 @@ void AddServedModelFlags(CLI::App& app, ServeFlags& flags) {
       ->type_name("FILE");
   AddNumber(app, "--context", flags.context, 2, kMaxTokens,
             "Tokens in a request (default: the model's)");
-  CLI::Option* cache = AddNumber(app, "--kv-cache-mb", flags.kv_cache_mb, 1, kMaxTokens,
-                                 "The size of the KV cache, in MiB");
-  AddNumber(app, "--memory-fraction", flags.memory_fraction, 0.001, 1.0,
-            "The share of free memory to use")
-      ->excludes(cache);
+  AddCacheSizeFlags(app, flags);
   AddLoadingFlags(app, flags.model);
   AddSpeculationFlags(app, flags.model);
 }
